@@ -1,0 +1,5 @@
+import sys
+
+from solvent.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Problems, solvers, selection, Find, verification and timing. Nothing here names a primitive."""

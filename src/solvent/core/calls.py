@@ -1,0 +1,60 @@
+"""What every primitive's functions need to turn a call's tensors into a cache key."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from solvent.errors import UsageError
+
+
+def tensor_key(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """All that `TensorSpec.of` reads, the device, and what `is_lazy` needs; unprocessed, for speed."""
+    address = tensor.data_ptr()
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % 16 if address else None, tensor.is_neg()
+
+
+def is_lazy(tensor: torch.Tensor | None) -> bool:
+    """Whether the tensor's memory does not hold its values. PyTorch defers negations and zeros."""
+    return tensor is not None and (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def materialized(tensor: Any) -> Any:
+    if not is_lazy(tensor):
+        return tensor
+    return tensor.resolve_neg() if tensor.is_neg() else torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def check_has_memory(name: str, tensor: torch.Tensor) -> None:
+    try:
+        usable = tensor.is_meta or tensor.data_ptr() or not tensor.numel() or is_lazy(tensor)
+    except RuntimeError:
+        usable = False
+    if not usable:
+        raise UsageError(f"{name} has no memory of its own; torch.func transforms and wrapper subclasses are not supported")
+
+
+def is_differentiating(*tensors: torch.Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return forward_ad._current_level >= 0
+
+
+def autocast(tensor: Any) -> Any:
+    """The tensor as autocast hands it to an operator that runs in lower precision."""
+    if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        kind = "cuda" if tensor.is_cuda else tensor.device.type
+        if torch._C._is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
+
+
+def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which serves torch.func and costs microseconds."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply

@@ -1,0 +1,68 @@
+"""The frozen launch of one solution."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from solvent.core.problem import Problem
+from solvent.core.tensor_spec import TensorSpec
+from solvent.errors import UsageError
+from solvent.runtime.device import Device
+from solvent.runtime.launch import Launch
+
+Tensors = Sequence[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a solver makes of a problem.
+
+    `run(inputs, outputs, workspace)` writes every output element, whatever the outputs and the
+    workspace (bytes, or None if it needs none) held before. It keeps no tensor, never synchronises
+    and uses the current stream. `launches` lists the kernels that it calls.
+    """
+
+    run: Callable[[Tensors, Tensors, Any], Tensors | None]
+    workspace_bytes: int = 0
+    launches: Sequence[Launch] = ()
+
+
+class Invoker:
+    """A plan with its kernels loaded. Calling it allocates the outputs and workspace, and runs."""
+
+    def __init__(self, problem: Problem, device: Device, plan: Plan, allocates_outputs: bool) -> None:
+        for launch in plan.launches:
+            launch.prepare()
+        self.problem = problem
+        self.run = plan.run
+        self.workspace_bytes = plan.workspace_bytes
+        self.outputs = () if allocates_outputs else problem.outputs
+        """The outputs that `run` must be given."""
+        self._device = device.torch_device
+
+    def __call__(self, *inputs: torch.Tensor) -> Tensors:
+        expected = self.problem.inputs
+        if len(inputs) != len(expected) or not all(map(self._fits, inputs, expected)):
+            given = ", ".join(f"{TensorSpec.of(t)} ({t.dtype}, {t.device})" for t in inputs)
+            raise UsageError(f"this invoker runs '{self.problem}' on {self._device}, but was given {given}")
+        return self.unchecked(inputs)
+
+    def unchecked(self, inputs: Tensors) -> Tensors:
+        """For callers whose cache key has already matched the inputs to the problem."""
+        first = inputs[0]
+        outputs = [first.new_empty_strided(o.shape, o.strides, dtype=o.dtype) for o in self.outputs]
+        size = self.workspace_bytes
+        workspace = first.new_empty(size, dtype=torch.uint8) if size else None
+        return self.run(inputs, outputs, workspace) or outputs
+
+    def _fits(self, tensor: torch.Tensor, spec: TensorSpec) -> bool:
+        actual = TensorSpec.of(tensor)
+        return (
+            (actual.shape, actual.strides, actual.dtype) == (spec.shape, spec.strides, spec.dtype)
+            and actual.alignment >= spec.alignment
+            and tensor.device == self._device
+        )

@@ -1,0 +1,49 @@
+"""What Find, the driver, the benchmark and the tests need to know about a primitive."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+
+from solvent.core.problem import Problem
+
+P = TypeVar("P", bound=Problem)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The float64 truth about one output, or about a sample of it."""
+
+    index: Sequence[torch.Tensor]
+    """For each dimension, the positions that `value` covers."""
+    value: torch.Tensor
+    typical: float
+    """The size of a typical element, which errors of summation are proportional to."""
+    relative: float
+    """Error allowed in proportion to each element."""
+    absolute: float
+    """Error allowed besides."""
+
+
+class Primitive(ABC, Generic[P]):
+    """A primitive's module `primitive.py` holds one instance of this, named `PRIMITIVE`."""
+
+    name: str
+    linear: bool
+    """Whether small integers have exact results, which solvers must then match bit for bit."""
+
+    @abstractmethod
+    def parse(self, words: list[str]) -> P:
+        """Reads a problem's line, less its first word."""
+
+    @abstractmethod
+    def fill(self, problem: P, inputs: Sequence[torch.Tensor], exact: bool, generator: torch.Generator) -> None:
+        """Fills the flat memory under each input: with small integers if `exact`, else at random."""
+
+    @abstractmethod
+    def expect(self, problem: P, inputs: Sequence[torch.Tensor], generator: torch.Generator) -> list[Expected]:
+        """The reference for each output, sampled if the whole would be slow."""

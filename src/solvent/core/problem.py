@@ -1,0 +1,45 @@
+"""The base of all problems."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from solvent.core.tensor_spec import TensorSpec
+
+
+class Problem(ABC):
+    """One direction of one primitive on tensors of known shape, strides, type and alignment.
+
+    Subclasses are frozen dataclasses, so a problem is the key of every cache. `str` gives one line,
+    starting with the primitive's name, that `registry.parse_problem` reads back.
+    """
+
+    primitive: ClassVar[str]
+    direction: str
+    deterministic: bool
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """In the order an invoker takes them."""
+
+    @property
+    @abstractmethod
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """In the order an invoker returns them. Solvent allocates them, so they have no gaps."""
+
+    @property
+    @abstractmethod
+    def flops(self) -> int:
+        """Useful floating-point operations, a multiply-add counting as two."""
+
+    @property
+    def bytes(self) -> int:
+        """The fewest bytes that any solver must read and write."""
+        return sum(min(spec.numel, spec.span) * spec.dtype.itemsize for spec in self.inputs + self.outputs)
+
+    @property
+    def memory_bytes(self) -> int:
+        """The memory that the tensors occupy."""
+        return sum(spec.span * spec.dtype.itemsize for spec in self.inputs + self.outputs)

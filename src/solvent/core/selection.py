@@ -1,0 +1,101 @@
+"""Chooses the solution for a problem: from what Find has measured, or else by heuristic."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from solvent.core import registry
+from solvent.core.find import Outcome, Trial, find, ranked
+from solvent.core.invoker import Invoker
+from solvent.core.options import Options, find_mode, switched_off
+from solvent.core.problem import Problem
+from solvent.core.solver import Solution, Solver
+from solvent.errors import NotApplicableError
+from solvent.runtime.cache import BoundedCache
+from solvent.runtime.device import Device
+
+log = logging.getLogger("solvent")
+
+CALLS: BoundedCache[Any, Any] = BoundedCache(8192)
+"""What each primitive's functions need for a warm call, under a key of their arguments."""
+
+_trials: BoundedCache[tuple[Problem, Device], dict[Solution, Trial]] = BoundedCache(4096)
+
+
+def why_excluded(solver: Solver[Any], problem: Problem, device: Device, settings: Options) -> str | None:
+    """Why the solver cannot be chosen under these settings, or None."""
+    if reason := switched_off(solver, settings) or solver.why_not(problem, device):
+        return reason
+    if settings.workspace_limit is not None and not any(_solutions(solver, problem, device, settings)):
+        return f"needs more workspace than the limit of {settings.workspace_limit} bytes"
+    return None
+
+
+def candidates(problem: Problem, device: Device, settings: Options) -> list[Solution]:
+    """Every solution that may be chosen, in the heuristic's order."""
+    solvers = registry.solvers_for(problem)
+    reasons = {solver: why_excluded(solver, problem, device, settings) for solver in solvers}
+    usable = sorted((s for s in solvers if not reasons[s]), key=lambda s: -s.preference(problem, device))
+    if not usable:
+        details = "".join(f"\n  {solver}: {reason}" for solver, reason in reasons.items())
+        raise NotApplicableError(f"no solver is left for '{problem}':{details}")
+    return [solution for solver in usable for solution in _solutions(solver, problem, device, settings)]
+
+
+def _solutions(solver: Solver[Any], problem: Problem, device: Device, settings: Options) -> Iterator[Solution]:
+    limit = settings.workspace_limit
+    for config in solver.configs(problem, device):
+        try:
+            fits = limit is None or solver.workspace_bytes(problem, device, config) <= limit
+        except Exception:  # reported when the solution is built
+            fits = True
+        if fits:
+            yield Solution(problem, solver, config)
+
+
+def select(problem: Problem, device: Device, settings: Options) -> tuple[Invoker, bool]:
+    """Builds the best solution. Also tells whether the choice is final, and so may be cached."""
+    solutions = candidates(problem, device, settings)
+    trials = _trials.get((problem, device), {})
+    untried = [solution for solution in solutions if solution not in trials]
+    wants_find = bool(untried) and find_mode(settings) != "fast"
+    capturing = device.is_gpu and torch.cuda.is_current_stream_capturing()
+    if wants_find and not capturing:
+        trials = trials | _search(untried, device)
+        _trials.put((problem, device), trials)
+
+    measured = ranked(trials[solution] for solution in solutions if solution in trials)
+    order = [trial.solution for trial in measured if trial.outcome is Outcome.VERIFIED]
+    order += [s for s in solutions if s not in trials or trials[s].outcome is Outcome.DROPPED]
+    failures = [f"\n  {t.solution.solver}: {t.reason}" for t in measured if t.is_bad]
+    for solution in order:
+        try:
+            invoker = solution.build(device)
+        except Exception as error:  # a kernel that does not compile must not end the user's job
+            log.warning("%s (%s) could not be built: %s", solution.solver, solution.config, error)
+            failures.append(f"\n  {solution.solver}: {error}")
+            continue
+        source = "find" if solution in trials else "heuristic"
+        log.info("%s: %s (%s) by %s", problem, solution.solver, solution.config, source)
+        return invoker, not (wants_find and capturing)
+    raise NotApplicableError(f"every solver failed on '{problem}':{''.join(failures)}")
+
+
+def _search(solutions: list[Solution], device: Device) -> dict[Solution, Trial]:
+    try:
+        trials = find(solutions, device)
+    except RuntimeError as error:  # typically no memory for Find's own tensors
+        log.warning("Find could not run on '%s', so the heuristic chooses: %s", solutions[0].problem, error)
+        return {}
+    CALLS.clear()  # a call cached earlier may hold a solution now known to be slower, or wrong
+    return {trial.solution: trial for trial in trials}
+
+
+def forget() -> None:
+    """Drops all choices and measurements."""
+    CALLS.clear()
+    _trials.clear()

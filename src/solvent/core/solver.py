@@ -1,0 +1,100 @@
+"""Solvers, their configs and plans, and solutions."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from solvent.core.invoker import Invoker, Plan
+from solvent.core.problem import Problem
+from solvent.errors import NotApplicableError
+from solvent.runtime.device import Device
+
+
+@dataclass(frozen=True)
+class Config:
+    """A solver's tuning parameters: subclass it and add fields. This one has none."""
+
+    def __str__(self) -> str:
+        """The config's id. It spells out the parameters, so it survives any change to a list."""
+        fields = dataclasses.asdict(self)
+        return ",".join(f"{name}={value}" for name, value in fields.items()) or "default"
+
+
+P = TypeVar("P", bound=Problem)
+
+
+class Solver(ABC, Generic[P]):
+    """One way to compute one direction of a primitive. It holds no state."""
+
+    deterministic = True
+    """Whether equal inputs always give equal bits, at least when the problem asks for that."""
+    allocates_outputs = False
+    """Whether the plan returns tensors of its own instead of filling those it is given."""
+
+    def __init__(self, id: str, direction: str) -> None:  # noqa: A002
+        self.id = id
+        self.direction = direction
+
+    def __repr__(self) -> str:
+        return self.id
+
+    @property
+    def family(self) -> str:
+        return self.id.split(".")[1]
+
+    def why_not(self, problem: Problem, device: Device) -> str | None:
+        """Why this solver does not apply, or None."""
+        if problem.primitive != self.id.split(".")[0] or problem.direction != self.direction:
+            return f"solves {self.direction} problems, not {problem.primitive} {problem.direction}"
+        if problem.deterministic and not self.deterministic:
+            return "is not deterministic"
+        return self.refusal(problem, device)  # type: ignore[arg-type]
+
+    def refusal(self, problem: P, device: Device) -> str | None:
+        """The solver's own part of `why_not`, asked only about its own direction."""
+        return None
+
+    def configs(self, problem: P, device: Device) -> Sequence[Config]:
+        """The configs worth timing on this problem, the default first."""
+        return [Config()]
+
+    def preference(self, problem: P, device: Device) -> float:
+        """The heuristic takes the solver with the highest preference, from 0 to 1."""
+        return 0.0
+
+    def error_allowance(self, problem: P) -> float:
+        """Error of the algorithm itself, relative to a typical output. 0 means exact on integers."""
+        return 0.0
+
+    @abstractmethod
+    def plan(self, problem: P, device: Device, config: Any) -> Plan:
+        """Decides all that can be decided without tensors. It compiles and allocates nothing."""
+
+    def workspace_bytes(self, problem: P, device: Device, config: Config) -> int:
+        return self.plan(problem, device, config).workspace_bytes
+
+    def build(self, problem: P, device: Device, config: Config | None = None) -> Invoker:
+        """Compiles the plan for `config`, or for the default one."""
+        if reason := self.why_not(problem, device):
+            raise NotApplicableError(f"{self.id} does not apply to '{problem}': {reason}")
+        plan = self.plan(problem, device, config or self.configs(problem, device)[0])
+        return Invoker(problem, device, plan, self.allocates_outputs)
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A solver and one of its configs, for one problem."""
+
+    problem: Problem
+    solver: Solver[Any]
+    config: Config
+
+    def plan(self, device: Device) -> Plan:
+        return self.solver.plan(self.problem, device, self.config)
+
+    def build(self, device: Device) -> Invoker:
+        return self.solver.build(self.problem, device, self.config)

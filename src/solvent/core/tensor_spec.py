@@ -1,0 +1,118 @@
+"""What a solver may know about a tensor."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from solvent.errors import UsageError
+
+Shape = tuple[int, ...]
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+FULL_ALIGNMENT = 16
+_TEXT = re.compile(r"(?P<shape>[\dx]+)(?::(?P<layout>cl|[\dx]+))?(?:@(?P<alignment>\d{1,2}))?")
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Shape:
+    """Strides of a packed tensor whose dimensions lie in memory in `order`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def layout_strides(shape: Sequence[int], channels_last: bool) -> Shape:
+    rank = len(shape)
+    return dense_strides(shape, (0, *range(2, rank), 1) if channels_last and rank > 2 else range(rank))
+
+
+def join(numbers: Sequence[int]) -> str:
+    return "x".join(map(str, numbers))
+
+
+def split(text: str, name: str) -> Shape:
+    """The inverse of `join`."""
+    if not re.fullmatch(r"\d{1,19}(x\d{1,19})*", text):
+        raise UsageError(f"{name} must be whole numbers joined by 'x', not {text!r}")
+    return tuple(map(int, text.split("x")))
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """Shape, strides, type and the alignment of the first element (in bytes, 16 at most).
+
+    The stride of a dimension of size 1 means nothing, so it is normalised: tensors that differ
+    only there have equal specs.
+    """
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    alignment: int = FULL_ALIGNMENT
+
+    def __post_init__(self) -> None:
+        if len(self.shape) != len(self.strides):
+            raise UsageError(f"shape {join(self.shape)} and strides {join(self.strides)} differ in length")
+        if self.alignment not in (2, 4, 8, 16) or self.alignment < self.dtype.itemsize:
+            raise UsageError(f"{self.dtype} data cannot have an alignment of {self.alignment} bytes")
+        if 1 in self.shape:
+            object.__setattr__(self, "strides", self._normal_strides())
+
+    def _normal_strides(self) -> Shape:
+        def meaningful(strides: Shape) -> Shape:
+            return tuple(stride * (size != 1) for size, stride in zip(self.shape, strides, strict=True))
+
+        for channels_last in (False, True):
+            strides = layout_strides(self.shape, channels_last)
+            if meaningful(strides) == meaningful(self.strides):
+                return strides
+        return meaningful(self.strides)
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> TensorSpec:
+        alignment = math.gcd(tensor.data_ptr(), FULL_ALIGNMENT)
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, alignment)
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> TensorSpec:
+        return cls(tuple(shape), layout_strides(shape, channels_last), dtype)
+
+    @classmethod
+    def parse(cls, text: str, dtype: torch.dtype, name: str) -> TensorSpec:
+        """Reads what `str` writes: `shape[:cl|:strides][@alignment]`."""
+        match = _TEXT.fullmatch(text)
+        if not match:
+            raise UsageError(f"{name} must look like 8x3x32x32, 8x3x32x32:cl or 8x3:6x2@4, not {text!r}")
+        shape, layout = split(match["shape"], name), match["layout"]
+        strides = layout_strides(shape, layout == "cl") if layout in (None, "cl") else split(layout, name)
+        return cls(shape, strides, dtype, int(match["alignment"] or FULL_ALIGNMENT))
+
+    def __str__(self) -> str:
+        text = join(self.shape)
+        if not self.is_channels_first:
+            text += ":cl" if self.is_channels_last else ":" + join(self.strides)
+        return text if self.alignment == FULL_ALIGNMENT else f"{text}@{self.alignment}"
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def is_channels_first(self) -> bool:
+        return self.strides == layout_strides(self.shape, False)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return self == TensorSpec(self.shape, layout_strides(self.shape, True), self.dtype, self.alignment)

@@ -1,0 +1,92 @@
+"""The time of one call: everything it launches, with cold caches, as the median of many."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+
+from solvent.core.invoker import Invoker, Tensors
+from solvent.core.tensor_spec import FULL_ALIGNMENT, TensorSpec
+from solvent.runtime.device import Device
+
+T = TypeVar("T")
+
+REPEATS = 7
+_ROTATION_BYTES = 150_000_000  # three times the H100's L2
+_MOST_SETS = 12
+_LEAST_CALLS = 4
+_PATIENCE_SECONDS = 0.25
+
+
+def time_once(call: Callable[[], T], device: Device) -> tuple[T, float]:
+    """The call's result and its wall-clock seconds, host time included."""
+    synchronize(device)
+    start = time.perf_counter()
+    result = call()
+    synchronize(device)
+    return result, time.perf_counter() - start
+
+
+def synchronize(device: Device) -> None:
+    if device.torch_device.type not in ("cpu", "meta"):
+        torch.accelerator.current_stream(device.torch_device).synchronize()
+
+
+class Stopwatch:
+    """Times invokers of one problem. On a GPU they rotate over copies of `inputs`, to miss in L2."""
+
+    def __init__(self, inputs: Tensors, bytes_moved: int, device: Device) -> None:
+        copies = min(_MOST_SETS, -(-_ROTATION_BYTES // bytes_moved)) if device.is_gpu else 1
+        self._sets = [inputs, *([_copy(tensor) for tensor in inputs] for _ in range(copies - 1))]
+        self._device = device
+
+    def seconds(self, invoker: Invoker, repeats: int = REPEATS) -> float:
+        """The median over `repeats`, or over three if the call is slow."""
+        calls = [functools.partial(invoker.unchecked, inputs) for inputs in self._sets]
+        _, rough = time_once(calls[0], self._device)
+        if rough * repeats > _PATIENCE_SECONDS:
+            repeats = min(repeats, 3)
+        if not self._device.is_gpu or rough * repeats > _PATIENCE_SECONDS:
+            return statistics.median(time_once(calls[0], self._device)[1] for _ in range(repeats))
+        with torch.cuda.device(self._device.torch_device):
+            return _graph_seconds(calls * -(-_LEAST_CALLS // len(calls)), len(calls), repeats)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    spec = TensorSpec.of(tensor)
+    lead = spec.alignment % FULL_ALIGNMENT // spec.dtype.itemsize
+    flat = tensor.new_empty(lead + spec.span)[lead:].copy_(tensor.as_strided((spec.span,), (1,)))
+    return flat.as_strided(spec.shape, spec.strides)
+
+
+@functools.cache
+def _capture_stream(index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+
+
+def _graph_seconds(calls: Sequence[Callable[[], Tensors]], rotation: int, repeats: int) -> float:
+    """A CUDA graph takes the host out of the measurement."""
+    stream, graph = _capture_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        calls[0]()  # libraries set up a stream on first use, which capture forbids
+        # Thread-local, so that a data loader's thread may go on allocating meanwhile.
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            results: list[Tensors] = []
+            for call in calls:  # outputs rotate like the inputs
+                results = [*results, call()][-rotation:]
+        finally:
+            graph.capture_end()
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]  # type: ignore[no-untyped-call]
+        for mark in marks:
+            graph.replay()
+            mark.record()
+        stream.synchronize()
+    milliseconds = statistics.median(a.elapsed_time(b) for a, b in zip(marks, marks[1:], strict=False))
+    return float(milliseconds) / 1e3 / len(calls)

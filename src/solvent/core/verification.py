@@ -1,0 +1,160 @@
+"""Decides whether an invoker is right, on data of its own."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from solvent.core import registry
+from solvent.core.guarded import Guarded, GuardedTensor
+from solvent.core.invoker import Invoker, Tensors
+from solvent.core.primitive import Expected
+from solvent.core.problem import Problem
+from solvent.core.solver import Solver
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.timing import time_once
+from solvent.runtime.device import Device
+
+_SEED = 12345678
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`error` and `tolerance` are relative to the largest expected element."""
+
+    error: float
+    tolerance: float
+    fault: str | None = None
+    seconds: float = 0.0
+    """A rough time: the faster of the two runs."""
+
+
+class _Case:
+    """One set of inputs and what it should give."""
+
+    def __init__(self, problem: Problem, device: Device, exact: bool) -> None:
+        primitive = registry.primitive(problem.primitive)
+        generator = torch.Generator(device.torch_device).manual_seed(_SEED + exact)
+        self.exact = exact
+        self._buffers = [GuardedTensor(spec, device.torch_device) for spec in problem.inputs]
+        primitive.fill(problem, [buffer.flat for buffer in self._buffers], exact, generator)
+        self.inputs = [buffer.tensor for buffer in self._buffers]
+        self.expected = primitive.expect(problem, self.inputs, generator)
+        self._originals = [buffer.words.clone() for buffer in self._buffers]
+
+    def repair(self) -> bool:
+        """Restores the inputs, and tells whether that was needed."""
+        damaged = [(b, o) for b, o in zip(self._buffers, self._originals, strict=True) if not torch.equal(b.words, o)]
+        for buffer, original in damaged:
+            buffer.words.copy_(original)
+        return bool(damaged)
+
+
+class Checker:
+    """Checks any number of invokers of one problem against one reference.
+
+    It has its own tensors and random generator, so it never touches a caller's.
+    """
+
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self._problem, self._device = problem, device
+        kinds = (True, False) if registry.primitive(problem.primitive).linear else (False,)
+        self._cases = [_Case(problem, device, exact) for exact in kinds]
+        self._outputs = [GuardedTensor(spec, device.torch_device) for spec in problem.outputs]
+
+    @staticmethod
+    def memory_bytes(problem: Problem) -> int:
+        """About what checking needs: two sets of inputs with copies, and two of outputs."""
+        return 4 * problem.memory_bytes
+
+    @property
+    def random_inputs(self) -> Tensors:
+        return self._cases[-1].inputs
+
+    def check(self, invoker: Invoker, solver: Solver[Any], give_up_after: float = math.inf) -> Verdict | None:
+        """Runs each kind of data twice. None if a run takes longer than `give_up_after` seconds."""
+        workspace = Guarded(invoker.workspace_bytes, self._device.torch_device)
+        for case in self._cases:
+            verdict = self._check_case(case, invoker, solver, workspace)
+            if verdict.fault:
+                break
+            if verdict.seconds > give_up_after:
+                return None
+        return verdict
+
+    def _check_case(self, case: _Case, invoker: Invoker, solver: Solver[Any], workspace: Guarded) -> Verdict:
+        allowance = solver.error_allowance(self._problem)
+        repeatable = solver.deterministic and (self._problem.deterministic or not allowance)
+        first: Tensors = ()
+        fastest = math.inf
+        for run in ("first", "second"):
+            results, seconds = self._run(case, invoker, workspace)
+            fastest = min(fastest, seconds)
+            if fault := self._damage(case, results, workspace):
+                return Verdict(math.inf, 0.0, f"{fault} in its {run} run")
+            verdicts = [_compare(r, e, case.exact, allowance) for r, e in zip(results, case.expected, strict=True)]
+            worst = max(verdicts, key=lambda verdict: (bool(verdict.fault), verdict.error))
+            if worst.fault:
+                data = "integers" if case.exact else "random data"
+                return Verdict(worst.error, worst.tolerance, f"{worst.fault} in its {run} run on {data}")
+            # Unlike the reference, which may be a sample, this sees every element.
+            if first and repeatable and not all(map(torch.equal, first, results)):
+                return Verdict(math.inf, 0.0, "two runs on the same data differ")
+            first = first or [result.clone() for result in results]
+        return Verdict(worst.error, worst.tolerance, seconds=fastest)
+
+    def _run(self, case: _Case, invoker: Invoker, workspace: Guarded) -> tuple[Tensors, float]:
+        for buffer in (*self._outputs, workspace):
+            buffer.poison()
+        outputs = [buffer.tensor for buffer in self._outputs] if invoker.outputs else []
+        scratch = workspace.bytes if invoker.workspace_bytes else None
+        try:
+            results, seconds = time_once(lambda: invoker.run(case.inputs, outputs, scratch), self._device)
+        except Exception:
+            case.repair()  # the next candidate must not pay for this one
+            raise
+        return results or outputs, seconds
+
+    def _damage(self, case: _Case, results: Tensors, workspace: Guarded) -> str | None:
+        if case.repair():
+            return "changed an input"
+        if not all(buffer.bands_are_intact() for buffer in self._outputs):
+            return "wrote outside an output"
+        if not workspace.bands_are_intact():
+            return "wrote outside its workspace"
+        if tuple(TensorSpec(tuple(r.shape), r.stride(), r.dtype) for r in results) != self._problem.outputs:
+            return "returned the wrong shape, layout or type"
+        if not all(extreme.isfinite() for result in results for extreme in torch.aminmax(_flat(result))):
+            return "left NaN or infinity in an output (an unwritten element, or a read of poisoned memory)"
+        return None
+
+
+def _flat(packed: torch.Tensor) -> torch.Tensor:
+    return packed.as_strided((packed.numel(),), (1,))
+
+
+def _compare(result: torch.Tensor, expected: Expected, exact: bool, allowance: float) -> Verdict:
+    dtype, truth = result.dtype, expected.value
+    for dim in sorted(range(result.dim()), key=lambda dim: truth.shape[dim] / result.shape[dim]):
+        if truth.shape[dim] < result.shape[dim]:
+            result = result.index_select(dim, expected.index[dim])
+    if exact and not allowance:
+        truth, allowed = truth.to(dtype).double(), truth.new_zeros(()).expand_as(truth)
+    else:
+        typical = max(expected.typical, float(truth.square().mean().sqrt()))
+        allowed = truth.abs().mul_(expected.relative).add_(expected.absolute + allowance * typical)
+    difference = (truth - result).abs_()
+    scale = float(torch.linalg.vector_norm(truth, math.inf)) or 1.0
+    excess = difference - allowed
+    if not excess.max() > 0:
+        return Verdict(float(difference.max()) / scale, float(allowed.max()) / scale)
+    at = tuple(int(i) for i in torch.unravel_index(excess.argmax(), truth.shape))
+    position = [int(positions[i]) for positions, i in zip(expected.index, at, strict=True)]
+    fault = (
+        f"{int((excess > 0).sum())} of {truth.numel()} elements are wrong, such as {position}: "
+        f"{float(result[at]):.9g} instead of {float(truth[at]):.9g},"
+    )
+    return Verdict(float(difference[at]) / scale, float(allowed[at]) / scale, fault)

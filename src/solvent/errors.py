@@ -1,0 +1,13 @@
+"""The exceptions that Solvent raises."""
+
+
+class SolventError(RuntimeError):
+    """Base of Solvent's errors. It is a RuntimeError because PyTorch's are."""
+
+
+class UsageError(SolventError, ValueError):
+    """An illegal argument, flag or setting. The message names it."""
+
+
+class NotApplicableError(SolventError):
+    """A solver was handed a problem that it refuses, or no solver is left for a problem."""

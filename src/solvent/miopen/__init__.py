@@ -1,0 +1,1 @@
+"""MIOpenDriver's command lines and output, translated to and from problems."""

@@ -1,0 +1,1 @@
+"""Convolution: forward, backward data, backward weights and bias."""

@@ -1,0 +1,174 @@
+"""Checks a call's arguments and works out its geometry.
+
+Messages name the argument. They also contain PyTorch's wording, which users' tests match on.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from solvent.core.tensor_spec import DTYPE_NAMES, Shape
+from solvent.errors import UsageError
+from solvent.ops.conv.problem import GEOMETRY_LIMIT, output_size, transposed_size
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A layer in the terms of `ConvProblem`: a transposed layer's input is y, and its output x."""
+
+    x: Shape
+    w: Shape
+    y: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: int
+    transposed: bool
+    output_padding: Shape
+
+    @property
+    def output(self) -> Shape:
+        return self.x if self.transposed else self.y
+
+
+def check_tensors(**tensors: Any) -> None:
+    """All are ordinary tensors of the first one's type, on its device. A bias may be None."""
+    (first_name, first), *_ = tensors.items()
+    for name, tensor in tensors.items():
+        if tensor is None and name == "bias":
+            continue
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise UsageError(f"{name} must be a dense tensor")
+        if tensor.dtype != first.dtype:
+            raise UsageError(f"{first_name} type ({first.dtype}) and {name} type ({tensor.dtype}) should be the same")
+        if tensor.device != first.device:
+            raise UsageError(
+                f"{first_name} device ({first.device}) and {name} device ({tensor.device}) should be the same"
+            )
+    if first.dtype not in DTYPE_NAMES and not first.is_complex():
+        raise UsageError(f"{first_name} has type {first.dtype}; Solvent computes in floating-point and complex types")
+
+
+def _integer(value: Any, name: str) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be made of integers, not {value!r}")
+
+
+def _per_axis(value: Any, name: str, rank: int, least: int, complaint: str) -> Shape:
+    values = tuple(_integer(v, name) for v in (value if isinstance(value, list | tuple) else [value]))
+    if len(values) not in (1, rank):
+        raise UsageError(f"expected {name} to be a single integer or a list of {rank} values, but got {name}={value}")
+    if min(values) < least:
+        raise UsageError(f"{complaint}, but got {name}={value}")
+    if max(values) >= GEOMETRY_LIMIT:
+        raise UsageError(f"{name}={value} is beyond the limit of 2^31 - 1")
+    return values * (rank // len(values))
+
+
+def geometry(
+    input: Shape,
+    weight: Shape,
+    bias: Shape | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: Any,
+) -> Geometry:
+    """`input`, `weight` and `bias` are shapes; the input has a batch dimension."""
+    if len(weight) < 3:
+        raise UsageError(f"weight should have at least three dimensions, but has shape {list(weight)}")
+    if len(input) != len(weight):
+        raise UsageError(
+            f"Expected {len(weight)}-dimensional input for {len(weight)}-dimensional weight {list(weight)}, "
+            f"but got input of shape {list(input)}"
+        )
+    rank, sizes, taps = len(weight) - 2, input[2:], weight[2:]
+    if rank > 3:
+        raise UsageError(f"weight has {rank} spatial dimensions; at most 3 are supported")
+    groups = _integer(groups, "groups")
+    if groups < 1:
+        raise UsageError(f"non-positive groups is not supported, but got groups={groups}")
+    stride = _per_axis(stride, "stride", rank, 1, "non-positive stride is not supported")
+    dilation = _per_axis(dilation, "dilation", rank, 1, "dilation should be greater than zero")
+    output_padding = _per_axis(output_padding, "output_padding", rank, 0, "negative output_padding is not supported")
+    same = isinstance(padding, str) and padding == "same"
+    padding = _padding(padding, taps, stride, dilation, transposed)
+    channels = _output_channels(input, weight, bias, groups, transposed)
+    if min(taps) < 1:
+        raise UsageError(f"weight must have a filter of at least one element, but has shape {list(weight)}")
+    if 0 in sizes and 0 not in input[:2]:
+        raise UsageError(f"Only zero batch or zero channel inputs are supported, but got input of shape {list(input)}")
+
+    if transposed:
+        if any(extra >= max(s, d) for extra, s, d in zip(output_padding, stride, dilation, strict=True)):
+            raise UsageError(
+                f"output padding must be smaller than either stride or dilation, but got "
+                f"output_padding={output_padding}, stride={stride} and dilation={dilation}"
+            )
+        spatial = tuple(map(operator.add, map(transposed_size, sizes, taps, stride, padding, dilation), output_padding))
+        if min(spatial) < 1 and (min(spatial) < 0 or 0 not in input):
+            raise UsageError(f"Output size is too small: padding={padding} leaves {spatial} of an input of {sizes}")
+    else:
+        spatial = sizes if same else tuple(map(output_size, sizes, taps, stride, padding, dilation))
+        if min(spatial) < 1 and not same:
+            raise UsageError(
+                f"Kernel size can't be greater than actual input size: weight has a filter of {taps} with "
+                f"dilation={dilation}, and input is {sizes} with padding={padding}"
+            )
+    output = (input[0], channels, *spatial)
+    x, y = (output, input) if transposed else (input, output)
+    return Geometry(x, weight, y, stride, padding, dilation, groups, bool(transposed), output_padding)
+
+
+def _padding(padding: Any, taps: Shape, stride: Shape, dilation: Shape, transposed: bool) -> Shape:
+    """The padding before each axis. What "same" adds after it follows from the output's size."""
+    if not isinstance(padding, str):
+        return _per_axis(padding, "padding", len(taps), 0, "negative padding is not supported")
+    if transposed or padding not in ("same", "valid"):
+        words = "" if transposed else "'same', 'valid' or "
+        raise UsageError(f"padding must be {words}integers, not {padding!r}")
+    if padding == "same" and max(stride) > 1:
+        raise UsageError(f"padding='same' is not supported for strided convolutions, but got stride={stride}")
+    return tuple(d * (r - 1) // 2 if padding == "same" else 0 for r, d in zip(taps, dilation, strict=True))
+
+
+def _output_channels(input: Shape, weight: Shape, bias: Sequence[int] | None, groups: int, transposed: bool) -> int:
+    given = f"Given groups={groups} and weight of shape {list(weight)}"
+    if weight[0] < groups:
+        raise UsageError(f"{given}, expected weight to be at least {groups} at dimension 0")
+    if weight[0] % groups:
+        raise UsageError(f"{given}, expected weight to be divisible by {groups} at dimension 0")
+    taken, made = (weight[0], weight[1] * groups) if transposed else (weight[1] * groups, weight[0])
+    if input[1] != taken:
+        raise UsageError(f"{given}, expected input{list(input)} to have {taken} channels, but got {input[1]} channels")
+    if bias is not None and tuple(bias) != (made,):
+        raise UsageError(f"{given}, expected bias to be 1-dimensional with {made} elements, but got shape {list(bias)}")
+    return made if taken else 0  # as in PyTorch, no channels in give no channels out
+
+
+def wants_channels_last(input: torch.Tensor, weight: torch.Tensor, layer: Geometry) -> bool:
+    """Whether PyTorch would return channels last. That depends on its back end, so it is asked."""
+    if 0 in input.shape or 0 in weight.shape or input.is_meta:
+        return False
+    # It knows nothing of the element that "same" may add on one side.
+    padding = [amount + (not layer.transposed) for amount in layer.padding]
+    internals: Any = torch._C
+    backend = internals._select_conv_backend(
+        input, weight, None, layer.stride, padding, layer.dilation, layer.transposed, layer.output_padding, layer.groups
+    )
+    if input.dim() == 3:  # PyTorch makes a 1D input contiguous and runs it as 2D
+        input, weight = input.new_empty(1, 1, 1, 1), weight.unsqueeze(2)
+    return bool(internals._conv_determine_backend_memory_format(input, weight, backend) != torch.contiguous_format)

@@ -1,0 +1,243 @@
+"""The convolution functions, with PyTorch's signatures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solvent.core.calls import autocast, check_has_memory, is_lazy, materialized, tensor_key
+from solvent.core.options import CURRENT
+from solvent.core.selection import CALLS
+from solvent.errors import UsageError
+from solvent.ops.conv.arguments import check_tensors, geometry, wants_channels_last
+from solvent.ops.conv.autograd import Layer, Step
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD
+from solvent.runtime.precision import convolution_modes
+
+Sizes = int | Sequence[int]
+_Call = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+_Arguments = tuple[Any, ...]
+"""Stride, padding, dilation, transposed, output padding and groups, as the caller gave them."""
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """As `torch.nn.functional.conv1d`."""
+    return _convolve(1, input, weight, bias, (stride, padding, dilation, False, 0, groups))
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """As `torch.nn.functional.conv2d`."""
+    return _convolve(2, input, weight, bias, (stride, padding, dilation, False, 0, groups))
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """As `torch.nn.functional.conv3d`."""
+    return _convolve(3, input, weight, bias, (stride, padding, dilation, False, 0, groups))
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """As `torch.nn.functional.conv_transpose1d`."""
+    return _convolve(1, input, weight, bias, (stride, padding, dilation, True, output_padding, groups))
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """As `torch.nn.functional.conv_transpose2d`."""
+    return _convolve(2, input, weight, bias, (stride, padding, dilation, True, output_padding, groups))
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """As `torch.nn.functional.conv_transpose3d`."""
+    return _convolve(3, input, weight, bias, (stride, padding, dilation, True, output_padding, groups))
+
+
+def convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Tensor:
+    """As `torch.ops.aten.convolution`."""
+    return _convolve(None, input, weight, bias, (stride, padding, dilation, transposed, output_padding, groups))
+
+
+def convolution_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    bias_sizes: Sequence[int] | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+    output_mask: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """As `torch.ops.aten.convolution_backward`: the gradients that `output_mask` asks for, else None."""
+    arguments = (stride, padding, dilation, transposed, output_padding, groups)
+    if torch.compiler.is_dynamo_compiling():
+        return _eager(convolution_backward, grad_output, input, weight, bias_sizes, *arguments, output_mask)  # type: ignore[no-any-return]
+    key, layer = _look_up("backward", input, weight, grad_output, arguments)
+    if layer is None:
+        _check(input=input, weight=weight, grad_output=grad_output)
+        if input.is_complex():
+            raise UsageError("input is complex; for that, differentiate `convolution` with autograd")
+        layer = _layer(input, weight, None, arguments)
+        if grad_output.shape != layer.geometry.output:
+            raise UsageError(f"grad_output must have shape {list(layer.geometry.output)}, not {list(grad_output.shape)}")
+        _remember(key, layer)
+    if len(output_mask) != 3:
+        raise UsageError(f"output_mask must have three elements, not {output_mask}")
+    x, y = (grad_output, input) if transposed else (input, grad_output)
+    return (
+        layer.run(FORWARD if transposed else BACKWARD_DATA, grad_output, weight) if output_mask[0] else None,
+        layer.run(BACKWARD_WEIGHTS, x, y) if output_mask[1] else None,
+        layer.run(BIAS, grad_output) if output_mask[2] else None,
+    )
+
+
+@torch._disable_dynamo  # type: ignore[untyped-decorator]
+def _eager(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Makes torch.compile break its graph here: it cannot follow a launch."""
+    return function(*arguments)
+
+
+def _convolve(rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():
+        return _eager(_convolve, rank, input, weight, bias, arguments)  # type: ignore[no-any-return]
+    if torch._C._is_any_autocast_enabled():
+        input, weight, bias = autocast(input), autocast(weight), autocast(bias)
+    call: _Call | None
+    key, call = _look_up(rank, input, weight, bias, arguments)
+    if call is None:
+        call, is_final = _resolve(rank, input, weight, bias, arguments)
+        if is_final:
+            _remember(key, call)
+    return call(input, weight, bias)
+
+
+def _look_up(kind: object, a: Tensor, b: Tensor, c: Tensor | None, arguments: _Arguments) -> tuple[Any, Any]:
+    """The call's key and what is cached under it. Arguments that make no key are left to the checks."""
+    if torch._C._is_tracing():
+        raise UsageError("torch.jit.trace cannot record Solvent's kernels")
+    try:
+        if list in map(type, arguments):
+            arguments = _frozen(arguments)
+        third = None if c is None else tensor_key(c)
+        key = (kind, arguments, tensor_key(a), tensor_key(b), third, CURRENT.get(), convolution_modes())
+        return key, CALLS.get(key)
+    except (AttributeError, TypeError, RuntimeError):
+        return None, None
+
+
+def _frozen(arguments: _Arguments) -> _Arguments:
+    return tuple([tuple(item) if type(item) is list else item for item in arguments])
+
+
+def _remember(key: Any, value: Any) -> None:
+    if key is not None:
+        CALLS.put(key, value)
+
+
+def _check(**tensors: Any) -> None:
+    check_tensors(**tensors)
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            check_has_memory(name, tensor)
+
+
+def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments) -> Layer:
+    shapes = geometry(tuple(input.shape), tuple(weight.shape), None if bias is None else tuple(bias.shape), *arguments)
+    return Layer(shapes, wants_channels_last(input, weight, shapes), CURRENT.get())
+
+
+def _resolve(
+    rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments
+) -> tuple[_Call, bool]:
+    """Checks a new call and chooses its solver. Also tells whether the choice may be cached."""
+    _check(input=input, weight=weight, bias=bias)
+    arguments = _frozen(arguments)
+
+    def again(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
+        return _convolve(rank, x, w, b, arguments)
+
+    if rank and input.dim() == rank + 1:
+        return lambda x, w, b: again(x.unsqueeze(0), w, b).squeeze(0), True
+    if rank and input.dim() != rank + 2:
+        raise UsageError(
+            f"Expected {rank + 1}D (unbatched) or {rank + 2}D (batched) input, but got shape {list(input.shape)}"
+        )
+    if any(map(is_lazy, (input, weight, bias))):
+        return lambda x, w, b: again(materialized(x), materialized(w), materialized(b)), False
+    layer = _layer(input, weight, bias, arguments)
+    if input.is_complex():
+        return lambda x, w, b: _from_real_parts(again, x, w, b), False
+    operands = (input, weight) if bias is None else (input, weight, bias)
+    step = Step(layer, BACKWARD_DATA if layer.geometry.transposed else FORWARD, operands)
+    return step, step.is_final
+
+
+def _from_real_parts(call: _Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    real_bias, imaginary_bias = (None, None) if bias is None else (bias.real, bias.imag)
+    with torch.autocast(x.device.type, enabled=False):
+        real = call(x.real, w.real, real_bias) - call(x.imag, w.imag, None)
+        return torch.complex(real, call(x.real, w.imag, imaginary_bias) + call(x.imag, w.real, None))

@@ -1,0 +1,119 @@
+"""Convolution's test data, samples and tolerance."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from solvent.core.primitive import Expected, Primitive
+from solvent.core.sampling import sample_positions, shrink
+from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.conv import reference
+from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, parse
+
+AnyProblem = ConvProblem | BiasProblem
+
+_INTEGER_SUM = 24  # the deviation aimed at: bf16 holds every integer up to 256
+_MOST_OUTPUTS = 2**23
+
+
+class Convolution(Primitive[AnyProblem]):
+    name = "conv"
+    linear = True
+
+    def parse(self, words: list[str]) -> AnyProblem:
+        return parse(words)
+
+    def fill(self, problem: AnyProblem, inputs: Sequence[torch.Tensor], exact: bool, generator: torch.Generator) -> None:
+        factors = min(2, len(inputs))
+        spread = _terms(problem) * _repeats(problem)
+        for tensor in inputs[:factors]:
+            if exact:  # -2, -1, 1 and 2 with this chance in all, else 0
+                density = min(0.8, (_INTEGER_SUM**2 / spread) ** (1 / factors) / 2.5)
+                tensor.random_(0, 4, generator=generator).sub_(1.5).mul_(1.25).round_()
+                tensor.mul_(torch.empty_like(tensor, dtype=torch.bool).bernoulli_(density, generator=generator))
+            else:
+                _uniform(tensor, _amplitude(problem), generator)
+        for bias in inputs[factors:]:
+            bias.random_(-4, 5, generator=generator) if exact else _uniform(bias, 1.0, generator)
+
+    def expect(self, problem: AnyProblem, inputs: Sequence[torch.Tensor], generator: torch.Generator) -> list[Expected]:
+        out = problem.outputs[0]
+        budget = 2**28 if inputs[0].is_cuda else 2**23  # elements that the reference may gather
+        if isinstance(problem, BiasProblem):
+            index = [sample_positions(out.numel, out.numel, generator)]
+            value = reference.bias(inputs[0])
+        elif problem.direction == BACKWARD_WEIGHTS:
+            index = _weight_sample(problem, budget, generator)
+            value = reference.weights(problem, inputs, index)
+        else:
+            sizes = (out.shape[0], *out.shape[2:])
+            pixels = min(budget // (inputs[0].shape[1] * problem.taps), _MOST_OUTPUTS // out.shape[1])
+            counts = shrink(sizes, pixels)
+            counts.insert(1, out.shape[1])
+            index = [sample_positions(size, count, generator) for size, count in zip(out.shape, counts, strict=True)]
+            value = reference.data(problem, inputs, index)
+        return [Expected(index, value, *_tolerance(problem))]
+
+
+def _terms(problem: AnyProblem) -> int:
+    """The length of the longest sum."""
+    if isinstance(problem, BiasProblem) or problem.direction == BACKWARD_WEIGHTS:
+        return problem.y.numel // problem.y.shape[1]
+    return problem.inputs[0].shape[1] // problem.groups * problem.taps
+
+
+def _repeats(problem: AnyProblem) -> int:
+    """How often one product can recur in a sum, where views are expanded or overlap themselves."""
+
+    def repeats(spec: TensorSpec) -> int:
+        distinct = math.prod(size for size, stride in zip(spec.shape, spec.strides, strict=True) if stride)
+        return spec.numel // min(distinct, spec.span)
+
+    return min(_terms(problem), *map(repeats, problem.inputs[:2]))
+
+
+def _amplitude(problem: AnyProblem) -> float:
+    """1, or less where a typical sum would come near the largest fp16."""
+    typical = math.sqrt(_terms(problem) * _repeats(problem))
+    return min(1.0, (4096 / typical) ** (1 / min(2, len(problem.inputs))))
+
+
+def _uniform(tensor: torch.Tensor, amplitude: float, generator: torch.Generator) -> None:
+    # 16-bit uniform_ is biased, and a bias would make long sums grow with their length.
+    for piece in tensor.split(2**26):
+        wide = torch.empty_like(piece, dtype=torch.promote_types(piece.dtype, torch.float32))
+        piece.copy_(wide.uniform_(-amplitude, amplitude, generator=generator))
+
+
+def _tolerance(problem: AnyProblem) -> tuple[float, float, float]:
+    """A typical output, and the relative and absolute error allowed on random data.
+
+    The result is rounded once. Before that, each addition rounds in fp32 (or fp64): those errors
+    add like a random walk, except on matrix units, which truncate once for every 8 or 16 terms.
+    """
+    dtype, terms = problem.outputs[0].dtype, _terms(problem)
+    factor = _amplitude(problem) / math.sqrt(3)
+    typical = math.sqrt(terms * _repeats(problem)) * factor ** min(2, len(problem.inputs))
+    unit = torch.finfo(torch.promote_types(dtype, torch.float32)).eps / 2
+    summing = unit * (16 + 8 * math.sqrt(terms) + min(terms, 2**16) / 4)
+    if isinstance(problem, ConvProblem) and problem.tf32:
+        summing += 8 * 2**-11  # both factors are first rounded to 11 bits
+    subnormal = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+    return typical, torch.finfo(dtype).eps / 2 + summing / 4, summing * typical + subnormal
+
+
+def _weight_sample(problem: ConvProblem, budget: int, generator: torch.Generator) -> list[torch.Tensor]:
+    """Every weight is a sum over all pixels, so a large problem can afford only a few."""
+    rows = problem.w.shape[0] // problem.groups
+    width = max(2, budget // _terms(problem))
+    sizes = (problem.groups, *problem.w.shape[1:])
+    counts = shrink(sizes, min(width, _MOST_OUTPUTS // rows))
+    groups, *others = (sample_positions(size, count, generator) for size, count in zip(sizes, counts, strict=True))
+    within = sample_positions(rows, max(2, width // len(groups)), generator)
+    return [(groups[:, None] * rows + within).flatten(), *others]
+
+
+PRIMITIVE = Convolution()

@@ -1,0 +1,106 @@
+"""Convolution in float64, straight from its definition. It shares no code with any solver.
+
+Each function computes the outputs at chosen positions only: `index` lists them for each dimension.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from solvent.ops.conv.problem import FORWARD, ConvProblem
+
+Index = Sequence[torch.Tensor]
+_PIECE = 2**24  # elements converted to float64 at a time
+
+
+def data(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> torch.Tensor:
+    """Forward or backward data. All channels are computed."""
+    source, w, groups = inputs[0], inputs[1], problem.groups
+    grid = _grid([index[0], *index[2:]])
+    per_piece = max(1, _PIECE // (source.shape[1] * problem.taps))
+    # (groups, taps and summed channels, produced channels)
+    filters = w.double().reshape(groups, -1, w.shape[1], problem.taps)
+    filters = filters.permute((0, 3, 2, 1) if problem.direction == FORWARD else (0, 3, 1, 2)).flatten(1, 2)
+    taps = _grid([torch.arange(r, device=w.device) for r in problem.filter])
+
+    pieces = []
+    for image, *positions in zip(*(column.split(per_piece) for column in grid), strict=True):
+        places = []
+        for position, tap, (_, stride, padding, dilation) in zip(positions, taps, problem.axes, strict=True):
+            if problem.direction == FORWARD:
+                places.append(position[:, None] * stride - padding + tap * dilation)
+            else:
+                scaled = position[:, None] + padding - tap * dilation
+                places.append(torch.where(scaled % stride == 0, scaled // stride, -1))
+        values = _read(source, image, places, None).unflatten(2, (groups, -1))
+        pieces.append(torch.bmm(values.permute(2, 0, 1, 3).flatten(2), filters).transpose(0, 1).flatten(1))
+    result = torch.cat(pieces)
+    if problem.bias:
+        result += inputs[2].double()
+    return result.view(len(index[0]), *map(len, index[2:]), -1).movedim(-1, 1)
+
+
+def weights(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> torch.Tensor:
+    """Backward weights. `index[0]` takes equally many channels from each group that it touches."""
+    x, gradient = inputs
+    touched = (index[0] // (problem.w.shape[0] // problem.groups)).unique()
+    channels = (touched[:, None] * problem.w.shape[1] + index[1]).flatten()
+    taps = _grid(index[2:])
+    result = torch.zeros((), dtype=torch.float64, device=x.device)
+    width = max(len(index[0]), len(channels) * len(taps[0]))
+    for image, *positions in _all_pixels(gradient, max(1, _PIECE // width)):
+        places = [
+            position[:, None] * stride - padding + tap * dilation
+            for position, tap, (_, stride, padding, dilation) in zip(positions, taps, problem.axes, strict=True)
+        ]
+        right = _read(x, image, places, channels).unflatten(2, (len(touched), -1))
+        left = _read(gradient, image, [p[:, None] for p in positions], index[0]).view(len(image), len(touched), -1)
+        result = result + _long_product(left.permute(1, 0, 2), right.permute(2, 0, 3, 1).flatten(2))
+    return result.view(*map(len, index))
+
+
+def bias(gradient: torch.Tensor) -> torch.Tensor:
+    if gradient.numel() <= _PIECE or gradient.numel() == gradient.shape[1]:
+        return gradient.double().sum([0, *range(2, gradient.dim())])
+    longest = max((0, *range(2, gradient.dim())), key=gradient.size)
+    first, second = gradient.tensor_split(2, longest)
+    return bias(first) + bias(second)
+
+
+def _long_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """left^T right for each group, in blocks: BLAS gives a small result to a single processor."""
+    block = 1024
+    groups, length = left.shape[:2]
+    blocks = length // block if left.shape[2] * right.shape[2] <= block * 16 else 0
+    result = left[:, blocks * block :].mT @ right[:, blocks * block :]
+    if blocks:
+        a, b = (t[:, : blocks * block].reshape(groups, blocks, block, -1) for t in (left, right))
+        result += (a.mT @ b).sum(1)
+    return result
+
+
+def _grid(axes: Index) -> list[torch.Tensor]:
+    """Every combination of the given positions, as one flat tensor for each axis."""
+    return [axis.flatten() for axis in torch.meshgrid(*axes, indexing="ij")]
+
+
+def _all_pixels(tensor: torch.Tensor, per_piece: int) -> Iterator[list[torch.Tensor]]:
+    sizes = (tensor.shape[0], *tensor.shape[2:])
+    count = math.prod(sizes)
+    for start, end in itertools.pairwise([*range(0, count, per_piece), count]):
+        flat = torch.arange(start, end, device=tensor.device)
+        yield [flat // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
+
+
+def _read(tensor: torch.Tensor, image: torch.Tensor, places: Index, channels: torch.Tensor | None) -> torch.Tensor:
+    """(pixels, taps, channels) from `tensor`, with zero for places outside it."""
+    inside = [place.clamp(0, size - 1) for place, size in zip(places, tensor.shape[2:], strict=True)]
+    outside = torch.stack([a != b for a, b in zip(places, inside, strict=True)]).any(0)
+    where = [image[:, None], *inside]
+    if channels is not None and len(channels) < tensor.shape[1]:
+        where = [*(position[..., None] for position in where), channels]
+    return tensor.movedim(1, -1)[tuple(where)].masked_fill_(outside[..., None], 0).double()

@@ -1,0 +1,1 @@
+"""Convolution solvers. The registry imports every module here and reads its `SOLVERS`."""

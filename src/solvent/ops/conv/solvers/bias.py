@@ -1,0 +1,133 @@
+"""The bias gradient: a kernel, and a product with ones for where no kernel runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.solver import Config, Solver
+from solvent.core.workspace import Workspace
+from solvent.ops.conv.problem import BIAS, BiasProblem
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.chunks import Chunking, arrange, boxes, chunkings, crop, largest_box, product, sum_type
+from solvent.ops.conv.solvers.operands import Pixels, load_tile, pixel_offsets
+from solvent.ops.conv.solvers.partial_sums import sum_launch
+from solvent.ops.conv.solvers.tiles import kernel_refusal
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Launch, Multiple
+from solvent.runtime.precision import library_precision
+
+
+@jit
+def sum_pixels(
+    gradient: tl.tensor,
+    parts: tl.tensor,
+    view: Pixels,
+    pixel_count: tl.tensor,
+    pixels_per_split: tl.tensor,
+    channels: tl.tensor,
+    channel_tiles: Divisor,
+    PIXELS_FASTEST: tl.constexpr,
+    WIDE: tl.constexpr,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    split, channel_tile = divide(program_index(WIDE), channel_tiles, WIDE)
+    channel = channel_tile * CHANNELS + tl.arange(0, CHANNELS)
+    total = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    first = split * pixels_per_split
+    for start in range(0, tl.minimum(pixels_per_split, pixel_count - first), PIXELS):
+        pixel = first + start + tl.arange(0, PIXELS)
+        mask = (pixel < pixel_count)[:, None] & (channel < channels)[None, :]
+        rows = pixel_offsets(pixel, view, 1, WIDE)
+        total += load_tile(gradient, rows, channel * view.channel_stride, mask, PIXELS_FASTEST).to(tl.float32)
+    tl.store(parts + split * channels + channel, tl.sum(total, 0), channel < channels)
+
+
+class DirectBias(Solver[BiasProblem]):
+    def refusal(self, problem: BiasProblem, device: Device) -> str | None:
+        return kernel_refusal(problem.y.dtype, device)
+
+    def preference(self, problem: BiasProblem, device: Device) -> float:
+        return 0.5
+
+    def plan(self, problem: BiasProblem, device: Device, config: Config) -> Plan:
+        y = problem.y
+        channels, pixel_count, pixels_fastest = y.shape[1], operands.pixel_count(y), operands.pixels_fastest(y)
+        block_channels = min(16 if pixels_fastest else 64, power_of_two_above(channels))
+        block_pixels = 4096 // block_channels
+        channel_tiles = ceil_div(channels, block_channels)
+        usual_splits = ceil_div(4 * device.processors, channel_tiles)
+        pixels_per_split = ceil_div(pixel_count, usual_splits * block_pixels) * block_pixels
+        splits = ceil_div(pixel_count, pixels_per_split)
+        scratch = Workspace()
+        parts = scratch.reserve(torch.float32, splits * channels)
+        wide = is_wide(y.span, pixel_count, *y.strides)
+        first = Launch(
+            sum_pixels,
+            device,
+            splits * channel_tiles,
+            (operands.pointer(y), parts.pointer),
+            {
+                "view": operands.pixels(y, operands.vector_along(y, 1, channels)),
+                "pixel_count": pixel_count,
+                "pixels_per_split": pixels_per_split,
+                "channels": Multiple(channels, math.gcd(channels, 8)),
+                "channel_tiles": divisor(channel_tiles),
+                "PIXELS_FASTEST": pixels_fastest,
+                "WIDE": wide,
+                "PIXELS": block_pixels,
+                "CHANNELS": block_channels,
+            },
+            wide=wide,
+        )
+        second = sum_launch(device, parts, splits, usual_splits, problem.outputs[0], [(channels, 1)])
+
+        def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
+            first(inputs[0], workspace)
+            second(workspace, outputs[0])
+
+        return Plan(run, scratch.size, [first, second])
+
+
+class GemmBias(Solver[BiasProblem]):
+    def configs(self, problem: BiasProblem, device: Device) -> list[Chunking]:
+        return chunkings(device, lambda config: self.workspace_bytes(problem, device, config))
+
+    def preference(self, problem: BiasProblem, device: Device) -> float:
+        return 0.2
+
+    def plan(self, problem: BiasProblem, device: Device, config: Chunking) -> Plan:
+        y, dtype = problem.y, sum_type(problem.y.dtype)
+        channels, sizes = y.shape[1], (y.shape[0], *y.shape[2:])
+
+        def cost(box: Sequence[int]) -> int:
+            return math.prod(box) * (channels + 1) * dtype.itemsize
+
+        box_shape = largest_box(sizes, cost, config.bytes)
+        pixels = math.prod(box_shape)
+        scratch = Workspace()
+        regions = [scratch.reserve(dtype, count) for count in (pixels * channels, pixels, channels)]
+        order = (0, 1, 2) if operands.pixels_fastest(y) else (0, 2, 1)
+        precision = library_precision("matmul", device, dtype, tf32=False)
+
+        def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
+            staging, ones, total = (region.of(workspace) for region in regions)
+            ones.fill_(1)
+            for i, box in enumerate(boxes(sizes, box_shape)):
+                chunk = crop(inputs[0], box).transpose(0, 1)
+                matrix = arrange(staging, (1, channels, chunk[0].numel()), order)
+                matrix.view(chunk.shape).copy_(chunk)
+                with precision:
+                    product(matrix, ones[None, : matrix.shape[2], None], total.view(1, -1, 1), accumulate=i > 0)
+            outputs[0].copy_(total)
+
+        return Plan(run, scratch.size)
+
+
+SOLVERS = (DirectBias("conv.direct.bias", BIAS), GemmBias("conv.gemm.bias", BIAS))

@@ -1,0 +1,81 @@
+"""What the BLAS compositions share: cutting pixels into chunks that fit a budget, and the product."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from solvent.core.solver import Config
+from solvent.core.tensor_spec import Shape, dense_strides
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div
+
+Box = tuple[tuple[int, int], ...]
+"""Start and length along the batch and each spatial axis."""
+
+# BLAS takes sizes and leading dimensions as 32-bit integers.
+BLAS_LIMIT = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Chunking(Config):
+    kib: int
+    """The most scratch memory for one chunk of pixels."""
+
+    @property
+    def bytes(self) -> int:
+        return self.kib * 1024
+
+
+def chunkings(device: Device, workspace: Callable[[Chunking], int]) -> list[Chunking]:
+    """A size that suits the device's caches, and a lean one if that makes a difference."""
+    usual, lean = (Chunking(48 * 1024), Chunking(4096)) if device.is_gpu else (Chunking(8192), Chunking(512))
+    return [usual, lean] if workspace(lean) < workspace(usual) else [usual]
+
+
+def largest_box(sizes: Sequence[int], cost: Callable[[Sequence[int]], int], budget: int) -> Shape:
+    """Cuts the outermost axes first, so that a box's pixels are consecutive. It has at least one."""
+    box = list(sizes)
+    for axis, size in enumerate(sizes):
+        inner = box[axis + 1 :]
+        fitting = bisect.bisect_right(range(1, size + 1), budget, key=lambda n: cost([*box[:axis], n, *inner]))  # noqa: B023
+        box[axis] = ceil_div(size, ceil_div(size, max(fitting, 1)))  # even pieces
+        if fitting:
+            break
+    return tuple(box)
+
+
+def boxes(sizes: Sequence[int], box: Sequence[int]) -> Iterator[Box]:
+    starts = (range(0, size, length) for size, length in zip(sizes, box, strict=True))
+    for corner in itertools.product(*starts):
+        yield tuple((at, min(length, size - at)) for at, length, size in zip(corner, box, sizes, strict=True))
+
+
+def crop(tensor: torch.Tensor, box: Box) -> torch.Tensor:
+    """The box's pixels, with all their channels."""
+    images, *spatial = (slice(start, start + length) for start, length in box)
+    return tensor[(images, slice(None), *spatial)]
+
+
+def arrange(flat: torch.Tensor, shape: Sequence[int], order: Sequence[int]) -> torch.Tensor:
+    """A view of scratch memory whose dimensions are stored in `order`, outermost first."""
+    return flat.as_strided(shape, dense_strides(shape, order))
+
+
+def sum_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, accumulate: bool = False) -> None:
+    """out = a b, or out += a b, for batches of matrices. On a GPU, `out` may be fp32 for 16-bit data."""
+    if out.stride(2) != 1 or (out.shape[2] == 1 and out.stride(1) == 1):
+        a, b, out = b.mT, a.mT, out.mT  # BLAS writes rows
+    wider = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
+    if len(out) == 1:  # cuBLAS splits a long sum only when it is not batched
+        torch.addmm(out[0], a[0], b[0], beta=int(accumulate), out=out[0], **wider)
+    else:
+        torch.baddbmm(out, a, b, beta=int(accumulate), out=out, **wider)

@@ -1,0 +1,178 @@
+"""Implicit GEMM for forward and backward data, reading and writing any layout in place."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.solver import Solver
+from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.igemm_data_kernel import Axis, Weights, conv_data
+from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, uses_tf32
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, divisor, is_wide
+from solvent.runtime.launch import Fixed, Integer, Launch, Multiple, Pointer
+
+
+@dataclass(frozen=True)
+class DataTiling(Tiling):
+    swap: int = 0
+
+
+def depth_and_columns(problem: ConvProblem) -> tuple[int, int]:
+    """Channels of one group in the tensor that is read, and in the one that is written."""
+    return problem.inputs[0].shape[1] // problem.groups, problem.outputs[0].shape[1] // problem.groups
+
+
+def weight_vectors(problem: ConvProblem) -> tuple[int, int]:
+    """Weights that one load can take along w's first and second dimension."""
+    k, c = problem.w.shape[:2]
+    w = problem.w
+    if problem.taps == 1:  # the strides of the taps are never used
+        w = TensorSpec(w.shape[:2], w.strides[:2], w.dtype, w.alignment)
+    return operands.vector_along(w, 0, k // problem.groups), operands.vector_along(w, 1, c)
+
+
+def tilings(problem: ConvProblem, device: Device) -> list[DataTiling]:
+    depth, columns = depth_and_columns(problem)
+    return fit([DataTiling(128, 128, 64, 4, 3)], problem, device, 2**30, columns, depth * problem.taps)
+
+
+def _axis(
+    geometry: tuple[int, int, int, int],
+    backward: bool,
+    size: int,
+    out_size: int,
+    stride: Integer,
+    weight_stride: Integer,
+) -> Axis:
+    taps, step, padding, dilation = geometry
+    dilation = dilation if taps > 1 else 1
+    if backward:
+        common = math.gcd(step, dilation)
+        origin = ceil_div(padding, step)
+        lead, phases, steps = origin * step - padding, step, (1, -dilation // common, step // common)
+        checked = (taps, step, padding) != (1, 1, 0) or out_size > size
+    else:
+        origin, lead, phases, steps = -padding, 0, 1, (step, dilation, 1)
+        checked = padding > 0 or (out_size - 1) * step + (taps - 1) * dilation >= size
+    count = divisor(ceil_div(out_size, phases))
+    constants = map(Fixed, (taps, *steps, phases, dilation, checked))
+    return Axis(count, size, stride, weight_stride, origin, lead, out_size, *constants)
+
+
+def data_launch(
+    problem: ConvProblem, device: Device, tiling: DataTiling, source_offset: int = 0, weight_offset: int = 0
+) -> Launch:
+    """The launch, to be called with source, weight, bias and output.
+
+    The offsets place the source and the weights inside a workspace.
+    """
+    problem = operands.without_stride(problem)
+    backward = problem.direction == BACKWARD_DATA
+    source, w, bias, out = problem.inputs[0], problem.w, problem.bias, problem.outputs[0]
+    depth, columns = depth_and_columns(problem)
+    source_vector = operands.vector_along(source, 1, depth)
+    out_vector = operands.vector_along(out, 1, columns)
+    weight_vector = max(weight_vectors(problem))
+
+    source_run = 1
+    if operands.is_pointwise(problem):
+        merged, batch_stride = operands.merged_axes(source)
+        source_run = operands.pixel_run(source)
+        axes = [_axis((1, 1, 0, 1), False, n, n, Multiple(s, source_vector), Fixed(0)) for n, s in merged]
+    else:
+        batch_stride = source.strides[0]
+        axes = [
+            _axis(
+                problem.axes[dim - 2],
+                backward,
+                source.shape[dim],
+                out.shape[dim],
+                Multiple(source.strides[dim], source_vector),
+                Multiple(w.strides[dim], weight_vector) if w.shape[dim] > 1 else Fixed(0),
+            )
+            for dim in range(problem.rank + 1, 1, -1)
+        ]
+
+    phases = math.prod(problem.stride) if backward else 1
+    out_view = operands.pixels(out, out_vector)
+    out_run: Integer = Fixed(1)
+    pixel_count = operands.pixel_count(out)
+    if phases > 1:
+        pixel_count = out.shape[0] * math.prod(axis.count.value for axis in axes)
+        strides = (operands.PixelAxis(divisor(1), Multiple(s, out_vector)) for s in out.strides[:1:-1])
+        out_view = out_view._replace(axes=tuple(strides), batch_stride=Multiple(out.strides[0], out_vector))
+    elif operands.pixels_fastest(out):
+        out_run = Fixed(operands.pixel_run(out)) if source_run > 1 else operands.pixel_run(out)
+
+    k_stride, c_stride = (Fixed(1) if s == 1 else Multiple(s, weight_vector) for s in w.strides[:2])
+    group_stride = Multiple(w.shape[0] // problem.groups * w.strides[0], weight_vector)
+    thin = problem.taps > 1 and depth < tiling.k
+    column_tiles = ceil_div(columns, tiling.n)
+    wide = is_wide(operands.reach(problem))
+    return Launch(
+        conv_data,
+        device,
+        ceil_div(pixel_count, tiling.m) * phases * problem.groups * column_tiles,
+        (
+            operands.pointer(source, source_offset),
+            operands.pointer(w, weight_offset),
+            Pointer(bias.dtype, bias.dtype.itemsize) if bias else None,
+            operands.pointer(out),
+        ),
+        {
+            "axes": tuple(axes),
+            "batch_stride": Multiple(batch_stride, source_vector),
+            "channel_stride": operands.channel_stride(source, source_run),
+            "weights": Weights(group_stride, *((c_stride, k_stride) if backward else (k_stride, c_stride))),
+            "bias_stride": bias.strides[0] if bias else 0,
+            "out_view": out_view,
+            "out_run": out_run,
+            "pixel_count": Multiple(pixel_count, source_run),
+            "column_count": Multiple(columns, math.gcd(columns, 8)),
+            "depth": Fixed(depth) if thin else Multiple(depth, math.gcd(depth, 8)),
+            "column_tiles": divisor(column_tiles),
+            "groups": divisor(problem.groups),
+            "PHASES": phases,
+            "THIN": thin,
+            "WHOLE_STEPS": depth % tiling.k == 0,
+            "SOURCE_RUN": source_run,
+            "SOURCE_PIXELS_FASTEST": operands.pixels_fastest(source),
+            "OUT_PIXELS_FASTEST": operands.pixels_fastest(out),
+            "TF32": uses_tf32(problem, device),
+            "WIDE": wide,
+            "M": tiling.m,
+            "N": tiling.n,
+            "K": tiling.k,
+            "SWAP": tiling.swap,
+        },
+        wide=wide,
+        warps=tiling.warps,
+        stages=tiling.stages,
+    )
+
+
+class ImplicitGemmData(Solver[ConvProblem]):
+    def refusal(self, problem: ConvProblem, device: Device) -> str | None:
+        return kernel_refusal(problem.dtype, device)
+
+    def configs(self, problem: ConvProblem, device: Device) -> list[DataTiling]:
+        return tilings(problem, device)
+
+    def preference(self, problem: ConvProblem, device: Device) -> float:
+        return 0.5
+
+    def plan(self, problem: ConvProblem, device: Device, config: DataTiling) -> Plan:
+        launch = data_launch(problem, device, config)
+
+        def run(inputs: Tensors, outputs: Tensors, workspace: None) -> None:
+            launch(inputs[0], inputs[1], inputs[-1], outputs[0])
+
+        return Plan(run, launches=[launch])
+
+
+SOLVERS = (ImplicitGemmData("conv.igemm.fwd", FORWARD), ImplicitGemmData("conv.igemm.bwd", BACKWARD_DATA))

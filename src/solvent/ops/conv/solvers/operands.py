@@ -1,0 +1,177 @@
+"""How the convolution kernels see a tensor: as a matrix of pixels by channels, with any strides.
+
+A pixel is a position in the batch and the spatial axes together. What is promised to the compiler
+here depends on the layout and the channel count; only `pixel_run` depends on the image size.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
+from solvent.runtime.indexing import Divisor, divide, divisor
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Fixed, Integer, Multiple, Pointer
+
+
+class PixelAxis(NamedTuple):
+    count: Divisor
+    stride: Integer
+
+
+class Pixels(NamedTuple):
+    """The kernel's view of a tensor whose pixels it visits in order."""
+
+    axes: tuple[PixelAxis, ...]  # innermost first
+    batch_stride: Integer
+    channel_stride: Integer
+
+
+def widest_vector(spec: TensorSpec) -> int:
+    """Elements in the widest load that the tensor's alignment allows."""
+    return spec.alignment // spec.dtype.itemsize
+
+
+def vector_along(spec: TensorSpec, dim: int, length: int) -> int:
+    """Elements that one load can take along `dim`, which is read in pieces of `length`."""
+    if spec.strides[dim] != 1:
+        return 1
+    return math.gcd(widest_vector(spec), length, *spec.strides[:dim], *spec.strides[dim + 1 :])
+
+
+def merged_axes(spec: TensorSpec) -> tuple[list[tuple[int, int]], int]:
+    """Size and stride of the spatial axes, innermost first, and the batch stride.
+
+    Axes that follow one another in memory become one, which saves the kernel its divisions.
+    """
+    axes = list(zip(spec.shape[:1:-1], spec.strides[:1:-1], strict=True))
+    if any(size * stride != outer for (size, stride), (_, outer) in zip(axes, axes[1:], strict=False)):
+        return axes, spec.strides[0]
+    count, stride = math.prod(spec.shape[2:]), axes[0][1]
+    if count == 1:
+        return [], spec.strides[0]
+    return ([], stride) if count * stride == spec.strides[0] else ([(count, stride)], spec.strides[0])
+
+
+def pixel_count(spec: TensorSpec) -> int:
+    return spec.numel // spec.shape[1]
+
+
+def pixels_fastest(spec: TensorSpec) -> bool:
+    """Whether neighbouring pixels are nearer in memory than neighbouring channels."""
+    return spec.shape[1] == 1 or spec.strides[-1] < spec.strides[1]
+
+
+def pixel_run(spec: TensorSpec) -> int:
+    """Pixels that one load can take. Runs under 8 bytes gain too little to be worth a kernel."""
+    axes, _ = merged_axes(spec)
+    if len(axes) != 1 or axes[0][1] != 1:
+        return 1
+    run = math.gcd(widest_vector(spec), axes[0][0], *spec.strides[:2])
+    return run if run * spec.dtype.itemsize >= 8 else 1
+
+
+def channel_stride(spec: TensorSpec, run: int = 1) -> Integer:
+    return Fixed(1) if spec.strides[1] == 1 else Multiple(spec.strides[1], run)
+
+
+def pixels(spec: TensorSpec, vector: int, run: int = 1) -> Pixels:
+    """Describes `spec`, promising `vector` channels or `run` pixels a load."""
+    axes, batch_stride = merged_axes(spec)
+    return Pixels(
+        tuple(PixelAxis(divisor(count), Multiple(stride, vector)) for count, stride in axes),
+        Multiple(batch_stride, vector),
+        channel_stride(spec, run),
+    )
+
+
+def pointer(spec: TensorSpec, offset: int = 0) -> Pointer:
+    return Pointer(spec.dtype, spec.alignment, offset)
+
+
+def without_stride(problem: ConvProblem) -> ConvProblem:
+    """Turns a strided 1x1 convolution that reads x into an unstrided one on a view of x."""
+    x, sizes = problem.x, problem.y.shape[2:]
+    fits = all((p - 1) * s < h for p, s, h in zip(sizes, problem.stride, x.shape[2:], strict=True))
+    if problem.taps > 1 or any(problem.padding) or not fits or problem.direction == BACKWARD_DATA:
+        return problem
+    strides = tuple(a * b for a, b in zip(x.strides[2:], problem.stride, strict=True))
+    view = replace(x, shape=x.shape[:2] + sizes, strides=x.strides[:2] + strides)
+    return replace(problem, x=view, stride=(1,) * problem.rank)
+
+
+def is_pointwise(problem: ConvProblem) -> bool:
+    """Whether each pixel of y depends on the same pixel of x alone."""
+    plain = all(axis[:3] == (1, 1, 0) for axis in problem.axes)
+    return plain and problem.x.shape[2:] == problem.y.shape[2:]
+
+
+def reach(problem: ConvProblem) -> int:
+    """A bound on every index and offset that a kernel forms, those of masked elements included."""
+    extents = [
+        max(h, p * s) + s + pad + r * d
+        for (r, s, pad, d), h, p in zip(problem.axes, problem.x.shape[2:], problem.y.shape[2:], strict=True)
+    ]
+
+    def offsets(spec: TensorSpec) -> int:
+        return spec.span + sum(a * max(b, 1) for a, b in zip(extents, spec.strides[2:], strict=True))
+
+    specs = (problem.x, problem.y, problem.w, *problem.inputs[2:])
+    return max(
+        offsets(problem.x),
+        offsets(problem.y),
+        problem.x.shape[0] * math.prod(extents),
+        *(max(spec.span, spec.numel, *spec.strides) for spec in specs),
+    )
+
+
+@jit
+def add_in_runs(a: tl.tensor, b: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """Tells the compiler that a + b comes in aligned runs, which it cannot see by itself.
+
+    The sum is made here because a hint on a function's argument is lost in inlining.
+    """
+    offsets = a + b
+    if RUN > 1:
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, RUN), RUN)
+    return offsets
+
+
+@jit
+def pixel_offsets(pixel: tl.tensor, view: Pixels, RUN: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+    offsets = pixel * 0
+    for a in tl.static_range(len(view.axes)):
+        pixel, position = divide(pixel, view.axes[a].count, WIDE)
+        offsets += position * view.axes[a].stride
+    return add_in_runs(offsets, pixel * view.batch_stride, RUN)
+
+
+@jit
+def load_tile(base: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, ROWS_FASTEST: tl.constexpr) -> tl.tensor:
+    """Where it knows no better, Triton spreads a warp along the last dimension."""
+    if ROWS_FASTEST:
+        tile = tl.trans(tl.load(base + columns[:, None] + rows[None, :], tl.trans(mask), 0.0))
+    else:
+        tile = tl.load(base + rows[:, None] + columns[None, :], mask, 0.0)
+    return tile
+
+
+@jit
+def store_tile(base: tl.tensor, rows: tl.tensor, columns: tl.tensor, tile: tl.tensor, mask: tl.tensor, ROWS_FASTEST: tl.constexpr) -> None:
+    if ROWS_FASTEST:
+        tl.store(base + columns[:, None] + rows[None, :], tl.trans(tile), tl.trans(mask))
+    else:
+        tl.store(base + rows[:, None] + columns[None, :], tile, mask)
+
+
+@jit
+def in_runs(view: Pixels, pixel: tl.tensor, count: tl.tensor, RUN: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+    """Pixel offsets, the channel stride and the pixel mask, in a branch taken if runs are RUN long.
+
+    Choosing the width in a branch lets one binary serve every image size at full speed. Rounding
+    down to RUN changes no value there, but shows the compiler the alignment.
+    """
+    return pixel_offsets(pixel, view, RUN, WIDE), view.channel_stride // RUN * RUN, pixel < count // RUN * RUN

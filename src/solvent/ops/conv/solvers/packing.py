@@ -1,0 +1,103 @@
+"""Copies a tensor of any layout into the workspace, channels last and padded to whole loads."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.workspace import Workspace
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.operands import Pixels, in_runs, load_tile
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Fixed, Launch, Multiple
+
+
+@jit
+def _copy(
+    source: tl.tensor,
+    out: tl.tensor,
+    view: Pixels,
+    pixel: tl.tensor,
+    pixel_count: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    padded: tl.tensor,
+    RUN: tl.constexpr,
+    PIXELS_FASTEST: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    rows, stride, live = in_runs(view, pixel, pixel_count, RUN, WIDE)
+    tile = load_tile(source, rows, channel * stride, live[:, None] & (channel < channels)[None, :], PIXELS_FASTEST)
+    tl.store(out + (pixel * padded)[:, None] + channel[None, :], tile, live[:, None] & (channel < padded)[None, :])
+
+
+@jit
+def pack(
+    source: tl.tensor,
+    out: tl.tensor,
+    view: Pixels,
+    run: tl.tensor,
+    pixel_count: tl.tensor,
+    channels: tl.tensor,
+    padded: tl.tensor,
+    channel_tiles: Divisor,
+    PIXELS_FASTEST: tl.constexpr,
+    WIDE: tl.constexpr,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    # Backwards, so that the pixels which the convolution reads first are the ones still in L2.
+    program = tl.num_programs(0) - 1 - program_index(WIDE)
+    pixel_tile, channel_tile = divide(program, channel_tiles, WIDE)
+    pixel = pixel_tile * PIXELS + tl.arange(0, PIXELS)
+    channel = channel_tile * CHANNELS + tl.arange(0, CHANNELS)
+    FULL: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
+    if run == FULL:
+        _copy(source, out, view, pixel, pixel_count, channel, channels, padded, FULL, True, WIDE)
+    elif run == FULL // 2:
+        _copy(source, out, view, pixel, pixel_count, channel, channels, padded, FULL // 2, True, WIDE)
+    else:
+        _copy(source, out, view, pixel, pixel_count, channel, channels, padded, 1, PIXELS_FASTEST, WIDE)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The copy's spec and place, and the launch that makes it from the tensor and the workspace."""
+
+    spec: TensorSpec
+    offset: int = 0
+    launch: Launch | None = None
+
+
+def packed(spec: TensorSpec, channels: int, device: Device, workspace: Workspace) -> Packed:
+    """Plans a copy of `spec` with `channels` channels, the added ones zero."""
+    copy = TensorSpec.dense((spec.shape[0], channels, *spec.shape[2:]), spec.dtype, channels_last=True)
+    region = workspace.reserve(spec.dtype, copy.numel)
+    block_channels = min(64, power_of_two_above(channels))
+    block_pixels = min(512, 4096 // block_channels)
+    pixel_count, channel_tiles = operands.pixel_count(spec), ceil_div(channels, block_channels)
+    pixels_fastest = operands.pixels_fastest(spec)
+    wide = is_wide(spec.span, copy.numel, *spec.strides)
+    launch = Launch(
+        pack,
+        device,
+        ceil_div(pixel_count, block_pixels) * channel_tiles,
+        (operands.pointer(spec), region.pointer),
+        {
+            "view": operands.pixels(spec, 1),
+            "run": operands.pixel_run(spec) if pixels_fastest else Fixed(1),
+            "pixel_count": pixel_count,
+            "channels": spec.shape[1],
+            "padded": Multiple(channels, math.gcd(channels, 8)),
+            "channel_tiles": divisor(channel_tiles),
+            "PIXELS_FASTEST": pixels_fastest,
+            "WIDE": wide,
+            "PIXELS": block_pixels,
+            "CHANNELS": block_channels,
+        },
+        wide=wide,
+    )
+    return Packed(copy, region.offset, launch)

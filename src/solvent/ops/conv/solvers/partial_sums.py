@@ -1,0 +1,77 @@
+"""Adds fp32 partial results in a fixed order, so that split sums are the same on every run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.workspace import Region
+from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_offsets, pointer
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Launch, Multiple
+
+
+@jit
+def sum_parts(
+    parts: tl.tensor,
+    out: tl.tensor,
+    view: Pixels,
+    count: tl.tensor,
+    splits: tl.tensor,
+    RUN: tl.constexpr,
+    WIDE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = program_index(WIDE) * BLOCK + tl.arange(0, BLOCK)
+    offsets = pixel_offsets(index, view, RUN, WIDE)
+    total = tl.zeros((SPLITS, BLOCK), tl.float32)
+    for first in range(0, splits, SPLITS):
+        split = first + tl.arange(0, SPLITS)
+        mask = (split < splits)[:, None] & (index < count)[None, :]
+        total += tl.load(parts + (split * view.channel_stride)[:, None] + offsets[None, :], mask, 0.0)
+    tl.store(out + index, tl.sum(total, 0).to(out.dtype.element_ty), index < count)
+
+
+def sum_launch(
+    device: Device,
+    parts: Region,
+    splits: int,
+    usual_splits: int,
+    out: TensorSpec,
+    dims: Sequence[tuple[int, int]],
+) -> Launch:
+    """The launch, to be called with the workspace and the output.
+
+    `dims` gives the output's dimensions in its memory order, innermost first, each as its size and
+    its stride within one part. `usual_splits` shapes the kernel and must not depend on image size.
+    """
+    part_size = parts.count // splits
+    run = math.gcd(4, part_size, dims[0][0], *(s for _, s in dims[1:])) if dims[0][1] == 1 else 1
+    view = Pixels(
+        tuple(PixelAxis(divisor(size), stride) for size, stride in dims[:-1]),
+        dims[-1][1],
+        Multiple(part_size, run),
+    )
+    rows = min(64, power_of_two_above(usual_splits))
+    block = max(32, 1024 // rows)
+    wide = is_wide(parts.count + rows * part_size)
+    return Launch(
+        sum_parts,
+        device,
+        ceil_div(out.numel, block),
+        (parts.pointer, pointer(out)),
+        {
+            "view": view,
+            "count": Multiple(out.numel, run),
+            "splits": splits,
+            "RUN": run,
+            "WIDE": wide,
+            "SPLITS": rows,
+            "BLOCK": block,
+        },
+        wide=wide,
+    )

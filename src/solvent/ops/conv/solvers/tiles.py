@@ -1,0 +1,79 @@
+"""What the implicit GEMM kernels share: tile configs, their limits, and the matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+
+from solvent.core.solver import Config
+from solvent.ops.conv.problem import ConvProblem
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import power_of_two_above
+from solvent.runtime.language import jit, tl
+
+
+@dataclass(frozen=True)
+class Tiling(Config):
+    """A program computes m x n results, summing k terms a step, with `stages` steps in flight."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+
+
+T = TypeVar("T", bound=Tiling)
+
+
+def kernel_refusal(dtype: torch.dtype, device: Device) -> str | None:
+    return device.why_no_kernels() or ("has no fp64 kernel" if dtype == torch.float64 else None)
+
+
+def uses_tf32(problem: ConvProblem, device: Device) -> bool:
+    return problem.tf32 and device.is_nvidia
+
+
+def fit(tilings: Iterable[T], problem: ConvProblem, device: Device, m: int, n: int, k: int) -> list[T]:
+    """Shrinks tilings written for 16-bit data on Hopper to this type, device and matrix size."""
+    size = problem.dtype.itemsize
+    on_matrix_units = size == 2 or uses_tf32(problem, device)
+    # Without matrix units, or with the smaller register files of other chips, large tiles spill.
+    area = 64 * 64 if not on_matrix_units else 128 * 256 if device.arch == "sm_90" else 128 * 128
+    if device.arch.startswith("gfx1"):
+        area = 64 * 64
+
+    def shrink(tiling: T) -> T:
+        tile_m = min(tiling.m, max(16, power_of_two_above(m)))
+        tile_n = min(tiling.n, max(16, power_of_two_above(n)))
+        tile_k = min(tiling.k * 2 // size if on_matrix_units else 16, max(16, power_of_two_above(k)))
+        while tile_m * tile_n > area:
+            tile_m, tile_n = (tile_m // 2, tile_n) if tile_m > tile_n else (tile_m, tile_n // 2)
+        stages = tiling.stages if device.is_nvidia else 2
+        while stages > 2 and stages * (tile_m + tile_n) * tile_k * size > device.shared_bytes * 0.95:
+            stages -= 1
+        while stages * (tile_m + tile_n) * tile_k * size > device.shared_bytes and tile_k > 16:
+            tile_k //= 2
+        warps = tiling.warps if tile_m * tile_n >= 128 * 64 else 4
+        return replace(tiling, m=tile_m, n=tile_n, k=max(tile_k, 16), warps=warps, stages=stages)
+
+    return list(dict.fromkeys(map(shrink, tilings)))
+
+
+@jit
+def _nearest_tf32(value: tl.tensor) -> tl.tensor:
+    """The matrix units would truncate, which shrinks every product."""
+    bits = (value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(value == value, bits.to(tl.float32, bitcast=True), value)  # noqa: PLR0124
+
+
+@jit
+def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    if TF32:
+        total = tl.dot(_nearest_tf32(a), _nearest_tf32(b), total, input_precision="tf32")
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total

@@ -1,0 +1,126 @@
+"""PyTorch's own convolution: cuDNN, MIOpen or oneDNN. It manages its own workspace."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+
+import torch
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.solver import Config, Solver
+from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.conv.problem import (
+    BACKWARD_DATA,
+    BACKWARD_WEIGHTS,
+    BIAS,
+    FORWARD,
+    BiasProblem,
+    ConvProblem,
+    transposed_size,
+)
+from solvent.runtime.device import Device
+from solvent.runtime.launch import INT32_LIMIT
+from solvent.runtime.precision import DETERMINISTIC_CUDNN, library_precision
+
+
+def _slack(problem: ConvProblem) -> list[int]:
+    """How much longer each axis of x is than y needs. PyTorch expects 0 to stride - 1."""
+    sizes = zip(problem.x.shape[2:], problem.y.shape[2:], problem.axes, strict=True)
+    return [size - transposed_size(count, *axis) for size, count, axis in sizes]
+
+
+def _needs_fp32(dtype: torch.dtype, device: Device) -> bool:
+    """Without oneDNN's 16-bit kernels, the CPU fallback is slow and keeps its sums in 16 bits."""
+    if dtype.itemsize > 2 or device.torch_device.type != "cpu":
+        return False
+    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        return True
+    mkldnn = torch.ops.mkldnn
+    return not (mkldnn._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported)()
+
+
+def _as_specified(result: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    if result.dtype == spec.dtype and (
+        result.stride() == spec.strides or TensorSpec(spec.shape, result.stride(), spec.dtype) == spec
+    ):
+        return result
+    return result.new_empty_strided(spec.shape, spec.strides, dtype=spec.dtype).copy_(result)
+
+
+class VendorConvolution(Solver[ConvProblem]):
+    allocates_outputs = True
+
+    def refusal(self, problem: ConvProblem, device: Device) -> str | None:
+        if any(slack >= stride for slack, stride in zip(_slack(problem), problem.stride, strict=True)):
+            return "needs output padding below the stride"
+        return None
+
+    def preference(self, problem: ConvProblem, device: Device) -> float:
+        # Near 32-bit limits vendors have returned zeros, and asked for many times the tensors' memory.
+        return 0.1 if max(problem.x.numel, problem.y.numel) >= INT32_LIMIT // 2 and device.is_gpu else 0.9
+
+    def error_allowance(self, problem: ConvProblem) -> float:
+        """It may use Winograd or FFT, and it rounds once more to add the bias."""
+        return max(8 * torch.finfo(problem.dtype).eps, 2**-40 if problem.dtype == torch.float64 else 2**-13)
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        direction, out, slack = problem.direction, problem.outputs[0], _slack(problem)
+        # Uneven "same" padding: x is extended on the right, as PyTorch does it.
+        missing = [max(0, -amount) for amount in slack]
+        extension = [amount for axis in reversed(missing) for amount in (0, axis)] if any(missing) else None
+        geometry = (problem.stride, problem.padding, problem.dilation)
+        plain = (*geometry, False, [0] * problem.rank, problem.groups)
+        transposed = (*geometry, True, [max(0, amount) for amount in slack], problem.groups)
+        widen = _needs_fp32(problem.dtype, device)
+        precision = library_precision("conv", device, torch.float32 if widen else problem.dtype, problem.tf32)
+        determinism = DETERMINISTIC_CUDNN if problem.deterministic else nullcontext()
+        backward = torch.ops.aten.convolution_backward.default
+
+        def extended(x: torch.Tensor) -> torch.Tensor:
+            return torch.constant_pad_nd(x, extension) if extension else x
+
+        def compute(first: torch.Tensor, second: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+            if direction == FORWARD:
+                return torch.convolution(extended(first), second, bias, *plain)
+            if direction == BACKWARD_DATA and (extension or bias is not None):
+                whole = torch.convolution(first, second, bias, *transposed)
+                return whole[(..., *map(slice, out.shape[2:]))]
+            shaped = first.new_empty_strided(out.shape, out.strides)  # only its shape and layout are read
+            if direction == BACKWARD_DATA:
+                results: Tensors = backward(first, shaped, second, None, *plain, (True, False, False))
+                return results[0]
+            results = backward(second, extended(first), shaped, None, *plain, (False, True, False))
+            return results[1]
+
+        def run(inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:
+            with precision, determinism, torch._C._DisableAutocast():
+                result = compute(*([tensor.float() for tensor in inputs] if widen else inputs))
+            return (_as_specified(result, out),)
+
+        return Plan(run)
+
+
+class VendorBias(Solver[BiasProblem]):
+    def preference(self, problem: BiasProblem, device: Device) -> float:
+        return 0.9
+
+    def plan(self, problem: BiasProblem, device: Device, config: Config) -> Plan:
+        dims = [0, *range(2, len(problem.y.shape))]
+        # On the CPU, a sum over several dimensions may round its running total to 16 bits.
+        widen = problem.y.dtype.itemsize == 2 and not device.is_gpu
+
+        def run(inputs: Tensors, outputs: Tensors, workspace: None) -> None:
+            if widen:
+                outputs[0].copy_(inputs[0].sum(dims, dtype=torch.float32))
+            else:
+                torch.sum(inputs[0], dims, out=outputs[0])
+
+        return Plan(run)
+
+
+SOLVERS = (
+    VendorConvolution("conv.vendor.fwd", FORWARD),
+    VendorConvolution("conv.vendor.bwd", BACKWARD_DATA),
+    VendorConvolution("conv.vendor.wrw", BACKWARD_WEIGHTS),
+    VendorBias("conv.vendor.bias", BIAS),
+)

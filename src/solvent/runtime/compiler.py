@@ -1,0 +1,117 @@
+"""Compiles kernel variants for a device, each once."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from solvent.runtime.cache import BoundedCache
+from solvent.runtime.device import Device
+from solvent.runtime.override import Override
+
+log = logging.getLogger("solvent")
+
+ArgumentPath = tuple[int, ...]
+"""An argument's position, followed by its positions inside tuples."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that decides a kernel's machine code. Launches with equal variants share a binary."""
+
+    kernel: Any
+    types: tuple[Any, ...]
+    constants: tuple[tuple[ArgumentPath, Any], ...]
+    multiples: tuple[tuple[ArgumentPath, int], ...]
+    warps: int
+    stages: int
+    device: Device
+
+
+_binaries: BoundedCache[Variant, Any] = BoundedCache(4096)
+_compilations = 0
+
+
+def cache_directory() -> Path:
+    """Where Solvent writes."""
+    chosen = os.environ.get("SOLVENT_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("solvent")
+
+
+def _redirect_cache() -> Callable[[], None]:
+    from triton import knobs
+
+    scope = knobs.cache.scope()
+    scope.__enter__()
+    knobs.cache.dir = str(cache_directory() / "kernels")
+    return lambda: scope.__exit__(None, None, None)
+
+
+# Triton has one cache setting for the process, and the user's own kernels must keep theirs.
+_OWN_CACHE = Override(_redirect_cache)
+
+
+def compilations() -> int:
+    """How many variants this process has compiled or read from disk."""
+    return _compilations
+
+
+def compile_variant(variant: Variant) -> Any:
+    """The variant's binary. It needs no GPU."""
+    global _compilations
+    binary = _binaries.get(variant)
+    if binary is None:
+        import triton
+
+        start = time.perf_counter()
+        source = triton.compiler.ASTSource(
+            variant.kernel,
+            dict(zip(variant.kernel.arg_names, variant.types, strict=True)),
+            dict(variant.constants),
+            {path: [["tt.divisibility", factor]] for path, factor in variant.multiples},
+        )
+        options = {"num_warps": variant.warps, "num_stages": variant.stages}
+        with _OWN_CACHE:
+            binary = triton.compile(source, target=_target(variant.device), options=options)
+        _compilations += 1
+        _binaries.put(variant, binary)
+        log.debug("compiled %s in %.2f s", binary.name, time.perf_counter() - start)
+    return binary
+
+
+def compile_together(variants: Iterable[Variant]) -> None:
+    """Compiles on all cores. A failure is left for whoever needs that variant to meet."""
+
+    def attempt(variant: Variant) -> None:
+        with suppress(Exception):
+            compile_variant(variant)
+
+    missing = {variant for variant in variants if variant not in _binaries}
+    if len(missing) > 1:
+        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+            list(pool.map(attempt, missing))
+
+
+def load(variant: Variant) -> tuple[Callable[..., None], int, Any]:
+    """Loads the binary on the current GPU. Returns its launcher, function handle and metadata."""
+    binary = compile_variant(variant)
+    with _OWN_CACHE:  # Triton also builds and caches the launcher
+        launcher = binary.run
+    return launcher, binary.function, binary.packed_metadata
+
+
+def _target(device: Device) -> Any:
+    from triton.backends.compiler import GPUTarget
+
+    if device.is_nvidia:
+        return GPUTarget("cuda", int(device.arch[3:]), 32)
+    return GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)

@@ -1,0 +1,80 @@
+"""What solvers need to know about a device."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+
+import torch
+
+from solvent.runtime import language
+
+# Shared memory that one block may use, in KiB. AMD chips not listed have 64.
+_SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "gfx950": 160}
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device, real or only compiled for."""
+
+    torch_device: torch.device
+    name: str
+    arch: str = ""
+    """`sm_90`, `gfx942` and the like; empty where there is no GPU."""
+    processors: int = 1
+    shared_bytes: int = 0
+    interpreted: bool = False
+    """Kernels run in Triton's interpreter, on CPU tensors. Only tests make such a device."""
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.torch_device.type == "cuda"
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.arch.startswith("sm_")
+
+    def why_no_kernels(self) -> str | None:
+        """Why Triton kernels cannot run here, or None."""
+        if not self.arch:
+            return "Triton kernels need a GPU"
+        if self.is_nvidia and int(self.arch[3:]) < 80:
+            return f"Triton kernels need sm_80 or later, not {self.arch}"
+        if language.UNAVAILABLE:
+            return language.UNAVAILABLE
+        if self.is_gpu and language.INTERPRETING:
+            return "TRITON_INTERPRET is set"
+        return None
+
+    def memory_bytes(self) -> int | None:
+        """The device's whole memory, where it can be told."""
+        if self.is_gpu:
+            return int(torch.cuda.get_device_properties(self.torch_device).total_memory)
+        if self.torch_device.type == "cpu" and hasattr(os, "sysconf"):
+            return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return None
+
+
+def describe(device: torch.device | str) -> Device:
+    """The facts of a device that is present."""
+    device = torch.device(device)
+    if device.type != "cuda":
+        return Device(torch.device("cpu") if device.type == "cpu" else device, device.type.upper())
+    return _describe_gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _describe_gpu(index: int) -> Device:
+    facts = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        arch = facts.gcnArchName.split(":")[0]
+        shared = _SHARED_KIB.get(arch, 64) * 1024
+    else:
+        arch, shared = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
+    return Device(torch.device("cuda", index), facts.name, arch, facts.multi_processor_count, shared)
+
+
+def target(arch: str, processors: int = 100) -> Device:
+    """A GPU that is not present: kernels can be planned and compiled for it, but not run."""
+    return Device(torch.device("meta"), arch, arch, processors, _SHARED_KIB.get(arch, 64) * 1024)

@@ -1,0 +1,181 @@
+"""A kernel launch with everything but its tensors decided.
+
+Triton's own dispatch specialises a kernel on whichever sizes happen to be 1 or multiples of 16,
+so a new image size can cost a compilation. Here the solver says what the compiler may assume:
+a plain int is opaque, `Multiple` promises a factor, and `Fixed` is compiled in.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from solvent.errors import NotApplicableError
+from solvent.runtime import compiler
+from solvent.runtime.device import Device
+from solvent.runtime.language import tl
+
+INT32_LIMIT = 2**31
+_TYPE_NAMES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A tensor argument. `offset` selects a region of a byte tensor, such as the workspace."""
+
+    dtype: torch.dtype
+    alignment: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Multiple:
+    """A run-time integer that the compiler may take to be a multiple of `factor`."""
+
+    value: int
+    factor: int
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A value compiled into the kernel, for arguments that are not declared `tl.constexpr`."""
+
+    value: Any
+
+
+Integer = int | Multiple | Fixed
+
+
+class Launch:
+    """Call it with one tensor for each of `pointers`, which are the kernel's first parameters.
+
+    A pointer that is None is compiled in as None, and its tensor is ignored. `arguments` gives the
+    other parameters by name, and may hold (named) tuples. With `wide`, integers have 64 bits.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        device: Device,
+        programs: int,
+        pointers: Sequence[Pointer | None],
+        arguments: Mapping[str, Any],
+        *,
+        wide: bool = False,
+        warps: int = 4,
+        stages: int = 1,
+    ) -> None:
+        if programs >= INT32_LIMIT:
+            raise NotApplicableError(f"{programs} programs are more than one launch can have")
+        self._pointers = tuple(pointers)
+        self._programs = programs
+        self._arguments = tuple(
+            Fixed(arguments[name]) if constant else arguments[name]
+            for name, constant in _parameters(kernel)[len(pointers) :]
+        )
+        everything = (*(pointer or Fixed(None) for pointer in pointers), *self._arguments)
+        self.variant = _variant(kernel, everything, wide, warps, stages, device)
+        self._run: Callable[[Sequence[Any]], None] | None = None
+
+    def prepare(self) -> None:
+        """Compiles and loads the kernel, so that calls only launch."""
+        if self._run is None:
+            self._run = self._interpret if self.variant.device.interpreted else self._bind()
+
+    def __call__(self, *tensors: torch.Tensor | None) -> None:
+        self._run(tensors)  # type: ignore[misc]
+
+    def _bind(self) -> Callable[[Sequence[Any]], None]:
+        index = self.variant.device.torch_device.index
+        with torch.cuda.device(index):
+            launcher, function, metadata = compiler.load(self.variant)
+        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        programs, values = self._programs, _plain(self._arguments, lambda value: value)
+        offsets = [pointer.offset if pointer else None for pointer in self._pointers]
+
+        def run(tensors: Sequence[Any]) -> None:
+            if current_device() != index:
+                with torch.cuda.device(index):
+                    return run(tensors)
+            # Given addresses rather than tensors, the launcher skips a driver query for each.
+            addresses = [
+                None if offset is None else tensor.data_ptr() + offset
+                for tensor, offset in zip(tensors, offsets)  # noqa: B905
+            ]
+            stream = current_stream(index)
+            launcher(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *values)
+
+        return run
+
+    def _interpret(self, tensors: Sequence[Any]) -> None:
+        typed = [
+            _region(tensor, pointer) if pointer else None
+            for tensor, pointer in zip(tensors, self._pointers, strict=True)
+        ]
+        self.variant.kernel[(self._programs,)](*typed, *_plain(self._arguments, tl.constexpr))
+
+
+@functools.cache
+def _parameters(kernel: Any) -> list[tuple[str, bool]]:
+    parameters = inspect.signature(kernel.fn).parameters.values()
+    return [(p.name, "constexpr" in str(p.annotation)) for p in parameters]
+
+
+def _like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
+
+
+def _plain(argument: Any, constant: Callable[[Any], Any]) -> Any:
+    if isinstance(argument, tuple):
+        return _like(argument, (_plain(item, constant) for item in argument))
+    if isinstance(argument, Fixed):
+        return constant(argument.value)
+    return argument.value if isinstance(argument, Multiple) else argument
+
+
+def _region(tensor: torch.Tensor, pointer: Pointer) -> torch.Tensor:
+    if tensor.dtype == torch.uint8:
+        tensor = tensor[pointer.offset :].view(pointer.dtype)
+    if tensor.data_ptr() % pointer.alignment:  # on a GPU this would be a fault
+        raise AssertionError(f"a tensor is not aligned to the promised {pointer.alignment} bytes")
+    return tensor
+
+
+def _variant(
+    kernel: Any, arguments: tuple[Any, ...], wide: bool, warps: int, stages: int, device: Device
+) -> compiler.Variant:
+    constants: list[tuple[compiler.ArgumentPath, Any]] = []
+    multiples: list[tuple[compiler.ArgumentPath, int]] = []
+    integer, limit = ("i64", 2**63) if wide else ("i32", INT32_LIMIT)
+
+    def visit(argument: Any, path: compiler.ArgumentPath) -> Any:
+        if isinstance(argument, tuple):
+            return _like(argument, (visit(item, (*path, i)) for i, item in enumerate(argument)))
+        if isinstance(argument, Fixed):
+            constants.append((path, argument.value))
+            return "constexpr"
+        if isinstance(argument, Pointer):
+            multiples.append((path, argument.alignment))
+            return "*" + _TYPE_NAMES[argument.dtype]
+        if isinstance(argument, Multiple):
+            if argument.value % argument.factor:
+                raise AssertionError(f"a false promise to the compiler: {argument}")
+            if argument.factor > 1:
+                multiples.append((path, argument.factor))
+            argument = argument.value
+        if not -limit <= argument < limit:
+            raise NotApplicableError(f"the kernel argument {argument} does not fit in {integer}")
+        return integer
+
+    types = visit(arguments, ())
+    return compiler.Variant(kernel, types, tuple(constants), tuple(multiples), warps, stages, device)

@@ -1,0 +1,41 @@
+"""Without a GPU, kernels run in Triton's interpreter, which must be chosen before Triton is imported."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+for variable in [name for name in os.environ if name.startswith("SOLVENT_") and name != "SOLVENT_CACHE_DIR"]:
+    del os.environ[variable]
+os.environ["SOLVENT_VENDOR"] = "0"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Kernels compiled by the tests stay out of the user's cache.
+    os.environ.setdefault("SOLVENT_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "solvent"))
+    from solvent.runtime import language
+
+    if language.INTERPRETING:
+        import interpreter
+
+        interpreter.mend()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_choices():
+    from solvent.core import selection
+
+    selection.forget()

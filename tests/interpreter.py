@@ -1,0 +1,34 @@
+"""Mends Triton's interpreter where it differs from a GPU, so that kernels need no special cases."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+
+def _as_float(handle):
+    """The interpreter keeps bf16 as integers, and would multiply those."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def mend():
+    dot, cast, patch_tensor = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl, interpreter._patch_lang_tensor
+
+    def create_dot(self, a, b, *rest):
+        return dot(self, _as_float(a), _as_float(b), *rest)
+
+    def cast_impl(self, source, target):
+        if target.scalar == tl.bfloat16 and source.dtype.scalar == tl.float32:  # it would truncate
+            bits = torch.from_numpy(np.array(source.data)).bfloat16().view(torch.uint16)
+            return TensorHandle(bits.numpy(), tl.bfloat16)
+        return cast(self, _as_float(source), target)
+
+    def patch_lang_tensor(tensor, scope):  # Triton 3.6 with NumPy 2.4 cannot loop to a run-time bound
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = create_dot, cast_impl
+    interpreter._patch_lang_tensor = patch_lang_tensor

@@ -1,0 +1,84 @@
+"""Hypothesis strategies for problems: small, but with every kind of geometry and view."""
+
+import torch
+from hypothesis import strategies as st
+
+from solvent.core.tensor_spec import TensorSpec, dense_strides, layout_strides
+from solvent.ops.conv.problem import BiasProblem, ConvProblem, transposed_size
+
+DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
+
+
+@st.composite
+def views(draw, shape, dtype):
+    kind = draw(st.sampled_from(["first", "last", "first", "last", "permuted", "sliced", "expanded", "overlapping"]))
+    dims = range(len(shape))
+    if kind == "permuted":
+        strides = dense_strides(shape, draw(st.permutations(dims)))
+    elif kind == "sliced":
+        steps = [draw(st.sampled_from([1, 1, 2])) for _ in dims]
+        parent = [size * step + draw(st.sampled_from([0, 1, 8])) for size, step in zip(shape, steps, strict=True)]
+        strides = tuple(a * b for a, b in zip(layout_strides(parent, draw(st.booleans())), steps, strict=True))
+    elif kind == "expanded":
+        kept = [size if draw(st.booleans()) else 1 for size in shape]
+        strides = tuple(s * (k > 1) for s, k in zip(layout_strides(kept, draw(st.booleans())), kept, strict=True))
+    elif kind == "overlapping":
+        strides = tuple(draw(st.integers(1, 9)) for _ in dims)
+    else:
+        strides = layout_strides(shape, kind == "last")
+    alignment = draw(st.sampled_from([16, 16, 16, 8, dtype.itemsize]))
+    return TensorSpec(tuple(shape), strides, dtype, alignment)
+
+
+@st.composite
+def results(draw, shape, dtype):
+    spatial = range(2, len(shape))
+    order = draw(st.sampled_from([(0, 1, *spatial), (0, *spatial, 1)] * 3 + [(1, *spatial, 0)]))
+    return TensorSpec(tuple(shape), dense_strides(shape, order), dtype)
+
+
+@st.composite
+def _axis(draw, form, longest):
+    """x's size, y's size, taps, stride, padding and dilation."""
+    count = draw(st.integers(1, longest))
+    if form == "pointwise":
+        return count, count, 1, 1, 0, 1
+    stride = draw(st.integers(1, 3))
+    if form == "patches":
+        taps, padding, dilation = draw(st.integers(1, stride)), 0, 1
+    else:
+        taps, padding, dilation = draw(st.integers(1, 3)), draw(st.integers(0, 3)), draw(st.sampled_from([1, 1, 2, 3]))
+    # Below 0 is uneven "same" padding; from the stride on, output padding that only dilation allows.
+    slack = draw(st.integers(0 if form == "patches" else -1, max(stride, dilation) - 1))
+    return max(1, transposed_size(count, taps, stride, padding, dilation) + slack), count, taps, stride, padding, dilation
+
+
+@st.composite
+def conv_problems(draw, direction, form=None):
+    """`form` narrows the geometry to "pointwise" or "patches", on packed tensors in one group."""
+    dtype, rank, batch = draw(DTYPES), draw(st.integers(1, 3)), draw(st.integers(1, 3))
+    counts = st.sampled_from([1, 2, 3, 4, 8, 12, 16, 24, 40, 72][: 13 - 2 * rank])
+    geometry = form or draw(st.sampled_from(["any", "any", "any", "pointwise", "patches"]))
+    sizes, counts_out, taps, *axes = zip(*(draw(_axis(geometry, (24, 8, 3)[rank - 1])) for _ in range(rank)), strict=True)
+    groups = 1 if form else draw(st.sampled_from([1, 1, 2, 3]))
+    c, k = draw(counts), draw(counts) * groups
+    shapes = {"bwd": (batch, c * groups, *sizes), "wrw": (k, c, *taps), "fwd": (batch, k, *counts_out)}
+    deterministic = draw(st.booleans())
+    if direction == "bias":
+        return BiasProblem(draw(views(shapes["fwd"], dtype)), deterministic)
+
+    def spec(name):
+        if form and (name != "bwd" or form == "pointwise"):
+            return TensorSpec.dense(shapes[name], dtype, draw(st.booleans()))
+        return draw((results if name == direction else views)(shapes[name], dtype))
+
+    bias = draw(st.none() | views(shapes[direction][1:2], dtype)) if direction != "wrw" else None
+    tf32 = dtype == torch.float32 and draw(st.booleans())
+    return ConvProblem(direction, *map(spec, shapes), *axes, groups, bias, tf32, deterministic)
+
+
+def problems_for(solver):
+    """Problems of the solver's direction, of which it takes a good share."""
+    name = solver.id.split(".")[2]
+    form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
+    return {"conv": conv_problems}[solver.id.split(".")[0]](solver.direction, form)

@@ -1,0 +1,81 @@
+"""Every solver, winner or not, is forced against the float64 reference."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from solvent.core import registry
+from solvent.ops.conv.solvers.chunks import Chunking
+from solvent.runtime import indexing
+from strategies import problems_for
+from support import CPU, KERNEL_DEVICE, assert_right, listed_problems
+
+SOLVERS = [solver for name in registry.primitive_names() for solver in registry.solvers(name)]
+KERNEL_FAMILIES = ("igemm", "direct")
+
+
+def devices(solver):
+    if solver.family in KERNEL_FAMILIES:
+        if reason := KERNEL_DEVICE.why_no_kernels():
+            pytest.skip(reason)
+        return [KERNEL_DEVICE]
+    return [CPU, KERNEL_DEVICE] if KERNEL_DEVICE.is_gpu else [CPU]
+
+
+@pytest.mark.parametrize("solver", SOLVERS, ids=str)
+def test_random_problems(solver):
+    where = devices(solver)
+
+    @settings(max_examples=30 if solver.family in KERNEL_FAMILIES else 100)
+    @given(problems_for(solver), st.data())
+    def check(problem, data):
+        willing = [device for device in where if not solver.why_not(problem, device)]
+        assume(willing)
+        for device in willing:
+            configs = solver.configs(problem, device)
+            # These problems are small, so only a tiny budget cuts them into chunks.
+            extra = [Chunking(2)] if isinstance(configs[0], Chunking) else []
+            assert_right(problem, solver, device, [data.draw(st.sampled_from(configs)), *extra])
+
+    check()
+
+
+def _listed_cases():
+    return [
+        pytest.param(problem, solver, id=f"{solver}-{problem}")
+        for problem in listed_problems(Path(__file__).parent / "data" / "conformance.txt")
+        for solver in registry.solvers_for(problem)
+        if not solver.why_not(problem, KERNEL_DEVICE)
+    ]
+
+
+@pytest.mark.parametrize(("problem", "solver"), _listed_cases())
+def test_listed_problems_with_every_config(problem, solver):
+    for device in devices(solver):
+        if not solver.why_not(problem, device):
+            assert_right(problem, solver, device)
+
+
+@pytest.mark.parametrize("solver", [s for s in SOLVERS if s.family in KERNEL_FAMILIES], ids=str)
+def test_64_bit_indices(solver, monkeypatch):
+    """The kernels for tensors past 2^31 elements, forced onto small problems."""
+    (device,) = devices(solver)
+    monkeypatch.setattr(indexing, "WIDE_FROM", 0)
+
+    @settings(max_examples=6)
+    @given(problems_for(solver))
+    def check(problem):
+        assume(not solver.why_not(problem, device))
+        config = solver.configs(problem, device)[0]
+        assert all("i64" in launch.variant.types for launch in solver.plan(problem, device, config).launches)
+        assert_right(problem, solver, device, [config])
+
+    check()
+
+
+@given(st.sampled_from(SOLVERS).flatmap(problems_for))
+def test_own_solvers_cover_every_problem_and_its_line_parses_back(problem):
+    assert any(s.family != "vendor" and not s.why_not(problem, CPU) for s in registry.solvers_for(problem))
+    assert registry.parse_problem(str(problem)) == problem
