@@ -15,7 +15,11 @@ def _as_float(handle):
 
 
 def mend():
-    dot, cast, patch_tensor = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl, interpreter._patch_lang_tensor
+    dot, cast, patch_tensor = (
+        InterpreterBuilder.create_dot,
+        InterpreterBuilder.cast_impl,
+        interpreter._patch_lang_tensor,
+    )
 
     def create_dot(self, a, b, *rest):
         return dot(self, _as_float(a), _as_float(b), *rest)
@@ -30,5 +34,12 @@ def mend():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def call_helper(self, *arguments, **keywords):
+        """The launch has patched the language already. Doing it for each call takes most of the time."""
+        if self.fn.__module__.startswith("solvent"):
+            return self.rewrite()(*arguments, **keywords)
+        return call(self, *arguments, **keywords)
+
+    call, interpreter.InterpretedFunction.__call__ = interpreter.InterpretedFunction.__call__, call_helper
     InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = create_dot, cast_impl
     interpreter._patch_lang_tensor = patch_lang_tensor

@@ -50,7 +50,14 @@ def _axis(draw, form, longest):
         taps, padding, dilation = draw(st.integers(1, 3)), draw(st.integers(0, 3)), draw(st.sampled_from([1, 1, 2, 3]))
     # Below 0 is uneven "same" padding; from the stride on, output padding that only dilation allows.
     slack = draw(st.integers(0 if form == "patches" else -1, max(stride, dilation) - 1))
-    return max(1, transposed_size(count, taps, stride, padding, dilation) + slack), count, taps, stride, padding, dilation
+    return (
+        max(1, transposed_size(count, taps, stride, padding, dilation) + slack),
+        count,
+        taps,
+        stride,
+        padding,
+        dilation,
+    )
 
 
 @st.composite
@@ -59,7 +66,9 @@ def conv_problems(draw, direction, form=None):
     dtype, rank, batch = draw(DTYPES), draw(st.integers(1, 3)), draw(st.integers(1, 3))
     counts = st.sampled_from([1, 2, 3, 4, 8, 12, 16, 24, 40, 72][: 13 - 2 * rank])
     geometry = form or draw(st.sampled_from(["any", "any", "any", "pointwise", "patches"]))
-    sizes, counts_out, taps, *axes = zip(*(draw(_axis(geometry, (24, 8, 3)[rank - 1])) for _ in range(rank)), strict=True)
+    sizes, counts_out, taps, *axes = zip(
+        *(draw(_axis(geometry, (24, 8, 3)[rank - 1])) for _ in range(rank)), strict=True
+    )
     groups = 1 if form else draw(st.sampled_from([1, 1, 2, 3]))
     c, k = draw(counts), draw(counts) * groups
     shapes = {"bwd": (batch, c * groups, *sizes), "wrw": (k, c, *taps), "fwd": (batch, k, *counts_out)}

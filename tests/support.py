@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from solvent.core import registry
-from solvent.core.solver import Solution
 from solvent.core.verification import Checker
 from solvent.runtime.device import Device, describe
 
@@ -24,12 +23,12 @@ def solver(solver_id):
     return next(s for s in registry.solvers(solver_id.split(".")[0]) if s.id == solver_id)
 
 
-def assert_right(problem, solver, device, configs=None):
-    """Forces the solver, with each of its configs, through the checks that Find applies."""
-    checker = Checker(problem, device)
-    for config in configs or solver.configs(problem, device):
-        verdict = checker.check(Solution(problem, solver, config).build(device), solver)
-        assert not verdict.fault, f"{solver} ({config}) on '{problem}' on {device.name}: {verdict.fault}"
+def assert_right(solutions, device):
+    """Forces solutions of one problem through the checks that Find applies."""
+    checker = Checker(solutions[0].problem, device)
+    for solution in solutions:
+        fault = checker.check(solution.build(device), solution.solver).fault
+        assert not fault, f"{solution.solver} ({solution.config}) on '{solution.problem}' on {device.name}: {fault}"
 
 
 def run_python(*arguments, timeout=600, **variables):

@@ -1,16 +1,15 @@
 """Every solver, winner or not, is forced against the float64 reference."""
 
-from pathlib import Path
-
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
+from strategies import problems_for
+from support import CPU, KERNEL_DEVICE, ROOT, assert_right, listed_problems
 
 from solvent.core import registry
+from solvent.core.solver import Solution
 from solvent.ops.conv.solvers.chunks import Chunking
 from solvent.runtime import indexing
-from strategies import problems_for
-from support import CPU, KERNEL_DEVICE, assert_right, listed_problems
 
 SOLVERS = [solver for name in registry.primitive_names() for solver in registry.solvers(name)]
 KERNEL_FAMILIES = ("igemm", "direct")
@@ -24,11 +23,17 @@ def devices(solver):
     return [CPU, KERNEL_DEVICE] if KERNEL_DEVICE.is_gpu else [CPU]
 
 
+def force(problem, solver, device, configs=None):
+    assert_right([Solution(problem, solver, config) for config in configs or solver.configs(problem, device)], device)
+
+
 @pytest.mark.parametrize("solver", SOLVERS, ids=str)
-def test_random_problems(solver):
+@pytest.mark.parametrize("round_", range(3))
+def test_random_problems(solver, round_):
     where = devices(solver)
 
-    @settings(max_examples=30 if solver.family in KERNEL_FAMILIES else 100)
+    @seed(round_)
+    @settings(max_examples=15 if solver.family in KERNEL_FAMILIES else 40)
     @given(problems_for(solver), st.data())
     def check(problem, data):
         willing = [device for device in where if not solver.why_not(problem, device)]
@@ -37,7 +42,7 @@ def test_random_problems(solver):
             configs = solver.configs(problem, device)
             # These problems are small, so only a tiny budget cuts them into chunks.
             extra = [Chunking(2)] if isinstance(configs[0], Chunking) else []
-            assert_right(problem, solver, device, [data.draw(st.sampled_from(configs)), *extra])
+            force(problem, solver, device, [data.draw(st.sampled_from(configs)), *extra])
 
     check()
 
@@ -45,7 +50,7 @@ def test_random_problems(solver):
 def _listed_cases():
     return [
         pytest.param(problem, solver, id=f"{solver}-{problem}")
-        for problem in listed_problems(Path(__file__).parent / "data" / "conformance.txt")
+        for problem in listed_problems(ROOT / "tests" / "data" / "conformance.txt")
         for solver in registry.solvers_for(problem)
         if not solver.why_not(problem, KERNEL_DEVICE)
     ]
@@ -55,7 +60,7 @@ def _listed_cases():
 def test_listed_problems_with_every_config(problem, solver):
     for device in devices(solver):
         if not solver.why_not(problem, device):
-            assert_right(problem, solver, device)
+            force(problem, solver, device)
 
 
 @pytest.mark.parametrize("solver", [s for s in SOLVERS if s.family in KERNEL_FAMILIES], ids=str)
@@ -70,7 +75,7 @@ def test_64_bit_indices(solver, monkeypatch):
         assume(not solver.why_not(problem, device))
         config = solver.configs(problem, device)[0]
         assert all("i64" in launch.variant.types for launch in solver.plan(problem, device, config).launches)
-        assert_right(problem, solver, device, [config])
+        force(problem, solver, device, [config])
 
     check()
 

@@ -14,7 +14,14 @@ from solvent.errors import UsageError
 def tensor_key(tensor: torch.Tensor) -> tuple[Any, ...]:
     """All that `TensorSpec.of` reads, the device, and what `is_lazy` needs; unprocessed, for speed."""
     address = tensor.data_ptr()
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % 16 if address else None, tensor.is_neg()
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        address % 16 if address else None,
+        tensor.is_neg(),
+    )
 
 
 def is_lazy(tensor: torch.Tensor | None) -> bool:
@@ -25,7 +32,9 @@ def is_lazy(tensor: torch.Tensor | None) -> bool:
 def materialized(tensor: Any) -> Any:
     if not is_lazy(tensor):
         return tensor
-    return tensor.resolve_neg() if tensor.is_neg() else torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return (
+        tensor.resolve_neg() if tensor.is_neg() else torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    )
 
 
 def check_has_memory(name: str, tensor: torch.Tensor) -> None:
@@ -34,7 +43,9 @@ def check_has_memory(name: str, tensor: torch.Tensor) -> None:
     except RuntimeError:
         usable = False
     if not usable:
-        raise UsageError(f"{name} has no memory of its own; torch.func transforms and wrapper subclasses are not supported")
+        raise UsageError(
+            f"{name} has no memory of its own; torch.func transforms and wrapper subclasses are not supported"
+        )
 
 
 def is_differentiating(*tensors: torch.Tensor | None) -> bool:

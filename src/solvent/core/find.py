@@ -13,7 +13,7 @@ import torch
 
 from solvent.core.solver import Solution
 from solvent.core.timing import REPEATS, Stopwatch
-from solvent.core.verification import Checker
+from solvent.core.verification import Checker, random_inputs
 from solvent.runtime import compiler
 from solvent.runtime.device import Device
 
@@ -72,17 +72,18 @@ def find(
     precompile(solutions, device)
     trials: list[Trial] = []
     with _isolated(device):
-        checker = Checker(problem, device)
-        stopwatch = Stopwatch(checker.random_inputs, problem.bytes, device)
+        checker = Checker(problem, device) if verify else None
+        inputs = checker.random_inputs if checker else random_inputs(problem, device)
+        stopwatch = Stopwatch(inputs, problem.bytes, device)
         for solution in solutions:
             best = min((trial.seconds for trial in trials if trial.seconds), default=math.inf)
             limit = math.inf if thorough else best * _HOPELESS_FACTOR + _HOPELESS_MARGIN_SECONDS
-            trial = _try(solution, device, checker if verify else None, stopwatch, limit, repeats)
+            trial = _try(solution, device, checker, stopwatch, limit, repeats)
             trials.append(trial)
             level = logging.WARNING if trial.is_bad else logging.DEBUG
             outcome = f"{trial.outcome.value}: {trial.reason}" if trial.reason else trial.outcome.value
             log.log(level, "%s (%s) on '%s': %s", solution.solver, solution.config, problem, outcome)
-        del checker, stopwatch
+        del checker, inputs, stopwatch
     return ranked(trials)
 
 

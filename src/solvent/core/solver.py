@@ -35,7 +35,7 @@ class Solver(ABC, Generic[P]):
     allocates_outputs = False
     """Whether the plan returns tensors of its own instead of filling those it is given."""
 
-    def __init__(self, id: str, direction: str) -> None:  # noqa: A002
+    def __init__(self, id: str, direction: str) -> None:
         self.id = id
         self.direction = direction
 

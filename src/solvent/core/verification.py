@@ -32,17 +32,25 @@ class Verdict:
     """A rough time: the faster of the two runs."""
 
 
+def _filled(problem: Problem, device: Device, exact: bool) -> tuple[list[GuardedTensor], torch.Generator]:
+    generator = torch.Generator(device.torch_device).manual_seed(_SEED + exact)
+    buffers = [GuardedTensor(spec, device.torch_device) for spec in problem.inputs]
+    registry.primitive(problem.primitive).fill(problem, [buffer.flat for buffer in buffers], exact, generator)
+    return buffers, generator
+
+
+def random_inputs(problem: Problem, device: Device) -> Tensors:
+    return [buffer.tensor for buffer in _filled(problem, device, exact=False)[0]]
+
+
 class _Case:
     """One set of inputs and what it should give."""
 
     def __init__(self, problem: Problem, device: Device, exact: bool) -> None:
-        primitive = registry.primitive(problem.primitive)
-        generator = torch.Generator(device.torch_device).manual_seed(_SEED + exact)
         self.exact = exact
-        self._buffers = [GuardedTensor(spec, device.torch_device) for spec in problem.inputs]
-        primitive.fill(problem, [buffer.flat for buffer in self._buffers], exact, generator)
+        self._buffers, generator = _filled(problem, device, exact)
         self.inputs = [buffer.tensor for buffer in self._buffers]
-        self.expected = primitive.expect(problem, self.inputs, generator)
+        self.expected = registry.primitive(problem.primitive).expect(problem, self.inputs, generator)
         self._originals = [buffer.words.clone() for buffer in self._buffers]
 
     def repair(self) -> bool:

@@ -60,9 +60,7 @@ _WIDE_HALF_SUMS = Override(_wide_half_sums)
 DETERMINISTIC_CUDNN = Override(_deterministic_cudnn)
 
 
-def library_precision(
-    operation: str, device: Device, dtype: torch.dtype, tf32: bool
-) -> AbstractContextManager[None]:
+def library_precision(operation: str, device: Device, dtype: torch.dtype, tf32: bool) -> AbstractContextManager[None]:
     """A reusable context in which `matmul` or `conv` is at least as exact as asked."""
     if dtype == torch.float32 and not tf32:
         return _STRICT[device.is_gpu, operation]

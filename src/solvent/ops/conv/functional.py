@@ -143,7 +143,9 @@ def convolution_backward(
             raise UsageError("input is complex; for that, differentiate `convolution` with autograd")
         layer = _layer(input, weight, None, arguments)
         if grad_output.shape != layer.geometry.output:
-            raise UsageError(f"grad_output must have shape {list(layer.geometry.output)}, not {list(grad_output.shape)}")
+            raise UsageError(
+                f"grad_output must have shape {list(layer.geometry.output)}, not {list(grad_output.shape)}"
+            )
         _remember(key, layer)
     if len(output_mask) != 3:
         raise UsageError(f"output_mask must have three elements, not {output_mask}")

@@ -26,7 +26,9 @@ class Convolution(Primitive[AnyProblem]):
     def parse(self, words: list[str]) -> AnyProblem:
         return parse(words)
 
-    def fill(self, problem: AnyProblem, inputs: Sequence[torch.Tensor], exact: bool, generator: torch.Generator) -> None:
+    def fill(
+        self, problem: AnyProblem, inputs: Sequence[torch.Tensor], exact: bool, generator: torch.Generator
+    ) -> None:
         factors = min(2, len(inputs))
         spread = _terms(problem) * _repeats(problem)
         for tensor in inputs[:factors]:

@@ -13,7 +13,7 @@ from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BIAS, BiasProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.chunks import Chunking, arrange, boxes, chunkings, crop, largest_box, product, sum_type
-from solvent.ops.conv.solvers.operands import Pixels, load_tile, pixel_offsets
+from solvent.ops.conv.solvers.operands import Pixels, pixel_offsets
 from solvent.ops.conv.solvers.partial_sums import sum_launch
 from solvent.ops.conv.solvers.tiles import kernel_refusal
 from solvent.runtime.device import Device
@@ -21,6 +21,7 @@ from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
 from solvent.runtime.precision import library_precision
+from solvent.runtime.tile_access import load_tile
 
 
 @jit

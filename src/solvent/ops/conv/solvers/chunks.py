@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -42,17 +43,21 @@ def largest_box(sizes: Sequence[int], cost: Callable[[Sequence[int]], int], budg
     box = list(sizes)
     for axis, size in enumerate(sizes):
         inner = box[axis + 1 :]
-        fitting = bisect.bisect_right(range(1, size + 1), budget, key=lambda n: cost([*box[:axis], n, *inner]))  # noqa: B023
+        fitting = bisect.bisect_right(range(1, size + 1), budget, key=lambda n: cost([*box[:axis], n, *inner]))
         box[axis] = ceil_div(size, ceil_div(size, max(fitting, 1)))  # even pieces
         if fitting:
             break
     return tuple(box)
 
 
-def boxes(sizes: Sequence[int], box: Sequence[int]) -> Iterator[Box]:
+def boxes(sizes: Sequence[int], box: Sequence[int]) -> Iterable[Box]:
+    if sizes == box:  # the usual case, and on a GPU the host's time counts
+        return [tuple([(0, size) for size in sizes])]
     starts = (range(0, size, length) for size, length in zip(sizes, box, strict=True))
-    for corner in itertools.product(*starts):
-        yield tuple((at, min(length, size - at)) for at, length, size in zip(corner, box, sizes, strict=True))
+    return (
+        tuple((at, min(length, size - at)) for at, length, size in zip(corner, box, sizes, strict=True))
+        for corner in itertools.product(*starts)
+    )
 
 
 def crop(tensor: torch.Tensor, box: Box) -> torch.Tensor:
@@ -66,16 +71,26 @@ def arrange(flat: torch.Tensor, shape: Sequence[int], order: Sequence[int]) -> t
     return flat.as_strided(shape, dense_strides(shape, order))
 
 
+def fill_with_bias(out: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+    """Gives every position the value that it has if no tap reaches it."""
+    if bias is None:
+        out.zero_()
+    else:
+        out.movedim(1, -1).copy_(bias)
+
+
 def sum_type(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
 def product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, accumulate: bool = False) -> None:
-    """out = a b, or out += a b, for batches of matrices. On a GPU, `out` may be fp32 for 16-bit data."""
-    if out.stride(2) != 1 or (out.shape[2] == 1 and out.stride(1) == 1):
-        a, b, out = b.mT, a.mT, out.mT  # BLAS writes rows
-    wider = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
-    if len(out) == 1:  # cuBLAS splits a long sum only when it is not batched
-        torch.addmm(out[0], a[0], b[0], beta=int(accumulate), out=out[0], **wider)
+    """out = a b, or out += a b, for matrices or batches. On a GPU, `out` may be fp32 for 16-bit data."""
+    if out.dim() == 3 and out.shape[0] == 1:  # cuBLAS splits a long sum only when it is not batched
+        a, b, out = a[0], b[0], out[0]
+    elif out.dim() == 3 and out.stride(2) != 1:  # a batch is fast on CPUs only if it is written by rows
+        a, b, out = b.mT, a.mT, out.mT
+    multiply: Any = torch.addmm if out.dim() == 2 else torch.baddbmm
+    if out.dtype == a.dtype:
+        multiply(out, a, b, beta=int(accumulate), out=out)
     else:
-        torch.baddbmm(out, a, b, beta=int(accumulate), out=out, **wider)
+        multiply(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)

@@ -13,7 +13,17 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
-from solvent.ops.conv.solvers.chunks import Box, Chunking, boxes, chunkings, crop, largest_box, product, sum_type
+from solvent.ops.conv.solvers.chunks import (
+    Box,
+    Chunking,
+    boxes,
+    chunkings,
+    crop,
+    fill_with_bias,
+    largest_box,
+    product,
+    sum_type,
+)
 from solvent.ops.conv.solvers.columns import Gather, Slide
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
@@ -126,7 +136,7 @@ class GemmData(_Gemm):
             source, w, *bias = inputs
             columns, window, results = scratch.buffers(workspace)
             if not covered:  # no tap reaches some positions
-                outputs[0].copy_(bias[0].view(-1, *(1,) * problem.rank)) if bias else outputs[0].zero_()
+                fill_with_bias(outputs[0], *bias)
             for phases in itertools.product(*axes):
                 gather = Gather(tuple(p.slide for p in phases), source.shape[1], groups, scratch.gather.channels_inner)
                 left = filters(w[(..., *(phase.taps for phase in phases))], workspace)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
@@ -16,10 +15,12 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import Fixed, Integer, Launch, Multiple, Pointer
 
-
-@dataclass(frozen=True)
-class DataTiling(Tiling):
-    swap: int = 0
+_SQUARE = Tiling(128, 128, 64, 8, 3)
+_SHALLOW = Tiling(128, 128, 32, 4, 4)  # for short sums, where loading and storing take most of the time
+_SMALL = Tiling(64, 64, 64, 4, 4)
+_OTHERS = (Tiling(128, 256, 64, 8, 4), Tiling(256, 128, 64, 8, 4), Tiling(128, 64, 64, 4, 3))
+# Loads of single elements go through registers and are not pipelined, so they need many warps.
+_NARROW = (Tiling(128, 128, 32, 8, 2), Tiling(64, 64, 32, 4, 2))
 
 
 def depth_and_columns(problem: ConvProblem) -> tuple[int, int]:
@@ -36,9 +37,29 @@ def weight_vectors(problem: ConvProblem) -> tuple[int, int]:
     return operands.vector_along(w, 0, k // problem.groups), operands.vector_along(w, 1, c)
 
 
-def tilings(problem: ConvProblem, device: Device) -> list[DataTiling]:
+def reads_wide(problem: ConvProblem) -> bool:
+    """Whether the source and the weights can both be loaded eight bytes or more at a time."""
+    problem = operands.without_stride(problem)
+    source = problem.inputs[0]
+    run = operands.pixel_run(source) if operands.is_pointwise(problem) else 1
+    vector = operands.vector_along(source, 1, depth_and_columns(problem)[0])
+    return min(max(run, vector), max(weight_vectors(problem))) * problem.dtype.itemsize >= 8
+
+
+def tilings(problem: ConvProblem, device: Device) -> list[Tiling]:
+    """The default has two size classes at most, so that new image sizes reuse compiled kernels."""
     depth, columns = depth_and_columns(problem)
-    return fit([DataTiling(128, 128, 64, 4, 3)], problem, device, 2**30, columns, depth * problem.taps)
+    terms = depth * problem.taps
+    chosen = [*_NARROW]
+    if reads_wide(problem):
+        tiles = ceil_div(operands.pixel_count(problem.outputs[0]), 128) * ceil_div(columns, 128) * problem.groups
+        shallow = terms <= 256 and (columns > depth or problem.taps > 1)
+        chosen = [_SHALLOW if shallow else _SQUARE, _SQUARE, _SHALLOW, *_OTHERS]
+        if tiles < 2 * device.processors:
+            # A channels-first source has spent its variants on the length of its runs.
+            first = tiles < device.processors // 2 and not operands.pixels_fastest(problem.inputs[0])
+            chosen.insert(0 if first else len(chosen), _SMALL)
+    return fit(chosen, problem, device, 2**30, columns, terms)
 
 
 def _axis(
@@ -65,7 +86,7 @@ def _axis(
 
 
 def data_launch(
-    problem: ConvProblem, device: Device, tiling: DataTiling, source_offset: int = 0, weight_offset: int = 0
+    problem: ConvProblem, device: Device, tiling: Tiling, source_offset: int = 0, weight_offset: int = 0
 ) -> Launch:
     """The launch, to be called with source, weight, bias and output.
 
@@ -142,13 +163,13 @@ def data_launch(
             "WHOLE_STEPS": depth % tiling.k == 0,
             "SOURCE_RUN": source_run,
             "SOURCE_PIXELS_FASTEST": operands.pixels_fastest(source),
+            "WEIGHT_DEPTH_FASTEST": (w.strides[0] < w.strides[1]) == backward,
             "OUT_PIXELS_FASTEST": operands.pixels_fastest(out),
             "TF32": uses_tf32(problem, device),
             "WIDE": wide,
             "M": tiling.m,
             "N": tiling.n,
             "K": tiling.k,
-            "SWAP": tiling.swap,
         },
         wide=wide,
         warps=tiling.warps,
@@ -160,13 +181,13 @@ class ImplicitGemmData(Solver[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         return kernel_refusal(problem.dtype, device)
 
-    def configs(self, problem: ConvProblem, device: Device) -> list[DataTiling]:
+    def configs(self, problem: ConvProblem, device: Device) -> list[Tiling]:
         return tilings(problem, device)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
-        return 0.5
+        return operands.in_place_preference(problem, reads_wide(problem))
 
-    def plan(self, problem: ConvProblem, device: Device, config: DataTiling) -> Plan:
+    def plan(self, problem: ConvProblem, device: Device, config: Tiling) -> Plan:
         launch = data_launch(problem, device, config)
 
         def run(inputs: Tensors, outputs: Tensors, workspace: None) -> None:

@@ -10,11 +10,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, in_runs, load_tile, pixel_offsets, store_tile
+from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, in_runs, pixel_offsets
 from solvent.ops.conv.solvers.tiles import multiply_add
 from solvent.runtime.indexing import Divisor, divide, program_index, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer
+from solvent.runtime.tile_access import load_tile, store_tile
 
 
 class Axis(NamedTuple):
@@ -103,13 +104,13 @@ def conv_data(
     WHOLE_STEPS: tl.constexpr,
     SOURCE_RUN: tl.constexpr,
     SOURCE_PIXELS_FASTEST: tl.constexpr,
+    WEIGHT_DEPTH_FASTEST: tl.constexpr,
     OUT_PIXELS_FASTEST: tl.constexpr,
     TF32: tl.constexpr,
     WIDE: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    SWAP: tl.constexpr,
 ) -> None:
     # Neighbouring programs read the same pixels, so that all but the first find them in L2.
     program, column_tile = divide(program_index(WIDE), column_tiles, WIDE)
@@ -121,7 +122,7 @@ def conv_data(
 
     source += group * depth * channel_stride
     weight += group * weights.group_stride
-    rest, rows, taps = pixel, pixel * 0, 1
+    rest, rows, taps = pixel, pixel * 0, tl.full((), 1, tl.int32)
     starts, counts, residues = (), (), ()
     for a in tl.static_range(len(axes)):
         first, count, origin, residue = _phase_of_axis(axes[a], phase)
@@ -141,10 +142,7 @@ def conv_data(
         steps = tl.cdiv(taps * depth, K)
     else:
         steps = taps * tl.cdiv(depth, K)
-    if SWAP:
-        total = tl.zeros((N, M), tl.float32)
-    else:
-        total = tl.zeros((M, N), tl.float32)
+    total = tl.zeros((M, N), tl.float32)
     for step in range(steps):
         if THIN:
             term = step * K + tl.arange(0, K)
@@ -169,17 +167,9 @@ def conv_data(
             if axes[a].checked:
                 mask &= within(starts[a][:, None] + shift, axes[a].size, WIDE)
         patch = load_tile(source, rows, source_offsets, mask, SOURCE_PIXELS_FASTEST)
-        filters = tl.load(
-            weight + (column * weights.column_stride)[None, :] + weight_offsets[:, None],
-            live[:, None] & column_mask[None, :],
-            0.0,
-        )
-        if SWAP:
-            total = multiply_add(tl.trans(filters), tl.trans(patch), total, TF32)
-        else:
-            total = multiply_add(patch, filters, total, TF32)
-    if SWAP:
-        total = tl.trans(total)
+        filter_mask = live[:, None] & column_mask[None, :]
+        filters = load_tile(weight, weight_offsets, column * weights.column_stride, filter_mask, WEIGHT_DEPTH_FASTEST)
+        total = multiply_add(patch, filters, total, TF32)
 
     first_channel = group * column_count + column_tile * N
     if bias is not None:
@@ -207,4 +197,6 @@ def conv_data(
             out_rows = pixel_offsets(pixel, out_view, 1, WIDE)
         out_stride = out_view.channel_stride
         WIDEST: tl.constexpr = 32 if OUT_PIXELS_FASTEST else N
-        _store(out + first_channel * out_stride, out_rows, row_mask, out_stride, left, result, OUT_PIXELS_FASTEST, WIDEST)
+        _store(
+            out + first_channel * out_stride, out_rows, row_mask, out_stride, left, result, OUT_PIXELS_FASTEST, WIDEST
+        )

@@ -17,10 +17,9 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import igemm_data, igemm_weights, operands
-from solvent.ops.conv.solvers.igemm_data import DataTiling
 from solvent.ops.conv.solvers.igemm_weights import WeightsTiling
 from solvent.ops.conv.solvers.packing import Packed, packed
-from solvent.ops.conv.solvers.tiles import kernel_refusal
+from solvent.ops.conv.solvers.tiles import Tiling, kernel_refusal
 from solvent.runtime.device import Device
 
 _NOTHING_TO_PACK = "a copy would not widen any load"
@@ -68,13 +67,13 @@ class PackedData(Solver[ConvProblem]):
         useful = _gains(problem, problem.inputs[0]) or _weights_gain(problem)
         return kernel_refusal(problem.dtype, device) or (None if useful else _NOTHING_TO_PACK)
 
-    def configs(self, problem: ConvProblem, device: Device) -> list[DataTiling]:
+    def configs(self, problem: ConvProblem, device: Device) -> list[Tiling]:
         return igemm_data.tilings(self._pack(problem, device, Workspace())[0], device)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return 0.6
 
-    def plan(self, problem: ConvProblem, device: Device, config: DataTiling) -> Plan:
+    def plan(self, problem: ConvProblem, device: Device, config: Tiling) -> Plan:
         scratch = Workspace()
         inner, source, weights = self._pack(problem, device, scratch)
         product = igemm_data.data_launch(inner, device, config, source.offset, weights.offset)
@@ -113,8 +112,14 @@ class PackedWeights(Solver[ConvProblem]):
         return kernel_refusal(problem.dtype, device) or (None if useful else _NOTHING_TO_PACK)
 
     def configs(self, problem: ConvProblem, device: Device) -> list[PackedWeightsTiling]:
-        inner = self._pack(problem, device, Workspace(), "both")[0]
-        return [PackedWeightsTiling(**vars(tiling)) for tiling in igemm_weights.tilings(inner, device)]
+        configs = []
+        for which in ("both", "x"):
+            inner = self._pack(problem, device, Workspace(), which)[0]
+            if which == "both" or (
+                _gains(problem, problem.x) and _gains(problem, problem.y) and igemm_weights.reads_wide(inner)
+            ):
+                configs += [PackedWeightsTiling(**vars(t), pack=which) for t in igemm_weights.tilings(inner, device)]
+        return configs
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return 0.6

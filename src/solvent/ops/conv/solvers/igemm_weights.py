@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -33,15 +33,56 @@ class WeightsTiling(Tiling):
     """What one step sums: neighbouring `pixels`, or one position in many `images`."""
 
 
+_WIDE = WeightsTiling(128, 256, 64, 8, 4, waves=1)
+_SQUARE = WeightsTiling(128, 128, 64, 4, 3, waves=2)
+_DEEP = WeightsTiling(128, 128, 64, 8, 5, waves=1)
+_FLAT = WeightsTiling(64, 128, 64, 4, 4, waves=2)
+_SMALL = WeightsTiling(64, 64, 64, 4, 4, waves=2)
+_NARROW = (WeightsTiling(128, 128, 32, 8, 2, waves=2), WeightsTiling(64, 64, 32, 4, 2, waves=4))
+
+
+def reads_wide(problem: ConvProblem) -> bool:
+    """Whether x and the gradient can both be loaded eight bytes or more at a time."""
+    problem = operands.without_stride(problem)
+    x, gradient, groups = problem.x, problem.y, problem.groups
+    x_run = operands.pixel_run(x) if operands.is_pointwise(problem) else 1
+    x_width = max(x_run, operands.vector_along(x, 1, x.shape[1] // groups))
+    gradient_width = max(operands.pixel_run(gradient), operands.vector_along(gradient, 1, gradient.shape[1] // groups))
+    return min(x_width, gradient_width) * problem.dtype.itemsize >= 8
+
+
 def tilings(problem: ConvProblem, device: Device) -> list[WeightsTiling]:
+    """The default does not depend on the image size, except through the width of loads."""
     rows, columns = problem.w.shape[0] // problem.groups, problem.w.shape[1] * problem.taps
-    return fit([WeightsTiling(128, 128, 64, 4, 3, 2)], problem, device, rows, columns, 2**30)
+    if not reads_wide(problem):
+        return fit(_NARROW, problem, device, rows, columns, 2**30)
+    if rows <= 64:
+        default = _FLAT
+    elif problem.taps > 1 or rows * columns >= 2**19:
+        default = _WIDE
+    else:
+        default = _DEEP if operands.pixels_fastest(problem.y) else _SMALL
+    chosen = [default, _WIDE, _SQUARE, _DEEP, _FLAT, _SMALL]
+    batch = problem.x.shape[0]
+    fills_steps = -batch % default.k <= batch // 8
+    if fills_steps and not operands.is_pointwise(problem) and not operands.merged_axes(problem.y)[0]:
+        chosen = [*(replace(tiling, walk="images") for tiling in chosen), _SQUARE]
+    return fit(chosen, problem, device, rows, columns, 2**30)
 
 
 def _axis(geometry: tuple[int, int, int, int], size: int, count: int, stride: Integer) -> Axis:
     taps, step, padding, dilation = geometry
     checked = padding > 0 or (count - 1) * step + (taps - 1) * dilation >= size
     return Axis(divisor(count), size, stride, padding, *map(Fixed, (taps, step, dilation, checked)))
+
+
+def _part_dims(out: TensorSpec, channels: int) -> list[tuple[int, int]]:
+    """The output's dimensions from the innermost, as size and stride in a (rows, taps, channels) part."""
+    taps = math.prod(out.shape[2:])
+    rows, within, across = (out.shape[0], taps * channels), (out.shape[1], 1), (taps, channels)
+    if out.is_channels_last:
+        return [within, across, rows]
+    return [across, within, rows] if out.is_channels_first else [rows, across, within]
 
 
 def weights_launches(
@@ -69,7 +110,7 @@ def weights_launches(
 
     x_run = 1
     pointwise = operands.is_pointwise(problem)
-    across_batch = tiling.walk == "images"
+    across_batch = tiling.walk == "images" and not gradient_view.axes
     if pointwise and not across_batch:
         merged, batch_stride = operands.merged_axes(x)
         x_run = operands.pixel_run(x)
@@ -94,10 +135,8 @@ def weights_launches(
     destination, total = operands.pointer(out), None
     if max(usual_splits, splits) > 1 or out.shape != problem.w.shape or not out.is_channels_last:
         parts = workspace.reserve(torch.float32, splits * problem.w.numel)
-        dims = {0: (out.shape[0], columns), 1: (out.shape[1], 1), -1: (problem.taps, channels)}
-        order = sorted((dim for dim in dims if dim == 1 or dims[dim][0] > 1), key=out.strides.__getitem__)
         destination = parts.pointer
-        total = sum_launch(device, parts, splits, usual_splits, out, [dims[dim] for dim in order])
+        total = sum_launch(device, parts, splits, usual_splits, out, _part_dims(out, channels))
 
     wide = is_wide(operands.reach(problem), splits * problem.w.numel)
     product = Launch(
@@ -147,7 +186,7 @@ class ImplicitGemmWeights(Solver[ConvProblem]):
         return tilings(problem, device)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
-        return 0.5
+        return operands.in_place_preference(problem, reads_wide(problem))
 
     def plan(self, problem: ConvProblem, device: Device, config: WeightsTiling) -> Plan:
         scratch = Workspace()

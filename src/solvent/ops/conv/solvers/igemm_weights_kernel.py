@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, load_tile, pixel_offsets
+from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, pixel_offsets
 from solvent.ops.conv.solvers.tiles import multiply_add
 from solvent.runtime.indexing import Divisor, divide, program_index, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer
+from solvent.runtime.tile_access import load_tile, store_tile
 
 
 class Axis(NamedTuple):
@@ -113,4 +114,4 @@ def conv_weights(
 
     out_rows = ((split * groups.value + group) * row_count + row) * column_count
     out_mask = row_mask[:, None] & column_mask[None, :]
-    tl.store(out + out_rows[:, None] + column[None, :], total.to(out.dtype.element_ty), out_mask)
+    store_tile(out, out_rows, column, total.to(out.dtype.element_ty), out_mask, False)

@@ -6,24 +6,26 @@ move x through one copy that puts each window in a row.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
-from solvent.core.tensor_spec import TensorSpec
+from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.chunks import (
     BLAS_LIMIT,
     Box,
     Chunking,
-    arrange,
     boxes,
     chunkings,
-    crop,
+    fill_with_bias,
     largest_box,
     product,
     sum_type,
@@ -37,13 +39,77 @@ def _is_packed(spec: TensorSpec) -> bool:
     return spec.is_channels_first or spec.is_channels_last
 
 
-def _rows(tensor: torch.Tensor, one_matrix: bool) -> torch.Tensor:
-    """A view as (images, pixels, channels), or with all images in one matrix."""
-    return tensor.movedim(1, -1).view(1 if one_matrix else len(tensor), -1, tensor.shape[1])
+class _View(NamedTuple):
+    """Part of a tensor. It is worked out once, because each step of slicing costs microseconds."""
+
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.as_strided(self.shape, self.strides, tensor.storage_offset() + self.offset)
+
+
+class _Piece(NamedTuple):
+    """The matrices of one box of pixels: (pixels, columns), or one such for each image."""
+
+    x: _View  # in x itself, or in the staging buffer
+    y: _View
+    w: _View  # (output channels, terms)
+    w_transposed: _View
+    windows: _View  # (channels, *taps, images, *pixels) of x
+    staged: _View  # the same, in the staging buffer
+
+
+class _Matrices:
+    """Sees x as pixels by terms, y as pixels by channels, and w as channels by terms."""
+
+    def __init__(self, problem: ConvProblem, patches: bool) -> None:
+        self._problem, self._patches = problem, patches
+        self.terms = problem.w.numel // problem.w.shape[0]
+        # Pixels at one stride across the whole batch make one matrix; else each image is one.
+        self.single = all(not merged_axes(spec)[0] for spec in (problem.y, *[problem.x] * (not patches)))
+        self.piece = functools.lru_cache(64)(self._piece)
+
+    def _piece(self, box: Box) -> _Piece:
+        problem, terms = self._problem, self.terms
+        x, w, y = problem.x, problem.w, problem.y
+        starts, lengths = zip(*box, strict=True)
+        steps = (x.strides[0], *map(operator.mul, x.strides[2:], problem.stride))
+        windows = _View((*w.shape[1:], *lengths), (*x.strides[1:], *steps), sum(map(operator.mul, starts, steps)))
+
+        taps, (image, *pixel) = range(1, problem.rank + 1), range(problem.rank + 1, 2 * problem.rank + 2)
+        row = (0, *taps) if w.is_channels_first else (*taps, 0)  # a row holds its terms in w's order
+        pixels = math.prod(lengths[1:])
+        # A copy runs fastest when it keeps the source's innermost dimension.
+        if problem.taps == 1 and x.is_channels_first and not self.single:
+            order, staged_rows = (image, *row, *pixel), (terms * pixels, 1, pixels)
+        else:
+            order, staged_rows = (image, *pixel, *row), (terms * pixels, terms, 1)
+
+        def rows(strides: Shape, columns: int, offset: int) -> _View:
+            if self.single:
+                return _View((lengths[0] * pixels, columns), strides[1:], offset)
+            return _View((lengths[0], pixels, columns), strides, offset)
+
+        def in_place(spec: TensorSpec) -> _View:
+            axes, batch_stride = merged_axes(spec)
+            strides = (spec.strides[0], axes[0][1] if axes else batch_stride, spec.strides[1])
+            return rows(strides, spec.shape[1], sum(map(operator.mul, starts, (spec.strides[0], *spec.strides[2:]))))
+
+        batch = () if self.single else lengths[:1]
+        return _Piece(
+            rows(staged_rows, terms, 0) if self._patches else in_place(x),
+            in_place(y),
+            _View((*batch, w.shape[0], terms), (*(0,) * len(batch), terms, 1)),
+            _View((*batch, terms, w.shape[0]), (*(0,) * len(batch), 1, terms)),
+            windows,
+            _View(windows.shape, dense_strides(windows.shape, order)),
+        )
 
 
 class MatrixProduct(Solver[ConvProblem]):
-    def __init__(self, id: str, direction: str, patches: bool) -> None:  # noqa: A002
+    def __init__(self, id: str, direction: str, patches: bool) -> None:
         super().__init__(id, direction)
         self._patches = patches
 
@@ -70,88 +136,61 @@ class MatrixProduct(Solver[ConvProblem]):
 
     def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
         patches, direction, w = self._patches, problem.direction, problem.w
-        sizes, terms = (problem.y.shape[0], *problem.y.shape[2:]), w.numel // w.shape[0]
-        # Pixels at one stride across the whole batch make one matrix; else each image is one.
-        one_matrix = all(not merged_axes(spec)[0] for spec in (problem.y, *[problem.x] * (not patches)))
+        sizes, matrices = (problem.y.shape[0], *problem.y.shape[2:]), _Matrices(problem, patches)
         sums_type = sum_type(problem.dtype)
-        parts_per_image = direction == BACKWARD_WEIGHTS and not one_matrix
+        parts_per_image = direction == BACKWARD_WEIGHTS and not matrices.single
 
         def cost(box: Sequence[int]) -> int:
             parts = (box[0] - 1) * w.numel * sums_type.itemsize * parts_per_image
-            return math.prod(box) * terms * w.dtype.itemsize * patches + parts
+            return math.prod(box) * matrices.terms * w.dtype.itemsize * patches + parts
 
         box_shape = largest_box(sizes, cost, config.bytes)
         in_parts = direction == BACKWARD_WEIGHTS and (parts_per_image or box_shape != sizes)
-        part_count = box_shape[0] if parts_per_image else 1
         layout = Workspace()
-        staging = layout.reserve(w.dtype, math.prod(box_shape) * terms * patches)
-        parts = layout.reserve(sums_type, part_count * w.numel * in_parts)
+        staging = layout.reserve(w.dtype, math.prod(box_shape) * matrices.terms * patches)
+        parts = layout.reserve(sums_type, (box_shape[0] if parts_per_image else 1) * w.numel * in_parts)
         total = layout.reserve(sums_type, w.numel * in_parts)
         precision = library_precision("matmul", device, w.dtype, problem.tf32)
-        spatial = range(problem.rank)
-        # A row holds channels and taps in the order that w does.
-        term_order = (0, *(1 + a for a in spatial)) if w.is_channels_first else (*(1 + a for a in spatial), 0)
-        pixel_order = range(problem.rank + 1, 2 * problem.rank + 2)
-        # Copies run fastest when they keep the source's innermost dimension.
-        pixels_inner = problem.taps == 1 and problem.x.is_channels_first and not one_matrix
-        order = (pixel_order[0], *term_order, *pixel_order[1:]) if pixels_inner else (*pixel_order, *term_order)
         covered = all(p * r == h for p, r, h in zip(sizes[1:], problem.filter, problem.x.shape[2:], strict=True))
 
-        def windows(x: torch.Tensor, box: Box) -> torch.Tensor:
-            """(channels, *taps, images, *pixels) of one box."""
-            image, channel, *strides = x.stride()
-            steps = [image, *(stride * step for stride, step in zip(strides, problem.stride, strict=True))]
-            offset = sum(start * step for (start, _), step in zip(box, steps, strict=True))
-            shape = (*w.shape[1:], *(length for _, length in box))
-            return x.as_strided(shape, (channel, *strides, *steps), x.storage_offset() + offset)
-
-        def x_rows(x: torch.Tensor, box: Box, workspace: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-            """The box's windows as rows, and the same memory shaped like `windows` if it is a copy."""
-            if not patches:
-                return _rows(crop(x, box), one_matrix), None
-            staged = arrange(staging.of(workspace), (*w.shape[1:], *(length for _, length in box)), order)
-            return staged.permute(*pixel_order, *term_order).view(1 if one_matrix else box[0][1], -1, terms), staged
-
-        def matrix(weights: torch.Tensor, count: int) -> torch.Tensor:
-            return weights.as_strided((count, w.shape[0], terms), (0, terms, 1))
+        def read(x: torch.Tensor, piece: _Piece, workspace: torch.Tensor) -> torch.Tensor:
+            if patches:
+                x = piece.staged.of(staging.of(workspace)).copy_(piece.windows.of(x))
+            return piece.x.of(x)
 
         def forward(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             x, weights, *bias = inputs
-            for box in boxes(sizes, box_shape):
-                (rows, staged), out = x_rows(x, box, workspace), _rows(crop(outputs[0], box), one_matrix)
-                if staged is not None:
-                    staged.copy_(windows(x, box))
+            for piece in map(matrices.piece, boxes(sizes, box_shape)):
+                rows, out = read(x, piece, workspace), piece.y.of(outputs[0])
                 if bias:
                     out.copy_(bias[0])
                 with precision:
-                    product(rows, matrix(weights, len(rows)).mT, out, accumulate=bool(bias))
+                    product(rows, piece.w_transposed.of(weights), out, accumulate=bool(bias))
 
         def backward_data(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             (gradient, weights, *bias), x = inputs, outputs[0]
             if not covered:
-                x.copy_(bias[0].view(-1, *(1,) * problem.rank)) if bias else x.zero_()
-            for box in boxes(sizes, box_shape):
-                rows, staged = x_rows(x, box, workspace)
-                if bias and staged is not None:
-                    staged.movedim(0, -1).copy_(bias[0])
-                elif bias:
-                    rows.copy_(bias[0])
+                fill_with_bias(x, *bias)
+            target = staging.of(workspace) if patches else x
+            for piece in map(matrices.piece, boxes(sizes, box_shape)):
+                block = (piece.staged if patches else piece.windows).of(target)
+                if bias:
+                    block.movedim(0, -1).copy_(bias[0])
                 with precision:
-                    product(_rows(crop(gradient, box), one_matrix), matrix(weights, len(rows)), rows, bool(bias))
-                if staged is not None:
-                    windows(x, box).copy_(staged)
+                    product(piece.y.of(gradient), piece.w.of(weights), piece.x.of(target), accumulate=bool(bias))
+                if patches:
+                    piece.windows.of(x).copy_(block)
 
         def backward_weights(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-            (x, gradient), out = inputs, matrix(outputs[0], 1)
-            sums = parts.of(workspace).view(-1, *out.shape[1:]) if in_parts else out
-            for i, box in enumerate(boxes(sizes, box_shape)):
-                rows, staged = x_rows(x, box, workspace)
-                if staged is not None:
-                    staged.copy_(windows(x, box))
+            (x, gradient), out = inputs, outputs[0].as_strided((w.shape[0], matrices.terms), (matrices.terms, 1))
+            sums = parts.of(workspace).view(-1, *out.shape) if in_parts else out
+            for i, piece in enumerate(map(matrices.piece, boxes(sizes, box_shape))):
+                rows = read(x, piece, workspace)
+                target = sums[: len(rows)] if parts_per_image else sums[0] if in_parts else out
                 with precision:
-                    product(_rows(crop(gradient, box), one_matrix).mT, rows, sums[: len(rows)], accumulate=i > 0)
+                    product(piece.y.of(gradient).mT, rows, target, accumulate=i > 0)
             if in_parts:
-                out.copy_(torch.sum(sums, 0, out=total.of(workspace).view(out.shape[1:])))
+                out.copy_(torch.sum(sums, 0, out=total.of(workspace).view(out.shape)))
 
         runs = {FORWARD: forward, BACKWARD_DATA: backward_data, BACKWARD_WEIGHTS: backward_weights}
         return Plan(runs[direction], layout.size)
@@ -160,8 +199,13 @@ class MatrixProduct(Solver[ConvProblem]):
 def _has_patches(problem: ConvProblem) -> bool:
     """Whether the windows lie inside x without overlapping. A single window needs no stride."""
     return all(
-        padding == 0 and (dilation == 1 or taps == 1) and (taps <= stride or count == 1) and (count - 1) * stride + taps <= size
-        for (taps, stride, padding, dilation), size, count in zip(problem.axes, problem.x.shape[2:], problem.y.shape[2:], strict=True)
+        padding == 0
+        and (dilation == 1 or taps == 1)
+        and (taps <= stride or count == 1)
+        and (count - 1) * stride + taps <= size
+        for (taps, stride, padding, dilation), size, count in zip(
+            problem.axes, problem.x.shape[2:], problem.y.shape[2:], strict=True
+        )
     )
 
 

@@ -109,6 +109,14 @@ def is_pointwise(problem: ConvProblem) -> bool:
     return plain and problem.x.shape[2:] == problem.y.shape[2:]
 
 
+def in_place_preference(problem: ConvProblem, reads_wide: bool) -> float:
+    """Above the packed solvers' 0.6 where copying the operands would not pay.
+
+    A channels-first 1x1 layer stays in place whatever its image size, to reuse compiled kernels.
+    """
+    return 0.7 if reads_wide or (is_pointwise(problem) and problem.inputs[0].is_channels_first) else 0.5
+
+
 def reach(problem: ConvProblem) -> int:
     """A bound on every index and offset that a kernel forms, those of masked elements included."""
     extents = [
@@ -147,24 +155,6 @@ def pixel_offsets(pixel: tl.tensor, view: Pixels, RUN: tl.constexpr, WIDE: tl.co
         pixel, position = divide(pixel, view.axes[a].count, WIDE)
         offsets += position * view.axes[a].stride
     return add_in_runs(offsets, pixel * view.batch_stride, RUN)
-
-
-@jit
-def load_tile(base: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, ROWS_FASTEST: tl.constexpr) -> tl.tensor:
-    """Where it knows no better, Triton spreads a warp along the last dimension."""
-    if ROWS_FASTEST:
-        tile = tl.trans(tl.load(base + columns[:, None] + rows[None, :], tl.trans(mask), 0.0))
-    else:
-        tile = tl.load(base + rows[:, None] + columns[None, :], mask, 0.0)
-    return tile
-
-
-@jit
-def store_tile(base: tl.tensor, rows: tl.tensor, columns: tl.tensor, tile: tl.tensor, mask: tl.tensor, ROWS_FASTEST: tl.constexpr) -> None:
-    if ROWS_FASTEST:
-        tl.store(base + columns[:, None] + rows[None, :], tl.trans(tile), tl.trans(mask))
-    else:
-        tl.store(base + rows[:, None] + columns[None, :], tile, mask)
 
 
 @jit

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.operands import Pixels, in_runs, load_tile
+from solvent.ops.conv.solvers.operands import Pixels, in_runs
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Launch, Multiple
+from solvent.runtime.tile_access import load_tile, store_tile
 
 
 @jit
@@ -31,7 +32,7 @@ def _copy(
 ) -> None:
     rows, stride, live = in_runs(view, pixel, pixel_count, RUN, WIDE)
     tile = load_tile(source, rows, channel * stride, live[:, None] & (channel < channels)[None, :], PIXELS_FASTEST)
-    tl.store(out + (pixel * padded)[:, None] + channel[None, :], tile, live[:, None] & (channel < padded)[None, :])
+    store_tile(out, pixel * padded, channel, tile, live[:, None] & (channel < padded)[None, :], False)
 
 
 @jit

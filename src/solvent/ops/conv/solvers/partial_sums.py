@@ -12,6 +12,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
+from solvent.runtime.tile_access import load_tile
 
 
 @jit
@@ -32,7 +33,7 @@ def sum_parts(
     for first in range(0, splits, SPLITS):
         split = first + tl.arange(0, SPLITS)
         mask = (split < splits)[:, None] & (index < count)[None, :]
-        total += tl.load(parts + (split * view.channel_stride)[:, None] + offsets[None, :], mask, 0.0)
+        total += load_tile(parts, split * view.channel_stride, offsets, mask, False)
     tl.store(out + index, tl.sum(total, 0).to(out.dtype.element_ty), index < count)
 
 

@@ -67,7 +67,7 @@ def fit(tilings: Iterable[T], problem: ConvProblem, device: Device, m: int, n: i
 def _nearest_tf32(value: tl.tensor) -> tl.tensor:
     """The matrix units would truncate, which shrinks every product."""
     bits = (value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(value == value, bits.to(tl.float32, bitcast=True), value)  # noqa: PLR0124
+    return tl.where(value == value, bits.to(tl.float32, bitcast=True), value)
 
 
 @jit

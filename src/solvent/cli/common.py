@@ -1,0 +1,117 @@
+"""What the commands share: their own flags, the device, and the way results are printed."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from solvent.core.find import Outcome, Trial
+from solvent.core.problem import Problem
+from solvent.core.verification import Checker
+from solvent.errors import UsageError
+from solvent.runtime.device import Device, describe
+
+
+class Parser(argparse.ArgumentParser):
+    """Has `--device` and `--json`, and leaves the reporting of mistakes to `main`."""
+
+    def __init__(self, command: str, description: str, add_help: bool = True) -> None:
+        super().__init__(f"solvent {command}", description=description, add_help=add_help, allow_abbrev=False)
+        self.add_argument("--device", help="cpu, cuda or cuda:N; by default the GPU, if there is one")
+        self.add_argument("--json", action="store_true", help="print one JSON object a line, and nothing else")
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def chosen_device(name: str | None) -> Device:
+    if name is None:
+        return describe("cuda" if torch.cuda.is_available() else "cpu")
+    kind, colon, index = name.partition(":")
+    if name != "cpu" and (kind != "cuda" or (colon and not (index.isascii() and index.isdigit()))):
+        raise UsageError(f"--device must be cpu, cuda or cuda:N, not {name!r}")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"--device {name} is not available: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return describe(torch.device(kind, int(index)) if index else kind)
+
+
+def check_size(problem: Problem, device: Device) -> None:
+    """Refuses, before anything is allocated, a problem that cannot be checked on the device."""
+    needed, available = Checker.memory_bytes(problem), device.memory_bytes()
+    if available is not None and needed > available:
+        raise UsageError(
+            f"checking '{problem}' needs {size_text(needed)}, but {device.name} has {size_text(available)}"
+        )
+
+
+def result_object(trial: Trial, source: str) -> dict[str, Any]:
+    checked = trial.outcome not in (Outcome.UNCHECKED, Outcome.DROPPED)
+    return {
+        "problem": str(trial.solution.problem),
+        "solver": trial.solution.solver.id,
+        "config": str(trial.solution.config),
+        "time_us": None if trial.seconds is None else round(trial.seconds * 1e6, 3),
+        "workspace_bytes": trial.workspace_bytes,
+        "verified": trial.outcome is Outcome.VERIFIED if checked else None,
+        "error": trial.error if trial.error is not None and math.isfinite(trial.error) else None,
+        "source": source,
+        "reason": trial.reason,
+    }
+
+
+def print_json(record: dict[str, Any]) -> None:
+    print(json.dumps(record), flush=True)
+
+
+def by_solver(trials: Sequence[Trial]) -> list[Trial]:
+    """From ranked trials, each solver's best, and every bad one."""
+    best = {trial.solution.solver: trial for trial in reversed(trials)}
+    return [trial for trial in trials if trial.is_bad or trial is best[trial.solution.solver]]
+
+
+def size_text(count: int) -> str:
+    power = min(4, max(0, count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A column whose name starts with '>' is aligned to the right."""
+    table = Table(box=box.SIMPLE_HEAD)
+    for column in columns:
+        table.add_column(column.lstrip(">"), justify="right" if column[0] == ">" else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    print(title)
+    Console(width=None if sys.stdout.isatty() else 400).print(table)
+
+
+def print_ranking(trials: Sequence[Trial], peer_seconds: float | None = None) -> None:
+    problem = trials[0].solution.problem
+
+    def row(trial: Trial) -> list[str]:
+        seconds, solver = trial.seconds, trial.solution.solver
+        rate = problem.flops / (seconds or math.inf) / 1e9
+        verdict = "yes" if trial.outcome is Outcome.VERIFIED else trial.outcome.value
+        speed = [f"{peer_seconds / seconds:.2f}x" if seconds else ""] if peer_seconds else []
+        return [
+            solver.id,
+            f"{seconds * 1e6:,.1f} us" if seconds else "",
+            "" if not seconds else f"{rate / 1e3:.1f} TFLOP/s" if rate >= 1e3 else f"{rate:.1f} GFLOP/s",
+            "its own" if solver.family == "vendor" else size_text(trial.workspace_bytes),
+            f"{verdict}: {trial.reason}" if trial.reason else verdict,
+            *speed,
+            str(trial.solution.config),
+        ]
+
+    columns = ["solver", ">time", ">rate", ">workspace", "verified", *[">vs PyTorch"] * bool(peer_seconds), "config"]
+    print_table(str(problem), columns, map(row, by_solver(trials)))

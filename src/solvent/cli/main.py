@@ -1,0 +1,57 @@
+"""Picks the command, and turns errors into messages and exit statuses."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import solvent
+from solvent.cli import bench, driver, find
+from solvent.errors import NotApplicableError, UsageError
+from solvent.miopen.bases import BASES
+
+_USAGE = f"""\
+usage: solvent <command> [flags]
+
+  {" | ".join(BASES)}
+            run a layer, given MIOpenDriver's flags
+  solvers   say which solvers apply to such a command, or why not
+  find      rank all solvers on a problem, beside PyTorch
+  bench     time Solvent beside PyTorch on layers of real models
+
+Each takes --help, --device and --json.
+Exit status: 0 all verified, 1 a wrong result or a failed run, 2 bad usage or input."""
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    try:
+        status = _dispatch(sys.argv[1:] if words is None else words)
+        sys.stdout.flush()
+    except (UsageError, NotApplicableError) as error:
+        print(f"solvent: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # a reader such as `head` has gone; Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (RuntimeError, MemoryError, OSError) as error:
+        logging.getLogger("solvent").debug("the run failed", exc_info=True)
+        print(f"solvent: the run FAILED: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except SystemExit as finished:  # after --help
+        return int(finished.code or 0)
+    return status
+
+
+def _dispatch(words: Sequence[str]) -> int:
+    if not words:
+        raise UsageError(f"a command is needed\n{_USAGE}")
+    command, *rest = words
+    if command in ("-h", "--help", "-?", "--version"):
+        print(f"Solvent (version: {solvent.__version__})" if command == "--version" else _USAGE)
+        return 0
+    commands = {"solvers": driver.list_solvers, "find": find.run, "bench": bench.run}
+    return commands[command](rest) if command in commands else driver.run(command, rest)

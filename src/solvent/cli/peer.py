@@ -1,0 +1,53 @@
+"""What Solvent is measured against: PyTorch at its best settings, and the device's floor."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from solvent.core import registry
+from solvent.core.find import find
+from solvent.core.problem import Problem
+from solvent.core.solver import Config, Solution
+from solvent.core.timing import time_once
+from solvent.runtime.device import Device
+
+# Measured with a large bf16 product and a large copy. Fixed, so that floors compare across runs.
+_CEILINGS = {"NVIDIA H100 80GB HBM3": (798e12, 3.0e12)}
+
+
+def let_pytorch_tune() -> None:
+    """Call this first: PyTorch keeps the algorithm that it chose on first meeting a shape."""
+    torch._C._set_cudnn_benchmark(True)
+
+
+def beside_pytorch(solution: Solution, device: Device) -> tuple[float | None, float | None]:
+    """Seconds of the solution and of PyTorch, timed afresh on the same inputs."""
+    vendors = [s for s in registry.solvers_for(solution.problem) if s.family == "vendor"]
+    peer = Solution(solution.problem, vendors[0], Config())
+    both = [solution] if solution == peer or vendors[0].why_not(peer.problem, device) else [peer, solution]
+    seconds = {trial.solution: trial.seconds for trial in find(both, device, verify=False)}
+    return seconds[solution], seconds.get(peer)
+
+
+def floor_seconds(problem: Problem, device: Device) -> float:
+    """The larger of the time for the arithmetic and the time for the fewest bytes."""
+    flops, bandwidth = _ceilings(device, problem.inputs[0].dtype)
+    return max(problem.flops / flops, problem.bytes / bandwidth)
+
+
+@functools.cache
+def _ceilings(device: Device, dtype: torch.dtype) -> tuple[float, float]:
+    if device.name in _CEILINGS and dtype.itemsize == 2:
+        return _CEILINGS[device.name]
+
+    def best(call: Callable[[], object]) -> float:
+        return min(time_once(call, device)[1] for _ in range(4))
+
+    size = 8192 if device.is_gpu else 1024
+    dtype = dtype if device.is_gpu else torch.promote_types(dtype, torch.float32)
+    matrix = torch.randn(size, size, dtype=dtype, device=device.torch_device)
+    source, target = torch.ones(2, 2**28 if device.is_gpu else 2**25, device=device.torch_device)
+    return 2 * size**3 / best(lambda: matrix @ matrix), 2 * source.nbytes / best(lambda: target.copy_(source))

@@ -1,0 +1,82 @@
+"""MIOpenDriver's flag syntax: each flag takes one value, as the next word, and the last one wins."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from solvent.errors import UsageError
+
+
+class Flag(NamedTuple):
+    short: str
+    long: str
+    default: str
+    help: str
+    supported: bool = True
+    """An unsupported flag is accepted only with its default value."""
+
+
+SHARED = (
+    Flag("i", "iter", "10", "timed repetitions"),
+    Flag("V", "verify", "1", "1 prints the verdict; Find checks its candidates regardless"),
+    Flag("t", "time", "0", "1 prints the solver, the kernel time and the stats row"),
+    Flag("w", "wall", "0", "1 or 2 adds the wall-clock time; needs -t 1"),
+    Flag("S", "solution", "-1", "-1 runs Find; 0 takes the heuristic's choice; else a solver's id, prefix or number"),
+)
+
+
+class Values:
+    """The flags of one command line, by long name."""
+
+    def __init__(self, table: Sequence[Flag], words: Sequence[str]) -> None:
+        self._flags = {flag.long: flag for flag in table}
+        self._values = {flag.long: flag.default for flag in table}
+        spellings = {spelling: flag for flag in table for spelling in (f"-{flag.short}", f"--{flag.long}")}
+        for at in range(0, len(words), 2):
+            word = words[at]
+            if word not in spellings:
+                nearest = difflib.get_close_matches("--" + word.lstrip("-").partition("=")[0], spellings, 1)
+                hint = f"did you mean '{nearest[0]} VALUE'?" if nearest else "each flag is followed by one value"
+                raise UsageError(f"unknown flag {word!r}; {hint}")
+            if at + 1 == len(words):
+                raise UsageError(f"{word} needs a value")
+            self._values[spellings[word].long] = words[at + 1]
+        for flag in table:
+            if not flag.supported and self._values[flag.long] != flag.default:
+                raise UsageError(f"{self.name(flag.long)} ({flag.help}) is not supported")
+
+    def name(self, long: str) -> str:
+        return f"-{self._flags[long].short}/--{long}"
+
+    def text(self, long: str) -> str:
+        return self._values[long]
+
+    def integer(self, long: str, least: int | None = None, most: int = 2**63 - 1) -> int:
+        """MIOpen reads junk as 0, and then runs some other problem. Here it is an error."""
+        text = self._values[long]
+        if not re.fullmatch(r"[-+]?[0-9]{1,19}", text):
+            raise UsageError(f"{self.name(long)} must be an integer, not {text!r}")
+        value = int(text)
+        if value > most or (least is not None and value < least):
+            bound = f"at most {most}" if value > most else f"at least {least}"
+            raise UsageError(f"{self.name(long)} must be {bound}, not {value}")
+        return value
+
+    def choice(self, long: str, choices: Sequence[str]) -> str:
+        text = self._values[long]
+        for choice in choices:
+            if text.lower() == choice.lower():
+                return choice
+        raise UsageError(f"{self.name(long)} must be one of {', '.join(choices)}, not {text!r}")
+
+
+def describe(table: Sequence[Flag]) -> str:
+    return "\n".join(
+        f"  -{flag.short} --{flag.long:<20} {flag.help}"
+        + (f" (default {flag.default})" if flag.default and flag.supported else "")
+        + ("" if flag.supported else ": not supported")
+        for flag in table
+    )

@@ -1,0 +1,34 @@
+"""Full-size layers, which the interpreter cannot run: on the CPU they check the compositions."""
+
+import pytest
+import torch
+from support import DEVICE, ROOT, assert_right, listed_problems
+
+from solvent.core.options import CURRENT
+from solvent.core.selection import candidates
+from solvent.core.verification import Checker
+
+DATA = ROOT / "tests" / "data"
+
+
+def check_every_own_solver(problem):
+    solutions = candidates(problem, DEVICE, CURRENT.get())
+    assert solutions[0].plan(DEVICE).workspace_bytes <= 2 * problem.memory_bytes + 2**27
+    assert_right(list({solution.solver: solution for solution in reversed(solutions)}.values()), DEVICE)
+
+
+@pytest.mark.parametrize("problem", listed_problems(DATA / "reported.txt"), ids=str)
+def test_reported(problem):
+    check_every_own_solver(problem)
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("problem", listed_problems(DATA / "large.txt"), ids=str)
+def test_large(problem):
+    if Checker.memory_bytes(problem) > DEVICE.memory_bytes():
+        pytest.skip("the GPU is too small")
+    try:
+        check_every_own_solver(problem)
+    finally:
+        torch.cuda.empty_cache()
