@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -66,7 +67,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _capture_stream(index: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(index)
 
 
 def _graph_seconds(calls: Sequence[Callable[[], Tensors]], rotation: int, repeats: int) -> float:
@@ -83,10 +84,10 @@ def _graph_seconds(calls: Sequence[Callable[[], Tensors]], rotation: int, repeat
                 results = [*results, call()][-rotation:]
         finally:
             graph.capture_end()
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]  # type: ignore[no-untyped-call]
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
         for mark in marks:
             graph.replay()
             mark.record()
         stream.synchronize()
-    milliseconds = statistics.median(a.elapsed_time(b) for a, b in zip(marks, marks[1:], strict=False))
+    milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks))
     return float(milliseconds) / 1e3 / len(calls)

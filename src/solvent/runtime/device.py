@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -66,7 +67,7 @@ def describe(device: torch.device | str) -> Device:
 
 @functools.cache
 def _describe_gpu(index: int) -> Device:
-    facts = torch.cuda.get_device_properties(index)
+    facts: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         arch = facts.gcnArchName.split(":")[0]
         shared = _SHARED_KIB.get(arch, 64) * 1024

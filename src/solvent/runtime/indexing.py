@@ -53,7 +53,7 @@ def divide(index: tl.tensor, by: Divisor, WIDE: tl.constexpr) -> tl.tensor:
     if WIDE:
         quotient = index // by.value
     else:
-        unsigned = index.to(tl.uint32)
+        unsigned = tl.cast(index, tl.uint32)
         high = tl.umulhi(unsigned, tl.cast(by.magic, tl.uint32))
         quotient = ((high + unsigned) >> tl.cast(by.shift, tl.uint32)).to(tl.int32)
     return quotient, index - quotient * by.value

@@ -53,7 +53,8 @@ class Fixed:
     value: Any
 
 
-Integer = int | Multiple | Fixed
+Integer = Any
+"""An int, Multiple or Fixed on the host; inside the kernel, the number itself."""
 
 
 class Launch:

@@ -100,7 +100,7 @@ class SolventConvolution(torch.autograd.Function):
         return step.compute((a, b, bias) if bias is not None else (a,) if b is None else (a, b))[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         layer, direction = ctx.step.layer, ctx.step.direction
         if direction == BIAS:
             shape = layer.geometry.output

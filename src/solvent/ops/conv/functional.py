@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from solvent.core.calls import autocast, check_has_memory, is_lazy, materialized, tensor_key
 from solvent.core.options import CURRENT
@@ -157,7 +158,7 @@ def convolution_backward(
     )
 
 
-@torch._disable_dynamo  # type: ignore[untyped-decorator]
+@_disable_dynamo
 def _eager(function: Callable[..., Any], *arguments: Any) -> Any:
     """Makes torch.compile break its graph here: it cannot follow a launch."""
     return function(*arguments)

@@ -195,7 +195,9 @@ def parse(words: list[str]) -> ConvProblem | BiasProblem:
         raise UsageError(f"unknown field {name!r}; expected one of {', '.join(required + optional)}")
     for name in sorted(set(required) - fields.keys()):
         raise UsageError(f"the problem lacks {name}=")
-    specs = {n: TensorSpec.parse(fields[n], dtype, n) for n in ("x", "w", "y", "bias") if n in fields}
+    specs: dict[str, TensorSpec] = {
+        n: TensorSpec.parse(fields[n], dtype, n) for n in ("x", "w", "y", "bias") if n in fields
+    }
     if direction == BIAS:
         return BiasProblem(specs["y"], deterministic)
 

@@ -60,10 +60,13 @@ def boxes(sizes: Sequence[int], box: Sequence[int]) -> Iterable[Box]:
     )
 
 
+def spatial_slice(tensor: torch.Tensor, slices: Iterable[slice]) -> torch.Tensor:
+    return tensor[(slice(None), slice(None), *slices)]
+
+
 def crop(tensor: torch.Tensor, box: Box) -> torch.Tensor:
     """The box's pixels, with all their channels."""
-    images, *spatial = (slice(start, start + length) for start, length in box)
-    return tensor[(images, slice(None), *spatial)]
+    return spatial_slice(tensor.narrow(0, *box[0]), (slice(start, start + length) for start, length in box[1:]))
 
 
 def arrange(flat: torch.Tensor, shape: Sequence[int], order: Sequence[int]) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from solvent.ops.conv.solvers.chunks import Box, arrange
+from solvent.ops.conv.solvers.chunks import Box, arrange, spatial_slice
 
 
 class Slide(NamedTuple):
@@ -79,7 +79,7 @@ class Gather:
     def _padded(self, images: torch.Tensor, spans: list[tuple[int, int]], scratch: torch.Tensor) -> torch.Tensor:
         """The spans of each axis: a view if they lie inside the source, else a copy with zeros."""
         starts = [max(start, 0) for start, _ in spans]
-        inside = images[(..., *(slice(max(start, 0), max(start + length, 0)) for start, length in spans))]
+        inside = spatial_slice(images, (slice(max(start, 0), max(start + length, 0)) for start, length in spans))
         shape = (*images.shape[:2], *(length for _, length in spans))
         if inside.shape == shape:
             return inside
@@ -87,5 +87,5 @@ class Gather:
         padded = arrange(scratch, shape, (0, *dims[2:], 1) if self.channels_inner else dims).zero_()
         if inside.numel():
             places = zip(starts, spans, inside.shape[2:], strict=True)
-            padded[(..., *(slice(at - span[0], at - span[0] + size) for at, span, size in places))].copy_(inside)
+            spatial_slice(padded, (slice(at - span[0], at - span[0] + size) for at, span, size in places)).copy_(inside)
         return padded

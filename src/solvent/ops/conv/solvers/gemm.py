@@ -22,6 +22,7 @@ from solvent.ops.conv.solvers.chunks import (
     fill_with_bias,
     largest_box,
     product,
+    spatial_slice,
     sum_type,
 )
 from solvent.ops.conv.solvers.columns import Gather, Slide
@@ -88,7 +89,7 @@ class _Scratch:
 
 def _as_pixels(matrix: torch.Tensor, box: Box) -> torch.Tensor:
     """(groups, channels, pixels) as (images, groups, channels, *spatial)."""
-    return matrix.unflatten(2, [length for _, length in box]).movedim(2, 0)
+    return matrix.view(*matrix.shape[:2], *(length for _, length in box)).movedim(2, 0)
 
 
 class _Gemm(Solver[ConvProblem]):
@@ -139,8 +140,8 @@ class GemmData(_Gemm):
                 fill_with_bias(outputs[0], *bias)
             for phases in itertools.product(*axes):
                 gather = Gather(tuple(p.slide for p in phases), source.shape[1], groups, scratch.gather.channels_inner)
-                left = filters(w[(..., *(phase.taps for phase in phases))], workspace)
-                target = outputs[0][(..., *(phase.positions for phase in phases))]
+                left = filters(spatial_slice(w, (phase.taps for phase in phases)), workspace)
+                target = spatial_slice(outputs[0], (phase.positions for phase in phases))
                 for box in boxes((len(target), *target.shape[2:]), scratch.box):
                     result = gather.matrix(results, rows, box)
                     if bias:

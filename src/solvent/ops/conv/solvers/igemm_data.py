@@ -124,7 +124,7 @@ def data_launch(
     out_run: Integer = Fixed(1)
     pixel_count = operands.pixel_count(out)
     if phases > 1:
-        pixel_count = out.shape[0] * math.prod(axis.count.value for axis in axes)
+        pixel_count = out.shape[0] * math.prod(axis.length.value for axis in axes)
         strides = (operands.PixelAxis(divisor(1), Multiple(s, out_vector)) for s in out.strides[:1:-1])
         out_view = out_view._replace(axes=tuple(strides), batch_stride=Multiple(out.strides[0], out_vector))
     elif operands.pixels_fastest(out):

@@ -14,27 +14,27 @@ from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, in_runs, pixe
 from solvent.ops.conv.solvers.tiles import multiply_add
 from solvent.runtime.indexing import Divisor, divide, program_index, within
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Fixed, Integer
+from solvent.runtime.launch import Integer
 from solvent.runtime.tile_access import load_tile, store_tile
 
 
 class Axis(NamedTuple):
     """Row i and tap j read the source at origin + i * row_step + j * source_step."""
 
-    count: Divisor  # rows in one phase
+    length: Divisor  # rows in one phase
     size: int  # of the source
     stride: Integer  # of the source
     weight_stride: Integer
     origin: int
     lead: int  # what rounds the padding up to a multiple of `phases`
     out_size: int
-    taps: Fixed
-    row_step: Fixed
-    source_step: Fixed
-    tap_step: Fixed  # between the filter taps of one phase
-    phases: Fixed
-    dilation: Fixed
-    checked: Fixed  # whether a tap can fall outside the source
+    taps: Integer
+    row_step: Integer
+    source_step: Integer
+    tap_step: Integer  # between the filter taps of one phase
+    phases: Integer
+    dilation: Integer
+    checked: Integer  # whether a tap can fall outside the source
 
 
 class Weights(NamedTuple):
@@ -123,11 +123,13 @@ def conv_data(
     source += group * depth * channel_stride
     weight += group * weights.group_stride
     rest, rows, taps = pixel, pixel * 0, tl.full((), 1, tl.int32)
-    starts, counts, residues = (), (), ()
+    starts: tl.tuple = ()
+    counts: tl.tuple = ()
+    residues: tl.tuple = ()
     for a in tl.static_range(len(axes)):
         first, count, origin, residue = _phase_of_axis(axes[a], phase)
         phase //= axes[a].phases
-        rest, position = divide(rest, axes[a].count, WIDE)
+        rest, position = divide(rest, axes[a].length, WIDE)
         start = origin + position * axes[a].row_step
         rows += start * axes[a].stride
         weight += first * axes[a].weight_stride
@@ -188,7 +190,7 @@ def conv_data(
         if PHASES > 1:
             rest, out_rows = pixel, pixel * 0
             for a in tl.static_range(len(axes)):
-                rest, position = divide(rest, axes[a].count, WIDE)
+                rest, position = divide(rest, axes[a].length, WIDE)
                 position = residues[a] + position * axes[a].phases
                 row_mask &= position < axes[a].out_size
                 out_rows += position * out_view.axes[a].stride

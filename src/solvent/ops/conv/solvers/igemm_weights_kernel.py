@@ -12,19 +12,19 @@ from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, pixel_offsets
 from solvent.ops.conv.solvers.tiles import multiply_add
 from solvent.runtime.indexing import Divisor, divide, program_index, within
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Fixed, Integer
+from solvent.runtime.launch import Integer
 from solvent.runtime.tile_access import load_tile, store_tile
 
 
 class Axis(NamedTuple):
-    count: Divisor  # the gradient's size
+    length: Divisor  # the gradient's size
     size: int  # of x
     stride: Integer  # of x
     padding: int
-    taps: Fixed
-    step: Fixed
-    dilation: Fixed
-    checked: Fixed  # whether a tap can fall outside x
+    taps: Integer
+    step: Integer
+    dilation: Integer
+    checked: Integer  # whether a tap can fall outside x
 
 
 @jit
@@ -69,7 +69,7 @@ def conv_weights(
     gradient_channels = (group * row_count + row) * gradient_view.channel_stride
     tap = column // channels
     x_columns = (group * channels + column % channels) * channel_stride
-    shifts = ()
+    shifts: tl.tuple = ()
     for a in tl.static_range(len(axes)):
         if axes[a].taps == 1 and not axes[a].checked:
             shift = 0
@@ -97,7 +97,7 @@ def conv_weights(
             x_rows = rest * 0
         mask = live[:, None] & column_mask[None, :]
         for a in tl.static_range(len(axes)):
-            rest, position = divide(rest, axes[a].count, WIDE)
+            rest, position = divide(rest, axes[a].length, WIDE)
             position *= axes[a].step
             x_rows += position * axes[a].stride
             if axes[a].checked:

@@ -6,6 +6,7 @@ here depends on the layout and the channel count; only `pixel_run` depends on th
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from solvent.runtime.launch import Fixed, Integer, Multiple, Pointer
 
 
 class PixelAxis(NamedTuple):
-    count: Divisor
+    length: Divisor
     stride: Integer
 
 
@@ -48,7 +49,7 @@ def merged_axes(spec: TensorSpec) -> tuple[list[tuple[int, int]], int]:
     Axes that follow one another in memory become one, which saves the kernel its divisions.
     """
     axes = list(zip(spec.shape[:1:-1], spec.strides[:1:-1], strict=True))
-    if any(size * stride != outer for (size, stride), (_, outer) in zip(axes, axes[1:], strict=False)):
+    if any(size * stride != outer for (size, stride), (_, outer) in itertools.pairwise(axes)):
         return axes, spec.strides[0]
     count, stride = math.prod(spec.shape[2:]), axes[0][1]
     if count == 1:
@@ -152,7 +153,7 @@ def add_in_runs(a: tl.tensor, b: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 def pixel_offsets(pixel: tl.tensor, view: Pixels, RUN: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
     offsets = pixel * 0
     for a in tl.static_range(len(view.axes)):
-        pixel, position = divide(pixel, view.axes[a].count, WIDE)
+        pixel, position = divide(pixel, view.axes[a].length, WIDE)
         offsets += position * view.axes[a].stride
     return add_in_runs(offsets, pixel * view.batch_stride, RUN)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -18,6 +19,7 @@ from solvent.ops.conv.problem import (
     ConvProblem,
     transposed_size,
 )
+from solvent.ops.conv.solvers.chunks import spatial_slice
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 from solvent.runtime.precision import DETERMINISTIC_CUDNN, library_precision
@@ -33,7 +35,7 @@ def _needs_fp32(dtype: torch.dtype, device: Device) -> bool:
     """Without oneDNN's 16-bit kernels, the CPU fallback is slow and keeps its sums in 16 bits."""
     if dtype.itemsize > 2 or device.torch_device.type != "cpu":
         return False
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.mkldnn.is_available():
         return True
     mkldnn = torch.ops.mkldnn
     return not (mkldnn._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported)()
@@ -74,7 +76,7 @@ class VendorConvolution(Solver[ConvProblem]):
         widen = _needs_fp32(problem.dtype, device)
         precision = library_precision("conv", device, torch.float32 if widen else problem.dtype, problem.tf32)
         determinism = DETERMINISTIC_CUDNN if problem.deterministic else nullcontext()
-        backward = torch.ops.aten.convolution_backward.default
+        backward: Callable[..., Tensors] = torch.ops.aten.convolution_backward.default
 
         def extended(x: torch.Tensor) -> torch.Tensor:
             return torch.constant_pad_nd(x, extension) if extension else x
@@ -84,13 +86,11 @@ class VendorConvolution(Solver[ConvProblem]):
                 return torch.convolution(extended(first), second, bias, *plain)
             if direction == BACKWARD_DATA and (extension or bias is not None):
                 whole = torch.convolution(first, second, bias, *transposed)
-                return whole[(..., *map(slice, out.shape[2:]))]
+                return spatial_slice(whole, map(slice, out.shape[2:]))
             shaped = first.new_empty_strided(out.shape, out.strides)  # only its shape and layout are read
             if direction == BACKWARD_DATA:
-                results: Tensors = backward(first, shaped, second, None, *plain, (True, False, False))
-                return results[0]
-            results = backward(second, extended(first), shaped, None, *plain, (False, True, False))
-            return results[1]
+                return backward(first, shaped, second, None, *plain, (True, False, False))[0]
+            return backward(second, extended(first), shaped, None, *plain, (False, True, False))[1]
 
         def run(inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:
             with precision, determinism, torch._C._DisableAutocast():
