@@ -46,3 +46,16 @@ def _fresh_choices():
     from solvent.core import selection
 
     selection.forget()
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Adds a solver to the registry for one test."""
+    from solvent.core import registry
+
+    def add(solver):
+        registered = registry.solvers
+        monkeypatch.setattr(registry, "solvers", lambda name: [*registered(name), solver])
+        return solver
+
+    return add

@@ -1,13 +1,16 @@
 """Helpers that several test modules use."""
 
+import itertools
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from solvent.core import registry
+from solvent.core.solver import Config, Solution, Solver
 from solvent.core.verification import Checker
 from solvent.runtime.device import Device, describe
 
@@ -44,3 +47,32 @@ def listed_problems(path):
     lines = [line for line in path.read_text().splitlines() if line and not line.startswith("#")]
     expanded = [line.replace(" all ", f" {direction} ") for line in lines for direction in ("fwd", "bwd", "wrw")]
     return [registry.parse_problem(line) for line in dict.fromkeys(expanded)]
+
+
+class Planted(Solver):
+    """The heuristic's favourite: a right solver whose run goes through `fault`, if there is one."""
+
+    def __init__(self, fault, direction="fwd"):
+        super().__init__(f"conv.planted.{direction}", direction)
+        self.fault, self.calls = fault, 0
+
+    def preference(self, problem, device):
+        return 1.0
+
+    def plan(self, problem, device, config):
+        honest = solver(f"conv.gemm.{self.direction}")
+        plan = honest.plan(problem, device, honest.configs(problem, device)[0])
+        runs = itertools.count(1)
+
+        def run(*arguments):
+            self.calls += 1
+            self.fault(plan.run, *arguments, next(runs))
+
+        return replace(plan, run=run) if self.fault else plan
+
+    def solution(self, problem):
+        return Solution(problem, self, Config())
+
+
+def past_the_end(tensor):
+    return tensor.as_strided((1,), (1,), tensor.storage_offset() + tensor.numel())

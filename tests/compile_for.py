@@ -1,0 +1,29 @@
+"""Compiles the kernels of `data/compile.txt` for one chip, and prints what each needs.
+
+It is a script because a process that interprets kernels cannot also compile them.
+"""
+
+import json
+import re
+import sys
+
+from support import ROOT, listed_problems
+
+from solvent.core import registry
+from solvent.runtime import compiler, device
+
+chip = device.target(sys.argv[1])
+variants = {}
+for i, problem in enumerate(listed_problems(ROOT / "tests" / "data" / "compile.txt")):
+    for solver in registry.solvers_for(problem):
+        if solver.family in ("igemm", "direct") and not solver.why_not(problem, chip):
+            # The first layer's three directions get every config; the others, the default.
+            for config in solver.configs(problem, chip)[: None if i < 3 else 1]:
+                for launch in solver.plan(problem, chip, config).launches:
+                    variants.setdefault(launch.variant, {"solver": solver.id, "problem": str(problem)})
+
+for variant, record in variants.items():
+    binary = compiler.compile_variant(variant)
+    code = binary.asm["ptx" if chip.is_nvidia else "amdgcn"]
+    features = set(re.findall(r"wgmma|mma\.sync|v_mfma|v_wmma|v_dot2|cp\.async", code))
+    print(json.dumps(record | {"kernel": binary.name, "shared": binary.metadata.shared, "features": sorted(features)}))

@@ -1,0 +1,208 @@
+"""The `solvent` command."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import Planted, run_python
+
+from solvent.cli import bench
+from solvent.cli.main import main
+from solvent.core.registry import parse_problem
+from solvent.errors import UsageError
+from solvent.miopen.bases import BASES
+from solvent.miopen.flags import Values
+
+SMALL = "-n 2 -c 4 -H 8 -W 6 -k 6"
+RESULT_KEYS = {"problem", "solver", "config", "time_us", "workspace_bytes", "verified", "error", "source"}
+
+
+@pytest.fixture
+def solvent(capsys):
+    def run(line, *more, status=0):
+        assert main([*line.split(), *more]) == status, capsys.readouterr()
+        out, err = capsys.readouterr()
+        if status == 2:
+            return err
+        return [json.loads(record) for record in out.splitlines()] if "--json" in line else out
+
+    return run
+
+
+def problems(line):
+    name, *words = line.split()
+    return [str(job.problem) for job in BASES[name].jobs(Values(BASES[name].flags, words))]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("conv -F 1", "fwd fp32 x=100x3x32x32 w=32x3x3x3"),
+        (f"convfp16 {SMALL} -y 1 -x 2 -p 1 -q 0 -u 2 -v 1 -l 1 -j 3 -g 2 -F 4",
+         "wrw fp16 x=2x4x8x6 w=6x2x1x2 padding=1x0 stride=2x1 dilation=1x3 groups=2"),
+        (f"convbfp16 {SMALL} --batchsize 5 -n 7 --forw 2 --conv_stride_d 0 --dilation_d 0",
+         "bwd bf16 x=7x4x8x6 w=6x4x3x3"),
+        (f"conv {SMALL} -F 1 --out_layout nhwc -M 0 -b 1", "fwd tf32 x=2x4x8x6 w=6x4x3x3 y=2x6x6x4:cl bias=6"),
+        (f"conv {SMALL} -F 1 -I CHWN -f NHWC", "fwd fp32 x=2x4x8x6:1x96x12x2 w=6x4x3x3:cl y=2x6x6x4"),
+        (f"conv {SMALL} -F 1 -_ 3 -! 5 -@ 2 -$ 1 -# 2 -^ 1 -I NDHWC -O NDHWC",
+         "fwd fp32 x=2x4x5x8x6:cl w=6x4x2x3x3 padding=1x0x0 stride=2x1x1"),
+        (f"conv {SMALL} -F 1 -m trans -u 2 -v 2 -Y 1 -g 2 -I NHWC",
+         "bwd fp32 x=2x6x18x13 w=4x3x3x3 y=2x4x8x6:cl stride=2 groups=2"),
+        ("conv -F 1 -n 1 -H 224 -W 7 -u 2 -p 9 -z same", "fwd fp32 x=1x3x224x7 w=32x3x3x3 stride=2x1 padding=0x1"),
+        (f"conv {SMALL} -F 1 -p 2 -z valid", "fwd fp32 x=2x4x8x6 w=6x4x3x3"),
+    ],
+)  # fmt: skip
+def test_flags_mean_what_they_do_in_miopen(line, expected):
+    assert problems(line) == [str(parse_problem(f"conv {expected}"))]
+
+
+def test_the_lines_that_scripts_look_for(solvent):
+    out = solvent(f"convfp16 {SMALL} -y 3 -x 2 -t 1 -w 1 -b 1 -i 2")
+    assert out.startswith("MIOpenDriver convfp16 -n 2")
+    for name in ("Forward", "Backward Data", "Backward Weights"):
+        assert re.search(rf"^MIOpen {name} Conv\. Algorithm: [05], Solution: \d+/conv\.", out, re.M)
+        assert re.search(rf"^GPU Kernel Time {name} Conv\. Elapsed: \d+\.\d{{6}} ms \(average\)$", out, re.M)
+        assert re.search(rf"^Wall-clock Time {name} Conv\. Elapsed: ", out, re.M)
+    assert out.count("stats: name, n, c, ho, wo, x, y, k, flopCnt, bytesRead, bytesWritten, GFLOPs, GB/s, timeMs") == 3
+    assert "stats: fwd-conv3x2u1, 2, 4, 6, 5, 3, 2, 6, 17280, 1068, 720, " in out
+    assert "stats: bwdd-conv3x2u1, 2, 4, 3, 2, 6, 6, 5, 17280, " in out
+    assert "stats: bwdw-conv3x2u1, 2, 4, 6, 5, 3, 2, 6, 17280, " in out
+    verdicts = re.findall(r"^(.*) Verifies OK on [CG]PU reference \((\S+) < (\S+)\)$", out, re.M)
+    backward = [f"Backward Convolution {name}" for name in ("Data", "Weights", "Bias")]
+    assert [name for name, _, _ in verdicts] == ["Forward Convolution", *backward]
+    assert all(0 < float(error) < float(tolerance) < 2e-3 for _, error, tolerance in verdicts)
+
+
+def test_json_has_one_verified_result_for_each_direction(solvent):
+    records = solvent(f"conv {SMALL} --json -t 1 --device cpu")
+    assert [record["problem"] for record in records] == problems(f"conv {SMALL}")
+    for record in records:
+        assert record.keys() >= RESULT_KEYS
+        assert (record["verified"], record["source"]) == (True, "find")
+        assert record["time_us"] > 0
+
+
+def test_all_runs_the_solvers_that_apply(solvent, monkeypatch):
+    monkeypatch.setenv("SOLVENT_VENDOR", "1")
+    monkeypatch.setenv("SOLVENT_CONV_GEMM_BWD", "0")
+    line = f"conv {SMALL} -y 1 -x 1 --json"
+    listed = solvent(f"solvers {line}")
+    assert all(record["applicable"] == (record["reason"] is None) for record in listed)
+    assert {"solver": "conv.gemm.bwd", "reason": "switched off by SOLVENT_CONV_GEMM_BWD=0"}.items() <= next(
+        record for record in listed if record["solver"] == "conv.gemm.bwd"
+    ).items()
+    ran = solvent(f"{line} --all")
+    assert sorted(r["solver"] for r in ran) == sorted(r["solver"] for r in listed if r["applicable"])
+    assert all(record["verified"] for record in ran)
+
+
+def test_immediate_mode(solvent, monkeypatch):
+    out = solvent(f"conv {SMALL} -F 1 -S 0")
+    number = re.search(r"- id: (\d+) algo: 0, .* name: conv\.gemm\.fwd", out)[1]
+    for choice in (number, "conv.gemm.fwd", "conv.gemm"):
+        (record,) = solvent(f"conv {SMALL} -F 1 -S {choice} --json")
+        assert (record["solver"], record["source"], record["verified"]) == ("conv.gemm.fwd", "heuristic", True)
+    assert solvent(f"conv {SMALL} -F 1 -S 85 -V 0 --json")[0]["verified"] is None
+    monkeypatch.setenv("SOLVENT_FIND_MODE", "fast")
+    assert solvent(f"conv {SMALL} -F 1 --json")[0]["source"] == "heuristic"
+
+
+def test_a_wrong_result_exits_with_1(solvent, plant):
+    plant(Planted(lambda run, inputs, outputs, workspace, calls: outputs[0].zero_()))
+    assert "FAILED" not in solvent(f"conv {SMALL} -F 1")  # the winner is right
+    for flags in ("--all", "-S 0"):
+        out = solvent(f"conv {SMALL} -F 1 {flags}", status=1)
+        assert re.search(r"^Forward Convolution FAILED: 1 > 0 \(conv\.planted\.fwd", out, re.M)
+    assert solvent(f"conv {SMALL} -F 1 -S 0 --json", status=1)[0]["verified"] is False
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "a command is needed"),
+        ("convbf16", "the nearest is convbfp16"),
+        ("conv --batchsze 2", "--batchsize"),
+        ("conv --batchsize=2", "--batchsize VALUE"),
+        ("conv -n", "-n needs a value"),
+        ("conv -n two", "-n/--batchsize must be an integer"),
+        ("conv -n 0", "-n/--batchsize must be at least 1"),
+        ("conv -u 0", "-u/--conv_stride_h"),
+        ("conv -g 2", "-g/--group_count"),
+        ("conv -F 8", "-F/--forw"),
+        ("conv -y 40", "Kernel size"),
+        ("conv -m fft", "-m/--mode"),
+        ("conv -I NDHWC", "-I/--in_layout"),
+        ("conv -m trans -Y 1", "output padding"),
+        ("conv -U fp8", "not supported"),
+        ("conv -S conv.gemm.fw", "the nearest is conv.gemm.fwd"),
+        ("conv -S conv.gemm.fwd -F 2", "solves fwd problems"),
+        ("conv --device tpu", "--device"),
+        ("conv --device cuda:99", "not available"),
+        ("conv -n 1000000 -H 1000 -W 1000", "needs"),
+        ("conv -n 99999999999 -H 99999999999", "2^48"),
+        ("find conv fwd fp16 x=1x2x3", "lacks w="),
+        ("find conv sideways fp16 x=1x2x3 w=1x2x1", "direction"),
+        ("bench resnet5", "unknown group"),
+        ("bench --case nothing", "matches no case"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_names_the_cause(solvent, line, message):
+    assert message in solvent(line, status=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("SOLVENT_CONV", "0"), ("SOLVENT_VENDOR", "2"), ("SOLVENT_FIND_MODE", "x")]
+)
+def test_an_unusable_setting_exits_with_2(solvent, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert name in solvent(f"conv {SMALL}", status=2)
+
+
+@pytest.mark.parametrize("line", ["--help", "conv -h", "conv -n 2 -?", "solvers conv --help", "find -h", "bench -h"])
+def test_help(solvent, line):
+    assert solvent(line).startswith("usage: solvent")
+
+
+@given(st.data())
+def test_a_damaged_problem_line_parses_or_is_a_usage_error(data):
+    line = "conv bwd tf32 x=2x4x8x6:cl w=6x2x3x3@4 y=2x6x3x2:1x2x12x0 stride=2 groups=2 bias=4 deterministic"
+    start = data.draw(st.integers(0, len(line)))
+    line = line[:start] + data.draw(st.text("0123x:@= -cl", max_size=3)) + line[start + data.draw(st.integers(0, 9)) :]
+    try:
+        problem = parse_problem(line)
+    except UsageError:
+        return
+    assert parse_problem(str(problem)) == problem
+
+
+def test_find_ranks_solvers_beside_pytorch(solvent):
+    out = solvent("find", "conv fwd fp32 x=2x4x8x8 w=4x4x1x1")
+    assert re.search(r"solver +time +rate +workspace +verified +vs PyTorch", out)
+    assert re.search(r"conv\.gemm\.1x1_fwd +[\d.,]+ us +[\d.]+ GFLOP/s +0 B +yes +[\d.]+x", out)
+
+
+def test_bench_sets_own_solvers_beside_the_peer_and_the_floor(solvent, monkeypatch):
+    layers = [{"name": f"n{n}", "problem": f"x={n}x4x8x8{{}} w=4x4x3x3{{}}", "count": n} for n in (1, 3)]
+    group = {"primitive": "conv", "dtype": "fp32", "directions": ["fwd"], "weighted": True, "cases": layers}
+    monkeypatch.setattr(bench, "suite", lambda: {"tiny": group})
+    monkeypatch.setenv("SOLVENT_CONV_VENDOR", "1")
+    *rows, last, first, best = solvent("bench tiny --json")
+    assert [total["layout"] for total in (last, first, best)] == ["channels_last", "channels_first", "best"]
+    assert all(row["verified"] and "vendor" not in row["solver"] and row["floor_us"] < row["peer_us"] for row in rows)
+    own, peer = (rows[0][key] + 3 * rows[1][key] for key in ("time_us", "peer_us"))
+    assert last["speedup"] == pytest.approx(peer / own, abs=2e-3)
+    assert "worst case" in solvent("bench tiny --heuristic")
+
+
+def test_the_suite_parses():
+    counts = {name: len(list(bench.cases(name, ["channels_last", "channels_first"]))) for name in bench.suite()}
+    assert counts == {"resnet50": 136, "depthwise": 48, "grouped": 24, "generative": 46, "volume_audio": 36}
+
+
+def test_it_works_without_triton():
+    script = "import runpy, sys; sys.modules['triton'] = None; runpy.run_module('solvent', run_name='__main__')"
+    result = run_python("-c", script, "conv", *SMALL.split(), "--all")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.count("Verifies OK") == 3

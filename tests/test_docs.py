@@ -1,0 +1,58 @@
+"""The documentation's examples run."""
+
+import importlib.util
+import re
+import shlex
+import sys
+
+import pytest
+from support import KERNEL_DEVICE, ROOT
+
+from solvent.cli.main import main
+from solvent.core.find import Outcome, find
+from solvent.core.options import Options
+from solvent.core.registry import parse_problem
+from solvent.core.selection import candidates
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def load(source, directory, monkeypatch):
+    """From a real file, because Triton reads a kernel's source."""
+    path = directory / "example.py"
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location("example", path)
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "example", module)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_the_example_solver_is_found_verified_and_preferred(tmp_path, monkeypatch, plant):
+    page = "docs/writing-a-solver.md"
+    (example,) = load(blocks(page, "python")[0], tmp_path, monkeypatch).SOLVERS
+    plant(example)
+    problem = parse_problem(shlex.split(blocks(page, "sh")[0])[-1])
+    solutions = candidates(problem, KERNEL_DEVICE, Options())[:2]
+    assert [(s.solver, str(s.config)) for s in solutions] == [(example, "elements=1024"), (example, "elements=256")]
+    assert {trial.outcome for trial in find(solutions, KERNEL_DEVICE, thorough=True, repeats=1)} == {Outcome.VERIFIED}
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+def test_python_examples(page, tmp_path, monkeypatch):
+    example = load("\n".join(blocks(page, "python")), tmp_path, monkeypatch)
+    assert example.weight.grad.shape == example.weight.shape
+
+
+def test_driver_examples():
+    lines = [
+        line for page in ("README.md", "docs/driver.md") for block in blocks(page, "sh") for line in block.split("\n")
+    ]
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in lines if re.match("solvent (conv|solvers|find) ", line)
+    ]
+    assert commands
+    for command in commands:
+        assert main(command) == 0, command

@@ -1,0 +1,83 @@
+"""What kernels compile to, and how often."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT, run_python
+
+from solvent import functional
+from solvent.core.options import Options
+from solvent.core.registry import parse_problem
+from solvent.core.selection import candidates
+from solvent.runtime import compiler, device, indexing, language
+
+pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
+
+MATRIX_INSTRUCTIONS = {
+    "sm_80": "mma.sync",
+    "sm_90": "wgmma",
+    "gfx90a": "v_mfma",
+    "gfx942": "v_mfma",
+    "gfx1030": "v_dot2",
+    "gfx1100": "v_wmma",
+}
+
+
+@pytest.mark.parametrize("arch", MATRIX_INSTRUCTIONS)
+def test_kernels_compile_and_fit_the_chip(arch):
+    result = run_python(ROOT / "tests" / "compile_for.py", arch, TRITON_STORE_BINARY_ONLY="0")
+    assert result.returncode == 0, result.stderr
+    records = [json.loads(line) for line in result.stdout.splitlines()]
+    assert {r["kernel"] for r in records} == {"conv_data", "conv_weights", "pack", "sum_parts", "sum_pixels"}
+    for record in records:
+        assert record["shared"] <= device.target(arch).shared_bytes, record
+        if record["kernel"].startswith("conv") and "fp16 x=64x256" in record["problem"]:
+            assert MATRIX_INSTRUCTIONS[arch] in record["features"], record
+            assert "cp.async" in record["features"] or not arch.startswith("sm"), record
+
+
+@pytest.mark.parametrize("direction", ["fwd", "bwd", "wrw"])
+@pytest.mark.parametrize("layout", ["", ":cl"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "x={n}x3x{h}x{w}{cl} w=64x3x7x7{cl} stride=2 padding=3",
+        "x={n}x64x{h}x{w}{cl} w=64x64x3x3{cl} padding=1",
+        "x={n}x128x{h}x{w}{cl} w=128x128x3x3{cl} stride=2 padding=1",
+        "x={n}x256x{h}x{w}{cl} w=1024x256x1x1",
+        "x={n}x256x{h}x{w}{cl} w=512x256x1x1 stride=2",
+        "x={n}x20x{h}x{w}{cl} w=12x20x1x1",
+        "x={n}x96x{h}x{w}{cl} w=96x1x7x7{cl} padding=3 groups=96",
+        "x={n}x3x{h}x{w}{cl} w=96x3x4x4{cl} stride=4",
+    ],
+)
+def test_other_image_sizes_need_at_most_three_more_kernels(layer, layout, direction):
+    h100 = device.target("sm_90", 132)
+
+    def variants(h, w):
+        problem = parse_problem(f"conv {direction} fp16 {layer.format(n=8, h=h, w=w, cl=layout)}")
+        return {launch.variant for launch in candidates(problem, h100, Options())[0].plan(h100).launches}
+
+    each = [variants(size, size + size % 5) for size in range(8, 311, 3)]
+    assert all(each)
+    assert len(set().union(*each)) - min(map(len, each)) <= 3
+
+
+@pytest.mark.gpu
+def test_changing_sizes_compile_at_most_three_times():
+    w = torch.randn(64, 3, 7, 7, device="cuda")
+    functional.conv2d(torch.randn(1, 3, 500, 500, device="cuda"), w, None, 2, 3)
+    before = compiler.compilations()
+    for size in range(400, 600, 2):
+        functional.conv2d(torch.randn(1, 3, size, 1000 - size + size % 3, device="cuda"), w, None, 2, 3)
+    assert compiler.compilations() - before <= 3
+
+
+@given(st.integers(1, 2**31 - 1) | st.integers(1, 300), st.integers(0, 2**31 - 1))
+def test_division_by_a_reciprocal_is_exact(value, index):
+    by = indexing.divisor(value)
+    for n in (index, index // value * value, max(0, index // value * value - 1), 2**31 - 1):
+        assert ((n * (by.magic % 2**32) >> 32) + n) % 2**32 >> by.shift == n // value
