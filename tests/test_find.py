@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from support import DEVICE, Planted, past_the_end, solver
 
 import solvent
-from solvent.core import registry, selection
+from solvent.core import registry, selection, verification
 from solvent.core.find import Outcome, find
 from solvent.core.options import CURRENT, Options
 from solvent.core.registry import parse_problem
@@ -44,6 +44,8 @@ def raises(error):
 FAULTS = {
     "forgets to zero its output": (forgets_to_zero, "NaN"),
     "writes past the end": (after(lambda i, y, w, n: past_the_end(y).zero_()), "outside an output"),
+    "copies an unmasked tail": (after(lambda i, y, w, n: past_the_end(y).copy_(past_the_end(i[0]))), "outside an"),
+    "adds past the end": (after(lambda i, y, w, n: past_the_end(y).add_(1)), "outside an output"),
     "writes past its workspace": (after(lambda i, y, w, n: past_the_end(w).zero_()), "outside its workspace"),
     "reads past its input": (after(lambda i, y, w, n: y.add_(past_the_end(i[0]) * 0)), "NaN"),
     "changes an input": (after(lambda i, y, w, n: i[1][0, 0, 0, 0].add_(1)), "changed an input"),
@@ -122,17 +124,34 @@ def test_find_survives_a_solver_that_fails(plant, monkeypatch, stage, error):
         monkeypatch.setattr(planted, "plan", raises(error))
         assert_conv2d_is_right()  # so does the heuristic
     trials = find(candidates(PROBLEM, DEVICE, Options()), DEVICE)
-    assert (trials[0].outcome, trials[-1].outcome) == (Outcome.VERIFIED, Outcome.FAILED)
+    assert trials[0].outcome is Outcome.VERIFIED
+    assert trials[-1].outcome is (Outcome.FAILED if isinstance(error, SyntaxError) else Outcome.OUT_OF_MEMORY)
     assert str(error) in trials[-1].reason
     with solvent.options(find_mode="normal"):
         assert_conv2d_is_right()
 
 
-def test_a_call_runs_even_if_find_has_no_memory(monkeypatch, caplog):
-    monkeypatch.setattr(selection, "find", raises(torch.OutOfMemoryError("out of memory")))
+@pytest.mark.parametrize("step", ["_filled", "_compare"])
+def test_a_call_runs_even_if_find_itself_has_no_memory(monkeypatch, caplog, step):
+    monkeypatch.setattr(verification, step, raises(torch.OutOfMemoryError("out of memory")))
     with solvent.options(find_mode="normal"):
         assert_conv2d_is_right()
-    assert "Find could not run" in caplog.text
+    assert "out of memory" in caplog.text
+
+
+def test_a_dropped_candidate_is_checked_before_it_replaces_the_winner(plant):
+    planted = plant(Planted(after(lambda i, y, w, n: (time.sleep(0.2), y.copy_(y.half())))))
+    planted.preference = lambda *_: 0.0
+    selection.select(PROBLEM, DEVICE, Options("normal"))
+    assert planted.calls == 2
+    with pytest.raises(NotApplicableError, match="random data"):
+        selection.select(PROBLEM, DEVICE, Options("normal", None, (("conv", False), ("conv.planted", True))))
+
+
+def test_integer_data_stays_telling_with_an_expanded_gradient():
+    problem = parse_problem("conv wrw fp32 x=16x4x34x34 w=4x4x3x3 y=16x4x32x32:0x0x0x0")
+    (trial,) = find([Planted(after(lambda i, y, w, n: y.zero_()), "wrw").solution(problem)], DEVICE)
+    assert "first run on integers" in trial.reason
 
 
 def test_a_hopeless_candidate_is_dropped_early_unless_find_is_thorough():

@@ -94,7 +94,8 @@ def test_first_second_and_forward_derivatives(name, x, w, bias, arguments):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("x", "w"),
-    [((2, 4, 6), (4, 4, 3)), ((2, 4, 6, 6), (4, 4, 3, 3)), ((2, 4, 6, 6), (4, 4, 1, 1)), ((2, 1, 6, 6), (1, 1, 3, 3)),
+    [((2, 4, 6), (4, 4, 3)), ((2, 1, 6), (1, 1, 3)),
+     ((2, 4, 6, 6), (4, 4, 3, 3)), ((2, 4, 6, 6), (4, 4, 1, 1)), ((2, 1, 6, 6), (1, 1, 3, 3)),
      ((2, 4, 3, 3), (4, 4, 3, 3)), ((2, 4, 4, 4, 4), (4, 4, 2, 2, 2))],
 )  # fmt: skip
 def test_memory_format_is_pytorchs(x, w, transposed):
@@ -232,9 +233,25 @@ def test_a_warm_call_selects_nothing_and_backward_keeps_the_options(selections):
     assert [(p.direction, s.workspace_limit) for p, s in selections] == [(d, 10**6) for d in ("fwd", "bwd", "wrw")]
 
 
-def test_the_result_can_be_changed_in_place():
-    x, w = random(1, 3, 5, 5, grad=True), random(4, 3, 3, 3)
-    assert_close(*(torch.autograd.grad(f.conv2d(x, w).relu_().sum(), x) for f in (S, F)))
+@pytest.mark.parametrize("vendor", [False, True])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@each_layer
+def test_the_result_can_be_changed_in_place(name, x, w, bias, arguments, vendor):
+    tensors = random(*x, grad=True), random(*w), random(bias)
+    with solvent.options(vendor=vendor):
+        results = [getattr(module, name)(*tensors, **arguments).relu_().sum() for module in (S, F)]
+    assert_close(*(torch.autograd.grad(result, tensors[0]) for result in results))
+
+
+def test_a_stride_given_as_a_tensor_may_change():
+    x, w, stride = random(1, 1, 9), random(1, 1, 1), torch.tensor(1)
+    assert [S.conv1d(x, w, stride=stride.add_(1)).shape[2] for _ in range(2)] == [5, 3]
+
+
+def test_precision_switches_are_left_following_their_parent():
+    with torch.backends.flags(fp32_precision="tf32"):
+        S.conv1d(torch.ones(1, 1, 9), torch.ones(1, 1, 3))
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
 
 
 def test_torch_compile_falls_back_to_eager():
@@ -250,6 +267,8 @@ def test_tracing_and_vmap_are_refused_rather_than_wrong():
         torch.jit.trace(S.conv2d, (x, w))
     with pytest.raises(solvent.SolventError, match=r"torch\.func"):
         torch.func.vmap(lambda image: S.conv2d(image, w))(x)
+    with pytest.raises(solvent.SolventError, match="a gradient has no memory"):
+        torch.autograd.functional.jacobian(lambda x: S.conv2d(x, w), x, vectorize=True)
 
 
 @pytest.mark.parametrize(

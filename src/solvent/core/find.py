@@ -30,6 +30,7 @@ class Outcome(Enum):
     VERIFIED = "verified"
     UNCHECKED = "timed without a check"
     DROPPED = "dropped as too slow"
+    OUT_OF_MEMORY = "out of memory"
     FAILED = "failed"
     WRONG = "wrong"
 
@@ -48,7 +49,7 @@ class Trial:
 
     @property
     def is_bad(self) -> bool:
-        return self.outcome in (Outcome.FAILED, Outcome.WRONG)
+        return self.outcome in (Outcome.OUT_OF_MEMORY, Outcome.FAILED, Outcome.WRONG)
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
@@ -127,4 +128,7 @@ def _try(
         return Trial(solution, Outcome.VERIFIED, workspace, seconds, verdict.error, verdict.tolerance)
     except Exception as error:  # a compiler error or a full device costs one candidate
         lines = str(error).strip().splitlines() or [""]
-        return Trial(solution, Outcome.FAILED, workspace, reason=f"{type(error).__name__}: {lines[0][:300]}")
+        # PyTorch's CPU allocator raises a plain RuntimeError.
+        no_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in lines[0]
+        outcome = Outcome.OUT_OF_MEMORY if no_memory else Outcome.FAILED
+        return Trial(solution, outcome, workspace, reason=f"{type(error).__name__}: {lines[0][:300]}")

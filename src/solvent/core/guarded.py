@@ -6,27 +6,32 @@ import torch
 
 from solvent.core.tensor_spec import FULL_ALIGNMENT, TensorSpec
 
-_POISON = 0xFF  # bytes of all ones are a NaN in every floating-point type
+NAN_BYTE = 0xFF  # bytes of all ones are a NaN in every floating-point type
+FINITE_BYTE = 0x3D
 _BAND_BYTES = 65536
 
 
 class Guarded:
-    """`size` poisoned bytes with poisoned bands on both sides, aligned to exactly `alignment`."""
+    """`size` bytes of NaN with a band on each side, aligned to exactly `alignment`."""
 
     def __init__(self, size: int, device: torch.device, alignment: int = FULL_ALIGNMENT) -> None:
         start = _BAND_BYTES + alignment % FULL_ALIGNMENT
         # Whole words, so that comparisons can take eight bytes at a time.
         self.words = torch.empty((start + size + _BAND_BYTES) // 8 + 1, dtype=torch.int64, device=device)
-        self._all = self.words.view(torch.uint8)
-        self._bands = self._all[:start], self._all[start + size :]
-        self.bytes = self._all[start : start + size]
-        self.poison()
+        everything = self.words.view(torch.uint8)
+        self._bands = everything[:start], everything[start + size :]
+        self.bytes = everything[start : start + size]
+        self.poison(NAN_BYTE)
 
-    def poison(self) -> None:
+    def poison(self, band_byte: int) -> None:
+        """Bands of NaN expose reads. Finite ones expose a NaN copied there, or a sum added there."""
+        self._band_byte = band_byte
         self.words.fill_(-1)
+        for band in self._bands:
+            band.fill_(band_byte)
 
     def bands_are_intact(self) -> bool:
-        return bool(torch.cat(self._bands).min() == _POISON)
+        return bool((torch.cat(self._bands) == self._band_byte).all())
 
 
 class GuardedTensor(Guarded):

@@ -61,17 +61,22 @@ def select(problem: Problem, device: Device, settings: Options) -> tuple[Invoker
     """Builds the best solution. Also tells whether the choice is final, and so may be cached."""
     solutions = candidates(problem, device, settings)
     trials = _trials.get((problem, device), {})
-    untried = [solution for solution in solutions if solution not in trials]
+    known = [trials[solution] for solution in solutions if solution in trials]
+    if not any(trial.outcome is Outcome.VERIFIED for trial in known):
+        # Whatever beat these is now switched off, and they were only half checked.
+        known = [trial for trial in known if trial.outcome is not Outcome.DROPPED]
+    untried = [solution for solution in solutions if solution not in {trial.solution for trial in known}]
     wants_find = bool(untried) and find_mode(settings) != "fast"
     capturing = device.is_gpu and torch.cuda.is_current_stream_capturing()
     if wants_find and not capturing:
-        trials = trials | _search(untried, device)
-        _trials.put((problem, device), trials)
+        found = _search(untried, device)
+        known += found.values()
+        _trials.put((problem, device), trials | found)
 
-    measured = ranked(trials[solution] for solution in solutions if solution in trials)
-    order = [trial.solution for trial in measured if trial.outcome is Outcome.VERIFIED]
-    order += [s for s in solutions if s not in trials or trials[s].outcome is Outcome.DROPPED]
-    failures = [f"\n  {t.solution.solver}: {t.reason}" for t in measured if t.is_bad]
+    verified = [trial.solution for trial in ranked(known) if trial.outcome is Outcome.VERIFIED]
+    bad = {trial.solution: trial for trial in known if trial.is_bad}
+    order = verified + [solution for solution in solutions if solution not in verified and solution not in bad]
+    failures = [f"\n  {solution.solver}: {trial.reason}" for solution, trial in bad.items()]
     for solution in order:
         try:
             invoker = solution.build(device)
@@ -79,7 +84,7 @@ def select(problem: Problem, device: Device, settings: Options) -> tuple[Invoker
             log.warning("%s (%s) could not be built: %s", solution.solver, solution.config, error)
             failures.append(f"\n  {solution.solver}: {error}")
             continue
-        source = "find" if solution in trials else "heuristic"
+        source = "find" if solution in verified else "heuristic"
         log.info("%s: %s (%s) by %s", problem, solution.solver, solution.config, source)
         return invoker, not (wants_find and capturing)
     raise NotApplicableError(f"every solver failed on '{problem}':{''.join(failures)}")
@@ -92,7 +97,8 @@ def _search(solutions: list[Solution], device: Device) -> dict[Solution, Trial]:
         log.warning("Find could not run on '%s', so the heuristic chooses: %s", solutions[0].problem, error)
         return {}
     CALLS.clear()  # a call cached earlier may hold a solution now known to be slower, or wrong
-    return {trial.solution: trial for trial in trials}
+    # Memory may have been short for Find's own work, or only for now: that says nothing lasting.
+    return {trial.solution: trial for trial in trials if trial.outcome is not Outcome.OUT_OF_MEMORY}
 
 
 def forget() -> None:

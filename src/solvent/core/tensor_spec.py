@@ -116,3 +116,7 @@ class TensorSpec:
     @property
     def is_channels_last(self) -> bool:
         return self == TensorSpec(self.shape, layout_strides(self.shape, True), self.dtype, self.alignment)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.is_channels_first or self.is_channels_last

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from solvent.core import registry
-from solvent.core.guarded import Guarded, GuardedTensor
+from solvent.core.guarded import FINITE_BYTE, NAN_BYTE, Guarded, GuardedTensor
 from solvent.core.invoker import Invoker, Tensors
 from solvent.core.primitive import Expected
 from solvent.core.problem import Problem
@@ -98,7 +98,9 @@ class Checker:
         repeatable = solver.deterministic and (self._problem.deterministic or not allowance)
         first: Tensors = ()
         fastest = math.inf
-        for run in ("first", "second"):
+        for run, band_byte in (("first", NAN_BYTE), ("second", FINITE_BYTE)):
+            for buffer in (*self._outputs, workspace):
+                buffer.poison(band_byte)
             results, seconds = self._run(case, invoker, workspace)
             fastest = min(fastest, seconds)
             if fault := self._damage(case, results, workspace):
@@ -115,8 +117,6 @@ class Checker:
         return Verdict(worst.error, worst.tolerance, seconds=fastest)
 
     def _run(self, case: _Case, invoker: Invoker, workspace: Guarded) -> tuple[Tensors, float]:
-        for buffer in (*self._outputs, workspace):
-            buffer.poison()
         outputs = [buffer.tensor for buffer in self._outputs] if invoker.outputs else []
         scratch = workspace.bytes if invoker.workspace_bytes else None
         try:

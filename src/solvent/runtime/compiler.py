@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +40,7 @@ class Variant:
 
 _binaries: BoundedCache[Variant, Any] = BoundedCache(4096)
 _compilations = 0
+_loading = threading.Lock()
 
 
 def cache_directory() -> Path:
@@ -103,9 +105,14 @@ def compile_together(variants: Iterable[Variant]) -> None:
 
 def load(variant: Variant) -> tuple[Callable[..., None], int, Any]:
     """Loads the binary on the current GPU. Returns its launcher, function handle and metadata."""
-    binary = compile_variant(variant)
-    with _OWN_CACHE:  # Triton also builds and caches the launcher
-        launcher = binary.run
+    compile_variant(variant)  # outside the lock, as it can take seconds
+    with _loading, _OWN_CACHE:  # Triton also builds and caches the launcher
+        binary = compile_variant(variant)
+        try:
+            launcher = binary.run
+        except Exception:
+            _binaries.pop(variant, None)  # asked again, it would hand out a launcher that only raises
+            raise
     return launcher, binary.function, binary.packed_metadata
 
 

@@ -25,7 +25,14 @@ def _strict_fp32(backend: str, operation: str) -> _Undo:
     if before in ("ieee", "none"):
         return None
     _C._set_fp32_precision_setter(backend, operation, "ieee")
-    return partial(_C._set_fp32_precision_setter, backend, operation, before)
+
+    def undo() -> None:
+        # A value that was inherited from a wider switch must go on following it.
+        _C._set_fp32_precision_setter(backend, operation, "none")
+        if _C._get_fp32_precision_getter(backend, operation) != before:
+            _C._set_fp32_precision_setter(backend, operation, before)
+
+    return undo
 
 
 def _wide_half_sums() -> _Undo:

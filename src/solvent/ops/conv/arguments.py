@@ -170,5 +170,5 @@ def wants_channels_last(input: torch.Tensor, weight: torch.Tensor, layer: Geomet
         input, weight, None, layer.stride, padding, layer.dilation, layer.transposed, layer.output_padding, layer.groups
     )
     if input.dim() == 3:  # PyTorch makes a 1D input contiguous and runs it as 2D
-        input, weight = input.new_empty(1, 1, 1, 1), weight.unsqueeze(2)
+        input, weight = (input if input.is_contiguous() else input.new_empty(1, 1, 1)).unsqueeze(2), weight.unsqueeze(2)
     return bool(internals._conv_determine_backend_memory_format(input, weight, backend) != torch.contiguous_format)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from solvent.core.calls import fast_apply, is_differentiating, is_lazy, materialized, tensor_key
+from solvent.core.calls import check_has_memory, fast_apply, is_differentiating, is_lazy, materialized, tensor_key
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.selection import CALLS, select
@@ -35,7 +35,12 @@ class Layer:
     def run(self, direction: str, a: torch.Tensor, b: Any = None, bias: torch.Tensor | None = None) -> torch.Tensor:
         """The operands are in the order of the problem's inputs."""
         operands = [tensor for tensor in (a, b, bias) if tensor is not None]
-        key = (self, direction, convolution_modes(), *map(tensor_key, operands))
+        try:
+            key = (self, direction, convolution_modes(), *map(tensor_key, operands))
+        except RuntimeError:
+            for tensor in operands:
+                check_has_memory("a gradient", tensor)
+            raise
         step = CALLS.get(key)
         if step is None:
             if any(map(is_lazy, operands)):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.utils._pytree import tree_leaves
 
 from solvent.core.calls import autocast, check_has_memory, is_lazy, materialized, tensor_key
 from solvent.core.options import CURRENT
@@ -197,7 +198,8 @@ def _frozen(arguments: _Arguments) -> _Arguments:
 
 
 def _remember(key: Any, value: Any) -> None:
-    if key is not None:
+    # A tensor given as a stride is hashed by identity, and may change.
+    if key is not None and not any(isinstance(item, Tensor) for item in tree_leaves(key[1])):
         CALLS.put(key, value)
 
 

@@ -29,17 +29,21 @@ class Convolution(Primitive[AnyProblem]):
     def fill(
         self, problem: AnyProblem, inputs: Sequence[torch.Tensor], exact: bool, generator: torch.Generator
     ) -> None:
-        factors = min(2, len(inputs))
-        spread = _terms(problem) * _repeats(problem)
-        for tensor in inputs[:factors]:
-            if exact:  # -2, -1, 1 and 2 with this chance in all, else 0
-                density = min(0.8, (_INTEGER_SUM**2 / spread) ** (1 / factors) / 2.5)
-                tensor.random_(0, 4, generator=generator).sub_(1.5).mul_(1.25).round_()
-                tensor.mul_(torch.empty_like(tensor, dtype=torch.bool).bernoulli_(density, generator=generator))
-            else:
+        factors, biases = sorted(inputs[:2], key=len), inputs[2:]
+        if not exact:
+            for tensor in inputs:
                 _uniform(tensor, _amplitude(problem), generator)
-        for bias in inputs[factors:]:
-            bias.random_(-4, 5, generator=generator) if exact else _uniform(bias, 1.0, generator)
+            return
+        # Elements are -2, -1, 1 or 2, whose mean square is 2.5, or else 0. This is the chance that
+        # a product is not 0. A tiny factor, such as an expanded scalar, leaves the zeros to the other.
+        chance = _INTEGER_SUM**2 / (_terms(problem) * _repeats(problem)) / 2.5 ** len(factors)
+        for left, tensor in zip(range(len(factors), 0, -1), factors, strict=True):
+            density = min(1.0, max(chance ** (1 / left), 32 / len(tensor) * (left > 1)))
+            chance /= density
+            tensor.random_(0, 4, generator=generator).sub_(1.5).mul_(1.25).round_()
+            tensor.mul_(torch.empty_like(tensor, dtype=torch.bool).bernoulli_(density, generator=generator))
+        for bias in biases:
+            bias.random_(-4, 5, generator=generator)
 
     def expect(self, problem: AnyProblem, inputs: Sequence[torch.Tensor], generator: torch.Generator) -> list[Expected]:
         out = problem.outputs[0]

@@ -12,7 +12,7 @@ from solvent.core.solver import Config, Solver
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BIAS, BiasProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.chunks import Chunking, arrange, boxes, chunkings, crop, largest_box, product, sum_type
+from solvent.ops.conv.solvers.chunks import Chunking, arrange, boxes, chunkings, crop, largest_box, product
 from solvent.ops.conv.solvers.operands import Pixels, pixel_offsets
 from solvent.ops.conv.solvers.partial_sums import sum_launch
 from solvent.ops.conv.solvers.tiles import kernel_refusal
@@ -104,7 +104,8 @@ class GemmBias(Solver[BiasProblem]):
         return 0.2
 
     def plan(self, problem: BiasProblem, device: Device, config: Chunking) -> Plan:
-        y, dtype = problem.y, sum_type(problem.y.dtype)
+        # BLAS may add a long vector term by term, and in fp32 a constant gradient then drifts by percents.
+        y, dtype = problem.y, torch.float32 if device.torch_device.type == "mps" else torch.float64
         channels, sizes = y.shape[1], (y.shape[0], *y.shape[2:])
 
         def cost(box: Sequence[int]) -> int:

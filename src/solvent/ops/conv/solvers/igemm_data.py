@@ -127,8 +127,8 @@ def data_launch(
         pixel_count = out.shape[0] * math.prod(axis.length.value for axis in axes)
         strides = (operands.PixelAxis(divisor(1), Multiple(s, out_vector)) for s in out.strides[:1:-1])
         out_view = out_view._replace(axes=tuple(strides), batch_stride=Multiple(out.strides[0], out_vector))
-    elif operands.pixels_fastest(out):
-        out_run = Fixed(operands.pixel_run(out)) if source_run > 1 else operands.pixel_run(out)
+    else:
+        out_run = Fixed(operands.pixel_run(out)) if source_run > 1 else operands.run_argument(out)
 
     k_stride, c_stride = (Fixed(1) if s == 1 else Multiple(s, weight_vector) for s in w.strides[:2])
     group_stride = Multiple(w.shape[0] // problem.groups * w.strides[0], weight_vector)

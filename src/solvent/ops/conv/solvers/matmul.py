@@ -35,10 +35,6 @@ from solvent.runtime.device import Device
 from solvent.runtime.precision import library_precision
 
 
-def _is_packed(spec: TensorSpec) -> bool:
-    return spec.is_channels_first or spec.is_channels_last
-
-
 class _View(NamedTuple):
     """Part of a tensor. It is worked out once, because each step of slicing costs microseconds."""
 
@@ -120,7 +116,7 @@ class MatrixProduct(Solver[ConvProblem]):
             return "needs a stride no smaller than the filter, above 1, without padding or dilation"
         if problem.groups > 1:
             return "needs one group"
-        if not all(map(_is_packed, (problem.w, problem.y, *[problem.x] * (not self._patches)))):
+        if not (problem.w.is_packed and problem.y.is_packed and (self._patches or problem.x.is_packed)):
             return "needs packed tensors, channels first or last"
         if problem.dtype.itemsize == 2 and not device.is_gpu:
             return "needs fp32 or fp64 on this device"

@@ -75,6 +75,11 @@ def pixel_run(spec: TensorSpec) -> int:
     return run if run * spec.dtype.itemsize >= 8 else 1
 
 
+def run_argument(spec: TensorSpec) -> Integer:
+    """`pixel_run` as a run-time argument, unless the layout allows no runs at any image size."""
+    return pixel_run(spec) if [stride for _, stride in merged_axes(spec)[0]] == [1] else Fixed(1)
+
+
 def channel_stride(spec: TensorSpec, run: int = 1) -> Integer:
     return Fixed(1) if spec.strides[1] == 1 else Multiple(spec.strides[1], run)
 

@@ -12,7 +12,7 @@ from solvent.ops.conv.solvers.operands import Pixels, in_runs
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Fixed, Launch, Multiple
+from solvent.runtime.launch import Launch, Multiple
 from solvent.runtime.tile_access import load_tile, store_tile
 
 
@@ -89,7 +89,7 @@ def packed(spec: TensorSpec, channels: int, device: Device, workspace: Workspace
         (operands.pointer(spec), region.pointer),
         {
             "view": operands.pixels(spec, 1),
-            "run": operands.pixel_run(spec) if pixels_fastest else Fixed(1),
+            "run": operands.run_argument(spec),
             "pixel_count": pixel_count,
             "channels": spec.shape[1],
             "padded": Multiple(channels, math.gcd(channels, 8)),

@@ -40,16 +40,18 @@ def uses_tf32(problem: ConvProblem, device: Device) -> bool:
 def fit(tilings: Iterable[T], problem: ConvProblem, device: Device, m: int, n: int, k: int) -> list[T]:
     """Shrinks tilings written for 16-bit data on Hopper to this type, device and matrix size."""
     size = problem.dtype.itemsize
-    on_matrix_units = size == 2 or uses_tf32(problem, device)
-    # Without matrix units, or with the smaller register files of other chips, large tiles spill.
-    area = 64 * 64 if not on_matrix_units else 128 * 256 if device.arch == "sm_90" else 128 * 128
+    # Without matrix units, or with the smaller register files of other chips, large tiles spill
+    # and take minutes to compile.
+    area, step_bytes = (128 * 256 if device.arch == "sm_90" else 128 * 128), 128
     if device.arch.startswith("gfx1"):
-        area = 64 * 64
+        area, step_bytes = 64 * 64, 32 if device.arch.startswith("gfx10") else 64
+    if size == 4 and not uses_tf32(problem, device):
+        area, step_bytes = 64 * 64, 32
 
     def shrink(tiling: T) -> T:
         tile_m = min(tiling.m, max(16, power_of_two_above(m)))
         tile_n = min(tiling.n, max(16, power_of_two_above(n)))
-        tile_k = min(tiling.k * 2 // size if on_matrix_units else 16, max(16, power_of_two_above(k)))
+        tile_k = min(min(tiling.k * 2, step_bytes) // size, power_of_two_above(k))
         while tile_m * tile_n > area:
             tile_m, tile_n = (tile_m // 2, tile_n) if tile_m > tile_n else (tile_m, tile_n // 2)
         stages = tiling.stages if device.is_nvidia else 2

@@ -31,7 +31,7 @@ def _slack(problem: ConvProblem) -> list[int]:
     return [size - transposed_size(count, *axis) for size, count, axis in sizes]
 
 
-def _needs_fp32(dtype: torch.dtype, device: Device) -> bool:
+def _lacks_kernels(dtype: torch.dtype, device: Device) -> bool:
     """Without oneDNN's 16-bit kernels, the CPU fallback is slow and keeps its sums in 16 bits."""
     if dtype.itemsize > 2 or device.torch_device.type != "cpu":
         return False
@@ -41,12 +41,15 @@ def _needs_fp32(dtype: torch.dtype, device: Device) -> bool:
     return not (mkldnn._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported)()
 
 
+def _copy(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    return tensor.new_empty_strided(spec.shape, spec.strides).copy_(tensor)
+
+
 def _as_specified(result: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    if result.dtype == spec.dtype and (
-        result.stride() == spec.strides or TensorSpec(spec.shape, result.stride(), spec.dtype) == spec
-    ):
-        return result
-    return result.new_empty_strided(spec.shape, spec.strides, dtype=spec.dtype).copy_(result)
+    """It must not be a view, or autograd would forbid changing it in place."""
+    if result.stride() != spec.strides and TensorSpec(spec.shape, result.stride(), spec.dtype) != spec:
+        return _copy(result, spec)
+    return result.detach() if result._is_view() else result
 
 
 class VendorConvolution(Solver[ConvProblem]):
@@ -55,6 +58,8 @@ class VendorConvolution(Solver[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         if any(slack >= stride for slack, stride in zip(_slack(problem), problem.stride, strict=True)):
             return "needs output padding below the stride"
+        if _lacks_kernels(problem.dtype, device):
+            return "has no 16-bit kernels for this CPU"
         return None
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
@@ -73,8 +78,13 @@ class VendorConvolution(Solver[ConvProblem]):
         geometry = (problem.stride, problem.padding, problem.dilation)
         plain = (*geometry, False, [0] * problem.rank, problem.groups)
         transposed = (*geometry, True, [max(0, amount) for amount in slack], problem.groups)
-        widen = _needs_fp32(problem.dtype, device)
-        precision = library_precision("conv", device, torch.float32 if widen else problem.dtype, problem.tf32)
+        # PyTorch would copy a strided view too, but on the CPU it misreads some as channels last.
+        packings = [
+            None if spec.is_packed else TensorSpec.dense(spec.shape, spec.dtype, not out.is_channels_first)
+            for spec in problem.inputs
+        ]
+        repack = any(packings)
+        precision = library_precision("conv", device, problem.dtype, problem.tf32)
         determinism = DETERMINISTIC_CUDNN if problem.deterministic else nullcontext()
         backward: Callable[..., Tensors] = torch.ops.aten.convolution_backward.default
 
@@ -93,8 +103,12 @@ class VendorConvolution(Solver[ConvProblem]):
             return backward(second, extended(first), shaped, None, *plain, (False, True, False))[1]
 
         def run(inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:
+            if repack:
+                inputs = [
+                    _copy(tensor, spec) if spec else tensor for tensor, spec in zip(inputs, packings, strict=True)
+                ]
             with precision, determinism, torch._C._DisableAutocast():
-                result = compute(*([tensor.float() for tensor in inputs] if widen else inputs))
+                result = compute(*inputs)
             return (_as_specified(result, out),)
 
         return Plan(run)
