@@ -82,6 +82,14 @@ def fill_with_bias(out: torch.Tensor, bias: torch.Tensor | None = None) -> None:
         out.movedim(1, -1).copy_(bias)
 
 
+def round_into(out: torch.Tensor, sums: torch.Tensor, bias: torch.Tensor | None) -> None:
+    """Adds the bias before the one rounding. cuBLAS would round a 16-bit product first."""
+    if bias is None:
+        out.copy_(sums)
+    else:
+        torch.add(sums, bias, out=out)
+
+
 def sum_type(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
@@ -92,6 +100,9 @@ def product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, accumulate: boo
         a, b, out = a[0], b[0], out[0]
     elif out.dim() == 3 and out.stride(2) != 1:  # a batch is fast on CPUs only if it is written by rows
         a, b, out = b.mT, a.mT, out.mT
+    if accumulate and out.is_cuda and out.dim() == 2 and len(out) == 1:
+        # addmm would hand the row to cuBLASLt as a bias, which rejects some strides of a.
+        a, b, out = a[None], b[None], out[None]
     multiply: Any = torch.addmm if out.dim() == 2 else torch.baddbmm
     if out.dtype == a.dtype:
         multiply(out, a, b, beta=int(accumulate), out=out)

@@ -22,6 +22,7 @@ from solvent.ops.conv.solvers.chunks import (
     fill_with_bias,
     largest_box,
     product,
+    round_into,
     spatial_slice,
     sum_type,
 )
@@ -75,12 +76,15 @@ class _Scratch:
         channels_inner = source.strides[1] < source.strides[-1] and wide_rows
         self.gather = gather = Gather(tuple(slides), source.shape[1], problem.groups, channels_inner)
 
-        def elements(box: Sequence[int]) -> tuple[int, int, int]:
-            return gather.column_elements(box), gather.window_elements(box), math.prod(box) * row_channels
+        types = (self.dtype, self.dtype, sum_type(self.dtype) if problem.bias else self.dtype)
 
-        self.box = largest_box(sizes, lambda box: sum(elements(box)), config.bytes // self.dtype.itemsize)
+        def buffers(box: Sequence[int]) -> Iterable[tuple[torch.dtype, int]]:
+            counts = gather.column_elements(box), gather.window_elements(box), math.prod(box) * row_channels
+            return zip(types, counts, strict=True)
+
+        self.box = largest_box(sizes, lambda box: sum(t.itemsize * count for t, count in buffers(box)), config.bytes)
         self.layout = Workspace()
-        self._regions = [self.layout.reserve(self.dtype, count) for count in elements(self.box)]
+        self._regions = [self.layout.reserve(*buffer) for buffer in buffers(self.box)]
         self.precision = library_precision("matmul", device, self.dtype, problem.tf32)
 
     def buffers(self, workspace: torch.Tensor) -> list[torch.Tensor]:
@@ -136,6 +140,7 @@ class GemmData(_Gemm):
         def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             source, w, *bias = inputs
             columns, window, results = scratch.buffers(workspace)
+            shift = bias[0].view(groups, rows, *(1,) * problem.rank) if bias else None
             if not covered:  # no tap reaches some positions
                 fill_with_bias(outputs[0], *bias)
             for phases in itertools.product(*axes):
@@ -144,12 +149,10 @@ class GemmData(_Gemm):
                 target = spatial_slice(outputs[0], (phase.positions for phase in phases))
                 for box in boxes((len(target), *target.shape[2:]), scratch.box):
                     result = gather.matrix(results, rows, box)
-                    if bias:
-                        result.copy_(bias[0].view(groups, rows, 1))
                     right = gather.columns(source, box, columns, window)
                     with scratch.precision:
-                        product(left, right, result, accumulate=bool(bias))
-                    crop(target, box).unflatten(1, (groups, rows)).copy_(_as_pixels(result, box))
+                        product(left, right, result)
+                    round_into(crop(target, box).unflatten(1, (groups, rows)), _as_pixels(result, box), shift)
 
         return Plan(run, scratch.layout.size)
 

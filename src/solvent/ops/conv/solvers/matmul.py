@@ -23,11 +23,13 @@ from solvent.ops.conv.solvers.chunks import (
     BLAS_LIMIT,
     Box,
     Chunking,
+    arrange,
     boxes,
     chunkings,
     fill_with_bias,
     largest_box,
     product,
+    round_into,
     sum_type,
 )
 from solvent.ops.conv.solvers.operands import is_pointwise, merged_axes, pixel_count
@@ -136,14 +138,22 @@ class MatrixProduct(Solver[ConvProblem]):
         sums_type = sum_type(problem.dtype)
         parts_per_image = direction == BACKWARD_WEIGHTS and not matrices.single
 
+        # With a bias, a 16-bit result waits in fp32: in the staging buffer, if it passes through that.
+        scatters = patches and direction == BACKWARD_DATA
+        staged_type = sums_type if problem.bias and scatters else w.dtype
+        widens = bool(problem.bias) and sums_type != w.dtype and not scatters
+        wide_columns = problem.outputs[0].shape[1] * widens
+
         def cost(box: Sequence[int]) -> int:
             parts = (box[0] - 1) * w.numel * sums_type.itemsize * parts_per_image
-            return math.prod(box) * matrices.terms * w.dtype.itemsize * patches + parts
+            row = matrices.terms * staged_type.itemsize * patches + wide_columns * sums_type.itemsize
+            return math.prod(box) * row + parts
 
         box_shape = largest_box(sizes, cost, config.bytes)
         in_parts = direction == BACKWARD_WEIGHTS and (parts_per_image or box_shape != sizes)
         layout = Workspace()
-        staging = layout.reserve(w.dtype, math.prod(box_shape) * matrices.terms * patches)
+        staging = layout.reserve(staged_type, math.prod(box_shape) * matrices.terms * patches)
+        wide = layout.reserve(sums_type, math.prod(box_shape) * wide_columns)
         parts = layout.reserve(sums_type, (box_shape[0] if parts_per_image else 1) * w.numel * in_parts)
         total = layout.reserve(sums_type, w.numel * in_parts)
         precision = library_precision("matmul", device, w.dtype, problem.tf32)
@@ -154,28 +164,35 @@ class MatrixProduct(Solver[ConvProblem]):
                 x = piece.staged.of(staging.of(workspace)).copy_(piece.windows.of(x))
             return piece.x.of(x)
 
+        def write(a: torch.Tensor, b: torch.Tensor, bias: Tensors, out: torch.Tensor, workspace: torch.Tensor) -> None:
+            sums = out
+            if widens:
+                order = (*range(out.dim() - 2), -2, -1) if out.stride(-1) == 1 else (*range(out.dim() - 2), -1, -2)
+                sums = arrange(wide.of(workspace), out.shape, order)
+            with precision:
+                product(a, b, sums)
+            if bias:
+                round_into(out, sums, bias[0])
+
         def forward(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             x, weights, *bias = inputs
             for piece in map(matrices.piece, boxes(sizes, box_shape)):
-                rows, out = read(x, piece, workspace), piece.y.of(outputs[0])
-                if bias:
-                    out.copy_(bias[0])
-                with precision:
-                    product(rows, piece.w_transposed.of(weights), out, accumulate=bool(bias))
+                rows = read(x, piece, workspace)
+                write(rows, piece.w_transposed.of(weights), bias, piece.y.of(outputs[0]), workspace)
 
         def backward_data(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             (gradient, weights, *bias), x = inputs, outputs[0]
             if not covered:
                 fill_with_bias(x, *bias)
-            target = staging.of(workspace) if patches else x
             for piece in map(matrices.piece, boxes(sizes, box_shape)):
-                block = (piece.staged if patches else piece.windows).of(target)
-                if bias:
-                    block.movedim(0, -1).copy_(bias[0])
-                with precision:
-                    product(piece.y.of(gradient), piece.w.of(weights), piece.x.of(target), accumulate=bool(bias))
+                factors = piece.y.of(gradient), piece.w.of(weights)
                 if patches:
-                    piece.windows.of(x).copy_(block)
+                    staged = staging.of(workspace)
+                    write(*factors, (), piece.x.of(staged), workspace)
+                    shift = bias[0].view(-1, *(1,) * (2 * problem.rank + 1)) if bias else None
+                    round_into(piece.windows.of(x), piece.staged.of(staged), shift)
+                else:
+                    write(*factors, bias, piece.x.of(x), workspace)
 
         def backward_weights(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             (x, gradient), out = inputs, outputs[0].as_strided((w.shape[0], matrices.terms), (matrices.terms, 1))
