@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -16,6 +17,7 @@ from solvent.runtime.device import Device
 
 # Measured with a large bf16 product and a large copy. Fixed, so that floors compare across runs.
 _CEILINGS = {"NVIDIA H100 80GB HBM3": (798e12, 3.0e12)}
+_MORE_SEARCHES = 1
 
 
 def let_pytorch_tune() -> None:
@@ -25,11 +27,21 @@ def let_pytorch_tune() -> None:
 
 def beside_pytorch(solution: Solution, device: Device) -> tuple[float | None, float | None]:
     """Seconds of the solution and of PyTorch, timed afresh on the same inputs."""
-    vendors = [s for s in registry.solvers_for(solution.problem) if s.family == "vendor"]
-    peer = Solution(solution.problem, vendors[0], Config())
-    both = [solution] if solution == peer or vendors[0].why_not(peer.problem, device) else [peer, solution]
-    seconds = {trial.solution: trial.seconds for trial in find(both, device, verify=False)}
-    return seconds[solution], seconds.get(peer)
+    vendor = next(s for s in registry.solvers_for(solution.problem) if s.family == "vendor")
+    peer = Solution(solution.problem, vendor, Config())
+
+    def measure(solutions: list[Solution]) -> dict[Solution, float | None]:
+        return {trial.solution: trial.seconds for trial in find(solutions, device, verify=False)}
+
+    if vendor.why_not(peer.problem, device):
+        return measure([solution])[solution], None
+    seconds = measure(list(dict.fromkeys([peer, solution])))
+    tries = [seconds[peer]]
+    # cuDNN's search is noisy, and PyTorch keeps its result for each thread: a new thread searches again.
+    for _ in range(_MORE_SEARCHES if device.is_gpu else 0):
+        with ThreadPoolExecutor(1) as thread:
+            tries.append(thread.submit(measure, [peer]).result()[peer])
+    return seconds[solution], min(filter(None, tries), default=None)
 
 
 def floor_seconds(problem: Problem, device: Device) -> float:
