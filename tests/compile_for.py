@@ -5,12 +5,13 @@ It is a script because a process that interprets kernels cannot also compile the
 
 import json
 import re
+import struct
 import sys
 
 from support import ROOT, listed_problems
 
 from solvent.core import registry
-from solvent.runtime import compiler, device
+from solvent.runtime import compiler, cuda_driver, device
 
 chip = device.target(sys.argv[1])
 variants = {}
@@ -20,10 +21,14 @@ for i, problem in enumerate(listed_problems(ROOT / "tests" / "data" / "compile.t
             # The first layer's three directions get every config; the others, the default.
             for config in solver.configs(problem, chip)[: None if i < 3 else 1]:
                 for launch in solver.plan(problem, chip, config).launches:
-                    variants.setdefault(launch.variant, {"solver": solver.id, "problem": str(problem)})
+                    variants.setdefault(launch.variant, (launch, {"solver": solver.id, "problem": str(problem)}))
 
-for variant, record in variants.items():
+for variant, (launch, record) in variants.items():
     binary = compiler.compile_variant(variant)
     code = binary.asm["ptx" if chip.is_nvidia else "amdgcn"]
     features = set(re.findall(r"wgmma|mma\.sync|v_mfma|v_wmma|v_dot2|cp\.async", code))
+    if chip.is_nvidia:
+        declared = re.findall(r"^\s*\.param \.[ub](32|64)\b", code, re.MULTILINE)
+        passed = [str(8 * struct.calcsize(letter)) for letter in launch.parameter_format()]
+        record |= {"plain": cuda_driver.is_plain(binary), "declared": declared, "passed": passed}
     print(json.dumps(record | {"kernel": binary.name, "shared": binary.metadata.shared, "features": sorted(features)}))

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import solvent
 from solvent import functional as S
 from solvent.core import selection
 from solvent.ops.conv import autograd
+from solvent.runtime import cuda_driver
 
 WHERE = DEVICE.torch_device
 FORMATS = [torch.contiguous_format, torch.channels_last]
@@ -349,3 +351,22 @@ def test_a_call_uses_the_current_stream_and_never_synchronises():
         assert not stream.query()
     stream.synchronize()
     assert torch.equal(y, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("launcher", ["driver", "triton"])
+def test_threads_share_a_call(launcher, monkeypatch):
+    """Triton's launcher is the one that AMD GPUs use."""
+    if launcher == "triton":
+        monkeypatch.setattr(cuda_driver, "is_plain", lambda binary: False)
+    x, w = integers(4, 32, 9, 9, dtype=torch.float16), integers(16, 32, 3, 3, dtype=torch.float16)
+    expected = S.conv2d(x, w)
+    assert torch.equal(expected, F.conv2d(x.double(), w.double()).half())
+
+    def repeat(scaled):
+        return torch.stack([S.conv2d(scaled, w) for _ in range(300)])
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(repeat, [x * 2**power for power in range(4)]))
+    for power, result in enumerate(results):
+        assert (result == expected * 2**power).all()

@@ -34,6 +34,9 @@ def test_kernels_compile_and_fit_the_chip(arch):
     assert {r["kernel"] for r in records} == {"conv_data", "conv_weights", "pack", "sum_parts", "sum_pixels"}
     for record in records:
         assert record["shared"] <= device.target(arch).shared_bytes, record
+        if arch.startswith("sm"):  # the bits of each parameter, in the PTX and as Solvent launches it
+            assert record["plain"], record
+            assert record["declared"] == record["passed"], record
         if record["kernel"].startswith("conv") and "fp16 x=64x256" in record["problem"]:
             assert MATRIX_INSTRUCTIONS[arch] in record["features"], record
             assert "cp.async" in record["features"] or not arch.startswith("sm"), record
@@ -64,6 +67,12 @@ def test_other_image_sizes_need_at_most_three_more_kernels(layer, layout, direct
     each = [variants(size, size + size % 5) for size in range(8, 311, 3)]
     assert all(each)
     assert len(set().union(*each)) - min(map(len, each)) <= 3
+
+
+def test_the_heuristic_avoids_a_workspace_far_larger_than_the_tensors():
+    h100, problem = device.target("sm_90", 132), parse_problem("conv wrw fp16 x=2100x1x1048576 w=1x1x2")
+    sizes = [solution.plan(h100).workspace_bytes for solution in candidates(problem, h100, Options())]
+    assert sizes[0] <= problem.memory_bytes < max(sizes)
 
 
 @pytest.mark.gpu

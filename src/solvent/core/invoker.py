@@ -43,6 +43,9 @@ class Invoker:
         self.outputs = () if allocates_outputs else problem.outputs
         """The outputs that `run` must be given."""
         self._device = device.torch_device
+        self._gpu = self._device.index if device.is_gpu else None
+        self._empty = device.allocator()
+        self._layouts = [(tuple(spec.shape), tuple(spec.strides), spec.dtype) for spec in self.outputs]
 
     def __call__(self, *inputs: torch.Tensor) -> Tensors:
         expected = self.problem.inputs
@@ -53,10 +56,12 @@ class Invoker:
 
     def unchecked(self, inputs: Tensors) -> Tensors:
         """For callers whose cache key has already matched the inputs to the problem."""
-        first = inputs[0]
-        outputs = [first.new_empty_strided(o.shape, o.strides, dtype=o.dtype) for o in self.outputs]
-        size = self.workspace_bytes
-        workspace = first.new_empty(size, dtype=torch.uint8) if size else None
+        if self._gpu is not None and torch._C._cuda_getDevice() != self._gpu:
+            with torch.cuda.device(self._gpu):
+                return self.unchecked(inputs)
+        empty, size = self._empty, self.workspace_bytes
+        outputs = [empty(*layout) for layout in self._layouts]
+        workspace = empty((size,), (1,), torch.uint8) if size else None
         return self.run(inputs, outputs, workspace) or outputs
 
     def _fits(self, tensor: torch.Tensor, spec: TensorSpec) -> bool:

@@ -20,6 +20,9 @@ from solvent.runtime.device import Device
 
 log = logging.getLogger("solvent")
 
+_SPARE_BYTES = 64 * 2**20
+"""The heuristic avoids a workspace that exceeds the problem's own tensors by more than this."""
+
 CALLS: BoundedCache[Any, Any] = BoundedCache(8192)
 """What each primitive's functions need for a warm call, under a key of their arguments."""
 
@@ -43,18 +46,21 @@ def candidates(problem: Problem, device: Device, settings: Options) -> list[Solu
     if not usable:
         details = "".join(f"\n  {solver}: {reason}" for solver, reason in reasons.items())
         raise NotApplicableError(f"no solver is left for '{problem}':{details}")
-    return [solution for solver in usable for solution in _solutions(solver, problem, device, settings)]
+    solutions = [solution for solver in usable for solution in _solutions(solver, problem, device, settings)]
+    modest = next((s for s in solutions if _fits(s, device, problem.memory_bytes + _SPARE_BYTES)), solutions[0])
+    return [modest, *(solution for solution in solutions if solution is not modest)]
 
 
 def _solutions(solver: Solver[Any], problem: Problem, device: Device, settings: Options) -> Iterator[Solution]:
-    limit = settings.workspace_limit
-    for config in solver.configs(problem, device):
-        try:
-            fits = limit is None or solver.workspace_bytes(problem, device, config) <= limit
-        except Exception:  # reported when the solution is built
-            fits = True
-        if fits:
-            yield Solution(problem, solver, config)
+    solutions = (Solution(problem, solver, config) for config in solver.configs(problem, device))
+    return (solution for solution in solutions if _fits(solution, device, settings.workspace_limit))
+
+
+def _fits(solution: Solution, device: Device, limit: int | None) -> bool:
+    try:
+        return limit is None or solution.plan(device).workspace_bytes <= limit
+    except Exception:  # reported when the solution is built
+        return True
 
 
 def select(problem: Problem, device: Device, settings: Options) -> tuple[Invoker, bool]:

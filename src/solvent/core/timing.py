@@ -54,7 +54,7 @@ class Stopwatch:
             repeats = min(repeats, 3)
         if not self._device.is_gpu or rough * repeats > _PATIENCE_SECONDS:
             return statistics.median(time_once(calls[0], self._device)[1] for _ in range(repeats))
-        with torch.cuda.device(self._device.torch_device):
+        with self._device.made_current():
             return _graph_seconds(calls * -(-_LEAST_CALLS // len(calls)), len(calls), repeats)
 
 

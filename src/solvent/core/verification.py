@@ -120,7 +120,8 @@ class Checker:
         outputs = [buffer.tensor for buffer in self._outputs] if invoker.outputs else []
         scratch = workspace.bytes if invoker.workspace_bytes else None
         try:
-            results, seconds = time_once(lambda: invoker.run(case.inputs, outputs, scratch), self._device)
+            with self._device.made_current():
+                results, seconds = time_once(lambda: invoker.run(case.inputs, outputs, scratch), self._device)
         except Exception:
             case.repair()  # the next candidate must not pay for this one
             raise

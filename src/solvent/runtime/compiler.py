@@ -15,6 +15,8 @@ from typing import Any
 
 import platformdirs
 
+from solvent.errors import NotApplicableError
+from solvent.runtime import cuda_driver
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.device import Device
 from solvent.runtime.override import Override
@@ -39,6 +41,7 @@ class Variant:
 
 
 _binaries: BoundedCache[Variant, Any] = BoundedCache(4096)
+_handles: BoundedCache[Variant, Any] = BoundedCache(4096)
 _compilations = 0
 _loading = threading.Lock()
 
@@ -103,17 +106,26 @@ def compile_together(variants: Iterable[Variant]) -> None:
             list(pool.map(attempt, missing))
 
 
-def load(variant: Variant) -> tuple[Callable[..., None], int, Any]:
-    """Loads the binary on the current GPU. Returns its launcher, function handle and metadata."""
-    compile_variant(variant)  # outside the lock, as it can take seconds
-    with _loading, _OWN_CACHE:  # Triton also builds and caches the launcher
-        binary = compile_variant(variant)
+def load(variant: Variant) -> tuple[Any, Any]:
+    """Loads the binary on the current GPU. Returns it, and the driver's handle unless Triton must launch it."""
+    binary = compile_variant(variant)  # outside the lock, as it can take seconds
+    if binary.metadata.shared > variant.device.shared_bytes:
+        raise NotApplicableError(
+            f"{binary.name} needs {binary.metadata.shared} bytes of shared memory, "
+            f"and {variant.device.name} has {variant.device.shared_bytes}"
+        )
+    with _loading:
+        if variant.device.is_nvidia and cuda_driver.is_plain(binary):
+            if variant not in _handles:
+                _handles.put(variant, cuda_driver.load(binary, variant.device.torch_device.index))
+            return binary, _handles[variant]
         try:
-            launcher = binary.run
+            with _OWN_CACHE:  # Triton also builds and caches its launcher
+                binary._init_handles()
         except Exception:
             _binaries.pop(variant, None)  # asked again, it would hand out a launcher that only raises
             raise
-    return launcher, binary.function, binary.packed_metadata
+    return binary, None
 
 
 def _target(device: Device) -> Any:

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from solvent.runtime import language
+
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+"""Makes an uninitialised tensor from its shape, strides and type."""
 
 # Shared memory that one block may use, in KiB. AMD chips not listed have 64.
 _SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "gfx950": 160}
@@ -47,6 +52,18 @@ class Device:
         if self.is_gpu and language.INTERPRETING:
             return "TRITON_INTERPRET is set"
         return None
+
+    def made_current(self) -> AbstractContextManager[object]:
+        """A context in which kernels launch, and `allocator` allocates, on this device."""
+        return torch.cuda.device(self.torch_device) if self.is_gpu else nullcontext()
+
+    def allocator(self) -> Allocator:
+        """PyTorch's own compiler allocates like this: it skips the dispatcher, and takes a third of the time."""
+        kind = self.torch_device.type
+        if kind in ("cpu", "cuda"):
+            fast: Allocator = getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}")
+            return fast
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=self.torch_device)
 
     def memory_bytes(self) -> int | None:
         """The device's whole memory, where it can be told."""

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from solvent.errors import NotApplicableError
-from solvent.runtime import compiler
+from solvent.runtime import compiler, cuda_driver
 from solvent.runtime.device import Device
 from solvent.runtime.language import tl
 
@@ -86,37 +86,48 @@ class Launch:
         )
         everything = (*(pointer or Fixed(None) for pointer in pointers), *self._arguments)
         self.variant = _variant(kernel, everything, wide, warps, stages, device)
-        self._run: Callable[[Sequence[Any]], None] | None = None
+        self._wide = wide
+        self._places = [(i, pointer.offset) for i, pointer in enumerate(pointers) if pointer]
+        self._start: cuda_driver.Start | None = None
 
     def prepare(self) -> None:
         """Compiles and loads the kernel, so that calls only launch."""
-        if self._run is None:
-            self._run = self._interpret if self.variant.device.interpreted else self._bind()
+        device = self.variant.device
+        if self._start or device.interpreted:
+            return
+        with device.made_current():
+            binary, function = compiler.load(self.variant)
+            if function is None:
+                self._start = self._through_triton(binary)
+            else:
+                arguments = self.parameter_format(), list(_integers(self._arguments))
+                self._start = cuda_driver.bind(binary, function, device.torch_device.index, self._programs, *arguments)
 
-    def __call__(self, *tensors: torch.Tensor | None) -> None:
-        self._run(tensors)  # type: ignore[misc]
+    def __call__(self, *tensors: Any) -> None:
+        """The launch's GPU must be the current one."""
+        if self._start:
+            self._start([tensors[i].data_ptr() + offset for i, offset in self._places])
+        elif self.variant.device.interpreted:
+            self._interpret(tensors)
+        else:
+            raise AssertionError("a launch that runs must be listed in its plan's `launches`")
 
-    def _bind(self) -> Callable[[Sequence[Any]], None]:
-        index = self.variant.device.torch_device.index
-        with torch.cuda.device(index):
-            launcher, function, metadata = compiler.load(self.variant)
-        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
-        programs, values = self._programs, _plain(self._arguments, lambda value: value)
-        offsets = [pointer.offset if pointer else None for pointer in self._pointers]
+    def parameter_format(self) -> str:
+        """The binary's parameters, a letter of `struct` each. Triton adds two pointers to its scratch memory."""
+        integers = len(list(_integers(self._arguments)))
+        return "P" * len(self._places) + ("q" if self._wide else "i") * integers + "PP"
 
-        def run(tensors: Sequence[Any]) -> None:
-            if current_device() != index:
-                with torch.cuda.device(index):
-                    return run(tensors)
-            # Given addresses rather than tensors, the launcher skips a driver query for each.
-            addresses = [
-                None if offset is None else tensor.data_ptr() + offset
-                for tensor, offset in zip(tensors, offsets)  # noqa: B905
-            ]
-            stream = current_stream(index)
-            launcher(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *values)
+    def _through_triton(self, binary: Any) -> cuda_driver.Start:
+        launcher, function, metadata = binary.run, binary.function, binary.packed_metadata
+        index, current_stream = self.variant.device.torch_device.index, torch._C._cuda_getCurrentRawStream
+        programs, pointers, values = self._programs, self._pointers, _plain(self._arguments, lambda value: value)
 
-        return run
+        def start(addresses: Sequence[int]) -> None:
+            remaining = iter(addresses)
+            given = [pointer and next(remaining) for pointer in pointers]
+            launcher(programs, 1, 1, current_stream(index), function, metadata, None, None, None, *given, *values)
+
+        return start
 
     def _interpret(self, tensors: Sequence[Any]) -> None:
         typed = [
@@ -142,6 +153,14 @@ def _plain(argument: Any, constant: Callable[[Any], Any]) -> Any:
     if isinstance(argument, Fixed):
         return constant(argument.value)
     return argument.value if isinstance(argument, Multiple) else argument
+
+
+def _integers(argument: Any) -> Iterator[int]:
+    if isinstance(argument, tuple):
+        for item in argument:
+            yield from _integers(item)
+    elif not isinstance(argument, Fixed):
+        yield argument.value if isinstance(argument, Multiple) else argument
 
 
 def _region(tensor: torch.Tensor, pointer: Pointer) -> torch.Tensor:

@@ -48,7 +48,7 @@ class Layer:
             step = Step(self, direction, operands)
             if step.is_final:
                 CALLS.put(key, step)
-        return step(a, b, bias)
+        return step.call(a, b, bias)
 
     def result_shape(self, direction: str) -> Shape:
         g = self.geometry
@@ -84,10 +84,11 @@ class Step:
         problem = layer.problem(direction, operands)
         invoker, self.is_final = select(problem, describe(operands[0].device), layer.settings)
         self.compute = invoker.unchecked
-        if 1 in shape:  # the strides of such dimensions are how PyTorch tells the memory format
+        # The strides of dimensions of size 1 are how PyTorch tells the memory format.
+        if 1 in shape and [spec.strides for spec in invoker.outputs] != [strides]:
             self.compute = lambda inputs: (invoker.unchecked(inputs)[0].as_strided_(shape, strides),)
 
-    def __call__(self, a: torch.Tensor, b: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Tensor:
+    def call(self, a: torch.Tensor, b: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Tensor:
         if is_differentiating(a, b, bias):
             result: torch.Tensor = _apply(a, b, bias, self)
             return result

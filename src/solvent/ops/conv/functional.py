@@ -118,7 +118,8 @@ def convolution(
     groups: int,
 ) -> Tensor:
     """As `torch.ops.aten.convolution`."""
-    return _convolve(None, input, weight, bias, (stride, padding, dilation, transposed, output_padding, groups))
+    arguments = _frozen((stride, padding, dilation, transposed, output_padding, groups))
+    return _convolve(None, input, weight, bias, arguments)
 
 
 def convolution_backward(
@@ -135,7 +136,7 @@ def convolution_backward(
     output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """As `torch.ops.aten.convolution_backward`: the gradients that `output_mask` asks for, else None."""
-    arguments = (stride, padding, dilation, transposed, output_padding, groups)
+    arguments = _frozen((stride, padding, dilation, transposed, output_padding, groups))
     if torch.compiler.is_dynamo_compiling():
         return _eager(convolution_backward, grad_output, input, weight, bias_sizes, *arguments, output_mask)  # type: ignore[no-any-return]
     key, layer = _look_up("backward", input, weight, grad_output, arguments)
@@ -184,13 +185,14 @@ def _look_up(kind: object, a: Tensor, b: Tensor, c: Tensor | None, arguments: _A
     if torch._C._is_tracing():
         raise UsageError("torch.jit.trace cannot record Solvent's kernels")
     try:
-        if list in map(type, arguments):
-            arguments = _frozen(arguments)
         third = None if c is None else tensor_key(c)
         key = (kind, arguments, tensor_key(a), tensor_key(b), third, CURRENT.get(), convolution_modes())
-        return key, CALLS.get(key)
     except (AttributeError, TypeError, RuntimeError):
         return None, None
+    try:
+        return key, CALLS.get(key)
+    except TypeError:
+        return _look_up(kind, a, b, c, _frozen(arguments)) if list in map(type, arguments) else (None, None)
 
 
 def _frozen(arguments: _Arguments) -> _Arguments:
@@ -238,7 +240,7 @@ def _resolve(
         return lambda x, w, b: _from_real_parts(again, x, w, b), False
     operands = (input, weight) if bias is None else (input, weight, bias)
     step = Step(layer, BACKWARD_DATA if layer.geometry.transposed else FORWARD, operands)
-    return step, step.is_final
+    return step.call, step.is_final
 
 
 def _from_real_parts(call: _Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

@@ -46,13 +46,23 @@ def reads_wide(problem: ConvProblem) -> bool:
     return min(max(run, vector), max(weight_vectors(problem))) * problem.dtype.itemsize >= 8
 
 
+def _is_brief(problem: ConvProblem, device: Device) -> bool:
+    """One wave of short sums is over, even with narrow loads, before two copies could be launched."""
+    depth, columns = depth_and_columns(problem)
+    return depth * problem.taps <= 256 and _tiles(problem, columns) <= device.processors
+
+
+def _tiles(problem: ConvProblem, columns: int) -> int:
+    return ceil_div(operands.pixel_count(problem.outputs[0]), 128) * ceil_div(columns, 128) * problem.groups
+
+
 def tilings(problem: ConvProblem, device: Device) -> list[Tiling]:
     """The default has two size classes at most, so that new image sizes reuse compiled kernels."""
     depth, columns = depth_and_columns(problem)
     terms = depth * problem.taps
     chosen = [*_NARROW]
     if reads_wide(problem):
-        tiles = ceil_div(operands.pixel_count(problem.outputs[0]), 128) * ceil_div(columns, 128) * problem.groups
+        tiles = _tiles(problem, columns)
         shallow = terms <= 256 and (columns > depth or problem.taps > 1)
         chosen = [_SHALLOW if shallow else _SQUARE, _SQUARE, _SHALLOW, *_OTHERS]
         if tiles < 2 * device.processors:
@@ -185,7 +195,7 @@ class ImplicitGemmData(Solver[ConvProblem]):
         return tilings(problem, device)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
-        return operands.in_place_preference(problem, reads_wide(problem))
+        return operands.in_place_preference(problem, reads_wide(problem) or _is_brief(problem, device))
 
     def plan(self, problem: ConvProblem, device: Device, config: Tiling) -> Plan:
         launch = data_launch(problem, device, config)

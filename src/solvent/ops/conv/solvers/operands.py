@@ -115,12 +115,12 @@ def is_pointwise(problem: ConvProblem) -> bool:
     return plain and problem.x.shape[2:] == problem.y.shape[2:]
 
 
-def in_place_preference(problem: ConvProblem, reads_wide: bool) -> float:
+def in_place_preference(problem: ConvProblem, fast_in_place: bool) -> float:
     """Above the packed solvers' 0.6 where copying the operands would not pay.
 
     A channels-first 1x1 layer stays in place whatever its image size, to reuse compiled kernels.
     """
-    return 0.7 if reads_wide or (is_pointwise(problem) and problem.inputs[0].is_channels_first) else 0.5
+    return 0.7 if fast_in_place or (is_pointwise(problem) and problem.inputs[0].is_channels_first) else 0.5
 
 
 def reach(problem: ConvProblem) -> int:

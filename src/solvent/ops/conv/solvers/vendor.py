@@ -86,6 +86,7 @@ class VendorConvolution(Solver[ConvProblem]):
         repack = any(packings)
         precision = library_precision("conv", device, problem.dtype, problem.tf32)
         determinism = DETERMINISTIC_CUDNN if problem.deterministic else nullcontext()
+        strict = problem.deterministic or not isinstance(precision, nullcontext)
         backward: Callable[..., Tensors] = torch.ops.aten.convolution_backward.default
 
         def extended(x: torch.Tensor) -> torch.Tensor:
@@ -107,9 +108,10 @@ class VendorConvolution(Solver[ConvProblem]):
                 inputs = [
                     _copy(tensor, spec) if spec else tensor for tensor, spec in zip(inputs, packings, strict=True)
                 ]
+            if not (strict or torch._C._is_any_autocast_enabled()):  # entering the contexts takes a microsecond
+                return (_as_specified(compute(*inputs), out),)
             with precision, determinism, torch._C._DisableAutocast():
-                result = compute(*inputs)
-            return (_as_specified(result, out),)
+                return (_as_specified(compute(*inputs), out),)
 
         return Plan(run)
 
