@@ -80,6 +80,8 @@ def run(words: Sequence[str]) -> int:
     for name in sorted(set(names) - {*groups, "calls"}):
         raise UsageError(f"unknown group {name!r}; choose from {known}")
     device = chosen_device(arguments.device)
+    if "calls" in names and not device.is_gpu:
+        raise UsageError("the group 'calls' needs a GPU: on the CPU, a call's time is its arithmetic")
     layouts = [arguments.layout] if arguments.layout else list(LAYOUTS)
     work = {
         name: [case for case in cases(name, layouts, arguments.dtype) if arguments.case in case.name]

@@ -11,12 +11,14 @@ import torch
 
 from solvent import functional
 from solvent.cli.common import print_json, print_table
+from solvent.core import selection
 from solvent.core.timing import synchronize
 from solvent.runtime import compiler
 from solvent.runtime.device import Device
 
-# Channels in and out, filter size and stride.
-_LAYERS = ((64, 64, 3, 1), (64, 256, 1, 1), (128, 128, 3, 2), (3, 64, 7, 2))
+# From ResNet-50: channels in and out, filter size, stride and image size.
+_LAYERS = ((64, 64, 3, 1, 56), (64, 256, 1, 1, 56), (128, 128, 3, 2, 56), (3, 64, 7, 2, 224))
+_BATCHES = (1, 32)
 _FORMATS = {"channels_last": torch.channels_last, "channels_first": torch.contiguous_format}
 _ROUNDS, _CALLS = 15, 50  # few enough calls that the GPU's queue never fills
 
@@ -35,33 +37,39 @@ def _host_microseconds(calls: list[Callable[[], object]], device: Device) -> lis
     return [round(value, 1) for value in best]
 
 
-def _measure(layer: tuple[int, int, int, int], layout: str, device: Device) -> dict[str, Any]:
-    channels, filters, taps, stride = layer
+def _measure(layer: tuple[int, ...], batch: int, layout: str, device: Device) -> dict[str, Any]:
+    channels, filters, taps, stride, size = layer
 
     def random(*shape: int) -> torch.Tensor:
-        dtype = torch.float16 if device.is_gpu else torch.float32
-        return torch.randn(shape, dtype=dtype, device=device.torch_device).to(memory_format=_FORMATS[layout])
+        return torch.randn(shape, dtype=torch.float16, device=device.torch_device).to(memory_format=_FORMATS[layout])
 
-    x, weight = random(2, channels, 16, 16), random(filters, channels, taps, taps)
-    record: dict[str, Any] = {"layer": f"{channels}->{filters} {taps}x{taps} stride {stride}", "layout": layout}
+    # Otherwise an earlier layer's kernels would hide this one's compilations.
+    selection.forget()
+    compiler.forget()
+    x, weight = random(batch, channels, size, size), random(filters, channels, taps, taps)
+    record: dict[str, Any] = {
+        "layer": f"{channels}->{filters} {taps}x{taps} stride {stride}",
+        "batch": batch,
+        "layout": layout,
+    }
     for name, w in (("", weight), ("grad_", weight.clone().requires_grad_())):
         convolutions: list[Callable[..., object]] = [functional.conv2d, torch.nn.functional.conv2d]
         calls: list[Callable[[], object]] = [functools.partial(f, x, w, None, stride, taps // 2) for f in convolutions]
         record[f"{name}host_us"], record[f"{name}peer_host_us"] = _host_microseconds(calls, device)
     before = compiler.compilations()
-    for size in range(17, 117):
-        functional.conv2d(random(2, channels, size, size + size % 7), weight, None, stride, taps // 2)
+    for other in range(17, 317, 3):
+        functional.conv2d(random(batch, channels, other, other + other % 7), weight, None, stride, taps // 2)
     return record | {"compilations": compiler.compilations() - before}
 
 
 def run(device: Device, as_json: bool) -> None:
-    records = [_measure(layer, layout, device) for layout in _FORMATS for layer in _LAYERS]
+    records = [_measure(layer, batch, layout, device) for layout in _FORMATS for layer in _LAYERS for batch in _BATCHES]
     if as_json:
         for record in records:
             print_json(record)
     else:
         print_table(
             "calls: host time of a warm conv2d, and compilations for 100 more image sizes",
-            ("layer", "layout", ">Solvent us", ">PyTorch us", ">recording grad", ">PyTorch", ">compilations"),
+            ("layer", ">batch", "layout", ">Solvent us", ">PyTorch us", ">recording grad", ">PyTorch", ">compilations"),
             ([str(value) for value in record.values()] for record in records),
         )

@@ -70,6 +70,11 @@ def compilations() -> int:
     return _compilations
 
 
+def forget() -> None:
+    """Drops the binaries held in memory."""
+    _binaries.clear()
+
+
 def compile_variant(variant: Variant) -> Any:
     """The variant's binary. It needs no GPU."""
     global _compilations
