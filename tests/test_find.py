@@ -139,6 +139,22 @@ def test_a_call_runs_even_if_find_itself_has_no_memory(monkeypatch, caplog, step
     assert "out of memory" in caplog.text
 
 
+@pytest.mark.parametrize("everything_fails", [False, True])
+def test_running_out_of_memory_does_not_make_find_run_on_every_step(plant, monkeypatch, everything_fails):
+    full = raises(torch.OutOfMemoryError("out of memory"))
+    if everything_fails:
+        monkeypatch.setattr(verification, "_compare", full)
+    else:
+        plant(Planted(full))
+    searches = []
+    monkeypatch.setattr(selection, "find", lambda *arguments: searches.append(1) or find(*arguments))
+    x, *weights = (torch.ones(k, 3, 3, device=DEVICE.torch_device) for k in (1, 2, 4))
+    with solvent.options(find_mode="normal"):
+        for w in weights * 3:
+            assert (solvent.functional.conv1d(x, w) == 9).all()
+    assert len(searches) == 2
+
+
 def test_a_dropped_candidate_is_checked_before_it_replaces_the_winner(plant):
     planted = plant(Planted(after(lambda i, y, w, n: (time.sleep(0.2), y.copy_(y.half())))))
     planted.preference = lambda *_: 0.0

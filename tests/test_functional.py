@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, KERNEL_DEVICE
 from torch.autograd import gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import solvent
 from solvent import functional as S
@@ -256,6 +258,48 @@ def test_precision_switches_are_left_following_their_parent():
     assert torch.backends.mkldnn.matmul.fp32_precision == "none"
 
 
+@pytest.mark.parametrize("vendor", [False, True])
+def test_a_subclass_is_kept(vendor):
+    class Image(torch.Tensor):
+        pass
+
+    x, w = random(2, 3, 5, 5, grad=True), random(4, 3, 3, 3)
+    with solvent.options(vendor=vendor):
+        y = S.conv2d(x.as_subclass(Image), w)
+        dx, _, _ = S.convolution_backward(y, x, w, None, [1], [0], [1], False, [0], 1, [True, False, False])
+    assert (type(y), type(dx)) == (Image, Image)
+    assert_close(y.as_subclass(torch.Tensor), F.conv2d(x, w))
+    assert_close(dx, torch.autograd.grad(y, x, y)[0])
+
+
+@pytest.mark.parametrize("find_mode", ["fast", "normal"])
+def test_the_default_device_is_irrelevant(find_mode):
+    tensors = random(2, 3, 5, 5), random(3, 3, 3, 3)
+    gradient = random(2, 3, 7, 7)
+    leaves = [tensor.requires_grad_() for tensor in tensors]
+    expected = F.conv_transpose2d(*leaves)
+    with solvent.options(find_mode=find_mode), torch.device("meta"):
+        y = S.conv_transpose2d(*leaves)
+        gradients = torch.autograd.grad(y, leaves, gradient)
+    assert_close((y, *gradients), (expected, *torch.autograd.grad(expected, leaves, gradient)))
+
+
+@pytest.mark.parametrize("saved", ["convolution", "bmm"])
+def test_selective_checkpointing_does_not_see_find(saved):
+    x, w = random(2, 3, 5, 5), random(4, 3, 3, 3, grad=True)
+
+    def block(convolution):
+        with solvent.options(find_mode="normal", vendor=True):
+            y = convolution(x, w).sin().flatten(2)
+        return (y @ y.mT).sin().sum()
+
+    def contexts():
+        return create_selective_checkpoint_contexts([getattr(torch.ops.aten, saved).default])
+
+    loss = checkpoint(block, S.conv2d, use_reentrant=False, context_fn=contexts)
+    assert_close(torch.autograd.grad(loss, w), torch.autograd.grad(block(F.conv2d), w))
+
+
 def test_torch_compile_falls_back_to_eager():
     x, w = random(2, 3, 5, 5), random(4, 3, 3, 3)
     compiled = torch.compile(lambda x, w: S.conv2d(x + 1, w).relu(), backend="eager")
@@ -267,6 +311,8 @@ def test_tracing_and_vmap_are_refused_rather_than_wrong():
     x, w = random(2, 3, 5, 5), random(4, 3, 3, 3)
     with pytest.raises(solvent.SolventError, match="trace"):
         torch.jit.trace(S.conv2d, (x, w))
+    with pytest.raises(solvent.SolventError, match="make_fx"):
+        make_fx(lambda x, w: S.conv2d(x, w))(x, w)
     with pytest.raises(solvent.SolventError, match=r"torch\.func"):
         torch.func.vmap(lambda image: S.conv2d(image, w))(x)
     with pytest.raises(solvent.SolventError, match="a gradient has no memory"):

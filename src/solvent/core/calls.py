@@ -10,6 +10,8 @@ from torch.autograd import forward_ad
 
 from solvent.errors import UsageError
 
+_is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+
 
 def tensor_key(tensor: torch.Tensor) -> tuple[Any, ...]:
     """All that `TensorSpec.of` reads, the device, and what `is_lazy` needs; unprocessed, for speed."""
@@ -46,6 +48,12 @@ def check_has_memory(name: str, tensor: torch.Tensor) -> None:
         raise UsageError(
             f"{name} has no memory of its own; torch.func transforms and wrapper subclasses are not supported"
         )
+
+
+def refuse_tracing() -> None:
+    """A tracer sees neither launches nor their allocations, so its graph would be silently wrong."""
+    if _is_tracing() or (_dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)):
+        raise UsageError("torch.jit.trace and make_fx cannot record Solvent's kernels")
 
 
 def is_differentiating(*tensors: torch.Tensor | None) -> bool:

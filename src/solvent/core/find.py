@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from solvent.core.solver import Solution
 from solvent.core.timing import REPEATS, Stopwatch
@@ -101,9 +102,12 @@ def precompile(solutions: Iterable[Solution], device: Device) -> None:
 
 @contextmanager
 def _isolated(device: Device) -> Iterator[None]:
-    """Shields Find from the caller's autograd and autocast, and the caller from Find's memory."""
+    """Shields Find from the caller's modes, and the caller from Find's operators and memory.
+
+    Selective checkpointing, for one, would save Find's results and replay them as the caller's.
+    """
     try:
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), _disable_current_modes():
             yield
     finally:
         if device.is_gpu:

@@ -23,6 +23,9 @@ log = logging.getLogger("solvent")
 _SPARE_BYTES = 64 * 2**20
 """The heuristic avoids a workspace that exceeds the problem's own tensors by more than this."""
 
+_INCONCLUSIVE = (Outcome.DROPPED, Outcome.OUT_OF_MEMORY)
+"""Half checked, or short of memory perhaps only then: tried again when no verified solution is left."""
+
 CALLS: BoundedCache[Any, Any] = BoundedCache(8192)
 """What each primitive's functions need for a warm call, under a key of their arguments."""
 
@@ -69,8 +72,7 @@ def select(problem: Problem, device: Device, settings: Options) -> tuple[Invoker
     trials = _trials.get((problem, device), {})
     known = [trials[solution] for solution in solutions if solution in trials]
     if not any(trial.outcome is Outcome.VERIFIED for trial in known):
-        # Whatever beat these is now switched off, and they were only half checked.
-        known = [trial for trial in known if trial.outcome is not Outcome.DROPPED]
+        known = [trial for trial in known if trial.outcome not in _INCONCLUSIVE]
     untried = [solution for solution in solutions if solution not in {trial.solution for trial in known}]
     wants_find = bool(untried) and find_mode(settings) != "fast"
     capturing = device.is_gpu and torch.cuda.is_current_stream_capturing()
@@ -80,7 +82,7 @@ def select(problem: Problem, device: Device, settings: Options) -> tuple[Invoker
         _trials.put((problem, device), trials | found)
 
     verified = [trial.solution for trial in ranked(known) if trial.outcome is Outcome.VERIFIED]
-    bad = {trial.solution: trial for trial in known if trial.is_bad}
+    bad = {trial.solution: trial for trial in known if trial.is_bad and trial.outcome not in _INCONCLUSIVE}
     order = verified + [solution for solution in solutions if solution not in verified and solution not in bad]
     failures = [f"\n  {solution.solver}: {trial.reason}" for solution, trial in bad.items()]
     for solution in order:
@@ -102,9 +104,9 @@ def _search(solutions: list[Solution], device: Device) -> dict[Solution, Trial]:
     except RuntimeError as error:  # typically no memory for Find's own tensors
         log.warning("Find could not run on '%s', so the heuristic chooses: %s", solutions[0].problem, error)
         return {}
-    CALLS.clear()  # a call cached earlier may hold a solution now known to be slower, or wrong
-    # Memory may have been short for Find's own work, or only for now: that says nothing lasting.
-    return {trial.solution: trial for trial in trials if trial.outcome is not Outcome.OUT_OF_MEMORY}
+    if any(trial.outcome not in _INCONCLUSIVE for trial in trials):
+        CALLS.clear()  # a call cached earlier may hold a solution now known to be slower, or wrong
+    return {trial.solution: trial for trial in trials}
 
 
 def forget() -> None:

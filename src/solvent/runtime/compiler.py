@@ -42,6 +42,8 @@ class Variant:
 
 _binaries: BoundedCache[Variant, Any] = BoundedCache(4096)
 _handles: BoundedCache[Variant, Any] = BoundedCache(4096)
+_resident: set[Any] = set()
+"""Binaries that Triton loaded. From 3.8 it unloads one that is collected, though a CUDA graph may still run it."""
 _compilations = 0
 _loading = threading.Lock()
 
@@ -130,6 +132,7 @@ def load(variant: Variant) -> tuple[Any, Any]:
         except Exception:
             _binaries.pop(variant, None)  # asked again, it would hand out a launcher that only raises
             raise
+        _resident.add(binary)
     return binary, None
 
 

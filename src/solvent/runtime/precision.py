@@ -76,9 +76,13 @@ def library_precision(operation: str, device: Device, dtype: torch.dtype, tf32: 
     return nullcontext()
 
 
+_precision, _deterministic, _cudnn_deterministic = (  # looked up once, as every call asks
+    _C._get_fp32_precision_getter,
+    _C._get_deterministic_algorithms,
+    _C._get_cudnn_deterministic,
+)
+
+
 def convolution_modes() -> tuple[bool, bool]:
     """Whether PyTorch's switches now allow TF32 in convolutions, and ask for determinism."""
-    return (
-        _C._get_fp32_precision_getter("cuda", "conv") == "tf32",
-        _C._get_deterministic_algorithms() or _C._get_cudnn_deterministic(),
-    )
+    return _precision("cuda", "conv") == "tf32", _deterministic() or _cudnn_deterministic()

@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from torch._compile import _disable_dynamo
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 from torch.utils._pytree import tree_leaves
 
-from solvent.core.calls import autocast, check_has_memory, is_lazy, materialized, tensor_key
+from solvent.core.calls import autocast, check_has_memory, is_lazy, materialized, refuse_tracing, tensor_key
 from solvent.core.options import CURRENT
 from solvent.core.selection import CALLS
 from solvent.errors import UsageError
@@ -137,8 +140,11 @@ def convolution_backward(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """As `torch.ops.aten.convolution_backward`: the gradients that `output_mask` asks for, else None."""
     arguments = _frozen((stride, padding, dilation, transposed, output_padding, groups))
-    if torch.compiler.is_dynamo_compiling():
-        return _eager(convolution_backward, grad_output, input, weight, bias_sizes, *arguments, output_mask)  # type: ignore[no-any-return]
+    everything: _Arguments = (grad_output, input, weight, bias_sizes, *arguments, output_mask)
+    if is_dynamo_compiling():
+        return _eager(convolution_backward, *everything)  # type: ignore[no-any-return]
+    if has_torch_function_variadic(grad_output, input, weight):
+        return handle_torch_function(convolution_backward, everything[:3], *everything)
     key, layer = _look_up("backward", input, weight, grad_output, arguments)
     if layer is None:
         _check(input=input, weight=weight, grad_output=grad_output)
@@ -167,9 +173,11 @@ def _eager(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _convolve(rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return _eager(_convolve, rank, input, weight, bias, arguments)  # type: ignore[no-any-return]
-    if torch._C._is_any_autocast_enabled():
+    if has_torch_function_variadic(input, weight, bias):
+        return handle_torch_function(_convolve, (input, weight, bias), rank, input, weight, bias, arguments)
+    if _is_any_autocast_enabled():
         input, weight, bias = autocast(input), autocast(weight), autocast(bias)
     call: _Call | None
     key, call = _look_up(rank, input, weight, bias, arguments)
@@ -182,8 +190,7 @@ def _convolve(rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | No
 
 def _look_up(kind: object, a: Tensor, b: Tensor, c: Tensor | None, arguments: _Arguments) -> tuple[Any, Any]:
     """The call's key and what is cached under it. Arguments that make no key are left to the checks."""
-    if torch._C._is_tracing():
-        raise UsageError("torch.jit.trace cannot record Solvent's kernels")
+    refuse_tracing()
     try:
         third = None if c is None else tensor_key(c)
         key = (kind, arguments, tensor_key(a), tensor_key(b), third, CURRENT.get(), convolution_modes())

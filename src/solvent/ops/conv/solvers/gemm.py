@@ -134,7 +134,7 @@ class GemmData(_Gemm):
             w = w.movedim((1, 2), (-2, -1))
             staged = unreversed.of(workspace)[: w.numel()].view(w.shape).copy_(w).flatten(1, -3)
             taps = staged.shape[1]
-            order = torch.arange(taps - 1, -1, -1, out=reversal.of(workspace)[:taps])
+            order = torch.arange(taps - 1, -1, -1, device=w.device, out=reversal.of(workspace)[:taps])
             return torch.index_select(staged, 1, order, out=flat.view(staged.shape)).flatten(1, 2).mT
 
         def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
