@@ -1,5 +1,7 @@
 """Mends Triton's interpreter where it differs from a GPU, so that kernels need no special cases."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -43,3 +45,6 @@ def mend():
     call, interpreter.InterpretedFunction.__call__ = interpreter.InterpretedFunction.__call__, call_helper
     InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = create_dot, cast_impl
     interpreter._patch_lang_tensor = patch_lang_tensor
+    # It would work out every integer overflow, at twice the cost of the kernel, and then assert nothing.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
