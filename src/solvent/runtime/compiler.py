@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
+import struct
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-import platformdirs
+from typing import Any, TypeVar
 
 from solvent.errors import NotApplicableError
-from solvent.runtime import cuda_driver
+from solvent.runtime import cuda_driver, storage
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.device import Device
 from solvent.runtime.override import Override
 
 log = logging.getLogger("solvent")
 
+T = TypeVar("T")
 ArgumentPath = tuple[int, ...]
 """An argument's position, followed by its positions inside tuples."""
 
@@ -39,6 +40,10 @@ class Variant:
     stages: int
     device: Device
 
+    def __str__(self) -> str:
+        """The same in every process. It leaves out the device."""
+        return repr((self.kernel.fn.__name__, self.types, self.constants, self.multiples, self.warps, self.stages))
+
 
 _binaries: BoundedCache[Variant, Any] = BoundedCache(4096)
 _handles: BoundedCache[Variant, Any] = BoundedCache(4096)
@@ -48,23 +53,55 @@ _compilations = 0
 _loading = threading.Lock()
 
 
-def cache_directory() -> Path:
-    """Where Solvent writes."""
-    chosen = os.environ.get("SOLVENT_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("solvent")
-
-
-def _redirect_cache() -> Callable[[], None]:
+def _save_cache_setting() -> Callable[[], None]:
     from triton import knobs
 
     scope = knobs.cache.scope()
     scope.__enter__()
-    knobs.cache.dir = str(cache_directory() / "kernels")
     return lambda: scope.__exit__(None, None, None)
 
 
 # Triton has one cache setting for the process, and the user's own kernels must keep theirs.
-_OWN_CACHE = Override(_redirect_cache)
+_OWN_CACHE = Override(_save_cache_setting)
+
+
+@functools.cache
+def _last_resort() -> tempfile.TemporaryDirectory[str]:
+    """Triton cannot work without files, so these are kept in memory where the system allows."""
+    return tempfile.TemporaryDirectory(prefix="solvent-", dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
+
+
+def _with_cache(action: Callable[[], T]) -> T:
+    """Runs `action` with Triton's cache in the first place that works."""
+    from triton import knobs
+
+    with _OWN_CACHE:
+        failures = []
+        for place in storage.places(create=True):
+            knobs.cache.dir = str(place / "kernels")
+            try:
+                result = action()
+                break
+            except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:  # or a damaged file
+                failures.append((place, error))
+        else:
+            knobs.cache.dir = _last_resort().name
+            result = action()
+    for failure in failures:  # only now is it clear that the place was at fault, not the kernel
+        storage.report_unusable(*failure)
+    return result
+
+
+def _whole(binary: Any) -> Any:
+    """A driver trusts an ELF file's own offsets, so a truncated one could crash it."""
+    code = binary.kernel
+    if len(code) >= 64 and code[:4] == b"\x7fELF":
+        programs, sections, program_size, program_count, section_size, section_count = struct.unpack_from(
+            "<32x2Q6x4H", code
+        )
+        if len(code) >= max(programs + program_size * program_count, sections + section_size * section_count):
+            return binary
+    raise ValueError("a compiled kernel in it is damaged")
 
 
 def compilations() -> int:
@@ -92,8 +129,7 @@ def compile_variant(variant: Variant) -> Any:
             {path: [["tt.divisibility", factor]] for path, factor in variant.multiples},
         )
         options = {"num_warps": variant.warps, "num_stages": variant.stages}
-        with _OWN_CACHE:
-            binary = triton.compile(source, target=_target(variant.device), options=options)
+        binary = _with_cache(lambda: _whole(triton.compile(source, target=_target(variant.device), options=options)))
         _compilations += 1
         _binaries.put(variant, binary)
         log.debug("compiled %s in %.2f s", binary.name, time.perf_counter() - start)
@@ -127,8 +163,7 @@ def load(variant: Variant) -> tuple[Any, Any]:
                 _handles.put(variant, cuda_driver.load(binary, variant.device.torch_device.index))
             return binary, _handles[variant]
         try:
-            with _OWN_CACHE:  # Triton also builds and caches its launcher
-                binary._init_handles()
+            _with_cache(binary._init_handles)  # Triton also builds and caches its launcher
         except Exception:
             _binaries.pop(variant, None)  # asked again, it would hand out a launcher that only raises
             raise

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
+import platform
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from solvent.errors import UsageError
 from solvent.runtime import language
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
@@ -40,6 +42,24 @@ class Device:
     @property
     def is_nvidia(self) -> bool:
         return self.arch.startswith("sm_")
+
+    @property
+    def identity(self) -> str:
+        """Devices with one identity share their measurements. For a CPU it includes the thread count now."""
+        if self.arch:
+            return f"{self.name} ({self.arch}, {self.processors} processors)"
+        return f"{_cpu_model()} ({torch.get_num_threads()} threads)" if self.name == "CPU" else self.name
+
+    @property
+    def compiler(self) -> str:
+        """The versions that decide the code which runs here."""
+        return f"triton {language.VERSION}, " * bool(self.arch) + f"torch {torch.__version__}"
+
+    def is_capturing(self) -> bool:
+        if not self.is_gpu:
+            return False
+        with self.made_current():
+            return torch.cuda.is_current_stream_capturing()
 
     def why_no_kernels(self) -> str | None:
         """Why Triton kernels cannot run here, or None."""
@@ -80,6 +100,32 @@ def describe(device: torch.device | str) -> Device:
     if device.type != "cuda":
         return Device(torch.device("cpu") if device.type == "cpu" else device, device.type.upper())
     return _describe_gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+
+def named(name: torch.device | str | None, argument: str = "device") -> Device:
+    """The device that a user names; by default the GPU, if there is one."""
+    if name is None:
+        return describe("cuda" if torch.cuda.is_available() else "cpu")
+    kind, colon, index = str(name).partition(":")
+    if str(name) != "cpu" and (kind != "cuda" or (colon and not (index.isascii() and index.isdigit()))):
+        raise UsageError(f"{argument} must be cpu, cuda or cuda:N, not {name!r}")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"{argument} {name} is not available: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return describe(torch.device(kind, int(index)) if index else kind)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
+
+
+@functools.cache
+def _cpu_model() -> str:
+    with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return " ".join(line.partition(":")[2].split())
+    return platform.machine() or "CPU"
 
 
 @functools.cache

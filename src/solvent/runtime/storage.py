@@ -1,0 +1,85 @@
+"""Where Solvent writes, and how: by atomic rename and without locks, which shared file systems break."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from solvent.runtime import environment
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256("\n".join(map(str, parts)).encode(errors="replace")).hexdigest()[:32]
+
+
+def cache_directory() -> Path | None:
+    """The folder that the user chose, or else theirs. None if they have no home."""
+    try:
+        if chosen := environment.get("SOLVENT_CACHE_DIR"):
+            return Path(chosen.value).expanduser().absolute()
+        usual = platformdirs.user_cache_path("solvent")
+    except (RuntimeError, OSError):
+        return None
+    return usual if usual.is_absolute() else None
+
+
+def _private_directory(create: bool) -> Path | None:
+    """Others can write to the temporary folder, so one that they could have prepared is not used."""
+    try:
+        path = Path(tempfile.gettempdir(), f"solvent-{os.getuid()}")
+        if create:
+            path.mkdir(0o700, exist_ok=True)
+        status = path.lstat()
+    except (OSError, AttributeError):  # Windows has no getuid
+        return None
+    is_private = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077
+    return path / digest(cache_directory())[:12] if is_private else None
+
+
+def places(create: bool = False) -> Iterator[Path]:
+    """The cache folder, then its stand-in for when it cannot be written. Readers look in both.
+
+    The stand-in is created only when a writer gets that far.
+    """
+    if chosen := cache_directory():
+        yield chosen
+    if private := _private_directory(create):
+        yield private
+
+
+def report_unusable(place: Path, error: Exception) -> None:
+    cause = getattr(error, "strerror", None) or error
+    environment.warn_once(f"{place} cannot be used ({cause}), so what Solvent stores now is only temporary")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old file or the new one, whenever the writer dies."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def save(name: str, text: str) -> Path | None:
+    """Writes a file in the first place that takes it, and returns that place."""
+    for place in places(create=True):
+        try:
+            (place / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(place / name, text)
+        except OSError as error:
+            report_unusable(place, error)
+        else:
+            return place
+    return None

@@ -1,0 +1,41 @@
+"""Reads text files as people save them."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from solvent.errors import UsageError
+
+LONGEST_LINE = 2**22
+
+
+def lines(path: Path | str) -> Iterator[str]:
+    """UTF-8, or UTF-16 with a byte-order mark, and any line ending. `-` is standard input."""
+    try:
+        source: Any = nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb")  # noqa: SIM115
+        with source as stream:
+            is_wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            text = io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", "replace")
+            while line := text.readline(LONGEST_LINE):
+                if len(line) == LONGEST_LINE:
+                    raise UsageError(f"{path} has a line of more than {LONGEST_LINE:,} characters")
+                yield line.rstrip("\n")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def read(path: Path | str) -> str:
+    """A file that is meant to be small."""
+    parts, size = [], 0
+    for line in lines(path):
+        parts.append(line)
+        size += len(line) + 1
+        if size > LONGEST_LINE:
+            raise UsageError(f"{path} has more than {LONGEST_LINE:,} characters")
+    return "\n".join(parts)
