@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
+import statistics
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,17 +15,22 @@ from enum import Enum
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.timing import REPEATS, Stopwatch
 from solvent.core.verification import Checker, random_inputs
 from solvent.runtime import compiler
-from solvent.runtime.device import Device
+from solvent.runtime.device import Device, is_out_of_memory
 
 log = logging.getLogger("solvent")
 
 # A rough time includes launching and waiting, so only a wide gap proves a candidate hopeless.
 _HOPELESS_FACTOR = 4
 _HOPELESS_MARGIN_SECONDS = 500e-6
+_RACE_ROUNDS = 5
+
+EXAMINING = threading.RLock()
+"""Two threads that measured at once would spoil each other's times, and share a capture stream."""
 
 
 class Outcome(Enum):
@@ -34,6 +42,17 @@ class Outcome(Enum):
     OUT_OF_MEMORY = "out of memory"
     FAILED = "failed"
     WRONG = "wrong"
+    CRASHED = "crashed"
+
+    @property
+    def condemns(self) -> bool:
+        """Whether the solution must never run again."""
+        return self in (Outcome.WRONG, Outcome.CRASHED)
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """Half checked, or short of memory perhaps only then."""
+        return self in (Outcome.DROPPED, Outcome.OUT_OF_MEMORY)
 
 
 @dataclass(frozen=True)
@@ -50,7 +69,12 @@ class Trial:
 
     @property
     def is_bad(self) -> bool:
-        return self.outcome in (Outcome.OUT_OF_MEMORY, Outcome.FAILED, Outcome.WRONG)
+        return self.outcome in (Outcome.OUT_OF_MEMORY, Outcome.FAILED) or self.outcome.condemns
+
+    def report(self) -> None:
+        outcome = f"{self.outcome.value}: {self.reason}" if self.reason else self.outcome.value
+        level = logging.WARNING if self.is_bad else logging.DEBUG
+        log.log(level, "%s: %s", self.solution, outcome)
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
@@ -70,22 +94,15 @@ def find(
 
     A solution far behind the best so far is dropped half checked, unless `thorough`.
     """
-    problem = solutions[0].problem
     precompile(solutions, device)
     trials: list[Trial] = []
-    with _isolated(device):
-        checker = Checker(problem, device) if verify else None
-        inputs = checker.random_inputs if checker else random_inputs(problem, device)
-        stopwatch = Stopwatch(inputs, problem.bytes, device)
+    with isolated(device):
+        examiner = Examiner(solutions[0].problem, device, verify)
         for solution in solutions:
             best = min((trial.seconds for trial in trials if trial.seconds), default=math.inf)
-            limit = math.inf if thorough else best * _HOPELESS_FACTOR + _HOPELESS_MARGIN_SECONDS
-            trial = _try(solution, device, checker, stopwatch, limit, repeats)
-            trials.append(trial)
-            level = logging.WARNING if trial.is_bad else logging.DEBUG
-            outcome = f"{trial.outcome.value}: {trial.reason}" if trial.reason else trial.outcome.value
-            log.log(level, "%s (%s) on '%s': %s", solution.solver, solution.config, problem, outcome)
-        del checker, inputs, stopwatch
+            trials.append(examiner.trial(solution, math.inf if thorough else best, repeats))
+            trials[-1].report()
+        del examiner
     return ranked(trials)
 
 
@@ -101,38 +118,64 @@ def precompile(solutions: Iterable[Solution], device: Device) -> None:
 
 
 @contextmanager
-def _isolated(device: Device) -> Iterator[None]:
+def isolated(device: Device) -> Iterator[None]:
     """Shields Find from the caller's modes, and the caller from Find's operators and memory.
 
     Selective checkpointing, for one, would save Find's results and replay them as the caller's.
     """
     try:
-        with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), _disable_current_modes():
+        with (
+            EXAMINING,
+            torch.no_grad(),
+            torch._C._DisableAutocast(),
+            torch._C.DisableTorchFunction(),
+            _disable_current_modes(),
+        ):
             yield
     finally:
         if device.is_gpu:
             torch.cuda.empty_cache()
 
 
-def _try(
-    solution: Solution, device: Device, checker: Checker | None, stopwatch: Stopwatch, limit: float, repeats: int
-) -> Trial:
-    workspace = 0
-    try:
-        invoker = solution.build(device)
-        workspace = invoker.workspace_bytes
-        if checker is None:
-            return Trial(solution, Outcome.UNCHECKED, workspace, stopwatch.seconds(invoker, repeats))
-        verdict = checker.check(invoker, solution.solver, limit)
-        if verdict is None:
-            return Trial(solution, Outcome.DROPPED, workspace)
-        if verdict.fault:
-            return Trial(solution, Outcome.WRONG, workspace, None, verdict.error, verdict.tolerance, verdict.fault)
-        seconds = stopwatch.seconds(invoker, repeats)
-        return Trial(solution, Outcome.VERIFIED, workspace, seconds, verdict.error, verdict.tolerance)
-    except Exception as error:  # a compiler error or a full device costs one candidate
-        lines = str(error).strip().splitlines() or [""]
-        # PyTorch's CPU allocator raises a plain RuntimeError.
-        no_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in lines[0]
-        outcome = Outcome.OUT_OF_MEMORY if no_memory else Outcome.FAILED
-        return Trial(solution, outcome, workspace, reason=f"{type(error).__name__}: {lines[0][:300]}")
+class Examiner:
+    """Checks and times solutions of one problem on the same data. Use it inside `isolated`."""
+
+    def __init__(self, problem: Problem, device: Device, verify: bool = True) -> None:
+        self._problem, self._device = problem, device
+        self._checker = Checker(problem, device) if verify else None
+        self._inputs = self._checker.random_inputs if self._checker else random_inputs(problem, device)
+
+    @functools.cached_property
+    def _stopwatch(self) -> Stopwatch:
+        return Stopwatch(self._inputs, self._problem.bytes, self._device)
+
+    def trial(self, solution: Solution, best_seconds: float = math.inf, repeats: int = REPEATS) -> Trial:
+        """With no repeats it only checks."""
+        workspace = 0
+        try:
+            invoker = solution.build(self._device)
+            workspace = invoker.workspace_bytes
+            if self._checker is None:
+                return Trial(solution, Outcome.UNCHECKED, workspace, self._stopwatch.seconds(invoker, repeats))
+            limit = best_seconds * _HOPELESS_FACTOR + _HOPELESS_MARGIN_SECONDS
+            verdict = self._checker.check(invoker, solution.solver, limit)
+            if verdict is None:
+                return Trial(solution, Outcome.DROPPED, workspace)
+            if verdict.fault:
+                return Trial(solution, Outcome.WRONG, workspace, None, verdict.error, verdict.tolerance, verdict.fault)
+            seconds = self._stopwatch.seconds(invoker, repeats) if repeats else None
+            return Trial(solution, Outcome.VERIFIED, workspace, seconds, verdict.error, verdict.tolerance)
+        except Exception as error:  # a compiler error or a full device costs one candidate
+            outcome = Outcome.OUT_OF_MEMORY if is_out_of_memory(error) else Outcome.FAILED
+            return Trial(solution, outcome, workspace, reason=summary(error))
+
+    def race(self, solutions: Sequence[Solution]) -> list[float]:
+        """Seconds of each, timed in turns, so that a drift in clock speed touches all alike."""
+        invokers = [solution.build(self._device) for solution in solutions]
+        rounds = [[self._stopwatch.seconds(invoker) for invoker in invokers] for _ in range(_RACE_ROUNDS)]
+        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def summary(error: BaseException) -> str:
+    first_line, *_ = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {first_line[:300]}"

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -20,8 +19,7 @@ class Config:
 
     def __str__(self) -> str:
         """The config's id. It spells out the parameters, so it survives any change to a list."""
-        fields = dataclasses.asdict(self)
-        return ",".join(f"{name}={value}" for name, value in fields.items()) or "default"
+        return ",".join(f"{name}={value}" for name, value in vars(self).items()) or "default"
 
 
 P = TypeVar("P", bound=Problem)
@@ -62,6 +60,14 @@ class Solver(ABC, Generic[P]):
         """The configs worth timing on this problem, the default first."""
         return [Config()]
 
+    def search_space(self, problem: P, device: Device) -> Iterable[Config]:
+        """Further configs, which only tuning tries."""
+        return ()
+
+    def all_configs(self, problem: P, device: Device) -> dict[str, Config]:
+        """By id, the default first."""
+        return {str(c): c for c in (*self.configs(problem, device), *self.search_space(problem, device))}
+
     def preference(self, problem: P, device: Device) -> float:
         """The heuristic takes the solver with the highest preference, from 0 to 1."""
         return 0.0
@@ -92,6 +98,9 @@ class Solution:
     problem: Problem
     solver: Solver[Any]
     config: Config
+
+    def __str__(self) -> str:
+        return f"{self.solver} ({self.config}) on '{self.problem}'"
 
     def plan(self, device: Device) -> Plan:
         return self.solver.plan(self.problem, device, self.config)
