@@ -1,13 +1,16 @@
 """Without a GPU, kernels run in Triton's interpreter, which must be chosen before Triton is imported."""
 
+import json
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-for variable in [name for name in os.environ if name.startswith("SOLVENT_") and name != "SOLVENT_CACHE_DIR"]:
+for variable in [name for name in os.environ if name.startswith(("SOLVENT_", "MIOPEN_")) and "CACHE_DIR" not in name]:
     del os.environ[variable]
+os.environ["SOLVENT_SETTINGS"] = os.devnull
 os.environ["SOLVENT_VENDOR"] = "0"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -42,10 +45,34 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_choices():
+def cache(tmp_path_factory, monkeypatch):
+    """Each test starts with no records and no choices. Only compiled kernels are shared."""
     from solvent.core import selection
+    from solvent.runtime import environment
 
+    kernels = Path(os.environ["SOLVENT_CACHE_DIR"], "kernels").absolute()
+    kernels.mkdir(parents=True, exist_ok=True)
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("SOLVENT_CACHE_DIR", str(folder))
     selection.forget()
+    environment.warn_once.cache_clear()
+    return folder
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `solvent`. Returns its JSON objects, its text, or after a mistake its complaint."""
+    from solvent.cli.main import main
+
+    def run(line, *more, status=0):
+        assert main([*line.split(), *map(str, more)]) == status, capsys.readouterr()
+        out, err = capsys.readouterr()
+        if status == 2:
+            return err
+        return [json.loads(record) for record in out.splitlines()] if "--json" in line else out
+
+    return run
 
 
 @pytest.fixture

@@ -4,12 +4,18 @@ import itertools
 import os
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
+import solvent
 from solvent.core import registry
+from solvent.core.find import Outcome, Trial
+from solvent.core.memory import remember
+from solvent.core.options import CURRENT
+from solvent.core.selection import select
 from solvent.core.solver import Config, Solution, Solver
 from solvent.core.verification import Checker
 from solvent.runtime.device import Device, describe
@@ -20,6 +26,7 @@ DEVICE = describe("cuda") if torch.cuda.is_available() else CPU
 """Where a user's calls would run."""
 KERNEL_DEVICE = DEVICE if DEVICE.is_gpu else Device(CPU.torch_device, "interpreter", "sm_90", 4, 227 * 1024, True)
 """Where kernels run. Few processors keep the interpreter quick, and still split sums."""
+PROBLEM = registry.parse_problem("conv fwd fp32 x=2x3x6x6 w=4x3x3x3")
 
 
 def solver(solver_id):
@@ -34,11 +41,15 @@ def assert_right(solutions, device):
         assert not fault, f"{solution.solver} ({solution.config}) on '{solution.problem}' on {device.name}: {fault}"
 
 
-def run_python(*arguments, timeout=600, **variables):
-    """A new process, outside the interpreter, that sees this checkout."""
+def python_command(*arguments, **variables):
+    """The command and environment of a new process, outside the interpreter, that sees this checkout."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), *filter(None, [environment.get("PYTHONPATH")])])
-    command = [sys.executable, *map(str, arguments)]
+    return [sys.executable, *map(str, arguments)], environment
+
+
+def run_python(*arguments, timeout=600, **variables):
+    command, environment = python_command(*arguments, **variables)
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout, check=False)
 
 
@@ -72,6 +83,53 @@ class Planted(Solver):
 
     def solution(self, problem):
         return Solution(problem, self, Config())
+
+
+@dataclass(frozen=True)
+class Size(Config):
+    size: int
+
+
+class Sized(Planted):
+    """Has a config for each of `sizes`, with more workspace the larger it is."""
+
+    def __init__(self, sizes):
+        super().__init__(lambda run, *arguments: run(*arguments[:3]))
+        self.sizes = sizes
+
+    def configs(self, problem, device):
+        return [Size(size) for size in self.sizes]
+
+    def plan(self, problem, device, config):
+        plan = super().plan(problem, device, config)
+        return replace(plan, workspace_bytes=plan.workspace_bytes + 256 * config.size)
+
+
+def store(solver, results, problem=PROBLEM):
+    """Records, for each config's id, microseconds or a bad outcome."""
+    trials = [
+        Trial(solution, result) if isinstance(result, Outcome) else Trial(solution, Outcome.VERIFIED, 0, result / 1e6)
+        for config, result in results.items()
+        for solution in [registry.solution(problem, DEVICE, solver.id, config)]
+    ]
+    remember(trials, DEVICE, as_search=True)
+
+
+def chosen():
+    """The solver, config and source that a call of PROBLEM would get now."""
+    ranked = select(PROBLEM, DEVICE, CURRENT.get()).chosen
+    return ranked.solution.solver.id, str(ranked.solution.config), ranked.source
+
+
+def tensors():
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(-3, 4, s.shape, generator=generator).float().to(DEVICE.torch_device) for s in PROBLEM.inputs]
+
+
+def assert_conv2d_is_right():
+    x, w = tensors()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # so that the call is PROBLEM
+        assert torch.equal(solvent.functional.conv2d(x, w).double(), F.conv2d(x.double(), w.double()))
 
 
 def past_the_end(tensor):

@@ -1,6 +1,5 @@
 """The `solvent` command."""
 
-import json
 import re
 
 import pytest
@@ -9,7 +8,6 @@ from hypothesis import strategies as st
 from support import Planted, run_python
 
 from solvent.cli import bench
-from solvent.cli.main import main
 from solvent.core.registry import parse_problem
 from solvent.errors import UsageError
 from solvent.miopen.bases import BASES
@@ -17,18 +15,6 @@ from solvent.miopen.flags import Values
 
 SMALL = "-n 2 -c 4 -H 8 -W 6 -k 6"
 RESULT_KEYS = {"problem", "solver", "config", "time_us", "workspace_bytes", "verified", "error", "source"}
-
-
-@pytest.fixture
-def solvent(capsys):
-    def run(line, *more, status=0):
-        assert main([*line.split(), *more]) == status, capsys.readouterr()
-        out, err = capsys.readouterr()
-        if status == 2:
-            return err
-        return [json.loads(record) for record in out.splitlines()] if "--json" in line else out
-
-    return run
 
 
 def problems(line):
@@ -58,8 +44,8 @@ def test_flags_mean_what_they_do_in_miopen(line, expected):
     assert problems(line) == [str(parse_problem(f"conv {expected}"))]
 
 
-def test_the_lines_that_scripts_look_for(solvent):
-    out = solvent(f"convfp16 {SMALL} -y 3 -x 2 -t 1 -w 1 -b 1 -i 2")
+def test_the_lines_that_scripts_look_for(command):
+    out = command(f"convfp16 {SMALL} -y 3 -x 2 -t 1 -w 1 -b 1 -i 2")
     assert out.startswith("MIOpenDriver convfp16 -n 2")
     for name in ("Forward", "Backward Data", "Backward Weights"):
         assert re.search(rf"^MIOpen {name} Conv\. Algorithm: [05], Solution: \d+/conv\.", out, re.M)
@@ -75,8 +61,8 @@ def test_the_lines_that_scripts_look_for(solvent):
     assert all(0 < float(error) < float(tolerance) < 2e-3 for _, error, tolerance in verdicts)
 
 
-def test_json_has_one_verified_result_for_each_direction(solvent):
-    records = solvent(f"conv {SMALL} --json -t 1 --device cpu")
+def test_json_has_one_verified_result_for_each_direction(command):
+    records = command(f"conv {SMALL} --json -t 1 --device cpu")
     assert [record["problem"] for record in records] == problems(f"conv {SMALL}")
     for record in records:
         assert record.keys() >= RESULT_KEYS
@@ -84,38 +70,39 @@ def test_json_has_one_verified_result_for_each_direction(solvent):
         assert record["time_us"] > 0
 
 
-def test_all_runs_the_solvers_that_apply(solvent, monkeypatch):
+def test_all_runs_the_solvers_that_apply(command, monkeypatch):
     monkeypatch.setenv("SOLVENT_VENDOR", "1")
     monkeypatch.setenv("SOLVENT_CONV_GEMM_BWD", "0")
     line = f"conv {SMALL} -y 1 -x 1 --json"
-    listed = solvent(f"solvers {line}")
+    listed = command(f"solvers {line}")
     assert all(record["applicable"] == (record["reason"] is None) for record in listed)
     assert {"solver": "conv.gemm.bwd", "reason": "switched off by SOLVENT_CONV_GEMM_BWD=0"}.items() <= next(
         record for record in listed if record["solver"] == "conv.gemm.bwd"
     ).items()
-    ran = solvent(f"{line} --all")
+    ran = command(f"{line} --all")
     assert sorted(r["solver"] for r in ran) == sorted(r["solver"] for r in listed if r["applicable"])
     assert all(record["verified"] for record in ran)
 
 
-def test_immediate_mode(solvent, monkeypatch):
-    out = solvent(f"conv {SMALL} -F 1 -S 0")
+def test_immediate_mode(command, monkeypatch):
+    out = command(f"conv {SMALL} -F 1 -S 0")
     number = re.search(r"- id: (\d+) algo: 0, .* name: conv\.gemm\.fwd", out)[1]
     for choice in (number, "conv.gemm.fwd", "conv.gemm"):
-        (record,) = solvent(f"conv {SMALL} -F 1 -S {choice} --json")
+        (record,) = command(f"conv {SMALL} -F 1 -S {choice} --json")
         assert (record["solver"], record["source"], record["verified"]) == ("conv.gemm.fwd", "heuristic", True)
-    assert solvent(f"conv {SMALL} -F 1 -S 85 -V 0 --json")[0]["verified"] is None
+    assert command(f"conv {SMALL} -F 1 -S 85 -V 0 --json")[0]["verified"] is None
     monkeypatch.setenv("SOLVENT_FIND_MODE", "fast")
-    assert solvent(f"conv {SMALL} -F 1 --json")[0]["source"] == "heuristic"
+    assert command(f"conv {SMALL} -F 1 --json")[0]["source"] == "heuristic"
 
 
-def test_a_wrong_result_exits_with_1(solvent, plant):
+def test_a_wrong_result_exits_with_1(command, plant):
     plant(Planted(lambda run, inputs, outputs, workspace, calls: outputs[0].zero_()))
-    assert "FAILED" not in solvent(f"conv {SMALL} -F 1")  # the winner is right
-    for flags in ("--all", "-S 0"):
-        out = solvent(f"conv {SMALL} -F 1 {flags}", status=1)
+    assert "FAILED" not in command(f"conv {SMALL} -F 1")  # the winner is right
+    assert "FAILED" not in command(f"conv {SMALL} -F 1 -S 0")  # and the fault is remembered
+    for flags in ("--all", "-S conv.planted", "-S conv.planted.fwd:default"):
+        out = command(f"conv {SMALL} -F 1 {flags}", status=1)
         assert re.search(r"^Forward Convolution FAILED: 1 > 0 \(conv\.planted\.fwd", out, re.M)
-    assert solvent(f"conv {SMALL} -F 1 -S 0 --json", status=1)[0]["verified"] is False
+    assert command(f"conv {SMALL} -F 1 -n 3 -S 0 --json", status=1)[0]["verified"] is False
 
 
 @pytest.mark.parametrize(
@@ -148,21 +135,21 @@ def test_a_wrong_result_exits_with_1(solvent, plant):
         ("bench --case nothing", "matches no case"),
     ],
 )
-def test_a_mistake_exits_with_2_and_names_the_cause(solvent, line, message):
-    assert message in solvent(line, status=2)
+def test_a_mistake_exits_with_2_and_names_the_cause(command, line, message):
+    assert message in command(line, status=2)
 
 
 @pytest.mark.parametrize(
     ("name", "value"), [("SOLVENT_CONV", "0"), ("SOLVENT_VENDOR", "2"), ("SOLVENT_FIND_MODE", "x")]
 )
-def test_an_unusable_setting_exits_with_2(solvent, monkeypatch, name, value):
+def test_an_unusable_setting_exits_with_2(command, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
-    assert name in solvent(f"conv {SMALL}", status=2)
+    assert name in command(f"conv {SMALL}", status=2)
 
 
 @pytest.mark.parametrize("line", ["--help", "conv -h", "conv -n 2 -?", "solvers conv --help", "find -h", "bench -h"])
-def test_help(solvent, line):
-    assert solvent(line).startswith("usage: solvent")
+def test_help(command, line):
+    assert command(line).startswith("usage: solvent")
 
 
 @given(st.data())
@@ -177,23 +164,23 @@ def test_a_damaged_problem_line_parses_or_is_a_usage_error(data):
     assert parse_problem(str(problem)) == problem
 
 
-def test_find_ranks_solvers_beside_pytorch(solvent):
-    out = solvent("find", "conv fwd fp32 x=2x4x8x8 w=4x4x1x1")
+def test_find_ranks_solvers_beside_pytorch(command):
+    out = command("find", "conv fwd fp32 x=2x4x8x8 w=4x4x1x1")
     assert re.search(r"solver +time +rate +workspace +verified +vs PyTorch", out)
     assert re.search(r"conv\.gemm\.1x1_fwd +[\d.,]+ us +[\d.]+ GFLOP/s +0 B +yes +[\d.]+x", out)
 
 
-def test_bench_sets_own_solvers_beside_the_peer_and_the_floor(solvent, monkeypatch):
+def test_bench_sets_own_solvers_beside_the_peer_and_the_floor(command, monkeypatch):
     layers = [{"name": f"n{n}", "problem": f"x={n}x4x8x8{{}} w=4x4x3x3{{}}", "count": n} for n in (1, 3)]
     group = {"primitive": "conv", "dtype": "fp32", "directions": ["fwd"], "weighted": True, "cases": layers}
     monkeypatch.setattr(bench, "suite", lambda: {"tiny": group})
     monkeypatch.setenv("SOLVENT_CONV_VENDOR", "1")
-    *rows, last, first, best = solvent("bench tiny --json")
+    *rows, last, first, best = command("bench tiny --json")
     assert [total["layout"] for total in (last, first, best)] == ["channels_last", "channels_first", "best"]
     assert all(row["verified"] and "vendor" not in row["solver"] and row["floor_us"] < row["peer_us"] for row in rows)
     own, peer = (rows[0][key] + 3 * rows[1][key] for key in ("time_us", "peer_us"))
     assert last["speedup"] == pytest.approx(peer / own, abs=2e-3)
-    assert "worst case" in solvent("bench tiny --heuristic")
+    assert "worst case" in command("bench tiny --heuristic")
 
 
 def test_the_suite_parses():

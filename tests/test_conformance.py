@@ -39,7 +39,7 @@ def test_random_problems(solver, round_):
         willing = [device for device in where if not solver.why_not(problem, device)]
         assume(willing)
         for device in willing:
-            configs = solver.configs(problem, device)
+            configs = [*solver.all_configs(problem, device).values()]
             # These problems are small, so only a tiny budget cuts them into chunks.
             extra = [Chunking(2)] if isinstance(configs[0], Chunking) else []
             force(problem, solver, device, [data.draw(st.sampled_from(configs)), *extra])

@@ -9,10 +9,12 @@ import pytest
 from support import KERNEL_DEVICE, ROOT
 
 from solvent.cli.main import main
+from solvent.core.candidates import candidates
 from solvent.core.find import Outcome, find
 from solvent.core.options import Options
+from solvent.core.records import Record
 from solvent.core.registry import parse_problem
-from solvent.core.selection import candidates
+from solvent.core.workarounds import workarounds
 
 
 def blocks(page, language):
@@ -44,6 +46,18 @@ def test_the_example_solver_is_found_verified_and_preferred(tmp_path, monkeypatc
 def test_python_examples(page, tmp_path, monkeypatch):
     example = load("\n".join(blocks(page, "python")), tmp_path, monkeypatch)
     assert example.weight.grad.shape == example.weight.shape
+
+
+def test_the_example_of_immediate_mode(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert load(blocks("docs/selection.md", "python")[0], tmp_path, monkeypatch).y.shape == (8, 32, 30, 30)
+
+
+def test_the_example_workaround_and_record_are_valid(tmp_path, monkeypatch):
+    (tmp_path / "settings.toml").write_text(blocks("docs/settings.md", "toml")[0])
+    monkeypatch.setenv("SOLVENT_SETTINGS", str(tmp_path / "settings.toml"))
+    assert workarounds()[0].devices == ("gfx1030",)
+    assert Record.parse(blocks("docs/records.md", "json")[0]).best.solver == "conv.gemm.fwd"
 
 
 def test_driver_examples():

@@ -6,18 +6,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
-from support import DEVICE, Planted, past_the_end, solver
+from support import DEVICE, PROBLEM, Planted, assert_conv2d_is_right, past_the_end, solver, tensors
 
 import solvent
 from solvent.core import registry, selection, verification
+from solvent.core.candidates import candidates, why_excluded
 from solvent.core.find import Outcome, find
 from solvent.core.options import CURRENT, Options
 from solvent.core.registry import parse_problem
-from solvent.core.selection import candidates, why_excluded
 from solvent.errors import NotApplicableError, UsageError
-
-PROBLEM = parse_problem("conv fwd fp32 x=2x3x6x6 w=4x3x3x3")
 
 
 def forgets_to_zero(run, inputs, outputs, workspace, calls):
@@ -53,17 +50,6 @@ FAULTS = {
     "wrong on its second run": (after(lambda i, y, w, n: y[0, 0, 0, 0].add_(n == 2)), "second run"),
     "exact on integers only": (after(lambda i, y, w, n: y.copy_(y.half())), "random data"),
 }
-
-
-def tensors():
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randint(-3, 4, s.shape, generator=generator).float().to(DEVICE.torch_device) for s in PROBLEM.inputs]
-
-
-def assert_conv2d_is_right():
-    x, w = tensors()
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # so that the call is PROBLEM
-        assert torch.equal(solvent.functional.conv2d(x, w).double(), F.conv2d(x.double(), w.double()))
 
 
 @pytest.mark.parametrize(("fault", "reason"), FAULTS.values(), ids=FAULTS)
@@ -204,7 +190,7 @@ def test_the_workspace_limit_is_respected():
     sizes = sorted(s.plan(DEVICE).workspace_bytes for s in candidates(problem, DEVICE, Options()))
     assert sizes[0] < sizes[-1]
     limited = Options("normal", workspace_limit=sizes[0])
-    assert selection.select(problem, DEVICE, limited)[0].workspace_bytes == sizes[0]
+    assert selection.select(problem, DEVICE, limited).invoker.workspace_bytes == sizes[0]
     with pytest.raises(NotApplicableError, match=r"conv\.gemm\.fwd: needs more workspace than the limit of 64 bytes"):
         selection.select(problem, DEVICE, Options(workspace_limit=64))
 

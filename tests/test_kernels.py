@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support import ROOT, run_python
 
 from solvent import functional
+from solvent.core.candidates import candidates
 from solvent.core.options import Options
 from solvent.core.registry import parse_problem
-from solvent.core.selection import candidates
 from solvent.runtime import compiler, device, indexing, language
 
 pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))

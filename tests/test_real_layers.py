@@ -6,8 +6,8 @@ import pytest
 import torch
 from support import DEVICE, ROOT, assert_right, listed_problems
 
+from solvent.core.candidates import candidates
 from solvent.core.options import CURRENT
-from solvent.core.selection import candidates
 from solvent.core.verification import Checker
 
 DATA = ROOT / "tests" / "data"

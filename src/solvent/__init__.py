@@ -1,11 +1,16 @@
 """Deep-learning primitives with Triton kernels, on PyTorch tensors."""
 
 from solvent import functional
+from solvent._immediate import Solution, solutions
+from solvent._tune import tune
 from solvent.core import log as _log
 from solvent.core.options import options
 from solvent.errors import SolventError
+from solvent.miopen import variables as _miopen_variables
+from solvent.runtime import environment as _environment
 
 __version__ = "0.1.0"
-__all__ = ["SolventError", "functional", "options"]
+__all__ = ["Solution", "SolventError", "functional", "options", "solutions", "tune"]
 
+_environment.add_aliases(_miopen_variables.translate)
 _log.configure()

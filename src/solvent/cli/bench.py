@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import statistics
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -14,14 +15,15 @@ from rich.console import Console
 from rich.progress import track
 
 from solvent.cli import bench_calls
-from solvent.cli.common import Parser, check_size, chosen_device, print_json, print_table, result_object
+from solvent.cli.common import Parser, chosen_device, print_json, print_table, result_object
 from solvent.cli.peer import beside_pytorch, floor_seconds, let_pytorch_tune
+from solvent.core.candidates import candidates
 from solvent.core.find import Trial, find, precompile
 from solvent.core.options import CURRENT, options
 from solvent.core.problem import Problem
 from solvent.core.registry import parse_problem
-from solvent.core.selection import candidates
 from solvent.core.solver import Solution
+from solvent.core.verification import check_size
 from solvent.errors import UsageError
 from solvent.runtime import language
 from solvent.runtime.device import Device
@@ -75,6 +77,7 @@ def run(words: Sequence[str]) -> int:
     parser.add_argument("--dtype", choices=("fp16", "bf16", "tf32", "fp32"), help="instead of the group's own")
     parser.add_argument("--case", default="", help="only cases whose name contains this")
     parser.add_argument("--heuristic", action="store_true", help="time the choice made without Find")
+    parser.add_argument("--list", action="store_true", help="only print the problems, as `solvent tune -` reads them")
     arguments = parser.parse_intermixed_args(words)
     names = list(dict.fromkeys(n for g in arguments.groups or ["resnet50"] for n in (groups if g == "all" else [g])))
     for name in sorted(set(names) - {*groups, "calls"}):
@@ -91,7 +94,12 @@ def run(words: Sequence[str]) -> int:
     if work and not any(work.values()):
         raise UsageError(f"--case {arguments.case!r} matches no case of {', '.join(work)}")
     for case in (case for group in work.values() for case in group):
-        check_size(case.problem, device)
+        if arguments.list:
+            print(json.dumps({"problem": str(case.problem)}) if arguments.json else case.problem)
+        else:
+            check_size(case.problem, device)
+    if arguments.list:
+        return 0
 
     if not arguments.json:
         print(f"{device.name}, torch {torch.__version__}, Triton {language.VERSION}, vendor off\n", flush=True)

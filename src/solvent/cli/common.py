@@ -9,17 +9,16 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from solvent.core.find import Outcome, Trial
-from solvent.core.problem import Problem
-from solvent.core.verification import Checker
+from solvent.core.ranking import Ranked
+from solvent.core.tensor_spec import size_text
 from solvent.errors import UsageError
-from solvent.runtime.device import Device, describe
+from solvent.runtime.device import Device, named
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,23 +34,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def chosen_device(name: str | None) -> Device:
-    if name is None:
-        return describe("cuda" if torch.cuda.is_available() else "cpu")
-    kind, colon, index = name.partition(":")
-    if name != "cpu" and (kind != "cuda" or (colon and not (index.isascii() and index.isdigit()))):
-        raise UsageError(f"--device must be cpu, cuda or cuda:N, not {name!r}")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise UsageError(f"--device {name} is not available: PyTorch sees {torch.cuda.device_count()} GPUs")
-    return describe(torch.device(kind, int(index)) if index else kind)
-
-
-def check_size(problem: Problem, device: Device) -> None:
-    """Refuses, before anything is allocated, a problem that cannot be checked on the device."""
-    needed, available = Checker.memory_bytes(problem), device.memory_bytes()
-    if available is not None and needed > available:
-        raise UsageError(
-            f"checking '{problem}' needs {size_text(needed)}, but {device.name} has {size_text(available)}"
-        )
+    return named(name, "--device")
 
 
 def result_object(trial: Trial, source: str) -> dict[str, Any]:
@@ -69,6 +52,13 @@ def result_object(trial: Trial, source: str) -> dict[str, Any]:
     }
 
 
+def ranked_object(ranked: Ranked, device: Device) -> dict[str, Any]:
+    """A solution as the records know it, without a run."""
+    solution = ranked.solution
+    trial = Trial(solution, Outcome.UNCHECKED, solution.plan(device).workspace_bytes, ranked.seconds)
+    return result_object(trial, ranked.source)
+
+
 def print_json(record: dict[str, Any]) -> None:
     print(json.dumps(record), flush=True)
 
@@ -77,11 +67,6 @@ def by_solver(trials: Sequence[Trial]) -> list[Trial]:
     """From ranked trials, each solver's best, and every bad one."""
     best = {trial.solution.solver: trial for trial in reversed(trials)}
     return [trial for trial in trials if trial.is_bad or trial is best[trial.solution.solver]]
-
-
-def size_text(count: int) -> str:
-    power = min(4, max(0, count.bit_length() - 1) // 10)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import logging
 import math
 import statistics
@@ -13,60 +12,84 @@ from collections.abc import Sequence
 from solvent.cli.common import (
     Parser,
     by_solver,
-    check_size,
     chosen_device,
     print_json,
     print_ranking,
     print_table,
+    ranked_object,
     result_object,
 )
-from solvent.core import registry
+from solvent.core import registry, selection
+from solvent.core.candidates import candidates, why_excluded
 from solvent.core.find import Outcome, Trial, find
-from solvent.core.options import CURRENT, find_mode
+from solvent.core.memory import remember
+from solvent.core.options import CURRENT, Options, resolved
 from solvent.core.problem import Problem
-from solvent.core.selection import candidates, why_excluded
+from solvent.core.ranking import Knowledge, Ranked
 from solvent.core.solver import Solution
+from solvent.core.tensor_spec import size_text
 from solvent.core.timing import time_once
-from solvent.core.verification import random_inputs
-from solvent.errors import UsageError
-from solvent.miopen import flags
-from solvent.miopen.bases import base
+from solvent.core.verification import check_size, random_inputs
+from solvent.errors import SolventError, UsageError
+from solvent.miopen import flags, lines
 from solvent.miopen.command import Job, algorithm_number, solution_number
+from solvent.miopen.variables import FIND_ENFORCE
 from solvent.runtime.device import Device
+from solvent.runtime.environment import nearest
 
 log = logging.getLogger("solvent")
 
 
 def _parse(command: str, name: str, words: Sequence[str]) -> tuple[argparse.Namespace, flags.Values, list[Job]]:
-    """Takes Solvent's own flags out from among MIOpen's pairs, whose values may begin with a dash."""
-    table = base(name)
-    parser = Parser(command, "Runs a layer, given MIOpenDriver's flags.", add_help=False)
+    own, theirs = lines.split_own_flags(words)
+    table, rest = lines.command(name, theirs)
+    parser = Parser(command, "Runs a layer, given MIOpenDriver's flags or a problem's line.", add_help=False)
     parser.add_argument("--all", action="store_true", help="run and verify every applicable solver")
-    own: list[str] = []
-    theirs: list[str] = []
-    rest = list(words)
-    while rest:
-        if rest[0] in ("-h", "--help", "-?"):
-            print(f"{parser.format_help()}\nMIOpenDriver's flags:\n{flags.describe(table.flags)}")
-            raise SystemExit(0)
-        alone = rest[0] in ("--json", "--all") or rest[0].startswith("--device=")
-        (own if alone or rest[0] == "--device" else theirs).extend(rest[: 2 - alone])
-        del rest[: 2 - alone]
-    values = flags.Values(table.flags, theirs)
+    if {"-h", "--help", "-?"} & set(own):
+        print(f"{parser.format_help()}\nMIOpenDriver's flags:\n{flags.describe(table.flags)}")
+        raise SystemExit(0)
+    values = flags.Values(table.flags, rest)
     return parser.parse_args(own), values, table.jobs(values)
 
 
-def list_solvers(words: Sequence[str]) -> int:
+def _listing(command: str, purpose: str, words: Sequence[str]) -> tuple[list[Problem], Device, bool]:
+    """The problems and device of a command that runs nothing, and whether it prints JSON."""
     if not words or words[0] in ("-h", "--help"):
-        print(
-            "usage: solvent solvers <base> <flags> [--device DEVICE] [--json]\n\nSays which solvers apply, or why not."
-        )
-        return 0 if words else 2
-    arguments, _, jobs = _parse(f"solvers {words[0]}", words[0], words[1:])
-    device = chosen_device(arguments.device)
-    for problem in (job.problem for job in jobs):
+        print(f"usage: solvent {command} <base> <flags> [--device DEVICE] [--json]\n\n{purpose}")
+        raise SystemExit(0 if words else 2)
+    own, theirs = lines.split_own_flags(words)
+    name, *rest = [*" ".join(theirs[:1]).split(), *theirs[1:]] or [""]  # a problem's line may come in quotes
+    arguments, _, jobs = _parse(f"{command} {name}", name, [*own, *rest])
+    return [job.problem for job in jobs], chosen_device(arguments.device), arguments.json
+
+
+def list_solutions(words: Sequence[str]) -> int:
+    problems, device, as_json = _listing("solutions", "Lists solutions, the best first, without running any.", words)
+    for problem in problems:
+        results = [ranked_object(ranked, device) for ranked in Knowledge(problem, device, CURRENT.get()).ranking()]
+        if as_json:
+            for result in results:
+                print_json(result)
+        else:
+            rows = (
+                (
+                    r["solver"],
+                    r["config"],
+                    f"{r['time_us']:,.1f} us" if r["time_us"] else "",
+                    size_text(r["workspace_bytes"]),
+                    r["source"],
+                )
+                for r in results
+            )
+            print_table(str(problem), ("solver", "config", ">time", ">workspace", "source"), rows)
+    return 0
+
+
+def list_solvers(words: Sequence[str]) -> int:
+    problems, device, as_json = _listing("solvers", "Says which solvers apply, or why not.", words)
+    for problem in problems:
         reasons = {s.id: why_excluded(s, problem, device, CURRENT.get()) for s in registry.solvers_for(problem)}
-        if arguments.json:
+        if as_json:
             for solver, reason in reasons.items():
                 print_json({"problem": str(problem), "solver": solver, "applicable": not reason, "reason": reason})
         else:
@@ -80,30 +103,40 @@ def run(name: str, words: Sequence[str]) -> int:
     device = chosen_device(arguments.device)
     repeats, verify = values.integer("iter", 1, 100_000), values.integer("verify") == 1
     timed, wall = values.integer("time") == 1, values.integer("wall") > 0
-    prefix = _requested(values.text("solution"), jobs[0].problem.primitive)
-    immediate = prefix is not None or find_mode(CURRENT.get(), "normal") == "fast"
+    request = _requested(values.text("solution"), jobs[0].problem.primitive)
+    settings = _settings(values, exact=request is not None)
     for job in jobs:
         check_size(job.problem, device)
     # A solver named for a layer is not meant for its bias gradient.
-    choices = [_choices(job.problem, device, prefix if job.problem.direction != "bias" else "") for job in jobs]
+    wishes = ["" if request and len(jobs) > 1 and job.problem.direction == "bias" else request for job in jobs]
+    for job, wish in zip(jobs, wishes, strict=True):  # mistakes come before any work
+        if wish:
+            _choices(Knowledge(job.problem, device, settings), wish)
+        else:
+            candidates(job.problem, device, settings)
 
     if not arguments.json:
         print("MIOpenDriver", name, *words)
         print(f"Device: {device.name}")
     status = 0
-    for job, solutions in zip(jobs, choices, strict=True):
-        if immediate and not arguments.json:
-            _print_solutions(job, solutions, device)
-        alone = immediate and not arguments.all
+    for job, wish in zip(jobs, wishes, strict=True):
         start = time.perf_counter()
-        tried = solutions[:1] if alone else solutions
+        is_settled = selection.enforce(job.problem, device, settings) or wish is not None
+        knowledge = Knowledge(job.problem, device, settings)
+        ranking = _choices(knowledge, wish)
+        searches = not is_settled and bool(selection.wanted(knowledge, settings))
+        if not searches and not arguments.json:
+            _print_solutions(job, ranking, device)
+        alone = not searches and not arguments.all
+        tried = [ranking[0].solution] if alone else _field(knowledge, ranking, arguments.all and not wish)
         trials = find(tried, device, thorough=arguments.all, verify=verify or not alone, repeats=repeats)
+        remember(trials, device, as_search=not alone and not wish and settings.find_enforce != "clean")
         searching = time.perf_counter() - start
         shown = by_solver(trials) if arguments.all else trials[:1]
         status |= any(trial.is_bad for trial in shown)
         if arguments.json:
             for trial in shown:
-                print_json(result_object(trial, "heuristic" if alone else "find"))
+                print_json(result_object(trial, ranking[0].source if alone else "find"))
             continue
         if timed and wall and trials[0].seconds:
             elapsed = f"{_wall_seconds(trials[0].solution, device, repeats) * 1e3:f} ms"
@@ -118,8 +151,17 @@ def run(name: str, words: Sequence[str]) -> int:
     return status
 
 
+def _settings(values: flags.Values, exact: bool) -> Options:
+    """The flags outrank the variables. As in MIOpen, `-s 1` tunes what is not yet tuned."""
+    settings = resolved(CURRENT.get(), "normal")
+    policy = FIND_ENFORCE.get(str(values.integer("tuning_policy", 0, 5)), settings.find_enforce)
+    if values.integer("search") == 1:
+        policy = {"none": "search", "update": "search_update"}.get(str(policy), policy)
+    return settings._replace(find_enforce="none" if exact else policy)
+
+
 def _requested(text: str, primitive: str) -> str | None:
-    """The id or prefix that `-S` asks for: empty for any solver, and None for a Find."""
+    """The prefix, id or `id:config` that `-S` asks for: empty for any solver, and None for a Find."""
     ids = [solver.id for solver in registry.solvers(primitive)]
     if text.isascii() and text.removeprefix("-").isdigit():
         if text.startswith("-"):
@@ -128,30 +170,51 @@ def _requested(text: str, primitive: str) -> str | None:
         if text.strip("0") and not numbered:
             log.warning("-S %s is not one of Solvent's solvers, so the heuristic chooses", text)
         return numbered[0] if numbered else ""
-    if not any(f"{name}.".startswith(f"{text}.") for name in ids):
-        nearest = difflib.get_close_matches(text, ids, 1, 0)[0]
-        raise UsageError(f"-S {text!r} is not a solver (the nearest is {nearest}); 'solvent solvers' lists them")
+    if ":" not in text and not any(f"{name}.".startswith(f"{text}.") for name in ids):
+        hint = f"the nearest is {nearest(text, ids)}"
+        raise UsageError(f"-S {text!r} is not a solver ({hint}); 'solvent solvers' lists them")
     return text
 
 
-def _choices(problem: Problem, device: Device, prefix: str | None) -> list[Solution]:
-    if not prefix:
-        return candidates(problem, device, CURRENT.get())
-    named = [s for s in registry.solvers(problem.primitive) if f"{s.id}.".startswith(f"{prefix}.")]
-    reasons = {solver: why_excluded(solver, problem, device, CURRENT.get()) for solver in named}
-    if all(reasons.values()):
-        relevant = [solver for solver in named if solver.direction == problem.direction] or named
-        raise UsageError(f"-S {prefix} cannot run '{problem}': " + "; ".join(f"{s}: {reasons[s]}" for s in relevant))
-    return [solution for solution in candidates(problem, device, CURRENT.get()) if solution.solver in named]
+def _choices(knowledge: Knowledge, wish: str | None) -> list[Ranked]:
+    """The solutions that `-S` allows, the best first. Naming one runs it again even if it has failed before."""
+    problem, device, settings = knowledge.problem, knowledge.device, knowledge.settings
+    ranking = knowledge.ranking()
+    if not wish:
+        if not ranking:
+            raise SolventError("\n  ".join(["every solver has failed:", *map(knowledge.failure, knowledge.condemned)]))
+        return ranking
+    if ":" in wish:
+        return [knowledge.exactly(registry.solution(problem, device, *wish.split(":", 1)))]
+    named = [s for s in registry.solvers(problem.primitive) if f"{s.id}.".startswith(f"{wish}.")]
+    ranking += map(knowledge.describe, knowledge.defaults)
+    if chosen := [ranked for ranked in ranking if ranked.solution.solver in named]:
+        return chosen
+    relevant = [solver for solver in named if solver.direction == problem.direction] or named
+    reasons = (f"{solver}: {why_excluded(solver, problem, device, settings)}" for solver in relevant)
+    raise UsageError(f"-S {wish} cannot run '{problem}': " + "; ".join(reasons))
 
 
-def _print_solutions(job: Job, solutions: Sequence[Solution], device: Device) -> None:
-    """Nothing has been timed yet; -1 is MIOpen's way of saying so."""
-    defaults = {solution.solver: solution for solution in reversed(solutions)}
-    print(f"{job.timing_name.rstrip('.')} solutions available: {len(defaults)}")
-    for solver, solution in reversed(defaults.items()):
+def _field(knowledge: Knowledge, ranking: Sequence[Ranked], with_wrong_ones: bool) -> list[Solution]:
+    """What a Find tries: the best so far, which tuning may have found, and the defaults."""
+    solutions = [r.solution for r in ranking if r is ranking[0] or r.solution in knowledge.defaults]
+    for solution, entry in knowledge.condemned.items() if with_wrong_ones else ():
+        if entry.outcome is Outcome.CRASHED:
+            log.warning("%s", knowledge.failure(solution))
+        elif solution in knowledge.defaults:
+            solutions.append(solution)
+    return list(dict.fromkeys(solutions))
+
+
+def _print_solutions(job: Job, ranking: Sequence[Ranked], device: Device) -> None:
+    """A time of -1 is MIOpen's way of saying that there is none."""
+    best = {ranked.solution.solver: ranked for ranked in reversed(ranking)}
+    print(f"{job.timing_name.rstrip('.')} solutions available: {len(best)}")
+    for ranked in (ranked for ranked in ranking if ranked is best[ranked.solution.solver]):
+        solver, workspace = ranked.solution.solver, ranked.solution.plan(device).workspace_bytes
         numbers = f"id: {solution_number(solver.id)} algo: {algorithm_number(solver.family)}"
-        print(f"- {numbers}, time: -1 ms, ws: {solution.plan(device).workspace_bytes}, name: {solver.id}")
+        milliseconds = f"{ranked.seconds * 1e3:g}" if ranked.seconds else "-1"
+        print(f"- {numbers}, time: {milliseconds} ms, ws: {workspace}, name: {solver.id}")
 
 
 def _wall_seconds(solution: Solution, device: Device, repeats: int) -> float:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from solvent.cli.common import Parser, by_solver, check_size, chosen_device, print_json, print_ranking, result_object
+from solvent.cli.common import Parser, by_solver, chosen_device, print_json, print_ranking, result_object
 from solvent.cli.peer import beside_pytorch, let_pytorch_tune
+from solvent.core.candidates import candidates
 from solvent.core.find import find, precompile
+from solvent.core.memory import remember
 from solvent.core.options import CURRENT
 from solvent.core.registry import parse_problem
-from solvent.core.selection import candidates
+from solvent.core.verification import check_size
 from solvent.runtime.device import Device
 
 _RESNET_LAYERS = (
@@ -51,6 +53,7 @@ def run(words: Sequence[str]) -> int:
     status = 0
     for solutions in choices:
         trials = find(solutions, device, thorough=True)
+        remember(trials, device, as_search=True)
         status |= any(trial.is_bad for trial in trials)
         if arguments.json:
             for trial in by_solver(trials):

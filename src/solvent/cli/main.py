@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 
 import solvent
-from solvent.cli import bench, driver, find
+from solvent.cli import bench, db, doctor, driver, find, tune
+from solvent.core.options import CURRENT, resolved
 from solvent.errors import NotApplicableError, UsageError
 from solvent.miopen.bases import BASES
 
@@ -16,8 +17,12 @@ _USAGE = f"""\
 usage: solvent <command> [flags]
 
   {" | ".join(BASES)}
-            run a layer, given MIOpenDriver's flags
+            run a layer, given MIOpenDriver's flags or a problem's line
   solvers   say which solvers apply to such a command, or why not
+  solutions list its solutions, best first, without running any
+  tune      search every solver's configs, and record the results
+  db        list, export, import, merge or clear the records
+  doctor    describe this machine and its settings, and run a self-test
   find      rank all solvers on a problem, beside PyTorch
   bench     time Solvent beside PyTorch on layers of real models
 
@@ -53,5 +58,15 @@ def _dispatch(words: Sequence[str]) -> int:
     if command in ("-h", "--help", "-?", "--version"):
         print(f"Solvent (version: {solvent.__version__})" if command == "--version" else _USAGE)
         return 0
-    commands = {"solvers": driver.list_solvers, "find": find.run, "bench": bench.run}
+    commands = {
+        "solvers": driver.list_solvers,
+        "solutions": driver.list_solutions,
+        "find": find.run,
+        "tune": tune.run,
+        "db": db.run,
+        "doctor": doctor.run,
+        "bench": bench.run,
+    }
+    if command != "doctor":  # it reports mistakes itself
+        resolved(CURRENT.get())
     return commands[command](rest) if command in commands else driver.run(command, rest)

@@ -9,6 +9,10 @@ import torch
 from torch.autograd import forward_ad
 
 from solvent.errors import UsageError
+from solvent.runtime.cache import BoundedCache
+
+CALLS: BoundedCache[Any, Any] = BoundedCache(8192)
+"""What each primitive's functions need for a warm call, under a key of their arguments."""
 
 _is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 

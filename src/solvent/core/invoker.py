@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from solvent.core.calls import is_lazy
 from solvent.core.problem import Problem
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
@@ -48,11 +49,18 @@ class Invoker:
         self._layouts = [(tuple(spec.shape), tuple(spec.strides), spec.dtype) for spec in self.outputs]
 
     def __call__(self, *inputs: torch.Tensor) -> Tensors:
+        self.check_inputs(inputs)
+        return self.unchecked(inputs)
+
+    def check_inputs(self, inputs: Tensors) -> None:
+        if not all(isinstance(tensor, torch.Tensor) for tensor in inputs):
+            raise TypeError("every input must be a tensor")
+        if any(map(is_lazy, inputs)):
+            raise UsageError("an input is a lazy negation or zero; pass a copy")
         expected = self.problem.inputs
         if len(inputs) != len(expected) or not all(map(self._fits, inputs, expected)):
             given = ", ".join(f"{TensorSpec.of(t)} ({t.dtype}, {t.device})" for t in inputs)
             raise UsageError(f"this invoker runs '{self.problem}' on {self._device}, but was given {given}")
-        return self.unchecked(inputs)
 
     def unchecked(self, inputs: Tensors) -> Tensors:
         """For callers whose cache key has already matched the inputs to the problem."""

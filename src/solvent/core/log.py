@@ -1,22 +1,37 @@
-"""Applies SOLVENT_LOG_LEVEL to the `solvent` logger."""
+"""Sets up the `solvent` logger, and its child that logs each call."""
 
 from __future__ import annotations
 
 import logging
-import os
+
+from solvent.runtime import environment
 
 _LEVELS = ("debug", "info", "warning", "error")
 
 
 def configure() -> None:
-    """Without the variable, logging is left to the application."""
-    level = os.environ.get("SOLVENT_LOG_LEVEL", "").strip().lower()
-    log = logging.getLogger("solvent")
+    """Applies SOLVENT_LOG_LEVEL. Without it, logging is left to the application."""
+    setting, log = environment.get("SOLVENT_LOG_LEVEL"), logging.getLogger("solvent")
+    level = setting.value.lower() if setting else ""
     if level in _LEVELS:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("solvent: %(message)s"))
-        log.addHandler(handler)
+        _to_stderr(log)
         log.setLevel(level.upper())
-        log.propagate = False
     elif level:
-        log.warning("SOLVENT_LOG_LEVEL=%s is ignored: use one of %s", level, ", ".join(_LEVELS))
+        nearest = environment.nearest(level, _LEVELS)
+        log.warning("SOLVENT_LOG_LEVEL=%s is ignored: use %s; the nearest is %s", level, ", ".join(_LEVELS), nearest)
+
+
+def call_logger() -> logging.Logger:
+    """Whoever asks for calls gets them, whatever the level of the rest."""
+    log = logging.getLogger("solvent.calls")
+    log.setLevel(logging.INFO)
+    if not log.hasHandlers():
+        _to_stderr(log)
+    return log
+
+
+def _to_stderr(log: logging.Logger) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("solvent: %(message)s"))
+    log.addHandler(handler)
+    log.propagate = False

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import difflib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from solvent.core import registry
-from solvent.core.solver import Solver
+from solvent.core import switches
 from solvent.errors import UsageError
+from solvent.runtime import environment
 
-FIND_MODES = ("fast", "hybrid", "normal")
-_TRUE = ("1", "yes", "on", "true", "enable", "enabled")
-_FALSE = ("0", "no", "off", "false", "disable", "disabled")
+_CHOICES = {
+    "find_mode": ("fast", "hybrid", "normal"),
+    "find_enforce": ("none", "update", "search", "search_update", "clean"),
+    "check_numerics": ("off", "warn", "raise"),
+}
+_OTHER_VARIABLES = ("SOLVENT_LOG_CALLS", "SOLVENT_LOG_LEVEL", "SOLVENT_CACHE_DIR", "SOLVENT_SETTINGS")
 
 
 class Options(NamedTuple):
@@ -24,6 +26,9 @@ class Options(NamedTuple):
     find_mode: str | None = None
     workspace_limit: int | None = None
     switches: tuple[tuple[str, bool], ...] = ()
+    find_enforce: str | None = None
+    check_numerics: str | None = None
+    log_calls: bool | None = None
 
 
 CURRENT: ContextVar[Options] = ContextVar("solvent_options", default=Options())  # noqa: B039
@@ -33,76 +38,91 @@ CURRENT: ContextVar[Options] = ContextVar("solvent_options", default=Options()) 
 def options(
     *,
     find_mode: str | None = None,
+    find_enforce: str | None = None,
     workspace_limit: int | None = None,
     vendor: bool | None = None,
     solvers: Mapping[str, bool] | None = None,
+    check_numerics: str | bool | None = None,
+    log_calls: bool | None = None,
 ) -> Iterator[None]:
     """Changes settings for the calls made inside the block, and for their backward passes.
 
     Blocks nest, and belong to the thread or task that enters them.
 
     Args:
-        find_mode: "fast" never searches. "hybrid" and "normal" run Find on a new problem.
+        find_mode: "fast" never searches. "hybrid" runs Find on a problem with no record, and
+            "normal" once on every problem.
+        find_enforce: "search" tunes each problem that is not yet tuned, "update" measures afresh,
+            "search_update" does both, and "clean" deletes the problem's record. "none" does none.
         workspace_limit: The most scratch memory, in bytes, that one call may use.
         vendor: Whether PyTorch's own kernels may be chosen.
         solvers: Switches by solver id or prefix, such as `{"conv.gemm": False}`.
+        check_numerics: "warn" or "raise" (also True) when a result holds NaN or infinity; or "off".
+        log_calls: Whether each call logs a command that replays it.
     """
-    settings = CURRENT.get()
-    if find_mode is not None:
-        settings = settings._replace(find_mode=_checked_mode(find_mode, "find_mode"))
-    if workspace_limit is not None:
-        if not isinstance(workspace_limit, int) or isinstance(workspace_limit, bool) or workspace_limit < 0:
-            raise UsageError(f"workspace_limit must be a number of bytes, not {workspace_limit!r}")
-        settings = settings._replace(workspace_limit=workspace_limit)
+    old = CURRENT.get()
+    if workspace_limit is not None and (type(workspace_limit) is not int or workspace_limit < 0):
+        raise UsageError(f"workspace_limit must be a number of bytes, not {workspace_limit!r}")
+    if log_calls is not None and not isinstance(log_calls, bool):
+        raise UsageError(f"log_calls must be True or False, not {log_calls!r}")
     if solvers is not None and not isinstance(solvers, Mapping):
         raise UsageError(f"solvers must map ids or prefixes to True or False, not {solvers!r}")
-    switches = {**({} if vendor is None else {"vendor": vendor}), **(solvers or {})}
-    for name, value in switches.items():
-        _check_switch(name, value)
-    token = CURRENT.set(settings._replace(switches=tuple(sorted((dict(settings.switches) | switches).items()))))
+    changed = {**({} if vendor is None else {"vendor": vendor}), **(solvers or {})}
+    for name, value in changed.items():
+        switches.check_option(name, value)
+    token = CURRENT.set(
+        Options(
+            _choice("find_mode", find_mode) or old.find_mode,
+            old.workspace_limit if workspace_limit is None else workspace_limit,
+            tuple(sorted((dict(old.switches) | changed).items())),
+            _choice("find_enforce", find_enforce) or old.find_enforce,
+            _choice("check_numerics", check_numerics) or old.check_numerics,
+            old.log_calls if log_calls is None else log_calls,
+        )
+    )
     try:
         yield
     finally:
         CURRENT.reset(token)
 
 
-def find_mode(settings: Options, default: str = "fast") -> str:
-    return settings.find_mode or _checked_mode(os.environ.get("SOLVENT_FIND_MODE") or default, "SOLVENT_FIND_MODE")
+def resolved(settings: Options, default_mode: str = "fast") -> Options:
+    """The settings with the environment's values, or else the defaults, in place of each None."""
+    for message in unknown_variables():
+        environment.warn_once(message)
+    own_mode = settings.find_mode or _from_environment("find_mode", own_only=True)
+    log_calls = environment.get("SOLVENT_LOG_CALLS")
+    return settings._replace(
+        find_mode=own_mode or _from_environment("find_mode") or default_mode,
+        # An alias must not start a search that Solvent's own setting rules out.
+        find_enforce=settings.find_enforce or _from_environment("find_enforce", own_mode == "fast") or "none",
+        check_numerics=settings.check_numerics or _from_environment("check_numerics") or "off",
+        log_calls=bool(log_calls and switches.is_on(log_calls)) if settings.log_calls is None else settings.log_calls,
+    )
 
 
-def switched_off(solver: Solver[Any], settings: Options) -> str | None:
-    """Names the setting that turns the solver off, if the most specific one does."""
-    explicit = dict(settings.switches)
-    for name in _switch_names(solver):
-        if name in explicit:
-            return None if explicit[name] else f"switched off by the option {name}=False"
-        variable = "SOLVENT_" + name.upper().replace(".", "_")
-        text = os.environ.get(variable, "").strip()
-        if text.lower() in _TRUE:
-            return None
-        if text.lower() in _FALSE:
-            return f"switched off by {variable}={text}"
-        if text:
-            raise UsageError(f"{variable} must be 0 or 1, not {text!r}")
-    return None
+def unknown_variables() -> Sequence[str]:
+    """A message for each. They are not errors: one may be meant for another release."""
+    known = {*map(switches.variable, (*switches.all_names(), *_CHOICES)), *_OTHER_VARIABLES}
+    return [
+        f"{name} is not a variable of Solvent; the nearest is {environment.nearest(name, known)}"
+        for name in os.environ
+        if name.startswith("SOLVENT_") and name not in known
+    ]
 
 
-def _switch_names(solver: Solver[Any]) -> list[str]:
-    """The most specific first."""
-    primitive, family, _ = solver.id.split(".")
-    return [solver.id, f"{primitive}.{family}", *["vendor"] * (family == "vendor"), primitive]
+def _from_environment(name: str, own_only: bool = False) -> str | None:
+    setting = (environment.own if own_only else environment.get)(switches.variable(name))
+    return setting and _choice(name, setting.value, switches.variable(name))
 
 
-def _checked_mode(mode: object, source: str) -> str:
-    if not isinstance(mode, str) or mode.strip().lower() not in FIND_MODES:
-        raise UsageError(f"{source} must be one of {', '.join(FIND_MODES)}, not {mode!r}")
-    return mode.strip().lower()
-
-
-def _check_switch(name: str, value: object) -> None:
-    known = {n for p in registry.primitive_names() for s in registry.solvers(p) for n in _switch_names(s)}
-    if name not in known:
-        nearest = difflib.get_close_matches(str(name), known, 1, 0)[0]
-        raise UsageError(f"no solver id starts with {name!r}; the nearest is {nearest!r}")
-    if not isinstance(value, bool):
-        raise UsageError(f"{name} must be True or False, not {value!r}")
+def _choice(name: str, value: object, source: str | None = None) -> str | None:
+    if value is None:
+        return None
+    choices, text = _CHOICES[name], str(value).strip().lower()
+    if name == "check_numerics" and environment.boolean(text) is not None:
+        return "raise" if environment.boolean(text) else "off"
+    if text not in choices:
+        hint = f"the nearest is {environment.nearest(text, choices)}"
+        raise UsageError(f"{source or name} must be one of {', '.join(choices)}, not {value!r}; {hint}")
+    return text

@@ -35,6 +35,8 @@ class Primitive(ABC, Generic[P]):
     name: str
     linear: bool
     """Whether small integers have exact results, which solvers must then match bit for bit."""
+    self_test: Sequence[str]
+    """Lines of small problems that `solvent doctor` runs."""
 
     @abstractmethod
     def parse(self, words: list[str]) -> P:

@@ -34,6 +34,10 @@ class Problem(ABC):
     def flops(self) -> int:
         """Useful floating-point operations, a multiply-add counting as two."""
 
+    def halved(self) -> Problem | None:
+        """Much the same problem at half the size, on which a kernel is cheaper to check."""
+        return None
+
     @property
     def bytes(self) -> int:
         """The fewest bytes that any solver must read and write."""

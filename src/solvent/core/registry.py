@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+from pathlib import Path
 from typing import Any
 
 from solvent.core.primitive import Primitive
 from solvent.core.problem import Problem
-from solvent.core.solver import Solver
-from solvent.errors import UsageError
+from solvent.core.solver import Solution, Solver
+from solvent.errors import NotApplicableError, UsageError
+from solvent.runtime.device import Device
+from solvent.runtime.environment import nearest
 
 _OPS = "solvent.ops"
 
@@ -39,9 +42,35 @@ def solvers(name: str) -> list[Solver[Any]]:
     return sorted((s for module in modules for s in getattr(module, "SOLVERS", ())), key=lambda s: s.id)
 
 
+def all_solvers() -> list[Solver[Any]]:
+    return [solver for name in primitive_names() for solver in solvers(name)]
+
+
+@functools.cache
+def data_file(primitive: str, name: str) -> Path | None:
+    """A file shipped in the primitive's folder, if there is one."""
+    path = Path(importlib.import_module(f"{_OPS}.{primitive}").__path__[0], name)
+    return path if path.is_file() else None
+
+
 def solvers_for(problem: Problem) -> list[Solver[Any]]:
     """The solvers of the problem's direction, whether or not they apply."""
     return [solver for solver in solvers(problem.primitive) if solver.direction == problem.direction]
+
+
+def solution(problem: Problem, device: Device, solver_id: str, config_id: str | None = None) -> Solution:
+    """The solution with these ids, by default in its solver's default config."""
+    known = {solver.id: solver for solver in solvers(problem.primitive)}
+    name = solver_id if config_id is None else f"{solver_id} with the config {config_id}"
+    if solver_id not in known:
+        raise NotApplicableError(f"{name} does not exist; the nearest solver is {nearest(solver_id, known)}")
+    solver = known[solver_id]
+    if reason := solver.why_not(problem, device):
+        raise NotApplicableError(f"{name} does not apply to '{problem}': {reason}")
+    configs = solver.all_configs(problem, device)
+    if config_id is not None and config_id not in configs:
+        raise NotApplicableError(f"{name} does not exist for '{problem}'; the nearest is {nearest(config_id, configs)}")
+    return Solution(problem, solver, configs[config_id or next(iter(configs))])
 
 
 def parse_problem(line: str) -> Problem:

@@ -37,6 +37,11 @@ def join(numbers: Sequence[int]) -> str:
     return "x".join(map(str, numbers))
 
 
+def size_text(count: int) -> str:
+    power = min(4, max(0, count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+
+
 def split(text: str, name: str) -> Shape:
     """The inverse of `join`."""
     if not re.fullmatch(r"\d{1,19}(x\d{1,19})*", text):

@@ -14,8 +14,9 @@ from solvent.core.invoker import Invoker, Tensors
 from solvent.core.primitive import Expected
 from solvent.core.problem import Problem
 from solvent.core.solver import Solver
-from solvent.core.tensor_spec import TensorSpec
+from solvent.core.tensor_spec import TensorSpec, size_text
 from solvent.core.timing import time_once
+from solvent.errors import UsageError
 from solvent.runtime.device import Device
 
 _SEED = 12345678
@@ -30,6 +31,15 @@ class Verdict:
     fault: str | None = None
     seconds: float = 0.0
     """A rough time: the faster of the two runs."""
+
+
+def check_size(problem: Problem, device: Device) -> None:
+    """Refuses, before anything is allocated, a problem that cannot be checked on the device."""
+    needed, available = Checker.memory_bytes(problem), device.memory_bytes()
+    if available is not None and needed > available:
+        raise UsageError(
+            f"checking '{problem}' needs {size_text(needed)}, but {device.name} has {size_text(available)}"
+        )
 
 
 def _filled(problem: Problem, device: Device, exact: bool) -> tuple[list[GuardedTensor], torch.Generator]:

@@ -24,7 +24,9 @@ SHARED = (
     Flag("V", "verify", "1", "1 prints the verdict; Find checks its candidates regardless"),
     Flag("t", "time", "0", "1 prints the solver, the kernel time and the stats row"),
     Flag("w", "wall", "0", "1 or 2 adds the wall-clock time; needs -t 1"),
-    Flag("S", "solution", "-1", "-1 runs Find; 0 takes the heuristic's choice; else a solver's id, prefix or number"),
+    Flag("S", "solution", "-1", "-1 runs Find; 0 takes the best known; else ID, ID:CONFIG, a prefix or a number"),
+    Flag("s", "search", "0", "1 tunes the problem first"),
+    Flag("&", "tuning_policy", "0", "1 to 5 as MIOPEN_FIND_ENFORCE; 0 leaves it to the variables"),
 )
 
 

@@ -13,10 +13,18 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from solvent.core.calls import check_has_memory, fast_apply, is_differentiating, is_lazy, materialized, tensor_key
+from solvent.core.calls import (
+    CALLS,
+    check_has_memory,
+    fast_apply,
+    is_differentiating,
+    is_lazy,
+    materialized,
+    tensor_key,
+)
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
-from solvent.core.selection import CALLS, select
+from solvent.core.selection import select
 from solvent.core.tensor_spec import Shape, TensorSpec, layout_strides
 from solvent.ops.conv.arguments import Geometry
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD, BiasProblem, ConvProblem
@@ -82,11 +90,11 @@ class Step:
             self.compute = lambda inputs: (inputs[0].new_zeros(shape),)
             return
         problem = layer.problem(direction, operands)
-        invoker, self.is_final = select(problem, describe(operands[0].device), layer.settings)
-        self.compute = invoker.unchecked
+        choice = select(problem, describe(operands[0].device), layer.settings)
+        self.compute, self.is_final = choice.run, choice.is_final
         # The strides of dimensions of size 1 are how PyTorch tells the memory format.
-        if 1 in shape and [spec.strides for spec in invoker.outputs] != [strides]:
-            self.compute = lambda inputs: (invoker.unchecked(inputs)[0].as_strided_(shape, strides),)
+        if 1 in shape and [spec.strides for spec in choice.invoker.outputs] != [strides]:
+            self.compute = lambda inputs: (choice.run(inputs)[0].as_strided_(shape, strides),)
 
     def call(self, a: torch.Tensor, b: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Tensor:
         if is_differentiating(a, b, bias):

@@ -13,9 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 from torch.utils._pytree import tree_leaves
 
-from solvent.core.calls import autocast, check_has_memory, is_lazy, materialized, refuse_tracing, tensor_key
+from solvent.core.calls import CALLS, autocast, check_has_memory, is_lazy, materialized, refuse_tracing, tensor_key
 from solvent.core.options import CURRENT
-from solvent.core.selection import CALLS
 from solvent.errors import UsageError
 from solvent.ops.conv.arguments import check_tensors, geometry, wants_channels_last
 from solvent.ops.conv.autograd import Layer, Step

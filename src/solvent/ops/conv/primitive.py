@@ -22,6 +22,12 @@ _MOST_OUTPUTS = 2**23
 class Convolution(Primitive[AnyProblem]):
     name = "conv"
     linear = True
+    self_test = (
+        "conv fwd fp32 x=2x16x14x14 w=32x16x3x3 padding=1 bias=32",
+        "conv bwd fp16 x=2x32x14x14:cl w=32x32x3x3:cl stride=2 padding=1",
+        "conv wrw bf16 x=2x32x14x14:cl w=32x32x1x1",
+        "conv bias fp32 y=2x32x14x14",
+    )
 
     def parse(self, words: list[str]) -> AnyProblem:
         return parse(words)

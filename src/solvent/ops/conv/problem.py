@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -90,6 +90,11 @@ class ConvProblem(Problem):
             words.append(f"bias={self.bias}")
         return " ".join(words + ["deterministic"] * self.deterministic)
 
+    def halved(self) -> ConvProblem | None:
+        if self.x.shape[0] < 4 or not self.outputs[0].is_packed:
+            return None
+        return replace(self, x=_half_batch(self.x), y=_half_batch(self.y))
+
     @property
     def dtype(self) -> torch.dtype:
         return self.x.dtype
@@ -150,6 +155,9 @@ class BiasProblem(Problem):
     def __str__(self) -> str:
         return f"conv bias {DTYPE_NAMES[self.y.dtype]} y={self.y}" + " deterministic" * self.deterministic
 
+    def halved(self) -> BiasProblem | None:
+        return replace(self, y=_half_batch(self.y)) if self.y.shape[0] >= 4 else None
+
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         return (self.y,)
@@ -161,6 +169,10 @@ class BiasProblem(Problem):
     @property
     def flops(self) -> int:
         return self.y.numel
+
+
+def _half_batch(spec: TensorSpec) -> TensorSpec:
+    return replace(spec, shape=(spec.shape[0] // 2, *spec.shape[1:]))
 
 
 def _check_tensor(name: str, spec: TensorSpec, dims: int) -> None:

@@ -10,7 +10,7 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.igemm_data_kernel import Axis, Weights, conv_data
-from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, uses_tf32
+from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import Fixed, Integer, Launch, Multiple, Pointer
@@ -70,6 +70,13 @@ def tilings(problem: ConvProblem, device: Device) -> list[Tiling]:
             first = tiles < device.processors // 2 and not operands.pixels_fastest(problem.inputs[0])
             chosen.insert(0 if first else len(chosen), _SMALL)
     return fit(chosen, problem, device, 2**30, columns, terms)
+
+
+def search_space(problem: ConvProblem, device: Device) -> list[Tiling]:
+    """Narrow loads are not pipelined, which leaves nothing to tune."""
+    depth, columns = depth_and_columns(problem)
+    sizes = operands.pixel_count(problem.outputs[0]), columns, depth * problem.taps
+    return search_tilings(problem, device, *sizes, splits_sums=False) if reads_wide(problem) else []
 
 
 def _axis(
@@ -193,6 +200,9 @@ class ImplicitGemmData(Solver[ConvProblem]):
 
     def configs(self, problem: ConvProblem, device: Device) -> list[Tiling]:
         return tilings(problem, device)
+
+    def search_space(self, problem: ConvProblem, device: Device) -> list[Tiling]:
+        return search_space(problem, device)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return operands.in_place_preference(problem, reads_wide(problem) or _is_brief(problem, device))

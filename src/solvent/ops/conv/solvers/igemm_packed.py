@@ -70,6 +70,9 @@ class PackedData(Solver[ConvProblem]):
     def configs(self, problem: ConvProblem, device: Device) -> list[Tiling]:
         return igemm_data.tilings(self._pack(problem, device, Workspace())[0], device)
 
+    def search_space(self, problem: ConvProblem, device: Device) -> list[Tiling]:
+        return igemm_data.search_space(self._pack(problem, device, Workspace())[0], device)
+
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return 0.6
 
@@ -120,6 +123,10 @@ class PackedWeights(Solver[ConvProblem]):
             ):
                 configs += [PackedWeightsTiling(**vars(t), pack=which) for t in igemm_weights.tilings(inner, device)]
         return configs
+
+    def search_space(self, problem: ConvProblem, device: Device) -> list[PackedWeightsTiling]:
+        inner = self._pack(problem, device, Workspace(), "both")[0]
+        return [PackedWeightsTiling(**vars(tiling)) for tiling in igemm_weights.search_space(inner, device)]
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return 0.6

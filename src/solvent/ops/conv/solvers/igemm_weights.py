@@ -15,7 +15,7 @@ from solvent.ops.conv.problem import BACKWARD_WEIGHTS, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.igemm_weights_kernel import Axis, conv_weights
 from solvent.ops.conv.solvers.partial_sums import sum_launch
-from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, uses_tf32
+from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import Fixed, Integer, Launch, Multiple
@@ -68,6 +68,21 @@ def tilings(problem: ConvProblem, device: Device) -> list[WeightsTiling]:
     if fills_steps and not operands.is_pointwise(problem) and not operands.merged_axes(problem.y)[0]:
         chosen = [*(replace(tiling, walk="images") for tiling in chosen), _SQUARE]
     return fit(chosen, problem, device, rows, columns, 2**30)
+
+
+def search_space(problem: ConvProblem, device: Device) -> list[WeightsTiling]:
+    """More waves cost no compilation of the product, and even out tiles that do not divide among processors."""
+    if not reads_wide(problem):
+        return []
+    rows, columns = problem.w.shape[0] // problem.groups, problem.w.shape[1] * problem.taps
+    shapes = search_tilings(problem, device, rows, columns, 2**30, splits_sums=True)
+    walk, longest_step = tilings(problem, device)[0].walk, max(tiling.k for tiling in shapes)
+    return [
+        WeightsTiling(**vars(tiling), waves=waves, walk=walk)
+        for tiling in shapes
+        if tiling.k == longest_step  # these sums are long
+        for waves in ((1, 3) if tiling.warps == 8 else (2, 4))
+    ]
 
 
 def _axis(geometry: tuple[int, int, int, int], size: int, count: int, stride: Integer) -> Axis:
@@ -184,6 +199,9 @@ class ImplicitGemmWeights(Solver[ConvProblem]):
 
     def configs(self, problem: ConvProblem, device: Device) -> list[WeightsTiling]:
         return tilings(problem, device)
+
+    def search_space(self, problem: ConvProblem, device: Device) -> list[WeightsTiling]:
+        return search_space(problem, device)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return operands.in_place_preference(problem, reads_wide(problem))

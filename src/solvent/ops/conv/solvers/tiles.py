@@ -11,7 +11,7 @@ import torch
 from solvent.core.solver import Config
 from solvent.ops.conv.problem import ConvProblem
 from solvent.runtime.device import Device
-from solvent.runtime.indexing import power_of_two_above
+from solvent.runtime.indexing import ceil_div, power_of_two_above
 from solvent.runtime.language import jit, tl
 
 
@@ -27,6 +27,19 @@ class Tiling(Config):
 
 
 T = TypeVar("T", bound=Tiling)
+
+_SHAPES = {
+    4: ((64, 64), (128, 64), (64, 128), (128, 128)),
+    8: ((128, 128), (256, 64), (64, 256), (128, 256), (256, 128)),
+}
+"""By warps. No thread holds more than 128 sums, beyond which registers spill."""
+_SEARCHED = [
+    Tiling(m, n, k, warps, stages)
+    for warps, shapes in _SHAPES.items()
+    for m, n in shapes
+    for k, stages in ((64, 3), (64, 4), (32, 4))
+]
+_MOST_WASTE = 1.5
 
 
 def kernel_refusal(dtype: torch.dtype, device: Device) -> str | None:
@@ -63,6 +76,19 @@ def fit(tilings: Iterable[T], problem: ConvProblem, device: Device, m: int, n: i
         return replace(tiling, m=tile_m, n=tile_n, k=max(tile_k, 16), warps=warps, stages=stages)
 
     return list(dict.fromkeys(map(shrink, tilings)))
+
+
+def search_tilings(problem: ConvProblem, device: Device, m: int, n: int, k: int, splits_sums: bool) -> list[Tiling]:
+    """Tilings of an m x n result of k terms that fit the chip and keep it busy with useful work."""
+    tilings = fit(_SEARCHED, problem, device, m, n, k)
+
+    def work(tiling: Tiling) -> int:
+        """Results computed, counting the padding of tiles and, unless sums are split, idle processors."""
+        tiles = ceil_div(m, tiling.m) * ceil_div(n, tiling.n) * problem.groups
+        return (tiles if splits_sums else ceil_div(tiles, device.processors)) * tiling.m * tiling.n
+
+    least = min(map(work, tilings))
+    return [tiling for tiling in tilings if work(tiling) <= _MOST_WASTE * least]
 
 
 @jit

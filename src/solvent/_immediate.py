@@ -1,0 +1,113 @@
+"""Immediate mode: lists, compiles, runs and saves solutions, without a search."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+import torch
+
+from solvent.core import records, registry
+from solvent.core.choice import Choice
+from solvent.core.options import CURRENT, resolved
+from solvent.core.problem import Problem
+from solvent.core.ranking import Knowledge, Ranked
+from solvent.errors import NotApplicableError, UsageError
+from solvent.miopen.lines import problems_in
+from solvent.runtime import storage, text_files
+from solvent.runtime.device import Device, named
+
+
+class Solution:
+    """One problem with the solver and config that run it.
+
+    `Solution(problem, solver, config)` asks for exactly that one, and raises if it does not exist.
+    `problem` is a problem's line, or a driver line of one direction. Without `config`, it takes the
+    solver's default.
+
+    Attributes:
+        time_us: The recorded time, or None if there is none.
+        source: Where its rank and time come from: "user-db", "system-db" or "heuristic".
+    """
+
+    problem: str
+    solver: str
+    config: str
+    workspace_bytes: int
+    time_us: float | None
+    source: str
+
+    def __init__(
+        self, problem: str, solver: str, config: str | None = None, *, device: torch.device | str | None = None
+    ) -> None:
+        where = named(device)
+        solution = registry.solution(_one_problem(problem), where, solver, config)
+        knowledge = Knowledge(solution.problem, where, CURRENT.get())
+        if solution in knowledge.condemned:
+            raise NotApplicableError(knowledge.failure(solution))
+        self._adopt(knowledge.exactly(solution), where)
+
+    def _adopt(self, ranked: Ranked, device: Device) -> Solution:
+        solution = ranked.solution
+        self.problem, self.solver, self.config = str(solution.problem), solution.solver.id, str(solution.config)
+        self.workspace_bytes = solution.plan(device).workspace_bytes
+        self.time_us, self.source = ranked.seconds and round(ranked.seconds * 1e6, 3), ranked.source
+        self._ranked, self._device, self._settings = ranked, device, resolved(CURRENT.get())
+        self._choice: Choice | None = None
+        return self
+
+    def __repr__(self) -> str:
+        return f"Solution({self.problem!r}, {self.solver!r}, {self.config!r})"
+
+    def compile(self) -> Solution:
+        """Compiles and loads its kernels, and checks any that are new, so that the first call does not wait."""
+        self._ready()
+        return self
+
+    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        """Runs on tensors that match the problem, outside autograd. Several outputs come as a tuple."""
+        choice = self._ready()
+        choice.invoker.check_inputs(inputs)
+        with torch.no_grad():
+            outputs = choice.run(inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one line of JSON, which `load` reads in any process."""
+        data = {"format": records.FORMAT, "problem": self.problem, "solver": self.solver, "config": self.config}
+        storage.write_atomically(Path(path), json.dumps(data) + "\n")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Solution:
+        text = text_files.read(Path(path))
+        try:
+            data = records.parse_versioned(text)
+            problem, solver, config = (records.field(data, name, str) for name in ("problem", "solver", "config"))
+        except UsageError as error:
+            raise UsageError(f"{path} cannot be read as a solution: {error}") from None
+        return cls(problem, solver, config, device=device)
+
+    def _ready(self) -> Choice:
+        if self._choice is None or not self._choice.is_final:
+            self._choice = Choice([self._ranked], self._device, self._settings)
+        return self._choice
+
+
+def solutions(problem: str, *, device: torch.device | str | None = None) -> list[Solution]:
+    """The solutions that the current options allow, the best first. Nothing is compiled or run."""
+    return listed(_one_problem(problem), named(device))
+
+
+def listed(problem: Problem, device: Device) -> list[Solution]:
+    ranking = Knowledge(problem, device, CURRENT.get()).ranking()
+    return [Solution.__new__(Solution)._adopt(ranked, device) for ranked in ranking]
+
+
+def _one_problem(line: str) -> Problem:
+    if not isinstance(line, str):
+        raise TypeError(f"problem must be a line of text, not {type(line).__name__}")
+    problems = problems_in(line)
+    if len(problems) != 1:
+        raise UsageError(f"problem must name one direction of one layer, but {line!r} names {len(problems)}")
+    return problems[0]

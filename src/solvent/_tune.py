@@ -1,0 +1,73 @@
+"""`solvent.tune`, with its progress bar."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from solvent._immediate import Solution, listed
+from solvent.core import tuning
+from solvent.core.options import CURRENT, resolved
+from solvent.core.problem import Problem
+from solvent.core.verification import check_size
+from solvent.errors import SolventError, UsageError
+from solvent.miopen import lines
+from solvent.runtime.device import Device, named
+
+
+def tune(
+    problems: str | Iterable[str],
+    *,
+    device: torch.device | str | None = None,
+    budget: float = tuning.BUDGET_SECONDS,
+    progress: bool = True,
+) -> list[Solution]:
+    """Searches every allowed solver's configs, records the results, and returns each problem's best solution.
+
+    What is already recorded is not measured again, so an interrupted call resumes.
+
+    Args:
+        problems: Problem lines or driver lines.
+        device: By default the GPU, if there is one.
+        budget: Seconds for all problems together. No candidate starts after that.
+        progress: Whether to show a bar, if stderr is a terminal.
+    """
+    given = problems.splitlines() if isinstance(problems, str) else list(problems)
+    if not all(isinstance(line, str) for line in given):
+        raise TypeError("problems must be a line of text, or several")
+    parsed, complaints = lines.read(given, "problems")
+    if complaints:
+        raise UsageError("\n".join(complaints))
+    where = named(device)
+    for problem in parsed:
+        check_size(problem, where)
+    results = run(parsed, where, budget, progress=progress)
+    if failures := [f"\n  {result.problem}: {result.failure}" for result in results if result.failure]:
+        raise SolventError(f"some problems could not be tuned; the others are recorded:{''.join(failures)}")
+    return [solution for problem in parsed for solution in listed(problem, where)[:1]]
+
+
+def run(
+    problems: Sequence[Problem], device: Device, budget: float, timeout: float | None = None, progress: bool = True
+) -> list[tuning.Result]:
+    from rich.console import Console  # here, to keep `import solvent` quick
+    from rich.progress import MofNCompleteColumn, Progress
+
+    for name, seconds in (("budget", budget), ("timeout", 1 if timeout is None else timeout)):
+        if not isinstance(seconds, int | float) or not 0 < seconds <= (math.inf if name == "budget" else 1e5):
+            raise UsageError(f"{name} must be a positive number of seconds, not {seconds!r}")
+    settings, console = resolved(CURRENT.get()), Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not (progress and console.is_terminal)) as bar:
+        task = bar.add_task("Tuning", total=None)
+        return tuning.tune(
+            problems,
+            device,
+            settings,
+            budget=budget,
+            timeout=timeout,
+            afresh=settings.find_enforce in ("update", "search_update"),
+            on_progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )

@@ -1,0 +1,106 @@
+"""`solvent tune`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from solvent import _tune
+from solvent.cli.common import Parser, chosen_device, print_json, print_table, ranked_object
+from solvent.core import tuning
+from solvent.core.candidates import candidates
+from solvent.core.options import CURRENT
+from solvent.core.problem import Problem
+from solvent.core.ranking import Knowledge
+from solvent.core.verification import check_size
+from solvent.errors import NotApplicableError, UsageError
+from solvent.miopen import lines
+from solvent.runtime import text_files
+from solvent.runtime.device import Device
+
+
+def run(words: Sequence[str]) -> int:
+    parser = Parser("tune", "Searches every solver's configs and records the results. A rerun resumes.")
+    parser.usage = "%(prog)s [options] (<base> <flags> | PROBLEM... | FILE... | -)"
+    parser.add_argument("--budget", type=float, default=tuning.BUDGET_SECONDS, help="seconds in all (default 600)")
+    parser.add_argument("--timeout", type=float, help="seconds after which one candidate counts as hung")
+    arguments, sources = parser.parse_known_args(words)
+    device = chosen_device(arguments.device)
+    problems, complaints = _read(sources)
+    runnable = []
+    for problem in problems:
+        try:
+            check_size(problem, device)
+            candidates(problem, device, CURRENT.get())
+            runnable.append(problem)
+        except (UsageError, NotApplicableError) as error:
+            complaints.append(str(error))
+    for complaint in complaints:
+        print(f"solvent: {complaint}", file=sys.stderr)
+    if not runnable:
+        raise UsageError("there is no problem to tune")
+
+    try:
+        results = _tune.run(runnable, device, arguments.budget, arguments.timeout)
+    except KeyboardInterrupt:
+        print("solvent: interrupted; what was measured is recorded, and a rerun resumes", file=sys.stderr)
+        raise
+    rows = [_row(result, device) for result in results]
+    if arguments.json:
+        for row in rows:
+            print_json(row)
+    else:
+        print_table(
+            f"Tuned on {device.identity}",
+            ("problem", "solver", "config", ">time", ">over untuned", ">tried", ">left"),
+            map(_cells, rows),
+        )
+    if left := sum(len(result.remaining) for result in results if not result.failure):
+        print(f"solvent: the budget ran out with {left} candidates left; a rerun resumes", file=sys.stderr)
+    for result in (result for result in results if result.failure):
+        print(f"solvent: tuning '{result.problem}' FAILED: {result.failure}", file=sys.stderr)
+    failed = any(result.failure or any(trial.is_bad for trial in result.trials) for result in results)
+    return 2 if complaints else int(failed)
+
+
+def _read(sources: Sequence[str]) -> tuple[list[Problem], list[str]]:
+    """The words are one command, or else each is a file or a quoted line."""
+
+    def is_file(word: str) -> bool:
+        return word == "-" or os.path.exists(word) or (len(sources) == 1 and " " not in word)
+
+    if sources and not is_file(sources[0]) and " " not in sources[0]:
+        return lines.problems_in(shlex.join(sources)), []
+    problems: list[Problem] = []
+    complaints: list[str] = []
+    for source in sources:
+        if is_file(source) or " " not in source:
+            found, faults = lines.read(text_files.lines(source), "standard input" if source == "-" else source)
+        else:
+            found, faults = lines.problems_in(source), []
+        problems += found
+        complaints += faults
+    return list(dict.fromkeys(problems)), complaints
+
+
+def _row(result: tuning.Result, device: Device) -> dict[str, Any]:
+    knowledge = Knowledge(result.problem, device, CURRENT.get())
+    ranking, untuned = knowledge.ranking(), knowledge.entries.get(knowledge.defaults[0])
+    best = ranked_object(ranking[0], device) if ranking else {"problem": str(result.problem)}
+    entry = knowledge.entries.get(ranking[0].solution) if ranking else None
+    return best | {
+        "verified": (ranking[0].is_proven or None) if ranking else False,
+        "error": entry and entry.error,
+        "untuned_us": untuned and untuned.seconds and round(untuned.seconds * 1e6, 3),
+        "tried": len(result.trials),
+        "left": len(result.remaining),
+    }
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    time, untuned = row.get("time_us"), row["untuned_us"]
+    speed = [f"{time:,.1f} us" if time else "", f"{untuned / time:.2f}x" if time and untuned else ""]
+    return [row["problem"], row.get("solver", ""), row.get("config", ""), *speed, str(row["tried"]), str(row["left"])]

@@ -1,0 +1,123 @@
+"""Turns a ranking into the function that a warm call runs."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+
+from solvent.core import diagnostics, proofs
+from solvent.core.find import EXAMINING, Outcome, summary
+from solvent.core.invoker import Invoker, Tensors
+from solvent.core.memory import remember
+from solvent.core.options import Options
+from solvent.core.ranking import Ranked
+from solvent.errors import NotApplicableError
+from solvent.runtime.device import Device, is_out_of_memory
+
+log = logging.getLogger("solvent")
+
+
+class Choice:
+    """The first solution of a ranking that builds and can be trusted. Call `run` with the inputs."""
+
+    def __init__(
+        self, ranking: Sequence[Ranked], device: Device, settings: Options, failures: Sequence[str] = ()
+    ) -> None:
+        self._ranking, self._device, self._failures = ranking, device, list(failures)
+        self.is_final = True
+        """False if a graph capture put off a check or a search, so that the choice must not be cached."""
+        found = self._first_usable(ranking)
+        if found is None:
+            raise NotApplicableError("every solver failed:" + "".join(f"\n  {line}" for line in self._failures))
+        self.chosen, self.invoker = found
+        solution = self.chosen.solution
+        log.info("%s: %s (%s) by %s", solution.problem, solution.solver, solution.config, self.chosen.source)
+        self.run = diagnostics.watched(self._run, lambda: self.chosen.solution, device, settings)
+
+    def _run(self, inputs: Tensors) -> Tensors:
+        try:
+            return self.invoker.unchecked(inputs)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or self._device.is_capturing():
+                raise
+            shortage = error.with_traceback(None)  # its frames hold the failed attempt's memory
+        try:
+            return self._run_leaner(inputs, shortage)
+        finally:
+            del shortage  # or a cycle through this frame would keep the inputs alive
+
+    def _run_leaner(self, inputs: Tensors, shortage: BaseException) -> Tensors:
+        """Tries solutions with less workspace, and keeps the first that runs."""
+        problem, empty = self.invoker.problem, self._device.allocator()
+        for spec in problem.outputs:  # raises if no solver could help
+            empty(tuple(spec.shape), tuple(spec.strides), spec.dtype)
+        limit = self._workspace(self.chosen)
+        while found := self._first_usable([r for r in self._ranking if self._workspace(r) < limit]):
+            ranked, invoker = found
+            try:
+                outputs = invoker.unchecked(inputs)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                limit = self._workspace(ranked)
+                continue
+            names = self.chosen.solution.solver, problem, ranked.solution.solver, ranked.solution.config
+            log.warning("%s ran out of memory on '%s', so %s (%s) replaces it", *names)
+            self.chosen, self.invoker = found
+            return outputs
+        try:
+            raise shortage
+        finally:
+            del shortage
+
+    def _workspace(self, ranked: Ranked) -> float:
+        """The vendor's is unknown."""
+        try:
+            solver = ranked.solution.solver
+            return math.inf if solver.family == "vendor" else ranked.solution.plan(self._device).workspace_bytes
+        except Exception:
+            return math.inf
+
+    def _first_usable(self, ranking: Sequence[Ranked]) -> tuple[Ranked, Invoker] | None:
+        for ranked in ranking:
+            solution = ranked.solution
+            try:
+                invoker = solution.build(self._device)
+            except Exception as error:  # a kernel that does not compile must not end the user's job
+                log.warning("%s could not be built: %s", solution, error)
+                self._failures.append(f"{solution}: {summary(error)}")
+                continue
+            trusted = self._is_trusted(ranked)
+            if trusted is None:
+                vendor = [r for r in ranking if r.solution.solver.family == "vendor" and not r.is_suspect]
+                if substitute := self._first_usable(vendor):
+                    return substitute
+                log.warning("%s runs unchecked", solution)
+            if trusted is not False:
+                return ranked, invoker
+        return None
+
+    def _is_trusted(self, ranked: Ranked) -> bool | None:
+        """Checks a kernel on its first use. None if that cannot be done now."""
+        solution, device = ranked.solution, self._device
+        if ranked.is_proven:
+            return True
+        passed = proofs.has_passed(solution, device)
+        reason = "its kernel has failed a check on this device"
+        if passed is None or (passed and ranked.is_suspect):
+            if device.is_capturing():
+                self.is_final = False
+                return None
+            with EXAMINING:
+                if not ranked.is_suspect and proofs.has_passed(solution, device):  # by another thread
+                    return True
+                trial = proofs.check(solution, device, may_shrink=not ranked.is_suspect)
+                trial.report()
+                remember([trial], device)
+            if trial.outcome is Outcome.OUT_OF_MEMORY:
+                return None
+            passed, reason = trial.outcome is Outcome.VERIFIED, str(trial.reason)
+        if not passed:
+            self._failures.append(f"{solution}: {reason}")
+        return passed

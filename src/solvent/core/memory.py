@@ -1,0 +1,23 @@
+"""Makes trials last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from solvent.core import database, proofs
+from solvent.core.calls import CALLS
+from solvent.core.find import Outcome, Trial
+from solvent.core.records import Entry, Record
+from solvent.runtime.device import Device
+
+
+def remember(trials: Sequence[Trial], device: Device, as_search: bool = False) -> None:
+    """Trials of one problem. Unless they come from a search, which compared them, only faults are recorded."""
+    for trial in trials:
+        proofs.mark(trial, device)
+    kept = [t for t in trials if t.outcome.condemns or (as_search and t.outcome is not Outcome.UNCHECKED)]
+    if kept:
+        entries = tuple(Entry.of(trial, device) for trial in kept)
+        database.add(Record(device.identity, str(kept[0].solution.problem), entries))
+    if not all(trial.outcome.is_inconclusive for trial in kept):
+        CALLS.clear()  # a call cached earlier may hold a solution now known to be slower, or wrong

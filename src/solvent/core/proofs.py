@@ -1,0 +1,76 @@
+"""Remembers which compiled kernels have passed or failed a check, and checks the others on first use.
+
+A mark belongs to a solution's binaries, not to its problem, so a new image size needs no new check.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import replace
+
+from solvent.core.find import Examiner, Outcome, Trial, isolated, summary
+from solvent.core.records import revision
+from solvent.core.solver import Solution
+from solvent.runtime import storage
+from solvent.runtime.cache import BoundedCache
+from solvent.runtime.device import Device
+
+_FOLDER = "checks"
+_CHEAP_BYTES = 64 * 2**20
+_unsaved: BoundedCache[str, None] = BoundedCache(8192)
+
+
+def _name(solution: Solution, device: Device) -> str | None:
+    """None for a solution without kernels."""
+    variants = [launch.variant for launch in solution.plan(device).launches]
+    solver = solution.solver
+    digest = storage.digest(device.identity, device.compiler, solver.id, revision(solver), solution.config, *variants)
+    return f"{_FOLDER}/{digest[:2]}/{digest[2:]}" if variants else None
+
+
+def _exists(name: str) -> bool:
+    return name in _unsaved or any(os.path.exists(place / name) for place in storage.places())
+
+
+def has_passed(solution: Solution, device: Device) -> bool | None:
+    """False if its kernels ever failed, and None if nothing is known. True if it has none."""
+    name = _name(solution, device)
+    if name is None:
+        return True
+    return False if _exists(f"{name}.failed") else _exists(f"{name}.passed") or None
+
+
+def mark(trial: Trial, device: Device) -> None:
+    solution = trial.solution
+    if (trial.outcome is Outcome.VERIFIED or trial.outcome.condemns) and (name := _name(solution, device)):
+        name += ".failed" if trial.outcome.condemns else ".passed"
+        note = f"{solution}: {trial.reason or 'verified'}\n"
+        if not _exists(name) and not storage.save(name, note):
+            _unsaved.put(name, None)
+
+
+def check(solution: Solution, device: Device, may_shrink: bool = True) -> Trial:
+    """Checks the solution's kernels, on a smaller batch if that runs the same ones. It marks nothing."""
+    name = _name(solution, device)
+    while may_shrink and name and solution.problem.memory_bytes > _CHEAP_BYTES and (half := solution.problem.halved()):
+        smaller = replace(solution, problem=half)
+        if solution.solver.why_not(half, device) or _name(smaller, device) != name:
+            break
+        solution = smaller
+    with isolated(device):
+        try:
+            return Examiner(solution.problem, device).trial(solution, repeats=0)
+        except (RuntimeError, MemoryError) as error:  # no room for the test data
+            return Trial(solution, Outcome.OUT_OF_MEMORY, reason=summary(error))
+
+
+def forget() -> None:
+    """Drops what is held only in memory."""
+    _unsaved.clear()
+
+
+def clear() -> None:
+    forget()
+    for place in storage.places():
+        shutil.rmtree(place / _FOLDER, ignore_errors=True)

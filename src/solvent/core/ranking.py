@@ -1,0 +1,128 @@
+"""Orders a problem's solutions by what is known: the user's record, the shipped one, then the heuristic."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from solvent.core import database, registry
+from solvent.core.candidates import candidates, why_forbidden
+from solvent.core.find import Outcome
+from solvent.core.options import Options
+from solvent.core.problem import Problem
+from solvent.core.records import Entry, Record
+from solvent.core.solver import Config, Solution, Solver
+from solvent.errors import NotApplicableError
+from solvent.runtime import environment
+from solvent.runtime.device import Device
+
+log = logging.getLogger("solvent")
+
+
+@dataclass(frozen=True)
+class Ranked:
+    solution: Solution
+    source: str = "heuristic"
+    seconds: float | None = None
+    is_proven: bool = False
+    """This very code has passed on this very problem."""
+    is_suspect: bool = False
+    """It failed to run, or other code or another compiler got it wrong."""
+
+
+class Knowledge:
+    """What the records say about one problem. Switches, workarounds and limits apply here, not in the store."""
+
+    def __init__(self, problem: Problem, device: Device, settings: Options) -> None:
+        self.problem, self.device, self.settings = problem, device, settings
+        self._configs: dict[Solver[Any], dict[str, Config]] = {}
+        self.defaults = candidates(problem, device, settings)
+        self._tiers = {
+            "system-db": self._resolve(database.shipped_record(device.identity, str(problem))),
+            "user-db": self._resolve(database.user_record(device.identity, str(problem))),
+        }
+        self.entries = self._tiers["system-db"] | self._tiers["user-db"]
+        self.condemned = {
+            solution: entry
+            for solution, entry in self.entries.items()
+            if entry.outcome.condemns and self.is_current(solution)
+        }
+
+    def is_current(self, solution: Solution) -> bool:
+        return solution in self.entries and self.entries[solution].is_current(solution.solver, self.device)
+
+    def measured(self, conclusively: bool) -> set[Solver[Any]]:
+        """Solvers, not configs: a config added by a later release must not unsettle a stored choice."""
+        return {
+            solution.solver
+            for solution, entry in self.entries.items()
+            if not entry.outcome.condemns and not (conclusively and entry.outcome.is_inconclusive)
+        }
+
+    def ranking(self) -> list[Ranked]:
+        """The solutions that may run, the best first."""
+        order = [self.describe(solution) for solution in self.defaults if solution not in self.condemned]
+        for source, entries in self._tiers.items():
+            timed = [
+                self.describe(solution, source, entry.seconds)
+                for solution, entry in sorted(entries.items(), key=lambda pair: pair[1].seconds or math.inf)
+                if entry.outcome is Outcome.VERIFIED and entry.seconds and self._may_run(solution)
+            ]
+            # A record made with the favourite switched off does not say that anything beats it.
+            unbeaten = order[:1] if order and order[0].solution.solver not in {s.solver for s in entries} else []
+            order = [*unbeaten, *timed, *order]
+        unique: dict[Solution, Ranked] = {}
+        for ranked in order:
+            unique.setdefault(ranked.solution, ranked)
+        return sorted(unique.values(), key=lambda ranked: ranked.is_suspect)
+
+    def exactly(self, solution: Solution) -> Ranked:
+        """For a user who names a solution: it, or an error."""
+        if reason := why_forbidden(solution, self.device, self.settings):
+            raise NotApplicableError(f"{solution} cannot run: {reason}")
+        return next((ranked for ranked in self.ranking() if ranked.solution == solution), self.describe(solution))
+
+    def describe(self, solution: Solution, source: str = "heuristic", seconds: float | None = None) -> Ranked:
+        outcome = self.entries[solution].outcome if solution in self.entries else Outcome.UNCHECKED
+        is_proven = outcome is Outcome.VERIFIED and self.is_current(solution)
+        return Ranked(solution, source, seconds, is_proven, outcome is Outcome.FAILED or outcome.condemns)
+
+    def failure(self, solution: Solution) -> str:
+        entry = self.entries[solution]
+        return f"{solution} is recorded as {entry.outcome.value} ({entry.reason}); `solvent db clear` forgets that"
+
+    def _may_run(self, solution: Solution) -> bool:
+        return solution not in self.condemned and not why_forbidden(solution, self.device, self.settings)
+
+    def _resolve(self, record: Record | None) -> dict[Solution, Entry]:
+        """Each solution's entry for today's code and compiler, or else its newest, as a hint."""
+        if record is None:
+            return {}
+        solvers = {solver.id: solver for solver in registry.solvers_for(self.problem)}
+        found: dict[Solution, Entry] = {}
+        best = record.best
+        for entry in record.entries:
+            solver = solvers.get(entry.solver)
+            config = self._configs_of(solver).get(entry.config) if solver else None
+            if solver is None or config is None:
+                self._report_miss(entry, entry is best)
+                continue
+            solution = Solution(self.problem, solver, config)
+            if solution not in found or not found[solution].is_current(solver, self.device):
+                found[solution] = entry
+        return found
+
+    def _configs_of(self, solver: Solver[Any]) -> dict[str, Config]:
+        if solver not in self._configs:
+            applies = not solver.why_not(self.problem, self.device)
+            self._configs[solver] = solver.all_configs(self.problem, self.device) if applies else {}
+        return self._configs[solver]
+
+    def _report_miss(self, entry: Entry, was_chosen: bool) -> None:
+        if was_chosen or log.isEnabledFor(logging.INFO):
+            try:
+                registry.solution(self.problem, self.device, entry.solver, entry.config)
+            except NotApplicableError as error:
+                (environment.warn_once if was_chosen else log.info)(f"a stored solution is skipped: {error}")

@@ -1,0 +1,167 @@
+"""Tuning: Find over each solver's whole search space, in a worker, recorded candidate by candidate."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from solvent.core.candidates import candidates
+from solvent.core.find import EXAMINING, Outcome, Trial
+from solvent.core.memory import remember
+from solvent.core.options import Options
+from solvent.core.problem import Problem
+from solvent.core.ranking import Knowledge
+from solvent.core.solver import Solution
+from solvent.core.workers import Compilers, Worker, WorkerError, WorkerLostError, ids
+from solvent.runtime.device import Device
+
+log = logging.getLogger("solvent")
+
+BUDGET_SECONDS = 600.0
+_FINALISTS, _FINALIST_MARGIN = 4, 1.1
+
+
+@dataclass
+class Result:
+    """How far one problem got."""
+
+    problem: Problem
+    remaining: list[Solution]
+    trials: list[Trial] = field(default_factory=list)
+    failure: str | None = None
+    """Why the problem could not be run at all."""
+
+
+def tune(
+    problems: Sequence[Problem],
+    device: Device,
+    settings: Options,
+    *,
+    budget: float = BUDGET_SECONDS,
+    timeout: float | None = None,
+    afresh: bool = False,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Result]:
+    """Tries what the records lack, or everything if `afresh`. No candidate starts after `budget` seconds."""
+    deadline = time.monotonic() + budget
+    results = [Result(problem, _untried(problem, device, settings, afresh)) for problem in dict.fromkeys(problems)]
+    total = sum(len(result.remaining) for result in results)
+    on_progress(0, total)
+    if not total:
+        return results
+
+    def advance() -> None:
+        on_progress(total - sum(len(result.remaining) for result in results if not result.failure), total)
+
+    with EXAMINING, closing(Compilers(device)) as compilers, closing(_Tuner(device, settings, timeout)) as tuner:
+        for solution in (solution for result in results for solution in result.remaining):
+            compilers.submit(solution)
+        # Each problem gets an equal share of the time left. What some do not use goes round again.
+        while unfinished := [result for result in results if result.remaining and not result.failure]:
+            for left, result in zip(range(len(unfinished), 0, -1), unfinished, strict=True):
+                if time.monotonic() > deadline and any(result.trials for result in results):
+                    return results
+                tuner.work_on(result, compilers, (deadline - time.monotonic()) / left, advance)
+    return results
+
+
+def _untried(problem: Problem, device: Device, settings: Options, afresh: bool) -> list[Solution]:
+    known = Knowledge(problem, device, settings)
+    has_winner = any(ranked.seconds for ranked in known.ranking())
+
+    def is_settled(solution: Solution) -> bool:
+        if afresh or not known.is_current(solution):
+            return solution in known.condemned
+        outcome = known.entries[solution].outcome
+        return has_winner if outcome is Outcome.DROPPED else outcome is not Outcome.OUT_OF_MEMORY
+
+    return [s for s in candidates(problem, device, settings, whole_space=True) if not is_settled(s)]
+
+
+class _Tuner:
+    """Owns the one worker that runs kernels, and replaces it when a candidate takes it down."""
+
+    def __init__(self, device: Device, settings: Options, timeout: float | None) -> None:
+        self._device, self._settings, self._timeout = device, settings, timeout
+        self._worker: Worker | None = None
+        self._opened: Problem | None = None
+
+    def work_on(self, result: Result, compilers: Compilers, seconds: float, advance: Callable[[], None]) -> None:
+        """Tries at least one candidate, and more while the time lasts. Then races the best."""
+        end, problem = time.monotonic() + seconds, result.problem
+        best = next((seconds for _, seconds in self._timed(problem)), math.inf)
+        try:
+            while True:
+                trial = self._trial(result.remaining[0], compilers, best)
+                trial.report()
+                remember([trial], self._device, as_search=True)
+                result.trials.append(trial)
+                del result.remaining[0]
+                best = min(best, trial.seconds or math.inf)
+                advance()
+                if not result.remaining or time.monotonic() > end:
+                    break
+        except WorkerError as error:
+            result.failure = str(error)
+            self.close()
+            advance()
+        else:
+            self._race(problem)
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.kill()
+        self._worker = self._opened = None
+
+    def _patience(self, problem: Problem) -> float:
+        """Far beyond the slowest honest solver, as a candidate that exceeds it is condemned."""
+        return self._timeout or 60 + (problem.flops + problem.bytes) / (1e10 if self._device.is_gpu else 1e8)
+
+    def _worker_for(self, problem: Problem) -> Worker:
+        if self._worker is None:
+            self._worker = Worker(self._device)
+            self._worker.wait_until_ready()
+        if self._opened != problem:
+            self._worker.ask(120 + self._patience(problem), "open", str(problem))
+            self._opened = problem
+        return self._worker
+
+    def _trial(self, solution: Solution, compilers: Compilers, best: float) -> Trial:
+        worker = self._worker_for(solution.problem)
+        if crash := compilers.wait_for(solution):
+            return Trial(solution, Outcome.CRASHED, reason=crash)
+        try:
+            reply = worker.ask(self._patience(solution.problem), "trial", ids(solution), best)
+            trial = Trial(solution, **reply | {"outcome": Outcome[reply["outcome"]]})
+        except WorkerLostError as error:
+            trial = Trial(solution, Outcome.CRASHED, reason=str(error))
+        if trial.outcome.condemns:  # a wrong kernel may have written anywhere
+            self.close()
+        return trial
+
+    def _timed(self, problem: Problem) -> list[tuple[Solution, float]]:
+        ranking = Knowledge(problem, self._device, self._settings).ranking()
+        return sorted(((r.solution, r.seconds) for r in ranking if r.is_proven and r.seconds), key=lambda pair: pair[1])
+
+    def _race(self, problem: Problem) -> None:
+        timed = self._timed(problem)[:_FINALISTS]
+        finalists = [solution for solution, seconds in timed if seconds <= timed[0][1] * _FINALIST_MARGIN]
+        if len(finalists) < 2:
+            return
+        try:
+            worker = self._worker_for(problem)
+            times = worker.ask(self._patience(problem) * len(finalists), "race", list(map(ids, finalists)))
+        except WorkerError as error:
+            log.warning("the finalists for '%s' keep their first times, as the race failed: %s", problem, error)
+            self.close()
+            return
+        entries = Knowledge(problem, self._device, self._settings).entries
+        trials = [
+            Trial(solution, Outcome.VERIFIED, entries[solution].workspace_bytes, seconds, entries[solution].error)
+            for solution, seconds in zip(finalists, times, strict=True)
+        ]
+        remember(trials, self._device, as_search=True)

@@ -1,0 +1,89 @@
+"""The program of a tuning worker. It answers requests, in JSON, on the connection that it is given."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+import sys
+import threading
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from solvent.core import registry
+from solvent.core.find import Examiner, Outcome, isolated, summary
+from solvent.core.problem import Problem
+from solvent.core.solver import Solution
+from solvent.core.timing import synchronize
+from solvent.runtime import compiler, device
+
+
+class _Requests:
+    """Each method is one request."""
+
+    _device: device.Device
+    _problem: Problem
+    _examiner: Examiner | None
+
+    def start(self, name: str, threads: int, chip: tuple[str, int, int] | None) -> None:
+        """Given a chip, the worker only compiles, and takes none of the GPU's memory."""
+        torch.set_num_threads(threads)
+        self._device = replace(device.target(*chip[:2]), shared_bytes=chip[2]) if chip else device.named(name)
+
+    def compile(self, problem: str, ids: tuple[str, str], launch: int) -> None:
+        solution = registry.solution(registry.parse_problem(problem), self._device, *ids)
+        compiler.compile_variant(solution.plan(self._device).launches[launch].variant)
+
+    def open(self, problem: str) -> None:
+        self._examiner = None  # its memory goes first
+        self._problem = registry.parse_problem(problem)
+        with isolated(self._device):
+            self._examiner = Examiner(self._problem, self._device)
+
+    def trial(self, ids: tuple[str, str], best: float | None) -> dict[str, Any]:
+        assert self._examiner
+        trial = self._examiner.trial(self._solution(ids), best or math.inf)
+        try:
+            synchronize(self._device)
+        except RuntimeError as error:  # after a GPU fault, every call in the process fails
+            trial = replace(trial, outcome=Outcome.CRASHED, seconds=None, reason=summary(error))
+        return {name: value for name, value in vars(trial).items() if name != "solution"} | {
+            "outcome": trial.outcome.name
+        }
+
+    def race(self, finalists: list[tuple[str, str]]) -> list[float]:
+        assert self._examiner
+        return self._examiner.race([self._solution(ids) for ids in finalists])
+
+    def _solution(self, ids: tuple[str, str]) -> Solution:
+        return registry.solution(self._problem, self._device, *ids)
+
+
+def _exit_with_parent() -> None:
+    """Standard input closes however the parent dies, and this thread sees it even if a kernel hangs."""
+    os.read(0, 1)
+    os._exit(0)
+
+
+def main() -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    logging.disable()  # the parent reports
+    connection, requests = Connection(int(sys.argv[1])), _Requests()
+    try:
+        while True:
+            name, *arguments = json.loads(connection.recv_bytes())
+            try:
+                reply = {"result": getattr(requests, name)(*arguments)}
+            except Exception as error:
+                reply = {"error": summary(error)}
+            connection.send_bytes(json.dumps(reply).encode())
+    except (EOFError, OSError):
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""Runs tuning's work in other processes, so that a crash or a hang costs one candidate."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Pipe
+from typing import Any
+
+import torch
+
+from solvent.core.solver import Solution
+from solvent.errors import SolventError
+from solvent.runtime.compiler import Variant
+from solvent.runtime.device import Device
+
+_START_SECONDS = 300
+_COMPILE_SECONDS = 300
+_MOST_COMPILERS = 32
+
+
+class WorkerError(SolventError):
+    """A request failed."""
+
+
+class WorkerLostError(WorkerError):
+    """The worker died, or was killed for not answering, during a request."""
+
+
+def ids(solution: Solution) -> tuple[str, str]:
+    return solution.solver.id, str(solution.config)
+
+
+class Worker:
+    """A new interpreter: a fork would inherit CUDA's state, and `spawn` would run the user's script again."""
+
+    def __init__(self, device: Device, only_compiles: bool = False) -> None:
+        chip = (device.arch, device.processors, device.shared_bytes) if only_compiles else None
+        self._greeting = ("start", str(device.torch_device), torch.get_num_threads(), chip)
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "solvent.core.worker", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                start_new_session=True,  # Ctrl-C is for the parent to handle
+            )
+
+    def wait_until_ready(self) -> None:
+        try:
+            self.ask(_START_SECONDS, *self._greeting)
+        except WorkerError as error:  # no candidate is to blame
+            raise SolventError(f"a tuning worker could not start: {error}") from None
+
+    def ask(self, seconds: float, *request: Any) -> Any:
+        try:
+            self._connection.send_bytes(json.dumps(request).encode())
+            if not self._connection.poll(seconds):
+                self.kill()
+                raise WorkerLostError(f"it hung: no answer in {seconds:.0f} s")
+            reply = json.loads(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)
+            status = self._process.returncode or 0
+            self.kill()
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise WorkerLostError(f"its process died ({cause})") from None
+        if "error" in reply:
+            raise WorkerError(reply["error"])
+        return reply["result"]
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with any assembler that it has started
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(30)
+        if self._process.stdin:
+            self._process.stdin.close()
+
+
+class Compilers:
+    """Fills the kernel cache from several processes, in the order asked. Threads would queue for the GIL."""
+
+    def __init__(self, device: Device) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._device = device
+        self._threads = ThreadPoolExecutor(max(1, min(cores - 1, _MOST_COMPILERS)))
+        self._workers: dict[int, Worker] = {}
+        self._jobs: dict[Variant, Future[str | None]] = {}
+        self._needs: dict[Solution, list[Variant]] = {}
+        self._lock, self._closed = threading.Lock(), False
+
+    def submit(self, solution: Solution) -> None:
+        try:
+            variants = [launch.variant for launch in solution.plan(self._device).launches]
+        except Exception:  # reported when the solution is tried
+            variants = []
+        self._needs[solution] = variants
+        for index, variant in enumerate(variants):
+            if variant not in self._jobs:
+                self._jobs[variant] = self._threads.submit(self._compile, solution, index)
+
+    def wait_for(self, solution: Solution) -> str | None:
+        """How the compiler crashed or hung on one of its kernels, if it did."""
+        return next(filter(None, (self._jobs[variant].result() for variant in self._needs[solution])), None)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        with self._lock:
+            self._closed = True
+            workers = list(self._workers.values())
+        for worker in workers:
+            worker.kill()
+
+    def _compile(self, solution: Solution, index: int) -> str | None:
+        thread = threading.get_ident()
+        with self._lock:
+            if self._closed:
+                return None
+            is_new = thread not in self._workers
+            if is_new:
+                self._workers[thread] = Worker(self._device, only_compiles=True)
+            worker = self._workers[thread]
+        try:
+            if is_new:
+                worker.wait_until_ready()
+            worker.ask(_COMPILE_SECONDS, "compile", str(solution.problem), ids(solution), index)
+        except WorkerLostError as error:
+            with self._lock:
+                del self._workers[thread]
+            return f"while compiling, {error}"
+        except WorkerError:  # an ordinary error, which the trial will meet and report
+            pass
+        return None

@@ -1,0 +1,42 @@
+"""A solver whose configs misbehave. Importing this module adds it to the registry."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass, replace
+
+from support import Planted
+
+from solvent.core import registry
+from solvent.core.solver import Config
+
+
+@dataclass(frozen=True)
+class Mood(Config):
+    mood: str
+
+
+class Moody(Planted):
+    def configs(self, problem, device):
+        return [Mood(os.environ["MOODS"].split()[0])]
+
+    def search_space(self, problem, device):
+        return map(Mood, os.environ["MOODS"].split())
+
+    def plan(self, problem, device, config):
+        plan = super().plan(problem, device, config)
+
+        def run(inputs, outputs, workspace):
+            with open(os.environ["MOOD_LOG"], "a") as log:
+                print(config.mood, file=log)
+            if config.mood == "crash":
+                os.kill(os.getpid(), signal.SIGSEGV)
+            time.sleep({"slow": 0.1, "hang": 1000}.get(config.mood, 0))
+            plan.run(inputs, outputs, workspace)
+            outputs[0].add_(config.mood == "wrong")
+
+        return replace(plan, run=run)
+
+
+_registered, _moody = registry.solvers, Moody(None)
+registry.solvers = lambda name: [*_registered(name), _moody]
