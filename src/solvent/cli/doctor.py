@@ -112,7 +112,7 @@ def _paths() -> dict[str, Any]:
 
 
 def _settings(device: Device) -> dict[str, Any]:
-    deciding = {solver.id: switches.deciding(solver, CURRENT.get().switches) for solver in registry.all_solvers()}
+    deciding = {s.id: switch for s, switch in switches.deciding(registry.all_solvers(), CURRENT.get().switches).items()}
 
     def effect(entry: str) -> str:
         switch = deciding.get(entry.partition(":")[0])
@@ -120,7 +120,7 @@ def _settings(device: Device) -> dict[str, Any]:
 
     return {
         "settings": {name: value for name, value in resolved(CURRENT.get())._asdict().items() if name != "switches"},
-        "switches": {name: f"{'on' if s.on else 'off'} by {s.origin}" for name, s in deciding.items() if s},
+        "switches": {name: f"{'on' if s.on else 'off'} by {s.origin}" for name, s in deciding.items()},
         "workarounds": {
             workaround.name: f"{workaround.reason}: " + ", ".join(map(effect, workaround.solvers))
             for workaround in workarounds.workarounds()

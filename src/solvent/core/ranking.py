@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from solvent.core import database, registry
-from solvent.core.candidates import candidates, why_forbidden
+from solvent.core.candidates import Rules
 from solvent.core.find import Outcome
 from solvent.core.options import Options
 from solvent.core.problem import Problem
@@ -38,7 +38,8 @@ class Knowledge:
     def __init__(self, problem: Problem, device: Device, settings: Options) -> None:
         self.problem, self.device, self.settings = problem, device, settings
         self._configs: dict[Solver[Any], dict[str, Config]] = {}
-        self.defaults = candidates(problem, device, settings)
+        self._rules = Rules(problem, device, settings)
+        self.defaults = self._rules.candidates()
         self._tiers = {
             "system-db": self._resolve(database.shipped_record(device.identity, str(problem))),
             "user-db": self._resolve(database.user_record(device.identity, str(problem))),
@@ -80,7 +81,7 @@ class Knowledge:
 
     def exactly(self, solution: Solution) -> Ranked:
         """For a user who names a solution: it, or an error."""
-        if reason := why_forbidden(solution, self.device, self.settings):
+        if reason := self._rules.why_forbidden(solution):
             raise NotApplicableError(f"{solution} cannot run: {reason}")
         return next((ranked for ranked in self.ranking() if ranked.solution == solution), self.describe(solution))
 
@@ -94,7 +95,7 @@ class Knowledge:
         return f"{solution} is recorded as {entry.outcome.value} ({entry.reason}); `solvent db clear` forgets that"
 
     def _may_run(self, solution: Solution) -> bool:
-        return solution not in self.condemned and not why_forbidden(solution, self.device, self.settings)
+        return solution not in self.condemned and not self._rules.why_forbidden(solution)
 
     def _resolve(self, record: Record | None) -> dict[Solution, Entry]:
         """Each solution's entry for today's code and compiler, or else its newest, as a hint."""
