@@ -29,8 +29,8 @@ class Moody(Planted):
         def run(inputs, outputs, workspace):
             with open(os.environ["MOOD_LOG"], "a") as log:
                 print(config.mood, file=log)
-            if config.mood == "crash":
-                os.kill(os.getpid(), signal.SIGSEGV)
+            if config.mood in ("crash", "killed"):
+                os.kill(os.getpid(), signal.SIGSEGV if config.mood == "crash" else signal.SIGTERM)
             time.sleep({"slow": 0.1, "hang": 1000}.get(config.mood, 0))
             plan.run(inputs, outputs, workspace)
             outputs[0].add_(config.mood == "wrong")

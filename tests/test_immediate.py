@@ -24,8 +24,10 @@ from support import (
 
 import solvent
 from solvent.core import proofs, selection, verification
-from solvent.core.find import Outcome
+from solvent.core.find import Outcome, Trial
+from solvent.core.memory import remember
 from solvent.core.options import Options
+from solvent.core.ranking import Knowledge
 from solvent.core.registry import parse_problem
 from solvent.runtime import device
 
@@ -144,6 +146,28 @@ def test_nothing_is_checked_during_capture(checks, monkeypatch, vendor):
     )
     assert select(line, vendor=vendor).is_final
     assert len(checks) == 1
+
+
+@needs_kernels
+def test_a_fault_on_one_size_bars_the_kernel_where_it_had_passed(command):
+    first = select().chosen.solution
+    remember([Trial(first, Outcome.VERIFIED, 0, 1e-6)], KERNEL_DEVICE, as_search=True)
+    other = replace(first, problem=parse_problem("conv fwd fp16 x=3x8x7x9:cl w=8x8x3x3:cl"))
+    remember([Trial(other, Outcome.WRONG)], KERNEL_DEVICE)
+    command("db clear --match something-else")
+    assert select().chosen.solution != first
+    assert first not in [ranked.solution for ranked in Knowledge(first.problem, KERNEL_DEVICE, Options()).unbarred()]
+    command("db clear --match x=3x8")
+    assert select().chosen.solution == first
+
+
+@needs_kernels
+def test_a_kernel_that_there_is_no_memory_to_check_does_not_run(monkeypatch):
+    def full(*_):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr(verification, "_compare", full)
+    assert select().chosen.solution.solver.family == "gemm"
 
 
 def short_of_memory_above(size):

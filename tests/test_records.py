@@ -338,3 +338,24 @@ def test_db_reports_bad_lines_and_keeps_the_rest(sized, command, tmp_path):
     assert "left unchanged" in command("db merge", path, path, status=2)
     assert path.read_text() == text
     assert "cannot write" in command("db export", tmp_path / "no" / "folder", status=2)
+
+
+def test_db_touches_only_its_own_files(sized, command, cache, tmp_path):
+    store(sized, {"size=2": 1})
+    (tmp_path / "link").symlink_to(kept := cache / "records" / "export.json")
+    command("db export", tmp_path / "link")
+    command("db clear")
+    assert (tmp_path / "link").is_symlink()
+    assert Record.parse(kept.read_text()).best.config == "size=2"
+    assert "cannot write" in command("db export .", status=2)
+
+
+def test_a_new_time_beats_the_one_in_a_read_only_cache(sized, cache, private, monkeypatch):
+    store(sized, {"size=2": 1, "size=3": 2})
+    os.utime(record_file(cache), (0, 0))
+    write = storage.write_atomically
+    monkeypatch.setattr(
+        storage, "write_atomically", lambda path, text: write(path / "refused" if cache in path.parents else path, text)
+    )
+    store(sized, {"size=2": 50})
+    assert chosen()[1] == "size=3"

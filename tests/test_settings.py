@@ -140,6 +140,7 @@ def test_a_workaround_for_one_config_reaches_records_the_heuristic_and_find(sett
     [
         ("[[workaround]\n", "not valid TOML"),
         ("[[workarounds]]\n", "only \\[\\[workaround\\]\\] tables"),
+        (f'{WORKAROUND}solvers = ["conv.gemm"]', "not a whole solver id"),
         (WORKAROUND, "workaround 1: solvers must be"),
         (f'{WORKAROUND}solvers = ["conv.gemm.fwd"]\ndevice = ["x"]', "the nearest is 'devices'"),
         (f'{WORKAROUND}solvers = ["conv.gemm.fwd"]\ntorch = 2.11', "torch must be a list of texts"),

@@ -6,11 +6,12 @@ import subprocess
 import time
 
 import pytest
-from support import DEVICE, PROBLEM, ROOT, chosen, python_command, run_python, solver
+from support import DEVICE, PROBLEM, ROOT, Sized, chosen, python_command, run_python, solver, store
 
 import solvent
-from solvent.core import database, registry, selection, workers
+from solvent.core import database, registry, selection, tuning, workers
 from solvent.core.candidates import candidates
+from solvent.core.find import Outcome
 from solvent.core.options import Options
 from solvent.miopen.lines import read
 from solvent.runtime import device, language
@@ -34,14 +35,14 @@ def outcomes():
 
 
 def test_a_crash_a_hang_or_a_wrong_result_costs_one_candidate(moody, tmp_path):
-    variables = moody("slow crash hang wrong fast")
+    variables = moody("slow crash hang killed wrong fast")
     result = run_python("-m", "solvent", "tune", LINE, "--timeout", "8", **variables)
     assert result.returncode == 1, result.stderr
     entries = outcomes()
     assert [entry.outcome.value for entry in map(entries.get, variables["MOODS"].split())] == [
-        "verified", "crashed", "crashed", "wrong", "verified",
+        "verified", "crashed", "hung", "interrupted", "wrong", "verified",
     ]  # fmt: skip
-    assert ("Segmentation" in entries["crash"].reason, "hung" in entries["hang"].reason) == (True, True)
+    assert "Segmentation" in entries["crash"].reason
     assert "mood=fast" in result.stdout
 
 
@@ -73,6 +74,15 @@ def test_a_budget_stops_the_search_and_a_rerun_finishes_it(command, tmp_path):
     assert (
         chosen() == (best.solver, best.config, "user-db") == tuple(second[0][k] for k in ("solver", "config", "source"))
     )
+
+
+def test_what_is_tried_again(plant):
+    sized = plant(Sized(range(7)))
+    kinds = ["WRONG", "CRASHED", "HUNG", "FAILED", "INTERRUPTED", "OUT_OF_MEMORY"]
+    store(sized, {f"size={size}": Outcome[kind] for size, kind in enumerate(kinds)} | {"size=6": 1})
+    for afresh, sizes in ((False, [3, 4, 5]), (True, [2, 3, 4, 5, 6])):
+        untried = tuning._untried(PROBLEM, DEVICE, Options(), afresh)
+        assert [solution.config.size for solution in untried if solution.solver is sized] == sizes
 
 
 def test_enforced_search_tunes_a_call_once(monkeypatch):
@@ -154,8 +164,10 @@ def test_workers_fill_the_kernel_cache_and_damage_to_it_costs_a_warning(tmp_path
     assert compile_into(tmp_path / "cache", "workers") == ""
     binaries = list(tmp_path.glob("cache/kernels/*/*.cubin"))
     assert sorted(path.stem for path in binaries) == ["sum_parts", "sum_pixels"]
-    for path in binaries:
-        path.write_bytes(path.read_bytes()[:-100])
-    assert compile_into(tmp_path / "cache").count("is damaged") == 1
+    (binary,) = (path for path in binaries if path.stem == "sum_parts")
+    size = binary.write_bytes(binary.read_bytes()[:-100]) + 100
+    assert (compile_into(tmp_path / "cache"), binary.stat().st_size) == ("", size)
+    binary.with_suffix(".json").write_text("{")
+    assert compile_into(tmp_path / "cache").count("cannot be used") == 1
     (tmp_path / f"solvent-{os.getuid()}").chmod(0o777)  # nor may the private folder be used
     assert compile_into(binaries[0] / "below").count("cannot be used") == 1

@@ -15,7 +15,7 @@ from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge, Ranked
 from solvent.errors import NotApplicableError, UsageError
 from solvent.miopen.lines import problems_in
-from solvent.runtime import storage, text_files
+from solvent.runtime import text_files
 from solvent.runtime.device import Device, named
 
 
@@ -76,7 +76,7 @@ class Solution:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one line of JSON, which `load` reads in any process."""
         data = {"format": records.FORMAT, "problem": self.problem, "solver": self.solver, "config": self.config}
-        storage.write_atomically(Path(path), json.dumps(data) + "\n")
+        text_files.write(Path(path), json.dumps(data) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Solution:
@@ -100,7 +100,7 @@ def solutions(problem: str, *, device: torch.device | str | None = None) -> list
 
 
 def listed(problem: Problem, device: Device) -> list[Solution]:
-    ranking = Knowledge(problem, device, CURRENT.get()).ranking()
+    ranking = Knowledge(problem, device, CURRENT.get()).unbarred()
     return [Solution.__new__(Solution)._adopt(ranked, device) for ranked in ranking]
 
 

@@ -36,8 +36,11 @@ def run(words: Sequence[str]) -> int:
     device = arguments.device and chosen_device(arguments.device).identity
     complaints: list[str] = []
 
+    def matches(its_device: str, problem: str) -> bool:
+        return device in (None, its_device) and arguments.match in f"{its_device}\n{problem}"
+
     def chosen(records: Iterable[Record]) -> Iterator[Record]:
-        return (r for r in records if device in (None, r.device) and arguments.match in f"{r.device}\n{r.problem}")
+        return (record for record in records if matches(record.device, record.problem))
 
     if action == "list":
         _list(chosen(database.user_records()), arguments.json)
@@ -46,11 +49,12 @@ def run(words: Sequence[str]) -> int:
     elif action == "import":
         _report(arguments, "imported", _import(chosen(_read(files, complaints))))
     elif action == "merge":
-        held = list(_read(files[:1], complaints)) if files[0] != "-" and Path(files[0]).exists() else []
+        held = list(_read(files[:1], complaints)) if files[0] != "-" and Path(files[0]).is_file() else []
         if complaints:
             raise UsageError(f"{files[0]} is left unchanged, as merging would lose part of it: {complaints[0]}")
         _report(arguments, "merged", _write(files[0], _merged([*held, *chosen(_read(files[1:], complaints))])))
     else:
+        proofs.clear(matches)  # or a cleared fault would go on barring its kernel
         _report(arguments, "deleted", _clear(chosen(database.user_records()), not (device or arguments.match)))
     for complaint in complaints:
         print(f"solvent: {complaint}", file=sys.stderr)
@@ -106,11 +110,8 @@ def _write(file: str, records: Iterable[Record]) -> int:
     lines = sorted(record.line() for record in records)
     if file == "-":
         sys.stdout.writelines(lines)
-        return len(lines)
-    try:
-        storage.write_atomically(Path(file), "".join(lines))
-    except OSError as error:
-        raise UsageError(f"cannot write {file}: {error.strerror or error}") from None
+    else:
+        text_files.write(file, "".join(lines))
     return len(lines)
 
 
@@ -122,12 +123,10 @@ def _import(records: Iterable[Record]) -> int:
 
 
 def _clear(records: Iterable[Record], everything: bool) -> int:
-    """The marks of checked kernels go too, or a cleared fault would go on barring its kernel."""
     doomed = list(records)
     gone = [database.remove(record.device, record.problem) for record in doomed]
     if everything:
         database.clear()  # damaged files, and drafts left by killed writers
-    proofs.clear()
     if not all(gone):
         raise SolventError(f"{gone.count(False)} of {len(gone)} records could not be deleted")
     return len(gone)

@@ -66,7 +66,7 @@ def _listing(command: str, purpose: str, words: Sequence[str]) -> tuple[list[Pro
 def list_solutions(words: Sequence[str]) -> int:
     problems, device, as_json = _listing("solutions", "Lists solutions, the best first, without running any.", words)
     for problem in problems:
-        results = [ranked_object(ranked, device) for ranked in Knowledge(problem, device, CURRENT.get()).ranking()]
+        results = [ranked_object(ranked, device) for ranked in Knowledge(problem, device, CURRENT.get()).unbarred()]
         if as_json:
             for result in results:
                 print_json(result)
@@ -179,7 +179,7 @@ def _requested(text: str, primitive: str) -> str | None:
 def _choices(knowledge: Knowledge, wish: str | None) -> list[Ranked]:
     """The solutions that `-S` allows, the best first. Naming one runs it again even if it has failed before."""
     problem, device, settings = knowledge.problem, knowledge.device, knowledge.settings
-    ranking = knowledge.ranking()
+    ranking = knowledge.unbarred()
     if not wish:
         if not ranking:
             raise SolventError("\n  ".join(["every solver has failed:", *map(knowledge.failure, knowledge.condemned)]))
@@ -199,7 +199,7 @@ def _field(knowledge: Knowledge, ranking: Sequence[Ranked], with_wrong_ones: boo
     """What a Find tries: the best so far, which tuning may have found, and the defaults."""
     solutions = [r.solution for r in ranking if r is ranking[0] or r.solution in knowledge.defaults]
     for solution, entry in knowledge.condemned.items() if with_wrong_ones else ():
-        if entry.outcome is Outcome.CRASHED:
+        if entry.outcome is not Outcome.WRONG:
             log.warning("%s", knowledge.failure(solution))
         elif solution in knowledge.defaults:
             solutions.append(solution)

@@ -62,8 +62,11 @@ def run(words: Sequence[str]) -> int:
         print(f"solvent: the budget ran out with {left} candidates left; a rerun resumes", file=sys.stderr)
     for result in (result for result in results if result.failure):
         print(f"solvent: tuning '{result.problem}' FAILED: {result.failure}", file=sys.stderr)
+    lost = [row["problem"] for row in rows if "solver" not in row]
+    for problem in lost:
+        print(f"solvent: every solver has FAILED on '{problem}'; `solvent db list --json` says how", file=sys.stderr)
     failed = any(result.failure or any(trial.is_bad for trial in result.trials) for result in results)
-    return 2 if complaints else int(failed)
+    return 2 if complaints else int(failed or bool(lost))
 
 
 def _read(sources: Sequence[str]) -> tuple[list[Problem], list[str]]:
@@ -88,7 +91,7 @@ def _read(sources: Sequence[str]) -> tuple[list[Problem], list[str]]:
 
 def _row(result: tuning.Result, device: Device) -> dict[str, Any]:
     knowledge = Knowledge(result.problem, device, CURRENT.get())
-    ranking, untuned = knowledge.ranking(), knowledge.entries.get(knowledge.defaults[0])
+    ranking, untuned = knowledge.unbarred(), knowledge.entries.get(knowledge.defaults[0])
     best = ranked_object(ranking[0], device) if ranking else {"problem": str(result.problem)}
     entry = knowledge.entries.get(ranking[0].solution) if ranking else None
     return best | {

@@ -50,8 +50,9 @@ class Choice:
     def _run_leaner(self, inputs: Tensors, shortage: BaseException) -> Tensors:
         """Tries solutions with less workspace, and keeps the first that runs."""
         problem, empty = self.invoker.problem, self._device.allocator()
-        for spec in problem.outputs:  # raises if no solver could help
-            empty(tuple(spec.shape), tuple(spec.strides), spec.dtype)
+        with self._device.made_current():
+            for spec in problem.outputs:  # raises if no solver could help
+                empty(tuple(spec.shape), tuple(spec.strides), spec.dtype)
         limit = self._workspace(self.chosen)
         while found := self._first_usable([r for r in self._ranking if self._workspace(r) < limit]):
             ranked, invoker = found
@@ -90,20 +91,25 @@ class Choice:
                 continue
             trusted = self._is_trusted(ranked)
             if trusted is None:
-                vendor = [r for r in ranking if r.solution.solver.family == "vendor" and not r.is_suspect]
-                if substitute := self._first_usable(vendor):
+                if substitute := self._first_usable([r for r in ranking if self._may_stand_in(r)]):
                     return substitute
                 log.warning("%s runs unchecked", solution)
             if trusted is not False:
                 return ranked, invoker
         return None
 
+    def _may_stand_in(self, ranked: Ranked) -> bool:
+        """For a kernel that cannot be checked now. A graph keeps what it captures, so it gets no slow composition."""
+        if self._device.is_capturing() and ranked.solution.solver.family != "vendor":
+            return False
+        return not ranked.is_suspect and bool(proofs.has_passed(ranked.solution, self._device))
+
     def _is_trusted(self, ranked: Ranked) -> bool | None:
         """Checks a kernel on its first use. None if that cannot be done now."""
         solution, device = ranked.solution, self._device
-        if ranked.is_proven:
-            return True
         passed = proofs.has_passed(solution, device)
+        if ranked.is_proven and passed is not False:
+            return True
         reason = "its kernel has failed a check on this device"
         if passed is None or (passed and ranked.is_suspect):
             if device.is_capturing():

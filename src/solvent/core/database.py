@@ -19,6 +19,7 @@ from solvent.runtime import environment, storage, text_files
 from solvent.runtime.cache import BoundedCache
 
 _FOLDER = "records"
+_OWN_FILE = re.compile(rf"{_FOLDER}/[a-z0-9-]+/[0-9a-f]{{2}}/([0-9a-f]{{30}}\.json|\.[0-9a-f]{{32}}\.tmp)")
 _unsaved: BoundedCache[str, Record] = BoundedCache(8192)
 _updating = threading.Lock()
 
@@ -53,12 +54,19 @@ def _read(path: Path, name: str) -> Record | None:
     return record
 
 
+def _modified(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return 0
+
+
 def _load(name: str) -> tuple[Record | None, bool]:
     """All that is stored under the name, and whether a file of a newer format has it."""
     found, is_taken = [], False
-    for place in reversed(list(storage.places())):
+    for path in sorted((place / name for place in storage.places()), key=_modified):
         try:
-            found.append(_read(place / name, name))
+            found.append(_read(path, name))
         except NewerFormatError:
             is_taken = True
     records = [record for record in (*found, _unsaved.get(name)) if record]
@@ -111,10 +119,12 @@ def clear() -> None:
 
 
 def _files() -> Iterator[tuple[Path, str]]:
+    """Records and drafts. Anything else there is the user's."""
     for place in storage.places():
         for folder, _, files in os.walk(place / _FOLDER):
-            for file in files:
-                yield place, Path(folder, file).relative_to(place).as_posix()
+            for name in (Path(folder, file).relative_to(place).as_posix() for file in files):
+                if _OWN_FILE.fullmatch(name):
+                    yield place, name
 
 
 def user_records() -> Iterator[Record]:

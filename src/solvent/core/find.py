@@ -40,19 +40,26 @@ class Outcome(Enum):
     UNCHECKED = "timed without a check"
     DROPPED = "dropped as too slow"
     OUT_OF_MEMORY = "out of memory"
+    INTERRUPTED = "interrupted"
     FAILED = "failed"
+    HUNG = "hung"
     WRONG = "wrong"
     CRASHED = "crashed"
 
     @property
     def condemns(self) -> bool:
-        """Whether the solution must never run again."""
+        """Whether the solution must not be chosen."""
+        return self is Outcome.HUNG or self.is_fault
+
+    @property
+    def is_fault(self) -> bool:
+        """A fault may show only now and then, so it bars the kernel for every problem, and no pass erases it."""
         return self in (Outcome.WRONG, Outcome.CRASHED)
 
     @property
     def is_inconclusive(self) -> bool:
-        """Half checked, or short of memory perhaps only then."""
-        return self in (Outcome.DROPPED, Outcome.OUT_OF_MEMORY)
+        """Half checked, or stopped by something that may not recur."""
+        return self in (Outcome.DROPPED, Outcome.OUT_OF_MEMORY, Outcome.INTERRUPTED)
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,7 @@ class Trial:
 
     @property
     def is_bad(self) -> bool:
-        return self.outcome in (Outcome.OUT_OF_MEMORY, Outcome.FAILED) or self.outcome.condemns
+        return self.outcome not in (Outcome.VERIFIED, Outcome.UNCHECKED, Outcome.DROPPED)
 
     def report(self) -> None:
         outcome = f"{self.outcome.value}: {self.reason}" if self.reason else self.outcome.value

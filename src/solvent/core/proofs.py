@@ -6,7 +6,9 @@ A mark belongs to a solution's binaries, not to its problem, so a new image size
 from __future__ import annotations
 
 import os
-import shutil
+import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from solvent.core.find import Examiner, Outcome, Trial, isolated, summary
@@ -23,7 +25,10 @@ _unsaved: BoundedCache[str, None] = BoundedCache(8192)
 
 def _name(solution: Solution, device: Device) -> str | None:
     """None for a solution without kernels."""
-    variants = [launch.variant for launch in solution.plan(device).launches]
+    try:
+        variants = [launch.variant for launch in solution.plan(device).launches]
+    except Exception:  # reported when the solution is built
+        return None
     solver = solution.solver
     digest = storage.digest(device.identity, device.compiler, solver.id, revision(solver), solution.config, *variants)
     return f"{_FOLDER}/{digest[:2]}/{digest[2:]}" if variants else None
@@ -43,9 +48,9 @@ def has_passed(solution: Solution, device: Device) -> bool | None:
 
 def mark(trial: Trial, device: Device) -> None:
     solution = trial.solution
-    if (trial.outcome is Outcome.VERIFIED or trial.outcome.condemns) and (name := _name(solution, device)):
-        name += ".failed" if trial.outcome.condemns else ".passed"
-        note = f"{solution}: {trial.reason or 'verified'}\n"
+    if (trial.outcome is Outcome.VERIFIED or trial.outcome.is_fault) and (name := _name(solution, device)):
+        name += ".failed" if trial.outcome.is_fault else ".passed"
+        note = f"{device.identity}\n{solution.problem}\n{solution.solver} ({solution.config}): {trial.reason}\n"
         if not _exists(name) and not storage.save(name, note):
             _unsaved.put(name, None)
 
@@ -70,7 +75,11 @@ def forget() -> None:
     _unsaved.clear()
 
 
-def clear() -> None:
+def clear(matches: Callable[[str, str], bool] = lambda device, problem: True) -> None:
+    """Deletes the marks that were made on the matching devices and problems."""
     forget()
-    for place in storage.places():
-        shutil.rmtree(place / _FOLDER, ignore_errors=True)
+    for path in (path for place in storage.places() for path in (place / _FOLDER).glob("??/*.*ed")):
+        with suppress(OSError):
+            device, problem, *_ = [*path.read_text(encoding="utf-8", errors="replace").split("\n"), ""]
+            if re.fullmatch(r"[0-9a-f]{30}\.(passed|failed)", path.name) and matches(device, problem):
+                path.unlink()

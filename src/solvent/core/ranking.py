@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from solvent.core import database, registry
+from solvent.core import database, proofs, registry
 from solvent.core.candidates import Rules
 from solvent.core.find import Outcome
 from solvent.core.options import Options
@@ -78,6 +78,10 @@ class Knowledge:
         for ranked in order:
             unique.setdefault(ranked.solution, ranked)
         return sorted(unique.values(), key=lambda ranked: ranked.is_suspect)
+
+    def unbarred(self) -> list[Ranked]:
+        """The ranking without kernels that have failed on other problems. It plans every solution, so it is slower."""
+        return [ranked for ranked in self.ranking() if proofs.has_passed(ranked.solution, self.device) is not False]
 
     def exactly(self, solution: Solution) -> Ranked:
         """For a user who names a solution: it, or an error."""

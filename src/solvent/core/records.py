@@ -83,13 +83,13 @@ class Record:
     """The newest last."""
 
     def merged(self, entries: Iterable[Entry]) -> Record:
-        """A new entry replaces its like. But a fault may show only now and then, so a pass never erases one."""
+        """A new entry replaces its like, unless that is a fault or says more."""
         kept = {(entry.solver, entry.config, entry.compiler, entry.revision): entry for entry in self.entries}
         for entry in entries:
             key = entry.solver, entry.config, entry.compiler, entry.revision
             old = kept.pop(key, None)
             is_better_known = old and (
-                old.outcome.condemns or (old.outcome is Outcome.VERIFIED and entry.outcome.is_inconclusive)
+                old.outcome.is_fault or (old.outcome is Outcome.VERIFIED and entry.outcome.is_inconclusive)
             )
             kept[key] = old if old and is_better_known else entry
         return replace(self, entries=tuple(kept.values()))

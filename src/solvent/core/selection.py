@@ -53,7 +53,7 @@ def enforce(problem: Problem, device: Device, settings: Options) -> bool:
 
 def wanted(knowledge: Knowledge, settings: Options) -> Sequence[Solution]:
     """The solutions that the Find mode asks to have measured, the likely winners first."""
-    ranking = knowledge.ranking()
+    ranking = knowledge.unbarred()
     if settings.find_mode == "normal" or settings.find_enforce == "update":
         # A tuned winner is not among the defaults, and must be timed beside them.
         return [r.solution for i, r in enumerate(ranking) if i == 0 or r.solution in knowledge.defaults]

@@ -74,10 +74,12 @@ def _untried(problem: Problem, device: Device, settings: Options, afresh: bool) 
     has_winner = any(ranked.seconds for ranked in known.ranking())
 
     def is_settled(solution: Solution) -> bool:
-        if afresh or not known.is_current(solution):
-            return solution in known.condemned
+        if not known.is_current(solution):
+            return False
         outcome = known.entries[solution].outcome
-        return has_winner if outcome is Outcome.DROPPED else outcome is not Outcome.OUT_OF_MEMORY
+        if afresh:
+            return outcome.is_fault
+        return outcome is Outcome.VERIFIED or outcome.condemns or (outcome is Outcome.DROPPED and has_winner)
 
     return [s for s in candidates(problem, device, settings, whole_space=True) if not is_settled(s)]
 
@@ -133,18 +135,19 @@ class _Tuner:
     def _trial(self, solution: Solution, compilers: Compilers, best: float) -> Trial:
         worker = self._worker_for(solution.problem)
         if crash := compilers.wait_for(solution):
-            return Trial(solution, Outcome.CRASHED, reason=crash)
+            return Trial(solution, crash.outcome, reason=str(crash))
         try:
             reply = worker.ask(self._patience(solution.problem), "trial", ids(solution), best)
             trial = Trial(solution, **reply | {"outcome": Outcome[reply["outcome"]]})
         except WorkerLostError as error:
-            trial = Trial(solution, Outcome.CRASHED, reason=str(error))
-        if trial.outcome.condemns:  # a wrong kernel may have written anywhere
+            trial = Trial(solution, error.outcome, reason=str(error))
+            self.close()
+        if trial.outcome.is_fault:  # a wrong kernel may have written anywhere
             self.close()
         return trial
 
     def _timed(self, problem: Problem) -> list[tuple[Solution, float]]:
-        ranking = Knowledge(problem, self._device, self._settings).ranking()
+        ranking = Knowledge(problem, self._device, self._settings).unbarred()
         return sorted(((r.solution, r.seconds) for r in ranking if r.is_proven and r.seconds), key=lambda pair: pair[1])
 
     def _race(self, problem: Problem) -> None:

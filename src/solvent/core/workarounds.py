@@ -99,7 +99,7 @@ def _parse(entry: dict[str, Any], where: str) -> Workaround:
             raise UsageError(f"{where}: {key} must be {'a list of texts' if is_list else 'text'}, and not empty")
         values[key] = tuple(items) if is_list else value
     known = {solver.id for solver in registry.all_solvers()}
-    for solver in {text.partition(":")[0] for text in values["solvers"]} - known:  # perhaps another release's
+    for solver in sorted({text.partition(":")[0] for text in values["solvers"]} - known):
         nearest = environment.nearest(solver, known)
-        environment.warn_once(f"{where}: {solver!r} is not a whole solver id; the nearest is {nearest!r}")
+        raise UsageError(f"{where}: {solver!r} is not a whole solver id; the nearest is {nearest!r}")
     return Workaround(**values)

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from solvent.core.find import Outcome
 from solvent.core.solver import Solution
 from solvent.errors import SolventError
 from solvent.runtime.compiler import Variant
@@ -23,6 +24,7 @@ from solvent.runtime.device import Device
 _START_SECONDS = 300
 _COMPILE_SECONDS = 300
 _MOST_COMPILERS = 32
+_SENT_FROM_OUTSIDE = (1, 2, 9, 15)  # HUP, INT, KILL and TERM: a scheduler or a full host, not the candidate
 
 
 class WorkerError(SolventError):
@@ -31,6 +33,10 @@ class WorkerError(SolventError):
 
 class WorkerLostError(WorkerError):
     """The worker died, or was killed for not answering, during a request."""
+
+    def __init__(self, message: str, outcome: Outcome) -> None:
+        super().__init__(message)
+        self.outcome = outcome
 
 
 def ids(solution: Solution) -> tuple[str, str]:
@@ -65,7 +71,7 @@ class Worker:
             self._connection.send_bytes(json.dumps(request).encode())
             if not self._connection.poll(seconds):
                 self.kill()
-                raise WorkerLostError(f"it hung: no answer in {seconds:.0f} s")
+                raise WorkerLostError(f"no answer in {seconds:g} s", Outcome.HUNG)
             reply = json.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):
@@ -73,7 +79,8 @@ class Worker:
             status = self._process.returncode or 0
             self.kill()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise WorkerLostError(f"its process died ({cause})") from None
+            outcome = Outcome.INTERRUPTED if -status in _SENT_FROM_OUTSIDE else Outcome.CRASHED
+            raise WorkerLostError(f"its process died ({cause})", outcome) from None
         if "error" in reply:
             raise WorkerError(reply["error"])
         return reply["result"]
@@ -96,7 +103,7 @@ class Compilers:
         self._device = device
         self._threads = ThreadPoolExecutor(max(1, min(cores - 1, _MOST_COMPILERS)))
         self._workers: dict[int, Worker] = {}
-        self._jobs: dict[Variant, Future[str | None]] = {}
+        self._jobs: dict[Variant, Future[WorkerLostError | None]] = {}
         self._needs: dict[Solution, list[Variant]] = {}
         self._lock, self._closed = threading.Lock(), False
 
@@ -110,7 +117,7 @@ class Compilers:
             if variant not in self._jobs:
                 self._jobs[variant] = self._threads.submit(self._compile, solution, index)
 
-    def wait_for(self, solution: Solution) -> str | None:
+    def wait_for(self, solution: Solution) -> WorkerLostError | None:
         """How the compiler crashed or hung on one of its kernels, if it did."""
         return next(filter(None, (self._jobs[variant].result() for variant in self._needs[solution])), None)
 
@@ -122,7 +129,7 @@ class Compilers:
         for worker in workers:
             worker.kill()
 
-    def _compile(self, solution: Solution, index: int) -> str | None:
+    def _compile(self, solution: Solution, index: int) -> WorkerLostError | None:
         thread = threading.get_ident()
         with self._lock:
             if self._closed:
@@ -138,7 +145,7 @@ class Compilers:
         except WorkerLostError as error:
             with self._lock:
                 del self._workers[thread]
-            return f"while compiling, {error}"
+            return WorkerLostError(f"while compiling, {error}", error.outcome)
         except WorkerError:  # an ordinary error, which the trial will meet and report
             pass
         return None

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from solvent.errors import NotApplicableError
@@ -83,7 +84,7 @@ def _with_cache(action: Callable[[], T]) -> T:
                 result = action()
                 break
             except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:  # or a damaged file
-                failures.append((place, error))
+                failures.append((place / "kernels", error))
         else:
             knobs.cache.dir = _last_resort().name
             result = action()
@@ -92,16 +93,24 @@ def _with_cache(action: Callable[[], T]) -> T:
     return result
 
 
-def _whole(binary: Any) -> Any:
+def _is_whole(code: bytes) -> bool:
     """A driver trusts an ELF file's own offsets, so a truncated one could crash it."""
-    code = binary.kernel
-    if len(code) >= 64 and code[:4] == b"\x7fELF":
-        programs, sections, program_size, program_count, section_size, section_count = struct.unpack_from(
-            "<32x2Q6x4H", code
-        )
-        if len(code) >= max(programs + program_size * program_count, sections + section_size * section_count):
-            return binary
-    raise ValueError("a compiled kernel in it is damaged")
+    if len(code) < 64 or code[:4] != b"\x7fELF":
+        return False
+    programs, sections, program_size, program_count, section_size, section_count = struct.unpack_from(
+        "<32x2Q6x4H", code
+    )
+    return bool(len(code) >= max(programs + program_size * program_count, sections + section_size * section_count))
+
+
+def _repairing(build: Callable[[], Any]) -> Any:
+    """The binary, built again if the cached one is damaged."""
+    binary = build()
+    if not _is_whole(binary.kernel):
+        for path in binary.metadata_group.values():
+            Path(path).unlink(missing_ok=True)
+        binary = build()
+    return binary
 
 
 def compilations() -> int:
@@ -129,7 +138,8 @@ def compile_variant(variant: Variant) -> Any:
             {path: [["tt.divisibility", factor]] for path, factor in variant.multiples},
         )
         options = {"num_warps": variant.warps, "num_stages": variant.stages}
-        binary = _with_cache(lambda: _whole(triton.compile(source, target=_target(variant.device), options=options)))
+        build = functools.partial(triton.compile, source, target=_target(variant.device), options=options)
+        binary = _with_cache(lambda: _repairing(build))
         _compilations += 1
         _binaries.put(variant, binary)
         log.debug("compiled %s in %.2f s", binary.name, time.perf_counter() - start)

@@ -115,8 +115,9 @@ def named(name: torch.device | str | None, argument: str = "device") -> Device:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's CPU allocator raises a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
+    """PyTorch's CPU allocator, the driver and cuBLAS raise plain RuntimeErrors."""
+    signs = ("out of memory", "allocate memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
 @functools.cache

@@ -57,7 +57,7 @@ def places(create: bool = False) -> Iterator[Path]:
 
 def report_unusable(place: Path, error: Exception) -> None:
     cause = getattr(error, "strerror", None) or error
-    environment.warn_once(f"{place} cannot be used ({cause}), so what Solvent stores now is only temporary")
+    environment.warn_once(f"{place} cannot be used ({cause}), so Solvent uses a temporary stand-in")
 
 
 def write_atomically(path: Path, text: str) -> None:

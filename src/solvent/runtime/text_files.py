@@ -1,9 +1,10 @@
-"""Reads text files as people save them."""
+"""Reads and writes the files that users name. Reading takes text as people save it."""
 
 from __future__ import annotations
 
 import codecs
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from solvent.errors import UsageError
+from solvent.runtime import storage
 
 LONGEST_LINE = 2**22
 
@@ -39,3 +41,14 @@ def read(path: Path | str) -> str:
         if size > LONGEST_LINE:
             raise UsageError(f"{path} has more than {LONGEST_LINE:,} characters")
     return "\n".join(parts)
+
+
+def write(path: Path | str, text: str) -> None:
+    """Replaces a file whole or not at all. A link is followed, and a pipe or device is written to."""
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            Path(path).write_text(text, encoding="utf-8")
+        else:
+            storage.write_atomically(Path(os.path.realpath(path)), text)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from None
