@@ -8,6 +8,7 @@ from support import DEVICE, ROOT, assert_right, listed_problems
 
 from solvent.core.candidates import candidates
 from solvent.core.options import CURRENT
+from solvent.core.solver import first_of_each_solver
 from solvent.core.verification import Checker
 
 DATA = ROOT / "tests" / "data"
@@ -17,7 +18,7 @@ def check_every_own_solver(problem, spare_bytes=math.inf):
     solutions = candidates(problem, DEVICE, CURRENT.get())
     assert solutions[0].plan(DEVICE).workspace_bytes <= 2 * problem.memory_bytes + 2**27
     solutions[1:] = [s for s in solutions[1:] if s.plan(DEVICE).workspace_bytes <= spare_bytes]
-    assert_right(list({solution.solver: solution for solution in reversed(solutions)}.values()), DEVICE)
+    assert_right(first_of_each_solver(solutions), DEVICE)
 
 
 @pytest.mark.parametrize("problem", listed_problems(DATA / "reported.txt"), ids=str)

@@ -16,6 +16,7 @@ from rich.text import Text
 
 from solvent.core.find import Outcome, Trial
 from solvent.core.ranking import Ranked
+from solvent.core.solver import first_of_each_solver
 from solvent.core.tensor_spec import size_text
 from solvent.errors import UsageError
 from solvent.runtime.device import Device, named
@@ -65,8 +66,8 @@ def print_json(record: dict[str, Any]) -> None:
 
 def by_solver(trials: Sequence[Trial]) -> list[Trial]:
     """From ranked trials, each solver's best, and every bad one."""
-    best = {trial.solution.solver: trial for trial in reversed(trials)}
-    return [trial for trial in trials if trial.is_bad or trial is best[trial.solution.solver]]
+    best = first_of_each_solver(trial.solution for trial in trials)
+    return [trial for trial in trials if trial.is_bad or trial.solution in best]
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

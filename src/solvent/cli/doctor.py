@@ -18,6 +18,7 @@ from solvent.core import registry, switches, workarounds
 from solvent.core.candidates import candidates
 from solvent.core.find import find, precompile
 from solvent.core.options import CURRENT, resolved, unknown_variables
+from solvent.core.solver import first_of_each_solver
 from solvent.errors import NotApplicableError, UsageError
 from solvent.runtime import language, storage
 from solvent.runtime.device import Device
@@ -138,7 +139,7 @@ def _self_test(device: Device) -> Iterator[tuple[str, str]]:
         except NotApplicableError:
             yield line, "FAILED: no solver is left"
         else:
-            tests.append([*{solution.solver: solution for solution in reversed(solutions)}.values()])
+            tests.append(first_of_each_solver(solutions))
     precompile((solution for solutions in tests for solution in solutions), device)
     for solutions in tests:
         try:

@@ -1,4 +1,4 @@
-"""`solvent <base> <flags>`, which mirrors MIOpenDriver, and `solvent solvers`."""
+"""`solvent <base> <flags>`, which mirrors MIOpenDriver, `solvent solvers` and `solvent solutions`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from solvent.core.memory import remember
 from solvent.core.options import CURRENT, Options, resolved
 from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge, Ranked
-from solvent.core.solver import Solution
+from solvent.core.solver import Solution, first_of_each_solver
 from solvent.core.tensor_spec import size_text
 from solvent.core.timing import time_once
 from solvent.core.verification import check_size, random_inputs
@@ -124,7 +124,7 @@ def run(name: str, words: Sequence[str]) -> int:
         is_settled = selection.enforce(job.problem, device, settings) or wish is not None
         knowledge = Knowledge(job.problem, device, settings)
         ranking = _choices(knowledge, wish)
-        searches = not is_settled and bool(selection.wanted(knowledge, settings))
+        searches = not is_settled and bool(selection.wanted(knowledge, ranking))
         if not searches and not arguments.json:
             _print_solutions(job, ranking, device)
         alone = not searches and not arguments.all
@@ -168,7 +168,7 @@ def _requested(text: str, primitive: str) -> str | None:
             return None
         numbered = [name for name in ids if str(solution_number(name)) == text]
         if text.strip("0") and not numbered:
-            log.warning("-S %s is not one of Solvent's solvers, so the heuristic chooses", text)
+            log.warning("-S %s is not one of Solvent's solvers, so the best known solution runs", text)
         return numbered[0] if numbered else ""
     if ":" not in text and not any(f"{name}.".startswith(f"{text}.") for name in ids):
         hint = f"the nearest is {nearest(text, ids)}"
@@ -196,8 +196,7 @@ def _choices(knowledge: Knowledge, wish: str | None) -> list[Ranked]:
 
 
 def _field(knowledge: Knowledge, ranking: Sequence[Ranked], with_wrong_ones: bool) -> list[Solution]:
-    """What a Find tries: the best so far, which tuning may have found, and the defaults."""
-    solutions = [r.solution for r in ranking if r is ranking[0] or r.solution in knowledge.defaults]
+    solutions = knowledge.contenders(ranking)
     for solution, entry in knowledge.condemned.items() if with_wrong_ones else ():
         if entry.outcome is not Outcome.WRONG:
             log.warning("%s", knowledge.failure(solution))
@@ -208,10 +207,11 @@ def _field(knowledge: Knowledge, ranking: Sequence[Ranked], with_wrong_ones: boo
 
 def _print_solutions(job: Job, ranking: Sequence[Ranked], device: Device) -> None:
     """A time of -1 is MIOpen's way of saying that there is none."""
-    best = {ranked.solution.solver: ranked for ranked in reversed(ranking)}
+    best = first_of_each_solver(ranked.solution for ranked in ranking)
     print(f"{job.timing_name.rstrip('.')} solutions available: {len(best)}")
-    for ranked in (ranked for ranked in ranking if ranked is best[ranked.solution.solver]):
-        solver, workspace = ranked.solution.solver, ranked.solution.plan(device).workspace_bytes
+    for solution in best:
+        solver, workspace = solution.solver, solution.plan(device).workspace_bytes
+        ranked = next(ranked for ranked in ranking if ranked.solution == solution)
         numbers = f"id: {solution_number(solver.id)} algo: {algorithm_number(solver.family)}"
         milliseconds = f"{ranked.seconds * 1e3:g}" if ranked.seconds else "-1"
         print(f"- {numbers}, time: {milliseconds} ms, ws: {workspace}, name: {solver.id}")

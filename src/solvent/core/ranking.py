@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +83,10 @@ class Knowledge:
     def unbarred(self) -> list[Ranked]:
         """The ranking without kernels that have failed on other problems. It plans every solution, so it is slower."""
         return [ranked for ranked in self.ranking() if proofs.has_passed(ranked.solution, self.device) is not False]
+
+    def contenders(self, ranking: Sequence[Ranked]) -> list[Solution]:
+        """What a full Find tries of a ranking: the defaults, and the best so far, which tuning may have found."""
+        return [r.solution for r in ranking if r is ranking[0] or r.solution in self.defaults]
 
     def exactly(self, solution: Solution) -> Ranked:
         """For a user who names a solution: it, or an error."""

@@ -13,7 +13,7 @@ from solvent.core.find import EXAMINING, find
 from solvent.core.memory import remember
 from solvent.core.options import Options, resolved
 from solvent.core.problem import Problem
-from solvent.core.ranking import Knowledge
+from solvent.core.ranking import Knowledge, Ranked
 from solvent.core.solver import Solution
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.device import Device
@@ -51,12 +51,11 @@ def enforce(problem: Problem, device: Device, settings: Options) -> bool:
     return policy in ("clean", "search", "search_update")
 
 
-def wanted(knowledge: Knowledge, settings: Options) -> Sequence[Solution]:
+def wanted(knowledge: Knowledge, ranking: Sequence[Ranked]) -> Sequence[Solution]:
     """The solutions that the Find mode asks to have measured, the likely winners first."""
-    ranking = knowledge.unbarred()
+    settings = knowledge.settings
     if settings.find_mode == "normal" or settings.find_enforce == "update":
-        # A tuned winner is not among the defaults, and must be timed beside them.
-        return [r.solution for i, r in enumerate(ranking) if i == 0 or r.solution in knowledge.defaults]
+        return knowledge.contenders(ranking)
     if settings.find_mode == "fast":
         return []
     measured = knowledge.measured(conclusively=not any(ranked.seconds for ranked in ranking))
@@ -74,9 +73,10 @@ def _search(problem: Problem, device: Device, settings: Options) -> bool:
         done.add(policy)
         return policy != "clean"
     knowledge = Knowledge(problem, device, settings)
-    if not any(ranked.seconds for ranked in knowledge.ranking()):  # whatever beat them is now switched off
+    ranking = knowledge.unbarred()
+    if not any(ranked.seconds for ranked in ranking):  # whatever beat them is now switched off
         done -= {solution for solution, entry in knowledge.entries.items() if entry.outcome.is_inconclusive}
-    solutions = [solution for solution in wanted(knowledge, settings) if solution not in done]
+    solutions = [solution for solution in wanted(knowledge, ranking) if solution not in done]
     done.update(solutions)
     try:
         if solutions:

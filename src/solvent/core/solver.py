@@ -107,3 +107,10 @@ class Solution:
 
     def build(self, device: Device) -> Invoker:
         return self.solver.build(self.problem, device, self.config)
+
+
+def first_of_each_solver(solutions: Iterable[Solution]) -> list[Solution]:
+    first: dict[Solver[Any], Solution] = {}
+    for solution in solutions:
+        first.setdefault(solution.solver, solution)
+    return list(first.values())

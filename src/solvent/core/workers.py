@@ -18,7 +18,7 @@ import torch
 from solvent.core.find import Outcome
 from solvent.core.solver import Solution
 from solvent.errors import SolventError
-from solvent.runtime.compiler import Variant
+from solvent.runtime.compiler import Variant, usable_cores
 from solvent.runtime.device import Device
 
 _START_SECONDS = 300
@@ -99,9 +99,8 @@ class Compilers:
     """Fills the kernel cache from several processes, in the order asked. Threads would queue for the GIL."""
 
     def __init__(self, device: Device) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._device = device
-        self._threads = ThreadPoolExecutor(max(1, min(cores - 1, _MOST_COMPILERS)))
+        self._threads = ThreadPoolExecutor(max(1, min(usable_cores() - 1, _MOST_COMPILERS)))
         self._workers: dict[int, Worker] = {}
         self._jobs: dict[Variant, Future[WorkerLostError | None]] = {}
         self._needs: dict[Solution, list[Variant]] = {}

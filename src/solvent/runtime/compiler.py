@@ -146,6 +146,11 @@ def compile_variant(variant: Variant) -> Any:
     return binary
 
 
+def usable_cores() -> int:
+    """A scheduler may give a job only some of the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def compile_together(variants: Iterable[Variant]) -> None:
     """Compiles on all cores. A failure is left for whoever needs that variant to meet."""
 
@@ -155,7 +160,7 @@ def compile_together(variants: Iterable[Variant]) -> None:
 
     missing = {variant for variant in variants if variant not in _binaries}
     if len(missing) > 1:
-        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(len(missing), usable_cores())) as pool:
             list(pool.map(attempt, missing))
 
 
