@@ -5,6 +5,7 @@ import signal
 import time
 from dataclasses import dataclass, replace
 
+import torch
 from support import Planted
 
 from solvent.core import registry
@@ -32,6 +33,10 @@ class Moody(Planted):
             if config.mood in ("crash", "killed"):
                 os.kill(os.getpid(), signal.SIGSEGV if config.mood == "crash" else signal.SIGTERM)
             time.sleep({"slow": 0.1, "hang": 1000}.get(config.mood, 0))
+            if config.mood == "fault":  # an index out of range, after which the GPU refuses this process
+                inputs[0][torch.tensor([99], device=inputs[0].device)]
+            if config.mood == "spin":
+                torch.cuda._sleep(40 * 10**9)
             plan.run(inputs, outputs, workspace)
             outputs[0].add_(config.mood == "wrong")
 

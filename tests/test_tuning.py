@@ -46,6 +46,14 @@ def test_a_crash_a_hang_or_a_wrong_result_costs_one_candidate(moody, tmp_path):
     assert "mood=fast" in result.stdout
 
 
+@pytest.mark.gpu
+def test_a_fault_or_a_hang_on_the_gpu_costs_one_candidate(moody):
+    variables = moody("fault spin fast")
+    result = run_python("-m", "solvent", "tune", LINE, "--timeout", "8", **variables)
+    assert result.returncode == 1, result.stderr
+    assert [outcomes()[mood].outcome.value for mood in variables["MOODS"].split()] == ["crashed", "hung", "verified"]
+
+
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_an_interrupted_run_keeps_its_work_leaves_no_worker_and_resumes(moody, tmp_path, stop, status):
     log = tmp_path / "log"

@@ -7,7 +7,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -45,6 +45,7 @@ class Stopwatch:
         copies = min(_MOST_SETS, -(-_ROTATION_BYTES // bytes_moved)) if device.is_gpu else 1
         self._sets = [inputs, *([_copy(tensor) for tensor in inputs] for _ in range(copies - 1))]
         self._device = device
+        self._graph: torch.cuda.CUDAGraph | None = None
 
     def seconds(self, invoker: Invoker, repeats: int = REPEATS) -> float:
         """The median over `repeats`, or over three if the call is slow."""
@@ -55,7 +56,11 @@ class Stopwatch:
         if not self._device.is_gpu or rough * repeats > _PATIENCE_SECONDS:
             return statistics.median(time_once(calls[0], self._device)[1] for _ in range(repeats))
         with self._device.made_current():
-            return _graph_seconds(calls * -(-_LEAST_CALLS // len(calls)), len(calls), repeats)
+            # Each graph takes over the memory of the last, or every candidate would reserve its own.
+            graph, pool = torch.cuda.CUDAGraph(), self._graph.pool() if self._graph else None
+            seconds = _graph_seconds(graph, pool, calls * -(-_LEAST_CALLS // len(calls)), len(calls), repeats)
+            self._graph = graph
+            return seconds
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -70,14 +75,16 @@ def _capture_stream(index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index)
 
 
-def _graph_seconds(calls: Sequence[Callable[[], Tensors]], rotation: int, repeats: int) -> float:
+def _graph_seconds(
+    graph: torch.cuda.CUDAGraph, pool: Any, calls: Sequence[Callable[[], Tensors]], rotation: int, repeats: int
+) -> float:
     """A CUDA graph takes the host out of the measurement."""
-    stream, graph = _capture_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
+    stream = _capture_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         calls[0]()  # libraries set up a stream on first use, which capture forbids
         # Thread-local, so that a data loader's thread may go on allocating meanwhile.
-        graph.capture_begin(capture_error_mode="thread_local")
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             results: list[Tensors] = []
             for call in calls:  # outputs rotate like the inputs

@@ -29,9 +29,10 @@ class _Requests:
     _problem: Problem
     _examiner: Examiner | None
 
-    def start(self, name: str, threads: int, chip: tuple[str, int, int] | None) -> None:
+    def start(self, name: str, threads: int, vendor_searches: bool, chip: tuple[str, int, int] | None) -> None:
         """Given a chip, the worker only compiles, and takes none of the GPU's memory."""
         torch.set_num_threads(threads)
+        torch.backends.cudnn.benchmark = vendor_searches
         self._device = replace(device.target(*chip[:2]), shared_bytes=chip[2]) if chip else device.named(name)
 
     def compile(self, problem: str, ids: tuple[str, str], launch: int) -> None:

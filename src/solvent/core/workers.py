@@ -48,7 +48,7 @@ class Worker:
 
     def __init__(self, device: Device, only_compiles: bool = False) -> None:
         chip = (device.arch, device.processors, device.shared_bytes) if only_compiles else None
-        self._greeting = ("start", str(device.torch_device), torch.get_num_threads(), chip)
+        self._greeting = ("start", str(device.torch_device), torch.get_num_threads(), torch.backends.cudnn.benchmark, chip)
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
