@@ -42,6 +42,26 @@ def test_kernels_compile_and_fit_the_chip(arch):
             assert "cp.async" in record["features"] or not arch.startswith("sm"), record
 
 
+KEYS = """
+import sys
+from solvent.core import registry
+from solvent.runtime import device
+
+chip, keys = device.target("sm_90"), {}
+for name in sys.argv[1:]:
+    problem = registry.parse_problem("conv fwd fp16 x=8x64x8x8 w=64x64x3x3")
+    for launch in registry.solution(problem, chip, f"conv.igemm.{name}").plan(chip).launches:
+        keys[launch.variant.kernel.fn.__name__] = launch.variant.kernel.cache_key
+print(sorted(keys.items()))
+"""
+
+
+def test_a_kernels_place_in_the_disk_cache_does_not_depend_on_what_was_used_before():
+    first, second = (run_python("-c", KEYS, *order).stdout for order in (("fwd", "packed_fwd"), ("packed_fwd", "fwd")))
+    assert "conv_data" in first
+    assert first == second
+
+
 @pytest.mark.parametrize("direction", ["fwd", "bwd", "wrw"])
 @pytest.mark.parametrize("layout", ["", ":cl"])
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from solvent.errors import NotApplicableError
-from solvent.runtime import compiler, cuda_driver
+from solvent.runtime import compiler, cuda_driver, language
 from solvent.runtime.device import Device
 from solvent.runtime.language import tl
 
@@ -78,6 +78,7 @@ class Launch:
     ) -> None:
         if programs >= INT32_LIMIT:
             raise NotApplicableError(f"{programs} programs are more than one launch can have")
+        language.hash_in_order()
         self._pointers = tuple(pointers)
         self._programs = programs
         self._arguments = tuple(
