@@ -45,9 +45,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def cache(tmp_path_factory, monkeypatch):
+def cache(tmp_path_factory, monkeypatch, request):
     """Each test starts with no records and no choices. Only compiled kernels are shared."""
-    from solvent.core import selection
+    from solvent.core import database, selection
     from solvent.runtime import environment
 
     kernels = Path(os.environ["SOLVENT_CACHE_DIR"], "kernels").absolute()
@@ -55,9 +55,16 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     (folder / "kernels").symlink_to(kernels)
     monkeypatch.setenv("SOLVENT_CACHE_DIR", str(folder))
+    if "shipped" not in request.fixturenames:
+        monkeypatch.setattr(database, "_shipped_path", lambda *_: None)
     selection.forget()
     environment.warn_once.cache_clear()
     return folder
+
+
+@pytest.fixture
+def shipped():
+    """Lets the test see the records shipped with Solvent."""
 
 
 @pytest.fixture

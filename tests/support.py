@@ -18,6 +18,7 @@ from solvent.core.options import CURRENT
 from solvent.core.selection import select
 from solvent.core.solver import Config, Solution, Solver
 from solvent.core.verification import Checker
+from solvent.runtime import language
 from solvent.runtime.device import Device, describe
 
 ROOT = Path(__file__).parent.parent
@@ -27,6 +28,16 @@ DEVICE = describe("cuda") if torch.cuda.is_available() else CPU
 KERNEL_DEVICE = DEVICE if DEVICE.is_gpu else Device(CPU.torch_device, "interpreter", "sm_90", 4, 227 * 1024, True)
 """Where kernels run. Few processors keep the interpreter quick, and still split sums."""
 PROBLEM = registry.parse_problem("conv fwd fp32 x=2x3x6x6 w=4x3x3x3")
+
+
+class _Absent(Device):
+    """For planning and choosing only, which the interpreter does not hinder."""
+
+    def why_no_kernels(self):
+        return language.UNAVAILABLE
+
+
+H100 = _Absent(torch.device("cuda", 0), "NVIDIA H100 80GB HBM3", "sm_90", 132, 227 * 1024)
 
 
 def solver(solver_id):

@@ -102,6 +102,7 @@ def test_a_wrong_result_exits_with_1(command, plant):
     for flags in ("--all", "-S conv.planted", "-S conv.planted.fwd:default"):
         out = command(f"conv {SMALL} -F 1 {flags}", status=1)
         assert re.search(r"^Forward Convolution FAILED: 1 > 0 \(conv\.planted\.fwd", out, re.M)
+    command("db clear")
     assert command(f"conv {SMALL} -F 1 -n 3 -S 0 --json", status=1)[0]["verified"] is False
 
 

@@ -364,6 +364,7 @@ def test_an_illegal_transposed_call_names_the_argument(changes):
 @pytest.mark.gpu
 @pytest.mark.parametrize("memory_format", FORMATS, ids=str)
 @pytest.mark.parametrize("warm", [True, False])
+@pytest.mark.usefixtures("shipped")
 def test_cuda_graph_capture(memory_format, warm):
     """A cold call compiles during capture, but must not search."""
     x, w, bias = (integers(*shape, dtype=torch.float16) for shape in ((4, 32, 9, 9), (16, 32, 3, 3), (16,)))

@@ -96,6 +96,7 @@ def test_the_heuristic_avoids_a_workspace_far_larger_than_the_tensors():
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("shipped")
 def test_changing_sizes_compile_at_most_three_times():
     w = torch.randn(64, 3, 7, 7, device="cuda")
     functional.conv2d(torch.randn(1, 3, 500, 500, device="cuda"), w, None, 2, 3)

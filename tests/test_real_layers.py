@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 from support import DEVICE, ROOT, assert_right, listed_problems
+from torch.testing import assert_close
 
+from solvent import functional
 from solvent.core.candidates import candidates
 from solvent.core.options import CURRENT
 from solvent.core.solver import first_of_each_solver
@@ -24,6 +26,25 @@ def check_every_own_solver(problem, spare_bytes=math.inf):
 @pytest.mark.parametrize("problem", listed_problems(DATA / "reported.txt"), ids=str)
 def test_reported(problem):
     check_every_own_solver(problem)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("shipped")
+@pytest.mark.parametrize("batch", [128, 100], ids=["recorded", "guessed"])
+def test_a_layer_is_right_by_default(batch, monkeypatch):
+    monkeypatch.delenv("SOLVENT_VENDOR")
+    x, w, gradient = (
+        torch.randint(-1, 2, shape, device="cuda").half().requires_grad_()
+        for shape in ((batch, 128, 28, 28), (128, 128, 3, 3), (batch, 128, 28, 28))
+    )
+
+    def step(conv2d, x, w):
+        y = conv2d(x, w, padding=1)
+        return [result.round().half() for result in (y, *torch.autograd.grad(y, (x, w), gradient.to(y.dtype)))]
+
+    assert_close(
+        step(functional.conv2d, x, w), step(torch.nn.functional.conv2d, x.double(), w.double()), rtol=0, atol=0
+    )
 
 
 @pytest.mark.gpu

@@ -125,6 +125,7 @@ def test_a_search_without_the_favourite_does_not_displace_it(sized):
     assert chosen() == (sized.id, "size=1", "heuristic")
 
 
+@pytest.mark.usefixtures("shipped")
 def test_user_records_outrank_shipped_ones(sized, tmp_path, monkeypatch):
     store(sized, {"size=2": 1, "size=3": 2})
     shipped = tmp_path / "shipped.jsonl"

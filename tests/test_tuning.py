@@ -3,10 +3,12 @@
 import os
 import signal
 import subprocess
+import threading
 import time
+from contextlib import closing
 
 import pytest
-from support import DEVICE, PROBLEM, ROOT, Sized, chosen, python_command, run_python, solver, store
+from support import DEVICE, H100, PROBLEM, ROOT, Sized, chosen, python_command, run_python, solver, store
 
 import solvent
 from solvent.core import database, registry, selection, tuning, workers
@@ -109,12 +111,13 @@ def test_lines_as_people_keep_them():
         MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver conv -n 2 -H 6 -W 6 -k 4 -F 1 -t 1  # the same
         MIOPEN_FIND_MODE=1 "C:\\bin\\x" MIOpenDriver.exe convfp16 -_ 3 -# 2 -F 2
         # solvent conv
+        {{"format": 1, "problem": "{LINE}", "entries": []}}
         conv -n two
         hello
     """
     problems, complaints = read(text.splitlines(), "file")
     assert (problems[0], problems[1].stride, len(problems)) == (PROBLEM, (2, 1, 1), 2)
-    assert [complaint.split(":")[0] for complaint in complaints] == ["file, line 6", "file, line 7"]
+    assert [complaint.split(":")[0] for complaint in complaints] == ["file, line 7", "file, line 8"]
 
 
 @pytest.mark.parametrize(
@@ -145,6 +148,20 @@ def test_the_search_space_is_pruned_to_the_chip_and_the_problem(direction):
     assert not [c for c in space if (c.n if direction == "fwd" else c.m) == 256]  # 320 channels would fill 512
 
 
+@needs_triton
+def test_kernels_that_are_wanted_now_are_compiled_first(monkeypatch):
+    order, gate = [], threading.Event()
+    monkeypatch.setattr(workers, "usable_cores", lambda: 1)
+    monkeypatch.setattr(workers.Compilers, "_compile", lambda _, s, index: order.append(s) if gate.wait() else None)
+    a, b, c, d = candidates(registry.parse_problem("conv fwd fp16 x=8x256x56x56:cl w=256x256x1x1"), H100, Options())[:4]
+    with closing(workers.Compilers(H100)) as compilers:
+        compilers.expect([a, b, c, d])
+        compilers.expect([a, d, c])
+        gate.set()
+        assert compilers.wait_for(b) is None
+    assert order == [a, d, c, b]
+
+
 COMPILE = """
 import sys
 from contextlib import closing
@@ -155,7 +172,7 @@ chip = device.target("sm_80")
 solution = registry.solution(registry.parse_problem("conv bias fp16 y=8x64x4x4"), chip, "conv.direct.bias")
 if sys.argv[1] == "workers":
     with closing(workers.Compilers(chip)) as compilers:
-        compilers.submit(solution)
+        compilers.expect([solution])
         assert compilers.wait_for(solution) is None
 else:
     print(compiler.compile_variant(solution.plan(chip).launches[1].variant).name)

@@ -27,7 +27,7 @@ class Solution:
     solver's default.
 
     Attributes:
-        time_us: The recorded time, or None if there is none.
+        time_us: The recorded time or the heuristic's estimate; None if nothing like it was measured.
         source: Where its rank and time come from: "user-db", "system-db" or "heuristic".
     """
 
@@ -52,7 +52,7 @@ class Solution:
         solution = ranked.solution
         self.problem, self.solver, self.config = str(solution.problem), solution.solver.id, str(solution.config)
         self.workspace_bytes = solution.plan(device).workspace_bytes
-        self.time_us, self.source = ranked.seconds and round(ranked.seconds * 1e6, 3), ranked.source
+        self.time_us, self.source = ranked.expected_seconds and round(ranked.expected_seconds * 1e6, 3), ranked.source
         self._ranked, self._device, self._settings = ranked, device, resolved(CURRENT.get())
         self._choice: Choice | None = None
         return self

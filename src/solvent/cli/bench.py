@@ -14,21 +14,21 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from solvent.cli import bench_calls
+from solvent.cli import bench_calls, bench_records
 from solvent.cli.common import Parser, chosen_device, print_json, print_table, result_object
 from solvent.cli.peer import beside_pytorch, floor_seconds, let_pytorch_tune
-from solvent.core.candidates import candidates
 from solvent.core.find import Trial, find, precompile
 from solvent.core.options import CURRENT, options
 from solvent.core.problem import Problem
+from solvent.core.ranking import Knowledge, Ranked
 from solvent.core.registry import parse_problem
-from solvent.core.solver import Solution
 from solvent.core.verification import check_size
 from solvent.errors import UsageError
 from solvent.runtime import language
 from solvent.runtime.device import Device
 
 LAYOUTS = {"channels_last": ":cl", "channels_first": ""}
+_HOST_GROUPS = {"calls": bench_calls.run, "records": bench_records.run}
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Case:
 class Row:
     case: Case
     trial: Trial
+    source: str
     peer_seconds: float | None
     floor_seconds: float
     has_fault: bool
@@ -71,7 +72,7 @@ def cases(name: str, layouts: Sequence[str], dtype: str | None = None) -> Iterat
 def run(words: Sequence[str]) -> int:
     groups = suite()
     parser = Parser("bench", "Times Solvent's own solvers, with the vendor off, beside PyTorch and the floor.")
-    known = f"{', '.join(groups)}, all, or calls (host time and compilations)"
+    known = f"{', '.join(groups)}, all, calls (host time and compilations), or records (lookups)"
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"{known}; by default resnet50")
     parser.add_argument("--layout", choices=LAYOUTS, help="only this layout")
     parser.add_argument("--dtype", choices=("fp16", "bf16", "tf32", "fp32"), help="instead of the group's own")
@@ -80,7 +81,7 @@ def run(words: Sequence[str]) -> int:
     parser.add_argument("--list", action="store_true", help="only print the problems, as `solvent tune -` reads them")
     arguments = parser.parse_intermixed_args(words)
     names = list(dict.fromkeys(n for g in arguments.groups or ["resnet50"] for n in (groups if g == "all" else [g])))
-    for name in sorted(set(names) - {*groups, "calls"}):
+    for name in sorted(set(names) - {*groups, *_HOST_GROUPS}):
         raise UsageError(f"unknown group {name!r}; choose from {known}")
     device = chosen_device(arguments.device)
     if "calls" in names and not device.is_gpu:
@@ -89,7 +90,7 @@ def run(words: Sequence[str]) -> int:
     work = {
         name: [case for case in cases(name, layouts, arguments.dtype) if arguments.case in case.name]
         for name in names
-        if name != "calls"
+        if name not in _HOST_GROUPS
     }
     if work and not any(work.values()):
         raise UsageError(f"--case {arguments.case!r} matches no case of {', '.join(work)}")
@@ -110,33 +111,35 @@ def run(words: Sequence[str]) -> int:
             rows = list(_measure(group, device, arguments.heuristic))
             status |= any(row.has_fault for row in rows)
             if rows:
-                _report(rows, groups[name].get("weighted", False), arguments.json, arguments.heuristic)
-        if "calls" in names:
-            bench_calls.run(device, arguments.json)
+                _report(rows, groups[name].get("weighted", False), arguments.json)
+        for name in (name for name in names if name in _HOST_GROUPS):
+            _HOST_GROUPS[name](device, arguments.json)
     return status
 
 
 def _measure(group: Sequence[Case], device: Device, heuristic: bool) -> Iterator[Row]:
-    def choices(case: Case) -> list[Solution]:
-        solutions = candidates(case.problem, device, CURRENT.get())
-        own = [solution for solution in solutions if solution.solver.family != "vendor"]  # whatever a switch says
-        if not own:
+    def own(case: Case) -> list[Ranked]:
+        knowledge = Knowledge(case.problem, device, CURRENT.get())
+        ranking = [r for r in knowledge.unbarred() if r.solution.solver.family != "vendor"]  # whatever a switch says
+        if not ranking:
             raise UsageError(f"only the vendor is left for '{case.problem}'")
-        return own[:1] if heuristic else own
+        return ranking[:1] if heuristic else [r for r in ranking if r.solution in knowledge.contenders(ranking)]
 
+    choices = {case: own(case) for case in group}
     console = Console(stderr=True)
     with console.status("Compiling"):
-        precompile((solution for case in group for solution in choices(case)), device)
+        precompile((ranked.solution for ranking in choices.values() for ranked in ranking), device)
     # Without refreshes, no other thread runs while the host is timed.
     for case in track(
         group, "Timing", auto_refresh=False, console=console, transient=True, disable=not console.is_terminal
     ):
-        trials = find(choices(case), device)
+        trials = find([ranked.solution for ranked in choices[case]], device)
         best, peer = trials[0], None
         if not best.is_bad:  # timed again: the least of several times is biased low
             seconds, peer = beside_pytorch(best.solution, device)
             best = replace(best, seconds=seconds)
-        yield Row(case, best, peer, floor_seconds(case.problem, device), any(trial.is_bad for trial in trials))
+        source = choices[case][0].source if heuristic else "find"
+        yield Row(case, best, source, peer, floor_seconds(case.problem, device), any(t.is_bad for t in trials))
 
 
 def _speedup(pairs: Sequence[tuple[int, float, float]], weighted: bool) -> float:
@@ -169,7 +172,7 @@ def summaries(rows: Sequence[Row], weighted: bool) -> Iterator[dict[str, Any]]:
         }
 
 
-def _report(rows: Sequence[Row], weighted: bool, as_json: bool, heuristic: bool) -> None:
+def _report(rows: Sequence[Row], weighted: bool, as_json: bool) -> None:
     records = [
         {
             "group": row.case.group,
@@ -177,7 +180,7 @@ def _report(rows: Sequence[Row], weighted: bool, as_json: bool, heuristic: bool)
             "case": row.case.name,
             "direction": row.case.problem.direction,
             "count": row.case.count,
-            **result_object(row.trial, "heuristic" if heuristic else "find"),
+            **result_object(row.trial, row.source),
             "peer_us": row.peer_seconds and round(row.peer_seconds * 1e6, 3),
             "floor_us": round(row.floor_seconds * 1e6, 3),
             "speedup": row.speedup and round(row.speedup, 3),

@@ -56,7 +56,7 @@ def result_object(trial: Trial, source: str) -> dict[str, Any]:
 def ranked_object(ranked: Ranked, device: Device) -> dict[str, Any]:
     """A solution as the records know it, without a run."""
     solution = ranked.solution
-    trial = Trial(solution, Outcome.UNCHECKED, solution.plan(device).workspace_bytes, ranked.seconds)
+    trial = Trial(solution, Outcome.UNCHECKED, solution.plan(device).workspace_bytes, ranked.expected_seconds)
     return result_object(trial, ranked.source)
 
 

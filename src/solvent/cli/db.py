@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from solvent.cli.common import Parser, chosen_device, print_json, print_table
-from solvent.core import database, proofs
+from solvent.core import database, neighbours, proofs
 from solvent.core.records import Record
 from solvent.errors import SolventError, UsageError
 from solvent.runtime import storage, text_files
@@ -116,7 +116,10 @@ def _write(file: str, records: Iterable[Record]) -> int:
 
 
 def _import(records: Iterable[Record]) -> int:
-    stored = [database.add(record) for record in records]
+    stored = []
+    for record in records:
+        stored.append(database.add(record))
+        neighbours.introduce(record)
     if not all(stored):
         raise SolventError(f"{stored.count(False)} of {len(stored)} records could not be stored")
     return len(stored)

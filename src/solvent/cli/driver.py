@@ -213,7 +213,7 @@ def _print_solutions(job: Job, ranking: Sequence[Ranked], device: Device) -> Non
         solver, workspace = solution.solver, solution.plan(device).workspace_bytes
         ranked = next(ranked for ranked in ranking if ranked.solution == solution)
         numbers = f"id: {solution_number(solver.id)} algo: {algorithm_number(solver.family)}"
-        milliseconds = f"{ranked.seconds * 1e3:g}" if ranked.seconds else "-1"
+        milliseconds = f"{ranked.expected_seconds * 1e3:g}" if ranked.expected_seconds else "-1"
         print(f"- {numbers}, time: {milliseconds} ms, ws: {workspace}, name: {solver.id}")
 
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import shlex
+import statistics
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from solvent import _tune
 from solvent.cli.common import Parser, chosen_device, print_json, print_table, ranked_object
 from solvent.core import tuning
-from solvent.core.candidates import candidates
 from solvent.core.options import CURRENT
 from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge
+from solvent.core.solver import Solution
 from solvent.core.verification import check_size
 from solvent.errors import NotApplicableError, UsageError
 from solvent.miopen import lines
@@ -30,25 +32,24 @@ def run(words: Sequence[str]) -> int:
     arguments, sources = parser.parse_known_args(words)
     device = chosen_device(arguments.device)
     problems, complaints = _read(sources)
-    runnable = []
+    untuned = {}  # asked now, before these problems become each other's neighbours
     for problem in problems:
         try:
             check_size(problem, device)
-            candidates(problem, device, CURRENT.get())
-            runnable.append(problem)
+            untuned[problem] = next(iter(Knowledge(problem, device, CURRENT.get()).guesses))
         except (UsageError, NotApplicableError) as error:
             complaints.append(str(error))
     for complaint in complaints:
         print(f"solvent: {complaint}", file=sys.stderr)
-    if not runnable:
+    if not untuned:
         raise UsageError("there is no problem to tune")
 
     try:
-        results = _tune.run(runnable, device, arguments.budget, arguments.timeout)
+        results = _tune.run(list(untuned), device, arguments.budget, arguments.timeout)
     except KeyboardInterrupt:
         print("solvent: interrupted; what was measured is recorded, and a rerun resumes", file=sys.stderr)
         raise
-    rows = [_row(result, device) for result in results]
+    rows = [_row(result, untuned[result.problem], device) for result in results]
     if arguments.json:
         for row in rows:
             print_json(row)
@@ -58,6 +59,8 @@ def run(words: Sequence[str]) -> int:
             ("problem", "solver", "config", ">time", ">over untuned", ">tried", ">left"),
             map(_cells, rows),
         )
+        if shares := [row["time_us"] / row["untuned_us"] for row in rows if row.get("time_us") and row["untuned_us"]]:
+            print(f"Untuned, they run at {statistics.geometric_mean(shares):.0%} of this speed (geometric mean).")
     if left := sum(len(result.remaining) for result in results if not result.failure):
         print(f"solvent: the budget ran out with {left} candidates left; a rerun resumes", file=sys.stderr)
     for result in (result for result in results if result.failure):
@@ -89,10 +92,10 @@ def _read(sources: Sequence[str]) -> tuple[list[Problem], list[str]]:
     return list(dict.fromkeys(problems)), complaints
 
 
-def _row(result: tuning.Result, device: Device) -> dict[str, Any]:
+def _row(result: tuning.Result, guess: Solution, device: Device) -> dict[str, Any]:
     knowledge = Knowledge(result.problem, device, CURRENT.get())
-    ranking, untuned = knowledge.unbarred(), knowledge.entries.get(knowledge.defaults[0])
-    best = ranked_object(ranking[0], device) if ranking else {"problem": str(result.problem)}
+    ranking, untuned = knowledge.unbarred(), knowledge.entries.get(guess)
+    best = ranked_object(replace(ranking[0], estimate=None), device) if ranking else {"problem": str(result.problem)}
     entry = knowledge.entries.get(ranking[0].solution) if ranking else None
     return best | {
         "verified": (ranking[0].is_proven or None) if ranking else False,

@@ -22,7 +22,8 @@ class Rules:
     def __init__(self, problem: Problem, device: Device, settings: Options) -> None:
         self._problem, self._device, self._limit = problem, device, settings.workspace_limit
         self._switches = switches.deciding(registry.solvers_for(problem), settings.switches)
-        self._workarounds = workarounds()
+        self._workarounds = [workaround for workaround in workarounds() if workaround.is_active(device)]
+        self._offers: dict[tuple[Solver[Any], bool], tuple[list[Solution], str | None]] = {}
 
     def why_forbidden(self, solution: Solution) -> str | None:
         """Why the settings rule out a solution that its solver offers, or None."""
@@ -36,18 +37,23 @@ class Rules:
             return f"needs more workspace than the limit of {self._limit} bytes"
         return None
 
-    def offer(self, solver: Solver[Any], whole_space: bool = False) -> tuple[list[Solution], str | None]:
-        """The solver's allowed solutions, or else the reason why there are none."""
+    def offer(self, solver: Solver[Any], further: bool = False) -> tuple[list[Solution], str | None]:
+        """The solver's allowed solutions, or the `further` ones of tuning. If there are none, the reason why."""
+        if (solver, further) not in self._offers:
+            self._offers[solver, further] = self._offer(solver, further)
+        return self._offers[solver, further]
+
+    def _offer(self, solver: Solver[Any], further: bool) -> tuple[list[Solution], str | None]:
         problem, device = self._problem, self._device
         if reason := self._why_off(solver) or solver.why_not(problem, device):
             return [], reason
-        configs = solver.all_configs(problem, device).values() if whole_space else solver.configs(problem, device)
-        reasons = {s: self.why_forbidden(s) for s in (Solution(problem, solver, config) for config in configs)}
-        allowed = [solution for solution, reason in reasons.items() if not reason]
-        return allowed, None if allowed else next(iter(reasons.values()))
+        configs = (solver.search_space if further else solver.configs)(problem, device)
+        judged = [(s, self.why_forbidden(s)) for s in (Solution(problem, solver, config) for config in configs)]
+        allowed = [solution for solution, reason in judged if not reason]
+        return allowed, judged[0][1] if judged and not allowed else None
 
     def candidates(self, whole_space: bool = False) -> list[Solution]:
-        """The solutions that Find tries, in the heuristic's order. With `whole_space`, then tuning's."""
+        """The solutions that Find tries, by their solvers' preferences. With `whole_space`, tuning's too."""
         problem, device = self._problem, self._device
         offers = {solver: self.offer(solver) for solver in registry.solvers_for(problem)}
         usable = sorted((s for s in offers if offers[s][0]), key=lambda s: -s.preference(problem, device))
@@ -55,9 +61,9 @@ class Rules:
             details = "".join(f"\n  {solver}: {reason}" for solver, (_, reason) in offers.items())
             raise NotApplicableError(f"no solver is left for '{problem}':{details}")
         solutions = [solution for solver in usable for solution in offers[solver][0]]
-        modest = next((s for s in solutions if _fits(s, device, problem.memory_bytes + _SPARE_BYTES)), solutions[0])
+        modest = next((s for s in solutions if is_modest(s, device)), solutions[0])
         for solver in usable if whole_space else ():
-            solutions += self.offer(solver, whole_space=True)[0]
+            solutions += self.offer(solver, further=True)[0]
         return list(dict.fromkeys([modest, *solutions]))
 
     def _why_off(self, solver: Solver[Any]) -> str | None:
@@ -72,6 +78,10 @@ def why_excluded(solver: Solver[Any], problem: Problem, device: Device, settings
 
 def candidates(problem: Problem, device: Device, settings: Options, whole_space: bool = False) -> list[Solution]:
     return Rules(problem, device, settings).candidates(whole_space)
+
+
+def is_modest(solution: Solution, device: Device) -> bool:
+    return _fits(solution, device, solution.problem.memory_bytes + _SPARE_BYTES)
 
 
 def _fits(solution: Solution, device: Device, limit: int | None) -> bool:

@@ -9,7 +9,8 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from solvent.core import registry
@@ -18,7 +19,9 @@ from solvent.errors import UsageError
 from solvent.runtime import environment, storage, text_files
 from solvent.runtime.cache import BoundedCache
 
-_FOLDER = "records"
+_FOLDER, _RECENT = "records", "recent"
+_MOST_RECENT = 64
+_PROBLEM = re.compile(r'"problem": "([^"]+)"')
 _OWN_FILE = re.compile(rf"{_FOLDER}/[a-z0-9-]+/[0-9a-f]{{2}}/([0-9a-f]{{30}}\.json|\.[0-9a-f]{{32}}\.tmp)")
 _unsaved: BoundedCache[str, Record] = BoundedCache(8192)
 _updating = threading.Lock()
@@ -116,6 +119,9 @@ def clear() -> None:
     _unsaved.clear()
     for place, name in _files():
         _delete(place, name)
+    for path in (path for place in storage.places() for path in (place / _RECENT).glob("[0-9a-f]" * 32 + ".txt")):
+        with suppress(OSError):
+            path.unlink()
 
 
 def _files() -> Iterator[tuple[Path, str]]:
@@ -132,18 +138,54 @@ def user_records() -> Iterator[Record]:
     return filter(None, (_load(name)[0] for name in sorted(names | _unsaved.keys())))
 
 
+def recent_problems(device: str, topic: str) -> list[str]:
+    """The last problems added under the topic. It is only an index: a line that is lost costs no record."""
+    problems: list[str] = []
+    for place in storage.places():
+        with suppress(OSError), (place / _recent_name(device, topic)).open(encoding="utf-8", errors="replace") as file:
+            problems += file.read(text_files.LONGEST_LINE).splitlines()[-_MOST_RECENT:]
+    return problems
+
+
+def add_recent(device: str, topic: str, problem: str) -> None:
+    if problem not in (problems := recent_problems(device, topic)):
+        storage.save(_recent_name(device, topic), "\n".join([*dict.fromkeys(problems), problem][-_MOST_RECENT:]))
+
+
+def _recent_name(device: str, topic: str) -> str:
+    return f"{_RECENT}/{storage.digest(device, topic)}.txt"
+
+
+def shipped_problems(device: str, primitive: str) -> Iterable[str]:
+    return _shipped(_shipped_path(device, primitive))
+
+
 def shipped_record(device: str, problem: str) -> Record | None:
-    path = registry.data_file(problem.partition(" ")[0], f"{_FOLDER}/{device_name(device)}.jsonl")
-    return _shipped(path).get((device, problem)) if path else None
+    line = _shipped(_shipped_path(device, problem.partition(" ")[0])).get(problem)
+    return _parse_shipped(line) if line else None
+
+
+def _shipped_path(device: str, primitive: str) -> Path | None:
+    return registry.data_file(primitive, f"{_FOLDER}/{device_name(device)}.jsonl.gz")
 
 
 @functools.lru_cache(16)
-def _shipped(path: Path) -> dict[tuple[str, str], Record]:
+def _shipped(path: Path | None) -> dict[str, str]:
+    """Each problem's line of JSON. Parsing them all would hold up the first call."""
     try:
-        return {(r.device, r.problem): r for r in map(Record.parse, text_files.lines(path))}
+        return {found[1]: line for line in (text_files.lines(path) if path else ()) if (found := _PROBLEM.search(line))}
     except UsageError as error:
-        environment.warn_once(f"the shipped records {path} are ignored: {error}")
+        environment.warn_once(f"the shipped records are ignored: {error}")
         return {}
+
+
+@functools.lru_cache(1024)
+def _parse_shipped(line: str) -> Record | None:
+    try:
+        return Record.parse(line)
+    except UsageError as error:
+        environment.warn_once(f"a shipped record is ignored: {error}")
+        return None
 
 
 def forget() -> None:

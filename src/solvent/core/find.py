@@ -25,7 +25,7 @@ from solvent.runtime.device import Device, is_out_of_memory
 log = logging.getLogger("solvent")
 
 # A rough time includes launching and waiting, so only a wide gap proves a candidate hopeless.
-_HOPELESS_FACTOR = 4
+HOPELESS_FACTOR = 4
 _HOPELESS_MARGIN_SECONDS = 500e-6
 _RACE_ROUNDS = 5
 
@@ -115,13 +115,8 @@ def find(
 
 def precompile(solutions: Iterable[Solution], device: Device) -> None:
     """Compiles the kernels of all solutions at once."""
-    variants: list[compiler.Variant] = []
-    for solution in solutions if device.is_gpu else ():
-        try:
-            variants += [launch.variant for launch in solution.plan(device).launches]
-        except Exception:  # reported when the solution is built
-            continue
-    compiler.compile_together(variants)
+    if device.is_gpu:
+        compiler.compile_together(variant for solution in solutions for variant in solution.variants(device))
 
 
 @contextmanager
@@ -164,7 +159,7 @@ class Examiner:
             workspace = invoker.workspace_bytes
             if self._checker is None:
                 return Trial(solution, Outcome.UNCHECKED, workspace, self._stopwatch.seconds(invoker, repeats))
-            limit = best_seconds * _HOPELESS_FACTOR + _HOPELESS_MARGIN_SECONDS
+            limit = best_seconds * HOPELESS_FACTOR + _HOPELESS_MARGIN_SECONDS
             verdict = self._checker.check(invoker, solution.solver, limit)
             if verdict is None:
                 return Trial(solution, Outcome.DROPPED, workspace)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from solvent.core import database, proofs
+from solvent.core import database, neighbours, proofs
 from solvent.core.calls import CALLS
 from solvent.core.find import Outcome, Trial
 from solvent.core.records import Entry, Record
@@ -17,7 +17,8 @@ def remember(trials: Sequence[Trial], device: Device, as_search: bool = False) -
         proofs.mark(trial, device)
     kept = [t for t in trials if t.outcome.condemns or (as_search and t.outcome is not Outcome.UNCHECKED)]
     if kept:
-        entries = tuple(Entry.of(trial, device) for trial in kept)
-        database.add(Record(device.identity, str(kept[0].solution.problem), entries))
+        record = Record(device.identity, str(kept[0].solution.problem), tuple(Entry.of(t, device) for t in kept))
+        database.add(record)
+        neighbours.introduce(record)
     if not all(trial.outcome.is_inconclusive for trial in kept):
         CALLS.clear()  # a call cached earlier may hold a solution now known to be slower, or wrong

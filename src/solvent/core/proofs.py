@@ -25,11 +25,7 @@ _unsaved: BoundedCache[str, None] = BoundedCache(8192)
 
 def _name(solution: Solution, device: Device) -> str | None:
     """None for a solution without kernels."""
-    try:
-        variants = [launch.variant for launch in solution.plan(device).launches]
-    except Exception:  # reported when the solution is built
-        return None
-    solver = solution.solver
+    solver, variants = solution.solver, solution.variants(device)
     digest = storage.digest(device.identity, device.compiler, solver.id, revision(solver), solution.config, *variants)
     return f"{_FOLDER}/{digest[:2]}/{digest[2:]}" if variants else None
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from solvent.core import database, proofs, registry
+from solvent.core import database, heuristic, proofs, registry
 from solvent.core.candidates import Rules
 from solvent.core.find import Outcome
 from solvent.core.options import Options
@@ -31,6 +32,12 @@ class Ranked:
     """This very code has passed on this very problem."""
     is_suspect: bool = False
     """It failed to run, or other code or another compiler got it wrong."""
+    estimate: float | None = None
+    """The heuristic's seconds, where none are recorded."""
+
+    @property
+    def expected_seconds(self) -> float | None:
+        return self.seconds or self.estimate
 
 
 class Knowledge:
@@ -63,9 +70,17 @@ class Knowledge:
             if not entry.outcome.condemns and not (conclusively and entry.outcome.is_inconclusive)
         }
 
+    @functools.cached_property
+    def guesses(self) -> dict[Solution, float | None]:
+        """The heuristic's order and times, whatever this problem's own records say."""
+        return heuristic.guesses(self.defaults, lambda: self._rules.candidates(whole_space=True), self.device)
+
     def ranking(self) -> list[Ranked]:
         """The solutions that may run, the best first."""
-        order = [self.describe(solution) for solution in self.defaults if solution not in self.condemned]
+        has_winner = any(entry.seconds and self._may_run(solution) for solution, entry in self.entries.items())
+        is_complete = has_winner and {s.solver for s in self.defaults} <= {s.solver for s in self.entries}
+        guesses = dict.fromkeys(self.defaults) if is_complete else self.guesses
+        order = [replace(self.describe(s), estimate=guesses[s]) for s in guesses if s not in self.condemned]
         for source, entries in self._tiers.items():
             timed = [
                 self.describe(solution, source, entry.seconds)

@@ -8,6 +8,7 @@ import pkgutil
 from pathlib import Path
 from typing import Any
 
+from solvent.core.cost_model import CostModel
 from solvent.core.primitive import Primitive
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution, Solver
@@ -31,6 +32,14 @@ def primitive(name: str) -> Primitive[Any]:
     if name not in primitive_names():
         raise UsageError(f"unknown primitive {name!r}; Solvent has {', '.join(primitive_names())}")
     found: Primitive[Any] = importlib.import_module(f"{_OPS}.{name}.primitive").PRIMITIVE
+    return found
+
+
+@functools.cache
+def cost_model(name: str) -> CostModel[Any]:
+    if "cost_model" not in _modules(f"{_OPS}.{name}"):
+        return CostModel()
+    found: CostModel[Any] = importlib.import_module(f"{_OPS}.{name}.cost_model").MODEL
     return found
 
 

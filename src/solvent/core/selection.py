@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from solvent.core import database, proofs, tuning
+from solvent.core import database, heuristic, proofs, tuning
 from solvent.core.calls import CALLS
 from solvent.core.choice import Choice
 from solvent.core.find import EXAMINING, find
@@ -36,6 +36,7 @@ def select(problem: Problem, device: Device, settings: Options) -> Choice:
     ranking = [replace(r, source="find") if searched and r.source == "user-db" else r for r in knowledge.ranking()]
     choice = Choice(ranking, device, settings, [*map(knowledge.failure, knowledge.condemned)])
     choice.is_final &= not is_put_off
+    heuristic.note_use(choice.chosen.solution, device)
     return choice
 
 
@@ -92,4 +93,5 @@ def forget() -> None:
     CALLS.clear()
     _done.clear()
     database.forget()
+    heuristic.forget()
     proofs.forget()

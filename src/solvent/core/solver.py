@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any, Generic, TypeVar
 from solvent.core.invoker import Invoker, Plan
 from solvent.core.problem import Problem
 from solvent.errors import NotApplicableError
+from solvent.runtime.compiler import Variant
 from solvent.runtime.device import Device
 
 
@@ -99,11 +101,26 @@ class Solution:
     solver: Solver[Any]
     config: Config
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """A ranking looks each solution up many times, and a problem is slow to hash."""
+        return hash((self.problem, self.solver, self.config))
+
     def __str__(self) -> str:
         return f"{self.solver} ({self.config}) on '{self.problem}'"
 
     def plan(self, device: Device) -> Plan:
         return self.solver.plan(self.problem, device, self.config)
+
+    def variants(self, device: Device) -> list[Variant]:
+        """The kernel of each launch. It has none if planning fails, which is reported when it is built."""
+        try:
+            return [launch.variant for launch in self.plan(device).launches]
+        except Exception:
+            return []
 
     def build(self, device: Device) -> Invoker:
         return self.solver.build(self.problem, device, self.config)

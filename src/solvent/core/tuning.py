@@ -58,14 +58,14 @@ def tune(
         on_progress(total - sum(len(result.remaining) for result in results if not result.failure), total)
 
     with EXAMINING, closing(Compilers(device)) as compilers, closing(_Tuner(device, settings, timeout)) as tuner:
-        for solution in (solution for result in results for solution in result.remaining):
-            compilers.submit(solution)
         # Each problem gets an equal share of the time left. What some do not use goes round again.
         while unfinished := [result for result in results if result.remaining and not result.failure]:
-            for left, result in zip(range(len(unfinished), 0, -1), unfinished, strict=True):
+            for done, result in enumerate(unfinished):
                 if time.monotonic() > deadline and any(result.trials for result in results):
                     return results
-                tuner.work_on(result, compilers, (deadline - time.monotonic()) / left, advance)
+                if not done or unfinished[done - 1].remaining:  # or this one would wait behind what that one left
+                    compilers.expect(solution for later in unfinished[done:] for solution in later.remaining)
+                tuner.work_on(result, compilers, (deadline - time.monotonic()) / (len(unfinished) - done), advance)
     return results
 
 

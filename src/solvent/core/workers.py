@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Pipe
@@ -39,6 +40,9 @@ class WorkerLostError(WorkerError):
         self.outcome = outcome
 
 
+_Job = Future[WorkerLostError | None]
+
+
 def ids(solution: Solution) -> tuple[str, str]:
     return solution.solver.id, str(solution.config)
 
@@ -48,7 +52,13 @@ class Worker:
 
     def __init__(self, device: Device, only_compiles: bool = False) -> None:
         chip = (device.arch, device.processors, device.shared_bytes) if only_compiles else None
-        self._greeting = ("start", str(device.torch_device), torch.get_num_threads(), torch.backends.cudnn.benchmark, chip)
+        self._greeting = (
+            "start",
+            str(device.torch_device),
+            torch.get_num_threads(),
+            torch.backends.cudnn.benchmark,
+            chip,
+        )
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -102,23 +112,29 @@ class Compilers:
         self._device = device
         self._threads = ThreadPoolExecutor(max(1, min(usable_cores() - 1, _MOST_COMPILERS)))
         self._workers: dict[int, Worker] = {}
-        self._jobs: dict[Variant, Future[WorkerLostError | None]] = {}
-        self._needs: dict[Solution, list[Variant]] = {}
+        self._jobs: dict[Variant, _Job] = {}
+        self._needs: dict[Solution, list[_Job]] = {}
+        self._line: dict[_Job, tuple[Solution, int]] = {}
         self._lock, self._closed = threading.Lock(), False
 
-    def submit(self, solution: Solution) -> None:
-        try:
-            variants = [launch.variant for launch in solution.plan(self._device).launches]
-        except Exception:  # reported when the solution is tried
-            variants = []
-        self._needs[solution] = variants
-        for index, variant in enumerate(variants):
-            if variant not in self._jobs:
-                self._jobs[variant] = self._threads.submit(self._compile, solution, index)
+    def expect(self, solutions: Iterable[Solution]) -> None:
+        """Their kernels go to the head of the line, in this order."""
+        line: dict[_Job, tuple[Solution, int]] = {}
+        known = len(self._jobs)
+        for solution in solutions:
+            if solution not in self._needs:
+                self._needs[solution] = [self._jobs.setdefault(v, Future()) for v in solution.variants(self._device)]
+            for index, job in enumerate(self._needs[solution]):
+                line.setdefault(job, (solution, index))
+        with self._lock:
+            line |= self._line
+            self._line = {job: task for job, task in line.items() if not (job.running() or job.done())}
+        for _ in range(len(self._jobs) - known):
+            self._threads.submit(self._compile_next)
 
     def wait_for(self, solution: Solution) -> WorkerLostError | None:
         """How the compiler crashed or hung on one of its kernels, if it did."""
-        return next(filter(None, (self._jobs[variant].result() for variant in self._needs[solution])), None)
+        return next(filter(None, (job.result() for job in self._needs[solution])), None)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -127,6 +143,16 @@ class Compilers:
             workers = list(self._workers.values())
         for worker in workers:
             worker.kill()
+
+    def _compile_next(self) -> None:
+        with self._lock:
+            job = next(iter(self._line))
+            task = self._line.pop(job)
+            job.set_running_or_notify_cancel()
+        try:
+            job.set_result(self._compile(*task))
+        except Exception as error:
+            job.set_exception(error)
 
     def _compile(self, solution: Solution, index: int) -> WorkerLostError | None:
         thread = threading.get_ident()

@@ -14,6 +14,7 @@ from solvent.miopen.bases import base
 from solvent.miopen.command import Base, Job
 
 _PROGRAM = re.compile(r"(?:^|[\s/\\:])(?:MIOpenDriver(?:\.exe)?|solvent)\s+(?=\w)")
+_JSON = re.compile(r'\s*\{.*?"problem":\s*"([^"]+)"')  # a record, or a result of --json
 _OWN_FLAGS = {"--json": 0, "--all": 0, "--device": 1}
 
 
@@ -42,6 +43,8 @@ def command(name: str, words: Sequence[str]) -> tuple[Base, Sequence[str]]:
 
 def problems_in(line: str) -> list[Problem]:
     """Whatever precedes the program's name, such as a log's prefix, is skipped."""
+    if found := _JSON.match(line):
+        line = found[1]
     starts = [match.end() for match in _PROGRAM.finditer(line)]
     try:
         # The depth stride's flag is -#, so a comment must start a word.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import gzip
 import io
 import os
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,18 +20,19 @@ LONGEST_LINE = 2**22
 
 
 def lines(path: Path | str) -> Iterator[str]:
-    """UTF-8, or UTF-16 with a byte-order mark, and any line ending. `-` is standard input."""
+    """UTF-8, or UTF-16 with a byte-order mark, and any line ending; gzipped or not. `-` is standard input."""
     try:
         source: Any = nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb")  # noqa: SIM115
-        with source as stream:
+        with source as raw:
+            stream: Any = gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
             is_wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             text = io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", "replace")
             while line := text.readline(LONGEST_LINE):
                 if len(line) == LONGEST_LINE:
                     raise UsageError(f"{path} has a line of more than {LONGEST_LINE:,} characters")
                 yield line.rstrip("\n")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def read(path: Path | str) -> str:

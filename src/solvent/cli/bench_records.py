@@ -1,0 +1,75 @@
+"""`solvent bench records`: the time to rank a problem's solutions when very many records are stored."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import track
+
+from solvent.cli.common import print_json, print_table
+from solvent.core import database, neighbours, selection
+from solvent.core.candidates import candidates
+from solvent.core.find import Outcome, Trial
+from solvent.core.options import CURRENT
+from solvent.core.problem import Problem
+from solvent.core.ranking import Knowledge
+from solvent.core.records import Entry, Record
+from solvent.core.registry import parse_problem
+from solvent.runtime.device import Device
+
+_RECORDS, _LOOKUPS = 100_000, 100
+_LINE = "conv fwd fp16 x={}x128x28x28:cl w=96x128x3x3:cl padding=1"
+
+
+@contextmanager
+def _empty_cache() -> Iterator[None]:
+    before = os.environ.get("SOLVENT_CACHE_DIR", "")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["SOLVENT_CACHE_DIR"] = folder
+        try:
+            yield
+        finally:
+            os.environ["SOLVENT_CACHE_DIR"] = before
+
+
+def _fill(problems: list[Problem], device: Device) -> None:
+    """Those that are looked up get an entry, with a made-up time, for all that tuning would try."""
+    console = Console(stderr=True)
+    fillers = range(_RECORDS - len(problems))
+    for number in track(fillers, "Storing", console=console, transient=True, disable=not console.is_terminal):
+        database.add(Record(device.identity, _LINE.format(1000 + number)))
+    for problem in problems:
+        solutions = candidates(problem, device, CURRENT.get(), whole_space=True)
+        trials = (Trial(solution, Outcome.VERIFIED, 0, 1e-4 + 1e-6 * i) for i, solution in enumerate(solutions))
+        record = Record(device.identity, str(problem), tuple(Entry.of(trial, device) for trial in trials))
+        database.add(record)
+        neighbours.introduce(record)
+
+
+def _milliseconds(problem: Problem, device: Device) -> float:
+    start = time.perf_counter()
+    Knowledge(problem, device, CURRENT.get()).ranking()
+    return round((time.perf_counter() - start) * 1e3, 2)
+
+
+def run(device: Device, as_json: bool) -> None:
+    problems = [parse_problem(_LINE.format(batch)) for batch in range(1, 2 * _LOOKUPS + 1)]
+    rows = []
+    with _empty_cache():
+        _fill(problems[::2], device)
+        selection.forget()
+        for source, chosen in (("user-db", problems[::2]), ("heuristic", problems[1::2])):
+            times = [_milliseconds(problem, device) for problem in chosen]
+            rows.append({"source": source, "median_ms": round(statistics.median(times), 2), "first_ms": times[0]})
+    if as_json:
+        for row in rows:
+            print_json({"records": _RECORDS, **row})
+    else:
+        title = f"records: ranking a new problem, with {_RECORDS:,} stored"
+        print_table(title, ("source", ">median ms", ">first ms"), ([*map(str, row.values())] for row in rows))

@@ -1,0 +1,47 @@
+"""What the heuristic needs to know about a primitive."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+from solvent.core.problem import Problem
+from solvent.core.solver import Solver
+from solvent.runtime.device import Device
+
+P = TypeVar("P", bound=Problem)
+Timer = Callable[[Any], float]
+"""Rough seconds, given a config."""
+
+LAUNCH_SECONDS = 2e-6
+BYTES_PER_SECOND = 2.8e12
+
+
+class CostModel(Generic[P]):
+    """Serves any primitive. One can have its own, named `MODEL`, in its module `cost_model.py`.
+
+    Only the trend of its times matters, because measured problems correct them. It is kept apart
+    from the solvers, so that improving it changes no solver's revision.
+    """
+
+    def kind(self, problem: P) -> str:
+        """Only problems of one kind say anything about each other."""
+        first = problem.inputs[0]
+        return f"{problem.direction} {first.dtype.itemsize} {first.is_channels_first}"
+
+    def position(self, problem: P) -> Sequence[float]:
+        """Coordinates within the kind. A distance of 1 is about as much as twice the channels."""
+        return math.log2(problem.bytes), math.log2(problem.inputs[0].shape[1])
+
+    def layer(self, problem: P) -> Hashable:
+        """What stays the same when a model gets another batch or image size."""
+        return self.kind(problem), problem.inputs[0].shape[1]
+
+    def timer(self, problem: P, solver: Solver[Any], device: Device) -> Timer:
+        seconds = roofline(problem, 4e13)
+        return lambda config: seconds
+
+
+def roofline(problem: Problem, flops_per_second: float) -> float:
+    return LAUNCH_SECONDS + math.hypot(problem.flops / flops_per_second, problem.bytes / BYTES_PER_SECOND)

@@ -1,0 +1,104 @@
+"""Finds the measured problems nearest to a new one, and how far the cost model was off on each."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from solvent.core import database, registry
+from solvent.core.find import HOPELESS_FACTOR, Outcome
+from solvent.core.problem import Problem
+from solvent.core.records import Record
+from solvent.errors import UsageError
+from solvent.runtime.device import Device
+
+_MOST, _FARTHEST = 6, 8.0
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    distance: float
+    winner: str
+    """The id of its fastest solver."""
+    errors: Mapping[str, Mapping[str, float]]
+    """By solver and config, the logarithm of the measured time over the model's."""
+
+
+def nearest(problem: Problem, device: Device) -> list[Neighbour]:
+    """From the shipped records and the user's latest, the nearest first. A problem is not its own neighbour."""
+    (kind, here), identity = _locate(problem), device.identity
+    sources = (
+        (database.user_record, database.recent_problems(identity, kind)),
+        (database.shipped_record, database.shipped_problems(identity, problem.primitive)),
+    )
+    start, itself = f"{problem.primitive} {problem.direction} ", str(problem)
+    places = sorted(
+        (math.dist(here, place[1]), source, line)
+        for source, (_, lines) in enumerate(sources)
+        for line in lines
+        if line.startswith(start) and line != itself and (place := _place(line)) and place[0] == kind
+    )
+    found: dict[str, Neighbour] = {}
+    for distance, source, line in places:
+        if distance > _FARTHEST or len(found) == _MOST:
+            break
+        record = None if line in found else sources[source][0](identity, line)
+        if record and (best := record.best):
+            found[line] = Neighbour(distance, best.solver, _errors(record, device))
+    return list(found.values())
+
+
+def introduce(record: Record) -> None:
+    """Lets other problems of its kind find a record of the user's."""
+    if place := _place(record.problem):
+        database.add_recent(record.device, place[0], record.problem)
+
+
+def _locate(problem: Problem) -> tuple[str, Sequence[float]]:
+    model = registry.cost_model(problem.primitive)
+    return f"{problem.primitive} {model.kind(problem)}", model.position(problem)
+
+
+@functools.lru_cache(8192)
+def _place(line: str) -> tuple[str, Sequence[float]] | None:
+    try:
+        return _locate(registry.parse_problem(line))
+    except UsageError:  # damaged, or written by a later release
+        return None
+
+
+@functools.lru_cache(1024)
+def _errors(record: Record, device: Device) -> dict[str, dict[str, float]]:
+    problem = registry.parse_problem(record.problem)
+    model = registry.cost_model(problem.primitive)
+    entries = {(entry.solver, entry.config): entry for entry in record.entries}
+
+    def modelled() -> Iterator[tuple[tuple[str, str], float]]:
+        for solver in registry.solvers_for(problem):
+            if any(name == solver.id for name, _ in entries) and not solver.why_not(problem, device):
+                timer = model.timer(problem, solver, device)
+                for name, config in solver.all_configs(problem, device).items():
+                    if (solver.id, name) in entries:
+                        yield (solver.id, name), timer(config)
+
+    models = dict(modelled())
+    timed = {key: seconds for key in models if (seconds := entries[key].seconds)}
+    errors: dict[str, dict[str, float]] = {}
+    if not timed:
+        return errors
+    winner = min(timed, key=timed.__getitem__)
+    for key, seconds in models.items():
+        if key in timed:
+            ratio = timed[key] / seconds
+        elif entries[key].outcome not in (Outcome.OUT_OF_MEMORY, Outcome.INTERRUPTED):  # too slow to time, or bad
+            ratio = HOPELESS_FACTOR * timed[winner] / min(seconds, models[winner])
+        else:
+            continue
+        errors.setdefault(key[0], {})[key[1]] = math.log(ratio)
+    return errors
+
+
+def forget() -> None:
+    _errors.cache_clear()
