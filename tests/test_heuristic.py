@@ -9,7 +9,7 @@ import torch
 from support import DEVICE, H100, PROBLEM, Sized, solver, store
 
 import solvent
-from solvent.core import database, heuristic, registry
+from solvent.core import database, heuristic, neighbours, registry, tuning
 from solvent.core.candidates import why_excluded
 from solvent.core.find import Outcome
 from solvent.core.options import CURRENT, Options
@@ -79,7 +79,8 @@ def test_the_vendor_keeps_a_problem_unless_it_lost_clearly_nearby(microseconds, 
 
 def test_imported_records_guide_too_and_a_damaged_index_costs_only_that(sized, command, cache, tmp_path):
     packed = tmp_path / "records.gz"
-    packed.write_bytes(gzip.compress(command("db export -").encode()))
+    command("db export", packed)
+    assert gzip.decompress(packed.read_bytes()).decode() == command("db export -")
     command("db clear")
     assert (first()[0], list(cache.glob("recent/*"))) == ("size=1", [])
     command("db import", packed)
@@ -89,6 +90,44 @@ def test_imported_records_guide_too_and_a_damaged_index_costs_only_that(sized, c
     assert (first()[0], first(str(PROBLEM))[0]) == ("size=1", "size=2")
     packed.write_bytes(packed.read_bytes()[:-20])
     assert "cannot read" in command("db import", packed, status=2)
+
+
+def test_on_the_cpu_an_estimate_grows_with_the_work():
+    if DEVICE.is_gpu:
+        pytest.skip("needs the CPU as the device")
+    store(solver("conv.gemm.fwd"), {None: 500}, parse_problem("conv fwd fp32 x=2x32x28x28 w=32x32x3x3"))
+    assert 4000 < first("conv fwd fp32 x=32x32x28x28 w=32x32x3x3")[2] < 9000
+
+
+@needs_triton
+@pytest.mark.usefixtures("shipped")
+def test_a_record_of_the_users_adds_to_a_shipped_neighbour():
+    record = next(record for record in shipped_records() if " w=" in record.problem)
+    problem = parse_problem(record.problem).halved()
+    before = neighbours.nearest(problem, H100)
+    partial = replace(record, entries=record.entries[:1])
+    database.add(partial)
+    neighbours.introduce(partial)
+    assert neighbours.nearest(problem, H100) == before
+
+
+@needs_triton
+@pytest.mark.usefixtures("shipped")
+def test_a_vendor_that_steps_back_is_not_the_next_best():
+    problem = parse_problem("conv fwd fp16 x=8192x64x56x56:cl w=64x64x3x3:cl padding=1")
+    ranking = Knowledge(problem, H100, Options(switches=(("vendor", True),))).ranking()
+    assert ranking[0].estimate
+    assert [ranked.solution.solver.family for ranked in ranking[:2]] == ["igemm", "igemm"]
+
+
+@needs_triton
+@pytest.mark.usefixtures("shipped")
+def test_tuning_starts_with_what_runs_today():
+    problems = [parse_problem(record.problem) for record in shipped_records()[::40]]
+    for problem in [*problems, *filter(None, (problem.halved() for problem in problems))]:
+        knowledge = Knowledge(problem, H100, CURRENT.get())
+        assert tuning._untried(problem, H100, CURRENT.get(), afresh=True)[0] == knowledge.untuned()
+        assert knowledge.untuned() == knowledge.ranking()[0].solution
 
 
 def shipped_records():
@@ -161,5 +200,6 @@ def test_the_shipped_workaround_covers_what_was_seen_and_no_more(monkeypatch, la
         return "workaround" in str(why_excluded(vendor, problem, chip, Options()))
 
     assert is_off(seen)
+    assert is_off(replace(seen, deterministic=True))
     assert not any(map(is_off, (replace(seen, tf32=True), replace(seen, direction="fwd"))))
     assert not is_off(seen, replace(H100, name="A100", arch="sm_80"))

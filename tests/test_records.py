@@ -243,12 +243,13 @@ def test_a_private_folder_that_others_can_write_is_not_used(private):
 
 
 def test_a_full_disk_keeps_the_old_record_and_the_new_one_in_memory(sized, cache, private, monkeypatch):
-    def full(path, text, **_):
-        path.write_bytes(text[:9].encode())
+    def full(path, content):
+        with path.open("wb") as file:
+            file.write(content[:9])
         raise OSError(errno.ENOSPC, "No space left on device")
 
     store(sized, {"size=2": 2})
-    monkeypatch.setattr(pathlib.Path, "write_text", full)
+    monkeypatch.setattr(pathlib.Path, "write_bytes", full)
     store(sized, {"size=3": 1})
     assert chosen()[1] == "size=3"
     selection.forget()

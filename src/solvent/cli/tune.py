@@ -36,7 +36,7 @@ def run(words: Sequence[str]) -> int:
     for problem in problems:
         try:
             check_size(problem, device)
-            untuned[problem] = next(iter(Knowledge(problem, device, CURRENT.get()).guesses))
+            untuned[problem] = Knowledge(problem, device, CURRENT.get()).untuned()
         except (UsageError, NotApplicableError) as error:
             complaints.append(str(error))
     for complaint in complaints:
@@ -60,7 +60,8 @@ def run(words: Sequence[str]) -> int:
             map(_cells, rows),
         )
         if shares := [row["time_us"] / row["untuned_us"] for row in rows if row.get("time_us") and row["untuned_us"]]:
-            print(f"Untuned, they run at {statistics.geometric_mean(shares):.0%} of this speed (geometric mean).")
+            some = "they" if len(shares) == len(rows) else f"the {len(shares)} of {len(rows)} with both times"
+            print(f"Untuned, {some} run at {statistics.geometric_mean(shares):.0%} of this speed (geometric mean).")
     if left := sum(len(result.remaining) for result in results if not result.failure):
         print(f"solvent: the budget ran out with {left} candidates left; a rerun resumes", file=sys.stderr)
     for result in (result for result in results if result.failure):

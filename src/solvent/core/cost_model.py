@@ -16,6 +16,7 @@ Timer = Callable[[Any], float]
 
 LAUNCH_SECONDS = 2e-6
 BYTES_PER_SECOND = 2.8e12
+_CPU_CALL_SECONDS, _CPU_FLOPS, _CPU_BYTES_PER_SECOND = 2e-5, 1e11, 2e10
 
 
 class CostModel(Generic[P]):
@@ -39,9 +40,12 @@ class CostModel(Generic[P]):
         return self.kind(problem), problem.inputs[0].shape[1]
 
     def timer(self, problem: P, solver: Solver[Any], device: Device) -> Timer:
-        seconds = roofline(problem, 4e13)
+        seconds = roofline(problem, device, 4e13)
         return lambda config: seconds
 
 
-def roofline(problem: Problem, flops_per_second: float) -> float:
+def roofline(problem: Problem, device: Device, flops_per_second: float) -> float:
+    """`flops_per_second` is a GPU's."""
+    if not device.arch:
+        return _CPU_CALL_SECONDS + math.hypot(problem.flops / _CPU_FLOPS, problem.bytes / _CPU_BYTES_PER_SECOND)
     return LAUNCH_SECONDS + math.hypot(problem.flops / flops_per_second, problem.bytes / BYTES_PER_SECOND)

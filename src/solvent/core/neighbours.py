@@ -29,25 +29,23 @@ class Neighbour:
 def nearest(problem: Problem, device: Device) -> list[Neighbour]:
     """From the shipped records and the user's latest, the nearest first. A problem is not its own neighbour."""
     (kind, here), identity = _locate(problem), device.identity
-    sources = (
-        (database.user_record, database.recent_problems(identity, kind)),
-        (database.shipped_record, database.shipped_problems(identity, problem.primitive)),
-    )
+    recent = set(database.recent_problems(identity, kind))
     start, itself = f"{problem.primitive} {problem.direction} ", str(problem)
     places = sorted(
-        (math.dist(here, place[1]), source, line)
-        for source, (_, lines) in enumerate(sources)
-        for line in lines
+        (math.dist(here, place[1]), line)
+        for line in recent.union(database.shipped_problems(identity, problem.primitive))
         if line.startswith(start) and line != itself and (place := _place(line)) and place[0] == kind
     )
-    found: dict[str, Neighbour] = {}
-    for distance, source, line in places:
+    found: list[Neighbour] = []
+    for distance, line in places:
         if distance > _FARTHEST or len(found) == _MOST:
             break
-        record = None if line in found else sources[source][0](identity, line)
+        record = database.shipped_record(identity, line)
+        if line in recent and (own := database.user_record(identity, line)):
+            record = record.merged(own.entries) if record else own
         if record and (best := record.best):
-            found[line] = Neighbour(distance, best.solver, _errors(record, device))
-    return list(found.values())
+            found.append(Neighbour(distance, best.solver, _errors(record, device)))
+    return found
 
 
 def introduce(record: Record) -> None:

@@ -95,6 +95,11 @@ class Knowledge:
             unique.setdefault(ranked.solution, ranked)
         return sorted(unique.values(), key=lambda ranked: ranked.is_suspect)
 
+    def untuned(self) -> Solution:
+        """What would run if the user had no record of the problem."""
+        shipped = {s: e.seconds for s, e in self._tiers["system-db"].items() if e.seconds and self._may_run(s)}
+        return min(shipped, key=shipped.__getitem__) if shipped else next(iter(self.guesses))
+
     def unbarred(self) -> list[Ranked]:
         """The ranking without kernels that have failed on other problems. It plans every solution, so it is slower."""
         return [ranked for ranked in self.ranking() if proofs.has_passed(ranked.solution, self.device) is not False]

@@ -57,7 +57,9 @@ class Stopwatch:
             return statistics.median(time_once(calls[0], self._device)[1] for _ in range(repeats))
         with self._device.made_current():
             # Each graph takes over the memory of the last, or every candidate would reserve its own.
-            graph, pool = torch.cuda.CUDAGraph(), self._graph.pool() if self._graph else None
+            # After a failure the next starts afresh, as a capture that broke off may still hold the pool.
+            graph, last, self._graph = torch.cuda.CUDAGraph(), self._graph, None
+            pool = last.pool() if last else None
             seconds = _graph_seconds(graph, pool, calls * -(-_LEAST_CALLS // len(calls)), len(calls), repeats)
             self._graph = graph
             return seconds

@@ -71,7 +71,8 @@ def tune(
 
 def _untried(problem: Problem, device: Device, settings: Options, afresh: bool) -> list[Solution]:
     known = Knowledge(problem, device, settings)
-    has_winner = any(ranked.seconds for ranked in known.ranking())
+    ranking = known.unbarred()
+    has_winner = any(ranked.seconds for ranked in ranking)
 
     def is_settled(solution: Solution) -> bool:
         if not known.is_current(solution):
@@ -81,7 +82,10 @@ def _untried(problem: Problem, device: Device, settings: Options, afresh: bool) 
             return outcome.is_fault
         return outcome is Outcome.VERIFIED or outcome.condemns or (outcome is Outcome.DROPPED and has_winner)
 
-    return [s for s in candidates(problem, device, settings, whole_space=True) if not is_settled(s)]
+    untried = [s for s in candidates(problem, device, settings, whole_space=True) if not is_settled(s)]
+    # The user's record outranks all else, so one that is cut short must hold what runs today.
+    today = [r.solution for r in ranking[:1] if r.solution in untried or (untried and r.source == "system-db")]
+    return list(dict.fromkeys([*today, *untried]))
 
 
 class _Tuner:

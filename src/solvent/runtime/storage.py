@@ -60,11 +60,11 @@ def report_unusable(place: Path, error: Exception) -> None:
     environment.warn_once(f"{place} cannot be used ({cause}), so Solvent uses a temporary stand-in")
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, whenever the writer dies."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content)
         draft.replace(path)
     except BaseException:
         with suppress(OSError):
@@ -77,7 +77,7 @@ def save(name: str, text: str) -> Path | None:
     for place in places(create=True):
         try:
             (place / name).parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(place / name, text)
+            write_atomically(place / name, text.encode())
         except OSError as error:
             report_unusable(place, error)
         else:

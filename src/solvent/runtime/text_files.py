@@ -47,11 +47,15 @@ def read(path: Path | str) -> str:
 
 
 def write(path: Path | str, text: str) -> None:
-    """Replaces a file whole or not at all. A link is followed, and a pipe or device is written to."""
+    """Replaces a file whole or not at all. A link is followed, and a pipe or device is written to.
+
+    A name that ends in `.gz` gets gzipped text.
+    """
+    content = gzip.compress(text.encode(), mtime=0) if str(path).endswith(".gz") else text.encode()
     try:
         if os.path.exists(path) and not os.path.isfile(path):
-            Path(path).write_text(text, encoding="utf-8")
+            Path(path).write_bytes(content)
         else:
-            storage.write_atomically(Path(os.path.realpath(path)), text)
+            storage.write_atomically(Path(os.path.realpath(path)), content)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror or error}") from None

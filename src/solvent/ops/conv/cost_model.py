@@ -56,7 +56,7 @@ class ConvCostModel(CostModel[Any]):
             return super().timer(problem, solver, device)
         if solver.family == "igemm":
             return _Tiles(problem, device, "packed" in solver.id).seconds
-        seconds = roofline(problem, _rate(problem))
+        seconds = roofline(problem, device, _rate(problem))
         if solver.id == f"conv.gemm.{problem.direction}":  # several operators write the columns, then read them
             columns = operands.pixel_count(problem.y) * problem.x.shape[1] * problem.taps
             seconds += 3 * columns * problem.dtype.itemsize / BYTES_PER_SECOND + 10 * LAUNCH_SECONDS
