@@ -68,6 +68,25 @@ def shipped():
 
 
 @pytest.fixture
+def kernels(monkeypatch):
+    """Calls run Triton kernels, in the interpreter if there is no GPU."""
+    from support import KERNEL_DEVICE
+
+    for module in ("conv.autograd", "common.dispatch"):
+        monkeypatch.setattr(f"solvent.ops.{module}.describe", lambda _: KERNEL_DEVICE)
+
+
+@pytest.fixture(params=["kernels", "compositions"])
+def each_path(request, monkeypatch):
+    """Runs a test on the kernels, and again on what the CPU uses."""
+    if request.param == "kernels":
+        request.getfixturevalue("kernels")
+    else:
+        for name in ("BATCH_NORM_DIRECT", "BATCH_NORM_WAVE", "FOLD_DIRECT"):
+            monkeypatch.setenv(f"SOLVENT_{name}", "0")
+
+
+@pytest.fixture
 def command(capsys):
     """Runs `solvent`. Returns its JSON objects, its text, or after a mistake its complaint."""
     from solvent.cli.main import main
@@ -89,7 +108,7 @@ def plant(monkeypatch):
 
     def add(solver):
         registered = registry.solvers
-        monkeypatch.setattr(registry, "solvers", lambda name: [*registered(name), solver])
+        monkeypatch.setattr(registry, "solvers", lambda name: registered(name) + [solver] * solver.id.startswith(name))
         return solver
 
     return add

@@ -42,6 +42,11 @@ def mend():
             return self.rewrite()(*arguments, **keywords)
         return call(self, *arguments, **keywords)
 
+    def new_constant(cls, value=None):
+        """A constant times a tensor would be a constant that holds a tensor."""
+        return value if isinstance(value, tl.tensor) else object.__new__(cls)
+
+    tl.constexpr.__new__ = new_constant
     call, interpreter.InterpretedFunction.__call__ = interpreter.InterpretedFunction.__call__, call_helper
     InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = create_dot, cast_impl
     interpreter._patch_lang_tensor = patch_lang_tensor

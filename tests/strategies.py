@@ -1,10 +1,15 @@
 """Hypothesis strategies for problems: small, but with every kind of geometry and view."""
 
+import math
+
 import torch
 from hypothesis import strategies as st
 
 from solvent.core.tensor_spec import TensorSpec, dense_strides, layout_strides
+from solvent.ops.batch_norm.problem import BatchNormProblem
+from solvent.ops.common.activations import NAMES, Activation
 from solvent.ops.conv.problem import BiasProblem, ConvProblem, transposed_size
+from solvent.ops.fold.problem import FoldProblem, Windows
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
 
@@ -86,8 +91,63 @@ def conv_problems(draw, direction, form=None):
     return ConvProblem(direction, *map(spec, shapes), *axes, groups, bias, tf32, deterministic)
 
 
+@st.composite
+def fold_problems(draw, direction):
+    dtype, rank = draw(DTYPES), draw(st.integers(1, 3))
+    axes = []
+    for axis in range(rank):
+        numbers = st.sampled_from([1, 2, 3, 4, 5, 6, 8, 16, 19][: 9 if axis == rank - 1 else 9 - 2 * rank])
+        taps, stride, padding, dilation = draw(numbers), draw(numbers), draw(st.integers(0, 3)), 1
+        if draw(st.booleans()):
+            padding, dilation = draw(st.sampled_from([0, padding])), draw(st.sampled_from([1, 1, 2, 3, 4, 6]))
+        count = draw(st.integers(1, (24, 6, 2)[rank - 1]))
+        size = transposed_size(count, taps, stride, padding, dilation) + draw(st.integers(0, stride - 1))
+        axes.append((max(1, size), taps, stride, padding, dilation))
+    windows = Windows(*zip(*axes, strict=True))
+    room = 4000 // max(math.prod(windows.sizes), math.prod(windows.columns_shape(1, 1)))
+    batch = draw(st.integers(1, 3 if room > 2 else 1))
+    channels = draw(st.sampled_from([c for c in (1, 2, 3, 8, 12, 40) if c == 1 or c * batch <= room]))
+    shapes = {"fold": (batch, channels, *windows.sizes), "unfold": windows.columns_shape(batch, channels)}
+    specs = (TensorSpec.dense(s, dtype) if name == direction else draw(views(s, dtype)) for name, s in shapes.items())
+    return FoldProblem(direction, *specs, windows, draw(st.booleans()))
+
+
+ACTIVATIONS = [*NAMES, "leaky_relu:0.2", "tanh:0.7:1.7", "elu:0.5", "clamp:-0.3:0.8"]
+
+
+@st.composite
+def batch_norm_problems(draw, direction, one_wave):
+    """One wave takes one channel, and the interpreter one program at a time, so then there are few."""
+    most_channels = 3 if one_wave else None
+    dtype, rank = draw(DTYPES), draw(st.integers(2, 5))
+    shape = (draw(st.integers(1, 300 if rank == 2 else 5)), draw(st.sampled_from([1, 2, 3, 8, 12][:most_channels])))
+    for _ in range(rank - 2):
+        shape += (
+            draw(st.sampled_from([n for n in (1, 2, 3, 4, 7, 8, 12, 33, 64, 150) if n * math.prod(shape) < 2000])),
+        )
+    types = st.sampled_from([None, dtype, *[torch.promote_types(dtype, torch.float32)] * 2])
+    fields = {name: draw(types) for name in ("scale", "bias", "running")}
+    fields |= {name: draw(st.booleans()) for name in ("saved", "channels_last", "deterministic")}
+    fields["per_activation"] = math.prod(shape[1:]) < (7 if one_wave else 200) and draw(
+        st.sampled_from([False, False, True])
+    )
+    name = draw(st.sampled_from([None, "relu"]) | st.sampled_from(ACTIVATIONS))
+    fields |= {"activation": name and Activation.parse(name), "residual": draw(st.none() | views(shape, dtype))}
+    if direction != "fwd":
+        fields["saved"] = not fields["running"] and (fields["saved"] or direction == "infer")
+    if direction == "bwd":
+        fields |= {"dy": draw(views(shape, dtype)), "skip": draw(st.sampled_from([None, None, "dx", "parameters"]))}
+        if name is None or (name == "relu" and draw(st.booleans())):
+            fields |= {"bias": None, "residual": None, "y": name and draw(views(shape, dtype))}
+    return BatchNormProblem(direction, draw(views(shape, dtype)), **fields)
+
+
 def problems_for(solver):
     """Problems of the solver's direction, of which it takes a good share."""
-    name = solver.id.split(".")[2]
+    primitive, _, name = solver.id.split(".")
+    if primitive == "fold":
+        return fold_problems(solver.direction)
+    if primitive == "batch_norm":
+        return batch_norm_problems(solver.direction, solver.family == "wave")
     form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
-    return {"conv": conv_problems}[solver.id.split(".")[0]](solver.direction, form)
+    return conv_problems(solver.direction, form)

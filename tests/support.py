@@ -18,6 +18,7 @@ from solvent.core.options import CURRENT
 from solvent.core.selection import select
 from solvent.core.solver import Config, Solution, Solver
 from solvent.core.verification import Checker
+from solvent.miopen.lines import problems_in
 from solvent.runtime import language
 from solvent.runtime.device import Device, describe
 
@@ -27,6 +28,8 @@ DEVICE = describe("cuda") if torch.cuda.is_available() else CPU
 """Where a user's calls would run."""
 KERNEL_DEVICE = DEVICE if DEVICE.is_gpu else Device(CPU.torch_device, "interpreter", "sm_90", 4, 227 * 1024, True)
 """Where kernels run. Few processors keep the interpreter quick, and still split sums."""
+KERNEL_FAMILIES = ("igemm", "direct", "wave")
+_ALL = {"fold": ("unfold", "fold"), "batch_norm": ("fwd", "bwd")}
 PROBLEM = registry.parse_problem("conv fwd fp32 x=2x3x6x6 w=4x3x3x3")
 
 
@@ -64,11 +67,23 @@ def run_python(*arguments, timeout=600, **variables):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout, check=False)
 
 
+def listed_lines(path):
+    return [line for line in path.read_text().splitlines() if line and not line.startswith("#")]
+
+
 def listed_problems(path):
-    """One problem a line. The direction `all` stands for fwd, bwd and wrw."""
-    lines = [line for line in path.read_text().splitlines() if line and not line.startswith("#")]
-    expanded = [line.replace(" all ", f" {direction} ") for line in lines for direction in ("fwd", "bwd", "wrw")]
-    return [registry.parse_problem(line) for line in dict.fromkeys(expanded)]
+    """Problem lines or driver lines. The direction `all` stands for the primitive's usual ones."""
+    expanded = [
+        line.replace(" all ", f" {direction} ")
+        for line in listed_lines(path)
+        for direction in _ALL.get(line.split()[0], ("fwd", "bwd", "wrw"))
+    ]
+    return [problem for line in dict.fromkeys(expanded) for problem in problems_in(line)]
+
+
+def random(*shape, dtype=torch.float64, grad=False, seed=0):
+    generator = torch.Generator().manual_seed(sum(shape) + seed)
+    return torch.randn(shape, generator=generator).to(DEVICE.torch_device, dtype).requires_grad_(grad)
 
 
 class Planted(Solver):

@@ -1,11 +1,12 @@
 """The `solvent` command."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Planted, run_python
+from support import ROOT, Planted, listed_lines, run_python, solver
 
 from solvent.cli import bench
 from solvent.core.registry import parse_problem
@@ -153,9 +154,16 @@ def test_help(command, line):
     assert command(line).startswith("usage: solvent")
 
 
-@given(st.data())
-def test_a_damaged_problem_line_parses_or_is_a_usage_error(data):
-    line = "conv bwd tf32 x=2x4x8x6:cl w=6x2x3x3@4 y=2x6x3x2:1x2x12x0 stride=2 groups=2 bias=4 deterministic"
+@pytest.mark.parametrize(
+    "line",
+    [
+        "conv bwd tf32 x=2x4x8x6:cl w=6x2x3x3@4 y=2x6x3x2:1x2x12x0 stride=2 groups=2 bias=4 deterministic",
+        "batch_norm bwd fp16 x=2x4x8:cl residual=2x4x8:1x2x0@2 out=first bias=fp32 activation=elu:0.5 skip=dx saved",
+        "fold fold bf16 x=2x3x6x6 columns=2x12x9:108x1x12 kernel=2 stride=2x2",
+    ],
+)
+@given(data=st.data())
+def test_a_damaged_problem_line_parses_or_is_a_usage_error(line, data):
     start = data.draw(st.integers(0, len(line)))
     line = line[:start] + data.draw(st.text("0123x:@= -cl", max_size=3)) + line[start + data.draw(st.integers(0, 9)) :]
     try:
@@ -184,9 +192,79 @@ def test_bench_sets_own_solvers_beside_the_peer_and_the_floor(command, monkeypat
     assert "worst case" in command("bench tiny --heuristic")
 
 
+@pytest.mark.parametrize("line", listed_lines(ROOT / "tests" / "data" / "driver.txt"))
+def test_regression_lines(command, line):
+    results = command(f"{line} --all --json -i 1")
+    assert results
+    assert all(result["verified"] for result in results)
+
+
+def test_the_lines_that_scripts_look_for_in_batch_norm_and_fold(command):
+    out = command("bnormfp16 -m 1 -n 4 -b 1 -s 1 -t 1")
+    assert re.search(r"^GPU Kernel Min Time Backwards Batch Normalization Elapsed: [\d.]+ ms$", out, re.M)
+    assert re.findall(r"verification passed on (\w+) \(", out) == ["dx", "dscale", "dbias"]
+    assert out.endswith("Backwards Prop Batch Norm Verifies on CPU and GPU.\n")
+    out = command("unfold -F 0 -t 1")
+    assert re.findall(r"GPU Kernel Time Unfold (\w+) Elapsed", out) == ["Forward", "Backward"]
+    assert re.findall(r"(\w+) Unfold Verifies OK", out) == ["Forward", "Backward"]
+
+
+@pytest.mark.parametrize("damage", [1.001, float("nan")])
+@pytest.mark.parametrize(
+    "name", ["y", "saved_mean", "saved_invstd", "running_mean", "running_var", "dx", "dscale", "dbias"]
+)
+def test_only_the_output_that_is_wrong_fails(command, plant, name, damage):
+    direction = "bwd" if name.startswith("d") else "fwd"
+
+    class Spoiled(type(solver(f"batch_norm.passes.{direction}"))):
+        def plan(self, problem, device, config):
+            plan = super().plan(problem, device, config)
+
+            def run(inputs, outputs, workspace):
+                plan.run(inputs, outputs, workspace)
+                names = [*problem.named_inputs, *problem.scalars, *problem.named_outputs]
+                [*inputs, *outputs][names.index(name)].mul_(damage)
+
+            return replace(plan, run=run)
+
+    spoiled = plant(Spoiled(f"batch_norm.planted.{direction}", direction))
+    line = f"bnorm -m 1 -n 4 -s 1 -r 1 -b {int(direction == 'bwd')} -S {spoiled}"
+    out = command(line, status=1)
+    assert [re.search(r"FAILED on (\w+)", line)[1] for line in out.splitlines() if "FAILED" in line] == [name]
+    assert out.count("verification passed") == (2 if direction == "bwd" else 4)
+    (result,) = command(f"{line} --json", status=1)
+    assert [output for output, verdict in result["outputs"].items() if not verdict["verified"]] == [name]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("bnorm -F 3", "-F/--forw"),
+        ("bnorm -A 2", "must be 1"),
+        ("bnorm -f 6", "power"),
+        ("bnorm -f rellu", "'relu'"),
+        ("bnorm -f 8 -x junk", "must be a number"),
+        ("bnorm -D 2 -L NHWC", "NDHWC"),
+        ("bnorm -n 2000000000 -c 2000000000", "2^48"),
+        ("batch_norm infer fp32 x=2x3", "running or saved"),
+        ("batch_norm fwd fp16 x=2x3 scale=bf16", "scale has type"),
+        ("batch_norm fwd fp16 x=2x3 saved=1", "takes no value"),
+        ("unfold -k 9x9", "too small"),
+        ("unfold -D 2x3", "1 to 3"),
+        ("unfold -k 2x2x2", "kernel_size"),
+        ("unfold -D 0x3x4x4", "empty"),
+        ("unfold -s 0", "stride"),
+        ("fold -D 3x12x13", "N x (C * 4) x 12"),
+        ("fold -k 9223372036854775806", "2^31"),
+    ],
+)
+def test_a_mistake_in_batch_norm_or_fold_is_named(command, line, message):
+    assert message in command(line, status=2)
+
+
 def test_the_suite_parses():
     counts = {name: len(list(bench.cases(name, ["channels_last", "channels_first"]))) for name in bench.suite()}
-    assert counts == {"resnet50": 136, "depthwise": 48, "grouped": 24, "generative": 46, "volume_audio": 36}
+    assert list(counts.values()) == [136, 48, 24, 46, 36, 72, 48, 14]
 
 
 def test_it_works_without_triton():

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from strategies import problems_for
-from support import CPU, KERNEL_DEVICE, ROOT, assert_right, listed_problems
+from support import CPU, KERNEL_DEVICE, KERNEL_FAMILIES, ROOT, assert_right, listed_problems
 
 from solvent.core import registry
 from solvent.core.solver import Solution
@@ -12,7 +12,6 @@ from solvent.ops.conv.solvers.chunks import Chunking
 from solvent.runtime import indexing
 
 SOLVERS = [solver for name in registry.primitive_names() for solver in registry.solvers(name)]
-KERNEL_FAMILIES = ("igemm", "direct")
 
 
 def devices(solver):
@@ -48,9 +47,12 @@ def test_random_problems(solver, round_):
 
 
 def _listed_cases():
+    """Of the driver's regression lines, those that the interpreter can afford."""
+    data = ROOT / "tests" / "data"
+    small = [problem for problem in listed_problems(data / "driver.txt") if problem.bytes < 50_000]
     return [
         pytest.param(problem, solver, id=f"{solver}-{problem}")
-        for problem in listed_problems(ROOT / "tests" / "data" / "conformance.txt")
+        for problem in listed_problems(data / "conformance.txt") + small
         for solver in registry.solvers_for(problem)
         if not solver.why_not(problem, KERNEL_DEVICE)
     ]
@@ -74,7 +76,7 @@ def test_64_bit_indices(solver, monkeypatch):
     def check(problem):
         assume(not solver.why_not(problem, device))
         config = solver.configs(problem, device)[0]
-        assert all("i64" in launch.variant.types for launch in solver.plan(problem, device, config).launches)
+        assert all("i32" not in str(launch.variant.types) for launch in solver.plan(problem, device, config).launches)
         force(problem, solver, device, [config])
 
     check()

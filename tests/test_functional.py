@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, KERNEL_DEVICE
+from support import DEVICE, random
 from torch.autograd import gradcheck, gradgradcheck
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -23,19 +23,8 @@ WHERE = DEVICE.torch_device
 FORMATS = [torch.contiguous_format, torch.channels_last]
 
 
-def random(*shape, dtype=torch.float64, grad=False):
-    generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randn(shape, generator=generator).to(WHERE, dtype).requires_grad_(grad)
-
-
 def integers(*shape, dtype=torch.float32):
     return random(*shape).round().to(dtype)
-
-
-@pytest.fixture
-def kernels(monkeypatch):
-    """Calls run Triton kernels, in the interpreter if there is no GPU."""
-    monkeypatch.setattr(autograd, "describe", lambda _: KERNEL_DEVICE)
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ from solvent.runtime import compiler, device, indexing, language
 
 pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
 
+KERNELS = {"conv_data", "conv_weights", "pack", "sum_parts", "sum_pixels"}
+KERNELS |= {"normalize", "differentiate", "unfold_windows", "fold_windows"}
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",
     "sm_90": "wgmma",
@@ -31,12 +33,18 @@ def test_kernels_compile_and_fit_the_chip(arch):
     result = run_python(ROOT / "tests" / "compile_for.py", arch, TRITON_STORE_BINARY_ONLY="0")
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {r["kernel"] for r in records} == {"conv_data", "conv_weights", "pack", "sum_parts", "sum_pixels"}
+    assert {r["kernel"] for r in records} == KERNELS
+    assert any(".wave." in r["solver"] for r in records) == (arch in ("gfx1030", "gfx90a"))
     for record in records:
         assert record["shared"] <= device.target(arch).shared_bytes, record
         if arch.startswith("sm"):  # the bits of each parameter, in the PTX and as Solvent launches it
             assert record["plain"], record
             assert record["declared"] == record["passed"], record
+            assert "atom" not in record["features"], record
+            if record["problem"].startswith("batch_norm") and " fp16 " in record["problem"]:
+                assert {"st.global.v2", "st.global.v4"} & set(record["features"]), record
+        if ".wave." in record["solver"]:
+            assert (record["lds"], record["uses_lds"]) == (0, False), record
         if record["kernel"].startswith("conv") and "fp16 x=64x256" in record["problem"]:
             assert MATRIX_INSTRUCTIONS[arch] in record["features"], record
             assert "cp.async" in record["features"] or not arch.startswith("sm"), record
@@ -87,6 +95,27 @@ def test_other_image_sizes_need_at_most_three_more_kernels(layer, layout, direct
     each = [variants(size, size + size % 5) for size in range(8, 311, 3)]
     assert all(each)
     assert len(set().union(*each)) - min(map(len, each)) <= 3
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "batch_norm fwd fp16 x={n}x64x{h}x{w}{cl} scale=fp32 bias=fp32 running=fp32 saved",
+        "batch_norm infer fp32 x={n}x3x{h}x{w}{cl} running=fp32",
+        "batch_norm bwd bf16 x={n}x256x{h}x{w}{cl} scale=fp32 saved",
+        "fold unfold fp16 x={n}x64x{h}x{w}{cl} kernel=3 padding=1",
+        "fold unfold fp16 x={n}x3x{h}x{w}{cl} kernel=7 stride=4 padding=2",
+        "fold fold fp16 x={n}x3x{h}x{w} kernel=7 stride=4 padding=2",
+    ],
+)
+@pytest.mark.parametrize("layout", ["", ":cl"])
+def test_memory_bound_kernels_serve_any_batch_and_image_size(layer, layout):
+    h100, variants = device.target("sm_90", 132), set()
+    for step in range(150):
+        size = 8 + step * 131 % 300
+        problem = parse_problem(layer.format(n=1 + step * 7 % 50, h=size, w=size + step % 5, cl=layout))
+        variants.update(candidates(problem, h100, Options())[0].variants(h100))
+    assert 1 <= len(variants) <= 4
 
 
 def test_the_heuristic_avoids_a_workspace_far_larger_than_the_tensors():

@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from solvent.core import records, registry
 from solvent.core.choice import Choice
+from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, resolved
 from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge, Ranked
@@ -65,12 +67,12 @@ class Solution:
         self._ready()
         return self
 
-    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
+    def __call__(self, *inputs: torch.Tensor | float) -> torch.Tensor | tuple[torch.Tensor, ...]:
         """Runs on tensors that match the problem, outside autograd. Several outputs come as a tuple."""
         choice = self._ready()
         choice.invoker.check_inputs(inputs)
         with torch.no_grad():
-            outputs = choice.run(inputs)
+            outputs = choice.run(cast(Tensors, inputs))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def save(self, path: str | os.PathLike[str]) -> None:

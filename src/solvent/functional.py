@@ -1,5 +1,11 @@
 """Solvent's primitives, with the names, signatures and results of `torch.nn.functional`."""
 
+from solvent.ops.batch_norm.functional import (
+    batch_norm,
+    batch_norm_activation,
+    native_batch_norm,
+    native_batch_norm_backward,
+)
 from solvent.ops.conv.functional import (
     conv1d,
     conv2d,
@@ -10,8 +16,11 @@ from solvent.ops.conv.functional import (
     convolution,
     convolution_backward,
 )
+from solvent.ops.fold.functional import fold, unfold
 
 __all__ = [
+    "batch_norm",
+    "batch_norm_activation",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -20,4 +29,8 @@ __all__ = [
     "conv_transpose3d",
     "convolution",
     "convolution_backward",
+    "fold",
+    "native_batch_norm",
+    "native_batch_norm_backward",
+    "unfold",
 ]

@@ -40,6 +40,9 @@ def chosen_device(name: str | None) -> Device:
 
 def result_object(trial: Trial, source: str) -> dict[str, Any]:
     checked = trial.outcome not in (Outcome.UNCHECKED, Outcome.DROPPED)
+    outputs = {
+        part.name: {"verified": not part.fault, "error": _finite(part.error)} for part in trial.parts if part.name
+    }
     return {
         "problem": str(trial.solution.problem),
         "solver": trial.solution.solver.id,
@@ -47,10 +50,14 @@ def result_object(trial: Trial, source: str) -> dict[str, Any]:
         "time_us": None if trial.seconds is None else round(trial.seconds * 1e6, 3),
         "workspace_bytes": trial.workspace_bytes,
         "verified": trial.outcome is Outcome.VERIFIED if checked else None,
-        "error": trial.error if trial.error is not None and math.isfinite(trial.error) else None,
+        "error": _finite(trial.error),
         "source": source,
         "reason": trial.reason,
-    }
+    } | ({"outputs": outputs} if outputs else {})
+
+
+def _finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None
 
 
 def ranked_object(ranked: Ranked, device: Device) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from solvent.cli.common import (
     Parser,
@@ -147,7 +147,7 @@ def run(name: str, words: Sequence[str]) -> int:
             print_ranking(trials)
         for trial in [trials[0], *(trial for trial in shown[1:] if trial.is_bad)]:
             if verify or trial.is_bad:
-                print(_verdict(job, trial, device))
+                print(*_verdicts(job, trial, device), sep="\n")
     return status
 
 
@@ -227,15 +227,22 @@ def _print_time(job: Job, trial: Trial) -> None:
         solver = trial.solution.solver
         solution = f"{solution_number(solver.id)}/{solver.id}"
         print(f"MIOpen {job.timing_name} Algorithm: {algorithm_number(solver.family)}, Solution: {solution}")
-        print(f"GPU Kernel Time {job.timing_name} Elapsed: {trial.seconds * 1e3:f} ms (average)")
-        for line in job.stats(trial.seconds):
-            print(line)
+        print(*job.timing(trial.seconds), sep="\n")
 
 
-def _verdict(job: Job, trial: Trial, device: Device) -> str:
+def _verdicts(job: Job, trial: Trial, device: Device) -> Iterator[str]:
+    """A line for each named result, so that only the one that failed says so."""
+    name, culprit = job.verdict_name, f"{trial.solution.solver} with {trial.solution.config}"
+    parts = [part for part in trial.parts if part.name]
+    for part in parts:
+        if part.fault:
+            finding = f"{part.error:g} > {part.tolerance:g} ({culprit}: {part.fault})"
+            yield f"{name} verification FAILED on {part.name}: {finding}"
+        else:
+            yield f"{name} verification passed on {part.name} ({part.error:g})"
     error, tolerance = math.inf if trial.error is None else trial.error, trial.tolerance or 0
     if trial.outcome is Outcome.VERIFIED:
         where = "GPU" if device.is_gpu else "CPU"
-        return f"{job.verdict_name} Verifies OK on {where} reference ({error:g} < {tolerance:g})"
-    culprit = f"{trial.solution.solver} with {trial.solution.config}"
-    return f"{job.verdict_name} FAILED: {error:g} > {tolerance:g} ({culprit}: {trial.reason})"
+        yield job.passed or f"{name} Verifies OK on {where} reference ({error:g} < {tolerance:g})"
+    elif not parts:
+        yield f"{name} FAILED: {error:g} > {tolerance:g} ({culprit}: {trial.reason})"

@@ -11,12 +11,12 @@ import solvent
 from solvent.cli import bench, db, doctor, driver, find, tune
 from solvent.core.options import CURRENT, resolved
 from solvent.errors import NotApplicableError, UsageError
-from solvent.miopen.bases import BASES
+from solvent.miopen import bases
 
 _USAGE = f"""\
 usage: solvent <command> [flags]
 
-  {" | ".join(BASES)}
+  {bases.summary()}
             run a layer, given MIOpenDriver's flags or a problem's line
   solvers   say which solvers apply to such a command, or why not
   solutions list its solutions, best first, without running any

@@ -5,14 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
 from solvent.core import registry
-from solvent.core.find import find
+from solvent.core.find import EXAMINING, find
+from solvent.core.invoker import Invoker, Plan
 from solvent.core.problem import Problem
-from solvent.core.solver import Config, Solution
-from solvent.core.timing import time_once
+from solvent.core.solver import Config, Solution, Solver
+from solvent.core.timing import Stopwatch, time_once
+from solvent.core.verification import random_inputs
+from solvent.ops.common.vendor import Vendor
 from solvent.runtime.device import Device
 
 # Measured with a large bf16 product and a large copy. Fixed, so that floors compare across runs.
@@ -27,7 +31,7 @@ def let_pytorch_tune() -> None:
 
 def beside_pytorch(solution: Solution, device: Device) -> tuple[float | None, float | None]:
     """Seconds of the solution and of PyTorch, timed afresh on the same inputs."""
-    vendor = next(s for s in registry.solvers_for(solution.problem) if s.family == "vendor")
+    vendor = _vendor(solution.problem)
     peer = Solution(solution.problem, vendor, Config())
 
     def measure(solutions: list[Solution]) -> dict[Solution, float | None]:
@@ -42,6 +46,24 @@ def beside_pytorch(solution: Solution, device: Device) -> tuple[float | None, fl
         with ThreadPoolExecutor(1) as thread:
             tries.append(thread.submit(measure, [peer]).result()[peer])
     return seconds[solution], min(filter(None, tries), default=None)
+
+
+def compiled_seconds(problem: Problem, device: Device) -> float | None:
+    """Seconds of what torch.compile makes of PyTorch's operators, for this very shape."""
+    vendor = _vendor(problem)
+    if not isinstance(vendor, Vendor) or vendor.why_not(problem, device):
+        return None
+    torch.compiler.reset()  # or after a few shapes it would stop compiling
+    function = torch.compile(vendor.function(problem, device), dynamic=False, fullgraph=True)
+    invoker = Invoker(problem, device, Plan(lambda inputs, *_: function(*inputs)), allocates_outputs=True)
+    with EXAMINING, torch.no_grad():
+        inputs = random_inputs(problem, device)
+        invoker.unchecked(inputs)
+        return Stopwatch(inputs, problem.bytes, device).seconds(invoker)
+
+
+def _vendor(problem: Problem) -> Solver[Any]:
+    return next(solver for solver in registry.solvers_for(problem) if solver.family == "vendor")
 
 
 def floor_seconds(problem: Problem, device: Device) -> float:

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 from solvent.errors import UsageError
 from solvent.runtime.cache import BoundedCache
@@ -28,6 +30,23 @@ def tensor_key(tensor: torch.Tensor) -> tuple[Any, ...]:
         address % 16 if address else None,
         tensor.is_neg(),
     )
+
+
+def frozen(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([tuple(item) if type(item) is list else item for item in arguments])
+
+
+def keep(key: Any, value: Any) -> None:
+    """Caches a call, unless its key is None. The key's second item is the call's plain arguments."""
+    # A tensor given as a stride is hashed by identity, and may change.
+    if key is not None and not any(isinstance(item, torch.Tensor) for item in tree_leaves(key[1])):
+        CALLS.put(key, value)
+
+
+@_disable_dynamo
+def eager(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Makes torch.compile break its graph here: it cannot follow a launch."""
+    return function(*arguments)
 
 
 def is_lazy(tensor: torch.Tensor | None) -> bool:

@@ -50,7 +50,7 @@ def _finding(inputs: Tensors, outputs: Tensors) -> str | None:
     if made is None:
         return None
     for number, tensor in enumerate(inputs, 1):
-        if given := _abnormal(tensor):
+        if isinstance(tensor, torch.Tensor) and (given := _abnormal(tensor)):
             return f"this call was given {given} in input {number}, and passed it on"
     return f"this call produced {made} from finite inputs"
 

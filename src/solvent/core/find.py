@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.timing import REPEATS, Stopwatch
-from solvent.core.verification import Checker, random_inputs
+from solvent.core.verification import Checker, Verdict, random_inputs
 from solvent.runtime import compiler
 from solvent.runtime.device import Device, is_out_of_memory
 
@@ -73,6 +73,8 @@ class Trial:
     error: float | None = None
     tolerance: float | None = None
     reason: str | None = None
+    parts: tuple[Verdict, ...] = ()
+    """The verdict on each result, if the check got that far."""
 
     @property
     def is_bad(self) -> bool:
@@ -163,10 +165,10 @@ class Examiner:
             verdict = self._checker.check(invoker, solution.solver, limit)
             if verdict is None:
                 return Trial(solution, Outcome.DROPPED, workspace)
-            if verdict.fault:
-                return Trial(solution, Outcome.WRONG, workspace, None, verdict.error, verdict.tolerance, verdict.fault)
-            seconds = self._stopwatch.seconds(invoker, repeats) if repeats else None
-            return Trial(solution, Outcome.VERIFIED, workspace, seconds, verdict.error, verdict.tolerance)
+            outcome = Outcome.WRONG if verdict.fault else Outcome.VERIFIED
+            seconds = self._stopwatch.seconds(invoker, repeats) if repeats and not verdict.fault else None
+            findings = verdict.error, verdict.tolerance, verdict.fault, verdict.parts
+            return Trial(solution, outcome, workspace, seconds, *findings)
         except Exception as error:  # a compiler error or a full device costs one candidate
             outcome = Outcome.OUT_OF_MEMORY if is_out_of_memory(error) else Outcome.FAILED
             return Trial(solution, outcome, workspace, reason=summary(error))

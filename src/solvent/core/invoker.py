@@ -24,7 +24,8 @@ class Plan:
 
     `run(inputs, outputs, workspace)` writes every output element, whatever the outputs and the
     workspace (bytes, or None if it needs none) held before. It keeps no tensor, never synchronises
-    and uses the current stream. `launches` lists the kernels that it calls.
+    and uses the current stream. The problem's scalars follow its tensors in `inputs`. `launches`
+    lists the kernels that it calls.
     """
 
     run: Callable[[Tensors, Tensors, Any], Tensors | None]
@@ -48,11 +49,15 @@ class Invoker:
         self._empty = device.allocator()
         self._layouts = [(tuple(spec.shape), tuple(spec.strides), spec.dtype) for spec in self.outputs]
 
-    def __call__(self, *inputs: torch.Tensor) -> Tensors:
+    def __call__(self, *inputs: Any) -> Tensors:
         self.check_inputs(inputs)
         return self.unchecked(inputs)
 
-    def check_inputs(self, inputs: Tensors) -> None:
+    def check_inputs(self, inputs: Sequence[Any]) -> None:
+        if names := self.problem.scalars:
+            inputs, scalars = inputs[: -len(names)], inputs[-len(names) :]
+            if not all(isinstance(scalar, int | float) for scalar in scalars):
+                raise TypeError(f"the tensors must be followed by these numbers: {', '.join(names)}")
         if not all(isinstance(tensor, torch.Tensor) for tensor in inputs):
             raise TypeError("every input must be a tensor")
         if any(map(is_lazy, inputs)):

@@ -16,7 +16,7 @@ P = TypeVar("P", bound=Problem)
 
 @dataclass(frozen=True)
 class Expected:
-    """The float64 truth about one output, or about a sample of it."""
+    """The float64 truth about one result, or about a sample of it."""
 
     index: Sequence[torch.Tensor]
     """For each dimension, the positions that `value` covers."""
@@ -25,8 +25,10 @@ class Expected:
     """The size of a typical element, which errors of summation are proportional to."""
     relative: float
     """Error allowed in proportion to each element."""
-    absolute: float
-    """Error allowed besides."""
+    absolute: float | torch.Tensor
+    """Error allowed besides: one figure, or a tensor that broadcasts to `value`."""
+    name: str = ""
+    """Needed where there are several results."""
 
 
 class Primitive(ABC, Generic[P]):
@@ -48,4 +50,4 @@ class Primitive(ABC, Generic[P]):
 
     @abstractmethod
     def expect(self, problem: P, inputs: Sequence[torch.Tensor], generator: torch.Generator) -> list[Expected]:
-        """The reference for each output, sampled if the whole would be slow."""
+        """The reference for each output, then for each updated input; sampled if the whole would be slow."""

@@ -30,6 +30,19 @@ class Problem(ABC):
         """In the order an invoker returns them. Solvent allocates them, so they have no gaps."""
 
     @property
+    def scalars(self) -> dict[str, float]:
+        """The numbers that an invoker takes after its tensors, with the values that checks use.
+
+        They are no part of the problem, so a momentum that changes on each call costs no new choice.
+        """
+        return {}
+
+    @property
+    def updated(self) -> tuple[int, ...]:
+        """The positions of the inputs that a call changes in place."""
+        return ()
+
+    @property
     @abstractmethod
     def flops(self) -> int:
         """Useful floating-point operations, a multiply-add counting as two."""

@@ -19,7 +19,7 @@ from solvent.runtime import storage
 from solvent.runtime.device import Device
 
 FORMAT = 1
-_KERNEL_HELPERS = ("solvent.runtime.indexing", "solvent.runtime.tile_access")
+_KERNEL_HELPERS = ("solvent.runtime.indexing", "solvent.runtime.tile_access", "solvent.ops.common.")
 
 
 class NewerFormatError(UsageError):

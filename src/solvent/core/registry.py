@@ -16,7 +16,7 @@ from solvent.errors import NotApplicableError, UsageError
 from solvent.runtime.device import Device
 from solvent.runtime.environment import nearest
 
-_OPS = "solvent.ops"
+_OPS, _COMMON = "solvent.ops", "common"
 
 
 def _modules(package: str) -> list[str]:
@@ -25,7 +25,7 @@ def _modules(package: str) -> list[str]:
 
 @functools.cache
 def primitive_names() -> list[str]:
-    return _modules(_OPS)
+    return [name for name in _modules(_OPS) if name != _COMMON]
 
 
 def primitive(name: str) -> Primitive[Any]:

@@ -1,4 +1,4 @@
-"""Chooses which outputs of a large problem to check."""
+"""Draws test data, and chooses which outputs of a large problem to check."""
 
 from __future__ import annotations
 
@@ -6,6 +6,13 @@ import math
 from collections.abc import Sequence
 
 import torch
+
+
+def fill_uniform(flat: torch.Tensor, low: float, high: float, generator: torch.Generator) -> None:
+    # 16-bit uniform_ is biased, and a bias would make long sums grow with their length.
+    for piece in flat.split(2**26):
+        wide = torch.empty_like(piece, dtype=torch.promote_types(piece.dtype, torch.float32))
+        piece.copy_(wide.uniform_(low, high, generator=generator))
 
 
 def shrink(sizes: Sequence[int], limit: int) -> list[int]:

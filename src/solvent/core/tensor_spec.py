@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from solvent.errors import UsageError
+from solvent.runtime.launch import Pointer
 
 Shape = tuple[int, ...]
 
@@ -104,6 +105,11 @@ class TensorSpec:
         if not self.is_channels_first:
             text += ":cl" if self.is_channels_last else ":" + join(self.strides)
         return text if self.alignment == FULL_ALIGNMENT else f"{text}@{self.alignment}"
+
+    @property
+    def pointer(self) -> Pointer:
+        """The tensor as a kernel argument."""
+        return Pointer(self.dtype, self.alignment)
 
     @property
     def numel(self) -> int:

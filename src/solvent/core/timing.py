@@ -65,7 +65,9 @@ class Stopwatch:
             return seconds
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
+def _copy(tensor: Any) -> Any:
+    if not isinstance(tensor, torch.Tensor):  # one of the problem's scalars
+        return tensor
     spec = TensorSpec.of(tensor)
     lead = spec.alignment % FULL_ALIGNMENT // spec.dtype.itemsize
     flat = tensor.new_empty(lead + spec.span)[lead:].copy_(tensor.as_strided((spec.span,), (1,)))

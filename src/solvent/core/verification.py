@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +32,9 @@ class Verdict:
     fault: str | None = None
     seconds: float = 0.0
     """A rough time: the faster of the two runs."""
+    name: str = ""
+    parts: tuple[Verdict, ...] = ()
+    """The verdicts on the single results, each with its name."""
 
 
 def check_size(problem: Problem, device: Device) -> None:
@@ -49,8 +53,12 @@ def _filled(problem: Problem, device: Device, exact: bool) -> tuple[list[Guarded
     return buffers, generator
 
 
+def _arguments(problem: Problem, buffers: Sequence[GuardedTensor]) -> list[Any]:
+    return [*(buffer.tensor for buffer in buffers), *problem.scalars.values()]
+
+
 def random_inputs(problem: Problem, device: Device) -> Tensors:
-    return [buffer.tensor for buffer in _filled(problem, device, exact=False)[0]]
+    return _arguments(problem, _filled(problem, device, exact=False)[0])
 
 
 class _Case:
@@ -59,9 +67,17 @@ class _Case:
     def __init__(self, problem: Problem, device: Device, exact: bool) -> None:
         self.exact = exact
         self._buffers, generator = _filled(problem, device, exact)
-        self.inputs = [buffer.tensor for buffer in self._buffers]
+        self.inputs = _arguments(problem, self._buffers)
         self.expected = registry.primitive(problem.primitive).expect(problem, self.inputs, generator)
         self._originals = [buffer.words.clone() for buffer in self._buffers]
+        self._updated = [(self.inputs[i], self.inputs[i].clone()) for i in problem.updated]
+
+    def take_updates(self) -> list[torch.Tensor]:
+        """What the inputs that change in place hold now. They get their first values back."""
+        updates = [tensor.clone() for tensor, _ in self._updated]
+        for tensor, original in self._updated:
+            tensor.copy_(original)
+        return updates
 
     def repair(self) -> bool:
         """Restores the inputs, and tells whether that was needed."""
@@ -108,23 +124,30 @@ class Checker:
         repeatable = solver.deterministic and (self._problem.deterministic or not allowance)
         first: Tensors = ()
         fastest = math.inf
+        case.take_updates()  # timing leaves its own
         for run, band_byte in (("first", NAN_BYTE), ("second", FINITE_BYTE)):
             for buffer in (*self._outputs, workspace):
                 buffer.poison(band_byte)
-            results, seconds = self._run(case, invoker, workspace)
-            fastest = min(fastest, seconds)
-            if fault := self._damage(case, results, workspace):
+            outputs, seconds = self._run(case, invoker, workspace)
+            results, fastest = [*outputs, *case.take_updates()], min(fastest, seconds)
+            if fault := self._damage(case, outputs, workspace):
                 return Verdict(math.inf, 0.0, f"{fault} in its {run} run")
-            verdicts = [_compare(r, e, case.exact, allowance) for r, e in zip(results, case.expected, strict=True)]
-            worst = max(verdicts, key=lambda verdict: (bool(verdict.fault), verdict.error))
+            when = f"in its {run} run on {'integers' if case.exact else 'random data'}"
+            parts = []
+            for i, (result, expected) in enumerate(zip(results, case.expected, strict=True)):
+                part = _compare(result, expected, case.exact, allowance)
+                if part.fault:
+                    part = replace(part, fault=f"{part.fault} {when}")
+                # Unlike the reference, which may be a sample, this sees every element.
+                elif first and repeatable and not torch.equal(first[i], result):
+                    part = Verdict(math.inf, 0.0, "two runs on the same data differ")
+                parts.append(replace(part, name=expected.name))
+            worst = max(parts, key=lambda part: (bool(part.fault), part.error))
             if worst.fault:
-                data = "integers" if case.exact else "random data"
-                return Verdict(worst.error, worst.tolerance, f"{worst.fault} in its {run} run on {data}")
-            # Unlike the reference, which may be a sample, this sees every element.
-            if first and repeatable and not all(map(torch.equal, first, results)):
-                return Verdict(math.inf, 0.0, "two runs on the same data differ")
+                break
             first = first or [result.clone() for result in results]
-        return Verdict(worst.error, worst.tolerance, seconds=fastest)
+        fault = f"{worst.name}: {worst.fault}" if worst.fault and worst.name else worst.fault
+        return Verdict(worst.error, worst.tolerance, fault, fastest, parts=tuple(parts))
 
     def _run(self, case: _Case, invoker: Invoker, workspace: Guarded) -> tuple[Tensors, float]:
         outputs = [buffer.tensor for buffer in self._outputs] if invoker.outputs else []
@@ -146,8 +169,6 @@ class Checker:
             return "wrote outside its workspace"
         if tuple(TensorSpec(tuple(r.shape), r.stride(), r.dtype) for r in results) != self._problem.outputs:
             return "returned the wrong shape, layout or type"
-        if not all(extreme.isfinite() for result in results for extreme in torch.aminmax(_flat(result))):
-            return "left NaN or infinity in an output (an unwritten element, or a read of poisoned memory)"
         return None
 
 
@@ -156,6 +177,9 @@ def _flat(packed: torch.Tensor) -> torch.Tensor:
 
 
 def _compare(result: torch.Tensor, expected: Expected, exact: bool, allowance: float) -> Verdict:
+    if not all(extreme.isfinite() for extreme in torch.aminmax(_flat(result))):
+        cause = "an unwritten element, or a read of poisoned memory"
+        return Verdict(math.inf, 0.0, f"left NaN or infinity in an output ({cause})")
     dtype, truth = result.dtype, expected.value
     for dim in sorted(range(result.dim()), key=lambda dim: truth.shape[dim] / result.shape[dim]):
         if truth.shape[dim] < result.shape[dim]:

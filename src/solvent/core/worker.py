@@ -52,9 +52,8 @@ class _Requests:
             synchronize(self._device)
         except RuntimeError as error:  # after a GPU fault, every call in the process fails
             trial = replace(trial, outcome=Outcome.CRASHED, seconds=None, reason=summary(error))
-        return {name: value for name, value in vars(trial).items() if name != "solution"} | {
-            "outcome": trial.outcome.name
-        }
+        facts = {name: value for name, value in vars(trial).items() if name not in ("solution", "parts")}
+        return facts | {"outcome": trial.outcome.name}
 
     def race(self, finalists: list[tuple[str, str]]) -> list[float]:
         assert self._examiner

@@ -10,8 +10,8 @@ import torch
 
 from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides, join
 from solvent.errors import UsageError
-from solvent.miopen.command import Base, Job
-from solvent.miopen.flags import SHARED, Flag, Values
+from solvent.miopen.command import SUFFIXES, Base, Job, time_line
+from solvent.miopen.flags import ALWAYS_ON, NO_EFFECT, SHARED, Flag, Values
 from solvent.ops.conv.arguments import Geometry, geometry
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, BiasProblem, ConvProblem
 
@@ -21,7 +21,6 @@ def _per_axis(shorts: str, long: str, default: str, what: str) -> list[Flag]:
     return [Flag(short, f"{long}_{letter}", default, f"{what}, {axis}") for short, letter, axis in axes]
 
 
-_NO_EFFECT = "accepted, with no effect"
 FLAGS = (
     Flag("F", "forw", "0", "1 forward, 2 backward data, 4 backward weights, or a sum; 0 is all"),
     Flag("_", "spatial_dim", "2", "2 or 3"),
@@ -44,12 +43,11 @@ FLAGS = (
     Flag("M", "math_type", "1", "0 allows TF32, 1 is strict fp32"),
     *SHARED,
     Flag("N", "init_output_nan", "0", "accepted: checked outputs always start as NaN"),
-    Flag("~", "gpubuffer_check", "0", "accepted: checked buffers always have guard bands"),
-    Flag("J", "use_hip_graph", "0", "accepted: timing on a GPU always replays a graph"),
+    *ALWAYS_ON,
     Flag("G", "gpualloc", "0", "accepted: data is always made on the device"),
-    Flag("r", "pad_val", "0", _NO_EFFECT),
-    Flag("P", "printconv", "1", _NO_EFFECT),
-    Flag("C", "verification_cache", "", _NO_EFFECT),
+    Flag("r", "pad_val", "0", NO_EFFECT),
+    Flag("P", "printconv", "1", NO_EFFECT),
+    Flag("C", "verification_cache", "", NO_EFFECT),
     Flag("Z", "tensor_vect", "0", "vectorised channels", supported=False),
     Flag("L", "vector_length", "1", "vectorised channels", supported=False),
     Flag("U", "in_cast_type", "-1", "a cast of the input", supported=False),
@@ -93,7 +91,7 @@ def _spec(values: Values, flag: str, shape: Shape, dtype: torch.dtype) -> Tensor
     return TensorSpec(shape, dense_strides(shape, [dims.index(letter) for letter in layout]), dtype)
 
 
-def _stats(name: str, layer: Geometry, problem: ConvProblem, seconds: float) -> list[str]:
+def _timing(title: str, name: str, layer: Geometry, problem: ConvProblem, seconds: float) -> list[str]:
     """The columns are in MIOpen's order, even where that contradicts its header."""
     n, c = (layer.y if layer.transposed else layer.x)[:2]
     k, sizes, taps = layer.output[1], layer.output[2:], layer.w[2:]
@@ -105,6 +103,7 @@ def _stats(name: str, layer: Geometry, problem: ConvProblem, seconds: float) -> 
     numbers = ", ".join(map(str, (*shape, problem.flops, read, written)))
     fused_bias = ["GPU Kernel Time Forward Conv. Bias Elapsed: 0.000000 ms (fused)"] if problem.bias else []
     return [
+        time_line(title, seconds),
         f"stats: name, n, c, {columns}, k, flopCnt, bytesRead, bytesWritten, GFLOPs, GB/s, timeMs",
         f"stats: {name}-conv{join(taps)}u{layer.stride[-2]}, {numbers}, {rates}",
         *fused_bias,
@@ -127,22 +126,13 @@ def _jobs(dtype: torch.dtype, values: Values) -> list[Job]:
         (4, replace(plain, direction=BACKWARD_WEIGHTS), "Backward Weights", "Backward Convolution Weights", "bwdw"),
     )
     jobs = [
-        Job(problem, f"{timing} Conv.", verdict, functools.partial(_stats, name, layer, problem))
+        Job(problem, f"{timing} Conv.", verdict, functools.partial(_timing, f"{timing} Conv.", name, layer, problem))
         for bit, problem, timing, verdict, name in directions
         if mask & bit
     ]
     if has_bias and mask & 6:
-        jobs.append(
-            Job(BiasProblem(plain.outputs[0]), "Backward Bias Conv.", "Backward Convolution Bias", lambda _: [])
-        )
+        jobs.append(Job.plain(BiasProblem(plain.outputs[0]), "Backward Bias Conv.", "Backward Convolution Bias"))
     return jobs
 
 
-_TYPES = {
-    "": torch.float32,
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bfp16": torch.bfloat16,
-    "fp64": torch.float64,
-}
-BASES = {f"conv{suffix}": Base(FLAGS, functools.partial(_jobs, dtype)) for suffix, dtype in _TYPES.items()}
+BASES = {f"conv{suffix}": Base(FLAGS, functools.partial(_jobs, dtype)) for suffix, dtype in SUFFIXES.items()}

@@ -12,11 +12,16 @@ from solvent.errors import UsageError
 
 class Flag(NamedTuple):
     short: str
+    """Empty if it has only the long form."""
     long: str
     default: str
     help: str
     supported: bool = True
     """An unsupported flag is accepted only with its default value."""
+
+    @property
+    def spellings(self) -> list[str]:
+        return [f"-{self.short}", f"--{self.long}"] if self.short else [f"--{self.long}"]
 
 
 SHARED = (
@@ -28,6 +33,17 @@ SHARED = (
     Flag("s", "search", "0", "1 tunes the problem first"),
     Flag("&", "tuning_policy", "0", "1 to 5 as MIOPEN_FIND_ENFORCE; 0 leaves it to the variables"),
 )
+NO_EFFECT = "accepted, with no effect"
+ALWAYS_ON = (
+    Flag("~", "gpubuffer_check", "0", "accepted: checked buffers always have guard bands"),
+    Flag("J", "use_hip_graph", "0", "accepted: timing on a GPU always replays a graph"),
+)
+
+
+def with_shared(*own: Flag) -> tuple[Flag, ...]:
+    """A shared flag whose letter means something else here keeps only its long form."""
+    taken = {flag.short for flag in own}
+    return *own, *(flag._replace(short="") if flag.short in taken else flag for flag in SHARED)
 
 
 class Values:
@@ -36,7 +52,7 @@ class Values:
     def __init__(self, table: Sequence[Flag], words: Sequence[str]) -> None:
         self._flags = {flag.long: flag for flag in table}
         self._values = {flag.long: flag.default for flag in table}
-        spellings = {spelling: flag for flag in table for spelling in (f"-{flag.short}", f"--{flag.long}")}
+        spellings = {spelling: flag for flag in table for spelling in flag.spellings}
         for at in range(0, len(words), 2):
             word = words[at]
             if word not in spellings:
@@ -51,7 +67,7 @@ class Values:
                 raise UsageError(f"{self.name(flag.long)} ({flag.help}) is not supported")
 
     def name(self, long: str) -> str:
-        return f"-{self._flags[long].short}/--{long}"
+        return "/".join(self._flags[long].spellings)
 
     def text(self, long: str) -> str:
         return self._values[long]
@@ -67,6 +83,12 @@ class Values:
             raise UsageError(f"{self.name(long)} must be {bound}, not {value}")
         return value
 
+    def number(self, long: str) -> float:
+        try:
+            return float(self._values[long])
+        except ValueError:
+            raise UsageError(f"{self.name(long)} must be a number, not {self._values[long]!r}") from None
+
     def choice(self, long: str, choices: Sequence[str]) -> str:
         text = self._values[long]
         for choice in choices:
@@ -77,7 +99,7 @@ class Values:
 
 def describe(table: Sequence[Flag]) -> str:
     return "\n".join(
-        f"  -{flag.short} --{flag.long:<20} {flag.help}"
+        f"  {' '.join(flag.spellings):<25} {flag.help}"
         + (f" (default {flag.default})" if flag.default and flag.supported else "")
         + ("" if flag.supported else ": not supported")
         for flag in table

@@ -38,7 +38,7 @@ def command(name: str, words: Sequence[str]) -> tuple[Base, Sequence[str]]:
         return base(name), words
     problem = registry.parse_problem(" ".join([name, *words[:length]]))
     title = f"{problem.primitive} {problem.direction}"
-    return Base(flags.SHARED, lambda values: [Job(problem, title, title, lambda seconds: [])]), words[length:]
+    return Base(flags.SHARED, lambda values: [Job.plain(problem, title, title)]), words[length:]
 
 
 def problems_in(line: str) -> list[Problem]:

@@ -18,8 +18,8 @@ import torch
 
 from solvent.errors import SolventError
 
-Start = Callable[[Sequence[int]], None]
-"""Launches on the current stream, given the address of each pointer parameter."""
+Start = Callable[[Sequence[float]], None]
+"""Launches on the current stream, given the address of each pointer parameter, and then any scalars."""
 
 # From cuda.h.
 _MAX_DYNAMIC_SHARED_BYTES = 8
@@ -71,9 +71,9 @@ def is_plain(binary: Any) -> bool:
 
 
 def bind(binary: Any, function: c_void_p, index: int, programs: int, layout: str, integers: Sequence[int]) -> Start:
-    """`layout` gives the parameters in the format of `struct`: pointers, `integers`, and two null pointers."""
-    pointers = len(layout) - len(integers) - 2
-    parameters = struct.pack(layout, *[0] * pointers, *integers, 0, 0)
+    """`layout` gives the parameters in the format of `struct`: those of each call, `integers`, two null pointers."""
+    varying = layout[: -len(integers) - 2]
+    parameters = struct.pack(layout, *[0] * len(varying), *integers, 0, 0)
     config = _LAUNCH_CONFIG.pack(programs, 1, 1, 32 * binary.metadata.num_warps, 1, 1, binary.metadata.shared, 0, 0, 0)
     size = c_size_t(len(parameters))
 
@@ -88,12 +88,12 @@ def bind(binary: Any, function: c_void_p, index: int, programs: int, layout: str
             self.buffers = memory, (byref(memory), function, None, byref(extra))
 
     local = PerThread()
-    write = struct.Struct(f"@P{len(config) - _STREAM_OFFSET - 8}x{pointers}P").pack_into
+    write = struct.Struct(f"@P{len(config) - _STREAM_OFFSET - 8}x{varying}").pack_into
     launch, current_stream = _library().cuLaunchKernelEx, torch._C._cuda_getCurrentRawStream
 
-    def start(addresses: Sequence[int]) -> None:
+    def start(values: Sequence[float]) -> None:
         memory, arguments = local.buffers
-        write(memory, _STREAM_OFFSET, current_stream(index), *addresses)
+        write(memory, _STREAM_OFFSET, current_stream(index), *values)
         if launch(*arguments):  # nothing was launched; a second failure is reported
             _ensure_context(index)
             _call("cuLaunchKernelEx", *arguments)

@@ -53,6 +53,11 @@ class Fixed:
     value: Any
 
 
+@dataclass(frozen=True)
+class _Float:
+    """The place of a number that each call gives."""
+
+
 Integer = Any
 """An int, Multiple or Fixed on the host; inside the kernel, the number itself."""
 
@@ -60,8 +65,9 @@ Integer = Any
 class Launch:
     """Call it with one tensor for each of `pointers`, which are the kernel's first parameters.
 
-    A pointer that is None is compiled in as None, and its tensor is ignored. `arguments` gives the
-    other parameters by name, and may hold (named) tuples. With `wide`, integers have 64 bits.
+    A pointer that is None is compiled in as None, and its tensor is ignored. The next `scalars`
+    parameters are fp64 numbers, which each call gives after its tensors. `arguments` gives the
+    others by name, and may hold (named) tuples. With `wide`, integers have 64 bits.
     """
 
     def __init__(
@@ -72,6 +78,7 @@ class Launch:
         pointers: Sequence[Pointer | None],
         arguments: Mapping[str, Any],
         *,
+        scalars: int = 0,
         wide: bool = False,
         warps: int = 4,
         stages: int = 1,
@@ -83,11 +90,11 @@ class Launch:
         self._programs = programs
         self._arguments = tuple(
             Fixed(arguments[name]) if constant else arguments[name]
-            for name, constant in _parameters(kernel)[len(pointers) :]
+            for name, constant in _parameters(kernel)[len(pointers) + scalars :]
         )
-        everything = (*(pointer or Fixed(None) for pointer in pointers), *self._arguments)
+        everything = (*(pointer or Fixed(None) for pointer in pointers), *[_Float()] * scalars, *self._arguments)
         self.variant = _variant(kernel, everything, wide, warps, stages, device)
-        self._wide = wide
+        self._wide, self._scalars = wide, scalars
         self._places = [(i, pointer.offset) for i, pointer in enumerate(pointers) if pointer]
         self._start: cuda_driver.Start | None = None
 
@@ -107,7 +114,10 @@ class Launch:
     def __call__(self, *tensors: Any) -> None:
         """The launch's GPU must be the current one."""
         if self._start:
-            self._start([tensors[i].data_ptr() + offset for i, offset in self._places])
+            values = [tensors[i].data_ptr() + offset for i, offset in self._places]
+            if self._scalars:
+                values += tensors[-self._scalars :]
+            self._start(values)
         elif self.variant.device.interpreted:
             self._interpret(tensors)
         else:
@@ -116,26 +126,28 @@ class Launch:
     def parameter_format(self) -> str:
         """The binary's parameters, a letter of `struct` each. Triton adds two pointers to its scratch memory."""
         integers = len(list(_integers(self._arguments)))
-        return "P" * len(self._places) + ("q" if self._wide else "i") * integers + "PP"
+        return "P" * len(self._places) + "d" * self._scalars + ("q" if self._wide else "i") * integers + "PP"
 
     def _through_triton(self, binary: Any) -> cuda_driver.Start:
         launcher, function, metadata = binary.run, binary.function, binary.packed_metadata
         index, current_stream = self.variant.device.torch_device.index, torch._C._cuda_getCurrentRawStream
         programs, pointers, values = self._programs, self._pointers, _plain(self._arguments, lambda value: value)
 
-        def start(addresses: Sequence[int]) -> None:
-            remaining = iter(addresses)
-            given = [pointer and next(remaining) for pointer in pointers]
+        def start(varying: Sequence[float]) -> None:
+            remaining = iter(varying)
+            given = [*[pointer and next(remaining) for pointer in pointers], *remaining]
             launcher(programs, 1, 1, current_stream(index), function, metadata, None, None, None, *given, *values)
 
         return start
 
     def _interpret(self, tensors: Sequence[Any]) -> None:
+        count = len(tensors) - self._scalars
         typed = [
             _region(tensor, pointer) if pointer else None
-            for tensor, pointer in zip(tensors, self._pointers, strict=True)
+            for tensor, pointer in zip(tensors[:count], self._pointers, strict=True)
         ]
-        self.variant.kernel[(self._programs,)](*typed, *_plain(self._arguments, tl.constexpr))
+        scalars = map(float, tensors[count:])
+        self.variant.kernel[(self._programs,)](*typed, *scalars, *_plain(self._arguments, tl.constexpr))
 
 
 @functools.cache
@@ -185,6 +197,8 @@ def _variant(
         if isinstance(argument, Fixed):
             constants.append((path, argument.value))
             return "constexpr"
+        if isinstance(argument, _Float):
+            return "fp64"
         if isinstance(argument, Pointer):
             multiples.append((path, argument.alignment))
             return "*" + _TYPE_NAMES[argument.dtype]

@@ -83,6 +83,10 @@ _precision, _deterministic, _cudnn_deterministic = (  # looked up once, as every
 )
 
 
+def wants_determinism() -> bool:
+    return bool(_deterministic() or _cudnn_deterministic())
+
+
 def convolution_modes() -> tuple[bool, bool]:
     """Whether PyTorch's switches now allow TF32 in convolutions, and ask for determinism."""
     return _precision("cuda", "conv") == "tf32", _deterministic() or _cudnn_deterministic()

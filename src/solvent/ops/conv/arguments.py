@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 
-from solvent.core.tensor_spec import DTYPE_NAMES, Shape
+from solvent.core.tensor_spec import Shape
 from solvent.errors import UsageError
-from solvent.ops.conv.problem import GEOMETRY_LIMIT, output_size, transposed_size
+from solvent.ops.common.arguments import integer, per_axis
+from solvent.ops.common.windows import output_size
+from solvent.ops.conv.problem import transposed_size
 
 
 @dataclass(frozen=True)
@@ -34,46 +36,6 @@ class Geometry:
     @property
     def output(self) -> Shape:
         return self.x if self.transposed else self.y
-
-
-def check_tensors(**tensors: Any) -> None:
-    """All are ordinary tensors of the first one's type, on its device. A bias may be None."""
-    (first_name, first), *_ = tensors.items()
-    for name, tensor in tensors.items():
-        if tensor is None and name == "bias":
-            continue
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise UsageError(f"{name} must be a dense tensor")
-        if tensor.dtype != first.dtype:
-            raise UsageError(f"{first_name} type ({first.dtype}) and {name} type ({tensor.dtype}) should be the same")
-        if tensor.device != first.device:
-            raise UsageError(
-                f"{first_name} device ({first.device}) and {name} device ({tensor.device}) should be the same"
-            )
-    if first.dtype not in DTYPE_NAMES and not first.is_complex():
-        raise UsageError(f"{first_name} has type {first.dtype}; Solvent computes in floating-point and complex types")
-
-
-def _integer(value: Any, name: str) -> int:
-    try:
-        if not isinstance(value, bool):
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise TypeError(f"{name} must be made of integers, not {value!r}")
-
-
-def _per_axis(value: Any, name: str, rank: int, least: int, complaint: str) -> Shape:
-    values = tuple(_integer(v, name) for v in (value if isinstance(value, list | tuple) else [value]))
-    if len(values) not in (1, rank):
-        raise UsageError(f"expected {name} to be a single integer or a list of {rank} values, but got {name}={value}")
-    if min(values) < least:
-        raise UsageError(f"{complaint}, but got {name}={value}")
-    if max(values) >= GEOMETRY_LIMIT:
-        raise UsageError(f"{name}={value} is beyond the limit of 2^31 - 1")
-    return values * (rank // len(values))
 
 
 def geometry(
@@ -98,12 +60,12 @@ def geometry(
     rank, sizes, taps = len(weight) - 2, input[2:], weight[2:]
     if rank > 3:
         raise UsageError(f"weight has {rank} spatial dimensions; at most 3 are supported")
-    groups = _integer(groups, "groups")
+    groups = integer(groups, "groups")
     if groups < 1:
         raise UsageError(f"non-positive groups is not supported, but got groups={groups}")
-    stride = _per_axis(stride, "stride", rank, 1, "non-positive stride is not supported")
-    dilation = _per_axis(dilation, "dilation", rank, 1, "dilation should be greater than zero")
-    output_padding = _per_axis(output_padding, "output_padding", rank, 0, "negative output_padding is not supported")
+    stride = per_axis(stride, "stride", rank, 1, "non-positive stride is not supported")
+    dilation = per_axis(dilation, "dilation", rank, 1, "dilation should be greater than zero")
+    output_padding = per_axis(output_padding, "output_padding", rank, 0, "negative output_padding is not supported")
     same = isinstance(padding, str) and padding == "same"
     padding = _padding(padding, taps, stride, dilation, transposed)
     channels = _output_channels(input, weight, bias, groups, transposed)
@@ -136,7 +98,7 @@ def geometry(
 def _padding(padding: Any, taps: Shape, stride: Shape, dilation: Shape, transposed: bool) -> Shape:
     """The padding before each axis. What "same" adds after it follows from the output's size."""
     if not isinstance(padding, str):
-        return _per_axis(padding, "padding", len(taps), 0, "negative padding is not supported")
+        return per_axis(padding, "padding", len(taps), 0, "negative padding is not supported")
     if transposed or padding not in ("same", "valid"):
         words = "" if transposed else "'same', 'valid' or "
         raise UsageError(f"padding must be {words}integers, not {padding!r}")

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
-from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_variadic
-from torch.utils._pytree import tree_leaves
 
-from solvent.core.calls import CALLS, autocast, check_has_memory, is_lazy, materialized, refuse_tracing, tensor_key
+from solvent.core.calls import CALLS, autocast, eager, frozen, is_lazy, keep, materialized, refuse_tracing, tensor_key
 from solvent.core.options import CURRENT
+from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.errors import UsageError
-from solvent.ops.conv.arguments import check_tensors, geometry, wants_channels_last
+from solvent.ops.common.arguments import check_tensors
+from solvent.ops.conv.arguments import geometry, wants_channels_last
 from solvent.ops.conv.autograd import Layer, Step
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD
 from solvent.runtime.precision import convolution_modes
@@ -120,7 +120,7 @@ def convolution(
     groups: int,
 ) -> Tensor:
     """As `torch.ops.aten.convolution`."""
-    arguments = _frozen((stride, padding, dilation, transposed, output_padding, groups))
+    arguments = frozen((stride, padding, dilation, transposed, output_padding, groups))
     return _convolve(None, input, weight, bias, arguments)
 
 
@@ -138,10 +138,10 @@ def convolution_backward(
     output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """As `torch.ops.aten.convolution_backward`: the gradients that `output_mask` asks for, else None."""
-    arguments = _frozen((stride, padding, dilation, transposed, output_padding, groups))
+    arguments = frozen((stride, padding, dilation, transposed, output_padding, groups))
     everything: _Arguments = (grad_output, input, weight, bias_sizes, *arguments, output_mask)
     if is_dynamo_compiling():
-        return _eager(convolution_backward, *everything)  # type: ignore[no-any-return]
+        return eager(convolution_backward, *everything)  # type: ignore[no-any-return]
     if has_torch_function_variadic(grad_output, input, weight):
         return handle_torch_function(convolution_backward, everything[:3], *everything)
     key, layer = _look_up("backward", input, weight, grad_output, arguments)
@@ -154,7 +154,7 @@ def convolution_backward(
             raise UsageError(
                 f"grad_output must have shape {list(layer.geometry.output)}, not {list(grad_output.shape)}"
             )
-        _remember(key, layer)
+        keep(key, layer)
     if len(output_mask) != 3:
         raise UsageError(f"output_mask must have three elements, not {output_mask}")
     x, y = (grad_output, input) if transposed else (input, grad_output)
@@ -165,15 +165,9 @@ def convolution_backward(
     )
 
 
-@_disable_dynamo
-def _eager(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Makes torch.compile break its graph here: it cannot follow a launch."""
-    return function(*arguments)
-
-
 def _convolve(rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments) -> Tensor:
     if is_dynamo_compiling():
-        return _eager(_convolve, rank, input, weight, bias, arguments)  # type: ignore[no-any-return]
+        return eager(_convolve, rank, input, weight, bias, arguments)  # type: ignore[no-any-return]
     if has_torch_function_variadic(input, weight, bias):
         return handle_torch_function(_convolve, (input, weight, bias), rank, input, weight, bias, arguments)
     if _is_any_autocast_enabled():
@@ -183,7 +177,7 @@ def _convolve(rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | No
     if call is None:
         call, is_final = _resolve(rank, input, weight, bias, arguments)
         if is_final:
-            _remember(key, call)
+            keep(key, call)
     return call(input, weight, bias)
 
 
@@ -198,24 +192,15 @@ def _look_up(kind: object, a: Tensor, b: Tensor, c: Tensor | None, arguments: _A
     try:
         return key, CALLS.get(key)
     except TypeError:
-        return _look_up(kind, a, b, c, _frozen(arguments)) if list in map(type, arguments) else (None, None)
-
-
-def _frozen(arguments: _Arguments) -> _Arguments:
-    return tuple([tuple(item) if type(item) is list else item for item in arguments])
-
-
-def _remember(key: Any, value: Any) -> None:
-    # A tensor given as a stride is hashed by identity, and may change.
-    if key is not None and not any(isinstance(item, Tensor) for item in tree_leaves(key[1])):
-        CALLS.put(key, value)
+        return _look_up(kind, a, b, c, frozen(arguments)) if list in map(type, arguments) else (None, None)
 
 
 def _check(**tensors: Any) -> None:
-    check_tensors(**tensors)
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            check_has_memory(name, tensor)
+    """All have the first one's type. A bias may be None."""
+    given = {name: tensor for name, tensor in tensors.items() if tensor is not None or name != "bias"}
+    check_tensors(given, same_type=True)
+    if given["input"].dtype not in DTYPE_NAMES and not given["input"].is_complex():
+        raise UsageError(f"input has type {given['input'].dtype}; Solvent computes in floating-point and complex types")
 
 
 def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments) -> Layer:
@@ -228,7 +213,7 @@ def _resolve(
 ) -> tuple[_Call, bool]:
     """Checks a new call and chooses its solver. Also tells whether the choice may be cached."""
     _check(input=input, weight=weight, bias=bias)
-    arguments = _frozen(arguments)
+    arguments = frozen(arguments)
 
     def again(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
         return _convolve(rank, x, w, b, arguments)

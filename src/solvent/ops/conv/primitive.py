@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from solvent.core.primitive import Expected, Primitive
-from solvent.core.sampling import sample_positions, shrink
+from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv import reference
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, parse
@@ -38,7 +38,7 @@ class Convolution(Primitive[AnyProblem]):
         factors, biases = sorted(inputs[:2], key=len), inputs[2:]
         if not exact:
             for tensor in inputs:
-                _uniform(tensor, _amplitude(problem), generator)
+                fill_uniform(tensor, -_amplitude(problem), _amplitude(problem), generator)
             return
         # Elements are -2, -1, 1 or 2, whose mean square is 2.5, or else 0. This is the chance that
         # a product is not 0. A tiny factor, such as an expanded scalar, leaves the zeros to the other.
@@ -91,13 +91,6 @@ def _amplitude(problem: AnyProblem) -> float:
     """1, or less where a typical sum would come near the largest fp16."""
     typical = math.sqrt(_terms(problem) * _repeats(problem))
     return min(1.0, (4096 / typical) ** (1 / min(2, len(problem.inputs))))
-
-
-def _uniform(tensor: torch.Tensor, amplitude: float, generator: torch.Generator) -> None:
-    # 16-bit uniform_ is biased, and a bias would make long sums grow with their length.
-    for piece in tensor.split(2**26):
-        wide = torch.empty_like(piece, dtype=torch.promote_types(piece.dtype, torch.float32))
-        piece.copy_(wide.uniform_(-amplitude, amplitude, generator=generator))
 
 
 def _tolerance(problem: AnyProblem) -> tuple[float, float, float]:

@@ -9,17 +9,12 @@ from typing import ClassVar
 import torch
 
 from solvent.core.problem import Problem
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, dense_strides, join, split
+from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, dense_strides, split
 from solvent.errors import UsageError
+from solvent.ops.common.problems import Line, check_spec, half_batch
+from solvent.ops.common.windows import check_windows, output_size, window_words
 
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS = "fwd", "bwd", "wrw", "bias"
-GEOMETRY_LIMIT = 2**31
-"""Stride, padding and the reach of a dilated filter stay below this."""
-ELEMENT_LIMIT = 2**48
-
-
-def output_size(size: int, taps: int, stride: int, padding: int, dilation: int) -> int:
-    return (size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
 
 
 def transposed_size(size: int, taps: int, stride: int, padding: int, dilation: int) -> int:
@@ -54,12 +49,7 @@ class ConvProblem(Problem):
             raise UsageError(f"the direction must be fwd, bwd, wrw or bias, not {self.direction!r}")
         for name in ("x", "w", "y"):
             _check_tensor(name, getattr(self, name), len(self.x.shape))
-        for name, least in (("stride", 1), ("padding", 0), ("dilation", 1)):
-            values = getattr(self, name)
-            if len(values) != self.rank or not all(least <= v < GEOMETRY_LIMIT for v in values):
-                raise UsageError(f"{name} must be {self.rank} values from {least} to 2^31 - 1, not {values}")
-        if any(d * (r - 1) >= GEOMETRY_LIMIT for d, r in zip(self.dilation, self.filter, strict=True)):
-            raise UsageError(f"dilation {self.dilation} stretches the filter beyond 2^31 - 1")
+        check_windows(self.filter, self.stride, self.padding, self.dilation)
         self._check_channels()
         if any(spec.dtype != self.dtype for spec in self.inputs + self.outputs):
             raise UsageError("all tensors of a convolution must have one type")
@@ -81,9 +71,7 @@ class ConvProblem(Problem):
     def __str__(self) -> str:
         words = ["conv", self.direction, "tf32" if self.tf32 else DTYPE_NAMES[self.dtype]]
         words += [f"x={self.x}", f"w={self.w}", f"y={self.y}"]
-        for name, default in (("stride", 1), ("padding", 0), ("dilation", 1)):
-            if set(getattr(self, name)) != {default}:
-                words.append(f"{name}={join(getattr(self, name))}")
+        words += window_words(self.stride, self.padding, self.dilation)
         if self.groups != 1:
             words.append(f"groups={self.groups}")
         if self.bias:
@@ -93,7 +81,7 @@ class ConvProblem(Problem):
     def halved(self) -> ConvProblem | None:
         if self.x.shape[0] < 4 or not self.outputs[0].is_packed:
             return None
-        return replace(self, x=_half_batch(self.x), y=_half_batch(self.y))
+        return replace(self, x=half_batch(self.x), y=half_batch(self.y))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -156,7 +144,7 @@ class BiasProblem(Problem):
         return f"conv bias {DTYPE_NAMES[self.y.dtype]} y={self.y}" + " deterministic" * self.deterministic
 
     def halved(self) -> BiasProblem | None:
-        return replace(self, y=_half_batch(self.y)) if self.y.shape[0] >= 4 else None
+        return replace(self, y=half_batch(self.y)) if self.y.shape[0] >= 4 else None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -171,19 +159,10 @@ class BiasProblem(Problem):
         return self.y.numel
 
 
-def _half_batch(spec: TensorSpec) -> TensorSpec:
-    return replace(spec, shape=(spec.shape[0] // 2, *spec.shape[1:]))
-
-
 def _check_tensor(name: str, spec: TensorSpec, dims: int) -> None:
     if not 3 <= len(spec.shape) <= 5 or len(spec.shape) != dims:
         raise UsageError(f"{name}={spec} must have 3 to 5 dimensions, as many as the other tensors")
-    if min(spec.shape) < 1:
-        raise UsageError(f"{name}={spec} is empty")
-    if max(spec.numel, spec.span) > ELEMENT_LIMIT:
-        raise UsageError(f"{name}={spec} is beyond the limit of 2^48 elements")
-    if spec.dtype not in DTYPE_NAMES:
-        raise UsageError(f"{name} has type {spec.dtype}, but must be one of {', '.join(DTYPES)}")
+    check_spec(name, spec)
 
 
 def _check_output(spec: TensorSpec) -> None:
@@ -195,38 +174,20 @@ def _check_output(spec: TensorSpec) -> None:
 
 def parse(words: list[str]) -> ConvProblem | BiasProblem:
     """Reads the words after `conv`. Without `y=`, y gets its usual size and x's layout."""
-    if len(words) < 2 or words[1] not in (*DTYPES, "tf32"):
-        raise UsageError(f"a problem starts with 'conv', a direction and a type ({', '.join(DTYPES)}, tf32)")
-    direction, kind = words[:2]
-    dtype = DTYPES["fp32" if kind == "tf32" else kind]
-    deterministic = "deterministic" in words[2:]
-    fields = dict(word.partition("=")[::2] for word in words[2:] if word != "deterministic")
-    required = ["y"] if direction == BIAS else ["x", "w"]
-    optional = [] if direction == BIAS else ["y", "stride", "padding", "dilation", "groups", "bias"]
-    for name in fields.keys() - {*required, *optional}:
-        raise UsageError(f"unknown field {name!r}; expected one of {', '.join(required + optional)}")
-    for name in sorted(set(required) - fields.keys()):
-        raise UsageError(f"the problem lacks {name}=")
-    specs: dict[str, TensorSpec] = {
-        n: TensorSpec.parse(fields[n], dtype, n) for n in ("x", "w", "y", "bias") if n in fields
-    }
-    if direction == BIAS:
-        return BiasProblem(specs["y"], deterministic)
-
-    x, w = specs["x"], specs["w"]
-    for name in ("x", "w"):
-        _check_tensor(name, specs[name], len(x.shape))
-
-    def per_axis(name: str, default: int) -> Shape:
-        values = split(fields.get(name, str(default)), name)
-        if len(values) not in (1, len(x.shape) - 2) or min(values) < default:
-            raise UsageError(f"{name} must be one value or one for each axis, none below {default}")
-        return values * ((len(x.shape) - 2) // len(values))
-
-    geometry = per_axis("stride", 1), per_axis("padding", 0), per_axis("dilation", 1)
-    sizes = map(output_size, x.shape[2:], w.shape[2:], *geometry)
-    y = specs.get("y") or TensorSpec.dense((x.shape[0], w.shape[0], *sizes), dtype, not x.is_channels_first)
-    groups = split(fields.get("groups", "1"), "groups")
+    line = Line("conv", words, (*DTYPES, "tf32"))
+    deterministic = "deterministic" in line
+    if line.direction == BIAS:
+        line.expect(["y"], [])
+        return BiasProblem(line.tensor("y"), deterministic)
+    line.expect(["x", "w"], ["y", "stride", "padding", "dilation", "groups", "bias"])
+    x, w = line.tensor("x"), line.tensor("w")
+    for name, spec in (("x", x), ("w", w)):
+        _check_tensor(name, spec, len(x.shape))
+    geometry = line.windows(len(x.shape) - 2)
+    shape = (x.shape[0], w.shape[0], *map(output_size, x.shape[2:], w.shape[2:], *geometry))
+    y = line.tensor("y") if "y" in line else TensorSpec.dense(shape, x.dtype, not x.is_channels_first)
+    groups = split(line.get("groups", "1"), "groups")
     if len(groups) != 1:
         raise UsageError("groups must be one number")
-    return ConvProblem(direction, x, w, y, *geometry, groups[0], specs.get("bias"), kind == "tf32", deterministic)
+    bias = line.tensor("bias") if "bias" in line else None
+    return ConvProblem(line.direction, x, w, y, *geometry, groups[0], bias, line.kind == "tf32", deterministic)

@@ -1,0 +1,1 @@
+"""Batch normalisation, alone or fused with a residual and an activation."""

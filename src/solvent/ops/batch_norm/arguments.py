@@ -1,0 +1,76 @@
+"""Checks a batch norm call's tensors, and forms its problem."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from solvent.core.tensor_spec import DTYPE_NAMES, FULL_ALIGNMENT, TensorSpec
+from solvent.errors import UsageError
+from solvent.ops.batch_norm.problem import BatchNormProblem
+from solvent.ops.common.arguments import check_tensors
+from solvent.runtime.precision import wants_determinism
+
+_LIKE_INPUT = ("input", "grad_out", "output", "residual")
+
+
+def number(value: Any, name: str) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if name == "eps" and not value >= 0:
+        raise UsageError(f"batch_norm eps must be non-negative, but got {value}")
+    return float(value)
+
+
+def check(tensors: Mapping[str, Any]) -> None:
+    """The first is `input`. Any other may be None."""
+    given = {name: tensor for name, tensor in tensors.items() if tensor is not None or name in ("input", "grad_out")}
+    check_tensors(given)
+    input = given["input"]
+    if input.dtype not in DTYPE_NAMES:
+        raise UsageError(f"input has type {input.dtype}; batch norm computes in real floating-point types")
+    if input.dim() < 2:
+        raise UsageError(f"input must have at least 2 dimensions, but has shape {list(input.shape)}")
+    for name, tensor in given.items():
+        types = {input.dtype} if name in _LIKE_INPUT else {input.dtype, torch.promote_types(input.dtype, torch.float32)}
+        if tensor.dtype not in types:
+            allowed = " or ".join(sorted(map(str, types)))
+            raise UsageError(f"{name} has type {tensor.dtype}, but with an input of {input.dtype} it must be {allowed}")
+        if name in _LIKE_INPUT and tensor.shape != input.shape:
+            raise UsageError(f"{name} must have the input's shape {list(input.shape)}, not {list(tensor.shape)}")
+        if name not in _LIKE_INPUT and tensor.numel() != input.shape[1]:
+            raise UsageError(f"{name} should contain {input.shape[1]} elements not {tensor.numel()}")
+
+
+def check_running(mean: Tensor | None, var: Tensor | None, are_needed: bool) -> None:
+    if (mean is None) != (var is None):
+        raise UsageError("running_mean and running_var must either both be None or neither be None")
+    if mean is None or var is None:
+        if are_needed:
+            raise UsageError("running_mean must be defined in evaluation mode")
+    elif mean.dtype != var.dtype:
+        raise UsageError(f"running_mean type ({mean.dtype}) and running_var type ({var.dtype}) should be the same")
+
+
+def is_plain(parameter: Tensor | None) -> bool:
+    """Whether solvers can read it in place."""
+    if parameter is None:
+        return True
+    return parameter.dim() == 1 and parameter.is_contiguous() and parameter.data_ptr() % FULL_ALIGNMENT == 0
+
+
+def plain(parameter: Any) -> Any:
+    return parameter if is_plain(parameter) else parameter.flatten().clone(memory_format=torch.contiguous_format)
+
+
+def problem_of(direction: str, input: Tensor, **fields: Any) -> BatchNormProblem:
+    """Tensors among the fields become specs, or types if they are parameters."""
+    for name, value in fields.items():
+        if isinstance(value, Tensor):
+            fields[name] = value.dtype if value.dim() == 1 else TensorSpec.of(value)
+    channels_last = not input.is_contiguous() and suggest_memory_format(input) != torch.contiguous_format
+    return BatchNormProblem(direction, TensorSpec.of(input), channels_last, deterministic=wants_determinism(), **fields)

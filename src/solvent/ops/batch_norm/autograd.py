@@ -1,0 +1,122 @@
+"""Runs batch norm's directions, and ties them together for autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from solvent.core.calls import fast_apply, is_differentiating
+from solvent.core.invoker import Tensors
+from solvent.core.options import Options
+from solvent.errors import UsageError
+from solvent.ops.batch_norm.arguments import check, problem_of
+from solvent.ops.batch_norm.formulas import Linearized
+from solvent.ops.batch_norm.problem import BACKWARD, RELU
+from solvent.ops.common.activations import Activation
+from solvent.ops.common.dispatch import dispatch, runner
+
+Gradients = dict[str, Tensor]
+"""By the names of a problem's outputs."""
+
+
+@dataclass(frozen=True)
+class Forward:
+    """The forward pass on one kind of tensors. It gives y, and in training the saved mean and invstd."""
+
+    run: Callable[[Any], Tensors]
+    training: bool
+    activation: Activation | None
+    settings: Options
+
+    def __call__(self, *arguments: Any) -> Tensors:
+        """They are x, residual, weight, bias, running mean and variance, eps and momentum."""
+        if not is_differentiating(*arguments[:6]):
+            return self.compute(arguments)
+        results: list[Tensor] = []  # autograd is quicker with one output, and the statistics have no gradient
+        y = _apply(*arguments, self, results)
+        return y, *results
+
+    def compute(self, arguments: Sequence[Any]) -> Tensors:
+        has_momentum = self.training and arguments[4] is not None
+        return self.run([item for item in arguments[: 7 + has_momentum] if item is not None])
+
+
+class SolventBatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        x, residual, weight, bias, mean, var, ctx.eps, _, step, results = arguments
+        if any(tensor is not None and tensor.requires_grad for tensor in (mean, var)):
+            raise UsageError("batch norm is not differentiable with respect to running_mean or running_var")
+        y, *results[:] = step.compute(arguments)
+        ctx.step = step
+        if step.activation is None:
+            needed = None, None, weight, None
+        elif step.activation == RELU and residual is not None:  # the next layer keeps y anyway
+            needed = y, None, weight, None
+        else:
+            needed = None, residual, weight, bias
+        saved = (x, *needed, *(results or (mean, var)))
+        ctx.save_for_backward(*saved)
+        if forward_ad._current_level >= 0:
+            ctx.save_for_forward(*saved)
+        return y  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        step, needs = ctx.step, ctx.needs_input_grad
+        wanted = needs[0], needs[2] or needs[3]
+        found = gradients(dy, ctx.saved_tensors, step.training, step.activation, wanted, step.settings, ctx.eps)
+        found.setdefault("dresidual", dy)
+        names = ("dx", "dresidual", "dscale", "dbias")
+        return *[found[name] if needed else None for name, needed in zip(names, needs, strict=False)], *[None] * 6
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        step, saved = ctx.step, ctx.saved_tensors
+        return Linearized(saved[:5], None if step.training else saved[5:], step.activation, ctx.eps).tangent(
+            *tangents[:4]
+        )
+
+
+_apply = fast_apply(SolventBatchNorm)
+
+
+def gradients(
+    dy: Tensor,
+    tensors: tuple[Any, ...],
+    training: bool,
+    activation: Activation | None,
+    wanted: tuple[bool, bool],
+    settings: Options,
+    eps: float,
+) -> Gradients:
+    """`tensors` are x, y, residual, weight, bias and the two statistics. `wanted` is for dx and the parameters."""
+    if is_differentiating(dy, *tensors) and dy.numel():
+        return Linearized(tensors[:5], None if training else tensors[5:], activation, eps).gradients(dy)
+    skip = "dx" if not wanted[0] else None if wanted[1] else "parameters"
+    return dispatch(_resolve, (dy, *tensors), (training, activation, skip), settings, eps)  # type: ignore[no-any-return]
+
+
+def _resolve(
+    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+) -> tuple[Callable[..., Gradients], bool]:
+    (dy, x, y, residual, weight, bias, mean, _), (training, activation, skip) = tensors, arguments
+    check({"input": x, "grad_out": dy})
+    if x.is_meta or not x.numel():
+        return _of_nothing, True
+    statistics = {"saved": mean is not None} if training else {"running": mean}
+    given = {"dy": dy, "y": y, "residual": residual, "scale": weight, "bias": bias}
+    problem = problem_of(BACKWARD, x, activation=activation, skip=skip, **given, **statistics)
+    run, is_final = runner(problem, x.device, settings)
+    names = list(problem.named_outputs)
+    return lambda *inputs: dict(zip(names, run([i for i in inputs if i is not None]), strict=True)), is_final
+
+
+def _of_nothing(dy: Tensor, x: Tensor, y: Any, residual: Any, weight: Any, *_: Any) -> Gradients:
+    dscale, dbias = ((x if weight is None else weight).new_zeros(x.shape[1]) for _ in range(2))
+    return {"dx": torch.empty_like(x), "dscale": dscale, "dbias": dbias}

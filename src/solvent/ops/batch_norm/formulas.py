@@ -1,0 +1,57 @@
+"""Batch norm's derivatives in PyTorch's operators, for where they must be differentiated again or pushed forward."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solvent.ops.common.activations import Activation
+
+
+class Linearized:
+    """Batch norm around one point. `running` is the frozen mean and variance, or None in training."""
+
+    def __init__(
+        self,
+        tensors: tuple[Any, ...],
+        running: tuple[Tensor, Tensor] | None,
+        activation: Activation | None,
+        eps: float,
+    ) -> None:
+        """`tensors` are x, y, the residual, the weight and the bias. A ReLU needs y or else the last three."""
+        x, y, residual, weight, bias = tensors
+        self._dims, self._type = (0, *range(2, x.dim())), torch.promote_types(x.dtype, torch.float32)
+        self._is_frozen, self._activation, x = running is not None, activation, x.to(self._type)
+        mean, var = (
+            map(self._wide, running) if running else torch.var_mean(x, self._dims, correction=0, keepdim=True)[::-1]
+        )
+        invstd = (var + eps).rsqrt()
+        self._standard = (x - mean) * invstd
+        self._gain: Tensor = invstd * self._wide(weight, 1)
+        self._z = self._standard * self._wide(weight, 1) + self._wide(bias) + self._wide(residual) if y is None else y
+
+    def gradients(self, dy: Tensor) -> dict[str, Tensor]:
+        dz = self._through_activation(dy.to(self._type))
+        dscale, dbias = (dz * self._standard).sum(self._dims), dz.sum(self._dims)
+        return {"dx": self._through_statistics(dz), "dscale": dscale, "dbias": dbias, "dresidual": dz}
+
+    def tangent(self, dx: Tensor, dresidual: Any, dweight: Any, dbias: Any) -> Tensor:
+        others = self._standard * self._wide(dweight) + self._wide(dbias) + self._wide(dresidual)
+        return self._through_activation(self._through_statistics(dx.to(self._type)) + others).to(dx.dtype)
+
+    def _through_activation(self, change: Tensor) -> Tensor:
+        return self._activation.gradient(self._z, change) if self._activation else change
+
+    def _through_statistics(self, change: Tensor) -> Tensor:
+        """The Jacobian is symmetric, so this serves both ways."""
+        if not self._is_frozen:
+            along = (change * self._standard).mean(self._dims, keepdim=True)
+            change = change - change.mean(self._dims, keepdim=True) - self._standard * along
+        return change * self._gain
+
+    def _wide(self, tensor: Tensor | None, absent: float = 0) -> Any:
+        if tensor is None:
+            return absent
+        return (tensor.view(-1, *[1] * (len(self._dims) - 1)) if tensor.dim() == 1 else tensor).to(self._type)

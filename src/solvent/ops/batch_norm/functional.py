@@ -1,0 +1,177 @@
+"""The batch norm functions, with PyTorch's signatures, and the fused one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function
+
+from solvent.core.calls import eager
+from solvent.core.invoker import Tensors
+from solvent.core.options import CURRENT, Options
+from solvent.errors import UsageError
+from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, plain, problem_of
+from solvent.ops.batch_norm.autograd import Forward, gradients
+from solvent.ops.batch_norm.problem import FORWARD, INFERENCE
+from solvent.ops.common.activations import Activation
+from solvent.ops.common.dispatch import dispatch, runner
+
+_NAMES = ("input", "residual", "weight", "bias", "running_mean", "running_var")
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """As `torch.nn.functional.batch_norm`."""
+    return _normalize((input, None, weight, bias, running_mean, running_var), (training, None, False), eps, momentum)[0]
+
+
+def batch_norm_activation(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = "relu",
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(batch_norm(...) + residual)`, in the passes over memory that batch norm alone takes.
+
+    Args:
+        activation: "relu", "relu6", "silu", "gelu", "hardswish", "sigmoid", "softplus", "abs" or None; or,
+            with optional numbers, "leaky_relu:0.01", "elu:1", "clamp:0:6" and "tanh:1:1".
+        residual: It has the input's shape and type.
+    """
+    tensors = input, residual, weight, bias, running_mean, running_var
+    return _normalize(tensors, (training, activation, False), eps, momentum)[0]
+
+
+def native_batch_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `torch.ops.aten.native_batch_norm`: the output, the mean and the inverse deviation."""
+    y, *saved = _normalize(
+        (input, None, weight, bias, running_mean, running_var), (training, None, True), eps, momentum
+    )
+    dtype = torch.promote_types(y.dtype, torch.float32)
+    if not y.is_cuda:  # there PyTorch gives them in its parameters' type, and only in training
+        dtype = next(t for t in (weight, bias, running_mean, input) if t is not None).dtype
+        saved = saved or [y.new_empty(0), y.new_empty(0)]
+    elif not saved:
+        assert running_mean is not None
+        assert running_var is not None
+        saved = [running_mean.flatten().clone(), (running_var.flatten().to(dtype) + eps).rsqrt()]
+    return y, saved[0].to(dtype), saved[1].to(dtype)
+
+
+def native_batch_norm_backward(
+    grad_out: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    save_mean: Tensor | None,
+    save_invstd: Tensor | None,
+    train: bool,
+    eps: float,
+    output_mask: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """As `torch.ops.aten.native_batch_norm_backward`. Statistics that were not saved are computed again."""
+    tensors = grad_out, input, weight, running_mean, running_var, save_mean, save_invstd
+    if is_dynamo_compiling():
+        return eager(native_batch_norm_backward, *tensors, train, eps, output_mask)  # type: ignore[no-any-return]
+    if has_torch_function(tensors):
+        return handle_torch_function(native_batch_norm_backward, tensors, *tensors, train, eps, output_mask)
+    if len(output_mask) != 3:
+        raise UsageError(f"output_mask must have three elements, not {output_mask}")
+    pair = (
+        {"save_mean": save_mean, "save_invstd": save_invstd}
+        if train
+        else dict(zip(_NAMES[4:], tensors[3:], strict=False))
+    )
+    if train and any(t is None or (isinstance(t, Tensor) and not t.numel()) for t in pair.values()):
+        pair = dict.fromkeys(pair)
+    check({"input": input, "grad_out": grad_out, "weight": weight, **pair})
+    if not train:
+        check_running(running_mean, running_var, are_needed=True)
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    statistics = [plain(t.to(dtype) if train and t is not None else t) for t in pair.values()]
+    given, wanted = (input, None, None, plain(weight), None, *statistics), (output_mask[0], any(output_mask[1:]))
+    found = (
+        gradients(grad_out, given, bool(train), None, wanted, CURRENT.get(), number(eps, "eps")) if any(wanted) else {}
+    )
+    types = input.dtype, *[(input if weight is None else weight).dtype] * 2
+    dx, dscale, dbias = (
+        found[name].to(type) if needed else None
+        for name, type, needed in zip(("dx", "dscale", "dbias"), types, output_mask, strict=True)
+    )
+    return dx, dscale, dbias
+
+
+def _normalize(tensors: tuple[Any, ...], arguments: tuple[Any, ...], eps: Any, momentum: Any) -> Tensors:
+    """`arguments` are whether it trains, the activation, and whether one sample a channel is enough."""
+    if is_dynamo_compiling():
+        return eager(_normalize, tensors, arguments, eps, momentum)  # type: ignore[no-any-return]
+    if has_torch_function(tensors):
+        return handle_torch_function(_normalize, tensors, tensors, arguments, eps, momentum)
+    if not (type(eps) is type(momentum) is float and eps >= 0):
+        eps, momentum = number(eps, "eps"), number(momentum, "momentum")
+    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum)  # type: ignore[no-any-return]
+
+
+def _resolve(
+    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+) -> tuple[Callable[..., Tensors], bool]:
+    (x, residual, weight, bias, mean, var), (training, name, takes_one) = tensors, arguments
+    if isinstance(x, Tensor) and x.shape == (0,) and not takes_one:  # PyTorch lets this one through
+        return lambda x, *_: (x.clone(),), True
+    check(dict(zip(_NAMES, tensors, strict=True)))
+    check_running(mean, var, are_needed=not training and x.numel() > 0)
+    training, activation = bool(training), None if name is None else Activation.parse(name)
+    if training and x.numel() == x.shape[1] > 0 and not takes_one:
+        raise UsageError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
+
+    def with_copies(x: Tensor, residual: Any, *rest: Any) -> Tensors:
+        copies = list(map(plain, rest[:4]))
+        results: Tensors = dispatch(_resolve, (x, residual, *copies), arguments, settings, *rest[4:])
+        for running, copy in zip(rest[2:4], copies[2:], strict=True):
+            if training and running is not copy:
+                running.data.copy_(copy.view(running.shape))  # as in PyTorch, the update is not autograd's concern
+        return results
+
+    def nothing(inputs: Sequence[Any]) -> Tensors:
+        dtype = torch.promote_types(inputs[0].dtype, torch.float32)
+        return torch.empty_like(inputs[0]), *(
+            inputs[0].new_zeros(inputs[0].shape[1], dtype=dtype) for _ in range(2 * training)
+        )
+
+    if not all(map(is_plain, tensors[2:])):
+        return with_copies, True
+    if x.is_meta or not x.numel():
+        return Forward(nothing, training, activation, settings), True
+    fields = {"residual": residual, "scale": weight, "bias": bias, "running": mean, "activation": activation}
+    problem = problem_of(FORWARD if training else INFERENCE, x, saved=training, **fields)
+    run, is_final = runner(problem, x.device, settings)
+    return Forward(run, training, activation, settings), is_final

@@ -1,0 +1,150 @@
+"""Batch norm's test data, samples and tolerance."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from solvent.core.primitive import Expected, Primitive
+from solvent.core.sampling import fill_uniform, sample_positions, shrink
+from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.batch_norm import reference
+from solvent.ops.batch_norm.problem import BACKWARD, RUNNING, BatchNormProblem, parse
+
+_Bounded = dict[str, tuple[Tensor, Tensor]]
+"""By name, a result and the error that it may have before its last rounding."""
+
+
+class BatchNorm(Primitive[BatchNormProblem]):
+    name = "batch_norm"
+    linear = False
+    self_test = (
+        "batch_norm fwd fp16 x=8x32x14x14:cl scale=fp32 bias=fp32 running=fp32 saved",
+        "batch_norm bwd fp32 x=8x16x14x14 scale=fp32 saved",
+        "batch_norm infer bf16 x=2x16x14x14 scale=fp32 bias=fp32 running=fp32 activation=relu",
+    )
+
+    def parse(self, words: list[str]) -> BatchNormProblem:
+        return parse(words)
+
+    def fill(
+        self, problem: BatchNormProblem, inputs: Sequence[Tensor], exact: bool, generator: torch.Generator
+    ) -> None:
+        # x lies far from 0, where a variance taken from plain squares fails. dy has a mean, so that its terms show.
+        centre = 8 if problem.x.dtype.itemsize == 2 else 64
+        gradient = min(1.0, 2048 / problem.samples) if problem.scale == torch.float16 else 1.0
+        ranges = {"x": (centre - 1.5, centre + 1.5), "dy": (-gradient / 2, gradient), "scale": (-2, 2)}
+        ranges |= dict.fromkeys(("saved_mean", "running_mean"), (centre - 0.5, centre + 0.5))
+        ranges |= dict.fromkeys(("saved_invstd", "running_var"), (0.5, 2))
+        for (name, spec), flat in zip(problem.named_inputs.items(), inputs, strict=True):
+            fill_uniform(flat, *ranges.get(name, (-1, 1)), generator)
+            if name == "y":
+                flat.clamp_(min=0)
+            elif name == "x" and spec.is_packed:  # channels differ, so that taking another's statistics shows
+                shifts = flat.new_empty(problem.channels)
+                fill_uniform(shifts, -0.5, 0.5, generator)
+                flat.as_strided(spec.shape, spec.strides).add_(shifts.view(problem.broadcast_shape))
+
+    def expect(self, problem: BatchNormProblem, inputs: Sequence[Tensor], generator: torch.Generator) -> list[Expected]:
+        """Statistics need all of a channel, so a large problem is checked on a few whole channels."""
+        shape, budget = problem.x.shape, 2**24 if inputs[0].is_cuda else 2**21
+        counts = shrink(problem.broadcast_shape, budget // problem.samples)
+        kept = [
+            sample_positions(size, count, generator)
+            for size, count in zip(problem.broadcast_shape, counts, strict=True)
+        ]
+        whole = [
+            torch.arange(shape[d], device=generator.device) if d in problem.sample_dims else kept[d]
+            for d in range(len(shape))
+        ]
+        given = {}
+        for name, tensor in zip(problem.named_inputs, inputs, strict=False):
+            tensor = tensor.view(problem.broadcast_shape) if tensor.dim() == 1 else tensor
+            for dim in (dim for dim, size in enumerate(problem.broadcast_shape) if counts[dim] < size):
+                tensor = tensor.index_select(dim, kept[dim])
+            given[name] = tensor.double()
+        results = (_backward if problem.direction == BACKWARD else _forward)(problem, given)
+        specs = problem.named_outputs | {name: problem.named_inputs[name] for name in RUNNING if problem.updated}
+
+        def expected(name: str, spec: TensorSpec) -> Expected:
+            (value, error), limits = results[name], torch.finfo(spec.dtype)
+            index = whole if spec.shape == shape else kept
+            if len(spec.shape) == 1:
+                index, value, error = kept[1:2], value.flatten(), error.flatten()
+            return Expected(index, value, 1.0, limits.eps / 2, error + limits.smallest_normal * limits.eps, name)
+
+        return [expected(name, spec) for name, spec in specs.items()]
+
+
+def _rounding(problem: BatchNormProblem) -> float:
+    return torch.finfo(problem.statistics_type).eps / 2
+
+
+def _summing(problem: BatchNormProblem) -> float:
+    """The error of a sum over a channel, as a share of the sum of its terms' sizes."""
+    return _rounding(problem) * (32 + math.sqrt(problem.samples))
+
+
+def _errors(
+    problem: BatchNormProblem, given: Mapping[str, Tensor], batch: reference.Normalized
+) -> tuple[Tensor, Tensor]:
+    """Of the standardised x, and of the activation's input."""
+    unit = _rounding(problem)
+    is_measured = not problem.is_frozen and "saved_mean" not in given
+    standard = (batch.standard.abs() + 1) * (_summing(problem) if is_measured else 8 * unit)
+    if is_measured and problem.x.dtype == torch.float64:  # the reference's own mean is no more exact
+        standard += 16 * unit * batch.mean.abs() * batch.invstd
+    elif is_measured and problem.direction == BACKWARD:  # the mean is rounded as a saved one is
+        standard += 2 * unit * batch.mean.abs() * batch.invstd
+    return standard, (standard * given.get("scale", 1.0)).abs() + 8 * unit * (batch.z.abs() + 2)
+
+
+def _steepness(problem: BatchNormProblem) -> float:
+    """A bound on the activation's slope."""
+    activation = problem.activation
+    return 1.0 if activation is None else 1.5 * max(1, abs(activation.alpha)) * max(1, abs(activation.beta))
+
+
+def _forward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded:
+    batch, summing, unit = reference.normalize(problem, given), _summing(problem), _rounding(problem)
+    mean_error = summing * batch.var.abs().sqrt() + 16 * unit * batch.mean.abs()
+    results = {
+        "y": (reference.activate(problem.activation, batch.z), _steepness(problem) * _errors(problem, given, batch)[1]),
+        "saved_mean": (batch.mean, mean_error),
+        "saved_invstd": (batch.invstd, summing * batch.invstd),
+    }
+    if problem.updated:
+        mean, var = reference.running(problem, given, batch)
+        results |= {"running_mean": (mean, mean_error), "running_var": (var, summing * var)}
+    return results
+
+
+def _backward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded:
+    batch, dy, summing = reference.normalize(problem, given), given["dy"], _summing(problem)
+    standard_error, z_error = _errors(problem, given, batch)
+    dz = dy * reference.slope(problem.activation, given.get("y", batch.z))
+    dz_error = 16 * _rounding(problem) * _steepness(problem) * dy.abs()
+    if problem.activation and not problem.y:  # beside a kink, either slope is right
+        slopes = [reference.slope(problem.activation, batch.z + sign * z_error) for sign in (-1, 1)]
+        dz_error += dy.abs() * (slopes[0] - slopes[1]).abs()
+    gain = batch.invstd * given.get("scale", 1.0)
+    dx, dscale, dbias = reference.gradients(problem, gain, batch.standard, dz)
+
+    term_error, size = dz_error + summing * dz.abs(), batch.standard.abs()
+    dbias_error = term_error.sum(problem.sample_dims, keepdim=True)
+    dscale_error = (term_error * size + dz.abs() * standard_error).sum(problem.sample_dims, keepdim=True)
+    if not problem.is_frozen:
+        term_error += (dbias_error + dscale_error * size + dscale.abs() * standard_error) / problem.samples
+    dx_error = gain.abs() * term_error + dx.abs() * standard_error
+    return {
+        "dx": (dx, dx_error),
+        "dscale": (dscale, dscale_error),
+        "dbias": (dbias, dbias_error),
+        "dresidual": (dz, dz_error),
+    }
+
+
+PRIMITIVE = BatchNorm()

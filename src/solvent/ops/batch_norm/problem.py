@@ -1,0 +1,197 @@
+"""Batch norm problems and their one-line form."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+
+from solvent.core.problem import Problem
+from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec
+from solvent.errors import UsageError
+from solvent.ops.common.activations import Activation
+from solvent.ops.common.problems import Line, check_spec, half_batch
+
+FORWARD, INFERENCE, BACKWARD = "fwd", "infer", "bwd"
+RELU = Activation("relu")
+SAVED, RUNNING = ("saved_mean", "saved_invstd"), ("running_mean", "running_var")
+_TENSORS, _PARAMETERS = ("dy", "y", "residual"), ("scale", "bias", "running")
+_LAYOUTS = ("first", "last")
+
+
+@dataclass(frozen=True)
+class BatchNormProblem(Problem):
+    """y = activation(scale * (x - mean) * invstd + bias + residual), where invstd = 1 / sqrt(var + eps).
+
+    `fwd` takes mean and var from x. It writes them out if `saved`, and updates `running` ones in place.
+    `infer` reads one of the two pairs. `bwd` reads the saved pair, or computes it again; with `running`
+    it is the gradient of `infer`. `scale`, `bias` and `running` are types, or None for absent tensors.
+    """
+
+    primitive: ClassVar[str] = "batch_norm"
+    direction: str
+    x: TensorSpec
+    channels_last: bool
+    """The layout of the outputs that have x's shape."""
+    per_activation: bool = False
+    scale: torch.dtype | None = None
+    bias: torch.dtype | None = None
+    running: torch.dtype | None = None
+    saved: bool = False
+    activation: Activation | None = None
+    residual: TensorSpec | None = None
+    dy: TensorSpec | None = None
+    y: TensorSpec | None = None
+    """In `bwd`, the output of a ReLU that had a residual. It stands in for the residual and the bias."""
+    skip: str | None = None
+    """What `bwd` need not compute: `dx` or `parameters`."""
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        if self.direction not in (FORWARD, INFERENCE, BACKWARD):
+            raise UsageError(f"the direction must be fwd, infer or bwd, not {self.direction!r}")
+        if len(self.x.shape) < 2:
+            raise UsageError(f"x={self.x} must have at least 2 dimensions")
+        check_spec("x", self.x)
+        for name, spec in self._given(_TENSORS).items():
+            check_spec(name, spec)
+            if (spec.shape, spec.dtype) != (self.x.shape, self.x.dtype):
+                raise UsageError(f"{name}={spec} must have the shape and type of x={self.x}")
+        for name, dtype in self._given(_PARAMETERS).items():
+            if dtype not in (self.x.dtype, self.statistics_type):
+                raise UsageError(f"{name} has type {dtype}, but must be {self.x.dtype} or {self.statistics_type}")
+        if complaint := self._contradiction():
+            raise UsageError(complaint)
+        if self.channels_last and self.result.is_channels_first:
+            object.__setattr__(self, "channels_last", False)
+
+    def _contradiction(self) -> str | None:
+        is_backward = self.direction == BACKWARD
+        rules = (
+            (is_backward != bool(self.dy), "bwd, and only bwd, takes dy"),
+            (not is_backward and (self.y or self.skip), "only bwd takes y or skip"),
+            (self.direction == INFERENCE and self.saved == bool(self.running), "infer takes either running or saved"),
+            (is_backward and self.saved and self.running, "bwd takes running or saved, not both"),
+            (self.y and (self.activation != RELU or self.residual), "y needs the activation relu, and no residual"),
+            (
+                is_backward and (self.bias or self.residual) and (self.y or not self.activation),
+                "bwd takes a bias or a residual only to compute an activation's input",
+            ),
+        )
+        return next((complaint for is_broken, complaint in rules if is_broken), None)
+
+    def _given(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names if getattr(self, name)}
+
+    def __str__(self) -> str:
+        words = ["batch_norm", self.direction, DTYPE_NAMES[self.x.dtype], f"x={self.x}"]
+        words += [f"{name}={spec}" for name, spec in self._given(_TENSORS).items()]
+        words += [f"out={_LAYOUTS[self.channels_last]}"] * (self.channels_last != _follows_channels_last(self.x))
+        words += [f"{name}={DTYPE_NAMES[dtype]}" for name, dtype in self._given(_PARAMETERS).items()]
+        words += [f"{name}={value}" for name, value in self._given(("activation", "skip")).items()]
+        return " ".join([*words, *self._given(("saved", "per_activation", "deterministic"))])
+
+    def halved(self) -> BatchNormProblem | None:
+        halves: dict[str, Any] = {name: half_batch(spec) for name, spec in self._given(("x", *_TENSORS)).items()}
+        return replace(self, **halves) if self.x.shape[0] >= 4 else None
+
+    @property
+    def statistics_type(self) -> torch.dtype:
+        return torch.promote_types(self.x.dtype, torch.float32)
+
+    @property
+    def sample_dims(self) -> Shape:
+        """The dimensions that statistics are taken over."""
+        return (0,) if self.per_activation else (0, *range(2, len(self.x.shape)))
+
+    @property
+    def samples(self) -> int:
+        return math.prod(self.x.shape[dim] for dim in self.sample_dims)
+
+    @property
+    def channels(self) -> int:
+        return self.x.numel // self.samples
+
+    @property
+    def broadcast_shape(self) -> Shape:
+        """A parameter's shape with as many dimensions as x has."""
+        return tuple(1 if dim in self.sample_dims else size for dim, size in enumerate(self.x.shape))
+
+    @property
+    def result(self) -> TensorSpec:
+        """Each output that has x's shape."""
+        return TensorSpec.dense(self.x.shape, self.x.dtype, self.channels_last)
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the statistics do not depend on x."""
+        return self.direction == INFERENCE or (self.direction == BACKWARD and bool(self.running))
+
+    def parameter(self, dtype: torch.dtype) -> TensorSpec:
+        """A vector; or, for each activation, one sample in the layout of the outputs."""
+        shape = self.broadcast_shape if self.per_activation else (self.channels,)
+        return TensorSpec.dense(shape, dtype, self.channels_last)
+
+    @functools.cached_property
+    def named_inputs(self) -> dict[str, TensorSpec]:
+        specs = self._given(("dy", "x", "y", "residual"))
+        specs |= {name: self.parameter(dtype) for name, dtype in self._given(("scale", "bias")).items()}
+        if self.running:
+            specs |= dict.fromkeys(RUNNING, self.parameter(self.running))
+        if self.saved and self.direction != FORWARD:
+            specs |= dict.fromkeys(SAVED, self.parameter(self.statistics_type))
+        return specs
+
+    @functools.cached_property
+    def named_outputs(self) -> dict[str, TensorSpec]:
+        if self.direction != BACKWARD:
+            saves = self.saved and self.direction == FORWARD
+            return {"y": self.result} | dict.fromkeys(SAVED * saves, self.parameter(self.statistics_type))
+        specs = {} if self.skip == "dx" else {"dx": self.result}
+        if self.skip != "parameters":
+            specs |= dict.fromkeys(("dscale", "dbias"), self.parameter(self.scale or self.statistics_type))
+        return specs | ({"dresidual": self.result} if self.y or self.residual else {})
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(self.named_inputs.values())
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(self.named_outputs.values())
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        return {"eps": 1e-3, "momentum": 0.3} if self.updated else {"eps": 1e-3}
+
+    @property
+    def updated(self) -> tuple[int, ...]:
+        names = list(self.named_inputs)
+        return tuple(map(names.index, RUNNING)) if self.running and self.direction == FORWARD else ()
+
+    @property
+    def flops(self) -> int:
+        return self.x.numel * {INFERENCE: 2, FORWARD: 5, BACKWARD: 8}[self.direction]
+
+
+def _follows_channels_last(x: TensorSpec) -> bool:
+    return x.is_channels_last and not x.is_channels_first
+
+
+def parse(words: list[str]) -> BatchNormProblem:
+    """Reads the words after `batch_norm`. Without `dy=`, a gradient has the layout of the outputs."""
+    line = Line("batch_norm", words)
+    line.expect(["x"], [*_TENSORS, "out", *_PARAMETERS, "activation", "skip"], ["saved", "per_activation"])
+    x = line.tensor("x")
+    channels_last = line.choice("out", _LAYOUTS) == "last" if "out" in line else _follows_channels_last(x)
+    fields: dict[str, Any] = {name: line.tensor(name) for name in _TENSORS if name in line}
+    fields |= {name: DTYPES[kind] for name in _PARAMETERS if (kind := line.choice(name, list(DTYPES)))}
+    fields |= {name: name in line for name in ("saved", "per_activation", "deterministic")}
+    if line.direction == BACKWARD:
+        fields.setdefault("dy", TensorSpec.dense(x.shape, x.dtype, channels_last))
+    if "activation" in line:
+        fields["activation"] = Activation.parse(line["activation"])
+    return BatchNormProblem(line.direction, x, channels_last, skip=line.choice("skip", ("dx", "parameters")), **fields)

@@ -1,0 +1,92 @@
+"""Batch norm in float64, straight from its definition. All tensors have x's rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from solvent.ops.batch_norm.problem import BatchNormProblem
+from solvent.ops.common.activations import Activation
+
+aten = torch.ops.aten
+
+
+class Normalized(NamedTuple):
+    mean: Tensor
+    var: Tensor
+    invstd: Tensor
+    standard: Tensor
+    """x, less its mean, over its deviation."""
+    z: Tensor
+    """The activation's input."""
+
+
+def normalize(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> Normalized:
+    x, eps = given["x"], problem.scalars["eps"]
+    if "saved_mean" in given:
+        mean, var = given["saved_mean"], given["saved_invstd"] ** -2 - eps
+    elif problem.is_frozen:
+        mean, var = given["running_mean"], given["running_var"]
+    else:
+        mean = x.mean(problem.sample_dims, keepdim=True)
+        var = (x - mean).square().mean(problem.sample_dims, keepdim=True)
+    invstd = (var + eps).rsqrt()
+    standard = (x - mean) * invstd
+    z = standard * given.get("scale", 1.0) + given.get("bias", 0.0) + given.get("residual", 0.0)
+    return Normalized(mean, var, invstd, standard, z)
+
+
+def running(problem: BatchNormProblem, given: Mapping[str, Tensor], batch: Normalized) -> tuple[Tensor, Tensor]:
+    momentum, unbiased = problem.scalars["momentum"], batch.var * problem.samples / max(1, problem.samples - 1)
+    return given["running_mean"].lerp(batch.mean, momentum), given["running_var"].lerp(unbiased, momentum)
+
+
+def gradients(problem: BatchNormProblem, gain: Tensor, standard: Tensor, dz: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """dx, dscale and dbias, from the gradient at the activation's input. `gain` is scale times invstd."""
+    dscale, dbias = ((dz * factor).sum(problem.sample_dims, keepdim=True) for factor in (standard, 1))
+    return gain * (dz if problem.is_frozen else dz - (dbias + standard * dscale) / problem.samples), dscale, dbias
+
+
+def activate(activation: Activation | None, z: Tensor) -> Tensor:
+    if activation is None:
+        return z
+    a, b = activation.alpha, activation.beta
+    return {
+        "abs": lambda: torch.maximum(z, -z),
+        "clamp": lambda: z.clamp(a, b),
+        "elu": lambda: torch.where(z > 0, z, a * z.expm1()),
+        "gelu": lambda: z * (-z / math.sqrt(2)).erfc() / 2,
+        "hardswish": lambda: z * (z + 3).clamp(0, 6) / 6,
+        "leaky_relu": lambda: torch.where(z > 0, z, a * z),
+        "relu": lambda: z.clamp(min=0),
+        "sigmoid": lambda: 1 / (1 + (-z).exp()),
+        "silu": lambda: z / (1 + (-z).exp()),
+        "softplus": lambda: torch.logaddexp(z, torch.zeros_like(z)),
+        "tanh": lambda: b * (a * z).tanh(),
+    }[activation.name]()
+
+
+def slope(activation: Activation | None, z: Tensor) -> Tensor:
+    """By PyTorch's own backward operators, which no solver uses for this."""
+    one = torch.ones_like(z)
+    if activation is None:
+        return one
+    a, b = activation.alpha, activation.beta
+    formulas: dict[str, Callable[[], Tensor]] = {
+        "abs": z.sgn,
+        "clamp": lambda: aten.hardtanh_backward(one, z, a, b),
+        "elu": lambda: aten.elu_backward(one, a, 1, 1, False, z),
+        "gelu": lambda: aten.gelu_backward(one, z),
+        "hardswish": lambda: aten.hardswish_backward(one, z),
+        "leaky_relu": lambda: aten.leaky_relu_backward(one, z, a, False),
+        "relu": lambda: (z > 0).double(),
+        "sigmoid": lambda: aten.sigmoid_backward(one, z.sigmoid()),
+        "silu": lambda: aten.silu_backward(one, z),
+        "softplus": lambda: aten.softplus_backward(one, z, 1, 700),
+        "tanh": lambda: a * b * aten.tanh_backward(one, (a * z).tanh()),
+    }
+    return formulas[activation.name]()

@@ -1,0 +1,1 @@
+"""Batch norm solvers. The registry imports every module here and reads its `SOLVERS`."""

@@ -1,0 +1,152 @@
+"""Batch norm as a few passes of PyTorch's element-wise operators and sums: the CPU's path, which runs anywhere."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.solver import Config, Solver
+from solvent.core.tensor_spec import Shape, layout_strides
+from solvent.core.workspace import Workspace
+from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, BatchNormProblem
+from solvent.ops.common.pieces import Piece, crop, piece_bytes, piece_shape, pieces
+from solvent.runtime.device import Device
+
+
+class _Call:
+    """One call's tensors by name, all with x's rank, and the steps that it is made of."""
+
+    def __init__(
+        self, problem: BatchNormProblem, lengths: Shape, given: dict[str, Any], buffers: Sequence[Tensor]
+    ) -> None:
+        self._problem, self._lengths, self._buffers = problem, lengths, buffers
+        self._type, shape = problem.statistics_type, problem.broadcast_shape
+        self._given = {
+            name: item.view(shape) if isinstance(item, Tensor) and item.dim() == 1 else item
+            for name, item in given.items()
+        }
+        self._wide = torch.float32 if given["x"].is_mps else torch.float64
+
+    def forward(self) -> None:
+        given, activation = self._given, self._problem.activation
+        centre, low, invstd = self._statistics()
+        gain = invstd * given.get("scale", 1)
+        shift = given.get("bias", 0) - low * gain
+        for piece, centred in self._centred(centre):
+            z = self._activation_input(centred, gain, shift, piece, centred)
+            given["y"][piece] = activation.value(z) if activation else z
+
+    def backward(self) -> None:
+        given, problem = self._given, self._problem
+        centre, low, invstd = self._statistics()
+        centre, gain = centre + low, invstd * given.get("scale", 1)
+        plain, weighted = self._zeros(), self._zeros()
+        for piece, centred in self._centred(centre):
+            dz = self._before_activation(centred, gain, piece)
+            self._add(plain, dz, piece)
+            self._add(weighted, centred.mul_(dz), piece)
+            if "dresidual" in given:
+                given["dresidual"][piece] = dz
+            if "dx" in given and problem.is_frozen:
+                given["dx"][piece] = dz.mul_(crop(gain, piece))
+        self._write(dscale=weighted * invstd, dbias=plain)
+        if "dx" in given and not problem.is_frozen:
+            level, tilt = ((total / problem.samples).to(self._type) for total in (plain, weighted * invstd * invstd))
+            for piece, centred in self._centred(centre):
+                dz = self._before_activation(centred, gain, piece).sub_(crop(level, piece))
+                given["dx"][piece] = dz.addcmul_(centred, crop(tilt, piece), value=-1).mul_(crop(gain, piece))
+
+    def _statistics(self) -> tuple[Tensor, Tensor | float, Tensor]:
+        """The mean in two parts, so that x - mean keeps its digits, and invstd."""
+        given, problem, samples = self._given, self._problem, self._problem.samples
+        if problem.saved and problem.direction != FORWARD:
+            return given["saved_mean"], 0.0, given["saved_invstd"]
+        if problem.is_frozen:
+            return (
+                given["running_mean"].to(self._type),
+                0.0,
+                (given["running_var"].to(self._type) + given["eps"]).rsqrt(),
+            )
+        first = given["x"][tuple(map(slice, problem.broadcast_shape))].to(self._type)
+        rough, low, squares = self._zeros(), self._zeros(), self._zeros()
+        for piece, centred in self._centred(first):
+            self._add(rough, centred, piece)
+        centre = (first + rough / samples).to(self._type)
+        for piece, centred in self._centred(centre):
+            self._add(low, centred, piece)
+            self._add(squares, centred.square_(), piece)
+        low /= samples
+        variance = (squares / samples - low * low).clamp_(min=0)
+        invstd = (variance + given["eps"]).rsqrt().nan_to_num_(math.nan, posinf=0)
+        self._write(saved_mean=centre + low, saved_invstd=invstd)
+        if problem.updated:
+            news = {"running_mean": centre + low, "running_var": variance * (samples / max(1, samples - 1))}
+            momentum = given["momentum"]
+            self._write(**{name: given[name].to(new) * (1 - momentum) + new * momentum for name, new in news.items()})
+        return centre, low.to(self._type), invstd.to(self._type)
+
+    def _centred(self, centre: Tensor) -> Iterator[tuple[Piece, Tensor]]:
+        for piece in pieces(self._problem.x.shape, self._lengths):
+            part = self._given["x"][piece]
+            yield piece, torch.sub(part, crop(centre, piece), out=self._buffer(0, part))
+
+    def _activation_input(
+        self, centred: Tensor, gain: Tensor, shift: Tensor | None, piece: Piece, out: Tensor
+    ) -> Tensor:
+        torch.mul(centred, crop(gain, piece), out=out)
+        for term in (shift, self._given.get("residual")):
+            if term is not None:
+                out += crop(term, piece)
+        return out
+
+    def _before_activation(self, centred: Tensor, gain: Tensor, piece: Piece) -> Tensor:
+        given, activation, out = self._given, self._problem.activation, self._buffer(1, centred)
+        if not activation:
+            return out.copy_(given["dy"][piece])
+        z = given["y"][piece] if "y" in given else self._activation_input(centred, gain, given.get("bias"), piece, out)
+        return activation.gradient(z, given["dy"][piece].to(self._type))
+
+    def _buffer(self, number: int, like: Tensor) -> Tensor:
+        return self._buffers[number].as_strided(like.shape, layout_strides(like.shape, self._problem.channels_last))
+
+    def _zeros(self) -> Tensor:
+        return torch.zeros(self._problem.broadcast_shape, dtype=self._wide, device=self._given["x"].device)
+
+    def _add(self, total: Tensor, terms: Tensor, piece: Piece) -> None:
+        crop(total, piece).add_(terms.sum(self._problem.sample_dims, keepdim=True))
+
+    def _write(self, **values: Tensor) -> None:
+        for name in values.keys() & self._given.keys():
+            self._given[name].copy_(values[name])
+
+
+class Passes(Solver[BatchNormProblem]):
+    def preference(self, problem: BatchNormProblem, device: Device) -> float:
+        return 0.2
+
+    def plan(self, problem: BatchNormProblem, device: Device, config: Config) -> Plan:
+        shape, dtype, is_backward = problem.x.shape, problem.statistics_type, problem.direction == BACKWARD
+        order = (0, *range(2, len(shape)), 1) if problem.channels_last else range(len(shape))
+        lengths, scratch = piece_shape(shape, order, piece_bytes(device) // dtype.itemsize), Workspace()
+        regions = [scratch.reserve(dtype, math.prod(lengths)) for _ in range(1 + is_backward)]
+        names = [*problem.named_inputs, *problem.scalars, *problem.named_outputs]
+
+        def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
+            given = dict(zip(names, (*inputs, *outputs), strict=True))
+            call = _Call(problem, lengths, given, [region.of(workspace) for region in regions])
+            with torch._C._DisableAutocast():
+                (call.backward if is_backward else call.forward)()
+
+        return Plan(run, scratch.size)
+
+
+SOLVERS = (
+    Passes("batch_norm.passes.fwd", FORWARD),
+    Passes("batch_norm.passes.infer", INFERENCE),
+    Passes("batch_norm.passes.bwd", BACKWARD),
+)

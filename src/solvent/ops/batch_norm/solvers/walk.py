@@ -1,0 +1,225 @@
+"""How the kernels walk their tensors: in tiles of samples by channels, each program over a range of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from solvent.core.solver import Config
+from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.batch_norm.problem import BatchNormProblem
+from solvent.ops.common.coordinates import (
+    VECTOR_BYTES,
+    axis_sizes,
+    coordinates,
+    divisors,
+    kernel_sum_type,
+    merged_axes,
+    offset_of,
+    promised,
+    stride_argument,
+)
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Fixed, Integer, Multiple
+
+_ONE_LAUNCH_ELEMENTS = 64
+"""A warp reads about this many, times the processors, in the time that a second launch would cost."""
+
+
+@dataclass(frozen=True)
+class Tiling(Config):
+    channels: int
+    """In a tile. More than 1 only where they are adjacent in memory."""
+    unroll: int
+    """Tiles that a program loads at once."""
+    warps: int
+    spread: int
+    """Programs for each processor; 0 gives each its own `unroll` tiles."""
+
+
+class Walk(NamedTuple):
+    channels: Integer
+    samples: Integer
+    channel_axes: tuple[Divisor, ...]
+    sample_axes: tuple[Divisor, ...]
+    channel_tiles: Divisor
+    length: Integer
+    """The samples of one program."""
+    splits: Integer
+    """The programs that share a channel."""
+    CHANNELS: Integer
+    SAMPLES: Integer
+    PARTS: Integer
+    """The rows of a tile of partial sums."""
+    UNROLL: Integer
+    SUM: Any
+    WIDE: Any
+
+
+class View(NamedTuple):
+    """One tensor's strides along the walk's axes, and how many elements lie in an aligned run."""
+
+    channel_strides: tuple[Integer, ...]
+    sample_strides: tuple[Integer, ...]
+    CHANNEL_RUN: Integer
+    SAMPLE_RUN: Integer
+
+
+class Share(NamedTuple):
+    """What one program does."""
+
+    split: tl.tensor
+    channel: tl.tensor
+    exists: tl.tensor
+    first: tl.tensor
+    end: tl.tensor
+
+
+def _large_tensors(problem: BatchNormProblem) -> list[TensorSpec]:
+    return [spec for spec in (problem.x, problem.dy, problem.y, problem.residual, problem.result) if spec]
+
+
+def lies_across(problem: BatchNormProblem) -> bool:
+    """Whether some tensor has its channels nearest in memory."""
+    if problem.channels == 1 or problem.samples == problem.x.shape[0]:
+        return problem.channels > 1
+    return any(spec.strides[1] == 1 for spec in _large_tensors(problem))
+
+
+class Layout:
+    """The host's side of a walk."""
+
+    def __init__(self, problem: BatchNormProblem, device: Device, tiling: Tiling) -> None:
+        specs, self._shape = _large_tensors(problem), problem.x.shape
+        self._widest = VECTOR_BYTES // problem.x.dtype.itemsize
+        strides, spatial = [spec.strides for spec in specs], range(2, len(self._shape))
+        features = ((*spatial, 1) if problem.channels_last else (1, *spatial)) if problem.per_activation else (1,)
+        self._channel_axes = merged_axes(self._shape, strides, features) or [[1]]
+        if lies_across(problem):
+            self._sample_axes = merged_axes(self._shape, strides, problem.sample_dims) or [[0]]
+        else:  # the batch stays an axis, so that a batch of one needs no kernel of its own
+            self._sample_axes = [[0], *merged_axes(self._shape, strides, problem.sample_dims[1:])]
+        channels = min(tiling.channels, power_of_two_above(problem.channels))
+        channel_run, sample_run = (
+            max(self._run(spec, axes) for spec in specs) for axes in (self._channel_axes, self._sample_axes)
+        )
+        each = max(2, channel_run if channels > 1 else sample_run)
+        samples = max(1, 32 * tiling.warps * each // channels)
+        self._limits = channels, samples
+
+        self.channel_tiles, step = ceil_div(problem.channels, channels), samples * tiling.unroll
+        wanted = max(1, tiling.spread * device.processors // self.channel_tiles)
+        if problem.samples * channels <= _ONE_LAUNCH_ELEMENTS * tiling.warps * device.processors:
+            wanted = 1
+        length = max(step, ceil_div(problem.samples, wanted * samples) * samples) if tiling.spread else step
+        self.splits = ceil_div(problem.samples, length)
+        reaches = (reach for spec in specs for reach in (spec.span, spec.numel, *spec.strides))
+        self.wide = is_wide(*reaches, 3 * self.splits * problem.channels, self.splits * length)
+        self.walk = Walk(
+            promised(problem.channels, channel_run),
+            promised(problem.samples, sample_run),
+            divisors(axis_sizes(self._shape, self._channel_axes)),
+            divisors(axis_sizes(self._shape, self._sample_axes)),
+            divisor(self.channel_tiles),
+            Multiple(length, samples),
+            self.splits,
+            *map(Fixed, (channels, samples, samples if channels > 1 else 32 * tiling.warps, tiling.unroll)),
+            *map(Fixed, (kernel_sum_type(problem.x.dtype), self.wide)),
+        )
+
+    def view(self, spec: TensorSpec | None) -> View | Fixed:
+        if spec is None:
+            return Fixed(None)
+        sides = self._channel_axes, self._sample_axes
+        runs = [min(self._run(spec, axes), limit) for axes, limit in zip(sides, self._limits, strict=True)]
+        channel_strides, sample_strides = (
+            tuple(stride_argument(spec.strides[axis[-1]], factor, axis is axes[-1]) for axis in axes)
+            for axes, factor in zip(sides, reversed(runs), strict=True)
+        )
+        return View(channel_strides, sample_strides, *map(Fixed, runs))
+
+    def _run(self, spec: TensorSpec, axes: Sequence[Sequence[int]]) -> int:
+        """Only three lengths are used, so that new image sizes need few new kernels."""
+        *outer, inner = (spec.strides[axis[-1]] for axis in axes)
+        numbers = (*outer, axis_sizes(self._shape, axes)[-1])
+        runs = (run for run in (self._widest, self._widest // 2) if not any(number % run for number in numbers))
+        return next(runs, 1) if inner == 1 else 1
+
+
+@jit
+def program_share(walk: Walk) -> Share:
+    split, channel_tile = divide(program_index(walk.WIDE), walk.channel_tiles, walk.WIDE)
+    channel = channel_tile * walk.CHANNELS + tl.arange(0, walk.CHANNELS)
+    first = split * walk.length
+    return Share(split, channel, channel < walk.channels, first, tl.minimum(first + walk.length, walk.samples))
+
+
+@jit
+def _locate(view: View, start: tl.tensor, share: Share, walk: Walk) -> tl.tuple:
+    sample = start + tl.arange(0, walk.SAMPLES)
+    rows = offset_of(coordinates(sample, walk.sample_axes, walk.WIDE), view.sample_strides, view.SAMPLE_RUN)
+    columns = offset_of(
+        coordinates(share.channel, walk.channel_axes, walk.WIDE), view.channel_strides, view.CHANNEL_RUN
+    )
+    return rows[:, None] + columns[None, :], (sample < share.end)[:, None] & share.exists[None, :]
+
+
+@jit
+def load_tiles(
+    tensor: tl.tensor, view: View, start: tl.tensor, share: Share, walk: Walk, IS_LAST: tl.constexpr
+) -> tl.tuple:
+    """UNROLL tiles, all in flight at once. What is read for the last time leaves the cache first."""
+    tiles: tl.tuple = ()
+    for u in tl.static_range(walk.UNROLL):
+        if tensor is None:
+            tiles += (start,)
+        else:
+            offsets, mask = _locate(view, start + u * walk.SAMPLES, share, walk)
+            tiles += (tl.load(tensor + offsets, mask, 0.0, eviction_policy="evict_first" if IS_LAST else ""),)
+    return tiles
+
+
+@jit
+def store_tile(tensor: tl.tensor, view: View, start: tl.tensor, tile: tl.tensor, share: Share, walk: Walk) -> None:
+    offsets, mask = _locate(view, start, share, walk)
+    tl.store(tensor + offsets, tile.to(tensor.dtype.element_ty), mask)
+
+
+@jit
+def steps_of(share: Share, walk: Walk) -> tl.tensor:
+    return tl.cdiv(share.end - share.first, walk.SAMPLES * walk.UNROLL)
+
+
+@jit
+def backwards(step: tl.tensor, share: Share, walk: Walk) -> tl.tensor:
+    """A second pass starts where the first one ended, with what the cache still holds."""
+    return share.first + (steps_of(share, walk) - 1 - step) * (walk.SAMPLES * walk.UNROLL)
+
+
+@jit
+def load_vector(vector: tl.tensor, DEFAULT: tl.constexpr, share: Share, walk: Walk) -> tl.tensor:
+    if vector is None:
+        values = tl.full((walk.CHANNELS,), DEFAULT, walk.SUM)
+    else:
+        values = tl.load(vector + share.channel, share.exists, DEFAULT).to(walk.SUM)
+    return values
+
+
+@jit
+def store_vector(vector: tl.tensor, values: tl.tensor, share: Share) -> None:
+    if vector is not None:
+        tl.store(vector + share.channel, values.to(vector.dtype.element_ty), share.exists)
+
+
+@jit
+def store_part(parts: tl.tensor, KIND: tl.constexpr, values: tl.tensor, share: Share, walk: Walk) -> None:
+    store_vector(parts + (KIND * walk.splits + share.split) * walk.channels, values, share)
+
+
+@jit
+def load_parts(parts: tl.tensor, KIND: tl.constexpr, split: tl.tensor, share: Share, walk: Walk) -> tl.tensor:
+    offsets = ((KIND * walk.splits + split) * walk.channels)[:, None] + share.channel[None, :]
+    return tl.load(parts + offsets, (split < walk.splits)[:, None] & share.exists[None, :], 0.0)

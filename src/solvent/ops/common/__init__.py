@@ -1,0 +1,1 @@
+"""What several primitives share. It is not a primitive itself."""

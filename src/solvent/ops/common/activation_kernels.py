@@ -1,0 +1,96 @@
+"""Activations inside kernels. `KIND` is a tuple of name, alpha and beta, compiled in. NaN passes through all."""
+
+from __future__ import annotations
+
+from solvent.ops.common.activations import Activation
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Fixed
+
+
+def kind(activation: Activation | None) -> tuple[Fixed, ...]:
+    activation = activation or Activation("none")
+    return Fixed(activation.name), Fixed(activation.alpha), Fixed(activation.beta)
+
+
+@jit
+def _sigmoid(z: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-z))
+
+
+@jit
+def _expm1(z: tl.tensor) -> tl.tensor:
+    """For z up to 0. Near 0, exp(z) - 1 would lose its digits."""
+    series = z * (1 + z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120)))))
+    return tl.where(z > (-0.004 if z.dtype == tl.float64 else -0.1), series, tl.exp(z) - 1)
+
+
+@jit
+def _tanh(z: tl.tensor) -> tl.tensor:
+    change = _expm1(-2 * tl.abs(z))
+    return tl.where(z < 0, change, -change) / (change + 2)
+
+
+@jit
+def _normal_share(z: tl.tensor) -> tl.tensor:
+    return 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+
+
+@jit
+def activate(z: tl.tensor, KIND: tl.tuple) -> tl.tensor:
+    if KIND[0] == "abs":
+        z = tl.abs(z)
+    elif KIND[0] == "clamp":
+        low, high = tl.full((), KIND[1], z.dtype), tl.full((), KIND[2], z.dtype)
+        z = tl.where(z < low, low, tl.where(z > high, high, z))
+    elif KIND[0] == "elu":
+        z = tl.where(z > 0, z, KIND[1] * _expm1(z))
+    elif KIND[0] == "gelu":
+        z = z * _normal_share(z)
+    elif KIND[0] == "hardswish":
+        z = tl.where(z < -3, 0, tl.where(z > 3, z, z * (z + 3) * (1 / 6)))
+    elif KIND[0] == "leaky_relu":
+        z = tl.where(z > 0, z, z * KIND[1])
+    elif KIND[0] == "relu":
+        z = tl.where(z < 0, 0, z)
+    elif KIND[0] == "sigmoid":
+        z = _sigmoid(z)
+    elif KIND[0] == "silu":
+        z = z * _sigmoid(z)
+    elif KIND[0] == "softplus":
+        small = tl.exp(-tl.abs(z))
+        near_one = 1 + small  # the last term gives back what this rounds away
+        z = tl.where(z > 0, z, 0) + (tl.log(near_one) + (small - (near_one - 1)) / near_one)
+    elif KIND[0] == "tanh":
+        z = KIND[2] * _tanh(KIND[1] * z)
+    return z
+
+
+@jit
+def activation_gradient(z: tl.tensor, g: tl.tensor, KIND: tl.tuple) -> tl.tensor:
+    """`g` times the slope at `z`."""
+    if KIND[0] == "abs":
+        g = tl.where(z > 0, g, tl.where(z < 0, -g, 0))
+    elif KIND[0] == "clamp":
+        g = tl.where((z <= tl.full((), KIND[1], z.dtype)) | (z >= tl.full((), KIND[2], z.dtype)), 0, g)
+    elif KIND[0] == "elu":
+        g = tl.where(z > 0, g, g * KIND[1] * tl.exp(z))
+    elif KIND[0] == "gelu":
+        g = g * (_normal_share(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
+    elif KIND[0] == "hardswish":
+        g = tl.where(z <= -3, 0, tl.where(z >= 3, g, g * (z * (1 / 3) + 0.5)))
+    elif KIND[0] == "leaky_relu":
+        g = tl.where(z > 0, g, g * KIND[1])
+    elif KIND[0] == "relu":
+        g = tl.where(z <= 0, 0, g)
+    elif KIND[0] == "sigmoid":
+        share = _sigmoid(-tl.abs(z))
+        g = g * share * (1 - share)
+    elif KIND[0] == "silu":
+        share = _sigmoid(z)
+        g = g * share * (1 + z * (1 - share))
+    elif KIND[0] == "softplus":
+        g = g * _sigmoid(z)
+    elif KIND[0] == "tanh":
+        value = _tanh(KIND[1] * z)
+        g = g * (KIND[1] * KIND[2]) * (1 - value * value)
+    return g

@@ -1,0 +1,74 @@
+"""Turns a flat index into coordinates and offsets inside a kernel, with the host code for its arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from solvent.runtime.indexing import Divisor, divide, divisor
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Fixed, Integer, Multiple
+
+VECTOR_BYTES = 16
+"""The widest load."""
+
+
+def sum_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def kernel_sum_type(dtype: torch.dtype) -> Any:
+    return tl.float64 if dtype == torch.float64 else tl.float32
+
+
+def divisors(sizes: Sequence[int]) -> tuple[Divisor, ...]:
+    """For `coordinates`. The outermost size is not needed."""
+    return tuple(divisor(size) for size in sizes[1:])
+
+
+def promised(value: int, factor: int) -> Integer:
+    """All of the factor or nothing, so that new sizes need few new kernels."""
+    return Multiple(value, 1 if value % factor else factor)
+
+
+def stride_argument(stride: int, factor: int, is_innermost: bool) -> Integer:
+    return Fixed(1) if stride == 1 and is_innermost else promised(stride, factor)
+
+
+def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]], dims: Sequence[int]) -> list[list[int]]:
+    """Groups `dims` into the fewest axes that every tensor walks with one stride each. It leaves out sizes of 1."""
+    groups: list[list[int]] = []
+    for dim in (dim for dim in dims if shape[dim] > 1):
+        if groups and all(each[groups[-1][-1]] == each[dim] * shape[dim] for each in strides):
+            groups[-1].append(dim)
+        else:
+            groups.append([dim])
+    return groups
+
+
+def axis_sizes(shape: Sequence[int], axes: Sequence[Sequence[int]]) -> list[int]:
+    return [math.prod(shape[dim] for dim in axis) for axis in axes]
+
+
+@jit
+def coordinates(index: tl.tensor, inner: tl.tuple, WIDE: tl.constexpr) -> tl.tuple:
+    """The outermost first."""
+    found: tl.tuple = ()
+    for axis in tl.static_range(len(inner) - 1, -1, -1):
+        index, coordinate = divide(index, inner[axis], WIDE)
+        found = (coordinate,) + found  # noqa: RUF005
+    return (index,) + found  # noqa: RUF005
+
+
+@jit
+def offset_of(place: tl.tuple, strides: tl.tuple, RUN: tl.constexpr) -> tl.tensor:
+    """The offsets come in aligned runs of RUN, which the compiler cannot see through a division."""
+    offset = place[0] * strides[0]
+    for axis in tl.static_range(1, len(strides)):
+        offset += place[axis] * strides[axis]
+    if RUN > 1:  # a hint holds only in the function that computes its value
+        offset = tl.max_contiguous(tl.multiple_of(offset, RUN), RUN)
+    return offset

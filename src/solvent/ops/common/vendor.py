@@ -1,0 +1,42 @@
+"""The base of the solvers that hand a whole problem to PyTorch's operators."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+
+import torch
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.solver import Config, P, Solver
+from solvent.core.tensor_spec import TensorSpec
+from solvent.runtime.device import Device
+
+
+def copy_as(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    return tensor.new_empty_strided(spec.shape, spec.strides, dtype=spec.dtype).copy_(tensor)
+
+
+def _as_specified(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    """It must not be a view, or autograd would forbid changing it in place."""
+    strides = tensor.stride()
+    if tensor.dtype != spec.dtype or (strides != spec.strides and TensorSpec(spec.shape, strides, spec.dtype) != spec):
+        return copy_as(tensor, spec)
+    return tensor.detach() if tensor._is_view() else tensor
+
+
+class Vendor(Solver[P]):
+    allocates_outputs = True
+
+    @abstractmethod
+    def function(self, problem: P, device: Device) -> Callable[..., Tensors]:
+        """From the inputs to the outputs, in any layout. The benchmark also hands it to torch.compile."""
+
+    def plan(self, problem: P, device: Device, config: Config) -> Plan:
+        function, specs = self.function(problem, device), problem.outputs
+
+        def run(inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:
+            with torch._C._DisableAutocast():
+                return list(map(_as_specified, function(*inputs), specs))
+
+        return Plan(run)

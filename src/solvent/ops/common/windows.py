@@ -1,0 +1,29 @@
+"""The geometry of a window that slides over an image."""
+
+from __future__ import annotations
+
+from solvent.core.tensor_spec import Shape, join
+from solvent.errors import UsageError
+
+GEOMETRY_LIMIT = 2**31
+"""Stride, padding and the reach of a dilated window stay below this."""
+LEAST = {"stride": 1, "padding": 0, "dilation": 1}
+"""Each is also the default."""
+
+
+def output_size(size: int, taps: int, stride: int, padding: int, dilation: int) -> int:
+    return (size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
+
+
+def check_windows(taps: Shape, stride: Shape, padding: Shape, dilation: Shape) -> None:
+    for (name, least), values in zip(LEAST.items(), (stride, padding, dilation), strict=True):
+        if len(values) != len(taps) or not all(least <= value < GEOMETRY_LIMIT for value in values):
+            raise UsageError(f"{name} must be {len(taps)} values from {least} to 2^31 - 1, not {values}")
+    if any(d * (r - 1) >= GEOMETRY_LIMIT for d, r in zip(dilation, taps, strict=True)):
+        raise UsageError(f"dilation {dilation} stretches the filter beyond 2^31 - 1")
+
+
+def window_words(stride: Shape, padding: Shape, dilation: Shape) -> list[str]:
+    """For a problem's line."""
+    given = zip(LEAST.items(), (stride, padding, dilation), strict=True)
+    return [f"{name}={join(values)}" for (name, default), values in given if set(values) != {default}]

@@ -1,0 +1,1 @@
+"""Unfold copies sliding windows into columns, and fold sums them back."""

@@ -1,0 +1,144 @@
+"""`unfold` and `fold`, with PyTorch's signatures, in one to three dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from solvent.core.calls import eager, fast_apply, is_differentiating
+from solvent.core.invoker import Tensors
+from solvent.core.options import CURRENT, Options
+from solvent.core.tensor_spec import DTYPE_NAMES, Shape, TensorSpec
+from solvent.errors import UsageError
+from solvent.ops.common.arguments import check_tensors, per_axis
+from solvent.ops.common.dispatch import dispatch, runner
+from solvent.ops.common.problems import ELEMENT_LIMIT
+from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem, Windows
+from solvent.runtime.precision import wants_determinism
+
+Sizes = int | Sequence[int]
+_Arguments = tuple[Any, ...]
+"""The direction, then output size, kernel size, dilation, padding and stride as the caller gave them."""
+
+
+def unfold(input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> Tensor:
+    """As `torch.nn.functional.unfold`. Tuples of one or three sizes make it 1D or 3D, as does a 5D input."""
+    return _call(input, (UNFOLD, None, kernel_size, dilation, padding, stride))
+
+
+def fold(
+    input: Tensor, output_size: Sizes, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
+) -> Tensor:
+    """As `torch.nn.functional.fold`. Tuples of one or three sizes make it 1D or 3D."""
+    return _call(input, (FOLD, output_size, kernel_size, dilation, padding, stride))
+
+
+def _call(input: Tensor, arguments: _Arguments) -> Tensor:
+    if is_dynamo_compiling():
+        return eager(_call, input, arguments)  # type: ignore[no-any-return]
+    if has_torch_function_unary(input):
+        return handle_torch_function(_call, (input,), input, arguments)
+    return dispatch(_resolve, (input,), arguments, CURRENT.get())  # type: ignore[no-any-return]
+
+
+def _resolve(tensors: Tensors, arguments: _Arguments, settings: Options) -> tuple[Callable[[Tensor], Tensor], bool]:
+    (input,), direction = tensors, arguments[0]
+    check_tensors({"input": input})
+    lengths = [len(value) for value in arguments[1:] if isinstance(value, list | tuple)]
+    rank = max(lengths, default=3 if input.dim() == 5 else 2)
+    if not 1 <= rank <= 3:
+        raise UsageError(f"{direction} takes 1 to 3 spatial dimensions, but an argument has {rank} values")
+    dims = rank + 2 if direction == UNFOLD else 3
+    if input.dim() not in (dims - 1, dims) or 0 in input.shape[1 - dims :]:
+        raise UsageError(
+            f"Expected {dims - 1}D or {dims}D (batch mode) tensor with possibly 0 batch size and other non-zero "
+            f"dimensions for input, but got: {list(input.shape)}"
+        )
+    windows = _windows(input.shape[-rank:] if direction == UNFOLD else arguments[1], rank, *arguments[2:])
+    exact = (windows.sizes, windows.kernel, windows.dilation, windows.padding, windows.stride)
+
+    def again(x: Tensor, direction: str = direction) -> Tensor:
+        return dispatch(_resolve, (x,), (direction, *exact), settings)  # type: ignore[no-any-return]
+
+    if input.dim() < dims:
+        return lambda x: again(x.unsqueeze(0)).squeeze(0), True
+    if input.is_complex():
+        return lambda x: torch.complex(again(x.real), again(x.imag)), True
+    if input.dtype == torch.bool:
+        return lambda x: again(x.half()).bool(), True
+    if input.dtype not in DTYPE_NAMES:
+        raise UsageError(f"input has type {input.dtype}; {direction} takes floating-point, complex and boolean types")
+
+    source = TensorSpec.of(input)
+    shape = windows.columns_shape(*source.shape[:2]) if direction == UNFOLD else _image_shape(source.shape, windows)
+    result = TensorSpec.dense(shape, source.dtype)
+    if max(result.numel, *shape) > ELEMENT_LIMIT:
+        raise UsageError(f"with {windows}, the output of shape {list(shape)} is beyond the limit of 2^48 elements")
+    if input.is_meta or not input.numel():
+        return _Step(lambda inputs: (inputs[0].new_empty(shape),), again, direction), True
+    x, columns = (source, result) if direction == UNFOLD else (result, source)
+    run, is_final = runner(FoldProblem(direction, x, columns, windows, wants_determinism()), input.device, settings)
+    return _Step(run, again, direction), is_final
+
+
+def _windows(sizes: Any, rank: int, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Windows:
+    return Windows(
+        per_axis(sizes, "output_size", rank, 1, "output size should be greater than zero", ELEMENT_LIMIT),
+        per_axis(kernel, "kernel_size", rank, 1, "kernel size should be greater than zero"),
+        per_axis(stride, "stride", rank, 1, "stride should be greater than zero"),
+        per_axis(padding, "padding", rank, 0, "padding should be non-negative"),
+        per_axis(dilation, "dilation", rank, 1, "dilation should be greater than zero"),
+    )
+
+
+def _image_shape(columns: Shape, windows: Windows) -> Shape:
+    batch, rows, count = columns
+    if rows % windows.taps:
+        raise UsageError(
+            "Expected size of input's dimension 1 to be divisible by the product of kernel_size, "
+            f"but got input.size(1)={rows} and kernel_size={windows.kernel}"
+        )
+    if count != windows.columns_shape(1, 1)[2]:
+        raise UsageError(
+            f"Given output_size={windows.sizes}, {windows}, expected size of input's dimension 2 to match the "
+            f"calculated number of sliding blocks {' * '.join(map(str, windows.counts))}, but got input.size(2)={count}"
+        )
+    return batch, rows // windows.taps, *windows.sizes
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One direction on one kind of tensor. `again` runs either direction of the same windows on any."""
+
+    run: Callable[[Tensors], Tensors]
+    again: Callable[[Tensor, str], Tensor]
+    direction: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _apply(x, self) if is_differentiating(x) else self.run((x,))[0]
+
+
+class SolventFold(torch.autograd.Function):
+    """Both directions are linear, and each is the other's transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, step: _Step) -> Tensor:
+        ctx.step = step
+        return step.run((x,))[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.step.again(gradient, FOLD if ctx.step.direction == UNFOLD else UNFOLD), None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return ctx.step.again(tangents[0], ctx.step.direction)
+
+
+_apply: Callable[[Tensor, _Step], Tensor] = fast_apply(SolventFold)

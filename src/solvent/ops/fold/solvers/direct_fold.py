@@ -1,0 +1,208 @@
+"""Fold in one launch. Each pixel gathers just the taps that land on it, so there are no atomics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from solvent.core.invoker import Plan
+from solvent.core.solver import Config, Solver
+from solvent.ops.common.coordinates import VECTOR_BYTES, coordinates, divisors, kernel_sum_type, promised
+from solvent.ops.fold.problem import FOLD, FoldProblem
+from solvent.ops.fold.solvers.unrolling import Chunks, Unrolling, first_step
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import (
+    Divisor,
+    ceil_div,
+    divide,
+    divisor,
+    is_wide,
+    power_of_two_above,
+    program_index,
+    within,
+)
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Fixed, Integer, Launch
+
+_MOST_LOADS = 48
+
+
+class Axis(NamedTuple):
+    """The taps that land on a pixel lie `period` apart, and their windows `retreat` apart."""
+
+    chunks: Chunks
+    windows: Integer
+    padding: Integer
+    tap_pitch: Integer
+    window_pitch: Integer
+    taps: Integer
+    stride: Integer
+    dilation: Integer
+    period: Integer
+    retreat: Integer
+    inverse: Integer
+    """Of `retreat`, modulo `period`."""
+
+
+@jit
+def _first_landing(pixel: tl.tensor, axis: Axis, WIDE: tl.constexpr) -> tl.tuple:
+    """The first tap that lands on the pixel, and its window. Where none can, the tap is past the last."""
+    at = (pixel + axis.padding).to(tl.uint64 if WIDE else tl.uint32)
+    if axis.dilation == 1:
+        tap, window = (at % axis.stride).to(pixel.dtype), (at // axis.stride).to(pixel.dtype)
+    else:
+        tap = (at // (axis.stride // axis.period) % axis.period * axis.inverse % axis.period).to(pixel.dtype)
+        window = (pixel + axis.padding - tap * axis.dilation) // axis.stride
+        tap = tl.where(at % (axis.stride // axis.period) == 0, tap, axis.taps)
+    return tap, window
+
+
+@jit
+def _gather(
+    columns: tl.tensor,
+    origin: tl.tensor,
+    pixel: tl.tuple,
+    exists: tl.tensor,
+    axes: tl.tuple,
+    steps: tl.tuple,
+    CHUNKS: tl.constexpr,
+    SUM: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tensor:
+    landings: tl.tuple = ()
+    for a in tl.static_range(len(axes)):
+        landings += (_first_landing(pixel[a], axes[a], WIDE),)
+        origin += landings[a][0] * axes[a].tap_pitch + landings[a][1] * axes[a].window_pitch
+    total = tl.zeros(origin.shape, SUM)
+    for chunk in range(CHUNKS):
+        for s in tl.static_range(len(steps)):
+            source, lands = origin, exists
+            for a in tl.static_range(len(axes)):
+                step = tl.cast(first_step(chunk, axes[a].chunks) + steps[s][a], origin.dtype)
+                source += step * (axes[a].period * axes[a].tap_pitch - axes[a].retreat * axes[a].window_pitch)
+                lands &= landings[a][0] + step * axes[a].period < axes[a].taps
+                lands &= within(landings[a][1] - step * axes[a].retreat, axes[a].windows, WIDE)
+            total += tl.load(columns + source, lands, 0.0).to(SUM)
+    return total
+
+
+@jit
+def _side_by_side(parts: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """Interleaves every STEP-th vector, within each thread."""
+    if len(parts) == STEP:
+        joined = parts[FIRST]
+    else:
+        joined = tl.join(_side_by_side(parts, FIRST, 2 * STEP), _side_by_side(parts, FIRST + STEP, 2 * STEP))
+    return joined
+
+
+@jit
+def fold_windows(
+    columns: tl.tensor,
+    image: tl.tensor,
+    axes: tl.tuple,
+    steps: tl.tuple,
+    total: tl.tensor,
+    runs_in_row: Divisor,
+    rows: tl.tuple,
+    width: tl.tensor,
+    batch_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    CHUNKS: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SUM: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """A thread takes a run of pixels. With a stride, its neighbours then read the same tap's row as it does."""
+    index = program_index(WIDE) * BLOCK + tl.arange(0, BLOCK)
+    row, run = divide(index, runs_in_row, WIDE)
+    place = coordinates(row, rows, WIDE)
+    origin = place[0] * batch_stride + place[1] * channel_stride
+    sums: tl.tuple = ()
+    for at in tl.static_range(RUN):
+        pixel = place[2:] + (run * RUN + at,)  # noqa: RUF005
+        gathered = _gather(columns, origin, pixel, index < total, axes, steps, CHUNKS, SUM, WIDE)
+        sums += (gathered.to(image.dtype.element_ty),)
+    along = run[:, None] * RUN + tl.arange(0, RUN)
+    tile = tl.reshape(_side_by_side(sums, 0, 1), (BLOCK, RUN))
+    tl.store(image + row[:, None] * width + along, tile, (index < total)[:, None] & (along < width))
+
+
+@dataclass(frozen=True)
+class FoldTile(Config):
+    run: int
+    """A thread's consecutive pixels."""
+    each: int
+    """A thread's runs."""
+    warps: int = 4
+
+
+class DirectFold(Solver[FoldProblem]):
+    def refusal(self, problem: FoldProblem, device: Device) -> str | None:
+        return device.why_no_kernels()
+
+    def preference(self, problem: FoldProblem, device: Device) -> float:
+        return 0.6
+
+    def configs(self, problem: FoldProblem, device: Device) -> list[FoldTile]:
+        windows, size = problem.windows, problem.x.dtype.itemsize
+        usual = min(VECTOR_BYTES // size, power_of_two_above(windows.stride[-1]) * max(1, 4 // size))
+        loads = math.prod(windows.overlaps)
+        runs = dict.fromkeys((usual, max(1, usual // 2), min(2 * usual, VECTOR_BYTES // size)))
+        return [FoldTile(run, min(4, power_of_two_above(ceil_div(24, run * loads)))) for run in runs]
+
+    def search_space(self, problem: FoldProblem, device: Device) -> Iterable[FoldTile]:
+        loads = min(9, math.prod(problem.windows.overlaps))
+        for config in self.configs(problem, device):
+            eaches = (each for each in (1, 2, 4) if each * config.run * loads <= 2 * _MOST_LOADS)
+            yield from (FoldTile(config.run, each, warps) for each in eaches for warps in (4, 8))
+
+    def plan(self, problem: FoldProblem, device: Device, config: FoldTile) -> Plan:
+        x, columns, windows = problem.x, problem.columns, problem.windows
+        unrolling = Unrolling.of(windows.overlaps, _MOST_LOADS // (config.run * config.each))
+        runs_in_row, block = ceil_div(x.shape[-1], config.run), 32 * config.warps * config.each
+        total = math.prod(x.shape[:-1]) * runs_in_row
+        axes, reaches = [], [total * config.run, columns.span, *columns.strides, windows.taps * columns.strides[1]]
+        for a, (taps, stride, dilation) in enumerate(
+            zip(windows.kernel, windows.stride, windows.dilation, strict=True)
+        ):
+            period = windows.periods[a]
+            retreat = dilation * period // stride
+            pitches = (
+                math.prod(windows.kernel[a + 1 :]) * columns.strides[1],
+                math.prod(windows.counts[a + 1 :]) * columns.strides[2],
+            )
+            constants = map(Fixed, (taps, stride, dilation, period, retreat, pow(retreat, -1, period)))
+            axes.append(Axis(unrolling.along(a), windows.counts[a], windows.padding[a], *pitches, *constants))
+            reaches += [*pitches, windows.sizes[a] + 2 * windows.padding[a] + (2 * taps + stride) * dilation, period**2]
+        wide = is_wide(*reaches)
+        launch = Launch(
+            fold_windows,
+            device,
+            ceil_div(total, block),
+            (columns.pointer, x.pointer),
+            {
+                "axes": tuple(axes),
+                "steps": unrolling.steps(),
+                "total": total,
+                "runs_in_row": divisor(runs_in_row),
+                "rows": divisors(x.shape[:-1]),
+                "width": promised(x.shape[-1], config.run),
+                "batch_stride": columns.strides[0],
+                "channel_stride": windows.taps * columns.strides[1],
+                "CHUNKS": unrolling.chunks,
+                "RUN": config.run,
+                "BLOCK": block,
+                "SUM": kernel_sum_type(x.dtype),
+                "WIDE": wide,
+            },
+            wide=wide,
+            warps=config.warps,
+        )
+        return Plan(lambda inputs, outputs, workspace: launch(inputs[0], outputs[0]), launches=[launch])
+
+
+SOLVERS = (DirectFold("fold.direct.fold", FOLD),)

@@ -1,0 +1,153 @@
+"""Fold and unfold as copies and sums of strided views: the CPU's path, which runs anywhere."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.solver import Config, Solver
+from solvent.core.tensor_spec import Shape, dense_strides
+from solvent.core.workspace import Workspace
+from solvent.ops.common.coordinates import sum_type
+from solvent.ops.common.pieces import piece_bytes, piece_shape, pieces
+from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem, Windows
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div
+
+_SHORTEST_INNER_LOOP = 8
+
+
+class _Span(NamedTuple):
+    """Along one axis, consecutive taps, and the windows in which they all lie inside the image."""
+
+    taps: range
+    windows: range
+
+
+class _View(NamedTuple):
+    """Part of each plane: the arguments of `as_strided`, less batch and channels."""
+
+    shape: Shape
+    strides: Shape
+    offset: int
+
+    def of(self, planes: torch.Tensor) -> torch.Tensor:
+        shape, strides = planes.shape[:2] + self.shape, planes.stride()[:2] + self.strides
+        return planes.as_strided(shape, strides, planes.storage_offset() + self.offset)
+
+
+def _spans(windows: Windows, axis: int, longest: int) -> Iterator[_Span]:
+    size, count, stride = windows.sizes[axis], windows.counts[axis], windows.stride[axis]
+
+    def inside(tap: int) -> range:
+        start = tap * windows.dilation[axis] - windows.padding[axis]
+        return range(max(0, ceil_div(-start, stride)), min(count, ceil_div(size - start, stride))) or range(0)
+
+    for places, group in itertools.groupby(range(windows.kernel[axis]), inside):
+        taps = list(group)
+        for first in taps[::longest]:
+            yield _Span(range(first, min(first + longest, taps[-1] + 1)), places)
+
+
+def _in_columns(windows: Windows, strides: Shape, spans: tuple[_Span, ...]) -> _View:
+    """`strides` are those of the columns."""
+    axes = range(len(spans))
+    steps = [strides[1] * step for step in dense_strides(windows.kernel, axes)]
+    steps += [strides[2] * step for step in dense_strides(windows.counts, axes)]
+    return _view(spans, steps, 0)
+
+
+def _in_image(windows: Windows, strides: Shape, spans: tuple[_Span, ...]) -> _View:
+    steps = [a * b for each in (windows.dilation, windows.stride) for a, b in zip(each, strides[2:], strict=True)]
+    return _view(spans, steps, -sum(a * b for a, b in zip(windows.padding, strides[2:], strict=True)))
+
+
+def _view(spans: tuple[_Span, ...], steps: list[int], origin: int) -> _View:
+    ranges = [*(span.taps for span in spans), *(span.windows for span in spans)]
+    offset = origin + sum(along.start * step for along, step in zip(ranges, steps, strict=True))
+    # The step along a single element is unused, and may not fit in 64 bits.
+    strides = tuple(step * (len(along) > 1) for along, step in zip(ranges, steps, strict=True))
+    return _View(tuple(map(len, ranges)), strides, offset)
+
+
+def _blocks(spans: list[list[_Span]]) -> Iterator[tuple[_Span, ...]]:
+    return itertools.product(*([span for span in along if span.windows] for along in spans))
+
+
+def _margins(windows: Windows, spans: list[list[_Span]]) -> Iterator[tuple[_Span, ...]]:
+    """The parts of the columns that lie in the padding."""
+    whole = [_Span(range(taps), range(count)) for taps, count in zip(windows.kernel, windows.counts, strict=True)]
+    for axis, along in enumerate(spans):
+        for taps, inside in along:
+            for outside in filter(None, (range(inside.start), range(inside.stop, windows.counts[axis]))):
+                yield *whole[:axis], _Span(taps, outside), *whole[axis + 1 :]
+
+
+class _Slices(Solver[FoldProblem]):
+    def preference(self, problem: FoldProblem, device: Device) -> float:
+        return 0.2
+
+
+def _planes(problem: FoldProblem, device: Device) -> Shape:
+    """The batch and channels of a piece."""
+    plane = (problem.x.numel + problem.columns.numel) // math.prod(problem.x.shape[:2]) * problem.x.dtype.itemsize
+    return piece_shape(problem.x.shape[:2], (0, 1), 4 * piece_bytes(device) // plane)
+
+
+class SlicesUnfold(_Slices):
+    def plan(self, problem: FoldProblem, device: Device, config: Config) -> Plan:
+        windows, planes, lengths = problem.windows, problem.x.shape[:2], _planes(problem, device)
+        spans = [list(_spans(windows, axis, taps)) for axis, taps in enumerate(windows.kernel)]
+        margins = [_in_columns(windows, problem.columns.strides, block) for block in _margins(windows, spans)]
+        copies = [
+            (_in_image(windows, problem.x.strides, block), _in_columns(windows, problem.columns.strides, block))
+            for block in _blocks(spans)
+        ]
+
+        def run(inputs: Tensors, outputs: Tensors, workspace: None) -> None:
+            columns = outputs[0][:, :: windows.taps]
+            for piece in pieces(planes, lengths):
+                source, target = inputs[0][piece], columns[piece]
+                for taken, given in copies:
+                    given.of(target).copy_(taken.of(source))
+                for margin in margins:
+                    margin.of(target).zero_()
+
+        return Plan(run)
+
+
+class SlicesFold(_Slices):
+    def plan(self, problem: FoldProblem, device: Device, config: Config) -> Plan:
+        windows, x, lengths = problem.windows, problem.x, _planes(problem, device)
+        # Taps within one period never meet on a pixel. The last axis's become the inner loop.
+        longest = [*windows.periods[:-1], windows.periods[-1] if windows.periods[-1] >= _SHORTEST_INNER_LOOP else 1]
+        blocks = list(_blocks([list(_spans(windows, axis, most)) for axis, most in enumerate(longest)]))
+        moves = [(_in_columns(windows, problem.columns.strides, b), _in_image(windows, x.strides, b)) for b in blocks]
+        adds = math.prod(windows.overlaps) > 1
+        has_gaps = adds or sum(math.prod(view.shape) for view, _ in moves) < math.prod(windows.sizes)
+        move = torch.Tensor.add_ if adds else torch.Tensor.copy_
+        scratch = Workspace()
+        widens = adds and sum_type(x.dtype) != x.dtype
+        sums = scratch.reserve(torch.float32, math.prod((*lengths, *windows.sizes))) if widens else None
+
+        def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
+            columns = inputs[0][:, :: windows.taps]
+            for piece in pieces(x.shape[:2], lengths):
+                source, image = columns[piece], outputs[0][piece]
+                target = sums.of(workspace)[: image.numel()].view(image.shape) if sums else image
+                if has_gaps:
+                    target.zero_()
+                for taken, given in moves:
+                    move(given.of(target), taken.of(source))
+                if sums:
+                    image.copy_(target)
+
+        return Plan(run, scratch.size)
+
+
+SOLVERS = (SlicesUnfold("fold.slices.unfold", UNFOLD), SlicesFold("fold.slices.fold", FOLD))

@@ -1,0 +1,55 @@
+"""Splits a window's steps into a group that a kernel unrolls, and chunks that repeat the group."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from solvent.core.tensor_spec import Shape
+from solvent.runtime.indexing import ceil_div
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Fixed, Integer
+
+
+class Chunks(NamedTuple):
+    """Along one axis, compiled in."""
+
+    group: Integer
+    number: Integer
+    inner: Integer
+    """The chunks of all later axes."""
+
+
+@dataclass(frozen=True)
+class Unrolling:
+    groups: Shape
+    counts: Shape
+
+    @classmethod
+    def of(cls, steps: Sequence[int], limit: int) -> Unrolling:
+        """The group takes the last axes first, and has at most `limit` steps."""
+        groups: list[int] = []
+        for count in reversed(steps):
+            groups.insert(0, ceil_div(count, ceil_div(count, max(1, limit))))
+            limit //= groups[0]
+        return cls(tuple(groups), tuple(map(ceil_div, steps, groups)))
+
+    @property
+    def chunks(self) -> int:
+        return math.prod(self.counts)
+
+    def along(self, axis: int) -> Chunks:
+        return Chunks(Fixed(self.groups[axis]), Fixed(self.counts[axis]), Fixed(math.prod(self.counts[axis + 1 :])))
+
+    def steps(self) -> tuple[tuple[Fixed, ...], ...]:
+        """Each step of the group, along each axis."""
+        return tuple(tuple(map(Fixed, step)) for step in itertools.product(*map(range, self.groups)))
+
+
+@jit
+def first_step(chunk: tl.tensor, along: Chunks) -> tl.tensor:
+    """With one chunk the compiler sees a constant."""
+    return chunk // along.inner % along.number * along.group
