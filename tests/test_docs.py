@@ -42,10 +42,20 @@ def test_the_example_solver_is_found_verified_and_preferred(tmp_path, monkeypatc
     assert {trial.outcome for trial in find(solutions, KERNEL_DEVICE, thorough=True, repeats=1)} == {Outcome.VERIFIED}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/batch-norm.md"])
 def test_python_examples(page, tmp_path, monkeypatch):
     example = load("\n".join(blocks(page, "python")), tmp_path, monkeypatch)
     assert example.weight.grad.shape == example.weight.shape
+
+
+def test_the_example_of_fold(tmp_path, monkeypatch):
+    assert load(blocks("docs/fold.md", "python")[0], tmp_path, monkeypatch).columns.shape == (2, 128, 64)
+
+
+@pytest.mark.parametrize("page", ["convolution", "batch-norm", "fold"])
+def test_the_example_problem_lines_parse(page):
+    line = re.search(r"## Problem lines\s+`(.*?)`", (ROOT / "docs" / f"{page}.md").read_text())[1]
+    assert parse_problem(line).primitive[:4] == page[:4]
 
 
 def test_the_example_of_immediate_mode(tmp_path, monkeypatch):
@@ -65,7 +75,7 @@ def test_driver_examples():
         line for page in ("README.md", "docs/driver.md") for block in blocks(page, "sh") for line in block.split("\n")
     ]
     commands = [
-        shlex.split(line, comments=True)[1:] for line in lines if re.match("solvent (conv|solvers|find) ", line)
+        shlex.split(line, comments=True)[1:] for line in lines if re.match("solvent (conv|bnorm|unfold|solvers|find)", line)
     ]
     assert commands
     for command in commands:
