@@ -1,19 +1,15 @@
-"""Batch norm's functions behave as PyTorch's do, and its statistics are stable."""
-
-from dataclasses import replace
+"""Batch norm's functions behave as PyTorch's do."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import KERNEL_DEVICE, assert_right, random, solver
+from batch_norm_support import assert_near, parameters, step, widened
+from support import random
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import solvent
 from solvent import functional as S
-from solvent.core.registry import parse_problem
-from solvent.core.solver import Solution
-from solvent.ops.batch_norm.solvers.walk import Layout
 from solvent.ops.common.activations import NAMES
 
 ACTIVATIONS = {
@@ -31,32 +27,6 @@ ACTIVATIONS = {
     "leaky_relu:0.2": lambda z: F.leaky_relu(z, 0.2),
     "clamp:-1:0.3": lambda z: F.hardtanh(z, -1, 0.3),
 }
-
-
-def parameters(channels, dtype=torch.float32):
-    """Running mean and variance, weight and bias."""
-    mean, var, weight, bias = (random(channels, dtype=dtype, seed=seed) for seed in range(4))
-    return [mean, var.abs() + 0.5, weight.requires_grad_(), bias.requires_grad_()]
-
-
-def widened(tensors):
-    return [t if t is None else t.detach().double().clone().requires_grad_(t.requires_grad) for t in tensors]
-
-
-def step(function, x, *others, **arguments):
-    """The output, the gradients, and the running statistics."""
-    y = function(x, *others, **arguments)
-    wanted = [t for t in (x, *others, arguments.get("residual")) if t is not None and t.requires_grad]
-    gradient = random(*y.shape, dtype=torch.bfloat16, seed=9).to(y.dtype)
-    return [y, *torch.autograd.grad(y, wanted, gradient), *(t for t in others[:2] if t is not None)]
-
-
-def assert_near(actual, expected, roundings=1):
-    """Within `roundings` of each result's own type, and the error of sums in fp32."""
-    for ours, truth in zip(actual, expected, strict=True):
-        summing = 32 * torch.finfo(torch.promote_types(actual[0].dtype, torch.float32)).eps
-        limits = {"rtol": roundings * torch.finfo(ours.dtype).eps, "atol": summing * (1 + truth.abs().max().item())}
-        assert_close(ours.double(), truth, **limits)
 
 
 @pytest.mark.usefixtures("each_path")
@@ -136,84 +106,6 @@ def test_only_one_gradient_is_needed(wanted):
     assert_near(step(S.batch_norm_activation, *given[:5], training=True, residual=given[5]), expected)
 
 
-def hard_data(kind):
-    x = random(6, 4, 30, 30, dtype=torch.float32)
-    if kind == "far from zero":
-        return x + 10_000
-    if kind == "constant":
-        return torch.tensor([0.0, 0.1, -12345.678, 1e4], device=x.device).view(4, 1, 1).expand_as(x).contiguous()
-    if kind == "outlier first":
-        x[0, :, 0, 0] = 1e6
-        return x
-    return (x / 10 + torch.tensor([5, -5, 5, -5], device=x.device).view(4, 1, 1)).bfloat16()
-
-
-@pytest.mark.usefixtures("each_path")
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("kind", ["far from zero", "constant", "outlier first", "narrow bf16"])
-def test_statistics_are_stable(kind, memory_format):
-    x = hard_data(kind).contiguous(memory_format=memory_format)
-    weight, bias = (t.detach() for t in parameters(4)[2:])
-    var, mean = torch.var_mean(x.double(), (0, 2, 3), correction=0, keepdim=True)
-    invstd = (var + 1e-5).rsqrt()
-    truth = (x - mean) * invstd * weight.view(4, 1, 1) + bias.view(4, 1, 1)
-    y, saved_mean, saved_invstd = S.native_batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5)
-    assert_close(y.double(), truth, rtol=max(torch.finfo(x.dtype).eps, 2e-6), atol=2e-6)
-    assert_close(saved_mean.double(), mean.flatten(), rtol=1e-6, atol=1e-7)
-    assert_close(saved_invstd.double(), invstd.flatten(), rtol=2e-6, atol=0)
-
-
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(("dtype", "vendor"), [(torch.float16, False), (torch.float32, True)])
-def test_millions_of_samples_a_channel(memory_format, dtype, vendor):
-    """The vendor is allowed in fp32, where PyTorch's own CPU kernel loses the mean."""
-    x = (random(64, 2, 224, 224, dtype=dtype) + 64).contiguous(memory_format=memory_format).requires_grad_()
-    given = [x, *parameters(2)]
-    expected = step(F.batch_norm, *widened(given), training=True)
-    with solvent.options(vendor=vendor):
-        actual = step(S.batch_norm, *given, training=True)
-    for ours, truth in zip(actual, expected, strict=True):
-        assert_close(ours.double(), truth, rtol=torch.finfo(ours.dtype).eps, atol=1e-4 * truth.abs().max().item())
-
-
-def edge_cases():
-    """Counts on both sides of a wave of either width, of a tile, and of a program's step."""
-    for name in ("direct.fwd", "direct.bwd", "direct.infer", "wave.fwd", "wave.bwd"):
-        for layout in ("", ":cl")[: 1 + ("direct" in name)]:
-            yield pytest.param(solver(f"batch_norm.{name}"), layout, id=name + layout)
-
-
-@pytest.mark.parametrize(("tested", "layout"), list(edge_cases()))
-def test_counts_beside_every_block_size(tested, layout):
-    def problem(channels, samples):
-        statistics = "running=fp32" if tested.direction == "infer" else "saved"
-        return parse_problem(f"batch_norm {tested.direction} fp16 x=1x{channels}x{samples}{layout} {statistics}")
-
-    channels = 64 if layout else 1
-    cases = [(c, s, None) for c, s in zip((65, 64, 63, 33, 32, 31), (31, 32, 33, 63, 64, 65), strict=True) if layout]
-    cases += [(2, samples, None) for samples in (31, 32, 33, 63, 64, 65) if not layout] + [(33, 5, None)]
-    for config in tested.configs(problem(channels, 64), KERNEL_DEVICE):
-        for gap in (1, 8):  # single elements, and whole vectors
-            tile = Layout(problem(channels, 64 + gap), KERNEL_DEVICE, config).walk.SAMPLES.value
-            edges = (tile - gap, tile + gap, tile * config.unroll - gap, tile * config.unroll + gap)
-            cases += [(channels, samples, config) for samples in edges if samples > 0 and (gap == 1 or not layout)]
-    for channels, samples, config in cases:
-        config = config or tested.configs(problem(channels, samples), KERNEL_DEVICE)[0]
-        assert_right([Solution(problem(channels, samples), tested, config)], KERNEL_DEVICE)
-
-
-@pytest.mark.parametrize("direction", ["fwd", "bwd"])
-def test_more_partial_sums_than_one_tile_holds(direction):
-    problem, tested = (
-        parse_problem(f"batch_norm {direction} fp32 x=1x32x90:cl"),
-        solver(f"batch_norm.direct.{direction}"),
-    )
-    config = replace(tested.configs(problem, KERNEL_DEVICE)[0], warps=1, unroll=1, spread=4)
-    layout = Layout(problem, replace(KERNEL_DEVICE, processors=4), config)
-    assert layout.splits > 2 * layout.walk.PARTS.value
-    assert_right([Solution(problem, tested, config)], replace(KERNEL_DEVICE, processors=4))
-
-
 @pytest.mark.parametrize(
     "view",
     [
@@ -221,6 +113,7 @@ def test_more_partial_sums_than_one_tile_holds(direction):
         lambda x: x.contiguous(memory_format=torch.channels_last),
         lambda x: x.contiguous(memory_format=torch.channels_last)[:, 1:, ::2],
         lambda x: x.transpose(2, 3),
+        lambda x: x[0].permute(2, 0, 1).unsqueeze(0),
         lambda x: x[:1].expand(x.shape),
         lambda x: x.unsqueeze(2).repeat(1, 1, 2, 1, 1).contiguous(memory_format=torch.channels_last_3d),
         lambda x: x[..., 0].mT.contiguous().mT,
@@ -267,6 +160,33 @@ def test_a_search_leaves_the_running_statistics_to_the_call(setting):
     with solvent.options(solvers={"batch_norm.direct": False}, **setting):
         y = S.batch_norm(*given, training=True)
     assert_near([y, *given[1:3]], [expected[0], *expected[-2:]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["passes", "vendor"])
+def test_an_update_of_running_statistics_is_not_autograds_concern(dtype, family):
+    x, running = random(4, 3, 5, dtype=dtype, grad=True), parameters(3, dtype)[:2]
+    with torch.inference_mode():
+        served = parameters(3, dtype)[:2]
+    with solvent.options(solvers={"batch_norm": False, f"batch_norm.{family}": True}):
+        (S.batch_norm(x, *running) + S.batch_norm(x, *running, training=True)).sum().backward()
+        S.batch_norm(x.detach(), *served, training=True)
+    assert x.grad.isfinite().all()
+    assert_close(served, running)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_saved_tensors_may_come_back_with_other_strides():
+    given = [random(4, 3, 5, dtype=torch.float32, grad=True), *parameters(3)]
+    expected = step(F.batch_norm, *widened(given), training=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: torch.stack([t, t], -1), lambda t: t[..., 0]):
+        assert_near(step(S.batch_norm, *given, training=True), expected)
+
+
+def test_a_residual_may_broadcast_and_promote():
+    x, residual = random(4, 3, 5, dtype=torch.bfloat16), random(3, 1, dtype=torch.float32)
+    expected = (S.batch_norm(x, None, None, training=True) + residual).relu()
+    assert_close(S.batch_norm_activation(x, None, None, training=True, residual=residual), expected)
 
 
 def test_a_new_momentum_or_eps_needs_no_new_choice(monkeypatch):
@@ -334,7 +254,7 @@ def test_subclasses_meta_tensors_and_torch_compile():
         ({"running_var": None}, ValueError, "both be None"),
         ({"running_mean": None, "running_var": None, "training": False}, RuntimeError, "evaluation mode"),
         ({"running_mean": torch.ones(3, requires_grad=True)}, RuntimeError, "not differentiable"),
-        ({"residual": torch.ones(1, 3)}, ValueError, "residual must have"),
+        ({"residual": torch.ones(3, 3)}, ValueError, "residual must have"),
         ({"eps": -1.0}, ValueError, "eps"),
         ({"momentum": None}, TypeError, "momentum"),
         ({"activation": "rulu"}, ValueError, "'relu'"),

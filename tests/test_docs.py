@@ -75,7 +75,9 @@ def test_driver_examples():
         line for page in ("README.md", "docs/driver.md") for block in blocks(page, "sh") for line in block.split("\n")
     ]
     commands = [
-        shlex.split(line, comments=True)[1:] for line in lines if re.match("solvent (conv|bnorm|unfold|solvers|find)", line)
+        shlex.split(line, comments=True)[1:]
+        for line in lines
+        if re.match("solvent (conv|bnorm|unfold|solvers|find)", line)
     ]
     assert commands
     for command in commands:

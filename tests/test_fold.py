@@ -108,6 +108,7 @@ def test_the_result_can_be_changed_in_place(vendor):
 def test_empty_batches_meta_tensors_and_other_types():
     assert S.fold(S.unfold(random(0, 2, 4, 4), 2), 4, 2).shape == (0, 2, 4, 4)
     assert S.unfold(torch.ones(1, 2, 4, 4, device="meta"), 2).shape == (1, 8, 9)
+    assert S.unfold(random(1, 2, 4, 4), torch.tensor([2, 3]).numpy(), stride=torch.tensor([1, 1])).shape == (1, 12, 6)
     for x in (random(1, 2, 4, 4) > 0, torch.complex(random(1, 2, 4, 4), random(1, 2, 4, 4, seed=1)).conj()):
         assert_close(S.fold(S.unfold(x, 2), 4, 2), F.fold(F.unfold(x, 2), 4, 2))
 

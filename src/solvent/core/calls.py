@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -94,6 +95,13 @@ def autocast(tensor: Any) -> Any:
         if torch._C._is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             return tensor.to(torch.get_autocast_dtype(kind))
     return tensor
+
+
+@contextmanager
+def below_autograd() -> Iterator[None]:
+    """Operators run as a kernel would: with no autocast, and unseen by the version counters of what they update."""
+    with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
+        yield
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -35,6 +35,7 @@ FLAGS = with_shared(
     Flag("H", "in_h", "32", "height"),
     Flag("W", "in_w", "32", "width"),
     Flag("m", "mode", "0", "0 per activation, 1 spatial"),
+    Flag("M", "logged_mode", "0", "the mode, as ROCm 6.0 to 6.2 log it"),
     Flag("s", "save", "0", "1: training writes the mean and inverse deviation, and backward reads them"),
     Flag("r", "run", "0", "1: training updates the running statistics, and inference reads them"),
     Flag("L", "layout", "", "NCHW, NHWC, NCDHW or NDHWC; channels first if not given"),
@@ -77,6 +78,7 @@ def _problem(dtype: torch.dtype, scale: torch.dtype, values: Values) -> BatchNor
         raise UsageError(f"{values.name('alpha')} must be 1 and {values.name('beta')} must be 0")
     names = ("back", "mode", "save", "run", "inverse_variance", "residual", "frozen")
     back, spatial, save, run, inverse, adds, frozen = (values.integer(name, 0, 1) == 1 for name in names)
+    spatial |= values.integer("logged_mode", 0, 1) == 1
     forward, (x, channels_last), activation = values.integer("forw", 0, 2), _input(values, dtype), _activation(values)
     wide, residual = torch.promote_types(dtype, torch.float32), x if adds else None
     plain = BatchNormProblem(FORWARD, x, channels_last, not spatial, scale, scale, None, False, activation, residual)

@@ -15,7 +15,7 @@ from solvent.ops.batch_norm.problem import BatchNormProblem
 from solvent.ops.common.arguments import check_tensors
 from solvent.runtime.precision import wants_determinism
 
-_LIKE_INPUT = ("input", "grad_out", "output", "residual")
+_LIKE_INPUT = ("input", "grad_out")
 
 
 def number(value: Any, name: str) -> float:
@@ -72,5 +72,8 @@ def problem_of(direction: str, input: Tensor, **fields: Any) -> BatchNormProblem
     for name, value in fields.items():
         if isinstance(value, Tensor):
             fields[name] = value.dtype if value.dim() == 1 else TensorSpec.of(value)
-    channels_last = not input.is_contiguous() and suggest_memory_format(input) != torch.contiguous_format
-    return BatchNormProblem(direction, TensorSpec.of(input), channels_last, deterministic=wants_determinism(), **fields)
+    x = TensorSpec.of(input)
+    is_last = (input.dim() > 3 and x.is_channels_last) or suggest_memory_format(input) != torch.contiguous_format
+    return BatchNormProblem(
+        direction, x, is_last and not input.is_contiguous(), deterministic=wants_determinism(), **fields
+    )

@@ -14,7 +14,7 @@ from solvent.core.calls import fast_apply, is_differentiating
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.errors import UsageError
-from solvent.ops.batch_norm.arguments import check, problem_of
+from solvent.ops.batch_norm.arguments import check, is_plain, plain, problem_of
 from solvent.ops.batch_norm.formulas import Linearized
 from solvent.ops.batch_norm.problem import BACKWARD, RELU
 from solvent.ops.common.activations import Activation
@@ -109,6 +109,10 @@ def _resolve(
     check({"input": x, "grad_out": dy})
     if x.is_meta or not x.numel():
         return _of_nothing, True
+    if not all(map(is_plain, tensors[4:])):  # a saved-tensor hook may hand back any strides
+        return lambda *given: dispatch(
+            _resolve, (*given[:4], *map(plain, given[4:8])), arguments, settings, given[8]
+        ), True
     statistics = {"saved": mean is not None} if training else {"running": mean}
     given = {"dy": dy, "y": y, "residual": residual, "scale": weight, "bias": bias}
     problem = problem_of(BACKWARD, x, activation=activation, skip=skip, **given, **statistics)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
-from solvent.core.calls import eager
+from solvent.core.calls import below_autograd, eager
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
 from solvent.errors import UsageError
@@ -18,6 +18,7 @@ from solvent.ops.batch_norm.arguments import check, check_running, is_plain, num
 from solvent.ops.batch_norm.autograd import Forward, gradients
 from solvent.ops.batch_norm.problem import FORWARD, INFERENCE
 from solvent.ops.common.activations import Activation
+from solvent.ops.common.arguments import check_tensors
 from solvent.ops.common.dispatch import dispatch, runner
 
 _NAMES = ("input", "residual", "weight", "bias", "running_mean", "running_var")
@@ -55,7 +56,7 @@ def batch_norm_activation(
     Args:
         activation: "relu", "relu6", "silu", "gelu", "hardswish", "sigmoid", "softplus", "abs" or None; or,
             with optional numbers, "leaky_relu:0.01", "elu:1", "clamp:0:6" and "tanh:1:1".
-        residual: It has the input's shape and type.
+        residual: It is fused if it has the input's shape and type; else it broadcasts and promotes.
     """
     tensors = input, residual, weight, bias, running_mean, running_var
     return _normalize(tensors, (training, activation, False), eps, momentum)[0]
@@ -147,7 +148,11 @@ def _resolve(
     (x, residual, weight, bias, mean, var), (training, name, takes_one) = tensors, arguments
     if isinstance(x, Tensor) and x.shape == (0,) and not takes_one:  # PyTorch lets this one through
         return lambda x, *_: (x.clone(),), True
-    check(dict(zip(_NAMES, tensors, strict=True)))
+    check(dict(zip(_NAMES, (x, None, *tensors[2:]), strict=True)))
+    if residual is not None:
+        check_tensors({"input": x, "residual": residual})
+    if weight is not None and bias is not None:
+        check_tensors({"weight": weight, "bias": bias}, same_type=True)
     check_running(mean, var, are_needed=not training and x.numel() > 0)
     training, activation = bool(training), None if name is None else Activation.parse(name)
     if training and x.numel() == x.shape[1] > 0 and not takes_one:
@@ -158,8 +163,13 @@ def _resolve(
         results: Tensors = dispatch(_resolve, (x, residual, *copies), arguments, settings, *rest[4:])
         for running, copy in zip(rest[2:4], copies[2:], strict=True):
             if training and running is not copy:
-                running.data.copy_(copy.view(running.shape))  # as in PyTorch, the update is not autograd's concern
+                with below_autograd():
+                    running.copy_(copy.view(running.shape))
         return results
+
+    def unfused(x: Tensor, residual: Tensor, *rest: Any) -> Tensors:
+        z = dispatch(_resolve, (x, None, *rest[:4]), (training, None, takes_one), settings, *rest[4:])[0] + residual
+        return (activation.value(z) if activation else z,)
 
     def nothing(inputs: Sequence[Any]) -> Tensors:
         dtype = torch.promote_types(inputs[0].dtype, torch.float32)
@@ -167,6 +177,14 @@ def _resolve(
             inputs[0].new_zeros(inputs[0].shape[1], dtype=dtype) for _ in range(2 * training)
         )
 
+    if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
+        if residual.dim() > x.dim() or any(
+            a not in (1, b) for a, b in zip(residual.shape[::-1], x.shape[::-1], strict=False)
+        ):
+            raise UsageError(
+                f"residual must have a shape that broadcasts to {list(x.shape)}, not {list(residual.shape)}"
+            )
+        return unfused, True
     if not all(map(is_plain, tensors[2:])):
         return with_copies, True
     if x.is_meta or not x.numel():

@@ -12,7 +12,7 @@ from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.batch_norm import reference
-from solvent.ops.batch_norm.problem import BACKWARD, RUNNING, BatchNormProblem, parse
+from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, RUNNING, BatchNormProblem, parse
 
 _Bounded = dict[str, tuple[Tensor, Tensor]]
 """By name, a result and the error that it may have before its last rounding."""
@@ -39,14 +39,12 @@ class BatchNorm(Primitive[BatchNormProblem]):
         ranges = {"x": (centre - 1.5, centre + 1.5), "dy": (-gradient / 2, gradient), "scale": (-2, 2)}
         ranges |= dict.fromkeys(("saved_mean", "running_mean"), (centre - 0.5, centre + 0.5))
         ranges |= dict.fromkeys(("saved_invstd", "running_var"), (0.5, 2))
-        for (name, spec), flat in zip(problem.named_inputs.items(), inputs, strict=True):
+        for name, flat in zip(problem.named_inputs, inputs, strict=True):
             fill_uniform(flat, *ranges.get(name, (-1, 1)), generator)
             if name == "y":
                 flat.clamp_(min=0)
-            elif name == "x" and spec.is_packed:  # channels differ, so that taking another's statistics shows
-                shifts = flat.new_empty(problem.channels)
-                fill_uniform(shifts, -0.5, 0.5, generator)
-                flat.as_strided(spec.shape, spec.strides).add_(shifts.view(problem.broadcast_shape))
+            elif name == "x":
+                _vary(problem, flat, generator)
 
     def expect(self, problem: BatchNormProblem, inputs: Sequence[Tensor], generator: torch.Generator) -> list[Expected]:
         """Statistics need all of a channel, so a large problem is checked on a few whole channels."""
@@ -79,6 +77,19 @@ class BatchNorm(Primitive[BatchNormProblem]):
         return [expected(name, spec) for name, spec in specs.items()]
 
 
+def _vary(problem: BatchNormProblem, flat: Tensor, generator: torch.Generator) -> None:
+    """In uniform data, taking another channel's statistics or leaving samples out would hardly show."""
+    for i, part in enumerate(flat.chunk(13)):
+        part += i * 5 % 13 / 13 - 0.5
+    if problem.x.is_packed:
+        x, shifts = flat.as_strided(problem.x.shape, problem.x.strides), flat.new_empty(problem.channels)
+        fill_uniform(shifts, -0.5, 0.5, generator)
+        x += shifts.view(problem.broadcast_shape)
+        if problem.direction == FORWARD and not (problem.activation or problem.residual):
+            last = tuple(-1 if dim in problem.sample_dims else slice(None) for dim in range(x.dim()))
+            x[last] += min(1000, math.sqrt(problem.samples) / 4)
+
+
 def _rounding(problem: BatchNormProblem) -> float:
     return torch.finfo(problem.statistics_type).eps / 2
 
@@ -97,8 +108,8 @@ def _errors(
     standard = (batch.standard.abs() + 1) * (_summing(problem) if is_measured else 8 * unit)
     if is_measured and problem.x.dtype == torch.float64:  # the reference's own mean is no more exact
         standard += 16 * unit * batch.mean.abs() * batch.invstd
-    elif is_measured and problem.direction == BACKWARD:  # the mean is rounded as a saved one is
-        standard += 2 * unit * batch.mean.abs() * batch.invstd
+    elif problem.direction == BACKWARD and not problem.is_frozen:  # a saved mean stands for any that rounds to it
+        standard += 4 * unit * batch.mean.abs() * batch.invstd
     return standard, (standard * given.get("scale", 1.0)).abs() + 8 * unit * (batch.z.abs() + 2)
 
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from solvent.core.problem import Problem
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec
+from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, layout_strides
 from solvent.errors import UsageError
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.problems import Line, check_spec, half_batch
@@ -95,8 +95,18 @@ class BatchNormProblem(Problem):
         return " ".join([*words, *self._given(("saved", "per_activation", "deterministic"))])
 
     def halved(self) -> BatchNormProblem | None:
-        halves: dict[str, Any] = {name: half_batch(spec) for name, spec in self._given(("x", *_TENSORS)).items()}
-        return replace(self, **halves) if self.x.shape[0] >= 4 else None
+        specs, (batch, channels, *sizes) = self._given(("x", *_TENSORS)), self.x.shape
+        if batch >= 4:
+            halves: dict[str, Any] = {name: half_batch(spec) for name, spec in specs.items()}
+        elif sizes and sizes[0] >= 32 and not self.per_activation and all(spec.is_packed for spec in specs.values()):
+            shape = batch, channels, sizes[0] // 16 * 8 + sizes[0] % 8, *sizes[1:]  # loads stay as wide as they were
+            halves = {
+                name: replace(spec, shape=shape, strides=layout_strides(shape, not spec.is_channels_first))
+                for name, spec in specs.items()
+            }
+        else:
+            return None
+        return replace(self, **halves)
 
     @property
     def statistics_type(self) -> torch.dtype:
@@ -129,6 +139,14 @@ class BatchNormProblem(Problem):
     def is_frozen(self) -> bool:
         """Whether the statistics do not depend on x."""
         return self.direction == INFERENCE or (self.direction == BACKWARD and bool(self.running))
+
+    @property
+    def mean_rounding(self) -> float:
+        """How far `bwd` may move its mean towards x's own, as a share of it, to undo the rounding of a saved one.
+
+        Only fp32 data can be fine enough for that rounding to matter.
+        """
+        return 2**-23 if self.x.dtype == torch.float32 and not self.is_frozen else 0.0
 
     def parameter(self, dtype: torch.dtype) -> TensorSpec:
         """A vector; or, for each activation, one sample in the layout of the outputs."""

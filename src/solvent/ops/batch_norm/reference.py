@@ -33,6 +33,7 @@ def normalize(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> Normali
         mean, var = given["running_mean"], given["running_var"]
     else:
         mean = x.mean(problem.sample_dims, keepdim=True)
+        mean += (x - mean).mean(problem.sample_dims, keepdim=True)  # or its error would grow with the samples
         var = (x - mean).square().mean(problem.sample_dims, keepdim=True)
     invstd = (var + eps).rsqrt()
     standard = (x - mean) * invstd

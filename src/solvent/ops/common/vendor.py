@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from solvent.core.calls import below_autograd
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, P, Solver
 from solvent.core.tensor_spec import TensorSpec
@@ -36,7 +37,7 @@ class Vendor(Solver[P]):
         function, specs = self.function(problem, device), problem.outputs
 
         def run(inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:
-            with torch._C._DisableAutocast():
+            with below_autograd():
                 return list(map(_as_specified, function(*inputs), specs))
 
         return Plan(run)

@@ -50,6 +50,7 @@ def _call(input: Tensor, arguments: _Arguments) -> Tensor:
 def _resolve(tensors: Tensors, arguments: _Arguments, settings: Options) -> tuple[Callable[[Tensor], Tensor], bool]:
     (input,), direction = tensors, arguments[0]
     check_tensors({"input": input})
+    arguments = tuple(value.tolist() if hasattr(value, "tolist") else value for value in arguments)
     lengths = [len(value) for value in arguments[1:] if isinstance(value, list | tuple)]
     rank = max(lengths, default=3 if input.dim() == 5 else 2)
     if not 1 <= rank <= 3:

@@ -95,6 +95,7 @@ def _backward(problem: BatchNormProblem, launches: _Launches) -> None:
         "activation": kind(problem.activation),
         "IS_FROZEN": problem.is_frozen,
         "OTHER": other,
+        "MEAN_ROUNDING": problem.mean_rounding,
     }
     statistics = RUNNING if problem.running else SAVED
     names = ("dy", "x", other, "scale", "bias", *statistics, "dx", "dscale", "dbias", "dresidual", "parts")

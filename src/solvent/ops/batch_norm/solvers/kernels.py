@@ -111,14 +111,16 @@ def _before_activation(
 
 
 @jit
-def _add_parts(parts: tl.tensor, share: Share, walk: Walk) -> tl.tuple:
+def _add_parts(parts: tl.tensor, HAS_DRIFT: tl.constexpr, share: Share, walk: Walk) -> tl.tuple:
     plain = tl.zeros((walk.PARTS, walk.CHANNELS), walk.SUM)
-    weighted = plain
+    weighted, drift = plain, plain
     for start in range(0, walk.splits, walk.PARTS):
         split = start + tl.arange(0, walk.PARTS)
         plain += load_parts(parts, 0, split, share, walk)
         weighted += load_parts(parts, 1, split, share, walk)
-    return tl.sum(plain, 0), tl.sum(weighted, 0)
+        if HAS_DRIFT:
+            drift += load_parts(parts, 2, split, share, walk)
+    return tl.sum(plain, 0), tl.sum(weighted, 0), tl.sum(drift, 0)
 
 
 @jit
@@ -143,6 +145,7 @@ def differentiate(
     activation: tl.tuple,
     IS_FROZEN: tl.constexpr,
     OTHER: tl.constexpr,
+    MEAN_ROUNDING: tl.constexpr,
 ) -> None:
     """`views` has dy's, x's, the other's and the outputs'. Frozen statistics let the first pass write dx."""
     share = program_share(walk)
@@ -153,7 +156,7 @@ def differentiate(
     REREADS: tl.constexpr = dresidual is not None and activation[0] == "relu"
     if gathers != 0:
         sums = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
-        products = sums
+        products, drifts = sums, sums
         for start in range(share.first, share.end, walk.SAMPLES * walk.UNROLL):
             dys = load_tiles(dy, views[0], start, share, walk, REREADS or IS_FROZEN)
             xs = load_tiles(x, views[1], start, share, walk, IS_FROZEN)
@@ -163,24 +166,33 @@ def differentiate(
                 dz = _before_activation(dys[u], centred, others[u], line, activation, OTHER)
                 sums += dz
                 products += dz * centred
+                if MEAN_ROUNDING > 0:
+                    sample = start + u * walk.SAMPLES + tl.arange(0, walk.SAMPLES)
+                    drifts += tl.where((sample < share.end)[:, None], centred, 0)
                 if dresidual is not None:
                     store_tile(dresidual, views[3], start + u * walk.SAMPLES, dz, share, walk)
                 if IS_FROZEN and dx is not None:
                     store_tile(dx, views[3], start + u * walk.SAMPLES, dz * gain[None, :], share, walk)
-        plain, weighted = tl.sum(sums, 0), tl.sum(products, 0)
+        plain, weighted, drift = tl.sum(sums, 0), tl.sum(products, 0), tl.sum(drifts, 0)
     else:
-        plain, weighted = _add_parts(parts, share, walk)
+        plain, weighted, drift = _add_parts(parts, MEAN_ROUNDING > 0, share, walk)
     if applies == 0:
         store_part(parts, 0, plain, share, walk)
         store_part(parts, 1, weighted, share, walk)
-    elif share.split == 0:
+        if MEAN_ROUNDING > 0:
+            store_part(parts, 2, drift, share, walk)
+    samples, low = tl.cast(walk.samples, walk.SUM), tl.zeros_like(centre)
+    if MEAN_ROUNDING > 0:
+        low = tl.minimum(tl.maximum(drift / samples, -tl.abs(centre) * MEAN_ROUNDING), tl.abs(centre) * MEAN_ROUNDING)
+        weighted -= low * plain
+    if (applies != 0) & (share.split == 0):
         store_vector(dscale, weighted * invstd, share)
         store_vector(dbias, plain, share)
     if dx is not None and not IS_FROZEN:
         if REREADS:
             tl.debug_barrier()  # another thread may have written what this one reads
-        samples = tl.cast(walk.samples, walk.SUM)
-        level, tilt = plain / samples, weighted * invstd * invstd / samples
+        tilt = weighted * invstd * invstd / samples
+        level = plain / samples - low * tilt
         for step in range(steps_of(share, walk) * applies):
             at = backwards(step, share, walk)
             again = load_tiles(x, views[1], at, share, walk, True)

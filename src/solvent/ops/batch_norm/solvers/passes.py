@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solvent.core.calls import below_autograd
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
 from solvent.core.tensor_spec import Shape, layout_strides
@@ -38,25 +39,34 @@ class _Call:
         gain = invstd * given.get("scale", 1)
         shift = given.get("bias", 0) - low * gain
         for piece, centred in self._centred(centre):
-            z = self._activation_input(centred, gain, shift, piece, centred)
-            given["y"][piece] = activation.value(z) if activation else z
+            if activation or "residual" in given:
+                z = self._activation_input(centred, gain, shift, piece, centred)
+                given["y"][piece] = activation.value(z) if activation else z
+            else:
+                torch.add(centred.mul_(crop(gain, piece)), crop(shift, piece), out=given["y"][piece])
 
     def backward(self) -> None:
         given, problem = self._given, self._problem
         centre, low, invstd = self._statistics()
         centre, gain = centre + low, invstd * given.get("scale", 1)
-        plain, weighted = self._zeros(), self._zeros()
+        plain, weighted, drift = self._zeros(), self._zeros(), self._zeros()
         for piece, centred in self._centred(centre):
             dz = self._before_activation(centred, gain, piece)
             self._add(plain, dz, piece)
+            if problem.mean_rounding:
+                self._add(drift, centred, piece)
             self._add(weighted, centred.mul_(dz), piece)
             if "dresidual" in given:
                 given["dresidual"][piece] = dz
             if "dx" in given and problem.is_frozen:
                 given["dx"][piece] = dz.mul_(crop(gain, piece))
+        limit = centre.abs() * problem.mean_rounding
+        low = (drift / problem.samples).clamp_(-limit, limit)
+        weighted -= low * plain
         self._write(dscale=weighted * invstd, dbias=plain)
         if "dx" in given and not problem.is_frozen:
-            level, tilt = ((total / problem.samples).to(self._type) for total in (plain, weighted * invstd * invstd))
+            tilt = weighted * invstd * invstd / problem.samples
+            level, tilt = (plain / problem.samples - low * tilt).to(self._type), tilt.to(self._type)
             for piece, centred in self._centred(centre):
                 dz = self._before_activation(centred, gain, piece).sub_(crop(level, piece))
                 given["dx"][piece] = dz.addcmul_(centred, crop(tilt, piece), value=-1).mul_(crop(gain, piece))
@@ -139,7 +149,7 @@ class Passes(Solver[BatchNormProblem]):
         def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
             given = dict(zip(names, (*inputs, *outputs), strict=True))
             call = _Call(problem, lengths, given, [region.of(workspace) for region in regions])
-            with torch._C._DisableAutocast():
+            with below_autograd():
                 (call.backward if is_backward else call.forward)()
 
         return Plan(run, scratch.size)

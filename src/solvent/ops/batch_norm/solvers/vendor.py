@@ -20,9 +20,9 @@ _LONGEST_PLAIN_SUM = 2**16
 
 
 def _drifts(problem: BatchNormProblem) -> bool:
-    """It adds these one by one in fp32. With three million samples, outputs have been off by 0.9."""
+    """It adds these one by one in fp32. With three million samples, outputs have been off by a quarter."""
     is_across = problem.channels_last or problem.samples == problem.x.shape[0]
-    return is_across and problem.x.dtype == torch.float32 and problem.samples > _LONGEST_PLAIN_SUM
+    return is_across and problem.x.dtype != torch.float64 and problem.samples > _LONGEST_PLAIN_SUM
 
 
 class VendorBatchNorm(Vendor[BatchNormProblem]):
@@ -44,7 +44,9 @@ class VendorBatchNorm(Vendor[BatchNormProblem]):
         return None
 
     def preference(self, problem: BatchNormProblem, device: Device) -> float:
-        """On a GPU, fusion saves passes over memory; and near 32-bit limits, cuDNN has refused problems."""
+        if problem.direction == FORWARD:  # its statistics lose their digits on data far from 0
+            return 0.1
+        # On a GPU, fusion saves passes over memory; and near 32-bit limits, cuDNN has refused problems.
         is_fused = bool(problem.activation or problem.residual)
         return 0.3 if device.is_gpu and (is_fused or problem.x.numel >= INT32_LIMIT // 2) else 0.9
 

@@ -44,6 +44,8 @@ class Axis(NamedTuple):
     retreat: Integer
     inverse: Integer
     """Of `retreat`, modulo `period`."""
+    skips: Integer
+    """Whether to jump over the taps whose windows would lie past the last."""
 
 
 @jit
@@ -56,6 +58,9 @@ def _first_landing(pixel: tl.tensor, axis: Axis, WIDE: tl.constexpr) -> tl.tuple
         tap = (at // (axis.stride // axis.period) % axis.period * axis.inverse % axis.period).to(pixel.dtype)
         window = (pixel + axis.padding - tap * axis.dilation) // axis.stride
         tap = tl.where(at % (axis.stride // axis.period) == 0, tap, axis.taps)
+    if axis.skips:
+        skipped = tl.cdiv(tl.maximum(window - axis.windows + 1, 0), axis.retreat)
+        tap, window = tap + skipped * axis.period, window - skipped * axis.retreat
     return tap, window
 
 
@@ -162,7 +167,10 @@ class DirectFold(Solver[FoldProblem]):
 
     def plan(self, problem: FoldProblem, device: Device, config: FoldTile) -> Plan:
         x, columns, windows = problem.x, problem.columns, problem.windows
-        unrolling = Unrolling.of(windows.overlaps, _MOST_LOADS // (config.run * config.each))
+        # A window almost as large as the image has few places, and only those can land on a pixel.
+        few = [power_of_two_above(count) for count in windows.counts]
+        landings = [count if 4 * count <= most else most for count, most in zip(few, windows.overlaps, strict=True)]
+        unrolling = Unrolling.of(landings, _MOST_LOADS // (config.run * config.each))
         runs_in_row, block = ceil_div(x.shape[-1], config.run), 32 * config.warps * config.each
         total = math.prod(x.shape[:-1]) * runs_in_row
         axes, reaches = [], [total * config.run, columns.span, *columns.strides, windows.taps * columns.strides[1]]
@@ -175,7 +183,10 @@ class DirectFold(Solver[FoldProblem]):
                 math.prod(windows.kernel[a + 1 :]) * columns.strides[1],
                 math.prod(windows.counts[a + 1 :]) * columns.strides[2],
             )
-            constants = map(Fixed, (taps, stride, dilation, period, retreat, pow(retreat, -1, period)))
+            constants = map(
+                Fixed,
+                (taps, stride, dilation, period, retreat, pow(retreat, -1, period), landings[a] < windows.overlaps[a]),
+            )
             axes.append(Axis(unrolling.along(a), windows.counts[a], windows.padding[a], *pitches, *constants))
             reaches += [*pitches, windows.sizes[a] + 2 * windows.padding[a] + (2 * taps + stride) * dilation, period**2]
         wide = is_wide(*reaches)

@@ -135,6 +135,17 @@ class UnfoldTile(Config):
     warps: int = 4
 
 
+def _load_width(problem: FoldProblem, config: UnfoldTile, lanes: int) -> int:
+    """The widest or 1: a promise that widens no load would only cost kernels for other image sizes."""
+    x, windows = problem.x, problem.windows
+    if config.lanes == "channels":
+        numbers = (x.shape[1], x.strides[0], *x.strides[2:])
+    else:
+        numbers = (*x.strides[:-1], windows.kernel[-1], windows.stride[-1], int(windows.padding[-1] > 0))
+    widest = min(lanes, VECTOR_BYTES // x.dtype.itemsize)
+    return 1 if any(number % widest for number in numbers) else widest
+
+
 class DirectUnfold(Solver[FoldProblem]):
     def refusal(self, problem: FoldProblem, device: Device) -> str | None:
         return device.why_no_kernels()
@@ -164,7 +175,7 @@ class DirectUnfold(Solver[FoldProblem]):
         channels = min(32, power_of_two_above(x.shape[1])) if config.lanes == "channels" else 1
         widths = [1] * (rank - 1) + [min(16, power_of_two_above(windows.kernel[-1])) if config.lanes == "taps" else 1]
         lanes = channels * widths[-1]
-        vector = min(lanes, VECTOR_BYTES // x.dtype.itemsize)
+        vector = _load_width(problem, config, lanes)
         unrolling = Unrolling.of(list(map(ceil_div, windows.kernel, widths)), config.unroll)
         run = 1 if count % config.run else config.run
         channel_tiles = ceil_div(x.shape[1], channels)

@@ -54,6 +54,22 @@ def _spans(windows: Windows, axis: int, longest: int) -> Iterator[_Span]:
             yield _Span(range(first, min(first + longest, taps[-1] + 1)), places)
 
 
+def _each_window(windows: Windows, axis: int) -> Iterator[_Span]:
+    size, taps, dilation = windows.sizes[axis], windows.kernel[axis], windows.dilation[axis]
+    for place in range(windows.counts[axis]):
+        start = place * windows.stride[axis] - windows.padding[axis]
+        if inside := range(max(0, ceil_div(-start, dilation)), min(taps, ceil_div(size - start, dilation))):
+            yield _Span(inside, range(place, place + 1))
+
+
+def _apart(windows: Windows, axis: int) -> list[_Span]:
+    """Few spans, within each of which no two taps meet on a pixel: those of one period, or of one window."""
+    period, is_inner_loop = windows.periods[axis], axis == len(windows.sizes) - 1
+    longest = 1 if is_inner_loop and period < _SHORTEST_INNER_LOOP else period
+    is_by_window = windows.counts[axis] < ceil_div(windows.kernel[axis], longest)
+    return list(_each_window(windows, axis) if is_by_window else _spans(windows, axis, longest))
+
+
 def _in_columns(windows: Windows, strides: Shape, spans: tuple[_Span, ...]) -> _View:
     """`strides` are those of the columns."""
     axes = range(len(spans))
@@ -124,9 +140,7 @@ class SlicesUnfold(_Slices):
 class SlicesFold(_Slices):
     def plan(self, problem: FoldProblem, device: Device, config: Config) -> Plan:
         windows, x, lengths = problem.windows, problem.x, _planes(problem, device)
-        # Taps within one period never meet on a pixel. The last axis's become the inner loop.
-        longest = [*windows.periods[:-1], windows.periods[-1] if windows.periods[-1] >= _SHORTEST_INNER_LOOP else 1]
-        blocks = list(_blocks([list(_spans(windows, axis, most)) for axis, most in enumerate(longest)]))
+        blocks = list(_blocks([_apart(windows, axis) for axis in range(len(windows.sizes))]))
         moves = [(_in_columns(windows, problem.columns.strides, b), _in_image(windows, x.strides, b)) for b in blocks]
         adds = math.prod(windows.overlaps) > 1
         has_gaps = adds or sum(math.prod(view.shape) for view, _ in moves) < math.prod(windows.sizes)

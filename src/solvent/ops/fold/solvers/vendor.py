@@ -13,6 +13,8 @@ from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 
+_SMALL_SLICE = 8192
+
 
 class VendorFold(Vendor[FoldProblem]):
     def refusal(self, problem: FoldProblem, device: Device) -> str | None:
@@ -26,7 +28,8 @@ class VendorFold(Vendor[FoldProblem]):
         return None
 
     def preference(self, problem: FoldProblem, device: Device) -> float:
-        return 0.3 if device.is_gpu else 0.1  # it is several times slower than Solvent's own on every measured case
+        """It beats the slices only where each of those would be so small that Python's time counts."""
+        return 0.3 if device.is_gpu or problem.columns.numel < _SMALL_SLICE * problem.windows.taps else 0.1
 
     def function(self, problem: FoldProblem, device: Device) -> Callable[..., Tensors]:
         windows, shape = problem.windows, problem.x.shape
