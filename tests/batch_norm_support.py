@@ -12,14 +12,18 @@ def parameters(channels, dtype=torch.float32):
 
 
 def widened(tensors):
-    return [t if t is None else t.detach().double().clone().requires_grad_(t.requires_grad) for t in tensors]
+    """For the reference, which runs on the CPU: on a GPU, PyTorch cannot differentiate a bias without a weight."""
+    return [
+        t if t is None else t.detach().to("cpu", torch.float64, copy=True).requires_grad_(t.requires_grad)
+        for t in tensors
+    ]
 
 
 def step(function, x, *others, **arguments):
     """The output, the gradients, and the running statistics."""
     y = function(x, *others, **arguments)
     wanted = [t for t in (x, *others, arguments.get("residual")) if t is not None and t.requires_grad]
-    gradient = random(*y.shape, dtype=torch.bfloat16, seed=9).to(y.dtype)
+    gradient = random(*y.shape, dtype=torch.bfloat16, seed=9).to(y)
     return [y, *torch.autograd.grad(y, wanted, gradient), *(t for t in others[:2] if t is not None)]
 
 
@@ -28,4 +32,4 @@ def assert_near(actual, expected, roundings=1):
     for ours, truth in zip(actual, expected, strict=True):
         summing = 32 * torch.finfo(torch.promote_types(actual[0].dtype, torch.float32)).eps
         limits = {"rtol": roundings * torch.finfo(ours.dtype).eps, "atol": summing * (1 + truth.abs().max().item())}
-        assert_close(ours.double(), truth, **limits)
+        assert_close(ours.double().cpu(), truth.cpu(), **limits)

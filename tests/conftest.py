@@ -79,11 +79,12 @@ def kernels(monkeypatch):
 @pytest.fixture(params=["kernels", "compositions"])
 def each_path(request, monkeypatch):
     """Runs a test on the kernels, and again on what the CPU uses."""
+    others = ["BATCH_NORM_WAVE", "BATCH_NORM_DIRECT", "FOLD_DIRECT"]
     if request.param == "kernels":
         request.getfixturevalue("kernels")
-    else:
-        for name in ("BATCH_NORM_DIRECT", "BATCH_NORM_WAVE", "FOLD_DIRECT"):
-            monkeypatch.setenv(f"SOLVENT_{name}", "0")
+        others[1:] = "BATCH_NORM_PASSES", "FOLD_SLICES"
+    for name in others:  # or they would quietly stand in for a solver that fails its first check
+        monkeypatch.setenv(f"SOLVENT_{name}", "0")
 
 
 @pytest.fixture

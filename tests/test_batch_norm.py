@@ -190,8 +190,7 @@ def test_a_residual_may_broadcast_and_promote():
 
 
 def test_a_new_momentum_or_eps_needs_no_new_choice(monkeypatch):
-    x, ours = random(4, 3, 5), parameters(3, torch.float64)
-    theirs = widened(ours)
+    x, ours, theirs = random(4, 3, 5), parameters(3, torch.float64), parameters(3, torch.float64)
     for calls in range(1, 4):
         arguments = True, 1 / calls, 0.1 * calls
         assert_close(S.batch_norm(x * calls, *ours, *arguments), F.batch_norm(x * calls, *theirs, *arguments))
@@ -282,6 +281,7 @@ def test_a_training_step_replays_in_a_graph_and_needs_no_more_memory_than_eager(
     def fused():
         return S.batch_norm_activation(x, *given, True, residual=residual)
 
+    run(fused)  # the first call checks its kernels, on tensors of its own
     expected, peak = run(fused)
     assert peak <= run(lambda: F.batch_norm(x, *given, True).add_(residual).relu_())[1] + 2**20
     graph = torch.cuda.CUDAGraph()

@@ -56,7 +56,7 @@ def test_millions_of_samples_a_channel(memory_format, dtype, vendor):
     with solvent.options(vendor=vendor):
         actual = step(S.batch_norm, *given, training=True)
     for ours, truth in zip(actual, expected, strict=True):
-        assert_close(ours.double(), truth, rtol=torch.finfo(ours.dtype).eps, atol=1e-4 * truth.abs().max().item())
+        assert_close(ours.double().cpu(), truth, rtol=torch.finfo(ours.dtype).eps, atol=1e-4 * truth.abs().max().item())
 
 
 @pytest.mark.usefixtures("each_path")
@@ -66,7 +66,7 @@ def test_gradients_do_not_suffer_from_the_rounding_of_the_saved_mean(memory_form
     dy = random(*given[0].shape, dtype=torch.float32, seed=1) + 0.5
 
     def gradients(function, x, *others):
-        return torch.autograd.grad(function(x, *others, training=True), (x, *others[2:]), dy.to(x.dtype))
+        return torch.autograd.grad(function(x, *others, training=True), (x, *others[2:]), dy.to(x))
 
     assert_near(gradients(S.batch_norm, *given), gradients(F.batch_norm, *widened(given)))
 

@@ -105,6 +105,11 @@ def test_the_result_can_be_changed_in_place(vendor):
     assert x.grad[0, 0].tolist() == [6, 12, 12, 12, 6]
 
 
+def test_a_result_large_enough_for_huge_pages():
+    x = random(4, 8, 128, 128).cpu()
+    assert torch.equal(S.unfold(x, 3, padding=1), F.unfold(x, 3, padding=1))
+
+
 def test_empty_batches_meta_tensors_and_other_types():
     assert S.fold(S.unfold(random(0, 2, 4, 4), 2), 4, 2).shape == (0, 2, 4, 4)
     assert S.unfold(torch.ones(1, 2, 4, 4, device="meta"), 2).shape == (1, 8, 9)

@@ -130,15 +130,18 @@ def test_tuning_starts_with_what_runs_today():
         assert knowledge.untuned() == knowledge.ranking()[0].solution
 
 
-def shipped_records():
-    return [database.shipped_record(H100.identity, line) for line in database.shipped_problems(H100.identity, "conv")]
+def shipped_records(primitive="conv"):
+    return [
+        database.shipped_record(H100.identity, line) for line in database.shipped_problems(H100.identity, primitive)
+    ]
 
 
 @needs_triton
 @pytest.mark.usefixtures("shipped")
-def test_every_shipped_record_is_whole_and_its_winner_is_chosen(caplog):
-    records = shipped_records()
-    assert len(records) > 250
+@pytest.mark.parametrize("primitive", registry.primitive_names())
+def test_every_shipped_record_is_whole_and_its_winner_is_chosen(caplog, primitive):
+    records = shipped_records(primitive)
+    assert len(records) > 40
     for record in records:
         knowledge = Knowledge(parse_problem(record.problem), H100, Options(switches=(("vendor", True),)))
         best = knowledge.ranking()[0]

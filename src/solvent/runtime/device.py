@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from solvent.errors import UsageError
-from solvent.runtime import language
+from solvent.runtime import language, pages
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 """Makes an uninitialised tensor from its shape, strides and type."""
@@ -79,9 +79,10 @@ class Device:
 
     def allocator(self) -> Allocator:
         """PyTorch's own compiler allocates like this: it skips the dispatcher, and takes a third of the time."""
-        kind = self.torch_device.type
-        if kind in ("cpu", "cuda"):
-            fast: Allocator = getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}")
+        if self.torch_device.type == "cpu":
+            return pages.empty
+        if self.is_gpu:
+            fast: Allocator = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
             return fast
         return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=self.torch_device)
 

@@ -85,7 +85,7 @@ _FORMULAS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
         lambda z, g, a, b: torch.where(z >= 3, g, g * (z / 3 + 0.5)).masked_fill(z <= -3, 0),
     ),
     "leaky_relu": (lambda z, a, b: F.leaky_relu(z, a), lambda z, g, a, b: torch.where(z > 0, g, g * a)),
-    "relu": (lambda z, a, b: z.relu(), lambda z, g, a, b: g.masked_fill(z <= 0, 0)),
+    "relu": (lambda z, a, b: z.relu(), lambda z, g, a, b: torch.ops.aten.threshold_backward(g, z.to(g.dtype), 0)),
     "sigmoid": (lambda z, a, b: z.sigmoid(), lambda z, g, a, b: g * z.sigmoid() * (-z).sigmoid()),
     "silu": (lambda z, a, b: F.silu(z), lambda z, g, a, b: g * z.sigmoid() * (1 + z * (-z).sigmoid())),
     "softplus": (lambda z, a, b: F.softplus(z, threshold=40), lambda z, g, a, b: g * z.sigmoid()),

@@ -129,7 +129,8 @@ class Direct(Solver[BatchNormProblem]):
         usual = Tiling(channels, unroll, 8, 2)
         if channels > 1:
             return [usual, replace(usual, channels=channels // 2), Tiling(channels, unroll, 16, 1)]
-        return [usual, Tiling(1, unroll, 16, 1), Tiling(1, 4, 4, 8)]
+        few = Tiling(1, unroll, 16, 1)  # so few channels at a time that L2 may hold them for the second pass
+        return [*((few, usual) if self.direction == BACKWARD else (usual, few)), Tiling(1, 4, 4, 8)]
 
     def search_space(self, problem: BatchNormProblem, device: Device) -> Iterable[Tiling]:
         usual = self.configs(problem, device)[0]

@@ -153,11 +153,13 @@ class DirectFold(Solver[FoldProblem]):
         return 0.6
 
     def configs(self, problem: FoldProblem, device: Device) -> list[FoldTile]:
-        windows, size = problem.windows, problem.x.dtype.itemsize
-        usual = min(VECTOR_BYTES // size, power_of_two_above(windows.stride[-1]) * max(1, 4 // size))
-        loads = math.prod(windows.overlaps)
-        runs = dict.fromkeys((usual, max(1, usual // 2), min(2 * usual, VECTOR_BYTES // size)))
-        return [FoldTile(run, min(4, power_of_two_above(ceil_div(24, run * loads)))) for run in runs]
+        widest, loads = VECTOR_BYTES // problem.x.dtype.itemsize, math.prod(problem.windows.overlaps)
+        runs = (
+            (widest // 2, widest, widest // 4)
+            if problem.windows.stride[-1] == 1
+            else (widest, widest // 2, widest // 4)
+        )
+        return [FoldTile(run, min(4, power_of_two_above(ceil_div(24, run * loads)))) for run in runs if run]
 
     def search_space(self, problem: FoldProblem, device: Device) -> Iterable[FoldTile]:
         loads = min(9, math.prod(problem.windows.overlaps))

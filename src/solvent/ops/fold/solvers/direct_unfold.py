@@ -155,11 +155,13 @@ class DirectUnfold(Solver[FoldProblem]):
 
     def configs(self, problem: FoldProblem, device: Device) -> list[UnfoldTile]:
         x, windows, widest = problem.x, problem.windows, VECTOR_BYTES // problem.x.dtype.itemsize
-        plain = [UnfoldTile("none", run, max(run, 4)) for run in (widest // 2, widest // 4, widest) if run]
+        runs = (4, 2, 8, 1) if windows.stride[-1] == 1 else (2, 4, 1)
+        plain = [UnfoldTile("none", run, max(run, 4)) for run in runs if widest // 4 <= run <= widest]
         if x.strides[1] == 1 and x.shape[1] >= 8 and x.strides[-1] > 1:
-            return [UnfoldTile("channels", widest // 2, 8, 3), UnfoldTile("channels", widest, 8, 9), *plain[:1]]
+            return [UnfoldTile("channels", widest // 2, 8, 3), UnfoldTile("channels", widest, 8, 9), plain[0]]
         if x.strides[-1] * windows.dilation[-1] == 1 and min(windows.stride[-1], windows.kernel[-1]) >= 4:
-            return [UnfoldTile("taps", widest // 2, 8, 4), UnfoldTile("taps", widest, 8, 8), *plain[:2]]
+            across = [UnfoldTile("taps", widest // 2, 8, 4), UnfoldTile("taps", widest, 8, 8)]
+            return across + plain if windows.stride[-1] >= 8 else plain + across
         return plain
 
     def search_space(self, problem: FoldProblem, device: Device) -> Iterable[UnfoldTile]:

@@ -112,7 +112,9 @@ class _Slices(Solver[FoldProblem]):
 def _planes(problem: FoldProblem, device: Device) -> Shape:
     """The batch and channels of a piece."""
     plane = (problem.x.numel + problem.columns.numel) // math.prod(problem.x.shape[:2]) * problem.x.dtype.itemsize
-    return piece_shape(problem.x.shape[:2], (0, 1), 4 * piece_bytes(device) // plane)
+    return piece_shape(
+        problem.x.shape[:2], (0, 1), (16 if problem.direction == UNFOLD else 4) * piece_bytes(device) // plane
+    )
 
 
 class SlicesUnfold(_Slices):
