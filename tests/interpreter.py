@@ -36,17 +36,31 @@ def mend():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def run_grid(self, *arguments, **keywords):
+        patched.clear()
+        return run(self, *arguments, **keywords)
+
     def call_helper(self, *arguments, **keywords):
-        """The launch has patched the language already. Doing it for each call takes most of the time."""
-        if self.fn.__module__.startswith("solvent"):
+        """The language stays patched until the launch ends. Doing it for each call takes most of the time."""
+        if self.fn.__module__.startswith("solvent") or self.fn.__module__ in patched:
             return self.rewrite()(*arguments, **keywords)
+        patched.add(self.fn.__module__)
         return call(self, *arguments, **keywords)
+
+    def numpy_type(dtype):
+        name = dtype.scalar.name
+        if name not in numpy_types:
+            numpy_types[name] = look_up_type(dtype)
+        return numpy_types[name]
 
     def new_constant(cls, value=None):
         """A constant times a tensor would be a constant that holds a tensor."""
         return value if isinstance(value, tl.tensor) else object.__new__(cls)
 
+    patched, numpy_types = set(), {}
     tl.constexpr.__new__ = new_constant
+    look_up_type, interpreter._get_np_dtype = interpreter._get_np_dtype, numpy_type
+    run, interpreter.GridExecutor.__call__ = interpreter.GridExecutor.__call__, run_grid
     call, interpreter.InterpretedFunction.__call__ = interpreter.InterpretedFunction.__call__, call_helper
     InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = create_dot, cast_impl
     interpreter._patch_lang_tensor = patch_lang_tensor

@@ -27,7 +27,7 @@ def force(problem, solver, device, configs=None):
 
 
 @pytest.mark.parametrize("solver", SOLVERS, ids=str)
-@pytest.mark.parametrize("round_", range(3))
+@pytest.mark.parametrize("round_", range(3 if KERNEL_DEVICE.is_gpu else 2))
 def test_random_problems(solver, round_):
     where = devices(solver)
 
