@@ -35,9 +35,11 @@ def suite() -> dict[str, Any]:
 
 
 def cases(name: str, layouts: Sequence[str], dtype: str | None = None) -> Iterator[Case]:
-    group = suite()[name]
+    groups = suite()
+    group = groups[name]
+    listed = groups[group["cases"]]["cases"] if isinstance(group["cases"], str) else group["cases"]
     for layout in (layout for layout in layouts if layout in group.get("layouts", LAYOUTS)):
-        for case in suite()[group["cases"]]["cases"] if isinstance(group["cases"], str) else group["cases"]:
+        for case in listed:
             for direction in case.get("directions", group["directions"]):
                 extra = group.get("fields", {}).get(direction, "").replace("{x}", case["problem"].partition("=")[2])
                 fields = f"{case['problem']} {extra}".replace("{}", LAYOUTS[layout])
@@ -100,7 +102,8 @@ def _measure(group: Sequence[Case], device: Device, heuristic: bool, compiled: b
         ranking = [r for r in knowledge.unbarred() if r.solution.solver.family != "vendor"]  # whatever a switch says
         if not ranking:
             raise UsageError(f"only the vendor is left for '{case.problem}'")
-        return ranking[:1] if heuristic else [r for r in ranking if r.solution in knowledge.contenders(ranking)]
+        contenders = knowledge.contenders(ranking)
+        return ranking[:1] if heuristic else [ranked for ranked in ranking if ranked.solution in contenders]
 
     choices = {case: own(case) for case in group}
     console = Console(stderr=True)

@@ -14,6 +14,7 @@ from solvent.core.find import EXAMINING, find
 from solvent.core.invoker import Invoker, Plan
 from solvent.core.problem import Problem
 from solvent.core.solver import Config, Solution, Solver
+from solvent.core.tensor_spec import sum_type
 from solvent.core.timing import Stopwatch, time_once
 from solvent.core.verification import random_inputs
 from solvent.ops.common.vendor import Vendor
@@ -81,7 +82,7 @@ def _ceilings(device: Device, dtype: torch.dtype) -> tuple[float, float]:
         return min(time_once(call, device)[1] for _ in range(4))
 
     size = 8192 if device.is_gpu else 1024
-    dtype = dtype if device.is_gpu else torch.promote_types(dtype, torch.float32)
+    dtype = dtype if device.is_gpu else sum_type(dtype)
     matrix = torch.randn(size, size, dtype=dtype, device=device.torch_device)
     source, target = torch.ones(2, 2**28 if device.is_gpu else 2**25, device=device.torch_device)
     return 2 * size**3 / best(lambda: matrix @ matrix), 2 * source.nbytes / best(lambda: target.copy_(source))

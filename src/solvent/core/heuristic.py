@@ -46,9 +46,14 @@ def guesses(
     # An estimate may change with what ran before, and so may the order of a sum.
     near = [] if favourite.problem.deterministic else neighbours.nearest(favourite.problem, device)
     seconds = _estimates(space(), near, device) if near else {}
-    # A vendor that has stepped back knows that it is slow or wrong here, whatever smaller problems say.
-    order = sorted(defaults, key=lambda s: math.inf if s.solver.family == "vendor" else seconds.get(s, math.inf))
-    order.sort(key=lambda solution: solution != favourite or favourite.solver.family != "vendor")
+
+    def place(solution: Solution) -> float:
+        """A vendor that has stepped back knows that it is slow or wrong here, whatever smaller problems say."""
+        if solution.solver.family == "vendor":
+            return 0 if solution == favourite else math.inf
+        return seconds.get(solution, math.inf)
+
+    order = sorted(defaults, key=place)
     own = sorted((s for s in seconds if s.solver.family != "vendor"), key=seconds.__getitem__)
     best, price = _cheapest(own, seconds, device)
     stays = favourite not in seconds or (

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
+from solvent.core.tensor_spec import sum_type
+
 
 def fill_uniform(flat: torch.Tensor, low: float, high: float, generator: torch.Generator) -> None:
     # 16-bit uniform_ is biased, and a bias would make long sums grow with their length.
     for piece in flat.split(2**26):
-        wide = torch.empty_like(piece, dtype=torch.promote_types(piece.dtype, torch.float32))
+        wide = torch.empty_like(piece, dtype=sum_type(piece.dtype))
         piece.copy_(wide.uniform_(low, high, generator=generator))
 
 

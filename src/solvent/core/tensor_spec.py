@@ -20,6 +20,10 @@ FULL_ALIGNMENT = 16
 _TEXT = re.compile(r"(?P<shape>[\dx]+)(?::(?P<layout>cl|[\dx]+))?(?:@(?P<alignment>\d{1,2}))?")
 
 
+def sum_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Shape:
     """Strides of a packed tensor whose dimensions lie in memory in `order`, outermost first."""
     strides, step = [0] * len(shape), 1

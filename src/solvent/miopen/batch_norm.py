@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from solvent.core.tensor_spec import TensorSpec
+from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.errors import UsageError
 from solvent.miopen.command import SUFFIXES, Base, Job
 from solvent.miopen.flags import ALWAYS_ON, NO_EFFECT, Flag, Values, with_shared
@@ -80,7 +80,7 @@ def _problem(dtype: torch.dtype, scale: torch.dtype, values: Values) -> BatchNor
     back, spatial, save, run, inverse, adds, frozen = (values.integer(name, 0, 1) == 1 for name in names)
     spatial |= values.integer("logged_mode", 0, 1) == 1
     forward, (x, channels_last), activation = values.integer("forw", 0, 2), _input(values, dtype), _activation(values)
-    wide, residual = torch.promote_types(dtype, torch.float32), x if adds else None
+    wide, residual = sum_type(dtype), x if adds else None
     plain = BatchNormProblem(FORWARD, x, channels_last, not spatial, scale, scale, None, False, activation, residual)
     if forward and back:
         logging.getLogger("solvent").warning("one run does one direction, so -b 1 is ignored beside -F %d", forward)
@@ -125,6 +125,6 @@ def _jobs(dtype: torch.dtype, scale: torch.dtype, values: Values) -> list[Job]:
     ]
 
 
-_TYPES = {suffix: (dtype, torch.promote_types(dtype, torch.float32)) for suffix, dtype in SUFFIXES.items()}
+_TYPES = {suffix: (dtype, sum_type(dtype)) for suffix, dtype in SUFFIXES.items()}
 _TYPES |= {f"{suffix}fp32": (SUFFIXES[suffix], SUFFIXES[suffix]) for suffix in ("fp16", "bfp16")}
 BASES = {f"bnorm{suffix}": Base(FLAGS, functools.partial(_jobs, *types)) for suffix, types in _TYPES.items()}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from solvent.core.tensor_spec import DTYPE_NAMES, FULL_ALIGNMENT, TensorSpec
+from solvent.core.tensor_spec import DTYPE_NAMES, FULL_ALIGNMENT, TensorSpec, sum_type
 from solvent.errors import UsageError
 from solvent.ops.batch_norm.problem import BatchNormProblem
 from solvent.ops.common.arguments import check_tensors
@@ -36,7 +36,7 @@ def check(tensors: Mapping[str, Any]) -> None:
     if input.dim() < 2:
         raise UsageError(f"input must have at least 2 dimensions, but has shape {list(input.shape)}")
     for name, tensor in given.items():
-        types = {input.dtype} if name in _LIKE_INPUT else {input.dtype, torch.promote_types(input.dtype, torch.float32)}
+        types = {input.dtype} if name in _LIKE_INPUT else {input.dtype, sum_type(input.dtype)}
         if tensor.dtype not in types:
             allowed = " or ".join(sorted(map(str, types)))
             raise UsageError(f"{name} has type {tensor.dtype}, but with an input of {input.dtype} it must be {allowed}")

@@ -11,9 +11,9 @@ from solvent.ops.batch_norm.problem import BatchNormProblem
 
 class BatchNormCostModel(CostModel[BatchNormProblem]):
     def kind(self, problem: BatchNormProblem) -> str:
-        is_across = problem.channels_last or problem.samples == problem.x.shape[0]
         fusion = bool(problem.activation), bool(problem.residual or problem.y)
-        return f"{problem.direction} {problem.x.dtype.itemsize} {is_across} {fusion} {problem.is_frozen}"
+        data = f"{problem.x.dtype.itemsize} {problem.has_adjacent_channels}"
+        return f"{problem.direction} {data} {fusion} {problem.is_frozen}"
 
     def position(self, problem: BatchNormProblem) -> Sequence[float]:
         """In channels first, the image's size decides how wide a load can be."""

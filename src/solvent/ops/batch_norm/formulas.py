@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solvent.core.tensor_spec import sum_type
 from solvent.ops.common.activations import Activation
 
 
@@ -22,7 +23,7 @@ class Linearized:
     ) -> None:
         """`tensors` are x, y, the residual, the weight and the bias. A ReLU needs y or else the last three."""
         x, y, residual, weight, bias = tensors
-        self._dims, self._type = (0, *range(2, x.dim())), torch.promote_types(x.dtype, torch.float32)
+        self._dims, self._type = (0, *range(2, x.dim())), sum_type(x.dtype)
         self._is_frozen, self._activation, x = running is not None, activation, x.to(self._type)
         mean, var = (
             map(self._wide, running) if running else torch.var_mean(x, self._dims, correction=0, keepdim=True)[::-1]

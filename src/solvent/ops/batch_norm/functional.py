@@ -13,6 +13,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from solvent.core.calls import below_autograd, eager
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
+from solvent.core.tensor_spec import sum_type
 from solvent.errors import UsageError
 from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, plain, problem_of
 from solvent.ops.batch_norm.autograd import Forward, gradients
@@ -76,7 +77,7 @@ def native_batch_norm(
     y, *saved = _normalize(
         (input, None, weight, bias, running_mean, running_var), (training, None, True), eps, momentum
     )
-    dtype = torch.promote_types(y.dtype, torch.float32)
+    dtype = sum_type(y.dtype)
     if not y.is_cuda:  # there PyTorch gives them in its parameters' type, and only in training
         dtype = next(t for t in (weight, bias, running_mean, input) if t is not None).dtype
         saved = saved or [y.new_empty(0), y.new_empty(0)]
@@ -117,7 +118,7 @@ def native_batch_norm_backward(
     check({"input": input, "grad_out": grad_out, "weight": weight, **pair})
     if not train:
         check_running(running_mean, running_var, are_needed=True)
-    dtype = torch.promote_types(input.dtype, torch.float32)
+    dtype = sum_type(input.dtype)
     statistics = [plain(t.to(dtype) if train and t is not None else t) for t in pair.values()]
     given, wanted = (input, None, None, plain(weight), None, *statistics), (output_mask[0], any(output_mask[1:]))
     found = (
@@ -172,7 +173,7 @@ def _resolve(
         return (activation.value(z) if activation else z,)
 
     def nothing(inputs: Sequence[Any]) -> Tensors:
-        dtype = torch.promote_types(inputs[0].dtype, torch.float32)
+        dtype = sum_type(inputs[0].dtype)
         return torch.empty_like(inputs[0]), *(
             inputs[0].new_zeros(inputs[0].shape[1], dtype=dtype) for _ in range(2 * training)
         )

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from solvent.core.problem import Problem
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, layout_strides
+from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, layout_strides, sum_type
 from solvent.errors import UsageError
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.problems import Line, check_spec, half_batch
@@ -110,7 +110,7 @@ class BatchNormProblem(Problem):
 
     @property
     def statistics_type(self) -> torch.dtype:
-        return torch.promote_types(self.x.dtype, torch.float32)
+        return sum_type(self.x.dtype)
 
     @property
     def sample_dims(self) -> Shape:
@@ -134,6 +134,11 @@ class BatchNormProblem(Problem):
     def result(self) -> TensorSpec:
         """Each output that has x's shape."""
         return TensorSpec.dense(self.x.shape, self.x.dtype, self.channels_last)
+
+    @property
+    def has_adjacent_channels(self) -> bool:
+        """Whether the outputs have a sample's channels side by side in memory."""
+        return self.channels_last or self.samples == self.x.shape[0]
 
     @property
     def is_frozen(self) -> bool:

@@ -16,10 +16,6 @@ VECTOR_BYTES = 16
 """The widest load."""
 
 
-def sum_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def kernel_sum_type(dtype: torch.dtype) -> Any:
     return tl.float64 if dtype == torch.float64 else tl.float32
 

@@ -9,7 +9,7 @@ import torch
 
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
-from solvent.core.tensor_spec import TensorSpec
+from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.ops.conv import reference
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, parse
 
@@ -102,7 +102,7 @@ def _tolerance(problem: AnyProblem) -> tuple[float, float, float]:
     dtype, terms = problem.outputs[0].dtype, _terms(problem)
     factor = _amplitude(problem) / math.sqrt(3)
     typical = math.sqrt(terms * _repeats(problem)) * factor ** min(2, len(problem.inputs))
-    unit = torch.finfo(torch.promote_types(dtype, torch.float32)).eps / 2
+    unit = torch.finfo(sum_type(dtype)).eps / 2
     summing = unit * (16 + 8 * math.sqrt(terms) + min(terms, 2**16) / 4)
     if isinstance(problem, ConvProblem) and problem.tf32:
         summing += 8 * 2**-11  # both factors are first rounded to 11 bits

@@ -21,8 +21,7 @@ _LONGEST_PLAIN_SUM = 2**16
 
 def _drifts(problem: BatchNormProblem) -> bool:
     """It adds these one by one in fp32. With three million samples, outputs have been off by a quarter."""
-    is_across = problem.channels_last or problem.samples == problem.x.shape[0]
-    return is_across and problem.x.dtype != torch.float64 and problem.samples > _LONGEST_PLAIN_SUM
+    return problem.has_adjacent_channels and problem.x.dtype != torch.float64 and problem.samples > _LONGEST_PLAIN_SUM
 
 
 class VendorBatchNorm(Vendor[BatchNormProblem]):

@@ -11,9 +11,8 @@ import torch
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
-from solvent.core.tensor_spec import Shape, dense_strides
+from solvent.core.tensor_spec import Shape, dense_strides, sum_type
 from solvent.core.workspace import Workspace
-from solvent.ops.common.coordinates import sum_type
 from solvent.ops.common.pieces import piece_bytes, piece_shape, pieces
 from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem, Windows
 from solvent.runtime.device import Device
