@@ -27,7 +27,9 @@ for i, problem in enumerate(listed_problems(ROOT / "tests" / "data" / "compile.t
 for variant, (launch, record) in variants.items():
     binary = compiler.compile_variant(variant)
     code = binary.asm["ptx" if chip.is_nvidia else "amdgcn"]
-    features = set(re.findall(r"wgmma|mma\.sync|v_mfma|v_wmma|v_dot2|cp\.async|atom|st\.global\.v[24]", code))
+    record["reads_first_tensor"] = variant.types[0] != "constexpr"
+    features = set(re.findall(r"wgmma|mma\.sync|v_mfma|v_wmma|v_dot2|cp\.async|atom", code))
+    record["wide_stores"] = bool(re.search(r"st\.global\S*\.v[24]", code))
     if chip.is_nvidia:
         declared = re.findall(r"^\s*\.param \.[ubf](32|64)\b", code, re.MULTILINE)
         passed = [str(8 * struct.calcsize(letter)) for letter in launch.parameter_format()]

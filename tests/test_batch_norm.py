@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from batch_norm_support import assert_near, parameters, step, widened
-from support import random
+from support import DEVICE, random
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
@@ -58,7 +58,16 @@ def test_each_parameter_is_optional(absent, dtype, vendor):
     ]
     expected = step(F.batch_norm, *widened(given), training=True)
     with solvent.options(vendor=vendor):
-        assert_near(step(S.batch_norm, *given, training=True), expected)
+        actual = step(S.batch_norm, *given, training=True)
+    if vendor and DEVICE.is_gpu and dtype == torch.bfloat16:
+        # PyTorch's GPU kernel rounds each term of its sums to bf16, so its gradients are compared with its own.
+        x, _, _, weight, bias = given
+        _, *saved = S.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)
+        scale = torch.ones_like(saved[0]) if weight is None else weight
+        dy, mask = random(*x.shape, dtype=dtype, seed=9), [True, weight is not None, bias is not None]
+        own = torch.ops.aten.native_batch_norm_backward(dy, x, scale, None, None, *saved, True, 1e-5, mask)
+        expected[1 : 1 + sum(mask)] = [t.double() for t, needed in zip(own, mask, strict=True) if needed]
+    assert_near(actual, expected)
 
 
 @pytest.mark.usefixtures("each_path")
@@ -129,10 +138,10 @@ def test_views_and_memory_format(view):
 
 def test_parameters_may_be_slices_of_one_buffer():
     buffer, x = random(17, dtype=torch.float32).abs(), random(4, 4, 3, dtype=torch.float32)
-    wide = buffer.double()
+    wide, wide_x = widened([buffer, x])  # cuDNN would update a copy of the strided variance
     ours, theirs = (
         f(t, b[1:5], b[5:13:2], b[13:], b[:1].expand(4), True)
-        for f, t, b in ((S.batch_norm, x, buffer), (F.batch_norm, x.double(), wide))
+        for f, t, b in ((S.batch_norm, x, buffer), (F.batch_norm, wide_x, wide))
     )
     assert_near([ours, buffer], [theirs, wide])
 

@@ -16,7 +16,8 @@ from solvent.core.invoker import Invoker, Plan
 from solvent.core.registry import parse_problem
 from solvent.core.solver import Solution
 from solvent.core.verification import Checker
-from solvent.ops.batch_norm.solvers.walk import Layout
+from solvent.ops.batch_norm.solvers.walk import Layout, Tiling
+from solvent.runtime import indexing
 
 
 def hard_data(kind):
@@ -120,13 +121,44 @@ def test_counts_beside_every_block_size(tested, layout):
         assert_right([Solution(problem(channels, samples), tested, config)], KERNEL_DEVICE)
 
 
+FEW_PROCESSORS = replace(KERNEL_DEVICE, processors=4)
+
+
 @pytest.mark.parametrize("direction", ["fwd", "bwd"])
-def test_more_partial_sums_than_one_tile_holds(direction):
-    problem, tested = (
-        parse_problem(f"batch_norm {direction} fp32 x=1x32x90:cl"),
-        solver(f"batch_norm.direct.{direction}"),
-    )
-    config = replace(tested.configs(problem, KERNEL_DEVICE)[0], warps=1, unroll=1, spread=4)
-    layout = Layout(problem, replace(KERNEL_DEVICE, processors=4), config)
-    assert layout.splits > 2 * layout.walk.PARTS.value
-    assert_right([Solution(problem, tested, config)], replace(KERNEL_DEVICE, processors=4))
+@pytest.mark.parametrize(("launches", "samples", "spread"), [(2, 90, 4), (3, 150, 10)])
+def test_more_partial_sums_than_one_tile_holds(direction, launches, samples, spread):
+    """With one sample a thread, a GPU could also round a channel's mean differently in each thread."""
+    problem = parse_problem(f"batch_norm {direction} fp32 x=1x32x{samples}:cl")
+    config = Tiling(32, unroll=1, warps=1, spread=spread, stages=1, launches=launches)
+    layout = Layout(problem, FEW_PROCESSORS, config)
+    assert layout.splits > layout.walk.PARTS.value
+    assert_right([Solution(problem, solver(f"batch_norm.direct.{direction}"), config)], FEW_PROCESSORS)
+
+
+def test_more_partial_sums_than_their_own_launch_loads_at_once():
+    problem, config = parse_problem("batch_norm fwd fp32 x=261x1x129"), Tiling(1, 1, 2, 70, stages=1, launches=3)
+    layout = Layout(problem, FEW_PROCESSORS, config)
+    assert layout.splits > layout.for_parts().walk.PARTS.value
+    assert_right([Solution(problem, solver("batch_norm.direct.fwd"), config)], FEW_PROCESSORS)
+
+
+@pytest.mark.parametrize(("launches", "wide_from"), [(2, 2**31), (3, 2**31), (3, 0)])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "fwd fp16 x=3x24x43:cl residual=3x24x43 scale=fp32 bias=fp16 running=fp32 activation=relu saved",
+        "fwd fp64 x=5x2x259 running=fp64",
+        "bwd bf16 x=3x72x27:cl y=3x72x27:cl scale=fp32 activation=relu saved",
+        "bwd fp32 x=5x2x259 residual=5x2x259 scale=fp32 bias=fp32 activation=silu",
+        "bwd fp32 x=131x4x5 scale=fp32 running=fp32 per_activation",
+        "bwd fp16 x=3x24x43:cl skip=dx saved",
+    ],
+)
+def test_programs_that_share_channels(line, launches, wide_from, monkeypatch):
+    """Other small problems get one program for a channel."""
+    monkeypatch.setattr(indexing, "WIDE_FROM", wide_from)
+    problem = parse_problem(f"batch_norm {line}")
+    tested = solver(f"batch_norm.direct.{problem.direction}")
+    config = replace(tested.configs(problem, FEW_PROCESSORS)[0], unroll=1, warps=2, spread=2, launches=launches)
+    assert Layout(problem, FEW_PROCESSORS, config).splits > 1
+    assert_right([Solution(problem, tested, config)], FEW_PROCESSORS)

@@ -1,6 +1,7 @@
 """What kernels compile to, and how often."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from solvent.runtime import compiler, device, indexing, language
 pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
 
 KERNELS = {"conv_data", "conv_weights", "pack", "sum_parts", "sum_pixels"}
-KERNELS |= {"normalize", "differentiate", "unfold_windows", "fold_windows"}
+KERNELS |= {"normalize", "transform", "differentiate", "propagate", "unfold_windows", "fold_windows"}
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",
     "sm_90": "wgmma",
@@ -41,8 +42,10 @@ def test_kernels_compile_and_fit_the_chip(arch):
             assert record["plain"], record
             assert record["declared"] == record["passed"], record
             assert "atom" not in record["features"], record
-            if record["problem"].startswith("batch_norm") and " fp16 " in record["problem"]:
-                assert {"st.global.v2", "st.global.v4"} & set(record["features"]), record
+            if re.match(r"batch_norm \w+ fp16", record["problem"]) and record["reads_first_tensor"]:
+                assert record["wide_stores"], record
+                if ":cl" in record["problem"] and record["kernel"] == "differentiate":
+                    assert "cp.async" in record["features"], record
         if ".wave." in record["solver"]:
             assert (record["lds"], record["uses_lds"]) == (0, False), record
         if record["kernel"].startswith("conv") and "fp16 x=64x256" in record["problem"]:

@@ -42,7 +42,9 @@ class Stopwatch:
     """Times invokers of one problem. On a GPU they rotate over copies of `inputs`, to miss in L2."""
 
     def __init__(self, inputs: Tensors, bytes_moved: int, device: Device) -> None:
-        copies = min(_MOST_SETS, -(-_ROTATION_BYTES // bytes_moved)) if device.is_gpu else 1
+        # With one set, a kernel that ends where it began would find its first tiles in L2.
+        least = 2 if bytes_moved < 10 * _ROTATION_BYTES else 1
+        copies = min(_MOST_SETS, max(least, -(-_ROTATION_BYTES // bytes_moved))) if device.is_gpu else 1
         self._sets = [inputs, *([_copy(tensor) for tensor in inputs] for _ in range(copies - 1))]
         self._device = device
         self._graph: torch.cuda.CUDAGraph | None = None

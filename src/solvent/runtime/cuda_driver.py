@@ -25,7 +25,9 @@ Start = Callable[[Sequence[float]], None]
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _PREFER_SHARED = 1
 _PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE, _END = 1, 2, 0
-_LAUNCH_CONFIG = struct.Struct("@7IPPI4x")  # grid, block, shared bytes, stream, and no attributes
+_LAUNCH_CONFIG = struct.Struct("@7IPPI4x")  # grid, block, shared bytes, stream, attributes and their count
+_OVERLAP = ctypes.create_string_buffer(struct.pack("@i4xi60x", 6, 1))  # programmatic stream serialisation, on
+_FIRST_TO_CAPTURE_OVERLAP = 12030
 _STREAM_OFFSET = 32
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 
@@ -40,6 +42,13 @@ def _call(name: str, *arguments: Any) -> None:
         text = c_char_p()
         _library().cuGetErrorString(status, byref(text))
         raise SolventError(f"{name} failed: {(text.value or b'unknown error').decode()} (CUDA error {status})")
+
+
+@functools.cache
+def _version() -> int:
+    version = c_int()
+    _call("cuDriverGetVersion", byref(version))
+    return version.value
 
 
 def _ensure_context(index: int) -> None:
@@ -70,11 +79,15 @@ def is_plain(binary: Any) -> bool:
     return facts.num_ctas == 1 and not facts.global_scratch_size and not facts.profile_scratch_size
 
 
-def bind(binary: Any, function: c_void_p, index: int, programs: int, layout: str, integers: Sequence[int]) -> Start:
+def bind(
+    binary: Any, function: c_void_p, index: int, programs: int, layout: str, integers: Sequence[int], overlaps: bool
+) -> Start:
     """`layout` gives the parameters in the format of `struct`: those of each call, `integers`, two null pointers."""
     varying = layout[: -len(integers) - 2]
     parameters = struct.pack(layout, *[0] * len(varying), *integers, 0, 0)
-    config = _LAUNCH_CONFIG.pack(programs, 1, 1, 32 * binary.metadata.num_warps, 1, 1, binary.metadata.shared, 0, 0, 0)
+    attribute, count = ctypes.addressof(_OVERLAP), int(overlaps and _version() >= _FIRST_TO_CAPTURE_OVERLAP)
+    facts = binary.metadata
+    config = _LAUNCH_CONFIG.pack(programs, 1, 1, 32 * facts.num_warps, 1, 1, facts.shared, 0, 0, 0)
     size = c_size_t(len(parameters))
 
     class PerThread(threading.local):
@@ -88,12 +101,12 @@ def bind(binary: Any, function: c_void_p, index: int, programs: int, layout: str
             self.buffers = memory, (byref(memory), function, None, byref(extra))
 
     local = PerThread()
-    write = struct.Struct(f"@P{len(config) - _STREAM_OFFSET - 8}x{varying}").pack_into
+    write = struct.Struct(f"@PPI4x{varying}").pack_into
     launch, current_stream = _library().cuLaunchKernelEx, torch._C._cuda_getCurrentRawStream
 
     def start(values: Sequence[float]) -> None:
         memory, arguments = local.buffers
-        write(memory, _STREAM_OFFSET, current_stream(index), *values)
+        write(memory, _STREAM_OFFSET, current_stream(index), attribute, count, *values)
         if launch(*arguments):  # nothing was launched; a second failure is reported
             _ensure_context(index)
             _call("cuLaunchKernelEx", *arguments)

@@ -68,6 +68,7 @@ class Launch:
     A pointer that is None is compiled in as None, and its tensor is ignored. The next `scalars`
     parameters are fp64 numbers, which each call gives after its tensors. `arguments` gives the
     others by name, and may hold (named) tuples. With `wide`, integers have 64 bits.
+    `overlaps` is for kernels that wait for earlier ones themselves: see `overlap`.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Launch:
         wide: bool = False,
         warps: int = 4,
         stages: int = 1,
+        overlaps: bool = False,
     ) -> None:
         if programs >= INT32_LIMIT:
             raise NotApplicableError(f"{programs} programs are more than one launch can have")
@@ -94,7 +96,7 @@ class Launch:
         )
         everything = (*(pointer or Fixed(None) for pointer in pointers), *[_Float()] * scalars, *self._arguments)
         self.variant = _variant(kernel, everything, wide, warps, stages, device)
-        self._wide, self._scalars = wide, scalars
+        self._wide, self._scalars, self._overlaps = wide, scalars, overlaps
         self._places = [(i, pointer.offset) for i, pointer in enumerate(pointers) if pointer]
         self._start: cuda_driver.Start | None = None
 
@@ -108,7 +110,7 @@ class Launch:
             if function is None:
                 self._start = self._through_triton(binary)
             else:
-                arguments = self.parameter_format(), list(_integers(self._arguments))
+                arguments = self.parameter_format(), list(_integers(self._arguments)), self._overlaps
                 self._start = cuda_driver.bind(binary, function, device.torch_device.index, self._programs, *arguments)
 
     def __call__(self, *tensors: Any) -> None:

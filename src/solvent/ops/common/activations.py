@@ -71,6 +71,11 @@ def _tanh(z: Tensor, alpha: float, beta: float) -> Tensor:
     return z.tanh() if alpha == beta == 1 else beta * (alpha * z).tanh()
 
 
+def _hardswish(z: Tensor, *_: float) -> Tensor:
+    """On a GPU, PyTorch's own rounds its sixth to fp32."""
+    return z * (z + 3).clamp(0, 6) / 6 if z.dtype == torch.float64 else F.hardswish(z)
+
+
 def _gelu_slope(z: Tensor) -> Tensor:
     return (1 + (z / math.sqrt(2)).erf()) / 2 + z * (z * z / -2).exp() / math.sqrt(2 * math.pi)
 
@@ -81,7 +86,7 @@ _FORMULAS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "elu": (lambda z, a, b: F.elu(z, a), lambda z, g, a, b: torch.where(z > 0, g, g * a * z.clamp(max=0).exp())),
     "gelu": (lambda z, a, b: F.gelu(z), lambda z, g, a, b: g * _gelu_slope(z)),
     "hardswish": (
-        lambda z, a, b: F.hardswish(z),
+        _hardswish,
         lambda z, g, a, b: torch.where(z >= 3, g, g * (z / 3 + 0.5)).masked_fill(z <= -3, 0),
     ),
     "leaky_relu": (lambda z, a, b: F.leaky_relu(z, a), lambda z, g, a, b: torch.where(z > 0, g, g * a)),

@@ -1,33 +1,53 @@
-"""Batch norm on the kernels: with a block of warps a program, or with one wave, which needs no shared memory."""
+"""Batch norm on the kernels: with a block of warps a program, or with one wave, which needs no shared memory.
+
+Training makes two passes: one gathers sums over each channel, and one applies them. A program that has whole
+channels does both. Where programs share channels, the first launch stores their partial sums. Then either the
+same kernel is launched again, and each program adds them up for itself; or a small launch adds them up once,
+and a third applies them.
+"""
 
 from __future__ import annotations
 
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
+from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
-from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RUNNING, SAVED, BatchNormProblem
-from solvent.ops.batch_norm.solvers.kernels import differentiate, normalize
-from solvent.ops.batch_norm.solvers.walk import Layout, Tiling, lies_across
+from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RELU, RUNNING, SAVED, BatchNormProblem
+from solvent.ops.batch_norm.solvers.backward import differentiate, propagate
+from solvent.ops.batch_norm.solvers.forward import normalize, transform
+from solvent.ops.batch_norm.solvers.walk import MOST_TERMS, Layout, Tiling, lies_across
 from solvent.ops.common.activation_kernels import kind
 from solvent.runtime.device import Device
 from solvent.runtime.launch import Launch
 
 _LINE_BYTES = 128
+_LARGE = ("x", "dy", "y", "residual", "dx", "dresidual")
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A kernel and its arguments. A tensor's name that the problem lacks stands for None."""
+
+    kernel: Any
+    tensors: Sequence[str]
+    scalars: Sequence[str]
+    viewed: Sequence[TensorSpec | None]
+    constants: Mapping[str, Any]
 
 
 class _Launches:
     """Collects the launches of one call, and picks each one's arguments by name."""
 
     def __init__(self, problem: BatchNormProblem, device: Device, tiling: Tiling) -> None:
-        self._problem, self._device, self._warps = problem, device, tiling.warps
+        self._problem, self._device, self._tiling = problem, device, tiling
         self.layout, self._scratch = Layout(problem, device, tiling), Workspace()
         self._order = [*problem.named_inputs, *problem.scalars, *problem.named_outputs]
         self._pointers = {name: spec.pointer for name, spec in (problem.named_inputs | problem.named_outputs).items()}
@@ -37,24 +57,33 @@ class _Launches:
         problem = self._problem
         self._pointers[name] = self._scratch.reserve(problem.statistics_type, per_channel * problem.channels).pointer
 
-    def add(
-        self, kernel: Any, names: Sequence[str], scalars: Sequence[str], arguments: Mapping[str, Any], phases: str
-    ) -> None:
-        """A name that the problem lacks stands for None.
+    def add(self, call: _Call, layout: Layout, without: Sequence[str] = (), **phases: int) -> None:
+        pointers = [None if name in without else self._pointers.get(name) for name in call.tensors]
+        places = (self._order.index(name) if name in self._order else -1 for name in (*call.tensors, *call.scalars))
+        given = {"walk": layout.walk, "views": tuple(map(layout.view, call.viewed)), **call.constants, **phases}
+        options: dict[str, Any] = {"wide": layout.wide, "warps": layout.warps, "overlaps": layout.walk.OVERLAPS.value}
+        launch = Launch(
+            call.kernel, self._device, layout.programs, pointers, given, scalars=len(call.scalars), **options
+        )
+        self._steps.append((launch, operator.itemgetter(*places)))
 
-        `phases` says what needs the sums of whole channels: `all` programs, only the `vectors`, or `none`.
-        """
-        layout, pointers = self.layout, [self._pointers.get(name) for name in names]
-        pick = operator.itemgetter(*(self._order.index(n) if n in self._order else -1 for n in (*names, *scalars)))
-        everyone = layout.channel_tiles * layout.splits
-        if phases == "none" or layout.splits == 1:
-            launches = [(everyone, 1, 1)]
-        else:
-            launches = [(everyone, 1, 0), (everyone if phases == "all" else layout.channel_tiles, 0, 1)]
-        for programs, gathers, applies in launches:
-            given = {"walk": layout.walk, "gathers": gathers, "applies": applies, **arguments}
-            options: dict[str, Any] = {"scalars": len(scalars), "wide": layout.wide, "warps": self._warps}
-            self._steps.append((Launch(kernel, self._device, programs, pointers, given, **options), pick))
+    def add_whole(self, call: _Call) -> None:
+        self.add(call, self.layout, ["terms"], gathers=1, applies=1)
+
+    def add_passes(self, first: _Call, second: _Call | None) -> None:
+        """`first` can make both passes. `second` makes only that one, and is None if there is none."""
+        if self.layout.splits == 1:
+            self.add_whole(first)
+            return
+        self.add(first, self.layout, ["terms"], gathers=1, applies=0)
+        if second and self._tiling.launches == 2:
+            self.add(first, self.layout, ["terms"], gathers=0, applies=1)
+            return
+        if second:
+            self.reserve("terms", MOST_TERMS)
+        self.add(replace(first, viewed=()), self.layout.for_parts(), _LARGE, gathers=0, applies=1)
+        if second:
+            self.add(second, Layout(self._problem, self._device, _streaming(self._problem)))
 
     def plan(self) -> Plan:
         steps = self._steps
@@ -69,49 +98,58 @@ class _Launches:
 
 
 def _forward(problem: BatchNormProblem, launches: _Launches) -> None:
-    statistics = SAVED if problem.direction == INFERENCE and problem.saved else RUNNING
-    saved = ("", "") if problem.is_frozen else SAVED
-    arguments = {
-        "views": tuple(map(launches.layout.view, (problem.x, problem.residual, problem.result))),
-        "activation": kind(problem.activation),
-        "IS_FROZEN": problem.is_frozen,
-        "IS_VARIANCE": statistics == RUNNING,
-    }
-    names = ("x", "residual", "scale", "bias", *statistics, "y", *saved, "parts")
-    scalars = ("eps", "momentum" if problem.updated else "eps")
-    launches.add(normalize, names, scalars, arguments, "none" if problem.is_frozen else "all")
+    viewed, constants = (problem.x, problem.residual, problem.result), {"activation": kind(problem.activation)}
+
+    def transforming(*vectors: str) -> _Call:
+        tensors = "x", "residual", *vectors, "y", "terms"
+        return _Call(transform, tensors, ["eps"], viewed, constants | {"IS_VARIANCE": RUNNING[1] in vectors})
+
+    if problem.is_frozen:
+        launches.add(transforming("scale", "bias", *(SAVED if problem.saved else RUNNING)), launches.layout)
+    else:
+        tensors = "x", "residual", "scale", "bias", *RUNNING, "y", *SAVED, "parts", "terms"
+        scalars = "eps", "momentum" if problem.updated else "eps"
+        launches.add_passes(_Call(normalize, tensors, scalars, viewed, constants), transforming(*[""] * 4))
 
 
 def _backward(problem: BatchNormProblem, launches: _Launches) -> None:
-    view = launches.layout.view
     if not problem.saved and not problem.running:
         for name in SAVED:
             launches.reserve(name, 1)
-        arguments = {"views": (view(problem.x),), "activation": kind(None), "IS_FROZEN": False, "IS_VARIANCE": True}
-        launches.add(normalize, ("x", *[""] * 6, *SAVED, "parts"), ("eps", "eps"), arguments, "vectors")
+        tensors = "x", *[""] * 6, *SAVED, "parts", ""
+        launches.add_passes(_Call(normalize, tensors, ["eps"] * 2, [problem.x], {"activation": kind(None)}), None)
     other = "y" if problem.y else "residual" if problem.residual else ""
-    arguments = {
-        "views": tuple(map(view, (problem.dy, problem.x, problem.y or problem.residual, problem.result))),
+    viewed = problem.dy, problem.x, problem.y or problem.residual, problem.result
+    constants = {
         "activation": kind(problem.activation),
-        "IS_FROZEN": problem.is_frozen,
         "OTHER": other,
+        # ReLU's gradient is exact in any type, so the second pass can read it back in place of two tensors.
+        "REREADS": bool(other) and problem.activation == RELU,
+        "IS_FROZEN": problem.is_frozen,
         "MEAN_ROUNDING": problem.mean_rounding,
     }
-    statistics = RUNNING if problem.running else SAVED
-    names = ("dy", "x", other, "scale", "bias", *statistics, "dx", "dscale", "dbias", "dresidual", "parts")
-    phases = "vectors" if problem.is_frozen or problem.skip == "dx" else "all"
-    launches.add(
-        differentiate,
-        names,
-        ("eps",),
-        arguments,
-        "none" if problem.is_frozen and problem.skip == "parameters" else phases,
+    inputs = "dy", "x", other, "scale", "bias", *(RUNNING if problem.running else SAVED)
+    first = _Call(
+        differentiate, (*inputs, "dx", "dscale", "dbias", "dresidual", "parts", "terms"), ["eps"], viewed, constants
     )
+    second = _Call(propagate, ("dy", "x", other, "dx", "dresidual", "terms"), [], viewed, constants)
+    if problem.is_frozen and problem.skip == "parameters":
+        launches.add_whole(first)
+    else:
+        launches.add_passes(first, None if problem.is_frozen or problem.skip == "dx" else second)
 
 
-def _streams(problem: BatchNormProblem) -> int:
-    """How many large tensors a pass reads."""
-    return sum(map(bool, (problem.x, problem.dy, problem.y, problem.residual)))
+def _line(problem: BatchNormProblem) -> int:
+    """The elements in a line of the cache."""
+    return _LINE_BYTES // problem.x.dtype.itemsize
+
+
+def _streaming(problem: BatchNormProblem) -> Tiling:
+    """For a pass that sums nothing: small programs with long rows, which the GPU starts in memory order."""
+    line = _line(problem)
+    rows = (width for width in (4 * line, 2 * line) if -problem.channels % width < line)
+    channels = next(rows, line) if lies_across(problem) else 1
+    return Tiling(channels, unroll=2, warps=4, spread=0, stages=1, launches=1)
 
 
 class Direct(Solver[BatchNormProblem]):
@@ -122,23 +160,36 @@ class Direct(Solver[BatchNormProblem]):
         return 0.6
 
     def configs(self, problem: BatchNormProblem, device: Device) -> list[Tiling]:
-        channels = _LINE_BYTES // problem.x.dtype.itemsize if lies_across(problem) else 1
         if self.direction == INFERENCE:
-            return [Tiling(channels, 4, 4, 0), Tiling(channels, 2, 8, 0)]
-        unroll = 8 if _streams(problem) == 1 else 4
-        usual = Tiling(channels, unroll, 8, 2)
-        if channels > 1:
-            return [usual, replace(usual, channels=channels // 2), Tiling(channels, unroll, 16, 1)]
-        few = Tiling(1, unroll, 16, 1)  # so few channels at a time that L2 may hold them for the second pass
-        return [*((few, usual) if self.direction == BACKWARD else (usual, few)), Tiling(1, 4, 4, 8)]
+            return [_streaming(problem), replace(_streaming(problem), unroll=4)]
+        unroll = 4 if self.direction == FORWARD else 2
+        # NVIDIA's assembler moves plain loads down to their use, which leaves too few in flight.
+        deep = 4 if device.is_nvidia else 1
+        if lies_across(problem):
+            usual = Tiling(_line(problem), unroll, warps=4, spread=2, stages=deep, launches=3)
+            return [usual, replace(usual, channels=usual.channels // 2)]
+        usual = Tiling(1, 2 * unroll, warps=8, spread=2, stages=1, launches=2)
+        few = replace(usual, warps=16, spread=1)  # so few channels at a time that L2 may hold them for the second pass
+        many = Tiling(1, 4, warps=4, spread=8, stages=1, launches=3)
+        return [few, usual, many] if self.direction == BACKWARD else [usual, few, many]
 
     def search_space(self, problem: BatchNormProblem, device: Device) -> Iterable[Tiling]:
         usual = self.configs(problem, device)[0]
-        widths = [usual.channels // 2, usual.channels, 2 * usual.channels] if usual.channels > 1 else [1]
-        for channels, unroll, warps in itertools.product(widths, (usual.unroll // 2, usual.unroll), (4, 8, 16)):
-            if channels == widths[0] or channels < 2 * problem.channels:
-                spreads = (0,) if self.direction == INFERENCE else (16 // warps, 32 // warps)
-                yield from (Tiling(channels, unroll, warps, spread) for spread in spreads)
+        if self.direction == INFERENCE:
+            widths = (_line(problem), 4 * _line(problem)) if usual.channels > 1 else (1,)
+            for channels, unroll, warps in itertools.product(widths, (1, 2, 4), (4, 8)):
+                yield replace(usual, channels=channels, unroll=unroll, warps=warps)
+        elif usual.channels > 1:
+            for channels in (usual.channels // 2, usual.channels):
+                yield replace(usual, channels=channels, spread=3)
+                yield Tiling(channels, 2 * usual.unroll, warps=4, spread=2, stages=3, launches=3)
+                yield Tiling(channels, 2 * usual.unroll, warps=4, spread=3, stages=1, launches=3)
+                yield Tiling(channels, 2 * usual.unroll, warps=8, spread=2, stages=1, launches=2)
+        else:
+            for (warps, spread), launches in itertools.product(((4, 4), (8, 2), (16, 1)), (2, 3)):
+                if launches == 2 or 2 * problem.channels <= spread * device.processors:
+                    for unroll, stages in ((usual.unroll, 1), (usual.unroll // 2, 1), (usual.unroll // 2, 3)):
+                        yield Tiling(1, unroll, warps, spread, stages, launches)
 
     def plan(self, problem: BatchNormProblem, device: Device, config: Tiling) -> Plan:
         launches = _Launches(problem, device, config)
@@ -155,7 +206,7 @@ class Wave(Direct):
         return 0.4
 
     def configs(self, problem: BatchNormProblem, device: Device) -> list[Tiling]:
-        return [Tiling(1, 4, 1, 16)]
+        return [Tiling(1, 4, warps=1, spread=16, stages=1, launches=2)]
 
     def search_space(self, problem: BatchNormProblem, device: Device) -> Iterable[Tiling]:
         return ()

@@ -1,19 +1,21 @@
 """Mean and variance inside a kernel, exact whatever the offset of the data.
 
-Each lane of a tile runs Welford's update on its samples, less the first that it saw. The mean
-comes out as two numbers, high and low, so that x - mean keeps its digits when both are large.
+Each lane of a tile sums its samples' distances from a centre, which follows the lane's mean. The
+mean comes out as two numbers, high and low, so that x - mean keeps its digits when both are large.
 """
 
 from __future__ import annotations
 
-from solvent.ops.batch_norm.solvers.walk import Share, View, Walk, load_parts, load_tiles, store_part
+from solvent.ops.batch_norm.solvers.vectors import load_parts
+from solvent.ops.batch_norm.solvers.walk import Share, View, Walk, load_tiles, pitch_of, samples_of
 from solvent.runtime.language import jit, tl
 
 
 @jit
 def _over_lanes(count: tl.tensor, total: tl.tensor, pivot: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
     weight = (count / total)[:, None]
-    high = tl.sum(weight * (pivot + mean), 0)
+    # A plain product would be fused into the sum's first step, and threads would round `high` differently.
+    high = tl.sum(tl.fma(weight, pivot + mean, tl.zeros_like(mean)), 0)
     gap = pivot - high[None, :] + mean
     low = tl.sum(weight * gap, 0)
     squares = tl.sum(squares + count[:, None] * gap * gap, 0) - total * low * low
@@ -24,25 +26,24 @@ def _over_lanes(count: tl.tensor, total: tl.tensor, pivot: tl.tensor, mean: tl.t
 def measure(x: tl.tensor, view: View, share: Share, walk: Walk) -> tl.tuple:
     """High, low, and the sum of squared deviations, of the program's samples."""
     lane = tl.arange(0, walk.SAMPLES)
-    pivot = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
-    mean, squares, seen = pivot, pivot, tl.zeros((), walk.SUM)
-    for start in range(share.first, share.end, walk.SAMPLES * walk.UNROLL):
+    centre = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
+    sums, squares, seen = centre, centre, tl.zeros((), walk.SUM)
+    for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
         tiles = load_tiles(x, view, start, share, walk, False)
-        pivot = tl.where(start == share.first, tiles[0].to(walk.SUM), pivot)
+        moved = tl.where(seen == 0, tiles[0].to(walk.SUM), centre + sums * (1 / seen))
+        move = moved - centre
+        rest = sums - seen * move
+        centre, sums, squares = moved, rest, squares - move * (sums + rest)
         for u in tl.static_range(walk.UNROLL):
-            seen += 1
-            value = tiles[u].to(walk.SUM) - pivot
-            change = tl.where((start + u * walk.SAMPLES + lane < share.end)[:, None], value - mean, 0)
-            mean += change * (1 / seen)
-            squares += change * (value - mean)
-    total = share.end - share.first
-    return _over_lanes(tl.cdiv(total - lane, walk.SAMPLES).to(walk.SUM), total.to(walk.SUM), pivot, mean, squares)
-
-
-@jit
-def store_moments(parts: tl.tensor, moments: tl.tuple, share: Share, walk: Walk) -> None:
-    for kind in tl.static_range(3):
-        store_part(parts, kind, moments[kind], share, walk)
+            exists = start + u * walk.SAMPLES + lane < walk.samples
+            distance = tl.where(exists[:, None], tiles[u].to(walk.SUM) - centre, 0)
+            sums += distance
+            squares += distance * distance
+        seen += walk.UNROLL
+    total = samples_of(share.split, walk)
+    count = tl.cdiv(total - lane, walk.SAMPLES).to(walk.SUM)
+    mean = sums * (1 / tl.maximum(count, 1))[:, None]
+    return _over_lanes(count, total.to(walk.SUM), centre, mean, squares - sums * mean)
 
 
 @jit
@@ -52,14 +53,12 @@ def combine(parts: tl.tensor, share: Share, walk: Walk) -> tl.tuple:
     mean, squares, count = pivot, pivot, tl.zeros((walk.PARTS,), walk.SUM)
     for start in range(0, walk.splits, walk.PARTS):
         split = start + tl.arange(0, walk.PARTS)
-        high, low = load_parts(parts, 0, split, share, walk), load_parts(parts, 1, split, share, walk)
-        squares += load_parts(parts, 2, split, share, walk)
-        left = walk.samples - tl.minimum(split, walk.splits) * walk.length
-        added = tl.minimum(tl.maximum(left, 0), walk.length).to(walk.SUM)
+        high, low, more = load_parts(parts, 3, split, share, walk)
+        added = tl.where(split < walk.splits, samples_of(split, walk), 0).to(walk.SUM)
         count += added
         pivot = tl.where(start == 0, high, pivot)
         value = high - pivot + low
         change = added[:, None] * (value - mean)
         mean += change * (1 / tl.maximum(count, 1))[:, None]
-        squares += change * (value - mean)
+        squares += more + change * (value - mean)
     return _over_lanes(count, tl.cast(walk.samples, walk.SUM), pivot, mean, squares)

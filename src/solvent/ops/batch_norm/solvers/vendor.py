@@ -110,6 +110,8 @@ def _backward(
 
 def _goes_to_cudnn(x: Tensor, scale: Tensor, eps: float) -> bool:
     """Where PyTorch would send it there, and cuDNN needs nothing more from the forward pass."""
+    if not x.is_contiguous() and x.dim() not in (4, 5):  # PyTorch has channels last for those ranks only
+        return False
     backend = _C._select_batch_norm_backend(x, scale, scale, scale, scale, True, eps)
     return backend == _C._BatchNormBackend.Cudnn and not _C._get_cudnn_batch_norm_reserve_space_size(x, True)
 

@@ -1,7 +1,11 @@
-"""How the kernels walk their tensors: in tiles of samples by channels, each program over a range of samples."""
+"""How the kernels walk their tensors: in tiles of samples by channels, a few tiles a step.
+
+The programs that share channels take their steps in turn, so that together they read memory in order.
+"""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,10 +27,13 @@ from solvent.ops.common.coordinates import (
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Fixed, Integer, Multiple
+from solvent.runtime.launch import Fixed, Integer
+from solvent.runtime.overlap import can_overlap, wait_for_earlier
 
+MOST_TERMS = 5
+"""The numbers of one channel that a launch hands to the next."""
 _ONE_LAUNCH_ELEMENTS = 64
-"""A warp reads about this many, times the processors, in the time that a second launch would cost."""
+"""A warp reads about this many, times the processors, in the time that another launch would cost."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,11 @@ class Tiling(Config):
     """Tiles that a program loads at once."""
     warps: int
     spread: int
-    """Programs for each processor; 0 gives each its own `unroll` tiles."""
+    """Programs for each processor; 0 gives each one step."""
+    stages: int
+    """Steps of the first pass that are on their way from memory at once."""
+    launches: int
+    """Where programs share channels. With 3, a launch of its own adds up their partial sums."""
 
 
 class Walk(NamedTuple):
@@ -46,8 +57,6 @@ class Walk(NamedTuple):
     channel_axes: tuple[Divisor, ...]
     sample_axes: tuple[Divisor, ...]
     channel_tiles: Divisor
-    length: Integer
-    """The samples of one program."""
     splits: Integer
     """The programs that share a channel."""
     CHANNELS: Integer
@@ -55,6 +64,8 @@ class Walk(NamedTuple):
     PARTS: Integer
     """The rows of a tile of partial sums."""
     UNROLL: Integer
+    STAGES: Integer
+    OVERLAPS: Any
     SUM: Any
     WIDE: Any
 
@@ -75,7 +86,6 @@ class Share(NamedTuple):
     channel: tl.tensor
     exists: tl.tensor
     first: tl.tensor
-    end: tl.tensor
 
 
 def _large_tensors(problem: BatchNormProblem) -> list[TensorSpec]:
@@ -110,25 +120,45 @@ class Layout:
         samples = max(1, 32 * tiling.warps * each // channels)
         self._limits = channels, samples
 
-        self.channel_tiles, step = ceil_div(problem.channels, channels), samples * tiling.unroll
-        wanted = max(1, tiling.spread * device.processors // self.channel_tiles)
-        if problem.samples * channels <= _ONE_LAUNCH_ELEMENTS * tiling.warps * device.processors:
-            wanted = 1
-        length = max(step, ceil_div(problem.samples, wanted * samples) * samples) if tiling.spread else step
-        self.splits = ceil_div(problem.samples, length)
+        channel_tiles, step = ceil_div(problem.channels, channels), samples * tiling.unroll
+        self._channels, self._most_splits = problem.channels, max(1, tiling.spread * device.processors // channel_tiles)
+        self.splits = steps = ceil_div(problem.samples, step)
+        if tiling.spread:
+            worth_launches = _ONE_LAUNCH_ELEMENTS * (tiling.launches - 1) * tiling.warps * device.processors
+            is_small = problem.samples * channels <= worth_launches
+            self.splits = 1 if is_small else ceil_div(steps, ceil_div(steps, self._most_splits))
+        self.programs, self.warps = channel_tiles * self.splits, tiling.warps
         reaches = (reach for spec in specs for reach in (spec.span, spec.numel, *spec.strides))
-        self.wide = is_wide(*reaches, 3 * self.splits * problem.channels, self.splits * length)
+        last_prefetch = problem.samples + tiling.stages * self.splits * step
+        self.wide = is_wide(*reaches, MOST_TERMS * self.splits * problem.channels, last_prefetch)
         self.walk = Walk(
             promised(problem.channels, channel_run),
             promised(problem.samples, sample_run),
             divisors(axis_sizes(self._shape, self._channel_axes)),
             divisors(axis_sizes(self._shape, self._sample_axes)),
-            divisor(self.channel_tiles),
-            Multiple(length, samples),
+            divisor(channel_tiles),
             self.splits,
-            *map(Fixed, (channels, samples, samples if channels > 1 else 32 * tiling.warps, tiling.unroll)),
-            *map(Fixed, (kernel_sum_type(problem.x.dtype), self.wide)),
+            CHANNELS=Fixed(channels),
+            SAMPLES=Fixed(samples),
+            PARTS=Fixed(samples if channels > 1 else 32 * tiling.warps),
+            UNROLL=Fixed(tiling.unroll),
+            STAGES=Fixed(tiling.stages),
+            OVERLAPS=Fixed(can_overlap(device)),
+            SUM=Fixed(kernel_sum_type(problem.x.dtype)),
+            WIDE=Fixed(self.wide),
         )
+
+    def for_parts(self) -> Layout:
+        """For a launch that only adds up partial sums. The GPU waits for it, so each thread loads just one pair."""
+        narrow = copy.copy(self)
+        narrow.warps = 1 if self.warps == 1 else 8
+        rows = min(max(32, power_of_two_above(self._most_splits)), 32 * narrow.warps)
+        channels = 1 if self.warps == 1 else 64 * narrow.warps // rows
+        narrow.programs = ceil_div(self._channels, channels)
+        narrow.walk = self.walk._replace(
+            channel_tiles=divisor(narrow.programs), CHANNELS=Fixed(channels), PARTS=Fixed(rows)
+        )
+        return narrow
 
     def view(self, spec: TensorSpec | None) -> View | Fixed:
         if spec is None:
@@ -150,11 +180,14 @@ class Layout:
 
 
 @jit
-def program_share(walk: Walk) -> Share:
+def program_share(walk: Walk, IS_REVERSED: tl.constexpr) -> Share:
+    """Every kernel starts with this. A second pass is reversed, to start with what the cache still holds."""
     split, channel_tile = divide(program_index(walk.WIDE), walk.channel_tiles, walk.WIDE)
+    if IS_REVERSED:
+        split = walk.splits - 1 - split
     channel = channel_tile * walk.CHANNELS + tl.arange(0, walk.CHANNELS)
-    first = split * walk.length
-    return Share(split, channel, channel < walk.channels, first, tl.minimum(first + walk.length, walk.samples))
+    wait_for_earlier(walk.OVERLAPS)
+    return Share(split, channel, channel < walk.channels, split * (walk.SAMPLES * walk.UNROLL))
 
 
 @jit
@@ -164,62 +197,50 @@ def _locate(view: View, start: tl.tensor, share: Share, walk: Walk) -> tl.tuple:
     columns = offset_of(
         coordinates(share.channel, walk.channel_axes, walk.WIDE), view.channel_strides, view.CHANNEL_RUN
     )
-    return rows[:, None] + columns[None, :], (sample < share.end)[:, None] & share.exists[None, :]
+    return rows[:, None] + columns[None, :], (sample < walk.samples)[:, None] & share.exists[None, :]
 
 
 @jit
 def load_tiles(
-    tensor: tl.tensor, view: View, start: tl.tensor, share: Share, walk: Walk, IS_LAST: tl.constexpr
+    tensor: tl.tensor, view: View, start: tl.tensor, share: Share, walk: Walk, EVICTS: tl.constexpr
 ) -> tl.tuple:
-    """UNROLL tiles, all in flight at once. What is read for the last time leaves the cache first."""
+    """UNROLL tiles. With EVICTS they leave the cache first, and so spare what a second pass has yet to read."""
     tiles: tl.tuple = ()
     for u in tl.static_range(walk.UNROLL):
         if tensor is None:
             tiles += (start,)
         else:
             offsets, mask = _locate(view, start + u * walk.SAMPLES, share, walk)
-            tiles += (tl.load(tensor + offsets, mask, 0.0, eviction_policy="evict_first" if IS_LAST else ""),)
+            tiles += (tl.load(tensor + offsets, mask, 0.0, eviction_policy="evict_first" if EVICTS else ""),)
     return tiles
 
 
 @jit
-def store_tile(tensor: tl.tensor, view: View, start: tl.tensor, tile: tl.tensor, share: Share, walk: Walk) -> None:
+def store_tile(
+    tensor: tl.tensor, view: View, start: tl.tensor, tile: tl.tensor, share: Share, walk: Walk, EVICTS: tl.constexpr
+) -> None:
     offsets, mask = _locate(view, start, share, walk)
-    tl.store(tensor + offsets, tile.to(tensor.dtype.element_ty), mask)
+    tl.store(tensor + offsets, tile.to(tensor.dtype.element_ty), mask, eviction_policy="evict_first" if EVICTS else "")
+
+
+@jit
+def pitch_of(walk: Walk) -> tl.tensor:
+    """From one step of a program to its next."""
+    return walk.splits * (walk.SAMPLES * walk.UNROLL)
 
 
 @jit
 def steps_of(share: Share, walk: Walk) -> tl.tensor:
-    return tl.cdiv(share.end - share.first, walk.SAMPLES * walk.UNROLL)
+    return tl.cdiv(walk.samples - share.first, pitch_of(walk))
+
+
+@jit
+def samples_of(split: tl.tensor, walk: Walk) -> tl.tensor:
+    STEP: tl.constexpr = walk.SAMPLES * walk.UNROLL
+    rounds = walk.samples // pitch_of(walk)
+    return rounds * STEP + tl.minimum(tl.maximum(walk.samples - rounds * pitch_of(walk) - split * STEP, 0), STEP)
 
 
 @jit
 def backwards(step: tl.tensor, share: Share, walk: Walk) -> tl.tensor:
-    """A second pass starts where the first one ended, with what the cache still holds."""
-    return share.first + (steps_of(share, walk) - 1 - step) * (walk.SAMPLES * walk.UNROLL)
-
-
-@jit
-def load_vector(vector: tl.tensor, DEFAULT: tl.constexpr, share: Share, walk: Walk) -> tl.tensor:
-    if vector is None:
-        values = tl.full((walk.CHANNELS,), DEFAULT, walk.SUM)
-    else:
-        values = tl.load(vector + share.channel, share.exists, DEFAULT).to(walk.SUM)
-    return values
-
-
-@jit
-def store_vector(vector: tl.tensor, values: tl.tensor, share: Share) -> None:
-    if vector is not None:
-        tl.store(vector + share.channel, values.to(vector.dtype.element_ty), share.exists)
-
-
-@jit
-def store_part(parts: tl.tensor, KIND: tl.constexpr, values: tl.tensor, share: Share, walk: Walk) -> None:
-    store_vector(parts + (KIND * walk.splits + share.split) * walk.channels, values, share)
-
-
-@jit
-def load_parts(parts: tl.tensor, KIND: tl.constexpr, split: tl.tensor, share: Share, walk: Walk) -> tl.tensor:
-    offsets = ((KIND * walk.splits + split) * walk.channels)[:, None] + share.channel[None, :]
-    return tl.load(parts + offsets, (split < walk.splits)[:, None] & share.exists[None, :], 0.0)
+    return share.first + (steps_of(share, walk) - 1 - step) * pitch_of(walk)

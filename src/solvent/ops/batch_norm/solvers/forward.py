@@ -1,0 +1,134 @@
+"""Batch norm's forward kernels. `direct` says how their launches share the work."""
+
+from __future__ import annotations
+
+from solvent.ops.batch_norm.solvers.moments import combine, measure
+from solvent.ops.batch_norm.solvers.vectors import (
+    given_statistics,
+    load_vector,
+    load_vectors,
+    store_parts,
+    store_vector,
+    store_vectors,
+)
+from solvent.ops.batch_norm.solvers.walk import (
+    Share,
+    View,
+    Walk,
+    backwards,
+    load_tiles,
+    program_share,
+    steps_of,
+    store_tile,
+)
+from solvent.ops.common.activation_kernels import activate
+from solvent.runtime.language import jit, tl
+from solvent.runtime.overlap import admit_next
+
+
+@jit
+def _update(running: tl.tensor, value: tl.tensor, momentum: tl.tensor, share: Share, walk: Walk) -> None:
+    if running is not None:
+        kept = load_vector(running, 0.0, share, walk) * tl.full((), 1 - momentum, walk.SUM)
+        store_vector(running, kept + value * tl.full((), momentum, walk.SUM), share)
+
+
+@jit
+def _write(
+    y: tl.tensor,
+    view: View,
+    start: tl.tensor,
+    tiles: tl.tuple,
+    terms: tl.tuple,
+    activation: tl.tuple,
+    ADDS: tl.constexpr,
+    EVICTS: tl.constexpr,
+    share: Share,
+    walk: Walk,
+) -> None:
+    """`tiles` are x's and the residual's."""
+    centre, gain, shift = terms
+    for u in tl.static_range(walk.UNROLL):
+        z = (tiles[0][u].to(walk.SUM) - centre) * gain + shift
+        if ADDS:
+            z += tiles[1][u].to(walk.SUM)
+        store_tile(y, view, start + u * walk.SAMPLES, activate(z, activation), share, walk, EVICTS)
+
+
+@jit
+def normalize(
+    x: tl.tensor,
+    residual: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    y: tl.tensor,
+    saved_mean: tl.tensor,
+    saved_invstd: tl.tensor,
+    parts: tl.tensor,
+    terms: tl.tensor,
+    eps: tl.tensor,
+    momentum: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    gathers: tl.tensor,
+    applies: tl.tensor,
+    activation: tl.tuple,
+) -> None:
+    """`views` has x's, the residual's and y's. `terms` gets the centre, gain and shift that `transform` takes."""
+    share = program_share(walk, False)
+    if (applies == 0) | (terms is not None):
+        admit_next(walk.OVERLAPS)
+    gain, shift = load_vector(scale, 1.0, share, walk), load_vector(bias, 0.0, share, walk)
+    if x is not None and gathers != 0:
+        centre, low, squares = measure(x, views[0], share, walk)
+    else:
+        centre, low, squares = combine(parts, share, walk)
+    if applies == 0:
+        store_parts(parts, (centre, low, squares), share, walk)
+    else:
+        variance = squares / tl.cast(walk.samples, walk.SUM) + tl.full((), eps, walk.SUM)
+        invstd = tl.where(variance == 0, 0, 1 / tl.sqrt(variance))
+        found = centre, gain * invstd, shift - low * invstd * gain
+        if share.split == 0:
+            store_vectors(terms, found, share, walk)
+            store_vector(saved_mean, centre + low, share)
+            store_vector(saved_invstd, invstd, share)
+            _update(running_mean, centre + low, momentum, share, walk)
+            _update(running_var, squares / tl.maximum(walk.samples - 1, 1).to(walk.SUM), momentum, share, walk)
+        if y is not None:
+            for step in range(steps_of(share, walk)):
+                start = backwards(step, share, walk)
+                xs = load_tiles(x, views[0], start, share, walk, True)
+                residuals = load_tiles(residual, views[1], start, share, walk, True)
+                _write(y, views[2], start, (xs, residuals), found, activation, residual is not None, True, share, walk)
+
+
+@jit
+def transform(
+    x: tl.tensor,
+    residual: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    mean: tl.tensor,
+    spread: tl.tensor,
+    y: tl.tensor,
+    terms: tl.tensor,
+    eps: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    activation: tl.tuple,
+    IS_VARIANCE: tl.constexpr,
+) -> None:
+    """One step a program, with the `terms` from `normalize`, or else with given statistics."""
+    IS_SECOND: tl.constexpr = terms is not None
+    share = program_share(walk, IS_SECOND)
+    xs = load_tiles(x, views[0], share.first, share, walk, IS_SECOND)
+    residuals = load_tiles(residual, views[1], share.first, share, walk, IS_SECOND)
+    if terms is None:
+        centre, invstd = given_statistics(mean, spread, eps, IS_VARIANCE, share, walk)
+        found = centre, load_vector(scale, 1.0, share, walk) * invstd, load_vector(bias, 0.0, share, walk)
+    else:
+        found = load_vectors(terms, 3, share, walk)
+    _write(y, views[2], share.first, (xs, residuals), found, activation, residual is not None, IS_SECOND, share, walk)
