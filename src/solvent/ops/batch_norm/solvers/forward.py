@@ -27,10 +27,8 @@ from solvent.runtime.overlap import admit_next
 
 
 @jit
-def _update(running: tl.tensor, value: tl.tensor, momentum: tl.tensor, share: Share, walk: Walk) -> None:
-    if running is not None:
-        kept = load_vector(running, 0.0, share, walk) * tl.full((), 1 - momentum, walk.SUM)
-        store_vector(running, kept + value * tl.full((), momentum, walk.SUM), share)
+def _blend(old: tl.tensor, new: tl.tensor, momentum: tl.tensor, walk: Walk) -> tl.tensor:
+    return old * tl.full((), 1 - momentum, walk.SUM) + new * tl.full((), momentum, walk.SUM)
 
 
 @jit
@@ -81,6 +79,8 @@ def normalize(
     if (applies == 0) | (terms is not None):
         admit_next(walk.OVERLAPS)
     gain, shift = load_vector(scale, 1.0, share, walk), load_vector(bias, 0.0, share, walk)
+    # Loaded where they are used, each would keep the GPU waiting for memory.
+    old_mean, old_var = load_vector(running_mean, 0.0, share, walk), load_vector(running_var, 0.0, share, walk)
     if x is not None and gathers != 0:
         centre, low, squares = measure(x, views[0], share, walk)
     else:
@@ -95,8 +95,9 @@ def normalize(
             store_vectors(terms, found, share, walk)
             store_vector(saved_mean, centre + low, share)
             store_vector(saved_invstd, invstd, share)
-            _update(running_mean, centre + low, momentum, share, walk)
-            _update(running_var, squares / tl.maximum(walk.samples - 1, 1).to(walk.SUM), momentum, share, walk)
+            unbiased = squares / tl.maximum(walk.samples - 1, 1).to(walk.SUM)
+            store_vector(running_mean, _blend(old_mean, centre + low, momentum, walk), share)
+            store_vector(running_var, _blend(old_var, unbiased, momentum, walk), share)
         if y is not None:
             for step in range(steps_of(share, walk)):
                 start = backwards(step, share, walk)
