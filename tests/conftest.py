@@ -68,6 +68,12 @@ def shipped():
 
 
 @pytest.fixture
+def splitting(monkeypatch):
+    """Batch norm's programs share channels even in small problems."""
+    monkeypatch.setattr("solvent.ops.batch_norm.solvers.walk._ONE_LAUNCH_BYTES", 0)
+
+
+@pytest.fixture
 def kernels(monkeypatch):
     """Calls run Triton kernels, in the interpreter if there is no GPU."""
     from support import KERNEL_DEVICE

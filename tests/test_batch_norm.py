@@ -277,8 +277,12 @@ def test_an_illegal_call_names_the_argument(changes, error, message):
 
 
 @pytest.mark.gpu
-def test_a_training_step_replays_in_a_graph_and_needs_no_more_memory_than_eager():
-    x, residual = (random(32, 64, 28, 28, dtype=torch.float16, grad=True, seed=seed) for seed in range(2))
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_training_step_replays_in_a_graph_and_needs_no_more_memory_than_eager(memory_format):
+    x, residual = (
+        random(32, 64, 28, 28, dtype=torch.float16, seed=seed).to(memory_format=memory_format).requires_grad_()
+        for seed in range(2)
+    )
     given, gradient = parameters(64), torch.ones_like(x)
 
     def run(function):
@@ -298,3 +302,21 @@ def test_a_training_step_replays_in_a_graph_and_needs_no_more_memory_than_eager(
         captured = torch.autograd.grad(fused(), (x, residual, *given[2:]), gradient)
     graph.replay()
     assert_close(captured, expected, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_launches_that_overlap_wait_for_what_they_read(memory_format):
+    x = random(64, 64, 28, 28, dtype=torch.float16).to(memory_format=memory_format)
+
+    def chain(overlaps):
+        y, given = x, [t.detach() for t in parameters(64)]
+        torch.cuda._sleep(50_000_000)  # the calls queue up behind it, and then follow each other closely
+        for i in range(60):  # each takes over the memory that an earlier one freed
+            y = S.batch_norm_activation(y, *given, i % 3 > 0, activation="tanh", residual=x)
+            if not overlaps:
+                torch.cuda.synchronize()
+        return y, *given[:2]
+
+    expected = chain(overlaps=False)
+    assert_close(chain(overlaps=True), expected, rtol=0, atol=0)

@@ -19,6 +19,8 @@ from solvent.core.verification import Checker
 from solvent.ops.batch_norm.solvers.walk import Layout, Tiling
 from solvent.runtime import indexing
 
+pytestmark = pytest.mark.usefixtures("splitting")
+
 
 def hard_data(kind):
     x = random(6, 4, 30, 30, dtype=torch.float32)
@@ -26,6 +28,8 @@ def hard_data(kind):
         return x + 10_000
     if kind == "constant":
         return torch.tensor([0.0, 0.1, -12345.678, 1e4], device=x.device).view(4, 1, 1).expand_as(x).contiguous()
+    if kind == "huge constant":
+        return torch.tensor([1.2345e7, -1.2345e9, 1.2345e12, 1.2345e30], device=x.device).view(4, 1, 1) + 0 * x
     if kind == "outlier first":
         x[0, :, 0, 0] = 1e6
         return x
@@ -34,7 +38,7 @@ def hard_data(kind):
 
 @pytest.mark.usefixtures("each_path")
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("kind", ["far from zero", "constant", "outlier first", "narrow bf16"])
+@pytest.mark.parametrize("kind", ["far from zero", "constant", "huge constant", "outlier first", "narrow bf16"])
 def test_statistics_are_stable_by_default(kind, memory_format, monkeypatch):
     monkeypatch.delenv("SOLVENT_VENDOR")
     x = hard_data(kind).contiguous(memory_format=memory_format)
@@ -131,15 +135,8 @@ def test_more_partial_sums_than_one_tile_holds(direction, launches, samples, spr
     problem = parse_problem(f"batch_norm {direction} fp32 x=1x32x{samples}:cl")
     config = Tiling(32, unroll=1, warps=1, spread=spread, stages=1, launches=launches)
     layout = Layout(problem, FEW_PROCESSORS, config)
-    assert layout.splits > layout.walk.PARTS.value
+    assert layout.splits > (layout if launches == 2 else layout.for_parts()).walk.PARTS.value
     assert_right([Solution(problem, solver(f"batch_norm.direct.{direction}"), config)], FEW_PROCESSORS)
-
-
-def test_more_partial_sums_than_their_own_launch_loads_at_once():
-    problem, config = parse_problem("batch_norm fwd fp32 x=261x1x129"), Tiling(1, 1, 2, 70, stages=1, launches=3)
-    layout = Layout(problem, FEW_PROCESSORS, config)
-    assert layout.splits > layout.for_parts().walk.PARTS.value
-    assert_right([Solution(problem, solver("batch_norm.direct.fwd"), config)], FEW_PROCESSORS)
 
 
 @pytest.mark.parametrize(("launches", "wide_from"), [(2, 2**31), (3, 2**31), (3, 0)])
@@ -155,7 +152,6 @@ def test_more_partial_sums_than_their_own_launch_loads_at_once():
     ],
 )
 def test_programs_that_share_channels(line, launches, wide_from, monkeypatch):
-    """Other small problems get one program for a channel."""
     monkeypatch.setattr(indexing, "WIDE_FROM", wide_from)
     problem = parse_problem(f"batch_norm {line}")
     tested = solver(f"batch_norm.direct.{problem.direction}")

@@ -11,6 +11,8 @@ from solvent.core.solver import Solution
 from solvent.ops.conv.solvers.chunks import Chunking
 from solvent.runtime import indexing
 
+pytestmark = pytest.mark.usefixtures("splitting")
+
 SOLVERS = [solver for name in registry.primitive_names() for solver in registry.solvers(name)]
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,8 +18,54 @@ from solvent.core.timing import synchronize
 from solvent.runtime import compiler
 from solvent.runtime.device import Device
 
-# From ResNet-50: channels in and out, filter size, stride and image size.
-_LAYERS = ((64, 64, 3, 1, 56), (64, 256, 1, 1, 56), (128, 128, 3, 2, 56), (3, 64, 7, 2, 224))
+_Random = Callable[..., torch.Tensor]
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    channels: int
+    size: int
+    filters: int
+    taps: int
+    stride: int
+
+    def __str__(self) -> str:
+        return f"{self.channels}->{self.filters} {self.taps}x{self.taps} stride {self.stride}"
+
+    def weight(self, random: _Random) -> torch.Tensor:
+        return random(self.filters, self.channels, self.taps, self.taps)
+
+    def call(self, library: ModuleType, x: torch.Tensor, weight: torch.Tensor) -> Callable[[], object]:
+        return functools.partial(library.conv2d, x, weight, None, self.stride, self.taps // 2)
+
+
+@dataclass(frozen=True)
+class _BatchNorm:
+    channels: int
+    size: int
+    training: bool
+
+    def __str__(self) -> str:
+        return f"batch norm {self.channels} {'training' if self.training else 'inference'}"
+
+    def weight(self, random: _Random) -> torch.Tensor:
+        return random(1, self.channels, 1, 1).float().flatten()
+
+    def call(self, library: ModuleType, x: torch.Tensor, weight: torch.Tensor) -> Callable[[], object]:
+        mean, var, bias = (torch.ones_like(weight) for _ in range(3))
+        return functools.partial(library.batch_norm, x, mean, var, weight, bias, self.training)
+
+
+_Layer = _Convolution | _BatchNorm
+# From ResNet-50.
+_LAYERS: tuple[_Layer, ...] = (
+    _Convolution(64, 56, filters=64, taps=3, stride=1),
+    _Convolution(64, 56, filters=256, taps=1, stride=1),
+    _Convolution(128, 56, filters=128, taps=3, stride=2),
+    _Convolution(3, 224, filters=64, taps=7, stride=2),
+    _BatchNorm(64, 56, training=True),
+    _BatchNorm(64, 56, training=False),
+)
 _BATCHES = (1, 32)
 _FORMATS = {"channels_last": torch.channels_last, "channels_first": torch.contiguous_format}
 _ROUNDS, _CALLS = 15, 50  # few enough calls that the GPU's queue never fills
@@ -37,28 +85,23 @@ def _host_microseconds(calls: list[Callable[[], object]], device: Device) -> lis
     return [round(value, 1) for value in best]
 
 
-def _measure(layer: tuple[int, ...], batch: int, layout: str, device: Device) -> dict[str, Any]:
-    channels, filters, taps, stride, size = layer
+def _random(layout: str, device: Device, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.float16, device=device.torch_device).to(memory_format=_FORMATS[layout])
 
-    def random(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=torch.float16, device=device.torch_device).to(memory_format=_FORMATS[layout])
 
+def _measure(layer: _Layer, batch: int, layout: str, device: Device) -> dict[str, Any]:
     # Otherwise an earlier layer's kernels would hide this one's compilations.
     selection.forget()
     compiler.forget()
-    x, weight = random(batch, channels, size, size), random(filters, channels, taps, taps)
-    record: dict[str, Any] = {
-        "layer": f"{channels}->{filters} {taps}x{taps} stride {stride}",
-        "batch": batch,
-        "layout": layout,
-    }
+    random = functools.partial(_random, layout, device)
+    x, weight = random(batch, layer.channels, layer.size, layer.size), layer.weight(random)
+    record: dict[str, Any] = {"layer": str(layer), "batch": batch, "layout": layout}
     for name, w in (("", weight), ("grad_", weight.clone().requires_grad_())):
-        convolutions: list[Callable[..., object]] = [functional.conv2d, torch.nn.functional.conv2d]
-        calls: list[Callable[[], object]] = [functools.partial(f, x, w, None, stride, taps // 2) for f in convolutions]
+        calls = [layer.call(library, x, w) for library in (functional, torch.nn.functional)]
         record[f"{name}host_us"], record[f"{name}peer_host_us"] = _host_microseconds(calls, device)
     before = compiler.compilations()
     for other in range(17, 317, 3):
-        functional.conv2d(random(batch, channels, other, other + other % 7), weight, None, stride, taps // 2)
+        layer.call(functional, random(batch, layer.channels, other, other + other % 7), weight)()
     return record | {"compilations": compiler.compilations() - before}
 
 
@@ -69,7 +112,7 @@ def run(device: Device, as_json: bool) -> None:
             print_json(record)
     else:
         print_table(
-            "calls: host time of a warm conv2d, and compilations for 100 more image sizes",
+            "calls: host time of a warm call, and compilations for 100 more image sizes",
             ("layer", ">batch", "layout", ">Solvent us", ">PyTorch us", ">recording grad", ">PyTorch", ">compilations"),
             ([str(value) for value in record.values()] for record in records),
         )

@@ -27,9 +27,11 @@ _PREFER_SHARED = 1
 _PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE, _END = 1, 2, 0
 _LAUNCH_CONFIG = struct.Struct("@7IPPI4x")  # grid, block, shared bytes, stream, attributes and their count
 _OVERLAP = ctypes.create_string_buffer(struct.pack("@i4xi60x", 6, 1))  # programmatic stream serialisation, on
-_FIRST_TO_CAPTURE_OVERLAP = 12030
 _STREAM_OFFSET = 32
 _DEFAULT_SHARED_LIMIT = 48 * 1024
+
+_FIRST_TO_CAPTURE_OVERLAP = 12030
+"""Drivers before CUDA 12.3 cannot put overlapping launches into a graph."""
 
 
 @functools.cache

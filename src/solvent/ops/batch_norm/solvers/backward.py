@@ -65,6 +65,7 @@ def _load_again(
     share: Share,
     walk: Walk,
 ) -> tl.tuple:
+    """Unlike in the forward pass, evicting these first is slower."""
     xs = load_tiles(x, views[1], start, share, walk, False)
     if REREADS:
         dys = load_tiles(dresidual, views[3], start, share, walk, False)

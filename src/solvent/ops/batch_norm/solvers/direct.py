@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,20 +27,23 @@ from solvent.ops.batch_norm.solvers.walk import MOST_TERMS, Layout, Tiling, lies
 from solvent.ops.common.activation_kernels import kind
 from solvent.runtime.device import Device
 from solvent.runtime.launch import Launch
+from solvent.runtime.overlap import can_overlap
 
 _LINE_BYTES = 128
-_LARGE = ("x", "dy", "y", "residual", "dx", "dresidual")
+_LARGE = ("x", "dy", "y", "residual", "other", "dx", "dresidual")
 
 
 @dataclass(frozen=True)
 class _Call:
-    """A kernel and its arguments. A tensor's name that the problem lacks stands for None."""
+    """A kernel and its arguments. A parameter gets the tensor of its own name, or None if the problem has none."""
 
     kernel: Any
-    tensors: Sequence[str]
-    scalars: Sequence[str]
     viewed: Sequence[TensorSpec | None]
     constants: Mapping[str, Any]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+
+    def without(self, *names: str) -> _Call:
+        return replace(self, aliases={**self.aliases, **dict.fromkeys(names, "")})
 
 
 class _Launches:
@@ -57,31 +60,30 @@ class _Launches:
         problem = self._problem
         self._pointers[name] = self._scratch.reserve(problem.statistics_type, per_channel * problem.channels).pointer
 
-    def add(self, call: _Call, layout: Layout, without: Sequence[str] = (), **phases: int) -> None:
-        pointers = [None if name in without else self._pointers.get(name) for name in call.tensors]
-        places = (self._order.index(name) if name in self._order else -1 for name in (*call.tensors, *call.scalars))
+    def add(self, call: _Call, layout: Layout, **phases: int) -> None:
+        varying = list(itertools.takewhile("walk".__ne__, call.kernel.arg_names))
+        names = [call.aliases.get(name, name) for name in varying]
+        scalars = len({"eps", "momentum"} & set(varying))
+        pointers = [self._pointers.get(name) for name in names[: len(names) - scalars]]
         given = {"walk": layout.walk, "views": tuple(map(layout.view, call.viewed)), **call.constants, **phases}
-        options: dict[str, Any] = {"wide": layout.wide, "warps": layout.warps, "overlaps": layout.walk.OVERLAPS.value}
-        launch = Launch(
-            call.kernel, self._device, layout.programs, pointers, given, scalars=len(call.scalars), **options
-        )
+        options: dict[str, Any] = {"wide": layout.wide, "warps": layout.warps, "overlaps": can_overlap(self._device)}
+        launch = Launch(call.kernel, self._device, layout.programs, pointers, given, scalars=scalars, **options)
+        places = (self._order.index(name) if name in self._order else -1 for name in names)
         self._steps.append((launch, operator.itemgetter(*places)))
-
-    def add_whole(self, call: _Call) -> None:
-        self.add(call, self.layout, ["terms"], gathers=1, applies=1)
 
     def add_passes(self, first: _Call, second: _Call | None) -> None:
         """`first` can make both passes. `second` makes only that one, and is None if there is none."""
+        both = first.without("terms")
         if self.layout.splits == 1:
-            self.add_whole(first)
+            self.add(both, self.layout, gathers=1, applies=1)
             return
-        self.add(first, self.layout, ["terms"], gathers=1, applies=0)
+        self.add(both, self.layout, gathers=1, applies=0)
         if second and self._tiling.launches == 2:
-            self.add(first, self.layout, ["terms"], gathers=0, applies=1)
+            self.add(both, self.layout, gathers=0, applies=1)
             return
         if second:
             self.reserve("terms", MOST_TERMS)
-        self.add(replace(first, viewed=()), self.layout.for_parts(), _LARGE, gathers=0, applies=1)
+        self.add(replace(first, viewed=()).without(*_LARGE), self.layout.for_parts(), gathers=0, applies=1)
         if second:
             self.add(second, Layout(self._problem, self._device, _streaming(self._problem)))
 
@@ -99,27 +101,25 @@ class _Launches:
 
 def _forward(problem: BatchNormProblem, launches: _Launches) -> None:
     viewed, constants = (problem.x, problem.residual, problem.result), {"activation": kind(problem.activation)}
-
-    def transforming(*vectors: str) -> _Call:
-        tensors = "x", "residual", *vectors, "y", "terms"
-        return _Call(transform, tensors, ["eps"], viewed, constants | {"IS_VARIANCE": RUNNING[1] in vectors})
-
     if problem.is_frozen:
-        launches.add(transforming("scale", "bias", *(SAVED if problem.saved else RUNNING)), launches.layout)
+        statistics = dict(zip(("mean", "spread"), SAVED if problem.saved else RUNNING, strict=True))
+        launches.add(
+            _Call(transform, viewed, constants | {"IS_VARIANCE": not problem.saved}, statistics), launches.layout
+        )
     else:
-        tensors = "x", "residual", "scale", "bias", *RUNNING, "y", *SAVED, "parts", "terms"
-        scalars = "eps", "momentum" if problem.updated else "eps"
-        launches.add_passes(_Call(normalize, tensors, scalars, viewed, constants), transforming(*[""] * 4))
+        first = _Call(normalize, viewed, constants, {} if problem.updated else {"momentum": "eps"})
+        second = _Call(transform, viewed, constants | {"IS_VARIANCE": False}).without("scale", "bias")
+        launches.add_passes(first, second)
 
 
 def _backward(problem: BatchNormProblem, launches: _Launches) -> None:
     if not problem.saved and not problem.running:
         for name in SAVED:
             launches.reserve(name, 1)
-        tensors = "x", *[""] * 6, *SAVED, "parts", ""
-        launches.add_passes(_Call(normalize, tensors, ["eps"] * 2, [problem.x], {"activation": kind(None)}), None)
+        measuring = _Call(normalize, [problem.x], {"activation": kind(None)}, {"momentum": "eps"})
+        launches.add_passes(measuring.without("residual", "scale", "bias", "y"), None)
     other = "y" if problem.y else "residual" if problem.residual else ""
-    viewed = problem.dy, problem.x, problem.y or problem.residual, problem.result
+    aliases = dict(zip(("other", "mean", "spread"), (other, *(RUNNING if problem.running else SAVED)), strict=True))
     constants = {
         "activation": kind(problem.activation),
         "OTHER": other,
@@ -128,15 +128,18 @@ def _backward(problem: BatchNormProblem, launches: _Launches) -> None:
         "IS_FROZEN": problem.is_frozen,
         "MEAN_ROUNDING": problem.mean_rounding,
     }
-    inputs = "dy", "x", other, "scale", "bias", *(RUNNING if problem.running else SAVED)
     first = _Call(
-        differentiate, (*inputs, "dx", "dscale", "dbias", "dresidual", "parts", "terms"), ["eps"], viewed, constants
+        differentiate, (problem.dy, problem.x, problem.y or problem.residual, problem.result), constants, aliases
     )
-    second = _Call(propagate, ("dy", "x", other, "dx", "dresidual", "terms"), [], viewed, constants)
-    if problem.is_frozen and problem.skip == "parameters":
-        launches.add_whole(first)
+    if _needs_sums(problem):
+        has_second = not problem.is_frozen and problem.skip != "dx"
+        launches.add_passes(first, replace(first, kernel=propagate) if has_second else None)
     else:
-        launches.add_passes(first, None if problem.is_frozen or problem.skip == "dx" else second)
+        launches.add(first, launches.layout, gathers=1, applies=1)
+
+
+def _needs_sums(problem: BatchNormProblem) -> bool:
+    return not problem.is_frozen or (problem.direction == BACKWARD and problem.skip != "parameters")
 
 
 def _line(problem: BatchNormProblem) -> int:
@@ -194,7 +197,8 @@ class Direct(Solver[BatchNormProblem]):
     def plan(self, problem: BatchNormProblem, device: Device, config: Tiling) -> Plan:
         launches = _Launches(problem, device, config)
         if problem.direction != INFERENCE:
-            launches.reserve("parts", 3 * launches.layout.splits if launches.layout.splits > 1 else 0)
+            is_split = launches.layout.splits > 1 and _needs_sums(problem)
+            launches.reserve("parts", 3 * launches.layout.splits if is_split else 0)
         (_backward if problem.direction == BACKWARD else _forward)(problem, launches)
         return launches.plan()
 

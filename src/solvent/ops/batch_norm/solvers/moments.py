@@ -12,12 +12,18 @@ from solvent.runtime.language import jit, tl
 
 
 @jit
+def _average(weight: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """A plain product would be fused into the sum's first step, and threads would round the result differently."""
+    return tl.sum(tl.fma(weight, values, tl.zeros_like(values)), 0)
+
+
+@jit
 def _over_lanes(count: tl.tensor, total: tl.tensor, pivot: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
     weight = (count / total)[:, None]
-    # A plain product would be fused into the sum's first step, and threads would round `high` differently.
-    high = tl.sum(tl.fma(weight, pivot + mean, tl.zeros_like(mean)), 0)
-    gap = pivot - high[None, :] + mean
-    low = tl.sum(weight * gap, 0)
+    high = _average(weight, pivot + mean)
+    high += _average(weight, pivot - high + mean)  # now a constant channel's is exact
+    gap = pivot - high + mean
+    low = _average(weight, gap)
     squares = tl.sum(squares + count[:, None] * gap * gap, 0) - total * low * low
     return high, low, tl.where(squares < 0, 0, squares)
 

@@ -32,8 +32,8 @@ from solvent.runtime.overlap import can_overlap, wait_for_earlier
 
 MOST_TERMS = 5
 """The numbers of one channel that a launch hands to the next."""
-_ONE_LAUNCH_ELEMENTS = 64
-"""A warp reads about this many, times the processors, in the time that another launch would cost."""
+_ONE_LAUNCH_BYTES = 24_000
+"""A warp moves about this many in the time that another launch would cost."""
 
 
 @dataclass(frozen=True)
@@ -112,10 +112,12 @@ class Layout:
             self._sample_axes = merged_axes(self._shape, strides, problem.sample_dims) or [[0]]
         else:  # the batch stays an axis, so that a batch of one needs no kernel of its own
             self._sample_axes = [[0], *merged_axes(self._shape, strides, problem.sample_dims[1:])]
+        sides = self._channel_axes, self._sample_axes
+        # Tensors read at different widths meet in shared memory, which a single wave must do without.
+        if tiling.warps == 1 and len({(self._run(spec, sides[1]), spec.alignment) for spec in specs}) > 1:
+            self._widest = 1
         channels = min(tiling.channels, power_of_two_above(problem.channels))
-        channel_run, sample_run = (
-            max(self._run(spec, axes) for spec in specs) for axes in (self._channel_axes, self._sample_axes)
-        )
+        channel_run, sample_run = (max(self._run(spec, axes) for spec in specs) for axes in sides)
         each = max(2, channel_run if channels > 1 else sample_run)
         samples = max(1, 32 * tiling.warps * each // channels)
         self._limits = channels, samples
@@ -124,8 +126,8 @@ class Layout:
         self._channels, self._most_splits = problem.channels, max(1, tiling.spread * device.processors // channel_tiles)
         self.splits = steps = ceil_div(problem.samples, step)
         if tiling.spread:
-            worth_launches = _ONE_LAUNCH_ELEMENTS * (tiling.launches - 1) * tiling.warps * device.processors
-            is_small = problem.samples * channels <= worth_launches
+            moved = (2 * len(specs) - 1) * problem.samples * channels * problem.x.dtype.itemsize
+            is_small = moved <= _ONE_LAUNCH_BYTES * tiling.warps * (tiling.launches - 1)
             self.splits = 1 if is_small else ceil_div(steps, ceil_div(steps, self._most_splits))
         self.programs, self.warps = channel_tiles * self.splits, tiling.warps
         reaches = (reach for spec in specs for reach in (spec.span, spec.numel, *spec.strides))
@@ -149,9 +151,9 @@ class Layout:
         )
 
     def for_parts(self) -> Layout:
-        """For a launch that only adds up partial sums. The GPU waits for it, so each thread loads just one pair."""
+        """For a launch that only adds up partial sums. The GPU waits for it, so a thread takes just two of them."""
         narrow = copy.copy(self)
-        narrow.warps = 1 if self.warps == 1 else 8
+        narrow.warps = 1 if self.warps == 1 else 8 if self._most_splits <= 256 else 16
         rows = min(max(32, power_of_two_above(self._most_splits)), 32 * narrow.warps)
         channels = 1 if self.warps == 1 else 64 * narrow.warps // rows
         narrow.programs = ceil_div(self._channels, channels)
@@ -175,7 +177,7 @@ class Layout:
         """Only three lengths are used, so that new image sizes need few new kernels."""
         *outer, inner = (spec.strides[axis[-1]] for axis in axes)
         numbers = (*outer, axis_sizes(self._shape, axes)[-1])
-        runs = (run for run in (self._widest, self._widest // 2) if not any(number % run for number in numbers))
+        runs = (run for run in (self._widest, self._widest // 2) if run and not any(number % run for number in numbers))
         return next(runs, 1) if inner == 1 else 1
 
 
