@@ -19,7 +19,10 @@ from solvent.runtime import storage
 from solvent.runtime.device import Device
 
 FORMAT = 1
-_KERNEL_HELPERS = ("solvent.runtime.indexing", "solvent.runtime.tile_access", "solvent.ops.common.")
+_KERNEL_HELPERS = (
+    *(f"solvent.runtime.{name}" for name in ("indexing", "overlap", "tile_access")),
+    "solvent.ops.common.",
+)
 
 
 class NewerFormatError(UsageError):

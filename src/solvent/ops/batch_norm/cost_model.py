@@ -1,12 +1,20 @@
-"""Which batch norm problems are alike."""
+"""Which batch norm problems are alike, and what a tiling costs."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
-from solvent.core.cost_model import CostModel
-from solvent.ops.batch_norm.problem import BatchNormProblem
+from solvent.core.cost_model import CostModel, Timer
+from solvent.core.solver import Config, Solver
+from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, BatchNormProblem
+from solvent.ops.batch_norm.solvers.walk import Tiling
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div
+
+_WARP_SECONDS = {FORWARD: 0.17e-6, BACKWARD: 0.11e-6, INFERENCE: 0.04e-6}
+"""What a warp costs its processor, however few samples it has."""
 
 
 class BatchNormCostModel(CostModel[BatchNormProblem]):
@@ -16,12 +24,21 @@ class BatchNormCostModel(CostModel[BatchNormProblem]):
         return f"{problem.direction} {data} {fusion} {problem.is_frozen}"
 
     def position(self, problem: BatchNormProblem) -> Sequence[float]:
-        """In channels first, the image's size decides how wide a load can be."""
-        width = 8 if problem.channels_last else math.gcd(problem.samples // problem.x.shape[0], 8)
-        return math.log2(problem.samples), math.log2(problem.channels), math.log2(width)
+        """The length of what lies side by side in memory decides how wide a load can be."""
+        run = problem.channels if problem.has_adjacent_channels else problem.samples // problem.x.shape[0]
+        return math.log2(problem.samples), math.log2(problem.channels), math.log2(math.gcd(run, 8))
 
     def layer(self, problem: BatchNormProblem) -> Hashable:
         return self.kind(problem), problem.channels, problem.activation
+
+    def timer(self, problem: BatchNormProblem, solver: Solver[Any], device: Device) -> Timer:
+        moving = super().timer(problem, solver, device)
+
+        def seconds(config: Config) -> float:
+            warps = config.warps * ceil_div(problem.channels, config.channels) if isinstance(config, Tiling) else 0
+            return math.hypot(moving(config), warps * _WARP_SECONDS[problem.direction] / device.processors)
+
+        return seconds
 
 
 MODEL = BatchNormCostModel()

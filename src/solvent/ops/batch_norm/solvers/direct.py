@@ -21,15 +21,15 @@ from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RELU, RUNNING, SAVED, BatchNormProblem
+from solvent.ops.batch_norm.solvers import tilings
 from solvent.ops.batch_norm.solvers.backward import differentiate, propagate
 from solvent.ops.batch_norm.solvers.forward import normalize, transform
-from solvent.ops.batch_norm.solvers.walk import MOST_TERMS, Layout, Tiling, lies_across
+from solvent.ops.batch_norm.solvers.walk import MOST_TERMS, Layout, Tiling
 from solvent.ops.common.activation_kernels import kind
 from solvent.runtime.device import Device
 from solvent.runtime.launch import Launch
 from solvent.runtime.overlap import can_overlap
 
-_LINE_BYTES = 128
 _LARGE = ("x", "dy", "y", "residual", "other", "dx", "dresidual")
 
 
@@ -85,7 +85,7 @@ class _Launches:
             self.reserve("terms", MOST_TERMS)
         self.add(replace(first, viewed=()).without(*_LARGE), self.layout.for_parts(), gathers=0, applies=1)
         if second:
-            self.add(second, Layout(self._problem, self._device, _streaming(self._problem)))
+            self.add(second, Layout(self._problem, self._device, tilings.streaming(self._problem)))
 
     def plan(self) -> Plan:
         steps = self._steps
@@ -103,9 +103,8 @@ def _forward(problem: BatchNormProblem, launches: _Launches) -> None:
     viewed, constants = (problem.x, problem.residual, problem.result), {"activation": kind(problem.activation)}
     if problem.is_frozen:
         statistics = dict(zip(("mean", "spread"), SAVED if problem.saved else RUNNING, strict=True))
-        launches.add(
-            _Call(transform, viewed, constants | {"IS_VARIANCE": not problem.saved}, statistics), launches.layout
-        )
+        call = _Call(transform, viewed, constants | {"IS_VARIANCE": not problem.saved}, statistics)
+        launches.add(call, launches.layout)
     else:
         first = _Call(normalize, viewed, constants, {} if problem.updated else {"momentum": "eps"})
         second = _Call(transform, viewed, constants | {"IS_VARIANCE": False}).without("scale", "bias")
@@ -128,9 +127,8 @@ def _backward(problem: BatchNormProblem, launches: _Launches) -> None:
         "IS_FROZEN": problem.is_frozen,
         "MEAN_ROUNDING": problem.mean_rounding,
     }
-    first = _Call(
-        differentiate, (problem.dy, problem.x, problem.y or problem.residual, problem.result), constants, aliases
-    )
+    viewed = problem.dy, problem.x, problem.y or problem.residual, problem.result
+    first = _Call(differentiate, viewed, constants, aliases)
     if _needs_sums(problem):
         has_second = not problem.is_frozen and problem.skip != "dx"
         launches.add_passes(first, replace(first, kernel=propagate) if has_second else None)
@@ -142,19 +140,6 @@ def _needs_sums(problem: BatchNormProblem) -> bool:
     return not problem.is_frozen or (problem.direction == BACKWARD and problem.skip != "parameters")
 
 
-def _line(problem: BatchNormProblem) -> int:
-    """The elements in a line of the cache."""
-    return _LINE_BYTES // problem.x.dtype.itemsize
-
-
-def _streaming(problem: BatchNormProblem) -> Tiling:
-    """For a pass that sums nothing: small programs with long rows, which the GPU starts in memory order."""
-    line = _line(problem)
-    rows = (width for width in (4 * line, 2 * line) if -problem.channels % width < line)
-    channels = next(rows, line) if lies_across(problem) else 1
-    return Tiling(channels, unroll=2, warps=4, spread=0, stages=1, launches=1)
-
-
 class Direct(Solver[BatchNormProblem]):
     def refusal(self, problem: BatchNormProblem, device: Device) -> str | None:
         return device.why_no_kernels()
@@ -163,42 +148,15 @@ class Direct(Solver[BatchNormProblem]):
         return 0.6
 
     def configs(self, problem: BatchNormProblem, device: Device) -> list[Tiling]:
-        if self.direction == INFERENCE:
-            return [_streaming(problem), replace(_streaming(problem), unroll=4)]
-        unroll = 4 if self.direction == FORWARD else 2
-        # NVIDIA's assembler moves plain loads down to their use, which leaves too few in flight.
-        deep = 4 if device.is_nvidia else 1
-        if lies_across(problem):
-            usual = Tiling(_line(problem), unroll, warps=4, spread=2, stages=deep, launches=3)
-            return [usual, replace(usual, channels=usual.channels // 2)]
-        usual = Tiling(1, 2 * unroll, warps=8, spread=2, stages=1, launches=2)
-        few = replace(usual, warps=16, spread=1)  # so few channels at a time that L2 may hold them for the second pass
-        many = Tiling(1, 4, warps=4, spread=8, stages=1, launches=3)
-        return [few, usual, many] if self.direction == BACKWARD else [usual, few, many]
+        return tilings.likely(problem, device)
 
     def search_space(self, problem: BatchNormProblem, device: Device) -> Iterable[Tiling]:
-        usual = self.configs(problem, device)[0]
-        if self.direction == INFERENCE:
-            widths = (_line(problem), 4 * _line(problem)) if usual.channels > 1 else (1,)
-            for channels, unroll, warps in itertools.product(widths, (1, 2, 4), (4, 8)):
-                yield replace(usual, channels=channels, unroll=unroll, warps=warps)
-        elif usual.channels > 1:
-            for channels in (usual.channels // 2, usual.channels):
-                yield replace(usual, channels=channels, spread=3)
-                yield Tiling(channels, 2 * usual.unroll, warps=4, spread=2, stages=3, launches=3)
-                yield Tiling(channels, 2 * usual.unroll, warps=4, spread=3, stages=1, launches=3)
-                yield Tiling(channels, 2 * usual.unroll, warps=8, spread=2, stages=1, launches=2)
-        else:
-            for (warps, spread), launches in itertools.product(((4, 4), (8, 2), (16, 1)), (2, 3)):
-                if launches == 2 or 2 * problem.channels <= spread * device.processors:
-                    for unroll, stages in ((usual.unroll, 1), (usual.unroll // 2, 1), (usual.unroll // 2, 3)):
-                        yield Tiling(1, unroll, warps, spread, stages, launches)
+        return tilings.further(problem, device)
 
     def plan(self, problem: BatchNormProblem, device: Device, config: Tiling) -> Plan:
         launches = _Launches(problem, device, config)
-        if problem.direction != INFERENCE:
-            is_split = launches.layout.splits > 1 and _needs_sums(problem)
-            launches.reserve("parts", 3 * launches.layout.splits if is_split else 0)
+        splits = launches.layout.splits
+        launches.reserve("parts", 3 * splits if splits > 1 and _needs_sums(problem) else 0)
         (_backward if problem.direction == BACKWARD else _forward)(problem, launches)
         return launches.plan()
 
