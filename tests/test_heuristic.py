@@ -145,11 +145,10 @@ def test_every_shipped_record_is_whole_and_its_winner_is_chosen(caplog, primitiv
     for record in records:
         knowledge = Knowledge(parse_problem(record.problem), H100, Options(switches=(("vendor", True),)))
         best = knowledge.ranking()[0]
-        assert (len(knowledge.entries), best.source, best.seconds) == (
-            len(record.entries),
-            "system-db",
-            record.best.seconds,
-        ), record.problem
+        # PyTorch's statistics are not stable, so its speed alone must not make it the default.
+        least = min(e.seconds for e in record.entries if e.seconds and e.solver != "batch_norm.vendor.fwd")
+        expected = len(record.entries), "system-db", least
+        assert (len(knowledge.entries), best.source, best.seconds) == expected, record.problem
     assert not caplog.text
 
 

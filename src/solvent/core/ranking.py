@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -82,11 +81,7 @@ class Knowledge:
         guesses = dict.fromkeys(self.defaults) if is_complete else self.guesses
         order = [replace(self.describe(s), estimate=guesses[s]) for s in guesses if s not in self.condemned]
         for source, entries in self._tiers.items():
-            timed = [
-                self.describe(solution, source, entry.seconds)
-                for solution, entry in sorted(entries.items(), key=lambda pair: pair[1].seconds or math.inf)
-                if entry.outcome is Outcome.VERIFIED and entry.seconds and self._may_run(solution)
-            ]
+            timed = [self.describe(solution, source, entries[solution].seconds) for solution in self._timed(source)]
             # A record made with the favourite switched off does not say that anything beats it.
             unbeaten = order[:1] if order and order[0].solution.solver not in {s.solver for s in entries} else []
             order = [*unbeaten, *timed, *order]
@@ -97,8 +92,7 @@ class Knowledge:
 
     def untuned(self) -> Solution:
         """What would run if the user had no record of the problem."""
-        shipped = {s: e.seconds for s, e in self._tiers["system-db"].items() if e.seconds and self._may_run(s)}
-        return min(shipped, key=shipped.__getitem__) if shipped else next(iter(self.guesses))
+        return next(iter(self._timed("system-db") or self.guesses))
 
     def unbarred(self) -> list[Ranked]:
         """The ranking without kernels that have failed on other problems. It plans every solution, so it is slower."""
@@ -122,6 +116,14 @@ class Knowledge:
     def failure(self, solution: Solution) -> str:
         entry = self.entries[solution]
         return f"{solution} is recorded as {entry.outcome.value} ({entry.reason}); `solvent db clear` forgets that"
+
+    def _timed(self, source: str) -> list[Solution]:
+        """The fastest first. Only the user's own measurement brings back a vendor that has stepped back."""
+        entries = self._tiers[source]
+        timed = [s for s, e in entries.items() if e.outcome is Outcome.VERIFIED and e.seconds and self._may_run(s)]
+        if source == "system-db":
+            timed = [s for s in timed if s.solver.family != "vendor" or s == self.defaults[0]]
+        return sorted(timed, key=lambda solution: entries[solution].seconds or 0)
 
     def _may_run(self, solution: Solution) -> bool:
         return solution not in self.condemned and not self._rules.why_forbidden(solution)
