@@ -213,6 +213,7 @@ def test_tf32_follows_the_convolution_switch_alone(family):
         assert torch.backends.cuda.matmul.allow_tf32
     finally:
         torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
 
 
 def test_a_warm_call_selects_nothing_and_backward_keeps_the_options(selections):
