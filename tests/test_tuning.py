@@ -56,6 +56,15 @@ def test_a_fault_or_a_hang_on_the_gpu_costs_one_candidate(moody):
     assert [outcomes()[mood].outcome.value for mood in variables["MOODS"].split()] == ["crashed", "hung", "verified"]
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job ignores Ctrl-C, and the processes it starts would inherit that."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_an_interrupted_run_keeps_its_work_leaves_no_worker_and_resumes(moody, tmp_path, stop, status):
     log = tmp_path / "log"
