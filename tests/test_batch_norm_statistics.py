@@ -129,13 +129,13 @@ FEW_PROCESSORS = replace(KERNEL_DEVICE, processors=4)
 
 
 @pytest.mark.parametrize("direction", ["fwd", "bwd"])
-@pytest.mark.parametrize(("launches", "samples", "spread"), [(2, 90, 4), (3, 150, 10)])
+@pytest.mark.parametrize(("launches", "samples", "spread"), [(2, 90, 4), (3, 270, 17)])
 def test_more_partial_sums_than_one_tile_holds(direction, launches, samples, spread):
     """With one sample a thread, a GPU could also round a channel's mean differently in each thread."""
     problem = parse_problem(f"batch_norm {direction} fp32 x=1x32x{samples}:cl")
     config = Tiling(32, unroll=1, warps=1, spread=spread, stages=1, launches=launches)
     layout = Layout(problem, FEW_PROCESSORS, config)
-    assert layout.splits > (layout if launches == 2 else layout.for_parts()).walk.PARTS.value
+    assert layout.splits > 2 * (layout if launches == 2 else layout.for_parts()).walk.PARTS.value
     assert_right([Solution(problem, solver(f"batch_norm.direct.{direction}"), config)], FEW_PROCESSORS)
 
 
