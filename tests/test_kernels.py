@@ -121,10 +121,13 @@ def test_memory_bound_kernels_serve_any_batch_and_image_size(layer, layout):
     assert 1 <= len(variants) <= 4
 
 
-def test_the_heuristic_avoids_a_workspace_far_larger_than_the_tensors():
+def test_a_workspace_far_larger_than_the_tensors_needs_a_higher_limit():
     h100, problem = device.target("sm_90", 132), parse_problem("conv wrw fp16 x=2100x1x1048576 w=1x1x2")
-    sizes = [solution.plan(h100).workspace_bytes for solution in candidates(problem, h100, Options())]
-    assert sizes[0] <= problem.memory_bytes < max(sizes)
+    usual, raised = (
+        max(solution.plan(h100).workspace_bytes for solution in candidates(problem, h100, settings))
+        for settings in (Options(), Options(workspace_limit=2**50))
+    )
+    assert usual <= problem.data_bytes + 64 * 2**20 < raised
 
 
 @pytest.mark.gpu

@@ -187,7 +187,7 @@ def _choices(knowledge: Knowledge, wish: str | None) -> list[Ranked]:
     if ":" in wish:
         return [knowledge.exactly(registry.solution(problem, device, *wish.split(":", 1)))]
     named = [s for s in registry.solvers(problem.primitive) if f"{s.id}.".startswith(f"{wish}.")]
-    ranking += map(knowledge.describe, knowledge.defaults)
+    ranking += map(knowledge.describe, filter(knowledge.limit.allows, knowledge.defaults))
     if chosen := [ranked for ranked in ranking if ranked.solution.solver in named]:
         return chosen
     relevant = [solver for solver in named if solver.direction == problem.direction] or named
@@ -200,7 +200,7 @@ def _field(knowledge: Knowledge, ranking: Sequence[Ranked], with_wrong_ones: boo
     for solution, entry in knowledge.condemned.items() if with_wrong_ones else ():
         if entry.outcome is not Outcome.WRONG:
             log.warning("%s", knowledge.failure(solution))
-        elif solution in knowledge.defaults:
+        elif solution in knowledge.defaults and knowledge.limit.allows(solution):
             solutions.append(solution)
     return list(dict.fromkeys(solutions))
 

@@ -9,41 +9,44 @@ from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution, Solver
 from solvent.core.workarounds import workarounds
+from solvent.core.workspace_limit import WorkspaceLimit
 from solvent.errors import NotApplicableError
 from solvent.runtime.device import Device
-
-_SPARE_BYTES = 64 * 2**20
-"""The heuristic avoids a workspace that exceeds the problem's own tensors by more than this."""
 
 
 class Rules:
     """The settings that bear on one problem, read once."""
 
     def __init__(self, problem: Problem, device: Device, settings: Options) -> None:
-        self._problem, self._device, self._limit = problem, device, settings.workspace_limit
+        self._problem, self._device = problem, device
+        self.limit = WorkspaceLimit(problem, device, settings)
         self._switches = switches.deciding(registry.solvers_for(problem), settings.switches)
         self._workarounds = [workaround for workaround in workarounds() if workaround.is_active(device)]
         self._offers: dict[tuple[Solver[Any], bool], tuple[list[Solution], str | None]] = {}
 
     def why_forbidden(self, solution: Solution) -> str | None:
-        """Why the settings rule out a solution that its solver offers, or None."""
+        """Why a switch or a workaround rules out a solution that its solver offers, or None."""
         if reason := self._why_off(solution.solver):
             return reason
         for workaround in () if solution.solver in self._switches else self._workarounds:
             if workaround.covers(solution, self._device):
                 cancel = f"{switches.variable(solution.solver.id)}=1 cancels it"
                 return f"switched off by the workaround {workaround.name!r} ({workaround.reason}); {cancel}"
-        if not _fits(solution, self._device, self._limit):
-            return f"needs more workspace than the limit of {self._limit} bytes"
         return None
 
-    def offer(self, solver: Solver[Any], further: bool = False) -> tuple[list[Solution], str | None]:
-        """The solver's allowed solutions, or the `further` ones of tuning. If there are none, the reason why."""
+    def why_excluded(self, solver: Solver[Any]) -> str | None:
+        solutions, reason = self._offer(solver)
+        return (
+            reason if not solutions or any(map(self.limit.allows, solutions)) else self.limit.why_exceeded(solutions[0])
+        )
+
+    def _offer(self, solver: Solver[Any], further: bool = False) -> tuple[list[Solution], str | None]:
+        """The solutions that are switched on, or the `further` ones of tuning. If there are none, the reason why."""
         if (solver, further) not in self._offers:
-            self._offers[solver, further] = self._offer(solver, further)
+            self._offers[solver, further] = self._judge(solver, further)
         return self._offers[solver, further]
 
-    def _offer(self, solver: Solver[Any], further: bool) -> tuple[list[Solution], str | None]:
+    def _judge(self, solver: Solver[Any], further: bool) -> tuple[list[Solution], str | None]:
         problem, device = self._problem, self._device
         if reason := self._why_off(solver) or solver.why_not(problem, device):
             return [], reason
@@ -52,19 +55,18 @@ class Rules:
         allowed = [solution for solution, reason in judged if not reason]
         return allowed, judged[0][1] if judged and not allowed else None
 
-    def candidates(self, whole_space: bool = False) -> list[Solution]:
-        """The solutions that Find tries, by their solvers' preferences. With `whole_space`, tuning's too."""
-        problem, device = self._problem, self._device
-        offers = {solver: self.offer(solver) for solver in registry.solvers_for(problem)}
-        usable = sorted((s for s in offers if offers[s][0]), key=lambda s: -s.preference(problem, device))
-        if not usable:
-            details = "".join(f"\n  {solver}: {reason}" for solver, (_, reason) in offers.items())
+    def offered(self, whole_space: bool = False) -> list[Solution]:
+        """By their solvers' preferences. Only the first has been held to the workspace limit, to spare planning."""
+        problem, device, solvers = self._problem, self._device, registry.solvers_for(self._problem)
+        usable = sorted((s for s in solvers if self._offer(s)[0]), key=lambda s: -s.preference(problem, device))
+        solutions = [solution for solver in usable for solution in self._offer(solver)[0]]
+        first = next(filter(self.limit.allows, solutions), None)
+        if first is None:
+            details = "".join(f"\n  {solver}: {self.why_excluded(solver)}" for solver in solvers)
             raise NotApplicableError(f"no solver is left for '{problem}':{details}")
-        solutions = [solution for solver in usable for solution in offers[solver][0]]
-        modest = next((s for s in solutions if is_modest(s, device)), solutions[0])
         for solver in usable if whole_space else ():
-            solutions += self.offer(solver, further=True)[0]
-        return list(dict.fromkeys([modest, *solutions]))
+            solutions += self._offer(solver, further=True)[0]
+        return list(dict.fromkeys([first, *solutions]))
 
     def _why_off(self, solver: Solver[Any]) -> str | None:
         switch = self._switches.get(solver)
@@ -73,19 +75,10 @@ class Rules:
 
 def why_excluded(solver: Solver[Any], problem: Problem, device: Device, settings: Options) -> str | None:
     """Why the solver cannot be chosen under these settings, or None."""
-    return Rules(problem, device, settings).offer(solver)[1]
+    return Rules(problem, device, settings).why_excluded(solver)
 
 
 def candidates(problem: Problem, device: Device, settings: Options, whole_space: bool = False) -> list[Solution]:
-    return Rules(problem, device, settings).candidates(whole_space)
-
-
-def is_modest(solution: Solution, device: Device) -> bool:
-    return _fits(solution, device, solution.problem.memory_bytes + _SPARE_BYTES)
-
-
-def _fits(solution: Solution, device: Device, limit: int | None) -> bool:
-    try:
-        return limit is None or solution.plan(device).workspace_bytes <= limit
-    except Exception:  # reported when the solution is built
-        return True
+    """The solutions that Find tries, by their solvers' preferences. With `whole_space`, tuning's too."""
+    rules = Rules(problem, device, settings)
+    return list(filter(rules.limit.allows, rules.offered(whole_space)))

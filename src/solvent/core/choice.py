@@ -12,6 +12,7 @@ from solvent.core.invoker import Invoker, Tensors
 from solvent.core.memory import remember
 from solvent.core.options import Options
 from solvent.core.ranking import Ranked
+from solvent.core.workspace_limit import WorkspaceLimit
 from solvent.errors import NotApplicableError
 from solvent.runtime.device import Device, is_out_of_memory
 
@@ -22,9 +23,14 @@ class Choice:
     """The first solution of a ranking that builds and can be trusted. Call `run` with the inputs."""
 
     def __init__(
-        self, ranking: Sequence[Ranked], device: Device, settings: Options, failures: Sequence[str] = ()
+        self,
+        ranking: Sequence[Ranked],
+        device: Device,
+        settings: Options,
+        failures: Sequence[str] = (),
+        limit: WorkspaceLimit | None = None,
     ) -> None:
-        self._ranking, self._device, self._failures = ranking, device, list(failures)
+        self._ranking, self._device, self._failures, self._limit = ranking, device, list(failures), limit
         self.is_final = True
         """False if a graph capture put off a check or a search, so that the choice must not be cached."""
         found = self._first_usable(ranking)
@@ -83,6 +89,8 @@ class Choice:
     def _first_usable(self, ranking: Sequence[Ranked]) -> tuple[Ranked, Invoker] | None:
         for ranked in ranking:
             solution = ranked.solution
+            if self._limit and not self._limit.allows(solution):
+                continue
             try:
                 invoker = solution.build(self._device)
             except Exception as error:  # a kernel that does not compile must not end the user's job

@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from solvent.core import neighbours, registry
-from solvent.core.candidates import is_modest
 from solvent.core.neighbours import Neighbour
 from solvent.core.solver import Solution
+from solvent.core.workspace_limit import WorkspaceLimit
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.compiler import Variant
 from solvent.runtime.device import Device
@@ -36,7 +36,7 @@ _layers: BoundedCache[Hashable, _Layer] = BoundedCache(8192)
 
 
 def guesses(
-    defaults: Sequence[Solution], space: Callable[[], Iterable[Solution]], device: Device
+    defaults: Sequence[Solution], space: Callable[[], Iterable[Solution]], device: Device, limit: WorkspaceLimit
 ) -> dict[Solution, float | None]:
     """`defaults` and the best of `space`, the best first, each with its estimated seconds.
 
@@ -55,7 +55,7 @@ def guesses(
 
     order = sorted(defaults, key=place)
     own = sorted((s for s in seconds if s.solver.family != "vendor"), key=seconds.__getitem__)
-    best, price = _cheapest(own, seconds, device)
+    best, price = _cheapest(own, seconds, device, limit)
     stays = favourite not in seconds or (
         favourite.solver.family == "vendor"
         and not (best and _has_lost(favourite, near) and seconds[best] * price * _VENDOR_MARGIN < seconds[favourite])
@@ -110,7 +110,7 @@ def _estimates(solutions: Iterable[Solution], near: Sequence[Neighbour], device:
 
 
 def _cheapest(
-    solutions: Sequence[Solution], seconds: dict[Solution, float], device: Device
+    solutions: Sequence[Solution], seconds: dict[Solution, float], device: Device, limit: WorkspaceLimit
 ) -> tuple[Solution | None, float]:
     """The best of solutions in order of time, once host time and compiling count, and the factor for its compiling."""
     best: tuple[Solution | None, float] = None, 1.0
@@ -118,7 +118,7 @@ def _cheapest(
     for solution in solutions:
         if seconds[solution] >= least:  # planning is slow, and no later one can win
             break
-        if is_modest(solution, device):
+        if limit.allows(solution):
             kernels = _kernels(solution, device)
             host = _CALL_SECONDS + _LAUNCH_SECONDS * len(kernels) if kernels else _LIBRARY_SECONDS
             price = _price(kernels, _layers.get(_layer_key(solution, device)))

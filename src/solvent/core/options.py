@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +18,14 @@ _CHOICES = {
     "find_enforce": ("none", "update", "search", "search_update", "clean"),
     "check_numerics": ("off", "warn", "raise"),
 }
-_OTHER_VARIABLES = ("SOLVENT_LOG_CALLS", "SOLVENT_LOG_LEVEL", "SOLVENT_CACHE_DIR", "SOLVENT_SETTINGS")
+_OTHER_VARIABLES = (
+    "SOLVENT_WORKSPACE_LIMIT",
+    "SOLVENT_LOG_CALLS",
+    "SOLVENT_LOG_LEVEL",
+    "SOLVENT_CACHE_DIR",
+    "SOLVENT_SETTINGS",
+)
+_UNITS = {"": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 class Options(NamedTuple):
@@ -54,7 +62,8 @@ def options(
             "normal" once on every problem.
         find_enforce: "search" tunes each problem that is not yet tuned, "update" measures afresh,
             "search_update" does both, and "clean" deletes the problem's record. "none" does none.
-        workspace_limit: The most scratch memory, in bytes, that one call may use.
+        workspace_limit: The most scratch memory, in bytes, that one call may use. By default it is
+            the size of the call's tensors plus 64 MiB.
         vendor: Whether PyTorch's own kernels may be chosen.
         solvers: Switches by solver id or prefix, such as `{"conv.gemm": False}`.
         check_numerics: "warn" or "raise" (also True) when a result holds NaN or infinity; or "off".
@@ -94,11 +103,22 @@ def resolved(settings: Options, default_mode: str = "fast") -> Options:
     log_calls = environment.get("SOLVENT_LOG_CALLS")
     return settings._replace(
         find_mode=own_mode or _from_environment("find_mode") or default_mode,
+        workspace_limit=workspace_limit(settings),
         # An alias must not start a search that Solvent's own setting rules out.
         find_enforce=settings.find_enforce or _from_environment("find_enforce", own_mode == "fast") or "none",
         check_numerics=settings.check_numerics or _from_environment("check_numerics") or "off",
         log_calls=bool(log_calls and switches.is_on(log_calls)) if settings.log_calls is None else settings.log_calls,
     )
+
+
+def workspace_limit(settings: Options) -> int | None:
+    """The option, or else the variable. None stands for the default, which depends on the problem."""
+    if settings.workspace_limit is not None or not (setting := environment.own("SOLVENT_WORKSPACE_LIMIT")):
+        return settings.workspace_limit
+    match = re.fullmatch(r"([0-9]{1,30}) ?([a-z]*)", setting.value.lower())
+    if not match or match[2] not in _UNITS:
+        raise UsageError(f"{setting.origin} must be a whole number of bytes, KiB, MiB or GiB, such as 512MiB")
+    return int(match[1]) * _UNITS[match[2]]
 
 
 def unknown_variables() -> Sequence[str]:

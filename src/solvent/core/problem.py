@@ -54,6 +54,11 @@ class Problem(ABC):
     @property
     def bytes(self) -> int:
         """The fewest bytes that any solver must read and write."""
+        return self.data_bytes
+
+    @property
+    def data_bytes(self) -> int:
+        """The size of the tensors, without gaps or repeats."""
         return sum(min(spec.numel, spec.span) * spec.dtype.itemsize for spec in self.inputs + self.outputs)
 
     @property

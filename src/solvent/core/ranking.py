@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,7 +47,9 @@ class Knowledge:
         self.problem, self.device, self.settings = problem, device, settings
         self._configs: dict[Solver[Any], dict[str, Config]] = {}
         self._rules = Rules(problem, device, settings)
-        self.defaults = self._rules.candidates()
+        self.limit = self._rules.limit
+        self.defaults = self._rules.offered()
+        """Find's solutions, and those that only the workspace limit keeps from it."""
         self._tiers = {
             "system-db": self._resolve(database.shipped_record(device.identity, str(problem))),
             "user-db": self._resolve(database.user_record(device.identity, str(problem))),
@@ -72,39 +75,46 @@ class Knowledge:
     @functools.cached_property
     def guesses(self) -> dict[Solution, float | None]:
         """The heuristic's order and times, whatever this problem's own records say."""
-        return heuristic.guesses(self.defaults, lambda: self._rules.candidates(whole_space=True), self.device)
+        return heuristic.guesses(self.defaults, lambda: self._rules.offered(whole_space=True), self.device, self.limit)
 
     def ranking(self) -> list[Ranked]:
-        """The solutions that may run, the best first."""
-        has_winner = any(entry.seconds and self._may_run(solution) for solution, entry in self.entries.items())
-        is_complete = has_winner and {s.solver for s in self.defaults} <= {s.solver for s in self.entries}
+        """The best first. Only the first has been held to the workspace limit, to spare planning."""
+        winners = {source: self._timed(source) for source in self._tiers}
+        measured = {solution.solver for solution in self.entries}
+        is_complete = any(winners.values()) and not any(
+            s.solver not in measured and self.limit.allows(s) for s in self.defaults
+        )
         guesses = dict.fromkeys(self.defaults) if is_complete else self.guesses
-        order = [replace(self.describe(s), estimate=guesses[s]) for s in guesses if s not in self.condemned]
+        order = self._from_first_allowed(
+            replace(self.describe(s), estimate=guesses[s]) for s in guesses if s not in self.condemned
+        )
         for source, entries in self._tiers.items():
-            timed = [self.describe(solution, source, entries[solution].seconds) for solution in self._timed(source)]
+            timed = [self.describe(solution, source, entries[solution].seconds) for solution in winners[source]]
             # A record made with the favourite switched off does not say that anything beats it.
             unbeaten = order[:1] if order and order[0].solution.solver not in {s.solver for s in entries} else []
             order = [*unbeaten, *timed, *order]
         unique: dict[Solution, Ranked] = {}
         for ranked in order:
             unique.setdefault(ranked.solution, ranked)
-        return sorted(unique.values(), key=lambda ranked: ranked.is_suspect)
+        return self._from_first_allowed(sorted(unique.values(), key=lambda ranked: ranked.is_suspect))
 
     def untuned(self) -> Solution:
         """What would run if the user had no record of the problem."""
         return next(iter(self._timed("system-db") or self.guesses))
 
     def unbarred(self) -> list[Ranked]:
-        """The ranking without kernels that have failed on other problems. It plans every solution, so it is slower."""
-        return [ranked for ranked in self.ranking() if proofs.has_passed(ranked.solution, self.device) is not False]
+        """The ranking within the limit, less kernels that have failed elsewhere. It plans all, so it is slower."""
+        allowed = (ranked for ranked in self.ranking() if self.limit.allows(ranked.solution))
+        return [ranked for ranked in allowed if proofs.has_passed(ranked.solution, self.device) is not False]
 
     def contenders(self, ranking: Sequence[Ranked]) -> list[Solution]:
         """What a full Find tries of a ranking: the defaults, and the best so far, which tuning may have found."""
         return [r.solution for r in ranking if r is ranking[0] or r.solution in self.defaults]
 
     def exactly(self, solution: Solution) -> Ranked:
-        """For a user who names a solution: it, or an error."""
-        if reason := self._rules.why_forbidden(solution):
+        """For a user who names a solution: it, or an error. Naming it allows more workspace than the default."""
+        too_large = None if self.limit.is_default else self.limit.why_exceeded(solution)
+        if reason := self._rules.why_forbidden(solution) or too_large:
             raise NotApplicableError(f"{solution} cannot run: {reason}")
         return next((ranked for ranked in self.ranking() if ranked.solution == solution), self.describe(solution))
 
@@ -123,7 +133,13 @@ class Knowledge:
         timed = [s for s, e in entries.items() if e.outcome is Outcome.VERIFIED and e.seconds and self._may_run(s)]
         if source == "system-db":
             timed = [s for s in timed if s.solver.family != "vendor" or s == self.defaults[0]]
-        return sorted(timed, key=lambda solution: entries[solution].seconds or 0)
+        timed.sort(key=lambda solution: entries[solution].seconds or 0)
+        if timed and source == "user-db" and self.limit.is_default and (reason := self.limit.why_exceeded(timed[0])):
+            environment.warn_once(f"a stored solution is skipped: {timed[0]} {reason}")
+        return list(itertools.dropwhile(lambda solution: not self.limit.allows(solution), timed))
+
+    def _from_first_allowed(self, order: Iterable[Ranked]) -> list[Ranked]:
+        return list(itertools.dropwhile(lambda ranked: not self.limit.allows(ranked.solution), order))
 
     def _may_run(self, solution: Solution) -> bool:
         return solution not in self.condemned and not self._rules.why_forbidden(solution)

@@ -34,7 +34,7 @@ def select(problem: Problem, device: Device, settings: Options) -> Choice:
             searched = _search(problem, device, settings)
     knowledge = Knowledge(problem, device, settings)
     ranking = [replace(r, source="find") if searched and r.source == "user-db" else r for r in knowledge.ranking()]
-    choice = Choice(ranking, device, settings, [*map(knowledge.failure, knowledge.condemned)])
+    choice = Choice(ranking, device, settings, [*map(knowledge.failure, knowledge.condemned)], knowledge.limit)
     choice.is_final &= not is_put_off
     heuristic.note_use(choice.chosen.solution, device)
     return choice

@@ -1,0 +1,58 @@
+"""How much workspace a solution may use."""
+
+from __future__ import annotations
+
+import functools
+
+from solvent.core import registry
+from solvent.core.options import Options, workspace_limit
+from solvent.core.problem import Problem
+from solvent.core.solver import Solution
+from solvent.runtime.device import Device
+
+_SPARE_BYTES = 64 * 2**20
+
+
+class WorkspaceLimit:
+    """The user's limit, or else the size of the problem's tensors plus 64 MiB.
+
+    A solution must be planned to be judged. That is slow, so ask only about those that matter.
+    """
+
+    def __init__(self, problem: Problem, device: Device, settings: Options) -> None:
+        self._problem, self._device = problem, device
+        chosen = workspace_limit(settings)
+        self.is_default = chosen is None
+        self._usual = problem.data_bytes + _SPARE_BYTES if chosen is None else chosen
+        self._needs: dict[Solution, int] = {}
+
+    def allows(self, solution: Solution) -> bool:
+        need = self._need(solution)
+        return need <= self._usual or need <= self.bytes
+
+    def why_exceeded(self, solution: Solution) -> str | None:
+        if self.allows(solution):
+            return None
+        return (
+            f"needs more workspace than the {'default ' * self.is_default}limit of {self.bytes} bytes; "
+            f"SOLVENT_WORKSPACE_LIMIT={self._need(solution)}, or the option workspace_limit, allows it"
+        )
+
+    @functools.cached_property
+    def bytes(self) -> int:
+        """The default never leaves a problem to the vendor alone: it then starts from the leanest own solution."""
+        problem, device, needs = self._problem, self._device, []
+        for solver in registry.solvers_for(problem) if self.is_default else ():
+            if solver.family != "vendor" and not solver.why_not(problem, device):
+                needs += [self._need(Solution(problem, solver, config)) for config in solver.configs(problem, device)]
+                if min(needs) <= self._usual:
+                    return self._usual
+        return min(needs) + _SPARE_BYTES if needs else self._usual
+
+    def _need(self, solution: Solution) -> int:
+        if solution not in self._needs:
+            try:
+                self._needs[solution] = solution.plan(self._device).workspace_bytes
+            except Exception:  # reported when the solution is built
+                self._needs[solution] = 0
+        return self._needs[solution]
