@@ -166,6 +166,7 @@ def test_kernels_that_are_wanted_now_are_compiled_first(monkeypatch):
     with closing(workers.Compilers(H100)) as compilers:
         compilers.expect([a, b, c, d])
         compilers.expect([a, d, c])
+        compilers.expect([b, c], urgent=False)
         gate.set()
         assert compilers.wait_for(b) is None
     assert order == [a, d, c, b]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -11,6 +10,7 @@ from solvent._immediate import Solution, listed
 from solvent.core import tuning
 from solvent.core.options import CURRENT, resolved
 from solvent.core.problem import Problem
+from solvent.core.runner import check_seconds
 from solvent.core.verification import check_size
 from solvent.errors import SolventError, UsageError
 from solvent.miopen import lines
@@ -55,9 +55,7 @@ def run(
     from rich.console import Console  # here, to keep `import solvent` quick
     from rich.progress import MofNCompleteColumn, Progress
 
-    for name, seconds in (("budget", budget), ("timeout", 1 if timeout is None else timeout)):
-        if not isinstance(seconds, int | float) or not 0 < seconds <= (math.inf if name == "budget" else 1e5):
-            raise UsageError(f"{name} must be a positive number of seconds, not {seconds!r}")
+    check_seconds(budget, timeout)
     settings, console = resolved(CURRENT.get()), Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not (progress and console.is_terminal)) as bar:

@@ -30,12 +30,16 @@ class Choice:
         failures: Sequence[str] = (),
         limit: WorkspaceLimit | None = None,
     ) -> None:
-        self._ranking, self._device, self._failures, self._limit = ranking, device, list(failures), limit
+        self._ranking, self._device, self._limit = ranking, device, limit
+        self.passed_over: list[str] = []
+        """Why each solution that ranks above the chosen one could not be used."""
         self.is_final = True
         """False if a graph capture put off a check or a search, so that the choice must not be cached."""
         found = self._first_usable(ranking)
         if found is None:
-            raise NotApplicableError("every solver failed:" + "".join(f"\n  {line}" for line in self._failures))
+            raise NotApplicableError(
+                "every solver failed:" + "".join(f"\n  {line}" for line in (*failures, *self.passed_over))
+            )
         self.chosen, self.invoker = found
         solution = self.chosen.solution
         log.info("%s: %s (%s) by %s", solution.problem, solution.solver, solution.config, self.chosen.source)
@@ -95,7 +99,7 @@ class Choice:
                 invoker = solution.build(self._device)
             except Exception as error:  # a kernel that does not compile must not end the user's job
                 log.warning("%s could not be built: %s", solution, error)
-                self._failures.append(f"{solution}: {summary(error)}")
+                self.passed_over.append(f"{solution}: {summary(error)}")
                 continue
             trusted = self._is_trusted(ranked)
             if trusted is None:
@@ -133,5 +137,5 @@ class Choice:
                 return None
             passed, reason = trial.outcome is Outcome.VERIFIED, str(trial.reason)
         if not passed:
-            self._failures.append(f"{solution}: {reason}")
+            self.passed_over.append(f"{solution}: {reason}")
         return passed

@@ -15,6 +15,7 @@ from enum import Enum
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from solvent.core.invoker import Invoker
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.timing import REPEATS, Stopwatch
@@ -153,11 +154,13 @@ class Examiner:
     def _stopwatch(self) -> Stopwatch:
         return Stopwatch(self._inputs, self._problem.bytes, self._device)
 
-    def trial(self, solution: Solution, best_seconds: float = math.inf, repeats: int = REPEATS) -> Trial:
-        """With no repeats it only checks."""
+    def trial(
+        self, solution: Solution, best_seconds: float = math.inf, repeats: int = REPEATS, built: Invoker | None = None
+    ) -> Trial:
+        """With no repeats it only checks. `built` runs in place of the solution's own invoker."""
         workspace = 0
         try:
-            invoker = solution.build(self._device)
+            invoker = built or solution.build(self._device)
             workspace = invoker.workspace_bytes
             if self._checker is None:
                 return Trial(solution, Outcome.UNCHECKED, workspace, self._stopwatch.seconds(invoker, repeats))

@@ -71,8 +71,12 @@ def note_use(solution: Solution, device: Device) -> None:
     _layers.put(key, _Layer(layer.kernels | kernels, layer.allowance))
 
 
-def forget() -> None:
+def forget_uses() -> None:
     _layers.clear()
+
+
+def forget() -> None:
+    forget_uses()
     neighbours.forget()
 
 

@@ -15,8 +15,9 @@ from solvent.core.memory import remember
 from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge
+from solvent.core.runner import Runner
 from solvent.core.solver import Solution
-from solvent.core.workers import Compilers, Worker, WorkerError, WorkerLostError, ids
+from solvent.core.workers import Compilers, WorkerError
 from solvent.runtime.device import Device
 
 log = logging.getLogger("solvent")
@@ -89,12 +90,10 @@ def _untried(problem: Problem, device: Device, settings: Options, afresh: bool) 
 
 
 class _Tuner:
-    """Owns the one worker that runs kernels, and replaces it when a candidate takes it down."""
+    """Runs candidates in one worker, so that none spoils another's time."""
 
     def __init__(self, device: Device, settings: Options, timeout: float | None) -> None:
-        self._device, self._settings, self._timeout = device, settings, timeout
-        self._worker: Worker | None = None
-        self._opened: Problem | None = None
+        self._device, self._settings, self._runner = device, settings, Runner(device, timeout)
 
     def work_on(self, result: Result, compilers: Compilers, seconds: float, advance: Callable[[], None]) -> None:
         """Tries at least one candidate, and more while the time lasts. Then races the best."""
@@ -102,7 +101,7 @@ class _Tuner:
         best = next((seconds for _, seconds in self._timed(problem)), math.inf)
         try:
             while True:
-                trial = self._trial(result.remaining[0], compilers, best)
+                trial = self._runner.trial(result.remaining[0], compilers, best)
                 trial.report()
                 remember([trial], self._device, as_search=True)
                 result.trials.append(trial)
@@ -119,36 +118,7 @@ class _Tuner:
             self._race(problem)
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.kill()
-        self._worker = self._opened = None
-
-    def _patience(self, problem: Problem) -> float:
-        """Far beyond the slowest honest solver, as a candidate that exceeds it is condemned."""
-        return self._timeout or 60 + (problem.flops + problem.bytes) / (1e10 if self._device.is_gpu else 1e8)
-
-    def _worker_for(self, problem: Problem) -> Worker:
-        if self._worker is None:
-            self._worker = Worker(self._device)
-            self._worker.wait_until_ready()
-        if self._opened != problem:
-            self._worker.ask(120 + self._patience(problem), "open", str(problem))
-            self._opened = problem
-        return self._worker
-
-    def _trial(self, solution: Solution, compilers: Compilers, best: float) -> Trial:
-        worker = self._worker_for(solution.problem)
-        if crash := compilers.wait_for(solution):
-            return Trial(solution, crash.outcome, reason=str(crash))
-        try:
-            reply = worker.ask(self._patience(solution.problem), "trial", ids(solution), best)
-            trial = Trial(solution, **reply | {"outcome": Outcome[reply["outcome"]]})
-        except WorkerLostError as error:
-            trial = Trial(solution, error.outcome, reason=str(error))
-            self.close()
-        if trial.outcome.is_fault:  # a wrong kernel may have written anywhere
-            self.close()
-        return trial
+        self._runner.close()
 
     def _timed(self, problem: Problem) -> list[tuple[Solution, float]]:
         ranking = Knowledge(problem, self._device, self._settings).unbarred()
@@ -160,8 +130,7 @@ class _Tuner:
         if len(finalists) < 2:
             return
         try:
-            worker = self._worker_for(problem)
-            times = worker.ask(self._patience(problem) * len(finalists), "race", list(map(ids, finalists)))
+            times = self._runner.race(finalists)
         except WorkerError as error:
             log.warning("the finalists for '%s' keep their first times, as the race failed: %s", problem, error)
             self.close()

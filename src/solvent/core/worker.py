@@ -1,4 +1,4 @@
-"""The program of a tuning worker. It answers requests, in JSON, on the connection that it is given."""
+"""The program of a worker. It answers requests, in JSON, on the connection that it is given."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ from typing import Any
 
 import torch
 
-from solvent.core import registry
-from solvent.core.find import Examiner, Outcome, isolated, summary
+from solvent.core import heuristic, registry, selection
+from solvent.core.find import Examiner, Outcome, Trial, isolated, summary
+from solvent.core.invoker import Invoker, Plan
+from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.timing import synchronize
+from solvent.core.workers import ids
 from solvent.runtime import compiler, device
 
 
@@ -45,19 +48,37 @@ class _Requests:
         with isolated(self._device):
             self._examiner = Examiner(self._problem, self._device)
 
-    def trial(self, ids: tuple[str, str], best: float | None) -> dict[str, Any]:
+    def trial(self, ids: tuple[str, str], best: float | None, repeats: int) -> dict[str, Any]:
         assert self._examiner
-        trial = self._examiner.trial(self._solution(ids), best or math.inf)
+        return self._facts(self._examiner.trial(self._solution(ids), best or math.inf, repeats))
+
+    def call(self, options: Any) -> dict[str, Any]:
+        """Selects as the first call in a process would, and checks what that call returns."""
+        assert self._examiner
+        heuristic.forget_uses()
+        settings = Options(**options | {"switches": tuple(map(tuple, options["switches"]))})
+        choice = selection.select(self._problem, self._device, settings)
+        solution, plan = choice.chosen.solution, Plan(lambda inputs, *_: choice.run(inputs))
+        whole_call = Invoker(self._problem, self._device, plan, allocates_outputs=True)
+        trial = self._examiner.trial(solution, repeats=0, built=whole_call)
+        return {
+            "ids": ids(solution),
+            "source": choice.chosen.source,
+            "passed_over": choice.passed_over,
+            "trial": self._facts(replace(trial, workspace_bytes=choice.invoker.workspace_bytes)),
+        }
+
+    def race(self, finalists: list[tuple[str, str]]) -> list[float]:
+        assert self._examiner
+        return self._examiner.race([self._solution(ids) for ids in finalists])
+
+    def _facts(self, trial: Trial) -> dict[str, Any]:
         try:
             synchronize(self._device)
         except RuntimeError as error:  # after a GPU fault, every call in the process fails
             trial = replace(trial, outcome=Outcome.CRASHED, seconds=None, reason=summary(error))
         facts = {name: value for name, value in vars(trial).items() if name not in ("solution", "parts")}
         return facts | {"outcome": trial.outcome.name}
-
-    def race(self, finalists: list[tuple[str, str]]) -> list[float]:
-        assert self._examiner
-        return self._examiner.race([self._solution(ids) for ids in finalists])
 
     def _solution(self, ids: tuple[str, str]) -> Solution:
         return registry.solution(self._problem, self._device, *ids)

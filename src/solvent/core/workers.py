@@ -1,4 +1,4 @@
-"""Runs tuning's work in other processes, so that a crash or a hang costs one candidate."""
+"""Compiles and runs candidates in other processes, so that a crash or a hang costs one candidate."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.connection import Pipe
 from typing import Any
 
@@ -74,7 +74,7 @@ class Worker:
         try:
             self.ask(_START_SECONDS, *self._greeting)
         except WorkerError as error:  # no candidate is to blame
-            raise SolventError(f"a tuning worker could not start: {error}") from None
+            raise SolventError(f"a worker could not start: {error}") from None
 
     def ask(self, seconds: float, *request: Any) -> Any:
         try:
@@ -117,8 +117,8 @@ class Compilers:
         self._line: dict[_Job, tuple[Solution, int]] = {}
         self._lock, self._closed = threading.Lock(), False
 
-    def expect(self, solutions: Iterable[Solution]) -> None:
-        """Their kernels go to the head of the line, in this order."""
+    def expect(self, solutions: Iterable[Solution], urgent: bool = True) -> None:
+        """Their kernels go to the head of the line, or else to its end, in this order."""
         line: dict[_Job, tuple[Solution, int]] = {}
         known = len(self._jobs)
         for solution in solutions:
@@ -127,7 +127,7 @@ class Compilers:
             for index, job in enumerate(self._needs[solution]):
                 line.setdefault(job, (solution, index))
         with self._lock:
-            line |= self._line
+            line = line | self._line if urgent else self._line | line
             self._line = {job: task for job, task in line.items() if not (job.running() or job.done())}
         for _ in range(len(self._jobs) - known):
             self._threads.submit(self._compile_next)
@@ -140,12 +140,16 @@ class Compilers:
         self._threads.shutdown(wait=False, cancel_futures=True)
         with self._lock:
             self._closed = True
-            workers = list(self._workers.values())
+            workers, waiting, self._line = list(self._workers.values()), self._line, {}
+        for job in waiting:  # another thread may be waiting for it
+            job.set_result(None)
         for worker in workers:
             worker.kill()
 
     def _compile_next(self) -> None:
         with self._lock:
+            if self._closed:
+                return
             job = next(iter(self._line))
             task = self._line.pop(job)
             job.set_running_or_notify_cancel()
@@ -174,3 +178,11 @@ class Compilers:
         except WorkerError:  # an ordinary error, which the trial will meet and report
             pass
         return None
+
+
+def compile_ahead(solutions: Sequence[Solution], device: Device) -> None:
+    """Fills the kernel cache. A failure is left for whoever needs that kernel to meet."""
+    with closing(Compilers(device)) as compilers:
+        compilers.expect(solutions)
+        for solution in solutions:
+            compilers.wait_for(solution)
