@@ -1,9 +1,11 @@
 """The `solvent` command."""
 
+import json
 import re
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, Planted, listed_lines, run_python, solver
@@ -135,6 +137,16 @@ def test_a_wrong_result_exits_with_1(command, plant):
         ("find conv sideways fp16 x=1x2x3 w=1x2x1", "direction"),
         ("bench resnet5", "unknown group"),
         ("bench --case nothing", "matches no case"),
+        ("bench --batch 0", "--batch: must be a positive"),
+        ("bench --direction up", "these have fwd, wrw, bwd"),
+        ("bench --file absent.txt", "cannot read absent.txt"),
+        ("verify", "no problem to verify"),
+        ("verify absent.txt", "cannot read absent.txt"),
+        ("verify conv --jobs many", "--jobs: must be a positive"),
+        ("verify conv -n 2 --budget nan", "budget must be"),
+        ("verify conv -n 2 --dtype int8", "invalid choice"),
+        ("verify conv -n 2 --batch 99999999999999", "beyond the limit"),
+        ("plot results.jsonl -o speed.gif", ".svg or .png"),
     ],
 )
 def test_a_mistake_exits_with_2_and_names_the_cause(command, line, message):
@@ -190,6 +202,34 @@ def test_bench_sets_own_solvers_beside_the_peer_and_the_floor(command, monkeypat
     own, peer = (rows[0][key] + 3 * rows[1][key] for key in ("time_us", "peer_us"))
     assert last["speedup"] == pytest.approx(peer / own, abs=2e-3)
     assert "worst case" in command("bench tiny --heuristic")
+
+
+def test_bench_takes_another_batch_and_some_directions(command):
+    usual = command("bench all --list").splitlines()
+    assert usual == [str(case.problem) for name in bench.suite() for case in bench.cases(name, bench.LAYOUTS)]
+    assert command("bench resnet50 --batch 1 --direction fwd --list").splitlines() == [
+        str(parse_problem(line.replace("x=128x", "x=1x").replace("y=128x", "y=1x")))
+        for line in command("bench resnet50 --list").splitlines()
+        if " fwd " in line
+    ]
+
+
+def test_bench_takes_a_file_and_plot_draws_its_output(command, tmp_path):
+    path = tmp_path / "layers.txt"
+    path.write_text("convfp16 -n 2 -c 4 -H 8 -W 8 -k 4\nconv fwd fp64 x=2x4x9x9:cl w=8x4x1x1\n")
+    results = command("bench --json --heuristic --dtype fp32 --batch 3 --direction fwd --file", path)
+    *rows, last, first, _ = results
+    assert [(row["layout"], row["case"]) for row in rows] == [
+        (layout, f"fp32 {case}") for layout in bench.LAYOUTS for case in ("x=3x4x8x8 w=4x4x3x3", "x=3x4x9x9 w=8x4x1x1")
+    ]
+    assert [":cl" in row["problem"] for row in rows] == [True, True, False, False]
+    assert last["speedup"] == pytest.approx((rows[0]["speedup"] * rows[1]["speedup"]) ** 0.5, abs=5e-3)
+    assert (first["directions"], first["batch"], first["torch"]) == ("fwd", 3, torch.__version__)
+    path.write_text("\n".join(map(json.dumps, results)))
+    command("plot", path, "-o", tmp_path / "speed.svg")
+    assert f"torch {torch.__version__}" in (tmp_path / "speed.svg").read_text()
+    path.write_text("conv -n 2\nconv -n two\n")
+    assert "layers.txt, line 2" in command("bench --file", path, status=2)
 
 
 @pytest.mark.parametrize("line", listed_lines(ROOT / "tests" / "data" / "driver.txt"))

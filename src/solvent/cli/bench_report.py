@@ -8,9 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
+import solvent
 from solvent.cli.common import print_json, print_table, result_object
 from solvent.core.find import Trial
 from solvent.core.problem import Problem
+from solvent.runtime import language
+from solvent.runtime.device import Device
 
 _ROW_COLUMNS = {
     "layout": "layout",
@@ -62,6 +67,28 @@ class Row:
         return self.peer_seconds / self.trial.seconds if self.peer_seconds and self.trial.seconds else None
 
 
+def setup(device: Device) -> dict[str, Any]:
+    """The hardware and versions that a result holds for."""
+    return {
+        "device": device.name if device.is_gpu else device.identity,
+        "solvent": solvent.__version__,
+        "torch": str(torch.__version__),
+        "triton": language.VERSION if device.is_gpu else None,
+        "cudnn": _cudnn_version() if device.is_nvidia else None,
+    }
+
+
+def _cudnn_version() -> str | None:
+    number = torch.backends.cudnn.version()
+    return f"{number // 10000}.{number // 100 % 100}" if number else None
+
+
+def setup_text(facts: dict[str, Any]) -> str:
+    """From `setup`, or from a saved row, which may lack any of them."""
+    names = {"device": "", "solvent": "Solvent ", "torch": "torch ", "cudnn": "cuDNN ", "triton": "Triton "}
+    return ", ".join(f"{name}{facts[key]}" for key, name in names.items() if facts.get(key))
+
+
 def _speedup(pairs: Sequence[tuple[int, float, float]], weighted: bool) -> float:
     """From (count, Solvent's seconds, PyTorch's seconds)."""
     if weighted:
@@ -69,15 +96,17 @@ def _speedup(pairs: Sequence[tuple[int, float, float]], weighted: bool) -> float
     return statistics.geometric_mean(peer / own for _, own, peer in pairs)
 
 
-def summaries(rows: Sequence[Row], group: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Against each peer, of all directions or, if the group says so, of each."""
+def summaries(
+    rows: Sequence[Row], group: dict[str, Any], only: Sequence[str] | None = None
+) -> Iterator[dict[str, Any]]:
+    """Against each peer, of all directions or, if the group says so, of each. `only` names the rows' directions."""
     directions = group["directions"] if group.get("apart") else ["all"]
     for peer, direction in itertools.product(("eager", "compiled"), directions):
         chosen = [row for row in rows if direction in ("all", row.case.problem.direction)]
         if peer == "compiled":
             chosen = [replace(row, peer_seconds=row.compiled_seconds) for row in chosen]
         for summary in _by_layout(chosen, group.get("weighted", False)):
-            yield summary | {"peer": peer, "directions": direction}
+            yield summary | {"peer": peer, "directions": " ".join(only) if only and direction == "all" else direction}
 
 
 def _by_layout(rows: Sequence[Row], weighted: bool) -> Iterator[dict[str, Any]]:
@@ -90,7 +119,7 @@ def _by_layout(rows: Sequence[Row], weighted: bool) -> Iterator[dict[str, Any]]:
     if len(times) == 2:
         a, b = times.values()
         times["best"] = {k: (a[k][0], min(a[k][1], b[k][1]), min(a[k][2], b[k][2])) for k in a if k in b}
-    for layout, pairs in times.items():
+    for layout, pairs in ((layout, pairs) for layout, pairs in times.items() if pairs):
         worst, label = min((peer / own, label) for label, (_, own, peer) in pairs.items())
         yield {
             "group": rows[0].case.group,
@@ -103,7 +132,9 @@ def _by_layout(rows: Sequence[Row], weighted: bool) -> Iterator[dict[str, Any]]:
         }
 
 
-def report(rows: Sequence[Row], group: dict[str, Any], as_json: bool) -> None:
+def report(
+    rows: Sequence[Row], group: dict[str, Any], facts: dict[str, Any], only: Sequence[str] | None, as_json: bool
+) -> None:
     records = [
         {
             "group": row.case.group,
@@ -119,13 +150,13 @@ def report(rows: Sequence[Row], group: dict[str, Any], as_json: bool) -> None:
         }
         for row in rows
     ]
-    totals = list(summaries(rows, group))
+    totals = list(summaries(rows, group, only))
     if as_json:
         for record in records + totals:
-            print_json(record)
+            print_json(record | facts)
         return
 
-    name = rows[0].case.group
+    name = rows[0].case.group + (f" at batch {facts['batch']}" if facts["batch"] else "")
     columns = [key for key in _ROW_COLUMNS if key != "compiled_us" or any(row.compiled_seconds for row in rows)]
     print_table(name, [_ROW_COLUMNS[key] for key in columns], (_cells(record, columns) for record in records))
     mean = "ratio of total times, weighted by count" if group.get("weighted") else "geometric mean"

@@ -23,15 +23,23 @@ from solvent.runtime.device import Device, named
 
 
 class Parser(argparse.ArgumentParser):
-    """Has `--device` and `--json`, and leaves the reporting of mistakes to `main`."""
+    """Has `--device` and `--json` if the command `runs` anything, and leaves the reporting of mistakes to `main`."""
 
-    def __init__(self, command: str, description: str, add_help: bool = True) -> None:
+    def __init__(self, command: str, description: str, add_help: bool = True, runs: bool = True) -> None:
         super().__init__(f"solvent {command}", description=description, add_help=add_help, allow_abbrev=False)
-        self.add_argument("--device", help="cpu, cuda or cuda:N; by default the GPU, if there is one")
-        self.add_argument("--json", action="store_true", help="print one JSON object a line, and nothing else")
+        if runs:
+            self.add_argument("--device", help="cpu, cuda or cuda:N; by default the GPU, if there is one")
+            self.add_argument("--json", action="store_true", help="print one JSON object a line, and nothing else")
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
+
+
+def positive(text: str) -> int:
+    """The type of a flag that counts something."""
+    if not (text.isascii() and text.isdigit() and 0 < len(text.lstrip("0")) < 16):
+        raise argparse.ArgumentTypeError(f"must be a positive whole number, not {text!r}")
+    return int(text)
 
 
 def chosen_device(name: str | None) -> Device:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import solvent
-from solvent.cli import bench, db, doctor, driver, find, tune
+from solvent.cli import bench, db, doctor, driver, find, plot, tune, verify
 from solvent.core.options import CURRENT, resolved
 from solvent.errors import NotApplicableError, UsageError
 from solvent.miopen import bases
@@ -21,12 +21,14 @@ usage: solvent <command> [flags]
   solvers   say which solvers apply to such a command, or why not
   solutions list its solutions, best first, without running any
   tune      search every solver's configs, and record the results
+  verify    check every layer in a file, in several types and layouts
   db        list, export, import, merge or clear the records
   doctor    describe this machine and its settings, and run a self-test
   find      rank all solvers on a problem, beside PyTorch
   bench     time Solvent beside PyTorch on layers of real models
+  plot      draw the speed-ups that `bench --json` printed
 
-Each takes --help, --device and --json.
+Each takes --help, and all but plot take --device and --json.
 Exit status: 0 all verified, 1 a wrong result or a failed run, 2 bad usage or input."""
 
 
@@ -63,9 +65,11 @@ def _dispatch(words: Sequence[str]) -> int:
         "solutions": driver.list_solutions,
         "find": find.run,
         "tune": tune.run,
+        "verify": verify.run,
         "db": db.run,
         "doctor": doctor.run,
         "bench": bench.run,
+        "plot": plot.run,
     }
     if command != "doctor":  # it reports mistakes itself
         resolved(CURRENT.get())

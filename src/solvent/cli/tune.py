@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shlex
 import statistics
 import sys
 from collections.abc import Sequence
@@ -12,15 +10,13 @@ from typing import Any
 
 from solvent import _tune
 from solvent.cli.common import Parser, chosen_device, print_json, print_table, ranked_object
+from solvent.cli.sources import read_problems
 from solvent.core import tuning
 from solvent.core.options import CURRENT
-from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge
 from solvent.core.solver import Solution
 from solvent.core.verification import check_size
 from solvent.errors import NotApplicableError, UsageError
-from solvent.miopen import lines
-from solvent.runtime import text_files
 from solvent.runtime.device import Device
 
 
@@ -31,7 +27,7 @@ def run(words: Sequence[str]) -> int:
     parser.add_argument("--timeout", type=float, help="seconds after which one candidate counts as hung")
     arguments, sources = parser.parse_known_args(words)
     device = chosen_device(arguments.device)
-    problems, complaints = _read(sources)
+    problems, complaints = read_problems(sources)
     untuned = {}  # asked now, before these problems become each other's neighbours
     for problem in problems:
         try:
@@ -71,26 +67,6 @@ def run(words: Sequence[str]) -> int:
         print(f"solvent: every solver has FAILED on '{problem}'; `solvent db list --json` says how", file=sys.stderr)
     failed = any(result.failure or any(trial.is_bad for trial in result.trials) for result in results)
     return 2 if complaints else int(failed or bool(lost))
-
-
-def _read(sources: Sequence[str]) -> tuple[list[Problem], list[str]]:
-    """The words are one command, or else each is a file or a quoted line."""
-
-    def is_file(word: str) -> bool:
-        return word == "-" or os.path.exists(word) or (len(sources) == 1 and " " not in word)
-
-    if sources and not is_file(sources[0]) and " " not in sources[0]:
-        return lines.problems_in(shlex.join(sources)), []
-    problems: list[Problem] = []
-    complaints: list[str] = []
-    for source in sources:
-        if is_file(source) or " " not in source:
-            found, faults = lines.read(text_files.lines(source), "standard input" if source == "-" else source)
-        else:
-            found, faults = lines.problems_in(source), []
-        problems += found
-        complaints += faults
-    return list(dict.fromkeys(problems)), complaints
 
 
 def _row(result: tuning.Result, guess: Solution, device: Device) -> dict[str, Any]:

@@ -1,0 +1,34 @@
+"""Reads the problems that a command's words name."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+
+from solvent.core.problem import Problem
+from solvent.miopen import lines
+from solvent.runtime import text_files
+
+
+def read_problems(sources: Sequence[str], only_files: bool = False) -> tuple[list[Problem], list[str]]:
+    """The distinct problems, and a complaint for each bad line of a file.
+
+    The words are one command, or else each is a file or a quoted line.
+    """
+
+    def is_file(word: str) -> bool:
+        return only_files or word == "-" or os.path.exists(word) or (len(sources) == 1 and " " not in word)
+
+    if sources and not is_file(sources[0]) and " " not in sources[0]:
+        return lines.problems_in(shlex.join(sources)), []
+    problems: list[Problem] = []
+    complaints: list[str] = []
+    for source in sources:
+        if is_file(source) or " " not in source:
+            found, faults = lines.read(text_files.lines(source), "standard input" if source == "-" else source)
+        else:
+            found, faults = lines.problems_in(source), []
+        problems += found
+        complaints += faults
+    return list(dict.fromkeys(problems)), complaints
