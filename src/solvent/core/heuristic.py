@@ -122,12 +122,11 @@ def _cheapest(
     for solution in solutions:
         if seconds[solution] >= least:  # planning is slow, and no later one can win
             break
-        if limit.allows(solution):
-            kernels = _kernels(solution, device)
-            host = _CALL_SECONDS + _LAUNCH_SECONDS * len(kernels) if kernels else _LIBRARY_SECONDS
-            price = _price(kernels, _layers.get(_layer_key(solution, device)))
-            if (cost := max(seconds[solution], host * device.is_gpu) * price) < least:
-                best, least = (solution, price), cost
+        kernels = _kernels(solution, device)
+        host = _CALL_SECONDS + _LAUNCH_SECONDS * len(kernels) if kernels else _LIBRARY_SECONDS
+        price = _price(kernels, _layers.get(_layer_key(solution, device)))
+        if (cost := max(seconds[solution], host * device.is_gpu) * price) < least and limit.allows(solution):
+            best, least = (solution, price), cost
     return best
 
 
