@@ -11,6 +11,7 @@ import torch
 from solvent.core.problem import Problem
 from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, dense_strides, split
 from solvent.errors import UsageError
+from solvent.ops.common.activations import Activation
 from solvent.ops.common.problems import Line, check_spec, half_batch
 from solvent.ops.common.windows import check_windows, output_size, window_words
 
@@ -29,6 +30,7 @@ class ConvProblem(Problem):
     x counts as zero outside its bounds. `fwd` computes y; `bwd` and `wrw` read a gradient shaped
     like y and compute one shaped like x or w. All three shapes are given, so uneven "same" padding
     and output padding need no fields, and a transposed convolution is a `bwd` problem with a bias.
+    `fwd` and `bwd` write activation(alpha * sum + bias + beta * residual), rounded once.
     """
 
     primitive: ClassVar[str] = "conv"
@@ -43,6 +45,10 @@ class ConvProblem(Problem):
     bias: TensorSpec | None = None
     tf32: bool = False
     deterministic: bool = False
+    residual: TensorSpec | None = None
+    activation: Activation | None = None
+    scaled: bool = False
+    """Whether each call gives alpha and beta. Otherwise both are 1."""
 
     def __post_init__(self) -> None:
         if self.direction not in (FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS):
@@ -51,6 +57,7 @@ class ConvProblem(Problem):
             _check_tensor(name, getattr(self, name), len(self.x.shape))
         check_windows(self.filter, self.stride, self.padding, self.dilation)
         self._check_channels()
+        self._check_epilogue()
         if any(spec.dtype != self.dtype for spec in self.inputs + self.outputs):
             raise UsageError("all tensors of a convolution must have one type")
         if self.tf32 and DTYPE_NAMES[self.dtype] != "fp32":
@@ -68,20 +75,34 @@ class ConvProblem(Problem):
         if self.bias and self.bias.shape != self.outputs[0].shape[1:2]:
             raise UsageError(f"bias={self.bias} must have {self.outputs[0].shape[1]} elements")
 
+    def _check_epilogue(self) -> None:
+        if self.is_fused and self.direction == BACKWARD_WEIGHTS:
+            raise UsageError("a wrw problem takes no residual or activation, and is not scaled")
+        if self.residual:
+            if self.residual.shape != self.outputs[0].shape:
+                raise UsageError(f"residual={self.residual} must have the shape of the output {self.outputs[0]}")
+            check_spec("residual", self.residual)
+
     def __str__(self) -> str:
         words = ["conv", self.direction, "tf32" if self.tf32 else DTYPE_NAMES[self.dtype]]
         words += [f"x={self.x}", f"w={self.w}", f"y={self.y}"]
         words += window_words(self.stride, self.padding, self.dilation)
         if self.groups != 1:
             words.append(f"groups={self.groups}")
-        if self.bias:
-            words.append(f"bias={self.bias}")
-        return " ".join(words + ["deterministic"] * self.deterministic)
+        epilogue = {"bias": self.bias, "residual": self.residual, "activation": self.activation}
+        words += [f"{name}={value}" for name, value in epilogue.items() if value]
+        return " ".join(words + ["scaled"] * self.scaled + ["deterministic"] * self.deterministic)
 
     def halved(self) -> ConvProblem | None:
         if self.x.shape[0] < 4 or not self.outputs[0].is_packed:
             return None
-        return replace(self, x=half_batch(self.x), y=half_batch(self.y))
+        residual = half_batch(self.residual) if self.residual else None
+        return replace(self, x=half_batch(self.x), y=half_batch(self.y), residual=residual)
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether the epilogue is more than a bias."""
+        return bool(self.residual or self.activation or self.scaled)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -110,7 +131,12 @@ class ConvProblem(Problem):
         if self.direction == BACKWARD_WEIGHTS:
             return self.x, self.y
         source = self.x if self.direction == FORWARD else self.y
-        return (source, self.w, self.bias) if self.bias else (source, self.w)
+        return source, self.w, *filter(None, (self.bias, self.residual))
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        # Their products with small integers are exact, and no larger than fp16 holds.
+        return {"alpha": 0.75, "beta": -1.5} if self.scaled else {}
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -179,7 +205,9 @@ def parse(words: list[str]) -> ConvProblem | BiasProblem:
     if line.direction == BIAS:
         line.expect(["y"], [])
         return BiasProblem(line.tensor("y"), deterministic)
-    line.expect(["x", "w"], ["y", "stride", "padding", "dilation", "groups", "bias"])
+    line.expect(
+        ["x", "w"], ["y", "stride", "padding", "dilation", "groups", "bias", "residual", "activation"], ["scaled"]
+    )
     x, w = line.tensor("x"), line.tensor("w")
     for name, spec in (("x", x), ("w", w)):
         _check_tensor(name, spec, len(x.shape))
@@ -189,5 +217,9 @@ def parse(words: list[str]) -> ConvProblem | BiasProblem:
     groups = split(line.get("groups", "1"), "groups")
     if len(groups) != 1:
         raise UsageError("groups must be one number")
-    bias = line.tensor("bias") if "bias" in line else None
-    return ConvProblem(line.direction, x, w, y, *geometry, groups[0], bias, line.kind == "tf32", deterministic)
+    bias, residual = (line.tensor(name) if name in line else None for name in ("bias", "residual"))
+    activation = Activation.parse(line["activation"]) if "activation" in line else None
+    epilogue = residual, activation, "scaled" in line
+    return ConvProblem(
+        line.direction, x, w, y, *geometry, groups[0], bias, line.kind == "tf32", deterministic, *epilogue
+    )

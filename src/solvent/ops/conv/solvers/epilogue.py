@@ -1,0 +1,75 @@
+"""What follows the sum: activation(alpha * sum + bias + beta * residual), in kernels and in PyTorch's operators."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from solvent.ops.common.activation_kernels import activate
+from solvent.ops.common.activations import Activation
+from solvent.ops.conv.problem import ConvProblem
+from solvent.ops.conv.solvers.chunks import round_into
+from solvent.runtime.language import jit, tl
+
+Terms = tuple[Tensor | None, Tensor | None, float, float]
+"""Bias, residual, alpha and beta."""
+
+
+def unpacker(problem: ConvProblem) -> Callable[[Sequence[Any]], Terms]:
+    """Picks the terms from the inputs of a plan's `run`."""
+    has_bias, has_residual = problem.bias is not None, problem.residual is not None
+    if not problem.is_fused:
+        return (lambda inputs: (inputs[2], None, 1.0, 1.0)) if has_bias else (lambda inputs: (None, None, 1.0, 1.0))
+    absent, one = -2, -1
+    scalars = (-4, -3) if problem.scaled else (one, one)
+    pick = operator.itemgetter(2 if has_bias else absent, 2 + has_bias if has_residual else absent, *scalars)
+    return lambda inputs: pick((*inputs, None, 1.0))
+
+
+@jit
+def finished(
+    total: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    SCALED: tl.constexpr,
+    KIND: tl.tuple,
+) -> tl.tensor:
+    """The fp32 result. `bias` and `residual` are loaded values or None. Only SCALED reads alpha and beta."""
+    if SCALED:
+        total = total * tl.cast(alpha, tl.float32)
+    if bias is not None:
+        total = total + bias.to(tl.float32)
+    if residual is not None:
+        if SCALED:
+            total = total + residual.to(tl.float32) * tl.cast(beta, tl.float32)
+        else:
+            total = total + residual.to(tl.float32)
+    return activate(total, KIND)
+
+
+def finish_into(
+    out: Tensor,
+    sums: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    alpha: float,
+    beta: float,
+    activation: Activation | None,
+) -> None:
+    """Writes the result of a chunk. `sums` has the sum type, is overwritten, and may be `out` itself.
+
+    `bias` and `residual` broadcast to `sums`.
+    """
+    if alpha != 1:
+        sums.mul_(alpha)
+    if residual is not None:
+        sums.add_(residual, alpha=beta)
+    if activation is None:
+        round_into(out, sums, bias)
+    else:
+        out.copy_(activation.value(sums if bias is None else sums.add_(bias)))
