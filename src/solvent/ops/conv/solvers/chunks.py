@@ -90,10 +90,6 @@ def round_into(out: torch.Tensor, sums: torch.Tensor, bias: torch.Tensor | None)
         torch.add(sums, bias, out=out)
 
 
-def sum_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, accumulate: bool = False) -> None:
     """out = a b, or out += a b, for matrices or batches. On a GPU, `out` may be fp32 for 16-bit data."""
     if out.dim() == 3 and out.shape[0] == 1:  # cuBLAS splits a long sum only when it is not batched

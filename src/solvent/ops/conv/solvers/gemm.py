@@ -11,6 +11,7 @@ import torch
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
+from solvent.core.tensor_spec import sum_type
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.chunks import (
@@ -24,7 +25,6 @@ from solvent.ops.conv.solvers.chunks import (
     product,
     round_into,
     spatial_slice,
-    sum_type,
 )
 from solvent.ops.conv.solvers.columns import Gather, Slide
 from solvent.runtime.device import Device

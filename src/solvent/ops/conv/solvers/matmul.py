@@ -16,7 +16,7 @@ import torch
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
-from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides
+from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides, sum_type
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.chunks import (
@@ -30,7 +30,6 @@ from solvent.ops.conv.solvers.chunks import (
     largest_box,
     product,
     round_into,
-    sum_type,
 )
 from solvent.ops.conv.solvers.operands import is_pointwise, merged_axes, pixel_count
 from solvent.runtime.device import Device

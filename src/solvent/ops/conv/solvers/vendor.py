@@ -10,6 +10,7 @@ import torch
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
 from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.common.vendor import _as_specified, copy_as
 from solvent.ops.conv.problem import (
     BACKWARD_DATA,
     BACKWARD_WEIGHTS,
@@ -39,17 +40,6 @@ def _lacks_kernels(dtype: torch.dtype, device: Device) -> bool:
         return True
     mkldnn = torch.ops.mkldnn
     return not (mkldnn._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported)()
-
-
-def _copy(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    return tensor.new_empty_strided(spec.shape, spec.strides).copy_(tensor)
-
-
-def _as_specified(result: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    """It must not be a view, or autograd would forbid changing it in place."""
-    if result.stride() != spec.strides and TensorSpec(spec.shape, result.stride(), spec.dtype) != spec:
-        return _copy(result, spec)
-    return result.detach() if result._is_view() else result
 
 
 class VendorConvolution(Solver[ConvProblem]):
@@ -106,7 +96,7 @@ class VendorConvolution(Solver[ConvProblem]):
         def run(inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:
             if repack:
                 inputs = [
-                    _copy(tensor, spec) if spec else tensor for tensor, spec in zip(inputs, packings, strict=True)
+                    copy_as(tensor, spec) if spec else tensor for tensor, spec in zip(inputs, packings, strict=True)
                 ]
             if not (strict or torch._C._is_any_autocast_enabled()):  # entering the contexts takes a microsecond
                 return (_as_specified(compute(*inputs), out),)
