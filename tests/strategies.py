@@ -1,6 +1,7 @@
 """Hypothesis strategies for problems: small, but with every kind of geometry and view."""
 
 import math
+from dataclasses import replace
 
 import torch
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from solvent.ops.conv.problem import BiasProblem, ConvProblem, transposed_size
 from solvent.ops.fold.problem import FoldProblem, Windows
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
+ACTIVATIONS = [*NAMES, "leaky_relu:0.2", "tanh:0.7:1.7", "elu:0.5", "clamp:-0.3:0.8"]
 
 
 @st.composite
@@ -66,7 +68,7 @@ def _axis(draw, form, longest):
 
 
 @st.composite
-def conv_problems(draw, direction, form=None):
+def conv_problems(draw, direction, form=None, fused=False):
     """`form` narrows the geometry to "pointwise" or "patches", on packed tensors in one group."""
     dtype, rank, batch = draw(DTYPES), draw(st.integers(1, 3)), draw(st.integers(1, 3))
     counts = st.sampled_from([1, 2, 3, 4, 8, 12, 16, 24, 40, 72][: 13 - 2 * rank])
@@ -88,7 +90,14 @@ def conv_problems(draw, direction, form=None):
 
     bias = draw(st.none() | views(shapes[direction][1:2], dtype)) if direction != "wrw" else None
     tf32 = dtype == torch.float32 and draw(st.booleans())
-    return ConvProblem(direction, *map(spec, shapes), *axes, groups, bias, tf32, deterministic)
+    plain = ConvProblem(direction, *map(spec, shapes), *axes, groups, bias, tf32, deterministic)
+    if direction == "wrw" or not (draw(st.booleans()) if fused is None else fused):
+        return plain
+    out = plain.outputs[0]
+    residual = draw(st.none() | st.just(out) | (st.just(out) if form else views(out.shape, dtype)))
+    name = draw(st.sampled_from([None, "relu"]) | st.sampled_from(ACTIVATIONS))
+    scaled = draw(st.booleans()) or not (residual or name)
+    return replace(plain, residual=residual, activation=name and Activation.parse(name), scaled=scaled)
 
 
 @st.composite
@@ -110,9 +119,6 @@ def fold_problems(draw, direction):
     shapes = {"fold": (batch, channels, *windows.sizes), "unfold": windows.columns_shape(batch, channels)}
     specs = (TensorSpec.dense(s, dtype) if name == direction else draw(views(s, dtype)) for name, s in shapes.items())
     return FoldProblem(direction, *specs, windows, draw(st.booleans()))
-
-
-ACTIVATIONS = [*NAMES, "leaky_relu:0.2", "tanh:0.7:1.7", "elu:0.5", "clamp:-0.3:0.8"]
 
 
 @st.composite
@@ -142,12 +148,12 @@ def batch_norm_problems(draw, direction, one_wave):
     return BatchNormProblem(direction, draw(views(shape, dtype)), **fields)
 
 
-def problems_for(solver):
-    """Problems of the solver's direction, of which it takes a good share."""
+def problems_for(solver, fused=None):
+    """Problems of the solver's direction, of which it takes a good share. By default, some convolutions are fused."""
     primitive, _, name = solver.id.split(".")
     if primitive == "fold":
         return fold_problems(solver.direction)
     if primitive == "batch_norm":
         return batch_norm_problems(solver.direction, solver.family == "wave")
     form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
-    return conv_problems(solver.direction, form)
+    return conv_problems(solver.direction, form, fused)

@@ -31,11 +31,21 @@ def force(problem, solver, device, configs=None):
 @pytest.mark.parametrize("solver", SOLVERS, ids=str)
 @pytest.mark.parametrize("round_", range(3 if KERNEL_DEVICE.is_gpu else 2))
 def test_random_problems(solver, round_):
+    force_random_problems(solver, round_, fused=False)
+
+
+@pytest.mark.parametrize("solver", [s for s in registry.solvers("conv") if s.direction in ("fwd", "bwd")], ids=str)
+@pytest.mark.parametrize("round_", range(3 if KERNEL_DEVICE.is_gpu else 1))
+def test_random_fused_convolutions(solver, round_):
+    force_random_problems(solver, round_, fused=True)
+
+
+def force_random_problems(solver, round_, fused):
     where = devices(solver)
 
     @seed(round_)
     @settings(max_examples=15 if solver.family in KERNEL_FAMILIES else 40)
-    @given(problems_for(solver), st.data())
+    @given(problems_for(solver, fused), st.data())
     def check(problem, data):
         willing = [device for device in where if not solver.why_not(problem, device)]
         assume(willing)

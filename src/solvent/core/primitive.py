@@ -40,6 +40,10 @@ class Primitive(ABC, Generic[P]):
     self_test: Sequence[str]
     """Lines of small problems that `solvent doctor` runs."""
 
+    def is_exact(self, problem: P) -> bool:
+        """Whether this problem keeps the promise of `linear`."""
+        return self.linear
+
     @abstractmethod
     def parse(self, words: list[str]) -> P:
         """Reads a problem's line, less its first word."""

@@ -95,7 +95,7 @@ class Checker:
 
     def __init__(self, problem: Problem, device: Device) -> None:
         self._problem, self._device = problem, device
-        kinds = (True, False) if registry.primitive(problem.primitive).linear else (False,)
+        kinds = (True, False) if registry.primitive(problem.primitive).is_exact(problem) else (False,)
         self._cases = [_Case(problem, device, exact) for exact in kinds]
         self._outputs = [GuardedTensor(spec, device.torch_device) for spec in problem.outputs]
 

@@ -10,6 +10,7 @@ import torch
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec, sum_type
+from solvent.ops.batch_norm.reference import activate
 from solvent.ops.conv import reference
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, parse
 
@@ -17,6 +18,8 @@ AnyProblem = ConvProblem | BiasProblem
 
 _INTEGER_SUM = 24  # the deviation aimed at: bf16 holds every integer up to 256
 _MOST_OUTPUTS = 2**23
+_SELECTING = ("relu", "abs", "clamp")
+"""Activations that round nothing and magnify no error."""
 
 
 class Convolution(Primitive[AnyProblem]):
@@ -32,10 +35,16 @@ class Convolution(Primitive[AnyProblem]):
     def parse(self, words: list[str]) -> AnyProblem:
         return parse(words)
 
+    def is_exact(self, problem: AnyProblem) -> bool:
+        activation = problem.activation if isinstance(problem, ConvProblem) else None
+        if activation and activation.name == "leaky_relu":
+            return abs(math.frexp(activation.alpha)[0]) in (0, 0.5)  # only a power of two rounds nothing
+        return activation is None or activation.name in _SELECTING
+
     def fill(
         self, problem: AnyProblem, inputs: Sequence[torch.Tensor], exact: bool, generator: torch.Generator
     ) -> None:
-        factors, biases = sorted(inputs[:2], key=len), inputs[2:]
+        factors, addends = sorted(inputs[:2], key=len), inputs[2:]
         if not exact:
             for tensor in inputs:
                 fill_uniform(tensor, -_amplitude(problem), _amplitude(problem), generator)
@@ -48,8 +57,8 @@ class Convolution(Primitive[AnyProblem]):
             chance /= density
             tensor.random_(0, 4, generator=generator).sub_(1.5).mul_(1.25).round_()
             tensor.mul_(torch.empty_like(tensor, dtype=torch.bool).bernoulli_(density, generator=generator))
-        for bias in biases:
-            bias.random_(-4, 5, generator=generator)
+        for addend in addends:
+            addend.random_(-4, 5, generator=generator)
 
     def expect(self, problem: AnyProblem, inputs: Sequence[torch.Tensor], generator: torch.Generator) -> list[Expected]:
         out = problem.outputs[0]
@@ -66,7 +75,10 @@ class Convolution(Primitive[AnyProblem]):
             counts = shrink(sizes, pixels)
             counts.insert(1, out.shape[1])
             index = [sample_positions(size, count, generator) for size, count in zip(out.shape, counts, strict=True)]
-            value = reference.data(problem, inputs, index)
+            addends = reference.addends(problem, inputs, index)
+            value = sum(addends[1:], addends[0])
+            if problem.is_fused:
+                return [Expected(index, activate(problem.activation, value), *_fused_tolerance(problem, addends))]
         return [Expected(index, value, *_tolerance(problem))]
 
 
@@ -93,11 +105,11 @@ def _amplitude(problem: AnyProblem) -> float:
     return min(1.0, (4096 / typical) ** (1 / min(2, len(problem.inputs))))
 
 
-def _tolerance(problem: AnyProblem) -> tuple[float, float, float]:
-    """A typical output, and the relative and absolute error allowed on random data.
+def _summing(problem: AnyProblem) -> tuple[float, float]:
+    """A typical sum of random data, and its error as a share of that.
 
-    The result is rounded once. Before that, each addition rounds in fp32 (or fp64): those errors
-    add like a random walk, except on matrix units, which truncate once for every 8 or 16 terms.
+    Each addition rounds in fp32 (or fp64): those errors add like a random walk, except on matrix
+    units, which truncate once for every 8 or 16 terms.
     """
     dtype, terms = problem.outputs[0].dtype, _terms(problem)
     factor = _amplitude(problem) / math.sqrt(3)
@@ -106,8 +118,28 @@ def _tolerance(problem: AnyProblem) -> tuple[float, float, float]:
     summing = unit * (16 + 8 * math.sqrt(terms) + min(terms, 2**16) / 4)
     if isinstance(problem, ConvProblem) and problem.tf32:
         summing += 8 * 2**-11  # both factors are first rounded to 11 bits
-    subnormal = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
-    return typical, torch.finfo(dtype).eps / 2 + summing / 4, summing * typical + subnormal
+    return typical, summing
+
+
+def _tolerance(problem: AnyProblem) -> tuple[float, float, float]:
+    """A typical output, and the relative and absolute error allowed on random data. The result is rounded once."""
+    (typical, summing), limits = _summing(problem), torch.finfo(problem.outputs[0].dtype)
+    return typical, limits.eps / 2 + summing / 4, summing * typical + limits.smallest_normal * limits.eps
+
+
+def _fused_tolerance(problem: ConvProblem, addends: Sequence[torch.Tensor]) -> tuple[float, float, torch.Tensor]:
+    """The same, but addends can cancel and activations flatten, so errors follow the addends and not the result."""
+    (typical, summing), limits = _summing(problem), torch.finfo(problem.dtype)
+    typical *= abs(problem.scalars.get("alpha", 1.0))
+    sums = addends[0].abs()
+    size = sum((addend.abs() for addend in addends[1:]), sums)
+    steepness, rounded = 1.0, size
+    if (activation := problem.activation) and activation.name not in _SELECTING:
+        steepness = 1.5 * max(1, abs(activation.alpha)) * max(1, abs(activation.beta))
+        rounded = size + 2  # its own steps pass through values near 1
+    error = summing * (typical + sums / 4) + 4 * torch.finfo(sum_type(problem.dtype)).eps * rounded
+    typical = steepness * max(typical, float(size.square().mean().sqrt()))
+    return typical, limits.eps / 2, steepness * error + limits.smallest_normal * limits.eps
 
 
 def _weight_sample(problem: ConvProblem, budget: int, generator: torch.Generator) -> list[torch.Tensor]:

@@ -18,7 +18,7 @@ _PIECE = 2**24  # elements converted to float64 at a time
 
 
 def data(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> torch.Tensor:
-    """Forward or backward data. All channels are computed."""
+    """The sums of forward or backward data. All channels are computed."""
     source, w, groups = inputs[0], inputs[1], problem.groups
     grid = _grid([index[0], *index[2:]])
     per_piece = max(1, _PIECE // (source.shape[1] * problem.taps))
@@ -38,10 +38,19 @@ def data(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> 
                 places.append(torch.where(scaled % stride == 0, scaled // stride, -1))
         values = _read(source, image, places, None).unflatten(2, (groups, -1))
         pieces.append(torch.bmm(values.permute(2, 0, 1, 3).flatten(2), filters).transpose(0, 1).flatten(1))
-    result = torch.cat(pieces)
+    return torch.cat(pieces).view(len(index[0]), *map(len, index[2:]), -1).movedim(-1, 1)
+
+
+def addends(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> list[torch.Tensor]:
+    """What adds up to the activation's input: the scaled sums, then any bias and scaled residual."""
+    alpha, beta = (problem.scalars.get(name, 1.0) for name in ("alpha", "beta"))
+    found = [alpha * data(problem, inputs, index)]
     if problem.bias:
-        result += inputs[2].double()
-    return result.view(len(index[0]), *map(len, index[2:]), -1).movedim(-1, 1)
+        found.append(inputs[2].double().view(-1, *(1,) * problem.rank))
+    if problem.residual:
+        residual = inputs[len(problem.inputs) - 1]
+        found.append(beta * residual[torch.meshgrid(*index, indexing="ij")].double())
+    return found
 
 
 def weights(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> torch.Tensor:

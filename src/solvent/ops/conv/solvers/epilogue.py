@@ -52,6 +52,19 @@ def finished(
     return activate(total, KIND)
 
 
+def applied(
+    sums: Tensor, bias: Tensor | None, residual: Tensor | None, alpha: float, beta: float, activation: Activation | None
+) -> Tensor:
+    """The result in the type of `sums`, which is overwritten. `bias` and `residual` broadcast to it."""
+    if alpha != 1:
+        sums.mul_(alpha)
+    if bias is not None:
+        sums.add_(bias)
+    if residual is not None:
+        sums.add_(residual, alpha=beta)
+    return sums if activation is None else activation.value(sums)
+
+
 def finish_into(
     out: Tensor,
     sums: Tensor,
@@ -61,15 +74,8 @@ def finish_into(
     beta: float,
     activation: Activation | None,
 ) -> None:
-    """Writes the result of a chunk. `sums` has the sum type, is overwritten, and may be `out` itself.
-
-    `bias` and `residual` broadcast to `sums`.
-    """
-    if alpha != 1:
-        sums.mul_(alpha)
-    if residual is not None:
-        sums.add_(residual, alpha=beta)
-    if activation is None:
-        round_into(out, sums, bias)
+    """Writes the result of a chunk. `sums` has the sum type, is overwritten, and may be `out` itself."""
+    if activation is None:  # the bias rides on the pass that rounds
+        round_into(out, applied(sums, None, residual, alpha, beta, None), bias)
     else:
-        out.copy_(activation.value(sums if bias is None else sums.add_(bias)))
+        out.copy_(applied(sums, bias, residual, alpha, beta, activation))

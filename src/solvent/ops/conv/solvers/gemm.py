@@ -23,10 +23,10 @@ from solvent.ops.conv.solvers.chunks import (
     fill_with_bias,
     largest_box,
     product,
-    round_into,
     spatial_slice,
 )
 from solvent.ops.conv.solvers.columns import Gather, Slide
+from solvent.ops.conv.solvers.epilogue import finish_into, unpacker
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
 from solvent.runtime.precision import library_precision
@@ -76,7 +76,7 @@ class _Scratch:
         channels_inner = source.strides[1] < source.strides[-1] and wide_rows
         self.gather = gather = Gather(tuple(slides), source.shape[1], problem.groups, channels_inner)
 
-        types = (self.dtype, self.dtype, sum_type(self.dtype) if problem.bias else self.dtype)
+        types = (self.dtype, self.dtype, sum_type(self.dtype) if problem.bias or problem.is_fused else self.dtype)
 
         def buffers(box: Sequence[int]) -> Iterable[tuple[torch.dtype, int]]:
             counts = gather.column_elements(box), gather.window_elements(box), math.prod(box) * row_channels
@@ -123,6 +123,7 @@ class GemmData(_Gemm):
         packed = scratch.layout.reserve(scratch.dtype, weight_count)
         unreversed = scratch.layout.reserve(scratch.dtype, weight_count * backward)
         reversal = scratch.layout.reserve(torch.int64, problem.taps * backward)
+        unpack, is_fused = unpacker(problem), problem.is_fused
 
         def filters(w: torch.Tensor, workspace: torch.Tensor) -> torch.Tensor:
             """(groups, rows, terms) from the taps of one phase."""
@@ -138,21 +139,31 @@ class GemmData(_Gemm):
             return torch.index_select(staged, 1, order, out=flat.view(staged.shape)).flatten(1, 2).mT
 
         def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-            source, w, *bias = inputs
+            source, w, (bias, residual, alpha, beta) = inputs[0], inputs[1], unpack(inputs)
             columns, window, results = scratch.buffers(workspace)
-            shift = bias[0].view(groups, rows, *(1,) * problem.rank) if bias else None
-            if not covered:  # no tap reaches some positions
-                fill_with_bias(outputs[0], *bias)
+            shift = None if bias is None else bias.view(groups, rows, *(1,) * problem.rank)
+
+            def finish(target: torch.Tensor, added: torch.Tensor | None, box: Box, sums: torch.Tensor) -> None:
+                part = crop(target, box).unflatten(1, (groups, rows))
+                added = None if added is None else crop(added, box).unflatten(1, (groups, rows))
+                finish_into(part, _as_pixels(sums, box), shift, added, alpha, beta, problem.activation)
+
+            if not covered and is_fused:  # no tap reaches some positions
+                for box in boxes((out.shape[0], *out.shape[2:]), scratch.box):
+                    finish(outputs[0], residual, box, scratch.gather.matrix(results, rows, box).zero_())
+            elif not covered:
+                fill_with_bias(outputs[0], bias)
             for phases in itertools.product(*axes):
                 gather = Gather(tuple(p.slide for p in phases), source.shape[1], groups, scratch.gather.channels_inner)
                 left = filters(spatial_slice(w, (phase.taps for phase in phases)), workspace)
                 target = spatial_slice(outputs[0], (phase.positions for phase in phases))
+                added = None if residual is None else spatial_slice(residual, (phase.positions for phase in phases))
                 for box in boxes((len(target), *target.shape[2:]), scratch.box):
                     result = gather.matrix(results, rows, box)
                     right = gather.columns(source, box, columns, window)
                     with scratch.precision:
                         product(left, right, result)
-                    round_into(crop(target, box).unflatten(1, (groups, rows)), _as_pixels(result, box), shift)
+                    finish(target, added, box, result)
 
         return Plan(run, scratch.layout.size)
 

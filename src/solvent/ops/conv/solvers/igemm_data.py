@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.common.activation_kernels import kind
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.epilogue import unpacker
 from solvent.ops.conv.solvers.igemm_data_kernel import Axis, Weights, conv_data
 from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device
@@ -102,10 +106,29 @@ def _axis(
     return Axis(count, size, stride, weight_stride, origin, lead, out_size, *constants)
 
 
+def _output_view(spec: TensorSpec, columns: int, phases: int, source_run: int) -> tuple[operands.Pixels, Integer]:
+    """The kernel's view of the output or the residual, and the pixels in one of its runs."""
+    vector = operands.vector_along(spec, 1, columns)
+    view = operands.pixels(spec, vector)
+    if phases > 1:
+        strides = (operands.PixelAxis(divisor(1), Multiple(s, vector)) for s in spec.strides[:1:-1])
+        return view._replace(axes=tuple(strides), batch_stride=Multiple(spec.strides[0], vector)), Fixed(1)
+    return view, Fixed(operands.pixel_run(spec)) if source_run > 1 else operands.run_argument(spec)
+
+
+def _piece(tiling: Tiling, residual: TensorSpec | None) -> int:
+    """Columns finished at a time. A whole tile of the residual would not fit in registers beside the sums."""
+    if residual is None:
+        return tiling.n
+    if tiling.warps == 8 and tiling.m * tiling.n <= 128 * 128:  # two programs share a processor up to 128 registers
+        return min(tiling.n, 16 if operands.pixels_fastest(residual) else 32)
+    return min(tiling.n, 64)
+
+
 def data_launch(
     problem: ConvProblem, device: Device, tiling: Tiling, source_offset: int = 0, weight_offset: int = 0
 ) -> Launch:
-    """The launch, to be called with source, weight, bias and output.
+    """The launch, to be called with source, weight, bias, residual, output and the problem's scalars.
 
     The offsets place the source and the weights inside a workspace.
     """
@@ -114,7 +137,6 @@ def data_launch(
     source, w, bias, out = problem.inputs[0], problem.w, problem.bias, problem.outputs[0]
     depth, columns = depth_and_columns(problem)
     source_vector = operands.vector_along(source, 1, depth)
-    out_vector = operands.vector_along(out, 1, columns)
     weight_vector = max(weight_vectors(problem))
 
     source_run = 1
@@ -137,15 +159,12 @@ def data_launch(
         ]
 
     phases = math.prod(problem.stride) if backward else 1
-    out_view = operands.pixels(out, out_vector)
-    out_run: Integer = Fixed(1)
     pixel_count = operands.pixel_count(out)
     if phases > 1:
         pixel_count = out.shape[0] * math.prod(axis.length.value for axis in axes)
-        strides = (operands.PixelAxis(divisor(1), Multiple(s, out_vector)) for s in out.strides[:1:-1])
-        out_view = out_view._replace(axes=tuple(strides), batch_stride=Multiple(out.strides[0], out_vector))
-    else:
-        out_run = Fixed(operands.pixel_run(out)) if source_run > 1 else operands.run_argument(out)
+    out_view, out_run = _output_view(out, columns, phases, source_run)
+    residual, absent = problem.residual, Fixed(None)
+    residual_view, residual_run = _output_view(residual, columns, phases, source_run) if residual else (absent, absent)
 
     k_stride, c_stride = (Fixed(1) if s == 1 else Multiple(s, weight_vector) for s in w.strides[:2])
     group_stride = Multiple(w.shape[0] // problem.groups * w.strides[0], weight_vector)
@@ -160,14 +179,20 @@ def data_launch(
             operands.pointer(source, source_offset),
             operands.pointer(w, weight_offset),
             Pointer(bias.dtype, bias.dtype.itemsize) if bias else None,
+            operands.pointer(residual) if residual else None,
             operands.pointer(out),
         ),
         {
+            "alpha": absent,  # unless calls give them
+            "beta": absent,
             "axes": tuple(axes),
             "batch_stride": Multiple(batch_stride, source_vector),
             "channel_stride": operands.channel_stride(source, source_run),
             "weights": Weights(group_stride, *((c_stride, k_stride) if backward else (k_stride, c_stride))),
             "bias_stride": bias.strides[0] if bias else 0,
+            "residual_view": residual_view,
+            "residual_run": residual_run,
+            "activation": kind(problem.activation),
             "out_view": out_view,
             "out_run": out_run,
             "pixel_count": Multiple(pixel_count, source_run),
@@ -181,17 +206,35 @@ def data_launch(
             "SOURCE_RUN": source_run,
             "SOURCE_PIXELS_FASTEST": operands.pixels_fastest(source),
             "WEIGHT_DEPTH_FASTEST": (w.strides[0] < w.strides[1]) == backward,
+            "RESIDUAL_PIXELS_FASTEST": operands.pixels_fastest(residual or out),
             "OUT_PIXELS_FASTEST": operands.pixels_fastest(out),
+            "SCALED": problem.scaled,
             "TF32": uses_tf32(problem, device),
             "WIDE": wide,
             "M": tiling.m,
             "N": tiling.n,
             "K": tiling.k,
+            "PIECE": _piece(tiling, residual),
         },
+        scalars=len(problem.scalars),
         wide=wide,
         warps=tiling.warps,
         stages=tiling.stages,
     )
+
+
+def data_run(problem: ConvProblem, launch: Launch) -> Callable[[Tensors, Tensors, Any], None]:
+    """Calls a `data_launch` with a plan's inputs. A launch ignores what it is given for an absent tensor."""
+    if problem.scaled:
+        unpack = unpacker(problem)
+
+        def run_scaled(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
+            bias, residual, alpha, beta = unpack(inputs)
+            launch(inputs[0], inputs[1], bias, residual, outputs[0], alpha, beta)
+
+        return run_scaled
+    bias_at = 2 if problem.bias else 0
+    return lambda inputs, outputs, workspace: launch(inputs[0], inputs[1], inputs[bias_at], inputs[-1], outputs[0])
 
 
 class ImplicitGemmData(Solver[ConvProblem]):
@@ -209,11 +252,7 @@ class ImplicitGemmData(Solver[ConvProblem]):
 
     def plan(self, problem: ConvProblem, device: Device, config: Tiling) -> Plan:
         launch = data_launch(problem, device, config)
-
-        def run(inputs: Tensors, outputs: Tensors, workspace: None) -> None:
-            launch(inputs[0], inputs[1], inputs[-1], outputs[0])
-
-        return Plan(run, launches=[launch])
+        return Plan(data_run(problem, launch), launches=[launch])
 
 
 SOLVERS = (ImplicitGemmData("conv.igemm.fwd", FORWARD), ImplicitGemmData("conv.igemm.bwd", BACKWARD_DATA))

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from solvent.ops.conv.solvers.epilogue import finished
 from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, in_runs, pixel_offsets
 from solvent.ops.conv.solvers.tiles import multiply_add
 from solvent.runtime.indexing import Divisor, divide, program_index, within
@@ -58,6 +59,22 @@ def _phase_of_axis(axis: Axis, phase: tl.tensor) -> tl.tensor:
 
 
 @jit
+def _halves(tile: tl.tensor) -> tl.tensor:
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@jit
+def _pieces(tile: tl.tensor, WIDEST: tl.constexpr) -> tl.tuple:
+    """The tile's columns, WIDEST at a time."""
+    if tile.shape[1] > WIDEST:
+        low, high = _halves(tile)
+        pieces = _pieces(low, WIDEST) + _pieces(high, WIDEST)
+    else:
+        pieces = (tile,)
+    return pieces
+
+
+@jit
 def _store(
     out: tl.tensor,
     rows: tl.tensor,
@@ -69,10 +86,9 @@ def _store(
     WIDEST: tl.constexpr,
 ) -> None:
     """Stores WIDEST columns at a time: one address for each element would not fit in registers."""
-    M: tl.constexpr = result.shape[0]
     N: tl.constexpr = result.shape[1]
     if N > WIDEST:
-        low, high = tl.split(tl.permute(tl.reshape(result, (M, 2, N // 2)), (0, 2, 1)))
+        low, high = _halves(result)
         _store(out, rows, row_mask, stride, columns_left, low, PIXELS_FASTEST, WIDEST)
         _store(out + N // 2 * stride, rows, row_mask, stride, columns_left - N // 2, high, PIXELS_FASTEST, WIDEST)
     else:
@@ -82,16 +98,123 @@ def _store(
 
 
 @jit
+def _load(
+    base: tl.tensor,
+    rows: tl.tensor,
+    row_mask: tl.tensor,
+    stride: tl.tensor,
+    columns_left: tl.tensor,
+    N: tl.constexpr,
+    PIXELS_FASTEST: tl.constexpr,
+) -> tl.tensor:
+    column = tl.arange(0, N)
+    mask = row_mask[:, None] & (column < columns_left)[None, :]
+    return load_tile(base, rows, column * stride, mask, PIXELS_FASTEST)
+
+
+@jit
+def _output_rows(
+    view: Pixels,
+    pixel: tl.tensor,
+    row_mask: tl.tensor,
+    axes: tl.tuple,
+    residues: tl.tuple,
+    PHASES: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tensor:
+    """The offsets of the rows in a tensor of the output's shape, and which rows exist."""
+    if PHASES > 1:
+        rest, rows = pixel, pixel * 0
+        for a in tl.static_range(len(axes)):
+            rest, position = divide(rest, axes[a].length, WIDE)
+            position = residues[a] + position * axes[a].phases
+            row_mask &= position < axes[a].out_size
+            rows += position * view.axes[a].stride
+        rows += rest * view.batch_stride
+    else:
+        rows = pixel_offsets(pixel, view, 1, WIDE)
+    return rows, row_mask
+
+
+@jit
+def _read(
+    residual: tl.tensor,
+    view: Pixels,
+    run: tl.tensor,
+    pixel: tl.tensor,
+    pixel_count: tl.tensor,
+    first_channel: tl.tensor,
+    left: tl.tensor,
+    axes: tl.tuple,
+    residues: tl.tuple,
+    PHASES: tl.constexpr,
+    PIXELS_FASTEST: tl.constexpr,
+    WIDE: tl.constexpr,
+    N: tl.constexpr,
+) -> tl.tensor:
+    """Loads N columns of the residual. As in `_write`, the width of a load is chosen at run time."""
+    FULL: tl.constexpr = 128 // residual.dtype.element_ty.primitive_bitwidth
+    if run == FULL:
+        rows, stride, live = in_runs(view, pixel, pixel_count, FULL, WIDE)
+        tile = _load(residual + first_channel * stride, rows, live, stride, left, N, True)
+    elif run == FULL // 2:
+        rows, stride, live = in_runs(view, pixel, pixel_count, FULL // 2, WIDE)
+        tile = _load(residual + first_channel * stride, rows, live, stride, left, N, True)
+    else:
+        rows, live = _output_rows(view, pixel, pixel < pixel_count, axes, residues, PHASES, WIDE)
+        base = residual + first_channel * view.channel_stride
+        tile = _load(base, rows, live, view.channel_stride, left, N, PIXELS_FASTEST)
+    return tile
+
+
+@jit
+def _write(
+    out: tl.tensor,
+    view: Pixels,
+    run: tl.tensor,
+    pixel: tl.tensor,
+    pixel_count: tl.tensor,
+    first_channel: tl.tensor,
+    left: tl.tensor,
+    axes: tl.tuple,
+    residues: tl.tuple,
+    PHASES: tl.constexpr,
+    PIXELS_FASTEST: tl.constexpr,
+    WIDE: tl.constexpr,
+    result: tl.tensor,
+) -> None:
+    N: tl.constexpr = result.shape[1]
+    FULL: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
+    if run == FULL:
+        rows, stride, live = in_runs(view, pixel, pixel_count, FULL, WIDE)
+        _store(out + first_channel * stride, rows, live, stride, left, result, True, N)
+    elif run == FULL // 2:
+        rows, stride, live = in_runs(view, pixel, pixel_count, FULL // 2, WIDE)
+        _store(out + first_channel * stride, rows, live, stride, left, result, True, N)
+    else:
+        rows, live = _output_rows(view, pixel, pixel < pixel_count, axes, residues, PHASES, WIDE)
+        WIDEST: tl.constexpr = 32 if PIXELS_FASTEST else N
+        base = out + first_channel * view.channel_stride
+        _store(base, rows, live, view.channel_stride, left, result, PIXELS_FASTEST, WIDEST)
+
+
+@jit
 def conv_data(
     source: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
     axes: tl.tuple,
     batch_stride: tl.tensor,
     channel_stride: tl.tensor,
     weights: Weights,
     bias_stride: tl.tensor,
+    residual_view: Pixels,
+    residual_run: tl.tensor,
+    activation: tl.tuple,
     out_view: Pixels,
     out_run: tl.tensor,
     pixel_count: tl.tensor,
@@ -105,12 +228,15 @@ def conv_data(
     SOURCE_RUN: tl.constexpr,
     SOURCE_PIXELS_FASTEST: tl.constexpr,
     WEIGHT_DEPTH_FASTEST: tl.constexpr,
+    RESIDUAL_PIXELS_FASTEST: tl.constexpr,
     OUT_PIXELS_FASTEST: tl.constexpr,
+    SCALED: tl.constexpr,
     TF32: tl.constexpr,
     WIDE: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
     # Neighbouring programs read the same pixels, so that all but the first find them in L2.
     program, column_tile = divide(program_index(WIDE), column_tiles, WIDE)
@@ -173,32 +299,22 @@ def conv_data(
         filters = load_tile(weight, weight_offsets, column * weights.column_stride, filter_mask, WEIGHT_DEPTH_FASTEST)
         total = multiply_add(patch, filters, total, TF32)
 
-    first_channel = group * column_count + column_tile * N
-    if bias is not None:
-        offsets = (first_channel + tl.arange(0, N)) * bias_stride
-        total += tl.load(bias + offsets, column_mask, 0.0).to(tl.float32)[None, :]
-    result = total.to(out.dtype.element_ty)
-    left = column_count - column_tile * N
-    FULL: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
-    if out_run == FULL:
-        out_rows, stride, live_rows = in_runs(out_view, pixel, pixel_count, FULL, WIDE)
-        _store(out + first_channel * stride, out_rows, live_rows, stride, left, result, True, N)
-    elif out_run == FULL // 2:
-        out_rows, stride, live_rows = in_runs(out_view, pixel, pixel_count, FULL // 2, WIDE)
-        _store(out + first_channel * stride, out_rows, live_rows, stride, left, result, True, N)
-    else:
-        if PHASES > 1:
-            rest, out_rows = pixel, pixel * 0
-            for a in tl.static_range(len(axes)):
-                rest, position = divide(rest, axes[a].length, WIDE)
-                position = residues[a] + position * axes[a].phases
-                row_mask &= position < axes[a].out_size
-                out_rows += position * out_view.axes[a].stride
-            out_rows += rest * out_view.batch_stride
-        else:
-            out_rows = pixel_offsets(pixel, out_view, 1, WIDE)
-        out_stride = out_view.channel_stride
-        WIDEST: tl.constexpr = 32 if OUT_PIXELS_FASTEST else N
-        _store(
-            out + first_channel * out_stride, out_rows, row_mask, out_stride, left, result, OUT_PIXELS_FASTEST, WIDEST
-        )
+    pieces = _pieces(total, PIECE)
+    for i in tl.static_range(N // PIECE):
+        first_channel = group * column_count + column_tile * N + i * PIECE
+        left = column_count - column_tile * N - i * PIECE
+        shifts, added = None, None
+        if bias is not None:
+            offsets = (first_channel + tl.arange(0, PIECE)) * bias_stride
+            exists = column_tile * N + i * PIECE + tl.arange(0, PIECE) < column_count
+            shifts = tl.load(bias + offsets, exists, 0.0).to(tl.float32)[None, :]
+        if residual is not None:
+            added = _read(
+                residual, residual_view, residual_run, pixel, pixel_count, first_channel, left, axes, residues,
+                PHASES, RESIDUAL_PIXELS_FASTEST, WIDE, PIECE,
+            )  # fmt: skip
+        result = finished(pieces[i], shifts, added, alpha, beta, SCALED, activation).to(out.dtype.element_ty)
+        _write(
+            out, out_view, out_run, pixel, pixel_count, first_channel, left, axes, residues,
+            PHASES, OUT_PIXELS_FASTEST, WIDE, result,
+        )  # fmt: skip

@@ -81,6 +81,7 @@ class PackedData(Solver[ConvProblem]):
         inner, source, weights = self._pack(problem, device, scratch)
         product = igemm_data.data_launch(inner, device, config, source.offset, weights.offset)
         pack_source, pack_weights = source.launch, weights.launch
+        multiply = igemm_data.data_run(problem, product)
 
         def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             source, weights = inputs[0], inputs[1]
@@ -90,7 +91,7 @@ class PackedData(Solver[ConvProblem]):
             if pack_source:
                 pack_source(source, workspace)
                 source = workspace
-            product(source, weights, inputs[-1], outputs[0])
+            multiply((source, weights, *inputs[2:]), outputs, None)
 
         return Plan(run, scratch.size, [launch for launch in (pack_weights, pack_source, product) if launch])
 

@@ -29,8 +29,8 @@ from solvent.ops.conv.solvers.chunks import (
     fill_with_bias,
     largest_box,
     product,
-    round_into,
 )
+from solvent.ops.conv.solvers.epilogue import Terms, finish_into, unpacker
 from solvent.ops.conv.solvers.operands import is_pointwise, merged_axes, pixel_count
 from solvent.runtime.device import Device
 from solvent.runtime.precision import library_precision
@@ -119,6 +119,10 @@ class MatrixProduct(Solver[ConvProblem]):
             return "needs one group"
         if not (problem.w.is_packed and problem.y.is_packed and (self._patches or problem.x.is_packed)):
             return "needs packed tensors, channels first or last"
+        if problem.residual and problem.residual.strides != problem.outputs[0].strides:
+            return "needs a residual in the output's layout"
+        if problem.is_fused and problem.direction == BACKWARD_DATA and not _covers(problem):
+            return "fuses only where the windows cover the output"
         if problem.dtype.itemsize == 2 and not device.is_gpu:
             return "needs fp32 or fp64 on this device"
         if max(pixel_count(problem.y), problem.w.numel, *problem.x.strides[:1], problem.y.strides[0]) >= BLAS_LIMIT:
@@ -137,10 +141,11 @@ class MatrixProduct(Solver[ConvProblem]):
         sums_type = sum_type(problem.dtype)
         parts_per_image = direction == BACKWARD_WEIGHTS and not matrices.single
 
-        # With a bias, a 16-bit result waits in fp32: in the staging buffer, if it passes through that.
+        # With an epilogue, a 16-bit result waits in fp32: in the staging buffer, if it passes through that.
+        unpack, has_epilogue = unpacker(problem), bool(problem.bias) or problem.is_fused
         scatters = patches and direction == BACKWARD_DATA
-        staged_type = sums_type if problem.bias and scatters else w.dtype
-        widens = bool(problem.bias) and sums_type != w.dtype and not scatters
+        staged_type = sums_type if has_epilogue and scatters else w.dtype
+        widens = has_epilogue and sums_type != w.dtype and not scatters
         wide_columns = problem.outputs[0].shape[1] * widens
 
         def cost(box: Sequence[int]) -> int:
@@ -156,42 +161,51 @@ class MatrixProduct(Solver[ConvProblem]):
         parts = layout.reserve(sums_type, (box_shape[0] if parts_per_image else 1) * w.numel * in_parts)
         total = layout.reserve(sums_type, w.numel * in_parts)
         precision = library_precision("matmul", device, w.dtype, problem.tf32)
-        covered = all(p * r == h for p, r, h in zip(sizes[1:], problem.filter, problem.x.shape[2:], strict=True))
+        covered = _covers(problem)
 
         def read(x: torch.Tensor, piece: _Piece, workspace: torch.Tensor) -> torch.Tensor:
             if patches:
                 x = piece.staged.of(staging.of(workspace)).copy_(piece.windows.of(x))
             return piece.x.of(x)
 
-        def write(a: torch.Tensor, b: torch.Tensor, bias: Tensors, out: torch.Tensor, workspace: torch.Tensor) -> None:
-            sums = out
+        def finish(out: torch.Tensor, sums: torch.Tensor, view: _View, terms: Terms) -> None:
+            """`view` is the part of the output that `out` is."""
+            bias, residual, alpha, beta = terms
+            added = None if residual is None else view.of(residual)
+            finish_into(out, sums, bias, added, alpha, beta, problem.activation)
+
+        def write(
+            a: torch.Tensor, b: torch.Tensor, view: _View, target: torch.Tensor, terms: Terms, workspace: torch.Tensor
+        ) -> None:
+            sums = out = view.of(target)
             if widens:
                 order = (*range(out.dim() - 2), -2, -1) if out.stride(-1) == 1 else (*range(out.dim() - 2), -1, -2)
                 sums = arrange(wide.of(workspace), out.shape, order)
             with precision:
                 product(a, b, sums)
-            if bias:
-                round_into(out, sums, bias[0])
+            if has_epilogue and not scatters:
+                finish(out, sums, view, terms)
 
         def forward(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-            x, weights, *bias = inputs
+            x, weights, terms = inputs[0], inputs[1], unpack(inputs)
             for piece in map(matrices.piece, boxes(sizes, box_shape)):
                 rows = read(x, piece, workspace)
-                write(rows, piece.w_transposed.of(weights), bias, piece.y.of(outputs[0]), workspace)
+                write(rows, piece.w_transposed.of(weights), piece.y, outputs[0], terms, workspace)
 
         def backward_data(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-            (gradient, weights, *bias), x = inputs, outputs[0]
+            gradient, weights, terms, x = inputs[0], inputs[1], unpack(inputs), outputs[0]
+            bias = terms[0]
             if not covered:
-                fill_with_bias(x, *bias)
+                fill_with_bias(x, bias)
             for piece in map(matrices.piece, boxes(sizes, box_shape)):
                 factors = piece.y.of(gradient), piece.w.of(weights)
                 if patches:
                     staged = staging.of(workspace)
-                    write(*factors, (), piece.x.of(staged), workspace)
-                    shift = bias[0].view(-1, *(1,) * (2 * problem.rank + 1)) if bias else None
-                    round_into(piece.windows.of(x), piece.staged.of(staged), shift)
+                    write(*factors, piece.x, staged, terms, workspace)
+                    shift = None if bias is None else bias.view(-1, *(1,) * (2 * problem.rank + 1))
+                    finish(piece.windows.of(x), piece.staged.of(staged), piece.windows, (shift, *terms[1:]))
                 else:
-                    write(*factors, bias, piece.x.of(x), workspace)
+                    write(*factors, piece.x, x, terms, workspace)
 
         def backward_weights(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             (x, gradient), out = inputs, outputs[0].as_strided((w.shape[0], matrices.terms), (matrices.terms, 1))
@@ -206,6 +220,11 @@ class MatrixProduct(Solver[ConvProblem]):
 
         runs = {FORWARD: forward, BACKWARD_DATA: backward_data, BACKWARD_WEIGHTS: backward_weights}
         return Plan(runs[direction], layout.size)
+
+
+def _covers(problem: ConvProblem) -> bool:
+    """Whether every position of x lies in a window."""
+    return all(p * r == h for p, r, h in zip(problem.y.shape[2:], problem.filter, problem.x.shape[2:], strict=True))
 
 
 def _has_patches(problem: ConvProblem) -> bool:

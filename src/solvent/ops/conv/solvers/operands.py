@@ -137,6 +137,7 @@ def reach(problem: ConvProblem) -> int:
     return max(
         offsets(problem.x),
         offsets(problem.y),
+        offsets(problem.residual) if problem.residual else 0,
         problem.x.shape[0] * math.prod(extents),
         *(max(spec.span, spec.numel, *spec.strides) for spec in specs),
     )

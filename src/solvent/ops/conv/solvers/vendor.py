@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import zip_longest
+from typing import Any
 
 import torch
 
@@ -21,6 +23,7 @@ from solvent.ops.conv.problem import (
     transposed_size,
 )
 from solvent.ops.conv.solvers.chunks import spatial_slice
+from solvent.ops.conv.solvers.epilogue import applied, unpacker
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 from solvent.runtime.precision import DETERMINISTIC_CUDNN, library_precision
@@ -54,10 +57,13 @@ class VendorConvolution(Solver[ConvProblem]):
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         # Near 32-bit limits vendors have returned zeros, and asked for many times the tensors' memory.
-        return 0.1 if max(problem.x.numel, problem.y.numel) >= INT32_LIMIT // 2 and device.is_gpu else 0.9
+        if device.is_gpu and max(problem.x.numel, problem.y.numel) >= INT32_LIMIT // 2:
+            return 0.1
+        # Kernels save its passes over the output. With groups, their half-empty tiles can cost far more than those.
+        return 0.4 if device.is_gpu and problem.is_fused and problem.groups == 1 else 0.9
 
     def error_allowance(self, problem: ConvProblem) -> float:
-        """It may use Winograd or FFT, and it rounds once more to add the bias."""
+        """It may use Winograd or FFT, and it rounds again at each step of the epilogue."""
         return max(8 * torch.finfo(problem.dtype).eps, 2**-40 if problem.dtype == torch.float64 else 2**-13)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
@@ -71,7 +77,7 @@ class VendorConvolution(Solver[ConvProblem]):
         # PyTorch would copy a strided view too, but on the CPU it misreads some as channels last.
         packings = [
             None if spec.is_packed else TensorSpec.dense(spec.shape, spec.dtype, not out.is_channels_first)
-            for spec in problem.inputs
+            for spec in problem.inputs[: 3 if problem.bias else 2]
         ]
         repack = any(packings)
         precision = library_precision("conv", device, problem.dtype, problem.tf32)
@@ -82,7 +88,7 @@ class VendorConvolution(Solver[ConvProblem]):
         def extended(x: torch.Tensor) -> torch.Tensor:
             return torch.constant_pad_nd(x, extension) if extension else x
 
-        def compute(first: torch.Tensor, second: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        def convolve(first: torch.Tensor, second: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
             if direction == FORWARD:
                 return torch.convolution(extended(first), second, bias, *plain)
             if direction == BACKWARD_DATA and (extension or bias is not None):
@@ -93,11 +99,20 @@ class VendorConvolution(Solver[ConvProblem]):
                 return backward(first, shaped, second, None, *plain, (True, False, False))[0]
             return backward(second, extended(first), shaped, None, *plain, (False, True, False))[1]
 
+        def with_epilogue(*inputs: Any) -> torch.Tensor:
+            """In the output's type, as a model would write it, so that the vendor's time is PyTorch's own."""
+            bias, residual, alpha, beta = unpack(inputs)
+            if alpha == 1 or bias is None:
+                return applied(convolve(inputs[0], inputs[1], bias), None, residual, alpha, beta, problem.activation)
+            shift = bias.view(-1, *(1,) * problem.rank)
+            return applied(convolve(inputs[0], inputs[1]), shift, residual, alpha, beta, problem.activation)
+
+        unpack = unpacker(problem)
+        compute: Callable[..., torch.Tensor] = with_epilogue if problem.is_fused else convolve
+
         def run(inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:
             if repack:
-                inputs = [
-                    copy_as(tensor, spec) if spec else tensor for tensor, spec in zip(inputs, packings, strict=True)
-                ]
+                inputs = [copy_as(item, spec) if spec else item for item, spec in zip_longest(inputs, packings)]
             if not (strict or torch._C._is_any_autocast_enabled()):  # entering the contexts takes a microsecond
                 return (_as_specified(compute(*inputs), out),)
             with precision, determinism, torch._C._DisableAutocast():
