@@ -16,6 +16,7 @@ from solvent.ops.conv.functional import (
     convolution,
     convolution_backward,
 )
+from solvent.ops.conv.fused import convolution_activation
 from solvent.ops.fold.functional import fold, unfold
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convolution",
+    "convolution_activation",
     "convolution_backward",
     "fold",
     "native_batch_norm",

@@ -64,7 +64,7 @@ class Layer:
             return (g.w[1] * g.groups if g.transposed else g.w[0],)
         return {FORWARD: g.y, BACKWARD_DATA: g.x, BACKWARD_WEIGHTS: g.w}[direction]
 
-    def problem(self, direction: str, operands: Tensors) -> ConvProblem | BiasProblem:
+    def problem(self, direction: str, operands: Tensors, **epilogue: Any) -> ConvProblem | BiasProblem:
         tf32, deterministic = convolution_modes()
         a, *others = map(TensorSpec.of, operands)
         if direction == BIAS:
@@ -74,7 +74,9 @@ class Layer:
         tensors = {FORWARD: (a, b, out), BACKWARD_DATA: (out, b, a), BACKWARD_WEIGHTS: (a, out, b)}[direction]
         tf32 = tf32 and a.dtype == torch.float32 and operands[0].is_cuda
         g = self.geometry
-        return ConvProblem(direction, *tensors, g.stride, g.padding, g.dilation, g.groups, bias, tf32, deterministic)
+        return ConvProblem(
+            direction, *tensors, g.stride, g.padding, g.dilation, g.groups, bias, tf32, deterministic, **epilogue
+        )
 
 
 class Step:
@@ -82,14 +84,15 @@ class Step:
 
     compute: Callable[[Tensors], Tensors]
 
-    def __init__(self, layer: Layer, direction: str, operands: Tensors) -> None:
+    def __init__(self, layer: Layer, direction: str, operands: Tensors, **epilogue: Any) -> None:
+        """`epilogue` has the fields of a fused problem. Only `compute` serves such a step."""
         self.layer, self.direction, self.is_final = layer, direction, True
         shape = layer.result_shape(direction)
         strides = layout_strides(shape, layer.channels_last)
         if 0 in shape or any(tensor.is_meta or not tensor.numel() for tensor in operands):
             self.compute = lambda inputs: (inputs[0].new_zeros(shape),)
             return
-        problem = layer.problem(direction, operands)
+        problem = layer.problem(direction, operands, **epilogue)
         choice = select(problem, describe(operands[0].device), layer.settings)
         self.compute, self.is_final = choice.run, choice.is_final
         # The strides of dimensions of size 1 are how PyTorch tells the memory format.
@@ -101,6 +104,15 @@ class Step:
             result: torch.Tensor = _apply(a, b, bias, self)
             return result
         return self.compute((a, b, bias) if bias is not None else (a,) if b is None else (a, b))[0]  # type: ignore[arg-type]
+
+
+def adjoints(direction: str, a: Any, b: Any, gradient: torch.Tensor) -> tuple[tuple[str, Any, Any], ...]:
+    """The arguments of `Layer.run` for the gradient of each operand."""
+    if direction == FORWARD:
+        return (BACKWARD_DATA, gradient, b), (BACKWARD_WEIGHTS, a, gradient)
+    if direction == BACKWARD_DATA:
+        return (FORWARD, gradient, b), (BACKWARD_WEIGHTS, gradient, a)
+    return (BACKWARD_DATA, b, gradient), (FORWARD, a, gradient)
 
 
 class SolventConvolution(torch.autograd.Function):
@@ -120,13 +132,7 @@ class SolventConvolution(torch.autograd.Function):
             shape = layer.geometry.output
             return gradient[: shape[1]].view(-1, *(1,) * (len(shape) - 2)).expand(shape), None, None, None
         a, b = ctx.saved_tensors
-        if direction == FORWARD:
-            calls = (BACKWARD_DATA, gradient, b), (BACKWARD_WEIGHTS, a, gradient)
-        elif direction == BACKWARD_DATA:
-            calls = (FORWARD, gradient, b), (BACKWARD_WEIGHTS, gradient, a)
-        else:
-            calls = (BACKWARD_DATA, b, gradient), (FORWARD, a, gradient)
-        wanted = zip((*calls, (BIAS, gradient)), ctx.needs_input_grad, strict=False)
+        wanted = zip((*adjoints(direction, a, b, gradient), (BIAS, gradient)), ctx.needs_input_grad, strict=False)
         return *(layer.run(*call) if needed else None for call, needed in wanted), None
 
     @staticmethod

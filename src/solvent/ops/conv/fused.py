@@ -1,0 +1,125 @@
+"""The convolution function with a fused epilogue."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function
+
+from solvent.core.calls import autocast, eager, frozen
+from solvent.core.options import CURRENT, Options
+from solvent.core.tensor_spec import DTYPE_NAMES, TensorSpec
+from solvent.errors import UsageError
+from solvent.ops.common.activations import Activation
+from solvent.ops.common.arguments import check_tensors
+from solvent.ops.common.dispatch import dispatch
+from solvent.ops.conv.arguments import geometry, wants_channels_last
+from solvent.ops.conv.autograd import Layer, Step
+from solvent.ops.conv.functional import Sizes
+from solvent.ops.conv.fused_autograd import FusedStep, shows_its_slope
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
+from solvent.runtime.precision import convolution_modes
+
+
+def convolution_activation(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    transposed: bool = False,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    *,
+    activation: str | None = "relu",
+    residual: Tensor | None = None,
+    alpha: float | None = None,
+    beta: float | None = None,
+) -> Tensor:
+    """`activation(alpha * convolution(...) + bias + beta * residual)`, applied to the sums before they are stored.
+
+    Args:
+        activation: "relu", "relu6", "silu", "gelu", "hardswish", "sigmoid", "softplus", "abs" or None; or,
+            with optional numbers, "leaky_relu:0.01", "elu:1", "clamp:0:6" and "tanh:1:1".
+        residual: It broadcasts to the output. It is fused if it has the output's type; else it promotes.
+        alpha: None stands for 1. All numbers share one choice and one kernel.
+        beta: The same.
+    """
+    layer = stride, padding, dilation, transposed, output_padding, groups
+    return _fuse((input, weight, bias, residual), layer, activation, alpha, beta)
+
+
+def _fuse(tensors: tuple[Any, ...], layer: tuple[Any, ...], activation: Any, alpha: Any, beta: Any) -> Tensor:
+    if is_dynamo_compiling():
+        return eager(_fuse, tensors, layer, activation, alpha, beta)  # type: ignore[no-any-return]
+    if has_torch_function(tensors):
+        return handle_torch_function(_fuse, tensors, tensors, layer, activation, alpha, beta)
+    if _is_any_autocast_enabled():
+        tensors = *map(autocast, tensors[:3]), tensors[3]
+    arguments = *layer, activation, alpha is not None or beta is not None, convolution_modes()
+    return dispatch(_resolve, tensors, arguments, CURRENT.get(), _factor(alpha, "alpha"), _factor(beta, "beta"))  # type: ignore[no-any-return]
+
+
+def _factor(value: Any, name: str) -> float:
+    if value is None:
+        return 1.0
+    if not isinstance(value, (float, numbers.Real)):  # a tensor would silently get no gradient
+        raise TypeError(f"{name} must be a real number, not {type(value).__name__}")
+    return float(value)
+
+
+def _check(input: Any, weight: Any, bias: Any, residual: Any) -> None:
+    check_tensors({"input": input, "weight": weight} | ({} if bias is None else {"bias": bias}), same_type=True)
+    typed = {"input": input} | ({} if residual is None else {"residual": residual})
+    check_tensors(typed)
+    for name, tensor in typed.items():
+        if tensor.dtype not in DTYPE_NAMES:
+            raise UsageError(f"{name} has type {tensor.dtype}; an epilogue computes in real floating-point types")
+
+
+def _resolve(
+    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+) -> tuple[Callable[..., Tensor], bool]:
+    """`arguments` are the layer's, the activation, whether the call is scaled, and PyTorch's switches."""
+    (x, w, bias, residual), (*sizes, name, scaled, _) = tensors, frozen(arguments)
+    _check(*tensors)
+    activation = None if name is None else Activation.parse(name)
+    shapes = geometry(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
+
+    def again(name: str | None, *given: Any) -> Tensor:
+        return dispatch(_resolve, given[:4], (*sizes, name, scaled, convolution_modes()), settings, *given[4:])  # type: ignore[no-any-return]
+
+    def broadcast(x: Tensor, w: Tensor, bias: Any, residual: Tensor, alpha: float, beta: float) -> Tensor:
+        return again(name, x, w, bias, residual.expand(shapes.output), alpha, beta)
+
+    def unfused(x: Tensor, w: Tensor, bias: Any, residual: Tensor, alpha: float, beta: float) -> Tensor:
+        z = torch.add(again(None, x, w, bias, None, alpha, beta), residual, alpha=beta)
+        return activation.value(z) if activation else z
+
+    if residual is not None and residual.shape != shapes.output:
+        pairs = zip(residual.shape[::-1], shapes.output[::-1], strict=False)
+        if residual.dim() > x.dim() or any(size not in (1, wanted) for size, wanted in pairs):
+            raise UsageError(
+                f"residual must have a shape that broadcasts to {list(shapes.output)}, not {list(residual.shape)}"
+            )
+        return broadcast, True
+    if residual is not None and residual.dtype != x.dtype:
+        return unfused, True
+    step = Step(
+        Layer(shapes, wants_channels_last(x, w, shapes), settings),
+        BACKWARD_DATA if shapes.transposed else FORWARD,
+        (x, w) if bias is None else (x, w, bias),
+        residual=None if residual is None else TensorSpec.of(residual),
+        activation=activation,
+        scaled=scaled,
+    )
+    recomputes = activation is not None and not shows_its_slope(activation, x.dtype)
+    return FusedStep(step, activation, scaled, functools.partial(again, None) if recomputes else None), step.is_final
