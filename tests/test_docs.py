@@ -42,7 +42,7 @@ def test_the_example_solver_is_found_verified_and_preferred(tmp_path, monkeypatc
     assert {trial.outcome for trial in find(solutions, KERNEL_DEVICE, thorough=True, repeats=1)} == {Outcome.VERIFIED}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/batch-norm.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/batch-norm.md", "docs/convolution.md"])
 def test_python_examples(page, tmp_path, monkeypatch):
     example = load("\n".join(blocks(page, "python")), tmp_path, monkeypatch)
     assert example.weight.grad.shape == example.weight.shape
