@@ -49,7 +49,11 @@ def finished(
             total = total + residual.to(tl.float32) * tl.cast(beta, tl.float32)
         else:
             total = total + residual.to(tl.float32)
-    return activate(total, KIND)
+    if KIND[0] == "clamp":  # for the sake of fp64, `activate` makes tensors of the bounds, which Gluon cannot
+        total = tl.where(total < KIND[1], KIND[1], tl.where(total > KIND[2], KIND[2], total))
+    else:
+        total = activate(total, KIND)
+    return total
 
 
 def applied(
