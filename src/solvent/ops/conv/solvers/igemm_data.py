@@ -116,13 +116,14 @@ def _output_view(spec: TensorSpec, columns: int, phases: int, source_run: int) -
     return view, Fixed(operands.pixel_run(spec)) if source_run > 1 else operands.run_argument(spec)
 
 
-def _piece(tiling: Tiling, residual: TensorSpec | None) -> int:
+def _piece(tiling: Tiling, residual: TensorSpec | None, source_run: int) -> int:
     """Columns finished at a time. A whole tile of the residual would not fit in registers beside the sums."""
     if residual is None:
         return tiling.n
+    may_be_narrow = operands.pixels_fastest(residual) and source_run == 1  # single elements take a register each
     if tiling.warps == 8 and tiling.m * tiling.n <= 128 * 128:  # two programs share a processor up to 128 registers
-        return min(tiling.n, 16 if operands.pixels_fastest(residual) else 32)
-    return min(tiling.n, 64)
+        return min(tiling.n, 16 if may_be_narrow else 32)
+    return min(tiling.n, 32 if may_be_narrow else 64)
 
 
 def data_launch(
@@ -214,7 +215,7 @@ def data_launch(
             "M": tiling.m,
             "N": tiling.n,
             "K": tiling.k,
-            "PIECE": _piece(tiling, residual),
+            "PIECE": _piece(tiling, residual, source_run),
         },
         scalars=len(problem.scalars),
         wide=wide,
