@@ -34,9 +34,11 @@ def pytest_configure(config):
     from solvent.runtime import language
 
     if language.INTERPRETING:
+        import hopper_model
         import interpreter
 
         interpreter.mend()
+        hopper_model.install()
 
 
 def pytest_runtest_setup(item):

@@ -20,7 +20,7 @@ from solvent.runtime.device import Device
 
 FORMAT = 1
 _KERNEL_HELPERS = (
-    *(f"solvent.runtime.{name}" for name in ("indexing", "overlap", "tile_access")),
+    *(f"solvent.runtime.{name}" for name in ("hopper", "indexing", "overlap", "tensor_map", "tile_access")),
     "solvent.ops.common.",
 )
 
@@ -136,7 +136,8 @@ def revision(solver: Solver[Any]) -> str:
 
 @functools.cache
 def _revision(first: str) -> str:
-    package, names = first.rpartition(".")[0] + ".", [first]
+    folder, solvers, _ = first.partition(".solvers.")
+    package, names = folder + solvers if solvers else first.rpartition(".")[0] + ".", [first]
     for name in names:
         for value in list(vars(sys.modules[name]).values()):
             value = getattr(value, "fn", value)  # the function inside a kernel

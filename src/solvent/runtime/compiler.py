@@ -131,7 +131,7 @@ def compile_variant(variant: Variant) -> Any:
         import triton
 
         start = time.perf_counter()
-        source = triton.compiler.ASTSource(
+        source = _source_type(variant.kernel)(
             variant.kernel,
             dict(zip(variant.kernel.arg_names, variant.types, strict=True)),
             dict(variant.constants),
@@ -144,6 +144,16 @@ def compile_variant(variant: Variant) -> Any:
         _binaries.put(variant, binary)
         log.debug("compiled %s in %.2f s", binary.name, time.perf_counter() - start)
     return binary
+
+
+def _source_type(kernel: Any) -> Any:
+    if kernel.is_gluon():
+        from solvent.runtime.gluon_source import Source
+
+        return Source
+    from triton.compiler import ASTSource
+
+    return ASTSource
 
 
 def usable_cores() -> int:
@@ -164,18 +174,22 @@ def compile_together(variants: Iterable[Variant]) -> None:
             list(pool.map(attempt, missing))
 
 
-def load(variant: Variant) -> tuple[Any, Any]:
-    """Loads the binary on the current GPU. Returns it, and the driver's handle unless Triton must launch it."""
+def load(variant: Variant, reserved_bytes: int = 0) -> tuple[Any, Any]:
+    """Loads the binary on the current GPU. Returns it, and the driver's handle unless Triton must launch it.
+
+    `reserved_bytes` is the shared memory that a launch needs besides the compiler's.
+    """
     binary = compile_variant(variant)  # outside the lock, as it can take seconds
-    if binary.metadata.shared > variant.device.shared_bytes:
+    if (needed := binary.metadata.shared + reserved_bytes) > variant.device.shared_bytes:
         raise NotApplicableError(
-            f"{binary.name} needs {binary.metadata.shared} bytes of shared memory, "
+            f"{binary.name} needs {needed} bytes of shared memory, "
             f"and {variant.device.name} has {variant.device.shared_bytes}"
         )
     with _loading:
         if variant.device.is_nvidia and cuda_driver.is_plain(binary):
             if variant not in _handles:
-                _handles.put(variant, cuda_driver.load(binary, variant.device.torch_device.index))
+                most = variant.device.shared_bytes if reserved_bytes else needed  # other launches reserve other sizes
+                _handles.put(variant, cuda_driver.load(binary, variant.device.torch_device.index, most))
             return binary, _handles[variant]
         try:
             _with_cache(binary._init_handles)  # Triton also builds and caches its launcher
@@ -190,5 +204,5 @@ def _target(device: Device) -> Any:
     from triton.backends.compiler import GPUTarget
 
     if device.is_nvidia:
-        return GPUTarget("cuda", int(device.arch[3:]), 32)
+        return GPUTarget("cuda", device.capability, 32)
     return GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)

@@ -11,15 +11,16 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 import torch
 
 from solvent.errors import SolventError
+from solvent.runtime.tensor_map import TensorMap
 
 Start = Callable[[Sequence[float]], None]
-"""Launches on the current stream, given the address of each pointer parameter, and then any scalars."""
+"""Launches on the current stream, given the address of each map's tensor and each pointer, and then any scalars."""
 
 # From cuda.h.
 _MAX_DYNAMIC_SHARED_BYTES = 8
@@ -29,9 +30,15 @@ _LAUNCH_CONFIG = struct.Struct("@7IPPI4x")  # grid, block, shared bytes, stream,
 _OVERLAP = ctypes.create_string_buffer(struct.pack("@i4xi60x", 6, 1))  # programmatic stream serialisation, on
 _STREAM_OFFSET = 32
 _DEFAULT_SHARED_LIMIT = 48 * 1024
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_MAP_TYPES = {torch.float16: 6, torch.bfloat16: 9, torch.float32: 11}  # fp32 is rounded to TF32 as it is copied
+_MAP_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_MAP_FETCHES_128_BYTES = 2
 
 _FIRST_TO_CAPTURE_OVERLAP = 12030
 """Drivers before CUDA 12.3 cannot put overlapping launches into a graph."""
+_LAST_TO_OVERREAD, _OVERREAD_BYTES, _OVERREAD_FLAG = 13010, 128 * 1024, (10, 0x20)
+"""Up to CUDA 13.1, the map of a smaller tensor may have a bit set that makes copies fault. The byte, and the bit."""
 
 
 @functools.cache
@@ -63,15 +70,15 @@ def _ensure_context(index: int) -> None:
         _call("cuCtxSetCurrent", context)
 
 
-def load(binary: Any, index: int) -> c_void_p:
+def load(binary: Any, index: int, shared_bytes: int) -> c_void_p:
     """The kernel's handle on the current GPU. It is never unloaded, as a CUDA graph may hold it."""
     _ensure_context(index)
     module, function = c_void_p(), c_void_p()
     _call("cuModuleLoadData", byref(module), binary.kernel)
     _call("cuModuleGetFunction", byref(function), module, binary.name.encode())
-    if binary.metadata.shared > _DEFAULT_SHARED_LIMIT:
+    if shared_bytes > _DEFAULT_SHARED_LIMIT:
         _call("cuFuncSetCacheConfig", function, _PREFER_SHARED)
-        _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, binary.metadata.shared)
+        _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
     return function
 
 
@@ -81,15 +88,62 @@ def is_plain(binary: Any) -> bool:
     return facts.num_ctas == 1 and not facts.global_scratch_size and not facts.profile_scratch_size
 
 
+def _encode(tensor: TensorMap, place: int, address: int) -> None:
+    """Writes the map of a tensor at `address` to the host's memory at `place`."""
+
+    def array(kind: Any, values: Sequence[int]) -> Any:
+        return (kind * len(values))(*values)
+
+    rank, walks, strides = len(tensor.shape), tensor.walks, tensor.byte_strides
+    head = c_void_p(place), _MAP_TYPES[tensor.dtype], rank, c_void_p(address)
+    sizes = array(c_uint64, tensor.shape), array(c_uint64, strides)
+    steps = array(c_uint, [1, *(walk.step for walk in walks), 1] if walks else [1] * rank)
+    tail = steps, 0, _MAP_SWIZZLES[tensor.row_bytes], _MAP_FETCHES_128_BYTES, 0
+    if walks:
+        lower = array(c_int, [walk.first for walk in walks])
+        upper = array(c_int, [walk.overhang(size) for walk, size in zip(walks, tensor.shape[1:], strict=False)])
+        _call("cuTensorMapEncodeIm2col", *head, *sizes, lower, upper, *tensor.box, *tail)
+    else:
+        _call("cuTensorMapEncodeTiled", *head, *sizes, array(c_uint, tensor.box), *tail)
+
+
+def _mover(tensor: TensorMap, place: int) -> Callable[[Any], None]:
+    """Keeps the map at `place` pointed at the address that it is given."""
+    pairs = zip(tensor.shape, [tensor.dtype.itemsize, *tensor.byte_strides], strict=True)
+    is_small = sum((size - 1) * stride for size, stride in pairs) + 1 < _OVERREAD_BYTES
+    byte, bit = _OVERREAD_FLAG
+    flags = ctypes.c_uint8.from_address(place + byte) if is_small and _version() <= _LAST_TO_OVERREAD else None
+    replace, pointer, last = _library().cuTensorMapReplaceAddress, c_void_p(place), None
+
+    def move(address: Any) -> None:
+        nonlocal last
+        if address != last:
+            if last is None or replace(pointer, c_void_p(address)):  # a second failure is reported
+                _encode(tensor, place, address)
+            if flags is not None:
+                flags.value &= ~bit
+            last = address
+
+    return move
+
+
 def bind(
-    binary: Any, function: c_void_p, index: int, programs: int, layout: str, integers: Sequence[int], overlaps: bool
+    binary: Any,
+    function: c_void_p,
+    index: int,
+    programs: int,
+    reserved_bytes: int,
+    maps: Sequence[TensorMap],
+    layout: str,
+    integers: Sequence[int],
+    overlaps: bool,
 ) -> Start:
-    """`layout` gives the parameters in the format of `struct`: those of each call, `integers`, two null pointers."""
+    """The parameters are `maps`, and then in the `struct` format `layout`: each call's, `integers`, two nulls."""
     varying = layout[: -len(integers) - 2]
     parameters = struct.pack(layout, *[0] * len(varying), *integers, 0, 0)
     attribute, count = ctypes.addressof(_OVERLAP), int(overlaps and _version() >= _FIRST_TO_CAPTURE_OVERLAP)
     facts = binary.metadata
-    config = _LAUNCH_CONFIG.pack(programs, 1, 1, 32 * facts.num_warps, 1, 1, facts.shared, 0, 0, 0)
+    config = _LAUNCH_CONFIG.pack(programs, 1, 1, 32 * facts.num_warps, 1, 1, facts.shared + reserved_bytes, 0, 0, 0)
     size = c_size_t(len(parameters))
 
     class PerThread(threading.local):
@@ -97,10 +151,17 @@ def bind(
 
         def __init__(self) -> None:
             _ensure_context(index)
-            memory = ctypes.create_string_buffer(config + parameters)
+            memory = ctypes.create_string_buffer(config + parameters + bytes(_MAP_BYTES * len(maps) + _MAP_ALIGNMENT))
             start = ctypes.addressof(memory) + len(config)
-            extra = (c_void_p * 5)(_PARAMETER_BUFFER, start, _PARAMETER_BUFFER_SIZE, ctypes.addressof(size), _END)
-            self.buffers = memory, (byref(memory), function, None, byref(extra))
+            if maps:  # only the driver knows where it aligns them, so it is given each parameter apart
+                end = start + len(parameters)
+                places = [end + -end % _MAP_ALIGNMENT + _MAP_BYTES * i for i in range(len(maps))]
+                self.movers = list(map(_mover, maps, places))
+                places += [start + struct.calcsize(f"{layout[:i]}0{letter}") for i, letter in enumerate(layout)]
+                self.buffers = memory, (byref(memory), function, byref((c_void_p * len(places))(*places)), None)
+            else:
+                extra = (c_void_p * 5)(_PARAMETER_BUFFER, start, _PARAMETER_BUFFER_SIZE, ctypes.addressof(size), _END)
+                self.buffers = memory, (byref(memory), function, None, byref(extra))
 
     local = PerThread()
     write = struct.Struct(f"@PPI4x{varying}").pack_into
@@ -113,4 +174,9 @@ def bind(
             _ensure_context(index)
             _call("cuLaunchKernelEx", *arguments)
 
-    return start
+    def start_with_maps(values: Sequence[float]) -> None:
+        for move, address in zip(local.movers, values, strict=False):
+            move(address)
+        start(values[len(maps) :])
+
+    return start_with_maps if maps else start

@@ -44,6 +44,11 @@ class Device:
         return self.arch.startswith("sm_")
 
     @property
+    def capability(self) -> int:
+        """90 for sm_90, and 0 for a device that is not NVIDIA's."""
+        return int(self.arch[3:]) if self.is_nvidia else 0
+
+    @property
     def identity(self) -> str:
         """Devices with one identity share their measurements. For a CPU it includes the thread count now."""
         if self.arch:
@@ -65,7 +70,7 @@ class Device:
         """Why Triton kernels cannot run here, or None."""
         if not self.arch:
             return "Triton kernels need a GPU"
-        if self.is_nvidia and int(self.arch[3:]) < 80:
+        if self.is_nvidia and self.capability < 80:
             return f"Triton kernels need sm_80 or later, not {self.arch}"
         if language.UNAVAILABLE:
             return language.UNAVAILABLE

@@ -7,8 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 SUPPORTED_VERSIONS = ("3.6", "3.7", "3.8")
+GLUON_VERSIONS = ("3.6", "3.7", "3.8")
+"""Gluon's interface is experimental, so these are listed apart. The tests compile for each."""
 
 tl: Any
+gl: Any = None
 VERSION: str | None
 UNAVAILABLE: str | None
 """Why kernels cannot be used, or None."""
@@ -24,10 +27,22 @@ else:
     tl = triton.language
     VERSION = triton.__version__
     UNAVAILABLE = None
-    if ".".join(triton.__version__.split(".")[:2]) not in SUPPORTED_VERSIONS:
+    _release = ".".join(triton.__version__.split(".")[:2])
+    if _release not in SUPPORTED_VERSIONS:
         UNAVAILABLE = f"Triton {VERSION} is not supported (use {', '.join(SUPPORTED_VERSIONS)})"
     else:
         INTERPRETING = triton.knobs.runtime.interpret
+
+NO_GLUON = UNAVAILABLE
+"""Why Gluon kernels cannot be used, or None."""
+if not NO_GLUON and _release not in GLUON_VERSIONS:
+    NO_GLUON = f"needs the Gluon of Triton {', '.join(GLUON_VERSIONS)}, not {VERSION}"
+if not NO_GLUON:
+    try:
+        from triton.experimental import gluon
+        from triton.experimental.gluon import language as gl  # type: ignore[no-redef]
+    except Exception as error:
+        NO_GLUON = f"Gluon cannot be imported ({error})"
 
 _unhashed: list[Any] = []
 _hashing = threading.Lock()
@@ -38,6 +53,20 @@ def jit(function: Callable[..., Any]) -> Any:
         return function
     _unhashed.append(kernel := triton.jit(function))
     return kernel
+
+
+def gluon_jit(function: Callable[..., Any]) -> Any:
+    """For a kernel. Its helpers take `jit`, and are compiled in their caller's language."""
+    if NO_GLUON or INTERPRETING:
+        return jit(function)
+    _unhashed.append(kernel := gluon.jit(function))
+    return kernel
+
+
+def builtin(function: Callable[..., Any]) -> Any:
+    """Marks Python code that kernels call while they are compiled."""
+    function.__triton_builtin__ = True  # type: ignore[attr-defined]
+    return function
 
 
 def hash_in_order() -> None:

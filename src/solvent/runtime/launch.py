@@ -16,9 +16,10 @@ from typing import Any
 import torch
 
 from solvent.errors import NotApplicableError
-from solvent.runtime import compiler, cuda_driver, language
+from solvent.runtime import compiler, cuda_driver, language, tensor_map
 from solvent.runtime.device import Device
 from solvent.runtime.language import tl
+from solvent.runtime.tensor_map import TensorMap
 
 INT32_LIMIT = 2**31
 _TYPE_NAMES = {
@@ -65,10 +66,11 @@ Integer = Any
 class Launch:
     """Call it with one tensor for each of `pointers`, which are the kernel's first parameters.
 
-    A pointer that is None is compiled in as None, and its tensor is ignored. The next `scalars`
-    parameters are fp64 numbers, which each call gives after its tensors. `arguments` gives the
-    others by name, and may hold (named) tuples. With `wide`, integers have 64 bits.
-    `overlaps` is for kernels that wait for earlier ones themselves: see `overlap`.
+    Tensor maps come first. A pointer that is None is compiled in as None, and its tensor is ignored.
+    The next `scalars` parameters are fp64 numbers, which each call gives after its tensors. `arguments`
+    gives the others by name, and may hold (named) tuples. With `wide`, integers have 64 bits.
+    `overlaps` is for kernels that wait for earlier ones themselves: see `overlap`. `reserved_bytes`
+    of shared memory are added to the compiler's, for `hopper.shared_memory`.
     """
 
     def __init__(
@@ -76,7 +78,7 @@ class Launch:
         kernel: Any,
         device: Device,
         programs: int,
-        pointers: Sequence[Pointer | None],
+        pointers: Sequence[TensorMap | Pointer | None],
         arguments: Mapping[str, Any],
         *,
         scalars: int = 0,
@@ -84,6 +86,7 @@ class Launch:
         warps: int = 4,
         stages: int = 1,
         overlaps: bool = False,
+        reserved_bytes: int = 0,
     ) -> None:
         if programs >= INT32_LIMIT:
             raise NotApplicableError(f"{programs} programs are more than one launch can have")
@@ -97,6 +100,8 @@ class Launch:
         everything = (*(pointer or Fixed(None) for pointer in pointers), *[_Float()] * scalars, *self._arguments)
         self.variant = _variant(kernel, everything, wide, warps, stages, device)
         self._wide, self._scalars, self._overlaps = wide, scalars, overlaps
+        self.reserved_bytes = reserved_bytes
+        self.maps = [pointer for pointer in pointers if isinstance(pointer, TensorMap)]
         self._places = [(i, pointer.offset) for i, pointer in enumerate(pointers) if pointer]
         self._start: cuda_driver.Start | None = None
 
@@ -106,12 +111,13 @@ class Launch:
         if self._start or device.interpreted:
             return
         with device.made_current():
-            binary, function = compiler.load(self.variant)
+            binary, function = compiler.load(self.variant, self.reserved_bytes)
             if function is None:
                 self._start = self._through_triton(binary)
             else:
-                arguments = self.parameter_format(), list(_integers(self._arguments)), self._overlaps
-                self._start = cuda_driver.bind(binary, function, device.torch_device.index, self._programs, *arguments)
+                sizes = device.torch_device.index, self._programs, self.reserved_bytes
+                parameters = self.maps, self.parameter_format(), list(_integers(self._arguments))
+                self._start = cuda_driver.bind(binary, function, *sizes, *parameters, self._overlaps)
 
     def __call__(self, *tensors: Any) -> None:
         """The launch's GPU must be the current one."""
@@ -126,9 +132,9 @@ class Launch:
             raise AssertionError("a launch that runs must be listed in its plan's `launches`")
 
     def parameter_format(self) -> str:
-        """The binary's parameters, a letter of `struct` each. Triton adds two pointers to its scratch memory."""
-        integers = len(list(_integers(self._arguments)))
-        return "P" * len(self._places) + "d" * self._scalars + ("q" if self._wide else "i") * integers + "PP"
+        """The parameters after the maps, a letter of `struct` each. Triton adds two pointers to its scratch memory."""
+        pointers, integers = len(self._places) - len(self.maps), len(list(_integers(self._arguments)))
+        return "P" * pointers + "d" * self._scalars + ("q" if self._wide else "i") * integers + "PP"
 
     def _through_triton(self, binary: Any) -> cuda_driver.Start:
         launcher, function, metadata = binary.run, binary.function, binary.packed_metadata
@@ -178,12 +184,13 @@ def _integers(argument: Any) -> Iterator[int]:
         yield argument.value if isinstance(argument, Multiple) else argument
 
 
-def _region(tensor: torch.Tensor, pointer: Pointer) -> torch.Tensor:
+def _region(tensor: torch.Tensor, pointer: TensorMap | Pointer) -> Any:
     if tensor.dtype == torch.uint8:
         tensor = tensor[pointer.offset :].view(pointer.dtype)
-    if tensor.data_ptr() % pointer.alignment:  # on a GPU this would be a fault
-        raise AssertionError(f"a tensor is not aligned to the promised {pointer.alignment} bytes")
-    return tensor
+    alignment = pointer.alignment if isinstance(pointer, Pointer) else tensor_map.ALIGNMENT
+    if tensor.data_ptr() % alignment:  # on a GPU this would be a fault
+        raise AssertionError(f"a tensor is not aligned to the promised {alignment} bytes")
+    return tensor if isinstance(pointer, Pointer) else tl.constexpr([pointer, tensor])
 
 
 def _variant(
@@ -201,6 +208,8 @@ def _variant(
             return "constexpr"
         if isinstance(argument, _Float):
             return "fp64"
+        if isinstance(argument, TensorMap):
+            return tensor_map.TYPE_NAME
         if isinstance(argument, Pointer):
             multiples.append((path, argument.alignment))
             return "*" + _TYPE_NAMES[argument.dtype]

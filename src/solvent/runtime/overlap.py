@@ -10,7 +10,7 @@ from solvent.runtime.language import jit, tl
 
 
 def can_overlap(device: Device) -> bool:
-    return device.is_nvidia and int(device.arch[3:]) >= 90 and not device.interpreted
+    return device.capability >= 90 and not device.interpreted
 
 
 @jit

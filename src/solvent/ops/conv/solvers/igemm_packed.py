@@ -18,7 +18,7 @@ from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import igemm_data, igemm_weights, operands
 from solvent.ops.conv.solvers.igemm_weights import WeightsTiling
-from solvent.ops.conv.solvers.packing import Packed, packed
+from solvent.ops.conv.solvers.packing import Packed, packed, transposed
 from solvent.ops.conv.solvers.tiles import Tiling, kernel_refusal
 from solvent.runtime.device import Device
 
@@ -49,11 +49,6 @@ def _gains(problem: ConvProblem, spec: TensorSpec) -> bool:
 
 def _operand(problem: ConvProblem, spec: TensorSpec, device: Device, workspace: Workspace) -> Packed:
     return packed(spec, _padded(problem, spec), device, workspace) if _gains(problem, spec) else Packed(spec)
-
-
-def _transposed(spec: TensorSpec) -> TensorSpec:
-    shape, strides = ((t[1], t[0], *t[2:]) for t in (spec.shape, spec.strides))
-    return replace(spec, shape=shape, strides=strides)
 
 
 def _weights_gain(problem: ConvProblem) -> bool:
@@ -105,8 +100,8 @@ class PackedData(Solver[ConvProblem]):
                 weights = packed(problem.w, channels // problem.groups, device, scratch)
             return replace(problem, x=source.spec, w=weights.spec), source, weights
         if _weights_gain(problem):
-            weights = packed(_transposed(problem.w), channels, device, scratch)
-            weights = replace(weights, spec=_transposed(weights.spec))
+            weights = packed(transposed(problem.w), channels, device, scratch)
+            weights = replace(weights, spec=transposed(weights.spec))
         return replace(problem, y=source.spec, w=weights.spec), source, weights
 
 

@@ -14,15 +14,11 @@ from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.igemm_weights_kernel import Axis, conv_weights
-from solvent.ops.conv.solvers.partial_sums import sum_launch
+from solvent.ops.conv.solvers.partial_sums import fewest_splits, sum_launch, weight_dims
 from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import Fixed, Integer, Launch, Multiple
-
-# Matrix units round towards zero as they accumulate, so one split should not sum for too long.
-_LONGEST_SUM = 2**16
-_PARTS_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -91,15 +87,6 @@ def _axis(geometry: tuple[int, int, int, int], size: int, count: int, stride: In
     return Axis(divisor(count), size, stride, padding, *map(Fixed, (taps, step, dilation, checked)))
 
 
-def _part_dims(out: TensorSpec, channels: int) -> list[tuple[int, int]]:
-    """The output's dimensions from the innermost, as size and stride in a (rows, taps, channels) part."""
-    taps = math.prod(out.shape[2:])
-    rows, within, across = (out.shape[0], taps * channels), (out.shape[1], 1), (taps, channels)
-    if out.is_channels_last:
-        return [within, across, rows]
-    return [across, within, rows] if out.is_channels_first else [rows, across, within]
-
-
 def weights_launches(
     problem: ConvProblem,
     device: Device,
@@ -143,15 +130,14 @@ def weights_launches(
     row_tiles, column_tiles = ceil_div(rows, tiling.m), ceil_div(columns, tiling.n)
     tiles = row_tiles * column_tiles * groups
     usual_splits = max(1, tiling.waves * device.processors // tiles)
-    for_accuracy = min(ceil_div(pixel_count, _LONGEST_SUM), _PARTS_BYTES // (4 * problem.w.numel))
-    steps_per_split = ceil_div(steps, max(usual_splits, for_accuracy))
+    steps_per_split = ceil_div(steps, max(usual_splits, fewest_splits(problem)))
     splits = ceil_div(steps, steps_per_split)
 
     destination, total = operands.pointer(out), None
     if max(usual_splits, splits) > 1 or out.shape != problem.w.shape or not out.is_channels_last:
         parts = workspace.reserve(torch.float32, splits * problem.w.numel)
         destination = parts.pointer
-        total = sum_launch(device, parts, splits, usual_splits, out, _part_dims(out, channels))
+        total = sum_launch(device, parts, splits, usual_splits, out, weight_dims(out, channels))
 
     wide = is_wide(operands.reach(problem), splits * problem.w.numel)
     product = Launch(

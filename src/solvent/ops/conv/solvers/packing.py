@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
@@ -13,6 +13,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
+from solvent.runtime.overlap import admit_next, can_overlap, wait_for_earlier
 from solvent.runtime.tile_access import load_tile, store_tile
 
 
@@ -47,6 +48,7 @@ def pack(
     channel_tiles: Divisor,
     PIXELS_FASTEST: tl.constexpr,
     WIDE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
@@ -56,6 +58,8 @@ def pack(
     pixel = pixel_tile * PIXELS + tl.arange(0, PIXELS)
     channel = channel_tile * CHANNELS + tl.arange(0, CHANNELS)
     FULL: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
+    wait_for_earlier(OVERLAPS)
+    admit_next(OVERLAPS)
     if run == FULL:
         _copy(source, out, view, pixel, pixel_count, channel, channels, padded, FULL, True, WIDE)
     elif run == FULL // 2:
@@ -71,6 +75,11 @@ class Packed:
     spec: TensorSpec
     offset: int = 0
     launch: Launch | None = None
+
+
+def transposed(spec: TensorSpec) -> TensorSpec:
+    shape, strides = ((t[1], t[0], *t[2:]) for t in (spec.shape, spec.strides))
+    return replace(spec, shape=shape, strides=strides)
 
 
 def packed(spec: TensorSpec, channels: int, device: Device, workspace: Workspace) -> Packed:
@@ -96,9 +105,11 @@ def packed(spec: TensorSpec, channels: int, device: Device, workspace: Workspace
             "channel_tiles": divisor(channel_tiles),
             "PIXELS_FASTEST": pixels_fastest,
             "WIDE": wide,
+            "OVERLAPS": can_overlap(device),
             "PIXELS": block_pixels,
             "CHANNELS": block_channels,
         },
         wide=wide,
+        overlaps=can_overlap(device),
     )
     return Packed(copy, region.offset, launch)

@@ -7,12 +7,18 @@ from collections.abc import Sequence
 
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Region
-from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_offsets, pointer
+from solvent.ops.conv.problem import ConvProblem
+from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_count, pixel_offsets, pointer
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
+from solvent.runtime.overlap import admit_next, can_overlap, wait_for_earlier
 from solvent.runtime.tile_access import load_tile
+
+# Matrix units round towards zero as they accumulate, so one split should not sum for too long.
+_LONGEST_SUM = 2**16
+_PARTS_BYTES = 64 * 2**20
 
 
 @jit
@@ -24,17 +30,34 @@ def sum_parts(
     splits: tl.tensor,
     RUN: tl.constexpr,
     WIDE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index = program_index(WIDE) * BLOCK + tl.arange(0, BLOCK)
     offsets = pixel_offsets(index, view, RUN, WIDE)
     total = tl.zeros((SPLITS, BLOCK), tl.float32)
+    wait_for_earlier(OVERLAPS)
+    admit_next(OVERLAPS)
     for first in range(0, splits, SPLITS):
         split = first + tl.arange(0, SPLITS)
         mask = (split < splits)[:, None] & (index < count)[None, :]
-        total += load_tile(parts, split * view.channel_stride, offsets, mask, False)
+        total += load_tile(parts, split * view.channel_stride, offsets, mask, False).to(tl.float32)
     tl.store(out + index, tl.sum(total, 0).to(out.dtype.element_ty), index < count)
+
+
+def fewest_splits(problem: ConvProblem) -> int:
+    """What a weight gradient needs for its accuracy, as far as memory allows."""
+    return max(1, min(ceil_div(pixel_count(problem.y), _LONGEST_SUM), _PARTS_BYTES // (4 * problem.w.numel)))
+
+
+def weight_dims(out: TensorSpec, channels: int) -> list[tuple[int, int]]:
+    """The output's dimensions from the innermost, as size and stride in a (rows, taps, channels) part."""
+    taps = math.prod(out.shape[2:])
+    rows, within, across = (out.shape[0], taps * channels), (out.shape[1], 1), (taps, channels)
+    if out.is_channels_last:
+        return [within, across, rows]
+    return [across, within, rows] if out.is_channels_first else [rows, across, within]
 
 
 def sum_launch(
@@ -71,8 +94,10 @@ def sum_launch(
             "splits": splits,
             "RUN": run,
             "WIDE": wide,
+            "OVERLAPS": can_overlap(device),
             "SPLITS": rows,
             "BLOCK": block,
         },
         wide=wide,
+        overlaps=can_overlap(device),
     )

@@ -1,0 +1,280 @@
+"""The instances for forward and backward data, and their launches."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.workspace import Region, Workspace
+from solvent.ops.common.activation_kernels import kind
+from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.epilogue import unpacker
+from solvent.ops.conv.solvers.hopper import ring, times
+from solvent.ops.conv.solvers.hopper.data_kernel import Axis, Output, Phase, Shape, Work, hopper_data
+from solvent.ops.conv.solvers.hopper.instance import (
+    IM2COL,
+    PATCH,
+    ROW,
+    Fit,
+    Instance,
+    Loads,
+    Reads,
+    cut,
+    kernel_type,
+    scratch_bytes,
+)
+from solvent.ops.conv.solvers.hopper.split_data import epilogue_pointers, finishing_launch
+from solvent.ops.conv.solvers.hopper.staging import Staged, is_readable
+from solvent.runtime import hopper
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, divisor
+from solvent.runtime.launch import Fixed, Launch, Multiple
+from solvent.runtime.overlap import can_overlap
+from solvent.runtime.tensor_map import TensorMap
+
+_MOST_PHASES = 16
+"""Along one axis. Each costs the kernel three parameters."""
+_PIECE = 32
+
+
+@dataclass(frozen=True)
+class DataInstance(Instance):
+    """A tile is m channels by n pixels."""
+
+    turns: int
+    """1 if the two warpgroups take tiles in turns, and 0 if they share each."""
+    split: int = 0
+    """1 splits the sum among the processors that would have no tile."""
+
+    def fit(self, staged: Staged, device: Device) -> Fit | str:
+        layer = _layer(staged)
+        if isinstance(layer, str):
+            return layer
+        if layer.groups > 1 and layer.depth * layer.itemsize % self.bytes:
+            return "a load would reach into the next group's channels"
+        taps = [axis.taps if a < self.patch_axes else 1 for a, axis in enumerate(layer.reads)]
+        loads = cut(self.patch_axes, self.n, layer.reads, layer.batch, taps)
+        if isinstance(loads, str):
+            return loads
+        fit = _DataFit(self, staged, device, layer, loads)
+        if self.split and fit.splits == 1:
+            return "has nothing to split, or no idle processor"
+        if not ring.fits(device, self.m * self.bytes, loads.pixels * self.bytes, fit.scratch_bytes):
+            return "its loads do not fit in shared memory"
+        return fit
+
+
+_IN_TURNS = ((64, 32), (64, 64), (64, 128), (64, 192), (64, 224), (64, 256), (192, 128))
+_IN_TURNS += ((128, 64), (128, 96), (128, 128), (128, 160), (128, 192))
+_SHARED = ((128, 192), (128, 224), (128, 256), (256, 96), (256, 128), (256, 160), (256, 192))
+_SPLIT = ((64, 32, 1), (64, 64, 1), (64, 128, 1), (128, 64, 0), (128, 128, 0), (128, 256, 0))
+
+INSTANCES = (
+    *(
+        DataInstance(load, m, n, size, turns)
+        for load in (IM2COL, PATCH, ROW)
+        for turns, tiles in ((1, _IN_TURNS), (0, _SHARED))
+        for m, n in tiles
+        for size in (128, 64, 32)
+        if load == IM2COL or n >= 96
+    ),
+    *(DataInstance(IM2COL, m, n, 128, turns, split=1) for m, n, turns in _SPLIT),
+)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """What all instances need to know. Axes come innermost first."""
+
+    batch: int
+    groups: int
+    depth: int
+    rows: int
+    itemsize: int
+    reads: list[Reads]
+    phases: list[list[Phase]]
+    """Their `weight` counts taps of the axis."""
+    tap_steps: list[int]
+    mean_taps: list[float]
+    floor_bytes: int
+
+
+def _axis(problem: ConvProblem, dim: int) -> tuple[Reads, list[Phase], int]:
+    """How the axis is read, its phases, and the step through the filter as the source is walked upwards."""
+    taps, stride, padding, dilation = problem.axes[dim - 2]
+    size, out_size = problem.inputs[0].shape[dim], problem.outputs[0].shape[dim]
+    if problem.direction != BACKWARD_DATA:
+        step = stride if out_size > 1 else 1
+        return Reads(size, -padding, step, out_size, taps, dilation, (taps - 1) * dilation), [Phase(taps, 0, 0)], 1
+    common = math.gcd(stride, dilation)
+    phases = [Phase(0, 0, 0)] * stride
+    for last in range(taps - 1, max(-1, taps - 1 - stride // common), -1):
+        shift, residue = divmod(last * dilation - padding, stride)
+        phases[residue] = Phase(last // (stride // common) + 1, -shift, last)
+    first, dilation = min(phase.shift for phase in phases if phase.taps), dilation // common
+    phases = [phase._replace(shift=phase.shift - first) if phase.taps else phase for phase in phases]
+    farthest = max(phase.shift + (phase.taps - 1) * dilation for phase in phases)
+    most = max(phase.taps for phase in phases)
+    return Reads(size, first, 1, ceil_div(out_size, stride), most, dilation, farthest), phases, -stride // common
+
+
+@functools.lru_cache(64)
+def _layer(staged: Staged) -> _Layer | str:
+    problem = staged.problem
+    source, out = problem.inputs[0], problem.outputs[0]
+    if problem.direction == BACKWARD_DATA and max(problem.stride) > _MOST_PHASES:
+        return f"needs strides of at most {_MOST_PHASES}"
+    if problem.residual and problem.residual != out:
+        return "needs the residual laid out like the output"
+    reads, phases, steps = map(list, zip(*(_axis(problem, d) for d in range(problem.rank + 1, 1, -1)), strict=True))
+    means = [sum(phase.taps for phase in axis) / len(axis) for axis in phases]
+    sizes = source.shape[0], problem.groups, source.shape[1] // problem.groups, out.shape[1] // problem.groups
+    return _Layer(*sizes, problem.dtype.itemsize, reads, phases, steps, means, problem.bytes)
+
+
+class _DataFit(Fit):
+    def __init__(self, instance: DataInstance, staged: Staged, device: Device, layer: _Layer, loads: Loads) -> None:
+        self.instance, self.staged, self.device, self.layer, self.loads = instance, staged, device, layer, loads
+        self.row_tiles = ceil_div(layer.rows, instance.m)
+        self.tiles = self.row_tiles * layer.groups * loads.total
+        self.phases = math.prod(map(len, layer.phases))
+        self.chunks = ceil_div(layer.depth * layer.itemsize, instance.bytes)
+        wanted = max(1, device.processors // (self.tiles * self.phases)) if instance.split else 1
+        self.chunks_per_split = ceil_div(self.chunks, wanted)
+        self.splits = ceil_div(self.chunks, self.chunks_per_split)
+        self.burst = self.phases if self.splits == 1 and self.tiles > 0.7 * device.processors else 1
+        self.items = self.tiles * self.splits * self.phases // self.burst
+        turns_sums = instance.split or staged.problem.residual
+        self.scratch_bytes = scratch_bytes(2, _PIECE, 4 if turns_sums else layer.itemsize)
+
+    @property
+    def seconds(self) -> float:
+        instance, layer = self.instance, self.layer
+        reuses = max(1.0, math.prod(layer.mean_taps[: instance.patch_axes]))
+        loaded = (instance.m + self.loads.pixels / reuses) * instance.bytes
+        step = times.step(instance.m, instance.n, instance.bytes, loaded)
+        product = self.chunks_per_split * math.prod(layer.mean_taps) * step
+        storing = times.storing(instance.m * instance.n * (4 if instance.split else layer.itemsize))
+        each = ceil_div(self.items, self.device.processors) * self.burst
+        if instance.turns:
+            busy = product + 2 * storing + (each - 1) * max(product, product / 2 + storing)
+        else:
+            busy = each * (product + storing)
+        summing = times.summing(self.splits * self.staged.problem.outputs[0].numel * 4) if instance.split else 0
+        return times.launch(busy, layer.floor_bytes) + summing
+
+    def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
+        problem = self.staged.problem
+        parts = workspace.reserve(torch.float32, self.splits * out.numel) if self.instance.split else None
+        product, unpack, count = self._launch(parts), unpacker(problem), len(problem.scalars)
+        finish = finishing_launch(problem, self.device, parts) if parts else None
+
+        def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
+            bias, residual, *scalars = unpack(inputs)
+            if finish:
+                product(inputs[0], inputs[1], None, None, scratch)
+                finish(scratch, bias, residual, outputs[0], *scalars[:count])
+            else:
+                product(inputs[0], inputs[1], bias, residual, outputs[0], *scalars[:count])
+
+        return Plan(run, workspace.size, [product, finish] if finish else [product])
+
+    def _weights(self) -> tuple[TensorMap, hopper.Matrix, list[int]]:
+        """The map, the layout in shared memory, and each axis's stride along the map's taps."""
+        problem, layer, instance = self.staged.problem, self.layer, self.instance
+        w, summed = problem.w, int(problem.direction != BACKWARD_DATA)
+        strides = [stride * (size > 1) for size, stride in zip(w.shape[:1:-1], w.strides[:1:-1], strict=True)]
+        unit = math.gcd(*strides) or 1
+        strides = [stride // unit for stride in strides]
+        taps = 1 + sum((size - 1) * stride for size, stride in zip(w.shape[:1:-1], strides, strict=True))
+        depth, is_transposed = instance.bytes // layer.itemsize, not is_readable(w, summed)
+        inner, outer = (layer.depth, 1, depth), (layer.rows, w.strides[1 - summed], instance.m)
+        if is_transposed:
+            inner, outer = (layer.rows, 1, hopper.ROWS), (layer.depth, w.strides[summed], depth)
+        dims = inner, (taps, unit, 1), outer, (layer.groups, w.shape[0] // layer.groups * w.strides[0], 1)
+        tensor = TensorMap(w.dtype, *zip(*dims, strict=True), self.staged.operands[1].offset)  # type: ignore[call-arg,arg-type]
+        matrix = hopper.Matrix(*map(Fixed, (tensor.row_bytes, is_transposed, 8 * tensor.row_bytes, 0)))
+        return tensor, matrix, strides
+
+    def _output(self, parts: Region | None) -> tuple[Output, int, int]:
+        """Also how many channels, and how many pixels, one store can take."""
+        problem, layer = self.staged.problem, self.layer
+        out = problem.outputs[0]
+        widest = 16 // (4 if parts else layer.itemsize)
+        pixels_fastest = out.strides[1] != 1 or out.shape[1] == 1
+        vector = math.gcd(widest, operands.vector_along(out, 1, layer.rows))
+        run = 1
+        if self.instance.patch_axes or self.phases > 1:
+            if self.instance.patch_axes and len(layer.phases[0]) == 1 and out.strides[-1] == 1 and pixels_fastest:
+                run = math.gcd(widest, out.shape[-1])
+            view = operands.Pixels((), Multiple(out.strides[0], vector), operands.channel_stride(out, run))
+        else:
+            run = math.gcd(widest, operands.pixel_run(out))
+            view = operands.pixels(out, vector, run)
+        pixels = layer.batch * math.prod(axis.count for axis in layer.reads)
+        constants = Fixed(pixels_fastest), Fixed(max(vector, run)), Fixed(problem.scaled and not parts)
+        output = Output(
+            view,
+            Multiple(pixels, run),
+            Multiple(layer.rows, vector),
+            Multiple(out.numel, max(vector, run)) if parts else Fixed(0),
+            problem.bias.strides[0] if problem.bias else 0,
+            *constants,
+            kind(None if parts else problem.activation),
+        )
+        return output, vector, run
+
+    def _launch(self, parts: Region | None) -> Launch:
+        problem, layer, instance, loads = self.staged.problem, self.layer, self.instance, self.loads
+        out, depth, overlaps = problem.outputs[0], instance.bytes // layer.itemsize, can_overlap(self.device)
+        weights, weight_matrix, weight_strides = self._weights()
+        output, vector, run = self._output(parts)
+        axes = []
+        for a, (reads, stride) in enumerate(zip(layer.reads, weight_strides, strict=True)):
+            is_in_runs = a == 0 and run > 1 and instance.patch_axes
+            axes.append(
+                Axis(
+                    divisor(loads.counts[a]),
+                    reads.first,
+                    reads.step * loads.extents[a],
+                    reads.dilation,
+                    layer.tap_steps[a] * stride,
+                    reads.dilation * math.prod(loads.box[:a]) * instance.bytes if a < instance.patch_axes else 0,
+                    tuple(phase._replace(weight=phase.weight * stride) for phase in layer.phases[a]),
+                    Multiple(out.shape[-1 - a], run if is_in_runs else 1),
+                    Fixed(1) if is_in_runs else Multiple(out.strides[-1 - a] * (out.shape[-1 - a] > 1), vector),
+                )
+            )
+        reuses = math.prod(max(1, min(p.taps for p in axis)) for axis in layer.phases[: instance.patch_axes])
+        sizes = instance.m * instance.bytes, loads.pixels * instance.bytes
+        memory = ring.memory(self.device, *sizes, reuses, self.scratch_bytes)
+        divisors = map(divisor, (self.burst, self.tiles, self.row_tiles, layer.groups))
+        source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows(layer.reads) * instance.bytes, Fixed(0)
+        shape = kernel_type(problem.dtype), instance.m, instance.n, loads.extents[0], depth, _PIECE
+        pointers = (None, None, parts.pointer) if parts else epilogue_pointers(problem)
+        return Launch(
+            hopper_data,
+            self.device,
+            min(self.items, self.device.processors),
+            (loads.tensor_map(problem.inputs[0], depth, self.staged.operands[0].offset), weights, *pointers),
+            {
+                "alpha": Fixed(None),  # unless calls give them
+                "beta": Fixed(None),
+                "work": Work(self.items, *divisors, layer.depth, self.chunks, self.chunks_per_split),  # type: ignore[call-arg,arg-type]
+                "axes": tuple(axes),
+                "output": output,
+                "memory": memory,
+                "matrices": (weight_matrix, hopper.Matrix(*source_matrix)),
+                "shape": Shape(*map(Fixed, (*shape, instance.patch_axes, bool(instance.turns), self.phases, overlaps))),
+            },
+            scalars=0 if parts else len(problem.scalars),
+            overlaps=overlaps,
+            reserved_bytes=ring.reserved_bytes(memory),
+        )

@@ -1,0 +1,74 @@
+"""Brings a problem's operands into a form that the copy engine can read, copying only those that lack it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.workspace import Workspace
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.packing import Packed, packed, transposed
+from solvent.runtime.device import Device
+from solvent.runtime.tensor_map import ALIGNMENT
+
+
+@dataclass(frozen=True, eq=False)
+class Staged:
+    problem: ConvProblem
+    """As the kernel sees it."""
+    operands: tuple[Packed, Packed]
+    workspace_bytes: int
+    weight_channels: int = 0
+    """Where a weight gradient's taps are folded into its channels, how many each tap has."""
+
+
+def is_readable(spec: TensorSpec, dim: int = 1) -> bool:
+    """Whether the copy engine can read the tensor in rows along `dim`."""
+    others = [stride for d, stride in enumerate(spec.strides) if d != dim and spec.shape[d] > 1]
+    aligned = all(stride and stride * spec.dtype.itemsize % ALIGNMENT == 0 for stride in others)
+    return aligned and spec.alignment == ALIGNMENT and (spec.strides[dim] == 1 or spec.shape[dim] == 1)
+
+
+def copied(spec: TensorSpec, device: Device, workspace: Workspace) -> Packed:
+    """Channels last. The added channels are left out of the copy's shape, so the engine never reads them."""
+    copy = packed(spec, spec.shape[1] + -spec.shape[1] % (ALIGNMENT // spec.dtype.itemsize), device, workspace)
+    return replace(copy, spec=replace(copy.spec, shape=spec.shape))
+
+
+def gradient_operand(spec: TensorSpec, device: Device, workspace: Workspace) -> Packed:
+    """im2col takes the gradient's pixels as one run."""
+    in_place = is_readable(spec) and not operands.merged_axes(spec)[0]
+    return Packed(spec) if in_place else copied(spec, device, workspace)
+
+
+def _weights(problem: ConvProblem, device: Device, workspace: Workspace) -> Packed:
+    """Products of 32-bit types need the summed channels innermost. Others can also take their transpose."""
+    w, summed = problem.w, int(problem.direction == FORWARD)
+    if is_readable(w, summed) or (problem.dtype.itemsize == 2 and is_readable(w, 1 - summed)):
+        return Packed(w)
+    if summed or problem.dtype.itemsize == 2:
+        return copied(w, device, workspace)
+    copy = copied(transposed(w), device, workspace)
+    return replace(copy, spec=transposed(copy.spec))
+
+
+def with_operands(problem: ConvProblem, first: Packed, second: Packed, **changes: object) -> ConvProblem:
+    names = {FORWARD: "xw", BACKWARD_DATA: "yw", BACKWARD_WEIGHTS: "xy"}[problem.direction]
+    return replace(problem, **dict(zip(names, (first.spec, second.spec), strict=True)), **changes)  # type: ignore[arg-type]
+
+
+def stage(problem: ConvProblem, device: Device) -> Staged | str:
+    """Or why the problem cannot be staged."""
+    groups, whole = problem.groups, ALIGNMENT // problem.dtype.itemsize
+    if groups > 1 and math.gcd(whole, problem.w.shape[0] // groups, problem.w.shape[1]) < whole:
+        return f"needs a multiple of {whole} channels in each group"
+    problem, workspace = operands.without_stride(problem), Workspace()
+    source = problem.inputs[0]
+    first = Packed(source) if is_readable(source) else copied(source, device, workspace)
+    if problem.direction == BACKWARD_WEIGHTS:
+        second = gradient_operand(problem.y, device, workspace)
+    else:
+        second = _weights(problem, device, workspace)
+    return Staged(with_operands(problem, first, second), (first, second), workspace.size)

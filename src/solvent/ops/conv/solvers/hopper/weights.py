@@ -1,0 +1,236 @@
+"""The instances for backward weights, and their launches."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.workspace import Workspace
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.hopper import ring, times
+from solvent.ops.conv.solvers.hopper.instance import (
+    IM2COL,
+    PATCH,
+    ROW,
+    Fit,
+    Instance,
+    Loads,
+    Reads,
+    cut,
+    kernel_type,
+    scratch_bytes,
+)
+from solvent.ops.conv.solvers.hopper.staging import Staged
+from solvent.ops.conv.solvers.hopper.weights_kernel import Axis, Shape, Work, hopper_weights
+from solvent.ops.conv.solvers.partial_sums import fewest_splits, sum_launch, weight_dims
+from solvent.runtime import hopper
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, divisor
+from solvent.runtime.launch import Fixed, Launch, Multiple, Pointer
+from solvent.runtime.overlap import can_overlap
+from solvent.runtime.tensor_map import TensorMap
+
+_MOST_LOADS = 8
+"""In one step of im2col. The loader keeps each one's place in registers."""
+
+
+@dataclass(frozen=True)
+class WeightsInstance(Instance):
+    """A tile is m of the gradient's channels by `lines` of at most n columns, and a step sums k pixels."""
+
+    lines: int
+    k: int
+    waves: int
+    """The sum is split until there are this many items for each processor."""
+
+    @property
+    def warpgroups(self) -> int:
+        return self.lines if self.lines > 1 else {64: 1, 192: 3}.get(self.m, 2)
+
+    def fit(self, staged: Staged, device: Device) -> Fit | str:
+        problem, reads = staged.problem, _reads(staged)
+        if problem.dtype.itemsize != 2:
+            return "32-bit products cannot sum across pixels in channels last"
+        blocks, block_axis, line_axis = self.n * 2 // self.bytes, 0, 0
+        taps = [1] * len(reads)
+        if self.patch_axes:
+            wide = [a for a, axis in enumerate(reads[: self.patch_axes]) if axis.taps > 1]
+            if not wide:
+                return "a patch or a row needs several taps"
+            block_axis, line_axis = wide[0], wide[-1]
+            along = self.lines if block_axis == line_axis else 1
+            count = reads[block_axis].taps
+            blocks = ceil_div(count, along * ceil_div(count, along * blocks))
+            taps[block_axis] = blocks
+            taps[line_axis] *= self.lines
+        loads = cut(self.patch_axes, self.k, reads, problem.x.shape[0], taps)
+        if isinstance(loads, str):
+            return loads
+        fit = _WeightsFit(self, staged, device, loads, taps, blocks, block_axis, line_axis)
+        if self.waves > 1 and fit.splits == 1:
+            return "has nothing to split"
+        if not ring.fits(device, 2 * self.m * self.k, fit.x_bytes, fit.scratch_bytes):
+            return "its loads do not fit in shared memory"
+        return fit
+
+
+_BY_IM2COL = [(m, n, 1) for m in (64, 128, 192, 256) for n in (64, 128, 192, 256) if m * n < 256 * 256]
+_BY_IM2COL += [(64, 128, 2), (64, 192, 2), (64, 256, 2), (128, 192, 2)]
+_BY_PATCH = [(64, 256, 1), (64, 256, 2), (64, 256, 3), (128, 256, 1), (128, 128, 3), (192, 256, 1), (256, 192, 1)]
+
+INSTANCES = (
+    *(
+        WeightsInstance(IM2COL, m, n, size, lines, 64, waves)
+        for m, n, lines in _BY_IM2COL
+        for size in (128, 64, 32)
+        for waves in (1, 2)
+        if n * lines * 2 // size <= _MOST_LOADS
+    ),
+    *(
+        WeightsInstance(load, m, n, size, lines, k, waves)
+        for load, steps in ((PATCH, (64, 112, 128)), (ROW, (64, 128)))
+        for m, n, lines in _BY_PATCH
+        for k in steps
+        for size in (128, 64, 32)
+        for waves in (1, 2)
+    ),
+)
+
+
+@functools.lru_cache(64)
+def _reads(staged: Staged) -> list[Reads]:
+    problem = staged.problem
+    axes = zip(problem.axes, problem.x.shape[2:], problem.y.shape[2:], strict=True)
+    return [
+        Reads(size, -padding, stride if count > 1 else 1, count, taps, dilation, (taps - 1) * dilation)
+        for (taps, stride, padding, dilation), size, count in axes
+    ][::-1]
+
+
+@dataclass
+class _WeightsFit(Fit):
+    instance: WeightsInstance
+    staged: Staged
+    device: Device
+    loads: Loads
+    taps: list[int]
+    """Of each axis in one tile."""
+    blocks: int
+    block_axis: int
+    line_axis: int
+
+    def __post_init__(self) -> None:
+        instance, problem = self.instance, self.staged.problem
+        self.reads, self.channels = _reads(self.staged), instance.bytes // 2
+        self.piece = math.gcd(32, self.channels)
+        self.rows, self.chunks = problem.w.shape[0] // problem.groups, ceil_div(problem.w.shape[1], self.channels)
+        self.tap_tiles = [ceil_div(axis.taps, count) for axis, count in zip(self.reads, self.taps, strict=True)]
+        loads_a_step = 1 if instance.patch_axes else instance.lines * self.blocks
+        self.x_bytes = loads_a_step * self.loads.pixels * instance.bytes
+        self.column_tiles = ceil_div(self.chunks * math.prod(self.tap_tiles), loads_a_step)
+        self.row_tiles = ceil_div(self.rows, instance.m)
+        self.tiles = self.column_tiles * self.row_tiles * problem.groups
+        waves = max(instance.waves, ceil_div(self.tiles * fewest_splits(problem), self.device.processors))
+        is_short = fewest_splits(problem) == 1
+        self.usual_splits = max(1, instance.waves * self.device.processors // self.tiles)
+        splits = self.usual_splits if is_short else waves * self.device.processors // self.tiles
+        self.steps_per_split = ceil_div(self.loads.total, splits)
+        self.splits = ceil_div(self.loads.total, self.steps_per_split)
+        self.scratch_bytes = scratch_bytes(instance.warpgroups, self.piece, 4)
+
+    @property
+    def seconds(self) -> float:
+        instance, problem = self.instance, self.staged.problem
+        columns, loaded = self.blocks * self.channels, 2 * instance.m * instance.k + self.x_bytes
+        step = times.step(instance.m * instance.lines, columns, 2 * instance.k, loaded)
+        storing = times.storing(instance.m * instance.lines * columns * (4 if self.splits > 1 else 2))
+        busy = ceil_div(self.tiles * self.splits, self.device.processors) * (self.steps_per_split * step + storing)
+        summing = times.summing(4 * self.splits * problem.w.numel) if self.splits > 1 else 0
+        return times.launch(busy, problem.bytes) + summing
+
+    def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
+        w = self.staged.problem.w
+        channels = self.staged.weight_channels or w.shape[1]
+        destination, total = out.pointer, None
+        if self.splits > 1 or channels != out.shape[1] or not out.is_channels_last:
+            parts = workspace.reserve(torch.float32 if self.splits > 1 else out.dtype, self.splits * w.numel)
+            destination = parts.pointer
+            total = sum_launch(self.device, parts, self.splits, self.usual_splits, out, weight_dims(out, channels))
+        product = self._launch(destination)
+
+        def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
+            product(inputs[0], inputs[1], scratch if total else outputs[0])
+            if total:
+                total(scratch, outputs[0])
+
+        return Plan(run, workspace.size, [product, total] if total else [product])
+
+    def _gradient_map(self) -> TensorMap:
+        y, offset = self.staged.problem.y, self.staged.operands[1].offset
+        if self.instance.patch_axes:
+            return replace(self.loads, box=(*self.loads.extents, 1)).tensor_map(y, hopper.ROWS, offset)
+        shape, strides = (y.shape[1], operands.pixel_count(y)), (1, operands.merged_axes(y)[1])
+        return TensorMap(y.dtype, shape, strides, (hopper.ROWS, self.instance.k), offset)
+
+    def _launch(self, destination: Pointer) -> Launch:
+        instance, problem, loads, reads = self.instance, self.staged.problem, self.loads, self.reads
+        line_taps = self.blocks if self.block_axis == self.line_axis else 1
+        axes = tuple(
+            Axis(
+                divisor(loads.counts[a]),
+                loads.extents[a],
+                axis.first,
+                axis.step * loads.extents[a],
+                axis.dilation,
+                axis.taps,
+                divisor(self.tap_tiles[a]),
+                self.taps[a],
+                line_taps * (a == self.line_axis),
+                int(a == self.block_axis),
+            )
+            for a, axis in enumerate(reads)
+        )
+        block_rows, line_rows = instance.k, instance.k * self.blocks
+        if instance.patch_axes:
+            block_rows = reads[self.block_axis].dilation * math.prod(loads.box[: self.block_axis])
+            line_rows = line_taps * reads[self.line_axis].dilation * math.prod(loads.box[: self.line_axis])
+        channels = problem.w.shape[1]
+        vector = math.gcd(channels, 16 // destination.dtype.itemsize)
+        work = Work(
+            self.tiles * self.splits,
+            divisor(self.column_tiles),
+            divisor(self.row_tiles),
+            divisor(problem.groups),
+            divisor(self.chunks),
+            self.chunks * math.prod(self.tap_tiles),
+            loads.total,
+            self.steps_per_split,
+            self.rows,
+            *(Multiple(size, vector) for size in (channels, channels * problem.taps, problem.w.numel)),  # type: ignore[call-arg]
+            line_rows * instance.bytes,
+        )
+        memory = ring.memory(self.device, 2 * instance.m * instance.k, self.x_bytes, 1, self.scratch_bytes)
+        x_strides = loads.group_rows(reads) * instance.bytes, block_rows * instance.bytes
+        matrices = (
+            hopper.Matrix(*map(Fixed, (128, True, 1024, 0))),
+            hopper.Matrix(Fixed(instance.bytes), Fixed(True), *x_strides),
+        )
+        sizes = instance.m, instance.lines, self.blocks, self.channels, instance.k, self.piece, instance.warpgroups
+        overlaps = can_overlap(self.device)
+        shape = kernel_type(problem.dtype), *sizes, bool(instance.patch_axes), vector, overlaps
+        x_map = loads.tensor_map(problem.x, self.channels, self.staged.operands[0].offset)
+        return Launch(
+            hopper_weights,
+            self.device,
+            min(work.items, self.device.processors),
+            (x_map, self._gradient_map(), destination),
+            {"work": work, "axes": axes, "memory": memory, "matrices": matrices, "shape": Shape(*map(Fixed, shape))},
+            overlaps=overlaps,
+            reserved_bytes=ring.reserved_bytes(memory),
+        )

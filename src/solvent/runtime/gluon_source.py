@@ -1,0 +1,38 @@
+"""Hands a Gluon kernel to Triton's compiler. Import it only where Gluon is available."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from triton.compiler import code_generator
+from triton.experimental.gluon._runtime import GluonASTSource
+
+from solvent.runtime import storage, tensor_map
+from solvent.runtime.language import tl
+
+_parse_type = code_generator.str_to_ty
+
+
+def _parse_type_or_map(name: Any, *more: Any) -> Any:
+    """Triton's own descriptors cannot reach inline PTX, and it has no name for a generic pointer."""
+    return tl.pointer_type(tl.int8, 0) if name == tensor_map.TYPE_NAME else _parse_type(name, *more)
+
+
+code_generator.str_to_ty = _parse_type_or_map
+
+
+@functools.cache
+def _builtins_digest() -> str:
+    return storage.digest(Path(__file__).with_name("hopper.py").read_text(encoding="utf-8"))
+
+
+class Source(GluonASTSource):  # type: ignore[misc]
+    def __init__(self, kernel: Any, signature: dict[str, Any], constants: Any, attributes: dict[Any, Any]) -> None:
+        maps = [i for i, name in enumerate(signature.values()) if name == tensor_map.TYPE_NAME]
+        super().__init__(kernel, signature, constants, attributes | {(i,): [["tt.nv_tma_desc", 1]] for i in maps})
+
+    def hash(self) -> str:
+        """Triton's key leaves out builtins."""
+        return f"{super().hash()}-{_builtins_digest()}"

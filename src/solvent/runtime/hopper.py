@@ -1,0 +1,253 @@
+"""Hopper's asynchronous instructions, for warp-specialised Gluon kernels.
+
+Gluon's own copies and products take only tiles that are powers of two, whole and aligned, and in Triton 3.6
+it has no im2col. Convolution needs tiles of 192 pixels, and products that start at any pixel of a loaded
+patch. So these functions give the PTX themselves, and shared memory is addressed by plain integers.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from solvent.runtime import language
+from solvent.runtime.device import Device
+from solvent.runtime.language import gl, tl
+from solvent.runtime.launch import Integer
+
+ROWS = 64
+"""Of one product, and of each piece of its sums."""
+SWIZZLE_SPAN = 1024
+"""The swizzle repeats after this many bytes, so copies start at multiples of it."""
+_DEPTH_BYTES = 32
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+_TYPE_NAMES = {"fp16": "f16", "bf16": "bf16", "fp32": "tf32"}
+_REGISTERS = {1: (232, 40), 2: (232, 40), 3: (152, 56)}
+"""By the number of warpgroups that multiply: each of their threads' registers, and each loading thread's."""
+
+
+def why_unavailable(device: Device) -> str | None:
+    if reason := device.why_no_kernels():
+        return reason
+    if device.arch != "sm_90":
+        return f"needs a Hopper GPU (sm_90), not {device.arch}"
+    return language.NO_GLUON
+
+
+class Matrix(NamedTuple):
+    """How an operand of `multiply` lies in shared memory: in swizzled rows, as a copy leaves them."""
+
+    row_bytes: Integer
+    transposed: Integer
+    """Whether the sum runs across rows instead of along them."""
+    group_stride: Integer
+    """Bytes from one group of eight rows to the next."""
+    block_stride: Integer
+    """If transposed, the bytes from a row to its continuation."""
+
+
+def _builtin(function: Callable[..., Any]) -> Any:
+    """A builtin that gets constants and tuples as Python values."""
+
+    @functools.wraps(function)
+    def unwrapping(*arguments: Any, **keywords: Any) -> Any:
+        return function(*map(_python, arguments), **keywords)
+
+    return language.builtin(unwrapping)
+
+
+def _python(value: Any) -> Any:
+    if isinstance(value, tl.tuple):
+        return [_python(item) for item in value.values]
+    return value.value if isinstance(value, tl.constexpr) else value
+
+
+def _ptx(text: str, arguments: Sequence[Any], semantic: Any) -> Any:
+    """Runs `text` in every thread. In it, $0 is an integer result and the arguments count from $1."""
+    tensors = [semantic.to_tensor(argument) for argument in arguments]
+    constraints = ",".join(["=r", *("l" if tensor.dtype.is_ptr() else "r" for tensor in tensors)])
+    handles, types = [tensor.handle for tensor in tensors], [tl.int32.to_ir(semantic.builder)]
+    call = semantic.builder.create_inline_asm("{\n" + text + "\n}", constraints, handles, types, False, 1)
+    return tl.tensor(call.get_result(0), tl.int32)
+
+
+def _operands(first: int, count: int) -> str:
+    return ", ".join(f"${first + i}" for i in range(count))
+
+
+_ONE_LANE = ".reg .pred one; elect.sync _|one, 0xffffffff;\n"
+
+
+@language.builtin
+def specialize(
+    multiplier: Any, count: Any, loaders: Any, arguments: Any, _semantic: Any = None, _generator: Any = None
+) -> None:
+    """Runs `count` warpgroups in `multiplier`, each given its number first, and one warp in each of `loaders`."""
+    groups, others = _python(count), _python(loaders)
+    parts = [(_python(multiplier), (tl.constexpr(i), *arguments)) for i in range(groups)]
+    parts += [(loader, tuple(arguments)) for loader in others]
+    many, few = _REGISTERS[groups]
+    warps, registers = [4] * (groups - 1) + [1] * len(others), [many] * (groups - 1) + [few] * len(others)
+    gl.warp_specialize(parts, warps, registers, _semantic=_semantic, _generator=_generator)
+
+
+@_builtin
+def shared_memory(size: Any, _semantic: Any = None) -> Any:
+    """The address of the `size` bytes that the launch reserves. They lie above Triton's own."""
+    text = (
+        ".reg .b32 start, total; mov.u32 start, global_smem; mov.u32 total, %dynamic_smem_size;\n"
+        f"add.s32 start, start, total; sub.s32 start, start, $1; and.b32 $0, start, {-SWIZZLE_SPAN};"
+    )
+    return _ptx(text, [size], _semantic)
+
+
+@_builtin
+def make_barriers(address: Any, pairs: Any, second_count: int, _semantic: Any = None) -> None:
+    """Up to 64 pairs, of 8 bytes each. The first of a pair waits for one warp, the second for `second_count`."""
+    text = (
+        ".reg .b32 thread, at, count; .reg .pred second, mine; mov.u32 thread, %tid.x;\n"
+        "and.b32 count, thread, 1; setp.ne.u32 second, count, 0; selp.u32 count, $3, 1, second;\n"
+        "mad.lo.u32 at, thread, 8, $1; shr.u32 thread, thread, 1; setp.lt.u32 mine, thread, $2;\n"
+        "@mine mbarrier.init.shared::cta.b64 [at], count;\n"
+        "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;"
+    )
+    _ptx(text, [address, pairs, second_count], _semantic)
+
+
+@_builtin
+def wait(barrier: Any, parity: Any, _semantic: Any = None) -> None:
+    """Until the barrier's round of this parity is complete. On a new barrier, parity 1 passes."""
+    text = ".reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;\n@!done bra.uni again;"
+    _ptx(text, [barrier, parity], _semantic)
+
+
+@_builtin
+def arrive(barrier: Any, _semantic: Any = None) -> None:
+    """Once for each warp. A barrier of 0 stands for none."""
+    text = _ONE_LANE + "setp.ne.and.u32 one, $1, 0, one; @one mbarrier.arrive.shared::cta.b64 _, [$1];"
+    _ptx(text, [barrier], _semantic)
+
+
+@_builtin
+def expect(barrier: Any, size: Any, _semantic: Any = None) -> None:
+    """Arrives. The round also waits for copies of `size` bytes."""
+    _ptx(_ONE_LANE + "@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", [barrier, size], _semantic)
+
+
+@_builtin
+def prefetch(tensor_map: Any, _semantic: Any = None) -> None:
+    """Fetches the map itself, which the first copy would wait for."""
+    _ptx("prefetch.tensormap [$1];", [tensor_map], _semantic)
+
+
+@_builtin
+def copy(
+    tensor_map: Any, corner: Sequence[Any], shifts: Sequence[Any], target: Any, barrier: Any, _semantic: Any = None
+) -> None:
+    """Starts to copy a box. Only a map with walks takes `shifts`, which move every pixel of the walk."""
+    text, mode, extra = _ONE_LANE, "", ""
+    if shifts:
+        names = [f"shift{axis}" for axis in range(len(shifts))]
+        text += "".join(f".reg .b16 {n}; cvt.u16.u32 {n}, ${4 + len(corner) + i};\n" for i, n in enumerate(names))
+        mode, extra = ".im2col", f", {{{', '.join(names)}}}"
+    text += (
+        f"@one cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes "
+        f"[$2], [$1, {{{_operands(4, len(corner))}}}], [$3]{extra};"
+    )
+    _ptx(text, [tensor_map, target, barrier, *corner, *shifts], _semantic)
+
+
+@_builtin
+def zeros(pieces: int, columns: int, _semantic: Any = None) -> tuple[Any, ...]:
+    """A warpgroup's fp32 sums, in pieces because a tensor's sizes must be powers of two."""
+    layout = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+    return tuple(gl.full([ROWS, columns], 0.0, tl.float32, layout, _semantic=_semantic) for _ in range(pieces))
+
+
+def _on_sums(text: Callable[[list[str]], str], sums: Sequence[Any], scalars: Sequence[Any], semantic: Any) -> Any:
+    """Runs PTX that changes `sums` in place. They are its first operands, and `text` is given the scalars' names."""
+    each = sums[0].type.numel // 128
+    count = each * len(sums)
+    names = [f"${2 * count + each * i}" for i in range(len(scalars))]  # each is repeated for every element
+    constraints = ",".join(["=f"] * count + [str(i) for i in range(count)] + ["r"] * each * len(scalars))
+    code, types = "{\n" + text(names) + "\n}", [tl.float32] * len(sums)
+    arguments = [*sums, *scalars]
+    return tuple(gl.inline_asm_elementwise(code, constraints, arguments, types, False, each, _semantic=semantic))
+
+
+def _descriptor(name: str, row_bytes: int, transposed: bool, address: str, group: str, block: str) -> str:
+    """Makes the two halves of a matrix descriptor, and what 32 more bytes of the sum add to the lower."""
+    return (
+        f".reg .b32 {name}_low, {name}_high, {name}_step; .reg .b64 {name};\n"
+        f"shr.u32 {name}_low, {address}, 4; mad.lo.u32 {name}_low, {block}, 4096, {name}_low;\n"
+        f"shr.u32 {name}_high, {group}, 4; "
+        + (f"shl.b32 {name}_step, {name}_high, 1; " if transposed else f"mov.u32 {name}_step, 2; ")
+        + f"or.b32 {name}_high, {name}_high, {_SWIZZLE_CODES[row_bytes] << 30};\n"
+    )
+
+
+@_builtin
+def multiply(
+    sums: Sequence[Any],
+    a_address: Any,
+    a: Sequence[Any],
+    b_address: Any,
+    b: Sequence[Any],
+    blocks: int,
+    depth: int,
+    dtype: Any,
+    _semantic: Any = None,
+) -> tuple[Any, ...]:
+    """Starts sums += a b over `depth` terms, then waits until the product before it has read its operands.
+
+    `a` and `b` are each a `Matrix`. `a` has `blocks` of 64 rows, one after another, and the sums have their
+    pieces in that order. Only `finish` makes them readable.
+    """
+    left, right = Matrix(*a), Matrix(*b)
+    size = dtype.primitive_bitwidth // 8
+    columns = sums[0].type.shape[1] * len(sums) // blocks
+    kind = _TYPE_NAMES[dtype.name]
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{_DEPTH_BYTES // size}.f32.{kind}.{kind}"
+    flags = "1, 1, 1" + f", {int(left.transposed)}, {int(right.transposed)}" * (size == 2)
+
+    def text(names: list[str]) -> str:
+        code = _descriptor("a", left.row_bytes, left.transposed, *names[:3])
+        code += _descriptor("b", right.row_bytes, right.transposed, *names[3:])
+        code += ".reg .b32 low; wgmma.fence.sync.aligned;\n"
+        for step, block in itertools.product(range(depth * size // _DEPTH_BYTES), range(blocks)):
+            code += (
+                f"mad.lo.u32 low, a_step, {step}, a_low; add.u32 low, low, {block * ROWS * depth * size // 16}; "
+                f"mov.b64 a, {{low, a_high}}; mad.lo.u32 low, b_step, {step}, b_low; mov.b64 b, {{low, b_high}};\n"
+                f"{instruction} {{{_operands(block * columns // 2, columns // 2)}}}, a, b, {flags};\n"
+            )
+        return code + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;"
+
+    scalars = [a_address, left.group_stride, left.block_stride, b_address, right.group_stride, right.block_stride]
+    return _on_sums(text, sums, scalars, _semantic)  # type: ignore[no-any-return]
+
+
+@_builtin
+def finish(sums: Sequence[Any], _semantic: Any = None) -> Any:
+    """Waits for the last product."""
+    return _on_sums(lambda _: "wgmma.wait_group.sync.aligned 0;", sums, [], _semantic)
+
+
+@_builtin
+def for_memory(piece: Any, rows_fastest: bool, vector: int, _semantic: Any = None) -> Any:
+    """The same values, dealt to the threads so that a warp's accesses of `vector` elements are neighbours."""
+    along = min(32, piece.type.shape[0 if rows_fastest else 1] // vector)
+    sizes, lanes, warps, order = [1, vector], [32 // along, along], [4, 1], [1, 0]
+    if rows_fastest:
+        sizes, lanes, warps, order = sizes[::-1], lanes[::-1], warps[::-1], order[::-1]
+    return gl.convert_layout(piece, gl.BlockedLayout(sizes, lanes, warps, order), _semantic=_semantic)
+
+
+@_builtin
+def indices(piece: Any, _semantic: Any = None) -> tuple[Any, ...]:
+    """The numbers of a piece's rows, and of its columns."""
+    kind = piece.type
+    return tuple(
+        gl.arange(0, kind.shape[dim], gl.SliceLayout(1 - dim, kind.layout), _semantic=_semantic) for dim in (0, 1)
+    )

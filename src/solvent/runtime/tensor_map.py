@@ -1,0 +1,61 @@
+"""How Hopper's copy engine (TMA) sees a tensor, and the limits of that."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+ALIGNMENT = 16
+"""Of the first element and of every stride, in bytes."""
+LONGEST_BOX = 256
+TYPE_NAME = "tensor_map"
+"""In a kernel's signature."""
+LONGEST_STEP = 8
+_REACH = {1: 2**15, 2: 2**7, 3: 2**4}
+"""By the number of spatial axes: how far a walk may start or end from the tensor's edges."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Along one spatial axis, pixels are visited at `first`, then every `step`, `count` times."""
+
+    first: int
+    step: int
+    count: int
+
+    def overhang(self, size: int) -> int:
+        """The last position, counted from the axis's last."""
+        return self.first + (self.count - 1) * self.step - (size - 1)
+
+    def is_possible(self, size: int, farthest_shift: int, rank: int) -> bool:
+        reach = _REACH[rank]
+        ends_fit = all(-reach <= end < reach for end in (self.first, self.overhang(size)))
+        return ends_fit and self.step <= LONGEST_STEP and farthest_shift < 2 * reach
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tensor argument that a kernel copies to shared memory. What lies outside the tensor reads as zero.
+
+    Dimensions come innermost first, and that one is contiguous. A copy takes a `box`, whose rows are swizzled.
+    With `walks`, the dimensions are channels, spatial axes and batch, and the box is channels by pixels (im2col).
+    """
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    offset: int = 0
+    """Selects a region of a byte tensor, such as the workspace."""
+    walks: tuple[Walk, ...] = ()
+
+    @property
+    def byte_strides(self) -> list[int]:
+        """Of all but the innermost dimension. One of size 1 may have any stride, so it gets a legal one."""
+        pairs = zip(self.shape[1:], self.strides[1:], strict=True)
+        return [stride * self.dtype.itemsize if size > 1 else ALIGNMENT for size, stride in pairs]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.box[0] * self.dtype.itemsize
