@@ -13,6 +13,7 @@ from solvent.ops.conv.problem import BiasProblem, ConvProblem, transposed_size
 from solvent.ops.fold.problem import FoldProblem, Windows
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
+TRANSFORM_FAMILIES = ("winograd", "fft")
 ACTIVATIONS = [*NAMES, "leaky_relu:0.2", "tanh:0.7:1.7", "elu:0.5", "clamp:-0.3:0.8"]
 
 
@@ -68,14 +69,33 @@ def _axis(draw, form, longest):
 
 
 @st.composite
-def conv_problems(draw, direction, form=None, fused=False):
-    """`form` narrows the geometry to "pointwise" or "patches", on packed tensors in one group."""
+def _transform_axis(draw, family, rank):
+    """As `_axis`, with a filter that suits the family, and often enough pixels for several tiles."""
+    if family == "winograd":
+        taps, stride, dilation, count = 3, 1, 1, draw(st.integers(1, 6))
+    else:
+        stride, dilation = (draw(st.sampled_from([1, 1, 1, 2, 3][: 6 - rank])) for _ in range(2))
+        taps = (25, 5, 3)[rank - 1] * stride + draw(st.integers(0, 4))
+        count = draw(st.integers(1, (400, 30, 6)[rank - 1]))
+    padding, slack = draw(st.integers(0, taps + 1)), draw(st.integers(-1, max(stride, dilation) - 1))
+    size = max(1, transposed_size(count, taps, stride, padding, dilation) + slack)
+    return size, count, taps, stride, padding, dilation
+
+
+@st.composite
+def conv_problems(draw, direction, form=None, fused=False, family=None):
+    """`form` narrows the geometry to "pointwise" or "patches", on packed tensors in one group.
+
+    A `family` that transforms gets filters and channel counts that it takes.
+    """
     dtype, rank, batch = draw(DTYPES), draw(st.integers(1, 3)), draw(st.integers(1, 3))
     counts = st.sampled_from([1, 2, 3, 4, 8, 12, 16, 24, 40, 72][: 13 - 2 * rank])
     geometry = form or draw(st.sampled_from(["any", "any", "any", "pointwise", "patches"]))
-    sizes, counts_out, taps, *axes = zip(
-        *(draw(_axis(geometry, (24, 8, 3)[rank - 1])) for _ in range(rank)), strict=True
-    )
+    axis = _axis(geometry, (24, 8, 3)[rank - 1])
+    if family in TRANSFORM_FAMILIES:
+        rank, choices = (2, [16, 17, 24]) if family == "winograd" else (rank, [1, 1, 2, 3, 8])
+        counts, axis = st.sampled_from(choices), _transform_axis(family, rank)
+    sizes, counts_out, taps, *axes = zip(*(draw(axis) for _ in range(rank)), strict=True)
     groups = 1 if form else draw(st.sampled_from([1, 1, 2, 3]))
     c, k = draw(counts), draw(counts) * groups
     shapes = {"bwd": (batch, c * groups, *sizes), "wrw": (k, c, *taps), "fwd": (batch, k, *counts_out)}
@@ -156,4 +176,4 @@ def problems_for(solver, fused=None):
     if primitive == "batch_norm":
         return batch_norm_problems(solver.direction, solver.family == "wave")
     form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
-    return conv_problems(solver.direction, form, fused)
+    return conv_problems(solver.direction, form, fused, solver.family)

@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
-from strategies import problems_for
+from strategies import TRANSFORM_FAMILIES, problems_for
 from support import CPU, KERNEL_DEVICE, KERNEL_FAMILIES, ROOT, assert_right, listed_problems
 
 from solvent.core import registry
@@ -44,7 +44,7 @@ def force_random_problems(solver, round_, fused):
     where = devices(solver)
 
     @seed(round_)
-    @settings(max_examples=15 if solver.family in KERNEL_FAMILIES else 40)
+    @settings(max_examples=15 if solver.family in KERNEL_FAMILIES + TRANSFORM_FAMILIES else 40)
     @given(problems_for(solver, fused), st.data())
     def check(problem, data):
         willing = [device for device in where if not solver.why_not(problem, device)]
