@@ -1,0 +1,16 @@
+"""Rough times of the Winograd and FFT solvers, which do not grow with the filter as a direct sum's do."""
+
+from __future__ import annotations
+
+from solvent.core.cost_model import Timer, roofline
+from solvent.ops.conv.problem import ConvProblem
+from solvent.ops.conv.solvers.transform_schedule import Schedule
+from solvent.ops.conv.solvers.transformed import TransformSolver
+from solvent.runtime.device import Device
+
+_FLOPS_FP32 = 3.6e13  # they compute in fp32 whatever the problem's type
+
+
+def transform_timer(problem: ConvProblem, solver: TransformSolver, device: Device) -> Timer:
+    transform, direct = solver.transform(problem), roofline(problem, device, _FLOPS_FP32)
+    return lambda config: direct * Schedule(transform, config).work / problem.flops
