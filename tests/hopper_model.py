@@ -62,20 +62,30 @@ class Warps(threading.Thread):
 
 class Model:
     def __init__(self):
-        self.paused = threading.Semaphore(0)
+        self.paused, self.memory, self.barriers = threading.Semaphore(0), None, {}
 
     def shared_memory(self, size):
-        self.size = _int(size)
+        if self.memory is None:
+            self.memory = np.full((BASE + _int(size)) // 2, np.nan, np.float32)  # an element for every two bytes
         return tl.full((), BASE, tl.int32)
 
-    def make_barriers(self, address, pairs, second_count):
-        assert _int(pairs) <= 64
-        counts = (1, _int(second_count))
-        self.barriers = {_int(address) + 8 * i: Barrier(counts[i % 2]) for i in range(2 * _int(pairs))}
-        self.memory = np.full((BASE + self.size) // 2, np.nan, np.float32)  # an element for every two bytes
+    def make_barriers(self, address, count, arrivals):
+        new = {_int(address) + 8 * i: Barrier(_int(arrivals)) for i in range(_int(count))}
+        assert len(new) <= 128
+        assert self.barriers.keys().isdisjoint(new)
+        self.barriers |= new
 
-    def specialize(self, multiplier, count, loaders, arguments):
-        parts = [Warps(self, 1, loader, arguments) for loader in loaders]
+    def publish(self):
+        pass
+
+    def specialize(self, multiplier, count, helpers, warps, arguments):
+        try:
+            self._run(multiplier, count, zip(warps, helpers, strict=False), arguments)
+        finally:
+            self.memory, self.barriers = None, {}
+
+    def _run(self, multiplier, count, helpers, arguments):
+        parts = [Warps(self, warps, helper, arguments) for warps, helper in helpers]
         parts += [Warps(self, 4, multiplier, (tl.constexpr(i), *arguments)) for i in range(_int(count))][::-1]
         for part in parts:
             part.start()
@@ -128,6 +138,11 @@ class Model:
         values = np.where(inside, values, 0).flatten()
         self.memory[target // 2 + np.arange(len(values)) * (size // 2)] = values
         self.barriers[_int(barrier)].update(0, -len(values) * size)
+
+    def transpose(self, address, squares, row_bytes):
+        side = _int(row_bytes) // 2
+        values = self.memory[_int(address) // 2 :][: _int(squares) * side**2].reshape(-1, side, side)
+        values[:] = values.swapaxes(1, 2).copy()
 
     def zeros(self, pieces, columns):
         return tuple(_tensor(np.zeros((64, _int(columns)), np.float32), tl.float32) for _ in range(_int(pieces)))
@@ -182,10 +197,11 @@ def _places(address, matrix, count, depth, size):
     row_bytes, transposed, group_stride, block_stride = map(_int, matrix)
     i, k = np.arange(count)[:, None], np.arange(depth)
     if transposed:
-        offsets = k // 8 * group_stride + k % 8 * row_bytes + i * size // row_bytes * block_stride + i * size % row_bytes
+        offsets = (
+            k // 8 * group_stride + k % 8 * row_bytes + i * size // row_bytes * block_stride + i * size % row_bytes
+        )
     else:
-        assert depth * size <= row_bytes
-        offsets = i // 8 * group_stride + i % 8 * row_bytes + k * size
+        offsets = i // 8 * group_stride + (i % 8 + k * size // row_bytes * 64) * row_bytes + k * size % row_bytes
     return (address + offsets) // 2
 
 

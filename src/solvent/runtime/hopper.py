@@ -82,15 +82,15 @@ _ONE_LANE = ".reg .pred one; elect.sync _|one, 0xffffffff;\n"
 
 @language.builtin
 def specialize(
-    multiplier: Any, count: Any, loaders: Any, arguments: Any, _semantic: Any = None, _generator: Any = None
+    multiplier: Any, count: Any, helpers: Any, warps: Any, arguments: Any, _semantic: Any = None, _generator: Any = None
 ) -> None:
-    """Runs `count` warpgroups in `multiplier`, each given its number first, and one warp in each of `loaders`."""
-    groups, others = _python(count), _python(loaders)
+    """Runs `count` warpgroups in `multiplier`, each given its number first, and the first helpers on `warps` each."""
+    groups, sizes = _python(count), _python(warps)
     parts = [(_python(multiplier), (tl.constexpr(i), *arguments)) for i in range(groups)]
-    parts += [(loader, tuple(arguments)) for loader in others]
+    parts += [(helper, tuple(arguments)) for helper in _python(helpers)[: len(sizes)]]
     many, few = _REGISTERS[groups]
-    warps, registers = [4] * (groups - 1) + [1] * len(others), [many] * (groups - 1) + [few] * len(others)
-    gl.warp_specialize(parts, warps, registers, _semantic=_semantic, _generator=_generator)
+    registers = [many] * (groups - 1) + [few] * len(sizes)
+    gl.warp_specialize(parts, [4] * (groups - 1) + sizes, registers, _semantic=_semantic, _generator=_generator)
 
 
 @_builtin
@@ -104,16 +104,20 @@ def shared_memory(size: Any, _semantic: Any = None) -> Any:
 
 
 @_builtin
-def make_barriers(address: Any, pairs: Any, second_count: int, _semantic: Any = None) -> None:
-    """Up to 64 pairs, of 8 bytes each. The first of a pair waits for one warp, the second for `second_count`."""
+def make_barriers(address: Any, count: Any, arrivals: int, _semantic: Any = None) -> None:
+    """Up to 128, of 8 bytes each. A round of each ends after this many `arrivals`."""
     text = (
-        ".reg .b32 thread, at, count; .reg .pred second, mine; mov.u32 thread, %tid.x;\n"
-        "and.b32 count, thread, 1; setp.ne.u32 second, count, 0; selp.u32 count, $3, 1, second;\n"
-        "mad.lo.u32 at, thread, 8, $1; shr.u32 thread, thread, 1; setp.lt.u32 mine, thread, $2;\n"
-        "@mine mbarrier.init.shared::cta.b64 [at], count;\n"
-        "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;"
+        ".reg .b32 thread, at; .reg .pred mine; mov.u32 thread, %tid.x;\n"
+        "mad.lo.u32 at, thread, 8, $1; setp.lt.u32 mine, thread, $2;\n"
+        f"@mine mbarrier.init.shared::cta.b64 [at], {arrivals};"
     )
-    _ptx(text, [address, pairs, second_count], _semantic)
+    _ptx(text, [address, count], _semantic)
+
+
+@_builtin
+def publish(_semantic: Any = None) -> None:
+    """Shows what this warp has written in shared memory to the copy engine and the matrix units."""
+    _ptx("fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;", [], _semantic)
 
 
 @_builtin
@@ -160,6 +164,37 @@ def copy(
 
 
 @_builtin
+def transpose(address: Any, squares: Any, row_bytes: int, _semantic: Any = None) -> None:
+    """Transposes squares of 16-bit elements in place. Each is one copy's box, and two warps take them in turns."""
+    side = row_bytes // 32  # in blocks of 16 by 16, which change places with their mirror images
+    blocks = [block for i in range(side) for j in range(i) for block in ((i, j), (j, i))]
+    blocks += [(i, i) for i in range(side)]
+    text = (
+        ".reg .b32 lane, row, low, high, mix, from, to, at, square, v<16>; .reg .pred done;\n"
+        "mov.u32 lane, %tid.x; and.b32 row, lane, 7; bfe.u32 low, lane, 3, 1; bfe.u32 high, lane, 4, 1;\n"
+        f"bfe.u32 square, lane, 5, 1; div.u32 mix, row, {128 // row_bytes};\n"
+    )
+    for name, down, across in (("from", "low", "high"), ("to", "high", "low")):
+        text += (
+            f"mad.lo.u32 {name}, {down}, 8, row; mul.lo.u32 {name}, {name}, {row_bytes}; "
+            f"xor.b32 at, {across}, mix; mad.lo.u32 {name}, at, 16, {name}; "
+            f"mad.lo.u32 {name}, square, {row_bytes**2 // 2}, {name}; add.u32 {name}, {name}, $1;\n"
+        )
+    text += "next: setp.ge.u32 done, square, $2; @done bra.uni end;\n"
+    for first in range(0, len(blocks), 4):
+        loads = stores = ""
+        for n, (i, j) in enumerate(blocks[first : first + 4]):
+            values = ", ".join(f"v{4 * n + part}" for part in range(4))
+            loads += f"xor.b32 at, from, {32 * j}; "
+            loads += f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{{values}}}, [at + {16 * i * row_bytes}];\n"
+            stores += f"xor.b32 at, to, {32 * i}; "
+            stores += f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [at + {16 * j * row_bytes}], {{{values}}};\n"
+        text += loads + stores
+    text += f"add.u32 from, from, {row_bytes**2}; add.u32 to, to, {row_bytes**2}; add.u32 square, square, 2;\n"
+    _ptx(text + "bra.uni next;\nend:", [address, squares], _semantic)
+
+
+@_builtin
 def zeros(pieces: int, columns: int, _semantic: Any = None) -> tuple[Any, ...]:
     """A warpgroup's fp32 sums, in pieces because a tensor's sizes must be powers of two."""
     layout = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
@@ -203,7 +238,8 @@ def multiply(
     """Starts sums += a b over `depth` terms, then waits until the product before it has read its operands.
 
     `a` and `b` are each a `Matrix`. `a` has `blocks` of 64 rows, one after another, and the sums have their
-    pieces in that order. Only `finish` makes them readable.
+    pieces in that order. If a's rows are too short for the sum, it goes on in the 64 after them. Only
+    `finish` makes the sums readable.
     """
     left, right = Matrix(*a), Matrix(*b)
     size = dtype.primitive_bitwidth // 8
@@ -217,8 +253,10 @@ def multiply(
         code += _descriptor("b", right.row_bytes, right.transposed, *names[3:])
         code += ".reg .b32 low; wgmma.fence.sync.aligned;\n"
         for step, block in itertools.product(range(depth * size // _DEPTH_BYTES), range(blocks)):
+            tile, along = (0, step) if left.transposed else divmod(step, left.row_bytes // _DEPTH_BYTES)
+            start = ROWS * (block * depth * size + tile * left.row_bytes)
             code += (
-                f"mad.lo.u32 low, a_step, {step}, a_low; add.u32 low, low, {block * ROWS * depth * size // 16}; "
+                f"mad.lo.u32 low, a_step, {along}, a_low; add.u32 low, low, {start // 16}; "
                 f"mov.b64 a, {{low, a_high}}; mad.lo.u32 low, b_step, {step}, b_low; mov.b64 b, {{low, b_high}};\n"
                 f"{instruction} {{{_operands(block * columns // 2, columns // 2)}}}, a, b, {flags};\n"
             )

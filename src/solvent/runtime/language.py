@@ -40,7 +40,8 @@ if not NO_GLUON and _release not in GLUON_VERSIONS:
 if not NO_GLUON:
     try:
         from triton.experimental import gluon
-        from triton.experimental.gluon import language as gl  # type: ignore[no-redef]
+
+        gl = gluon.language
     except Exception as error:
         NO_GLUON = f"Gluon cannot be imported ({error})"
 

@@ -24,18 +24,16 @@ from solvent.ops.conv.solvers.hopper.instance import (
     ROW,
     Fit,
     Instance,
-    Loads,
-    Reads,
-    cut,
     kernel_type,
     scratch_bytes,
 )
+from solvent.ops.conv.solvers.hopper.loads import Loads, Reads
 from solvent.ops.conv.solvers.hopper.split_data import epilogue_pointers, finishing_launch
-from solvent.ops.conv.solvers.hopper.staging import Staged, is_readable
+from solvent.ops.conv.solvers.hopper.staging import Staged, as_matrix, is_readable
 from solvent.runtime import hopper
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor
-from solvent.runtime.launch import Fixed, Launch, Multiple
+from solvent.runtime.launch import INT32_LIMIT, Fixed, Launch, Multiple
 from solvent.runtime.overlap import can_overlap
 from solvent.runtime.tensor_map import TensorMap
 
@@ -60,13 +58,15 @@ class DataInstance(Instance):
         if layer.groups > 1 and layer.depth * layer.itemsize % self.bytes:
             return "a load would reach into the next group's channels"
         taps = [axis.taps if a < self.patch_axes else 1 for a, axis in enumerate(layer.reads)]
-        loads = cut(self.patch_axes, self.n, layer.reads, layer.batch, taps)
+        loads = self.cut(staged, self.n, layer.reads, layer.batch, taps)
         if isinstance(loads, str):
             return loads
         fit = _DataFit(self, staged, device, layer, loads)
         if self.split and fit.splits == 1:
             return "has nothing to split, or no idle processor"
-        if not ring.fits(device, self.m * self.bytes, loads.pixels * self.bytes, fit.scratch_bytes):
+        if not ring.fits(
+            device, self.m * self.bytes, 3, loads.pixels * self.bytes, 2 + staged.planar, fit.scratch_bytes
+        ):
             return "its loads do not fit in shared memory"
         return fit
 
@@ -93,6 +93,7 @@ INSTANCES = (
 class _Layer:
     """What all instances need to know. Axes come innermost first."""
 
+    source: TensorSpec
     batch: int
     groups: int
     depth: int
@@ -134,9 +135,12 @@ def _layer(staged: Staged) -> _Layer | str:
     if problem.residual and problem.residual != out:
         return "needs the residual laid out like the output"
     reads, phases, steps = map(list, zip(*(_axis(problem, d) for d in range(problem.rank + 1, 1, -1)), strict=True))
+    if matrix := as_matrix(staged):
+        source, pixels = matrix, matrix.shape[2]
+        reads, phases, steps = [Reads(pixels, 0, 1, pixels, 1, 1, 0)], [[Phase(1, 0, 0)]], [0]
     means = [sum(phase.taps for phase in axis) / len(axis) for axis in phases]
     sizes = source.shape[0], problem.groups, source.shape[1] // problem.groups, out.shape[1] // problem.groups
-    return _Layer(*sizes, problem.dtype.itemsize, reads, phases, steps, means, problem.bytes)
+    return _Layer(source, *sizes, problem.dtype.itemsize, reads, phases, steps, means, problem.bytes)
 
 
 class _DataFit(Fit):
@@ -153,6 +157,16 @@ class _DataFit(Fit):
         self.items = self.tiles * self.splits * self.phases // self.burst
         turns_sums = instance.split or staged.problem.residual
         self.scratch_bytes = scratch_bytes(2, _PIECE, 4 if turns_sums else layer.itemsize)
+
+    @property
+    def resident_slots(self) -> int:
+        """If all tiles have the same weights, and those fit, a ring of this many slots keeps them. Otherwise 0."""
+        steps = self.chunks * math.prod(axis.taps for axis in self.layer.reads)
+        slots, size = steps * ceil_div(4, steps), self.instance.bytes
+        is_shared = self.row_tiles * self.layer.groups * self.phases * self.splits == 1
+        source = self.loads.pixels * size, 3 if self.instance.load == PATCH else 4
+        fits = ring.fits(self.device, self.instance.m * size, slots, *source, self.scratch_bytes)
+        return slots if is_shared and fits else 0
 
     @property
     def seconds(self) -> float:
@@ -214,11 +228,12 @@ class _DataFit(Fit):
         if self.instance.patch_axes or self.phases > 1:
             if self.instance.patch_axes and len(layer.phases[0]) == 1 and out.strides[-1] == 1 and pixels_fastest:
                 run = math.gcd(widest, out.shape[-1])
+                run = run if run * layer.itemsize >= 8 else 1  # not worth a kernel
             view = operands.Pixels((), Multiple(out.strides[0], vector), operands.channel_stride(out, run))
         else:
             run = math.gcd(widest, operands.pixel_run(out))
             view = operands.pixels(out, vector, run)
-        pixels = layer.batch * math.prod(axis.count for axis in layer.reads)
+        pixels = layer.batch * math.prod(axis.positions for axis in layer.reads)
         constants = Fixed(pixels_fastest), Fixed(max(vector, run)), Fixed(problem.scaled and not parts)
         output = Output(
             view,
@@ -237,7 +252,7 @@ class _DataFit(Fit):
         weights, weight_matrix, weight_strides = self._weights()
         output, vector, run = self._output(parts)
         axes = []
-        for a, (reads, stride) in enumerate(zip(layer.reads, weight_strides, strict=True)):
+        for a, (reads, stride) in enumerate(zip(layer.reads, weight_strides, strict=False)):
             is_in_runs = a == 0 and run > 1 and instance.patch_axes
             axes.append(
                 Axis(
@@ -254,25 +269,37 @@ class _DataFit(Fit):
             )
         reuses = math.prod(max(1, min(p.taps for p in axis)) for axis in layer.phases[: instance.patch_axes])
         sizes = instance.m * instance.bytes, loads.pixels * instance.bytes
-        memory = ring.memory(self.device, *sizes, reuses, self.scratch_bytes)
-        divisors = map(divisor, (self.burst, self.tiles, self.row_tiles, layer.groups))
-        source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows(layer.reads) * instance.bytes, Fixed(0)
+        memory = ring.memory(self.device, *sizes, reuses, self.scratch_bytes, self.resident_slots)
+        work = Work(
+            self.items,
+            divisor(self.burst),
+            divisor(self.tiles),
+            divisor(self.row_tiles),
+            divisor(layer.groups),
+            layer.depth,
+            self.chunks,
+            self.chunks_per_split,
+            self.resident_slots or INT32_LIMIT - 1,
+        )
+        source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
         shape = kernel_type(problem.dtype), instance.m, instance.n, loads.extents[0], depth, _PIECE
+        loading = instance.patch_axes, bool(loads.walks), self.staged.planar
+        source = loads.tensor_map(layer.source, depth, self.staged.operands[0].offset, self.staged.planar)
         pointers = (None, None, parts.pointer) if parts else epilogue_pointers(problem)
         return Launch(
             hopper_data,
             self.device,
             min(self.items, self.device.processors),
-            (loads.tensor_map(problem.inputs[0], depth, self.staged.operands[0].offset), weights, *pointers),
+            (source, weights, *pointers),
             {
                 "alpha": Fixed(None),  # unless calls give them
                 "beta": Fixed(None),
-                "work": Work(self.items, *divisors, layer.depth, self.chunks, self.chunks_per_split),  # type: ignore[call-arg,arg-type]
+                "work": work,
                 "axes": tuple(axes),
                 "output": output,
                 "memory": memory,
                 "matrices": (weight_matrix, hopper.Matrix(*source_matrix)),
-                "shape": Shape(*map(Fixed, (*shape, instance.patch_axes, bool(instance.turns), self.phases, overlaps))),
+                "shape": Shape(*map(Fixed, (*shape, *loading, bool(instance.turns), self.phases, overlaps))),
             },
             scalars=0 if parts else len(problem.scalars),
             overlaps=overlaps,

@@ -6,7 +6,7 @@ take tiles in turns, so that one stores while the other multiplies.
 
 The source comes by im2col, one load for each tap, or as a patch with its halo. All taps of the first
 `patch_axes` axes read that one patch, each starting at another pixel. Strided backward data is split into
-phases, as in the portable kernel.
+phases, as in the portable kernel. A `planar` source is channels first, and two more warps transpose its loads.
 """
 
 from __future__ import annotations
@@ -54,6 +54,7 @@ class Work(NamedTuple):
     depth: int  # source channels in a group
     chunks: int  # steps that they take
     chunks_per_split: int
+    weight_loads: int  # later steps find their weights still in the ring
 
 
 class Output(NamedTuple):
@@ -78,6 +79,8 @@ class Shape(NamedTuple):
     depth: Integer
     piece: Integer
     patch_axes: Integer
+    walks: Integer  # whether the source's map does
+    planar: Integer
     turns: Integer
     phases: Integer
     overlaps: Integer
@@ -180,6 +183,7 @@ def _load_weights(
     shape: Shape,
 ) -> None:
     base, cursor = hopper.shared_memory(memory.size), ring.first_slot()
+    loads_left = work.weight_loads
     hopper.prefetch(maps[1])
     wait_for_earlier(shape.overlaps)
     for number in range(_item_count(work)):
@@ -189,13 +193,15 @@ def _load_weights(
             place = item.weight
             for a in tl.static_range(len(axes)):
                 place += tap[a] * axes[a].weight_step
-            slot, full = ring.wait_until_free(base, memory.a, cursor)
-            if matrices[0].transposed:
-                for block in tl.static_range(shape.rows // 64):
-                    corner = item.row + 64 * block, place, chunk * shape.depth, item.group
-                    hopper.copy(maps[1], corner, (), slot + block * 128 * shape.depth, full)
-            else:
-                hopper.copy(maps[1], (chunk * shape.depth, place, item.row, item.group), (), slot, full)
+            slot, loaded = ring.wait_until_free(base, memory.a, cursor, memory.a.load_bytes * (loads_left > 0))
+            if loads_left > 0:
+                loads_left -= 1
+                if matrices[0].transposed:
+                    for block in tl.static_range(shape.rows // 64):
+                        corner = item.row + 64 * block, place, chunk * shape.depth, item.group
+                        hopper.copy(maps[1], corner, (), slot + block * 128 * shape.depth, loaded)
+                else:
+                    hopper.copy(maps[1], (chunk * shape.depth, place, item.row, item.group), (), slot, loaded)
             cursor = ring.next_slot(memory.a, cursor)
             tap, wrapped = _next_tap(tap, item.taps, 0)
             chunk += wrapped
@@ -224,21 +230,42 @@ def _load_source(
             starts += (axes[a].first + position * axes[a].step,)
         chunk, tap = item.first_chunk, _first_tap(len(axes))
         for _step in range((item.last_chunk - item.first_chunk) * item.loads):
-            corner: tl.tuple = (item.group * work.depth + chunk * shape.depth,)
+            channel: tl.tuple = (item.group * work.depth + chunk * shape.depth,)
+            place: tl.tuple = ()
             shifts: tl.tuple = ()
             for a in tl.static_range(len(axes)):
                 shift = item.shifts[a] + tap[a] * axes[a].dilation
-                if shape.patch_axes:
-                    corner += (starts[a] + shift,)
-                else:
-                    corner += (starts[a],)
+                if shape.walks:
+                    place += (starts[a],)
                     shifts += (shift,)
-            corner += (image,)
-            slot, full = ring.wait_until_free(base, memory.b, cursor)
-            hopper.copy(maps[0], corner, shifts, slot, full)
+                else:
+                    place += (starts[a] + shift,)
+            place += (image,)
+            slot, loaded = ring.wait_until_free(base, memory.b, cursor, memory.b.load_bytes)
+            if shape.planar:
+                ring.load_planes(maps[0], place[0], channel + place[1:], slot, loaded, memory.b, shape.depth)
+            else:
+                hopper.copy(maps[0], channel + place, shifts, slot, loaded)
             cursor = ring.next_slot(memory.b, cursor)
             tap, wrapped = _next_tap(tap, item.taps, shape.patch_axes)
             chunk += wrapped
+
+
+@jit
+def _transpose_source(
+    maps: tl.tuple,
+    terms: Terms,
+    work: Work,
+    axes: tl.tuple,
+    output: Output,
+    memory: ring.Memory,
+    matrices: tl.tuple,
+    shape: Shape,
+) -> None:
+    base, cursor = hopper.shared_memory(memory.size), ring.first_slot()
+    for number in range(_item_count(work)):
+        item = _item(number, work, axes, shape)
+        cursor = ring.transpose(base, memory.b, cursor, (item.last_chunk - item.first_chunk) * item.loads, shape.depth)
 
 
 @jit
@@ -339,8 +366,10 @@ def _multiply(
                 hopper.wait(ring.spare_barrier(base, memory, ME), (number // 2 + 1 - ME) & 1)
             tap, used_weights, used_source = _first_tap(shape.patch_axes), 0, 0
             for _step in range(loads * item.reuses):
-                source, source_free = ring.wait_until_full(base, memory.b, source_cursor)
-                weights, weights_free = ring.wait_until_full(base, memory.a, weight_cursor)
+                source, source_free = ring.wait_until_full(base, memory.b, source_cursor, shape.planar)
+                weights, weights_free = ring.wait_until_full(base, memory.a, weight_cursor, False)
+                if shape.planar:
+                    source += ((axes[0].first + item.shifts[0]) & 7) * matrices[1].row_bytes
                 for a in tl.static_range(shape.patch_axes):
                     source += tap[a] * axes[a].tap_bytes
                 weights += FIRST_ROW * matrices[1].row_bytes
@@ -382,10 +411,11 @@ def hopper_data(
     shape: Shape,
 ) -> None:
     admit_next(shape.overlaps)
-    ring.make_barriers(memory, 1 if shape.turns else 2)
+    ring.make_barriers(memory, 1 if shape.turns else 2, shape.planar)
     hopper.specialize(
         _multiply,
         2,
-        (_load_source, _load_weights),
+        (_load_source, _load_weights, _transpose_source),
+        (1, 1, 2) if shape.planar else (1, 1),
         ((source, weights), Terms(bias, residual, out, alpha, beta), work, axes, output, memory, matrices, shape),
     )

@@ -1,7 +1,7 @@
 """Rings of shared-memory slots, which a loader fills and warpgroups empty.
 
-Each slot has two barriers: one says that it is full, and the next that it is free. A cursor is a slot and the
-parity of its lap.
+Each slot has a barrier that says it is loaded, and one that says it is free. Channels-first loads are transposed
+in between, which a third barrier tells. A cursor is a slot and the parity of its lap.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from solvent.runtime import hopper
 from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl
 
-_MOST_SLOTS = 24
-_BARRIER_BYTES = 1024
+_MOST_SLOTS = 40
+_BARRIER_BYTES = 2048
 
 
 class Ring(NamedTuple):
@@ -27,7 +27,7 @@ class Ring(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """One ring for each operand of the product. Two more pairs of barriers follow theirs."""
+    """One ring for each operand of the product. The barriers come first, in three arrays 768 bytes apart."""
 
     size: int
     a: Ring
@@ -42,22 +42,22 @@ def _room(device: Device, scratch_bytes: int) -> int:
     return device.shared_bytes - scratch_bytes - _BARRIER_BYTES - hopper.SWIZZLE_SPAN
 
 
-def fits(device: Device, a_bytes: int, b_bytes: int, scratch_bytes: int) -> bool:
-    """A slot is released a step late, so a ring that is used on every step needs three."""
-    return 3 * _slot_bytes(a_bytes) + 2 * _slot_bytes(b_bytes) <= _room(device, scratch_bytes)
+def fits(device: Device, a_bytes: int, a_slots: int, b_bytes: int, b_slots: int, scratch_bytes: int) -> bool:
+    needed = a_slots * _slot_bytes(a_bytes) + b_slots * _slot_bytes(b_bytes)
+    return a_slots <= _MOST_SLOTS and needed <= _room(device, scratch_bytes)
 
 
-def memory(device: Device, a_bytes: int, b_bytes: int, b_steps: int, scratch_bytes: int) -> Memory:
-    """Both rings get equally far ahead. A load of b lasts for `b_steps`, and Triton needs `scratch_bytes`."""
-    sizes, slots, steps = (_slot_bytes(a_bytes), _slot_bytes(b_bytes)), [2, 2], (1, b_steps)
-    left = _room(device, scratch_bytes) - 2 * sum(sizes)
-    while growable := [i for i in (0, 1) if sizes[i] <= left and slots[i] < _MOST_SLOTS]:
+def memory(device: Device, a_bytes: int, b_bytes: int, b_steps: int, scratch_bytes: int, a_slots: int = 0) -> Memory:
+    """Both rings get equally far ahead, unless `a_slots` is given. A load of b lasts for `b_steps`."""
+    sizes, slots, steps = (_slot_bytes(a_bytes), _slot_bytes(b_bytes)), [a_slots or 2, 2], (1, b_steps)
+    left = _room(device, scratch_bytes) - slots[0] * sizes[0] - slots[1] * sizes[1]
+    while growable := [i for i in range(bool(a_slots), 2) if sizes[i] <= left and slots[i] < _MOST_SLOTS]:
         shortest = min(growable, key=lambda i: (slots[i] - 1) * steps[i])
         slots[shortest] += 1
         left -= sizes[shortest]
-    a = Ring(_BARRIER_BYTES, 0, slots[0], sizes[0], a_bytes)
-    b = Ring(a.start + a.slots * a.slot_bytes, 16 * a.slots, slots[1], sizes[1], b_bytes)
-    return Memory(b.start + b.slots * b.slot_bytes, a, b)
+    b = Ring(_BARRIER_BYTES, 0, slots[1], sizes[1], b_bytes)
+    a = Ring(b.start + b.slots * b.slot_bytes, 8 * b.slots, slots[0], sizes[0], a_bytes)
+    return Memory(a.start + a.slots * a.slot_bytes, a, b)
 
 
 def reserved_bytes(layout: Memory) -> int:
@@ -65,15 +65,20 @@ def reserved_bytes(layout: Memory) -> int:
 
 
 @jit
-def make_barriers(layout: Memory, READERS: tl.constexpr) -> None:
+def make_barriers(layout: Memory, READERS: tl.constexpr, TRANSPOSED: tl.constexpr) -> None:
     """READERS warpgroups read each slot."""
-    hopper.make_barriers(hopper.shared_memory(layout.size), layout.a.slots + layout.b.slots + 2, 4 * READERS)
+    base, slots = hopper.shared_memory(layout.size), layout.a.slots + layout.b.slots
+    hopper.make_barriers(base, slots, 1)
+    hopper.make_barriers(base + 768, slots + 2, 4 * READERS)
+    if TRANSPOSED:
+        hopper.make_barriers(base + 1536, layout.b.slots, 2)
+    hopper.publish()
 
 
 @jit
 def spare_barrier(base: tl.tensor, layout: Memory, WHICH: tl.constexpr) -> tl.tensor:
-    """It waits for as many warps as a slot's readers have."""
-    return base + layout.b.barriers + 16 * (layout.b.slots + WHICH) + 8
+    """One of two. It waits for as many warps as a slot's readers have."""
+    return base + 768 + 8 * (layout.a.slots + layout.b.slots + WHICH)
 
 
 @jit
@@ -94,17 +99,45 @@ def skip(ring: Ring, cursor: tl.tuple, count: tl.tensor) -> tl.tuple:
 
 
 @jit
-def wait_until_free(base: tl.tensor, ring: Ring, cursor: tl.tuple) -> tl.tuple:
-    """The slot's address, and the barrier that its copies must signal."""
-    full = base + ring.barriers + 16 * cursor[0]
-    hopper.wait(full + 8, cursor[1] ^ 1)
-    hopper.expect(full, ring.load_bytes)
-    return base + ring.start + cursor[0] * ring.slot_bytes, full
+def wait_until_free(base: tl.tensor, ring: Ring, cursor: tl.tuple, load_bytes: tl.tensor) -> tl.tuple:
+    """The slot's address, and the barrier that copies of `load_bytes` must signal."""
+    loaded = base + ring.barriers + 8 * cursor[0]
+    hopper.wait(loaded + 768, cursor[1] ^ 1)
+    hopper.expect(loaded, load_bytes)
+    return base + ring.start + cursor[0] * ring.slot_bytes, loaded
 
 
 @jit
-def wait_until_full(base: tl.tensor, ring: Ring, cursor: tl.tuple) -> tl.tuple:
+def wait_until_full(base: tl.tensor, ring: Ring, cursor: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tuple:
     """The slot's address, and the barrier that frees it."""
-    full = base + ring.barriers + 16 * cursor[0]
-    hopper.wait(full, cursor[1])
-    return base + ring.start + cursor[0] * ring.slot_bytes, full + 8
+    loaded = base + ring.barriers + 8 * cursor[0]
+    hopper.wait(loaded + (1536 if TRANSPOSED else 0), cursor[1])
+    return base + ring.start + cursor[0] * ring.slot_bytes, loaded + 768
+
+
+@jit
+def load_planes(
+    source: tl.tensor,
+    start: tl.tensor,
+    rest: tl.tuple,
+    slot: tl.tensor,
+    loaded: tl.tensor,
+    ring: Ring,
+    SIDE: tl.constexpr,
+) -> None:
+    """Fills a slot with squares of channels by pixels. Copies must be aligned, so `start & 7` pixels come before."""
+    for square in range(ring.load_bytes // (2 * SIDE * SIDE)):
+        corner: tl.tuple = ((start & -8) + square * SIDE,)
+        hopper.copy(source, corner + rest, (), slot + square * 2 * SIDE * SIDE, loaded)
+
+
+@jit
+def transpose(base: tl.tensor, ring: Ring, cursor: tl.tuple, count: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    """Makes the next `count` loads of planes channels last. It takes two warps."""
+    for _ in range(count):
+        slot, free = wait_until_full(base, ring, cursor, False)
+        hopper.transpose(slot, ring.load_bytes // (2 * SIDE * SIDE), 2 * SIDE)
+        hopper.publish()
+        hopper.arrive(free + 768)
+        cursor = next_slot(ring, cursor)
+    return cursor

@@ -15,7 +15,7 @@ from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, C
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.hopper import data, times, weights
 from solvent.ops.conv.solvers.hopper.instance import Fit, Instance
-from solvent.ops.conv.solvers.hopper.staging import Staged, stage
+from solvent.ops.conv.solvers.hopper.staging import Staged, stage, stage_planar
 from solvent.ops.conv.solvers.hopper.thin import stage_thin
 from solvent.runtime import hopper
 from solvent.runtime.device import Device
@@ -118,6 +118,6 @@ class HopperSolver(Solver[ConvProblem]):
 
 SOLVERS = tuple(
     HopperSolver(f"conv.hopper.{prefix}{direction}", direction, family.INSTANCES, staging)
-    for prefix, staging in (("", stage), ("thin_", stage_thin))
+    for prefix, staging in (("", stage), ("planar_", stage_planar), ("thin_", stage_thin))
     for direction, family in ((FORWARD, data), (BACKWARD_DATA, data), (BACKWARD_WEIGHTS, weights))
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,8 @@ class Staged:
     workspace_bytes: int
     weight_channels: int = 0
     """Where a weight gradient's taps are folded into its channels, how many each tap has."""
+    planar: bool = False
+    """Whether the kernel reads channels first."""
 
 
 def is_readable(spec: TensorSpec, dim: int = 1) -> bool:
@@ -37,10 +40,18 @@ def copied(spec: TensorSpec, device: Device, workspace: Workspace) -> Packed:
     return replace(copy, spec=replace(copy.spec, shape=spec.shape))
 
 
+def as_one_row(spec: TensorSpec) -> TensorSpec | None:
+    """All pixels as one row of one image, if they are evenly spaced."""
+    axes = [(spec.shape[d], spec.strides[d]) for d in (*range(len(spec.shape) - 1, 1, -1), 0) if spec.shape[d] > 1]
+    if any(size * stride != outer for (size, stride), (_, outer) in itertools.pairwise(axes)):
+        return None
+    shape, strides = (1, spec.shape[1], operands.pixel_count(spec)), (0, spec.strides[1], axes[0][1] if axes else 0)
+    return replace(spec, shape=shape, strides=strides)
+
+
 def gradient_operand(spec: TensorSpec, device: Device, workspace: Workspace) -> Packed:
     """im2col takes the gradient's pixels as one run."""
-    in_place = is_readable(spec) and not operands.merged_axes(spec)[0]
-    return Packed(spec) if in_place else copied(spec, device, workspace)
+    return Packed(spec) if is_readable(spec) and as_one_row(spec) else copied(spec, device, workspace)
 
 
 def _weights(problem: ConvProblem, device: Device, workspace: Workspace) -> Packed:
@@ -59,11 +70,16 @@ def with_operands(problem: ConvProblem, first: Packed, second: Packed, **changes
     return replace(problem, **dict(zip(names, (first.spec, second.spec), strict=True)), **changes)  # type: ignore[arg-type]
 
 
+def _group_refusal(problem: ConvProblem) -> str | None:
+    whole = ALIGNMENT // problem.dtype.itemsize
+    is_aligned = math.gcd(whole, problem.w.shape[0] // problem.groups, problem.w.shape[1]) == whole
+    return None if problem.groups == 1 or is_aligned else f"needs a multiple of {whole} channels in each group"
+
+
 def stage(problem: ConvProblem, device: Device) -> Staged | str:
-    """Or why the problem cannot be staged."""
-    groups, whole = problem.groups, ALIGNMENT // problem.dtype.itemsize
-    if groups > 1 and math.gcd(whole, problem.w.shape[0] // groups, problem.w.shape[1]) < whole:
-        return f"needs a multiple of {whole} channels in each group"
+    """In channels last; or why the problem cannot be staged."""
+    if reason := _group_refusal(problem):
+        return reason
     problem, workspace = operands.without_stride(problem), Workspace()
     source = problem.inputs[0]
     first = Packed(source) if is_readable(source) else copied(source, device, workspace)
@@ -72,3 +88,23 @@ def stage(problem: ConvProblem, device: Device) -> Staged | str:
     else:
         second = _weights(problem, device, workspace)
     return Staged(with_operands(problem, first, second), (first, second), workspace.size)
+
+
+def stage_planar(problem: ConvProblem, device: Device) -> Staged | str:
+    """In channels first, where only the weights may need a copy; or why the problem cannot be staged so."""
+    images = problem.inputs[: 1 + (problem.direction == BACKWARD_WEIGHTS)]
+    if problem.dtype.itemsize != 2:
+        return "transposes only 16-bit types"
+    if not all(spec.shape[-1] > 1 and is_readable(spec, len(spec.shape) - 1) for spec in images):
+        return f"needs channels first, in rows that are aligned to {ALIGNMENT} bytes"
+    if reason := _group_refusal(problem):
+        return reason
+    workspace, first = Workspace(), Packed(images[0])
+    second = Packed(images[1]) if images[1:] else _weights(problem, device, workspace)
+    return Staged(with_operands(problem, first, second), (first, second), workspace.size, planar=True)
+
+
+def as_matrix(staged: Staged) -> TensorSpec | None:
+    """The source of a 1x1 layer as one row of pixels, which needs no im2col."""
+    problem = staged.problem
+    return as_one_row(problem.inputs[0]) if operands.is_pointwise(problem) and not staged.planar else None

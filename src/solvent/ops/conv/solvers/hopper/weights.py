@@ -12,7 +12,6 @@ import torch
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
-from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.hopper import ring, times
 from solvent.ops.conv.solvers.hopper.instance import (
     IM2COL,
@@ -20,13 +19,11 @@ from solvent.ops.conv.solvers.hopper.instance import (
     ROW,
     Fit,
     Instance,
-    Loads,
-    Reads,
-    cut,
     kernel_type,
     scratch_bytes,
 )
-from solvent.ops.conv.solvers.hopper.staging import Staged
+from solvent.ops.conv.solvers.hopper.loads import Loads, Reads
+from solvent.ops.conv.solvers.hopper.staging import Staged, as_matrix, as_one_row
 from solvent.ops.conv.solvers.hopper.weights_kernel import Axis, Shape, Work, hopper_weights
 from solvent.ops.conv.solvers.partial_sums import fewest_splits, sum_launch, weight_dims
 from solvent.runtime import hopper
@@ -54,35 +51,36 @@ class WeightsInstance(Instance):
         return self.lines if self.lines > 1 else {64: 1, 192: 3}.get(self.m, 2)
 
     def fit(self, staged: Staged, device: Device) -> Fit | str:
-        problem, reads = staged.problem, _reads(staged)
+        problem, (x, reads) = staged.problem, _reads(staged)
         if problem.dtype.itemsize != 2:
             return "32-bit products cannot sum across pixels in channels last"
         blocks, block_axis, line_axis = self.n * 2 // self.bytes, 0, 0
         taps = [1] * len(reads)
         if self.patch_axes:
-            wide = [a for a, axis in enumerate(reads[: self.patch_axes]) if axis.taps > 1]
-            if not wide:
-                return "a patch or a row needs several taps"
+            wide = [a for a, axis in enumerate(reads[: self.patch_axes]) if axis.taps > 1] or [0]
             block_axis, line_axis = wide[0], wide[-1]
             along = self.lines if block_axis == line_axis else 1
             count = reads[block_axis].taps
             blocks = ceil_div(count, along * ceil_div(count, along * blocks))
             taps[block_axis] = blocks
             taps[line_axis] *= self.lines
-        loads = cut(self.patch_axes, self.k, reads, problem.x.shape[0], taps)
+            if self.lines > math.prod(axis.taps for axis in reads[: self.patch_axes]):
+                return "has more lines than taps"
+        loads = self.cut(staged, self.k, reads, x.shape[0], taps)
         if isinstance(loads, str):
             return loads
         fit = _WeightsFit(self, staged, device, loads, taps, blocks, block_axis, line_axis)
         if self.waves > 1 and fit.splits == 1:
             return "has nothing to split"
-        if not ring.fits(device, 2 * self.m * self.k, fit.x_bytes, fit.scratch_bytes):
+        if not ring.fits(device, 2 * self.m * self.k, 3, fit.x_bytes, 3, fit.scratch_bytes):
             return "its loads do not fit in shared memory"
         return fit
 
 
-_BY_IM2COL = [(m, n, 1) for m in (64, 128, 192, 256) for n in (64, 128, 192, 256) if m * n < 256 * 256]
+# With three warpgroups a kernel starts on 128 registers, and the assembler refuses products that need more.
+_BY_IM2COL = [(m, n, 1) for m in (64, 128, 192, 256) for n in (64, 128, 192, 256) if m < 192 or n < 256]
 _BY_IM2COL += [(64, 128, 2), (64, 192, 2), (64, 256, 2), (128, 192, 2)]
-_BY_PATCH = [(64, 256, 1), (64, 256, 2), (64, 256, 3), (128, 256, 1), (128, 128, 3), (192, 256, 1), (256, 192, 1)]
+_BY_PATCH = [(64, 256, 1), (64, 256, 2), (64, 192, 3), (128, 256, 1), (192, 192, 1), (256, 192, 1)]
 
 INSTANCES = (
     *(
@@ -104,10 +102,13 @@ INSTANCES = (
 
 
 @functools.lru_cache(64)
-def _reads(staged: Staged) -> list[Reads]:
+def _reads(staged: Staged) -> tuple[TensorSpec, list[Reads]]:
+    """x as it is read, and how along each axis from the innermost."""
     problem = staged.problem
+    if matrix := as_matrix(staged):
+        return matrix, [Reads(matrix.shape[2], 0, 1, matrix.shape[2], 1, 1, 0)]
     axes = zip(problem.axes, problem.x.shape[2:], problem.y.shape[2:], strict=True)
-    return [
+    return problem.x, [
         Reads(size, -padding, stride if count > 1 else 1, count, taps, dilation, (taps - 1) * dilation)
         for (taps, stride, padding, dilation), size, count in axes
     ][::-1]
@@ -127,7 +128,7 @@ class _WeightsFit(Fit):
 
     def __post_init__(self) -> None:
         instance, problem = self.instance, self.staged.problem
-        self.reads, self.channels = _reads(self.staged), instance.bytes // 2
+        (self.x, self.reads), self.channels = _reads(self.staged), instance.bytes // 2
         self.piece = math.gcd(32, self.channels)
         self.rows, self.chunks = problem.w.shape[0] // problem.groups, ceil_div(problem.w.shape[1], self.channels)
         self.tap_tiles = [ceil_div(axis.taps, count) for axis, count in zip(self.reads, self.taps, strict=True)]
@@ -174,12 +175,16 @@ class _WeightsFit(Fit):
     def _gradient_map(self) -> TensorMap:
         y, offset = self.staged.problem.y, self.staged.operands[1].offset
         if self.instance.patch_axes:
-            return replace(self.loads, box=(*self.loads.extents, 1)).tensor_map(y, hopper.ROWS, offset)
-        shape, strides = (y.shape[1], operands.pixel_count(y)), (1, operands.merged_axes(y)[1])
-        return TensorMap(y.dtype, shape, strides, (hopper.ROWS, self.instance.k), offset)
+            return replace(self.loads, box=(*self.loads.extents, 1)).tensor_map(
+                y, hopper.ROWS, offset, self.staged.planar
+            )
+        row = as_one_row(y)
+        assert row
+        return TensorMap(y.dtype, row.shape[1:], row.strides[1:], (hopper.ROWS, self.instance.k), offset)
 
     def _launch(self, destination: Pointer) -> Launch:
         instance, problem, loads, reads = self.instance, self.staged.problem, self.loads, self.reads
+        planar = self.staged.planar
         line_taps = self.blocks if self.block_axis == self.line_axis else 1
         axes = tuple(
             Axis(
@@ -216,15 +221,23 @@ class _WeightsFit(Fit):
             line_rows * instance.bytes,
         )
         memory = ring.memory(self.device, 2 * instance.m * instance.k, self.x_bytes, 1, self.scratch_bytes)
-        x_strides = loads.group_rows(reads) * instance.bytes, block_rows * instance.bytes
+        x_strides = loads.group_rows * instance.bytes, block_rows * instance.bytes
         matrices = (
-            hopper.Matrix(*map(Fixed, (128, True, 1024, 0))),
+            hopper.Matrix(*map(Fixed, (128, not planar, 1024, 0))),
             hopper.Matrix(Fixed(instance.bytes), Fixed(True), *x_strides),
         )
         sizes = instance.m, instance.lines, self.blocks, self.channels, instance.k, self.piece, instance.warpgroups
         overlaps = can_overlap(self.device)
-        shape = kernel_type(problem.dtype), *sizes, bool(instance.patch_axes), vector, overlaps
-        x_map = loads.tensor_map(problem.x, self.channels, self.staged.operands[0].offset)
+        shape = (
+            kernel_type(problem.dtype),
+            *sizes,
+            bool(instance.patch_axes),
+            bool(loads.walks),
+            planar,
+            vector,
+            overlaps,
+        )
+        x_map = loads.tensor_map(self.x, self.channels, self.staged.operands[0].offset, planar)
         return Launch(
             hopper_weights,
             self.device,

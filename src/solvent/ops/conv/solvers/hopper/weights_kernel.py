@@ -4,6 +4,7 @@ Rows are the gradient's channels, and the sum runs over pixels. Columns come in 
 channels, and a product takes a line of blocks. Warpgroups share a tile by its rows, or take a line each.
 
 With im2col, each block is a load. With a patch, the blocks are neighbouring taps, which all read the one patch.
+`planar` operands are channels first. The product takes the gradient as it is, and two more warps transpose x.
 """
 
 from __future__ import annotations
@@ -61,6 +62,8 @@ class Shape(NamedTuple):
     piece: Integer
     warpgroups: Integer
     is_patch: Integer
+    walks: Integer  # whether x's map does
+    planar: Integer
     vector: Integer
     overlaps: Integer
 
@@ -121,10 +124,16 @@ def _load_gradient(
                 place += (image,)
             else:
                 place += (step * shape.pixels,)
-            slot, full = ring.wait_until_free(base, memory.a, cursor)
+            slot, loaded = ring.wait_until_free(base, memory.a, cursor, memory.a.load_bytes)
             for block in tl.static_range(shape.rows // 64):
-                corner: tl.tuple = (item.group * work.rows + item.row + 64 * block,)
-                hopper.copy(maps[1], corner + place, (), slot + block * 128 * shape.pixels, full)
+                channel, target = item.group * work.rows + item.row + 64 * block, slot + block * 128 * shape.pixels
+                if shape.planar:
+                    for pixel in tl.static_range(0, shape.pixels, 64):
+                        square: tl.tuple = (place[0] + pixel, channel)
+                        hopper.copy(maps[1], square + place[1:], (), target + 128 * pixel, loaded)
+                else:
+                    corner: tl.tuple = (channel,)
+                    hopper.copy(maps[1], corner + place, (), target, loaded)
             cursor = ring.next_slot(memory.a, cursor)
 
 
@@ -154,12 +163,25 @@ def _load_x(
                 image, position = divide(image, axes[a].count, False)
                 place += (axes[a].first + position * axes[a].step + (shifts[0][a] if shape.is_patch else 0),)
             place += (image,)
-            slot, full = ring.wait_until_free(base, memory.b, cursor)
+            slot, loaded = ring.wait_until_free(base, memory.b, cursor, memory.b.load_bytes)
             for load in tl.static_range(LOADS):
                 corner: tl.tuple = (channels[load],)
                 target = slot + load * shape.pixels * matrices[1].row_bytes
-                hopper.copy(maps[0], corner + place, () if shape.is_patch else shifts[load], target, full)
+                if shape.planar:
+                    ring.load_planes(maps[0], place[0], corner + place[1:], slot, loaded, memory.b, shape.channels)
+                else:
+                    hopper.copy(maps[0], corner + place, shifts[load] if shape.walks else (), target, loaded)
             cursor = ring.next_slot(memory.b, cursor)
+
+
+@jit
+def _transpose_x(
+    maps: tl.tuple, out: tl.tensor, work: Work, axes: tl.tuple, memory: ring.Memory, matrices: tl.tuple, shape: Shape
+) -> None:
+    base, cursor = hopper.shared_memory(memory.size), ring.first_slot()
+    for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
+        item = _item(number, work, shape)
+        cursor = ring.transpose(base, memory.b, cursor, item.last_step - item.first_step, shape.channels)
 
 
 @jit
@@ -207,11 +229,15 @@ def _multiply(
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
         item = _item(number, work, shape)
         sums, used_gradient, used_x = hopper.zeros(BLOCKS * PIECES, shape.piece), 0, 0
+        start = LINE * work.line_bytes
+        if shape.planar:
+            tap = _block(item, 0, 0, work, axes, shape)[1][0]
+            start += ((axes[0].first + tap * axes[0].dilation) & 7) * matrices[1].row_bytes
         for _step in range(item.first_step, item.last_step):
-            gradient, gradient_free = ring.wait_until_full(base, memory.a, gradient_cursor)
-            x, x_free = ring.wait_until_full(base, memory.b, x_cursor)
+            gradient, gradient_free = ring.wait_until_full(base, memory.a, gradient_cursor, False)
+            x, x_free = ring.wait_until_full(base, memory.b, x_cursor, shape.planar)
             gradient += FIRST_ROW * 2 * shape.pixels
-            x += LINE * work.line_bytes
+            x += start
             sums = hopper.multiply(sums, gradient, matrices[0], x, matrices[1], BLOCKS, shape.pixels, shape.dtype)
             hopper.arrive(used_gradient)
             hopper.arrive(used_x)
@@ -238,10 +264,11 @@ def hopper_weights(
     shape: Shape,
 ) -> None:
     admit_next(shape.overlaps)
-    ring.make_barriers(memory, shape.warpgroups)
+    ring.make_barriers(memory, shape.warpgroups, shape.planar)
     hopper.specialize(
         _multiply,
         shape.warpgroups,
-        (_load_x, _load_gradient),
+        (_load_x, _load_gradient, _transpose_x),
+        (1, 1, 2) if shape.planar else (1, 1),
         ((x, gradient), out, work, axes, memory, matrices, shape),
     )

@@ -1,0 +1,87 @@
+"""Cuts the pixels that a kernel reads into loads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from solvent.core.tensor_spec import TensorSpec
+from solvent.runtime.indexing import ceil_div
+from solvent.runtime.tensor_map import LONGEST_BOX, TensorMap, Walk
+
+_PATCH_WIDTH = 8
+"""A product steps from one group of eight pixels to the next by any stride, so those can be a patch's rows."""
+
+
+class Reads(NamedTuple):
+    """How one spatial axis of a tensor is read: `count` positions, each by up to `taps` taps."""
+
+    size: int
+    first: int
+    step: int
+    positions: int
+    taps: int
+    dilation: int
+    farthest_shift: int
+
+
+@dataclass(frozen=True)
+class Loads:
+    """Axes come innermost first."""
+
+    extents: tuple[int, ...]
+    """Positions of each axis in one load; all 1 for im2col, whose loads run on from axis to axis."""
+    counts: tuple[int, ...]
+    total: int
+    box: tuple[int, ...]
+    """Without its channels."""
+    group_rows: int = 8
+    """Rows of the box from one group of eight pixels to the next."""
+    walks: tuple[Walk, ...] = ()
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.box)
+
+    def tensor_map(self, spec: TensorSpec, channels: int, offset: int, planar: bool) -> TensorMap:
+        """A planar tensor is loaded in squares."""
+        last, *others = range(len(spec.shape) - 1, 1, -1)
+        order = (last, 1, *others, 0) if planar else (1, last, *others, 0)
+        shape, strides = (tuple(values[dim] for dim in order) for values in (spec.shape, spec.strides))
+        box = (channels, channels, *self.box[1:]) if planar else (channels, *self.box)
+        return TensorMap(spec.dtype, shape, strides, box, offset, self.walks)
+
+
+def by_im2col(pixels: int, reads: Sequence[Reads], batch: int) -> Loads | str:
+    """Or why im2col cannot read so."""
+    rank, counts = len(reads), tuple(axis.positions for axis in reads)
+    total = ceil_div(batch * math.prod(counts), pixels)
+    if batch == 1 and list(reads) == [Reads(counts[0], 0, 1, counts[0], 1, 1, 0)]:  # a plain matrix
+        return Loads((1,), counts, total, (pixels, 1))
+    walks = tuple(Walk(axis.first, axis.step, axis.positions) for axis in reads)
+    if not all(walk.is_possible(axis.size, axis.farthest_shift, rank) for walk, axis in zip(walks, reads, strict=True)):
+        return "im2col cannot reach so large a stride, padding or filter"
+    return Loads((1,) * rank, counts, total, (pixels,), walks=walks)
+
+
+def by_patches(
+    axes: int, pixels: int, reads: Sequence[Reads], batch: int, taps: Sequence[int], square: int
+) -> Loads | str:
+    """Patches of `pixels` positions along one or two `axes`, with the halo of `taps`; or why there are none.
+
+    `square` is the side of a planar tensor's loads, and otherwise 0.
+    """
+    if axes > len(reads):
+        return "a patch needs two axes"
+    if reads[0].step != 1:
+        return "a patch or a row needs a stride of 1 along the last axis"
+    extents = ((pixels,) if axes == 1 else (_PATCH_WIDTH, pixels // _PATCH_WIDTH)) + (1,) * (len(reads) - axes)
+    box = [(e - 1) * axis.step + (t - 1) * axis.dilation + 1 for e, axis, t in zip(extents, reads, taps, strict=True)]
+    if square:  # up to 7 more pixels align the start
+        box[0] = ceil_div(box[0] + 7, square) * square
+    elif max(box) > LONGEST_BOX:
+        return f"the halo makes a load longer than {LONGEST_BOX} pixels"
+    counts = tuple(ceil_div(axis.positions, extent) for axis, extent in zip(reads, extents, strict=True))
+    return Loads(extents, counts, batch * math.prod(counts), (*box, 1), box[0] * reads[1].step if axes == 2 else 8)
