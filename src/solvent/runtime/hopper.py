@@ -24,8 +24,6 @@ SWIZZLE_SPAN = 1024
 _DEPTH_BYTES = 32
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _TYPE_NAMES = {"fp16": "f16", "bf16": "bf16", "fp32": "tf32"}
-_REGISTERS = {1: (232, 40), 2: (232, 40), 3: (152, 56)}
-"""By the number of warpgroups that multiply: each of their threads' registers, and each loading thread's."""
 
 
 def why_unavailable(device: Device) -> str | None:
@@ -88,7 +86,8 @@ def specialize(
     groups, sizes = _python(count), _python(warps)
     parts = [(_python(multiplier), (tl.constexpr(i), *arguments)) for i in range(groups)]
     parts += [(helper, tuple(arguments)) for helper in _python(helpers)[: len(sizes)]]
-    many, few = _REGISTERS[groups]
+    few = 40 if groups < 3 and sum(sizes) <= 2 else 56
+    many = (512 - few) // max(2, groups) // 8 * 8  # a thread of each warpgroup together have 512 registers
     registers = [many] * (groups - 1) + [few] * len(sizes)
     gl.warp_specialize(parts, [4] * (groups - 1) + sizes, registers, _semantic=_semantic, _generator=_generator)
 

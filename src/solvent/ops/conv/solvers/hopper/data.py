@@ -105,6 +105,9 @@ class _Layer:
     tap_steps: list[int]
     mean_taps: list[float]
     floor_bytes: int
+    pixels_fastest: bool
+    store_width: tuple[int, int]
+    """Elements in one store, after im2col and after a patch."""
 
 
 def _axis(problem: ConvProblem, dim: int) -> tuple[Reads, list[Phase], int]:
@@ -140,7 +143,12 @@ def _layer(staged: Staged) -> _Layer | str:
         reads, phases, steps = [Reads(pixels, 0, 1, pixels, 1, 1, 0)], [[Phase(1, 0, 0)]], [0]
     means = [sum(phase.taps for phase in axis) / len(axis) for axis in phases]
     sizes = source.shape[0], problem.groups, source.shape[1] // problem.groups, out.shape[1] // problem.groups
-    return _Layer(source, *sizes, problem.dtype.itemsize, reads, phases, steps, means, problem.bytes)
+    pixels_fastest, size = out.strides[1] != 1 or out.shape[1] == 1, problem.dtype.itemsize
+    widths = (operands.vector_along(out, 1, sizes[-1]),) * 2
+    if pixels_fastest:
+        row = math.gcd(16 // size, out.shape[-1]) if out.strides[-1] == len(phases[0]) == 1 else 1
+        widths = operands.pixel_run(out) if max(map(len, phases)) == 1 else 1, row if row * size >= 8 else 1
+    return _Layer(source, *sizes, size, reads, phases, steps, means, problem.bytes, pixels_fastest, widths)
 
 
 class _DataFit(Fit):
@@ -172,15 +180,16 @@ class _DataFit(Fit):
     def seconds(self) -> float:
         instance, layer = self.instance, self.layer
         reuses = max(1.0, math.prod(layer.mean_taps[: instance.patch_axes]))
-        loaded = (instance.m + self.loads.pixels / reuses) * instance.bytes
-        step = times.step(instance.m, instance.n, instance.bytes, loaded)
+        weights, pixels = 0 if self.resident_slots else instance.m * instance.bytes, self.loads.pixels / reuses
+        step = times.step(instance.m, instance.n, instance.bytes, weights, pixels, instance.bytes, self.loads)
         product = self.chunks_per_split * math.prod(layer.mean_taps) * step
-        storing = times.storing(instance.m * instance.n * (4 if instance.split else layer.itemsize))
+        size = instance.m * instance.n * (4 if instance.split else layer.itemsize)
+        storing = times.storing(size, layer.store_width[bool(instance.patch_axes)])
         each = ceil_div(self.items, self.device.processors) * self.burst
         if instance.turns:
-            busy = product + 2 * storing + (each - 1) * max(product, product / 2 + storing)
+            busy = product + storing + (each - 1) * times.soft_max(product, (product + storing) / 2)
         else:
-            busy = each * (product + storing)
+            busy = each * (product + times.shared(storing))
         summing = times.summing(self.splits * self.staged.problem.outputs[0].numel * 4) if instance.split else 0
         return times.launch(busy, layer.floor_bytes) + summing
 
@@ -221,25 +230,18 @@ class _DataFit(Fit):
         """Also how many channels, and how many pixels, one store can take."""
         problem, layer = self.staged.problem, self.layer
         out = problem.outputs[0]
-        widest = 16 // (4 if parts else layer.itemsize)
-        pixels_fastest = out.strides[1] != 1 or out.shape[1] == 1
-        vector = math.gcd(widest, operands.vector_along(out, 1, layer.rows))
-        run = 1
-        if self.instance.patch_axes or self.phases > 1:
-            if self.instance.patch_axes and len(layer.phases[0]) == 1 and out.strides[-1] == 1 and pixels_fastest:
-                run = math.gcd(widest, out.shape[-1])
-                run = run if run * layer.itemsize >= 8 else 1  # not worth a kernel
-            view = operands.Pixels((), Multiple(out.strides[0], vector), operands.channel_stride(out, run))
-        else:
-            run = math.gcd(widest, operands.pixel_run(out))
-            view = operands.pixels(out, vector, run)
+        width = min(layer.store_width[bool(self.instance.patch_axes)], 4 if parts else 8)
+        vector, run = (1, width) if layer.pixels_fastest else (width, 1)
+        view = operands.pixels(out, vector, run)
+        if self.instance.patch_axes or self.phases > 1:  # the axes have their own strides
+            view = view._replace(axes=(), batch_stride=Multiple(out.strides[0], vector))
         pixels = layer.batch * math.prod(axis.positions for axis in layer.reads)
-        constants = Fixed(pixels_fastest), Fixed(max(vector, run)), Fixed(problem.scaled and not parts)
+        constants = Fixed(layer.pixels_fastest), Fixed(width), Fixed(problem.scaled and not parts)
         output = Output(
             view,
             Multiple(pixels, run),
             Multiple(layer.rows, vector),
-            Multiple(out.numel, max(vector, run)) if parts else Fixed(0),
+            Multiple(out.numel, width) if parts else Fixed(0),
             problem.bias.strides[0] if problem.bias else 0,
             *constants,
             kind(None if parts else problem.activation),
@@ -283,8 +285,8 @@ class _DataFit(Fit):
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
         shape = kernel_type(problem.dtype), instance.m, instance.n, loads.extents[0], depth, _PIECE
-        loading = instance.patch_axes, bool(loads.walks), self.staged.planar
-        source = loads.tensor_map(layer.source, depth, self.staged.operands[0].offset, self.staged.planar)
+        loading = instance.patch_axes, bool(loads.walks), loads.squares
+        source = loads.tensor_map(layer.source, depth, self.staged.operands[0].offset)
         pointers = (None, None, parts.pointer) if parts else epilogue_pointers(problem)
         return Launch(
             hopper_data,

@@ -80,7 +80,7 @@ class Shape(NamedTuple):
     piece: Integer
     patch_axes: Integer
     walks: Integer  # whether the source's map does
-    planar: Integer
+    planar: Integer  # the squares in a load of channels first, or 0
     turns: Integer
     phases: Integer
     overlaps: Integer
@@ -242,8 +242,8 @@ def _load_source(
                     place += (starts[a] + shift,)
             place += (image,)
             slot, loaded = ring.wait_until_free(base, memory.b, cursor, memory.b.load_bytes)
-            if shape.planar:
-                ring.load_planes(maps[0], place[0], channel + place[1:], slot, loaded, memory.b, shape.depth)
+            if shape.planar > 0:
+                ring.load_planes(maps[0], place[0], channel + place[1:], slot, loaded, shape.planar, shape.depth)
             else:
                 hopper.copy(maps[0], channel + place, shifts, slot, loaded)
             cursor = ring.next_slot(memory.b, cursor)
@@ -367,8 +367,8 @@ def _multiply(
             tap, used_weights, used_source = _first_tap(shape.patch_axes), 0, 0
             for _step in range(loads * item.reuses):
                 source, source_free = ring.wait_until_full(base, memory.b, source_cursor, shape.planar)
-                weights, weights_free = ring.wait_until_full(base, memory.a, weight_cursor, False)
-                if shape.planar:
+                weights, weights_free = ring.wait_until_full(base, memory.a, weight_cursor, 0)
+                if shape.planar > 0:
                     source += ((axes[0].first + item.shifts[0]) & 7) * matrices[1].row_bytes
                 for a in tl.static_range(shape.patch_axes):
                     source += tap[a] * axes[a].tap_bytes
@@ -416,6 +416,6 @@ def hopper_data(
         _multiply,
         2,
         (_load_source, _load_weights, _transpose_source),
-        (1, 1, 2) if shape.planar else (1, 1),
+        (1, 1, 2) if shape.planar > 0 else (1, 1),
         ((source, weights), Terms(bias, residual, out, alpha, beta), work, axes, output, memory, matrices, shape),
     )

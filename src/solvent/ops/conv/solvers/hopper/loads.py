@@ -40,17 +40,18 @@ class Loads:
     group_rows: int = 8
     """Rows of the box from one group of eight pixels to the next."""
     walks: tuple[Walk, ...] = ()
+    squares: int = 0
+    """Of channels by pixels, in a load of a planar tensor."""
 
     @property
     def pixels(self) -> int:
         return math.prod(self.box)
 
-    def tensor_map(self, spec: TensorSpec, channels: int, offset: int, planar: bool) -> TensorMap:
-        """A planar tensor is loaded in squares."""
+    def tensor_map(self, spec: TensorSpec, channels: int, offset: int) -> TensorMap:
         last, *others = range(len(spec.shape) - 1, 1, -1)
-        order = (last, 1, *others, 0) if planar else (1, last, *others, 0)
+        order = (last, 1, *others, 0) if self.squares else (1, last, *others, 0)
         shape, strides = (tuple(values[dim] for dim in order) for values in (spec.shape, spec.strides))
-        box = (channels, channels, *self.box[1:]) if planar else (channels, *self.box)
+        box = (channels, channels, *self.box[1:]) if self.squares else (channels, *self.box)
         return TensorMap(spec.dtype, shape, strides, box, offset, self.walks)
 
 
@@ -84,4 +85,5 @@ def by_patches(
     elif max(box) > LONGEST_BOX:
         return f"the halo makes a load longer than {LONGEST_BOX} pixels"
     counts = tuple(ceil_div(axis.positions, extent) for axis, extent in zip(reads, extents, strict=True))
-    return Loads(extents, counts, batch * math.prod(counts), (*box, 1), box[0] * reads[1].step if axes == 2 else 8)
+    group_rows, squares = box[0] * reads[1].step if axes == 2 else 8, square and box[0] // square
+    return Loads(extents, counts, batch * math.prod(counts), (*box, 1), group_rows, squares=squares)

@@ -65,12 +65,12 @@ def reserved_bytes(layout: Memory) -> int:
 
 
 @jit
-def make_barriers(layout: Memory, READERS: tl.constexpr, TRANSPOSED: tl.constexpr) -> None:
+def make_barriers(layout: Memory, READERS: tl.constexpr, SQUARES: tl.constexpr) -> None:
     """READERS warpgroups read each slot."""
     base, slots = hopper.shared_memory(layout.size), layout.a.slots + layout.b.slots
     hopper.make_barriers(base, slots, 1)
     hopper.make_barriers(base + 768, slots + 2, 4 * READERS)
-    if TRANSPOSED:
+    if SQUARES > 0:
         hopper.make_barriers(base + 1536, layout.b.slots, 2)
     hopper.publish()
 
@@ -108,10 +108,10 @@ def wait_until_free(base: tl.tensor, ring: Ring, cursor: tl.tuple, load_bytes: t
 
 
 @jit
-def wait_until_full(base: tl.tensor, ring: Ring, cursor: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tuple:
+def wait_until_full(base: tl.tensor, ring: Ring, cursor: tl.tuple, SQUARES: tl.constexpr) -> tl.tuple:
     """The slot's address, and the barrier that frees it."""
     loaded = base + ring.barriers + 8 * cursor[0]
-    hopper.wait(loaded + (1536 if TRANSPOSED else 0), cursor[1])
+    hopper.wait(loaded + (1536 if SQUARES > 0 else 0), cursor[1])
     return base + ring.start + cursor[0] * ring.slot_bytes, loaded + 768
 
 
@@ -122,11 +122,11 @@ def load_planes(
     rest: tl.tuple,
     slot: tl.tensor,
     loaded: tl.tensor,
-    ring: Ring,
+    SQUARES: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
     """Fills a slot with squares of channels by pixels. Copies must be aligned, so `start & 7` pixels come before."""
-    for square in range(ring.load_bytes // (2 * SIDE * SIDE)):
+    for square in tl.static_range(SQUARES):
         corner: tl.tuple = ((start & -8) + square * SIDE,)
         hopper.copy(source, corner + rest, (), slot + square * 2 * SIDE * SIDE, loaded)
 
@@ -135,7 +135,7 @@ def load_planes(
 def transpose(base: tl.tensor, ring: Ring, cursor: tl.tuple, count: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
     """Makes the next `count` loads of planes channels last. It takes two warps."""
     for _ in range(count):
-        slot, free = wait_until_full(base, ring, cursor, False)
+        slot, free = wait_until_full(base, ring, cursor, 0)
         hopper.transpose(slot, ring.load_bytes // (2 * SIDE * SIDE), 2 * SIDE)
         hopper.publish()
         hopper.arrive(free + 768)

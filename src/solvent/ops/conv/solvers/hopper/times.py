@@ -1,35 +1,74 @@
-"""Rough times of the parts of a Hopper kernel, fitted to an H100."""
+"""Rough times of the parts of a Hopper kernel, fitted to an H100. Rates are in cycles of one processor."""
 
 from __future__ import annotations
 
-_CYCLE = 1 / 1.75e9
-_LOAD_BYTES, _STORE_BYTES = 56, 32  # in a cycle of one processor
-_STEP_CYCLES = 150
-_BYTES_PER_SECOND, _PARTS_BYTES_PER_SECOND = 2.8e12, 4e12
-_LAUNCH, _NEXT_LAUNCH = 3e-6, 1.5e-6
+from solvent.ops.conv.solvers.hopper.loads import Loads
+
+_CYCLE = 6e-10
+_PRODUCT_CYCLES = 27.8
+_STEP_CYCLES = 15.3
+_LEAST_STEP_CYCLES = 252.0
+_WEIGHT_BYTE_CYCLES = 0.0137
+_GRADIENT_BYTE_CYCLES = 0.000559
+_PIXEL_BYTE_CYCLES = 0.00806
+_PIXEL_CYCLES = 1.76
+_IM2COL_PIXEL_CYCLES = 0.292
+_TRANSPOSED_BYTE_CYCLES = 0.004
+_STORED_BYTE_CYCLES = 0.0405
+_STORE_CYCLES = 0.181
+_STORED_WEIGHT_BYTE_CYCLES = 0.0465
+_SHARED_STORING = 0.7
+_BYTE_SECONDS = 3.61e-13
+_PARTS_BYTE_SECONDS = 5.95e-13
+_LAUNCH_SECONDS = 3.72e-6
+_NEXT_LAUNCH_SECONDS = 3.59e-6
 
 
-def step(rows: int, columns: int, depth_bytes: int, loaded_bytes: float) -> float:
+def _step(rows: int, columns: int, depth_bytes: int, other: float, pixels: float, size: int, loads: Loads) -> float:
     """A narrow product is bound by reading its rows from shared memory."""
-    products = rows / 64 * depth_bytes / 32 * max(columns / 2, 20 + columns / 3)
-    return _CYCLE * _soft_max(max(products, _STEP_CYCLES), loaded_bytes / _LOAD_BYTES)
+    products = rows / 64 * depth_bytes / 32 * max(columns / 2, _PRODUCT_CYCLES + columns / 4) + _STEP_CYCLES
+    if loads.squares:
+        products += pixels * size * _TRANSPOSED_BYTE_CYCLES
+    loading = other + pixels * (size * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES + _IM2COL_PIXEL_CYCLES * bool(loads.walks))
+    return _CYCLE * soft_max(max(products, _LEAST_STEP_CYCLES), loading)
 
 
-def storing(size: int) -> float:
-    return _CYCLE * (200 + size / _STORE_BYTES)
+def step(rows: int, columns: int, depth_bytes: int, weight_bytes: int, pixels: float, size: int, loads: Loads) -> float:
+    """It loads `pixels` of `size` bytes. Weights cost less, as all processors ask for the same ones."""
+    return _step(rows, columns, depth_bytes, weight_bytes * _WEIGHT_BYTE_CYCLES, pixels, size, loads)
+
+
+def weights_step(
+    rows: int, columns: int, depth_bytes: int, gradient_bytes: int, pixels: float, size: int, loads: Loads
+) -> float:
+    return _step(rows, columns, depth_bytes, gradient_bytes * _GRADIENT_BYTE_CYCLES, pixels, size, loads)
+
+
+def storing(size: int, width: int) -> float:
+    """By one warpgroup, `width` elements at a time."""
+    return _CYCLE * size * (_STORED_BYTE_CYCLES + _STORE_CYCLES / width)
+
+
+def shared(seconds: float) -> float:
+    """The time of `storing` by two warpgroups."""
+    return seconds * _SHARED_STORING
+
+
+def storing_weights(size: int) -> float:
+    return _CYCLE * size * _STORED_WEIGHT_BYTE_CYCLES
 
 
 def summing(parts_bytes: int) -> float:
-    return _NEXT_LAUNCH + parts_bytes / _PARTS_BYTES_PER_SECOND
+    return _NEXT_LAUNCH_SECONDS + parts_bytes * _PARTS_BYTE_SECONDS
 
 
 def copying(size: int) -> float:
-    return _NEXT_LAUNCH + 2 * size / _BYTES_PER_SECOND
+    return _NEXT_LAUNCH_SECONDS + 2 * size * _BYTE_SECONDS
 
 
 def launch(busy: float, least_bytes: int) -> float:
-    return _LAUNCH + _soft_max(busy, least_bytes / _BYTES_PER_SECOND)
+    return _LAUNCH_SECONDS + soft_max(busy, least_bytes * _BYTE_SECONDS)
 
 
-def _soft_max(a: float, b: float) -> float:
-    return float((a**4 + b**4) ** 0.25)
+def soft_max(a: float, b: float) -> float:
+    return float((a**6 + b**6) ** (1 / 6))

@@ -148,9 +148,10 @@ class _WeightsFit(Fit):
     @property
     def seconds(self) -> float:
         instance, problem = self.instance, self.staged.problem
-        columns, loaded = self.blocks * self.channels, 2 * instance.m * instance.k + self.x_bytes
-        step = times.step(instance.m * instance.lines, columns, 2 * instance.k, loaded)
-        storing = times.storing(instance.m * instance.lines * columns * (4 if self.splits > 1 else 2))
+        columns, gradient = self.blocks * self.channels, 2 * min(instance.m, self.rows) * instance.k
+        loads = gradient, self.x_bytes / instance.bytes, instance.bytes, self.loads
+        step = times.weights_step(instance.m * instance.lines, columns, 2 * instance.k, *loads)
+        storing = times.storing_weights(instance.m * instance.lines * columns * (4 if self.splits > 1 else 2))
         busy = ceil_div(self.tiles * self.splits, self.device.processors) * (self.steps_per_split * step + storing)
         summing = times.summing(4 * self.splits * problem.w.numel) if self.splits > 1 else 0
         return times.launch(busy, problem.bytes) + summing
@@ -175,16 +176,13 @@ class _WeightsFit(Fit):
     def _gradient_map(self) -> TensorMap:
         y, offset = self.staged.problem.y, self.staged.operands[1].offset
         if self.instance.patch_axes:
-            return replace(self.loads, box=(*self.loads.extents, 1)).tensor_map(
-                y, hopper.ROWS, offset, self.staged.planar
-            )
+            return replace(self.loads, box=(*self.loads.extents, 1)).tensor_map(y, hopper.ROWS, offset)
         row = as_one_row(y)
         assert row
         return TensorMap(y.dtype, row.shape[1:], row.strides[1:], (hopper.ROWS, self.instance.k), offset)
 
     def _launch(self, destination: Pointer) -> Launch:
         instance, problem, loads, reads = self.instance, self.staged.problem, self.loads, self.reads
-        planar = self.staged.planar
         line_taps = self.blocks if self.block_axis == self.line_axis else 1
         axes = tuple(
             Axis(
@@ -223,7 +221,7 @@ class _WeightsFit(Fit):
         memory = ring.memory(self.device, 2 * instance.m * instance.k, self.x_bytes, 1, self.scratch_bytes)
         x_strides = loads.group_rows * instance.bytes, block_rows * instance.bytes
         matrices = (
-            hopper.Matrix(*map(Fixed, (128, not planar, 1024, 0))),
+            hopper.Matrix(*map(Fixed, (128, not loads.squares, 1024, 0))),
             hopper.Matrix(Fixed(instance.bytes), Fixed(True), *x_strides),
         )
         sizes = instance.m, instance.lines, self.blocks, self.channels, instance.k, self.piece, instance.warpgroups
@@ -233,11 +231,11 @@ class _WeightsFit(Fit):
             *sizes,
             bool(instance.patch_axes),
             bool(loads.walks),
-            planar,
+            loads.squares,
             vector,
             overlaps,
         )
-        x_map = loads.tensor_map(self.x, self.channels, self.staged.operands[0].offset, planar)
+        x_map = loads.tensor_map(self.x, self.channels, self.staged.operands[0].offset)
         return Launch(
             hopper_weights,
             self.device,
