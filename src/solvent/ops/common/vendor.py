@@ -18,7 +18,7 @@ def copy_as(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     return tensor.new_empty_strided(spec.shape, spec.strides, dtype=spec.dtype).copy_(tensor)
 
 
-def _as_specified(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+def as_specified(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     """It must not be a view, or autograd would forbid changing it in place."""
     strides = tensor.stride()
     if tensor.dtype != spec.dtype or (strides != spec.strides and TensorSpec(spec.shape, strides, spec.dtype) != spec):
@@ -38,6 +38,6 @@ class Vendor(Solver[P]):
 
         def run(inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:
             with below_autograd():
-                return list(map(_as_specified, function(*inputs), specs))
+                return list(map(as_specified, function(*inputs), specs))
 
         return Plan(run)

@@ -12,7 +12,7 @@ import torch
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
 from solvent.core.tensor_spec import TensorSpec
-from solvent.ops.common.vendor import _as_specified, copy_as
+from solvent.ops.common.vendor import as_specified, copy_as
 from solvent.ops.conv.problem import (
     BACKWARD_DATA,
     BACKWARD_WEIGHTS,
@@ -114,9 +114,9 @@ class VendorConvolution(Solver[ConvProblem]):
             if repack:
                 inputs = [copy_as(item, spec) if spec else item for item, spec in zip_longest(inputs, packings)]
             if not (strict or torch._C._is_any_autocast_enabled()):  # entering the contexts takes a microsecond
-                return (_as_specified(compute(*inputs), out),)
+                return (as_specified(compute(*inputs), out),)
             with precision, determinism, torch._C._DisableAutocast():
-                return (_as_specified(compute(*inputs), out),)
+                return (as_specified(compute(*inputs), out),)
 
         return Plan(run)
 
