@@ -13,6 +13,7 @@ from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.batch_norm import reference
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, RUNNING, BatchNormProblem, parse
+from solvent.ops.common.activation_reference import activate
 
 _Bounded = dict[str, tuple[Tensor, Tensor]]
 """By name, a result and the error that it may have before its last rounding."""
@@ -123,7 +124,7 @@ def _forward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded
     batch, summing, unit = reference.normalize(problem, given), _summing(problem), _rounding(problem)
     mean_error = summing * batch.var.abs().sqrt() + 16 * unit * batch.mean.abs()
     results = {
-        "y": (reference.activate(problem.activation, batch.z), _steepness(problem) * _errors(problem, given, batch)[1]),
+        "y": (activate(problem.activation, batch.z), _steepness(problem) * _errors(problem, given, batch)[1]),
         "saved_mean": (batch.mean, mean_error),
         "saved_invstd": (batch.invstd, summing * batch.invstd),
     }

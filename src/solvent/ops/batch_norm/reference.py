@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -50,25 +49,6 @@ def gradients(problem: BatchNormProblem, gain: Tensor, standard: Tensor, dz: Ten
     """dx, dscale and dbias, from the gradient at the activation's input. `gain` is scale times invstd."""
     dscale, dbias = ((dz * factor).sum(problem.sample_dims, keepdim=True) for factor in (standard, 1))
     return gain * (dz if problem.is_frozen else dz - (dbias + standard * dscale) / problem.samples), dscale, dbias
-
-
-def activate(activation: Activation | None, z: Tensor) -> Tensor:
-    if activation is None:
-        return z
-    a, b = activation.alpha, activation.beta
-    return {
-        "abs": lambda: torch.maximum(z, -z),
-        "clamp": lambda: z.clamp(a, b),
-        "elu": lambda: torch.where(z > 0, z, a * z.expm1()),
-        "gelu": lambda: z * (-z / math.sqrt(2)).erfc() / 2,
-        "hardswish": lambda: z * (z + 3).clamp(0, 6) / 6,
-        "leaky_relu": lambda: torch.where(z > 0, z, a * z),
-        "relu": lambda: z.clamp(min=0),
-        "sigmoid": lambda: 1 / (1 + (-z).exp()),
-        "silu": lambda: z / (1 + (-z).exp()),
-        "softplus": lambda: torch.logaddexp(z, torch.zeros_like(z)),
-        "tanh": lambda: b * (a * z).tanh(),
-    }[activation.name]()
 
 
 def slope(activation: Activation | None, z: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec, sum_type
-from solvent.ops.batch_norm.reference import activate
+from solvent.ops.common.activation_reference import activate
 from solvent.ops.conv import reference
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, parse
 
