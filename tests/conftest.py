@@ -121,3 +121,16 @@ def plant(monkeypatch):
         return solver
 
     return add
+
+
+@pytest.fixture
+def moody(tmp_path, monkeypatch):
+    """New processes get the solver of `moody_solver.py`, with these configs."""
+    from support import ROOT
+
+    (tmp_path / "sitecustomize.py").write_text("import moody_solver\n")
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    )
+    only_moody = {"SOLVENT_CONV": "0", "SOLVENT_CONV_PLANTED": "1"}
+    return lambda moods: {"MOODS": moods, "MOOD_LOG": str(tmp_path / "log"), **only_moody}

@@ -8,7 +8,7 @@ import time
 from contextlib import closing
 
 import pytest
-from support import DEVICE, H100, PROBLEM, ROOT, Sized, chosen, python_command, run_python, solver, store
+from support import DEVICE, H100, PROBLEM, Sized, chosen, python_command, run_python, solver, store
 
 import solvent
 from solvent.core import database, registry, selection, tuning, workers
@@ -19,17 +19,6 @@ from solvent.miopen.lines import read
 from solvent.runtime import device, language
 
 LINE = str(PROBLEM)
-ONLY_MOODY = {"SOLVENT_CONV": "0", "SOLVENT_CONV_PLANTED": "1"}
-
-
-@pytest.fixture
-def moody(tmp_path, monkeypatch):
-    """New processes get the solver of `moody_solver.py`, with these configs."""
-    (tmp_path / "sitecustomize.py").write_text("import moody_solver\n")
-    monkeypatch.setenv(
-        "PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-    )
-    return lambda moods: {"MOODS": moods, "MOOD_LOG": str(tmp_path / "log"), **ONLY_MOODY}
 
 
 def outcomes():

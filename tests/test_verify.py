@@ -5,7 +5,6 @@ import time
 
 import pytest
 from support import DEVICE, PROBLEM, run_python
-from test_tuning import moody  # noqa: F401
 
 from solvent.cli import layers
 from solvent.cli.main import main
@@ -26,7 +25,7 @@ Moody.build = lambda *arguments: 1 / 0 if arguments[-1].mood == "broken" else bu
 
 
 @pytest.fixture
-def verify(moody, tmp_path):  # noqa: F811
+def verify(moody, tmp_path):
     """Runs the command on forward problems with these numbers of filters, each with its own configs."""
 
     def run(moods, *flags):
