@@ -1,18 +1,21 @@
 """The default limit on workspace, and the user's."""
 
+from unittest import mock
+
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from strategies import batch_norm_problems, conv_problems, fold_problems
-from support import CPU, DEVICE, H100, PROBLEM, Planted, Sized, chosen, store
+from support import CPU, DEVICE, H100, PROBLEM, Planted, Sized, assert_right, chosen, solver, store
 
 import solvent
-from solvent.core import database
+from solvent.core import database, workspace_limit
 from solvent.core.candidates import candidates
 from solvent.core.find import Outcome
 from solvent.core.options import Options
 from solvent.core.ranking import Knowledge
 from solvent.core.registry import parse_problem
+from solvent.core.solver import Solution
 
 SPARE = 64 * 2**20
 LARGE = 2**18 + 2**10  # in the units of Sized, just beyond the default
@@ -101,6 +104,16 @@ def test_a_lookup_plans_only_what_it_may_choose(plant, monkeypatch):
         "conv fwd fp16 x=512x256x224x224:0x0x0x0 w=8x256x3x3 y=512x8x222x222",
         "conv bwd fp16 x=512x4x224x224 w=512x4x3x3 y=512x512x222x222:0x0x0x0",
         "conv wrw fp16 x=512x64x224x224:1x1x1x1 w=64x64x3x3 y=512x64x222x222:0x0x0x0",
+        *(
+            f"conv {direction} {layer}"
+            for direction in ("fwd", "bwd", "wrw")
+            for layer in ("fp16 x=1x4096x4x4 w=4096x4096x3x3", "bf16 x=1x8388608x3x3 w=8388608x1x3x3 groups=8388608")
+        ),
+        "conv bwd fp16 x=1x2048x7x7 w=2048x2048x2x2",
+        "conv fwd fp64 x=1x4096x4x4 w=4096x4096x3x3:0x0x0x0",
+        "conv bwd fp64 x=1x64x1000000 w=1x64x1000000:0x0x0",
+        "conv bias fp64 y=2x8000000x1:0x0x0",
+        "fold fold fp16 x=1x1x16384x16384 columns=1x9x268369924:0x0x0 kernel=3",
         "conv bias bf16 y=4096x512x512x512:0x0x0x0",
         "batch_norm fwd fp16 x=4096x512x512x512:0x1x0x0",
         "batch_norm bwd fp16 x=2x1000000x7x7:cl scale=fp32 saved",
@@ -123,18 +136,55 @@ def test_so_does_any_small_problem(problem):
     assert max(needs(problem, CPU) + needs(problem, H100)) <= problem.data_bytes + SPARE
 
 
+@pytest.mark.parametrize("device", [CPU, H100], ids=["cpu", "h100"])
+@pytest.mark.parametrize("direction", ["fwd", "bwd", "wrw"])
+def test_cutting_filters_keeps_both_configs_and_fits_each(direction, device):
+    problem = parse_problem(f"conv {direction} fp16 x=8x4096x16x16 w=4096x4096x3x3")
+    gemm = solver(f"conv.gemm.{direction}")
+    sizes = [gemm.workspace_bytes(problem, device, config) for config in gemm.configs(problem, device)]
+    assert len(sizes) == 2
+    assert max(sizes) <= problem.data_bytes + SPARE
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("direction", ["fwd", "bwd"])
+def test_filters_in_pieces_give_the_right_data(direction, fused):
+    force_into_pieces(f"conv.gemm.{direction}", conv_problems(direction, fused=fused))
+
+
+def test_filters_in_pieces_give_the_right_weight_gradient():
+    force_into_pieces("conv.gemm.wrw", conv_problems("wrw"))
+
+
+def test_planes_in_bands_give_the_right_sums():
+    force_into_pieces("fold.slices.fold", fold_problems("fold"))
+
+
+def force_into_pieces(solver_id, problems):
+    """Checks small problems under default limits that are fractions of their usual need."""
+    forced = solver(solver_id)
+
+    @settings(max_examples=40)
+    @given(problems, st.sampled_from([0.2, 0.5, 0.8, 0.95]), st.sampled_from([CPU, DEVICE]))
+    def check(problem, fraction, device):
+        solution = Solution(problem, forced, forced.configs(problem, device)[0])
+        usual = solution.plan(device).workspace_bytes
+        assume(usual)
+        with mock.patch.object(workspace_limit, "_SPARE_BYTES", int(usual * fraction) - problem.data_bytes):
+            assume(solution.plan(device).workspace_bytes < usual)
+            assert_right([solution], device)
+
+    check()
+
+
 @pytest.mark.parametrize(
-    ("line", "device"),
-    [
-        ("conv wrw fp16 x=1x4096x4x4 w=4096x4096x3x3", CPU),
-        ("conv wrw fp16 x=1x4096x4x4 w=4096x4096x3x3", H100),
-        ("conv bwd fp16 x=1x2048x7x7 w=2048x2048x2x2", CPU),
-        ("conv fwd fp64 x=1x4096x4x4 w=4096x4096x3x3:0x0x0x0", H100),
-        ("fold fold fp16 x=1x1x16384x16384 columns=1x9x268369924:0x0x0 kernel=3", CPU),
-    ],
+    "line", ["conv fwd fp16 x=1x30000000x2 w=2x30000000x1:0x0x0 stride=2 padding=1", "conv bias fp16 y=1x100000000x1"]
 )
-def test_the_default_rises_to_the_leanest_solution_where_none_would_fit(line, device):
+def test_only_the_leanest_solutions_run_where_the_smallest_piece_exceeds_the_default(line):
     problem = parse_problem(line)
-    everything = candidates(problem, device, Options(workspace_limit=2**60))
-    leanest = min(solution.plan(device).workspace_bytes for solution in everything)
-    assert problem.data_bytes + SPARE < leanest <= max(needs(problem, device)) <= leanest + SPARE
+    everything = candidates(problem, CPU, Options(workspace_limit=2**60))
+    leanest = min(solution.plan(CPU).workspace_bytes for solution in everything)
+    assert leanest > problem.data_bytes + SPARE
+    assert set(needs(problem, CPU)) == {leanest}
+    with pytest.raises(solvent.SolventError, match="SOLVENT_WORKSPACE_LIMIT="):
+        candidates(problem, CPU, Options(workspace_limit=leanest - 1))

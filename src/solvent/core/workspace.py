@@ -8,7 +8,7 @@ import torch
 
 from solvent.runtime.launch import Pointer
 
-_ALIGNMENT = 256
+ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -35,5 +35,5 @@ class Workspace:
 
     def reserve(self, dtype: torch.dtype, count: int) -> Region:
         region = Region(dtype, count, self.size)
-        self.size += -(-count * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        self.size += -(-count * dtype.itemsize // ALIGNMENT) * ALIGNMENT
         return region

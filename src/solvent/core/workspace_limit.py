@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 from solvent.core import registry
 from solvent.core.options import Options, workspace_limit
 from solvent.core.problem import Problem
@@ -13,8 +11,13 @@ from solvent.runtime.device import Device
 _SPARE_BYTES = 64 * 2**20
 
 
+def default_limit(problem: Problem) -> int:
+    """The size of the problem's tensors plus 64 MiB."""
+    return problem.data_bytes + _SPARE_BYTES
+
+
 class WorkspaceLimit:
-    """The user's limit, or else the size of the problem's tensors plus 64 MiB.
+    """The user's limit, or else the default.
 
     A solution must be planned to be judged. That is slow, so ask only about those that matter.
     """
@@ -23,12 +26,12 @@ class WorkspaceLimit:
         self._problem, self._device = problem, device
         chosen = workspace_limit(settings)
         self.is_default = chosen is None
-        self._usual = problem.data_bytes + _SPARE_BYTES if chosen is None else chosen
+        self.bytes = default_limit(problem) if chosen is None else chosen
         self._needs: dict[Solution, int] = {}
 
     def allows(self, solution: Solution) -> bool:
         need = self._need(solution)
-        return need <= self._usual or need <= self.bytes
+        return need <= self.bytes or (self.is_default and self._is_unavoidable(need))
 
     def why_exceeded(self, solution: Solution) -> str | None:
         if self.allows(solution):
@@ -38,16 +41,15 @@ class WorkspaceLimit:
             f"SOLVENT_WORKSPACE_LIMIT={self._need(solution)}, or the option workspace_limit, allows it"
         )
 
-    @functools.cached_property
-    def bytes(self) -> int:
-        """The default never leaves a problem to the vendor alone: it then starts from the leanest own solution."""
-        problem, device, needs = self._problem, self._device, []
-        for solver in registry.solvers_for(problem) if self.is_default else ():
-            if solver.family != "vendor" and not solver.why_not(problem, device):
-                needs += [self._need(Solution(problem, solver, config)) for config in solver.configs(problem, device)]
-                if min(needs) <= self._usual:
-                    return self._usual
-        return min(needs) + _SPARE_BYTES if needs else self._usual
+    def _is_unavoidable(self, need: int) -> bool:
+        """Whether no own solution is leaner. A problem must run even if its smallest piece exceeds the default."""
+        problem, device = self._problem, self._device
+        return all(
+            self._need(Solution(problem, solver, config)) >= need
+            for solver in registry.solvers_for(problem)
+            if solver.family != "vendor" and not solver.why_not(problem, device)
+            for config in solver.configs(problem, device)
+        )
 
     def _need(self, solution: Solution) -> int:
         if solution not in self._needs:

@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
-from solvent.core.tensor_spec import sum_type
-from solvent.core.workspace import Workspace
+from solvent.core.tensor_spec import Shape, sum_type
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.chunks import (
     Box,
     Chunking,
+    arrange,
     boxes,
     chunkings,
     crop,
     fill_with_bias,
-    largest_box,
     product,
     spatial_slice,
 )
-from solvent.ops.conv.solvers.columns import Gather, Slide
-from solvent.ops.conv.solvers.epilogue import finish_into, unpacker
+from solvent.ops.conv.solvers.columns import Slide
+from solvent.ops.conv.solvers.epilogue import Terms, finish_into, unpacker
+from solvent.ops.conv.solvers.gemm_scratch import Buffers, Scratch
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
-from solvent.runtime.precision import library_precision
 
 
 class _Phase(NamedTuple):
@@ -57,106 +57,80 @@ def _backward_phases(taps: int, stride: int, padding: int, dilation: int, size: 
     return phases
 
 
-class _Scratch:
-    """The buffers for one chunk: its columns, its padded window, and its rows of y or x."""
-
-    def __init__(
-        self,
-        problem: ConvProblem,
-        device: Device,
-        config: Chunking,
-        slides: Iterable[Slide],
-        sizes: Sequence[int],
-        row_channels: int,
-    ) -> None:
-        source = problem.inputs[0]
-        # CPUs multiply fp32 faster than 16-bit types, and their BLAS has no mixed product.
-        self.dtype = problem.dtype if device.is_gpu else sum_type(problem.dtype)
-        wide_rows = problem.groups == 1 or source.shape[1] // problem.groups >= 8
-        channels_inner = source.strides[1] < source.strides[-1] and wide_rows
-        self.gather = gather = Gather(tuple(slides), source.shape[1], problem.groups, channels_inner)
-
-        types = (self.dtype, self.dtype, sum_type(self.dtype) if problem.bias or problem.is_fused else self.dtype)
-
-        def buffers(box: Sequence[int]) -> Iterable[tuple[torch.dtype, int]]:
-            counts = gather.column_elements(box), gather.window_elements(box), math.prod(box) * row_channels
-            return zip(types, counts, strict=True)
-
-        self.box = largest_box(sizes, lambda box: sum(t.itemsize * count for t, count in buffers(box)), config.bytes)
-        self.layout = Workspace()
-        self._regions = [self.layout.reserve(*buffer) for buffer in buffers(self.box)]
-        self.precision = library_precision("matmul", device, self.dtype, problem.tf32)
-
-    def buffers(self, workspace: torch.Tensor) -> list[torch.Tensor]:
-        return [region.of(workspace) for region in self._regions]
-
-
-def _as_pixels(matrix: torch.Tensor, box: Box) -> torch.Tensor:
+def _as_pixels(matrix: Tensor, box: Box) -> Tensor:
     """(groups, channels, pixels) as (images, groups, channels, *spatial)."""
     return matrix.view(*matrix.shape[:2], *(length for _, length in box)).movedim(2, 0)
 
 
+def _data_phases(problem: ConvProblem) -> tuple[list[list[_Phase]], Shape]:
+    """Each axis's phases, and how far apart the positions of one lie."""
+    if problem.direction == FORWARD:
+        return [[_forward_phase(*axis)] for axis in problem.axes], (1,) * problem.rank
+    sizes = problem.x.shape[2:]
+    return [_backward_phases(*axis, size) for axis, size in zip(problem.axes, sizes, strict=True)], problem.stride
+
+
 class _Gemm(Solver[ConvProblem]):
+    @abstractmethod
+    def scratch(self, problem: ConvProblem, device: Device, config: Chunking) -> Scratch: ...
+
     def configs(self, problem: ConvProblem, device: Device) -> list[Chunking]:
-        return chunkings(device, lambda config: self.workspace_bytes(problem, device, config))
+        return chunkings(device, lambda config: self.scratch(problem, device, config).uncut_bytes)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return 0.2
 
 
 class GemmData(_Gemm):
-    def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
-        out, groups = problem.outputs[0], problem.groups
-        backward = problem.direction == BACKWARD_DATA
-        if backward:
-            axes = [_backward_phases(*axis, size) for axis, size in zip(problem.axes, out.shape[2:], strict=True)]
-            steps = problem.stride
-        else:
-            axes = [[_forward_phase(*axis)] for axis in problem.axes]
-            steps = (1,) * problem.rank
-        covered = all(len(a) == min(s, n) for a, s, n in zip(axes, steps, out.shape[2:], strict=True))
+    def scratch(self, problem: ConvProblem, device: Device, config: Chunking) -> Scratch:
+        out, backward, (axes, steps) = problem.outputs[0], problem.direction == BACKWARD_DATA, _data_phases(problem)
         longest = [max((phase.slide for phase in axis), default=Slide(1, 1, 0, 1)) for axis in axes]
         sizes = (out.shape[0], *map(ceil_div, out.shape[2:], steps))
-        scratch = _Scratch(problem, device, config, longest, sizes, out.shape[1])
-        rows = out.shape[1] // groups
-        weight_count = out.shape[1] * scratch.gather.terms
-        packed = scratch.layout.reserve(scratch.dtype, weight_count)
-        unreversed = scratch.layout.reserve(scratch.dtype, weight_count * backward)
-        reversal = scratch.layout.reserve(torch.int64, problem.taps * backward)
-        unpack, is_fused = unpacker(problem), problem.is_fused
 
-        def filters(w: torch.Tensor, workspace: torch.Tensor) -> torch.Tensor:
-            """(groups, rows, terms) from the taps of one phase."""
-            w = w.unflatten(0, (groups, -1))
-            flat = packed.of(workspace)[: w.numel()]
+        def for_weights(dtype: torch.dtype, count: int) -> Buffers:
+            """The packed filters and, for backward data, a copy to reverse and the order of its taps."""
+            return [(dtype, count), (dtype, count * backward), (torch.int64, problem.taps * backward)]
+
+        return Scratch(problem, device, config, longest, sizes, out.shape[1], for_weights)
+
+    def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
+        backward, (axes, steps) = problem.direction == BACKWARD_DATA, _data_phases(problem)
+        covered = all(len(a) == min(s, n) for a, s, n in zip(axes, steps, problem.outputs[0].shape[2:], strict=True))
+        scratch, unpack, is_fused = self.scratch(problem, device, config), unpacker(problem), problem.is_fused
+
+        def filters(w: Tensor, packed: Tensor, unreversed: Tensor, reversal: Tensor) -> Tensor:
+            """(groups, rows, terms) from the taps of one phase, by group."""
+            flat = packed[: w.numel()]
             if not backward:
                 w = w.movedim(2, -1)
                 return flat.view(w.shape).copy_(w).flatten(2)
             w = w.movedim((1, 2), (-2, -1))
-            staged = unreversed.of(workspace)[: w.numel()].view(w.shape).copy_(w).flatten(1, -3)
+            staged = unreversed[: w.numel()].view(w.shape).copy_(w).flatten(1, -3)
             taps = staged.shape[1]
-            order = torch.arange(taps - 1, -1, -1, device=w.device, out=reversal.of(workspace)[:taps])
+            order = torch.arange(taps - 1, -1, -1, device=w.device, out=reversal[:taps])
             return torch.index_select(staged, 1, order, out=flat.view(staged.shape)).flatten(1, 2).mT
 
-        def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-            source, w, (bias, residual, alpha, beta) = inputs[0], inputs[1], unpack(inputs)
-            columns, window, results = scratch.buffers(workspace)
+        def convolve(source: Tensor, w: Tensor, terms: Terms, out: Tensor, workspace: Tensor) -> None:
+            bias, residual, alpha, beta = terms
+            columns, window, results, *weights = scratch.buffers(workspace)
+            widest = scratch.gather(scratch.slides, source.shape[1])
+            groups, rows = widest.groups, out.shape[1] // widest.groups
             shift = None if bias is None else bias.view(groups, rows, *(1,) * problem.rank)
 
-            def finish(target: torch.Tensor, added: torch.Tensor | None, box: Box, sums: torch.Tensor) -> None:
+            def finish(target: Tensor, added: Tensor | None, box: Box, sums: Tensor) -> None:
                 part = crop(target, box).unflatten(1, (groups, rows))
                 added = None if added is None else crop(added, box).unflatten(1, (groups, rows))
                 finish_into(part, _as_pixels(sums, box), shift, added, alpha, beta, problem.activation)
 
             if not covered and is_fused:  # no tap reaches some positions
-                for box in boxes((out.shape[0], *out.shape[2:]), scratch.box):
-                    finish(outputs[0], residual, box, scratch.gather.matrix(results, rows, box).zero_())
+                for box in boxes((len(out), *out.shape[2:]), scratch.box):
+                    finish(out, residual, box, widest.matrix(results, rows, box).zero_())
             elif not covered:
-                fill_with_bias(outputs[0], bias)
+                fill_with_bias(out, bias)
             for phases in itertools.product(*axes):
-                gather = Gather(tuple(p.slide for p in phases), source.shape[1], groups, scratch.gather.channels_inner)
-                left = filters(spatial_slice(w, (phase.taps for phase in phases)), workspace)
-                target = spatial_slice(outputs[0], (phase.positions for phase in phases))
+                gather = scratch.gather(tuple(phase.slide for phase in phases), source.shape[1])
+                left = filters(spatial_slice(w, (phase.taps for phase in phases)).unflatten(0, (groups, -1)), *weights)
+                target = spatial_slice(out, (phase.positions for phase in phases))
                 added = None if residual is None else spatial_slice(residual, (phase.positions for phase in phases))
                 for box in boxes((len(target), *target.shape[2:]), scratch.box):
                     result = gather.matrix(results, rows, box)
@@ -165,31 +139,50 @@ class GemmData(_Gemm):
                         product(left, right, result)
                     finish(target, added, box, result)
 
-        return Plan(run, scratch.layout.size)
+        def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
+            convolve(inputs[0], inputs[1], unpack(inputs), outputs[0], workspace)
+
+        def run_pieces(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
+            source, w, (bias, residual, alpha, beta) = inputs[0], inputs[1], unpack(inputs)
+            for gathered, channels, rows in scratch.pieces():
+                part = w.narrow(0, *gathered).narrow(1, *rows) if backward else w.narrow(0, *channels)
+                shift = None if bias is None else bias.narrow(0, *channels)
+                added = None if residual is None else residual.narrow(1, *channels)
+                out = outputs[0].narrow(1, *channels)
+                convolve(source.narrow(1, *gathered), part, (shift, added, alpha, beta), out, workspace)
+
+        return Plan(run_pieces if scratch.is_cut else run, scratch.bytes)
 
 
 class GemmWeights(_Gemm):
-    def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
-        y, groups = problem.y, problem.groups
-        sizes, rows = (y.shape[0], *y.shape[2:]), y.shape[1] // groups
-        slides = (_forward_phase(*axis).slide for axis in problem.axes)
-        scratch = _Scratch(problem, device, config, slides, sizes, y.shape[1])
-        gather = scratch.gather
-        sums = scratch.layout.reserve(sum_type(problem.dtype), problem.w.numel)
+    def scratch(self, problem: ConvProblem, device: Device, config: Chunking) -> Scratch:
+        batch, channels, *sizes = problem.y.shape
+        slides = [_forward_phase(*axis).slide for axis in problem.axes]
+        return Scratch(problem, device, config, slides, (batch, *sizes), channels, lambda t, n: [(sum_type(t), n)])
 
-        def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-            x, gradient = inputs
-            columns, window, gradients = scratch.buffers(workspace)
-            total = sums.of(workspace).view(groups, rows, gather.terms)
+    def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
+        scratch, sizes = self.scratch(problem, device, config), (problem.y.shape[0], *problem.y.shape[2:])
+
+        def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
+            (x, gradient), (out,) = inputs, outputs
+            columns, window, gradients, sums = scratch.buffers(workspace)
+            gather = scratch.gather(scratch.slides, x.shape[1])
+            groups, rows = gather.groups, len(out) // gather.groups
+            total = arrange(sums, (groups, rows, gather.terms), (0, 1, 2))
             for i, box in enumerate(boxes(sizes, scratch.box)):
                 left = gather.matrix(gradients, rows, box)
                 _as_pixels(left, box).copy_(crop(gradient, box).unflatten(1, (groups, rows)))
                 right = gather.columns(x, box, columns, window).mT
                 with scratch.precision:
                     product(left, right, total, accumulate=i > 0)
-            outputs[0].copy_(total.view(y.shape[1], *problem.filter, -1).movedim(-1, 1))
+            out.copy_(total.view(len(out), *problem.filter, -1).movedim(-1, 1))
 
-        return Plan(run, scratch.layout.size)
+        def run_pieces(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
+            for gathered, channels, _ in scratch.pieces():
+                parts = inputs[0].narrow(1, *gathered), inputs[1].narrow(1, *channels)
+                run(parts, [outputs[0].narrow(0, *channels)], workspace)
+
+        return Plan(run_pieces if scratch.is_cut else run, scratch.bytes)
 
 
 SOLVERS = (

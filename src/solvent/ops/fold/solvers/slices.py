@@ -12,8 +12,9 @@ import torch
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
 from solvent.core.tensor_spec import Shape, dense_strides, sum_type
-from solvent.core.workspace import Workspace
-from solvent.ops.common.pieces import piece_bytes, piece_shape, pieces
+from solvent.core.workspace import ALIGNMENT, Workspace
+from solvent.core.workspace_limit import default_limit
+from solvent.ops.common.pieces import Piece, piece_bytes, piece_shape, pieces
 from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem, Windows
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
@@ -40,11 +41,12 @@ class _View(NamedTuple):
         return planes.as_strided(shape, strides, planes.storage_offset() + self.offset)
 
 
-def _spans(windows: Windows, axis: int, longest: int) -> Iterator[_Span]:
-    size, count, stride = windows.sizes[axis], windows.counts[axis], windows.stride[axis]
+def _spans(windows: Windows, axis: int, band: range, longest: int) -> Iterator[_Span]:
+    """`band` holds the pixels that count as inside."""
+    size, count, stride = len(band), windows.counts[axis], windows.stride[axis]
 
     def inside(tap: int) -> range:
-        start = tap * windows.dilation[axis] - windows.padding[axis]
+        start = tap * windows.dilation[axis] - windows.padding[axis] - band.start
         return range(max(0, ceil_div(-start, stride)), min(count, ceil_div(size - start, stride))) or range(0)
 
     for places, group in itertools.groupby(range(windows.kernel[axis]), inside):
@@ -53,20 +55,20 @@ def _spans(windows: Windows, axis: int, longest: int) -> Iterator[_Span]:
             yield _Span(range(first, min(first + longest, taps[-1] + 1)), places)
 
 
-def _each_window(windows: Windows, axis: int) -> Iterator[_Span]:
-    size, taps, dilation = windows.sizes[axis], windows.kernel[axis], windows.dilation[axis]
+def _each_window(windows: Windows, axis: int, band: range) -> Iterator[_Span]:
+    size, taps, dilation = len(band), windows.kernel[axis], windows.dilation[axis]
     for place in range(windows.counts[axis]):
-        start = place * windows.stride[axis] - windows.padding[axis]
+        start = place * windows.stride[axis] - windows.padding[axis] - band.start
         if inside := range(max(0, ceil_div(-start, dilation)), min(taps, ceil_div(size - start, dilation))):
             yield _Span(inside, range(place, place + 1))
 
 
-def _apart(windows: Windows, axis: int) -> list[_Span]:
+def _apart(windows: Windows, axis: int, band: range) -> list[_Span]:
     """Few spans, within each of which no two taps meet on a pixel: those of one period, or of one window."""
     period, is_inner_loop = windows.periods[axis], axis == len(windows.sizes) - 1
     longest = 1 if is_inner_loop and period < _SHORTEST_INNER_LOOP else period
     is_by_window = windows.counts[axis] < ceil_div(windows.kernel[axis], longest)
-    return list(_each_window(windows, axis) if is_by_window else _spans(windows, axis, longest))
+    return list(_each_window(windows, axis, band) if is_by_window else _spans(windows, axis, band, longest))
 
 
 def _in_columns(windows: Windows, strides: Shape, spans: tuple[_Span, ...]) -> _View:
@@ -119,7 +121,9 @@ def _planes(problem: FoldProblem, device: Device) -> Shape:
 class SlicesUnfold(_Slices):
     def plan(self, problem: FoldProblem, device: Device, config: Config) -> Plan:
         windows, planes, lengths = problem.windows, problem.x.shape[:2], _planes(problem, device)
-        spans = [list(_spans(windows, axis, taps)) for axis, taps in enumerate(windows.kernel)]
+        spans = [
+            list(_spans(windows, axis, range(windows.sizes[axis]), taps)) for axis, taps in enumerate(windows.kernel)
+        ]
         margins = [_in_columns(windows, problem.columns.strides, block) for block in _margins(windows, spans)]
         copies = [
             (_in_image(windows, problem.x.strides, block), _in_columns(windows, problem.columns.strides, block))
@@ -138,22 +142,38 @@ class SlicesUnfold(_Slices):
         return Plan(run)
 
 
+def _fold_moves(problem: FoldProblem, cuts: Piece) -> list[tuple[_View, _View]]:
+    """From the columns to a band of each plane, which is stored on its own."""
+    windows = problem.windows
+    bands = [range(size)[cut] for size, cut in zip(windows.sizes, cuts, strict=True)]
+    strides = dense_strides((1, 1, *map(len, bands)), range(2 + len(bands)))
+    start = sum(band.start * stride for band, stride in zip(bands, strides[2:], strict=True))
+    moves = []
+    for block in _blocks([_apart(windows, axis, band) for axis, band in enumerate(bands)]):
+        given = _in_image(windows, strides, block)
+        moves.append(
+            (_in_columns(windows, problem.columns.strides, block), given._replace(offset=given.offset - start))
+        )
+    return moves
+
+
 class SlicesFold(_Slices):
     def plan(self, problem: FoldProblem, device: Device, config: Config) -> Plan:
-        windows, x, lengths = problem.windows, problem.x, _planes(problem, device)
-        blocks = list(_blocks([_apart(windows, axis) for axis in range(len(windows.sizes))]))
-        moves = [(_in_columns(windows, problem.columns.strides, b), _in_image(windows, x.strides, b)) for b in blocks]
-        adds = math.prod(windows.overlaps) > 1
-        has_gaps = adds or sum(math.prod(view.shape) for view, _ in moves) < math.prod(windows.sizes)
+        windows, x, scratch, sums = problem.windows, problem.x, Workspace(), None
+        lengths, adds = (*_planes(problem, device), *windows.sizes), math.prod(windows.overlaps) > 1
+        if adds and sum_type(x.dtype) != x.dtype:
+            most = default_limit(problem) // ALIGNMENT * ALIGNMENT // torch.float32.itemsize  # beyond it, in bands
+            lengths = piece_shape(x.shape, range(len(lengths)), min(math.prod(lengths), most))
+            sums = scratch.reserve(torch.float32, math.prod(lengths))
+        bands = [(cuts, _fold_moves(problem, cuts)) for cuts in pieces(windows.sizes, lengths[2:])]
+        moved = sum(math.prod(taken.shape) for _, moves in bands for taken, _ in moves)
+        has_gaps = adds or moved < math.prod(windows.sizes)
         move = torch.Tensor.add_ if adds else torch.Tensor.copy_
-        scratch = Workspace()
-        widens = adds and sum_type(x.dtype) != x.dtype
-        sums = scratch.reserve(torch.float32, math.prod((*lengths, *windows.sizes))) if widens else None
 
         def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             columns = inputs[0][:, :: windows.taps]
-            for piece in pieces(x.shape[:2], lengths):
-                source, image = columns[piece], outputs[0][piece]
+            for piece, (cuts, moves) in itertools.product(pieces(x.shape[:2], lengths[:2]), bands):
+                source, image = columns[piece], outputs[0][piece + cuts]
                 target = sums.of(workspace)[: image.numel()].view(image.shape) if sums else image
                 if has_gaps:
                     target.zero_()
