@@ -83,10 +83,23 @@ def _transform_axis(draw, family, rank):
 
 
 @st.composite
-def conv_problems(draw, direction, form=None, fused=False, family=None):
+def _staged_axis(draw, staging, direction):
+    """A last axis like `_axis`'s: for "thin" with neighbouring taps, and for "planar" in aligned rows."""
+    is_strided = (direction == "bwd") == (staging == "planar")
+    stride, padding = draw(st.integers(1, 3 if is_strided else 1)), draw(st.integers(0, 9))
+    taps, dilation = draw(st.integers(stride + 1, 7)), 1 if staging == "thin" else draw(st.integers(1, 3))
+    count = draw(st.integers(1, 12) if staging == "thin" else st.sampled_from([8, 24, 136]))
+    size = max(1, transposed_size(count, taps, stride, padding, dilation))
+    if staging == "planar" and direction != "bwd":  # what that adds to x is read as uneven padding
+        size = max(8, size - size % 8)
+    return size, count, taps, stride, padding, dilation
+
+
+@st.composite
+def conv_problems(draw, direction, form=None, fused=False, family=None, staging=None):
     """`form` narrows the geometry to "pointwise" or "patches", on packed tensors in one group.
 
-    A `family` that transforms gets filters and channel counts that it takes.
+    A `family` that transforms gets filters and channel counts that it takes, and so does a `staging` of Hopper's.
     """
     dtype, rank, batch = draw(DTYPES), draw(st.integers(1, 3)), draw(st.integers(1, 3))
     counts = st.sampled_from([1, 2, 3, 4, 8, 12, 16, 24, 40, 72][: 13 - 2 * rank])
@@ -95,26 +108,39 @@ def conv_problems(draw, direction, form=None, fused=False, family=None):
     if family in TRANSFORM_FAMILIES:
         rank, choices = (2, [16, 17, 24]) if family == "winograd" else (rank, [1, 1, 2, 3, 8])
         counts, axis = st.sampled_from(choices), _transform_axis(family, rank)
-    sizes, counts_out, taps, *axes = zip(*(draw(axis) for _ in range(rank)), strict=True)
+    *outer, last = (draw(axis) for _ in range(rank))
     groups = 1 if form else draw(st.sampled_from([1, 1, 2, 3]))
+    if family == "hopper":
+        dtype = draw(st.sampled_from([torch.float16, torch.bfloat16] * 2 + [torch.float32] * (staging != "planar")))
+        groups = 1 if staging == "thin" else groups
+        counts = st.sampled_from([16, 32][: 4 - rank] if groups > 1 else [1, 3, 8, 12, 24, 40, 72][: 9 - 2 * rank])
+        last = draw(_staged_axis(staging, direction)) if staging else last
+    sizes, counts_out, taps, *axes = zip(*outer, last, strict=True)
     c, k = draw(counts), draw(counts) * groups
+    if staging == "thin":
+        thin = draw(st.integers(1, 9))
+        c, k = (c, thin) if direction == "bwd" else (thin, k)
     shapes = {"bwd": (batch, c * groups, *sizes), "wrw": (k, c, *taps), "fwd": (batch, k, *counts_out)}
     deterministic = draw(st.booleans())
     if direction == "bias":
         return BiasProblem(draw(views(shapes["fwd"], dtype)), deterministic)
 
     def spec(name):
+        if staging == "planar" and name not in (direction, "wrw"):
+            return TensorSpec.dense(shapes[name], dtype)
         if form and (name != "bwd" or form == "pointwise"):
             return TensorSpec.dense(shapes[name], dtype, draw(st.booleans()))
         return draw((results if name == direction else views)(shapes[name], dtype))
 
     bias = draw(st.none() | views(shapes[direction][1:2], dtype)) if direction != "wrw" else None
-    tf32 = dtype == torch.float32 and draw(st.booleans())
+    tf32 = dtype == torch.float32 and (family == "hopper" or draw(st.booleans()))
     plain = ConvProblem(direction, *map(spec, shapes), *axes, groups, bias, tf32, deterministic)
     if direction == "wrw" or not (draw(st.booleans()) if fused is None else fused):
         return plain
     out = plain.outputs[0]
-    residual = draw(st.none() | st.just(out) | (st.just(out) if form else views(out.shape, dtype)))
+    residual = draw(
+        st.none() | st.just(out) | (st.just(out) if form or family == "hopper" else views(out.shape, dtype))
+    )
     name = draw(st.sampled_from([None, "relu"]) | st.sampled_from(ACTIVATIONS))
     scaled = draw(st.booleans()) or not (residual or name)
     return replace(plain, residual=residual, activation=name and Activation.parse(name), scaled=scaled)
@@ -176,4 +202,5 @@ def problems_for(solver, fused=None):
     if primitive == "batch_norm":
         return batch_norm_problems(solver.direction, solver.family == "wave")
     form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
-    return conv_problems(solver.direction, form, fused, solver.family)
+    staging = name.rpartition("_")[0] if solver.family == "hopper" else None
+    return conv_problems(solver.direction, form, fused, solver.family, staging)

@@ -81,6 +81,12 @@ def listed_problems(path):
     return [problem for line in dict.fromkeys(expanded) for problem in problems_in(line)]
 
 
+def listed_solutions(path, device):
+    """A line is a solver's id, a config's, and a problem."""
+    words = (line.split(maxsplit=2) for line in listed_lines(path))
+    return [registry.solution(registry.parse_problem(line), device, name, config) for name, config, line in words]
+
+
 def random(*shape, dtype=torch.float64, grad=False, seed=0):
     generator = torch.Generator().manual_seed(sum(shape) + seed)
     return torch.randn(shape, generator=generator).to(DEVICE.torch_device, dtype).requires_grad_(grad)

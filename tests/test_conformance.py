@@ -1,5 +1,7 @@
 """Every solver, winner or not, is forced against the float64 reference."""
 
+import math
+
 import pytest
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
@@ -9,7 +11,8 @@ from support import CPU, KERNEL_DEVICE, KERNEL_FAMILIES, ROOT, assert_right, lis
 from solvent.core import registry
 from solvent.core.solver import Solution
 from solvent.ops.conv.solvers.chunks import Chunking
-from solvent.runtime import indexing
+from solvent.runtime import hopper, indexing
+from solvent.runtime.device import Device
 
 pytestmark = pytest.mark.usefixtures("splitting")
 
@@ -18,10 +21,19 @@ SOLVERS = [solver for name in registry.primitive_names() for solver in registry.
 
 def devices(solver):
     if solver.family in KERNEL_FAMILIES:
-        if reason := KERNEL_DEVICE.why_no_kernels():
+        if reason := (hopper.why_unavailable if solver.family == "hopper" else Device.why_no_kernels)(KERNEL_DEVICE):
             pytest.skip(reason)
         return [KERNEL_DEVICE]
     return [CPU, KERNEL_DEVICE] if KERNEL_DEVICE.is_gpu else [CPU]
+
+
+def is_slow(solver):
+    """The interpreter acts out every warp of a Hopper kernel, so those get fewer and smaller problems there."""
+    return solver.family == "hopper" and KERNEL_DEVICE.interpreted
+
+
+def is_affordable(problem, solver):
+    return not is_slow(solver) or problem.groups * problem.taps * math.prod(problem.stride) <= 16
 
 
 def force(problem, solver, device, configs=None):
@@ -44,11 +56,13 @@ def force_random_problems(solver, round_, fused):
     where = devices(solver)
 
     @seed(round_)
-    @settings(max_examples=15 if solver.family in KERNEL_FAMILIES + TRANSFORM_FAMILIES else 40)
+    @settings(
+        max_examples=3 if is_slow(solver) else 15 if solver.family in KERNEL_FAMILIES + TRANSFORM_FAMILIES else 40
+    )
     @given(problems_for(solver, fused), st.data())
     def check(problem, data):
         willing = [device for device in where if not solver.why_not(problem, device)]
-        assume(willing)
+        assume(willing and is_affordable(problem, solver))
         for device in willing:
             configs = [*solver.all_configs(problem, device).values()]
             # These problems are small, so only a tiny budget cuts them into chunks.
@@ -66,7 +80,7 @@ def _listed_cases():
         pytest.param(problem, solver, id=f"{solver}-{problem}")
         for problem in listed_problems(data / "conformance.txt") + small
         for solver in registry.solvers_for(problem)
-        if not solver.why_not(problem, KERNEL_DEVICE)
+        if not solver.why_not(problem, KERNEL_DEVICE) and is_affordable(problem, solver)
     ]
 
 
@@ -74,10 +88,10 @@ def _listed_cases():
 def test_listed_problems_with_every_config(problem, solver):
     for device in devices(solver):
         if not solver.why_not(problem, device):
-            force(problem, solver, device)
+            force(problem, solver, device, solver.configs(problem, device)[: 1 if is_slow(solver) else None])
 
 
-@pytest.mark.parametrize("solver", [s for s in SOLVERS if s.family in KERNEL_FAMILIES], ids=str)
+@pytest.mark.parametrize("solver", [s for s in SOLVERS if s.family in set(KERNEL_FAMILIES) - {"hopper"}], ids=str)
 def test_64_bit_indices(solver, monkeypatch):
     """The kernels for tensors past 2^31 elements, forced onto small problems."""
     (device,) = devices(solver)

@@ -75,11 +75,11 @@ def _errors(record: Record, device: Device) -> dict[str, dict[str, float]]:
 
     def modelled() -> Iterator[tuple[tuple[str, str], float]]:
         for solver in registry.solvers_for(problem):
-            if any(name == solver.id for name, _ in entries) and not solver.why_not(problem, device):
+            names = [config for name, config in entries if name == solver.id]
+            if names and not solver.why_not(problem, device):
                 timer = model.timer(problem, solver, device)
-                for name, config in solver.all_configs(problem, device).items():
-                    if (solver.id, name) in entries:
-                        yield (solver.id, name), timer(config)
+                for name, config in solver.configs_named(problem, device, names).items():
+                    yield (solver.id, name), timer(config)
 
     models = dict(modelled())
     timed = {key: seconds for key in models if (seconds := entries[key].seconds)}

@@ -45,7 +45,6 @@ class Knowledge:
 
     def __init__(self, problem: Problem, device: Device, settings: Options) -> None:
         self.problem, self.device, self.settings = problem, device, settings
-        self._configs: dict[Solver[Any], dict[str, Config]] = {}
         self._rules = Rules(problem, device, settings)
         self.limit = self._rules.limit
         self.defaults = self._rules.offered()
@@ -149,11 +148,12 @@ class Knowledge:
         if record is None:
             return {}
         solvers = {solver.id: solver for solver in registry.solvers_for(self.problem)}
+        configs = {solver: self._configs_of(solver, record) for solver in solvers.values()}
         found: dict[Solution, Entry] = {}
         best = record.best
         for entry in record.entries:
             solver = solvers.get(entry.solver)
-            config = self._configs_of(solver).get(entry.config) if solver else None
+            config = configs[solver].get(entry.config) if solver else None
             if solver is None or config is None:
                 self._report_miss(entry, entry is best)
                 continue
@@ -162,11 +162,11 @@ class Knowledge:
                 found[solution] = entry
         return found
 
-    def _configs_of(self, solver: Solver[Any]) -> dict[str, Config]:
-        if solver not in self._configs:
-            applies = not solver.why_not(self.problem, self.device)
-            self._configs[solver] = solver.all_configs(self.problem, self.device) if applies else {}
-        return self._configs[solver]
+    def _configs_of(self, solver: Solver[Any], record: Record) -> dict[str, Config]:
+        names = [entry.config for entry in record.entries if entry.solver == solver.id]
+        if not names or solver.why_not(self.problem, self.device):
+            return {}
+        return solver.configs_named(self.problem, self.device, names)
 
     def _report_miss(self, entry: Entry, was_chosen: bool) -> None:
         if was_chosen or log.isEnabledFor(logging.INFO):

@@ -78,6 +78,8 @@ def solution(problem: Problem, device: Device, solver_id: str, config_id: str | 
         raise NotApplicableError(f"{name} does not apply to '{problem}': {reason}")
     configs = solver.all_configs(problem, device)
     if config_id is not None and config_id not in configs:
+        if reason := solver.why_not_config(problem, device, config_id):
+            raise NotApplicableError(f"{name} does not apply to '{problem}': {reason}")
         raise NotApplicableError(f"{name} does not exist for '{problem}'; the nearest is {nearest(config_id, configs)}")
     return Solution(problem, solver, configs[config_id or next(iter(configs))])
 

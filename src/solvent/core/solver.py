@@ -70,6 +70,15 @@ class Solver(ABC, Generic[P]):
         """By id, the default first."""
         return {str(c): c for c in (*self.configs(problem, device), *self.search_space(problem, device))}
 
+    def configs_named(self, problem: P, device: Device, names: Iterable[str]) -> dict[str, Config]:
+        """Those of `all_configs` that have these ids. A solver with many configs can spare listing them all."""
+        configs = self.all_configs(problem, device)
+        return {name: configs[name] for name in names if name in configs}
+
+    def why_not_config(self, problem: P, device: Device, name: str) -> str | None:
+        """Why a config that it has for other problems is not among this one's, if it can tell."""
+        return None
+
     def preference(self, problem: P, device: Device) -> float:
         """The heuristic takes the solver with the highest preference, from 0 to 1."""
         return 0.0

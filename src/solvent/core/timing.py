@@ -53,6 +53,8 @@ class Stopwatch:
         """The median over `repeats`, or over three if the call is slow."""
         calls = [functools.partial(invoker.unchecked, inputs) for inputs in self._sets]
         _, rough = time_once(calls[0], self._device)
+        if rough * repeats > _PATIENCE_SECONDS and self._device.is_gpu:  # the first call may hold a library's search
+            _, rough = time_once(calls[0], self._device)
         if rough * repeats > _PATIENCE_SECONDS:
             repeats = min(repeats, 3)
         if not self._device.is_gpu or rough * repeats > _PATIENCE_SECONDS:

@@ -149,6 +149,8 @@ def bind(
     class PerThread(threading.local):
         """Another thread may run between the writing of the addresses and the launch."""
 
+        buffers: tuple[Any, tuple[Any, ...]]
+
         def __init__(self) -> None:
             _ensure_context(index)
             memory = ctypes.create_string_buffer(config + parameters + bytes(_MAP_BYTES * len(maps) + _MAP_ALIGNMENT))

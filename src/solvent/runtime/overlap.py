@@ -8,9 +8,16 @@ from __future__ import annotations
 from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl
 
+_BRIEF_BYTES = 4 * 2**20
+
 
 def can_overlap(device: Device) -> bool:
     return device.capability >= 90 and not device.interpreted
+
+
+def is_worth_overlapping(device: Device, bytes_moved: int) -> bool:
+    """For a copy or a sum. Set up early, it inherits a split of L1 and shared memory that slows a long run."""
+    return can_overlap(device) and bytes_moved <= _BRIEF_BYTES
 
 
 @jit

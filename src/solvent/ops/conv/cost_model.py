@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -11,9 +12,12 @@ from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BiasProblem, ConvProblem
 from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.hopper.solver import HopperSolver
 from solvent.ops.conv.solvers.igemm_data import depth_and_columns
 from solvent.ops.conv.solvers.igemm_weights import WeightsTiling
 from solvent.ops.conv.solvers.tiles import Tiling
+from solvent.ops.conv.solvers.transformed import TransformSolver
+from solvent.ops.conv.transform_costs import transform_timer
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
 
@@ -49,13 +53,18 @@ class ConvCostModel(CostModel[Any]):
     def layer(self, problem: ConvProblem | BiasProblem) -> Hashable:
         if isinstance(problem, BiasProblem):
             return super().layer(problem)
-        return self.kind(problem), problem.w, problem.stride, problem.padding, problem.dilation, problem.bias
+        epilogue = problem.bias, problem.residual is None, problem.activation, problem.scaled
+        return self.kind(problem), problem.w, problem.stride, problem.padding, problem.dilation, epilogue
 
     def timer(self, problem: ConvProblem | BiasProblem, solver: Solver[Any], device: Device) -> Timer:
         if isinstance(problem, BiasProblem):
             return super().timer(problem, solver, device)
         if solver.family == "igemm":
             return _Tiles(problem, device, "packed" in solver.id).seconds
+        if isinstance(solver, HopperSolver):
+            return functools.partial(solver.seconds, problem, device)
+        if isinstance(solver, TransformSolver):
+            return transform_timer(problem, solver, device)
         seconds = roofline(problem, device, _rate(problem))
         if solver.id == f"conv.gemm.{problem.direction}":  # several operators write the columns, then read them
             columns = operands.pixel_count(problem.y) * problem.x.shape[1] * problem.taps

@@ -135,7 +135,9 @@ def weights_launches(
 
     destination, total = operands.pointer(out), None
     if max(usual_splits, splits) > 1 or out.shape != problem.w.shape or not out.is_channels_last:
-        parts = workspace.reserve(torch.float32, splits * problem.w.numel)
+        parts = workspace.reserve(
+            torch.float32 if max(usual_splits, splits) > 1 else out.dtype, splits * problem.w.numel
+        )
         destination = parts.pointer
         total = sum_launch(device, parts, splits, usual_splits, out, weight_dims(out, channels))
 

@@ -1,4 +1,4 @@
-"""Copies a tensor of any layout into the workspace, channels last and padded to whole loads."""
+"""Copies a tensor of any layout into the workspace, channels last and padded to whole loads; or back."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
-from solvent.runtime.overlap import admit_next, can_overlap, wait_for_earlier
+from solvent.runtime.overlap import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
 from solvent.runtime.tile_access import load_tile, store_tile
 
 
 @jit
 def _copy(
-    source: tl.tensor,
-    out: tl.tensor,
+    tensor: tl.tensor,
+    copy: tl.tensor,
     view: Pixels,
     pixel: tl.tensor,
     pixel_count: tl.tensor,
@@ -29,17 +29,23 @@ def _copy(
     padded: tl.tensor,
     RUN: tl.constexpr,
     PIXELS_FASTEST: tl.constexpr,
+    BACK: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     rows, stride, live = in_runs(view, pixel, pixel_count, RUN, WIDE)
-    tile = load_tile(source, rows, channel * stride, live[:, None] & (channel < channels)[None, :], PIXELS_FASTEST)
-    store_tile(out, pixel * padded, channel, tile, live[:, None] & (channel < padded)[None, :], False)
+    in_tensor, in_copy = live[:, None] & (channel < channels)[None, :], live[:, None] & (channel < padded)[None, :]
+    if BACK:
+        tile = load_tile(copy, pixel * padded, channel, in_copy, False)
+        store_tile(tensor, rows, channel * stride, tile, in_tensor, PIXELS_FASTEST)
+    else:
+        tile = load_tile(tensor, rows, channel * stride, in_tensor, PIXELS_FASTEST)
+        store_tile(copy, pixel * padded, channel, tile, in_copy, False)
 
 
 @jit
 def pack(
-    source: tl.tensor,
-    out: tl.tensor,
+    tensor: tl.tensor,
+    copy: tl.tensor,
     view: Pixels,
     run: tl.tensor,
     pixel_count: tl.tensor,
@@ -47,6 +53,7 @@ def pack(
     padded: tl.tensor,
     channel_tiles: Divisor,
     PIXELS_FASTEST: tl.constexpr,
+    BACK: tl.constexpr,
     WIDE: tl.constexpr,
     OVERLAPS: tl.constexpr,
     PIXELS: tl.constexpr,
@@ -57,20 +64,20 @@ def pack(
     pixel_tile, channel_tile = divide(program, channel_tiles, WIDE)
     pixel = pixel_tile * PIXELS + tl.arange(0, PIXELS)
     channel = channel_tile * CHANNELS + tl.arange(0, CHANNELS)
-    FULL: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
+    FULL: tl.constexpr = 128 // copy.dtype.element_ty.primitive_bitwidth
     wait_for_earlier(OVERLAPS)
     admit_next(OVERLAPS)
     if run == FULL:
-        _copy(source, out, view, pixel, pixel_count, channel, channels, padded, FULL, True, WIDE)
+        _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, FULL, True, BACK, WIDE)
     elif run == FULL // 2:
-        _copy(source, out, view, pixel, pixel_count, channel, channels, padded, FULL // 2, True, WIDE)
+        _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, FULL // 2, True, BACK, WIDE)
     else:
-        _copy(source, out, view, pixel, pixel_count, channel, channels, padded, 1, PIXELS_FASTEST, WIDE)
+        _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, 1, PIXELS_FASTEST, BACK, WIDE)
 
 
 @dataclass(frozen=True)
 class Packed:
-    """The copy's spec and place, and the launch that makes it from the tensor and the workspace."""
+    """The copy's spec and place, and the launch that is called with the tensor and the workspace."""
 
     spec: TensorSpec
     offset: int = 0
@@ -82,11 +89,12 @@ def transposed(spec: TensorSpec) -> TensorSpec:
     return replace(spec, shape=shape, strides=strides)
 
 
-def packed(spec: TensorSpec, channels: int, device: Device, workspace: Workspace) -> Packed:
-    """Plans a copy of `spec` with `channels` channels, the added ones zero."""
+def packed(spec: TensorSpec, channels: int, device: Device, workspace: Workspace, back: bool = False) -> Packed:
+    """Plans a copy of `spec` with `channels` channels, the added ones zero. With `back`, the tensor is written."""
     copy = TensorSpec.dense((spec.shape[0], channels, *spec.shape[2:]), spec.dtype, channels_last=True)
     region = workspace.reserve(spec.dtype, copy.numel)
-    block_channels = min(64, power_of_two_above(channels))
+    # A store that fills only part of a 32-byte sector is slow, so long runs of pixels are written at once.
+    block_channels = min(16 if back else 64, power_of_two_above(channels))
     block_pixels = min(512, 4096 // block_channels)
     pixel_count, channel_tiles = operands.pixel_count(spec), ceil_div(channels, block_channels)
     pixels_fastest = operands.pixels_fastest(spec)
@@ -104,12 +112,13 @@ def packed(spec: TensorSpec, channels: int, device: Device, workspace: Workspace
             "padded": Multiple(channels, math.gcd(channels, 8)),
             "channel_tiles": divisor(channel_tiles),
             "PIXELS_FASTEST": pixels_fastest,
+            "BACK": back,
             "WIDE": wide,
             "OVERLAPS": can_overlap(device),
             "PIXELS": block_pixels,
             "CHANNELS": block_channels,
         },
         wide=wide,
-        overlaps=can_overlap(device),
+        overlaps=is_worth_overlapping(device, spec.numel * spec.dtype.itemsize),
     )
     return Packed(copy, region.offset, launch)

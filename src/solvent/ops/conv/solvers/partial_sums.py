@@ -13,7 +13,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
-from solvent.runtime.overlap import admit_next, can_overlap, wait_for_earlier
+from solvent.runtime.overlap import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
 from solvent.runtime.tile_access import load_tile
 
 # Matrix units round towards zero as they accumulate, so one split should not sum for too long.
@@ -80,8 +80,9 @@ def sum_launch(
         dims[-1][1],
         Multiple(part_size, run),
     )
-    rows = min(64, power_of_two_above(usual_splits))
-    block = max(32, 1024 // rows)
+    # A thread has up to eight loads in flight, and a small output still gets a program for each processor.
+    rows = min(128, power_of_two_above(usual_splits))
+    block = max(32, min(2048, 4096 // rows, power_of_two_above(ceil_div(out.numel, 2 * device.processors))))
     wide = is_wide(parts.count + rows * part_size)
     return Launch(
         sum_parts,
@@ -99,5 +100,5 @@ def sum_launch(
             "BLOCK": block,
         },
         wide=wide,
-        overlaps=can_overlap(device),
+        overlaps=is_worth_overlapping(device, parts.count * parts.dtype.itemsize),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ from solvent.ops.conv.solvers.hopper.instance import (
     ROW,
     Fit,
     Instance,
+    Sizes,
     kernel_type,
     scratch_bytes,
 )
@@ -39,7 +41,6 @@ from solvent.runtime.tensor_map import TensorMap
 
 _MOST_PHASES = 16
 """Along one axis. Each costs the kernel three parameters."""
-_PIECE = 32
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ class DataInstance(Instance):
     """1 if the two warpgroups take tiles in turns, and 0 if they share each."""
     split: int = 0
     """1 splits the sum among the processors that would have no tile."""
+
+    def is_usual(self, sizes: Sizes) -> bool:
+        return super().is_usual(sizes) and self.turns == 1 and not self.split
 
     def fit(self, staged: Staged, device: Device) -> Fit | str:
         layer = _layer(staged)
@@ -71,8 +75,7 @@ class DataInstance(Instance):
         return fit
 
 
-_IN_TURNS = ((64, 32), (64, 64), (64, 128), (64, 192), (64, 224), (64, 256), (192, 128))
-_IN_TURNS += ((128, 64), (128, 96), (128, 128), (128, 160), (128, 192))
+_IN_TURNS = [(64, n) for n in (32, 64, 128, 192, 224, 256)] + [(128, n) for n in (64, 96, 128, 160, 192)] + [(192, 128)]
 _SHARED = ((128, 192), (128, 224), (128, 256), (256, 96), (256, 128), (256, 160), (256, 192))
 _SPLIT = ((64, 32, 1), (64, 64, 1), (64, 128, 1), (128, 64, 0), (128, 128, 0), (128, 256, 0))
 
@@ -99,10 +102,10 @@ class _Layer:
     depth: int
     rows: int
     itemsize: int
-    reads: list[Reads]
-    phases: list[list[Phase]]
+    reads: Sequence[Reads]
+    phases: Sequence[list[Phase]]
     """Their `weight` counts taps of the axis."""
-    tap_steps: list[int]
+    tap_steps: Sequence[int]
     mean_taps: list[float]
     floor_bytes: int
     pixels_fastest: bool
@@ -137,10 +140,10 @@ def _layer(staged: Staged) -> _Layer | str:
         return f"needs strides of at most {_MOST_PHASES}"
     if problem.residual and problem.residual != out:
         return "needs the residual laid out like the output"
-    reads, phases, steps = map(list, zip(*(_axis(problem, d) for d in range(problem.rank + 1, 1, -1)), strict=True))
+    reads, phases, steps = zip(*(_axis(problem, dim) for dim in range(problem.rank + 1, 1, -1)), strict=True)
     if matrix := as_matrix(staged):
         source, pixels = matrix, matrix.shape[2]
-        reads, phases, steps = [Reads(pixels, 0, 1, pixels, 1, 1, 0)], [[Phase(1, 0, 0)]], [0]
+        reads, phases, steps = (Reads(pixels, 0, 1, pixels, 1, 1, 0),), ([Phase(1, 0, 0)],), (0,)
     means = [sum(phase.taps for phase in axis) / len(axis) for axis in phases]
     sizes = source.shape[0], problem.groups, source.shape[1] // problem.groups, out.shape[1] // problem.groups
     pixels_fastest, size = out.strides[1] != 1 or out.shape[1] == 1, problem.dtype.itemsize
@@ -163,8 +166,10 @@ class _DataFit(Fit):
         self.splits = ceil_div(self.chunks, self.chunks_per_split)
         self.burst = self.phases if self.splits == 1 and self.tiles > 0.7 * device.processors else 1
         self.items = self.tiles * self.splits * self.phases // self.burst
-        turns_sums = instance.split or staged.problem.residual
-        self.scratch_bytes = scratch_bytes(2, _PIECE, 4 if turns_sums else layer.itemsize)
+        itemsize = 4 if instance.split or staged.problem.residual else layer.itemsize
+        # Channels first gains by long runs, but a wide piece of fp32 would take too much from the rings.
+        self.piece = math.gcd(instance.n, 128 // itemsize if layer.pixels_fastest else 32)
+        self.scratch_bytes = scratch_bytes(2, self.piece, itemsize)
 
     @property
     def resident_slots(self) -> int:
@@ -191,13 +196,25 @@ class _DataFit(Fit):
         else:
             busy = each * (product + times.shared(storing))
         summing = times.summing(self.splits * self.staged.problem.outputs[0].numel * 4) if instance.split else 0
-        return times.launch(busy, layer.floor_bytes) + summing
+        return times.launch(busy, layer.floor_bytes, self._partial_sectors()) + summing
+
+    def _partial_sectors(self) -> float:
+        """How many 32-byte sectors of the output its stores fill only in part."""
+        layer, out = self.layer, self.staged.problem.outputs[0]
+        if not layer.pixels_fastest:
+            return 0
+        length = out.shape[-1] if self.instance.patch_axes or self.phases > 1 else math.prod(out.shape[2:])
+        run = min(self.piece, length, self.loads.extents[0] if self.instance.patch_axes else length)
+        if len(layer.phases[0]) > 1:
+            return out.numel * layer.itemsize / 32 * len(layer.phases[0])
+        alignment = math.gcd(32, length * layer.itemsize, run * layer.itemsize)
+        return out.numel / run * (2 - alignment / 16)
 
     def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
         problem = self.staged.problem
         parts = workspace.reserve(torch.float32, self.splits * out.numel) if self.instance.split else None
         product, unpack, count = self._launch(parts), unpacker(problem), len(problem.scalars)
-        finish = finishing_launch(problem, self.device, parts) if parts else None
+        finish = finishing_launch(self.staged, self.device, parts) if parts else None
 
         def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
             bias, residual, *scalars = unpack(inputs)
@@ -221,8 +238,9 @@ class _DataFit(Fit):
         inner, outer = (layer.depth, 1, depth), (layer.rows, w.strides[1 - summed], instance.m)
         if is_transposed:
             inner, outer = (layer.rows, 1, hopper.ROWS), (layer.depth, w.strides[summed], depth)
-        dims = inner, (taps, unit, 1), outer, (layer.groups, w.shape[0] // layer.groups * w.strides[0], 1)
-        tensor = TensorMap(w.dtype, *zip(*dims, strict=True), self.staged.operands[1].offset)  # type: ignore[call-arg,arg-type]
+        groups = layer.groups, w.shape[0] // layer.groups * w.strides[0], 1
+        sizes, steps, box = zip(inner, (taps, unit, 1), outer, groups, strict=True)
+        tensor = TensorMap(w.dtype, sizes, steps, box, self.staged.operands[1].offset)
         matrix = hopper.Matrix(*map(Fixed, (tensor.row_bytes, is_transposed, 8 * tensor.row_bytes, 0)))
         return tensor, matrix, strides
 
@@ -284,10 +302,10 @@ class _DataFit(Fit):
             self.resident_slots or INT32_LIMIT - 1,
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
-        shape = kernel_type(problem.dtype), instance.m, instance.n, loads.extents[0], depth, _PIECE
+        shape = kernel_type(problem.dtype), instance.m, instance.n, loads.extents[0], depth, self.piece
         loading = instance.patch_axes, bool(loads.walks), loads.squares
         source = loads.tensor_map(layer.source, depth, self.staged.operands[0].offset)
-        pointers = (None, None, parts.pointer) if parts else epilogue_pointers(problem)
+        pointers = (None, None, parts.pointer) if parts else epilogue_pointers(self.staged)
         return Launch(
             hopper_data,
             self.device,

@@ -32,7 +32,7 @@ class Phase(NamedTuple):
 
 
 class Axis(NamedTuple):
-    count: Divisor  # of tiles, or for im2col of pixels
+    length: Divisor  # in tiles, or for im2col in pixels
     first: int  # where the first of them starts in the source
     step: int  # from one to the next there
     dilation: int
@@ -226,7 +226,7 @@ def _load_source(
         image = item.pixel_tile * (1 if shape.patch_axes else shape.pixels)
         starts: tl.tuple = ()
         for a in tl.static_range(len(axes)):
-            image, position = divide(image, axes[a].count, False)
+            image, position = divide(image, axes[a].length, False)
             starts += (axes[a].first + position * axes[a].step,)
         chunk, tap = item.first_chunk, _first_tap(len(axes))
         for _step in range((item.last_chunk - item.first_chunk) * item.loads):
@@ -282,7 +282,7 @@ def _pixel_places(column: tl.tensor, item: Item, axes: tl.tuple, output: Output,
         offsets = column * 0
         exists = column >= 0 if shape.patch_axes else image < output.pixels
         for a in tl.static_range(len(axes)):
-            image, position = divide(image, axes[a].count, False)
+            image, position = divide(image, axes[a].length, False)
             if a == 0 and shape.patch_axes:
                 position = position * shape.width + column % shape.width
             elif a < shape.patch_axes:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _PATCH_WIDTH = 8
 
 
 class Reads(NamedTuple):
-    """How one spatial axis of a tensor is read: `count` positions, each by up to `taps` taps."""
+    """How one spatial axis of a tensor is read: each of `positions` by up to `taps` taps."""
 
     size: int
     first: int
@@ -43,7 +43,7 @@ class Loads:
     squares: int = 0
     """Of channels by pixels, in a load of a planar tensor."""
 
-    @property
+    @functools.cached_property
     def pixels(self) -> int:
         return math.prod(self.box)
 
@@ -55,11 +55,12 @@ class Loads:
         return TensorMap(spec.dtype, shape, strides, box, offset, self.walks)
 
 
-def by_im2col(pixels: int, reads: Sequence[Reads], batch: int) -> Loads | str:
+@functools.lru_cache(256)
+def by_im2col(pixels: int, reads: tuple[Reads, ...], batch: int) -> Loads | str:
     """Or why im2col cannot read so."""
     rank, counts = len(reads), tuple(axis.positions for axis in reads)
     total = ceil_div(batch * math.prod(counts), pixels)
-    if batch == 1 and list(reads) == [Reads(counts[0], 0, 1, counts[0], 1, 1, 0)]:  # a plain matrix
+    if batch == 1 and reads == (Reads(counts[0], 0, 1, counts[0], 1, 1, 0),):  # a plain matrix
         return Loads((1,), counts, total, (pixels, 1))
     walks = tuple(Walk(axis.first, axis.step, axis.positions) for axis in reads)
     if not all(walk.is_possible(axis.size, axis.farthest_shift, rank) for walk, axis in zip(walks, reads, strict=True)):
@@ -67,8 +68,9 @@ def by_im2col(pixels: int, reads: Sequence[Reads], batch: int) -> Loads | str:
     return Loads((1,) * rank, counts, total, (pixels,), walks=walks)
 
 
+@functools.lru_cache(256)
 def by_patches(
-    axes: int, pixels: int, reads: Sequence[Reads], batch: int, taps: Sequence[int], square: int
+    axes: int, pixels: int, reads: tuple[Reads, ...], batch: int, taps: tuple[int, ...], square: int
 ) -> Loads | str:
     """Patches of `pixels` positions along one or two `axes`, with the halo of `taps`; or why there are none.
 

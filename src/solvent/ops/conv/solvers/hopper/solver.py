@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from solvent.core.invoker import Plan, Tensors
@@ -14,15 +14,16 @@ from solvent.errors import NotApplicableError
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.hopper import data, times, weights
-from solvent.ops.conv.solvers.hopper.instance import Fit, Instance
+from solvent.ops.conv.solvers.hopper.instance import Fit, Instance, Sizes
 from solvent.ops.conv.solvers.hopper.staging import Staged, stage, stage_planar
 from solvent.ops.conv.solvers.hopper.thin import stage_thin
 from solvent.runtime import hopper
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import is_wide
 
-_FOUND, _TUNED, _TUNED_MARGIN = 4, 10, 1.3
-"""How many instances Find times, and tuning; and how far behind the best estimate those may be."""
+_FOUND, _TUNED, _MARGIN = 3, 8, 1.25
+"""Find times this many of the best estimates, and tuning this many, unless they are this far behind the best."""
+_WIDE = "has no instance with 64-bit indices"
 
 
 class HopperSolver(Solver[ConvProblem]):
@@ -37,83 +38,105 @@ class HopperSolver(Solver[ConvProblem]):
     ) -> None:
         super().__init__(id, direction)
         self.instances = {str(instance): instance for instance in instances}
-        self._staged = functools.lru_cache(64)(stage)
+        self._stage = functools.lru_cache(64)(stage)
         self._listed = functools.lru_cache(64)(self._list)
+        self._apt = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_apt(sizes)])
+        self._usual = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_usual(sizes)])
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         if reason := hopper.why_unavailable(device):
             return reason
-        takes_tf32 = self.direction != BACKWARD_WEIGHTS
-        if problem.dtype.itemsize != 2 and not (problem.tf32 and takes_tf32):
-            kind = "tf32" if problem.tf32 else DTYPE_NAMES[problem.dtype]
-            return f"has no {kind} instance"
+        if problem.dtype.itemsize != 2 and (not problem.tf32 or self.direction == BACKWARD_WEIGHTS):
+            return f"has no {'tf32' if problem.tf32 else DTYPE_NAMES[problem.dtype]} instance"
         if is_wide(operands.reach(problem)):
-            return "has no instance with 64-bit indices"
-        if isinstance(staged := self._staged(problem, device), str):
+            return _WIDE
+        if isinstance(staged := self._stage(problem, device), str):
             return staged
         if is_wide(staged.workspace_bytes // problem.dtype.itemsize):
-            return "has no instance with 64-bit indices"
-        if not any(isinstance(instance.fit(staged, device), Fit) for instance in self.instances.values()):
-            return f"no instance fits: {self._fit(problem, device, next(iter(self.instances.values())))}"
+            return _WIDE
+        if not self._listed(problem, device):
+            reasons = dict.fromkeys(str(instance.fit(staged, device)) for instance in self.instances.values())
+            return f"no instance fits ({'; '.join(reasons)})"
         return None
 
     def configs(self, problem: ConvProblem, device: Device) -> list[Instance]:
-        return self._promising(problem, device)[:_FOUND]
+        usual = self._usual(Sizes.of(self._staged(problem, device).problem))
+        valid = (instance for instance in usual if isinstance(self._fit(problem, device, instance), Fit))
+        return list(dict.fromkeys([*valid, *self._promising(problem, device)[:_FOUND]]))
 
     def search_space(self, problem: ConvProblem, device: Device) -> list[Instance]:
         return self._promising(problem, device)[_FOUND:]
 
     def all_configs(self, problem: ConvProblem, device: Device) -> dict[str, Config]:
         """Every valid instance, so that a stored id outlives a change to the estimates."""
-        return {name: self.instances[name] for name in self._listed(problem, device)}
+        return super().all_configs(problem, device) | self.configs_named(problem, device, self.instances)
+
+    def configs_named(self, problem: ConvProblem, device: Device, names: Iterable[str]) -> dict[str, Config]:
+        known = (name for name in names if name in self.instances)
+        return {name: self.instances[name] for name in known if not self.why_not_config(problem, device, name)}
+
+    def why_not_config(self, problem: ConvProblem, device: Device, name: str) -> str | None:
+        fit = self._fit(problem, device, self.instances[name]) if name in self.instances else None
+        return fit if isinstance(fit, str) else None
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
-        return 0.4
+        """Above the portable kernels' where a step is full of real channels, and a filter repays any copies."""
+        staged = self._staged(problem, device)
+        if problem.taps == 1 or min(problem.w.shape[0] // problem.groups, problem.w.shape[1]) < 32 or staged.planar:
+            return 0.3
+        return 0.65 if staged.copies else 0.75
 
     def seconds(self, problem: ConvProblem, device: Device, instance: Instance) -> float:
         """A rough time, copies included."""
-        staged = self._staged(problem, device)
-        assert isinstance(staged, Staged)
-        copies = [copy.spec.span * problem.dtype.itemsize for copy in staged.operands if copy.launch]
-        return self._listed(problem, device)[str(instance)] + sum(map(times.copying, copies))
+        sizes = [copy.spec.span * problem.dtype.itemsize for copy in self._staged(problem, device).copies]
+        return self._fitted(problem, device, instance).seconds + sum(map(times.copying, sizes))
 
     def plan(self, problem: ConvProblem, device: Device, config: Instance) -> Plan:
-        staged, fit = self._staged(problem, device), self._fit(problem, device, config)
-        if isinstance(staged, str) or isinstance(fit, str):
-            raise NotApplicableError(f"{self.id} cannot run {config} on '{problem}': {fit}")
-        workspace = Workspace()
+        staged, workspace = self._staged(problem, device), Workspace()
         workspace.size = staged.workspace_bytes
-        plan = fit.plan(workspace, problem.outputs[0])
-        copies = [(i, copy.launch) for i, copy in enumerate(staged.operands) if copy.launch][::-1]
-        if not copies:
+        plan = self._fitted(problem, device, config).plan(workspace, problem.outputs[0])
+        if not staged.copies:
             return plan
-        product = plan.run
+        # The source comes last, so that L2 still holds some of it.
+        packs = [(i, copy.launch) for i, copy in enumerate(staged.operands) if copy.launch][::-1]
+        product, unpack = plan.run, staged.output.launch if staged.output else None
 
         def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
             inputs = list(inputs)
-            for i, launch in copies:
-                launch(inputs[i], scratch)
+            for i, pack in packs:
+                pack(inputs[i], scratch)
                 inputs[i] = scratch
-            product(inputs, outputs, scratch)
+            product(inputs, [scratch] if unpack else outputs, scratch)
+            if unpack:
+                unpack(outputs[0], scratch)
 
-        return Plan(run, plan.workspace_bytes, [*(launch for _, launch in copies), *plan.launches])
+        return Plan(run, plan.workspace_bytes, [*(pack for _, pack in packs), *plan.launches, *filter(None, [unpack])])
+
+    def _staged(self, problem: ConvProblem, device: Device) -> Staged:
+        if isinstance(staged := self._stage(problem, device), str):
+            raise NotApplicableError(f"{self.id} does not apply to '{problem}': {staged}")
+        return staged
 
     def _fit(self, problem: ConvProblem, device: Device, instance: Instance) -> Fit | str:
-        staged = self._staged(problem, device)
-        return staged if isinstance(staged, str) else instance.fit(staged, device)
+        return instance.fit(self._staged(problem, device), device)
 
-    def _list(self, problem: ConvProblem, device: Device) -> dict[str, float]:
-        """The rough seconds of each valid instance by its id, the least first."""
+    def _fitted(self, problem: ConvProblem, device: Device, instance: Instance) -> Fit:
+        if isinstance(fit := self._fit(problem, device, instance), str):
+            raise NotApplicableError(f"{self.id} cannot run {instance} on '{problem}': {fit}")
+        return fit
+
+    def _list(self, problem: ConvProblem, device: Device) -> list[tuple[float, Instance]]:
+        """Valid instances with their rough seconds, the least first: the apt ones, or failing those all."""
         staged = self._staged(problem, device)
-        if isinstance(staged, str):
-            return {}
-        fits = ((name, instance.fit(staged, device)) for name, instance in self.instances.items())
-        seconds = [(name, fit.seconds) for name, fit in fits if isinstance(fit, Fit)]
-        return dict(sorted(seconds, key=lambda pair: pair[1]))
+        for instances in (self._apt(Sizes.of(staged.problem)), self.instances.values()):
+            fits = ((instance.fit(staged, device), instance) for instance in instances)
+            if valid := [(fit.seconds, instance) for fit, instance in fits if not isinstance(fit, str)]:
+                break
+        return sorted(valid, key=lambda pair: pair[0])
 
     def _promising(self, problem: ConvProblem, device: Device) -> list[Instance]:
-        best = list(self._listed(problem, device).items())[:_TUNED]
-        return [self.instances[name] for name, seconds in best if seconds <= best[0][1] * _TUNED_MARGIN]
+        best = self._listed(problem, device)[:_TUNED]
+        return [instance for seconds, instance in best if seconds <= best[0][0] * _MARGIN]
 
 
 SOLVERS = tuple(

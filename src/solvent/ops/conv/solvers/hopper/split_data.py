@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from solvent.core.workspace import Region
 from solvent.ops.common.activation_kernels import kind
-from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.epilogue import finished
+from solvent.ops.conv.solvers.hopper.staging import Staged
+from solvent.ops.conv.solvers.operands import pointer
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor
 from solvent.runtime.language import jit, tl
@@ -50,24 +51,24 @@ def finish_parts(
     tl.store(out + index, result.to(out.dtype.element_ty), exists)
 
 
-def epilogue_pointers(problem: ConvProblem) -> tuple[Pointer | None, Pointer | None, Pointer]:
+def epilogue_pointers(staged: Staged) -> tuple[Pointer | None, Pointer | None, Pointer]:
     """Bias, residual and output."""
-    bias, residual = problem.bias, problem.residual
+    bias, residual = staged.problem.bias, staged.problem.residual
     return (
         Pointer(bias.dtype, bias.dtype.itemsize) if bias else None,
         residual.pointer if residual else None,
-        problem.outputs[0].pointer,
+        pointer(staged.problem.outputs[0], staged.output.offset if staged.output else 0),
     )
 
 
-def finishing_launch(problem: ConvProblem, device: Device, parts: Region) -> Launch:
+def finishing_launch(staged: Staged, device: Device, parts: Region) -> Launch:
     """To be called with the workspace, bias, residual, output and scalars. Each part is laid out like the output."""
-    out = problem.outputs[0]
+    problem, out = staged.problem, staged.problem.outputs[0]
     return Launch(
         finish_parts,
         device,
         ceil_div(out.numel, _BLOCK),
-        (parts.pointer, *epilogue_pointers(problem)),
+        (parts.pointer, *epilogue_pointers(staged)),
         {
             "alpha": Fixed(None),  # unless calls give them
             "beta": Fixed(None),

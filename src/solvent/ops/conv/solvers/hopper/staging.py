@@ -23,8 +23,14 @@ class Staged:
     workspace_bytes: int
     weight_channels: int = 0
     """Where a weight gradient's taps are folded into its channels, how many each tap has."""
+    output: Packed | None = None
+    """A channels-last copy that the kernel writes in place of the output."""
     planar: bool = False
     """Whether the kernel reads channels first."""
+
+    @property
+    def copies(self) -> list[Packed]:
+        return [copy for copy in (*self.operands, self.output) if copy and copy.launch]
 
 
 def is_readable(spec: TensorSpec, dim: int = 1) -> bool:
@@ -76,6 +82,15 @@ def _group_refusal(problem: ConvProblem) -> str | None:
     return None if problem.groups == 1 or is_aligned else f"needs a multiple of {whole} channels in each group"
 
 
+def _staged(problem: ConvProblem, first: Packed, second: Packed, device: Device, workspace: Workspace) -> Staged:
+    """A phase of channels first would write single elements, which takes longer than a copy of them all."""
+    inner, x, output = with_operands(problem, first, second), problem.x, None
+    if problem.direction == BACKWARD_DATA and problem.stride[-1] > 1 and not (x.is_channels_last or problem.residual):
+        output = packed(x, x.shape[1], device, workspace, back=True)
+        inner = replace(inner, x=output.spec)
+    return Staged(inner, (first, second), workspace.size, output=output)
+
+
 def stage(problem: ConvProblem, device: Device) -> Staged | str:
     """In channels last; or why the problem cannot be staged."""
     if reason := _group_refusal(problem):
@@ -87,7 +102,7 @@ def stage(problem: ConvProblem, device: Device) -> Staged | str:
         second = gradient_operand(problem.y, device, workspace)
     else:
         second = _weights(problem, device, workspace)
-    return Staged(with_operands(problem, first, second), (first, second), workspace.size)
+    return _staged(problem, first, second, device, workspace)
 
 
 def stage_planar(problem: ConvProblem, device: Device) -> Staged | str:
@@ -101,7 +116,7 @@ def stage_planar(problem: ConvProblem, device: Device) -> Staged | str:
         return reason
     workspace, first = Workspace(), Packed(images[0])
     second = Packed(images[1]) if images[1:] else _weights(problem, device, workspace)
-    return Staged(with_operands(problem, first, second), (first, second), workspace.size, planar=True)
+    return replace(_staged(problem, first, second, device, workspace), planar=True)
 
 
 def as_matrix(staged: Staged) -> TensorSpec | None:

@@ -20,7 +20,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
-from solvent.runtime.overlap import admit_next, can_overlap, wait_for_earlier
+from solvent.runtime.overlap import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
 from solvent.runtime.tensor_map import ALIGNMENT, LONGEST_STEP
 
 _MOST_CHANNELS = 15
@@ -98,7 +98,7 @@ def _windows(
             "ROWS": _ROWS,
             "COLUMNS": _COLUMNS,
         },
-        overlaps=can_overlap(device),
+        overlaps=is_worth_overlapping(device, region.count * spec.dtype.itemsize),
     )
     batch_stride, *strides, _ = dense_strides((batch, *sizes, length), range(len(sizes) + 2))
     return Packed(TensorSpec(shape, (batch_stride, 1, *strides, step * padded), spec.dtype), region.offset, launch)

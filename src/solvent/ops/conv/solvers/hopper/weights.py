@@ -19,6 +19,7 @@ from solvent.ops.conv.solvers.hopper.instance import (
     ROW,
     Fit,
     Instance,
+    Sizes,
     kernel_type,
     scratch_bytes,
 )
@@ -49,6 +50,19 @@ class WeightsInstance(Instance):
     @property
     def warpgroups(self) -> int:
         return self.lines if self.lines > 1 else {64: 1, 192: 3}.get(self.m, 2)
+
+    def is_usual(self, sizes: Sizes) -> bool:
+        return super().is_usual(sizes) and (self.lines, self.k, self.waves) == (1, 64, 1)
+
+    def is_apt(self, sizes: Sizes) -> bool:
+        """Narrow blocks put more taps into a line. More waves are of use only where one leaves processors idle."""
+        is_narrow_of_use = self.patch_axes and (self.lines == 3 or sizes.widest_filter * self.bytes > 256)
+        if not (
+            self.fits_rows(sizes) and (self.fits_depth(sizes) or (is_narrow_of_use and self.bytes < sizes.depth_bytes))
+        ):
+            return False
+        tiles = ceil_div(sizes.rows, self.m) * ceil_div(sizes.depth_bytes * sizes.taps, 2 * self.n * self.lines)
+        return self.waves == 1 or 16 < tiles * sizes.groups < 256
 
     def fit(self, staged: Staged, device: Device) -> Fit | str:
         problem, (x, reads) = staged.problem, _reads(staged)
@@ -137,10 +151,10 @@ class _WeightsFit(Fit):
         self.column_tiles = ceil_div(self.chunks * math.prod(self.tap_tiles), loads_a_step)
         self.row_tiles = ceil_div(self.rows, instance.m)
         self.tiles = self.column_tiles * self.row_tiles * problem.groups
-        waves = max(instance.waves, ceil_div(self.tiles * fewest_splits(problem), self.device.processors))
-        is_short = fewest_splits(problem) == 1
-        self.usual_splits = max(1, instance.waves * self.device.processors // self.tiles)
-        splits = self.usual_splits if is_short else waves * self.device.processors // self.tiles
+        processors, fewest = self.device.processors, fewest_splits(problem)
+        splits = self.usual_splits = max(1, instance.waves * processors // self.tiles)
+        if splits < fewest:  # as many more as fill the last wave
+            splits = ceil_div(self.tiles * fewest, processors) * processors // self.tiles
         self.steps_per_split = ceil_div(self.loads.total, splits)
         self.splits = ceil_div(self.loads.total, self.steps_per_split)
         self.scratch_bytes = scratch_bytes(instance.warpgroups, self.piece, 4)
@@ -160,8 +174,9 @@ class _WeightsFit(Fit):
         w = self.staged.problem.w
         channels = self.staged.weight_channels or w.shape[1]
         destination, total = out.pointer, None
-        if self.splits > 1 or channels != out.shape[1] or not out.is_channels_last:
-            parts = workspace.reserve(torch.float32 if self.splits > 1 else out.dtype, self.splits * w.numel)
+        is_split = max(self.splits, self.usual_splits) > 1  # so that a tiny image needs no other kernel
+        if is_split or channels != out.shape[1] or not out.is_channels_last:
+            parts = workspace.reserve(torch.float32 if is_split else out.dtype, self.splits * w.numel)
             destination = parts.pointer
             total = sum_launch(self.device, parts, self.splits, self.usual_splits, out, weight_dims(out, channels))
         product = self._launch(destination)
@@ -215,7 +230,9 @@ class _WeightsFit(Fit):
             loads.total,
             self.steps_per_split,
             self.rows,
-            *(Multiple(size, vector) for size in (channels, channels * problem.taps, problem.w.numel)),  # type: ignore[call-arg]
+            Multiple(channels, vector),
+            Multiple(channels * problem.taps, vector),
+            Multiple(problem.w.numel, vector),
             line_rows * instance.bytes,
         )
         memory = ring.memory(self.device, 2 * instance.m * instance.k, self.x_bytes, 1, self.scratch_bytes)

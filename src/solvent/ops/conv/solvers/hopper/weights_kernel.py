@@ -20,7 +20,7 @@ from solvent.runtime.overlap import admit_next, wait_for_earlier
 
 
 class Axis(NamedTuple):
-    count: Divisor  # of steps, or for im2col of pixels
+    length: Divisor  # in steps, or for im2col in pixels
     extent: int  # of each of them in the gradient
     first: int  # where the first of them starts in x
     step: int  # from one to the next there
@@ -119,7 +119,7 @@ def _load_gradient(
             if shape.is_patch:
                 image = step
                 for a in tl.static_range(len(axes)):
-                    image, position = divide(image, axes[a].count, False)
+                    image, position = divide(image, axes[a].length, False)
                     place += (position * axes[a].extent,)
                 place += (image,)
             else:
@@ -160,7 +160,7 @@ def _load_x(
             image = step * (1 if shape.is_patch else shape.pixels)
             place: tl.tuple = ()
             for a in tl.static_range(len(axes)):
-                image, position = divide(image, axes[a].count, False)
+                image, position = divide(image, axes[a].length, False)
                 place += (axes[a].first + position * axes[a].step + (shifts[0][a] if shape.is_patch else 0),)
             place += (image,)
             slot, loaded = ring.wait_until_free(base, memory.b, cursor, memory.b.load_bytes)
