@@ -6,11 +6,14 @@ import math
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from solvent.core import neighbours, registry
 from solvent.core.neighbours import Neighbour
-from solvent.core.solver import Solution
+from solvent.core.problem import Problem
+from solvent.core.solver import Config, Solution, Solver
 from solvent.core.workspace_limit import WorkspaceLimit
+from solvent.runtime import tensor_map
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.compiler import Variant
 from solvent.runtime.device import Device
@@ -21,12 +24,13 @@ _UNMEASURED = 0.1
 _VENDOR_MARGIN, _WITNESSES, _WITNESS_DISTANCE = 1.2, 2, 3.5
 _MORE_KERNELS = 3
 _KERNEL_PRICE, _PRICE_BEYOND = 1.1, 4.0
-# The host's time for a call, for each launch in it, and for a call that goes through PyTorch's operators.
-_CALL_SECONDS, _LAUNCH_SECONDS, _LIBRARY_SECONDS = 8e-6, 7e-6, 30e-6
+# The host's time for a call, for each launch and tensor map in it, and for a call through PyTorch's operators.
+_CALL_SECONDS, _LAUNCH_SECONDS, _MAP_SECONDS, _LIBRARY_SECONDS = 8e-6, 7e-6, 1.5e-6, 30e-6
 
 
 @dataclass(frozen=True)
 class _Layer:
+    choices: frozenset[tuple[Solver[Any], Config]]
     kernels: frozenset[Variant]
     allowance: int
     """How many kernels it may have: those of its first size, and a few more."""
@@ -66,9 +70,16 @@ def guesses(
 
 def note_use(solution: Solution, device: Device) -> None:
     """Later sizes of the same layer will lean towards these kernels."""
-    key, kernels = _layer_key(solution, device), _kernels(solution, device)
-    layer = _layers.get(key, _Layer(kernels, len(kernels) + _MORE_KERNELS))
-    _layers.put(key, _Layer(layer.kernels | kernels, layer.allowance))
+    key, kernels = _layer_key(solution.problem, device), _kernels(solution, device)
+    layer = _layers.get(key, _Layer(frozenset(), kernels, len(kernels) + _MORE_KERNELS))
+    choices = layer.choices | {(solution.solver, solution.config)}
+    _layers.put(key, _Layer(choices, layer.kernels | kernels, layer.allowance))
+
+
+def earlier_choices(problem: Problem, device: Device) -> list[Solution]:
+    """What other sizes of the layer have run, whether or not it applies to this one."""
+    layer = _layers.get(_layer_key(problem, device))
+    return sorted((Solution(problem, *choice) for choice in (layer.choices if layer else ())), key=str)
 
 
 def forget_uses() -> None:
@@ -123,8 +134,9 @@ def _cheapest(
         if seconds[solution] >= least:  # planning is slow, and no later one can win
             break
         kernels = _kernels(solution, device)
-        host = _CALL_SECONDS + _LAUNCH_SECONDS * len(kernels) if kernels else _LIBRARY_SECONDS
-        price = _price(kernels, _layers.get(_layer_key(solution, device)))
+        maps = sum(kernel.types.count(tensor_map.TYPE_NAME) for kernel in kernels)
+        host = _CALL_SECONDS + _LAUNCH_SECONDS * len(kernels) + _MAP_SECONDS * maps if kernels else _LIBRARY_SECONDS
+        price = _price(kernels, _layers.get(_layer_key(solution.problem, device)))
         if (cost := max(seconds[solution], host * device.is_gpu) * price) < least and limit.allows(solution):
             best, least = (solution, price), cost
     return best
@@ -139,8 +151,7 @@ def _price(kernels: frozenset[Variant], layer: _Layer | None) -> float:
     return _KERNEL_PRICE ** len(kernels - layer.kernels)
 
 
-def _layer_key(solution: Solution, device: Device) -> Hashable:
-    problem = solution.problem
+def _layer_key(problem: Problem, device: Device) -> Hashable:
     return device, problem.primitive, registry.cost_model(problem.primitive).layer(problem)
 
 

@@ -74,7 +74,18 @@ class Knowledge:
     @functools.cached_property
     def guesses(self) -> dict[Solution, float | None]:
         """The heuristic's order and times, whatever this problem's own records say."""
-        return heuristic.guesses(self.defaults, lambda: self._rules.offered(whole_space=True), self.device, self.limit)
+        return heuristic.guesses(self.defaults, self._space, self.device, self.limit)
+
+    def _space(self) -> list[Solution]:
+        """What tuning tries, and what is compiled already though its solver does not put it forward for this size."""
+        space = self._rules.offered(whole_space=True)
+        offered, solvers = set(space), {solution.solver for solution in space}
+        return space + [
+            s
+            for s in heuristic.earlier_choices(self.problem, self.device)
+            if s.solver in solvers and s not in offered and not self._rules.why_forbidden(s)
+            if s.solver.configs_named(self.problem, self.device, [str(s.config)])
+        ]
 
     def ranking(self) -> list[Ranked]:
         """The best first. Only the first has been held to the workspace limit, to spare planning."""
