@@ -18,11 +18,18 @@ from solvent.runtime import compiler, cuda_driver, device
 chip = device.target(sys.argv[1])
 
 
+def is_sampled_winograd(problem, solver):
+    """F(4x4) is the same code as F(2x2), unrolled further, and slow to compile."""
+    return solver.family == "winograd" and " fp32 " in str(problem) and (".f2_" in solver.id or chip.arch == "sm_90")
+
+
 def portable_solutions():
     families = set(KERNEL_FAMILIES) - {"hopper"} - (set() if chip.arch in ("gfx1030", "gfx90a") else {"wave"})
     for i, problem in enumerate(listed_problems(ROOT / "tests" / "data" / "compile.txt")):
         for solver in registry.solvers_for(problem):
-            if solver.family in families and not solver.why_not(problem, chip):
+            if (solver.family in families or is_sampled_winograd(problem, solver)) and not solver.why_not(
+                problem, chip
+            ):
                 # The first layer's three directions get every config; the others, the default.
                 for config in solver.configs(problem, chip)[: None if i < 3 else 1]:
                     yield Solution(problem, solver, config)

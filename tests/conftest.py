@@ -76,6 +76,13 @@ def splitting(monkeypatch):
 
 
 @pytest.fixture
+def large_programs(monkeypatch):
+    """The interpreter's time goes by programs, whatever their size, so Winograd's kernels get few."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("solvent.ops.conv.solvers.winograd_launches._WARPS", 64)
+
+
+@pytest.fixture
 def kernels(monkeypatch):
     """Calls run Triton kernels, in the interpreter if there is no GPU."""
     from support import KERNEL_DEVICE

@@ -1,5 +1,6 @@
 """Every solver, winner or not, is forced against the float64 reference."""
 
+import itertools
 import math
 
 import pytest
@@ -14,7 +15,7 @@ from solvent.ops.conv.solvers.chunks import Chunking
 from solvent.runtime import hopper, indexing
 from solvent.runtime.device import Device
 
-pytestmark = pytest.mark.usefixtures("splitting")
+pytestmark = pytest.mark.usefixtures("splitting", "large_programs")
 
 SOLVERS = [solver for name in registry.primitive_names() for solver in registry.solvers(name)]
 
@@ -24,7 +25,8 @@ def devices(solver):
         if reason := (hopper.why_unavailable if solver.family == "hopper" else Device.why_no_kernels)(KERNEL_DEVICE):
             pytest.skip(reason)
         return [KERNEL_DEVICE]
-    return [CPU, KERNEL_DEVICE] if KERNEL_DEVICE.is_gpu else [CPU]
+    has_kernels = solver.family == "winograd" and not KERNEL_DEVICE.why_no_kernels()
+    return [CPU, KERNEL_DEVICE] if KERNEL_DEVICE.is_gpu or has_kernels else [CPU]
 
 
 def is_slow(solver):
@@ -34,6 +36,11 @@ def is_slow(solver):
 
 def is_affordable(problem, solver):
     return not is_slow(solver) or problem.groups * problem.taps * math.prod(problem.stride) <= 16
+
+
+def is_sampled(solver, device):
+    """The interpreter takes a tenth of a second for a program of Winograd's, so it gets a share of the problems."""
+    return solver.family == "winograd" and device.interpreted
 
 
 def force(problem, solver, device, configs=None):
@@ -53,7 +60,7 @@ def test_random_fused_convolutions(solver, round_):
 
 
 def force_random_problems(solver, round_, fused):
-    where = devices(solver)
+    where, turns = devices(solver), itertools.count(1)
 
     @seed(round_)
     @settings(
@@ -64,9 +71,11 @@ def force_random_problems(solver, round_, fused):
         willing = [device for device in where if not solver.why_not(problem, device)]
         assume(willing and is_affordable(problem, solver))
         for device in willing:
+            if is_sampled(solver, device) and next(turns) % 6:
+                continue
             configs = [*solver.all_configs(problem, device).values()]
             # These problems are small, so only a tiny budget cuts them into chunks.
-            extra = [Chunking(2)] if isinstance(configs[0], Chunking) else []
+            extra = [Chunking(2)] if isinstance(configs[0], Chunking) and not is_sampled(solver, device) else []
             force(problem, solver, device, [data.draw(st.sampled_from(configs)), *extra])
 
     check()

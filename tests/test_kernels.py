@@ -17,7 +17,7 @@ from solvent.runtime import compiler, device, indexing, language
 
 pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
 
-KERNELS = {"conv_data", "conv_weights", "pack", "sum_parts", "sum_pixels"}
+KERNELS = {"conv_data", "conv_weights", "pack", "sum_parts", "sum_pixels", "spread_tiles", "collect_tiles"}
 KERNELS |= {"normalize", "transform", "differentiate", "propagate", "unfold_windows", "fold_windows"}
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",
@@ -46,6 +46,8 @@ def test_kernels_compile_and_fit_the_chip(arch):
                 assert record["wide_stores"], record
                 if ":cl" in record["problem"] and record["kernel"] == "differentiate":
                     assert "cp.async" in record["features"], record
+            if record["kernel"] == "spread_tiles":
+                assert record["wide_stores"], record
         if ".wave." in record["solver"]:
             assert (record["lds"], record["uses_lds"]) == (0, False), record
         if record["kernel"].startswith("conv") and "fp16 x=64x256" in record["problem"]:

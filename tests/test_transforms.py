@@ -16,6 +16,7 @@ from solvent.core.verification import random_inputs
 from solvent.ops.conv.solvers import transform_schedule
 from solvent.ops.conv.solvers.chunks import Chunking
 from solvent.ops.conv.solvers.transform_schedule import Schedule
+from solvent.ops.conv.solvers.winograd import Winograd
 from solvent.ops.conv.transform_costs import transform_timer
 
 DEPTHWISE = "fp32 x=16x64x56x56 w=64x1x{0}x{0} padding={1} groups=64"
@@ -40,6 +41,7 @@ def solutions(direction, line, device):
 @each_direction
 @pytest.mark.parametrize("line", SMALL)
 def test_filters_in_blocks_with_one_box_and_with_many(direction, line, monkeypatch):
+    monkeypatch.setattr(Winograd, "uses_kernels", lambda *_: False)
     for solution in solutions(direction, line, DEVICE)[::2]:
         problem, transform = solution.problem, solution.solver.transform(solution.problem)
         with monkeypatch.context() as patch:
@@ -125,7 +127,8 @@ class _OnlyMeta(TorchDispatchMode):
 
 @each_direction
 @pytest.mark.parametrize("line", SMALL[:3])
-def test_no_tensor_comes_from_the_host_and_no_value_goes_to_it(direction, line):
+def test_no_tensor_comes_from_the_host_and_no_value_goes_to_it(direction, line, monkeypatch):
+    monkeypatch.setattr(Winograd, "uses_kernels", lambda *_: False)
     solution = solutions(direction, line, H100)[0]
     plan, problem = solution.plan(H100), solution.problem
     tensors = (

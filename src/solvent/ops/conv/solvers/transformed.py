@@ -109,11 +109,15 @@ class TransformSolver(Solver[ConvProblem]):
     def transform(self, problem: ConvProblem) -> Transform:
         """It depends on the problem alone, as the error allowance must."""
 
+    def uses_kernels(self, problem: ConvProblem, device: Device) -> bool:
+        """Whether Triton kernels do its transforms, in place of PyTorch's operators."""
+        return False
+
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
-        if device.torch_device.type not in ("cpu", "cuda"):
+        if device.torch_device.type not in ("cpu", "cuda") and not self.uses_kernels(problem, device):
             return "needs a CPU or a CUDA or ROCm GPU"
         is_narrow = problem.dtype.itemsize == 2 or problem.tf32
-        if is_narrow and device.is_gpu and _has_matrix_units(device) and min(depth_and_rows(problem)) >= 8:
+        if is_narrow and _has_matrix_units(device) and min(depth_and_rows(problem)) >= 8:
             return "computes in strict fp32, which cannot beat this GPU's matrix units"
         if not Schedule(self.transform(problem)).fits:
             return "needs too much workspace even for one tile"
@@ -140,6 +144,8 @@ class TransformSolver(Solver[ConvProblem]):
 
 
 def _has_matrix_units(device: Device) -> bool:
+    if not device.arch or device.interpreted:
+        return False
     if device.is_nvidia:
         return int(device.arch[3:]) >= 70
     return not device.arch.startswith(("gfx10", "gfx900", "gfx906"))

@@ -9,12 +9,16 @@ from typing import NamedTuple
 
 import torch
 
-from solvent.core.invoker import Tensors
+from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import sum_type
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
+from solvent.ops.conv.solvers.chunks import Chunking
 from solvent.ops.conv.solvers.cuts import cut_axis
+from solvent.ops.conv.solvers.tiles import kernel_refusal
 from solvent.ops.conv.solvers.transform import Transform, depth_and_rows
+from solvent.ops.conv.solvers.transform_schedule import LARGE
 from solvent.ops.conv.solvers.transformed import TransformSolver
+from solvent.ops.conv.solvers.winograd_launches import ROOMY, Matrices, kernel_plan, tiles_a_chunk
 from solvent.runtime.device import Device
 
 _TAPS = 3
@@ -47,6 +51,11 @@ def _table(size: int) -> list[_Row]:
     return rows
 
 
+def _rows(size: int, direction: str) -> list[_Row]:
+    """Backward data reverses the taps."""
+    return [row._replace(filter=row.filter[::-1]) if direction == BACKWARD_DATA else row for row in _table(size)]
+
+
 def gain(size: int, direction: str) -> float:
     """The size of the terms that a result of one tile adds up, for factors of size 1, as a root of summed squares."""
 
@@ -69,8 +78,8 @@ class _Winograd(Transform):
         self._size, self._length = size, size + _TAPS - 1
         cuts = [cut_axis(problem, axis, self._length) for axis in range(2)]
         super().__init__(problem, cuts, self._length**2, sum_type(problem.dtype))
-        order = -1 if problem.direction == BACKWARD_DATA else 1
-        numbers = [n for row in _table(size) for n in (*row.source, *row.filter[::order], *row.result, row.divisor)]
+        rows = _rows(size, problem.direction)
+        numbers = [n for row in rows for n in (*row.source, *row.filter, *row.result, row.divisor)]
         self._count = len(numbers)
         packed = struct.pack(f"{self._count}b{-self._count % 8}x", *numbers)
         self._words = [word for (word,) in struct.iter_unpack("q", packed)]
@@ -139,6 +148,27 @@ class Winograd(TransformSolver):
         if min(depth_and_rows(problem)) < _LEAST_CHANNELS:
             return f"needs {_LEAST_CHANNELS} input and output channels in a group, to repay its transforms"
         return super().refusal(problem, device)
+
+    def uses_kernels(self, problem: ConvProblem, device: Device) -> bool:
+        """The kernels transform all filters at once. Only the composition can take them a block at a time."""
+        return not kernel_refusal(problem.dtype, device) and tiles_a_chunk(self.transform(problem), ROOMY) > 0
+
+    def configs(self, problem: ConvProblem, device: Device) -> list[Chunking]:
+        if not self.uses_kernels(problem, device):
+            return super().configs(problem, device)
+        transform = self.transform(problem)
+        return [ROOMY, LARGE] if tiles_a_chunk(transform, LARGE) < tiles_a_chunk(transform, ROOMY) else [ROOMY]
+
+    def search_space(self, problem: ConvProblem, device: Device) -> list[Chunking]:
+        return [] if self.uses_kernels(problem, device) else super().search_space(problem, device)
+
+    def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
+        if not self.uses_kernels(problem, device):
+            return super().plan(problem, device, config)
+        rows = _rows(self._size, problem.direction)
+        taps = [[tap / row.divisor for tap in row.filter] for row in rows]
+        matrices = Matrices([row.source for row in rows], taps, [row.result for row in rows])
+        return kernel_plan(self.transform(problem), matrices, device, config)
 
     def error_allowance(self, problem: ConvProblem) -> float:
         """Eight deviations of a random walk with a step for each rounding, at the size of the transformed terms."""
