@@ -63,7 +63,7 @@ def _offset(place: tl.tuple, strides: Strides) -> tl.tensor:
 @jit
 def _times(matrix: tl.tuple, values: tl.tuple) -> tl.tuple:
     """The matrix is compiled in, so its zeros and ones cost no multiplication."""
-    sums = ()
+    sums: tl.tuple = ()
     for i in tl.static_range(len(matrix)):
         total = None
         for k in tl.static_range(len(values)):
@@ -81,12 +81,12 @@ def _times(matrix: tl.tuple, values: tl.tuple) -> tl.tuple:
 @jit
 def _on_both_axes(matrix: tl.tuple, tile: tl.tuple) -> tl.tuple:
     """The transpose of matrix tile matrix^T: rows give columns, and columns give rows."""
-    halves = ()
+    halves: tl.tuple = ()
     for i in tl.static_range(len(tile)):
         halves += (_times(matrix, tile[i]),)
-    lines = ()
+    lines: tl.tuple = ()
     for j in tl.static_range(len(matrix)):
-        line = ()
+        line: tl.tuple = ()
         for i in tl.static_range(len(tile)):
             line += (halves[i][j],)
         lines += (_times(matrix, line),)
@@ -95,7 +95,7 @@ def _on_both_axes(matrix: tl.tuple, tile: tl.tuple) -> tl.tuple:
 
 @jit
 def _load_row(tensor: tl.tensor, start: tl.tensor, stride: tl.tensor, inside: tl.tensor, columns: tl.tuple) -> tl.tuple:
-    row = ()
+    row: tl.tuple = ()
     for j in tl.static_range(len(columns)):
         row += (tl.load(tensor + (start + j * stride), inside & columns[j], 0.0).to(tl.float32),)
     return row
@@ -126,10 +126,10 @@ def spread_tiles(
     live, channel = lane < lanes.total, tl.arange(0, VECTOR)[None, :]
     place = _place(lane, lanes, VECTOR, WIDE)
     corner = _offset(place, strides) + channel
-    columns = ()
+    columns: tl.tuple = ()
     for j in tl.static_range(len(matrix[0])):
         columns += (live & within(place[4] + j, lanes.width, WIDE),)
-    tile = ()
+    tile: tl.tuple = ()
     for i in tl.static_range(len(matrix[0])):
         inside = within(place[3] + i, lanes.height, WIDE)
         tile += (_load_row(tensor, corner + i * strides.row, strides.column, inside, columns),)
@@ -165,9 +165,9 @@ def collect_tiles(
     lane = program_index(WIDE) * LANES + tl.arange(0, LANES)[:, None]
     live, channel = lane < lanes.total, tl.arange(0, VECTOR)[None, :]
     source, plane = spectrum + (lane * VECTOR + channel), lanes.total * VECTOR
-    points = ()
+    points: tl.tuple = ()
     for _i in tl.static_range(len(matrix[0])):
-        line = ()
+        line: tl.tuple = ()
         for _j in tl.static_range(len(matrix[0])):
             line += (tl.load(source, live),)
             source += plane
