@@ -129,6 +129,31 @@ def test_a_refusal_names_its_own_solver(owner, line, reason):
 
 
 @pytest.mark.parametrize("direction", ["fwd", "bwd", "wrw"])
+def test_a_copy_too_large_to_launch_is_a_refusal(direction):
+    problem = parse_problem(f"conv {direction} fp16 x=1x1x300000000 w=1x1x3")
+    assert "does not fit" in solver(f"conv.hopper.thin_{direction}").why_not(problem, H100)
+    assert "igemm" in families(problem, H100)
+
+
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        ("x=64x256x28x28:cl w=256x256x3x3:cl", "conv.hopper.fwd (load=im2col,m=128,n=128,"),
+        ("x=1x512x7x7:cl w=512x512x3x3:cl", "conv.hopper.fwd (load=im2col,m=64,n=64,"),
+        ("x=32x3x224x224:cl w=64x3x7x7:cl stride=2", "conv.hopper.thin_fwd"),
+        ("x=256x64x8x8x8:cl w=64x64x3x3x3:cl padding=18 dilation=18", "conv.igemm.fwd"),
+    ],
+)
+def test_the_choice_without_records(layer, expected):
+    assert str(candidates(parse_problem(f"conv fwd fp16 {layer}"), H100, Options())[0]).startswith(expected)
+
+
+def test_miopens_switch_for_implicit_gemm_covers_these_kernels(monkeypatch):
+    monkeypatch.setenv("MIOPEN_DEBUG_CONV_IMPLICIT_GEMM", "0")
+    assert families(parse_problem(f"conv fwd fp16 {LAYER}"), H100) == {"gemm"}
+
+
+@pytest.mark.parametrize("direction", ["fwd", "bwd", "wrw"])
 def test_an_id_is_looked_up_among_all_valid_instances(direction, caplog):
     problem, owner = (
         parse_problem(f"conv {direction} fp16 x=8x64x99:cl w=64x64x3:cl"),

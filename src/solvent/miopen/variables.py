@@ -65,6 +65,8 @@ def translate() -> dict[str, Setting]:
     for alias, (name, convert) in _ALIASES.items():
         if (given := environment.own(alias)) and (value := convert(given.value)):
             settings[name] = Setting(value, given.origin)
+    if "SOLVENT_CONV_IGEMM" in settings:  # Hopper's kernels are implicit GEMM too
+        settings["SOLVENT_CONV_HOPPER"] = settings["SOLVENT_CONV_IGEMM"]
     if only := environment.own("MIOPEN_DEBUG_FIND_ONLY_SOLVER"):
         settings |= _only(only)
     return settings

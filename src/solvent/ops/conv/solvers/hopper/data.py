@@ -26,6 +26,7 @@ from solvent.ops.conv.solvers.hopper.instance import (
     Fit,
     Instance,
     Sizes,
+    compiled_in,
     kernel_type,
     scratch_bytes,
 )
@@ -53,7 +54,13 @@ class DataInstance(Instance):
     """1 splits the sum among the processors that would have no tile."""
 
     def is_usual(self, sizes: Sizes) -> bool:
-        return super().is_usual(sizes) and self.turns == 1 and not self.split
+        """A small tile serves small images, except in channels first, which has its kernels by the length of runs."""
+        is_small = (self.load, self.m, self.n, self.bytes) == (IM2COL, 64, 64, 128) and sizes.depth_bytes > 64
+        return (
+            (super().is_usual(sizes) or (is_small and sizes.writes_channels_last))
+            and self.turns == 1
+            and not self.split
+        )
 
     def fit(self, staged: Staged, device: Device) -> Fit | str:
         layer = _layer(staged)
@@ -118,8 +125,7 @@ def _axis(problem: ConvProblem, dim: int) -> tuple[Reads, list[Phase], int]:
     taps, stride, padding, dilation = problem.axes[dim - 2]
     size, out_size = problem.inputs[0].shape[dim], problem.outputs[0].shape[dim]
     if problem.direction != BACKWARD_DATA:
-        step = stride if out_size > 1 else 1
-        return Reads(size, -padding, step, out_size, taps, dilation, (taps - 1) * dilation), [Phase(taps, 0, 0)], 1
+        return Reads.forward(size, out_size, taps, stride, padding, dilation), [Phase(taps, 0, 0)], 1
     common = math.gcd(stride, dilation)
     phases = [Phase(0, 0, 0)] * stride
     for last in range(taps - 1, max(-1, taps - 1 - stride // common), -1):
@@ -142,8 +148,7 @@ def _layer(staged: Staged) -> _Layer | str:
         return "needs the residual laid out like the output"
     reads, phases, steps = zip(*(_axis(problem, dim) for dim in range(problem.rank + 1, 1, -1)), strict=True)
     if matrix := as_matrix(staged):
-        source, pixels = matrix, matrix.shape[2]
-        reads, phases, steps = (Reads(pixels, 0, 1, pixels, 1, 1, 0),), ([Phase(1, 0, 0)],), (0,)
+        source, reads, phases, steps = matrix, (Reads.in_order(matrix.shape[2]),), ([Phase(1, 0, 0)],), (0,)
     means = [sum(phase.taps for phase in axis) / len(axis) for axis in phases]
     sizes = source.shape[0], problem.groups, source.shape[1] // problem.groups, out.shape[1] // problem.groups
     pixels_fastest, size = out.strides[1] != 1 or out.shape[1] == 1, problem.dtype.itemsize
@@ -287,9 +292,11 @@ class _DataFit(Fit):
                     Fixed(1) if is_in_runs else Multiple(out.strides[-1 - a] * (out.shape[-1 - a] > 1), vector),
                 )
             )
-        reuses = math.prod(max(1, min(p.taps for p in axis)) for axis in layer.phases[: instance.patch_axes])
+        fewest_taps = [min(phase.taps for phase in axis) for axis in layer.phases[: instance.patch_axes]]
         sizes = instance.m * instance.bytes, loads.pixels * instance.bytes
-        memory = ring.memory(self.device, *sizes, reuses, self.scratch_bytes, self.resident_slots)
+        memory = ring.memory(
+            self.device, *sizes, max(1, math.prod(fewest_taps)), self.scratch_bytes, self.resident_slots
+        )
         work = Work(
             self.items,
             divisor(self.burst),
@@ -302,8 +309,20 @@ class _DataFit(Fit):
             self.resident_slots or INT32_LIMIT - 1,
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
-        shape = kernel_type(problem.dtype), instance.m, instance.n, loads.extents[0], depth, self.piece
-        loading = instance.patch_axes, bool(loads.walks), loads.squares
+        shape = compiled_in(
+            dtype=kernel_type(problem.dtype),
+            rows=instance.m,
+            pixels=instance.n,
+            width=loads.extents[0],
+            depth=depth,
+            piece=self.piece,
+            patch_axes=instance.patch_axes,
+            walks=bool(loads.walks),
+            squares=loads.squares,
+            turns=bool(instance.turns),
+            phases=self.phases,
+            overlaps=overlaps,
+        )
         source = loads.tensor_map(layer.source, depth, self.staged.operands[0].offset)
         pointers = (None, None, parts.pointer) if parts else epilogue_pointers(self.staged)
         return Launch(
@@ -319,7 +338,7 @@ class _DataFit(Fit):
                 "output": output,
                 "memory": memory,
                 "matrices": (weight_matrix, hopper.Matrix(*source_matrix)),
-                "shape": Shape(*map(Fixed, (*shape, *loading, bool(instance.turns), self.phases, overlaps))),
+                "shape": Shape(**shape),
             },
             scalars=0 if parts else len(problem.scalars),
             overlaps=overlaps,

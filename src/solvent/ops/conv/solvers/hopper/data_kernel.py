@@ -6,7 +6,7 @@ take tiles in turns, so that one stores while the other multiplies.
 
 The source comes by im2col, one load for each tap, or as a patch with its halo. All taps of the first
 `patch_axes` axes read that one patch, each starting at another pixel. Strided backward data is split into
-phases, as in the portable kernel. A `planar` source is channels first, and two more warps transpose its loads.
+phases, as in the portable kernel. A planar source is channels first, and two more warps transpose its loads.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ class Shape(NamedTuple):
     piece: Integer
     patch_axes: Integer
     walks: Integer  # whether the source's map does
-    planar: Integer  # the squares in a load of channels first, or 0
+    squares: Integer  # in a load of channels first, and otherwise 0
     turns: Integer
     phases: Integer
     overlaps: Integer
@@ -242,8 +242,8 @@ def _load_source(
                     place += (starts[a] + shift,)
             place += (image,)
             slot, loaded = ring.wait_until_free(base, memory.b, cursor, memory.b.load_bytes)
-            if shape.planar > 0:
-                ring.load_planes(maps[0], place[0], channel + place[1:], slot, loaded, shape.planar, shape.depth)
+            if shape.squares > 0:
+                ring.load_planes(maps[0], place[0], channel + place[1:], slot, loaded, shape.squares, shape.depth)
             else:
                 hopper.copy(maps[0], channel + place, shifts, slot, loaded)
             cursor = ring.next_slot(memory.b, cursor)
@@ -366,9 +366,9 @@ def _multiply(
                 hopper.wait(ring.spare_barrier(base, memory, ME), (number // 2 + 1 - ME) & 1)
             tap, used_weights, used_source = _first_tap(shape.patch_axes), 0, 0
             for _step in range(loads * item.reuses):
-                source, source_free = ring.wait_until_full(base, memory.b, source_cursor, shape.planar)
+                source, source_free = ring.wait_until_full(base, memory.b, source_cursor, shape.squares)
                 weights, weights_free = ring.wait_until_full(base, memory.a, weight_cursor, 0)
-                if shape.planar > 0:
+                if shape.squares > 0:
                     source += ((axes[0].first + item.shifts[0]) & 7) * matrices[1].row_bytes
                 for a in tl.static_range(shape.patch_axes):
                     source += tap[a] * axes[a].tap_bytes
@@ -411,11 +411,11 @@ def hopper_data(
     shape: Shape,
 ) -> None:
     admit_next(shape.overlaps)
-    ring.make_barriers(memory, 1 if shape.turns else 2, shape.planar)
+    ring.make_barriers(memory, 1 if shape.turns else 2, shape.squares)
     hopper.specialize(
         _multiply,
         2,
         (_load_source, _load_weights, _transpose_source),
-        (1, 1, 2) if shape.planar > 0 else (1, 1),
+        (1, 1, 2) if shape.squares > 0 else (1, 1),
         ((source, weights), Terms(bias, residual, out, alpha, beta), work, axes, output, memory, matrices, shape),
     )

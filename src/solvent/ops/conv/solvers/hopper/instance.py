@@ -19,6 +19,7 @@ from solvent.ops.conv.solvers.hopper.staging import Staged
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import power_of_two_above
 from solvent.runtime.language import tl
+from solvent.runtime.launch import Fixed
 
 IM2COL, PATCH, ROW = "im2col", "patch", "row"
 
@@ -32,13 +33,15 @@ class Sizes(NamedTuple):
     groups: int
     taps: int
     widest_filter: int
+    writes_channels_last: bool
 
     @classmethod
     def of(cls, problem: ConvProblem) -> Sizes:
         rows, depth = problem.w.shape[0] // problem.groups, problem.w.shape[1]
         if problem.direction == BACKWARD_DATA:
             rows, depth = depth, rows
-        return cls(rows, depth * problem.dtype.itemsize, problem.groups, problem.taps, max(problem.filter))
+        is_last = problem.outputs[0].strides[1] == 1
+        return cls(rows, depth * problem.dtype.itemsize, problem.groups, problem.taps, max(problem.filter), is_last)
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Instance(Config, ABC):
         return {IM2COL: 0, ROW: 1, PATCH: 2}[self.load]
 
     def is_usual(self, sizes: Sizes) -> bool:
-        """Whether it is the layer's default."""
+        """Whether it is a default for the layer."""
         size = min(128, max(32, power_of_two_above(sizes.depth_bytes)))
         return (self.load, self.m, self.n, self.bytes) == (IM2COL, 64 if sizes.rows <= 64 else 128, 128, size)
 
@@ -99,11 +102,15 @@ class Fit(ABC):
 
     @abstractmethod
     def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
-        """Its `run` takes the staged operands in place of the problem's first two inputs."""
+        """Its `run` takes the staged tensors in place of the problem's. `out` is the output before staging."""
 
 
 def _padded(size: int, unit: int) -> int:
     return size + -size % unit
+
+
+def compiled_in(**values: Any) -> dict[str, Fixed]:
+    return {name: Fixed(value) for name, value in values.items()}
 
 
 def kernel_type(dtype: torch.dtype) -> Any:

@@ -26,6 +26,14 @@ class Reads(NamedTuple):
     dilation: int
     farthest_shift: int
 
+    @classmethod
+    def forward(cls, size: int, positions: int, taps: int, stride: int, padding: int, dilation: int) -> Reads:
+        return cls(size, -padding, stride if positions > 1 else 1, positions, taps, dilation, (taps - 1) * dilation)
+
+    @classmethod
+    def in_order(cls, size: int) -> Reads:
+        return cls.forward(size, size, 1, 1, 0, 1)
+
 
 @dataclass(frozen=True)
 class Loads:
@@ -60,7 +68,7 @@ def by_im2col(pixels: int, reads: tuple[Reads, ...], batch: int) -> Loads | str:
     """Or why im2col cannot read so."""
     rank, counts = len(reads), tuple(axis.positions for axis in reads)
     total = ceil_div(batch * math.prod(counts), pixels)
-    if batch == 1 and reads == (Reads(counts[0], 0, 1, counts[0], 1, 1, 0),):  # a plain matrix
+    if batch == 1 and reads == (Reads.in_order(counts[0]),):  # a plain matrix
         return Loads((1,), counts, total, (pixels, 1))
     walks = tuple(Walk(axis.first, axis.step, axis.positions) for axis in reads)
     if not all(walk.is_possible(axis.size, axis.farthest_shift, rank) for walk, axis in zip(walks, reads, strict=True)):

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from solvent.runtime import hopper
 from solvent.runtime.device import Device
-from solvent.runtime.language import jit, tl
+from solvent.runtime.language import VERSION, jit, tl
 
 _MOST_SLOTS = 40
 _BARRIER_BYTES = 2048
+_APART = tl.constexpr(768) if VERSION else 0
+"""From one array of barriers to the next."""
 
 
 class Ring(NamedTuple):
@@ -27,7 +29,7 @@ class Ring(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """One ring for each operand of the product. The barriers come first, in three arrays 768 bytes apart."""
+    """One ring for each operand of the product. The barriers come first, in three arrays."""
 
     size: int
     a: Ring
@@ -69,16 +71,16 @@ def make_barriers(layout: Memory, READERS: tl.constexpr, SQUARES: tl.constexpr) 
     """READERS warpgroups read each slot."""
     base, slots = hopper.shared_memory(layout.size), layout.a.slots + layout.b.slots
     hopper.make_barriers(base, slots, 1)
-    hopper.make_barriers(base + 768, slots + 2, 4 * READERS)
+    hopper.make_barriers(base + _APART, slots + 2, 4 * READERS)
     if SQUARES > 0:
-        hopper.make_barriers(base + 1536, layout.b.slots, 2)
+        hopper.make_barriers(base + 2 * _APART, layout.b.slots, 2)
     hopper.publish()
 
 
 @jit
 def spare_barrier(base: tl.tensor, layout: Memory, WHICH: tl.constexpr) -> tl.tensor:
     """One of two. It waits for as many warps as a slot's readers have."""
-    return base + 768 + 8 * (layout.a.slots + layout.b.slots + WHICH)
+    return base + _APART + 8 * (layout.a.slots + layout.b.slots + WHICH)
 
 
 @jit
@@ -102,7 +104,7 @@ def skip(ring: Ring, cursor: tl.tuple, count: tl.tensor) -> tl.tuple:
 def wait_until_free(base: tl.tensor, ring: Ring, cursor: tl.tuple, load_bytes: tl.tensor) -> tl.tuple:
     """The slot's address, and the barrier that copies of `load_bytes` must signal."""
     loaded = base + ring.barriers + 8 * cursor[0]
-    hopper.wait(loaded + 768, cursor[1] ^ 1)
+    hopper.wait(loaded + _APART, cursor[1] ^ 1)
     hopper.expect(loaded, load_bytes)
     return base + ring.start + cursor[0] * ring.slot_bytes, loaded
 
@@ -111,8 +113,8 @@ def wait_until_free(base: tl.tensor, ring: Ring, cursor: tl.tuple, load_bytes: t
 def wait_until_full(base: tl.tensor, ring: Ring, cursor: tl.tuple, SQUARES: tl.constexpr) -> tl.tuple:
     """The slot's address, and the barrier that frees it."""
     loaded = base + ring.barriers + 8 * cursor[0]
-    hopper.wait(loaded + (1536 if SQUARES > 0 else 0), cursor[1])
-    return base + ring.start + cursor[0] * ring.slot_bytes, loaded + 768
+    hopper.wait(loaded + (2 * _APART if SQUARES > 0 else 0), cursor[1])
+    return base + ring.start + cursor[0] * ring.slot_bytes, loaded + _APART
 
 
 @jit
@@ -138,6 +140,6 @@ def transpose(base: tl.tensor, ring: Ring, cursor: tl.tuple, count: tl.tensor, S
         slot, free = wait_until_full(base, ring, cursor, 0)
         hopper.transpose(slot, ring.load_bytes // (2 * SIDE * SIDE), 2 * SIDE)
         hopper.publish()
-        hopper.arrive(free + 768)
+        hopper.arrive(free + _APART)
         cursor = next_slot(ring, cursor)
     return cursor

@@ -21,24 +21,35 @@ from solvent.runtime import hopper
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import is_wide
 
+Staging = Callable[[ConvProblem, Device], Staged | str]
+
 _FOUND, _TUNED, _MARGIN = 3, 8, 1.25
 """Find times this many of the best estimates, and tuning this many, unless they are this far behind the best."""
 _WIDE = "has no instance with 64-bit indices"
 
 
+def _try_staging(stage: Staging, problem: ConvProblem, device: Device) -> Staged | str:
+    try:
+        staged = stage(problem, device)
+    except NotApplicableError as error:  # a copy that no launch can make
+        return str(error)
+    is_too_large = isinstance(staged, Staged) and is_wide(staged.workspace_bytes // problem.dtype.itemsize)
+    return _WIDE if is_too_large else staged
+
+
+def _ranked(instances: Iterable[Instance], staged: Staged, device: Device) -> list[tuple[float, Instance]]:
+    """Those that fit, with their rough seconds, the least first."""
+    fits = ((instance.fit(staged, device), instance) for instance in instances)
+    return sorted(((fit.seconds, instance) for fit, instance in fits if isinstance(fit, Fit)), key=lambda pair: pair[0])
+
+
 class HopperSolver(Solver[ConvProblem]):
     """Runs any instance of a family, on operands as `stage` prepares them."""
 
-    def __init__(
-        self,
-        id: str,
-        direction: str,
-        instances: Sequence[Instance],
-        stage: Callable[[ConvProblem, Device], Staged | str],
-    ) -> None:
+    def __init__(self, id: str, direction: str, instances: Sequence[Instance], stage: Staging) -> None:
         super().__init__(id, direction)
         self.instances = {str(instance): instance for instance in instances}
-        self._stage = functools.lru_cache(64)(stage)
+        self._stage = functools.lru_cache(64)(functools.partial(_try_staging, stage))
         self._listed = functools.lru_cache(64)(self._list)
         self._apt = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_apt(sizes)])
         self._usual = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_usual(sizes)])
@@ -52,17 +63,13 @@ class HopperSolver(Solver[ConvProblem]):
             return _WIDE
         if isinstance(staged := self._stage(problem, device), str):
             return staged
-        if is_wide(staged.workspace_bytes // problem.dtype.itemsize):
-            return _WIDE
         if not self._listed(problem, device):
             reasons = dict.fromkeys(str(instance.fit(staged, device)) for instance in self.instances.values())
             return f"no instance fits ({'; '.join(reasons)})"
         return None
 
     def configs(self, problem: ConvProblem, device: Device) -> list[Instance]:
-        usual = self._usual(Sizes.of(self._staged(problem, device).problem))
-        valid = (instance for instance in usual if isinstance(self._fit(problem, device, instance), Fit))
-        return list(dict.fromkeys([*valid, *self._promising(problem, device)[:_FOUND]]))
+        return list(dict.fromkeys([*self._defaults(problem, device), *self._promising(problem, device)[:_FOUND]]))
 
     def search_space(self, problem: ConvProblem, device: Device) -> list[Instance]:
         return self._promising(problem, device)[_FOUND:]
@@ -82,7 +89,10 @@ class HopperSolver(Solver[ConvProblem]):
     def preference(self, problem: ConvProblem, device: Device) -> float:
         """Above the portable kernels' where a step is full of real channels, and a filter repays any copies."""
         staged = self._staged(problem, device)
-        if problem.taps == 1 or min(problem.w.shape[0] // problem.groups, problem.w.shape[1]) < 32 or staged.planar:
+        sizes = Sizes.of(staged.problem)
+        has_work = problem.taps > 1 and min(sizes.rows, sizes.depth_bytes) >= 48
+        is_bound_by_stores = sizes.depth_bytes * sizes.taps < 512 and not sizes.writes_channels_last
+        if not has_work or is_bound_by_stores or not self._defaults(problem, device):
             return 0.3
         return 0.65 if staged.copies else 0.75
 
@@ -125,14 +135,15 @@ class HopperSolver(Solver[ConvProblem]):
             raise NotApplicableError(f"{self.id} cannot run {instance} on '{problem}': {fit}")
         return fit
 
-    def _list(self, problem: ConvProblem, device: Device) -> list[tuple[float, Instance]]:
-        """Valid instances with their rough seconds, the least first: the apt ones, or failing those all."""
+    def _defaults(self, problem: ConvProblem, device: Device) -> list[Instance]:
         staged = self._staged(problem, device)
-        for instances in (self._apt(Sizes.of(staged.problem)), self.instances.values()):
-            fits = ((instance.fit(staged, device), instance) for instance in instances)
-            if valid := [(fit.seconds, instance) for fit, instance in fits if not isinstance(fit, str)]:
-                break
-        return sorted(valid, key=lambda pair: pair[0])
+        return [instance for _, instance in _ranked(self._usual(Sizes.of(staged.problem)), staged, device)]
+
+    def _list(self, problem: ConvProblem, device: Device) -> list[tuple[float, Instance]]:
+        """The apt instances, or failing those all."""
+        staged = self._staged(problem, device)
+        apt = _ranked(self._apt(Sizes.of(staged.problem)), staged, device)
+        return apt or _ranked(self.instances.values(), staged, device)
 
     def _promising(self, problem: ConvProblem, device: Device) -> list[Instance]:
         best = self._listed(problem, device)[:_TUNED]

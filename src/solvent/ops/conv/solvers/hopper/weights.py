@@ -20,6 +20,7 @@ from solvent.ops.conv.solvers.hopper.instance import (
     Fit,
     Instance,
     Sizes,
+    compiled_in,
     kernel_type,
     scratch_bytes,
 )
@@ -120,12 +121,9 @@ def _reads(staged: Staged) -> tuple[TensorSpec, list[Reads]]:
     """x as it is read, and how along each axis from the innermost."""
     problem = staged.problem
     if matrix := as_matrix(staged):
-        return matrix, [Reads(matrix.shape[2], 0, 1, matrix.shape[2], 1, 1, 0)]
-    axes = zip(problem.axes, problem.x.shape[2:], problem.y.shape[2:], strict=True)
-    return problem.x, [
-        Reads(size, -padding, stride if count > 1 else 1, count, taps, dilation, (taps - 1) * dilation)
-        for (taps, stride, padding, dilation), size, count in axes
-    ][::-1]
+        return matrix, [Reads.in_order(matrix.shape[2])]
+    axes = zip(problem.x.shape[2:], problem.y.shape[2:], problem.axes, strict=True)
+    return problem.x, [Reads.forward(size, positions, *axis) for size, positions, axis in axes][::-1]
 
 
 @dataclass
@@ -241,16 +239,21 @@ class _WeightsFit(Fit):
             hopper.Matrix(*map(Fixed, (128, not loads.squares, 1024, 0))),
             hopper.Matrix(Fixed(instance.bytes), Fixed(True), *x_strides),
         )
-        sizes = instance.m, instance.lines, self.blocks, self.channels, instance.k, self.piece, instance.warpgroups
         overlaps = can_overlap(self.device)
-        shape = (
-            kernel_type(problem.dtype),
-            *sizes,
-            bool(instance.patch_axes),
-            bool(loads.walks),
-            loads.squares,
-            vector,
-            overlaps,
+        shape = compiled_in(
+            dtype=kernel_type(problem.dtype),
+            rows=instance.m,
+            lines=instance.lines,
+            blocks=self.blocks,
+            channels=self.channels,
+            pixels=instance.k,
+            piece=self.piece,
+            warpgroups=instance.warpgroups,
+            is_patch=bool(instance.patch_axes),
+            walks=bool(loads.walks),
+            squares=loads.squares,
+            vector=vector,
+            overlaps=overlaps,
         )
         x_map = loads.tensor_map(self.x, self.channels, self.staged.operands[0].offset)
         return Launch(
@@ -258,7 +261,7 @@ class _WeightsFit(Fit):
             self.device,
             min(work.items, self.device.processors),
             (x_map, self._gradient_map(), destination),
-            {"work": work, "axes": axes, "memory": memory, "matrices": matrices, "shape": Shape(*map(Fixed, shape))},
+            {"work": work, "axes": axes, "memory": memory, "matrices": matrices, "shape": Shape(**shape)},
             overlaps=overlaps,
             reserved_bytes=ring.reserved_bytes(memory),
         )

@@ -4,7 +4,7 @@ Rows are the gradient's channels, and the sum runs over pixels. Columns come in 
 channels, and a product takes a line of blocks. Warpgroups share a tile by its rows, or take a line each.
 
 With im2col, each block is a load. With a patch, the blocks are neighbouring taps, which all read the one patch.
-`planar` operands are channels first. The product takes the gradient as it is, and two more warps transpose x.
+Planar operands are channels first. The product takes the gradient as it is, and two more warps transpose x.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class Shape(NamedTuple):
     warpgroups: Integer
     is_patch: Integer
     walks: Integer  # whether x's map does
-    planar: Integer  # the squares in a load of channels first, or 0
+    squares: Integer  # in a load of channels first, and otherwise 0
     vector: Integer
     overlaps: Integer
 
@@ -127,7 +127,7 @@ def _load_gradient(
             slot, loaded = ring.wait_until_free(base, memory.a, cursor, memory.a.load_bytes)
             for block in tl.static_range(shape.rows // 64):
                 channel, target = item.group * work.rows + item.row + 64 * block, slot + block * 128 * shape.pixels
-                if shape.planar > 0:
+                if shape.squares > 0:
                     for pixel in tl.static_range(0, shape.pixels, 64):
                         square: tl.tuple = (place[0] + pixel, channel)
                         hopper.copy(maps[1], square + place[1:], (), target + 128 * pixel, loaded)
@@ -167,8 +167,8 @@ def _load_x(
             for load in tl.static_range(LOADS):
                 corner: tl.tuple = (channels[load],)
                 target = slot + load * shape.pixels * matrices[1].row_bytes
-                if shape.planar > 0:
-                    ring.load_planes(maps[0], place[0], corner + place[1:], slot, loaded, shape.planar, shape.channels)
+                if shape.squares > 0:
+                    ring.load_planes(maps[0], place[0], corner + place[1:], slot, loaded, shape.squares, shape.channels)
                 else:
                     hopper.copy(maps[0], corner + place, shifts[load] if shape.walks else (), target, loaded)
             cursor = ring.next_slot(memory.b, cursor)
@@ -230,12 +230,12 @@ def _multiply(
         item = _item(number, work, shape)
         sums, used_gradient, used_x = hopper.zeros(BLOCKS * PIECES, shape.piece), 0, 0
         start = LINE * work.line_bytes
-        if shape.planar > 0:
+        if shape.squares > 0:
             tap = _block(item, 0, 0, work, axes, shape)[1][0]
             start += ((axes[0].first + tap * axes[0].dilation) & 7) * matrices[1].row_bytes
         for _step in range(item.first_step, item.last_step):
             gradient, gradient_free = ring.wait_until_full(base, memory.a, gradient_cursor, 0)
-            x, x_free = ring.wait_until_full(base, memory.b, x_cursor, shape.planar)
+            x, x_free = ring.wait_until_full(base, memory.b, x_cursor, shape.squares)
             gradient += FIRST_ROW * 2 * shape.pixels
             x += start
             sums = hopper.multiply(sums, gradient, matrices[0], x, matrices[1], BLOCKS, shape.pixels, shape.dtype)
@@ -264,11 +264,11 @@ def hopper_weights(
     shape: Shape,
 ) -> None:
     admit_next(shape.overlaps)
-    ring.make_barriers(memory, shape.warpgroups, shape.planar)
+    ring.make_barriers(memory, shape.warpgroups, shape.squares)
     hopper.specialize(
         _multiply,
         shape.warpgroups,
         (_load_x, _load_gradient, _transpose_x),
-        (1, 1, 2) if shape.planar > 0 else (1, 1),
+        (1, 1, 2) if shape.squares > 0 else (1, 1),
         ((x, gradient), out, work, axes, memory, matrices, shape),
     )
