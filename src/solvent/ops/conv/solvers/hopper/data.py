@@ -114,7 +114,6 @@ class _Layer:
     """Their `weight` counts taps of the axis."""
     tap_steps: Sequence[int]
     mean_taps: list[float]
-    floor_bytes: int
     pixels_fastest: bool
     store_width: tuple[int, int]
     """Elements in one store, after im2col and after a patch."""
@@ -156,7 +155,7 @@ def _layer(staged: Staged) -> _Layer | str:
     if pixels_fastest:
         row = math.gcd(16 // size, out.shape[-1]) if out.strides[-1] == len(phases[0]) == 1 else 1
         widths = operands.pixel_run(out) if max(map(len, phases)) == 1 else 1, row if row * size >= 8 else 1
-    return _Layer(source, *sizes, size, reads, phases, steps, means, problem.bytes, pixels_fastest, widths)
+    return _Layer(source, *sizes, size, reads, phases, steps, means, pixels_fastest, widths)
 
 
 class _DataFit(Fit):
@@ -201,7 +200,7 @@ class _DataFit(Fit):
         else:
             busy = each * (product + times.shared(storing))
         summing = times.summing(self.splits * self.staged.problem.outputs[0].numel * 4) if instance.split else 0
-        return times.launch(busy, layer.floor_bytes, self._partial_sectors()) + summing
+        return times.launch(busy, self.staged.least_bytes, self._partial_sectors()) + summing
 
     def _partial_sectors(self) -> float:
         """How many 32-byte sectors of the output its stores fill only in part."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass, replace
@@ -27,6 +28,11 @@ class Staged:
     """A channels-last copy that the kernel writes in place of the output."""
     planar: bool = False
     """Whether the kernel reads channels first."""
+
+    @functools.cached_property
+    def least_bytes(self) -> int:
+        """The problem's, kept because every instance's estimate asks."""
+        return self.problem.bytes
 
     @property
     def copies(self) -> list[Packed]:

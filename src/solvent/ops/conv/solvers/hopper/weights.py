@@ -166,7 +166,7 @@ class _WeightsFit(Fit):
         storing = times.storing_weights(instance.m * instance.lines * columns * (4 if self.splits > 1 else 2))
         busy = ceil_div(self.tiles * self.splits, self.device.processors) * (self.steps_per_split * step + storing)
         summing = times.summing(4 * self.splits * problem.w.numel) if self.splits > 1 else 0
-        return times.launch(busy, problem.bytes) + summing
+        return times.launch(busy, self.staged.least_bytes) + summing
 
     def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
         w = self.staged.problem.w
