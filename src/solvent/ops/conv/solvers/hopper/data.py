@@ -14,10 +14,11 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Region, Workspace
 from solvent.ops.common.activation_kernels import kind
+from solvent.ops.conv import hopper_costs
 from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.epilogue import unpacker
-from solvent.ops.conv.solvers.hopper import ring, times
+from solvent.ops.conv.solvers.hopper import ring
 from solvent.ops.conv.solvers.hopper.data_kernel import Axis, Output, Phase, Shape, Work, hopper_data
 from solvent.ops.conv.solvers.hopper.instance import (
     IM2COL,
@@ -72,7 +73,7 @@ class DataInstance(Instance):
         loads = self.cut(staged, self.n, layer.reads, layer.batch, taps)
         if isinstance(loads, str):
             return loads
-        fit = _DataFit(self, staged, device, layer, loads)
+        fit = DataFit(self, staged, device, layer, loads)
         if self.split and fit.splits == 1:
             return "has nothing to split, or no idle processor"
         if not ring.fits(
@@ -158,7 +159,7 @@ def _layer(staged: Staged) -> _Layer | str:
     return _Layer(source, *sizes, size, reads, phases, steps, means, pixels_fastest, widths)
 
 
-class _DataFit(Fit):
+class DataFit(Fit):
     def __init__(self, instance: DataInstance, staged: Staged, device: Device, layer: _Layer, loads: Loads) -> None:
         self.instance, self.staged, self.device, self.layer, self.loads = instance, staged, device, layer, loads
         self.row_tiles = ceil_div(layer.rows, instance.m)
@@ -187,32 +188,7 @@ class _DataFit(Fit):
 
     @property
     def seconds(self) -> float:
-        instance, layer = self.instance, self.layer
-        reuses = max(1.0, math.prod(layer.mean_taps[: instance.patch_axes]))
-        weights, pixels = 0 if self.resident_slots else instance.m * instance.bytes, self.loads.pixels / reuses
-        step = times.step(instance.m, instance.n, instance.bytes, weights, pixels, instance.bytes, self.loads)
-        product = self.chunks_per_split * math.prod(layer.mean_taps) * step
-        size = instance.m * instance.n * (4 if instance.split else layer.itemsize)
-        storing = times.storing(size, layer.store_width[bool(instance.patch_axes)])
-        each = ceil_div(self.items, self.device.processors) * self.burst
-        if instance.turns:
-            busy = product + storing + (each - 1) * times.soft_max(product, (product + storing) / 2)
-        else:
-            busy = each * (product + times.shared(storing))
-        summing = times.summing(self.splits * self.staged.problem.outputs[0].numel * 4) if instance.split else 0
-        return times.launch(busy, self.staged.least_bytes, self._partial_sectors()) + summing
-
-    def _partial_sectors(self) -> float:
-        """How many 32-byte sectors of the output its stores fill only in part."""
-        layer, out = self.layer, self.staged.problem.outputs[0]
-        if not layer.pixels_fastest:
-            return 0
-        length = out.shape[-1] if self.instance.patch_axes or self.phases > 1 else math.prod(out.shape[2:])
-        run = min(self.piece, length, self.loads.extents[0] if self.instance.patch_axes else length)
-        if len(layer.phases[0]) > 1:
-            return out.numel * layer.itemsize / 32 * len(layer.phases[0])
-        alignment = math.gcd(32, length * layer.itemsize, run * layer.itemsize)
-        return out.numel / run * (2 - alignment / 16)
+        return hopper_costs.data_seconds(self)
 
     def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
         problem = self.staged.problem

@@ -11,9 +11,10 @@ from solvent.core.solver import Config, Solver
 from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.core.workspace import Workspace
 from solvent.errors import NotApplicableError
+from solvent.ops.conv import hopper_costs
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.hopper import data, times, weights
+from solvent.ops.conv.solvers.hopper import data, weights
 from solvent.ops.conv.solvers.hopper.instance import Fit, Instance, Sizes
 from solvent.ops.conv.solvers.hopper.staging import Staged, stage, stage_planar
 from solvent.ops.conv.solvers.hopper.thin import stage_thin
@@ -98,8 +99,8 @@ class HopperSolver(Solver[ConvProblem]):
 
     def seconds(self, problem: ConvProblem, device: Device, instance: Instance) -> float:
         """A rough time, copies included."""
-        sizes = [copy.spec.span * problem.dtype.itemsize for copy in self._staged(problem, device).copies]
-        return self._fitted(problem, device, instance).seconds + sum(map(times.copying, sizes))
+        copying = hopper_costs.copying_seconds(self._staged(problem, device))
+        return self._fitted(problem, device, instance).seconds + copying
 
     def plan(self, problem: ConvProblem, device: Device, config: Instance) -> Plan:
         staged, workspace = self._staged(problem, device), Workspace()

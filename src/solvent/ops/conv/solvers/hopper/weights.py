@@ -12,7 +12,8 @@ import torch
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
-from solvent.ops.conv.solvers.hopper import ring, times
+from solvent.ops.conv import hopper_costs
+from solvent.ops.conv.solvers.hopper import ring
 from solvent.ops.conv.solvers.hopper.instance import (
     IM2COL,
     PATCH,
@@ -84,7 +85,7 @@ class WeightsInstance(Instance):
         loads = self.cut(staged, self.k, reads, x.shape[0], taps)
         if isinstance(loads, str):
             return loads
-        fit = _WeightsFit(self, staged, device, loads, taps, blocks, block_axis, line_axis)
+        fit = WeightsFit(self, staged, device, loads, taps, blocks, block_axis, line_axis)
         if self.waves > 1 and fit.splits == 1:
             return "has nothing to split"
         if not ring.fits(device, 2 * self.m * self.k, 3, fit.x_bytes, 3, fit.scratch_bytes):
@@ -127,7 +128,7 @@ def _reads(staged: Staged) -> tuple[TensorSpec, list[Reads]]:
 
 
 @dataclass
-class _WeightsFit(Fit):
+class WeightsFit(Fit):
     instance: WeightsInstance
     staged: Staged
     device: Device
@@ -159,14 +160,7 @@ class _WeightsFit(Fit):
 
     @property
     def seconds(self) -> float:
-        instance, problem = self.instance, self.staged.problem
-        columns, gradient = self.blocks * self.channels, 2 * min(instance.m, self.rows) * instance.k
-        loads = gradient, self.x_bytes / instance.bytes, instance.bytes, self.loads
-        step = times.weights_step(instance.m * instance.lines, columns, 2 * instance.k, *loads)
-        storing = times.storing_weights(instance.m * instance.lines * columns * (4 if self.splits > 1 else 2))
-        busy = ceil_div(self.tiles * self.splits, self.device.processors) * (self.steps_per_split * step + storing)
-        summing = times.summing(4 * self.splits * problem.w.numel) if self.splits > 1 else 0
-        return times.launch(busy, self.staged.least_bytes) + summing
+        return hopper_costs.weights_seconds(self)
 
     def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
         w = self.staged.problem.w
