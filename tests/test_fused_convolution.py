@@ -287,7 +287,7 @@ def test_on_a_gpu_the_vendor_keeps_only_fused_problems_that_suit_no_kernel():
         return candidates(problem, H100, Options(switches=(("vendor", True),)))[0].solver.family
 
     line = "conv fwd fp16 x=8x64x28x28:cl w=64x64x3x3:cl"
-    assert (first(line, None), first(line), first(line.replace("fp16", "fp64"))) == ("vendor", "igemm", "vendor")
+    assert (first(line, None), first(line), first(line.replace("fp16", "fp64"))) == ("vendor", "hopper", "vendor")
 
 
 @needs_triton

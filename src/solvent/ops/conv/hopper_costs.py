@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from solvent.ops.conv.problem import BACKWARD_DATA
 from solvent.runtime.indexing import ceil_div
 
 if TYPE_CHECKING:
@@ -17,34 +18,42 @@ if TYPE_CHECKING:
     from solvent.ops.conv.solvers.hopper.weights import WeightsFit
 
 _CYCLE = 6e-10
-_PRODUCT_CYCLES = 13.4
-_STEP_CYCLES = 19.9
-_LEAST_STEP_CYCLES = 252.0
-_WEIGHT_BYTE_CYCLES = 0.0104
-_GRADIENT_BYTE_CYCLES = 0.008
-_PIXEL_BYTE_CYCLES = 0.00992
-_PIXEL_CYCLES = 1.76
-_IM2COL_PIXEL_CYCLES = 0.33
-_TRANSPOSED_BYTE_CYCLES = 0.0144
-_ITEM_CYCLES = 2630.0
-_STORED_BYTE_CYCLES = 0.0314
-_STORE_CYCLES = 0.307
-_STORED_WEIGHT_BYTE_CYCLES = 0.0435
-_SHARED_STORING = 0.569
-_BYTE_SECONDS = 3.75e-13
-_PARTIAL_SECTOR_SECONDS = 4.43e-11
-_PLANAR_PIXEL_CYCLES = 4.49
-_PARTS_BYTE_SECONDS = 4e-13
-_LAUNCH_SECONDS = 6.11e-7
-_NEXT_LAUNCH_SECONDS = 2.71e-6
+_PRODUCT_CYCLES = 18.0
+_STEP_CYCLES = 21.6
+_LEAST_STEP_CYCLES = 234.0
+_WEIGHT_BYTE_CYCLES = 0.016
+_GRADIENT_BYTE_CYCLES = 0.0151
+_STRADDLING_SLOWNESS = 1.61
+_PIXEL_BYTE_CYCLES = 0.0174
+_PIXEL_CYCLES = 0.838
+_IM2COL_PIXEL_CYCLES = 0.21
+_STRADDLING_PIXEL_CYCLES = 1.54
+_PLANAR_PIXEL_CYCLES = 4.6
+_TRANSPOSED_BYTE_CYCLES = 0.00975
+_ITEM_CYCLES = 695.0
+_STORED_BYTE_CYCLES = 0.0318
+_STORE_CYCLES = 0.172
+_STORED_WEIGHT_BYTE_CYCLES = 0.0159
+_SHARED_STORING = 0.57
+_BYTE_SECONDS = 3.66e-13
+_PARTIAL_SECTOR_SECONDS = 3.16e-11
+_PARTS_BYTE_SECONDS = 5.16e-13
+_LAUNCH_SECONDS = 1.93e-6
+_NEXT_LAUNCH_SECONDS = 1.72e-6
+_LINE_BYTES = 128
 
 
 def data_seconds(fit: DataFit) -> float:
     instance, layer = fit.instance, fit.layer
     reuses = max(1.0, math.prod(layer.mean_taps[: instance.patch_axes]))
-    # Weights cost less than pixels, as all processors ask for the same ones.
-    weights = 0 if fit.resident_slots else instance.m * instance.bytes * _WEIGHT_BYTE_CYCLES
-    step = _step(instance.m, instance.n, instance.bytes, weights, fit.loads.pixels / reuses, instance.bytes, fit.loads)
+    straddling = _straddling(layer.depth * layer.itemsize, instance.bytes)
+    weights = 0.0
+    if not fit.resident_slots:
+        is_backward = fit.staged.problem.direction == BACKWARD_DATA
+        share = _straddling(layer.rows * layer.itemsize, _LINE_BYTES) if is_backward else straddling
+        weights = instance.m * instance.bytes * _WEIGHT_BYTE_CYCLES * (1 + share * _STRADDLING_SLOWNESS)
+    pixels = fit.loads.pixels / reuses
+    step = _step(instance.m, instance.n, instance.bytes, weights, pixels, instance.bytes, straddling, fit.loads)
     product = fit.chunks_per_split * math.prod(layer.mean_taps) * step
     size = instance.m * instance.n * (4 if instance.split else layer.itemsize)
     width = layer.store_width[bool(instance.patch_axes)]
@@ -60,8 +69,10 @@ def data_seconds(fit: DataFit) -> float:
 
 def weights_seconds(fit: WeightsFit) -> float:
     instance, rows, columns = fit.instance, fit.instance.m * fit.instance.lines, fit.blocks * fit.channels
-    gradient = 2 * min(instance.m, fit.rows) * instance.k * _GRADIENT_BYTE_CYCLES
-    step = _step(rows, columns, 2 * instance.k, gradient, fit.x_bytes / instance.bytes, instance.bytes, fit.loads)
+    slowness = 1 + _straddling(2 * fit.rows, _LINE_BYTES) * _STRADDLING_SLOWNESS
+    gradient = 2 * min(instance.m, fit.rows) * instance.k * _GRADIENT_BYTE_CYCLES * slowness
+    x = fit.x_bytes / instance.bytes, instance.bytes, _straddling(2 * fit.x.shape[1], instance.bytes), fit.loads
+    step = _step(rows, columns, 2 * instance.k, gradient, *x)
     storing = _CYCLE * rows * columns * (4 if fit.splits > 1 else 2) * _STORED_WEIGHT_BYTE_CYCLES
     busy = ceil_div(fit.tiles * fit.splits, fit.device.processors) * (fit.steps_per_split * step + storing)
     summing = _summing(4 * fit.splits * fit.staged.problem.w.numel) if fit.splits > 1 else 0
@@ -73,14 +84,21 @@ def copying_seconds(staged: Staged) -> float:
     return sum(_NEXT_LAUNCH_SECONDS + 2 * size * _BYTE_SECONDS for size in sizes)
 
 
-def _step(rows: int, columns: int, depth_bytes: int, other: float, pixels: float, size: int, loads: Loads) -> float:
+def _straddling(pitch: int, size: int) -> float:
+    """The share of loads of `size` bytes, `pitch` apart, that are not aligned to their size."""
+    return 1 - math.gcd(pitch, size) / size
+
+
+def _step(
+    rows: int, columns: int, depth_bytes: int, other: float, pixels: float, size: int, straddling: float, loads: Loads
+) -> float:
     """It loads `pixels` of `size` bytes. A narrow product is bound by reading its rows from shared memory."""
     products = rows / 64 * depth_bytes / 32 * max(columns / 2, _PRODUCT_CYCLES + columns / 4) + _STEP_CYCLES
-    loading = other + pixels * (size * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES + _IM2COL_PIXEL_CYCLES * bool(loads.walks))
-    if loads.squares:  # their rows straddle cache lines
+    pixel = size * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES + _IM2COL_PIXEL_CYCLES * bool(loads.walks)
+    pixel += _PLANAR_PIXEL_CYCLES if loads.squares else straddling * _STRADDLING_PIXEL_CYCLES
+    if loads.squares:
         products += pixels * size * _TRANSPOSED_BYTE_CYCLES
-        loading += pixels * _PLANAR_PIXEL_CYCLES
-    return _CYCLE * _soft_max(max(products, _LEAST_STEP_CYCLES), loading)
+    return _CYCLE * _soft_max(max(products, _LEAST_STEP_CYCLES), other + pixels * pixel)
 
 
 def _partial_sectors(fit: DataFit) -> float:
