@@ -117,7 +117,7 @@ def test_a_vendor_that_steps_back_is_not_the_next_best():
     problem = parse_problem("conv fwd fp16 x=8192x64x56x56:cl w=64x64x3x3:cl padding=1")
     ranking = Knowledge(problem, H100, Options(switches=(("vendor", True),))).ranking()
     assert ranking[0].estimate
-    assert [ranked.solution.solver.family for ranked in ranking[:2]] == ["igemm", "igemm"]
+    assert [ranked.solution.solver.family for ranked in ranking[:2]] == ["hopper", "hopper"]
 
 
 @needs_triton

@@ -26,6 +26,8 @@ _MORE_KERNELS = 3
 _KERNEL_PRICE, _PRICE_BEYOND = 1.1, 4.0
 # The host's time for a call, for each launch and tensor map in it, and for a call through PyTorch's operators.
 _CALL_SECONDS, _LAUNCH_SECONDS, _MAP_SECONDS, _LIBRARY_SECONDS = 8e-6, 7e-6, 1.5e-6, 30e-6
+_EAGER_SHARE = 2 / 3
+"""How much the host's time counts. It bounds a call in eager mode, but not in a CUDA graph."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,8 @@ def _cheapest(
         maps = sum(kernel.types.count(tensor_map.TYPE_NAME) for kernel in kernels)
         host = _CALL_SECONDS + _LAUNCH_SECONDS * len(kernels) + _MAP_SECONDS * maps if kernels else _LIBRARY_SECONDS
         price = _price(kernels, _layers.get(_layer_key(solution.problem, device)))
-        if (cost := max(seconds[solution], host * device.is_gpu) * price) < least and limit.allows(solution):
+        waiting = max(1.0, host * device.is_gpu / seconds[solution]) ** _EAGER_SHARE
+        if (cost := seconds[solution] * waiting * price) < least and limit.allows(solution):
             best, least = (solution, price), cost
     return best
 

@@ -125,11 +125,26 @@ class Solution:
         return self.solver.plan(self.problem, device, self.config)
 
     def variants(self, device: Device) -> list[Variant]:
-        """The kernel of each launch. It has none if planning fails, which is reported when it is built."""
-        try:
-            return [launch.variant for launch in self.plan(device).launches]
-        except Exception:
-            return []
+        """The kernel of each launch."""
+        return list(self._needs_on(device)[0])
+
+    def workspace_bytes(self, device: Device) -> int:
+        return self._needs_on(device)[1]
+
+    @functools.cached_property
+    def _needs(self) -> dict[Device, tuple[list[Variant], int]]:
+        """Planning takes a millisecond, and one choice asks several times."""
+        return {}
+
+    def _needs_on(self, device: Device) -> tuple[list[Variant], int]:
+        """Nothing if planning fails, which is reported when the solution is built."""
+        if device not in self._needs:
+            try:
+                plan = self.plan(device)
+                self._needs[device] = [launch.variant for launch in plan.launches], plan.workspace_bytes
+            except Exception:
+                self._needs[device] = [], 0
+        return self._needs[device]
 
     def build(self, device: Device) -> Invoker:
         return self.solver.build(self.problem, device, self.config)

@@ -27,34 +27,26 @@ class WorkspaceLimit:
         chosen = workspace_limit(settings)
         self.is_default = chosen is None
         self.bytes = default_limit(problem) if chosen is None else chosen
-        self._needs: dict[Solution, int] = {}
 
     def allows(self, solution: Solution) -> bool:
-        need = self._need(solution)
+        need = solution.workspace_bytes(self._device)
         return need <= self.bytes or (self.is_default and self._is_unavoidable(need))
 
     def why_exceeded(self, solution: Solution) -> str | None:
         if self.allows(solution):
             return None
+        need = solution.workspace_bytes(self._device)
         return (
             f"needs more workspace than the {'default ' * self.is_default}limit of {self.bytes} bytes; "
-            f"SOLVENT_WORKSPACE_LIMIT={self._need(solution)}, or the option workspace_limit, allows it"
+            f"SOLVENT_WORKSPACE_LIMIT={need}, or the option workspace_limit, allows it"
         )
 
     def _is_unavoidable(self, need: int) -> bool:
         """Whether no own solution is leaner. A problem must run even if its smallest piece exceeds the default."""
         problem, device = self._problem, self._device
         return all(
-            self._need(Solution(problem, solver, config)) >= need
+            Solution(problem, solver, config).workspace_bytes(device) >= need
             for solver in registry.solvers_for(problem)
             if solver.family != "vendor" and not solver.why_not(problem, device)
             for config in solver.configs(problem, device)
         )
-
-    def _need(self, solution: Solution) -> int:
-        if solution not in self._needs:
-            try:
-                self._needs[solution] = solution.plan(self._device).workspace_bytes
-            except Exception:  # reported when the solution is built
-                self._needs[solution] = 0
-        return self._needs[solution]
