@@ -173,6 +173,12 @@ def test_a_residual_that_broadcasts_is_fused(shape, selections):
     assert selections[0].residual
 
 
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_residual_promotes_as_in_an_addition(shape):
+    tensors = [*tensors_of(dtype=torch.float32)[:3], random(*shape).double()]
+    assert_close(*(function(*tensors, **LAYERS[0][2]) for function in (fused, unfused)), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_autocast_casts_the_layer_and_a_wider_residual_promotes(dtype, selections):
     tensors = [t.detach().round().requires_grad_() for t in tensors_of(dtype=torch.float32)]

@@ -90,16 +90,14 @@ def test_refusals(name, line, device, reason):
 
 
 @each_direction
-def test_only_large_filters_on_the_cpu_get_a_transform_by_default(direction, monkeypatch):
-    monkeypatch.delenv("SOLVENT_VENDOR")
-
-    def family(line, device):
-        return candidates(registry.parse_problem(f"conv {direction} {line}"), device, Options())[0].solver.family
-
-    assert family(DEPTHWISE.format(31, 15), CPU) == "fft"
-    assert family(DEPTHWISE.format(31, 15), H100) not in TRANSFORM_FAMILIES
-    assert family(DEPTHWISE.format(7, 3), CPU) == "vendor"
-    assert family("fp32 x=16x256x14x14 w=256x256x3x3 padding=1", CPU) == "vendor"
+@pytest.mark.parametrize("device", [CPU, H100], ids=["cpu", "h100"])
+@pytest.mark.parametrize("vendor", [True, False])
+@pytest.mark.parametrize("line", [DEPTHWISE.format(31, 15), "fp32 x=16x256x14x14 w=256x256x3x3 padding=1"])
+def test_no_transform_is_chosen_without_a_measurement(direction, device, vendor, line):
+    """Programs rely on a direct sum's exact zeros, as when they dilate a mask."""
+    problem = registry.parse_problem(f"conv {direction} {line}")
+    first = candidates(problem, device, Options(switches=(("vendor", vendor),)))[0]
+    assert first.solver.family not in TRANSFORM_FAMILIES
 
 
 def test_the_estimated_time_of_fft_hardly_depends_on_the_filter():

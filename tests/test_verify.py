@@ -131,3 +131,13 @@ def test_a_view_or_a_bias_does_not_keep_a_layer_from_its_other_directions():
         "conv bwd fp32 x=2x4x6 w=8x4x3 y=2x8x4",
         "conv wrw fp32 x=2x4x6:0x1x0 w=8x4x3 y=2x8x4",
     ]
+
+
+def test_a_fused_layers_other_directions_are_plain():
+    fused = parse_problem("conv fwd fp32 x=2x4x8x8 w=6x4x3x3 bias=6 residual=2x6x6x6 activation=relu scaled")
+    plain = [parse_problem(f"conv {direction} fp32 x=2x4x8x8 w=6x4x3x3") for direction in ("bwd", "wrw")]
+    assert layers.all_directions(fused) == [fused, *plain]
+
+
+def test_an_unknown_flag_is_not_taken_for_a_file(command):
+    assert "unknown flag --bogus" in command("verify", PROBLEM, "--bogus", status=2)

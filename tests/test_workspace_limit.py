@@ -9,13 +9,14 @@ from strategies import batch_norm_problems, conv_problems, fold_problems
 from support import CPU, DEVICE, H100, PROBLEM, Planted, Sized, assert_right, chosen, solver, store
 
 import solvent
-from solvent.core import database, workspace_limit
+from solvent.core import database, registry, workspace_limit
 from solvent.core.candidates import candidates
 from solvent.core.find import Outcome
 from solvent.core.options import Options
 from solvent.core.ranking import Knowledge
 from solvent.core.registry import parse_problem
 from solvent.core.solver import Solution
+from solvent.ops.common.activations import Activation
 
 SPARE = 64 * 2**20
 LARGE = 2**18 + 2**10  # in the units of Sized, just beyond the default
@@ -71,6 +72,8 @@ def test_a_named_solution_is_held_only_to_the_users_limit(greedy, tmp_path, comm
         solvent.Solution.load(tmp_path / "saved.json")
     greedy.sizes = [LARGE]
     assert "default limit" in command(f"{LINE} -S {greedy.id}", status=2)
+    with solvent.options(solvers={"conv": False, greedy.id: True}):
+        assert solvent.Solution(LINE, greedy.id, BIG).config == BIG
 
 
 @pytest.mark.parametrize("value", ["-1", "1.5GiB", "lots", "5 parsecs"])
@@ -85,6 +88,27 @@ def test_a_lookup_plans_only_what_it_may_choose(plant, monkeypatch):
     monkeypatch.setattr(Planted, "plan", lambda *arguments: planned.append(arguments[-1].size) or plan(*arguments))
     assert str(Knowledge(PROBLEM, DEVICE, Options()).ranking()[0].solution.config) == "size=29"
     assert planned == [1, 29]
+
+
+@pytest.mark.parametrize("device", [CPU, H100], ids=["cpu", "h100"])
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("fft.fwd", "x=8x128x56x56:16777216x65536x256x1 w=128x128x9x9 y=8x128x56x56 padding=4"),
+        ("winograd.f4_fwd", "x=8x1024x14x14:16777216x4096x64x1 w=1024x1024x3x3 y=8x1024x14x14 padding=1"),
+    ],
+)
+def test_the_gaps_of_a_view_give_a_transform_no_room(name, line, device):
+    problem = parse_problem(f"conv fwd fp32 {line}")
+    assert registry.solution(problem, device, f"conv.{name}").workspace_bytes(device) <= problem.data_bytes + SPARE
+
+
+def test_an_activation_takes_a_large_result_in_pieces(monkeypatch):
+    sizes, value = [], Activation.value
+    monkeypatch.setattr(Activation, "value", lambda self, z: sizes.append(z.numel()) or value(self, z))
+    problem = parse_problem("conv fwd fp32 x=2x1x70x90 w=100x1x1x1 bias=100 activation=tanh:2:3")
+    assert_right([registry.solution(problem, CPU, "conv.gemm.1x1_fwd")], CPU)
+    assert 0 < max(sizes) < problem.y.numel / 2
 
 
 @pytest.mark.parametrize("device", [CPU, H100], ids=["cpu", "h100"])

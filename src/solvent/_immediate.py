@@ -15,6 +15,7 @@ from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, resolved
 from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge, Ranked
+from solvent.core.workspace_limit import without_default
 from solvent.errors import NotApplicableError, UsageError
 from solvent.miopen.lines import problems_in
 from solvent.runtime import text_files
@@ -45,7 +46,7 @@ class Solution:
     ) -> None:
         where = named(device)
         solution = registry.solution(_one_problem(problem), where, solver, config)
-        knowledge = Knowledge(solution.problem, where, CURRENT.get())
+        knowledge = Knowledge(solution.problem, where, without_default(CURRENT.get()))
         if solution in knowledge.condemned:
             raise NotApplicableError(knowledge.failure(solution))
         self._adopt(knowledge.exactly(solution), where)

@@ -30,6 +30,7 @@ from solvent.core.solver import Solution, first_of_each_solver
 from solvent.core.tensor_spec import size_text
 from solvent.core.timing import time_once
 from solvent.core.verification import check_size, random_inputs
+from solvent.core.workspace_limit import without_default
 from solvent.errors import SolventError, UsageError
 from solvent.miopen import flags, lines
 from solvent.miopen.command import Job, algorithm_number, solution_number
@@ -105,6 +106,8 @@ def run(name: str, words: Sequence[str]) -> int:
     timed, wall = values.integer("time") == 1, values.integer("wall") > 0
     request = _requested(values.text("solution"), jobs[0].problem.primitive)
     settings = _settings(values, exact=request is not None)
+    if request and ":" in request:
+        settings = without_default(settings)
     for job in jobs:
         check_size(job.problem, device)
     # A solver named for a layer is not meant for its bias gradient.

@@ -64,12 +64,14 @@ def all_directions(problem: Problem) -> list[Problem]:
 
 
 def _turned(problem: ConvProblem, direction: str, output: str) -> ConvProblem:
+    """A fused layer's other directions are plain."""
+    changes: dict[str, Any] = {"bias": None, "residual": None, "activation": None, "scaled": False}
     try:
-        return replace(problem, direction=direction, bias=None)
+        return replace(problem, direction=direction, **changes)
     except UsageError:  # an input may be any view, but an output must be packed
         spec = getattr(problem, output)
-        packed: dict[str, Any] = {output: TensorSpec.dense(spec.shape, spec.dtype, spec.is_channels_last)}
-        return replace(problem, direction=direction, bias=None, **packed)
+        changes[output] = TensorSpec.dense(spec.shape, spec.dtype, spec.is_channels_last)
+        return replace(problem, direction=direction, **changes)
 
 
 def chosen_directions(problems: Iterable[Problem], asked: Sequence[str] | None) -> Sequence[str]:

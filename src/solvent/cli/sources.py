@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Sequence
 
 from solvent.core.problem import Problem
+from solvent.errors import UsageError
 from solvent.miopen import lines
 from solvent.runtime import text_files
 
@@ -25,6 +26,8 @@ def read_problems(sources: Sequence[str], only_files: bool = False) -> tuple[lis
     problems: list[Problem] = []
     complaints: list[str] = []
     for source in sources:
+        if source.startswith("--") and not os.path.exists(source):
+            raise UsageError(f"unknown flag {source}")
         if is_file(source) or " " not in source:
             found, faults = lines.read(text_files.lines(source), "standard input" if source == "-" else source)
         else:

@@ -122,9 +122,8 @@ class Knowledge:
         return [r.solution for r in ranking if r is ranking[0] or r.solution in self.defaults]
 
     def exactly(self, solution: Solution) -> Ranked:
-        """For a user who names a solution: it, or an error. Naming it allows more workspace than the default."""
-        too_large = None if self.limit.is_default else self.limit.why_exceeded(solution)
-        if reason := self._rules.why_forbidden(solution) or too_large:
+        """For a user who names a solution: it, or an error."""
+        if reason := self._rules.why_forbidden(solution) or self.limit.why_exceeded(solution):
             raise NotApplicableError(f"{solution} cannot run: {reason}")
         return next((ranked for ranked in self.ranking() if ranked.solution == solution), self.describe(solution))
 

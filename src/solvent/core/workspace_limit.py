@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from solvent.core import registry
 from solvent.core.options import Options, workspace_limit
 from solvent.core.problem import Problem
@@ -14,6 +16,11 @@ _SPARE_BYTES = 64 * 2**20
 def default_limit(problem: Problem) -> int:
     """The size of the problem's tensors plus 64 MiB."""
     return problem.data_bytes + _SPARE_BYTES
+
+
+def without_default(settings: Options) -> Options:
+    """For a user who names a solution. Only a limit of their own then holds."""
+    return settings if workspace_limit(settings) is not None else settings._replace(workspace_limit=sys.maxsize)
 
 
 class WorkspaceLimit:

@@ -104,15 +104,16 @@ def _resolve(
         z = torch.add(again(None, x, w, bias, None, alpha, beta), residual, alpha=beta)
         return activation.value(z) if activation else z
 
-    if residual is not None and residual.shape != shapes.output:
+    if residual is not None:
         pairs = zip(residual.shape[::-1], shapes.output[::-1], strict=False)
         if residual.dim() > x.dim() or any(size not in (1, wanted) for size, wanted in pairs):
             raise UsageError(
                 f"residual must have a shape that broadcasts to {list(shapes.output)}, not {list(residual.shape)}"
             )
-        return broadcast, True
-    if residual is not None and residual.dtype != x.dtype:
-        return unfused, True
+        if residual.dtype != x.dtype:  # before expanding, as a tensor without dimensions promotes less
+            return unfused, True
+        if residual.shape != shapes.output:
+            return broadcast, True
     step = Step(
         Layer(shapes, wants_channels_last(x, w, shapes), settings),
         BACKWARD_DATA if shapes.transposed else FORWARD,

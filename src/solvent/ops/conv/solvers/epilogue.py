@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,11 +12,13 @@ from torch import Tensor
 from solvent.ops.common.activation_kernels import activate
 from solvent.ops.common.activations import Activation
 from solvent.ops.conv.problem import ConvProblem
-from solvent.ops.conv.solvers.chunks import round_into
+from solvent.ops.conv.solvers.chunks import boxes, largest_box, round_into
 from solvent.runtime.language import jit, tl
 
 Terms = tuple[Tensor | None, Tensor | None, float, float]
 """Bias, residual, alpha and beta."""
+_MOST_ACTIVATED = 2**19
+"""Elements at a time. An activation allocates up to three temporaries, outside the workspace."""
 
 
 def unpacker(problem: ConvProblem) -> Callable[[Sequence[Any]], Terms]:
@@ -81,5 +84,8 @@ def finish_into(
     """Writes the result of a chunk. `sums` has the sum type, is overwritten, and may be `out` itself."""
     if activation is None:  # the bias rides on the pass that rounds
         round_into(out, applied(sums, None, residual, alpha, beta, None), bias)
-    else:
-        out.copy_(applied(sums, bias, residual, alpha, beta, activation))
+        return
+    applied(sums, bias, residual, alpha, beta, None)
+    for box in boxes(out.shape, largest_box(out.shape, math.prod, _MOST_ACTIVATED)):
+        part = tuple(slice(start, start + length) for start, length in box)
+        out[part].copy_(activation.value(sums[part]))

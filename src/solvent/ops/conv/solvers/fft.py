@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import statistics
 from collections.abc import Sequence
 
 import torch
@@ -18,7 +17,6 @@ from solvent.ops.conv.solvers.transform import Transform, depth_and_rows
 from solvent.ops.conv.solvers.transform_schedule import STEP_FLOPS, Schedule
 from solvent.ops.conv.solvers.transformed import TransformSolver
 from solvent.runtime.device import Device
-from solvent.runtime.indexing import ceil_div
 
 _LEAST_TAPS = 25
 _THIN_SLOWNESS = 16
@@ -95,27 +93,6 @@ def _cheapest(problem: ConvProblem) -> Schedule | None:
     return min(fitting, key=lambda s: s.work * (24 + math.log2(s.transform.elements)), default=None)
 
 
-def _share_inside(problem: ConvProblem) -> float:
-    """About the share of products that do not fall on padding, which a direct sum can skip."""
-    share = 1.0
-    sizes = zip(problem.axes, problem.x.shape[2:], problem.y.shape[2:], strict=True)
-    for (taps, stride, padding, dilation), size, count in sizes:
-        starts = [tap * dilation - padding for tap in range(0, taps, ceil_div(taps, 64))]
-        inside = (min(start + count * stride, size) - max(start, 0) for start in starts)
-        share *= statistics.fmean(max(0, length) for length in inside) / (count * stride)
-    return share
-
-
-def _vendor_work(problem: ConvProblem) -> float:
-    """oneDNN's time, in the unit of `Schedule.work`."""
-    if max(depth_and_rows(problem)) > 1:
-        return problem.flops * _share_inside(problem)
-    is_wide = problem.direction == FORWARD and problem.x.is_channels_first and max(problem.padding) > 6
-    if is_wide or problem.direction == BACKWARD_WEIGHTS:  # its depthwise kernels leave these to a slow fallback
-        return 8 * problem.flops
-    return 2 * problem.flops * _share_inside(problem)
-
-
 class FFT(TransformSolver):
     def transform(self, problem: ConvProblem) -> Transform:
         schedule = _cheapest(problem)
@@ -132,10 +109,6 @@ class FFT(TransformSolver):
         if schedule.work > 2 * (direct + STEP_FLOPS):
             return "would do far more work than a direct sum"
         return super().refusal(problem, device)
-
-    def preference(self, problem: ConvProblem, device: Device) -> float:
-        """Above the vendor on a CPU, where it should be twice as fast: that is worth being inexact on integers."""
-        return 0.95 if not device.arch and _vendor_work(problem) > 2 * Schedule(self.transform(problem)).work else 0.0
 
     def error_allowance(self, problem: ConvProblem) -> float:
         """The worst case of three transforms in the 2-norm. Their errors spread evenly over a tile."""

@@ -9,13 +9,13 @@ import torch
 
 from solvent.core.tensor_spec import sum_type
 from solvent.core.workspace import Workspace
+from solvent.core.workspace_limit import default_limit
 from solvent.ops.conv.solvers.chunks import Chunking, largest_box
 from solvent.ops.conv.solvers.cuts import window_elements
 from solvent.ops.conv.solvers.transform import Transform, depth_and_rows
 from solvent.runtime.indexing import ceil_div
 
 MEDIUM, LARGE = Chunking(16 * 1024), Chunking(48 * 1024)
-_FILTER_BYTES = 16 * 2**20  # with LARGE, the 64 MiB that a workspace may have beyond the problem's own tensors
 _LOAD_TILES = 6  # reading a block's spectra takes as long as multiplying them by so many tiles
 STEP_FLOPS = 2e7  # the host's time for a box
 
@@ -29,7 +29,7 @@ class Schedule:
         self.depth, self.rows = depth_and_rows(problem)
         self.is_thin = min(self.depth, self.rows) == 1
         one_tile = (1,) * len(transform.tiles)
-        room = _FILTER_BYTES + problem.memory_bytes
+        room = default_limit(problem) - LARGE.bytes
 
         def is_too_large(block: Sequence[int]) -> bool:
             tile_room = config.bytes if block[0] > 1 else LARGE.bytes  # rows share their tiles, so they are cut last

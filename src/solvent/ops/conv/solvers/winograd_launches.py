@@ -11,6 +11,7 @@ import torch
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import ALIGNMENT, Region, Workspace
+from solvent.core.workspace_limit import default_limit
 from solvent.ops.common.activation_kernels import kind
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
@@ -28,7 +29,6 @@ Matrix = Sequence[Sequence[float]]
 
 ROOMY = Chunking(2**20)
 """Few chunks, as far as the bound on the workspace allows: a large product fills the GPU more evenly."""
-_SPARE_BYTES = 64 * 2**20 - 3 * ALIGNMENT  # what three regions may have beyond the problem's own tensors
 _WARPS = 4
 _MOST_VALUES = 72  # that a lane holds; more would leave registers for too few warps
 
@@ -44,7 +44,7 @@ class Matrices(NamedTuple):
 def tiles_a_chunk(transform: Transform, config: Chunking) -> int:
     """It is 0 if the spectrum of all filters leaves no room for a tile."""
     problem, spectrum = transform.problem, 4 * transform.points
-    room = problem.data_bytes + _SPARE_BYTES - spectrum * math.prod(problem.w.shape[:2])
+    room = default_limit(problem) - 3 * ALIGNMENT - spectrum * math.prod(problem.w.shape[:2])  # in three regions
     tile, total = spectrum * (problem.x.shape[1] + problem.y.shape[1]), math.prod(transform.tiles)
     if room < tile:
         return 0
