@@ -8,9 +8,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, Planted, listed_lines, run_python, solver
+from support import H100, ROOT, Planted, listed_lines, run_python, solver
 
 from solvent.cli import bench
+from solvent.cli.peer import floor_seconds
 from solvent.core.registry import parse_problem
 from solvent.errors import UsageError
 from solvent.miopen.bases import BASES
@@ -312,3 +313,9 @@ def test_it_works_without_triton():
     result = run_python("-c", script, "conv", *SMALL.split(), "--all")
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.count("Verifies OK") == 3
+
+
+def test_the_floor_of_tf32_is_at_half_the_rate_of_16_bits():
+    line = "conv fwd {} x=64x512x28x28 w=512x512x3x3"
+    half, tf32 = (floor_seconds(parse_problem(line.format(name)), H100) for name in ("fp16", "tf32"))
+    assert tf32 == pytest.approx(2 * half)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import DEVICE, H100, PROBLEM, Sized, solver, store
+from support import DEVICE, H100, PROBLEM, ROOT, Sized, listed_problems, solver, store
 
 import solvent
 from solvent.core import database, heuristic, neighbours, registry, tuning
@@ -165,6 +165,16 @@ def test_a_shipped_layer_is_guessed_well_from_the_other_layers(monkeypatch):
         times = {(e.solver, e.config): e.seconds for e in record.entries if e.seconds and ".vendor." not in e.solver}
         shares.append(min(times.values()) / times.get((guess.solver.id, str(guess.config)), 4 * min(times.values())))
     assert statistics.geometric_mean(shares) >= 0.85
+
+
+@pytest.mark.usefixtures("shipped")
+def test_the_benchmarks_unrecorded_layers_are_in_no_record():
+    def layers(problems):
+        return {(problem.w.shape, problem.stride) for problem in problems}
+
+    unrecorded = layers(listed_problems(ROOT / "benchmarks" / "unrecorded.txt"))
+    recorded = layers(parse_problem(line) for line in database.shipped_problems(H100.identity, "conv") if " w=" in line)
+    assert (len(unrecorded), unrecorded & recorded) == (40, set())
 
 
 @needs_triton

@@ -69,8 +69,9 @@ def _vendor(problem: Problem) -> Solver[Any]:
 
 def floor_seconds(problem: Problem, device: Device) -> float:
     """The larger of the time for the arithmetic and the time for the fewest bytes."""
-    flops, bandwidth = _ceilings(device, problem.inputs[0].dtype)
-    return max(problem.flops / flops, problem.bytes / bandwidth)
+    is_tf32 = device.is_gpu and getattr(problem, "tf32", False)  # matrix units run it at half their 16-bit rate
+    flops, bandwidth = _ceilings(device, torch.bfloat16 if is_tf32 else problem.inputs[0].dtype)
+    return max(problem.flops * (1 + is_tf32) / flops, problem.bytes / bandwidth)
 
 
 @functools.cache
