@@ -57,7 +57,23 @@ def mend():
         """A constant times a tensor would be a constant that holds a tensor."""
         return value if isinstance(value, tl.tensor) else object.__new__(cls)
 
-    patched, numpy_types = set(), {}
+    def start_block_type(self, element, shape):
+        """Working out a type's and a tensor's fields anew for each operation takes a third of the time."""
+        key = element.name, *(getattr(size, "value", size) for size in shape)
+        if key not in block_fields:
+            new_block_type(self, element, shape)
+            block_fields[key] = dict(vars(self))
+        vars(self).update(block_fields[key], element_ty=element)
+
+    def start_tensor(self, handle, kind):
+        if kind.name not in tensor_fields:
+            new_tensor(self, handle, kind)
+            tensor_fields[kind.name] = dict(vars(self), handle=None)
+        vars(self).update(tensor_fields[kind.name], handle=handle, type=kind, dtype=kind.scalar)
+
+    patched, numpy_types, block_fields, tensor_fields = set(), {}, {}, {}
+    new_block_type, tl.block_type.__init__ = tl.block_type.__init__, start_block_type
+    new_tensor, tl.tensor.__init__ = tl.tensor.__init__, start_tensor
     tl.constexpr.__new__ = new_constant
     look_up_type, interpreter._get_np_dtype = interpreter._get_np_dtype, numpy_type
     run, interpreter.GridExecutor.__call__ = interpreter.GridExecutor.__call__, run_grid

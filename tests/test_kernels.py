@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import ROOT, run_python
 
 from solvent import functional
-from solvent.core.candidates import candidates
+from solvent.core.candidates import Rules, candidates
 from solvent.core.options import Options
 from solvent.core.registry import parse_problem
 from solvent.runtime import compiler, device, indexing, language
@@ -95,7 +95,7 @@ def test_other_image_sizes_need_at_most_three_more_kernels(layer, layout, direct
 
     def variants(h, w):
         problem = parse_problem(f"conv {direction} fp16 {layer.format(n=8, h=h, w=w, cl=layout)}")
-        return {launch.variant for launch in candidates(problem, h100, Options())[0].plan(h100).launches}
+        return set(Rules(problem, h100, Options()).offered()[0].variants(h100))
 
     each = [variants(size, size + size % 5) for size in range(8, 311, 3)]
     assert all(each)

@@ -125,7 +125,10 @@ class Checker:
         first: Tensors = ()
         fastest = math.inf
         case.take_updates()  # timing leaves its own
-        for run, band_byte in (("first", NAN_BYTE), ("second", FINITE_BYTE)):
+        bands = [NAN_BYTE, FINITE_BYTE]
+        if self._device.interpreted and len(self._cases) > 1:  # it is slow and has no races, so each kind takes one
+            bands = [bands[case.exact]]
+        for run, band_byte in zip(("first", "second"), bands, strict=False):
             for buffer in (*self._outputs, workspace):
                 buffer.poison(band_byte)
             outputs, seconds = self._run(case, invoker, workspace)
