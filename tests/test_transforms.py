@@ -46,7 +46,9 @@ def test_filters_in_blocks_with_one_box_and_with_many(direction, line, monkeypat
         problem, transform = solution.problem, solution.solver.transform(solution.problem)
         with monkeypatch.context() as patch:
             room = Schedule(transform)._filter_bytes((1, 9))
-            patch.setattr(transform_schedule, "_FILTER_BYTES", room - problem.memory_bytes)
+            patch.setattr(
+                transform_schedule, "default_limit", lambda _, room=room: room + transform_schedule.LARGE.bytes
+            )
             schedule = Schedule(transform)
             assert schedule.block[1] <= 9
             assert schedule.box == transform.tiles
