@@ -1,4 +1,4 @@
-"""Full-size layers, which the interpreter cannot run: on the CPU they check the compositions."""
+"""Full-size layers, which the interpreter cannot run. On the CPU they check the compositions, some on fewer images."""
 
 import math
 
@@ -25,6 +25,8 @@ def check_every_own_solver(problem, spare_bytes=math.inf):
 
 @pytest.mark.parametrize("problem", listed_problems(DATA / "reported.txt"), ids=str)
 def test_reported(problem):
+    while not DEVICE.is_gpu and problem.flops > 2e10 and (half := problem.halved()):  # or it takes most of a minute
+        problem = half
     check_every_own_solver(problem)
 
 
