@@ -100,6 +100,7 @@ def test_no_transform_is_chosen_without_a_measurement(direction, device, vendor,
     problem = registry.parse_problem(f"conv {direction} {line}")
     first = candidates(problem, device, Options(switches=(("vendor", vendor),)))[0]
     assert first.solver.family not in TRANSFORM_FAMILIES
+    assert (first.solver.family == "vendor") == vendor
 
 
 def test_the_estimated_time_of_fft_hardly_depends_on_the_filter():

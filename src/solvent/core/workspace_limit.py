@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 
 from solvent.core import registry
@@ -50,10 +51,15 @@ class WorkspaceLimit:
 
     def _is_unavoidable(self, need: int) -> bool:
         """Whether no own solution is leaner. A problem must run even if its smallest piece exceeds the default."""
+        return all(solution.workspace_bytes(self._device) >= need for solution in self._own)
+
+    @functools.cached_property
+    def _own(self) -> list[Solution]:
+        """Kept, so that each is planned once however many solutions exceed the limit."""
         problem, device = self._problem, self._device
-        return all(
-            Solution(problem, solver, config).workspace_bytes(device) >= need
+        return [
+            Solution(problem, solver, config)
             for solver in registry.solvers_for(problem)
             if solver.family != "vendor" and not solver.why_not(problem, device)
             for config in solver.configs(problem, device)
-        )
+        ]

@@ -95,9 +95,11 @@ def _step(
     """It loads `pixels` of `size` bytes. A narrow product is bound by reading its rows from shared memory."""
     products = rows / 64 * depth_bytes / 32 * max(columns / 2, _PRODUCT_CYCLES + columns / 4) + _STEP_CYCLES
     pixel = size * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES + _IM2COL_PIXEL_CYCLES * bool(loads.walks)
-    pixel += _PLANAR_PIXEL_CYCLES if loads.squares else straddling * _STRADDLING_PIXEL_CYCLES
     if loads.squares:
         products += pixels * size * _TRANSPOSED_BYTE_CYCLES
+        pixel += _PLANAR_PIXEL_CYCLES
+    else:
+        pixel += straddling * _STRADDLING_PIXEL_CYCLES
     return _CYCLE * _soft_max(max(products, _LEAST_STEP_CYCLES), other + pixels * pixel)
 
 
