@@ -75,6 +75,8 @@ def mend():
     new_block_type, tl.block_type.__init__ = tl.block_type.__init__, start_block_type
     new_tensor, tl.tensor.__init__ = tl.tensor.__init__, start_tensor
     tl.constexpr.__new__ = new_constant
+    tl.constexpr.__len__ = lambda self: len(self.value)  # the compiler unwraps the argument of `len`
+    tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)  # a loop counts in plain ints here
     look_up_type, interpreter._get_np_dtype = interpreter._get_np_dtype, numpy_type
     run, interpreter.GridExecutor.__call__ = interpreter.GridExecutor.__call__, run_grid
     call, interpreter.InterpretedFunction.__call__ = interpreter.InterpretedFunction.__call__, call_helper

@@ -14,6 +14,7 @@ from solvent.ops.fold.problem import FoldProblem, Windows
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
 TRANSFORM_FAMILIES = ("winograd", "fft")
+STRIP_FAMILIES = ("depthwise", "grouped")
 ACTIVATIONS = [*NAMES, "leaky_relu:0.2", "tanh:0.7:1.7", "elu:0.5", "clamp:-0.3:0.8"]
 
 
@@ -96,6 +97,14 @@ def _staged_axis(draw, staging, direction):
 
 
 @st.composite
+def _aligned_axis(draw):
+    """A last axis like `_axis`'s whose rows can be accessed several columns at a time."""
+    taps, stride, dilation = draw(st.integers(2, 5)), draw(st.integers(1, 2)), draw(st.sampled_from([1, 1, 2]))
+    count = draw(st.sampled_from([2, 4, 6, 8, 12, 16]))
+    return count * stride, count, taps, stride, dilation * (taps - 1) // 2, dilation
+
+
+@st.composite
 def conv_problems(draw, direction, form=None, fused=False, family=None, staging=None):
     """`form` narrows the geometry to "pointwise" or "patches", on packed tensors in one group.
 
@@ -115,8 +124,14 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
         groups = 1 if staging == "thin" else groups
         counts = st.sampled_from([16, 32][: 4 - rank] if groups > 1 else [1, 3, 8, 12, 24, 40, 72][: 9 - 2 * rank])
         last = draw(_staged_axis(staging, direction)) if staging else last
+    layout = None
+    if family in STRIP_FAMILIES:
+        dtype = draw(st.sampled_from([torch.float16, torch.bfloat16, torch.float32]))
+        groups = draw(st.sampled_from([2, 3, 4, 8, 9, 16, 24] if family == "depthwise" else [2, 3, 4, 8]))
+        counts = st.sampled_from([1, 1, 1, 2, 3] if family == "depthwise" else [2, 3, 4, 8, 16, 24, 40][: 9 - 2 * rank])
+        layout, last = draw(st.sampled_from([None, False, True])), draw(st.just(last) | _aligned_axis())
     sizes, counts_out, taps, *axes = zip(*outer, last, strict=True)
-    c, k = draw(counts), draw(counts) * groups
+    c, k = 1 if family == "depthwise" else draw(counts), draw(counts) * groups
     if staging == "thin":
         thin = draw(st.integers(1, 9))
         c, k = (c, thin) if direction == "bwd" else (thin, k)
@@ -128,6 +143,8 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
     def spec(name):
         if staging == "planar" and name not in (direction, "wrw"):
             return TensorSpec.dense(shapes[name], dtype)
+        if layout is not None and name != "wrw":
+            return TensorSpec.dense(shapes[name], dtype, layout)
         if form and (name != "bwd" or form == "pointwise"):
             return TensorSpec.dense(shapes[name], dtype, draw(st.booleans()))
         return draw((results if name == direction else views)(shapes[name], dtype))

@@ -28,7 +28,7 @@ DEVICE = describe("cuda") if torch.cuda.is_available() else CPU
 """Where a user's calls would run."""
 KERNEL_DEVICE = DEVICE if DEVICE.is_gpu else Device(CPU.torch_device, "interpreter", "sm_90", 4, 227 * 1024, True)
 """Where kernels run. Few processors keep the interpreter quick, and still split sums."""
-KERNEL_FAMILIES = ("igemm", "hopper", "direct", "wave")
+KERNEL_FAMILIES = ("igemm", "hopper", "direct", "wave", "depthwise", "grouped")
 _ALL = {"fold": ("unfold", "fold"), "batch_norm": ("fwd", "bwd")}
 PROBLEM = registry.parse_problem("conv fwd fp32 x=2x3x6x6 w=4x3x3x3")
 

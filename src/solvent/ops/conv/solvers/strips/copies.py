@@ -1,0 +1,36 @@
+"""A lane's accesses coalesce in one layout only. If a problem's images differ, the planar ones go through copies."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.conv.problem import ConvProblem
+from solvent.ops.conv.solvers.operands import pixels_fastest
+
+
+def images(problem: ConvProblem) -> dict[str, TensorSpec]:
+    return {name: spec for name in ("x", "y", "residual") if (spec := getattr(problem, name))}
+
+
+def _layouts(problem: ConvProblem) -> dict[str, bool]:
+    """Whether each image is planar. One that is broadcast, or has one column, is read well in either way."""
+    specs = images(problem).items()
+    return {name: pixels_fastest(s) for name, s in specs if s.strides[1] and s.strides[-1] and s.shape[-1] > 1}
+
+
+def is_planar(problem: ConvProblem) -> bool:
+    layouts = _layouts(problem).values()
+    return all(layouts) if layouts else all(map(pixels_fastest, images(problem).values()))
+
+
+def copied(problem: ConvProblem) -> list[str]:
+    """The names of the images that need a copy in channels last."""
+    return [] if is_planar(problem) else [name for name, planar in _layouts(problem).items() if planar]
+
+
+def in_one_layout(problem: ConvProblem) -> ConvProblem:
+    """The problem on the copies."""
+    specs = images(problem)
+    copies = {name: TensorSpec.dense(specs[name].shape, problem.dtype, channels_last=True) for name in copied(problem)}
+    return replace(problem, **copies) if copies else problem  # type: ignore[arg-type]

@@ -1,0 +1,191 @@
+"""Which outputs a lane of the kernels takes, and where it is at each step.
+
+A tile holds lanes by channels. On vector units a lane is a thread, with one or a few channels of its own. On matrix
+units it is a row of the product, and a program's lanes share a block of groups, or a stack of such blocks.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from solvent.runtime.indexing import Divisor, divide, within
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Integer
+
+
+class View(NamedTuple):
+    """A tensor's strides, and how its rows are accessed."""
+
+    image: Integer
+    channel: Integer
+    outer: tuple[Integer, ...]
+    row: Integer
+    column: Integer
+    run: Integer  # columns that lie aligned in one access
+    planar: Integer  # whether columns are nearer in memory than channels
+
+
+class Axis(NamedTuple):
+    """The last axis or the walked one. `Stencil` explains the constants."""
+
+    units: Divisor  # of an image: strips with their residues, or steps
+    source_size: int
+    out_size: int
+    spacing: Integer
+    origin: Integer
+    outputs: Integer
+    advance: Integer
+
+
+class Outer(NamedTuple):
+    """An axis that is not unrolled. A lane stays at one output position, and visits each tap."""
+
+    out_size: Divisor
+    source_size: int
+    taps: Integer
+    stride: Integer
+    padding: Integer
+    dilation: Integer
+
+
+class Walk(NamedTuple):
+    """The images form one tall image, cut into segments of `steps` steps. An item is one strip of one segment."""
+
+    width: Axis
+    height: Axis
+    outer: tuple[Outer, ...]  # innermost first
+    images: int
+    steps: int
+    lead: int  # steps before a segment, whose rows reach into it
+    first_unit: Integer
+    lag: Integer
+    backward: Integer
+    channel_taps: Integer  # whether the channels of a group are visited like the taps of one more outer axis
+
+
+class Channels(NamedTuple):
+    """A block is the channels of one tile."""
+
+    blocks: Divisor
+    together: Divisor  # on vector units, neighbouring items that take one block before the next block's turn
+    group_count: Integer
+    groups: Integer  # of a block
+    sources: Integer  # channels of a group
+    outputs: Integer
+    source_tile: Integer  # channels of a tile
+    out_tile: Integer
+    stack: Integer  # blocks of a program on matrix units, and 0 on vector units
+    ragged: Integer  # whether the last program has too few groups
+
+
+@jit
+def assign(program: tl.tensor, lane: tl.tensor, channels: Channels, WIDE: tl.constexpr) -> tl.tensor:
+    """Each lane's item and block, shaped to broadcast to a tile."""
+    if channels.stack == 0:
+        rest, neighbour = divide(program * lane.shape[0] + lane[:, None], channels.together, WIDE)
+        rest, block = divide(rest, channels.blocks, WIDE)
+        item = rest * channels.together.value + neighbour
+    else:
+        rest, block = divide(program, channels.blocks, WIDE)
+        item = rest * lane.shape[0] + lane[:, None]
+        if channels.stack > 1:
+            item, block = item[None, :, :], block * channels.stack + tl.arange(0, channels.stack)[:, None, None]
+    return item, block
+
+
+@jit
+def across(COUNT: tl.constexpr, channels: Channels, AXIS: tl.constexpr) -> tl.tensor:
+    """0 to COUNT, down a tile's rows (AXIS 0) or along its columns."""
+    index = tl.expand_dims(tl.arange(0, COUNT), 1 - AXIS)
+    if channels.stack > 1:
+        index = index[None, :, :]
+    return index
+
+
+@jit
+def block_channels(block: tl.tensor, index: tl.tensor, channels: Channels, EACH: tl.constexpr) -> tl.tensor:
+    """The channels at `index` of a block whose groups have EACH, and whether they exist."""
+    channel = block * (channels.groups * EACH) + index
+    exists = tl.full(index.shape, True, tl.int1)
+    if index.numel > channels.groups * EACH:
+        exists = index < channels.groups * EACH
+    if channels.ragged:
+        exists = exists & (channel < channels.group_count * EACH)
+    return channel, exists
+
+
+@jit
+def tile_channels(block: tl.tensor, channels: Channels) -> tl.tensor:
+    """The channels of a source tile and whether they exist, then those of an output tile."""
+    out_index = across(channels.out_tile, channels, 1)
+    if channels.stack == 0:
+        out, out_exists = block * channels.out_tile + out_index, tl.full((1, 1), True, tl.int1)
+        source, source_exists = out // channels.outputs * channels.sources, out_exists
+    else:
+        source_index = across(channels.source_tile, channels, 1)
+        source, source_exists = block_channels(block, source_index, channels, channels.sources)
+        out, out_exists = block_channels(block, out_index, channels, channels.outputs)
+    return source, source_exists, out, out_exists
+
+
+@jit
+def _residue(index: tl.tensor, SPACING: tl.constexpr) -> tl.tensor:
+    if SPACING == 1:
+        residue = 0
+    else:
+        index, residue = index // SPACING, index % SPACING
+    return index, residue
+
+
+@jit
+def locate(item: tl.tensor, walk: Walk, WIDE: tl.constexpr) -> tl.tensor:
+    """An item's start (its first step and row residue), first source and output column, and outer positions."""
+    item, strip = divide(item, walk.width.units, WIDE)
+    strip, residue = _residue(strip, walk.width.spacing)
+    source_column = strip * (walk.width.advance * walk.width.spacing) + residue + walk.width.origin
+    out_column = strip * (walk.width.outputs * walk.width.spacing) + residue
+    item, row_residue = _residue(item, walk.height.spacing)
+    positions: tl.tuple = ()
+    for a in tl.static_range(len(walk.outer)):
+        item, position = divide(item, walk.outer[a].out_size, WIDE)
+        positions += (position,)
+    return (item * walk.steps - walk.lead, row_residue), source_column, out_column, positions
+
+
+@jit
+def at_step(start: tl.tuple, step: tl.tensor, walk: Walk, WIDE: tl.constexpr) -> tl.tensor:
+    """The image, whether it exists, and the first source and output row of the step's unit."""
+    height = walk.height
+    first, residue = start
+    image, unit = divide(first + step, height.units, WIDE)
+    unit = (unit + walk.first_unit) * height.spacing
+    exists = (first + step >= 0) & (image < walk.images)
+    return image, exists, unit * height.advance + residue + height.origin, unit * height.outputs + residue
+
+
+@jit
+def outer_offset(positions: tl.tuple, view: View) -> tl.tensor:
+    offset = 0
+    for a in tl.static_range(len(positions)):
+        offset += positions[a] * view.outer[a]
+    return offset
+
+
+@jit
+def outer_tap(index: tl.tensor, positions: tl.tuple, walk: Walk, view: View, WIDE: tl.constexpr) -> tl.tensor:
+    """The source offset of one tap of the outer axes, and whether it is inside."""
+    offset, inside = 0, True
+    for a in tl.static_range(len(positions)):
+        axis = walk.outer[a]
+        shift = index % axis.taps * axis.dilation - axis.padding
+        index //= axis.taps
+        if walk.backward:
+            position = (positions[a] - shift) // axis.stride
+            inside &= position * axis.stride == positions[a] - shift
+        else:
+            position = positions[a] * axis.stride + shift
+        inside &= within(position, axis.source_size, WIDE)
+        offset += position * view.outer[a]
+    if walk.channel_taps:
+        offset += index * view.channel
+    return offset, inside

@@ -1,0 +1,198 @@
+"""The plans that launch the two kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.workspace import Workspace
+from solvent.ops.common.activation_kernels import kind
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.igemm_data import data_run
+from solvent.ops.conv.solvers.packing import packed, transposed
+from solvent.ops.conv.solvers.partial_sums import sum_launch, weight_dims
+from solvent.ops.conv.solvers.strips.copies import copied, images, in_one_layout
+from solvent.ops.conv.solvers.strips.data_kernel import strip_data
+from solvent.ops.conv.solvers.strips.layout import Layout
+from solvent.ops.conv.solvers.strips.shapes import Layer, Strips, VectorStrips
+from solvent.ops.conv.solvers.strips.stencil import Constants
+from solvent.ops.conv.solvers.strips.weights_kernel import strip_weights
+from solvent.ops.conv.solvers.tiles import uses_tf32
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import is_wide, power_of_two_above
+from solvent.runtime.launch import Fixed, Launch, Multiple, Pointer
+
+_SECTOR_FLOATS = 8
+Offsets = Mapping[str, int]
+"""Where in the workspace the copies of x, y, w or the residual are."""
+
+
+def _is_wide(problem: ConvProblem, layout: Layout, *counts: int) -> bool:
+    """The last program's idle lanes count on past the end."""
+    steps = layout.height + layout.steps * (layout.lanes + layout.turns * layout.together)
+    return is_wide(operands.reach(problem), layout.programs * layout.lanes * layout.turns, steps, *counts)
+
+
+def _shared_arguments(problem: ConvProblem, device: Device, config: Strips, layout: Layout) -> dict[str, object]:
+    step = layout.step
+    return {
+        "walk": layout.walk(),
+        "channels": layout.channels(),
+        "ROWS": Constants(step.roll.rows),
+        "ROW_TABLE": Constants(step.roll.table(layout.layer.for_weights)),
+        "COLUMN_TABLE": Constants(step.strip.stencil.table(layout.layer.for_weights)),
+        "OUTER_TAPS": step.outer_taps,
+        "AHEAD": int(config.ahead == 1),
+        "STAGES": config.ahead + 1 if config.ahead > 1 else 1,
+        "TF32": uses_tf32(problem, device) and step.stack > 0,
+        "LANES": layout.lanes,
+    }
+
+
+def _pointer(problem: ConvProblem, name: str, offsets: Offsets) -> Pointer | None:
+    spec = getattr(problem, name)
+    return operands.pointer(spec, offsets.get(name, 0)) if spec else None
+
+
+def _data(problem: ConvProblem, device: Device, config: Strips, layout: Layout, offsets: Offsets) -> Plan:
+    source, out = ("y", "x") if layout.layer.backward else ("x", "y")
+    bias, residual, absent = problem.bias, problem.residual, Fixed(None)
+    source_view, pieces = layout.source_access()
+    residual_view, residual_pieces = layout.out_access(residual) if residual else (absent, None)
+    wide = _is_wide(problem, layout)
+    launch = Launch(
+        strip_data,
+        device,
+        layout.programs,
+        (
+            _pointer(problem, source, offsets),
+            _pointer(problem, "w", offsets),
+            Pointer(bias.dtype, bias.dtype.itemsize) if bias else None,
+            _pointer(problem, "residual", offsets),
+            _pointer(problem, out, offsets),
+        ),
+        _shared_arguments(problem, device, config, layout)
+        | {
+            "alpha": absent,  # unless calls give them
+            "beta": absent,
+            "filters": layout.filters(problem.w),
+            "source_view": source_view,
+            "residual_view": residual_view,
+            "out_view": layout.out_access(layout.out, is_stored=True)[0],
+            "bias_stride": bias.strides[0] if bias else 0,
+            "activation": kind(problem.activation),
+            "PIECES": pieces,
+            "RESIDUAL_PIECES": residual_pieces,
+            "RESIDENT": bool(config.resident),
+            "SCALED": problem.scaled,
+            "WIDE": wide,
+        },
+        scalars=len(problem.scalars),
+        wide=wide,
+        warps=layout.warps,
+    )
+    return Plan(data_run(problem, launch), launches=[launch])
+
+
+def _padded_dims(w: TensorSpec, unrolled: int, padded: int) -> list[tuple[int, int]]:
+    """As `weight_dims`, for a part of filters by channels by taps, where each `unrolled` taps take up `padded`."""
+    others = math.prod(w.shape[2:]) // unrolled
+    taps = [(unrolled, 1), (others, padded)]
+    channels, filters = (w.shape[1], others * padded), (w.shape[0], w.shape[1] * others * padded)
+    if w.is_channels_first:
+        dims = [*taps, channels, filters]
+    else:
+        dims = [channels, *taps, filters] if w.is_channels_last else [filters, *taps, channels]
+    return [dim for dim in dims if dim[0] > 1]
+
+
+def _weights(
+    problem: ConvProblem, device: Device, config: Strips, layout: Layout, offsets: Offsets, scratch: Workspace
+) -> Plan:
+    step, w = layout.step, problem.w
+    chunk = 1 if step.stack else min(_SECTOR_FLOATS, power_of_two_above(step.taps))
+    padded = step.taps + -step.taps % chunk
+    part_size = w.numel // step.taps * padded
+    parts = scratch.reserve(torch.float32, layout.splits * part_size)
+    dims = weight_dims(w, w.shape[1]) if step.stack else _padded_dims(w, step.taps, padded)
+    total = sum_launch(device, parts, layout.splits, layout.usual_splits, w, dims)
+    (x_view, pieces), (gradient_view, gradient_pieces) = layout.source_access(), layout.out_access(problem.y)
+    wide = _is_wide(problem, layout, parts.count + layout.lanes * part_size)
+    product = Launch(
+        strip_weights,
+        device,
+        layout.programs,
+        (_pointer(problem, "x", offsets), _pointer(problem, "y", offsets), parts.pointer),
+        _shared_arguments(problem, device, config, layout)
+        | {
+            "x_view": x_view,
+            "gradient_view": gradient_view,
+            "splits": layout.splits,
+            "turns": layout.turns,
+            "part_size": Multiple(part_size, math.gcd(w.shape[1], 4) if step.stack else 1),
+            "PIECES": pieces,
+            "GRADIENT_PIECES": gradient_pieces,
+            "CHUNK": chunk,
+            "TOGETHER": layout.together,
+            "APART": layout.is_apart,
+            "WIDE": wide,
+        },
+        wide=wide,
+        warps=layout.warps,
+    )
+
+    def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
+        product(inputs[0], inputs[1], workspace)
+        total(workspace, outputs[0])
+
+    return Plan(run, scratch.size, [product, total])
+
+
+def packs_weights(problem: ConvProblem, layer: Layer, config: Strips) -> bool:
+    """Lanes that load their own weights at every step need them side by side."""
+    is_looped = isinstance(config, VectorStrips) and not config.resident and not layer.for_weights
+    return is_looped and not layer.is_planar and problem.w.strides[0] != 1
+
+
+def planned(problem: ConvProblem, device: Device, config: Strips) -> Plan:
+    inner, scratch = in_one_layout(problem), Workspace()
+    layer, out = Layer.of(inner), {FORWARD: "y", BACKWARD_DATA: "x"}.get(problem.direction)
+    specs = images(problem)
+    copies = {name: packed(specs[name], specs[name].shape[1], device, scratch, name == out) for name in copied(problem)}
+    if packs_weights(problem, layer, config):
+        copies["w"] = packed(transposed(problem.w), problem.w.shape[0], device, scratch)
+        inner = replace(inner, w=transposed(copies["w"].spec))
+    layout, offsets = Layout(inner, layer, device, config), {name: copy.offset for name, copy in copies.items()}
+    plan = (
+        _data(inner, device, config, layout, offsets)
+        if out
+        else _weights(inner, device, config, layout, offsets, scratch)
+    )
+    if not copies:
+        return plan
+
+    names = (
+        ["x", "y"]
+        if layer.for_weights
+        else ["y" if layer.backward else "x", "w", *["bias"] * bool(problem.bias), "residual"]
+    )
+    launches = {name: copy.launch for name, copy in copies.items() if copy.launch}
+    packs = [(i, launches[name]) for i, name in enumerate(names) if name in launches]
+    convolve, unpack = plan.run, launches.get(out or "")
+
+    def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
+        given = list(inputs)
+        for i, pack in packs:
+            pack(given[i], workspace)
+            given[i] = workspace
+        convolve(given, [workspace] if unpack else outputs, workspace)
+        if unpack:
+            unpack(outputs[0], workspace)
+
+    return Plan(run, scratch.size, [*launches.values(), *plan.launches])

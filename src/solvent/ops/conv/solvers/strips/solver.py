@@ -1,0 +1,76 @@
+"""The solvers: `depthwise` where a filter sees one channel, and `grouped` where it sees 2 to 64."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from solvent.core.invoker import Plan
+from solvent.core.solver import Solver
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
+from solvent.ops.conv.solvers.strips import matrix_shapes, vector_shapes
+from solvent.ops.conv.solvers.strips.copies import in_one_layout
+from solvent.ops.conv.solvers.strips.launches import planned
+from solvent.ops.conv.solvers.strips.shapes import Layer, MatrixStrips, Strips, VectorStrips
+from solvent.ops.conv.solvers.tiles import kernel_refusal, uses_tf32
+from solvent.runtime.device import Device
+
+_WIDEST_GROUP = 64
+_WIDEST_ON_VECTOR_UNITS = 8  # above this, implicit GEMM's tiles are full enough to be the better guess
+_SHAPES_IN_FIND = 3
+
+
+def _shapes(problem: ConvProblem, layer: Layer, device: Device) -> Sequence[Strips]:
+    has_matrix_units = not device.arch.startswith("gfx10") and (layer.itemsize == 2 or uses_tf32(problem, device))
+    if problem.w.shape[1] > 1 and has_matrix_units and (found := matrix_shapes.shapes(layer, device)):
+        return found
+    return vector_shapes.shapes(layer)
+
+
+def _fills(layer: Layer, shape: Strips) -> list[int]:
+    if isinstance(shape, MatrixStrips):
+        return matrix_shapes.fills(layer, shape)
+    assert isinstance(shape, VectorStrips)
+    return vector_shapes.fills(layer, shape)
+
+
+class StripSolver(Solver[ConvProblem]):
+    def refusal(self, problem: ConvProblem, device: Device) -> str | None:
+        filters, channels = problem.w.shape[0] // problem.groups, problem.w.shape[1]
+        if problem.groups == 1:
+            return "needs groups"
+        if self.family == "depthwise" and channels > 1:
+            return "needs one input channel a group"
+        if self.family == "grouped" and (channels == 1 or max(channels, filters) > _WIDEST_GROUP):
+            return f"needs 2 to {_WIDEST_GROUP} input channels a group, and at most {_WIDEST_GROUP} filters"
+        return kernel_refusal(problem.dtype, device)
+
+    def configs(self, problem: ConvProblem, device: Device) -> list[Strips]:
+        """The default depends on the image size only through the alignment of planar rows."""
+        layer = Layer.of(in_one_layout(problem))
+        shapes = _shapes(problem, layer, device)[:_SHAPES_IN_FIND]
+        return list(dict.fromkeys([*shapes, *(replace(shape, fill=48) for shape in shapes)]))
+
+    def search_space(self, problem: ConvProblem, device: Device) -> list[Strips]:
+        layer = Layer.of(in_one_layout(problem))
+        return [replace(shape, fill=fill) for shape in _shapes(problem, layer, device) for fill in _fills(layer, shape)]
+
+    def preference(self, problem: ConvProblem, device: Device) -> float:
+        layer = Layer.of(in_one_layout(problem))
+        is_matrix = isinstance(_shapes(problem, layer, device)[0], MatrixStrips)
+        if problem.w.shape[1] > (_WIDEST_GROUP // 2 if is_matrix else _WIDEST_ON_VECTOR_UNITS):
+            return 0.45
+        return 0.95 if problem.is_fused else 0.85  # the vendor would make a pass for each term of the epilogue
+
+    def plan(self, problem: ConvProblem, device: Device, config: Strips) -> Plan:
+        return planned(problem, device, config)
+
+
+SOLVERS = (
+    StripSolver("conv.depthwise.fwd", FORWARD),
+    StripSolver("conv.depthwise.bwd", BACKWARD_DATA),
+    StripSolver("conv.depthwise.wrw", BACKWARD_WEIGHTS),
+    StripSolver("conv.grouped.fwd", FORWARD),
+    StripSolver("conv.grouped.bwd", BACKWARD_DATA),
+    StripSolver("conv.grouped.wrw", BACKWARD_WEIGHTS),
+)
