@@ -17,6 +17,7 @@ Piece = tuple[int, int]
 """The offset and the length of one load."""
 
 POINT: Geometry = (1, 1, 0, 1)
+_WIDEST_SPACING = 64  # each residue takes lanes, however small the image
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,7 +74,7 @@ class Stencil(NamedTuple):
 
 def _unit(geometry: Geometry, backward: bool, may_space: bool) -> Stencil:
     taps, stride, padding, dilation = geometry
-    if stride == 1 and dilation > 1 and taps > 1 and may_space:
+    if stride == 1 and 1 < dilation <= _WIDEST_SPACING and taps > 1 and may_space:
         # Outputs that lie `dilation` apart share their sources, as neighbours do without dilation.
         sign = -1 if backward else 1
         return Stencil(dilation, -sign * padding, 1, 1, taps, tuple(Term(0, sign * tap, tap) for tap in range(taps)))
