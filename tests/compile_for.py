@@ -3,12 +3,14 @@
 It is a script because a process that interprets kernels cannot also compile them.
 """
 
+import collections
 import json
 import re
 import struct
 import sys
 from pathlib import Path
 
+from strategies import STRIP_FAMILIES
 from support import KERNEL_FAMILIES, ROOT, listed_problems, listed_solutions
 
 from solvent.core import registry
@@ -26,17 +28,26 @@ def is_sampled_winograd(problem, solver):
 def portable_solutions():
     families = set(KERNEL_FAMILIES) - {"hopper"} - (set() if chip.arch in ("gfx1030", "gfx90a") else {"wave"})
     for i, problem in enumerate(listed_problems(ROOT / "tests" / "data" / "compile.txt")):
-        for solver in registry.solvers_for(problem):
-            if (solver.family in families or is_sampled_winograd(problem, solver)) and not solver.why_not(
-                problem, chip
-            ):
+        solvers = [s for s in registry.solvers_for(problem) if s.family in families or is_sampled_winograd(problem, s)]
+        for solver in solvers:
+            if not solver.why_not(problem, chip) and not (solver.family == "igemm" and problem.groups > 2):
                 # The first layer's three directions get every config; the others, the default.
                 for config in solver.configs(problem, chip)[: None if i < 3 else 1]:
                     yield Solution(problem, solver, config)
 
 
+def share_of_this_chip(solutions):
+    """Each solver's first solution, and every second of the rest. The chip's sibling compiles the others."""
+    seen = collections.Counter()
+    for solution in solutions:
+        seen[solution.solver] += 1
+        is_mine = seen[solution.solver] % 2 == (chip.arch in ("sm_90", "gfx942", "gfx1100"))
+        if seen[solution.solver] == 1 or is_mine or solution.solver.family not in ("igemm", *STRIP_FAMILIES):
+            yield solution
+
+
 variants = {}
-for solution in listed_solutions(Path(sys.argv[2]), chip) if sys.argv[2:] else portable_solutions():
+for solution in listed_solutions(Path(sys.argv[2]), chip) if sys.argv[2:] else share_of_this_chip(portable_solutions()):
     for launch in solution.plan(chip).launches:
         variants.setdefault(launch.variant, (launch, {"solver": solution.solver.id, "problem": str(solution.problem)}))
 

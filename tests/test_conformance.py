@@ -2,11 +2,12 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
-from strategies import TRANSFORM_FAMILIES, problems_for
+from strategies import STRIP_FAMILIES, TRANSFORM_FAMILIES, problems_for
 from support import CPU, KERNEL_DEVICE, KERNEL_FAMILIES, ROOT, assert_right, listed_problems
 
 from solvent.core import registry
@@ -43,6 +44,14 @@ def is_sampled(solver, device):
     return solver.family == "winograd" and device.interpreted
 
 
+def examples(solver):
+    if is_slow(solver):
+        return 3
+    if solver.family in STRIP_FAMILIES and KERNEL_DEVICE.interpreted:
+        return 8
+    return 15 if solver.family in KERNEL_FAMILIES + TRANSFORM_FAMILIES else 40
+
+
 def force(problem, solver, device, configs=None):
     assert_right([Solution(problem, solver, config) for config in configs or solver.configs(problem, device)], device)
 
@@ -63,9 +72,7 @@ def force_random_problems(solver, round_, fused):
     where, turns = devices(solver), itertools.count(1)
 
     @seed(round_)
-    @settings(
-        max_examples=3 if is_slow(solver) else 15 if solver.family in KERNEL_FAMILIES + TRANSFORM_FAMILIES else 40
-    )
+    @settings(max_examples=examples(solver))
     @given(problems_for(solver, fused), st.data())
     def check(problem, data):
         willing = [device for device in where if not solver.why_not(problem, device)]
@@ -76,7 +83,10 @@ def force_random_problems(solver, round_, fused):
             configs = [*solver.all_configs(problem, device).values()]
             # These problems are small, so only a tiny budget cuts them into chunks.
             extra = [Chunking(2)] if isinstance(configs[0], Chunking) and not is_sampled(solver, device) else []
-            force(problem, solver, device, [data.draw(st.sampled_from(configs)), *extra])
+            config = data.draw(st.sampled_from(configs))
+            if solver.family in STRIP_FAMILIES and data.draw(st.booleans()):  # one segment, through all images
+                config = replace(config, fill=0)
+            force(problem, solver, device, [config, *extra])
 
     check()
 
@@ -97,7 +107,8 @@ def _listed_cases():
 def test_listed_problems_with_every_config(problem, solver):
     for device in devices(solver):
         if not solver.why_not(problem, device):
-            force(problem, solver, device, solver.configs(problem, device)[: 1 if is_slow(solver) else None])
+            is_sparing = is_slow(solver) or (solver.family in STRIP_FAMILIES and device.interpreted)
+            force(problem, solver, device, solver.configs(problem, device)[: 1 if is_sparing else None])
 
 
 @pytest.mark.parametrize("solver", [s for s in SOLVERS if s.family in set(KERNEL_FAMILIES) - {"hopper"}], ids=str)

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.
 
 KERNELS = {"conv_data", "conv_weights", "pack", "sum_parts", "sum_pixels", "spread_tiles", "collect_tiles"}
 KERNELS |= {"normalize", "transform", "differentiate", "propagate", "unfold_windows", "fold_windows"}
+KERNELS |= {"strip_data", "strip_weights"}
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",
     "sm_90": "wgmma",
@@ -27,11 +28,13 @@ MATRIX_INSTRUCTIONS = {
     "gfx1030": "v_dot2",
     "gfx1100": "v_wmma",
 }
+# The checks read the assembly before NVIDIA's assembler sees it.
+QUICK = {"TRITON_STORE_BINARY_ONLY": "0", "TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
 
 
 @pytest.mark.parametrize("arch", MATRIX_INSTRUCTIONS)
 def test_kernels_compile_and_fit_the_chip(arch):
-    result = run_python(ROOT / "tests" / "compile_for.py", arch, TRITON_STORE_BINARY_ONLY="0")
+    result = run_python(ROOT / "tests" / "compile_for.py", arch, **QUICK)
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines()]
     assert {r["kernel"] for r in records} == KERNELS
@@ -50,6 +53,12 @@ def test_kernels_compile_and_fit_the_chip(arch):
                 assert record["wide_stores"], record
         if ".wave." in record["solver"]:
             assert (record["lds"], record["uses_lds"]) == (0, False), record
+        if record["kernel"].startswith("strip") and " fp16 " in record["problem"]:
+            is_on_matrix_units = ".grouped." in record["solver"] and arch != "gfx1030"
+            assert bool({"mma.sync", "wgmma", "v_mfma", "v_wmma"} & {*record["features"]}) == is_on_matrix_units, record
+            assert record["wide_stores"] or record["kernel"] == "strip_weights" or not arch.startswith("sm"), record
+            # On vector units, a lane's values never leave its thread.
+            assert is_on_matrix_units or record["kernel"] == "strip_weights" or not record["shared"], record
         if record["kernel"].startswith("conv") and "fp16 x=64x256" in record["problem"]:
             assert MATRIX_INSTRUCTIONS[arch] in record["features"], record
             assert "cp.async" in record["features"] or not arch.startswith("sm"), record
@@ -87,6 +96,8 @@ def test_a_kernels_place_in_the_disk_cache_does_not_depend_on_what_was_used_befo
         "x={n}x256x{h}x{w}{cl} w=512x256x1x1 stride=2",
         "x={n}x20x{h}x{w}{cl} w=12x20x1x1",
         "x={n}x96x{h}x{w}{cl} w=96x1x7x7{cl} padding=3 groups=96",
+        "x={n}x144x{h}x{w}{cl} w=144x1x3x3{cl} stride=2 padding=1 groups=144",
+        "x={n}x128x{h}x{w}{cl} w=128x4x3x3{cl} padding=1 groups=32",
         "x={n}x3x{h}x{w}{cl} w=96x3x4x4{cl} stride=4",
     ],
 )

@@ -34,6 +34,8 @@ FIND_ENFORCE = _numbered(
 _LOG_LEVELS = dict(zip("1234567", ("error", "error", "error", "warning", "info", "debug", "debug"), strict=True))
 _BOOLEANS = {text: text for text in environment.TRUE + environment.FALSE}
 _ALGORITHMS = {"GEMM": "GEMM", "DIRECT": "DIRECT", "FFT": "FFT", "WINOGRAD": "WINOGRAD", "IMPLICIT_GEMM": "IGEMM"}
+_KIN = {"HOPPER": "IGEMM", "GROUPED": "IGEMM", "DEPTHWISE": "DIRECT"}
+"""Families that MIOpen would count as one of its algorithms."""
 
 
 def _one_of(table: Mapping[str, str]) -> Callable[[str], str | None]:
@@ -65,8 +67,9 @@ def translate() -> dict[str, Setting]:
     for alias, (name, convert) in _ALIASES.items():
         if (given := environment.own(alias)) and (value := convert(given.value)):
             settings[name] = Setting(value, given.origin)
-    if "SOLVENT_CONV_IGEMM" in settings:  # Hopper's kernels are implicit GEMM too
-        settings["SOLVENT_CONV_HOPPER"] = settings["SOLVENT_CONV_IGEMM"]
+    for family, kin in _KIN.items():
+        if setting := settings.get(f"SOLVENT_CONV_{kin}"):
+            settings[f"SOLVENT_CONV_{family}"] = setting
     if only := environment.own("MIOPEN_DEBUG_FIND_ONLY_SOLVER"):
         settings |= _only(only)
     return settings

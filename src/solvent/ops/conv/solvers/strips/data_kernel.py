@@ -17,8 +17,9 @@ from solvent.ops.conv.solvers.strips.lanes import (
 )
 from solvent.ops.conv.solvers.strips.rows import (
     add_products,
+    carried,
     columns,
-    each_columns,
+    each_factors,
     load_row,
     load_sources,
     part,
@@ -142,15 +143,13 @@ def strip_data(
             if AHEAD:
                 fetched, coming = coming, fetched
             for i in tl.static_range(OUTER_TAPS):
-                rows = each_columns(fetched[i], PIECES, not MATRIX)
+                rows = each_factors(fetched[i], PIECES, channels)
                 sums = add_products(sums, rows, kept[i], ROW_TABLE, COLUMN_TABLE, MATRIX, TF32)
         else:
             for tap in tl.range(OUTER_TAPS, num_stages=STAGES):
-                rows = each_columns(
-                    _fetch(sources, tap, step, walk, source_view, ROWS, PIECES, WIDE), PIECES, not MATRIX
-                )
+                rows = each_factors(_fetch(sources, tap, step, walk, source_view, ROWS, PIECES, WIDE), PIECES, channels)
                 weights = load_filter(weight, weight_live, tap, walk, channels, filters)
-                sums = add_products(sums, rows, weights, ROW_TABLE, COLUMN_TABLE, MATRIX, TF32)
+                sums = carried(add_products(sums, rows, weights, ROW_TABLE, COLUMN_TABLE, MATRIX, TF32), channels)
 
         image, exists, _, first_row = at_step(start, step, walk, WIDE)
         for i in tl.static_range(walk.height.outputs):
@@ -161,7 +160,8 @@ def strip_data(
             if residual is not None:
                 at, size = _row_at(residual, place, residual_view), walk.width.out_size
                 loaded = load_row(at, mask, column, size, residual_view, walk.width.spacing, RESIDUAL_PIECES, WIDE)
-                added = columns(loaded, RESIDUAL_PIECES, False)
+                added = columns(loaded, RESIDUAL_PIECES)
             results = _finished_row(sums[i], shifts, added, alpha, beta, activation, SCALED, out.dtype.element_ty)
             store_row(_row_at(out, place, out_view), mask, column, results, walk, out_view, WIDE)
-        sums = part(sums, walk.height.outputs, len(ROW_TABLE)) + repeated(zero, walk.height.outputs, len(COLUMN_TABLE))
+        sums = carried(part(sums, walk.height.outputs, len(ROW_TABLE)), channels)
+        sums += repeated(zero, walk.height.outputs, len(COLUMN_TABLE))

@@ -22,7 +22,7 @@ class Filters(NamedTuple):
     rows: Integer
     columns: Integer
     spans: Integer  # the pieces of a row
-    vector: Integer  # whether one load can take a lane's channels
+    side_by_side: Integer  # whether one load can take a lane's channels
 
 
 @jit
@@ -52,7 +52,7 @@ def first_tap(block: tl.tensor, channels: Channels, filters: Filters) -> tl.tens
     """The offsets of a tile's weights at the first tap, and which of them exist."""
     if channels.stack == 0:
         out = block * channels.out_tile
-        if filters.vector:
+        if filters.side_by_side:
             out = out + across(channels.out_tile, channels, 1)
         offsets, exists = out // channels.outputs * filters.group + out % channels.outputs * filters.output, True
     else:
@@ -73,7 +73,7 @@ def _lane_row(weights: tl.tensor, channels: Channels, filters: Filters, SPANS: t
     row: tl.tuple = ()
     for i in tl.static_range(len(SPANS)):
         first = weights + SPANS[i][0] * filters.column
-        if filters.vector:
+        if filters.side_by_side:
             row += _span(first, filters.column, SPANS[i][1])
         else:
             row += lane_values(first, filters.group, filters.column, channels.out_tile, SPANS[i][1])

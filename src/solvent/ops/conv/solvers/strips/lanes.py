@@ -76,6 +76,7 @@ class Channels(NamedTuple):
     out_tile: Integer
     stack: Integer  # blocks of a program on matrix units, and 0 on vector units
     ragged: Integer  # whether the last program has too few groups
+    opaque: Integer  # whether `carried` hides values from LLVM's vectoriser
 
 
 @jit

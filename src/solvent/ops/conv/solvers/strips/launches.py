@@ -25,17 +25,16 @@ from solvent.ops.conv.solvers.strips.stencil import Constants
 from solvent.ops.conv.solvers.strips.weights_kernel import strip_weights
 from solvent.ops.conv.solvers.tiles import uses_tf32
 from solvent.runtime.device import Device
-from solvent.runtime.indexing import is_wide, power_of_two_above
+from solvent.runtime.indexing import is_wide
 from solvent.runtime.launch import Fixed, Launch, Multiple, Pointer
 
-_SECTOR_FLOATS = 8
 Offsets = Mapping[str, int]
 """Where in the workspace the copies of x, y, w or the residual are."""
 
 
 def _is_wide(problem: ConvProblem, layout: Layout, *counts: int) -> bool:
     """The last program's idle lanes count on past the end."""
-    steps = layout.height + layout.steps * (layout.lanes + layout.turns * layout.together)
+    steps = layout.all_steps + layout.steps * (layout.lanes + layout.turns * layout.together)
     return is_wide(operands.reach(problem), layout.programs * layout.lanes * layout.turns, steps, *counts)
 
 
@@ -100,11 +99,11 @@ def _data(problem: ConvProblem, device: Device, config: Strips, layout: Layout, 
     return Plan(data_run(problem, launch), launches=[launch])
 
 
-def _padded_dims(w: TensorSpec, unrolled: int, padded: int) -> list[tuple[int, int]]:
-    """As `weight_dims`, for a part of filters by channels by taps, where each `unrolled` taps take up `padded`."""
-    others = math.prod(w.shape[2:]) // unrolled
-    taps = [(unrolled, 1), (others, padded)]
-    channels, filters = (w.shape[1], others * padded), (w.shape[0], w.shape[1] * others * padded)
+def _padded_dims(w: TensorSpec, unrolled_taps: int, padded_taps: int) -> list[tuple[int, int]]:
+    """As `weight_dims`, for a part of filters by channels by taps, with padding after each run of unrolled taps."""
+    others = math.prod(w.shape[2:]) // unrolled_taps
+    taps, each = [(unrolled_taps, 1), (others, padded_taps)], others * padded_taps
+    channels, filters = (w.shape[1], each), (w.shape[0], w.shape[1] * each)
     if w.is_channels_first:
         dims = [*taps, channels, filters]
     else:
@@ -116,11 +115,9 @@ def _weights(
     problem: ConvProblem, device: Device, config: Strips, layout: Layout, offsets: Offsets, scratch: Workspace
 ) -> Plan:
     step, w = layout.step, problem.w
-    chunk = 1 if step.stack else min(_SECTOR_FLOATS, power_of_two_above(step.taps))
-    padded = step.taps + -step.taps % chunk
-    part_size = w.numel // step.taps * padded
+    part_size = layout.part_size
     parts = scratch.reserve(torch.float32, layout.splits * part_size)
-    dims = weight_dims(w, w.shape[1]) if step.stack else _padded_dims(w, step.taps, padded)
+    dims = weight_dims(w, w.shape[1]) if step.stack else _padded_dims(w, step.taps, step.taps * part_size // w.numel)
     total = sum_launch(device, parts, layout.splits, layout.usual_splits, w, dims)
     (x_view, pieces), (gradient_view, gradient_pieces) = layout.source_access(), layout.out_access(problem.y)
     wide = _is_wide(problem, layout, parts.count + layout.lanes * part_size)
@@ -138,7 +135,7 @@ def _weights(
             "part_size": Multiple(part_size, math.gcd(w.shape[1], 4) if step.stack else 1),
             "PIECES": pieces,
             "GRADIENT_PIECES": gradient_pieces,
-            "CHUNK": chunk,
+            "CHUNK": layout.chunk,
             "TOGETHER": layout.together,
             "APART": layout.is_apart,
             "WIDE": wide,

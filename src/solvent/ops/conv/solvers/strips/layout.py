@@ -12,13 +12,14 @@ from solvent.ops.conv.solvers.partial_sums import fewest_splits
 from solvent.ops.conv.solvers.strips import stencil
 from solvent.ops.conv.solvers.strips.filters import Filters
 from solvent.ops.conv.solvers.strips.lanes import Axis, Channels, Outer, View, Walk
-from solvent.ops.conv.solvers.strips.shapes import Layer, MatrixStrips, Strips, column_run, step_of, warps_of
+from solvent.ops.conv.solvers.strips.shapes import Layer, MatrixStrips, Strips, column_run, gathers, step_of, warps_of
 from solvent.runtime.device import Device
-from solvent.runtime.indexing import ceil_div, divisor
+from solvent.runtime.indexing import ceil_div, divisor, power_of_two_above
 from solvent.runtime.launch import Fixed, Integer, Multiple
 
 _FEW_BLOCKS = 8  # below this, a warp's lanes would leave too many parts to add up
-_MANY_LOADS = 8
+_PARTS_BYTES = 64 * 2**20
+_SECTOR_FLOATS = 8
 
 
 def _wave(device: Device) -> int:
@@ -29,7 +30,7 @@ class Layout:
     """`steps` is a segment's, `together` the lanes that take neighbouring items, and `turns` the items of a lane."""
 
     def __init__(self, problem: ConvProblem, layer: Layer, device: Device, config: Strips) -> None:
-        self._problem, self.layer = problem, layer
+        self._problem, self._device, self.layer = problem, device, layer
         self.step = step = step_of(layer, config)
         self.source, self.out = (problem.y, problem.x) if self.layer.backward else (problem.x, problem.y)
         dims = [*range(problem.rank + 1, 1, -1)]
@@ -42,8 +43,8 @@ class Layout:
         width = step.strip.stencil
         self._strips = ceil_div(self._sizes(self._column_dim)[1], width.spacing * width.outputs) * width.spacing
         outer_positions = math.prod(self.out.shape[dim] for dim in self._outer_dims)
-        self._positions = self._strips * step.roll.stencil.spacing * outer_positions
-        self.height = self._period * problem.x.shape[0]
+        self.positions = self._strips * step.roll.stencil.spacing * outer_positions
+        self.all_steps = self._period * problem.x.shape[0]
         self.blocks = (
             ceil_div(problem.groups, step.groups * step.stack) if step.stack else self.out.shape[1] // step.tiles[1]
         )
@@ -51,7 +52,7 @@ class Layout:
         if self.layer.for_weights:
             self._split(programs // step.outer_taps)
         else:
-            self.together, self.turns = self._positions if self.layer.is_planar else 1, 1
+            self.together, self.turns = self.positions if self.layer.is_planar else 1, 1
             self.programs = self._programs_for(self._cut(self._items_for(programs)))
 
     def _sizes(self, dim: int | None) -> tuple[int, int]:
@@ -67,18 +68,22 @@ class Layout:
 
     def _cut(self, room: int) -> int:
         """Chooses the segments, and returns the items: at most `room`, unless one segment has more."""
-        self.steps, self.lead = ceil_div(self.height, max(1, room // self._positions)), self.step.roll.lag
-        # No row of one image reaches into the next, though a gradient's first rows must be loaded ahead.
+        self.steps, self.lead = ceil_div(self.all_steps, max(1, room // self.positions)), self.step.roll.lag
+        # No row of one image reaches into the next. A gradient is loaded `lag` steps early, less the steps that
+        # come before its row 0.
         whole, lead = self.steps + -self.steps % self._period, self.layer.for_weights * (self.lead + self._first_unit)
         if whole + lead <= self.steps + self.lead:
             self.steps, self.lead = whole, lead
-        return ceil_div(self.height, self.steps) * self._positions
+        return ceil_div(self.all_steps, self.steps) * self.positions
 
     def _split(self, programs: int) -> None:
         step = self.step
         self.is_apart = not (step.stack or self.layer.is_planar or self.blocks < _FEW_BLOCKS)
         self.together = self.lanes if step.stack else self.warps if self.is_apart else self.lanes // self.warps
-        self.usual_splits = max(1, self._items_for(programs) // self.together)
+        self.chunk = 1 if step.stack else min(_SECTOR_FLOATS, power_of_two_above(step.taps))
+        self.part_size = self._problem.w.numel // step.taps * (step.taps + -step.taps % self.chunk)
+        most = _PARTS_BYTES // (4 * self.part_size)
+        self.usual_splits = max(1, min(most, self._items_for(programs) // self.together))
         room = max(self.usual_splits, fewest_splits(self._problem) if step.stack else 1) * self.together
         items = self._cut(room)
         self.turns = ceil_div(items, room)
@@ -106,8 +111,9 @@ class Layout:
     def channels(self) -> Channels:
         step, groups = self.step, self._problem.groups
         ragged = bool(step.stack and groups % (step.groups * step.stack))
+        opaque = not step.stack and self._device.is_nvidia and not self._device.interpreted
         count = Multiple(groups, math.gcd(groups, 8)) if ragged else Fixed(0)
-        constants = step.groups, self.layer.sources, self.layer.outputs, *step.tiles, step.stack, ragged
+        constants = step.groups, self.layer.sources, self.layer.outputs, *step.tiles, step.stack, ragged, opaque
         return Channels(divisor(self.blocks), divisor(self.together), count, *map(Fixed, constants))
 
     def source_access(self) -> tuple[View, stencil.Constants]:
@@ -123,9 +129,8 @@ class Layout:
     def _access(self, spec: TensorSpec, run: int, pieces: tuple[stencil.Piece, ...]) -> tuple[View, stencil.Constants]:
         """A tensor's view and the pieces of its rows."""
         step, strides, is_planar = self.step, spec.strides, operands.pixels_fastest(spec)
-        # Each load costs compile time, so a long row is loaded in a few tensors. If Triton saw that their
-        # elements are neighbours, it would spread them over threads.
-        spans = run == 1 and not step.stack and len(pieces) > (2 * _MANY_LOADS if is_planar else _MANY_LOADS)
+        # If Triton saw that the elements of a span are neighbours, it would spread them over threads.
+        spans = run == 1 and not step.stack and gathers(len(pieces), is_planar)
         factor = run
         if run == 1 and not is_planar:
             factor = operands.vector_along(spec, 1, spec.shape[1] if step.stack else step.tiles[1])

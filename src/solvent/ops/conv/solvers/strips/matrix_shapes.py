@@ -10,7 +10,9 @@ from typing import NamedTuple
 from solvent.ops.conv.solvers.strips.shapes import Layer, MatrixStrips, modes, step_of
 from solvent.runtime.device import Device
 
-_MOST_WORDS, _MOST_PRODUCTS, _MOST_LOADS = 215, 64, 30
+_MOST_WORDS = 215  # beyond this, registers spill
+# Beyond these, a kernel takes more than a few seconds to compile.
+_MOST_PRODUCTS, _MOST_LOADS, _MOST_RESULTS, _MOST_WEIGHT_BYTES = 64, 30, 16, 600
 _FILLS, _PLANAR_FILLS = (4, 8, 12, 16, 48), (8, 12, 16, 24, 48, 96)
 
 
@@ -92,10 +94,12 @@ def _fitted(layer: Layer, wish: _Wish, device: Device) -> MatrixStrips | None:
             ahead = ahead if device.is_nvidia else min(ahead, resident)
             config = MatrixStrips(axes, units, run, resident, ahead, wish.fill, wish.lanes, warps, stack)
             step = step_of(layer, config)
+            weight_bytes = step.weights * math.prod(step.tiles) * layer.itemsize * stack / (32 * warps)  # a thread's
             if (
                 (resident or step.outer_taps > 1)
                 and step.products <= _MOST_PRODUCTS
-                and max(step.loads, step.results) <= _MOST_LOADS
+                and (step.loads <= _MOST_LOADS and step.results <= _MOST_RESULTS)
+                and (layer.for_weights or weight_bytes <= _MOST_WEIGHT_BYTES)
                 and words(layer, config) <= most_words
                 and shared_bytes(layer, config) <= device.shared_bytes
             ):

@@ -5,7 +5,7 @@ Several columns are accessed as one tensor with a third dimension, which stays w
 
 from __future__ import annotations
 
-from solvent.ops.conv.solvers.strips.lanes import View, Walk
+from solvent.ops.conv.solvers.strips.lanes import Channels, View, Walk
 from solvent.ops.conv.solvers.tiles import multiply_add
 from solvent.runtime.indexing import within
 from solvent.runtime.language import jit, tl
@@ -135,26 +135,34 @@ def load_sources(
     for i in tl.static_range(len(ROWS)):
         index = row + ROWS[i] * walk.height.spacing
         inside = mask & within(index, walk.height.source_size, WIDE)
-        at = pointers + index * view.row + channel_offsets  # channels last, or each would keep an address
+        at = pointers + index * view.row + channel_offsets  # in this order, no channel keeps an address of its own
         rows += (load_row(at, inside, column, walk.width.source_size, view, walk.width.spacing, PIECES, WIDE),)
     return rows
 
 
 @jit
-def columns(pieces: tl.tuple, PIECES: tl.constexpr, WIDEN: tl.constexpr) -> tl.tuple:
-    """The row of the loaded pieces, in fp32 with WIDEN."""
+def columns(pieces: tl.tuple, PIECES: tl.constexpr) -> tl.tuple:
+    """The row of the loaded pieces."""
     row: tl.tuple = ()
-    for i in tl.static_range(len(PIECES)):
-        piece = pieces[i].to(tl.float32) if WIDEN else pieces[i]
-        row += unzipped(piece) if PIECES[i][1] > 1 else (piece,)
+    for i in tl.static_range(len(pieces)):
+        row += unzipped(pieces[i]) if PIECES[i][1] > 1 else (pieces[i],)
     return row
 
 
 @jit
-def each_columns(rows: tl.tuple, PIECES: tl.constexpr, WIDEN: tl.constexpr) -> tl.tuple:
+def factors(pieces: tl.tuple, PIECES: tl.constexpr, channels: Channels) -> tl.tuple:
+    """The same, ready to be multiplied."""
+    ready: tl.tuple = ()
+    for i in tl.static_range(len(PIECES)):
+        ready += (pieces[i] if channels.stack > 0 else pieces[i].to(tl.float32),)
+    return columns(ready, PIECES)
+
+
+@jit
+def each_factors(rows: tl.tuple, PIECES: tl.constexpr, channels: Channels) -> tl.tuple:
     result: tl.tuple = ()
     for i in tl.static_range(len(rows)):
-        result += (columns(rows[i], PIECES, WIDEN),)
+        result += (factors(rows[i], PIECES, channels),)
     return result
 
 
@@ -175,6 +183,20 @@ def part(items: tl.tuple, FIRST: tl.constexpr, END: tl.constexpr) -> tl.tuple:
     for i in tl.static_range(FIRST, END):
         result += (items[i],)
     return result
+
+
+@jit
+def carried(rows: tl.tuple, channels: Channels) -> tl.tuple:
+    """Rows for a loop's next round. For NVIDIA, LLVM would join them in long vectors, and can abort while it does."""
+    if channels.opaque:
+        hidden: tl.tuple = ()
+        for i in tl.static_range(len(rows)):
+            row: tl.tuple = ()
+            for j in tl.static_range(len(rows[i])):
+                row += (tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [rows[i][j]], tl.float32, True, 1),)
+            hidden += (row,)
+        rows = hidden
+    return rows
 
 
 @jit

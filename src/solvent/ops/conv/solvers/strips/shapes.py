@@ -29,7 +29,7 @@ class Strips(Config):
     ahead: int
     """Steps that the loads run ahead: 1 in registers, and more through shared memory."""
     fill: int
-    """The tall image is cut until there are this many warps for each processor. It needs no other kernel."""
+    """The tall image is cut until there are this many warps for each processor."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Layer(NamedTuple):
     vector: int  # the most channels that one access can take
     run: int  # the most columns of x
     residual: bool
+    activation: bool
 
     @classmethod
     def of(cls, problem: ConvProblem) -> Layer:
@@ -79,6 +80,7 @@ class Layer(NamedTuple):
             vector,
             run,
             problem.residual is not None,
+            problem.activation is not None,
         )
 
     def block(self) -> tuple[int, tuple[int, int]]:
@@ -99,6 +101,11 @@ def column_run(spec: TensorSpec) -> int:
     return operands.vector_along(spec, len(spec.shape) - 1, spec.shape[-1])
 
 
+def gathers(pieces: int, is_planar: bool) -> bool:
+    """Whether a lane loads so many single columns as a few spans. Each load costs time to compile."""
+    return pieces > (16 if is_planar else 8)
+
+
 class Step:
     """A step of one lane. The counts are in tiles."""
 
@@ -112,16 +119,16 @@ class Step:
         self.taps = layer.unrolled_taps(axes)
         self.outer_taps = layer.unrolled_taps(len(layer.axes)) // self.taps * (1 if stack else layer.sources)
 
-        self.copies = self.outer_taps if resident and not layer.for_weights else 1
-        """Of the code for one outer tap."""
-        self.products = self.copies * self.taps * units
+        self.passes = self.outer_taps if resident and not layer.for_weights else 1
+        """The outer taps that are unrolled."""
+        self.products = self.passes * self.taps * units
         self.row = sum(length for _, length in self.strip.pieces)
-        self.loaded = self.copies * len(self.roll.rows) * self.row
-        self.loads = self.copies * len(self.roll.rows) * len(self.strip.pieces)
+        self.loaded = self.passes * len(self.roll.rows) * self.row
+        self.loads = self.passes * len(self.roll.rows) * len(self.strip.pieces)
         self.results = self.roll.stencil.outputs * self.strip.stencil.outputs
         """Stored, or for backward weights loaded."""
         self.kept = (self.roll.lag + 1) * self.results
-        self.weights = self.copies * self.taps
+        self.weights = self.passes * self.taps
 
 
 _step = functools.lru_cache(4096)(Step)

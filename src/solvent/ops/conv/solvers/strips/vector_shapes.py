@@ -7,13 +7,14 @@ import itertools
 import math
 from dataclasses import replace
 
-from solvent.ops.conv.solvers.strips.shapes import Layer, Step, VectorStrips, modes, step_of
+from solvent.ops.conv.solvers.strips.shapes import Layer, Step, VectorStrips, gathers, modes, step_of
 
-# Beyond these a kernel spills registers, or takes more than a few seconds to compile.
-_MOST_WORDS, _MOST_PRODUCTS, _MOST_LOADS, _MOST_LOADS_AHEAD, _MOST_RESULTS, _MOST_COPIES = 200, 500, 56, 20, 32, 7
+_MOST_WORDS = 200  # beyond this, registers spill
+_MOST_SECONDS = 3.9
+_MOST_PRODUCTS, _MOST_LOADS_AHEAD, _MOST_STORES, _MOST_PASSES = 500, 20, 32, 7
 _UNITS = (1, 2, 4, 7, 8, 14, 16)
 _SHAPES, _NEAR = 5, 1.6
-_FILLS = (8, 12, 16, 24, 48, 96, 192)
+_FILLS = (8, 12, 16, 24, 48, 96, 192, 384)
 _REGISTERS = 65536
 
 
@@ -49,22 +50,44 @@ def _cost(layer: Layer, config: VectorStrips) -> float:
     issued = passes * instructions(layer, config) / (step.results * config.vector)
     needed = step.strip.stencil.advance * step.roll.stencil.advance
     needed *= math.prod(axis[1] for axis in layer.axes[: len(layer.axes) - config.axes]) ** (1 - layer.backward)
-    rereads = step.loaded * step.outer_taps / step.copies / needed
+    rereads = step.loaded * step.outer_taps / step.passes / needed
     scattered = step.strip.stencil.outputs / step.out_run if layer.is_planar else 1
-    slowness = 1 + 0.15 * rereads + 0.5 / (config.vector * config.run * layer.itemsize) + (0.1 if layer.for_weights else 0.25) * scattered
+    slowness = (
+        1
+        + 0.15 * rereads
+        + 0.5 / (config.vector * config.run * layer.itemsize)
+        + (0.1 if layer.for_weights else 0.25) * scattered
+    )
     moved = 10 * layer.itemsize * (1 + needed / step.results) * slowness
     return math.hypot(issued, moved) * (1 + words(layer, config) / 1000)
 
 
+def _compile_seconds(layer: Layer, config: VectorStrips, step: Step) -> float:
+    """Fitted on one core of a server. For each load, Triton walks all that depends on it."""
+
+    def loads_of(pieces: int, run: int) -> int:
+        return pieces.bit_count() if run == 1 and gathers(pieces, layer.is_planar) else pieces
+
+    loads = step.passes * len(step.roll.rows) * loads_of(len(step.strip.pieces), step.source_run)
+    loads += (layer.for_weights or layer.residual) * loads_of(step.results // step.out_run, step.out_run)
+    loads *= 1 + (config.ahead == 1)
+    if layer.for_weights:
+        others = 0.037 * step.taps
+    else:
+        weight_loads = step.passes * step.strip.stencil.taps.bit_count() * (config.vector if config.resident else 1)
+        others = 0.0005 * weight_loads * step.products + 0.06 * layer.activation * step.results
+    return 0.75 + 0.0014 * step.products + loads * (0.023 + 0.00027 * step.products) + others
+
+
 def _fits(layer: Layer, config: VectorStrips, step: Step) -> bool:
-    loads = _MOST_LOADS_AHEAD if config.ahead else _MOST_LOADS
-    stores = step.results // step.out_run
     return (
-        step.products + 4 * stores <= _MOST_PRODUCTS + 16
-        and step.copies <= _MOST_COPIES
-        and (step.loads <= loads and stores <= _MOST_RESULTS)
+        (config.resident == 1 or step.outer_taps > 1)
+        and (config.ahead == 0 or step.loads <= _MOST_LOADS_AHEAD)
+        and step.products <= _MOST_PRODUCTS
+        and step.passes <= _MOST_PASSES
+        and step.results // step.out_run <= _MOST_STORES
         and words(layer, config) <= _MOST_WORDS
-        and (config.resident == 1 or step.outer_taps > 1)
+        and _compile_seconds(layer, config, step) <= _MOST_SECONDS
     )
 
 
@@ -92,17 +115,19 @@ def shapes(layer: Layer) -> tuple[VectorStrips, ...]:
     found = found or [VectorStrips(0, 1, 1, 0, 0, 0, 1)]
     ranked = sorted(found, key=lambda config: _cost(layer, config))
     chosen = [config for config in ranked[:_SHAPES] if _cost(layer, config) < _NEAR * _cost(layer, ranked[0])]
-    if layer.is_planar and layer.run < 4:  # in a small image, only lanes on neighbouring rows make long accesses
-        one_axis = [config for config in ranked if config.axes == 1]
-        chosen += one_axis[:1] + [config for config in one_axis if config.units in (7, 8) and config.resident][:1]
     first = chosen[0]
-    if first.ahead:
-        is_pipelined = first.vector * layer.itemsize >= 8 and not layer.for_weights
-        chosen.append(replace(first, ahead=2 * is_pipelined))
+    if layer.is_planar:  # only lanes on neighbouring rows make long accesses
+        one_axis = [config for config in ranked if config.axes == 1]
+        chosen[1:1] = one_axis[:1]
+        chosen += [config for config in one_axis if config.units in (7, 8) and config.resident and layer.run < 4][:1]
+    if first.ahead and first.vector * layer.itemsize >= 8 and not layer.for_weights:
+        chosen.insert(1, replace(first, ahead=2))
+    elif first.ahead:
+        chosen.append(replace(first, ahead=0))
     return tuple(replace(config, fill=_one_wave(layer, config)) for config in dict.fromkeys(chosen))
 
 
 def fills(layer: Layer, config: VectorStrips) -> list[int]:
     """Around one wave of programs, and several waves."""
-    most = _FILLS[-1] if layer.is_planar and config.fill >= 24 else 48
+    most = 48 if not layer.is_planar or config.fill < 16 else 96 if layer.for_weights else _FILLS[-1]
     return [fill for fill in _FILLS if config.fill * 0.6 <= fill <= most]

@@ -20,8 +20,9 @@ from solvent.ops.conv.solvers.strips.lanes import (
 )
 from solvent.ops.conv.solvers.strips.rows import (
     add_products,
-    columns,
-    each_columns,
+    carried,
+    each_factors,
+    factors,
     load_row,
     load_sources,
     part,
@@ -164,13 +165,13 @@ def strip_weights(
             )
             if AHEAD:
                 fetched, coming = coming, fetched
-            newest = columns(fetched[1], GRADIENT_PIECES, not MATRIX)
+            newest = factors(fetched[1], GRADIENT_PIECES, channels)
             if MATRIX:
                 newest = _as_left_factors(newest, block, channels, walk.lag > 0 and channels.out_tile == 16, TF32)
             window += (newest,)
-            rows = each_columns(fetched[0], PIECES, not MATRIX)
-            sums = add_products(sums, window, rows, ROW_TABLE, COLUMN_TABLE, MATRIX, TF32)
-            window = part(window, 1, walk.lag + 1)
+            rows = each_factors(fetched[0], PIECES, channels)
+            sums = carried(add_products(sums, window, rows, ROW_TABLE, COLUMN_TABLE, MATRIX, TF32), channels)
+            window = carried(part(window, 1, walk.lag + 1), channels)
             if STAGES > 1 and walk.lag > 1:
                 older = _copied(part(window, 0, walk.lag - 1), step + turns > 0)
                 window = older + part(window, walk.lag - 1, walk.lag)
