@@ -15,8 +15,12 @@ from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.hopper.solver import HopperSolver
 from solvent.ops.conv.solvers.igemm_data import depth_and_columns
 from solvent.ops.conv.solvers.igemm_weights import WeightsTiling
+from solvent.ops.conv.solvers.strips.copies import in_one_layout
+from solvent.ops.conv.solvers.strips.shapes import Layer
+from solvent.ops.conv.solvers.strips.solver import StripSolver
 from solvent.ops.conv.solvers.tiles import Tiling
 from solvent.ops.conv.solvers.transformed import TransformSolver
+from solvent.ops.conv.strip_costs import StripTimer
 from solvent.ops.conv.transform_costs import transform_timer
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
@@ -48,6 +52,7 @@ class ConvCostModel(CostModel[Any]):
             1.5 * math.log2(max(problem.stride)),
             1.5 * math.log2(_load_width(problem, problem.inputs[0])),
             4 * problem.rank,
+            *(_among_grouped(problem) if problem.groups > 1 else ()),
         )
 
     def layer(self, problem: ConvProblem | BiasProblem) -> Hashable:
@@ -63,6 +68,8 @@ class ConvCostModel(CostModel[Any]):
             return _Tiles(problem, device, "packed" in solver.id).seconds
         if isinstance(solver, HopperSolver):
             return functools.partial(solver.seconds, problem, device)
+        if isinstance(solver, StripSolver):
+            return StripTimer(problem, device)
         if isinstance(solver, TransformSolver):
             return transform_timer(problem, solver, device)
         seconds = roofline(problem, device, _rate(problem))
@@ -70,6 +77,18 @@ class ConvCostModel(CostModel[Any]):
             columns = operands.pixel_count(problem.y) * problem.x.shape[1] * problem.taps
             seconds += 3 * columns * problem.dtype.itemsize / BYTES_PER_SECOND + 10 * LAUNCH_SECONDS
         return lambda config: seconds
+
+
+def _among_grouped(problem: ConvProblem) -> Sequence[float]:
+    """Whether it is depthwise, how many groups it has, and how wide and how long a lane's accesses can be."""
+    layer = Layer.of(in_one_layout(problem))
+    return (
+        3 * (problem.w.shape[1] == 1),
+        0.5 * math.log2(problem.groups),
+        1.5 * math.log2(layer.run),
+        layer.is_planar * 0.5 * math.log2(problem.x.shape[-1]),
+        math.log2(problem.taps),
+    )
 
 
 def _rate(problem: ConvProblem) -> float:

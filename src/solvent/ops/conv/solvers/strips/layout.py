@@ -41,9 +41,9 @@ class Layout:
 
         self._first_unit, self._period = step.roll.period(*self._sizes(self._row_dim))
         width = step.strip.stencil
-        self._strips = ceil_div(self._sizes(self._column_dim)[1], width.spacing * width.outputs) * width.spacing
+        self.strips = ceil_div(self._sizes(self._column_dim)[1], width.spacing * width.outputs) * width.spacing
         outer_positions = math.prod(self.out.shape[dim] for dim in self._outer_dims)
-        self.positions = self._strips * step.roll.stencil.spacing * outer_positions
+        self.positions = self.strips * step.roll.stencil.spacing * outer_positions
         self.all_steps = self._period * problem.x.shape[0]
         self.blocks = (
             ceil_div(problem.groups, step.groups * step.stack) if step.stack else self.out.shape[1] // step.tiles[1]
@@ -96,16 +96,15 @@ class Layout:
             Outer(divisor(self.out.shape[dim]), self.source.shape[dim], *map(Fixed, problem.axes[dim - 2]))
             for dim in self._outer_dims
         )
+        channel_taps = self.layer.sources > 1 and not step.stack
         return Walk(
-            Axis(divisor(self._strips), *self._sizes(self._column_dim), *map(Fixed, step.strip.stencil[:4])),
+            Axis(divisor(self.strips), *self._sizes(self._column_dim), *map(Fixed, step.strip.stencil[:4])),
             Axis(divisor(self._period), *self._sizes(self._row_dim), *map(Fixed, step.roll.stencil[:4])),
             tuple(outer),
             problem.x.shape[0],
             self.steps,
             self.lead,
-            *map(
-                Fixed, (self._first_unit, step.roll.lag, self.layer.backward, self.layer.sources > 1 and not step.stack)
-            ),
+            *map(Fixed, (self._first_unit, step.roll.lag, self.layer.backward, channel_taps)),
         )
 
     def channels(self) -> Channels:

@@ -97,7 +97,7 @@ def _fitted(layer: Layer, wish: _Wish, device: Device) -> MatrixStrips | None:
             weight_bytes = step.weights * math.prod(step.tiles) * layer.itemsize * stack / (32 * warps)  # a thread's
             if (
                 (resident or step.outer_taps > 1)
-                and step.products <= _MOST_PRODUCTS
+                and step.products * (1 if resident else layer.itemsize // 2) <= _MOST_PRODUCTS
                 and (step.loads <= _MOST_LOADS and step.results <= _MOST_RESULTS)
                 and (layer.for_weights or weight_bytes <= _MOST_WEIGHT_BYTES)
                 and words(layer, config) <= most_words

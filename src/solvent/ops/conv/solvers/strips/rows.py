@@ -39,9 +39,9 @@ def unzipped(tile: tl.tensor) -> tl.tuple:
 
 @jit
 def zipped(tiles: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """COUNT of the tiles, along a third dimension. Past their end, the last one repeats."""
+    """COUNT of the tiles, along a third dimension."""
     if COUNT == 1:
-        result = tiles[min(FIRST, len(tiles) - 1)][:, :, None]
+        result = tiles[FIRST][:, :, None]
     else:
         even, odd = zipped(tiles, FIRST, 2 * STEP, COUNT // 2), zipped(tiles, FIRST + STEP, 2 * STEP, COUNT // 2)
         result = tl.interleave(even, odd)
@@ -110,7 +110,7 @@ def store_row(
     for i in tl.static_range(0, len(row), view.run):
         at, inside = _piece(pointers, mask, column, walk.width.out_size, view, walk.width.spacing, i, view.run, WIDE)
         if view.run > 1:
-            tl.store(at, oriented(zipped(row, i, 1, view.run)), inside)
+            tl.store(at, oriented(zipped(part(row, i, i + view.run), 0, 1, view.run)), inside)
         elif view.planar:
             tl.store(at, oriented(row[i]), inside)
         else:

@@ -10,8 +10,8 @@ from dataclasses import replace
 from solvent.ops.conv.solvers.strips.shapes import Layer, Step, VectorStrips, gathers, modes, step_of
 
 _MOST_WORDS = 200  # beyond this, registers spill
-_MOST_SECONDS = 3.9
-_MOST_PRODUCTS, _MOST_LOADS_AHEAD, _MOST_STORES, _MOST_PASSES = 500, 20, 32, 7
+_MOST_SECONDS = 3.8
+_MOST_PRODUCTS, _MOST_LOADS_AHEAD, _MOST_STORES, _MOST_PASSES = 450, 20, 32, 4
 _UNITS = (1, 2, 4, 7, 8, 14, 16)
 _SHAPES, _NEAR = 5, 1.6
 _FILLS = (8, 12, 16, 24, 48, 96, 192, 384)
@@ -46,24 +46,20 @@ def instructions(layer: Layer, config: VectorStrips) -> float:
 def _cost(layer: Layer, config: VectorStrips) -> float:
     """In instructions for one result, where moving a byte takes as long as ten."""
     step = step_of(layer, config)
-    passes = step.outer_taps if layer.for_weights else 1
-    issued = passes * instructions(layer, config) / (step.results * config.vector)
+    programs = step.outer_taps if layer.for_weights else 1
+    issued = programs * instructions(layer, config) / (step.results * config.vector)
     needed = step.strip.stencil.advance * step.roll.stencil.advance
     needed *= math.prod(axis[1] for axis in layer.axes[: len(layer.axes) - config.axes]) ** (1 - layer.backward)
     rereads = step.loaded * step.outer_taps / step.passes / needed
     scattered = step.strip.stencil.outputs / step.out_run if layer.is_planar else 1
-    slowness = (
-        1
-        + 0.15 * rereads
-        + 0.5 / (config.vector * config.run * layer.itemsize)
-        + (0.1 if layer.for_weights else 0.25) * scattered
-    )
+    slowness = 1 + 0.15 * rereads + 0.5 / (config.vector * config.run * layer.itemsize)
+    slowness += (0.1 if layer.for_weights else 0.25) * scattered
     moved = 10 * layer.itemsize * (1 + needed / step.results) * slowness
     return math.hypot(issued, moved) * (1 + words(layer, config) / 1000)
 
 
 def _compile_seconds(layer: Layer, config: VectorStrips, step: Step) -> float:
-    """Fitted on one core of a server. For each load, Triton walks all that depends on it."""
+    """Roughly, on one core of a server. For each load, Triton walks all that depends on it."""
 
     def loads_of(pieces: int, run: int) -> int:
         return pieces.bit_count() if run == 1 and gathers(pieces, layer.is_planar) else pieces
@@ -72,11 +68,11 @@ def _compile_seconds(layer: Layer, config: VectorStrips, step: Step) -> float:
     loads += (layer.for_weights or layer.residual) * loads_of(step.results // step.out_run, step.out_run)
     loads *= 1 + (config.ahead == 1)
     if layer.for_weights:
-        others = 0.037 * step.taps
+        others = 0.02 * step.taps
     else:
         weight_loads = step.passes * step.strip.stencil.taps.bit_count() * (config.vector if config.resident else 1)
         others = 0.0005 * weight_loads * step.products + 0.06 * layer.activation * step.results
-    return 0.75 + 0.0014 * step.products + loads * (0.023 + 0.00027 * step.products) + others
+    return 0.75 + 0.0014 * step.products + loads * (0.023 + 0.0004 * step.products) + others
 
 
 def _fits(layer: Layer, config: VectorStrips, step: Step) -> bool:

@@ -192,5 +192,9 @@ def strip_weights(
         chunk = tl.where(split < splits, split * (part_size // CHUNK) + (channel * OUTER_TAPS + tap) * CHUNKS, -1)
         chunk = tl.max(_by_split(chunk[:, :, None], TOGETHER, APART), 0)
         parts += chunk * CHUNK + tl.arange(0, CHUNK)[None, None, :]
-        for i in tl.static_range(0, TAPS, CHUNK):
-            tl.store(parts + i, tl.sum(_by_split(zipped(flat, i, 1, CHUNK), TOGETHER, APART), 0), chunk >= 0)
+        flat += repeated(zero, 1, CHUNKS * CHUNK - TAPS)[0]
+        for i in tl.range(CHUNKS, num_stages=1):  # unrolled, it would take seconds to compile
+            values = _by_split(zipped(part(flat, 0, CHUNK), 0, 1, CHUNK), TOGETHER, APART)
+            tl.store(parts + i * CHUNK, tl.sum(values, 0), chunk >= 0)
+            if CHUNKS > 1:
+                flat = carried((part(flat, CHUNK, CHUNKS * CHUNK),), channels)[0] + repeated(zero, 1, CHUNK)[0]
