@@ -20,7 +20,6 @@ from solvent.runtime.device import Device
 
 _LEAST_TAPS = 25
 _THIN_SLOWNESS = 16
-_DEFAULT_TAPS, _DEFAULT_GROUPS = 25, 32
 _LONGEST = 2**20
 # Even lengths with small factors only, which every FFT library is fast on.
 _LENGTHS = sorted(n for odd in (1, 3, 5, 7, 9, 15) for power in range(1, 21) if (n := odd << power) <= _LONGEST)
@@ -110,13 +109,6 @@ class FFT(TransformSolver):
         if schedule.work > 2 * (direct + STEP_FLOPS):
             return "would do far more work than a direct sum"
         return super().refusal(problem, device)
-
-    def preference(self, problem: ConvProblem, device: Device) -> float:
-        """Only for a network's large depthwise layers on the CPU: masks and causal filters rely on exact zeros."""
-        is_depthwise = problem.w.shape[1] == 1 and problem.groups >= _DEFAULT_GROUPS
-        is_large = problem.rank == 2 and min(problem.filter) >= _DEFAULT_TAPS
-        is_plain = max(*problem.stride, *problem.dilation) == 1
-        return 0.95 if is_depthwise and is_large and is_plain and not device.arch else 0.0
 
     def error_allowance(self, problem: ConvProblem) -> float:
         """The worst case of three transforms in the 2-norm. Their errors spread evenly over a tile."""
