@@ -29,6 +29,8 @@ DEVICE = describe("cuda") if torch.cuda.is_available() else CPU
 KERNEL_DEVICE = DEVICE if DEVICE.is_gpu else Device(CPU.torch_device, "interpreter", "sm_90", 4, 227 * 1024, True)
 """Where kernels run. Few processors keep the interpreter quick, and still split sums."""
 KERNEL_FAMILIES = ("igemm", "hopper", "direct", "wave", "depthwise", "grouped")
+# Tests of compiled code read the assembly before NVIDIA's assembler sees it.
+QUICK_COMPILING = {"TRITON_STORE_BINARY_ONLY": "0", "TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
 _ALL = {"fold": ("unfold", "fold"), "batch_norm": ("fwd", "bwd")}
 PROBLEM = registry.parse_problem("conv fwd fp32 x=2x3x6x6 w=4x3x3x3")
 

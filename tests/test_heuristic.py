@@ -168,13 +168,14 @@ def test_a_shipped_layer_is_guessed_well_from_the_other_layers(monkeypatch):
 
 
 @pytest.mark.usefixtures("shipped")
-def test_the_benchmarks_unrecorded_layers_are_in_no_record():
+@pytest.mark.parametrize(("name", "count"), [("unrecorded.txt", 40), ("unrecorded-groups.txt", 10)])
+def test_the_benchmarks_unrecorded_layers_are_in_no_record(name, count):
     def layers(problems):
         return {(problem.w.shape, problem.stride) for problem in problems}
 
-    unrecorded = layers(listed_problems(ROOT / "benchmarks" / "unrecorded.txt"))
+    unrecorded = layers(listed_problems(ROOT / "benchmarks" / name))
     recorded = layers(parse_problem(line) for line in database.shipped_problems(H100.identity, "conv") if " w=" in line)
-    assert (len(unrecorded), unrecorded & recorded) == (40, set())
+    assert (len(unrecorded), unrecorded & recorded) == (count, set())
 
 
 @needs_triton
@@ -188,6 +189,7 @@ def test_the_benchmarks_unrecorded_layers_are_in_no_record():
         "x=8x128x{h}x{w}{cl} w=128x128x3x3{cl} padding=1",
         "x=8x256x{h}x{w}{cl} w=1024x256x1x1",
         "x=8x256x{h}x{w}{cl} w=512x256x1x1 stride=2",
+        "x=8x72x{h}x{w}{cl} w=72x1x5x5 padding=2 groups=72",
     ],
 )
 def test_guesses_for_other_sizes_need_at_most_three_more_kernels(layer, layout, direction):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, run_python
+from support import QUICK_COMPILING, ROOT, run_python
 
 from solvent import functional
 from solvent.core.candidates import Rules, candidates
@@ -28,13 +28,11 @@ MATRIX_INSTRUCTIONS = {
     "gfx1030": "v_dot2",
     "gfx1100": "v_wmma",
 }
-# The checks read the assembly before NVIDIA's assembler sees it.
-QUICK = {"TRITON_STORE_BINARY_ONLY": "0", "TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
 
 
 @pytest.mark.parametrize("arch", MATRIX_INSTRUCTIONS)
 def test_kernels_compile_and_fit_the_chip(arch):
-    result = run_python(ROOT / "tests" / "compile_for.py", arch, **QUICK)
+    result = run_python(ROOT / "tests" / "compile_for.py", arch, **QUICK_COMPILING)
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines()]
     assert {r["kernel"] for r in records} == KERNELS

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import STRIP_FAMILIES
-from support import H100, KERNEL_DEVICE, ROOT, assert_right, listed_problems
+from support import H100, KERNEL_DEVICE, QUICK_COMPILING, ROOT, assert_right, listed_lines, listed_problems, run_python
 
 from solvent.core import registry
 from solvent.core.candidates import candidates
@@ -141,3 +141,10 @@ def test_a_refusal_names_its_cause(fields, reason):
     problem = parse_problem(f"conv fwd {fields}")
     (solver,) = (s for s in registry.solvers_for(problem) if s.family == "grouped")
     assert reason in solver.why_not(problem, H100)
+
+
+def test_troublesome_configs_compile_with_this_triton():
+    listed = ROOT / "tests" / "data" / "strip-configs.txt"
+    result = run_python(ROOT / "tests" / "compile_for.py", "sm_90", listed, **QUICK_COMPILING)
+    assert result.returncode == 0, result.stderr[-2000:]
+    assert result.stdout.count('"strip_weights"') == len(listed_lines(listed))

@@ -149,7 +149,9 @@ def strip_data(
             for tap in tl.range(OUTER_TAPS, num_stages=STAGES):
                 rows = each_factors(_fetch(sources, tap, step, walk, source_view, ROWS, PIECES, WIDE), PIECES, channels)
                 weights = load_filter(weight, weight_live, tap, walk, channels, filters)
-                sums = carried(add_products(sums, rows, weights, ROW_TABLE, COLUMN_TABLE, MATRIX, TF32), channels)
+                sums = carried(
+                    add_products(sums, rows, weights, ROW_TABLE, COLUMN_TABLE, MATRIX, TF32), len(sums), channels
+                )
 
         image, exists, _, first_row = at_step(start, step, walk, WIDE)
         for i in tl.static_range(walk.height.outputs):
@@ -163,5 +165,5 @@ def strip_data(
                 added = columns(loaded, RESIDUAL_PIECES)
             results = _finished_row(sums[i], shifts, added, alpha, beta, activation, SCALED, out.dtype.element_ty)
             store_row(_row_at(out, place, out_view), mask, column, results, walk, out_view, WIDE)
-        sums = carried(part(sums, walk.height.outputs, len(ROW_TABLE)), channels)
+        sums = carried(part(sums, walk.height.outputs, len(ROW_TABLE)), walk.lag * walk.height.outputs, channels)
         sums += repeated(zero, walk.height.outputs, len(COLUMN_TABLE))

@@ -186,11 +186,14 @@ def part(items: tl.tuple, FIRST: tl.constexpr, END: tl.constexpr) -> tl.tuple:
 
 
 @jit
-def carried(rows: tl.tuple, channels: Channels) -> tl.tuple:
-    """Rows for a loop's next round. For NVIDIA, LLVM would join them in long vectors, and can abort while it does."""
+def carried(rows: tl.tuple, COUNT: tl.constexpr, channels: Channels) -> tl.tuple:
+    """Rows for a loop's next round. For NVIDIA, LLVM would join them in long vectors, and can abort while it does.
+
+    COUNT is their number. Without it, Triton 3.6 takes two rows of four for the one row of eight that it has seen.
+    """
     if channels.opaque:
         hidden: tl.tuple = ()
-        for i in tl.static_range(len(rows)):
+        for i in tl.static_range(COUNT):
             row: tl.tuple = ()
             for j in tl.static_range(len(rows[i])):
                 row += (tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [rows[i][j]], tl.float32, True, 1),)

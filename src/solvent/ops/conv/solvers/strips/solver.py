@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from solvent.core.invoker import Plan
-from solvent.core.solver import Solver
+from solvent.core.solver import Config, Solver
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.strips import matrix_shapes, vector_shapes
 from solvent.ops.conv.solvers.strips.copies import in_one_layout
@@ -17,7 +17,7 @@ from solvent.runtime.device import Device
 
 _WIDEST_GROUP = 64
 _WIDEST_ON_VECTOR_UNITS = 8  # above this, implicit GEMM's tiles are full enough to be the better guess
-_SHAPES_IN_FIND = 3
+_SHAPES_IN_FIND, _AMPLE_FILL = 3, 48
 _LONGEST = 2**24  # these are compiled in, and their multiples must fit in 32 bits
 
 
@@ -33,6 +33,10 @@ def _fills(layer: Layer, shape: Strips) -> list[int]:
         return matrix_shapes.fills(layer, shape)
     assert isinstance(shape, VectorStrips)
     return vector_shapes.fills(layer, shape)
+
+
+def _space(problem: ConvProblem, layer: Layer, device: Device) -> list[Strips]:
+    return [replace(shape, fill=fill) for shape in _shapes(problem, layer, device) for fill in _fills(layer, shape)]
 
 
 class StripSolver(Solver[ConvProblem]):
@@ -51,12 +55,27 @@ class StripSolver(Solver[ConvProblem]):
     def configs(self, problem: ConvProblem, device: Device) -> list[Strips]:
         """The default depends on the image size only through the alignment of planar rows."""
         layer = Layer.of(in_one_layout(problem))
-        shapes = _shapes(problem, layer, device)[:_SHAPES_IN_FIND]
-        return list(dict.fromkeys([*shapes, *(replace(shape, fill=48) for shape in shapes)]))
+        shapes = _shapes(problem, layer, device)
+        chosen = [*shapes[:_SHAPES_IN_FIND], *(replace(shape, fill=_AMPLE_FILL) for shape in shapes[:_SHAPES_IN_FIND])]
+        if layer.is_planar and layer.for_weights and isinstance(shapes[0], VectorStrips):
+            # With the same axes and fill, all alignments share the kernel that adds up the parts.
+            chosen.insert(0, replace(max(shapes, key=lambda shape: shape.axes), fill=_AMPLE_FILL))
+        return list(dict.fromkeys(chosen))
 
     def search_space(self, problem: ConvProblem, device: Device) -> list[Strips]:
+        return _space(problem, Layer.of(in_one_layout(problem)), device)
+
+    def all_configs(self, problem: ConvProblem, device: Device) -> dict[str, Config]:
+        """Those for less aligned rows are valid too, which lets one compiled kernel serve all image sizes."""
         layer = Layer.of(in_one_layout(problem))
-        return [replace(shape, fill=fill) for shape in _shapes(problem, layer, device) for fill in _fills(layer, shape)]
+        narrower = (layer._replace(run=run) for run in (4, 2, 1) if run < layer.run)
+        others = {str(config): config for other in narrower for config in _space(problem, other, device)}
+        return super().all_configs(problem, device) | others
+
+    def configs_named(self, problem: ConvProblem, device: Device, names: Iterable[str]) -> dict[str, Config]:
+        wanted, usual = list(names), super().all_configs(problem, device)
+        configs = usual if all(name in usual for name in wanted) else self.all_configs(problem, device)
+        return {name: configs[name] for name in wanted if name in configs}
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         layer = Layer.of(in_one_layout(problem))

@@ -170,8 +170,8 @@ def strip_weights(
                 newest = _as_left_factors(newest, block, channels, walk.lag > 0 and channels.out_tile == 16, TF32)
             window += (newest,)
             rows = each_factors(fetched[0], PIECES, channels)
-            sums = carried(add_products(sums, window, rows, ROW_TABLE, COLUMN_TABLE, MATRIX, TF32), channels)
-            window = carried(part(window, 1, walk.lag + 1), channels)
+            sums = carried(add_products(sums, window, rows, ROW_TABLE, COLUMN_TABLE, MATRIX, TF32), len(sums), channels)
+            window = carried(part(window, 1, walk.lag + 1), walk.lag, channels)
             if STAGES > 1 and walk.lag > 1:
                 older = _copied(part(window, 0, walk.lag - 1), step + turns > 0)
                 window = older + part(window, walk.lag - 1, walk.lag)
@@ -197,4 +197,4 @@ def strip_weights(
             values = _by_split(zipped(part(flat, 0, CHUNK), 0, 1, CHUNK), TOGETHER, APART)
             tl.store(parts + i * CHUNK, tl.sum(values, 0), chunk >= 0)
             if CHUNKS > 1:
-                flat = carried((part(flat, CHUNK, CHUNKS * CHUNK),), channels)[0] + repeated(zero, 1, CHUNK)[0]
+                flat = carried((part(flat, CHUNK, CHUNKS * CHUNK),), 1, channels)[0] + repeated(zero, 1, CHUNK)[0]
