@@ -10,7 +10,6 @@ import struct
 import sys
 from pathlib import Path
 
-from strategies import STRIP_FAMILIES
 from support import KERNEL_FAMILIES, ROOT, listed_problems, listed_solutions
 
 from solvent.core import registry
@@ -37,13 +36,14 @@ def portable_solutions():
 
 
 def share_of_this_chip(solutions):
-    """Each solver's first solution, and every second of the rest. The chip's sibling compiles the others."""
-    seen = collections.Counter()
+    """Those that show a solver's kernel first, and every second of the rest. The chip's sibling compiles the others."""
+    seen, turns = set(), collections.Counter()
     for solution in solutions:
-        seen[solution.solver] += 1
-        is_mine = seen[solution.solver] % 2 == (chip.arch in ("sm_90", "gfx942", "gfx1100"))
-        if seen[solution.solver] == 1 or is_mine or solution.solver.family not in ("igemm", *STRIP_FAMILIES):
+        kernels = {(solution.solver, variant.kernel) for variant in solution.variants(chip)}
+        turns[solution.solver] += 1
+        if not kernels or kernels - seen or turns[solution.solver] % 2 == (chip.arch in ("sm_90", "gfx942", "gfx1100")):
             yield solution
+        seen |= kernels
 
 
 variants = {}

@@ -105,6 +105,14 @@ def _aligned_axis(draw):
 
 
 @st.composite
+def _plane_axis(draw):
+    """As `_axis`, with a large filter and no stride or dilation."""
+    taps, count = draw(st.integers(10, 15)), draw(st.integers(1, 24))
+    padding, slack = draw(st.integers(0, taps + 2)), draw(st.integers(-1, 0))
+    return max(1, transposed_size(count, taps, 1, padding, 1) + slack), count, taps, 1, padding, 1
+
+
+@st.composite
 def conv_problems(draw, direction, form=None, fused=False, family=None, staging=None):
     """`form` narrows the geometry to "pointwise" or "patches", on packed tensors in one group.
 
@@ -117,6 +125,8 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
     if family in TRANSFORM_FAMILIES:
         rank, choices = (2, [16, 17, 24]) if family == "winograd" else (rank, [1, 1, 2, 3, 8])
         counts, axis = st.sampled_from(choices), _transform_axis(family, rank)
+    if family == "planes":
+        rank, counts, axis = 2, st.just(1), _plane_axis()
     *outer, last = (draw(axis) for _ in range(rank))
     groups = 1 if form else draw(st.sampled_from([1, 1, 2, 3]))
     if family == "hopper":
@@ -220,4 +230,5 @@ def problems_for(solver, fused=None):
         return batch_norm_problems(solver.direction, solver.family == "wave")
     form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
     staging = name.rpartition("_")[0] if solver.family == "hopper" else None
-    return conv_problems(solver.direction, form, fused, solver.family, staging)
+    family = "planes" if name.startswith("planes") else solver.family
+    return conv_problems(solver.direction, form, fused, family, staging)

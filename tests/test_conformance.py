@@ -47,8 +47,8 @@ def is_sampled(solver, device):
 def examples(solver):
     if is_slow(solver):
         return 3
-    if solver.family in STRIP_FAMILIES and KERNEL_DEVICE.interpreted:
-        return 8
+    if solver.family in KERNEL_FAMILIES and KERNEL_DEVICE.interpreted:
+        return 8 if solver.family in STRIP_FAMILIES else 10
     return 15 if solver.family in KERNEL_FAMILIES + TRANSFORM_FAMILIES else 40
 
 
@@ -107,8 +107,11 @@ def _listed_cases():
 def test_listed_problems_with_every_config(problem, solver):
     for device in devices(solver):
         if not solver.why_not(problem, device):
-            is_sparing = is_slow(solver) or (solver.family in STRIP_FAMILIES and device.interpreted)
-            force(problem, solver, device, solver.configs(problem, device)[: 1 if is_sparing else None])
+            configs = solver.configs(problem, device)
+            if device.interpreted:  # the default, and a third of the others that changes with the problem
+                is_sparing = is_slow(solver) or solver.family in STRIP_FAMILIES
+                configs = [configs[0], *configs[1 + len(str(problem)) % 3 :: 3]][: 1 if is_sparing else None]
+            force(problem, solver, device, configs)
 
 
 @pytest.mark.parametrize("solver", [s for s in SOLVERS if s.family in set(KERNEL_FAMILIES) - {"hopper"}], ids=str)

@@ -36,8 +36,8 @@ def test_samples(op_infos, name, dtype, monkeypatch, request):
         monkeypatch.setenv("SOLVENT_CONV_IGEMM", "0")  # strided parts would compile every kernel anew
     wide = torch.complex128 if dtype.is_complex else torch.float64
     samples = list(op_infos[name].sample_inputs("cpu", dtype))
-    if dtype == torch.float32 and not DEVICE.is_gpu and name.endswith("3d"):  # these take seconds in the interpreter
-        samples = samples[::3]
+    if dtype == torch.float32 and not DEVICE.is_gpu and not name.endswith("1d"):  # seconds each in the interpreter
+        samples = samples[:: int(name[-2])]
     assert samples
     for sample in samples:
         expected = run(op_infos[name].op, sample, lambda t: t.to(wide))

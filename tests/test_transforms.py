@@ -94,7 +94,7 @@ def test_refusals(name, line, device, reason):
 @each_direction
 @pytest.mark.parametrize("device", [CPU, H100], ids=["cpu", "h100"])
 @pytest.mark.parametrize("vendor", [True, False])
-@pytest.mark.parametrize("line", [DEPTHWISE.format(31, 15), "fp32 x=16x256x14x14 w=256x256x3x3 padding=1"])
+@pytest.mark.parametrize("line", [DEPTHWISE.format(15, 7), "fp32 x=16x256x14x14 w=256x256x3x3 padding=1"])
 def test_no_transform_is_chosen_without_a_measurement(direction, device, vendor, line):
     """Programs rely on a direct sum's exact zeros, as when they dilate a mask."""
     problem = registry.parse_problem(f"conv {direction} {line}")
@@ -153,3 +153,27 @@ def test_a_graph_replays_on_new_data(direction, line):
         inputs[0].neg_()
         graph.replay()
         assert torch.equal(captured, invoker(*inputs)[0])
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_default"),
+    [
+        ("x=16x64x56x56:cl w=64x1x31x31 padding=15 groups=64", True),
+        ("x=1x128x56x56 w=128x1x31x31 padding=15 groups=128", True),
+        ("x=16x256x14x14 w=256x1x27x27 padding=13 groups=256", False),  # most taps meet only padding
+        ("x=16x3x256x256 w=3x1x31x31 padding=15 groups=3", False),  # an image or a mask, whose zeros must stay
+    ],
+)
+@each_direction
+def test_without_the_vendor_the_cpu_gives_a_networks_large_depthwise_layers_to_fft(direction, fields, is_default):
+    problem = registry.parse_problem(f"conv {direction} fp32 {fields}")
+    usual, own = (candidates(problem, CPU, Options(switches=(("vendor", on),)))[0].solver for on in (True, False))
+    assert (usual.family, own.id) == ("vendor", f"conv.{'fft.planes_' if is_default else 'gemm.'}{direction}")
+
+
+def test_a_nan_stays_in_its_plane():
+    problem = registry.parse_problem("conv fwd fp32 x=3x2x9x9 w=2x1x11x11 padding=5 groups=2")
+    x, w = (torch.ones(spec.shape) for spec in problem.inputs)
+    x[1, 0, 0, 0] = torch.nan
+    (y,) = registry.solution(problem, CPU, "conv.fft.planes_fwd").build(CPU)(x, w)
+    assert y.isnan().any((2, 3)).tolist() == [[False, False], [True, False], [False, False]]

@@ -23,7 +23,7 @@ _THIN_SLOWNESS = 16
 _LONGEST = 2**20
 # Even lengths with small factors only, which every FFT library is fast on.
 _LENGTHS = sorted(n for odd in (1, 3, 5, 7, 9, 15) for power in range(1, 21) if (n := odd << power) <= _LONGEST)
-_ERROR_A_LEVEL = 1 + 4 * math.sqrt(2)  # roundings: a twiddle factor's own, and a butterfly's four at its norm
+ERROR_A_LEVEL = 1 + 4 * math.sqrt(2)  # roundings: a twiddle factor's own, and a butterfly's four at its norm
 
 
 class _Fourier(Transform):
@@ -72,7 +72,7 @@ class _Fourier(Transform):
         return tiles
 
 
-def _cuts(problem: ConvProblem, axis: int) -> list[Cut]:
+def axis_cuts(problem: ConvProblem, axis: int) -> list[Cut]:
     """Tiles whose length is a power of two, and one tile for the whole axis."""
     extent, size = extents(problem)[axis], problem.inputs[0].shape[2 + axis]
     cut = cut_axis(problem, axis, extent)
@@ -87,7 +87,7 @@ def _cuts(problem: ConvProblem, axis: int) -> list[Cut]:
 @functools.lru_cache(256)
 def _cheapest(problem: ConvProblem) -> Schedule | None:
     """None if no tile fits the workspace."""
-    choices = itertools.product(*(_cuts(problem, axis) for axis in range(problem.rank)))
+    choices = itertools.product(*(axis_cuts(problem, axis) for axis in range(problem.rank)))
     fitting = (schedule for cuts in choices if (schedule := Schedule(_Fourier(problem, cuts))).fits)
     # `work` is for tiles of about 64x64. Larger ones have more levels, and leave the cache.
     return min(fitting, key=lambda s: s.work * (24 + math.log2(s.transform.elements)), default=None)
@@ -113,7 +113,7 @@ class FFT(TransformSolver):
     def error_allowance(self, problem: ConvProblem) -> float:
         """The worst case of three transforms in the 2-norm. Their errors spread evenly over a tile."""
         unit = torch.finfo(sum_type(problem.dtype)).eps / 2
-        return 3 * _ERROR_A_LEVEL * unit * math.log2(self.transform(problem).elements)
+        return 3 * ERROR_A_LEVEL * unit * math.log2(self.transform(problem).elements)
 
 
 SOLVERS = (
