@@ -4,6 +4,7 @@ It is a script because a process that interprets kernels cannot also compile the
 """
 
 import collections
+import itertools
 import json
 import re
 import struct
@@ -36,12 +37,12 @@ def portable_solutions():
 
 
 def share_of_this_chip(solutions):
-    """Those that show a solver's kernel first, and every second of the rest. The chip's sibling compiles the others."""
-    seen, turns = set(), collections.Counter()
+    """Those that show a solver's kernel first. The rest go round the chips of one maker."""
+    siblings = ["sm_80", "sm_90"] if chip.is_nvidia else ["gfx90a", "gfx942", "gfx1030", "gfx1100"]
+    seen, turns = set(), collections.defaultdict(lambda: itertools.cycle(siblings))
     for solution in solutions:
         kernels = {(solution.solver, variant.kernel) for variant in solution.variants(chip)}
-        turns[solution.solver] += 1
-        if not kernels or kernels - seen or turns[solution.solver] % 2 == (chip.arch in ("sm_90", "gfx942", "gfx1100")):
+        if next(turns[solution.solver]) == chip.arch or not kernels or kernels - seen:
             yield solution
         seen |= kernels
 

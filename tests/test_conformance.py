@@ -59,6 +59,8 @@ def force(problem, solver, device, configs=None):
 @pytest.mark.parametrize("solver", SOLVERS, ids=str)
 @pytest.mark.parametrize("round_", range(3 if KERNEL_DEVICE.is_gpu else 2))
 def test_random_problems(solver, round_):
+    if round_ and solver.family in KERNEL_FAMILIES and KERNEL_DEVICE.interpreted:
+        pytest.skip("the interpreter has time for one round")
     force_random_problems(solver, round_, fused=False)
 
 

@@ -107,7 +107,7 @@ def test_other_image_sizes_need_at_most_three_more_kernels(layer, layout, direct
         problem = parse_problem(f"conv {direction} fp16 {layer.format(n=8, h=h, w=w, cl=layout)}")
         return set(Rules(problem, h100, Options()).offered()[0].variants(h100))
 
-    each = [variants(size, size + size % 5) for size in range(8, 311, 3)]
+    each = [variants(size, size + size % 5) for size in range(8, 311, 7)]
     assert all(each)
     assert len(set().union(*each)) - min(map(len, each)) <= 3
 

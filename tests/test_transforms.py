@@ -177,3 +177,14 @@ def test_a_nan_stays_in_its_plane():
     x[1, 0, 0, 0] = torch.nan
     (y,) = registry.solution(problem, CPU, "conv.fft.planes_fwd").build(CPU)(x, w)
     assert y.isnan().any((2, 3)).tolist() == [[False, False], [True, False], [False, False]]
+
+
+def test_the_estimated_lead_of_whole_planes_over_the_vendor_shrinks_with_the_image():
+    def lead(fields):
+        problem, model = registry.parse_problem(f"conv fwd fp32 {fields} groups=32"), registry.cost_model("conv")
+        vendor, planes = (
+            model.timer(problem, solver(f"conv.{n}"), CPU)(None) for n in ("vendor.fwd", "fft.planes_fwd")
+        )
+        return vendor / planes
+
+    assert lead("x=4x32x56x56 w=32x1x31x31 padding=15") > 8 * lead("x=4x32x14x14 w=32x1x27x27 padding=13")

@@ -12,6 +12,7 @@ from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BiasProblem, ConvProblem
 from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.fft_planes import Planes, share_inside
 from solvent.ops.conv.solvers.hopper.solver import HopperSolver
 from solvent.ops.conv.solvers.igemm_data import depth_and_columns
 from solvent.ops.conv.solvers.igemm_weights import WeightsTiling
@@ -21,7 +22,7 @@ from solvent.ops.conv.solvers.strips.solver import StripSolver
 from solvent.ops.conv.solvers.tiles import Tiling
 from solvent.ops.conv.solvers.transformed import TransformSolver
 from solvent.ops.conv.strip_costs import StripTimer
-from solvent.ops.conv.transform_costs import transform_timer
+from solvent.ops.conv.transform_costs import planes_timer, transform_timer
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
 
@@ -72,7 +73,11 @@ class ConvCostModel(CostModel[Any]):
             return StripTimer(problem, device)
         if isinstance(solver, TransformSolver):
             return transform_timer(problem, solver, device)
+        if isinstance(solver, Planes):
+            return planes_timer(problem)
         seconds = roofline(problem, device, _rate(problem))
+        if solver.family == "vendor" and not device.arch and problem.groups > 1:
+            seconds *= share_inside(problem)
         if solver.id == f"conv.gemm.{problem.direction}":  # several operators write the columns, then read them
             columns = operands.pixel_count(problem.y) * problem.x.shape[1] * problem.taps
             seconds += 3 * columns * problem.dtype.itemsize / BYTES_PER_SECOND + 10 * LAUNCH_SECONDS
@@ -87,7 +92,7 @@ def _among_grouped(problem: ConvProblem) -> Sequence[float]:
         0.5 * math.log2(problem.groups),
         1.5 * math.log2(layer.run),
         layer.is_planar * 0.5 * math.log2(problem.x.shape[-1]),
-        math.log2(problem.taps),
+        math.log2(problem.taps),  # again, as the taps decide which configs there are
     )
 
 

@@ -35,6 +35,22 @@ def _cuts(problem: ConvProblem) -> tuple[Cut, Cut] | None:
     return None
 
 
+def _plane_pixels(problem: ConvProblem) -> int:
+    cuts = _cuts(problem)
+    assert cuts, "the solver refuses this problem"
+    return cuts[0].length * cuts[1].length
+
+
+def transformed_pixels(problem: ConvProblem) -> float:
+    """There and back. A filter goes only one way."""
+    return (problem.x.shape[0] + 0.5) * problem.groups * _plane_pixels(problem)
+
+
+def share_inside(problem: ConvProblem) -> float:
+    """At most this share of the taps meets the image. A direct sum can skip the rest."""
+    return math.prod(min(1, size / taps) for taps, size in zip(problem.filter, problem.x.shape[2:], strict=True))
+
+
 def _halves(planes: torch.Tensor, first: int, count: int) -> Iterator[tuple[slice, torch.Tensor]]:
     """For each half of folded planes: which of `count` rows from `first` on it holds, and their real view."""
     half = planes.shape[-2]
@@ -89,19 +105,13 @@ class Planes(Solver[ConvProblem]):
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         """Masks rely on exact zeros, so it comes after the vendor, and before the rest only on a network's layers."""
-        cuts = _cuts(problem)
-        assert cuts, "the solver refuses this problem"
-        images, sizes = problem.x.shape[0], zip(problem.filter, problem.x.shape[2:], problem.y.shape[2:], strict=True)
-        direct = images * math.prod(min(taps, size) * count for taps, size, count in sizes)
-        gain = direct / ((images + 0.5) * cuts[0].length * cuts[1].length)
+        gain = problem.flops / 2 * share_inside(problem) / transformed_pixels(problem)
         return 0.8 if problem.groups >= _DEFAULT_GROUPS and gain >= _DEFAULT_GAIN else 0.0
 
     def error_allowance(self, problem: ConvProblem) -> float:
-        """As for any FFT here, with one more level for the turns."""
-        cuts = _cuts(problem)
-        assert cuts, "the solver refuses this problem"
+        """As for any FFT here. The turns take the place of the level that folding saves."""
         unit = torch.finfo(sum_type(problem.dtype)).eps / 2
-        return 3 * ERROR_A_LEVEL * unit * math.log2(cuts[0].length * cuts[1].length)
+        return 3 * ERROR_A_LEVEL * unit * math.log2(_plane_pixels(problem))
 
     def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
         cuts = _cuts(problem)
