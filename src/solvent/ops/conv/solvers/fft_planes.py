@@ -17,7 +17,7 @@ from solvent.core.solver import Solver
 from solvent.core.tensor_spec import sum_type
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
-from solvent.ops.conv.solvers.chunks import Chunking, arrange, boxes, largest_box
+from solvent.ops.conv.solvers.chunks import Chunking, arrange, largest_box
 from solvent.ops.conv.solvers.cuts import Cut
 from solvent.ops.conv.solvers.epilogue import finish_into, unpacker
 from solvent.ops.conv.solvers.fft import ERROR_A_LEVEL, axis_cuts
@@ -122,35 +122,33 @@ class Planes(Solver[ConvProblem]):
         sizes = problem.x.shape[:2]
         box = largest_box(sizes, lambda box: math.prod(box) * points * complex_type.itemsize, config.bytes)
         regions = [scratch.reserve(complex_type, count * points) for count in (math.prod(box), 2)]
-        unpack = unpacker(problem)
-
-        def cut(axis: int) -> list[slice]:
-            return [slice(start, start + length) for ((start, length),) in boxes(sizes[axis:][:1], box[axis:][:1])]
+        image_slices, channel_slices = (
+            [slice(start, start + length) for start in range(0, size, length)]
+            for size, length in zip(sizes, box, strict=True)
+        )
+        unpack, is_backward = unpacker(problem), problem.direction == BACKWARD_DATA
 
         def data(inputs: Tensors, out: torch.Tensor, transforms: _Transforms) -> None:
             source, w, (bias, residual, alpha, beta) = inputs[0], inputs[1].transpose(0, 1), unpack(inputs)
-            for channels in cut(1):
+            for channels in channel_slices:
                 factor = transforms.factor(w[:, channels].flip(2, 3) if is_backward else w[:, channels])
                 shift = None if bias is None else bias[channels, None, None]
-                for images in cut(0):
+                for images in image_slices:
                     spectra = transforms.forward(source[images, channels], rows.origin, columns.origin)
                     for half, sums in transforms.back(spectra.mul_(factor), rows.total, columns.total):
                         added = None if residual is None else residual[images, channels, half]
                         finish_into(out[images, channels, half], sums, shift, added, alpha, beta, problem.activation)
 
         def weights(inputs: Tensors, out: torch.Tensor, transforms: _Transforms) -> None:
-            for channels in cut(1):
+            for channels in channel_slices:
                 total = torch.zeros((), dtype=complex_type, device="cpu")
-                for images in cut(0):
+                for images in image_slices:
                     spectra = transforms.forward(inputs[0][images, channels], rows.origin, columns.origin)
                     total = total + spectra.mul_(transforms.factor(inputs[1][images, channels])).sum(0)
                 for half, sums in transforms.back(total, *problem.filter):
                     out[channels, 0, half].copy_(sums)
 
-        is_backward, steps = (
-            problem.direction == BACKWARD_DATA,
-            weights if problem.direction == BACKWARD_WEIGHTS else data,
-        )
+        steps = weights if problem.direction == BACKWARD_WEIGHTS else data
 
         def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             padded, turns = (region.of(workspace) for region in regions)
