@@ -16,7 +16,7 @@ from solvent.core.invoker import Invoker, Plan
 from solvent.core.registry import parse_problem
 from solvent.core.solver import Solution
 from solvent.core.verification import Checker
-from solvent.ops.batch_norm.solvers.walk import Layout, Tiling
+from solvent.ops.batch_norm.solvers.layout import Layout, Tiling
 from solvent.runtime import indexing
 
 pytestmark = pytest.mark.usefixtures("splitting")

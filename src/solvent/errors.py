@@ -9,5 +9,9 @@ class UsageError(SolventError, ValueError):
     """An illegal argument, flag or setting. The message names it."""
 
 
+class DimensionError(UsageError, IndexError):
+    """A dimension that the tensor does not have, for which PyTorch raises an IndexError."""
+
+
 class NotApplicableError(SolventError):
     """A solver was handed a problem that it refuses, or no solver is left for a problem."""

@@ -1,5 +1,20 @@
 """Solvent's primitives, with the names, signatures and results of `torch.nn.functional`."""
 
+from solvent.ops.activation.functional import (
+    activation,
+    elu,
+    gelu,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    prelu,
+    relu,
+    relu6,
+    sigmoid,
+    silu,
+    softplus,
+    tanh,
+)
 from solvent.ops.batch_norm.functional import (
     batch_norm,
     batch_norm_activation,
@@ -17,9 +32,52 @@ from solvent.ops.conv.functional import (
     convolution_backward,
 )
 from solvent.ops.conv.fused import convolution_activation
+from solvent.ops.dropout.functional import dropout
 from solvent.ops.fold.functional import fold, unfold
+from solvent.ops.lrn.functional import local_response_norm
+from solvent.ops.norm.functional import (
+    add_layer_norm,
+    group_norm,
+    group_norm_activation,
+    instance_norm,
+    layer_norm,
+    rms_norm,
+)
+from solvent.ops.pool.functional import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from solvent.ops.reduce.functional import amax, amin, argmax, argmin, max, mean, min, prod, reduce, sum, vector_norm
+from solvent.ops.softmax.functional import log_softmax, softmax
+from solvent.ops.tensor_op.functional import add, maximum, minimum, mul, tensor_op, transform
 
 __all__ = [
+    "activation",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "add",
+    "add_layer_norm",
+    "amax",
+    "amin",
+    "argmax",
+    "argmin",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "batch_norm_activation",
     "conv1d",
@@ -31,8 +89,44 @@ __all__ = [
     "convolution",
     "convolution_activation",
     "convolution_backward",
+    "dropout",
+    "elu",
     "fold",
+    "gelu",
+    "group_norm",
+    "group_norm_activation",
+    "hardswish",
+    "hardtanh",
+    "instance_norm",
+    "layer_norm",
+    "leaky_relu",
+    "local_response_norm",
+    "log_softmax",
+    "max",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "maximum",
+    "mean",
+    "min",
+    "minimum",
+    "mul",
     "native_batch_norm",
     "native_batch_norm_backward",
+    "prelu",
+    "prod",
+    "reduce",
+    "relu",
+    "relu6",
+    "rms_norm",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "sum",
+    "tanh",
+    "tensor_op",
+    "transform",
     "unfold",
+    "vector_norm",
 ]

@@ -33,15 +33,19 @@ class CostModel(Generic[P]):
 
     def position(self, problem: P) -> Sequence[float]:
         """Coordinates within the kind. A distance of 1 is about as much as twice the channels."""
-        return math.log2(problem.bytes), math.log2(problem.inputs[0].shape[1])
+        return math.log2(problem.bytes), math.log2(_channels(problem))
 
     def layer(self, problem: P) -> Hashable:
         """What stays the same when a model gets another batch or image size."""
-        return self.kind(problem), problem.inputs[0].shape[1]
+        return self.kind(problem), _channels(problem)
 
     def timer(self, problem: P, solver: Solver[Any], device: Device) -> Timer:
         seconds = roofline(problem, device, 4e13)
         return lambda config: seconds
+
+
+def _channels(problem: Problem) -> int:
+    return math.prod(problem.inputs[0].shape[1:2])
 
 
 def roofline(problem: Problem, device: Device, flops_per_second: float) -> float:

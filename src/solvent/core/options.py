@@ -95,6 +95,16 @@ def options(
         CURRENT.reset(token)
 
 
+@contextmanager
+def applied(settings: Options) -> Iterator[None]:
+    """For a function that is made of other functions, and keeps the settings of its forward pass."""
+    token = CURRENT.set(settings)
+    try:
+        yield
+    finally:
+        CURRENT.reset(token)
+
+
 def resolved(settings: Options, default_mode: str = "fast") -> Options:
     """The settings with the environment's values, or else the defaults, in place of each None."""
     for message in unknown_variables():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -29,6 +29,18 @@ class Expected:
     """Error allowed besides: one figure, or a tensor that broadcasts to `value`."""
     name: str = ""
     """Needed where there are several results."""
+    shape: Sequence[int] | None = None
+    """The result is compared as a view of this shape."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """What a PyTorch user would write in a problem's place. For a backward problem, autograd differentiates it."""
+
+    function: Callable[..., Sequence[torch.Tensor]]
+    forward: Problem
+    """The problem whose inputs it takes."""
+    is_training: bool
 
 
 class Primitive(ABC, Generic[P]):
@@ -43,6 +55,10 @@ class Primitive(ABC, Generic[P]):
     def is_exact(self, problem: P) -> bool:
         """Whether this problem keeps the promise of `linear`."""
         return self.linear
+
+    def program(self, problem: P) -> Program | None:
+        """The benchmark's peer, if that is not the vendor solver: PyTorch may save other tensors for backward."""
+        return None
 
     @abstractmethod
     def parse(self, words: list[str]) -> P:

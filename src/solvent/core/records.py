@@ -20,7 +20,10 @@ from solvent.runtime.device import Device
 
 FORMAT = 1
 _KERNEL_HELPERS = (
-    *(f"solvent.runtime.{name}" for name in ("hopper", "indexing", "overlap", "tensor_map", "tile_access")),
+    *(
+        f"solvent.runtime.{name}"
+        for name in ("approximate", "hopper", "indexing", "overlap", "tensor_map", "tile_access")
+    ),
     "solvent.ops.common.",
 )
 

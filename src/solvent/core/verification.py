@@ -183,6 +183,9 @@ def _compare(result: torch.Tensor, expected: Expected, exact: bool, allowance: f
     if not all(extreme.isfinite() for extreme in torch.aminmax(_flat(result))):
         cause = "an unwritten element, or a read of poisoned memory"
         return Verdict(math.inf, 0.0, f"left NaN or infinity in an output ({cause})")
+    if not result.is_floating_point() and _flat(result).min() < 0:
+        return Verdict(math.inf, 0.0, "left an index unwritten")
+    result = result.view(tuple(expected.shape or result.shape))
     dtype, truth = result.dtype, expected.value
     for dim in sorted(range(result.dim()), key=lambda dim: truth.shape[dim] / result.shape[dim]):
         if truth.shape[dim] < result.shape[dim]:

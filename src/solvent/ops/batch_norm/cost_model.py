@@ -9,7 +9,7 @@ from typing import Any
 from solvent.core.cost_model import CostModel, Timer
 from solvent.core.solver import Config, Solver
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, BatchNormProblem
-from solvent.ops.batch_norm.solvers.walk import Tiling
+from solvent.ops.batch_norm.solvers.layout import Tiling
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
 

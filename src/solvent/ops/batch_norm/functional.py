@@ -20,7 +20,7 @@ from solvent.ops.batch_norm.autograd import Forward, gradients
 from solvent.ops.batch_norm.problem import FORWARD, INFERENCE
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_tensors
-from solvent.ops.common.dispatch import dispatch, runner
+from solvent.ops.common.dispatch import call, dispatch, runner
 
 _NAMES = ("input", "residual", "weight", "bias", "running_mean", "running_var")
 
@@ -55,8 +55,7 @@ def batch_norm_activation(
     """`activation(batch_norm(...) + residual)`, in the passes over memory that batch norm alone takes.
 
     Args:
-        activation: "relu", "relu6", "silu", "gelu", "hardswish", "sigmoid", "softplus", "abs" or None; or,
-            with optional numbers, "leaky_relu:0.01", "elu:1", "clamp:0:6" and "tanh:1:1".
+        activation: None, or a name that `activation` takes, such as "silu" or "leaky_relu:0.2".
         residual: It is fused if it has the input's shape and type; else it broadcasts and promotes.
     """
     tensors = input, residual, weight, bias, running_mean, running_var
@@ -134,13 +133,9 @@ def native_batch_norm_backward(
 
 def _normalize(tensors: tuple[Any, ...], arguments: tuple[Any, ...], eps: Any, momentum: Any) -> Tensors:
     """`arguments` are whether it trains, the activation, and whether one sample a channel is enough."""
-    if is_dynamo_compiling():
-        return eager(_normalize, tensors, arguments, eps, momentum)  # type: ignore[no-any-return]
-    if has_torch_function(tensors):
-        return handle_torch_function(_normalize, tensors, tensors, arguments, eps, momentum)
     if not (type(eps) is type(momentum) is float and eps >= 0):
         eps, momentum = number(eps, "eps"), number(momentum, "momentum")
-    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum)  # type: ignore[no-any-return]
+    return call(_resolve, tensors, arguments, eps, momentum)  # type: ignore[no-any-return]
 
 
 def _resolve(
@@ -178,6 +173,9 @@ def _resolve(
             inputs[0].new_zeros(inputs[0].shape[1], dtype=dtype) for _ in range(2 * training)
         )
 
+    if activation and not activation.can_fuse:
+        bare = training, None, takes_one
+        return lambda *given: (activation.value(dispatch(_resolve, given[:6], bare, settings, *given[6:])[0]),), True
     if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
         if residual.dim() > x.dim() or any(
             a not in (1, b) for a, b in zip(residual.shape[::-1], x.shape[::-1], strict=False)

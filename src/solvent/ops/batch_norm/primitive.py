@@ -13,7 +13,7 @@ from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.batch_norm import reference
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, RUNNING, BatchNormProblem, parse
-from solvent.ops.common.activation_reference import activate
+from solvent.ops.common.activation_reference import activate, slope, steepness
 
 _Bounded = dict[str, tuple[Tensor, Tensor]]
 """By name, a result and the error that it may have before its last rounding."""
@@ -114,17 +114,11 @@ def _errors(
     return standard, (standard * given.get("scale", 1.0)).abs() + 8 * unit * (batch.z.abs() + 2)
 
 
-def _steepness(problem: BatchNormProblem) -> float:
-    """A bound on the activation's slope."""
-    activation = problem.activation
-    return 1.0 if activation is None else 1.5 * max(1, abs(activation.alpha)) * max(1, abs(activation.beta))
-
-
 def _forward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded:
     batch, summing, unit = reference.normalize(problem, given), _summing(problem), _rounding(problem)
     mean_error = summing * batch.var.abs().sqrt() + 16 * unit * batch.mean.abs()
     results = {
-        "y": (activate(problem.activation, batch.z), _steepness(problem) * _errors(problem, given, batch)[1]),
+        "y": (activate(problem.activation, batch.z), steepness(problem.activation) * _errors(problem, given, batch)[1]),
         "saved_mean": (batch.mean, mean_error),
         "saved_invstd": (batch.invstd, summing * batch.invstd),
     }
@@ -137,10 +131,10 @@ def _forward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded
 def _backward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded:
     batch, dy, summing = reference.normalize(problem, given), given["dy"], _summing(problem)
     standard_error, z_error = _errors(problem, given, batch)
-    dz = dy * reference.slope(problem.activation, given.get("y", batch.z))
-    dz_error = 16 * _rounding(problem) * _steepness(problem) * dy.abs()
+    dz = dy * slope(problem.activation, given.get("y", batch.z))
+    dz_error = 16 * _rounding(problem) * steepness(problem.activation) * dy.abs()
     if problem.activation and not problem.y:  # beside a kink, either slope is right
-        slopes = [reference.slope(problem.activation, batch.z + sign * z_error) for sign in (-1, 1)]
+        slopes = [slope(problem.activation, batch.z + sign * z_error) for sign in (-1, 1)]
         dz_error += dy.abs() * (slopes[0] - slopes[1]).abs()
     gain = batch.invstd * given.get("scale", 1.0)
     dx, dscale, dbias = reference.gradients(problem, gain, batch.standard, dz)

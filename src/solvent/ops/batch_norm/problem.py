@@ -12,7 +12,7 @@ import torch
 from solvent.core.problem import Problem
 from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, layout_strides, sum_type
 from solvent.errors import UsageError
-from solvent.ops.common.activations import Activation
+from solvent.ops.common.activations import Activation, check_fuses
 from solvent.ops.common.problems import Line, check_spec, half_batch
 
 FORWARD, INFERENCE, BACKWARD = "fwd", "infer", "bwd"
@@ -56,6 +56,7 @@ class BatchNormProblem(Problem):
         if len(self.x.shape) < 2:
             raise UsageError(f"x={self.x} must have at least 2 dimensions")
         check_spec("x", self.x)
+        check_fuses(self.activation)
         for name, spec in self._given(_TENSORS).items():
             check_spec(name, spec)
             if (spec.shape, spec.dtype) != (self.x.shape, self.x.dtype):

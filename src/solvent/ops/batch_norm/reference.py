@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from solvent.ops.batch_norm.problem import BatchNormProblem
-from solvent.ops.common.activations import Activation
-
-aten = torch.ops.aten
 
 
 class Normalized(NamedTuple):
@@ -49,25 +45,3 @@ def gradients(problem: BatchNormProblem, gain: Tensor, standard: Tensor, dz: Ten
     """dx, dscale and dbias, from the gradient at the activation's input. `gain` is scale times invstd."""
     dscale, dbias = ((dz * factor).sum(problem.sample_dims, keepdim=True) for factor in (standard, 1))
     return gain * (dz if problem.is_frozen else dz - (dbias + standard * dscale) / problem.samples), dscale, dbias
-
-
-def slope(activation: Activation | None, z: Tensor) -> Tensor:
-    """By PyTorch's own backward operators, which no solver uses for this."""
-    one = torch.ones_like(z)
-    if activation is None:
-        return one
-    a, b = activation.alpha, activation.beta
-    formulas: dict[str, Callable[[], Tensor]] = {
-        "abs": z.sgn,
-        "clamp": lambda: aten.hardtanh_backward(one, z, a, b),
-        "elu": lambda: aten.elu_backward(one, a, 1, 1, False, z),
-        "gelu": lambda: aten.gelu_backward(one, z),
-        "hardswish": lambda: aten.hardswish_backward(one, z),
-        "leaky_relu": lambda: aten.leaky_relu_backward(one, z, a, False),
-        "relu": lambda: (z > 0).double(),
-        "sigmoid": lambda: aten.sigmoid_backward(one, z.sigmoid()),
-        "silu": lambda: aten.silu_backward(one, z),
-        "softplus": lambda: aten.softplus_backward(one, z, 1, 700),
-        "tanh": lambda: a * b * aten.tanh_backward(one, (a * z).tanh()),
-    }
-    return formulas[activation.name]()

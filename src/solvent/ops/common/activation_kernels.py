@@ -1,4 +1,4 @@
-"""Activations inside kernels. `KIND` is a tuple of name, alpha and beta, compiled in. NaN passes through all."""
+"""Activations inside kernels. `KIND` is a tuple of the name and its numbers, compiled in. NaN passes through all."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from solvent.runtime.launch import Fixed
 
 def kind(activation: Activation | None) -> tuple[Fixed, ...]:
     activation = activation or Activation("none")
-    return Fixed(activation.name), Fixed(activation.alpha), Fixed(activation.beta)
+    return Fixed(activation.name), *map(Fixed, (activation.alpha, activation.beta, activation.gamma))
 
 
 @jit
@@ -36,6 +36,23 @@ def _normal_share(z: tl.tensor) -> tl.tensor:
 
 
 @jit
+def _tanh_share(z: tl.tensor) -> tl.tensor:
+    """What the tanh form of GELU puts in place of `_normal_share`."""
+    return _sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * z * z))
+
+
+@jit
+def _power(base: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
+    if EXPONENT == 1:
+        value = base
+    elif EXPONENT == 2:
+        value = base * base
+    else:
+        value = tl.exp2(EXPONENT * tl.log2(base))
+    return tl.where(base <= 0, 0, value)
+
+
+@jit
 def activate(z: tl.tensor, KIND: tl.tuple) -> tl.tensor:
     if KIND[0] == "abs":
         z = tl.abs(z)
@@ -46,10 +63,14 @@ def activate(z: tl.tensor, KIND: tl.tuple) -> tl.tensor:
         z = tl.where(z > 0, z, KIND[1] * _expm1(z))
     elif KIND[0] == "gelu":
         z = z * _normal_share(z)
+    elif KIND[0] == "gelu_tanh":
+        z = z * _tanh_share(z)
     elif KIND[0] == "hardswish":
         z = tl.where(z < -3, 0, tl.where(z > 3, z, z * (z + 3) * (1 / 6)))
     elif KIND[0] == "leaky_relu":
         z = tl.where(z > 0, z, z * KIND[1])
+    elif KIND[0] == "power":
+        z = _power(KIND[1] + KIND[2] * z, KIND[3])
     elif KIND[0] == "relu":
         z = tl.where(z < 0, 0, z)
     elif KIND[0] == "sigmoid":
@@ -57,9 +78,11 @@ def activate(z: tl.tensor, KIND: tl.tuple) -> tl.tensor:
     elif KIND[0] == "silu":
         z = z * _sigmoid(z)
     elif KIND[0] == "softplus":
-        small = tl.exp(-tl.abs(z))
+        steep = z * KIND[1]
+        small = tl.exp(-tl.abs(steep))
         near_one = 1 + small  # the last term gives back what this rounds away
-        z = tl.where(z > 0, z, 0) + (tl.log(near_one) + (small - (near_one - 1)) / near_one)
+        soft = tl.where(steep > 0, steep, 0) + (tl.log(near_one) + (small - (near_one - 1)) / near_one)
+        z = tl.where(steep > KIND[2], z, soft * (1 / KIND[1]))
     elif KIND[0] == "tanh":
         z = KIND[2] * _tanh(KIND[1] * z)
     return z
@@ -76,10 +99,16 @@ def activation_gradient(z: tl.tensor, g: tl.tensor, KIND: tl.tuple) -> tl.tensor
         g = tl.where(z > 0, g, g * KIND[1] * tl.exp(z))
     elif KIND[0] == "gelu":
         g = g * (_normal_share(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
+    elif KIND[0] == "gelu_tanh":
+        near = tl.where(z < -30, -30, tl.where(z > 30, 30, z))  # or an overflow would meet a zero
+        share = _tanh_share(near)
+        g = g * share * (1 + (1 - share) * near * (1.5957691216057308 + 0.21406444881780073 * near * near))
     elif KIND[0] == "hardswish":
         g = tl.where(z <= -3, 0, tl.where(z >= 3, g, g * (z * (1 / 3) + 0.5)))
     elif KIND[0] == "leaky_relu":
         g = tl.where(z > 0, g, g * KIND[1])
+    elif KIND[0] == "power":
+        g = g * (KIND[2] * KIND[3]) * _power(KIND[1] + KIND[2] * z, KIND[3] - 1)
     elif KIND[0] == "relu":
         g = tl.where(z <= 0, 0, g)
     elif KIND[0] == "sigmoid":
@@ -89,7 +118,7 @@ def activation_gradient(z: tl.tensor, g: tl.tensor, KIND: tl.tuple) -> tl.tensor
         share = _sigmoid(z)
         g = g * share * (1 + z * (1 - share))
     elif KIND[0] == "softplus":
-        g = g * _sigmoid(z)
+        g = tl.where(z * KIND[1] > KIND[2], g, g * _sigmoid(z * KIND[1]))
     elif KIND[0] == "tanh":
         value = _tanh(KIND[1] * z)
         g = g * (KIND[1] * KIND[2]) * (1 - value * value)

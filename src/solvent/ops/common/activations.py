@@ -18,12 +18,15 @@ _DEFAULTS: dict[str, tuple[float, ...]] = {
     "clamp": (0.0, 6.0),
     "elu": (1.0,),
     "gelu": (),
+    "gelu_tanh": (),
     "hardswish": (),
+    "identity": (),
     "leaky_relu": (0.01,),
+    "power": (1.0, 1.0, 1.0),
     "relu": (),
     "sigmoid": (),
     "silu": (),
-    "softplus": (),
+    "softplus": (1.0, 40.0),
     "tanh": (1.0, 1.0),
 }
 _ALIASES = {"relu6": "clamp:0:6"}
@@ -35,10 +38,11 @@ class Activation:
     name: str
     alpha: float = 0.0
     beta: float = 0.0
+    gamma: float = 0.0
 
     @classmethod
     def parse(cls, text: str) -> Activation:
-        """Reads `name`, `name:alpha` or `name:alpha:beta`."""
+        """Reads a name, and as many of its numbers as are given, joined by colons."""
         if not isinstance(text, str):
             raise TypeError(f"activation must be a name, such as 'relu', not {text!r}")
         name, *given = _ALIASES.get(text, text).split(":")
@@ -52,26 +56,47 @@ class Activation:
             raise UsageError(f"the activation {name} takes {len(_DEFAULTS[name])} finite numbers, but got {text!r}")
         if name == "clamp" and numbers[0] > numbers[1]:
             raise UsageError(f"the activation {text!r} has its lower bound above its upper one")
+        if name == "softplus" and not numbers[0]:
+            raise UsageError(f"the activation {text!r} would divide by its first number, 0")
         return cls(name, *numbers)
 
+    @property
+    def numbers(self) -> tuple[float, ...]:
+        return (self.alpha, self.beta, self.gamma)[: len(_DEFAULTS[self.name])]
+
+    @property
+    def can_fuse(self) -> bool:
+        """A power's slope has no bound, so no check could bound the error of the sums under it."""
+        return self.name != "power"
+
+    def shows_its_slope(self, dtype: torch.dtype) -> bool:
+        """Whether the slope at an output of this type is the slope at the input."""
+        if self.name == "clamp":  # a bound that rounds inwards would look unclamped
+            return torch.tensor(self.numbers, dtype=torch.float64, device="cpu").to(dtype).tolist() == [*self.numbers]
+        return self.name in ("identity", "relu") or (self.name == "leaky_relu" and self.alpha >= 0)
+
     def __str__(self) -> str:
-        numbers = (self.alpha, self.beta)[: len(_DEFAULTS[self.name])]
-        given = () if numbers == _DEFAULTS[self.name] else numbers
+        given = () if self.numbers == _DEFAULTS[self.name] else self.numbers
         return ":".join([self.name, *(repr(number).removesuffix(".0") for number in given)])
 
     def value(self, z: Tensor) -> Tensor:
-        return _FORMULAS[self.name][0](z, self.alpha, self.beta)
+        return _FORMULAS[self.name][0](z, *self.numbers)
 
     def gradient(self, z: Tensor, upstream: Tensor) -> Tensor:
         """It can be differentiated again. Where the activation is flat, it is 0 even if `upstream` is not finite."""
-        return _FORMULAS[self.name][1](z, upstream, self.alpha, self.beta)
+        return _FORMULAS[self.name][1](z, upstream, *self.numbers)
+
+
+def check_fuses(activation: Activation | None) -> None:
+    if activation and not activation.can_fuse:
+        raise UsageError(f"the activation {activation.name} is not fused into other primitives; run it after them")
 
 
 def _tanh(z: Tensor, alpha: float, beta: float) -> Tensor:
     return z.tanh() if alpha == beta == 1 else beta * (alpha * z).tanh()
 
 
-def _hardswish(z: Tensor, *_: float) -> Tensor:
+def _hardswish(z: Tensor) -> Tensor:
     """On a GPU, PyTorch's own rounds its sixth to fp32."""
     return z * (z + 3).clamp(0, 6) / 6 if z.dtype == torch.float64 else F.hardswish(z)
 
@@ -80,19 +105,30 @@ def _gelu_slope(z: Tensor) -> Tensor:
     return (1 + (z / math.sqrt(2)).erf()) / 2 + z * (z * z / -2).exp() / math.sqrt(2 * math.pi)
 
 
+def _gelu_tanh_slope(z: Tensor) -> Tensor:
+    z, factor = z.clamp(-30, 30), math.sqrt(8 / math.pi)
+    inner = factor * z * (1 + 0.044715 * z * z)
+    return inner.sigmoid() * (1 + (-inner).sigmoid() * factor * z * (1 + 3 * 0.044715 * z * z))
+
+
+def _power(base: Tensor, exponent: float) -> Tensor:
+    """0 where the base is not positive, as in MIOpen."""
+    return (base.masked_fill(base <= 0, 1) ** exponent).masked_fill(base <= 0, 0)
+
+
 _FORMULAS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    "abs": (lambda z, a, b: z.abs(), lambda z, g, a, b: g * z.sign()),
+    "abs": (torch.abs, lambda z, g: g * z.sign()),
     "clamp": (F.hardtanh, lambda z, g, a, b: g.masked_fill((z <= a) | (z >= b), 0)),
-    "elu": (lambda z, a, b: F.elu(z, a), lambda z, g, a, b: torch.where(z > 0, g, g * a * z.clamp(max=0).exp())),
-    "gelu": (lambda z, a, b: F.gelu(z), lambda z, g, a, b: g * _gelu_slope(z)),
-    "hardswish": (
-        _hardswish,
-        lambda z, g, a, b: torch.where(z >= 3, g, g * (z / 3 + 0.5)).masked_fill(z <= -3, 0),
-    ),
-    "leaky_relu": (lambda z, a, b: F.leaky_relu(z, a), lambda z, g, a, b: torch.where(z > 0, g, g * a)),
-    "relu": (lambda z, a, b: z.relu(), lambda z, g, a, b: torch.ops.aten.threshold_backward(g, z.to(g.dtype), 0)),
-    "sigmoid": (lambda z, a, b: z.sigmoid(), lambda z, g, a, b: g * z.sigmoid() * (-z).sigmoid()),
-    "silu": (lambda z, a, b: F.silu(z), lambda z, g, a, b: g * z.sigmoid() * (1 + z * (-z).sigmoid())),
-    "softplus": (lambda z, a, b: F.softplus(z, threshold=40), lambda z, g, a, b: g * z.sigmoid()),
+    "elu": (F.elu, lambda z, g, a: torch.where(z > 0, g, g * a * z.clamp(max=0).exp())),
+    "gelu": (F.gelu, lambda z, g: g * _gelu_slope(z)),
+    "gelu_tanh": (lambda z: F.gelu(z, approximate="tanh"), lambda z, g: g * _gelu_tanh_slope(z)),
+    "hardswish": (_hardswish, lambda z, g: torch.where(z >= 3, g, g * (z / 3 + 0.5)).masked_fill(z <= -3, 0)),
+    "identity": (torch.clone, lambda z, g: g.clone()),
+    "leaky_relu": (F.leaky_relu, lambda z, g, a: torch.where(z > 0, g, g * a)),
+    "power": (lambda z, a, b, c: _power(a + b * z, c), lambda z, g, a, b, c: g * (b * c) * _power(a + b * z, c - 1)),
+    "relu": (torch.relu, lambda z, g: torch.ops.aten.threshold_backward(g, z.to(g.dtype), 0)),
+    "sigmoid": (torch.sigmoid, lambda z, g: g * z.sigmoid() * (-z).sigmoid()),
+    "silu": (F.silu, lambda z, g: g * z.sigmoid() * (1 + z * (-z).sigmoid())),
+    "softplus": (F.softplus, lambda z, g, a, b: torch.where(a * z > b, g, g * (a * z).sigmoid())),
     "tanh": (_tanh, lambda z, g, a, b: g * (a * b) * (1 - (a * z).tanh().square())),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +10,8 @@ from typing import Any
 import torch
 
 from solvent.core.calls import check_has_memory
-from solvent.core.tensor_spec import Shape
-from solvent.errors import UsageError
+from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape
+from solvent.errors import DimensionError, UsageError
 from solvent.ops.common.windows import GEOMETRY_LIMIT
 
 
@@ -29,6 +30,43 @@ def check_tensors(tensors: Mapping[str, Any], same_type: bool = False) -> None:
                 f"{first_name} device ({first.device}) and {name} device ({tensor.device}) should be the same"
             )
         check_has_memory(name, tensor)
+
+
+def check_floats(tensors: Mapping[str, Any], same_type: bool = False) -> None:
+    """As `check_tensors`, for real floating-point types. All but the first may be None."""
+    given = {name: tensor for i, (name, tensor) in enumerate(tensors.items()) if tensor is not None or not i}
+    check_tensors(given, same_type)
+    for name, tensor in given.items():
+        if tensor.dtype not in DTYPE_NAMES:
+            raise UsageError(f"{name} has type {tensor.dtype}, but must be one of {', '.join(DTYPES)}")
+
+
+def has_no_work(tensor: torch.Tensor) -> bool:
+    """Then PyTorch's own function can give the result's shape."""
+    return tensor.is_meta or not tensor.numel()
+
+
+def real(value: Any, name: str) -> float:
+    if type(value) is float:
+        return value
+    if not isinstance(value, numbers.Real):  # a tensor would silently get no gradient
+        raise TypeError(f"{name} must be a real number, not {type(value).__name__}")
+    return float(value)
+
+
+def dimensions(value: Any, rank: int, name: str = "dim") -> Shape:
+    """One or several, counted from the front and sorted. None and an empty list stand for all."""
+    rank = max(rank, 1)
+    listed = [] if value is None else value if isinstance(value, list | tuple) else [value]
+    dims = [integer(dim, name) for dim in listed] or range(rank)
+    for dim in (dim for dim in dims if not -rank <= dim < rank):
+        raise DimensionError(
+            f"Dimension out of range (expected {name} to be in range of [{-rank}, {rank - 1}], but got {dim})"
+        )
+    dims = sorted(dim % rank for dim in dims)
+    for dim in (dim for dim in dims if dims.count(dim) > 1):
+        raise UsageError(f"dim {dim} appears multiple times in the list of dims")
+    return tuple(dims)
 
 
 def integer(value: Any, name: str) -> int:

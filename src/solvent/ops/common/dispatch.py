@@ -6,17 +6,30 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function
 
-from solvent.core.calls import CALLS, frozen, is_lazy, keep, materialized, refuse_tracing, tensor_key
+from solvent.core.calls import CALLS, eager, frozen, is_lazy, keep, materialized, refuse_tracing, tensor_key
 from solvent.core.invoker import Tensors
-from solvent.core.options import Options
+from solvent.core.options import CURRENT, Options
 from solvent.core.problem import Problem
 from solvent.core.selection import select
 from solvent.runtime.device import describe
 from solvent.runtime.precision import wants_determinism
 
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
 Resolve = Callable[[Sequence[Any], tuple[Any, ...], Options], tuple[Callable[..., Any], bool]]
 """Given tensors, plain arguments and settings, checks them. Returns what runs the call, and if it may be cached."""
+
+
+def call(resolve: Resolve, tensors: Sequence[Any], arguments: tuple[Any, ...], *scalars: float) -> Any:
+    """`dispatch`, as a public function enters it: outside torch.compile's graph, and through tensor subclasses."""
+    if is_dynamo_compiling():
+        return eager(call, resolve, tensors, arguments, *scalars)
+    if has_torch_function(tensors):
+        return handle_torch_function(call, tensors, resolve, tensors, arguments, *scalars)
+    return dispatch(resolve, tensors, arguments, CURRENT.get(), *scalars)
 
 
 def dispatch(
@@ -32,19 +45,50 @@ def dispatch(
             wants_determinism(),
             *[t if t is None else tensor_key(t) for t in tensors],
         )
-        call = CALLS.get(key)
+        run = CALLS.get(key)
     except (AttributeError, TypeError, RuntimeError):  # what makes no key is left to the checks
         if list in map(type, arguments):
             return dispatch(resolve, tensors, frozen(arguments), settings, *scalars)
-        key = call = None
-    if call is None:
+        key = run = None
+    if run is None:
         if any(isinstance(tensor, torch.Tensor) and is_lazy(tensor) for tensor in tensors):
             plain = [materialized(t) if isinstance(t, torch.Tensor) else t for t in tensors]
             return dispatch(resolve, plain, arguments, settings, *scalars)
-        call, is_final = resolve(tensors, arguments, settings)
+        run, is_final = resolve(tensors, arguments, settings)
         if is_final:
-            keep(key, call)
-    return call(*tensors, *scalars)
+            keep(key, run)
+    return run(*tensors, *scalars)
+
+
+def in_fp32(operator: str, *tensors: Any) -> tuple[Any, ...]:
+    """The tensors, widened if autocast would run that operator in fp32. That depends on the device and the release."""
+    if (
+        _is_any_autocast_enabled()
+        and isinstance(tensors[0], torch.Tensor)
+        and eager(_widens, operator, tensors[0].device)
+    ):
+        narrow = torch.float16, torch.bfloat16
+        return tuple([t.float() if isinstance(t, torch.Tensor) and t.dtype in narrow else t for t in tensors])
+    return tensors
+
+
+def in_type(dtype: torch.dtype | None, operator: str, tensor: Any) -> tuple[Any, ...]:
+    """For a function with a `dtype` argument, which overrides autocast."""
+    if dtype is None or not isinstance(tensor, torch.Tensor):
+        return in_fp32(operator, tensor)
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+    return (tensor.to(dtype),)
+
+
+def _widens(operator: str, device: torch.device) -> bool:
+    if device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device.type):
+        return False
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", f"Autocast{device.type.upper()}")
+
+
+def has_kernels(device: torch.device) -> bool:
+    return not describe(device).why_no_kernels()
 
 
 def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[Callable[[Any], Tensors], bool]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
@@ -26,8 +26,12 @@ def piece_shape(shape: Sequence[int], order: Sequence[int], limit: int) -> Shape
     return tuple(lengths)
 
 
-def pieces(shape: Sequence[int], lengths: Sequence[int]) -> Iterator[Piece]:
-    cuts = ([slice(at, at + step) for at in range(0, size, step)] for size, step in zip(shape, lengths, strict=True))
+def pieces(shape: Sequence[int], lengths: Sequence[int], dims: Collection[int] | None = None) -> Iterator[Piece]:
+    """If `dims` are given, the others are not cut."""
+    cuts = (
+        [slice(at, at + step) for at in range(0, size, step)] if dims is None or dim in dims else [slice(0, None)]
+        for dim, (size, step) in enumerate(zip(shape, lengths, strict=True))
+    )
     return itertools.product(*cuts)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -36,6 +37,11 @@ class Line(dict[str, str]):
 
     def tensor(self, name: str) -> TensorSpec:
         return TensorSpec.parse(self[name], self.dtype, name)
+
+    def integer(self, name: str) -> int:
+        if not re.fullmatch(r"-?\d{1,18}", self[name]):
+            raise UsageError(f"{name} must be a whole number, not {self[name]!r}")
+        return int(self[name])
 
     def choice(self, name: str, choices: Sequence[str]) -> str | None:
         if name in self and self[name] not in choices:

@@ -11,7 +11,11 @@ from solvent.core.calls import below_autograd
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, P, Solver
 from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.common.field_problem import F, FieldProblem, Given
 from solvent.runtime.device import Device
+
+PREFERENCE = 0.4
+"""Between kernels and compositions, which makes a vendor the CPU's default."""
 
 
 def copy_as(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
@@ -24,6 +28,11 @@ def as_specified(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     if tensor.dtype != spec.dtype or (strides != spec.strides and TensorSpec(spec.shape, strides, spec.dtype) != spec):
         return copy_as(tensor, spec)
     return tensor.detach() if tensor._is_view() else tensor
+
+
+def rounds_twice(problem: FieldProblem) -> float:
+    """The `error_allowance` of operators that round to 16 bits before their last step."""
+    return 8 * torch.finfo(problem.x.dtype).eps * (problem.x.dtype.itemsize == 2)
 
 
 class Vendor(Solver[P]):
@@ -41,3 +50,16 @@ class Vendor(Solver[P]):
                 return list(map(as_specified, function(*inputs), specs))
 
         return Plan(run)
+
+
+class FieldVendor(Vendor[F]):
+    @abstractmethod
+    def compute(self, problem: F, given: Given) -> Tensors:
+        """The outputs, in order."""
+
+    def preference(self, problem: F, device: Device) -> float:
+        return PREFERENCE
+
+    def function(self, problem: F, device: Device) -> Callable[..., Tensors]:
+        names = [*problem.named_inputs, *problem.scalars]
+        return lambda *inputs: self.compute(problem, dict(zip(names, inputs, strict=True)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,12 +17,12 @@ from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import DTYPE_NAMES, TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.common.activations import Activation
-from solvent.ops.common.arguments import check_tensors
+from solvent.ops.common.arguments import check_tensors, real
 from solvent.ops.common.dispatch import dispatch
 from solvent.ops.conv.arguments import geometry, wants_channels_last
 from solvent.ops.conv.autograd import Layer, Step
 from solvent.ops.conv.functional import Sizes
-from solvent.ops.conv.fused_autograd import FusedStep, shows_its_slope
+from solvent.ops.conv.fused_autograd import FusedStep
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
 from solvent.runtime.precision import convolution_modes
 
@@ -47,8 +46,7 @@ def convolution_activation(
     """`activation(alpha * convolution(...) + bias + beta * residual)`, applied to the sums before they are stored.
 
     Args:
-        activation: "relu", "relu6", "silu", "gelu", "hardswish", "sigmoid", "softplus", "abs" or None; or,
-            with optional numbers, "leaky_relu:0.01", "elu:1", "clamp:0:6" and "tanh:1:1".
+        activation: None, or a name that `activation` takes, such as "silu" or "leaky_relu:0.2".
         residual: It broadcasts to the output. It is fused if it has the output's type; else it promotes.
         alpha: None stands for 1. All numbers share one choice and one kernel.
         beta: The same.
@@ -69,11 +67,7 @@ def _fuse(tensors: tuple[Any, ...], layer: tuple[Any, ...], activation: Any, alp
 
 
 def _factor(value: Any, name: str) -> float:
-    if value is None:
-        return 1.0
-    if not isinstance(value, (float, numbers.Real)):  # a tensor would silently get no gradient
-        raise TypeError(f"{name} must be a real number, not {type(value).__name__}")
-    return float(value)
+    return 1.0 if value is None else real(value, name)
 
 
 def _check(input: Any, weight: Any, bias: Any, residual: Any) -> None:
@@ -104,6 +98,8 @@ def _resolve(
         z = torch.add(again(None, x, w, bias, None, alpha, beta), residual, alpha=beta)
         return activation.value(z) if activation else z
 
+    if activation and not activation.can_fuse:
+        return lambda *given: activation.value(again(None, *given)), True
     if residual is not None:
         pairs = zip(residual.shape[::-1], shapes.output[::-1], strict=False)
         if residual.dim() > x.dim() or any(size not in (1, wanted) for size, wanted in pairs):
@@ -122,5 +118,5 @@ def _resolve(
         activation=activation,
         scaled=scaled,
     )
-    recomputes = activation is not None and not shows_its_slope(activation, x.dtype)
+    recomputes = activation is not None and not activation.shows_its_slope(x.dtype)
     return FusedStep(step, activation, scaled, functools.partial(again, None) if recomputes else None), step.is_final

@@ -17,14 +17,6 @@ from solvent.ops.conv.autograd import Step, adjoints
 from solvent.ops.conv.problem import BIAS
 
 
-def shows_its_slope(activation: Activation, dtype: torch.dtype) -> bool:
-    """Whether the slope at an output of this type is the slope at the input."""
-    if activation.name == "clamp":  # a bound that rounds inwards would look unclamped
-        bounds = [activation.alpha, activation.beta]
-        return torch.tensor(bounds, dtype=torch.float64, device="cpu").to(dtype).tolist() == bounds
-    return activation.name == "relu" or (activation.name == "leaky_relu" and activation.alpha >= 0)
-
-
 @dataclass(frozen=True)
 class FusedStep:
     """The forward pass on one kind of tensors. Its arguments are input, weight, bias, residual, alpha and beta."""

@@ -10,7 +10,7 @@ import torch
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec, sum_type
-from solvent.ops.common.activation_reference import activate
+from solvent.ops.common.activation_reference import activate, steepness
 from solvent.ops.conv import reference
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, parse
 
@@ -18,7 +18,7 @@ AnyProblem = ConvProblem | BiasProblem
 
 _INTEGER_SUM = 24  # the deviation aimed at: bf16 holds every integer up to 256
 _MOST_OUTPUTS = 2**23
-_SELECTING = ("relu", "abs", "clamp")
+_SELECTING = ("relu", "abs", "clamp", "identity")
 """Activations that round nothing and magnify no error."""
 
 
@@ -133,13 +133,13 @@ def _fused_tolerance(problem: ConvProblem, addends: Sequence[torch.Tensor]) -> t
     typical *= abs(problem.scalars.get("alpha", 1.0))
     sums = addends[0].abs()
     size = sum((addend.abs() for addend in addends[1:]), sums)
-    steepness, rounded = 1.0, size
+    slope, rounded = 1.0, size
     if (activation := problem.activation) and activation.name not in _SELECTING:
-        steepness = 1.5 * max(1, abs(activation.alpha)) * max(1, abs(activation.beta))
+        slope = steepness(activation)
         rounded = size + 2  # its own steps pass through values near 1
     error = summing * (typical + sums / 4) + 4 * torch.finfo(sum_type(problem.dtype)).eps * rounded
-    typical = steepness * max(typical, float(size.square().mean().sqrt()))
-    return typical, limits.eps / 2, steepness * error + limits.smallest_normal * limits.eps
+    typical = slope * max(typical, float(size.square().mean().sqrt()))
+    return typical, limits.eps / 2, slope * error + limits.smallest_normal * limits.eps
 
 
 def _weight_sample(problem: ConvProblem, budget: int, generator: torch.Generator) -> list[torch.Tensor]:

@@ -11,7 +11,7 @@ import torch
 from solvent.core.problem import Problem
 from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, dense_strides, split
 from solvent.errors import UsageError
-from solvent.ops.common.activations import Activation
+from solvent.ops.common.activations import Activation, check_fuses
 from solvent.ops.common.problems import Line, check_spec, half_batch
 from solvent.ops.common.windows import check_windows, output_size, window_words
 
@@ -57,6 +57,7 @@ class ConvProblem(Problem):
             _check_tensor(name, getattr(self, name), len(self.x.shape))
         check_windows(self.filter, self.stride, self.padding, self.dilation)
         self._check_channels()
+        check_fuses(self.activation)
         self._check_epilogue()
         if any(spec.dtype != self.dtype for spec in self.inputs + self.outputs):
             raise UsageError("all tensors of a convolution must have one type")

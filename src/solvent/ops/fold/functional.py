@@ -8,16 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
-from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from solvent.core.calls import eager, fast_apply, is_differentiating
+from solvent.core.calls import fast_apply, is_differentiating
 from solvent.core.invoker import Tensors
-from solvent.core.options import CURRENT, Options
+from solvent.core.options import Options
 from solvent.core.tensor_spec import DTYPE_NAMES, Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.common.arguments import check_tensors, per_axis
-from solvent.ops.common.dispatch import dispatch, runner
+from solvent.ops.common.dispatch import call, dispatch, runner
 from solvent.ops.common.problems import ELEMENT_LIMIT
 from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem, Windows
 from solvent.runtime.precision import wants_determinism
@@ -40,11 +38,7 @@ def fold(
 
 
 def _call(input: Tensor, arguments: _Arguments) -> Tensor:
-    if is_dynamo_compiling():
-        return eager(_call, input, arguments)  # type: ignore[no-any-return]
-    if has_torch_function_unary(input):
-        return handle_torch_function(_call, (input,), input, arguments)
-    return dispatch(_resolve, (input,), arguments, CURRENT.get())  # type: ignore[no-any-return]
+    return call(_resolve, (input,), arguments)  # type: ignore[no-any-return]
 
 
 def _resolve(tensors: Tensors, arguments: _Arguments, settings: Options) -> tuple[Callable[[Tensor], Tensor], bool]:

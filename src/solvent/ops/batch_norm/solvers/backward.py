@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from solvent.ops.batch_norm.solvers.vectors import (
+from solvent.ops.common.activation_kernels import activation_gradient
+from solvent.ops.common.vectors import (
     given_statistics,
     load_parts,
     load_vector,
@@ -11,7 +12,7 @@ from solvent.ops.batch_norm.solvers.vectors import (
     store_vector,
     store_vectors,
 )
-from solvent.ops.batch_norm.solvers.walk import (
+from solvent.ops.common.walk import (
     Share,
     Walk,
     backwards,
@@ -21,7 +22,6 @@ from solvent.ops.batch_norm.solvers.walk import (
     steps_of,
     store_tile,
 )
-from solvent.ops.common.activation_kernels import activation_gradient
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import admit_next
 

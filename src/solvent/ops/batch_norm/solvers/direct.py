@@ -24,7 +24,7 @@ from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RELU, R
 from solvent.ops.batch_norm.solvers import tilings
 from solvent.ops.batch_norm.solvers.backward import differentiate, propagate
 from solvent.ops.batch_norm.solvers.forward import normalize, transform
-from solvent.ops.batch_norm.solvers.walk import MOST_TERMS, Layout, Tiling
+from solvent.ops.batch_norm.solvers.layout import MOST_TERMS, Layout, Tiling
 from solvent.ops.common.activation_kernels import kind
 from solvent.runtime.device import Device
 from solvent.runtime.launch import Launch

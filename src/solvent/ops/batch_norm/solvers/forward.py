@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from solvent.ops.batch_norm.solvers.moments import combine, measure
-from solvent.ops.batch_norm.solvers.vectors import (
+from solvent.ops.common.activation_kernels import activate
+from solvent.ops.common.moments import combine, measure
+from solvent.ops.common.vectors import (
     given_statistics,
     load_vector,
     load_vectors,
@@ -11,7 +12,7 @@ from solvent.ops.batch_norm.solvers.vectors import (
     store_vector,
     store_vectors,
 )
-from solvent.ops.batch_norm.solvers.walk import (
+from solvent.ops.common.walk import (
     Share,
     View,
     Walk,
@@ -21,7 +22,6 @@ from solvent.ops.batch_norm.solvers.walk import (
     steps_of,
     store_tile,
 )
-from solvent.ops.common.activation_kernels import activate
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import admit_next
 
@@ -84,7 +84,7 @@ def normalize(
     if x is not None and gathers != 0:
         centre, low, squares = measure(x, views[0], share, walk)
     else:
-        centre, low, squares = combine(parts, share, walk)
+        centre, low, squares = combine(parts, share, walk, None)
     if applies == 0:
         store_parts(parts, (centre, low, squares), share, walk)
     else:

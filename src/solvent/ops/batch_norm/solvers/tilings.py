@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from solvent.ops.batch_norm.problem import BACKWARD, INFERENCE, BatchNormProblem
-from solvent.ops.batch_norm.solvers.walk import Tiling, lies_across
+from solvent.ops.batch_norm.solvers.layout import Tiling, lies_across
 from solvent.runtime.device import Device
 
 _LINE_BYTES = 128

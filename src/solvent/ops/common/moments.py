@@ -6,8 +6,9 @@ mean comes out as two numbers, high and low, so that x - mean keeps its digits w
 
 from __future__ import annotations
 
-from solvent.ops.batch_norm.solvers.vectors import load_parts
-from solvent.ops.batch_norm.solvers.walk import Share, View, Walk, load_tiles, pitch_of, samples_of
+from solvent.ops.common.vectors import load_parts
+from solvent.ops.common.walk import Share, View, Walk, load_tiles, pitch_of, samples_from, samples_of
+from solvent.runtime.indexing import divide
 from solvent.runtime.language import jit, tl
 
 
@@ -53,13 +54,38 @@ def measure(x: tl.tensor, view: View, share: Share, walk: Walk) -> tl.tuple:
 
 
 @jit
-def combine(parts: tl.tensor, share: Share, walk: Walk) -> tl.tuple:
-    """The moments of whole channels, from those that each program stored (Chan's update)."""
+def measure_tiles(tiles: tl.tuple, walk: Walk) -> tl.tuple:
+    """As `measure`, of whole channels that a program holds. Samples that do not exist must be 0."""
+    share = 1 / tl.cast(walk.samples, walk.SUM)
+    total = tiles[0]
+    for u in tl.static_range(1, walk.UNROLL):
+        total += tiles[u]
+    high = tl.sum(total, 0) * share
+    sums, squares = tl.zeros_like(total), tl.zeros_like(total)
+    for u in tl.static_range(walk.UNROLL):
+        distance = tl.where(samples_from(u * walk.SAMPLES, walk)[1], tiles[u] - high, 0)
+        sums += distance
+        squares += distance * distance
+    rest = tl.sum(sums, 0)
+    deviations = tl.sum(squares, 0) - rest * (rest * share)
+    return high, rest * share, tl.where(deviations < 0, 0, deviations)
+
+
+@jit
+def combine(parts: tl.tensor, share: Share, walk: Walk, members: tl.tuple) -> tl.tuple:
+    """The moments of whole channels, from those that each program stored (Chan's update).
+
+    If `members` is a divisor, of groups of that many channels, each of which starts at one of `share`'s.
+    """
     pivot = tl.zeros((walk.PARTS, walk.CHANNELS), walk.SUM)
     mean, squares, count = pivot, pivot, tl.zeros((walk.PARTS,), walk.SUM)
-    for start in range(0, walk.splits, walk.PARTS):
-        split = start + tl.arange(0, walk.PARTS)
-        high, low, more = load_parts(parts, 3, split, share, walk)
+    size = 1 if members is None else members.value
+    for start in range(0, walk.splits * size, walk.PARTS):
+        split, first = start + tl.arange(0, walk.PARTS), parts
+        if members is not None:
+            split, member = divide(split, members, walk.WIDE)
+            first += member[:, None]
+        high, low, more = load_parts(first, 3, split, share, walk)
         added = tl.where(split < walk.splits, samples_of(split, walk), 0).to(walk.SUM)
         count += added
         pivot = tl.where(start == 0, high, pivot)
@@ -67,4 +93,4 @@ def combine(parts: tl.tensor, share: Share, walk: Walk) -> tl.tuple:
         change = added[:, None] * (value - mean)
         mean += change * (1 / tl.maximum(count, 1))[:, None]
         squares += more + change * (value - mean)
-    return _over_lanes(count, tl.cast(walk.samples, walk.SUM), pivot, mean, squares)
+    return _over_lanes(count, tl.cast(walk.samples * size, walk.SUM), pivot, mean, squares)

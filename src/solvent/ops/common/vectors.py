@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from solvent.ops.batch_norm.solvers.walk import Share, Walk
+from solvent.ops.common.walk import Share, Walk
 from solvent.runtime.language import jit, tl
 
 

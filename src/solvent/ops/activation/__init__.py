@@ -1,0 +1,1 @@
+"""Activations, PReLU among them."""

@@ -1,0 +1,82 @@
+"""Activation problems."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from solvent.core.tensor_spec import Shape, TensorSpec
+from solvent.errors import UsageError
+from solvent.ops.common.activations import Activation
+from solvent.ops.common.field_problem import BACKWARD, FORWARD, FieldProblem, Specs
+from solvent.ops.common.layouts import packed_like
+
+_SLOPE_FROM_RESULT = Activation.parse("sigmoid"), Activation.parse("tanh")
+
+
+@dataclass(frozen=True)
+class ActivationProblem(FieldProblem):
+    """y = function(x), or PReLU with `slopes` weights: one, or one for each place in dimension 1."""
+
+    primitive: ClassVar[str] = "activation"
+    function: Activation | None = None
+    slopes: int | None = None
+    inplace: bool = False
+    from_result: bool = False
+    """The backward problem is given y in place of x."""
+
+    def settle(self) -> None:
+        if (self.function is None) == (self.slopes is None):
+            raise UsageError("an activation needs either function=, or slopes= for PReLU")
+        if self.slopes not in (None, 1, *self.x.shape[1:2]):
+            raise UsageError(f"slopes={self.slopes} must be 1 or the channels of x={self.x}")
+        if self.inplace and (self.slopes or self.direction == BACKWARD or self.x.strides != self.y.strides):
+            raise UsageError("inplace needs a forward problem with function=, and an x without gaps or overlaps")
+        if self.from_result and (self.direction == FORWARD or self.function not in _SLOPE_FROM_RESULT):
+            raise UsageError("from_result needs a backward problem of sigmoid or tanh")
+
+    @property
+    def y(self) -> TensorSpec:
+        return packed_like(self.x)
+
+    def tensors(self) -> tuple[Specs, Specs]:
+        weight = TensorSpec.dense((self.slopes,), self.x.dtype) if self.slopes else None
+        if self.direction == FORWARD:
+            return {"x": self.x, "weight": weight}, {"y": None if self.inplace else self.y}
+        return {"x": self.x, "weight": weight, "dy": self.gradient}, {"dx": self.y, "dweight": weight}
+
+    def framed(self, name: str, spec: TensorSpec) -> TensorSpec:
+        if name not in ("weight", "dweight"):
+            return spec
+        return TensorSpec.dense([spec.numel if dim == 1 else 1 for dim in self.free_dims], spec.dtype)
+
+    @property
+    def free_dims(self) -> Shape:
+        return tuple(range(len(self.x.shape)))
+
+    @property
+    def updated(self) -> tuple[int, ...]:
+        return (0,) * self.inplace
+
+    @property
+    def bytes(self) -> int:
+        return self.data_bytes * (1 + self.inplace)
+
+    @property
+    def needs_input(self) -> bool:
+        """Whether the backward pass does. The next layer keeps the result anyway, so that costs no memory."""
+        function = self.function
+        return function is None or not (function in _SLOPE_FROM_RESULT or function.shows_its_slope(self.x.dtype))
+
+    @property
+    def kept(self) -> Mapping[str, str]:
+        if self.needs_input:
+            return {"x": "original"} if self.inplace else super().kept
+        return {"x": "x" if self.inplace else "y"}
+
+    def backward(self, wanted: Collection[str]) -> Self:
+        return replace(self, direction=BACKWARD, inplace=False, from_result=self.function in _SLOPE_FROM_RESULT)
+
+    def forward(self) -> Self:
+        return replace(self, direction=FORWARD, dy=None, from_result=False)

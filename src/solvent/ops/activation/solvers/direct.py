@@ -1,0 +1,103 @@
+"""Activations as element-wise kernels. PReLU's backward pass also sums its weights' gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.activation.problem import ActivationProblem
+from solvent.ops.common.activation_kernels import activate, activation_gradient, kind
+from solvent.ops.common.field_problem import BACKWARD, FORWARD
+from solvent.ops.common.grids import ELEMENT_TILES, Loop, Space, Tile
+from solvent.ops.common.launches import Direct, Launches
+from solvent.ops.common.layouts import memory_order
+from solvent.ops.common.reduction import PARTS, Reduction, add_reduction
+from solvent.ops.common.vectors import load_vector, store_parts
+from solvent.ops.common.walk import Walk, load_tile, load_tiles, pitch_of, program_share, store_tile
+from solvent.runtime.device import Device
+from solvent.runtime.language import jit, tl
+
+
+@jit
+def activate_elements(
+    x: tl.tensor, weight: tl.tensor, y: tl.tensor, walk: Walk, views: tl.tuple, activation: tl.tuple
+) -> None:
+    share = program_share(walk, False)
+    z = load_tile(x, views[0], share.first, share, walk)
+    if weight is None:
+        z = activate(z, activation)
+    else:
+        z *= tl.where(z > 0, 1, load_tile(weight, views[1], share.first, share, walk))
+    store_tile(y, views[2], share.first, z, share, walk, False)
+
+
+@jit
+def activation_gradients(
+    x: tl.tensor,
+    dy: tl.tensor,
+    dx: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    activation: tl.tuple,
+    FROM_RESULT: tl.constexpr,
+) -> None:
+    share = program_share(walk, False)
+    z, g = load_tile(x, views[0], share.first, share, walk), load_tile(dy, views[1], share.first, share, walk)
+    if FROM_RESULT:
+        g *= z * (1 - z) if activation[0] == "sigmoid" else 1 - z * z
+    else:
+        g = activation_gradient(z, g, activation)
+    store_tile(dx, views[2], share.first, g, share, walk, False)
+
+
+@jit
+def prelu_gradients(
+    x: tl.tensor, dy: tl.tensor, weight: tl.tensor, dx: tl.tensor, parts: tl.tensor, walk: Walk, views: tl.tuple
+) -> None:
+    share = program_share(walk, False)
+    slope, total = load_vector(weight, 0.0, share, walk), tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
+    for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
+        xs, dys = (
+            load_tiles(x, views[0], start, share, walk, False),
+            load_tiles(dy, views[1], start, share, walk, False),
+        )
+        for u in tl.static_range(walk.UNROLL):
+            z, g = xs[u].to(walk.SUM), dys[u].to(walk.SUM)
+            total += tl.where(z > 0, 0, z * g)
+            store_tile(dx, views[3], start + u * walk.SAMPLES, tl.where(z > 0, g, g * slope), share, walk, False)
+    store_parts(parts, (tl.sum(total, 0),), share, walk)
+
+
+class DirectActivation(Direct[ActivationProblem]):
+    def configs(self, problem: ActivationProblem, device: Device) -> Sequence[Tile]:
+        if problem.slopes and problem.direction == BACKWARD:
+            return Loop(4, 2, spread=16, stages=1), Loop(8, 4, spread=4, stages=1)
+        return ELEMENT_TILES
+
+    def launch(self, problem: ActivationProblem, config: Loop, launches: Launches) -> None:
+        shape, frames, device = problem.frame, problem.frames, launches.device
+        order = memory_order(shape, problem.x)
+        if problem.slopes and problem.direction == BACKWARD:
+            samples = [dim for dim in order if dim != 1 or problem.slopes == 1]
+            space = Space(
+                shape, {name: frames[name] for name in ("x", "dy", "dx")}, [1] * (problem.slopes > 1), samples
+            )
+            grid = space.looping(device, config)
+            launches.scratch("parts", space.sum_type, grid.splits * problem.slopes)
+            launches.add(prelu_gradients, grid, ("x", "dy", "weight", "dx", "parts"))
+            parts = TensorSpec.dense((grid.splits, problem.slopes), space.sum_type)
+            specs = {"parts": parts, "dweight": TensorSpec.dense((1, problem.slopes), problem.x.dtype)}
+            add_reduction(launches, specs, (0,), Reduction("sum"), PARTS)
+            return
+        grid, activation = Space.of_elements(shape, frames, order).elements(device, config), kind(problem.function)
+        if problem.direction == FORWARD:
+            launches.add(
+                activate_elements, grid, ("x", "weight", "x" if problem.inplace else "y"), activation=activation
+            )
+        else:
+            launches.add(
+                activation_gradients, grid, ("x", "dy", "dx"), activation=activation, FROM_RESULT=problem.from_result
+            )
+
+
+SOLVERS = (DirectActivation("activation.direct.fwd", FORWARD), DirectActivation("activation.direct.bwd", BACKWARD))

@@ -1,0 +1,77 @@
+"""PyTorch's own activations, and their backward operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from solvent.core.invoker import Tensors
+from solvent.ops.activation.problem import ActivationProblem
+from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
+from solvent.ops.common.vendor import FieldVendor, rounds_twice
+from solvent.runtime.device import Device
+
+aten = torch.ops.aten
+
+_IN_PLACE: dict[str, Callable[..., Tensor]] = {
+    "clamp": F.hardtanh_,
+    "elu": F.elu_,
+    "hardswish": torch._C._nn.hardswish_,
+    "leaky_relu": F.leaky_relu_,
+    "relu": torch.relu_,
+    "silu": torch._C._nn.silu_,
+}
+_BACKWARD: dict[str, Callable[..., Tensor]] = {
+    "abs": lambda g, x: g * x.sgn(),
+    "clamp": aten.hardtanh_backward.default,
+    "elu": lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1, False, x),
+    "gelu": aten.gelu_backward.default,
+    "gelu_tanh": lambda g, x: aten.gelu_backward.default(g, x, approximate="tanh"),
+    "hardswish": aten.hardswish_backward.default,
+    "leaky_relu": lambda g, x, alpha: aten.leaky_relu_backward.default(g, x, alpha, False),
+    "relu": lambda g, x: aten.threshold_backward.default(g, x, 0),
+    "sigmoid": aten.sigmoid_backward.default,
+    "silu": aten.silu_backward.default,
+    "softplus": aten.softplus_backward.default,
+    "tanh": lambda g, y, *_: aten.tanh_backward.default(g, y),
+}
+
+
+class VendorActivation(FieldVendor[ActivationProblem]):
+    def refusal(self, problem: ActivationProblem, device: Device) -> str | None:
+        function = problem.function
+        if function is None:
+            return None
+        is_scaled = function.name == "tanh" and function.numbers != (1, 1)
+        if is_scaled or function.name not in (_IN_PLACE if problem.inplace else _BACKWARD):
+            return "has no operator for it"
+        if problem.direction == BACKWARD and function.name in ("sigmoid", "tanh") and not problem.from_result:
+            return "needs the result, not the input"
+        if function.name == "hardswish" and problem.x.dtype == torch.float64 and device.is_gpu:
+            return "rounds its constants to fp32"
+        return None
+
+    def error_allowance(self, problem: ActivationProblem) -> float:
+        """In 16 bits it may round a bound or a factor before it uses it, and PReLU's terms before it sums them."""
+        return rounds_twice(problem)
+
+    def compute(self, problem: ActivationProblem, given: Given) -> Tensors:
+        x, function = given["x"], problem.function
+        if function is None:
+            if problem.direction == FORWARD:
+                return (F.prelu(x, given["weight"]),)
+            weight = given["weight"].view(problem.frames["weight"].shape)
+            dx, terms = aten._prelu_kernel_backward.default(given["dy"], x, weight)
+            return dx, terms.sum_to_size(weight.shape).view(-1)
+        if problem.direction == BACKWARD:
+            return (_BACKWARD[function.name](given["dy"], x, *function.numbers),)
+        if problem.inplace:
+            _IN_PLACE[function.name](x, *function.numbers)
+            return ()
+        return (function.value(x),)
+
+
+SOLVERS = (VendorActivation("activation.vendor.fwd", FORWARD), VendorActivation("activation.vendor.bwd", BACKWARD))

@@ -1,0 +1,122 @@
+"""How batch norm's kernels share out a problem: the host's side of their walk."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, replace
+
+from solvent.core.solver import Config
+from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.batch_norm.problem import BatchNormProblem
+from solvent.ops.common.coordinates import (
+    VECTOR_BYTES,
+    axis_sizes,
+    divisors,
+    kernel_sum_type,
+    merged_axes,
+    promised,
+)
+from solvent.ops.common.sides import Sides
+from solvent.ops.common.walk import View, Walk
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above
+from solvent.runtime.launch import Fixed
+from solvent.runtime.overlap import can_overlap
+
+MOST_TERMS = 5
+"""The numbers of one channel that a launch hands to the next."""
+_ONE_LAUNCH_BYTES = 24_000
+"""A warp moves about this many in the time that another launch would cost."""
+
+
+@dataclass(frozen=True)
+class Tiling(Config):
+    channels: int
+    """In a tile. More than 1 only where they are adjacent in memory."""
+    unroll: int
+    """Tiles that a program loads at once."""
+    warps: int
+    spread: int
+    """Programs for each processor; 0 gives each one step."""
+    stages: int
+    """Steps of the first pass that are on their way from memory at once."""
+    launches: int
+    """Where programs share channels. With 3, a launch of its own adds up their partial sums."""
+
+
+def _large_tensors(problem: BatchNormProblem) -> list[TensorSpec]:
+    return [spec for spec in (problem.x, problem.dy, problem.y, problem.residual, problem.result) if spec]
+
+
+def lies_across(problem: BatchNormProblem) -> bool:
+    """Whether some tensor has its channels nearest in memory."""
+    if problem.channels == 1 or problem.samples == problem.x.shape[0]:
+        return problem.channels > 1
+    return any(spec.strides[1] == 1 for spec in _large_tensors(problem))
+
+
+class Layout:
+    """The host's side of a walk."""
+
+    def __init__(self, problem: BatchNormProblem, device: Device, tiling: Tiling) -> None:
+        specs, shape = _large_tensors(problem), problem.x.shape
+        strides, spatial = [spec.strides for spec in specs], range(2, len(shape))
+        features = ((*spatial, 1) if problem.channels_last else (1, *spatial)) if problem.per_activation else (1,)
+        if lies_across(problem):
+            sample_axes = merged_axes(shape, strides, problem.sample_dims) or [[0]]
+        else:  # the batch stays an axis, so that a batch of one needs no kernel of its own
+            sample_axes = [[0], *merged_axes(shape, strides, problem.sample_dims[1:])]
+        channel_axes = merged_axes(shape, strides, features) or [[1]]
+        sides = Sides(shape, channel_axes, sample_axes, VECTOR_BYTES // problem.x.dtype.itemsize)
+        # Tensors read at different widths meet in shared memory, which a single wave must do without.
+        if tiling.warps == 1 and len({(sides.runs(spec.strides)[1], spec.alignment) for spec in specs}) > 1:
+            sides = replace(sides, widest=1)
+        self._sides = sides
+        channels = min(tiling.channels, power_of_two_above(problem.channels))
+        channel_run, sample_run = sides.runs(*strides)
+        each = max(2, channel_run if channels > 1 else sample_run)
+        samples = max(1, 32 * tiling.warps * each // channels)
+        self._limits = channels, samples
+
+        channel_tiles, step = ceil_div(problem.channels, channels), samples * tiling.unroll
+        self._channels, self._most_splits = problem.channels, max(1, tiling.spread * device.processors // channel_tiles)
+        self.splits = steps = ceil_div(problem.samples, step)
+        if tiling.spread:
+            moved = (2 * len(specs) - 1) * problem.samples * channels * problem.x.dtype.itemsize
+            is_small = moved <= _ONE_LAUNCH_BYTES * tiling.warps * (tiling.launches - 1)
+            self.splits = 1 if is_small else ceil_div(steps, ceil_div(steps, self._most_splits))
+        self.programs, self.warps = channel_tiles * self.splits, tiling.warps
+        reaches = (reach for spec in specs for reach in (spec.span, spec.numel, *spec.strides))
+        last_prefetch = problem.samples + tiling.stages * self.splits * step
+        self.wide = is_wide(*reaches, MOST_TERMS * self.splits * problem.channels, last_prefetch)
+        self.walk = Walk(
+            promised(problem.channels, channel_run),
+            promised(problem.samples, sample_run),
+            divisors(axis_sizes(shape, channel_axes)),
+            divisors(axis_sizes(shape, sample_axes)),
+            divisor(channel_tiles),
+            self.splits,
+            CHANNELS=Fixed(channels),
+            SAMPLES=Fixed(samples),
+            PARTS=Fixed(samples if channels > 1 else 32 * tiling.warps),
+            UNROLL=Fixed(tiling.unroll),
+            STAGES=Fixed(tiling.stages),
+            OVERLAPS=Fixed(can_overlap(device)),
+            SUM=Fixed(kernel_sum_type(problem.x.dtype)),
+            WIDE=Fixed(self.wide),
+        )
+
+    def for_parts(self) -> Layout:
+        """For a launch that only adds up partial sums. The GPU waits for it, so a thread takes just two of them."""
+        narrow = copy.copy(self)
+        narrow.warps = 1 if self.warps == 1 else 8 if self._most_splits <= 256 else 16
+        rows = min(max(32, power_of_two_above(self._most_splits)), 32 * narrow.warps)
+        channels = 1 if self.warps == 1 else 64 * narrow.warps // rows
+        narrow.programs = ceil_div(self._channels, channels)
+        narrow.walk = self.walk._replace(
+            channel_tiles=divisor(narrow.programs), CHANNELS=Fixed(channels), PARTS=Fixed(rows)
+        )
+        return narrow
+
+    def view(self, spec: TensorSpec | None) -> View | Fixed:
+        return Fixed(None) if spec is None else self._sides.view(spec.strides, self._limits)

@@ -1,0 +1,39 @@
+"""Dropout in PyTorch's integer operators, with the very mask of the kernel."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from solvent.ops.common.composition import Composition, Results
+from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
+from solvent.ops.dropout.problem import DropoutProblem
+
+_WORD = 2**32 - 1
+
+
+def _words(first: int, count: int, seed: Tensor) -> Tensor:
+    """Those of the offsets from `first` on. Products wrap, which leaves both their words right."""
+    counter = torch.arange(first // 4, (first + count + 3) // 4, device=seed.device)
+    a, b, c, d = counter & _WORD, counter >> 32, torch.zeros_like(counter), torch.zeros_like(counter)
+    low, high = seed & _WORD, seed >> 32
+    for _ in range(10):
+        p, q = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (q >> 32).bitwise_xor_(b).bitwise_xor_(low), q, (p >> 32).bitwise_xor_(d).bitwise_xor_(high), p
+        a, c, low, high = a.bitwise_and_(_WORD), c.bitwise_and_(_WORD), low + 0x9E3779B9, high + 0xBB67AE85
+    return torch.stack((a, b, c, d), 1).bitwise_and_(_WORD).flatten()[first % 4 :]
+
+
+class Composed(Composition[DropoutProblem]):
+    def formula(self, problem: DropoutProblem, given: Given) -> Results:
+        source, result = ("x", "y") if problem.direction == FORWARD else ("dy", "dx")
+        x, keeps = given[source], given.get("mask")
+        if keeps is None:  # a piece is one run of the result's memory
+            strides = problem.y.strides
+            first = sum(cut.start * stride for cut, stride in zip(given["piece"], strides, strict=True))
+            words = _words(first, x.numel(), given["seed"].view(1))
+            keeps = words.as_strided(x.shape, strides) >= int(given["p"] * 2**32)
+        return {result: x * keeps * given["scale"]}
+
+
+SOLVERS = (Composed("dropout.composed.fwd", FORWARD), Composed("dropout.composed.bwd", BACKWARD))

@@ -1,0 +1,58 @@
+"""Dropout as an element-wise kernel that makes its mask from the seed, in both directions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from solvent.ops.common.field_problem import BACKWARD, FORWARD
+from solvent.ops.common.grids import ELEMENT_TILES, Space, Tile
+from solvent.ops.common.launches import Direct, Launches
+from solvent.ops.common.layouts import memory_order
+from solvent.ops.common.walk import Walk, load_tile, locate, program_share
+from solvent.ops.dropout.problem import DropoutProblem
+from solvent.runtime.device import Device
+from solvent.runtime.language import jit, tl
+
+
+@jit
+def drop_elements(
+    x: tl.tensor,
+    seed: tl.tensor,
+    mask: tl.tensor,
+    y: tl.tensor,
+    p: tl.tensor,
+    scale: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+) -> None:
+    share = program_share(walk, False)
+    value = load_tile(x, views[0], share.first, share, walk)
+    offsets, exists = locate(views[3], share.first, share, walk)
+    if mask is None:
+        # The compiler sees that four neighbours share a counter, and runs the generator once for them.
+        counter, word = offsets >> 2, offsets & 3
+        zero = tl.zeros(offsets.shape, tl.uint32)
+        high = (counter >> 32).to(tl.uint32) if walk.WIDE else zero
+        a, b, c, d = tl.philox(tl.load(seed), counter.to(tl.uint32), high, zero, zero)
+        bits = tl.where(word < 2, tl.where(word == 0, a, b), tl.where(word == 2, c, d))
+        keeps = bits >= (tl.full((), p, tl.float64) * 4294967296.0).to(tl.int64).to(tl.uint32)
+    else:
+        keeps = tl.load(mask + offsets, exists, 0) != 0
+    value *= tl.where(keeps, tl.full((), scale, walk.SUM), 0)
+    tl.store(y + offsets, value.to(y.dtype.element_ty), exists)
+
+
+class DirectDropout(Direct[DropoutProblem]):
+    def configs(self, problem: DropoutProblem, device: Device) -> Sequence[Tile]:
+        return ELEMENT_TILES
+
+    def launch(self, problem: DropoutProblem, config: Tile, launches: Launches) -> None:
+        source, result = ("x", "y") if problem.direction == FORWARD else ("dy", "dx")
+        specs = {name: problem.frames[name] for name in (source, result)}
+        space = Space.of_elements(problem.frame, specs, memory_order(problem.frame, problem.y))
+        launches.add(
+            drop_elements, space.elements(launches.device, config), (source, "seed", "mask", result), ("p", "scale")
+        )
+
+
+SOLVERS = (DirectDropout("dropout.direct.fwd", FORWARD), DirectDropout("dropout.direct.bwd", BACKWARD))

@@ -1,0 +1,38 @@
+"""`local_response_norm`, with PyTorch's signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from solvent.core.options import Options
+from solvent.core.tensor_spec import TensorSpec
+from solvent.errors import UsageError
+from solvent.ops.common.arguments import check_floats, has_no_work, integer, real
+from solvent.ops.common.dispatch import call, in_fp32
+from solvent.ops.common.field_problem import FORWARD
+from solvent.ops.common.operation import Operation
+from solvent.ops.lrn.problem import LrnProblem
+
+
+def local_response_norm(
+    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, within_channel: bool = False
+) -> Tensor:
+    """As `torch.nn.functional.local_response_norm`. `within_channel` lays the window over the spatial dimensions."""
+    scalars = real(alpha, "alpha"), real(beta, "beta"), real(k, "k")
+    return call(_resolve, in_fp32("pow.Tensor_Scalar", input), (size, within_channel), *scalars)  # type: ignore[no-any-return]
+
+
+def _resolve(
+    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+) -> tuple[Callable[..., Tensor], bool]:
+    (x,), (size, within) = tensors, arguments
+    check_floats({"input": x})
+    if x.dim() < 3:
+        raise UsageError(f"Expected 3D or higher dimensionality input (got {x.dim()} dimensions)")
+    if has_no_work(x):
+        return lambda x, *_: x.clone(), True
+    problem = LrnProblem(FORWARD, TensorSpec.of(x), integer(size, "size"), bool(within))
+    return Operation(problem, {"x": x}, settings).resolved()

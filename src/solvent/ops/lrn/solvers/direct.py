@@ -1,0 +1,182 @@
+"""Local response normalisation as an element-wise kernel that also loads its element's neighbours.
+
+The gradient sums a term over a window, and each term needs a window of its own. For small windows one launch does
+both; for larger ones an earlier launch stores the terms.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from solvent.ops.common.coordinates import promised
+from solvent.ops.common.field_problem import BACKWARD, FORWARD
+from solvent.ops.common.grids import ELEMENT_TILES, Space, Tile
+from solvent.ops.common.launches import Direct, Launches
+from solvent.ops.common.layouts import memory_order
+from solvent.ops.common.walk import Share, View, Walk, locate, program_share, store_tile
+from solvent.ops.lrn.problem import LrnProblem
+from solvent.runtime.approximate import can_approximate, log2
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import Divisor, divide, divisor, is_wide, within
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Fixed, Integer
+
+_MOST_NESTED, _MOST_UNROLLED = 7, 27
+
+
+class Window(NamedTuple):
+    inner: tuple[Divisor, ...]
+    """For each of its dimensions, the result's stride."""
+    sizes: tuple[Divisor, ...]
+    SIZE: Integer
+    TAPS: Integer
+    UNROLLED: Integer
+    """The taps in one step of the loop over them."""
+    RUN: Integer
+    """Neighbouring elements that share their places in those dimensions."""
+    APPROXIMATES: Any
+
+
+@jit
+def _places(share: Share, walk: Walk, window: Window) -> tl.tuple:
+    places: tl.tuple = ()
+    for axis in tl.static_range(len(window.sizes)):
+        place = divide(divide(share.channel, window.inner[axis], walk.WIDE)[0], window.sizes[axis], walk.WIDE)[1]
+        if window.RUN > 1:
+            place = tl.max_constancy(place, window.RUN)
+        places += (place[None, :],)
+    return places
+
+
+@jit
+def _neighbour(
+    tensor: tl.tensor,
+    view: View,
+    strides: tl.tuple,
+    tap: tl.tensor,
+    before: tl.tensor,
+    share: Share,
+    walk: Walk,
+    window: Window,
+) -> tl.tensor:
+    """A tap of the window that starts `before` each element, and 0 outside the tensor."""
+    offsets, mask = locate(view, share.first, share, walk)
+    places = _places(share, walk, window)
+    for axis in tl.static_range(len(strides)):
+        shift = tap % window.SIZE - before
+        tap = tap // window.SIZE
+        mask &= within(places[axis] + shift, window.sizes[axis].value, walk.WIDE)
+        offsets += shift * strides[axis]
+    return tl.load(tensor + offsets, mask, 0.0).to(walk.SUM)
+
+
+@jit
+def _window_sum(
+    tensor: tl.tensor,
+    view: View,
+    strides: tl.tuple,
+    before: tl.tensor,
+    share: Share,
+    walk: Walk,
+    window: Window,
+    SQUARES: tl.constexpr,
+) -> tl.tensor:
+    total = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
+    for first in range(0, window.TAPS, window.UNROLLED):
+        for u in tl.static_range(window.UNROLLED):
+            value = _neighbour(tensor, view, strides, first + u, before, share, walk, window)
+            total += value * value if SQUARES else value
+    return total
+
+
+@jit
+def respond(
+    x: tl.tensor,
+    dy: tl.tensor,
+    terms: tl.tensor,
+    y: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    k: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    strides: tl.tuple,
+    window: Window,
+    STEP: tl.constexpr,
+) -> None:
+    """y gets the result, the `terms` of the gradient, or the gradient. `strides` are along the window's dimensions."""
+    share = program_share(walk, False)
+    gain, power = tl.full((), alpha, walk.SUM) / window.TAPS, -tl.full((), beta, walk.SUM)
+    floor = tl.full((), k, walk.SUM)
+    BEFORE: tl.constexpr = window.SIZE // 2
+    AFTER: tl.constexpr = (window.SIZE - 1) // 2
+    value = _neighbour(x, views[0], strides[0], 0, 0, share, walk, window)
+    base = floor + gain * _window_sum(x, views[0], strides[0], BEFORE, share, walk, window, True)
+    factor = tl.exp2(power * log2(base, window.APPROXIMATES))
+    if STEP == "result":
+        result = value * factor
+    else:
+        result = _neighbour(dy, views[1], strides[1], 0, 0, share, walk, window) * factor
+        if STEP == "terms":
+            result *= value / base
+        else:
+            if terms is not None:
+                total = _window_sum(terms, views[2], strides[2], AFTER, share, walk, window, False)
+            else:  # the window has one dimension, and the compiler merges the loads that repeat
+                total = tl.zeros_like(value)
+                for tap in tl.static_range(window.SIZE):
+                    term = _neighbour(dy, views[1], strides[1], tap, AFTER, share, walk, window)
+                    term *= _neighbour(x, views[0], strides[0], tap, AFTER, share, walk, window)
+                    there = _window_sum(x, views[0], strides[0], BEFORE + AFTER - tap, share, walk, window, True)
+                    total += tl.where(
+                        term == 0, 0, term * tl.exp2((power - 1) * log2(floor + gain * there, window.APPROXIMATES))
+                    )
+            result += 2 * gain * power * value * total
+    store_tile(y, views[3], share.first, result, share, walk, False)
+
+
+class DirectLrn(Direct[LrnProblem]):
+    def configs(self, problem: LrnProblem, device: Device) -> Sequence[Tile]:
+        return Tile(4, 1), *ELEMENT_TILES[:1]
+
+    def launch(self, problem: LrnProblem, config: Tile, launches: Launches) -> None:
+        shape, dims, specs, y = problem.frame, problem.dims, dict(problem.frames), problem.y
+        space = Space(shape, specs, memory_order(shape, y), ())
+        is_nested = len(dims) == 1 and problem.size <= _MOST_NESTED
+        if problem.direction == BACKWARD and not is_nested:
+            launches.scratch("terms", space.sum_type, y.numel)
+            specs["terms"] = replace(y, dtype=space.sum_type)
+            space = Space(shape, specs, memory_order(shape, y), ())
+        run = space.runs[0]
+        if any(spec.strides[dim] % run for spec in specs.values() for dim in dims):
+            space.without_runs()
+            run = 1
+        grid = space.elements(launches.device, config)
+        if is_wide(space.reach + problem.size * sum(spec.strides[dim] for spec in specs.values() for dim in dims)):
+            grid.widen()
+        window = Window(
+            tuple(divisor(max(1, y.strides[dim])) for dim in dims),
+            tuple(divisor(shape[dim]) for dim in dims),
+            Fixed(problem.size),
+            Fixed(problem.taps),
+            Fixed(next(n for n in range(_MOST_UNROLLED, 0, -1) if problem.taps % n == 0)),
+            Fixed(run),
+            Fixed(can_approximate(launches.device, space.sum_type)),
+        )
+        strides = tuple(
+            tuple(promised(specs[name].strides[dim], run) for dim in dims) if name in specs else Fixed(None)
+            for name in ("x", "dy", "terms")
+        )
+
+        def add(terms: str, result: str, step: str) -> None:
+            tensors, scalars = ("x", "dy", terms, result), tuple(problem.scalars)
+            launches.add(respond, grid, tensors, scalars, strides=strides, window=window, STEP=step)
+
+        if "terms" in specs:
+            add("", "terms", "terms")
+        add(*(("", "y", "result") if problem.direction == FORWARD else ("terms", "dx", "gradient")))
+
+
+SOLVERS = (DirectLrn("lrn.direct.fwd", FORWARD), DirectLrn("lrn.direct.bwd", BACKWARD))

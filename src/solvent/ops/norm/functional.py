@@ -1,0 +1,233 @@
+"""Layer, RMS, group and instance norm, with PyTorch's signatures, and their fused forms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solvent.core.calls import below_autograd
+from solvent.core.options import Options, applied
+from solvent.core.tensor_spec import TensorSpec, sum_type
+from solvent.errors import UsageError
+from solvent.ops.activation.functional import activation as activate
+from solvent.ops.batch_norm.functional import batch_norm
+from solvent.ops.common.activations import Activation
+from solvent.ops.common.arguments import check_floats, has_no_work, integer, real
+from solvent.ops.common.dispatch import call, dispatch, has_kernels, in_fp32
+from solvent.ops.common.field_problem import FORWARD, Given
+from solvent.ops.common.operation import Either, Operation
+from solvent.ops.norm.problem import NormProblem
+from solvent.ops.tensor_op.functional import add
+
+Sizes = int | Sequence[int]
+_NAMES = ("x", "residual", "weight", "bias")
+
+
+def layer_norm(
+    input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """As `torch.nn.functional.layer_norm`."""
+    tensors = in_fp32("layer_norm", input, None, weight, bias)
+    return call(_resolve_layer, tensors, (normalized_shape, False), _eps(eps))  # type: ignore[no-any-return]
+
+
+def add_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: Sizes,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor]:
+    """`layer_norm(input + residual, ...)` and that sum, in one pass if the two have one shape and type."""
+    if not isinstance(residual, Tensor):
+        raise TypeError(f"residual must be a tensor, not {type(residual).__name__}")
+    if torch._C._is_any_autocast_enabled():  # the sum and the norm may then have different types
+        total = add(input, residual)
+        return layer_norm(total, normalized_shape, weight, bias, eps), total
+    return call(_resolve_layer, (input, residual, weight, bias), (normalized_shape, False), _eps(eps))  # type: ignore[no-any-return]
+
+
+def rms_norm(input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """As `torch.nn.functional.rms_norm`, which is MIOpen's T5 layer norm."""
+    tensors = in_fp32("rms_norm", input, None, weight, None)
+    if eps is None:
+        eps = torch.finfo(torch.float64 if getattr(input, "dtype", None) == torch.float64 else torch.float32).eps
+    return call(_resolve_layer, tensors, (normalized_shape, True), _eps(eps))  # type: ignore[no-any-return]
+
+
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """As `torch.nn.functional.group_norm`. It keeps channels last on a GPU too."""
+    return group_norm_activation(input, num_groups, weight, bias, eps, activation=None)
+
+
+def group_norm_activation(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = "silu",
+) -> Tensor:
+    """`activation(group_norm(...))`, in the passes over memory that group norm alone takes."""
+    tensors = in_fp32("group_norm", input, None, weight, bias)
+    return call(_resolve_group, tensors, (num_groups, activation), _eps(eps))  # type: ignore[no-any-return]
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """As `torch.nn.functional.instance_norm`."""
+    if not use_input_stats:
+        if running_mean is None or running_var is None:
+            raise UsageError("Expected running_mean and running_var to be defined when use_input_stats is false")
+        return batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps).contiguous()
+    tensors = input, None, weight, bias, running_mean, running_var
+    return call(_resolve_instance, tensors, (), _eps(eps), real(momentum, "momentum"))  # type: ignore[no-any-return]
+
+
+def _eps(eps: Any) -> float:
+    if not (eps := real(eps, "eps")) >= 0:
+        raise UsageError(f"eps must be non-negative, but got {eps}")
+    return eps  # type: ignore[no-any-return]
+
+
+def _resolve_layer(
+    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+) -> tuple[Callable[..., Any], bool]:
+    (x, residual, weight, bias), (sizes, rms) = tensors, arguments
+    check_floats({"input": x, "residual": residual, "weight": weight, "bias": bias})
+
+    def unfused(x: Tensor, residual: Tensor, weight: Any, bias: Any, eps: float) -> tuple[Tensor, Tensor]:
+        with applied(settings):
+            total = add(x, residual)
+        return dispatch(_resolve_layer, (total, None, weight, bias), arguments, settings, eps), total
+
+    if residual is not None and ((residual.shape, residual.dtype) != (x.shape, x.dtype) or has_no_work(x)):
+        return unfused, True
+    shape = [integer(size, "normalized_shape") for size in (sizes if isinstance(sizes, list | tuple) else [sizes])]
+    if not shape:
+        raise UsageError("Expected normalized_shape to be at least 1-dimensional, but got normalized_shape = []")
+    for name, tensor in {"weight": weight, "bias": bias}.items():
+        if tensor is not None and list(tensor.shape) != shape:
+            raise UsageError(
+                f"Expected {name} to be of same shape as normalized_shape, "
+                f"but got {name} of shape {list(tensor.shape)} and normalized_shape = {shape}"
+            )
+    if list(x.shape[-len(shape) :]) != shape:
+        raise UsageError(
+            f"Given normalized_shape={shape}, expected input with shape [*, {str(shape)[1:]}, "
+            f"but got input of size{list(x.shape)}"
+        )
+    return _normalizing(tensors, settings, last=len(shape), rms=rms)
+
+
+def _check_channels(x: Tensor, vectors: Given) -> None:
+    check_floats({"input": x, **vectors})
+    if x.dim() < 2:
+        raise UsageError(f"Expected at least 2 dimensions for input tensor but received {x.dim()}")
+    for name, tensor in vectors.items():
+        if tensor is not None and tensor.shape != x.shape[1:2]:
+            raise UsageError(
+                f"Expected {name} to be a vector of size equal to the number of channels in input, "
+                f"but got {name} of shape {list(tensor.shape)} and input of shape {list(x.shape)}"
+            )
+
+
+def _resolve_group(
+    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+) -> tuple[Callable[..., Tensor], bool]:
+    (x, _, weight, bias), (groups, name) = tensors, arguments
+    _check_channels(x, {"weight": weight, "bias": bias})
+    groups, activation = integer(groups, "num_groups"), None if name is None else Activation.parse(name)
+    if groups < 1 or x.shape[1] % groups:
+        raise UsageError(
+            "Expected number of channels in input to be divisible by num_groups, "
+            f"but got input of shape {list(x.shape)} and num_groups={groups}"
+        )
+
+    def unfused(*given: Any) -> Tensor:
+        with applied(settings):
+            return activate(dispatch(_resolve_group, given[:4], (groups, None), settings, given[4]), name)
+
+    # Without kernels, fusing saves no pass, and the backward pass would pay for normalising again.
+    if activation and not (activation.can_fuse and has_kernels(x.device)):
+        return unfused, True
+    return _normalizing(tensors, settings, groups=groups, activation=activation)
+
+
+def _resolve_instance(
+    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+) -> tuple[Callable[..., Tensor], bool]:
+    x, _, weight, bias, mean, var = tensors
+    _check_channels(x, {"weight": weight, "bias": bias, "running_mean": mean, "running_var": var})
+    if (mean is None) != (var is None):
+        raise UsageError("running_mean and running_var must either both be None or neither be None")
+    if (length := math.prod(x.shape[2:])) == 1:
+        raise UsageError(f"Expected more than 1 spatial element when training, got input size {x.shape}")
+    tracks = mean is not None and not has_no_work(x)
+    results = ("y", "mean", "invstd") if tracks else ("y",)
+    run, is_final = _normalizing(tensors[:4], settings, results, groups=x.shape[1], contiguous=True, saved=tracks)
+
+    def normalize(x: Tensor, _: None, weight: Any, bias: Any, mean: Any, var: Any, eps: float, momentum: float) -> Any:
+        if not tracks:
+            return run(x, None, weight, bias, eps)
+        y, means, invstds = run(x, None, weight, bias, eps)
+        variances = (invstds.detach().double() ** -2 - eps).clamp_(min=0) * (length / (length - 1))
+        with torch.no_grad(), below_autograd():
+            for running, found in ((mean, means.detach()), (var, variances)):
+                running.copy_(running.to(found.dtype).lerp(found.mean(0).flatten(), momentum))
+        return y
+
+    return normalize, is_final
+
+
+def _normalizing(
+    tensors: Sequence[Any], settings: Options, results: Sequence[str] = ("y",), **fields: Any
+) -> tuple[Callable[..., Any], bool]:
+    """What takes x, the residual, the weight, the bias and eps."""
+    x, residual, weight, bias = tensors
+    if has_no_work(x):
+        return _without_work, True
+    wide = sum_type(x.dtype)
+    if any(t is not None and t.dtype not in (x.dtype, wide) for t in (weight, bias)):
+        raise UsageError(f"weight and bias must have the input's type ({x.dtype}) or that of its sums ({wide})")
+    fields |= {name: t.dtype for name, t in {"weight": weight, "bias": bias}.items() if t is not None}
+    problem = NormProblem(
+        FORWARD, TensorSpec.of(x), residual=None if residual is None else TensorSpec.of(residual), **fields
+    )
+    results = (*results, *["sum"] * (residual is not None))
+
+    def make(given: Given, is_training: bool) -> Operation:
+        return _Norm(replace(problem, saved=problem.saved or is_training), given, settings, results=results)
+
+    return Either(_NAMES, make), True
+
+
+def _without_work(x: Tensor, *others: Any) -> Tensor:
+    """Parameters get gradients of 0."""
+    return x + sum((0 * t.sum() for t in others if isinstance(t, Tensor)), x.new_zeros(())).to(x.dtype)
+
+
+class _Norm(Operation):
+    def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[float]) -> Mapping[str, Tensor]:
+        if len(self.results) == 1:
+            return super().gradients(given, wanted, scalars)
+        dy = torch.zeros_like(given["x"]) if given["dy"] is None else given["dy"]
+        found = super().gradients({**given, "dy": dy, "residual": given.get("dsum")}, wanted, scalars)
+        return {**found, "dresidual": found["dx"]}

@@ -1,0 +1,108 @@
+"""The norms' reference and test data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from solvent.core.tensor_spec import sum_type
+from solvent.ops.common.activation_reference import activate, slope, with_error
+from solvent.ops.common.field_primitive import FieldPrimitive, Truth, Truths, summing, unit_of, vary
+from solvent.ops.common.field_problem import FORWARD, Given
+from solvent.ops.norm.problem import NormProblem
+
+
+class Norm(FieldPrimitive[NormProblem]):
+    name = "norm"
+    problem_type = NormProblem
+    self_test = (
+        "norm fwd bf16 x=16x96 last=1 weight=bf16 bias=bf16 saved",
+        "norm bwd fp16 x=2x16x8x8:cl groups=4 weight=fp16 bias=fp16 activation=silu",
+    )
+
+    def adjust(self, problem: NormProblem, name: str, flat: Tensor, exact: bool, generator: torch.Generator) -> None:
+        if name == "x":
+            vary(flat, 2)
+        elif name == "invstd":
+            flat.mul_(0.5).add_(1)
+        elif name == "dy" and problem.x.dtype == torch.float16:  # sums over a repeated value must stay in range
+            flat *= min(1.0, 2**12 / problem.x.numel ** (0.5 if problem.gradient.is_packed else 1))
+
+    def reference(self, problem: NormProblem, given: Given) -> Truths:
+        return (_forward if problem.direction == FORWARD else _backward)(problem, given)
+
+    def is_training(self, problem: NormProblem) -> bool:
+        return problem.saved
+
+    def in_pytorch(self, problem: NormProblem, given: Given) -> Sequence[Tensor]:
+        x, eps = given["x"] + given["residual"] if problem.residual else given["x"], given["eps"]
+        weight, bias = (given[name].to(x.dtype) if name in given else None for name in ("weight", "bias"))
+        if problem.rms:
+            y = _rms(problem, x, weight, bias, eps)
+        elif problem.groups is None:
+            y = F.layer_norm(x, x.shape[len(problem.free_dims) :], weight, bias, eps)
+        elif problem.groups == x.shape[1] and problem.length > 1 and problem.y.is_channels_first:
+            y = F.instance_norm(x, weight=weight, bias=bias, eps=eps)
+        else:
+            y = F.group_norm(x, problem.groups, weight, bias, eps)
+        y = problem.activation.value(y) if problem.activation else y
+        if not problem.y.is_channels_first and torch.compiler.is_compiling():  # as it would be inside a model
+            y = y.movedim(1, -1).contiguous().movedim(-1, 1)
+        return (y, x) if problem.residual else (y,)
+
+
+def _rms(problem: NormProblem, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    sizes, frames = problem.frame[len(problem.free_dims) :], problem.frames
+    y = F.rms_norm(x.view(problem.frame), sizes, None if problem.groups else weight, eps)
+    y = y * weight.view(frames["weight"].shape) if problem.groups and weight is not None else y
+    return (y if bias is None else y + bias.view(frames["bias"].shape)).reshape(x.shape)
+
+
+def _forward(problem: NormProblem, given: Given) -> Truths:
+    x, dims, sums, weight = given["x"], problem.dims, 8 + summing(problem.length), given.get("weight", 1.0)
+    if problem.residual:
+        x = (x + given["residual"]).to(sum_type(problem.x.dtype)).to(problem.x.dtype).double()
+    mean = x.mean(dims, keepdim=True) * (not problem.rms)
+    mean += (x - mean).mean(dims, keepdim=True) * (not problem.rms)  # or its error would grow with the length
+    variance = (x - mean).square().mean(dims, keepdim=True)
+    invstd = (variance + given["eps"]).rsqrt()
+    standard = (x - mean) * invstd
+    z = standard * weight + given.get("bias", 0.0)
+    # Only in fp64 is the reference's own mean no more exact than a solver's.
+    error = sums * (standard.abs() + 1) + 8 * mean.abs() * invstd * (problem.x.dtype == torch.float64)
+    return {
+        "y": Truth(
+            *with_error(activate, problem.activation, z, (error * weight).abs() + 4 * (z.abs() + 1), unit_of(problem))
+        ),
+        "sum": Truth(x),
+        "mean": Truth(mean, sums * variance.sqrt() + 8 * mean.abs()),
+        "invstd": Truth(invstd, sums * invstd),
+    }
+
+
+def _backward(problem: NormProblem, given: Given) -> Truths:
+    dims, invstd, dy, weight = problem.dims, given["invstd"], given["dy"], given.get("weight", 1.0)
+    standard = (given["x"] - given.get("mean", 0.0)) * invstd
+    z = standard * weight + given.get("bias", 0.0)
+    steepness, error = with_error(slope, problem.activation, z, 8 * (z.abs() + 2), unit_of(problem))
+    dz, dz_error, size = dy * steepness, dy.abs() * error, standard.abs()
+    g = dz * weight
+    g_error = dz_error * abs(weight) + g.abs() * (8 + summing(problem.length))
+    level, tilt = g.mean(dims, keepdim=True) * (not problem.rms), (g * standard).mean(dims, keepdim=True)
+    dx = invstd * (g - level - standard * tilt)
+    dx_error = invstd * (g_error + g_error.mean(dims, keepdim=True) + size * (g_error * size).mean(dims, keepdim=True))
+    residual = given.get("residual", torch.zeros_like(dx))
+    truths = {"dx": Truth(dx + residual, dx_error + residual.abs())}
+    for name, factor in {"dweight": standard, "dbias": torch.ones_like(standard)}.items():
+        if name in problem.frames:
+            spec = problem.frames[name]
+            shape = [min(a, b) for a, b in zip(spec.shape, dz.shape, strict=True)]
+            errors = factor.abs() * (dz_error + dz.abs() * (8 + summing(problem.x.numel // spec.numel)))
+            truths[name] = Truth((dz * factor).sum_to_size(shape), errors.sum_to_size(shape))
+    return truths
+
+
+PRIMITIVE = Norm()

@@ -1,0 +1,123 @@
+"""Problems of the norms that take their statistics from each sample alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import torch
+
+from solvent.core.tensor_spec import Shape, TensorSpec, sum_type
+from solvent.errors import UsageError
+from solvent.ops.common.activations import Activation, check_fuses
+from solvent.ops.common.field_problem import BACKWARD, FORWARD, FieldProblem, Specs
+from solvent.ops.common.layouts import suggests_channels_last
+
+_PARAMETERS = ("weight", "bias", "dweight", "dbias")
+
+
+@dataclass(frozen=True)
+class NormProblem(FieldProblem):
+    """y = activation((x - mean) * invstd * weight + bias), over the `last` dimensions or within `groups` of channels.
+
+    With a residual, x + residual is rounded, returned as `sum` and normalised. The backward problem is given that sum
+    as x and its gradient as the residual, which it adds to dx.
+    """
+
+    primitive: ClassVar[str] = "norm"
+    last: int | None = None
+    groups: int | None = None
+    rms: bool = False
+    """The mean is taken to be 0."""
+    weight: torch.dtype | None = None
+    bias: torch.dtype | None = None
+    residual: TensorSpec | None = None
+    activation: Activation | None = None
+    contiguous: bool = False
+    """Else groups keep channels last."""
+    saved: bool = False
+    """The forward problem also gives the mean and invstd."""
+    frozen: bool = False
+    """The backward problem gives no gradients of the weight and the bias."""
+
+    def settle(self) -> None:
+        shape, is_forward = self.x.shape, self.direction == FORWARD
+        if (self.last is None) == (self.groups is None):
+            raise UsageError("a norm needs either last= or groups=")
+        if self.last is not None and not 1 <= self.last <= len(shape):
+            raise UsageError(f"last={self.last} must be from 1 to the {len(shape)} dimensions of x={self.x}")
+        if self.groups is not None and (len(shape) < 2 or self.groups < 1 or shape[1] % self.groups):
+            raise UsageError(f"groups={self.groups} must divide the channels of x={self.x}")
+        if self.residual and (self.groups or self.residual.shape != shape):
+            raise UsageError(f"residual={self.residual} needs last= and the shape of x={self.x}")
+        if not {self.weight, self.bias} <= {None, self.x.dtype, sum_type(self.x.dtype)}:
+            raise UsageError("weight and bias must have x's type, or that of its sums")
+        check_fuses(self.activation)
+        self.set(
+            saved=self.saved and is_forward,
+            frozen=self.frozen and not is_forward and bool(self.weight or self.bias),
+            contiguous=self.contiguous and bool(self.groups) and suggests_channels_last(self.x),
+        )
+
+    @property
+    def y(self) -> TensorSpec:
+        is_last = bool(self.groups) and not self.contiguous and suggests_channels_last(self.x)
+        return TensorSpec.dense(self.x.shape, self.x.dtype, is_last)
+
+    def tensors(self) -> tuple[Specs, Specs]:
+        shape = self.x.shape[1:2] if self.groups else self.x.shape[len(self.free_dims) :]
+        weight, bias = (dtype and TensorSpec.dense(shape, dtype) for dtype in (self.weight, self.bias))
+        each = [size if dim in self.free_dims else 1 for dim, size in enumerate(self.frame)]
+        invstd = TensorSpec.dense(each, sum_type(self.x.dtype))
+        statistics = {"mean": None if self.rms else invstd, "invstd": invstd}
+        if self.direction == FORWARD:
+            outputs = {"y": self.y, "sum": self.residual and self.y, **(statistics if self.saved else {})}
+            return {"x": self.x, "residual": self.residual, "weight": weight, "bias": bias}, outputs
+        inputs = {"x": self.x, "dy": self.gradient, "residual": self.residual, "weight": weight}
+        inputs |= {"bias": self.activation and bias, **statistics}
+        return inputs, {"dx": self.y, **({} if self.frozen else {"dweight": weight, "dbias": bias})}
+
+    def framed(self, name: str, spec: TensorSpec) -> TensorSpec:
+        """Channels are split into groups and their members."""
+        if name in _PARAMETERS:
+            spans = (1, 2) if self.groups else self.dims
+            return TensorSpec.dense([size if dim in spans else 1 for dim, size in enumerate(self.frame)], spec.dtype)
+        if not self.groups or name in ("mean", "invstd"):
+            return spec
+        (batch, channels, *sizes), (outer, step, *strides) = spec.shape, spec.strides
+        members = channels // self.groups
+        return replace(
+            spec, shape=(batch, self.groups, members, *sizes), strides=(outer, members * step, step, *strides)
+        )
+
+    @property
+    def free_dims(self) -> Shape:
+        return tuple(range(2 if self.last is None else len(self.x.shape) - self.last))
+
+    @property
+    def dims(self) -> Shape:
+        """Those of the frame that the statistics span."""
+        return tuple(range(len(self.free_dims), len(self.frame)))
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.frame[len(self.free_dims) :])
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        return {"eps": 1e-3}
+
+    @property
+    def kept(self) -> Mapping[str, str]:
+        kept = {name: source for name, source in super().kept.items() if name != "residual"}
+        return kept | ({"x": "sum"} if self.residual else {})
+
+    def backward(self, wanted: Collection[str]) -> Self:
+        is_contiguous = bool(self.groups) and self.y.is_channels_first
+        frozen = "weight" not in wanted and "bias" not in wanted
+        return replace(self, direction=BACKWARD, frozen=frozen, contiguous=is_contiguous)
+
+    def forward(self) -> Self:
+        return replace(self, direction=FORWARD, dy=None, saved=self.saved or self.direction == BACKWARD)

@@ -1,0 +1,198 @@
+"""The norms' backward kernels. `direct` says which of them run.
+
+With g the gradient at the standardised x, dx = invstd * (g - mean(g) - standard * mean(g * standard)).
+"""
+
+from __future__ import annotations
+
+from solvent.ops.common.activation_kernels import activation_gradient
+from solvent.ops.common.vectors import load_vectors, store_vector
+from solvent.ops.common.walk import Share, Walk, load_tiles, pitch_of, program_share, store_tile
+from solvent.ops.norm.solvers.parameters import (
+    Norm,
+    by_channel,
+    by_group,
+    by_sample,
+    group_share,
+    members_from,
+    store_terms,
+)
+from solvent.runtime.indexing import divide, program_index
+from solvent.runtime.language import jit, tl
+from solvent.runtime.overlap import admit_next
+
+
+@jit
+def _constants(
+    weight: tl.tensor, bias: tl.tensor, mean: tl.tensor, invstd: tl.tensor, share: Share, walk: Walk, norm: Norm
+) -> tl.tuple:
+    """Each channel's mean, invstd, and the gain and shift that give the activation's input."""
+    group = share.channel if norm.BY_SAMPLE else divide(share.channel, norm.members, walk.WIDE)[0]
+    scale = by_group(invstd, group, share.exists, walk)
+    gain = scale * by_channel(weight, 1.0, share.channel, share.exists, walk, norm)
+    shift = by_channel(bias, 0.0, share.channel, share.exists, walk, norm)
+    return by_group(mean, group, share.exists, walk), scale, gain, shift
+
+
+@jit
+def sum_rows(
+    x: tl.tensor,
+    dy: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    mean: tl.tensor,
+    invstd: tl.tensor,
+    plain: tl.tensor,
+    weighted: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    norm: Norm,
+    activation: tl.tuple,
+) -> None:
+    """The program's sums of g and of g * standard. A weight that goes by channel is left out of them."""
+    share = program_share(walk, False)
+    admit_next(walk.OVERLAPS)
+    centre, scale, gain, shift = _constants(weight, bias, mean, invstd, share, walk, norm)
+    first, second = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM), tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
+    for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
+        xs, dys = (
+            load_tiles(x, views[0], start, share, walk, False),
+            load_tiles(dy, views[1], start, share, walk, False),
+        )
+        weights, biases = by_sample(weight, 1.0, start, walk, norm), by_sample(bias, 0.0, start, walk, norm)
+        for u in tl.static_range(walk.UNROLL):
+            centred = xs[u].to(walk.SUM) - centre
+            z = centred * gain * weights[u] + (biases[u] if norm.BY_SAMPLE else shift)
+            g = activation_gradient(z, dys[u].to(walk.SUM), activation) * weights[u]
+            first += g
+            second += g * centred
+    store_vector(plain + share.split * walk.channels, tl.sum(first, 0), share)
+    store_vector(weighted + share.split * walk.channels, tl.sum(second, 0) * scale, share)
+
+
+@jit
+def combine_sums(
+    plain: tl.tensor,
+    weighted: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    mean: tl.tensor,
+    invstd: tl.tensor,
+    terms: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    norm: Norm,
+) -> None:
+    """Gives each channel the five numbers that `differentiate_rows` takes."""
+    group, share = group_share(walk, norm)
+    centre, scale = by_group(mean, group, share.exists, walk), by_group(invstd, group, share.exists, walk)
+    first, second = tl.zeros((walk.PARTS, walk.CHANNELS), walk.SUM), tl.zeros((walk.PARTS, walk.CHANNELS), walk.SUM)
+    for start in range(0, walk.splits * norm.members.value, walk.PARTS):
+        split, member = divide((start + tl.arange(0, walk.PARTS))[:, None], norm.members, walk.WIDE)
+        source, is_there = share.channel[None, :] + member, (split < walk.splits) & share.exists[None, :]
+        factor = by_channel(weight, 1.0, source, is_there, walk, norm)
+        first += factor * tl.load(plain + split * walk.channels + source, is_there, 0.0)
+        second += factor * tl.load(weighted + split * walk.channels + source, is_there, 0.0)
+    each = scale / tl.cast(walk.samples * norm.members.value, walk.SUM)
+    level, tilt = tl.zeros_like(each) if norm.RMS else tl.sum(first, 0) * each, tl.sum(second, 0) * each * scale
+    for start in range(0, norm.members.value, walk.PARTS):
+        channel, exists = members_from(start, share, walk, norm)
+        gain = scale * by_channel(weight, 1.0, channel, exists, walk, norm)
+        shift = by_channel(bias, 0.0, channel, exists, walk, norm)
+        store_terms(terms, (centre, gain, shift, level, tilt), channel, exists, walk)
+
+
+@jit
+def _store_by_sample(sums: tl.tensor, tiles: tl.tuple, row: tl.tensor, start: tl.tensor, walk: Walk) -> None:
+    if sums is not None:
+        for u in tl.static_range(walk.UNROLL):
+            sample = start + u * walk.SAMPLES + tl.arange(0, walk.SAMPLES)
+            tl.store(sums + row * walk.samples + sample, tl.sum(tiles[u], 1), sample < walk.samples)
+
+
+@jit
+def differentiate_rows(
+    x: tl.tensor,
+    dy: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    mean: tl.tensor,
+    invstd: tl.tensor,
+    terms: tl.tensor,
+    dx: tl.tensor,
+    dbias: tl.tensor,
+    dweight: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    norm: Norm,
+    activation: tl.tuple,
+) -> None:
+    """One step of the samples, for every so many tiles of channels. Without `terms` that step holds whole channels.
+
+    `dbias` and `dweight` get partial sums: a row for each program, or else a number for each channel.
+    """
+    IS_SECOND: tl.constexpr = terms is not None
+    whole = program_share(walk, IS_SECOND)
+    start, row = whole.first, divide(program_index(walk.WIDE), walk.channel_tiles, walk.WIDE)[1]
+    weights, biases = by_sample(weight, 1.0, start, walk, norm), by_sample(bias, 0.0, start, walk, norm)
+    dweights, dbiases = by_sample(None, 0.0, start, walk, norm), by_sample(None, 0.0, start, walk, norm)
+    for tile in tl.range(row, tl.cdiv(walk.channels, walk.CHANNELS), walk.channel_tiles.value, num_stages=walk.STAGES):
+        channel = tile * walk.CHANNELS + tl.arange(0, walk.CHANNELS)
+        share = Share(whole.split, channel, channel < walk.channels, start)
+        xs = load_tiles(x, views[0], start, share, walk, IS_SECOND)
+        dys = load_tiles(dy, views[1], start, share, walk, IS_SECOND)
+        residuals = load_tiles(residual, views[2], start, share, walk, False)
+        if IS_SECOND:
+            centre, gain, shift, level, tilt = load_vectors(terms, 5, share, walk)
+        else:
+            centre, scale, gain, shift = _constants(weight, bias, mean, invstd, share, walk, norm)
+        first, second = tl.zeros_like(weights[0]), tl.zeros_like(weights[0])
+        centreds: tl.tuple = ()
+        gs: tl.tuple = ()
+        more_dweights: tl.tuple = ()
+        more_dbiases: tl.tuple = ()
+        for u in tl.static_range(walk.UNROLL):
+            centred = xs[u].to(walk.SUM) - centre
+            z = centred * gain * weights[u] + (biases[u] if norm.BY_SAMPLE else shift)
+            dz = activation_gradient(z, dys[u].to(walk.SUM), activation)
+            g = dz * weights[u]
+            first += g
+            second += g * centred
+            centreds += (centred,)
+            gs += (g,)
+            more_dweights += (dweights[u] + dz * (centred * gain),)
+            more_dbiases += (dbiases[u] + dz,)
+        dweights, dbiases = more_dweights, more_dbiases
+        if not IS_SECOND:
+            plain, weighted = tl.sum(first, 0), tl.sum(second, 0) * scale
+            each = gain * (1 / tl.cast(walk.samples, walk.SUM))
+            level, tilt = tl.zeros_like(each) if norm.RMS else plain * each, weighted * each * scale
+            if not norm.BY_SAMPLE:
+                store_vector(dbias, plain, share)
+                store_vector(dweight, weighted, share)
+        for u in tl.static_range(walk.UNROLL):
+            result = gs[u] * gain - (level + centreds[u] * tilt)
+            if residual is not None:
+                result += residuals[u].to(walk.SUM)
+            store_tile(dx, views[8], start + u * walk.SAMPLES, result, share, walk, False)
+    if norm.BY_SAMPLE:
+        _store_by_sample(dbias, dbiases, row, start, walk)
+        _store_by_sample(dweight, dweights, row, start, walk)
+
+
+@jit
+def sum_parameters(
+    bias_parts: tl.tensor, weight_parts: tl.tensor, dbias: tl.tensor, dweight: tl.tensor, walk: Walk, views: tl.tuple
+) -> None:
+    """Both sums in one launch, as the GPU waits for it."""
+    share = program_share(walk, False)
+    first, second = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM), tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
+    for start in range(0, walk.samples, pitch_of(walk)):
+        biases = load_tiles(bias_parts, views[0], start, share, walk, False)
+        weights = load_tiles(weight_parts, views[1], start, share, walk, False)
+        for u in tl.static_range(walk.UNROLL):
+            first += biases[u]
+            second += weights[u]
+    store_vector(dbias, tl.sum(first, 0), share)
+    store_vector(dweight, tl.sum(second, 0), share)

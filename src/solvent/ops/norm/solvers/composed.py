@@ -1,0 +1,59 @@
+"""The norms in PyTorch's element-wise operators and sums."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from solvent.ops.common.composition import Composition, Results
+from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
+from solvent.ops.norm.problem import NormProblem
+
+
+def _statistics(problem: NormProblem, x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """x less its mean, the mean, and invstd. The mean comes off in two parts, so that x keeps its digits."""
+    mean = x
+    if not problem.rms:
+        high = x.detach().mean(problem.dims, keepdim=True)
+        x = x - high
+        low = x.mean(problem.dims, keepdim=True)
+        x, mean = x - low, high + low
+    return x, mean, ((x * x).mean(problem.dims, keepdim=True) + eps).rsqrt()
+
+
+def _affine(standard: Tensor, given: Given) -> Tensor:
+    z: Tensor = standard * given["weight"] if "weight" in given else standard
+    return z + given["bias"] if "bias" in given else z
+
+
+class Composed(Composition[NormProblem]):
+    def formula(self, problem: NormProblem, given: Given) -> Results:
+        return self._forward(problem, given) if problem.direction == FORWARD else self._backward(problem, given)
+
+    def _forward(self, problem: NormProblem, given: Given) -> Results:
+        x = given["x"]
+        if problem.residual:
+            x = (x + given["residual"]).to(problem.x.dtype).to(x.dtype)
+        centred, mean, invstd = _statistics(problem, x, given["eps"])
+        z = _affine(centred * invstd, given)
+        return {"y": problem.activation.value(z) if problem.activation else z, "sum": x, "mean": mean, "invstd": invstd}
+
+    def _backward(self, problem: NormProblem, given: Given) -> Results:
+        x, dz, dims = given["x"], given["dy"], problem.dims
+        if given["is_recorded"]:  # the saved statistics depend on x too, which autograd cannot see
+            centred, _, invstd = _statistics(problem, x, given["eps"])
+        else:
+            centred, invstd = x if problem.rms else x - given["mean"], given["invstd"]
+        standard = centred * invstd
+        if problem.activation:
+            dz = problem.activation.gradient(_affine(standard, given), dz)
+        g = dz * given["weight"] if problem.weight else dz
+        dx = g.addcmul(standard, (g * standard).mean(dims, keepdim=True), value=-1)
+        dx = (dx if problem.rms else dx - g.mean(dims, keepdim=True)) * invstd
+        results = {"dx": dx + given["residual"] if problem.residual else dx}
+        for name in problem.named_outputs.keys() - {"dx"}:
+            shape = list(map(min, problem.frames[name].shape, dz.shape))
+            results[name] = (dz * standard if name == "dweight" else dz).sum_to_size(shape)
+        return results
+
+
+SOLVERS = (Composed("norm.composed.fwd", FORWARD), Composed("norm.composed.bwd", BACKWARD))

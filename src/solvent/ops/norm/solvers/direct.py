@@ -1,0 +1,112 @@
+"""The norms' launches.
+
+If a program can hold whole rows, one launch reads x once. Longer rows and groups of channels take three: partial
+sums for each channel, their combination into a few terms, and an element-wise pass. That runs backwards, to start
+with what the cache still holds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.common.activation_kernels import kind
+from solvent.ops.common.field_problem import BACKWARD, FORWARD
+from solvent.ops.common.grids import ELEMENT_TILES, Grid, Loop, Space, Tile, Tiling
+from solvent.ops.common.launches import Direct, Launches
+from solvent.ops.norm.problem import NormProblem
+from solvent.ops.norm.solvers.backward import combine_sums, differentiate_rows, sum_parameters, sum_rows
+from solvent.ops.norm.solvers.forward import add_residual, combine_moments, measure_rows, normalize_rows
+from solvent.ops.norm.solvers.parameters import Norm
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, divisor
+from solvent.runtime.launch import Fixed
+
+_MOST_HELD = {FORWARD: 16384, BACKWARD: 8192}
+_STREAMING = Tile(4, 2)
+
+
+def _space(problem: NormProblem, *names: str) -> Space:
+    specs = problem.named_inputs | problem.named_outputs
+    dims, cut = range(len(problem.x.shape)), len(problem.free_dims)
+    return Space(problem.x.shape, {name: specs[name] for name in names if name in specs}, dims[:cut], dims[cut:])
+
+
+def _norm(problem: NormProblem) -> Norm:
+    members, period = (problem.frame[2], problem.x.shape[1]) if problem.groups else (1, 1)
+    groups = problem.x.numel // problem.length
+    return Norm(divisor(members), divisor(period), groups, Fixed(not problem.groups), Fixed(problem.rms))
+
+
+def _whole(problem: NormProblem, space: Space, config: Loop) -> Tiling | None:
+    return space.whole(config, _MOST_HELD[problem.direction]) if space.samples == problem.length else None
+
+
+class DirectForward(Direct[NormProblem]):
+    def configs(self, problem: NormProblem, device: Device) -> Sequence[Loop]:
+        return Loop(4, 4, spread=4, stages=3), Loop(8, 4, spread=2, stages=1), Loop(2, 2, spread=8, stages=1)
+
+    def launch(self, problem: NormProblem, config: Loop, launches: Launches) -> None:
+        space, device, norm = _space(problem, "x", "residual", "y", "sum"), launches.device, _norm(problem)
+        more = {"norm": norm, "activation": kind(problem.activation)}
+        if whole := _whole(problem, space, config):
+            tensors = "x", "residual", "weight", "bias", "", "y", "sum", "mean", "invstd"
+            launches.add(normalize_rows, Grid(space, device, whole), tensors, ("eps",), **more)
+            return
+        x = "sum" if problem.residual else "x"
+        if problem.residual:
+            specs = {name: problem.frames[name] for name in ("x", "residual", "sum")}
+            flat = Space.of_elements(problem.frame, specs, range(len(problem.frame)))
+            launches.add(add_residual, flat.elements(device, ELEMENT_TILES[0]), tuple(specs))
+        first, space = _space(problem, x).looping(device, config), _space(problem, x, "y")
+        launches.scratch("parts", space.sum_type, 3 * first.splits * space.channels)
+        launches.scratch("terms", space.sum_type, 3 * space.channels)
+        launches.add(measure_rows, first, (x, "parts"))
+        second = first.for_parts(device, norm.groups, first.splits * norm.members.value)
+        launches.add(
+            combine_moments, second, ("parts", "weight", "bias", "mean", "invstd", "terms"), ("eps",), norm=norm
+        )
+        tensors = x, "", "weight", "bias", "terms", "y", "", "", ""
+        launches.add(normalize_rows, Grid(space, device, space.streaming(_STREAMING)), tensors, ("eps",), **more)
+
+
+class DirectBackward(Direct[NormProblem]):
+    def configs(self, problem: NormProblem, device: Device) -> Sequence[Loop]:
+        return Loop(4, 4, spread=3, stages=3), Loop(4, 2, spread=4, stages=3), Loop(8, 2, spread=2, stages=1)
+
+    def launch(self, problem: NormProblem, config: Loop, launches: Launches) -> None:
+        space, device, norm = _space(problem, "x", "dy", "residual", "dx"), launches.device, _norm(problem)
+        more, wanted = {"norm": norm, "activation": kind(problem.activation)}, list(problem.named_outputs)[1:]
+        whole, rows = _whole(problem, space, config), space.channels // norm.period.value
+        if not whole:
+            first = _space(problem, "x", "dy").looping(device, config)
+            rows *= first.splits
+            for name, count in {"plain": first.splits, "weighted": first.splits, "terms": 5}.items():
+                launches.scratch(name, space.sum_type, count * space.channels)
+            parameters = "weight", "bias", "mean", "invstd"
+            launches.add(sum_rows, first, ("x", "dy", *parameters, "plain", "weighted"), **more)
+            second = first.for_parts(device, norm.groups, first.splits * norm.members.value)
+            launches.add(combine_sums, second, ("plain", "weighted", *parameters, "terms"), norm=norm)
+
+        tiling = whole or space.streaming(_STREAMING)
+        grid = Grid(space, device, tiling)
+        if wanted and not problem.groups:  # few programs, as each leaves a row of partial sums
+            most = max(1, config.spread * device.processors * config.warps // tiling.warps // grid.splits)
+            rows = ceil_div(grid.channel_tiles, ceil_div(grid.channel_tiles, most))
+            grid = Grid(space, device, tiling, stages=space.stages(device, tiling, config), channel_tiles=rows)
+        width = problem.x.shape[1] if problem.groups else problem.length
+        parts = own = [f"{name} parts" * (name in wanted) for name in ("dbias", "dweight")]
+        if problem.groups and not whole:  # the first launch has made them
+            parts, own = ["plain", "weighted"], ["", ""]
+        for name in filter(None, own):
+            launches.scratch(name, space.sum_type, rows * width)
+        tensors = "x", "dy", "residual", "weight", "bias", "mean", "invstd", "terms", "dx", *own
+        launches.add(differentiate_rows, grid, tensors, **more)
+        if wanted:
+            specs = dict.fromkeys(filter(None, parts), TensorSpec.dense((rows, width), space.sum_type))
+            tiling = Tiling(8, 128, 4, 8) if rows > 64 else Tiling(128, 4, 4, 4)
+            last = Grid(Space((rows, width), specs, [1], [0]), device, tiling, splits=1)
+            launches.add(sum_parameters, last, (*parts, "dbias", "dweight"))
+
+
+SOLVERS = (DirectForward("norm.direct.fwd", FORWARD), DirectBackward("norm.direct.bwd", BACKWARD))

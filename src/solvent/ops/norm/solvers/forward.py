@@ -1,0 +1,111 @@
+"""The norms' forward kernels. `direct` says which of them run."""
+
+from __future__ import annotations
+
+from solvent.ops.common.activation_kernels import activate
+from solvent.ops.common.moments import combine, measure, measure_tiles
+from solvent.ops.common.vectors import load_vectors, store_parts, store_vector
+from solvent.ops.common.walk import Walk, load_tile, load_tiles, program_share, store_tile
+from solvent.ops.norm.solvers.parameters import Norm, by_channel, by_sample, group_share, members_from, store_terms
+from solvent.runtime.language import jit, tl
+from solvent.runtime.overlap import admit_next
+
+
+@jit
+def add_residual(x: tl.tensor, residual: tl.tensor, total: tl.tensor, walk: Walk, views: tl.tuple) -> None:
+    share = program_share(walk, False)
+    value = load_tile(x, views[0], share.first, share, walk) + load_tile(residual, views[1], share.first, share, walk)
+    store_tile(total, views[2], share.first, value, share, walk, False)
+
+
+@jit
+def measure_rows(x: tl.tensor, parts: tl.tensor, walk: Walk, views: tl.tuple) -> None:
+    share = program_share(walk, False)
+    admit_next(walk.OVERLAPS)
+    store_parts(parts, measure(x, views[0], share, walk), share, walk)
+
+
+@jit
+def combine_moments(
+    parts: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    mean: tl.tensor,
+    invstd: tl.tensor,
+    terms: tl.tensor,
+    eps: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    norm: Norm,
+) -> None:
+    """Gives each channel the centre, gain and shift that `normalize_rows` takes."""
+    group, share = group_share(walk, norm)
+    high, low, squares = combine(parts, share, walk, norm.members)
+    variance = squares / tl.cast(walk.samples * norm.members.value, walk.SUM)
+    if norm.RMS:
+        high, low, variance = tl.zeros_like(high), tl.zeros_like(high), variance + (high + low) * (high + low)
+    scale = 1 / tl.sqrt(variance + tl.full((), eps, walk.SUM))
+    if mean is not None:
+        tl.store(mean + group, high + low, share.exists)
+    if invstd is not None:
+        tl.store(invstd + group, scale, share.exists)
+    for start in range(0, norm.members.value, walk.PARTS):
+        channel, exists = members_from(start, share, walk, norm)
+        gain = scale * by_channel(weight, 1.0, channel, exists, walk, norm)
+        shift = by_channel(bias, 0.0, channel, exists, walk, norm) - low * gain
+        store_terms(terms, (high, gain, shift), channel, exists, walk)
+
+
+@jit
+def normalize_rows(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    terms: tl.tensor,
+    y: tl.tensor,
+    total: tl.tensor,
+    mean: tl.tensor,
+    invstd: tl.tensor,
+    eps: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    norm: Norm,
+    activation: tl.tuple,
+) -> None:
+    """One step a program. Without `terms` that step holds whole channels, and measures them."""
+    IS_SECOND: tl.constexpr = terms is not None
+    share = program_share(walk, IS_SECOND)
+    xs = load_tiles(x, views[0], share.first, share, walk, IS_SECOND)
+    residuals = load_tiles(residual, views[1], share.first, share, walk, False)
+    weights, biases = by_sample(weight, 1.0, share.first, walk, norm), by_sample(bias, 0.0, share.first, walk, norm)
+    values: tl.tuple = ()
+    for u in tl.static_range(walk.UNROLL):
+        value = xs[u]
+        if residual is not None:
+            value = (value.to(walk.SUM) + residuals[u].to(walk.SUM)).to(value.dtype)
+            store_tile(total, views[6], share.first + u * walk.SAMPLES, value, share, walk, False)
+        values += (value.to(walk.SUM),)
+    if IS_SECOND:
+        centre, gain, shift = load_vectors(terms, 3, share, walk)
+    else:
+        gain = by_channel(weight, 1.0, share.channel, share.exists, walk, norm)
+        shift = by_channel(bias, 0.0, share.channel, share.exists, walk, norm)
+        if norm.RMS:
+            powers = values[0] * values[0]
+            for u in tl.static_range(1, walk.UNROLL):
+                powers += values[u] * values[u]
+            centre, low, squares = tl.zeros_like(gain), tl.zeros_like(gain), tl.sum(powers, 0)
+        else:
+            centre, low, squares = measure_tiles(values, walk)
+        scale = 1 / tl.sqrt(squares / tl.cast(walk.samples, walk.SUM) + tl.full((), eps, walk.SUM))
+        gain *= scale
+        shift -= low * gain
+    for u in tl.static_range(walk.UNROLL):
+        z = (values[u] - centre) * gain + shift
+        if norm.BY_SAMPLE:
+            z = z * weights[u] + biases[u]
+        store_tile(y, views[5], share.first + u * walk.SAMPLES, activate(z, activation), share, walk, False)
+    if not IS_SECOND:
+        store_vector(mean, centre + low, share)
+        store_vector(invstd, scale, share)

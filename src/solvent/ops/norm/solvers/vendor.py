@@ -1,0 +1,78 @@
+"""PyTorch's own layer norm and group norm."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solvent.core.invoker import Tensors
+from solvent.core.tensor_spec import sum_type
+from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
+from solvent.ops.common.vendor import FieldVendor, as_specified, rounds_twice
+from solvent.ops.norm.problem import NormProblem
+from solvent.runtime.device import Device
+
+aten = torch.ops.aten
+
+
+class VendorNorm(FieldVendor[NormProblem]):
+    def refusal(self, problem: NormProblem, device: Device) -> str | None:
+        if problem.rms or problem.activation:
+            return "has no operator for it"
+        if device.is_gpu and {problem.weight, problem.bias} - {None, problem.x.dtype}:
+            return "needs parameters of x's type"
+        if device.is_gpu and problem.groups and problem.x.dtype.itemsize == 2:
+            return "keeps its statistics in 16 bits"
+        return None
+
+    def error_allowance(self, problem: NormProblem) -> float:
+        """It takes x and the mean apart, so an offset costs digits; and it may round sums to 16 bits on their way."""
+        offset = 2**12 * torch.finfo(sum_type(problem.x.dtype)).eps
+        return offset + rounds_twice(problem) * (problem.direction == BACKWARD)
+
+    def compute(self, problem: NormProblem, given: Given) -> Tensors:
+        x, shape = given["x"], problem.x.shape
+        sizes = shape[1:2] if problem.groups else shape[len(problem.free_dims) :]
+        # On the CPU, only fp32 parameters get fp32 statistics.
+        dtype = sum_type(x.dtype) if x.is_cpu else x.dtype
+        weight = given["weight"].to(dtype) if problem.weight else x.new_ones(sizes, dtype=dtype)
+        bias = given["bias"].to(dtype) if "bias" in given else torch.zeros_like(weight)
+        found = (_forward if problem.direction == FORWARD else _backward)(problem, given, weight, bias)
+        return [found[name].view(spec.shape) for name, spec in problem.named_outputs.items()]
+
+
+def _packed(problem: NormProblem, tensor: Tensor) -> Tensor:
+    """Group norm reads its tensors as if they were packed, and on a GPU as if they were contiguous."""
+    return as_specified(tensor, problem.outputs[0]) if tensor.is_cpu else tensor.contiguous()
+
+
+def _group_sizes(problem: NormProblem) -> tuple[Any, ...]:
+    return *problem.x.shape[:2], math.prod(problem.x.shape[2:]), problem.groups
+
+
+def _forward(problem: NormProblem, given: Given, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
+    x = given["x"] + given["residual"] if problem.residual else given["x"]
+    if problem.groups:
+        found = aten.native_group_norm.default(_packed(problem, x), weight, bias, *_group_sizes(problem), given["eps"])
+    else:
+        found = torch.native_layer_norm(x, weight.shape, weight, bias, given["eps"])
+    return dict(zip(("y", "mean", "invstd", "sum"), (*found, x), strict=True))
+
+
+def _backward(problem: NormProblem, given: Given, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
+    x, dy, mean, invstd = (given[name] for name in ("x", "dy", "mean", "invstd"))
+    mask = [name in problem.named_outputs for name in ("dx", "dweight", "dbias")]
+    if problem.groups:
+        tensors = _packed(problem, dy), _packed(problem, x), mean.flatten(1), invstd.flatten(1), weight
+        dx, dweight, dbias = aten.native_group_norm_backward.default(*tensors, *_group_sizes(problem), mask)
+    else:
+        dx, dweight, dbias = aten.native_layer_norm_backward.default(
+            dy, x, weight.shape, mean, invstd, weight, bias, mask
+        )
+    return {"dx": dx.add_(given["residual"]) if problem.residual else dx, "dweight": dweight, "dbias": dbias}
+
+
+SOLVERS = (VendorNorm("norm.vendor.fwd", FORWARD), VendorNorm("norm.vendor.bwd", BACKWARD))

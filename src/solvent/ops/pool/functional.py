@@ -1,0 +1,163 @@
+"""The pooling functions, with PyTorch's signatures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solvent.core.options import Options, applied
+from solvent.core.tensor_spec import TensorSpec
+from solvent.errors import UsageError
+from solvent.ops.common.arguments import check_floats, integer, per_axis
+from solvent.ops.common.dispatch import call, dispatch, has_kernels, in_fp32
+from solvent.ops.common.field_problem import FORWARD, Given
+from solvent.ops.common.operation import Either, Operation
+from solvent.ops.pool.problem import PoolProblem
+from solvent.ops.reduce.functional import reduce
+
+Sizes = int | Sequence[int]
+Output = int | Sequence[int | None] | None
+
+
+def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"As `torch.nn.functional.{name}`."
+    return function
+
+
+def _max_pool(rank: int) -> Callable[..., Any]:
+    def pool(
+        input: Tensor,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Any:
+        arguments = rank, "max", return_indices, kernel_size, stride, padding, dilation, ceil_mode, False, None
+        return call(_resolve, in_fp32(name, input), arguments)
+
+    return _named(pool, name := f"max_pool{rank}d")
+
+
+def _avg_pool(rank: int) -> Callable[..., Tensor]:
+    def pool(
+        input: Tensor,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Any:
+        arguments = rank, "avg", False, kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override
+        return call(_resolve, in_fp32(name, input), arguments)
+
+    return _named(pool, name := f"avg_pool{rank}d")
+
+
+def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
+    def pool(input: Tensor, output_size: Output, return_indices: bool = False) -> Any:
+        return call(_resolve, in_fp32(name, input), (rank, "max", return_indices, output_size))
+
+    return _named(pool, name := f"adaptive_max_pool{rank}d")
+
+
+def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
+    def pool(input: Tensor, output_size: Output) -> Any:
+        return call(_resolve, in_fp32(name, input), (rank, "avg", False, output_size))
+
+    return _named(pool, name := f"adaptive_avg_pool{rank}d")
+
+
+max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
+avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = map(_adaptive_max_pool, (1, 2, 3))
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_avg_pool, (1, 2, 3))
+
+
+def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[Callable[..., Any], bool]:
+    (x,), (rank, mode, returns_indices, *window) = tensors, arguments
+    check_floats({"input": x})
+    if x.dim() not in (rank + 1, rank + 2) or 0 in x.shape[-rank - 1 :]:
+        raise UsageError(
+            f"Expected {rank + 1}D or {rank + 2}D (batch mode) tensor with optional 0 dim batch size for input, "
+            f"but got: {list(x.shape)}"
+        )
+
+    def unbatched(x: Tensor) -> Any:
+        found = dispatch(_resolve, (x[None],), arguments, settings)
+        return tuple([tensor.squeeze(0) for tensor in found]) if returns_indices else found.squeeze(0)
+
+    if x.dim() == rank + 1:
+        return unbatched, True
+    sizes = tuple(x.shape[2:])
+    fields = _adaptive(sizes, *window) if len(window) == 1 else _sliding(rank, *window)
+    if 0 in fields.get("output", ()):
+        return _without_work((*x.shape[:2], *fields["output"]), False, returns_indices), True
+    spec = TensorSpec.of(x) if x.numel() else TensorSpec.dense((1, *x.shape[1:]), x.dtype)
+    problem = PoolProblem(FORWARD, spec, mode, indices="image" if returns_indices else None, **fields)
+    if x.is_meta or not x.numel():
+        return _without_work((len(x), *problem.y.shape[1:]), not problem.y.is_channels_first, returns_indices), True
+    is_global = all(axis.windows == 1 and axis.taps == axis.size and not axis.padding for axis in problem.axes)
+    if is_global and not problem.divisor:
+        return _whole(mode, rank, returns_indices, settings), True
+    if returns_indices or mode == "avg":
+        return Operation(problem, {"x": x}, settings, results=tuple(problem.named_outputs)).resolved()
+    # PyTorch's indices take eight bytes, and serve where its operators are what runs.
+    indices = problem.cheapest_indices if has_kernels(x.device) else "image"
+
+    def make(given: Given, is_training: bool) -> Operation:
+        return Operation(replace(problem, indices=indices if is_training else None), given, settings)
+
+    return Either(("x",), make), True
+
+
+def _sliding(rank: int, *given: Any) -> dict[str, Any]:
+    kernel, stride, padding, dilation, ceil, count_padding, divisor = given
+    stride = kernel if stride is None or stride == () or stride == [] else stride
+    return {
+        "kernel": per_axis(kernel, "kernel_size", rank, 1, "kernel size should be greater than zero"),
+        "stride": per_axis(stride, "stride", rank, 1, "stride should be greater than zero"),
+        "padding": per_axis(padding, "padding", rank, 0, "pad must be non-negative"),
+        "dilation": per_axis(dilation, "dilation", rank, 1, "dilation should be greater than zero"),
+        "ceil": bool(ceil),
+        "count_padding": bool(count_padding),
+        "divisor": None if divisor is None else integer(divisor, "divisor_override"),
+    }
+
+
+def _adaptive(sizes: tuple[int, ...], output: Any) -> dict[str, Any]:
+    listed = output if isinstance(output, list | tuple) else [output] * len(sizes)
+    if len(listed) != len(sizes):
+        raise UsageError(f"output_size must be {len(sizes)} values or a single integer, but got {output}")
+    filled = [size if wanted is None else wanted for size, wanted in zip(sizes, listed, strict=True)]
+    return {
+        "output": per_axis(
+            filled, "output_size", len(sizes), 0, "elements of output_size must be greater than or equal to 0"
+        )
+    }
+
+
+def _whole(mode: str, rank: int, returns_indices: bool, settings: Options) -> Callable[[Tensor], Any]:
+    """One window over the image is a reduction, whose lanes can share it."""
+
+    def run(x: Tensor) -> Any:
+        with applied(settings):
+            found = reduce(x, "mean" if mode == "avg" else "max", tuple(range(2, rank + 2)), True, mode == "max")
+        return found[0] if mode == "max" and not returns_indices else found
+
+    return run
+
+
+def _without_work(shape: tuple[int, ...], channels_last: bool, returns_indices: bool) -> Callable[[Tensor], Any]:
+    def run(x: Tensor) -> Any:
+        y = x.new_empty_strided(shape, TensorSpec.dense(shape, x.dtype, channels_last).strides).add_(x.sum())
+        return (y, torch.empty_like(y, dtype=torch.int64)) if returns_indices else y
+
+    return run

@@ -1,0 +1,125 @@
+"""Pooling's reference and test data."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from solvent.ops.common.field_primitive import FieldPrimitive, Truth, Truths
+from solvent.ops.common.field_problem import FORWARD, Given
+from solvent.ops.pool.problem import Axis, PoolProblem
+
+
+def _bounds(axis: Axis, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Where each window starts and ends, padding included."""
+    window = torch.arange(axis.windows, device=device)
+    if not axis.stride:
+        return window * axis.size // axis.windows, -(-(window + 1) * axis.size // axis.windows)
+    start = window * axis.stride - axis.padding
+    return start, (start + axis.reach).clamp(max=axis.size + axis.padding)
+
+
+def _taps(problem: PoolProblem, device: torch.device) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each tap in order, over the flattened windows: its place in the image, if it is inside, and if it counts."""
+    axes = problem.axes
+    bounds = [_bounds(axis, device) for axis in axes]
+    for tap in itertools.product(*(range(axis.taps) for axis in axes)):
+        place, inside, counts = torch.zeros(1, dtype=torch.int64, device=device), True, True
+        for axis, (start, end), step in zip(axes, bounds, tap, strict=True):
+            at = start + step * axis.dilation
+            place = place[..., None] * axis.size + at.clamp(0, axis.size - 1)
+            inside = torch.as_tensor(inside, device=device)[..., None] & (at >= 0) & (at < end.clamp(max=axis.size))  # type: ignore[assignment]
+            counts = torch.as_tensor(counts, device=device)[..., None] & (at < end)  # type: ignore[assignment]
+        yield place.flatten(), torch.as_tensor(inside).flatten(), torch.as_tensor(counts).flatten()
+
+
+def _divisor(problem: PoolProblem, device: torch.device) -> Tensor | int:
+    return problem.divisor or sum(tap[2 if problem.count_padding else 1] for tap in _taps(problem, device))
+
+
+def _forward(problem: PoolProblem, x: Tensor) -> Truths:
+    shape, x = (*x.shape[:2], *problem.y.shape[2:]), x.flatten(2)
+    total, size, index = x.new_zeros(()), x.new_zeros(()), x.new_zeros(())
+    largest = x.new_full((), -math.inf)
+    for number, (place, inside, _) in enumerate(_taps(problem, x.device)):
+        value = x[..., place]
+        if problem.mode == "avg":
+            total, size = total + value * inside, size + value.abs() * inside
+        else:
+            wins = inside & (value > largest)
+            largest, index = (
+                value.where(wins, largest),
+                torch.where(wins, number if problem.indices == "window" else place, index),
+            )
+    if problem.mode == "max":
+        return {"y": Truth(largest.view(shape)), "indices": Truth(index.view(shape))}
+    divisor = _divisor(problem, x.device)
+    return {"y": Truth((total / divisor).view(shape), (size / abs(divisor)).view(shape) * (4 + problem.taps**0.5))}
+
+
+def _backward(problem: PoolProblem, dy: Tensor, indices: Tensor | None) -> Truths:
+    dy = dy.flatten(2) / (_divisor(problem, dy.device) if problem.mode == "avg" else 1)
+    both = dy.new_zeros(3, *dy.shape[:2], math.prod(problem.x.shape[2:]))
+    for number, (place, inside, _) in enumerate(_taps(problem, dy.device)):
+        if indices is not None:
+            inside = inside & (indices.flatten(2) == (number if problem.indices == "window" else place))
+        both.index_add_(3, place, torch.stack((dy, dy.abs(), torch.ones_like(dy))) * inside)
+    dx, size, terms = both.view(3, *dy.shape[:2], *problem.x.shape[2:])
+    return {"dx": Truth(dx, size * (4 + terms.sqrt()))}
+
+
+class Pool(FieldPrimitive[PoolProblem]):
+    name = "pool"
+    problem_type = PoolProblem
+    self_test = (
+        "pool fwd fp16 x=2x16x14x14:cl mode=max kernel=3 stride=2 padding=1 indices=window",
+        "pool bwd fp32 x=2x8x14x14 mode=avg kernel=2",
+    )
+
+    def is_exact(self, problem: PoolProblem) -> bool:
+        """Small integers also have the ties that indices must break."""
+        return problem.mode == "max"
+
+    def adjust(self, problem: PoolProblem, name: str, flat: Tensor, exact: bool, generator: torch.Generator) -> None:
+        """An index names a random tap of its window that lies inside the image."""
+        if name != "indices":
+            return
+        indices = flat.as_strided(problem.y.shape, problem.y.strides)
+        for part in indices.split(max(1, 2**24 // indices[0].numel())):
+            chance, index = part.abs().long() % 2**31, 0
+            for dim, axis in enumerate(problem.axes, 2):
+                start, end = (bound.view(-1, *[1] * (part.dim() - dim - 1)) for bound in _bounds(axis, flat.device))
+                first = (axis.dilation - 1 - start.clamp(max=0)) // axis.dilation
+                count = (end.clamp(max=axis.size) - 1 - start) // axis.dilation + 1 - first
+                tap, chance = first + chance % count, chance // count
+                is_window = problem.indices == "window"
+                index = index * axis.taps + tap if is_window else index * axis.size + start + tap * axis.dilation  # type: ignore[assignment]
+            part[:] = index
+
+    def reference(self, problem: PoolProblem, given: Given) -> Truths:
+        if problem.direction == FORWARD:
+            return _forward(problem, given["x"])
+        return _backward(problem, given["dy"], given.get("indices"))
+
+    def is_training(self, problem: PoolProblem) -> bool:
+        return bool(problem.indices)
+
+    def in_pytorch(self, problem: PoolProblem, given: Given) -> Sequence[Tensor]:
+        x, rank = given["x"], len(problem.x.shape) - 2
+        if problem.output:
+            return (getattr(F, f"adaptive_{problem.mode}_pool{rank}d")(x, problem.output),)
+        window = problem.kernel, problem.stride or problem.kernel, problem.padding or 0
+        if problem.mode == "max":
+            return (getattr(F, f"max_pool{rank}d")(x, *window, problem.dilation or 1, problem.ceil),)
+        if rank == 1:  # only the others take a divisor
+            flat = [(first, *(values or [0])) for first, values in zip((1, 1, 0), window, strict=True)]  # type: ignore[misc]
+            return (F.avg_pool2d(x[:, :, None], *flat, problem.ceil, problem.count_padding, problem.divisor)[:, :, 0],)  # type: ignore[arg-type]
+        return (getattr(F, f"avg_pool{rank}d")(x, *window, problem.ceil, problem.count_padding, problem.divisor),)
+
+
+PRIMITIVE = Pool()

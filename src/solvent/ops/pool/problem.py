@@ -1,0 +1,166 @@
+"""Pooling problems."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from solvent.core.tensor_spec import Shape, TensorSpec, join
+from solvent.errors import UsageError
+from solvent.ops.common.field_problem import BACKWARD, FORWARD, FieldProblem, Specs
+from solvent.ops.common.layouts import suggests_channels_last
+from solvent.ops.common.windows import GEOMETRY_LIMIT, check_windows
+
+MOST_NUMBERED = 128
+"""The taps that a byte can tell apart."""
+
+
+class Axis(NamedTuple):
+    """The windows along one dimension. Adaptive ones have a stride of 0, and at most `taps` taps."""
+
+    size: int
+    windows: int
+    taps: int
+    stride: int = 0
+    padding: int = 0
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def overlaps(self) -> int:
+        """The most windows that span one place."""
+        most = -(-self.reach // self.stride) if self.stride else _adaptive(self.windows, self.size).taps
+        return min(most, self.windows)
+
+
+@dataclass(frozen=True)
+class PoolProblem(FieldProblem):
+    """The windows are a `kernel`'s, or adapt to give an `output` size. The backward problem's x is dx.
+
+    A maximum's index is the first largest element's, or the last NaN's. It counts through the `image`, as PyTorch's
+    does, or through the `window`, which takes a byte.
+    """
+
+    primitive: ClassVar[str] = "pool"
+    choices: ClassVar = {"mode": ("max", "avg"), "indices": ("window", "image")}
+    mode: str
+    kernel: Shape | None = None
+    stride: Shape | None = None
+    """By default the kernel."""
+    padding: Shape | None = None
+    dilation: Shape | None = None
+    output: Shape | None = None
+    ceil: bool = False
+    count_padding: bool = False
+    divisor: int | None = None
+    indices: str | None = None
+
+    def settle(self) -> None:
+        rank = len(self.x.shape) - 2
+        if not 1 <= rank <= 3:
+            raise UsageError(f"x={self.x} must have 3 to 5 dimensions")
+        for name in ("kernel", "stride", "padding", "dilation", "output"):
+            if (values := getattr(self, name)) is not None:
+                if len(values) not in (1, rank):
+                    raise UsageError(f"{name}={join(values)} must be one value or one for each of {rank} axes")
+                self.set(**{name: values * (rank // len(values))})
+        defaults = {"stride": self.kernel, "padding": (0,) * rank, "dilation": (1,) * rank}
+        self.set(**{name: None for name, default in defaults.items() if getattr(self, name) == default})
+        self._check_windows()
+        is_max = self.mode == "max"
+        if (self.count_padding or self.divisor is not None) if is_max else (self.indices or self.dilation):
+            raise UsageError("count_padding and divisor= are for mode=avg; dilation= and indices= are for mode=max")
+        if self.divisor is not None and not 0 < abs(self.divisor) < GEOMETRY_LIMIT:
+            raise UsageError("divisor must be not zero, and below 2^31")
+        if self.indices == "window" and (self.output or self.taps > MOST_NUMBERED):
+            raise UsageError(f"indices=window needs a kernel= of at most {MOST_NUMBERED} elements")
+        self.set(count_padding=self.count_padding and bool(self.padding) and not self.divisor)
+        if self.direction == BACKWARD:
+            self.set(
+                x=self._laid_out(self.x.shape), indices=self.indices or (self.cheapest_indices if is_max else None)
+            )
+
+    def _check_windows(self) -> None:
+        if (self.kernel is None) == (self.output is None):
+            raise UsageError("pooling needs either kernel= or output=")
+        if self.output and (self.stride or self.padding or self.dilation or self.ceil or self.divisor):
+            raise UsageError("output= takes no stride=, padding=, dilation=, ceil or divisor=")
+        if not all(0 < size < GEOMETRY_LIMIT for size in self.kernel or self.output or ()):
+            raise UsageError("the sizes of kernel= and output= must be from 1 to 2^31 - 1")
+        if self.kernel:
+            ones = (1,) * len(self.kernel)
+            check_windows(
+                self.kernel, self.stride or self.kernel, self.padding or (0,) * len(ones), self.dilation or ones
+            )
+        for axis in self.axes if self.kernel else ():
+            if axis.padding > axis.reach // 2:
+                raise UsageError(
+                    f"pad should be at most half of effective kernel size, but got pad={axis.padding}, "
+                    f"kernel_size={axis.taps} and dilation={axis.dilation}"
+                )
+            if axis.windows < 1:
+                raise UsageError(f"Output size is too small: a window of {axis.reach} does not fit x={self.x}")
+            # Only a dilation beyond the image's size lets a window step over it.
+            starts = range(-axis.padding, 0, axis.stride)[: min(axis.windows, 2**16) * (axis.dilation > axis.size)]
+            if any(start % axis.dilation >= axis.size for start in starts):
+                raise UsageError(f"with dilation={axis.dilation}, a window holds nothing but padding")
+
+    @property
+    def axes(self) -> list[Axis]:
+        sizes = self.x.shape[2:]
+        if self.kernel is None:
+            return list(map(_adaptive, sizes, self.output or ()))
+        columns = (
+            self.kernel,
+            self.stride or self.kernel,
+            self.padding or [0] * len(sizes),
+            self.dilation or [1] * len(sizes),
+        )
+        return [_counted(Axis(size, 0, *rest), self.ceil) for size, *rest in zip(sizes, *columns, strict=True)]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def cheapest_indices(self) -> str:
+        return "window" if self.kernel and self.taps <= MOST_NUMBERED else "image"
+
+    @property
+    def y(self) -> TensorSpec:
+        return self._laid_out((*self.x.shape[:2], *(axis.windows for axis in self.axes)))
+
+    def _laid_out(self, shape: Shape) -> TensorSpec:
+        return TensorSpec.dense(shape, self.x.dtype, suggests_channels_last(self.x))
+
+    def tensors(self) -> tuple[Specs, Specs]:
+        indices = (
+            replace(self.y, dtype=torch.int8 if self.indices == "window" else torch.int64) if self.indices else None
+        )
+        if self.direction == FORWARD:
+            return {"x": self.x}, {"y": self.y, "indices": indices}
+        return {"dy": self.gradient, "indices": indices}, {"dx": self.x}
+
+    @property
+    def free_dims(self) -> Shape:
+        return 0, 1
+
+    @property
+    def flops(self) -> int:
+        return self.y.numel * self.taps
+
+
+def _counted(axis: Axis, ceil: bool) -> Axis:
+    """In ceiling mode the last window may hang over the end, if it starts inside the image."""
+    windows = (axis.size + 2 * axis.padding - axis.reach + ceil * (axis.stride - 1)) // axis.stride + 1
+    return axis._replace(windows=windows - (ceil and (windows - 1) * axis.stride >= axis.size + axis.padding))
+
+
+def _adaptive(size: int, windows: int) -> Axis:
+    return Axis(size, windows, (size + 2 * windows - math.gcd(size, windows) - 1) // windows)

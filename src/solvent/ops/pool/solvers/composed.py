@@ -1,0 +1,104 @@
+"""Pooling one axis at a time, as a window's maximum and sum both can be taken, in PyTorch's gathers and scatters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from solvent.ops.common.composition import Composition, Results
+from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
+from solvent.ops.pool.problem import Axis, PoolProblem
+
+
+def _spans(axis: Axis, dim: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The windows' starts and ends, padding included, shaped to lie along `dim`."""
+    number = torch.arange(axis.windows, device=like.device).view(-1, *[1] * (like.dim() - 1 - dim))
+    if axis.stride:
+        start = number * axis.stride - axis.padding
+        return start, start.clamp(max=axis.size + axis.padding - axis.reach) + axis.reach
+    return number * axis.size // axis.windows, ((number + 1) * axis.size - 1) // axis.windows + 1
+
+
+def _taps(axis: Axis, dim: int, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tap's places, moved into the image, and which were there already."""
+    start, end = _spans(axis, dim, like)
+    for tap in range(axis.taps):
+        at = start + tap * axis.dilation
+        yield at.clamp(0, axis.size - 1), (at >= 0) & (at < end.clamp(max=axis.size))
+
+
+def _shares(problem: PoolProblem, values: Tensor) -> Tensor:
+    count = torch.ones((), dtype=torch.int64, device=values.device)
+    for dim, axis in enumerate(problem.axes, 2):
+        start, end = _spans(axis, dim, values)
+        count = count * (end - start if problem.count_padding else end.clamp(max=axis.size) - start.clamp(min=0))
+    return values / (problem.divisor or count)
+
+
+def _to_image(problem: PoolProblem, numbers: Tensor) -> Tensor:
+    """From indices within the windows to indices within the image."""
+    numbers, index, step = numbers.long(), 0 * numbers.long(), 1
+    for dim, axis in reversed(list(enumerate(problem.axes, 2))):
+        index += (_spans(axis, dim, numbers)[0] + numbers % axis.taps * axis.dilation) * step
+        numbers, step = numbers // axis.taps, step * axis.size
+    return index
+
+
+def _maximum(problem: PoolProblem, x: Tensor) -> Results:
+    index, step = torch.zeros((), dtype=torch.int64, device=x.device).expand(x.shape), 1
+    is_window = problem.indices == "window"
+    for dim, axis in reversed(list(enumerate(problem.axes, 2))):
+        best, chosen = x.new_full((), -math.inf), index.new_full((), -1)
+        for tap, (at, inside) in enumerate(_taps(axis, dim, x)):
+            value = x.index_select(dim, at.flatten())
+            takes = inside & ((value > best) | value.isnan() | (chosen < 0))
+            found = index.index_select(dim, at.flatten()) + (tap if is_window else at) * step
+            best, chosen = value.where(takes, best), found.where(takes, chosen)
+        x, index, step = best, chosen, step * (axis.taps if is_window else axis.size)
+    return {"y": x, "indices": index}
+
+
+def _scattered(problem: PoolProblem, dy: Tensor, indices: Tensor) -> Tensor:
+    """An accumulating `index_put` adds in a fixed order on a GPU, and a scatter does on the CPU."""
+    index = (_to_image(problem, indices) if problem.indices == "window" else indices).flatten(0, 1).flatten(1)
+    rows = dy.flatten(0, 1).flatten(1)
+    dx = dy.new_zeros(len(rows), math.prod(problem.x.shape[2:]))
+    if dy.is_cpu:
+        dx = dx.scatter_add(1, index, rows)
+    else:
+        dx = dx.index_put((torch.arange(len(rows), device=dy.device)[:, None], index), rows, accumulate=True)
+    return dx.view(*dy.shape[:2], *problem.x.shape[2:])
+
+
+def _spread(problem: PoolProblem, dy: Tensor) -> Tensor:
+    """Each place gathers from the windows that hold it."""
+    for dim, axis in enumerate(problem.axes, 2):
+        start, end = (bound.flatten() for bound in _spans(axis, dim, dy))
+        place, shape = torch.arange(axis.size, device=dy.device), (-1, *[1] * (dy.dim() - 1 - dim))
+        first, last = torch.searchsorted(end, place, right=True), torch.searchsorted(start, place, right=True)
+        total = dy.new_zeros(())
+        for step in range(axis.overlaps):
+            value = dy.index_select(dim, (first + step).clamp(max=axis.windows - 1))
+            total = total + value.where((first + step < last).view(shape), 0)
+        dy = total
+    return dy
+
+
+class Composed(Composition[PoolProblem]):
+    def formula(self, problem: PoolProblem, given: Given) -> Results:
+        if problem.direction == BACKWARD:
+            if problem.mode == "max":
+                return {"dx": _scattered(problem, given["dy"], given["indices"])}
+            return {"dx": _spread(problem, _shares(problem, given["dy"]))}
+        x = given["x"]
+        if problem.mode == "max":
+            return _maximum(problem, x)
+        for dim, axis in enumerate(problem.axes, 2):
+            x = sum(x.index_select(dim, at.flatten()).where(inside, 0) for at, inside in _taps(axis, dim, x))
+        return {"y": _shares(problem, x)}
+
+
+SOLVERS = (Composed("pool.composed.fwd", FORWARD), Composed("pool.composed.bwd", BACKWARD))

@@ -1,0 +1,212 @@
+"""Pooling's backward kernels. Each place of dx gathers from the windows that hold it, so nothing is atomic.
+
+For the usual small windows a lane takes a cell of one stride along each axis. All cells meet their windows in the
+same way, so which tap lands where is known when compiling, and a window is loaded once for the whole cell.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from solvent.ops.common.coordinates import coordinates, divisors
+from solvent.ops.common.field_problem import BACKWARD
+from solvent.ops.common.grids import Tile
+from solvent.ops.common.launches import Direct, Launches
+from solvent.ops.pool.problem import Axis, PoolProblem
+from solvent.ops.pool.solvers.places import Frame, Places, bounds, program_places, share_of
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, divide, within
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Fixed
+
+_MOST_TAPS, _MOST_PHASES = 27, 9
+
+
+@jit
+def _window(
+    dy: tl.tensor,
+    indices: tl.tensor,
+    image: tl.tensor,
+    channel: tl.tensor,
+    windows: tl.tuple,
+    exists: tl.tensor,
+    frame: Frame,
+    spans: tl.tuple,
+    strides: tl.tuple,
+    DIVISOR: tl.constexpr,
+    COUNTS_PADDING: tl.constexpr,
+) -> tl.tuple:
+    """What a window hands back, and its index. It is 0 for a window that does not exist."""
+    offsets, places = image * strides[0][0] + channel * strides[0][1], 0
+    if indices is not None:
+        places = image * strides[1][0] + channel * strides[1][1]
+    for axis in tl.static_range(len(spans)):
+        exists &= within(windows[axis], spans[axis].windows.value, frame.WIDE)
+        offsets += windows[axis] * strides[0][axis + 2]
+        if indices is not None:
+            places += windows[axis] * strides[1][axis + 2]
+    g = tl.load(dy + offsets, exists, 0.0).to(frame.SUM)
+    if indices is None:
+        g *= share_of(windows, spans, frame, DIVISOR, COUNTS_PADDING)
+        index = offsets
+    else:
+        index = tl.load(indices + places, exists, 0).to(tl.int64 if frame.WIDE else tl.int32)
+    return g, index
+
+
+@jit
+def _locate(
+    origin: tl.tensor, cell: tl.tuple, phase: tl.tuple, exists: tl.tensor, spans: tl.tuple, strides: tl.tuple
+) -> tl.tuple:
+    """A place of the cell: its offset in dx, whether it exists, and its index in the image."""
+    number = 0
+    for axis in tl.static_range(len(spans)):
+        at = cell[axis] * spans[axis].STRIDE + phase[axis]
+        exists &= at < spans[axis].size.value
+        origin += at * strides[2][axis + 2]
+        number = number * spans[axis].size.value + at
+    return origin, exists, number
+
+
+@jit
+def unpool_cells(
+    dy: tl.tensor,
+    indices: tl.tensor,
+    dx: tl.tensor,
+    frame: Frame,
+    spans: tl.tuple,
+    strides: tl.tuple,
+    shifts: tl.tuple,
+    phases: tl.tuple,
+    taps: tl.tuple,
+    PAIRS: tl.constexpr,
+    BY_WINDOW: tl.constexpr,
+    DIVISOR: tl.constexpr,
+    COUNTS_PADDING: tl.constexpr,
+) -> None:
+    """`shifts` lead from a cell to its windows. `taps` has, for each of those, the tap on each phase, or -1."""
+    image, channel, cell, exists = program_places(frame)
+    origin = image * strides[2][0] + channel * strides[2][1]
+    totals: tl.tuple = ()
+    for _ in tl.static_range(len(phases)):
+        totals += (tl.zeros(exists.shape, frame.SUM),)
+    for w in tl.static_range(len(shifts)):
+        windows: tl.tuple = ()
+        for axis in tl.static_range(len(spans)):
+            windows += (cell[axis] + shifts[w][axis],)
+        g, index = _window(dy, indices, image, channel, windows, exists, frame, spans, strides, DIVISOR, COUNTS_PADDING)
+        sums: tl.tuple = ()
+        for p in tl.static_range(len(phases)):
+            total = totals[p]
+            if taps[w][p] >= 0:
+                if indices is None:
+                    total += g
+                elif BY_WINDOW:
+                    total = tl.where(index == taps[w][p], total + g, total)
+                else:
+                    total = tl.where(
+                        index == _locate(origin, cell, phases[p], exists, spans, strides)[2], total + g, total
+                    )
+            sums += (total,)
+        totals = sums
+    for p in tl.static_range(0, len(phases), 2 if PAIRS else 1):
+        offsets, inside, _number = _locate(origin, cell, phases[p], exists, spans, strides)
+        if PAIRS:  # one store, or each would fill only half of every sector
+            pair = tl.arange(0, 2)[None, None, :]
+            fits = (2 * cell[len(spans) - 1])[:, :, None] + pair < spans[len(spans) - 1].size.value
+            values = tl.join(totals[p], totals[p + 1]).to(dx.dtype.element_ty)
+            tl.store(dx + (offsets[:, :, None] + pair), values, inside[:, :, None] & fits)
+        else:
+            tl.store(dx + offsets, totals[p].to(dx.dtype.element_ty), inside)
+
+
+@jit
+def unpool_places(
+    dy: tl.tensor,
+    indices: tl.tensor,
+    dx: tl.tensor,
+    frame: Frame,
+    spans: tl.tuple,
+    strides: tl.tuple,
+    turns: tl.tensor,
+    turn_axes: tl.tuple,
+    BY_WINDOW: tl.constexpr,
+    DIVISOR: tl.constexpr,
+    COUNTS_PADDING: tl.constexpr,
+) -> None:
+    """For any windows: a lane takes one place, and goes back from the last window that starts at or before it."""
+    image, channel, place, exists = program_places(frame)
+    target = image * strides[2][0] + channel * strides[2][1]
+    lasts: tl.tuple = ()
+    for axis in tl.static_range(len(spans)):
+        span = spans[axis]
+        target += place[axis] * strides[2][axis + 2]
+        if span.STRIDE == 0:
+            last = divide((place[axis] + 1) * span.windows.value - 1, span.size, frame.WIDE)[0]
+        else:
+            last = (place[axis] + span.PADDING) // span.STRIDE
+        lasts += (tl.minimum(last, span.windows.value - 1),)
+    total = tl.zeros(exists.shape, frame.SUM)
+    for turn in range(turns):
+        back = coordinates(turn, turn_axes, frame.WIDE)
+        windows: tl.tuple = ()
+        holds, number = exists, 0
+        for axis in tl.static_range(len(spans)):
+            windows += (lasts[axis] - back[axis],)
+            start, end = bounds(tl.maximum(windows[axis], 0), spans[axis], frame)
+            holds &= (place[axis] < end) & ((place[axis] - start) % spans[axis].DILATION == 0)
+            if BY_WINDOW:
+                number = number * spans[axis].TAPS + (place[axis] - start) // spans[axis].DILATION
+            else:
+                number = number * spans[axis].size.value + place[axis]
+        g, index = _window(dy, indices, image, channel, windows, holds, frame, spans, strides, DIVISOR, COUNTS_PADDING)
+        total += g if indices is None else tl.where(index == number, g, 0)
+    tl.store(dx + target, total.to(dx.dtype.element_ty), exists)
+
+
+def _landings(axes: Sequence[Axis]) -> dict[tuple[int, ...], dict[tuple[int, ...], int]]:
+    """By the shift from a cell to a window, and by the phase in the cell, the tap's number."""
+    found: dict[tuple[int, ...], dict[tuple[int, ...], int]] = {}
+    for number, tap in enumerate(itertools.product(*(range(axis.taps) for axis in axes))):
+        cells, phase = zip(
+            *(divmod(t * a.dilation - a.padding, a.stride) for t, a in zip(tap, axes, strict=True)), strict=True
+        )
+        found.setdefault(tuple(-cell for cell in cells), {})[phase] = number
+    return found
+
+
+class DirectBackward(Direct[PoolProblem]):
+    def configs(self, problem: PoolProblem, device: Device) -> Sequence[Tile]:
+        return Tile(4, 1), Tile(4, 2), Tile(8, 1)
+
+    def launch(self, problem: PoolProblem, config: Tile, launches: Launches) -> None:
+        axes, device, tensors = problem.axes, launches.device, ("dy", "indices", "dx")
+        constants = {
+            "BY_WINDOW": problem.indices == "window",
+            "DIVISOR": problem.divisor or 0,
+            "COUNTS_PADDING": problem.count_padding,
+        }
+        if problem.output or problem.taps > _MOST_TAPS or math.prod(axis.stride for axis in axes) > _MOST_PHASES:
+            counts, places = [axis.overlaps for axis in axes], Places(problem, device, config, problem.x.shape[2:])
+            launches.add(
+                unpool_places, places, tensors, turns=math.prod(counts), turn_axes=divisors(counts), **constants
+            )
+            return
+        pairs = axes[-1].stride == 2 and problem.x.strides[-1] == 1
+        places = Places(problem, device, config, [ceil_div(axis.size, axis.stride) for axis in axes], pairs)
+        landings, phases = _landings(axes), list(itertools.product(*(range(axis.stride) for axis in axes)))
+        launches.add(
+            unpool_cells,
+            places,
+            tensors,
+            shifts=tuple(tuple(map(Fixed, shift)) for shift in landings),
+            phases=tuple(tuple(map(Fixed, phase)) for phase in phases),
+            taps=tuple(tuple(Fixed(taps.get(phase, -1)) for phase in phases) for taps in landings.values()),
+            PAIRS=pairs and places.is_planar,
+            **constants,
+        )
+
+
+SOLVERS = (DirectBackward("pool.direct.bwd", BACKWARD),)

@@ -1,0 +1,111 @@
+"""Pooling's forward kernel. Each lane goes through the taps of one window."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from solvent.ops.common.coordinates import coordinates, divisors
+from solvent.ops.common.field_problem import FORWARD
+from solvent.ops.common.grids import Tile
+from solvent.ops.common.launches import Direct, Launches
+from solvent.ops.common.unrolling import Unrolling
+from solvent.ops.pool.problem import PoolProblem
+from solvent.ops.pool.solvers.places import Frame, Places, bounds, program_places, share_of
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, within
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Fixed
+
+_MOST_UNROLLED, _ADAPTIVE_UNROLLED = 9, 4
+
+
+@jit
+def pool_windows(
+    x: tl.tensor,
+    y: tl.tensor,
+    indices: tl.tensor,
+    frame: Frame,
+    spans: tl.tuple,
+    strides: tl.tuple,
+    steps: tl.tuple,
+    groups: tl.tuple,
+    chunks: tl.tensor,
+    chunk_axes: tl.tuple,
+    IS_MAX: tl.constexpr,
+    BY_WINDOW: tl.constexpr,
+    DIVISOR: tl.constexpr,
+    COUNTS_PADDING: tl.constexpr,
+) -> None:
+    """`steps` are the taps that are unrolled. They make a box of `groups`, which `chunks` copies of cover the window."""
+    image, channel, windows, exists = program_places(frame)
+    source, target = image * strides[0][0] + channel * strides[0][1], image * strides[1][0] + channel * strides[1][1]
+    starts: tl.tuple = ()
+    ends: tl.tuple = ()
+    index = tl.zeros(exists.shape, tl.int64 if frame.WIDE and not BY_WINDOW else tl.int32)
+    for axis in tl.static_range(len(spans)):
+        span = spans[axis]
+        start, end = bounds(windows[axis], span, frame)
+        starts += (start,)
+        ends += (tl.minimum(end, span.size.value),)
+        target += windows[axis] * strides[1][axis + 2]
+        # A window of nothing but -inf keeps its first tap inside the image.
+        first = (tl.maximum(-start, 0) + (span.DILATION - 1)) // span.DILATION
+        if BY_WINDOW:
+            index = index * span.TAPS + first.to(index.dtype)
+        else:
+            index = index * span.size.value + start + first * span.DILATION
+    NOTHING: tl.constexpr = float("-inf") if IS_MAX else 0.0
+    result = tl.full(exists.shape, NOTHING, frame.SUM)
+    for chunk in range(chunks):
+        corner = coordinates(chunk, chunk_axes, frame.WIDE)
+        for s in tl.static_range(len(steps)):
+            offsets, inside, number = source, exists, 0
+            for axis in tl.static_range(len(spans)):
+                tap = corner[axis] * groups[axis] + steps[s][axis]
+                at = starts[axis] + tap * spans[axis].DILATION
+                inside &= within(at, ends[axis], frame.WIDE)
+                offsets += at * strides[0][axis + 2]
+                number = number * spans[axis].TAPS + tap if BY_WINDOW else number * spans[axis].size.value + at
+            value = tl.load(x + offsets, inside, NOTHING).to(frame.SUM)
+            if not IS_MAX:
+                result += value
+            elif indices is None:
+                result = tl.maximum(result, value, tl.PropagateNan.ALL)
+            else:
+                takes = (value > result) | (value != value)
+                result, index = tl.where(takes, value, result), tl.where(takes, number, index).to(index.dtype)
+    if not IS_MAX:
+        result *= share_of(windows, spans, frame, DIVISOR, COUNTS_PADDING)
+    tl.store(y + target, result.to(y.dtype.element_ty), exists)
+    if indices is not None:
+        tl.store(indices + target, index.to(indices.dtype.element_ty), exists)
+
+
+class DirectForward(Direct[PoolProblem]):
+    def configs(self, problem: PoolProblem, device: Device) -> Sequence[Tile]:
+        return Tile(4, 1), Tile(4, 2), Tile(8, 1)
+
+    def launch(self, problem: PoolProblem, config: Tile, launches: Launches) -> None:
+        taps = [axis.taps for axis in problem.axes]
+        # Adaptive windows change with the image, which must not cost a kernel.
+        unrolled = [*[1] * (len(taps) - 1), _ADAPTIVE_UNROLLED] if problem.output else taps
+        unrolling = Unrolling.of(unrolled, _MOST_UNROLLED)
+        counts = list(map(ceil_div, taps, unrolling.groups))
+        is_single = problem.kernel and math.prod(counts) == 1
+        launches.add(
+            pool_windows,
+            Places(problem, launches.device, config, problem.y.shape[2:]),
+            ("x", "y", "indices"),
+            steps=unrolling.steps(),
+            groups=tuple(map(Fixed, unrolling.groups)),
+            chunks=Fixed(1) if is_single else math.prod(counts),
+            chunk_axes=divisors(counts),
+            IS_MAX=problem.mode == "max",
+            BY_WINDOW=problem.indices == "window",
+            DIVISOR=problem.divisor or 0,
+            COUNTS_PADDING=problem.count_padding,
+        )
+
+
+SOLVERS = (DirectForward("pool.direct.fwd", FORWARD),)

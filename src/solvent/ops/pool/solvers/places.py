@@ -1,0 +1,158 @@
+"""Where a pooling program works: a tile of places in the image by channels, with what is nearer in memory last.
+
+All that depends on the place is worked out once for all of the tile's channels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.common.coordinates import (
+    VECTOR_BYTES,
+    coordinates,
+    divisors,
+    kernel_sum_type,
+    promised,
+    stride_argument,
+)
+from solvent.ops.common.grids import Tile
+from solvent.ops.pool.problem import PoolProblem
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Fixed, Integer
+from solvent.runtime.overlap import can_overlap, wait_for_earlier
+
+_PLANAR_LANES = 128
+
+
+class Frame(NamedTuple):
+    rows: Integer
+    lanes: Integer
+    row_axes: tuple[Divisor, ...]
+    lane_axes: tuple[Divisor, ...]
+    lane_tiles: Divisor
+    ROWS: Integer
+    LANES: Integer
+    PLANAR: Any
+    """Rows are images' channels and lanes are places. Else rows are images' places and lanes are channels."""
+    OVERLAPS: Any
+    SUM: Any
+    WIDE: Any
+
+
+class Span(NamedTuple):
+    """The windows along one dimension."""
+
+    size: Divisor
+    windows: Divisor
+    TAPS: Integer
+    STRIDE: Integer
+    """0 for adaptive windows."""
+    PADDING: Integer
+    DILATION: Integer
+
+
+class Places:
+    """The programs for `counts` places along each axis."""
+
+    def __init__(
+        self, problem: PoolProblem, device: Device, config: Tile, counts: Sequence[int], pairs: bool = False
+    ) -> None:
+        """With `pairs`, a planar lane writes two neighbours."""
+        (batch, channels), specs, axes = problem.x.shape[:2], problem.frames, problem.axes
+        self.is_planar = channels == 1 or problem.x.strides[1] != 1 or math.prod(problem.x.shape[2:]) == 1
+        self._specs, widest = specs, VECTOR_BYTES // problem.x.dtype.itemsize
+        if self.is_planar:
+            row_sizes, lane_sizes = (batch, channels), tuple(counts)
+            self._run = 2 if pairs and axes[-1].size % 2 == 0 else 1
+            lanes = min(_PLANAR_LANES, max(32, power_of_two_above(math.prod(counts))))
+            each = 4
+        else:
+            row_sizes, lane_sizes = (batch, *counts), (channels,)
+            each = self._run = next(run for run in (widest, widest // 2, 1) if channels % run == 0)
+            lanes = min(
+                16 * widest, channels & -channels if channels % 32 == 0 else min(64, power_of_two_above(channels))
+            )
+        rows = max(1, 32 * config.warps * config.loads * each // lanes)
+        lane_tiles = ceil_div(math.prod(lane_sizes), lanes)
+        self.programs, self.warps = ceil_div(math.prod(row_sizes), rows) * lane_tiles, config.warps
+        self.overlaps = can_overlap(device)
+        products = [
+            (a.size + 1) * (a.windows + 1) if problem.output else a.size + 2 * (a.reach + a.stride) for a in axes
+        ]
+        self.wide = is_wide(*products, problem.taps, *(max(spec.span, spec.numel) for spec in specs.values()))
+        self._frame = Frame(
+            math.prod(row_sizes),
+            promised(math.prod(lane_sizes), 1 if self.is_planar else self._run),
+            divisors(row_sizes),
+            divisors(lane_sizes),
+            divisor(lane_tiles),
+            *map(Fixed, (rows, lanes, self.is_planar, self.overlaps, kernel_sum_type(problem.x.dtype), self.wide)),
+        )
+        self._spans = tuple(
+            Span(divisor(a.size), divisor(a.windows), Fixed(a.taps if a.stride else 0), *map(Fixed, a[3:]))
+            for a in axes
+        )
+        if self.is_planar and self._run > 1:
+            last = self._spans[-1]
+            self._spans = *self._spans[:-1], last._replace(size=last.size._replace(value=promised(axes[-1].size, 2)))
+
+    def arguments(self, tensors: Sequence[str]) -> dict[str, Any]:
+        strides = tuple(
+            self._strides(name, self._specs[name]) if name in self._specs else Fixed(None) for name in tensors
+        )
+        return {"frame": self._frame, "spans": self._spans, "strides": strides}
+
+    def _strides(self, name: str, spec: TensorSpec) -> tuple[Integer, ...]:
+        inner = len(spec.shape) - 1 if self.is_planar else 1
+        run = 1 if self.is_planar and name != "dx" else self._run
+        return tuple(stride_argument(stride, run, dim == inner) for dim, stride in enumerate(spec.strides))
+
+
+@jit
+def program_places(frame: Frame) -> tl.tuple:
+    """The image, the channel, and the place along each axis; and which of the tile exist."""
+    row_tile, lane_tile = divide(program_index(frame.WIDE), frame.lane_tiles, frame.WIDE)
+    row = (row_tile * frame.ROWS + tl.arange(0, frame.ROWS))[:, None]
+    lane = (lane_tile * frame.LANES + tl.arange(0, frame.LANES))[None, :]
+    outer, inner = coordinates(row, frame.row_axes, frame.WIDE), coordinates(lane, frame.lane_axes, frame.WIDE)
+    place: tl.tuple = ()
+    if frame.PLANAR:
+        channel, place = outer[1], inner
+    else:
+        channel = lane
+        for axis in tl.static_range(1, len(outer)):
+            place += (outer[axis],)
+    wait_for_earlier(frame.OVERLAPS)
+    return outer[0], channel, place, (row < frame.rows) & (lane < frame.lanes)
+
+
+@jit
+def bounds(window: tl.tensor, span: Span, frame: Frame) -> tl.tuple:
+    """Where a window starts and ends, padding included."""
+    if span.STRIDE == 0:
+        start = divide(window * span.size.value, span.windows, frame.WIDE)[0]
+        end = divide((window + 1) * span.size.value - 1, span.windows, frame.WIDE)[0] + 1
+    else:
+        start = window * span.STRIDE - span.PADDING
+        end = tl.minimum(start + ((span.TAPS - 1) * span.DILATION + 1), span.size.value + span.PADDING)
+    return start, end
+
+
+@jit
+def share_of(
+    windows: tl.tuple, spans: tl.tuple, frame: Frame, DIVISOR: tl.constexpr, COUNTS_PADDING: tl.constexpr
+) -> tl.tensor:
+    """One over what an average divides by."""
+    count = tl.full((), DIVISOR if DIVISOR else 1, frame.SUM)
+    if not DIVISOR:
+        for axis in tl.static_range(len(spans)):
+            start, end = bounds(windows[axis], spans[axis], frame)
+            if not COUNTS_PADDING:
+                start, end = tl.maximum(start, 0), tl.minimum(end, spans[axis].size.value)
+            count = count * tl.maximum(end - start, 1).to(frame.SUM)
+    return 1 / count

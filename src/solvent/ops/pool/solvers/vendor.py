@@ -1,0 +1,70 @@
+"""PyTorch's own pooling, and its backward operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from solvent.core.invoker import Tensors
+from solvent.ops.common.field_problem import BACKWARD, FORWARD
+from solvent.ops.common.vendor import PREFERENCE, Vendor, rounds_twice
+from solvent.ops.pool.problem import PoolProblem
+from solvent.runtime.device import Device
+from solvent.runtime.launch import INT32_LIMIT
+
+aten = torch.ops.aten
+
+
+class VendorPool(Vendor[PoolProblem]):
+    def refusal(self, problem: PoolProblem, device: Device) -> str | None:
+        is_3d, is_narrow = len(problem.x.shape) == 5, problem.x.dtype.itemsize == 2
+        if problem.indices == "window":
+            return "counts its indices through the image"
+        if max(problem.x.span, problem.x.numel, problem.y.numel) >= INT32_LIMIT and device.is_gpu:
+            return "needs tensors below 2^31 elements"
+        if is_3d and problem.mode == "avg" and problem.kernel and any(a.size < a.taps for a in problem.axes):
+            return "needs an image as large as its window"
+        if is_3d and problem.mode == "avg" and problem.kernel and is_narrow and not device.is_gpu:
+            return "has no 16-bit form on the CPU"
+        return None
+
+    def preference(self, problem: PoolProblem, device: Device) -> float:
+        return PREFERENCE
+
+    def error_allowance(self, problem: PoolProblem) -> float:
+        """Its backward operators add in the data's type."""
+        return rounds_twice(problem) * (problem.direction == BACKWARD or problem.mode == "avg") * problem.taps**0.5
+
+    def function(self, problem: PoolProblem, device: Device) -> Callable[..., Tensors]:
+        """PyTorch's own 1D pooling is 2D pooling of one row too."""
+        is_1d, is_forward = len(problem.x.shape) == 3, problem.direction == FORWARD
+        lead = [(1, 1, 1, 0, 1)] * is_1d
+        windows, *geometry = map(list, zip(*lead, *(axis[1:] for axis in problem.axes), strict=True))
+        name = f"{problem.mode}_pool{len(windows)}d"
+        arguments: list[Any] = [windows] * is_forward
+        if problem.output:
+            name = "_" * (problem.mode == "avg") + f"adaptive_{name}"
+        elif problem.mode == "max":
+            name, arguments = f"{name}_with_indices", [*geometry, problem.ceil]
+        else:
+            arguments = [*geometry[:3], problem.ceil, problem.count_padding, problem.divisor]
+        operator, count = getattr(aten, name + "_backward" * (not is_forward)).default, len(problem.outputs)
+
+        def run(*inputs: torch.Tensor) -> Tensors:
+            if not is_forward:  # it reads only x's shape and layout
+                inputs = inputs[0], inputs[0].new_empty_strided(problem.x.shape, problem.x.strides), *inputs[1:]
+            given = [tensor.unsqueeze(2) for tensor in inputs] if is_1d else inputs
+            found = operator(*given[:2], *arguments, *given[2:])
+            found = found[:count] if isinstance(found, tuple) else (found,)
+            return [tensor.squeeze(2) for tensor in found] if is_1d else found
+
+        return run
+
+
+class VendorBackward(VendorPool):
+    deterministic = False
+
+
+SOLVERS = (VendorPool("pool.vendor.fwd", FORWARD), VendorBackward("pool.vendor.bwd", BACKWARD))

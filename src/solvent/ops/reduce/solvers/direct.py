@@ -1,0 +1,103 @@
+"""Reductions on the shared kernel, and their gradients as an element-wise one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from solvent.core.tensor_spec import TensorSpec, sum_type
+from solvent.ops.common.field_problem import BACKWARD, FORWARD
+from solvent.ops.common.grids import ELEMENT_TILES, Loop, Space, Tile
+from solvent.ops.common.launches import Direct, Launches
+from solvent.ops.common.layouts import memory_order
+from solvent.ops.common.reduction import LOOPS, Reduction, add_reduction
+from solvent.ops.common.walk import Walk, load_tile, locate, program_share, store_tile
+from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
+from solvent.runtime.device import Device
+from solvent.runtime.language import jit, tl
+
+_REDUCTIONS = {
+    "sum": Reduction("sum"),
+    "prod": Reduction("prod"),
+    "min": Reduction("min"),
+    "max": Reduction("max"),
+    "absmax": Reduction("max", "abs"),
+    "mean": Reduction("sum", finish="mean"),
+    "norm1": Reduction("sum", "abs"),
+    "norm2": Reduction("sum", "square", "root"),
+}
+
+
+@jit
+def spread_gradient(
+    dy: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    count: tl.tensor,
+    indices: tl.tensor,
+    numbers: tl.tensor,
+    dx: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    length: tl.tensor,
+    OP: tl.constexpr,
+) -> None:
+    """`count` has each row's ties. For a product it has the zeros, and y the product of the rest.
+
+    `numbers` is only a view, whose offsets are the indices of the samples.
+    """
+    share = program_share(walk, False)
+    g = load_tile(dy, views[0], share.first, share, walk)
+    value = g if x is None else load_tile(x, views[1], share.first, share, walk)
+    result = g if y is None else load_tile(y, views[2], share.first, share, walk)
+    ties = g if count is None else load_tile(count, views[3], share.first, share, walk)
+    if OP == "mean":
+        g *= 1 / tl.cast(length, walk.SUM)
+    elif OP == "norm2":
+        g = tl.where(result == 0, 0, value * (g / result))
+    elif OP == "prod":
+        g *= tl.where(ties == 0, result / value, tl.where((ties == 1) & (value == 0), result, 0))
+    elif indices is not None:
+        offsets, mask = locate(views[4], share.first, share, walk)
+        g = tl.where(tl.load(indices + offsets, mask, -1) == locate(views[5], share.first, share, walk)[0], g, 0)
+    elif count is not None:
+        g = tl.where((tl.abs(value) if OP == "absmax" else value) == result, g / ties, 0)
+    if OP == "absmax" or OP == "norm1":
+        g = tl.where(value > 0, g, tl.where(value < 0, -g, 0))
+    store_tile(dx, views[6], share.first, g, share, walk, False)
+
+
+class DirectForward(Direct[ReduceProblem]):
+    def configs(self, problem: ReduceProblem, device: Device) -> Sequence[Loop]:
+        return LOOPS
+
+    def launch(self, problem: ReduceProblem, config: Loop, launches: Launches) -> None:
+        specs, reduction = {"x": problem.x, "y": problem.y}, _REDUCTIONS[problem.op]
+        add_reduction(launches, specs, problem.dims, reduction, config, old="old", indices="indices" * problem.indices)
+
+
+class DirectBackward(Direct[ReduceProblem]):
+    def configs(self, problem: ReduceProblem, device: Device) -> Sequence[Tile]:
+        return ELEMENT_TILES
+
+    def launch(self, problem: ReduceProblem, config: Tile, launches: Launches) -> None:
+        x, op, specs = problem.x, problem.op, dict(problem.frames)
+        wide = TensorSpec.dense(problem.y.shape, sum_type(x.dtype))
+        before: dict[str, Reduction] = {}
+        if op == "prod":
+            before = {"y": Reduction("prod", "nonzero"), "count": Reduction("sum", "zero")}
+        elif op in EXTREMES and not problem.indices:
+            before = {"count": Reduction("sum", "equal_abs" if op == "absmax" else "equal")}
+        for name, reduction in before.items():
+            launches.scratch(name, wide.dtype, wide.numel)
+            specs[name] = wide
+            other = "y" * (op != "prod")
+            add_reduction(launches, {"x": x, name: wide}, problem.dims, reduction, LOOPS[0], other=other)
+        if problem.indices:
+            shape = [size if dim in problem.dims else 1 for dim, size in enumerate(x.shape)]
+            specs["numbers"] = TensorSpec.dense(shape, x.dtype)
+        grid = Space.of_elements(x.shape, specs, memory_order(x.shape, x)).elements(launches.device, config)
+        tensors = "dy", "x", "y", "count", "indices", "numbers", "dx"
+        launches.add(spread_gradient, grid, tensors, length=problem.length, OP=op)
+
+
+SOLVERS = (DirectForward("reduce.direct.fwd", FORWARD), DirectBackward("reduce.direct.bwd", BACKWARD))

@@ -1,0 +1,46 @@
+"""Softmax problems."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from solvent.core.tensor_spec import Shape, TensorSpec
+from solvent.ops.common.field_problem import BLEND, FORWARD, FieldProblem, Specs, checked_dims
+
+
+@dataclass(frozen=True)
+class SoftmaxProblem(FieldProblem):
+    """Over all of `dims` together. Results are contiguous. The backward problem reads y, and x only gives its shape."""
+
+    primitive: ClassVar[str] = "softmax"
+    dims: Shape
+    log: bool = False
+    blended: bool = False
+    """The output is alpha * result + beta * old."""
+
+    def settle(self) -> None:
+        self.set(dims=checked_dims(self.dims, self.x), x=self.x if self.direction == FORWARD else self.y)
+
+    @property
+    def y(self) -> TensorSpec:
+        return TensorSpec.dense(self.x.shape, self.x.dtype)
+
+    def tensors(self) -> tuple[Specs, Specs]:
+        old = self.y if self.blended else None
+        if self.direction == FORWARD:
+            return {"x": self.x, "old": old}, {"y": self.y}
+        return {"y": self.y, "dy": self.gradient, "old": old}, {"dx": self.y}
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        return BLEND if self.blended else {}
+
+    @property
+    def free_dims(self) -> Shape:
+        return tuple(dim for dim in range(len(self.x.shape)) if dim not in self.dims)
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.x.shape[dim] for dim in self.dims)

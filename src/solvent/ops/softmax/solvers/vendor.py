@@ -1,0 +1,29 @@
+"""PyTorch's own softmax."""
+
+from __future__ import annotations
+
+import torch
+
+from solvent.core.invoker import Tensors
+from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
+from solvent.ops.common.vendor import FieldVendor, rounds_twice
+from solvent.ops.softmax.problem import SoftmaxProblem
+from solvent.runtime.device import Device
+
+
+class VendorSoftmax(FieldVendor[SoftmaxProblem]):
+    def refusal(self, problem: SoftmaxProblem, device: Device) -> str | None:
+        return "takes one dimension, and does not blend" if problem.blended or len(problem.dims) > 1 else None
+
+    def error_allowance(self, problem: SoftmaxProblem) -> float:
+        """On the CPU it rounds its sums to the data's type."""
+        return rounds_twice(problem)
+
+    def compute(self, problem: SoftmaxProblem, given: Given) -> Tensors:
+        if problem.direction == FORWARD:
+            return ((torch.log_softmax if problem.log else torch.softmax)(given["x"], problem.dims[0]),)
+        backward = torch._log_softmax_backward_data if problem.log else torch._softmax_backward_data
+        return (backward(given["dy"], given["y"], problem.dims[0], problem.x.dtype),)
+
+
+SOLVERS = (VendorSoftmax("softmax.vendor.fwd", FORWARD), VendorSoftmax("softmax.vendor.bwd", BACKWARD))

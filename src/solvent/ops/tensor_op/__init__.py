@@ -1,0 +1,1 @@
+"""Element-wise operations on broadcast tensors, and changes of layout and type."""

@@ -1,0 +1,105 @@
+"""Tensor operations and transforms as element-wise kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from solvent.ops.common.field_problem import BACKWARD, FORWARD
+from solvent.ops.common.grids import ELEMENT_TILES, Space, Tile
+from solvent.ops.common.launches import Direct, Launches
+from solvent.ops.common.layouts import memory_order
+from solvent.ops.common.walk import Share, View, Walk, load_tile, program_share, store_tile
+from solvent.ops.tensor_op.problem import TensorOpProblem
+from solvent.runtime.device import Device
+from solvent.runtime.language import jit, tl
+
+
+@jit
+def _operand(
+    tensor: tl.tensor, view: View, factor: tl.tensor, share: Share, walk: Walk, SCALED: tl.constexpr
+) -> tl.tensor:
+    if tensor is None:
+        value = tl.full((walk.SAMPLES, walk.CHANNELS), 1, walk.SUM)
+    else:
+        value = load_tile(tensor, view, share.first, share, walk)
+    if SCALED:
+        value *= tl.full((), factor, walk.SUM)
+    return value
+
+
+@jit
+def combine_elements(
+    x: tl.tensor,
+    other: tl.tensor,
+    old: tl.tensor,
+    y: tl.tensor,
+    alpha1: tl.tensor,
+    alpha2: tl.tensor,
+    beta: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    OP: tl.constexpr,
+    SCALED: tl.constexpr,
+) -> None:
+    share = program_share(walk, False)
+    a, b = _operand(x, views[0], alpha1, share, walk, SCALED), _operand(other, views[1], alpha2, share, walk, SCALED)
+    if OP == "add":
+        a += b
+    elif OP == "mul":
+        a *= b
+    elif OP == "min":
+        a = tl.minimum(a, b, tl.PropagateNan.ALL)
+    elif OP == "max":
+        a = tl.maximum(a, b, tl.PropagateNan.ALL)
+    elif OP == "set":
+        a = b
+    if old is not None:
+        a += _operand(old, views[2], beta, share, walk, SCALED)
+    if y.dtype.element_ty != tl.float64:  # not every chip can round fp64 to 16 bits
+        a = a.to(tl.float32)
+    store_tile(y, views[3], share.first, a, share, walk, False)
+
+
+@jit
+def choose_gradients(
+    x: tl.tensor,
+    other: tl.tensor,
+    dy: tl.tensor,
+    dx: tl.tensor,
+    dother: tl.tensor,
+    alpha1: tl.tensor,
+    alpha2: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    OP: tl.constexpr,
+    SCALED: tl.constexpr,
+) -> None:
+    share = program_share(walk, False)
+    a, b = _operand(x, views[0], alpha1, share, walk, SCALED), _operand(other, views[1], alpha2, share, walk, SCALED)
+    if OP == "min":
+        a, b = b, a
+    g = load_tile(dy, views[2], share.first, share, walk) * tl.where(a == b, 0.5, 1.0)
+    first = tl.where(a < b, 0, g) * _operand(None, None, alpha1, share, walk, SCALED)
+    store_tile(dx, views[3], share.first, first, share, walk, False)
+    if dother is not None:
+        second = tl.where(a > b, 0, g) * _operand(None, None, alpha2, share, walk, SCALED)
+        store_tile(dother, views[4], share.first, second, share, walk, False)
+
+
+class DirectTensorOp(Direct[TensorOpProblem]):
+    def configs(self, problem: TensorOpProblem, device: Device) -> Sequence[Tile]:
+        return ELEMENT_TILES
+
+    def launch(self, problem: TensorOpProblem, config: Tile, launches: Launches) -> None:
+        space = Space.of_elements(problem.frame, problem.frames, memory_order(problem.frame, problem.y))
+        grid, constants = space.elements(launches.device, config), {"OP": problem.op, "SCALED": problem.scaled}
+        if problem.direction == FORWARD:
+            tensors = "x" * (problem.op != "set"), "other", "old", "y"
+            launches.add(combine_elements, grid, tensors, ("alpha1", "alpha2", "beta"), **constants)
+        else:
+            launches.add(
+                choose_gradients, grid, ("x", "other", "dy", "dx", "dother"), ("alpha1", "alpha2"), **constants
+            )
+
+
+SOLVERS = (DirectTensorOp("tensor_op.direct.fwd", FORWARD), DirectTensorOp("tensor_op.direct.bwd", BACKWARD))
