@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+# Python then compiles only the modules that are used. That pays unless it is told not to keep them.
+LAZILY := $(if $(PYTHONDONTWRITEBYTECODE),,--no-compile)
+
+.PHONY: run test test-all lint
 
 run: .venv/.installed
 	$(BIN)/solvent find
 
 test: .venv/.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 16
+
+test-all: .venv/.installed
+	$(BIN)/pytest --numprocesses auto --maxprocesses 16 --thorough
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -18,5 +24,5 @@ lint: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Solvent needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,triton]'
+	$(BIN)/pip install --quiet $(LAZILY) --constraint constraints.txt --editable '.[dev,triton]'
 	touch $@

@@ -11,7 +11,7 @@ import struct
 import sys
 from pathlib import Path
 
-from support import KERNEL_FAMILIES, ROOT, listed_problems, listed_solutions
+from support import KERNEL_FAMILIES, MAIN_CHIPS, ROOT, THOROUGH, listed_problems, listed_solutions
 
 from solvent.core import registry
 from solvent.core.solver import Solution
@@ -31,20 +31,33 @@ def portable_solutions():
         solvers = [s for s in registry.solvers_for(problem) if s.family in families or is_sampled_winograd(problem, s)]
         for solver in solvers:
             if not solver.why_not(problem, chip) and not (solver.family == "igemm" and problem.groups > 2):
-                # The first layer's three directions get every config; the others, the default.
-                for config in solver.configs(problem, chip)[: None if i < 3 else 1]:
+                # In a thorough run, the first layer's three directions get every config.
+                for config in solver.configs(problem, chip)[: None if THOROUGH and i < 3 else 1]:
                     yield Solution(problem, solver, config)
 
 
 def share_of_this_chip(solutions):
-    """Those that show a solver's kernel first. The rest go round the chips of one maker."""
-    siblings = ["sm_80", "sm_90"] if chip.is_nvidia else ["gfx90a", "gfx942", "gfx1030", "gfx1100"]
-    seen, turns = set(), collections.defaultdict(lambda: itertools.cycle(siblings))
+    """Those that show this chip something new. The rest go round the chips."""
+    if THOROUGH:
+        chips = ["sm_80", "sm_90"] if chip.is_nvidia else ["gfx90a", "gfx942", "gfx1030", "gfx1100"]
+    else:
+        chips = MAIN_CHIPS
+    seen, turns = set(), collections.defaultdict(lambda: itertools.cycle(chips))
     for solution in solutions:
-        kernels = {(solution.solver, variant.kernel) for variant in solution.variants(chip)}
-        if next(turns[solution.solver]) == chip.arch or not kernels or kernels - seen:
+        shown = shows(solution)
+        if next(turns[solution.solver]) == chip.arch or shown - seen:
             yield solution
-        seen |= kernels
+        seen |= shown
+
+
+def shows(solution):
+    """What this chip must compile at least once."""
+    family, kernels = solution.solver.family, {variant.kernel for variant in solution.variants(chip)}
+    if THOROUGH or chip.arch == "sm_90" or (chip.arch, family) == ("gfx1030", "wave"):
+        return {(solution.solver, kernel) for kernel in kernels} or {solution}
+    if chip.arch in MAIN_CHIPS:
+        return kernels
+    return {family} & {"igemm", "wave"}  # the chips differ in their matrix instructions and the width of a wave
 
 
 variants = {}

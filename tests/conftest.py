@@ -1,5 +1,7 @@
 """Without a GPU, kernels run in Triton's interpreter, which must be chosen before Triton is imported."""
 
+import collections
+import gc
 import json
 import os
 from pathlib import Path
@@ -29,7 +31,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run all cases of the slow tests, as on a GPU")
+
+
 def pytest_configure(config):
+    # A variable, so that modules see it while they are imported, and so do the processes that tests start.
+    os.environ["THOROUGH_TESTS"] = "1" if config.getoption("thorough") or torch.cuda.is_available() else ""
     # Kernels compiled by the tests stay out of the user's cache.
     os.environ.setdefault("SOLVENT_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "solvent"))
     from solvent.runtime import language
@@ -37,9 +45,31 @@ def pytest_configure(config):
     if language.INTERPRETING:
         import hopper_model
         import interpreter
+        import interpreter_shortcuts
 
         interpreter.mend()
+        interpreter_shortcuts.install()
         hopper_model.install()
+
+
+def pytest_collection_modifyitems(items):
+    from support import THOROUGH
+
+    # Tests that wait or take long go first, so that no core is idle at the end.
+    items.sort(key=lambda item: item.path.name not in ("test_kernels.py", "test_tuning.py", "test_verify.py"))
+    # A sampled test keeps diagonals through its parameters, which spreads the share over their values.
+    places = collections.defaultdict(dict)
+    for item in items:
+        if not THOROUGH and (marker := item.get_closest_marker("sampled")):
+            values = [(places[item.function, name], repr(value)) for name, value in item.callspec.params.items()]
+            if sum(seen.setdefault(value, len(seen)) for seen, value in values) % marker.args[0]:
+                item.add_marker(pytest.mark.skip("needs --thorough"))
+
+
+def pytest_collection_finish():
+    if not torch.cuda.is_available():  # a GPU has no room for tensors that linger
+        import rare_collection  # noqa: F401
+    gc.freeze()  # collections need not visit the modules again
 
 
 def pytest_runtest_setup(item):
@@ -136,7 +166,7 @@ def moody(tmp_path, monkeypatch):
     """New processes get the solver of `moody_solver.py`, with these configs."""
     from support import ROOT
 
-    (tmp_path / "sitecustomize.py").write_text("import moody_solver\n")
+    (tmp_path / "sitecustomize.py").write_text("import rare_collection, moody_solver\n")
     monkeypatch.setenv(
         "PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     )

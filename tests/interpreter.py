@@ -36,50 +36,13 @@ def mend():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    def run_grid(self, *arguments, **keywords):
-        patched.clear()
-        return run(self, *arguments, **keywords)
-
-    def call_helper(self, *arguments, **keywords):
-        """The language stays patched until the launch ends. Doing it for each call takes most of the time."""
-        if self.fn.__module__.startswith("solvent") or self.fn.__module__ in patched:
-            return self.rewrite()(*arguments, **keywords)
-        patched.add(self.fn.__module__)
-        return call(self, *arguments, **keywords)
-
-    def numpy_type(dtype):
-        name = dtype.scalar.name
-        if name not in numpy_types:
-            numpy_types[name] = look_up_type(dtype)
-        return numpy_types[name]
-
     def new_constant(cls, value=None):
         """A constant times a tensor would be a constant that holds a tensor."""
         return value if isinstance(value, tl.tensor) else object.__new__(cls)
 
-    def start_block_type(self, element, shape):
-        """Working out a type's and a tensor's fields anew for each operation takes a third of the time."""
-        key = element.name, *(getattr(size, "value", size) for size in shape)
-        if key not in block_fields:
-            new_block_type(self, element, shape)
-            block_fields[key] = dict(vars(self))
-        vars(self).update(block_fields[key], element_ty=element)
-
-    def start_tensor(self, handle, kind):
-        if kind.name not in tensor_fields:
-            new_tensor(self, handle, kind)
-            tensor_fields[kind.name] = dict(vars(self), handle=None)
-        vars(self).update(tensor_fields[kind.name], handle=handle, type=kind, dtype=kind.scalar)
-
-    patched, numpy_types, block_fields, tensor_fields = set(), {}, {}, {}
-    new_block_type, tl.block_type.__init__ = tl.block_type.__init__, start_block_type
-    new_tensor, tl.tensor.__init__ = tl.tensor.__init__, start_tensor
     tl.constexpr.__new__ = new_constant
     tl.constexpr.__len__ = lambda self: len(self.value)  # the compiler unwraps the argument of `len`
     tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)  # a loop counts in plain ints here
-    look_up_type, interpreter._get_np_dtype = interpreter._get_np_dtype, numpy_type
-    run, interpreter.GridExecutor.__call__ = interpreter.GridExecutor.__call__, run_grid
-    call, interpreter.InterpretedFunction.__call__ = interpreter.InterpretedFunction.__call__, call_helper
     InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = create_dot, cast_impl
     interpreter._patch_lang_tensor = patch_lang_tensor
     # It would work out every integer overflow, at twice the cost of the kernel, and then assert nothing.

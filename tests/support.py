@@ -23,12 +23,16 @@ from solvent.runtime import language
 from solvent.runtime.device import Device, describe
 
 ROOT = Path(__file__).parent.parent
+THOROUGH = bool(os.environ.get("THOROUGH_TESTS"))
+"""With `--thorough` or a GPU. Otherwise the slowest tests take a fixed share of their cases."""
 CPU = describe("cpu")
 DEVICE = describe("cuda") if torch.cuda.is_available() else CPU
 """Where a user's calls would run."""
 KERNEL_DEVICE = DEVICE if DEVICE.is_gpu else Device(CPU.torch_device, "interpreter", "sm_90", 4, 227 * 1024, True)
 """Where kernels run. Few processors keep the interpreter quick, and still split sums."""
 KERNEL_FAMILIES = ("igemm", "hopper", "direct", "wave", "depthwise", "grouped")
+MAIN_CHIPS = ("sm_90", "gfx942")
+"""Every run compiles every kernel for these."""
 # Tests of compiled code read the assembly before NVIDIA's assembler sees it.
 QUICK_COMPILING = {"TRITON_STORE_BINARY_ONLY": "0", "TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
 _ALL = {"fold": ("unfold", "fold"), "batch_norm": ("fwd", "bwd")}
@@ -60,7 +64,8 @@ def assert_right(solutions, device):
 def python_command(*arguments, **variables):
     """The command and environment of a new process, outside the interpreter, that sees this checkout."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), *filter(None, [environment.get("PYTHONPATH")])])
+    folders = str(ROOT / "src"), environment.get("PYTHONPATH"), str(ROOT / "tests")
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     return [sys.executable, *map(str, arguments)], environment
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from strategies import STRIP_FAMILIES, TRANSFORM_FAMILIES, problems_for
-from support import CPU, KERNEL_DEVICE, KERNEL_FAMILIES, ROOT, assert_right, listed_problems
+from support import CPU, KERNEL_DEVICE, KERNEL_FAMILIES, ROOT, THOROUGH, assert_right, listed_problems
 
 from solvent.core import registry
 from solvent.core.solver import Solution
@@ -44,7 +44,12 @@ def is_sampled(solver, device):
     return solver.family == "winograd" and device.interpreted
 
 
-def examples(solver):
+def examples(solver, fused):
+    most = all_examples(solver)
+    return most if THOROUGH else max(3, most // 2 if fused else most * 3 // 4)
+
+
+def all_examples(solver):
     if is_slow(solver):
         return 3
     if solver.family in KERNEL_FAMILIES and KERNEL_DEVICE.interpreted:
@@ -57,7 +62,7 @@ def force(problem, solver, device, configs=None):
 
 
 @pytest.mark.parametrize("solver", SOLVERS, ids=str)
-@pytest.mark.parametrize("round_", range(3 if KERNEL_DEVICE.is_gpu else 2))
+@pytest.mark.parametrize("round_", range(3 if KERNEL_DEVICE.is_gpu else 2 if THOROUGH else 1))
 def test_random_problems(solver, round_):
     if round_ and solver.family in KERNEL_FAMILIES and KERNEL_DEVICE.interpreted:
         pytest.skip("the interpreter has time for one round")
@@ -74,7 +79,7 @@ def force_random_problems(solver, round_, fused):
     where, turns = devices(solver), itertools.count(1)
 
     @seed(round_)
-    @settings(max_examples=examples(solver))
+    @settings(max_examples=examples(solver, fused))
     @given(problems_for(solver, fused), st.data())
     def check(problem, data):
         willing = [device for device in where if not solver.why_not(problem, device)]

@@ -180,6 +180,7 @@ def test_the_benchmarks_unrecorded_layers_are_in_no_record(name, count):
 
 @needs_triton
 @pytest.mark.usefixtures("shipped")
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("direction", ["fwd", "bwd", "wrw"])
 @pytest.mark.parametrize("layout", ["", ":cl"])
 @pytest.mark.parametrize(

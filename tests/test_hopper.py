@@ -7,7 +7,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import H100, KERNEL_DEVICE, ROOT, assert_right, listed_solutions, run_python, solver
+from support import (
+    H100,
+    KERNEL_DEVICE,
+    ROOT,
+    THOROUGH,
+    assert_right,
+    listed_lines,
+    listed_solutions,
+    run_python,
+    solver,
+)
 
 from solvent.core import database, registry
 from solvent.core.candidates import candidates
@@ -78,9 +88,23 @@ def test_an_infinity_reaches_only_its_own_outputs(name, layer):
     assert torch.equal(result.isfinite().cpu(), expected.isfinite())
 
 
-def test_instances_compile_with_this_triton():
+def share_of_this_triton():
+    """The listed lines go round the supported Tritons. Each also gets the smallest tile for a kernel that it lacks."""
+    lines, count = dict(zip(LISTED, listed_lines(LIST), strict=True)), len(language.GLUON_VERSIONS)
+    turn = language.GLUON_VERSIONS.index(".".join(language.VERSION.split(".")[:2]))
+    chosen, seen = LISTED[turn::count], set()
+    for solution in [*chosen, *sorted(LISTED, key=lambda s: s.config.m * s.config.n)]:
+        kernels = {variant.kernel for variant in solution.variants(H100)}
+        if solution in chosen or kernels - seen:
+            yield lines[solution]
+        seen |= kernels
+
+
+def test_instances_compile_with_this_triton(tmp_path):
     assert language.VERSION.startswith(os.environ.get("EXPECTED_TRITON", ""))
-    result = run_python(ROOT / "tests" / "compile_for.py", "sm_90", LIST, TRITON_STORE_BINARY_ONLY="0")
+    listed = tmp_path / "instances.txt"
+    listed.write_text(LIST.read_text() if THOROUGH else "\n".join(share_of_this_triton()))
+    result = run_python(ROOT / "tests" / "compile_for.py", "sm_90", listed, TRITON_STORE_BINARY_ONLY="0")
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines()]
     assert {"hopper_data", "hopper_weights", "pad_rows", "finish_parts"} <= {record["kernel"] for record in records}

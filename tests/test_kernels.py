@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import QUICK_COMPILING, ROOT, run_python
+from support import MAIN_CHIPS, QUICK_COMPILING, ROOT, THOROUGH, run_python
 
 from solvent import functional
 from solvent.core.candidates import Rules, candidates
@@ -35,7 +35,8 @@ def test_kernels_compile_and_fit_the_chip(arch):
     result = run_python(ROOT / "tests" / "compile_for.py", arch, **QUICK_COMPILING)
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {r["kernel"] for r in records} == KERNELS
+    kernels = {r["kernel"] for r in records}
+    assert kernels == KERNELS if THOROUGH or arch in MAIN_CHIPS else "conv_data" in kernels
     assert any(".wave." in r["solver"] for r in records) == (arch in ("gfx1030", "gfx90a"))
     for record in records:
         assert record["shared"] <= device.target(arch).shared_bytes, record
@@ -83,6 +84,7 @@ def test_a_kernels_place_in_the_disk_cache_does_not_depend_on_what_was_used_befo
     assert first == second
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("direction", ["fwd", "bwd", "wrw"])
 @pytest.mark.parametrize("layout", ["", ":cl"])
 @pytest.mark.parametrize(

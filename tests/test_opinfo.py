@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DEVICE
+from support import DEVICE, THOROUGH
 from torch.utils._pytree import tree_leaves, tree_map
 
 from solvent import functional
@@ -38,6 +38,8 @@ def test_samples(op_infos, name, dtype, monkeypatch, request):
     samples = list(op_infos[name].sample_inputs("cpu", dtype))
     if dtype == torch.float32 and not DEVICE.is_gpu and not name.endswith("1d"):  # seconds each in the interpreter
         samples = samples[:: int(name[-2])]
+        if name == "conv_transpose3d" and not THOROUGH:  # 120 taps in groups take longer than all other samples
+            samples = [sample for sample in samples if sample.kwargs.get("groups", 1) == 1]
     assert samples
     for sample in samples:
         expected = run(op_infos[name].op, sample, lambda t: t.to(wide))

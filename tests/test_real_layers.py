@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import DEVICE, ROOT, assert_right, listed_problems
+from support import DEVICE, ROOT, THOROUGH, assert_right, listed_problems
 from torch.testing import assert_close
 
 from solvent import functional
@@ -25,8 +25,11 @@ def check_every_own_solver(problem, spare_bytes=math.inf):
 
 @pytest.mark.parametrize("problem", listed_problems(DATA / "reported.txt"), ids=str)
 def test_reported(problem):
-    while not DEVICE.is_gpu and problem.flops > 2e10 and (half := problem.halved()):  # or it takes most of a minute
+    most = 2e10 if THOROUGH else 4e9  # or it takes most of a minute
+    while not DEVICE.is_gpu and problem.flops > most and (half := problem.halved()):
         problem = half
+    if problem.flops > 2e10 and not THOROUGH:
+        pytest.skip("needs --thorough")
     check_every_own_solver(problem)
 
 

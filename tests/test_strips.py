@@ -1,6 +1,7 @@
 """The depthwise and grouped solvers, beyond what the conformance suite asks of all."""
 
 import itertools
+import os
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import STRIP_FAMILIES
-from support import H100, KERNEL_DEVICE, QUICK_COMPILING, ROOT, assert_right, listed_lines, listed_problems, run_python
+from support import (
+    H100,
+    KERNEL_DEVICE,
+    QUICK_COMPILING,
+    ROOT,
+    THOROUGH,
+    assert_right,
+    listed_lines,
+    listed_problems,
+    run_python,
+)
 
 from solvent.core import registry
 from solvent.core.candidates import candidates
@@ -143,6 +154,7 @@ def test_a_refusal_names_its_cause(fields, reason):
     assert reason in solver.why_not(problem, H100)
 
 
+@pytest.mark.skipif(not THOROUGH and "EXPECTED_TRITON" not in os.environ, reason="left to .ci/check-gluon")
 def test_troublesome_configs_compile_with_this_triton():
     listed = ROOT / "tests" / "data" / "strip-configs.txt"
     result = run_python(ROOT / "tests" / "compile_for.py", "sm_90", listed, **QUICK_COMPILING)

@@ -14,7 +14,7 @@ from solvent.core.options import Options
 from solvent.core.registry import parse_problem
 
 SOLVER = """
-import moody_solver
+import rare_collection, moody_solver
 from moody_solver import Mood, Moody
 
 Moody.configs = lambda self, problem, device: [Mood(m) for m in {moods!r}.get(problem.w.shape[0], ["fast"])]
