@@ -103,7 +103,7 @@ def shipped():
 @pytest.fixture
 def splitting(monkeypatch):
     """Batch norm's programs share channels even in small problems."""
-    monkeypatch.setattr("solvent.ops.batch_norm.solvers.walk._ONE_LAUNCH_BYTES", 0)
+    monkeypatch.setattr("solvent.ops.batch_norm.solvers.layout._ONE_LAUNCH_BYTES", 0)
 
 
 @pytest.fixture
@@ -125,11 +125,13 @@ def kernels(monkeypatch):
 @pytest.fixture(params=["kernels", "compositions"])
 def each_path(request, monkeypatch):
     """Runs a test on the kernels, and again on what the CPU uses."""
-    others = ["BATCH_NORM_WAVE", "BATCH_NORM_DIRECT", "FOLD_DIRECT"]
+    from support import FIELD_PRIMITIVES
+
+    others = ["BATCH_NORM_DIRECT", "FOLD_DIRECT", *(f"{name.upper()}_DIRECT" for name in FIELD_PRIMITIVES)]
     if request.param == "kernels":
         request.getfixturevalue("kernels")
-        others[1:] = "BATCH_NORM_PASSES", "FOLD_SLICES"
-    for name in others:  # or they would quietly stand in for a solver that fails its first check
+        others = ["BATCH_NORM_PASSES", "FOLD_SLICES", *(f"{name.upper()}_COMPOSED" for name in FIELD_PRIMITIVES)]
+    for name in ("BATCH_NORM_WAVE", *others):  # or they would quietly stand in for a solver that fails its first check
         monkeypatch.setenv(f"SOLVENT_{name}", "0")
 
 

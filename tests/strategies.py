@@ -1,4 +1,4 @@
-"""Hypothesis strategies for problems: small, but with every kind of geometry and view."""
+"""Hypothesis strategies for views, and for convolution, batch norm and fold: small, but with every geometry."""
 
 import math
 from dataclasses import replace
@@ -15,7 +15,8 @@ from solvent.ops.fold.problem import FoldProblem, Windows
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
 TRANSFORM_FAMILIES = ("winograd", "fft")
 STRIP_FAMILIES = ("depthwise", "grouped")
-ACTIVATIONS = [*NAMES, "leaky_relu:0.2", "tanh:0.7:1.7", "elu:0.5", "clamp:-0.3:0.8"]
+ACTIVATIONS = [*(name for name in NAMES if name != "power"), "leaky_relu:0.2", "tanh:0.7:1.7", "elu:0.5", "clamp:-0.3:0.8"]
+"""Those that can be fused."""
 
 
 @st.composite
@@ -219,16 +220,3 @@ def batch_norm_problems(draw, direction, one_wave):
         if name is None or (name == "relu" and draw(st.booleans())):
             fields |= {"bias": None, "residual": None, "y": name and draw(views(shape, dtype))}
     return BatchNormProblem(direction, draw(views(shape, dtype)), **fields)
-
-
-def problems_for(solver, fused=None):
-    """Problems of the solver's direction, of which it takes a good share. By default, some convolutions are fused."""
-    primitive, _, name = solver.id.split(".")
-    if primitive == "fold":
-        return fold_problems(solver.direction)
-    if primitive == "batch_norm":
-        return batch_norm_problems(solver.direction, solver.family == "wave")
-    form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
-    staging = name.rpartition("_")[0] if solver.family == "hopper" else None
-    family = "planes" if name.startswith("planes") else solver.family
-    return conv_problems(solver.direction, form, fused, family, staging)

@@ -35,7 +35,8 @@ MAIN_CHIPS = ("sm_90", "gfx942")
 """Every run compiles every kernel for these."""
 # Tests of compiled code read the assembly before NVIDIA's assembler sees it.
 QUICK_COMPILING = {"TRITON_STORE_BINARY_ONLY": "0", "TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
-_ALL = {"fold": ("unfold", "fold"), "batch_norm": ("fwd", "bwd")}
+FIELD_PRIMITIVES = ("activation", "dropout", "lrn", "norm", "pool", "reduce", "softmax", "tensor_op")
+_ALL = {"fold": ("unfold", "fold"), "conv": ("fwd", "bwd", "wrw")}
 PROBLEM = registry.parse_problem("conv fwd fp32 x=2x3x6x6 w=4x3x3x3")
 
 
@@ -83,7 +84,7 @@ def listed_problems(path):
     expanded = [
         line.replace(" all ", f" {direction} ")
         for line in listed_lines(path)
-        for direction in _ALL.get(line.split()[0], ("fwd", "bwd", "wrw"))
+        for direction in _ALL.get(line.split()[0], ("fwd", "bwd"))
     ]
     return [problem for line in dict.fromkeys(expanded) for problem in problems_in(line)]
 

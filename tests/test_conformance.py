@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
-from strategies import STRIP_FAMILIES, TRANSFORM_FAMILIES, problems_for
+from solver_strategies import problems_for
+from strategies import STRIP_FAMILIES, TRANSFORM_FAMILIES
 from support import CPU, KERNEL_DEVICE, KERNEL_FAMILIES, ROOT, THOROUGH, assert_right, listed_problems
 
 from solvent.core import registry

@@ -289,7 +289,7 @@ def test_the_check_catches_a_wrong_epilogue(activation, fault):
 @needs_triton
 def test_on_a_gpu_the_vendor_keeps_only_fused_problems_that_suit_no_kernel():
     def first(line, activation="relu"):
-        problem = replace(parse_problem(line), activation=activation and Activation(activation))
+        problem = replace(parse_problem(line), activation=activation and Activation.parse(activation))
         return candidates(problem, H100, Options(switches=(("vendor", True),)))[0].solver.family
 
     line = "conv fwd fp16 x=8x64x28x28:cl w=64x64x3x3:cl"
