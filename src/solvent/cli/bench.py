@@ -39,12 +39,14 @@ def cases(name: str, layouts: Sequence[str], dtype: str | None = None) -> Iterat
     groups = suite()
     group = groups[name]
     listed = groups[group["cases"]]["cases"] if isinstance(group["cases"], str) else group["cases"]
-    for layout in (layout for layout in layouts if layout in group.get("layouts", LAYOUTS)):
-        for case in listed:
+    own, kind = list(group.get("layouts", LAYOUTS)), dtype or group["dtype"]
+    for layout in (layout for layout in layouts if layout in own):
+        for case in (case for case in listed if "{}" in case["problem"] or layout == own[0]):
             for direction in case.get("directions", group["directions"]):
                 extra = group.get("fields", {}).get(direction, "").replace("{x}", case["problem"].partition("=")[2])
                 fields = f"{case['problem']} {extra}".replace("{}", LAYOUTS[layout])
-                problem = parse_problem(f"{group['primitive']} {direction} {dtype or group['dtype']} {fields}")
+                fields = fields.replace("{type}", kind.replace("tf32", "fp32"))
+                problem = parse_problem(f"{group['primitive']} {direction} {kind} {fields}")
                 yield Case(name, layout, case["name"], case.get("count", 1), problem)
 
 

@@ -15,6 +15,7 @@ from solvent.core.tensor_spec import DTYPES, Shape, TensorSpec, dense_strides, s
 from solvent.errors import UsageError
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.fold.problem import FoldProblem
+from solvent.ops.tensor_op.problem import TensorOpProblem
 
 LAYOUTS = {"channels_last": ":cl", "channels_first": ""}
 TYPES = (*DTYPES, "tf32")
@@ -31,11 +32,13 @@ def varied(problem: Any, batch: int | None = None, dtype: str | None = None, lay
     new = DTYPES.get(dtype, torch.float32) if dtype else old
     last = layout == "channels_last" if layout and has_layout(problem, layout) else None
     changes: dict[str, Any] = {}
+    is_broadcasting = isinstance(problem, TensorOpProblem)
     for name, value in ((field.name, getattr(problem, field.name)) for field in fields(problem)):
         if isinstance(value, TensorSpec):
-            shape = (batch, *value.shape[1:]) if batch and name not in _WITHOUT_BATCH else value.shape
+            has_batch = name not in _WITHOUT_BATCH and not (is_broadcasting and value.shape[0] < problem.frame[0])
+            shape = (batch, *value.shape[1:]) if batch and has_batch else value.shape
             changes[name] = _tensor(value, shape, new, last)
-        elif isinstance(value, torch.dtype):  # parameters have the data's type, or that of its sums
+        elif isinstance(value, torch.dtype) and name != "to":  # parameters have the data's type, or that of its sums
             changes[name] = sum_type(new) if value == sum_type(old) else new
         elif name == "tf32" and dtype:
             changes[name] = dtype == "tf32"

@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch._functorch import config as functorch_config
 
 from solvent.core import registry
-from solvent.core.find import EXAMINING, find
-from solvent.core.invoker import Invoker, Plan
+from solvent.core.find import EXAMINING, find, isolated, log, summary
+from solvent.core.invoker import Invoker, Plan, Tensors
+from solvent.core.primitive import Program
 from solvent.core.problem import Problem
 from solvent.core.solver import Config, Solution, Solver
 from solvent.core.tensor_spec import sum_type
@@ -32,13 +34,15 @@ def let_pytorch_tune() -> None:
 
 def beside_pytorch(solution: Solution, device: Device) -> tuple[float | None, float | None]:
     """Seconds of the solution and of PyTorch, timed afresh on the same inputs."""
-    vendor = _vendor(solution.problem)
-    peer = Solution(solution.problem, vendor, Config())
+    problem = solution.problem
 
     def measure(solutions: list[Solution]) -> dict[Solution, float | None]:
         return {trial.solution: trial.seconds for trial in find(solutions, device, verify=False)}
 
-    if vendor.why_not(peer.problem, device):
+    if program := registry.primitive(problem.primitive).program(problem):
+        return measure([solution])[solution], _program_seconds(problem, program, device, compiled=False)
+    peer = Solution(problem, _vendor(problem), Config())
+    if peer.solver.why_not(problem, device):
         return measure([solution])[solution], None
     seconds = measure(list(dict.fromkeys([peer, solution])))
     tries = [seconds[peer]]
@@ -51,16 +55,52 @@ def beside_pytorch(solution: Solution, device: Device) -> tuple[float | None, fl
 
 def compiled_seconds(problem: Problem, device: Device) -> float | None:
     """Seconds of what torch.compile makes of PyTorch's operators, for this very shape."""
+    if program := registry.primitive(problem.primitive).program(problem):
+        return _program_seconds(problem, program, device, compiled=True)
     vendor = _vendor(problem)
     if not isinstance(vendor, Vendor) or vendor.why_not(problem, device):
         return None
-    torch.compiler.reset()  # or after a few shapes it would stop compiling
-    function = torch.compile(vendor.function(problem, device), dynamic=False, fullgraph=True)
+    function = _compiled(vendor.function(problem, device))
     invoker = Invoker(problem, device, Plan(lambda inputs, *_: function(*inputs)), allocates_outputs=True)
     with EXAMINING, torch.no_grad():
         inputs = random_inputs(problem, device)
         invoker.unchecked(inputs)
         return Stopwatch(inputs, problem.bytes, device).seconds(invoker)
+
+
+def _compiled(function: Callable[..., Tensors]) -> Callable[..., Tensors]:
+    torch.compiler.reset()  # or after a few shapes it would stop compiling
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def _program_seconds(problem: Problem, program: Program, device: Device, compiled: bool) -> float | None:
+    """None if PyTorch cannot run it. A backward pass is timed alone, on what its forward pass saved."""
+    count, scalars = len(program.forward.inputs), tuple(program.forward.scalars.values())
+
+    def plain(*tensors: torch.Tensor) -> Tensors:
+        return program.function(*tensors, *scalars)
+
+    function = _compiled(plain) if compiled else plain
+
+    def prepare(inputs: Tensors) -> Callable[[], Tensors]:
+        tensors = [t.detach().requires_grad_(program.is_training and t.is_floating_point()) for t in inputs[:count]]
+        if problem == program.forward:
+            return lambda: function(*tensors)
+        results = [result for result in function(*tensors) if result.requires_grad]
+        gradients, wanted = list(map(torch.rand_like, results)), [t for t in tensors if t.requires_grad]
+        return lambda: torch.autograd.grad(results, wanted, gradients, retain_graph=True, allow_unused=True)
+
+    with (
+        isolated(device),
+        torch.set_grad_enabled(program.is_training),
+        torch.autograd.set_multithreading_enabled(False),  # a capture is its thread's
+        functorch_config.patch(donated_buffer=False),  # or a compiled backward pass could run only once
+    ):
+        try:
+            return Stopwatch(random_inputs(program.forward, device), problem.bytes, device).seconds_after(prepare)
+        except (RuntimeError, ValueError) as error:
+            log.warning("PyTorch cannot run '%s': %s", problem, summary(error))
+            return None
 
 
 def _vendor(problem: Problem) -> Solver[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import statistics
@@ -51,7 +52,19 @@ class Stopwatch:
 
     def seconds(self, invoker: Invoker, repeats: int = REPEATS) -> float:
         """The median over `repeats`, or over three if the call is slow."""
-        calls = [functools.partial(invoker.unchecked, inputs) for inputs in self._sets]
+        return self._median([functools.partial(invoker.unchecked, inputs) for inputs in self._sets], repeats)
+
+    def seconds_after(self, prepare: Callable[[Tensors], Callable[[], Tensors]]) -> float:
+        """Of the calls that `prepare` makes of the inputs.
+
+        It runs on the stream that is timed, since autograd runs a backward pass where the forward pass ran.
+        """
+        synchronize(self._device)
+        index = self._device.torch_device.index
+        with torch.cuda.stream(_capture_stream(index)) if self._device.is_gpu else contextlib.nullcontext():
+            return self._median(list(map(prepare, self._sets)), REPEATS)
+
+    def _median(self, calls: list[Callable[[], Tensors]], repeats: int) -> float:
         _, rough = time_once(calls[0], self._device)
         if rough * repeats > _PATIENCE_SECONDS and self._device.is_gpu:  # the first call may hold a library's search
             _, rough = time_once(calls[0], self._device)
