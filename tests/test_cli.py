@@ -283,6 +283,8 @@ def test_only_the_output_that_is_wrong_fails(command, plant, name, damage):
         ("bnorm -F 3", "-F/--forw"),
         ("bnorm -A 2", "must be 1"),
         ("bnorm -f 6", "power"),
+        ("bnorm -f power", "cannot be fused"),
+        ("bnorm -f leaky_relu -x 0.2", "-x/--activ_alpha is for a numbered mode"),
         ("bnorm -f rellu", "'relu'"),
         ("bnorm -f 8 -x junk", "must be a number"),
         ("bnorm -D 2 -L NHWC", "NDHWC"),
@@ -305,7 +307,7 @@ def test_a_mistake_in_batch_norm_or_fold_is_named(command, line, message):
 
 def test_the_suite_parses():
     counts = {name: len(list(bench.cases(name, ["channels_last", "channels_first"]))) for name in bench.suite()}
-    assert list(counts.values()) == [136, 48, 24, 46, 36, 72, 48, 14]
+    assert list(counts.values()) == [136, 48, 24, 46, 36, 72, 48, 14, 16, 16, 18, 12, 12, 16, 16, 8, 12, 6, 17, 11]
 
 
 def test_it_works_without_triton():

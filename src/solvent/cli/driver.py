@@ -21,7 +21,7 @@ from solvent.cli.common import (
 )
 from solvent.core import registry, selection
 from solvent.core.candidates import candidates, why_excluded
-from solvent.core.find import Outcome, Trial, find
+from solvent.core.find import Examiner, Outcome, Trial, find, isolated
 from solvent.core.memory import remember
 from solvent.core.options import CURRENT, Options, resolved
 from solvent.core.problem import Problem
@@ -136,6 +136,7 @@ def run(name: str, words: Sequence[str]) -> int:
         remember(trials, device, as_search=not alone and not wish and settings.find_enforce != "clean")
         searching = time.perf_counter() - start
         shown = by_solver(trials) if arguments.all else trials[:1]
+        trials = shown = _with_scalars(job, shown, device, repeats)
         status |= any(trial.is_bad for trial in shown)
         if arguments.json:
             for trial in shown:
@@ -152,6 +153,18 @@ def run(name: str, words: Sequence[str]) -> int:
             if verify or trial.is_bad:
                 print(*_verdicts(job, trial, device), sep="\n")
     return status
+
+
+def _with_scalars(job: Job, trials: list[Trial], device: Device, repeats: int) -> list[Trial]:
+    """Runs the good solutions again with the flags' scalars.
+
+    That is not recorded: a factor that overflows the type would bar a sound kernel for every problem.
+    """
+    if (asked := job.as_asked) is job.problem or trials[0].is_bad:
+        return trials
+    with isolated(device):
+        examiner = Examiner(asked, device, verify=trials[0].outcome is not Outcome.UNCHECKED)
+        return [trial if trial.is_bad else examiner.trial(trial.solution, repeats=repeats) for trial in trials]
 
 
 def _settings(values: flags.Values, exact: bool) -> Options:
@@ -246,6 +259,7 @@ def _verdicts(job: Job, trial: Trial, device: Device) -> Iterator[str]:
     error, tolerance = math.inf if trial.error is None else trial.error, trial.tolerance or 0
     if trial.outcome is Outcome.VERIFIED:
         where = "GPU" if device.is_gpu else "CPU"
-        yield job.passed or f"{name} Verifies OK on {where} reference ({error:g} < {tolerance:g})"
+        usual = f"{name} Verifies OK on {where} reference ({error:g} < {tolerance:g})"
+        yield job.passed.format(error=f"{error:g}") if job.passed else usual
     elif not parts:
         yield f"{name} FAILED: {error:g} > {tolerance:g} ({culprit}: {trial.reason})"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 
 import solvent
@@ -16,7 +17,7 @@ from solvent.miopen import bases
 _USAGE = f"""\
 usage: solvent <command> [flags]
 
-  {bases.summary()}
+{textwrap.fill(bases.summary(), 100, initial_indent="  ", subsequent_indent="  ")}
             run a layer, given MIOpenDriver's flags or a problem's line
   solvers   say which solvers apply to such a command, or why not
   solutions list its solutions, best first, without running any

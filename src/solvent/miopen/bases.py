@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import re
 
 from solvent.errors import UsageError
-from solvent.miopen import batch_norm, conv, fold
+from solvent.miopen import activation, batch_norm, conv, dropout, fold, lrn, norm, pool, reduce, softmax, tensor_op
 from solvent.miopen.command import SUFFIXES, Base
 
-BASES: dict[str, Base] = {**conv.BASES, **batch_norm.BASES, **fold.BASES}
+_MODULES = (conv, batch_norm, fold, pool, activation, softmax, lrn, norm, reduce, tensor_op, dropout)
+BASES: dict[str, Base] = {name: each for module in _MODULES for name, each in module.BASES.items()}
+_LOGGED_NAMES = {"reducefp": "reduce"}
 
 
 def summary() -> str:
@@ -17,6 +20,11 @@ def summary() -> str:
 
 
 def base(name: str) -> Base:
+    name = _LOGGED_NAMES.get(name, name)
+    if name == "???":
+        raise UsageError("??? is how MIOpen logs pooling in a type other than fp32 and fp16; write poolbfp16 for bf16")
+    if (typed := re.fullmatch(r"(\w+?)(int8?|b?fp8)", name)) and typed[1] in BASES:
+        raise UsageError(f"{name}: the type {typed[2]} is not supported, only fp16, bfp16, fp32 and fp64")
     if name not in BASES:
         nearest = difflib.get_close_matches(name, BASES, 1)
         hint = f" (the nearest is {nearest[0]})" if nearest else ""

@@ -10,22 +10,11 @@ import torch
 
 from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.errors import UsageError
+from solvent.miopen.activation_modes import fused_activation
 from solvent.miopen.command import SUFFIXES, Base, Job
 from solvent.miopen.flags import ALWAYS_ON, NO_EFFECT, Flag, Values, with_shared
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RELU, BatchNormProblem
-from solvent.ops.common.activations import Activation
 
-_ACTIVATIONS = {
-    1: "sigmoid",
-    2: "tanh:{a}:{b}",
-    3: "relu",
-    4: "softplus",
-    5: "abs",
-    7: "clamp:0:{a}",
-    8: "leaky_relu:{a}",
-    9: "elu:{a}",
-    10: "clamp:{a}:{b}",
-}
 FLAGS = with_shared(
     Flag("F", "forw", "0", "1 training, 2 inference; 0 is training unless -b 1"),
     Flag("b", "back", "0", "1 backward"),
@@ -54,16 +43,6 @@ FLAGS = with_shared(
 )
 
 
-def _activation(values: Values) -> Activation | None:
-    if values.text("activ_mode")[:1].isalpha():
-        return Activation.parse(values.text("activ_mode"))
-    mode = values.integer("activ_mode", 0, 10)
-    if mode == 6:
-        raise UsageError(f"{values.name('activ_mode')} 6 (power) is not supported")
-    numbers = {"a": values.number("activ_alpha"), "b": values.number("activ_beta")}
-    return Activation.parse(_ACTIVATIONS[mode].format(**numbers)) if mode else None
-
-
 def _input(values: Values, dtype: torch.dtype) -> tuple[TensorSpec, bool]:
     """The tensor, and whether it is channels last."""
     n, c, h, w = (values.integer(name, 1) for name in ("batchsize", "in_channels", "in_h", "in_w"))
@@ -77,9 +56,10 @@ def _problem(dtype: torch.dtype, scale: torch.dtype, values: Values) -> BatchNor
     if (values.number("alpha"), values.number("beta")) != (1, 0):
         raise UsageError(f"{values.name('alpha')} must be 1 and {values.name('beta')} must be 0")
     names = ("back", "mode", "save", "run", "inverse_variance", "residual", "frozen")
-    back, spatial, save, run, inverse, adds, frozen = (values.integer(name, 0, 1) == 1 for name in names)
-    spatial |= values.integer("logged_mode", 0, 1) == 1
-    forward, (x, channels_last), activation = values.integer("forw", 0, 2), _input(values, dtype), _activation(values)
+    back, spatial, save, run, inverse, adds, frozen = map(values.switch, names)
+    spatial |= values.switch("logged_mode")
+    forward, (x, channels_last) = values.integer("forw", 0, 2), _input(values, dtype)
+    activation = fused_activation(values)
     wide, residual = sum_type(dtype), x if adds else None
     plain = BatchNormProblem(FORWARD, x, channels_last, not spatial, scale, scale, None, False, activation, residual)
     if forward and back:

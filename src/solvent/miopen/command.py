@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 import torch
 
@@ -33,7 +35,20 @@ class Job:
     timing: Callable[[float], list[str]]
     """The lines that report a kernel time, given in seconds."""
     passed: str | None = None
-    """The line for a pass, where it is not the usual one."""
+    """The line for a pass, where it is not the usual one. It may have the field `{error}`."""
+    scalars: Mapping[str, float] = field(default_factory=dict)
+    """The flags' values for the problem's scalars."""
+
+    @property
+    def as_asked(self) -> Problem:
+        """The problem, with the flags' scalars in place of those that checks use. It is for a checker, and no key."""
+        problem: Any = self.problem
+        scalars = {name: self.scalars.get(name, usual) for name, usual in problem.scalars.items()}
+        if scalars == problem.scalars:
+            return self.problem
+        kind = type(type(problem).__name__, (type(problem),), {"scalars": scalars})
+        asked: Problem = kind(**{each.name: getattr(problem, each.name) for each in fields(problem)})
+        return asked
 
     @classmethod
     def plain(cls, problem: Problem, timing_name: str, verdict_name: str) -> Job:
@@ -50,6 +65,10 @@ class Base:
 
     flags: Sequence[Flag]
     jobs: Callable[[Values], list[Job]]
+
+
+def in_each_type(name: str, flags: Sequence[Flag], jobs: Callable[[torch.dtype, Values], list[Job]]) -> dict[str, Base]:
+    return {f"{name}{suffix}": Base(flags, functools.partial(jobs, dtype)) for suffix, dtype in SUFFIXES.items()}
 
 
 def solution_number(solver_id: str) -> int:

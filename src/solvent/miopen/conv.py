@@ -10,16 +10,10 @@ import torch
 
 from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides, join
 from solvent.errors import UsageError
-from solvent.miopen.command import SUFFIXES, Base, Job, time_line
-from solvent.miopen.flags import ALWAYS_ON, NO_EFFECT, SHARED, Flag, Values
+from solvent.miopen.command import Job, in_each_type, time_line
+from solvent.miopen.flags import ALWAYS_ON, NO_EFFECT, SHARED, Flag, Values, per_axis
 from solvent.ops.conv.arguments import Geometry, geometry
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, BiasProblem, ConvProblem
-
-
-def _per_axis(shorts: str, long: str, default: str, what: str) -> list[Flag]:
-    axes = zip(shorts, "dhw", ("depth", "height", "width"), strict=True)
-    return [Flag(short, f"{long}_{letter}", default, f"{what}, {axis}") for short, letter, axis in axes]
-
 
 FLAGS = (
     Flag("F", "forw", "0", "1 forward, 2 backward data, 4 backward weights, or a sum; 0 is all"),
@@ -27,12 +21,12 @@ FLAGS = (
     Flag("n", "batchsize", "100", "batch size"),
     Flag("c", "in_channels", "3", "input channels"),
     Flag("k", "out_channels", "32", "output channels"),
-    *_per_axis("!HW", "in", "32", "input size"),
-    *_per_axis("@yx", "fil", "3", "filter size"),
-    *_per_axis("$pq", "pad", "0", "padding"),
-    *_per_axis("#uv", "conv_stride", "1", "stride"),
-    *_per_axis("^lj", "dilation", "1", "dilation"),
-    *_per_axis("%YX", "trans_output_pad", "0", "output padding"),
+    *per_axis("!HW", "in", "32", "input size"),
+    *per_axis("@yx", "fil", "3", "filter size"),
+    *per_axis("$pq", "pad", "0", "padding"),
+    *per_axis("#uv", "conv_stride", "1", "stride"),
+    *per_axis("^lj", "dilation", "1", "dilation"),
+    *per_axis("%YX", "trans_output_pad", "0", "output padding"),
     Flag("g", "group_count", "1", "groups"),
     Flag("m", "mode", "conv", "conv or trans"),
     Flag("z", "pad_mode", "default", "default, same or valid"),
@@ -135,4 +129,4 @@ def _jobs(dtype: torch.dtype, values: Values) -> list[Job]:
     return jobs
 
 
-BASES = {f"conv{suffix}": Base(FLAGS, functools.partial(_jobs, dtype)) for suffix, dtype in SUFFIXES.items()}
+BASES = in_each_type("conv", FLAGS, _jobs)

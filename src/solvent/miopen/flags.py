@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from solvent.core.tensor_spec import Shape
 from solvent.errors import UsageError
 
 
@@ -18,6 +19,8 @@ class Flag(NamedTuple):
     help: str
     supported: bool = True
     """An unsupported flag is accepted only with its default value."""
+    older: str = ""
+    """The long name of the flag that had this letter in older drivers. A plain number is meant for that one."""
 
     @property
     def spellings(self) -> list[str]:
@@ -40,6 +43,11 @@ ALWAYS_ON = (
 )
 
 
+def per_axis(shorts: str, long: str, default: str, what: str) -> list[Flag]:
+    axes = zip(shorts, "dhw", ("depth", "height", "width"), strict=True)
+    return [Flag(short, f"{long}_{letter}", default, f"{what}, {axis}") for short, letter, axis in axes]
+
+
 def with_shared(*own: Flag) -> tuple[Flag, ...]:
     """A shared flag whose letter means something else here keeps only its long form."""
     taken = {flag.short for flag in own}
@@ -47,9 +55,11 @@ def with_shared(*own: Flag) -> tuple[Flag, ...]:
 
 
 class Values:
-    """The flags of one command line, by long name."""
+    """The flags of one command line, by long name. The library wrote it if it is `logged`, else a person did."""
 
-    def __init__(self, table: Sequence[Flag], words: Sequence[str]) -> None:
+    def __init__(self, table: Sequence[Flag], words: Sequence[str], logged: bool = False) -> None:
+        self.logged = logged
+        self.given: set[str] = set()
         self._flags = {flag.long: flag for flag in table}
         self._values = {flag.long: flag.default for flag in table}
         spellings = {spelling: flag for flag in table for spelling in flag.spellings}
@@ -61,7 +71,10 @@ class Values:
                 raise UsageError(f"unknown flag {word!r}; {hint}")
             if at + 1 == len(words):
                 raise UsageError(f"{word} needs a value")
-            self._values[spellings[word].long] = words[at + 1]
+            flag, value = spellings[word], words[at + 1]
+            long = flag.older if flag.older and word == f"-{flag.short}" and value.isdigit() else flag.long
+            self._values[long] = value
+            self.given.add(long)
         for flag in table:
             if not flag.supported and self._values[flag.long] != flag.default:
                 raise UsageError(f"{self.name(flag.long)} ({flag.help}) is not supported")
@@ -88,6 +101,21 @@ class Values:
             return float(self._values[long])
         except ValueError:
             raise UsageError(f"{self.name(long)} must be a number, not {self._values[long]!r}") from None
+
+    def bounded(self, long: str, least: float = -1e30, most: float = 1e30) -> float:
+        """A number that fp32 can hold."""
+        if not least <= (value := self.number(long)) <= most:
+            raise UsageError(f"{self.name(long)} must be from {least:g} to {most:g}, not {value:g}")
+        return value
+
+    def switch(self, long: str) -> bool:
+        return self.integer(long, 0, 1) == 1
+
+    def numbers(self, long: str) -> Shape:
+        """Some commands join a list by commas and others by x, so all take both."""
+        if not re.fullmatch(r"[0-9]{1,19}([,x][0-9]{1,19})*", text := self._values[long]):
+            raise UsageError(f"{self.name(long)} must be whole numbers joined by 'x' or commas, not {text!r}")
+        return tuple(map(int, re.split("[,x]", text)))
 
     def choice(self, long: str, choices: Sequence[str]) -> str:
         text = self._values[long]

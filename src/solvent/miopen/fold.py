@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from solvent.core.tensor_spec import Shape, TensorSpec, join, split
+from solvent.core.tensor_spec import TensorSpec, join
 from solvent.errors import UsageError
 from solvent.miopen.command import SUFFIXES, Base, Job
 from solvent.miopen.flags import Flag, Values, with_shared
@@ -30,14 +30,10 @@ _FLAGS = {
 }
 
 
-def _numbers(values: Values, name: str) -> Shape:
-    return split(values.text(name).replace(",", "x"), values.name(name))
-
-
 def _jobs(name: str, dtype: torch.dtype, values: Values) -> list[Job]:
-    shape = _numbers(values, "DimLengths")
-    sizes = shape[2:] if name == UNFOLD else _numbers(values, "outputSize")
-    given = (_numbers(values, flag) for flag in ("kernelSize", "stride", "padding", "dilation"))
+    shape = values.numbers("DimLengths")
+    sizes = shape[2:] if name == UNFOLD else values.numbers("outputSize")
+    given = map(values.numbers, ("kernelSize", "stride", "padding", "dilation"))
     windows = Windows(sizes, *(numbers * len(sizes) if len(numbers) == 1 else numbers for numbers in given))
     if name == FOLD:
         count = math.prod(windows.counts)

@@ -13,7 +13,8 @@ from solvent.miopen import flags
 from solvent.miopen.bases import base
 from solvent.miopen.command import Base, Job
 
-_PROGRAM = re.compile(r"(?:^|[\s/\\:])(?:MIOpenDriver(?:\.exe)?|solvent)\s+(?=\w)")
+_PROGRAM = re.compile(r"(?:^|[\s/\\:])(?:MIOpenDriver(?:\.exe)?|solvent)\s+(?=[\w?])")
+_LOGGED = re.compile(r"Command \[\w+\]")
 _JSON = re.compile(r'\s*\{.*?"problem":\s*"([^"]+)"')  # a record, or a result of --json
 _OWN_FLAGS = {"--json": 0, "--all": 0, "--device": 1}
 
@@ -54,7 +55,8 @@ def problems_in(line: str) -> list[Problem]:
     if not words or line.lstrip().startswith("#"):
         return []
     table, rest = command(words[0], split_own_flags(words[1:])[1])
-    return [job.problem for job in table.jobs(flags.Values(table.flags, rest))]
+    values = flags.Values(table.flags, rest, logged=bool(_LOGGED.search(line)))
+    return [job.problem for job in table.jobs(values)]
 
 
 def read(lines: Iterable[str], source: str) -> tuple[list[Problem], list[str]]:

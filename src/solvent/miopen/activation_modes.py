@@ -1,0 +1,42 @@
+"""MIOpen's numbers for activations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from solvent.errors import UsageError
+from solvent.miopen.flags import Values
+from solvent.ops.common.activations import Activation
+
+_MODES = (
+    "identity",
+    "sigmoid",
+    "tanh:{}:{}",
+    "relu",
+    "softplus",
+    "abs",
+    "power:{}:{}:{}",
+    "clamp:0:{}",
+    "leaky_relu:{}",
+    "elu:{}",
+    "clamp:{}:{}",
+)
+
+
+def read_activation(values: Values, mode: str, parameters: Sequence[str]) -> Activation:
+    """The flag `mode` has MIOpen's number, which takes the `parameters` flags, or Solvent's name, which has its own."""
+    text, numbers = values.text(mode), [values.number(name) for name in parameters]
+    if not text[:1].isalpha():
+        return Activation.parse(_MODES[values.integer(mode, 0, len(_MODES) - 1)].format(*numbers, 1))
+    activation = Activation.parse(text)
+    for name, number, own in zip(parameters, numbers, activation.numbers, strict=False):
+        if name in values.given and number != own:
+            raise UsageError(f"{values.name(name)} is for a numbered mode; a name takes its numbers as in elu:0.5")
+    return activation
+
+
+def fused_activation(values: Values) -> Activation | None:
+    activation = read_activation(values, "activ_mode", ("activ_alpha", "activ_beta"))
+    if not activation.can_fuse:
+        raise UsageError(f"{values.name('activ_mode')}: {activation.name} cannot be fused; 'solvent activ' runs it")
+    return None if activation.name == "identity" else activation
