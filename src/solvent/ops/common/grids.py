@@ -63,6 +63,7 @@ class Space:
             name: (*(stride * (size > 1) for size, stride in zip(spec.shape, spec.strides, strict=True)), 0)
             for name, spec in specs.items()
         }
+        self._specs = specs
         self.dtype, shape = next(iter(specs.values())).dtype, (*shape, 1)
         self._itemsize = min(spec.dtype.itemsize for spec in specs.values() if spec.dtype.is_floating_point)
         axes = [merged_axes(shape, list(self.strides.values()), side) or [[-1]] for side in (channels, samples)]
@@ -82,7 +83,22 @@ class Space:
             is_across = any(strides[axis[-1]] == 1 < strides[inner[0][-1]] for strides in flat._large)
             if is_across and min(size, inner[1]) >= _LEAST_TRANSPOSED:
                 return cls(shape, specs, [dim for dim in order if dim not in axis], axis)
-        return flat
+        is_broadcast = any(not strides[inner[0][-1]] for strides in flat.strides.values())
+        return flat.in_runs() if is_broadcast else flat
+
+    def in_runs(self) -> Space:
+        """This space without samples, with its aligned runs as the samples. What a run shares is then found once."""
+        run, axes = self.runs[0], self.sides.channel_axes
+        if run == 1:
+            return self
+        *outer, inner = axis_sizes(self.sides.shape, axes)
+        shape, specs = (*outer, inner // run, run), {}
+        for name, spec in self._specs.items():
+            *steps, last = (self.strides[name][axis[-1]] for axis in axes)
+            strides = (*steps, last * run, last)
+            sizes = tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
+            specs[name] = replace(spec, shape=sizes, strides=strides)
+        return Space(shape, specs, range(len(axes)), [len(axes)])
 
     def without_runs(self) -> None:
         """For kernels most of whose loads are not aligned. They are faster if none is wide."""

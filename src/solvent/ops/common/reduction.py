@@ -27,7 +27,7 @@ class Reduction(NamedTuple):
 
     combine: str
     prepare: str = "plain"
-    """Or abs, square, nonzero (1 in place of 0), zero (1 for 0, else 0), equal (1 where x is the `other`) or equal_abs."""
+    """Or abs, square, nonzero (1 in place of 0), zero (1 for 0, else 0), equal (1 where x is `other`), equal_abs."""
     finish: str = "plain"
     """Or mean, or root."""
 
@@ -124,7 +124,7 @@ def reduce_samples(
             if indices is None:
                 total = _join(total, value, COMBINE)
             else:
-                at = tl.where(exists, sample if x_indices is None else places[u], LAST).to(place.dtype)
+                at = tl.where(exists, (sample if x_indices is None else places[u]).to(place.dtype), LAST)
                 beats = (value > total if COMBINE == "max" else value < total) | ((value != value) & (total == total))
                 takes = beats | (((value == total) | (value != value)) & (at < place))
                 total, place = tl.where(takes, value, total), tl.where(takes, at, place)

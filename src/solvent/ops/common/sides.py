@@ -39,7 +39,8 @@ class Sides:
             tuple(stride_argument(strides[axis[-1]], factor, axis is axes[-1]) for axis in axes)
             for axes, factor in zip(self._both, reversed(runs), strict=True)
         )
-        return View(channel_strides, sample_strides, *map(Fixed, runs))
+        is_broadcast = tile[1] > 1 and not any(strides[axis[-1]] for axis in self.sample_axes)
+        return View(channel_strides, sample_strides, *map(Fixed, (*runs, is_broadcast)))
 
     @property
     def _both(self) -> tuple[Axes, Axes]:

@@ -41,6 +41,8 @@ class View(NamedTuple):
     sample_strides: tuple[Integer, ...]
     CHANNEL_RUN: Integer
     SAMPLE_RUN: Integer
+    IS_BROADCAST: Any
+    """It is the same for all samples."""
 
 
 class Share(NamedTuple):
@@ -86,9 +88,15 @@ def locate(view: View, start: tl.tensor, share: Share, walk: Walk) -> tl.tuple:
 
 @jit
 def load_tile(tensor: tl.tensor, view: View, start: tl.tensor, share: Share, walk: Walk) -> tl.tensor:
-    """In the type of the sums."""
-    offsets, mask = locate(view, start, share, walk)
-    return tl.load(tensor + offsets, mask, 0.0).to(walk.SUM)
+    """For element-wise kernels. Floats come in the type of the sums."""
+    if view.IS_BROADCAST:
+        tile = tl.load(tensor + channel_offsets(view, share, walk), share.exists, 0)[None, :]
+    else:
+        offsets, mask = locate(view, start, share, walk)
+        tile = tl.load(tensor + offsets, mask, 0)
+    if tile.dtype.is_floating():
+        tile = tile.to(walk.SUM)
+    return tl.broadcast_to(tile, (walk.SAMPLES, walk.CHANNELS))
 
 
 @jit

@@ -11,7 +11,14 @@ from solvent.ops.common.layouts import memory_order
 from solvent.ops.common.walk import Walk, load_tile, locate, program_share
 from solvent.ops.dropout.problem import DropoutProblem
 from solvent.runtime.device import Device
+from solvent.runtime.indexing import program_index
 from solvent.runtime.language import jit, tl
+
+
+@jit
+def _philox(seed: tl.tensor, counter: tl.tensor, WIDE: tl.constexpr) -> tl.tuple:
+    zero = tl.zeros(counter.shape, tl.uint32)
+    return tl.philox(tl.load(seed), counter.to(tl.uint32), (counter >> 32).to(tl.uint32) if WIDE else zero, zero, zero)
 
 
 @jit
@@ -29,12 +36,14 @@ def drop_elements(
     value = load_tile(x, views[0], share.first, share, walk)
     offsets, exists = locate(views[3], share.first, share, walk)
     if mask is None:
-        # The compiler sees that four neighbours share a counter, and runs the generator once for them.
-        counter, word = offsets >> 2, offsets & 3
-        zero = tl.zeros(offsets.shape, tl.uint32)
-        high = (counter >> 32).to(tl.uint32) if walk.WIDE else zero
-        a, b, c, d = tl.philox(tl.load(seed), counter.to(tl.uint32), high, zero, zero)
-        bits = tl.where(word < 2, tl.where(word == 0, a, b), tl.where(word == 2, c, d))
+        if walk.SAMPLES == 1:  # the tile is one run of y, so the generator runs once for four elements
+            counter = program_index(walk.WIDE) * (walk.CHANNELS // 4) + tl.arange(0, walk.CHANNELS // 4)
+            a, b, c, d = _philox(seed, counter, walk.WIDE)
+            bits = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (1, walk.CHANNELS))
+        else:
+            a, b, c, d = _philox(seed, offsets >> 2, walk.WIDE)
+            is_even = (offsets & 1) == 0
+            bits = tl.where((offsets & 2) == 0, tl.where(is_even, a, b), tl.where(is_even, c, d))
         keeps = bits >= (tl.full((), p, tl.float64) * 4294967296.0).to(tl.int64).to(tl.uint32)
     else:
         keeps = tl.load(mask + offsets, exists, 0) != 0

@@ -28,14 +28,12 @@ _MOST_NESTED, _MOST_UNROLLED = 7, 27
 
 class Window(NamedTuple):
     inner: tuple[Divisor, ...]
-    """For each of its dimensions, the result's stride."""
+    """For each of its dimensions, the result's stride, in the walk's channels."""
     sizes: tuple[Divisor, ...]
     SIZE: Integer
     TAPS: Integer
     UNROLLED: Integer
     """The taps in one step of the loop over them."""
-    RUN: Integer
-    """Neighbouring elements that share their places in those dimensions."""
     APPROXIMATES: Any
 
 
@@ -44,8 +42,6 @@ def _places(share: Share, walk: Walk, window: Window) -> tl.tuple:
     places: tl.tuple = ()
     for axis in tl.static_range(len(window.sizes)):
         place = divide(divide(share.channel, window.inner[axis], walk.WIDE)[0], window.sizes[axis], walk.WIDE)[1]
-        if window.RUN > 1:
-            place = tl.max_constancy(place, window.RUN)
         places += (place[None, :],)
     return places
 
@@ -153,16 +149,15 @@ class DirectLrn(Direct[LrnProblem]):
         if any(spec.strides[dim] % run for spec in specs.values() for dim in dims):
             space.without_runs()
             run = 1
-        grid = space.elements(launches.device, config)
+        grid = space.in_runs().elements(launches.device, config)
         if is_wide(space.reach + problem.size * sum(spec.strides[dim] for spec in specs.values() for dim in dims)):
             grid.widen()
         window = Window(
-            tuple(divisor(max(1, y.strides[dim])) for dim in dims),
+            tuple(divisor(max(1, y.strides[dim] // run)) for dim in dims),
             tuple(divisor(shape[dim]) for dim in dims),
             Fixed(problem.size),
             Fixed(problem.taps),
             Fixed(next(n for n in range(_MOST_UNROLLED, 0, -1) if problem.taps % n == 0)),
-            Fixed(run),
             Fixed(can_approximate(launches.device, space.sum_type)),
         )
         strides = tuple(

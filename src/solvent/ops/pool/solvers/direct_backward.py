@@ -141,13 +141,12 @@ def unpool_places(
     target = image * strides[2][0] + channel * strides[2][1]
     lasts: tl.tuple = ()
     for axis in tl.static_range(len(spans)):
-        span = spans[axis]
         target += place[axis] * strides[2][axis + 2]
-        if span.STRIDE == 0:
-            last = divide((place[axis] + 1) * span.windows.value - 1, span.size, frame.WIDE)[0]
+        if spans[axis].STRIDE == 0:
+            last = divide((place[axis] + 1) * spans[axis].windows.value - 1, spans[axis].size, frame.WIDE)[0]
         else:
-            last = (place[axis] + span.PADDING) // span.STRIDE
-        lasts += (tl.minimum(last, span.windows.value - 1),)
+            last = (place[axis] + spans[axis].PADDING) // spans[axis].STRIDE
+        lasts += (tl.minimum(last, spans[axis].windows.value - 1),)
     total = tl.zeros(exists.shape, frame.SUM)
     for turn in range(turns):
         back = coordinates(turn, turn_axes, frame.WIDE)

@@ -37,24 +37,23 @@ def pool_windows(
     DIVISOR: tl.constexpr,
     COUNTS_PADDING: tl.constexpr,
 ) -> None:
-    """`steps` are the taps that are unrolled. They make a box of `groups`, which `chunks` copies of cover the window."""
+    """`steps` are the unrolled taps. They make a box of `groups`, and `chunks` such boxes cover the window."""
     image, channel, windows, exists = program_places(frame)
     source, target = image * strides[0][0] + channel * strides[0][1], image * strides[1][0] + channel * strides[1][1]
     starts: tl.tuple = ()
     ends: tl.tuple = ()
     index = tl.zeros(exists.shape, tl.int64 if frame.WIDE and not BY_WINDOW else tl.int32)
     for axis in tl.static_range(len(spans)):
-        span = spans[axis]
-        start, end = bounds(windows[axis], span, frame)
+        start, end = bounds(windows[axis], spans[axis], frame)
         starts += (start,)
-        ends += (tl.minimum(end, span.size.value),)
+        ends += (tl.minimum(end, spans[axis].size.value),)
         target += windows[axis] * strides[1][axis + 2]
         # A window of nothing but -inf keeps its first tap inside the image.
-        first = (tl.maximum(-start, 0) + (span.DILATION - 1)) // span.DILATION
+        first = (tl.maximum(-start, 0) + (spans[axis].DILATION - 1)) // spans[axis].DILATION
         if BY_WINDOW:
-            index = index * span.TAPS + first.to(index.dtype)
+            index = index * spans[axis].TAPS + first.to(index.dtype)
         else:
-            index = index * span.size.value + start + first * span.DILATION
+            index = index * spans[axis].size.value + start + first * spans[axis].DILATION
     NOTHING: tl.constexpr = float("-inf") if IS_MAX else 0.0
     result = tl.full(exists.shape, NOTHING, frame.SUM)
     for chunk in range(chunks):

@@ -57,8 +57,8 @@ def spread_gradient(
     elif OP == "prod":
         g *= tl.where(ties == 0, result / value, tl.where((ties == 1) & (value == 0), result, 0))
     elif indices is not None:
-        offsets, mask = locate(views[4], share.first, share, walk)
-        g = tl.where(tl.load(indices + offsets, mask, -1) == locate(views[5], share.first, share, walk)[0], g, 0)
+        number = locate(views[5], share.first, share, walk)[0]
+        g = tl.where(load_tile(indices, views[4], share.first, share, walk).to(number.dtype) == number, g, 0)
     elif count is not None:
         g = tl.where((tl.abs(value) if OP == "absmax" else value) == result, g / ties, 0)
     if OP == "absmax" or OP == "norm1":
