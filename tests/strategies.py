@@ -15,7 +15,13 @@ from solvent.ops.fold.problem import FoldProblem, Windows
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
 TRANSFORM_FAMILIES = ("winograd", "fft")
 STRIP_FAMILIES = ("depthwise", "grouped")
-ACTIVATIONS = [*(name for name in NAMES if name != "power"), "leaky_relu:0.2", "tanh:0.7:1.7", "elu:0.5", "clamp:-0.3:0.8"]
+ACTIVATIONS = [
+    *(name for name in NAMES if name != "power"),
+    "leaky_relu:0.2",
+    "tanh:0.7:1.7",
+    "elu:0.5",
+    "clamp:-0.3:0.8",
+]
 """Those that can be fused."""
 
 

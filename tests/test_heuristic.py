@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import DEVICE, H100, PROBLEM, ROOT, Sized, listed_problems, solver, store
+from support import DEVICE, FIELD_PRIMITIVES, H100, PROBLEM, ROOT, Sized, listed_problems, solver, store
 
 import solvent
 from solvent.core import database, heuristic, neighbours, registry, tuning
@@ -138,7 +138,7 @@ def shipped_records(primitive="conv"):
 
 @needs_triton
 @pytest.mark.usefixtures("shipped")
-@pytest.mark.parametrize("primitive", registry.primitive_names())
+@pytest.mark.parametrize("primitive", sorted({*registry.primitive_names()} - {*FIELD_PRIMITIVES}))
 def test_every_shipped_record_is_whole_and_its_winner_is_chosen(caplog, primitive):
     records = shipped_records(primitive)
     assert len(records) > 40

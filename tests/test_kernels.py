@@ -19,7 +19,11 @@ pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.
 
 KERNELS = {"conv_data", "conv_weights", "pack", "sum_parts", "sum_pixels", "spread_tiles", "collect_tiles"}
 KERNELS |= {"normalize", "transform", "differentiate", "propagate", "unfold_windows", "fold_windows"}
-KERNELS |= {"strip_data", "strip_weights"}
+KERNELS |= {"strip_data", "strip_weights", "pool_windows", "unpool_cells", "unpool_places", "softmax_rows", "respond"}
+KERNELS |= {"activate_elements", "activation_gradients", "prelu_gradients", "reduce_samples", "spread_gradient"}
+KERNELS |= {"combine_elements", "choose_gradients", "drop_elements", "add_residual", "measure_rows", "combine_moments"}
+KERNELS |= {"normalize_rows", "sum_rows", "combine_sums", "differentiate_rows", "sum_parameters"}
+ELEMENT_WISE = {"activate_elements", "activation_gradients", "combine_elements", "drop_elements", "normalize_rows"}
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",
     "sm_90": "wgmma",
@@ -48,7 +52,7 @@ def test_kernels_compile_and_fit_the_chip(arch):
                 assert record["wide_stores"], record
                 if ":cl" in record["problem"] and record["kernel"] == "differentiate":
                     assert "cp.async" in record["features"], record
-            if record["kernel"] == "spread_tiles":
+            if record["kernel"] in ("spread_tiles", *ELEMENT_WISE):
                 assert record["wide_stores"], record
         if ".wave." in record["solver"]:
             assert (record["lds"], record["uses_lds"]) == (0, False), record

@@ -43,7 +43,7 @@ class Launches:
         self._pointers[name] = self._workspace.reserve(dtype, count).pointer
 
     def add(
-        self, kernel: Any, grid: Programs, tensors: Sequence[str], scalars: Sequence[str] = (), **more: Any
+        self, kernel: Any, grid: Programs, tensors: Sequence[str], scalars: Sequence[str] = (), /, **more: Any
     ) -> None:
         """A tensor that is neither the problem's nor scratch is None in the kernel."""
         launch = Launch(

@@ -68,7 +68,7 @@ class NormProblem(FieldProblem):
 
     def tensors(self) -> tuple[Specs, Specs]:
         shape = self.x.shape[1:2] if self.groups else self.x.shape[len(self.free_dims) :]
-        weight, bias = (dtype and TensorSpec.dense(shape, dtype) for dtype in (self.weight, self.bias))
+        weight, bias = (TensorSpec.dense(shape, dtype) if dtype else None for dtype in (self.weight, self.bias))
         each = [size if dim in self.free_dims else 1 for dim, size in enumerate(self.frame)]
         invstd = TensorSpec.dense(each, sum_type(self.x.dtype))
         statistics = {"mean": None if self.rms else invstd, "invstd": invstd}
@@ -76,7 +76,7 @@ class NormProblem(FieldProblem):
             outputs = {"y": self.y, "sum": self.residual and self.y, **(statistics if self.saved else {})}
             return {"x": self.x, "residual": self.residual, "weight": weight, "bias": bias}, outputs
         inputs = {"x": self.x, "dy": self.gradient, "residual": self.residual, "weight": weight}
-        inputs |= {"bias": self.activation and bias, **statistics}
+        inputs |= {"bias": bias if self.activation else None, **statistics}
         return inputs, {"dx": self.y, **({} if self.frozen else {"dweight": weight, "dbias": bias})}
 
     def framed(self, name: str, spec: TensorSpec) -> TensorSpec:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +39,7 @@ def _taps(problem: PoolProblem, device: torch.device) -> Iterator[tuple[Tensor, 
         yield place.flatten(), torch.as_tensor(inside).flatten(), torch.as_tensor(counts).flatten()
 
 
-def _divisor(problem: PoolProblem, device: torch.device) -> Tensor | int:
+def _divisor(problem: PoolProblem, device: torch.device) -> Any:
     return problem.divisor or sum(tap[2 if problem.count_padding else 1] for tap in _taps(problem, device))
 
 
@@ -98,7 +99,7 @@ class Pool(FieldPrimitive[PoolProblem]):
                 count = (end.clamp(max=axis.size) - 1 - start) // axis.dilation + 1 - first
                 tap, chance = first + chance % count, chance // count
                 is_window = problem.indices == "window"
-                index = index * axis.taps + tap if is_window else index * axis.size + start + tap * axis.dilation  # type: ignore[assignment]
+                index = index * axis.taps + tap if is_window else index * axis.size + start + tap * axis.dilation
             part[:] = index
 
     def reference(self, problem: PoolProblem, given: Given) -> Truths:
@@ -113,13 +114,14 @@ class Pool(FieldPrimitive[PoolProblem]):
         x, rank = given["x"], len(problem.x.shape) - 2
         if problem.output:
             return (getattr(F, f"adaptive_{problem.mode}_pool{rank}d")(x, problem.output),)
-        window = problem.kernel, problem.stride or problem.kernel, problem.padding or 0
+        window: Any = problem.kernel, problem.stride or problem.kernel, problem.padding or 0
         if problem.mode == "max":
             return (getattr(F, f"max_pool{rank}d")(x, *window, problem.dilation or 1, problem.ceil),)
+        rest: Any = problem.ceil, problem.count_padding, problem.divisor
         if rank == 1:  # only the others take a divisor
-            flat = [(first, *(values or [0])) for first, values in zip((1, 1, 0), window, strict=True)]  # type: ignore[misc]
-            return (F.avg_pool2d(x[:, :, None], *flat, problem.ceil, problem.count_padding, problem.divisor)[:, :, 0],)  # type: ignore[arg-type]
-        return (getattr(F, f"avg_pool{rank}d")(x, *window, problem.ceil, problem.count_padding, problem.divisor),)
+            flat: Any = [(first, *(values or [0])) for first, values in zip((1, 1, 0), window, strict=True)]
+            return (F.avg_pool2d(x[:, :, None], *flat, *rest)[:, :, 0],)
+        return (getattr(F, f"avg_pool{rank}d")(x, *window, *rest),)
 
 
 PRIMITIVE = Pool()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from solvent.ops.common.field_primitive import FieldPrimitive, Truth, Truths, un
 from solvent.ops.common.field_problem import FORWARD, Given
 from solvent.ops.tensor_op.problem import TensorOpProblem
 
-_BINARY = {"add": torch.add, "mul": torch.mul, "min": torch.minimum, "max": torch.maximum}
+_BINARY: dict[str, Any] = {"add": torch.add, "mul": torch.mul, "min": torch.minimum, "max": torch.maximum}
 
 
 class TensorOp(FieldPrimitive[TensorOpProblem]):
@@ -48,7 +49,7 @@ class TensorOp(FieldPrimitive[TensorOpProblem]):
             x, other, old = (
                 None if t is None else given[n] * t for t, n in zip((x, other, old), problem.scalars, strict=True)
             )
-        y = _BINARY[problem.op](x, other) if problem.op in _BINARY else x if problem.op == "copy" else other
+        y: Any = _BINARY[problem.op](x, other) if problem.op in _BINARY else x if problem.op == "copy" else other
         y = y if old is None else y + old
         if problem.op in _BINARY and not problem.order and not problem.to:
             return (y,)

@@ -22,8 +22,9 @@ class VendorNorm(FieldVendor[NormProblem]):
     def refusal(self, problem: NormProblem, device: Device) -> str | None:
         if problem.rms or problem.activation:
             return "has no operator for it"
-        if problem.length == 1:
-            return "does not give 0 for a group of one element"
+        rows = problem.frames["x"]
+        if all(rows.shape[dim] == 1 or not rows.strides[dim] for dim in problem.dims):
+            return "does not give 0 for a row that repeats one element"
         if device.is_gpu and {problem.weight, problem.bias} - {None, problem.x.dtype}:
             return "needs parameters of x's type"
         if device.is_gpu and problem.groups and problem.x.dtype.itemsize == 2:

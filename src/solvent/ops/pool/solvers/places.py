@@ -66,6 +66,7 @@ class Places:
         (batch, channels), specs, axes = problem.x.shape[:2], problem.frames, problem.axes
         self.is_planar = channels == 1 or problem.x.strides[1] != 1 or math.prod(problem.x.shape[2:]) == 1
         self._specs, widest = specs, VECTOR_BYTES // problem.x.dtype.itemsize
+        row_sizes: Sequence[int]
         if self.is_planar:
             row_sizes, lane_sizes = (batch, channels), tuple(counts)
             self._run = 2 if pairs and axes[-1].size % 2 == 0 else 1

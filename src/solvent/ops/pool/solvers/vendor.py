@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,9 @@ class VendorPool(Vendor[PoolProblem]):
 
     def error_allowance(self, problem: PoolProblem) -> float:
         """Its backward operators add in the data's type."""
-        return rounds_twice(problem) * (problem.direction == BACKWARD or problem.mode == "avg") * problem.taps**0.5
+        return (
+            rounds_twice(problem) * (problem.direction == BACKWARD or problem.mode == "avg") * math.sqrt(problem.taps)
+        )
 
     def function(self, problem: PoolProblem, device: Device) -> Callable[..., Tensors]:
         """PyTorch's own 1D pooling is 2D pooling of one row too."""
