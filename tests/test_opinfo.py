@@ -140,7 +140,7 @@ def test_samples_of_the_other_primitives(op_infos, name, path, request, monkeypa
     torch.manual_seed(0)
     samples = list(op.sample_inputs("cpu", dtype, requires_grad=True))
     if name == "vector_norm":
-        samples = [sample for sample in samples if (*sample.args, 2)[0] in (1, 2, math.inf)]
+        samples = [sample for sample in samples if sample.kwargs.get("ord", 2) in (1, 2, math.inf)]
     assert samples
     for sample in samples[:: (len(samples) // most) | 1]:
         actual = results(getattr(functional, function), sample, DEVICE.torch_device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from solvent.core.solver import Config
 from solvent.core.tensor_spec import Shape, TensorSpec, sum_type
@@ -19,8 +19,8 @@ from solvent.runtime.overlap import can_overlap
 
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 _MOST_THREADS = 512
-_LEAST_TRANSPOSED = 16
-"""A tile is transposed only if both its sides are this long."""
+_LEAST_SIDE = 16
+"""A shorter axis is not worth a side of an element-wise tile."""
 _BRIEF_STEPS = 4
 """So few steps take less time than another launch."""
 
@@ -42,6 +42,13 @@ class Loop(Tile):
 
 ELEMENT_TILES = (Tile(4, 2), Tile(4, 1), Tile(8, 2), Tile(4, 4))
 """For element-wise kernels, the default first."""
+
+
+T = TypeVar("T", bound=Tile)
+
+
+def default_first(configs: Sequence[T], default: int) -> Sequence[T]:
+    return configs[default], *configs[:default], *configs[default + 1 :]
 
 
 class Tiling(NamedTuple):
@@ -76,15 +83,23 @@ class Space:
 
     @classmethod
     def of_elements(cls, shape: Shape, specs: Mapping[str, TensorSpec], order: Sequence[int]) -> Space:
-        """All dimensions are channels, but for those along which an input lies across the result's `order`."""
+        """For element-wise kernels, which follow the result's `order`. The tiles are flat unless sides save work."""
         flat = cls(shape, specs, order, ())
-        *outer, inner = zip(flat.sides.channel_axes, axis_sizes(flat.sides.shape, flat.sides.channel_axes), strict=True)
-        for axis, size in outer:
-            is_across = any(strides[axis[-1]] == 1 < strides[inner[0][-1]] for strides in flat._large)
-            if is_across and min(size, inner[1]) >= _LEAST_TRANSPOSED:
-                return cls(shape, specs, [dim for dim in order if dim not in axis], axis)
-        is_broadcast = any(not strides[inner[0][-1]] for strides in flat.strides.values())
-        return flat.in_runs() if is_broadcast else flat
+        axes = flat.sides.channel_axes
+        sizes, inner = axis_sizes(flat.sides.shape, axes), axes[-1][-1]
+
+        def cut(count: int, outer_are_samples: bool) -> Space:
+            outer, rest = ([dim for axis in side for dim in axis] for side in (axes[:count], axes[count:]))
+            return cls(shape, specs, *((rest, outer) if outer_are_samples else (outer, rest)))
+
+        for count, axis in enumerate(axes[:-1], 1):  # an input that lies across the result is transposed
+            is_across = any(strides[axis[-1]] == 1 < strides[inner] for strides in flat._large)
+            if is_across and min(sizes[count - 1], sizes[-1]) >= _LEAST_SIDE:
+                return cut(count, True)
+        if all(strides[inner] for strides in flat.strides.values()):
+            return flat
+        # What is broadcast along the innermost axis is loaded once for each run, or else for each row.
+        return cut(len(axes) - 1, False) if flat.runs[0] == 1 and sizes[-1] >= _LEAST_SIDE else flat.in_runs()
 
     def in_runs(self) -> Space:
         """This space without samples, with its aligned runs as the samples. What a run shares is then found once."""
@@ -116,7 +131,10 @@ class Space:
     def elements(self, device: Device, config: Tile) -> Grid:
         """One tile for each program."""
         count = 32 * config.warps * config.loads * max(2, self.sides.widest)
-        samples = 1 if self.samples == 1 else min(power_of_two_above(self.samples), 1 << (count.bit_length() - 1) // 2)
+        samples = min(power_of_two_above(self.samples), 64)
+        if self.samples > 1 and self.lies_across:  # a transposition, which wants whole lines on both sides
+            count *= 2
+            samples = min(samples, 1 << (count.bit_length() - 1) // 2)
         return Grid(self, device, Tiling(count // samples, samples, 1, config.warps))
 
     def whole(self, config: Tile, limit: int) -> Tiling | None:
@@ -146,7 +164,8 @@ class Space:
             line = _LINE_BYTES // self._itemsize
             widths = (line * n for n in range(lines, 1, -1) if n & (n - 1) == 0 and -self.channels % (line * n) < line)
             channels, run = min(next(widths, line), power_of_two_above(self.channels)), channel_run
-        return Tiling(channels, max(1, 32 * config.warps * max(2, run) // channels), config.loads, config.warps)
+        samples = max(1, 32 * config.warps * max(2, run) // channels)
+        return Tiling(channels, samples, config.loads * (1 if run > 2 else 2), config.warps)
 
     def streaming(self, config: Tile) -> Tiling:
         """For a pass that sums nothing, whose programs take one step each: long rows, in memory order."""

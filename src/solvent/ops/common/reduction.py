@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from solvent.core.tensor_spec import Shape, TensorSpec
-from solvent.ops.common.grids import Grid, Loop, Space, Tiling
+from solvent.ops.common.grids import Grid, Loop, Space, Tiling, default_first
 from solvent.ops.common.launches import Launches
 from solvent.ops.common.layouts import memory_order
 from solvent.ops.common.walk import Walk, channel_offsets, load_tiles, pitch_of, program_share, samples_from
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import admit_next
 
-LOOPS = (Loop(8, 4, spread=4, stages=1), Loop(4, 4, spread=8, stages=1), Loop(4, 4, spread=4, stages=3))
-"""The default first."""
+_LOOPS = (Loop(4, 4, spread=4, stages=3), Loop(8, 4, spread=4, stages=1), Loop(2, 8, spread=16, stages=1))
 PARTS = Loop(8, 8, spread=1, stages=1)
 """For another kernel's partial sums."""
 _IDENTITIES = {"sum": 0.0, "prod": 1.0, "max": float("-inf"), "min": float("inf")}
@@ -140,6 +140,13 @@ def reduce_samples(
     tl.store(
         y + offsets, blended(result, old, offsets, share.exists, (alpha, beta)).to(y.dtype.element_ty), share.exists
     )
+
+
+def loops(x: TensorSpec, dims: Shape) -> Sequence[Loop]:
+    """The default first. Short rows want many in a program, and short columns few lanes to combine."""
+    inner = next((dim for dim in reversed(memory_order(x.shape, x)) if x.shape[dim] > 1), 0)
+    is_short = math.prod(x.shape[dim] for dim in dims) <= 512
+    return default_first(_LOOPS, 0 if not is_short else 1 if inner in dims else 2)
 
 
 def add_reduction(

@@ -40,7 +40,8 @@ class Sides:
             for axes, factor in zip(self._both, reversed(runs), strict=True)
         )
         is_broadcast = tile[1] > 1 and not any(strides[axis[-1]] for axis in self.sample_axes)
-        return View(channel_strides, sample_strides, *map(Fixed, (*runs, is_broadcast)))
+        adjacent = [length > 1 and is_so for length, is_so in zip(tile, self.is_adjacent(strides), strict=True)]
+        return View(channel_strides, sample_strides, *map(Fixed, (*runs, *adjacent, is_broadcast)))
 
     @property
     def _both(self) -> tuple[Axes, Axes]:

@@ -41,6 +41,8 @@ class View(NamedTuple):
     sample_strides: tuple[Integer, ...]
     CHANNEL_RUN: Integer
     SAMPLE_RUN: Integer
+    CHANNELS_ADJACENT: Any
+    SAMPLES_ADJACENT: Any
     IS_BROADCAST: Any
     """It is the same for all samples."""
 
@@ -67,7 +69,8 @@ def program_share(walk: Walk, IS_REVERSED: tl.constexpr) -> Share:
 
 @jit
 def channel_offsets(view: View, share: Share, walk: Walk) -> tl.tensor:
-    return offset_of(coordinates(share.channel, walk.channel_axes, walk.WIDE), view.channel_strides, view.CHANNEL_RUN)
+    place = coordinates(share.channel, walk.channel_axes, walk.WIDE)
+    return offset_of(place, view.channel_strides, view.CHANNEL_RUN, view.CHANNELS_ADJACENT)
 
 
 @jit
@@ -81,7 +84,8 @@ def samples_from(start: tl.tensor, walk: Walk) -> tl.tuple:
 def locate(view: View, start: tl.tensor, share: Share, walk: Walk) -> tl.tuple:
     """A tile's offsets and mask."""
     sample = start + tl.arange(0, walk.SAMPLES)
-    rows = offset_of(coordinates(sample, walk.sample_axes, walk.WIDE), view.sample_strides, view.SAMPLE_RUN)
+    place = coordinates(sample, walk.sample_axes, walk.WIDE)
+    rows = offset_of(place, view.sample_strides, view.SAMPLE_RUN, view.SAMPLES_ADJACENT)
     columns = channel_offsets(view, share, walk)
     return rows[:, None] + columns[None, :], (sample < walk.samples)[:, None] & share.exists[None, :]
 

@@ -33,7 +33,7 @@ def layer_norm(
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`."""
     tensors = in_fp32("layer_norm", input, None, weight, bias)
-    return call(_resolve_layer, tensors, (normalized_shape, False), _eps(eps))  # type: ignore[no-any-return]
+    return call(_resolve_layer, tensors, (normalized_shape, False), real(eps, "eps"))  # type: ignore[no-any-return]
 
 
 def add_layer_norm(
@@ -50,7 +50,7 @@ def add_layer_norm(
     if torch._C._is_any_autocast_enabled():  # the sum and the norm may then have different types
         total = add(input, residual)
         return layer_norm(total, normalized_shape, weight, bias, eps), total
-    return call(_resolve_layer, (input, residual, weight, bias), (normalized_shape, False), _eps(eps))  # type: ignore[no-any-return]
+    return call(_resolve_layer, (input, residual, weight, bias), (normalized_shape, False), real(eps, "eps"))  # type: ignore[no-any-return]
 
 
 def rms_norm(input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
@@ -58,7 +58,7 @@ def rms_norm(input: Tensor, normalized_shape: Sizes, weight: Tensor | None = Non
     tensors = in_fp32("rms_norm", input, None, weight, None)
     if eps is None:
         eps = torch.finfo(torch.float64 if getattr(input, "dtype", None) == torch.float64 else torch.float32).eps
-    return call(_resolve_layer, tensors, (normalized_shape, True), _eps(eps))  # type: ignore[no-any-return]
+    return call(_resolve_layer, tensors, (normalized_shape, True), real(eps, "eps"))  # type: ignore[no-any-return]
 
 
 def group_norm(
@@ -79,7 +79,7 @@ def group_norm_activation(
 ) -> Tensor:
     """`activation(group_norm(...))`, in the passes over memory that group norm alone takes."""
     tensors = in_fp32("group_norm", input, None, weight, bias)
-    return call(_resolve_group, tensors, (num_groups, activation), _eps(eps))  # type: ignore[no-any-return]
+    return call(_resolve_group, tensors, (num_groups, activation), real(eps, "eps"))  # type: ignore[no-any-return]
 
 
 def instance_norm(
@@ -98,13 +98,7 @@ def instance_norm(
             raise UsageError("Expected running_mean and running_var to be defined when use_input_stats is false")
         return batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps).contiguous()
     tensors = input, None, weight, bias, running_mean, running_var
-    return call(_resolve_instance, tensors, (), _eps(eps), real(momentum, "momentum"))  # type: ignore[no-any-return]
-
-
-def _eps(eps: Any) -> float:
-    if not (eps := real(eps, "eps")) >= 0:
-        raise UsageError(f"eps must be non-negative, but got {eps}")
-    return eps  # type: ignore[no-any-return]
+    return call(_resolve_instance, tensors, (), real(eps, "eps"), real(momentum, "momentum"))  # type: ignore[no-any-return]
 
 
 def _resolve_layer(

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.common.activation_kernels import kind
 from solvent.ops.common.field_problem import BACKWARD, FORWARD
-from solvent.ops.common.grids import ELEMENT_TILES, Grid, Loop, Space, Tile, Tiling
+from solvent.ops.common.grids import ELEMENT_TILES, Grid, Loop, Space, Tile, Tiling, default_first
 from solvent.ops.common.launches import Direct, Launches
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers.backward import combine_sums, differentiate_rows, sum_parameters, sum_rows
@@ -44,7 +44,8 @@ def _whole(problem: NormProblem, space: Space, config: Loop) -> Tiling | None:
 
 class DirectForward(Direct[NormProblem]):
     def configs(self, problem: NormProblem, device: Device) -> Sequence[Loop]:
-        return Loop(4, 4, spread=4, stages=3), Loop(8, 4, spread=2, stages=1), Loop(2, 2, spread=8, stages=1)
+        loops = Loop(4, 4, spread=4, stages=3), Loop(4, 2, spread=4, stages=3), Loop(4, 8, spread=4, stages=1)
+        return default_first(loops, not _whole(problem, _space(problem, "x", "y"), loops[0]))
 
     def launch(self, problem: NormProblem, config: Loop, launches: Launches) -> None:
         space, device, norm = _space(problem, "x", "residual", "y", "sum"), launches.device, _norm(problem)
@@ -72,7 +73,14 @@ class DirectForward(Direct[NormProblem]):
 
 class DirectBackward(Direct[NormProblem]):
     def configs(self, problem: NormProblem, device: Device) -> Sequence[Loop]:
-        return Loop(4, 4, spread=3, stages=3), Loop(4, 2, spread=4, stages=3), Loop(8, 2, spread=2, stages=1)
+        """Each program of a layer norm ends by summing its rows' terms, which is slow across warps."""
+        loops = Loop(4, 4, spread=2, stages=3), Loop(4, 2, spread=4, stages=3), Loop(4, 1, spread=6, stages=3)
+        space = _space(problem, "x", "dy", "dx")
+        if not _whole(problem, space, loops[0]) or (space.lies_across and not problem.groups):
+            return default_first(loops, 1)
+        return default_first(
+            loops, 2 if not problem.groups and 1024 < problem.length * space.dtype.itemsize <= 2048 else 0
+        )
 
     def launch(self, problem: NormProblem, config: Loop, launches: Launches) -> None:
         space, device, norm = _space(problem, "x", "dy", "residual", "dx"), launches.device, _norm(problem)

@@ -15,7 +15,7 @@ from solvent.ops.common.field_problem import BACKWARD
 from solvent.ops.common.grids import Tile
 from solvent.ops.common.launches import Direct, Launches
 from solvent.ops.pool.problem import Axis, PoolProblem
-from solvent.ops.pool.solvers.places import Frame, Places, bounds, program_places, share_of
+from solvent.ops.pool.solvers.places import Frame, Places, bounds, program_places, share_of, tiles
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divide, within
 from solvent.runtime.language import jit, tl
@@ -81,7 +81,7 @@ def unpool_cells(
     shifts: tl.tuple,
     phases: tl.tuple,
     taps: tl.tuple,
-    PAIRS: tl.constexpr,
+    JOINED: tl.constexpr,
     BY_WINDOW: tl.constexpr,
     DIVISOR: tl.constexpr,
     COUNTS_PADDING: tl.constexpr,
@@ -111,13 +111,17 @@ def unpool_cells(
                     )
             sums += (total,)
         totals = sums
-    for p in tl.static_range(0, len(phases), 2 if PAIRS else 1):
+    for p in tl.static_range(0, len(phases), JOINED):
         offsets, inside, _number = _locate(origin, cell, phases[p], exists, spans, strides)
-        if PAIRS:  # one store, or each would fill only half of every sector
-            pair = tl.arange(0, 2)[None, None, :]
-            fits = (2 * cell[len(spans) - 1])[:, :, None] + pair < spans[len(spans) - 1].size.value
-            values = tl.join(totals[p], totals[p + 1]).to(dx.dtype.element_ty)
-            tl.store(dx + (offsets[:, :, None] + pair), values, inside[:, :, None] & fits)
+        if JOINED > 1:  # one store, or each would fill only a part of every sector
+            step = tl.arange(0, JOINED)[None, None, :]
+            fits = (JOINED * cell[len(spans) - 1])[:, :, None] + step < spans[len(spans) - 1].size.value
+            if JOINED == 2:
+                values = tl.join(totals[p], totals[p + 1])
+            else:
+                values = tl.join(tl.join(totals[p], totals[p + 2]), tl.join(totals[p + 1], totals[p + 3]))
+                values = tl.reshape(values, (exists.shape[0], exists.shape[1], 4))
+            tl.store(dx + (offsets[:, :, None] + step), values.to(dx.dtype.element_ty), inside[:, :, None] & fits)
         else:
             tl.store(dx + offsets, totals[p].to(dx.dtype.element_ty), inside)
 
@@ -178,7 +182,7 @@ def _landings(axes: Sequence[Axis]) -> dict[tuple[int, ...], dict[tuple[int, ...
 
 class DirectBackward(Direct[PoolProblem]):
     def configs(self, problem: PoolProblem, device: Device) -> Sequence[Tile]:
-        return Tile(4, 1), Tile(4, 2), Tile(8, 1)
+        return tiles(problem)
 
     def launch(self, problem: PoolProblem, config: Tile, launches: Launches) -> None:
         axes, device, tensors = problem.axes, launches.device, ("dy", "indices", "dx")
@@ -193,8 +197,8 @@ class DirectBackward(Direct[PoolProblem]):
                 unpool_places, places, tensors, turns=math.prod(counts), turn_axes=divisors(counts), **constants
             )
             return
-        pairs = axes[-1].stride == 2 and problem.x.strides[-1] == 1
-        places = Places(problem, device, config, [ceil_div(axis.size, axis.stride) for axis in axes], pairs)
+        joined = axes[-1].stride if axes[-1].stride in (2, 4) and problem.x.strides[-1] == 1 else 1
+        places = Places(problem, device, config, [ceil_div(axis.size, axis.stride) for axis in axes], joined)
         landings, phases = _landings(axes), list(itertools.product(*(range(axis.stride) for axis in axes)))
         launches.add(
             unpool_cells,
@@ -203,7 +207,7 @@ class DirectBackward(Direct[PoolProblem]):
             shifts=tuple(tuple(map(Fixed, shift)) for shift in landings),
             phases=tuple(tuple(map(Fixed, phase)) for phase in phases),
             taps=tuple(tuple(Fixed(taps.get(phase, -1)) for phase in phases) for taps in landings.values()),
-            PAIRS=pairs and places.is_planar,
+            JOINED=joined if places.is_planar else 1,
             **constants,
         )
 

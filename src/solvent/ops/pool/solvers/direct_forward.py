@@ -11,7 +11,7 @@ from solvent.ops.common.grids import Tile
 from solvent.ops.common.launches import Direct, Launches
 from solvent.ops.common.unrolling import Unrolling
 from solvent.ops.pool.problem import PoolProblem
-from solvent.ops.pool.solvers.places import Frame, Places, bounds, program_places, share_of
+from solvent.ops.pool.solvers.places import Frame, Places, bounds, program_places, share_of, tiles
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, within
 from solvent.runtime.language import jit, tl
@@ -83,7 +83,7 @@ def pool_windows(
 
 class DirectForward(Direct[PoolProblem]):
     def configs(self, problem: PoolProblem, device: Device) -> Sequence[Tile]:
-        return Tile(4, 1), Tile(4, 2), Tile(8, 1)
+        return tiles(problem)
 
     def launch(self, problem: PoolProblem, config: Tile, launches: Launches) -> None:
         taps = [axis.taps for axis in problem.axes]

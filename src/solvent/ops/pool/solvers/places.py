@@ -25,6 +25,7 @@ from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer
 from solvent.runtime.overlap import can_overlap, wait_for_earlier
+from solvent.runtime.tile_access import ALONG_ROWS
 
 _PLANAR_LANES = 128
 
@@ -56,20 +57,25 @@ class Span(NamedTuple):
     DILATION: Integer
 
 
+def tiles(problem: PoolProblem) -> Sequence[Tile]:
+    """The default first. A maximum holds more in registers."""
+    return (Tile(4, 1), Tile(4, 2), Tile(8, 1)) if problem.mode == "max" else (Tile(4, 2), Tile(4, 1), Tile(4, 4))
+
+
 class Places:
     """The programs for `counts` places along each axis."""
 
     def __init__(
-        self, problem: PoolProblem, device: Device, config: Tile, counts: Sequence[int], pairs: bool = False
+        self, problem: PoolProblem, device: Device, config: Tile, counts: Sequence[int], joined: int = 1
     ) -> None:
-        """With `pairs`, a planar lane writes two neighbours."""
+        """A planar lane writes `joined` neighbours at once."""
         (batch, channels), specs, axes = problem.x.shape[:2], problem.frames, problem.axes
         self.is_planar = channels == 1 or problem.x.strides[1] != 1 or math.prod(problem.x.shape[2:]) == 1
         self._specs, widest = specs, VECTOR_BYTES // problem.x.dtype.itemsize
         row_sizes: Sequence[int]
         if self.is_planar:
             row_sizes, lane_sizes = (batch, channels), tuple(counts)
-            self._run = 2 if pairs and axes[-1].size % 2 == 0 else 1
+            self._run = 1 if axes[-1].size % joined else joined
             lanes = min(_PLANAR_LANES, max(32, power_of_two_above(math.prod(counts))))
             each = 4
         else:
@@ -100,7 +106,10 @@ class Places:
         )
         if self.is_planar and self._run > 1:
             last = self._spans[-1]
-            self._spans = *self._spans[:-1], last._replace(size=last.size._replace(value=promised(axes[-1].size, 2)))
+            self._spans = (
+                *self._spans[:-1],
+                last._replace(size=last.size._replace(value=promised(axes[-1].size, joined))),
+            )
 
     def arguments(self, tensors: Sequence[str]) -> dict[str, Any]:
         strides = tuple(
@@ -118,8 +127,12 @@ class Places:
 def program_places(frame: Frame) -> tl.tuple:
     """The image, the channel, and the place along each axis; and which of the tile exist."""
     row_tile, lane_tile = divide(program_index(frame.WIDE), frame.lane_tiles, frame.WIDE)
-    row = (row_tile * frame.ROWS + tl.arange(0, frame.ROWS))[:, None]
-    lane = (lane_tile * frame.LANES + tl.arange(0, frame.LANES))[None, :]
+    rows = row_tile * frame.ROWS + tl.arange(0, frame.ROWS)
+    lanes = lane_tile * frame.LANES + tl.arange(0, frame.LANES)
+    if frame.PLANAR and ALONG_ROWS:  # a warp must lie along the lanes
+        row, lane = rows[None, :], lanes[:, None]
+    else:
+        row, lane = rows[:, None], lanes[None, :]
     outer, inner = coordinates(row, frame.row_axes, frame.WIDE), coordinates(lane, frame.lane_axes, frame.WIDE)
     place: tl.tuple = ()
     if frame.PLANAR:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.ops.common.field_problem import BACKWARD, FORWARD
-from solvent.ops.common.grids import ELEMENT_TILES, Loop, Space, Tile
+from solvent.ops.common.grids import ELEMENT_TILES, Grid, Loop, Space, Tile, Tiling
 from solvent.ops.common.launches import Direct, Launches
 from solvent.ops.common.layouts import memory_order
-from solvent.ops.common.reduction import LOOPS, Reduction, add_reduction
+from solvent.ops.common.reduction import Reduction, add_reduction, loops
 from solvent.ops.common.walk import Walk, load_tile, locate, program_share, store_tile
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 from solvent.runtime.device import Device
@@ -68,7 +68,7 @@ def spread_gradient(
 
 class DirectForward(Direct[ReduceProblem]):
     def configs(self, problem: ReduceProblem, device: Device) -> Sequence[Loop]:
-        return LOOPS
+        return loops(problem.x, problem.dims)
 
     def launch(self, problem: ReduceProblem, config: Loop, launches: Launches) -> None:
         specs, reduction = {"x": problem.x, "y": problem.y}, _REDUCTIONS[problem.op]
@@ -91,11 +91,20 @@ class DirectBackward(Direct[ReduceProblem]):
             launches.scratch(name, wide.dtype, wide.numel)
             specs[name] = wide
             other = "y" * (op != "prod")
-            add_reduction(launches, {"x": x, name: wide}, problem.dims, reduction, LOOPS[0], other=other)
+            add_reduction(
+                launches, {"x": x, name: wide}, problem.dims, reduction, loops(x, problem.dims)[0], other=other
+            )
         if problem.indices:
             shape = [size if dim in problem.dims else 1 for dim, size in enumerate(x.shape)]
             specs["numbers"] = TensorSpec.dense(shape, x.dtype)
-        grid = Space.of_elements(x.shape, specs, memory_order(x.shape, x)).elements(launches.device, config)
+        order = memory_order(x.shape, x)
+        kept, reduced = ([dim for dim in order if (dim in problem.dims) == side] for side in (False, True))
+        space = Space(x.shape, specs, kept, reduced)
+        if space.lies_across and space.runs[0] > 1 and space.channels >= (width := 32 * config.warps * space.runs[0]):
+            # A thread takes several samples of its channels, and loads what they share once.
+            grid = Grid(space, launches.device, Tiling(width, 2 * config.loads, 1, config.warps))
+        else:
+            grid = Space.of_elements(x.shape, specs, order).elements(launches.device, config)
         tensors = "dy", "x", "y", "count", "indices", "numbers", "dx"
         launches.add(spread_gradient, grid, tensors, length=problem.length, OP=op)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from solvent.ops.common.field_problem import BACKWARD, FORWARD
-from solvent.ops.common.grids import Grid, Loop, Space
+from solvent.ops.common.grids import Grid, Loop, Space, default_first
 from solvent.ops.common.launches import Direct, Launches
 from solvent.ops.common.reduction import blended
 from solvent.ops.common.vectors import load_parts, store_parts
@@ -28,6 +28,8 @@ from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl
 
 _MOST_HELD = 16384
+_LOOPS = Loop(2, 4, 4, 1), Loop(8, 2, 4, 1), Loop(16, 4, 2, 1), Loop(4, 8, 4, 1)
+"""For short rows, long ones, those too long to hold, and columns."""
 
 
 @jit
@@ -52,39 +54,58 @@ def _load(
 
 
 @jit
-def _state(xs: tl.tuple, dys: tl.tuple, walk: Walk, LOG: tl.constexpr, IS_BACKWARD: tl.constexpr) -> tl.tuple:
-    peak, total = tl.zeros((walk.CHANNELS,), walk.SUM), tl.zeros_like(xs[0])
-    if not IS_BACKWARD:
-        highest = xs[0]
-        for u in tl.static_range(1, walk.UNROLL):
-            highest = tl.maximum(highest, xs[u])
-        peak = tl.max(highest, 0)
-    for u in tl.static_range(walk.UNROLL):
-        if not IS_BACKWARD:
-            total += tl.exp(xs[u] - _finite(peak))
-        elif LOG:
-            total += dys[u].to(walk.SUM)
-        else:
-            total += dys[u].to(walk.SUM) * xs[u]
-    return peak, tl.sum(total, 0)
+def _highest(xs: tl.tuple) -> tl.tensor:
+    highest = xs[0]
+    for u in tl.static_range(1, len(xs)):
+        highest = tl.maximum(highest, xs[u])
+    return highest
 
 
 @jit
-def _merge(peak: tl.tensor, total: tl.tensor, other_peak: tl.tensor, other_total: tl.tensor) -> tl.tuple:
-    highest = tl.maximum(peak, other_peak)
-    return highest, total * tl.exp(peak - _finite(highest)) + other_total * tl.exp(other_peak - _finite(highest))
+def _terms(xs: tl.tuple, dys: tl.tuple, peak: tl.tensor, LOG: tl.constexpr, IS_BACKWARD: tl.constexpr) -> tl.tensor:
+    """Each lane's sum."""
+    total = tl.zeros_like(xs[0])
+    for u in tl.static_range(len(xs)):
+        if not IS_BACKWARD:
+            total += tl.exp(xs[u] - _finite(peak))
+        elif LOG:
+            total += dys[u].to(total.dtype)
+        else:
+            total += dys[u].to(total.dtype) * xs[u]
+    return total
+
+
+@jit
+def _over_lanes(peaks: tl.tensor, totals: tl.tensor) -> tl.tuple:
+    peak = tl.max(peaks, 0)
+    return peak, tl.sum(totals * tl.exp(peaks - _finite(peak)), 0)
+
+
+@jit
+def _measure(x: tl.tensor, dy: tl.tensor, views: tl.tuple, share: Share, walk: Walk, LOG: tl.constexpr) -> tl.tuple:
+    """The state of the program's samples. Each lane keeps its own until the end, so no step waits for another warp."""
+    totals = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
+    peaks = totals - (float("inf") if dy is None else 0.0)
+    for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
+        xs, dys = _load(x, dy, views, start, share, walk, False)
+        if dy is None:
+            highest = tl.maximum(peaks, _highest(xs))
+            peaks, totals = highest, totals * tl.exp(peaks - _finite(highest))
+        totals += _terms(xs, dys, peaks, LOG, dy is not None)
+    return _over_lanes(peaks, totals)
 
 
 @jit
 def _combine(parts: tl.tensor, share: Share, walk: Walk) -> tl.tuple:
-    peak, total = tl.full((walk.CHANNELS,), float("-inf"), walk.SUM), tl.zeros((walk.CHANNELS,), walk.SUM)
+    totals = tl.zeros((walk.PARTS, walk.CHANNELS), walk.SUM)
+    peaks = totals - float("inf")
     for start in range(0, walk.splits, walk.PARTS):
         split = start + tl.arange(0, walk.PARTS)
-        peaks, totals = load_parts(parts, 2, split, share, walk)
-        peaks = tl.where((split < walk.splits)[:, None], peaks, float("-inf"))
-        highest = tl.max(peaks, 0)
-        peak, total = _merge(peak, total, highest, tl.sum(totals * tl.exp(peaks - _finite(highest)), 0))
-    return peak, total
+        others, more = load_parts(parts, 2, split, share, walk)
+        others = tl.where((split < walk.splits)[:, None], others, float("-inf"))
+        highest = tl.maximum(peaks, others)
+        peaks, totals = highest, totals * tl.exp(peaks - _finite(highest)) + more * tl.exp(others - _finite(highest))
+    return _over_lanes(peaks, totals)
 
 
 @jit
@@ -132,17 +153,14 @@ def softmax_rows(
     share = program_share(walk, False)
     if HOLDS:
         xs, dys = _load(x, dy, views, share.first, share, walk, False)
-        peak, total = _state(xs, dys, walk, LOG, IS_BACKWARD)
+        peak = tl.zeros((walk.CHANNELS,), walk.SUM) if IS_BACKWARD else tl.max(_highest(xs), 0)
+        total = tl.sum(_terms(xs, dys, peak, LOG, IS_BACKWARD), 0)
         _write(old, y, views, share.first, xs, dys, (peak, total, alpha, beta), share, walk, LOG, IS_BACKWARD)
     else:
         if y is not None and parts is not None:
             peak, total = _combine(parts, share, walk)
         else:
-            peak, total = tl.full((walk.CHANNELS,), float("-inf"), walk.SUM), tl.zeros((walk.CHANNELS,), walk.SUM)
-            for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
-                early, early_dys = _load(x, dy, views, start, share, walk, False)
-                highest, more = _state(early, early_dys, walk, LOG, IS_BACKWARD)
-                peak, total = _merge(peak, total, highest, more)
+            peak, total = _measure(x, dy, views, share, walk, LOG)
         if y is None:
             store_parts(parts, (peak, total), share, walk)
         else:
@@ -152,13 +170,19 @@ def softmax_rows(
                 _write(old, y, views, at, xs, dys, (peak, total, alpha, beta), share, walk, LOG, IS_BACKWARD)
 
 
+def _space(problem: SoftmaxProblem) -> Space:
+    return Space(problem.frame, problem.frames, problem.free_dims, problem.dims)
+
+
 class DirectSoftmax(Direct[SoftmaxProblem]):
     def configs(self, problem: SoftmaxProblem, device: Device) -> Sequence[Loop]:
-        return Loop(4, 4, spread=4, stages=1), Loop(8, 2, spread=4, stages=1), Loop(16, 4, spread=2, stages=1)
+        if _space(problem).lies_across and problem.length > 32:
+            return default_first(_LOOPS, 3)
+        return default_first(_LOOPS, (problem.length > 1024) + (problem.length > _MOST_HELD))
 
     def launch(self, problem: SoftmaxProblem, config: Loop, launches: Launches) -> None:
         source, result = ("x", "y") if problem.direction == FORWARD else ("y", "dx")
-        space, device = Space(problem.frame, problem.frames, problem.free_dims, problem.dims), launches.device
+        space, device = _space(problem), launches.device
         whole = space.whole(config, _MOST_HELD)
         grid = Grid(space, device, whole) if whole else space.looping(device, config)
         constants, factors = {"LOG": problem.log, "HOLDS": bool(whole)}, ("alpha", "beta")

@@ -9,13 +9,13 @@ from solvent.ops.conv.solvers.strips.lanes import Channels, View, Walk
 from solvent.ops.conv.solvers.tiles import multiply_add
 from solvent.runtime.indexing import within
 from solvent.runtime.language import jit, tl
-from solvent.runtime.tile_access import _ALONG_ROWS
+from solvent.runtime.tile_access import ALONG_ROWS
 
 
 @jit
 def oriented(tile: tl.tensor) -> tl.tensor:
     """With the lanes on the dimension along which Triton lays a warp, or back."""
-    if not _ALONG_ROWS:
+    if not ALONG_ROWS:
         tile = tl.trans(tile) if len(tile.shape) == 2 else tl.permute(tile, (2, 1, 0))
     return tile
 
