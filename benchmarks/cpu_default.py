@@ -68,7 +68,8 @@ def main() -> None:
     print(f"{'':45}forward   step")
     for (name, (call, *shapes)), dtype in itertools.product(_CALLS.items(), (torch.float32, torch.bfloat16)):
         layouts = (torch.contiguous_format, torch.channels_last)[: 1 + (len(shapes[0]) == 4)]
-        for layout in layouts if all(word in name for word in sys.argv[1:]) else ():
+        is_missing = name == "local_response_norm" and dtype == torch.bfloat16  # in PyTorch
+        for layout in layouts if all(word in name for word in sys.argv[1:]) and not is_missing else ():
             tensors = [torch.randn(shape, dtype=dtype) for shape in shapes]
             tensors = [t.contiguous(memory_format=layout) if t.dim() == 4 else t for t in tensors]
             speeds += [_speed(call, tensors, is_step) for is_step in (False, True)]

@@ -80,7 +80,7 @@ def test_results_gradients_and_layouts_are_pytorchs(name, view):
     x = x.contiguous(memory_format=torch.channels_last) if view == "channels_last" else x.repeat(1, 1, 1, 2)[..., 1::2]
     ours, theirs = (step(name, module, [x, *others]) for module in (S, F))
     assert_close(ours, theirs)
-    if view == "channels_last" and name not in ("group_norm_silu", "lrn", "global_pool"):  # those keep channels last
+    if view == "channels_last" and name not in ("group_norm_silu", "lrn", "global_pool", "rms_norm"):  # theirs vary
         assert ours[0].stride() == theirs[0].stride()
 
 
@@ -166,6 +166,20 @@ def test_norms_keep_their_digits_at_a_large_offset(shape):
     x = random(*shape, dtype=torch.float32) + 1e4
     for call in (lambda M, x: M.group_norm(x, 2), lambda M, x: M.layer_norm(x, shape[2:])):
         assert_close(call(S, x), call(F, x.double()).float(), rtol=0, atol=4e-6)
+
+
+@pytest.mark.skipif(DEVICE.is_gpu, reason="the CPU's default")
+@pytest.mark.parametrize("name", sorted({*CALLS} - {"lrn", "tensor_op"}))
+def test_on_the_cpu_a_call_goes_to_pytorch_unless_it_is_watched(name):
+    def is_solvents(**settings):
+        with solvent.options(vendor=True, **settings):
+            assert_close(ours := step(name, S, inputs(name)), step(name, F, inputs(name)))
+        nodes = [ours[0].grad_fn]
+        for node in nodes:
+            nodes += [following for following, _ in node.next_functions if following]
+        return any("Solvent" in node.name() for node in nodes)
+
+    assert (is_solvents(), is_solvents(check_numerics="raise")) == (False, True)
 
 
 def test_instance_norm_updates_running_statistics():

@@ -21,11 +21,15 @@ def command(solution: Solution, device: Device) -> str:
     return f"solvent {solution.problem} -S {solution.solver}:{solution.config} --device {device.torch_device}"
 
 
+def is_watching(settings: Options) -> bool:
+    return bool(settings.log_calls) or settings.check_numerics in ("warn", "raise")
+
+
 def watched(run: Run, solution: Callable[[], Solution], device: Device, settings: Options) -> Run:
     """`run` itself unless the settings ask for more, so that unwatched calls pay nothing."""
-    checks = settings.check_numerics in ("warn", "raise")
-    if not checks and not settings.log_calls:
+    if not is_watching(settings):
         return run
+    checks = settings.check_numerics in ("warn", "raise")
     calls = call_logger() if settings.log_calls else None
     reported: set[str] = set()
 

@@ -15,9 +15,10 @@ from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.activation.problem import ActivationProblem
+from solvent.ops.activation.solvers.vendor import as_in_pytorch
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_floats, has_no_work, real
-from solvent.ops.common.dispatch import call, dispatch, in_fp32
+from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_fp32
 from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.layouts import packed_like
 from solvent.ops.common.operation import Operation
@@ -121,6 +122,8 @@ def _resolve(
     if spec is None:
         return lambda x: apart(x[None]).squeeze(0), True
     problem = ActivationProblem(FORWARD, spec, function, inplace=bool(inplace))
+    if goes_to_pytorch(problem, x.device, settings):
+        return as_in_pytorch(function, problem.inplace), True
     if not inplace:
         return Operation(problem, {"x": x}, settings).resolved()
     operation, needs_input = Operation(problem, {"x": x, "original": None}, settings), problem.needs_input
@@ -162,4 +165,6 @@ def _resolve_prelu(
     if not weight.dim():
         return lambda x, weight: dispatch(_resolve_prelu, (x, weight[None]), (), settings), True
     problem = ActivationProblem(FORWARD, TensorSpec.of(x), slopes=weight.numel())
+    if goes_to_pytorch(problem, x.device, settings):
+        return torch.prelu, True
     return Operation(problem, {"x": x, "weight": weight}, settings).resolved()

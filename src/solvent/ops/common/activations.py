@@ -79,8 +79,13 @@ class Activation:
         given = () if self.numbers == _DEFAULTS[self.name] else self.numbers
         return ":".join([self.name, *(repr(number).removesuffix(".0") for number in given)])
 
+    @property
+    def operator(self) -> Callable[..., Tensor]:
+        """It takes a tensor and the `numbers`."""
+        return _FORMULAS[self.name][0]
+
     def value(self, z: Tensor) -> Tensor:
-        return _FORMULAS[self.name][0](z, *self.numbers)
+        return self.operator(z, *self.numbers)
 
     def gradient(self, z: Tensor, upstream: Tensor) -> Tensor:
         """It can be differentiated again. Where the activation is flat, it is 0 even if `upstream` is not finite."""

@@ -9,9 +9,11 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
+from solvent.core import registry, switches
 from solvent.core.calls import CALLS, eager, frozen, is_lazy, keep, materialized, refuse_tracing, tensor_key
+from solvent.core.diagnostics import is_watching
 from solvent.core.invoker import Tensors
-from solvent.core.options import CURRENT, Options
+from solvent.core.options import CURRENT, Options, resolved
 from solvent.core.problem import Problem
 from solvent.core.selection import select
 from solvent.runtime.device import describe
@@ -89,6 +91,19 @@ def _widens(operator: str, device: torch.device) -> bool:
 
 def has_kernels(device: torch.device) -> bool:
     return not describe(device).why_no_kernels()
+
+
+def goes_to_pytorch(problem: Problem, device: torch.device, settings: Options) -> bool:
+    """Whether a function may leave its whole call to PyTorch's, whose autograd costs less than a Python function's.
+
+    So it is where there are no kernels, the vendor is chosen, and no setting asks to see or to change a pass.
+    """
+    if has_kernels(device) or is_watching(settings := resolved(settings)):
+        return False
+    vendors = [solver for solver in registry.solvers(problem.primitive) if solver.family == "vendor"]
+    if not all(switch.on for switch in switches.deciding(vendors, settings.switches).values()):
+        return False
+    return select(problem, describe(device), settings).chosen.solution.solver in vendors
 
 
 def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[Callable[[Any], Tensors], bool]:

@@ -107,6 +107,8 @@ class Operation:
         return self._pick(arguments, outputs)
 
     def backward(self, ctx: Any, upstream: Sequence[Any]) -> list[Tensor | None]:
+        if upstream[0] is None and not any(gradient is not None for gradient in upstream):
+            return [None] * len(ctx.needs_input_grad[1:])
         given = dict(zip(self._kept or (), ctx.saved_tensors, strict=True))
         for name, gradient in zip(self.results, upstream, strict=True):
             given["d" + name] = gradient

@@ -14,8 +14,15 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.common.field_problem import F, FieldProblem, Given
 from solvent.runtime.device import Device
 
-PREFERENCE = 0.4
-"""Between kernels and compositions, which makes a vendor the CPU's default."""
+
+def kernels_lead(device: Device) -> bool:
+    """Whether the benchmark has shown the kernels of the `FieldProblem`s to be the faster on such a chip."""
+    return device.capability == 90 and not device.why_no_kernels()
+
+
+def field_preference(device: Device) -> float:
+    """Always above the compositions."""
+    return 0.4 if kernels_lead(device) else 0.8
 
 
 def copy_as(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
@@ -58,7 +65,7 @@ class FieldVendor(Vendor[F]):
         """The outputs, in order."""
 
     def preference(self, problem: F, device: Device) -> float:
-        return PREFERENCE
+        return field_preference(device)
 
     def function(self, problem: F, device: Device) -> Callable[..., Tensors]:
         names = [*problem.named_inputs, *problem.scalars]

@@ -8,17 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.core.candidates import why_excluded
-from solvent.core.options import Options, resolved
+from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.common.arguments import check_floats, has_no_work, real
-from solvent.ops.common.dispatch import call, dispatch, has_kernels
+from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch
 from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.operation import Operation
 from solvent.ops.dropout.problem import DropoutProblem
-from solvent.ops.dropout.solvers import vendor
-from solvent.runtime.device import describe
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -46,7 +43,10 @@ def _resolve(
     def apart(x: Tensor, *scalars: float) -> Tensor:
         return dispatch(_resolve, (x,), (False,), settings, *scalars)  # type: ignore[no-any-return]
 
-    if has_no_work(x) or (not has_kernels(x.device) and _allows_vendor(x, settings)):
+    # Without kernels, making a mask twice takes many times as long as PyTorch's drawing and keeping one.
+    if has_no_work(x) or goes_to_pytorch(
+        DropoutProblem(FORWARD, TensorSpec.of(x[None]), mask=True), x.device, settings
+    ):
         return in_pytorch, True
     if inplace:
         return lambda x, *scalars: x.copy_(apart(x, *scalars)), True
@@ -60,9 +60,3 @@ def _resolve(
         return operation(x, torch.randint(2**63 - 1, (1,), device=device), p, scale)  # type: ignore[no-any-return]
 
     return seeded, operation.is_final
-
-
-def _allows_vendor(x: Tensor, settings: Options) -> bool:
-    """Without kernels, making a mask twice takes many times as long as PyTorch's drawing and keeping one."""
-    problem = DropoutProblem(FORWARD, TensorSpec.of(x if x.dim() else x[None]), mask=True)
-    return not why_excluded(vendor.SOLVERS[0], problem, describe(x.device), resolved(settings))

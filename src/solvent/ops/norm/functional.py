@@ -18,10 +18,11 @@ from solvent.ops.activation.functional import activation as activate
 from solvent.ops.batch_norm.functional import batch_norm
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_floats, has_no_work, integer, real
-from solvent.ops.common.dispatch import call, dispatch, has_kernels, in_fp32
+from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, has_kernels, in_fp32
 from solvent.ops.common.field_problem import FORWARD, Given
 from solvent.ops.common.operation import Either, Operation
 from solvent.ops.norm.problem import NormProblem
+from solvent.ops.norm.solvers.vendor import as_in_pytorch
 from solvent.ops.tensor_op.functional import add
 
 Sizes = int | Sequence[int]
@@ -205,6 +206,9 @@ def _normalizing(
     problem = NormProblem(
         FORWARD, TensorSpec.of(x), residual=None if residual is None else TensorSpec.of(residual), **fields
     )
+    has_one_type = len({problem.weight, problem.bias} - {None}) < 2
+    if has_one_type and not problem.saved and goes_to_pytorch(problem, x.device, settings):
+        return as_in_pytorch(problem), True
     results = (*results, *["sum"] * (residual is not None))
 
     def make(given: Given, is_training: bool) -> Operation:

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.core.options import Options, applied
+from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.common.arguments import check_floats, integer, per_axis
-from solvent.ops.common.dispatch import call, dispatch, has_kernels, in_fp32
+from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, has_kernels, in_fp32
 from solvent.ops.common.field_problem import FORWARD, Given
 from solvent.ops.common.operation import Either, Operation
+from solvent.ops.pool.primitive import as_in_pytorch
 from solvent.ops.pool.problem import PoolProblem
-from solvent.ops.reduce.functional import reduce
+from solvent.ops.reduce.functional import resolve_reduction
 
 Sizes = int | Sequence[int]
 Output = int | Sequence[int | None] | None
@@ -105,8 +106,12 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     if x.is_meta or not x.numel():
         return _without_work((len(x), *problem.y.shape[1:]), not problem.y.is_channels_first, returns_indices), True
     is_global = all(axis.windows == 1 and axis.taps == axis.size and not axis.padding for axis in problem.axes)
-    if is_global and not problem.divisor:
-        return _whole(mode, rank, returns_indices, settings), True
+    if is_global and not problem.divisor:  # a reduction, whose lanes can share the window
+        reduction = "mean" if mode == "avg" else "max", tuple(range(2, rank + 2)), True, mode == "max"
+        run, is_final = resolve_reduction(tensors, reduction, settings)
+        return (lambda x: run(x)[0]) if mode == "max" and not returns_indices else run, is_final
+    if goes_to_pytorch(problem, x.device, settings):
+        return as_in_pytorch(problem, bool(returns_indices)), True
     if returns_indices or mode == "avg":
         return Operation(problem, {"x": x}, settings, results=tuple(problem.named_outputs)).resolved()
     # PyTorch's indices take eight bytes, and serve where its operators are what runs.
@@ -142,17 +147,6 @@ def _adaptive(sizes: tuple[int, ...], output: Any) -> dict[str, Any]:
             filled, "output_size", len(sizes), 0, "elements of output_size must be greater than or equal to 0"
         )
     }
-
-
-def _whole(mode: str, rank: int, returns_indices: bool, settings: Options) -> Callable[[Tensor], Any]:
-    """One window over the image is a reduction, whose lanes can share it."""
-
-    def run(x: Tensor) -> Any:
-        with applied(settings):
-            found = reduce(x, "mean" if mode == "avg" else "max", tuple(range(2, rank + 2)), True, mode == "max")
-        return found[0] if mode == "max" and not returns_indices else found
-
-    return run
 
 
 def _without_work(shape: tuple[int, ...], channels_last: bool, returns_indices: bool) -> Callable[[Tensor], Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -111,17 +111,27 @@ class Pool(FieldPrimitive[PoolProblem]):
         return bool(problem.indices)
 
     def in_pytorch(self, problem: PoolProblem, given: Given) -> Sequence[Tensor]:
-        x, rank = given["x"], len(problem.x.shape) - 2
-        if problem.output:
-            return (getattr(F, f"adaptive_{problem.mode}_pool{rank}d")(x, problem.output),)
-        window: Any = problem.kernel, problem.stride or problem.kernel, problem.padding or 0
-        if problem.mode == "max":
-            return (getattr(F, f"max_pool{rank}d")(x, *window, problem.dilation or 1, problem.ceil),)
-        rest: Any = problem.ceil, problem.count_padding, problem.divisor
-        if rank == 1:  # only the others take a divisor
-            flat: Any = [(first, *(values or [0])) for first, values in zip((1, 1, 0), window, strict=True)]
-            return (F.avg_pool2d(x[:, :, None], *flat, *rest)[:, :, 0],)
-        return (getattr(F, f"avg_pool{rank}d")(x, *window, *rest),)
+        return (as_in_pytorch(problem, returns_indices=False)(given["x"]),)
+
+
+def as_in_pytorch(problem: PoolProblem, returns_indices: bool) -> Callable[[Tensor], Any]:
+    """The function of `torch.nn.functional`, with the problem's arguments."""
+    rank, is_max = len(problem.axes), problem.mode == "max"
+    window: Any = problem.kernel, problem.stride or problem.kernel, problem.padding or (0,) * rank
+    if rank == 1 and problem.divisor:  # only the other ranks take one
+        flat: Any = [(first, *values) for first, values in zip((1, 1, 0), window, strict=True)]
+        flat += problem.ceil, False, problem.divisor
+        return lambda x: F.avg_pool2d(x[:, :, None], *flat)[:, :, 0]
+    arguments: list[Any]
+    if problem.output:
+        arguments = [problem.output]
+    elif is_max:
+        arguments = [*window, problem.dilation or 1, problem.ceil]
+    else:
+        arguments = [*window, problem.ceil, problem.count_padding, *[problem.divisor] * (rank > 1)]
+    arguments += [returns_indices] * is_max
+    function = getattr(F, f"{'adaptive_' * bool(problem.output)}{problem.mode}_pool{rank}d")
+    return lambda x: function(x, *arguments)
 
 
 PRIMITIVE = Pool()

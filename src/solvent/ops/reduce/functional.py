@@ -13,10 +13,11 @@ from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import DimensionError, UsageError
 from solvent.ops.common.arguments import check_floats, dimensions, has_no_work, integer
-from solvent.ops.common.dispatch import call, dispatch, in_type
+from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_type
 from solvent.ops.common.field_problem import FORWARD, Given
 from solvent.ops.common.operation import Operation
 from solvent.ops.reduce.problem import EXTREMES, OPERATIONS, ReduceProblem
+from solvent.ops.reduce.solvers.vendor import as_in_pytorch
 
 Dims = int | Sequence[int] | None
 _NORMS = {1: "norm1", 2: "norm2", math.inf: "absmax"}
@@ -30,7 +31,7 @@ def reduce(input: Tensor, op: str, dim: Dims = None, keepdim: bool = False, retu
         return_indices: For "min", "max" and "absmax", also return the first extreme's index, which counts through
             the reduced dimensions in order.
     """
-    return call(_resolve, (input,), (op, dim, keepdim, return_indices))
+    return call(resolve_reduction, (input,), (op, dim, keepdim, return_indices))
 
 
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -92,7 +93,7 @@ def vector_norm(
 
 
 def _typed(tensors: Sequence[Tensor], op: str, dim: Dims, keepdim: bool) -> Tensor:
-    return call(_resolve, tensors, (op, dim, keepdim, False))  # type: ignore[no-any-return]
+    return call(resolve_reduction, tensors, (op, dim, keepdim, False))  # type: ignore[no-any-return]
 
 
 class _Sum(Operation):
@@ -100,7 +101,9 @@ class _Sum(Operation):
         return {"dx": given["dy"].expand(self.problem.x.shape)}
 
 
-def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[Callable[..., Any], bool]:
+def resolve_reduction(
+    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+) -> tuple[Callable[..., Any], bool]:
     (x,), (op, dim, keepdim, indices) = tensors, arguments
     check_floats({"input": x})
     if op not in OPERATIONS:
@@ -109,12 +112,14 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
         raise UsageError(f"only {', '.join(EXTREMES)} have indices, not {op}")
     dims = dimensions(dim, x.dim())
     if not x.dim():
-        return lambda x: dispatch(_resolve, (x[None],), (op, 0, False, indices), settings), True
+        return lambda x: dispatch(resolve_reduction, (x[None],), (op, 0, False, indices), settings), True
     run: Callable[[Tensor], Any]
     if has_no_work(x):
         run, is_final = _without_work(x, op, dims, indices), True
     else:
         problem = ReduceProblem(FORWARD, TensorSpec.of(x), op, dims, bool(indices))
+        if goes_to_pytorch(problem, x.device, settings):
+            return as_in_pytorch(problem, bool(keepdim)), True
         kind = _Sum if op == "sum" else Operation
         run, is_final = kind(problem, {"x": x}, settings, results=tuple(problem.named_outputs)).resolved()
     if keepdim:

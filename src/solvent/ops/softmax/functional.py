@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.common.arguments import check_floats, dimensions, has_no_work
-from solvent.ops.common.dispatch import call, dispatch, in_type
+from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_type
 from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.operation import Operation
 from solvent.ops.softmax.problem import SoftmaxProblem
@@ -42,4 +43,7 @@ def _resolve(
         return lambda x: x.softmax(dims[0]), True
     if not x.dim():
         return lambda x: dispatch(_resolve, (x[None],), (0, log), settings).squeeze(0), True
-    return Operation(SoftmaxProblem(FORWARD, TensorSpec.of(x), dims, log), {"x": x}, settings).resolved()
+    problem = SoftmaxProblem(FORWARD, TensorSpec.of(x), dims, log)
+    if goes_to_pytorch(problem, x.device, settings):
+        return functools.partial(torch.log_softmax if log else torch.softmax, dim=dims[0]), True
+    return Operation(problem, {"x": x}, settings).resolved()

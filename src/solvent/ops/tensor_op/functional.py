@@ -13,11 +13,12 @@ from solvent.core.options import Options, applied
 from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.common.arguments import check_floats, real
-from solvent.ops.common.dispatch import call, dispatch
+from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch
 from solvent.ops.common.field_problem import FORWARD, Given
 from solvent.ops.common.operation import Operation
 from solvent.ops.reduce.functional import reduce
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
+from solvent.ops.tensor_op.solvers.composed import OPERATORS
 
 _NAMES, _FACTORS = ("x", "other", "old"), ("alpha1", "alpha2", "beta")
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
@@ -125,6 +126,9 @@ def _resolve(
     x, other, old = (None if t is None else TensorSpec.of(t) for t in tensors)
     assert x
     problem = TensorOpProblem(FORWARD, x, op, other, old, scaled, to, order)
+    if other and not scaled and goes_to_pytorch(problem, device, settings):
+        operator = OPERATORS[op]
+        return lambda x, other, *_: operator(x, other), True
     return _TensorOp(problem, dict(zip(_NAMES, tensors, strict=True)), settings, _FACTORS).resolved()
 
 

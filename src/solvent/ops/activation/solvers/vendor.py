@@ -10,6 +10,7 @@ from torch import Tensor
 
 from solvent.core.invoker import Tensors
 from solvent.ops.activation.problem import ActivationProblem
+from solvent.ops.common.activations import Activation
 from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
 from solvent.ops.common.vendor import FieldVendor, rounds_twice
 from solvent.runtime.device import Device
@@ -40,6 +41,11 @@ _BACKWARD: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def as_in_pytorch(function: Activation, inplace: bool) -> Callable[[Tensor], Tensor]:
+    operator, numbers = _IN_PLACE[function.name] if inplace else function.operator, function.numbers
+    return (lambda x: operator(x, *numbers)) if numbers else operator
+
+
 class VendorActivation(FieldVendor[ActivationProblem]):
     def refusal(self, problem: ActivationProblem, device: Device) -> str | None:
         function = problem.function
@@ -68,10 +74,8 @@ class VendorActivation(FieldVendor[ActivationProblem]):
             return dx, terms.sum_to_size(weight.shape).view(-1)
         if problem.direction == BACKWARD:
             return (_BACKWARD[function.name](given["dy"], x, *function.numbers),)
-        if problem.inplace:
-            _IN_PLACE[function.name](x, *function.numbers)
-            return ()
-        return (function.value(x),)
+        y = as_in_pytorch(function, problem.inplace)(x)
+        return () if problem.inplace else (y,)
 
 
 SOLVERS = (VendorActivation("activation.vendor.fwd", FORWARD), VendorActivation("activation.vendor.bwd", BACKWARD))

@@ -1,8 +1,9 @@
-"""PyTorch's own layer norm and group norm."""
+"""PyTorch's own layer, RMS and group norm."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +19,25 @@ from solvent.runtime.device import Device
 aten = torch.ops.aten
 
 
+def as_in_pytorch(problem: NormProblem) -> Callable[..., Any]:
+    """For a forward problem that the vendor takes. It is given x, the residual, the weight, the bias and eps."""
+    sizes, groups = problem.x.shape[len(problem.free_dims) :], problem.groups
+    if problem.rms:
+        return lambda x, _, weight, bias, eps: torch.rms_norm(x, sizes, weight, eps)
+    if groups and problem.contiguous:
+        return lambda x, _, weight, bias, eps: torch.group_norm(x.contiguous(), groups, weight, bias, eps)
+    if groups:
+        return lambda x, _, weight, bias, eps: torch.group_norm(x, groups, weight, bias, eps)
+    if problem.residual:
+        return lambda x, residual, *rest: (torch.layer_norm(total := x + residual, sizes, *rest), total)
+    return lambda x, _, weight, bias, eps: torch.layer_norm(x, sizes, weight, bias, eps)
+
+
 class VendorNorm(FieldVendor[NormProblem]):
     def refusal(self, problem: NormProblem, device: Device) -> str | None:
-        if problem.rms or problem.activation:
+        is_plain_rms = not (problem.groups or problem.bias or problem.residual or problem.saved)
+        is_plain_rms &= problem.direction == FORWARD and problem.weight in (None, problem.x.dtype)
+        if problem.activation or (problem.rms and not is_plain_rms):
             return "has no operator for it"
         rows = problem.frames["x"]
         if all(rows.shape[dim] == 1 or not rows.strides[dim] for dim in problem.dims):
@@ -34,10 +51,12 @@ class VendorNorm(FieldVendor[NormProblem]):
     def error_allowance(self, problem: NormProblem) -> float:
         """It takes x and the mean apart, so an offset costs digits; and it may round sums to 16 bits on their way."""
         offset = 2**12 * torch.finfo(sum_type(problem.x.dtype)).eps
-        return offset + rounds_twice(problem) * (problem.direction == BACKWARD)
+        return offset + rounds_twice(problem) * (problem.direction == BACKWARD or problem.rms)
 
     def compute(self, problem: NormProblem, given: Given) -> Tensors:
         x, shape = given["x"], problem.x.shape
+        if problem.rms:
+            return (as_in_pytorch(problem)(x, None, given.get("weight"), None, given["eps"]),)
         sizes = shape[1:2] if problem.groups else shape[len(problem.free_dims) :]
         # On the CPU, only fp32 parameters get fp32 statistics.
         dtype = sum_type(x.dtype) if x.is_cpu else x.dtype

@@ -10,7 +10,7 @@ import torch
 
 from solvent.core.invoker import Tensors
 from solvent.ops.common.field_problem import BACKWARD, FORWARD
-from solvent.ops.common.vendor import PREFERENCE, Vendor, rounds_twice
+from solvent.ops.common.vendor import Vendor, field_preference, rounds_twice
 from solvent.ops.pool.problem import PoolProblem
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
@@ -32,7 +32,7 @@ class VendorPool(Vendor[PoolProblem]):
         return None
 
     def preference(self, problem: PoolProblem, device: Device) -> float:
-        return PREFERENCE
+        return field_preference(device)
 
     def error_allowance(self, problem: PoolProblem) -> float:
         """Its backward operators add in the data's type."""

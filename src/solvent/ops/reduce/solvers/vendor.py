@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from solvent.core.invoker import Tensors
 from solvent.ops.common.field_problem import FORWARD, Given
 from solvent.ops.common.vendor import FieldVendor, rounds_twice
-from solvent.ops.reduce.problem import ReduceProblem
+from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 from solvent.ops.reduce.solvers.composed import reduced
 from solvent.runtime.device import Device
 
 _ORDERS = {"norm1": 1, "norm2": 2, "absmax": math.inf}
+
+
+def as_in_pytorch(problem: ReduceProblem, keepdim: bool) -> Callable[[torch.Tensor], Any]:
+    """It gives the values, or those and the indices."""
+    op, dims = problem.op, problem.dims
+    if op in _ORDERS and not problem.indices:
+        return functools.partial(torch.linalg.vector_norm, ord=_ORDERS[op], dim=dims, keepdim=keepdim)
+    if op != "prod" and not problem.indices:
+        return functools.partial(getattr(torch, "a" * (op in EXTREMES) + op), dim=dims, keepdim=keepdim)
+    if op != "absmax" and len(dims) == 1:
+        return functools.partial(getattr(torch, op), dim=dims[0], keepdim=keepdim)
+
+    def merging_dimensions(x: torch.Tensor) -> Any:
+        found = tuple([result if keepdim else result.squeeze(dims) for result in reduced(problem, x).values()])
+        return found if problem.indices else found[0]
+
+    return merging_dimensions
 
 
 class VendorReduce(FieldVendor[ReduceProblem]):
@@ -29,9 +49,8 @@ class VendorReduce(FieldVendor[ReduceProblem]):
         return rounds_twice(problem) * (problem.op in ("sum", "mean"))
 
     def compute(self, problem: ReduceProblem, given: Given) -> Tensors:
-        if problem.op in _ORDERS and not problem.indices:
-            return (torch.linalg.vector_norm(given["x"], _ORDERS[problem.op], problem.dims, keepdim=True),)
-        return list(reduced(problem, given["x"]).values())
+        found = as_in_pytorch(problem, keepdim=True)(given["x"])
+        return [*found] if problem.indices else [found]
 
 
 SOLVERS = (VendorReduce("reduce.vendor.fwd", FORWARD),)
