@@ -31,7 +31,7 @@ def activation(input: Tensor, name: str, inplace: bool = False) -> Tensor:
     """Any activation by its name and numbers, such as "silu", "leaky_relu:0.2" or "power:1:1:2"."""
     if inplace and isinstance(input, Tensor) and is_lazy(input):
         return input.copy_(activation(input, name))
-    return call(_resolve, (input,), (name, inplace))  # type: ignore[no-any-return]
+    return call(resolve_activation, (input,), (name, inplace))  # type: ignore[no-any-return]
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -101,7 +101,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     return call(_resolve_prelu, tensors, ())  # type: ignore[no-any-return]
 
 
-def _resolve(
+def resolve_activation(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:
     (x,), (name, inplace) = tensors, arguments
@@ -109,7 +109,7 @@ def _resolve(
     function = Activation.parse(name)
 
     def apart(x: Tensor) -> Tensor:
-        return dispatch(_resolve, (x,), (name, False), settings)  # type: ignore[no-any-return]
+        return dispatch(resolve_activation, (x,), (name, False), settings)  # type: ignore[no-any-return]
 
     def by_copy(x: Tensor) -> Tensor:
         return x.copy_(apart(x.clone() if is_differentiating(x) else x))

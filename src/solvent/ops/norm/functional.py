@@ -14,7 +14,7 @@ from solvent.core.calls import below_autograd
 from solvent.core.options import Options, applied
 from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.errors import UsageError
-from solvent.ops.activation.functional import activation as activate
+from solvent.ops.activation.functional import resolve_activation
 from solvent.ops.batch_norm.functional import batch_norm
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_floats, has_no_work, integer, real
@@ -156,13 +156,10 @@ def _resolve_group(
             f"but got input of shape {list(x.shape)} and num_groups={groups}"
         )
 
-    def unfused(*given: Any) -> Tensor:
-        with applied(settings):
-            return activate(dispatch(_resolve_group, given[:4], (groups, None), settings, given[4]), name)
-
     # Without kernels, fusing saves no pass, and the backward pass would pay for normalising again.
     if activation and not (activation.can_fuse and has_kernels(x.device)):
-        return unfused, True
+        plain, is_final = _normalizing(tensors, settings, groups=groups)
+        return lambda *given: dispatch(resolve_activation, (plain(*given),), (name, False), settings), is_final
     return _normalizing(tensors, settings, groups=groups, activation=activation)
 
 

@@ -50,22 +50,24 @@ def tensor_op(
 
 def add(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
     """As `torch.add`."""
+    if type(alpha) is int and alpha == 1:
+        return _plain(input, other, "add")
     return tensor_op(input, other, "add", alpha2=real(alpha, "alpha"))
 
 
 def mul(input: Tensor, other: Tensor | float) -> Tensor:
     """As `torch.mul`."""
-    return tensor_op(input, other, "mul")
+    return _plain(input, other, "mul")
 
 
 def minimum(input: Tensor, other: Tensor) -> Tensor:
     """As `torch.minimum`."""
-    return tensor_op(input, other, "min")
+    return _plain(input, other, "min")
 
 
 def maximum(input: Tensor, other: Tensor) -> Tensor:
     """As `torch.maximum`."""
-    return tensor_op(input, other, "max")
+    return _plain(input, other, "max")
 
 
 def transform(
@@ -79,6 +81,13 @@ def transform(
 ) -> Tensor:
     """A new tensor of that type and memory format, which holds `alpha * input + beta * addend`."""
     return _run((input, None, addend), "copy", dtype, memory_format, real(alpha, "alpha"), 1.0, real(beta, "beta"))
+
+
+def _plain(input: Tensor, other: Tensor | float, op: str) -> Tensor:
+    """The usual call, with no factors to check."""
+    if not isinstance(other, Tensor):
+        return tensor_op(input, other, op)
+    return call(_resolve, (input, other, None), (op, False, None, None), 1.0, 1.0, 1.0)  # type: ignore[no-any-return]
 
 
 def _run(
