@@ -69,7 +69,7 @@ def inputs(name, dtype=torch.float64, grad=True):
 
 def step(name, module, tensors):
     y = CALLS[name][0](module, *tensors)
-    return y, *torch.autograd.grad(y, tensors, random(*y.shape, dtype=y.dtype))
+    return y, *torch.autograd.grad(y, tensors, random(*y.shape, dtype=y.dtype).to(y.device))
 
 
 @each_call
@@ -78,8 +78,9 @@ def step(name, module, tensors):
 def test_results_gradients_and_layouts_are_pytorchs(name, view):
     x, *others = inputs(name)
     x = x.contiguous(memory_format=torch.channels_last) if view == "channels_last" else x.repeat(1, 1, 1, 2)[..., 1::2]
-    ours, theirs = (step(name, module, [x, *others]) for module in (S, F))
-    assert_close(ours, theirs)
+    # On the CPU, as PyTorch's padded average pooling has wrong gradients in channels last on a GPU.
+    ours, theirs = step(name, S, [x, *others]), step(name, F, [tensor.cpu() for tensor in (x, *others)])
+    assert_close(ours, theirs, check_device=False)
     if view == "channels_last" and name not in ("group_norm_silu", "lrn", "global_pool", "rms_norm"):  # theirs vary
         assert ours[0].stride() == theirs[0].stride()
 

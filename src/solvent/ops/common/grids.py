@@ -20,7 +20,7 @@ from solvent.runtime.overlap import can_overlap
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 _MOST_THREADS = 512
 _LEAST_SIDE = 16
-"""A shorter axis is not worth a side of an element-wise tile."""
+"""A tile is transposed only if both its sides are this long."""
 _BRIEF_STEPS = 4
 """So few steps take less time than another launch."""
 
@@ -87,19 +87,12 @@ class Space:
         flat = cls(shape, specs, order, ())
         axes = flat.sides.channel_axes
         sizes, inner = axis_sizes(flat.sides.shape, axes), axes[-1][-1]
-
-        def cut(count: int, outer_are_samples: bool) -> Space:
-            outer, rest = ([dim for axis in side for dim in axis] for side in (axes[:count], axes[count:]))
-            return cls(shape, specs, *((rest, outer) if outer_are_samples else (outer, rest)))
-
-        for count, axis in enumerate(axes[:-1], 1):  # an input that lies across the result is transposed
+        for count, axis in enumerate(axes[:-1], 1):
             is_across = any(strides[axis[-1]] == 1 < strides[inner] for strides in flat._large)
             if is_across and min(sizes[count - 1], sizes[-1]) >= _LEAST_SIDE:
-                return cut(count, True)
-        if all(strides[inner] for strides in flat.strides.values()):
-            return flat
-        # What is broadcast along the innermost axis is loaded once for each run, or else for each row.
-        return cut(len(axes) - 1, False) if flat.runs[0] == 1 and sizes[-1] >= _LEAST_SIDE else flat.in_runs()
+                # A transposition. With the outer axes among the samples, programs finish one image before the next.
+                return cls(shape, specs, *([d for each in side for d in each] for side in (axes[count:], axes[:count])))
+        return flat if all(strides[inner] for strides in flat.strides.values()) else flat.in_runs()
 
     def in_runs(self) -> Space:
         """This space without samples, with its aligned runs as the samples. What a run shares is then found once."""

@@ -24,6 +24,8 @@ from solvent.runtime.launch import Fixed
 
 _MOST_HELD = {FORWARD: 16384, BACKWARD: 8192}
 _STREAMING = Tile(4, 2)
+_FORWARD_LOOPS = Loop(1, 4, 4, 3), Loop(4, 4, 4, 3), Loop(4, 8, 4, 1)
+_BACKWARD_LOOPS = Loop(1, 4, 8, 3), Loop(4, 4, 2, 3), Loop(4, 2, 4, 3), Loop(4, 1, 6, 3)
 
 
 def _space(problem: NormProblem, *names: str) -> Space:
@@ -42,10 +44,17 @@ def _whole(problem: NormProblem, space: Space, config: Loop) -> Tiling | None:
     return space.whole(config, _MOST_HELD[problem.direction]) if space.samples == problem.length else None
 
 
+def _suits_one_warp(problem: NormProblem, space: Space) -> bool:
+    """Then a row's sums, and a program's sums of its rows' terms, need no barrier."""
+    return not problem.groups and not space.lies_across and 128 <= problem.length * space.dtype.itemsize <= 3072
+
+
 class DirectForward(Direct[NormProblem]):
     def configs(self, problem: NormProblem, device: Device) -> Sequence[Loop]:
-        loops = Loop(4, 4, spread=4, stages=3), Loop(4, 2, spread=4, stages=3), Loop(4, 8, spread=4, stages=1)
-        return default_first(loops, not _whole(problem, _space(problem, "x", "y"), loops[0]))
+        space = _space(problem, "x", "y")
+        if _suits_one_warp(problem, space):
+            return default_first(_FORWARD_LOOPS, 0)
+        return default_first(_FORWARD_LOOPS, 1 if space.lies_across or _whole(problem, space, _FORWARD_LOOPS[1]) else 2)
 
     def launch(self, problem: NormProblem, config: Loop, launches: Launches) -> None:
         space, device, norm = _space(problem, "x", "residual", "y", "sum"), launches.device, _norm(problem)
@@ -73,14 +82,11 @@ class DirectForward(Direct[NormProblem]):
 
 class DirectBackward(Direct[NormProblem]):
     def configs(self, problem: NormProblem, device: Device) -> Sequence[Loop]:
-        """Each program of a layer norm ends by summing its rows' terms, which is slow across warps."""
-        loops = Loop(4, 4, spread=2, stages=3), Loop(4, 2, spread=4, stages=3), Loop(4, 1, spread=6, stages=3)
         space = _space(problem, "x", "dy", "dx")
-        if not _whole(problem, space, loops[0]) or (space.lies_across and not problem.groups):
-            return default_first(loops, 1)
-        return default_first(
-            loops, 2 if not problem.groups and 1024 < problem.length * space.dtype.itemsize <= 2048 else 0
-        )
+        if _suits_one_warp(problem, space):
+            return default_first(_BACKWARD_LOOPS, 0)
+        is_held = _whole(problem, space, _BACKWARD_LOOPS[1])
+        return default_first(_BACKWARD_LOOPS, 1 if is_held and not space.lies_across else 2)
 
     def launch(self, problem: NormProblem, config: Loop, launches: Launches) -> None:
         space, device, norm = _space(problem, "x", "dy", "residual", "dx"), launches.device, _norm(problem)

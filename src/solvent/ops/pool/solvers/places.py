@@ -18,7 +18,8 @@ from solvent.ops.common.coordinates import (
     promised,
     stride_argument,
 )
-from solvent.ops.common.grids import Tile
+from solvent.ops.common.field_problem import FORWARD
+from solvent.ops.common.grids import Tile, default_first
 from solvent.ops.pool.problem import PoolProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
@@ -58,8 +59,9 @@ class Span(NamedTuple):
 
 
 def tiles(problem: PoolProblem) -> Sequence[Tile]:
-    """The default first. A maximum holds more in registers."""
-    return (Tile(4, 1), Tile(4, 2), Tile(8, 1)) if problem.mode == "max" else (Tile(4, 2), Tile(4, 1), Tile(4, 4))
+    """The default first. Taller tiles share the work on a place, which pays where averages overlap most."""
+    overlaps = problem.direction != FORWARD if problem.output else problem.axes[-1].stride == 1
+    return default_first((Tile(4, 1), Tile(4, 2), Tile(2, 1)), problem.mode == "avg" and overlaps)
 
 
 class Places:

@@ -29,6 +29,9 @@ class VendorPool(Vendor[PoolProblem]):
             return "needs an image as large as its window"
         if is_3d and problem.mode == "avg" and problem.kernel and is_narrow and not device.is_gpu:
             return "has no 16-bit form on the CPU"
+        is_padded_mean = problem.mode == "avg" and problem.padding and problem.direction == BACKWARD
+        if is_padded_mean and device.is_gpu and len(problem.x.shape) < 5 and problem.x.is_channels_last:
+            return "may ignore the padding in channels last"
         return None
 
     def preference(self, problem: PoolProblem, device: Device) -> float:
@@ -58,6 +61,8 @@ class VendorPool(Vendor[PoolProblem]):
         def run(*inputs: torch.Tensor) -> Tensors:
             if not is_forward:  # it reads only x's shape and layout
                 inputs = inputs[0], inputs[0].new_empty_strided(problem.x.shape, problem.x.strides), *inputs[1:]
+                if problem.output and len(windows) == 3:  # it ignores the strides of the indices
+                    inputs = *inputs[:2], *(indices.contiguous() for indices in inputs[2:])
             given = [tensor.unsqueeze(2) for tensor in inputs] if is_1d else inputs
             found = operator(*given[:2], *arguments, *given[2:])
             found = found[:count] if isinstance(found, tuple) else (found,)

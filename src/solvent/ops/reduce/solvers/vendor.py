@@ -45,7 +45,8 @@ class VendorReduce(FieldVendor[ReduceProblem]):
     def error_allowance(self, problem: ReduceProblem) -> float:
         """On the CPU, sums over several dimensions are rounded in between, and norms add their terms one by one."""
         if problem.op in ("norm1", "norm2"):
-            return max(rounds_twice(problem), min(0.01, problem.length * torch.finfo(torch.float32).eps / 64))
+            drift = 1 / 64 if problem.x.is_packed else 1 / 4  # a view may repeat a term, which then rounds alike
+            return max(rounds_twice(problem), min(0.01, problem.length * torch.finfo(torch.float32).eps * drift))
         return rounds_twice(problem) * (problem.op in ("sum", "mean"))
 
     def compute(self, problem: ReduceProblem, given: Given) -> Tensors:
