@@ -284,7 +284,6 @@ def test_only_the_output_that_is_wrong_fails(command, plant, name, damage):
         ("bnorm -A 2", "must be 1"),
         ("bnorm -f 6", "power"),
         ("bnorm -f power", "cannot be fused"),
-        ("bnorm -f leaky_relu -x 0.2", "-x/--activ_alpha is for a numbered mode"),
         ("bnorm -f rellu", "'relu'"),
         ("bnorm -f 8 -x junk", "must be a number"),
         ("bnorm -D 2 -L NHWC", "NDHWC"),

@@ -13,7 +13,7 @@ from solvent.core.candidates import candidates
 from solvent.core.find import Outcome, find
 from solvent.core.options import Options
 from solvent.core.records import Record
-from solvent.core.registry import parse_problem
+from solvent.core.registry import all_solvers, parse_problem
 from solvent.core.workarounds import workarounds
 
 
@@ -42,7 +42,9 @@ def test_the_example_solver_is_found_verified_and_preferred(tmp_path, monkeypatc
     assert {trial.outcome for trial in find(solutions, KERNEL_DEVICE, thorough=True, repeats=1)} == {Outcome.VERIFIED}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/batch-norm.md", "docs/convolution.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("library", "batch-norm", "convolution", "primitives"))]
+)
 def test_python_examples(page, tmp_path, monkeypatch):
     example = load("\n".join(blocks(page, "python")), tmp_path, monkeypatch)
     assert example.weight.grad.shape == example.weight.shape
@@ -56,6 +58,12 @@ def test_the_example_of_fold(tmp_path, monkeypatch):
 def test_the_example_problem_lines_parse(page):
     line = re.search(r"## Problem lines\s+`(.*?)`", (ROOT / "docs" / f"{page}.md").read_text())[1]
     assert parse_problem(line).primitive[:4] == page[:4]
+
+
+def test_the_table_of_primitives_names_every_family_of_solvers():
+    rows = dict(re.findall(r"^\| \[`(\w+)`\](.*)", (ROOT / "docs" / "primitives.md").read_text(), re.M))
+    for solver in all_solvers():
+        assert solver.family == "vendor" or f"`{solver.family}`" in rows[solver.id.partition(".")[0]], solver
 
 
 def test_the_example_of_immediate_mode(tmp_path, monkeypatch):

@@ -24,15 +24,16 @@ _MODES = (
 
 
 def read_activation(values: Values, mode: str, parameters: Sequence[str]) -> Activation:
-    """The flag `mode` has MIOpen's number, which takes the `parameters` flags, or Solvent's name, which has its own."""
+    """The flag `mode` has MIOpen's number or Solvent's name. Numbers after a name outrank the `parameters` flags."""
     text, numbers = values.text(mode), [values.number(name) for name in parameters]
     if not text[:1].isalpha():
         return Activation.parse(_MODES[values.integer(mode, 0, len(_MODES) - 1)].format(*numbers, 1))
     activation = Activation.parse(text)
-    for name, number, own in zip(parameters, numbers, activation.numbers, strict=False):
-        if name in values.given and number != own:
-            raise UsageError(f"{values.name(name)} is for a numbered mode; a name takes its numbers as in elu:0.5")
-    return activation
+    if text != activation.name:
+        return activation
+    flags = zip(parameters, numbers, activation.numbers, strict=False)
+    chosen = [number if name in values.given else default for name, number, default in flags]
+    return Activation.parse(":".join([text, *map(str, chosen)]))
 
 
 def fused_activation(values: Values) -> Activation | None:
