@@ -38,6 +38,10 @@ CALLS = {
     "avg_pool": (lambda M, x: M.avg_pool2d(x, 3, 2, 1, count_include_pad=False), X),
     "adaptive_pool": (lambda M, x: M.adaptive_max_pool2d(x, (2, 4)), X),
     "global_pool": (lambda M, x: M.adaptive_avg_pool2d(x, 1), X),
+    "dilated_pool": (lambda M, x: M.max_pool2d(x, (5, 6), (5, 6), 0, 2, True), X),
+    "relu6_in_place": (lambda M, x: M.relu6(x * 9, inplace=True), X),
+    "leaky_relu": (lambda M, x: M.leaky_relu(x), X),
+    "hardtanh": (lambda M, x: M.hardtanh(x, 0.1, math.inf), X),
     "gelu": (lambda M, x: M.gelu(x), X),
     "sigmoid": (lambda M, x: M.sigmoid(x), X),
     "softplus": (lambda M, x: M.softplus(x, 2, 1), X),
@@ -51,6 +55,7 @@ CALLS = {
     "rms_norm": (lambda M, x, w: M.rms_norm(x, (5, 6), w, 1e-5), X, (5, 6)),
     "group_norm_silu": (_fused_group_norm, X, CHANNELS, CHANNELS),
     "instance_norm": (lambda M, x, w: M.instance_norm(x, weight=w), X, CHANNELS),
+    "instance_norm_with_bias": (lambda M, x, b: M.instance_norm(x, bias=b), X, CHANNELS),
     "lrn": (lambda M, x: M.local_response_norm(x, 2, 0.5), X),
     "prod": (lambda M, x: _top(M).prod(x, 2), X),
     "amax": (lambda M, x: _top(M).amax(x, (1, 3)), X),
@@ -81,7 +86,7 @@ def test_results_gradients_and_layouts_are_pytorchs(name, view):
     # On the CPU, as PyTorch's padded average pooling has wrong gradients in channels last on a GPU.
     ours, theirs = step(name, S, [x, *others]), step(name, F, [tensor.cpu() for tensor in (x, *others)])
     assert_close(ours, theirs, check_device=False)
-    if view == "channels_last" and name not in ("group_norm_silu", "lrn", "global_pool", "rms_norm"):  # theirs vary
+    if view == "channels_last" and name not in ("group_norm_silu", "lrn", "dilated_pool", "rms_norm"):  # theirs vary
         assert ours[0].stride() == theirs[0].stride()
 
 
@@ -170,7 +175,7 @@ def test_norms_keep_their_digits_at_a_large_offset(shape):
 
 
 @pytest.mark.skipif(DEVICE.is_gpu, reason="the CPU's default")
-@pytest.mark.parametrize("name", sorted({*CALLS} - {"lrn", "tensor_op"}))
+@pytest.mark.parametrize("name", sorted({*CALLS} - {"lrn", "tensor_op", "instance_norm_with_bias"}))
 def test_on_the_cpu_a_call_goes_to_pytorch_unless_it_is_watched(name):
     def is_solvents(**settings):
         with solvent.options(vendor=True, **settings):
@@ -195,6 +200,35 @@ def test_gelu_is_as_exact_as_fp32_allows():
     x = torch.linspace(-12, 12, 4001, device=DEVICE.torch_device)
     x[0], x[-1] = -3e38, 3e38 / 2
     assert ((S.gelu(x) - F.gelu(x.double())).abs() <= 4e-7 * x.abs()).all()
+
+
+@pytest.mark.usefixtures("each_path")
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_a_factor_without_dimensions_keeps_its_range(is_learned):
+    x = torch.tensor([2**-10, 0, 0.5], dtype=torch.float16, device=DEVICE.torch_device)
+    factor = torch.tensor(65536.0, requires_grad=is_learned)
+    for y in (S.mul(x, factor), S.mul(factor, x)):
+        assert (y.dtype, y.tolist()) == (torch.float16, [64, 0, 32768])
+
+
+def test_a_product_keeps_only_the_factor_that_it_needs():
+    x, mask = random(8, grad=True), random(8, seed=1)
+    y = S.mul(changed := x * 1, mask)
+    changed.add_(1)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], mask)
+
+
+@pytest.mark.usefixtures("each_path")
+def test_an_extreme_that_is_nan_shows_in_the_gradient():
+    x = torch.tensor([[1, math.nan, 2], [1, 3, 3]], device=DEVICE.torch_device, requires_grad=True)
+    assert_close(*(torch.autograd.grad(top.amax(x, 1).sum(), x) for top in (S, torch)), equal_nan=True)
+
+
+def test_a_norm_takes_parameters_of_any_type():
+    x, weight = random(3, 8, dtype=torch.float32), random(8, dtype=torch.bfloat16, grad=True)
+    y = S.rms_norm(x, 8, weight)
+    assert_close(y, F.rms_norm(x, (8,), weight.float()))
+    assert torch.autograd.grad(y.sum(), weight)[0].dtype == torch.bfloat16
 
 
 def test_transform_changes_layout_and_type():

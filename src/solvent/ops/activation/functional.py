@@ -23,8 +23,8 @@ from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.layouts import packed_like
 from solvent.ops.common.operation import Operation
 
-_LARGEST = 1e29
-"""An activation's numbers are compiled in, and must be finite. This stands for infinity."""
+_NO_THRESHOLD = 1e29
+"""Only a clamp takes infinite numbers."""
 
 
 def activation(input: Tensor, name: str, inplace: bool = False) -> Tensor:
@@ -49,7 +49,7 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
     low, high = real(min_val, "min_val"), real(max_val, "max_val")
     if low > high:
         raise UsageError("min_val cannot be greater than max_val")
-    return activation(input, f"clamp:{max(low, -_LARGEST)}:{min(high, _LARGEST)}", inplace)
+    return activation(input, f"clamp:{low}:{high}", inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
@@ -91,7 +91,7 @@ def tanh(input: Tensor) -> Tensor:
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """As `torch.nn.functional.softplus`."""
-    name = f"softplus:{real(beta, 'beta')}:{min(real(threshold, 'threshold'), _LARGEST)}"
+    name = f"softplus:{real(beta, 'beta')}:{min(real(threshold, 'threshold'), _NO_THRESHOLD)}"
     return activation(in_fp32("softplus", input)[0], name)
 
 

@@ -65,9 +65,11 @@ class ActivationProblem(FieldProblem):
 
     @property
     def needs_input(self) -> bool:
-        """Whether the backward pass does. The next layer keeps the result anyway, so that costs no memory."""
+        """Whether the backward pass does. The others keep their result, as PyTorch's do, which forbids changing it."""
         function = self.function
-        return function is None or not (function in _SLOPE_FROM_RESULT or function.shows_its_slope(self.x.dtype))
+        if function is None or function.name not in ("relu", *["leaky_relu"] * self.inplace):
+            return function not in _SLOPE_FROM_RESULT
+        return not function.shows_its_slope(self.x.dtype)
 
     @property
     def kept(self) -> Mapping[str, str]:

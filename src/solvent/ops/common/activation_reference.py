@@ -64,6 +64,8 @@ def steepness(activation: Activation | None) -> float:
     """A bound on the slope of any that can be fused."""
     if activation is None:
         return 1.0
+    if activation.name == "clamp":
+        return 1.5
     if activation.name == "softplus":  # flatter ones scale the error of their logarithm instead
         return 1.5 * max(1, 1 / abs(activation.alpha))
     return 1.5 * max(1, abs(activation.alpha)) * max(1, abs(activation.beta))

@@ -52,7 +52,9 @@ class Activation:
             numbers = [*map(float, given), *_DEFAULTS[name][len(given) :]]
         except ValueError:
             numbers = [math.nan]
-        if len(numbers) != len(_DEFAULTS[name]) or not all(abs(number) < 1e30 for number in numbers):
+        limit = torch.finfo(torch.float32).max if name == "clamp" else 1e30
+        fits = all(abs(number) <= limit or (name == "clamp" and math.isinf(number)) for number in numbers)
+        if len(numbers) != len(_DEFAULTS[name]) or not fits:
             raise UsageError(f"the activation {name} takes {len(_DEFAULTS[name])} finite numbers, but got {text!r}")
         if name == "clamp" and numbers[0] > numbers[1]:
             raise UsageError(f"the activation {text!r} has its lower bound above its upper one")

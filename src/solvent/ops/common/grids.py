@@ -19,6 +19,8 @@ from solvent.runtime.overlap import can_overlap
 
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 _MOST_THREADS = 512
+_MOST_VECTORS = 5
+"""Numbers that one launch leaves the next for each channel."""
 _LEAST_SIDE = 16
 """A tile is transposed only if both its sides are this long."""
 _BRIEF_STEPS = 4
@@ -130,8 +132,11 @@ class Space:
             samples = min(samples, 1 << (count.bit_length() - 1) // 2)
         return Grid(self, device, Tiling(count // samples, samples, 1, config.warps))
 
-    def whole(self, config: Tile, limit: int) -> Tiling | None:
-        """A tiling whose one step holds whole channels, if that takes at most `limit` elements."""
+    def whole(self, config: Tile, limit: int, snugly: bool = False) -> Tiling | None:
+        """A tiling whose one step holds whole channels, if that takes at most `limit` elements.
+
+        The step is a power of two, so that new image sizes need few new kernels. A model's own sizes fit `snugly`.
+        """
         channel_run, sample_run = self.sides.runs(*self._large)
         run = channel_run if self.lies_across else sample_run
         loads = config.loads if run > 2 else max(config.loads, 8)
@@ -139,7 +144,7 @@ class Space:
         if self.lies_across and any(self.sides.is_adjacent(strides)[1] for strides in self._large):
             samples = max(samples, min(32, power_of_two_above(self.samples)))
         unroll = ceil_div(self.samples, samples)
-        unroll += unroll % 2 * (unroll > 4)  # fewer kernels
+        unroll = unroll + unroll % 2 * (unroll > 4) if snugly else power_of_two_above(unroll)
         least = 1
         if self.lies_across and self.channels > 1:
             least = (_LINE_BYTES // 2 if samples <= 64 else _SECTOR_BYTES) // self._itemsize
@@ -164,18 +169,23 @@ class Space:
         """For a pass that sums nothing, whose programs take one step each: long rows, in memory order."""
         is_mixed = any(self.sides.is_adjacent(strides)[1] for strides in self._large)
         tiling = self.long(config, 1 if is_mixed else 4)
-        is_short = not self.lies_across and self.samples < tiling.samples * tiling.unroll
-        return (self.whole(config, _MOST_THREADS * 32) if is_short else None) or tiling
+        return tiling if self.lies_across else self._shortened(tiling)
+
+    def _shortened(self, tiling: Tiling) -> Tiling:
+        """With more channels and fewer samples, if most of a step would be empty. Few sizes keep kernels few."""
+        sizes = [lanes for lanes in (tiling.samples, 128, 32, 8) if lanes <= tiling.samples]
+        least = 1 if self.lies_across and self.samples <= 8 else sizes[-1]
+        lanes = next((lanes for lanes in sizes if lanes * tiling.unroll < 2 * self.samples), least)
+        return tiling._replace(channels=tiling.channels * tiling.samples // lanes, samples=lanes)
 
     def looping(self, device: Device, config: Loop) -> Grid:
         """Enough programs to fill the GPU, which share channels only if that takes it."""
-        tiling = self.long(config)
-        if self.samples < tiling.samples * tiling.unroll:
-            tiling = self.whole(config, _MOST_THREADS * 32) or tiling
+        full = self.long(config)
+        tiling, is_short = self._shortened(full), self.samples <= full.samples * full.unroll
         steps = ceil_div(self.samples, tiling.samples * tiling.unroll)
         most = max(1, config.spread * device.processors // ceil_div(self.channels, tiling.channels))
         splits = 1 if steps <= _BRIEF_STEPS else ceil_div(steps, ceil_div(steps, most))
-        return Grid(self, device, tiling, splits, self.stages(device, tiling, config) if steps > 1 else 1)
+        return Grid(self, device, tiling, splits, 1 if is_short else self.stages(device, tiling, config))
 
     def stages(self, device: Device, tiling: Tiling, config: Loop) -> int:
         """As many as leave half of the shared memory free. Only NVIDIA's chips copy ahead."""
@@ -201,7 +211,7 @@ class Grid:
         self.channel_tiles = channel_tiles or ceil_div(space.channels, tiling.channels)
         self.programs, self.overlaps = self.channel_tiles * self.splits, can_overlap(device)
         last_prefetch = stages * max(self.splits * step, self.channel_tiles * tiling.channels)
-        self.wide = is_wide(space.reach + last_prefetch, 3 * self.splits * space.channels)
+        self.wide = is_wide(space.reach + last_prefetch, _MOST_VECTORS * self.splits * space.channels)
         self.walk = Walk(
             promised(space.channels, channel_run),
             promised(space.samples, sample_run),

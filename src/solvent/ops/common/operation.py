@@ -5,7 +5,8 @@ First derivatives are problems of their own. Higher ones, and forward mode, foll
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -70,7 +71,8 @@ class Operation:
         # In place, the result is the first argument.
         self._everything = [*self.names, *self.scalars, *problem.named_outputs]
         self._shown = [list(problem.named_outputs).index(name) for name in results if not problem.updated]
-        self._kept: dict[str, int] | None = None
+        self._needs: dict[tuple[bool, ...], tuple[tuple[str, ...], dict[str, int]]] = {}
+        """By which arguments need gradients: their names, and the places of what is kept."""
 
     def __call__(self, *arguments: Any) -> Any:
         if not is_differentiating(*arguments[: len(self.names)]):
@@ -84,7 +86,7 @@ class Operation:
         """What a function's `resolve` returns."""
         return self, self.is_final
 
-    def kept(self) -> Mapping[str, str]:
+    def kept(self, wanted: Collection[str]) -> Mapping[str, str]:
         return self.problem.kept
 
     def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[float]) -> Mapping[str, Tensor]:
@@ -94,26 +96,29 @@ class Operation:
         return dispatch(_resolve_backward, tensors, arguments, self.settings, *scalars)  # type: ignore[no-any-return]
 
     def forward(self, ctx: Any, arguments: tuple[Any, ...]) -> Any:
-        if self._kept is None:
-            self._kept = {name: self._everything.index(source) for name, source in self.kept().items()}
+        needs = self._needs.get(ctx.needs_input_grad)
+        if needs is None:
+            wanted = tuple(itertools.compress(self.names, ctx.needs_input_grad[1:]))
+            needs = wanted, {name: self._everything.index(source) for name, source in self.kept(wanted).items()}
+            self._needs[ctx.needs_input_grad] = needs
         outputs = self.run(arguments)
         everything = (*arguments, *outputs)
         if self.problem.updated:
             ctx.mark_dirty(arguments[0])
         if len(self.results) > 1:
             ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[everything[place] for place in self._kept.values()])
+        ctx.save_for_backward(*[everything[place] for place in needs[1].values()])
         ctx.operation, ctx.scalars = self, arguments[len(self.names) :]
         return self._pick(arguments, outputs)
 
     def backward(self, ctx: Any, upstream: Sequence[Any]) -> list[Tensor | None]:
         if upstream[0] is None and not any(gradient is not None for gradient in upstream):
             return [None] * len(ctx.needs_input_grad[1:])
-        given = dict(zip(self._kept or (), ctx.saved_tensors, strict=True))
+        wanted, kept = self._needs[ctx.needs_input_grad]
+        given = dict(zip(kept, ctx.saved_tensors, strict=True))
         for name, gradient in zip(self.results, upstream, strict=True):
             given["d" + name] = gradient
         needs = ctx.needs_input_grad[1:]
-        wanted = tuple([name for name, is_needed in zip(self.names, needs, strict=False) if is_needed])
         found = self.gradients(given, wanted, ctx.scalars)
         return [found.get("d" + name) if need else None for name, need in zip(self._everything, needs, strict=False)]
 

@@ -198,13 +198,19 @@ def _normalizing(
         return _without_work, True
     wide = sum_type(x.dtype)
     if any(t is not None and t.dtype not in (x.dtype, wide) for t in (weight, bias)):
-        raise UsageError(f"weight and bias must have the input's type ({x.dtype}) or that of its sums ({wide})")
+
+        def widened(x: Tensor, residual: Any, *parameters: Any) -> list[Any]:
+            return [x, residual, *(t if t is None else t.to(wide) for t in parameters)]
+
+        run, is_final = _normalizing(widened(*tensors), settings, results, **fields)
+        return lambda *given: run(*widened(*given[:4]), given[4]), is_final
     fields |= {name: t.dtype for name, t in {"weight": weight, "bias": bias}.items() if t is not None}
     problem = NormProblem(
         FORWARD, TensorSpec.of(x), residual=None if residual is None else TensorSpec.of(residual), **fields
     )
-    has_one_type = len({problem.weight, problem.bias} - {None}) < 2
-    if has_one_type and not problem.saved and goes_to_pytorch(problem, x.device, settings):
+    # PyTorch's functions want one type for both, and its group norm a weight with a bias.
+    suits_pytorch = problem.bias in (None, problem.weight) or not (problem.weight or problem.groups)
+    if suits_pytorch and not problem.saved and goes_to_pytorch(problem, x.device, settings):
         return as_in_pytorch(problem), True
     results = (*results, *["sum"] * (residual is not None))
 
@@ -223,6 +229,7 @@ class _Norm(Operation):
     def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[float]) -> Mapping[str, Tensor]:
         if len(self.results) == 1:
             return super().gradients(given, wanted, scalars)
-        dy = torch.zeros_like(given["x"]) if given["dy"] is None else given["dy"]
-        found = super().gradients({**given, "dy": dy, "residual": given.get("dsum")}, wanted, scalars)
+        if given["dy"] is None:
+            return dict.fromkeys(("dx", "dresidual"), given["dsum"])
+        found = super().gradients({**given, "residual": given.get("dsum")}, wanted, scalars)
         return {**found, "dresidual": found["dx"]}

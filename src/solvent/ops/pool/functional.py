@@ -15,6 +15,7 @@ from solvent.errors import UsageError
 from solvent.ops.common.arguments import check_floats, integer, per_axis
 from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, has_kernels, in_fp32
 from solvent.ops.common.field_problem import FORWARD, Given
+from solvent.ops.common.layouts import suggests_channels_last
 from solvent.ops.common.operation import Either, Operation
 from solvent.ops.pool.primitive import as_in_pytorch
 from solvent.ops.pool.problem import PoolProblem
@@ -105,13 +106,11 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     problem = PoolProblem(FORWARD, spec, mode, indices="image" if returns_indices else None, **fields)
     if x.is_meta or not x.numel():
         return _without_work((len(x), *problem.y.shape[1:]), not problem.y.is_channels_first, returns_indices), True
-    is_global = all(axis.windows == 1 and axis.taps == axis.size and not axis.padding for axis in problem.axes)
-    if is_global and not problem.divisor:  # a reduction, whose lanes can share the window
-        reduction = "mean" if mode == "avg" else "max", tuple(range(2, rank + 2)), True, mode == "max"
-        run, is_final = resolve_reduction(tensors, reduction, settings)
-        return (lambda x: run(x)[0]) if mode == "max" and not returns_indices else run, is_final
     if goes_to_pytorch(problem, x.device, settings):
         return as_in_pytorch(problem, bool(returns_indices)), True
+    is_global = all(a.windows == a.dilation == 1 and a.taps == a.size and not a.padding for a in problem.axes)
+    if is_global and not problem.divisor:
+        return _as_reduction(x, problem, settings)
     if returns_indices or mode == "avg":
         return Operation(problem, {"x": x}, settings, results=tuple(problem.named_outputs)).resolved()
     # PyTorch's indices take eight bytes, and serve where its operators are what runs.
@@ -147,6 +146,21 @@ def _adaptive(sizes: tuple[int, ...], output: Any) -> dict[str, Any]:
             filled, "output_size", len(sizes), 0, "elements of output_size must be greater than or equal to 0"
         )
     }
+
+
+def _as_reduction(x: Tensor, problem: PoolProblem, settings: Options) -> tuple[Callable[[Tensor], Any], bool]:
+    """One window over the whole image, which a reduction's lanes can share."""
+    is_max, dims = problem.mode == "max", tuple(range(2, x.dim()))
+    reduce, is_final = resolve_reduction((x,), ("max" if is_max else "mean", dims, True, is_max), settings)
+    # The strides of dimensions of size 1 tell later operators which layout to keep.
+    moved = (len(x), *[1] * len(dims), x.shape[1]) if suggests_channels_last(problem.x) else None
+
+    def run(x: Tensor) -> Any:
+        y, *indices = reduce(x) if is_max else (reduce(x),)
+        y = y.view(moved).movedim(-1, 1) if moved else y
+        return (y, *indices) if problem.indices else y
+
+    return run, is_final
 
 
 def _without_work(shape: tuple[int, ...], channels_last: bool, returns_indices: bool) -> Callable[[Tensor], Any]:

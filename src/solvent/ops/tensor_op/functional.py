@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from solvent.core.calls import is_differentiating
 from solvent.core.options import Options, applied
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, TensorSpec
+from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, TensorSpec, sum_type
 from solvent.errors import UsageError
 from solvent.ops.common.arguments import check_floats, real
 from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch
@@ -114,14 +115,21 @@ def _resolve(
         raise UsageError(f"dtype must be one of {', '.join(DTYPES)}, not {to!r}")
     order = _order(layout, len(shape))
 
+    # A factor without dimensions does not widen the result, but must not be rounded to 16 bits either.
+    working = sum_type(dtype) if any(not t.dim() and t.dtype != dtype for t in present) else dtype
+
     def conform(tensor: Any) -> Any:
         if tensor is None:
             return None
         missing = max(1, len(shape)) - tensor.dim()
-        return tensor.to(device, dtype)[(None,) * missing] if missing else tensor.to(device, dtype)
+        return tensor.to(device, working)[(None,) * missing] if missing else tensor.to(device, working)
 
     def conformed(*given: Any) -> Tensor:
-        y: Tensor = dispatch(_resolve, list(map(conform, given[:3])), arguments, settings, *given[3:])
+        x, other, old, alpha1, alpha2, beta = given
+        if shape and other is not None and other.is_cpu and not other.dim() and not is_differentiating(other):
+            with applied(settings):
+                return _run((x, None, old), op, to, layout, alpha1, alpha2 * float(other), beta)
+        y: Tensor = dispatch(_resolve, list(map(conform, given[:3])), arguments, settings, *given[3:]).to(to or dtype)
         return y if shape else y.squeeze(0)
 
     def without_work(*given: Any) -> Tensor:
@@ -163,9 +171,10 @@ class _TensorOp(Operation):
 
     problem: TensorOpProblem
 
-    def kept(self) -> Mapping[str, str]:
-        is_bilinear = self.problem.op == "mul" and self.problem.other
-        return {"x": "x", "other": "other"} if is_bilinear or self.problem.op in ("min", "max") else {}
+    def kept(self, wanted: Collection[str]) -> Mapping[str, str]:
+        if self.problem.op == "mul" and self.problem.other:
+            return {name: name for name, partner in (("x", "other"), ("other", "x")) if partner in wanted}
+        return {"x": "x", "other": "other"} if self.problem.op in ("min", "max") else {}
 
     def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[float]) -> Mapping[str, Tensor]:
         problem, dy, (alpha1, alpha2, beta) = self.problem, given["dy"], scalars

@@ -41,7 +41,11 @@ def _norm(problem: NormProblem) -> Norm:
 
 
 def _whole(problem: NormProblem, space: Space, config: Loop) -> Tiling | None:
-    return space.whole(config, _MOST_HELD[problem.direction]) if space.samples == problem.length else None
+    return (
+        space.whole(config, _MOST_HELD[problem.direction], not problem.groups)
+        if space.samples == problem.length
+        else None
+    )
 
 
 def _suits_one_warp(problem: NormProblem, space: Space) -> bool:

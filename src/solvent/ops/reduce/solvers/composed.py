@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -48,6 +50,7 @@ def _gradient(problem: ReduceProblem, given: Given) -> Tensor:
     elif op in EXTREMES:
         is_extreme = (x.abs() if op == "absmax" else x) == given["y"]
         dy = torch.where(is_extreme, dy / is_extreme.sum(dims, keepdim=True).clamp(min=1), 0)
+        dy = dy.masked_fill(given["y"].isnan(), math.nan)
     return dy * x.sign() if op in ("absmax", "norm1") else dy
 
 

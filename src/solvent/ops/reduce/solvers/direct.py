@@ -61,8 +61,9 @@ def spread_gradient(
         g = tl.where(load_tile(indices, views[4], share.first, share, walk).to(number.dtype) == number, g, 0)
     elif count is not None:
         g = tl.where((tl.abs(value) if OP == "absmax" else value) == result, g / ties, 0)
+        g = tl.where(result != result, result, g)
     if OP == "absmax" or OP == "norm1":
-        g = tl.where(value > 0, g, tl.where(value < 0, -g, 0))
+        g = tl.where(value > 0, g, tl.where(value < 0, -g, g * 0))
     store_tile(dx, views[6], share.first, g, share, walk, False)
 
 

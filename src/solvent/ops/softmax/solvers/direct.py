@@ -183,7 +183,7 @@ class DirectSoftmax(Direct[SoftmaxProblem]):
     def launch(self, problem: SoftmaxProblem, config: Loop, launches: Launches) -> None:
         source, result = ("x", "y") if problem.direction == FORWARD else ("y", "dx")
         space, device = _space(problem), launches.device
-        whole = space.whole(config, _MOST_HELD)
+        whole = space.whole(config, _MOST_HELD, snugly=space.lies_across)
         grid = Grid(space, device, whole) if whole else space.looping(device, config)
         constants, factors = {"LOG": problem.log, "HOLDS": bool(whole)}, ("alpha", "beta")
         if grid.splits > 1:
