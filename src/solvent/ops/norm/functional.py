@@ -230,6 +230,6 @@ class _Norm(Operation):
         if len(self.results) == 1:
             return super().gradients(given, wanted, scalars)
         if given["dy"] is None:
-            return dict.fromkeys(("dx", "dresidual"), given["dsum"])
+            return {"dx": given["dsum"], "dresidual": given["dsum"]}
         found = super().gradients({**given, "residual": given.get("dsum")}, wanted, scalars)
         return {**found, "dresidual": found["dx"]}
