@@ -4,7 +4,6 @@ Run `python benchmarks/cpu_default.py [NAME]`. A step is a forward and a backwar
 """
 
 import itertools
-import math
 import statistics
 import sys
 import time
@@ -16,7 +15,7 @@ import torch.nn.functional as F
 
 from solvent import functional as S
 
-_ROUNDS = 15
+_ROUNDS = 20
 _IMAGE, _TOKENS, _VAE = (8, 64, 56, 56), (8, 197, 768), (1, 256, 128, 128)
 _CALLS: dict[str, tuple[Any, ...]] = {
     "max_pool2d": (lambda M, x: M.max_pool2d(x, 3, 2, 1), (8, 64, 112, 112)),
@@ -50,17 +49,17 @@ _CALLS: dict[str, tuple[Any, ...]] = {
 
 
 def _speed(call: Callable[..., torch.Tensor], tensors: list[torch.Tensor], is_step: bool) -> float:
-    """PyTorch's time over Solvent's. They take turns, and each counts its best."""
+    """PyTorch's time over Solvent's. The median over pairs of calls, as a shared machine's speed drifts."""
     tensors = [tensor.detach().requires_grad_(is_step) for tensor in tensors]
-    gradient, best = torch.randn_like(call(F, *tensors)), {S: math.inf, F: math.inf}
-    for module in [S, F] * _ROUNDS:
+    gradient, seconds = torch.randn_like(call(F, *tensors)), {S: [], F: []}
+    for module in [S, F, F, S] * _ROUNDS:
         start = time.perf_counter()
         y = call(module, *tensors)
         if is_step:
             torch.autograd.grad(y, tensors, gradient)
         del y
-        best[module] = min(best[module], time.perf_counter() - start)
-    return best[F] / best[S]
+        seconds[module].append(time.perf_counter() - start)
+    return statistics.median(theirs / ours for ours, theirs in zip(seconds[S], seconds[F], strict=True))
 
 
 def main() -> None:

@@ -104,17 +104,16 @@ def test_second_and_forward_derivatives(name):
 @each_call
 @pytest.mark.parametrize("vendor", [False, True])
 def test_the_result_can_be_changed_in_place_if_pytorchs_can(name, vendor):
-    def gradient(module):
-        tensors = inputs(name)
+    def gradient(module, tensors):
         try:
             return torch.autograd.grad(CALLS[name][0](module, *tensors).mul_(2).square().sum(), tensors)
         except RuntimeError as error:
             return "modified by an inplace" in str(error)
 
-    with solvent.options(vendor=vendor):
-        ours, theirs = gradient(S), gradient(F)
+    with solvent.options(vendor=vendor):  # on a GPU, PyTorch cannot differentiate an instance norm with only a bias
+        ours, theirs = gradient(S, inputs(name)), gradient(F, [tensor.cpu() for tensor in inputs(name)])
     if theirs is not True:
-        assert_close(ours, theirs)
+        assert_close(ours, theirs, check_device=False)
 
 
 @each_call
@@ -274,13 +273,13 @@ def test_a_cuda_graph_replays_a_step_without_synchronising(name):
         tensors = inputs(name)
         gradient = step(name, S, tensors)[0].detach()
 
-        def run(module):
+        def run(module, tensors):
             y = CALLS[name][0](module, *tensors)
-            return y, *torch.autograd.grad(y, tensors, gradient)
+            return y, *torch.autograd.grad(y, tensors, gradient.to(y.device))
 
-        run(S)
+        run(S, tensors)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
-            captured = run(S)
+            captured = run(S, tensors)
         tensors[0].detach().mul_(-0.5)
         graph.replay()
-        assert_close(captured, run(F))
+        assert_close(captured, run(F, [tensor.cpu() for tensor in tensors]), check_device=False)

@@ -58,6 +58,8 @@ class VendorActivation(FieldVendor[ActivationProblem]):
             return "needs the result, not the input"
         if function.name == "hardswish" and problem.x.dtype == torch.float64 and device.is_gpu:
             return "rounds its constants to fp32"
+        if function.name == "gelu" and problem.dy and not problem.dy.is_packed and not device.is_gpu:
+            return "oneDNN fails on some strided gradients"
         return None
 
     def error_allowance(self, problem: ActivationProblem) -> float:

@@ -156,7 +156,8 @@ def differentiate_rows(
             centred = xs[u].to(walk.SUM) - centre
             z = centred * gain * weights[u] + (biases[u] if norm.BY_SAMPLE else shift)
             dz = activation_gradient(z, dys[u].to(walk.SUM), activation)
-            g = dz * weights[u]
+            # Rounded once: a product fused into the difference below would not cancel with its own mean.
+            g = tl.fma(dz, weights[u], tl.zeros_like(dz)) if norm.BY_SAMPLE else dz
             first += g
             second += g * centred
             centreds += (centred,)
@@ -166,13 +167,13 @@ def differentiate_rows(
         dweights, dbiases = more_dweights, more_dbiases
         if not IS_SECOND:
             plain, weighted = tl.sum(first, 0), tl.sum(second, 0) * scale
-            each = gain * (1 / tl.cast(walk.samples, walk.SUM))
-            level, tilt = tl.zeros_like(each) if norm.RMS else plain * each, weighted * each * scale
+            each = 1 / tl.cast(walk.samples, walk.SUM)
+            level, tilt = tl.zeros_like(plain) if norm.RMS else plain * each, weighted * each * gain * scale
             if not norm.BY_SAMPLE:
                 store_vector(dbias, plain, share)
                 store_vector(dweight, weighted, share)
         for u in tl.static_range(walk.UNROLL):
-            result = gs[u] * gain - (level + centreds[u] * tilt)
+            result = (gs[u] * gain - level if IS_SECOND else (gs[u] - level) * gain) - centreds[u] * tilt
             if residual is not None:
                 result += residuals[u].to(walk.SUM)
             store_tile(dx, views[8], start + u * walk.SAMPLES, result, share, walk, False)
