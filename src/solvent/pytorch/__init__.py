@@ -1,0 +1,1 @@
+"""Runs PyTorch models on Solvent."""
