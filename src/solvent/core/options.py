@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from solvent.core import switches
 from solvent.errors import UsageError
@@ -37,6 +37,8 @@ class Options(NamedTuple):
     find_enforce: str | None = None
     check_numerics: str | None = None
     log_calls: bool | None = None
+    rehearsal: Any = None
+    """During a dry run of a model, what hears of each problem and answers it in place of the selection."""
 
 
 CURRENT: ContextVar[Options] = ContextVar("solvent_options", default=Options())  # noqa: B039
@@ -87,6 +89,7 @@ def options(
             _choice("find_enforce", find_enforce) or old.find_enforce,
             _choice("check_numerics", check_numerics) or old.check_numerics,
             old.log_calls if log_calls is None else log_calls,
+            old.rehearsal,
         )
     )
     try:

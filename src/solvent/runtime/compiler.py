@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -52,6 +53,8 @@ _resident: set[Any] = set()
 """Binaries that Triton loaded. From 3.8 it unloads one that is collected, though a CUDA graph may still run it."""
 _compilations = 0
 _loading = threading.Lock()
+BEFORE_COMPILING: ContextVar[Callable[[], None] | None] = ContextVar("solvent_before_compiling", default=None)
+"""Called once, when a kernel is missing from the cache: a caller that knows of more can compile them together."""
 
 
 def _save_cache_setting() -> Callable[[], None]:
@@ -123,8 +126,31 @@ def forget() -> None:
     _binaries.clear()
 
 
+class _NotCachedError(Exception):
+    pass
+
+
+def _refuse(*_: Any) -> None:
+    raise _NotCachedError
+
+
+def is_cached(variant: Variant) -> bool:
+    try:
+        _compile(variant, only_cached=True)
+    except _NotCachedError:
+        return False
+    return True
+
+
 def compile_variant(variant: Variant) -> Any:
     """The variant's binary. It needs no GPU."""
+    if (prepare := BEFORE_COMPILING.get()) and not is_cached(variant):
+        BEFORE_COMPILING.set(None)
+        prepare()
+    return _compile(variant, only_cached=False)
+
+
+def _compile(variant: Variant, only_cached: bool) -> Any:
     global _compilations
     binary = _binaries.get(variant)
     if binary is None:
@@ -137,6 +163,8 @@ def compile_variant(variant: Variant) -> Any:
             dict(variant.constants),
             {path: [["tt.divisibility", factor]] for path, factor in variant.multiples},
         )
+        if only_cached:
+            source.make_ir = _refuse  # Triton asks for that only after a miss
         options = {"num_warps": variant.warps, "num_stages": variant.stages}
         build = functools.partial(triton.compile, source, target=_target(variant.device), options=options)
         binary = _with_cache(lambda: _repairing(build))

@@ -98,12 +98,16 @@ def goes_to_pytorch(problem: Problem, device: torch.device, settings: Options) -
 
     So it is where there are no kernels, the vendor is chosen, and no setting asks to see or to change a pass.
     """
+    if not may_go_to_pytorch(problem.primitive, device, settings):
+        return False
+    return select(problem, describe(device), settings).chosen.solution.solver.family == "vendor"
+
+
+def may_go_to_pytorch(primitive: str, device: torch.device, settings: Options) -> bool:
     if has_kernels(device) or is_watching(settings := resolved(settings)):
         return False
-    vendors = [solver for solver in registry.solvers(problem.primitive) if solver.family == "vendor"]
-    if not all(switch.on for switch in switches.deciding(vendors, settings.switches).values()):
-        return False
-    return select(problem, describe(device), settings).chosen.solution.solver in vendors
+    vendors = [solver for solver in registry.solvers(primitive) if solver.family == "vendor"]
+    return all(switch.on for switch in switches.deciding(vendors, settings.switches).values())
 
 
 def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[Callable[[Any], Tensors], bool]:
