@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from solvent.core.tensor_spec import TensorSpec, dense_strides, layout_strides
 from solvent.ops.batch_norm.problem import BatchNormProblem
 from solvent.ops.common.activations import NAMES, Activation
-from solvent.ops.conv.problem import BiasProblem, ConvProblem, transposed_size
+from solvent.ops.conv.problem import BiasProblem, ConvProblem, Norm, transposed_size
 from solvent.ops.fold.problem import FoldProblem, Windows
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
@@ -176,8 +176,10 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
         st.none() | st.just(out) | (st.just(out) if form or family == "hopper" else views(out.shape, dtype))
     )
     name = draw(st.sampled_from([None, "relu"]) | st.sampled_from(ACTIVATIONS))
-    scaled = draw(st.booleans()) or not (residual or name)
-    return replace(plain, residual=residual, activation=name and Activation.parse(name), scaled=scaled)
+    types = st.sampled_from([torch.promote_types(dtype, torch.float32), dtype])
+    norm = draw(st.builds(Norm, types | st.none(), types | st.none(), types) | st.none())
+    scaled = draw(st.booleans()) or not (residual or name or norm)
+    return replace(plain, residual=residual, activation=name and Activation.parse(name), scaled=scaled, norm=norm)
 
 
 @st.composite

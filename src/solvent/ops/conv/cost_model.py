@@ -59,7 +59,7 @@ class ConvCostModel(CostModel[Any]):
     def layer(self, problem: ConvProblem | BiasProblem) -> Hashable:
         if isinstance(problem, BiasProblem):
             return super().layer(problem)
-        epilogue = problem.bias, problem.residual is None, problem.activation, problem.scaled
+        epilogue = problem.bias, problem.residual is None, problem.activation, problem.scaled, problem.norm
         return self.kind(problem), problem.w, problem.stride, problem.padding, problem.dilation, epilogue
 
     def timer(self, problem: ConvProblem | BiasProblem, solver: Solver[Any], device: Device) -> Timer:
@@ -75,13 +75,24 @@ class ConvCostModel(CostModel[Any]):
             return transform_timer(problem, solver, device)
         if isinstance(solver, Planes):
             return planes_timer(problem)
-        seconds = roofline(problem, device, _rate(problem))
+        seconds = roofline(problem, device, _rate(problem)) + _epilogue_seconds(problem, solver, device)
         if solver.family == "vendor" and not device.arch and problem.groups > 1:
             seconds *= share_inside(problem)
         if solver.id == f"conv.gemm.{problem.direction}":  # several operators write the columns, then read them
             columns = operands.pixel_count(problem.y) * problem.x.shape[1] * problem.taps
             seconds += 3 * columns * problem.dtype.itemsize / BYTES_PER_SECOND + 10 * LAUNCH_SECONDS
         return lambda config: seconds
+
+
+def _epilogue_seconds(problem: ConvProblem, solver: Solver[Any], device: Device) -> float:
+    """On a GPU, BLAS and the vendor make a pass for each term, which the records of a plain problem do not show."""
+    if not (problem.is_fused and device.arch):
+        return 0
+    passes = bool(problem.bias or problem.norm) + bool(problem.residual) + bool(problem.activation)
+    itemsize = problem.dtype.itemsize
+    if solver.family != "vendor":  # its sums stay wide until a last pass rounds them
+        passes, itemsize = passes + 1 + bool(problem.norm or problem.scaled), max(4, itemsize)
+    return passes * (LAUNCH_SECONDS + 2 * problem.outputs[0].numel * itemsize / BYTES_PER_SECOND)
 
 
 def _among_grouped(problem: ConvProblem) -> Sequence[float]:

@@ -2,10 +2,35 @@
 
 from __future__ import annotations
 
-from torch import Tensor
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
+
+from solvent.core.calls import autocast, frozen, is_differentiating
+from solvent.core.options import CURRENT, Options
+from solvent.core.tensor_spec import layout_strides
+from solvent.errors import UsageError
+from solvent.ops.batch_norm import problem as batch_norm
+from solvent.ops.batch_norm.arguments import check, check_running, is_plain, problem_of
+from solvent.ops.batch_norm.autograd import Forward
 from solvent.ops.batch_norm.functional import batch_norm_activation
+from solvent.ops.common.activations import Activation
+from solvent.ops.common.arguments import check_floats
+from solvent.ops.common.dispatch import dispatch, has_kernels, runner
+from solvent.ops.conv.arguments import geometry, wants_channels_last
+from solvent.ops.conv.autograd import Layer, Step
 from solvent.ops.conv.functional import Sizes, convolution
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, Norm
+from solvent.runtime.precision import convolution_modes
+
+_Call = Callable[..., Tensor]
+"""It takes input, weight, bias, residual, scale, shift, running mean and variance, eps and momentum."""
 
 
 def convolution_batch_norm(
@@ -29,7 +54,76 @@ def convolution_batch_norm(
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`activation(batch_norm(convolution(...)) + residual)`. `scale` and `shift` are the norm's weight and bias."""
-    z = convolution(input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)  # type: ignore[arg-type]
-    norm = running_mean, running_var, scale, shift, training, momentum, eps
+    """`activation(batch_norm(convolution(...)) + residual)`. `scale` and `shift` are the norm's weight and bias.
+
+    Where nothing is differentiated, a frozen norm is part of the convolution's epilogue.
+    """
+    tensors: tuple[Any, ...] = input, weight, bias, residual, scale, shift, running_mean, running_var
+    layer = stride, padding, dilation, transposed, output_padding, groups
+    if is_dynamo_compiling() or has_torch_function(tensors) or not (type(eps) is type(momentum) is float and eps >= 0):
+        return _composed(tensors, layer, training, activation, eps, momentum)
+    if _is_any_autocast_enabled():
+        tensors = autocast(input), autocast(weight), autocast(bias), *tensors[3:]
+    try:
+        is_inference = not (training or is_differentiating(*tensors))
+    except AttributeError:  # what is no tensor is left to the checks
+        is_inference = False
+    arguments = *layer, training, activation, is_inference, convolution_modes()
+    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum)  # type: ignore[no-any-return]
+
+
+def _composed(
+    tensors: Sequence[Any], layer: Sequence[Any], training: bool, activation: str | None, eps: float, momentum: float
+) -> Tensor:
+    x, w, bias, residual, scale, shift, mean, var = tensors
+    z = convolution(x, w, bias, *layer)
+    norm = mean, var, scale, shift, training, momentum, eps
     return batch_norm_activation(z, *norm, activation=activation, residual=residual)
+
+
+def _problems(
+    tensors: Sequence[Any], sizes: Sequence[Any], training: bool, name: Any, settings: Options
+) -> tuple[Layer, batch_norm.BatchNormProblem] | None:
+    """What the two functions would run. None, or an error, if either would do anything else."""
+    x, w, bias, residual, scale, shift, mean, var = tensors
+    check_floats({"input": x, "weight": w, "bias": bias, "residual": residual}, same_type=True)
+    if x.is_meta or not (x.numel() and w.numel() and has_kernels(x.device)):
+        return None
+    shapes = geometry(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
+    layer, shape = Layer(shapes, wants_channels_last(x, w, shapes), settings), shapes.output
+    check({"input": x.new_empty(()).expand(shape), "weight": scale, "bias": shift, "mean": mean, "var": var})
+    check_running(mean, var, are_needed=not training)
+    z = torch.empty_strided(shape, layout_strides(shape, layer.channels_last), dtype=x.dtype, device="meta")
+    if (
+        not all(map(is_plain, tensors[4:]))
+        or (scale is not None and shift is not None and scale.dtype != shift.dtype)
+        or (residual is not None and residual.shape != shape)
+        or (training and z.numel() == shape[1])
+    ):
+        return None
+    fields = {"residual": residual, "scale": scale, "bias": shift, "running": mean}
+    direction = batch_norm.FORWARD if training else batch_norm.INFERENCE
+    activation = None if name is None else Activation.parse(name)
+    return layer, problem_of(direction, z, saved=training, activation=activation, **fields)
+
+
+def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[_Call, bool]:
+    *sizes, training, name, is_inference, _ = frozen(arguments)
+    try:
+        found = _problems(tensors, sizes, bool(training), name, settings)
+    except (UsageError, TypeError):  # the two functions have their own words for a mistake, and take more
+        found = None
+    if found is None:
+        return lambda *given: _composed(given[:8], sizes, training, name, *given[8:]), True
+    (layer, norm), device = found, tensors[0].device
+    direction = BACKWARD_DATA if layer.geometry.transposed else FORWARD
+    operands = [tensor for tensor in tensors[:3] if tensor is not None]
+    if is_inference:
+        assert norm.running
+        epilogue = {"residual": norm.residual, "activation": norm.activation}
+        layer = replace(layer, channels_last=norm.channels_last)
+        fused = Step(layer, direction, operands, norm=Norm(norm.scale, norm.bias, norm.running), **epilogue)
+        return lambda *given: fused.compute([item for item in given[:9] if item is not None])[0], fused.is_final
+    step, (run, is_final) = Step(layer, direction, operands), runner(norm, device, settings)
+    normalize = Forward(run, bool(training), norm.activation, settings)
+    return lambda x, w, bias, *rest: normalize(step.call(x, w, bias), *rest)[0], step.is_final and is_final

@@ -36,6 +36,8 @@ class Convolution(Primitive[AnyProblem]):
         return parse(words)
 
     def is_exact(self, problem: AnyProblem) -> bool:
+        if isinstance(problem, ConvProblem) and problem.norm:
+            return False
         activation = problem.activation if isinstance(problem, ConvProblem) else None
         if activation and activation.name == "leaky_relu":
             return abs(math.frexp(activation.alpha)[0]) in (0, 0.5)  # only a power of two rounds nothing
@@ -48,6 +50,8 @@ class Convolution(Primitive[AnyProblem]):
         if not exact:
             for tensor in inputs:
                 fill_uniform(tensor, -_amplitude(problem), _amplitude(problem), generator)
+            if isinstance(problem, ConvProblem) and problem.norm:
+                fill_uniform(inputs[-1], 0.25, 1.5, generator)  # the variance
             return
         # Elements are -2, -1, 1 or 2, whose mean square is 2.5, or else 0. This is the chance that
         # a product is not 0. A tiny factor, such as an expanded scalar, leaves the zeros to the other.
@@ -78,7 +82,8 @@ class Convolution(Primitive[AnyProblem]):
             addends = reference.addends(problem, inputs, index)
             value = sum(addends[1:], addends[0])
             if problem.is_fused:
-                return [Expected(index, activate(problem.activation, value), *_fused_tolerance(problem, addends))]
+                tolerance = _fused_tolerance(problem, addends, reference.gain(problem, inputs).abs())
+                return [Expected(index, activate(problem.activation, value), *tolerance)]
         return [Expected(index, value, *_tolerance(problem))]
 
 
@@ -127,7 +132,9 @@ def _tolerance(problem: AnyProblem) -> tuple[float, float, float]:
     return typical, limits.eps / 2 + summing / 4, summing * typical + limits.smallest_normal * limits.eps
 
 
-def _fused_tolerance(problem: ConvProblem, addends: Sequence[torch.Tensor]) -> tuple[float, float, torch.Tensor]:
+def _fused_tolerance(
+    problem: ConvProblem, addends: Sequence[torch.Tensor], gain: torch.Tensor
+) -> tuple[float, float, torch.Tensor]:
     """The same, but addends can cancel and activations flatten, so errors follow the addends and not the result."""
     (typical, summing), limits = _summing(problem), torch.finfo(problem.dtype)
     typical *= abs(problem.scalars.get("alpha", 1.0))
@@ -137,8 +144,9 @@ def _fused_tolerance(problem: ConvProblem, addends: Sequence[torch.Tensor]) -> t
     if (activation := problem.activation) and activation.name not in _SELECTING:
         slope = steepness(activation)
         rounded = size + 2  # its own steps pass through values near 1
-    error = summing * (typical + sums / 4) + 4 * torch.finfo(sum_type(problem.dtype)).eps * rounded
-    typical = slope * max(typical, float(size.square().mean().sqrt()))
+    roundings = 8 if problem.norm else 4  # its gain takes an approximate root
+    error = summing * (typical * gain + sums / 4) + roundings * torch.finfo(sum_type(problem.dtype)).eps * rounded
+    typical = slope * max(typical * float(gain.max()), float(size.square().mean().sqrt()))
     return typical, limits.eps / 2, slope * error + limits.smallest_normal * limits.eps
 
 

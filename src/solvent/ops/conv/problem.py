@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from solvent.core.problem import Problem
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, dense_strides, split
+from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, dense_strides, split, sum_type
 from solvent.errors import UsageError
 from solvent.ops.common.activations import Activation, check_fuses
 from solvent.ops.common.problems import Line, check_spec, half_batch
@@ -23,6 +23,21 @@ def transposed_size(size: int, taps: int, stride: int, padding: int, dilation: i
     return (size - 1) * stride - 2 * padding + dilation * (taps - 1) + 1
 
 
+class Norm(NamedTuple):
+    """The types of a frozen batch norm's vectors. `running` is that of the mean and the variance."""
+
+    scale: torch.dtype | None
+    shift: torch.dtype | None
+    running: torch.dtype
+
+    @property
+    def vectors(self) -> dict[str, torch.dtype | None]:
+        return {"scale": self.scale, "shift": self.shift, "mean": self.running, "var": self.running}
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={DTYPE_NAMES[dtype]}" for name, dtype in self._asdict().items() if dtype)
+
+
 @dataclass(frozen=True)
 class ConvProblem(Problem):
     """y[n, k, p] = sum over c and r of x[n, c, p * stride - padding + r * dilation] * w[k, c, r].
@@ -30,7 +45,8 @@ class ConvProblem(Problem):
     x counts as zero outside its bounds. `fwd` computes y; `bwd` and `wrw` read a gradient shaped
     like y and compute one shaped like x or w. All three shapes are given, so uneven "same" padding
     and output padding need no fields, and a transposed convolution is a `bwd` problem with a bias.
-    `fwd` and `bwd` write activation(alpha * sum + bias + beta * residual), rounded once.
+    `fwd` and `bwd` write activation(alpha * sum + bias + beta * residual), rounded once. A `norm` turns
+    z = alpha * sum + bias into scale * (z - mean) / sqrt(var + eps) + shift before the residual is added.
     """
 
     primitive: ClassVar[str] = "conv"
@@ -49,6 +65,7 @@ class ConvProblem(Problem):
     activation: Activation | None = None
     scaled: bool = False
     """Whether each call gives alpha and beta. Otherwise both are 1."""
+    norm: Norm | None = None
 
     def __post_init__(self) -> None:
         if self.direction not in (FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS):
@@ -59,7 +76,7 @@ class ConvProblem(Problem):
         self._check_channels()
         check_fuses(self.activation)
         self._check_epilogue()
-        if any(spec.dtype != self.dtype for spec in self.inputs + self.outputs):
+        if any(spec.dtype != self.dtype for spec in (self.w, self.y, self.bias, self.residual) if spec):
             raise UsageError("all tensors of a convolution must have one type")
         if self.tf32 and DTYPE_NAMES[self.dtype] != "fp32":
             raise UsageError("tf32 applies to fp32 only")
@@ -78,7 +95,9 @@ class ConvProblem(Problem):
 
     def _check_epilogue(self) -> None:
         if self.is_fused and self.direction == BACKWARD_WEIGHTS:
-            raise UsageError("a wrw problem takes no residual or activation, and is not scaled")
+            raise UsageError("a wrw problem takes no residual, norm or activation, and is not scaled")
+        for name, dtype in self.norm._asdict().items() if self.norm else ():
+            check_vector_type(name, dtype, self.dtype)
         if self.residual:
             if self.residual.shape != self.outputs[0].shape:
                 raise UsageError(f"residual={self.residual} must have the shape of the output {self.outputs[0]}")
@@ -92,6 +111,8 @@ class ConvProblem(Problem):
             words.append(f"groups={self.groups}")
         epilogue = {"bias": self.bias, "residual": self.residual, "activation": self.activation}
         words += [f"{name}={value}" for name, value in epilogue.items() if value]
+        if self.norm:
+            words.append(str(self.norm))
         return " ".join(words + ["scaled"] * self.scaled + ["deterministic"] * self.deterministic)
 
     def halved(self) -> ConvProblem | None:
@@ -103,7 +124,7 @@ class ConvProblem(Problem):
     @property
     def is_fused(self) -> bool:
         """Whether the epilogue is more than a bias."""
-        return bool(self.residual or self.activation or self.scaled)
+        return bool(self.residual or self.activation or self.scaled or self.norm)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -132,12 +153,24 @@ class ConvProblem(Problem):
         if self.direction == BACKWARD_WEIGHTS:
             return self.x, self.y
         source = self.x if self.direction == FORWARD else self.y
-        return source, self.w, *filter(None, (self.bias, self.residual))
+        if self.is_fused:
+            return source, self.w, *self.terms.values()
+        return (source, self.w, self.bias) if self.bias else (source, self.w)
+
+    @property
+    def terms(self) -> dict[str, TensorSpec]:
+        """The epilogue's tensors, in the order of the inputs."""
+        specs = {name: spec for name, spec in (("bias", self.bias), ("residual", self.residual)) if spec}
+        if self.norm:
+            shape = self.outputs[0].shape[1:2]
+            specs |= {name: TensorSpec.dense(shape, dtype) for name, dtype in self.norm.vectors.items() if dtype}
+        return specs
 
     @property
     def scalars(self) -> dict[str, float]:
         # Their products with small integers are exact, and no larger than fp16 holds.
-        return {"alpha": 0.75, "beta": -1.5} if self.scaled else {}
+        factors = {"alpha": 0.75, "beta": -1.5} if self.scaled else {}
+        return factors | {"eps": 0.25} if self.norm else factors  # a usual eps would vanish in the rounding
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -186,6 +219,11 @@ class BiasProblem(Problem):
         return self.y.numel
 
 
+def check_vector_type(name: str, dtype: torch.dtype | None, data: torch.dtype) -> None:
+    if dtype not in (None, data, sum_type(data)):
+        raise UsageError(f"{name} has type {dtype}, but must be {data} or {sum_type(data)}")
+
+
 def _check_tensor(name: str, spec: TensorSpec, dims: int) -> None:
     if not 3 <= len(spec.shape) <= 5 or len(spec.shape) != dims:
         raise UsageError(f"{name}={spec} must have 3 to 5 dimensions, as many as the other tensors")
@@ -199,6 +237,13 @@ def _check_output(spec: TensorSpec) -> None:
         raise UsageError(f"the output {spec} must be aligned and packed: channels first, last, or batch last")
 
 
+def _parse_norm(line: Line) -> Norm | None:
+    scale, shift, running = (DTYPES.get(line.choice(name, list(DTYPES)) or "") for name in Norm._fields)
+    if (scale or shift) and not running:
+        raise UsageError("scale= and shift= belong to a frozen batch norm, which needs running=")
+    return Norm(scale, shift, running) if running else None
+
+
 def parse(words: list[str]) -> ConvProblem | BiasProblem:
     """Reads the words after `conv`. Without `y=`, y gets its usual size and x's layout."""
     line = Line("conv", words, (*DTYPES, "tf32"))
@@ -206,9 +251,8 @@ def parse(words: list[str]) -> ConvProblem | BiasProblem:
     if line.direction == BIAS:
         line.expect(["y"], [])
         return BiasProblem(line.tensor("y"), deterministic)
-    line.expect(
-        ["x", "w"], ["y", "stride", "padding", "dilation", "groups", "bias", "residual", "activation"], ["scaled"]
-    )
+    layer = ["y", "stride", "padding", "dilation", "groups", "bias"]
+    line.expect(["x", "w"], [*layer, "residual", "activation", *Norm._fields], ["scaled"])
     x, w = line.tensor("x"), line.tensor("w")
     for name, spec in (("x", x), ("w", w)):
         _check_tensor(name, spec, len(x.shape))
@@ -220,7 +264,6 @@ def parse(words: list[str]) -> ConvProblem | BiasProblem:
         raise UsageError("groups must be one number")
     bias, residual = (line.tensor(name) if name in line else None for name in ("bias", "residual"))
     activation = Activation.parse(line["activation"]) if "activation" in line else None
-    epilogue = residual, activation, "scaled" in line
-    return ConvProblem(
-        line.direction, x, w, y, *geometry, groups[0], bias, line.kind == "tf32", deterministic, *epilogue
-    )
+    fields: dict[str, Any] = {"residual": residual, "activation": activation, "norm": _parse_norm(line)}
+    fields |= {"tf32": line.kind == "tf32", "deterministic": deterministic, "scaled": "scaled" in line}
+    return ConvProblem(line.direction, x, w, y, *geometry, groups[0], bias, **fields)

@@ -41,14 +41,29 @@ def data(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> 
     return torch.cat(pieces).view(len(index[0]), *map(len, index[2:]), -1).movedim(-1, 1)
 
 
+def _vector(problem: ConvProblem, inputs: Sequence[torch.Tensor], name: str, default: float) -> torch.Tensor:
+    """One of the epilogue's, shaped to broadcast over the pixels."""
+    vector = dict(zip(problem.terms, inputs[2:], strict=False)).get(name, inputs[0].new_full((), default))
+    return vector.double().view(-1, *(1,) * problem.rank)
+
+
+def gain(problem: ConvProblem, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """What a norm multiplies each channel by; without one, 1."""
+    variance = _vector(problem, inputs, "var", 1) + problem.scalars.get("eps", 0)
+    return _vector(problem, inputs, "scale", 1) / variance.sqrt()
+
+
 def addends(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> list[torch.Tensor]:
-    """What adds up to the activation's input: the scaled sums, then any bias and scaled residual."""
+    """What adds up to the activation's input: the scaled sums, then any bias, terms of a norm and scaled residual."""
     alpha, beta = (problem.scalars.get(name, 1.0) for name in ("alpha", "beta"))
     found = [alpha * data(problem, inputs, index)]
     if problem.bias:
-        found.append(inputs[2].double().view(-1, *(1,) * problem.rank))
+        found.append(_vector(problem, inputs, "bias", 0))
+    if problem.norm:
+        found = [gain(problem, inputs) * addend for addend in (*found, -_vector(problem, inputs, "mean", 0))]
+        found.append(_vector(problem, inputs, "shift", 0))
     if problem.residual:
-        residual = inputs[len(problem.inputs) - 1]
+        residual = inputs[2 + bool(problem.bias)]
         found.append(beta * residual[torch.meshgrid(*index, indexing="ij")].double())
     return found
 

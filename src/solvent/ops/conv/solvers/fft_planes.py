@@ -8,6 +8,7 @@ correlation whose rows wrap around with a change of sign, which only ever meets 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 
 import torch
@@ -19,7 +20,7 @@ from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.chunks import Chunking, arrange, largest_box
 from solvent.ops.conv.solvers.cuts import Cut
-from solvent.ops.conv.solvers.epilogue import finish_into, unpacker
+from solvent.ops.conv.solvers.epilogue import by_channel, finish_into, unpacker
 from solvent.ops.conv.solvers.fft import ERROR_A_LEVEL, axis_cuts
 from solvent.runtime.device import Device
 
@@ -132,12 +133,12 @@ class Planes(Solver[ConvProblem]):
             source, w, (bias, residual, alpha, beta) = inputs[0], inputs[1].transpose(0, 1), unpack(inputs)
             for channels in channel_slices:
                 factor = transforms.factor(w[:, channels].flip(2, 3) if is_backward else w[:, channels])
-                shift = None if bias is None else bias[channels, None, None]
+                shift, gain = by_channel(bias, alpha, operator.itemgetter((channels, None, None)))
                 for images in image_slices:
                     spectra = transforms.forward(source[images, channels], rows.origin, columns.origin)
                     for half, sums in transforms.back(spectra.mul_(factor), rows.total, columns.total):
                         added = None if residual is None else residual[images, channels, half]
-                        finish_into(out[images, channels, half], sums, shift, added, alpha, beta, problem.activation)
+                        finish_into(out[images, channels, half], sums, shift, added, gain, beta, problem.activation)
 
         def weights(inputs: Tensors, out: torch.Tensor, transforms: _Transforms) -> None:
             for channels in channel_slices:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import abstractmethod
+from operator import methodcaller
 from typing import NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ from solvent.ops.conv.solvers.chunks import (
     spatial_slice,
 )
 from solvent.ops.conv.solvers.columns import Slide
-from solvent.ops.conv.solvers.epilogue import Terms, finish_into, unpacker
+from solvent.ops.conv.solvers.epilogue import Terms, by_channel, finish_into, unpacker
 from solvent.ops.conv.solvers.gemm_scratch import Buffers, Scratch
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
@@ -115,12 +116,12 @@ class GemmData(_Gemm):
             columns, window, results, *weights = scratch.buffers(workspace)
             widest = scratch.gather(scratch.slides, source.shape[1])
             groups, rows = widest.groups, out.shape[1] // widest.groups
-            shift = None if bias is None else bias.view(groups, rows, *(1,) * problem.rank)
+            shift, gain = by_channel(bias, alpha, lambda vector: vector.view(groups, rows, *(1,) * problem.rank))
 
             def finish(target: Tensor, added: Tensor | None, box: Box, sums: Tensor) -> None:
                 part = crop(target, box).unflatten(1, (groups, rows))
                 added = None if added is None else crop(added, box).unflatten(1, (groups, rows))
-                finish_into(part, _as_pixels(sums, box), shift, added, alpha, beta, problem.activation)
+                finish_into(part, _as_pixels(sums, box), shift, added, gain, beta, problem.activation)
 
             if not covered and is_fused:  # no tap reaches some positions
                 for box in boxes((len(out), *out.shape[2:]), scratch.box):
@@ -146,10 +147,10 @@ class GemmData(_Gemm):
             source, w, (bias, residual, alpha, beta) = inputs[0], inputs[1], unpack(inputs)
             for gathered, channels, rows in scratch.pieces():
                 part = w.narrow(0, *gathered).narrow(1, *rows) if backward else w.narrow(0, *channels)
-                shift = None if bias is None else bias.narrow(0, *channels)
+                shift, gain = by_channel(bias, alpha, methodcaller("narrow", 0, *channels))
                 added = None if residual is None else residual.narrow(1, *channels)
                 out = outputs[0].narrow(1, *channels)
-                convolve(source.narrow(1, *gathered), part, (shift, added, alpha, beta), out, workspace)
+                convolve(source.narrow(1, *gathered), part, (shift, added, gain, beta), out, workspace)
 
         return Plan(run_pieces if scratch.is_cut else run, scratch.bytes)
 

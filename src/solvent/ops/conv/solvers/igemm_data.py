@@ -12,12 +12,12 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.common.activation_kernels import kind
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.epilogue import unpacker
+from solvent.ops.conv.solvers.epilogue import NO_SCALARS, kernel_terms, scalar_count, term_pointers
 from solvent.ops.conv.solvers.igemm_data_kernel import Axis, Weights, conv_data
 from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
-from solvent.runtime.launch import Fixed, Integer, Launch, Multiple, Pointer
+from solvent.runtime.launch import Fixed, Integer, Launch, Multiple
 
 _SQUARE = Tiling(128, 128, 64, 8, 3)
 _SHALLOW = Tiling(128, 128, 32, 4, 4)  # for short sums, where loading and storing take most of the time
@@ -116,20 +116,22 @@ def _output_view(spec: TensorSpec, columns: int, phases: int, source_run: int) -
     return view, Fixed(operands.pixel_run(spec)) if source_run > 1 else operands.run_argument(spec)
 
 
-def _piece(tiling: Tiling, residual: TensorSpec | None, source_run: int) -> int:
-    """Columns finished at a time. A whole tile of the residual would not fit in registers beside the sums."""
-    if residual is None:
+def _piece(tiling: Tiling, problem: ConvProblem, source_run: int) -> int:
+    """Columns finished at a time. A whole tile's residual or norm would not fit in registers beside the sums."""
+    residual = problem.residual
+    if not (residual or problem.norm):
         return tiling.n
-    may_be_narrow = operands.pixels_fastest(residual) and source_run == 1  # single elements take a register each
+    # Single elements take a register each.
+    may_be_narrow = residual and operands.pixels_fastest(residual) and source_run == 1
     if tiling.warps == 8 and tiling.m * tiling.n <= 128 * 128:  # two programs share a processor up to 128 registers
         return min(tiling.n, 16 if may_be_narrow else 32)
-    return min(tiling.n, 32 if may_be_narrow else 64)
+    return min(tiling.n, 32 if may_be_narrow or problem.norm else 64)
 
 
 def data_launch(
     problem: ConvProblem, device: Device, tiling: Tiling, source_offset: int = 0, weight_offset: int = 0
 ) -> Launch:
-    """The launch, to be called with source, weight, bias, residual, output and the problem's scalars.
+    """The launch, to be called with source, weight, the epilogue's tensors, output and the epilogue's scalars.
 
     The offsets place the source and the weights inside a workspace.
     """
@@ -179,13 +181,11 @@ def data_launch(
         (
             operands.pointer(source, source_offset),
             operands.pointer(w, weight_offset),
-            Pointer(bias.dtype, bias.dtype.itemsize) if bias else None,
-            operands.pointer(residual) if residual else None,
+            *term_pointers(problem),
             operands.pointer(out),
         ),
         {
-            "alpha": absent,  # unless calls give them
-            "beta": absent,
+            **NO_SCALARS,
             "axes": tuple(axes),
             "batch_stride": Multiple(batch_stride, source_vector),
             "channel_stride": operands.channel_stride(source, source_run),
@@ -215,9 +215,9 @@ def data_launch(
             "M": tiling.m,
             "N": tiling.n,
             "K": tiling.k,
-            "PIECE": _piece(tiling, residual, source_run),
+            "PIECE": _piece(tiling, problem, source_run),
         },
-        scalars=len(problem.scalars),
+        scalars=scalar_count(problem),
         wide=wide,
         warps=tiling.warps,
         stages=tiling.stages,
@@ -225,17 +225,14 @@ def data_launch(
 
 
 def data_run(problem: ConvProblem, launch: Launch) -> Callable[[Tensors, Tensors, Any], None]:
-    """Calls a `data_launch` with a plan's inputs. A launch ignores what it is given for an absent tensor."""
-    if problem.scaled:
-        unpack = unpacker(problem)
+    """Calls a `data_launch` with a plan's inputs."""
+    pick = kernel_terms(problem)
 
-        def run_scaled(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
-            bias, residual, alpha, beta = unpack(inputs)
-            launch(inputs[0], inputs[1], bias, residual, outputs[0], alpha, beta)
+    def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
+        terms, scalars = pick(inputs)
+        launch(inputs[0], inputs[1], *terms, outputs[0], *scalars)
 
-        return run_scaled
-    bias_at = 2 if problem.bias else 0
-    return lambda inputs, outputs, workspace: launch(inputs[0], inputs[1], inputs[bias_at], inputs[-1], outputs[0])
+    return run
 
 
 class ImplicitGemmData(Solver[ConvProblem]):

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from solvent.ops.conv.solvers.epilogue import finished
+from solvent.ops.conv.solvers.epilogue import finished, load_norm
 from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, in_runs, pixel_offsets
 from solvent.ops.conv.solvers.tiles import multiply_add
 from solvent.runtime.indexing import Divisor, divide, program_index, within
@@ -204,9 +204,14 @@ def conv_data(
     weight: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    mean: tl.tensor,
+    var: tl.tensor,
     out: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
+    eps: tl.tensor,
     axes: tl.tuple,
     batch_stride: tl.tensor,
     channel_stride: tl.tensor,
@@ -289,11 +294,11 @@ def conv_data(
         for a in tl.static_range(len(axes)):
             index = tap % counts[a]
             tap //= counts[a]
-            shift = index * axes[a].source_step
-            source_offsets += shift * axes[a].stride
+            moved = index * axes[a].source_step
+            source_offsets += moved * axes[a].stride
             weight_offsets += index * axes[a].tap_step * axes[a].weight_stride
             if axes[a].checked:
-                mask &= within(starts[a][:, None] + shift, axes[a].size, WIDE)
+                mask &= within(starts[a][:, None] + moved, axes[a].size, WIDE)
         patch = load_tile(source, rows, source_offsets, mask, SOURCE_PIXELS_FASTEST)
         filter_mask = live[:, None] & column_mask[None, :]
         filters = load_tile(weight, weight_offsets, column * weights.column_stride, filter_mask, WEIGHT_DEPTH_FASTEST)
@@ -303,17 +308,22 @@ def conv_data(
     for i in tl.static_range(N // PIECE):
         first_channel = group * column_count + column_tile * N + i * PIECE
         left = column_count - column_tile * N - i * PIECE
-        shifts, added = None, None
+        gains, shifts, added = None, None, None
         if bias is not None:
             offsets = (first_channel + tl.arange(0, PIECE)) * bias_stride
             exists = column_tile * N + i * PIECE + tl.arange(0, PIECE) < column_count
             shifts = tl.load(bias + offsets, exists, 0.0).to(tl.float32)[None, :]
+        if var is not None:
+            within_piece = tl.arange(0, PIECE)[None, :]
+            gains, shifts = load_norm(
+                shifts, scale, shift, mean, var, eps, first_channel + within_piece, within_piece < left
+            )
         if residual is not None:
             added = _read(
                 residual, residual_view, residual_run, pixel, pixel_count, first_channel, left, axes, residues,
                 PHASES, RESIDUAL_PIXELS_FASTEST, WIDE, PIECE,
             )  # fmt: skip
-        result = finished(pieces[i], shifts, added, alpha, beta, SCALED, activation).to(out.dtype.element_ty)
+        result = finished(pieces[i], gains, shifts, added, alpha, beta, SCALED, activation).to(out.dtype.element_ty)
         _write(
             out, out_view, out_run, pixel, pixel_count, first_channel, left, axes, residues,
             PHASES, OUT_PIXELS_FASTEST, WIDE, result,

@@ -30,7 +30,7 @@ from solvent.ops.conv.solvers.chunks import (
     largest_box,
     product,
 )
-from solvent.ops.conv.solvers.epilogue import Terms, finish_into, unpacker
+from solvent.ops.conv.solvers.epilogue import Terms, by_channel, finish_into, unpacker
 from solvent.ops.conv.solvers.operands import is_pointwise, merged_axes, pixel_count
 from solvent.runtime.device import Device
 from solvent.runtime.precision import library_precision
@@ -194,7 +194,7 @@ class MatrixProduct(Solver[ConvProblem]):
 
         def backward_data(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             gradient, weights, terms, x = inputs[0], inputs[1], unpack(inputs), outputs[0]
-            bias = terms[0]
+            bias, residual, alpha, beta = terms
             if not covered:
                 fill_with_bias(x, bias)
             for piece in map(matrices.piece, boxes(sizes, box_shape)):
@@ -202,8 +202,10 @@ class MatrixProduct(Solver[ConvProblem]):
                 if patches:
                     staged = staging.of(workspace)
                     write(*factors, piece.x, staged, terms, workspace)
-                    shift = None if bias is None else bias.view(-1, *(1,) * (2 * problem.rank + 1))
-                    finish(piece.windows.of(x), piece.staged.of(staged), piece.windows, (shift, *terms[1:]))
+                    shift, gain = by_channel(
+                        bias, alpha, lambda vector: vector.view(-1, *(1,) * (2 * problem.rank + 1))
+                    )
+                    finish(piece.windows.of(x), piece.staged.of(staged), piece.windows, (shift, residual, gain, beta))
                 else:
                     write(*factors, piece.x, x, terms, workspace)
 

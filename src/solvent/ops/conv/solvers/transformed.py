@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +13,7 @@ from solvent.core.solver import Solver
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, ConvProblem
 from solvent.ops.conv.solvers.chunks import Box, Chunking, arrange, boxes, crop, product
 from solvent.ops.conv.solvers.cuts import join, result_box, split
-from solvent.ops.conv.solvers.epilogue import finish_into, unpacker
+from solvent.ops.conv.solvers.epilogue import by_channel, finish_into, unpacker
 from solvent.ops.conv.solvers.transform import Transform, depth_and_rows
 from solvent.ops.conv.solvers.transform_schedule import LARGE, MEDIUM, Schedule
 from solvent.runtime.device import Device
@@ -35,12 +36,13 @@ class _Call:
         source, w, (bias, residual, alpha, beta) = inputs[0], inputs[1], unpacker(problem)(inputs)
         w = w.unflatten(0, (self._groups, -1))
         is_backward = problem.direction == BACKWARD_DATA
+        bias, alpha = by_channel(bias, alpha, lambda vector: vector.view(1, -1, *(1,) * len(cuts)))
         for groups, rows in self._blocks():
             block = w[groups, :, rows] if is_backward else w[groups, rows]
             filters = self._spectrum(self._filters, block.shape[:3])
             transform.filters(block, filters, *self._scratch)
             filters = filters if is_backward else filters.mT
-            shift = None if bias is None else self._block_of(bias.view(1, -1, *(1,) * len(cuts)), groups, rows)
+            shift, gain = by_channel(bias, alpha, functools.partial(self._block_of, groups=groups, rows=rows))
             for box in boxes(transform.tiles, self._schedule.box):
                 sources = self._source_spectrum(source, groups, box)
                 results = self._spectrum(self._others, (*sources.shape[1:-1], filters.shape[-1]))
@@ -51,7 +53,7 @@ class _Call:
                 pixels = result_box(cuts, box)
                 added = None if residual is None else self._block_of(crop(residual, pixels), groups, rows)
                 target = self._block_of(crop(out, pixels), groups, rows)
-                finish_into(target, sums, shift, added, alpha, beta, problem.activation)
+                finish_into(target, sums, shift, added, gain, beta, problem.activation)
 
     def weights(self, inputs: Tensors, out: torch.Tensor) -> None:
         transform, (x, gradient) = self._transform, inputs

@@ -11,7 +11,7 @@ import torch
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
-from solvent.core.tensor_spec import TensorSpec
+from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.ops.common.vendor import as_specified, copy_as
 from solvent.ops.conv.problem import (
     BACKWARD_DATA,
@@ -23,7 +23,7 @@ from solvent.ops.conv.problem import (
     transposed_size,
 )
 from solvent.ops.conv.solvers.chunks import spatial_slice
-from solvent.ops.conv.solvers.epilogue import applied, unpacker
+from solvent.ops.conv.solvers.epilogue import applied, picker
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 from solvent.runtime.precision import DETERMINISTIC_CUDNN, library_precision
@@ -101,13 +101,17 @@ class VendorConvolution(Solver[ConvProblem]):
 
         def with_epilogue(*inputs: Any) -> torch.Tensor:
             """In the output's type, as a model would write it, so that the vendor's time is PyTorch's own."""
-            bias, residual, alpha, beta = unpack(inputs)
+            bias, residual, alpha, beta, eps, *norm = pick(inputs)
             if alpha == 1 or bias is None:
-                return applied(convolve(inputs[0], inputs[1], bias), None, residual, alpha, beta, problem.activation)
-            shift = bias.view(-1, *(1,) * problem.rank)
-            return applied(convolve(inputs[0], inputs[1]), shift, residual, alpha, beta, problem.activation)
+                z = applied(convolve(inputs[0], inputs[1], bias), None, None, alpha, 1, None)
+            else:
+                z = applied(convolve(inputs[0], inputs[1]), bias.view(-1, *(1,) * problem.rank), None, alpha, 1, None)
+            if problem.norm:  # PyTorch takes its vectors in one type
+                mean, var, scale, shift = (v if v is None else v.to(sum_type(z.dtype)) for v in norm)
+                z = torch.batch_norm(z, scale, shift, mean, var, False, 0.0, eps, torch.backends.cudnn.enabled)
+            return applied(z, None, residual, 1, beta, problem.activation)
 
-        unpack = unpacker(problem)
+        pick = picker(problem, "bias", "residual", "alpha", "beta", "eps", "mean", "var", "scale", "shift")
         compute: Callable[..., torch.Tensor] = with_epilogue if problem.is_fused else convolve
 
         def run(inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:

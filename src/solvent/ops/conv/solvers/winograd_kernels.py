@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from solvent.ops.conv.solvers.epilogue import finished
+from solvent.ops.conv.solvers.epilogue import finished, load_norm
 from solvent.runtime.indexing import Divisor, divide, program_index, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
@@ -147,8 +147,13 @@ def collect_tiles(
     spectrum: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    mean: tl.tensor,
+    var: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
+    eps: tl.tensor,
     strides: Strides,
     lanes: Lanes,
     matrix: tl.tuple,
@@ -175,9 +180,11 @@ def collect_tiles(
     tile = _on_both_axes(matrix, points)
 
     place = _place(lane, lanes, VECTOR, WIDE)
-    shift, added = None, None
+    gain, added, out_channel = None, None, place[0] * lanes.vectors.value * VECTOR + place[2] + channel
     if bias is not None:
-        shift = tl.load(bias + (place[0] * lanes.vectors.value * VECTOR + place[2] + channel) * bias_stride, live)
+        bias = tl.load(bias + out_channel * bias_stride, live)
+    if var is not None:
+        gain, bias = load_norm(bias, scale, shift, mean, var, eps, out_channel, live)
     corner = _offset(place, strides) + channel
     if residual is not None:
         residual_corner = _offset(place, residual_strides) + channel
@@ -193,5 +200,5 @@ def collect_tiles(
             if residual is not None:
                 within_tile = i * residual_strides.row + column * residual_strides.column
                 added = tl.load(residual + (residual_corner + within_tile), mask)
-            result = finished(sums, shift, added, alpha, beta, SCALED, activation).to(tensor.dtype.element_ty)
+            result = finished(sums, gain, bias, added, alpha, beta, SCALED, activation).to(tensor.dtype.element_ty)
             tl.store(tensor + (corner + i * strides.row + column * strides.column), result, mask)

@@ -17,7 +17,7 @@ from solvent.ops.conv.problem import BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.chunks import Chunking, arrange, product
 from solvent.ops.conv.solvers.cuts import Cut
-from solvent.ops.conv.solvers.epilogue import unpacker
+from solvent.ops.conv.solvers.epilogue import NO_SCALARS, NO_TENSORS, kernel_terms, scalar_count, term_pointers
 from solvent.ops.conv.solvers.transform import Transform
 from solvent.ops.conv.solvers.winograd_kernels import Lanes, Strides, collect_tiles, spread_tiles
 from solvent.runtime.device import Device
@@ -91,14 +91,12 @@ class _Operand:
         return self._step(spread_tiles, tiles, self._matrix, self._vector(self._spec), (), {})
 
     def collect(self, tiles: range) -> _Step:
-        """The launch is called with the tensor, the workspace, the bias, the residual, alpha and beta."""
+        """The launch is called with the tensor, the workspace, and the epilogue's tensors and scalars."""
         problem, bias, residual = self._problem, self._problem.bias, self._problem.residual
         vector = min(self._vector(self._spec), self._vector(residual or self._spec))
-        pointers = (
-            Pointer(bias.dtype, bias.dtype.itemsize) if bias else None,
-            operands.pointer(residual) if residual else None,
-        )
+        pointers = term_pointers(problem)
         epilogue = {
+            **NO_SCALARS,
             "bias_stride": bias.strides[0] if bias else 0,
             "residual_strides": self._strides(residual, vector) if residual else Fixed(None),
             "activation": kind(problem.activation),
@@ -163,7 +161,7 @@ class _Operand:
                 "LANES": threads,
                 **epilogue,
             },
-            scalars=2 if epilogue else 0,
+            scalars=scalar_count(problem) if epilogue else 0,
             wide=wide,
             warps=_WARPS,
         )
@@ -189,17 +187,17 @@ def kernel_plan(transform: Transform, matrices: Matrices, device: Device, config
         for tiles in (range(first, min(first + most, total)) for first in range(0, total, most))
     ]
     # Never TF32: transforming back would multiply its error.
-    precision, unpack = library_precision("matmul", device, torch.float32, tf32=False), unpacker(problem)
+    precision, pick = library_precision("matmul", device, torch.float32, tf32=False), kernel_terms(problem)
 
     def data(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
         filters.launch(inputs[1], workspace)
-        factor, terms = filters.spectrum(workspace), unpack(inputs)
+        factor, (terms, scalars) = filters.spectrum(workspace), pick(inputs)
         factor = factor.mT if is_forward else factor
         with precision:
             for sources, results in chunks:
                 sources.launch(inputs[0], workspace)
                 product(sources.spectrum(workspace), factor, results.spectrum(workspace))
-                results.launch(outputs[0], workspace, *terms)
+                results.launch(outputs[0], workspace, *terms, *scalars)
 
     def weights(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
         sums = filters.spectrum(workspace)
@@ -208,7 +206,7 @@ def kernel_plan(transform: Transform, matrices: Matrices, device: Device, config
                 sources.launch(inputs[0], workspace)
                 gradients.launch(inputs[1], workspace)
                 product(gradients.spectrum(workspace).mT, sources.spectrum(workspace), sums, accumulate=i > 0)
-        filters.launch(outputs[0], workspace, *unpack(inputs))
+        filters.launch(outputs[0], workspace, *NO_TENSORS)
 
     launches = [filters.launch, *(step.launch for chunk in chunks for step in chunk)]
     return Plan(weights if is_weights else data, layout.size, launches)

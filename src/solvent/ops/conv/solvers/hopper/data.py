@@ -17,9 +17,10 @@ from solvent.ops.common.activation_kernels import kind
 from solvent.ops.conv import hopper_costs
 from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.epilogue import unpacker
+from solvent.ops.conv.solvers.epilogue import NO_SCALARS, NO_TENSORS, kernel_terms, scalar_count
 from solvent.ops.conv.solvers.hopper import ring
-from solvent.ops.conv.solvers.hopper.data_kernel import Axis, Output, Phase, Shape, Work, hopper_data
+from solvent.ops.conv.solvers.hopper.data_arguments import Axis, Output, Phase, Shape, Work
+from solvent.ops.conv.solvers.hopper.data_kernel import hopper_data
 from solvent.ops.conv.solvers.hopper.instance import (
     IM2COL,
     PATCH,
@@ -193,16 +194,16 @@ class DataFit(Fit):
     def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
         problem = self.staged.problem
         parts = workspace.reserve(torch.float32, self.splits * out.numel) if self.instance.split else None
-        product, unpack, count = self._launch(parts), unpacker(problem), len(problem.scalars)
+        product, pick = self._launch(parts), kernel_terms(problem)
         finish = finishing_launch(self.staged, self.device, parts) if parts else None
 
         def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
-            bias, residual, *scalars = unpack(inputs)
+            terms, scalars = pick(inputs)
             if finish:
-                product(inputs[0], inputs[1], None, None, scratch)
-                finish(scratch, bias, residual, outputs[0], *scalars[:count])
+                product(inputs[0], inputs[1], *NO_TENSORS, scratch)
+                finish(scratch, *terms, outputs[0], *scalars)
             else:
-                product(inputs[0], inputs[1], bias, residual, outputs[0], *scalars[:count])
+                product(inputs[0], inputs[1], *terms, outputs[0], *scalars)
 
         return Plan(run, workspace.size, [product, finish] if finish else [product])
 
@@ -299,15 +300,14 @@ class DataFit(Fit):
             overlaps=overlaps,
         )
         source = loads.tensor_map(layer.source, depth, self.staged.operands[0].offset)
-        pointers = (None, None, parts.pointer) if parts else epilogue_pointers(self.staged)
+        pointers = (*NO_TENSORS, parts.pointer) if parts else epilogue_pointers(self.staged)
         return Launch(
             hopper_data,
             self.device,
             min(self.items, self.device.processors),
             (source, weights, *pointers),
             {
-                "alpha": Fixed(None),  # unless calls give them
-                "beta": Fixed(None),
+                **NO_SCALARS,
                 "work": work,
                 "axes": tuple(axes),
                 "output": output,
@@ -315,7 +315,7 @@ class DataFit(Fit):
                 "matrices": (weight_matrix, hopper.Matrix(*source_matrix)),
                 "shape": Shape(**shape),
             },
-            scalars=0 if parts else len(problem.scalars),
+            scalars=0 if parts else scalar_count(problem),
             overlaps=overlaps,
             reserved_bytes=ring.reserved_bytes(memory),
         )

@@ -11,102 +11,13 @@ phases, as in the portable kernel. A planar source is channels first, and two mo
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-from solvent.ops.conv.solvers.epilogue import finished
 from solvent.ops.conv.solvers.hopper import ring
-from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, pixel_offsets
+from solvent.ops.conv.solvers.hopper.data_arguments import Item, Output, Shape, Terms, Work
+from solvent.ops.conv.solvers.hopper.data_output import load_norms, normalized, store
 from solvent.runtime import hopper
-from solvent.runtime.indexing import Divisor, divide
+from solvent.runtime.indexing import divide
 from solvent.runtime.language import gluon_jit, jit, tl
-from solvent.runtime.launch import Integer
 from solvent.runtime.overlap import admit_next, wait_for_earlier
-
-
-class Phase(NamedTuple):
-    """The taps that reach every `len(phases)`-th output position along one axis."""
-
-    taps: int
-    shift: int  # of the first tap in the source
-    weight: int  # the first tap's place among the weights
-
-
-class Axis(NamedTuple):
-    length: Divisor  # in tiles, or for im2col in pixels
-    first: int  # where the first of them starts in the source
-    step: int  # from one to the next there
-    dilation: int
-    weight_step: int
-    tap_bytes: int  # from one tap to the next in a patch
-    phases: tuple[Phase, ...]
-    out_size: Integer
-    out_stride: Integer
-
-
-class Work(NamedTuple):
-    """Programs take items in turn. An item is a tile, and a phase or a split of its sum."""
-
-    items: int
-    burst: Divisor  # phases that a program takes at once, which evens out their unequal work
-    tiles: Divisor
-    row_tiles: Divisor
-    groups: Divisor
-    depth: int  # source channels in a group
-    chunks: int  # steps that they take
-    chunks_per_split: int
-    weight_loads: int  # later steps find their weights still in the ring
-
-
-class Output(NamedTuple):
-    view: Pixels
-    pixels: Integer
-    rows: Integer  # channels in a group
-    split_stride: Integer
-    bias_stride: int
-    pixels_fastest: Integer
-    vector: Integer
-    scaled: Integer
-    activation: tuple[Integer, ...]
-
-
-class Shape(NamedTuple):
-    """All compiled in."""
-
-    dtype: Integer
-    rows: Integer
-    pixels: Integer
-    width: Integer  # of a patch's tile, in pixels
-    depth: Integer
-    piece: Integer
-    patch_axes: Integer
-    walks: Integer  # whether the source's map does
-    squares: Integer  # in a load of channels first, and otherwise 0
-    turns: Integer
-    phases: Integer
-    overlaps: Integer
-
-
-class Terms(NamedTuple):
-    bias: tl.tensor
-    residual: tl.tensor
-    out: tl.tensor
-    alpha: tl.tensor
-    beta: tl.tensor
-
-
-class Item(NamedTuple):
-    row: tl.tensor
-    group: tl.tensor
-    pixel_tile: tl.tensor
-    split: tl.tensor
-    first_chunk: tl.tensor
-    last_chunk: tl.tensor
-    residues: tl.tuple
-    taps: tl.tuple
-    shifts: tl.tuple
-    weight: tl.tensor
-    loads: tl.tensor  # of the source, for each chunk
-    reuses: tl.tensor  # of each load
 
 
 @jit
@@ -269,75 +180,6 @@ def _transpose_source(
 
 
 @jit
-def _pixel_places(column: tl.tensor, item: Item, axes: tl.tuple, output: Output, shape: Shape) -> tl.tuple:
-    """The output offsets of a tile's columns, and which of them exist."""
-    RUN: tl.constexpr = output.vector if output.pixels_fastest else 1
-    if shape.patch_axes:
-        image = item.pixel_tile
-    else:
-        image = item.pixel_tile * shape.pixels + column
-    if shape.patch_axes == 0 and shape.phases == 1:
-        offsets, exists = pixel_offsets(image, output.view, RUN, False), image < output.pixels
-    else:
-        offsets = column * 0
-        exists = column >= 0 if shape.patch_axes else image < output.pixels
-        for a in tl.static_range(len(axes)):
-            image, position = divide(image, axes[a].length, False)
-            if a == 0 and shape.patch_axes:
-                position = position * shape.width + column % shape.width
-            elif a < shape.patch_axes:
-                position = position * (shape.pixels // shape.width) + column // shape.width
-            if len(axes[a].phases) > 1:
-                position = position * len(axes[a].phases) + item.residues[a]
-            exists &= position < axes[a].out_size
-            offsets += position * axes[a].out_stride
-        offsets = add_in_runs(offsets, image * output.view.batch_stride, RUN)
-        if RUN > 1:
-            exists = tl.max_constancy(exists, RUN)
-    return offsets, exists
-
-
-@jit
-def _places(
-    piece: tl.tensor, row: tl.tensor, column: tl.tensor, item: Item, axes: tl.tuple, output: Output, shape: Shape
-) -> tl.tuple:
-    rows, columns = hopper.indices(piece)
-    offsets, exists = _pixel_places(column + columns, item, axes, output, shape)
-    rows += row
-    channels = (item.group * output.rows + rows) * output.view.channel_stride
-    return channels[:, None] + offsets[None, :], (rows < output.rows)[:, None] & exists[None, :]
-
-
-@jit
-def _store(
-    piece: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    item: Item,
-    terms: Terms,
-    axes: tl.tuple,
-    output: Output,
-    shape: Shape,
-) -> None:
-    bias = None
-    residual = None
-    row = tl.multiple_of(row + item.row, 64)
-    if terms.residual is not None:
-        piece = hopper.for_memory(piece, not output.pixels_fastest, output.vector)
-        offsets, mask = _places(piece, row, column, item, axes, output, shape)
-        residual = tl.load(terms.residual + offsets, mask, 0.0)
-    if terms.bias is not None:
-        rows = row + hopper.indices(piece)[0]
-        bias = tl.load(terms.bias + (item.group * output.rows + rows) * output.bias_stride, rows < output.rows, 0.0)[
-            :, None
-        ]
-    piece = finished(piece, bias, residual, terms.alpha, terms.beta, output.scaled, output.activation)
-    result = hopper.for_memory(piece.to(terms.out.dtype.element_ty), not output.pixels_fastest, output.vector)
-    offsets, mask = _places(result, row, column, item, axes, output, shape)
-    tl.store(terms.out + item.split * output.split_stride + offsets, result, mask)
-
-
-@jit
 def _multiply(
     ME: tl.constexpr,
     maps: tl.tuple,
@@ -362,6 +204,8 @@ def _multiply(
             source_cursor = ring.skip(memory.b, source_cursor, loads)
         else:
             sums = hopper.zeros(BLOCKS * PIECES, shape.piece)
+            if terms.var is not None:  # early, so that the products hide the wait
+                norms = load_norms(sums[0], item, terms, output, FIRST_ROW, BLOCKS)
             if shape.turns:  # or a slot's barrier could be whole laps behind, and pass
                 hopper.wait(ring.spare_barrier(base, memory, ME), (number // 2 + 1 - ME) & 1)
             tap, used_weights, used_source = _first_tap(shape.patch_axes), 0, 0
@@ -388,10 +232,12 @@ def _multiply(
             sums = hopper.finish(sums)
             hopper.arrive(used_weights)
             hopper.arrive(used_source)
+            if terms.var is not None:
+                sums = normalized(sums, norms)
             for piece in tl.static_range(PIECES):
                 for block in tl.static_range(BLOCKS):
                     row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
-                    _store(sums[block * PIECES + piece], row, column, item, terms, axes, output, shape)
+                    store(sums[block * PIECES + piece], row, column, item, terms, axes, output, shape)
 
 
 @gluon_jit
@@ -400,9 +246,14 @@ def hopper_data(
     weights: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    mean: tl.tensor,
+    var: tl.tensor,
     out: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
+    eps: tl.tensor,
     work: Work,
     axes: tl.tuple,
     output: Output,
@@ -417,5 +268,8 @@ def hopper_data(
         2,
         (_load_source, _load_weights, _transpose_source),
         (1, 1, 2) if shape.squares > 0 else (1, 1),
-        ((source, weights), Terms(bias, residual, out, alpha, beta), work, axes, output, memory, matrices, shape),
-    )
+        (
+            (source, weights), Terms(bias, residual, scale, shift, mean, var, out, alpha, beta, eps),
+            work, axes, output, memory, matrices, shape,
+        ),
+    )  # fmt: skip

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from solvent.core.workspace import Region
 from solvent.ops.common.activation_kernels import kind
-from solvent.ops.conv.solvers.epilogue import finished
+from solvent.ops.conv.solvers.epilogue import NO_SCALARS, finished, load_norm, scalar_count, term_pointers
 from solvent.ops.conv.solvers.hopper.staging import Staged
 from solvent.ops.conv.solvers.operands import pointer
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Fixed, Launch, Pointer
+from solvent.runtime.launch import Launch, Pointer
 from solvent.runtime.overlap import admit_next, can_overlap, wait_for_earlier
 
 _BLOCK, _AT_ONCE = 256, 8
@@ -21,9 +21,14 @@ def finish_parts(
     parts: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    mean: tl.tensor,
+    var: tl.tensor,
     out: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
+    eps: tl.tensor,
     count: tl.tensor,
     splits: tl.tensor,
     channel_stride: Divisor,
@@ -42,27 +47,25 @@ def finish_parts(
     for first in range(0, splits, AT_ONCE):
         for more in tl.static_range(AT_ONCE):
             total += tl.load(parts + (first + more) * count + index, exists & (first + more < splits), 0.0)
+    gain, channel = None, divide(divide(index, channel_stride, False)[0], channels, False)[1]
     if bias is not None:
-        channel = divide(divide(index, channel_stride, False)[0], channels, False)[1]
         bias = tl.load(bias + channel * bias_stride, exists, 0.0)
+    if var is not None:
+        gain, bias = load_norm(bias, scale, shift, mean, var, eps, channel, exists)
     if residual is not None:
         residual = tl.load(residual + index, exists, 0.0)
-    result = finished(total, bias, residual, alpha, beta, SCALED, activation)
+    result = finished(total, gain, bias, residual, alpha, beta, SCALED, activation)
     tl.store(out + index, result.to(out.dtype.element_ty), exists)
 
 
-def epilogue_pointers(staged: Staged) -> tuple[Pointer | None, Pointer | None, Pointer]:
-    """Bias, residual and output."""
-    bias, residual = staged.problem.bias, staged.problem.residual
-    return (
-        Pointer(bias.dtype, bias.dtype.itemsize) if bias else None,
-        residual.pointer if residual else None,
-        pointer(staged.problem.outputs[0], staged.output.offset if staged.output else 0),
-    )
+def epilogue_pointers(staged: Staged) -> tuple[Pointer | None, ...]:
+    """The epilogue's tensors, and the output."""
+    out = pointer(staged.problem.outputs[0], staged.output.offset if staged.output else 0)
+    return *term_pointers(staged.problem), out
 
 
 def finishing_launch(staged: Staged, device: Device, parts: Region) -> Launch:
-    """To be called with the workspace, bias, residual, output and scalars. Each part is laid out like the output."""
+    """To be called with the workspace, `epilogue_pointers` and scalars. Each part is laid out like the output."""
     problem, out = staged.problem, staged.problem.outputs[0]
     return Launch(
         finish_parts,
@@ -70,8 +73,7 @@ def finishing_launch(staged: Staged, device: Device, parts: Region) -> Launch:
         ceil_div(out.numel, _BLOCK),
         (parts.pointer, *epilogue_pointers(staged)),
         {
-            "alpha": Fixed(None),  # unless calls give them
-            "beta": Fixed(None),
+            **NO_SCALARS,
             "count": out.numel,
             "splits": parts.count // out.numel,
             "channel_stride": divisor(max(1, out.strides[1])),
@@ -83,6 +85,6 @@ def finishing_launch(staged: Staged, device: Device, parts: Region) -> Launch:
             "BLOCK": _BLOCK,
             "AT_ONCE": _AT_ONCE,
         },
-        scalars=len(problem.scalars),
+        scalars=scalar_count(problem),
         overlaps=can_overlap(device),
     )

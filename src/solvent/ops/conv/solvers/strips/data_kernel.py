@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from solvent.ops.conv.solvers.epilogue import finished
+from solvent.ops.conv.solvers.epilogue import finished, load_norm, normalizing
 from solvent.ops.conv.solvers.strips.filters import Filters, first_tap, lane_values, load_filter
 from solvent.ops.conv.solvers.strips.lanes import (
     Channels,
@@ -58,8 +58,15 @@ def _row_at(tensor: tl.tensor, place: tl.tuple, view: View) -> tl.tensor:
 
 
 @jit
+def _of_lanes(vector: tl.tensor, stride: tl.tensor, block: tl.tensor, channels: Channels) -> tl.tensor:
+    """A vector's values for each lane's output channels, on the vector units."""
+    return lane_values(vector + block * channels.out_tile * stride, stride, 0, channels.out_tile, 1)[0]
+
+
+@jit
 def _finished_row(
     sums: tl.tuple,
+    gains: tl.tensor,
     shifts: tl.tensor,
     added: tl.tuple,
     alpha: tl.tensor,
@@ -71,9 +78,9 @@ def _finished_row(
     row: tl.tuple = ()
     for i in tl.static_range(len(sums)):
         if len(added) > 0:
-            row += (finished(sums[i], shifts, added[i], alpha, beta, SCALED, activation).to(TYPE),)
+            row += (finished(sums[i], gains, shifts, added[i], alpha, beta, SCALED, activation).to(TYPE),)
         else:
-            row += (finished(sums[i], shifts, None, alpha, beta, SCALED, activation).to(TYPE),)
+            row += (finished(sums[i], gains, shifts, None, alpha, beta, SCALED, activation).to(TYPE),)
     return row
 
 
@@ -83,9 +90,14 @@ def strip_data(
     weight: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    mean: tl.tensor,
+    var: tl.tensor,
     out: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
+    eps: tl.tensor,
     walk: Walk,
     channels: Channels,
     filters: Filters,
@@ -117,14 +129,22 @@ def strip_data(
     offsets, weight_live = first_tap(block, channels, filters)
     weight += offsets
 
-    shifts = None
+    gains, shifts = None, None
     if bias is not None:
         if MATRIX:
             shifts = tl.load(bias + channel * bias_stride, live, 0.0).to(tl.float32)
         else:
-            shifts = lane_values(bias + block * channels.out_tile * bias_stride, bias_stride, 0, channels.out_tile, 1)[
-                0
-            ]
+            shifts = _of_lanes(bias, bias_stride, block, channels)
+    if var is not None:
+        if MATRIX:
+            gains, shifts = load_norm(shifts, scale, shift, mean, var, eps, channel, live)
+        else:
+            if scale is not None:
+                scale = _of_lanes(scale, 1, block, channels)
+            if shift is not None:
+                shift = _of_lanes(shift, 1, block, channels)
+            mean, var = _of_lanes(mean, 1, block, channels), _of_lanes(var, 1, block, channels)
+            gains, shifts = normalizing(shifts, scale, shift, mean, var, eps)
     kept: tl.tuple = ()
     coming: tl.tuple = ()
     if RESIDENT:
@@ -163,7 +183,9 @@ def strip_data(
                 at, size = _row_at(residual, place, residual_view), walk.width.out_size
                 loaded = load_row(at, mask, column, size, residual_view, walk.width.spacing, RESIDUAL_PIECES, WIDE)
                 added = columns(loaded, RESIDUAL_PIECES)
-            results = _finished_row(sums[i], shifts, added, alpha, beta, activation, SCALED, out.dtype.element_ty)
+            results = _finished_row(
+                sums[i], gains, shifts, added, alpha, beta, activation, SCALED, out.dtype.element_ty
+            )
             store_row(_row_at(out, place, out_view), mask, column, results, walk, out_view, WIDE)
         sums = carried(part(sums, walk.height.outputs, len(ROW_TABLE)), walk.lag * walk.height.outputs, channels)
         sums += repeated(zero, walk.height.outputs, len(COLUMN_TABLE))

@@ -14,6 +14,7 @@ from solvent.core.workspace import Workspace
 from solvent.ops.common.activation_kernels import kind
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.epilogue import NO_SCALARS, scalar_count, term_pointers
 from solvent.ops.conv.solvers.igemm_data import data_run
 from solvent.ops.conv.solvers.packing import packed, transposed
 from solvent.ops.conv.solvers.partial_sums import sum_launch, weight_dims
@@ -72,14 +73,12 @@ def _data(problem: ConvProblem, device: Device, config: Strips, layout: Layout, 
         (
             _pointer(problem, source, offsets),
             _pointer(problem, "w", offsets),
-            Pointer(bias.dtype, bias.dtype.itemsize) if bias else None,
-            _pointer(problem, "residual", offsets),
+            *term_pointers(problem, offsets.get("residual", 0)),
             _pointer(problem, out, offsets),
         ),
         _shared_arguments(problem, device, config, layout)
         | {
-            "alpha": absent,  # unless calls give them
-            "beta": absent,
+            **NO_SCALARS,
             "filters": layout.filters(problem.w),
             "source_view": source_view,
             "residual_view": residual_view,
@@ -92,7 +91,7 @@ def _data(problem: ConvProblem, device: Device, config: Strips, layout: Layout, 
             "SCALED": problem.scaled,
             "WIDE": wide,
         },
-        scalars=len(problem.scalars),
+        scalars=scalar_count(problem),
         wide=wide,
         warps=layout.warps,
     )
@@ -174,11 +173,7 @@ def planned(problem: ConvProblem, device: Device, config: Strips) -> Plan:
     if not copies:
         return plan
 
-    names = (
-        ["x", "y"]
-        if layer.for_weights
-        else ["y" if layer.backward else "x", "w", *["bias"] * bool(problem.bias), "residual"]
-    )
+    names = ["x", "y"] if layer.for_weights else ["y" if layer.backward else "x", "w", *problem.terms]
     launches = {name: copy.launch for name, copy in copies.items() if copy.launch}
     packs = [(i, launches[name]) for i, name in enumerate(names) if name in launches]
     convolve, unpack = plan.run, launches.get(out or "")

@@ -1,0 +1,101 @@
+"""What the kernel for forward and backward data is told, and what its parts tell each other."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from solvent.ops.conv.solvers.operands import Pixels
+from solvent.runtime.indexing import Divisor
+from solvent.runtime.language import tl
+from solvent.runtime.launch import Integer
+
+
+class Phase(NamedTuple):
+    """The taps that reach every `len(phases)`-th output position along one axis."""
+
+    taps: int
+    shift: int  # of the first tap in the source
+    weight: int  # the first tap's place among the weights
+
+
+class Axis(NamedTuple):
+    length: Divisor  # in tiles, or for im2col in pixels
+    first: int  # where the first of them starts in the source
+    step: int  # from one to the next there
+    dilation: int
+    weight_step: int
+    tap_bytes: int  # from one tap to the next in a patch
+    phases: tuple[Phase, ...]
+    out_size: Integer
+    out_stride: Integer
+
+
+class Work(NamedTuple):
+    """Programs take items in turn. An item is a tile, and a phase or a split of its sum."""
+
+    items: int
+    burst: Divisor  # phases that a program takes at once, which evens out their unequal work
+    tiles: Divisor
+    row_tiles: Divisor
+    groups: Divisor
+    depth: int  # source channels in a group
+    chunks: int  # steps that they take
+    chunks_per_split: int
+    weight_loads: int  # later steps find their weights still in the ring
+
+
+class Output(NamedTuple):
+    view: Pixels
+    pixels: Integer
+    rows: Integer  # channels in a group
+    split_stride: Integer
+    bias_stride: int
+    pixels_fastest: Integer
+    vector: Integer
+    scaled: Integer
+    activation: tuple[Integer, ...]
+
+
+class Shape(NamedTuple):
+    """All compiled in."""
+
+    dtype: Integer
+    rows: Integer
+    pixels: Integer
+    width: Integer  # of a patch's tile, in pixels
+    depth: Integer
+    piece: Integer
+    patch_axes: Integer
+    walks: Integer  # whether the source's map does
+    squares: Integer  # in a load of channels first, and otherwise 0
+    turns: Integer
+    phases: Integer
+    overlaps: Integer
+
+
+class Terms(NamedTuple):
+    bias: tl.tensor
+    residual: tl.tensor
+    scale: tl.tensor
+    shift: tl.tensor
+    mean: tl.tensor
+    var: tl.tensor
+    out: tl.tensor
+    alpha: tl.tensor
+    beta: tl.tensor
+    eps: tl.tensor
+
+
+class Item(NamedTuple):
+    row: tl.tensor
+    group: tl.tensor
+    pixel_tile: tl.tensor
+    split: tl.tensor
+    first_chunk: tl.tensor
+    last_chunk: tl.tensor
+    residues: tl.tuple
+    taps: tl.tuple
+    shifts: tl.tuple
+    weight: tl.tensor
+    loads: tl.tensor  # of the source, for each chunk
+    reuses: tl.tensor  # of each load
