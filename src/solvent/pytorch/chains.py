@@ -1,0 +1,164 @@
+"""Runs a chain of calls that `fusion` has found: as one call where the tensors allow it, and else one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from solvent import functional
+from solvent.core.calls import is_differentiating
+from solvent.ops.conv.normalized import convolution_batch_norm
+from solvent.pytorch.routes import CONVOLUTIONS, REFUSALS, ROUTES, narrowed_type, stays
+from solvent.pytorch.synchronized import synchronized_batch_norm, train
+
+Arguments = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Addition:
+    function: Callable[[Any, Any], Tensor]
+    is_first: bool
+    """Whether the residual is its first operand, whose layout the sum takes."""
+
+
+@dataclass(frozen=True)
+class Nonlinearity:
+    name: str
+    function: Callable[[Tensor], Tensor]
+    saves_result: bool
+    """Whether PyTorch's backward pass needs its result, as that of a fused convolution does."""
+
+
+def _name(activation: Nonlinearity | None) -> str | None:
+    return activation.name if activation else None
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Convolution, batch norm, residual and activation, in that order. Any may be None, but not the first two."""
+
+    convolution: Any
+    norm: Any
+    addition: Addition | None
+    activation: Nonlinearity | None
+
+    @property
+    def __name__(self) -> str:
+        names = [function and function.__name__ for function in (self.convolution, self.norm)]
+        return " + ".join(filter(None, [*names, "add" * bool(self.addition), _name(self.activation)]))
+
+    def __call__(self, x: Tensor, layer: Arguments, norm: Arguments, residual: Any) -> Tensor:
+        """`layer` has what follows the input in a call of `convolution`, and `norm` in one of `batch_norm`."""
+        if self._can_fuse(x, layer, residual):
+            try:
+                y = self._fused(x, layer, norm, residual)
+            except REFUSALS:
+                pass
+            else:
+                is_led = self.addition and self.addition.is_first and residual.shape == y.shape
+                return torch.empty_like(residual).copy_(y) if is_led and _differ(residual, y) else y
+        return self._apart(x, layer, norm, residual)
+
+    def _can_fuse(self, x: Tensor, layer: Arguments, residual: Any) -> bool:
+        if not isinstance(x, Tensor) or not (x.is_cuda or x.is_cpu):
+            return False
+        if self.norm is not synchronized_batch_norm and stays("batch_norm" if self.norm else "conv", x):
+            return False
+        if self.convolution and x.dim() != CONVOLUTIONS[self.convolution][0] + 2:
+            return False
+        if self.addition:
+            if not isinstance(residual, Tensor):
+                return False
+            if residual.dtype != (narrowed_type(x) if self.convolution else x.dtype):
+                return False
+        # For any other slope, a fused convolution's backward pass would have to convolve again.
+        needs_input = not self.norm and self.activation and not self.activation.saves_result
+        return not (needs_input and is_differentiating(x, *layer[:2], residual))
+
+    def _fused(self, x: Tensor, layer: Arguments, norm: Arguments, residual: Any) -> Tensor:
+        activation = _name(self.activation)
+        if not self.norm:
+            return functional.convolution_activation(x, *layer, activation=activation, residual=residual)
+        if self.norm is synchronized_batch_norm:
+            return train(x, norm, activation, residual)
+        if not self.convolution:
+            return functional.batch_norm_activation(x, *norm, activation=activation, residual=residual)
+        mean, var, scale, shift, training, momentum, eps = norm
+        return convolution_batch_norm(
+            x,
+            *layer,
+            running_mean=mean,
+            running_var=var,
+            scale=scale,
+            shift=shift,
+            training=training,
+            momentum=momentum,
+            eps=eps,
+            activation=activation,
+            residual=residual,
+        )
+
+    def _apart(self, x: Tensor, layer: Arguments, norm: Arguments, residual: Any) -> Tensor:
+        if self.convolution:
+            weight, bias, stride, padding, dilation, transposed, output_padding, groups = layer
+            rest = (output_padding, groups, dilation) if transposed else (dilation, groups)
+            x = ROUTES[self.convolution](x, weight, bias, stride, padding, *rest)
+        if self.norm:
+            x = ROUTES.get(self.norm, self.norm)(x, *norm)
+        if self.addition:
+            x = self.addition.function(residual, x) if self.addition.is_first else self.addition.function(x, residual)
+        return self.activation.function(x) if self.activation else x
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    """In layout."""
+    return a.stride() != b.stride() and a.is_contiguous() != b.is_contiguous()
+
+
+@dataclass(frozen=True)
+class NormChain:
+    """A group or layer norm, and its activation."""
+
+    norm: Any
+    activation: Nonlinearity | None
+    is_narrowed: bool
+    """Whether one convolution or product alone uses the result, so that autocast would narrow it at once."""
+
+    @property
+    def __name__(self) -> str:
+        return " + ".join(filter(None, [self.norm.__name__, _name(self.activation)]))
+
+    def __call__(self, x: Tensor, norm: Arguments, weights: Arguments) -> Tensor:
+        """`weights` are those of the convolutions that use the result, if nothing else does."""
+        if isinstance(x, Tensor) and (x.is_cuda or x.is_cpu) and not stays("norm", x):
+            try:
+                if self.is_narrowed and x.dtype == narrowed_type(x):  # the sums are in fp32 either way
+                    with torch._C._DisableAutocast():
+                        return self._fused(x, norm, weights)
+                return self._fused(x, norm, weights)
+            except REFUSALS:
+                pass
+        y = ROUTES[self.norm](x, *norm)
+        return self.activation.function(y) if self.activation else y
+
+    def _fused(self, x: Tensor, norm: Arguments, weights: Arguments) -> Tensor:
+        if self.norm is F.layer_norm:
+            return functional.layer_norm(x, *norm)
+        y = functional.group_norm_activation(x, *norm, activation=_name(self.activation))
+        # PyTorch's result is contiguous on a GPU. Nobody can tell, if the next results are channels last anyway.
+        is_hidden = weights and all(w.stride(1) == 1 and w.stride(-1) > 1 for w in weights)
+        return y if is_hidden or not y.is_cuda else y.contiguous()
+
+
+def count_batches(*counters: Tensor) -> None:
+    """Adds 1 to each, in one launch."""
+    if len(set(map(id, counters))) == len(counters):
+        torch._foreach_add_(counters, 1)
+        return
+    for counter in counters:
+        counter.add_(1)

@@ -1,0 +1,58 @@
+"""A traced forward pass, fused and ready to run, behind the checks of all that the trace assumed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from solvent.pytorch import synchronized
+from solvent.pytorch.fusion import fuse
+from solvent.pytorch.graph import Node, body, function_of
+from solvent.pytorch.recording import MISS, Untraceable
+from solvent.pytorch.routes import ROUTES
+from solvent.pytorch.tracer import Tracer
+
+SUBSTITUTES: dict[Any, Any] = {nn.SyncBatchNorm.forward: synchronized.forward}
+UNTRACED = object()
+"""What a program returns if its checks pass and the trace had ended there."""
+
+
+@dataclass(frozen=True)
+class Program:
+    run: Callable[..., Any]
+    """It takes the module, its arguments, its keyword arguments, `calls`, and what swaps the tensors that it read."""
+    nodes: list[Node]
+    calls: list[Callable[..., Any]]
+    refusal: str | None
+    """Why the pass could not be traced."""
+
+
+def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own_forward: type) -> Program:
+    tracer = Tracer(own_forward, SUBSTITUTES, (synchronized.synchronized_batch_norm,))
+    recording, source = tracer.recording, tracer.recording.source
+    nodes, lines, refusal = [], [f"return {source.constant(UNTRACED)}"], None
+    try:
+        result = tracer.trace(module, args, kwargs)
+    except (Untraceable, Exception) as error:  # if the fault is the model's, its own forward pass will raise it
+        cause = error if isinstance(error, Untraceable) else f"raises {type(error).__name__} in a trace"
+        refusal = f"{recording.layer or 'it'} {cause}"
+    else:
+        nodes = fuse(recording.nodes, result, tracer.counters)
+        read = "".join(f"{variable.name}, " for variable in tracer.tensors)
+        lines = [f"if swap: {read} = map(swap, ({read}))"] * bool(read) + body(nodes, result, source)
+    text = "\n".join(
+        [
+            "def program(module, args, kwargs, calls, swap):",
+            " try:",
+            *(f"  {line}" for line in source.lines),
+            " except (AttributeError, LookupError, ValueError):",
+            f"  return {source.constant(MISS)}",
+            *(f" {line}" for line in lines),
+        ]
+    )
+    exec(compile(text, "<accelerated forward>", "exec"), source.constants)
+    calls = [ROUTES.get(node.target) or function_of(node) for node in nodes]
+    return Program(source.constants.pop("program"), nodes, calls, refusal)

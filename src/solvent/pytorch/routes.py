@@ -1,0 +1,165 @@
+"""Which of PyTorch's functions go to Solvent, and the way back for calls that it does not support."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from solvent import functional
+from solvent.core.options import CURRENT, Options, resolved
+from solvent.errors import UsageError
+from solvent.ops.common.dispatch import dispatch, goes_to_pytorch, may_go_to_pytorch
+from solvent.ops.conv.arguments import geometry, wants_channels_last
+from solvent.ops.conv.autograd import Layer
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
+
+REFUSALS = (UsageError, TypeError)
+"""Solvent raises them before it changes anything. PyTorch then runs the call, or raises its own error."""
+_RANKS = (1, 2, 3)
+CONVOLUTIONS = {
+    getattr(F, f"conv{'_transpose' * transposed}{rank}d"): (rank, transposed)
+    for rank in _RANKS
+    for transposed in (False, True)
+}
+_POOLS = [f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in _RANKS]
+_OTHERS = ("layer_norm", "rms_norm", "instance_norm", "local_response_norm", "fold", "unfold")
+
+
+def note_refusal(error: Exception | str) -> None:
+    settings = resolved(CURRENT.get())  # a mistake in a variable is no reason to leave quietly
+    if settings.rehearsal:
+        settings.rehearsal.note_refusal(str(error))
+
+
+def _constant(answer: bool) -> tuple[Callable[..., bool], bool]:
+    return lambda *_: answer, True
+
+
+def _resolve_primitive(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> Any:
+    return _constant(may_go_to_pytorch(arguments[0], arguments[1], settings))
+
+
+def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> Any:
+    x, w = tensors
+    if not may_go_to_pytorch("conv", x.device, settings):
+        return _constant(False)
+    shapes = geometry(tuple(x.shape), tuple(w.shape), None, *arguments)
+    if x.dtype != w.dtype or not x.is_floating_point() or not x.numel() * w.numel():
+        return _constant(True)
+    layer = Layer(shapes, wants_channels_last(x, w, shapes), settings)
+    problem = layer.problem(BACKWARD_DATA if shapes.transposed else FORWARD, tensors)
+    return _constant(goes_to_pytorch(problem, x.device, settings))
+
+
+def stays(primitive: str, x: Tensor) -> bool:
+    """Whether PyTorch keeps the primitive on this device, as it does by default where there are no kernels."""
+    return not x.is_cuda and dispatch(_resolve_primitive, (), (primitive, x.device), CURRENT.get())
+
+
+def convolution_layer(transposed: bool) -> Callable[..., tuple[Any, ...]]:
+    """What turns the arguments of PyTorch's function into those of `convolution`."""
+
+    def plain(
+        input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
+    ) -> tuple[Any, ...]:
+        return input, weight, bias, stride, padding, dilation, False, 0, groups
+
+    def inverse(
+        input: Any,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: Any = 1,
+        dilation: Any = 1,
+    ) -> tuple[Any, ...]:
+        return input, weight, bias, stride, padding, dilation, True, output_padding, groups
+
+    return inverse if transposed else plain
+
+
+def _convolution(theirs: Callable[..., Tensor], transposed: bool) -> Callable[..., Tensor]:
+    ours, layer_of = getattr(functional, theirs.__name__), convolution_layer(transposed)
+
+    def convolve(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not input.is_cuda:  # PyTorch's autograd is quicker, so it gets what its operator would run anyway
+            x, w, _, *layer = layer_of(input, *args, **kwargs)
+            if dispatch(_resolve_convolution, (x, w), tuple(layer), CURRENT.get()):
+                return theirs(input, *args, **kwargs)
+        return ours(input, *args, **kwargs)  # type: ignore[no-any-return]
+
+    return convolve
+
+
+def _batch_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if not stays("batch_norm", input):
+        return functional.batch_norm(input, *args, **kwargs)
+    if CURRENT.get().rehearsal:
+        note_refusal("its batch norm is the faster one on the CPU")
+    return F.batch_norm(input, *args, **kwargs)
+
+
+def _contiguous_on_gpu(ours: Callable[..., Any]) -> Callable[..., Any]:
+    """There PyTorch drops channels last, and a model may go on with `view`."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        y = ours(*args, **kwargs)
+        return y.contiguous() if isinstance(y, Tensor) and y.is_cuda else y
+
+    return run
+
+
+def _with_way_back(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get("input")
+        try:
+            if isinstance(x, Tensor) and (x.is_cuda or x.is_cpu):
+                return ours(*args, **kwargs)
+            note_refusal("Solvent runs on the CPU and on CUDA and ROCm devices")
+        except REFUSALS as error:
+            note_refusal(error)
+        return theirs(*args, **kwargs)
+
+    routed.__name__ = theirs.__name__
+    return routed
+
+
+def _targets() -> dict[Any, Callable[..., Any]]:
+    found = {getattr(F, name): getattr(functional, name) for name in (*_POOLS, *_OTHERS, "group_norm")}
+    for function in (F.group_norm, F.adaptive_avg_pool3d, F.adaptive_max_pool3d):
+        found[function] = _contiguous_on_gpu(found[function])
+    for name in (name for name in _POOLS if "max" in name):
+        found[getattr(F, f"{name}_with_indices")] = _with_indices(getattr(functional, name), 2 if "ada" in name else 6)
+    return found
+
+
+def _with_indices(pool: Callable[..., Any], count: int) -> Callable[..., Any]:
+    return lambda *args, **kwargs: pool(*args[:count], **kwargs | {"return_indices": True})
+
+
+_SOLVENT = _targets()
+UNDER_COMPILE = {
+    **{function: getattr(functional, function.__name__) for function in CONVOLUTIONS},
+    **{function: _SOLVENT[function] for function in (F.fold, F.unfold, F.max_pool2d, F.max_pool3d)},
+}
+"""Inductor keeps the rest: it fuses them with their neighbours, which an opaque operator would prevent."""
+ROUTES = {
+    theirs: _with_way_back(theirs, ours)
+    for theirs, ours in {
+        **_SOLVENT,
+        **{function: _convolution(function, transposed) for function, (_, transposed) in CONVOLUTIONS.items()},
+        F.batch_norm: _batch_norm,
+    }.items()
+}
+
+
+def narrowed_type(x: Tensor) -> torch.dtype:
+    """What autocast gives a convolution or a product for it."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    is_cast = x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else x.dtype
