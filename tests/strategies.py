@@ -227,4 +227,13 @@ def batch_norm_problems(draw, direction, one_wave):
         fields |= {"dy": draw(views(shape, dtype)), "skip": draw(st.sampled_from([None, None, "dx", "parameters"]))}
         if name is None or (name == "relu" and draw(st.booleans())):
             fields |= {"bias": None, "residual": None, "y": name and draw(views(shape, dtype))}
+    if direction != "infer" and (stage := draw(st.sampled_from([None, None, "gather", "apply"]))):
+        fields |= {"stage": stage, "per_activation": False, "skip": None}
+        if (direction, stage) == ("fwd", "apply"):
+            fields["ranks"] = draw(st.sampled_from([1, 2, 3, 70]))
+        elif (direction, stage) == ("bwd", "gather"):
+            fields |= {"running": None, "saved": True}
+        else:
+            fused = ("activation", "residual") * (direction == "fwd")
+            fields |= dict.fromkeys(("scale", "bias", "running", *fused)) | {"saved": False}
     return BatchNormProblem(direction, draw(views(shape, dtype)), **fields)

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.
 
 KERNELS = {"conv_data", "conv_weights", "pack", "sum_parts", "sum_pixels", "spread_tiles", "collect_tiles"}
 KERNELS |= {"normalize", "transform", "differentiate", "propagate", "unfold_windows", "fold_windows"}
+KERNELS |= {"export_moments", "merge_moments", "export_terms"}
 KERNELS |= {"strip_data", "strip_weights", "pool_windows", "unpool_cells", "unpool_places", "softmax_rows", "respond"}
 KERNELS |= {"activate_elements", "activation_gradients", "prelu_gradients", "reduce_samples", "spread_gradient"}
 KERNELS |= {"combine_elements", "choose_gradients", "drop_elements", "add_residual", "measure_rows", "combine_moments"}

@@ -45,6 +45,12 @@ class Forward:
         has_momentum = self.training and arguments[4] is not None
         return self.run([item for item in arguments[: 7 + has_momentum] if item is not None])
 
+    def backward(self, dy: Tensor, saved: tuple[Any, ...], wanted: tuple[bool, bool], eps: float) -> Gradients:
+        return gradients(dy, saved, self.training, self.activation, wanted, self.settings, eps)
+
+    def tangent(self, saved: tuple[Any, ...], tangents: Sequence[Any], eps: float) -> Tensor:
+        return Linearized(saved[:5], None if self.training else saved[5:], self.activation, eps).tangent(*tangents)
+
 
 class SolventBatchNorm(torch.autograd.Function):
     @staticmethod
@@ -68,19 +74,15 @@ class SolventBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        step, needs = ctx.step, ctx.needs_input_grad
-        wanted = needs[0], needs[2] or needs[3]
-        found = gradients(dy, ctx.saved_tensors, step.training, step.activation, wanted, step.settings, ctx.eps)
+        needs = ctx.needs_input_grad
+        found = ctx.step.backward(dy, ctx.saved_tensors, (needs[0], needs[2] or needs[3]), ctx.eps)
         found.setdefault("dresidual", dy)
         names = ("dx", "dresidual", "dscale", "dbias")
         return *[found[name] if needed else None for name, needed in zip(names, needs, strict=False)], *[None] * 6
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        step, saved = ctx.step, ctx.saved_tensors
-        return Linearized(saved[:5], None if step.training else saved[5:], step.activation, ctx.eps).tangent(
-            *tangents[:4]
-        )
+        return ctx.step.tangent(ctx.saved_tensors, tangents[:4], ctx.eps)  # type: ignore[no-any-return]
 
 
 _apply = fast_apply(SolventBatchNorm)
@@ -108,7 +110,7 @@ def _resolve(
     (dy, x, y, residual, weight, bias, mean, _), (training, activation, skip) = tensors, arguments
     check({"input": x, "grad_out": dy})
     if x.is_meta or not x.numel():
-        return _of_nothing, True
+        return of_nothing, True
     if not all(map(is_plain, tensors[4:])):  # a saved-tensor hook may hand back any strides
         return lambda *given: dispatch(
             _resolve, (*given[:4], *map(plain, given[4:8])), arguments, settings, given[8]
@@ -121,6 +123,6 @@ def _resolve(
     return lambda *inputs: dict(zip(names, run([i for i in inputs if i is not None]), strict=True)), is_final
 
 
-def _of_nothing(dy: Tensor, x: Tensor, y: Any, residual: Any, weight: Any, *_: Any) -> Gradients:
+def of_nothing(dy: Tensor, x: Tensor, y: Any, residual: Any, weight: Any, *_: Any) -> Gradients:
     dscale, dbias = ((x if weight is None else weight).new_zeros(x.shape[1]) for _ in range(2))
     return {"dx": torch.empty_like(x), "dscale": dscale, "dbias": dbias}

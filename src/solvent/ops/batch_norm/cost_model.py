@@ -21,7 +21,7 @@ class BatchNormCostModel(CostModel[BatchNormProblem]):
     def kind(self, problem: BatchNormProblem) -> str:
         fusion = bool(problem.activation), bool(problem.residual or problem.y)
         data = f"{problem.x.dtype.itemsize} {problem.has_adjacent_channels}"
-        return f"{problem.direction} {data} {fusion} {problem.is_frozen}"
+        return f"{problem.direction} {data} {fusion} {problem.is_frozen} {problem.stage or ''}".rstrip()
 
     def position(self, problem: BatchNormProblem) -> Sequence[float]:
         """The length of what lies side by side in memory decides how wide a load can be."""
@@ -33,10 +33,11 @@ class BatchNormCostModel(CostModel[BatchNormProblem]):
 
     def timer(self, problem: BatchNormProblem, solver: Solver[Any], device: Device) -> Timer:
         moving = super().timer(problem, solver, device)
+        each = _WARP_SECONDS[INFERENCE if problem.only_streams else problem.direction]
 
         def seconds(config: Config) -> float:
             warps = config.warps * ceil_div(problem.channels, config.channels) if isinstance(config, Tiling) else 0
-            return math.hypot(moving(config), warps * _WARP_SECONDS[problem.direction] / device.processors)
+            return math.hypot(moving(config), warps * each / device.processors)
 
         return seconds
 

@@ -12,11 +12,23 @@ from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.batch_norm import reference
-from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, RUNNING, BatchNormProblem, parse
+from solvent.ops.batch_norm.problem import (
+    APPLY,
+    BACKWARD,
+    FORWARD,
+    GATHER,
+    MOMENTS,
+    RUNNING,
+    TERMS,
+    BatchNormProblem,
+    parse,
+)
 from solvent.ops.common.activation_reference import activate, slope, steepness
 
 _Bounded = dict[str, tuple[Tensor, Tensor]]
 """By name, a result and the error that it may have before its last rounding."""
+_TABLES = ("moments", "terms")
+"""These have a vector in each row."""
 
 
 class BatchNorm(Primitive[BatchNormProblem]):
@@ -40,12 +52,17 @@ class BatchNorm(Primitive[BatchNormProblem]):
         ranges = {"x": (centre - 1.5, centre + 1.5), "dy": (-gradient / 2, gradient), "scale": (-2, 2)}
         ranges |= dict.fromkeys(("saved_mean", "running_mean"), (centre - 0.5, centre + 0.5))
         ranges |= dict.fromkeys(("saved_invstd", "running_var"), (0.5, 2))
+        ranges["saved_count"] = problem.samples, 3 * problem.samples
         for name, flat in zip(problem.named_inputs, inputs, strict=True):
             fill_uniform(flat, *ranges.get(name, (-1, 1)), generator)
             if name == "y":
                 flat.clamp_(min=0)
             elif name == "x":
                 _vary(problem, flat, generator)
+            elif name == "terms":
+                flat.view(len(TERMS), -1)[0] += centre
+            elif name == "moments":
+                _make_moments(flat.view(problem.ranks, len(MOMENTS), -1), centre)
 
     def expect(self, problem: BatchNormProblem, inputs: Sequence[Tensor], generator: torch.Generator) -> list[Expected]:
         """Statistics need all of a channel, so a large problem is checked on a few whole channels."""
@@ -64,14 +81,18 @@ class BatchNorm(Primitive[BatchNormProblem]):
             tensor = tensor.view(problem.broadcast_shape) if tensor.dim() == 1 else tensor
             for dim in (dim for dim, size in enumerate(problem.broadcast_shape) if counts[dim] < size):
                 tensor = tensor.index_select(dim, kept[dim])
-            given[name] = tensor.double()
-        results = (_backward if problem.direction == BACKWARD else _forward)(problem, given)
+            given[name] = (tensor.view(-1, *counts) if name in _TABLES else tensor).double()
+        backward = _from_terms if problem.stage == APPLY else _backward
+        results = (backward if problem.direction == BACKWARD else _forward)(problem, given)
         specs = problem.named_outputs | {name: problem.named_inputs[name] for name in RUNNING if problem.updated}
 
         def expected(name: str, spec: TensorSpec) -> Expected:
             (value, error), limits = results[name], torch.finfo(spec.dtype)
             index = whole if spec.shape == shape else kept
-            if len(spec.shape) == 1:
+            if name in _TABLES:
+                rows = torch.arange(len(value), device=generator.device)
+                index, value, error = [rows, kept[1]], value.flatten(1), error.flatten(1)
+            elif len(spec.shape) == 1:
                 index, value, error = kept[1:2], value.flatten(), error.flatten()
             return Expected(index, value, 1.0, limits.eps / 2, error + limits.smallest_normal * limits.eps, name)
 
@@ -89,6 +110,21 @@ def _vary(problem: BatchNormProblem, flat: Tensor, generator: torch.Generator) -
         if problem.direction == FORWARD and not (problem.activation or problem.residual):
             last = tuple(-1 if dim in problem.sample_dims else slice(None) for dim in range(x.dim()))
             x[last] += min(1000, math.sqrt(problem.samples) / 4)
+
+
+def _make_moments(uniform: Tensor, centre: float) -> None:
+    """The ranks have uneven batches, and the first of several has none."""
+    count, mean, squares = uniform.unbind(1)
+    count.mul_(100).add_(102).round_()
+    mean.add_(centre)
+    squares.add_(1.5).mul_(count)
+    if len(uniform) > 1:
+        uniform[0] = 0
+
+
+def _table(*rows: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    values, errors = (torch.stack(torch.broadcast_tensors(*column)) for column in zip(*rows, strict=True))
+    return values, errors
 
 
 def _rounding(problem: BatchNormProblem) -> float:
@@ -122,20 +158,34 @@ def _forward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded
         "saved_mean": (batch.mean, mean_error),
         "saved_invstd": (batch.invstd, summing * batch.invstd),
     }
+    if problem.stage:  # a mean in fp64 keeps its digits at any offset
+        none, squares = torch.zeros_like(batch.mean), batch.var * batch.samples
+        wide_mean = batch.mean, summing * batch.var.sqrt() + (16 + problem.ranks) * 2**-53 * batch.mean.abs()
+        results |= {"saved_mean": wide_mean, "saved_count": (batch.samples, none)}
+        results["moments"] = _table((batch.samples, none), wide_mean, (squares, summing * squares))
     if problem.updated:
         mean, var = reference.running(problem, given, batch)
         results |= {"running_mean": (mean, mean_error), "running_var": (var, summing * var)}
     return results
 
 
-def _backward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded:
-    batch, dy, summing = reference.normalize(problem, given), given["dy"], _summing(problem)
-    standard_error, z_error = _errors(problem, given, batch)
-    dz = dy * slope(problem.activation, given.get("y", batch.z))
+def _before_activation(
+    problem: BatchNormProblem, given: Mapping[str, Tensor], z: Tensor, z_error: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradient at the activation's input, and its error."""
+    dy = given["dy"]
+    dz = dy * slope(problem.activation, given.get("y", z))
     dz_error = 16 * _rounding(problem) * steepness(problem.activation) * dy.abs()
     if problem.activation and not problem.y:  # beside a kink, either slope is right
-        slopes = [slope(problem.activation, batch.z + sign * z_error) for sign in (-1, 1)]
+        slopes = [slope(problem.activation, z + sign * z_error) for sign in (-1, 1)]
         dz_error += dy.abs() * (slopes[0] - slopes[1]).abs()
+    return dz, dz_error
+
+
+def _backward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded:
+    batch, summing = reference.normalize(problem, given), _summing(problem)
+    standard_error, z_error = _errors(problem, given, batch)
+    dz, dz_error = _before_activation(problem, given, batch.z, z_error)
     gain = batch.invstd * given.get("scale", 1.0)
     dx, dscale, dbias = reference.gradients(problem, gain, batch.standard, dz)
 
@@ -145,12 +195,28 @@ def _backward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounde
     if not problem.is_frozen:
         term_error += (dbias_error + dscale_error * size + dscale.abs() * standard_error) / problem.samples
     dx_error = gain.abs() * term_error + dx.abs() * standard_error
-    return {
+    results = {
         "dx": (dx, dx_error),
         "dscale": (dscale, dscale_error),
         "dbias": (dbias, dbias_error),
         "dresidual": (dz, dz_error),
     }
+    if problem.stage == GATHER:
+        none, low = torch.zeros_like(gain), batch.mean - batch.mean.to(problem.statistics_type)
+        tilt, tilt_error = (value * batch.invstd / batch.samples for value in (dscale, dscale_error))
+        level = dbias / batch.samples - low * tilt, dbias_error / batch.samples + low.abs() * tilt_error
+        line = (gain, _rounding(problem) * gain.abs()), (given.get("bias", none), none)
+        results["terms"] = _table((batch.mean, none), *line, level, (tilt, tilt_error))
+    return results
+
+
+def _from_terms(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded:
+    (centre, gain, shift, level, tilt), unit = given["terms"], 8 * _rounding(problem)
+    centred = given["x"] - centre
+    z = centred * gain + shift + given.get("residual", 0.0)
+    dz, dz_error = _before_activation(problem, given, z, unit * ((centred * gain).abs() + z.abs() + 2))
+    error = dz_error + unit * (dz.abs() + level.abs() + (centred * tilt).abs())
+    return {"dx": ((dz - level - centred * tilt) * gain, error * gain.abs())}
 
 
 PRIMITIVE = BatchNorm()

@@ -16,8 +16,15 @@ from solvent.ops.common.activations import Activation, check_fuses
 from solvent.ops.common.problems import Line, check_spec, half_batch
 
 FORWARD, INFERENCE, BACKWARD = "fwd", "infer", "bwd"
+GATHER, APPLY = "gather", "apply"
 RELU = Activation("relu")
 SAVED, RUNNING = ("saved_mean", "saved_invstd"), ("running_mean", "running_var")
+MOMENTS = ("count", "mean", "squares")
+"""The rows of a rank's `moments`. The squares are those of the deviations from its mean."""
+TERMS = ("centre", "gain", "shift", "level", "tilt")
+"""The rows of `terms`. With c = x - centre, the activation's input is c * gain + shift + residual, and from the
+gradient dz there, dx = (dz - level - c * tilt) * gain. Level and tilt are sums over the ranks."""
+_MOST_RANKS = 2**20
 _TENSORS, _PARAMETERS = ("dy", "y", "residual"), ("scale", "bias", "running")
 _LAYOUTS = ("first", "last")
 
@@ -29,6 +36,9 @@ class BatchNormProblem(Problem):
     `fwd` takes mean and var from x. It writes them out if `saved`, and updates `running` ones in place.
     `infer` reads one of the two pairs. `bwd` reads the saved pair, or computes it again; with `running`
     it is the gradient of `infer`. `scale`, `bias` and `running` are types, or None for absent tensors.
+
+    Where ranks share a batch, a `stage` is one of the two passes, and a collective comes between them. `gather`
+    writes this rank's `moments` in `fwd`, and its `terms` in `bwd`. `apply` reads those of all ranks.
     """
 
     primitive: ClassVar[str] = "batch_norm"
@@ -49,10 +59,17 @@ class BatchNormProblem(Problem):
     skip: str | None = None
     """What `bwd` need not compute: `dx` or `parameters`."""
     deterministic: bool = False
+    stage: str | None = None
+    ranks: int = 1
+    """How many ranks' moments `fwd` applies."""
 
     def __post_init__(self) -> None:
         if self.direction not in (FORWARD, INFERENCE, BACKWARD):
             raise UsageError(f"the direction must be fwd, infer or bwd, not {self.direction!r}")
+        if self.stage not in (None, GATHER, APPLY):
+            raise UsageError(f"the stage must be gather or apply, not {self.stage!r}")
+        if not 1 <= self.ranks <= _MOST_RANKS:
+            raise UsageError(f"ranks must be from 1 to {_MOST_RANKS}, not {self.ranks}")
         if len(self.x.shape) < 2:
             raise UsageError(f"x={self.x} must have at least 2 dimensions")
         check_spec("x", self.x)
@@ -70,7 +87,8 @@ class BatchNormProblem(Problem):
             object.__setattr__(self, "channels_last", False)
 
     def _contradiction(self) -> str | None:
-        is_backward = self.direction == BACKWARD
+        is_backward, step = self.direction == BACKWARD, (self.direction, self.stage)
+        has_vectors = self._given((*_PARAMETERS, "saved"))
         rules = (
             (is_backward != bool(self.dy), "bwd, and only bwd, takes dy"),
             (not is_backward and (self.y or self.skip), "only bwd takes y or skip"),
@@ -81,6 +99,15 @@ class BatchNormProblem(Problem):
                 is_backward and (self.bias or self.residual) and (self.y or not self.activation),
                 "bwd takes a bias or a residual only to compute an activation's input",
             ),
+            (self.stage and (self.is_frozen or self.per_activation), "a stage is for spatial statistics of the batch"),
+            (self.stage and self.skip, "a stage takes no skip"),
+            (self.ranks > 1 and step != (FORWARD, APPLY), "only fwd with stage=apply takes ranks"),
+            (
+                step == (FORWARD, GATHER) and (has_vectors or self.activation or self.residual),
+                "fwd with stage=gather takes only x",
+            ),
+            (step == (BACKWARD, GATHER) and not self.saved, "bwd with stage=gather needs saved"),
+            (step == (BACKWARD, APPLY) and has_vectors, "bwd with stage=apply takes no scale, bias or saved"),
         )
         return next((complaint for is_broken, complaint in rules if is_broken), None)
 
@@ -92,7 +119,8 @@ class BatchNormProblem(Problem):
         words += [f"{name}={spec}" for name, spec in self._given(_TENSORS).items()]
         words += [f"out={_LAYOUTS[self.channels_last]}"] * (self.channels_last != _follows_channels_last(self.x))
         words += [f"{name}={DTYPE_NAMES[dtype]}" for name, dtype in self._given(_PARAMETERS).items()]
-        words += [f"{name}={value}" for name, value in self._given(("activation", "skip")).items()]
+        words += [f"{name}={value}" for name, value in self._given(("activation", "skip", "stage")).items()]
+        words += [f"ranks={self.ranks}"] * (self.ranks > 1)
         return " ".join([*words, *self._given(("saved", "per_activation", "deterministic"))])
 
     def halved(self) -> BatchNormProblem | None:
@@ -147,17 +175,38 @@ class BatchNormProblem(Problem):
         return self.direction == INFERENCE or (self.direction == BACKWARD and bool(self.running))
 
     @property
+    def only_streams(self) -> bool:
+        """Whether it is one pass that sums nothing over the samples."""
+        return self.direction == INFERENCE or self.stage == APPLY
+
+    @property
     def mean_rounding(self) -> float:
         """How far `bwd` may move its mean towards x's own, as a share of it, to undo the rounding of a saved one.
 
-        Only fp32 data can be fine enough for that rounding to matter.
+        Only fp32 data can be fine enough for that rounding to matter, and a stage saves its mean in fp64.
         """
-        return 2**-23 if self.x.dtype == torch.float32 and not self.is_frozen else 0.0
+        return 2**-23 if self.x.dtype == torch.float32 and not self.is_frozen and not self.stage else 0.0
 
     def parameter(self, dtype: torch.dtype) -> TensorSpec:
         """A vector; or, for each activation, one sample in the layout of the outputs."""
         shape = self.broadcast_shape if self.per_activation else (self.channels,)
         return TensorSpec.dense(shape, dtype, self.channels_last)
+
+    @property
+    def _saved(self) -> dict[str, TensorSpec]:
+        """A rank's own samples tell neither the batch's count nor what rounding took from its mean."""
+        specs = dict.fromkeys(SAVED, self.parameter(self.statistics_type))
+        if self.stage:
+            specs |= dict.fromkeys(("saved_mean", "saved_count"), self.parameter(torch.float64))
+        return specs if self.saved else {}
+
+    def _exchanged(self, stage: str) -> dict[str, TensorSpec]:
+        """What passes between the stages, if this is that one."""
+        if self.stage != stage:
+            return {}
+        if self.direction == BACKWARD:
+            return {"terms": TensorSpec.dense((len(TERMS), self.channels), self.statistics_type)}
+        return {"moments": TensorSpec.dense((self.ranks * len(MOMENTS), self.channels), torch.float64)}
 
     @functools.cached_property
     def named_inputs(self) -> dict[str, TensorSpec]:
@@ -165,16 +214,17 @@ class BatchNormProblem(Problem):
         specs |= {name: self.parameter(dtype) for name, dtype in self._given(("scale", "bias")).items()}
         if self.running:
             specs |= dict.fromkeys(RUNNING, self.parameter(self.running))
-        if self.saved and self.direction != FORWARD:
-            specs |= dict.fromkeys(SAVED, self.parameter(self.statistics_type))
-        return specs
+        if self.direction != FORWARD:
+            specs |= self._saved
+        return specs | self._exchanged(APPLY)
 
     @functools.cached_property
     def named_outputs(self) -> dict[str, TensorSpec]:
         if self.direction != BACKWARD:
-            saves = self.saved and self.direction == FORWARD
-            return {"y": self.result} | dict.fromkeys(SAVED * saves, self.parameter(self.statistics_type))
-        specs = {} if self.skip == "dx" else {"dx": self.result}
+            return self._exchanged(GATHER) or {"y": self.result} | (self._saved if self.direction == FORWARD else {})
+        if self.stage == APPLY:
+            return {"dx": self.result}
+        specs = self._exchanged(GATHER) or ({} if self.skip == "dx" else {"dx": self.result})
         if self.skip != "parameters":
             specs |= dict.fromkeys(("dscale", "dbias"), self.parameter(self.scale or self.statistics_type))
         return specs | ({"dresidual": self.result} if self.y or self.residual else {})
@@ -208,12 +258,14 @@ def _follows_channels_last(x: TensorSpec) -> bool:
 def parse(words: list[str]) -> BatchNormProblem:
     """Reads the words after `batch_norm`. Without `dy=`, a gradient has the layout of the outputs."""
     line = Line("batch_norm", words)
-    line.expect(["x"], [*_TENSORS, "out", *_PARAMETERS, "activation", "skip"], ["saved", "per_activation"])
+    optional = [*_TENSORS, "out", *_PARAMETERS, "activation", "skip", "stage", "ranks"]
+    line.expect(["x"], optional, ["saved", "per_activation"])
     x = line.tensor("x")
     channels_last = line.choice("out", _LAYOUTS) == "last" if "out" in line else _follows_channels_last(x)
     fields: dict[str, Any] = {name: line.tensor(name) for name in _TENSORS if name in line}
     fields |= {name: DTYPES[kind] for name in _PARAMETERS if (kind := line.choice(name, list(DTYPES)))}
     fields |= {name: name in line for name in ("saved", "per_activation", "deterministic")}
+    fields |= {"stage": line.get("stage"), "ranks": line.integer("ranks") if "ranks" in line else 1}
     if line.direction == BACKWARD:
         fields.setdefault("dy", TensorSpec.dense(x.shape, x.dtype, channels_last))
     if "activation" in line:

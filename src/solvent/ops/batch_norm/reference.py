@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from solvent.ops.batch_norm.problem import BatchNormProblem
+from solvent.ops.batch_norm.problem import MOMENTS, BatchNormProblem
 
 
 class Normalized(NamedTuple):
+    samples: Tensor
+    """In a channel of the whole batch, which other ranks may share."""
     mean: Tensor
     var: Tensor
     invstd: Tensor
@@ -22,7 +24,13 @@ class Normalized(NamedTuple):
 
 def normalize(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> Normalized:
     x, eps = given["x"], problem.scalars["eps"]
-    if "saved_mean" in given:
+    samples = given.get("saved_count", x.new_tensor(problem.samples))
+    if "moments" in given:
+        counts, means, squares = given["moments"].unflatten(0, (-1, len(MOMENTS))).unbind(1)
+        samples = counts.sum(0)
+        mean = (counts * means).sum(0) / samples
+        var = (squares + counts * (means - mean).square()).sum(0) / samples
+    elif "saved_mean" in given:
         mean, var = given["saved_mean"], given["saved_invstd"] ** -2 - eps
     elif problem.is_frozen:
         mean, var = given["running_mean"], given["running_var"]
@@ -33,11 +41,11 @@ def normalize(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> Normali
     invstd = (var + eps).rsqrt()
     standard = (x - mean) * invstd
     z = standard * given.get("scale", 1.0) + given.get("bias", 0.0) + given.get("residual", 0.0)
-    return Normalized(mean, var, invstd, standard, z)
+    return Normalized(samples, mean, var, invstd, standard, z)
 
 
 def running(problem: BatchNormProblem, given: Mapping[str, Tensor], batch: Normalized) -> tuple[Tensor, Tensor]:
-    momentum, unbiased = problem.scalars["momentum"], batch.var * problem.samples / max(1, problem.samples - 1)
+    momentum, unbiased = problem.scalars["momentum"], batch.var * batch.samples / (batch.samples - 1).clamp(min=1)
     return given["running_mean"].lerp(batch.mean, momentum), given["running_var"].lerp(unbiased, momentum)
 
 

@@ -41,7 +41,7 @@ def _before_activation(
 
 
 @jit
-def _add_parts(parts: tl.tensor, HAS_DRIFT: tl.constexpr, share: Share, walk: Walk) -> tl.tuple:
+def add_parts(parts: tl.tensor, HAS_DRIFT: tl.constexpr, share: Share, walk: Walk) -> tl.tuple:
     plain = tl.zeros((walk.PARTS, walk.CHANNELS), walk.SUM)
     weighted, drift = plain, plain
     for start in range(0, walk.splits, walk.PARTS):
@@ -156,7 +156,7 @@ def differentiate(
                     store_tile(dx, views[3], at, dz * gain, share, walk, True)
         plain, weighted, drift = tl.sum(sums, 0), tl.sum(products, 0), tl.sum(drifts, 0)
     else:
-        plain, weighted, drift = _add_parts(parts, MEAN_ROUNDING > 0, share, walk)
+        plain, weighted, drift = add_parts(parts, MEAN_ROUNDING > 0, share, walk)
     if applies == 0:
         store_parts(parts, (plain, weighted, drift) if MEAN_ROUNDING > 0 else (plain, weighted), share, walk)
     else:

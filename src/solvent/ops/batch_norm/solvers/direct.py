@@ -3,7 +3,7 @@
 Training makes two passes: one gathers sums over each channel, and one applies them. A program that has whole
 channels does both. Where programs share channels, the first launch stores their partial sums. Then either the
 same kernel is launched again, and each program adds them up for itself; or a small launch adds them up once,
-and a third applies them.
+and a third applies them. Where ranks share the batch, each stage runs its pass and a small launch of `ranks`.
 """
 
 from __future__ import annotations
@@ -20,11 +20,22 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
-from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RELU, RUNNING, SAVED, BatchNormProblem
+from solvent.ops.batch_norm.problem import (
+    APPLY,
+    BACKWARD,
+    FORWARD,
+    GATHER,
+    INFERENCE,
+    RELU,
+    RUNNING,
+    SAVED,
+    BatchNormProblem,
+)
 from solvent.ops.batch_norm.solvers import tilings
 from solvent.ops.batch_norm.solvers.backward import differentiate, propagate
 from solvent.ops.batch_norm.solvers.forward import normalize, transform
 from solvent.ops.batch_norm.solvers.layout import MOST_TERMS, Layout, Tiling
+from solvent.ops.batch_norm.solvers.ranks import export_moments, export_terms, merge_moments
 from solvent.ops.common.activation_kernels import kind
 from solvent.runtime.device import Device
 from solvent.runtime.launch import Launch
@@ -87,6 +98,11 @@ class _Launches:
         if second:
             self.add(second, Layout(self._problem, self._device, tilings.streaming(self._problem)))
 
+    def add_gathering(self, first: _Call, export: Any) -> None:
+        """The first pass alone, and then the kernel that turns its partial sums into a rank's."""
+        self.add(first.without("terms", "dscale", "dbias"), self.layout, gathers=1, applies=0)
+        self.add(_Call(export, (), {}), self.layout.for_parts())
+
     def plan(self) -> Plan:
         steps = self._steps
 
@@ -105,14 +121,21 @@ def _forward(problem: BatchNormProblem, launches: _Launches) -> None:
         statistics = dict(zip(("mean", "spread"), SAVED if problem.saved else RUNNING, strict=True))
         call = _Call(transform, viewed, constants | {"IS_VARIANCE": not problem.saved}, statistics)
         launches.add(call, launches.layout)
+        return
+    first = _Call(normalize, viewed, constants, {} if problem.updated else {"momentum": "eps"})
+    second = _Call(transform, viewed, constants | {"IS_VARIANCE": False}).without("scale", "bias")
+    if problem.stage == GATHER:
+        launches.add_gathering(first, export_moments)
+    elif problem.stage == APPLY:
+        launches.reserve("terms", MOST_TERMS)
+        launches.add(replace(first, kernel=merge_moments), launches.layout.for_ranks(problem.ranks))
+        launches.add(second, launches.layout)
     else:
-        first = _Call(normalize, viewed, constants, {} if problem.updated else {"momentum": "eps"})
-        second = _Call(transform, viewed, constants | {"IS_VARIANCE": False}).without("scale", "bias")
         launches.add_passes(first, second)
 
 
 def _backward(problem: BatchNormProblem, launches: _Launches) -> None:
-    if not problem.saved and not problem.running:
+    if not (problem.saved or problem.running or problem.stage):
         for name in SAVED:
             launches.reserve(name, 1)
         measuring = _Call(normalize, [problem.x], {"activation": kind(None)}, {"momentum": "eps"})
@@ -123,13 +146,17 @@ def _backward(problem: BatchNormProblem, launches: _Launches) -> None:
         "activation": kind(problem.activation),
         "OTHER": other,
         # ReLU's gradient is exact in any type, so the second pass can read it back in place of two tensors.
-        "REREADS": bool(other) and problem.activation == RELU,
+        "REREADS": "dresidual" in problem.named_outputs and problem.activation == RELU,
         "IS_FROZEN": problem.is_frozen,
         "MEAN_ROUNDING": problem.mean_rounding,
     }
     viewed = problem.dy, problem.x, problem.y or problem.residual, problem.result
     first = _Call(differentiate, viewed, constants, aliases)
-    if _needs_sums(problem):
+    if problem.stage == GATHER:
+        launches.add_gathering(first, export_terms)
+    elif problem.stage == APPLY:
+        launches.add(replace(first, kernel=propagate), launches.layout)
+    elif _needs_sums(problem):
         has_second = not problem.is_frozen and problem.skip != "dx"
         launches.add_passes(first, replace(first, kernel=propagate) if has_second else None)
     else:
@@ -137,7 +164,7 @@ def _backward(problem: BatchNormProblem, launches: _Launches) -> None:
 
 
 def _needs_sums(problem: BatchNormProblem) -> bool:
-    return not problem.is_frozen or (problem.direction == BACKWARD and problem.skip != "parameters")
+    return not problem.only_streams and not (problem.is_frozen and problem.skip == "parameters")
 
 
 class Direct(Solver[BatchNormProblem]):
@@ -156,7 +183,7 @@ class Direct(Solver[BatchNormProblem]):
     def plan(self, problem: BatchNormProblem, device: Device, config: Tiling) -> Plan:
         launches = _Launches(problem, device, config)
         splits = launches.layout.splits
-        launches.reserve("parts", 3 * splits if splits > 1 and _needs_sums(problem) else 0)
+        launches.reserve("parts", 3 * splits if (splits > 1 or problem.stage) and _needs_sums(problem) else 0)
         (_backward if problem.direction == BACKWARD else _forward)(problem, launches)
         return launches.plan()
 
@@ -168,6 +195,8 @@ class Wave(Direct):
         return 0.4
 
     def configs(self, problem: BatchNormProblem, device: Device) -> list[Tiling]:
+        if problem.only_streams:
+            return [Tiling(1, 4, warps=1, spread=0, stages=1, launches=1)]
         return [Tiling(1, 4, warps=1, spread=16, stages=1, launches=2)]
 
     def search_space(self, problem: BatchNormProblem, device: Device) -> Iterable[Tiling]:

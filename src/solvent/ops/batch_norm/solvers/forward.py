@@ -32,6 +32,33 @@ def _blend(old: tl.tensor, new: tl.tensor, momentum: tl.tensor, walk: Walk) -> t
 
 
 @jit
+def terms_of(moments: tl.tuple, samples: tl.tensor, line: tl.tuple, eps: tl.tensor, walk: Walk) -> tl.tuple:
+    """Invstd, and the centre, gain and shift. `moments` are as `measure` gives them; `line` is scale and bias."""
+    centre, low, squares = moments
+    gain, shift = line
+    variance = squares / tl.cast(samples, walk.SUM) + tl.full((), eps, walk.SUM)
+    invstd = tl.where(variance == 0, 0, 1 / tl.sqrt(variance))
+    return invstd, (centre, gain * invstd, shift - low * invstd * gain)
+
+
+@jit
+def update_running(
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    old: tl.tuple,
+    moments: tl.tuple,
+    samples: tl.tensor,
+    momentum: tl.tensor,
+    share: Share,
+    walk: Walk,
+) -> None:
+    centre, low, squares = moments
+    unbiased = squares / tl.maximum(samples - 1, 1).to(walk.SUM)
+    store_vector(running_mean, _blend(old[0], centre + low, momentum, walk), share)
+    store_vector(running_var, _blend(old[1], unbiased, momentum, walk), share)
+
+
+@jit
 def _write(
     y: tl.tensor,
     view: View,
@@ -80,7 +107,7 @@ def normalize(
         admit_next(walk.OVERLAPS)
     gain, shift = load_vector(scale, 1.0, share, walk), load_vector(bias, 0.0, share, walk)
     # Loaded where they are used, each would keep the GPU waiting for memory.
-    old_mean, old_var = load_vector(running_mean, 0.0, share, walk), load_vector(running_var, 0.0, share, walk)
+    old = load_vector(running_mean, 0.0, share, walk), load_vector(running_var, 0.0, share, walk)
     if x is not None and gathers != 0:
         centre, low, squares = measure(x, views[0], share, walk)
     else:
@@ -88,16 +115,12 @@ def normalize(
     if applies == 0:
         store_parts(parts, (centre, low, squares), share, walk)
     else:
-        variance = squares / tl.cast(walk.samples, walk.SUM) + tl.full((), eps, walk.SUM)
-        invstd = tl.where(variance == 0, 0, 1 / tl.sqrt(variance))
-        found = centre, gain * invstd, shift - low * invstd * gain
+        invstd, found = terms_of((centre, low, squares), walk.samples, (gain, shift), eps, walk)
         if share.split == 0:
             store_vectors(terms, found, share, walk)
             store_vector(saved_mean, centre + low, share)
             store_vector(saved_invstd, invstd, share)
-            unbiased = squares / tl.maximum(walk.samples - 1, 1).to(walk.SUM)
-            store_vector(running_mean, _blend(old_mean, centre + low, momentum, walk), share)
-            store_vector(running_var, _blend(old_var, unbiased, momentum, walk), share)
+            update_running(running_mean, running_var, old, (centre, low, squares), walk.samples, momentum, share, walk)
         if y is not None:
             for step in range(steps_of(share, walk)):
                 start = backwards(step, share, walk)

@@ -88,7 +88,7 @@ class Layout:
         self.programs, self.warps = channel_tiles * self.splits, tiling.warps
         reaches = (reach for spec in specs for reach in (spec.span, spec.numel, *spec.strides))
         last_prefetch = problem.samples + tiling.stages * self.splits * step
-        self.wide = is_wide(*reaches, MOST_TERMS * self.splits * problem.channels, last_prefetch)
+        self.wide = is_wide(*reaches, MOST_TERMS * max(self.splits, problem.ranks) * problem.channels, last_prefetch)
         self.walk = Walk(
             promised(problem.channels, channel_run),
             promised(problem.samples, sample_run),
@@ -115,6 +115,15 @@ class Layout:
         narrow.programs = ceil_div(self._channels, channels)
         narrow.walk = self.walk._replace(
             channel_tiles=divisor(narrow.programs), CHANNELS=Fixed(channels), PARTS=Fixed(rows)
+        )
+        return narrow
+
+    def for_ranks(self, ranks: int) -> Layout:
+        """For the launch that merges ranks. It is the same for all tilings, so that every rank gets the same bits."""
+        narrow = copy.copy(self)
+        narrow.warps, narrow.programs = 1, self._channels
+        narrow.walk = self.walk._replace(
+            channel_tiles=divisor(narrow.programs), splits=ranks, CHANNELS=Fixed(1), PARTS=Fixed(32)
         )
         return narrow
 

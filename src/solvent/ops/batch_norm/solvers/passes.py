@@ -14,7 +14,7 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
 from solvent.core.tensor_spec import Shape, layout_strides
 from solvent.core.workspace import Workspace
-from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, BatchNormProblem
+from solvent.ops.batch_norm.problem import APPLY, BACKWARD, FORWARD, GATHER, INFERENCE, MOMENTS, BatchNormProblem
 from solvent.ops.common.pieces import Piece, crop, piece_bytes, piece_shape, pieces
 from solvent.runtime.device import Device
 
@@ -31,6 +31,7 @@ class _Call:
             name: item.view(shape) if isinstance(item, Tensor) and item.dim() == 1 else item
             for name, item in given.items()
         }
+        self._given |= {name: given[name].view(-1, *shape) for name in ("moments", "terms") if name in given}
         self._wide = torch.float32 if given["x"].is_mps else torch.float64
 
     def forward(self) -> None:
@@ -45,13 +46,17 @@ class _Call:
             else:
                 torch.add(centred.mul_(crop(gain, piece)), crop(shift, piece), out=given["y"][piece])
 
+    def export_moments(self) -> None:
+        samples, centre, low, variance = self._measured()
+        self._write(moments=torch.stack((samples, centre + low, variance * samples)))
+
     def backward(self) -> None:
         given, problem = self._given, self._problem
-        centre, low, invstd = self._statistics()
-        centre, gain = centre + low, invstd * given.get("scale", 1)
+        mean, low, invstd = self._statistics()
+        centre, gain = (mean + low).to(self._type), invstd * given.get("scale", 1)
         plain, weighted, drift = self._zeros(), self._zeros(), self._zeros()
         for piece, centred in self._centred(centre):
-            dz = self._before_activation(centred, gain, piece)
+            dz = self._before_activation(centred, gain, given.get("bias"), piece)
             self._add(plain, dz, piece)
             if problem.mean_rounding:
                 self._add(drift, centred, piece)
@@ -61,19 +66,30 @@ class _Call:
             if "dx" in given and problem.is_frozen:
                 given["dx"][piece] = dz.mul_(crop(gain, piece))
         limit = centre.abs() * problem.mean_rounding
-        low = (drift / problem.samples).clamp_(-limit, limit)
+        low = mean - centre if problem.stage else (drift / problem.samples).clamp_(-limit, limit)
         weighted -= low * plain
         self._write(dscale=weighted * invstd, dbias=plain)
-        if "dx" in given and not problem.is_frozen:
-            tilt = weighted * invstd * invstd / problem.samples
-            level, tilt = (plain / problem.samples - low * tilt).to(self._type), tilt.to(self._type)
-            for piece, centred in self._centred(centre):
-                dz = self._before_activation(centred, gain, piece).sub_(crop(level, piece))
-                given["dx"][piece] = dz.addcmul_(centred, crop(tilt, piece), value=-1).mul_(crop(gain, piece))
+        if problem.is_frozen or problem.skip == "dx":
+            return
+        samples = given.get("saved_count", problem.samples)
+        tilt = weighted * invstd * invstd / samples
+        level, tilt = (plain / samples - low * tilt).to(self._type), tilt.to(self._type)
+        if problem.stage:
+            self._write(terms=torch.stack((centre, gain, given.get("bias", torch.zeros_like(gain)), level, tilt)))
+        else:
+            self._propagate(centre, gain, given.get("bias"), level, tilt)
+
+    def apply_terms(self) -> None:
+        self._propagate(*self._given["terms"])
+
+    def _propagate(self, centre: Tensor, gain: Tensor, shift: Tensor | None, level: Tensor, tilt: Tensor) -> None:
+        for piece, centred in self._centred(centre):
+            dz = self._before_activation(centred, gain, shift, piece).sub_(crop(level, piece))
+            self._given["dx"][piece] = dz.addcmul_(centred, crop(tilt, piece), value=-1).mul_(crop(gain, piece))
 
     def _statistics(self) -> tuple[Tensor, Tensor | float, Tensor]:
         """The mean in two parts, so that x - mean keeps its digits, and invstd."""
-        given, problem, samples = self._given, self._problem, self._problem.samples
+        given, problem = self._given, self._problem
         if problem.saved and problem.direction != FORWARD:
             return given["saved_mean"], 0.0, given["saved_invstd"]
         if problem.is_frozen:
@@ -82,7 +98,19 @@ class _Call:
                 0.0,
                 (given["running_var"].to(self._type) + given["eps"]).rsqrt(),
             )
-        first = given["x"][tuple(map(slice, problem.broadcast_shape))].to(self._type)
+        samples, centre, low, variance = self._merged() if problem.stage else self._measured()
+        invstd = (variance + given["eps"]).rsqrt().nan_to_num_(math.nan, posinf=0)
+        self._write(saved_mean=centre + low, saved_invstd=invstd, saved_count=samples)
+        if problem.updated:
+            news = {"running_mean": centre + low, "running_var": variance * samples / (samples - 1).clamp_(min=1)}
+            momentum = samples.sign() * given["momentum"]  # all ranks may be empty
+            self._write(**{name: given[name].to(new) * (1 - momentum) + new * momentum for name, new in news.items()})
+        return centre, low.to(self._type), invstd.to(self._type)
+
+    def _measured(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The count, the mean in two parts, and the variance."""
+        samples = self._problem.samples
+        first = self._given["x"][tuple(map(slice, self._problem.broadcast_shape))].to(self._type)
         rough, low, squares = self._zeros(), self._zeros(), self._zeros()
         for piece, centred in self._centred(first):
             self._add(rough, centred, piece)
@@ -91,14 +119,17 @@ class _Call:
             self._add(low, centred, piece)
             self._add(squares, centred.square_(), piece)
         low /= samples
-        variance = (squares / samples - low * low).clamp_(min=0)
-        invstd = (variance + given["eps"]).rsqrt().nan_to_num_(math.nan, posinf=0)
-        self._write(saved_mean=centre + low, saved_invstd=invstd)
-        if problem.updated:
-            news = {"running_mean": centre + low, "running_var": variance * (samples / max(1, samples - 1))}
-            momentum = given["momentum"]
-            self._write(**{name: given[name].to(new) * (1 - momentum) + new * momentum for name, new in news.items()})
-        return centre, low.to(self._type), invstd.to(self._type)
+        return torch.full_like(low, samples), centre, low, (squares / samples - low * low).clamp_(min=0)
+
+    def _merged(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """As `_measured`, from the moments of all ranks."""
+        counts, means, squares = self._given["moments"].unflatten(0, (-1, len(MOMENTS))).unbind(1)
+        samples = counts.sum(0)
+        divisor = samples.clamp(min=1)
+        centre = ((counts * means).sum(0) / divisor).to(self._type)
+        low = (counts * (means - centre)).sum(0) / divisor
+        gaps = means - centre - low
+        return samples, centre, low, (squares + counts * gaps * gaps).sum(0) / divisor
 
     def _centred(self, centre: Tensor) -> Iterator[tuple[Piece, Tensor]]:
         for piece in pieces(self._problem.x.shape, self._lengths):
@@ -114,11 +145,11 @@ class _Call:
                 out += crop(term, piece)
         return out
 
-    def _before_activation(self, centred: Tensor, gain: Tensor, piece: Piece) -> Tensor:
+    def _before_activation(self, centred: Tensor, gain: Tensor, shift: Tensor | None, piece: Piece) -> Tensor:
         given, activation, out = self._given, self._problem.activation, self._buffer(1, centred)
         if not activation:
             return out.copy_(given["dy"][piece])
-        z = given["y"][piece] if "y" in given else self._activation_input(centred, gain, given.get("bias"), piece, out)
+        z = given["y"][piece] if "y" in given else self._activation_input(centred, gain, shift, piece, out)
         return activation.gradient(z, given["dy"][piece].to(self._type))
 
     def _buffer(self, number: int, like: Tensor) -> Tensor:
@@ -145,12 +176,14 @@ class Passes(Solver[BatchNormProblem]):
         lengths, scratch = piece_shape(shape, order, piece_bytes(device) // dtype.itemsize), Workspace()
         regions = [scratch.reserve(dtype, math.prod(lengths)) for _ in range(1 + is_backward)]
         names = [*problem.named_inputs, *problem.scalars, *problem.named_outputs]
+        alone = {(FORWARD, GATHER): _Call.export_moments, (BACKWARD, APPLY): _Call.apply_terms}
+        compute = alone.get((problem.direction, problem.stage or ""), _Call.backward if is_backward else _Call.forward)
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
             given = dict(zip(names, (*inputs, *outputs), strict=True))
             call = _Call(problem, lengths, given, [region.of(workspace) for region in regions])
             with below_autograd():
-                (call.backward if is_backward else call.forward)()
+                compute(call)
 
         return Plan(run, scratch.size)
 

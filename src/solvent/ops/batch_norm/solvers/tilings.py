@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from solvent.ops.batch_norm.problem import BACKWARD, INFERENCE, BatchNormProblem
+from solvent.ops.batch_norm.problem import BACKWARD, BatchNormProblem
 from solvent.ops.batch_norm.solvers.layout import Tiling, lies_across
 from solvent.runtime.device import Device
 
@@ -34,7 +34,7 @@ def streaming(problem: BatchNormProblem) -> Tiling:
 
 def likely(problem: BatchNormProblem, device: Device) -> list[Tiling]:
     """The default depends on the image's size and the batch only where there are many short channels."""
-    if problem.direction == INFERENCE:
+    if problem.only_streams:
         tilings = [streaming(problem), replace(streaming(problem), unroll=4)]
         one_warp = replace(tilings[0], warps=1)
     else:
@@ -67,7 +67,7 @@ def _along(problem: BatchNormProblem, device: Device) -> list[Tiling]:
 
 def further(problem: BatchNormProblem, device: Device) -> Iterator[Tiling]:
     line, unroll = _line(problem), _unroll(problem)
-    if problem.direction == INFERENCE:
+    if problem.only_streams:
         widths = (line, 4 * line) if lies_across(problem) else (1,)
         for channels, (unroll, warps) in itertools.product(widths, ((2, 4), (1, 8), (2, 8), (4, 8))):
             yield replace(streaming(problem), channels=channels, unroll=unroll, warps=warps)

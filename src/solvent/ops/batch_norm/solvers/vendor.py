@@ -26,6 +26,8 @@ def _drifts(problem: BatchNormProblem) -> bool:
 
 class VendorBatchNorm(Vendor[BatchNormProblem]):
     def refusal(self, problem: BatchNormProblem, device: Device) -> str | None:
+        if problem.stage:
+            return "does not run one pass alone"
         if problem.per_activation:
             return "has no per-activation mode"
         if problem.direction == INFERENCE and problem.saved:

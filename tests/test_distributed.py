@@ -1,0 +1,300 @@
+"""Batch norm over two gloo ranks on loopback. One pair of processes runs this file's `CASES`, and each is a test."""
+
+import contextlib
+import datetime
+import functools
+import json
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from batch_norm_support import assert_near, parameters, widened
+from support import DEVICE, KERNEL_DEVICE, python_command, random, run_python
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from solvent.core import selection
+from solvent.errors import UsageError
+from solvent.ops.batch_norm.synchronized import sync_batch_norm
+
+needs_gloo = pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
+PATHS = {"compositions": "passes", "kernels": "direct"}
+ACTIVATIONS = {None: lambda z: z, "relu": F.relu, "silu": F.silu}
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def laid_out(tensor, last):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if last else tensor
+
+
+def compare(
+    batches=(3, 2),
+    shape=(3, 5, 4),
+    dtype=torch.float32,
+    *,
+    last=False,
+    activation=None,
+    adds=False,
+    absent=(),
+    data=lambda x: x,
+    group=None,
+    function=sync_batch_norm,
+    wants_dx=True,
+):
+    """This rank's results against float64 batch norm on the whole batch. Returns the running statistics."""
+    rank = dist.get_rank(group)
+    mine = slice(sum(batches[:rank]), sum(batches[: rank + 1]))
+    x, residual, dy = (random(sum(batches), *shape, dtype=dtype, seed=seed) for seed in range(3))
+    x[: batches[0]] += 2  # so that a rank's own statistics are far from the batch's
+    x, dy = data(x), dy + 0.5
+    vectors = parameters(shape[0], torch.promote_types(dtype, torch.float32))
+    vectors = [None if i in absent else vector for i, vector in enumerate(vectors)]
+    whole = widened([x.requires_grad_(), residual.requires_grad_(), *vectors])
+    truth = ACTIVATIONS[activation](F.batch_norm(whole[0], *whole[2:], True, 0.3, 1e-3) + whole[1] * adds)
+
+    x, residual = (laid_out(t.detach()[mine], last) for t in (x, residual))
+    large = [x.requires_grad_()] * wants_dx + [residual.requires_grad_()] * adds
+    y = function(x, *vectors, 0.3, 1e-3, group=group, activation=activation, residual=residual if adds else None)
+    assert (y.shape, y.dtype) == (x.shape, dtype)
+    assert not y.numel() or y.stride() == x.stride()
+    trained = [i for i in (2, 3) if i not in absent]
+    found = torch.autograd.grad(y, large + [vectors[i] for i in trained], dy[mine])
+
+    dy, own_dy = dy.to(truth), torch.zeros_like(truth)
+    own_dy[mine] = dy[mine]
+    dx, dresidual = torch.autograd.grad(truth, whole[:2], dy, retain_graph=True)
+    expected = [truth[mine], *[dx[mine]] * wants_dx, *[dresidual[mine]] * adds]
+    expected += torch.autograd.grad(truth, [whole[2 + i] for i in trained], own_dy) if trained else ()
+    running = [(ours, whole[2 + i]) for i, ours in enumerate(vectors[:2]) if ours is not None]
+    for ours, wanted in (*zip((y, *found), expected, strict=True), *running):
+        assert ours.shape == wanted.shape
+        if ours.numel():
+            assert_near([ours], [wanted])
+    return vectors[:2]
+
+
+FUSED = {"activation": "relu", "adds": True}
+for name, arguments in {
+    "uneven_batches": {},
+    "channels_last": {"last": True, **FUSED},
+    "fp16": {"dtype": torch.float16, **FUSED},
+    "bf16": {"dtype": torch.bfloat16, "last": True, "activation": "relu"},
+    "fp64_in_3d": {"dtype": torch.float64, "shape": (2, 2, 3, 4), "activation": "silu", "adds": True},
+    "a_residual_without_an_activation": {"adds": True},
+    "one_sample_a_rank": {"batches": (1, 1), "shape": (3,)},
+    "an_empty_first_rank": {"batches": (0, 3), "dtype": torch.float16, **FUSED},
+    "an_empty_last_rank": {"batches": (2, 0), "last": True, "data": lambda x: x + 10_000},
+    "no_affine": {"absent": (2, 3)},
+    "only_a_bias": {"absent": (0, 1, 2), "activation": "silu"},
+    "an_input_without_a_gradient": {"batches": (4, 0), "wants_dx": False},
+    "a_large_offset": {"shape": (3, 30, 30), "data": lambda x: x + 10_000},
+    "a_large_offset_in_channels_last": {"shape": (3, 30, 30), "last": True, "data": lambda x: x - 10_000},
+}.items():
+    CASES[name] = functools.partial(compare, **arguments)
+
+
+@case
+def a_constant_channel_gives_its_bias():
+    x = torch.tensor([0.1, -12345.678, 1.2345e30], device=DEVICE.torch_device).view(3, 1)
+    x, (mean, var, weight, bias) = x.expand(3 + 4 * dist.get_rank(), 3, 7), parameters(3)
+    assert torch.equal(sync_batch_norm(x, mean, var, weight, bias), bias.view(3, 1).expand_as(x))
+
+
+@case
+def all_ranks_get_the_same_running_statistics():
+    mine = torch.stack(compare(batches=(0, 5), last=True)).cpu()
+    both = [torch.empty_like(mine) for _ in range(2)]
+    dist.all_gather(both, mine)
+    assert torch.equal(*both)
+
+
+@case
+def an_empty_batch_leaves_the_running_statistics_alone():
+    x, vectors = random(0, 3, 4, dtype=torch.float32, grad=True), parameters(3)
+    sync_batch_norm(x, *vectors).sum().backward()
+    assert all(map(torch.equal, vectors, parameters(3)))
+    assert x.grad.shape == x.shape
+    assert vectors[2].grad.tolist() == vectors[3].grad.tolist() == [0, 0, 0]
+
+
+@case
+def subgroups_keep_to_themselves():
+    rank, groups = dist.get_rank(), [dist.new_group([member]) for member in range(2)]
+    compare(batches=(2 + rank,), shape=(2 + rank, 6), group=groups[rank])
+    with pytest.raises(UsageError, match="not a member"):
+        sync_batch_norm(random(2, 3), None, None, group=groups[1 - rank])
+
+
+@case
+def strided_vectors():
+    def strided(x, *others, **arguments):
+        views = [vector.repeat_interleave(2)[::2] for vector in others[:4]]
+        y = sync_batch_norm(x, *views, *others[4:], **arguments)
+        for running, view in zip(others[:2], views, strict=False):
+            running.copy_(view)
+        return y
+
+    compare(function=strided)
+
+
+@case
+def a_residual_of_another_type():
+    def promoted(*given, residual, **arguments):
+        y = sync_batch_norm(*given, residual=residual.double(), **arguments)
+        assert y.dtype == torch.float64
+        return y.float()
+
+    compare(function=promoted, **FUSED)
+
+
+@case
+def one_collective_each_way_and_no_value_reaches_the_host():
+    names = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            names.append(function.name())
+            return function(*arguments, **keywords or {})
+
+    x, vectors = random(2 * dist.get_rank(), 3, 5, 4, dtype=torch.float32, grad=True), parameters(3)
+    for watcher in (contextlib.nullcontext(), Watching()):  # a kernel is checked on its first use
+        with watcher:
+            sync_batch_norm(x, *vectors).sum().backward()
+    assert [name for name in names if name.startswith("c10d")] == ["c10d::_allgather_base_", "c10d::allreduce_"]
+    assert not {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"} & set(names)
+
+
+@case
+def mistakes_are_named():
+    x = random(2, 3, 5, 4, dtype=torch.float32, grad=True)
+    with pytest.raises(UsageError, match="weight should contain 3 elements"):
+        sync_batch_norm(x, None, None, x.new_ones(4))
+    with pytest.raises(UsageError, match="no second derivative"):
+        torch.autograd.grad(sync_batch_norm(x, None, None).sum(), x, create_graph=True)
+    with forward_ad.dual_level(), pytest.raises(UsageError, match="no forward-mode"):
+        sync_batch_norm(forward_ad.make_dual(x, x), None, None)
+
+
+@case
+def under_torch_compile():
+    compare(function=torch.compile(lambda *given, **named: sync_batch_norm(*given, **named) * 1, backend="eager"))
+
+
+@contextlib.contextmanager
+def only(path):
+    """No other solver may stand in for one that fails."""
+    switches = {"SOLVENT_BATCH_NORM": "0", f"SOLVENT_BATCH_NORM_{PATHS[path].upper()}": "1"}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, switches))
+        if path == "kernels":
+            stack.enter_context(mock.patch("solvent.ops.common.dispatch.describe", return_value=KERNEL_DEVICE))
+        selection.forget()
+        yield
+
+
+def work(rank, folder):
+    if KERNEL_DEVICE.interpreted and not KERNEL_DEVICE.why_no_kernels():
+        import interpreter
+        import interpreter_shortcuts
+
+        interpreter.mend()
+        interpreter_shortcuts.install()
+    patience = datetime.timedelta(seconds=300 if DEVICE.is_gpu else 120)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), patience, world_size=2, rank=rank)
+    failures = {}
+    for path in PATHS:
+        with only(path):
+            for name, function in CASES.items():
+                try:
+                    function()
+                    failures[f"{path} {name}"] = None
+                except (Exception, pytest.fail.Exception):
+                    failures[f"{path} {name}"] = traceback.format_exc()
+                (folder / f"{rank}.json").write_text(json.dumps(failures))
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    """For each rank, the failures by case, and what it printed."""
+    folder = tmp_path_factory.mktemp("ranks")
+    variables = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+    variables |= {"SOLVENT_CACHE_DIR": str(folder), "TRITON_INTERPRET": str(int(KERNEL_DEVICE.interpreted))}
+    workers = []
+    try:
+        for rank in range(2):
+            command, environment = python_command(__file__, rank, folder, **variables)
+            (folder / f"{rank}.json").write_text("{}")
+            with (folder / f"{rank}.log").open("w") as log:
+                workers.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+        for worker in workers:
+            worker.wait(900)
+    finally:
+        for worker in workers:
+            worker.kill()
+    return [(json.loads((folder / f"{r}.json").read_text()), (folder / f"{r}.log").read_text()) for r in range(2)]
+
+
+@needs_gloo
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("path", PATHS)
+def test_two_ranks(path, name, reports):
+    for rank, (failures, printed) in enumerate(reports):
+        failure = failures.get(f"{path} {name}", f"it ended before this case:\n{printed}")
+        assert not failure, f"on rank {rank}: {failure}"
+
+
+@pytest.mark.parametrize("missing", ["is_available", "is_initialized"])
+def test_a_missing_process_group_is_named(missing, monkeypatch):
+    monkeypatch.setattr(dist, missing, lambda: False)
+    with pytest.raises(UsageError, match="init_process_group"):
+        sync_batch_norm(random(2, 3), None, None)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not (dist.is_available() and dist.is_nccl_available()), reason="needs NCCL")
+def test_a_graph_captures_both_passes(tmp_path):
+    """NCCL refuses two ranks on one GPU, so this has one."""
+    result = run_python(__file__, "graph", tmp_path, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", timeout=300)
+    assert result.returncode == 0, result.stderr
+
+
+def replay_a_graph(folder):
+    dist.init_process_group("nccl", (folder / "store").as_uri(), world_size=1, rank=0, device_id=DEVICE.torch_device)
+    x, residual, dy = (random(4, 8, 6, 6, dtype=torch.float32, seed=seed) for seed in range(3))
+
+    def step(vectors):
+        leaves = [tensor.detach().requires_grad_() for tensor in (x, residual, *vectors[2:])]
+        y = sync_batch_norm(leaves[0], *vectors[:2], *leaves[2:], activation="relu", residual=leaves[1])
+        return [y.detach(), *torch.autograd.grad(y, leaves, dy), *vectors[:2]]
+
+    step(parameters(8))
+    torch.cuda.synchronize()
+    graph, vectors = torch.cuda.CUDAGraph(), parameters(8)
+    with torch.cuda.graph(graph):
+        captured = step(vectors)
+    x.mul_(3).add_(1)
+    graph.replay()
+    assert all(map(torch.equal, captured, step(parameters(8))))
+    del graph  # NCCL's teardown waits for the graphs that use it
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "graph":
+        replay_a_graph(Path(sys.argv[2]))
+    else:
+        work(int(sys.argv[1]), Path(sys.argv[2]))
