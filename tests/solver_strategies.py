@@ -6,12 +6,15 @@ from dataclasses import replace
 import torch
 from hypothesis import assume
 from hypothesis import strategies as st
-from strategies import ACTIVATIONS, DTYPES, batch_norm_problems, conv_problems, fold_problems, views
+from strategies import ACTIVATIONS, DTYPES, batch_norm_problems, conv_problems, fold_problems, results, views
 
 from solvent.errors import UsageError
 from solvent.ops.activation.problem import ActivationProblem
+from solvent.ops.chain import operators as chain
+from solvent.ops.chain.problem import ChainProblem, is_backward, linked, reaching
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.layouts import packed_like
+from solvent.ops.common.windows import output_size
 from solvent.ops.dropout.problem import DropoutProblem
 from solvent.ops.lrn.problem import LrnProblem
 from solvent.ops.norm.problem import NormProblem
@@ -21,6 +24,13 @@ from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
 
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 24, 33, 64, 150, 700, 2100, 20000)
+_FUSED_CHAINS = (
+    "conv bias batch_norm activation",
+    "conv residual bias activation",
+    "conv batch_norm residual activation",
+    "batch_norm residual activation",
+    "batch_norm_bwd activation_bwd",
+)
 RARELY = st.sampled_from([False, False, True])
 
 
@@ -127,9 +137,54 @@ def field_problems(draw, primitive, direction):
     return replace(problem, dy=dy, deterministic=draw(st.booleans()))
 
 
+def _operator(draw, word, x, follows_backward):
+    function = Activation.parse(draw(st.sampled_from(["relu", "power:1:0.3:2"]) | st.sampled_from(ACTIVATIONS)))
+    like_x, per_activation = st.just(packed_like(x)) | views(x.shape, x.dtype), draw(RARELY)
+    if word == "conv":
+        return _convolution(draw, x)
+    if word == "batch_norm":
+        types, training = st.sampled_from([x.dtype, torch.promote_types(x.dtype, torch.float32)]), draw(RARELY)
+        running = draw(st.none() | types if training else types)
+        return chain.BatchNorm(per_activation, scale=draw(types), running=running, training=training)
+    first = None if follows_backward else draw(like_x)
+    return {
+        "bias": chain.Bias(),
+        "residual": chain.Residual(draw(like_x), draw(RARELY)),
+        "activation": chain.Activate(function),
+        "activation_bwd": chain.ActivateBackward(function, forward_input=first),
+        "batch_norm_bwd": chain.BatchNormBackward(per_activation, forward_input=first),
+    }[word]
+
+
+def _convolution(draw, x):
+    sizes, groups = x.shape[2:], draw(st.sampled_from([n for n in (1, 1, 2, x.shape[1]) if x.shape[1] % n == 0]))
+    taps = [draw(st.integers(1, min(3, size))) for size in sizes]
+    stride, padding, dilation = (tuple(draw(st.integers(*r)) for _ in sizes) for r in ((1, 2), (0, 1), (1, 1)))
+    w = draw(views((groups * draw(st.sampled_from([1, 3, 8])), x.shape[1] // groups, *taps), x.dtype))
+    shape = x.shape[0], w.shape[0], *map(output_size, sizes, taps, stride, padding, dilation)
+    tf32 = x.dtype == torch.float32 and draw(RARELY)
+    return chain.Convolution(w, draw(results(shape, x.dtype)), stride, padding, dilation, groups, tf32, draw(RARELY))
+
+
+@st.composite
+def chain_problems(draw):
+    """Half have an order that fuses, and the others any."""
+    any_order = st.lists(st.sampled_from(list(chain.KINDS)), min_size=1, max_size=4)
+    words = draw(st.sampled_from(_FUSED_CHAINS).map(str.split) | any_order)
+    sizes = draw(st.lists(st.integers(1, 6), min_size=int("conv" in words), max_size=3))
+    x = draw(views((draw(st.integers(1, 5)), draw(st.sampled_from([1, 3, 4, 16])), *sizes), draw(DTYPES)))
+    links = []
+    for word in words:
+        operator = _operator(draw, word, reaching(x, links), bool(links) and is_backward(links[-1]))
+        links.append(linked(x, links, operator))
+    return ChainProblem(x, tuple(link.operator for link in links), draw(st.booleans()))
+
+
 def problems_for(solver, fused=None):
     """Problems of the solver's direction, of which it takes a good share. By default, some convolutions are fused."""
     primitive, _, name = solver.id.split(".")
+    if primitive == "chain":
+        return chain_problems()
     if primitive == "fold":
         return fold_problems(solver.direction)
     if primitive == "batch_norm":

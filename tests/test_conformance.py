@@ -53,6 +53,8 @@ def examples(solver, fused):
 def all_examples(solver):
     if is_slow(solver):
         return 3
+    if solver.id.startswith("chain."):  # each problem selects, and on a GPU compiles, for several parts
+        return 12
     if solver.family in KERNEL_FAMILIES and KERNEL_DEVICE.interpreted:
         return 8 if solver.family in STRIP_FAMILIES else 10
     return 15 if solver.family in KERNEL_FAMILIES + TRANSFORM_FAMILIES else 40

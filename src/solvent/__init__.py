@@ -7,12 +7,24 @@ from solvent.core import log as _log
 from solvent.core.options import options
 from solvent.errors import SolventError
 from solvent.miopen import variables as _miopen_variables
+from solvent.ops.chain.fusion_plan import FusionPlan
 from solvent.pytorch.forward import accelerate, restore
 from solvent.pytorch.report import report
 from solvent.runtime import environment as _environment
 
 __version__ = "0.1.0"
-__all__ = ["Solution", "SolventError", "accelerate", "functional", "options", "report", "restore", "solutions", "tune"]
+__all__ = [
+    "FusionPlan",
+    "Solution",
+    "SolventError",
+    "accelerate",
+    "functional",
+    "options",
+    "report",
+    "restore",
+    "solutions",
+    "tune",
+]
 
 _environment.add_aliases(_miopen_variables.translate)
 _log.configure()

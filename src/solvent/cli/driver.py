@@ -23,7 +23,7 @@ from solvent.core import registry, selection
 from solvent.core.candidates import candidates, why_excluded
 from solvent.core.find import Examiner, Outcome, Trial, find, isolated
 from solvent.core.memory import remember
-from solvent.core.options import CURRENT, Options, resolved
+from solvent.core.options import CURRENT, Options, applied, resolved
 from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge, Ranked
 from solvent.core.solver import Solution, first_of_each_solver
@@ -101,11 +101,17 @@ def list_solvers(words: Sequence[str]) -> int:
 
 def run(name: str, words: Sequence[str]) -> int:
     arguments, values, jobs = _parse(name, name, words)
-    device = chosen_device(arguments.device)
+    request = _requested(values.text("solution"), jobs[0].problem.primitive)
+    with applied(_settings(values, exact=request is not None)):  # a chain's parts are selected under them too
+        return _run_jobs(jobs, request, arguments, values, " ".join(["MIOpenDriver", name, *words]))
+
+
+def _run_jobs(
+    jobs: Sequence[Job], request: str | None, arguments: argparse.Namespace, values: flags.Values, echo: str
+) -> int:
+    device, settings = chosen_device(arguments.device), CURRENT.get()
     repeats, verify = values.integer("iter", 1, 100_000), values.integer("verify") == 1
     timed, wall = values.integer("time") == 1, values.integer("wall") > 0
-    request = _requested(values.text("solution"), jobs[0].problem.primitive)
-    settings = _settings(values, exact=request is not None)
     if request and ":" in request:
         settings = without_default(settings)
     for job in jobs:
@@ -119,7 +125,7 @@ def run(name: str, words: Sequence[str]) -> int:
             candidates(job.problem, device, settings)
 
     if not arguments.json:
-        print("MIOpenDriver", name, *words)
+        print(echo)
         print(f"Device: {device.name}")
     status = 0
     for job, wish in zip(jobs, wishes, strict=True):
@@ -173,7 +179,7 @@ def _settings(values: flags.Values, exact: bool) -> Options:
     policy = FIND_ENFORCE.get(str(values.integer("tuning_policy", 0, 5)), settings.find_enforce)
     if values.integer("search") == 1:
         policy = {"none": "search", "update": "search_update"}.get(str(policy), policy)
-    return settings._replace(find_enforce="none" if exact else policy)
+    return settings._replace(find_mode="fast", find_enforce="none") if exact else settings._replace(find_enforce=policy)
 
 
 def _requested(text: str, primitive: str) -> str | None:

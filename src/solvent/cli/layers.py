@@ -28,9 +28,14 @@ def has_layout(problem: Problem, layout: str) -> bool:
 
 def varied(problem: Any, batch: int | None = None, dtype: str | None = None, layout: str | None = None) -> Problem:
     """What is None stays as it is, and so does a layout that the primitive lacks."""
-    old = problem.inputs[0].dtype
-    new = DTYPES.get(dtype, torch.float32) if dtype else old
     last = layout == "channels_last" if layout and has_layout(problem, layout) else None
+    changed: Problem = _varied(problem, batch, dtype, problem.inputs[0].dtype, last)
+    return changed
+
+
+def _varied(problem: Any, batch: int | None, dtype: str | None, old: torch.dtype, last: bool | None) -> Any:
+    """It also serves the operators of a chain."""
+    new = DTYPES.get(dtype, torch.float32) if dtype else old
     changes: dict[str, Any] = {}
     is_broadcasting = isinstance(problem, TensorOpProblem)
     for name, value in ((field.name, getattr(problem, field.name)) for field in fields(problem)):
@@ -44,8 +49,9 @@ def varied(problem: Any, batch: int | None = None, dtype: str | None = None, lay
             changes[name] = dtype == "tf32"
         elif name == "channels_last" and last is not None:
             changes[name] = last
-    changed: Problem = replace(problem, **changes)
-    return changed
+        elif name == "operators":
+            changes[name] = tuple(_varied(operator, batch, dtype, old, last) for operator in value)
+    return replace(problem, **changes)
 
 
 def _tensor(spec: TensorSpec, shape: Shape, dtype: torch.dtype, channels_last: bool | None) -> TensorSpec:

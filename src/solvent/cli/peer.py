@@ -41,9 +41,10 @@ def beside_pytorch(solution: Solution, device: Device) -> tuple[float | None, fl
 
     if program := registry.primitive(problem.primitive).program(problem):
         return measure([solution])[solution], _program_seconds(problem, program, device, compiled=False)
-    peer = Solution(problem, _vendor(problem), Config())
-    if peer.solver.why_not(problem, device):
+    vendor = _vendor(problem)
+    if vendor is None or vendor.why_not(problem, device):
         return measure([solution])[solution], None
+    peer = Solution(problem, vendor, Config())
     seconds = measure(list(dict.fromkeys([peer, solution])))
     tries = [seconds[peer]]
     # cuDNN's search is noisy, and PyTorch keeps its result for each thread: a new thread searches again.
@@ -103,8 +104,8 @@ def _program_seconds(problem: Problem, program: Program, device: Device, compile
             return None
 
 
-def _vendor(problem: Problem) -> Solver[Any]:
-    return next(solver for solver in registry.solvers_for(problem) if solver.family == "vendor")
+def _vendor(problem: Problem) -> Solver[Any] | None:
+    return next((solver for solver in registry.solvers_for(problem) if solver.family == "vendor"), None)
 
 
 def floor_seconds(problem: Problem, device: Device) -> float:

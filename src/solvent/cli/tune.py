@@ -14,6 +14,7 @@ from solvent.cli.sources import read_problems
 from solvent.core import tuning
 from solvent.core.options import CURRENT
 from solvent.core.ranking import Knowledge
+from solvent.core.registry import with_parts
 from solvent.core.solver import Solution
 from solvent.core.verification import check_size
 from solvent.errors import NotApplicableError, UsageError
@@ -29,7 +30,7 @@ def run(words: Sequence[str]) -> int:
     device = chosen_device(arguments.device)
     problems, complaints = read_problems(sources)
     untuned = {}  # asked now, before these problems become each other's neighbours
-    for problem in problems:
+    for problem in with_parts(problems):
         try:
             check_size(problem, device)
             untuned[problem] = Knowledge(problem, device, CURRENT.get()).untuned()

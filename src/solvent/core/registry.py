@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,14 @@ def data_file(primitive: str, name: str) -> Path | None:
 def solvers_for(problem: Problem) -> list[Solver[Any]]:
     """The solvers of the problem's direction, whether or not they apply."""
     return [solver for solver in solvers(problem.primitive) if solver.direction == problem.direction]
+
+
+def with_parts(problems: Iterable[Problem]) -> list[Problem]:
+    """The distinct problems, each behind those that its solvers hand on."""
+    found: list[Problem] = []
+    for problem in problems:
+        found += [*(part for solver in solvers_for(problem) for part in solver.parts(problem)), problem]
+    return list(dict.fromkeys(found))
 
 
 def solution(problem: Problem, device: Device, solver_id: str, config_id: str | None = None) -> Solution:

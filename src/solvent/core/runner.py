@@ -35,8 +35,10 @@ def check_seconds(budget: float, timeout: float | None) -> None:
 class Runner:
     """For one thread. Its methods raise WorkerError for trouble that is no candidate's fault."""
 
-    def __init__(self, device: Device, timeout: float | None) -> None:
+    def __init__(self, device: Device, settings: Options, timeout: float | None) -> None:
         self._device, self._timeout = device, timeout
+        self._settings = settings._replace(find_mode="fast", find_enforce="none")
+        """For all that the worker selects. It starts no search of its own."""
         self._worker: Worker | None = None
         self._opened: Problem | None = None
 
@@ -51,8 +53,8 @@ class Runner:
             return Trial(solution, error.outcome, reason=str(error))
         return self._received(solution, reply)
 
-    def call(self, problem: Problem, settings: Options) -> Call:
-        reply = self._worker_for(problem).ask(self._patience(problem), "call", settings._asdict())
+    def call(self, problem: Problem) -> Call:
+        reply = self._worker_for(problem).ask(self._patience(problem), "call")
         solution = registry.solution(problem, self._device, *reply["ids"])
         return Call(self._received(solution, reply["trial"]), reply["source"], reply["passed_over"])
 
@@ -85,6 +87,6 @@ class Runner:
             self._worker = Worker(self._device)
             self._worker.wait_until_ready()
         if self._opened != problem:
-            self._worker.ask(120 + self._patience(problem), "open", str(problem))
+            self._worker.ask(120 + self._patience(problem), "open", str(problem), self._settings._asdict())
             self._opened = problem
         return self._worker

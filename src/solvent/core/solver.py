@@ -83,6 +83,10 @@ class Solver(ABC, Generic[P]):
         """The heuristic takes the solver with the highest preference, from 0 to 1."""
         return 0.0
 
+    def parts(self, problem: P) -> Sequence[Problem]:
+        """The problems that it hands on to the solutions selected for them. Tuning takes those first."""
+        return ()
+
     def error_allowance(self, problem: P) -> float:
         """Error of the algorithm itself, relative to a typical output. 0 means exact on integers."""
         return 0.0

@@ -79,7 +79,7 @@ class _Crew:
     ) -> None:
         self._device, self._settings, self._modes = device, settings, modes
         self._compilers, self._threads = Compilers(device), ThreadPoolExecutor(jobs)
-        self._runners = [Runner(device, timeout) for _ in range(jobs)]
+        self._runners = [Runner(device, settings, timeout) for _ in range(jobs)]
         self._idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
         for runner in self._runners:
             self._idle.put(runner)
@@ -119,7 +119,7 @@ class _Crew:
             for solution in first:
                 self._compilers.wait_for(solution)
             if IMMEDIATE in self._modes and not self._closed:
-                report.call = runner.call(problem, self._settings)
+                report.call = runner.call(problem)
                 if report.call.trial.is_bad:  # a pass here had no guard bands, so it marks nothing
                     remember([report.call.trial], self._device)
         except WorkerError as error:

@@ -15,6 +15,7 @@ from solvent.core.memory import remember
 from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge
+from solvent.core.registry import with_parts
 from solvent.core.runner import Runner
 from solvent.core.solver import Solution
 from solvent.core.workers import Compilers, WorkerError
@@ -49,7 +50,7 @@ def tune(
 ) -> list[Result]:
     """Tries what the records lack, or everything if `afresh`. No candidate starts after `budget` seconds."""
     deadline = time.monotonic() + budget
-    results = [Result(problem, _untried(problem, device, settings, afresh)) for problem in dict.fromkeys(problems)]
+    results = [Result(problem, _untried(problem, device, settings, afresh)) for problem in with_parts(problems)]
     total = sum(len(result.remaining) for result in results)
     on_progress(0, total)
     if not total:
@@ -93,7 +94,7 @@ class _Tuner:
     """Runs candidates in one worker, so that none spoils another's time."""
 
     def __init__(self, device: Device, settings: Options, timeout: float | None) -> None:
-        self._device, self._settings, self._runner = device, settings, Runner(device, timeout)
+        self._device, self._settings, self._runner = device, settings, Runner(device, settings, timeout)
 
     def work_on(self, result: Result, compilers: Compilers, seconds: float, advance: Callable[[], None]) -> None:
         """Tries at least one candidate, and more while the time lasts. Then races the best."""

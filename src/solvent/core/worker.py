@@ -17,7 +17,7 @@ import torch
 from solvent.core import heuristic, registry, selection
 from solvent.core.find import Examiner, Outcome, Trial, isolated, summary
 from solvent.core.invoker import Invoker, Plan
-from solvent.core.options import Options
+from solvent.core.options import CURRENT, Options
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.timing import synchronize
@@ -42,7 +42,8 @@ class _Requests:
         solution = registry.solution(registry.parse_problem(problem), self._device, *ids)
         compiler.compile_variant(solution.plan(self._device).launches[launch].variant)
 
-    def open(self, problem: str) -> None:
+    def open(self, problem: str, options: Any) -> None:
+        CURRENT.set(Options(**options | {"switches": tuple(map(tuple, options["switches"]))}))
         self._examiner = None  # its memory goes first
         self._problem = registry.parse_problem(problem)
         with isolated(self._device):
@@ -52,12 +53,11 @@ class _Requests:
         assert self._examiner
         return self._facts(self._examiner.trial(self._solution(ids), best or math.inf, repeats))
 
-    def call(self, options: Any) -> dict[str, Any]:
+    def call(self) -> dict[str, Any]:
         """Selects as the first call in a process would, and checks what that call returns."""
         assert self._examiner
         heuristic.forget_uses()
-        settings = Options(**options | {"switches": tuple(map(tuple, options["switches"]))})
-        choice = selection.select(self._problem, self._device, settings)
+        choice = selection.select(self._problem, self._device, CURRENT.get())
         solution, plan = choice.chosen.solution, Plan(lambda inputs, *_: choice.run(inputs))
         whole_call = Invoker(self._problem, self._device, plan, allocates_outputs=True)
         trial = self._examiner.trial(solution, repeats=0, built=whole_call)

@@ -6,10 +6,23 @@ import difflib
 import re
 
 from solvent.errors import UsageError
-from solvent.miopen import activation, batch_norm, conv, dropout, fold, lrn, norm, pool, reduce, softmax, tensor_op
+from solvent.miopen import (
+    activation,
+    batch_norm,
+    conv,
+    dropout,
+    fold,
+    fusion,
+    lrn,
+    norm,
+    pool,
+    reduce,
+    softmax,
+    tensor_op,
+)
 from solvent.miopen.command import SUFFIXES, Base
 
-_MODULES = (conv, batch_norm, fold, pool, activation, softmax, lrn, norm, reduce, tensor_op, dropout)
+_MODULES = (conv, batch_norm, fold, pool, activation, softmax, lrn, norm, reduce, tensor_op, dropout, fusion)
 BASES: dict[str, Base] = {name: each for module in _MODULES for name, each in module.BASES.items()}
 _LOGGED_NAMES = {"reducefp": "reduce"}
 

@@ -55,7 +55,7 @@ FLAGS = (
 )
 
 
-def _geometry(values: Values) -> Geometry:
+def read_geometry(values: Values, transposed: bool) -> Geometry:
     letters = "dhw"[3 - values.integer("spatial_dim", 2, 3) :]
 
     def axes(name: str, least: int) -> Shape:
@@ -65,7 +65,6 @@ def _geometry(values: Values) -> Geometry:
     groups = max(1, values.integer("group_count"))
     if c % groups or k % groups:
         raise UsageError(f"{values.name('group_count')} {groups} must divide both -c {c} and -k {k}")
-    transposed = values.choice("mode", ("conv", "trans")) == "trans"
     sizes, taps, padding = axes("in", 1), axes("fil", 1), axes("pad", 0)
     stride, dilation = axes("conv_stride", 1), axes("dilation", 1)
     if not transposed and (max(dilation) == 1 or max(taps) == 1):
@@ -78,7 +77,7 @@ def _geometry(values: Values) -> Geometry:
     return geometry((n, c, *sizes), weight, None, stride, padding, dilation, transposed, output_padding, groups)
 
 
-def _spec(values: Values, flag: str, shape: Shape, dtype: torch.dtype) -> TensorSpec:
+def read_tensor(values: Values, flag: str, shape: Shape, dtype: torch.dtype) -> TensorSpec:
     dims = "NCHW" if len(shape) == 4 else "NCDHW"
     layouts = ("NCHW", "NHWC", "CHWN") if len(shape) == 4 else ("NCDHW", "NDHWC")
     layout = values.choice(flag, layouts) if values.text(flag) else dims
@@ -105,10 +104,11 @@ def _timing(title: str, name: str, layer: Geometry, problem: ConvProblem, second
 
 
 def _jobs(dtype: torch.dtype, values: Values) -> list[Job]:
-    layer, mask = _geometry(values), values.integer("forw", 0, 7) or 7
+    layer = read_geometry(values, transposed=values.choice("mode", ("conv", "trans")) == "trans")
+    mask = values.integer("forw", 0, 7) or 7
     x_flag, y_flag = ("out_layout", "in_layout") if layer.transposed else ("in_layout", "out_layout")
     tensors = ((x_flag, layer.x), ("fil_layout", layer.w), (y_flag, layer.y))
-    x, w, y = (_spec(values, flag, shape, dtype) for flag, shape in tensors)
+    x, w, y = (read_tensor(values, flag, shape, dtype) for flag, shape in tensors)
     tf32 = values.integer("math_type", 0, 1) == 0 and dtype == torch.float32
     forward, backward = (BACKWARD_DATA, FORWARD) if layer.transposed else (FORWARD, BACKWARD_DATA)
     plain = ConvProblem(forward, x, w, y, layer.stride, layer.padding, layer.dilation, layer.groups, tf32=tf32)

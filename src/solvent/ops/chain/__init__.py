@@ -1,0 +1,1 @@
+"""Chains of operators, which fusion plans run."""
