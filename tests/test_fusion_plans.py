@@ -8,12 +8,12 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, KERNEL_DEVICE, ROOT, assert_right, random, solver, store
+from support import DEVICE, KERNEL_DEVICE, KERNEL_FAMILIES, ROOT, assert_right, random, solver, store
 
 import solvent
 from solvent import FusionPlan, SolventError
 from solvent.cli import layers
-from solvent.core import database, registry, selection
+from solvent.core import database, registry
 from solvent.core.registry import parse_problem
 from solvent.core.solver import Config, Solution
 from solvent.core.verification import Checker
@@ -88,6 +88,10 @@ def sizes(explanation):
         ("conv bias silu", [3]),
         ("conv* residual* bias relu", [4]),
         ("conv bias residual* relu", [4]),
+        ("conv bias infer relu", [4]),
+        ("conv* infer residual* silu", [4]),
+        ("conv infer bias", [2, 1]),
+        ("conv residual infer relu", [2, 2]),
         ("conv bias infer_each relu", [2, 2]),
         ("conv bias train relu", [2, 2]),
         ("infer relu", [2]),
@@ -123,7 +127,7 @@ def test_chains_of_kernels(words, is_fused, monkeypatch):
     monkeypatch.setattr("solvent.ops.chain.fusion_plan.describe", lambda _: KERNEL_DEVICE)
     plan, tensors, expected = case(words, torch.float32, channels_last=True)
     with solvent.options(solvers={FUSED: is_fused}), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert {part.solver.split(".")[1] for part in plan.explain(*tensors).parts} <= {"igemm", "direct", "wave"}
+        assert {part.solver.split(".")[1] for part in plan.explain(*tensors).parts} <= set(KERNEL_FAMILIES)
         assert_close(plan(*tensors), expected, rtol=1e-4, atol=1e-4)
 
 
@@ -168,7 +172,8 @@ def test_a_plan_takes_new_tensors_shapes_and_numbers_and_selects_once_for_each_s
 
     check(7, 0)
     check(9, 0, alpha2=2)
-    monkeypatch.setattr(selection, "Knowledge", None)
+    for module in ("fusion_plan", "solvers.composed"):
+        monkeypatch.setattr(f"solvent.ops.chain.{module}.select", None)
     check(7, 1, beta=0.25)
     check(9, 2, alpha2=-1.5)
 

@@ -140,7 +140,7 @@ class FusionPlan:
     def _add(self, step: Step, **numbers: float) -> Self:
         at = len(self._steps)
         with blaming(at, step.method):
-            self._numbers |= {(at, name): _number(value, name) for name, value in numbers.items()}
+            self._numbers = self._numbers | {(at, name): _number(value, name) for name, value in numbers.items()}
         self._steps += (step,)
         self._names = ("input", *numbered((i, name) for i, each in enumerate(self._steps) for name in each.tensors))
         return self

@@ -109,7 +109,7 @@ def _forward(link: Link, x: Bounded, values: Values) -> Bounded:
     if isinstance(operator, Bias):
         return x + values[at, "bias"]
     if isinstance(operator, Residual):
-        return x + values[at, "residual"] * operator.scalars.get("beta", 1.0)
+        return x + (values[at, "residual"] * operator.scalars.get("beta", 1.0)).stored(link.x.dtype)
     if isinstance(operator, Activate | ActivateBackward):
         return _through(activate, operator.function, x)
     if isinstance(operator, BatchNormBackward):

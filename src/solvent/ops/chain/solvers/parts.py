@@ -22,6 +22,7 @@ from solvent.ops.chain.operators import (
 )
 from solvent.ops.chain.problem import RESULT, ChainProblem, Key, Link, is_backward
 from solvent.ops.common.layouts import memory_order
+from solvent.ops.conv.problem import ConvProblem, Norm
 from solvent.ops.tensor_op.problem import TensorOpProblem
 
 ONE: Key = (-1, "one")
@@ -71,8 +72,10 @@ def _joins(group: Sequence[Operator], operator: Operator) -> bool:
         return isinstance(first, Convolution | BatchNorm) and operator.function.can_fuse
     if isinstance(operator, ActivateBackward):
         return operator.function.can_fuse
+    if isinstance(first, Convolution) and isinstance(operator, BatchNorm):
+        return not (operator.training or operator.per_activation or Residual in kinds)
     if isinstance(first, Convolution):
-        return isinstance(operator, Bias | Residual)
+        return isinstance(operator, Residual) or (isinstance(operator, Bias) and BatchNorm not in kinds)
     return isinstance(first, BatchNorm) and isinstance(operator, Residual) and not operator.scaled
 
 
@@ -93,10 +96,7 @@ def _epilogue(links: Sequence[Link]) -> dict[str, Any]:
 def _forward(links: Sequence[Link]) -> Part:
     (_, first, x, y), keys = links[0], _keys(links)
     if isinstance(first, Convolution):
-        bias = TensorSpec.dense(y.shape[1:2], y.dtype) if "bias" in keys else None
-        problem = replace(first.alone(x), bias=bias, scaled="alpha" in keys or "beta" in keys, **_epilogue(links))
-        tensors = [keys[name] for name in ("weight", "bias", "residual") if name in keys]
-        return Part(links, problem, [RESULT, *tensors, *(keys.get(name, ONE) for name in problem.scalars)])
+        return _convolution_part(links, first.alone(x))
     if isinstance(first, BatchNorm):
         fields = {"scale": first.scale, "bias": first.scale, "running": first.running, "saved": first.training}
         norm = _with(first.alone(x), direction=FORWARD if first.training else INFERENCE, **fields, **_epilogue(links))
@@ -110,6 +110,19 @@ def _forward(links: Sequence[Link]) -> Part:
         other, key = TensorSpec.dense((1, x.shape[1], *(1,) * (len(x.shape) - 2)), x.dtype), keys["bias"]
     addition = TensorOpProblem(FORWARD, x, "add", other, scaled=scaled, order=memory_order(y.shape, y))
     return Part(links, addition, [RESULT, key, *([ONE, keys["beta"], ONE] if scaled else [])])
+
+
+def _convolution_part(links: Sequence[Link], plain: ConvProblem) -> Part:
+    keys, y, fields = _keys(links), links[-1].y, _epilogue(links)
+    if "bias" in keys:
+        fields["bias"] = TensorSpec.dense(y.shape[1:2], y.dtype)
+    for at, operator, _, _ in links:
+        if isinstance(operator, BatchNorm) and operator.running:
+            fields["norm"] = Norm(operator.scale, operator.scale, operator.running)
+            keys |= {"mean": (at, "running_mean"), "var": (at, "running_var")}
+    problem = replace(plain, y=y, scaled="alpha" in keys or "beta" in keys, **fields)
+    tensors = [keys[name] for name in ("weight", *problem.terms)]
+    return Part(links, problem, [RESULT, *tensors, *(keys.get(name, ONE) for name in problem.scalars)])
 
 
 def _norm_part(links: Sequence[Link], problem: BatchNormProblem, places: dict[str, Key]) -> Part:
