@@ -9,6 +9,7 @@ from torch import Tensor, distributed, nn
 
 from solvent.core.options import CURRENT
 from solvent.ops.batch_norm.functional import batch_norm_activation
+from solvent.ops.batch_norm.synchronized import sync_batch_norm
 
 
 def synchronized_batch_norm(
@@ -24,8 +25,6 @@ def train(x: Tensor, norm: tuple[Any, ...], activation: str | None, residual: Te
         not (distributed.is_available() and distributed.is_initialized()) or distributed.get_world_size(group) < 2
     )
     if not is_alone and not CURRENT.get().rehearsal:  # the other ranks take no part in a dry run
-        from solvent.ops.batch_norm.synchronized import sync_batch_norm
-
         return sync_batch_norm(*tensors, momentum, eps, group=group, activation=activation, residual=residual)
     return batch_norm_activation(*tensors, True, momentum, eps, activation=activation, residual=residual)
 
