@@ -249,7 +249,7 @@ def test_subclasses_meta_tensors_and_torch_compile():
     x = random(4, 3, 5)
     assert type(function(x.as_subclass(Tagged))) is Tagged
     assert function(x.to("meta")).shape == x.shape
-    assert_close(torch.compile(function, backend="eager")(x), function(x))
+    assert_close(torch.compile(function, fullgraph=True, backend="eager")(x), function(x))
 
 
 @pytest.mark.parametrize(

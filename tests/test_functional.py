@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, random
 from torch.autograd import gradcheck, gradgradcheck
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -290,19 +289,11 @@ def test_selective_checkpointing_does_not_see_find(saved):
     assert_close(torch.autograd.grad(loss, w), torch.autograd.grad(block(F.conv2d), w))
 
 
-def test_torch_compile_falls_back_to_eager():
-    x, w = random(2, 3, 5, 5), random(4, 3, 3, 3)
-    compiled = torch.compile(lambda x, w: S.conv2d(x + 1, w).relu(), backend="eager")
-    assert_close(compiled(x, w), F.conv2d(x + 1, w).relu())
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_tracing_and_vmap_are_refused_rather_than_wrong():
+def test_jit_tracing_and_vmap_are_refused_rather_than_wrong():
     x, w = random(2, 3, 5, 5), random(4, 3, 3, 3)
     with pytest.raises(solvent.SolventError, match="trace"):
         torch.jit.trace(S.conv2d, (x, w))
-    with pytest.raises(solvent.SolventError, match="make_fx"):
-        make_fx(lambda x, w: S.conv2d(x, w))(x, w)
     with pytest.raises(solvent.SolventError, match=r"torch\.func"):
         torch.func.vmap(lambda image: S.conv2d(image, w))(x)
     with pytest.raises(solvent.SolventError, match="a gradient has no memory"):

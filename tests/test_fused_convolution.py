@@ -216,9 +216,9 @@ def test_empty_meta_lazy_and_subclassed_tensors(activation):
     assert type(fused(x, w, bias, residual.as_subclass(Marked), **arguments)) is Marked
 
 
-def test_torch_compile_breaks_its_graph_around_the_call():
+def test_torch_compile_keeps_the_call_in_its_graph():
     tensors = tensors_of()
-    compiled = torch.compile(lambda *given: fused(*given, **LAYERS[0][2]) + 1, backend="eager")
+    compiled = torch.compile(lambda *given: fused(*given, **LAYERS[0][2]) + 1, fullgraph=True, backend="eager")
     assert_close(compiled(*tensors), unfused(*tensors, **LAYERS[0][2]) + 1)
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
@@ -16,8 +16,11 @@ from solvent.runtime.cache import BoundedCache
 
 CALLS: BoundedCache[Any, Any] = BoundedCache(8192)
 """What each primitive's functions need for a warm call, under a key of their arguments."""
+REPLAYING = ContextVar("solvent_replaying", default=False)
+"""Set while autograd takes an operator's call apart. Any dispatch mode must then be shown the operator again."""
 
 _is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+_TRACERS = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
 
 def tensor_key(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -44,10 +47,16 @@ def keep(key: Any, value: Any) -> None:
         CALLS.put(key, value)
 
 
-@_disable_dynamo
-def eager(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Makes torch.compile break its graph here: it cannot follow a launch."""
-    return function(*arguments)
+def is_traced() -> bool:
+    """Whether the call is being recorded, or runs on fake tensors. Its sizes may then be symbolic."""
+    if _is_tracing():  # it sees neither launches nor their allocations, so its graph would be silently wrong
+        raise UsageError("torch.jit.trace cannot record Solvent's kernels; use torch.export")
+    return _dispatch_modes() > 0 and (REPLAYING.get() or any(map(torch._C._get_dispatch_mode, _TRACERS)))
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """A traced tensor counts as aligned. Its operator deals with the real one."""
+    return 0 if is_traced() else tensor.data_ptr()
 
 
 def is_lazy(tensor: torch.Tensor | None) -> bool:
@@ -64,6 +73,8 @@ def materialized(tensor: Any) -> Any:
 
 
 def check_has_memory(name: str, tensor: torch.Tensor) -> None:
+    if is_traced():
+        return
     try:
         usable = tensor.is_meta or tensor.data_ptr() or not tensor.numel() or is_lazy(tensor)
     except RuntimeError:
@@ -72,12 +83,6 @@ def check_has_memory(name: str, tensor: torch.Tensor) -> None:
         raise UsageError(
             f"{name} has no memory of its own; torch.func transforms and wrapper subclasses are not supported"
         )
-
-
-def refuse_tracing() -> None:
-    """A tracer sees neither launches nor their allocations, so its graph would be silently wrong."""
-    if _is_tracing() or (_dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)):
-        raise UsageError("torch.jit.trace and make_fx cannot record Solvent's kernels")
 
 
 def is_differentiating(*tensors: torch.Tensor | None) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from solvent.core.calls import address_of
 from solvent.errors import UsageError
 from solvent.runtime.launch import Pointer
 
@@ -77,7 +78,7 @@ class TensorSpec:
 
     def _normal_strides(self) -> Shape:
         def meaningful(strides: Shape) -> Shape:
-            return tuple(stride * (size != 1) for size, stride in zip(self.shape, strides, strict=True))
+            return tuple(stride if size != 1 else 0 for size, stride in zip(self.shape, strides, strict=True))
 
         for channels_last in (False, True):
             strides = layout_strides(self.shape, channels_last)
@@ -87,7 +88,7 @@ class TensorSpec:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> TensorSpec:
-        alignment = math.gcd(tensor.data_ptr(), FULL_ALIGNMENT)
+        alignment = math.gcd(address_of(tensor), FULL_ALIGNMENT)
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, alignment)
 
     @classmethod

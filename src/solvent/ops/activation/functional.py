@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
 
-from solvent.core.calls import autocast, is_differentiating, is_lazy
+from solvent.core.calls import autocast, is_differentiating, is_lazy, is_traced
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
@@ -18,7 +19,7 @@ from solvent.ops.activation.problem import ActivationProblem
 from solvent.ops.activation.solvers.vendor import as_in_pytorch
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_floats, has_no_work, real
-from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_fp32
+from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_fp32, in_graph
 from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.layouts import packed_like
 from solvent.ops.common.operation import Operation
@@ -29,7 +30,7 @@ _NO_THRESHOLD = 1e29
 
 def activation(input: Tensor, name: str, inplace: bool = False) -> Tensor:
     """Any activation by its name and numbers, such as "silu", "leaky_relu:0.2" or "power:1:1:2"."""
-    if inplace and isinstance(input, Tensor) and is_lazy(input):
+    if inplace and isinstance(input, Tensor) and not is_dynamo_compiling() and is_lazy(input):
         return input.copy_(activation(input, name))
     return call(resolve_activation, (input,), (name, inplace))  # type: ignore[no-any-return]
 
@@ -49,17 +50,17 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
     low, high = real(min_val, "min_val"), real(max_val, "max_val")
     if low > high:
         raise UsageError("min_val cannot be greater than max_val")
-    return activation(input, f"clamp:{low}:{high}", inplace)
+    return _numbered(input, "clamp", (low, high), inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """As `torch.nn.functional.leaky_relu`."""
-    return activation(input, f"leaky_relu:{real(negative_slope, 'negative_slope')}", inplace)
+    return _numbered(input, "leaky_relu", (real(negative_slope, "negative_slope"),), inplace)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """As `torch.nn.functional.elu`."""
-    return activation(input, f"elu:{real(alpha, 'alpha')}", inplace)
+    return _numbered(input, "elu", (real(alpha, "alpha"),), inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -91,14 +92,20 @@ def tanh(input: Tensor) -> Tensor:
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """As `torch.nn.functional.softplus`."""
-    name = f"softplus:{real(beta, 'beta')}:{min(real(threshold, 'threshold'), _NO_THRESHOLD)}"
-    return activation(in_fp32("softplus", input)[0], name)
+    numbers = real(beta, "beta"), min(real(threshold, "threshold"), _NO_THRESHOLD)
+    return _numbered(in_fp32("softplus", input)[0], "softplus", numbers, False)
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """As `torch.nn.functional.prelu`."""
     tensors = (autocast(input), autocast(weight)) if torch._C._is_any_autocast_enabled() else (input, weight)
     return call(_resolve_prelu, tensors, ())  # type: ignore[no-any-return]
+
+
+def _numbered(input: Tensor, name: str, numbers: tuple[float, ...], inplace: bool) -> Tensor:
+    if is_dynamo_compiling():  # it cannot print a number that varies
+        return in_graph((_numbered,), input, name, numbers, inplace)  # type: ignore[no-any-return]
+    return activation(input, f"{name}:{numbers[0]}:{numbers[1]}" if numbers[1:] else f"{name}:{numbers[0]}", inplace)
 
 
 def resolve_activation(
@@ -114,7 +121,7 @@ def resolve_activation(
     def by_copy(x: Tensor) -> Tensor:
         return x.copy_(apart(x.clone() if is_differentiating(x) else x))
 
-    if has_no_work(x):
+    if has_no_work(x) or is_traced():  # a compiler fuses PyTorch's operators with their neighbours
         return by_copy if inplace else function.value, True
     spec = TensorSpec.of(x) if x.dim() else None
     if inplace and (spec is None or spec.strides != packed_like(spec).strides):
@@ -158,7 +165,7 @@ def _resolve_prelu(
         )
     if weight.dim() > 1:
         raise UsageError(f"prelu: Expected `weight` to be a scalar or 1D tensor, but got: ndim = {weight.dim()}")
-    if has_no_work(x):
+    if has_no_work(x) or is_traced():
         return torch.prelu, True
     if not x.dim():
         return lambda x, weight: dispatch(_resolve_prelu, (x[None], weight), (), settings).squeeze(0), True

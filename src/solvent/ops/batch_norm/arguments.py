@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
+from solvent.core.calls import address_of
 from solvent.core.tensor_spec import DTYPE_NAMES, FULL_ALIGNMENT, TensorSpec, sum_type
 from solvent.errors import UsageError
 from solvent.ops.batch_norm.problem import BatchNormProblem
@@ -60,7 +61,7 @@ def is_plain(parameter: Tensor | None) -> bool:
     """Whether solvers can read it in place."""
     if parameter is None:
         return True
-    return parameter.dim() == 1 and parameter.is_contiguous() and parameter.data_ptr() % FULL_ALIGNMENT == 0
+    return parameter.dim() == 1 and parameter.is_contiguous() and address_of(parameter) % FULL_ALIGNMENT == 0
 
 
 def plain(parameter: Any) -> Any:

@@ -10,17 +10,18 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
-from solvent.core.calls import below_autograd, eager
+from solvent.core.calls import below_autograd
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import sum_type
 from solvent.errors import UsageError
 from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, plain, problem_of
 from solvent.ops.batch_norm.autograd import Forward, gradients
-from solvent.ops.batch_norm.problem import FORWARD, INFERENCE
+from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RUNNING, SAVED, BatchNormProblem
+from solvent.ops.common import operators
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_tensors
-from solvent.ops.common.dispatch import call, dispatch, runner
+from solvent.ops.common.dispatch import call, dispatch, in_graph, runner
 
 _NAMES = ("input", "residual", "weight", "bias", "running_mean", "running_var")
 
@@ -102,7 +103,7 @@ def native_batch_norm_backward(
     """As `torch.ops.aten.native_batch_norm_backward`. Statistics that were not saved are computed again."""
     tensors = grad_out, input, weight, running_mean, running_var, save_mean, save_invstd
     if is_dynamo_compiling():
-        return eager(native_batch_norm_backward, *tensors, train, eps, output_mask)  # type: ignore[no-any-return]
+        return in_graph((native_batch_norm_backward,), *tensors, train, eps, output_mask)  # type: ignore[no-any-return]
     if has_torch_function(tensors):
         return handle_torch_function(native_batch_norm_backward, tensors, *tensors, train, eps, output_mask)
     if len(output_mask) != 3:
@@ -192,3 +193,18 @@ def _resolve(
     problem = problem_of(FORWARD if training else INFERENCE, x, saved=training, **fields)
     run, is_final = runner(problem, x.device, settings)
     return Forward(run, training, activation, settings), is_final
+
+
+def _replay(problem: BatchNormProblem, inputs: Sequence[Any], settings: Options) -> Tensors:
+    given = dict(zip((*problem.named_inputs, *problem.scalars), inputs, strict=True))
+    training, activation, eps = not problem.is_frozen, problem.activation, given["eps"]
+    if problem.direction == BACKWARD:
+        tensors = tuple(map(given.get, ("x", "y", "residual", "scale", "bias", *(SAVED if training else RUNNING))))
+        found = gradients(given["dy"], tensors, training, activation, (True, True), settings, eps)
+        return [found[name].to(spec.dtype) for name, spec in problem.named_outputs.items()]
+    tensors = tuple(map(given.get, ("x", "residual", "scale", "bias", *RUNNING)))
+    arguments = training, activation and str(activation), True
+    return dispatch(_resolve, tensors, arguments, settings, eps, given.get("momentum", 0.0))  # type: ignore[no-any-return]
+
+
+operators.define("batch_norm", _replay, BatchNormProblem, updating=3)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from solvent.errors import UsageError
 from solvent.runtime.environment import nearest
@@ -74,7 +75,9 @@ class Activation:
     def shows_its_slope(self, dtype: torch.dtype) -> bool:
         """Whether the slope at an output of this type is the slope at the input."""
         if self.name == "clamp":  # a bound that rounds inwards would look unclamped
-            return torch.tensor(self.numbers, dtype=torch.float64, device="cpu").to(dtype).tolist() == [*self.numbers]
+            with _disable_current_modes():  # a tracer's tensors have no values
+                rounded = torch.tensor(self.numbers, dtype=torch.float64, device="cpu").to(dtype)
+                return rounded.tolist() == [*self.numbers]
         return self.name in ("identity", "relu") or (self.name == "leaky_relu" and self.alpha >= 0)
 
     def __str__(self) -> str:
@@ -120,7 +123,7 @@ def _gelu_tanh_slope(z: Tensor) -> Tensor:
 
 def _power(base: Tensor, exponent: float) -> Tensor:
     """0 where the base is not positive, as in MIOpen."""
-    return (base.masked_fill(base <= 0, 1) ** exponent).masked_fill(base <= 0, 0)
+    return torch.where(base <= 0, 0, torch.where(base <= 0, 1, base) ** exponent)
 
 
 _FORMULAS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {

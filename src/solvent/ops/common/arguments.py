@@ -78,13 +78,18 @@ def integer(value: Any, name: str) -> int:
     raise TypeError(f"{name} must be made of integers, not {value!r}")
 
 
+def size(value: Any, name: str) -> int:
+    """An integer that may stay symbolic, as it may come from a tensor's shape."""
+    return value if isinstance(value, torch.SymInt) else integer(value, name)  # type: ignore[return-value]
+
+
 def per_axis(value: Any, name: str, rank: int, least: int, complaint: str, limit: int = GEOMETRY_LIMIT) -> Shape:
     """One integer for all axes, or one for each. `limit` is a power of two."""
-    values = tuple(integer(v, name) for v in (value if isinstance(value, list | tuple) else [value]))
+    values = tuple(size(v, name) for v in (value if isinstance(value, list | tuple) else [value]))
     if len(values) not in (1, rank):
         raise UsageError(f"expected {name} to be a single integer or a list of {rank} values, but got {name}={value}")
-    if min(values) < least:
+    if any(v < least for v in values):
         raise UsageError(f"{complaint}, but got {name}={value}")
-    if max(values) >= limit:
+    if any(v >= limit for v in values):
         raise UsageError(f"{name}={value} is beyond the limit of 2^{limit.bit_length() - 1} - 1")
     return values * (rank // len(values))

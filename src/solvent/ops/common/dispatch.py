@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from solvent.core import registry, switches
-from solvent.core.calls import CALLS, eager, frozen, is_lazy, keep, materialized, refuse_tracing, tensor_key
+from solvent.core.calls import CALLS, frozen, is_lazy, is_traced, keep, materialized, tensor_key
 from solvent.core.diagnostics import is_watching
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options, resolved
@@ -23,12 +23,21 @@ _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 Resolve = Callable[[Sequence[Any], tuple[Any, ...], Options], tuple[Callable[..., Any], bool]]
 """Given tensors, plain arguments and settings, checks them. Returns what runs the call, and if it may be cached."""
+RECORDERS: dict[str, Callable[[Problem, Options], Callable[[Any], Tensors]]] = {}
+"""By primitive, what makes a runner that calls its operator."""
+
+
+def in_graph(functions: Sequence[Callable[..., Any]], *arguments: Any) -> Any:
+    """For Dynamo to trace: puts a call into its graph whole. The first function is given the others, then the rest."""
+    from solvent.ops.common import dynamo
+
+    return dynamo.enter(tuple([(each.__module__, each.__name__) for each in functions]), dynamo.settings, *arguments)
 
 
 def call(resolve: Resolve, tensors: Sequence[Any], arguments: tuple[Any, ...], *scalars: float) -> Any:
-    """`dispatch`, as a public function enters it: outside torch.compile's graph, and through tensor subclasses."""
+    """`dispatch`, as a public function enters it: from torch.compile too, and through tensor subclasses."""
     if is_dynamo_compiling():
-        return eager(call, resolve, tensors, arguments, *scalars)
+        return in_graph((call, resolve), tensors, arguments, *scalars)
     if has_torch_function(tensors):
         return handle_torch_function(call, tensors, resolve, tensors, arguments, *scalars)
     return dispatch(resolve, tensors, arguments, CURRENT.get(), *scalars)
@@ -38,7 +47,8 @@ def dispatch(
     resolve: Resolve, tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options, *scalars: float
 ) -> Any:
     """Calls what `resolve` makes of these arguments with the tensors and scalars. A tensor may be None."""
-    refuse_tracing()
+    if is_traced():
+        return resolve(tensors, frozen(arguments), settings)[0](*tensors, *scalars)
     try:
         key: Any = (
             resolve,
@@ -64,11 +74,11 @@ def dispatch(
 
 def in_fp32(operator: str, *tensors: Any) -> tuple[Any, ...]:
     """The tensors, widened if autocast would run that operator in fp32. That depends on the device and the release."""
-    if (
-        _is_any_autocast_enabled()
-        and isinstance(tensors[0], torch.Tensor)
-        and eager(_widens, operator, tensors[0].device)
-    ):
+    if not _is_any_autocast_enabled():
+        return tensors
+    if is_dynamo_compiling():
+        return in_graph((in_fp32,), operator, *tensors)  # type: ignore[no-any-return]
+    if isinstance(tensors[0], torch.Tensor) and _widens(operator, tensors[0].device):
         narrow = torch.float16, torch.bfloat16
         return tuple([t.float() if isinstance(t, torch.Tensor) and t.dtype in narrow else t for t in tensors])
     return tensors
@@ -104,7 +114,7 @@ def goes_to_pytorch(problem: Problem, device: torch.device, settings: Options) -
 
 
 def may_go_to_pytorch(primitive: str, device: torch.device, settings: Options) -> bool:
-    if has_kernels(device) or is_watching(settings := resolved(settings)):
+    if is_traced() or has_kernels(device) or is_watching(settings := resolved(settings)):
         return False
     vendors = [solver for solver in registry.solvers(primitive) if solver.family == "vendor"]
     return all(switch.on for switch in switches.deciding(vendors, settings.switches).values())
@@ -112,5 +122,7 @@ def may_go_to_pytorch(primitive: str, device: torch.device, settings: Options) -
 
 def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[Callable[[Any], Tensors], bool]:
     """What runs the problem's inputs, and whether it may be cached."""
+    if is_traced():
+        return RECORDERS[problem.primitive](problem, settings), False
     choice = select(problem, describe(device), settings)
     return choice.run, choice.is_final

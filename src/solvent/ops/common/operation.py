@@ -21,7 +21,7 @@ from solvent.core.registry import solvers_for
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.common.composition import Composition
 from solvent.ops.common.dispatch import dispatch, runner
-from solvent.ops.common.field_problem import FieldProblem, Given
+from solvent.ops.common.field_problem import FORWARD, FieldProblem, Given
 from solvent.ops.common.vendor import copy_as
 from solvent.runtime.precision import wants_determinism
 
@@ -46,7 +46,7 @@ def _bind(
     return run if places == list(range(len(names))) and not misfits else picking, is_final
 
 
-def _by_formula(problem: FieldProblem, given: Given) -> Mapping[str, Tensor]:
+def by_formula(problem: FieldProblem, given: Given) -> Mapping[str, Tensor]:
     solver = next(solver for solver in solvers_for(problem) if isinstance(solver, Composition))
     return solver.differentiably(problem, {name: item for name, item in given.items() if item is not None})
 
@@ -79,8 +79,18 @@ class Operation:
             return self._pick(arguments, self.run(arguments))
         if forward_ad._current_level < 0:
             return _apply(self, *arguments)
-        found = _by_formula(self.problem, dict(zip(self._everything, arguments, strict=False)))
+        found = by_formula(self.problem, dict(zip(self._everything, arguments, strict=False)))
         return found[self.results[0]] if len(self.results) == 1 else tuple(found[name] for name in self.results)
+
+    @classmethod
+    def replay(cls, problem: FieldProblem, inputs: Sequence[Any], settings: Options) -> Tensors:
+        """The outputs of a problem of either direction, for `operators.define`."""
+        names, results = tuple(problem.named_inputs), tuple(problem.named_outputs)
+        if problem.direction == FORWARD:
+            found = cls(problem, dict(zip(names, inputs, strict=False)), settings, results=results)(*inputs)
+            return found if len(results) > 1 else (found,)  # type: ignore[no-any-return]
+        gradients = by_formula(problem, dict(zip((*names, *problem.scalars), inputs, strict=True)))
+        return [gradients[name] for name in results]
 
     def resolved(self) -> tuple[Operation, bool]:
         """What a function's `resolve` returns."""
@@ -155,7 +165,7 @@ def _resolve_backward(
     problem = replace(problem, **specs)
     if is_recorded:
         names = (*names, *operation.scalars)
-        return lambda *items: _by_formula(problem, dict(zip(names, items, strict=True))), True
+        return lambda *items: by_formula(problem, dict(zip(names, items, strict=True))), True
     run, is_final = _bind(problem, given, operation.scalars, settings)
     outputs = tuple(problem.named_outputs)
     return lambda *items: dict(zip(outputs, run(items), strict=True)), is_final

@@ -61,9 +61,9 @@ class Line(dict[str, str]):
 
 
 def check_spec(name: str, spec: TensorSpec) -> None:
-    if min(spec.shape) < 1:
+    if any(size < 1 for size in spec.shape):  # `min` would tie a compiled graph to the order of its sizes
         raise UsageError(f"{name}={spec} is empty")
-    if max(spec.numel, spec.span) > ELEMENT_LIMIT:
+    if spec.numel > ELEMENT_LIMIT or spec.span > ELEMENT_LIMIT:
         raise UsageError(f"{name}={spec} is beyond the limit of 2^48 elements")
     if spec.dtype not in DTYPE_NAMES:
         raise UsageError(f"{name} has type {spec.dtype}, but must be one of {', '.join(DTYPES)}")

@@ -81,11 +81,11 @@ def geometry(
                 f"output_padding={output_padding}, stride={stride} and dilation={dilation}"
             )
         spatial = tuple(map(operator.add, map(transposed_size, sizes, taps, stride, padding, dilation), output_padding))
-        if min(spatial) < 1 and (min(spatial) < 0 or 0 not in input):
+        if any(size < 1 for size in spatial) and (min(spatial) < 0 or 0 not in input):
             raise UsageError(f"Output size is too small: padding={padding} leaves {spatial} of an input of {sizes}")
     else:
         spatial = sizes if same else tuple(map(output_size, sizes, taps, stride, padding, dilation))
-        if min(spatial) < 1 and not same:
+        if any(size < 1 for size in spatial) and not same:
             raise UsageError(
                 f"Kernel size can't be greater than actual input size: weight has a filter of {taps} with "
                 f"dilation={dilation}, and input is {sizes} with padding={padding}"

@@ -11,14 +11,16 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from solvent.core.calls import CALLS, autocast, eager, frozen, is_lazy, keep, materialized, refuse_tracing, tensor_key
+from solvent.core.calls import CALLS, autocast, frozen, is_lazy, is_traced, keep, materialized, tensor_key
 from solvent.core.options import CURRENT
 from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.errors import UsageError
 from solvent.ops.common.arguments import check_tensors
-from solvent.ops.conv.arguments import geometry, wants_channels_last
-from solvent.ops.conv.autograd import Layer, Step
+from solvent.ops.common.dispatch import in_graph
+from solvent.ops.conv.arguments import geometry
+from solvent.ops.conv.autograd import Layer
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD
+from solvent.ops.conv.traced import layer_of, step_of
 from solvent.runtime.precision import convolution_modes
 
 Sizes = int | Sequence[int]
@@ -141,7 +143,7 @@ def convolution_backward(
     arguments = frozen((stride, padding, dilation, transposed, output_padding, groups))
     everything: _Arguments = (grad_output, input, weight, bias_sizes, *arguments, output_mask)
     if is_dynamo_compiling():
-        return eager(convolution_backward, *everything)  # type: ignore[no-any-return]
+        return in_graph((convolution_backward,), *everything)  # type: ignore[no-any-return]
     if has_torch_function_variadic(grad_output, input, weight):
         return handle_torch_function(convolution_backward, everything[:3], *everything)
     key, layer = _look_up("backward", input, weight, grad_output, arguments)
@@ -167,7 +169,7 @@ def convolution_backward(
 
 def _convolve(rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments) -> Tensor:
     if is_dynamo_compiling():
-        return eager(_convolve, rank, input, weight, bias, arguments)  # type: ignore[no-any-return]
+        return in_graph((_convolve,), rank, input, weight, bias, arguments)  # type: ignore[no-any-return]
     if has_torch_function_variadic(input, weight, bias):
         return handle_torch_function(_convolve, (input, weight, bias), rank, input, weight, bias, arguments)
     if _is_any_autocast_enabled():
@@ -183,7 +185,8 @@ def _convolve(rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | No
 
 def _look_up(kind: object, a: Tensor, b: Tensor, c: Tensor | None, arguments: _Arguments) -> tuple[Any, Any]:
     """The call's key and what is cached under it. Arguments that make no key are left to the checks."""
-    refuse_tracing()
+    if is_traced():
+        return None, None
     try:
         third = None if c is None else tensor_key(c)
         key = (kind, arguments, tensor_key(a), tensor_key(b), third, CURRENT.get(), convolution_modes())
@@ -205,7 +208,7 @@ def _check(**tensors: Any) -> None:
 
 def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments) -> Layer:
     shapes = geometry(tuple(input.shape), tuple(weight.shape), None if bias is None else tuple(bias.shape), *arguments)
-    return Layer(shapes, wants_channels_last(input, weight, shapes), CURRENT.get())
+    return layer_of(input, weight, shapes, CURRENT.get())
 
 
 def _resolve(
@@ -230,7 +233,7 @@ def _resolve(
     if input.is_complex():
         return lambda x, w, b: _from_real_parts(again, x, w, b), False
     operands = (input, weight) if bias is None else (input, weight, bias)
-    step = Step(layer, BACKWARD_DATA if layer.geometry.transposed else FORWARD, operands)
+    step = step_of(layer, BACKWARD_DATA if layer.geometry.transposed else FORWARD, operands)
     return step.call, step.is_final
 
 

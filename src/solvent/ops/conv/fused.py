@@ -12,18 +12,18 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
-from solvent.core.calls import autocast, eager, frozen
+from solvent.core.calls import autocast, frozen, is_differentiating, is_traced
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import DTYPE_NAMES, TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_tensors, real
-from solvent.ops.common.dispatch import dispatch
-from solvent.ops.conv.arguments import geometry, wants_channels_last
-from solvent.ops.conv.autograd import Layer, Step
+from solvent.ops.common.dispatch import dispatch, in_graph
+from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.functional import Sizes
 from solvent.ops.conv.fused_autograd import FusedStep
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
+from solvent.ops.conv.traced import layer_of, step_of
 from solvent.runtime.precision import convolution_modes
 
 
@@ -57,7 +57,7 @@ def convolution_activation(
 
 def _fuse(tensors: tuple[Any, ...], layer: tuple[Any, ...], activation: Any, alpha: Any, beta: Any) -> Tensor:
     if is_dynamo_compiling():
-        return eager(_fuse, tensors, layer, activation, alpha, beta)  # type: ignore[no-any-return]
+        return in_graph((_fuse,), tensors, layer, activation, alpha, beta)  # type: ignore[no-any-return]
     if has_torch_function(tensors):
         return handle_torch_function(_fuse, tensors, tensors, layer, activation, alpha, beta)
     if _is_any_autocast_enabled():
@@ -98,7 +98,9 @@ def _resolve(
         z = torch.add(again(None, x, w, bias, None, alpha, beta), residual, alpha=beta)
         return activation.value(z) if activation else z
 
-    if activation and not activation.can_fuse:
+    recomputes = activation is not None and not activation.shows_its_slope(x.dtype)
+    # A trace knows whether it has a backward pass, which is quicker if the activation's input is kept.
+    if activation and (not activation.can_fuse or (recomputes and is_traced() and is_differentiating(*tensors))):
         return lambda *given: activation.value(again(None, *given)), True
     if residual is not None:
         pairs = zip(residual.shape[::-1], shapes.output[::-1], strict=False)
@@ -110,13 +112,12 @@ def _resolve(
             return unfused, True
         if residual.shape != shapes.output:
             return broadcast, True
-    step = Step(
-        Layer(shapes, wants_channels_last(x, w, shapes), settings),
+    step = step_of(
+        layer_of(x, w, shapes, settings),
         BACKWARD_DATA if shapes.transposed else FORWARD,
         (x, w) if bias is None else (x, w, bias),
         residual=None if residual is None else TensorSpec.of(residual),
         activation=activation,
         scaled=scaled,
     )
-    recomputes = activation is not None and not activation.shows_its_slope(x.dtype)
     return FusedStep(step, activation, scaled, functools.partial(again, None) if recomputes else None), step.is_final

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solvent.core.calls import is_traced
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
@@ -43,10 +44,10 @@ def _resolve(
     def apart(x: Tensor, *scalars: float) -> Tensor:
         return dispatch(_resolve, (x,), (False,), settings, *scalars)  # type: ignore[no-any-return]
 
+    if is_traced() or has_no_work(x):  # a compiler fuses PyTorch's operators with their neighbours
+        return in_pytorch, True
     # Without kernels, making a mask twice takes many times as long as PyTorch's drawing and keeping one.
-    if has_no_work(x) or goes_to_pytorch(
-        DropoutProblem(FORWARD, TensorSpec.of(x[None]), mask=True), x.device, settings
-    ):
+    if goes_to_pytorch(DropoutProblem(FORWARD, TensorSpec.of(x[None]), mask=True), x.device, settings):
         return in_pytorch, True
     if inplace:
         return lambda x, *scalars: x.copy_(apart(x, *scalars)), True

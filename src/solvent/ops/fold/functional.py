@@ -14,6 +14,7 @@ from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.tensor_spec import DTYPE_NAMES, Shape, TensorSpec
 from solvent.errors import UsageError
+from solvent.ops.common import operators
 from solvent.ops.common.arguments import check_tensors, per_axis
 from solvent.ops.common.dispatch import call, dispatch, runner
 from solvent.ops.common.problems import ELEMENT_LIMIT
@@ -56,10 +57,9 @@ def _resolve(tensors: Tensors, arguments: _Arguments, settings: Options) -> tupl
             f"dimensions for input, but got: {list(input.shape)}"
         )
     windows = _windows(input.shape[-rank:] if direction == UNFOLD else arguments[1], rank, *arguments[2:])
-    exact = (windows.sizes, windows.kernel, windows.dilation, windows.padding, windows.stride)
 
     def again(x: Tensor, direction: str = direction) -> Tensor:
-        return dispatch(_resolve, (x,), (direction, *exact), settings)  # type: ignore[no-any-return]
+        return _over(windows, direction, x, settings)
 
     if input.dim() < dims:
         return lambda x: again(x.unsqueeze(0)).squeeze(0), True
@@ -73,13 +73,22 @@ def _resolve(tensors: Tensors, arguments: _Arguments, settings: Options) -> tupl
     source = TensorSpec.of(input)
     shape = windows.columns_shape(*source.shape[:2]) if direction == UNFOLD else _image_shape(source.shape, windows)
     result = TensorSpec.dense(shape, source.dtype)
-    if max(result.numel, *shape) > ELEMENT_LIMIT:
+    if any(count > ELEMENT_LIMIT for count in (result.numel, *shape)):
         raise UsageError(f"with {windows}, the output of shape {list(shape)} is beyond the limit of 2^48 elements")
     if input.is_meta or not input.numel():
         return _Step(lambda inputs: (inputs[0].new_empty(shape),), again, direction), True
     x, columns = (source, result) if direction == UNFOLD else (result, source)
     run, is_final = runner(FoldProblem(direction, x, columns, windows, wants_determinism()), input.device, settings)
     return _Step(run, again, direction), is_final
+
+
+def _over(windows: Windows, direction: str, x: Tensor, settings: Options) -> Tensor:
+    arguments = direction, windows.sizes, windows.kernel, windows.dilation, windows.padding, windows.stride
+    return dispatch(_resolve, (x,), arguments, settings)  # type: ignore[no-any-return]
+
+
+def _replay(problem: FoldProblem, inputs: Tensors, settings: Options) -> Tensors:
+    return (_over(problem.windows, problem.direction, inputs[0], settings),)
 
 
 def _windows(sizes: Any, rank: int, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Windows:
@@ -137,3 +146,4 @@ class SolventFold(torch.autograd.Function):
 
 
 _apply: Callable[[Tensor, _Step], Tensor] = fast_apply(SolventFold)
+operators.define("fold", _replay, FoldProblem, Windows)

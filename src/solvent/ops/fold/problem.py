@@ -34,7 +34,7 @@ class Windows:
         check_windows(self.kernel, self.stride, self.padding, self.dilation)
         if self.taps > _MOST_TAPS:
             raise UsageError(f"kernel_size={self.kernel} is beyond the limit of 2^24 elements")
-        if min(self.counts) < 1:
+        if any(count < 1 for count in self.counts):
             raise UsageError(
                 f"Given an image of size {self.sizes}, {self}, calculated shape of the array of sliding blocks as "
                 f"{self.counts}, which is too small: its components must be at least one"

@@ -10,6 +10,7 @@ from torch import Tensor
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
+from solvent.ops.common import operators
 from solvent.ops.common.arguments import check_floats, has_no_work, integer, real
 from solvent.ops.common.dispatch import call, in_fp32
 from solvent.ops.common.field_problem import FORWARD
@@ -39,3 +40,6 @@ def _resolve(
         return lambda x, *_: x.clone(), True
     problem = LrnProblem(FORWARD, TensorSpec.of(x), integer(size, "size"), bool(within))
     return Operation(problem, {"x": x}, settings).resolved()
+
+
+operators.define("lrn", Operation.replay, LrnProblem)

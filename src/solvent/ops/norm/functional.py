@@ -16,8 +16,9 @@ from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.errors import UsageError
 from solvent.ops.activation.functional import resolve_activation
 from solvent.ops.batch_norm.functional import batch_norm
+from solvent.ops.common import operators
 from solvent.ops.common.activations import Activation
-from solvent.ops.common.arguments import check_floats, has_no_work, integer, real
+from solvent.ops.common.arguments import check_floats, has_no_work, integer, real, size
 from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, has_kernels, in_fp32
 from solvent.ops.common.field_problem import FORWARD, Given
 from solvent.ops.common.operation import Either, Operation
@@ -115,7 +116,7 @@ def _resolve_layer(
 
     if residual is not None and ((residual.shape, residual.dtype) != (x.shape, x.dtype) or has_no_work(x)):
         return unfused, True
-    shape = [integer(size, "normalized_shape") for size in (sizes if isinstance(sizes, list | tuple) else [sizes])]
+    shape = [size(each, "normalized_shape") for each in (sizes if isinstance(sizes, list | tuple) else [sizes])]
     if not shape:
         raise UsageError("Expected normalized_shape to be at least 1-dimensional, but got normalized_shape = []")
     for name, tensor in {"weight": weight, "bias": bias}.items():
@@ -233,3 +234,6 @@ class _Norm(Operation):
             return {"dx": given["dsum"], "dresidual": given["dsum"]}
         found = super().gradients({**given, "residual": given.get("dsum")}, wanted, scalars)
         return {**found, "dresidual": found["dx"]}
+
+
+operators.define("norm", _Norm.replay, NormProblem)

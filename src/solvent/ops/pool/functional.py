@@ -12,6 +12,7 @@ from torch import Tensor
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
+from solvent.ops.common import operators
 from solvent.ops.common.arguments import check_floats, integer, per_axis
 from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, has_kernels, in_fp32
 from solvent.ops.common.field_problem import FORWARD, Given
@@ -105,7 +106,7 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     spec = TensorSpec.of(x) if x.numel() else TensorSpec.dense((1, *x.shape[1:]), x.dtype)
     problem = PoolProblem(FORWARD, spec, mode, indices="image" if returns_indices else None, **fields)
     if x.is_meta or not x.numel():
-        return _without_work((len(x), *problem.y.shape[1:]), not problem.y.is_channels_first, returns_indices), True
+        return _without_work((x.shape[0], *problem.y.shape[1:]), not problem.y.is_channels_first, returns_indices), True
     if goes_to_pytorch(problem, x.device, settings):
         return as_in_pytorch(problem, bool(returns_indices)), True
     is_global = all(a.windows == a.dilation == 1 and a.taps == a.size and not a.padding for a in problem.axes)
@@ -153,7 +154,7 @@ def _as_reduction(x: Tensor, problem: PoolProblem, settings: Options) -> tuple[C
     is_max, dims = problem.mode == "max", tuple(range(2, x.dim()))
     reduce, is_final = resolve_reduction((x,), ("max" if is_max else "mean", dims, True, is_max), settings)
     # The strides of dimensions of size 1 tell later operators which layout to keep.
-    moved = (len(x), *[1] * len(dims), x.shape[1]) if suggests_channels_last(problem.x) else None
+    moved = (x.shape[0], *[1] * len(dims), x.shape[1]) if suggests_channels_last(problem.x) else None
 
     def run(x: Tensor) -> Any:
         y, *indices = reduce(x) if is_max else (reduce(x),)
@@ -169,3 +170,6 @@ def _without_work(shape: tuple[int, ...], channels_last: bool, returns_indices: 
         return (y, torch.empty_like(y, dtype=torch.int64)) if returns_indices else y
 
     return run
+
+
+operators.define("pool", Operation.replay, PoolProblem)

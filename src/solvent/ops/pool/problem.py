@@ -107,7 +107,8 @@ class PoolProblem(FieldProblem):
             if axis.windows < 1:
                 raise UsageError(f"Output size is too small: a window of {axis.reach} does not fit x={self.x}")
             # Only a dilation beyond the image's size lets a window step over it.
-            starts = range(-axis.padding, 0, axis.stride)[: min(axis.windows, 2**16) * (axis.dilation > axis.size)]
+            can_miss = axis.dilation > axis.size
+            starts = range(-axis.padding, 0, axis.stride)[: min(axis.windows, 2**16)] if can_miss else ()
             if any(start % axis.dilation >= axis.size for start in starts):
                 raise UsageError(f"with dilation={axis.dilation}, a window holds nothing but padding")
 
@@ -159,8 +160,11 @@ class PoolProblem(FieldProblem):
 def _counted(axis: Axis, ceil: bool) -> Axis:
     """In ceiling mode the last window may hang over the end, if it starts inside the image."""
     windows = (axis.size + 2 * axis.padding - axis.reach + ceil * (axis.stride - 1)) // axis.stride + 1
-    return axis._replace(windows=windows - (ceil and (windows - 1) * axis.stride >= axis.size + axis.padding))
+    if ceil and axis.reach - axis.padding < axis.stride:  # else all start inside, and a graph need not ask
+        windows = torch.sym_min(windows, (axis.size + axis.padding - 1) // axis.stride + 1)
+    return axis._replace(windows=windows)
 
 
 def _adaptive(size: int, windows: int) -> Axis:
-    return Axis(size, windows, (size + 2 * windows - math.gcd(size, windows) - 1) // windows)
+    common = math.gcd(size, windows) if type(size) is type(windows) is int else 1  # it would fix a symbolic size
+    return Axis(size, windows, (size + 2 * windows - common - 1) // windows)

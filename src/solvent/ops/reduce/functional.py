@@ -12,6 +12,7 @@ from torch import Tensor
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import DimensionError, UsageError
+from solvent.ops.common import operators
 from solvent.ops.common.arguments import check_floats, dimensions, has_no_work, integer
 from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_type
 from solvent.ops.common.field_problem import FORWARD, Given
@@ -136,3 +137,6 @@ def _without_work(x: Tensor, op: str, dims: tuple[int, ...], indices: bool) -> C
         return (y, torch.zeros_like(y, dtype=torch.int64)) if indices else y
 
     return run
+
+
+operators.define("reduce", Operation.replay, ReduceProblem)

@@ -12,6 +12,7 @@ from torch import Tensor
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
+from solvent.ops.common import operators
 from solvent.ops.common.arguments import check_floats, dimensions, has_no_work
 from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_type
 from solvent.ops.common.field_problem import FORWARD
@@ -47,3 +48,6 @@ def _resolve(
     if goes_to_pytorch(problem, x.device, settings):
         return functools.partial(torch.log_softmax if log else torch.softmax, dim=dims[0]), True
     return Operation(problem, {"x": x}, settings).resolved()
+
+
+operators.define("softmax", Operation.replay, SoftmaxProblem)

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.core.calls import is_differentiating
+from solvent.core.calls import is_differentiating, is_traced
 from solvent.core.options import Options, applied
 from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, TensorSpec, sum_type
 from solvent.errors import UsageError
 from solvent.ops.common.arguments import check_floats, real
 from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch
 from solvent.ops.common.field_problem import FORWARD, Given
-from solvent.ops.common.operation import Operation
+from solvent.ops.common.operation import Operation, by_formula
+from solvent.ops.common.vendor import copy_as
 from solvent.ops.reduce.functional import reduce
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
 from solvent.ops.tensor_op.solvers.composed import OPERATORS
@@ -126,7 +127,8 @@ def _resolve(
 
     def conformed(*given: Any) -> Tensor:
         x, other, old, alpha1, alpha2, beta = given
-        if shape and other is not None and other.is_cpu and not other.dim() and not is_differentiating(other):
+        is_number = other is not None and other.is_cpu and not other.dim()
+        if shape and is_number and not is_differentiating(other) and not is_traced():
             with applied(settings):
                 return _run((x, None, old), op, to, layout, alpha1, alpha2 * float(other), beta)
         y: Tensor = dispatch(_resolve, list(map(conform, given[:3])), arguments, settings, *given[3:]).to(to or dtype)
@@ -143,6 +145,12 @@ def _resolve(
     x, other, old = (None if t is None else TensorSpec.of(t) for t in tensors)
     assert x
     problem = TensorOpProblem(FORWARD, x, op, other, old, scaled, to, order)
+
+    def fusible(*given: Any) -> Tensor:
+        return copy_as(by_formula(problem, dict(zip(_NAMES + _FACTORS, given, strict=True)))["y"], problem.y)
+
+    if is_traced():  # a compiler fuses PyTorch's operators with their neighbours
+        return fusible, True
     if other and not scaled and goes_to_pytorch(problem, device, settings):
         operator = OPERATORS[op]
         return lambda x, other, *_: operator(x, other), True

@@ -1,0 +1,34 @@
+"""The door from torch.compile's bytecode tracer to Solvent. Importing it imports Dynamo, so only traced code does."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from solvent.core.options import CURRENT
+from solvent.runtime.precision import convolution_modes
+
+settings: str
+"""All that a trace depends on besides its arguments. Dynamo reads it before each run, and retraces if it differs."""
+
+
+def __getattr__(name: str) -> str:
+    """Dynamo cannot guard on a context variable, but can on a module's attribute."""
+    if name != "settings":
+        raise AttributeError(name)
+    return repr((tuple(CURRENT.get()), convolution_modes()))
+
+
+@torch.compiler.allow_in_graph
+def enter(names: tuple[tuple[str, str], ...], settings: str, *arguments: Any) -> Any:
+    """Dynamo does not look inside. It runs this on fake tensors, and its backend records the operators.
+
+    Args:
+        names: The module and name of the function to call, and of any functions that lead its arguments.
+        settings: It is passed only so that Dynamo guards on it.
+    """
+    function, *leading = (getattr(sys.modules[module], name) for module, name in names)
+    return function(*leading, *tree_map_only(torch.SymFloat, float, arguments))
