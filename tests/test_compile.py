@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import DEVICE, THOROUGH, Planted, random, run_python
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._subclasses import FakeTensorMode
@@ -14,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 import solvent
 from solvent import functional as S
 from solvent.errors import NotApplicableError
-from support import DEVICE, THOROUGH, Planted, random, run_python
 
 LAST = torch.channels_last
 # Inductor takes seconds for each graph.

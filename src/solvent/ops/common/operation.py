@@ -88,7 +88,7 @@ class Operation:
         names, results = tuple(problem.named_inputs), tuple(problem.named_outputs)
         if problem.direction == FORWARD:
             found = cls(problem, dict(zip(names, inputs, strict=False)), settings, results=results)(*inputs)
-            return found if len(results) > 1 else (found,)  # type: ignore[no-any-return]
+            return found if len(results) > 1 else (found,)
         gradients = by_formula(problem, dict(zip((*names, *problem.scalars), inputs, strict=True)))
         return [gradients[name] for name in results]
 
