@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
@@ -45,6 +46,12 @@ def keep(key: Any, value: Any) -> None:
     # A tensor given as a stride is hashed by identity, and may change.
     if key is not None and not any(isinstance(item, torch.Tensor) for item in tree_leaves(key[1])):
         CALLS.put(key, value)
+
+
+@_disable_dynamo
+def eager(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Makes torch.compile break its graph here, for a call that has no operator."""
+    return function(*arguments)
 
 
 def is_traced() -> bool:

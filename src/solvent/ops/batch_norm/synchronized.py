@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from solvent.core.calls import below_autograd, eager, is_differentiating
+from solvent.core.calls import below_autograd, eager, is_differentiating, is_traced
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.tensor_spec import sum_type
@@ -52,6 +52,8 @@ def sync_batch_norm(
 
 
 def _normalize(tensors: tuple[Any, ...], activation: str | None, eps: Any, momentum: Any, group: Any) -> Tensor:
+    if is_traced():
+        raise UsageError("torch.export and make_fx cannot record sync_batch_norm")
     if not (dist.is_available() and dist.is_initialized()):
         raise UsageError("sync_batch_norm needs a process group; call torch.distributed.init_process_group first")
     if (ranks := dist.get_world_size(group)) < 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -19,7 +20,12 @@ def __getattr__(name: str) -> str:
     """Dynamo cannot guard on a context variable, but can on a module's attribute."""
     if name != "settings":
         raise AttributeError(name)
-    return repr((tuple(CURRENT.get()), convolution_modes()))
+    return _text(CURRENT.get()._replace(rehearsal=None), convolution_modes())
+
+
+@functools.lru_cache(64)
+def _text(*settings: object) -> str:
+    return repr(settings)
 
 
 @torch.compiler.allow_in_graph

@@ -51,7 +51,7 @@ def define(name: str, replay: Replay, *classes: type, updating: int = 0) -> None
     update = _register(schema, replay) if updating else None
 
     def recorder(problem: Problem, settings: Options) -> Callable[[Any], Tensors]:
-        arguments, count = (*_encode(problem), json.dumps(settings)), len(problem.inputs)
+        arguments, count = (*_encode(problem), json.dumps(settings._replace(rehearsal=None))), len(problem.inputs)
 
         def record(inputs: Sequence[Any]) -> Any:
             tensors, scalars = list(inputs[:count]), list(inputs[count:])
