@@ -1,6 +1,7 @@
 """Batch norm over two gloo ranks on loopback. One pair of processes runs this file's `CASES`, and each is a test."""
 
 import contextlib
+import copy
 import datetime
 import functools
 import json
@@ -16,23 +17,33 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from batch_norm_support import assert_near, parameters, widened
-from support import DEVICE, KERNEL_DEVICE, python_command, random, run_python
+from support import DEVICE, KERNEL_DEVICE, THOROUGH, python_command, random, run_python
+from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import solvent
 from solvent.core import selection
 from solvent.errors import UsageError
 from solvent.ops.batch_norm.synchronized import sync_batch_norm
+from solvent.pytorch.rehearsal import Rehearsal
 
 needs_gloo = pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
 PATHS = {"compositions": "passes", "kernels": "direct"}
 ACTIVATIONS = {None: lambda z: z, "relu": F.relu, "silu": F.silu}
 CASES = {}
+"""By path and name."""
 
 
-def case(function):
-    CASES[function.__name__] = function
-    return function
+def case(function, name=None, paths=PATHS):
+    CASES.update({(path, name or function.__name__): function for path in paths})
+
+
+def further_case(function, name=None):
+    """The interpreter is slow, so the kernels get this one only in a thorough run."""
+    case(function, name, PATHS if THOROUGH else ["compositions"])
 
 
 def laid_out(tensor, last):
@@ -89,20 +100,23 @@ FUSED = {"activation": "relu", "adds": True}
 for name, arguments in {
     "uneven_batches": {},
     "channels_last": {"last": True, **FUSED},
-    "fp16": {"dtype": torch.float16, **FUSED},
     "bf16": {"dtype": torch.bfloat16, "last": True, "activation": "relu"},
-    "fp64_in_3d": {"dtype": torch.float64, "shape": (2, 2, 3, 4), "activation": "silu", "adds": True},
-    "a_residual_without_an_activation": {"adds": True},
-    "one_sample_a_rank": {"batches": (1, 1), "shape": (3,)},
     "an_empty_first_rank": {"batches": (0, 3), "dtype": torch.float16, **FUSED},
-    "an_empty_last_rank": {"batches": (2, 0), "last": True, "data": lambda x: x + 10_000},
-    "no_affine": {"absent": (2, 3)},
     "only_a_bias": {"absent": (0, 1, 2), "activation": "silu"},
-    "an_input_without_a_gradient": {"batches": (4, 0), "wants_dx": False},
     "a_large_offset": {"shape": (3, 30, 30), "data": lambda x: x + 10_000},
-    "a_large_offset_in_channels_last": {"shape": (3, 30, 30), "last": True, "data": lambda x: x - 10_000},
+    "a_large_offset_beside_an_empty_rank": {"batches": (0, 5), "last": True, "data": lambda x: x - 10_000},
 }.items():
-    CASES[name] = functools.partial(compare, **arguments)
+    case(functools.partial(compare, **arguments), name)
+for name, arguments in {
+    "fp16": {"dtype": torch.float16, **FUSED},
+    "fp64_in_3d": {"dtype": torch.float64, "shape": (2, 2, 3, 4), "activation": "silu", "adds": True},
+    "no_affine": {"absent": (2, 3)},
+    "one_sample_a_rank": {"batches": (1, 1), "shape": (3,)},
+    "a_residual_without_an_activation": {"adds": True},
+    "an_input_without_a_gradient": {"batches": (4, 0), "wants_dx": False},
+    "an_empty_last_rank": {"batches": (2, 0), "last": True},
+}.items():
+    further_case(functools.partial(compare, **arguments), name)
 
 
 @case
@@ -114,7 +128,7 @@ def a_constant_channel_gives_its_bias():
 
 @case
 def all_ranks_get_the_same_running_statistics():
-    mine = torch.stack(compare(batches=(0, 5), last=True)).cpu()
+    mine = torch.stack(compare()).cpu()
     both = [torch.empty_like(mine) for _ in range(2)]
     dist.all_gather(both, mine)
     assert torch.equal(*both)
@@ -129,7 +143,7 @@ def an_empty_batch_leaves_the_running_statistics_alone():
     assert vectors[2].grad.tolist() == vectors[3].grad.tolist() == [0, 0, 0]
 
 
-@case
+@further_case
 def subgroups_keep_to_themselves():
     rank, groups = dist.get_rank(), [dist.new_group([member]) for member in range(2)]
     compare(batches=(2 + rank,), shape=(2 + rank, 6), group=groups[rank])
@@ -137,7 +151,7 @@ def subgroups_keep_to_themselves():
         sync_batch_norm(random(2, 3), None, None, group=groups[1 - rank])
 
 
-@case
+@further_case
 def strided_vectors():
     def strided(x, *others, **arguments):
         views = [vector.repeat_interleave(2)[::2] for vector in others[:4]]
@@ -149,7 +163,7 @@ def strided_vectors():
     compare(function=strided)
 
 
-@case
+@further_case
 def a_residual_of_another_type():
     def promoted(*given, residual, **arguments):
         y = sync_batch_norm(*given, residual=residual.double(), **arguments)
@@ -159,7 +173,7 @@ def a_residual_of_another_type():
     compare(function=promoted, **FUSED)
 
 
-@case
+@further_case
 def one_collective_each_way_and_no_value_reaches_the_host():
     names = []
 
@@ -176,7 +190,7 @@ def one_collective_each_way_and_no_value_reaches_the_host():
     assert not {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"} & set(names)
 
 
-@case
+@further_case
 def mistakes_are_named():
     x = random(2, 3, 5, 4, dtype=torch.float32, grad=True)
     with pytest.raises(UsageError, match="weight should contain 3 elements"):
@@ -187,9 +201,70 @@ def mistakes_are_named():
         sync_batch_norm(forward_ad.make_dual(x, x), None, None)
 
 
-@case
+@further_case
 def under_torch_compile():
     compare(function=torch.compile(lambda *given, **named: sync_batch_norm(*given, **named) * 1, backend="eager"))
+
+
+@further_case
+def a_dry_run_does_without_the_other_rank():
+    if dist.get_rank() == 0:
+        x, rehearsal = random(2, 3, 5, grad=True), Rehearsal()
+        rehearsal.run(lambda swap: sync_batch_norm(swap(x), None, None))
+        stages = [f"{problem.direction} {problem.stage}" for problem, _ in rehearsal.chosen]
+        assert stages == ["fwd gather", "fwd apply", "bwd gather", "bwd apply"]
+    compare()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(2, 3, 3, bias=False), nn.BatchNorm2d(3), nn.ReLU())
+        self.conv, self.norm = nn.Conv2d(3, 3, 3, padding=1, bias=False), nn.BatchNorm2d(3)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return F.relu(self.norm(self.conv(x)) + x)
+
+
+def train(is_synchronized, wraps_first, batches=(3, 1)):
+    """Two steps against one plain process. That takes the whole batch at once only if the norms are synchronised."""
+    torch.manual_seed(0)
+    reference, rank = Block().double(), dist.get_rank()
+    model = copy.deepcopy(reference).to(DEVICE.torch_device)
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model) if is_synchronized else model
+    has_ddp = DEVICE.is_gpu or not is_synchronized  # on the CPU it refuses SyncBatchNorm
+    wrap = DistributedDataParallel if has_ddp else nn.Sequential
+    wrapped = solvent.accelerate(wrap(model)) if wraps_first else wrap(solvent.accelerate(model))
+    selection.forget()
+    with mock.patch("solvent.ops.common.dispatch.select", wraps=selection.select) as select:
+        for seed in range(2):
+            x, dy = random(sum(batches), 2, 6, 6, seed=seed), random(sum(batches), 3, 4, 4, seed=seed)
+            y = wrapped(x.split(batches)[rank])
+            y.backward(dy.split(batches)[rank])
+            truth = torch.cat([reference(part) for part in x.cpu().split(len(x) if is_synchronized else batches)])
+            truth.backward(dy.cpu() / 2)
+            assert_close(y.cpu(), truth.split(batches)[rank])
+            for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+                if not has_ddp:
+                    dist.all_reduce(ours.grad.div_(2))
+                assert_close(ours.grad.cpu(), theirs.grad)
+                for parameter in (ours, theirs):
+                    parameter.detach().sub_(parameter.grad, alpha=0.1)
+                    parameter.grad = None
+    problems = [call.args[0] for call in select.call_args_list if call.args[0].primitive == "batch_norm"]
+    fused = {problem.stage for problem in problems if problem.activation and problem.residual}
+    assert fused == ({"apply" if is_synchronized else None} if batches[rank] else set())
+    if is_synchronized:
+        assert_close(model.state_dict(), reference.state_dict(), check_device=False)
+        assert_close(wrapped.eval()(x).cpu(), reference.eval()(x.cpu()))
+
+
+case(functools.partial(train, True, False), "a_synchronized_model_accelerated_and_then_wrapped")
+further_case(functools.partial(train, True, True), "a_synchronized_model_wrapped_and_then_accelerated")
+further_case(functools.partial(train, True, False, (0, 2)), "a_synchronized_model_with_an_empty_rank")
+further_case(functools.partial(train, False, False), "a_plain_model_accelerated_and_then_wrapped")
+further_case(functools.partial(train, False, True), "a_plain_model_wrapped_and_then_accelerated")
 
 
 @contextlib.contextmanager
@@ -214,15 +289,14 @@ def work(rank, folder):
     patience = datetime.timedelta(seconds=300 if DEVICE.is_gpu else 120)
     dist.init_process_group("gloo", (folder / "store").as_uri(), patience, world_size=2, rank=rank)
     failures = {}
-    for path in PATHS:
-        with only(path):
-            for name, function in CASES.items():
-                try:
-                    function()
-                    failures[f"{path} {name}"] = None
-                except (Exception, pytest.fail.Exception):
-                    failures[f"{path} {name}"] = traceback.format_exc()
-                (folder / f"{rank}.json").write_text(json.dumps(failures))
+    for (path, name), function in CASES.items():
+        try:
+            with only(path):
+                function()
+            failures[f"{path} {name}"] = None
+        except (Exception, pytest.fail.Exception):
+            failures[f"{path} {name}"] = traceback.format_exc()
+        (folder / f"{rank}.json").write_text(json.dumps(failures))
     dist.destroy_process_group()
 
 
@@ -230,6 +304,9 @@ def work(rank, folder):
 def reports(tmp_path_factory):
     """For each rank, the failures by case, and what it printed."""
     folder = tmp_path_factory.mktemp("ranks")
+    kernels = Path(os.environ["SOLVENT_CACHE_DIR"], "kernels").absolute()
+    kernels.mkdir(parents=True, exist_ok=True)
+    (folder / "kernels").symlink_to(kernels)
     variables = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
     variables |= {"SOLVENT_CACHE_DIR": str(folder), "TRITON_INTERPRET": str(int(KERNEL_DEVICE.interpreted))}
     workers = []
@@ -249,8 +326,7 @@ def reports(tmp_path_factory):
 
 @needs_gloo
 @pytest.mark.xdist_group("ranks")
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(("path", "name"), CASES)
 def test_two_ranks(path, name, reports):
     for rank, (failures, printed) in enumerate(reports):
         failure = failures.get(f"{path} {name}", f"it ended before this case:\n{printed}")

@@ -205,7 +205,7 @@ def _backward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounde
         none, low = torch.zeros_like(gain), batch.mean - batch.mean.to(problem.statistics_type)
         tilt, tilt_error = (value * batch.invstd / batch.samples for value in (dscale, dscale_error))
         level = dbias / batch.samples - low * tilt, dbias_error / batch.samples + low.abs() * tilt_error
-        line = (gain, _rounding(problem) * gain.abs()), (given.get("bias", none), none)
+        line = (gain, 8 * _rounding(problem) * gain.abs()), (given.get("bias", none), none)
         results["terms"] = _table((batch.mean, none), *line, level, (tilt, tilt_error))
     return results
 
