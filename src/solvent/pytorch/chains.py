@@ -13,7 +13,7 @@ from torch import Tensor
 from solvent import functional
 from solvent.core.calls import is_differentiating
 from solvent.ops.conv.normalized import convolution_batch_norm
-from solvent.pytorch.routes import CONVOLUTIONS, REFUSALS, ROUTES, narrowed_type, stays
+from solvent.pytorch.routes import CONVOLUTIONS, REFUSALS, ROUTES, narrowed_type
 from solvent.pytorch.synchronized import synchronized_batch_norm, train
 
 Arguments = tuple[Any, ...]
@@ -66,8 +66,6 @@ class Chain:
 
     def _can_fuse(self, x: Tensor, layer: Arguments, residual: Any) -> bool:
         if not isinstance(x, Tensor) or not (x.is_cuda or x.is_cpu):
-            return False
-        if self.norm is not synchronized_batch_norm and stays("batch_norm" if self.norm else "conv", x):
             return False
         if self.convolution and x.dim() != CONVOLUTIONS[self.convolution][0] + 2:
             return False
@@ -135,7 +133,7 @@ class NormChain:
 
     def __call__(self, x: Tensor, norm: Arguments, weights: Arguments) -> Tensor:
         """`weights` are those of the convolutions that use the result, if nothing else does."""
-        if isinstance(x, Tensor) and (x.is_cuda or x.is_cpu) and not stays("norm", x):
+        if isinstance(x, Tensor) and (x.is_cuda or x.is_cpu):
             try:
                 if self.is_narrowed and x.dtype == narrowed_type(x):  # the sums are in fp32 either way
                     with torch._C._DisableAutocast():

@@ -73,8 +73,10 @@ class Forward:
             with rehearsal.inside(module):
                 program = self._traced(module, args, kwargs)
                 if program and not program.refusal:
-                    calls = map(rehearsal.watched, program.calls, (node.layer for node in program.nodes))
-                    return program.run(module, args, kwargs, list(calls), None)
+                    calls = [
+                        rehearsal.watched(call, *note) for call, note in zip(program.calls, program.notes, strict=True)
+                    ]
+                    return program.run(module, args, kwargs, calls, None)
                 rehearsal.note_untraced(program.refusal if program else "it has a `forward` of its own")
                 return self._as_written(module, args, kwargs)
         for program in self._programs:

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from solvent.core.options import CURRENT
-from solvent.pytorch.routes import ROUTES, UNDER_COMPILE
+from solvent.pytorch.routes import MAY_GAIN_ON_CPU, NO_GAIN, ROUTES, UNDER_COMPILE, is_sparing
 from solvent.pytorch.tracer import PLAIN_TENSORS
 
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -23,20 +23,21 @@ class Routing(TorchFunctionMode):
         kwargs = kwargs or {}
         if (routed := ROUTES.get(func)) is None:
             return func(*args, **kwargs)
-        reason = self._refusal([*args, *kwargs.values()])
+        reason = self._refusal(func, [*args, *kwargs.values()])
         function = func if reason else routed
         if rehearsal := CURRENT.get().rehearsal:
             function = rehearsal.watched(function, "", reason)
         return function(*args, **kwargs)
 
-    def _refusal(self, arguments: list[Any]) -> str | None:
+    def _refusal(self, func: Any, arguments: list[Any]) -> str | None:
         # A checkpointed function runs again outside this mode, and must then save the same tensors.
         if _saved_tensor_hooks(True) != self._hooks:
             return "it is a functional call inside a checkpoint"
-        for item in arguments:
-            if isinstance(item, torch.Tensor) and type(item) not in PLAIN_TENSORS:
-                return f"it is given a {type(item).__name__}"
-        return None
+        tensors = [item for item in arguments if isinstance(item, torch.Tensor)]
+        for tensor in tensors:
+            if type(tensor) not in PLAIN_TENSORS:
+                return f"it is given a {type(tensor).__name__}"
+        return NO_GAIN if func not in MAY_GAIN_ON_CPU and tensors and is_sparing(tensors[0]) else None
 
 
 class CompiledRouting(TorchFunctionMode):

@@ -10,9 +10,9 @@ from torch import nn
 
 from solvent.pytorch import synchronized
 from solvent.pytorch.fusion import fuse
-from solvent.pytorch.graph import Node, body, function_of
+from solvent.pytorch.graph import body, function_of
 from solvent.pytorch.recording import MISS, Untraceable
-from solvent.pytorch.routes import ROUTES
+from solvent.pytorch.routes import MAY_GAIN_ON_CPU, NO_GAIN, ROUTES, is_sparing
 from solvent.pytorch.tracer import Tracer
 
 SUBSTITUTES: dict[Any, Any] = {nn.SyncBatchNorm.forward: synchronized.forward}
@@ -24,8 +24,9 @@ UNTRACED = object()
 class Program:
     run: Callable[..., Any]
     """It takes the module, its arguments, its keyword arguments, `calls`, and what swaps the tensors that it read."""
-    nodes: list[Node]
     calls: list[Callable[..., Any]]
+    notes: list[tuple[str, str | None]]
+    """For each call, its layer, and why it is not routed."""
     refusal: str | None
     """Why the pass could not be traced."""
 
@@ -34,15 +35,20 @@ def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own_
     tracer = Tracer(own_forward, SUBSTITUTES, (synchronized.synchronized_batch_norm,))
     recording, source = tracer.recording, tracer.recording.source
     nodes, lines, refusal = [], [f"return {source.constant(UNTRACED)}"], None
+    spares = False
     try:
         result = tracer.trace(module, args, kwargs)
     except (Untraceable, Exception) as error:  # if the fault is the model's, its own forward pass will raise it
         cause = error if isinstance(error, Untraceable) else f"raises {type(error).__name__} in a trace"
         refusal = f"{recording.layer or 'it'} {cause}"
     else:
-        nodes = fuse(recording.nodes, result, tracer.counters)
+        if witness := max(tracer.tensors, key=lambda variable: tracer.tensors[variable].is_cuda, default=None):
+            spares = is_sparing(tracer.tensors[witness])
+            recording.require(f"{source.constant(is_sparing)}({witness.name}) is {spares}")
+        nodes = recording.nodes if spares else fuse(recording.nodes, result, tracer.counters)
         read = "".join(f"{variable.name}, " for variable in tracer.tensors)
         lines = [f"if swap: {read} = map(swap, ({read}))"] * bool(read) + body(nodes, result, source)
+    tracer.tensors.clear()
     text = "\n".join(
         [
             "def program(module, args, kwargs, calls, swap):",
@@ -54,5 +60,7 @@ def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own_
         ]
     )
     exec(compile(text, "<accelerated forward>", "exec"), source.constants)
-    calls = [ROUTES.get(node.target) or function_of(node) for node in nodes]
-    return Program(source.constants.pop("program"), nodes, calls, refusal)
+    spared = {node for node in nodes if spares and node.target in ROUTES and node.target not in MAY_GAIN_ON_CPU}
+    calls = [node.target if node in spared else ROUTES.get(node.target) or function_of(node) for node in nodes]
+    notes = [(node.layer, NO_GAIN if node in spared else None) for node in nodes]
+    return Program(source.constants.pop("program"), calls, notes, refusal)

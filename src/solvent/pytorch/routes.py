@@ -26,7 +26,9 @@ CONVOLUTIONS = {
     for transposed in (False, True)
 }
 _POOLS = [f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in _RANKS]
-_OTHERS = ("layer_norm", "rms_norm", "instance_norm", "local_response_norm", "fold", "unfold")
+_NORMS = ("batch_norm", "layer_norm", "rms_norm", "group_norm", "instance_norm", "local_response_norm")
+MAY_GAIN_ON_CPU = {*CONVOLUTIONS, F.fold, F.unfold, F.instance_norm, F.local_response_norm}
+NO_GAIN = "Solvent has nothing faster on the CPU"
 
 
 def note_refusal(error: Exception | str) -> None:
@@ -35,12 +37,12 @@ def note_refusal(error: Exception | str) -> None:
         settings.rehearsal.note_refusal(str(error))
 
 
-def _constant(answer: bool) -> tuple[Callable[..., bool], bool]:
-    return lambda *_: answer, True
+def _constant(answer: bool, is_final: bool = True) -> tuple[Callable[..., bool], bool]:
+    return lambda *_: answer, is_final
 
 
-def _resolve_primitive(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> Any:
-    return _constant(may_go_to_pytorch(arguments[0], arguments[1], settings))
+def _resolve_device(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> Any:
+    return _constant(all(may_go_to_pytorch(name, arguments[0], settings) for name in ("batch_norm", "norm", "pool")))
 
 
 def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> Any:
@@ -52,12 +54,12 @@ def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], set
         return _constant(True)
     layer = Layer(shapes, wants_channels_last(x, w, shapes), settings)
     problem = layer.problem(BACKWARD_DATA if shapes.transposed else FORWARD, tensors)
-    return _constant(goes_to_pytorch(problem, x.device, settings))
+    return _constant(goes_to_pytorch(problem, x.device, settings), not settings.rehearsal)
 
 
-def stays(primitive: str, x: Tensor) -> bool:
-    """Whether PyTorch keeps the primitive on this device, as it does by default where there are no kernels."""
-    return not x.is_cuda and dispatch(_resolve_primitive, (), (primitive, x.device), CURRENT.get())
+def is_sparing(x: Tensor) -> bool:
+    """Whether only `MAY_GAIN_ON_CPU` is routed, and nothing fused: so it is without kernels, if the vendor is on."""
+    return not x.is_cuda and dispatch(_resolve_device, (), (x.device,), CURRENT.get())
 
 
 def convolution_layer(transposed: bool) -> Callable[..., tuple[Any, ...]]:
@@ -96,14 +98,6 @@ def _convolution(theirs: Callable[..., Tensor], transposed: bool) -> Callable[..
     return convolve
 
 
-def _batch_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if not stays("batch_norm", input):
-        return functional.batch_norm(input, *args, **kwargs)
-    if CURRENT.get().rehearsal:
-        note_refusal("its batch norm is the faster one on the CPU")
-    return F.batch_norm(input, *args, **kwargs)
-
-
 def _contiguous_on_gpu(ours: Callable[..., Any]) -> Callable[..., Any]:
     """There PyTorch drops channels last, and a model may go on with `view`."""
 
@@ -130,7 +124,7 @@ def _with_way_back(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Call
 
 
 def _targets() -> dict[Any, Callable[..., Any]]:
-    found = {getattr(F, name): getattr(functional, name) for name in (*_POOLS, *_OTHERS, "group_norm")}
+    found = {getattr(F, name): getattr(functional, name) for name in (*_POOLS, *_NORMS, "fold", "unfold")}
     for function in (F.group_norm, F.adaptive_avg_pool3d, F.adaptive_max_pool3d):
         found[function] = _contiguous_on_gpu(found[function])
     for name in (name for name in _POOLS if "max" in name):
@@ -153,7 +147,6 @@ ROUTES = {
     for theirs, ours in {
         **_SOLVENT,
         **{function: _convolution(function, transposed) for function, (_, transposed) in CONVOLUTIONS.items()},
-        F.batch_norm: _batch_norm,
     }.items()
 }
 

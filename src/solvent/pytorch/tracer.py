@@ -104,7 +104,7 @@ class Tracer:
 
     def __init__(self, own_forward: type, substitutes: Mapping[Any, Any], operators: tuple[Any, ...]) -> None:
         self.recording = Recording()
-        self.tensors: list[Variable] = []
+        self.tensors: dict[Variable, torch.Tensor] = {}
         self.counters: set[Variable] = set()
         self._own_forward, self._substitutes, self._operators = own_forward, substitutes, operators
         self._constant, self._require = self.recording.source.constant, self.recording.require
@@ -143,8 +143,8 @@ class Tracer:
         constant, kind = self._constant, type(real)
         if kind in PLAIN_TENSORS:
             self._require(f"type({variable}) in {constant(PLAIN_TENSORS)}")
-            self.tensors.append(Variable(variable))
-            return Value(self.recording, self.tensors[-1])
+            self.tensors[Variable(variable)] = real
+            return Value(self.recording, Variable(variable))
         if isinstance(real, type | ModuleType | FunctionType | type(len)):
             self._require(f"{variable} is {constant(real)}")
             return _Object(self, real, variable)
