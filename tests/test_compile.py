@@ -327,6 +327,13 @@ def test_an_exported_program_is_saved_and_trained_at_other_sizes(tmp_path):
     assert_same_step(torch.export.load(tmp_path / "network.pt2").module(), network, 3, 9, 6)
 
 
+def test_a_solution_breaks_the_graph_and_refuses_other_tracers():
+    solution, x = solvent.Solution("softmax fwd fp64 x=3x5 dims=1", "softmax.composed.fwd"), random(3, 5)
+    assert_close(torch.compile(lambda x: solution(x + 1) * 2, backend="eager")(x), x.softmax(1) * 2)
+    with pytest.raises(solvent.SolventError, match="cannot be traced"):
+        make_fx(lambda x: solution(x))(x)
+
+
 def test_eager_calls_load_no_compiler_and_call_no_operator():
     script = """
 import sys, torch, solvent

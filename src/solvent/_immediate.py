@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import cast
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from solvent.core import records, registry
+from solvent.core.arrays import all_imported, is_array
+from solvent.core.calls import eager, is_traced
 from solvent.core.choice import Choice
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, resolved
@@ -70,7 +73,13 @@ class Solution:
 
     def __call__(self, *inputs: torch.Tensor | float) -> torch.Tensor | tuple[torch.Tensor, ...]:
         """Runs on tensors that match the problem, outside autograd. Several outputs come as a tuple."""
+        if is_dynamo_compiling():
+            return eager(self, *inputs)  # type: ignore[no-any-return]
+        if is_traced():
+            raise UsageError("a Solution cannot be traced or run on fake tensors; the functions can")
         choice = self._ready()
+        if any(map(is_array, inputs)):
+            inputs = (*all_imported(inputs, {i: f"input {i}" for i in choice.invoker.problem.updated}),)
         choice.invoker.check_inputs(inputs)
         with torch.no_grad():
             outputs = choice.run(cast(Tensors, inputs))

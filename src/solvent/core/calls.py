@@ -12,6 +12,7 @@ from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
+from solvent.core.arrays import imported, is_array
 from solvent.errors import UsageError
 from solvent.runtime.cache import BoundedCache
 
@@ -102,7 +103,9 @@ def is_differentiating(*tensors: torch.Tensor | None) -> bool:
 
 def autocast(tensor: Any) -> Any:
     """The tensor as autocast hands it to an operator that runs in lower precision."""
-    if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+    if not isinstance(tensor, torch.Tensor):
+        return autocast(imported(tensor)) if tensor is not None and is_array(tensor) else tensor
+    if tensor.is_floating_point() and tensor.dtype != torch.float64:
         kind = "cuda" if tensor.is_cuda else tensor.device.type
         if torch._C._is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             return tensor.to(torch.get_autocast_dtype(kind))

@@ -19,7 +19,7 @@ from solvent.ops.activation.problem import ActivationProblem
 from solvent.ops.activation.solvers.vendor import as_in_pytorch
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_floats, has_no_work, real
-from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_fp32, in_graph
+from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_fp32, in_graph, writes
 from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.layouts import packed_like
 from solvent.ops.common.operation import Operation
@@ -108,6 +108,7 @@ def _numbered(input: Tensor, name: str, numbers: tuple[float, ...], inplace: boo
     return activation(input, f"{name}:{numbers[0]}:{numbers[1]}" if numbers[1:] else f"{name}:{numbers[0]}", inplace)
 
 
+@writes(lambda name, inplace: {0: "input"} if inplace else {})
 def resolve_activation(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
+from solvent.core.arrays import all_imported, imported, is_array
 from solvent.core.calls import below_autograd
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
@@ -21,9 +22,11 @@ from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RUNNING
 from solvent.ops.common import operators
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_tensors
-from solvent.ops.common.dispatch import call, dispatch, in_graph, runner
+from solvent.ops.common.dispatch import call, dispatch, in_graph, runner, writes
 
 _NAMES = ("input", "residual", "weight", "bias", "running_mean", "running_var")
+STATISTICS = {4: "running_mean", 5: "running_var"}
+"""Their places among the tensors of a norm that updates them."""
 
 
 def batch_norm(
@@ -79,12 +82,10 @@ def native_batch_norm(
     )
     dtype = sum_type(y.dtype)
     if not y.is_cuda:  # there PyTorch gives them in its parameters' type, and only in training
-        dtype = next(t for t in (weight, bias, running_mean, input) if t is not None).dtype
+        dtype = imported(next(t for t in (weight, bias, running_mean, input) if t is not None)).dtype
         saved = saved or [y.new_empty(0), y.new_empty(0)]
     elif not saved:
-        assert running_mean is not None
-        assert running_var is not None
-        saved = [running_mean.flatten().clone(), (running_var.flatten().to(dtype) + eps).rsqrt()]
+        saved = [imported(running_mean).flatten().clone(), (imported(running_var).flatten().to(dtype) + eps).rsqrt()]
     return y, saved[0].to(dtype), saved[1].to(dtype)
 
 
@@ -106,6 +107,8 @@ def native_batch_norm_backward(
         return in_graph((native_batch_norm_backward,), *tensors, train, eps, output_mask)  # type: ignore[no-any-return]
     if has_torch_function(tensors):
         return handle_torch_function(native_batch_norm_backward, tensors, *tensors, train, eps, output_mask)
+    if any(map(is_array, tensors)):
+        grad_out, input, weight, running_mean, running_var, save_mean, save_invstd = tensors = (*all_imported(tensors),)
     if len(output_mask) != 3:
         raise UsageError(f"output_mask must have three elements, not {output_mask}")
     pair = (
@@ -139,6 +142,7 @@ def _normalize(tensors: tuple[Any, ...], arguments: tuple[Any, ...], eps: Any, m
     return call(_resolve, tensors, arguments, eps, momentum)  # type: ignore[no-any-return]
 
 
+@writes(lambda training, *_: STATISTICS if training else {})
 def _resolve(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensors], bool]:

@@ -18,11 +18,11 @@ from solvent.core.tensor_spec import sum_type
 from solvent.errors import UsageError
 from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, plain, problem_of
 from solvent.ops.batch_norm.autograd import Forward, Gradients, of_nothing
-from solvent.ops.batch_norm.functional import batch_norm_activation
+from solvent.ops.batch_norm.functional import STATISTICS, batch_norm_activation
 from solvent.ops.batch_norm.problem import APPLY, BACKWARD, FORWARD, GATHER, MOMENTS, TERMS
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_tensors
-from solvent.ops.common.dispatch import call, dispatch, runner
+from solvent.ops.common.dispatch import call, dispatch, runner, writes
 
 _Run = Callable[[Any], Tensors]
 
@@ -110,6 +110,7 @@ def _stand_in(empty: Tensor) -> Tensor:
     return empty.new_zeros(1, empty.shape[1])
 
 
+@writes(lambda *_: STATISTICS)
 def _resolve(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from solvent.core import registry, switches
+from solvent.core.arrays import all_imported, imported, is_array
 from solvent.core.calls import CALLS, frozen, is_lazy, is_traced, keep, materialized, tensor_key
 from solvent.core.diagnostics import is_watching
 from solvent.core.invoker import Tensors
@@ -25,6 +26,18 @@ Resolve = Callable[[Sequence[Any], tuple[Any, ...], Options], tuple[Callable[...
 """Given tensors, plain arguments and settings, checks them. Returns what runs the call, and if it may be cached."""
 RECORDERS: dict[str, Callable[[Problem, Options], Callable[[Any], Tensors]]] = {}
 """By primitive, what makes a runner that calls its operator."""
+_WRITTEN: dict[Resolve, Callable[..., Mapping[int, str]]] = {}
+_R = TypeVar("_R", bound=Resolve)
+
+
+def writes(written: Callable[..., Mapping[int, str]]) -> Callable[[_R], _R]:
+    """Marks a `Resolve` whose calls may change tensors. Given the plain arguments, `written` names those by place."""
+
+    def mark(resolve: _R) -> _R:
+        _WRITTEN[resolve] = written
+        return resolve
+
+    return mark
 
 
 def in_graph(functions: Sequence[Callable[..., Any]], *arguments: Any) -> Any:
@@ -63,6 +76,9 @@ def dispatch(
             return dispatch(resolve, tensors, frozen(arguments), settings, *scalars)
         key = run = None
     if run is None:
+        if any(map(is_array, tensors)):
+            written = _WRITTEN[resolve](*arguments) if resolve in _WRITTEN else None
+            return dispatch(resolve, all_imported(tensors, written), arguments, settings, *scalars)
         if any(isinstance(tensor, torch.Tensor) and is_lazy(tensor) for tensor in tensors):
             plain = [materialized(t) if isinstance(t, torch.Tensor) else t for t in tensors]
             return dispatch(resolve, plain, arguments, settings, *scalars)
@@ -78,19 +94,25 @@ def in_fp32(operator: str, *tensors: Any) -> tuple[Any, ...]:
         return tensors
     if is_dynamo_compiling():
         return in_graph((in_fp32,), operator, *tensors)  # type: ignore[no-any-return]
-    if isinstance(tensors[0], torch.Tensor) and _widens(operator, tensors[0].device):
-        narrow = torch.float16, torch.bfloat16
-        return tuple([t.float() if isinstance(t, torch.Tensor) and t.dtype in narrow else t for t in tensors])
+    first = tensors[0] if isinstance(tensors[0], torch.Tensor) else imported(tensors[0])
+    if isinstance(first, torch.Tensor) and _widens(operator, first.device):
+        return tuple(map(_widened, tensors))
     return tensors
 
 
 def in_type(dtype: torch.dtype | None, operator: str, tensor: Any) -> tuple[Any, ...]:
     """For a function with a `dtype` argument, which overrides autocast."""
-    if dtype is None or not isinstance(tensor, torch.Tensor):
+    if dtype is None or not isinstance(tensor := imported(tensor), torch.Tensor):
         return in_fp32(operator, tensor)
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
     return (tensor.to(dtype),)
+
+
+def _widened(tensor: Any) -> Any:
+    if isinstance(tensor, torch.Tensor):
+        return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return _widened(imported(tensor)) if tensor is not None and is_array(tensor) else tensor
 
 
 def _widens(operator: str, device: torch.device) -> bool:

@@ -11,6 +11,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
+from solvent.core.arrays import all_imported, is_array
 from solvent.core.calls import CALLS, autocast, frozen, is_lazy, is_traced, keep, materialized, tensor_key
 from solvent.core.options import CURRENT
 from solvent.core.tensor_spec import DTYPE_NAMES
@@ -148,6 +149,8 @@ def convolution_backward(
         return handle_torch_function(convolution_backward, everything[:3], *everything)
     key, layer = _look_up("backward", input, weight, grad_output, arguments)
     if layer is None:
+        if any(map(is_array, everything[:3])):
+            return convolution_backward(*all_imported(everything[:3]), *everything[3:])
         _check(input=input, weight=weight, grad_output=grad_output)
         if input.is_complex():
             raise UsageError("input is complex; for that, differentiate `convolution` with autograd")
@@ -177,6 +180,9 @@ def _convolve(rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | No
     call: _Call | None
     key, call = _look_up(rank, input, weight, bias, arguments)
     if call is None:
+        if any(map(is_array, (input, weight, bias))):
+            input, weight, bias = all_imported((input, weight, bias))
+            return _convolve(rank, input, weight, bias, arguments)
         call, is_final = _resolve(rank, input, weight, bias, arguments)
         if is_final:
             keep(key, call)

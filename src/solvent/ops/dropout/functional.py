@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solvent.core.arrays import imported, is_array
 from solvent.core.calls import is_traced
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
@@ -25,7 +26,9 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not 0 <= p <= 1:
         raise UsageError(f"dropout probability has to be between 0 and 1, but got {p}")
     if not isinstance(input, Tensor):
-        raise TypeError(f"input must be a tensor, not {type(input).__name__}")
+        if not is_array(input):
+            raise TypeError(f"input must be a tensor, not {type(input).__name__}")
+        input = imported(input, "input" if inplace and training and p else None)
     if not training or not p:
         return input
     # Nothing survives a p of 1, but only a smaller one has a threshold in 32 bits.

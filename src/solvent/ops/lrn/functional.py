@@ -24,7 +24,7 @@ def local_response_norm(
     """As `torch.nn.functional.local_response_norm`. `within_channel` lays the window over the spatial dimensions."""
     scalars = real(alpha, "alpha"), real(beta, "beta"), real(k, "k")
     tensors = in_fp32("pow.Tensor_Scalar", input)
-    if isinstance(input, Tensor) and input.dim() > 3:  # PyTorch's is made of these two
+    if getattr(input, "ndim", 0) > 3:  # PyTorch's is made of these two
         tensors = in_fp32("avg_pool3d", *tensors)
     return call(_resolve, tensors, (size, within_channel), *scalars)  # type: ignore[no-any-return]
 

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solvent.core.arrays import imported, is_array
 from solvent.core.calls import below_autograd
 from solvent.core.options import Options, applied
 from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.errors import UsageError
 from solvent.ops.activation.functional import resolve_activation
-from solvent.ops.batch_norm.functional import batch_norm
+from solvent.ops.batch_norm.functional import STATISTICS, batch_norm
 from solvent.ops.common import operators
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_floats, has_no_work, integer, real, size
-from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, has_kernels, in_fp32
+from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, has_kernels, in_fp32, writes
 from solvent.ops.common.field_problem import FORWARD, Given
 from solvent.ops.common.operation import Either, Operation
 from solvent.ops.norm.problem import NormProblem
@@ -47,7 +48,7 @@ def add_layer_norm(
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor]:
     """`layer_norm(input + residual, ...)` and that sum, in one pass if the two have one shape and type."""
-    if not isinstance(residual, Tensor):
+    if not isinstance(residual, Tensor) and not is_array(residual):
         raise TypeError(f"residual must be a tensor, not {type(residual).__name__}")
     if torch._C._is_any_autocast_enabled():  # the sum and the norm may then have different types
         total = add(input, residual)
@@ -59,7 +60,8 @@ def rms_norm(input: Tensor, normalized_shape: Sizes, weight: Tensor | None = Non
     """As `torch.nn.functional.rms_norm`, which is MIOpen's T5 layer norm."""
     tensors = in_fp32("rms_norm", input, None, weight, None)
     if eps is None:
-        eps = torch.finfo(torch.float64 if getattr(input, "dtype", None) == torch.float64 else torch.float32).eps
+        dtype = input.dtype if isinstance(input, Tensor) else getattr(imported(input), "dtype", None)
+        eps = torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
     return call(_resolve_layer, tensors, (normalized_shape, True), real(eps, "eps"))  # type: ignore[no-any-return]
 
 
@@ -164,6 +166,7 @@ def _resolve_group(
     return _normalizing(tensors, settings, groups=groups, activation=activation)
 
 
+@writes(lambda: STATISTICS)
 def _resolve_instance(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:

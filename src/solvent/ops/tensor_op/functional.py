@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solvent.core.arrays import is_array
 from solvent.core.calls import is_differentiating, is_traced
 from solvent.core.options import Options, applied
 from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, TensorSpec, sum_type
@@ -45,7 +46,7 @@ def tensor_op(
     if op not in BINARY:
         raise UsageError(f"op must be one of {', '.join(BINARY)}, not {op!r}")
     second, alpha2 = other, real(alpha2, "alpha2")
-    if not isinstance(other, Tensor):
+    if not isinstance(other, Tensor) and not is_array(other):
         second, alpha2 = None, alpha2 * real(other, "other")  # type: ignore[assignment]
     return _run((input, second, addend), op, None, None, real(alpha1, "alpha1"), alpha2, real(beta, "beta"))
 
