@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, random
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -276,6 +278,11 @@ def test_changes_to_globals_and_classes_are_seen(monkeypatch):
         assert_close(ours(image()), theirs(image()))
 
 
+def test_a_cumulative_average_is_fused_too():
+    (model := net()).bn.momentum = None
+    assert operations(solvent.accelerate(model)) == CHAINS["block"][1]
+
+
 def test_a_hook_costs_fusion_only_while_it_is_there():
     ours, seen = solvent.accelerate(net()), []
     with ours.bn.register_forward_hook(lambda _, __, y: seen.append(y.clone())):
@@ -378,6 +385,26 @@ def test_autocast_gives_pytorchs_types_and_accuracy(name):
 
 def _tensors(tree):
     return [t for t in torch.utils._pytree.tree_leaves(tree) if t is not None]
+
+
+@pytest.mark.parametrize("backend", [None, pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("is_compiled_first", [False, True])
+def test_torch_compile_takes_the_whole_model_once_for_all_sizes(backend, is_compiled_first):
+    graphs = []
+
+    def recording(graph, inputs):
+        graphs.append(graph)
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    model, theirs = net(), net()
+    ours = torch.compile(model, fullgraph=True, dynamic=True, backend=backend or aot_autograd(fw_compiler=recording))
+    solvent.accelerate(ours if is_compiled_first else model)
+    for shape, stance in (((3, 4, 6, 8), "default"), ((5, 4, 10, 12), "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            assert_close(outcome(ours, random(*shape))[:3], outcome(theirs, random(*shape))[:3])
+    assert_close(model.state_dict(), theirs.state_dict())
+    assert backend or graphs[0].code.count("= torch.ops.solvent.") == 3
 
 
 class Tagged(torch.Tensor):

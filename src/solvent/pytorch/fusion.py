@@ -196,7 +196,8 @@ class _Fuser:
                 return False
             statistics = node.target in _BATCH_NORMS or isinstance(node.target, Chain)
             for item in _written(node):
-                is_own = statistics and isinstance(item, Variable) and not any(item in n.inputs for n in chain)
+                is_state = isinstance(item, Variable) and (statistics or item in self._counters)
+                is_own = is_state and not any(item in member.inputs for member in chain)
                 if not is_own and not (_is_fresh(item) and self._places[_origin(item)] > start):
                     return False
         return True

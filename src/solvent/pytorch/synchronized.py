@@ -7,7 +7,6 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, distributed, nn
 
-from solvent.core.options import CURRENT
 from solvent.ops.batch_norm.functional import batch_norm_activation
 from solvent.ops.batch_norm.synchronized import sync_batch_norm
 
@@ -21,10 +20,7 @@ def synchronized_batch_norm(
 def train(x: Tensor, norm: tuple[Any, ...], activation: str | None, residual: Tensor | None) -> Tensor:
     mean, var, weight, bias, momentum, eps, group = norm
     tensors = x, mean, var, weight, bias
-    is_alone = (
-        not (distributed.is_available() and distributed.is_initialized()) or distributed.get_world_size(group) < 2
-    )
-    if not is_alone and not CURRENT.get().rehearsal:  # the other ranks take no part in a dry run
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size(group) > 1:
         return sync_batch_norm(*tensors, momentum, eps, group=group, activation=activation, residual=residual)
     return batch_norm_activation(*tensors, True, momentum, eps, activation=activation, residual=residual)
 

@@ -219,6 +219,8 @@ class Tracer:
             return self._call_module(args[0], args[1:], kwargs)
         if name in _FALSE_IN_A_PROGRAM and real.__module__.startswith("torch"):
             return False
+        if any(real is each for each in (float, int, len)) and args and type(args[0]) is Value:
+            return self.recording.call(real, *args, **kwargs)
         if purity.is_pure(real):
             return real(*args, **kwargs)
         if purity.is_idle(real, args):
