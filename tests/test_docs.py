@@ -50,6 +50,11 @@ def test_python_examples(page, tmp_path, monkeypatch):
     assert example.weight.grad.shape == example.weight.shape
 
 
+def test_the_example_of_accelerate(tmp_path, monkeypatch, capsys):
+    load(blocks("docs/accelerate.md", "python")[0], tmp_path, monkeypatch)
+    assert "conv2d + batch_norm + relu" in capsys.readouterr().out
+
+
 def test_the_example_of_fold(tmp_path, monkeypatch):
     assert load(blocks("docs/fold.md", "python")[0], tmp_path, monkeypatch).columns.shape == (2, 128, 64)
 

@@ -110,7 +110,9 @@ class Compilers:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._threads = ThreadPoolExecutor(max(1, min(usable_cores() - 1, _MOST_COMPILERS)))
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # torchrun's processes share the cores
+        share = (usable_cores() - 1) // (max(1, int(ranks)) if ranks.isdecimal() else 1)
+        self._threads = ThreadPoolExecutor(max(1, min(share, _MOST_COMPILERS)))
         self._workers: dict[int, Worker] = {}
         self._jobs: dict[Variant, _Job] = {}
         self._needs: dict[Solution, list[_Job]] = {}

@@ -20,7 +20,7 @@ from solvent.pytorch.recording import MISS
 from solvent.pytorch.rehearsal import compile_ahead
 from solvent.runtime.compiler import BEFORE_COMPILING
 
-_MOST_PROGRAMS = 12
+_MOST_PROGRAMS = 16
 """A module whose attributes or arguments keep changing runs as written from then on."""
 _C = torch._C
 _ROUTED_LAYERS = ("conv", "batchnorm", "instancenorm", "normalization", "pooling", "fold")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from solvent.pytorch import synchronized
@@ -31,6 +32,11 @@ class Program:
     """Why the pass could not be traced."""
 
 
+def _modes(x: torch.Tensor) -> tuple[Any, ...]:
+    """A program would be right in other modes too, but only its first run compiles its kernels side by side."""
+    return x.dtype, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
+
+
 def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own_forward: type) -> Program:
     tracer = Tracer(own_forward, SUBSTITUTES, (synchronized.synchronized_batch_norm,))
     recording, source = tracer.recording, tracer.recording.source
@@ -45,6 +51,8 @@ def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own_
         if witness := max(tracer.tensors, key=lambda variable: tracer.tensors[variable].is_cuda, default=None):
             spares = is_sparing(tracer.tensors[witness])
             recording.require(f"{source.constant(is_sparing)}({witness.name}) is {spares}")
+            modes = source.constant(_modes(tracer.tensors[witness]))
+            recording.require(f"{source.constant(_modes)}({witness.name}) == {modes}")
         nodes = recording.nodes if spares else fuse(recording.nodes, result, tracer.counters)
         read = "".join(f"{variable.name}, " for variable in tracer.tensors)
         lines = [f"if swap: {read} = map(swap, ({read}))"] * bool(read) + body(nodes, result, source)
