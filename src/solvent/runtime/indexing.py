@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from solvent.runtime.language import jit, tl
@@ -18,6 +19,7 @@ class Divisor(NamedTuple):
     shift: int
 
 
+@functools.lru_cache(1024)
 def divisor(value: int) -> Divisor:
     """Prepares exact division of any index below 2^31 (Granlund and Montgomery's method)."""
     shift = (value - 1).bit_length()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
@@ -139,7 +140,7 @@ class ConvProblem(Problem):
     def filter(self) -> Shape:
         return self.w.shape[2:]
 
-    @property
+    @functools.cached_property
     def taps(self) -> int:
         return math.prod(self.filter)
 
@@ -148,7 +149,7 @@ class ConvProblem(Problem):
         """Taps, stride, padding and dilation of each spatial axis."""
         return list(zip(self.filter, self.stride, self.padding, self.dilation, strict=True))
 
-    @property
+    @functools.cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
         if self.direction == BACKWARD_WEIGHTS:
             return self.x, self.y
@@ -172,7 +173,7 @@ class ConvProblem(Problem):
         factors = {"alpha": 0.75, "beta": -1.5} if self.scaled else {}
         return factors | {"eps": 0.25} if self.norm else factors  # a usual eps would vanish in the rounding
 
-    @property
+    @functools.cached_property
     def outputs(self) -> tuple[TensorSpec, ...]:
         return ({FORWARD: self.y, BACKWARD_DATA: self.x, BACKWARD_WEIGHTS: self.w}[self.direction],)
 
@@ -231,6 +232,8 @@ def _check_tensor(name: str, spec: TensorSpec, dims: int) -> None:
 
 
 def _check_output(spec: TensorSpec) -> None:
+    if spec == TensorSpec.dense(spec.shape, spec.dtype, not spec.is_channels_first):
+        return
     spatial = range(2, len(spec.shape))
     layouts = ((0, 1, *spatial), (0, *spatial, 1), (1, *spatial, 0))
     if spec not in [TensorSpec(spec.shape, dense_strides(spec.shape, order), spec.dtype) for order in layouts]:

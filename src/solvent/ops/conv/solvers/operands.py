@@ -6,6 +6,7 @@ here depends on the layout and the channel count; only `pixel_run` depends on th
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from dataclasses import replace
@@ -100,9 +101,10 @@ def pointer(spec: TensorSpec, offset: int = 0) -> Pointer:
 
 def without_stride(problem: ConvProblem) -> ConvProblem:
     """Turns a strided 1x1 convolution that reads x into an unstrided one on a view of x."""
+    if problem.taps > 1 or is_pointwise(problem) or any(problem.padding) or problem.direction == BACKWARD_DATA:
+        return problem
     x, sizes = problem.x, problem.y.shape[2:]
-    fits = all((p - 1) * s < h for p, s, h in zip(sizes, problem.stride, x.shape[2:], strict=True))
-    if problem.taps > 1 or any(problem.padding) or not fits or problem.direction == BACKWARD_DATA:
+    if not all((p - 1) * s < h for p, s, h in zip(sizes, problem.stride, x.shape[2:], strict=True)):
         return problem
     strides = tuple(a * b for a, b in zip(x.strides[2:], problem.stride, strict=True))
     view = replace(x, shape=x.shape[:2] + sizes, strides=x.strides[:2] + strides)
@@ -111,7 +113,7 @@ def without_stride(problem: ConvProblem) -> ConvProblem:
 
 def is_pointwise(problem: ConvProblem) -> bool:
     """Whether each pixel of y depends on the same pixel of x alone."""
-    plain = all(axis[:3] == (1, 1, 0) for axis in problem.axes)
+    plain = problem.taps == max(problem.stride) == 1 and not any(problem.padding)
     return plain and problem.x.shape[2:] == problem.y.shape[2:]
 
 
@@ -123,6 +125,7 @@ def in_place_preference(problem: ConvProblem, fast_in_place: bool) -> float:
     return 0.7 if fast_in_place or (is_pointwise(problem) and problem.inputs[0].is_channels_first) else 0.5
 
 
+@functools.lru_cache(16)
 def reach(problem: ConvProblem) -> int:
     """A bound on every index and offset that a kernel forms, those of masked elements included."""
     extents = [
@@ -130,17 +133,12 @@ def reach(problem: ConvProblem) -> int:
         for (r, s, pad, d), h, p in zip(problem.axes, problem.x.shape[2:], problem.y.shape[2:], strict=True)
     ]
 
-    def offsets(spec: TensorSpec) -> int:
-        return spec.span + sum(a * max(b, 1) for a, b in zip(extents, spec.strides[2:], strict=True))
-
-    specs = (problem.x, problem.y, problem.w, *problem.inputs[2:])
-    return max(
-        offsets(problem.x),
-        offsets(problem.y),
-        offsets(problem.residual) if problem.residual else 0,
-        problem.x.shape[0] * math.prod(extents),
-        *(max(spec.span, spec.numel, *spec.strides) for spec in specs),
-    )
+    bounds = [problem.x.shape[0] * math.prod(extents)]
+    for spec in filter(None, (problem.x, problem.y, problem.residual)):
+        bounds.append(spec.span + sum([a * (b or 1) for a, b in zip(extents, spec.strides[2:], strict=True)]))
+    for spec in (problem.x, problem.y, problem.w, *problem.inputs[2:]):
+        bounds += spec.span, spec.numel, *spec.strides
+    return max(bounds)
 
 
 @jit

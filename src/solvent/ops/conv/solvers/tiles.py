@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -40,6 +41,7 @@ _SEARCHED = [
     for k, stages in ((64, 3), (64, 4), (32, 4))
 ]
 _MOST_WASTE = 1.5
+_LONGEST_SIDE = 1024
 
 
 def kernel_refusal(dtype: torch.dtype, device: Device) -> str | None:
@@ -52,19 +54,25 @@ def uses_tf32(problem: ConvProblem, device: Device) -> bool:
 
 def fit(tilings: Iterable[T], problem: ConvProblem, device: Device, m: int, n: int, k: int) -> list[T]:
     """Shrinks tilings written for 16-bit data on Hopper to this type, device and matrix size."""
-    size = problem.dtype.itemsize
+    sizes = (min(_LONGEST_SIDE, power_of_two_above(size)) for size in (m, n, k))
+    return list(_fit(tuple(tilings), problem.dtype.itemsize, uses_tf32(problem, device), device, *sizes))
+
+
+@functools.lru_cache(1024)
+def _fit(tilings: tuple[T, ...], size: int, tf32: bool, device: Device, m: int, n: int, k: int) -> list[T]:
+    """The matrix's sides are powers of two, so that other image sizes find the result cached."""
     # Without matrix units, or with the smaller register files of other chips, large tiles spill
     # and take minutes to compile.
     area, step_bytes = (128 * 256 if device.arch == "sm_90" else 128 * 128), 128
     if device.arch.startswith("gfx1"):
         area, step_bytes = 64 * 64, 32 if device.arch.startswith("gfx10") else 64
-    if size == 4 and not uses_tf32(problem, device):
+    if size == 4 and not tf32:
         area, step_bytes = 64 * 64, 32
 
     def shrink(tiling: T) -> T:
-        tile_m = min(tiling.m, max(16, power_of_two_above(m)))
-        tile_n = min(tiling.n, max(16, power_of_two_above(n)))
-        tile_k = min(min(tiling.k * 2, step_bytes) // size, power_of_two_above(k))
+        tile_m = min(tiling.m, max(16, m))
+        tile_n = min(tiling.n, max(16, n))
+        tile_k = min(min(tiling.k * 2, step_bytes) // size, k)
         while tile_m * tile_n > area:
             tile_m, tile_n = (tile_m // 2, tile_n) if tile_m > tile_n else (tile_m, tile_n // 2)
         stages = tiling.stages if device.is_nvidia else 2

@@ -6,6 +6,7 @@ in between, which a third barrier tells. A cursor is a slot and the parity of it
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from solvent.runtime import hopper
@@ -49,6 +50,7 @@ def fits(device: Device, a_bytes: int, a_slots: int, b_bytes: int, b_slots: int,
     return a_slots <= _MOST_SLOTS and needed <= _room(device, scratch_bytes)
 
 
+@functools.lru_cache(1024)
 def memory(device: Device, a_bytes: int, b_bytes: int, b_steps: int, scratch_bytes: int, a_slots: int = 0) -> Memory:
     """Both rings get equally far ahead, unless `a_slots` is given. A load of b lasts for `b_steps`."""
     sizes, slots, steps = (_slot_bytes(a_bytes), _slot_bytes(b_bytes)), [a_slots or 2, 2], (1, b_steps)

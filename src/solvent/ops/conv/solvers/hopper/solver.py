@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ class HopperSolver(Solver[ConvProblem]):
         super().__init__(id, direction)
         self.instances = {str(instance): instance for instance in instances}
         self._stage = functools.lru_cache(64)(functools.partial(_try_staging, stage))
+        self._fit = functools.lru_cache(64)(self._try_fit)
         self._listed = functools.lru_cache(64)(self._list)
         self._apt = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_apt(sizes)])
         self._usual = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_usual(sizes)])
@@ -64,7 +66,8 @@ class HopperSolver(Solver[ConvProblem]):
             return _WIDE
         if isinstance(staged := self._stage(problem, device), str):
             return staged
-        if not self._listed(problem, device):
+        likeliest = itertools.chain(self._usual(Sizes.of(staged.problem)), self.instances.values())
+        if all(isinstance(instance.fit(staged, device), str) for instance in likeliest):
             reasons = dict.fromkeys(str(instance.fit(staged, device)) for instance in self.instances.values())
             return f"no instance fits ({'; '.join(reasons)})"
         return None
@@ -128,7 +131,7 @@ class HopperSolver(Solver[ConvProblem]):
             raise NotApplicableError(f"{self.id} does not apply to '{problem}': {staged}")
         return staged
 
-    def _fit(self, problem: ConvProblem, device: Device, instance: Instance) -> Fit | str:
+    def _try_fit(self, problem: ConvProblem, device: Device, instance: Instance) -> Fit | str:
         return instance.fit(self._staged(problem, device), device)
 
     def _fitted(self, problem: ConvProblem, device: Device, instance: Instance) -> Fit:

@@ -79,6 +79,8 @@ def _weights(problem: ConvProblem, device: Device, workspace: Workspace) -> Pack
 
 def with_operands(problem: ConvProblem, first: Packed, second: Packed, **changes: object) -> ConvProblem:
     names = {FORWARD: "xw", BACKWARD_DATA: "yw", BACKWARD_WEIGHTS: "xy"}[problem.direction]
+    if not changes and (first.spec, second.spec) == problem.inputs[:2]:
+        return problem
     return replace(problem, **dict(zip(names, (first.spec, second.spec), strict=True)), **changes)  # type: ignore[arg-type]
 
 
