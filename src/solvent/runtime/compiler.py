@@ -42,8 +42,19 @@ class Variant:
     stages: int
     device: Device
 
+    def __hash__(self) -> int:
+        return self._hash
+
     def __str__(self) -> str:
         """The same in every process. It leaves out the device."""
+        return self._text
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.kernel.fn, self.types, self.constants, self.multiples, self.warps, self.stages, self.device))
+
+    @functools.cached_property
+    def _text(self) -> str:
         return repr((self.kernel.fn.__name__, self.types, self.constants, self.multiples, self.warps, self.stages))
 
 

@@ -34,6 +34,7 @@ _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _MAP_TYPES = {torch.float16: 6, torch.bfloat16: 9, torch.float32: 11}  # fp32 is rounded to TF32 as it is copied
 _MAP_SWIZZLES = {32: 1, 64: 2, 128: 3}
 _MAP_FETCHES_128_BYTES = 2
+_C_TYPES: dict[str, Any] = {"i": c_int, "I": c_uint, "Q": c_uint64, "P": c_void_p}
 
 _FIRST_TO_CAPTURE_OVERLAP = 12030
 """Drivers before CUDA 12.3 cannot put overlapping launches into a graph."""
@@ -88,23 +89,30 @@ def is_plain(binary: Any) -> bool:
     return facts.num_ctas == 1 and not facts.global_scratch_size and not facts.profile_scratch_size
 
 
+def _array(letter: str, values: Sequence[int]) -> Any:
+    """A C array of the type that has this letter in `struct`, which fills it several times faster than ctypes."""
+    return _array_type(letter, len(values)).from_buffer_copy(struct.pack(f"{len(values)}{letter}", *values))
+
+
+@functools.cache
+def _array_type(letter: str, length: int) -> Any:
+    """ctypes holds them only weakly, and is slow to make one."""
+    return _C_TYPES[letter] * length
+
+
 def _encode(tensor: TensorMap, place: int, address: int) -> None:
     """Writes the map of a tensor at `address` to the host's memory at `place`."""
-
-    def array(kind: Any, values: Sequence[int]) -> Any:
-        return (kind * len(values))(*values)
-
     rank, walks, strides = len(tensor.shape), tensor.walks, tensor.byte_strides
     head = c_void_p(place), _MAP_TYPES[tensor.dtype], rank, c_void_p(address)
-    sizes = array(c_uint64, tensor.shape), array(c_uint64, strides)
-    steps = array(c_uint, [1, *(walk.step for walk in walks), 1] if walks else [1] * rank)
+    sizes = _array("Q", tensor.shape), _array("Q", strides)
+    steps = _array("I", [1, *(walk.step for walk in walks), 1] if walks else [1] * rank)
     tail = steps, 0, _MAP_SWIZZLES[tensor.row_bytes], _MAP_FETCHES_128_BYTES, 0
     if walks:
-        lower = array(c_int, [walk.first for walk in walks])
-        upper = array(c_int, [walk.overhang(size) for walk, size in zip(walks, tensor.shape[1:], strict=False)])
+        lower = _array("i", [walk.first for walk in walks])
+        upper = _array("i", [walk.overhang(size) for walk, size in zip(walks, tensor.shape[1:], strict=False)])
         _call("cuTensorMapEncodeIm2col", *head, *sizes, lower, upper, *tensor.box, *tail)
     else:
-        _call("cuTensorMapEncodeTiled", *head, *sizes, array(c_uint, tensor.box), *tail)
+        _call("cuTensorMapEncodeTiled", *head, *sizes, _array("I", tensor.box), *tail)
 
 
 def _mover(tensor: TensorMap, place: int) -> Callable[[Any], None]:
@@ -127,6 +135,34 @@ def _mover(tensor: TensorMap, place: int) -> Callable[[Any], None]:
     return move
 
 
+@functools.lru_cache(256)
+def _offsets(layout: str) -> list[int]:
+    return [struct.calcsize(f"{layout[:i]}0{letter}") for i, letter in enumerate(layout)]
+
+
+class _PerThread(threading.local):
+    """A launch's memory. Another thread may run between the writing of the addresses and the launch."""
+
+    buffers: tuple[Any, tuple[Any, ...]]
+
+    def __init__(
+        self, function: c_void_p, index: int, config: bytes, parameters: bytes, maps: Sequence[TensorMap], layout: str
+    ) -> None:
+        _ensure_context(index)
+        memory = ctypes.create_string_buffer(config + parameters + bytes(_MAP_BYTES * len(maps) + _MAP_ALIGNMENT))
+        start = ctypes.addressof(memory) + len(config)
+        if maps:  # only the driver knows where it aligns them, so it is given each parameter apart
+            end = start + len(parameters)
+            places = [end + -end % _MAP_ALIGNMENT + _MAP_BYTES * i for i in range(len(maps))]
+            self.movers = list(map(_mover, maps, places))
+            places += [start + offset for offset in _offsets(layout)]
+            self.buffers = memory, (byref(memory), function, byref(_array("P", places)), None)
+        else:
+            self.size = c_size_t(len(parameters))  # the driver reads it at every launch
+            extra = _PARAMETER_BUFFER, start, _PARAMETER_BUFFER_SIZE, ctypes.addressof(self.size), _END
+            self.buffers = memory, (byref(memory), function, None, byref(_array("P", extra)))
+
+
 def bind(
     binary: Any,
     function: c_void_p,
@@ -144,28 +180,7 @@ def bind(
     attribute, count = ctypes.addressof(_OVERLAP), int(overlaps and _version() >= _FIRST_TO_CAPTURE_OVERLAP)
     facts = binary.metadata
     config = _LAUNCH_CONFIG.pack(programs, 1, 1, 32 * facts.num_warps, 1, 1, facts.shared + reserved_bytes, 0, 0, 0)
-    size = c_size_t(len(parameters))
-
-    class PerThread(threading.local):
-        """Another thread may run between the writing of the addresses and the launch."""
-
-        buffers: tuple[Any, tuple[Any, ...]]
-
-        def __init__(self) -> None:
-            _ensure_context(index)
-            memory = ctypes.create_string_buffer(config + parameters + bytes(_MAP_BYTES * len(maps) + _MAP_ALIGNMENT))
-            start = ctypes.addressof(memory) + len(config)
-            if maps:  # only the driver knows where it aligns them, so it is given each parameter apart
-                end = start + len(parameters)
-                places = [end + -end % _MAP_ALIGNMENT + _MAP_BYTES * i for i in range(len(maps))]
-                self.movers = list(map(_mover, maps, places))
-                places += [start + struct.calcsize(f"{layout[:i]}0{letter}") for i, letter in enumerate(layout)]
-                self.buffers = memory, (byref(memory), function, byref((c_void_p * len(places))(*places)), None)
-            else:
-                extra = (c_void_p * 5)(_PARAMETER_BUFFER, start, _PARAMETER_BUFFER_SIZE, ctypes.addressof(size), _END)
-                self.buffers = memory, (byref(memory), function, None, byref(extra))
-
-    local = PerThread()
+    local = _PerThread(function, index, config, parameters, maps, layout)
     write = struct.Struct(f"@PPI4x{varying}").pack_into
     launch, current_stream = _library().cuLaunchKernelEx, torch._C._cuda_getCurrentRawStream
 

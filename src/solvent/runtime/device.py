@@ -35,15 +35,15 @@ class Device:
     interpreted: bool = False
     """Kernels run in Triton's interpreter, on CPU tensors. Only tests make such a device."""
 
-    @property
+    @functools.cached_property
     def is_gpu(self) -> bool:
         return self.torch_device.type == "cuda"
 
-    @property
+    @functools.cached_property
     def is_nvidia(self) -> bool:
         return self.arch.startswith("sm_")
 
-    @property
+    @functools.cached_property
     def capability(self) -> int:
         """90 for sm_90, and 0 for a device that is not NVIDIA's."""
         return int(self.arch[3:]) if self.is_nvidia else 0

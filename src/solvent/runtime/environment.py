@@ -6,17 +6,45 @@ import difflib
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+
+from solvent.runtime.cache import BoundedCache
 
 TRUE = ("1", "yes", "on", "true", "enable", "enabled")
 FALSE = ("0", "no", "off", "false", "disable", "disabled")
+_MOST_RESULTS = 1024
 
 
 class Setting(NamedTuple):
     value: str
     origin: str
     """What the user wrote, as `VARIABLE=text`."""
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def per_environment(function: Callable[P, T]) -> Callable[P, T]:
+    """Keeps a function's results until any variable changes. Reading dozens would take longer than a choice."""
+    state: tuple[dict[Any, Any], BoundedCache[Hashable, T]] = {}, BoundedCache(_MOST_RESULTS)
+
+    @functools.wraps(function)
+    def cached(*arguments: Any) -> T:
+        nonlocal state
+        # Undecoded, the variables compare in a microsecond.
+        (seen, results), variables = state, getattr(os.environ, "_data", os.environ)
+        if variables != seen:
+            seen, results = state = dict(variables), BoundedCache(_MOST_RESULTS)
+        try:
+            return results[arguments]
+        except KeyError:
+            pass
+        results.put(arguments, result := cast(Callable[..., T], function)(*arguments))
+        return result
+
+    return cast(Callable[P, T], cached)
 
 
 _translators: list[Callable[[], Mapping[str, Setting]]] = []
@@ -27,8 +55,15 @@ def add_aliases(translate: Callable[[], Mapping[str, Setting]]) -> None:
     _translators.append(translate)
 
 
-def aliases() -> dict[str, Setting]:
+@per_environment
+def aliases() -> Mapping[str, Setting]:
     return {name: setting for translate in _translators for name, setting in translate().items()}
+
+
+@per_environment
+def state() -> Hashable:
+    """Equal while the variables are."""
+    return frozenset(os.environ.items())
 
 
 def own(name: str) -> Setting | None:

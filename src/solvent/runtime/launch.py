@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ import torch
 
 from solvent.errors import NotApplicableError
 from solvent.runtime import compiler, cuda_driver, language, tensor_map
+from solvent.runtime.cache import BoundedCache
 from solvent.runtime.device import Device
 from solvent.runtime.language import tl
 from solvent.runtime.tensor_map import TensorMap
@@ -33,7 +35,8 @@ _TYPE_NAMES = {
 }
 
 
-@dataclass(frozen=True)
+# These are not frozen, which would treble the time to make one: a launch takes dozens.
+@dataclass(slots=True, unsafe_hash=True)
 class Pointer:
     """A tensor argument. `offset` selects a region of a byte tensor, such as the workspace."""
 
@@ -42,7 +45,7 @@ class Pointer:
     offset: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Multiple:
     """A run-time integer that the compiler may take to be a multiple of `factor`."""
 
@@ -50,17 +53,20 @@ class Multiple:
     factor: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Fixed:
     """A value compiled into the kernel, for arguments that are not declared `tl.constexpr`."""
 
     value: Any
 
 
-@dataclass(frozen=True)
 class _Float:
     """The place of a number that each call gives."""
 
+
+_FLOAT, _ABSENT = _Float(), Fixed(None)
+_variants: BoundedCache[Hashable, compiler.Variant] = BoundedCache(8192)
+"""By a flat form of the arguments. Launches share one object, whose hash and text are worked out once."""
 
 Integer = Any
 """An int, Multiple or Fixed on the host; inside the kernel, the number itself."""
@@ -93,15 +99,22 @@ class Launch:
     ) -> None:
         if programs >= INT32_LIMIT:
             raise NotApplicableError(f"{programs} programs are more than one launch can have")
-        language.hash_in_order()
         self._pointers = tuple(pointers)
         self._programs = programs
         self._arguments = tuple(
-            Fixed(arguments[name]) if constant else arguments[name]
-            for name, constant in _parameters(kernel)[len(pointers) + scalars :]
+            [
+                Fixed(arguments[name]) if constant else arguments[name]
+                for name, constant in _parameters(kernel.fn)[len(pointers) + scalars :]
+            ]
         )
-        everything = (*(pointer or Fixed(None) for pointer in pointers), *[_Float()] * scalars, *self._arguments)
-        self.variant = _variant(kernel, everything, wide, warps, stages, device)
+        everything = (*[pointer or _ABSENT for pointer in pointers], *[_FLOAT] * scalars, *self._arguments)
+        form: list[Any] = [id(kernel), wide, warps, stages, device]
+        self._integers: list[int] = []
+        _flatten(everything, form, self._integers)
+        _check_range(self._integers, wide)
+        if (variant := _variants.get(key := tuple(form))) is None:
+            _variants.put(key, variant := _variant(kernel, everything, wide, warps, stages, device))
+        self.variant = variant
         self._wide, self._scalars, self._overlaps = wide, scalars, overlaps
         self.reserved_bytes = reserved_bytes
         self.maps = [pointer for pointer in pointers if isinstance(pointer, TensorMap)]
@@ -119,8 +132,9 @@ class Launch:
                 self._start = self._through_triton(binary)
             else:
                 sizes = device.torch_device.index, self._programs, self.reserved_bytes
-                parameters = self.maps, self.parameter_format(), list(_integers(self._arguments))
+                parameters = self.maps, self.parameter_format(), self._integers
                 self._start = cuda_driver.bind(binary, function, *sizes, *parameters, self._overlaps)
+                self._arguments = ()  # thousands of launches are kept, and the garbage collector would visit it all
 
     def __call__(self, *tensors: Any) -> None:
         """The launch's GPU must be the current one."""
@@ -136,7 +150,7 @@ class Launch:
 
     def parameter_format(self) -> str:
         """The parameters after the maps, a letter of `struct` each. Triton adds two pointers to its scratch memory."""
-        pointers, integers = len(self._places) - len(self.maps), len(list(_integers(self._arguments)))
+        pointers, integers = len(self._places) - len(self.maps), len(self._integers)
         return "P" * pointers + "d" * self._scalars + ("q" if self._wide else "i") * integers + "PP"
 
     def _through_triton(self, binary: Any) -> cuda_driver.Start:
@@ -162,8 +176,8 @@ class Launch:
 
 
 @functools.cache
-def _parameters(kernel: Any) -> list[tuple[str, bool]]:
-    parameters = inspect.signature(kernel.fn).parameters.values()
+def _parameters(function: Callable[..., Any]) -> list[tuple[str, bool]]:
+    parameters = inspect.signature(function).parameters.values()
     return [(p.name, "constexpr" in str(p.annotation)) for p in parameters]
 
 
@@ -179,12 +193,37 @@ def _plain(argument: Any, constant: Callable[[Any], Any]) -> Any:
     return argument.value if isinstance(argument, Multiple) else argument
 
 
-def _integers(argument: Any) -> Iterator[int]:
-    if isinstance(argument, tuple):
-        for item in argument:
-            yield from _integers(item)
-    elif not isinstance(argument, Fixed):
-        yield argument.value if isinstance(argument, Multiple) else argument
+def _flatten(arguments: tuple[Any, ...], form: list[Any], integers: list[int]) -> None:
+    """Adds to `form` all that the compiler sees of the arguments, and to `integers` what it does not."""
+    for argument in arguments:
+        kind = type(argument)
+        if kind is int:
+            form.append(1)
+            integers.append(argument)
+        elif kind is Fixed:
+            form.append((type(argument.value), argument.value))
+        elif kind is Multiple:
+            if argument.value % argument.factor:
+                raise AssertionError(f"a false promise to the compiler: {argument}")
+            form.append(argument.factor)
+            integers.append(argument.value)
+        elif isinstance(argument, tuple):
+            form.append(kind)
+            _flatten(argument, form, integers)
+            form.append(None)
+        elif kind is Pointer:
+            form.append((argument.dtype, argument.alignment))
+        elif kind is TensorMap or kind is _Float:
+            form.append(kind)
+        else:  # such as a bool
+            _flatten((int(operator.index(argument)),), form, integers)
+
+
+def _check_range(integers: Sequence[int], wide: bool) -> None:
+    integer, limit = ("i64", 2**63) if wide else ("i32", INT32_LIMIT)
+    for value in (min(integers), max(integers)) if integers else ():
+        if not -limit <= value < limit:
+            raise NotApplicableError(f"the kernel argument {value} does not fit in {integer}")
 
 
 def _region(tensor: torch.Tensor, pointer: TensorMap | Pointer) -> Any:
@@ -201,7 +240,7 @@ def _variant(
 ) -> compiler.Variant:
     constants: list[tuple[compiler.ArgumentPath, Any]] = []
     multiples: list[tuple[compiler.ArgumentPath, int]] = []
-    integer, limit = ("i64", 2**63) if wide else ("i32", INT32_LIMIT)
+    language.hash_in_order()
 
     def visit(argument: Any, path: compiler.ArgumentPath) -> Any:
         if isinstance(argument, tuple):
@@ -216,15 +255,9 @@ def _variant(
         if isinstance(argument, Pointer):
             multiples.append((path, argument.alignment))
             return "*" + _TYPE_NAMES[argument.dtype]
-        if isinstance(argument, Multiple):
-            if argument.value % argument.factor:
-                raise AssertionError(f"a false promise to the compiler: {argument}")
-            if argument.factor > 1:
-                multiples.append((path, argument.factor))
-            argument = argument.value
-        if not -limit <= argument < limit:
-            raise NotApplicableError(f"the kernel argument {argument} does not fit in {integer}")
-        return integer
+        if isinstance(argument, Multiple) and argument.factor > 1:
+            multiples.append((path, argument.factor))
+        return "i64" if wide else "i32"
 
     types = visit(arguments, ())
     return compiler.Variant(kernel, types, tuple(constants), tuple(multiples), warps, stages, device)

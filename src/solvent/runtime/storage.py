@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import stat
@@ -23,25 +24,36 @@ def digest(*parts: object) -> str:
 def cache_directory() -> Path | None:
     """The folder that the user chose, or else theirs. None if they have no home."""
     try:
-        if chosen := environment.get("SOLVENT_CACHE_DIR"):
-            return Path(chosen.value).expanduser().absolute()
-        usual = platformdirs.user_cache_path("solvent")
+        path = _named_directory()
+        return path and path.absolute()
     except (RuntimeError, OSError):
         return None
+
+
+@environment.per_environment
+def _named_directory() -> Path | None:
+    if chosen := environment.get("SOLVENT_CACHE_DIR"):
+        return Path(chosen.value).expanduser()
+    usual = platformdirs.user_cache_path("solvent")
     return usual if usual.is_absolute() else None
 
 
-def _private_directory(create: bool) -> Path | None:
+def _stand_in(chosen: Path | None, create: bool) -> Path | None:
     """Others can write to the temporary folder, so one that they could have prepared is not used."""
     try:
-        path = Path(tempfile.gettempdir(), f"solvent-{os.getuid()}")
+        path = f"{tempfile.gettempdir()}/solvent-{os.getuid()}"
         if create:
-            path.mkdir(0o700, exist_ok=True)
-        status = path.lstat()
+            Path(path).mkdir(0o700, exist_ok=True)
+        status = os.lstat(path)
     except (OSError, AttributeError):  # Windows has no getuid
         return None
     is_private = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077
-    return path / digest(cache_directory())[:12] if is_private else None
+    return _inside(path, chosen) if is_private else None
+
+
+@functools.lru_cache(16)
+def _inside(private: str, chosen: Path | None) -> Path:
+    return Path(private, digest(chosen)[:12])
 
 
 def places(create: bool = False) -> Iterator[Path]:
@@ -51,8 +63,21 @@ def places(create: bool = False) -> Iterator[Path]:
     """
     if chosen := cache_directory():
         yield chosen
-    if private := _private_directory(create):
+    if private := _stand_in(chosen, create):
         yield private
+
+
+def may_exist(name: str) -> bool:
+    """False if no place has such a file. A place that cannot be read is left for the reader to report."""
+    for place in places():
+        try:
+            os.stat(f"{place}/{name}")
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            pass
+        return True
+    return False
 
 
 def report_unusable(place: Path, error: Exception) -> None:
