@@ -20,16 +20,15 @@ class Rules:
     def __init__(self, problem: Problem, device: Device, settings: Options) -> None:
         self._problem, self._device = problem, device
         self.limit = WorkspaceLimit(problem, device, settings)
-        self._switches = switches.deciding(registry.solvers_for(problem), settings.switches)
-        self._workarounds = [workaround for workaround in workarounds() if workaround.is_active(device)]
+        self._options, self._workarounds = settings.switches, workarounds()
         self._offers: dict[tuple[Solver[Any], bool], tuple[list[Solution], str | None]] = {}
 
     def why_forbidden(self, solution: Solution) -> str | None:
         """Why a switch or a workaround rules out a solution that its solver offers, or None."""
         if reason := self._why_off(solution.solver):
             return reason
-        for workaround in () if solution.solver in self._switches else self._workarounds:
-            if workaround.covers(solution, self._device):
+        for workaround in self._workarounds:
+            if workaround.covers(solution, self._device) and not switches.switch(solution.solver, self._options):
                 cancel = f"{switches.variable(solution.solver.id)}=1 cancels it"
                 return f"switched off by the workaround {workaround.name!r} ({workaround.reason}); {cancel}"
         return None
@@ -69,7 +68,7 @@ class Rules:
         return list(dict.fromkeys([first, *solutions]))
 
     def _why_off(self, solver: Solver[Any]) -> str | None:
-        switch = self._switches.get(solver)
+        switch = switches.switch(solver, self._options)
         return f"switched off by {switch.origin}" if switch and not switch.on else None
 
 

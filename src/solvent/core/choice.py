@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from solvent.core import diagnostics, proofs
 from solvent.core.find import EXAMINING, Outcome, summary
@@ -29,8 +30,10 @@ class Choice:
         settings: Options,
         failures: Sequence[str] = (),
         limit: WorkspaceLimit | None = None,
+        rank_again: Callable[[], Sequence[Ranked]] | None = None,
     ) -> None:
-        self._ranking, self._device, self._limit = ranking, device, limit
+        """`rank_again` serves a call that runs out of memory, so that the ranking and its plans need not be kept."""
+        self._rank, self._device, self._limit = rank_again or functools.partial(list, ranking), device, limit
         self.passed_over: list[str] = []
         """Why each solution that ranks above the chosen one could not be used."""
         self.is_final = True
@@ -63,8 +66,8 @@ class Choice:
         with self._device.made_current():
             for spec in problem.outputs:  # raises if no solver could help
                 empty(tuple(spec.shape), tuple(spec.strides), spec.dtype)
-        limit = self._workspace(self.chosen)
-        while found := self._first_usable([r for r in self._ranking if self._workspace(r) < limit]):
+        limit, ranking = self._workspace(self.chosen), self._rank()
+        while found := self._first_usable([r for r in ranking if self._workspace(r) < limit]):
             ranked, invoker = found
             try:
                 outputs = invoker.unchecked(inputs)
@@ -96,7 +99,7 @@ class Choice:
             if self._limit and not self._limit.allows(solution):
                 continue
             try:
-                invoker = solution.build(self._device)
+                invoker = solution.build_offered(self._device)
             except Exception as error:  # a kernel that does not compile must not end the user's job
                 log.warning("%s could not be built: %s", solution, error)
                 self.passed_over.append(f"{solution}: {summary(error)}")
@@ -118,6 +121,8 @@ class Choice:
 
     def _is_trusted(self, ranked: Ranked) -> bool | None:
         """Checks a kernel on its first use. None if that cannot be done now."""
+        if ranked.is_inherited:
+            return True
         solution, device = ranked.solution, self._device
         passed = proofs.has_passed(solution, device)
         if ranked.is_proven and passed is not False:

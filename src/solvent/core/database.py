@@ -25,8 +25,10 @@ _PROBLEM = re.compile(r'"problem": "([^"]+)"')
 _OWN_FILE = re.compile(rf"{_FOLDER}/[a-z0-9-]+/[0-9a-f]{{2}}/([0-9a-f]{{30}}\.json|\.[0-9a-f]{{32}}\.tmp)")
 _unsaved: BoundedCache[str, Record] = BoundedCache(8192)
 _updating = threading.Lock()
+_changes = 0
 
 
+@functools.lru_cache(64)
 def device_name(device: str) -> str:
     """A device's identity as a file name."""
     return re.sub(r"[^a-z0-9]+", "-", device.lower()).strip("-")[:100] or "device"
@@ -77,7 +79,27 @@ def _load(name: str) -> tuple[Record | None, bool]:
 
 
 def user_record(device: str, problem: str) -> Record | None:
-    return _load(_name(device, problem))[0]
+    name = _name(device, problem)
+    return _load(name)[0] if _is_stored(name) else None
+
+
+def has_record(device: str, problem: str) -> bool:
+    """The user's or a shipped one, even if it is damaged. It reads no record."""
+    return problem in _shipped(_shipped_path(device, problem.partition(" ")[0])) or _is_stored(_name(device, problem))
+
+
+def _is_stored(name: str) -> bool:
+    return name in _unsaved or storage.may_exist(name)
+
+
+def changes() -> int:
+    """Grows whenever this process changes the user's records."""
+    return _changes
+
+
+def _note_change() -> None:
+    global _changes
+    _changes += 1
 
 
 def add(record: Record) -> bool:
@@ -87,6 +109,7 @@ def add(record: Record) -> bool:
     """
     name = _name(record.device, record.problem)
     with _updating:
+        _note_change()
         old, is_taken = _load(name)
         record = (old or Record(record.device, record.problem)).merged(record.entries)
         if not is_taken and storage.save(name, record.line()):
@@ -99,6 +122,7 @@ def add(record: Record) -> bool:
 def remove(device: str, problem: str) -> bool:
     """Tells whether the record is gone. A file of a newer format is left alone."""
     name = _name(device, problem)
+    _note_change()
     _unsaved.pop(name, None)
     return all([_delete(place, name) for place in storage.places()])  # noqa: C419
 
@@ -116,6 +140,7 @@ def _delete(place: Path, name: str) -> bool:
 
 
 def clear() -> None:
+    _note_change()
     _unsaved.clear()
     for place, name in _files():
         _delete(place, name)
@@ -141,8 +166,9 @@ def user_records() -> Iterator[Record]:
 def recent_problems(device: str, topic: str) -> list[str]:
     """The last problems added under the topic. It is only an index: a line that is lost costs no record."""
     problems: list[str] = []
+    name = _recent_name(device, topic)
     for place in storage.places():
-        with suppress(OSError), (place / _recent_name(device, topic)).open(encoding="utf-8", errors="replace") as file:
+        with suppress(OSError), open(f"{place}/{name}", encoding="utf-8", errors="replace") as file:
             problems += file.read(text_files.LONGEST_LINE).splitlines()[-_MOST_RECENT:]
     return problems
 
@@ -165,6 +191,7 @@ def shipped_record(device: str, problem: str) -> Record | None:
     return _parse_shipped(line) if line else None
 
 
+@functools.lru_cache(256)
 def _shipped_path(device: str, primitive: str) -> Path | None:
     return registry.data_file(primitive, f"{_FOLDER}/{device_name(device)}.jsonl.gz")
 

@@ -72,7 +72,7 @@ def guesses(
 
 def note_use(solution: Solution, device: Device) -> None:
     """Later sizes of the same layer will lean towards these kernels."""
-    key, kernels = _layer_key(solution.problem, device), _kernels(solution, device)
+    key, kernels = layer_key(solution.problem, device), _kernels(solution, device)
     layer = _layers.get(key, _Layer(frozenset(), kernels, len(kernels) + _MORE_KERNELS))
     choices = layer.choices | {(solution.solver, solution.config)}
     _layers.put(key, _Layer(choices, layer.kernels | kernels, layer.allowance))
@@ -80,7 +80,7 @@ def note_use(solution: Solution, device: Device) -> None:
 
 def earlier_choices(problem: Problem, device: Device) -> list[Solution]:
     """What other sizes of the layer have run, whether or not it applies to this one."""
-    layer = _layers.get(_layer_key(problem, device))
+    layer = _layers.get(layer_key(problem, device))
     return sorted((Solution(problem, *choice) for choice in (layer.choices if layer else ())), key=str)
 
 
@@ -131,17 +131,20 @@ def _cheapest(
 ) -> tuple[Solution | None, float]:
     """The best of solutions in order of time, once host time and compiling count, and the factor for its compiling."""
     best: tuple[Solution | None, float] = None, 1.0
-    least = math.inf
+    least, layer = math.inf, _layers.get(layer_key(solutions[0].problem, device)) if solutions else None
+
+    def cost(solution: Solution, host: float) -> float:
+        return seconds[solution] * math.pow(max(1.0, host * device.is_gpu / seconds[solution]), _EAGER_SHARE)
+
     for solution in solutions:
-        if seconds[solution] >= least:  # planning is slow, and no later one can win
+        if cost(solution, _CALL_SECONDS + _LAUNCH_SECONDS) >= least:  # planning is slow, and no later one can win
             break
         kernels = _kernels(solution, device)
         maps = sum(kernel.types.count(tensor_map.TYPE_NAME) for kernel in kernels)
         host = _CALL_SECONDS + _LAUNCH_SECONDS * len(kernels) + _MAP_SECONDS * maps if kernels else _LIBRARY_SECONDS
-        price = _price(kernels, _layers.get(_layer_key(solution.problem, device)))
-        waiting = max(1.0, host * device.is_gpu / seconds[solution]) ** _EAGER_SHARE
-        if (cost := seconds[solution] * waiting * price) < least and limit.allows(solution):
-            best, least = (solution, price), cost
+        price = _price(kernels, layer)
+        if (total := cost(solution, host) * price) < least and limit.allows(solution):
+            best, least = (solution, price), total
     return best
 
 
@@ -154,7 +157,7 @@ def _price(kernels: frozenset[Variant], layer: _Layer | None) -> float:
     return _KERNEL_PRICE ** len(kernels - layer.kernels)
 
 
-def _layer_key(problem: Problem, device: Device) -> Hashable:
+def layer_key(problem: Problem, device: Device) -> Hashable:
     return device, problem.primitive, registry.cost_model(problem.primitive).layer(problem)
 
 

@@ -112,6 +112,11 @@ def resolved(settings: Options, default_mode: str = "fast") -> Options:
     """The settings with the environment's values, or else the defaults, in place of each None."""
     for message in unknown_variables():
         environment.warn_once(message)
+    return _resolved(settings, default_mode)
+
+
+@environment.per_environment
+def _resolved(settings: Options, default_mode: str) -> Options:
     own_mode = settings.find_mode or _from_environment("find_mode", own_only=True)
     log_calls = environment.get("SOLVENT_LOG_CALLS")
     return settings._replace(
@@ -126,14 +131,22 @@ def resolved(settings: Options, default_mode: str = "fast") -> Options:
 
 def workspace_limit(settings: Options) -> int | None:
     """The option, or else the variable. None stands for the default, which depends on the problem."""
-    if settings.workspace_limit is not None or not (setting := environment.own("SOLVENT_WORKSPACE_LIMIT")):
+    if settings.workspace_limit is not None:
         return settings.workspace_limit
+    return _limit_from_environment()
+
+
+@environment.per_environment
+def _limit_from_environment() -> int | None:
+    if not (setting := environment.own("SOLVENT_WORKSPACE_LIMIT")):
+        return None
     match = re.fullmatch(r"([0-9]{1,30}) ?([a-z]*)", setting.value.lower())
     if not match or match[2] not in _UNITS:
         raise UsageError(f"{setting.origin} must be a whole number of bytes, KiB, MiB or GiB, such as 512MiB")
     return int(match[1]) * _UNITS[match[2]]
 
 
+@environment.per_environment
 def unknown_variables() -> Sequence[str]:
     """A message for each. They are not errors: one may be meant for another release."""
     known = {*map(switches.variable, (*switches.all_names(), *_CHOICES)), *_OTHER_VARIABLES}

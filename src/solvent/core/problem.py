@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, ClassVar
 
 from solvent.core.tensor_spec import TensorSpec
+
+
+@functools.cache
+def _fields_of(kind: Any) -> Callable[[Any], Any]:
+    return operator.attrgetter(*(field.name for field in fields(kind)))
 
 
 class Problem(ABC):
@@ -18,6 +27,17 @@ class Problem(ABC):
     primitive: ClassVar[str]
     direction: str
     deterministic: bool
+
+    def __init_subclass__(cls) -> None:
+        """One choice hashes its problem many times. A dataclass keeps a hash that its class already has."""
+        cls.__hash__ = Problem.__hash__  # type: ignore[method-assign]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(_fields_of(type(self))(self))
 
     @property
     @abstractmethod

@@ -5,11 +5,13 @@ A mark belongs to a solution's binaries, not to its problem, so a new image size
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from solvent.core.find import Examiner, Outcome, Trial, isolated, summary
 from solvent.core.records import revision
@@ -26,12 +28,18 @@ _unsaved: BoundedCache[str, None] = BoundedCache(8192)
 def _name(solution: Solution, device: Device) -> str | None:
     """None for a solution without kernels."""
     solver, variants = solution.solver, solution.variants(device)
-    digest = storage.digest(device.identity, device.compiler, solver.id, revision(solver), solution.config, *variants)
-    return f"{_FOLDER}/{digest[:2]}/{digest[2:]}" if variants else None
+    code = device.identity, device.compiler, solver.id, revision(solver), solution.config
+    return _digested(*code, *variants) if variants else None
 
 
-def _exists(name: str) -> bool:
-    return name in _unsaved or any(os.path.exists(place / name) for place in storage.places())
+@functools.lru_cache(4096)
+def _digested(*parts: object) -> str:
+    digest = storage.digest(*parts)
+    return f"{_FOLDER}/{digest[:2]}/{digest[2:]}"
+
+
+def _exists(name: str, places: Sequence[Path]) -> bool:
+    return name in _unsaved or any(os.access(f"{place}/{name}", os.F_OK) for place in places)
 
 
 def has_passed(solution: Solution, device: Device) -> bool | None:
@@ -39,7 +47,8 @@ def has_passed(solution: Solution, device: Device) -> bool | None:
     name = _name(solution, device)
     if name is None:
         return True
-    return False if _exists(f"{name}.failed") else _exists(f"{name}.passed") or None
+    places = list(storage.places())
+    return False if _exists(f"{name}.failed", places) else _exists(f"{name}.passed", places) or None
 
 
 def mark(trial: Trial, device: Device) -> None:
@@ -47,7 +56,7 @@ def mark(trial: Trial, device: Device) -> None:
     if (trial.outcome is Outcome.VERIFIED or trial.outcome.is_fault) and (name := _name(solution, device)):
         name += ".failed" if trial.outcome.is_fault else ".passed"
         note = f"{device.identity}\n{solution.problem}\n{solution.solver} ({solution.config}): {trial.reason}\n"
-        if not _exists(name) and not storage.save(name, note):
+        if not _exists(name, list(storage.places())) and not storage.save(name, note):
             _unsaved.put(name, None)
 
 

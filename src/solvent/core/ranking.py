@@ -34,6 +34,8 @@ class Ranked:
     """It failed to run, or other code or another compiler got it wrong."""
     estimate: float | None = None
     """The heuristic's seconds, where none are recorded."""
+    is_inherited: bool = False
+    """This process runs the same kernels, checked, on another size."""
 
     @property
     def expected_seconds(self) -> float | None:

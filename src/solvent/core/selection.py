@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from solvent.core import database, heuristic, proofs, tuning
+from solvent.core import database, heuristic, inheritance, proofs, tuning
 from solvent.core.calls import CALLS
+from solvent.core.candidates import Rules
 from solvent.core.choice import Choice
 from solvent.core.find import EXAMINING, find
 from solvent.core.memory import remember
@@ -15,6 +18,7 @@ from solvent.core.options import Options, resolved
 from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge, Ranked
 from solvent.core.solver import Solution
+from solvent.errors import NotApplicableError
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.device import Device
 
@@ -34,12 +38,25 @@ def select(problem: Problem, device: Device, settings: Options) -> Choice:
     if may_search and not is_put_off:
         with EXAMINING:
             searched = _search(problem, device, settings)
+    rank_again = functools.partial(_ranking, problem, device, settings)
+    if not may_search:
+        rules = Rules(problem, device, settings)
+        if ranked := inheritance.inherited(problem, device, settings, rules):
+            with suppress(NotApplicableError):
+                return Choice([ranked], device, settings, (), rules.limit, rank_again)
     knowledge = Knowledge(problem, device, settings)
     ranking = [replace(r, source="find") if searched and r.source == "user-db" else r for r in knowledge.ranking()]
-    choice = Choice(ranking, device, settings, [*map(knowledge.failure, knowledge.condemned)], knowledge.limit)
+    failures = [*map(knowledge.failure, knowledge.condemned)]
+    choice = Choice(ranking, device, settings, failures, knowledge.limit, rank_again)
     choice.is_final &= not is_put_off
     heuristic.note_use(choice.chosen.solution, device)
+    if choice.is_final and choice.chosen is ranking[len(choice.passed_over)]:  # and so is no mere stand-in
+        inheritance.note(choice.chosen, device, settings)
     return choice
+
+
+def _ranking(problem: Problem, device: Device, settings: Options) -> list[Ranked]:
+    return Knowledge(problem, device, settings).ranking()
 
 
 def enforce(problem: Problem, device: Device, settings: Options) -> bool:
@@ -96,4 +113,5 @@ def forget() -> None:
     _done.clear()
     database.forget()
     heuristic.forget()
+    inheritance.forget()
     proofs.forget()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from solvent.core.invoker import Invoker, Plan
@@ -21,7 +21,12 @@ class Config:
 
     def __str__(self) -> str:
         """The config's id. It spells out the parameters, so it survives any change to a list."""
-        return ",".join(f"{name}={value}" for name, value in vars(self).items()) or "default"
+        return _config_id(self)
+
+
+@functools.lru_cache(4096)
+def _config_id(config: Config) -> str:
+    return ",".join(f"{name}={value}" for name, value in vars(config).items()) or "default"
 
 
 P = TypeVar("P", bound=Problem)
@@ -42,7 +47,7 @@ class Solver(ABC, Generic[P]):
     def __repr__(self) -> str:
         return self.id
 
-    @property
+    @functools.cached_property
     def family(self) -> str:
         return self.id.split(".")[1]
 
@@ -72,7 +77,9 @@ class Solver(ABC, Generic[P]):
 
     def configs_named(self, problem: P, device: Device, names: Iterable[str]) -> dict[str, Config]:
         """Those of `all_configs` that have these ids. A solver with many configs can spare listing them all."""
-        configs = self.all_configs(problem, device)
+        names, configs = list(names), {str(config): config for config in self.configs(problem, device)}
+        if not all(name in configs for name in names):
+            configs |= {str(config): config for config in self.search_space(problem, device)}
         return {name: configs[name] for name in names if name in configs}
 
     def why_not_config(self, problem: P, device: Device, name: str) -> str | None:
@@ -113,6 +120,8 @@ class Solution:
     problem: Problem
     solver: Solver[Any]
     config: Config
+    _plans: dict[Device, Plan | None] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """Planning is slow, and one choice asks several times."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -130,28 +139,29 @@ class Solution:
 
     def variants(self, device: Device) -> list[Variant]:
         """The kernel of each launch."""
-        return list(self._needs_on(device)[0])
+        plan = self._planned(device)
+        return [launch.variant for launch in plan.launches] if plan else []
 
     def workspace_bytes(self, device: Device) -> int:
-        return self._needs_on(device)[1]
+        plan = self._planned(device)
+        return plan.workspace_bytes if plan else 0
 
-    @functools.cached_property
-    def _needs(self) -> dict[Device, tuple[list[Variant], int]]:
-        """Planning takes a millisecond, and one choice asks several times."""
-        return {}
-
-    def _needs_on(self, device: Device) -> tuple[list[Variant], int]:
-        """Nothing if planning fails, which is reported when the solution is built."""
-        if device not in self._needs:
+    def _planned(self, device: Device) -> Plan | None:
+        """None if planning fails, which is reported when the solution is built."""
+        if device not in self._plans:
             try:
-                plan = self.plan(device)
-                self._needs[device] = [launch.variant for launch in plan.launches], plan.workspace_bytes
+                self._plans[device] = self.plan(device)
             except Exception:
-                self._needs[device] = [], 0
-        return self._needs[device]
+                self._plans[device] = None
+        return self._plans[device]
 
     def build(self, device: Device) -> Invoker:
         return self.solver.build(self.problem, device, self.config)
+
+    def build_offered(self, device: Device) -> Invoker:
+        """For a solution that is known to apply. It uses the plan that was made to judge it."""
+        plan = self._planned(device) or self.plan(device)
+        return Invoker(self.problem, device, plan, self.solver.allocates_outputs)
 
 
 def first_of_each_solver(solutions: Iterable[Solution]) -> list[Solution]:

@@ -17,19 +17,21 @@ class Switch(NamedTuple):
 
 
 def deciding(solvers: Iterable[Solver[Any]], options: Iterable[tuple[str, bool]]) -> dict[Solver[Any], Switch]:
-    """For each solver that has one: the most specific of Solvent's own settings, else of the aliases."""
-    explicit, aliases = dict(options), environment.aliases()
+    """For each solver that has one."""
+    return {solver: found for solver in solvers if (found := switch(solver, tuple(options)))}
 
-    def switch(solver: Solver[Any]) -> Switch | None:
-        for name in _names(solver):
-            if name in explicit:
-                return Switch(explicit[name], f"the option {name}={explicit[name]}")
-            if setting := environment.own(variable(name)):
-                return Switch(is_on(setting), setting.origin)
-        setting = next(filter(None, (aliases.get(variable(name)) for name in _names(solver))), None)
-        return setting and Switch(is_on(setting), setting.origin)
 
-    return {solver: found for solver in solvers if (found := switch(solver))}
+@environment.per_environment
+def switch(solver: Solver[Any], options: tuple[tuple[str, bool], ...]) -> Switch | None:
+    """The most specific of Solvent's own settings, else of the aliases."""
+    explicit = dict(options)
+    for name in _names(solver):
+        if name in explicit:
+            return Switch(explicit[name], f"the option {name}={explicit[name]}")
+        if setting := environment.own(variable(name)):
+            return Switch(is_on(setting), setting.origin)
+    setting = next(filter(None, (environment.aliases().get(variable(name)) for name in _names(solver))), None)
+    return setting and Switch(is_on(setting), setting.origin)
 
 
 def is_on(setting: environment.Setting) -> bool:

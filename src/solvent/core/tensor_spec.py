@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,6 +41,10 @@ def layout_strides(shape: Sequence[int], channels_last: bool) -> Shape:
     return dense_strides(shape, (0, *range(2, rank), 1) if channels_last and rank > 2 else range(rank))
 
 
+_layout_strides = functools.lru_cache(256)(layout_strides)
+"""Checking and planning one problem ask about the same few shapes many times."""
+
+
 def join(numbers: Sequence[int]) -> str:
     return "x".join(map(str, numbers))
 
@@ -53,6 +59,18 @@ def split(text: str, name: str) -> Shape:
     if not re.fullmatch(r"\d{1,19}(x\d{1,19})*", text):
         raise UsageError(f"{name} must be whole numbers joined by 'x', not {text!r}")
     return tuple(map(int, text.split("x")))
+
+
+@functools.lru_cache(1024)
+def _normal_strides(shape: Shape, given: Shape) -> Shape:
+    def meaningful(strides: Shape) -> Shape:
+        return tuple([stride if size != 1 else 0 for size, stride in zip(shape, strides, strict=True)])
+
+    wanted = meaningful(given)
+    for channels_last in (False, True):
+        if meaningful(strides := _layout_strides(shape, channels_last)) == wanted:
+            return strides
+    return wanted
 
 
 @dataclass(frozen=True)
@@ -74,26 +92,16 @@ class TensorSpec:
         if self.alignment not in (2, 4, 8, 16) or self.alignment < self.dtype.itemsize:
             raise UsageError(f"{self.dtype} data cannot have an alignment of {self.alignment} bytes")
         if 1 in self.shape:
-            object.__setattr__(self, "strides", self._normal_strides())
-
-    def _normal_strides(self) -> Shape:
-        def meaningful(strides: Shape) -> Shape:
-            return tuple(stride if size != 1 else 0 for size, stride in zip(self.shape, strides, strict=True))
-
-        for channels_last in (False, True):
-            strides = layout_strides(self.shape, channels_last)
-            if meaningful(strides) == meaningful(self.strides):
-                return strides
-        return meaningful(self.strides)
+            object.__setattr__(self, "strides", _normal_strides(self.shape, self.strides))
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> TensorSpec:
         alignment = math.gcd(address_of(tensor), FULL_ALIGNMENT)
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, alignment)
+        return _shared(tuple(tensor.shape), tensor.stride(), tensor.dtype, alignment)
 
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> TensorSpec:
-        return cls(tuple(shape), layout_strides(shape, channels_last), dtype)
+        return _shared(tuple(shape), _layout_strides(tuple(shape), channels_last), dtype, FULL_ALIGNMENT)
 
     @classmethod
     def parse(cls, text: str, dtype: torch.dtype, name: str) -> TensorSpec:
@@ -106,6 +114,10 @@ class TensorSpec:
         return cls(shape, strides, dtype, int(match["alignment"] or FULL_ALIGNMENT))
 
     def __str__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
         text = join(self.shape)
         if not self.is_channels_first:
             text += ":cl" if self.is_channels_last else ":" + join(self.strides)
@@ -116,23 +128,29 @@ class TensorSpec:
         """The tensor as a kernel argument."""
         return Pointer(self.dtype, self.alignment)
 
-    @property
+    @functools.cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def span(self) -> int:
         """Elements from the first to the last, gaps included."""
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        ends: int = sum(map(operator.mul, self.shape, self.strides))
+        return 1 + ends - sum(self.strides)
 
-    @property
+    @functools.cached_property
     def is_channels_first(self) -> bool:
-        return self.strides == layout_strides(self.shape, False)
+        return self.strides == _layout_strides(self.shape, False)
 
-    @property
+    @functools.cached_property
     def is_channels_last(self) -> bool:
-        return self == TensorSpec(self.shape, layout_strides(self.shape, True), self.dtype, self.alignment)
+        strides = _layout_strides(self.shape, True)
+        return self.strides == (_normal_strides(self.shape, strides) if 1 in self.shape else strides)
 
     @property
     def is_packed(self) -> bool:
         return self.is_channels_first or self.is_channels_last
+
+
+_shared = functools.lru_cache(1024)(TensorSpec)
+"""One layer's output is the next one's input, and weights recur at every size, so what a spec caches is reused."""

@@ -34,6 +34,14 @@ class Workaround:
     triton: Sequence[str] = ("*",)
     problems: Sequence[str] = ("*",)
 
+    @functools.cached_property
+    def _configs(self) -> dict[str, list[str]]:
+        """The patterns for each solver's configs."""
+        found: dict[str, list[str]] = {}
+        for solver, _, config in (entry.partition(":") for entry in self.solvers):
+            found.setdefault(solver, []).append(config or "*")
+        return found
+
     def is_active(self, device: Device) -> bool:
         return (
             _matches(self.devices, device.name, device.arch, device.identity, device.torch_device.type)
@@ -42,13 +50,10 @@ class Workaround:
         )
 
     def covers(self, solution: Solution, device: Device) -> bool:
-        configs = [
-            config or "*"
-            for solver, _, config in (entry.partition(":") for entry in self.solvers)
-            if solver == solution.solver.id
-        ]
+        configs = self._configs.get(solution.solver.id, ())
         return (
-            _matches(configs, str(solution.config))
+            bool(configs)
+            and _matches(configs, str(solution.config))
             and _matches(self.problems, str(solution.problem))
             and self.is_active(device)
         )
@@ -68,10 +73,11 @@ def settings_file() -> Path | None:
     return usual if os.path.isfile(usual) else None
 
 
-def workarounds() -> list[Workaround]:
+@environment.per_environment
+def workarounds() -> tuple[Workaround, ...]:
     """The user's, then those shipped."""
     paths = [settings_file(), *(registry.data_file(name, "workarounds.toml") for name in registry.primitive_names())]
-    return [workaround for path in paths if path for workaround in _read(path)]
+    return tuple(workaround for path in paths if path for workaround in _read(path))
 
 
 @functools.lru_cache(64)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from solvent.core import heuristic, registry, selection
+from solvent.core import heuristic, inheritance, registry, selection
 from solvent.core.find import Examiner, Outcome, Trial, isolated, summary
 from solvent.core.invoker import Invoker, Plan
 from solvent.core.options import CURRENT, Options
@@ -57,6 +57,7 @@ class _Requests:
         """Selects as the first call in a process would, and checks what that call returns."""
         assert self._examiner
         heuristic.forget_uses()
+        inheritance.forget()
         choice = selection.select(self._problem, self._device, CURRENT.get())
         solution, plan = choice.chosen.solution, Plan(lambda inputs, *_: choice.run(inputs))
         whole_call = Invoker(self._problem, self._device, plan, allocates_outputs=True)

@@ -32,13 +32,16 @@ class WorkspaceLimit:
 
     def __init__(self, problem: Problem, device: Device, settings: Options) -> None:
         self._problem, self._device = problem, device
-        chosen = workspace_limit(settings)
-        self.is_default = chosen is None
-        self.bytes = default_limit(problem) if chosen is None else chosen
+        self._chosen = workspace_limit(settings)
+        self.is_default = self._chosen is None
+
+    @functools.cached_property
+    def bytes(self) -> int:
+        return default_limit(self._problem) if self._chosen is None else self._chosen
 
     def allows(self, solution: Solution) -> bool:
         need = solution.workspace_bytes(self._device)
-        return need <= self.bytes or (self.is_default and self._is_unavoidable(need))
+        return not need or need <= self.bytes or (self.is_default and self._is_unavoidable(need))
 
     def why_exceeded(self, solution: Solution) -> str | None:
         if self.allows(solution):
