@@ -141,16 +141,16 @@ class BatchNormProblem(Problem):
     def statistics_type(self) -> torch.dtype:
         return sum_type(self.x.dtype)
 
-    @property
+    @functools.cached_property
     def sample_dims(self) -> Shape:
         """The dimensions that statistics are taken over."""
         return (0,) if self.per_activation else (0, *range(2, len(self.x.shape)))
 
-    @property
+    @functools.cached_property
     def samples(self) -> int:
         return math.prod(self.x.shape[dim] for dim in self.sample_dims)
 
-    @property
+    @functools.cached_property
     def channels(self) -> int:
         return self.x.numel // self.samples
 
@@ -159,7 +159,7 @@ class BatchNormProblem(Problem):
         """A parameter's shape with as many dimensions as x has."""
         return tuple(1 if dim in self.sample_dims else size for dim, size in enumerate(self.x.shape))
 
-    @property
+    @functools.cached_property
     def result(self) -> TensorSpec:
         """Each output that has x's shape."""
         return TensorSpec.dense(self.x.shape, self.x.dtype, self.channels_last)

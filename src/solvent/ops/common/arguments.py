@@ -85,6 +85,8 @@ def size(value: Any, name: str) -> int:
 
 def per_axis(value: Any, name: str, rank: int, least: int, complaint: str, limit: int = GEOMETRY_LIMIT) -> Shape:
     """One integer for all axes, or one for each. `limit` is a power of two."""
+    if type(value) is int and least <= value < limit:
+        return (value,) * rank
     values = tuple(size(v, name) for v in (value if isinstance(value, list | tuple) else [value]))
     if len(values) not in (1, rank):
         raise UsageError(f"expected {name} to be a single integer or a list of {rank} values, but got {name}={value}")

@@ -160,6 +160,10 @@ class FieldProblem(Problem):
             return None
 
     def __str__(self) -> str:
+        return self._line
+
+    @functools.cached_property
+    def _line(self) -> str:
         words = [self.primitive, self.direction, DTYPE_NAMES[self.x.dtype]]
         for each in self._fields():
             if (value := getattr(self, each.name)) != each.default:
@@ -176,6 +180,7 @@ class FieldProblem(Problem):
         return cls(line.direction, **{name: _READERS[kinds[name]](line, name) for name in line})
 
     @classmethod
+    @functools.cache
     def _fields(cls) -> list[Field[Any]]:
         return sorted(fields(cls)[1:], key=lambda each: each.kw_only is True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -41,6 +42,7 @@ def in_order(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> 
     return TensorSpec(tuple(shape), dense_strides(shape, order), dtype)
 
 
+@functools.lru_cache(256)
 def packed_like(spec: TensorSpec) -> TensorSpec:
     return in_order(spec.shape, memory_order(spec.shape, spec), spec.dtype)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from solvent.core.tensor_spec import Shape, join
 from solvent.errors import UsageError
 
@@ -15,6 +17,7 @@ def output_size(size: int, taps: int, stride: int, padding: int, dilation: int) 
     return (size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
 
 
+@functools.lru_cache(256)
 def check_windows(taps: Shape, stride: Shape, padding: Shape, dilation: Shape) -> None:
     for (name, least), values in zip(LEAST.items(), (stride, padding, dilation), strict=True):
         if len(values) != len(taps) or not all(least <= value < GEOMETRY_LIMIT for value in values):

@@ -144,7 +144,7 @@ class ConvProblem(Problem):
     def taps(self) -> int:
         return math.prod(self.filter)
 
-    @property
+    @functools.cached_property
     def axes(self) -> list[tuple[int, int, int, int]]:
         """Taps, stride, padding and dilation of each spatial axis."""
         return list(zip(self.filter, self.stride, self.padding, self.dilation, strict=True))

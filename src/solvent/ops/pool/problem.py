@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
@@ -133,7 +134,7 @@ class PoolProblem(FieldProblem):
     def cheapest_indices(self) -> str:
         return "window" if self.kernel and self.taps <= MOST_NUMBERED else "image"
 
-    @property
+    @functools.cached_property
     def y(self) -> TensorSpec:
         return self._laid_out((*self.x.shape[:2], *(axis.windows for axis in self.axes)))
 
