@@ -1,4 +1,4 @@
-"""`solvent bench records`: the time to rank a problem's solutions when very many records are stored."""
+"""`solvent bench records`: the time to choose for a new problem when very many records are stored."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -16,7 +16,7 @@ from solvent.cli.common import print_json, print_table
 from solvent.core import database, neighbours, selection
 from solvent.core.candidates import candidates
 from solvent.core.find import Outcome, Trial
-from solvent.core.options import CURRENT
+from solvent.core.options import CURRENT, Options
 from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge
 from solvent.core.records import Entry, Record
@@ -25,6 +25,7 @@ from solvent.runtime.device import Device
 
 _RECORDS, _LOOKUPS = 100_000, 100
 _LINE = "conv fwd fp16 x={}x128x28x28:cl w=96x128x3x3:cl padding=1"
+_SIZE = "conv fwd fp16 x=8x128x{}x{}:cl w=96x128x3x3:cl padding=1"
 
 
 @contextmanager
@@ -52,24 +53,35 @@ def _fill(problems: list[Problem], device: Device) -> None:
         neighbours.introduce(record)
 
 
-def _milliseconds(problem: Problem, device: Device) -> float:
+def _rank(problem: Problem, device: Device, settings: Options) -> None:
+    Knowledge(problem, device, settings).ranking()
+
+
+def _milliseconds(action: Callable[[Problem, Device, Options], object], problem: Problem, device: Device) -> float:
+    settings = CURRENT.get()._replace(find_mode="fast", find_enforce="none")
     start = time.perf_counter()
-    Knowledge(problem, device, CURRENT.get()).ranking()
+    action(problem, device, settings)
     return round((time.perf_counter() - start) * 1e3, 2)
 
 
 def run(device: Device, as_json: bool) -> None:
     problems = [parse_problem(_LINE.format(batch)) for batch in range(1, 2 * _LOOKUPS + 1)]
+    # A new size is also planned and built. The first one is ranked, and its kernels are compiled and checked.
+    sizes = [parse_problem(_SIZE.format(20 + i // 10, 30 + i % 10)) for i in range(_LOOKUPS)]
     rows = []
     with _empty_cache():
         _fill(problems[::2], device)
         selection.forget()
-        for source, chosen in (("user-db", problems[::2]), ("heuristic", problems[1::2])):
-            times = [_milliseconds(problem, device) for problem in chosen]
+        for source, action, chosen in (
+            ("user-db", _rank, problems[::2]),
+            ("heuristic", _rank, problems[1::2]),
+            ("new size", selection.select, sizes),
+        ):
+            times = [_milliseconds(action, problem, device) for problem in chosen]
             rows.append({"source": source, "median_ms": round(statistics.median(times), 2), "first_ms": times[0]})
     if as_json:
         for row in rows:
             print_json({"records": _RECORDS, **row})
     else:
-        title = f"records: ranking a new problem, with {_RECORDS:,} stored"
+        title = f"records: choosing for a new problem, with {_RECORDS:,} stored"
         print_table(title, ("source", ">median ms", ">first ms"), ([*map(str, row.values())] for row in rows))

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from solvent.core import database, heuristic, proofs, registry
 from solvent.core.candidates import Rules
@@ -16,38 +15,46 @@ from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.core.ranking import Ranked
 from solvent.core.solver import Config, Solution, Solver
+from solvent.core.tensor_spec import FULL_ALIGNMENT
 from solvent.runtime import environment
 from solvent.runtime.cache import BoundedCache
-from solvent.runtime.compiler import Variant
 from solvent.runtime.device import Device
 
-_REACH = 0.35
-"""In the cost model's coordinates. For a convolution, it is a factor of 1.4 in pixels."""
-_MOST_KEPT, _MOST_TRIED = 64, 3
+_REACH = 0.5
+"""In the cost model's coordinates. For a convolution, it is a factor of 1.6 in pixels."""
+_MOST_KEPT, _MOST_PLANNED = 64, 2
 
 
-@dataclass(frozen=True)
-class _Precedent:
+class _Precedent(NamedTuple):
     position: Sequence[float]
+    alignment: Hashable
     solver: Solver[Any]
     config: Config
-    variants: Sequence[Variant]
-    preference: float | None
+    correction: float
+    """The estimate over the cost model's own time."""
+    code: Hashable
 
 
 _precedents: BoundedCache[Hashable, tuple[_Precedent, ...]] = BoundedCache(8192)
 
 
 def inherited(problem: Problem, device: Device, settings: Options, rules: Rules) -> Ranked | None:
-    """A solution that the rules allow and whose kernels are loaded and checked; or None, if it takes a ranking."""
-    precedents = () if problem.deterministic else _precedents.get(_key(problem, device, settings))
+    """A solution that the rules allow, and whose kernels are loaded and checked. None if it takes a ranking."""
+    precedents = None if problem.deterministic else _precedents.get(_key(problem, device, settings))
     if not precedents or database.has_record(device.identity, str(problem)):
         return None
-    here = registry.cost_model(problem.primitive).position(problem)
-    near = sorted((d, i) for i, each in enumerate(precedents) if (d := math.dist(here, each.position)) <= _REACH)
-    for _, i in near[:_MOST_TRIED]:
-        if solution := _follow(precedents[i], problem, device, rules):
-            return Ranked(solution, is_inherited=True)
+    here, alignment = registry.cost_model(problem.primitive).position(problem), _alignment(problem)
+    distances = [math.dist(here, precedent.position) for precedent in precedents]
+    order = sorted([(precedents[i].alignment != alignment, distance, i) for i, distance in enumerate(distances)])
+    for solver in dict.fromkeys([precedents[i].solver for _, distance, i in order if distance <= _REACH]):
+        own = [precedents[i] for _, _, i in order if precedents[i].solver is solver]
+        for config in _configs(own, problem, device)[:_MOST_PLANNED]:
+            solution = Solution(problem, solver, config)
+            if rules.why_forbidden(solution):
+                continue
+            code = _code(solution, device)
+            if any(each.code == code and each.config == config for each in own) and rules.limit.allows(solution):
+                return Ranked(solution, is_inherited=True)
     return None
 
 
@@ -56,14 +63,13 @@ def note(ranked: Ranked, device: Device, settings: Options) -> None:
 
     A record speaks of its own size only, and the fixed order must not depend on what ran before.
     """
-    if ranked.estimate is None or not proofs.has_passed(ranked.solution, device):
-        return
-    problem, solver, config = ranked.solution.problem, ranked.solution.solver, ranked.solution.config
-    position, key = registry.cost_model(problem.primitive).position(problem), _key(problem, device, settings)
-    precedent = _Precedent(
-        position, solver, config, ranked.solution.variants(device), _preference(ranked.solution, device)
-    )
-    _precedents.put(key, (*_precedents.get(key, ()), precedent)[-_MOST_KEPT:])
+    solution, problem = ranked.solution, ranked.solution.problem
+    if ranked.estimate is not None and proofs.has_passed(solution, device):
+        model, key = registry.cost_model(problem.primitive), _key(problem, device, settings)
+        correction = ranked.estimate / model.timer(problem, solution.solver, device)(solution.config)
+        place = model.position(problem), _alignment(problem)
+        new = _Precedent(*place, solution.solver, solution.config, correction, _code(solution, device))
+        _precedents.put(key, (*_precedents.get(key, ()), new)[-_MOST_KEPT:])
 
 
 def forget() -> None:
@@ -71,24 +77,33 @@ def forget() -> None:
 
 
 def _key(problem: Problem, device: Device, settings: Options) -> Hashable:
-    """Other settings or newer records may put another solution first."""
+    """Other settings or newer records, a failed check's among them, may put another solution first."""
     return heuristic.layer_key(problem, device), device.identity, settings, environment.state(), database.changes()
 
 
-def _preference(solution: Solution, device: Device) -> float | None:
-    """A vendor steps back where it is slow or wrong, however close the size."""
-    return solution.solver.preference(solution.problem, device) if solution.solver.family == "vendor" else None
+def _alignment(problem: Problem) -> Hashable:
+    """Sizes that agree in this tend to have the same solvers and kernels."""
+    spec = problem.inputs[0]
+    return tuple([math.gcd(stride, FULL_ALIGNMENT // spec.dtype.itemsize) for stride in spec.strides])
 
 
-def _follow(precedent: _Precedent, problem: Problem, device: Device, rules: Rules) -> Solution | None:
-    solver = precedent.solver
-    solution = Solution(problem, solver, precedent.config)
-    is_usable = (
-        not solver.why_not(problem, device)
-        and solver.configs_named(problem, device, [str(solution.config)])
-        and not rules.why_forbidden(solution)
-        and solution.variants(device) == precedent.variants
-        and _preference(solution, device) == precedent.preference
-        and rules.limit.allows(solution)
-    )
-    return solution if is_usable else None
+def _configs(precedents: Sequence[_Precedent], problem: Problem, device: Device) -> list[Config]:
+    """Those of one solver's precedents that apply, the fastest first. A few more tiles can cost a whole wave."""
+    solver = precedents[0].solver
+    if solver.why_not(problem, device):
+        return []
+    corrections = {str(each.config): each.correction for each in reversed(precedents)}  # the nearest stands
+    configs = solver.configs_named(problem, device, corrections)
+    if len(configs) < 2:
+        return list(configs.values())
+    timer = registry.cost_model(problem.primitive).timer(problem, solver, device)
+    return sorted(configs.values(), key=lambda config: timer(config) * corrections[str(config)])
+
+
+def _code(solution: Solution, device: Device) -> Hashable:
+    """What two sizes must share: their kernels, or what stands for those."""
+    problem, solver = solution.problem, solution.solver
+    if solver.family == "vendor":  # which tells where it steps back
+        return solver.preference(problem, device)
+    # A composition may have won only because its size's alignment would have needed one kernel too many.
+    return tuple(solution.variants(device)) or _alignment(problem)

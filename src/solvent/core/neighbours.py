@@ -30,12 +30,10 @@ def nearest(problem: Problem, device: Device) -> list[Neighbour]:
     """From the shipped records and the user's latest, the nearest first. A problem is not its own neighbour."""
     (kind, here), identity = _locate(problem), device.identity
     recent = set(database.recent_problems(identity, kind))
-    start, itself = f"{problem.primitive} {problem.direction} ", str(problem)
-    places = sorted(
-        (math.dist(here, place[1]), line)
-        for line in recent.union(database.shipped_problems(identity, problem.primitive))
-        if line.startswith(start) and line != itself and (place := _place(line)) and place[0] == kind
-    )
+    shipped, itself = tuple(database.shipped_problems(identity, problem.primitive)), str(problem)
+    start = f"{problem.primitive} {problem.direction} "
+    known = _of_kind(shipped, start, kind) | _of_kind(tuple(recent), start, kind)
+    places = sorted([(math.dist(here, there), line) for line, there in known.items() if line != itself])
     found: list[Neighbour] = []
     for distance, line in places:
         if distance > _FARTHEST or len(found) == _MOST:
@@ -57,6 +55,12 @@ def introduce(record: Record) -> None:
 def _locate(problem: Problem) -> tuple[str, Sequence[float]]:
     model = registry.cost_model(problem.primitive)
     return f"{problem.primitive} {model.kind(problem)}", model.position(problem)
+
+
+@functools.lru_cache(256)
+def _of_kind(lines: Sequence[str], start: str, kind: str) -> dict[str, Sequence[float]]:
+    """The positions of those problems. Only lines with this start are worth parsing."""
+    return {line: place[1] for line in lines if line.startswith(start) and (place := _place(line)) and place[0] == kind}
 
 
 @functools.lru_cache(8192)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from solvent.core import database, heuristic, proofs, registry
@@ -51,9 +51,10 @@ class Knowledge:
         self.limit = self._rules.limit
         self.defaults = self._rules.offered()
         """Find's solutions, and those that only the workspace limit keeps from it."""
+        identity, line = device.identity, str(problem)
         self._tiers = {
-            "system-db": self._resolve(database.shipped_record(device.identity, str(problem))),
-            "user-db": self._resolve(database.user_record(device.identity, str(problem))),
+            "system-db": self._resolve(database.shipped_record(identity, line)),
+            "user-db": self._resolve(database.user_record(identity, line)),
         }
         self.entries = self._tiers["system-db"] | self._tiers["user-db"]
         self.condemned = {
@@ -98,7 +99,7 @@ class Knowledge:
         )
         guesses = dict.fromkeys(self.defaults) if is_complete else self.guesses
         order = self._from_first_allowed(
-            replace(self.describe(s), estimate=guesses[s]) for s in guesses if s not in self.condemned
+            self.describe(s, estimate=estimate) for s, estimate in guesses.items() if s not in self.condemned
         )
         for source, entries in self._tiers.items():
             timed = [self.describe(solution, source, entries[solution].seconds) for solution in winners[source]]
@@ -129,10 +130,12 @@ class Knowledge:
             raise NotApplicableError(f"{solution} cannot run: {reason}")
         return next((ranked for ranked in self.ranking() if ranked.solution == solution), self.describe(solution))
 
-    def describe(self, solution: Solution, source: str = "heuristic", seconds: float | None = None) -> Ranked:
+    def describe(
+        self, solution: Solution, source: str = "heuristic", seconds: float | None = None, estimate: float | None = None
+    ) -> Ranked:
         outcome = self.entries[solution].outcome if solution in self.entries else Outcome.UNCHECKED
         is_proven = outcome is Outcome.VERIFIED and self.is_current(solution)
-        return Ranked(solution, source, seconds, is_proven, outcome is Outcome.FAILED or outcome.condemns)
+        return Ranked(solution, source, seconds, is_proven, outcome is Outcome.FAILED or outcome.condemns, estimate)
 
     def failure(self, solution: Solution) -> str:
         entry = self.entries[solution]

@@ -80,7 +80,8 @@ class Device:
 
     def made_current(self) -> AbstractContextManager[object]:
         """A context in which kernels launch, and `allocator` allocates, on this device."""
-        return torch.cuda.device(self.torch_device) if self.is_gpu else nullcontext()
+        is_elsewhere = self.is_gpu and torch._C._cuda_getDevice() != self.torch_device.index
+        return torch.cuda.device(self.torch_device) if is_elsewhere else nullcontext()
 
     def allocator(self) -> Allocator:
         """PyTorch's own compiler allocates like this: it skips the dispatcher, and takes a third of the time."""

@@ -62,8 +62,8 @@ def aliases() -> Mapping[str, Setting]:
 
 @per_environment
 def state() -> Hashable:
-    """Equal while the variables are."""
-    return frozenset(os.environ.items())
+    """Equal while Solvent's variables and their aliases are."""
+    return frozenset([*(item for item in os.environ.items() if item[0].startswith("SOLVENT_")), *aliases().items()])
 
 
 def own(name: str) -> Setting | None:
