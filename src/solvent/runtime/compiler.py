@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from solvent.errors import NotApplicableError
-from solvent.runtime import cuda_driver, storage
+from solvent.runtime import cuda_driver, storage, triton_key
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.device import Device
 from solvent.runtime.override import Override
@@ -93,7 +93,8 @@ def _with_cache(action: Callable[[], T]) -> T:
     with _OWN_CACHE:
         failures = []
         for place in storage.places(create=True):
-            knobs.cache.dir = str(place / "kernels")
+            knobs.cache.dir = folder = str(place / "kernels")
+            triton_key.adopt(folder)
             try:
                 result = action()
                 break
