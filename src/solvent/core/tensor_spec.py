@@ -13,6 +13,7 @@ import torch
 
 from solvent.core.calls import address_of
 from solvent.errors import UsageError
+from solvent.runtime.cache import by_sizes
 from solvent.runtime.launch import Pointer
 
 Shape = tuple[int, ...]
@@ -41,7 +42,7 @@ def layout_strides(shape: Sequence[int], channels_last: bool) -> Shape:
     return dense_strides(shape, (0, *range(2, rank), 1) if channels_last and rank > 2 else range(rank))
 
 
-_layout_strides = functools.lru_cache(256)(layout_strides)
+_layout_strides = by_sizes(layout_strides)
 """Checking and planning one problem ask about the same few shapes many times."""
 
 
@@ -61,7 +62,7 @@ def split(text: str, name: str) -> Shape:
     return tuple(map(int, text.split("x")))
 
 
-@functools.lru_cache(1024)
+@by_sizes
 def _normal_strides(shape: Shape, given: Shape) -> Shape:
     def meaningful(strides: Shape) -> Shape:
         return tuple([stride if size != 1 else 0 for size, stride in zip(shape, strides, strict=True)])
@@ -152,5 +153,5 @@ class TensorSpec:
         return self.is_channels_first or self.is_channels_last
 
 
-_shared = functools.lru_cache(1024)(TensorSpec)
+_shared = by_sizes(TensorSpec)
 """One layer's output is the next one's input, and weights recur at every size, so what a spec caches is reused."""

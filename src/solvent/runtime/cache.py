@@ -1,12 +1,15 @@
-"""A dictionary that cannot grow without limit."""
+"""Caches that cannot grow without limit."""
 
 from __future__ import annotations
 
+import functools
 import threading
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
 
 K = TypeVar("K")
 V = TypeVar("V")
+P = ParamSpec("P")
 
 
 class BoundedCache(dict[K, V]):
@@ -26,3 +29,18 @@ class BoundedCache(dict[K, V]):
     def clear(self) -> None:
         with self._lock:
             super().clear()
+
+
+def by_sizes(function: Callable[P, V]) -> Callable[P, V]:
+    """Keeps the latest results of a function of sizes. A tracer's symbolic ones cannot be hashed, and pass by."""
+    plain = cast(Callable[..., V], function)
+    cached = functools.lru_cache(1024)(plain)
+
+    @functools.wraps(function, updated=())
+    def remembered(*arguments: Any) -> V:
+        try:
+            return cached(*arguments)
+        except TypeError:
+            return plain(*arguments)
+
+    return cast(Callable[P, V], remembered)

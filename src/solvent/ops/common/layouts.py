@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import torch
 
 from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides, join
 from solvent.errors import UsageError
+from solvent.runtime.cache import by_sizes
 
 
 def memory_order(shape: Shape, *specs: TensorSpec) -> Shape:
@@ -42,7 +42,7 @@ def in_order(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> 
     return TensorSpec(tuple(shape), dense_strides(shape, order), dtype)
 
 
-@functools.lru_cache(256)
+@by_sizes
 def packed_like(spec: TensorSpec) -> TensorSpec:
     return in_order(spec.shape, memory_order(spec.shape, spec), spec.dtype)
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-
 from solvent.core.tensor_spec import Shape, join
 from solvent.errors import UsageError
+from solvent.runtime.cache import by_sizes
 
 GEOMETRY_LIMIT = 2**31
 """Stride, padding and the reach of a dilated window stay below this."""
@@ -17,7 +16,7 @@ def output_size(size: int, taps: int, stride: int, padding: int, dilation: int) 
     return (size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
 
 
-@functools.lru_cache(256)
+@by_sizes
 def check_windows(taps: Shape, stride: Shape, padding: Shape, dilation: Shape) -> None:
     for (name, least), values in zip(LEAST.items(), (stride, padding, dilation), strict=True):
         if len(values) != len(taps) or not all(least <= value < GEOMETRY_LIMIT for value in values):
