@@ -365,7 +365,7 @@ def test_the_driver_runs_fused_and_unfused(command):
 
 def test_the_driver_fails_on_a_wrong_chain(command, plant):
     class Wrong(type(solver(FUSED))):
-        def build(self, problem, device, config=None):
+        def build(self, problem, device, config=None, plan=None):
             return super().build(replace(problem, operators=problem.operators[:-1]), device, config)
 
     plant(Wrong("chain.planted.fwd", fuses=False))

@@ -60,8 +60,8 @@ def test_a_stand_in_keeps_to_the_limit_too(plant, monkeypatch, failure):
     if failure == "recorded":
         store(sized, {"size=1": Outcome.WRONG})
     else:
-        plan = sized.plan
-        monkeypatch.setattr(sized, "plan", lambda p, d, config: 1 / 0 if config.size == 1 else plan(p, d, config))
+        build = sized.build
+        monkeypatch.setattr(sized, "build", lambda p, d, c, *plan: 1 / 0 if c.size == 1 else build(p, d, c, *plan))
     assert chosen()[1] == "size=2"
 
 

@@ -105,11 +105,12 @@ class Solver(ABC, Generic[P]):
     def workspace_bytes(self, problem: P, device: Device, config: Config) -> int:
         return self.plan(problem, device, config).workspace_bytes
 
-    def build(self, problem: P, device: Device, config: Config | None = None) -> Invoker:
-        """Compiles the plan for `config`, or for the default one."""
-        if reason := self.why_not(problem, device):
-            raise NotApplicableError(f"{self.id} does not apply to '{problem}': {reason}")
-        plan = self.plan(problem, device, config or self.configs(problem, device)[0])
+    def build(self, problem: P, device: Device, config: Config | None = None, plan: Plan | None = None) -> Invoker:
+        """Compiles the plan for `config`, or for the default one. Whoever gives the `plan` has asked `why_not`."""
+        if plan is None:
+            if reason := self.why_not(problem, device):
+                raise NotApplicableError(f"{self.id} does not apply to '{problem}': {reason}")
+            plan = self.plan(problem, device, config or self.configs(problem, device)[0])
         return Invoker(problem, device, plan, self.allocates_outputs)
 
 
@@ -160,8 +161,7 @@ class Solution:
 
     def build_offered(self, device: Device) -> Invoker:
         """For a solution that is known to apply. It uses the plan that was made to judge it."""
-        plan = self._planned(device) or self.plan(device)
-        return Invoker(self.problem, device, plan, self.solver.allocates_outputs)
+        return self.solver.build(self.problem, device, self.config, self._planned(device))
 
 
 def first_of_each_solver(solutions: Iterable[Solution]) -> list[Solution]:

@@ -86,8 +86,10 @@ class Composed(Solver[ChainProblem]):
     def plan(self, problem: ChainProblem, device: Device, config: Config) -> Plan:
         return Plan(Parts(problem, device, self._fuses))
 
-    def build(self, problem: ChainProblem, device: Device, config: Config | None = None) -> Invoker:
-        invoker = super().build(problem, device, config)
+    def build(
+        self, problem: ChainProblem, device: Device, config: Config | None = None, plan: Plan | None = None
+    ) -> Invoker:
+        invoker = super().build(problem, device, config, plan)
         assert isinstance(invoker.run, Parts)
         invoker.run.choices()
         return invoker
