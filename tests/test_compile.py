@@ -30,7 +30,8 @@ def volume(x):
 
 
 def conv_backward(x, w, v, m, s):
-    return S.convolution_backward(x.sin(), x, w, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [True, False, True])
+    layer = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+    return S.convolution_backward(x.sin(), x, w.to(x.dtype), None, *layer, [True, False, True])
 
 
 # Each takes an image of 4 channels, a 4x4x3x3 weight, a vector, and a running mean and variance.
@@ -271,13 +272,22 @@ def test_a_graph_and_its_backward_pass_keep_the_options_of_the_call(plant):
         compiled(*operands())
 
 
-def test_numbers_that_vary_between_calls_take_effect():
-    def function(x, number):
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("numbers", [(0.25, 0.5, 0.75), (2, 3)])
+def test_numbers_that_vary_between_calls_take_effect(numbers):
+    def with_float(x, number):
         y = S.batch_norm(S.leaky_relu(x, number), None, None, training=True, eps=number)
         return S.tensor_op(S.dropout(y, number, False), number, "add", alpha1=number)
 
-    compiled, x = torch.compile(function, fullgraph=True, backend=BACKENDS[-1]), random(3, 4, 5)
-    for number in (0.25, 0.5, 0.75):
+    def with_integer(x, n):
+        y = S.conv2d(x, x[:, : 6 // n, :2, :2].repeat(3, 1, 1, 1), None, n, n, n, n)
+        y = S.group_norm(S.max_pool2d(y, n, n + 1, 1, n - 1, True), n)
+        y = S.softmax(S.local_response_norm(S.add(y, n, alpha=n), n), n)
+        return S.sum(S.hardtanh(y, -n, n), n), S.unfold(x, n, n, n, n), S.avg_pool2d(x, n, divisor_override=n)
+
+    function, x = with_float if isinstance(numbers[0], float) else with_integer, random(2, 6, 13, 11)
+    compiled = torch.compile(function, fullgraph=True, backend=BACKENDS[-1])
+    for number in numbers:
         assert_close(compiled(x, number), function(x, number))
 
 

@@ -98,6 +98,8 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """As `torch.nn.functional.prelu`."""
+    if is_dynamo_compiling():  # it cannot follow `autocast`
+        return in_graph((prelu,), input, weight)  # type: ignore[no-any-return]
     tensors = (autocast(input), autocast(weight)) if torch._C._is_any_autocast_enabled() else (input, weight)
     return call(_resolve_prelu, tensors, ())  # type: ignore[no-any-return]
 

@@ -129,14 +129,14 @@ def _resolve(tensors: Tensors, arguments: tuple[Any, ...], settings: Options) ->
 
 def _encode(problem: Problem) -> tuple[str, list[SymInt]]:
     """The problem and its outputs' layouts as JSON, and the symbolic sizes that it refers to."""
-    places: dict[str, int] = {}
+    places: dict[Any, int] = {}
     sizes: list[SymInt] = []
 
     def plain(value: Any) -> Any:
         if isinstance(value, SymInt):
-            if places.setdefault(str(value), len(sizes)) == len(sizes):
+            if (place := places.setdefault(value.node.expr, len(sizes))) == len(sizes):
                 sizes.append(value)
-            return {"size": places[str(value)]}
+            return {"size": place}
         if isinstance(value, torch.dtype):
             return {"dtype": str(value).removeprefix("torch.")}
         fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}

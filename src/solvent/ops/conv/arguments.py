@@ -126,7 +126,7 @@ def wants_channels_last(input: torch.Tensor, weight: torch.Tensor, layer: Geomet
     if 0 in input.shape or 0 in weight.shape or input.is_meta:
         return False
     # It knows nothing of the element that "same" may add on one side.
-    padding = [amount + (not layer.transposed) for amount in layer.padding]
+    padding = [amount + int(not layer.transposed) for amount in layer.padding]
     internals: Any = torch._C
     backend = internals._select_conv_backend(
         input, weight, None, layer.stride, padding, layer.dilation, layer.transposed, layer.output_padding, layer.groups

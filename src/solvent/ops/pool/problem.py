@@ -160,7 +160,7 @@ class PoolProblem(FieldProblem):
 
 def _counted(axis: Axis, ceil: bool) -> Axis:
     """In ceiling mode the last window may hang over the end, if it starts inside the image."""
-    windows = (axis.size + 2 * axis.padding - axis.reach + ceil * (axis.stride - 1)) // axis.stride + 1
+    windows = (axis.size + 2 * axis.padding - axis.reach + (axis.stride - 1 if ceil else 0)) // axis.stride + 1
     if ceil and axis.reach - axis.padding < axis.stride:  # else all start inside, and a graph need not ask
         windows = torch.sym_min(windows, (axis.size + axis.padding - 1) // axis.stride + 1)
     return axis._replace(windows=windows)
