@@ -113,7 +113,7 @@ class PoolProblem(FieldProblem):
             if any(start % axis.dilation >= axis.size for start in starts):
                 raise UsageError(f"with dilation={axis.dilation}, a window holds nothing but padding")
 
-    @property
+    @functools.cached_property
     def axes(self) -> list[Axis]:
         sizes = self.x.shape[2:]
         if self.kernel is None:

@@ -6,6 +6,7 @@ loads. One pass to channels last costs less. The output is still written in its 
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -57,23 +58,38 @@ def _weights_gain(problem: ConvProblem) -> bool:
     return grows or max(igemm_data.weight_vectors(problem)) < _vector_of_copy(problem, source)
 
 
+@functools.lru_cache(16)
+def _pack_data(problem: ConvProblem, device: Device) -> tuple[ConvProblem, Packed, Packed, int]:
+    """The problem on the copies, whose weights have the summed channels innermost; the copies; and their bytes."""
+    problem, scratch = operands.without_stride(problem), Workspace()
+    source = _operand(problem, problem.inputs[0], device, scratch)
+    channels, weights = source.spec.shape[1], Packed(problem.w)
+    if problem.direction == FORWARD:
+        if _weights_gain(problem):
+            weights = packed(problem.w, channels // problem.groups, device, scratch)
+        return replace(problem, x=source.spec, w=weights.spec), source, weights, scratch.size
+    if _weights_gain(problem):
+        weights = packed(transposed(problem.w), channels, device, scratch)
+        weights = replace(weights, spec=transposed(weights.spec))
+    return replace(problem, y=source.spec, w=weights.spec), source, weights, scratch.size
+
+
 class PackedData(Solver[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         useful = _gains(problem, problem.inputs[0]) or _weights_gain(problem)
         return kernel_refusal(problem.dtype, device) or (None if useful else _NOTHING_TO_PACK)
 
     def configs(self, problem: ConvProblem, device: Device) -> list[Tiling]:
-        return igemm_data.tilings(self._pack(problem, device, Workspace())[0], device)
+        return igemm_data.tilings(_pack_data(problem, device)[0], device)
 
     def search_space(self, problem: ConvProblem, device: Device) -> list[Tiling]:
-        return igemm_data.search_space(self._pack(problem, device, Workspace())[0], device)
+        return igemm_data.search_space(_pack_data(problem, device)[0], device)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return 0.6
 
     def plan(self, problem: ConvProblem, device: Device, config: Tiling) -> Plan:
-        scratch = Workspace()
-        inner, source, weights = self._pack(problem, device, scratch)
+        inner, source, weights, size = _pack_data(problem, device)
         product = igemm_data.data_launch(inner, device, config, source.offset, weights.offset)
         pack_source, pack_weights = source.launch, weights.launch
         multiply = igemm_data.data_run(problem, product)
@@ -88,21 +104,7 @@ class PackedData(Solver[ConvProblem]):
                 source = workspace
             multiply((source, weights, *inputs[2:]), outputs, None)
 
-        return Plan(run, scratch.size, [launch for launch in (pack_weights, pack_source, product) if launch])
-
-    def _pack(self, problem: ConvProblem, device: Device, scratch: Workspace) -> tuple[ConvProblem, Packed, Packed]:
-        """The problem on the copies, whose weights have the summed channels innermost."""
-        problem = operands.without_stride(problem)
-        source = _operand(problem, problem.inputs[0], device, scratch)
-        channels, weights = source.spec.shape[1], Packed(problem.w)
-        if problem.direction == FORWARD:
-            if _weights_gain(problem):
-                weights = packed(problem.w, channels // problem.groups, device, scratch)
-            return replace(problem, x=source.spec, w=weights.spec), source, weights
-        if _weights_gain(problem):
-            weights = packed(transposed(problem.w), channels, device, scratch)
-            weights = replace(weights, spec=transposed(weights.spec))
-        return replace(problem, y=source.spec, w=weights.spec), source, weights
+        return Plan(run, size, [launch for launch in (pack_weights, pack_source, product) if launch])
 
 
 class PackedWeights(Solver[ConvProblem]):

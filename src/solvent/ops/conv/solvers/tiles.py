@@ -95,8 +95,9 @@ def search_tilings(problem: ConvProblem, device: Device, m: int, n: int, k: int,
         tiles = ceil_div(m, tiling.m) * ceil_div(n, tiling.n) * problem.groups
         return (tiles if splits_sums else ceil_div(tiles, device.processors)) * tiling.m * tiling.n
 
-    least = min(map(work, tilings))
-    return [tiling for tiling in tilings if work(tiling) <= _MOST_WASTE * least]
+    works = list(map(work, tilings))
+    most = _MOST_WASTE * min(works)
+    return [tiling for tiling, amount in zip(tilings, works, strict=True) if amount <= most]
 
 
 @jit
