@@ -13,6 +13,7 @@ from support import CPU, KERNEL_DEVICE, KERNEL_FAMILIES, ROOT, THOROUGH, assert_
 
 from solvent.core import registry
 from solvent.core.solver import Solution
+from solvent.ops.conv.solvers import igemm_packed
 from solvent.ops.conv.solvers.chunks import Chunking
 from solvent.runtime import hopper, indexing
 from solvent.runtime.device import Device
@@ -129,6 +130,7 @@ def test_64_bit_indices(solver, monkeypatch):
     """The kernels for tensors past 2^31 elements, forced onto small problems."""
     (device,) = devices(solver)
     monkeypatch.setattr(indexing, "WIDE_FROM", 0)
+    igemm_packed._pack_data.cache_clear()  # it holds launches that were planned under the real limit
 
     @settings(max_examples=6)
     @given(problems_for(solver))
