@@ -118,7 +118,7 @@ def kernels(monkeypatch):
     """Calls run Triton kernels, in the interpreter if there is no GPU."""
     from support import KERNEL_DEVICE
 
-    for module in ("conv.autograd", "common.dispatch"):
+    for module in ("conv.autograd", "conv.measured", "common.dispatch"):
         monkeypatch.setattr(f"solvent.ops.{module}.describe", lambda _: KERNEL_DEVICE)
 
 

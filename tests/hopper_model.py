@@ -134,7 +134,7 @@ class Model:
         places = np.broadcast_arrays(*places)
         inside = np.all([(place >= 0) & (place < size) for place, size in zip(places, view.shape, strict=True)], 0)
         offsets = sum(place * stride for place, stride in zip(places, view.strides, strict=True)) * inside
-        values = tensor.as_strided((int(offsets.max()) + 1,), (1,))[torch.from_numpy(offsets)].float().numpy()
+        values = tensor.detach().as_strided((int(offsets.max()) + 1,), (1,))[torch.from_numpy(offsets)].float().numpy()
         values = np.where(inside, values, 0).flatten()
         self.memory[target // 2 + np.arange(len(values)) * (size // 2)] = values
         self.barriers[_int(barrier)].update(0, -len(values) * size)
@@ -172,6 +172,12 @@ class Model:
 
     def for_memory(self, piece, rows_fastest, vector):
         return piece
+
+    def widened(self, piece):
+        return piece.to(tl.float32)
+
+    def like(self, values, other):
+        return values
 
     def indices(self, piece):
         return tuple(_tensor(np.arange(size, dtype=np.int32), tl.int32) for size in piece.handle.data.shape)

@@ -6,7 +6,16 @@ from dataclasses import replace
 import torch
 from hypothesis import assume
 from hypothesis import strategies as st
-from strategies import ACTIVATIONS, DTYPES, batch_norm_problems, conv_problems, fold_problems, results, views
+from strategies import (
+    ACTIVATIONS,
+    DTYPES,
+    batch_norm_problems,
+    conv_problems,
+    fold_problems,
+    results,
+    statistics_problems,
+    views,
+)
 
 from solvent.errors import UsageError
 from solvent.ops.activation.problem import ActivationProblem
@@ -191,6 +200,8 @@ def problems_for(solver, fused=None):
         return batch_norm_problems(solver.direction, solver.family == "wave")
     if primitive != "conv":
         return field_problems(primitive, solver.direction)
+    if solver.direction == "stats":
+        return statistics_problems(solver.family)
     form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
     staging = name.rpartition("_")[0] if solver.family == "hopper" else None
     family = "planes" if name.startswith("planes") else solver.family

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from solvent.core.tensor_spec import TensorSpec, dense_strides, layout_strides
 from solvent.ops.batch_norm.problem import BatchNormProblem
 from solvent.ops.common.activations import NAMES, Activation
-from solvent.ops.conv.problem import BiasProblem, ConvProblem, Norm, transposed_size
+from solvent.ops.conv.problem import BiasProblem, ConvProblem, Norm, StatisticsProblem, transposed_size
 from solvent.ops.fold.problem import FoldProblem, Windows
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
@@ -180,6 +180,14 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
     norm = draw(st.builds(Norm, types | st.none(), types | st.none(), types) | st.none())
     scaled = draw(st.booleans()) or not (residual or name or norm)
     return replace(plain, residual=residual, activation=name and Activation.parse(name), scaled=scaled, norm=norm)
+
+
+@st.composite
+def statistics_problems(draw, family):
+    staging = draw(st.sampled_from(["", "", "thin", "planar"])) if family == "hopper" else None
+    conv = draw(conv_problems("fwd", fused=False, family=family, staging=staging))
+    running = draw(st.sampled_from([torch.promote_types(conv.dtype, torch.float32), None, conv.dtype]))
+    return StatisticsProblem(conv, running)
 
 
 @st.composite

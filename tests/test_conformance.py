@@ -38,7 +38,8 @@ def is_slow(solver):
 
 
 def is_affordable(problem, solver):
-    return not is_slow(solver) or problem.groups * problem.taps * math.prod(problem.stride) <= 16
+    layer = problem.conv if solver.direction == "stats" else problem
+    return not is_slow(solver) or layer.groups * layer.taps * math.prod(layer.stride) <= 16
 
 
 def is_sampled(solver, device):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import DEVICE, H100, KERNEL_DEVICE, random, solver
 from torch.autograd import gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import solvent
@@ -61,18 +62,13 @@ def strict_fp32():
         yield
 
 
-@pytest.fixture
-def calls(caplog):
-    """The problems that one call runs."""
-
-    def run(given):
-        caplog.clear()
-        with solvent.options(log_calls=True):
-            convolution_batch_norm(**given)
-        lines = (record.getMessage() for record in caplog.records if record.name == "solvent.calls")
-        return [parse_problem(line.removeprefix("solvent ").partition(" -S ")[0]) for line in lines]
-
-    return run
+def problems_of(given, caplog):
+    """Those that one call runs."""
+    caplog.clear()
+    with solvent.options(log_calls=True):
+        convolution_batch_norm(**given)
+    lines = (record.getMessage() for record in caplog.records if record.name == "solvent.calls")
+    return [parse_problem(line.removeprefix("solvent ").partition(" -S ")[0]) for line in lines]
 
 
 def single(*shape):
@@ -100,16 +96,16 @@ UNFUSED = {
 
 
 @pytest.mark.parametrize("case", FUSED)
-def test_inference_is_one_problem(case, calls):
+def test_inference_is_one_problem(case, caplog):
     assert_as_composed(FUSED[case])
-    (problem,) = calls(FUSED[case])
+    (problem,) = problems_of(FUSED[case], caplog)
     assert problem.norm
 
 
 @pytest.mark.parametrize("case", UNFUSED)
-def test_what_cannot_be_fused_is_composed(case, calls):
+def test_what_cannot_be_fused_is_composed(case, caplog):
     assert_as_composed(UNFUSED[case])
-    assert not any(getattr(problem, "norm", None) for problem in calls(UNFUSED[case]))
+    assert not any(getattr(problem, "norm", None) for problem in problems_of(UNFUSED[case], caplog))
 
 
 @pytest.mark.parametrize("case", ["residual", "one pixel", "one axis"])
@@ -137,11 +133,11 @@ def test_a_graph_sees_later_updates():
     assert_close(y, composed(**given))
 
 
-def test_autocast_narrows_only_the_convolution(calls):
+def test_autocast_narrows_only_the_convolution(caplog):
     given = arguments_of(bias=single(4))
     with torch.autocast(DEVICE.torch_device.type, torch.bfloat16):
         assert_as_composed(given)
-        (problem,) = calls(given)
+        (problem,) = problems_of(given, caplog)
     assert (problem.dtype, set(problem.norm)) == (torch.bfloat16, {torch.float32})
 
 
@@ -160,7 +156,7 @@ def test_derivatives_after_a_call_without_them(training):
         assert gradgradcheck(function, [*wanted.values()], fast_mode=True)
 
 
-def test_subclasses_meta_tensors_and_torch_compile():
+def test_subclasses_meta_tensors_and_tracers():
     class Marked(torch.Tensor):
         pass
 
@@ -168,7 +164,9 @@ def test_subclasses_meta_tensors_and_torch_compile():
     assert type(convolution_batch_norm(**given | {"scale": given["scale"].as_subclass(Marked)})) is Marked
     on_meta = {name: value.to("meta") for name, value in given.items() if isinstance(value, torch.Tensor)}
     assert convolution_batch_norm(**on_meta).shape == (2, 4, 3, 5)
-    assert_close(torch.compile(convolution_batch_norm, backend="eager")(**given), composed(**given))
+    assert_close(torch.compile(convolution_batch_norm, backend="eager", fullgraph=True)(**given), composed(**given))
+    traced = make_fx(lambda x: convolution_batch_norm(**given | {"input": x}))(given["input"] * 0)
+    assert_close(traced(given["input"]), composed(**given))
 
 
 @pytest.mark.parametrize(

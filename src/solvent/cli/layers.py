@@ -74,7 +74,7 @@ def all_directions(problem: Problem) -> list[Problem]:
 
 def _turned(problem: ConvProblem, direction: str, output: str) -> ConvProblem:
     """A fused layer's other directions are plain."""
-    changes: dict[str, Any] = {"bias": None, "residual": None, "activation": None, "scaled": False}
+    changes: dict[str, Any] = {"bias": None, "residual": None, "activation": None, "scaled": False, "norm": None}
     try:
         return replace(problem, direction=direction, **changes)
     except UsageError:  # an input may be any view, but an output must be packed

@@ -282,6 +282,21 @@ def for_memory(piece: Any, rows_fastest: bool, vector: int, _semantic: Any = Non
 
 
 @_builtin
+def widened(piece: Any, _semantic: Any = None) -> Any:
+    """16-bit values in fp32, taken from their pairs. Otherwise the compiler rounds them singly, which is slow."""
+    text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    if piece.dtype == tl.float16:
+        text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+    return gl.inline_asm_elementwise(text, "=r,=r,r", [piece], tl.float32, True, 2, _semantic=_semantic)
+
+
+@_builtin
+def like(values: Any, other: Any, _semantic: Any = None) -> Any:
+    """The same values, in the layout of `other`. The threads must hold them so already."""
+    return gl.convert_layout(values, other.type.layout, assert_trivial=True, _semantic=_semantic)
+
+
+@_builtin
 def indices(piece: Any, _semantic: Any = None) -> tuple[Any, ...]:
     """The numbers of a piece's rows, and of its columns."""
     kind = piece.type

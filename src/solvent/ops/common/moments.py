@@ -19,7 +19,8 @@ def _average(weight: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _over_lanes(count: tl.tensor, total: tl.tensor, pivot: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
+def over_lanes(count: tl.tensor, total: tl.tensor, pivot: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
+    """High, low and the sum of squared deviations, from those of each row. A row's mean is `pivot + mean`."""
     weight = (count / total)[:, None]
     high = _average(weight, pivot + mean)
     high += _average(weight, pivot - high + mean)  # now a constant channel's is exact
@@ -50,7 +51,7 @@ def measure(x: tl.tensor, view: View, share: Share, walk: Walk) -> tl.tuple:
     total = samples_of(share.split, walk)
     count = tl.cdiv(total - lane, walk.SAMPLES).to(walk.SUM)
     mean = sums * (1 / tl.maximum(count, 1))[:, None]
-    return _over_lanes(count, total.to(walk.SUM), centre, mean, squares - sums * mean)
+    return over_lanes(count, total.to(walk.SUM), centre, mean, squares - sums * mean)
 
 
 @jit
@@ -93,4 +94,4 @@ def combine(parts: tl.tensor, share: Share, walk: Walk, members: tl.tuple) -> tl
         change = added[:, None] * (value - mean)
         mean += change * (1 / tl.maximum(count, 1))[:, None]
         squares += more + change * (value - mean)
-    return _over_lanes(count, tl.cast(walk.samples * size, walk.SUM), pivot, mean, squares)
+    return over_lanes(count, tl.cast(walk.samples * size, walk.SUM), pivot, mean, squares)

@@ -10,10 +10,11 @@ from typing import Any
 from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS, CostModel, Timer, roofline
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
-from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BiasProblem, ConvProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BiasProblem, ConvProblem, StatisticsProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.fft_planes import Planes, share_inside
 from solvent.ops.conv.solvers.hopper.solver import HopperSolver
+from solvent.ops.conv.solvers.hopper.statistics import HopperStatistics
 from solvent.ops.conv.solvers.igemm_data import depth_and_columns
 from solvent.ops.conv.solvers.igemm_weights import WeightsTiling
 from solvent.ops.conv.solvers.strips.copies import in_one_layout
@@ -26,6 +27,8 @@ from solvent.ops.conv.transform_costs import planes_timer, transform_timer
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
 
+_Problem = ConvProblem | BiasProblem | StatisticsProblem
+
 # Fitted to measured times, so they are not the chip's own figures.
 _FLOPS_16_BIT, _FLOPS_TF32, _FLOPS_FP32 = 1e15, 1.6e14, 3.6e13
 _LOAD_RATE, _STORE_RATE = 90e9, 23e9  # bytes a second, for one processor
@@ -35,12 +38,16 @@ _REGISTERS, _OTHER_REGISTERS = 65536, 42  # a processor's, and a thread's beside
 
 
 class ConvCostModel(CostModel[Any]):
-    def kind(self, problem: ConvProblem | BiasProblem) -> str:
+    def kind(self, problem: _Problem) -> str:
+        if isinstance(problem, StatisticsProblem):
+            return f"{problem.direction} {self.kind(problem.conv)}"
         if isinstance(problem, BiasProblem):
             return super().kind(problem)
         return f"{super().kind(problem)} {problem.tf32} {problem.groups > 1}"
 
-    def position(self, problem: ConvProblem | BiasProblem) -> Sequence[float]:
+    def position(self, problem: _Problem) -> Sequence[float]:
+        if isinstance(problem, StatisticsProblem):
+            return self.position(problem.conv)
         if isinstance(problem, BiasProblem):
             return super().position(problem)
         filters, channels = problem.w.shape[:2]
@@ -56,13 +63,19 @@ class ConvCostModel(CostModel[Any]):
             *(_among_grouped(problem) if problem.groups > 1 else ()),
         )
 
-    def layer(self, problem: ConvProblem | BiasProblem) -> Hashable:
+    def layer(self, problem: _Problem) -> Hashable:
+        if isinstance(problem, StatisticsProblem):
+            return problem.direction, problem.running, self.layer(problem.conv)
         if isinstance(problem, BiasProblem):
             return super().layer(problem)
         epilogue = problem.bias, problem.residual is None, problem.activation, problem.scaled, problem.norm
         return self.kind(problem), problem.w, problem.stride, problem.padding, problem.dilation, epilogue
 
-    def timer(self, problem: ConvProblem | BiasProblem, solver: Solver[Any], device: Device) -> Timer:
+    def timer(self, problem: _Problem, solver: Solver[Any], device: Device) -> Timer:
+        if isinstance(problem, StatisticsProblem):
+            if isinstance(solver, HopperStatistics):
+                return lambda config: config.owner.seconds(problem.conv, device, config) + LAUNCH_SECONDS
+            return self.timer(problem.conv, solver, device)
         if isinstance(problem, BiasProblem):
             return super().timer(problem, solver, device)
         if solver.family == "igemm":

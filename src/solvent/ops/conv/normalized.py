@@ -12,7 +12,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
-from solvent.core.calls import autocast, frozen, is_differentiating
+from solvent.core.calls import autocast, frozen, is_differentiating, is_traced
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import layout_strides
 from solvent.errors import UsageError
@@ -26,6 +26,7 @@ from solvent.ops.common.dispatch import dispatch, has_kernels, runner
 from solvent.ops.conv.arguments import geometry, wants_channels_last
 from solvent.ops.conv.autograd import Layer, Step
 from solvent.ops.conv.functional import Sizes, convolution
+from solvent.ops.conv.measured import measured
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, Norm
 from solvent.runtime.precision import convolution_modes
 
@@ -56,19 +57,21 @@ def convolution_batch_norm(
 ) -> Tensor:
     """`activation(batch_norm(convolution(...)) + residual)`. `scale` and `shift` are the norm's weight and bias.
 
-    Where nothing is differentiated, a frozen norm is part of the convolution's epilogue.
+    Where nothing is differentiated, a frozen norm is part of the convolution's epilogue. In training, that may
+    gather the batch's statistics.
     """
     tensors: tuple[Any, ...] = input, weight, bias, residual, scale, shift, running_mean, running_var
     layer = stride, padding, dilation, transposed, output_padding, groups
-    if is_dynamo_compiling() or has_torch_function(tensors) or not (type(eps) is type(momentum) is float and eps >= 0):
+    are_plain = type(eps) is type(momentum) is float
+    if is_dynamo_compiling() or is_traced() or has_torch_function(tensors) or not (are_plain and eps >= 0):
         return _composed(tensors, layer, training, activation, eps, momentum)
     if _is_any_autocast_enabled():
         tensors = autocast(input), autocast(weight), autocast(bias), *tensors[3:]
     try:
-        is_inference = not (training or is_differentiating(*tensors))
+        may_fuse = not is_differentiating(*(tensors[6:] if training else tensors))
     except AttributeError:  # what is no tensor is left to the checks
-        is_inference = False
-    arguments = *layer, training, activation, is_inference, convolution_modes()
+        may_fuse = False
+    arguments = *layer, training, activation, may_fuse, convolution_modes()
     return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum)  # type: ignore[no-any-return]
 
 
@@ -108,7 +111,7 @@ def _problems(
 
 
 def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[_Call, bool]:
-    *sizes, training, name, is_inference, _ = frozen(arguments)
+    *sizes, training, name, may_fuse, _ = frozen(arguments)
     try:
         found = _problems(tensors, sizes, bool(training), name, settings)
     except (UsageError, TypeError):  # the two functions have their own words for a mistake, and take more
@@ -118,7 +121,9 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     (layer, norm), device = found, tensors[0].device
     direction = BACKWARD_DATA if layer.geometry.transposed else FORWARD
     operands = [tensor for tensor in tensors[:3] if tensor is not None]
-    if is_inference:
+    if may_fuse and training and direction == FORWARD and (both := measured(layer, operands, norm)):
+        return both
+    if may_fuse and not training:
         assert norm.running
         epilogue = {"residual": norm.residual, "activation": norm.activation}
         layer = replace(layer, channels_last=norm.channels_last)

@@ -11,10 +11,11 @@ from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.ops.common.activation_reference import activate, steepness
-from solvent.ops.conv import reference
-from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, parse
+from solvent.ops.conv import reference, statistics_checks
+from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, StatisticsProblem, parse
 
-AnyProblem = ConvProblem | BiasProblem
+AnyProblem = ConvProblem | BiasProblem | StatisticsProblem
+_Sum = ConvProblem | BiasProblem
 
 _INTEGER_SUM = 24  # the deviation aimed at: bf16 holds every integer up to 256
 _MOST_OUTPUTS = 2**23
@@ -36,7 +37,7 @@ class Convolution(Primitive[AnyProblem]):
         return parse(words)
 
     def is_exact(self, problem: AnyProblem) -> bool:
-        if isinstance(problem, ConvProblem) and problem.norm:
+        if isinstance(problem, StatisticsProblem) or (isinstance(problem, ConvProblem) and problem.norm):
             return False
         activation = problem.activation if isinstance(problem, ConvProblem) else None
         if activation and activation.name == "leaky_relu":
@@ -46,6 +47,9 @@ class Convolution(Primitive[AnyProblem]):
     def fill(
         self, problem: AnyProblem, inputs: Sequence[torch.Tensor], exact: bool, generator: torch.Generator
     ) -> None:
+        if isinstance(problem, StatisticsProblem):
+            statistics_checks.fill(problem, inputs, _amplitude(problem.conv), generator)
+            return
         factors, addends = sorted(inputs[:2], key=len), inputs[2:]
         if not exact:
             for tensor in inputs:
@@ -67,6 +71,8 @@ class Convolution(Primitive[AnyProblem]):
     def expect(self, problem: AnyProblem, inputs: Sequence[torch.Tensor], generator: torch.Generator) -> list[Expected]:
         out = problem.outputs[0]
         budget = 2**28 if inputs[0].is_cuda else 2**23  # elements that the reference may gather
+        if isinstance(problem, StatisticsProblem):
+            return statistics_checks.expect(problem, inputs, _data_sample(problem.conv, budget, generator))
         if isinstance(problem, BiasProblem):
             index = [sample_positions(out.numel, out.numel, generator)]
             value = reference.bias(inputs[0])
@@ -74,11 +80,7 @@ class Convolution(Primitive[AnyProblem]):
             index = _weight_sample(problem, budget, generator)
             value = reference.weights(problem, inputs, index)
         else:
-            sizes = (out.shape[0], *out.shape[2:])
-            pixels = min(budget // (inputs[0].shape[1] * problem.taps), _MOST_OUTPUTS // out.shape[1])
-            counts = shrink(sizes, pixels)
-            counts.insert(1, out.shape[1])
-            index = [sample_positions(size, count, generator) for size, count in zip(out.shape, counts, strict=True)]
+            index = _data_sample(problem, budget, generator)
             addends = reference.addends(problem, inputs, index)
             value = sum(addends[1:], addends[0])
             if problem.is_fused:
@@ -87,14 +89,14 @@ class Convolution(Primitive[AnyProblem]):
         return [Expected(index, value, *_tolerance(problem))]
 
 
-def _terms(problem: AnyProblem) -> int:
+def _terms(problem: _Sum) -> int:
     """The length of the longest sum."""
     if isinstance(problem, BiasProblem) or problem.direction == BACKWARD_WEIGHTS:
         return problem.y.numel // problem.y.shape[1]
     return problem.inputs[0].shape[1] // problem.groups * problem.taps
 
 
-def _repeats(problem: AnyProblem) -> int:
+def _repeats(problem: _Sum) -> int:
     """How often one product can recur in a sum, where views are expanded or overlap themselves."""
 
     def repeats(spec: TensorSpec) -> int:
@@ -104,13 +106,13 @@ def _repeats(problem: AnyProblem) -> int:
     return min(_terms(problem), *map(repeats, problem.inputs[:2]))
 
 
-def _amplitude(problem: AnyProblem) -> float:
+def _amplitude(problem: _Sum) -> float:
     """1, or less where a typical sum would come near the largest fp16."""
     typical = math.sqrt(_terms(problem) * _repeats(problem))
     return min(1.0, (4096 / typical) ** (1 / min(2, len(problem.inputs))))
 
 
-def _summing(problem: AnyProblem) -> tuple[float, float]:
+def _summing(problem: _Sum) -> tuple[float, float]:
     """A typical sum of random data, and its error as a share of that.
 
     Each addition rounds in fp32 (or fp64): those errors add like a random walk, except on matrix
@@ -126,7 +128,7 @@ def _summing(problem: AnyProblem) -> tuple[float, float]:
     return typical, summing
 
 
-def _tolerance(problem: AnyProblem) -> tuple[float, float, float]:
+def _tolerance(problem: _Sum) -> tuple[float, float, float]:
     """A typical output, and the relative and absolute error allowed on random data. The result is rounded once."""
     (typical, summing), limits = _summing(problem), torch.finfo(problem.outputs[0].dtype)
     return typical, limits.eps / 2 + summing / 4, summing * typical + limits.smallest_normal * limits.eps
@@ -148,6 +150,15 @@ def _fused_tolerance(
     error = summing * (typical * gain + sums / 4) + roundings * torch.finfo(sum_type(problem.dtype)).eps * rounded
     typical = slope * max(typical * float(gain.max()), float(size.square().mean().sqrt()))
     return typical, limits.eps / 2, slope * error + limits.smallest_normal * limits.eps
+
+
+def _data_sample(problem: ConvProblem, budget: int, generator: torch.Generator) -> list[torch.Tensor]:
+    """Some pixels, with all their channels."""
+    shape = problem.outputs[0].shape
+    pixels = min(budget // (problem.inputs[0].shape[1] * problem.taps), _MOST_OUTPUTS // shape[1])
+    counts = shrink((shape[0], *shape[2:]), pixels)
+    counts.insert(1, shape[1])
+    return [sample_positions(size, count, generator) for size, count in zip(shape, counts, strict=True)]
 
 
 def _weight_sample(problem: ConvProblem, budget: int, generator: torch.Generator) -> list[torch.Tensor]:

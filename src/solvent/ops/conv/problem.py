@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from solvent.ops.common.activations import Activation, check_fuses
 from solvent.ops.common.problems import Line, check_spec, half_batch
 from solvent.ops.common.windows import check_windows, output_size, window_words
 
-FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS = "fwd", "bwd", "wrw", "bias"
+FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, STATISTICS = "fwd", "bwd", "wrw", "bias", "stats"
 
 
 def transposed_size(size: int, taps: int, stride: int, padding: int, dilation: int) -> int:
@@ -70,7 +70,7 @@ class ConvProblem(Problem):
 
     def __post_init__(self) -> None:
         if self.direction not in (FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS):
-            raise UsageError(f"the direction must be fwd, bwd, wrw or bias, not {self.direction!r}")
+            raise UsageError(f"the direction must be fwd, bwd, wrw, bias or stats, not {self.direction!r}")
         for name in ("x", "w", "y"):
             _check_tensor(name, getattr(self, name), len(self.x.shape))
         check_windows(self.filter, self.stride, self.padding, self.dilation)
@@ -98,7 +98,7 @@ class ConvProblem(Problem):
         if self.is_fused and self.direction == BACKWARD_WEIGHTS:
             raise UsageError("a wrw problem takes no residual, norm or activation, and is not scaled")
         for name, dtype in self.norm._asdict().items() if self.norm else ():
-            check_vector_type(name, dtype, self.dtype)
+            _check_vector_type(name, dtype, self.dtype)
         if self.residual:
             if self.residual.shape != self.outputs[0].shape:
                 raise UsageError(f"residual={self.residual} must have the shape of the output {self.outputs[0]}")
@@ -220,7 +220,65 @@ class BiasProblem(Problem):
         return self.y.numel
 
 
-def check_vector_type(name: str, dtype: torch.dtype | None, data: torch.dtype) -> None:
+@dataclass(frozen=True)
+class StatisticsProblem(Problem):
+    """A forward convolution, and what batch norm measures of its rounded y in training.
+
+    It writes y, each channel's mean and 1 / sqrt(var + eps). Running statistics are updated in place.
+    """
+
+    primitive: ClassVar[str] = "conv"
+    conv: ConvProblem
+    running: torch.dtype | None = None
+    direction: str = field(default=STATISTICS, init=False)
+    deterministic: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        if self.conv.direction != FORWARD or self.conv.is_fused:
+            raise UsageError("a stats problem is a forward convolution whose epilogue is at most a bias")
+        _check_vector_type("running", self.running, self.conv.dtype)
+        object.__setattr__(self, "deterministic", self.conv.deterministic)
+
+    def __str__(self) -> str:
+        line = str(self.conv).replace(FORWARD, STATISTICS, 1)
+        return f"{line} running={DTYPE_NAMES[self.running]}" if self.running else line
+
+    def halved(self) -> StatisticsProblem | None:
+        return replace(self, conv=half) if (half := self.conv.halved()) else None
+
+    @property
+    def samples(self) -> int:
+        return self.conv.y.numel // self.conv.y.shape[1]
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self.conv.inputs + (self._pair(self.running) if self.running else ())
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self.conv.y, *self._pair(sum_type(self.conv.dtype))
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        return {"eps": 0.25, "momentum": 0.3} if self.running else {"eps": 0.25}
+
+    @property
+    def updated(self) -> tuple[int, ...]:
+        return tuple(range(len(self.conv.inputs), len(self.inputs)))
+
+    @property
+    def flops(self) -> int:
+        return self.conv.flops
+
+    @property
+    def bytes(self) -> int:
+        return self.conv.bytes
+
+    def _pair(self, dtype: torch.dtype) -> tuple[TensorSpec, ...]:
+        return (TensorSpec.dense(self.conv.y.shape[1:2], dtype),) * 2
+
+
+def _check_vector_type(name: str, dtype: torch.dtype | None, data: torch.dtype) -> None:
     if dtype not in (None, data, sum_type(data)):
         raise UsageError(f"{name} has type {dtype}, but must be {data} or {sum_type(data)}")
 
@@ -247,7 +305,7 @@ def _parse_norm(line: Line) -> Norm | None:
     return Norm(scale, shift, running) if running else None
 
 
-def parse(words: list[str]) -> ConvProblem | BiasProblem:
+def parse(words: list[str]) -> ConvProblem | BiasProblem | StatisticsProblem:
     """Reads the words after `conv`. Without `y=`, y gets its usual size and x's layout."""
     line = Line("conv", words, (*DTYPES, "tf32"))
     deterministic = "deterministic" in line
@@ -255,6 +313,11 @@ def parse(words: list[str]) -> ConvProblem | BiasProblem:
         line.expect(["y"], [])
         return BiasProblem(line.tensor("y"), deterministic)
     layer = ["y", "stride", "padding", "dilation", "groups", "bias"]
+    if line.direction == STATISTICS:
+        line.expect(["x", "w"], [*layer, "running"])
+        conv = parse([FORWARD, *(word for word in words[1:] if not word.startswith("running="))])
+        assert isinstance(conv, ConvProblem)
+        return StatisticsProblem(conv, DTYPES.get(line.choice("running", list(DTYPES)) or ""))
     line.expect(["x", "w"], [*layer, "residual", "activation", *Norm._fields], ["scaled"])
     x, w = line.tensor("x"), line.tensor("w")
     for name, spec in (("x", x), ("w", w)):

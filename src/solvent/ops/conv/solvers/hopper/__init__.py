@@ -1,5 +1,5 @@
 """The library of warp-specialised kernel instances for Hopper."""
 
-from solvent.ops.conv.solvers.hopper.solver import SOLVERS
+from solvent.ops.conv.solvers.hopper import solver, statistics
 
-__all__ = ["SOLVERS"]
+SOLVERS = (*solver.SOLVERS, statistics.SOLVER)

@@ -19,7 +19,7 @@ from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.epilogue import NO_SCALARS, NO_TENSORS, kernel_terms, scalar_count
 from solvent.ops.conv.solvers.hopper import ring
-from solvent.ops.conv.solvers.hopper.data_arguments import Axis, Output, Phase, Shape, Work
+from solvent.ops.conv.solvers.hopper.data_arguments import Axis, Output, Phase, Shape, Tally, Work
 from solvent.ops.conv.solvers.hopper.data_kernel import hopper_data
 from solvent.ops.conv.solvers.hopper.instance import (
     IM2COL,
@@ -188,22 +188,33 @@ class DataFit(Fit):
         return slots if is_shared and fits else 0
 
     @property
+    def most_parts(self) -> int:
+        """After this many tiles of pixels, the same warpgroups get the same channels again."""
+        workers = self.device.processors * (1 + self.instance.turns)
+        return workers // math.gcd(workers, self.row_tiles * self.layer.groups)
+
+    @property
+    def parts(self) -> int:
+        """Of each channel's moments."""
+        return min(self.most_parts, self.loads.total)
+
+    @property
     def seconds(self) -> float:
         return hopper_costs.data_seconds(self)
 
     def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
         problem = self.staged.problem
         parts = workspace.reserve(torch.float32, self.splits * out.numel) if self.instance.split else None
-        product, pick = self._launch(parts), kernel_terms(problem)
+        product, pick = self.launch(parts, None), kernel_terms(problem)
         finish = finishing_launch(self.staged, self.device, parts) if parts else None
 
         def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
             terms, scalars = pick(inputs)
             if finish:
-                product(inputs[0], inputs[1], *NO_TENSORS, scratch)
+                product(inputs[0], inputs[1], *NO_TENSORS, scratch, None)
                 finish(scratch, *terms, outputs[0], *scalars)
             else:
-                product(inputs[0], inputs[1], *terms, outputs[0], *scalars)
+                product(inputs[0], inputs[1], *terms, outputs[0], None, *scalars)
 
         return Plan(run, workspace.size, [product, finish] if finish else [product])
 
@@ -247,7 +258,8 @@ class DataFit(Fit):
         )
         return output, vector, run
 
-    def _launch(self, parts: Region | None) -> Launch:
+    def launch(self, parts: Region | None, moments: Region | None) -> Launch:
+        """`parts` are those of a split sum."""
         problem, layer, instance, loads = self.staged.problem, self.layer, self.instance, self.loads
         out, depth, overlaps = problem.outputs[0], instance.bytes // layer.itemsize, can_overlap(self.device)
         weights, weight_matrix, weight_strides = self._weights()
@@ -283,6 +295,7 @@ class DataFit(Fit):
             self.chunks,
             self.chunks_per_split,
             self.resident_slots or INT32_LIMIT - 1,
+            Tally(divisor(self.parts), out.shape[1], loads.total - 1) if moments else Fixed(None),  # type: ignore[arg-type]
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
         shape = compiled_in(
@@ -298,6 +311,7 @@ class DataFit(Fit):
             turns=bool(instance.turns),
             phases=self.phases,
             overlaps=overlaps,
+            measures=moments is not None,
         )
         source = loads.tensor_map(layer.source, depth, self.staged.operands[0].offset)
         pointers = (*NO_TENSORS, parts.pointer) if parts else epilogue_pointers(self.staged)
@@ -305,7 +319,7 @@ class DataFit(Fit):
             hopper_data,
             self.device,
             min(self.items, self.device.processors),
-            (source, weights, *pointers),
+            (source, weights, *pointers, moments.pointer if moments else None),
             {
                 **NO_SCALARS,
                 "work": work,

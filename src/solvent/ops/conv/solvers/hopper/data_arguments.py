@@ -30,6 +30,14 @@ class Axis(NamedTuple):
     out_stride: Integer
 
 
+class Tally(NamedTuple):
+    """Where the kernel gathers moments: see `moments`."""
+
+    parts: Divisor
+    channels: int
+    last_tile: int  # of pixels
+
+
 class Work(NamedTuple):
     """Programs take items in turn. An item is a tile, and a phase or a split of its sum."""
 
@@ -42,6 +50,7 @@ class Work(NamedTuple):
     chunks: int  # steps that they take
     chunks_per_split: int
     weight_loads: int  # later steps find their weights still in the ring
+    tally: Tally
 
 
 class Output(NamedTuple):
@@ -71,6 +80,7 @@ class Shape(NamedTuple):
     turns: Integer
     phases: Integer
     overlaps: Integer
+    measures: Integer
 
 
 class Terms(NamedTuple):
@@ -81,6 +91,7 @@ class Terms(NamedTuple):
     mean: tl.tensor
     var: tl.tensor
     out: tl.tensor
+    parts: tl.tensor
     alpha: tl.tensor
     beta: tl.tensor
     eps: tl.tensor

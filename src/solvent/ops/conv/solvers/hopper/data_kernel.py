@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from solvent.ops.conv.solvers.hopper import ring
 from solvent.ops.conv.solvers.hopper.data_arguments import Item, Output, Shape, Terms, Work
-from solvent.ops.conv.solvers.hopper.data_output import load_norms, normalized, store
+from solvent.ops.conv.solvers.hopper.data_output import load_norms, normalized, store_tile
 from solvent.runtime import hopper
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import gluon_jit, jit, tl
@@ -31,6 +31,8 @@ def _item(number: tl.tensor, work: Work, axes: tl.tuple, shape: Shape) -> Item:
     more, tile = divide(tl.program_id(0) + lap * tl.num_programs(0), work.tiles, False)
     tile, row_tile = divide(tile, work.row_tiles, False)
     pixel_tile, group = divide(tile, work.groups, False)
+    if shape.measures:  # L2 holds the end of the source, and should hold the start of the output for batch norm
+        pixel_tile = work.tally.last_tile - pixel_tile
     phase, split = (part + more) % shape.phases, (part + more) // shape.phases
     weight, loads, reuses = 0, 1, 1
     residues: tl.tuple = ()
@@ -234,10 +236,7 @@ def _multiply(
             hopper.arrive(used_source)
             if terms.var is not None:
                 sums = normalized(sums, norms)
-            for piece in tl.static_range(PIECES):
-                for block in tl.static_range(BLOCKS):
-                    row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
-                    store(sums[block * PIECES + piece], row, column, item, terms, axes, output, shape)
+            store_tile(sums, item, terms, work.tally, axes, output, shape, FIRST_ROW, BLOCKS)
 
 
 @gluon_jit
@@ -251,6 +250,7 @@ def hopper_data(
     mean: tl.tensor,
     var: tl.tensor,
     out: tl.tensor,
+    parts: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
     eps: tl.tensor,
@@ -269,7 +269,7 @@ def hopper_data(
         (_load_source, _load_weights, _transpose_source),
         (1, 1, 2) if shape.squares > 0 else (1, 1),
         (
-            (source, weights), Terms(bias, residual, scale, shift, mean, var, out, alpha, beta, eps),
+            (source, weights), Terms(bias, residual, scale, shift, mean, var, out, parts, alpha, beta, eps),
             work, axes, output, memory, matrices, shape,
         ),
     )  # fmt: skip

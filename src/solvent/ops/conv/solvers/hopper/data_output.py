@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from solvent.ops.conv.solvers.epilogue import finished, load_norm
-from solvent.ops.conv.solvers.hopper.data_arguments import Item, Output, Shape, Terms
+from solvent.ops.conv.solvers.hopper import moments
+from solvent.ops.conv.solvers.hopper.data_arguments import Item, Output, Shape, Tally, Terms
 from solvent.ops.conv.solvers.operands import add_in_runs, pixel_offsets
 from solvent.runtime import hopper
 from solvent.runtime.indexing import divide
@@ -84,7 +85,7 @@ def normalized(sums: tl.tuple, norms: tl.tuple) -> tl.tuple:
 
 
 @jit
-def store(
+def _store(
     piece: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
@@ -93,7 +94,8 @@ def store(
     axes: tl.tuple,
     output: Output,
     shape: Shape,
-) -> None:
+) -> tl.tensor:
+    """Returns the rounded values. Without a residual, they lie as the sums do."""
     bias = None
     residual = None
     row = tl.multiple_of(row + item.row, 64)
@@ -107,6 +109,38 @@ def store(
         if terms.bias is not None:
             bias = _load_bias(row + hopper.indices(piece)[0], item, terms, output)[:, None]
         piece = finished(piece, None, bias, residual, terms.alpha, terms.beta, output.scaled, output.activation)
-    result = hopper.for_memory(piece.to(terms.out.dtype.element_ty), not output.pixels_fastest, output.vector)
+    rounded = piece.to(terms.out.dtype.element_ty)
+    result = hopper.for_memory(rounded, not output.pixels_fastest, output.vector)
     offsets, mask = _places(result, row, column, item, axes, output, shape)
     tl.store(terms.out + item.split * output.split_stride + offsets, result, mask)
+    return rounded
+
+
+@jit
+def store_tile(
+    sums: tl.tuple,
+    item: Item,
+    terms: Terms,
+    tally: Tally,
+    axes: tl.tuple,
+    output: Output,
+    shape: Shape,
+    FIRST_ROW: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    PIECES: tl.constexpr = shape.pixels // shape.piece
+    found: tl.tuple = ()
+    parts: tl.tuple = ()
+    if shape.measures:
+        size = moments.extents(item, axes, output, shape)
+    for piece in tl.static_range(PIECES):
+        for block in tl.static_range(BLOCKS):
+            row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
+            rounded = _store(sums[block * PIECES + piece], row, column, item, terms, axes, output, shape)
+            if shape.measures:
+                earlier = found[(piece - 1) * BLOCKS + block] if piece > 0 else ()
+                found += (moments.measured(rounded, earlier, size, shape, piece * shape.piece),)
+                if piece == PIECES // 2:  # by now there are free registers, and the other pieces hide the wait
+                    parts += (moments.load_part(terms.parts, rounded, item.row + row, item, tally, output),)
+    for block in tl.static_range(len(parts)):
+        moments.update_part(parts[block], found[(PIECES - 1) * BLOCKS + block], size, tally)

@@ -45,6 +45,26 @@ def _ranked(instances: Iterable[Instance], staged: Staged, device: Device) -> li
     return sorted(((fit.seconds, instance) for fit, instance in fits if isinstance(fit, Fit)), key=lambda pair: pair[0])
 
 
+def with_copies(staged: Staged, plan: Plan) -> Plan:
+    """A plan for the staged tensors, as one for the problem's own."""
+    if not staged.copies:
+        return plan
+    # The source comes last, so that L2 still holds some of it.
+    packs = [(i, copy.launch) for i, copy in enumerate(staged.operands) if copy.launch][::-1]
+    product, unpack = plan.run, staged.output.launch if staged.output else None
+
+    def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
+        inputs = list(inputs)
+        for i, pack in packs:
+            pack(inputs[i], scratch)
+            inputs[i] = scratch
+        product(inputs, [scratch] if unpack else outputs, scratch)
+        if unpack:
+            unpack(outputs[0], scratch)
+
+    return Plan(run, plan.workspace_bytes, [*(pack for _, pack in packs), *plan.launches, *filter(None, [unpack])])
+
+
 class HopperSolver(Solver[ConvProblem]):
     """Runs any instance of a family, on operands as `stage` prepares them."""
 
@@ -103,28 +123,13 @@ class HopperSolver(Solver[ConvProblem]):
     def seconds(self, problem: ConvProblem, device: Device, instance: Instance) -> float:
         """A rough time, copies included."""
         copying = hopper_costs.copying_seconds(self._staged(problem, device))
-        return self._fitted(problem, device, instance).seconds + copying
+        return self.fitted(problem, device, instance).seconds + copying
 
     def plan(self, problem: ConvProblem, device: Device, config: Instance) -> Plan:
         staged, workspace = self._staged(problem, device), Workspace()
         workspace.size = staged.workspace_bytes
-        plan = self._fitted(problem, device, config).plan(workspace, problem.outputs[0])
-        if not staged.copies:
-            return plan
-        # The source comes last, so that L2 still holds some of it.
-        packs = [(i, copy.launch) for i, copy in enumerate(staged.operands) if copy.launch][::-1]
-        product, unpack = plan.run, staged.output.launch if staged.output else None
-
-        def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
-            inputs = list(inputs)
-            for i, pack in packs:
-                pack(inputs[i], scratch)
-                inputs[i] = scratch
-            product(inputs, [scratch] if unpack else outputs, scratch)
-            if unpack:
-                unpack(outputs[0], scratch)
-
-        return Plan(run, plan.workspace_bytes, [*(pack for _, pack in packs), *plan.launches, *filter(None, [unpack])])
+        plan = self.fitted(problem, device, config).plan(workspace, problem.outputs[0])
+        return with_copies(staged, plan)
 
     def _staged(self, problem: ConvProblem, device: Device) -> Staged:
         if isinstance(staged := self._stage(problem, device), str):
@@ -134,7 +139,7 @@ class HopperSolver(Solver[ConvProblem]):
     def _try_fit(self, problem: ConvProblem, device: Device, instance: Instance) -> Fit | str:
         return instance.fit(self._staged(problem, device), device)
 
-    def _fitted(self, problem: ConvProblem, device: Device, instance: Instance) -> Fit:
+    def fitted(self, problem: ConvProblem, device: Device, instance: Instance) -> Fit:
         if isinstance(fit := self._fit(problem, device, instance), str):
             raise NotApplicableError(f"{self.id} cannot run {instance} on '{problem}': {fit}")
         return fit

@@ -1,0 +1,90 @@
+"""A convolution in training that also gives the statistics of the batch norm after it, where that is faster."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from solvent.core import switches
+from solvent.core.choice import Choice
+from solvent.core.invoker import Tensors
+from solvent.core.options import Options
+from solvent.core.ranking import Knowledge
+from solvent.core.selection import select
+from solvent.errors import NotApplicableError
+from solvent.ops.batch_norm.autograd import Forward
+from solvent.ops.batch_norm.problem import INFERENCE, BatchNormProblem
+from solvent.ops.common.activations import Activation
+from solvent.ops.common.dispatch import runner
+from solvent.ops.conv.autograd import Layer, Step
+from solvent.ops.conv.problem import FORWARD, ConvProblem, StatisticsProblem
+from solvent.ops.conv.solvers.hopper.statistics import SOLVER, counterpart
+from solvent.runtime.device import Device, describe
+
+_Run = Callable[[Any], Tensors]
+_LEAST_BYTES, _LEAST_CHANNELS = 2**20, 16
+"""Of the output, and in a group. Below these, measuring takes longer than the read that it saves."""
+
+
+class _Convolution(Step):
+    """One call. To autograd it is a plain convolution."""
+
+    def __init__(self, layer: Layer, run: _Run, more: Sequence[Any]) -> None:
+        self.layer, self.direction, self._run, self._more = layer, FORWARD, run, more
+
+    def compute(self, inputs: Tensors) -> Tensors:
+        z, *self.statistics = self._run((*inputs, *self._more))
+        return (z,)
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """Both layers on one kind of tensors. Their derivatives are those of the separate ones."""
+
+    layer: Layer
+    convolve: _Run
+    apply: _Run
+    activation: Activation | None
+
+    def __call__(self, x: Tensor, w: Tensor, bias: Tensor | None, *norm: Any) -> Tensor:
+        residual, scale, shift, mean, var, eps, momentum = norm
+        convolution = _Convolution(self.layer, self.convolve, (eps,) if mean is None else (mean, var, eps, momentum))
+        z = convolution.call(x, w, bias)
+        statistics, apply = convolution.statistics, self.apply
+
+        def run(inputs: Sequence[Any]) -> Tensors:
+            return apply((*inputs[:-1], *statistics, eps))[0], *statistics
+
+        normalize = Forward(run, True, self.activation, self.layer.settings)
+        return normalize(z, residual, scale, shift, None, None, eps, momentum)[0]
+
+
+def pays(problem: StatisticsProblem, device: Device, settings: Options) -> bool:
+    """Whether the kernel that the plain problem would get can measure its output, and that is large enough."""
+    conv, switch = problem.conv, switches.deciding([SOLVER], settings.switches).get(SOLVER)
+    if conv.y.numel * conv.dtype.itemsize < _LEAST_BYTES or conv.y.shape[1] // conv.groups < _LEAST_CHANNELS:
+        return False
+    if (switch and not switch.on) or SOLVER.why_not(problem, device):
+        return False
+    return counterpart(Knowledge(conv, device, settings).ranking()[0].solution) is not None
+
+
+def _choice(problem: StatisticsProblem, device: Device, settings: Options) -> Choice | None:
+    try:
+        choice = select(problem, device, settings) if pays(problem, device, settings) else None
+    except NotApplicableError:  # the separate layers may still run, and otherwise say why not
+        return None
+    return choice if choice and choice.chosen.solution.solver is SOLVER else None
+
+
+def measured(layer: Layer, operands: Tensors, norm: BatchNormProblem) -> tuple[Callable[..., Tensor], bool] | None:
+    """What runs the convolution and the norm's training pass, and whether it may be cached. None if they stay apart."""
+    conv, device = layer.problem(FORWARD, operands), operands[0].device
+    assert isinstance(conv, ConvProblem)
+    if not (choice := _choice(StatisticsProblem(conv, norm.running), describe(device), layer.settings)):
+        return None
+    apply, is_final = runner(replace(norm, direction=INFERENCE, running=None), device, layer.settings)
+    return _Measured(layer, choice.run, apply, norm.activation), choice.is_final and is_final
