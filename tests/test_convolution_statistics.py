@@ -1,6 +1,7 @@
 """In training, Hopper's forward kernel gathers the statistics of the batch norm that follows it."""
 
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -161,6 +162,17 @@ def test_large_layers_are_measured_by_the_instance_that_they_would_get(layer, ex
     if expected:
         plain, ours = (Knowledge(p, H100, Options()).ranking()[0].solution for p in (problem.conv, problem))
         assert ours.config == counterpart(plain)
+
+
+@pytest.mark.usefixtures("shipped")
+def test_new_sizes_share_a_few_kernels(monkeypatch):
+    def select(problem, device, settings):
+        return SimpleNamespace(chosen=Knowledge(problem, device, settings).ranking()[0])
+
+    monkeypatch.setattr(measured, "select", select)
+    lines = (f"conv stats fp16 x=16x256x{size}x{size}:cl w=256x256x3x3:cl" for size in range(16, 64, 4))
+    choices = [measured._choice(parse_problem(line), H100, Options()) for line in lines]
+    assert len({choice.chosen.solution.config for choice in choices if choice}) in range(1, 5)
 
 
 def test_a_line_takes_no_epilogue():

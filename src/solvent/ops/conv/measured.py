@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from solvent.core import switches
+from solvent.core import heuristic, switches
 from solvent.core.choice import Choice
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.ranking import Knowledge
 from solvent.core.selection import select
+from solvent.core.solver import Solution
 from solvent.errors import NotApplicableError
 from solvent.ops.batch_norm.autograd import Forward
 from solvent.ops.batch_norm.problem import INFERENCE, BatchNormProblem
@@ -21,7 +22,7 @@ from solvent.ops.common.activations import Activation
 from solvent.ops.common.dispatch import runner
 from solvent.ops.conv.autograd import Layer, Step
 from solvent.ops.conv.problem import FORWARD, ConvProblem, StatisticsProblem
-from solvent.ops.conv.solvers.hopper.statistics import SOLVER, counterpart
+from solvent.ops.conv.solvers.hopper.statistics import SOLVER, StatisticsInstance, counterpart
 from solvent.runtime.device import Device, describe
 
 _Run = Callable[[Any], Tensors]
@@ -77,7 +78,11 @@ def _choice(problem: StatisticsProblem, device: Device, settings: Options) -> Ch
         choice = select(problem, device, settings) if pays(problem, device, settings) else None
     except NotApplicableError:  # the separate layers may still run, and otherwise say why not
         return None
-    return choice if choice and choice.chosen.solution.solver is SOLVER else None
+    if not choice or not isinstance(config := choice.chosen.solution.config, StatisticsInstance):
+        return None
+    # The plain problem's ranking picks the instance. It must lean towards this one, or each size would compile another.
+    heuristic.note_use(Solution(problem.conv, config.owner, config.owner.instances[config.plain_id]), device)
+    return choice
 
 
 def measured(layer: Layer, operands: Tensors, norm: BatchNormProblem) -> tuple[Callable[..., Tensor], bool] | None:

@@ -42,6 +42,11 @@ class StatisticsInstance(DataInstance):
     def owner(self) -> plain.HopperSolver:
         return _OWNERS[self.solver]
 
+    @property
+    def plain_id(self) -> str:
+        """Of the same instance among its owner's."""
+        return str(self).rpartition(",")[0]
+
 
 _CONFIGS = {
     (owner, instance): StatisticsInstance(**vars(instance), solver=name)
@@ -93,7 +98,7 @@ class HopperStatistics(Solver[StatisticsProblem]):
         return _OWNERS[FORWARD].why_not(problem.conv, device) or "has no instance that splits the sum"
 
     def configs(self, problem: StatisticsProblem, device: Device) -> list[StatisticsInstance]:
-        """The instance that the plain problem would get, as records are many for those."""
+        """The instance that the plain problem would get, so that its records serve this one too."""
         others = [(s.id, False) for s in registry.solvers_for(problem.conv) if s not in _OWNERS.values()]
         try:
             ranking = Knowledge(problem.conv, device, Options(switches=tuple(others))).ranking()
@@ -122,8 +127,8 @@ class HopperStatistics(Solver[StatisticsProblem]):
     def why_not_config(self, problem: StatisticsProblem, device: Device, name: str) -> str | None:
         if not (config := _NAMED.get(name)):
             return None
-        instance = name.rpartition(",")[0]
-        return config.owner.why_not(problem.conv, device) or config.owner.why_not_config(problem.conv, device, instance)
+        conv, owner = problem.conv, config.owner
+        return owner.why_not(conv, device) or owner.why_not_config(conv, device, config.plain_id)
 
     def preference(self, problem: StatisticsProblem, device: Device) -> float:
         return 0.75
@@ -149,7 +154,7 @@ class HopperStatistics(Solver[StatisticsProblem]):
         conv = problem.conv
         for owner, own in itertools.groupby(configs, lambda config: config.owner):
             if not owner.why_not(conv, device):
-                yield from (c for c in own if not owner.why_not_config(conv, device, str(c).rpartition(",")[0]))
+                yield from (c for c in own if not owner.why_not_config(conv, device, c.plain_id))
 
 
 SOLVER = HopperStatistics("conv.hopper.stats", STATISTICS)
