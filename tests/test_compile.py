@@ -337,11 +337,13 @@ def test_an_exported_program_is_saved_and_trained_at_other_sizes(tmp_path):
     assert_same_step(torch.export.load(tmp_path / "network.pt2").module(), network, 3, 9, 6)
 
 
-def test_a_solution_breaks_the_graph_and_refuses_other_tracers():
-    solution, x = solvent.Solution("softmax fwd fp64 x=3x5 dims=1", "softmax.composed.fwd"), random(3, 5)
-    assert_close(torch.compile(lambda x: solution(x + 1) * 2, backend="eager")(x), x.softmax(1) * 2)
+@pytest.mark.parametrize("kind", ["solution", "plan"])
+def test_solutions_and_plans_break_the_graph_and_refuse_other_tracers(kind):
+    solution = solvent.Solution("activation fwd fp64 x=2x3x4x5 function=relu", "activation.composed.fwd")
+    relu, x = solution if kind == "solution" else solvent.FusionPlan().activation("relu"), random(2, 3, 4, 5)
+    assert_close(torch.compile(lambda x: relu(x + 1) * 2, backend="eager")(x), (x + 1).relu() * 2)
     with pytest.raises(solvent.SolventError, match="cannot be traced"):
-        make_fx(lambda x: solution(x))(x)
+        make_fx(lambda x: relu(x))(x)
 
 
 def test_eager_calls_load_no_compiler_and_call_no_operator():

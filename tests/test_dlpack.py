@@ -36,9 +36,17 @@ CALLS = {
     "add": lambda x, w, v: S.add(x, v),
     "tensor_op": lambda x, w, v: S.tensor_op(x, np.float32(2), "mul", addend=v),
 }
+
+
+def planned_batch_norm(x, mean, var):
+    scale = torch.ones_like(S.relu(mean))
+    return solvent.FusionPlan().batch_norm(training=True)(x, scale, scale, mean, var)
+
+
 WRITERS = {
     "batch_norm": (lambda x, m, v: S.batch_norm(x, m, v, training=True), "running_mean"),
     "instance_norm": (S.instance_norm, "running_mean"),
+    "plan": (planned_batch_norm, "running_mean"),
     "relu": (lambda x, m, v: S.relu(x, inplace=True), "input"),
     "dropout": (lambda x, m, v: S.dropout(x, 1.0, inplace=True), "input"),
 }

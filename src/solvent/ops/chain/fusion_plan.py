@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from solvent.core.calls import below_autograd, eager, frozen, is_differentiating, materialized
+from solvent.core.arrays import imported
+from solvent.core.calls import below_autograd, eager, frozen, is_differentiating, is_traced, materialized
 from solvent.core.choice import Choice
 from solvent.core.options import CURRENT, Options
 from solvent.core.selection import select
@@ -20,7 +21,7 @@ from solvent.ops.chain.problem import ChainProblem, Key, blaming, numbered
 from solvent.ops.chain.solvers.composed import Parts
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import real
-from solvent.ops.common.dispatch import call
+from solvent.ops.common.dispatch import call, writes
 from solvent.ops.common.vendor import copy_as
 from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
@@ -119,7 +120,7 @@ class FusionPlan:
     def explain(self, *tensors: Tensor | None, **named: Tensor | float | None) -> Explanation:
         """What a call with these arguments runs now. It selects and compiles as the call would, but does not run."""
         given, (steps, scaled, *_), _ = self._bind(tensors, named)
-        given = [materialized(t) if isinstance(t, Tensor) else t for t in given]
+        given = [materialized(t) if isinstance(t, Tensor) else imported(t) for t in given]
         choice = _choose(steps, given, scaled, CURRENT.get())[1]
         run, chosen = choice.invoker.run, choice.chosen.solution
         assert isinstance(run, Parts)
@@ -183,10 +184,20 @@ def _number(value: Any, name: str) -> float:
 def _choose(
     steps: Sequence[Step], tensors: Sequence[Any], scaled: Sequence[int], settings: Options
 ) -> tuple[ChainProblem, Choice]:
+    if is_traced():
+        raise UsageError("a plan cannot be traced or run on fake tensors; the functions can")
     problem = problem_of(steps, tensors, scaled)
     return problem, select(problem, describe(tensors[0].device), settings)
 
 
+def _updated(steps: Sequence[Step], *_: Any) -> dict[int, str]:
+    tensors = enumerate(((step, name) for step in steps for name in step.tensors), 1)
+    return {
+        i: name for i, (step, name) in tensors if step.method == "batch_norm" and step.options[1] and name in RUNNING
+    }
+
+
+@writes(_updated)
 def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[Callable[..., Any], bool]:
     steps, scaled, numbers, _ = arguments
     problem, choice = _choose(steps, tensors, scaled, settings)
