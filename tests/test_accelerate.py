@@ -7,6 +7,7 @@ import io
 import pickle
 import random as python_random
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -35,6 +36,7 @@ class Net(nn.Module):
         self.conv, self.other = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1, bias=False)
         self.bn, self.bn2, self.gn = nn.BatchNorm2d(4), nn.BatchNorm2d(4, momentum=0.3), nn.GroupNorm(2, 4)
         self.relu, self.scale, self.sizes = nn.ReLU(inplace=True), 1.5, [2, 2]
+        self.table = OrderedDict(a=2)
         for parameter in self.parameters():
             nn.init.normal_(parameter, 0.2, 0.4)
 
@@ -118,6 +120,16 @@ def _changed_after_leaky_relu(self, x):
     return y
 
 
+def _residual_changed_afterwards(self, x):
+    total = self.other(x)
+    total += F.silu(self.bn(self.conv(x)) + total)
+    return total
+
+
+def _by_type_of_dictionary(self, x):
+    return self.bn(x) * (2 if isinstance(self.table, OrderedDict) else 3) * self.table["a"]
+
+
 def _unpacked(self, x):
     n, c, h, w = x.shape
     return self.bn(x).relu().reshape(n, c, h * w)
@@ -142,6 +154,10 @@ CHAINS = {
     "statistics_read_meanwhile": (_statistics_read_meanwhile, ["batch_norm"]),
     "added_into_the_input": (_added_into_the_input, ["conv2d + batch_norm"]),
     "changed_after_leaky_relu": (_changed_after_leaky_relu, ["conv2d + leaky_relu"]),
+    "residual_changed_afterwards": (_residual_changed_afterwards, ["conv2d", "conv2d + batch_norm + add + silu"]),
+    "by_type_of_dictionary": (_by_type_of_dictionary, ["batch_norm"]),
+    "children": (lambda m, x: [*m.children()][2](m.conv(x)), ["conv2d + batch_norm"]),
+    "tokens": (lambda m, x: F.avg_pool1d(x.flatten(2).mT.contiguous().mT, 2).mT.view(3, -1), ["avg_pool1d"]),
     "unpacked": (_unpacked, ["batch_norm + relu"]),
     "random": (lambda m, x: F.dropout(m.bn(x), 0.5, m.training) + torch.rand(6).to(x), ["batch_norm"]),
     "others": (
@@ -207,6 +223,7 @@ UNTRACEABLE = {
     "remembers": _remembers,
     "without_gradient": _without_gradient,
     "catches": _catches,
+    "generator": lambda m, x: m.conv(x) + torch.rand(6, generator=torch.default_generator).to(x),
     "python_random": lambda m, x: m.conv(x) * (python_random.random() + python_random.random()),
     "identity": lambda m, x: m.conv(x) * (2 if x.dtype is torch.float64 else 3),
     "text": lambda m, x: m.conv(x) * (2 if f"{x.ndim}" == "4" else 3),
@@ -276,6 +293,15 @@ def test_changes_to_globals_and_classes_are_seen(monkeypatch):
     for ours.scale in range(20):
         theirs.scale = ours.scale
         assert_close(ours(image()), theirs(image()))
+    assert "keep changing" in solvent.report(ours, image()).untraced[""]
+    assert not solvent.report(ours.eval(), image()).untraced
+
+
+def test_a_slice_of_a_sequence_is_fused():
+    model = net(lambda m, x: m.layers[1:](m.layers[0](x)))
+    model.layers = nn.Sequential(model.conv, model.bn, model.relu)
+    assert operations(model) == ["conv2d + batch_norm + relu"]
+    assert_alike(*pair(model))
 
 
 def test_a_cumulative_average_is_fused_too():
@@ -407,6 +433,25 @@ def test_torch_compile_takes_the_whole_model_once_for_all_sizes(backend, is_comp
     assert backend or graphs[0].code.count("= torch.ops.solvent.") == 3
 
 
+def test_a_compiled_child_and_many_compiled_classes():
+    torch.compiler.reset()
+    ours, theirs = pair(net(lambda m, x: F.avg_pool2d(m.conv(x), 2)))
+    ours.conv.compile(fullgraph=True, backend="eager")
+    assert_alike(ours, theirs)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for forward in (lambda m, x: x + 1, lambda m, x: x * 2):
+            compiled = torch.compile(solvent.accelerate(net(forward)), fullgraph=True, backend="eager")
+            assert_close(compiled(image()), forward(None, image()))
+
+
+def test_fx_and_export_see_the_original_model():
+    ours, theirs = (model.eval() for model in pair(net()))
+    assert torch.fx.symbolic_trace(ours).code == torch.fx.symbolic_trace(theirs).code
+    for is_strict in (False, True):
+        assert "solvent" not in torch.export.export(ours, (image(),), strict=is_strict).graph_module.code
+    assert_close(_saved(solvent.accelerate(torch.fx.symbolic_trace(theirs)))(image()), theirs(image()))
+
+
 class Tagged(torch.Tensor):
     pass
 
@@ -461,6 +506,25 @@ def test_a_report_and_tuning_leave_the_model_as_it_was():
     assert torch.equal(torch.get_rng_state(), seed)
     assert all(parameter.grad is None for parameter in model.parameters())
     assert "forward" not in vars(model)
+
+
+def _changes_its_state(self, x):
+    self.scale += 1
+    self.seen.add_(1)
+    self.conv.bias.data.zero_()
+    return checkpoint(self.bn, self.twin(self.conv(x.mul_(2))), use_reentrant=True)
+
+
+def test_a_dry_run_changes_no_state():
+    model, x = net(_changes_its_state), image()
+    model.seen, model.twin = torch.zeros(()), model.conv
+    before, parameters = copy.deepcopy(model.state_dict()), list(map(id, model.parameters()))
+    assert operations(model, x)[:3] == ["conv2d", "conv2d", "batch_norm"]
+    assert_close((model.state_dict(), model.seen, model.scale, x), (before, torch.zeros(()), 1.5, image()))
+    assert list(map(id, model.parameters())) == parameters
+    assert all(parameter.grad is None for parameter in model.parameters())
+    with pytest.raises(solvent.SolventError, match="lazy layers"):
+        solvent.report(nn.LazyConv2d(2, 1), x)
 
 
 def test_a_missing_kernel_compiles_the_whole_step_and_changes_nothing(monkeypatch):

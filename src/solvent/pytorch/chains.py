@@ -12,8 +12,9 @@ from torch import Tensor
 
 from solvent import functional
 from solvent.core.calls import is_differentiating
+from solvent.core.options import CURRENT
 from solvent.ops.conv.normalized import convolution_batch_norm
-from solvent.pytorch.routes import CONVOLUTIONS, REFUSALS, ROUTES, narrowed_type
+from solvent.pytorch.routes import CONVOLUTIONS, REFUSALS, ROUTES, narrowed_type, note_refusal
 from solvent.pytorch.synchronized import synchronized_batch_norm, train
 
 Arguments = tuple[Any, ...]
@@ -24,6 +25,8 @@ class Addition:
     function: Callable[[Any, Any], Tensor]
     is_first: bool
     """Whether the residual is its first operand, whose layout the sum takes."""
+    may_be_saved: bool
+    """Whether the residual is known to stay unchanged until the backward pass."""
 
 
 @dataclass(frozen=True)
@@ -54,32 +57,37 @@ class Chain:
 
     def __call__(self, x: Tensor, layer: Arguments, norm: Arguments, residual: Any) -> Tensor:
         """`layer` has what follows the input in a call of `convolution`, and `norm` in one of `batch_norm`."""
-        if self._can_fuse(x, layer, residual):
+        if self._can_fuse(x, residual):
+            later = self.activation if self._leaves_activation(x, layer, residual) else None
             try:
-                y = self._fused(x, layer, norm, residual)
+                y = self._fused(x, layer, norm, residual, None if later else _name(self.activation))
             except REFUSALS:
                 pass
             else:
-                is_led = self.addition and self.addition.is_first and residual.shape == y.shape
-                return torch.empty_like(residual).copy_(y) if is_led and _differ(residual, y) else y
+                if self.addition and self.addition.is_first and residual.shape == y.shape and _differ(residual, y):
+                    y = torch.empty_like(residual).copy_(y)
+                if later and CURRENT.get().rehearsal:
+                    note_refusal(f"{later.name} runs apart, for the sake of the backward pass")
+                return later.function(y) if later else y
         return self._apart(x, layer, norm, residual)
 
-    def _can_fuse(self, x: Tensor, layer: Arguments, residual: Any) -> bool:
+    def _can_fuse(self, x: Tensor, residual: Any) -> bool:
         if not isinstance(x, Tensor) or not (x.is_cuda or x.is_cpu):
             return False
         if self.convolution and x.dim() != CONVOLUTIONS[self.convolution][0] + 2:
             return False
-        if self.addition:
-            if not isinstance(residual, Tensor):
-                return False
-            if residual.dtype != (narrowed_type(x) if self.convolution else x.dtype):
-                return False
-        # For any other slope, a fused convolution's backward pass would have to convolve again.
-        needs_input = not self.norm and self.activation and not self.activation.saves_result
-        return not (needs_input and is_differentiating(x, *layer[:2], residual))
+        dtype = narrowed_type(x) if self.convolution else x.dtype
+        return not self.addition or (isinstance(residual, Tensor) and residual.dtype == dtype)
 
-    def _fused(self, x: Tensor, layer: Arguments, norm: Arguments, residual: Any) -> Tensor:
-        activation = _name(self.activation)
+    def _leaves_activation(self, x: Tensor, layer: Arguments, residual: Any) -> bool:
+        """Whether a backward pass would need the activation's input, and could not get it cheaply and safely."""
+        if not self.activation or self.activation.name == "relu":
+            return False
+        if self.norm:
+            return bool(self.addition and not self.addition.may_be_saved and torch.is_grad_enabled())
+        return not self.activation.saves_result and is_differentiating(x, *layer[:2], residual)
+
+    def _fused(self, x: Tensor, layer: Arguments, norm: Arguments, residual: Any, activation: str | None) -> Tensor:
         if not self.norm:
             return functional.convolution_activation(x, *layer, activation=activation, residual=residual)
         if self.norm is synchronized_batch_norm:

@@ -6,6 +6,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,25 +15,33 @@ from torch.compiler import is_dynamo_compiling
 
 from solvent.core.options import CURRENT
 from solvent.errors import UsageError
-from solvent.pytorch.modes import CompiledRouting, Routing
+from solvent.pytorch.modes import Routing, is_routing
 from solvent.pytorch.program import SUBSTITUTES, UNTRACED, Program, trace
 from solvent.pytorch.recording import MISS
-from solvent.pytorch.rehearsal import compile_ahead
+from solvent.pytorch.rehearsal import Rehearsal, compile_ahead
 from solvent.runtime.compiler import BEFORE_COMPILING
 
-_MOST_PROGRAMS = 16
-"""A module whose attributes or arguments keep changing runs as written from then on."""
+_MOST_PROGRAMS = 8
+"""In each mode. A module whose attributes or arguments keep changing runs as written from then on."""
+_MODULE_CALL = nn.Module.__call__
 _C = torch._C
 _ROUTED_LAYERS = ("conv", "batchnorm", "instancenorm", "normalization", "pooling", "fold")
 
 
 class Forward:
-    def __init__(self, module: nn.Module, programs: list[Program] | None = None) -> None:
+    def __init__(self, module: nn.Module, programs: dict[Any, list[Program]] | None = None) -> None:
         self._module = weakref.ref(module)  # or a cycle would keep a deleted model's memory
-        self._programs = [] if programs is None else programs
+        self._programs = {} if programs is None else programs
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Forward, (self._module(),)
+        if isinstance(module := self._module(), torch.fx.GraphModule):  # its copy is built from its attributes
+            return type(None), ()
+        return _forward_of, (module,)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__code__", "__name__", "__qualname__", "__self__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -51,13 +60,16 @@ class Forward:
     def _own(self, module: nn.Module) -> Callable[..., Any]:
         return type(module).forward.__get__(module)  # type: ignore[no-any-return]
 
+    def _compiled(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return type(module).forward(module, *args, **kwargs)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._alive()
         if is_dynamo_compiling():
-            if _C._len_torch_function_stack():
-                return type(module).forward(module, *args, **kwargs)
-            with CompiledRouting():
-                return type(module).forward(module, *args, **kwargs)
+            if is_routing():
+                return self._compiled(module, *args, **kwargs)
+            with Routing():
+                return self._compiled(module, *args, **kwargs)
         if (depth := _C._len_torch_function_stack()) and type(_C._get_function_stack_at(depth - 1)) is Routing:
             outer = _C._pop_torch_function_stack()
             try:
@@ -67,39 +79,44 @@ class Forward:
         return self._enter(module, args, kwargs)
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _C._is_tracing() or _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active():
-            return self._own(module)(*args, **kwargs)  # whatever watches PyTorch's operators must see them
+        if _is_watched():
+            return self._own(module)(*args, **kwargs)
+        programs = self._programs.setdefault((module.training, torch.is_grad_enabled()), [])
         if rehearsal := CURRENT.get().rehearsal:
             with rehearsal.inside(module):
-                program = self._traced(module, args, kwargs)
-                if program and not program.refusal:
-                    calls = [
-                        rehearsal.watched(call, *note) for call, note in zip(program.calls, program.notes, strict=True)
-                    ]
-                    return program.run(module, args, kwargs, calls, None)
-                rehearsal.note_untraced(program.refusal if program else "it has a `forward` of its own")
-                return self._as_written(module, args, kwargs)
-        for program in self._programs:
+                return self._rehearse(rehearsal, programs, module, args, kwargs)
+        for program in programs:
             if (result := program.run(module, args, kwargs, program.calls, None)) is not MISS:
                 break
         else:
-            result = self._first_run(module, args, kwargs)
+            result = self._first_run(programs, module, args, kwargs)
         return self._as_written(module, args, kwargs) if result is UNTRACED or result is MISS else result
 
-    def _traced(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program | None:
+    def _traced(self, programs: list[Program], *call: Any) -> Program | str:
+        """Or why there is no trace."""
+        if len(programs) >= _MOST_PROGRAMS:
+            return "its attributes or arguments keep changing"
         with _C.DisableTorchFunction():
-            return trace(module, args, kwargs, Forward)
+            return trace(*call, is_own_forward=_stands_for_class)  # type: ignore[misc]
 
-    def _first_run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if len(self._programs) >= _MOST_PROGRAMS or not (program := self._traced(module, args, kwargs)):
+    def _first_run(self, programs: list[Program], *call: Any) -> Any:
+        if isinstance(program := self._traced(programs, *call), str):
             return UNTRACED
-        self._programs.insert(0, program)
-        run = functools.partial(program.run, module, args, kwargs, program.calls)
+        programs.insert(0, program)
+        run = functools.partial(program.run, *call, program.calls)
         token = BEFORE_COMPILING.set(functools.partial(compile_ahead, run))
         try:
             return run(None)
         finally:
             BEFORE_COMPILING.reset(token)
+
+    def _rehearse(self, rehearsal: Rehearsal, programs: list[Program], *call: Any) -> Any:
+        program = next((p for p in programs if p.run(*call, None, None) is True), None) or self._traced(programs, *call)
+        if isinstance(program, Program) and not program.refusal:
+            calls = [rehearsal.watched(each, *note) for each, note in zip(program.calls, program.notes, strict=True)]
+            return program.run(*call, calls, None)
+        rehearsal.note_untraced(program if isinstance(program, str) else str(program.refusal))
+        return self._as_written(*call)
 
     def _as_written(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         own = self._own(module)
@@ -115,7 +132,7 @@ class Forward:
         """`nn.DataParallel` copies attributes as they are, but each replica needs a `forward` of its own."""
         module = self._alive()
         replica = type(module)._replicate_for_data_parallel(module)
-        _install(replica, Forward(replica, self._programs))
+        _install(replica, _forward_of(replica, self._programs))
         return replica  # type: ignore[no-any-return]
 
 
@@ -132,8 +149,37 @@ class _AroundOwn(Forward):
     def _own(self, module: nn.Module) -> Callable[..., Any]:
         return self.own
 
-    def _traced(self, *_: Any) -> None:
-        return None
+    def _compiled(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.own(*args, **kwargs)
+
+    def _traced(self, *_: Any) -> str:
+        return "it has a `forward` of its own"
+
+
+_KINDS: weakref.WeakKeyDictionary[type, type[Forward]] = weakref.WeakKeyDictionary()
+
+
+def _forward_of(module: nn.Module, programs: dict[Any, list[Program]] | None = None) -> Forward:
+    """Each class of module gets its own copy of the code, as torch.compile compiles one code object only 8 times."""
+    if type(module) not in _KINDS:
+        names = "__call__", "_compiled"
+        copies = {name: FunctionType(getattr(Forward, name).__code__.replace(), globals()) for name in names}
+        _KINDS[type(module)] = type("Forward", (Forward,), copies)
+    return _KINDS[type(module)](module, programs)
+
+
+def _stands_for_class(forward: Any) -> bool:
+    return isinstance(forward, Forward) and not isinstance(forward, _AroundOwn)
+
+
+def _is_watched() -> bool:
+    """Whatever records or transforms PyTorch's operators must see them. torch.fx replaces a module's call."""
+    return bool(
+        _C._is_tracing()
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or nn.Module.__call__ is not _MODULE_CALL
+    )
 
 
 def _has_no_routes(forward: Any) -> bool:
@@ -150,29 +196,28 @@ def accelerate(model: nn.Module) -> nn.Module:
 
     Its convolutions, norms, pooling, fold and unfold go to Solvent, fused with their neighbours where that is safe.
     """
-    for module in _modules(model):
+    for module in modules_of(model):
         own, forward = vars(module).get("forward"), inspect.getattr_static(type(module), "forward")
         is_idle = _has_no_routes(forward) and not isinstance(module, nn.Sequential)
         if inspect.isfunction(forward) and not is_idle and not isinstance(own, Forward):
-            _install(module, Forward(module) if own is None else _AroundOwn(module, own))
+            _install(module, _forward_of(module) if own is None else _AroundOwn(module, own))
     return model
 
 
 def restore(model: nn.Module) -> nn.Module:
     """Undoes `accelerate`, in place, and returns the model."""
-    for module in _modules(model):
-        if isinstance(forward := vars(module).get("forward"), Forward):
-            del vars(module)["forward"], vars(module)["_replicate_for_data_parallel"]
-            if isinstance(forward, _AroundOwn):
-                vars(module)["forward"] = forward.own
+    for module in modules_of(model):
+        attributes = vars(module)
+        if getattr(attributes.get("_replicate_for_data_parallel"), "func", None) is Forward.replica:
+            del attributes["_replicate_for_data_parallel"]
+        if isinstance(forward := attributes.get("forward"), _AroundOwn):
+            attributes["forward"] = forward.own
+        elif isinstance(forward, Forward):
+            del attributes["forward"]
     return model
 
 
-def is_accelerated(model: nn.Module) -> bool:
-    return any(isinstance(vars(module).get("forward"), Forward) for module in _modules(model))
-
-
-def _modules(model: Any) -> list[nn.Module]:
+def modules_of(model: Any) -> list[nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, torch.jit.ScriptModule):

@@ -23,8 +23,8 @@ _BATCH_NORMS = (F.batch_norm, synchronized_batch_norm)
 _ADDITIONS = (operator.add, operator.iadd, torch.add, "add", "add_")
 _NAMERS: dict[Any, Callable[..., str]] = {
     **dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), lambda inplace=False: "relu"),
-    **dict.fromkeys((F.sigmoid, torch.sigmoid, "sigmoid"), lambda: "sigmoid"),
-    **dict.fromkeys((F.tanh, torch.tanh, "tanh"), lambda: "tanh"),
+    **dict.fromkeys((F.sigmoid, torch.sigmoid, "sigmoid", "sigmoid_"), lambda: "sigmoid"),
+    **dict.fromkeys((F.tanh, torch.tanh, "tanh", "tanh_"), lambda: "tanh"),
     F.relu6: lambda inplace=False: "relu6",
     F.silu: lambda inplace=False: "silu",
     F.hardswish: lambda inplace=False: "hardswish",
@@ -59,13 +59,15 @@ def _written(node: Node) -> list[Any]:
     return [*changed, *leaves(node.kwargs.get("out"))]
 
 
+def _is_layer(node: Node) -> bool:
+    return node.target in CONVOLUTIONS or node.target in _BATCH_NORMS or isinstance(node.target, Chain)
+
+
 def _is_fresh(item: Any) -> bool:
     """Whether it shares memory with nothing older."""
     if not isinstance(item, Node):
         return False
-    if item.target in CONVOLUTIONS or item.target in _BATCH_NORMS or isinstance(item.target, Chain):
-        return True
-    return item.target in _NAMERS and _is_fresh(item.args[0] if item.args else None)
+    return _is_layer(item) or (item.target in _NAMERS and _is_fresh(item.args[0] if item.args else None))
 
 
 def _origin(item: Any) -> Any:
@@ -153,13 +155,20 @@ class _Fuser:
         if (user := following()) and user.target in _ADDITIONS and len(user.args) == 2 and not user.kwargs:
             is_first = user.args[1] is chain[-1]
             if user.args[is_first] is chain[-1] and not (is_first and _written(user)):
-                functions["addition"], residual = Addition(function_of(user), is_first), user.args[not is_first]
+                residual = user.args[not is_first]
+                functions["addition"] = Addition(function_of(user), is_first, self._stays_unchanged(residual))
                 chain.append(user)
         if activation := _nonlinearity(user := following(), chain[-1]):
             functions["activation"] = activation
             chain.append(user)  # type: ignore[arg-type]
         if len(chain) > 1:
             self._replace(chain, Chain(**functions), (x, tuple(layer), tuple(norm), residual))
+
+    def _stays_unchanged(self, residual: Any) -> bool:
+        """So it does if nothing else can reach it, or if PyTorch saves it too, and would complain of a change."""
+        users = self._users.get(residual, []) if isinstance(residual, Node | Variable) else []
+        is_private = len(users) == 1 and _is_fresh(residual) and _origin(residual) is residual
+        return is_private or any(_is_layer(user) and user.args[:1] == (residual,) for user in users)
 
     def _fuse_norm(self, head: Node) -> None:
         if not (given := _bound(head)):

@@ -12,6 +12,8 @@ class Variable:
     """Something that the program reads from the module or its arguments before it starts."""
 
     name: str
+    is_data: bool = True
+    """False for an object such as a function or a generator, which a call could run or change."""
 
 
 @dataclass(eq=False)
@@ -60,11 +62,11 @@ class Source:
             return names[item] if isinstance(item, Node) else item.name
         if type(item) is list:  # the callee may change it
             return f"[{each(item)}]"
-        if type(item) is dict:
-            return f"dict([{each(item.items())}])"
+        if isinstance(item, dict):
+            return f"{self.constant(type(item))}([{each(item.items())}])"
         if type(item) is slice:
             return f"slice({each((item.start, item.stop, item.step))})"
-        if type(item) is tuple and (any(leaves(item)) or any(type(part) in (list, dict, tuple) for part in item)):
+        if type(item) is tuple and (any(leaves(item)) or any(isinstance(part, list | dict | tuple) for part in item)):
             return f"({each(item)})"
         return self.constant(item)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.overrides import TorchFunctionMode
 
 from solvent.core.options import CURRENT
@@ -17,10 +18,13 @@ _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 class Routing(TorchFunctionMode):
     def __init__(self) -> None:
-        self._hooks = _saved_tensor_hooks(True)
+        self._hooks = None if is_dynamo_compiling() else _saved_tensor_hooks(True)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_dynamo_compiling():
+            is_routed = func in UNDER_COMPILE and args and args[0].is_floating_point() and not is_exporting()
+            return (UNDER_COMPILE[func] if is_routed else func)(*args, **kwargs)
         if (routed := ROUTES.get(func)) is None:
             return func(*args, **kwargs)
         reason = self._refusal(func, [*args, *kwargs.values()])
@@ -40,10 +44,6 @@ class Routing(TorchFunctionMode):
         return NO_GAIN if func not in MAY_GAIN_ON_CPU and tensors and is_sparing(tensors[0]) else None
 
 
-class CompiledRouting(TorchFunctionMode):
-    """Simple enough for torch.compile to trace."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in UNDER_COMPILE and args and args[0].is_floating_point():
-            return UNDER_COMPILE[func](*args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
+def is_routing() -> bool:
+    stack = [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
+    return any(isinstance(mode, Routing) for mode in stack)

@@ -24,7 +24,10 @@ UNTRACED = object()
 @dataclass(frozen=True)
 class Program:
     run: Callable[..., Any]
-    """It takes the module, its arguments, its keyword arguments, `calls`, and what swaps the tensors that it read."""
+    """It takes the module, its arguments, its keyword arguments, `calls`, and what swaps the tensors that it read.
+
+    With None for `calls`, it only checks.
+    """
     calls: list[Callable[..., Any]]
     notes: list[tuple[str, str | None]]
     """For each call, its layer, and why it is not routed."""
@@ -32,13 +35,33 @@ class Program:
     """Why the pass could not be traced."""
 
 
+def _item(self: nn.Sequential, index: Any) -> Any:
+    """PyTorch's makes a module of a slice, which a trace cannot."""
+    found = list(self._modules.values())[index]
+    if not isinstance(index, slice):
+        return found
+    if not found or self.__class__.__name__ != "Sequential":
+        raise NotImplementedError
+
+    def run(x: Any) -> Any:
+        for layer in found:
+            x = layer(x)
+        return x
+
+    return run
+
+
 def _modes(x: torch.Tensor) -> tuple[Any, ...]:
     """A program would be right in other modes too, but only its first run compiles its kernels side by side."""
     return x.dtype, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
 
 
-def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own_forward: type) -> Program:
-    tracer = Tracer(own_forward, SUBSTITUTES, (synchronized.synchronized_batch_norm,))
+def trace(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_own_forward: Callable[[Any], bool]
+) -> Program:
+    tracer = Tracer(
+        is_own_forward, SUBSTITUTES | {nn.Sequential.__getitem__: _item}, (synchronized.synchronized_batch_norm,)
+    )
     recording, source = tracer.recording, tracer.recording.source
     nodes, lines, refusal = [], [f"return {source.constant(UNTRACED)}"], None
     spares = False
@@ -64,6 +87,7 @@ def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own_
             *(f"  {line}" for line in source.lines),
             " except (AttributeError, LookupError, ValueError):",
             f"  return {source.constant(MISS)}",
+            " if calls is None: return True",
             *(f" {line}" for line in lines),
         ]
     )

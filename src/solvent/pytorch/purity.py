@@ -7,6 +7,7 @@ import dis
 import functools
 import itertools
 import operator
+from collections import OrderedDict
 from types import CodeType
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 
 _PURE = (
     *(abs, all, any, bool, dict, divmod, enumerate, filter, float, int, iter, len, list, map, max, min, next, pow),
-    *(range, reversed, round, slice, sorted, str, sum, tuple, zip),
+    *(range, reversed, round, set, slice, sorted, str, sum, tuple, zip, OrderedDict),
     *(itertools.chain, itertools.islice, itertools.repeat, operator.index),
 )
 _OPERATOR_MODULES = (

@@ -7,6 +7,7 @@ import enum
 import numbers
 import operator
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -64,6 +65,12 @@ class Recording:
             self.source.lines.append(f"if not ({condition}): return {self.source.constant(MISS)}")
 
     def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Value:
+        value = self.trusted_call(target, *args, **kwargs)
+        if any(isinstance(item, Variable) and not item.is_data for item in self.nodes[-1].inputs):
+            raise Untraceable("gives PyTorch a function, a generator or another object")
+        return value
+
+    def trusted_call(self, target: Any, /, *args: Any, **kwargs: Any) -> Value:
         if len(self.nodes) == _MOST_NODES:
             raise Untraceable(f"makes more than {_MOST_NODES} calls")
         self.nodes.append(Node(target, encoded(args), encoded(kwargs), self.layer))
@@ -84,8 +91,8 @@ def encoded(item: Any) -> Any:
         return item._variable
     if type(item) in (tuple, list):
         return type(item)(map(encoded, item))
-    if type(item) is dict and is_constant(tuple(item)):
-        return {key: encoded(value) for key, value in item.items()}
+    if type(item) in (dict, OrderedDict) and is_constant(tuple(item)):
+        return type(item)((key, encoded(value)) for key, value in item.items())
     if type(item) is slice:
         return slice(*encoded((item.start, item.stop, item.step)))
     if not is_constant(item):

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -87,21 +87,31 @@ class Rehearsal:
 
     def run(self, forward: Callable[[Callable[[Tensor], Tensor]], Any]) -> None:
         """`forward` must pass each tensor of the model's and each input through the function that it is given."""
-        leaves: list[Tensor] = []
+        copies: dict[int, tuple[Tensor, Tensor]] = {}
 
         def swap(tensor: Tensor) -> Tensor:
-            """Only a leaf that needs a gradient is safe from being changed in place."""
-            copy = tensor.detach().requires_grad_(tensor.requires_grad)
-            leaves.extend([copy] * copy.requires_grad)
-            return copy if tensor.is_leaf and tensor.requires_grad and torch.is_grad_enabled() else copy.clone()
+            if id(tensor) not in copies:
+                copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+                if isinstance(tensor, nn.Parameter):
+                    copy = nn.Parameter(copy, tensor.requires_grad)
+                copies[id(tensor)] = tensor, copy if tensor.is_leaf else copy.clone()
+            return copies[id(tensor)][1]
 
         gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         with torch.random.fork_rng(gpus), applied(CURRENT.get()._replace(rehearsal=self)):
-            results = [t for t in tree_leaves(forward(swap)) if isinstance(t, Tensor) and t.requires_grad]
-            if results and leaves and torch.is_grad_enabled():
+            results = [tensor for tensor in _tensors_in(forward(swap)) if tensor.requires_grad]
+            if results and torch.is_grad_enabled():
                 with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
                     torch.autograd.backward(results, list(map(torch.zeros_like, results)))
         self._choices.clear()
+
+
+def _tensors_in(result: Any) -> Iterator[Tensor]:
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif is_dataclass(leaf):
+            yield from _tensors_in([getattr(leaf, each.name) for each in fields(leaf)])
 
 
 def compile_ahead(run: Callable[[Any], Any]) -> None:
@@ -126,7 +136,8 @@ def compile_ahead(run: Callable[[Any], Any]) -> None:
 def _apart(action: Callable[[], None]) -> None:
     """Runs it on a thread that has this one's modes, but not its hooks, such as a checkpoint's."""
     modes: list[Any] = [torch.inference_mode(torch.is_inference_mode_enabled())]
-    modes += [torch.autocast(kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if _casts(kind)]
+    casting = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    modes += [torch.autocast(kind, torch.get_autocast_dtype(kind)) for kind in casting]
     stream, records = torch.cuda.current_stream() if torch.cuda.is_initialized() else None, torch.is_grad_enabled()
 
     def run() -> None:
@@ -138,7 +149,3 @@ def _apart(action: Callable[[], None]) -> None:
 
     with ThreadPoolExecutor(1) as thread:
         thread.submit(contextvars.copy_context().run, run).result()
-
-
-def _casts(kind: str) -> bool:
-    return torch.is_autocast_enabled(kind)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
-from solvent.pytorch.forward import accelerate, is_accelerated, restore
+from solvent.errors import UsageError
+from solvent.pytorch.forward import accelerate, modules_of
 from solvent.pytorch.rehearsal import Call, Rehearsal
 
 _SOURCES = {"user-db": "your record", "system-db": "the shipped record", "heuristic": "the heuristic"}
@@ -49,17 +50,23 @@ def rehearse(model: nn.Module, example_inputs: Any) -> Rehearsal:
     args, kwargs = ((), dict(example_inputs)) if isinstance(example_inputs, Mapping) else (args, {})
 
     def forward(swap: Callable[[Tensor], Tensor]) -> Any:
-        state = {name: swap(t) for name, t in itertools.chain(model.named_parameters(), model.named_buffers())}
-        return torch.func.functional_call(model, state, *tree_map_only(Tensor, swap, (args, kwargs)))
+        for table in tables:
+            table.update({name: swap(item) for name, item in table.items() if isinstance(item, Tensor)})
+        given, named = tree_map_only(Tensor, swap, (args, kwargs))
+        return model(*given, **named)
 
-    was_accelerated, rehearsal = is_accelerated(model), Rehearsal(model)
-    try:
-        if not was_accelerated:
-            accelerate(model)
+    modules = modules_of(model)
+    if any(map(is_lazy, itertools.chain(model.parameters(), model.buffers()))):
+        raise UsageError("model has lazy layers; run it once first")
+    tables: list[dict[str, Any]] = [table for m in modules for table in (vars(m), m._parameters, m._buffers)]
+    saved, rehearsal = list(map(dict, tables)), Rehearsal(model)
+    try:  # the copies stay through the backward pass, in which a checkpoint runs again
+        accelerate(model)
         rehearsal.run(forward)
     finally:
-        if not was_accelerated:
-            restore(model)
+        for table, before in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(before)
     return rehearsal
 
 
