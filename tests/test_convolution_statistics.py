@@ -175,6 +175,13 @@ def test_new_sizes_share_a_few_kernels(monkeypatch):
     assert len({choice.chosen.solution.config for choice in choices if choice}) in range(1, 5)
 
 
+@pytest.mark.usefixtures("shipped")
+def test_an_instance_may_be_a_little_slower_than_the_plain_choice():
+    problem = parse_problem("conv stats fp16 x=128x64x56x56:cl w=256x64x1x1")
+    assert not counterpart(Knowledge(problem.conv, H100, Options()).ranking()[0].solution)
+    assert measured.pays(problem, H100, Options())
+
+
 def test_a_line_takes_no_epilogue():
     with pytest.raises(UsageError, match="unknown field 'activation'"):
         parse_problem("conv stats fp16 x=1x1x4 w=1x1x1 activation=relu")

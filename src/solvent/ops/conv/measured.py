@@ -10,6 +10,7 @@ from torch import Tensor
 
 from solvent.core import heuristic, switches
 from solvent.core.choice import Choice
+from solvent.core.cost_model import BYTES_PER_SECOND
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.ranking import Knowledge
@@ -28,6 +29,8 @@ from solvent.runtime.device import Device, describe
 _Run = Callable[[Any], Tensors]
 _LEAST_BYTES, _LEAST_CHANNELS = 2**20, 16
 """Of the output, and in a group. Below these, measuring takes longer than the read that it saves."""
+_MOST_LOST = 0.5
+"""The share of that read's time by which the instance may be slower than the plain problem's choice."""
 
 
 class _Convolution(Step):
@@ -64,13 +67,17 @@ class _Measured:
 
 
 def pays(problem: StatisticsProblem, device: Device, settings: Options) -> bool:
-    """Whether the kernel that the plain problem would get can measure its output, and that is large enough."""
+    """Whether the output is large enough, and a kernel that can measure it is about the plain problem's best."""
     conv, switch = problem.conv, switches.deciding([SOLVER], settings.switches).get(SOLVER)
-    if conv.y.numel * conv.dtype.itemsize < _LEAST_BYTES or conv.y.shape[1] // conv.groups < _LEAST_CHANNELS:
+    if (size := conv.y.numel * conv.dtype.itemsize) < _LEAST_BYTES or conv.y.shape[1] // conv.groups < _LEAST_CHANNELS:
         return False
     if (switch and not switch.on) or SOLVER.why_not(problem, device):
         return False
-    return counterpart(Knowledge(conv, device, settings).ranking()[0].solution) is not None
+    first, *_ = ranking = Knowledge(conv, device, settings).ranking()
+    able = next((ranked for ranked in ranking if counterpart(ranked.solution)), None)
+    if not (able and able.expected_seconds and first.expected_seconds):
+        return able is first
+    return able.expected_seconds - first.expected_seconds <= _MOST_LOST * size / BYTES_PER_SECOND
 
 
 def _choice(problem: StatisticsProblem, device: Device, settings: Options) -> Choice | None:
