@@ -12,7 +12,7 @@ from collections import OrderedDict
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, random
+from support import DEVICE, KERNEL_DEVICE, random
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -137,6 +137,10 @@ def _unpacked(self, x):
 
 CHAINS = {
     "block": (None, ["conv2d + batch_norm", "conv2d + batch_norm + add + relu", "max_pool2d"]),
+    "identity_block": (
+        lambda m, x: x + m.bn2(m.other(m.bn(m.conv(x)).tanh())),
+        ["conv2d + batch_norm + tanh", "conv2d + batch_norm + add"],
+    ),
     "bias_relu": (lambda m, x: torch.relu(m.conv(x)), ["conv2d + relu"]),
     "functional": (lambda m, x: F.gelu(F.conv2d(x, m.conv.weight, padding="same") + x), ["conv2d + add + gelu"]),
     "transposed": (
@@ -407,6 +411,24 @@ def test_autocast_gives_pytorchs_types_and_accuracy(name):
     for ours, theirs, exact in zip(*map(_tensors, (*map(run, pair(net(CHAINS[name][0]).float())), truth)), strict=True):
         assert ours.dtype == theirs.dtype
         assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max() + 0.02 * (1 + exact.abs().max())
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("name", ["block", "identity_block"])
+def test_the_backward_kernel_adds_a_shortcuts_gradient(name, caplog):
+    def gradients(model, x):
+        (dx,) = torch.autograd.grad(model(x).square().sum(), x)
+        y = model(x).square().sum()
+        (again,) = torch.autograd.grad(y, x, create_graph=True)
+        return dx, *torch.autograd.grad(again.sum() + y, (x, model.conv.weight))
+
+    model, x = net(CHAINS[name][0]).half(), image(torch.float16).requires_grad_()
+    with caplog.at_level("INFO", "solvent"):
+        ours = gradients(solvent.accelerate(copy.deepcopy(model)), x)
+    if KERNEL_DEVICE.arch == "sm_90":
+        assert any(line.startswith("conv bwd") and "residual=" in line for line in caplog.messages)
+    for found, truth in zip(ours, gradients(model.double(), x.double()), strict=True):
+        assert (found - truth).norm() < 0.01 * truth.norm()
 
 
 def _tensors(tree):

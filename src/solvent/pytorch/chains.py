@@ -55,12 +55,12 @@ class Chain:
         names = [function and function.__name__ for function in (self.convolution, self.norm)]
         return " + ".join(filter(None, [*names, "add" * bool(self.addition), _name(self.activation)]))
 
-    def __call__(self, x: Tensor, layer: Arguments, norm: Arguments, residual: Any) -> Tensor:
+    def __call__(self, x: Tensor, layer: Arguments, norm: Arguments, residual: Any, bypass: Any = None) -> Tensor:
         """`layer` has what follows the input in a call of `convolution`, and `norm` in one of `batch_norm`."""
         if self._can_fuse(x, residual):
             later = self.activation if self._leaves_activation(x, layer, residual) else None
             try:
-                y = self._fused(x, layer, norm, residual, None if later else _name(self.activation))
+                y = self._fused(x, layer, norm, residual, None if later else _name(self.activation), bypass)
             except REFUSALS:
                 pass
             else:
@@ -87,7 +87,9 @@ class Chain:
             return bool(self.addition and not self.addition.may_be_saved and torch.is_grad_enabled())
         return not self.activation.saves_result and is_differentiating(x, *layer[:2], residual)
 
-    def _fused(self, x: Tensor, layer: Arguments, norm: Arguments, residual: Any, activation: str | None) -> Tensor:
+    def _fused(
+        self, x: Tensor, layer: Arguments, norm: Arguments, residual: Any, activation: str | None, bypass: Any
+    ) -> Tensor:
         if not self.norm:
             return functional.convolution_activation(x, *layer, activation=activation, residual=residual)
         if self.norm is synchronized_batch_norm:
@@ -107,6 +109,7 @@ class Chain:
             eps=eps,
             activation=activation,
             residual=residual,
+            bypass=bypass,
         )
 
     def _apart(self, x: Tensor, layer: Arguments, norm: Arguments, residual: Any) -> Tensor:
@@ -159,6 +162,11 @@ class NormChain:
         # PyTorch's result is contiguous on a GPU. Nobody can tell, if the next results are channels last anyway.
         is_hidden = weights and all(w.stride(1) == 1 and w.stride(-1) > 1 for w in weights)
         return y if is_hidden or not y.is_cuda else y.contiguous()
+
+
+def bypassed(bypass: list[Tensor], x: Tensor) -> Tensor:
+    """x, or the view of it that a convolution has left."""
+    return bypass.pop() if bypass else x
 
 
 def count_batches(*counters: Tensor) -> None:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from solvent.errors import UsageError
 from solvent.ops.common.activations import Activation
-from solvent.pytorch.chains import Addition, Chain, Nonlinearity, NormChain, count_batches
+from solvent.pytorch.chains import Addition, Chain, Nonlinearity, NormChain, bypassed, count_batches
 from solvent.pytorch.graph import Node, Variable, function_of, leaves
 from solvent.pytorch.recording import asks_rank
 from solvent.pytorch.routes import CONVOLUTIONS, convolution_layer
@@ -111,7 +111,23 @@ class _Fuser:
             last = counting[-1]
             last.target, last.args = count_batches, tuple(node.args[0] for node in counting)
             self._nodes[last] = None
-        return [node for node in self._order if node in self._nodes]
+        return [each for node in self._order if node in self._nodes for each in self._with_bypass(node)]
+
+    def _with_bypass(self, node: Node) -> list[Node]:
+        """Lets a later chain get its input or residual from this one, whose backward kernel then adds that gradient."""
+        if not (isinstance(node.target, Chain) and node.target.convolution and node.target.norm is F.batch_norm):
+            return [node]
+        x, place = node.args[0], self._places[node]
+        users = self._users.get(x, []) if isinstance(x, Node | Variable) else []
+        later = [user for user in users if isinstance(user.target, Chain) and self._places[user] > place]
+        if not later:
+            return [node]
+        user, bypass = min(later, key=self._places.__getitem__), Node(list, ())
+        view = Node(bypassed, (bypass, x))
+        node.args += (bypass,)
+        user.args = tuple(view if item == x else item for item in user.args)
+        users.remove(user)
+        return [bypass, node, view]
 
     def _counting(self) -> list[Node]:
         """The calls that count a batch norm's batches, if nothing else looks at the count."""

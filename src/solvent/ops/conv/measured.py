@@ -22,6 +22,7 @@ from solvent.ops.batch_norm.problem import INFERENCE, BatchNormProblem
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.dispatch import runner
 from solvent.ops.conv.autograd import Layer, Step
+from solvent.ops.conv.bypass import convolve
 from solvent.ops.conv.problem import FORWARD, ConvProblem, StatisticsProblem
 from solvent.ops.conv.solvers.hopper.statistics import SOLVER, StatisticsInstance, counterpart
 from solvent.runtime.device import Device, describe
@@ -54,9 +55,9 @@ class _Measured:
     activation: Activation | None
 
     def __call__(self, x: Tensor, w: Tensor, bias: Tensor | None, *norm: Any) -> Tensor:
-        residual, scale, shift, mean, var, eps, momentum = norm
+        residual, scale, shift, mean, var, eps, momentum, bypass = norm
         convolution = _Convolution(self.layer, self.convolve, (eps,) if mean is None else (mean, var, eps, momentum))
-        z = convolution.call(x, w, bias)
+        z = convolve(convolution, x, w, bias, bypass)
         statistics, apply = convolution.statistics, self.apply
 
         def run(inputs: Sequence[Any]) -> Tensors:

@@ -23,15 +23,18 @@ from solvent.ops.batch_norm.functional import batch_norm_activation
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_floats
 from solvent.ops.common.dispatch import dispatch, has_kernels, runner
+from solvent.ops.common.vendor import kernels_lead
 from solvent.ops.conv.arguments import geometry, wants_channels_last
 from solvent.ops.conv.autograd import Layer, Step
+from solvent.ops.conv.bypass import convolve
 from solvent.ops.conv.functional import Sizes, convolution
 from solvent.ops.conv.measured import measured
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, Norm
+from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
 
 _Call = Callable[..., Tensor]
-"""It takes input, weight, bias, residual, scale, shift, running mean and variance, eps and momentum."""
+"""It takes input, weight, bias, residual, scale, shift, running mean and variance, eps, momentum and bypass."""
 
 
 def convolution_batch_norm(
@@ -54,11 +57,12 @@ def convolution_batch_norm(
     eps: float = 1e-5,
     activation: str | None = None,
     residual: Tensor | None = None,
+    bypass: list[Tensor] | None = None,
 ) -> Tensor:
     """`activation(batch_norm(convolution(...)) + residual)`. `scale` and `shift` are the norm's weight and bias.
 
     Where nothing is differentiated, a frozen norm is part of the convolution's epilogue. In training, that may
-    gather the batch's statistics.
+    gather the batch's statistics. `bypass` may get a view of the input, whose gradient the backward kernel then adds.
     """
     tensors: tuple[Any, ...] = input, weight, bias, residual, scale, shift, running_mean, running_var
     layer = stride, padding, dilation, transposed, output_padding, groups
@@ -67,12 +71,19 @@ def convolution_batch_norm(
         return _composed(tensors, layer, training, activation, eps, momentum)
     if _is_any_autocast_enabled():
         tensors = autocast(input), autocast(weight), autocast(bias), *tensors[3:]
+    # The fused backward kernels are known to beat the vendor's in 16 bits, where Solvent's kernels lead.
+    if bypass is not None and (transposed or tensors[0] is not input or not _leads(input.device, input.dtype)):
+        bypass = None
     try:
         may_fuse = not is_differentiating(*(tensors[6:] if training else tensors))
     except AttributeError:  # what is no tensor is left to the checks
         may_fuse = False
     arguments = *layer, training, activation, may_fuse, convolution_modes()
-    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum)  # type: ignore[no-any-return]
+    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum, bypass)  # type: ignore[arg-type, no-any-return]
+
+
+def _leads(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 2 and has_kernels(device) and (device.type == "cpu" or kernels_lead(describe(device)))
 
 
 def _composed(
@@ -117,7 +128,7 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     except (UsageError, TypeError):  # the two functions have their own words for a mistake, and take more
         found = None
     if found is None:
-        return lambda *given: _composed(given[:8], sizes, training, name, *given[8:]), True
+        return lambda *given: _composed(given[:8], sizes, training, name, *given[8:10]), True
     (layer, norm), device = found, tensors[0].device
     direction = BACKWARD_DATA if layer.geometry.transposed else FORWARD
     operands = [tensor for tensor in tensors[:3] if tensor is not None]
@@ -131,4 +142,8 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
         return lambda *given: fused.compute([item for item in given[:9] if item is not None])[0], fused.is_final
     step, (run, is_final) = Step(layer, direction, operands), runner(norm, device, settings)
     normalize = Forward(run, bool(training), norm.activation, settings)
-    return lambda x, w, bias, *rest: normalize(step.call(x, w, bias), *rest)[0], step.is_final and is_final
+
+    def apart(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        return normalize(convolve(step, x, w, bias, rest[-1]), *rest[:-1])[0]
+
+    return apart, step.is_final and is_final
