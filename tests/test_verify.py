@@ -20,7 +20,7 @@ from moody_solver import Mood, Moody
 Moody.configs = lambda self, problem, device: [Mood(m) for m in {moods!r}.get(problem.w.shape[0], ["fast"])]
 Moody.search_space = lambda self, problem, device: ()
 build = Moody.build
-Moody.build = lambda *arguments: 1 / 0 if arguments[-1].mood == "broken" else build(*arguments)
+Moody.build = lambda *arguments: 1 / 0 if arguments[3].mood == "broken" else build(*arguments)
 """
 
 
