@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from solvent.core.calls import address_of
+from solvent.core.calls import address_of, below_autograd
+from solvent.core.options import Options
 from solvent.core.tensor_spec import DTYPE_NAMES, FULL_ALIGNMENT, TensorSpec, sum_type
 from solvent.errors import UsageError
 from solvent.ops.batch_norm.problem import BatchNormProblem
 from solvent.ops.common.arguments import check_tensors
+from solvent.ops.common.dispatch import Resolve, dispatch
 from solvent.runtime.precision import wants_determinism
 
 _LIKE_INPUT = ("input", "grad_out")
@@ -78,3 +80,20 @@ def problem_of(direction: str, input: Tensor, **fields: Any) -> BatchNormProblem
     return BatchNormProblem(
         direction, x, is_last and not input.is_contiguous(), deterministic=wants_determinism(), **fields
     )
+
+
+def on_plain_copies(
+    resolve: Resolve, arguments: tuple[Any, ...], settings: Options, updates: bool
+) -> Callable[..., Any]:
+    """What runs a call on plain copies of its four vectors, and writes the running statistics back."""
+
+    def run(x: Tensor, residual: Any, *rest: Any) -> Any:
+        copies = list(map(plain, rest[:4]))
+        result = dispatch(resolve, (x, residual, *copies), arguments, settings, *rest[4:])
+        for running, copy in zip(rest[2:4], copies[2:], strict=True):
+            if updates and running is not copy:
+                with below_autograd():
+                    running.copy_(copy.view(running.shape))
+        return result
+
+    return run

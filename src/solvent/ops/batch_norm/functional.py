@@ -11,12 +11,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from solvent.core.arrays import all_imported, imported, is_array
-from solvent.core.calls import below_autograd
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import sum_type
 from solvent.errors import UsageError
-from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, plain, problem_of
+from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, on_plain_copies, plain, problem_of
 from solvent.ops.batch_norm.autograd import Forward, gradients
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RUNNING, SAVED, BatchNormProblem
 from solvent.ops.common import operators
@@ -159,15 +158,6 @@ def _resolve(
     if training and x.numel() == x.shape[1] > 0 and not takes_one:
         raise UsageError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
 
-    def with_copies(x: Tensor, residual: Any, *rest: Any) -> Tensors:
-        copies = list(map(plain, rest[:4]))
-        results: Tensors = dispatch(_resolve, (x, residual, *copies), arguments, settings, *rest[4:])
-        for running, copy in zip(rest[2:4], copies[2:], strict=True):
-            if training and running is not copy:
-                with below_autograd():
-                    running.copy_(copy.view(running.shape))
-        return results
-
     def unfused(x: Tensor, residual: Tensor, *rest: Any) -> Tensors:
         z = dispatch(_resolve, (x, None, *rest[:4]), (training, None, takes_one), settings, *rest[4:])[0] + residual
         return (activation.value(z) if activation else z,)
@@ -190,7 +180,7 @@ def _resolve(
             )
         return unfused, True
     if not all(map(is_plain, tensors[2:])):
-        return with_copies, True
+        return on_plain_copies(_resolve, arguments, settings, training), True
     if x.is_meta or not x.numel():
         return Forward(nothing, training, activation, settings), True
     fields = {"residual": residual, "scale": weight, "bias": bias, "running": mean, "activation": activation}

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from solvent.core.calls import below_autograd, eager, is_differentiating, is_traced
+from solvent.core.calls import eager, is_differentiating, is_traced
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.tensor_spec import sum_type
 from solvent.errors import UsageError
-from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, plain, problem_of
+from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, on_plain_copies, plain, problem_of
 from solvent.ops.batch_norm.autograd import Forward, Gradients, of_nothing
 from solvent.ops.batch_norm.functional import STATISTICS, batch_norm_activation
 from solvent.ops.batch_norm.problem import APPLY, BACKWARD, FORWARD, GATHER, MOMENTS, TERMS
@@ -130,22 +130,13 @@ def _resolve(
         z = z if residual is None else z + residual
         return activation.value(z) if activation else z
 
-    def with_copies(x: Tensor, residual: Any, *rest: Any) -> Tensor:
-        copies = list(map(plain, rest[:4]))
-        y: Tensor = dispatch(_resolve, (x, residual, *copies), arguments, settings, *rest[4:])
-        for running, copy in zip(rest[2:4], copies[2:], strict=True):
-            if running is not copy:
-                with below_autograd():
-                    running.copy_(copy.view(running.shape))
-        return y
-
     if x.is_meta or not x.shape[1]:  # there is nothing to exchange
         return alone, True
     is_alike = residual is None or (residual.shape, residual.dtype) == (x.shape, x.dtype)
     if not is_alike or (activation and not activation.can_fuse):
         return unfused, True
     if not all(map(is_plain, tensors[2:])):
-        return with_copies, True
+        return on_plain_copies(_resolve, arguments, settings, True), True
     gather, is_final = None, True
     if x.numel():
         gather, is_final = runner(problem_of(FORWARD, x, stage=GATHER), x.device, settings)
