@@ -1,6 +1,7 @@
 """`convolution_batch_norm` does what a convolution and a batch norm do, in fewer passes."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -111,6 +112,26 @@ def test_what_cannot_be_fused_is_composed(case, caplog):
 @pytest.mark.parametrize("case", ["residual", "one pixel", "one axis"])
 def test_training_gives_the_composition(case):
     assert_as_composed(FUSED[case] | {"training": True, "momentum": 0.3})
+
+
+@pytest.mark.parametrize("is_offloaded", [False, True])
+@pytest.mark.parametrize(
+    "names", [("input", "weight", "bias", "residual", "scale", "shift"), ("input",), ("bias",), ("residual", "shift")]
+)
+def test_one_node_gives_the_gradients_that_are_asked_for_twice(names, is_offloaded):
+    def gradients(function):
+        given = arguments_of(bias=single(4).round(), residual=random(2, 4, 3, 5).bfloat16(), training=True)
+        given["input"] = given["input"].bfloat16()
+        leaves, bypass = [given[name].requires_grad_() for name in names], []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: last(t) if t.dim() == 4 else t, lambda t: t)
+        with torch.autocast(DEVICE.torch_device.type, torch.bfloat16), hooks if is_offloaded else nullcontext():
+            y = function(**given) if function is composed else function(**given, bypass=bypass)
+        total = y + (bypass or [given["input"]])[0]
+        upstream = random(*y.shape).to(y)
+        return [torch.autograd.grad(total, leaves, dy, retain_graph=True) for dy in (upstream, last(upstream))]
+
+    # The shortcut's gradient is added before the one rounding to bf16, and in the composition after it.
+    assert_close(gradients(convolution_batch_norm), gradients(composed), rtol=2**-7, atol=2**-6)
 
 
 def test_each_call_reads_the_vectors_and_eps_again():

@@ -78,7 +78,8 @@ class _Inspected:
         address = _capsule_pointer(capsule, name)
         header = _Versioned.from_address(address) if name == b"dltensor_versioned" else None
         layout = header.layout if header else _Layout.from_address(address)
-        if layout.strides and any(stride < 0 for stride in layout.strides[: layout.rank]):
+        strides = [*(layout.strides[: layout.rank] if layout.strides else ()), *getattr(self._array, "strides", ())]
+        if any(stride < 0 for stride in strides):  # CuPy's capsule does not show them as negative
             raise UsageError(
                 f"a {self._kind} of shape {layout.shape[: layout.rank]} has a negative stride, "
                 "which no tensor can have; pass a copy"

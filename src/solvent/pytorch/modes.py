@@ -6,24 +6,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from solvent.core.calls import saved_tensor_hooks
 from solvent.core.options import CURRENT
 from solvent.pytorch.routes import MAY_GAIN_ON_CPU, NO_GAIN, ROUTES, UNDER_COMPILE, is_sparing
 from solvent.pytorch.tracer import PLAIN_TENSORS
 
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-
 
 class Routing(TorchFunctionMode):
     def __init__(self) -> None:
-        self._hooks = None if is_dynamo_compiling() else _saved_tensor_hooks(True)
+        self._hooks = None if is_dynamo_compiling() else saved_tensor_hooks()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_dynamo_compiling():
-            is_routed = func in UNDER_COMPILE and args and args[0].is_floating_point() and not is_exporting()
+            is_exporting = torch.compiler._is_exporting_flag  # in PyTorch 2.11, Dynamo takes the function for true
+            is_routed = func in UNDER_COMPILE and args and args[0].is_floating_point() and not is_exporting
             return (UNDER_COMPILE[func] if is_routed else func)(*args, **kwargs)
         if (routed := ROUTES.get(func)) is None:
             return func(*args, **kwargs)
@@ -35,7 +35,7 @@ class Routing(TorchFunctionMode):
 
     def _refusal(self, func: Any, arguments: list[Any]) -> str | None:
         # A checkpointed function runs again outside this mode, and must then save the same tensors.
-        if _saved_tensor_hooks(True) != self._hooks:
+        if saved_tensor_hooks() != self._hooks:
             return "it is a functional call inside a checkpoint"
         tensors = [item for item in arguments if isinstance(item, torch.Tensor)]
         for tensor in tensors:

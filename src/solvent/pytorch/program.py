@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from solvent.pytorch.routes import MAY_GAIN_ON_CPU, NO_GAIN, ROUTES, is_sparing
 from solvent.pytorch.tracer import Tracer
 
 SUBSTITUTES: dict[Any, Any] = {nn.SyncBatchNorm.forward: synchronized.forward}
+_FEW_CALLS = 8
 UNTRACED = object()
 """What a program returns if its checks pass and the trace had ended there."""
 
@@ -49,6 +51,17 @@ def _item(self: nn.Sequential, index: Any) -> Any:
         return x
 
     return run
+
+
+def _with_room(function: FunctionType) -> FunctionType:
+    """Pads its frame to a power of two of at least 16 KiB, so that it starts a chunk that is twice as large.
+
+    CPython keeps frames in such chunks. If a large frame nearly fills one, each call below it maps and unmaps the next.
+    """
+    code = function.__code__
+    words = 2 ** max(11, (code.co_nlocals + code.co_stacksize).bit_length())
+    function.__code__ = code.replace(co_stacksize=words - code.co_nlocals)
+    return function
 
 
 def _modes(x: torch.Tensor) -> tuple[Any, ...]:
@@ -92,7 +105,8 @@ def trace(
         ]
     )
     exec(compile(text, "<accelerated forward>", "exec"), source.constants)
+    run = source.constants.pop("program")
     spared = {node for node in nodes if spares and node.target in ROUTES and node.target not in MAY_GAIN_ON_CPU}
     calls = [node.target if node in spared else ROUTES.get(node.target) or function_of(node) for node in nodes]
     notes = [(node.layer, NO_GAIN if node in spared else None) for node in nodes]
-    return Program(source.constants.pop("program"), calls, notes, refusal)
+    return Program(_with_room(run) if len(calls) > _FEW_CALLS else run, calls, notes, refusal)

@@ -52,6 +52,19 @@ class Forward:
         return Linearized(saved[:5], None if self.training else saved[5:], self.activation, eps).tangent(*tangents)
 
 
+def kept(activation: Activation | None, y: Tensor, residual: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
+    """Those of the four that the backward pass needs, and None for the others."""
+    if activation is None:
+        return None, None, weight, None
+    if residual is not None and activation == RELU:  # the next layer keeps y anyway
+        return y, None, weight, None
+    return None, residual, weight, bias
+
+
+def skipped(wanted: tuple[bool, bool]) -> str | None:
+    return "dx" if not wanted[0] else None if wanted[1] else "parameters"
+
+
 class SolventBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
@@ -60,13 +73,7 @@ class SolventBatchNorm(torch.autograd.Function):
             raise UsageError("batch norm is not differentiable with respect to running_mean or running_var")
         y, *results[:] = step.compute(arguments)
         ctx.step = step
-        if step.activation is None:
-            needed = None, None, weight, None
-        elif step.activation == RELU and residual is not None:  # the next layer keeps y anyway
-            needed = y, None, weight, None
-        else:
-            needed = None, residual, weight, bias
-        saved = (x, *needed, *(results or (mean, var)))
+        saved = (x, *kept(step.activation, y, residual, weight, bias), *(results or (mean, var)))
         ctx.save_for_backward(*saved)
         if forward_ad._current_level >= 0:
             ctx.save_for_forward(*saved)
@@ -100,11 +107,11 @@ def gradients(
     """`tensors` are x, y, residual, weight, bias and the two statistics. `wanted` is for dx and the parameters."""
     if is_differentiating(dy, *tensors) and dy.numel():
         return Linearized(tensors[:5], None if training else tensors[5:], activation, eps).gradients(dy)
-    skip = "dx" if not wanted[0] else None if wanted[1] else "parameters"
-    return dispatch(_resolve, (dy, *tensors), (training, activation, skip), settings, eps)  # type: ignore[no-any-return]
+    skip = skipped(wanted)
+    return dispatch(resolve_gradients, (dy, *tensors), (training, activation, skip), settings, eps)  # type: ignore[no-any-return]
 
 
-def _resolve(
+def resolve_gradients(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Gradients], bool]:
     (dy, x, y, residual, weight, bias, mean, _), (training, activation, skip) = tensors, arguments
@@ -113,7 +120,7 @@ def _resolve(
         return of_nothing, True
     if not all(map(is_plain, tensors[4:])):  # a saved-tensor hook may hand back any strides
         return lambda *given: dispatch(
-            _resolve, (*given[:4], *map(plain, given[4:8])), arguments, settings, given[8]
+            resolve_gradients, (*given[:4], *map(plain, given[4:8])), arguments, settings, given[8]
         ), True
     statistics = {"saved": mean is not None} if training else {"running": mean}
     given = {"dy": dy, "y": y, "residual": residual, "scale": weight, "bias": bias}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -17,14 +17,12 @@ from solvent.core.ranking import Knowledge
 from solvent.core.selection import select
 from solvent.core.solver import Solution
 from solvent.errors import NotApplicableError
-from solvent.ops.batch_norm.autograd import Forward
 from solvent.ops.batch_norm.problem import INFERENCE, BatchNormProblem
-from solvent.ops.common.activations import Activation
 from solvent.ops.common.dispatch import runner
-from solvent.ops.conv.autograd import Layer, Step
-from solvent.ops.conv.bypass import convolve
+from solvent.ops.conv.autograd import Layer
 from solvent.ops.conv.problem import FORWARD, ConvProblem, StatisticsProblem
 from solvent.ops.conv.solvers.hopper.statistics import SOLVER, StatisticsInstance, counterpart
+from solvent.ops.conv.training import Passes
 from solvent.runtime.device import Device, describe
 
 _Run = Callable[[Any], Tensors]
@@ -34,37 +32,14 @@ _MOST_LOST = 0.5
 """The share of that read's time by which the instance may be slower than the plain problem's choice."""
 
 
-class _Convolution(Step):
-    """One call. To autograd it is a plain convolution."""
+def _passes(convolve: _Run, apply: _Run) -> Passes:
+    def run(x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Tensors:
+        operands, eps = (x, w) if bias is None else (x, w, bias), rest[2]
+        z, mean, invstd = convolve((*operands, eps) if rest[0] is None else (*operands, *rest))
+        (y,) = apply([item for item in (z, residual, scale, shift, mean, invstd, eps) if item is not None])
+        return z, y, mean, invstd
 
-    def __init__(self, layer: Layer, run: _Run, more: Sequence[Any]) -> None:
-        self.layer, self.direction, self._run, self._more = layer, FORWARD, run, more
-
-    def compute(self, inputs: Tensors) -> Tensors:
-        z, *self.statistics = self._run((*inputs, *self._more))
-        return (z,)
-
-
-@dataclass(frozen=True)
-class _Measured:
-    """Both layers on one kind of tensors. Their derivatives are those of the separate ones."""
-
-    layer: Layer
-    convolve: _Run
-    apply: _Run
-    activation: Activation | None
-
-    def __call__(self, x: Tensor, w: Tensor, bias: Tensor | None, *norm: Any) -> Tensor:
-        residual, scale, shift, mean, var, eps, momentum, bypass = norm
-        convolution = _Convolution(self.layer, self.convolve, (eps,) if mean is None else (mean, var, eps, momentum))
-        z = convolve(convolution, x, w, bias, bypass)
-        statistics, apply = convolution.statistics, self.apply
-
-        def run(inputs: Sequence[Any]) -> Tensors:
-            return apply((*inputs[:-1], *statistics, eps))[0], *statistics
-
-        normalize = Forward(run, True, self.activation, self.layer.settings)
-        return normalize(z, residual, scale, shift, None, None, eps, momentum)[0]
+    return run
 
 
 def pays(problem: StatisticsProblem, device: Device, settings: Options) -> bool:
@@ -93,11 +68,11 @@ def _choice(problem: StatisticsProblem, device: Device, settings: Options) -> Ch
     return choice
 
 
-def measured(layer: Layer, operands: Tensors, norm: BatchNormProblem) -> tuple[Callable[..., Tensor], bool] | None:
+def measured(layer: Layer, operands: Tensors, norm: BatchNormProblem) -> tuple[Passes, bool] | None:
     """What runs the convolution and the norm's training pass, and whether it may be cached. None if they stay apart."""
     conv, device = layer.problem(FORWARD, operands), operands[0].device
     assert isinstance(conv, ConvProblem)
     if not (choice := _choice(StatisticsProblem(conv, norm.running), describe(device), layer.settings)):
         return None
     apply, is_final = runner(replace(norm, direction=INFERENCE, running=None), device, layer.settings)
-    return _Measured(layer, choice.run, apply, norm.activation), choice.is_final and is_final
+    return _passes(choice.run, apply), choice.is_final and is_final

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from solvent.core.calls import autocast, frozen, is_differentiating, is_traced
+from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import layout_strides
 from solvent.errors import UsageError
@@ -26,10 +27,10 @@ from solvent.ops.common.dispatch import dispatch, has_kernels, runner
 from solvent.ops.common.vendor import kernels_lead
 from solvent.ops.conv.arguments import geometry, wants_channels_last
 from solvent.ops.conv.autograd import Layer, Step
-from solvent.ops.conv.bypass import convolve
 from solvent.ops.conv.functional import Sizes, convolution
 from solvent.ops.conv.measured import measured
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, Norm
+from solvent.ops.conv.training import Passes, Training
 from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
 
@@ -69,21 +70,25 @@ def convolution_batch_norm(
     are_plain = type(eps) is type(momentum) is float
     if is_dynamo_compiling() or is_traced() or has_torch_function(tensors) or not (are_plain and eps >= 0):
         return _composed(tensors, layer, training, activation, eps, momentum)
-    if _is_any_autocast_enabled():
-        tensors = autocast(input), autocast(weight), autocast(bias), *tensors[3:]
-    # The fused backward kernels are known to beat the vendor's in 16 bits, where Solvent's kernels lead.
-    if bypass is not None and (transposed or tensors[0] is not input or not _leads(input.device, input.dtype)):
-        bypass = None
+    narrows = False
+    if _is_any_autocast_enabled():  # in training, a weight's cast is part of the one autograd node
+        x = autocast(input)
+        narrows = training and _is_narrowed(weight, x)
+        tensors = x, weight if narrows else autocast(weight), bias if bias is None else autocast(bias), *tensors[3:]
+        bypass = bypass if x is input else None
     try:
         may_fuse = not is_differentiating(*(tensors[6:] if training else tensors))
     except AttributeError:  # what is no tensor is left to the checks
         may_fuse = False
-    arguments = *layer, training, activation, may_fuse, convolution_modes()
+    arguments = *layer, training, activation, may_fuse, narrows, convolution_modes()
     return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum, bypass)  # type: ignore[arg-type, no-any-return]
 
 
-def _leads(device: torch.device, dtype: torch.dtype) -> bool:
-    return dtype.itemsize == 2 and has_kernels(device) and (device.type == "cpu" or kernels_lead(describe(device)))
+def _is_narrowed(weight: Any, x: Any) -> bool:
+    """Whether autocast gives an fp32 weight the type that it has given the input."""
+    if not (isinstance(weight, Tensor) and isinstance(x, Tensor) and weight.dtype is torch.float32):
+        return False
+    return x.dtype.itemsize == 2 and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
 
 
 def _composed(
@@ -122,28 +127,42 @@ def _problems(
 
 
 def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[_Call, bool]:
-    *sizes, training, name, may_fuse, _ = frozen(arguments)
+    *sizes, training, name, may_fuse, narrows, _ = frozen(arguments)
+    if narrows:
+        tensors = tensors[0], tensors[1].to(tensors[0].dtype), *tensors[2:]
     try:
         found = _problems(tensors, sizes, bool(training), name, settings)
     except (UsageError, TypeError):  # the two functions have their own words for a mistake, and take more
         found = None
-    if found is None:
+    if found is None or not may_fuse or (training and found[0].geometry.transposed):
         return lambda *given: _composed(given[:8], sizes, training, name, *given[8:10]), True
-    (layer, norm), device = found, tensors[0].device
+    (layer, norm), operands = found, [tensor for tensor in tensors[:3] if tensor is not None]
+    if training:
+        return _training(layer, operands, norm)
+    assert norm.running
     direction = BACKWARD_DATA if layer.geometry.transposed else FORWARD
-    operands = [tensor for tensor in tensors[:3] if tensor is not None]
-    if may_fuse and training and direction == FORWARD and (both := measured(layer, operands, norm)):
-        return both
-    if may_fuse and not training:
-        assert norm.running
-        epilogue = {"residual": norm.residual, "activation": norm.activation}
-        layer = replace(layer, channels_last=norm.channels_last)
-        fused = Step(layer, direction, operands, norm=Norm(norm.scale, norm.bias, norm.running), **epilogue)
-        return lambda *given: fused.compute([item for item in given[:9] if item is not None])[0], fused.is_final
-    step, (run, is_final) = Step(layer, direction, operands), runner(norm, device, settings)
-    normalize = Forward(run, bool(training), norm.activation, settings)
+    epilogue = {"residual": norm.residual, "activation": norm.activation}
+    layer = replace(layer, channels_last=norm.channels_last)
+    fused = Step(layer, direction, operands, norm=Norm(norm.scale, norm.bias, norm.running), **epilogue)
+    return lambda *given: fused.compute([item for item in given[:9] if item is not None])[0], fused.is_final
 
-    def apart(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        return normalize(convolve(step, x, w, bias, rest[-1]), *rest[:-1])[0]
 
-    return apart, step.is_final and is_final
+def _training(layer: Layer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[_Call, bool]:
+    x = operands[0]
+    passes, is_final = measured(layer, operands, norm) or _apart(layer, operands, norm)
+    run = Training(layer, passes, norm.activation)
+    # The backward kernels that add a gradient are known to beat the vendor's in 16 bits, where Solvent's kernels lead.
+    if x.dtype.itemsize == 2 and (x.is_cpu or kernels_lead(describe(x.device))):
+        return run, is_final
+    return lambda *given: run(*given[:10], None), is_final
+
+
+def _apart(layer: Layer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Passes, bool]:
+    step, (run, is_final) = Step(layer, FORWARD, operands), runner(norm, operands[0].device, layer.settings)
+    normalize = Forward(run, True, norm.activation, layer.settings).compute
+
+    def passes(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> Tensors:
+        (z,) = step.compute((x, w) if bias is None else (x, w, bias))
+        return z, *normalize((z, *rest))
+
+    return passes, step.is_final and is_final
