@@ -154,6 +154,23 @@ def test_changes_to_globals_and_classes_are_seen(monkeypatch):
     assert not solvent.report(ours.eval(), image()).untraced
 
 
+class Config:
+    """As those of Transformers."""
+
+    def __getattribute__(self, name):
+        return super().__getattribute__(name) if name[0] == "_" else self.__dict__[name.lower()]
+
+
+def test_an_object_with_its_own_lookup_is_traced_and_watched():
+    model = net(lambda m, x: m.bn(m.conv(x)) * m.config.SCALE)
+    model.config = Config()
+    model.config.scale = 2
+    before = solvent.accelerate(model)(image())
+    model.config.scale = 4
+    assert_close(model(image()), 2 * before)
+    assert not any(program.refusal for programs in model.forward._programs.values() for program in programs)
+
+
 def test_a_slice_of_a_sequence_is_fused():
     model = net(lambda m, x: m.layers[1:](m.layers[0](x)))
     model.layers = nn.Sequential(model.conv, model.bn, model.relu)

@@ -126,6 +126,8 @@ class Tracer:
         if not hasattr(real, "__dict__"):
             raise Untraceable(f"reads {name} of a {type(real).__name__}")
         own, attributes, key = vars(real), self.recording.read(f"{variable}.__dict__"), self._constant(name)
+        if name == "__dict__":
+            return self._stand_in(own, attributes)
         in_class = _in_classes(name, type(real).__mro__)[1]
         if name in own and not hasattr(in_class, "__set__"):
             if not self._is_own_forward(own[name]):
