@@ -108,11 +108,17 @@ def autocast(tensor: Any) -> Any:
     """The tensor as autocast hands it to an operator that runs in lower precision."""
     if not isinstance(tensor, torch.Tensor):
         return autocast(imported(tensor)) if tensor is not None and is_array(tensor) else tensor
+    dtype = autocast_type(tensor)
+    return tensor if dtype is tensor.dtype else tensor.to(dtype)
+
+
+def autocast_type(tensor: torch.Tensor) -> torch.dtype:
+    """The type of `autocast(tensor)`."""
     if tensor.is_floating_point() and tensor.dtype != torch.float64:
         kind = "cuda" if tensor.is_cuda else tensor.device.type
         if torch._C._is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+            return torch.get_autocast_dtype(kind)
+    return tensor.dtype
 
 
 @contextmanager

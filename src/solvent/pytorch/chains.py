@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from solvent import functional
-from solvent.core.calls import is_differentiating
+from solvent.core.calls import autocast_type, is_differentiating
 from solvent.core.options import CURRENT
 from solvent.ops.conv.normalized import convolution_batch_norm
-from solvent.pytorch.routes import CONVOLUTIONS, REFUSALS, ROUTES, narrowed_type, note_refusal
+from solvent.pytorch.routes import CONVOLUTIONS, REFUSALS, ROUTES, note_refusal
 from solvent.pytorch.synchronized import synchronized_batch_norm, train
 
 Arguments = tuple[Any, ...]
@@ -76,7 +76,7 @@ class Chain:
             return False
         if self.convolution and x.dim() != CONVOLUTIONS[self.convolution][0] + 2:
             return False
-        dtype = narrowed_type(x) if self.convolution else x.dtype
+        dtype = autocast_type(x) if self.convolution else x.dtype
         return not self.addition or (isinstance(residual, Tensor) and residual.dtype == dtype)
 
     def _leaves_activation(self, x: Tensor, layer: Arguments, residual: Any) -> bool:
@@ -146,7 +146,7 @@ class NormChain:
         """`weights` are those of the convolutions that use the result, if nothing else does."""
         if isinstance(x, Tensor) and (x.is_cuda or x.is_cpu):
             try:
-                if self.is_narrowed and x.dtype == narrowed_type(x):  # the sums are in fp32 either way
+                if self.is_narrowed and x.dtype == autocast_type(x):  # the sums are in fp32 either way
                     with torch._C._DisableAutocast():
                         return self._fused(x, norm, weights)
                 return self._fused(x, norm, weights)

@@ -66,7 +66,7 @@ def _with_room(function: FunctionType) -> FunctionType:
 
 def _modes(x: torch.Tensor) -> tuple[Any, ...]:
     """A program would be right in other modes too, but only its first run compiles its kernels side by side."""
-    return x.dtype, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
+    return x.dtype, torch._C._is_any_autocast_enabled()
 
 
 def trace(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -160,10 +159,3 @@ ROUTES = {
         **{function: _convolution(function, transposed) for function, (_, transposed) in CONVOLUTIONS.items()},
     }.items()
 }
-
-
-def narrowed_type(x: Tensor) -> torch.dtype:
-    """What autocast gives a convolution or a product for it."""
-    kind = "cuda" if x.is_cuda else "cpu"
-    is_cast = x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_cast else x.dtype

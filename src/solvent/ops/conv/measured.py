@@ -44,7 +44,7 @@ def _passes(convolve: _Run, apply: _Run) -> Passes:
 
 def pays(problem: StatisticsProblem, device: Device, settings: Options) -> bool:
     """Whether the output is large enough, and a kernel that can measure it is about the plain problem's best."""
-    conv, switch = problem.conv, switches.deciding([SOLVER], settings.switches).get(SOLVER)
+    conv, switch = problem.conv, switches.switch(SOLVER, settings.switches)
     if (size := conv.y.numel * conv.dtype.itemsize) < _LEAST_BYTES or conv.y.shape[1] // conv.groups < _LEAST_CHANNELS:
         return False
     if (switch and not switch.on) or SOLVER.why_not(problem, device):

@@ -12,7 +12,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
-from solvent.core.calls import autocast, frozen, is_differentiating, is_traced
+from solvent.core.calls import autocast, autocast_type, frozen, is_differentiating, is_traced
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import layout_strides
@@ -88,7 +88,7 @@ def _is_narrowed(weight: Any, x: Any) -> bool:
     """Whether autocast gives an fp32 weight the type that it has given the input."""
     if not (isinstance(weight, Tensor) and isinstance(x, Tensor) and weight.dtype is torch.float32):
         return False
-    return x.dtype.itemsize == 2 and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+    return x.dtype.itemsize == 2 and autocast_type(weight) is x.dtype
 
 
 def _composed(

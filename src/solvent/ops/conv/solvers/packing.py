@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
+from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.solvers import operands
@@ -122,3 +126,21 @@ def packed(spec: TensorSpec, channels: int, device: Device, workspace: Workspace
         overlaps=is_worth_overlapping(device, spec.numel * spec.dtype.itemsize),
     )
     return Packed(copy, region.offset, launch)
+
+
+def between_copies(
+    plan: Plan, packs: Sequence[tuple[int, Launch]], unpack: Launch | None, workspace_bytes: int
+) -> Plan:
+    """`plan` gets the workspace for each input that `packs` copies, in that order, and for an unpacked output."""
+    convolve = plan.run
+
+    def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
+        given = list(inputs)
+        for i, copy in packs:
+            copy(given[i], workspace)
+            given[i] = workspace
+        convolve(given, [workspace] if unpack else outputs, workspace)
+        if unpack:
+            unpack(outputs[0], workspace)
+
+    return Plan(run, workspace_bytes, [*(copy for _, copy in packs), *plan.launches, *filter(None, [unpack])])

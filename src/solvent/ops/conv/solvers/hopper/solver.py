@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
-from solvent.core.invoker import Plan, Tensors
+from solvent.core.invoker import Plan
 from solvent.core.solver import Config, Solver
 from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.core.workspace import Workspace
@@ -19,6 +18,7 @@ from solvent.ops.conv.solvers.hopper import data, weights
 from solvent.ops.conv.solvers.hopper.instance import Fit, Instance, Sizes
 from solvent.ops.conv.solvers.hopper.staging import Staged, stage, stage_planar
 from solvent.ops.conv.solvers.hopper.thin import stage_thin
+from solvent.ops.conv.solvers.packing import between_copies
 from solvent.runtime import hopper
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import is_wide
@@ -51,18 +51,7 @@ def with_copies(staged: Staged, plan: Plan) -> Plan:
         return plan
     # The source comes last, so that L2 still holds some of it.
     packs = [(i, copy.launch) for i, copy in enumerate(staged.operands) if copy.launch][::-1]
-    product, unpack = plan.run, staged.output.launch if staged.output else None
-
-    def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
-        inputs = list(inputs)
-        for i, pack in packs:
-            pack(inputs[i], scratch)
-            inputs[i] = scratch
-        product(inputs, [scratch] if unpack else outputs, scratch)
-        if unpack:
-            unpack(outputs[0], scratch)
-
-    return Plan(run, plan.workspace_bytes, [*(pack for _, pack in packs), *plan.launches, *filter(None, [unpack])])
+    return between_copies(plan, packs, staged.output.launch if staged.output else None, plan.workspace_bytes)
 
 
 class HopperSolver(Solver[ConvProblem]):

@@ -16,7 +16,7 @@ from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.epilogue import NO_SCALARS, scalar_count, term_pointers
 from solvent.ops.conv.solvers.igemm_data import data_run
-from solvent.ops.conv.solvers.packing import packed, transposed
+from solvent.ops.conv.solvers.packing import between_copies, packed, transposed
 from solvent.ops.conv.solvers.partial_sums import sum_launch, weight_dims
 from solvent.ops.conv.solvers.strips.copies import copied, images, in_one_layout
 from solvent.ops.conv.solvers.strips.data_kernel import strip_data
@@ -176,15 +176,4 @@ def planned(problem: ConvProblem, device: Device, config: Strips) -> Plan:
     names = ["x", "y"] if layer.for_weights else ["y" if layer.backward else "x", "w", *problem.terms]
     launches = {name: copy.launch for name, copy in copies.items() if copy.launch}
     packs = [(i, launches[name]) for i, name in enumerate(names) if name in launches]
-    convolve, unpack = plan.run, launches.get(out or "")
-
-    def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-        given = list(inputs)
-        for i, pack in packs:
-            pack(given[i], workspace)
-            given[i] = workspace
-        convolve(given, [workspace] if unpack else outputs, workspace)
-        if unpack:
-            unpack(outputs[0], workspace)
-
-    return Plan(run, scratch.size, [*launches.values(), *plan.launches])
+    return between_copies(plan, packs, launches.get(out or ""), scratch.size)
