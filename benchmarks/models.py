@@ -81,7 +81,8 @@ def sizes(name: str, layout: str, side: str, batch: int) -> dict[str, float]:
     with torch.inference_mode():
         repeated = milliseconds(lambda: model(x), 20)
     new = times[60:]
-    return {"median_ms": statistics.median(new), "mean_ms": round(statistics.mean(new), 2), "repeated_ms": repeated}
+    summaries = {"median_ms": statistics.median, "mean_ms": statistics.mean, "slowest_ms": max}
+    return {name: round(summary(new), 2) for name, summary in summaries.items()} | {"repeated_ms": repeated}
 
 
 def main() -> None:

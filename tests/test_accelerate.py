@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import solvent
+from solvent.core.invoker import Invoker
 from solvent.runtime import compiler
 
 
@@ -39,6 +40,15 @@ def test_subclasses_padding_modes_and_arguments():
     assert inspect.signature(ours[0].forward) == inspect.signature(theirs[0].forward)
     assert list(map(type, ours.modules())) == list(map(type, theirs.modules()))
     assert repr(ours) == repr(theirs)
+
+
+@pytest.mark.parametrize("shape", [None, (3, 4, 6, 6), (1, 4, 6, 6), (4, 6, 1), (3, 4, 1, 1), (6, 6)])
+def test_results_have_pytorchs_layout(shape):
+    model = net((lambda m, x: (m.shift + m.bn(m.conv(x))).relu()) if shape else lambda m, x: F.rms_norm(x, (6,)))
+    model.shift, x = shape and random(*shape), image().contiguous(memory_format=torch.channels_last)
+    ours, theirs = pair(model)
+    assert_close(ours(x), theirs(x), check_stride=True)
+    assert_alike(ours, theirs, x)
 
 
 def _saved(model):
@@ -229,6 +239,15 @@ def test_a_report_and_tuning_leave_the_model_as_it_was():
     assert torch.equal(torch.get_rng_state(), seed)
     assert all(parameter.grad is None for parameter in model.parameters())
     assert "forward" not in vars(model)
+
+
+def test_a_dry_run_keeps_to_the_workspace_limit(monkeypatch):
+    needs, run = [], Invoker.unchecked
+    monkeypatch.setattr(Invoker, "unchecked", lambda self, x: needs.append(self.workspace_bytes) or run(self, x))
+    monkeypatch.setattr("solvent.ops.conv.autograd.describe", lambda _: KERNEL_DEVICE)
+    with solvent.options(workspace_limit=0), torch.no_grad():
+        solvent.report(net().conv.float(), image(torch.float32))
+    assert needs == [0]
 
 
 def _changes_its_state(self, x):

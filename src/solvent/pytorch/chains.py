@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -64,8 +65,8 @@ class Chain:
             except REFUSALS:
                 pass
             else:
-                if self.addition and self.addition.is_first and residual.shape == y.shape and _differ(residual, y):
-                    y = torch.empty_like(residual).copy_(y)
+                if self.addition and self.addition.is_first and _differ(residual, y):
+                    y = torch.full_like(residual, -0.0) + y  # it changes the layout, and no value
                 if later and CURRENT.get().rehearsal:
                     note_refusal(f"{later.name} runs apart, for the sake of the backward pass")
                 return later.function(y) if later else y
@@ -125,8 +126,11 @@ class Chain:
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:
-    """In layout."""
-    return a.stride() != b.stride() and a.is_contiguous() != b.is_contiguous()
+    """Whether a, which broadcasts to b, has its dimensions in another order in memory."""
+    if a.stride() == b.stride():
+        return False
+    strides = sorted((a.stride(i), b.stride(i)) for i in range(-a.dim(), 0) if a.size(i) > 1 and a.stride(i))
+    return any(inner[1] > outer[1] for inner, outer in itertools.pairwise(strides))
 
 
 @dataclass(frozen=True)

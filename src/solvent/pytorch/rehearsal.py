@@ -53,7 +53,8 @@ class Rehearsal:
             knowledge = Knowledge(problem, device, settings)
             ranking = knowledge.ranking()
             plain = [ranked for ranked in ranking if not ranked.solution.variants(device)]
-            choice = self._choices[problem, device, settings] = Choice(plain or ranking, device, settings)
+            choice = Choice([*plain, *ranking], device, settings, limit=knowledge.limit)
+            self._choices[problem, device, settings] = choice
             choice.chosen, choice.is_final = ranking[0], False
             heuristic.note_use(ranking[0].solution, device)
         self.chosen[problem, device] = choice.chosen

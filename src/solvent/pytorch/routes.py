@@ -107,11 +107,11 @@ def _contiguous_on_gpu(ours: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _only_contiguous(pool: Callable[..., Any]) -> Callable[..., Any]:
+def _only_contiguous(ours: Callable[..., Any]) -> Callable[..., Any]:
     def run(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not input.is_contiguous():
-            raise UsageError("its 1D pooling may keep the input's layout, which Solvent's does not")
-        return pool(input, *args, **kwargs)
+            raise UsageError("PyTorch's result may keep this input's layout, which Solvent's would not")
+        return ours(input, *args, **kwargs)
 
     return run
 
@@ -135,7 +135,7 @@ def _targets() -> dict[Any, Callable[..., Any]]:
     found = {getattr(F, name): getattr(functional, name) for name in (*_POOLS, *_NORMS, "fold", "unfold")}
     for function in (F.group_norm, F.adaptive_avg_pool3d, F.adaptive_max_pool3d):
         found[function] = _contiguous_on_gpu(found[function])
-    for name in (name for name in _POOLS if "1d" in name):
+    for name in ("rms_norm", *(name for name in _POOLS if "1d" in name)):
         found[getattr(F, name)] = _only_contiguous(getattr(functional, name))
     for name in (name for name in _POOLS if "max" in name):
         found[getattr(F, f"{name}_with_indices")] = _with_indices(found[getattr(F, name)], 2 if "ada" in name else 6)
