@@ -89,7 +89,7 @@ def test_flags_mean_what_they_do_in_miopen(line, expected):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (f"{LOG} ??? -M 0", "poolbfp16"),
+        ("??? -M 0", "poolbfp16"),
         ("reduceint8", "the type int8 is not supported"),
         ("pool -F 3", "-F/--forw"),
         ("pool -m sum", "-m/--mode"),

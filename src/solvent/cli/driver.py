@@ -32,7 +32,8 @@ from solvent.core.timing import time_once
 from solvent.core.verification import check_size, random_inputs
 from solvent.core.workspace_limit import without_default
 from solvent.errors import SolventError, UsageError
-from solvent.miopen import flags, lines
+from solvent.miopen import flags
+from solvent.miopen.arguments import split_own_flags, table_and_flags
 from solvent.miopen.command import Job, algorithm_number, solution_number
 from solvent.miopen.variables import FIND_ENFORCE
 from solvent.runtime.device import Device
@@ -42,15 +43,18 @@ log = logging.getLogger("solvent")
 
 
 def _parse(command: str, name: str, words: Sequence[str]) -> tuple[argparse.Namespace, flags.Values, list[Job]]:
-    own, theirs = lines.split_own_flags(words)
-    table, rest = lines.command(name, theirs)
+    own, theirs = split_own_flags(words)
+    table, rest = table_and_flags(name, theirs)
     parser = Parser(command, "Runs a layer, given MIOpenDriver's flags or a problem's line.", add_help=False)
     parser.add_argument("--all", action="store_true", help="run and verify every applicable solver")
     if {"-h", "--help", "-?"} & set(own):
         print(f"{parser.format_help()}\nMIOpenDriver's flags:\n{flags.describe(table.flags)}")
         raise SystemExit(0)
     values = flags.Values(table.flags, rest)
-    return parser.parse_args(own), values, table.jobs(values)
+    arguments, jobs = parser.parse_args(own), table.jobs(values)
+    for note in values.notes:
+        log.warning("%s", note)
+    return arguments, values, jobs
 
 
 def _listing(command: str, purpose: str, words: Sequence[str]) -> tuple[list[Problem], Device, bool]:
@@ -58,7 +62,7 @@ def _listing(command: str, purpose: str, words: Sequence[str]) -> tuple[list[Pro
     if not words or words[0] in ("-h", "--help"):
         print(f"usage: solvent {command} <base> <flags> [--device DEVICE] [--json]\n\n{purpose}")
         raise SystemExit(0 if words else 2)
-    own, theirs = lines.split_own_flags(words)
+    own, theirs = split_own_flags(words)
     name, *rest = [*" ".join(theirs[:1]).split(), *theirs[1:]] or [""]  # a problem's line may come in quotes
     arguments, _, jobs = _parse(f"{command} {name}", name, [*own, *rest])
     return [job.problem for job in jobs], chosen_device(arguments.device), arguments.json

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from solvent.core.problem import Problem
 from solvent.errors import UsageError
-from solvent.miopen import lines
-from solvent.runtime import text_files
+from solvent.miopen import lines, workload
 
 
 def read_problems(sources: Sequence[str], only_files: bool = False) -> tuple[list[Problem], list[str]]:
@@ -23,15 +22,13 @@ def read_problems(sources: Sequence[str], only_files: bool = False) -> tuple[lis
 
     if sources and not is_file(sources[0]) and " " not in sources[0]:
         return lines.problems_in(shlex.join(sources)), []
-    problems: list[Problem] = []
     complaints: list[str] = []
+    reader = workload.Reader(lines.complaining(complaints))
     for source in sources:
         if source.startswith("--") and not os.path.exists(source):
             raise UsageError(f"unknown flag {source}")
         if is_file(source) or " " not in source:
-            found, faults = lines.read(text_files.lines(source), "standard input" if source == "-" else source)
+            reader.add_file(source)
         else:
-            found, faults = lines.problems_in(source), []
-        problems += found
-        complaints += faults
-    return list(dict.fromkeys(problems)), complaints
+            reader.add_problems(lines.problems_in(source), source)
+    return [item.problem for item in reader.finish()], complaints

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from dataclasses import replace
 
 import torch
@@ -52,6 +51,21 @@ def _input(values: Values, dtype: torch.dtype) -> tuple[TensorSpec, bool]:
     return TensorSpec.dense((n, c, depth, h, w) if depth else (n, c, h, w), dtype, channels_last), channels_last
 
 
+def _is_swapped(values: Values, forward: int, back: bool, save: bool) -> bool:
+    """Up to MIOpen 3.3, logs swap -s and -r. It shows when a line has only one of them."""
+    if "inverse_variance" in values.given:  # only later releases log it
+        return False
+    if forward == 2 or (back and not forward):
+        is_useless = save == (forward == 2)  # inference saves nothing, and backward has no running statistics
+        if is_useless and not values.logged and "frozen" not in values.given:
+            had, meant = ("-s", "-r") if save else ("-r", "-s")
+            values.notes.append(f"{had} 1 has no effect here; in a log of MIOpen 3.3 or older it stands for {meant} 1")
+        return is_useless and values.logged
+    if values.logged and "layout" in values.given:
+        values.notes.append("-s and -r are taken as written; MIOpen 3.3 logs each in place of the other")
+    return values.logged and "layout" not in values.given
+
+
 def _problem(dtype: torch.dtype, scale: torch.dtype, values: Values) -> BatchNormProblem:
     if (values.number("alpha"), values.number("beta")) != (1, 0):
         raise UsageError(f"{values.name('alpha')} must be 1 and {values.name('beta')} must be 0")
@@ -59,11 +73,16 @@ def _problem(dtype: torch.dtype, scale: torch.dtype, values: Values) -> BatchNor
     back, spatial, save, run, inverse, adds, frozen = map(values.switch, names)
     spatial |= values.switch("logged_mode")
     forward, (x, channels_last) = values.integer("forw", 0, 2), _input(values, dtype)
+    if save != run and _is_swapped(values, forward, back, save):
+        save, run = run, save
+    if values.logged and dtype.itemsize == 2 and "layout" in values.given and "inverse_variance" not in values.given:
+        kinds = "fp32" if scale == torch.float32 else "of the data's type"
+        values.notes.append(f"scale and bias are taken as {kinds}; MIOpen 3.3 means the opposite by this base")
     activation = fused_activation(values)
     wide, residual = sum_type(dtype), x if adds else None
     plain = BatchNormProblem(FORWARD, x, channels_last, not spatial, scale, scale, None, False, activation, residual)
     if forward and back:
-        logging.getLogger("solvent").warning("one run does one direction, so -b 1 is ignored beside -F %d", forward)
+        values.notes.append(f"one run does one direction, so -b 1 is ignored beside -F {forward}")
     if forward == 2:  # with no statistics to read, it takes the batch's
         return (
             replace(plain, direction=INFERENCE, saved=inverse, running=None if inverse else wide)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import replace
 
 import torch
 
@@ -63,8 +62,11 @@ def read_geometry(values: Values, transposed: bool) -> Geometry:
 
     n, c, k = (values.integer(name, 1) for name in ("batchsize", "in_channels", "out_channels"))
     groups = max(1, values.integer("group_count"))
+    if transposed and values.logged:  # the log has the weights' second dimension
+        k *= groups
     if c % groups or k % groups:
-        raise UsageError(f"{values.name('group_count')} {groups} must divide both -c {c} and -k {k}")
+        hint = "; if the line is from a log, multiply -k by -g" if transposed and not c % groups else ""
+        raise UsageError(f"{values.name('group_count')} {groups} must divide both -c {c} and -k {k}{hint}")
     sizes, taps, padding = axes("in", 1), axes("fil", 1), axes("pad", 0)
     stride, dilation = axes("conv_stride", 1), axes("dilation", 1)
     if not transposed and (max(dilation) == 1 or max(taps) == 1):
@@ -74,6 +76,8 @@ def read_geometry(values: Values, transposed: bool) -> Geometry:
             padding = tuple(max(r - (h % s or s), 0) // 2 for r, h, s in zip(taps, sizes, stride, strict=True))
     weight = (c, k // groups, *taps) if transposed else (k, c // groups, *taps)
     output_padding = axes("trans_output_pad", 0) if transposed else 0
+    if transposed and values.logged and max(stride) > 1 and "trans_output_pad_h" not in values.given:
+        values.notes.append("MIOpen does not log a transposed convolution's output padding; it is taken as 0")
     return geometry((n, c, *sizes), weight, None, stride, padding, dilation, transposed, output_padding, groups)
 
 
@@ -111,21 +115,22 @@ def _jobs(dtype: torch.dtype, values: Values) -> list[Job]:
     x, w, y = (read_tensor(values, flag, shape, dtype) for flag, shape in tensors)
     tf32 = values.integer("math_type", 0, 1) == 0 and dtype == torch.float32
     forward, backward = (BACKWARD_DATA, FORWARD) if layer.transposed else (FORWARD, BACKWARD_DATA)
-    plain = ConvProblem(forward, x, w, y, layer.stride, layer.padding, layer.dilation, layer.groups, tf32=tf32)
+    windows = layer.stride, layer.padding, layer.dilation
     has_bias = bool(values.text("bias") and values.integer("bias"))
     bias = TensorSpec.dense(layer.output[1:2], dtype) if has_bias else None
     directions = (
-        (1, replace(plain, bias=bias), "Forward", "Forward Convolution", "fwd"),
-        (2, replace(plain, direction=backward), "Backward Data", "Backward Convolution Data", "bwdd"),
-        (4, replace(plain, direction=BACKWARD_WEIGHTS), "Backward Weights", "Backward Convolution Weights", "bwdw"),
+        (1, forward, bias, "Forward Conv.", "Forward Convolution", "fwd"),
+        (2, backward, None, "Backward Data Conv.", "Backward Convolution Data", "bwdd"),
+        (4, BACKWARD_WEIGHTS, None, "Backward Weights Conv.", "Backward Convolution Weights", "bwdw"),
     )
-    jobs = [
-        Job(problem, f"{timing} Conv.", verdict, functools.partial(_timing, f"{timing} Conv.", name, layer, problem))
-        for bit, problem, timing, verdict, name in directions
-        if mask & bit
-    ]
+    jobs = []
+    for bit, direction, added, timing, verdict, name in directions:
+        if mask & bit:
+            problem = ConvProblem(direction, x, w, y, *windows, layer.groups, added, tf32)
+            jobs.append(Job(problem, timing, verdict, functools.partial(_timing, timing, name, layer, problem)))
     if has_bias and mask & 6:
-        jobs.append(Job.plain(BiasProblem(plain.outputs[0]), "Backward Bias Conv.", "Backward Convolution Bias"))
+        output = x if layer.transposed else y
+        jobs.append(Job.plain(BiasProblem(output), "Backward Bias Conv.", "Backward Convolution Bias"))
     return jobs
 
 

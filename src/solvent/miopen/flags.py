@@ -60,9 +60,13 @@ class Values:
     def __init__(self, table: Sequence[Flag], words: Sequence[str], logged: bool = False) -> None:
         self.logged = logged
         self.given: set[str] = set()
+        self.notes: list[str] = []
+        """How the line was taken, where it could mean something else."""
         self._flags = {flag.long: flag for flag in table}
         self._values = {flag.long: flag.default for flag in table}
-        spellings = {spelling: flag for flag in table for spelling in flag.spellings}
+        spellings = {f"--{flag.long}": flag for flag in table} | {
+            f"-{flag.short}": flag for flag in table if flag.short
+        }
         for at in range(0, len(words), 2):
             word = words[at]
             if word not in spellings:

@@ -56,6 +56,10 @@ def _problem(dtype: torch.dtype, values: Values) -> ChainProblem:
     is_misnamed = values.logged and "conv" not in names and "activMode" in values.given  # it logs bnMode as -m
     is_spatial = values.switch("activMode" if is_misnamed else "bnMode")
     function = Activation("relu") if is_misnamed else read_activation(values, "activMode", ("alpha", "beta", "gamma"))
+    if values.logged:
+        values.notes.append("MIOpen does not log all of a fusion; ReLU and per-activation batch norm are the defaults")
+        if dtype != torch.bfloat16:
+            values.notes.append("the type is taken as written; MIOpen 3.3 logs fp16 as CBAInfer, bf16 as CBAInferfp16")
     wide = sum_type(dtype)
     others = {"bias": Bias(), "bn": BatchNorm(not is_spatial, scale=wide, running=wide), "activ": Activate(function)}
     return ChainProblem(x, (*operators, *(others[name] for name in names if name in others)))

@@ -43,6 +43,7 @@ def _jobs(values: Values, plain: NormProblem, plain_mode: int, wording: Wording)
 def _over_last(dtype: torch.dtype, values: Values) -> NormProblem:
     x = tensors.from_either(values, dtype)
     if values.logged and "normalized_dim" not in values.given:  # logs lack it, and the default suits only 4D
+        values.notes.append("MIOpen does not log which dimensions a layer norm covers; the last one is taken")
         return NormProblem(FORWARD, x, last=1)
     return NormProblem(FORWARD, x, last=len(x.shape) - values.integer("normalized_dim", 0, len(x.shape) - 1))
 

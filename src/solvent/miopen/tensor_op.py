@@ -35,6 +35,8 @@ def _jobs(dtype: torch.dtype, values: Values) -> list[Job]:
             raise UsageError("--other needs an operation on two tensors: -o 2 to 5")
         return [_WORDING.job(TensorOpProblem(FORWARD, x, op, scaled=True), {"alpha1": value, "alpha2": value})]
     other = tensors.from_text(values, "other", dtype) if values.text("other") else x
+    if values.logged and not values.text("other"):
+        values.notes.append("MIOpen logs one shape for a tensor operation, so it is taken without broadcasting")
     scaled = (alpha1, alpha2) != (1, 1) or beta not in (0, 1)
     problem = TensorOpProblem(FORWARD, x, op, other, x if beta else None, scaled)
     if problem.frame != x.shape:

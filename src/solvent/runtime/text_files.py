@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import gzip
+import importlib
 import io
 import os
+import re
 import sys
-import zlib
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -17,22 +19,63 @@ from solvent.errors import UsageError
 from solvent.runtime import storage
 
 LONGEST_LINE = 2**22
+_COMPRESSED: dict[bytes, str] = {rb"\x1f\x8b": "gzip", rb"BZh[1-9]": "bz2", rb"\xfd7zXZ\0": "lzma"}
+_NOT_TEXT = {
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first, or pipe it in from zstdcat",
+    rb"PK\x03\x04": "a zip archive; unpack it first",
+    rb"(?s).{257}ustar[\0 ]": "a tar archive; unpack it first",
+    rb"SQLite format 3\0": "an SQLite database, such as MIOpen's perf-db or kernel cache, and not text",
+}
+
+
+class ContentError(UsageError):
+    """A file that opens, but is not text or is damaged."""
+
+    def __init__(self, path: Path | str, cause: str) -> None:
+        super().__init__(f"cannot read {path}: {cause}")
+        self.cause = cause
+
+
+def pieces(path: Path | str) -> Iterator[str]:
+    """Lines with their endings, and a longer one in pieces of `LONGEST_LINE`. `-` is standard input.
+
+    The text is UTF-8, or UTF-16 with a byte-order mark, and may be compressed with gzip, bzip2 or xz.
+    """
+    if path == "-" and sys.stdin is None:
+        raise UsageError("cannot read standard input: it is closed")
+    try:
+        source: Any = nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb")  # noqa: SIM115
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    with source as stream:
+        try:
+            if module := _by_magic(stream, _COMPRESSED):
+                stream = importlib.import_module(module).open(stream)  # some Pythons are built without them
+            if cause := _by_magic(stream, _NOT_TEXT):
+                raise ContentError(path, f"it is {cause}")
+            is_wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            text = io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", "replace", newline="")
+            yield from iter(functools.partial(text.readline, LONGEST_LINE), "")
+        except ContentError:
+            raise
+        except EOFError:
+            raise ContentError(path, "the compressed data is cut short") from None
+        except Exception as error:  # each decompressor has errors of its own
+            is_system = isinstance(error, ImportError) or getattr(error, "errno", None)
+            raise ContentError(path, str(error) if is_system else f"the data is damaged ({error})") from None
+
+
+def _by_magic(stream: Any, table: dict[bytes, str]) -> str | None:
+    head = stream.peek(512)
+    return next((value for magic, value in table.items() if re.match(magic, head)), None)
 
 
 def lines(path: Path | str) -> Iterator[str]:
-    """UTF-8, or UTF-16 with a byte-order mark, and any line ending; gzipped or not. `-` is standard input."""
-    try:
-        source: Any = nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb")  # noqa: SIM115
-        with source as raw:
-            stream: Any = gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
-            is_wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            text = io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", "replace")
-            while line := text.readline(LONGEST_LINE):
-                if len(line) == LONGEST_LINE:
-                    raise UsageError(f"{path} has a line of more than {LONGEST_LINE:,} characters")
-                yield line.rstrip("\n")
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    """As `pieces`, without the endings. A line that is too long is an error."""
+    for line in pieces(path):
+        if len(line) == LONGEST_LINE:
+            raise UsageError(f"{path} has a line of more than {LONGEST_LINE:,} characters")
+        yield line.rstrip("\r\n")
 
 
 def read(path: Path | str) -> str:

@@ -1,0 +1,127 @@
+"""Reads the lines of MIOpen's find-db: a convolution's key, and the times that its solvers took."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides, join, split
+from solvent.errors import UsageError
+from solvent.ops.common.windows import output_size
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
+
+KEY_START = r"(?:\d{1,19}-){3,4}\d{1,19}x\d{1,19}[-x]"
+PERF_DB_START = r"(?:\d{1,19}x){15,30}[A-Z]"
+_DIRECTIONS = {"F": FORWARD, "B": BACKWARD_DATA, "W": BACKWARD_WEIGHTS}
+_TYPES = {"FP16": torch.float16, "BF16": torch.bfloat16, "FP32": torch.float32, "FP64": torch.float64}
+_LAYOUTS = {"NCHW": "NCDHW", "NHWC": "NDHWC", "CHWN": "CDHWN", "NCDHW": "NCDHW", "NDHWC": "NDHWC"}
+_ALGORITHM = "miopenConvolution"
+
+
+class Entry(NamedTuple):
+    seconds: float
+    solver: str
+
+
+def problem(key: str) -> ConvProblem:
+    """A key has the sizes of both x and y, so a strided backward problem needs no guess at x."""
+    fields = key.split("-")
+    rank = 2 if "x" in "".join(fields[3:4]) else 3  # 17 fields may be either
+    if len(fields) not in (2 * rank + 11, 2 * rank + 13):
+        raise UsageError(f"a {rank}D find-db key has {2 * rank + 11} or {2 * rank + 13} fields, not {len(fields)}")
+    rest = iter(fields)
+    (c, *source), taps = _numbers(rest, 1 + rank), _axes(next(rest), "filter", rank, 1)
+    k, *result, n = _numbers(rest, rank + 2)
+    padding = _axes(next(rest), "padding", rank, 0)
+    stride, dilation = _axes(next(rest), "stride", rank, 1), _axes(next(rest), "dilation", rank, 1)
+    bias, *layouts, kind, last = rest
+    direction, groups = _direction(last)
+    dtype = _type(kind)
+    if bias not in ("0", "1"):
+        raise UsageError(f"the key's bias must be 0 or 1, not {bias!r}")
+    source_layout, w_layout, result_layout = layouts * (3 // len(layouts))
+    x, y = _tensor((n, c, *source), source_layout, dtype), _tensor((n, k, *result), result_layout, dtype)
+    if direction != FORWARD:  # "in" is then y
+        x, y = y, x
+    if x.shape[1] % groups or y.shape[1] % groups:
+        raise UsageError(f"the key's {groups} groups must divide both its {c} and its {k} channels")
+    if y.shape[2:] != (sizes := tuple(map(output_size, x.shape[2:], taps, stride, padding, dilation))):
+        made = f"gives {join(sizes)}, not {join(y.shape[2:])}"
+        raise UsageError(f"the key's sizes do not fit: with its filter, an x of {join(x.shape[2:])} {made}")
+    w = _tensor((y.shape[1], x.shape[1] // groups, *taps), w_layout, dtype)
+    added = TensorSpec.dense((k,), dtype) if bias == "1" and direction == FORWARD else None
+    return ConvProblem(direction, x, w, y, stride, padding, dilation, groups, added)
+
+
+def best_entry(value: str) -> Entry | None:
+    """Entries come in any order."""
+    return min(filter(None, map(_entry, value.split(";"))), default=None)
+
+
+def device(path: str) -> str | None:
+    """A file's name has the compute units in decimal after `_`, or above 64 in hexadecimal."""
+    found = re.match(r"(gfx(?:1\d{2}|\d{2})[\da-f])(?:_(\d{1,3})|([\da-f]{2,3}))?\.", os.path.basename(path))
+    if not found:
+        return None
+    units = int(found[2]) if found[2] else int(found[3] or "0", 16)
+    return f"{found[1]} ({units} CUs)" if units else found[1]
+
+
+def _entry(text: str) -> Entry | None:
+    name, _, values = text.strip().partition(":")
+    fields = [name, *values.split(",", 4)]
+    if name.startswith(_ALGORITHM):  # before ROCm 5.7, the algorithm comes first
+        fields = [*fields[1:4], name]
+    # An old perf-db has the same keys, but its numbers are a solver's parameters.
+    if len(fields) < 4 or not fields[3].startswith(_ALGORITHM) or not re.fullmatch(r"[!-~]{1,100}", fields[0]):
+        return None
+    try:
+        seconds = float(fields[1]) / 1e3
+    except ValueError:
+        return None
+    return Entry(seconds, fields[0]) if 0 < seconds < math.inf else None
+
+
+def _numbers(fields: Iterator[str], count: int) -> list[int]:
+    texts = [next(fields) for _ in range(count)]
+    for text in texts:
+        if not re.fullmatch(r"[1-9][0-9]{0,18}", text):
+            raise UsageError(f"the key's sizes must be whole numbers above 0, not {text!r}")
+    return list(map(int, texts))
+
+
+def _axes(text: str, name: str, rank: int, least: int) -> Shape:
+    values = split(text, f"the key's {name}")
+    if len(values) != rank or min(values) < least:
+        raise UsageError(f"the key's {name} must be {rank} numbers of at least {least}, not {text!r}")
+    return values
+
+
+def _direction(text: str) -> tuple[str, int]:
+    """And the groups."""
+    found = re.fullmatch(r"([FBW])(?:_g([1-9][0-9]{0,18}))?(_c[iwo]\w+)?", text)
+    if not found:
+        raise UsageError(f"a find-db key ends in F, B or W, and optionally _g and the groups, not in {text!r}")
+    if found[3]:
+        raise UsageError(f"casts ({found[3]}) are not supported")
+    return _DIRECTIONS[found[1]], int(found[2] or 1)
+
+
+def _type(text: str) -> torch.dtype:
+    if text not in _TYPES:
+        names = re.findall(r"[A-Z]{1,4}\d{1,2}", text)
+        what = f"mixed types ({', '.join(names)}) are" if len(names) == 3 else f"the type {text!r} is"
+        raise UsageError(f"{what} not supported, only one of {', '.join(_TYPES)}")
+    return _TYPES[text]
+
+
+def _tensor(shape: Shape, layout: str, dtype: torch.dtype) -> TensorSpec:
+    if layout not in _LAYOUTS or (len(shape) == 4 and "D" in layout):
+        raise UsageError(f"the layout {layout!r} is not supported in {len(shape) - 2}D")
+    dims = "NCHW" if len(shape) == 4 else "NCDHW"
+    return TensorSpec(shape, dense_strides(shape, [dims.index(d) for d in _LAYOUTS[layout] if d in dims]), dtype)

@@ -1,0 +1,80 @@
+"""What a reader says about a file: short, safe to print, and never a flood."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_LONGEST = 400
+MOST_REMARKS = 200
+_MOST_ALIKE = {True: 10, False: 1}
+
+
+@dataclass(frozen=True)
+class Remark:
+    source: str
+    line: int
+    """0 if the remark is about the whole source."""
+    text: str
+    is_fault: bool
+    """A broken or unsupported line. Otherwise it is a note, such as how an ambiguous line was taken."""
+
+    def __str__(self) -> str:
+        return f"{printable(self.source)}{f', line {self.line}' if self.line else ''}: {self.text}"
+
+
+def printable(text: str) -> str:
+    """Short, and without characters that a terminal would act on."""
+    escaped = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in _shortened(text))
+    return _shortened(escaped)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 4]} ... {text[5 - _LONGEST * 3 // 4 :]}"
+
+
+class Remarks:
+    """Passes on the first few of each kind from one source, and at the end says how many more there were."""
+
+    def __init__(self, source: str, on_remark: Callable[[Remark], None]) -> None:
+        self.has_fault = False
+        self._source, self._on_remark = source, on_remark
+        self._alike: dict[tuple[str, bool], list[int]] = {}
+        """The first line, and how many."""
+        self._shown, self._unlisted = {True: 0, False: 0}, {True: 0, False: 0}
+
+    def add(self, line: int, text: str, is_fault: bool) -> None:
+        self.has_fault |= is_fault
+        key = _shortened(text), is_fault
+        if (seen := self._alike.get(key)) and seen[1] >= _MOST_ALIKE[is_fault]:
+            seen[1] += 1
+        elif self._shown[is_fault] >= MOST_REMARKS:
+            self.add_unlisted(1, is_fault)
+        else:
+            self._alike.setdefault(key, [line, 0])[1] += 1
+            self._shown[is_fault] += 1
+            self.say(line, text, is_fault)
+
+    def add_unlisted(self, count: int, is_fault: bool) -> None:
+        self._unlisted[is_fault] += count
+
+    def say(self, line: int, text: str, is_fault: bool) -> None:
+        """Whatever came before."""
+        self.has_fault |= is_fault
+        self._on_remark(Remark(self._source, line, printable(text), is_fault))
+
+    def close(self) -> None:
+        for (_, is_fault), (line, count) in self._alike.items():
+            if (more := count - _MOST_ALIKE[is_fault]) > 0:
+                self.say(0, f"the {_kind(is_fault)} of line {line} recurs on {_more_lines(more)}", is_fault)
+        for is_fault, count in self._unlisted.items():
+            if count:
+                self.say(0, f"the {_kind(is_fault)}s of {_more_lines(count)} are not listed", is_fault)
+
+
+def _kind(is_fault: bool) -> str:
+    return "fault" if is_fault else "note"
+
+
+def _more_lines(count: int) -> str:
+    return f"{count:,} more line{'s' * (count > 1)}"

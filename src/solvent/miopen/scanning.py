@@ -1,0 +1,186 @@
+"""Finds the commands, keys and results in one line, among whatever else it holds."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import json
+import re
+from collections.abc import Iterator
+
+from solvent.core import registry
+from solvent.miopen import bases, find_db, logged, mention
+from solvent.miopen.mention import Mention, Place
+from solvent.miopen.shell import LONGEST_COMMAND, has_variable
+
+Mentions = tuple[Mention, ...]
+
+# "#7 1.25 " is the prefix of `docker build`, and "::debug::" that of GitHub's runners.
+COMMENT = r"#(?!\d+ \d+\.\d+ )|//|::(?!\w+::)|@?(?i:rem)\s"
+_LONGEST_CACHED = 1024
+_FLAG = r"""["']?(?:--[A-Za-z]|-[A-Za-z_!@#$%^&~])"""
+_FIELDS = r"\w++\s++(?:[bt]?fp?\d\d\s[^=]{0,80}=|\w++\s++[xy]=\d)"
+_ARGUMENTS = re.compile(rf"""["']?\s++(?:{_FLAG}|["']?[$%]|{_FIELDS})""")
+_SURE_ARGUMENTS = re.compile(rf"\s++(?:(?:--?[A-Za-z]\w*+\s++\d++\s*+){{2}}|{_FIELDS})")
+_UTILITIES = ("cat", "sum")
+"""MIOpenDriver has bases of these names too."""
+_START = re.compile(
+    rf"""\s*+(?:(?P<nothing>$|{COMMENT})|(?P<key>{find_db.KEY_START})|(?P<json>\{{)"""
+    rf"""|["']?(?P<name>\w{{1,40}}+)(?={_ARGUMENTS.pattern}))"""
+)
+_PROGRAM = re.compile(
+    r"""(?:(?P<driver>MIOpenDriver(?:\.exe)?)|(?<![\w.-])solvent(?:\.exe)?|(?P<variable>\$\{?(?:env:)?\w++|%\w++%))
+        ["')}`]{0,3}\s++(?=["']?(?P<name>[\w?$%{}@*]{1,40}+))""",
+    re.VERBOSE,
+)
+_ANY_FLAG = re.compile(r" --?[A-Za-z]\w*+\s")
+_TWO_FLAGS = re.compile(r"(?<!\S)(\w{3,40}+)(?:\s++--?[A-Za-z]\w*+\s++\S++){2}")
+_CALL = re.compile(r"\S++(?: [^\s-]\S*+)++ -S \S++ --device (?:cpu|cuda)")
+"""What `log_calls` writes after the program's name."""
+_RESULT = re.compile(r'"problem":\s*+"((\w++)[^"]*+)"')
+_COMMENT_WITHIN = re.compile(r"\s#(?![\d#])")
+_ONLY_A_PATH = re.compile(r"""\s*+(?:\w++=\S*+\s++)*+(?:["'][^"']*+|\S*+)""")
+_ASSIGNMENT = re.compile(r"""=["'][^\s"']*+$""")
+_NOT_RUN = re.compile(r"(?:^|[;&|{(]|\b(?:do|then|if) )\s*+@?(?i:echo|printf|write-host|cp|mv|ln|ls|chmod|test|\[+)\s")
+_PROSE = re.compile(r"\w++\s++[A-Za-z][^-=$%]*+")
+_ASSIGNED = "the command is kept in a variable, and flags that are added where that is used are not seen"
+
+
+def scan(line: str) -> Mentions | None:
+    """Nothing for a comment or a blank line, and None for other text."""
+    start = _START.match(line)
+    if start and start["nothing"] is not None:
+        return ()
+    if start and start["key"]:
+        return (mention.of_find_db(line),)
+    if '"problem"' in line and (result := _result(line)):
+        return (result,)
+    if start and start["name"] and _is_bare(start["name"], line, start.end()):
+        return _remembered(line, start.start("name"))
+    # A log's prefixes differ from line to line, so only the rest is looked up.
+    at = line.find("Command [")
+    if at < 0 and " --device " in line and _CALL.match(line, line.find("solvent ") + len("solvent ")):
+        at = line.find("solvent ")
+    if at >= 0 and "MIOpenDriver" not in line[:at] and "solvent " not in line[:at]:
+        return _remembered(line[at:]) or None
+    if "MIOpenDriver" in line or "solvent" in line or "$" in line or "%" in line[:1] or _ANY_FLAG.search(line):
+        return _remembered(line) or None
+    return () if start and start["json"] and _is_object(line) else None
+
+
+@functools.lru_cache(1024)
+def is_name(word: str) -> bool:
+    """Whether a command can start with it."""
+    return bases.is_known(word) or word in registry.primitive_names()
+
+
+@functools.lru_cache(1024)
+def _is_meant(word: str) -> bool:
+    """Whether it is a name, or a slip of one."""
+    names = [*bases.BASES, *registry.primitive_names()]
+    return is_name(word) or (len(word) > 3 and bool(difflib.get_close_matches(word.lower(), names, 1, 0.75)))
+
+
+def _is_bare(name: str, line: str, at: int) -> bool:
+    """Scripts have other commands with flags, so a misspelt name must be followed by more evidence."""
+    return name not in _UTILITIES and (is_name(name) or (bool(_SURE_ARGUMENTS.match(line, at)) and _is_meant(name)))
+
+
+def _remembered(text: str, bare_at: int = -1) -> Mentions:
+    return (_commands if len(text) <= _LONGEST_CACHED else _commands.__wrapped__)(text, bare_at)
+
+
+@functools.lru_cache(mention.CACHED)
+def _commands(text: str, bare_at: int) -> Mentions:
+    head, *parts = logged.MARK.split(text)
+    found = list(_written(head, bare_at))
+    for part in parts:
+        read, rest = logged.mentions(part)
+        found += [*read, *_written(rest)]
+    return tuple(found or _after_another_name(text))
+
+
+def _written(text: str, bare_at: int = -1) -> Iterator[Mention]:
+    """The commands that MIOpen's logger did not write."""
+    programs = list(filter(_starts_command, _PROGRAM.finditer(text)))
+    ends = [*(program.start() for program in programs), len(text)]
+    if bare_at >= 0:
+        read = mention.of_text(_own_part(text, bare_at, ends[0]), text[:bare_at])
+        # MIOpen prints its RNN commands bare, even in a log.
+        yield read._replace(place=Place.BARE if read.problems or "rnn" not in text[: ends[0]] else Place.ALONE)
+    last, opened = max(bare_at, 0), ""
+    for program, end in zip(programs, ends[1:], strict=True):
+        before, command = text[last : program.start()], _own_part(text, program.end(), end)
+        if _COMMENT_WITHIN.search(before):
+            return
+        opened = "".join(opener for opener in "\"'`(" if opener in before or opener in opened)
+        is_alone = not last and _ONLY_A_PATH.fullmatch(before) and not program["variable"]
+        last = program.end()
+        if call := _CALL.match(command):
+            yield mention.of_text(call[0])._replace(place=Place.EMBEDDED)
+            continue
+        read = mention.of_text(command, opened)._replace(place=Place.ALONE if is_alone else Place.EMBEDDED)
+        if read.fault and _PROSE.fullmatch(command):
+            continue
+        if _NOT_RUN.search(re.split(r"[;|&]", before[-_LONGEST_CACHED:])[-1]) or _is_excerpt(before, command):
+            if read.problems and _ANY_FLAG.search(command):
+                yield read._replace(calls=0)
+        elif _ASSIGNMENT.search(before[-_LONGEST_CACHED:]) and not program[0].rstrip().endswith(("'", '"')):
+            has_flags = _ARGUMENTS.match(text, program.end("name"))
+            yield read._replace(notes=(*read.notes, _ASSIGNED)) if has_flags else Mention(fault=_ASSIGNED)
+        else:
+            yield read
+
+
+def _starts_command(program: re.Match[str]) -> bool:
+    """Prose and other tools' arguments name the programs too."""
+    name, text, at = program["name"], program.string, program.end("name")
+    has_arguments = bool(_ARGUMENTS.match(text, at))
+    if program["driver"] or "driver" in (program["variable"] or "").lower():
+        return is_name(name) or has_variable(name) or has_arguments
+    if program["variable"]:
+        return has_arguments and _is_meant(name.partition("$")[0])
+    return is_name(name.partition("$")[0]) or (has_arguments and _is_meant(name))
+
+
+def _own_part(text: str, start: int, end: int) -> str:
+    """A command's text, without the start of a next one that is glued to it."""
+    part = text[start : min(end, start + LONGEST_COMMAND)].partition("MIOpen(")[0]
+    if start + len(part) == end < len(text):
+        word = part[part.rfind(" ") + 1 :]
+        if path := re.search(r"\.{0,2}/", word):
+            return part[: len(part) - len(word) + path.start()]
+    return part
+
+
+def _is_excerpt(before: str, command: str) -> bool:
+    """PowerShell quotes a part of the command beside its first error."""
+    return before.startswith("+ ") and command.rstrip().endswith("...")
+
+
+def _after_another_name(text: str) -> Iterator[Mention]:
+    """A wrapper or a renamed driver. Only a command that is right in every word is taken for one."""
+    found = next((each for each in _TWO_FLAGS.finditer(text, 0, LONGEST_COMMAND) if each[1] in bases.BASES), None)
+    before = text[: found.start()] if found else ""
+    if found and before.strip() and not _COMMENT_WITHIN.search(before) and not _NOT_RUN.search(before):
+        read = mention.of_text(text[found.start() :], before)
+        if read.problems:
+            yield read._replace(notes=(*read.notes, f"{before.split()[-1]!r} is taken for the driver"))
+
+
+def _result(line: str) -> Mention | None:
+    """A record, or a result of --json. A problem has many of those, so only a `count` tells of calls."""
+    found = _RESULT.search(line)
+    if not found or not is_name(found[2]):
+        return None
+    count = re.search(r'"count":\s*+([0-9]{1,18})\s*+[,}]', line)
+    place = Place.ALONE if line.lstrip().startswith("{") else Place.EMBEDDED
+    return mention.of_text(found[1])._replace(calls=int(count[1]) if count else 0, place=place)
+
+
+def _is_object(line: str) -> bool:
+    """Such as a benchmark's summary, among its results."""
+    try:
+        return "problem" not in json.loads(line)
+    except (ValueError, RecursionError):
+        return False
