@@ -287,6 +287,19 @@ def test_a_record_can_choose_unfused_and_switches_reach_the_parts():
         assert plan.explain(*tensors).solver == FUSED
 
 
+def test_a_part_without_a_solver_is_no_failure_to_record(command):
+    plan, tensors, _ = case("conv relu")
+    with solvent.options(find_mode="normal", solvers={"activation": False}):
+        problem = plan.explain(*tensors).problem
+    assert [entry.solver for entry in database.user_record(DEVICE.identity, problem).entries] == [FUSED]
+    with solvent.options(find_mode="hybrid"):
+        plan(*tensors)
+    assert [bool(entry.seconds) for entry in database.user_record(DEVICE.identity, problem).entries] == [True, True]
+    with solvent.options(solvers={"conv": False}):
+        assert [row["applicable"] for row in command(f"solvers {problem} --json")] == [False, False]
+        assert "conv.gemm.fwd: switched off" in command(problem, status=2)
+
+
 def test_a_call_is_logged_once_and_its_line_replays(command, caplog):
     plan, tensors, _ = case("conv relu bias")
     with solvent.options(log_calls=True), caplog.at_level(logging.INFO, "solvent.calls"):

@@ -18,14 +18,15 @@ class Rules:
     """The settings that bear on one problem, read once."""
 
     def __init__(self, problem: Problem, device: Device, settings: Options) -> None:
-        self._problem, self._device = problem, device
+        self._problem, self._device, self._settings = problem, device, settings
         self.limit = WorkspaceLimit(problem, device, settings)
         self._options, self._workarounds = settings.switches, workarounds()
         self._offers: dict[tuple[Solver[Any], bool], tuple[list[Solution], str | None]] = {}
+        self._stranded: dict[Solver[Any], str | None] = {}
 
     def why_forbidden(self, solution: Solution) -> str | None:
-        """Why a switch or a workaround rules out a solution that its solver offers, or None."""
-        if reason := self._why_off(solution.solver):
+        """Why a switch, a workaround or one of its parts rules out a solution that its solver offers, or None."""
+        if reason := self._why_off(solution.solver) or self._why_stranded(solution.solver):
             return reason
         for workaround in self._workarounds:
             if workaround.covers(solution, self._device) and not switches.switch(solution.solver, self._options):
@@ -61,8 +62,7 @@ class Rules:
         solutions = [solution for solver in usable for solution in self._offer(solver)[0]]
         first = next(filter(self.limit.allows, solutions), None)
         if first is None:
-            details = "".join(f"\n  {solver}: {self.why_excluded(solver)}" for solver in solvers)
-            raise NotApplicableError(f"no solver is left for '{problem}':{details}")
+            raise NotApplicableError(self._why_unsolved())
         for solver in usable if whole_space else ():
             solutions += self._offer(solver, further=True)[0]
         return list(dict.fromkeys([first, *solutions]))
@@ -70,6 +70,24 @@ class Rules:
     def _why_off(self, solver: Solver[Any]) -> str | None:
         switch = switches.switch(solver, self._options)
         return f"switched off by {switch.origin}" if switch and not switch.on else None
+
+    def _why_stranded(self, solver: Solver[Any]) -> str | None:
+        """Why one of its parts has no solver. Left to Find, that would be recorded, and outlast the settings."""
+        if solver not in self._stranded:
+            reasons = (
+                Rules(part, self._device, self._settings)._why_unsolved() for part in solver.parts(self._problem)
+            )
+            reason = next(filter(None, reasons), None)
+            self._stranded[solver] = reason and reason.replace("\n", "\n  ")
+        return self._stranded[solver]
+
+    def _why_unsolved(self) -> str | None:
+        details = ""
+        for solver in registry.solvers_for(self._problem):
+            if not (reason := self.why_excluded(solver)):
+                return None
+            details += f"\n  {solver}: {reason}"
+        return f"no solver is left for '{self._problem}':{details}"
 
 
 def why_excluded(solver: Solver[Any], problem: Problem, device: Device, settings: Options) -> str | None:
