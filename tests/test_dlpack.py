@@ -114,6 +114,14 @@ def test_writable_arrays_change_in_place_and_others_are_refused(name):
             call(*given)
 
 
+@pytest.mark.parametrize("name", WRITERS)
+def test_an_expanded_tensor_is_refused_before_anything_changes(name):
+    x, mean = operands()[0][:1].expand(2, -1, -1, -1), torch.zeros(4)
+    with pytest.raises(solvent.SolventError, match=r"(input|running_var) is changed in place, but more than one"):
+        WRITERS[name][0](x, mean, torch.ones(1).expand(4))
+    assert not mean.any()
+
+
 def test_a_solution_takes_arrays():
     line = "batch_norm fwd fp32 x=2x4x5x4 running=fp32"
     solution, (x, _, v) = solvent.solutions(line, device="cpu")[0], operands()

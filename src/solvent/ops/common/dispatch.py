@@ -17,6 +17,7 @@ from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options, resolved
 from solvent.core.problem import Problem
 from solvent.core.selection import select
+from solvent.errors import UsageError
 from solvent.runtime.device import describe
 from solvent.runtime.precision import wants_determinism
 
@@ -76,16 +77,29 @@ def dispatch(
             return dispatch(resolve, tensors, frozen(arguments), settings, *scalars)
         key = run = None
     if run is None:
+        written = _WRITTEN[resolve](*arguments) if resolve in _WRITTEN else {}
         if any(map(is_array, tensors)):
-            written = _WRITTEN[resolve](*arguments) if resolve in _WRITTEN else None
             return dispatch(resolve, all_imported(tensors, written), arguments, settings, *scalars)
         if any(isinstance(tensor, torch.Tensor) and is_lazy(tensor) for tensor in tensors):
             plain = [materialized(t) if isinstance(t, torch.Tensor) else t for t in tensors]
             return dispatch(resolve, plain, arguments, settings, *scalars)
         run, is_final = resolve(tensors, arguments, settings)
+        for place, name in written.items():
+            _check_writable(name, tensors[place])
         if is_final:
             keep(key, run)
     return run(*tensors, *scalars)
+
+
+def _check_writable(name: str, tensor: Any) -> None:
+    """Before anything runs, so that no other tensor has changed by then."""
+    if not (isinstance(tensor, torch.Tensor) and tensor.numel()):
+        return
+    if any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise UsageError(
+            f"{name} is changed in place, but more than one element of the written-to tensor refers to a single "
+            "memory location; pass a clone"
+        )
 
 
 def in_fp32(operator: str, *tensors: Any) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.common.arguments import check_floats, has_no_work, real
-from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch
+from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, writes
 from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.operation import Operation
 from solvent.ops.dropout.problem import DropoutProblem
@@ -35,6 +35,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     return call(_resolve, (input,), (inplace,), *((p, 1 / (1 - p)) if p < 1 else (0.0, 0.0)))  # type: ignore[no-any-return]
 
 
+@writes(lambda inplace: {0: "input"} if inplace else {})
 def _resolve(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:
