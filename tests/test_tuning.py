@@ -89,7 +89,7 @@ def test_what_is_tried_again(plant):
     kinds = ["WRONG", "CRASHED", "HUNG", "FAILED", "INTERRUPTED", "OUT_OF_MEMORY"]
     store(sized, {f"size={size}": Outcome[kind] for size, kind in enumerate(kinds)} | {"size=6": 1})
     for afresh, sizes in ((False, [3, 4, 5]), (True, [6, 2, 3, 4, 5])):
-        untried = tuning._untried(PROBLEM, DEVICE, Options(), afresh)
+        untried = tuning.untried(PROBLEM, DEVICE, Options(), afresh)
         assert [solution.config.size for solution in untried if solution.solver is sized] == sizes
 
 
