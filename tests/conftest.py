@@ -56,7 +56,8 @@ def pytest_collection_modifyitems(items):
     from support import THOROUGH
 
     # Tests that wait or take long go first, so that no core is idle at the end.
-    items.sort(key=lambda item: item.path.name not in ("test_kernels.py", "test_tuning.py", "test_verify.py"))
+    first = ("test_cluster.py", "test_kernels.py", "test_tuning.py", "test_verify.py")
+    items.sort(key=lambda item: item.path.name not in first)
     # A sampled test keeps diagonals through its parameters, which spreads the share over their values.
     places = collections.defaultdict(dict)
     for item in items:

@@ -32,6 +32,11 @@ class Moody(Planted):
                 print(config.mood, file=log)
             if config.mood in ("crash", "killed"):
                 os.kill(os.getpid(), signal.SIGSEGV if config.mood == "crash" else signal.SIGTERM)
+            if config.mood == "poison" and len(inputs[0]) == 13:  # takes down the process that started this one
+                os.kill(os.getppid(), signal.SIGKILL)
+                time.sleep(1000)
+            while config.mood == "stall" and os.path.exists(os.environ.get("STALL_WHILE", "")):
+                time.sleep(0.02)
             time.sleep({"slow": 0.1, "hang": 1000}.get(config.mood, 0))
             if config.mood == "fault":  # an index out of range, after which the GPU refuses this process
                 inputs[0][torch.tensor([99], device=inputs[0].device)]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import importlib.util
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from solvent.core import tuning
 from solvent.core.options import CURRENT, resolved
 from solvent.core.problem import Problem
 from solvent.core.runner import check_seconds
+from solvent.core.standing import Standing
 from solvent.core.verification import check_size
 from solvent.errors import SolventError, UsageError
 from solvent.miopen import lines
@@ -26,6 +29,8 @@ def tune(
     device: torch.device | str | None = None,
     budget: float = tuning.BUDGET_SECONDS,
     progress: bool = True,
+    workers: int | None = None,
+    scheduler: str | None = None,
 ) -> list[Solution]:
     """Searches every allowed solver's configs, records the results, and returns each problem's best solution.
 
@@ -38,6 +43,9 @@ def tune(
         device: By default the model's, or else the GPU, if there is one.
         budget: Seconds for all problems together. No candidate starts after that.
         progress: Whether to show a bar, if stderr is a terminal.
+        workers: Tunes on this many of this machine's GPUs at once. It needs the `cluster` extra.
+        scheduler: Tunes on the workers of the dask scheduler at this address. All results are recorded here, but
+            solutions are returned only if some worker has the same model of device as this process.
     """
     if isinstance(problems, torch.nn.Module):
         parsed, where = _of_model(problems, example_inputs, device)
@@ -45,11 +53,18 @@ def tune(
         parsed, where = _of_lines(problems), named(device)
     else:
         raise TypeError(f"example_inputs go with a torch.nn.Module, not with a {type(problems).__name__}")
-    for problem in parsed:
-        check_size(problem, where)
-    results = run(parsed, where, budget, progress=progress)
-    if failures := [f"\n  {result.problem}: {result.failure}" for result in results if result.failure]:
-        raise SolventError(f"some problems could not be tuned; the others are recorded:{''.join(failures)}")
+    if workers is None and scheduler is None:
+        for problem in parsed:
+            check_size(problem, where)
+        results = run(parsed, where, budget, progress=progress)
+        failures = [f"{result.problem}: {result.failure}" for result in results if result.failure]
+    else:
+        wanted = where.torch_device.type if device is None and isinstance(problems, torch.nn.Module) else device
+        standings, failures = run_on_cluster(parsed, wanted, workers, scheduler, budget, progress=progress)
+        failures += [f"{s.problem} on {s.device}: {s.failure}" for s in standings if s.failure]
+        parsed = parsed if any(standing.device == where.identity for standing in standings) else []
+    if failures:
+        raise SolventError("\n  ".join(["some problems could not be tuned; the others are recorded:", *failures]))
     return [solution for problem in parsed for solution in listed(problem, where)[:1]]
 
 
@@ -74,20 +89,47 @@ def _of_model(model: torch.nn.Module, example_inputs: Any, device: Any) -> tuple
 def run(
     problems: Sequence[Problem], device: Device, budget: float, timeout: float | None = None, progress: bool = True
 ) -> list[tuning.Result]:
+    check_seconds(budget, timeout)
+    settings = resolved(CURRENT.get())
+    with _bar(progress) as on_progress:
+        afresh = tuning.is_afresh(settings)
+        return tuning.tune(
+            problems, device, settings, budget=budget, timeout=timeout, afresh=afresh, on_progress=on_progress
+        )
+
+
+def run_on_cluster(
+    problems: Sequence[Problem],
+    device: torch.device | str | None,
+    workers: int | None,
+    scheduler: str | None,
+    budget: float,
+    timeout: float | None = None,
+    wait: float | None = None,
+    progress: bool = True,
+) -> tuple[list[Standing], list[str]]:
+    """Where each problem stands on each model of device, and a complaint for each that a model cannot run."""
+    check_seconds(budget, timeout)
+    if workers is not None and scheduler is not None:
+        raise UsageError("give a number of workers or a scheduler, not both")
+    if wait is not None and not wait > 0:
+        raise UsageError(f"wait must be a positive number of seconds, not {wait!r}")
+    if not importlib.util.find_spec("distributed"):
+        raise UsageError("tuning on a cluster needs dask: pip install distributed, or Solvent's `cluster` extra")
+    from solvent.cluster import connection, coordinator, job
+
+    asked, name = job.Job.here(resolved(CURRENT.get()), timeout), None if device is None else str(device)
+    joining = connection.started(workers, name) if workers is not None else connection.joined(scheduler, name, wait)
+    with joining as cluster, _bar(progress) as on_progress:
+        return coordinator.tune(problems, cluster, asked, budget, wait, on_progress)
+
+
+@contextmanager
+def _bar(is_wanted: bool) -> Iterator[Callable[[int, int], None]]:
     from rich.console import Console  # here, to keep `import solvent` quick
     from rich.progress import MofNCompleteColumn, Progress
 
-    check_seconds(budget, timeout)
-    settings, console = resolved(CURRENT.get()), Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not (progress and console.is_terminal)) as bar:
+    console, columns = Console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not (is_wanted and console.is_terminal)) as bar:
         task = bar.add_task("Tuning", total=None)
-        return tuning.tune(
-            problems,
-            device,
-            settings,
-            budget=budget,
-            timeout=timeout,
-            afresh=settings.find_enforce in ("update", "search_update"),
-            on_progress=lambda done, total: bar.update(task, completed=done, total=total),
-        )
+        yield lambda done, total: bar.update(task, completed=done, total=total)

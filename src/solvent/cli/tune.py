@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import argparse
 import statistics
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from solvent import _tune
-from solvent.cli.common import Parser, chosen_device, print_json, print_table, ranked_object
+from solvent.cli.common import Parser, chosen_device, positive, print_json, print_table
 from solvent.cli.sources import read_problems
 from solvent.core import tuning
 from solvent.core.options import CURRENT
+from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge
 from solvent.core.registry import with_parts
-from solvent.core.solver import Solution
+from solvent.core.standing import Standing
 from solvent.core.verification import check_size
 from solvent.errors import NotApplicableError, UsageError
 from solvent.runtime.device import Device
@@ -26,65 +27,93 @@ def run(words: Sequence[str]) -> int:
     parser.usage = "%(prog)s [options] (<base> <flags> | PROBLEM... | FILE... | -)"
     parser.add_argument("--budget", type=float, default=tuning.BUDGET_SECONDS, help="seconds in all (default 600)")
     parser.add_argument("--timeout", type=float, help="seconds after which one candidate counts as hung")
+    parser.add_argument("--workers", type=positive, metavar="N", help="tune on N of this machine's GPUs at once")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="tune on the workers of this dask scheduler")
+    parser.add_argument("--wait", type=float, help="seconds to wait while no worker is ready (default 300)")
     arguments, sources = parser.parse_known_args(words)
-    device = chosen_device(arguments.device)
+    is_spread = arguments.workers is not None or arguments.scheduler is not None
+    if arguments.wait is not None and not is_spread:
+        raise UsageError("--wait goes with --scheduler or --workers")
+    device = None if is_spread else chosen_device(arguments.device)
     problems, complaints = read_problems(sources)
-    untuned = {}  # asked now, before these problems become each other's neighbours
+    _say(*complaints)
+    if not problems:
+        raise UsageError("there is no problem to tune")
+    try:
+        standings, refusals = _here(problems, device, arguments) if device else _on_cluster(problems, arguments)
+    except KeyboardInterrupt:
+        _say("interrupted; what was measured is recorded, and a rerun resumes")
+        raise
+    if not standings:
+        raise UsageError("there is no problem to tune")
+    if arguments.json:
+        for standing in standings:
+            print_json(_object(standing))
+    else:
+        for identity in dict.fromkeys(standing.device for standing in standings):
+            _print_table([standing for standing in standings if standing.device == identity])
+    _report_trouble(standings)
+    failed = any(s.failure or s.has_bad_trials or s.verified is False for s in standings)
+    return 2 if complaints or refusals else int(failed)
+
+
+def _here(
+    problems: Sequence[Problem], device: Device, arguments: argparse.Namespace
+) -> tuple[list[Standing], list[str]]:
+    untuned, refusals = {}, []  # asked now, before these problems become each other's neighbours
     for problem in with_parts(problems):
         try:
             check_size(problem, device)
             untuned[problem] = Knowledge(problem, device, CURRENT.get()).untuned()
         except (UsageError, NotApplicableError) as error:
-            complaints.append(str(error))
-    for complaint in complaints:
-        print(f"solvent: {complaint}", file=sys.stderr)
-    if not untuned:
-        raise UsageError("there is no problem to tune")
-
-    try:
-        results = _tune.run(list(untuned), device, arguments.budget, arguments.timeout)
-    except KeyboardInterrupt:
-        print("solvent: interrupted; what was measured is recorded, and a rerun resumes", file=sys.stderr)
-        raise
-    rows = [_row(result, untuned[result.problem], device) for result in results]
-    if arguments.json:
-        for row in rows:
-            print_json(row)
-    else:
-        print_table(
-            f"Tuned on {device.identity}",
-            ("problem", "solver", "config", ">time", ">over untuned", ">tried", ">left"),
-            map(_cells, rows),
-        )
-        if shares := [row["time_us"] / row["untuned_us"] for row in rows if row.get("time_us") and row["untuned_us"]]:
-            some = "they" if len(shares) == len(rows) else f"the {len(shares)} of {len(rows)} with both times"
-            print(f"Untuned, {some} run at {statistics.geometric_mean(shares):.0%} of this speed (geometric mean).")
-    if left := sum(len(result.remaining) for result in results if not result.failure):
-        print(f"solvent: the budget ran out with {left} candidates left; a rerun resumes", file=sys.stderr)
-    for result in (result for result in results if result.failure):
-        print(f"solvent: tuning '{result.problem}' FAILED: {result.failure}", file=sys.stderr)
-    lost = [row["problem"] for row in rows if "solver" not in row]
-    for problem in lost:
-        print(f"solvent: every solver has FAILED on '{problem}'; `solvent db list --json` says how", file=sys.stderr)
-    failed = any(result.failure or any(trial.is_bad for trial in result.trials) for result in results)
-    return 2 if complaints else int(failed or bool(lost))
+            refusals.append(str(error))
+    _say(*refusals)
+    results = _tune.run(list(untuned), device, arguments.budget, arguments.timeout)
+    return [Standing.of(result, untuned[result.problem], device, CURRENT.get()) for result in results], refusals
 
 
-def _row(result: tuning.Result, guess: Solution, device: Device) -> dict[str, Any]:
-    knowledge = Knowledge(result.problem, device, CURRENT.get())
-    ranking, untuned = knowledge.unbarred(), knowledge.entries.get(guess)
-    best = ranked_object(replace(ranking[0], estimate=None), device) if ranking else {"problem": str(result.problem)}
-    entry = knowledge.entries.get(ranking[0].solution) if ranking else None
-    return best | {
-        "verified": (ranking[0].is_proven or None) if ranking else False,
-        "error": entry and entry.error,
-        "untuned_us": untuned and untuned.seconds and round(untuned.seconds * 1e6, 3),
-        "tried": len(result.trials),
-        "left": len(result.remaining),
-    }
+def _on_cluster(problems: Sequence[Problem], arguments: argparse.Namespace) -> tuple[list[Standing], list[str]]:
+    where = arguments.device, arguments.workers, arguments.scheduler
+    standings, refusals = _tune.run_on_cluster(problems, *where, arguments.budget, arguments.timeout, arguments.wait)
+    _say(*refusals)
+    return standings, refusals
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
-    time, untuned = row.get("time_us"), row["untuned_us"]
+def _say(*messages: str) -> None:
+    for message in messages:
+        print(f"solvent: {message}", file=sys.stderr)
+
+
+def _object(standing: Standing) -> dict[str, Any]:
+    best = ("solver", "config", "time_us", "workspace_bytes", "source") if standing.solver else ()
+    names = ("problem", *best, "verified", "error", "device", "untuned_us", "tried", "left")
+    return {name: getattr(standing, name) for name in names} | {"reason": standing.failure}
+
+
+def _print_table(standings: Sequence[Standing]) -> None:
+    columns = ("problem", "solver", "config", ">time", ">over untuned", ">tried", ">left")
+    print_table(f"Tuned on {standings[0].device}", columns, map(_cells, standings))
+    if shares := [s.time_us / s.untuned_us for s in standings if s.time_us and s.untuned_us]:
+        some = "they" if len(shares) == len(standings) else f"the {len(shares)} of {len(standings)} with both times"
+        print(f"Untuned, {some} run at {statistics.geometric_mean(shares):.0%} of this speed (geometric mean).")
+
+
+def _cells(standing: Standing) -> list[str]:
+    time, untuned = standing.time_us, standing.untuned_us
     speed = [f"{time:,.1f} us" if time else "", f"{untuned / time:.2f}x" if time and untuned else ""]
-    return [row["problem"], row.get("solver", ""), row.get("config", ""), *speed, str(row["tried"]), str(row["left"])]
+    counts = [str(standing.tried), "" if standing.left is None else str(standing.left)]
+    return [standing.problem, standing.solver or "", standing.config or "", *speed, *counts]
+
+
+def _report_trouble(standings: Sequence[Standing]) -> None:
+    left = [standing.left for standing in standings if not standing.failure]
+    counts = {"candidates left": sum(filter(None, left)), "problems not begun": left.count(None)}
+    if rest := " and ".join(f"{count} {what}" for what, count in counts.items() if count):
+        _say(f"the budget ran out with {rest}; a rerun resumes")
+    has_several_devices = len({standing.device for standing in standings}) > 1
+    for standing in standings:
+        name = f"'{standing.problem}'" + f" on {standing.device}" * has_several_devices
+        if standing.failure:
+            _say(f"tuning {name} FAILED: {standing.failure}")
+        if standing.verified is False:
+            _say(f"every solver has FAILED on {name}; `solvent db list --json` says how")

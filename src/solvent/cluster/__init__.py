@@ -1,0 +1,1 @@
+"""Tuning on the workers of a dask cluster. Only this package imports dask."""
