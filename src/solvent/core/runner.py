@@ -12,9 +12,11 @@ from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.timing import REPEATS
-from solvent.core.workers import Compilers, Worker, WorkerLostError, ids
+from solvent.core.workers import PROGRAM, Compilers, Worker, WorkerLostError, ids
 from solvent.errors import UsageError
 from solvent.runtime.device import Device
+
+_SETUP_SECONDS = 120
 
 
 class Call(NamedTuple):
@@ -35,8 +37,9 @@ def check_seconds(budget: float, timeout: float | None) -> None:
 class Runner:
     """For one thread. Its methods raise WorkerError for trouble that is no candidate's fault."""
 
-    def __init__(self, device: Device, settings: Options, timeout: float | None) -> None:
-        self._device, self._timeout = device, timeout
+    def __init__(self, device: Device, settings: Options, timeout: float | None, program: str = PROGRAM) -> None:
+        """`program` names the worker's module, which may serve more requests than the usual one."""
+        self._device, self._timeout, self._program = device, timeout, program
         self._settings = settings._replace(find_mode="fast", find_enforce="none")
         """For all that the worker selects. It starts no search of its own."""
         self._worker: Worker | None = None
@@ -63,6 +66,19 @@ class Runner:
         patience = self._patience(problem) * len(finalists)
         return list(self._worker_for(problem).ask(patience, "race", list(map(ids, finalists))))
 
+    def ask(self, request: str, problem: Problem, *arguments: Any, least_patience: float = 0) -> Any:
+        """One of the program's further requests, which may drop the data of the problem that is open."""
+        self._opened = None
+        return self._started().ask(max(self._patience(problem), least_patience), request, str(problem), *arguments)
+
+    def attempt(self, request: str, solution: Solution) -> Trial:
+        """A further request that runs a solution, and is answered as a trial is."""
+        try:
+            return self._received(solution, self.ask(request, solution.problem, ids(solution)))
+        except WorkerLostError as error:
+            self.close()
+            return Trial(solution, error.outcome, reason=str(error))
+
     def interrupt(self) -> None:
         """Ends the request under way. Any thread may call this."""
         if worker := self._worker:
@@ -82,11 +98,16 @@ class Runner:
         """Far beyond the slowest honest solver, as a candidate that exceeds it is condemned."""
         return self._timeout or 60 + (problem.flops + problem.bytes) / (1e10 if self._device.is_gpu else 1e8)
 
-    def _worker_for(self, problem: Problem) -> Worker:
+    def _started(self) -> Worker:
         if self._worker is None:
-            self._worker = Worker(self._device)
+            self._worker = Worker(self._device, program=self._program)
             self._worker.wait_until_ready()
-        if self._opened != problem:
-            self._worker.ask(120 + self._patience(problem), "open", str(problem), self._settings._asdict())
-            self._opened = problem
+            self._worker.ask(_SETUP_SECONDS, "configure", self._settings._asdict())
         return self._worker
+
+    def _worker_for(self, problem: Problem) -> Worker:
+        worker = self._started()
+        if self._opened != problem:
+            worker.ask(_SETUP_SECONDS + self._patience(problem), "open", str(problem))
+            self._opened = problem
+        return worker

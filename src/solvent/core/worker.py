@@ -25,7 +25,7 @@ from solvent.core.workers import ids
 from solvent.runtime import compiler, device
 
 
-class _Requests:
+class Requests:
     """Each method is one request."""
 
     _device: device.Device
@@ -42,8 +42,10 @@ class _Requests:
         solution = registry.solution(registry.parse_problem(problem), self._device, *ids)
         compiler.compile_variant(solution.plan(self._device).launches[launch].variant)
 
-    def open(self, problem: str, options: Any) -> None:
+    def configure(self, options: Any) -> None:
         CURRENT.set(Options(**options | {"switches": tuple(map(tuple, options["switches"]))}))
+
+    def open(self, problem: str) -> None:
         self._examiner = None  # its memory goes first
         self._problem = registry.parse_problem(problem)
         with isolated(self._device):
@@ -91,10 +93,10 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
-def main() -> None:
+def serve(requests: Requests) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     logging.disable()  # the parent reports
-    connection, requests = Connection(int(sys.argv[1])), _Requests()
+    connection = Connection(int(sys.argv[1]))
     try:
         while True:
             name, *arguments = json.loads(connection.recv_bytes())
@@ -108,4 +110,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    serve(Requests())

@@ -22,6 +22,7 @@ from solvent.errors import SolventError
 from solvent.runtime.compiler import Variant, usable_cores
 from solvent.runtime.device import Device
 
+PROGRAM = "solvent.core.worker"
 _START_SECONDS = 300
 _COMPILE_SECONDS = 300
 _MOST_COMPILERS = 32
@@ -50,7 +51,7 @@ def ids(solution: Solution) -> tuple[str, str]:
 class Worker:
     """A new interpreter: a fork would inherit CUDA's state, and `spawn` would run the user's script again."""
 
-    def __init__(self, device: Device, only_compiles: bool = False) -> None:
+    def __init__(self, device: Device, only_compiles: bool = False, program: str = PROGRAM) -> None:
         chip = (device.arch, device.processors, device.shared_bytes) if only_compiles else None
         self._greeting = (
             "start",
@@ -62,7 +63,7 @@ class Worker:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "solvent.core.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", program, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
