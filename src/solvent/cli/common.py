@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from solvent.core.find import Outcome, Trial
+from solvent.core.problem import Problem
 from solvent.core.ranking import Ranked
 from solvent.core.solver import first_of_each_solver
 from solvent.core.tensor_spec import size_text
@@ -64,6 +65,12 @@ def result_object(trial: Trial, source: str) -> dict[str, Any]:
     } | ({"outputs": outputs} if outputs else {})
 
 
+def failure_object(problem: Problem, reason: str) -> dict[str, Any]:
+    """For a failure that is not the result of one solution's run."""
+    unknown = dict.fromkeys(("solver", "config", "time_us", "workspace_bytes", "error", "source"))
+    return {"problem": str(problem), **unknown, "verified": False, "reason": reason}
+
+
 def _finite(number: float | None) -> float | None:
     return number if number is not None and math.isfinite(number) else None
 
@@ -85,15 +92,60 @@ def by_solver(trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in trials if trial.is_bad or trial.solution in best]
 
 
-def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A column whose name starts with '>' is aligned to the right."""
+def printable(text: str) -> str:
+    """Spells out what a terminal would obey, or an encoder refuse, in text that came from a user's file."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def complain(message: str) -> None:
+    print(f"solvent: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(microseconds: float | None) -> str:
+    """In the unit that suits it."""
+    if microseconds is None:
+        return ""
+    unit, size = ("s", 1e6) if microseconds >= 1e6 else ("ms", 1e3) if microseconds >= 1e3 else ("us", 1)
+    return f"{microseconds / size:,.{1 if size == 1 else 2}f} {unit}"
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD)
     for column in columns:
         table.add_column(column.lstrip(">"), justify="right" if column[0] == ">" else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
+    return table
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A column whose name starts with '>' is aligned to the right."""
+    table = _table(columns, rows)
     print(title)
     Console(width=None if sys.stdout.isatty() else 400).print(table)
+
+
+def print_problem_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Each row ends in a problem's line, which is never folded: in a narrow terminal it goes below its row."""
+    console = Console(width=10_000, color_system=None)
+    with console.capture() as captured:
+        console.print(_table(columns[:-1], (row[:-1] for row in rows)))
+    _, head, rule, *lines, _ = (line[:-1] for line in captured.get().splitlines())
+    longest = max(len(row[-1]) for row in rows)
+    print(title, end="\n\n")
+    if sys.stdout.isatty() and len(head) + longest >= Console().width:
+        print(head.rstrip(), rule, sep="\n")
+        for line, row in zip(lines, rows, strict=True):
+            print(line.rstrip(), f"    {row[-1]}", sep="\n")
+    else:
+        print(f"{head} {columns[-1]}", rule + rule[-1] * (longest + 1), sep="\n")
+        for line, row in zip(lines, rows, strict=True):
+            print(line, row[-1])
+    print()
 
 
 def print_ranking(trials: Sequence[Trial], peer_seconds: float | None = None) -> None:

@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._functorch import config as functorch_config
 
 from solvent.core import registry
-from solvent.core.find import EXAMINING, find, isolated, log, summary
+from solvent.core.find import EXAMINING, Trial, find, isolated, log, summary
 from solvent.core.invoker import Invoker, Plan, Tensors
 from solvent.core.primitive import Program
 from solvent.core.problem import Problem
 from solvent.core.solver import Config, Solution, Solver
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import DTYPE_NAMES, sum_type
 from solvent.core.timing import Stopwatch, time_once
 from solvent.core.verification import random_inputs
 from solvent.ops.common.vendor import Vendor
@@ -33,25 +33,28 @@ def let_pytorch_tune() -> None:
 
 
 def beside_pytorch(solution: Solution, device: Device) -> tuple[float | None, float | None]:
-    """Seconds of the solution and of PyTorch, timed afresh on the same inputs."""
-    problem = solution.problem
+    """Seconds of the solution and of PyTorch, timed afresh on equal inputs."""
+    peer = pytorch_seconds(solution.problem, device)
+    return timed(solution, device).seconds, peer
 
-    def measure(solutions: list[Solution]) -> dict[Solution, float | None]:
-        return {trial.solution: trial.seconds for trial in find(solutions, device, verify=False)}
 
+def timed(solution: Solution, device: Device) -> Trial:
+    """On new tensors, without a check."""
+    return find([solution], device, verify=False)[0]
+
+
+def pytorch_seconds(problem: Problem, device: Device) -> float | None:
+    """None if PyTorch cannot run it."""
     if program := registry.primitive(problem.primitive).program(problem):
-        return measure([solution])[solution], _program_seconds(problem, program, device, compiled=False)
-    vendor = _vendor(problem)
-    if vendor is None or vendor.why_not(problem, device):
-        return measure([solution])[solution], None
-    peer = Solution(problem, vendor, Config())
-    seconds = measure(list(dict.fromkeys([peer, solution])))
-    tries = [seconds[peer]]
+        return _program_seconds(problem, program, device, compiled=False)
+    if not (peer := _vendor_solution(problem, device)):
+        return None
+    tries = [timed(peer, device)]
     # cuDNN's search is noisy, and PyTorch keeps its result for each thread: a new thread searches again.
     for _ in range(_MORE_SEARCHES if device.is_gpu else 0):
         with ThreadPoolExecutor(1) as thread:
-            tries.append(thread.submit(measure, [peer]).result()[peer])
-    return seconds[solution], min(filter(None, tries), default=None)
+            tries.append(thread.submit(timed, peer, device).result())
+    return min((trial.seconds for trial in tries if trial.seconds), default=None)
 
 
 def compiled_seconds(problem: Problem, device: Device) -> float | None:
@@ -104,15 +107,45 @@ def _program_seconds(problem: Problem, program: Program, device: Device, compile
             return None
 
 
+def has_peer(problem: Problem, device: Device) -> bool:
+    """Whether PyTorch is expected to run it."""
+    return bool(registry.primitive(problem.primitive).program(problem) or _vendor_solution(problem, device))
+
+
+def _vendor_solution(problem: Problem, device: Device) -> Solution | None:
+    vendor = _vendor(problem)
+    return Solution(problem, vendor, Config()) if vendor and not vendor.why_not(problem, device) else None
+
+
 def _vendor(problem: Problem) -> Solver[Any] | None:
     return next((solver for solver in registry.solvers_for(problem) if solver.family == "vendor"), None)
 
 
-def floor_seconds(problem: Problem, device: Device) -> float:
-    """The larger of the time for the arithmetic and the time for the fewest bytes."""
-    is_tf32 = device.is_gpu and getattr(problem, "tf32", False)  # matrix units run it at half their 16-bit rate
+class Peaks(NamedTuple):
+    """A device's rates, in operations and in bytes a second."""
+
+    flops: float
+    bandwidth: float
+
+    def floor_seconds(self, problem: Problem) -> float:
+        """The larger of the time for the arithmetic and the time for the fewest bytes."""
+        return max(problem.flops / self.flops, problem.bytes / self.bandwidth)
+
+
+def arithmetic(problem: Problem, device: Device) -> str:
+    """The name of the type that decides the peaks."""
+    is_tf32 = device.is_gpu and getattr(problem, "tf32", False)
+    return "tf32" if is_tf32 else DTYPE_NAMES[problem.inputs[0].dtype]
+
+
+def peaks(problem: Problem, device: Device) -> Peaks:
+    is_tf32 = arithmetic(problem, device) == "tf32"  # matrix units run it at half their 16-bit rate
     flops, bandwidth = _ceilings(device, torch.bfloat16 if is_tf32 else problem.inputs[0].dtype)
-    return max(problem.flops * (1 + is_tf32) / flops, problem.bytes / bandwidth)
+    return Peaks(flops / (1 + is_tf32), bandwidth)
+
+
+def floor_seconds(problem: Problem, device: Device) -> float:
+    return peaks(problem, device).floor_seconds(problem)
 
 
 @functools.cache

@@ -12,11 +12,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
 from solvent.cli import layers
-from solvent.cli.common import Parser, chosen_device, positive, print_json, print_table, result_object
+from solvent.cli.common import Parser, chosen_device, failure_object, positive, print_json, print_table, result_object
+from solvent.cli.progress import with_progress
 from solvent.cli.sources import read_problems
 from solvent.core.options import CURRENT, resolved
 from solvent.core.problem import Problem
@@ -28,8 +26,6 @@ from solvent.runtime.compiler import usable_cores
 from solvent.runtime.device import Device
 
 _MOST_JOBS = 8
-_NOTE_SECONDS = 10
-_KEYS = ("solver", "config", "time_us", "workspace_bytes", "error", "source")
 
 
 def _parser() -> Parser:
@@ -64,7 +60,7 @@ def run(words: Sequence[str]) -> int:
     budget = arguments.budget - (time.monotonic() - start)
     checks, faults, done, failed = Counter[tuple[str, str]](), Counter[tuple[str, str]](), 0, 0
     with closing(sweep(problems, device, resolved(CURRENT.get()), modes, jobs, budget, arguments.timeout)) as reports:
-        for report in _with_progress(reports, len(problems)):
+        for report in with_progress(reports, "Verifying", len(problems)):
             results = list(_results(report))
             done, failed = done + 1, failed + (not all(result["verified"] for result in results))
             for result in results:
@@ -108,25 +104,9 @@ def _problems(
     return problems
 
 
-def _with_progress(reports: Iterator[Report], total: int) -> Iterator[Report]:
-    """A bar on a terminal, and otherwise a line now and then."""
-    console, noted = Console(stderr=True), time.monotonic()
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    shown, shares_screen = console.is_terminal, sys.stdout.isatty()
-    with Progress(*columns, console=console, transient=True, disable=not shown, redirect_stdout=shares_screen) as bar:
-        task = bar.add_task("Verifying", total=total)
-        for done, report in enumerate(reports, 1):
-            yield report
-            bar.advance(task)
-            if not shown and time.monotonic() > noted + _NOTE_SECONDS:
-                print(f"solvent: {done} of {total} problems are done", file=sys.stderr, flush=True)
-                noted = time.monotonic()
-
-
 def _results(report: Report) -> Iterator[dict[str, Any]]:
     def failed(mode: str, reason: str) -> dict[str, Any]:
-        unknown = dict.fromkeys(_KEYS)
-        return {"problem": str(report.problem), **unknown, "verified": False, "reason": reason, "mode": mode}
+        return failure_object(report.problem, reason) | {"mode": mode}
 
     for trial in report.trials:
         yield result_object(trial, "find") | {"mode": FIND}
