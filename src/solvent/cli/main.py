@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Sequence
 
 import solvent
-from solvent.cli import bench, db, doctor, driver, find, plot, tune, verify
+from solvent.cli import bench, compare, db, doctor, driver, find, plot, replay, tune, verify
 from solvent.core.options import CURRENT, resolved
 from solvent.errors import NotApplicableError, UsageError
 from solvent.miopen import bases
@@ -21,6 +21,8 @@ usage: solvent <command> [flags]
             run a layer, given MIOpenDriver's flags or a problem's line
   solvers   say which solvers apply to such a command, or why not
   solutions list its solutions, best first, without running any
+  replay    run the problems of a log or a find-db, and rank them by total time
+  compare   list the regressions between two saved runs
   tune      search every solver's configs, and record the results
   verify    check every layer in a file, in several types and layouts
   db        list, export, import, merge or clear the records
@@ -29,7 +31,7 @@ usage: solvent <command> [flags]
   bench     time Solvent beside PyTorch on layers of real models
   plot      draw the speed-ups that `bench --json` printed
 
-Each takes --help, and all but plot take --device and --json.
+Each takes --help, all but plot take --json, and those that use a device take --device.
 Exit status: 0 all verified, 1 a wrong result or a failed run, 2 bad usage or input."""
 
 
@@ -65,6 +67,8 @@ def _dispatch(words: Sequence[str]) -> int:
         "solvers": driver.list_solvers,
         "solutions": driver.list_solutions,
         "find": find.run,
+        "replay": replay.run,
+        "compare": compare.run,
         "tune": tune.run,
         "verify": verify.run,
         "db": db.run,
