@@ -126,7 +126,7 @@ def test_tuning_starts_with_what_runs_today():
     problems = [parse_problem(record.problem) for record in shipped_records()[::40]]
     for problem in [*problems, *filter(None, (problem.halved() for problem in problems))]:
         knowledge = Knowledge(problem, H100, CURRENT.get())
-        assert tuning._untried(problem, H100, CURRENT.get(), afresh=True)[0] == knowledge.untuned()
+        assert tuning.untried(problem, H100, CURRENT.get(), afresh=True)[0] == knowledge.untuned()
         assert knowledge.untuned() == knowledge.ranking()[0].solution
 
 
