@@ -142,6 +142,32 @@ def test_the_backward_kernel_adds_a_shortcuts_gradient(name, caplog):
         assert (found - truth).norm() < 0.01 * truth.norm()
 
 
+def _two_heads(self, x):
+    return self.bn(self.conv(x)), self.bn2(self.other(x))
+
+
+def _input_changed_between_branches(self, x):
+    y = self.bn(self.conv(x)).detach()
+    x.add_(1)
+    return (self.bn2(self.other(x)) + y,)
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("forward", [_two_heads, _input_changed_between_branches])
+def test_independent_branches_keep_their_own_backward_passes(forward):
+    def gradients(model):
+        x, seen = image(model.conv.weight.dtype).requires_grad_(), []
+        model.conv.weight.register_hook(lambda gradient: seen.append(gradient.shape))
+        for y in reversed(model(x.clone())):
+            y.backward(random(*y.shape).to(y.dtype))
+        return x.grad, seen
+
+    ours, theirs = pair(net(forward).half())
+    (found, calls), (truth, expected_calls) = gradients(ours), gradients(theirs.double())
+    assert calls == expected_calls
+    assert (found - truth).norm() < 0.01 * truth.norm()
+
+
 def _tensors(tree):
     return [t for t in torch.utils._pytree.tree_leaves(tree) if t is not None]
 

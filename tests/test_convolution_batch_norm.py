@@ -1,6 +1,8 @@
 """`convolution_batch_norm` does what a convolution and a batch norm do, in fewer passes."""
 
+import gc
 import re
+import weakref
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -132,6 +134,38 @@ def test_one_node_gives_the_gradients_that_are_asked_for_twice(names, is_offload
 
     # The shortcut's gradient is added before the one rounding to bf16, and in the composition after it.
     assert_close(gradients(convolution_batch_norm), gradients(composed), rtol=2**-7, atol=2**-6)
+
+
+def narrowed_training(function, given):
+    with torch.autocast(DEVICE.torch_device.type, torch.bfloat16):
+        return function(**given, training=True)
+
+
+def test_a_differentiable_gradient_uses_the_weight_of_the_forward_pass():
+    def gradients(function):
+        given = arguments_of()
+        x, weight = given["input"].requires_grad_(), given["weight"].requires_grad_()
+        y = narrowed_training(function, given)
+        weight.detach().neg_()
+        (dx,) = torch.autograd.grad(y, x, random(*y.shape).to(y), create_graph=True)
+        return dx, *torch.autograd.grad(dx.square().sum(), weight)
+
+    for ours, theirs in zip(gradients(convolution_batch_norm), gradients(composed), strict=True):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_computed_weight_is_freed_by_the_backward_pass(dtype):
+    given = arguments_of(dtype=dtype)
+    given["weight"] = given["weight"].requires_grad_() * 2
+    memory, loss = (
+        weakref.ref(given["weight"].untyped_storage()),
+        narrowed_training(convolution_batch_norm, given).sum(),
+    )
+    del given
+    loss.backward()
+    gc.collect()  # the interpreter leaves cycles
+    assert memory() is None
 
 
 def test_each_call_reads_the_vectors_and_eps_again():

@@ -34,6 +34,8 @@ _NAMERS: dict[Any, Callable[..., str]] = {
     F.gelu: lambda approximate="none": {"none": "gelu", "tanh": "gelu_tanh"}[approximate],
 }
 """Each takes what follows the input in a call of that function, and gives Solvent's name for it."""
+_PASSING = {*_NAMERS, *_ADDITIONS, operator.mul, torch.mul, "mul", F.dropout}
+"""Besides layers, calls that are known to hand a gradient on to every input."""
 
 
 def _bound(node: Node) -> dict[str, Any]:
@@ -120,14 +122,33 @@ class _Fuser:
         x, place = node.args[0], self._places[node]
         users = self._users.get(x, []) if isinstance(x, Node | Variable) else []
         later = [user for user in users if isinstance(user.target, Chain) and self._places[user] > place]
-        if not later:
+        user = min(later, key=self._places.__getitem__, default=None)
+        if user is None or not self._share_backward_pass(node, user):
             return [node]
-        user, bypass = min(later, key=self._places.__getitem__), Node(list, ())
+        bypass = Node(list, ())
         view = Node(bypassed, (bypass, x))
         node.args += (bypass,)
         user.args = tuple(view if item == x else item for item in user.args)
         users.remove(user)
         return [bypass, node, view]
+
+    def _share_backward_pass(self, first: Node, second: Node) -> bool:
+        """Whether any gradient of `second` reaches `first` too, and no call in between may change their input.
+
+        A bypass would tie independent branches together, such as two heads with a backward pass each.
+        """
+        start, joint, reached = self._places[first], self._only_user(second) or second, {first}
+        for node in self._order[start + 1 : self._places[joint] + 1]:
+            if node not in self._nodes:
+                continue
+            passes = _is_layer(node) or node.target in _PASSING or isinstance(node.target, NormChain)
+            for item in [] if _is_layer(node) or node is joint else _written(node):
+                is_later = passes and _is_fresh(item) and self._places[_origin(item)] >= start
+                if not is_later and item not in self._counters:
+                    return False
+            if passes and reached.intersection(node.inputs):
+                reached.add(node)
+        return second in reached or joint in reached
 
     def _counting(self) -> list[Node]:
         """The calls that count a batch norm's batches, if nothing else looks at the count."""

@@ -85,10 +85,10 @@ def convolution_batch_norm(
 
 
 def _is_narrowed(weight: Any, x: Any) -> bool:
-    """Whether autocast gives an fp32 weight the type that it has given the input."""
+    """Whether autocast gives an fp32 weight the input's type. A computed weight is cast apart, so that it is freed."""
     if not (isinstance(weight, Tensor) and isinstance(x, Tensor) and weight.dtype is torch.float32):
         return False
-    return x.dtype.itemsize == 2 and autocast_type(weight) is x.dtype
+    return weight.is_leaf and x.dtype.itemsize == 2 and autocast_type(weight) is x.dtype
 
 
 def _composed(

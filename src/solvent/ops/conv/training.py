@@ -69,7 +69,9 @@ def _one_by_one(ctx: Any, dy: Tensor, more: Any, x: Tensor, w: Tensor, z: Tensor
     (training, weight, bias, eps, _), needs = ctx.state, ctx.needs_input_grad
     layer = training.layer
     if torch.is_grad_enabled():  # what was saved must depend on the arguments again
-        w = weight.to(x.dtype)
+        if weight is not None:  # it may have been updated since, so it gives only the gradient's way
+            cast = weight.to(x.dtype)
+            w = w + (cast - cast.detach())
         again = layer.run(FORWARD, x, w, bias)
         z = z + (again - again.detach())
     found = gradients(dy, (z, *saved), True, training.activation, _wanted(needs), layer.settings, eps)
@@ -88,7 +90,7 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
         w = weight.to(x.dtype)
         z, y, mean, invstd = training.passes(x, w, bias, residual, scale, shift, *rest)
         ctx.save_for_backward(x, w, z, *kept(training.activation, y, residual, scale, shift), mean, invstd)
-        ctx.state = training, weight, bias, rest[2], saved_tensor_hooks() is None
+        ctx.state = training, None if w is weight else weight, bias, rest[2], saved_tensor_hooks() is None
         if not is_bypassed:
             return y
         ctx.set_materialize_grads(False)
