@@ -63,6 +63,13 @@ def test_each_kind_of_change(command, files, before, after, flags, change, statu
     assert change in command(f"compare {flags}", *paths, status=status).splitlines()[-1]
 
 
+def test_no_time_of_a_noisy_run_counts_as_steady(command, files):
+    steady, noisy = ([row("q", noise=noise), row("r", noise=noise)] for noise in (1, 40))
+    before, quiet, busy = files([row("p"), *steady], [row("p", 150), *steady], [row("p", 150), *noisy])
+    assert "1 regression" in command("compare", before, quiet, status=1)
+    assert "No regressions" in command("compare", before, busy)
+
+
 def test_the_listing_puts_the_costliest_regression_first_and_names_the_devices(files, capsys):
     before = [row(name) for name in ("steady", "rare", "common", "odd\x1b[2J")]
     after = [row("steady"), row("rare", 300), row("common", 150, count=99, solver="x.y.z"), row("odd\x1b[2J", None)]

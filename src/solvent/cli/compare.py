@@ -35,7 +35,7 @@ class _Change:
     @property
     def ratio(self) -> float | None:
         before, after = self.times
-        return min(after / before, sys.float_info.max) if before and after else None
+        return after / before if before and after else None
 
     @property
     def noise_us(self) -> float:

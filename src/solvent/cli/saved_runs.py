@@ -9,7 +9,7 @@ import math
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from solvent.cli.common import printable
@@ -52,7 +52,17 @@ def read(path: str) -> dict[str, Result]:
                 raise UsageError(printable(f"{name}, line {number}: {error}")) from None
     if not found:
         raise UsageError(f"{name} holds no results; {_ADVICE}")
-    return {problem: _pooled(results) for problem, results in found.items()}
+    return _with_typical_noise({problem: _pooled(results) for problem, results in found.items()})
+
+
+def _with_typical_noise(results: dict[str, Result]) -> dict[str, Result]:
+    """On a busy machine, a few rounds can agree by chance, so no time counts as steadier than its run's median."""
+    shares = [result.noise_us / result.time_us for result in results.values() if result.time_us]
+    typical = statistics.median_low(shares or [0])
+    return {
+        problem: replace(result, noise_us=max(result.noise_us, round(typical * (result.time_us or 0), 3)))
+        for problem, result in results.items()
+    }
 
 
 def _pooled(results: Sequence[Result]) -> Result:
@@ -141,7 +151,7 @@ def _number(row: dict[str, Any], key: str) -> float | None:
     value = row.get(key)
     if value is not None and (type(value) not in (int, float) or not 0 <= value < _LARGEST):
         raise UsageError(f"its {key!r} must be a number that is not negative, unlike {str(value)[:40]!r}")
-    return value
+    return value and round(value, 6)  # a ratio of two must stay finite
 
 
 def _result(row: dict[str, Any]) -> Result:
