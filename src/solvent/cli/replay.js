@@ -3,6 +3,8 @@ const body = document.querySelector("tbody");
 const heads = [...document.querySelectorAll("th")];
 const rows = [...body.rows];
 const filter = document.querySelector("input");
+const showAll = document.querySelector("#all");
+let limit = 200; // laying out thousands of rows takes seconds
 const collator = new Intl.Collator("en", { numeric: true });
 
 function sortBy(head) {
@@ -21,25 +23,32 @@ function sortBy(head) {
     return (isText ? collator.compare(a.key, b.key) : a.key - b.key) * (ascending ? 1 : -1);
   });
   body.replaceChildren(); // moving rows within the page is far slower
-  body.append(...keyed.map(({ row }) => row));
+  keyed.forEach(({ row }) => body.append(row));
+  applyFilter();
 }
 
 function applyFilter() {
   const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
-  for (const row of rows) {
+  let matches = 0;
+  for (const row of [...body.rows]) {
     const text = row.textContent.toLowerCase();
-    row.hidden = !words.every((word) => text.includes(word));
+    row.hidden = !words.every((word) => text.includes(word)) || ++matches > limit;
   }
-  const shown = rows.filter((row) => !row.hidden).length;
-  document.querySelector("output").value = words.length ? `${shown} of ${rows.length}` : "";
+  const shown = Math.min(matches, limit);
+  document.querySelector("output").value = shown < rows.length ? `${shown} of ${rows.length} shown` : "";
+  showAll.hidden = matches <= limit;
+  showAll.textContent = `Show all ${matches}`;
 }
 
 heads.forEach((head) => head.addEventListener("click", () => sortBy(head)));
 filter.hidden = false;
 filter.addEventListener("input", applyFilter);
-// A mark's row may be filtered out.
-document.querySelector("svg")?.addEventListener("click", (event) => {
-  if (!event.target.closest("a")) return;
-  filter.value = "";
+showAll.addEventListener("click", () => {
+  limit = Infinity;
   applyFilter();
 });
+document.querySelector("svg")?.addEventListener("click", (event) => {
+  const link = event.target.closest("a");
+  if (link) document.querySelector(link.getAttribute("href")).hidden = false;
+});
+applyFilter();

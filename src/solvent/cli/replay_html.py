@@ -74,7 +74,10 @@ def _figures(run: Run) -> Iterator[str]:
     yield '<dl class="figures">'
     if run.timed:
         yield figure("Total time", _time(run.total_us), counted(sum(r["count"] for r in run.timed), "call"))
-    for key, name, form in (("peer_us", "Speed over PyTorch", "{:.2f}x"), ("floor_us", "Floor over time", "{:.0%}")):
+    for key, name, form in (
+        ("peer_us", "Speed over PyTorch", "{:.2f}x"),
+        ("floor_us", "Share of peak speed", "{:.0%}"),
+    ):
         if records := run.having(key):
             some = f" for {len(records):,} of the problems" * (len(records) < len(run.timed))
             mark = "*" * (key == "peer_us" and any(record["vendor"] for record in records))
@@ -134,7 +137,10 @@ def _plot(run: Run) -> Iterator[str]:
 
 
 def _below(text: str | None, style: str = "") -> str:
-    return f'<small class="{style}">{escape(printable(text))}</small>' if text else ""
+    """A long text is cut short on the page, so its title repeats it."""
+    safe = escape(printable(text or ""))
+    marks = f' class="{style}"' * bool(style) + f' title="{safe}"' * (style == "long")
+    return f"<small{marks}>{safe}</small>" if safe else ""
 
 
 def _problem(record: Record) -> str:
@@ -201,4 +207,4 @@ def _table(run: Run) -> Iterator[str]:
             marks = ' class="text"' if column.is_text else "" if value is None else f' data-value="{value}"'
             cells.append(f"<td{marks}>{column.cell(record)}</td>")
         yield f'<tr id="row-{rank}">{"".join(cells)}</tr>'
-    yield "</tbody></table></div>"
+    yield '</tbody></table></div><button id="all" hidden>Show all</button>'

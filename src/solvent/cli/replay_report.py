@@ -118,7 +118,7 @@ def notes(run: Run) -> list[str]:
         found.append(
             f"{VENDOR_MARK} PyTorch's own kernel was chosen for {counted(len(vendors), 'problem')} "
             f"({total_us(vendors) / run.total_us:.0%} of the time), so that speed is not Solvent's own.{others} "
-            "SOLVENT_VENDOR=0 turns it off."
+            "SOLVENT_VENDOR=0 leaves only Solvent's solvers."
         )
     if recorded := [record for record in run.records if record["recorded_us"] is not None]:
         devices = ", ".join(dict.fromkeys(record["recorded_device"] or "not named" for record in recorded))

@@ -61,7 +61,7 @@ def draw(points: Sequence[Point], roofs: dict[str, Peaks]) -> str:
     x = _Axis([point.intensity for point in points] + ridges + [4 * ridge for ridge in ridges], _LEFT, _RIGHT)
     y = _Axis([point.rate for point in points] + [peaks.flops for peaks in roofs.values()], _BOTTOM, _TOP)
     head = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Roofline plot">'
-    return "\n".join([head, *_frame(x, y), *_roofs(roofs, x, y), *_marks(points, x, y), "</svg>"])
+    return "\n".join([head, *_frame(x, y), *_marks(points, x, y), *_roofs(roofs, x, y), "</svg>"])
 
 
 def _frame(x: _Axis, y: _Axis) -> Iterator[str]:
