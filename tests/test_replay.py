@@ -231,6 +231,12 @@ def test_top_takes_the_heaviest_and_says_what_is_left(pretend, tmp_path, capsys)
     assert re.search("1 problem not run.*outside --top 2", err)
 
 
+def test_a_problem_that_would_use_up_the_budget_goes_last(pretend, command, tmp_path):
+    pretend[64] = lambda: signal.raise_signal(signal.SIGALRM)
+    path = workload(tmp_path, "conv fwd fp16 x=1x64x1024x1024 w=64x64x101x101 padding=50", layer(1))
+    assert [row["problem"] for row in command("replay --json --budget 30", path, status=1)] == [layer(1)]
+
+
 def gone():
     raise SolventError("a worker could not start")
 

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
+import torch
+
 from solvent.cli import destinations
 from solvent.cli.bench_report import setup
 from solvent.cli.common import Parser, chosen_device, complain, counted, positive, printable
@@ -27,8 +29,11 @@ from solvent.runtime.device import Device
 _WRITERS: dict[str, Callable[[Sequence[Record]], str]] = {".jsonl": json_lines, ".json": json_lines, ".csv": csv_text}
 _HTML = ".html"
 _MOST_REMARKS = 200
-# Roughly a GPU's. They only order the problems.
+# Rough figures, which only order the problems.
 _FLOPS_PER_BYTE, _LAUNCH_BYTES = 100, 5e6
+_GPU_MEASURING, _CPU_MEASURING = 5e10, 2e7
+"""The cost, in bytes, that a second of checking and timing gets through. A CPU's is for each thread."""
+_BUDGET_SHARE = 0.25
 
 
 def _parser() -> Parser:
@@ -88,8 +93,18 @@ def _names(sources: Sequence[str]) -> list[str]:
     return ["standard input" if source == "-" else printable(source) for source in sources]
 
 
+def _cost(item: Item) -> float:
+    return max(item.problem.flops / _FLOPS_PER_BYTE, item.problem.bytes) + _LAUNCH_BYTES
+
+
 def _weight(item: Item) -> float:
-    return item.count * (max(item.problem.flops / _FLOPS_PER_BYTE, item.problem.bytes) + _LAUNCH_BYTES)
+    return item.count * _cost(item)
+
+
+def _affordable_first(items: Sequence[Item], device: Device, budget: float) -> list[Item]:
+    """Those that would use up much of the budget go last, or one of them could leave nothing measured."""
+    rate = _GPU_MEASURING if device.is_gpu else _CPU_MEASURING * torch.get_num_threads()
+    return sorted(items, key=lambda item: max(_cost(item) / rate, budget * _BUDGET_SHARE))
 
 
 def _list(items: Sequence[Item], arguments: argparse.Namespace) -> int:
@@ -122,7 +137,7 @@ def _replay(
     gaps = [f"{counted(remarks.faults, 'line')} of the input could not be used"] * bool(remarks.faults)
     # The heaviest first, so that a run cut short has covered most of the time.
     fitting = sorted(_fitting(items, device, remarks), key=_weight, reverse=True)
-    chosen, facts = fitting[: arguments.top], setup(device)
+    chosen, facts = _affordable_first(fitting[: arguments.top], device, arguments.budget), setup(device)
     settings = resolved(CURRENT.get()._replace(find_mode="normal") if arguments.find else CURRENT.get())
     with closing(Replayer(device, settings, arguments.timeout, not arguments.no_pytorch)) as replayer:
         done, stop = _measure(replayer, chosen, arguments.budget)
