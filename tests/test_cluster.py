@@ -224,7 +224,7 @@ def test_a_second_client_gets_the_gpu_only_when_the_first_has_gone(fleet, comman
 
 def test_unusable_workers_are_named(fleet, capsys, caplog):
     assert main([*fleet.tune.split(), "--wait", "3", layer(1)]) == 1
-    assert "no worker to tune on: none has joined" in capsys.readouterr().err
+    assert "no worker to tune on: the scheduler has none" in capsys.readouterr().err
     fleet.add()
     fleet.add("a", VERSION="9.9")
     fleet.add("b", NO_SOLVENT="1")

@@ -3,25 +3,26 @@
 import importlib.util
 import json
 import os
+from contextlib import closing
 from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import pytest
 import torch
-from support import PROBLEM, run_python
+from support import H100, PROBLEM, run_python
 
 import solvent
-from solvent.cluster import claims, connection, coordinator
+from solvent.cluster import claims, connection, coordinator, station
 from solvent.cluster.backlog import Backlog
 from solvent.cluster.job import Job
-from solvent.core import database, registry
-from solvent.core.find import Outcome
+from solvent.core import database, registry, runner, workers
+from solvent.core.find import Outcome, Trial
 from solvent.core.options import CURRENT, workspace_limit
 from solvent.core.records import Record
 from solvent.core.standing import Standing
 from solvent.core.workarounds import workarounds
 from solvent.miopen.lines import problems_in
-from solvent.runtime import environment
+from solvent.runtime import environment, language
 
 
 def backlog_of(count, *workers, budget=600):
@@ -96,6 +97,33 @@ def test_a_chain_waits_for_its_parts_on_other_workers():
         assert backlog.next_order(workers[-1]) is None
         obey(backlog, worker)
     assert backlog.next_order(workers[-1]).items == backlog.items[-1:]
+
+
+@pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
+def test_a_worker_compiles_later_problems_ahead_and_goes_on_where_another_stopped(monkeypatch):
+    compiled, reports = set(), []
+
+    def trial(_, solution, compilers, best):
+        assert compilers.wait_for(solution) is None
+        return Trial(solution, Outcome.VERIFIED, seconds=len(reports) ** 4 * 1e-6)
+
+    monkeypatch.setattr(station, "check_size", lambda *_: None)
+    monkeypatch.setattr(runner.Runner, "trial", trial)
+    monkeypatch.setattr(workers.Compilers, "_compile", lambda _, solution, index: compiled.add(str(solution.problem)))
+    link = SimpleNamespace(send=lambda kind, **facts: reports.append(json.loads(json.dumps(facts))))
+    first, later = (str(registry.parse_problem(f"conv bias {kind} y=8x64x4x4")) for kind in ("fp16", "fp32"))
+    job = Job.here(CURRENT.get(), None)
+    with closing(station._Station(H100, job, link)) as one, closing(station._Station(H100, job, link)) as other:
+        one.obey({"problems": {first: [], later: []}, "records": []})
+        assert all(one._tuner._compilers.wait_for(solution) is None for solution in one._results[later].remaining)
+        assert compiled == {first, later}
+        one.obey({"problem": first, "seconds": 0, "ahead": [later], "records": []})
+        (entry,) = Record.parse(reports[1]["record"]).entries
+        database.clear()
+        other.obey({"problems": {first: [[entry.solver, entry.config]]}, "records": []})
+    listed, tuned, resumed = (Standing.from_json(reports[index]["answers"][0]) for index in (0, 2, 3))
+    assert (tuned.device, tuned.config, tuned.verified) == (H100.identity, entry.config, True)
+    assert tuned.left == resumed.left == listed.left - 1
 
 
 OWN = asdict(Standing(str(PROBLEM), "chip"))

@@ -23,6 +23,8 @@ from solvent.runtime.device import named
 
 _HOST = "127.0.0.1"
 _CONNECT_SECONDS = 10.0
+_LOGGERS = ("distributed", "distributed.client", "distributed.gc")
+"""Those to which dask gives a level."""
 _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0-9]{1,5})")
 
 
@@ -103,7 +105,7 @@ def _start_worker(address: str, folder: str, variables: dict[str, str]) -> subpr
     flags += ["--memory-limit", "0", "--death-timeout", "60", "--local-directory", folder]
     own = {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "DASK_LOGGING__DISTRIBUTED": "info" if _is_debugging() else "critical",
+        "DASK_LOGGING": repr(dict.fromkeys(_LOGGERS, "info" if _is_debugging() else "critical")),
         "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
     }
     return subprocess.Popen(
@@ -128,13 +130,9 @@ def _is_debugging() -> bool:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Dask logs tracebacks for events that are expected here, and reported in Solvent's words."""
-    logger = logging.getLogger("distributed")
-    level = logger.level
-    if not _is_debugging():
-        logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="distributed")
-            yield
-    finally:
-        logger.setLevel(level)
+    with ExitStack() as stack, warnings.catch_warnings():
+        for logger in () if _is_debugging() else map(logging.getLogger, _LOGGERS):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        warnings.filterwarnings("ignore", module="distributed")
+        yield

@@ -83,6 +83,7 @@ class _Coordinator:
         self._wait, self._awaits_better_workers = wait or WAIT_SECONDS, wait is not None and not cluster.processes
         self.backlogs: dict[str, Backlog] = {}
         self._posts: dict[str, _Post] = {}
+        self._engaged = 0
         self._unusable: dict[str, str] = {}
         self._released: set[str] = set()
         """Workers whose model is done."""
@@ -123,14 +124,16 @@ class _Coordinator:
         """While no worker works. Raises if there is work, and no hope of a worker."""
         is_late = idle_seconds > self._wait
         undone = [backlog for backlog in self.backlogs.values() if not backlog.is_over]
-        if self.backlogs and not undone:  # but a worker that has yet to answer may have another model
-            if not is_late and any(time.monotonic() - post.since < self._wait for post in self._posts.values()):
+        running = sum(process.poll() is None for process in self._cluster.processes)
+        if self.backlogs and not undone:  # but a worker that has yet to join or answer may have another model
+            is_starting = any(time.monotonic() - post.since < self._wait for post in self._posts.values())
+            if not is_late and (is_starting or self._engaged < running):
                 return False
             for post in self._posts.values():
                 log.warning("the worker %s was not used: it stayed busy with other work", post.address)
             return True
         processes = self._cluster.processes
-        if processes and all(process.poll() is not None for process in processes):
+        if processes and not running:
             raise SolventError("every worker has ended; SOLVENT_LOG_LEVEL=debug shows dask's log, and a rerun resumes")
         are_all_unusable = not self._posts and len(self._unusable) >= max(1, len(processes))
         is_hopeless = are_all_unusable and (processes or not (self.backlogs or self._awaits_better_workers))
@@ -148,7 +151,7 @@ class _Coordinator:
             "waiting for a device that is in use" if post.backlog else "starting, or busy with other work"
             for post in self._posts.values()
         ) + Counter("unusable" for _ in self._unusable)
-        return ", ".join(f"{count} {state}" for state, count in counts.items()) or "none has joined the scheduler"
+        return ", ".join(f"{count} {state}" for state, count in counts.items()) or "the scheduler has none"
 
     def _poll(self) -> None:
         """Notices the workers that have come, gone or failed."""
@@ -174,6 +177,7 @@ class _Coordinator:
         there: dict[str, Any] = {"workers": [address], "pure": False}
         serve = self._client.submit(pkgutil.resolve_name, "solvent.cluster.station:serve", **there)
         task = self._client.submit(operator.call, serve, job.text(), key=job.name, **there)
+        self._engaged += 1
         self._posts[job.name] = _Post(job.name, address, task, Queue(job.name, self._client), time.monotonic())
 
     def _dismiss(self, post: _Post, has_died: bool = False) -> None:
