@@ -196,9 +196,10 @@ def test_workers_that_share_a_gpu_do_not_both_time_on_it(fleet, command, caplog,
     assert sum(bool(worker.moods()) for worker in workers) == 2
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.sampled(2)
-def test_a_second_client_gets_the_gpu_only_when_the_first_has_gone(fleet, command, caplog, stop, status):
+def test_a_second_client_gets_the_gpu_only_when_the_first_has_gone(fleet, command, caplog, stop):
+    status = 130 if stop == signal.SIGINT else -9
     caplog.set_level("INFO", "solvent")
     worker = fleet.add("a", "slow stall", nthreads=2, STALL_WHILE=str(fleet.folder))
     interruptible = "import signal, sys; signal.signal(2, signal.default_int_handler)"
