@@ -8,6 +8,7 @@ import json
 import lzma
 import random
 import sqlite3
+import sys
 import tarfile
 import tracemalloc
 import zipfile
@@ -48,9 +49,9 @@ def read_text(text):
     return reader.finish(), said
 
 
-def counts(text, notes=0):
+def counts(text):
     items, said = read_text(text)
-    assert [remark.is_fault for remark in said] == [False] * notes, said
+    assert not said
     return {str(item.problem): item.count for item in items}
 
 
@@ -105,6 +106,7 @@ ONCE = [
     DRIVER.replace(" -", "\xa0\u2013"),
     *(DRIVER.replace(" -", f" {mark}\r\n  -") for mark in "\\^`"),
     f"MIOPEN_FIND_MODE=1 \\\n./bin/MIOpenDriver \\ \n{CONV} \\\n",
+    f"```sh\n{CONV}\n```",
     f"# a comment \\\n{DRIVER}",
     f"/ \\\n{LOGGED}",
     f"Traceback\n    ^\n{LOGGED}",
@@ -251,7 +253,7 @@ POOL = "-M 0 --input 2x4x8x8,256x64x8x1 -y 2 -x 2 -p 0 -q 0 -v 2 -u 2 -m avg"
         (f"./run.sh {CONV}", CONV, "'./run.sh' is taken for the driver"),
         (f'RUN="{DRIVER}"', CONV, "kept in a variable"),
         (f"for i in 1 2; do\n  {DRIVER}\ndone", CONV, "loops are not followed"),
-        (f"{KEY}=ConvAsm1x1U:1,16,1,64,2", CONV, "no entry of the key has a time"),
+        (f"{KEY}=ConvAsm1x1U:1,16,1,64,2", CONV, "an entry is left out"),
         ("pool # all defaults", "pool -F 0", None),
     ],
 )
@@ -293,6 +295,7 @@ def test_encodings_and_compression_are_told_by_content(pack, encoding, monkeypat
     content = pack(f"{CONV} \\\r\n -i 1 # caf\xe9\r\n{KEY}\r\n{LOGGED}\r\n".encode(encoding))
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(content))))
     (item,) = workload.read(["-"], pytest.fail)
+    assert not sys.stdin.closed
     assert (str(item.problem), item.count, item.source) == (LINE, 2, "standard input")
 
 
@@ -353,7 +356,7 @@ def test_find_db_keys(key, line):
 @pytest.mark.parametrize(
     "value",
     [
-        "Slow:3.2,64,{0}GEMM;Unrun:-1,0,{0}FFT;Fury<2-3>:0.25,0,{0}Winograd;Odd:nan,0,{0}Direct",
+        "Slow:3.2,64,{0}GEMM;Unrun:-1,0,{0}FFT; Fury<2-3>:0.25, 0, {0}Winograd;Odd:nan,0,{0}Direct;",
         "{0}GEMM:gemm,3.9,97,rocBlas,<unused>;{0}Winograd:Fury<2-3>,0.25,0,{0}Winograd,<unused>",
     ],
 )

@@ -58,9 +58,11 @@ def problem(key: str) -> ConvProblem:
     return ConvProblem(direction, x, w, y, stride, padding, dilation, groups, added)
 
 
-def best_entry(value: str) -> Entry | None:
-    """Entries come in any order."""
-    return min(filter(None, map(_entry, value.split(";"))), default=None)
+def best_entry(value: str) -> tuple[Entry | None, bool]:
+    """Entries come in any order. Also tells whether all of them could be read."""
+    entries = [_entry(text) for text in value.split(";") if text.strip()]
+    timed = (entry for entry in entries if entry and 0 < entry.seconds < math.inf)
+    return min(timed, default=None), all(entries)
 
 
 def device(path: str) -> str | None:
@@ -73,18 +75,17 @@ def device(path: str) -> str | None:
 
 
 def _entry(text: str) -> Entry | None:
-    name, _, values = text.strip().partition(":")
-    fields = [name, *values.split(",", 4)]
-    if name.startswith(_ALGORITHM):  # before ROCm 5.7, the algorithm comes first
-        fields = [*fields[1:4], name]
+    name, _, values = text.partition(":")
+    fields = [field.strip() for field in (name, *values.split(",", 4))]
+    if fields[0].startswith(_ALGORITHM):  # before ROCm 5.7, the algorithm comes first
+        fields = [*fields[1:4], fields[0]]
     # An old perf-db has the same keys, but its numbers are a solver's parameters.
     if len(fields) < 4 or not fields[3].startswith(_ALGORITHM) or not re.fullmatch(r"[!-~]{1,100}", fields[0]):
         return None
     try:
-        seconds = float(fields[1]) / 1e3
+        return Entry(float(fields[1]) / 1e3, fields[0])
     except ValueError:
         return None
-    return Entry(seconds, fields[0]) if 0 < seconds < math.inf else None
 
 
 def _numbers(fields: Iterator[str], count: int) -> list[int]:

@@ -89,6 +89,6 @@ def of_find_db(line: str) -> Mention:
         problem = find_db.problem(key.strip())
     except UsageError as error:
         return Mention(fault=str(error), place=Place.BARE)
-    entry = find_db.best_entry(value)
-    notes = ("no entry of the key has a time",) if value and not entry else ()
+    entry, is_whole = find_db.best_entry(value)
+    notes = () if is_whole else ("an entry is left out, as it is not solver:milliseconds,workspace,algorithm",)
     return Mention((problem,), 0, notes=notes, entry=entry, place=Place.BARE)

@@ -11,7 +11,7 @@ from solvent.miopen.remarks import MOST_REMARKS, Remarks
 _FEW = 5
 _LOG = re.compile(r"MIOpen[( ](?:HIP|OpenCL|Error)|^(?:solvent: |PRNG seed|GPU Kernel |stats: )| Verifies ")
 _SCRIPT = re.compile(
-    r"\s*+(?:[$\w:]++\s?=|\w++\s?\(\)|@?(?i:export|unset|set|source|cd|pushd|mkdir|module|echo|if|function)\s"
+    r"\s*+(?:[$\w:]++\s?=|\w++\s?\(\)|@?(?i:export|unset|set|source|cd|pushd|mkdir|rm|module|echo|sleep|if|function)\s"
     r"|(?P<loop>(?i:for|foreach|while|until))[\s(])"
 )
 _FLAGS = re.compile(r"\s*+--?[A-Za-z_]\w*+\s++[\w.,-]++(?:\s++--?[A-Za-z_]|$)")

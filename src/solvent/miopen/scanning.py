@@ -16,7 +16,7 @@ from solvent.miopen.shell import LONGEST_COMMAND, has_variable
 Mentions = tuple[Mention, ...]
 
 # "#7 1.25 " is the prefix of `docker build`, and "::debug::" that of GitHub's runners.
-COMMENT = r"#(?!\d+ \d+\.\d+ )|//|::(?!\w+::)|@?(?i:rem)\s"
+COMMENT = r"#(?!\d+ \d+\.\d+ )|//|```\w*$|::(?!\w+::)|@?(?i:rem)\s"
 _LONGEST_CACHED = 1024
 _FLAG = r"""["']?(?:--[A-Za-z]|-[A-Za-z_!@#$%^&~])"""
 _FIELDS = r"\w++\s++(?:[bt]?fp?\d\d\s[^=]{0,80}=|\w++\s++[xy]=\d)"

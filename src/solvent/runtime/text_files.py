@@ -56,6 +56,7 @@ def pieces(path: Path | str) -> Iterator[str]:
             is_wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             text = io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", "replace", newline="")
             yield from iter(functools.partial(text.readline, LONGEST_LINE), "")
+            text.detach()  # or it would close standard input
         except ContentError:
             raise
         except EOFError:
