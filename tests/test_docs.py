@@ -15,6 +15,7 @@ from solvent.core.options import Options
 from solvent.core.records import Record
 from solvent.core.registry import all_solvers, parse_problem
 from solvent.core.workarounds import workarounds
+from solvent.miopen.lines import problems_in
 
 
 def blocks(page, language):
@@ -74,6 +75,15 @@ def test_the_table_of_primitives_names_every_family_of_solvers():
 def test_the_example_of_immediate_mode(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert load(blocks("docs/selection.md", "python")[0], tmp_path, monkeypatch).y.shape == (8, 32, 30, 30)
+
+
+def test_the_example_for_people_from_miopen(tmp_path, monkeypatch):
+    assert load(blocks("docs/from-miopen.md", "python")[0], tmp_path, monkeypatch).best.source == "user-db"
+
+
+def test_the_example_inputs_are_one_problem():
+    (block,) = blocks("docs/inputs.md", "text")
+    assert len({problem for (problem,) in map(problems_in, block.splitlines())}) == 1
 
 
 def test_the_example_workaround_and_record_are_valid(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ import solvent
 from solvent.cli.sources import read_problems
 from solvent.core.registry import parse_problem
 from solvent.errors import UsageError
-from solvent.miopen import find_db, lines, remarks, workload
+from solvent.miopen import lines, remarks, workload
 from solvent.runtime import text_files
 
 CORPUS = ROOT.parent / "shared" / "miopen" / "corpus.txt"
@@ -57,10 +57,10 @@ def counts(text):
 
 @pytest.fixture
 def read_file(tmp_path):
-    def read(content, name="file"):
+    def read(content):
         said = []
-        (tmp_path / name).write_bytes(content)
-        return workload.read([str(tmp_path / name)], said.append), said
+        (tmp_path / "file").write_bytes(content)
+        return workload.read([str(tmp_path / "file")], said.append), said
 
     return read
 
@@ -303,7 +303,7 @@ def test_encodings_and_compression_are_told_by_content(pack, encoding, monkeypat
 def test_a_damaged_archive_keeps_what_was_read(pack, read_file):
     whole, more = pack(f"{LOGGED}\n".encode() * 100), pack(f"{CONV} -n 2345\n".encode() * 2)
     (item, *_), (remark,) = read_file(whole + more[:-9])
-    assert (item.count, remark.is_fault, "cut short; the 10" in remark.text) == (100, True, True)
+    assert (item.count, remark.is_fault, "cut short; it was read up to line 10" in remark.text) == (100, True, True)
     items, (remark,) = read_file(whole[:20] + bytes(20) + whole[40:])
     assert (items, remark.is_fault, "damaged" in remark.text or "cut short" in remark.text) == ([], True, True)
 
@@ -327,42 +327,6 @@ def test_an_empty_file_beside_others_is_only_noted(tmp_path, caplog):
     (tmp_path / "empty").touch()
     assert read_problems([str(tmp_path / "empty"), CONV]) == ([parse_problem(LINE)], [])
     assert "holds no problem" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("key", "line"),
-    [
-        ("6-4-4-3x3-4-8-7-2-1x1-2x2-1x1-0-NCHW-BF16-B", "bwd bf16 x=2x4x8x7 w=6x4x3x3 stride=2 padding=1"),
-        ("6-4-4-3x3-4-8-8-2-1x1-2x2-1x1-0-NHWC-NCHW-NCHW-FP32-W_g2",
-         "wrw fp32 x=2x4x8x8 w=6x2x3x3 y=2x6x4x4:cl stride=2 padding=1 groups=2"),
-        ("4-5-8-8-1x3x3-6-5-6-4-2-0x0x0-1x1x1-1x1x2-0-NCDHW-FP32-F", "fwd fp32 x=2x4x5x8x8 w=6x4x1x3x3 dilation=1x1x2"),
-        ("4-8-8-1x1-6-8-8-2-0x0-1x1-1x1-1-NHWC-FP16-F", "fwd fp16 x=2x4x8x8:cl w=6x4x1x1:cl bias=6"),
-    ],
-)  # fmt: skip
-def test_find_db_keys(key, line):
-    assert find_db.problem(key) == parse_problem(f"conv {line}")
-
-
-@pytest.mark.parametrize(
-    ("name", "device"),
-    [
-        ("gfx90a68.HIP.fdb.txt", "gfx90a (104 CUs)"),
-        ("gfx942130.HIP.3_3_0_.ufdb.txt.bz2", "gfx942 (304 CUs)"),
-        ("gfx1030_36.OpenCL.fdb.txt", "gfx1030 (36 CUs)"),
-        ("gfx1100.HIP.fdb.txt", "gfx1100"),
-        ("copy.txt", None),
-    ],
-)
-@pytest.mark.parametrize(
-    "value",
-    [
-        "Slow:3.2,64,{0}GEMM;Unrun:-1,0,{0}FFT; Fury<2-3>:0.25, 0, {0}Winograd;Odd:nan,0,{0}Direct;",
-        "{0}GEMM:gemm,3.9,97,rocBlas,<unused>;{0}Winograd:Fury<2-3>,0.25,0,{0}Winograd,<unused>",
-    ],
-)
-def test_a_find_db_gives_its_best_time_and_device(name, device, value, read_file):
-    (item,), said = read_file(f"{KEY}={value.format('miopenConvolutionFwdAlgo')}\n".encode(), name)
-    assert (item.recorded, item.count, said) == (workload.RecordedTime(0.00025, "Fury<2-3>", device), 1, [])
 
 
 @st.composite

@@ -91,7 +91,7 @@ class Reader:
                 for each in mentions:
                     has_problem |= self._take(each, source, number, remarks)
         except text_files.ContentError as error:
-            kept = f"; the {lines.count:,} lines before that were read" if lines.count else ""
+            kept = f"; it was read up to line {lines.count:,}" if lines.count else ""
             remarks.say(0, error.cause + kept, is_fault=True)
         other.close(has_logged_calls)
         if other.count and not has_problem and not remarks.has_fault:
