@@ -130,7 +130,8 @@ def test_a_command_is_found_among_its_decorations(text):
         f"{CONV}; {DRIVER}",
         f"solvent: solvent {LINE} -S conv.gemm.fwd:kib=1 --device cpu" * 2,
         f"{LOGGED}solvent: solvent {LINE} -S conv.gemm.fwd:kib=1 --device cpu",
-        json.dumps({"problem": LINE, "count": 2}),
+        *(json.dumps({"problem": LINE, "count": count}) for count in (2, 2.0, "2")),
+        json.dumps([{"count": 1, "problem": LINE}] * 2),
     ],
 )
 def test_a_line_may_hold_two_calls(text):
@@ -254,6 +255,8 @@ POOL = "-M 0 --input 2x4x8x8,256x64x8x1 -y 2 -x 2 -p 0 -q 0 -v 2 -u 2 -m avg"
         (f'RUN="{DRIVER}"', CONV, "kept in a variable"),
         (f"for i in 1 2; do\n  {DRIVER}\ndone", CONV, "loops are not followed"),
         (f"{KEY}=ConvAsm1x1U:1,16,1,64,2", CONV, "an entry is left out"),
+        (json.dumps([{"problem": LINE, "count": 2}], indent=2), CONV, "one object a line"),
+        (json.dumps({"problem": LINE, "count": None}), CONV, "no whole number"),
         ("pool # all defaults", "pool -F 0", None),
     ],
 )

@@ -37,7 +37,9 @@ _ANY_FLAG = re.compile(r" --?[A-Za-z]\w*+\s")
 _TWO_FLAGS = re.compile(r"(?<!\S)(\w{3,40}+)(?:\s++--?[A-Za-z]\w*+\s++\S++){2}")
 _CALL = re.compile(r"\S++(?: [^\s-]\S*+)++ -S \S++ --device (?:cpu|cuda)")
 """What `log_calls` writes after the program's name."""
-_RESULT = re.compile(r'"problem":\s*+"((\w++)[^"]*+)"')
+_RESULT = re.compile(r'"problem":\s*+"\s*+((\w++)[^"]*+)"')
+_COUNT = re.compile(r'"count":\s*+"?([0-9]{1,18})(?:\.0++)?"?\s*+(?:[,}]|$)')
+_BETWEEN_OBJECTS = re.compile(r"\}\s*+,?\s*+\{")
 _COMMENT_WITHIN = re.compile(r"\s#(?![\d#])")
 _ONLY_A_PATH = re.compile(r"""\s*+(?:\w++=\S*+\s++)*+(?:["'][^"']*+|\S*+)""")
 _ASSIGNMENT = re.compile(r"""=["'][^\s"']*+$""")
@@ -53,8 +55,8 @@ def scan(line: str) -> Mentions | None:
         return ()
     if start and start["key"]:
         return (mention.of_find_db(line),)
-    if '"problem"' in line and (result := _result(line)):
-        return (result,)
+    if '"problem"' in line and (results := tuple(_results(line))):
+        return results
     if start and start["name"] and _is_bare(start["name"], line, start.end()):
         return _remembered(line, start.start("name"))
     # A log's prefixes differ from line to line, so only the rest is looked up.
@@ -168,14 +170,17 @@ def _after_another_name(text: str) -> Iterator[Mention]:
             yield read._replace(notes=(*read.notes, f"{before.split()[-1]!r} is taken for the driver"))
 
 
-def _result(line: str) -> Mention | None:
-    """A record, or a result of --json. A problem has many of those, so only a `count` tells of calls."""
-    found = _RESULT.search(line)
-    if not found or not is_name(found[2]):
-        return None
-    count = re.search(r'"count":\s*+([0-9]{1,18})\s*+[,}]', line)
+def _results(line: str) -> Iterator[Mention]:
+    """Records, or results of --json. A problem has many of those, so only a `count` tells of calls."""
     place = Place.ALONE if line.lstrip().startswith("{") else Place.EMBEDDED
-    return mention.of_text(found[1])._replace(calls=int(count[1]) if count else 0, place=place)
+    for text in _BETWEEN_OBJECTS.split(line):
+        if (found := _RESULT.search(text)) and is_name(found[2]):
+            read, count = mention.of_text(found[1]), _COUNT.search(text)
+            if "{" not in line:
+                read = read._replace(notes=("counts are read only from JSON with one object a line",))
+            elif not count and '"count"' in text:
+                read = read._replace(notes=("the count is no whole number, and is taken as 1",))
+            yield read._replace(calls=int(count[1]) if count else 0, place=place)
 
 
 def _is_object(line: str) -> bool:
