@@ -264,6 +264,23 @@ def test_the_budget_ends_a_wait_and_an_empty_run_replaces_no_file(pretend, comma
     assert saved.read_text() == "earlier"
 
 
+@pytest.mark.parametrize(
+    ("bad", "count"),
+    [
+        (["conv -n two"] * 30, 30),
+        ([f"conv -n x{i}" for i in range(300)], 300),
+        (["solvent conv -n a; solvent conv -n b; solvent conv -n b"] * 12, 12),
+    ],
+)
+def test_unusable_lines_and_files_are_counted(pretend, command, tmp_path, bad, count):
+    (tmp_path / "cut.gz").write_bytes(gzip.compress(layer(1).encode())[:-9])
+    err = command("replay", workload(tmp_path, layer(1), *bad), tmp_path / "cut.gz", status=2)
+    assert err.splitlines()[-2:] == [
+        f"solvent: {count} lines of the input could not be used",
+        "solvent: 1 file could not be used, or only in part",
+    ]
+
+
 def test_list_counts_and_needs_no_device(command, tmp_path, monkeypatch):
     path = workload(tmp_path, layer(1), layer(2), layer(1))
     expected = [{"problem": layer(1), "count": 2}, {"problem": layer(2), "count": 1}]

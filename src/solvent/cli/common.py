@@ -21,6 +21,7 @@ from solvent.core.solver import first_of_each_solver
 from solvent.core.tensor_spec import size_text
 from solvent.errors import UsageError
 from solvent.runtime.device import Device, named
+from solvent.runtime.text_files import printable
 
 
 class Parser(argparse.ArgumentParser):
@@ -90,11 +91,6 @@ def by_solver(trials: Sequence[Trial]) -> list[Trial]:
     """From ranked trials, each solver's best, and every bad one."""
     best = first_of_each_solver(trial.solution for trial in trials)
     return [trial for trial in trials if trial.is_bad or trial.solution in best]
-
-
-def printable(text: str) -> str:
-    """Spells out what a terminal would obey, or an encoder refuse, in text that came from a user's file."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def complain(message: str) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from solvent.cli import destinations
 from solvent.cli.bench_report import setup
-from solvent.cli.common import Parser, chosen_device, complain, counted, positive, printable
+from solvent.cli.common import Parser, chosen_device, complain, counted, positive
 from solvent.cli.progress import counting_lines, with_progress
 from solvent.cli.replay_html import html_page
 from solvent.cli.replay_measure import Measurement, Replayer
@@ -25,6 +25,7 @@ from solvent.errors import SolventError, UsageError
 from solvent.miopen import workload
 from solvent.miopen.workload import Item, Remark
 from solvent.runtime.device import Device
+from solvent.runtime.text_files import printable
 
 _WRITERS: dict[str, Callable[[Sequence[Record]], str]] = {".jsonl": json_lines, ".json": json_lines, ".csv": csv_text}
 _HTML = ".html"
@@ -55,14 +56,24 @@ class _Remarks:
     """Prints each at once, and keeps the first few for the report."""
 
     def __init__(self) -> None:
-        self.faults, self._count = 0, 0
+        self.has_fault = False
+        self._count = self._bad_lines = self._bad_files = 0
         self._kept: list[str] = []
 
     def add(self, remark: Remark) -> None:
         complain(str(remark))
-        self.faults, self._count = self.faults + remark.is_fault, self._count + 1
+        self._count += 1
+        if remark.is_fault:
+            self.has_fault = True
+            self._bad_lines += remark.lines
+            self._bad_files += not (remark.line or remark.lines)
         if self._count <= _MOST_REMARKS:
             self._kept.append(printable(str(remark)))
+
+    def gaps(self) -> list[str]:
+        lines = f"{counted(self._bad_lines, 'line')} of the input could not be used"
+        files = f"{counted(self._bad_files, 'file')} could not be used, or only in part"
+        return [lines] * bool(self._bad_lines) + [files] * bool(self._bad_files)
 
     def texts(self) -> list[str]:
         more = self._count - len(self._kept)
@@ -86,7 +97,7 @@ def run(words: Sequence[str]) -> int:
     if not items:
         raise UsageError(f"there is no problem to replay in {', '.join(_names(sources))}")
     status = _list(items, arguments) if device is None else _replay(items, sources, device, remarks, arguments)
-    return max(status, 2 * bool(remarks.faults))
+    return max(status, 2 * remarks.has_fault)
 
 
 def _names(sources: Sequence[str]) -> list[str]:
@@ -134,7 +145,7 @@ def _fitting(items: Sequence[Item], device: Device, remarks: _Remarks) -> list[I
 def _replay(
     items: Sequence[Item], sources: Sequence[str], device: Device, remarks: _Remarks, arguments: argparse.Namespace
 ) -> int:
-    gaps = [f"{counted(remarks.faults, 'line')} of the input could not be used"] * bool(remarks.faults)
+    gaps = remarks.gaps()
     # The heaviest first, so that a run cut short has covered most of the time.
     fitting = sorted(_fitting(items, device, remarks), key=_weight, reverse=True)
     chosen, facts = _affordable_first(fitting[: arguments.top], device, arguments.budget), setup(device)

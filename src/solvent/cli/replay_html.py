@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from solvent.cli import roofline
 from solvent.cli.bench_report import setup_text
-from solvent.cli.common import counted, duration, printable
+from solvent.cli.common import counted, duration
 from solvent.cli.replay_report import Record, Run, notes, ratio, speed_text, total_us
+from solvent.runtime.text_files import printable
 
 _MOST_NAMED = 4
 _EVEN = 1.05

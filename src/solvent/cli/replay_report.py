@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from solvent.cli.bench_report import setup_text
-from solvent.cli.common import counted, duration, failure_object, print_problem_table, printable, result_object
+from solvent.cli.common import counted, duration, failure_object, print_problem_table, result_object
 from solvent.cli.peer import Peaks
 from solvent.cli.replay_measure import Measurement
 from solvent.core.find import Outcome
+from solvent.runtime.text_files import printable
 
 Record = dict[str, Any]
 

@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from solvent.cli.common import printable
 from solvent.core.find import Outcome
 from solvent.errors import UsageError
 from solvent.runtime import text_files
+from solvent.runtime.text_files import printable
 
 _Row = tuple[int, dict[str, Any]]
 

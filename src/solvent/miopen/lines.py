@@ -10,7 +10,7 @@ from solvent.core.problem import Problem
 from solvent.errors import UsageError
 from solvent.miopen import other_text, scanning
 from solvent.miopen.joining import Lines
-from solvent.miopen.remarks import Remark, printable
+from solvent.miopen.remarks import Remark, brief
 from solvent.miopen.workload import Reader
 
 
@@ -23,9 +23,9 @@ def problems_in(line: str) -> list[Problem]:
         mentions = scanning.scan(text)
         for mention in (other_text.as_command(text),) if mentions is None else mentions:
             if mention.fault:
-                raise UsageError(printable(mention.fault))
+                raise UsageError(brief(mention.fault))
             for note in mention.notes:
-                logging.getLogger("solvent").warning("%s", printable(note))
+                logging.getLogger("solvent").warning("%s", brief(note))
             problems += mention.problems
     return problems
 

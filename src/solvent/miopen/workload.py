@@ -85,7 +85,7 @@ class Reader:
                     continue
                 other.saw(number, line, mentions)
                 if mentions and mentions[0].fault == PERF_DB:
-                    remarks.say(number, PERF_DB, is_fault=True)
+                    remarks.say(0, PERF_DB, is_fault=True)
                     break
                 has_logged_calls = has_logged_calls or "Command [" in line
                 for each in mentions:
@@ -103,7 +103,7 @@ class Reader:
 
     def finish(self) -> list[Item]:
         for source in self._empty:  # one rank's log may well be empty
-            self._on_remark(Remark(source, 0, _NO_PROBLEM, is_fault=not self._items))
+            self._on_remark(Remark(source, 0, _NO_PROBLEM, is_fault=not self._items, lines=0))
         return [item if item.count else replace(item, count=1) for item in self._items.values()]
 
     def _report(self, lines: int) -> None:

@@ -90,6 +90,11 @@ def read(path: Path | str) -> str:
     return "\n".join(parts)
 
 
+def printable(text: str) -> str:
+    """Spells out what a terminal would obey, or an encoder refuse, in text that came from a user's file."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def write(path: Path | str, text: str) -> None:
     """Replaces a file whole or not at all. A link is followed, and a pipe or device is written to.
 
