@@ -40,6 +40,7 @@ def logged(command, function="LogCmdConvolution"):
 
 
 LOGGED = logged(CONV)
+CALL = f"solvent: solvent {LINE} -S conv.gemm.fwd:kib=1 --device cpu"
 
 
 def read_text(text):
@@ -98,6 +99,8 @@ ONCE = [
     f'& "C:\\Program Files\\AMD\\MIOpenDriver.exe" {CONV} *> log.txt',
     *(f"{name} {CONV}" for name in ("$DRIVER", '"${EXE}"', "%EXE%", "${D:-./MIOpenDriver}", "$(which MIOpenDriver)")),
     *(f"{DRIVER}{end}" for end in (" > a.log 2>&1", ">a", " 2>>'a b'", " | tee a", ";", " && ls", " &", " # -n 3")),
+    *(f"{DRIVER} -n 3 {to} -n 2" for to in ('> "$A"/b', ">a_$(date +%s).log", "2> >(tee a)", ">`id -u`", ">| a\\ b")),
+    *(f"{before}\\\n{DRIVER}" for before in ("export A=1 # x ", "cd C:\\logs")),
     f"{DRIVER} # was {DRIVER} -n 3",
     f"{DRIVER} -n 3 &>log -n 2 -i $ITERATIONS",
     f"{DRIVER} -# 0 -$ 0 -& 0 -^ 0 '-%' 0 -\\! 1",
@@ -111,6 +114,12 @@ ONCE = [
     f"/ \\\n{LOGGED}",
     f"Traceback\n    ^\n{LOGGED}",
     f"\x1b[1m./bin/\x1b[01;31m\x1b[KMIOpenDriver\x1b[m\x1b[K {CONV}\x1b[0m",
+    *(f"{start} -n 3 -S ConvBinWinoRxS<2-3> -n 2" for start in (CONV, DRIVER, LOGGED)),
+    *(f"{LOGGED} -n 3 {more} -n 2" for more in ("--json", "--all --device=cuda:0", "-S a.b:c=1", "-! 3", "'-#' 1")),
+    *(f"{LOGGED}\n{line}" for line in ("  --lr 0.1", "--verbose")),
+    *(f"{DRIVER} -C $HOME/cache", f"{DRIVER} -m c'on'v", LINE.replace("fwd", "'fwd'")),
+    *(f"| `{CONV}` | 0.1 |", f"1. {CONV}", f'echo "a # b"; {DRIVER}', f"{DRIVER} | grep 'MIOpenDriver conv -n 3'"),
+    f"{CALL}\nsolvent: this call produced NaN from finite inputs: {CALL.removeprefix('solvent: ')}",
     f"\0\0\0\ufeff{CONV}",
     json.dumps({"problem": LINE, "solver": "conv.gemm.fwd", "reason": f"see solvent {CONV} -n 3"}),
 ]  # fmt: skip
@@ -128,8 +137,8 @@ def test_a_command_is_found_among_its_decorations(text):
         *(DRIVER + between + DRIVER for between in ("; ", " && ", "||", " > a.log & ", "")),
         f'"{DRIVER}", "{DRIVER}"',
         f"{CONV}; {DRIVER}",
-        f"solvent: solvent {LINE} -S conv.gemm.fwd:kib=1 --device cpu" * 2,
-        f"{LOGGED}solvent: solvent {LINE} -S conv.gemm.fwd:kib=1 --device cpu",
+        f"{DRIVER}\necho C:\\logs\\\n{DRIVER}",
+        *(CALL * 2, LOGGED + CALL, json.dumps([CONV] * 2), f"[ 1.5] {DRIVER}\n" * 2, f"test 1: {DRIVER}\n" * 2),
         *(json.dumps({"problem": LINE, "count": count}) for count in (2, 2.0, "2")),
         json.dumps([{"count": 1, "problem": LINE}] * 2),
     ],
@@ -143,6 +152,14 @@ def test_only_calls_are_counted():
     named = [find, find, f'echo "running {DRIVER}"', KEY, *[json.dumps({"problem": LINE})] * 3, '{"speedup": 1.5}']
     assert counts("\n".join(named)) == {LINE: 1}
     assert counts("\n".join([*named, LOGGED, LOGGED, LOGGED])) == {LINE: 3}
+
+
+def test_counts_from_uniq_are_kept():
+    rows = [(999_999, CONV), (120, LOGGED), (7, logged(CONV, "LogCmdFindConvolution")), (3, LINE)]
+    others = f"1234567 {LOGGED}\n   44  {DRIVER}\n    45\t{DRIVER}"  # a thread's id, `history`, `cat -n`
+    (item,), said = read_text("".join(f"{count:7} {line}\n" for count, line in rows) + others)
+    assert (item.count, "uniq -c" in said[0].text) == (999_999 + 120 + 3 + 3, True)
+    assert not any(remark.is_fault for remark in said)
 
 
 def test_items_come_in_order_with_their_first_place(tmp_path):
@@ -167,6 +184,8 @@ make MIOpenDriver -j 8
 cp ./bin/MIOpenDriver $DESTINATION
 cat -n $LOG
 python train.py --model conv --lr 0.1 --epochs 3
+docker run --name pool -p 80 -v data image
+python bench.py conv --batch 32 --epochs 3
 dropout 0.1
 softmax
 conv layers fp16
@@ -205,6 +224,8 @@ def test_other_text_is_a_fault_in_a_list(start, slip):
         *((f"{DRIVER} {flags}", "needs a shell") for flags in ("-n $N", '-z "${MODE}"', "-n %N%", "$MORE", '"$@"')),
         *((command, "needs a shell") for command in ("$EXE conv$TYPE -n 2", "$DRIVER $ARGS", "MIOpenDriver %*")),
         *((f"{DRIVER} -i {value} -n 3", "never run") for value in ("$(touch ran)", "`touch ran`")),
+        *(("run conv -n $N -c 3", "needs a shell"), ("run convint8 -n 2 -c 3", "int8 is not supported")),
+        (f"./run.sh {CONV} -n two", "must be an integer"),
         ('RUN="./bin/MIOpenDriver conv"', "kept in a variable"),
         (f"{DRIVER}\n  -n 3 -c 8", "end it with a backslash"),
         (DRIVER + " -n 2" * 1000, "4,096 characters"),
@@ -252,8 +273,12 @@ POOL = "-M 0 --input 2x4x8x8,256x64x8x1 -y 2 -x 2 -p 0 -q 0 -v 2 -u 2 -m avg"
         (logged("tensorop -n 2 -c 4 -H 8 -W 8 -o 2"), "tensorop -n 2 -c 4 -H 8 -W 8 -o 2", "broadcasting"),
         (logged("CBAInferbfp16 -F 4 -W 8"), "CBAInferbfp16 -F 4 -W 8", "ReLU"),
         (f"./run.sh {CONV}", CONV, "'./run.sh' is taken for the driver"),
-        (f'RUN="{DRIVER}"', CONV, "kept in a variable"),
+        *((f'RUN="{text}"', CONV, "kept in a variable") for text in (DRIVER, CONV)),
+        (CALL.partition(" -S")[0], CONV, "may be cut short"),
+        ("INFO: starting MIOpenDriver pool", "pool -F 0", "no flags"),
         (f"for i in 1 2; do\n  {DRIVER}\ndone", CONV, "loops are not followed"),
+        (f"while true\ndo\n  {DRIVER}\ndone", CONV, "loops are not followed"),
+        (f"./MIOpenDriver-6.2 {CONV}", CONV, "is taken for the driver"),
         (f"{KEY}=ConvAsm1x1U:1,16,1,64,2", CONV, "an entry is left out"),
         (json.dumps([{"problem": LINE, "count": 2}], indent=2), CONV, "one object a line"),
         (json.dumps({"problem": LINE, "count": None}), CONV, "no whole number"),

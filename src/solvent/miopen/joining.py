@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from solvent.miopen.scanning import COMMENT
+from solvent.miopen.bases import BASES
+from solvent.miopen.scanning import COMMENT, DRIVERS, has_comment
 from solvent.miopen.shell import LONGEST_COMMAND
 from solvent.runtime.text_files import LONGEST_LINE, ContentError
 
@@ -19,7 +20,9 @@ _PLAIN = str.maketrans(
 )
 _TYPOGRAPHY = re.compile(f"[{''.join(map(chr, _PLAIN))}]")
 _COMMENT = re.compile(rf"\s*+(?:{COMMENT})")
+_WINDOWS_FOLDER = re.compile(r"\S*?\b[A-Za-z]:\\")
 _FLAG = re.compile(r"--?[A-Za-z_]\w*+")
+_DRIVER_FLAGS = {spelling for base in BASES.values() for flag in base.flags for spelling in flag.spellings}
 _FLAGS_ONLY = re.compile(r"\s*+(?:[\w?][\w.,+?-]*+\s*+)?(?:--?[A-Za-z_]\w*+\s*+(?:-?\w[\w.,+-]*+\s*+)?)*+")
 
 
@@ -88,17 +91,19 @@ class Lines:
 
 def _continues(line: str) -> bool:
     """A caret or a backtick continues a line on Windows, but also underlines a word or closes a quotation."""
-    if _COMMENT.match(line):
+    if _COMMENT.match(line) or has_comment(line):
         return False
-    return line[-1] == "\\" or (line[-2:-1].isspace() and bool(line[:-1].strip()))
+    if line[-1] == "\\":
+        return not _WINDOWS_FOLDER.match(line, line.rfind(" ") + 1)
+    return line[-2:-1].isspace() and bool(line[:-1].strip())
 
 
 def _is_wrapped(command: str, line: str) -> bool:
-    """PowerShell breaks long lines between words. The rest has only flags and values, and repeats no flag."""
+    """PowerShell breaks long lines between words. The rest has only the driver's flags and values, and repeats none."""
     if not line or len(line) > LONGEST_COMMAND:
         return False
     last = command[command.rfind(" ") + 1 :]
-    needs_word = _FLAG.fullmatch(last) or last.endswith(("MIOpenDriver", "MIOpenDriver.exe"))
-    if not (needs_word or line.lstrip()[0] == "-") or not _FLAGS_ONLY.fullmatch(line):
+    needs_word = _FLAG.fullmatch(last) or last.endswith(DRIVERS)
+    if not (needs_word or line.split(maxsplit=1)[0] in _DRIVER_FLAGS) or not _FLAGS_ONLY.fullmatch(line):
         return False
     return set(command.split()).isdisjoint(word for word in line.split() if _FLAG.fullmatch(word))

@@ -10,9 +10,14 @@ from solvent.miopen.shell import LONGEST_COMMAND
 
 MARK = re.compile(r"Command \[(?=LogCmd|Pooling_logging|\w{0,60}\]\s{0,9}\S{0,200}MIOpenDriver)")
 """Other programs log a `Command [...]` too."""
+# People add flags to a logged line, so more forms are taken than MIOpen writes.
 _COMMAND = re.compile(
     r"""(?P<function>\w*+)\]\s*+(?:\S*?MIOpenDriver(?:\.exe)?\s++)?(?P<base>\w++|\?\?\?)
-        (?P<pairs>(?:\s++--?[A-Za-z_]\w*+\s++["']?[\w.,+-]++["']?)*+)(?P<unpaired>\s++--?[A-Za-z_]|\s++-$)?""",
+        (?P<pairs>(?:\s++(?:
+            --json | --all | --device=[\w:]++ | (?:-S|--solution|--device)\s++["']?[\w.,+:=<>-]++["']?
+          | (?:--?[A-Za-z_]\w*+|["'\\]?-[!@\#$%^&~]["']?)\s++["']?[\w.,+-]++["']?
+        ))*+)
+        (?P<unpaired>\s++--?[A-Za-z_]|\s++-$)?""",
     re.VERBOSE,
 )
 _GLUED = re.compile(r"-?\d++(?:[.,x]\d++|e[-+]?\d++)*+|N[CDHW]{3,4}")
@@ -25,7 +30,7 @@ def mentions(text: str) -> tuple[list[Mention], str]:
     found = _COMMAND.match(text[:LONGEST_COMMAND].partition("MIOpen(")[0])
     if not found or not found["pairs"] or found["unpaired"]:
         return [Mention(fault=mention.CUT_SHORT, place=Place.EMBEDDED)], ""
-    words = [word.strip("\"'") for word in found["pairs"].split()]
+    words = [word.strip("\"'\\") for word in found["pairs"].split()]
     if glued := _GLUED.match(words[-1]):
         words[-1] = glued[0]
     base, notes = ("poolbfp16", (_UNNAMED,)) if found["base"] == "???" else (found["base"], ())

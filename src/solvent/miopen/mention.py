@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from solvent.core.problem import Problem
 from solvent.errors import UsageError
-from solvent.miopen import find_db, flags, shell
+from solvent.miopen import bases, find_db, flags, shell
 from solvent.miopen.arguments import split_own_flags, table_and_flags
 
 CACHED = 2**14
@@ -62,7 +62,7 @@ def of_words(words: tuple[str, ...], logged: bool = False) -> Mention:
 def _of_words(words: tuple[str, ...], logged: bool) -> Mention:
     try:
         for before, word in itertools.pairwise(("", *words)):
-            if before not in _SAME_PROBLEM and shell.has_variable(word):
+            if shell.has_variable(word) and not _is_beside_the_problem(before, words[0]):
                 raise UsageError(f"{word} needs a shell to expand it; write the value out, or give the script's log")
         table, rest = table_and_flags(words[0], split_own_flags(words[1:])[1])
         values = flags.Values(table.flags, rest, logged)
@@ -73,6 +73,11 @@ def _of_words(words: tuple[str, ...], logged: bool) -> Mention:
     if logged and late and late not in values.given:
         return Mention(fault=f"{CUT_SHORT}: it lacks {values.name(late)}")
     return Mention(problems, notes=tuple(values.notes))
+
+
+def _is_beside_the_problem(flag: str, name: str) -> bool:
+    table = bases.BASES[name].flags if name in bases.BASES else ()
+    return flag in _SAME_PROBLEM or any(each.help == flags.NO_EFFECT and flag in each.spellings for each in table)
 
 
 def of_text(text: str, opened: str = "") -> Mention:

@@ -12,7 +12,7 @@ _FEW = 5
 _LOG = re.compile(r"MIOpen[( ](?:HIP|OpenCL|Error)|^(?:solvent: |PRNG seed|GPU Kernel |stats: )| Verifies ")
 _SCRIPT = re.compile(
     r"\s*+(?:[$\w:]++\s?=|\w++\s?\(\)|@?(?i:export|unset|set|source|cd|pushd|mkdir|rm|module|echo|sleep|if|function)\s"
-    r"|(?P<loop>(?i:for|foreach|while|until))[\s(])"
+    r"|(?P<loop>(?i:for|foreach|while|until))[\s(]|(?P<body>do)$)"
 )
 _FLAGS = re.compile(r"\s*+--?[A-Za-z_]\w*+\s++[\w.,-]++(?:\s++--?[A-Za-z_]|$)")
 _NO_BASE = re.compile(r"\s*+\S*?MIOpenDriver(?:\.exe)?\s++--?\w++\s++\d")
@@ -72,19 +72,21 @@ class OtherText:
         if self.count < MOST_REMARKS or not self._has_signs:
             if shell := _SCRIPT.match(line):
                 self._has_signs = True
-                self._loop = self._loop or (number if shell["loop"] and re.search(r"\bdo$| in |[{(]$", line) else 0)
+                is_loop = shell["body"] or (shell["loop"] and re.search(r"\bdo$| in |[{(]$", line))
+                self._loop = self._loop or (number if is_loop else 0)
             if self.count < MOST_REMARKS:
                 self._kept.append((number, line[:5000]))
         self.count += 1
         return ()
 
-    def close(self, has_logged_calls: bool) -> None:
+    def close(self, has_logged_calls: bool) -> list[tuple[int, Mention]]:
+        """What the kept lines say, by number, if the file has turned out to be a list."""
         if self._loop and self._commands and not has_logged_calls:
             self._remarks.add(self._loop, "loops are not followed, so each command counts once", is_fault=False)
-        if self._is_list():
-            for number, line in self._kept:
-                self._remarks.add(number, as_command(line).fault or "the line is not a command", is_fault=True)
-            self._remarks.add_unlisted(self.count - len(self._kept), is_fault=True)
+        if not self._is_list():
+            return []
+        self._remarks.add_unlisted(self.count - len(self._kept), is_fault=True)
+        return [(number, as_command(line)) for number, line in self._kept]
 
     def _is_list(self) -> bool:
         if self._has_shebang:

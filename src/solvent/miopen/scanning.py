@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 
 from solvent.core import registry
+from solvent.errors import UsageError
 from solvent.miopen import bases, find_db, logged, mention
 from solvent.miopen.mention import Mention, Place
 from solvent.miopen.shell import LONGEST_COMMAND, has_variable
@@ -17,6 +18,7 @@ Mentions = tuple[Mention, ...]
 
 # "#7 1.25 " is the prefix of `docker build`, and "::debug::" that of GitHub's runners.
 COMMENT = r"#(?!\d+ \d+\.\d+ )|//|```\w*$|::(?!\w+::)|@?(?i:rem)\s"
+DRIVERS = ("MIOpenDriver", "MIOpenDriver.exe")
 _LONGEST_CACHED = 1024
 _FLAG = r"""["']?(?:--[A-Za-z]|-[A-Za-z_!@#$%^&~])"""
 _FIELDS = r"\w++\s++(?:[bt]?fp?\d\d\s[^=]{0,80}=|\w++\s++[xy]=\d)"
@@ -34,7 +36,9 @@ _PROGRAM = re.compile(
     re.VERBOSE,
 )
 _ANY_FLAG = re.compile(r" --?[A-Za-z]\w*+\s")
-_TWO_FLAGS = re.compile(r"(?<!\S)(\w{3,40}+)(?:\s++--?[A-Za-z]\w*+\s++\S++){2}")
+_TWO_FLAGS = re.compile(r"""(?<![^\s"'`])(\w{3,40}+)(?=\s++(--?[A-Za-z]\w*+)\s++\S++\s++(--?[A-Za-z]\w*+)\s++\S)""")
+_UNIQ_COUNT = re.compile(r"(?=.{7} \S) {1,6}+([1-9][0-9]*+)(?<=^.{7}) ")
+"""`uniq -c` pads to seven columns. A number that fills them may be a thread's id or a time."""
 _CALL = re.compile(r"\S++(?: [^\s-]\S*+)++ -S \S++ --device (?:cpu|cuda)")
 """What `log_calls` writes after the program's name."""
 _RESULT = re.compile(r'"problem":\s*+"\s*+((\w++)[^"]*+)"')
@@ -43,9 +47,26 @@ _BETWEEN_OBJECTS = re.compile(r"\}\s*+,?\s*+\{")
 _COMMENT_WITHIN = re.compile(r"\s#(?![\d#])")
 _ONLY_A_PATH = re.compile(r"""\s*+(?:\w++=\S*+\s++)*+(?:["'][^"']*+|\S*+)""")
 _ASSIGNMENT = re.compile(r"""=["'][^\s"']*+$""")
-_NOT_RUN = re.compile(r"(?:^|[;&|{(]|\b(?:do|then|if) )\s*+@?(?i:echo|printf|write-host|cp|mv|ln|ls|chmod|test|\[+)\s")
+_NOT_RUN = re.compile(
+    r"(?:^|[{(]|\b(?:do|then|if) )\s*+@?"
+    r"(?i:(?P<searches>[efpz]?grep|rg|sed|awk|findstr|select-string)|echo|printf|write-host|cp|mv|ln|ls|chmod)\s"
+)
+_QUOTED = re.compile(r"""(?<!\w)(?:"[^"]*+"|'[^']*+')""")
 _PROSE = re.compile(r"\w++\s++[A-Za-z][^-=$%]*+")
 _ASSIGNED = "the command is kept in a variable, and flags that are added where that is used are not seen"
+_COUNTED = "the number that starts the line is taken as a count from `uniq -c`, as are others below a million"
+_DEFAULTS = "the command has no flags, so it is taken with the driver's defaults"
+_UNENDED = "the logged call lacks its -S and --device, so it may be cut short"
+_FINDING = "this call "
+"""Starts what `check_numerics` says of a call, which `log_calls` has already logged."""
+
+
+def scan_counted(line: str) -> Mentions | None:
+    """As `scan`, but the line may come from `uniq -c`."""
+    if not (line.startswith(" ") and (count := _UNIQ_COUNT.match(line))):
+        return scan(line)
+    found = scan(line[count.end() :])
+    return found and tuple(m._replace(calls=m.calls * int(count[1]), notes=(*m.notes, _COUNTED)) for m in found)
 
 
 def scan(line: str) -> Mentions | None:
@@ -63,7 +84,7 @@ def scan(line: str) -> Mentions | None:
     at = line.find("Command [")
     if at < 0 and " --device " in line and _CALL.match(line, line.find("solvent ") + len("solvent ")):
         at = line.find("solvent ")
-    if at >= 0 and "MIOpenDriver" not in line[:at] and "solvent " not in line[:at]:
+    if at >= 0 and "MIOpenDriver" not in (prefix := line[:at]) and "solvent " not in prefix and _FINDING not in prefix:
         return _remembered(line[at:]) or None
     if "MIOpenDriver" in line or "solvent" in line or "$" in line or "%" in line[:1] or _ANY_FLAG.search(line):
         return _remembered(line) or None
@@ -113,25 +134,38 @@ def _written(text: str, bare_at: int = -1) -> Iterator[Mention]:
     last, opened = max(bare_at, 0), ""
     for program, end in zip(programs, ends[1:], strict=True):
         before, command = text[last : program.start()], _own_part(text, program.end(), end)
-        if _COMMENT_WITHIN.search(before):
+        if has_comment(before):
             return
         opened = "".join(opener for opener in "\"'`(" if opener in before or opener in opened)
         is_alone = not last and _ONLY_A_PATH.fullmatch(before) and not program["variable"]
         last = program.end()
         if call := _CALL.match(command):
-            yield mention.of_text(call[0])._replace(place=Place.EMBEDDED)
+            yield mention.of_text(call[0])._replace(calls=int(_FINDING not in before), place=Place.EMBEDDED)
             continue
         read = mention.of_text(command, opened)._replace(place=Place.ALONE if is_alone else Place.EMBEDDED)
         if read.fault and _PROSE.fullmatch(command):
             continue
-        if _NOT_RUN.search(re.split(r"[;|&]", before[-_LONGEST_CACHED:])[-1]) or _is_excerpt(before, command):
-            if read.problems and _ANY_FLAG.search(command):
+        if (not_run := _not_run(before)) or _is_excerpt(before, command):
+            if read.problems and _ANY_FLAG.search(command) and not (not_run and not_run["searches"]):
                 yield read._replace(calls=0)
         elif _ASSIGNMENT.search(before[-_LONGEST_CACHED:]) and not program[0].rstrip().endswith(("'", '"')):
             has_flags = _ARGUMENTS.match(text, program.end("name"))
             yield read._replace(notes=(*read.notes, _ASSIGNED)) if has_flags else Mention(fault=_ASSIGNED)
+        elif before.endswith("solvent: "):
+            yield read._replace(notes=(*read.notes, _UNENDED))
+        elif not is_alone and not _ARGUMENTS.match(text, program.end("name")):  # it may be prose
+            yield read._replace(notes=(*read.notes, _DEFAULTS))
         else:
             yield read
+
+
+def has_comment(before: str) -> bool:
+    return "#" in before and bool(_COMMENT_WITHIN.search(_QUOTED.sub("", before)))
+
+
+def _not_run(before: str) -> re.Match[str] | None:
+    """The program that takes the command as mere text."""
+    return _NOT_RUN.search(re.split(r"[;|&]", before[-_LONGEST_CACHED:])[-1])
 
 
 def _starts_command(program: re.Match[str]) -> bool:
@@ -161,13 +195,28 @@ def _is_excerpt(before: str, command: str) -> bool:
 
 
 def _after_another_name(text: str) -> Iterator[Mention]:
-    """A wrapper or a renamed driver. Only a command that is right in every word is taken for one."""
-    found = next((each for each in _TWO_FLAGS.finditer(text, 0, LONGEST_COMMAND) if each[1] in bases.BASES), None)
-    before = text[: found.start()] if found else ""
-    if found and before.strip() and not _COMMENT_WITHIN.search(before) and not _NOT_RUN.search(before):
+    """Commands after a wrapper, a renamed driver or a list's markup."""
+    for found in _TWO_FLAGS.finditer(text, 0, LONGEST_COMMAND):
+        name, before = found[1], text[: found.start()]
+        if name in _UTILITIES or not is_name(name) or not before.strip() or has_comment(before) or _not_run(before):
+            continue
+        word = (before.rstrip("\"'`").split() or [""])[-1]
+        if word in ("-m", "--mode") or word.endswith(DRIVERS):  # `conv` is a mode too; the driver had its turn
+            continue
         read = mention.of_text(text[found.start() :], before)
         if read.problems:
-            yield read._replace(notes=(*read.notes, f"{before.split()[-1]!r} is taken for the driver"))
+            note = _ASSIGNED if word.endswith("=") else f"{word!r} is taken for the driver"
+            yield read._replace(notes=(*read.notes, note)) if re.search("[A-Za-z][^,]*+$", word) else read
+        elif not _ANY_FLAG.match(f" {word} ") and _takes(name, found[2], found[3]):
+            yield read
+
+
+def _takes(name: str, *flags: str) -> bool:
+    """Other programs have subcommands with the names of bases, but seldom their flags too."""
+    try:
+        return set(flags) <= {spelling for flag in bases.base(name).flags for spelling in flag.spellings}
+    except UsageError:  # an unsupported base has no table
+        return bases.is_known(name) and all(len(flag) == 2 for flag in flags)
 
 
 def _results(line: str) -> Iterator[Mention]:

@@ -80,7 +80,7 @@ class Reader:
                 if line is None:
                     remarks.add(number, f"the line has more than {text_files.LONGEST_LINE:,} characters", True)
                     continue
-                mentions = scanning.scan(line)
+                mentions = scanning.scan_counted(line)
                 if mentions is None and not (mentions := other.add(number, line)):
                     continue
                 other.saw(number, line, mentions)
@@ -93,7 +93,8 @@ class Reader:
         except text_files.ContentError as error:
             kept = f"; it was read up to line {lines.count:,}" if lines.count else ""
             remarks.say(0, error.cause + kept, is_fault=True)
-        other.close(has_logged_calls)
+        for number, each in other.close(has_logged_calls):
+            has_problem |= self._take(each, source, number, remarks)
         if other.count and not has_problem and not remarks.has_fault:
             remarks.say(0, _NO_PROBLEM + _LOGGING_HINT, is_fault=True)
         remarks.close()
