@@ -294,6 +294,20 @@ def test_list_counts_and_needs_no_device(command, tmp_path, monkeypatch):
         ]
 
 
+def test_closed_and_narrow_streams(pretend, tmp_path, monkeypatch):
+    path, saved = workload(tmp_path, layer(1), "conv -n two").rename(tmp_path / "caf\xe9"), tmp_path / "run.csv"
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    monkeypatch.setattr(sys, "stderr", None)
+    assert main(["replay", str(path), "--csv"]) == 2
+    (row,) = csv.DictReader(sys.stdout.buffer.getvalue().decode().splitlines())
+    assert row["file"].endswith("caf\\xe9")
+    monkeypatch.setattr(sys, "stdout", None)
+    assert main(["replay", str(path), "-o", str(saved)]) == 2
+    assert layer(1) in saved.read_text()
+    sys.stdout.close()
+    sys.stderr.close()
+
+
 def test_mistakes_come_before_any_work(command, tmp_path, monkeypatch):
     monkeypatch.setattr(replay, "Replayer", None)
     path = workload(tmp_path, PROBLEM).rename(tmp_path / "layers.csv")

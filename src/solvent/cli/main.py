@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import os
 import sys
@@ -36,6 +37,7 @@ Exit status: 0 all verified, 1 a wrong result or a failed run, 2 bad usage or in
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    _mend_streams()
     try:
         status = _dispatch(sys.argv[1:] if words is None else words)
         sys.stdout.flush()
@@ -54,6 +56,15 @@ def main(words: Sequence[str] | None = None) -> int:
     except SystemExit as finished:  # after --help
         return int(finished.code or 0)
     return status
+
+
+def _mend_streams() -> None:
+    """A closed stream is None, and `print` then sends stderr's text to stdout. A file's name may fit no encoding."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _dispatch(words: Sequence[str]) -> int:
