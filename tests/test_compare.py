@@ -40,7 +40,8 @@ def files(tmp_path):
         ([row("p")], [row("p", 104)], "--threshold 1%", "slower", 1),
         ([row("p")], [row("p", 150, noise=45)], "", "same", 0),
         ([row("p"), row("p", 140), row("p", 105)], [row("p", 145)], "", "same", 0),
-        ([row("p"), row("p", 900, solver="x.y.z")], [row("p", 145)], "", "slower", 1),
+        ([row("p", noise=None), row("p", 900, None, solver="x.y.z")], [row("p", 145)], "", "slower", 1),
+        ([row("p"), *[row("p", 140, solver="x.y.z")] * 2], [row("p", 145)], "", "same", 0),
         ([row("p")], [row("p", count=50)], "", "same", 0),
         ([row("p")], [row("p", 50)], "", "faster", 0),
         ([row("p")], [row("p", None)], "", "broken", 1),
@@ -61,6 +62,14 @@ def test_each_kind_of_change(command, files, before, after, flags, change, statu
     }
     assert found == {"p": (change, bool(status)), "q": ("same", False)}
     assert change in command(f"compare {flags}", *paths, status=status).splitlines()[-1]
+
+
+def test_odd_counts_mixed_devices_and_cut_rows(command, files, tmp_path, capsys):
+    assert main(["compare", *files([row("p"), row("p", 120, device="CPU")], [row("p", count=0.5)])]) == 0
+    out, err = capsys.readouterr()
+    assert ("110.0 us before, 100.0 us after" in out, "CPU and GPU and then GPU" in err) == (True, True)
+    (tmp_path / "cut.csv").write_text(csv_text([row("q"), row("p", None)]).rpartition(",false")[0])
+    assert "line 3: the row is cut short" in command("compare", *files([row("p")]), tmp_path / "cut.csv", status=2)
 
 
 def test_no_time_of_a_noisy_run_counts_as_steady(command, files):

@@ -38,6 +38,8 @@ class Result:
     noise_us: float
     count: int
     device: str
+    is_replayed: bool
+    """Replay gives a problem one row, so further rows are further runs, and not rival solvers."""
 
 
 def read(path: str) -> dict[str, Result]:
@@ -66,13 +68,15 @@ def _with_typical_noise(results: dict[str, Result]) -> dict[str, Result]:
 
 
 def _pooled(results: Sequence[Result]) -> Result:
-    """Of runs joined in one file, whose differences count as noise. Of several solvers, the fastest stands."""
+    """Of runs joined in one file, whose differences count as noise. Of rival solvers, the fastest stands."""
     first = min(results, key=lambda result: (not result.fault, result.time_us or math.inf))
-    times = [result.time_us for result in results if result.solver == first.solver and result.time_us]
+    first = replace(first, device=" and ".join(sorted({result.device for result in results} - {""})))
+    runs = [result for result in results if result.is_replayed or result.solver == first.solver]
+    times = [result.time_us for result in runs if result.time_us]
     if first.fault or not times:
         return first
-    noise = max(max(times) - min(times), *(result.noise_us for result in results if result.solver == first.solver))
-    return Result(first.solver, None, statistics.median(times), noise, first.count, first.device)
+    noise = max(max(times) - min(times), *(result.noise_us for result in runs))
+    return replace(first, time_us=statistics.median(times), noise_us=noise)
 
 
 def _rows(lines: Iterable[str], name: str) -> Iterator[_Row]:
@@ -110,6 +114,8 @@ def _csv_rows(lines: Iterator[tuple[int, str]], name: str) -> Iterator[_Row]:
         if "problem" not in columns:
             raise UsageError(f"{name} is neither JSON lines nor CSV with a column 'problem'; {_ADVICE}")
         for cells in csv.reader(rest(), delimiter=delimiter):
+            if any(cells) and "verified" in columns[len(cells) :]:
+                raise UsageError(f"{name}, line {number}: the row is cut short")
             row = dict(itertools.zip_longest(columns, map(str.strip, cells), fillvalue=""))
             rows.append((number, row))
     except csv.Error as error:
@@ -165,6 +171,7 @@ def _result(row: dict[str, Any]) -> Result:
         fault,
         None if fault else _number(row, "time_us") or None,
         _number(row, "noise_us") or 0,
-        int(_number(row, "count") or 1),
+        max(1, int(_number(row, "count") or 1)),
         printable(_text(row, "device")),
+        row.get("noise_us") is not None,
     )
