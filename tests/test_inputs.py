@@ -158,8 +158,7 @@ def test_counts_from_uniq_are_kept():
     rows = [(999_999, CONV), (120, LOGGED), (7, logged(CONV, "LogCmdFindConvolution")), (3, LINE)]
     others = f"1234567 {LOGGED}\n   44  {DRIVER}\n    45\t{DRIVER}"  # a thread's id, `history`, `cat -n`
     (item,), said = read_text("".join(f"{count:7} {line}\n" for count, line in rows) + others)
-    assert (item.count, "uniq -c" in said[0].text) == (999_999 + 120 + 3 + 3, True)
-    assert not any(remark.is_fault for remark in said)
+    assert (item.count, "uniq -c" in said[0].text, any(r.is_fault for r in said)) == (999_999 + 126, True, False)
 
 
 def test_items_come_in_order_with_their_first_place(tmp_path):
