@@ -80,12 +80,12 @@ class Reader:
                 if line is None:
                     remarks.add(number, f"the line has more than {text_files.LONGEST_LINE:,} characters", True)
                     continue
-                mentions = scanning.scan(line)
+                mentions = scanning.scan_counted(line)
                 if mentions is None and not (mentions := other.add(number, line)):
                     continue
                 other.saw(number, line, mentions)
                 if mentions and mentions[0].fault == PERF_DB:
-                    remarks.say(number, PERF_DB, is_fault=True)
+                    remarks.say(0, PERF_DB, is_fault=True)
                     break
                 has_logged_calls = has_logged_calls or "Command [" in line
                 for each in mentions:
@@ -93,7 +93,8 @@ class Reader:
         except text_files.ContentError as error:
             kept = f"; it was read up to line {lines.count:,}" if lines.count else ""
             remarks.say(0, error.cause + kept, is_fault=True)
-        other.close(has_logged_calls)
+        for number, each in other.close(has_logged_calls):
+            has_problem |= self._take(each, source, number, remarks)
         if other.count and not has_problem and not remarks.has_fault:
             remarks.say(0, _NO_PROBLEM + _LOGGING_HINT, is_fault=True)
         remarks.close()
@@ -103,7 +104,7 @@ class Reader:
 
     def finish(self) -> list[Item]:
         for source in self._empty:  # one rank's log may well be empty
-            self._on_remark(Remark(source, 0, _NO_PROBLEM, is_fault=not self._items))
+            self._on_remark(Remark(source, 0, _NO_PROBLEM, is_fault=not self._items, lines=0))
         return [item if item.count else replace(item, count=1) for item in self._items.values()]
 
     def _report(self, lines: int) -> None:
