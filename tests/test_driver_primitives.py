@@ -103,6 +103,7 @@ def test_flags_mean_what_they_do_in_miopen(line, expected):
         ("pool -D 100x3x32x32,NHWC", "-D/--dinput must be"),
         ("pool -H 1x3x30x30", "the shape 100x3x30x30"),
         ("pool -p 2", "half of effective kernel size"),
+        ("pool --input 1x1x2x2 -y 1025 -x 1025 -p 512 -q 512", "at most 64 times as large as the image"),
         ("pool -y 33 -M 1", "too small"),
         ("pool -y 13 -x 13", "use -M 1"),
         ("pool -z same -y 2", "even window"),

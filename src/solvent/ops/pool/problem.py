@@ -17,6 +17,8 @@ from solvent.ops.common.windows import GEOMETRY_LIMIT, check_windows
 
 MOST_NUMBERED = 128
 """The taps that a byte can tell apart."""
+_MANY_TAPS, _MOST_IMAGES = 2**20, 64
+"""Solvers and the reference go through every tap, also those in the padding."""
 
 
 class Axis(NamedTuple):
@@ -98,6 +100,11 @@ class PoolProblem(FieldProblem):
             ones = (1,) * len(self.kernel)
             check_windows(
                 self.kernel, self.stride or self.kernel, self.padding or (0,) * len(ones), self.dilation or ones
+            )
+        taps = math.prod(self.kernel or ())
+        if taps > _MANY_TAPS and taps > _MOST_IMAGES * math.prod(self.x.shape[2:]):
+            raise UsageError(
+                f"a window of over 2^20 elements may be at most {_MOST_IMAGES} times as large as the image"
             )
         for axis in self.axes if self.kernel else ():
             if axis.padding > axis.reach // 2:
