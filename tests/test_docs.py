@@ -8,6 +8,7 @@ import sys
 import pytest
 from support import KERNEL_DEVICE, ROOT
 
+import solvent
 from solvent.cli.main import main
 from solvent.core.candidates import candidates
 from solvent.core.find import Outcome, find
@@ -47,7 +48,8 @@ def test_the_example_solver_is_found_verified_and_preferred(tmp_path, monkeypatc
     "page", ["README.md", *(f"docs/{name}.md" for name in ("library", "batch-norm", "convolution", "primitives"))]
 )
 def test_python_examples(page, tmp_path, monkeypatch):
-    example = load("\n".join(blocks(page, "python")), tmp_path, monkeypatch)
+    with solvent.options(vendor=True):  # as a reader has it
+        example = load("\n".join(blocks(page, "python")), tmp_path, monkeypatch)
     assert example.weight.grad.shape == example.weight.shape
 
 

@@ -90,6 +90,28 @@ def test_results_gradients_and_layouts_are_pytorchs(name, view):
         assert ours[0].stride() == theirs[0].stride()
 
 
+@pytest.mark.parametrize("name", [name for name, call in CALLS.items() if len(call) > 2])
+@pytest.mark.parametrize("vendor", [False, True])
+@pytest.mark.parametrize("others_train", [False, True])
+def test_each_gradient_can_be_had_alone(name, vendor, others_train):
+    tensors = inputs(name)
+    tensors[0] = tensors[0].contiguous(memory_format=torch.channels_last)
+    y, *expected = step(name, F, [tensor.cpu() for tensor in tensors])
+    for i, gradient in enumerate(expected):
+        given = [tensor.detach().requires_grad_(others_train or i == j) for j, tensor in enumerate(tensors)]
+        with solvent.options(vendor=vendor):
+            found = torch.autograd.grad(CALLS[name][0](S, *given), given[i], random(*y.shape, dtype=y.dtype))
+        assert_close(found[0], gradient, check_device=False)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 1, 1), (2, 1, 3, 3)])
+def test_group_norm_trains_its_weight_on_an_input_of_either_layout(shape):
+    x, weight = random(*shape, dtype=torch.float64), random(shape[1], dtype=torch.float64, grad=True)
+    with solvent.options(vendor=True):
+        y = S.group_norm(torch.empty_like(x, memory_format=torch.channels_last).copy_(x), 1, weight)
+    assert_close(*(torch.autograd.grad(each, weight, x) for each in (y, F.group_norm(x, 1, weight))))
+
+
 @each_call
 def test_second_and_forward_derivatives(name):
     tensors = inputs(name)

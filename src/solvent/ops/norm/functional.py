@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from solvent.core.arrays import imported, is_array
-from solvent.core.calls import below_autograd
+from solvent.core.calls import below_autograd, is_differentiating
 from solvent.core.options import Options, applied
 from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.errors import UsageError
@@ -22,6 +22,7 @@ from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_floats, has_no_work, integer, real, size
 from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, has_kernels, in_fp32, writes
 from solvent.ops.common.field_problem import FORWARD, Given
+from solvent.ops.common.layouts import suggests_channels_last
 from solvent.ops.common.operation import Either, Operation
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers.vendor import as_in_pytorch
@@ -214,14 +215,24 @@ def _normalizing(
     )
     # PyTorch's functions want one type for both, and its group norm a weight with a bias.
     suits_pytorch = problem.bias in (None, problem.weight) or not (problem.weight or problem.groups)
-    if suits_pytorch and not problem.saved and goes_to_pytorch(problem, x.device, settings):
-        return as_in_pytorch(problem), True
     results = (*results, *["sum"] * (residual is not None))
 
     def make(given: Given, is_training: bool) -> Operation:
         return _Norm(replace(problem, saved=problem.saved or is_training), given, settings, results=results)
 
-    return Either(_NAMES, make), True
+    own = Either(_NAMES, make)
+    if not suits_pytorch or problem.saved or not goes_to_pytorch(problem, x.device, settings):
+        return own, True
+    theirs = as_in_pytorch(problem)
+    if problem.groups and problem.weight and _may_be_channels_last(problem.x):
+        # In channels last, its backward pass crashes the process if only the parameters' gradients are asked for.
+        return lambda *given: (own if is_differentiating(*given[2:4]) else theirs)(*given), True
+    return theirs, True
+
+
+def _may_be_channels_last(x: TensorSpec) -> bool:
+    """With one channel or one pixel, PyTorch goes by strides that a spec does not keep."""
+    return suggests_channels_last(x) or 1 in (x.shape[1], math.prod(x.shape[2:]))
 
 
 def _without_work(x: Tensor, *others: Any) -> Tensor:
