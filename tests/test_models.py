@@ -40,9 +40,9 @@ def step(model, x, narrow=None):
     return {kind: torch.cat([t.detach().double().flatten() for t in found]) for kind, found in kinds.items() if found}
 
 
-def error_ratios(model, x, narrow):
+def error_ratios(model, x, narrow, channels_last):
     """Solvent's distance from float64 over PyTorch's."""
-    if narrow and x.dim() == 4:
+    if channels_last and x.dim() == 4:
         model, x = model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact, theirs = step(copy.deepcopy(model).double(), x.double()), step(copy.deepcopy(model), x, narrow)
@@ -50,12 +50,17 @@ def error_ratios(model, x, narrow):
     return {kind: float((ours[kind] - truth).norm() / (theirs[kind] - truth).norm()) for kind, truth in exact.items()}
 
 
-@pytest.mark.parametrize("narrow", [None, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("narrow", "channels_last"),
+    [(None, False), *(pytest.param(torch.bfloat16, last, marks=pytest.mark.gpu) for last in (False, True))],
+    ids=["fp32", "bf16_first", "bf16_last"],
+)
 @pytest.mark.parametrize("name", MODELS)
-def test_outputs_gradients_and_statistics(name, narrow):
+def test_outputs_gradients_and_statistics(name, narrow, channels_last):
     """On either side, an element that rounds across a ReLU's kink moves the gradients by up to 3%, so they retry."""
     for seed in range(3):
-        ratios = error_ratios(made(name), random(*MODELS[name][1], dtype=torch.float32, seed=seed), narrow)
+        x = random(*MODELS[name][1], dtype=torch.float32, seed=seed)
+        ratios = error_ratios(made(name), x, narrow, channels_last)
         print(name, ratios)
         assert all(ratio <= 2 for kind, ratio in ratios.items() if kind != "gradients"), ratios
         if ratios["gradients"] <= 2:

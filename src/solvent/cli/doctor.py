@@ -119,8 +119,9 @@ def _settings(device: Device) -> dict[str, Any]:
         switch = deciding.get(entry.partition(":")[0])
         return f"{entry} (cancelled by {switch.origin})" if switch and switch.on else entry
 
+    settings = resolved(CURRENT.get())._asdict()
     return {
-        "settings": {name: value for name, value in resolved(CURRENT.get())._asdict().items() if name != "switches"},
+        "settings": {name: value for name, value in settings.items() if name not in ("switches", "hides_layout")},
         "switches": {name: f"{'on' if s.on else 'off'} by {s.origin}" for name, s in deciding.items()},
         "workarounds": {
             workaround.name: f"{workaround.reason}: " + ", ".join(map(effect, workaround.solvers))

@@ -39,6 +39,8 @@ class Options(NamedTuple):
     log_calls: bool | None = None
     rehearsal: Any = None
     """During a dry run of a model, what hears of each problem and answers it in place of the selection."""
+    hides_layout: bool = False
+    """The caller has put a channels-first model's tensors in channels last. Its weights' gradients must not follow."""
 
 
 CURRENT: ContextVar[Options] = ContextVar("solvent_options", default=Options())  # noqa: B039
@@ -90,6 +92,7 @@ def options(
             _choice("check_numerics", check_numerics) or old.check_numerics,
             old.log_calls if log_calls is None else log_calls,
             old.rehearsal,
+            old.hides_layout,
         )
     )
     try:

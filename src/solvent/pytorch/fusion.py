@@ -19,9 +19,9 @@ from solvent.pytorch.recording import asks_rank
 from solvent.pytorch.routes import CONVOLUTIONS, convolution_layer
 from solvent.pytorch.synchronized import synchronized_batch_norm
 
-_BATCH_NORMS = (F.batch_norm, synchronized_batch_norm)
-_ADDITIONS = (operator.add, operator.iadd, torch.add, "add", "add_")
-_NAMERS: dict[Any, Callable[..., str]] = {
+BATCH_NORMS = (F.batch_norm, synchronized_batch_norm)
+ADDITIONS = (operator.add, operator.iadd, torch.add, "add", "add_")
+NAMERS: dict[Any, Callable[..., str]] = {
     **dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), lambda inplace=False: "relu"),
     **dict.fromkeys((F.sigmoid, torch.sigmoid, "sigmoid", "sigmoid_"), lambda: "sigmoid"),
     **dict.fromkeys((F.tanh, torch.tanh, "tanh", "tanh_"), lambda: "tanh"),
@@ -34,7 +34,7 @@ _NAMERS: dict[Any, Callable[..., str]] = {
     F.gelu: lambda approximate="none": {"none": "gelu", "tanh": "gelu_tanh"}[approximate],
 }
 """Each takes what follows the input in a call of that function, and gives Solvent's name for it."""
-_PASSING = {*_NAMERS, *_ADDITIONS, operator.mul, torch.mul, "mul", F.dropout}
+_PASSING = {*NAMERS, *ADDITIONS, operator.mul, torch.mul, "mul", F.dropout}
 """Besides layers, calls that are known to hand a gradient on to every input."""
 
 
@@ -48,7 +48,7 @@ def _bound(node: Node) -> dict[str, Any]:
     return dict(found.arguments)
 
 
-def _written(node: Node) -> list[Any]:
+def written(node: Node) -> list[Any]:
     """The arguments that the call may change."""
     name = node.target if isinstance(node.target, str) else node.target.__name__
     is_operator = getattr(node.target, "__module__", None) == "_operator"
@@ -56,37 +56,37 @@ def _written(node: Node) -> list[Any]:
     if isinstance(node.target, Chain):
         return list(leaves(node.args[2][:2]))
     if "batch_norm" in name or "instance_norm" in name or "embedding" in name or name == "backward":
-        return [item for item in node.inputs if node.target not in _BATCH_NORMS or item not in node.args[:1]]
+        return [item for item in node.inputs if node.target not in BATCH_NORMS or item not in node.args[:1]]
     changed = node.inputs[:1] if is_inplace or _bound(node).get("inplace") or node.kwargs.get("inplace") else []
     return [*changed, *leaves(node.kwargs.get("out"))]
 
 
 def _is_layer(node: Node) -> bool:
-    return node.target in CONVOLUTIONS or node.target in _BATCH_NORMS or isinstance(node.target, Chain)
+    return node.target in CONVOLUTIONS or node.target in BATCH_NORMS or isinstance(node.target, Chain)
 
 
 def _is_fresh(item: Any) -> bool:
     """Whether it shares memory with nothing older."""
     if not isinstance(item, Node):
         return False
-    return _is_layer(item) or (item.target in _NAMERS and _is_fresh(item.args[0] if item.args else None))
+    return _is_layer(item) or (item.target in NAMERS and _is_fresh(item.args[0] if item.args else None))
 
 
 def _origin(item: Any) -> Any:
-    while isinstance(item, Node) and item.target in _NAMERS and item.args:
+    while isinstance(item, Node) and item.target in NAMERS and item.args:
         item = item.args[0]
     return item
 
 
 def _nonlinearity(node: Node | None, source: Node) -> Nonlinearity | None:
-    if node is None or node.target not in _NAMERS or node.inputs != [source] or node.args[:1] != (source,):
+    if node is None or node.target not in NAMERS or node.inputs != [source] or node.args[:1] != (source,):
         return None
     function, args, kwargs = function_of(node), node.args[1:], node.kwargs
     try:
-        name = str(Activation.parse(_NAMERS[node.target](*args, **kwargs)))
+        name = str(Activation.parse(NAMERS[node.target](*args, **kwargs)))
     except (TypeError, KeyError, UsageError):
         return None
-    saves_result = name == "relu" or (name.startswith("leaky_relu") and "-" not in name and bool(_written(node)))
+    saves_result = name == "relu" or (name.startswith("leaky_relu") and "-" not in name and bool(written(node)))
     return Nonlinearity(name, lambda x: function(x, *args, **kwargs), saves_result)
 
 
@@ -105,7 +105,7 @@ class _Fuser:
         for node in counting:
             del self._nodes[node]
         for node in self._order:
-            if node in self._nodes and (node.target in CONVOLUTIONS or node.target in _BATCH_NORMS):
+            if node in self._nodes and (node.target in CONVOLUTIONS or node.target in BATCH_NORMS):
                 self._fuse_chain(node)
             elif node.target is F.group_norm or node.target is F.layer_norm:
                 self._fuse_norm(node)
@@ -142,7 +142,7 @@ class _Fuser:
             if node not in self._nodes:
                 continue
             passes = _is_layer(node) or node.target in _PASSING or isinstance(node.target, NormChain)
-            for item in [] if _is_layer(node) or node is joint else _written(node):
+            for item in [] if _is_layer(node) or node is joint else written(node):
                 is_later = passes and _is_fresh(item) and self._places[_origin(item)] >= start
                 if not is_later and item not in self._counters:
                     return False
@@ -159,7 +159,7 @@ class _Fuser:
         return sorted(plain, key=self._places.__getitem__)
 
     def _only_user(self, node: Node) -> Node | None:
-        users = [user for user in self._users.get(node, ()) if not _needs_only_rank(user)]
+        users = [user for user in self._users.get(node, ()) if not needs_only_rank(user)]
         return users[0] if len(users) == 1 and users[0] in self._nodes else None
 
     def _fuse_chain(self, head: Node) -> None:
@@ -178,7 +178,7 @@ class _Fuser:
                 return
             functions["convolution"], candidate = head.target, following()
         # A synchronised norm has a collective between its passes, so it joins no convolution.
-        if candidate and candidate.target in _BATCH_NORMS[: 1 + (candidate is head)] and (given := _bound(candidate)):
+        if candidate and candidate.target in BATCH_NORMS[: 1 + (candidate is head)] and (given := _bound(candidate)):
             source, *norm = given.values()  # type: ignore[assignment]
             if candidate is head:
                 x = source
@@ -189,9 +189,9 @@ class _Fuser:
             functions["norm"] = candidate.target
         elif candidate is head:
             return
-        if (user := following()) and user.target in _ADDITIONS and len(user.args) == 2 and not user.kwargs:
+        if (user := following()) and user.target in ADDITIONS and len(user.args) == 2 and not user.kwargs:
             is_first = user.args[1] is chain[-1]
-            if user.args[is_first] is chain[-1] and not (is_first and _written(user)):
+            if user.args[is_first] is chain[-1] and not (is_first and written(user)):
                 residual = user.args[not is_first]
                 functions["addition"] = Addition(function_of(user), is_first, self._stays_unchanged(residual))
                 chain.append(user)
@@ -234,14 +234,14 @@ class _Fuser:
     def _may_wait(self, chain: list[Node], user: Node) -> bool:
         """Whether the chain may run as late as `user`: no call in between changes what it reads, or sees it write."""
         start = self._places[chain[-1]]
-        updated = {item for node in chain if node.target in _BATCH_NORMS for item in _written(node)}
+        updated = {item for node in chain if node.target in BATCH_NORMS for item in written(node)}
         for node in self._order[start + 1 : self._places[user]]:
             if node not in self._nodes:
                 continue
             if updated.intersection(node.inputs):
                 return False
-            statistics = node.target in _BATCH_NORMS or isinstance(node.target, Chain)
-            for item in _written(node):
+            statistics = node.target in BATCH_NORMS or isinstance(node.target, Chain)
+            for item in written(node):
                 is_state = isinstance(item, Variable) and (statistics or item in self._counters)
                 is_own = is_state and not any(item in member.inputs for member in chain)
                 if not is_own and not (_is_fresh(item) and self._places[_origin(item)] > start):
@@ -265,7 +265,7 @@ class _Fuser:
             self._users.setdefault(item, []).append(last)
 
 
-def _needs_only_rank(node: Node) -> bool:
+def needs_only_rank(node: Node) -> bool:
     return asks_rank(node) or getattr(node.target, "__name__", "").startswith("_check_")
 
 

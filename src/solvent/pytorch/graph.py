@@ -41,6 +41,15 @@ def leaves(item: Any) -> Iterator[Node | Variable]:
             yield from leaves(part)
 
 
+def replaced(item: Any, old: Node | Variable, new: Node) -> Any:
+    """The item with one leaf in place of another."""
+    if type(item) in (tuple, list):
+        return type(item)(replaced(part, old, new) for part in item)
+    if isinstance(item, dict):
+        return type(item)(replaced(list(item.items()), old, new))
+    return new if isinstance(item, Node | Variable) and item == old else item
+
+
 class Source:
     """Lines of Python, and the objects that they name. No text of the user's becomes code."""
 

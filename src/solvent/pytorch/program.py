@@ -15,6 +15,7 @@ from solvent.pytorch.fusion import fuse
 from solvent.pytorch.graph import body, function_of
 from solvent.pytorch.recording import MISS, Untraceable
 from solvent.pytorch.routes import MAY_GAIN_ON_CPU, NO_GAIN, ROUTES, is_sparing
+from solvent.pytorch.stretches import in_channels_last
 from solvent.pytorch.tracer import Tracer
 
 SUBSTITUTES: dict[Any, Any] = {nn.SyncBatchNorm.forward: synchronized.forward}
@@ -89,7 +90,9 @@ def trace(
             recording.require(f"{source.constant(is_sparing)}({witness.name}) is {spares}")
             modes = source.constant(_modes(tracer.tensors[witness]))
             recording.require(f"{source.constant(_modes)}({witness.name}) == {modes}")
-        nodes = recording.nodes if spares else fuse(recording.nodes, result, tracer.counters)
+        nodes = recording.nodes
+        if not spares:
+            nodes = in_channels_last(fuse(nodes, result, tracer.counters), result, tracer.counters)
         read = "".join(f"{variable.name}, " for variable in tracer.tensors)
         lines = [f"if swap: {read} = map(swap, ({read}))"] * bool(read) + body(nodes, result, source)
     tracer.tensors.clear()

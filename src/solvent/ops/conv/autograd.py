@@ -64,13 +64,16 @@ class Layer:
             return (g.w[1] * g.groups if g.transposed else g.w[0],)
         return {FORWARD: g.y, BACKWARD_DATA: g.x, BACKWARD_WEIGHTS: g.w}[direction]
 
+    def gives_channels_last(self, direction: str) -> bool:
+        return self.channels_last and not (direction == BACKWARD_WEIGHTS and self.settings.hides_layout)
+
     def problem(self, direction: str, operands: Tensors, **epilogue: Any) -> ConvProblem | BiasProblem:
         tf32, deterministic = convolution_modes()
         a, *others = map(TensorSpec.of, operands)
         if direction == BIAS:
             return BiasProblem(a, deterministic)
         b, bias = others[0], others[1] if len(others) > 1 else None
-        out = TensorSpec.dense(self.result_shape(direction), a.dtype, self.channels_last)
+        out = TensorSpec.dense(self.result_shape(direction), a.dtype, self.gives_channels_last(direction))
         tensors = {FORWARD: (a, b, out), BACKWARD_DATA: (out, b, a), BACKWARD_WEIGHTS: (a, out, b)}[direction]
         tf32 = tf32 and a.dtype == torch.float32 and operands[0].is_cuda
         g = self.geometry
@@ -88,7 +91,7 @@ class Step:
         """`epilogue` has the fields of a fused problem. Only `compute` serves such a step."""
         self.layer, self.direction, self.is_final = layer, direction, True
         shape = layer.result_shape(direction)
-        strides = layout_strides(shape, layer.channels_last)
+        strides = layout_strides(shape, layer.gives_channels_last(direction))
         if 0 in shape or any(tensor.is_meta or not tensor.numel() for tensor in operands):
             self.compute = lambda inputs: (inputs[0].new_zeros(shape),)
             return
