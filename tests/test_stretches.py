@@ -64,6 +64,13 @@ def _stochastic_depth(m, x):
     return m.conv(y + z * z.new_empty((z.shape[0], 1, 1, 1)).bernoulli_(0.5).div_(0.5)) + x
 
 
+def _input_changed_like_a_mask(m, x):
+    buffer = x.new_empty(x.shape)
+    y = m.conv(same := buffer.copy_(x))
+    buffer.div_(2)
+    return y + same
+
+
 def _viewed_between(m, x):
     y = m.conv(x)
     return m.other(y) + y.view(3, -1).sum()
@@ -103,9 +110,11 @@ FORWARDS = {
     "stochastic_depth": (_stochastic_depth, [True, True, True]),
     "viewed_between": (_viewed_between, [True, False]),
     "input_changed_meanwhile": (_input_changed_meanwhile, [True, False]),
+    "input_changed_like_a_mask": (_input_changed_like_a_mask, [True]),
     "weight_changed_meanwhile": (_weight_changed_meanwhile, [True, True]),
     "changed_through_a_view": (_changed_through_a_view, [True, True, False]),
-    "checkpointed": (lambda m, x: checkpoint(m.block, x, use_reentrant=False), [True, True]),
+    "checkpointed": (lambda m, x: checkpoint(m.block, x, use_reentrant=True), [True, True]),
+    "checkpointed_by_hooks": (lambda m, x: checkpoint(m.block, x, use_reentrant=False), [True, True]),
 }
 
 
@@ -167,12 +176,38 @@ def test_random_models_give_gradients_with_respect_to_all_that_they_show(seed):
 def test_second_derivatives_and_forward_mode():
     def run(model):
         x = image().requires_grad_()
-        (dx,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        (dx,) = torch.autograd.grad(model(x), x, dy := (image() + 2).requires_grad_(), create_graph=True)
         with forward_ad.dual_level():
             tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(image(), image() + 1))).tangent
-        return torch.autograd.grad(dx.square().sum(), (x, model.conv.weight, model.other.weight)), tangent
+        found = *torch.autograd.grad(dx.square().sum(), (x, dy, model.conv.weight, model.other.weight)), tangent
+        assert model is theirs or all(tensor.is_contiguous() for tensor in found)
+        return found
 
-    assert_close(*map(run, pair(net(lambda m, x: m.other(m.conv(x).tanh() * 2)))))
+    ours, theirs = pair(net(lambda m, x: m.other(m.conv(x).tanh() * 2)))
+    assert_close(run(ours), run(theirs))
+
+
+class _ViewsProducts(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return result.view(-1).view(result.shape) if function.__name__ in ("mul", "__mul__") else result
+
+
+@pytest.mark.usefixtures("always")
+def test_what_sees_inner_values_sees_pytorchs_layout():
+    ours, theirs = pair(net(lambda m, x: m.other(m.conv(x).tanh() * 2)))
+    flat = torch.autograd.graph.saved_tensors_hooks(lambda t: (t.view(-1), t.shape), lambda p: p[0].view(p[1]))
+    for watcher in (flat, _ViewsProducts()):
+        with watcher:
+            assert_same(ours, theirs)
+
+
+@pytest.mark.usefixtures("always")
+@pytest.mark.parametrize("shape", [(2, 4, 1, 4), (1, 4, 4, 1), (2, 4, 1, 1)])
+def test_a_thin_input_gets_a_plain_gradient(shape):
+    x = random(*shape).requires_grad_()
+    (dx,) = torch.autograd.grad(solvent.accelerate(net(lambda m, x: m.conv(x)))(x).square().sum(), x)
+    assert dx.stride() == x.stride()
 
 
 @pytest.mark.usefixtures("always")
@@ -208,4 +243,5 @@ def test_other_ranks(layer, shape):
 def test_a_real_model_is_one_stretch_and_a_block_is_too_short():
     model, x = MODELS["resnet50"][0]().to(DEVICE.torch_device).eval(), random(1, 3, 64, 64, dtype=torch.float32)
     assert layouts(model, x) == [True] * 53
+    assert solvent.report(model, x).layers[0].why.endswith("moved to channels last")
     assert layouts(model.layer1[0], random(1, 64, 8, 8, dtype=torch.float32)) == [False] * 4

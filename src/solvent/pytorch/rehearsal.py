@@ -35,6 +35,7 @@ class Call:
     operation: str
     refusal: str | None
     chosen: list[Ranked] = field(default_factory=list)
+    hides_layout: bool = False
 
 
 class Rehearsal:
@@ -59,6 +60,7 @@ class Rehearsal:
             heuristic.note_use(ranking[0].solution, device)
         self.chosen[problem, device] = choice.chosen
         self._current.chosen.append(choice.chosen)
+        self._current.hides_layout = settings.hides_layout
         return choice
 
     @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.core.calls import autocast_type, fast_apply, is_differentiating
+from solvent.core.calls import autocast_type, fast_apply, is_differentiating, saved_tensor_hooks
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import layout_strides
 from solvent.ops.common.vendor import kernels_lead
@@ -22,7 +22,7 @@ _strides = by_sizes(layout_strides)
 
 
 def _gains(x: Tensor) -> bool:
-    """Where that has been measured."""
+    """Whether channels last is known to be faster for a stretch with this input."""
     if not (x.is_cuda and x.shape[1] <= _MOST_CHANNELS and autocast_type(x) in (torch.float16, torch.bfloat16)):
         return False
     return kernels_lead(describe(x.device))
@@ -33,7 +33,10 @@ def settings_for(x: Any, *weights: Any) -> Options | None:
 
     All must be plainly channels first, as PyTorch's results then are too.
     """
-    if not (type(x) is Tensor and (rank := x.dim()) in _LAST and x.numel() and _gains(x)):
+    if not (type(x) is Tensor and x.layout is torch.strided and not x.is_nested):
+        return None
+    is_watched = saved_tensor_hooks() or torch._C._len_torch_function_stack()  # they would see its values
+    if is_watched or (rank := x.dim()) not in _LAST or not x.numel() or not _gains(x):
         return None
     for each in (x, *weights):
         if not (isinstance(each, Tensor) and each.dim() == rank and each.stride() == _strides(each.shape, False)):
@@ -42,7 +45,7 @@ def settings_for(x: Any, *weights: Any) -> Options | None:
 
 
 def inside(convolve: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Its weight stays as it is: a copy would cost the host more than the kernels lose."""
+    """The convolution under the stretch's settings. A copy of its weight would cost the host more than it saves."""
 
     def run(settings: Options | None, /, *args: Any, **kwargs: Any) -> Tensor:
         if settings is None:
@@ -67,7 +70,7 @@ class SolventLayout(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient.to(ctx.back[0], memory_format=ctx.back[1]), None, None, None
+        return _copy(gradient, ctx.back[0], ctx.back[1], ctx.there[1]), None, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:

@@ -84,5 +84,6 @@ def _layer(call: Call) -> Layer:
     chosen = dict.fromkeys(call.chosen)
     solvers = ["PyTorch" if r.solution.solver.family == "vendor" else r.solution.solver.id for r in chosen]
     sources = " and ".join(dict.fromkeys(_SOURCES[ranked.source] for ranked in chosen))
-    why = "; ".join(filter(None, [sources and f"chosen by {sources}", call.refusal]))
+    notes = sources and f"chosen by {sources}", "moved to channels last" * call.hides_layout, call.refusal
+    why = "; ".join(filter(None, notes))
     return Layer(call.layer, call.operation, " + ".join(dict.fromkeys(solvers + ["PyTorch"] * bool(call.refusal))), why)
