@@ -42,7 +42,7 @@ def layout_strides(shape: Sequence[int], channels_last: bool) -> Shape:
     return dense_strides(shape, (0, *range(2, rank), 1) if channels_last and rank > 2 else range(rank))
 
 
-_layout_strides = by_sizes(layout_strides)
+cached_strides = by_sizes(layout_strides)
 """Checking and planning one problem ask about the same few shapes many times."""
 
 
@@ -69,7 +69,7 @@ def _normal_strides(shape: Shape, given: Shape) -> Shape:
 
     wanted = meaningful(given)
     for channels_last in (False, True):
-        if meaningful(strides := _layout_strides(shape, channels_last)) == wanted:
+        if meaningful(strides := cached_strides(shape, channels_last)) == wanted:
             return strides
     return wanted
 
@@ -102,7 +102,7 @@ class TensorSpec:
 
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> TensorSpec:
-        return _shared(tuple(shape), _layout_strides(tuple(shape), channels_last), dtype, FULL_ALIGNMENT)
+        return _shared(tuple(shape), cached_strides(tuple(shape), channels_last), dtype, FULL_ALIGNMENT)
 
     @classmethod
     def parse(cls, text: str, dtype: torch.dtype, name: str) -> TensorSpec:
@@ -141,11 +141,11 @@ class TensorSpec:
 
     @functools.cached_property
     def is_channels_first(self) -> bool:
-        return self.strides == _layout_strides(self.shape, False)
+        return self.strides == cached_strides(self.shape, False)
 
     @functools.cached_property
     def is_channels_last(self) -> bool:
-        strides = _layout_strides(self.shape, True)
+        strides = cached_strides(self.shape, True)
         return self.strides == (_normal_strides(self.shape, strides) if 1 in self.shape else strides)
 
     @property

@@ -10,15 +10,13 @@ from torch import Tensor
 
 from solvent.core.calls import autocast_type, fast_apply, is_differentiating, saved_tensor_hooks
 from solvent.core.options import CURRENT, Options
-from solvent.core.tensor_spec import layout_strides
+from solvent.core.tensor_spec import cached_strides
 from solvent.ops.common.vendor import kernels_lead
-from solvent.runtime.cache import by_sizes
 from solvent.runtime.device import describe
 
 _FIRST, _LAST = torch.contiguous_format, {4: torch.channels_last, 5: torch.channels_last_3d}
 _MOST_CHANNELS = 16
 """Of the input: an image or a latent. A stretch between wide tensors loses more by its copies than it gains."""
-_strides = by_sizes(layout_strides)
 
 
 def _gains(x: Tensor) -> bool:
@@ -39,7 +37,7 @@ def settings_for(x: Any, *weights: Any) -> Options | None:
     if is_watched or (rank := x.dim()) not in _LAST or not x.numel() or not _gains(x):
         return None
     for each in (x, *weights):
-        if not (isinstance(each, Tensor) and each.dim() == rank and each.stride() == _strides(each.shape, False)):
+        if not (isinstance(each, Tensor) and each.dim() == rank and each.stride() == cached_strides(each.shape, False)):
             return None
     return CURRENT.get()._replace(hides_layout=True)
 

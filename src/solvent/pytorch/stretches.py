@@ -60,7 +60,7 @@ def _masks(nodes: list[Node], result: Any) -> set[Node]:
 
 def _images(node: Node, masks: set[Node]) -> list[_Value]:
     """The tensors whose layout the call takes on, and otherwise ignores. Empty for any other call."""
-    if _is_convolution(node) and (not isinstance(_weight(node), Variable) or _weight(node) == node.args[0]):
+    if _is_convolution(node) and not isinstance(_weight(node), Variable):
         return []
     if isinstance(node.target, Chain):
         x, _, _, residual, *_ = node.args
