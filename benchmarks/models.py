@@ -1,101 +1,139 @@
-"""Times whole torchvision models, accelerated with the vendor off, beside eager PyTorch and torch.compile.
+"""Times whole models with default settings: eager PyTorch, `accelerate`, torch.compile and Solvent's backend.
 
-    python benchmarks/models.py train resnet50 last solvent    # or eager, or compile
-    python benchmarks/models.py sizes resnet50 last solvent    # or eager, or search (cudnn.benchmark)
+    python benchmarks/models.py results.jsonl                                # all workloads and sides
+    python benchmarks/models.py results.jsonl resnet50_train --sides eager,accelerate
+    python benchmarks/models.py results.jsonl --table                        # of an earlier run
 
-It prints one JSON object. Each side gets a process of its own, so that first steps and peak memory are its own.
+Each workload gets a process. They compile side by side, and are then timed one at a time.
 """
 
 import argparse
+import contextlib
 import json
-import random
+import multiprocessing
+import os
 import statistics
+import threading
 import time
-from collections.abc import Callable
+import traceback
+from pathlib import Path
+from typing import Any
 
 import torch
-import torchvision
+from timing import gpu_ms, median_wall_ms, wall_ms
+from workloads import SIDES, WORKLOADS, Step, instance_of, step_of
 
-import solvent
-
-_LAYOUTS = {"last": torch.channels_last, "first": torch.contiguous_format}
-
-
-def milliseconds(call: Callable[[], object], times: int = 1) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(times):
-        call()
-    torch.cuda.synchronize()
-    return round((time.perf_counter() - start) * 1e3 / times, 2)
+_WARM_STEPS, _KERNELS_SHOWN = 6, 25
 
 
-def prepared(name: str, layout: str, side: str) -> torch.nn.Module:
-    model = getattr(torchvision.models, name)().cuda().to(memory_format=_LAYOUTS[layout])
-    return {"solvent": solvent.accelerate, "compile": torch.compile}.get(side, lambda model: model)(model)
-
-
-def training_step(name: str, layout: str, side: str, batch: int) -> Callable[[], None]:
-    torch.backends.cudnn.benchmark = True
-    model = prepared(name, layout, side)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, fused=True)
-    x = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=_LAYOUTS[layout])
-    labels = torch.randint(1000, (batch,), device="cuda")
-
-    def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = torch.nn.functional.cross_entropy(model(x), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-    return step
-
-
-def time_steps(step: Callable[[], None]) -> dict[str, float]:
-    """Of a step that has run before. Each time is the best of three means of 20."""
-    milliseconds(step, 3)
+def _reserved_mib(step: Step, held: int) -> int:
+    """The most that the allocator reserves over the warm-up, CUDA graphs included. `held` is the side's own state."""
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    plain = min(milliseconds(step, 20) for _ in range(3))
-    peak = torch.cuda.max_memory_allocated() // 2**20
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
-        step()
-    return {"plain_ms": plain, "graph_ms": min(milliseconds(graph.replay, 20) for _ in range(3)), "peak_mib": peak}
+    others = torch.cuda.memory_reserved() - held
+    for _ in range(_WARM_STEPS):
+        wall_ms(step)
+    return (torch.cuda.max_memory_reserved() - others) >> 20
 
 
-def train(name: str, layout: str, side: str, batch: int) -> dict[str, float]:
-    with torch.cuda.stream(torch.cuda.Stream()):
-        step = training_step(name, layout, side, batch)
-        return {"first_step_s": round(milliseconds(step) / 1e3, 1), **time_steps(step)}
+def _prepare(name: str, sides: list[str], gpu: Any, rows: dict[str, Any]) -> dict[str, tuple[Step, int]]:
+    """Each side's step after its first run, and the bytes that it holds."""
+    workload, steps, expected = WORKLOADS[name], {}, None
+    model, x = instance_of(workload)
+    for side in sides:
+        try:
+            before, step = torch.cuda.memory_allocated(), step_of(workload, model, x, side)
+            with gpu if side.startswith("eager") else contextlib.nullcontext():  # cuDNN times its kernels here
+                y = step().float().cpu()
+                torch.cuda.empty_cache()
+            expected = y if expected is None else expected
+            rows[side] = {"distance": float((y - expected).norm() / expected.norm())}
+            steps[side] = step, torch.cuda.memory_allocated() - before
+        except Exception:
+            rows[side] = {"error": traceback.format_exc()}
+    return steps
 
 
-def sizes(name: str, layout: str, side: str, batch: int) -> dict[str, float]:
-    """Inference in bf16 on images of 160 to 640 pixels a side. The first 60 sizes compile, and 60 new ones count."""
-    torch.backends.cudnn.benchmark = side == "search"
-    model = prepared(name, layout, side).to(torch.bfloat16).eval()
-    times = []
-    for size in random.Random(0).sample([(h, w) for h in range(160, 641) for w in range(160, 641)], 120):
-        x = torch.randn(batch, 3, *size, device="cuda", dtype=torch.bfloat16).to(memory_format=_LAYOUTS[layout])
-        with torch.inference_mode():
-            times.append(milliseconds(lambda x=x: model(x)))
-    with torch.inference_mode():
-        repeated = milliseconds(lambda: model(x), 20)
-    new = times[60:]
-    summaries = {"median_ms": statistics.median, "mean_ms": statistics.mean, "slowest_ms": max}
-    return {name: round(summary(new), 2) for name, summary in summaries.items()} | {"repeated_ms": repeated}
+def _measure(name: str, sides: list[str], path: Path, gpu: Any, compiled: Any) -> None:
+    torch.backends.cudnn.benchmark = True
+    rows: dict[str, Any] = {}
+    start = time.monotonic()
+    try:
+        prepared = _prepare(name, sides, gpu, rows)
+        print(f"{name} is compiled after {time.monotonic() - start:.0f} s", flush=True)
+    finally:
+        with contextlib.suppress(threading.BrokenBarrierError):
+            compiled.wait()
+    with gpu:
+        for side, (step, held) in prepared.items():
+            rows[side]["reserved_mib"] = _reserved_mib(step, held)
+        for side, ms in median_wall_ms({side: step for side, (step, _) in prepared.items()}).items():
+            rows[side]["wall_ms"] = ms
+        for side in (side for side in prepared if "graphs" not in side):
+            kernels = gpu_ms(prepared[side][0])
+            shown = {kernel[:200]: round(ms, 3) for kernel, ms in kernels.most_common(_KERNELS_SHOWN)}
+            rows[side] |= {"gpu_ms": kernels.total(), "kernels": shown}
+        with path.open("a") as file:
+            print(json.dumps({"name": name, "device": torch.cuda.get_device_name(), **rows}), file=file)
+        del prepared, step
+        torch.compiler.reset()
+        torch.cuda.empty_cache()
+
+
+def _figures(result: dict[str, Any]) -> dict[str, float | None]:
+    def of(field: str, *sides: str) -> float | None:
+        return min((result[side][field] for side in sides if field in result.get(side, {})), default=None)
+
+    def over(a: float | None, b: float | None) -> float | None:
+        return a and b and a / b
+
+    eager, ours = of("wall_ms", "eager", "eager_last"), of("wall_ms", "accelerate")
+    compiled, backend = of("gpu_ms", "compile"), of("gpu_ms", "backend")
+    graphs = of("wall_ms", "compile_graphs"), of("wall_ms", "backend_graphs")
+    memory = over(of("reserved_mib", "accelerate"), of("reserved_mib", "eager", "eager_last"))
+    return {
+        **{"eager wall": eager, "accelerate wall": ours, "speed": over(eager, ours)},
+        **{"wall / GPU": over(ours, of("gpu_ms", "accelerate")), "memory": memory},
+        **{"compile GPU": compiled, "backend GPU": backend, "GPU speed": over(compiled, backend)},
+        **{"compile wall": graphs[0], "backend wall": graphs[1], "wall speed": over(*graphs)},
+    }
+
+
+def table(path: Path) -> str:
+    """Times are in milliseconds. The last two wall times are with reduce-overhead."""
+    results = {result["name"]: result for result in map(json.loads, path.read_text().splitlines())}
+    rows = {name: _figures(results[name]) for name in WORKLOADS if name in results}
+    columns = {column: [row[column] for row in rows.values()] for column in next(iter(rows.values()))}
+    rows["geometric mean"] = {
+        column: statistics.geometric_mean(values) if "speed" in column and all(values) else None
+        for column, values in columns.items()
+    }
+    cells = [[name, *(f"{value:.2f}" if value else "" for value in row.values())] for name, row in rows.items()]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (["", *columns], ["---"] * (len(columns) + 1), *cells))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("work", choices=("train", "sizes"))
-    parser.add_argument("model")
-    parser.add_argument("layout", choices=_LAYOUTS)
-    parser.add_argument("side", choices=("solvent", "eager", "compile", "search"))
-    parser.add_argument("--batch", type=int, help="by default 128 for training, and else 1")
-    given = parser.parse_args()
-    work, batch = (train, given.batch or 128) if given.work == "train" else (sizes, given.batch or 1)
-    with solvent.options(vendor=False):
-        print(json.dumps(vars(given) | {"batch": batch} | work(given.model, given.layout, given.side, batch)))
+    parser.add_argument("results", type=Path, help="gets a JSON object for each workload")
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--sides", default=",".join(SIDES))
+    parser.add_argument("--table", action="store_true", help="only print the results")
+    parser.add_argument("--patience", type=float, help="seconds after which timing starts, though some still compile")
+    given = parser.parse_intermixed_args()
+    names, sides = given.names or list(WORKLOADS), given.sides.split(",")
+    if unknown := (set(names) - WORKLOADS.keys()) | (set(sides) - set(SIDES)):
+        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    if not given.table:
+        # The processes share the cores while they compile.
+        os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="3", LOCAL_WORLD_SIZE=str(len(names) // 2))
+        context = multiprocessing.get_context("spawn")
+        shared = given.results, context.Lock(), context.Barrier(len(names), timeout=given.patience)
+        children = [context.Process(target=_measure, args=(name, sides, *shared)) for name in names]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+    print(table(given.results))
 
 
 if __name__ == "__main__":

@@ -137,6 +137,34 @@ def each_path(request, monkeypatch):
 
 
 @pytest.fixture
+def everywhere(monkeypatch):
+    """The layout pass expects a gain from channels last on any device, in any type."""
+    monkeypatch.setattr("solvent.pytorch.passes.layout_costs.gains_from_channels_last", lambda *_: True)
+
+
+@pytest.fixture
+def always(everywhere, monkeypatch):
+    """And copies cost it next to nothing."""
+    monkeypatch.setattr("solvent.pytorch.passes.layout_costs._copy_cost", lambda *_: 1)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Each graph that can be replayed is, in an emulator if there is no GPU. Lists the recording of each replay."""
+    import cuda_graph_emulator
+
+    from solvent.pytorch.cuda_graphs import policy
+    from solvent.pytorch.cuda_graphs.recording import Recording
+
+    if not torch.cuda.is_available():
+        cuda_graph_emulator.install(monkeypatch)
+    seen, replay = [], Recording.replay
+    monkeypatch.setattr(policy, "_MIN_HOST_SHARE", 0)
+    monkeypatch.setattr(Recording, "replay", lambda self, inputs: seen.append(self) or replay(self, inputs))
+    return seen
+
+
+@pytest.fixture
 def command(capsys):
     """Runs `solvent`. Returns its JSON objects, its text, or after a mistake its complaint."""
     from solvent.cli.main import main

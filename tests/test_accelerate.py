@@ -1,6 +1,7 @@
 """An accelerated model works with the rest of PyTorch as the original does."""
 
 import copy
+import functools
 import gc
 import inspect
 import io
@@ -11,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from small_models import CHAINS, assert_alike, image, net, operations, outcome, pair
-from support import DEVICE, KERNEL_DEVICE, random
+from support import DEVICE, KERNEL_DEVICE, ROOT, random, run_python
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -20,13 +21,15 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import solvent
+from solvent.core import selection
 from solvent.core.invoker import Invoker
+from solvent.pytorch.accelerate import forward_of
 from solvent.runtime import compiler
 
 
 class Standardized(nn.Conv2d):
     def forward(self, x, gain=1.0):
-        return super().forward(x - x.mean()) * gain
+        return super().forward(x - x.mean()) * gain * 2
 
 
 def test_subclasses_padding_modes_and_arguments():
@@ -57,14 +60,54 @@ def _saved(model):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, _saved, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_is_accelerated_and_on_its_own(duplicate, monkeypatch):
+def test_a_copy_is_accelerated_and_on_its_own(duplicate, caplog):
     model, theirs = solvent.accelerate(net()), net()
     assert_alike(model, theirs)
     ours = duplicate(model)
     model.conv.weight.data.zero_()
-    expected = outcome(theirs)
-    monkeypatch.setattr(torch, "batch_norm", None)
-    assert_close(outcome(ours), expected)
+    selection.forget()
+    with caplog.at_level("INFO", "solvent"):
+        assert_alike(ours, theirs)
+    assert any("residual=" in line and "activation=relu" in line for line in caplog.messages)
+
+
+def _with_the_same_attributes(model):
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model))
+    return twin
+
+
+@pytest.mark.parametrize("vendor", [False, True])
+@pytest.mark.parametrize("duplicate", [copy.copy, _with_the_same_attributes, lambda m: copy.deepcopy(copy.copy(m))])
+def test_a_shallow_copy_runs_as_itself(duplicate, vendor):
+    original = solvent.accelerate(net().conv)
+    with solvent.options(vendor=vendor):
+        original(image())
+        twin = duplicate(original)
+        twin.padding = 0, 0
+        assert (twin(image()).shape[-1], original(image()).shape[-1]) == (4, 6)
+        del original
+        assert twin(image()).shape[-1] == 4
+
+
+def test_a_model_pickled_by_the_first_release_is_migrated():
+    ours = torch.load(ROOT / "tests" / "data" / "accelerated-0.1.pt", weights_only=False).to(image())
+    assert ours[3].forward is torch.sin
+    assert all("forward" not in vars(module) for module in (ours, *ours[:3]))
+    assert forward_of(ours)
+    theirs = solvent.restore(_saved(ours))
+    assert vars(theirs).keys() == vars(nn.Sequential()).keys()
+    assert_alike(ours, theirs)
+
+
+def test_a_wrapper_around_forward_stays_in_place():
+    ours, theirs = pair(net())
+    for model in (ours, theirs):
+        model.forward = functools.partial(lambda own, x: own(x) * 2, model.forward)
+    assert operations(ours) == CHAINS["block"][1]
+    assert_alike(ours, theirs)
+    assert vars(solvent.restore(ours)).keys() == vars(theirs).keys()
+    assert_alike(ours, theirs)
 
 
 def test_restoring_leaves_no_trace_and_a_deleted_model_is_freed_at_once():
@@ -189,7 +232,16 @@ def test_torch_compile_takes_the_whole_model_once_for_all_sizes(backend, is_comp
         with torch.compiler.set_stance(stance):
             assert_close(outcome(ours, random(*shape))[:3], outcome(theirs, random(*shape))[:3])
     assert_close(model.state_dict(), theirs.state_dict())
-    assert backend or graphs[0].code.count("= torch.ops.solvent.") == 3
+    assert backend or "solvent" not in graphs[0].code
+
+
+def test_hooks_add_no_graph_break_to_torch_compile():
+    torch.compiler.reset()
+    ours, theirs = pair(net())
+    for model in (ours, theirs):
+        model.bn.register_forward_hook(lambda _, __, y: y * 2)
+    assert_alike(ours, theirs)
+    assert_close(outcome(torch.compile(ours, fullgraph=True, backend="eager"))[:3], outcome(theirs)[:3])
 
 
 def test_a_compiled_child_and_many_compiled_classes():
@@ -252,6 +304,58 @@ def test_on_the_cpu_pytorch_keeps_what_it_does_best():
         assert torch.equal(ours(image().cpu()), theirs(image().cpu()))
 
 
+def test_the_cpu_does_not_wait_for_dynamo():
+    code = "import sys, torch, solvent; solvent.accelerate(torch.nn.Conv2d(1, 1, 1))(torch.ones(1, 1, 2, 2))"
+    finished = run_python("-c", f"{code}; print('torch._dynamo' in sys.modules)", SOLVENT_VENDOR="1")
+    assert finished.stdout == "False\n", finished.stderr
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(nn.Conv2d(4, 2, 2, padding="same"), nn.Conv2d(4, 2, 3, padding=1, padding_mode="circular")),
+        *(nn.ConvTranspose2d(4, 2, 3, 2, 1, 1), nn.LocalResponseNorm(3), nn.InstanceNorm2d(4, affine=True)),
+        nn.Sequential(nn.Unfold(2, 2, 1, 2), nn.Fold(6, 2, 2, 1, 2)),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_layers_on_the_cpu_with_default_settings(layer):
+    with solvent.options(vendor=True):
+        assert_alike(*pair(layer.double()), image().cpu())
+
+
+def _added_to_its_input(layer):
+    def forward(self, x):
+        x = x.mT * 1
+        x += layer(self, x)
+        return x
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda m, x: F.conv2d(x, m.conv.weight[..., :2], padding="same"),
+        lambda m, x: m.bn(F.conv2d(x, m.conv.weight[..., :2], padding="same")).tanh(),
+        lambda m, x: F.instance_norm(x, weight=m.gn.weight),
+        lambda m, x: m.conv(m.gn(x)),
+    ],
+)
+@pytest.mark.usefixtures("each_path")
+def test_what_pytorch_does_not_save_may_change_before_the_backward_pass(layer):
+    def run(model):
+        with torch.autocast(DEVICE.torch_device.type, torch.bfloat16):
+            return outcome(model, image(torch.bfloat16))[2]
+
+    ours, theirs = pair(net(_added_to_its_input(layer)).float())
+    try:
+        expected = run(theirs)
+    except RuntimeError:
+        pytest.skip("PyTorch saves it too on this device")
+    assert (run(ours) - expected).norm() < 0.05 * expected.norm()
+
+
 def test_a_report_and_tuning_leave_the_model_as_it_was():
     model = nn.Sequential(nn.Conv2d(4, 2, 1, bias=False), nn.BatchNorm2d(2), nn.Dropout()).to(image(torch.float32))
     before, seed = copy.deepcopy(model.state_dict()), torch.get_rng_state()
@@ -264,21 +368,23 @@ def test_a_report_and_tuning_leave_the_model_as_it_was():
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), seed)
     assert all(parameter.grad is None for parameter in model.parameters())
-    assert "forward" not in vars(model)
+    assert vars(model).keys() == vars(nn.Sequential()).keys()
 
 
+@pytest.mark.usefixtures("kernels")
 def test_a_dry_run_keeps_to_the_workspace_limit(monkeypatch):
     needs, run = [], Invoker.unchecked
     monkeypatch.setattr(Invoker, "unchecked", lambda self, x: needs.append(self.workspace_bytes) or run(self, x))
-    monkeypatch.setattr("solvent.ops.conv.autograd.describe", lambda _: KERNEL_DEVICE)
+    model = net(lambda m, x: solvent.functional.conv2d(x, m.conv.weight)).float()
     with solvent.options(workspace_limit=0), torch.no_grad():
-        solvent.report(net().conv.float(), image(torch.float32))
+        solvent.report(model, image(torch.float32))
     assert needs == [0]
 
 
 def _changes_its_state(self, x):
     self.scale += 1
     self.seen.add_(1)
+    self.sizes.append(3)
     self.conv.bias.data.zero_()
     return checkpoint(self.bn, self.twin(self.conv(x.mul_(2))), use_reentrant=True)
 
@@ -289,6 +395,7 @@ def test_a_dry_run_changes_no_state():
     before, parameters = copy.deepcopy(model.state_dict()), list(map(id, model.parameters()))
     assert operations(model, x)[:3] == ["conv2d", "conv2d", "batch_norm"]
     assert_close((model.state_dict(), model.seen, model.scale, x), (before, torch.zeros(()), 1.5, image()))
+    assert model.sizes == [2, 2]
     assert list(map(id, model.parameters())) == parameters
     assert all(parameter.grad is None for parameter in model.parameters())
     with pytest.raises(solvent.SolventError, match="lazy layers"):
@@ -307,7 +414,8 @@ def test_a_missing_kernel_compiles_the_whole_step_and_changes_nothing(monkeypatc
             assert {"fwd", "bwd", "wrw"} <= set(asked)
         return select(problem, *rest)
 
-    monkeypatch.setattr("solvent.ops.conv.autograd.select", missing_a_kernel)
+    for module in ("conv.autograd", "common.dispatch"):
+        monkeypatch.setattr(f"solvent.ops.{module}.select", missing_a_kernel)
     assert_close(outcome(_Checkpointed(ours))[:3], outcome(_Checkpointed(theirs))[:3])
     assert_close(ours.state_dict(), theirs.state_dict())
 

@@ -28,7 +28,7 @@ import solvent
 from solvent.core import selection
 from solvent.errors import UsageError
 from solvent.ops.batch_norm.synchronized import sync_batch_norm
-from solvent.pytorch.rehearsal import Rehearsal
+from solvent.pytorch.dry_run import DryRun
 
 needs_gloo = pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
 PATHS = {"compositions": "passes", "kernels": "direct"}
@@ -209,9 +209,9 @@ def under_torch_compile():
 @further_case
 def a_dry_run_does_without_the_other_rank():
     if dist.get_rank() == 0:
-        x, rehearsal = random(2, 3, 5, grad=True), Rehearsal()
-        rehearsal.run(lambda swap: sync_batch_norm(swap(x), None, None))
-        stages = [f"{problem.direction} {problem.stage}" for problem, _ in rehearsal.chosen]
+        dry_run = DryRun()
+        dry_run.visit_call(sync_batch_norm, (random(2, 3, 5, grad=True), None, None))
+        stages = [f"{problem.direction} {problem.stage}" for problem, _ in dry_run.chosen]
         assert stages == ["fwd gather", "fwd apply", "bwd gather", "bwd apply"]
     compare()
 

@@ -8,7 +8,8 @@ from solvent.core.options import options
 from solvent.errors import SolventError
 from solvent.miopen import variables as _miopen_variables
 from solvent.ops.chain.fusion_plan import FusionPlan
-from solvent.pytorch.forward import accelerate, restore
+from solvent.pytorch import backend as _backend
+from solvent.pytorch.accelerate import accelerate, restore
 from solvent.pytorch.report import report
 from solvent.runtime import environment as _environment
 
@@ -28,3 +29,4 @@ __all__ = [
 
 _environment.add_aliases(_miopen_variables.translate)
 _log.configure()
+_backend.register()

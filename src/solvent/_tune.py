@@ -18,12 +18,12 @@ from solvent.core.standing import Standing
 from solvent.core.verification import check_size
 from solvent.errors import SolventError, UsageError
 from solvent.miopen import lines
-from solvent.pytorch.report import rehearse
+from solvent.pytorch.report import dry_run_of, owner_of
 from solvent.runtime.device import Device, named
 
 
 def tune(
-    problems: str | Iterable[str] | torch.nn.Module,
+    problems: str | Iterable[str] | Callable[..., Any],
     example_inputs: Any = None,
     *,
     device: torch.device | str | None = None,
@@ -37,8 +37,8 @@ def tune(
     What is already recorded is not measured again, so an interrupted call resumes.
 
     Args:
-        problems: Problem lines or driver lines; or a model, for the problems that it has once accelerated, under
-            the current autocast and, unless gradients are off, with those of its backward pass.
+        problems: Problem lines or driver lines; or a model or its method, for the problems that it has once
+            accelerated, under the current autocast and, unless gradients are off, with those of its backward pass.
         example_inputs: For a model: a tensor, a tuple of arguments, or a dictionary of keyword arguments.
         device: By default the model's, or else the GPU, if there is one.
         budget: Seconds for all problems together. No candidate starts after that.
@@ -47,7 +47,8 @@ def tune(
         scheduler: Tunes on the workers of the dask scheduler at this address. All results are recorded here, but
             solutions are returned only if some worker has the same model of device as this process.
     """
-    if isinstance(problems, torch.nn.Module):
+    is_model = owner_of(problems) is not None
+    if is_model:
         parsed, where = _of_model(problems, example_inputs, device)
     elif example_inputs is None:
         parsed, where = _of_lines(problems), named(device)
@@ -59,7 +60,7 @@ def tune(
         results = run(parsed, where, budget, progress=progress)
         failures = [f"{result.problem}: {result.failure}" for result in results if result.failure]
     else:
-        wanted = where.torch_device.type if device is None and isinstance(problems, torch.nn.Module) else device
+        wanted = where.torch_device.type if device is None and is_model else device
         standings, failures = run_on_cluster(parsed, wanted, workers, scheduler, budget, progress=progress)
         failures += [f"{s.problem} on {s.device}: {s.failure}" for s in standings if s.failure]
         parsed = parsed if any(standing.device == where.identity for standing in standings) else []
@@ -68,7 +69,7 @@ def tune(
     return [solution for problem in parsed for solution in listed(problem, where)[:1]]
 
 
-def _of_lines(problems: str | Iterable[str]) -> Sequence[Problem]:
+def _of_lines(problems: Any) -> Sequence[Problem]:
     given = problems.splitlines() if isinstance(problems, str) else list(problems)
     if not all(isinstance(line, str) for line in given):
         raise TypeError("problems must be a line of text, or several")
@@ -78,10 +79,10 @@ def _of_lines(problems: str | Iterable[str]) -> Sequence[Problem]:
     return parsed
 
 
-def _of_model(model: torch.nn.Module, example_inputs: Any, device: Any) -> tuple[Sequence[Problem], Device]:
+def _of_model(model: Any, example_inputs: Any, device: Any) -> tuple[Sequence[Problem], Device]:
     if example_inputs is None:
         raise TypeError("a model needs example_inputs, as its problems depend on their shapes")
-    met = list(rehearse(model, example_inputs).chosen)
+    met = list(dry_run_of(model, example_inputs).chosen)
     where = met[0][1] if met and device is None else named(device)
     return list(dict.fromkeys(problem for problem, _ in met)), where
 

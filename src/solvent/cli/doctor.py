@@ -121,7 +121,7 @@ def _settings(device: Device) -> dict[str, Any]:
 
     settings = resolved(CURRENT.get())._asdict()
     return {
-        "settings": {name: value for name, value in settings.items() if name not in ("switches", "hides_layout")},
+        "settings": {name: value for name, value in settings.items() if name not in ("switches", "dry_run")},
         "switches": {name: f"{'on' if s.on else 'off'} by {s.origin}" for name, s in deciding.items()},
         "workarounds": {
             workaround.name: f"{workaround.reason}: " + ", ".join(map(effect, workaround.solvers))

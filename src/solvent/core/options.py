@@ -21,6 +21,7 @@ _CHOICES = {
 _OTHER_VARIABLES = (
     "SOLVENT_WORKSPACE_LIMIT",
     "SOLVENT_LOG_CALLS",
+    "SOLVENT_CUDA_GRAPHS",
     "SOLVENT_LOG_LEVEL",
     "SOLVENT_CACHE_DIR",
     "SOLVENT_SETTINGS",
@@ -37,10 +38,9 @@ class Options(NamedTuple):
     find_enforce: str | None = None
     check_numerics: str | None = None
     log_calls: bool | None = None
-    rehearsal: Any = None
+    dry_run: Any = None
     """During a dry run of a model, what hears of each problem and answers it in place of the selection."""
-    hides_layout: bool = False
-    """The caller has put a channels-first model's tensors in channels last. Its weights' gradients must not follow."""
+    cuda_graphs: bool | None = None
 
 
 CURRENT: ContextVar[Options] = ContextVar("solvent_options", default=Options())  # noqa: B039
@@ -56,6 +56,7 @@ def options(
     solvers: Mapping[str, bool] | None = None,
     check_numerics: str | bool | None = None,
     log_calls: bool | None = None,
+    cuda_graphs: bool | None = None,
 ) -> Iterator[None]:
     """Changes settings for the calls made inside the block, and for their backward passes.
 
@@ -72,12 +73,14 @@ def options(
         solvers: Switches by solver id or prefix, such as `{"conv.gemm": False}`.
         check_numerics: "warn" or "raise" (also True) when a result holds NaN or infinity; or "off".
         log_calls: Whether each call logs a command that replays it.
+        cuda_graphs: Whether an accelerated model that waits for the host may be replayed as a CUDA graph.
     """
     old = CURRENT.get()
     if workspace_limit is not None and (type(workspace_limit) is not int or workspace_limit < 0):
         raise UsageError(f"workspace_limit must be a number of bytes, not {workspace_limit!r}")
-    if log_calls is not None and not isinstance(log_calls, bool):
-        raise UsageError(f"log_calls must be True or False, not {log_calls!r}")
+    for name, flag in {"log_calls": log_calls, "cuda_graphs": cuda_graphs}.items():
+        if flag is not None and not isinstance(flag, bool):
+            raise UsageError(f"{name} must be True or False, not {flag!r}")
     if solvers is not None and not isinstance(solvers, Mapping):
         raise UsageError(f"solvers must map ids or prefixes to True or False, not {solvers!r}")
     changed = {**({} if vendor is None else {"vendor": vendor}), **(solvers or {})}
@@ -91,8 +94,8 @@ def options(
             _choice("find_enforce", find_enforce) or old.find_enforce,
             _choice("check_numerics", check_numerics) or old.check_numerics,
             old.log_calls if log_calls is None else log_calls,
-            old.rehearsal,
-            old.hides_layout,
+            old.dry_run,
+            old.cuda_graphs if cuda_graphs is None else cuda_graphs,
         )
     )
     try:
@@ -121,15 +124,22 @@ def resolved(settings: Options, default_mode: str = "fast") -> Options:
 @environment.per_environment
 def _resolved(settings: Options, default_mode: str) -> Options:
     own_mode = settings.find_mode or _from_environment("find_mode", own_only=True)
-    log_calls = environment.get("SOLVENT_LOG_CALLS")
     return settings._replace(
         find_mode=own_mode or _from_environment("find_mode") or default_mode,
         workspace_limit=workspace_limit(settings),
         # An alias must not start a search that Solvent's own setting rules out.
         find_enforce=settings.find_enforce or _from_environment("find_enforce", own_mode == "fast") or "none",
         check_numerics=settings.check_numerics or _from_environment("check_numerics") or "off",
-        log_calls=bool(log_calls and switches.is_on(log_calls)) if settings.log_calls is None else settings.log_calls,
+        log_calls=_flag(settings.log_calls, "log_calls", default=False),
+        cuda_graphs=_flag(settings.cuda_graphs, "cuda_graphs", default=True),
     )
+
+
+def _flag(option: bool | None, name: str, default: bool) -> bool:
+    if option is not None:
+        return option
+    setting = environment.get(switches.variable(name))
+    return switches.is_on(setting) if setting else default
 
 
 def workspace_limit(settings: Options) -> int | None:

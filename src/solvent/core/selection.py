@@ -30,8 +30,8 @@ _done: BoundedCache[tuple[Problem, str], set[Solution | str]] = BoundedCache(819
 
 def select(problem: Problem, device: Device, settings: Options) -> Choice:
     settings = resolved(settings)
-    if settings.rehearsal:
-        return settings.rehearsal.select(problem, device, settings._replace(rehearsal=None))  # type: ignore[no-any-return]
+    if settings.dry_run:
+        return settings.dry_run.select(problem, device, settings._replace(dry_run=None))  # type: ignore[no-any-return]
     may_search = settings.find_mode != "fast" or settings.find_enforce != "none"
     is_put_off = may_search and device.is_capturing()
     searched = False

@@ -1,49 +1,37 @@
-"""Routes the calls of a forward pass that runs as it was written."""
+"""The state of a thread that decides what a graph computes, kept so that the graph can run again elsewhere."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import torch
-from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode
 
-from solvent.core.calls import saved_tensor_hooks
-from solvent.core.options import CURRENT
-from solvent.pytorch.routes import MAY_GAIN_ON_CPU, NO_GAIN, ROUTES, UNDER_COMPILE, is_sparing
-from solvent.pytorch.tracer import PLAIN_TENSORS
+from solvent.core.options import CURRENT, Options, applied
 
 
-class Routing(TorchFunctionMode):
-    def __init__(self) -> None:
-        self._hooks = None if is_dynamo_compiling() else saved_tensor_hooks()
+class Modes(NamedTuple):
+    settings: Options
+    records_gradients: bool
+    is_inference: bool
+    autocasts: tuple[torch.dtype | None, ...]
+    """For the CPU and for CUDA."""
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if is_dynamo_compiling():
-            is_exporting = torch.compiler._is_exporting_flag  # in PyTorch 2.11, Dynamo takes the function for true
-            is_routed = func in UNDER_COMPILE and args and args[0].is_floating_point() and not is_exporting
-            return (UNDER_COMPILE[func] if is_routed else func)(*args, **kwargs)
-        if (routed := ROUTES.get(func)) is None:
-            return func(*args, **kwargs)
-        reason = self._refusal(func, [*args, *kwargs.values()])
-        function = func if reason else routed
-        if rehearsal := CURRENT.get().rehearsal:
-            function = rehearsal.watched(function, "", reason)
-        return function(*args, **kwargs)
+    @classmethod
+    def current(cls) -> Modes:
+        casts = [
+            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")
+        ]
+        return cls(CURRENT.get(), torch.is_grad_enabled(), torch.is_inference_mode_enabled(), tuple(casts))
 
-    def _refusal(self, func: Any, arguments: list[Any]) -> str | None:
-        # A checkpointed function runs again outside this mode, and must then save the same tensors.
-        if saved_tensor_hooks() != self._hooks:
-            return "it is a functional call inside a checkpoint"
-        tensors = [item for item in arguments if isinstance(item, torch.Tensor)]
-        for tensor in tensors:
-            if type(tensor) not in PLAIN_TENSORS:
-                return f"it is given a {type(tensor).__name__}"
-        return NO_GAIN if func not in MAY_GAIN_ON_CPU and tensors and is_sparing(tensors[0]) else None
-
-
-def is_routing() -> bool:
-    stack = [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
-    return any(isinstance(mode, Routing) for mode in stack)
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Autocast keeps no casts, as a CUDA graph must make its own."""
+        with ExitStack() as stack:
+            stack.enter_context(applied(self.settings))
+            stack.enter_context(torch.inference_mode(self.is_inference))
+            stack.enter_context(torch.set_grad_enabled(self.records_gradients))
+            for kind, dtype in zip(("cpu", "cuda"), self.autocasts, strict=True):
+                stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False))
+            yield

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Mapping
+import collections
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from solvent.errors import UsageError
-from solvent.pytorch.forward import accelerate, modules_of
-from solvent.pytorch.rehearsal import Call, Rehearsal
+from solvent.core.options import CURRENT, applied
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem, StatisticsProblem
+from solvent.pytorch.accelerate import accelerate, modules_of
+from solvent.pytorch.dry_run import Call, DryRun, GraphBreak
+from solvent.pytorch.snapshot import unchanged
 
 _SOURCES = {"user-db": "your record", "system-db": "the shipped record", "heuristic": "the heuristic"}
+_PYTORCH = "PyTorch"
 
 
 class Layer(NamedTuple):
@@ -26,64 +29,115 @@ class Layer(NamedTuple):
     why: str
 
 
+class Summary(NamedTuple):
+    """The first four count the calls of convolutions in the forward pass."""
+
+    convolutions: int
+    on_solvent: int
+    fused: int
+    channels_last: int
+    with_pytorch: dict[str, int]
+    """How often each function that computes something is left to PyTorch."""
+
+    def __str__(self) -> str:
+        shares = {"on Solvent": self.on_solvent, "fused": self.fused, "in channels last": self.channels_last}
+        counts = [
+            f"{count} {name} ({count / self.convolutions:.0%})" for name, count in shares.items() if self.convolutions
+        ]
+        others = ", ".join(f"{name} ({count})" for name, count in self.with_pytorch.items()) or "nothing"
+        return f"Convolutions: {', '.join([str(self.convolutions), *counts])}\nWith PyTorch: {others}"
+
+
 @dataclass(frozen=True)
 class Report:
+    summary: Summary
+    graph_breaks: list[GraphBreak]
+    """The file, line and reason of each place where Dynamo could not go on."""
     layers: list[Layer]
     """The calls of the forward pass that Solvent looks at, in order."""
     untraced: dict[str, str]
-    """The modules whose own calls are not fused, each with the reason."""
+    """The modules that are not captured whole, each with a reason."""
 
     def __str__(self) -> str:
-        rows = [("layer", "operation", "runs on", "why"), *((_shown(row[0]), *row[1:]) for row in self.layers)]
+        breaks = [f"  {each.file}:{each.line}: {each.reason}" for each in self.graph_breaks]
+        rows = [("layer", "operation", "runs on", "why"), *((row[0] or "(model)", *row[1:]) for row in self.layers)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join(lines + [f"{_shown(name)} is not traced: {why}" for name, why in self.untraced.items()])
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([str(self.summary), f"Graph breaks: {len(breaks)}", *breaks, "", *table])
 
 
-def _shown(name: str) -> str:
-    return name or "(model)"
+def owner_of(function: Any) -> Any:
+    """The module or pipeline that is, or has, this function. None if there is none."""
+    candidates = function, getattr(function, "__self__", None)
+    return next((each for each in candidates if isinstance(each, nn.Module) or hasattr(each, "components")), None)
 
 
-def rehearse(model: nn.Module, example_inputs: Any) -> Rehearsal:
-    """Runs the model accelerated, on copies of its tensors. Its hooks run too."""
+def dry_run_of(function: Any, example_inputs: Any) -> DryRun:
+    """Runs a forward pass for real on PyTorch, hooks included, and each captured graph on fake tensors on Solvent."""
     args: tuple[Any, ...] = example_inputs if isinstance(example_inputs, tuple) else (example_inputs,)
     args, kwargs = ((), dict(example_inputs)) if isinstance(example_inputs, Mapping) else (args, {})
-
-    def forward(swap: Callable[[Tensor], Tensor]) -> Any:
-        for table in tables:
-            table.update({name: swap(item) for name, item in table.items() if isinstance(item, Tensor)})
-        given, named = tree_map_only(Tensor, swap, (args, kwargs))
-        return model(*given, **named)
-
-    modules = modules_of(model)
-    if any(map(is_lazy, itertools.chain(model.parameters(), model.buffers()))):
-        raise UsageError("model has lazy layers; run it once first")
-    tables: list[dict[str, Any]] = [table for m in modules for table in (vars(m), m._parameters, m._buffers)]
-    saved, rehearsal = list(map(dict, tables)), Rehearsal(model)
-    try:  # the copies stay through the backward pass, in which a checkpoint runs again
+    model = owner_of(function)
+    modules = modules_of(function if model is None else model)
+    if isinstance(function, DistributedDataParallel):  # its forward pass would wait for the other ranks
+        function = function.module
+    dry_run = DryRun(_names(model))
+    args, kwargs = tree_map_only(Tensor, _copy, (args, kwargs))
+    with unchanged(modules), applied(CURRENT.get()._replace(dry_run=dry_run)):
         accelerate(model)
-        rehearsal.run(forward)
-    finally:
-        for table, before in zip(tables, saved, strict=True):
-            table.clear()
-            table.update(before)
-    return rehearsal
+        function(*args, **kwargs)
+    return dry_run
 
 
-def report(model: nn.Module, example_inputs: Any) -> Report:
+def _copy(tensor: Tensor) -> Tensor:
+    """The model may change its arguments in place."""
+    copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return copy if tensor.is_leaf else copy.clone()
+
+
+def _names(model: Any) -> dict[int, str]:
+    roots = {"": model} if isinstance(model, nn.Module) else model.components
+    modules = (root.named_modules(prefix=name) for name, root in roots.items() if isinstance(root, nn.Module))
+    return {id(module): name for each in modules for name, module in each}
+
+
+def report(model: Any, example_inputs: Any) -> Report:
     """What would run each layer of the accelerated model, for these inputs and the current modes and options.
 
     Args:
+        model: A module or a diffusers pipeline, or a method of one, such as `vae.decode`.
         example_inputs: A tensor, a tuple of arguments, or a dictionary of keyword arguments.
     """
-    rehearsal = rehearse(model, example_inputs)
-    return Report(list(map(_layer, rehearsal.calls)), rehearsal.untraced)
+    dry_run = dry_run_of(model, example_inputs)
+    ours = [call for call in dry_run.calls if call.chosen or call.refusal]
+    return Report(_summary(dry_run.calls), list(dry_run.breaks), list(map(_layer, ours)), dry_run.untraced)
+
+
+def _runs_on(call: Call) -> list[str]:
+    solvers = [_PYTORCH if r.solution.solver.family == "vendor" else r.solution.solver.id for r in call.chosen]
+    return list(dict.fromkeys(solvers + [_PYTORCH] * bool(call.refusal or not call.chosen)))
 
 
 def _layer(call: Call) -> Layer:
-    chosen = dict.fromkeys(call.chosen)
-    solvers = ["PyTorch" if r.solution.solver.family == "vendor" else r.solution.solver.id for r in chosen]
-    sources = " and ".join(dict.fromkeys(_SOURCES[ranked.source] for ranked in chosen))
-    notes = sources and f"chosen by {sources}", "moved to channels last" * call.hides_layout, call.refusal
-    why = "; ".join(filter(None, notes))
-    return Layer(call.layer, call.operation, " + ".join(dict.fromkeys(solvers + ["PyTorch"] * bool(call.refusal))), why)
+    sources = " and ".join(dict.fromkeys(_SOURCES[ranked.source] for ranked in call.chosen))
+    notes = sources and f"chosen by {sources}", "moved to channels last" * call.channels_last, call.refusal
+    return Layer(call.layer, call.operation, " + ".join(_runs_on(call)), "; ".join(filter(None, notes)))
+
+
+def _summary(calls: list[Call]) -> Summary:
+    convolutions = [call for call in calls if call.operation.startswith("conv")]
+    on_solvent = [call for call in convolutions if _runs_on(call)[0] != _PYTORCH]
+    others = collections.Counter(call.operation for call in calls if _runs_on(call) == [_PYTORCH])
+    fused = sum(" + " in call.operation and not call.refusal for call in convolutions)
+    return Summary(
+        len(convolutions), len(on_solvent), fused, sum(map(_is_last, convolutions)), dict(others.most_common())
+    )
+
+
+def _is_last(call: Call) -> bool:
+    """Whether a convolution's result is in channels last, whoever has put it there."""
+    problem = call.chosen[0].solution.problem if call.chosen else None
+    if isinstance(problem, StatisticsProblem) or (
+        isinstance(problem, ConvProblem) and problem.direction in (FORWARD, BACKWARD_DATA)
+    ):
+        return problem.outputs[0].is_channels_last
+    return False

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from solvent import functional
+from solvent.core.calls import CALLS
 from solvent.core.options import CURRENT, Options, resolved
 from solvent.errors import UsageError
 from solvent.ops.common.dispatch import dispatch, goes_to_pytorch, may_go_to_pytorch
@@ -26,22 +28,16 @@ CONVOLUTIONS = {
 }
 _POOLS = [f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in _RANKS]
 _NORMS = ("batch_norm", "layer_norm", "rms_norm", "group_norm", "instance_norm", "local_response_norm")
-MAY_GAIN_ON_CPU = {*CONVOLUTIONS, F.fold, F.unfold, F.instance_norm, F.local_response_norm}
-NO_GAIN = "Solvent has nothing faster on the CPU"
 
 
 def note_refusal(error: Exception | str) -> None:
     settings = resolved(CURRENT.get())  # a mistake in a variable is no reason to leave quietly
-    if settings.rehearsal:
-        settings.rehearsal.note_refusal(str(error))
+    if settings.dry_run:
+        settings.dry_run.note_refusal(str(error))
 
 
 def _constant(answer: bool, is_final: bool = True) -> tuple[Callable[..., bool], bool]:
     return lambda *_: answer, is_final
-
-
-def _resolve_device(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> Any:
-    return _constant(all(may_go_to_pytorch(name, arguments[0], settings) for name in ("batch_norm", "norm", "pool")))
 
 
 def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> Any:
@@ -53,12 +49,18 @@ def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], set
         return _constant(True)
     layer = Layer(shapes, wants_channels_last(x, w, shapes), settings)
     problem = layer.problem(BACKWARD_DATA if shapes.transposed else FORWARD, tensors)
-    return _constant(goes_to_pytorch(problem, x.device, settings), not settings.rehearsal)
+    return _constant(goes_to_pytorch(problem, x.device, settings), not settings.dry_run)
 
 
-def is_sparing(x: Tensor) -> bool:
-    """Whether only `MAY_GAIN_ON_CPU` is routed, and nothing fused: so it is without kernels, if the vendor is on."""
-    return not x.is_cuda and dispatch(_resolve_device, (), (x.device,), CURRENT.get())
+def cpu_gains_from_graphs() -> bool:
+    """The CPU has no fused kernels, so only if a setting, such as the vendor off, wants Solvent in every call."""
+    key = cpu_gains_from_graphs, (), (settings := CURRENT.get())
+    if (found := CALLS.get(key)) is None:
+        found = not all(
+            may_go_to_pytorch(name, torch.device("cpu"), settings) for name in ("batch_norm", "norm", "pool")
+        )
+        CALLS.put(key, found)
+    return found
 
 
 def convolution_layer(transposed: bool) -> Callable[..., tuple[Any, ...]]:
@@ -116,6 +118,11 @@ def _only_contiguous(ours: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _instance_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch saves a contiguous copy of any other input, which may therefore change before the backward pass."""
+    return functional.instance_norm(input.contiguous(), *args, **kwargs)
+
+
 def _with_way_back(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
     def routed(*args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("input")
@@ -133,6 +140,7 @@ def _with_way_back(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Call
 
 def _targets() -> dict[Any, Callable[..., Any]]:
     found = {getattr(F, name): getattr(functional, name) for name in (*_POOLS, *_NORMS, "fold", "unfold")}
+    found[F.instance_norm] = _instance_norm
     for function in (F.group_norm, F.adaptive_avg_pool3d, F.adaptive_max_pool3d):
         found[function] = _contiguous_on_gpu(found[function])
     for name in ("rms_norm", *(name for name in _POOLS if "1d" in name)):
@@ -146,16 +154,10 @@ def _with_indices(pool: Callable[..., Any], count: int) -> Callable[..., Any]:
     return lambda *args, **kwargs: pool(*args[:count], **kwargs | {"return_indices": True})
 
 
-_SOLVENT = _targets()
-UNDER_COMPILE = {
-    **{function: getattr(functional, function.__name__) for function in CONVOLUTIONS},
-    **{function: _SOLVENT[function] for function in (F.fold, F.unfold, F.max_pool2d, F.max_pool3d)},
-}
-"""Inductor keeps the rest: it fuses them with their neighbours, which an opaque operator would prevent."""
 ROUTES = {
     theirs: _with_way_back(theirs, ours)
     for theirs, ours in {
-        **_SOLVENT,
+        **_targets(),
         **{function: _convolution(function, transposed) for function, (_, transposed) in CONVOLUTIONS.items()},
     }.items()
 }

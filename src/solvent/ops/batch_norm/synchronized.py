@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from solvent.core.calls import eager, is_differentiating, is_traced
 from solvent.core.invoker import Tensors
-from solvent.core.options import Options
+from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import sum_type
 from solvent.errors import UsageError
 from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, on_plain_copies, plain, problem_of
@@ -52,7 +52,7 @@ def sync_batch_norm(
 
 
 def _normalize(tensors: tuple[Any, ...], activation: str | None, eps: Any, momentum: Any, group: Any) -> Tensor:
-    if is_traced():
+    if is_traced() and not CURRENT.get().dry_run:
         raise UsageError("torch.export and make_fx cannot record sync_batch_norm")
     if not (dist.is_available() and dist.is_initialized()):
         raise UsageError("sync_batch_norm needs a process group; call torch.distributed.init_process_group first")
@@ -92,7 +92,7 @@ class _Synchronized(Forward):
 
 
 def _of_all_ranks(mine: Tensor, ranks: int, group: Any, settings: Options) -> Tensor:
-    if settings.rehearsal:  # the other ranks take no part in a dry run
+    if settings.dry_run:  # the other ranks take no part in a dry run
         return mine.repeat(ranks, 1)
     moments = mine.new_empty(ranks * len(MOMENTS), mine.shape[1])
     # PyTorch 2.13 warns about the older name.
@@ -101,7 +101,7 @@ def _of_all_ranks(mine: Tensor, ranks: int, group: Any, settings: Options) -> Te
 
 
 def _add_over_ranks(terms: Tensor, group: Any, settings: Options) -> None:
-    if not settings.rehearsal:
+    if not settings.dry_run:
         dist.all_reduce(terms[TERMS.index("level") :], group=group)
 
 

@@ -134,7 +134,7 @@ _FORMULAS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "gelu_tanh": (lambda z: F.gelu(z, approximate="tanh"), lambda z, g: g * _gelu_tanh_slope(z)),
     "hardswish": (_hardswish, lambda z, g: torch.where(z >= 3, g, g * (z / 3 + 0.5)).masked_fill(z <= -3, 0)),
     "identity": (torch.clone, lambda z, g: g.clone()),
-    "leaky_relu": (F.leaky_relu, lambda z, g, a: torch.where(z > 0, g, g * a)),
+    "leaky_relu": (F.leaky_relu, lambda z, g, a: torch.ops.aten.leaky_relu_backward(g, z.to(g.dtype), a, False)),
     "power": (lambda z, a, b, c: _power(a + b * z, c), lambda z, g, a, b, c: g * (b * c) * _power(a + b * z, c - 1)),
     "relu": (torch.relu, lambda z, g: torch.ops.aten.threshold_backward(g, z.to(g.dtype), 0)),
     "sigmoid": (torch.sigmoid, lambda z, g: g * z.sigmoid() * (-z).sigmoid()),

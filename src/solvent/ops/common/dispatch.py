@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
+from torch.utils._python_dispatch import _disable_current_modes
 
 from solvent.core import registry, switches
 from solvent.core.arrays import all_imported, imported, is_array
@@ -158,7 +159,12 @@ def may_go_to_pytorch(primitive: str, device: torch.device, settings: Options) -
 
 def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[Callable[[Any], Tensors], bool]:
     """What runs the problem's inputs, and whether it may be cached."""
-    if is_traced():
+    if not is_traced():
+        choice = select(problem, describe(device), settings)
+        return choice.run, choice.is_final
+    if not settings.dry_run:
         return RECORDERS[problem.primitive](problem, settings), False
-    choice = select(problem, describe(device), settings)
-    return choice.run, choice.is_final
+    with _disable_current_modes():
+        select(problem, describe(device), settings)
+    outputs = problem.outputs
+    return lambda inputs: [inputs[0].new_empty_strided(s.shape, s.strides, dtype=s.dtype) for s in outputs], False

@@ -51,7 +51,7 @@ def define(name: str, replay: Replay, *classes: type, updating: int = 0) -> None
     update = _register(schema, replay) if updating else None
 
     def recorder(problem: Problem, settings: Options) -> Callable[[Any], Tensors]:
-        arguments, count = (*_encode(problem), json.dumps(settings._replace(rehearsal=None))), len(problem.inputs)
+        arguments, count = (*_encode(problem), json.dumps(settings._replace(dry_run=None))), len(problem.inputs)
 
         def record(inputs: Sequence[Any]) -> Any:
             tensors, scalars = list(inputs[:count]), list(inputs[count:])
@@ -139,9 +139,14 @@ def _encode(problem: Problem) -> tuple[str, list[SymInt]]:
             return {"size": place}
         if isinstance(value, torch.dtype):
             return {"dtype": str(value).removeprefix("torch.")}
-        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.init}
         defaults = {each.name: each.default for each in dataclasses.fields(value)}
-        return {type(value).__name__: {name: item for name, item in fields.items() if item is not defaults[name]}}
+        given = {name: named(item) for name, item in fields.items() if item is not defaults[name]}
+        return {type(value).__name__: given}
+
+    def named(value: Any) -> Any:
+        """JSON would write a named tuple as a plain list."""
+        return {type(value).__name__: value._asdict()} if hasattr(value, "_asdict") else value
 
     outputs = [(spec.shape, spec.strides, spec.dtype) for spec in problem.outputs]
     return json.dumps({"problem": problem, "outputs": outputs}, default=plain, separators=(",", ":")), sizes

@@ -32,6 +32,8 @@ class Geometry:
     groups: int
     transposed: bool
     output_padding: Shape
+    is_uneven: bool = False
+    """Whether "same" pads some axis by one element more after it than before."""
 
     @property
     def output(self) -> Shape:
@@ -92,7 +94,8 @@ def geometry(
             )
     output = (input[0], channels, *spatial)
     x, y = (output, input) if transposed else (input, output)
-    return Geometry(x, weight, y, stride, padding, dilation, groups, bool(transposed), output_padding)
+    is_uneven = same and any(d * (r - 1) % 2 for r, d in zip(taps, dilation, strict=True))
+    return Geometry(x, weight, y, stride, padding, dilation, groups, bool(transposed), output_padding, is_uneven)
 
 
 def _padding(padding: Any, taps: Shape, stride: Shape, dilation: Shape, transposed: bool) -> Shape:

@@ -39,6 +39,8 @@ class Layer:
     geometry: Geometry
     channels_last: bool
     settings: Options
+    keep_weight_layout: bool = False
+    """The caller has moved a channels-first layer to channels last, and its weight's gradient must not follow."""
 
     def run(self, direction: str, a: torch.Tensor, b: Any = None, bias: torch.Tensor | None = None) -> torch.Tensor:
         """The operands are in the order of the problem's inputs."""
@@ -65,7 +67,7 @@ class Layer:
         return {FORWARD: g.y, BACKWARD_DATA: g.x, BACKWARD_WEIGHTS: g.w}[direction]
 
     def gives_channels_last(self, direction: str) -> bool:
-        return self.channels_last and not (direction == BACKWARD_WEIGHTS and self.settings.hides_layout)
+        return self.channels_last and not (direction == BACKWARD_WEIGHTS and self.keep_weight_layout)
 
     def problem(self, direction: str, operands: Tensors, **epilogue: Any) -> ConvProblem | BiasProblem:
         tf32, deterministic = convolution_modes()
@@ -107,6 +109,13 @@ class Step:
             result: torch.Tensor = _apply(a, b, bias, self)
             return result
         return self.compute((a, b, bias) if bias is not None else (a,) if b is None else (a, b))[0]  # type: ignore[arg-type]
+
+
+def with_own_input(call: Callable[..., torch.Tensor], layer: Layer) -> Callable[..., torch.Tensor]:
+    """Where "same" pads unevenly, PyTorch saves a padded copy. So the input may change before the backward pass."""
+    if not layer.geometry.is_uneven:
+        return call
+    return lambda x, w, *rest: call(x.clone() if is_differentiating(w) else x, w, *rest)
 
 
 def adjoints(direction: str, a: Any, b: Any, gradient: torch.Tensor) -> tuple[tuple[str, Any, Any], ...]:

@@ -99,7 +99,7 @@ class ConvCostModel(CostModel[Any]):
 
 def _epilogue_seconds(problem: ConvProblem, solver: Solver[Any], device: Device) -> float:
     """On a GPU, BLAS and the vendor make a pass for each term, which the records of a plain problem do not show."""
-    if not (problem.is_fused and device.arch):
+    if not ((problem.is_fused or problem.bias) and device.arch):
         return 0
     passes = bool(problem.bias or problem.norm) + bool(problem.residual) + bool(problem.activation)
     itemsize = problem.dtype.itemsize

@@ -19,7 +19,7 @@ from solvent.errors import UsageError
 from solvent.ops.common.arguments import check_tensors
 from solvent.ops.common.dispatch import in_graph
 from solvent.ops.conv.arguments import geometry
-from solvent.ops.conv.autograd import Layer
+from solvent.ops.conv.autograd import Layer, with_own_input
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD
 from solvent.ops.conv.traced import layer_of, step_of
 from solvent.runtime.precision import convolution_modes
@@ -240,7 +240,7 @@ def _resolve(
         return lambda x, w, b: _from_real_parts(again, x, w, b), False
     operands = (input, weight) if bias is None else (input, weight, bias)
     step = step_of(layer, BACKWARD_DATA if layer.geometry.transposed else FORWARD, operands)
-    return step.call, step.is_final
+    return with_own_input(step.call, layer), step.is_final
 
 
 def _from_real_parts(call: _Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

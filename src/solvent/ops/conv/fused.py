@@ -20,6 +20,7 @@ from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_tensors, real
 from solvent.ops.common.dispatch import dispatch, in_graph
 from solvent.ops.conv.arguments import geometry
+from solvent.ops.conv.autograd import with_own_input
 from solvent.ops.conv.functional import Sizes
 from solvent.ops.conv.fused_autograd import FusedStep
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
@@ -52,17 +53,25 @@ def convolution_activation(
         beta: The same.
     """
     layer = stride, padding, dilation, transposed, output_padding, groups
-    return _fuse((input, weight, bias, residual), layer, activation, alpha, beta)
+    return fuse((input, weight, bias, residual), layer, activation, alpha, beta)
 
 
-def _fuse(tensors: tuple[Any, ...], layer: tuple[Any, ...], activation: Any, alpha: Any, beta: Any) -> Tensor:
+def fuse(
+    tensors: tuple[Any, ...],
+    layer: tuple[Any, ...],
+    activation: Any,
+    alpha: Any = None,
+    beta: Any = None,
+    channels_last: bool = False,
+) -> Tensor:
+    """`convolution_activation`, whose result is in channels last on request, whatever its operands are in."""
     if is_dynamo_compiling():
-        return in_graph((_fuse,), tensors, layer, activation, alpha, beta)  # type: ignore[no-any-return]
+        return in_graph((fuse,), tensors, layer, activation, alpha, beta, channels_last)  # type: ignore[no-any-return]
     if has_torch_function(tensors):
-        return handle_torch_function(_fuse, tensors, tensors, layer, activation, alpha, beta)
+        return handle_torch_function(fuse, tensors, tensors, layer, activation, alpha, beta, channels_last)
     if _is_any_autocast_enabled():
         tensors = *map(autocast, tensors[:3]), tensors[3]
-    arguments = *layer, activation, alpha is not None or beta is not None, convolution_modes()
+    arguments = *layer, activation, alpha is not None or beta is not None, channels_last, convolution_modes()
     return dispatch(_resolve, tensors, arguments, CURRENT.get(), _factor(alpha, "alpha"), _factor(beta, "beta"))  # type: ignore[no-any-return]
 
 
@@ -82,14 +91,15 @@ def _check(input: Any, weight: Any, bias: Any, residual: Any) -> None:
 def _resolve(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:
-    """`arguments` are the layer's, the activation, whether the call is scaled, and PyTorch's switches."""
-    (x, w, bias, residual), (*sizes, name, scaled, _) = tensors, frozen(arguments)
+    """`arguments` are the layer's, the activation, whether the call is scaled, its layout, and PyTorch's switches."""
+    (x, w, bias, residual), (*sizes, name, scaled, channels_last, _) = tensors, frozen(arguments)
     _check(*tensors)
     activation = None if name is None else Activation.parse(name)
     shapes = geometry(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
 
     def again(name: str | None, *given: Any) -> Tensor:
-        return dispatch(_resolve, given[:4], (*sizes, name, scaled, convolution_modes()), settings, *given[4:])  # type: ignore[no-any-return]
+        changed = *sizes, name, scaled, channels_last, convolution_modes()
+        return dispatch(_resolve, given[:4], changed, settings, *given[4:])  # type: ignore[no-any-return]
 
     def broadcast(x: Tensor, w: Tensor, bias: Any, residual: Tensor, alpha: float, beta: float) -> Tensor:
         return again(name, x, w, bias, residual.expand(shapes.output), alpha, beta)
@@ -113,11 +123,12 @@ def _resolve(
         if residual.shape != shapes.output:
             return broadcast, True
     step = step_of(
-        layer_of(x, w, shapes, settings),
+        layer_of(x, w, shapes, settings, channels_last),
         BACKWARD_DATA if shapes.transposed else FORWARD,
         (x, w) if bias is None else (x, w, bias),
         residual=None if residual is None else TensorSpec.of(residual),
         activation=activation,
         scaled=scaled,
     )
-    return FusedStep(step, activation, scaled, functools.partial(again, None) if recomputes else None), step.is_final
+    call = FusedStep(step, activation, scaled, functools.partial(again, None) if recomputes else None)
+    return with_own_input(call, step.layer), step.is_final

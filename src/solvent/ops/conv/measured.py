@@ -6,13 +6,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from solvent.core import heuristic, switches
+from solvent.core.calls import is_traced
 from solvent.core.choice import Choice
 from solvent.core.cost_model import BYTES_PER_SECOND
 from solvent.core.invoker import Tensors
-from solvent.core.options import Options
+from solvent.core.options import Options, resolved
 from solvent.core.ranking import Knowledge
 from solvent.core.selection import select
 from solvent.core.solver import Solution
@@ -68,11 +71,22 @@ def _choice(problem: StatisticsProblem, device: Device, settings: Options) -> Ch
     return choice
 
 
+def _runner(problem: StatisticsProblem, device: torch.device, settings: Options) -> tuple[_Run, bool] | None:
+    if not is_traced():
+        choice = _choice(problem, describe(device), settings)
+        return (choice.run, choice.is_final) if choice else None
+    if not all(type(size) is int for size in problem.conv.x.shape + problem.conv.x.strides):
+        return None  # whether it pays depends on the sizes
+    with _disable_current_modes():
+        is_worth = pays(problem, describe(device), resolved(settings))
+    return runner(problem, device, settings) if is_worth else None
+
+
 def measured(layer: Layer, operands: Tensors, norm: BatchNormProblem) -> tuple[Passes, bool] | None:
     """What runs the convolution and the norm's training pass, and whether it may be cached. None if they stay apart."""
     conv, device = layer.problem(FORWARD, operands), operands[0].device
     assert isinstance(conv, ConvProblem)
-    if not (choice := _choice(StatisticsProblem(conv, norm.running), describe(device), layer.settings)):
+    if not (found := _runner(StatisticsProblem(conv, norm.running), device, layer.settings)):
         return None
     apply, is_final = runner(replace(norm, direction=INFERENCE, running=None), device, layer.settings)
-    return _passes(choice.run, apply), choice.is_final and is_final
+    return _passes(found[0], apply), found[1] and is_final

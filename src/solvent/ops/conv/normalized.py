@@ -25,11 +25,13 @@ from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_floats
 from solvent.ops.common.dispatch import dispatch, has_kernels, runner
 from solvent.ops.common.vendor import kernels_lead
-from solvent.ops.conv.arguments import geometry, wants_channels_last
-from solvent.ops.conv.autograd import Layer, Step
+from solvent.ops.conv.arguments import geometry
+from solvent.ops.conv.autograd import Layer, with_own_input
 from solvent.ops.conv.functional import Sizes, convolution
+from solvent.ops.conv.fused import fuse
 from solvent.ops.conv.measured import measured
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, Norm
+from solvent.ops.conv.traced import layer_of, step_of
 from solvent.ops.conv.training import Passes, Training
 from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
@@ -59,17 +61,20 @@ def convolution_batch_norm(
     activation: str | None = None,
     residual: Tensor | None = None,
     bypass: list[Tensor] | None = None,
+    channels_last: bool = False,
 ) -> Tensor:
     """`activation(batch_norm(convolution(...)) + residual)`. `scale` and `shift` are the norm's weight and bias.
 
     Where nothing is differentiated, a frozen norm is part of the convolution's epilogue. In training, that may
     gather the batch's statistics. `bypass` may get a view of the input, whose gradient the backward kernel then adds.
+    With `channels_last` the result has that layout, whatever the operands have.
     """
     tensors: tuple[Any, ...] = input, weight, bias, residual, scale, shift, running_mean, running_var
     layer = stride, padding, dilation, transposed, output_padding, groups
     are_plain = type(eps) is type(momentum) is float
-    if is_dynamo_compiling() or is_traced() or has_torch_function(tensors) or not (are_plain and eps >= 0):
-        return _composed(tensors, layer, training, activation, eps, momentum)
+    # A tracer has a function mode of its own, which need not see the steps.
+    if is_dynamo_compiling() or (has_torch_function(tensors) and not is_traced()) or not (are_plain and eps >= 0):
+        return _composed(tensors, layer, channels_last, training, activation, eps, momentum)
     narrows = False
     if _is_any_autocast_enabled():  # in training, a weight's cast is part of the one autograd node
         x = autocast(input)
@@ -80,7 +85,7 @@ def convolution_batch_norm(
         may_fuse = not is_differentiating(*(tensors[6:] if training else tensors))
     except AttributeError:  # what is no tensor is left to the checks
         may_fuse = False
-    arguments = *layer, training, activation, may_fuse, narrows, convolution_modes()
+    arguments = *layer, channels_last, training, activation, may_fuse, narrows, convolution_modes()
     return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum, bypass)  # type: ignore[arg-type, no-any-return]
 
 
@@ -92,16 +97,20 @@ def _is_narrowed(weight: Any, x: Any) -> bool:
 
 
 def _composed(
-    tensors: Sequence[Any], layer: Sequence[Any], training: bool, activation: str | None, eps: float, momentum: float
+    tensors: Sequence[Any], layer: Sequence[Any], channels_last: bool, training: bool, name: Any, *factors: float
 ) -> Tensor:
     x, w, bias, residual, scale, shift, mean, var = tensors
-    z = convolution(x, w, bias, *layer)
+    eps, momentum = factors
+    if channels_last:
+        z = fuse((x, w, bias, None), tuple(layer), None, channels_last=True)
+    else:
+        z = convolution(x, w, bias, *layer)
     norm = mean, var, scale, shift, training, momentum, eps
-    return batch_norm_activation(z, *norm, activation=activation, residual=residual)
+    return batch_norm_activation(z, *norm, activation=name, residual=residual)
 
 
 def _problems(
-    tensors: Sequence[Any], sizes: Sequence[Any], training: bool, name: Any, settings: Options
+    tensors: Sequence[Any], sizes: Sequence[Any], channels_last: bool, training: bool, name: Any, settings: Options
 ) -> tuple[Layer, batch_norm.BatchNormProblem] | None:
     """What the two functions would run. None, or an error, if either would do anything else."""
     x, w, bias, residual, scale, shift, mean, var = tensors
@@ -109,7 +118,7 @@ def _problems(
     if x.is_meta or not (x.numel() and w.numel() and has_kernels(x.device)):
         return None
     shapes = geometry(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
-    layer, shape = Layer(shapes, wants_channels_last(x, w, shapes), settings), shapes.output
+    layer, shape = layer_of(x, w, shapes, settings, channels_last), shapes.output
     check({"input": x.new_empty(()).expand(shape), "weight": scale, "bias": shift, "mean": mean, "var": var})
     check_running(mean, var, are_needed=not training)
     z = torch.empty_strided(shape, layout_strides(shape, layer.channels_last), dtype=x.dtype, device="meta")
@@ -127,23 +136,24 @@ def _problems(
 
 
 def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[_Call, bool]:
-    *sizes, training, name, may_fuse, narrows, _ = frozen(arguments)
+    *sizes, channels_last, training, name, may_fuse, narrows, _ = frozen(arguments)
     if narrows:
         tensors = tensors[0], tensors[1].to(tensors[0].dtype), *tensors[2:]
     try:
-        found = _problems(tensors, sizes, bool(training), name, settings)
+        found = _problems(tensors, sizes, channels_last, bool(training), name, settings)
     except (UsageError, TypeError):  # the two functions have their own words for a mistake, and take more
         found = None
     if found is None or not may_fuse or (training and found[0].geometry.transposed):
-        return lambda *given: _composed(given[:8], sizes, training, name, *given[8:10]), True
+        return lambda *given: _composed(given[:8], sizes, channels_last, training, name, *given[8:10]), True
     (layer, norm), operands = found, [tensor for tensor in tensors[:3] if tensor is not None]
     if training:
-        return _training(layer, operands, norm)
+        call, is_final = _training(layer, operands, norm)
+        return with_own_input(call, layer), is_final
     assert norm.running
     direction = BACKWARD_DATA if layer.geometry.transposed else FORWARD
     epilogue = {"residual": norm.residual, "activation": norm.activation}
     layer = replace(layer, channels_last=norm.channels_last)
-    fused = Step(layer, direction, operands, norm=Norm(norm.scale, norm.bias, norm.running), **epilogue)
+    fused = step_of(layer, direction, operands, norm=Norm(norm.scale, norm.bias, norm.running), **epilogue)
     return lambda *given: fused.compute([item for item in given[:9] if item is not None])[0], fused.is_final
 
 
@@ -158,7 +168,7 @@ def _training(layer: Layer, operands: Tensors, norm: batch_norm.BatchNormProblem
 
 
 def _apart(layer: Layer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Passes, bool]:
-    step, (run, is_final) = Step(layer, FORWARD, operands), runner(norm, operands[0].device, layer.settings)
+    step, (run, is_final) = step_of(layer, FORWARD, operands), runner(norm, operands[0].device, layer.settings)
     normalize = Forward(run, True, norm.activation, layer.settings).compute
 
     def passes(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> Tensors:

@@ -18,10 +18,15 @@ from solvent.ops.common.dispatch import runner
 from solvent.ops.conv.arguments import Geometry, wants_channels_last
 from solvent.ops.conv.autograd import Layer, Step
 from solvent.ops.conv.fused_autograd import FusedStep
-from solvent.ops.conv.problem import BACKWARD_DATA, BiasProblem, ConvProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BiasProblem, ConvProblem, Norm, StatisticsProblem
 
 
-def layer_of(input: Tensor, weight: Tensor, geometry: Geometry, settings: Options) -> Layer:
+def layer_of(
+    input: Tensor, weight: Tensor, geometry: Geometry, settings: Options, channels_last: bool = False
+) -> Layer:
+    """Its results have PyTorch's layout, unless `channels_last` asks for that one."""
+    if channels_last:
+        return (_TracedLayer if is_traced() else Layer)(geometry, True, settings, weight.is_contiguous())
     if not is_traced():
         return Layer(geometry, wants_channels_last(input, weight, geometry), settings)
     # PyTorch's choice of back end turns on sizes. The first sizes fix the layout, and others must not recompile.
@@ -70,4 +75,4 @@ def _replay(problem: ConvProblem | BiasProblem, inputs: Sequence[Any], settings:
     return (activation.value(z) if activation and not inner else z,)
 
 
-operators.define("conv", _replay, ConvProblem, BiasProblem)
+operators.define("conv", _replay, ConvProblem, BiasProblem, StatisticsProblem, Norm, updating=3)

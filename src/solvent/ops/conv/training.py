@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.core.calls import CALLS, fast_apply, is_differentiating, is_lazy, saved_tensor_hooks, tensor_key
+from solvent.core.calls import CALLS, fast_apply, is_differentiating, is_lazy, is_traced, saved_tensor_hooks, tensor_key
 from solvent.core.invoker import Tensors
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.batch_norm.autograd import gradients, kept, resolve_gradients, skipped
 from solvent.ops.common.activations import Activation
-from solvent.ops.conv.autograd import Layer, Step
+from solvent.ops.conv.autograd import Layer
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD
+from solvent.ops.conv.traced import step_of
 from solvent.runtime.precision import convolution_modes
 
 Passes = Callable[..., Tensors]
@@ -57,9 +58,9 @@ def _bind(training: Training, needs: Any, dy: Tensor, more: Any, x: Tensor, w: T
     arguments = True, training.activation, skipped(_wanted(needs))
     norm, is_final = resolve_gradients((dy, *saved), arguments, layer.settings)
     steps = [
-        needs[0] and Step(layer, BACKWARD_DATA, (z, w), residual=None if more is None else TensorSpec.of(more)),
-        needs[1] and Step(layer, BACKWARD_WEIGHTS, (x, z)),
-        needs[2] and Step(layer, BIAS, (z,)),
+        needs[0] and step_of(layer, BACKWARD_DATA, (z, w), residual=None if more is None else TensorSpec.of(more)),
+        needs[1] and step_of(layer, BACKWARD_WEIGHTS, (x, z)),
+        needs[2] and step_of(layer, BIAS, (z,)),
     ]
     return (norm, *[step and step.compute for step in steps]), is_final and all(s.is_final for s in steps if s)
 
@@ -102,7 +103,10 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
             return more, *[None] * 6
         (training, _, _, eps, is_as_saved), needs, saved = ctx.state, ctx.needs_input_grad, ctx.saved_tensors
         bound = None
-        if is_as_saved and not is_differentiating(dy, more, *saved):
+        is_plain = is_as_saved and not is_differentiating(dy, more, *saved)
+        if is_plain and is_traced():
+            bound = _bind(training, needs, dy, more, *saved)[0]
+        elif is_plain:
             # The forward call's key vouches for the rest. A parameter stands for all, which may have been moved since.
             watched = dy, more, saved[0], saved[1], saved[5]
             key = training, needs, convolution_modes(), *[t if t is None else tensor_key(t) for t in watched]

@@ -12,7 +12,7 @@ import torch
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
 from solvent.core.tensor_spec import TensorSpec, sum_type
-from solvent.ops.common.vendor import as_specified, copy_as
+from solvent.ops.common.vendor import as_specified, copy_as, kernels_lead
 from solvent.ops.conv.problem import (
     BACKWARD_DATA,
     BACKWARD_WEIGHTS,
@@ -60,7 +60,9 @@ class VendorConvolution(Solver[ConvProblem]):
         if device.is_gpu and max(problem.x.numel, problem.y.numel) >= INT32_LIMIT // 2:
             return 0.1
         # Kernels save its passes over the output. With groups, their half-empty tiles can cost far more than those.
-        return 0.4 if device.is_gpu and problem.is_fused and problem.groups == 1 else 0.9
+        # It adds a bias in such a pass too, which is known to cost it its lead where ours are about as fast.
+        has_passes = problem.is_fused or (problem.bias and kernels_lead(device) and problem.dtype.itemsize == 2)
+        return 0.4 if device.is_gpu and has_passes and problem.groups == 1 else 0.9
 
     def error_allowance(self, problem: ConvProblem) -> float:
         """It may use Winograd or FFT, and it rounds again at each step of the epilogue."""

@@ -19,7 +19,15 @@ from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.epilogue import NO_SCALARS, NO_TENSORS, kernel_terms, scalar_count
 from solvent.ops.conv.solvers.hopper import ring
-from solvent.ops.conv.solvers.hopper.data_arguments import Axis, Output, Phase, Shape, Tally, Work
+from solvent.ops.conv.solvers.hopper.data_arguments import (
+    Axis,
+    Output,
+    Phase,
+    Shape,
+    Tally,
+    Work,
+    sample_bias,
+)
 from solvent.ops.conv.solvers.hopper.data_kernel import hopper_data
 from solvent.ops.conv.solvers.hopper.instance import (
     IM2COL,
@@ -145,8 +153,8 @@ def _layer(staged: Staged) -> _Layer | str:
     source, out = problem.inputs[0], problem.outputs[0]
     if problem.direction == BACKWARD_DATA and max(problem.stride) > _MOST_PHASES:
         return f"needs strides of at most {_MOST_PHASES}"
-    if problem.residual and problem.residual != out:
-        return "needs the residual laid out like the output"
+    if problem.residual and problem.residual != out and not sample_bias(problem):
+        return "needs the residual laid out like the output, or one value for each sample and channel"
     reads, phases, steps = zip(*(_axis(problem, dim) for dim in range(problem.rank + 1, 1, -1)), strict=True)
     if matrix := as_matrix(staged):
         source, reads, phases, steps = matrix, (Reads.in_order(matrix.shape[2]),), ([Phase(1, 0, 0)],), (0,)
@@ -253,6 +261,7 @@ class DataFit(Fit):
             Multiple(layer.rows, vector),
             Multiple(out.numel, width) if parts else Fixed(0),
             problem.bias.strides[0] if problem.bias else 0,
+            () if parts else sample_bias(problem),
             *constants,
             kind(None if parts else problem.activation),
         )

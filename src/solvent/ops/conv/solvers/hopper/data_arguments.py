@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.operands import Pixels
-from solvent.runtime.indexing import Divisor
+from solvent.runtime.indexing import Divisor, divisor
 from solvent.runtime.language import tl
-from solvent.runtime.launch import Integer
+from solvent.runtime.launch import Integer, Multiple
 
 
 class Phase(NamedTuple):
@@ -53,12 +55,32 @@ class Work(NamedTuple):
     tally: Tally
 
 
+class SampleBias(NamedTuple):
+    """A residual with one value for each sample and channel, such as a time embedding, beside channels last."""
+
+    out_stride: Divisor  # from one sample to the next
+    stride: Integer
+
+
+def sample_bias(problem: ConvProblem) -> SampleBias | tuple[()]:
+    """Empty for any other residual."""
+    residual, out = problem.residual, problem.outputs[0]
+    if not residual or residual == out or not out.is_channels_last or out.strides[1] != 1:
+        return ()
+    if residual.strides[1:] != (1, *[0] * problem.rank):
+        return ()
+    return SampleBias(
+        divisor(out.numel // out.shape[0]), Multiple(residual.strides[0], math.gcd(residual.strides[0], 8))
+    )
+
+
 class Output(NamedTuple):
     view: Pixels
     pixels: Integer
     rows: Integer  # channels in a group
     split_stride: Integer
     bias_stride: int
+    sample_bias: SampleBias | tuple[()]
     pixels_fastest: Integer
     vector: Integer
     scaled: Integer

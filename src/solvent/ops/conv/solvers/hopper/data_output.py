@@ -102,6 +102,11 @@ def _store(
     if terms.residual is not None:
         piece = hopper.for_memory(piece, not output.pixels_fastest, output.vector)
         offsets, mask = _places(piece, row, column, item, axes, output, shape)
+        if len(output.sample_bias) > 0:
+            rows, columns = hopper.indices(piece)
+            pixels = _pixel_places(column + columns, item, axes, output, shape)[0]
+            samples = divide(pixels, output.sample_bias.out_stride, False)[0] * output.sample_bias.stride
+            offsets = (item.group * output.rows + row + rows)[:, None] + samples[None, :]
         residual = tl.load(terms.residual + offsets, mask, 0.0)
     if terms.var is not None:  # `normalized` has applied alpha and the bias
         piece = finished(piece, None, None, residual, 1.0, terms.beta, output.scaled, output.activation)

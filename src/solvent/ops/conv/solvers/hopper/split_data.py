@@ -5,6 +5,7 @@ from __future__ import annotations
 from solvent.core.workspace import Region
 from solvent.ops.common.activation_kernels import kind
 from solvent.ops.conv.solvers.epilogue import NO_SCALARS, finished, load_norm, scalar_count, term_pointers
+from solvent.ops.conv.solvers.hopper.data_arguments import SampleBias, sample_bias
 from solvent.ops.conv.solvers.hopper.staging import Staged
 from solvent.ops.conv.solvers.operands import pointer
 from solvent.runtime.device import Device
@@ -34,6 +35,7 @@ def finish_parts(
     channel_stride: Divisor,
     channels: Divisor,
     bias_stride: tl.tensor,
+    sample_bias: SampleBias,
     activation: tl.tuple,
     SCALED: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -53,7 +55,10 @@ def finish_parts(
     if var is not None:
         gain, bias = load_norm(bias, scale, shift, mean, var, eps, channel, exists)
     if residual is not None:
-        residual = tl.load(residual + index, exists, 0.0)
+        offsets = index
+        if len(sample_bias) > 0:
+            offsets = divide(index, sample_bias.out_stride, False)[0] * sample_bias.stride + channel
+        residual = tl.load(residual + offsets, exists, 0.0)
     result = finished(total, gain, bias, residual, alpha, beta, SCALED, activation)
     tl.store(out + index, result.to(out.dtype.element_ty), exists)
 
@@ -79,6 +84,7 @@ def finishing_launch(staged: Staged, device: Device, parts: Region) -> Launch:
             "channel_stride": divisor(max(1, out.strides[1])),
             "channels": divisor(out.shape[1]),
             "bias_stride": problem.bias.strides[0] if problem.bias else 0,
+            "sample_bias": sample_bias(problem),
             "activation": kind(problem.activation),
             "SCALED": problem.scaled,
             "OVERLAPS": can_overlap(device),

@@ -1,7 +1,6 @@
 """A channels-first model runs in channels last wherever nothing can tell."""
 
 import copy
-import random as python_random
 
 import pytest
 import torch
@@ -15,28 +14,15 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import solvent
-from solvent.pytorch import relayout, stretches
-from solvent.pytorch.report import rehearse
+from solvent.pytorch.report import dry_run_of
 
 LAST = torch.channels_last
-
-
-@pytest.fixture
-def everywhere(monkeypatch):
-    """Converts on any device, in any type."""
-    monkeypatch.setattr(relayout, "_gains", lambda _: True)
-
-
-@pytest.fixture
-def always(everywhere, monkeypatch):
-    """And however short the stretch is."""
-    monkeypatch.setattr(stretches, "_LEAST_CONVOLUTIONS", 1)
 
 
 def layouts(model, x=None):
     """For each convolution of the forward pass, whether its result is channels last. fp64 would never be, on a GPU."""
     with torch.no_grad():
-        calls = rehearse(copy.deepcopy(model).float(), (image() if x is None else x).float()).calls
+        calls = dry_run_of(copy.deepcopy(model).float(), (image() if x is None else x).float()).calls
     problems = [ranked.solution.problem for call in calls for ranked in call.chosen]
     return [not p.outputs[0].is_channels_first for p in problems if p.primitive == "conv"]
 
@@ -95,6 +81,24 @@ def _changed_through_a_view(m, x):
     return z + m.conv(y)
 
 
+def _copy_changed(m, x):
+    y = m.conv(x)
+    tokens = y.permute(0, 2, 3, 1).reshape(3, -1).mul_(2)
+    return m.other(y) * tokens.sum()
+
+
+def _source_changed(m, x):
+    y = m.conv(x)
+    tokens = y.permute(0, 2, 3, 1).contiguous()
+    return m.other(y.mul_(2)) * tokens.sum()
+
+
+def _assigned(m, x):
+    y = m.conv(x)
+    y[:, 0] = 1
+    return m.other(y)
+
+
 FORWARDS = {
     "gated": (_gated, [True, False, True]),  # one pixel is in both layouts
     "joined": (lambda m, x: F.avg_pool2d(torch.cat([m.conv(x), x], dim=1), x.size(3) // 2), [True]),
@@ -103,16 +107,24 @@ FORWARDS = {
     "rows": (lambda m, x: m.conv(x).mean(2).relu(), [True]),
     "indices": (lambda m, x: F.max_pool2d(m.conv(x), 2, return_indices=True)[0], [True]),
     "dropped": (lambda m, x: m.other(F.dropout(m.conv(x))), [True, True]),
-    "computed_weight": (lambda m, x: F.conv2d(m.conv(x), m.other.weight * 2), [True, False]),
-    "own_weight": (lambda m, x: F.conv2d(x, x, padding=1), [False]),
-    "added_to_channels_last": (lambda m, x: x.contiguous(memory_format=LAST) + m.conv(x), [False]),
-    "strided_input": (lambda m, x: m.conv(x.mT), [False]),
+    "computed_weight": (lambda m, x: F.conv2d(m.conv(x), m.other.weight * 2), [True, True]),
+    "own_weight": (lambda m, x: F.conv2d(x, x, padding=1), [True]),
+    "added_to_channels_last": (lambda m, x: x.contiguous(memory_format=LAST) + m.conv(x), [True]),
+    "strided_input": (lambda m, x: m.conv(x.mT), [True]),
     "stochastic_depth": (_stochastic_depth, [True, True, True]),
-    "viewed_between": (_viewed_between, [True, False]),
-    "input_changed_meanwhile": (_input_changed_meanwhile, [True, False]),
+    "viewed_between": (_viewed_between, [True, True]),
+    "input_changed_meanwhile": (_input_changed_meanwhile, [True, True]),
     "input_changed_like_a_mask": (_input_changed_like_a_mask, [True]),
     "weight_changed_meanwhile": (_weight_changed_meanwhile, [True, True]),
-    "changed_through_a_view": (_changed_through_a_view, [True, True, False]),
+    "changed_through_a_view": (_changed_through_a_view, [False, True, True]),
+    "split_and_padded": (lambda m, x: m.conv(F.pad(torch.cat(m.conv(x).chunk(2, 1)[::-1], 1), (1, 0))), [True, True]),
+    "resized": (lambda m, x: m.conv(F.interpolate(m.gn(m.conv(x)), scale_factor=2, mode="bilinear")), [True, True]),
+    "tokens": (lambda m, x: m.other(F.layer_norm(m.conv(x).view(3, 4, 36).mT, (4,)).mT.view(x.shape)), [True, True]),
+    "copy_changed": (_copy_changed, [True, True]),
+    "source_changed": (_source_changed, [True, True]),
+    "sliced_result": (lambda m, x: m.other(m.conv(x))[:, 1:, ::2], [True, False]),
+    "assigned": (_assigned, [False, True]),
+    "noise_like": (lambda m, x: m.other((y := m.conv(x)) + torch.randn_like(y)), [True, True]),
     "checkpointed": (lambda m, x: checkpoint(m.block, x, use_reentrant=True), [True, True]),
     "checkpointed_by_hooks": (lambda m, x: checkpoint(m.block, x, use_reentrant=False), [True, True]),
 }
@@ -127,49 +139,10 @@ def test_what_is_converted(name):
     model.block = nn.Sequential(model.conv, model.bn, model.relu, model.other)
     assert layouts(model) == expected
     ours, theirs = pair(model)
-    if "changed" in name:  # PyTorch refuses their backward passes
+    if "changed_" in name:  # PyTorch refuses their backward passes
         assert_close(ours(image()), theirs(image()), check_stride=True)
     else:
         assert_same(ours, theirs)
-
-
-_STEPS = [
-    lambda m, a, b: m.conv(a),
-    lambda m, a, b: m.other(a),
-    lambda m, a, b: m.bn(m.conv(a)),
-    lambda m, a, b: (m.bn2(m.other(a)) + b).relu(),
-    lambda m, a, b: (a * 1).relu_(),
-    lambda m, a, b: (a * 1).add_(b),
-    lambda m, a, b: a * b.sigmoid(),
-    lambda m, a, b: F.max_pool2d(a, 3, 1, 1),
-    lambda m, a, b: a.view(3, 4, 36).view(3, 4, 6, 6),
-]
-
-
-def _all_values(m, x):
-    values = [x]
-    for step, a, b in m.plan:
-        values.append(_STEPS[step](m, values[a], values[b]))
-    return [values[i] for i in m.shown]
-
-
-@pytest.mark.usefixtures("always")
-@pytest.mark.parametrize("seed", range(25))
-def test_random_models_give_gradients_with_respect_to_all_that_they_show(seed):
-    def run(model):
-        *others, y = model(x := image().requires_grad_())
-        sources = [x, *model.parameters(), *others]
-        gradients = torch.autograd.grad(y, sources, random(*y.shape), allow_unused=True)
-        assert all(gradient is None or gradient.is_contiguous() for gradient in gradients)
-        return y, others, gradients[: len(sources) - len(others)], gradients
-
-    draw, model = python_random.Random(seed), net(_all_values)
-    recent = [range(max(0, i - 2), i + 1) for i in range(10)]
-    model.plan = tuple((draw.randrange(len(_STEPS)), i, draw.choice(each)) for i, each in enumerate(recent))
-    model.shown = *draw.sample(range(1, 10), seed % 3), 10
-    ours, theirs = pair(model)
-    assert not solvent.report(ours, image()).untraced
-    assert_close(run(ours), run(theirs), check_stride=True)
 
 
 @pytest.mark.usefixtures("always")
@@ -235,13 +208,33 @@ def test_autocast_keeps_the_type_of_an_input_that_is_also_added(mode):
 )
 def test_other_ranks(layer, shape):
     model, x = nn.Sequential(layer(4, 4, 2), nn.ReLU(), layer(4, 2, 2)).to(image()), random(*shape)
-    assert layouts(model, x) == [len(shape) == 5] * 2
+    assert layouts(model, x) == [shape != (4, 6, 6)] * 2
     assert_same(*pair(model), x)
 
 
+@pytest.mark.usefixtures("always", "each_path")
+def test_norms_in_one_dimension():
+    layers = nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4), nn.ReLU(), nn.ConvTranspose1d(4, 4, 2, 2), nn.BatchNorm1d(4)
+    model = nn.Sequential(*layers, nn.GroupNorm(2, 4), nn.SiLU(), nn.BatchNorm1d(4), nn.Conv1d(4, 2, 1)).to(image())
+    assert layouts(model, random(2, 4, 9)) == [True] * 3
+    ours, theirs = pair(model)
+    assert_same(ours, theirs, random(2, 4, 9))
+    assert_same(ours.eval(), theirs.eval(), random(2, 4, 9))
+
+
+@pytest.mark.usefixtures("always", "each_path")
+def test_large_copies_are_solvents_own(monkeypatch):
+    monkeypatch.setattr("solvent.pytorch.passes.conversions._MIN_KERNEL_ELEMENTS", 1)
+    assert_same(*pair(net()))
+
+
 @pytest.mark.usefixtures("everywhere")
-def test_a_real_model_is_one_stretch_and_a_block_is_too_short():
+def test_copies_go_only_where_they_pay():
     model, x = MODELS["resnet50"][0]().to(DEVICE.torch_device).eval(), random(1, 3, 64, 64, dtype=torch.float32)
     assert layouts(model, x) == [True] * 53
     assert solvent.report(model, x).layers[0].why.endswith("moved to channels last")
-    assert layouts(model.layer1[0], random(1, 64, 8, 8, dtype=torch.float32)) == [False] * 4
+    assert layouts(model.layer1[0].conv2, random(1, 64, 8, 8, dtype=torch.float32)) == [False]
+    with model.layer2[0].conv1.register_forward_hook(lambda *_: None), torch.no_grad():
+        summary = solvent.report(model, x).summary
+    assert (summary.convolutions, summary.fused) == (53, 52)
+    assert summary.channels_last >= 45

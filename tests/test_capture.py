@@ -1,16 +1,24 @@
-"""Only what is safe is traced and fused, and every later change is seen."""
+"""Only what is safe is captured and fused, and every later change is seen."""
 
+import copy
+import gc
+import io
 import random as python_random
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from small_models import CHAINS, SETTINGS, assert_alike, image, net, operations, pair
+from support import random
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
 import solvent
+from solvent.pytorch import progress
+from solvent.pytorch.capture import MAX_COMPILES
+from solvent.pytorch.captured import CapturedGraph
 
 SEEN = []
 
@@ -74,7 +82,34 @@ def _catches(self, x):
         return self.conv(x)
 
 
-UNTRACEABLE = {
+class _Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -SETTINGS["factor"] * gradient
+
+
+def _breaks_in_a_loop(self, x):
+    for layer in (self.conv, self.other):
+        x = layer(x) * float(x.detach().max())
+    return x
+
+
+def _changes_its_shape(self, x):
+    y = self.conv(x)
+    y.unsqueeze_(0).squeeze_(0).transpose_(2, 3)
+    return self.other(y.relu())
+
+
+PYTHON = {
+    "loop": _breaks_in_a_loop,
+    "own_function": lambda m, x: m.other(_Reversed.apply(m.conv(x))),
+    "numpy": lambda m, x: m.conv(x) * float(x.detach().cpu().numpy().max()),
+    "shape_in_place": _changes_its_shape,
+    "tensor_type": lambda m, x: m.conv(x / 2 if isinstance(x, torch.DoubleTensor) else x),
     "values": lambda m, x: F.conv2d(x, m.other.weight) if x.sum() > -1e9 else x,
     "counts": _counts,
     "remembers": _remembers,
@@ -90,14 +125,40 @@ UNTRACEABLE = {
 }
 
 
-@pytest.mark.parametrize("name", UNTRACEABLE)
-def test_what_cannot_be_traced_runs_as_written_with_its_layers_routed(name):
-    ours, theirs = pair(net(UNTRACEABLE[name]))
+@pytest.mark.parametrize("name", PYTHON)
+def test_any_python_gives_the_same_results_and_its_layers_are_routed(name):
+    ours, theirs = pair(net(PYTHON[name]))
     for _ in range(3):
         assert_alike(ours, theirs)
-    report = solvent.report(ours, image())
+    assert solvent.report(ours, image()).layers[-1].runs_on.startswith("conv.")
+
+
+def _prints(self, x):
+    y = self.bn(self.conv(x)).relu()
+    print(end="")
+    return self.bn2(self.other(y)).relu()
+
+
+@pytest.mark.parametrize(("forward", "line"), [(_prints, 2), (_breaks_in_a_loop, 2)])
+def test_the_report_names_the_line_of_a_graph_break(forward, line):
+    report = solvent.report(net(forward), image())
+    assert [each[:2] for each in report.graph_breaks] == [(__file__, forward.__code__.co_firstlineno + line)]
     assert list(report.untraced) == [""]
-    assert report.layers[-1].runs_on.startswith("conv.")
+    assert f"{__file__}:" in str(report)
+    assert report.summary[:3] == (2, 2, 2 if forward is _prints else 0)
+
+
+def _recurrent(self, x):
+    features = self.bn(self.conv(x)).relu().flatten(2)
+    features, _ = self.lstm(features)
+    return self.bn2(features.view(x.shape))
+
+
+def test_a_recurrent_layer_runs_after_a_graph():
+    model = net(_recurrent)
+    model.lstm = nn.LSTM(36, 36).to(image())
+    assert operations(model) == ["conv2d + batch_norm + relu", "batch_norm"]
+    assert_alike(*pair(model))
 
 
 def _hook(module):
@@ -124,6 +185,8 @@ CHANGES = {
     "pre_hook": lambda m: m.relu.register_forward_pre_hook(lambda _, args: args[0] + 1),
     "backward_hook": lambda m: m.conv.register_full_backward_hook(lambda _, dx, __: (dx[0] * 2,)),
     "gradient_hook": lambda m: m.bn.weight.register_hook(lambda gradient: gradient * 2),
+    "spectral_norm": lambda m: (torch.manual_seed(0), nn.utils.spectral_norm(m.conv)),
+    "hook_on_the_model": lambda m: m.register_forward_hook(lambda _, __, y: y - 1),
     "channels_last": lambda m: m.to(memory_format=torch.channels_last),
 }
 
@@ -150,6 +213,9 @@ def test_changes_to_globals_and_classes_are_seen(monkeypatch):
     for ours.scale in range(20):
         theirs.scale = ours.scale
         assert_close(ours(image()), theirs(image()))
+    for ours.scale in map(float, range(20)):
+        theirs.scale = ours.scale
+        assert_close(ours(image()), theirs(image()))
     assert "keep changing" in solvent.report(ours, image()).untraced[""]
     assert not solvent.report(ours.eval(), image()).untraced
 
@@ -168,7 +234,6 @@ def test_an_object_with_its_own_lookup_is_traced_and_watched():
     before = solvent.accelerate(model)(image())
     model.config.scale = 4
     assert_close(model(image()), 2 * before)
-    assert not any(program.refusal for programs in model.forward._programs.values() for program in programs)
 
 
 def test_a_slice_of_a_sequence_is_fused():
@@ -180,13 +245,83 @@ def test_a_slice_of_a_sequence_is_fused():
 
 def test_a_cumulative_average_is_fused_too():
     (model := net()).bn.momentum = None
-    assert operations(solvent.accelerate(model)) == CHAINS["block"][1]
+    assert operations(model) == CHAINS["block"][1]
+    ours, theirs = pair(model)
+    for _ in range(3):
+        assert_alike(ours, theirs)
 
 
-def test_a_hook_costs_fusion_only_while_it_is_there():
-    ours, seen = solvent.accelerate(net()), []
-    with ours.bn.register_forward_hook(lambda _, __, y: seen.append(y.clone())):
-        ours(image())
-        assert "bn, which has hooks" in str(solvent.report(ours, image()))
-    assert seen[0].min() < 0
-    assert operations(ours) == CHAINS["block"][1]
+def test_a_change_of_type_in_place_is_seen():
+    ours, theirs = pair(net(lambda m, x: m.conv(x.to(m.conv.weight.dtype)).relu()))
+    assert_close(ours(image()), theirs(image()))
+    assert_close(ours.float()(image()), theirs.float()(image()))
+
+
+def _blocks():
+    layers = (layer for _ in range(3) for layer in (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU()))
+    return nn.Sequential(nn.Sequential(*layers)).to(image())
+
+
+@pytest.mark.parametrize(
+    ("place", "middle"),
+    [(3, ["conv2d", "batch_norm + relu"]), (4, ["conv2d", "batch_norm"]), (5, ["conv2d + batch_norm"])],
+)
+def test_a_hook_costs_only_the_fusion_that_crosses_it_and_only_while_it_is_there(place, middle):
+    (ours, theirs), seen, whole = pair(_blocks()), [], ["conv2d + batch_norm + relu"]
+    assert_alike(ours, theirs)
+
+    def hook(module, inputs, y):
+        y.retain_grad()
+        seen.append((inputs[0], y))
+
+    with ours[0][place].register_forward_hook(hook), theirs[0][place].register_forward_hook(hook):
+        for _ in range(MAX_COMPILES + 1):
+            assert_alike(ours, theirs)
+        assert_close((seen[-2], seen[-2][1].grad), (seen[-1], seen[-1][1].grad), check_stride=True)
+        assert operations(ours) == whole + middle + whole
+        assert "hooks" in str(solvent.report(ours, image()))
+    assert operations(ours) == whole * 3
+
+
+def _helper(model, x):
+    y = model.conv(x)
+    torch._dynamo.graph_break()
+    return model.bn(y).relu()
+
+
+def test_the_users_own_compiling_is_left_as_it_was():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(inputs)
+        return graph
+
+    before, model = torch._dynamo.config.get_config_copy(), net(lambda m, x: _helper(m, x) + 1)
+    for size in range(MAX_COMPILES + 2):  # more models of one class than Dynamo's limit
+        assert operations(copy.deepcopy(model), random(3, 4, 6, size + 2)) == ["conv2d", "batch_norm + relu"]
+    assert torch._dynamo.config.get_config_copy() == before
+    assert gc.isenabled()
+    torch.compile(model, backend=backend)(image())
+    assert len(graphs) == 3
+    assert all(isinstance(each, torch.Tensor) for inputs in graphs for each in inputs)  # so no size is symbolic
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_alike(*pair(net()))
+
+
+def test_new_sizes_share_one_graph(monkeypatch):
+    (ours, theirs), graphs, make = pair(net()), [], CapturedGraph.__init__
+    monkeypatch.setattr(CapturedGraph, "__init__", lambda self, graph: graphs.append(graph) or make(self, graph))
+    for batch, height, width in ((3, 6, 8), (5, 10, 12), (2, 14, 10), (7, 8, 16)):
+        assert_alike(ours, theirs, random(batch, 4, height, width))
+    assert len(graphs) == 2
+    assert operations(ours, random(6, 4, 12, 14)) == CHAINS["block"][1]
+
+
+def test_a_long_wait_shows_on_a_terminal_only(monkeypatch):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    for is_terminal in (False, True):
+        monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
+        stream.isatty = lambda answer=is_terminal: answer
+        solvent.accelerate(net())(image())
+        assert ("Solvent is capturing Net" in stream.getvalue()) == is_terminal

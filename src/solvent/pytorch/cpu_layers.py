@@ -1,0 +1,75 @@
+"""The layers that may gain on the CPU, where nothing is captured. Each takes the place of a class's `forward`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from solvent.core.options import CURRENT
+from solvent.pytorch import batch_norms
+from solvent.pytorch.routes import ROUTES
+
+
+def _routed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    if any(isinstance(each, Tensor) and type(each) not in (Tensor, nn.Parameter) for each in arguments):
+        return function(*arguments)
+    if dry_run := CURRENT.get().dry_run:
+        dry_run.visit_call(ROUTES[function], arguments)
+        return function(*arguments)
+    return ROUTES[function](*arguments)  # type: ignore[no-any-return]
+
+
+def _convolution(kind: type[nn.Module], function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def forward(m: Any, input: Tensor) -> Tensor:
+        if m.padding_mode != "zeros" or type(m)._conv_forward is not kind._conv_forward:  # type: ignore[attr-defined]
+            return kind.forward(m, input)  # type: ignore[no-any-return]
+        return _routed(function, input, m.weight, m.bias, m.stride, m.padding, m.dilation, m.groups)
+
+    return forward
+
+
+def _transposed(kind: type[nn.Module], function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def forward(m: Any, input: Tensor, output_size: Any = None) -> Tensor:
+        if m.padding_mode != "zeros" or output_size is not None:
+            return kind.forward(m, input, output_size)  # type: ignore[no-any-return]
+        return _routed(function, input, m.weight, m.bias, m.stride, m.padding, m.output_padding, m.groups, m.dilation)
+
+    return forward
+
+
+def _fold(m: nn.Fold, input: Tensor) -> Tensor:
+    return _routed(F.fold, input, m.output_size, m.kernel_size, m.dilation, m.padding, m.stride)
+
+
+def _unfold(m: nn.Unfold, input: Tensor) -> Tensor:
+    return _routed(F.unfold, input, m.kernel_size, m.dilation, m.padding, m.stride)
+
+
+def _response_norm(m: nn.LocalResponseNorm, input: Tensor) -> Tensor:
+    return _routed(F.local_response_norm, input, m.size, m.alpha, m.beta, m.k)
+
+
+def _instance_norm(m: Any, input: Tensor) -> Tensor:
+    if m.track_running_stats or input.dim() != m._get_no_batch_dim() + 1 or input.shape[1] != m.num_features:
+        return nn.InstanceNorm2d.forward(m, input)
+    return _routed(F.instance_norm, input, None, None, m.weight, m.bias, True, 0.0, m.eps)
+
+
+CPU_FORWARDS: dict[Any, Callable[..., Tensor]] = {
+    **{
+        getattr(nn, name).forward: make(getattr(nn, name), getattr(F, function))
+        for rank in (1, 2, 3)
+        for name, function, make in (
+            (f"Conv{rank}d", f"conv{rank}d", _convolution),
+            (f"ConvTranspose{rank}d", f"conv_transpose{rank}d", _transposed),
+        )
+    },
+    nn.Fold.forward: _fold,
+    nn.Unfold.forward: _unfold,
+    nn.LocalResponseNorm.forward: _response_norm,
+    nn.InstanceNorm2d.forward: _instance_norm,  # all ranks share it
+    nn.SyncBatchNorm.forward: batch_norms.forward,
+}

@@ -1,0 +1,147 @@
+"""Puts a replayed forward pass into autograd's graph: one node for each segment of its backward pass.
+
+A replay frees and overwrites what the forward pass saved, and gives only the gradients that were recorded. Any other
+backward pass, such as one with `create_graph` or `retain_graph`, computes the forward pass again without CUDA graphs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solvent.core.calls import fast_apply
+from solvent.pytorch.cuda_graphs import cuda
+from solvent.pytorch.cuda_graphs.recording import Recording
+
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_CHANGED = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation: "
+    "a tensor of shape {} has changed since the accelerated model's forward pass"
+)
+_FREED = (
+    "Trying to backward through the graph a second time (or directly access saved tensors after they have already been "
+    "freed). Specify retain_graph=True if you need to backward through the graph a second time."
+)
+
+
+class Step:
+    """One forward pass and its backward pass. It has the recording's pool, whose lock it is given, until that ends."""
+
+    def __init__(self, recording: Recording, inputs: Sequence[Any]) -> None:
+        self._has_pool, self._recording, signature = True, recording, recording.signature
+        self._inputs: Sequence[Any] | None = inputs
+        self._versions = {place: inputs[place]._version for place in (*signature.state, *signature.arguments)}
+        self._addresses = [inputs[place].data_ptr() for place in recording.saved]
+        self._random = cuda.random_state(signature.device) if signature.is_random else None
+        self._before: list[tuple[list[int], Any]] = recording.before
+        self._open = {place for place, flag in enumerate(recording.is_differentiable) if flag}
+        """The results that may yet have a backward pass."""
+        self._computed: dict[int, Any] | None = None
+        """The gradients, if the present backward pass does without the recording."""
+        self._places = [segment.places for segment in recording.segments]
+        self._places[0] += sorted(set(signature.trained).difference(*self._places))
+
+    def __del__(self) -> None:
+        self._release()
+
+    def _release(self) -> None:
+        if self._has_pool:
+            self._has_pool = False
+            self._recording.pool.lock.release()
+
+    def run(self) -> Sequence[Any]:
+        inputs, link = self._inputs, None
+        assert inputs is not None
+        for index in reversed(range(len(self._places))):
+            link = _apply(self, index, link, *[inputs[place] for place in self._places[index]])
+        return link  # type: ignore[return-value]
+
+    def forward(self, ctx: Any, index: int) -> Any:
+        """The first segment's node comes last, and has the results. Empty tensors link the others to it."""
+        assert self._inputs is not None
+        if index:
+            return torch.empty(0, device=self._recording.signature.device)
+        results = self._recording.replay(self._inputs)
+        flags = zip(results, self._recording.is_differentiable, strict=True)
+        ctx.mark_non_differentiable(*[each for each, flag in flags if not flag and isinstance(each, Tensor)])
+        return tuple(results)
+
+    def backward(self, index: int, gradients: Sequence[Any]) -> list[Any]:
+        """The gradients of the segment's inputs."""
+        if index == 0:
+            self._begin(gradients)
+        places = self._places[index]
+        if self._computed is not None:
+            return [self._computed.pop(place, None) for place in places]
+        found: list[Any] = self._recording.segments[index].replay()
+        if index == len(self._places) - 1:
+            self._release()
+        return found + [None] * (len(places) - len(found))
+
+    def _begin(self, gradients: Sequence[Any]) -> None:
+        recording, inputs = self._recording, self._inputs
+        used = tuple(place for place, gradient in enumerate(gradients) if gradient is not None)
+        if inputs is None or not self._open.issuperset(used):
+            raise RuntimeError(_FREED)
+        if not keeps_graph():
+            self._open.difference_update(used)
+        has_moved = self._addresses != [inputs[place].data_ptr() for place in recording.saved]
+        is_usual = used == recording.used and not (has_moved or keeps_graph() or torch.is_grad_enabled())
+        if self._has_pool and (self._open or not is_usual):  # the next replay overwrites them
+            self._before = [(places, torch._foreach_mul(group, True)) for places, group in self._before]
+        if self._has_pool and is_usual:
+            self._check_unchanged(inputs, recording.saved)
+            for place, gradient in zip(used, recording.gradients, strict=True):
+                gradient.copy_(gradients[place])
+        else:
+            recording.is_valid = False
+            self._release()
+            self._computed = self._compute_again(inputs, used, gradients) if used else {}
+        if not self._open:
+            self._inputs = None
+
+    def _check_unchanged(self, inputs: Sequence[Any], places: Any) -> None:
+        for place in places:
+            if inputs[place]._version != self._versions[place]:
+                raise RuntimeError(_CHANGED.format(list(inputs[place].shape)))
+
+    def _compute_again(self, inputs: Sequence[Any], used: Sequence[int], gradients: Sequence[Any]) -> dict[int, Any]:
+        recording, signature, creates_graph = self._recording, self._recording.signature, torch.is_grad_enabled()
+        self._check_unchanged(inputs, self._versions.keys() - signature.written)
+        given = list(inputs)
+        drawing = nullcontext() if self._random is None else cuda.drawing_from(self._random, signature.device)
+        with recording.modes.entered(), drawing:
+            for places, group in self._before:
+                for place, buffer in zip(places, group, strict=True):
+                    given[place] = buffer.clone()
+            for place in signature.trained:  # a view has none of the tensor's hooks, which will run later
+                given[place] = given[place].view_as(given[place])
+            results = recording.run(*given)
+        found = torch.autograd.grad(
+            [results[place] for place in used],
+            [given[place] for place in signature.trained],
+            [gradients[place] for place in used],
+            create_graph=creates_graph,
+            allow_unused=True,
+        )
+        return dict(zip(signature.trained, found, strict=True))
+
+
+class SolventReplay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, index: int, link: Tensor | None, *inputs: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.step, ctx.index, ctx.link = step, index, None if link is None else link.device
+        return step.forward(ctx, index)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        link = ctx.link and torch.empty(0, device=ctx.link)
+        return None, None, link, *ctx.step.backward(ctx.index, gradients)
+
+
+_apply = fast_apply(SolventReplay)

@@ -1,0 +1,158 @@
+"""All that replaying asks of CUDA: capture, memory pools, timing and random state."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from solvent.errors import NotApplicableError
+
+_C: Any = torch._C
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def context(device: torch.device) -> Hashable | None:
+    """The stream and the switches that a recording is good for. None inside the user's own capture."""
+    if _C._cuda_getDevice() != device.index or _C._cuda_isCurrentStreamCapturing():
+        return None
+    attention = _C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled(), _C._get_cudnn_sdp_enabled()
+    return device, _C._cuda_getCurrentRawStream(device.index), _C._get_cudnn_enabled(), attention
+
+
+def random_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device)
+
+
+@contextmanager
+def drawing_from(state: Tensor, device: torch.device) -> Iterator[None]:
+    """Afterwards the generator is where it was."""
+    before = random_state(device)
+    torch.cuda.set_rng_state(state, device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_rng_state(before, device)
+
+
+class Stopwatch:
+    """Times a block on the host and on the GPU, without waiting for the GPU."""
+
+    def __enter__(self) -> Stopwatch:
+        self._events = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._events[0].record()
+        self._seconds = -time.perf_counter()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._seconds += time.perf_counter()
+        self._events[1].record()
+
+    def host_share(self) -> float | None:
+        """The host's time over the time that passed on the GPU, where waits count too. None until the GPU is done."""
+        if not self._events[1].query():
+            return None
+        return self._seconds * 1e3 / max(self._events[0].elapsed_time(self._events[1]), 1e-3)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, as a pool reuses memory only within a stream."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _aside(device: torch.device) -> Iterator[None]:
+    """On the side stream, with nothing else running. Cached memory is given back first, since no pool can reuse it."""
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    try:
+        with torch.cuda.stream(_side_stream(device)):
+            yield
+    finally:
+        torch.cuda.synchronize(device)
+
+
+@contextmanager
+def trial(device: torch.device) -> Iterator[None]:
+    """For a run of what will be captured. It raises if that waited for the GPU, or if its memory cannot be spared.
+
+    A pool serves only its graphs, so there must be room beside it for calls that cannot be replayed.
+    """
+    before = torch.cuda.get_sync_debug_mode()
+    with _aside(device), warnings.catch_warnings(record=True, action="always") as caught:
+        held, (free, _) = torch.cuda.memory_reserved(device), torch.cuda.mem_get_info(device)
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    if any("called a synchronizing" in str(warning.message) for warning in caught):
+        raise NotApplicableError("it waits for the GPU")
+    if 3 * (torch.cuda.memory_reserved(device) - held) > free:
+        raise NotApplicableError("it needs over a third of the free memory")
+
+
+class Pool:
+    """Memory that recordings share. One may use it at a time, from its forward pass to the end of its backward pass."""
+
+    _all: ClassVar[weakref.WeakSet[Pool]] = weakref.WeakSet()
+
+    def __init__(self, owner: Hashable) -> None:
+        self.owner, self.lock = owner, threading.Lock()
+        self.graph: Any = None
+        """The first that was captured into it. PyTorch keeps a pool only as long as it has a graph."""
+
+    @classmethod
+    def free_for(cls, owner: Hashable) -> Pool:
+        """`owner` is a `context`: only the order of one stream keeps two replays apart."""
+        pool = next((pool for pool in cls._all if pool.owner == owner and not pool.lock.locked()), None) or cls(owner)
+        cls._all.add(pool)
+        return pool
+
+
+@contextmanager
+def capturing(device: torch.device, pool: Pool) -> Iterator[tuple[list[Any], Callable[[], None]]]:
+    """Captures the block. It gets the list of CUDA graphs, and what ends the present one and begins another."""
+    graphs: list[Any] = []
+
+    def begin() -> None:
+        graphs.append(torch.cuda.CUDAGraph())
+        graphs[-1].capture_begin(pool.graph and pool.graph.pool(), capture_error_mode="thread_local")
+
+    def end() -> None:
+        with warnings.catch_warnings(action="ignore"):  # about an empty graph
+            graphs[-1].capture_end()
+        pool.graph = pool.graph or graphs[-1]
+
+    def cut() -> None:
+        end()
+        begin()
+
+    collects = gc.isenabled()
+    gc.disable()  # a collected object may call CUDA in a way that ends a capture
+    try:
+        with _aside(device):
+            begin()
+            try:
+                yield graphs, cut
+            except BaseException:
+                with suppress(RuntimeError):
+                    end()
+                raise
+            end()
+    finally:
+        if collects:
+            gc.enable()

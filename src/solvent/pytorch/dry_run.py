@@ -1,0 +1,216 @@
+"""Learns what each layer of a graph would run, forward and backward, on fake tensors. It compiles no kernel."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.fx import GraphModule, Interpreter, Node
+from torch.utils._pytree import tree_leaves
+
+from solvent.core import heuristic, workers
+from solvent.core.choice import Choice
+from solvent.core.find import summary
+from solvent.core.options import Options
+from solvent.core.problem import Problem
+from solvent.core.ranking import Knowledge, Ranked
+from solvent.errors import SolventError
+from solvent.pytorch.modes import Modes
+from solvent.pytorch.passes.conversions import GradientLayout, Layout
+from solvent.pytorch.passes.effects import effects, is_call
+from solvent.pytorch.passes.fused_ops import FusedOp
+from solvent.pytorch.progress import waiting
+from solvent.pytorch.routes import ROUTES
+from solvent.runtime import compiler
+from solvent.runtime.device import Device
+
+log = logging.getLogger("solvent")
+
+_FEW_KERNELS = 6
+"""Threads compile so many before other processes have started."""
+
+
+class GraphBreak(NamedTuple):
+    file: str
+    line: int
+    reason: str
+
+
+@dataclass
+class Call:
+    layer: str
+    operation: str
+    channels_last: bool = False
+    """The layout pass has put it there."""
+    refusal: str | None = None
+    chosen: list[Ranked] = field(default_factory=list)
+
+
+class DryRun:
+    """As `Options.dry_run` it hears of each problem. On real tensors, solvers without kernels stand in."""
+
+    def __init__(self, names: Mapping[int, str] | None = None) -> None:
+        """`names` are the modules', by their ids."""
+        self.chosen: dict[tuple[Problem, Device], Ranked] = {}
+        self.calls: list[Call] = []
+        self.breaks: dict[GraphBreak, None] = {}
+        self.untraced: dict[str, str] = {}
+        self._names, self._layers, self._current = names or {}, [""], Call("", "")
+        self._choices: dict[tuple[Problem, Device, Options], Choice] = {}
+
+    def select(self, problem: Problem, device: Device, settings: Options) -> Choice:
+        if (choice := self._choices.get((problem, device, settings))) is None:
+            knowledge = Knowledge(problem, device, settings)
+            ranking = knowledge.ranking()
+            plain = [ranked for ranked in ranking if not ranked.solution.variants(device)]
+            choice = Choice([*plain, *ranking], device, settings, limit=knowledge.limit)
+            self._choices[problem, device, settings] = choice
+            choice.chosen, choice.is_final = ranking[0], False
+            heuristic.note_use(ranking[0].solution, device)
+        self.chosen[problem, device] = choice.chosen
+        self._current.chosen.append(choice.chosen)
+        return choice
+
+    def note_refusal(self, reason: str) -> None:
+        self._current.refusal = reason
+
+    def note_breaks(self, breaks: Iterable[GraphBreak]) -> None:
+        for each in breaks:
+            self.breaks[each] = None
+            self.untraced.setdefault(self._layers[-1], each.reason)
+
+    @contextmanager
+    def inside(self, module: nn.Module) -> Iterator[None]:
+        self._layers.append(self._names.get(id(module), self._layers[-1]))
+        try:
+            yield
+        finally:
+            self._layers.pop()
+
+    @contextmanager
+    def calling(self, function: Any, module_id: int = 0, computes: bool = True) -> Iterator[None]:
+        """What is heard meanwhile belongs to this call, of a function or of the method with this name."""
+        call = Call(self._names.get(module_id, self._layers[-1]), getattr(function, "__name__", function))
+        if isinstance(function, FusedOp):
+            call.operation, call.channels_last = function.name, function.channels_last
+        self._current = call
+        yield
+        self._current = Call("", "")
+        if function in ROUTES:
+            call.refusal = "its graph has a tensor subclass"
+        if call.chosen or call.refusal or computes:
+            self.calls.append(call)
+
+    def visit(self, graph: GraphModule, inputs: Sequence[Any]) -> None:
+        self.run(_Visitor(graph, self).run, inputs, Modes.current())
+
+    def visit_call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
+        def run(*given: Any) -> Any:
+            with self.calling(function):
+                return function(*given)
+
+        self.run(run, inputs, Modes.current())
+
+    def run(self, function: Callable[..., Any], inputs: Sequence[Any], modes: Modes) -> None:
+        """On another thread, which has none of this one's hooks, such as a checkpoint's."""
+
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv  # it lets `item` pass, and is slow to import
+
+        def run() -> None:
+            if gpus := [each.device for each in inputs if isinstance(each, Tensor) and each.is_cuda]:
+                torch.cuda.set_device(gpus[0])
+            settings = modes.settings._replace(dry_run=self)
+            with (
+                modes._replace(settings=settings).entered(),
+                FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()),
+            ):
+                results = tree_leaves(function(*map(_fake, inputs)))
+                if results := [each for each in results if isinstance(each, Tensor) and each.requires_grad]:
+                    _run_backward(results)
+
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(contextvars.copy_context().run, run).result()
+
+
+def _run_backward(results: list[Tensor]) -> None:
+    """A model may be of use though its backward pass fails, or needs real values."""
+    try:
+        with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.backward(results, list(map(torch.empty_like, results)))
+    except SolventError:
+        raise
+    except RuntimeError as error:
+        log.info("the dry run of a backward pass ended early: %s", summary(error))
+
+
+def _fake(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    fake = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+    fake.requires_grad_(value.requires_grad)
+    return fake if value.is_leaf else fake.clone()
+
+
+class _Visitor(Interpreter):
+    def __init__(self, graph: GraphModule, dry_run: DryRun) -> None:
+        super().__init__(graph)
+        self._dry_run, self.extra_traceback = dry_run, False
+
+    def run_node(self, node: Node) -> Any:
+        if not is_call(node) or isinstance(node.target, Layout | GradientLayout):
+            return super().run_node(node)
+        # Dynamo's keys are the modules' ids, followed by a count if one is called again.
+        key = next(reversed(node.meta.get("nn_module_stack") or [""])).partition("@")[0]
+        args, _ = self.fetch_args_kwargs_from_env(node)
+        if args and isinstance(args[0], GraphModule):  # a checkpoint
+            return _Visitor(args[0], self._dry_run).run(*args[2:])
+        computes = not all(each.is_view for each in effects(node).operators)
+        with self._dry_run.calling(node.target, int(key) if key.isdecimal() else 0, computes):
+            return super().run_node(node)
+
+
+class FirstRun:
+    """Calls `function`. If its first call misses a kernel, all those of `graph` and its gradients compile at once."""
+
+    def __init__(self, function: Callable[..., Any], graph: Callable[..., Any]) -> None:
+        self._function = function
+        self._graph: Callable[..., Any] | None = graph
+
+    def __call__(self, *inputs: Any) -> Any:
+        if (graph := self._graph) is None:
+            return self._function(*inputs)
+        self._graph = None
+        token = compiler.BEFORE_COMPILING.set(functools.partial(_compile_ahead, graph, inputs, Modes.current()))
+        try:
+            with waiting("choosing, compiling and checking kernels"):
+                return self._function(*inputs)
+        finally:
+            compiler.BEFORE_COMPILING.reset(token)
+
+
+def _compile_ahead(graph: Callable[..., Any], inputs: Sequence[Any], modes: Modes) -> None:
+    """A failure only loses the gain of compiling side by side."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return
+    dry_run = DryRun()
+    try:
+        dry_run.run(graph, inputs, modes)
+    except Exception as error:
+        log.info("the dry run ended early: %s", summary(error))
+    for device in {device for _, device in dry_run.chosen}:
+        solutions = [ranked.solution for (_, where), ranked in dry_run.chosen.items() if where == device]
+        missing = {v for solution in solutions for v in solution.variants(device) if not compiler.is_cached(v)}
+        log.info("compiling %d kernels", len(missing))
+        if len(missing) <= _FEW_KERNELS or compiler.usable_cores() <= 2:
+            compiler.compile_together(missing)
+        else:
+            workers.compile_ahead([s for s in solutions if missing.intersection(s.variants(device))], device)

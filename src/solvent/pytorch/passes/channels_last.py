@@ -1,0 +1,180 @@
+"""Moves the chosen nodes to channels last, and keeps PyTorch's layout wherever it can be seen.
+
+The rewrite is right for any choice: each value whose strides may have changed is put back before a call that sees them.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from solvent.pytorch.passes import layout_costs
+from solvent.pytorch.passes.conversions import (
+    GradientLayout,
+    Layout,
+    cat_channels_last,
+    channels_last_order,
+    is_dense,
+    memory_order,
+    pad_channels_last,
+)
+from solvent.pytorch.passes.effects import Usage, effects, example, insert_on, is_call, name_of, tensor_of
+from solvent.pytorch.passes.fused_ops import Convolution, FusedOp
+from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, images_of, pinned_storages, role_of
+from solvent.pytorch.passes.routing import arguments_of
+
+_READS_STORAGE = "as_strided", "as_strided_scatter", "storage_offset", "data_ptr", "untyped_storage"
+
+
+def propagate_channels_last(graph: Graph, for_inductor: bool) -> None:
+    if any(name_of(node) in _READS_STORAGE for node in graph.nodes if is_call(node)):
+        return
+    shown = _show_results(graph)
+    usage = Usage(graph)
+    pinned = pinned_storages(graph, usage)
+    roles = {n: Role.SEES if n in shown or effects(n).storages & pinned else role_of(n) for n in graph.nodes}
+    if last := layout_costs.in_channels_last(roles, for_inductor):
+        _Rewriter(usage, roles, last, for_inductor).rewrite()
+    for node in shown:
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+
+
+def _follow_with(node: Node, function: Callable[..., Any]) -> Node:
+    """Adds a call that gives the same values as it gets, between the node and all its users."""
+    following = node.next
+    while following.op == "placeholder":
+        following = following.next
+    new = insert_on(function, node, before=following)
+    node.replace_all_uses_with(new, lambda user: user is not new)
+    return new
+
+
+def _show_results(graph: Graph) -> set[Node]:
+    """Marks where a result is made that later layers use too.
+
+    They must use the very tensor that is returned, or a gradient with respect to that tensor would miss them.
+    """
+    results = [node for node in graph.output_node().all_input_nodes if len(node.users) > 1 and is_call(node)]
+    return {_follow_with(node, operator.pos) for node in results if getattr(example(node), "requires_grad", False)}
+
+
+def _last(node: Node, dtype: torch.dtype | None = None) -> Layout:
+    return Layout(channels_last_order(example(node).dim()), False, dtype)
+
+
+def _as_in_pytorch(node: Node) -> Layout:
+    return Layout(memory_order(example(node)), is_dense(example(node)))
+
+
+class _Rewriter:
+    def __init__(self, usage: Usage, roles: dict[Node, Role], last: set[Node], for_inductor: bool) -> None:
+        self._usage, self._roles, self._last, self._for_inductor = usage, roles, last, for_inductor
+        self._changed: set[Node] = set()
+        """The values whose strides may not be PyTorch's."""
+        self._copies: dict[tuple[Node, bool], Node] = {}
+        """By value, and whether in channels last. One serves all users, up to a write or a change of modes."""
+
+    def rewrite(self) -> None:
+        for node, role in self._roles.items():
+            if node.op == "placeholder":
+                self._keep_gradient_layout(node)
+            elif node in self._last:
+                self._move(node)
+            else:
+                self._keep(node, role)
+            if (found := effects(node)).is_opaque:
+                self._copies.clear()
+            for key in [key for key in self._copies if found.writes & effects(key[0]).storages] if found.writes else ():
+                del self._copies[key]
+
+    def _keep_gradient_layout(self, node: Node) -> None:
+        """The caller can see the gradient of an argument. A convolution looks after that of its weight."""
+        x, usage = tensor_of(node), self._usage
+        if x is None or not x.requires_grad or x.dim() < 3 or isinstance(x, torch.nn.Parameter) or not is_dense(x):
+            return
+        if (
+            torch.is_grad_enabled()
+            and node.users
+            and not usage.is_written(node)
+            and not effects(node).storages & usage.outputs
+        ):
+            _follow_with(node, GradientLayout(_as_in_pytorch(node)))
+
+    def _move(self, node: Node) -> None:
+        self._separate_copy(node)
+        for image in images_of(node):
+            if tensor_of(image) is not None and not has_one_layout(example(image)) and not self._gives_last(image):
+                is_operand = (
+                    isinstance(node.target, Convolution) and len(image.users) == 1 and node.args[1] is not image
+                )
+                layout = _last(image, node.target.dtype if is_operand else None)  # type: ignore[union-attr]
+                converted = self._convert(image, node, True, layout)
+                if isinstance(node.target, FusedOp):  # the image may be the weight too
+                    node.args = *(converted if each is image else each for each in node.args[:2]), *node.args[2:]
+                else:
+                    node.replace_input_with(image, converted)
+        self._changed.add(node)
+        if isinstance(node.target, FusedOp):
+            node.target = replace(node.target, channels_last=True)
+            # A kernel is fixed to the strides that a trace gives its gradient, and Inductor can make any for free.
+            if self._for_inductor and example(node).requires_grad and not self._usage.may_change(node, node):
+                self._adopt(_follow_with(node, GradientLayout(_last(node))), node)
+        else:
+            _keep_channels_last(node)
+
+    def _gives_last(self, node: Node) -> bool:
+        return node in self._last and isinstance(node.target, FusedOp | GradientLayout)
+
+    def _keep(self, node: Node, role: Role) -> None:
+        unwanted = {Role.SEES: self._changed, Role.FOLLOWS: self._last}.get(role, ())
+        for value in [each for each in node.all_input_nodes if each in unwanted]:
+            if tensor_of(value) is not None:  # several results are converted one by one, once they are taken apart
+                node.replace_input_with(value, self._convert(value, node, False, _as_in_pytorch(value)))
+        if role is Role.RESETS or self._changed.isdisjoint(node.all_input_nodes):
+            return
+        self._changed.add(node)
+        self._separate_copy(node)
+        if node.op == "call_method" and node.target in ("view", "view_as"):
+            node.target = node.target.replace("view", "reshape")
+            if "size" in node.kwargs:
+                node.args, node.kwargs = (*node.args, node.kwargs["size"]), {}
+
+    def _separate_copy(self, node: Node) -> None:
+        """A reshape that copies in PyTorch's layout may be a view in another, which shows if either can change."""
+        if name_of(node) in (*RESHAPES, "contiguous"):
+            source, usage = node.all_input_nodes[0], self._usage
+            is_copy = not effects(node).storages & effects(source).storages
+            is_shown = effects(source).storages & usage.outputs or usage.is_written(source, node)
+            if is_copy and (is_shown or usage.may_change(node, node)):
+                self._adopt(_follow_with(node, torch.clone), node)
+
+    def _adopt(self, new: Node, node: Node) -> None:
+        self._changed.add(new)
+        self._usage.places[new] = self._usage.places[node]
+        if node in self._last:
+            self._last.add(new)
+
+    def _convert(self, value: Node, user: Node, is_last: bool, layout: Layout) -> Node:
+        if (value, is_last) not in self._copies:
+            self._copies[value, is_last] = insert_on(layout, value, before=user)
+        return self._copies[value, is_last]
+
+
+def _keep_channels_last(node: Node) -> None:
+    """Replaces a call whose result would not be in channels last."""
+    name, rank = name_of(node), getattr(tensor_of(node), "ndim", 0)
+    if name == "contiguous":
+        node.op, node.target, node.args = "call_function", _last(node), node.args[:1]
+    elif name in ("cat", "concat") and (given := arguments_of(node, lambda tensors, dim=0: None)):
+        if all(example(each).dim() == rank for each in given["tensors"]):
+            node.target, node.args, node.kwargs = cat_channels_last, tuple(given.values()), {}
+    elif name == "pad":
+        given = arguments_of(node, lambda input, pad, mode="constant", value=None: None)
+        if given.get("mode") == "constant" and len(given["pad"]) <= 2 * (rank - 2):
+            node.target, node.args, node.kwargs = pad_channels_last, (given["input"], given["pad"], given["value"]), {}

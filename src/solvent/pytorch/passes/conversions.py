@@ -1,0 +1,138 @@
+"""The calls that move a graph's values between layouts. Each looks at its tensor, and copies only if it must."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from solvent.core.calls import fast_apply, is_differentiating, is_traced
+from solvent.core.options import CURRENT, Options
+from solvent.core.tensor_spec import DTYPE_NAMES, Shape, TensorSpec, dense_strides
+from solvent.ops.common.dispatch import dispatch, runner
+from solvent.ops.common.field_problem import FORWARD
+from solvent.ops.tensor_op.problem import TensorOpProblem
+from solvent.pytorch.passes.effects import shape_of, strides_of
+
+_MIN_KERNEL_ELEMENTS = 2**18
+"""PyTorch's copy does not tile a transposition. Below this size that costs less than one more kernel to compile."""
+
+
+def channels_last_order(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
+
+
+def memory_order(tensor: Tensor) -> Shape:
+    """Its dimensions, outermost first. Where sizes of 1 leave a choice, a usual layout with these very strides wins."""
+    shape, strides, rank = shape_of(tensor), strides_of(tensor), tensor.dim()
+    for order in (tuple(range(rank)), channels_last_order(rank))[: 1 + (rank > 2)]:
+        if strides == dense_strides(shape, order):
+            return order
+    return tuple(sorted(range(rank), key=lambda dim: (-strides[dim], shape[dim] == 1)))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements neither overlap nor leave gaps."""
+    shape = shape_of(tensor)
+    wanted = dense_strides(shape, memory_order(tensor))
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides_of(tensor), wanted, strict=True))
+
+
+def _inverse(order: Shape) -> list[int]:
+    return [order.index(dim) for dim in range(len(order))]
+
+
+def _resolve_copy(
+    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+) -> tuple[Callable[..., Any], bool]:
+    (x,), (dtype, order) = tensors, arguments
+    run, is_final = runner(
+        TensorOpProblem(FORWARD, TensorSpec.of(x), "copy", to=dtype, order=order), x.device, settings
+    )
+    shape, strides = tuple(x.shape), dense_strides(x.shape, order)
+    return lambda x: run((x,))[0].as_strided_(shape, strides), is_final
+
+
+def _copied(x: Tensor, dtype: torch.dtype, order: Shape, settings: Options) -> Tensor:
+    if is_traced() and not settings.dry_run:  # Inductor folds this into the kernel that makes x
+        return (
+            x.permute(order)
+            .to(dtype, copy=True, memory_format=torch.contiguous_format)
+            .permute(_inverse(order))
+            .clone()
+        )
+    if (
+        x.dtype in DTYPE_NAMES
+        and x.numel() >= _MIN_KERNEL_ELEMENTS
+        and not torch._C._functorch.is_legacy_batchedtensor(x)
+    ):
+        return dispatch(_resolve_copy, (x,), (dtype, order), settings)  # type: ignore[no-any-return]
+    return x.new_empty_strided(x.shape, dense_strides(x.shape, order), dtype=dtype).copy_(x)
+
+
+class SolventLayout(torch.autograd.Function):
+    """A copy, or a view if `there` is None. Its gradient goes `back`, as hooks and callers may `view` that."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Any, back: Layout, settings: Options) -> Tensor:
+        ctx.back, ctx.dtype, ctx.settings = back, x.dtype, settings
+        return x.view_as(x) if there is None else _copied(x, there[0], there[1], settings)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.back.convert(gradient, ctx.dtype, ctx.settings), None, None, None
+
+
+_apply = fast_apply(SolventLayout)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Call it to get a tensor in this order of dimensions."""
+
+    order: Shape
+    is_exact: bool
+    """Otherwise any strides will do whose innermost dimension is the right one, such as those of a slice."""
+    dtype: torch.dtype | None = None
+    """A cast that may be part of a copy."""
+    __name__ = "in_layout"
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.convert(x, x.dtype, None)
+
+    def convert(self, x: Tensor, dtype: torch.dtype, settings: Options | None) -> Tensor:
+        if x.dtype == dtype:
+            if x.stride() == dense_strides(x.shape, self.order) if self.is_exact else x.stride(self.order[-1]) == 1:
+                return x
+            if (moved := x.permute(self.order)).is_contiguous():  # only the strides of sizes of 1 differ
+                return moved.view(-1).view(moved.shape).permute(_inverse(self.order))
+        there, settings = (self.dtype or dtype, self.order), settings or CURRENT.get()
+        if not is_differentiating(x):
+            return _copied(x, *there, settings)
+        return _apply(x, there, Layout(memory_order(x), False), settings)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, eq=False)
+class GradientLayout:
+    """Call it to get a view whose gradient goes on in this layout."""
+
+    layout: Layout
+    __name__ = "with_gradient_layout"
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _apply(x, None, self.layout, CURRENT.get()) if is_differentiating(x) else x
+
+
+def cat_channels_last(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """PyTorch's own falls back to channels first in 1D, and for slices whose layout it cannot tell."""
+    moved = channels_last_order(tensors[0].dim()).index(dim % tensors[0].dim())
+    return torch.cat([tensor.movedim(1, -1) for tensor in tensors], moved).movedim(-1, 1)
+
+
+def pad_channels_last(x: Tensor, pad: Sequence[int], value: float | None) -> Tensor:
+    """Constant padding of spatial dimensions."""
+    return F.pad(x.movedim(1, -1), (0, 0, *pad), value=value).movedim(-1, 1)

@@ -1,0 +1,121 @@
+"""What each node of a graph does with the layout of its inputs."""
+
+from __future__ import annotations
+
+import enum
+import math
+import operator
+from collections.abc import Hashable
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from solvent.core.tensor_spec import DTYPE_NAMES
+from solvent.pytorch.passes.conversions import is_dense
+from solvent.pytorch.passes.effects import Usage, effects, example, is_call, name_of, shape_of, tensor_of
+from solvent.pytorch.passes.fused_ops import FusedOp, SampleNorm
+
+
+class Role(enum.Enum):
+    FOLLOWS = enum.auto()
+    """It can run in channels last, and its result is then in channels last."""
+    PASSES_ON = enum.auto()
+    """Its values are right for any strides, but its result's strides may depend on them."""
+    RESETS = enum.auto()
+    """It takes any strides, and its result's do not depend on them."""
+    SEES = enum.auto()
+    """It must get PyTorch's strides. So must every call that is not known here."""
+
+
+_POOLS = {f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in (2, 3)}
+_FOLLOWING = {*_POOLS, "cat", "concat", "pad", "interpolate", "contiguous", "batch_norm", "prelu"}
+_CHANNEL_DROPOUTS = F.dropout1d, F.dropout2d, F.dropout3d
+"""They draw one number a channel. Plain dropout draws in the order of memory, so its mask would change."""
+RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten"}
+_PASSING = {*RESHAPES, "unflatten", "stack", "matmul", "bmm"}
+_RESETTING = {"linear", "layer_norm", "softmax", "new_empty", "new_zeros", "new_ones", "new_full", "size", "numel"}
+_SLICES = {"slice", "split", "split_with_sizes", "expand", "alias", "detach", "_to_copy", "clone", "copy_"}
+_PERMUTATIONS = {"permute", "transpose", "t", "unsqueeze", "squeeze", "select", "unbind"}
+_ELEMENT_WISE = {"gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "mish", "elu", "silu", "softplus"}
+"""Activations that not every release of PyTorch tags as pointwise."""
+
+
+def is_image(node: Node) -> bool:
+    """Whether it gives floating-point tensors that have channels and one to three spatial dimensions."""
+    values = tree_leaves(example(node))
+    return bool(values) and all(
+        isinstance(v, torch.Tensor) and 3 <= v.dim() <= 5 and v.dtype in DTYPE_NAMES for v in values
+    )
+
+
+def has_one_layout(tensor: torch.Tensor) -> bool:
+    """With one channel or one pixel, the two layouts are the same in memory."""
+    shape = shape_of(tensor)
+    return shape[1] == 1 or math.prod(shape[2:]) == 1
+
+
+def images_of(node: Node) -> list[Node]:
+    """The inputs whose layout a following call takes on. Those that it only broadcasts do not count."""
+    if isinstance(node.target, FusedOp):
+        given = [each for each in node.args[:2] if isinstance(each, Node)]
+    else:
+        given = node.all_input_nodes
+    rank = tree_leaves(example(node))[0].dim()
+    return [each for each in given if is_image(each) and tree_leaves(example(each))[0].dim() == rank]
+
+
+def role_of(node: Node) -> Role:
+    found, name = effects(node), name_of(node)
+    if not is_call(node) or found.is_opaque:
+        return Role.SEES
+    if isinstance(node.target, SampleNorm) and node.target.function is F.layer_norm:
+        return Role.RESETS
+    following = Role.FOLLOWS if is_image(node) else Role.PASSES_ON
+    if isinstance(node.target, FusedOp) or (node.target is operator.getitem and tensor_of(node.args[0]) is None):
+        return following
+    if any(each.namespace != "aten" or each is torch.ops.aten.view.dtype for each in found.operators):
+        return Role.SEES
+    if "out" in node.kwargs or node.kwargs.get("memory_format", torch.preserve_format) is not torch.preserve_format:
+        return Role.SEES
+    is_own = node.op == "call_method" or str(getattr(node.target, "__module__", "")).startswith(("torch", "_operator"))
+    if not is_own:
+        return Role.SEES
+    if name in _FOLLOWING or node.target in _CHANNEL_DROPOUTS:
+        return following
+    if name in _PASSING:
+        return Role.PASSES_ON
+    if name in _RESETTING:
+        return Role.RESETS
+    others = {each.overloadpacket.__name__ for each in found.operators if not _is_element_wise(each)} - _SLICES
+    if not found.operators or found.has(torch.Tag.nondeterministic_seeded) or others - _PERMUTATIONS:
+        return Role.SEES
+    return Role.PASSES_ON if others else following
+
+
+def _is_element_wise(each: torch._ops.OpOverload) -> bool:
+    """Or a reduction."""
+    name = each.overloadpacket.__name__.removesuffix("_")
+    return torch.Tag.pointwise in each.tags or torch.Tag.reduction in each.tags or name in _ELEMENT_WISE
+
+
+def pinned_storages(graph: Graph, usage: Usage) -> set[Hashable]:
+    """Those whose sharing can be seen, so that no copy may stand in for any of their values."""
+    pinned: set[Hashable] = set(usage.inputs & usage.outputs)
+    seen: set[Hashable] = set()
+    for result in graph.output_node().all_input_nodes:
+        storages, tensor = effects(result).storages, tensor_of(result)
+        if storages & seen or tensor is None or not is_dense(tensor):
+            pinned |= storages
+        seen |= storages
+    values: dict[Hashable, list[Node]] = {}
+    for node in graph.nodes:
+        for storage in effects(node).writes:
+            # An earlier value that is read later must show this write, as must the caller's tensors.
+            is_shared = any(user > node for value in values.get(storage, ()) for user in value.users)
+            if is_shared or storage in usage.inputs or storage not in effects(node).storages:
+                pinned.add(storage)
+        for storage in effects(node).storages:
+            values.setdefault(storage, []).append(node)
+    return pinned

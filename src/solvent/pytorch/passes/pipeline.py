@@ -1,0 +1,51 @@
+"""The passes that `accelerate` and the backend of `torch.compile` run on each graph that Dynamo captures."""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch.fx import Graph, GraphModule
+from torch.utils._pytree import tree_leaves
+
+from solvent.pytorch.passes.channels_last import propagate_channels_last
+from solvent.pytorch.passes.effects import annotate, changes_metadata, example
+from solvent.pytorch.passes.fusion import add_residual_gradients, fuse
+from solvent.pytorch.passes.routing import protect_saved_inputs, route
+from solvent.pytorch.passes.simplify import simplify
+
+
+def optimized(captured: GraphModule, *, for_inductor: bool = False, keeps_layout: bool = False) -> GraphModule:
+    """A copy of the graph that runs on Solvent.
+
+    Args:
+        for_inductor: Leaves to Inductor what it fuses better.
+        keeps_layout: Every value keeps PyTorch's layout, since something may look at the inner ones.
+    """
+    graph = copy.deepcopy(captured.graph)
+    annotate(graph)
+    if _has_plain_tensors(graph):
+        if not any(map(changes_metadata, graph.nodes)):
+            simplify(graph)
+            fuse(graph, for_inductor)
+            if not keeps_layout:
+                propagate_channels_last(graph, for_inductor)
+            add_residual_gradients(graph)
+            if not for_inductor:  # under which nothing is changed in place
+                protect_saved_inputs(graph)
+        route(graph, for_inductor)
+    result = GraphModule(captured, graph)
+    for node in graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+        name, inner = node.args[0].target, getattr(captured, node.args[0].target)
+        for placeholder, given in zip(inner.graph.find_nodes(op="placeholder"), node.args[1:], strict=True):
+            placeholder.meta["tensor_dict"] = given.meta.get("tensor_dict", {})  # which marks a buffer
+        setattr(result, name, optimized(inner, for_inductor=for_inductor, keeps_layout=keeps_layout))
+        getattr(result, name).meta.update(inner.meta)
+    return result
+
+
+def _has_plain_tensors(graph: Graph) -> bool:
+    """A subclass, such as a sharded or quantised tensor, has its own idea of each operator."""
+    tensors = (each for node in graph.nodes for each in tree_leaves(example(node)) if isinstance(each, torch.Tensor))
+    return all(type(each) is torch._subclasses.FakeTensor and each.layout is torch.strided for each in tensors)

@@ -1,0 +1,86 @@
+"""Drops the calls that do nothing, and makes the order of in-place calls visible in the graph's edges."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+
+from solvent.pytorch.passes.effects import Usage, effects, example, is_call, name_of, set_effects, strides_of, tensor_of
+from solvent.pytorch.passes.routing import arguments_of
+
+_DROPOUTS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout
+_CASTS = "to", "type_as", "float", "half", "bfloat16", "double", "type", "cuda"
+_SCALINGS = operator.mul, operator.truediv
+
+
+def simplify(graph: Graph) -> None:
+    for node in graph.nodes:
+        if _returns_its_input(node):
+            _skip(node)
+        elif node.target is torch._C._log_api_usage_once:
+            graph.erase_node(node)
+    _follow_writes(graph)
+    usage = Usage(graph)
+    for node in graph.nodes:
+        if _is_idle_scaling(node, usage):
+            _skip(node)
+    graph.eliminate_dead_code(_is_impure)
+
+
+def _returns_its_input(node: Node) -> bool:
+    if not is_call(node) or not node.args or tensor_of(node.args[0]) is None:
+        return False
+    if node.target in _DROPOUTS:  # Dynamo's fake result is a copy, but the real one is not
+        given = arguments_of(node)
+        return bool(given) and (given["training"] is False or given["p"] == 0)
+    is_cast = node.op == "call_method" and name_of(node) in _CASTS and "memory_format" not in node.kwargs
+    return is_cast and example(node) is example(node.args[0])
+
+
+def _is_idle_scaling(node: Node, usage: Usage) -> bool:
+    """Such as the division by `output_scale_factor` that ends each block of a diffusion model."""
+    if node.target not in _SCALINGS or type(node.args[1]) not in (int, float) or node.args[1] != 1:
+        return False
+    source, x, y = node.args[0], tensor_of(node.args[0]), tensor_of(node)
+    if not isinstance(source, Node) or x is None or y is None:
+        return False
+    is_alike = (x.dtype, x.requires_grad, strides_of(x)) == (y.dtype, y.requires_grad, strides_of(y))
+    return is_alike and not usage.may_change(source, node) and not usage.may_change(node, node)
+
+
+def _skip(node: Node) -> None:
+    """Its users get its first input, whose memory then stands for that of its result."""
+    source = node.all_input_nodes[0]
+    old, new, later = effects(node).storages, effects(source).storages, node.next
+    while old != new and later.op != "root":
+        found = effects(later)
+        if old & (found.storages | found.writes):
+            storages, writes = (each - old | new if each & old else each for each in (found.storages, found.writes))
+            set_effects(later, replace(found, storages=storages, writes=writes))
+            if example(later) is example(node):
+                later.meta["example_value"] = example(source)
+        later = later.next
+    node.replace_all_uses_with(source)
+    node.graph.erase_node(node)
+
+
+def _follow_writes(graph: Graph) -> None:
+    """After `x.relu_()`, the later users of x become users of that call."""
+    places = Usage(graph).places
+    for node in graph.nodes:
+        for source in node.all_input_nodes if effects(node).writes and tensor_of(node) is not None else ():
+            if example(source) is example(node):
+                for user in [user for user in source.users if places[user] > places[node]]:
+                    user.replace_input_with(source, node)
+
+
+def _is_impure(node: Node) -> bool:
+    """A call whose result is unused still counts if it draws random numbers, or may have effects of its own."""
+    found = effects(node)
+    is_foreign = any(each.namespace not in ("aten", "prims") for each in found.operators)
+    is_random = found.has(torch.Tag.nondeterministic_seeded)
+    return not is_call(node) or found.is_opaque or bool(found.writes) or is_foreign or is_random
