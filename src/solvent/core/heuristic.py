@@ -42,7 +42,11 @@ _layers: BoundedCache[Hashable, _Layer] = BoundedCache(8192)
 
 
 def guesses(
-    defaults: Sequence[Solution], space: Callable[[], Iterable[Solution]], device: Device, limit: WorkspaceLimit
+    defaults: Sequence[Solution],
+    space: Callable[[], Iterable[Solution]],
+    device: Device,
+    limit: WorkspaceLimit,
+    is_replayed: bool,
 ) -> dict[Solution, float | None]:
     """`defaults` and the best of `space`, the best first, each with its estimated seconds.
 
@@ -61,7 +65,7 @@ def guesses(
 
     order = sorted(defaults, key=place)
     own = sorted((s for s in seconds if s.solver.family != "vendor"), key=seconds.__getitem__)
-    best, price = _cheapest(own, seconds, device, limit)
+    best, price = _cheapest(own, seconds, device, limit, 0 if is_replayed else _EAGER_SHARE)
     stays = favourite not in seconds or (
         favourite.solver.family == "vendor"
         and not (best and _has_lost(favourite, near) and seconds[best] * price * _VENDOR_MARGIN < seconds[favourite])
@@ -127,14 +131,14 @@ def _estimates(solutions: Iterable[Solution], near: Sequence[Neighbour], device:
 
 
 def _cheapest(
-    solutions: Sequence[Solution], seconds: dict[Solution, float], device: Device, limit: WorkspaceLimit
+    solutions: Sequence[Solution], seconds: dict[Solution, float], device: Device, limit: WorkspaceLimit, share: float
 ) -> tuple[Solution | None, float]:
     """The best of solutions in order of time, once host time and compiling count, and the factor for its compiling."""
     best: tuple[Solution | None, float] = None, 1.0
     least, layer = math.inf, _layers.get(layer_key(solutions[0].problem, device)) if solutions else None
 
     def cost(solution: Solution, host: float) -> float:
-        return seconds[solution] * math.pow(max(1.0, host * device.is_gpu / seconds[solution]), _EAGER_SHARE)
+        return seconds[solution] * math.pow(max(1.0, host * device.is_gpu / seconds[solution]), share)
 
     for solution in solutions:
         if cost(solution, _CALL_SECONDS + _LAUNCH_SECONDS) >= least:  # planning is slow, and no later one can win

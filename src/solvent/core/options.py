@@ -41,6 +41,7 @@ class Options(NamedTuple):
     dry_run: Any = None
     """During a dry run of a model, what hears of each problem and answers it in place of the selection."""
     cuda_graphs: bool | None = None
+    """It stays None if the environment says nothing: models are then replayed, and other calls are taken not to be."""
 
 
 CURRENT: ContextVar[Options] = ContextVar("solvent_options", default=Options())  # noqa: B039
@@ -73,7 +74,8 @@ def options(
         solvers: Switches by solver id or prefix, such as `{"conv.gemm": False}`.
         check_numerics: "warn" or "raise" (also True) when a result holds NaN or infinity; or "off".
         log_calls: Whether each call logs a command that replays it.
-        cuda_graphs: Whether an accelerated model that waits for the host may be replayed as a CUDA graph.
+        cuda_graphs: False keeps an accelerated model from being replayed as a CUDA graph. True says that calls
+            will be replayed, so that the heuristic leaves out the host's time.
     """
     old = CURRENT.get()
     if workspace_limit is not None and (type(workspace_limit) is not int or workspace_limit < 0):
@@ -130,16 +132,16 @@ def _resolved(settings: Options, default_mode: str) -> Options:
         # An alias must not start a search that Solvent's own setting rules out.
         find_enforce=settings.find_enforce or _from_environment("find_enforce", own_mode == "fast") or "none",
         check_numerics=settings.check_numerics or _from_environment("check_numerics") or "off",
-        log_calls=_flag(settings.log_calls, "log_calls", default=False),
-        cuda_graphs=_flag(settings.cuda_graphs, "cuda_graphs", default=True),
+        log_calls=bool(_flag(settings.log_calls, "log_calls")),
+        cuda_graphs=_flag(settings.cuda_graphs, "cuda_graphs"),
     )
 
 
-def _flag(option: bool | None, name: str, default: bool) -> bool:
+def _flag(option: bool | None, name: str) -> bool | None:
     if option is not None:
         return option
     setting = environment.get(switches.variable(name))
-    return switches.is_on(setting) if setting else default
+    return switches.is_on(setting) if setting else None
 
 
 def workspace_limit(settings: Options) -> int | None:

@@ -77,7 +77,7 @@ class Knowledge:
     @functools.cached_property
     def guesses(self) -> dict[Solution, float | None]:
         """The heuristic's order and times, whatever this problem's own records say."""
-        return heuristic.guesses(self.defaults, self._space, self.device, self.limit)
+        return heuristic.guesses(self.defaults, self._space, self.device, self.limit, bool(self.settings.cuda_graphs))
 
     def _space(self) -> list[Solution]:
         """What tuning tries, and what is compiled already though its solver does not put it forward for this size."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from solvent.core.options import CURRENT, applied
+from solvent.pytorch.modes import for_graph
 from solvent.pytorch.routes import cpu_gains_from_graphs
 
 
@@ -32,7 +35,19 @@ def compile_graph(
     for new, old in zip(ours.graph.find_nodes(op="placeholder"), graph.graph.find_nodes(op="placeholder"), strict=True):
         new._dynamo_source = getattr(old, "_dynamo_source", None)
     unchanged = GraphModule(ours, copy.deepcopy(ours.graph))  # Inductor rewrites the graph that it is given
-    return FirstRun(inductor(ours, inputs), unchanged.forward)
+    _declare_operators()
+    with applied(for_graph(CURRENT.get())):
+        return FirstRun(inductor(ours, inputs), unchanged.forward)
+
+
+@functools.cache
+def _declare_operators() -> None:
+    """Inductor prints the inputs of an unknown operator when it first meets it, which deep in a ResNet never ends."""
+    from torch._inductor import lowering
+
+    for name in torch.ops.solvent:
+        if (operator := getattr(torch.ops.solvent, name).default) not in lowering.lowerings:
+            lowering.make_fallback(operator, layout_constraint=lowering.constrain_to_fake_tensors)
 
 
 def _guard_on_settings() -> None:

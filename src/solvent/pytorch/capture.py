@@ -24,9 +24,10 @@ from unittest import mock
 import torch
 from torch import nn
 from torch._C._dynamo import eval_frame
-from torch._dynamo import convert_frame, pgo, trace_rules, utils
+from torch._dynamo import convert_frame, pgo, symbolic_convert, trace_rules, utils
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.variables import ConstantVariable
 from torch.fx import GraphModule
 from torch.nn.modules.module import _has_any_global_hook
 
@@ -87,6 +88,22 @@ def inlined_call(module: Any, forward: Forward, args: tuple[Any, ...], kwargs: d
         if batch_norms.needs_our_forward(module) and not any(hooks_of(module)):
             return batch_norms.forward(module, *args, **kwargs)
     return module._call_impl(*args, **kwargs)
+
+
+def _with_text(symbol: str) -> Callable[..., Any]:
+    """PyTorch 2.11 breaks the graph where a tensor is compared with a string, as in the frame cache of video VAEs."""
+    compare = symbolic_convert.compare_op_handlers[symbol]
+
+    def handle(tracer: Any, operands: list[Any], named: Any) -> Any:
+        a, b = operands
+        if a.is_tensor() and b.is_python_constant() and type(b.as_python_constant()) is str:
+            return ConstantVariable.create(symbol == "!=")
+        return compare(tracer, operands, named)
+
+    return handle
+
+
+_COMPARISONS = {symbol: _with_text(symbol) for symbol in ("==", "!=")}
 
 
 class Captures:
@@ -228,7 +245,8 @@ class _Variant:
         _compiling.is_active = True
         try:
             sizes = mock.patch.object(pgo, "_CODE_STATE", self._sizes)
-            with torch._dynamo.config.patch(_SETTINGS), sizes, warnings.catch_warnings(action="ignore"):
+            comparisons = mock.patch.dict(symbolic_convert.compare_op_handlers, _COMPARISONS)
+            with torch._dynamo.config.patch(_SETTINGS), sizes, comparisons, warnings.catch_warnings(action="ignore"):
                 yield lambda: utils.graph_break_reasons[known:]
         finally:
             _compiling.is_active = False

@@ -13,13 +13,15 @@ from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from solvent.core.calls import saved_tensor_hooks
-from solvent.core.options import CURRENT, applied
+from solvent.core.options import CURRENT, Options, applied
 from solvent.errors import NotApplicableError
 from solvent.pytorch.cuda_graphs.policy import Replayer
 from solvent.pytorch.cuda_graphs.signature import signature_of
 from solvent.pytorch.dry_run import FirstRun
+from solvent.pytorch.modes import for_graph
 from solvent.pytorch.passes.effects import is_module_state
 from solvent.pytorch.passes.pipeline import optimized
+from solvent.runtime.cache import BoundedCache
 
 _BLIND_HOOKS = "torch.utils.checkpoint", "torch.autograd.graph"
 """PyTorch's own hooks on saved tensors, for checkpoints and for `save_on_cpu`, take any layout."""
@@ -43,13 +45,25 @@ class CapturedGraph:
         self._graph = _for_eager(optimized(captured))
         self._signature = signature_of(self._graph.graph)
         self._run = FirstRun(self._graph.forward, self._graph.forward)
+        self._settings: BoundedCache[Options, Options] = BoundedCache(16)
 
     @functools.cached_property
     def _in_pytorchs_layout(self) -> GraphModule:
         return _for_eager(optimized(self._captured, keeps_layout=True))
 
     def run(self, *inputs: Any) -> Any:
-        hooks, settings = saved_tensor_hooks(), CURRENT.get()
+        if (settings := self._settings.get(given := CURRENT.get())) is None:
+            settings = for_graph(given)
+            if not given.dry_run:
+                self._settings.put(given, settings)
+        token = CURRENT.set(settings)  # `applied` takes microseconds
+        try:
+            return self._run_with(settings, inputs)
+        finally:
+            CURRENT.reset(token)
+
+    def _run_with(self, settings: Options, inputs: tuple[Any, ...]) -> Any:
+        hooks = saved_tensor_hooks()
         is_seen = hooks is not None and getattr(hooks[0], "__module__", None) not in _BLIND_HOOKS
         if settings.dry_run:
             settings.dry_run.visit(self._in_pytorchs_layout if is_seen else self._graph, inputs)

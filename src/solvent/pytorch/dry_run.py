@@ -24,7 +24,7 @@ from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.core.ranking import Knowledge, Ranked
 from solvent.errors import SolventError
-from solvent.pytorch.modes import Modes
+from solvent.pytorch.modes import Modes, for_graph
 from solvent.pytorch.passes.conversions import GradientLayout, Layout
 from solvent.pytorch.passes.effects import effects, is_call
 from solvent.pytorch.passes.fused_ops import FusedOp
@@ -203,7 +203,7 @@ def _compile_ahead(graph: Callable[..., Any], inputs: Sequence[Any], modes: Mode
         return
     dry_run = DryRun()
     try:
-        dry_run.run(graph, inputs, modes)
+        dry_run.run(graph, inputs, modes._replace(settings=for_graph(modes.settings)))
     except Exception as error:
         log.info("the dry run ended early: %s", summary(error))
     for device in {device for _, device in dry_run.chosen}:

@@ -8,7 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from solvent.core.options import CURRENT, Options, applied
+from solvent.core.options import CURRENT, Options, applied, resolved
+
+
+def for_graph(settings: Options) -> Options:
+    """The settings of a graph's calls. The host's time does not count in choosing for them, unless replay is off."""
+    return settings._replace(cuda_graphs=resolved(settings).cuda_graphs is not False)
 
 
 class Modes(NamedTuple):

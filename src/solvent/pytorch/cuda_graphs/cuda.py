@@ -130,7 +130,8 @@ def capturing(device: torch.device, pool: Pool) -> Iterator[tuple[list[Any], Cal
 
     def begin() -> None:
         graphs.append(torch.cuda.CUDAGraph())
-        graphs[-1].capture_begin(pool.graph and pool.graph.pool(), capture_error_mode="thread_local")
+        # Relaxed, so that autograd's thread may end what this one began, and a data loader's may go on.
+        graphs[-1].capture_begin(pool.graph and pool.graph.pool(), capture_error_mode="relaxed")
 
     def end() -> None:
         with warnings.catch_warnings(action="ignore"):  # about an empty graph

@@ -134,7 +134,7 @@ class Replayer:
             return None
         used = history.usual_gradients() if self._signature.trained else ()
         settings = resolved(CURRENT.get())
-        if used is None or not settings.cuda_graphs or is_watching(settings) or not self._may_capture(inputs):
+        if used is None or settings.cuda_graphs is False or is_watching(settings) or not self._may_capture(inputs):
             return None
         self._attempts += 1
         del self._histories[key]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -120,22 +119,16 @@ class Recording:
                 if Modes.current() != inside:
                     raise NotApplicableError("it leaves the gradient mode or autocast changed")
             if self.used:
-                with self._on_this_thread():
-                    found = self._differentiate(leaves, results, [torch.zeros_like(results[p]) for p in self.used])
+                found = self._differentiate(leaves, results, [torch.zeros_like(results[p]) for p in self.used])
                 if any(each.layout is not torch.strided for each in found.values()):
                     raise NotApplicableError("it has a sparse gradient")
                 self._sizes = {place: each.nbytes for place, each in found.items()}
 
-    @contextmanager
-    def _on_this_thread(self) -> Iterator[None]:
-        """Only the thread that began a capture may end it."""
-        with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
-            yield
-
     def _differentiate(self, leaves: list[Any], results: Sequence[Any], gradients: list[Tensor]) -> dict[int, Tensor]:
         places = self.signature.trained
         outputs, sources = [results[place] for place in self.used], [leaves[place] for place in places]
-        found = torch.autograd.grad(outputs, sources, gradients, allow_unused=True)
+        with torch._C._DisableAutocast():
+            found = torch.autograd.grad(outputs, sources, gradients, allow_unused=True)
         return {place: each for place, each in zip(places, found, strict=True) if each is not None}
 
     def _capture_backward(
@@ -159,8 +152,7 @@ class Recording:
             return hook
 
         hooks = [leaves[place].register_hook(completes(place)) for place in self._sizes]
-        with self._on_this_thread():
-            found = self._differentiate(leaves, results, self.gradients)
+        found = self._differentiate(leaves, results, self.gradients)
         for hook in hooks:
             hook.remove()
         return [{place: found[place] for place in part} for part in parts]
