@@ -21,10 +21,11 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
+from solvent.core.calls import CALLS
 from solvent.core.options import CURRENT
 from solvent.errors import UsageError
 from solvent.pytorch.batch_norms import needs_our_forward
-from solvent.pytorch.cpu_layers import CPU_FORWARDS
+from solvent.pytorch.cpu_layers import cpu_forward
 from solvent.pytorch.routes import cpu_gains_from_graphs
 
 if TYPE_CHECKING:
@@ -55,6 +56,8 @@ class Forward:
         self.has_hooks = False
         """As the latest capture of a module above it found."""
         self.is_idle = _is_idle(module)
+        self.left_to_pytorch: tuple[Any, ...] | None = None
+        """The `_kind_of_call` of the latest one on the CPU that had nothing to gain."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         module = self.module()
@@ -66,8 +69,9 @@ class Forward:
         module: Any = self.module()
         if not (_is_on_gpu(module, args) or cpu_gains_from_graphs()):
             own = module.forward
-            if routed := CPU_FORWARDS.get(getattr(own, "__func__", None)):
+            if routed := cpu_forward(own, args):
                 return routed(own.__self__, *args, **kwargs)
+            self.left_to_pytorch = None if CURRENT.get().dry_run else _kind_of_call(args)
             return own(*args, **kwargs)
         if self.captures is None:
             from solvent.pytorch.capture import Captures  # it imports Dynamo, which takes seconds
@@ -76,14 +80,23 @@ class Forward:
         return self.captures.run(module, args, kwargs)
 
 
+def _kind_of_call(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """It need not hold all that a choice depends on, as PyTorch's result is right in any case."""
+    if args and type(x := args[0]) is Tensor and x.is_cpu:
+        return x.shape, x.dtype, CURRENT.get(), CALLS.generation
+    return None
+
+
 def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
         from solvent.pytorch import capture
 
         return capture.inlined_call(forward.module(), forward, args, kwargs)
+    module = sys._getframe(1).f_locals["self"]
+    if forward.left_to_pytorch and forward.left_to_pytorch == _kind_of_call(args):
+        return module._call_impl(*args, **kwargs)
     dynamo = eval_frame.set_eval_frame(None)
     try:
-        module = sys._getframe(1).f_locals["self"]
         if forward.module() is not module:  # a copy of its attributes, such as one of DataParallel's replicas
             forward = _adopt(module, forward)
         is_compiled = dynamo is not None and not hasattr(dynamo, "is_solvents")
@@ -99,9 +112,10 @@ def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         eval_frame.set_eval_frame(dynamo)
 
 
-eval_frame.set_code_exec_strategy(
-    _call.__code__, eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
-)
+# Dynamo must not compile these two as frames of their own.
+_SKIP = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
+eval_frame.set_code_exec_strategy(_call.__code__, _SKIP)
+eval_frame.set_code_exec_strategy(_kind_of_call.__code__, _SKIP)
 
 
 def _is_watched() -> bool:

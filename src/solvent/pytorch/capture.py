@@ -8,26 +8,22 @@ modules that it calls are then captured on their own.
 from __future__ import annotations
 
 import collections
-import gc
 import logging
-import threading
-import warnings
+import os
+import sys
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from traceback import FrameSummary
 from types import CodeType, FunctionType, MethodType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 from torch._C._dynamo import eval_frame
-from torch._dynamo import convert_frame, pgo, symbolic_convert, trace_rules, utils
+from torch._dynamo import convert_frame, pgo, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn
-from torch._dynamo.variables import ConstantVariable
 from torch.fx import GraphModule
 from torch.nn.modules.module import _has_any_global_hook
 
@@ -37,6 +33,7 @@ from solvent.pytorch import batch_norms
 from solvent.pytorch.accelerate import Forward, forward_of, hooks_of, prepare_capture
 from solvent.pytorch.captured import REPLAYS, CapturedGraph, Replays
 from solvent.pytorch.dry_run import GraphBreak
+from solvent.pytorch.dynamo_state import is_our_capture, own_state
 from solvent.pytorch.progress import waiting
 from solvent.runtime.precision import convolution_modes
 
@@ -46,64 +43,20 @@ MAX_COMPILES = 8
 """Of one function, in one mode. Calls that match none of those run as written."""
 _MAX_VARIANTS = 32
 _HOOK = "a module has hooks"
-_SETTINGS = {
-    # By default Dynamo misses hooks that come later, and a parameter whose type, layout or flags change in place.
-    "skip_nnmodule_hook_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "use_recursive_dict_tags_for_guards": False,
-    "skip_fsdp_guards": False,
-    # The graph runs under eager autograd, so DDP overlaps as it is, and the user's own backward code runs as written.
-    "optimize_ddp": False,
-    "capture_autograd_function": False,
-    "specialize_float": True,
-    "allow_unspec_int_on_nn_module": True,
-    "capture_scalar_outputs": False,
-    "capture_dynamic_output_shape_ops": False,
-    "assume_static_by_default": True,
-    "automatic_dynamic_shapes": True,
-    "nested_graph_breaks": False,
-    "allow_rnn": False,
-    "trace_numpy": False,
-    "error_on_recompile": False,
-    "recompile_limit": 256,
-    "run_gc_after_compile": False,
-}
 _LEAVE = ConvertFrameReturn(apply_to_code=False)
 """Runs a frame as written, without marking its code for the user's own compiling."""
 _MODULE: ContextVar[nn.Module] = ContextVar("solvent_module")
-_compiling = threading.local()
 torch.compiler.allow_in_graph([batch_norms.synchronized_batch_norm, batch_norms.cumulative_batch_norm])
-
-
-@torch.compiler.assume_constant_result
-def _is_our_capture() -> bool:
-    return getattr(_compiling, "is_active", False)
 
 
 def inlined_call(module: Any, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What Dynamo traces for a module with hooks. They are never traced, so they run and see what they always do."""
-    if _is_our_capture():
+    if is_our_capture():
         if forward.has_hooks:
             torch._dynamo.graph_break(msg=_HOOK)
         if batch_norms.needs_our_forward(module) and not any(hooks_of(module)):
             return batch_norms.forward(module, *args, **kwargs)
     return module._call_impl(*args, **kwargs)
-
-
-def _with_text(symbol: str) -> Callable[..., Any]:
-    """PyTorch 2.11 breaks the graph where a tensor is compared with a string, as in the frame cache of video VAEs."""
-    compare = symbolic_convert.compare_op_handlers[symbol]
-
-    def handle(tracer: Any, operands: list[Any], named: Any) -> Any:
-        a, b = operands
-        if a.is_tensor() and b.is_python_constant() and type(b.as_python_constant()) is str:
-            return ConstantVariable.create(symbol == "!=")
-        return compare(tracer, operands, named)
-
-    return handle
-
-
-_COMPARISONS = {symbol: _with_text(symbol) for symbol in ("==", "!=")}
 
 
 class Captures:
@@ -209,7 +162,11 @@ class _Variant:
             return ConvertFrameReturn()
         self._compiles[code] += 1
         module, failure = _MODULE.get(), None
-        with convert_frame.compile_lock, waiting(f"capturing {type(module).__name__}"), self._own_state() as reasons:
+        with (
+            convert_frame.compile_lock,
+            waiting(f"capturing {type(module).__name__}"),
+            own_state(self._sizes) as reasons,
+        ):
             try:
                 if owner := self._owner():
                     owner.watch(module)
@@ -236,26 +193,6 @@ class _Variant:
         result.guarded_code.guard_manager.id_matched_objs["solvent"] = weakref.ref(_Variant)  # type: ignore[attr-defined]
         return result
 
-    @contextmanager
-    def _own_state(self) -> Iterator[Callable[[], list[Any]]]:
-        """The block gets what lists the graph breaks so far."""
-        known, collects, logs = len(utils.graph_break_reasons), gc.isenabled(), logging.root.manager.disable
-        gc.disable()  # a trace makes millions of objects, and collecting meanwhile would take a quarter of its time
-        logging.disable(max(logs, logging.NOTSET if log.isEnabledFor(logging.INFO) else logging.ERROR))
-        _compiling.is_active = True
-        try:
-            sizes = mock.patch.object(pgo, "_CODE_STATE", self._sizes)
-            comparisons = mock.patch.dict(symbolic_convert.compare_op_handlers, _COMPARISONS)
-            with torch._dynamo.config.patch(_SETTINGS), sizes, comparisons, warnings.catch_warnings(action="ignore"):
-                yield lambda: utils.graph_break_reasons[known:]
-        finally:
-            _compiling.is_active = False
-            del utils.graph_break_reasons[known:]
-            logging.disable(logs)
-            gc.collect(0)  # the trace's cycles hold the model
-            if collects:
-                gc.enable()
-
     def _note(self, reason: str, stack: list[FrameSummary], code: CodeType) -> None:
         """Names the innermost line that is neither PyTorch's nor ours."""
         places = [(code.co_filename, code.co_firstlineno), *((each.filename, each.lineno or 0) for each in stack)]
@@ -264,7 +201,7 @@ class _Variant:
         self.breaks[GraphBreak(*(own or places)[-1], text)] = None
 
 
-_LIBRARIES = (*(package.__path__[0] for package in (torch, __import__("solvent"))), "<")
+_LIBRARIES = (*(f"{package.__path__[0]}{os.sep}" for package in (torch, sys.modules["solvent"])), "<")
 
 
 def _reason(error: Exception) -> str:

@@ -7,21 +7,23 @@ import weakref
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
-from solvent.core.calls import saved_tensor_hooks
+from solvent.core.calls import CALLS, saved_tensor_hooks
 from solvent.core.options import CURRENT, Options, applied
 from solvent.errors import NotApplicableError
 from solvent.pytorch.cuda_graphs.policy import Replayer
 from solvent.pytorch.cuda_graphs.signature import signature_of
 from solvent.pytorch.dry_run import FirstRun
 from solvent.pytorch.modes import for_graph
-from solvent.pytorch.passes.effects import is_module_state
+from solvent.pytorch.passes.effects import example, is_module_state
 from solvent.pytorch.passes.pipeline import optimized
 from solvent.runtime.cache import BoundedCache
+from solvent.runtime.collector import COLLECTOR_PAUSED
 
 _BLIND_HOOKS = "torch.utils.checkpoint", "torch.autograd.graph"
 """PyTorch's own hooks on saved tensors, for checkpoints and for `save_on_cpu`, take any layout."""
@@ -46,6 +48,9 @@ class CapturedGraph:
         self._signature = signature_of(self._graph.graph)
         self._run = FirstRun(self._graph.forward, self._graph.forward)
         self._settings: BoundedCache[Options, Options] = BoundedCache(16)
+        inputs = captured.graph.find_nodes(op="placeholder")
+        self._sizes = [place for place, node in enumerate(inputs) if isinstance(example(node), torch.SymInt)]
+        self._seen_sizes: BoundedCache[tuple[int, ...], None] = BoundedCache(8192)
 
     @functools.cached_property
     def _in_pytorchs_layout(self) -> GraphModule:
@@ -58,7 +63,12 @@ class CapturedGraph:
                 self._settings.put(given, settings)
         token = CURRENT.set(settings)  # `applied` takes microseconds
         try:
-            return self._run_with(settings, inputs)
+            if not self._sizes or (sizes := tuple([inputs[place] for place in self._sizes])) in self._seen_sizes:
+                return self._run_with(settings, inputs)
+            # Most new sizes never come again. Their thousands of objects would soon start a full garbage collection.
+            self._seen_sizes.put(sizes, None)
+            with COLLECTOR_PAUSED, CALLS.temporarily():
+                return self._run_with(settings, inputs)
         finally:
             CURRENT.reset(token)
 

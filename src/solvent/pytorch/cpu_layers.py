@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from solvent.core.options import CURRENT
 from solvent.pytorch import batch_norms
-from solvent.pytorch.routes import ROUTES
+from solvent.pytorch.routes import ROUTES, is_vendors
 
 
 def _routed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
@@ -58,7 +58,7 @@ def _instance_norm(m: Any, input: Tensor) -> Tensor:
     return _routed(F.instance_norm, input, None, None, m.weight, m.bias, True, 0.0, m.eps)
 
 
-CPU_FORWARDS: dict[Any, Callable[..., Tensor]] = {
+_FORWARDS: dict[Any, Callable[..., Tensor]] = {
     **{
         getattr(nn, name).forward: make(getattr(nn, name), getattr(F, function))
         for rank in (1, 2, 3)
@@ -73,3 +73,14 @@ CPU_FORWARDS: dict[Any, Callable[..., Tensor]] = {
     nn.InstanceNorm2d.forward: _instance_norm,  # all ranks share it
     nn.SyncBatchNorm.forward: batch_norms.forward,
 }
+
+
+def cpu_forward(own: Any, args: tuple[Any, ...]) -> Callable[..., Tensor] | None:
+    """What takes the place of a module's bound `forward` for these arguments. None if PyTorch's would run anyway."""
+    routed = _FORWARDS.get(getattr(own, "__func__", None))
+    if routed and isinstance(m := own.__self__, nn.modules.conv._ConvNd) and not CURRENT.get().dry_run:
+        layer = m.stride, m.padding, m.dilation, m.transposed, m.output_padding, m.groups
+        # A parametrization may have side effects, so its weight is computed only once.
+        if args and (weight := m._parameters.get("weight")) is not None and is_vendors(args[0], weight, layer):
+            return None
+    return routed

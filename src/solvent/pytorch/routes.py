@@ -52,6 +52,16 @@ def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], set
     return _constant(goes_to_pytorch(problem, x.device, settings), not settings.dry_run)
 
 
+def is_vendors(x: Any, weight: Any, layer: tuple[Any, ...]) -> bool:
+    """Whether PyTorch's own operator would run this convolution on the CPU."""
+    if not (type(x) is Tensor and x.is_cpu and type(weight) in (Tensor, torch.nn.Parameter)):
+        return False
+    try:
+        return dispatch(_resolve_convolution, (x, weight), layer, CURRENT.get())  # type: ignore[no-any-return]
+    except REFUSALS:
+        return False
+
+
 def cpu_gains_from_graphs() -> bool:
     """The CPU has no fused kernels, so only if a setting, such as the vendor off, wants Solvent in every call."""
     key = cpu_gains_from_graphs, (), (settings := CURRENT.get())
@@ -90,10 +100,9 @@ def _convolution(theirs: Callable[..., Tensor], transposed: bool) -> Callable[..
     ours, layer_of = getattr(functional, theirs.__name__), convolution_layer(transposed)
 
     def convolve(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not input.is_cuda:  # PyTorch's autograd is quicker, so it gets what its operator would run anyway
-            x, w, _, *layer = layer_of(input, *args, **kwargs)
-            if dispatch(_resolve_convolution, (x, w), tuple(layer), CURRENT.get()):
-                return theirs(input, *args, **kwargs)
+        x, w, _, *layer = layer_of(input, *args, **kwargs)
+        if is_vendors(x, w, tuple(layer)):  # PyTorch's autograd is quicker than ours
+            return theirs(input, *args, **kwargs)
         return ours(input, *args, **kwargs)  # type: ignore[no-any-return]
 
     return convolve

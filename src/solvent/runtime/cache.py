@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar, cast
 
 K = TypeVar("K")
@@ -19,6 +20,8 @@ class BoundedCache(dict[K, V]):
         super().__init__()
         self._capacity = capacity
         self._lock = threading.Lock()
+        self.generation = 0
+        """How often it has been cleared, for those who keep something derived from it."""
 
     def put(self, key: K, value: V) -> None:
         with self._lock:
@@ -29,6 +32,19 @@ class BoundedCache(dict[K, V]):
     def clear(self) -> None:
         with self._lock:
             super().clear()
+            self.generation += 1
+
+    @contextmanager
+    def temporarily(self) -> Iterator[None]:
+        """Drops afterwards what was added inside the block, by any thread."""
+        with self._lock:
+            newest = next(reversed(self), None)
+        try:
+            yield
+        finally:
+            with self._lock:
+                while self and next(reversed(self)) is not newest:
+                    self.popitem()
 
 
 def by_sizes(function: Callable[P, V]) -> Callable[P, V]:

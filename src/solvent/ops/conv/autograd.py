@@ -102,7 +102,8 @@ class Step:
         self.compute, self.is_final = choice.run, choice.is_final
         # The strides of dimensions of size 1 are how PyTorch tells the memory format.
         if 1 in shape and [spec.strides for spec in choice.invoker.outputs] != [strides]:
-            self.compute = lambda inputs: (choice.run(inputs)[0].as_strided_(shape, strides),)
+            run = self.compute
+            self.compute = lambda inputs: (run(inputs)[0].as_strided_(shape, strides),)
 
     def call(self, a: torch.Tensor, b: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Tensor:
         if is_differentiating(a, b, bias):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import threading
 import time
 import warnings
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from solvent.errors import NotApplicableError
+from solvent.runtime.collector import COLLECTOR_PAUSED
 
 _C: Any = torch._C
 
@@ -142,18 +142,12 @@ def capturing(device: torch.device, pool: Pool) -> Iterator[tuple[list[Any], Cal
         end()
         begin()
 
-    collects = gc.isenabled()
-    gc.disable()  # a collected object may call CUDA in a way that ends a capture
-    try:
-        with _aside(device):
-            begin()
-            try:
-                yield graphs, cut
-            except BaseException:
-                with suppress(RuntimeError):
-                    end()
-                raise
-            end()
-    finally:
-        if collects:
-            gc.enable()
+    with COLLECTOR_PAUSED, _aside(device):  # a collected object may call CUDA in a way that ends a capture
+        begin()
+        try:
+            yield graphs, cut
+        except BaseException:
+            with suppress(RuntimeError):
+                end()
+            raise
+        end()
