@@ -29,6 +29,7 @@ class Capture(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        assert function is not torch.ops.aten._local_scalar_dense.default, "a capture cannot read a value"
         given = dict(zip((each.name for each in function._schema.arguments), args, strict=False)) | kwargs
         for each in function._schema.arguments:
             if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running"):

@@ -323,3 +323,12 @@ def test_launches_that_overlap_wait_for_what_they_read(memory_format):
 
     expected = chain(overlaps=False)
     assert_close(chain(overlaps=True), expected, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("each_path")
+def test_a_frozen_calls_gradient_ignores_a_later_update_of_the_statistics():
+    x, mean, var = random(4, 3, 5, grad=True), random(3), random(3).exp()
+    expected = torch.autograd.grad(F.batch_norm(x, mean, var).relu().square().sum(), x)
+    y = solvent.functional.batch_norm_activation(x, mean, var)
+    solvent.functional.batch_norm(x.detach() + 5, mean, var, training=True, momentum=1.0)
+    torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x), expected)

@@ -1,6 +1,7 @@
 """Only what is safe is captured and fused, and every later change is seen."""
 
 import copy
+import functools
 import gc
 import io
 import random as python_random
@@ -10,10 +11,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from small_models import CHAINS, SETTINGS, assert_alike, image, net, operations, pair
-from support import random
+from support import DEVICE, random
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import solvent
 from solvent.pytorch import progress
@@ -325,3 +327,114 @@ def test_a_long_wait_shows_on_a_terminal_only(monkeypatch):
         stream.isatty = lambda answer=is_terminal: answer
         solvent.accelerate(net())(image())
         assert ("Solvent is capturing Net" in stream.getvalue()) == is_terminal
+
+
+def _without_autocast(self, x):
+    y = self.other(self.conv(x))
+    with torch.autocast(x.device.type, enabled=False):
+        return y.float().softmax(-1)
+
+
+def _indexes_without_gradient(self, x):
+    with torch.no_grad(), torch.autocast(x.device.type):
+        return self.conv(x).index_select(1, self.index)
+
+
+def test_an_exception_leaves_the_with_blocks_of_a_graph():
+    ours = solvent.accelerate(net(_without_autocast).float())
+    with torch.autocast(DEVICE.torch_device.type):
+        y = checkpoint(ours, image(torch.float32), use_reentrant=False)  # whose second run ends by an exception
+    with torch.autograd.set_multithreading_enabled(False):
+        y.square().sum().backward()
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
+
+    ours = solvent.accelerate(net(_indexes_without_gradient).cpu())
+    ours.index = torch.tensor([9])
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        ours(image().cpu())
+    assert torch.is_grad_enabled()
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def _falls_back(self, x):
+    y = self.bn(self.conv(x)).relu()
+    try:
+        return y + torch.linalg.cholesky(-torch.eye(6).to(x))
+    except RuntimeError:
+        return y * 2
+
+
+@functools.cache
+def _noise():
+    return torch.randn(6).to(image())
+
+
+def _with_generator(self, x):
+    return self.conv(x) * self.generator.random()
+
+
+def _encodes(self, x):
+    return self.encoder(self.conv(x).flatten(2), src_key_padding_mask=torch.arange(4).expand(3, 4).to(x.device) > 2)
+
+
+@pytest.mark.parametrize("forward", [_falls_back, lambda m, x: m.conv(x) + _noise(), _with_generator, _encodes])
+def test_what_dynamo_would_change_runs_as_written(forward):
+    model = net(forward)
+    model.generator = python_random.Random(3)
+    model.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(36, 2, 8, batch_first=True), 1).to(image())
+    ours, theirs = (each.eval() for each in pair(model))
+    with torch.no_grad():
+        for _ in range(3):
+            assert_close(ours(image()), theirs(image()))
+
+
+@pytest.mark.parametrize("way", ["function", "wrapped", "in_place"])
+def test_a_part_that_the_user_has_compiled_keeps_its_backend(way):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    ours, theirs = (net(lambda m, x: m.part(m.bn(m.conv(x)).relu())) for _ in range(2))
+    ours.part, theirs.part = nn.Sequential(nn.Softsign()), nn.Sequential(nn.Softsign())
+    if way == "in_place":
+        ours.part = type("Part", (nn.Module,), {"forward": lambda _, x: F.softsign(x)})()
+        ours.part.compile(backend=backend)
+    else:
+        del ours.part
+        ours.part = torch.compile(theirs.part if way == "wrapped" else lambda x: F.softsign(x), backend=backend)
+    assert_close(solvent.accelerate(ours)(image()), theirs(image()))
+    assert len(graphs) == 1
+
+
+def test_a_replaced_method_is_seen():
+    ours, theirs = pair(net(lambda m, x: m.helper(m.conv(x))))
+    for helper in (lambda _, y: y + 1, lambda _, y: y * 2):
+        type(ours).helper = helper
+        assert_alike(ours, theirs)
+
+
+@pytest.mark.usefixtures("everywhere")
+def test_a_checkpoints_second_run_gets_the_graph_of_its_first():
+    def gradient(model):
+        xs = [random(2, 4, length, grad=True) for length in (16, 200000)]
+        sum(checkpoint(model, x, use_reentrant=False).square().sum() for x in xs).backward()
+        return xs[0].grad
+
+    layers = (layer for _ in range(2) for layer in (nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4), nn.ReLU()))
+    assert_close(*map(gradient, pair(nn.Sequential(*layers).to(image()))))
+
+
+def test_graphs_go_with_their_model_and_leave_no_weak_references():
+    def count():
+        gc.collect()
+        return sum(isinstance(each, CapturedGraph) for each in gc.get_objects())
+
+    before, ours = count(), solvent.accelerate(net(_prints))
+    ours(image())
+    torch.utils.swap_tensors(ours.conv.weight, nn.Parameter(torch.zeros_like(ours.conv.weight)))
+    assert count() == before + 2
+    del ours
+    assert count() == before

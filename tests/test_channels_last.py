@@ -212,6 +212,14 @@ def test_other_ranks(layer, shape):
     assert_same(*pair(model), x)
 
 
+@pytest.mark.parametrize("moves", [False, True])
+@pytest.mark.parametrize("layer", [lambda m, x: m.conv(x), lambda m, x: m.gn(x), lambda m, x: F.max_pool2d(x, 2)])
+def test_one_sample_of_tokens_gives_pytorchs_layout(layer, moves, request):
+    request.getfixturevalue("always" if moves else "cache")
+    ours, theirs = pair(net(lambda m, x: layer(m, x.mT.reshape(1, 4, 4, 4)).sin()))
+    assert_close(ours(random(1, 16, 4)), theirs(random(1, 16, 4)), check_stride=True)
+
+
 @pytest.mark.usefixtures("always", "each_path")
 def test_norms_in_one_dimension():
     layers = nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4), nn.ReLU(), nn.ConvTranspose1d(4, 4, 2, 2), nn.BatchNorm1d(4)

@@ -283,3 +283,96 @@ def test_recordings_go_with_their_model(replays):
     solvent.restore(models[0])
     gc.collect()
     assert kept() is None
+
+
+def _scaled(self, x):
+    return self.bn(self.conv(x * 2 - self.center)).relu()
+
+
+def _input_reused(model):
+    y = model(x := image())
+    x.zero_()
+    return y
+
+
+def _buffer_updated(model):
+    y = model(image())
+    model.center.add_(1)
+    return y
+
+
+def _frozen_meanwhile(model):
+    y = model(image())
+    model.conv.requires_grad_(False)
+    return y
+
+
+@pytest.mark.parametrize("step", [_input_reused, _buffer_updated, _frozen_meanwhile])
+def test_what_pytorch_allows_between_the_passes_survives_a_retained_graph(step, replays):
+    ours, theirs = pair(deep(_scaled))
+    for model in (ours, theirs):
+        model.register_buffer("center", random(6))
+        for _ in range(STEPS):
+            model(image()).sum().backward()
+        step(model).sum().backward(retain_graph=True)
+    assert replays
+    assert_close(gradients(ours), gradients(theirs))
+
+
+def test_a_head_may_be_updated_before_the_other_heads_backward_pass(replays):
+    ours, theirs = pair(net(_two_heads))
+    for model in (ours, theirs):
+        for _ in range(STEPS):
+            sum(y.sum() for y in model(image())[:2]).backward()
+        first, second, _ = model(image())
+        first.sum().backward()
+        with torch.no_grad():
+            model.conv.weight.mul_(2)
+        second.sum().backward()
+    assert replays
+    assert_close(gradients(ours), gradients(theirs))
+
+
+def test_an_input_from_inference_mode(replays):
+    ours, theirs = pair(deep(lambda m, x: m.conv(x * 2)))
+    with torch.inference_mode():
+        x = image()
+    for model in (ours, theirs):
+        for _ in range(STEPS):
+            model(x).sum().backward()
+    assert replays
+    assert_close(gradients(ours), gradients(theirs))
+
+
+def _adds_to_its_buffer(self, x):
+    self.center.add_(1)
+    return self.conv(x)
+
+
+def test_an_argument_that_becomes_a_view_of_a_buffer(replays):
+    ours, theirs = pair(deep(_adds_to_its_buffer))
+    results = []
+    with torch.no_grad():
+        for model in (ours, theirs):
+            model.register_buffer("center", image())
+            results.append([*(model(image()) for _ in range(STEPS)), model(model.center[:])])
+    assert replays
+    assert_close(*results)
+
+
+@pytest.mark.gpu
+def test_a_failed_capture_leaves_cuda_usable(replays, monkeypatch):
+    monkeypatch.setattr(recording, "_saved_among", lambda *_: torch.ones(1, device="cuda").item())
+    warm(*pair(deep(_with_dropout_and_state)))
+    assert not replays
+
+
+@pytest.mark.gpu
+def test_a_recording_outlives_the_workspaces_of_cublas(replays):
+    ours, theirs = pair(deep(lambda m, x: m.conv(x).reshape(2, -1).repeat(8, 64) @ x.reshape(-1, 2).repeat(64, 8)))
+    warm(ours, theirs)
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    replays.clear()
+    warm(ours, theirs)
+    assert replays

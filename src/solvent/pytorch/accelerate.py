@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 M = TypeVar("M")
 _C = torch._C
 _CALL, _FORWARD = "_compiled_call_impl", "_solvent_forward"
+HOOKS = "a module has hooks"
 _SEEN_BY_DYNAMO = "solvent"
 """A key among a module's hook flags. No hook has it, but Dynamo then traces the whole call, not just `forward`."""
 _MODULE_CALL, _CALL_WITH_HOOKS = nn.Module.__call__, nn.Module._call_impl
@@ -53,8 +54,8 @@ class Forward:
     def __init__(self, module: nn.Module, captures: Captures | None = None) -> None:
         self.module = weakref.ref(module)  # or a cycle would keep a deleted model's memory
         self.captures = captures
-        self.has_hooks = False
-        """As the latest capture of a module above it found."""
+        self.break_reason: str | None = None
+        """Why a graph must not go on into the module, as the latest capture of one above it found."""
         self.is_idle = _is_idle(module)
         self.left_to_pytorch: tuple[Any, ...] | None = None
         """The `_kind_of_call` of the latest one on the CPU that had nothing to gain."""
@@ -92,7 +93,8 @@ def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         from solvent.pytorch import capture
 
         return capture.inlined_call(forward.module(), forward, args, kwargs)
-    module = sys._getframe(1).f_locals["self"]
+    caller = sys._getframe(1)
+    module: Any = caller.f_locals["self"] if caller.f_code is _MODULE_CALL.__code__ else forward.module()
     if forward.left_to_pytorch and forward.left_to_pytorch == _kind_of_call(args):
         return module._call_impl(*args, **kwargs)
     dynamo = eval_frame.set_eval_frame(None)
@@ -181,15 +183,23 @@ def _is_compiled(module: nn.Module) -> bool:
 
 
 def prepare_capture(model: nn.Module) -> list[nn.Module]:
-    """Lets Dynamo meet `_call` in each module that has hooks or a forward pass of ours. Returns the model's modules."""
-    modules = modules_of(model)
+    """Lets Dynamo meet `_call` in each module that ends a graph or gets our `forward`. Returns all modules."""
+    modules, compiled = modules_of(model), {id(each._modules.get("_orig_mod")) for each in model.modules()}
     for module in modules:
-        has_hooks = any(hooks_of(module)) and not _has_only_pytorchs_hooks(module)
-        if not _is_compiled(module) and (has_hooks or _CALL in vars(module) or not _is_idle(module)):
-            (forward_of(module) or install(module)).has_hooks = has_hooks
-        if needs_our_forward(module):
+        reason = "a module is compiled by torch.compile" if id(module) in compiled else _break_reason(module)
+        if not _is_compiled(module) and (reason or _CALL in vars(module) or not _is_idle(module)):
+            (forward_of(module) or install(module)).break_reason = reason
+        if (reason and reason != HOOKS) or _is_compiled(module) or needs_our_forward(module):
             module._forward_hooks_with_kwargs[_SEEN_BY_DYNAMO] = False  # type: ignore[index]
     return modules
+
+
+def _break_reason(module: nn.Module) -> str | None:
+    if any(hooks_of(module)) and not _has_only_pytorchs_hooks(module):
+        return HOOKS
+    if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor and not module.training:
+        return "a TransformerEncoder may drop its padding, which Dynamo would keep"
+    return None
 
 
 def hooks_of(module: nn.Module) -> tuple[Mapping[int, Callable[..., Any]], ...]:

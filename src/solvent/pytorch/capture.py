@@ -10,10 +10,10 @@ from __future__ import annotations
 import collections
 import logging
 import os
+import re
 import sys
 import weakref
 from collections.abc import Callable
-from contextvars import ContextVar
 from traceback import FrameSummary
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -24,14 +24,16 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame, pgo, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.nn.modules.module import _has_any_global_hook
 
+from solvent.core.calls import saved_tensor_hooks
 from solvent.core.options import CURRENT
 from solvent.errors import NotApplicableError
 from solvent.pytorch import batch_norms
-from solvent.pytorch.accelerate import Forward, forward_of, hooks_of, prepare_capture
-from solvent.pytorch.captured import REPLAYS, CapturedGraph, Replays
+from solvent.pytorch.accelerate import HOOKS, Forward, forward_of, hooks_of, prepare_capture
+from solvent.pytorch.captured import RUNNING, CapturedGraph, Replays
 from solvent.pytorch.dry_run import GraphBreak
 from solvent.pytorch.dynamo_state import is_our_capture, own_state
 from solvent.pytorch.progress import waiting
@@ -41,19 +43,18 @@ log = logging.getLogger("solvent")
 
 MAX_COMPILES = 8
 """Of one function, in one mode. Calls that match none of those run as written."""
-_MAX_VARIANTS = 32
-_HOOK = "a module has hooks"
+_MAX_VARIANTS = 16
+_OUR_BREAK = "Solvent ends the graph: "
 _LEAVE = ConvertFrameReturn(apply_to_code=False)
 """Runs a frame as written, without marking its code for the user's own compiling."""
-_MODULE: ContextVar[nn.Module] = ContextVar("solvent_module")
 torch.compiler.allow_in_graph([batch_norms.synchronized_batch_norm, batch_norms.cumulative_batch_norm])
 
 
 def inlined_call(module: Any, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What Dynamo traces for a module with hooks. They are never traced, so they run and see what they always do."""
+    """What Dynamo traces for a marked module, or one with hooks. Hooks are never traced, and so run as written."""
     if is_our_capture():
-        if forward.has_hooks:
-            torch._dynamo.graph_break(msg=_HOOK)
+        if forward.break_reason:
+            torch._dynamo.graph_break(msg=f"{_OUR_BREAK}{forward.break_reason};")
         if batch_norms.needs_our_forward(module) and not any(hooks_of(module)):
             return batch_norms.forward(module, *args, **kwargs)
     return module._call_impl(*args, **kwargs)
@@ -65,56 +66,52 @@ class Captures:
     def __init__(self) -> None:
         self._variants: dict[Any, _Variant] = {}
         self._replays = Replays()
-        self._hooks: list[tuple[Any, ...]] = []
+        self._hooks: dict[int, tuple[Any, ...]] = {}
         """The hook tables of each module at which a graph has been broken."""
-        self._forwards: dict[type[nn.Module], Any] = {}
-        """Dynamo does not notice that a class gets another `forward`."""
+        self._methods: dict[tuple[type, str], Any] = {}
+        """Those that have been traced. Dynamo does not notice that a class gets another."""
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         own = module.forward
         function = own.__func__ if type(own) is MethodType and own.__self__ is module else None
+        is_checkpointed = saved_tensor_hooks() is not None
         key = (
-            getattr(function, "__code__", None),
+            function,
             function is nn.Sequential.forward and len(module._modules),
             module.training,
             torch.is_grad_enabled(),
+            is_checkpointed,
             convolution_modes()[0],
-            *[place for place, tables in enumerate(self._hooks) if not any(tables)],
-            *[kind.forward for kind, known in self._forwards.items() if kind.forward is not known],
+            *[name for name, tables in self._hooks.items() if not any(tables)],
+            *[now for (kind, name), known in self._methods.items() if (now := getattr(kind, name, None)) is not known],
         )
         variant = self._variants.get(key)
         if variant is None and len(self._variants) < _MAX_VARIANTS:
-            variant = self._variants[key] = _Variant(module, function, weakref.ref(self))
-        if (
-            variant is None
-            or variant.source() is not (function or _call_forward)
-            or (module._modules and _has_any_global_hook())
-        ):
+            variant = self._variants[key] = _Variant(module, function, weakref.ref(self), is_checkpointed)
+        if variant is None or (module._modules and _has_any_global_hook()):
             return own(*args, **kwargs)
-        tokens = _MODULE.set(module), REPLAYS.set(self._replays)
+        token = RUNNING.set((*RUNNING.get(), (module, self._replays)))
         eval_frame.set_eval_frame(variant)
         try:
             return variant.function(module, *args, **kwargs)
         finally:
             eval_frame.set_eval_frame(None)
-            _MODULE.reset(tokens[0])
-            REPLAYS.reset(tokens[1])
+            RUNNING.reset(token)
             if dry_run := CURRENT.get().dry_run:
                 dry_run.note_breaks(variant.breaks)
 
-    def watch(self, model: nn.Module) -> None:
+    def watch_modules(self, model: nn.Module) -> None:
         """Notes what the capture that is about to start depends on."""
         for module in prepare_capture(model):
-            self._forwards.setdefault(type(module), type(module).forward)
             self._replays.is_sharded |= getattr(module, "_is_fsdp_managed_module", False)
-            tables, forward = hooks_of(module), forward_of(module)
-            if (
-                module is not model
-                and forward
-                and forward.has_hooks
-                and all(tables[0] is not t[0] for t in self._hooks)
-            ):
-                self._hooks.append(tables)
+            if module is not model and (forward := forward_of(module)) and forward.break_reason == HOOKS:
+                self._hooks.setdefault(id(module._forward_hooks), hooks_of(module))
+
+    def watch_methods(self, model: nn.Module, traced: set[CodeType]) -> None:
+        for kind in {type(module) for module in model.modules()}:
+            for name, method in (item for base in kind.__mro__ for item in vars(base).items()):
+                if isinstance(method, FunctionType) and (name == "forward" or method.__code__ in traced):
+                    self._methods.setdefault((kind, name), getattr(kind, name))
 
 
 def _call_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -143,12 +140,14 @@ class _Variant:
 
     is_solvents = True
 
-    def __init__(self, module: nn.Module, function: Any, owner: Callable[[], Captures | None]) -> None:
+    def __init__(self, module: nn.Module, function: Any, owner: Callable[[], Any], is_checkpointed: bool) -> None:
         self.function, self._owner = _private_function(module, function), owner
-        self.source = weakref.ref(function or _call_forward)
+        self._older: dict[CodeType, list[Any]] | None = collections.defaultdict(list) if is_checkpointed else None
+        """The guards of each function's earlier compilations."""
         self.breaks: dict[GraphBreak, None] = {}
         # Dynamo tells cached frames apart by their back end, so each variant has an object of its own.
         self._torchdynamo_orig_backend = backend = _Backend()
+        weakref.finalize(self, _forget, backend, self.function.__code__).atexit = False
         inner = convert_frame.convert_frame_assert(backend, one_graph=False)
         self._convert = convert_frame.catch_errors_wrapper(inner, Hooks())
         self._compiles: collections.Counter[CodeType] = collections.Counter()
@@ -161,16 +160,16 @@ class _Variant:
         if trace_rules.check(code):  # as Dynamo would find for anybody
             return ConvertFrameReturn()
         self._compiles[code] += 1
-        module, failure = _MODULE.get(), None
+        (module, _), failure = RUNNING.get()[-1], None
         with (
             convert_frame.compile_lock,
             waiting(f"capturing {type(module).__name__}"),
             own_state(self._sizes) as reasons,
         ):
             try:
-                if owner := self._owner():
-                    owner.watch(module)
+                self._owner().watch_modules(module)
                 result = self._convert(frame, cache_entry, frame_state)
+                self._owner().watch_methods(module, self._torchdynamo_orig_backend.traced)
             except Exception as error:  # if the fault is the model's, its own code will raise it
                 failure = error
                 self._note(_reason(error), getattr(error, "real_stack", None) or [], code)
@@ -189,15 +188,21 @@ class _Variant:
             return _LEAVE
         if self._compiles[code] == MAX_COMPILES:
             self._note("its attributes or arguments keep changing", [], code)
+        guards: Any = result.guarded_code.guard_manager
+        if self._older is not None:
+            # A checkpoint's second run must save what its first did, so a later graph must not take over a call.
+            older = tuple(self._older[code])
+            guards.root.add_lambda_guard(lambda frame: not any(each.check(frame) for each in older), ["older"], None)
+            self._older[code].append(guards)
         # An entry that is tied to an object which no frame has does not count towards anybody's recompile limit.
-        result.guarded_code.guard_manager.id_matched_objs["solvent"] = weakref.ref(_Variant)  # type: ignore[attr-defined]
+        guards.id_matched_objs["solvent"] = weakref.ref(_Variant)
         return result
 
     def _note(self, reason: str, stack: list[FrameSummary], code: CodeType) -> None:
         """Names the innermost line that is neither PyTorch's nor ours."""
         places = [(code.co_filename, code.co_firstlineno), *((each.filename, each.lineno or 0) for each in stack)]
         own = [place for place in places if not place[0].startswith(_LIBRARIES)]
-        text = _HOOK if _HOOK in reason else reason.strip().partition("\n")[0]
+        text = ours[1] if (ours := re.search(f"{_OUR_BREAK}(.*?);", reason)) else reason.strip().partition("\n")[0]
         self.breaks[GraphBreak(*(own or places)[-1], text)] = None
 
 
@@ -209,8 +214,22 @@ def _reason(error: Exception) -> str:
     return str(inner) or type(inner).__name__
 
 
+def _forget(backend: _Backend, code: CodeType) -> None:
+    backend.graphs.clear()
+    eval_frame.reset_code(code)
+
+
 class _Backend:
+    """Dynamo keeps what it is given for good, so it gets only weak references to the graphs."""
+
     __name__ = "solvent.accelerate"
 
+    def __init__(self) -> None:
+        self.graphs: list[CapturedGraph] = []
+        self.traced: set[CodeType] = set()
+
     def __call__(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        return CapturedGraph(graph).run
+        self.graphs.append(CapturedGraph(graph))
+        self.traced.update(TracingContext.get().traced_code)
+        latest: Any = weakref.ref(self.graphs[-1])
+        return lambda *given: latest().run(*given)

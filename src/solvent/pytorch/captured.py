@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch import nn
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
@@ -16,10 +19,12 @@ from torch.utils.checkpoint import checkpoint
 from solvent.core.calls import CALLS, saved_tensor_hooks
 from solvent.core.options import CURRENT, Options, applied
 from solvent.errors import NotApplicableError
+from solvent.pytorch.contexts import exception_safe
+from solvent.pytorch.cuda_graphs.cuda import Pool
 from solvent.pytorch.cuda_graphs.policy import Replayer
 from solvent.pytorch.cuda_graphs.signature import signature_of
 from solvent.pytorch.dry_run import FirstRun
-from solvent.pytorch.modes import for_graph
+from solvent.pytorch.modes import Modes, for_graph
 from solvent.pytorch.passes.effects import example, is_module_state
 from solvent.pytorch.passes.pipeline import optimized
 from solvent.runtime.cache import BoundedCache
@@ -34,27 +39,33 @@ class Replays:
 
     def __init__(self) -> None:
         self.by_graph: weakref.WeakKeyDictionary[CapturedGraph, Replayer] = weakref.WeakKeyDictionary()
+        self.pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+        """They serve the modules that it calls too."""
         self.is_sharded = False
         """A CUDA graph would keep whole gradients, which FSDP is there to avoid."""
 
 
-REPLAYS: ContextVar[Replays] = ContextVar("solvent_replays")
+RUNNING: ContextVar[tuple[tuple[nn.Module, Replays], ...]] = ContextVar("solvent_running", default=())
+"""The captured modules that this thread is inside, the outermost first."""
 
 
 class CapturedGraph:
     def __init__(self, captured: GraphModule) -> None:
-        self._captured = captured
+        self._captured = captured = GraphModule(captured, copy.deepcopy(captured.graph))
+        for node in captured.graph.find_nodes(op="placeholder"):
+            del node.meta["grapharg"]  # a weak reference, which `torch.utils.swap_tensors` would not accept
         self._graph = _for_eager(optimized(captured))
         self._signature = signature_of(self._graph.graph)
-        self._run = FirstRun(self._graph.forward, self._graph.forward)
+        self._run = FirstRun(forward := exception_safe(self._graph), forward)
         self._settings: BoundedCache[Options, Options] = BoundedCache(16)
         inputs = captured.graph.find_nodes(op="placeholder")
         self._sizes = [place for place, node in enumerate(inputs) if isinstance(example(node), torch.SymInt)]
         self._seen_sizes: BoundedCache[tuple[int, ...], None] = BoundedCache(8192)
 
     @functools.cached_property
-    def _in_pytorchs_layout(self) -> GraphModule:
-        return _for_eager(optimized(self._captured, keeps_layout=True))
+    def _in_pytorchs_layout(self) -> tuple[GraphModule, Callable[..., Any]]:
+        graph = _for_eager(optimized(self._captured, keeps_layout=True))
+        return graph, exception_safe(graph)
 
     def run(self, *inputs: Any) -> Any:
         if (settings := self._settings.get(given := CURRENT.get())) is None:
@@ -76,16 +87,17 @@ class CapturedGraph:
         hooks = saved_tensor_hooks()
         is_seen = hooks is not None and getattr(hooks[0], "__module__", None) not in _BLIND_HOOKS
         if settings.dry_run:
-            settings.dry_run.visit(self._in_pytorchs_layout if is_seen else self._graph, inputs)
-            return self._captured.forward(*inputs)
+            settings.dry_run.visit(self._in_pytorchs_layout[0] if is_seen else self._graph, inputs)
+            with Modes.current().entered():  # which an exception in a `with` block would leave changed
+                return self._captured.forward(*inputs)
         if is_seen:
-            return self._in_pytorchs_layout.forward(*inputs)
-        replays = REPLAYS.get()
+            return self._in_pytorchs_layout[1](*inputs)
+        replays, pools = RUNNING.get()[-1][1], RUNNING.get()[0][1].pools
         if hooks is not None or self._signature is None or replays.is_sharded:
             return self._run(*inputs)
         if (replayer := replays.by_graph.get(self)) is None:
             replayer = replays.by_graph[self] = Replayer(self._run, self._signature)
-        return replayer(inputs)
+        return replayer(inputs, pools)
 
 
 def _for_eager(module: GraphModule) -> GraphModule:
@@ -95,7 +107,7 @@ def _for_eager(module: GraphModule) -> GraphModule:
             inner = getattr(module, node.args[0].target)
             if "_checkpoint_context_fn" in inner.meta:
                 raise NotApplicableError("a checkpoint has a context function")
-            _for_eager(inner)
+            inner.run = exception_safe(_for_eager(inner))
             state = [
                 place for place, each in enumerate(node.args[1:]) if each.op == "placeholder" and is_module_state(each)
             ]
@@ -106,7 +118,7 @@ def _for_eager(module: GraphModule) -> GraphModule:
     return module
 
 
-def _checkpoint(graph: GraphModule, state: list[int], *inputs: Any, **options: Any) -> Any:
+def _checkpoint(graph: Any, state: list[int], *inputs: Any, **options: Any) -> Any:
     """Parameters and buffers are not its arguments, which it would save and expect to stay unchanged."""
     settings, held = CURRENT.get(), {place: inputs[place] for place in state}
     count = len(inputs)
@@ -114,6 +126,6 @@ def _checkpoint(graph: GraphModule, state: list[int], *inputs: Any, **options: A
     def run(*arguments: Any) -> Any:
         given = iter(arguments)
         with applied(settings):
-            return graph.forward(*[held[place] if place in held else next(given) for place in range(count)])
+            return graph.run(*[held[place] if place in held else next(given) for place in range(count)])
 
     return checkpoint(run, *[each for place, each in enumerate(inputs) if place not in held], **options)

@@ -17,6 +17,7 @@ from torch import _meta_registrations
 from torch._dynamo import pgo, symbolic_convert, utils
 from torch._dynamo.variables import ConstantVariable
 
+from solvent.pytorch.graph_breaks import breaking_where_eager_differs
 from solvent.runtime.collector import COLLECTOR_PAUSED
 
 log = logging.getLogger("solvent")
@@ -42,7 +43,9 @@ _SETTINGS = {
     "error_on_recompile": False,
     "recompile_limit": 256,
     "run_gc_after_compile": False,
+    "invalidate_compile_context_weakrefs": True,  # or `torch.utils.swap_tensors` would refuse the parameters
 }
+_NOISY = "torch._dynamo", "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"
 _compiling = threading.local()
 
 
@@ -73,7 +76,7 @@ def own_state(sizes: Any) -> Iterator[Callable[[], list[Any]]]:
 
     `sizes` is the history from which Dynamo tells which sizes vary.
     """
-    known, logs = len(utils.graph_break_reasons), logging.root.manager.disable
+    known = len(utils.graph_break_reasons)
     with ExitStack() as stack:
         # A trace makes millions of objects, and collecting meanwhile would take a quarter of its time.
         stack.enter_context(COLLECTOR_PAUSED)
@@ -83,10 +86,12 @@ def own_state(sizes: Any) -> Iterator[Callable[[], list[Any]]]:
         stack.enter_context(mock.patch.dict(symbolic_convert.compare_op_handlers, _COMPARISONS))
         # PyTorch 2.11 divides a pool's sizes the same way, but with a branch that needs a graph for each remainder.
         stack.enter_context(mock.patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True))
+        stack.enter_context(breaking_where_eager_differs())
         stack.enter_context(mock.patch.object(_compiling, "is_active", True, create=True))
         stack.callback(utils.graph_break_reasons.__delitem__, slice(known, None))
         if not log.isEnabledFor(logging.INFO):  # Dynamo's complaints are about a compilation that nobody asked for
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.callback(logging.disable, logs)
-            logging.disable(max(logs, logging.ERROR))
+            for logger in map(logging.getLogger, _NOISY):
+                stack.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.CRITICAL)
         yield lambda: utils.graph_break_reasons[known:]

@@ -28,7 +28,11 @@ def unchanged(modules: Sequence[nn.Module]) -> Iterator[None]:
     values = [(memory, memory.clone()) for memory in map(_memory, tensors.values()) if memory is not None]
     contents, seed = list(map(copy.copy, tables)), random.getstate()
     # A forward pass of FSDP leaves parameters gathered for its backward pass.
-    sharded = [(m, list(map(id, m.parameters()))) for m in modules if hasattr(m, "reshard") and hasattr(m, "unshard")]
+    sharded: list[tuple[Any, list[int]]] = [
+        (m, list(map(id, m.parameters()))) for m in modules if hasattr(m, "reshard") and hasattr(m, "unshard")
+    ]
+    # Its first one makes the outermost module that it meets the root, which may be wrong for a part of a model.
+    unused = [state for module, _ in sharded if (state := module._get_fsdp_state())._is_root is None]
     gpus = {memory.device for memory, _ in values if memory.is_cuda}
     try:
         with torch.random.fork_rng(gpus):
@@ -36,7 +40,10 @@ def unchanged(modules: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for module, before in reversed(sharded):
             if list(map(id, module.parameters())) != before:
-                module.reshard()  # type: ignore[operator]
+                module.reshard()
+        for state in unused:
+            state._is_root = None
+            state._state_ctx.all_states.clear()
         for table, content in zip(tables, contents, strict=True):
             table.clear()
             (table.extend if isinstance(table, list) else table.update)(content)

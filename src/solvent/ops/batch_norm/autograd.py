@@ -65,6 +65,11 @@ def skipped(wanted: tuple[bool, bool]) -> str | None:
     return "dx" if not wanted[0] else None if wanted[1] else "parameters"
 
 
+def _copies(mean: Any, var: Any) -> tuple[Any, Any]:
+    """Frozen statistics, which a call in training may update before the backward pass, unseen by autograd."""
+    return (None, None) if mean is None else (mean.clone(), var.clone())
+
+
 class SolventBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
@@ -73,7 +78,7 @@ class SolventBatchNorm(torch.autograd.Function):
             raise UsageError("batch norm is not differentiable with respect to running_mean or running_var")
         y, *results[:] = step.compute(arguments)
         ctx.step = step
-        saved = (x, *kept(step.activation, y, residual, weight, bias), *(results or (mean, var)))
+        saved = (x, *kept(step.activation, y, residual, weight, bias), *(results or _copies(mean, var)))
         ctx.save_for_backward(*saved)
         if forward_ad._current_level >= 0:
             ctx.save_for_forward(*saved)

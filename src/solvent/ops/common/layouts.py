@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch._prims_common import suggest_memory_format
 
 from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides, join
 from solvent.errors import UsageError
@@ -45,6 +46,11 @@ def in_order(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> 
 @by_sizes
 def packed_like(spec: TensorSpec) -> TensorSpec:
     return in_order(spec.shape, memory_order(spec.shape, spec), spec.dtype)
+
+
+def hides_channels_last(tensor: torch.Tensor) -> bool:
+    """Whether PyTorch takes one sample in channels last for channels first, by a stride that a spec does not keep."""
+    return tensor.dim() in (4, 5) and tensor.shape[0] == 1 and suggest_memory_format(tensor) == torch.contiguous_format
 
 
 def suggests_channels_last(spec: TensorSpec) -> bool:

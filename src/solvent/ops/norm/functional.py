@@ -22,7 +22,7 @@ from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_floats, has_no_work, integer, real, size
 from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, has_kernels, in_fp32, writes
 from solvent.ops.common.field_problem import FORWARD, Given
-from solvent.ops.common.layouts import suggests_channels_last
+from solvent.ops.common.layouts import hides_channels_last, suggests_channels_last
 from solvent.ops.common.operation import Either, Operation
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers.vendor import as_in_pytorch
@@ -162,9 +162,9 @@ def _resolve_group(
 
     # Without kernels, fusing saves no pass, and the backward pass would pay for normalising again.
     if activation and not (activation.can_fuse and has_kernels(x.device)):
-        plain, is_final = _normalizing(tensors, settings, groups=groups)
+        plain, is_final = _normalizing(tensors, settings, groups=groups, contiguous=hides_channels_last(x))
         return lambda *given: dispatch(resolve_activation, (plain(*given),), (name, False), settings), is_final
-    return _normalizing(tensors, settings, groups=groups, activation=activation)
+    return _normalizing(tensors, settings, groups=groups, activation=activation, contiguous=hides_channels_last(x))
 
 
 @writes(lambda: STATISTICS)

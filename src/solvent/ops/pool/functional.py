@@ -16,7 +16,7 @@ from solvent.ops.common import operators
 from solvent.ops.common.arguments import check_floats, integer, per_axis
 from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, has_kernels, in_fp32
 from solvent.ops.common.field_problem import FORWARD, Given
-from solvent.ops.common.layouts import suggests_channels_last
+from solvent.ops.common.layouts import hides_channels_last, suggests_channels_last
 from solvent.ops.common.operation import Either, Operation
 from solvent.ops.pool.primitive import as_in_pytorch
 from solvent.ops.pool.problem import PoolProblem
@@ -99,6 +99,8 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
 
     if x.dim() == rank + 1:
         return unbatched, True
+    if hides_channels_last(x) and suggests_channels_last(TensorSpec.of(x)):
+        return lambda x: dispatch(_resolve, (x.contiguous(),), arguments, settings), True
     sizes = tuple(x.shape[2:])
     fields = _adaptive(sizes, *window) if len(window) == 1 else _sliding(rank, *window)
     if 0 in fields.get("output", ()):

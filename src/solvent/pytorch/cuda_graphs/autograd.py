@@ -6,7 +6,7 @@ backward pass, such as one with `create_graph` or `retain_graph`, computes the f
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -34,10 +34,10 @@ class Step:
     def __init__(self, recording: Recording, inputs: Sequence[Any]) -> None:
         self._has_pool, self._recording, signature = True, recording, recording.signature
         self._inputs: Sequence[Any] | None = inputs
-        self._versions = {place: inputs[place]._version for place in (*signature.state, *signature.arguments)}
+        self._versions = {place: _version(inputs[place]) for place in (*signature.state, *signature.arguments)}
         self._addresses = [inputs[place].data_ptr() for place in recording.saved]
         self._random = cuda.random_state(signature.device) if signature.is_random else None
-        self._before: list[tuple[list[int], Any]] = recording.before
+        self._before: dict[int, Tensor] = {}
         self._open = {place for place, flag in enumerate(recording.is_differentiable) if flag}
         """The results that may yet have a backward pass."""
         self._computed: dict[int, Any] | None = None
@@ -92,7 +92,7 @@ class Step:
         has_moved = self._addresses != [inputs[place].data_ptr() for place in recording.saved]
         is_usual = used == recording.used and not (has_moved or keeps_graph() or torch.is_grad_enabled())
         if self._has_pool and (self._open or not is_usual):  # the next replay overwrites them
-            self._before = [(places, torch._foreach_mul(group, True)) for places, group in self._before]
+            self._keep_inputs()
         if self._has_pool and is_usual:
             self._check_unchanged(inputs, recording.saved)
             for place, gradient in zip(used, recording.gradients, strict=True):
@@ -104,22 +104,30 @@ class Step:
         if not self._open:
             self._inputs = None
 
-    def _check_unchanged(self, inputs: Sequence[Any], places: Any) -> None:
+    def _keep_inputs(self) -> None:
+        """Takes the buffers and arguments as they were in the forward pass out of the pool."""
+        for places, group in self._recording.before:
+            self._before.update(zip(places, torch._foreach_mul(group, True), strict=True))
+        for place, copy in zip(self._recording.signature.arguments, self._recording.arguments, strict=True):
+            self._before[place] = copy.clone()
+
+    def _check_unchanged(self, inputs: Sequence[Any], places: Iterable[int]) -> None:
         for place in places:
-            if inputs[place]._version != self._versions[place]:
+            if _version(inputs[place]) != self._versions[place]:
                 raise RuntimeError(_CHANGED.format(list(inputs[place].shape)))
 
     def _compute_again(self, inputs: Sequence[Any], used: Sequence[int], gradients: Sequence[Any]) -> dict[int, Any]:
         recording, signature, creates_graph = self._recording, self._recording.signature, torch.is_grad_enabled()
-        self._check_unchanged(inputs, self._versions.keys() - signature.written)
-        given = list(inputs)
+        # A copy has no place in the caller's graph, which a gradient's own gradient needs.
+        copies = {p: each for p, each in self._before.items() if not (creates_graph and p in signature.trained)}
+        needed = frozenset().union(*(signature.sources[place] for place in used))
+        self._check_unchanged(inputs, (needed - copies.keys()) & self._versions.keys())
         drawing = nullcontext() if self._random is None else cuda.drawing_from(self._random, signature.device)
         with recording.modes.entered(), drawing:
-            for places, group in self._before:
-                for place, buffer in zip(places, group, strict=True):
-                    given[place] = buffer.clone()
+            given = [copies[place].clone() if place in copies else each for place, each in enumerate(inputs)]
             for place in signature.trained:  # a view has none of the tensor's hooks, which will run later
-                given[place] = given[place].view_as(given[place])
+                each = given[place]
+                given[place] = each.view_as(each) if each.requires_grad else each.detach().requires_grad_()
             results = recording.run(*given)
         found = torch.autograd.grad(
             [results[place] for place in used],
@@ -129,6 +137,10 @@ class Step:
             allow_unused=True,
         )
         return dict(zip(signature.trained, found, strict=True))
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 class SolventReplay(torch.autograd.Function):

@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +28,13 @@ def context(device: torch.device) -> Hashable | None:
     """The stream and the switches that a recording is good for. None inside the user's own capture."""
     if _C._cuda_getDevice() != device.index or _C._cuda_isCurrentStreamCapturing():
         return None
-    attention = _C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled(), _C._get_cudnn_sdp_enabled()
+    attention = (
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+        _C._get_math_sdp_enabled(),
+        *_C._get_sdp_priority_order(),
+    )
     return device, _C._cuda_getCurrentRawStream(device.index), _C._get_cudnn_enabled(), attention
 
 
@@ -68,9 +74,23 @@ class Stopwatch:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all captures, as a pool reuses memory only within a stream."""
-    return torch.cuda.Stream(device)
+def _side_stream(replaying: torch.cuda.Stream) -> tuple[torch.cuda.Stream, Any]:
+    """Where all graphs for that stream are captured, as a pool reuses memory only within one; and a pool for cuBLAS."""
+    return torch.cuda.Stream(replaying.device), torch.cuda.graph_pool_handle()
+
+
+def _pin_workspaces(device: torch.device, pool: Any) -> None:
+    """Makes cuBLAS take this stream's workspaces, for this thread and autograd's, from a pool that is never freed.
+
+    A graph holds their addresses, yet PyTorch drops them when another graph is deleted, or when Inductor captures one.
+    """
+    _C._cuda_beginAllocateCurrentStreamToPool(device.index, pool)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            x = torch.ones(16, 16, device=device, requires_grad=True)
+            torch.autograd.grad(torch.addmm(x[0], x, x).mm(x).sum(), x)
+    finally:
+        _C._cuda_endAllocateToPool(device.index, pool)
 
 
 @contextmanager
@@ -78,8 +98,10 @@ def _aside(device: torch.device) -> Iterator[None]:
     """On the side stream, with nothing else running. Cached memory is given back first, since no pool can reuse it."""
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
+    stream, workspaces = _side_stream(torch.cuda.current_stream(device))
     try:
-        with torch.cuda.stream(_side_stream(device)):
+        with torch.cuda.stream(stream):
+            _pin_workspaces(device, workspaces)
             yield
     finally:
         torch.cuda.synchronize(device)
@@ -108,34 +130,46 @@ def trial(device: torch.device) -> Iterator[None]:
 class Pool:
     """Memory that recordings share. One may use it at a time, from its forward pass to the end of its backward pass."""
 
-    _all: ClassVar[weakref.WeakSet[Pool]] = weakref.WeakSet()
-
     def __init__(self, owner: Hashable) -> None:
         self.owner, self.lock = owner, threading.Lock()
         self.graph: Any = None
         """The first that was captured into it. PyTorch keeps a pool only as long as it has a graph."""
 
     @classmethod
-    def free_for(cls, owner: Hashable) -> Pool:
+    def free_among(cls, pools: weakref.WeakSet[Pool], owner: Hashable) -> Pool:
         """`owner` is a `context`: only the order of one stream keeps two replays apart."""
-        pool = next((pool for pool in cls._all if pool.owner == owner and not pool.lock.locked()), None) or cls(owner)
-        cls._all.add(pool)
+        pool = next((pool for pool in pools if pool.owner == owner and not pool.lock.locked()), None) or cls(owner)
+        pools.add(pool)
         return pool
+
+
+def _recover(device: torch.device, handle: Any) -> None:
+    """A capture that CUDA has cancelled leaves the allocator and the generator believing that it goes on."""
+    with suppress(RuntimeError):
+        _C._cuda_endAllocateToPool(device.index, handle)
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="relaxed")
+    graph.capture_end()
 
 
 @contextmanager
 def capturing(device: torch.device, pool: Pool) -> Iterator[tuple[list[Any], Callable[[], None]]]:
     """Captures the block. It gets the list of CUDA graphs, and what ends the present one and begins another."""
     graphs: list[Any] = []
+    handle = pool.graph.pool() if pool.graph else torch.cuda.graph_pool_handle()
 
     def begin() -> None:
         graphs.append(torch.cuda.CUDAGraph())
         # Relaxed, so that autograd's thread may end what this one began, and a data loader's may go on.
-        graphs[-1].capture_begin(pool.graph and pool.graph.pool(), capture_error_mode="relaxed")
+        graphs[-1].capture_begin(handle, capture_error_mode="relaxed")
 
     def end() -> None:
         with warnings.catch_warnings(action="ignore"):  # about an empty graph
-            graphs[-1].capture_end()
+            try:
+                graphs[-1].capture_end()
+            except RuntimeError:
+                _recover(device, handle)
+                raise
         pool.graph = pool.graph or graphs[-1]
 
     def cut() -> None:

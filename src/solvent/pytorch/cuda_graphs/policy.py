@@ -79,7 +79,7 @@ class Replayer:
         self._recorded: dict[tuple[Any, ...], Recording] = {}
         self._attempts = 0
 
-    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+    def __call__(self, inputs: Sequence[Any], pools: weakref.WeakSet[cuda.Pool]) -> Sequence[Any]:
         signature = self._signature
         # A checkpoint's second run is there to save memory, which a recording would keep.
         if (context := cuda.context(signature.device)) is None or _current_backward_pass() >= 0:
@@ -95,12 +95,13 @@ class Replayer:
         if recording is None:
             if (history := self._histories.get(key)) is None:
                 self._histories.put(key, history := _History())
-            if (recording := self._record_if_due(key, history, inputs)) is None:
+            if (recording := self._record_if_due(key, history, inputs, pools)) is None:
                 return self._watched(history, inputs)
         elif not recording.is_valid:
             del self._recorded[key]
             return self._run(*inputs)
-        if not recording.pool.lock.acquire(blocking=False):  # as by a forward pass whose backward pass is yet to come
+        # The pool may be held by a forward pass whose backward pass is yet to come.
+        if recording.writes_into_arguments(inputs) or not recording.pool.lock.acquire(blocking=False):
             return self._run(*inputs)
         if recording.used:
             return Step(recording, inputs).run()
@@ -127,7 +128,9 @@ class Replayer:
                 )
         return results
 
-    def _record_if_due(self, key: tuple[Any, ...], history: _History, inputs: Sequence[Any]) -> Recording | None:
+    def _record_if_due(
+        self, key: tuple[Any, ...], history: _History, inputs: Sequence[Any], pools: weakref.WeakSet[cuda.Pool]
+    ) -> Recording | None:
         if history.stopwatch and (share := history.stopwatch.host_share()) is not None:
             history.stopwatch, history.waits_for_host = None, share >= _MIN_HOST_SHARE
         if not history.waits_for_host or self._attempts >= MAX_RECORDINGS:
@@ -141,7 +144,7 @@ class Replayer:
         # Those of parameters that have moved are of no more use.
         self._recorded = {other: each for other, each in self._recorded.items() if other[0] == key[0]}
         try:
-            recording = Recording(self._run, self._signature, inputs, used, cuda.Pool.free_for(key[1]))
+            recording = Recording(self._run, self._signature, inputs, used, cuda.Pool.free_among(pools, key[1]))
         except Exception as error:  # if the fault is the model's, the plain call will raise it
             log.info("a graph is not replayed: %s", summary(error))
             return None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from solvent.errors import NotApplicableError
 from solvent.pytorch.cuda_graphs import cuda
@@ -18,6 +18,7 @@ from solvent.pytorch.passes.conversions import is_dense
 Run = Callable[..., Sequence[Any]]
 _MIN_SEGMENT_BYTES, _MAX_SEGMENTS = 25 * 2**20, 8
 """The size is that of DDP's buckets."""
+_MAX_BUFFER_ELEMENTS = 2**16
 
 
 class Segment(NamedTuple):
@@ -35,6 +36,10 @@ class Segment(NamedTuple):
         """The gradients in the order of `places`, in memory of their own."""
         self.graph.replay()
         return [copy for _, gradients in self.groups for copy in torch._foreach_mul(gradients, 1)]
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _like(tensor: Tensor) -> Tensor:
@@ -62,11 +67,12 @@ class Recording:
         """False once a backward pass has had to do without it. The next would probably have to as well."""
         self.segments: list[Segment] = []
         self._sizes: dict[int, int] = {}
+        self._written = {_storage(inputs[place]) for place in signature.written}
         self._try(inputs)
         with cuda.capturing(signature.device, pool) as (graphs, cut):
-            self._arguments = [_like(inputs[place]) for place in signature.arguments]
-            leaves = self._leaves(inputs, self._arguments)
-            self.before = self._copy_written(inputs) if used else []
+            self.arguments = [_like(inputs[place]) for place in signature.arguments]
+            leaves = self._leaves(inputs, self.arguments)
+            self.before = self._copy_buffers(inputs) if used else []
             with self.modes.entered():
                 results = run(*leaves)
             self.is_differentiable = [getattr(each, "requires_grad", False) for each in results]
@@ -80,9 +86,13 @@ class Recording:
         if used:
             self.segments = [Segment(graph, _by_kind(part)) for graph, part in zip(graphs[1:], parts, strict=True)]
 
+    def writes_into_arguments(self, inputs: Sequence[Any]) -> bool:
+        """An argument may be a view of a buffer, and its copy would then miss the buffer's change."""
+        return bool(self._written) and any(_storage(inputs[each]) in self._written for each in self.signature.arguments)
+
     def replay(self, inputs: Sequence[Any]) -> list[Any]:
         """The results, in memory of their own."""
-        for place, argument in zip(self.signature.arguments, self._arguments, strict=True):
+        for place, argument in zip(self.signature.arguments, self.arguments, strict=True):
             argument.copy_(inputs[place])
         self._forward.replay()
         return [each.clone() if isinstance(each, Tensor) else each for each in self._results]
@@ -98,9 +108,11 @@ class Recording:
             leaves[place] = tensor.detach().requires_grad_(inputs[place].requires_grad and self.modes.records_gradients)
         return leaves
 
-    def _copy_written(self, inputs: Sequence[Any]) -> list[tuple[list[int], list[Tensor]]]:
+    def _copy_buffers(self, inputs: Sequence[Any]) -> list[tuple[list[int], list[Tensor]]]:
         """The buffers as they were before the forward pass, in case that must be computed again."""
-        copies = _by_kind({place: torch.empty_like(inputs[place]) for place in self.signature.written})
+        small = (each for each in self.signature.state if inputs[each].numel() <= _MAX_BUFFER_ELEMENTS)
+        buffers = {*self.signature.written, *(each for each in small if not isinstance(inputs[each], nn.Parameter))}
+        copies = _by_kind({place: torch.empty_like(inputs[place]) for place in sorted(buffers)})
         for places, group in copies:
             torch._foreach_copy_(group, [inputs[place] for place in places])
         return copies
@@ -169,5 +181,5 @@ def _saved_among(leaves: Sequence[Any], places: Sequence[int], results: Sequence
             waiting += [following for following, _ in node.next_functions]
             for name in (name for name in dir(node) if name.startswith("_saved_") or name == "saved_tensors"):
                 saved = value if isinstance(value := getattr(node, name), tuple) else (value,)
-                storages.update(each.untyped_storage().data_ptr() for each in saved if isinstance(each, Tensor))
-    return [place for place in places if leaves[place].untyped_storage().data_ptr() in storages]
+                storages.update(_storage(each) for each in saved if isinstance(each, Tensor))
+    return [place for place in places if _storage(leaves[place]) in storages]

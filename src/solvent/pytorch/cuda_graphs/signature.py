@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from solvent.pytorch.batch_norms import synchronized_batch_norm
 from solvent.pytorch.cuda_graphs import cuda
 from solvent.pytorch.passes.conversions import is_dense
 from solvent.pytorch.passes.effects import (
@@ -40,6 +40,8 @@ class Signature:
     written: tuple[int, ...]
     trained: tuple[int, ...]
     """The inputs that some result's gradient reaches."""
+    sources: tuple[frozenset[int], ...]
+    """For each result, the inputs that its value depends on."""
     is_random: bool
 
 
@@ -61,6 +63,8 @@ def signature_of(graph: Graph) -> Signature | None:
         return None
     if (trained := _trained(results, [inputs[place] for place in arguments])) is None:
         return None
+    places = {node: place for place, node in enumerate(inputs)}
+    returned: Any = graph.output_node().args[0]
     return Signature(
         device,
         state,
@@ -68,6 +72,7 @@ def signature_of(graph: Graph) -> Signature | None:
         tuple(place for place, node in enumerate(inputs) if tensor_of(node) is None),
         written,
         tuple(place for place in tensors if inputs[place] in trained),
+        tuple(frozenset(places[each] for each in _ancestors(node, False) & places.keys()) for node in returned),
         any(effects(node).has(torch.Tag.nondeterministic_seeded) for node in calls),
     )
 
@@ -76,7 +81,7 @@ def _is_replayable(node: Node) -> bool:
     found = effects(node)
     if found.is_opaque:
         return node.target in _HARMLESS
-    if changes_metadata(node) or synchronized_batch_norm in (node.target, getattr(node.target, "function", None)):
+    if changes_metadata(node) or found.needs_host:
         return False
     # Another library's operator may have effects on the host, and PyTorch may free an FFT's plan.
     return all(op.namespace in ("aten", "prims", "solvent") and "fft" not in op.name() for op in found.operators)
@@ -95,7 +100,7 @@ def _trained(results: list[Node], arguments: list[Node]) -> set[Node] | None:
     So it is if one result is computed from another, as a hook on that one must see both shares of its gradient; and if
     an argument serves only some results, as the others' backward pass must leave that argument's graph alone.
     """
-    reached = [_ancestors(node) for node in results if getattr(example(node), "requires_grad", False)]
+    reached = [_ancestors(node, True) for node in results if _requires_grad(node)]
     trained = set().union(*reached)
     if not trained.isdisjoint(results) or any(
         each in trained and each not in one for each in arguments for one in reached
@@ -104,12 +109,16 @@ def _trained(results: list[Node], arguments: list[Node]) -> set[Node] | None:
     return trained
 
 
-def _ancestors(node: Node) -> set[Node]:
+def _requires_grad(node: Node) -> bool:
+    return any(getattr(value, "requires_grad", False) for value in tree_leaves(example(node)))
+
+
+def _ancestors(node: Node, by_gradients: bool) -> set[Node]:
     found: set[Node] = set()
     waiting = [node]
     while waiting:
         for each in waiting.pop().all_input_nodes:
-            if each not in found and any(getattr(v, "requires_grad", False) for v in tree_leaves(example(each))):
+            if each not in found and (not by_gradients or _requires_grad(each)):
                 found.add(each)
                 waiting.append(each)
     return found

@@ -20,8 +20,8 @@ from solvent.pytorch.passes.conversions import (
     cat_channels_last,
     channels_last_order,
     is_dense,
-    memory_order,
     pad_channels_last,
+    pytorchs_layout,
 )
 from solvent.pytorch.passes.effects import Usage, effects, example, insert_on, is_call, name_of, tensor_of
 from solvent.pytorch.passes.fused_ops import Convolution, FusedOp
@@ -68,10 +68,6 @@ def _last(node: Node, dtype: torch.dtype | None = None) -> Layout:
     return Layout(channels_last_order(example(node).dim()), False, dtype)
 
 
-def _as_in_pytorch(node: Node) -> Layout:
-    return Layout(memory_order(example(node)), is_dense(example(node)))
-
-
 class _Rewriter:
     def __init__(self, usage: Usage, roles: dict[Node, Role], last: set[Node], for_inductor: bool) -> None:
         self._usage, self._roles, self._last, self._for_inductor = usage, roles, last, for_inductor
@@ -104,7 +100,7 @@ class _Rewriter:
             and not usage.is_written(node)
             and not effects(node).storages & usage.outputs
         ):
-            _follow_with(node, GradientLayout(_as_in_pytorch(node)))
+            _follow_with(node, GradientLayout(pytorchs_layout(node)))
 
     def _move(self, node: Node) -> None:
         self._separate_copy(node)
@@ -135,7 +131,7 @@ class _Rewriter:
         unwanted = {Role.SEES: self._changed, Role.FOLLOWS: self._last}.get(role, ())
         for value in [each for each in node.all_input_nodes if each in unwanted]:
             if tensor_of(value) is not None:  # several results are converted one by one, once they are taken apart
-                node.replace_input_with(value, self._convert(value, node, False, _as_in_pytorch(value)))
+                node.replace_input_with(value, self._convert(value, node, False, pytorchs_layout(value)))
         if role is Role.RESETS or self._changed.isdisjoint(node.all_input_nodes):
             return
         self._changed.add(node)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from solvent.core.calls import fast_apply, is_differentiating, is_traced
 from solvent.core.options import CURRENT, Options
@@ -16,7 +17,7 @@ from solvent.core.tensor_spec import DTYPE_NAMES, Shape, TensorSpec, dense_strid
 from solvent.ops.common.dispatch import dispatch, runner
 from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.tensor_op.problem import TensorOpProblem
-from solvent.pytorch.passes.effects import shape_of, strides_of
+from solvent.pytorch.passes.effects import example, shape_of, strides_of
 
 _MIN_KERNEL_ELEMENTS = 2**18
 """PyTorch's copy does not tile a transposition. Below this size that costs less than one more kernel to compile."""
@@ -106,14 +107,20 @@ class Layout:
 
     def convert(self, x: Tensor, dtype: torch.dtype, settings: Options | None) -> Tensor:
         if x.dtype == dtype:
-            if x.stride() == dense_strides(x.shape, self.order) if self.is_exact else x.stride(self.order[-1]) == 1:
+            if x.stride() == dense_strides(x.shape, self.order):
                 return x
             if (moved := x.permute(self.order)).is_contiguous():  # only the strides of sizes of 1 differ
                 return moved.view(-1).view(moved.shape).permute(_inverse(self.order))
+            if not self.is_exact and x.stride(self.order[-1]) == 1:
+                return x
         there, settings = (self.dtype or dtype, self.order), settings or CURRENT.get()
         if not is_differentiating(x):
             return _copied(x, *there, settings)
         return _apply(x, there, Layout(memory_order(x), False), settings)  # type: ignore[no-any-return]
+
+
+def pytorchs_layout(node: Node) -> Layout:
+    return Layout(memory_order(example(node)), is_dense(example(node)))
 
 
 @dataclass(frozen=True, eq=False)

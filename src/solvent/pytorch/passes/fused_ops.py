@@ -20,6 +20,7 @@ from solvent.ops.common.activations import Activation
 from solvent.ops.conv.fused import fuse
 from solvent.ops.conv.normalized import convolution_batch_norm
 from solvent.pytorch import batch_norms
+from solvent.pytorch.passes.conversions import Layout
 from solvent.pytorch.routes import REFUSALS, ROUTES, note_refusal
 
 Arguments = tuple[Any, ...]
@@ -32,6 +33,8 @@ class FusedOp(ABC):
     activation: str | None = None
     channels_last: bool = False
     """The layout pass has moved its images to channels last."""
+    layout: Layout | None = None
+    """That of PyTorch's result, where Solvent's may differ. It holds unless the layout pass has moved the call."""
 
     @property
     def __name__(self) -> str:
@@ -39,12 +42,12 @@ class FusedOp(ABC):
 
     def __call__(self, x: Tensor, residual: Any, *layers: Any) -> Any:
         try:
-            return self._fused(x, residual, *layers)
+            y = self._fused(x, residual, *layers)
         except REFUSALS as error:
             note_refusal(error)
-        y = self._head(x, *layers)
-        y = y if residual is None else y + residual
-        return Activation.parse(self.activation).value(y) if self.activation else y
+            y = self._head(x, *layers) if residual is None else self._head(x, *layers) + residual
+            y = Activation.parse(self.activation).value(y) if self.activation else y
+        return self.layout(y) if self.layout and not self.channels_last else y
 
     @abstractmethod
     def _fused(self, x: Tensor, residual: Any, *layers: Any) -> Tensor: ...
@@ -133,8 +136,6 @@ class SampleNorm(FusedOp):
     function: Callable[..., Tensor]
     keeps_type: bool
     """Autocast must not widen it: PyTorch's would not be, or its only user would narrow the result again."""
-    is_contiguous: bool
-    """PyTorch's result is, whatever the input's layout."""
 
     def _fused(self, x: Tensor, residual: Any, *layers: Any) -> Tensor:
         if self._is_1d_in_channels_last(x):
@@ -142,8 +143,7 @@ class SampleNorm(FusedOp):
         with torch._C._DisableAutocast() if self.keeps_type else nullcontext():  # the sums are in fp32 either way
             if self.function is F.layer_norm:
                 return functional.layer_norm(x, *layers[0])
-            y = functional.group_norm_activation(x, *layers[0], activation=self.activation)
-        return y.contiguous() if self.is_contiguous and not self.channels_last else y
+            return functional.group_norm_activation(x, *layers[0], activation=self.activation)
 
     def _head(self, x: Tensor, *layers: Any) -> Tensor:
         return self.function(x, *layers[0])

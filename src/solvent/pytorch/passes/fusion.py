@@ -55,7 +55,8 @@ def _replace(match: Match) -> None:
     own = frozenset().union(*(effects(node).storages for node in match.nodes))
     writes = frozenset().union(*(effects(node).writes for node in match.nodes)) - own
     operators = frozenset().union(*(effects(node).operators for node in match.nodes))
-    set_effects(last, replace(effects(last), writes=writes, operators=operators))
+    needs_host = any(effects(node).needs_host for node in match.nodes)
+    set_effects(last, replace(effects(last), writes=writes, operators=operators, needs_host=needs_host))
     last.meta["nn_module_stack"] = match.nodes[0].meta.get("nn_module_stack", {})
     last.op, last.target = "call_function", match.op(name=" + ".join(match.names), **match.fields)
     last.args, last.kwargs = (match.x, match.residual, *match.layers), {}

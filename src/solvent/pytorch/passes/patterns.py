@@ -16,7 +16,7 @@ from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.errors import UsageError
 from solvent.ops.common.activations import Activation
 from solvent.pytorch.batch_norms import cumulative_batch_norm, synchronized_batch_norm
-from solvent.pytorch.passes.conversions import memory_order
+from solvent.pytorch.passes.conversions import pytorchs_layout
 from solvent.pytorch.passes.effects import Usage, effects, example, name_of, shape_of, strides_of, tensor_of
 from solvent.pytorch.passes.fused_ops import BatchNorm, Convolution, FusedOp, SampleNorm
 from solvent.pytorch.passes.routing import arguments_of
@@ -107,8 +107,8 @@ def layer_norm(node: Node, usage: Usage) -> Match | None:
 
 
 def _sample_norm(node: Node, function: Callable[..., Tensor], x: Node, norm: tuple[Any, ...]) -> Match:
-    y = example(node)
-    fields = {"keeps_type": y.dtype == example(x).dtype, "is_contiguous": memory_order(y) == tuple(range(y.dim()))}
+    layout = pytorchs_layout(node) if function is F.group_norm else None  # on a GPU, PyTorch drops channels last
+    fields = {"keeps_type": example(node).dtype == example(x).dtype, "layout": layout}
     return Match([node], SampleNorm, x, [norm], {"function": function, **fields})
 
 
@@ -132,10 +132,10 @@ def then_addition(match: Match, user: Node, usage: Usage) -> str | None:
         return None
     if (other.dtype, other.device) != (y.dtype, y.device) or str(total.shape) != str(y.shape):
         return None
-    if strides_of(total) != strides_of(y):  # a sum takes the layout of its first operand
-        return None
     if (match.op is BatchNorm or match.layers[1]) and str(other.shape) != str(y.shape):
         return None
+    if strides_of(total) != strides_of(y):  # a sum takes the layout of its first operand
+        match.fields["layout"] = pytorchs_layout(user)
     match.residual = residual
     return "add"
 

@@ -9,8 +9,9 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import Graph, GraphModule
 from torch.utils._pytree import tree_leaves
 
+from solvent.pytorch.passes.annotation import annotate
 from solvent.pytorch.passes.channels_last import propagate_channels_last
-from solvent.pytorch.passes.effects import annotate, changes_metadata, example
+from solvent.pytorch.passes.effects import changes_metadata, example
 from solvent.pytorch.passes.fusion import add_residual_gradients, fuse
 from solvent.pytorch.passes.routing import protect_saved_inputs, route
 from solvent.pytorch.passes.simplify import simplify

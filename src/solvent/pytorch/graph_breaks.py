@@ -1,0 +1,65 @@
+"""Ends a graph where Dynamo would trace something that then behaved otherwise than in eager mode."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+from unittest import mock
+
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.misc import RandomVariable
+
+_create_proxy, _call_wrapped = OutputGraph.create_proxy, WrapperUserFunctionVariable.call_function
+
+
+@contextmanager
+def breaking_where_eager_differs() -> Iterator[None]:
+    with (
+        mock.patch.object(OutputGraph, "create_proxy", _create_proxy_outside_try),
+        mock.patch.object(WrapperUserFunctionVariable, "call_function", _call_unless_wrapper_matters),
+        # Dynamo would draw from such a generator once, and keep the numbers.
+        mock.patch.object(RandomVariable, "is_supported_random_obj", return_value=False),
+    ):
+        yield
+
+
+def _break(reason: str) -> NoReturn:
+    unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+
+
+def _create_proxy_outside_try(graph: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
+    """An operator's error comes when the graph runs, where no `except` of the model's could catch it."""
+    frame = graph.current_tx if kind.startswith("call_") else None
+    while frame is not None:
+        if _has_except(frame):
+            _break("an operator is called inside try and except")
+        frame = frame.parent
+    return _create_proxy(graph, kind, *args, **kwargs)
+
+
+def _has_except(frame: Any) -> bool:
+    """The handlers of `with` and `finally` raise again before they look at the exception or drop it."""
+    entry = frame.current_instruction.exn_tab_entry
+    while entry is not None:
+        if entry.target.opname == "PUSH_EXC_INFO":
+            names = (each.opname for each in itertools.islice(frame.instructions, frame.indexof[entry.target], None))
+            if next(name for name in names if name in ("CHECK_EXC_MATCH", "POP_EXCEPT", "RERAISE")) != "RERAISE":
+                return True
+        entry = entry.target.exn_tab_entry
+    return False
+
+
+def _call_unless_wrapper_matters(variable: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo looks through the user's own `torch.compile`, and through `functools.cache`."""
+    wrapper, graph = variable.wrapper_obj, tracer.output.current_tracer.graph
+    if hasattr(wrapper, "get_compiler_config"):
+        _break("a function is compiled by torch.compile")
+    before = len(graph.nodes)
+    result = _call_wrapped(variable, tracer, args, kwargs)
+    if hasattr(wrapper, "cache_info") and len(graph.nodes) > before:
+        _break("a cached function makes a tensor")
+    return result
