@@ -390,6 +390,8 @@ def test_what_dynamo_would_change_runs_as_written(forward):
 
 @pytest.mark.parametrize("way", ["function", "wrapped", "in_place"])
 def test_a_part_that_the_user_has_compiled_keeps_its_backend(way):
+    if way != "wrapped" and torch.__version__ < "2.12":
+        pytest.skip("this Dynamo unwraps a compiled attribute before anything can object")
     graphs = []
 
     def backend(graph, inputs):
