@@ -9,18 +9,22 @@ Each workload gets a process. They compile side by side, and are then timed one 
 
 import argparse
 import contextlib
+import itertools
 import json
+import math
 import multiprocessing
 import os
 import statistics
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from timing import gpu_ms, median_wall_ms, wall_ms
+from torch._inductor import cudagraph_trees
 from workloads import SIDES, WORKLOADS, Step, instance_of, step_of
 
 _WARM_STEPS, _KERNELS_SHOWN = 6, 25
@@ -36,48 +40,76 @@ def _reserved_mib(step: Step, held: int) -> int:
     return (torch.cuda.max_memory_reserved() - others) >> 20
 
 
-def _prepare(name: str, sides: list[str], gpu: Any, rows: dict[str, Any]) -> dict[str, tuple[Step, int]]:
+def _postpone_cuda_graphs(is_timing: threading.Event) -> None:
+    """Inductor takes a pool on a graph's first run, and the GPU cannot hold those of all workloads at once."""
+    original = cudagraph_trees.cudagraphify_impl
+
+    def postponed(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        graphed = original(model, *args, **kwargs)
+        return lambda inputs: (graphed if is_timing.is_set() else model)(inputs)
+
+    cudagraph_trees.cudagraphify_impl = postponed
+
+
+def _load_libraries() -> None:
+    """So that no other process waits meanwhile."""
+    for dtype in (torch.float16, torch.float32):
+        layer = torch.nn.Conv2d(64, 64, 3, device="cuda", dtype=dtype)
+        layer(layer.weight.detach().requires_grad_()).sum().backward()
+        torch.optim.SGD(layer.parameters())
+
+
+def _prepare(
+    name: str, sides: list[str], gpu: Any, deadline: float, rows: dict[str, Any]
+) -> dict[str, tuple[Step, int]]:
     """Each side's step after its first run, and the bytes that it holds."""
-    workload, steps, expected = WORKLOADS[name], {}, None
+    workload, steps, results = WORKLOADS[name], {}, []
     model, x = instance_of(workload)
-    for side in sides:
-        try:
-            before, step = torch.cuda.memory_allocated(), step_of(workload, model, x, side)
-            with gpu if side.startswith("eager") else contextlib.nullcontext():  # cuDNN times its kernels here
-                y = step().float().cpu()
+    _load_libraries()
+    for is_eager, group in itertools.groupby(sides, lambda side: side.startswith("eager")):
+        with gpu if is_eager else contextlib.nullcontext():  # cuDNN times its kernels in eager's first step
+            for side in (side for side in group if time.time() < deadline):
+                try:
+                    before, step = torch.cuda.memory_allocated(), step_of(workload, model, x, side)
+                    results[1:] = [step().float().cpu()]
+                    rows[side] = {"distance": float((results[-1] - results[0]).norm() / results[0].norm())}
+                    steps[side] = step, torch.cuda.memory_allocated() - before
+                except Exception:
+                    rows[side] = {"error": traceback.format_exc()}
                 torch.cuda.empty_cache()
-            expected = y if expected is None else expected
-            rows[side] = {"distance": float((y - expected).norm() / expected.norm())}
-            steps[side] = step, torch.cuda.memory_allocated() - before
-        except Exception:
-            rows[side] = {"error": traceback.format_exc()}
     return steps
 
 
-def _measure(name: str, sides: list[str], path: Path, gpu: Any, compiled: Any) -> None:
+def _time(prepared: dict[str, tuple[Step, int]], rows: dict[str, Any]) -> None:
+    steps = {}
+    for side, (step, held) in prepared.items():
+        try:
+            rows[side]["reserved_mib"], steps[side] = _reserved_mib(step, held), step
+        except Exception:
+            rows[side]["error"] = traceback.format_exc()
+    for side, ms in median_wall_ms(steps).items():
+        rows[side]["wall_ms"] = ms
+    for side in (side for side in steps if "graphs" not in side):
+        kernels = gpu_ms(steps[side])
+        shown = {kernel[:200]: round(ms, 3) for kernel, ms in kernels.most_common(_KERNELS_SHOWN)}
+        rows[side] |= {"gpu_ms": kernels.total(), "kernels": shown}
+
+
+def _measure(name: str, sides: list[str], path: Path, deadline: float, gpu: Any, compiled: Any) -> None:
     torch.backends.cudnn.benchmark = True
+    _postpone_cuda_graphs(is_timing := threading.Event())
     rows: dict[str, Any] = {}
     start = time.monotonic()
     try:
-        prepared = _prepare(name, sides, gpu, rows)
+        prepared = _prepare(name, sides, gpu, deadline, rows)
         print(f"{name} is compiled after {time.monotonic() - start:.0f} s", flush=True)
     finally:
-        with contextlib.suppress(threading.BrokenBarrierError):
-            compiled.wait()
-    with gpu:
-        for side, (step, held) in prepared.items():
-            rows[side]["reserved_mib"] = _reserved_mib(step, held)
-        for side, ms in median_wall_ms({side: step for side, (step, _) in prepared.items()}).items():
-            rows[side]["wall_ms"] = ms
-        for side in (side for side in prepared if "graphs" not in side):
-            kernels = gpu_ms(prepared[side][0])
-            shown = {kernel[:200]: round(ms, 3) for kernel, ms in kernels.most_common(_KERNELS_SHOWN)}
-            rows[side] |= {"gpu_ms": kernels.total(), "kernels": shown}
-        with path.open("a") as file:
-            print(json.dumps({"name": name, "device": torch.cuda.get_device_name(), **rows}), file=file)
-        del prepared, step
-        torch.compiler.reset()
-        torch.cuda.empty_cache()
+        compiled.wait()
+    with gpu, path.open("a") as file:
+        is_timing.set()
+        _time(prepared, rows)
+        print(json.dumps({"name": name, "device": torch.cuda.get_device_name(), **rows}), file=file)
+    os._exit(0)  # at once, which frees its memory for the next
 
 
 def _figures(result: dict[str, Any]) -> dict[str, float | None]:
@@ -118,7 +150,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--sides", default=",".join(SIDES))
     parser.add_argument("--table", action="store_true", help="only print the results")
-    parser.add_argument("--patience", type=float, help="seconds after which timing starts, though some still compile")
+    parser.add_argument(
+        "--patience", type=float, default=math.inf, help="seconds after which no further side is compiled"
+    )
     given = parser.parse_intermixed_args()
     names, sides = given.names or list(WORKLOADS), given.sides.split(",")
     if unknown := (set(names) - WORKLOADS.keys()) | (set(sides) - set(SIDES)):
@@ -127,7 +161,7 @@ def main() -> None:
         # The processes share the cores while they compile.
         os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="3", LOCAL_WORLD_SIZE=str(len(names) // 2))
         context = multiprocessing.get_context("spawn")
-        shared = given.results, context.Lock(), context.Barrier(len(names), timeout=given.patience)
+        shared = given.results, time.time() + given.patience, context.Lock(), context.Barrier(len(names))
         children = [context.Process(target=_measure, args=(name, sides, *shared)) for name in names]
         for child in children:
             child.start()

@@ -362,7 +362,7 @@ def test_an_argument_that_becomes_a_view_of_a_buffer(replays):
 
 @pytest.mark.gpu
 def test_a_failed_capture_leaves_cuda_usable(replays, monkeypatch):
-    monkeypatch.setattr(recording, "_saved_among", lambda *_: torch.ones(1, device="cuda").item())
+    monkeypatch.setattr(recording, "_saved_storages", lambda *_: torch.ones(1, device="cuda").item())
     warm(*pair(deep(_with_dropout_and_state)))
     assert not replays
 

@@ -95,7 +95,7 @@ def _pin_workspaces(device: torch.device, pool: Any) -> None:
 
 @contextmanager
 def _aside(device: torch.device) -> Iterator[None]:
-    """On the side stream, with nothing else running. Cached memory is given back first, since no pool can reuse it."""
+    """On the side stream, with nothing else running. Streams share no cached memory, so that is given back."""
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
     stream, workspaces = _side_stream(torch.cuda.current_stream(device))
@@ -105,6 +105,7 @@ def _aside(device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
 
 
 @contextmanager
@@ -121,10 +122,11 @@ def trial(device: torch.device) -> Iterator[None]:
             yield
         finally:
             torch.cuda.set_sync_debug_mode(before)
+        needed = torch.cuda.memory_reserved(device) - held
+    if 3 * needed > free:
+        raise MemoryError("it needs over a third of the free memory")
     if any("called a synchronizing" in str(warning.message) for warning in caught):
         raise NotApplicableError("it waits for the GPU")
-    if 3 * (torch.cuda.memory_reserved(device) - held) > free:
-        raise NotApplicableError("it needs over a third of the free memory")
 
 
 class Pool:

@@ -21,13 +21,14 @@ from solvent.pytorch.cuda_graphs.autograd import Step, keeps_graph
 from solvent.pytorch.cuda_graphs.recording import Recording, Run
 from solvent.pytorch.cuda_graphs.signature import Signature
 from solvent.runtime.cache import BoundedCache
+from solvent.runtime.device import is_out_of_memory
 from solvent.runtime.precision import convolution_modes
 
 log = logging.getLogger("solvent")
 
 WARM_CALLS = 2
 MAX_RECORDINGS = 8
-"""Of one graph, failures included, so that a model whose parameters keep moving stops paying for them."""
+"""Of one graph, with a failure counted as three, so that a model whose parameters keep moving stops paying for them."""
 _MIN_HOST_SHARE = 0.3
 """Of the time on the GPU. The rest of a step needs the host too, and a backward pass needs it more."""
 _EARLY_CALLS, _LATER_INTERVAL = 16, 64
@@ -147,6 +148,8 @@ class Replayer:
             recording = Recording(self._run, self._signature, inputs, used, cuda.Pool.free_among(pools, key[1]))
         except Exception as error:  # if the fault is the model's, the plain call will raise it
             log.info("a graph is not replayed: %s", summary(error))
+            # A wait may have been a kernel's first check, which will not come again. Another shortage would.
+            self._attempts = MAX_RECORDINGS if is_out_of_memory(error) else self._attempts + 2
             return None
         log.info("a graph is replayed from now on")
         self._recorded[key] = recording

@@ -77,9 +77,13 @@ class Recording:
                 results = run(*leaves)
             self.is_differentiable = [getattr(each, "requires_grad", False) for each in results]
             if used:
-                self.saved = _saved_among(leaves, signature.state, [results[place] for place in used])
+                saved = _saved_storages([results[place] for place in used])
+                self.saved = [place for place in signature.state if _storage(inputs[place]) in saved]
+                """The inputs that must not change before the backward pass."""
                 cut()
-                self.gradients = [_like(results[place]) for place in used]
+                # Once the caller has its copy, a result's memory is free for its gradient.
+                outputs = (results[place].data for place in used)
+                self.gradients = [_like(each) if _storage(each) in saved else each for each in outputs]
                 parts = self._capture_backward(leaves, results, cut)
         self._forward = graphs[0]
         self._results = [each.detach() if isinstance(each, Tensor) else each for each in results]
@@ -170,8 +174,8 @@ class Recording:
         return [{place: found[place] for place in part} for part in parts]
 
 
-def _saved_among(leaves: Sequence[Any], places: Sequence[int], results: Sequence[Tensor]) -> list[int]:
-    """The places of the inputs that the backward pass reads, and that must therefore not change before it."""
+def _saved_storages(results: Sequence[Tensor]) -> set[int]:
+    """Those that the backward pass reads."""
     storages: set[int] = set()
     seen, waiting = set(), [each.grad_fn for each in results]
     while waiting:
@@ -182,4 +186,4 @@ def _saved_among(leaves: Sequence[Any], places: Sequence[int], results: Sequence
             for name in (name for name in dir(node) if name.startswith("_saved_") or name == "saved_tensors"):
                 saved = value if isinstance(value := getattr(node, name), tuple) else (value,)
                 storages.update(_storage(each) for each in saved if isinstance(each, Tensor))
-    return [place for place in places if _storage(leaves[place]) in storages]
+    return storages
