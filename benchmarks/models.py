@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import itertools
 import json
-import math
 import multiprocessing
 import os
 import statistics
@@ -27,7 +26,7 @@ from timing import gpu_ms, median_wall_ms, wall_ms
 from torch._inductor import cudagraph_trees
 from workloads import SIDES, WORKLOADS, Step, instance_of, step_of
 
-_WARM_STEPS, _KERNELS_SHOWN = 6, 25
+_WARM_STEPS, _KERNELS_SHOWN, _GRACE_SECONDS = 6, 25, 50
 
 
 def _reserved_mib(step: Step, held: int) -> int:
@@ -104,7 +103,8 @@ def _measure(name: str, sides: list[str], path: Path, deadline: float, gpu: Any,
         prepared = _prepare(name, sides, gpu, deadline, rows)
         print(f"{name} is compiled after {time.monotonic() - start:.0f} s", flush=True)
     finally:
-        compiled.wait()
+        with contextlib.suppress(threading.BrokenBarrierError):  # another process may have died
+            compiled.wait(max(0, deadline - time.time()) + _GRACE_SECONDS)
     with gpu, path.open("a") as file:
         is_timing.set()
         _time(prepared, rows)
@@ -150,9 +150,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--sides", default=",".join(SIDES))
     parser.add_argument("--table", action="store_true", help="only print the results")
-    parser.add_argument(
-        "--patience", type=float, default=math.inf, help="seconds after which no further side is compiled"
-    )
+    parser.add_argument("--patience", type=float, default=3600, help="seconds after which no further side is compiled")
     given = parser.parse_intermixed_args()
     names, sides = given.names or list(WORKLOADS), given.sides.split(",")
     if unknown := (set(names) - WORKLOADS.keys()) | (set(sides) - set(SIDES)):
