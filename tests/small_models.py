@@ -50,7 +50,7 @@ def outcome(model, x=None):
     leaf = (image() if x is None else x.detach()).requires_grad_()
     y = model(given := leaf * 1)
     model.zero_grad()
-    y.backward(random(*y.shape, dtype=y.dtype, seed=1))
+    y.backward(random(*y.shape, dtype=y.dtype, seed=1).to(y.device))
     return y, given, leaf.grad, model.state_dict(), {name: p.grad for name, p in model.named_parameters()}
 
 

@@ -112,6 +112,8 @@ PYTHON = {
     "numpy": lambda m, x: m.conv(x) * float(x.detach().cpu().numpy().max()),
     "shape_in_place": _changes_its_shape,
     "tensor_type": lambda m, x: m.conv(x / 2 if isinstance(x, torch.DoubleTensor) else x),
+    "tensor_types": lambda m, x: m.conv(x / 2 if isinstance(x, (int, torch.cuda.DoubleTensor)) else x),
+    "variable": lambda m, x: m.conv(x / 2 if isinstance(x, torch.autograd.Variable) else x),
     "values": lambda m, x: F.conv2d(x, m.other.weight) if x.sum() > -1e9 else x,
     "counts": _counts,
     "remembers": _remembers,
@@ -256,7 +258,8 @@ def test_a_cumulative_average_is_fused_too():
 def test_a_change_of_type_in_place_is_seen():
     ours, theirs = pair(net(lambda m, x: m.conv(x.to(m.conv.weight.dtype)).relu()))
     assert_close(ours(image()), theirs(image()))
-    assert_close(ours.float()(image()), theirs.float()(image()))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_close(ours.float()(image()), theirs.float()(image()))
 
 
 def _blocks():

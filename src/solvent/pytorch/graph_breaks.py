@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import abc
 import itertools
+import typing
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 from unittest import mock
 
+from torch import nn
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables.builtin import BuiltinVariable
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.misc import RandomVariable
 
 _create_proxy, _call_wrapped = OutputGraph.create_proxy, WrapperUserFunctionVariable.call_function
+_call_builtin = BuiltinVariable.call_function
+_CHECKS_BY_CLASS = [kind.__instancecheck__ for kind in (type, abc.ABCMeta, type(nn.Parameter))]
 
 
 @contextmanager
@@ -21,6 +27,7 @@ def breaking_where_eager_differs() -> Iterator[None]:
     with (
         mock.patch.object(OutputGraph, "create_proxy", _create_proxy_outside_try),
         mock.patch.object(WrapperUserFunctionVariable, "call_function", _call_unless_wrapper_matters),
+        mock.patch.object(BuiltinVariable, "call_function", _call_unless_instance_matters),
         # Dynamo would draw from such a generator once, and keep the numbers.
         mock.patch.object(RandomVariable, "is_supported_random_obj", return_value=False),
     ):
@@ -63,3 +70,17 @@ def _call_unless_wrapper_matters(variable: Any, tracer: Any, args: Any, kwargs: 
     if hasattr(wrapper, "cache_info") and len(graph.nodes) > before:
         _break("a cached function makes a tensor")
     return result
+
+
+def _call_unless_instance_matters(variable: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo does not ask a class such as `torch.cuda.FloatTensor` or `Variable` whether a tensor belongs to it."""
+    is_check = variable.fn is isinstance and len(args) == 2 and args[0].is_tensor() and args[1].is_python_constant()
+    if is_check and _has_own_check(args[1].as_python_constant()):
+        _break("isinstance is called with a class that has its own check")
+    return _call_builtin(variable, tracer, args, kwargs)
+
+
+def _has_own_check(kinds: Any) -> bool:
+    if isinstance(kinds, type):
+        return type(kinds).__instancecheck__ not in _CHECKS_BY_CLASS
+    return any(map(_has_own_check, kinds if isinstance(kinds, tuple) else typing.get_args(kinds)))
