@@ -19,6 +19,7 @@ from torch._dynamo.variables.misc import RandomVariable
 
 _create_proxy, _call_wrapped = OutputGraph.create_proxy, WrapperUserFunctionVariable.call_function
 _call_builtin = BuiltinVariable.call_function
+_SET_ATTRIBUTE = nn.Module.__setattr__.__code__
 _CHECKS_BY_CLASS = [kind.__instancecheck__ for kind in (type, abc.ABCMeta, type(nn.Parameter))]
 
 
@@ -75,7 +76,8 @@ def _call_unless_wrapper_matters(variable: Any, tracer: Any, args: Any, kwargs: 
 def _call_unless_instance_matters(variable: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
     """Dynamo does not ask a class such as `torch.cuda.FloatTensor` or `Variable` whether a tensor belongs to it."""
     is_check = variable.fn is isinstance and len(args) == 2 and args[0].is_tensor() and args[1].is_python_constant()
-    if is_check and _has_own_check(args[1].as_python_constant()):
+    # A module that is given a buffer asks too, but also knows it by its name.
+    if is_check and tracer.f_code is not _SET_ATTRIBUTE and _has_own_check(args[1].as_python_constant()):
         _break("isinstance is called with a class that has its own check")
     return _call_builtin(variable, tracer, args, kwargs)
 
