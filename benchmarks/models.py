@@ -128,11 +128,12 @@ def _figures(result: dict[str, Any]) -> dict[str, float | None]:
         **{"wall / GPU": over(ours, of("gpu_ms", "accelerate")), "memory": memory},
         **{"compile GPU": compiled, "backend GPU": backend, "GPU speed": over(compiled, backend)},
         **{"compile wall": graphs[0], "backend wall": graphs[1], "wall speed": over(*graphs)},
+        "default wall speed": over(of("wall_ms", "compile"), of("wall_ms", "backend")),
     }
 
 
 def table(path: Path) -> str:
-    """Times are in milliseconds. The last two wall times are with reduce-overhead."""
+    """Times are in milliseconds. The compiled wall times are with reduce-overhead, unless they say default."""
     results = {result["name"]: result for result in map(json.loads, path.read_text().splitlines())}
     rows = {name: _figures(results[name]) for name in WORKLOADS if name in results}
     columns = {column: [row[column] for row in rows.values()] for column in next(iter(rows.values()))}

@@ -443,3 +443,16 @@ def test_graphs_go_with_their_model_and_leave_no_weak_references():
     assert count() == before + 2
     del ours
     assert count() == before
+
+
+def test_the_report_counts_a_convolution_that_runs_as_written():
+    class Careful(nn.Conv2d):
+        def forward(self, x):
+            try:
+                return super().forward(x)
+            except RuntimeError:
+                return x
+
+    found = solvent.report(nn.Sequential(Careful(4, 4, 1), nn.Conv2d(4, 4, 1)).to(image()), image())
+    assert found.summary[:2] == (2, 1)
+    assert found.layers[0] == ("0", "conv2d", "PyTorch", "it runs as written")

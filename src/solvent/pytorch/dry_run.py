@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule, Interpreter, Node
+from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_leaves
 
 from solvent.core import heuristic, workers
@@ -54,6 +55,10 @@ class Call:
     refusal: str | None = None
     chosen: list[Ranked] = field(default_factory=list)
 
+    @property
+    def is_convolution(self) -> bool:
+        return self.operation.startswith("conv")
+
 
 class DryRun:
     """As `Options.dry_run` it hears of each problem. On real tensors, solvers without kernels stand in."""
@@ -91,8 +96,12 @@ class DryRun:
     @contextmanager
     def inside(self, module: nn.Module) -> Iterator[None]:
         self._layers.append(self._names.get(id(module), self._layers[-1]))
+        known = len(self.calls)
         try:
             yield
+            if isinstance(module, _ConvNd) and not any(call.is_convolution for call in self.calls[known:]):
+                operation = f"conv{'_transpose' * module.transposed}{len(module.kernel_size)}d"
+                self.calls.append(Call(self._layers[-1], operation, refusal="it runs as written"))
         finally:
             self._layers.pop()
 

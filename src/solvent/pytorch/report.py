@@ -124,7 +124,7 @@ def _layer(call: Call) -> Layer:
 
 
 def _summary(calls: list[Call]) -> Summary:
-    convolutions = [call for call in calls if call.operation.startswith("conv")]
+    convolutions = [call for call in calls if call.is_convolution]
     on_solvent = [call for call in convolutions if _runs_on(call)[0] != _PYTORCH]
     others = collections.Counter(call.operation for call in calls if _runs_on(call) == [_PYTORCH])
     fused = sum(" + " in call.operation and not call.refusal for call in convolutions)
