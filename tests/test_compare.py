@@ -157,3 +157,15 @@ def test_a_damaged_file_gives_results_or_a_message(sheet, start, length, patch):
         except UsageError as error:
             answer = str(error)
     assert folder in answer if isinstance(answer, str) else all(problem.isprintable() for problem in answer)
+
+
+@pytest.mark.parametrize("total", ["Total;300;;", "Summe der Zeiten;300;;", "Grand total;300", ";300;;", "Sum;300;2;"])
+def test_a_sheet_with_a_title_and_a_total(tmp_path, total):
+    rows = "Results, of Monday;;;", ";;;", "Problem;time_us;verified;solver", "p;100;TRUE;a", "q;200;TRUE;a", total
+    (path := tmp_path / "sheet.csv").write_text("\n".join(rows))
+    assert {name: each.time_us for name, each in saved_runs.read(str(path)).items()} == {"p": 100, "q": 200}
+
+
+def test_only_known_columns_of_a_wide_table_are_kept():
+    lines = "problem,time_us,verified" + "".join(f",c{place}" for place in range(100)), "p,1,true"
+    assert list(saved_runs._rows(lines, "wide")) == [(2, {"problem": "p", "time_us": 1, "verified": True})]

@@ -43,6 +43,8 @@ MEANINGS = [
     (f"activ {SMALL} -F 1 -m elu -A 2", "activation fwd fp32 x=2x4x5x6 function=elu:2"),
     (f"activ {SMALL} -F 1 -m elu:3 -A 2", "activation fwd fp32 x=2x4x5x6 function=elu:3"),
     ("prelu", "activation bwd fp32 x=256x4x1x1x8723 slopes=1"),
+    ("prelu --input 2x4x5 --weight 4", "activation bwd fp32 x=2x4x5 slopes=4"),
+    ("prelu --DimLengths 2,4,5", "activation bwd fp32 x=2x4x5 slopes=1"),
     ("prelufp16 -D 2x4x5 -P 4 -F 0", "activation both fp16 x=2x4x5 slopes=4"),
     ("softmax", "softmax both fp32 x=100x3x32x32 dims=1"),
     (f"softmaxfp16 {SMALL} -F 1 -a 2 -m 0 -A 1 -B 0.5", "softmax fwd fp16 x=2x4x5x6 dims=1x2x3 log blended"),

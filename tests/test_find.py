@@ -1,6 +1,9 @@
 """Find and selection, with planted faults."""
 
+import gc
 import logging
+import os
+import threading
 import time
 from dataclasses import replace
 
@@ -11,10 +14,11 @@ from support import DEVICE, PROBLEM, Planted, assert_conv2d_is_right, past_the_e
 import solvent
 from solvent.core import registry, selection, verification
 from solvent.core.candidates import candidates, why_excluded
-from solvent.core.find import Outcome, find
+from solvent.core.find import EXAMINING, Outcome, find
 from solvent.core.options import CURRENT, Options
 from solvent.core.registry import parse_problem
 from solvent.errors import NotApplicableError, UsageError
+from solvent.runtime.collector import COLLECTOR_PAUSED
 
 
 def forgets_to_zero(run, inputs, outputs, workspace, calls):
@@ -259,3 +263,18 @@ def test_options_nest_and_are_restored():
 def test_a_bad_option_is_named(setting, message):
     with pytest.raises(ValueError, match=message), solvent.options(**setting):
         pass
+
+
+def test_a_child_forked_beside_a_search_finds_locks_open_and_settings_restored():
+    def search():
+        with EXAMINING, COLLECTOR_PAUSED:
+            inside.set()
+            forked.wait()
+
+    inside, forked, collects = threading.Event(), threading.Event(), gc.isenabled()
+    (thread := threading.Thread(target=search)).start()
+    inside.wait()
+    child = os.fork() or os._exit(not (EXAMINING.acquire(blocking=False) and gc.isenabled() == collects))
+    forked.set()
+    thread.join()
+    assert not os.waitpid(child, 0)[1]

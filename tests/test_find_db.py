@@ -14,6 +14,7 @@ from solvent.miopen import find_db, workload
          "wrw fp32 x=2x4x8x8 w=6x2x3x3 y=2x6x4x4:cl stride=2 padding=1 groups=2"),
         ("4-5-8-8-1x3x3-6-5-6-4-2-0x0x0-1x1x1-1x1x2-0-NCDHW-FP32-F", "fwd fp32 x=2x4x5x8x8 w=6x4x1x3x3 dilation=1x1x2"),
         ("4-8-8-1x1-6-8-8-2-0x0-1x1-1x1-1-NHWC-FP16-F", "fwd fp16 x=2x4x8x8:cl w=6x4x1x1:cl bias=6"),
+        ("4-8-8-1x1-6-8-8-2-0x0-1x1-1x1-0-NCHW-FP32-F_g2_cxTF32", "fwd tf32 x=2x4x8x8 w=6x2x1x1 groups=2"),
     ],
 )  # fmt: skip
 def test_find_db_keys(key, line):

@@ -6,6 +6,7 @@ import logging
 import os
 import pathlib
 import tempfile
+import threading
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from support import CPU, DEVICE, PROBLEM, ROOT, Planted, Sized, assert_conv2d_is_right, chosen, run_python, store
 
 import solvent
+from solvent.cli.main import main
 from solvent.core import database, records, registry, selection
 from solvent.core.find import Outcome
 from solvent.core.records import Entry, Record
@@ -361,3 +363,57 @@ def test_a_new_time_beats_the_one_in_a_read_only_cache(sized, cache, private, mo
     )
     store(sized, {"size=2": 50})
     assert chosen()[1] == "size=3"
+
+
+def _one_entry(config, device="d"):
+    return Record(device, str(PROBLEM), (Entry("s", config, "c", "r", Outcome.WRONG),))
+
+
+def _configs():
+    return {entry.config for entry in database.user_record("d", str(PROBLEM)).entries}
+
+
+def test_a_writer_that_is_overtaken_loses_nothing(cache, monkeypatch):
+    def overtaken(name, text):
+        if name.endswith(".json"):
+            monkeypatch.setattr(storage, "save", save)
+            assert database.add(_one_entry("quick"))
+        return save(name, text)
+
+    save = storage.save
+    monkeypatch.setattr(database, "_updating", threading.RLock())  # as if they were two processes
+    monkeypatch.setattr(storage, "save", overtaken)
+    assert database.add(_one_entry("slow"))
+    assert _configs() == {"quick", "slow"}
+    assert list(record_file(cache).parent.iterdir()) == [record_file(cache)]
+
+
+def test_processes_that_add_to_one_record_lose_nothing():
+    def write(writer):
+        return not all(database.add(_one_entry(f"{writer} {turn}")) for turn in range(25))
+
+    children = [os.fork() or os._exit(write(writer)) for writer in range(4)]
+    assert not any(os.waitpid(child, 0)[1] for child in children)
+    assert len(_configs()) == 100
+
+
+def test_a_merge_past_the_size_limit_is_refused(tmp_path):
+    halves = [_one_entry(letter * 2**21) for letter in "ab"]
+    assert [database.add(half) for half in halves] == [True, False]
+    database.forget()
+    assert database.add(_one_entry("c"))
+    assert _configs() == {"a" * 2**21, "c"}
+    (source := tmp_path / "halves").write_text("".join(half.line() for half in halves))
+    assert main(["db", "merge", str(tmp_path / "out"), str(source)]) == 2
+    assert not (tmp_path / "out").exists()
+
+
+def test_db_prints_text_as_text_and_few_complaints(tmp_path, capsys):
+    lines = [_one_entry("c", device).line() for device in ("\x1b]0;title", "\ud800")]
+    (source := tmp_path / "records").write_text("".join(lines) + "junk\n" * 1000)
+    assert (main(["db", "import", str(source)]), main(["db", "list"])) == (2, 0)
+    out, complaints = capsys.readouterr()
+    assert r"\x1b]0;title" in out
+    assert r"\ud800" in out
+    assert complaints.count("\n") == 21
+    assert "980 more lines" in complaints

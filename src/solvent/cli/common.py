@@ -114,14 +114,14 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     for column in columns:
         table.add_column(column.lstrip(">"), justify="right" if column[0] == ">" else "left", overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     return table
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """A column whose name starts with '>' is aligned to the right."""
     table = _table(columns, rows)
-    print(title)
+    print(printable(title))
     Console(width=None if sys.stdout.isatty() else 400).print(table)
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from solvent.cli.common import Parser, chosen_device, print_json, print_table
+from solvent.cli.common import Parser, chosen_device, complain, counted, print_json, print_table
 from solvent.core import database, neighbours, proofs
 from solvent.core.records import Record
 from solvent.errors import SolventError, UsageError
@@ -15,6 +15,7 @@ from solvent.runtime import storage, text_files
 
 _ACTIONS = {"list": (0, 0), "export": (1, 1), "import": (1, None), "merge": (2, None), "clear": (0, 0)}
 """The fewest and the most files that each takes."""
+_MOST_COMPLAINTS = 20
 _USAGE = """solvent db list             each record's best solution; with --json, every entry
        solvent db export FILE      write the records to one file (- is standard output)
        solvent db import FILE...   add the files' records to the user's
@@ -57,7 +58,7 @@ def run(words: Sequence[str]) -> int:
         proofs.clear(matches)  # or a cleared fault would go on barring its kernel
         _report(arguments, "deleted", _clear(chosen(database.user_records()), not (device or arguments.match)))
     for complaint in complaints:
-        print(f"solvent: {complaint}", file=sys.stderr)
+        complain(complaint)
     return 2 if complaints else 0
 
 
@@ -88,14 +89,20 @@ def _list(records: Iterable[Record], as_json: bool) -> None:
 
 def _read(files: Sequence[str], complaints: list[str]) -> Iterator[Record]:
     for file in files:
+        unnamed = 0
         try:
             for number, line in enumerate(text_files.lines(file), 1):
                 try:
                     yield from [Record.parse(line)] if line.strip() else []
                 except UsageError as error:
-                    complaints.append(f"{file}, line {number} is skipped: {error}")
+                    if len(complaints) < _MOST_COMPLAINTS:
+                        complaints.append(f"{file}, line {number} is skipped: {error}")
+                    else:
+                        unnamed += 1
         except UsageError as error:
             complaints.append(str(error))
+        if unnamed:
+            complaints.append(f"{file}: {counted(unnamed, 'more line')} cannot be read")
 
 
 def _merged(records: Iterable[Record]) -> Iterable[Record]:

@@ -23,6 +23,10 @@ _ADVICE = "save a run with `solvent replay -o FILE.jsonl` or `-o FILE.csv`"
 _DELIMITERS = ",;\t"
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 _NUMBERS = ("time_us", "noise_us", "count", "total_us", "peer_us", "speedup", "floor_us", "error")
+_COLUMNS = {"problem", "verified", "outcome", "solver", "reason", "device", *_NUMBERS}
+"""No other is kept, so that a wide table costs no more memory than its text."""
+_MOST_TITLE_LINES = 20
+_TOTAL = re.compile(r"(grand |sub)?(total|sum)\b[^=]*", re.IGNORECASE)
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 """The mark in 1,234 may part thousands or decimals."""
 _LARGEST = 1e18
@@ -100,8 +104,7 @@ def _json_rows(lines: Iterator[tuple[int, str]], name: str) -> Iterator[_Row]:
 
 
 def _csv_rows(lines: Iterator[tuple[int, str]], name: str) -> Iterator[_Row]:
-    number, head = next(lines)
-    delimiter, rows = max(_DELIMITERS, key=head.count), []
+    rows = []
 
     def rest() -> Iterator[str]:
         nonlocal number
@@ -110,19 +113,33 @@ def _csv_rows(lines: Iterator[tuple[int, str]], name: str) -> Iterator[_Row]:
                 yield f"{line}\n"
 
     try:
-        columns = [cell.strip().lower() for cell in next(csv.reader([head], delimiter=delimiter))]
-        if "problem" not in columns:
+        for number, head in itertools.islice(lines, _MOST_TITLE_LINES + 1):  # noqa: B007
+            delimiter = max(_DELIMITERS, key=head.count)
+            if "problem" in (
+                columns := [cell.strip().lower() for cell in next(csv.reader([head], delimiter=delimiter))]
+            ):
+                break
+        else:
             raise UsageError(f"{name} is neither JSON lines nor CSV with a column 'problem'; {_ADVICE}")
+        places = {column: place for place, column in enumerate(columns) if column in _COLUMNS}
         for cells in csv.reader(rest(), delimiter=delimiter):
-            if any(cells) and "verified" in columns[len(cells) :]:
+            row = {column: cells[place].strip() if place < len(cells) else "" for column, place in places.items()}
+            if _TOTAL.fullmatch(row["problem"]):
+                continue
+            if any(cells) and places.get("verified", -1) >= len(cells):
                 raise UsageError(f"{name}, line {number}: the row is cut short")
-            row = dict(itertools.zip_longest(columns, map(str.strip, cells), fillvalue=""))
-            rows.append((number, row))
+            if not _is_remark(row):
+                rows.append((number, row))
     except csv.Error as error:
         raise UsageError(f"{name}, line {number}: it is not CSV ({error})") from None
     mark = _decimal_mark([row.get(key, "") for _, row in rows for key in _NUMBERS], delimiter)
     for number, row in rows:
         yield number, _typed(row, mark)
+
+
+def _is_remark(row: dict[str, str]) -> bool:
+    """Such as a total in any language. A result has a verdict or a solver, and a problem's line has a `=`."""
+    return row.get("verified") == "" and not row.get("solver") and "=" not in row["problem"]
 
 
 def _decimal_mark(cells: Iterable[str], delimiter: str) -> str:

@@ -16,15 +16,18 @@ from pathlib import Path
 from solvent.core import registry
 from solvent.core.records import NewerFormatError, Record
 from solvent.errors import UsageError
-from solvent.runtime import environment, storage, text_files
+from solvent.runtime import environment, journal, storage, text_files
 from solvent.runtime.cache import BoundedCache
+from solvent.runtime.locks import open_after_fork
 
 _FOLDER, _RECENT = "records", "recent"
 _MOST_RECENT = 64
 _PROBLEM = re.compile(r'"problem": "([^"]+)"')
-_OWN_FILE = re.compile(rf"{_FOLDER}/[a-z0-9-]+/[0-9a-f]{{2}}/([0-9a-f]{{30}}\.json|\.[0-9a-f]{{32}}\.tmp)")
+_OWN_FILE = re.compile(
+    rf"{_FOLDER}/[a-z0-9-]+/[0-9a-f]{{2}}/([0-9a-f]{{30}}\.json({journal.SUFFIX})?|\.[0-9a-f]{{32}}\.tmp)"
+)
 _unsaved: BoundedCache[str, Record] = BoundedCache(8192)
-_updating = threading.Lock()
+_updating = open_after_fork(threading.Lock())
 _changes = 0
 
 
@@ -59,17 +62,10 @@ def _read(path: Path, name: str) -> Record | None:
     return record
 
 
-def _modified(path: Path) -> int:
-    try:
-        return path.stat().st_mtime_ns
-    except OSError:
-        return 0
-
-
 def _load(name: str) -> tuple[Record | None, bool]:
     """All that is stored under the name, and whether a file of a newer format has it."""
     found, is_taken = [], False
-    for path in sorted((place / name for place in storage.places()), key=_modified):
+    for path in sorted((place / name for place in storage.places()), key=storage.modified):
         try:
             found.append(_read(path, name))
         except NewerFormatError:
@@ -103,19 +99,22 @@ def _note_change() -> None:
 
 
 def add(record: Record) -> bool:
-    """Merges the record into the user's, and tells whether it reached a disk.
-
-    Of two processes that add to one problem at the same instant, the later one's file stands.
-    """
+    """Merges the record into the user's, and tells whether it reached a disk."""
     name = _name(record.device, record.problem)
+
+    def merged(additions: Iterable[Path]) -> Record:
+        others = [entry for path in additions if (each := _read(path, name)) for entry in each.entries]
+        return (_load(name)[0] or Record(record.device, record.problem)).merged([*others, *record.entries])
+
     with _updating:
         _note_change()
-        old, is_taken = _load(name)
-        record = (old or Record(record.device, record.problem)).merged(record.entries)
-        if not is_taken and storage.save(name, record.line()):
-            _unsaved.pop(name, None)
-            return True
-        _unsaved.put(name, record)
+        try:
+            if not _load(name)[1] and journal.add(name, record.line(), lambda paths: merged(paths).line()):
+                _unsaved.pop(name, None)
+                return True
+        except UsageError as error:
+            environment.warn_once(f"a result is not stored: {error}")
+        _unsaved.put(name, merged(()))
         return False
 
 
@@ -124,12 +123,15 @@ def remove(device: str, problem: str) -> bool:
     name = _name(device, problem)
     _note_change()
     _unsaved.pop(name, None)
+    for place in storage.places():
+        journal.discard(place / name)
     return all([_delete(place, name) for place in storage.places()])  # noqa: C419
 
 
 def _delete(place: Path, name: str) -> bool:
     try:
-        _read(place / name, name)
+        if name.endswith(".json"):
+            _read(place / name, name)
         (place / name).unlink()
     except (FileNotFoundError, NotADirectoryError, NewerFormatError):
         pass
@@ -150,7 +152,7 @@ def clear() -> None:
 
 
 def _files() -> Iterator[tuple[Path, str]]:
-    """Records and drafts. Anything else there is the user's."""
+    """Records, and what killed writers have left. Anything else there is the user's."""
     for place in storage.places():
         for folder, _, files in os.walk(place / _FOLDER):
             for name in (Path(folder, file).relative_to(place).as_posix() for file in files):

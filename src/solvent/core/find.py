@@ -22,6 +22,7 @@ from solvent.core.timing import REPEATS, Stopwatch
 from solvent.core.verification import Checker, Verdict, random_inputs
 from solvent.runtime import compiler
 from solvent.runtime.device import Device, is_out_of_memory
+from solvent.runtime.locks import open_after_fork
 
 log = logging.getLogger("solvent")
 
@@ -30,7 +31,7 @@ HOPELESS_FACTOR = 4
 _HOPELESS_MARGIN_SECONDS = 500e-6
 _RACE_ROUNDS = 5
 
-EXAMINING = threading.RLock()
+EXAMINING = open_after_fork(threading.RLock())
 """Two threads that measured at once would spoil each other's times, and share a capture stream."""
 
 

@@ -17,6 +17,7 @@ from solvent.core.solver import Solver
 from solvent.errors import UsageError
 from solvent.runtime import storage
 from solvent.runtime.device import Device
+from solvent.runtime.text_files import LONGEST_LINE
 
 FORMAT = 1
 _KERNEL_HELPERS = (
@@ -107,7 +108,10 @@ class Record:
 
     def line(self) -> str:
         entries = [entry.to_json() for entry in self.entries]
-        return json.dumps({"format": FORMAT, "device": self.device, "problem": self.problem, "entries": entries}) + "\n"
+        line = json.dumps({"format": FORMAT, "device": self.device, "problem": self.problem, "entries": entries}) + "\n"
+        if len(line) >= LONGEST_LINE:  # which no reader would take
+            raise UsageError(f"the record of {self.problem[:200]!r} would have more than {LONGEST_LINE >> 20} MiB")
+        return line
 
     @classmethod
     def parse(cls, line: str | bytes) -> Record:

@@ -23,7 +23,9 @@ _ACTIV = with_shared(
 )
 _PRELU = with_shared(
     direction_flag(2),
-    Flag("D", "DimLengths", "256,4,1,1,8723", "the shape"),
+    Flag("D", "input", "256x4x1x1x8723", "the shape"),
+    Flag("", "DimLengths", "", "the shape, as older drivers name it"),
+    Flag("", "weight", "", "the slopes, as MIOpen's log names them"),
     Flag("P", "NumParameters", "1", "the slopes: 1, or one for each channel"),
     tensors.LAYOUT,
 )
@@ -36,9 +38,10 @@ def _activ(dtype: torch.dtype, values: Values) -> list[Job]:
 
 
 def _prelu(dtype: torch.dtype, values: Values) -> list[Job]:
-    shape = tensors.from_lengths(values, "DimLengths", dtype).shape
+    shape = tensors.from_lengths(values, "DimLengths" if "DimLengths" in values.given else "input", dtype).shape
     x = tensors.dense(shape, dtype, values.name("layout"), values.text("layout"))
-    problem = ActivationProblem(FORWARD, x, slopes=values.integer("NumParameters", 1))
+    slopes = values.integer("weight" if "weight" in values.given else "NumParameters", 1)
+    problem = ActivationProblem(FORWARD, x, slopes=slopes)
     return directions(values, problem, Wording("{} PReLU"))
 
 

@@ -40,7 +40,7 @@ def problem(key: str) -> ConvProblem:
     padding = _axes(next(rest), "padding", rank, 0)
     stride, dilation = _axes(next(rest), "stride", rank, 1), _axes(next(rest), "dilation", rank, 1)
     bias, *layouts, kind, last = rest
-    direction, groups = _direction(last)
+    direction, groups, allows_tf32 = _direction(last)
     dtype = _type(kind)
     if bias not in ("0", "1"):
         raise UsageError(f"the key's bias must be 0 or 1, not {bias!r}")
@@ -55,7 +55,9 @@ def problem(key: str) -> ConvProblem:
         raise UsageError(f"the key's sizes do not fit: with its filter, an x of {join(x.shape[2:])} {made}")
     w = _tensor((y.shape[1], x.shape[1] // groups, *taps), w_layout, dtype)
     added = TensorSpec.dense((k,), dtype) if bias == "1" and direction == FORWARD else None
-    return ConvProblem(direction, x, w, y, stride, padding, dilation, groups, added)
+    return ConvProblem(
+        direction, x, w, y, stride, padding, dilation, groups, added, allows_tf32 and dtype == torch.float32
+    )
 
 
 def best_entry(value: str) -> tuple[Entry | None, bool]:
@@ -103,14 +105,14 @@ def _axes(text: str, name: str, rank: int, least: int) -> Shape:
     return values
 
 
-def _direction(text: str) -> tuple[str, int]:
-    """And the groups."""
-    found = re.fullmatch(r"([FBW])(?:_g([1-9][0-9]{0,18}))?(_c[iwo]\w+)?", text)
+def _direction(text: str) -> tuple[str, int, bool]:
+    """And the groups, and whether TF32 is allowed."""
+    found = re.fullmatch(r"([FBW])(?:_g([1-9][0-9]{0,18}))?(_c[iwo]\w+)?(_cxTF32)?", text)
     if not found:
         raise UsageError(f"a find-db key ends in F, B or W, and optionally _g and the groups, not in {text!r}")
     if found[3]:
         raise UsageError(f"casts ({found[3]}) are not supported")
-    return _DIRECTIONS[found[1]], int(found[2] or 1)
+    return _DIRECTIONS[found[1]], int(found[2] or 1), bool(found[4])
 
 
 def _type(text: str) -> torch.dtype:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar, cast
 
+from solvent.runtime.locks import open_after_fork
+
 K = TypeVar("K")
 V = TypeVar("V")
 P = ParamSpec("P")
@@ -19,7 +21,7 @@ class BoundedCache(dict[K, V]):
     def __init__(self, capacity: int) -> None:
         super().__init__()
         self._capacity = capacity
-        self._lock = threading.Lock()
+        self._lock = open_after_fork(threading.Lock())
         self.generation = 0
         """How often it has been cleared, for those who keep something derived from it."""
 

@@ -21,6 +21,7 @@ from solvent.errors import NotApplicableError
 from solvent.runtime import cuda_driver, storage, triton_key
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.device import Device
+from solvent.runtime.locks import open_after_fork
 from solvent.runtime.override import Override
 
 log = logging.getLogger("solvent")
@@ -63,7 +64,7 @@ _handles: BoundedCache[Variant, Any] = BoundedCache(4096)
 _resident: set[Any] = set()
 """Binaries that Triton loaded. From 3.8 it unloads one that is collected, though a CUDA graph may still run it."""
 _compilations = 0
-_loading = threading.Lock()
+_loading = open_after_fork(threading.Lock())
 BEFORE_COMPILING: ContextVar[Callable[[], None] | None] = ContextVar("solvent_before_compiling", default=None)
 """Called once, when a kernel is missing from the cache: a caller that knows of more can compile them together."""
 

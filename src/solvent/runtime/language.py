@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from solvent.runtime.locks import open_after_fork
+
 SUPPORTED_VERSIONS = ("3.6", "3.7", "3.8")
 GLUON_VERSIONS = ("3.6", "3.7", "3.8")
 """Gluon's interface is experimental, so these are listed apart. The tests compile for each."""
@@ -46,7 +48,7 @@ if not NO_GLUON:
         NO_GLUON = f"Gluon cannot be imported ({error})"
 
 _unhashed: list[Any] = []
-_hashing = threading.Lock()
+_hashing = open_after_fork(threading.Lock())
 
 
 def jit(function: Callable[..., Any]) -> Any:

@@ -80,6 +80,14 @@ def may_exist(name: str) -> bool:
     return False
 
 
+def modified(path: Path) -> int:
+    """In nanoseconds, and 0 for a file that is gone."""
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return 0
+
+
 def report_unusable(place: Path, error: Exception) -> None:
     cause = getattr(error, "strerror", None) or error
     environment.warn_once(f"{place} cannot be used ({cause}), so Solvent uses a temporary stand-in")

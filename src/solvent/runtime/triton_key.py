@@ -9,9 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from solvent.runtime import storage
+from solvent.runtime.locks import open_after_fork
 
 _HASHED = ("_C/libtriton.*", "runtime/cache.py", "compiler/**/*.py", "backends/**/*.py", "language/**/*.py")
-_lock = threading.Lock()
+_lock = open_after_fork(threading.Lock())
 
 
 def adopt(folder: str) -> None:
