@@ -90,8 +90,8 @@ def test_an_infinity_reaches_only_its_own_outputs(name, layer):
 
 def share_of_this_triton():
     """The listed lines go round the supported Tritons. Each also gets the smallest tile for a kernel that it lacks."""
-    lines, count = dict(zip(LISTED, listed_lines(LIST), strict=True)), len(language.GLUON_VERSIONS)
-    turn = language.GLUON_VERSIONS.index(".".join(language.VERSION.split(".")[:2]))
+    lines, count = dict(zip(LISTED, listed_lines(LIST), strict=True)), len(language.TESTED_RELEASES)
+    turn = language.TESTED_RELEASES.index(min(language.RELEASE, language.TESTED_RELEASES[-1]))
     chosen, seen = LISTED[turn::count], set()
     for solution in [*chosen, *sorted(LISTED, key=lambda s: s.config.m * s.config.n)]:
         kernels = {variant.kernel for variant in solution.variants(H100)}
@@ -118,7 +118,7 @@ def test_instances_compile_with_this_triton(tmp_path):
 
 def test_ci_compiles_with_every_triton_that_is_claimed():
     scripts = (ROOT / ".ci" / "check-gluon").read_text() + (ROOT / "constraints.txt").read_text()
-    assert all(f"triton=={version}." in scripts for version in language.GLUON_VERSIONS)
+    assert all(f"triton=={major}.{minor}." in scripts for major, minor in language.TESTED_RELEASES)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "gfx942"])

@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from solvent.core.candidates import Rules, candidates
 from solvent.core.options import Options
 from solvent.core.registry import parse_problem
 from solvent.runtime import compiler, device, indexing, language
+from solvent.runtime.device import _describe_gpu
 
 pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
 
@@ -165,3 +167,20 @@ def test_division_by_a_reciprocal_is_exact(value, index):
     by = indexing.divisor(value)
     for n in (index, index // value * value, max(0, index // value * value - 1), 2**31 - 1):
         assert ((n * (by.magic % 2**32) >> 32) + n) % 2**32 >> by.shift == n // value
+
+
+@pytest.mark.parametrize(("version", "cause"), [("3.5.1", "too old"), ("3.10.0+git1", "None"), ("4.0.0", "None")])
+def test_only_an_old_triton_is_refused(version, cause):
+    program = (
+        f"import triton; triton.__version__ = {version!r}; import solvent.runtime.language as m; print(m.NO_GLUON)"
+    )
+    assert cause in run_python("-c", program).stdout
+
+
+def test_a_gpu_without_kernels_is_told_why_once(monkeypatch, caplog):
+    facts = SimpleNamespace(name="T4", major=7, minor=5, multi_processor_count=40, shared_memory_per_block_optin=2**16)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: facts)
+    monkeypatch.setattr(torch.version, "hip", None)
+    for index in range(2):
+        _describe_gpu.__wrapped__(index)
+    assert caplog.messages == ["T4 gets none of Solvent's kernels: Triton kernels need sm_80 or later, not sm_75"]

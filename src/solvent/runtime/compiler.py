@@ -178,7 +178,8 @@ def _compile(variant: Variant, only_cached: bool) -> Any:
         )
         if only_cached:
             source.make_ir = _refuse  # Triton asks for that only after a miss
-        options = {"num_warps": variant.warps, "num_stages": variant.stages}
+        # Triton's default for fusing a product and a sum depends on its version and on a variable.
+        options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
         build = functools.partial(triton.compile, source, target=_target(variant.device), options=options)
         binary = _with_cache(lambda: _repairing(build))
         _compilations += 1

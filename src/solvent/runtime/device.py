@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from solvent.errors import UsageError
-from solvent.runtime import language, pages
+from solvent.runtime import environment, language, pages
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 """Makes an uninitialised tensor from its shape, strides and type."""
@@ -74,6 +74,8 @@ class Device:
             return f"Triton kernels need sm_80 or later, not {self.arch}"
         if language.UNAVAILABLE:
             return language.UNAVAILABLE
+        if self.arch.startswith("gfx103") and language.RELEASE >= (3, 9):
+            return f"Triton {language.VERSION} does not compile for {self.arch} (use 3.6 to 3.8)"
         if self.is_gpu and language.INTERPRETING:
             return "TRITON_INTERPRET is set"
         return None
@@ -144,7 +146,10 @@ def _describe_gpu(index: int) -> Device:
         shared = _SHARED_KIB.get(arch, 64) * 1024
     else:
         arch, shared = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
-    return Device(torch.device("cuda", index), facts.name, arch, facts.multi_processor_count, shared)
+    device = Device(torch.device("cuda", index), facts.name, arch, facts.multi_processor_count, shared)
+    if cause := device.why_no_kernels():
+        environment.warn_once(f"{device.name} gets none of Solvent's kernels: {cause}")
+    return device
 
 
 def target(arch: str, processors: int = 100) -> Device:

@@ -10,14 +10,16 @@ from triton.compiler import code_generator
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from solvent.runtime import storage, tensor_map
-from solvent.runtime.language import tl
+from solvent.runtime.language import RELEASE, tl
 
 _parse_type = code_generator.str_to_ty
+_GENERIC = "descriptor" if RELEASE >= (3, 9) else 0
+"""The address space."""
 
 
 def _parse_type_or_map(name: Any, *more: Any) -> Any:
     """Triton's own descriptors cannot reach inline PTX, and it has no name for a generic pointer."""
-    return tl.pointer_type(tl.int8, 0) if name == tensor_map.TYPE_NAME else _parse_type(name, *more)
+    return tl.pointer_type(tl.int8, _GENERIC) if name == tensor_map.TYPE_NAME else _parse_type(name, *more)
 
 
 code_generator.str_to_ty = _parse_type_or_map

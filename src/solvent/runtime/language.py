@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from solvent.runtime.locks import open_after_fork
 
-SUPPORTED_VERSIONS = ("3.6", "3.7", "3.8")
-GLUON_VERSIONS = ("3.6", "3.7", "3.8")
-"""Gluon's interface is experimental, so these are listed apart. The tests compile for each."""
+TESTED_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
+"""The tests compile with each. A later one is tried too, as every kernel is checked before its first use."""
 
 tl: Any
 gl: Any = None
 VERSION: str | None
+RELEASE: tuple[int, ...] = ()
 UNAVAILABLE: str | None
 """Why kernels cannot be used, or None."""
 INTERPRETING = False
@@ -29,16 +30,14 @@ else:
     tl = triton.language
     VERSION = triton.__version__
     UNAVAILABLE = None
-    _release = ".".join(triton.__version__.split(".")[:2])
-    if _release not in SUPPORTED_VERSIONS:
-        UNAVAILABLE = f"Triton {VERSION} is not supported (use {', '.join(SUPPORTED_VERSIONS)})"
+    RELEASE = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
+    if min(TESTED_RELEASES) > RELEASE:
+        UNAVAILABLE = f"Triton {VERSION} is too old (use 3.6 or later)"
     else:
         INTERPRETING = triton.knobs.runtime.interpret
 
 NO_GLUON = UNAVAILABLE
 """Why Gluon kernels cannot be used, or None."""
-if not NO_GLUON and _release not in GLUON_VERSIONS:
-    NO_GLUON = f"needs the Gluon of Triton {', '.join(GLUON_VERSIONS)}, not {VERSION}"
 if not NO_GLUON:
     try:
         from triton.experimental import gluon
