@@ -50,7 +50,9 @@ def packed_like(spec: TensorSpec) -> TensorSpec:
 
 def hides_channels_last(tensor: torch.Tensor) -> bool:
     """Whether PyTorch takes one sample in channels last for channels first, by a stride that a spec does not keep."""
-    return tensor.dim() in (4, 5) and tensor.shape[0] == 1 and suggest_memory_format(tensor) == torch.contiguous_format
+    if tensor.dim() not in (4, 5) or tensor.shape[0] != 1:
+        return False
+    return suggest_memory_format(tensor) == torch.contiguous_format
 
 
 def suggests_channels_last(spec: TensorSpec) -> bool:
