@@ -5,7 +5,9 @@ import torch
 import torch.utils.checkpoint
 from support import DEVICE, random
 
+import solvent
 from solvent import functional
+from solvent.ops.common.dispatch import has_kernels
 from solvent.ops.dropout.primitive import philox
 
 
@@ -34,13 +36,24 @@ def test_the_backward_pass_makes_the_mask_again_from_eight_bytes():
         y = functional.dropout(x.contiguous(memory_format=torch.channels_last), 0.5)
     gradient = random(*x.shape, seed=1)
     assert torch.equal(torch.autograd.grad(y, x, gradient)[0], 2 * gradient * (y != 0))
-    assert saved == [8]
+    assert saved == [8] or not has_kernels(x.device)
 
 
 def test_checkpointing_recomputes_the_same_mask():
     x = random(500, grad=True)
     y = torch.utils.checkpoint.checkpoint(lambda x: functional.dropout(x).square(), x, use_reentrant=False)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 8 * x * (y != 0))
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("options", [{"check_numerics": "warn"}, {"vendor": False}], ids=str)
+def test_a_second_run_with_other_options_has_the_same_mask(options, use_reentrant):
+    x = random(500, grad=True)
+    with solvent.options(vendor=True):
+        with solvent.options(**options):
+            y = torch.utils.checkpoint.checkpoint(functional.dropout, x, use_reentrant=use_reentrant)
+        y.sum().backward()
+    assert torch.equal(x.grad, 2 * (y != 0).to(x))
 
 
 @pytest.mark.gpu

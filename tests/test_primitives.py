@@ -305,3 +305,45 @@ def test_a_cuda_graph_replays_a_step_without_synchronising(name):
         tensors[0].detach().mul_(-0.5)
         graph.replay()
         assert_close(captured, run(F, [tensor.cpu() for tensor in tensors]), check_device=False)
+
+
+@pytest.mark.parametrize("vendor", [True, False])
+def test_padding_may_reach_half_of_a_dilated_window(vendor):
+    x = random(2, 3, 8, 8)
+    with solvent.options(vendor=vendor):
+        assert_close(S.max_pool2d(x, 3, 1, 2, 2), F.max_pool2d(F.pad(x, (2,) * 4, value=-torch.inf), 3, 1, 0, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("sizes", [(4096,), (64, 64), (2, 64, 32)], ids=len)
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_a_long_average_is_not_summed_in_16_bits(dtype, channels_last, sizes, adaptive):
+    def average(module, x):
+        pool = getattr(module, f"{'adaptive_' * adaptive}avg_pool{len(sizes)}d")
+        return pool(x, (*[1] * (len(sizes) - 1), 2) if adaptive else (*sizes[:-1], sizes[-1] // 2))
+
+    x = random(2, 20, *sizes, dtype=dtype).abs()
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x
+    with solvent.options(vendor=True):
+        assert_close(average(S, x), average(F, x.double()).to(dtype))
+
+
+@pytest.mark.parametrize("vendor", [True, False])
+@pytest.mark.parametrize("place", [2, 3])
+@pytest.mark.parametrize("is_view", [(True, False), (False, True)], ids=["input", "gradient"])
+def test_group_norm_of_a_view_with_a_size_of_1(vendor, place, is_view):
+    def outcome(module):
+        y = module.group_norm(x, 2, weight, bias)
+        return y, *torch.autograd.grad(y, (x, weight, bias), gradient)
+
+    views = [random(3, 7, 4, seed=seed).mT.unsqueeze(place) for seed in range(2)]
+    x, gradient = (
+        each if keeps else torch.empty_like(each, memory_format=torch.channels_last).copy_(each)
+        for each, keeps in zip(views, is_view, strict=True)
+    )
+    x, weight, bias = x.requires_grad_(), random(4, grad=True), random(4, seed=1, grad=True)
+    with solvent.options(vendor=vendor):
+        ours = outcome(S)
+    x, gradient = x.contiguous(), gradient.contiguous()
+    assert_close(ours, outcome(F))

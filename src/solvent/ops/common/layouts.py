@@ -49,8 +49,8 @@ def packed_like(spec: TensorSpec) -> TensorSpec:
 
 
 def hides_channels_last(tensor: torch.Tensor) -> bool:
-    """Whether PyTorch takes one sample in channels last for channels first, by a stride that a spec does not keep."""
-    if tensor.dim() not in (4, 5) or tensor.shape[0] != 1:
+    """Whether PyTorch may take channels last for channels first, by the stride of a size of 1, which no spec keeps."""
+    if tensor.dim() not in (4, 5) or 1 not in tensor.shape:
         return False
     return suggest_memory_format(tensor) == torch.contiguous_format
 

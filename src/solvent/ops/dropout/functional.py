@@ -14,7 +14,7 @@ from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.common.arguments import check_floats, has_no_work, real
-from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, writes
+from solvent.ops.common.dispatch import call, dispatch, has_kernels, writes
 from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.operation import Operation
 from solvent.ops.dropout.problem import DropoutProblem
@@ -51,7 +51,8 @@ def _resolve(
     if is_traced() or has_no_work(x):  # a compiler fuses PyTorch's operators with their neighbours
         return in_pytorch, True
     # Without kernels, making a mask twice takes many times as long as PyTorch's drawing and keeping one.
-    if goes_to_pytorch(DropoutProblem(FORWARD, TensorSpec.of(x[None]), mask=True), x.device, settings):
+    # No option may decide this, as a checkpoint's second run can have others and must get the same mask.
+    if not has_kernels(x.device):
         return in_pytorch, True
     if inplace:
         return lambda x, *scalars: x.copy_(apart(x, *scalars)), True

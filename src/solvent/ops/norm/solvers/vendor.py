@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solvent.core.invoker import Tensors
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import layout_strides, sum_type
 from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
 from solvent.ops.common.vendor import FieldVendor, as_specified, rounds_twice
 from solvent.ops.norm.problem import NormProblem
@@ -68,7 +68,11 @@ class VendorNorm(FieldVendor[NormProblem]):
 
 def _packed(problem: NormProblem, tensor: Tensor) -> Tensor:
     """Group norm reads its tensors as if they were packed, and on a GPU as if they were contiguous."""
-    return as_specified(tensor, problem.outputs[0]) if tensor.is_cpu else tensor.contiguous()
+    spec = problem.outputs[0]
+    if not tensor.is_cpu or spec.is_channels_first:
+        return tensor.contiguous()
+    # It tells channels last also by the strides of sizes of 1.
+    return as_specified(tensor, spec).as_strided(spec.shape, layout_strides(spec.shape, True))
 
 
 def _group_sizes(problem: NormProblem) -> tuple[Any, ...]:

@@ -27,8 +27,10 @@ class VendorPool(Vendor[PoolProblem]):
             return "needs tensors below 2^31 elements"
         if is_3d and problem.mode == "avg" and problem.kernel and any(a.size < a.taps for a in problem.axes):
             return "needs an image as large as its window"
-        if is_3d and problem.mode == "avg" and problem.kernel and is_narrow and not device.is_gpu:
-            return "has no 16-bit form on the CPU"
+        if any(axis.padding > axis.taps // 2 for axis in problem.axes):
+            return "needs padding of at most half the kernel, whatever the dilation"
+        if problem.mode == "avg" and is_3d and is_narrow and not device.is_gpu:
+            return "has no 16-bit form on the CPU, or adds in 16 bits"
         is_padded_mean = problem.mode == "avg" and problem.padding and problem.direction == BACKWARD
         if is_padded_mean and device.is_gpu and len(problem.x.shape) < 5 and problem.x.is_channels_last:
             return "may ignore the padding in channels last"
