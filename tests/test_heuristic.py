@@ -142,8 +142,9 @@ def shipped_records(primitive="conv"):
 def test_every_shipped_record_is_whole_and_its_winner_is_chosen(caplog, primitive):
     records = shipped_records(primitive)
     assert len(records) > 40
+    everything = Options(switches=(("vendor", True), ("conv.winograd", True), ("conv.fft", True)))
     for record in records:
-        knowledge = Knowledge(parse_problem(record.problem), H100, Options(switches=(("vendor", True),)))
+        knowledge = Knowledge(parse_problem(record.problem), H100, everything)
         best = knowledge.ranking()[0]
         # PyTorch's statistics are not stable, so its speed alone must not make it the default.
         least = min(e.seconds for e in record.entries if e.seconds and e.solver != "batch_norm.vendor.fwd")

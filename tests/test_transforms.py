@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from solvent.core import registry
 from solvent.core.candidates import candidates
 from solvent.core.options import Options
+from solvent.core.ranking import Knowledge
 from solvent.core.solver import Solution
 from solvent.core.verification import random_inputs
 from solvent.ops.conv.solvers import transform_schedule
@@ -155,20 +156,30 @@ def test_a_graph_replays_on_new_data(direction, line):
         assert torch.equal(captured, invoker(*inputs)[0])
 
 
-@pytest.mark.parametrize(
-    ("fields", "is_default"),
-    [
-        ("x=16x64x56x56:cl w=64x1x31x31 padding=15 groups=64", True),
-        ("x=1x128x56x56 w=128x1x31x31 padding=15 groups=128", True),
-        ("x=16x256x14x14 w=256x1x27x27 padding=13 groups=256", False),  # most taps meet only padding
-        ("x=16x3x256x256 w=3x1x31x31 padding=15 groups=3", False),  # an image or a mask, whose zeros must stay
-    ],
-)
 @each_direction
-def test_without_the_vendor_the_cpu_gives_a_networks_large_depthwise_layers_to_fft(direction, fields, is_default):
-    problem = registry.parse_problem(f"conv {direction} fp32 {fields}")
-    usual, own = (candidates(problem, CPU, Options(switches=(("vendor", on),)))[0].solver for on in (True, False))
-    assert (usual.family, own.id) == ("vendor", f"conv.{'fft.planes_' if is_default else 'gemm.'}{direction}")
+@pytest.mark.parametrize("vendor", [True, False])
+@pytest.mark.parametrize(
+    ("device", "line"),
+    [
+        (CPU, DEPTHWISE.format(31, 15).replace("fp32", "fp16")),
+        (H100, "fp32 x=32x256x14x14:cl w=256x256x3x3:cl padding=1"),  # Winograd wins its shipped record
+        (H100, "fp32 x=24x256x14x14:cl w=256x256x3x3:cl padding=1"),
+    ],
+    ids=["cpu", "recorded", "similar"],
+)
+@pytest.mark.usefixtures("shipped")
+def test_neither_an_estimate_nor_a_shipped_record_chooses_a_transform(direction, vendor, device, line):
+    problem = registry.parse_problem(f"conv {direction} {line}")
+    knowledge = Knowledge(problem, device, Options(switches=(("vendor", vendor),)))
+    assert knowledge.ranking()[0].solution.solver.keeps_zeros
+    assert knowledge.untuned().solver.keeps_zeros
+
+
+@pytest.mark.usefixtures("shipped")
+def test_a_switch_lets_a_shipped_record_choose_a_transform():
+    problem = registry.parse_problem("conv fwd fp32 x=32x256x14x14:cl w=256x256x3x3:cl padding=1")
+    first, *_ = Knowledge(problem, H100, Options(switches=(("conv.winograd", True),))).ranking()
+    assert (first.solution.solver.family, first.source) == ("winograd", "system-db")
 
 
 def test_a_nan_stays_in_its_plane():

@@ -104,7 +104,7 @@ def _json_rows(lines: Iterator[tuple[int, str]], name: str) -> Iterator[_Row]:
 
 
 def _csv_rows(lines: Iterator[tuple[int, str]], name: str) -> Iterator[_Row]:
-    rows = []
+    number, rows = 0, []
 
     def rest() -> Iterator[str]:
         nonlocal number

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from solvent.core import database, heuristic, proofs, registry
+from solvent.core import database, heuristic, proofs, registry, switches
 from solvent.core.candidates import Rules
 from solvent.core.find import Outcome
 from solvent.core.options import Options
@@ -99,7 +99,9 @@ class Knowledge:
         )
         guesses = dict.fromkeys(self.defaults) if is_complete else self.guesses
         order = self._from_first_allowed(
-            self.describe(s, estimate=estimate) for s, estimate in guesses.items() if s not in self.condemned
+            self.describe(s, estimate=guesses[s])
+            for s in sorted(guesses, key=self._is_unasked)
+            if s not in self.condemned
         )
         for source, entries in self._tiers.items():
             timed = [self.describe(solution, source, entries[solution].seconds) for solution in winners[source]]
@@ -113,7 +115,7 @@ class Knowledge:
 
     def untuned(self) -> Solution:
         """What would run if the user had no record of the problem."""
-        return next(iter(self._timed("system-db") or self.guesses))
+        return next(iter(self._timed("system-db") or sorted(self.guesses, key=self._is_unasked)))
 
     def unbarred(self) -> list[Ranked]:
         """The ranking within the limit, less kernels that have failed elsewhere. It plans all, so it is slower."""
@@ -147,10 +149,15 @@ class Knowledge:
         timed = [s for s, e in entries.items() if e.outcome is Outcome.VERIFIED and e.seconds and self._may_run(s)]
         if source == "system-db":
             timed = [s for s in timed if s.solver.family != "vendor" or s == self.defaults[0]]
+            timed = [s for s in timed if not self._is_unasked(s)]
         timed.sort(key=lambda solution: entries[solution].seconds or 0)
         if timed and source == "user-db" and self.limit.is_default and (reason := self.limit.why_exceeded(timed[0])):
             environment.warn_once(f"a stored solution is skipped: {timed[0]} {reason}")
         return list(itertools.dropwhile(lambda solution: not self.limit.allows(solution), timed))
+
+    def _is_unasked(self, solution: Solution) -> bool:
+        """Programs rely on exact zeros, as when they dilate a mask, so no estimate or shipped record gives them up."""
+        return not (solution.solver.keeps_zeros or switches.switch(solution.solver, tuple(self.settings.switches)))
 
     def _from_first_allowed(self, order: Iterable[Ranked]) -> list[Ranked]:
         return list(itertools.dropwhile(lambda ranked: not self.limit.allows(ranked.solution), order))

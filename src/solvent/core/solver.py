@@ -37,6 +37,8 @@ class Solver(ABC, Generic[P]):
 
     deterministic = True
     """Whether equal inputs always give equal bits, at least when the problem asks for that."""
+    keeps_zeros = True
+    """Whether a sum of zeros is exactly 0. If not, it leads only by the user's own search or switch."""
     allocates_outputs = False
     """Whether the plan returns tensors of its own instead of filling those it is given."""
 

@@ -25,7 +25,6 @@ from solvent.ops.conv.solvers.fft import ERROR_A_LEVEL, axis_cuts
 from solvent.runtime.device import Device
 
 _LEAST_TAPS, _LARGEST_PLANE = 100, 2**19
-_DEFAULT_GROUPS, _DEFAULT_GAIN = 32, 300
 
 
 def _cuts(problem: ConvProblem) -> tuple[Cut, Cut] | None:
@@ -92,6 +91,8 @@ class _Transforms:
 
 
 class Planes(Solver[ConvProblem]):
+    keeps_zeros = False
+
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         if device.arch or device.torch_device.type != "cpu":
             return "needs a CPU"
@@ -103,11 +104,6 @@ class Planes(Solver[ConvProblem]):
 
     def configs(self, problem: ConvProblem, device: Device) -> list[Chunking]:
         return [Chunking(4096), Chunking(1024), Chunking(16384)]
-
-    def preference(self, problem: ConvProblem, device: Device) -> float:
-        """Masks rely on exact zeros, so it comes after the vendor, and before the rest only on a network's layers."""
-        gain = problem.flops / 2 * share_inside(problem) / transformed_pixels(problem)
-        return 0.8 if problem.groups >= _DEFAULT_GROUPS and gain >= _DEFAULT_GAIN else 0.0
 
     def error_allowance(self, problem: ConvProblem) -> float:
         """As for any FFT here. The turns take the place of the level that folding saves."""

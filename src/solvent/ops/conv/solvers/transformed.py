@@ -107,6 +107,8 @@ class _Call:
 
 
 class TransformSolver(Solver[ConvProblem]):
+    keeps_zeros = False
+
     @abstractmethod
     def transform(self, problem: ConvProblem) -> Transform:
         """It depends on the problem alone, as the error allowance must."""
