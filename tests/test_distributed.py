@@ -6,7 +6,6 @@ import datetime
 import functools
 import json
 import os
-import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -17,12 +16,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from batch_norm_support import assert_near, parameters, widened
-from support import DEVICE, KERNEL_DEVICE, THOROUGH, python_command, random, run_python
+from support import DEVICE, KERNEL_DEVICE, THOROUGH, random, run_python
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from two_ranks import reports_of
 
 import solvent
 from solvent.core import selection
@@ -302,26 +302,7 @@ def work(rank, folder):
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    """For each rank, the failures by case, and what it printed."""
-    folder = tmp_path_factory.mktemp("ranks")
-    kernels = Path(os.environ["SOLVENT_CACHE_DIR"], "kernels").absolute()
-    kernels.mkdir(parents=True, exist_ok=True)
-    (folder / "kernels").symlink_to(kernels)
-    variables = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    variables |= {"SOLVENT_CACHE_DIR": str(folder), "TRITON_INTERPRET": str(int(KERNEL_DEVICE.interpreted))}
-    workers = []
-    try:
-        for rank in range(2):
-            command, environment = python_command(__file__, rank, folder, **variables)
-            (folder / f"{rank}.json").write_text("{}")
-            with (folder / f"{rank}.log").open("w") as log:
-                workers.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-        for worker in workers:
-            worker.wait(900)
-    finally:
-        for worker in workers:
-            worker.kill()
-    return [(json.loads((folder / f"{r}.json").read_text()), (folder / f"{r}.log").read_text()) for r in range(2)]
+    return reports_of(__file__, tmp_path_factory.mktemp("ranks"))
 
 
 @needs_gloo

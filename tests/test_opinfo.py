@@ -2,6 +2,7 @@
 
 import math
 
+import hypothesis
 import pytest
 import torch
 from support import DEVICE, THOROUGH
@@ -31,6 +32,7 @@ def op_infos():
     # The import would freeze PyTorch's back-end flags for every later test.
     with getattr(torch.backends, "__allow_nonbracketed_mutation")():
         from torch.testing._internal.common_methods_invocations import op_db
+    hypothesis.settings.load_profile("seeded")  # it has loaded a profile of its own
     return {
         ".".join(filter(None, [op.name.rpartition(".")[2], op.variant_test_name])): op
         for op in sorted(op_db, key=lambda op: op.name.startswith("nn."))

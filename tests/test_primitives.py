@@ -347,3 +347,10 @@ def test_group_norm_of_a_view_with_a_size_of_1(vendor, place, is_view):
         ours = outcome(S)
     x, gradient = x.contiguous(), gradient.contiguous()
     assert_close(ours, outcome(F))
+
+
+@pytest.mark.parametrize("shape", [(2, 32, 64, 64), (2, 1024, 1, 1), (2, 16, 8, 8, 8)], ids=str)
+def test_group_norm_in_channels_last_far_from_zero(shape):
+    x = (random(*shape, dtype=torch.float32) / 100 + 100).movedim(1, -1).contiguous().movedim(-1, 1)
+    with solvent.options(vendor=True):
+        assert_close(S.group_norm(x, 8).double(), F.group_norm(x.double(), 8), atol=5e-3, rtol=0)

@@ -4,8 +4,6 @@ import contextlib
 import datetime
 import functools
 import json
-import os
-import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -15,10 +13,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import DEVICE, KERNEL_DEVICE, python_command, random
+from support import DEVICE, random
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from two_ranks import reports_of
 
 import solvent
 from solvent.pytorch.cuda_graphs import policy, recording
@@ -216,26 +215,7 @@ def work(rank, folder):
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    """For each rank, the failures by case, and what it printed."""
-    folder = tmp_path_factory.mktemp("ranks")
-    kernels = Path(os.environ["SOLVENT_CACHE_DIR"], "kernels").absolute()
-    kernels.mkdir(parents=True, exist_ok=True)
-    (folder / "kernels").symlink_to(kernels)
-    variables = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    variables |= {"SOLVENT_CACHE_DIR": str(folder), "TRITON_INTERPRET": str(int(KERNEL_DEVICE.interpreted))}
-    workers = []
-    try:
-        for rank in range(2):
-            command, environment = python_command("-X", "faulthandler", __file__, rank, folder, **variables)
-            (folder / f"{rank}.json").write_text("{}")
-            with (folder / f"{rank}.log").open("w") as log:
-                workers.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-        for worker in workers:
-            worker.wait(900)
-    finally:
-        for worker in workers:
-            worker.kill()
-    return [(json.loads((folder / f"{r}.json").read_text()), (folder / f"{r}.log").read_text()) for r in range(2)]
+    return reports_of(__file__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from solvent.core.arrays import imported, is_array
-from solvent.core.calls import below_autograd, is_differentiating
+from solvent.core.calls import below_autograd
 from solvent.core.options import Options, applied
 from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.errors import UsageError
@@ -223,11 +223,8 @@ def _normalizing(
     own = Either(_NAMES, make)
     if not suits_pytorch or problem.saved or not goes_to_pytorch(problem, x.device, settings):
         return own, True
-    theirs = as_in_pytorch(problem)
-    if problem.groups and problem.weight and _may_be_channels_last(problem.x):
-        # In channels last, its backward pass crashes the process if only the parameters' gradients are asked for.
-        return lambda *given: (own if is_differentiating(*given[2:4]) else theirs)(*given), True
-    return theirs, True
+    # In channels last, PyTorch's group norm is unstable, and its backward pass may crash the process.
+    return own if problem.groups and _may_be_channels_last(problem.x) else as_in_pytorch(problem), True
 
 
 def _may_be_channels_last(x: TensorSpec) -> bool:

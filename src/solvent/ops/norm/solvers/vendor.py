@@ -12,7 +12,7 @@ from torch import Tensor
 from solvent.core.invoker import Tensors
 from solvent.core.tensor_spec import layout_strides, sum_type
 from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
-from solvent.ops.common.vendor import FieldVendor, as_specified, rounds_twice
+from solvent.ops.common.vendor import FieldVendor, rounds_twice
 from solvent.ops.norm.problem import NormProblem
 from solvent.runtime.device import Device
 
@@ -66,13 +66,12 @@ class VendorNorm(FieldVendor[NormProblem]):
         return [found[name].view(spec.shape) for name, spec in problem.named_outputs.items()]
 
 
-def _packed(problem: NormProblem, tensor: Tensor) -> Tensor:
-    """Group norm reads its tensors as if they were packed, and on a GPU as if they were contiguous."""
-    spec = problem.outputs[0]
-    if not tensor.is_cpu or spec.is_channels_first:
-        return tensor.contiguous()
-    # It tells channels last also by the strides of sizes of 1.
-    return as_specified(tensor, spec).as_strided(spec.shape, layout_strides(spec.shape, True))
+def _packed(tensor: Tensor) -> Tensor:
+    """Group norm's form for channels last, which only the CPU has, loses the variance of data that is far from zero.
+
+    PyTorch tells that layout also by the strides of sizes of 1.
+    """
+    return tensor.contiguous().as_strided(tensor.shape, layout_strides(tensor.shape, False))
 
 
 def _group_sizes(problem: NormProblem) -> tuple[Any, ...]:
@@ -82,7 +81,7 @@ def _group_sizes(problem: NormProblem) -> tuple[Any, ...]:
 def _forward(problem: NormProblem, given: Given, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
     x = given["x"] + given["residual"] if problem.residual else given["x"]
     if problem.groups:
-        found = aten.native_group_norm.default(_packed(problem, x), weight, bias, *_group_sizes(problem), given["eps"])
+        found = aten.native_group_norm.default(_packed(x), weight, bias, *_group_sizes(problem), given["eps"])
     else:
         found = torch.native_layer_norm(x, weight.shape, weight, bias, given["eps"])
     return dict(zip(("y", "mean", "invstd", "sum"), (*found, x), strict=True))
@@ -92,7 +91,7 @@ def _backward(problem: NormProblem, given: Given, weight: Tensor, bias: Tensor) 
     x, dy, mean, invstd = (given[name] for name in ("x", "dy", "mean", "invstd"))
     mask = [name in problem.named_outputs for name in ("dx", "dweight", "dbias")]
     if problem.groups:
-        tensors = _packed(problem, dy), _packed(problem, x), mean.flatten(1), invstd.flatten(1), weight
+        tensors = _packed(dy), _packed(x), mean.flatten(1), invstd.flatten(1), weight
         dx, dweight, dbias = aten.native_group_norm_backward.default(*tensors, *_group_sizes(problem), mask)
     else:
         dx, dweight, dbias = aten.native_layer_norm_backward.default(
