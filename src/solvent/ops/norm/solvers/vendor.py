@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from solvent.core.invoker import Tensors
-from solvent.core.tensor_spec import layout_strides, sum_type
+from solvent.core.tensor_spec import TensorSpec, layout_strides, sum_type
 from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
-from solvent.ops.common.vendor import FieldVendor, rounds_twice
+from solvent.ops.common.vendor import FieldVendor, as_specified, rounds_twice
 from solvent.ops.norm.problem import NormProblem
 from solvent.runtime.device import Device
 
 aten = torch.ops.aten
+_MOST_DEVIATIONS = 4
 
 
 def as_in_pytorch(problem: NormProblem) -> Callable[..., Any]:
@@ -66,12 +67,18 @@ class VendorNorm(FieldVendor[NormProblem]):
         return [found[name].view(spec.shape) for name, spec in problem.named_outputs.items()]
 
 
-def _packed(tensor: Tensor) -> Tensor:
-    """Group norm's form for channels last, which only the CPU has, loses the variance of data that is far from zero.
+def _packed(tensor: Tensor, channels_last: bool) -> Tensor:
+    """Group norm reads its tensors as if they were packed, and tells their layout also by the strides of sizes of 1."""
+    spec = TensorSpec.dense(tensor.shape, tensor.dtype, channels_last)
+    return as_specified(tensor, spec).as_strided(spec.shape, layout_strides(spec.shape, channels_last))
 
-    PyTorch tells that layout also by the strides of sizes of 1.
+
+def _is_centered(mean: Tensor, invstd: Tensor) -> bool:
+    """Whether group norm's form for channels last, which only the CPU has, can be trusted.
+
+    It takes the squared mean from the mean square, and so loses the variance of data that is far from zero.
     """
-    return tensor.contiguous().as_strided(tensor.shape, layout_strides(tensor.shape, False))
+    return bool((mean * invstd).abs().max() <= _MOST_DEVIATIONS)
 
 
 def _group_sizes(problem: NormProblem) -> tuple[Any, ...]:
@@ -81,7 +88,11 @@ def _group_sizes(problem: NormProblem) -> tuple[Any, ...]:
 def _forward(problem: NormProblem, given: Given, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
     x = given["x"] + given["residual"] if problem.residual else given["x"]
     if problem.groups:
-        found = aten.native_group_norm.default(_packed(x), weight, bias, *_group_sizes(problem), given["eps"])
+        arguments = weight, bias, *_group_sizes(problem), given["eps"]
+        is_last = x.is_cpu and not problem.outputs[0].is_channels_first
+        found = aten.native_group_norm.default(_packed(x, is_last), *arguments)
+        if is_last and not _is_centered(*found[1:]):
+            found = aten.native_group_norm.default(_packed(x, False), *arguments)
     else:
         found = torch.native_layer_norm(x, weight.shape, weight, bias, given["eps"])
     return dict(zip(("y", "mean", "invstd", "sum"), (*found, x), strict=True))
@@ -91,7 +102,8 @@ def _backward(problem: NormProblem, given: Given, weight: Tensor, bias: Tensor) 
     x, dy, mean, invstd = (given[name] for name in ("x", "dy", "mean", "invstd"))
     mask = [name in problem.named_outputs for name in ("dx", "dweight", "dbias")]
     if problem.groups:
-        tensors = _packed(dy), _packed(x), mean.flatten(1), invstd.flatten(1), weight
+        is_last = x.is_cpu and not problem.outputs[0].is_channels_first and _is_centered(mean, invstd)
+        tensors = _packed(dy, is_last), _packed(x, is_last), mean.flatten(1), invstd.flatten(1), weight
         dx, dweight, dbias = aten.native_group_norm_backward.default(*tensors, *_group_sizes(problem), mask)
     else:
         dx, dweight, dbias = aten.native_layer_norm_backward.default(
