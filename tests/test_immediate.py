@@ -223,3 +223,11 @@ def test_threads_share_one_search(plant):
         patch.setattr(selection, "find", lambda *arguments: searches.append(1) or real(*arguments))
         assert all(pool.map(call, range(8)))
     assert (len(searches), planted.calls > 0) == (2, True)
+
+
+def test_a_solution_warns_once_of_the_same_bad_numbers(caplog):
+    with solvent.options(check_numerics="warn"):
+        best, *_ = solvent.solutions("conv fwd fp32 x=1x2x4x4 w=2x2x1x1", device="cpu")
+        for _ in range(3):
+            best(torch.full((1, 2, 4, 4), torch.nan), torch.ones(2, 2, 1, 1))
+    assert sum("NaN" in message for message in caplog.messages) == 1

@@ -34,7 +34,6 @@ class Choice:
     ) -> None:
         """`rank_again` serves a call that runs out of memory, so that the ranking and its plans need not be kept."""
         self._rank, self._device, self._limit = rank_again or functools.partial(list, ranking), device, limit
-        self._settings = settings
         self.passed_over: list[str] = []
         """Why each solution that ranks above the chosen one could not be used."""
         self.is_final = True
@@ -47,11 +46,14 @@ class Choice:
         self.chosen, self.invoker = found
         solution = self.chosen.solution
         log.info("%s: %s (%s) by %s", solution.problem, solution.solver, solution.config, self.chosen.source)
+        # It refers to this choice, and such a cycle waits for the garbage collector. So only a diagnosis keeps one.
+        self._watched = None
+        if diagnostics.is_watching(settings):
+            self._watched = diagnostics.watched(self._run, lambda: self.chosen.solution, device, settings)
 
     @property
     def run(self) -> Callable[[Tensors], Tensors]:
-        """It is not kept here, since a cycle would leave a dropped choice to the garbage collector."""
-        return diagnostics.watched(self._run, lambda: self.chosen.solution, self._device, self._settings)
+        return self._watched or self._run
 
     def _run(self, inputs: Tensors) -> Tensors:
         try:

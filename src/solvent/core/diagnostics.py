@@ -26,9 +26,7 @@ def is_watching(settings: Options) -> bool:
 
 
 def watched(run: Run, solution: Callable[[], Solution], device: Device, settings: Options) -> Run:
-    """`run` itself unless the settings ask for more, so that unwatched calls pay nothing."""
-    if not is_watching(settings):
-        return run
+    """`run` with the logging and checks that the settings ask for. Keep it, as it warns of each finding only once."""
     checks = settings.check_numerics in ("warn", "raise")
     calls = call_logger() if settings.log_calls else None
     reported: set[str] = set()
