@@ -115,9 +115,8 @@ def _csv_rows(lines: Iterator[tuple[int, str]], name: str) -> Iterator[_Row]:
     try:
         for number, head in itertools.islice(lines, _MOST_TITLE_LINES + 1):  # noqa: B007
             delimiter = max(_DELIMITERS, key=head.count)
-            if "problem" in (
-                columns := [cell.strip().lower() for cell in next(csv.reader([head], delimiter=delimiter))]
-            ):
+            columns = [cell.strip().lower() for cell in next(csv.reader([head], delimiter=delimiter))]
+            if "problem" in columns:
                 break
         else:
             raise UsageError(f"{name} is neither JSON lines nor CSV with a column 'problem'; {_ADVICE}")

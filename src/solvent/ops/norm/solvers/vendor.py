@@ -73,8 +73,13 @@ def _packed(tensor: Tensor, channels_last: bool) -> Tensor:
     return as_specified(tensor, spec).as_strided(spec.shape, layout_strides(spec.shape, channels_last))
 
 
+def _may_stay_last(problem: NormProblem, x: Tensor) -> bool:
+    """Only the CPU has a group norm for channels last."""
+    return x.is_cpu and not problem.outputs[0].is_channels_first
+
+
 def _is_centered(mean: Tensor, invstd: Tensor) -> bool:
-    """Whether group norm's form for channels last, which only the CPU has, can be trusted.
+    """Whether group norm's form for channels last can be trusted.
 
     It takes the squared mean from the mean square, and so loses the variance of data that is far from zero.
     """
@@ -89,7 +94,7 @@ def _forward(problem: NormProblem, given: Given, weight: Tensor, bias: Tensor) -
     x = given["x"] + given["residual"] if problem.residual else given["x"]
     if problem.groups:
         arguments = weight, bias, *_group_sizes(problem), given["eps"]
-        is_last = x.is_cpu and not problem.outputs[0].is_channels_first
+        is_last = _may_stay_last(problem, x)
         found = aten.native_group_norm.default(_packed(x, is_last), *arguments)
         if is_last and not _is_centered(*found[1:]):
             found = aten.native_group_norm.default(_packed(x, False), *arguments)
@@ -102,7 +107,7 @@ def _backward(problem: NormProblem, given: Given, weight: Tensor, bias: Tensor) 
     x, dy, mean, invstd = (given[name] for name in ("x", "dy", "mean", "invstd"))
     mask = [name in problem.named_outputs for name in ("dx", "dweight", "dbias")]
     if problem.groups:
-        is_last = x.is_cpu and not problem.outputs[0].is_channels_first and _is_centered(mean, invstd)
+        is_last = _may_stay_last(problem, x) and _is_centered(mean, invstd)
         tensors = _packed(dy, is_last), _packed(x, is_last), mean.flatten(1), invstd.flatten(1), weight
         dx, dweight, dbias = aten.native_group_norm_backward.default(*tensors, *_group_sizes(problem), mask)
     else:
