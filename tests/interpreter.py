@@ -17,7 +17,8 @@ def _as_float(handle):
 
 
 def mend():
-    dot, cast, patch_tensor = (
+    binary, dot, cast, patch_tensor = (
+        InterpreterBuilder.binary_op,
         InterpreterBuilder.create_dot,
         InterpreterBuilder.cast_impl,
         interpreter._patch_lang_tensor,
@@ -25,6 +26,11 @@ def mend():
 
     def create_dot(self, a, b, *rest):
         return dot(self, _as_float(a), _as_float(b), *rest)
+
+    def binary_op(self, left, right, function):
+        result = binary(self, _as_float(left), _as_float(right), function)
+        is_narrow = left.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32
+        return cast_impl(self, result, tl.bfloat16) if is_narrow else result
 
     def cast_impl(self, source, target):
         if target.scalar == tl.bfloat16 and source.dtype.scalar == tl.float32:  # it would truncate
@@ -44,6 +50,7 @@ def mend():
     tl.constexpr.__len__ = lambda self: len(self.value)  # the compiler unwraps the argument of `len`
     tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)  # a loop counts in plain ints here
     InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = create_dot, cast_impl
+    InterpreterBuilder.binary_op = binary_op
     interpreter._patch_lang_tensor = patch_lang_tensor
     # It would work out every integer overflow, at twice the cost of the kernel, and then assert nothing.
     builder = interpreter.interpreter_builder

@@ -91,7 +91,7 @@ class DirectBias(Solver[BiasProblem]):
 
         def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             first(inputs[0], workspace)
-            second(workspace, outputs[0])
+            second(workspace, outputs[0], None, None)
 
         return Plan(run, scratch.size, [first, second])
 

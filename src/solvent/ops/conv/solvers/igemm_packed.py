@@ -147,7 +147,7 @@ class PackedWeights(Solver[ConvProblem]):
                 gradient = workspace
             product(x, gradient, workspace if total else outputs[0])
             if total:
-                total(workspace, outputs[0])
+                total(workspace, outputs[0], None, None)
 
         return Plan(run, scratch.size, [launch for launch in (pack_x, pack_gradient, product, total) if launch])
 

@@ -201,7 +201,7 @@ class ImplicitGemmWeights(Solver[ConvProblem]):
         def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             product(inputs[0], inputs[1], workspace if total else outputs[0])
             if total:
-                total(workspace, outputs[0])
+                total(workspace, outputs[0], None, None)
 
         return Plan(run, scratch.size, [product, total] if total else [product])
 

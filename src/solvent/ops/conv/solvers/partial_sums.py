@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Region
 from solvent.ops.conv.problem import ConvProblem
+from solvent.ops.conv.solvers.non_finite import Operands, Terms, any_nan, recomputed
 from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_count, pixel_offsets, pointer
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Launch, Multiple
+from solvent.runtime.launch import Fixed, Launch, Multiple
 from solvent.runtime.overlap import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
 from solvent.runtime.tile_access import load_tile
 
@@ -25,6 +26,9 @@ _PARTS_BYTES = 64 * 2**20
 def sum_parts(
     parts: tl.tensor,
     out: tl.tensor,
+    x: tl.tensor,
+    gradient: tl.tensor,
+    terms: Terms,
     view: Pixels,
     count: tl.tensor,
     splits: tl.tensor,
@@ -43,7 +47,17 @@ def sum_parts(
         split = first + tl.arange(0, SPLITS)
         mask = (split < splits)[:, None] & (index < count)[None, :]
         total += load_tile(parts, split * view.channel_stride, offsets, mask, False).to(tl.float32)
-    tl.store(out + index, tl.sum(total, 0).to(out.dtype.element_ty), index < count)
+    result = tl.sum(total, 0)
+    tl.store(out + index, result.to(out.dtype.element_ty), index < count)
+    if x is not None:
+        if any_nan(result) > 0:
+            tl.debug_barrier()  # other threads read what this one has stored
+            for start in tl.range(0, BLOCK, 32, num_stages=1):
+                few = program_index(WIDE) * BLOCK + start + tl.arange(0, 32)
+                stored = tl.load(out + few, few < count, 0.0).to(tl.float32)
+                again = recomputed(x, gradient, pixel_offsets(few, view, 1, WIDE), stored != stored, terms)
+                tl.debug_barrier()
+                tl.store(out + few, again.to(out.dtype.element_ty), stored != stored)
 
 
 def fewest_splits(problem: ConvProblem) -> int:
@@ -67,8 +81,9 @@ def sum_launch(
     usual_splits: int,
     out: TensorSpec,
     dims: Sequence[tuple[int, int]],
+    operands: Operands | None = None,
 ) -> Launch:
-    """The launch, to be called with the workspace and the output.
+    """The launch, to be called with the workspace, the output, x and the gradient. Only `operands` need the last two.
 
     `dims` gives the output's dimensions in its memory order, innermost first, each as its size and
     its stride within one part. `usual_splits` shapes the kernel and must not depend on image size.
@@ -83,13 +98,14 @@ def sum_launch(
     # A thread has up to eight loads in flight, and a small output still gets a program for each processor.
     rows = min(128, power_of_two_above(usual_splits))
     block = max(32, min(2048, 4096 // rows, power_of_two_above(ceil_div(out.numel, 2 * device.processors))))
-    wide = is_wide(parts.count + rows * part_size)
+    wide = is_wide(parts.count + rows * part_size, operands.reach if operands else 0)
     return Launch(
         sum_parts,
         device,
         ceil_div(out.numel, block),
-        (parts.pointer, pointer(out)),
+        (parts.pointer, pointer(out), *(operands.pointers if operands else (None, None))),
         {
+            "terms": operands.terms if operands else Fixed(None),
             "view": view,
             "count": Multiple(out.numel, run),
             "splits": splits,

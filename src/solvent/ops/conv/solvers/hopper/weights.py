@@ -28,6 +28,7 @@ from solvent.ops.conv.solvers.hopper.instance import (
 from solvent.ops.conv.solvers.hopper.loads import Loads, Reads
 from solvent.ops.conv.solvers.hopper.staging import Staged, as_matrix, as_one_row
 from solvent.ops.conv.solvers.hopper.weights_kernel import Axis, Shape, Work, hopper_weights
+from solvent.ops.conv.solvers.non_finite import operands_of
 from solvent.ops.conv.solvers.partial_sums import fewest_splits, sum_launch, weight_dims
 from solvent.runtime import hopper
 from solvent.runtime.device import Device
@@ -167,16 +168,19 @@ class WeightsFit(Fit):
         channels = self.staged.weight_channels or w.shape[1]
         destination, total = out.pointer, None
         is_split = max(self.splits, self.usual_splits) > 1  # so that a tiny image needs no other kernel
-        if is_split or channels != out.shape[1] or not out.is_channels_last:
+        is_ragged = any(axis.positions % extent for axis, extent in zip(self.reads, self.loads.extents, strict=True))
+        if is_split or is_ragged or channels != out.shape[1] or not out.is_channels_last:
             parts = workspace.reserve(torch.float32 if is_split else out.dtype, self.splits * w.numel)
-            destination = parts.pointer
-            total = sum_launch(self.device, parts, self.splits, self.usual_splits, out, weight_dims(out, channels))
+            destination, dims, again = parts.pointer, weight_dims(out, channels), None
+            if self.instance.patch_axes:  # a patch at the edge takes pixels that have no gradient
+                again = operands_of(self.staged.problem, [each.offset for each in self.staged.operands])
+            total = sum_launch(self.device, parts, self.splits, self.usual_splits, out, dims, again)
         product = self._launch(destination)
 
         def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
             product(inputs[0], inputs[1], scratch if total else outputs[0])
             if total:
-                total(scratch, outputs[0])
+                total(scratch, outputs[0], inputs[0], inputs[1])
 
         return Plan(run, workspace.size, [product, total] if total else [product])
 

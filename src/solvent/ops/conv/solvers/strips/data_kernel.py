@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from solvent.ops.conv.solvers.epilogue import finished, load_norm, normalizing
-from solvent.ops.conv.solvers.strips.filters import Filters, first_tap, lane_values, load_filter
+from solvent.ops.conv.solvers.non_finite import any_nan
+from solvent.ops.conv.solvers.strips.filters import Filters, at_outer_tap, first_tap, lane_values, load_filter
 from solvent.ops.conv.solvers.strips.lanes import (
     Channels,
     View,
@@ -13,6 +14,7 @@ from solvent.ops.conv.solvers.strips.lanes import (
     locate,
     outer_offset,
     outer_tap,
+    tap_offset,
     tile_channels,
 )
 from solvent.ops.conv.solvers.strips.rows import (
@@ -85,6 +87,82 @@ def _finished_row(
 
 
 @jit
+def _group_by_group(
+    source: tl.tensor,
+    weight: tl.tensor,
+    place: tl.tuple,
+    mask: tl.tensor,
+    walk: Walk,
+    unrolled: tl.tuple,
+    channels: Channels,
+    filters: Filters,
+    view: View,
+    OUTER_TAPS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tensor:
+    """The sums of one column of outputs, each from the terms of its own group alone."""
+    image, channel, positions, row, column = place
+    group, total = channel // channels.outputs, tl.zeros((column + channel).shape, tl.float32)
+    source += image * view.image + group * channels.sources * view.channel
+    weight += group * filters.group + channel % channels.outputs * filters.output + 0 * column
+    for term in tl.range(OUTER_TAPS * filters.rows * filters.columns * channels.sources, num_stages=1):
+        tap, member = term // channels.sources, term % channels.sources
+        offset, inside, rest = tap_offset(tap, (column, row), unrolled, (view.column, view.row), walk.backward, WIDE)
+        outer, is_within = outer_tap(rest, positions, walk, view, WIDE)
+        left = tl.load(source + (offset + outer + member * view.channel), mask & inside & is_within, 0.0)
+        shift = tap % filters.columns * filters.column + tap // filters.columns % filters.rows * filters.row
+        right = tl.load(at_outer_tap(weight, rest, walk, filters) + (shift + member * filters.source), mask, 0.0)
+        total += left.to(tl.float32) * right.to(tl.float32)
+    return total
+
+
+@jit
+def _compute_again(
+    one: tl.tensor,
+    source: tl.tensor,
+    weight: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    gains: tl.tensor,
+    shifts: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    walk: Walk,
+    unrolled: tl.tuple,
+    channels: Channels,
+    filters: Filters,
+    source_view: View,
+    residual_view: View,
+    out_view: View,
+    activation: tl.tuple,
+    OUTER_TAPS: tl.constexpr,
+    SCALED: tl.constexpr,
+    WIDE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Overwrites all of the program's outputs."""
+    EACH: tl.constexpr = walk.height.outputs * walk.width.outputs
+    item, block = assign(program_index(WIDE) * one, tl.arange(0, LANES) * one, channels, WIDE)
+    start, _source_column, first_column, positions = locate(item, walk, WIDE)
+    _source_channel, _source_live, channel, live = tile_channels(block, channels)
+    tl.debug_barrier()  # other threads have stored them
+    for output in tl.range(walk.steps * EACH, num_stages=1):
+        image, exists, _, row = at_step(start, walk.lead + output // EACH, walk, WIDE)
+        row += output % EACH // walk.width.outputs * walk.height.spacing
+        column = first_column + output % walk.width.outputs * walk.width.spacing
+        mask = live & exists & within(row, walk.height.out_size, WIDE) & within(column, walk.width.out_size, WIDE)
+        place = (image, channel, positions, row, column)
+        sums = _group_by_group(
+            source, weight, place, mask, walk, unrolled, channels, filters, source_view, OUTER_TAPS, WIDE
+        )
+        added = None
+        if residual is not None:
+            added = tl.load(_row_at(residual, place, residual_view), mask, 0.0)
+        result = finished(sums, gains, shifts, added, alpha, beta, SCALED, activation)
+        tl.store(_row_at(out, place, out_view), result.to(out.dtype.element_ty), mask)
+
+
+@jit
 def strip_data(
     source: tl.tensor,
     weight: tl.tensor,
@@ -101,6 +179,7 @@ def strip_data(
     walk: Walk,
     channels: Channels,
     filters: Filters,
+    unrolled: tl.tuple,
     source_view: View,
     residual_view: View,
     out_view: View,
@@ -120,14 +199,17 @@ def strip_data(
     WIDE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """RESIDENT weights are loaded once, and others at each step. With AHEAD, a step loads the rows of the next."""
+    """RESIDENT weights are loaded once, and others at each step. With AHEAD, a step loads the rows of the next.
+
+    The zeros of a block-diagonal tile turn an infinity of one group into NaN in the others. A program that has such
+    tiles is given the `unrolled` axes, and computes its outputs again without those zeros if it meets NaN.
+    """
     MATRIX: tl.constexpr = channels.stack > 0
     item, block = assign(program_index(WIDE), tl.arange(0, LANES), channels, WIDE)
     start, source_column, column, positions = locate(item, walk, WIDE)
     source_channel, source_live, channel, live = tile_channels(block, channels)
     sources = (source, source_channel, source_live, start, source_column, positions)
     offsets, weight_live = first_tap(block, channels, filters)
-    weight += offsets
 
     gains, shifts = None, None
     if bias is not None:
@@ -151,10 +233,13 @@ def strip_data(
         for i in tl.static_range(OUTER_TAPS):
             if AHEAD:
                 coming += (_fetch(sources, i, 0, walk, source_view, ROWS, PIECES, WIDE),)
-            kept += (load_filter(weight, weight_live, i, walk, channels, filters),)
+            kept += (load_filter(weight + offsets, weight_live, i, walk, channels, filters),)
 
     zero = tl.zeros((item + channel).shape, tl.float32)
     sums = repeated(zero, len(ROW_TABLE), len(COLUMN_TABLE))
+    # The checksum turns NaN with the first sum that is not finite. In 16 bits it takes half the registers.
+    nought = zero.to(out.dtype.element_ty)
+    checksum = nought
     for step in tl.range(walk.lead + walk.steps, num_stages=STAGES if RESIDENT else 1):
         if RESIDENT:
             fetched: tl.tuple = ()
@@ -168,7 +253,7 @@ def strip_data(
         else:
             for tap in tl.range(OUTER_TAPS, num_stages=STAGES):
                 rows = each_factors(_fetch(sources, tap, step, walk, source_view, ROWS, PIECES, WIDE), PIECES, channels)
-                weights = load_filter(weight, weight_live, tap, walk, channels, filters)
+                weights = load_filter(weight + offsets, weight_live, tap, walk, channels, filters)
                 sums = carried(
                     add_products(sums, rows, weights, ROW_TABLE, COLUMN_TABLE, MATRIX, TF32), len(sums), channels
                 )
@@ -187,5 +272,16 @@ def strip_data(
                 sums[i], gains, shifts, added, alpha, beta, activation, SCALED, out.dtype.element_ty
             )
             store_row(_row_at(out, place, out_view), mask, column, results, walk, out_view, WIDE)
+            for j in tl.static_range(len(COLUMN_TABLE) if len(unrolled) > 0 else 0):
+                checksum += sums[i][j].to(checksum.dtype) * nought
         sums = carried(part(sums, walk.height.outputs, len(ROW_TABLE)), walk.lag * walk.height.outputs, channels)
         sums += repeated(zero, walk.height.outputs, len(COLUMN_TABLE))
+
+    if len(unrolled) > 0:
+        found = any_nan(checksum.to(tl.float32))
+        if found > 0:
+            # `found` is 1. With it the compiler works out each place again, where it would keep them in registers.
+            _compute_again(
+                found, source, weight, residual, out, gains, shifts, alpha, beta, walk, unrolled, channels, filters,
+                source_view, residual_view, out_view, activation, OUTER_TAPS, SCALED, WIDE, LANES,
+            )  # fmt: skip

@@ -81,15 +81,21 @@ def _lane_row(weights: tl.tensor, channels: Channels, filters: Filters, SPANS: t
 
 
 @jit
-def load_filter(
-    weights: tl.tensor, exists: tl.tensor, index: tl.tensor, walk: Walk, channels: Channels, filters: Filters
-) -> tl.tuple:
-    """The rows of weights at one tap of the outer axes."""
+def at_outer_tap(weights: tl.tensor, index: tl.tensor, walk: Walk, filters: Filters) -> tl.tensor:
     for a in tl.static_range(len(walk.outer)):
         weights += index % walk.outer[a].taps * filters.outer[a]
         index //= walk.outer[a].taps
     if walk.channel_taps:
         weights += index * filters.source
+    return weights
+
+
+@jit
+def load_filter(
+    weights: tl.tensor, exists: tl.tensor, index: tl.tensor, walk: Walk, channels: Channels, filters: Filters
+) -> tl.tuple:
+    """The rows of weights at one tap of the outer axes."""
+    weights = at_outer_tap(weights, index, walk, filters)
     if channels.stack > 0:
         rows: tl.tuple = ()
         for r in tl.static_range(filters.rows):

@@ -173,20 +173,29 @@ def outer_offset(positions: tl.tuple, view: View) -> tl.tensor:
 
 
 @jit
-def outer_tap(index: tl.tensor, positions: tl.tuple, walk: Walk, view: View, WIDE: tl.constexpr) -> tl.tensor:
-    """The source offset of one tap of the outer axes, and whether it is inside."""
+def tap_offset(
+    index: tl.tensor, positions: tl.tuple, axes: tl.tuple, strides: tl.tuple, BACKWARD: tl.constexpr, WIDE: tl.constexpr
+) -> tl.tensor:
+    """The source offset of one tap of some `Outer` axes, whether it is inside, and what is left of its index."""
     offset, inside = 0, True
     for a in tl.static_range(len(positions)):
-        axis = walk.outer[a]
+        axis = axes[a]
         shift = index % axis.taps * axis.dilation - axis.padding
         index //= axis.taps
-        if walk.backward:
+        if BACKWARD:
             position = (positions[a] - shift) // axis.stride
             inside &= position * axis.stride == positions[a] - shift
         else:
             position = positions[a] * axis.stride + shift
         inside &= within(position, axis.source_size, WIDE)
-        offset += position * view.outer[a]
+        offset += position * strides[a]
+    return offset, inside, index
+
+
+@jit
+def outer_tap(index: tl.tensor, positions: tl.tuple, walk: Walk, view: View, WIDE: tl.constexpr) -> tl.tensor:
+    """The source offset of one tap of the outer axes, and whether it is inside."""
+    offset, inside, index = tap_offset(index, positions, walk.outer, view.outer, walk.backward, WIDE)
     if walk.channel_taps:
         offset += index * view.channel
     return offset, inside

@@ -16,6 +16,7 @@ from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.epilogue import NO_SCALARS, scalar_count, term_pointers
 from solvent.ops.conv.solvers.igemm_data import data_run
+from solvent.ops.conv.solvers.non_finite import Order, operands_of
 from solvent.ops.conv.solvers.packing import between_copies, packed, transposed
 from solvent.ops.conv.solvers.partial_sums import sum_launch, weight_dims
 from solvent.ops.conv.solvers.strips.copies import copied, images, in_one_layout
@@ -80,6 +81,7 @@ def _data(problem: ConvProblem, device: Device, config: Strips, layout: Layout, 
         | {
             **NO_SCALARS,
             "filters": layout.filters(problem.w),
+            "unrolled": layout.unrolled() if layout.step.stack and layout.step.groups > 1 else (),
             "source_view": source_view,
             "residual_view": residual_view,
             "out_view": layout.out_access(layout.out, is_stored=True)[0],
@@ -116,8 +118,13 @@ def _weights(
     step, w = layout.step, problem.w
     part_size = layout.part_size
     parts = scratch.reserve(torch.float32, layout.splits * part_size)
-    dims = weight_dims(w, w.shape[1]) if step.stack else _padded_dims(w, step.taps, step.taps * part_size // w.numel)
-    total = sum_launch(device, parts, layout.splits, layout.usual_splits, w, dims)
+    dims, order = weight_dims(w, w.shape[1]), None
+    if not step.stack:
+        padded_run, padded_taps = step.taps * part_size // w.numel, problem.taps * part_size // w.numel
+        dims = _padded_dims(w, step.taps, padded_run)
+        order = Order(w.shape[1] * padded_taps, padded_taps, 1, padded_taps, step.taps, padded_run)
+    again = operands_of(problem, [offsets.get(name, 0) for name in "xy"], order)
+    total = sum_launch(device, parts, layout.splits, layout.usual_splits, w, dims, again)
     (x_view, pieces), (gradient_view, gradient_pieces) = layout.source_access(), layout.out_access(problem.y)
     wide = _is_wide(problem, layout, parts.count + layout.lanes * part_size)
     product = Launch(
@@ -145,7 +152,7 @@ def _weights(
 
     def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
         product(inputs[0], inputs[1], workspace)
-        total(workspace, outputs[0])
+        total(workspace, outputs[0], inputs[0], inputs[1])
 
     return Plan(run, scratch.size, [product, total])
 

@@ -92,20 +92,25 @@ class Layout:
 
     def walk(self) -> Walk:
         problem, step = self._problem, self.step
-        outer = (
-            Outer(divisor(self.out.shape[dim]), self.source.shape[dim], *map(Fixed, problem.axes[dim - 2]))
-            for dim in self._outer_dims
-        )
         channel_taps = self.layer.sources > 1 and not step.stack
         return Walk(
             Axis(divisor(self.strips), *self._sizes(self._column_dim), *map(Fixed, step.strip.stencil[:4])),
             Axis(divisor(self._period), *self._sizes(self._row_dim), *map(Fixed, step.roll.stencil[:4])),
-            tuple(outer),
+            tuple(map(self._as_outer, self._outer_dims)),
             problem.x.shape[0],
             self.steps,
             self.lead,
             *map(Fixed, (self._first_unit, step.roll.lag, self.layer.backward, channel_taps)),
         )
+
+    def unrolled(self) -> tuple[Outer, Outer]:
+        """The last axis and the walked one, for a loop that visits their taps one by one."""
+        return self._as_outer(self._column_dim), self._as_outer(self._row_dim)
+
+    def _as_outer(self, dim: int | None) -> Outer:
+        source_size, out_size = self._sizes(dim)
+        geometry = stencil.POINT if dim is None else self._problem.axes[dim - 2]
+        return Outer(divisor(out_size), source_size, *map(Fixed, geometry))
 
     def channels(self) -> Channels:
         step, groups = self.step, self._problem.groups
