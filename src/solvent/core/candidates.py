@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from solvent.core import registry, switches
+from solvent.core import registry, shipped, switches
 from solvent.core.options import Options
 from solvent.core.problem import Problem
-from solvent.core.solver import Solution, Solver
+from solvent.core.solver import UNTRUSTED, Solution, Solver
 from solvent.core.workarounds import workarounds
 from solvent.core.workspace_limit import WorkspaceLimit
 from solvent.errors import NotApplicableError
@@ -57,8 +57,8 @@ class Rules:
 
     def offered(self, whole_space: bool = False) -> list[Solution]:
         """By their solvers' preferences. Only the first has been held to the workspace limit, to spare planning."""
-        problem, device, solvers = self._problem, self._device, registry.solvers_for(self._problem)
-        usable = sorted((s for s in solvers if self._offer(s)[0]), key=lambda s: -s.preference(problem, device))
+        solvers = registry.solvers_for(self._problem)
+        usable = sorted((s for s in solvers if self._offer(s)[0]), key=self._preference, reverse=True)
         solutions = [solution for solver in usable for solution in self._offer(solver)[0]]
         first = next(filter(self.limit.allows, solutions), None)
         if first is None:
@@ -66,6 +66,12 @@ class Rules:
         for solver in usable if whole_space else ():
             solutions += self._offer(solver, further=True)[0]
         return list(dict.fromkeys([first, *solutions]))
+
+    def _preference(self, solver: Solver[Any]) -> float:
+        """On a GPU where nobody has timed the kernels, the vendor steps back only from what it may get wrong."""
+        value = solver.preference(self._problem, self._device)
+        is_untimed = solver.family == "vendor" and self._device.is_gpu and not shipped.covers(self._device)
+        return value + (is_untimed and value > UNTRUSTED)
 
     def _why_off(self, solver: Solver[Any]) -> str | None:
         switch = switches.switch(solver, self._options)

@@ -16,6 +16,7 @@ Timer = Callable[[Any], float]
 
 LAUNCH_SECONDS = 2e-6
 BYTES_PER_SECOND = 2.8e12
+FITTED_PROCESSORS = 132
 _CPU_CALL_SECONDS, _CPU_FLOPS, _CPU_BYTES_PER_SECOND = 2e-5, 1e11, 2e10
 
 
@@ -49,7 +50,8 @@ def _channels(problem: Problem) -> int:
 
 
 def roofline(problem: Problem, device: Device, flops_per_second: float) -> float:
-    """`flops_per_second` is a GPU's."""
+    """`flops_per_second` is an H100's."""
     if not device.arch:
         return _CPU_CALL_SECONDS + math.hypot(problem.flops / _CPU_FLOPS, problem.bytes / _CPU_BYTES_PER_SECOND)
-    return LAUNCH_SECONDS + math.hypot(problem.flops / flops_per_second, problem.bytes / BYTES_PER_SECOND)
+    rate = flops_per_second * device.processors / FITTED_PROCESSORS
+    return LAUNCH_SECONDS + math.hypot(problem.flops / rate, problem.bytes / BYTES_PER_SECOND)

@@ -79,9 +79,9 @@ def user_record(device: str, problem: str) -> Record | None:
     return _load(name)[0] if _is_stored(name) else None
 
 
-def has_record(device: str, problem: str) -> bool:
-    """The user's or a shipped one, even if it is damaged. It reads no record."""
-    return problem in _shipped(_shipped_path(device, problem.partition(" ")[0])) or _is_stored(_name(device, problem))
+def has_user_record(device: str, problem: str) -> bool:
+    """Even if it is damaged. It reads no record."""
+    return _is_stored(_name(device, problem))
 
 
 def _is_stored(name: str) -> bool:
@@ -193,9 +193,18 @@ def shipped_record(device: str, problem: str) -> Record | None:
     return _parse_shipped(line) if line else None
 
 
+@functools.lru_cache(64)
+def has_shipped_records(device: str) -> bool:
+    return any(registry.data_file(primitive, _shipped_name(device)) for primitive in registry.primitive_names())
+
+
+def _shipped_name(device: str) -> str:
+    return f"{_FOLDER}/{device_name(device)}.jsonl.gz"
+
+
 @functools.lru_cache(256)
 def _shipped_path(device: str, primitive: str) -> Path | None:
-    return registry.data_file(primitive, f"{_FOLDER}/{device_name(device)}.jsonl.gz")
+    return registry.data_file(primitive, _shipped_name(device))
 
 
 @functools.lru_cache(16)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from solvent.core import database, heuristic, proofs, registry
+from solvent.core import database, heuristic, proofs, registry, shipped
 from solvent.core.candidates import Rules
 from solvent.core.options import Options
 from solvent.core.problem import Problem
@@ -41,7 +41,10 @@ _precedents: BoundedCache[Hashable, tuple[_Precedent, ...]] = BoundedCache(8192)
 def inherited(problem: Problem, device: Device, settings: Options, rules: Rules) -> Ranked | None:
     """A solution that the rules allow, and whose kernels are loaded and checked. None if it takes a ranking."""
     precedents = None if problem.deterministic else _precedents.get(_key(problem, device, settings))
-    if not precedents or database.has_record(device.identity, str(problem)):
+    if not precedents:
+        return None
+    line = str(problem)
+    if line in shipped.problems(device, problem.primitive) or database.has_user_record(device.identity, line):
         return None
     here, alignment = registry.cost_model(problem.primitive).position(problem), _alignment(problem)
     distances = [math.dist(here, precedent.position) for precedent in precedents]

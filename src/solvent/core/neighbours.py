@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from solvent.core import database, registry
+from solvent.core import database, registry, shipped
 from solvent.core.find import HOPELESS_FACTOR, Outcome
 from solvent.core.problem import Problem
 from solvent.core.records import Record
@@ -30,15 +30,15 @@ def nearest(problem: Problem, device: Device) -> list[Neighbour]:
     """From the shipped records and the user's latest, the nearest first. A problem is not its own neighbour."""
     (kind, here), identity = _locate(problem), device.identity
     recent = set(database.recent_problems(identity, kind))
-    shipped, itself = tuple(database.shipped_problems(identity, problem.primitive)), str(problem)
+    lines, itself = tuple(shipped.problems(device, problem.primitive)), str(problem)
     start = f"{problem.primitive} {problem.direction} "
-    known = _of_kind(shipped, start, kind) | _of_kind(tuple(recent), start, kind)
+    known = _of_kind(lines, start, kind) | _of_kind(tuple(recent), start, kind)
     places = sorted([(math.dist(here, there), line) for line, there in known.items() if line != itself])
     found: list[Neighbour] = []
     for distance, line in places:
         if distance > _FARTHEST or len(found) == _MOST:
             break
-        record = database.shipped_record(identity, line)
+        record = shipped.record(device, line)
         if line in recent and (own := database.user_record(identity, line)):
             record = record.merged(own.entries) if record else own
         if record and (best := record.best):
@@ -73,19 +73,8 @@ def _place(line: str) -> tuple[str, Sequence[float]] | None:
 
 @functools.lru_cache(1024)
 def _errors(record: Record, device: Device) -> dict[str, dict[str, float]]:
-    problem = registry.parse_problem(record.problem)
-    model = registry.cost_model(problem.primitive)
     entries = {(entry.solver, entry.config): entry for entry in record.entries}
-
-    def modelled() -> Iterator[tuple[tuple[str, str], float]]:
-        for solver in registry.solvers_for(problem):
-            names = [config for name, config in entries if name == solver.id]
-            if names and not solver.why_not(problem, device):
-                timer = model.timer(problem, solver, device)
-                for name, config in solver.configs_named(problem, device, names).items():
-                    yield (solver.id, name), timer(config)
-
-    models = dict(modelled())
+    models = shipped.modelled(record, device)
     timed = {key: seconds for key in models if (seconds := entries[key].seconds)}
     errors: dict[str, dict[str, float]] = {}
     if not timed:

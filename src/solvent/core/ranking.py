@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from solvent.core import database, heuristic, proofs, registry, switches
+from solvent.core import database, heuristic, proofs, registry, shipped, switches
 from solvent.core.candidates import Rules
 from solvent.core.find import Outcome
 from solvent.core.options import Options
@@ -53,7 +53,7 @@ class Knowledge:
         """Find's solutions, and those that only the workspace limit keeps from it."""
         identity, line = device.identity, str(problem)
         self._tiers = {
-            "system-db": self._resolve(database.shipped_record(identity, line)),
+            "system-db": self._resolve(shipped.record(device, line)),
             "user-db": self._resolve(database.user_record(identity, line)),
         }
         self.entries = self._tiers["system-db"] | self._tiers["user-db"]

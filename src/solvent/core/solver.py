@@ -14,6 +14,9 @@ from solvent.errors import NotApplicableError
 from solvent.runtime.compiler import Variant
 from solvent.runtime.device import Device
 
+UNTRUSTED = 0.1
+"""The preference of a vendor solver for a problem that it may get wrong."""
+
 
 @dataclass(frozen=True)
 class Config:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -19,10 +20,14 @@ import torch
 from solvent.core.find import Outcome
 from solvent.core.solver import Solution
 from solvent.errors import SolventError
-from solvent.runtime.compiler import Variant, usable_cores
+from solvent.runtime.compiler import Variant, compile_together, is_cached, usable_cores
 from solvent.runtime.device import Device
 
+log = logging.getLogger("solvent")
+
 PROGRAM = "solvent.core.worker"
+_FEW_KERNELS = 6
+"""Threads compile so many before other processes have started."""
 _START_SECONDS = 300
 _COMPILE_SECONDS = 300
 _MOST_COMPILERS = 32
@@ -185,6 +190,12 @@ class Compilers:
 
 def compile_ahead(solutions: Sequence[Solution], device: Device) -> None:
     """Fills the kernel cache. A failure is left for whoever needs that kernel to meet."""
+    missing = {v for solution in solutions for v in solution.variants(device) if not is_cached(v)}
+    log.info("compiling %d kernels", len(missing))
+    if len(missing) <= _FEW_KERNELS or usable_cores() <= 2:
+        compile_together(missing)
+        return
+    solutions = [solution for solution in solutions if missing.intersection(solution.variants(device))]
     with closing(Compilers(device)) as compilers:
         compilers.expect(solutions)
         for solution in solutions:

@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_leaves
 
-from solvent.core import heuristic, workers
+from solvent.core import heuristic, shortlist, workers
 from solvent.core.choice import Choice
 from solvent.core.find import summary
 from solvent.core.options import Options
@@ -32,12 +32,9 @@ from solvent.pytorch.passes.fused_ops import FusedOp
 from solvent.pytorch.progress import waiting
 from solvent.pytorch.routes import ROUTES
 from solvent.runtime import compiler
-from solvent.runtime.device import Device
+from solvent.runtime.device import Device, describe
 
 log = logging.getLogger("solvent")
-
-_FEW_KERNELS = 6
-"""Threads compile so many before other processes have started."""
 
 
 class GraphBreak(NamedTuple):
@@ -188,7 +185,10 @@ class _Visitor(Interpreter):
 
 
 class FirstRun:
-    """Calls `function`. If its first call misses a kernel, all those of `graph` and its gradients compile at once."""
+    """Calls `function`. If its first call misses a kernel, all those of `graph` and its gradients compile at once.
+
+    On a GPU that no shipped records cover, that call first times the graph's problems.
+    """
 
     def __init__(self, function: Callable[..., Any], graph: Callable[..., Any]) -> None:
         self._function = function
@@ -197,8 +197,14 @@ class FirstRun:
     def __call__(self, *inputs: Any) -> Any:
         if (graph := self._graph) is None:
             return self._function(*inputs)
-        self._graph = None
-        token = compiler.BEFORE_COMPILING.set(functools.partial(_compile_ahead, graph, inputs, Modes.current()))
+        self._graph, modes = None, Modes.current()
+        devices = {describe(each.device) for each in inputs if isinstance(each, Tensor)}
+        if untimed := [gpu for gpu in devices if shortlist.is_due(gpu, modes.settings)]:
+            with waiting("timing kernels on this GPU, once"):
+                chosen = _chosen(graph, inputs, modes)
+                for gpu in untimed:
+                    shortlist.measure([problem for problem, where in chosen if where == gpu], gpu, modes.settings)
+        token = compiler.BEFORE_COMPILING.set(functools.partial(_compile_ahead, graph, inputs, modes))
         try:
             with waiting("choosing, compiling and checking kernels"):
                 return self._function(*inputs)
@@ -206,20 +212,18 @@ class FirstRun:
             compiler.BEFORE_COMPILING.reset(token)
 
 
-def _compile_ahead(graph: Callable[..., Any], inputs: Sequence[Any], modes: Modes) -> None:
-    """A failure only loses the gain of compiling side by side."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return
+def _chosen(graph: Callable[..., Any], inputs: Sequence[Any], modes: Modes) -> dict[tuple[Problem, Device], Ranked]:
+    """A failure loses only what would have been done ahead of the calls."""
     dry_run = DryRun()
-    try:
-        dry_run.run(graph, inputs, modes._replace(settings=for_graph(modes.settings)))
-    except Exception as error:
-        log.info("the dry run ended early: %s", summary(error))
-    for device in {device for _, device in dry_run.chosen}:
-        solutions = [ranked.solution for (_, where), ranked in dry_run.chosen.items() if where == device]
-        missing = {v for solution in solutions for v in solution.variants(device) if not compiler.is_cached(v)}
-        log.info("compiling %d kernels", len(missing))
-        if len(missing) <= _FEW_KERNELS or compiler.usable_cores() <= 2:
-            compiler.compile_together(missing)
-        else:
-            workers.compile_ahead([s for s in solutions if missing.intersection(s.variants(device))], device)
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        try:
+            dry_run.run(graph, inputs, modes._replace(settings=for_graph(modes.settings)))
+        except Exception as error:
+            log.info("the dry run ended early: %s", summary(error))
+    return dry_run.chosen
+
+
+def _compile_ahead(graph: Callable[..., Any], inputs: Sequence[Any], modes: Modes) -> None:
+    chosen = _chosen(graph, inputs, modes)
+    for device in {device for _, device in chosen}:
+        workers.compile_ahead([ranked.solution for (_, where), ranked in chosen.items() if where == device], device)

@@ -7,7 +7,7 @@ import os
 import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ class Device:
     shared_bytes: int = 0
     interpreted: bool = False
     """Kernels run in Triton's interpreter, on CPU tensors. Only tests make such a device."""
+    bandwidth: float = field(default=0.0, compare=False)
+    """Of its memory, in bytes a second; 0 if it is not known."""
 
     @functools.cached_property
     def is_gpu(self) -> bool:
@@ -146,7 +148,9 @@ def _describe_gpu(index: int) -> Device:
         shared = _SHARED_KIB.get(arch, 64) * 1024
     else:
         arch, shared = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
-    device = Device(torch.device("cuda", index), facts.name, arch, facts.multi_processor_count, shared)
+    bandwidth = 2 * facts.memory_clock_rate * 1e3 * facts.memory_bus_width / 8  # two transfers a cycle, in kHz and bits
+    place, processors = torch.device("cuda", index), facts.multi_processor_count
+    device = Device(place, facts.name, arch, processors, shared, bandwidth=bandwidth)
     if cause := device.why_no_kernels():
         environment.warn_once(f"{device.name} gets none of Solvent's kernels: {cause}")
     return device

@@ -7,7 +7,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS, CostModel, Timer, roofline
+from solvent.core.cost_model import BYTES_PER_SECOND, FITTED_PROCESSORS, LAUNCH_SECONDS, CostModel, Timer, roofline
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BiasProblem, ConvProblem, StatisticsProblem
@@ -135,7 +135,7 @@ class _Tiles:
 
     def __init__(self, problem: ConvProblem, device: Device, packs: bool) -> None:
         self._problem, self._device, self._size = problem, device, problem.dtype.itemsize
-        self._rate = _rate(problem) / device.processors
+        self._rate = _rate(problem) / FITTED_PROCESSORS
         self._floor = problem.bytes / BYTES_PER_SECOND
         self._copies, self._slowness = [], []
         for spec in problem.inputs[: 2 if problem.direction == BACKWARD_WEIGHTS else 1]:

@@ -11,7 +11,6 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
-from solvent.ops.common.vendor import kernels_lead
 from solvent.pytorch.passes.effects import example, name_of, shape_of, strides_of, tensor_of
 from solvent.pytorch.passes.fused_ops import Convolution
 from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, images_of, is_image
@@ -26,9 +25,9 @@ _FIRST, _LAST = "channels first", "channels last"
 
 
 def gains_from_channels_last(device: torch.device, dtype: torch.dtype) -> bool:
-    """Tensor cores want the channels innermost. It has been measured where Solvent's kernels lead."""
+    """NVIDIA's tensor cores want the channels innermost, and cuDNN transposes for them too."""
     uses_tensor_cores = dtype.itemsize == 2 or (dtype == torch.float32 and convolution_modes()[0])
-    return device.type == "cuda" and uses_tensor_cores and kernels_lead(describe(device))
+    return uses_tensor_cores and describe(device).capability >= 80
 
 
 def _bytes(node: Node) -> int:

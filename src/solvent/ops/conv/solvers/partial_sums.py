@@ -49,7 +49,7 @@ def sum_parts(
         total += load_tile(parts, split * view.channel_stride, offsets, mask, False).to(tl.float32)
     result = tl.sum(total, 0)
     tl.store(out + index, result.to(out.dtype.element_ty), index < count)
-    if x is not None:
+    if x is not None:  # noqa: SIM102
         if any_nan(result) > 0:
             tl.debug_barrier()  # other threads read what this one has stored
             for start in tl.range(0, BLOCK, 32, num_stages=1):
