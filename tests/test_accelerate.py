@@ -277,7 +277,8 @@ def test_what_solvent_does_not_support_goes_to_pytorch():
     ours, theirs = (model.eval() for model in pair(net()))
     assert type(ours(image().as_subclass(Tagged))) is Tagged
     assert_close(torch.vmap(ours)(image()[None]), theirs(image())[None])
-    assert_close(torch.jit.trace(ours, image(), check_trace=False)(image() + 1), theirs(image() + 1))
+    if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has none
+        assert_close(torch.jit.trace(ours, image(), check_trace=False)(image() + 1), theirs(image() + 1))
     with FlopCounterMode(display=False) as counter:
         ours(image())
     assert counter.get_total_flops() == 2 * 3 * 36 * 16 * 10

@@ -292,8 +292,9 @@ def test_selective_checkpointing_does_not_see_find(saved):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_jit_tracing_and_vmap_are_refused_rather_than_wrong():
     x, w = random(2, 3, 5, 5), random(4, 3, 3, 3)
-    with pytest.raises(solvent.SolventError, match="trace"):
-        torch.jit.trace(S.conv2d, (x, w))
+    if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has none
+        with pytest.raises(solvent.SolventError, match="trace"):
+            torch.jit.trace(S.conv2d, (x, w))
     with pytest.raises(solvent.SolventError, match=r"torch\.func"):
         torch.func.vmap(lambda image: S.conv2d(image, w))(x)
     with pytest.raises(solvent.SolventError, match="a gradient has no memory"):
