@@ -17,6 +17,8 @@ from solvent.core import registry
 from solvent.core.solver import Solution
 from solvent.runtime import compiler, cuda_driver, device
 
+CHIPS = ("sm_80", "sm_90", "sm_100", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")
+FEATURES = r"wgmma|tcgen05\.mma|mma\.sync|v_mfma|v_wmma|v_dot2|cp\.async|setmaxnreg|atom|buffer_load|[tx]f32"
 chip = device.target(sys.argv[1])
 
 
@@ -39,7 +41,7 @@ def portable_solutions():
 def share_of_this_chip(solutions):
     """Those that show this chip something new. The rest go round the chips."""
     if THOROUGH:
-        chips = ["sm_80", "sm_90"] if chip.is_nvidia else ["gfx90a", "gfx942", "gfx1030", "gfx1100"]
+        chips = [arch for arch in CHIPS if device.target(arch).is_nvidia == chip.is_nvidia]
     else:
         chips = MAIN_CHIPS
     seen, turns = set(), collections.defaultdict(lambda: itertools.cycle(chips))
@@ -69,7 +71,7 @@ for variant, (launch, record) in variants.items():
     binary = compiler.compile_variant(variant)
     code = binary.asm["ptx" if chip.is_nvidia else "amdgcn"]
     record["reads_first_tensor"] = variant.types[0] != "constexpr"
-    features = set(re.findall(r"wgmma|mma\.sync|v_mfma|v_wmma|v_dot2|cp\.async|setmaxnreg|atom", code))
+    features = set(re.findall(FEATURES, code))
     record["wide_stores"] = bool(re.search(r"st\.global\S*\.v[24]", code))
     if chip.is_nvidia:
         declared = re.findall(r"^\s*\.param (?:\.[ubf]|\.align 64 .*\[)(32|64|128)\b", code, re.MULTILINE)

@@ -5,6 +5,7 @@ import re
 from types import SimpleNamespace
 
 import pytest
+import support
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from solvent import functional
 from solvent.core.candidates import Rules, candidates
 from solvent.core.options import Options
 from solvent.core.registry import parse_problem
+from solvent.core.solver import Solution
 from solvent.runtime import compiler, device, indexing, language
 from solvent.runtime.device import _describe_gpu
 
@@ -32,8 +34,10 @@ MATRIX_INSTRUCTIONS = {
     "sm_90": "wgmma",
     "gfx90a": "v_mfma",
     "gfx942": "v_mfma",
+    "gfx950": "v_mfma",
     "gfx1030": "v_dot2",
     "gfx1100": "v_wmma",
+    "gfx1201": "v_wmma",
 }
 
 
@@ -57,6 +61,12 @@ def test_kernels_compile_and_fit_the_chip(arch):
                     assert "cp.async" in record["features"], record
             if record["kernel"] in ("spread_tiles", *ELEMENT_WISE):
                 assert record["wide_stores"], record
+            if " tf32 " in record["problem"] and record["kernel"].startswith("conv"):
+                assert "tf32" in record["features"], record
+        else:
+            assert not {"tf32", "xf32"} & {*record["features"]}, record
+            if record["kernel"].startswith("conv") and "x512x256x256" not in record["problem"]:
+                assert "buffer_load" in record["features"], record
         if ".wave." in record["solver"]:
             assert (record["lds"], record["uses_lds"]) == (0, False), record
         if record["kernel"].startswith("strip") and " fp16 " in record["problem"]:
@@ -69,6 +79,25 @@ def test_kernels_compile_and_fit_the_chip(arch):
         if record["kernel"].startswith("conv") and "fp16 x=64x256" in record["problem"]:
             assert MATRIX_INSTRUCTIONS[arch] in record["features"], record
             assert "cp.async" in record["features"] or not arch.startswith("sm"), record
+
+
+@pytest.mark.parametrize(
+    ("line", "solver", "is_small"),
+    [
+        ("conv fwd fp16 x=1023x64x128x128:cl w=64x64x1x1", "conv.igemm.fwd", True),
+        ("conv fwd fp16 x=1024x64x128x128:cl w=64x64x1x1", "conv.igemm.fwd", False),
+        ("conv fwd fp16 x=600x64x128x128:cl w=128x64x1x1", "conv.igemm.fwd", False),  # only the result is large
+        ("conv fwd fp32 x=2x8x4x4:536870912x16x4x1 w=8x8x1x1", "conv.igemm.fwd", False),  # a view with gaps
+        ("conv fwd fp16 x=600x64x128x128 w=64x64x3x3 padding=1", "conv.igemm.fwd", True),
+        ("activation fwd fp64 x=268435455 function=relu", "activation.direct.fwd", True),
+        ("activation fwd fp64 x=268435456 function=relu", "activation.direct.fwd", False),
+    ],
+)
+def test_buffer_loads_are_only_for_amd_chips_and_tensors_that_span_less_than_2_gib(line, solver, is_small):
+    problem = parse_problem(line)
+    for chip, expected in ((device.target("gfx942"), is_small), (device.target("sm_90"), False)):
+        solution = Solution(problem, found := support.solver(solver), found.configs(problem, chip)[0])
+        assert {variant.buffer_loads for variant in solution.variants(chip)} == {expected}
 
 
 KEYS = """

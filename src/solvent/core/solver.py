@@ -115,7 +115,7 @@ class Solver(ABC, Generic[P]):
         if plan is None:
             if reason := self.why_not(problem, device):
                 raise NotApplicableError(f"{self.id} does not apply to '{problem}': {reason}")
-            plan = self.plan(problem, device, config or self.configs(problem, device)[0])
+            plan = Solution(problem, self, config or self.configs(problem, device)[0]).plan(device)
         return Invoker(problem, device, plan, self.allocates_outputs)
 
 
@@ -141,7 +141,12 @@ class Solution:
         return f"{self.solver} ({self.config}) on '{self.problem}'"
 
     def plan(self, device: Device) -> Plan:
-        return self.solver.plan(self.problem, device, self.config)
+        plan = self.solver.plan(self.problem, device, self.config)
+        if plan.launches and not device.is_nvidia:
+            spans = [spec.span * spec.dtype.itemsize for spec in self.problem.inputs + self.problem.outputs]
+            for launch in plan.launches:
+                launch.promise_extent(max(plan.workspace_bytes, *spans))
+        return plan
 
     def variants(self, device: Device) -> list[Variant]:
         """The kernel of each launch."""

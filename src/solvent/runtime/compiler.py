@@ -42,6 +42,8 @@ class Variant:
     warps: int
     stages: int
     device: Device
+    buffer_loads: bool = False
+    """On AMD chips: every access lies less than 2 GiB past its pointer argument, so offsets can have 32 bits."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -56,7 +58,8 @@ class Variant:
 
     @functools.cached_property
     def _text(self) -> str:
-        return repr((self.kernel.fn.__name__, self.types, self.constants, self.multiples, self.warps, self.stages))
+        text = repr((self.kernel.fn.__name__, self.types, self.constants, self.multiples, self.warps, self.stages))
+        return text + " with buffer loads" * self.buffer_loads
 
 
 _binaries: BoundedCache[Variant, Any] = BoundedCache(4096)
@@ -174,7 +177,7 @@ def _compile(variant: Variant, only_cached: bool) -> Any:
             variant.kernel,
             dict(zip(variant.kernel.arg_names, variant.types, strict=True)),
             dict(variant.constants),
-            {path: [["tt.divisibility", factor]] for path, factor in variant.multiples},
+            _attributes(variant),
         )
         if only_cached:
             source.make_ir = _refuse  # Triton asks for that only after a miss
@@ -186,6 +189,18 @@ def _compile(variant: Variant, only_cached: bool) -> Any:
         _binaries.put(variant, binary)
         log.debug("compiled %s in %.2f s", binary.name, time.perf_counter() - start)
     return binary
+
+
+def _attributes(variant: Variant) -> dict[ArgumentPath, list[list[Any]]]:
+    """What the compiler may assume about each argument."""
+    attributes: dict[ArgumentPath, list[list[Any]]] = {
+        path: [["tt.divisibility", factor]] for path, factor in variant.multiples
+    }
+    if variant.buffer_loads:
+        for i, kind in enumerate(variant.types):
+            if isinstance(kind, str) and kind.startswith("*"):
+                attributes[i,].append(["tt.pointer_range", 32])
+    return attributes
 
 
 def _source_type(kernel: Any) -> Any:

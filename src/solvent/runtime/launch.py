@@ -11,7 +11,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,9 @@ from solvent.runtime.language import tl
 from solvent.runtime.tensor_map import TensorMap
 
 INT32_LIMIT = 2**31
+# The pass of Triton 3.6 to 3.9 that prepares buffer loads fails on a transposed tile of pointers (the first two),
+# and runs out of memory on a long unrolled chain of `pointer += step` (the others).
+_NO_BUFFER_LOADS = ("strip_data", "strip_weights", "spread_tiles", "collect_tiles")
 _TYPE_NAMES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
@@ -120,6 +123,11 @@ class Launch:
         self.maps = [pointer for pointer in pointers if isinstance(pointer, TensorMap)]
         self._places = [(i, pointer.offset) for i, pointer in enumerate(pointers) if pointer]
         self._start: cuda_driver.Start | None = None
+
+    def promise_extent(self, extent_bytes: int) -> None:
+        """Before `prepare`: no tensor of a call spans more, gaps included. AMD's buffer loads reach only 2 GiB."""
+        if extent_bytes < INT32_LIMIT and not self._wide and self.variant.kernel.fn.__name__ not in _NO_BUFFER_LOADS:
+            self.variant = replace(self.variant, buffer_loads=True)
 
     def prepare(self) -> None:
         """Compiles and loads the kernel, so that calls only launch."""
