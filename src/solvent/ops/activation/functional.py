@@ -132,7 +132,8 @@ def resolve_activation(
     if spec is None:
         return lambda x: apart(x[None]).squeeze(0), True
     problem = ActivationProblem(FORWARD, spec, function, inplace=bool(inplace))
-    if goes_to_pytorch(problem, x.device, settings):
+    # PyTorch's own gradient of gelu_tanh is NaN for a huge x.
+    if function.name != "gelu_tanh" and goes_to_pytorch(problem, x.device, settings):
         return as_in_pytorch(function, problem.inplace), True
     if not inplace:
         return Operation(problem, {"x": x}, settings).resolved()

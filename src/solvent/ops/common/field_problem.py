@@ -20,6 +20,8 @@ from solvent.ops.common.problems import Line, check_spec
 FORWARD, BACKWARD = "fwd", "bwd"
 BLEND = {"alpha": 0.75, "beta": -0.5}
 """The scalars of a problem whose output is alpha * result + beta * old."""
+LONG_SUM = 4096
+"""Added one by one in fp32, more terms than this can drift by over 2^-13 of their sum."""
 Specs = Mapping[str, TensorSpec | None]
 Given = Mapping[str, Any]
 """A call's tensors and scalars, by name."""

@@ -7,12 +7,15 @@ from collections.abc import Callable
 
 import torch
 
+from solvent.core import registry
 from solvent.core.calls import below_autograd
 from solvent.core.invoker import Plan, Tensors
+from solvent.core.options import Options
 from solvent.core.solver import Config, P, Solver
 from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.common.dispatch import goes_to_pytorch
 from solvent.ops.common.field_problem import F, FieldProblem, Given
-from solvent.runtime.device import Device
+from solvent.runtime.device import Device, describe
 
 
 def kernels_lead(device: Device) -> bool:
@@ -49,11 +52,17 @@ class Vendor(Solver[P]):
     def function(self, problem: P, device: Device) -> Callable[..., Tensors]:
         """From the inputs to the outputs, in any layout. The benchmark also hands it to torch.compile."""
 
+    def wider_type(self, problem: P, device: Device) -> torch.dtype | None:
+        """The type in which it must be given the inputs, if it would go wrong in their own."""
+        return None
+
     def plan(self, problem: P, device: Device, config: Config) -> Plan:
-        function, specs = self.function(problem, device), problem.outputs
+        function, specs, wider = self.function(problem, device), problem.outputs, self.wider_type(problem, device)
 
         def run(inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:
             with below_autograd():
+                if wider:
+                    inputs = [tensor.to(wider) if tensor.is_floating_point() else tensor for tensor in inputs]
                 return list(map(as_specified, function(*inputs), specs))
 
         return Plan(run)
@@ -70,3 +79,14 @@ class FieldVendor(Vendor[F]):
     def function(self, problem: F, device: Device) -> Callable[..., Tensors]:
         names = [*problem.named_inputs, *problem.scalars]
         return lambda *inputs: self.compute(problem, dict(zip(names, inputs, strict=True)))
+
+
+def is_left_to_pytorch(problem: FieldProblem, device: torch.device, settings: Options) -> bool:
+    """`goes_to_pytorch`, where its operators are right in both directions on the tensors as they are."""
+    if not goes_to_pytorch(problem, device, settings):
+        return False
+    return not any(
+        isinstance(solver, Vendor) and solver.wider_type(each, describe(device))
+        for each in (problem, problem.backward(problem.named_inputs))
+        for solver in registry.solvers_for(each)
+    )

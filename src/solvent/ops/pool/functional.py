@@ -14,10 +14,11 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.common import operators
 from solvent.ops.common.arguments import check_floats, integer, per_axis
-from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, has_kernels, in_fp32
+from solvent.ops.common.dispatch import call, dispatch, has_kernels, in_fp32
 from solvent.ops.common.field_problem import FORWARD, Given
 from solvent.ops.common.layouts import hides_channels_last, suggests_channels_last
 from solvent.ops.common.operation import Either, Operation
+from solvent.ops.common.vendor import is_left_to_pytorch
 from solvent.ops.pool.primitive import as_in_pytorch
 from solvent.ops.pool.problem import PoolProblem
 from solvent.ops.reduce.functional import resolve_reduction
@@ -109,7 +110,7 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     problem = PoolProblem(FORWARD, spec, mode, indices="image" if returns_indices else None, **fields)
     if x.is_meta or not x.numel():
         return _without_work((x.shape[0], *problem.y.shape[1:]), not problem.y.is_channels_first, returns_indices), True
-    if goes_to_pytorch(problem, x.device, settings):
+    if is_left_to_pytorch(problem, x.device, settings):
         return as_in_pytorch(problem, bool(returns_indices)), True
     is_global = all(a.windows == a.dilation == 1 and a.taps == a.size and not a.padding for a in problem.axes)
     if is_global and not problem.divisor:

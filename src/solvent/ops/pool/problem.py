@@ -9,9 +9,9 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from solvent.core.tensor_spec import Shape, TensorSpec, join
+from solvent.core.tensor_spec import Shape, TensorSpec, join, sum_type
 from solvent.errors import UsageError
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, FieldProblem, Specs
+from solvent.ops.common.field_problem import BACKWARD, FORWARD, LONG_SUM, FieldProblem, Specs
 from solvent.ops.common.layouts import suggests_channels_last
 from solvent.ops.common.windows import GEOMETRY_LIMIT, check_windows
 
@@ -136,6 +136,18 @@ class PoolProblem(FieldProblem):
     @property
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def terms(self) -> int:
+        """The length of the longest sum."""
+        if self.direction == BACKWARD:
+            return math.prod(axis.overlaps for axis in self.axes)
+        return self.taps if self.mode == "avg" else 1
+
+    @property
+    def sum_type(self) -> torch.dtype:
+        """A window's terms are added one by one."""
+        return torch.float64 if self.terms > LONG_SUM else sum_type(self.x.dtype)
 
     @property
     def cheapest_indices(self) -> str:

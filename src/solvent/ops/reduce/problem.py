@@ -73,3 +73,8 @@ class ReduceProblem(FieldProblem):
     @property
     def length(self) -> int:
         return math.prod(self.x.shape[dim] for dim in self.dims)
+
+    @property
+    def squares_may_leave_range(self) -> bool:
+        """Whether it adds squares that can overflow or vanish in fp32, although their root would not."""
+        return self.op == "norm2" and self.x.dtype in (torch.float32, torch.bfloat16)

@@ -14,9 +14,10 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.common import operators
 from solvent.ops.common.arguments import check_floats, dimensions, has_no_work
-from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_type
+from solvent.ops.common.dispatch import call, dispatch, in_type
 from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.operation import Operation
+from solvent.ops.common.vendor import is_left_to_pytorch
 from solvent.ops.softmax.problem import SoftmaxProblem
 
 Dims = int | Sequence[int] | None
@@ -45,7 +46,7 @@ def _resolve(
     if not x.dim():
         return lambda x: dispatch(_resolve, (x[None],), (0, log), settings).squeeze(0), True
     problem = SoftmaxProblem(FORWARD, TensorSpec.of(x), dims, log)
-    if goes_to_pytorch(problem, x.device, settings):
+    if is_left_to_pytorch(problem, x.device, settings):
         return functools.partial(torch.log_softmax if log else torch.softmax, dim=dims[0]), True
     return Operation(problem, {"x": x}, settings).resolved()
 

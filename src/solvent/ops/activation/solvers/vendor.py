@@ -30,7 +30,8 @@ _BACKWARD: dict[str, Callable[..., Tensor]] = {
     "clamp": aten.hardtanh_backward.default,
     "elu": lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1, False, x),
     "gelu": aten.gelu_backward.default,
-    "gelu_tanh": lambda g, x: aten.gelu_backward.default(g, x, approximate="tanh"),
+    # Its square of a huge x would overflow, and give NaN. The slope is flat long before that.
+    "gelu_tanh": lambda g, x: aten.gelu_backward.default(g, x.clamp(-100, 100), approximate="tanh"),
     "hardswish": aten.hardswish_backward.default,
     "leaky_relu": lambda g, x, alpha: aten.leaky_relu_backward.default(g, x, alpha, False),
     "relu": lambda g, x: aten.threshold_backward.default(g, x, 0),

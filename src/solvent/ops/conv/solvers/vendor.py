@@ -45,6 +45,13 @@ def _lacks_kernels(dtype: torch.dtype, device: Device) -> bool:
     return not (mkldnn._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported)()
 
 
+def _may_hang(problem: ConvProblem, device: Device) -> bool:
+    """oneDNN never returns from some 16-bit depthwise layers in channels last, with few channels and wide filters."""
+    is_thin = 1 < problem.groups <= 16 and problem.w.shape[1] == 1 and problem.w.shape[-1] >= 14
+    is_last = not all(spec.is_channels_first for spec in (problem.x, problem.w, problem.y))
+    return is_thin and is_last and problem.dtype.itemsize == 2 and not device.is_gpu
+
+
 class VendorConvolution(Solver[ConvProblem]):
     allocates_outputs = True
 
@@ -53,6 +60,8 @@ class VendorConvolution(Solver[ConvProblem]):
             return "needs output padding below the stride"
         if _lacks_kernels(problem.dtype, device):
             return "has no 16-bit kernels for this CPU"
+        if _may_hang(problem, device):
+            return "may hang on this CPU"
         return None
 
     def preference(self, problem: ConvProblem, device: Device) -> float:

@@ -14,6 +14,7 @@ from solvent.ops.common.coordinates import coordinates, divisors
 from solvent.ops.common.field_problem import BACKWARD
 from solvent.ops.common.grids import Tile
 from solvent.ops.common.launches import Direct, Launches
+from solvent.ops.common.rounding import rounded_for
 from solvent.ops.pool.problem import Axis, PoolProblem
 from solvent.ops.pool.solvers.places import Frame, Places, bounds, program_places, share_of, tiles
 from solvent.runtime.device import Device
@@ -121,9 +122,9 @@ def unpool_cells(
             else:
                 values = tl.join(tl.join(totals[p], totals[p + 2]), tl.join(totals[p + 1], totals[p + 3]))
                 values = tl.reshape(values, (exists.shape[0], exists.shape[1], 4))
-            tl.store(dx + (offsets[:, :, None] + step), values.to(dx.dtype.element_ty), inside[:, :, None] & fits)
+            tl.store(dx + (offsets[:, :, None] + step), rounded_for(dx, values), inside[:, :, None] & fits)
         else:
-            tl.store(dx + offsets, totals[p].to(dx.dtype.element_ty), inside)
+            tl.store(dx + offsets, rounded_for(dx, totals[p]), inside)
 
 
 @jit
@@ -166,7 +167,7 @@ def unpool_places(
                 number = number * spans[axis].size.value + place[axis]
         g, index = _window(dy, indices, image, channel, windows, holds, frame, spans, strides, DIVISOR, COUNTS_PADDING)
         total += g if indices is None else tl.where(index == number, g, 0)
-    tl.store(dx + target, total.to(dx.dtype.element_ty), exists)
+    tl.store(dx + target, rounded_for(dx, total), exists)
 
 
 def _landings(axes: Sequence[Axis]) -> dict[tuple[int, ...], dict[tuple[int, ...], int]]:

@@ -9,6 +9,7 @@ from solvent.ops.common.coordinates import coordinates, divisors
 from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.grids import Tile
 from solvent.ops.common.launches import Direct, Launches
+from solvent.ops.common.rounding import rounded_for
 from solvent.ops.common.unrolling import Unrolling
 from solvent.ops.pool.problem import PoolProblem
 from solvent.ops.pool.solvers.places import Frame, Places, bounds, program_places, share_of, tiles
@@ -76,7 +77,7 @@ def pool_windows(
                 result, index = tl.where(takes, value, result), tl.where(takes, number, index).to(index.dtype)
     if not IS_MAX:
         result *= share_of(windows, spans, frame, DIVISOR, COUNTS_PADDING)
-    tl.store(y + target, result.to(y.dtype.element_ty), exists)
+    tl.store(y + target, rounded_for(y, result), exists)
     if indices is not None:
         tl.store(indices + target, index.to(indices.dtype.element_ty), exists)
 

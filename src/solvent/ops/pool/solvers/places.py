@@ -100,7 +100,7 @@ class Places:
             divisors(row_sizes),
             divisors(lane_sizes),
             divisor(lane_tiles),
-            *map(Fixed, (rows, lanes, self.is_planar, self.overlaps, kernel_sum_type(problem.x.dtype), self.wide)),
+            *map(Fixed, (rows, lanes, self.is_planar, self.overlaps, kernel_sum_type(problem.sum_type), self.wide)),
         )
         self._spans = tuple(
             Span(divisor(a.size), divisor(a.windows), Fixed(a.taps if a.stride else 0), *map(Fixed, a[3:]))

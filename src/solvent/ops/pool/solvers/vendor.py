@@ -16,11 +16,13 @@ from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 
 aten = torch.ops.aten
+_MOST_NARROW_TERMS = 4
+"""A sum of so few terms loses at most a few roundings in 16 bits."""
 
 
 class VendorPool(Vendor[PoolProblem]):
     def refusal(self, problem: PoolProblem, device: Device) -> str | None:
-        is_3d, is_narrow = len(problem.x.shape) == 5, problem.x.dtype.itemsize == 2
+        is_3d = len(problem.x.shape) == 5
         if problem.indices == "window":
             return "counts its indices through the image"
         if max(problem.x.span, problem.x.numel, problem.y.numel) >= INT32_LIMIT and device.is_gpu:
@@ -29,8 +31,6 @@ class VendorPool(Vendor[PoolProblem]):
             return "needs an image as large as its window"
         if any(axis.padding > axis.taps // 2 for axis in problem.axes):
             return "needs padding of at most half the kernel, whatever the dilation"
-        if problem.mode == "avg" and is_3d and is_narrow and not device.is_gpu:
-            return "has no 16-bit form on the CPU, or adds in 16 bits"
         is_padded_mean = problem.mode == "avg" and problem.padding and problem.direction == BACKWARD
         if is_padded_mean and device.is_gpu and len(problem.x.shape) < 5 and problem.x.is_channels_last:
             return "may ignore the padding in channels last"
@@ -39,11 +39,19 @@ class VendorPool(Vendor[PoolProblem]):
     def preference(self, problem: PoolProblem, device: Device) -> float:
         return field_preference(device)
 
+    def wider_type(self, problem: PoolProblem, device: Device) -> torch.dtype | None:
+        """On the CPU, 3D averages have no 16-bit form or add in 16 bits. So do most of its backward operators."""
+        is_3d = len(problem.x.shape) == 5
+        gathers_in_fp32 = problem.direction == FORWARD or (device.is_gpu and problem.kernel and not is_3d)
+        adds_narrowly = not gathers_in_fp32 and problem.terms > _MOST_NARROW_TERMS
+        adds_narrowly |= is_3d and problem.mode == "avg" and not device.is_gpu
+        is_needed = adds_narrowly or problem.sum_type == torch.float64
+        return problem.sum_type if is_needed and problem.sum_type != problem.x.dtype else None
+
     def error_allowance(self, problem: PoolProblem) -> float:
         """Its backward operators add in the data's type."""
-        return (
-            rounds_twice(problem) * (problem.direction == BACKWARD or problem.mode == "avg") * math.sqrt(problem.taps)
-        )
+        is_summed = problem.direction == BACKWARD or problem.mode == "avg"
+        return rounds_twice(problem) * is_summed * math.sqrt(min(problem.taps, _MOST_NARROW_TERMS))
 
     def function(self, problem: PoolProblem, device: Device) -> Callable[..., Tensors]:
         """PyTorch's own 1D pooling is 2D pooling of one row too."""

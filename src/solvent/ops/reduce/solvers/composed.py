@@ -27,8 +27,10 @@ def reduced(problem: ReduceProblem, x: Tensor) -> Results:
         return {"y": x.prod(dims[0], keepdim=True) if len(dims) == 1 else _together(x, dims).prod(-1)}
     if op in ("norm1", "norm2"):
         # PyTorch's norms add their terms one by one on the CPU, and lose digits on long rows.
-        total = (x.abs() if op == "norm1" else x.square()).sum(dims, keepdim=True)
-        return {"y": total if op == "norm1" else total.masked_fill(total == 0, 1).sqrt().masked_fill(total == 0, 0)}
+        if op == "norm1":
+            return {"y": x.abs().sum(dims, keepdim=True)}
+        total = (x.double() if problem.squares_may_leave_range else x).square().sum(dims, keepdim=True)
+        return {"y": total.masked_fill(total == 0, 1).sqrt().masked_fill(total == 0, 0).to(x.dtype)}
     function = {"sum": torch.sum, "mean": torch.mean, "min": torch.amin}.get(op, torch.amax)
     return {"y": function(x.abs() if op == "absmax" else x, dims, keepdim=True)}  # type: ignore[operator]
 

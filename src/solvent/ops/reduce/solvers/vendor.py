@@ -10,20 +10,33 @@ from typing import Any
 import torch
 
 from solvent.core.invoker import Tensors
-from solvent.ops.common.field_problem import FORWARD, Given
+from solvent.ops.common.field_problem import FORWARD, LONG_SUM, Given
 from solvent.ops.common.vendor import FieldVendor, rounds_twice
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 from solvent.ops.reduce.solvers.composed import reduced
 from solvent.runtime.device import Device
 
 _ORDERS = {"norm1": 1, "norm2": 2, "absmax": math.inf}
+_LEAST_NORM = 2.0**-45
+"""Squares that vanish in fp32 make no difference to a norm above this."""
+
+
+def _in_range(norm: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """The norm, redone in fp64 if its squares left fp32's range. A GPU cannot look without waiting."""
+    if x.is_cpu and not torch.compiler.is_compiling():
+        y = norm(x)
+        least, largest = map(float, y.detach().aminmax())
+        if least >= _LEAST_NORM and largest < math.inf:
+            return y
+    return norm(x, dtype=torch.float64).to(x.dtype)
 
 
 def as_in_pytorch(problem: ReduceProblem, keepdim: bool) -> Callable[[torch.Tensor], Any]:
     """It gives the values, or those and the indices."""
     op, dims = problem.op, problem.dims
     if op in _ORDERS and not problem.indices:
-        return functools.partial(torch.linalg.vector_norm, ord=_ORDERS[op], dim=dims, keepdim=keepdim)
+        norm = functools.partial(torch.linalg.vector_norm, ord=_ORDERS[op], dim=dims, keepdim=keepdim)
+        return functools.partial(_in_range, norm) if problem.squares_may_leave_range else norm
     if op != "prod" and not problem.indices:
         return functools.partial(getattr(torch, "a" * (op in EXTREMES) + op), dim=dims, keepdim=keepdim)
     if op != "absmax" and len(dims) == 1:
@@ -40,6 +53,8 @@ class VendorReduce(FieldVendor[ReduceProblem]):
     def refusal(self, problem: ReduceProblem, device: Device) -> str | None:
         if problem.op == "prod" and problem.x.dtype.itemsize == 2 and not device.is_gpu:
             return "keeps its products in 16 bits on the CPU"
+        if problem.op in ("norm1", "norm2") and problem.length > LONG_SUM and not device.is_gpu:
+            return "adds a long row's terms one by one on the CPU"
         return "does not blend" if problem.blended else None
 
     def error_allowance(self, problem: ReduceProblem) -> float:

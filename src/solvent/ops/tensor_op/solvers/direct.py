@@ -8,6 +8,7 @@ from solvent.ops.common.field_problem import BACKWARD, FORWARD
 from solvent.ops.common.grids import ELEMENT_TILES, Space, Tile
 from solvent.ops.common.launches import Direct, Launches
 from solvent.ops.common.layouts import memory_order
+from solvent.ops.common.rounding import rounded_for
 from solvent.ops.common.walk import Share, View, Walk, load_tile, program_share, store_tile
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.runtime.device import Device
@@ -55,9 +56,7 @@ def combine_elements(
         a = b
     if old is not None:
         a += _operand(old, views[2], beta, share, walk, SCALED)
-    if y.dtype.element_ty != tl.float64:  # not every chip can round fp64 to 16 bits
-        a = a.to(tl.float32)
-    store_tile(y, views[3], share.first, a, share, walk, False)
+    store_tile(y, views[3], share.first, rounded_for(y, a), share, walk, False)
 
 
 @jit
