@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from solvent.core.tensor_spec import sum_type
 from solvent.ops.common.activations import Activation
+from solvent.ops.common.standardizing import standardized
 
 
 class Linearized:
@@ -25,11 +25,11 @@ class Linearized:
         x, y, residual, weight, bias = tensors
         self._dims, self._type = (0, *range(2, x.dim())), sum_type(x.dtype)
         self._is_frozen, self._activation, x = running is not None, activation, x.to(self._type)
-        mean, var = (
-            map(self._wide, running) if running else torch.var_mean(x, self._dims, correction=0, keepdim=True)[::-1]
-        )
-        invstd = (var + eps).rsqrt()
-        self._standard = (x - mean) * invstd
+        if running:
+            invstd = (self._wide(running[1]) + eps).rsqrt()
+            self._standard = (x - self._wide(running[0])) * invstd
+        else:
+            self._standard, _, invstd = standardized(x, self._dims, eps)
         self._gain: Tensor = invstd * self._wide(weight, 1)
         self._z = self._standard * self._wide(weight, 1) + self._wide(bias) + self._wide(residual) if y is None else y
 

@@ -20,7 +20,8 @@ GATHER, APPLY = "gather", "apply"
 RELU = Activation("relu")
 SAVED, RUNNING = ("saved_mean", "saved_invstd"), ("running_mean", "running_var")
 MOMENTS = ("count", "mean", "squares")
-"""The rows of a rank's `moments`. The squares are those of the deviations from its mean."""
+"""The rows of a rank's `moments`. The squares are those of the deviations from its mean. If their sum is out
+of range, it is that of the data times `standardizing.SMALL`, with a minus sign."""
 TERMS = ("centre", "gain", "shift", "level", "tilt")
 """The rows of `terms`. With c = x - centre, the activation's input is c * gain + shift + residual, and from the
 gradient dz there, dx = (dz - level - c * tilt) * gain. Level and tilt are sums over the ranks."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from solvent.ops.common.activation_kernels import activation_gradient
+from solvent.ops.common.scaling import gradient_factors, half_distance, large
 from solvent.ops.common.vectors import (
     given_statistics,
     load_parts,
@@ -54,6 +55,16 @@ def add_parts(parts: tl.tensor, HAS_DRIFT: tl.constexpr, share: Share, walk: Wal
 
 
 @jit
+def slope_of(
+    plain: tl.tensor, weighted: tl.tensor, low: tl.tensor, invstd: tl.tensor, factor: tl.tensor, samples: tl.tensor
+) -> tl.tuple:
+    """Dscale, level and tilt. The sums, the mean's `low` part and `invstd` are those of x times `factor`."""
+    along = (weighted - low * plain) * invstd
+    tilt = along / samples * invstd
+    return along, plain / samples - low * tilt, tilt * factor
+
+
+@jit
 def _load_again(
     dy: tl.tensor,
     x: tl.tensor,
@@ -91,12 +102,12 @@ def _write(
 ) -> None:
     centre, gain, shift, level, tilt = terms
     for u in tl.static_range(walk.UNROLL):
-        centred = tiles[1][u].to(walk.SUM) - centre
+        half = half_distance(tiles[1][u].to(walk.SUM), centre)
         if REREADS:
             dz = tiles[0][u].to(walk.SUM)
         else:
-            dz = _before_activation(tiles[0][u], centred, tiles[2][u], (gain, shift), activation, OTHER)
-        tile = (dz - level - centred * tilt) * gain
+            dz = _before_activation(tiles[0][u], half, tiles[2][u], (2 * gain, shift), activation, OTHER)
+        tile = (half_distance(dz, level) - half * tilt) * (2 * gain)
         store_tile(dx, views[3], start + u * walk.SAMPLES, tile, share, walk, True)
 
 
@@ -134,6 +145,8 @@ def differentiate(
     if (applies == 0) | (terms is not None):
         admit_next(walk.OVERLAPS)
     centre, invstd = given_statistics(mean, spread, eps, IS_FROZEN, share, walk)
+    factor, inverse = gradient_factors(invstd)
+    centre, invstd = centre * factor, invstd * inverse  # the first pass scales x
     gain, shift = load_vector(scale, 1.0, share, walk) * invstd, load_vector(bias, 0.0, share, walk)
     if x is not None and gathers != 0:
         sums = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
@@ -144,7 +157,7 @@ def differentiate(
             others = load_tiles(other, views[2], start, share, walk, REREADS or IS_FROZEN)
             for u in tl.static_range(walk.UNROLL):
                 at = start + u * walk.SAMPLES
-                centred = xs[u].to(walk.SUM) - centre
+                centred = xs[u].to(walk.SUM) * factor - centre
                 dz = _before_activation(dys[u], centred, others[u], (gain, shift), activation, OTHER)
                 sums += dz
                 products += dz * centred
@@ -153,7 +166,7 @@ def differentiate(
                 if dresidual is not None:
                     store_tile(dresidual, views[3], at, dz, share, walk, not REREADS)
                 if IS_FROZEN and dx is not None:
-                    store_tile(dx, views[3], at, dz * gain, share, walk, True)
+                    store_tile(dx, views[3], at, dz * (gain * factor), share, walk, True)
         plain, weighted, drift = tl.sum(sums, 0), tl.sum(products, 0), tl.sum(drifts, 0)
     else:
         plain, weighted, drift = add_parts(parts, MEAN_ROUNDING > 0, share, walk)
@@ -164,12 +177,11 @@ def differentiate(
         if MEAN_ROUNDING > 0:
             limit = tl.abs(centre) * MEAN_ROUNDING
             low = tl.minimum(tl.maximum(drift / samples, -limit), limit)
-            weighted -= low * plain
-        tilt = weighted * invstd * invstd / samples
-        found = centre, gain, shift, plain / samples - low * tilt, tilt
+        along, level, tilt = slope_of(plain, weighted, low, invstd, factor, samples)
+        found = centre * tl.where(factor == 1, 1, large(factor)), gain * factor, shift, level, tilt
         if share.split == 0:
             store_vectors(terms, found, share, walk)
-            store_vector(dscale, weighted * invstd, share)
+            store_vector(dscale, along, share)
             store_vector(dbias, plain, share)
         if dx is not None and not IS_FROZEN:
             if REREADS:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from solvent.ops.common.activation_kernels import activate
-from solvent.ops.common.moments import combine, measure
+from solvent.ops.common.moments import combine, measure, update_running
+from solvent.ops.common.scaling import half_distance, inverse_deviation
 from solvent.ops.common.vectors import (
     given_statistics,
     load_vector,
@@ -27,35 +28,12 @@ from solvent.runtime.overlap import admit_next
 
 
 @jit
-def _blend(old: tl.tensor, new: tl.tensor, momentum: tl.tensor, walk: Walk) -> tl.tensor:
-    return old * tl.full((), 1 - momentum, walk.SUM) + new * tl.full((), momentum, walk.SUM)
-
-
-@jit
-def terms_of(moments: tl.tuple, samples: tl.tensor, line: tl.tuple, eps: tl.tensor, walk: Walk) -> tl.tuple:
+def terms_of(moments: tl.tuple, samples: tl.tensor, line: tl.tuple, eps: tl.tensor) -> tl.tuple:
     """Invstd, and the centre, gain and shift. `moments` are as `measure` gives them; `line` is scale and bias."""
     centre, low, squares = moments
     gain, shift = line
-    variance = squares / tl.cast(samples, walk.SUM) + tl.full((), eps, walk.SUM)
-    invstd = tl.where(variance == 0, 0, 1 / tl.sqrt(variance))
+    invstd = inverse_deviation(squares, samples, eps, True)
     return invstd, (centre, gain * invstd, shift - low * invstd * gain)
-
-
-@jit
-def update_running(
-    running_mean: tl.tensor,
-    running_var: tl.tensor,
-    old: tl.tuple,
-    moments: tl.tuple,
-    samples: tl.tensor,
-    momentum: tl.tensor,
-    share: Share,
-    walk: Walk,
-) -> None:
-    centre, low, squares = moments
-    unbiased = squares / tl.maximum(samples - 1, 1).to(walk.SUM)
-    store_vector(running_mean, _blend(old[0], centre + low, momentum, walk), share)
-    store_vector(running_var, _blend(old[1], unbiased, momentum, walk), share)
 
 
 @jit
@@ -74,7 +52,7 @@ def _write(
     """`tiles` are x's and the residual's."""
     centre, gain, shift = terms
     for u in tl.static_range(walk.UNROLL):
-        z = (tiles[0][u].to(walk.SUM) - centre) * gain + shift
+        z = half_distance(tiles[0][u].to(walk.SUM), centre) * (2 * gain) + shift
         if ADDS:
             z += tiles[1][u].to(walk.SUM)
         store_tile(y, view, start + u * walk.SAMPLES, activate(z, activation), share, walk, EVICTS)
@@ -115,12 +93,12 @@ def normalize(
     if applies == 0:
         store_parts(parts, (centre, low, squares), share, walk)
     else:
-        invstd, found = terms_of((centre, low, squares), walk.samples, (gain, shift), eps, walk)
+        invstd, found = terms_of((centre, low, squares), walk.samples, (gain, shift), eps)
         if share.split == 0:
             store_vectors(terms, found, share, walk)
             store_vector(saved_mean, centre + low, share)
             store_vector(saved_invstd, invstd, share)
-            update_running(running_mean, running_var, old, (centre, low, squares), walk.samples, momentum, share, walk)
+            update_running(running_mean, running_var, old, (centre, low, squares), walk.samples, momentum, share)
         if y is not None:
             for step in range(steps_of(share, walk)):
                 start = backwards(step, share, walk)

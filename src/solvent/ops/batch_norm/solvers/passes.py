@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,19 @@ from solvent.core.tensor_spec import Shape, layout_strides
 from solvent.core.workspace import Workspace
 from solvent.ops.batch_norm.problem import APPLY, BACKWARD, FORWARD, GATHER, INFERENCE, MOMENTS, BatchNormProblem
 from solvent.ops.common.pieces import Piece, crop, piece_bytes, piece_shape, pieces
+from solvent.ops.common.standardizing import SMALL, inverse_deviation, is_known, peak_of, shrinking
 from solvent.runtime.device import Device
+
+
+class _Moments(NamedTuple):
+    """Of x times `factor`, a power of two for each channel that keeps its squares in range."""
+
+    samples: Tensor
+    centre: Tensor
+    low: Tensor
+    """With the centre, it makes the mean."""
+    variance: Tensor
+    factor: Tensor
 
 
 class _Call:
@@ -39,7 +51,8 @@ class _Call:
         centre, low, invstd = self._statistics()
         gain = invstd * given.get("scale", 1)
         shift = given.get("bias", 0) - low * gain
-        for piece, centred in self._centred(centre):
+        gain = 2 * gain
+        for piece, centred in self._centred(centre, 0.5):  # half of x - centre cannot overflow
             if activation or "residual" in given:
                 z = self._activation_input(centred, gain, shift, piece, centred)
                 given["y"][piece] = activation.value(z) if activation else z
@@ -47,16 +60,20 @@ class _Call:
                 torch.add(centred.mul_(crop(gain, piece)), crop(shift, piece), out=given["y"][piece])
 
     def export_moments(self) -> None:
-        samples, centre, low, variance = self._measured()
-        self._write(moments=torch.stack((samples, centre + low, variance * samples)))
+        samples, centre, low, variance, factor = self._measured()
+        squares, small = variance * samples, SMALL[self._type] / factor
+        plain = squares / factor / factor
+        squares = plain.where(plain.isfinite(), -squares * small * small)
+        self._write(moments=torch.stack((samples, (centre + low) / factor, squares)))
 
     def backward(self) -> None:
         given, problem = self._given, self._problem
         mean, low, invstd = self._statistics()
         centre, gain = (mean + low).to(self._type), invstd * given.get("scale", 1)
         plain, weighted, drift = self._zeros(), self._zeros(), self._zeros()
-        for piece, centred in self._centred(centre):
-            dz = self._before_activation(centred, gain, given.get("bias"), piece)
+        factor = shrinking((0.5 / invstd).clamp_(max=torch.finfo(self._type).max / 2) * invstd.sign())
+        for piece, centred in self._centred(centre, 1.0 if is_known(factor == 1) else factor):
+            dz = self._before_activation(centred, gain / factor, given.get("bias"), piece)
             self._add(plain, dz, piece)
             if problem.mean_rounding:
                 self._add(drift, centred, piece)
@@ -66,13 +83,13 @@ class _Call:
             if "dx" in given and problem.is_frozen:
                 given["dx"][piece] = dz.mul_(crop(gain, piece))
         limit = centre.abs() * problem.mean_rounding
-        low = mean - centre if problem.stage else (drift / problem.samples).clamp_(-limit, limit)
-        weighted -= low * plain
-        self._write(dscale=weighted * invstd, dbias=plain)
+        low = mean - centre if problem.stage else (drift / problem.samples / factor).clamp_(-limit, limit)
+        along = (weighted - low * factor * plain) * (invstd / factor)
+        self._write(dscale=along, dbias=plain)
         if problem.is_frozen or problem.skip == "dx":
             return
         samples = given.get("saved_count", problem.samples)
-        tilt = weighted * invstd * invstd / samples
+        tilt = along / samples * invstd
         level, tilt = (plain / samples - low * tilt).to(self._type), tilt.to(self._type)
         if problem.stage:
             self._write(terms=torch.stack((centre, gain, given.get("bias", torch.zeros_like(gain)), level, tilt)))
@@ -83,9 +100,9 @@ class _Call:
         self._propagate(*self._given["terms"])
 
     def _propagate(self, centre: Tensor, gain: Tensor, shift: Tensor | None, level: Tensor, tilt: Tensor) -> None:
-        for piece, centred in self._centred(centre):
-            dz = self._before_activation(centred, gain, shift, piece).sub_(crop(level, piece))
-            self._given["dx"][piece] = dz.addcmul_(centred, crop(tilt, piece), value=-1).mul_(crop(gain, piece))
+        for piece, half in self._centred(centre, 0.5):
+            dz = self._before_activation(half, 2 * gain, shift, piece).sub_(crop(level, piece))
+            self._given["dx"][piece] = dz.addcmul_(half, crop(2 * tilt, piece), value=-1).mul_(crop(gain, piece))
 
     def _statistics(self) -> tuple[Tensor, Tensor | float, Tensor]:
         """The mean in two parts, so that x - mean keeps its digits, and invstd."""
@@ -98,43 +115,61 @@ class _Call:
                 0.0,
                 (given["running_var"].to(self._type) + given["eps"]).rsqrt(),
             )
-        samples, centre, low, variance = self._merged() if problem.stage else self._measured()
-        invstd = (variance + given["eps"]).rsqrt().nan_to_num_(math.nan, posinf=0)
+        samples, centre, low, variance, factor = self._merged() if problem.stage else self._measured()
+        invstd = inverse_deviation(variance, factor, given["eps"])[1].nan_to_num_(math.nan, posinf=0)
+        centre, low = (centre / factor).to(self._type), low / factor
         self._write(saved_mean=centre + low, saved_invstd=invstd, saved_count=samples)
         if problem.updated:
-            news = {"running_mean": centre + low, "running_var": variance * samples / (samples - 1).clamp_(min=1)}
             momentum = samples.sign() * given["momentum"]  # all ranks may be empty
-            self._write(**{name: given[name].to(new) * (1 - momentum) + new * momentum for name, new in news.items()})
+            unbiased = variance * samples / (samples - 1).clamp_(min=1)
+            news = {"running_mean": (centre + low) * momentum, "running_var": unbiased * momentum / factor / factor}
+            self._write(**{name: given[name].to(new) * (1 - momentum) + new for name, new in news.items()})
         return centre, low.to(self._type), invstd.to(self._type)
 
-    def _measured(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The count, the mean in two parts, and the variance."""
+    def _measured(self) -> _Moments:
+        x = self._given["x"]
+        if x.is_cpu and (moments := self._measured_times(1.0)).variance.isfinite().all():
+            return moments
+        return self._measured_times(shrinking(peak_of(x, self._problem.sample_dims).to(self._type)))
+
+    def _measured_times(self, factor: Tensor | float) -> _Moments:
         samples = self._problem.samples
         first = self._given["x"][tuple(map(slice, self._problem.broadcast_shape))].to(self._type)
         rough, low, squares = self._zeros(), self._zeros(), self._zeros()
-        for piece, centred in self._centred(first):
+        for piece, centred in self._centred(first, factor):
             self._add(rough, centred, piece)
-        centre = (first + rough / samples).to(self._type)
-        for piece, centred in self._centred(centre):
+        centre = (first * factor + rough / samples).to(self._type)
+        for piece, centred in self._centred(centre / factor, factor):
             self._add(low, centred, piece)
             self._add(squares, centred.square_(), piece)
         low /= samples
-        return torch.full_like(low, samples), centre, low, (squares / samples - low * low).clamp_(min=0)
+        variance, ones = (squares / samples - low * low).clamp_(min=0), torch.ones_like(low)
+        return _Moments(ones * samples, centre, low, variance, ones * factor)
 
-    def _merged(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """As `_measured`, from the moments of all ranks."""
+    def _merged(self) -> _Moments:
+        """From the moments of all ranks."""
         counts, means, squares = self._given["moments"].unflatten(0, (-1, len(MOMENTS))).unbind(1)
+        units = torch.ones_like(squares).masked_fill_(squares < 0, 1 / SMALL[self._type])
+        spreads = (squares.abs().sqrt_() * units).clamp_(max=torch.finfo(self._type).max)
+        factor = shrinking(torch.maximum(means.abs(), spreads).amax(0))
+        means, squares = means * factor, squares.abs() * (units * factor) * (units * factor)
         samples = counts.sum(0)
         divisor = samples.clamp(min=1)
         centre = ((counts * means).sum(0) / divisor).to(self._type)
         low = (counts * (means - centre)).sum(0) / divisor
         gaps = means - centre - low
-        return samples, centre, low, (squares + counts * gaps * gaps).sum(0) / divisor
+        return _Moments(samples, centre, low, (squares + counts * gaps * gaps).sum(0) / divisor, factor)
 
-    def _centred(self, centre: Tensor) -> Iterator[tuple[Piece, Tensor]]:
+    def _centred(self, centre: Tensor, factor: Tensor | float) -> Iterator[tuple[Piece, Tensor]]:
+        """Pieces of (x - centre) * factor."""
+        offset = -centre * factor
         for piece in pieces(self._problem.x.shape, self._lengths):
             part = self._given["x"][piece]
-            yield piece, torch.sub(part, crop(centre, piece), out=self._buffer(0, part))
+            out = self._buffer(0, part)
+            if isinstance(factor, Tensor):
+                yield piece, torch.addcmul(crop(offset, piece), part, crop(factor, piece), out=out)
+            else:
+                yield piece, torch.add(crop(offset, piece), part, alpha=factor, out=out)
 
     def _activation_input(
         self, centred: Tensor, gain: Tensor, shift: Tensor | None, piece: Piece, out: Tensor

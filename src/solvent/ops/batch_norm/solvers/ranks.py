@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from solvent.ops.batch_norm.solvers.backward import add_parts
-from solvent.ops.batch_norm.solvers.forward import terms_of, update_running
-from solvent.ops.common.moments import combine
+from solvent.ops.batch_norm.solvers.backward import add_parts, slope_of
+from solvent.ops.batch_norm.solvers.forward import terms_of
+from solvent.ops.common.moments import combine, update_running
+from solvent.ops.common.scaling import any_overflow, gradient_factors, mended, plain_squares, scaled_squares, small
 from solvent.ops.common.vectors import load_parts, load_vector, store_vector, store_vectors
 from solvent.ops.common.walk import Share, Walk, program_share
 from solvent.runtime.language import jit, tl
@@ -21,18 +22,30 @@ def export_moments(parts: tl.tensor, moments: tl.tensor, walk: Walk) -> None:
 
 
 @jit
-def _around(centre: tl.tensor, moments: tl.tensor, share: Share, walk: Walk) -> tl.tuple:
+def _around(centre: tl.tensor, moments: tl.tensor, share: Share, walk: Walk, SCALED: tl.constexpr) -> tl.tuple:
     """The count of all ranks' samples, their mean distance from `centre`, and the sum of the squared distances."""
     counts = tl.zeros((walk.PARTS, walk.CHANNELS), tl.float64)
     sums, squares = counts, counts
     for start in range(0, walk.splits, walk.PARTS):
         count, mean, more = load_parts(moments, 3, start + tl.arange(0, walk.PARTS), share, walk)
+        if SCALED:
+            factor = small(tl.zeros((), walk.SUM)).to(tl.float64)
+            mean, more = mean * factor, scaled_squares(more, factor)
         gap = mean - centre
         counts += count
         sums += count * gap
-        squares += more + count * gap * gap
+        squares += plain_squares(more) + count * gap * gap
     samples = tl.sum(counts, 0)
     return samples, tl.sum(sums, 0) / tl.maximum(samples, 1), tl.sum(squares, 0)
+
+
+@jit
+def _merged(moments: tl.tensor, share: Share, walk: Walk, SCALED: tl.constexpr) -> tl.tuple:
+    """The count and the moments of all ranks' samples."""
+    centre = _around(tl.zeros((walk.CHANNELS,), tl.float64), moments, share, walk, SCALED)[1].to(walk.SUM)
+    samples, low, squares = _around(centre.to(tl.float64), moments, share, walk, SCALED)
+    squares -= samples * low * low
+    return samples, (centre, low.to(walk.SUM), tl.where(squares < 0, 0, squares).to(walk.SUM))
 
 
 @jit
@@ -55,17 +68,16 @@ def merge_moments(
     admit_next(walk.OVERLAPS)
     line = load_vector(scale, 1.0, share, walk), load_vector(bias, 0.0, share, walk)
     old = load_vector(running_mean, 0.0, share, walk), load_vector(running_var, 0.0, share, walk)
-    centre = _around(tl.zeros((walk.CHANNELS,), tl.float64), moments, share, walk)[1].to(walk.SUM)
-    samples, low, squares = _around(centre.to(tl.float64), moments, share, walk)
-    squares -= samples * low * low
-    merged = centre, low.to(walk.SUM), tl.where(squares < 0, 0, squares).to(walk.SUM)
-    invstd, found = terms_of(merged, tl.maximum(samples, 1), line, eps, walk)
+    samples, merged = _merged(moments, share, walk, False)
+    if any_overflow(merged[2]):
+        merged = mended(merged, _merged(moments, share, walk, True)[1])
+    invstd, found = terms_of(merged, tl.maximum(samples, 1), line, eps)
     store_vectors(terms, found, share, walk)
-    store_vector(saved_mean, centre + low, share)
+    store_vector(saved_mean, merged[0].to(tl.float64) + merged[1].to(tl.float64), share)
     store_vector(saved_invstd, invstd, share)
     store_vector(saved_count, samples, share)
     unless_empty = Share(share.split, share.channel, share.exists & (samples > 0), share.first)
-    update_running(running_mean, running_var, old, merged, samples, momentum, unless_empty, walk)
+    update_running(running_mean, running_var, old, merged, samples, momentum, unless_empty)
 
 
 @jit
@@ -88,9 +100,10 @@ def export_terms(
     gain, shift = load_vector(scale, 1.0, share, walk) * invstd, load_vector(bias, 0.0, share, walk)
     plain, weighted, _ = add_parts(parts, False, share, walk)
     centre = mean.to(walk.SUM)
-    low = (mean - centre).to(walk.SUM)
-    weighted -= low * plain
-    tilt = weighted * invstd * invstd / samples
-    store_vectors(terms, (centre, gain, shift, plain / samples - low * tilt, tilt), share, walk)
-    store_vector(dscale, weighted * invstd, share)
+    factor, inverse = gradient_factors(invstd)
+    along, level, tilt = slope_of(
+        plain, weighted, (mean - centre).to(walk.SUM) * factor, invstd * inverse, factor, samples
+    )
+    store_vectors(terms, (centre, gain, shift, level, tilt), share, walk)
+    store_vector(dscale, along, share)
     store_vector(dbias, plain, share)

@@ -12,6 +12,7 @@ from solvent.core.calls import below_autograd
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
 from solvent.core.workspace import Workspace
+from solvent.ops.common.standardizing import inverse_deviation, peak_of, shrinking
 from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
 from solvent.ops.conv.solvers.chunks import Chunking, boxes, crop, largest_box
 from solvent.ops.conv.solvers.gemm import GemmData
@@ -41,17 +42,21 @@ class GemmStatistics(Solver[StatisticsProblem]):
             product.run(inputs, outputs[:1], workspace)
             y, saved_mean, saved_invstd = outputs
             mean, squares = (y.new_zeros((channels, *(1,) * len(pixels)), dtype=torch.float64) for _ in range(2))
+            factor = shrinking(peak_of(y, tuple(dims))[0].double())
             for chunk in chunks(y, workspace):
-                mean += chunk.sum(dims).view_as(mean)
+                mean += chunk.mul_(factor).sum(dims).view_as(mean)
             mean /= samples
             for chunk in chunks(y, workspace):
-                squares += chunk.sub_(mean).square_().sum(dims).view_as(mean)
-            variance = squares.flatten() / samples + inputs[len(problem.inputs)]
-            saved_mean.copy_(mean.flatten())
-            saved_invstd.copy_(variance.rsqrt().masked_fill_(variance == 0, 0))
-            with below_autograd():
-                for at, new in zip(problem.updated, (mean, squares / max(1, samples - 1)), strict=False):
-                    inputs[at].copy_(inputs[at].double().lerp(new.flatten(), inputs[-1]))
+                squares += chunk.mul_(factor).sub_(mean).square_().sum(dims).view_as(mean)
+            invstd = inverse_deviation(squares / samples, factor, inputs[len(problem.inputs)])[1]
+            saved_mean.copy_(mean.div_(factor).flatten())
+            saved_invstd.copy_(invstd.nan_to_num_(math.nan, posinf=0).flatten())
+            if problem.updated:
+                momentum = inputs[-1]
+                news = mean * momentum, squares / max(1, samples - 1) * momentum / factor / factor
+                with below_autograd():
+                    for at, new in zip(problem.updated, news, strict=True):
+                        inputs[at].copy_(inputs[at].double() * (1 - momentum) + new.flatten())
 
         return Plan(run, max(product.workspace_bytes, wide.count * 8))
 

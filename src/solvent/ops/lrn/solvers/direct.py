@@ -1,7 +1,8 @@
 """Local response normalisation as an element-wise kernel that also loads its element's neighbours.
 
 The gradient sums a term over a window, and each term needs a window of its own. For small windows one launch does
-both; for larger ones an earlier launch stores the terms.
+both; for larger ones an earlier launch stores the terms. A program whose squares overflow does all again,
+with those sums scaled. Powers are applied in parts, as the whole may be out of range where the result is not.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from solvent.ops.common.field_problem import BACKWARD, FORWARD
 from solvent.ops.common.grids import ELEMENT_TILES, Space, Tile
 from solvent.ops.common.launches import Direct, Launches
 from solvent.ops.common.layouts import memory_order
+from solvent.ops.common.scaling import has_overflowed, is_finite, signed_root, small
 from solvent.ops.common.walk import Share, View, Walk, locate, program_share, store_tile
 from solvent.ops.lrn.problem import LrnProblem
 from solvent.runtime.approximate import can_approximate, log2
@@ -69,22 +71,98 @@ def _neighbour(
 
 
 @jit
-def _window_sum(
-    tensor: tl.tensor,
+def _squares(
+    x: tl.tensor,
     view: View,
     strides: tl.tuple,
     before: tl.tensor,
+    factor: tl.tensor,
     share: Share,
     walk: Walk,
     window: Window,
-    SQUARES: tl.constexpr,
+    UNROLLED: tl.constexpr,
 ) -> tl.tensor:
+    """Of the window's values times `factor`."""
     total = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
-    for first in range(0, window.TAPS, window.UNROLLED):
-        for u in tl.static_range(window.UNROLLED):
-            value = _neighbour(tensor, view, strides, first + u, before, share, walk, window)
-            total += value * value if SQUARES else value
+    for first in range(0, window.TAPS, UNROLLED):
+        for u in tl.static_range(UNROLLED):
+            value = _neighbour(x, view, strides, first + u, before, share, walk, window) * factor
+            total += value * value
     return total
+
+
+@jit
+def _log_base(
+    x: tl.tensor,
+    view: View,
+    strides: tl.tuple,
+    before: tl.tensor,
+    line: tl.tuple,
+    share: Share,
+    walk: Walk,
+    window: Window,
+    MENDS: tl.constexpr,
+) -> tl.tuple:
+    """The logarithm of k + alpha * the window's mean square, and that number, which may have overflowed."""
+    gain, floor = line
+    base = floor + gain * _squares(x, view, strides, before, 1, share, walk, window, 1 if MENDS else window.UNROLLED)
+    logarithm = log2(base, window.APPROXIMATES)
+    if MENDS:
+        factor = small(base)
+        scaled = gain * _squares(x, view, strides, before, factor, share, walk, window, 1)
+        again = log2(scaled, window.APPROXIMATES) - 2 * log2(factor, window.APPROXIMATES)
+        again = tl.where(scaled == 0, log2(floor, window.APPROXIMATES), again)  # alpha is 0
+        logarithm = tl.where(is_finite(base), logarithm, again)
+    return logarithm, base
+
+
+@jit
+def _response(
+    x: tl.tensor,
+    dy: tl.tensor,
+    terms: tl.tensor,
+    scalars: tl.tuple,
+    views: tl.tuple,
+    strides: tl.tuple,
+    share: Share,
+    walk: Walk,
+    window: Window,
+    STEP: tl.constexpr,
+    MENDS: tl.constexpr,
+) -> tl.tuple:
+    """What `respond` stores, and the sum of the bases that went into it."""
+    gain, floor, power = scalars
+    BEFORE: tl.constexpr = window.SIZE // 2
+    AFTER: tl.constexpr = (window.SIZE - 1) // 2
+    value = _neighbour(x, views[0], strides[0], 0, 0, share, walk, window)
+    logarithm, bases = _log_base(x, views[0], strides[0], BEFORE, (gain, floor), share, walk, window, MENDS)
+    half = tl.exp2(0.5 * power * logarithm)
+    if STEP == "result":
+        result = value * half * half
+    elif STEP == "terms":
+        result = signed_root(_neighbour(dy, views[1], strides[1], 0, 0, share, walk, window)) * signed_root(value)
+        quarter = tl.exp2(0.25 * (power - 1) * logarithm)
+        result = result * quarter * quarter
+    else:
+        total = tl.zeros_like(value)
+        UNROLLED: tl.constexpr = 1 if MENDS else window.UNROLLED
+        for first in range(0, window.TAPS, UNROLLED):
+            for u in tl.static_range(UNROLLED):
+                if terms is None:  # the window has one dimension, and the compiler merges the loads that repeat
+                    start = BEFORE + AFTER - first - u
+                    there, base = _log_base(x, views[0], strides[0], start, (gain, floor), share, walk, window, MENDS)
+                    quarter = tl.exp2(0.25 * (power - 1) * there)
+                    other = _neighbour(x, views[0], strides[0], first + u, AFTER, share, walk, window)
+                    term = _neighbour(dy, views[1], strides[1], first + u, AFTER, share, walk, window)
+                    term *= other * quarter * quarter
+                    total += tl.where(other == 0, 0, term * (value * quarter * quarter))
+                    bases += base
+                else:
+                    root = _neighbour(terms, views[2], strides[2], first + u, AFTER, share, walk, window)
+                    total += value * root * tl.abs(root)
+        result = _neighbour(dy, views[1], strides[1], 0, 0, share, walk, window) * half * half
+        result += 2 * gain * power * total
+    return result, bases
 
 
 @jit
@@ -102,35 +180,18 @@ def respond(
     window: Window,
     STEP: tl.constexpr,
 ) -> None:
-    """y gets the result, the `terms` of the gradient, or the gradient. `strides` are along the window's dimensions."""
+    """y gets the result, the signed roots of the gradient's `terms`, or the gradient.
+
+    `strides` are along the window's dimensions.
+    """
     share = program_share(walk, False)
-    gain, power = tl.full((), alpha, walk.SUM) / window.TAPS, -tl.full((), beta, walk.SUM)
-    floor = tl.full((), k, walk.SUM)
-    BEFORE: tl.constexpr = window.SIZE // 2
-    AFTER: tl.constexpr = (window.SIZE - 1) // 2
-    value = _neighbour(x, views[0], strides[0], 0, 0, share, walk, window)
-    base = floor + gain * _window_sum(x, views[0], strides[0], BEFORE, share, walk, window, True)
-    factor = tl.exp2(power * log2(base, window.APPROXIMATES))
-    if STEP == "result":
-        result = value * factor
-    else:
-        result = _neighbour(dy, views[1], strides[1], 0, 0, share, walk, window) * factor
-        if STEP == "terms":
-            result *= value / base
-        else:
-            if terms is not None:
-                total = _window_sum(terms, views[2], strides[2], AFTER, share, walk, window, False)
-            else:  # the window has one dimension, and the compiler merges the loads that repeat
-                total = tl.zeros_like(value)
-                for tap in tl.static_range(window.SIZE):
-                    term = _neighbour(dy, views[1], strides[1], tap, AFTER, share, walk, window)
-                    term *= _neighbour(x, views[0], strides[0], tap, AFTER, share, walk, window)
-                    there = _window_sum(x, views[0], strides[0], BEFORE + AFTER - tap, share, walk, window, True)
-                    total += tl.where(
-                        term == 0, 0, term * tl.exp2((power - 1) * log2(floor + gain * there, window.APPROXIMATES))
-                    )
-            result += 2 * gain * power * value * total
+    scalars = tl.full((), alpha, walk.SUM) / window.TAPS, tl.full((), k, walk.SUM), -tl.full((), beta, walk.SUM)
+    result, bases = _response(x, dy, terms, scalars, views, strides, share, walk, window, STEP, False)
     store_tile(y, views[3], share.first, result, share, walk, False)
+    if has_overflowed(x, bases):
+        tl.debug_barrier()  # another thread may have written what this one overwrites
+        result = _response(x, dy, terms, scalars, views, strides, share, walk, window, STEP, True)[0]
+        store_tile(y, views[3], share.first, result, share, walk, False)
 
 
 class DirectLrn(Direct[LrnProblem]):

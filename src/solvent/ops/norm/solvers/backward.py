@@ -6,8 +6,9 @@ With g the gradient at the standardised x, dx = invstd * (g - mean(g) - standard
 from __future__ import annotations
 
 from solvent.ops.common.activation_kernels import activation_gradient
+from solvent.ops.common.scaling import gradient_factors, half_distance, signed_root
 from solvent.ops.common.vectors import load_vectors, store_vector
-from solvent.ops.common.walk import Share, Walk, load_tiles, pitch_of, program_share, store_tile
+from solvent.ops.common.walk import Share, Walk, load_tiles, pitch_of, program_share, samples_from, store_tile
 from solvent.ops.norm.solvers.parameters import (
     Norm,
     by_channel,
@@ -53,6 +54,8 @@ def sum_rows(
     share = program_share(walk, False)
     admit_next(walk.OVERLAPS)
     centre, scale, gain, shift = _constants(weight, bias, mean, invstd, share, walk, norm)
+    factor, inverse = gradient_factors(scale)
+    centre, scale, gain = centre * factor, scale * inverse, gain * inverse
     first, second = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM), tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
     for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
         xs, dys = (
@@ -61,7 +64,7 @@ def sum_rows(
         )
         weights, biases = by_sample(weight, 1.0, start, walk, norm), by_sample(bias, 0.0, start, walk, norm)
         for u in tl.static_range(walk.UNROLL):
-            centred = xs[u].to(walk.SUM) - centre
+            centred = xs[u].to(walk.SUM) * factor - centre
             z = centred * gain * weights[u] + (biases[u] if norm.BY_SAMPLE else shift)
             g = activation_gradient(z, dys[u].to(walk.SUM), activation) * weights[u]
             first += g
@@ -93,13 +96,14 @@ def combine_sums(
         factor = by_channel(weight, 1.0, source, is_there, walk, norm)
         first += factor * tl.load(plain + split * walk.channels + source, is_there, 0.0)
         second += factor * tl.load(weighted + split * walk.channels + source, is_there, 0.0)
-    each = scale / tl.cast(walk.samples * norm.members.value, walk.SUM)
-    level, tilt = tl.zeros_like(each) if norm.RMS else tl.sum(first, 0) * each, tl.sum(second, 0) * each * scale
+    each = 1 / tl.cast(walk.samples * norm.members.value, walk.SUM)
+    level = tl.zeros_like(scale) if norm.RMS else tl.sum(first, 0) * each * scale
+    root = signed_root(2 * each * tl.sum(second, 0)) * scale  # of the factor for half distances
     for start in range(0, norm.members.value, walk.PARTS):
         channel, exists = members_from(start, share, walk, norm)
         gain = scale * by_channel(weight, 1.0, channel, exists, walk, norm)
         shift = by_channel(bias, 0.0, channel, exists, walk, norm)
-        store_terms(terms, (centre, gain, shift, level, tilt), channel, exists, walk)
+        store_terms(terms, (centre, gain, shift, level, root), channel, exists, walk)
 
 
 @jit
@@ -144,7 +148,7 @@ def differentiate_rows(
         dys = load_tiles(dy, views[1], start, share, walk, IS_SECOND)
         residuals = load_tiles(residual, views[2], start, share, walk, False)
         if IS_SECOND:
-            centre, gain, shift, level, tilt = load_vectors(terms, 5, share, walk)
+            centre, gain, shift, level, root = load_vectors(terms, 5, share, walk)
         else:
             centre, scale, gain, shift = _constants(weight, bias, mean, invstd, share, walk, norm)
         first, second = tl.zeros_like(weights[0]), tl.zeros_like(weights[0])
@@ -153,8 +157,10 @@ def differentiate_rows(
         more_dweights: tl.tuple = ()
         more_dbiases: tl.tuple = ()
         for u in tl.static_range(walk.UNROLL):
-            centred = xs[u].to(walk.SUM) - centre
-            z = centred * gain * weights[u] + (biases[u] if norm.BY_SAMPLE else shift)
+            centred = half_distance(xs[u].to(walk.SUM), centre)
+            z = centred * (2 * gain) * weights[u] + (biases[u] if norm.BY_SAMPLE else shift)
+            if not IS_SECOND:  # standardised, so that the sums below stay in range
+                centred *= tl.where(samples_from(start + u * walk.SAMPLES, walk)[1], 2 * scale, 0)
             dz = activation_gradient(z, dys[u].to(walk.SUM), activation)
             # Rounded once: a product fused into the difference below would not cancel with its own mean.
             g = tl.fma(dz, weights[u], tl.zeros_like(dz)) if norm.BY_SAMPLE else dz
@@ -162,18 +168,21 @@ def differentiate_rows(
             second += g * centred
             centreds += (centred,)
             gs += (g,)
-            more_dweights += (dweights[u] + dz * (centred * gain),)
+            more_dweights += (dweights[u] + dz * (centred * (2 * gain) if IS_SECOND else centred),)
             more_dbiases += (dbiases[u] + dz,)
         dweights, dbiases = more_dweights, more_dbiases
         if not IS_SECOND:
-            plain, weighted = tl.sum(first, 0), tl.sum(second, 0) * scale
+            plain, weighted = tl.sum(first, 0), tl.sum(second, 0)
             each = 1 / tl.cast(walk.samples, walk.SUM)
-            level, tilt = tl.zeros_like(plain) if norm.RMS else plain * each, weighted * each * gain * scale
+            level, tilt = tl.zeros_like(plain) if norm.RMS else plain * each, weighted * each
             if not norm.BY_SAMPLE:
                 store_vector(dbias, plain, share)
                 store_vector(dweight, weighted, share)
         for u in tl.static_range(walk.UNROLL):
-            result = (gs[u] * gain - level if IS_SECOND else (gs[u] - level) * gain) - centreds[u] * tilt
+            if IS_SECOND:
+                result = gs[u] * gain - level - centreds[u] * root * tl.abs(root)
+            else:
+                result = (gs[u] - level - centreds[u] * tilt) * gain
             if residual is not None:
                 result += residuals[u].to(walk.SUM)
             store_tile(dx, views[8], start + u * walk.SAMPLES, result, share, walk, False)

@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from solvent.ops.common.composition import Composition, Results
 from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
+from solvent.ops.common.standardizing import standardized
 from solvent.ops.norm.problem import NormProblem
-
-
-def _statistics(problem: NormProblem, x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """x less its mean, the mean, and invstd. The mean comes off in two parts, so that x keeps its digits."""
-    mean = x
-    if not problem.rms:
-        high = x.detach().mean(problem.dims, keepdim=True)
-        x = x - high
-        low = x.mean(problem.dims, keepdim=True)
-        x, mean = x - low, high + low
-    return x, mean, ((x * x).mean(problem.dims, keepdim=True) + eps).rsqrt()
 
 
 def _affine(standard: Tensor, given: Given) -> Tensor:
@@ -33,17 +24,17 @@ class Composed(Composition[NormProblem]):
         x = given["x"]
         if problem.residual:
             x = (x + given["residual"]).to(problem.x.dtype).to(x.dtype)
-        centred, mean, invstd = _statistics(problem, x, given["eps"])
-        z = _affine(centred * invstd, given)
+        standard, mean, invstd = standardized(x, problem.dims, given["eps"], problem.rms)
+        z = _affine(standard, given)
         return {"y": problem.activation.value(z) if problem.activation else z, "sum": x, "mean": mean, "invstd": invstd}
 
     def _backward(self, problem: NormProblem, given: Given) -> Results:
         x, dz, dims = given["x"], given["dy"], problem.dims
         if given["is_recorded"]:  # the saved statistics depend on x too, which autograd cannot see
-            centred, _, invstd = _statistics(problem, x, given["eps"])
-        else:
-            centred, invstd = x if problem.rms else x - given["mean"], given["invstd"]
-        standard = centred * invstd
+            standard, _, invstd = standardized(x, dims, given["eps"], problem.rms)
+        else:  # half of x - mean cannot overflow
+            invstd = given["invstd"]
+            standard = x * invstd if problem.rms else torch.add(given["mean"] / -2, x, alpha=0.5) * (2 * invstd)
         if problem.activation:
             dz = problem.activation.gradient(_affine(standard, given), dz)
         g = dz * given["weight"] if problem.weight else dz

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from solvent.ops.common.activation_kernels import activate
-from solvent.ops.common.moments import combine, measure, measure_tiles
+from solvent.ops.common.moments import about_zero, combine, measure, measure_tiles, remeasure
+from solvent.ops.common.scaling import half_distance, has_overflowed, inverse_deviation, is_finite
 from solvent.ops.common.vectors import load_vectors, store_parts, store_vector
-from solvent.ops.common.walk import Walk, load_tile, load_tiles, program_share, store_tile
+from solvent.ops.common.walk import Share, View, Walk, load_tile, load_tiles, program_share, store_tile
 from solvent.ops.norm.solvers.parameters import Norm, by_channel, by_sample, group_share, members_from, store_terms
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import admit_next
@@ -40,11 +41,9 @@ def combine_moments(
 ) -> None:
     """Gives each channel the centre, gain and shift that `normalize_rows` takes."""
     group, share = group_share(walk, norm)
-    high, low, squares = combine(parts, share, walk, norm.members)
-    variance = squares / tl.cast(walk.samples * norm.members.value, walk.SUM)
-    if norm.RMS:
-        high, low, variance = tl.zeros_like(high), tl.zeros_like(high), variance + (high + low) * (high + low)
-    scale = 1 / tl.sqrt(variance + tl.full((), eps, walk.SUM))
+    moments, count = combine(parts, share, walk, norm.members), walk.samples * norm.members.value
+    high, low, squares = about_zero(moments, count) if norm.RMS else moments
+    scale = inverse_deviation(squares, count, eps, False)
     if mean is not None:
         tl.store(mean + group, high + low, share.exists)
     if invstd is not None:
@@ -54,6 +53,43 @@ def combine_moments(
         gain = scale * by_channel(weight, 1.0, channel, exists, walk, norm)
         shift = by_channel(bias, 0.0, channel, exists, walk, norm) - low * gain
         store_terms(terms, (high, gain, shift), channel, exists, walk)
+
+
+@jit
+def _redo(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    mean: tl.tensor,
+    invstd: tl.tensor,
+    eps: tl.tensor,
+    squares: tl.tensor,
+    x_view: View,
+    y_view: View,
+    share: Share,
+    walk: Walk,
+    norm: Norm,
+    activation: tl.tuple,
+) -> None:
+    """Writes the whole channels again whose `squares` overflowed, unless their data is not finite.
+
+    It comes last and reads x again, tile by tile, so that the usual path needs no more registers.
+    """
+    moments = remeasure((squares, squares, squares), x, x_view, share, walk)
+    share = Share(share.split, share.channel, share.exists & ~is_finite(squares) & is_finite(moments[2]), share.first)
+    centre, low, squares = about_zero(moments, walk.samples) if norm.RMS else moments
+    scale = inverse_deviation(squares, walk.samples, eps, False)
+    store_vector(mean, centre + low, share)
+    store_vector(invstd, scale, share)
+    for start in range(0, walk.samples, walk.SAMPLES):
+        z = half_distance(load_tile(x, x_view, start, share, walk), centre) * (2 * scale) - low * scale
+        if norm.BY_SAMPLE:
+            z = z * by_sample(weight, 1.0, start, walk, norm)[0] + by_sample(bias, 0.0, start, walk, norm)[0]
+        else:
+            z *= by_channel(weight, 1.0, share.channel, share.exists, walk, norm)
+            z += by_channel(bias, 0.0, share.channel, share.exists, walk, norm)
+        store_tile(y, y_view, start, activate(z, activation), share, walk, False)
 
 
 @jit
@@ -102,10 +138,30 @@ def normalize_rows(
         gain *= scale
         shift -= low * gain
     for u in tl.static_range(walk.UNROLL):
-        z = (values[u] - centre) * gain + shift
+        z = (half_distance(values[u], centre) * (2 * gain) if IS_SECOND else (values[u] - centre) * gain) + shift
         if norm.BY_SAMPLE:
             z = z * weights[u] + biases[u]
         store_tile(y, views[5], share.first + u * walk.SAMPLES, activate(z, activation), share, walk, False)
     if not IS_SECOND:
         store_vector(mean, centre + low, share)
         store_vector(invstd, scale, share)
+        if has_overflowed(x, squares):
+            tl.debug_barrier()  # other threads may have written what this one now reads or overwrites
+            SOURCE: tl.constexpr = 0 if residual is None else 6
+            source = x if residual is None else total
+            _redo(
+                source,
+                weight,
+                bias,
+                y,
+                mean,
+                invstd,
+                eps,
+                squares,
+                views[SOURCE],
+                views[5],
+                share,
+                walk,
+                norm,
+                activation,
+            )

@@ -8,12 +8,15 @@ fixed order. That needs no atomics, no zeroing and no registers between tiles.
 
 from __future__ import annotations
 
-from solvent.ops.common.moments import over_lanes
+from solvent.ops.common.moments import over_lanes, remeasure, update_running
+from solvent.ops.common.scaling import has_overflowed, inverse_deviation
+from solvent.ops.common.vectors import load_vector, store_vector
+from solvent.ops.common.walk import Walk, program_share
 from solvent.ops.conv.solvers.hopper.data_arguments import Item, Output, Shape, Tally
 from solvent.runtime import hopper
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import jit, tl
-from solvent.runtime.overlap import admit_next, wait_for_earlier
+from solvent.runtime.overlap import admit_next
 
 PART_VALUES = 4
 
@@ -101,14 +104,9 @@ def update_part(part: tl.tuple, moments: tl.tuple, size: tl.tuple, tally: Tally)
 
 
 @jit
-def _blend(running: tl.tensor, old: tl.tensor, new: tl.tensor, momentum: tl.tensor, exists: tl.tensor) -> None:
-    blended = old.to(tl.float32) * tl.full((), 1 - momentum, tl.float32) + new * tl.full((), momentum, tl.float32)
-    tl.store(running, blended.to(running.dtype.element_ty), exists)
-
-
-@jit
 def combine_parts(
     parts: tl.tensor,
+    y: tl.tensor,
     running_mean: tl.tensor,
     running_var: tl.tensor,
     saved_mean: tl.tensor,
@@ -116,28 +114,24 @@ def combine_parts(
     eps: tl.tensor,
     momentum: tl.tensor,
     count: tl.tensor,
-    channels: tl.tensor,
-    samples: tl.tensor,
-    OVERLAPS: tl.constexpr,
-    PARTS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    walk: Walk,
+    views: tl.tuple,
 ) -> None:
-    """A program takes all `count` parts of its channels at once."""
-    part, first = tl.arange(0, PARTS), tl.program_id(0) * CHANNELS
-    channel = first + tl.arange(0, CHANNELS)
-    exists, start = channel < channels, parts + part * 4 * channels
-    at, mask = start[:, None] + channel[None, :], (part < count)[:, None] & exists[None, :]
-    wait_for_earlier(OVERLAPS)
-    admit_next(OVERLAPS)
-    if running_mean is not None:  # loaded where they are used, they would keep the GPU waiting again
-        old_mean, old_var = tl.load(running_mean + channel, exists, 0.0), tl.load(running_var + channel, exists, 0.0)
+    """A program takes all `count` parts of its channels at once. It walks the output `y` only after an overflow."""
+    share = program_share(walk, False)
+    admit_next(walk.OVERLAPS)
+    part, channels = tl.arange(0, walk.SAMPLES), walk.channels
+    start = parts + part * 4 * channels
+    at, mask = start[:, None] + share.channel[None, :], (part < count)[:, None] & share.exists[None, :]
+    # Loaded where they are used, they would keep the GPU waiting again.
+    old = load_vector(running_mean, 0.0, share, walk), load_vector(running_var, 0.0, share, walk)
     pivot, mean = tl.load(at, mask, 0.0), tl.load(at + channels, mask, 0.0)
-    squares, counts = tl.load(at + 2 * channels, mask, 0.0), tl.load(start + 3 * channels + first, part < count, 0.0)
-    total = tl.cast(samples, tl.float32)
-    high, low, squares = over_lanes(counts, total, pivot, mean, squares)
-    variance = squares / total + tl.full((), eps, tl.float32)
-    tl.store(saved_mean + channel, high + low, exists)
-    tl.store(saved_invstd + channel, tl.where(variance == 0, 0, 1 / tl.sqrt(variance)), exists)
+    squares = tl.load(at + 2 * channels, mask, 0.0)
+    counts = tl.load(start + 3 * channels + tl.program_id(0) * walk.CHANNELS, part < count, 0.0)
+    moments = over_lanes(counts, tl.cast(walk.samples, tl.float32), pivot, mean, squares)
+    if has_overflowed(y, moments[2]):
+        moments = remeasure(moments, y, views[0], share, walk)
+    store_vector(saved_mean, moments[0] + moments[1], share)
+    store_vector(saved_invstd, inverse_deviation(moments[2], walk.samples, eps, True), share)
     if running_mean is not None:
-        _blend(running_mean + channel, old_mean, high + low, momentum, exists)
-        _blend(running_var + channel, old_var, squares / tl.maximum(total - 1, 1), momentum, exists)
+        update_running(running_mean, running_var, old, moments, walk.samples, momentum, share)

@@ -17,6 +17,7 @@ from solvent.core.solver import Config, Solution, Solver
 from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.core.workspace import Region, Workspace
 from solvent.errors import NotApplicableError
+from solvent.ops.common.grids import Grid, Space, Tiling
 from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
 from solvent.ops.conv.solvers.epilogue import kernel_terms
 from solvent.ops.conv.solvers.hopper import solver as plain
@@ -24,9 +25,8 @@ from solvent.ops.conv.solvers.hopper.data import INSTANCES, DataFit, DataInstanc
 from solvent.ops.conv.solvers.hopper.moments import PART_VALUES, combine_parts
 from solvent.runtime import hopper
 from solvent.runtime.device import Device
-from solvent.runtime.indexing import ceil_div, power_of_two_above
+from solvent.runtime.indexing import power_of_two_above
 from solvent.runtime.launch import Fixed, Launch
-from solvent.runtime.overlap import can_overlap
 
 _OWNERS = {solver.id.rpartition(".")[2]: solver for solver in plain.SOLVERS if solver.direction == FORWARD}
 _COMBINED_AT_ONCE, _COMBINING_WARPS = 1024, 8
@@ -63,27 +63,23 @@ def counterpart(solution: Solution) -> StatisticsInstance | None:
 
 
 def _combining_launch(problem: StatisticsProblem, fit: DataFit, parts: Region) -> Launch:
-    channels, overlaps = problem.conv.y.shape[1], can_overlap(fit.device)
+    y = problem.conv.y
     lanes = power_of_two_above(fit.most_parts)
     each = max(2, min(32, _COMBINED_AT_ONCE // lanes))
+    space = Space(y.shape, {"y": y}, [1], [0, *range(2, len(y.shape))])
+    space.without_runs()  # so that all sizes share a kernel
+    grid = Grid(space, fit.device, Tiling(each, lanes, 1, _COMBINING_WARPS), splits=1)
     running = [spec.pointer for spec in problem.inputs[-2:]] if problem.running else [None, None]
     return Launch(
         combine_parts,
         fit.device,
-        ceil_div(channels, each),
-        (parts.pointer, *running, *(spec.pointer for spec in problem.outputs[1:])),
-        {
-            "momentum": Fixed(None),  # unless calls give it
-            "count": fit.parts,
-            "channels": channels,
-            "samples": problem.samples,
-            "OVERLAPS": overlaps,
-            "PARTS": lanes,
-            "CHANNELS": each,
-        },
+        grid.programs,
+        (parts.pointer, y.pointer, *running, *(spec.pointer for spec in problem.outputs[1:])),
+        {"momentum": Fixed(None), "count": fit.parts, **grid.arguments(["y"])},  # unless calls give the momentum
         scalars=len(problem.scalars),
-        warps=_COMBINING_WARPS,
-        overlaps=overlaps,
+        wide=grid.wide,
+        warps=grid.warps,
+        overlaps=grid.overlaps,
     )
 
 
@@ -144,7 +140,7 @@ class HopperStatistics(Solver[StatisticsProblem]):
         def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
             product(inputs[0], inputs[1], *pick(inputs)[0], outputs[0], scratch)
             # A launch ignores what it is given for absent running statistics.
-            combine(scratch, inputs[-count - 2], inputs[-count - 1], outputs[1], outputs[2], *inputs[-count:])
+            combine(scratch, outputs[0], inputs[-count - 2], inputs[-count - 1], *outputs[1:], *inputs[-count:])
 
         return plain.with_copies(fit.staged, Plan(run, workspace.size, [product, combine]))
 
