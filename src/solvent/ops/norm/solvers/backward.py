@@ -147,7 +147,7 @@ def differentiate_rows(
         xs = load_tiles(x, views[0], start, share, walk, IS_SECOND)
         dys = load_tiles(dy, views[1], start, share, walk, IS_SECOND)
         residuals = load_tiles(residual, views[2], start, share, walk, False)
-        if IS_SECOND:
+        if IS_SECOND:  # the tilt is root * |root|
             centre, gain, shift, level, root = load_vectors(terms, 5, share, walk)
         else:
             centre, scale, gain, shift = _constants(weight, bias, mean, invstd, share, walk, norm)
@@ -158,7 +158,7 @@ def differentiate_rows(
         more_dbiases: tl.tuple = ()
         for u in tl.static_range(walk.UNROLL):
             centred = half_distance(xs[u].to(walk.SUM), centre)
-            z = centred * (2 * gain) * weights[u] + (biases[u] if norm.BY_SAMPLE else shift)
+            z = centred * gain * 2 * weights[u] + (biases[u] if norm.BY_SAMPLE else shift)
             if not IS_SECOND:  # standardised, so that the sums below stay in range
                 centred *= tl.where(samples_from(start + u * walk.SAMPLES, walk)[1], 2 * scale, 0)
             dz = activation_gradient(z, dys[u].to(walk.SUM), activation)
@@ -168,7 +168,7 @@ def differentiate_rows(
             second += g * centred
             centreds += (centred,)
             gs += (g,)
-            more_dweights += (dweights[u] + dz * (centred * (2 * gain) if IS_SECOND else centred),)
+            more_dweights += (dweights[u] + dz * (centred * gain * 2 if IS_SECOND else centred),)
             more_dbiases += (dbiases[u] + dz,)
         dweights, dbiases = more_dweights, more_dbiases
         if not IS_SECOND:
