@@ -16,7 +16,7 @@ from solvent.ops.common.field_problem import BACKWARD, FORWARD
 from solvent.ops.common.grids import ELEMENT_TILES, Space, Tile
 from solvent.ops.common.launches import Direct, Launches
 from solvent.ops.common.layouts import memory_order
-from solvent.ops.common.scaling import has_overflowed, is_finite, signed_root, small
+from solvent.ops.common.scaling import has_overflowed, is_finite, large, signed_root, small
 from solvent.ops.common.walk import Share, View, Walk, locate, program_share, store_tile
 from solvent.ops.lrn.problem import LrnProblem
 from solvent.runtime.approximate import can_approximate, log2
@@ -130,7 +130,7 @@ def _response(
     STEP: tl.constexpr,
     MENDS: tl.constexpr,
 ) -> tl.tuple:
-    """What `respond` stores, and the sum of the bases that went into it."""
+    """What `respond` stores, and numbers that are not finite if it must be redone with MENDS."""
     gain, floor, power = scalars
     BEFORE: tl.constexpr = window.SIZE // 2
     AFTER: tl.constexpr = (window.SIZE - 1) // 2
@@ -151,15 +151,21 @@ def _response(
                 if terms is None:  # the window has one dimension, and the compiler merges the loads that repeat
                     start = BEFORE + AFTER - first - u
                     there, base = _log_base(x, views[0], strides[0], start, (gain, floor), share, walk, window, MENDS)
-                    quarter = tl.exp2(0.25 * (power - 1) * there)
                     other = _neighbour(x, views[0], strides[0], first + u, AFTER, share, walk, window)
                     term = _neighbour(dy, views[1], strides[1], first + u, AFTER, share, walk, window)
-                    term *= other * quarter * quarter
-                    total += tl.where(other == 0, 0, term * (value * quarter * quarter))
+                    if MENDS:
+                        quarter = tl.exp2(0.25 * (power - 1) * there)
+                        term *= (other * quarter * quarter) * (value * quarter * quarter)
+                    else:
+                        term *= other * tl.exp2((power - 1) * there)
+                    total += tl.where(other == 0, 0, term)
                     bases += base
                 else:
                     root = _neighbour(terms, views[2], strides[2], first + u, AFTER, share, walk, window)
                     total += value * root * tl.abs(root)
+        if terms is None and not MENDS:
+            total *= value
+            bases *= large(bases)  # its powers underflow long before a base overflows
         result = _neighbour(dy, views[1], strides[1], 0, 0, share, walk, window) * half * half
         result += 2 * gain * power * total
     return result, bases
