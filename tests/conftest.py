@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import itertools
 import json
 import os
 from pathlib import Path
@@ -33,6 +34,14 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run all cases of the slow tests, as on a GPU")
+    parser.addoption("--shard", type=shard, default="1/1", metavar="K/N", help="run only the Kth of N equal shares")
+
+
+def shard(text):
+    number, count = map(int, text.split("/"))
+    if not 1 <= number <= count:
+        raise ValueError(text)
+    return number, count
 
 
 def pytest_configure(config):
@@ -52,7 +61,7 @@ def pytest_configure(config):
         hopper_model.install()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     from support import THOROUGH
 
     # Tests that wait or take long go first, so that no core is idle at the end.
@@ -65,6 +74,11 @@ def pytest_collection_modifyitems(items):
             values = [(places[item.function, name], repr(value)) for name, value in item.callspec.params.items()]
             if sum(seen.setdefault(value, len(seen)) for seen, value in values) % marker.args[0]:
                 item.add_marker(pytest.mark.skip("needs --thorough"))
+    # Neighbouring cases of a test stay together, as they tend to compile the same kernels.
+    number, count = config.getoption("shard")
+    is_mine = [place // 8 % count == number - 1 for place in range(len(items))]
+    config.hook.pytest_deselected(items=[item for item, mine in zip(items, is_mine, strict=True) if not mine])
+    items[:] = itertools.compress(items, is_mine)
 
 
 def pytest_collection_finish():

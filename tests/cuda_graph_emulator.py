@@ -43,7 +43,7 @@ class Capture(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def capturing(device, pool):
+def capturing(device, pool, least_bytes):
     with torch.random.fork_rng([]), Capture() as capture:
         yield capture.graphs, lambda: capture.graphs.append(Graph())
     for tensor, value in reversed(capture.overwritten):
@@ -70,6 +70,7 @@ def install(monkeypatch):
         "has_graphs": lambda device: device.type == "cpu",
         "context": lambda device: device,
         "random_state": lambda device: torch.get_rng_state(),
+        "allocated_bytes": lambda device: 0,
         "drawing_from": drawing_from,
         "trial": contextlib.nullcontext,
         "capturing": capturing,

@@ -288,6 +288,27 @@ def test_a_hook_costs_only_the_fusion_that_crosses_it_and_only_while_it_is_there
     assert operations(ours) == whole * 3
 
 
+def test_later_hooks_are_seen_by_a_graph_without_gradients():
+    class Inner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = _blocks()
+
+        def forward(self, x, differentiates):
+            with torch.set_grad_enabled(differentiates):
+                return self.layers(x)
+
+    model, seen = solvent.accelerate(Inner()), []
+    with torch.no_grad():
+        model(image(), False), model(image(), True)
+        with model.layers[0][3].register_full_backward_hook(lambda *_: seen.append("backward")):
+            y = model(image(), True)
+        with model.layers[0][3].register_forward_hook(lambda *_: seen.append("forward"), with_kwargs=True):
+            model(image(), False)
+    y.backward(torch.ones_like(y))
+    assert seen == ["forward", "backward"]
+
+
 def _helper(model, x):
     y = model.conv(x)
     torch._dynamo.graph_break()

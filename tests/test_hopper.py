@@ -45,6 +45,7 @@ def families(problem, chip):
 
 
 @runs
+@pytest.mark.every_kernel
 @pytest.mark.parametrize("solution", LISTED, ids=str)
 def test_listed_instances(solution):
     assert_right([solution], KERNEL_DEVICE)

@@ -69,6 +69,7 @@ SHARED_TILES = [
 ]
 
 
+@pytest.mark.every_kernel
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "problem", [*listed_problems(DATA / "strips.txt"), *map(registry.parse_problem, SHARED_TILES)], ids=str
@@ -79,6 +80,7 @@ def test_depthwise_and_grouped(problem):
     assert_contained(Solution(problem, solver, config), KERNEL_DEVICE)
 
 
+@pytest.mark.every_kernel
 def test_hopper_weight_gradients():
     if reason := hopper.why_unavailable(KERNEL_DEVICE):
         pytest.skip(reason)

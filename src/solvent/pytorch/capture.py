@@ -36,6 +36,7 @@ from solvent.pytorch.accelerate import HOOKS, Forward, forward_of, hooks_of, pre
 from solvent.pytorch.captured import RUNNING, CapturedGraph, Replays
 from solvent.pytorch.dry_run import GraphBreak
 from solvent.pytorch.dynamo_state import is_our_capture, own_state
+from solvent.pytorch.passes.effects import example, is_call
 from solvent.pytorch.progress import waiting
 from solvent.runtime.precision import convolution_modes
 
@@ -219,6 +220,20 @@ def _forget(backend: _Backend, code: CodeType) -> None:
     eval_frame.reset_code(code)
 
 
+def _drop_idle_guards(graph: GraphModule) -> None:
+    """Checking a small model takes the host longer than running it, and a quarter of the checks cannot matter.
+
+    A hook with keyword arguments is also in the plain table, and backward hooks do nothing while gradients are off.
+    """
+    idle = ["._forward_hooks_with_kwargs", "._forward_pre_hooks_with_kwargs"]
+    results = (example(node) for node in graph.graph.nodes if is_call(node))
+    if not (torch.is_grad_enabled() or any(getattr(each, "requires_grad", False) for each in results)):
+        idle += "._backward_hooks", "._backward_pre_hooks"
+    guards = TracingContext.get().guards_context.dynamo_guards
+    for guard in [each for each in guards if each.name.endswith(tuple(idle))]:
+        guards.inner.discard(guard)
+
+
 class _Backend:
     """Dynamo keeps what it is given for good, so it gets only weak references to the graphs."""
 
@@ -230,6 +245,7 @@ class _Backend:
 
     def __call__(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         self.graphs.append(CapturedGraph(graph))
+        _drop_idle_guards(graph)
         self.traced.update(TracingContext.get().traced_code)
         latest: Any = weakref.ref(self.graphs[-1])
         return lambda *given: latest().run(*given)

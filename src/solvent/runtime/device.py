@@ -19,7 +19,7 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tens
 """Makes an uninitialised tensor from its shape, strides and type."""
 
 # Shared memory that one block may use, in KiB. AMD chips not listed have 64.
-_SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "gfx950": 160}
+_SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx950": 160}
 
 
 @dataclass(frozen=True)

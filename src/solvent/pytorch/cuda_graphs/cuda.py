@@ -38,6 +38,10 @@ def context(device: torch.device) -> Hashable | None:
     return device, _C._cuda_getCurrentRawStream(device.index), _C._get_cudnn_enabled(), attention
 
 
+def allocated_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device)
+
+
 def random_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device)
 
@@ -155,8 +159,11 @@ def _recover(device: torch.device, handle: Any) -> None:
 
 
 @contextmanager
-def capturing(device: torch.device, pool: Pool) -> Iterator[tuple[list[Any], Callable[[], None]]]:
-    """Captures the block. It gets the list of CUDA graphs, and what ends the present one and begins another."""
+def capturing(device: torch.device, pool: Pool, least_bytes: int) -> Iterator[tuple[list[Any], Callable[[], None]]]:
+    """Captures the block. It gets the list of CUDA graphs, and what ends the present one and begins another.
+
+    A new pool starts as one piece of `least_bytes`. Freed tensors then merge, where separate pieces would fragment.
+    """
     graphs: list[Any] = []
     handle = pool.graph.pool() if pool.graph else torch.cuda.graph_pool_handle()
 
@@ -181,6 +188,8 @@ def capturing(device: torch.device, pool: Pool) -> Iterator[tuple[list[Any], Cal
     with COLLECTOR_PAUSED, _aside(device):  # a collected object may call CUDA in a way that ends a capture
         begin()
         try:
+            if pool.graph is None and least_bytes > 0:
+                torch.empty(least_bytes, dtype=torch.uint8, device=device)
             yield graphs, cut
         except BaseException:
             with suppress(RuntimeError):

@@ -7,6 +7,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ _MIN_HOST_SHARE = 0.3
 """Of the time on the GPU. The rest of a step needs the host too, and a backward pass needs it more."""
 _EARLY_CALLS, _LATER_INTERVAL = 16, 64
 """Each early call is timed, and then one in so many."""
-_current_backward_pass = torch._C._current_graph_task_id
+_current_backward_pass, _address = torch._C._current_graph_task_id, Tensor.data_ptr
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 """Those that have run a graph. While one captures, another's random numbers and synchronisations would fail."""
 
@@ -79,6 +80,7 @@ class Replayer:
         self._histories: BoundedCache[Hashable, _History] = BoundedCache(64)
         self._recorded: dict[tuple[Any, ...], Recording] = {}
         self._attempts = 0
+        self._is_state = [place in signature.state for place in range(max(signature.state, default=-1) + 1)]
 
     def __call__(self, inputs: Sequence[Any], pools: weakref.WeakSet[cuda.Pool]) -> Sequence[Any]:
         signature = self._signature
@@ -86,7 +88,7 @@ class Replayer:
         if (context := cuda.context(signature.device)) is None or _current_backward_pass() >= 0:
             return self._run(*inputs)
         _threads.add(threading.current_thread())
-        place = tuple([inputs[each].data_ptr() for each in signature.state]), database.changes()
+        place = tuple(map(_address, compress(inputs, self._is_state))), database.changes()
         sizes = (
             *[(inputs[i].shape, inputs[i].stride()) for i in signature.arguments],
             *[inputs[i] for i in signature.sizes],

@@ -68,8 +68,8 @@ class Recording:
         self.segments: list[Segment] = []
         self._sizes: dict[int, int] = {}
         self._written = {_storage(inputs[place]) for place in signature.written}
-        self._try(inputs)
-        with cuda.capturing(signature.device, pool) as (graphs, cut):
+        kept_bytes = self._try(inputs)
+        with cuda.capturing(signature.device, pool, kept_bytes) as (graphs, cut):
             self.arguments = [_like(inputs[place]) for place in signature.arguments]
             leaves = self._leaves(inputs, self.arguments)
             self.before = self._copy_buffers(inputs) if used else []
@@ -121,10 +121,14 @@ class Recording:
             torch._foreach_copy_(group, [inputs[place] for place in places])
         return copies
 
-    def _try(self, inputs: Sequence[Any]) -> None:
-        """Runs it all once on copies, to load and check kernels, and to find what a capture cannot hold."""
-        device = self.signature.device
+    def _try(self, inputs: Sequence[Any]) -> int:
+        """Runs it all once on copies, to load and check kernels, and to find what a capture cannot hold.
+
+        Returns the bytes that the forward pass keeps for the backward pass.
+        """
+        device, kept_bytes = self.signature.device, 0
         with cuda.trial(device), cuda.drawing_from(cuda.random_state(device), device):
+            before = cuda.allocated_bytes(device)
             with torch.no_grad():
                 leaves = self._leaves(inputs, [_like(inputs[p]).copy_(inputs[p]) for p in self.signature.arguments])
                 for place in self.signature.written:
@@ -135,10 +139,12 @@ class Recording:
                 if Modes.current() != inside:
                     raise NotApplicableError("it leaves the gradient mode or autocast changed")
             if self.used:
+                kept_bytes = cuda.allocated_bytes(device) - before
                 found = self._differentiate(leaves, results, [torch.zeros_like(results[p]) for p in self.used])
                 if any(each.layout is not torch.strided for each in found.values()):
                     raise NotApplicableError("it has a sparse gradient")
                 self._sizes = {place: each.nbytes for place, each in found.items()}
+        return kept_bytes
 
     def _differentiate(self, leaves: list[Any], results: Sequence[Any], gradients: list[Tensor]) -> dict[int, Tensor]:
         places = self.signature.trained
