@@ -15,6 +15,7 @@ from solvent import functional as S
 from solvent.core import registry
 from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.core.verification import Checker
+from solvent.runtime.precision import own_process
 
 TYPES = (torch.float32, torch.float16, torch.bfloat16)
 KINDS = {
@@ -83,7 +84,8 @@ def audited(problem, device):
 def test_solvers_on_hard_data(listed, device, monkeypatch):
     faults = []
     for problem in variants(listed):
-        invokers = {solver: solver.build(problem, device) for solver in audited(problem, device)}
+        with own_process():  # so that cuDNN runs in fp32 itself
+            invokers = {solver: solver.build(problem, device) for solver in audited(problem, device)}
         for kind in KINDS:
             checker = hard_checker(problem, device, kind, monkeypatch)
             for solver, invoker in invokers.items() if checker else ():

@@ -22,7 +22,7 @@ from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.timing import synchronize
 from solvent.core.workers import ids
-from solvent.runtime import compiler, device
+from solvent.runtime import compiler, device, precision
 
 
 class Requests:
@@ -93,6 +93,7 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
+@precision.own_process()
 def serve(requests: Requests) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     logging.disable()  # the parent reports

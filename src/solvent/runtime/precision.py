@@ -1,38 +1,83 @@
 """Holds PyTorch's BLAS and convolution libraries to the precision that a problem asks for.
 
-They take it from global switches only. Every override here makes arithmetic stricter, so another
-thread that runs meanwhile may be slower but is never less exact.
+They take TF32 from process-wide switches, which are the user's. PyTorch cannot put one back as it was, and its older
+switches raise in every thread while they disagree with the newer ones. So the calls are changed, in this thread only.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from solvent.runtime.device import Device
 from solvent.runtime.override import Override
 
 _C: Any = torch._C
 _Undo = Callable[[], object] | None
+_owns_process = False
+_SUMS_OF_PRODUCTS = {
+    torch.mm,
+    torch.bmm,
+    torch.addmm,
+    torch.baddbmm,
+    torch.convolution,
+    torch.ops.aten.convolution_backward.default,
+}
 
 
-def _strict_fp32(backend: str, operation: str) -> _Undo:
-    before = _C._get_fp32_precision_getter(backend, operation)
-    if before in ("ieee", "none"):
-        return None
-    _C._set_fp32_precision_setter(backend, operation, "ieee")
+@contextmanager
+def own_process() -> Iterator[None]:
+    """For Solvent's command and its workers. No user's code runs there, and cuDNN must be timed as it is."""
+    global _owns_process
+    before, _owns_process = _owns_process, True
+    try:
+        yield
+    finally:
+        _owns_process = before
 
-    def undo() -> None:
-        # A value that was inherited from a wider switch must go on following it.
-        _C._set_fp32_precision_setter(backend, operation, "none")
-        if _C._get_fp32_precision_getter(backend, operation) != before:
-            _C._set_fp32_precision_setter(backend, operation, before)
 
-    return undo
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+
+
+class _StrictFp32(TorchFunctionMode):
+    """While a switch allows less than fp32, products are taken in fp64, or cuDNN is told to do without TF32."""
+
+    def __init__(self, is_gpu: bool, operation: str) -> None:
+        self._switch = "cuda" if is_gpu else "mkldnn", operation
+        # oneDNN ignores TF32 on a CPU that lacks it.
+        self._inexact = ("bf16", "tf32") if is_gpu or torch.cpu._is_amx_fp16_supported() else ("bf16",)
+
+    def __enter__(self) -> Any:
+        if _precision(*self._switch) in self._inexact:
+            super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        if _C._len_torch_function_stack() and torch.overrides._get_current_function_mode() is self:
+            super().__exit__(*details)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func not in _SUMS_OF_PRODUCTS:
+            return func(*args, **kwargs)
+        if func is torch.convolution and args[0].is_cuda:
+            cudnn = torch.backends.cudnn
+            return torch._convolution(*args, cudnn.benchmark, wants_determinism(), cudnn.enabled, False)
+        out = kwargs.pop("out", None)
+        found = func(*tree_map_only(torch.Tensor, _widened, args), **kwargs)
+        return tree_map_only(torch.Tensor, lambda t: t.to(args[0].dtype), found) if out is None else out.copy_(found)
+
+
+def _strict_cudnn() -> _Undo:
+    before = _precision("cuda", "conv")
+    _C._set_fp32_precision_setter("cuda", "conv", "ieee")
+    return partial(_C._set_fp32_precision_setter, "cuda", "conv", before)
 
 
 def _wide_half_sums() -> _Undo:
@@ -53,16 +98,13 @@ def _wide_half_sums() -> _Undo:
 
 
 def _deterministic_cudnn() -> _Undo:
-    before = _C._get_cudnn_deterministic()
+    if wants_determinism():  # as in every call of a function, which takes its problem from the switches
+        return None
     _C._set_cudnn_deterministic(True)
-    return partial(_C._set_cudnn_deterministic, before)
+    return partial(_C._set_cudnn_deterministic, False)
 
 
-_STRICT = {
-    (is_gpu, operation): Override(partial(_strict_fp32, "cuda" if is_gpu else "mkldnn", operation))
-    for is_gpu in (False, True)
-    for operation in ("matmul", "conv")
-}
+_STRICT_CUDNN = Override(_strict_cudnn)
 _WIDE_HALF_SUMS = Override(_wide_half_sums)
 DETERMINISTIC_CUDNN = Override(_deterministic_cudnn)
 
@@ -70,7 +112,8 @@ DETERMINISTIC_CUDNN = Override(_deterministic_cudnn)
 def library_precision(operation: str, device: Device, dtype: torch.dtype, tf32: bool) -> AbstractContextManager[None]:
     """A reusable context in which `matmul` or `conv` is at least as exact as asked."""
     if dtype == torch.float32 and not tf32:
-        return _STRICT[device.is_gpu, operation]
+        is_own_cudnn = device.is_gpu and operation == "conv" and _owns_process
+        return _STRICT_CUDNN if is_own_cudnn else _StrictFp32(device.is_gpu, operation)
     if dtype.itemsize == 2 and device.is_gpu and operation == "matmul":
         return _WIDE_HALF_SUMS
     return nullcontext()
