@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import marshal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -39,6 +40,14 @@ def tensor_key(tensor: torch.Tensor) -> tuple[Any, ...]:
         address % 16 if address else None,
         tensor.is_neg(),
     )
+
+
+def spelling(arguments: tuple[Any, ...]) -> Any:
+    """What tells apart arguments that are equal, as 1, 1.0 and True are, although only some may be legal."""
+    try:
+        return marshal.dumps(arguments, 2)  # a few times quicker than walking them; later versions mark shared objects
+    except ValueError:
+        return tuple(map(type, arguments))
 
 
 def frozen(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

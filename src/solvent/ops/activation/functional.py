@@ -23,6 +23,7 @@ from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_fp32
 from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.layouts import packed_like
 from solvent.ops.common.operation import Operation
+from solvent.ops.common.vendor import with_strides
 
 _NO_THRESHOLD = 1e29
 """Only a clamp takes infinite numbers."""
@@ -132,9 +133,9 @@ def resolve_activation(
     if spec is None:
         return lambda x: apart(x[None]).squeeze(0), True
     problem = ActivationProblem(FORWARD, spec, function, inplace=bool(inplace))
-    # PyTorch's own gradient of gelu_tanh is NaN for a huge x.
-    if function.name != "gelu_tanh" and goes_to_pytorch(problem, x.device, settings):
-        return as_in_pytorch(function, problem.inplace), True
+    if _has_gradient_in_pytorch(function, problem.inplace) and goes_to_pytorch(problem, x.device, settings):
+        run = as_in_pytorch(function, problem.inplace)
+        return run if inplace else with_strides(run, problem.y.strides), True
     if not inplace:
         return Operation(problem, {"x": x}, settings).resolved()
     operation, needs_input = Operation(problem, {"x": x, "original": None}, settings), problem.needs_input
@@ -151,6 +152,12 @@ def resolve_activation(
         return operation(x, x.clone() if is_recorded and needs_input else None)  # type: ignore[no-any-return]
 
     return in_place, operation.is_final
+
+
+def _has_gradient_in_pytorch(function: Activation, inplace: bool) -> bool:
+    """That of gelu_tanh is NaN for a huge x, and one that a negative slope hides in the result is refused."""
+    is_hidden = inplace and function.name in ("leaky_relu", "elu") and function.alpha < 0
+    return not (is_hidden or function.name == "gelu_tanh")
 
 
 def _resolve_prelu(
@@ -177,5 +184,5 @@ def _resolve_prelu(
         return lambda x, weight: dispatch(_resolve_prelu, (x, weight[None]), (), settings), True
     problem = ActivationProblem(FORWARD, TensorSpec.of(x), slopes=weight.numel())
     if goes_to_pytorch(problem, x.device, settings):
-        return torch.prelu, True
+        return with_strides(torch.prelu, problem.y.strides), True
     return Operation(problem, {"x": x, "weight": weight}, settings).resolved()

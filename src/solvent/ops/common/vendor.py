@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from solvent.core.calls import below_autograd
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.options import Options
 from solvent.core.solver import Config, P, Solver
-from solvent.core.tensor_spec import TensorSpec
+from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.ops.common.dispatch import goes_to_pytorch
 from solvent.ops.common.field_problem import F, FieldProblem, Given
 from solvent.runtime.device import Device, describe
@@ -37,7 +38,28 @@ def as_specified(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     strides = tensor.stride()
     if tensor.dtype != spec.dtype or (strides != spec.strides and TensorSpec(spec.shape, strides, spec.dtype) != spec):
         return copy_as(tensor, spec)
+    if strides != spec.strides:  # those of sizes of 1, by which PyTorch tells the memory format
+        return tensor.as_strided(spec.shape, spec.strides).detach()
     return tensor.detach() if tensor._is_view() else tensor
+
+
+def with_strides(function: Callable[..., Any], strides: Shape) -> Callable[..., Any]:
+    """The function, whose new results have these strides whichever of PyTorch's operators makes them."""
+
+    def mended(result: torch.Tensor) -> torch.Tensor:
+        shape, dtype = tuple(result.shape), result.dtype
+        if TensorSpec(shape, result.stride(), dtype) != TensorSpec(shape, strides, dtype):
+            return result.new_empty_strided(shape, strides).copy_(result)
+        with torch.no_grad(), below_autograd():  # no element moves
+            return result.as_strided_(shape, strides)
+
+    def run(*arguments: Any) -> Any:
+        found = function(*arguments)
+        if isinstance(found, tuple):
+            return tuple([result if result.stride() == strides else mended(result) for result in found])
+        return found if found.stride() == strides else mended(found)
+
+    return run
 
 
 def rounds_twice(problem: FieldProblem) -> float:

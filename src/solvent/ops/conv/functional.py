@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
+from torch._C import _get_cudnn_enabled, _get_mkldnn_enabled, _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from solvent.core.arrays import all_imported, is_array
-from solvent.core.calls import CALLS, autocast, frozen, is_lazy, is_traced, keep, materialized, tensor_key
+from solvent.core.calls import CALLS, autocast, frozen, is_lazy, is_traced, keep, materialized, spelling, tensor_key
 from solvent.core.options import CURRENT
 from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.errors import UsageError
@@ -195,7 +195,9 @@ def _look_up(kind: object, a: Tensor, b: Tensor, c: Tensor | None, arguments: _A
         return None, None
     try:
         third = None if c is None else tensor_key(c)
-        key = (kind, arguments, tensor_key(a), tensor_key(b), third, CURRENT.get(), convolution_modes())
+        # The result's layout follows the library that PyTorch would use.
+        switches = CURRENT.get(), convolution_modes(), _get_cudnn_enabled(), _get_mkldnn_enabled()
+        key = (kind, arguments, spelling(arguments), tensor_key(a), tensor_key(b), third, switches)
     except (AttributeError, TypeError, RuntimeError):
         return None, None
     try:

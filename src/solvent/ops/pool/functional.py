@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
+from solvent.core.calls import is_traced
 from solvent.core.options import Options
-from solvent.core.tensor_spec import TensorSpec
+from solvent.core.tensor_spec import TensorSpec, layout_strides
 from solvent.errors import UsageError
 from solvent.ops.common import operators
 from solvent.ops.common.arguments import check_floats, integer, per_axis
@@ -18,7 +20,7 @@ from solvent.ops.common.dispatch import call, dispatch, has_kernels, in_fp32
 from solvent.ops.common.field_problem import FORWARD, Given
 from solvent.ops.common.layouts import hides_channels_last, suggests_channels_last
 from solvent.ops.common.operation import Either, Operation
-from solvent.ops.common.vendor import is_left_to_pytorch
+from solvent.ops.common.vendor import is_left_to_pytorch, with_strides
 from solvent.ops.pool.primitive import as_in_pytorch
 from solvent.ops.pool.problem import PoolProblem
 from solvent.ops.reduce.functional import resolve_reduction
@@ -44,7 +46,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         return_indices: bool = False,
     ) -> Any:
         arguments = rank, "max", return_indices, kernel_size, stride, padding, dilation, ceil_mode, False, None
-        return call(_resolve, in_fp32(name, input), arguments)
+        return call(_resolve, in_fp32(f"{name}_with_indices" if return_indices else name, input), arguments)
 
     return _named(pool, name := f"max_pool{rank}d")
 
@@ -110,12 +112,20 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     problem = PoolProblem(FORWARD, spec, mode, indices="image" if returns_indices else None, **fields)
     if x.is_meta or not x.numel():
         return _without_work((x.shape[0], *problem.y.shape[1:]), not problem.y.is_channels_first, returns_indices), True
+    # The strides of dimensions of size 1 tell later operators which layout to keep.
+    strides = layout_strides(problem.y.shape, suggest_memory_format(x) != torch.contiguous_format)
     if is_left_to_pytorch(problem, x.device, settings):
-        return as_in_pytorch(problem, bool(returns_indices)), True
+        return with_strides(as_in_pytorch(problem, bool(returns_indices)), strides), True
+    run, is_final = _by_solvers(x, problem, settings)
+    is_ambiguous = not is_traced() and 1 in (*x.shape, *problem.y.shape)
+    return with_strides(run, strides) if is_ambiguous else run, is_final
+
+
+def _by_solvers(x: Tensor, problem: PoolProblem, settings: Options) -> tuple[Callable[..., Any], bool]:
     is_global = all(a.windows == a.dilation == 1 and a.taps == a.size and not a.padding for a in problem.axes)
     if is_global and not problem.divisor:
         return _as_reduction(x, problem, settings)
-    if returns_indices or mode == "avg":
+    if problem.indices or problem.mode == "avg":
         return Operation(problem, {"x": x}, settings, results=tuple(problem.named_outputs)).resolved()
     # PyTorch's indices take eight bytes, and serve where its operators are what runs.
     indices = problem.cheapest_indices if has_kernels(x.device) else "image"

@@ -17,6 +17,7 @@ from solvent.ops.common.arguments import check_floats, dimensions, has_no_work, 
 from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_type
 from solvent.ops.common.field_problem import FORWARD, Given
 from solvent.ops.common.operation import Operation
+from solvent.ops.common.vendor import with_strides
 from solvent.ops.reduce.problem import EXTREMES, OPERATIONS, ReduceProblem
 from solvent.ops.reduce.solvers.vendor import as_in_pytorch
 
@@ -120,7 +121,8 @@ def resolve_reduction(
     else:
         problem = ReduceProblem(FORWARD, TensorSpec.of(x), op, dims, bool(indices))
         if goes_to_pytorch(problem, x.device, settings):
-            return as_in_pytorch(problem, bool(keepdim)), True
+            strides = [stride for dim, stride in enumerate(problem.y.strides) if keepdim or dim not in dims]
+            return with_strides(as_in_pytorch(problem, bool(keepdim)), tuple(strides)), True
         kind = _Sum if op == "sum" else Operation
         run, is_final = kind(problem, {"x": x}, settings, results=tuple(problem.named_outputs)).resolved()
     if keepdim:

@@ -18,7 +18,7 @@ from solvent.ops.common.arguments import check_floats, real
 from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch
 from solvent.ops.common.field_problem import FORWARD, Given
 from solvent.ops.common.operation import Operation, by_formula
-from solvent.ops.common.vendor import copy_as
+from solvent.ops.common.vendor import copy_as, with_strides
 from solvent.ops.reduce.functional import reduce
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
 from solvent.ops.tensor_op.solvers.composed import OPERATORS
@@ -154,7 +154,7 @@ def _resolve(
         return fusible, True
     if other and not scaled and goes_to_pytorch(problem, device, settings):
         operator = OPERATORS[op]
-        return lambda x, other, *_: operator(x, other), True
+        return with_strides(lambda x, other, *_: operator(x, other), problem.y.strides), True
     return _TensorOp(problem, dict(zip(_NAMES, tensors, strict=True)), settings, _FACTORS).resolved()
 
 

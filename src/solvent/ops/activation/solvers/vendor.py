@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -57,6 +58,9 @@ class VendorActivation(FieldVendor[ActivationProblem]):
             return "has no operator for it"
         if problem.direction == BACKWARD and function.name in ("sigmoid", "tanh") and not problem.from_result:
             return "needs the result, not the input"
+        largest = torch.finfo(problem.x.dtype).max
+        if function.name == "clamp" and any(largest < abs(n) < math.inf for n in function.numbers):
+            return "needs bounds within the type's range"
         if function.name == "hardswish" and problem.x.dtype == torch.float64 and device.is_gpu:
             return "rounds its constants to fp32"
         if function.name == "gelu" and problem.dy and not problem.dy.is_packed and not device.is_gpu:
