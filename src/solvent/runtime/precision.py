@@ -56,11 +56,11 @@ class _StrictFp32(TorchFunctionMode):
 
     def __enter__(self) -> Any:
         if _precision(*self._switch) in self._inexact:
-            super().__enter__()
+            super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *details: Any) -> None:
         if _C._len_torch_function_stack() and torch.overrides._get_current_function_mode() is self:
-            super().__exit__(*details)
+            super().__exit__(*details)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -68,7 +68,8 @@ class _StrictFp32(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is torch.convolution and args[0].is_cuda:
             cudnn = torch.backends.cudnn
-            return torch._convolution(*args, cudnn.benchmark, wants_determinism(), cudnn.enabled, False)
+            switches: Any = cudnn.benchmark, wants_determinism(), cudnn.enabled, False  # the last is allow_tf32
+            return torch._convolution(*args, *switches)
         out = kwargs.pop("out", None)
         found = func(*tree_map_only(torch.Tensor, _widened, args), **kwargs)
         return tree_map_only(torch.Tensor, lambda t: t.to(args[0].dtype), found) if out is None else out.copy_(found)
