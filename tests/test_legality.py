@@ -62,6 +62,14 @@ def test_max_pool3d_has_pytorchs_type_under_autocast(vendor, return_indices):
         (lambda x, value: S.conv2d(x, x, padding=value), (1, 1), (1, 1.0)),
         (lambda x, value: S.conv2d(x, x, dilation=value), [1, 1], [True, 1]),
         (lambda x, value: S.conv2d(x, x, groups=value), 1, True),
+        (lambda x, value: S.max_pool2d(x, value), (2, 2), (2, 2.0)),
+        (lambda x, value: S.avg_pool2d(x, 2, divisor_override=value), 1, True),
+        (lambda x, value: S.softmax(x, value), 1, 1.0),
+        (lambda x, value: S.sum(x, value), [0, 1], [False, 1]),
+        (lambda x, value: S.unfold(x, value), 2, 2.0),
+        (lambda x, value: S.group_norm(x, value), 2, 2.0),
+        (lambda x, value: S.layer_norm(x, value), (4,), (4.0,)),
+        (lambda x, value: S.convolution_activation(x, x, stride=value), 2, 2.0),
     ],
 )
 def test_a_warm_call_refuses_what_a_cold_one_does(call, legal, equal):
@@ -76,3 +84,16 @@ def test_a_convolutions_layout_follows_the_libraries_switches():
     for enabled in (True, False):
         with torch.backends.mkldnn.flags(enabled, allow_tf32=None), torch.backends.cudnn.flags(enabled):
             assert S.conv3d(x, x[..., :2, :2, :2]).stride() == F.conv3d(x, x[..., :2, :2, :2]).stride()
+
+
+@pytest.mark.usefixtures("each_path")
+@pytest.mark.parametrize("side", [4, 200])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_global_max_pooling_names_the_last_nan(side, layout):
+    x = random(1, 3, side, side, dtype=torch.float32).contiguous(memory_format=layout)
+    x[0, 0, 0, 1] = x[0, 0, 2, 0] = x[0, 0, -1, 1] = x[0, 1, 1, 1] = torch.nan
+    found = []
+    for module, leaf in ((S, x.requires_grad_()), (F, x.detach().cpu().requires_grad_())):
+        gradient = torch.autograd.grad(module.adaptive_max_pool2d(leaf, 1).sum(), leaf)
+        found.append([*module.max_pool2d(leaf, side, return_indices=True), *gradient])
+    torch.testing.assert_close(*found, equal_nan=True, check_device=False)

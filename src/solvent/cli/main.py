@@ -14,6 +14,7 @@ from solvent.cli import bench, compare, db, doctor, driver, find, plot, replay, 
 from solvent.core.options import CURRENT, resolved
 from solvent.errors import NotApplicableError, UsageError
 from solvent.miopen import bases
+from solvent.runtime.precision import own_process
 
 _USAGE = f"""\
 usage: solvent <command> [flags]
@@ -36,6 +37,7 @@ Each takes --help, all but plot take --json, and those that use a device take --
 Exit status: 0 all verified, 1 a wrong result or a failed run, 2 bad usage or input."""
 
 
+@own_process()
 def main(words: Sequence[str] | None = None) -> int:
     _mend_streams()
     try:

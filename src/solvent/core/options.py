@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from solvent.core import switches
 from solvent.errors import UsageError
 from solvent.runtime import environment
+from solvent.runtime.checkpoints import Carrier
 
 _CHOICES = {
     "find_mode": ("fast", "hybrid", "normal"),
@@ -45,6 +46,7 @@ class Options(NamedTuple):
 
 
 CURRENT: ContextVar[Options] = ContextVar("solvent_options", default=Options())  # noqa: B039
+_INTO_CHECKPOINTS = Carrier(CURRENT)
 
 
 @contextmanager
@@ -101,7 +103,8 @@ def options(
         )
     )
     try:
-        yield
+        with _INTO_CHECKPOINTS:
+            yield
     finally:
         CURRENT.reset(token)
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from solvent.core import registry, switches
 from solvent.core.arrays import all_imported, imported, is_array
-from solvent.core.calls import CALLS, frozen, is_lazy, is_traced, keep, materialized, tensor_key
+from solvent.core.calls import CALLS, frozen, is_lazy, is_traced, keep, materialized, spelling, tensor_key
 from solvent.core.diagnostics import is_watching
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options, resolved
@@ -68,6 +68,7 @@ def dispatch(
         key: Any = (
             resolve,
             arguments,
+            spelling(arguments),
             settings,
             wants_determinism(),
             *[t if t is None else tensor_key(t) for t in tensors],

@@ -12,6 +12,7 @@ from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.ops.common.grids import Grid, Loop, Space, Tiling, default_first
 from solvent.ops.common.launches import Launches
 from solvent.ops.common.layouts import memory_order
+from solvent.ops.common.rounding import rounded_for
 from solvent.ops.common.walk import Walk, channel_offsets, load_tiles, pitch_of, program_share, samples_from
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import admit_next
@@ -30,6 +31,8 @@ class Reduction(NamedTuple):
     """Or abs, square, nonzero (1 in place of 0), zero (1 for 0, else 0), equal (1 where x is `other`), equal_abs."""
     finish: str = "plain"
     """Or mean, or root."""
+    last_nan: bool = False
+    """Whether the last NaN gives the index, and not the first."""
 
 
 @jit
@@ -104,8 +107,9 @@ def reduce_samples(
     PREPARE: tl.constexpr,
     FINISH: tl.constexpr,
     IDENTITY: tl.constexpr,
+    LAST_NAN: tl.constexpr,
 ) -> None:
-    """The tensors from `other` on have y's view. Of equal extremes, and of NaNs, the first gives the index."""
+    """The tensors from `other` on have y's view. Of equal extremes the first gives the index."""
     share = program_share(walk, False)
     admit_next(walk.OVERLAPS)
     LAST: tl.constexpr = 2**63 - 1 if walk.WIDE else 2**31 - 1
@@ -126,20 +130,23 @@ def reduce_samples(
             else:
                 at = tl.where(exists, (sample if x_indices is None else places[u]).to(place.dtype), LAST)
                 beats = (value > total if COMBINE == "max" else value < total) | ((value != value) & (total == total))
-                takes = beats | (((value == total) | (value != value)) & (at < place))
+                if LAST_NAN:
+                    takes = beats | ((value == total) & (at < place)) | ((value != value) & (at > place))
+                else:
+                    takes = beats | (((value == total) | (value != value)) & (at < place))
                 total, place = tl.where(takes, value, total), tl.where(takes, at, place)
     result = _over_lanes(total, COMBINE)
     offsets += share.split * split_stride
     if indices is not None:
         first = tl.min(tl.where((total == result) | (total != total), place, LAST), 0)
+        if LAST_NAN:
+            first = tl.where(result != result, tl.max(tl.where(total != total, place, 0), 0), first)
         tl.store(indices + offsets, first, share.exists)
     if FINISH == "mean":
         result /= tl.cast(count, walk.SUM)
     elif FINISH == "root":
         result = tl.sqrt(result)
-    tl.store(
-        y + offsets, blended(result, old, offsets, share.exists, (alpha, beta)).to(y.dtype.element_ty), share.exists
-    )
+    tl.store(y + offsets, rounded_for(y, blended(result, old, offsets, share.exists, (alpha, beta))), share.exists)
 
 
 def loops(x: TensorSpec, dims: Shape) -> Sequence[Loop]:
@@ -166,7 +173,7 @@ def add_reduction(
     kept = [dim for dim in order if dim not in dims]
     space = Space(x.shape, specs, kept, dims if indices else [dim for dim in order if dim in dims])
     grid, constants = space.looping(device, config), {"COMBINE": reduction.combine, "count": space.samples}
-    constants["IDENTITY"] = _IDENTITIES[reduction.combine]
+    constants |= {"IDENTITY": _IDENTITIES[reduction.combine], "LAST_NAN": reduction.last_nan}
     first = {"PREPARE": reduction.prepare, "split_stride": y.numel}
     if grid.splits == 1:
         tensors = source, "", other, old, target, indices

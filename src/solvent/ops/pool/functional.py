@@ -165,7 +165,7 @@ def _adaptive(sizes: tuple[int, ...], output: Any) -> dict[str, Any]:
 def _as_reduction(x: Tensor, problem: PoolProblem, settings: Options) -> tuple[Callable[[Tensor], Any], bool]:
     """One window over the whole image, which a reduction's lanes can share."""
     is_max, dims = problem.mode == "max", tuple(range(2, x.dim()))
-    reduce, is_final = resolve_reduction((x,), ("max" if is_max else "mean", dims, True, is_max), settings)
+    reduce, is_final = resolve_reduction((x,), ("max" if is_max else "mean", dims, True, is_max, True), settings)
     # The strides of dimensions of size 1 tell later operators which layout to keep.
     moved = (x.shape[0], *[1] * len(dims), x.shape[1]) if suggests_channels_last(problem.x) else None
 

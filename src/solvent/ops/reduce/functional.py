@@ -106,7 +106,7 @@ class _Sum(Operation):
 def resolve_reduction(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Any], bool]:
-    (x,), (op, dim, keepdim, indices) = tensors, arguments
+    (x,), (op, dim, keepdim, indices, *last_nan) = tensors, arguments
     check_floats({"input": x})
     if op not in OPERATIONS:
         raise UsageError(f"op must be one of {', '.join(OPERATIONS)}, not {op!r}")
@@ -119,7 +119,7 @@ def resolve_reduction(
     if has_no_work(x):
         run, is_final = _without_work(x, op, dims, indices), True
     else:
-        problem = ReduceProblem(FORWARD, TensorSpec.of(x), op, dims, bool(indices))
+        problem = ReduceProblem(FORWARD, TensorSpec.of(x), op, dims, bool(indices), last_nan=any(last_nan))
         if goes_to_pytorch(problem, x.device, settings):
             strides = [stride for dim, stride in enumerate(problem.y.strides) if keepdim or dim not in dims]
             return with_strides(as_in_pytorch(problem, bool(keepdim)), tuple(strides)), True

@@ -33,11 +33,14 @@ class ReduceProblem(FieldProblem):
     indices: bool = False
     blended: bool = False
     """y is alpha * result + beta * old."""
+    last_nan: bool = False
+    """Among NaNs the index names the last, as pooling's does."""
 
     def settle(self) -> None:
         self.set(dims=checked_dims(self.dims, self.x))
         if self.indices and self.op not in EXTREMES:
             raise UsageError(f"only {', '.join(EXTREMES)} have indices, not {self.op}")
+        self.set(last_nan=self.last_nan and self.indices and self.direction == FORWARD)
         if self.blended and self.direction != FORWARD:
             raise UsageError("only a forward problem can be blended")
 

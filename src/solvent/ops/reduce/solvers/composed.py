@@ -22,7 +22,12 @@ def reduced(problem: ReduceProblem, x: Tensor) -> Results:
     op, dims = problem.op, problem.dims
     if problem.indices:
         rows = _together(x.abs() if op == "absmax" else x, dims)
-        return dict(zip(("y", "indices"), rows.min(-1) if op == "min" else rows.max(-1), strict=True))
+        y, indices = rows.min(-1) if op == "min" else rows.max(-1)
+        if problem.last_nan:
+            last = problem.length - 1 - rows.isnan().flip(-1).byte().argmax(-1)
+            indices = last.where(y.isnan(), indices)
+            y = rows.gather(-1, indices[..., None])[..., 0]  # so that autograd follows the same index
+        return {"y": y, "indices": indices}
     if op == "prod":
         return {"y": x.prod(dims[0], keepdim=True) if len(dims) == 1 else _together(x, dims).prod(-1)}
     if op in ("norm1", "norm2"):

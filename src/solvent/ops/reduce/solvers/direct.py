@@ -75,14 +75,9 @@ class DirectForward(Direct[ReduceProblem]):
         return loops(problem.x, problem.dims)
 
     def launch(self, problem: ReduceProblem, config: Loop, launches: Launches) -> None:
-        specs, reduction = {"x": problem.x, "y": problem.y}, _REDUCTIONS[problem.op]
+        specs, reduction = {"x": problem.x, "y": problem.y}, _REDUCTIONS[problem.op]._replace(last_nan=problem.last_nan)
         if problem.squares_may_leave_range:  # sums take the widest of these types, and fp64 holds any fp32 square
-            wide = replace(problem.y, dtype=torch.float64)
-            specs["y"] = wide
-            if problem.x.dtype == torch.bfloat16:  # not every chip can round fp64 to 16 bits, so it goes through fp32
-                launches.scratch("roots", torch.float32, wide.numel)
-                add_reduction(launches, {"x": problem.x, "roots": wide}, problem.dims, reduction, config)
-                specs, reduction = {"roots": replace(wide, dtype=torch.float32), "y": problem.y}, _REDUCTIONS["sum"]
+            specs["y"] = replace(problem.y, dtype=torch.float64)
         add_reduction(launches, specs, problem.dims, reduction, config, old="old", indices="indices" * problem.indices)
 
 

@@ -55,6 +55,8 @@ class VendorReduce(FieldVendor[ReduceProblem]):
             return "keeps its products in 16 bits on the CPU"
         if problem.op in ("norm1", "norm2") and problem.length > LONG_SUM and not device.is_gpu:
             return "adds a long row's terms one by one on the CPU"
+        if problem.last_nan:
+            return "names the first NaN"
         return "does not blend" if problem.blended else None
 
     def error_allowance(self, problem: ReduceProblem) -> float:
