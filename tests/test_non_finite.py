@@ -45,9 +45,7 @@ def assert_contained(solution, device):
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=scale / 64, equal_nan=True, msg=message)
 
 
-@pytest.mark.parametrize(
-    "solver", [s for s in SOLVERS if s.family != "vendor" and (s.family != "hopper" or THOROUGH)], ids=str
-)
+@pytest.mark.parametrize("solver", [s for s in SOLVERS if s.family != "hopper" or THOROUGH], ids=str)
 def test_random_problems(solver):
     device = KERNEL_DEVICE if solver.family in KERNEL_FAMILIES else CPU if solver.family == "vendor" else DEVICE
 
@@ -107,3 +105,16 @@ def test_by_default_an_infinity_stays_in_its_group(channels, layout, shipped):
         y = solvent.functional.conv2d(x, w, padding=1, groups=32)
     for result in (y, *torch.autograd.grad(y, x, x.detach())):
         assert int(result.isinf().sum()) == int((~result.isfinite()).sum()) == 9 * channels
+
+
+@pytest.mark.parametrize("is_autocast", [False, True])
+def test_by_default_an_infinity_stays_in_its_pixel_on_the_cpu(is_autocast):
+    """oneDNN reads past an odd number of channels."""
+    dtype = torch.float32 if is_autocast else torch.bfloat16
+    layer = solvent.accelerate(torch.nn.Conv2d(3, 3, 1).to(dtype))
+    x = torch.ones(2, 3, 8, 8, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    x[1, 0, 5, 5] = math.inf
+    with solvent.options(vendor=True), torch.autocast("cpu", enabled=is_autocast):
+        y = layer(x.requires_grad_())
+    for result in (y, *torch.autograd.grad(y, x, x.detach().to(y.dtype))):
+        assert int((~result.isfinite()).sum()) == 3

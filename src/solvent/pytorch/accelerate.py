@@ -82,9 +82,9 @@ class Forward:
 
 
 def _kind_of_call(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """It need not hold all that a choice depends on, as PyTorch's result is right in any case."""
+    """What decides whether PyTorch's own operator is right for a layer."""
     if args and type(x := args[0]) is Tensor and x.is_cpu:
-        return x.shape, x.dtype, CURRENT.get(), CALLS.generation
+        return x.shape, x.stride(), x.dtype, _C._is_any_autocast_enabled(), CURRENT.get(), CALLS.generation
     return None
 
 

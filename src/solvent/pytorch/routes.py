@@ -17,6 +17,7 @@ from solvent.ops.common.dispatch import dispatch, goes_to_pytorch, may_go_to_pyt
 from solvent.ops.conv.arguments import geometry, wants_channels_last
 from solvent.ops.conv.autograd import Layer
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
+from solvent.ops.conv.solvers.vendor import reads_too_far
 
 REFUSALS = (UsageError, TypeError)
 """Solvent raises them before it changes anything. PyTorch then runs the call, or raises its own error."""
@@ -47,6 +48,8 @@ def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], set
     shapes = geometry(tuple(x.shape), tuple(w.shape), None, *arguments)
     if x.dtype != w.dtype or not x.is_floating_point() or not x.numel() * w.numel():
         return _constant(True)
+    if any(reads_too_far(x.dtype, count, x.is_cuda) for count in (w.shape[0] // shapes.groups, w.shape[1])):
+        return _constant(False)
     layer = Layer(shapes, wants_channels_last(x, w, shapes), settings)
     problem = layer.problem(BACKWARD_DATA if shapes.transposed else FORWARD, tensors)
     return _constant(goes_to_pytorch(problem, x.device, settings), not settings.dry_run)
@@ -55,6 +58,8 @@ def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], set
 def is_vendors(x: Any, weight: Any, layer: tuple[Any, ...]) -> bool:
     """Whether PyTorch's own operator would run this convolution on the CPU."""
     if not (type(x) is Tensor and x.is_cpu and type(weight) in (Tensor, torch.nn.Parameter)):
+        return False
+    if torch.is_autocast_enabled("cpu"):  # which makes another problem of it
         return False
     try:
         return dispatch(_resolve_convolution, (x, weight), layer, CURRENT.get())  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from solvent.core.invoker import Plan, Tensors
-from solvent.core.solver import Config, Solver
+from solvent.core.solver import UNTRUSTED, Config, Solver
 from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.ops.common.vendor import as_specified, copy_as, kernels_lead
 from solvent.ops.conv.problem import (
@@ -52,6 +52,11 @@ def _may_hang(problem: ConvProblem, device: Device) -> bool:
     return is_thin and is_last and problem.dtype.itemsize == 2 and not device.is_gpu
 
 
+def reads_too_far(dtype: torch.dtype, channels: int, is_gpu: bool) -> bool:
+    """oneDNN sums 16-bit channels in pairs. It fills an odd count with a neighbour, whose infinity times 0 is NaN."""
+    return dtype.itemsize == 2 and channels % 2 == 1 and not is_gpu
+
+
 class VendorConvolution(Solver[ConvProblem]):
     allocates_outputs = True
 
@@ -67,7 +72,7 @@ class VendorConvolution(Solver[ConvProblem]):
     def preference(self, problem: ConvProblem, device: Device) -> float:
         # Near 32-bit limits vendors have returned zeros, and asked for many times the tensors' memory.
         if device.is_gpu and max(problem.x.numel, problem.y.numel) >= INT32_LIMIT // 2:
-            return 0.1
+            return UNTRUSTED
         # Kernels save its passes over the output. With groups, their half-empty tiles can cost far more than those.
         # It adds a bias in such a pass too, which is known to cost it its lead where ours are about as fast.
         has_passes = problem.is_fused or (problem.bias and kernels_lead(device) and problem.dtype.itemsize == 2)
@@ -99,7 +104,7 @@ class VendorConvolution(Solver[ConvProblem]):
         def extended(x: torch.Tensor) -> torch.Tensor:
             return torch.constant_pad_nd(x, extension) if extension else x
 
-        def convolve(first: torch.Tensor, second: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        def once(first: torch.Tensor, second: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
             if direction == FORWARD:
                 return torch.convolution(extended(first), second, bias, *plain)
             if direction == BACKWARD_DATA and (extension or bias is not None):
@@ -109,6 +114,15 @@ class VendorConvolution(Solver[ConvProblem]):
             if direction == BACKWARD_DATA:
                 return backward(first, shaped, second, None, *plain, (True, False, False))[0]
             return backward(second, extended(first), shaped, None, *plain, (False, True, False))[1]
+
+        def checked(*operands: Any) -> torch.Tensor:
+            if not (result := once(*operands)).sum().isnan():
+                return result
+            return once(*[each if each is None else each.float() for each in operands]).to(result.dtype)
+
+        summed = problem.inputs[0].shape[1] // problem.groups
+        is_checked = direction != BACKWARD_WEIGHTS and reads_too_far(problem.dtype, summed, device.is_gpu)
+        convolve: Callable[..., torch.Tensor] = checked if is_checked else once
 
         def with_epilogue(*inputs: Any) -> torch.Tensor:
             """In the output's type, as a model would write it, so that the vendor's time is PyTorch's own."""
