@@ -200,9 +200,16 @@ def scripted(command, tmp_path, monkeypatch):
 
 
 def test_the_time_is_the_median_of_rounds_and_the_noise_their_spread(scripted):
-    row = scripted([Outcome.VERIFIED], [5e-6, 4e-6, 9e-6, 4e-6, 5e-6, 6e-6], pytorch=1e-5, peaks=[1e9, 1e12])
+    row = scripted([Outcome.VERIFIED], [5e-6, 4e-6, 9e-6, 4e-6, 5e-6, 6e-6], pytorch=1e-5, peaks=[2e9, 1e12])
     assert [row[key] for key in ("time_us", "noise_us", "total_us", "speedup")] == [5, 5, 10, 2]
-    assert row["floor_us"] == PROBLEM.flops / 1e3
+    assert row["floor_us"] == PROBLEM.flops / 2e3
+
+
+@pytest.mark.parametrize("peaks", [[1e3, 1e15], [1e15, 1e3]])
+@pytest.mark.parametrize("pytorch", [4e-6, 1e-5])
+def test_no_time_lies_below_the_floor_though_the_peaks_were_measured_too_low(scripted, peaks, pytorch):
+    row = scripted([Outcome.VERIFIED], [5e-6] * 6, pytorch=pytorch, peaks=peaks)
+    assert row["floor_us"] == min(row["time_us"], row["peer_us"])
 
 
 def test_a_failure_of_pytorch_or_of_the_peaks_costs_only_that_figure(scripted):

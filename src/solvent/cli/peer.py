@@ -131,6 +131,10 @@ class Peaks(NamedTuple):
         """The larger of the time for the arithmetic and the time for the fewest bytes."""
         return max(problem.flops / self.flops, problem.bytes / self.bandwidth)
 
+    def raised_to(self, problem: Problem, seconds: float) -> Peaks:
+        """A problem that ran in this time shows that the device has at least its rates."""
+        return Peaks(max(self.flops, problem.flops / seconds), max(self.bandwidth, problem.bytes / seconds))
+
 
 def arithmetic(problem: Problem, device: Device) -> str:
     """The name of the type that decides the peaks."""
@@ -153,11 +157,32 @@ def _ceilings(device: Device, dtype: torch.dtype) -> tuple[float, float]:
     if device.name in _CEILINGS and dtype.itemsize == 2:
         return _CEILINGS[device.name]
 
-    def best(call: Callable[[], object]) -> float:
-        return min(time_once(call, device)[1] for _ in range(4))
+    def rate(amount: int, call: Callable[[], object]) -> float:
+        return amount / min(time_once(call, device)[1] for _ in range(4 if device.is_gpu else 8))
 
-    size = 8192 if device.is_gpu else 1024
-    dtype = dtype if device.is_gpu else sum_type(dtype)
-    matrix = torch.randn(size, size, dtype=dtype, device=device.torch_device)
-    source, target = torch.ones(2, 2**28 if device.is_gpu else 2**25, device=device.torch_device)
-    return 2 * size**3 / best(lambda: matrix @ matrix), 2 * source.nbytes / best(lambda: target.copy_(source))
+    def product(size: int, kind: torch.dtype) -> float:
+        matrix = torch.randn(size, size, dtype=kind, device=device.torch_device)
+        return rate(2 * size**3, lambda: matrix @ matrix)
+
+    def convolution(kind: torch.dtype) -> float:
+        x, w = (torch.randn(n, side, side, 128, dtype=kind).movedim(3, 1) for n, side in ((8, 34), (128, 3)))
+        return rate(2 * w.numel() * 8 * 32 * 32, lambda: torch.conv2d(x, w))
+
+    def copy(size: int) -> float:
+        source, target = torch.ones(2, size, device=device.torch_device)
+        return rate(2 * source.nbytes, lambda: target.copy_(source))
+
+    if device.is_gpu:
+        return product(8192, dtype), copy(2**28)
+    # On some CPUs oneDNN's convolution has wider instructions than the BLAS. Calls are timed with warm caches.
+    kinds = {sum_type(dtype), dtype} if _has_instructions_for(dtype) else {sum_type(dtype)}
+    flops = max(product(1024, sum_type(dtype)), *map(convolution, kinds))
+    return flops, max(copy(2**power) for power in range(15, 25))
+
+
+def _has_instructions_for(dtype: torch.dtype) -> bool:
+    """Otherwise the CPU's 16-bit convolution is emulated, and slow."""
+    if dtype.itemsize > 2 or not torch.backends.mkldnn.is_available():
+        return False
+    onednn = torch.ops.mkldnn
+    return bool(onednn._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else onednn._is_mkldnn_fp16_supported())

@@ -132,13 +132,14 @@ def _list(items: Sequence[Item], arguments: argparse.Namespace) -> int:
 
 
 def _fitting(items: Sequence[Item], device: Device, remarks: _Remarks) -> list[Item]:
-    fitting = []
+    fitting, refused = [], 0
     for item in items:
         try:
             check_size(item.problem, device)
             fitting.append(item)
         except UsageError as error:
-            remarks.add(Remark(item.source, item.line, str(error), is_fault=True))
+            if (refused := refused + 1) <= _MOST_REMARKS:  # the report counts them all
+                remarks.add(Remark(item.source, item.line, str(error), is_fault=True))
     return fitting
 
 
@@ -152,6 +153,7 @@ def _replay(
     settings = resolved(CURRENT.get()._replace(find_mode="normal") if arguments.find else CURRENT.get())
     with closing(Replayer(device, settings, arguments.timeout, not arguments.no_pytorch)) as replayer:
         done, stop = _measure(replayer, chosen, arguments.budget)
+    done = list(map(replayer.with_floor, done))
 
     if too_large := len(items) - len(fitting):
         gaps.append(f"{counted(too_large, 'problem')} not run: too large for the device")

@@ -129,7 +129,7 @@ def _plot(run: Run) -> Iterator[str]:
     yield f'<ul class="legend">{keys}</ul><div class="plot">{roofline.draw(points, run.peaks)}</div>'
     caption = "A mark's area shows its total time, and a click leads to its row."
     if run.peaks:
-        caption += " The lines are the floor: the rates of a large matrix product and a large copy on this device."
+        caption += " The lines are the floor: the best rates measured on this device, in any product, copy or problem."
     else:
         caption += " This device's peaks are unknown, so there is no roof."
     if left_out := len(run.timed) - len(points):

@@ -55,7 +55,7 @@ class Replayer:
         self._settings = settings._replace(find_enforce="none")
         self._compilers, self._runner = Compilers(device), Runner(device, settings, timeout, _PROGRAM)
         self.peaks: dict[str, Peaks | None] = {}
-        """By type. They are kept here, so that a new worker does not move the floor."""
+        """By type. They are kept here, so that a new worker need not measure them again."""
 
     def measurements(self, items: Sequence[Item]) -> Iterator[Measurement]:
         foreseen = 0
@@ -73,6 +73,12 @@ class Replayer:
             if measurement.trial and measurement.trial.is_bad and self._device.is_gpu:
                 self._runner.close()  # a graph capture that broke off spoils the process
             yield measurement
+
+    def with_floor(self, measurement: Measurement) -> Measurement:
+        """Call it after the last measurement, as each may raise the peaks."""
+        problem, trial = measurement.item.problem, measurement.trial
+        peaks = trial and trial.seconds and self.peaks.get(arithmetic(problem, self._device))
+        return replace(measurement, floor_seconds=peaks.floor_seconds(problem)) if peaks else measurement
 
     def close(self) -> None:
         self._runner.close()
@@ -132,14 +138,14 @@ class Replayer:
             rounds += self._rounds(trial.solution)
         if (last := rounds[-1]).is_bad:
             return Measurement(item, replace(last, reason=f"while it was timed, {last.reason}"), source)
-        times, peaks = [each.seconds or 0 for each in rounds], self._peaks(item.problem)
+        times = [each.seconds or 0 for each in rounds]
+        self._raise_peaks(item.problem, min(statistics.median(times), peer or math.inf))
         return Measurement(
             item,
             replace(trial, seconds=statistics.median(times)),
             source,
             noise_seconds=max(times) - min(times),
             peer_seconds=peer,
-            floor_seconds=peaks.floor_seconds(item.problem) if peaks else None,
         )
 
     def _rounds(self, solution: Solution) -> list[Trial]:
@@ -157,6 +163,11 @@ class Replayer:
             self._runner.close()
             return None
         return seconds
+
+    def _raise_peaks(self, problem: Problem, seconds: float) -> None:
+        """The first measurement may have met a busy moment, or a slower library than this problem's."""
+        if (peaks := self._peaks(problem)) and seconds:
+            self.peaks[arithmetic(problem, self._device)] = peaks.raised_to(problem, seconds)
 
     def _peaks(self, problem: Problem) -> Peaks | None:
         kind = arithmetic(problem, self._device)
