@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# Python then compiles only the modules that are used. That pays unless it is told not to keep them.
-LAZILY := $(if $(PYTHONDONTWRITEBYTECODE),,--no-compile)
+# These name a PyTorch: see tools/install.py.
+export TORCH TORCH_INDEX
 
-.PHONY: run test test-all lint
+.PHONY: run test test-all lint named
 
-run: .venv/.installed
+run: .venv/.runnable
 	$(BIN)/solvent find
 
 test: .venv/.installed
@@ -21,8 +21,10 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/.installed: pyproject.toml constraints.txt
+# Running needs none of the tests' model libraries, which may have no release for the user's PyTorch.
+.venv/.runnable: EXTRAS := plot,cluster
+.venv/.installed: EXTRAS := dev
+.venv/.runnable .venv/.installed: pyproject.toml constraints.txt $(if $(TORCH)$(TORCH_INDEX),named)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Solvent needs Python 3.11 or later: set PYTHON")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(LAZILY) --constraint constraints.txt --editable '.[dev,triton]'
-	touch $@
+	$(PYTHON) tools/install.py $(EXTRAS)
+	touch .venv/.runnable $@

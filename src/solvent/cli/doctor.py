@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import solvent
+from solvent.cli import unseen_gpus
 from solvent.cli.common import Parser, chosen_device, print_json
 from solvent.core import registry, switches, workarounds
 from solvent.core.candidates import candidates
@@ -22,6 +23,7 @@ from solvent.core.solver import first_of_each_solver
 from solvent.errors import NotApplicableError, UsageError
 from solvent.runtime import language, storage
 from solvent.runtime.device import Device
+from solvent.runtime.text_files import printable
 
 _VARIABLES = re.compile(r"(SOLVENT|MIOPEN|TRITON)_.*|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|HSA_OVERRIDE_GFX_VERSION")
 
@@ -51,7 +53,9 @@ def run(words: Sequence[str]) -> int:
     else:
         for title, section in facts.items():
             items = [f"{key}: {value}" for key, value in section.items()] if isinstance(section, dict) else section
-            print(title.replace("_", " ").capitalize(), *(f"  {item}" for item in items or ["none"]), sep="\n")
+            print(
+                title.replace("_", " ").capitalize(), *(f"  {printable(item)}" for item in items or ["none"]), sep="\n"
+            )
     return status
 
 
@@ -60,7 +64,7 @@ def _device(device: Device) -> dict[str, Any]:
         "identity": device.identity,
         "memory_bytes": device.memory_bytes(),
         "gpus": torch.cuda.device_count(),
-        "kernels": device.why_no_kernels() or "available",
+        "kernels": unseen_gpus.explanation() or device.why_no_kernels() or "available",
     }
 
 
