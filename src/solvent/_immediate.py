@@ -23,6 +23,7 @@ from solvent.errors import NotApplicableError, UsageError
 from solvent.miopen.lines import problems_in
 from solvent.runtime import text_files
 from solvent.runtime.device import Device, named
+from solvent.runtime.text_files import brief
 
 
 class Solution:
@@ -96,8 +97,9 @@ class Solution:
         try:
             data = records.parse_versioned(text)
             problem, solver, config = (records.field(data, name, str) for name in ("problem", "solver", "config"))
+            solver, config = brief(solver), brief(config)  # an id that this changes is unknown, and will be quoted
         except UsageError as error:
-            raise UsageError(f"{path} cannot be read as a solution: {error}") from None
+            raise UsageError(f"{path} cannot be read as a solution: {brief(str(error))}") from None
         return cls(problem, solver, config, device=device)
 
     def _ready(self) -> Choice:
@@ -121,5 +123,5 @@ def _one_problem(line: str) -> Problem:
         raise TypeError(f"problem must be a line of text, not {type(line).__name__}")
     problems = problems_in(line)
     if len(problems) != 1:
-        raise UsageError(f"problem must name one direction of one layer, but {line!r} names {len(problems)}")
+        raise UsageError(f"problem must name one direction of one layer, but {brief(line)!r} names {len(problems)}")
     return problems[0]

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from solvent.cli import unseen_gpus
 from solvent.core.find import Outcome, Trial
 from solvent.core.problem import Problem
 from solvent.core.ranking import Ranked
@@ -21,7 +22,9 @@ from solvent.core.solver import first_of_each_solver
 from solvent.core.tensor_spec import size_text
 from solvent.errors import UsageError
 from solvent.runtime.device import Device, named
-from solvent.runtime.text_files import printable
+from solvent.runtime.text_files import printable, printable_message
+
+MOST_COMPLAINTS = 300
 
 
 class Parser(argparse.ArgumentParser):
@@ -45,6 +48,8 @@ def positive(text: str) -> int:
 
 
 def chosen_device(name: str | None) -> Device:
+    if name != "cpu" and (unseen := unseen_gpus.explanation()):
+        complain(unseen)
     return named(name, "--device")
 
 
@@ -94,7 +99,15 @@ def by_solver(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def complain(message: str) -> None:
-    print(f"solvent: {printable(message)}", file=sys.stderr, flush=True)
+    print(f"solvent: {printable_message(message)}", file=sys.stderr, flush=True)
+
+
+def complain_of(messages: Sequence[str]) -> None:
+    """The first few, and how many more there are."""
+    for message in messages[:MOST_COMPLAINTS]:
+        complain(message)
+    if (more := len(messages) - MOST_COMPLAINTS) > 0:
+        complain(f"{counted(more, 'more complaint')} not listed")
 
 
 def counted(number: int, noun: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from solvent.cli.common import Parser, chosen_device, complain, counted, print_json, print_table
@@ -50,10 +51,10 @@ def run(words: Sequence[str]) -> int:
     elif action == "import":
         _report(arguments, "imported", _import(chosen(_read(files, complaints))))
     elif action == "merge":
-        held = list(_read(files[:1], complaints)) if files[0] != "-" and Path(files[0]).is_file() else []
+        held = list(_merged(_read(files[:1], complaints))) if files[0] != "-" and Path(files[0]).is_file() else []
         if complaints:
             raise UsageError(f"{files[0]} is left unchanged, as merging would lose part of it: {complaints[0]}")
-        _report(arguments, "merged", _write(files[0], _merged([*held, *chosen(_read(files[1:], complaints))])))
+        _report(arguments, "merged", _write(files[0], _merged(chain(held, chosen(_read(files[1:], complaints))))))
     else:
         proofs.clear(matches)  # or a cleared fault would go on barring its kernel
         _report(arguments, "deleted", _clear(chosen(database.user_records()), not (device or arguments.match)))

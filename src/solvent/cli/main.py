@@ -15,6 +15,7 @@ from solvent.core.options import CURRENT, resolved
 from solvent.errors import NotApplicableError, UsageError
 from solvent.miopen import bases
 from solvent.runtime.precision import own_process
+from solvent.runtime.text_files import printable_message
 
 _USAGE = f"""\
 usage: solvent <command> [flags]
@@ -44,14 +45,14 @@ def main(words: Sequence[str] | None = None) -> int:
         status = _dispatch(sys.argv[1:] if words is None else words)
         sys.stdout.flush()
     except (UsageError, NotApplicableError) as error:
-        print(f"solvent: {error}", file=sys.stderr)
+        print(f"solvent: {printable_message(error)}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # a reader such as `head` has gone; Python would complain again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (RuntimeError, MemoryError, OSError) as error:
         logging.getLogger("solvent").debug("the run failed", exc_info=True)
-        print(f"solvent: the run FAILED: {error}", file=sys.stderr)
+        print(f"solvent: the run FAILED: {printable_message(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

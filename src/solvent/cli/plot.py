@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,9 @@ from solvent.errors import UsageError
 from solvent.runtime import storage, text_files
 
 _FORMATS = ("svg", "png")
-_MOST_CASES = 1000
+_TEXTS = ("group", "case", "layout", "direction", "problem")
+_FACTS = ("device", "solvent", "torch", "cudnn", "triton")
+_MOST_ROWS = 100_000
 
 
 def run(words: Sequence[str]) -> int:
@@ -28,13 +32,13 @@ def run(words: Sequence[str]) -> int:
         from solvent.cli import speed_chart
     except ImportError as error:
         raise UsageError(f"plot needs matplotlib, which Solvent's extra `plot` installs ({error})") from None
-    rows = [row for path in arguments.files for row in _rows(path)]
+    rows = list(itertools.islice((row for path in arguments.files for row in _rows(path)), _MOST_ROWS + 1))
     if not rows:
         raise UsageError(
             f"there are no timed cases in {', '.join(arguments.files)}; `solvent bench --json` prints them"
         )
-    if len({(row["group"], row["case"]) for row in rows}) > _MOST_CASES:
-        raise UsageError(f"one picture holds at most {_MOST_CASES} cases")
+    if len(rows) > _MOST_ROWS:
+        raise UsageError(f"one picture holds at most {_MOST_ROWS:,} results")
     try:
         storage.write_atomically(output.resolve(), speed_chart.draw(rows, kind))
     except OSError as error:
@@ -54,16 +58,16 @@ def _rows(path: str) -> Iterator[dict[str, Any]]:
             raise UsageError(f"{where}: it is not a JSON object; save the output of `solvent bench --json`")
         if "case" in row and "speedup" in row:
             try:
-                _check(row)
+                yield _drawn_part(row)
             except UsageError as error:
                 raise UsageError(f"{where}: {error}") from None
-            yield row
 
 
-def _check(row: dict[str, Any]) -> None:
-    for name in ("group", "case", "layout", "direction", "problem"):
-        field(row, name, str)
-    field(row, "batch", int | None)
-    speedup = field(row, "speedup", int | float | None)
+def _drawn_part(row: dict[str, Any]) -> dict[str, Any]:
+    """Nothing else is kept, so that a row's memory is bounded."""
+    texts = {name: field(row, name, str) for name in _TEXTS} | {name: row.get(name) or "" for name in _FACTS}
+    batch, speedup = field(row, "batch", int | None), field(row, "speedup", int | float | None)
     if speedup is not None and not 0 <= speedup < 1e9:
         raise UsageError(f"its speed-up of {speedup} is impossible")
+    kept = {name: sys.intern(text_files.shortened(str(text))) for name, text in texts.items()}
+    return kept | {"batch": batch, "speedup": speedup, "verified": row.get("verified") is not False}

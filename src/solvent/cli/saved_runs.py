@@ -15,7 +15,7 @@ from typing import Any
 from solvent.core.find import Outcome
 from solvent.errors import UsageError
 from solvent.runtime import text_files
-from solvent.runtime.text_files import printable
+from solvent.runtime.text_files import brief, printable
 
 _Row = tuple[int, dict[str, Any]]
 
@@ -30,6 +30,7 @@ _TOTAL = re.compile(r"(grand |sub)?(total|sum)\b[^=]*", re.IGNORECASE)
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 """The mark in 1,234 may part thousands or decimals."""
 _LARGEST = 1e18
+_LONGEST_PROBLEM = 4096
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,10 @@ def read(path: str) -> dict[str, Result]:
     """By problem. Rows without one, such as the benchmark's summaries, are skipped."""
     name = "standard input" if path == "-" else path
     found: dict[str, list[Result]] = {}
-    for number, row in _rows(text_files.lines(path), name):
+    for number, row in _rows(text_files.kept_lines(path), name):
         if problem := " ".join(_text(row, "problem").split()):
             try:
-                found.setdefault(printable(problem), []).append(_result(row))
+                found.setdefault(brief(problem, _LONGEST_PROBLEM), []).append(_result(row))
             except UsageError as error:
                 raise UsageError(printable(f"{name}, line {number}: {error}")) from None
     if not found:
@@ -181,13 +182,13 @@ def _result(row: dict[str, Any]) -> Result:
         raise UsageError(f"it lacks 'verified' or 'time_us', so it is not the result of a run; {_ADVICE}")
     if not isinstance(row["verified"], bool | None):
         raise UsageError(f"its 'verified' must be true or false, not {str(row['verified'])[:40]!r}")
-    fault = printable(_text(row, "reason") or "it failed") if row["verified"] is False else None
+    fault = brief(_text(row, "reason") or "it failed") if row["verified"] is False else None
     return Result(
-        printable(_text(row, "solver")),
+        brief(_text(row, "solver")),
         fault,
         None if fault else _number(row, "time_us") or None,
         _number(row, "noise_us") or 0,
         max(1, int(_number(row, "count") or 1)),
-        printable(_text(row, "device")),
+        brief(_text(row, "device")),
         row.get("noise_us") is not None,
     )

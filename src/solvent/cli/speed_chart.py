@@ -16,6 +16,7 @@ from matplotlib.lines import Line2D
 
 from solvent.cli.bench_report import setup_text
 from solvent.cli.layers import LAYOUTS
+from solvent.errors import UsageError
 
 Row = dict[str, Any]
 
@@ -31,6 +32,7 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")  # these stay distinct f
 _MARKERS = "os^Dv<>PX*"
 _CASE_INCHES, _PANEL_INCHES, _CHARACTER_INCHES = 0.2, 0.55, 0.07
 _LONGEST_LABEL = 110
+_MOST = {"cases": 1000, "panels": 100, "layouts": 8, "directions": 32, "devices and versions": 50}
 _LEAST_SPEEDUP = 0.001  # results are rounded to this
 
 
@@ -57,6 +59,11 @@ def _figure(rows: Sequence[Row]) -> Figure:
     setups = [_printable(text) for text in dict.fromkeys(map(setup_text, rows)) if text]
 
     counts = [len(cases) for cases in panels.values()]
+    sizes = sum(counts), len(panels), len(colours), len(markers), len(setups)
+    for (things, most), size in zip(_MOST.items(), sizes, strict=True):
+        if size > most:
+            raise UsageError(f"one picture holds at most {most} {things}")
+
     width = 6.5 + _CHARACTER_INCHES * max(len(_printable(row["case"])) for row in rows)
     height = 1 + 0.17 * len(setups) + _CASE_INCHES * sum(counts) + _PANEL_INCHES * len(panels)
     figure = Figure((width, height), layout="constrained")

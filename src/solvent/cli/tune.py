@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import statistics
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from solvent import _tune
-from solvent.cli.common import Parser, chosen_device, positive, print_json, print_table
+from solvent.cli.common import Parser, chosen_device, complain, complain_of, positive, print_json, print_table
 from solvent.cli.sources import read_problems
 from solvent.core import tuning
 from solvent.core.options import CURRENT
@@ -36,13 +35,13 @@ def run(words: Sequence[str]) -> int:
         raise UsageError("--wait goes with --scheduler or --workers")
     device = None if is_spread else chosen_device(arguments.device)
     problems, complaints = read_problems(sources)
-    _say(*complaints)
+    complain_of(complaints)
     if not problems:
         raise UsageError("there is no problem to tune")
     try:
         standings, refusals = _here(problems, device, arguments) if device else _on_cluster(problems, arguments)
     except KeyboardInterrupt:
-        _say("interrupted; what was measured is recorded, and a rerun resumes")
+        complain("interrupted; what was measured is recorded, and a rerun resumes")
         raise
     if not standings:
         raise UsageError("there is no problem to tune")
@@ -67,7 +66,7 @@ def _here(
             untuned[problem] = Knowledge(problem, device, CURRENT.get()).untuned()
         except (UsageError, NotApplicableError) as error:
             refusals.append(str(error))
-    _say(*refusals)
+    complain_of(refusals)
     results = _tune.run(list(untuned), device, arguments.budget, arguments.timeout)
     return [Standing.of(result, untuned[result.problem], device, CURRENT.get()) for result in results], refusals
 
@@ -75,13 +74,8 @@ def _here(
 def _on_cluster(problems: Sequence[Problem], arguments: argparse.Namespace) -> tuple[list[Standing], list[str]]:
     where = arguments.device, arguments.workers, arguments.scheduler
     standings, refusals = _tune.run_on_cluster(problems, *where, arguments.budget, arguments.timeout, arguments.wait)
-    _say(*refusals)
+    complain_of(refusals)
     return standings, refusals
-
-
-def _say(*messages: str) -> None:
-    for message in messages:
-        print(f"solvent: {message}", file=sys.stderr)
 
 
 def _object(standing: Standing) -> dict[str, Any]:
@@ -109,11 +103,11 @@ def _report_trouble(standings: Sequence[Standing]) -> None:
     left = [standing.left for standing in standings if not standing.failure]
     counts = {"candidates left": sum(filter(None, left)), "problems not begun": left.count(None)}
     if rest := " and ".join(f"{count} {what}" for what, count in counts.items() if count):
-        _say(f"the budget ran out with {rest}; a rerun resumes")
+        complain(f"the budget ran out with {rest}; a rerun resumes")
     has_several_devices = len({standing.device for standing in standings}) > 1
     for standing in standings:
         name = f"'{standing.problem}'" + f" on {standing.device}" * has_several_devices
         if standing.failure:
-            _say(f"tuning {name} FAILED: {standing.failure}")
+            complain(f"tuning {name} FAILED: {standing.failure}")
         if standing.verified is False:
-            _say(f"every solver has FAILED on {name}; `solvent db list --json` says how")
+            complain(f"every solver has FAILED on {name}; `solvent db list --json` says how")

@@ -13,7 +13,17 @@ from contextlib import closing
 from typing import Any
 
 from solvent.cli import layers
-from solvent.cli.common import Parser, chosen_device, failure_object, positive, print_json, print_table, result_object
+from solvent.cli.common import (
+    Parser,
+    chosen_device,
+    complain,
+    complain_of,
+    failure_object,
+    positive,
+    print_json,
+    print_table,
+    result_object,
+)
 from solvent.cli.progress import with_progress
 from solvent.cli.sources import read_problems
 from solvent.core.options import CURRENT, resolved
@@ -49,8 +59,7 @@ def run(words: Sequence[str]) -> int:
     device = chosen_device(arguments.device)
     given, complaints = read_problems(sources)
     problems = _problems(given, arguments, device, complaints)
-    for complaint in complaints:
-        print(f"solvent: {complaint}", file=sys.stderr)
+    complain_of(complaints)
     if not problems:
         raise UsageError("there is no problem to verify; name a file, or - for standard input")
 
@@ -70,7 +79,7 @@ def run(words: Sequence[str]) -> int:
                     print_json(result)
                 if not result["verified"]:
                     faults[key] += 1
-                    print(_failure(result), file=sys.stderr)
+                    complain(_failure(result))
 
     if checks and not arguments.json:
         rows = ((*key, str(checks[key]), str(faults[key])) for key in sorted(checks))
@@ -120,4 +129,4 @@ def _results(report: Report) -> Iterator[dict[str, Any]]:
 
 def _failure(result: dict[str, Any]) -> str:
     culprit = f"{result['solver']}:{result['config']}: " if result["solver"] else ""
-    return f"solvent: '{result['problem']}' FAILED in {result['mode']} mode: {culprit}{result['reason']}"
+    return f"'{result['problem']}' FAILED in {result['mode']} mode: {culprit}{result['reason']}"

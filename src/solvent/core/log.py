@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 
 from solvent.runtime import environment
+from solvent.runtime.text_files import printable_message
 
 _LEVELS = ("debug", "info", "warning", "error")
 
@@ -12,6 +13,7 @@ _LEVELS = ("debug", "info", "warning", "error")
 def configure() -> None:
     """Applies SOLVENT_LOG_LEVEL. Without it, logging is left to the application."""
     setting, log = environment.get("SOLVENT_LOG_LEVEL"), logging.getLogger("solvent")
+    log.addFilter(_made_printable)
     level = setting.value.lower() if setting else ""
     if level in _LEVELS:
         _to_stderr(log)
@@ -19,6 +21,12 @@ def configure() -> None:
     elif level:
         nearest = environment.nearest(level, _LEVELS)
         log.warning("SOLVENT_LOG_LEVEL=%s is ignored: use %s; the nearest is %s", level, ", ".join(_LEVELS), nearest)
+
+
+def _made_printable(record: logging.LogRecord) -> bool:
+    """A message may quote a record that was imported from anywhere."""
+    record.msg, record.args = printable_message(record.getMessage()), ()
+    return True
 
 
 def call_logger() -> logging.Logger:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -19,6 +20,10 @@ from solvent.core.solver import Solution
 from solvent.errors import UsageError
 from solvent.runtime import environment, language, text_files
 from solvent.runtime.device import Device
+from solvent.runtime.text_files import brief
+
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}""")
+"""The parser's memory grows with the square of a dotted key's parts."""
 
 
 @dataclass(frozen=True)
@@ -83,29 +88,34 @@ def workarounds() -> tuple[Workaround, ...]:
 @functools.lru_cache(64)
 def _read(path: Path) -> list[Workaround]:
     """A mistake is an error, because skipping it would quietly run the kernel that the user fears."""
+    text = text_files.read(path)
     try:
-        tables = tomllib.loads(text_files.read(path))
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from None
+        if _DEEP_KEY.search(text):
+            raise RecursionError
+        tables = tomllib.loads(text)
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply: it may hold only [[workaround]] tables") from None
+    except ValueError as error:  # also for a number of thousands of digits
+        raise UsageError(f"{path} is not valid TOML: {brief(str(error))}") from None
     entries = tables.pop("workaround", [])
     if tables or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise UsageError(f"{path} may hold only [[workaround]] tables, not {next(iter(tables), 'workaround')!r}")
+        raise UsageError(f"{path} may hold only [[workaround]] tables, not {brief(next(iter(tables), 'workaround'))!r}")
     return [_parse(entry, f"{path}, workaround {number}") for number, entry in enumerate(entries, 1)]
 
 
 def _parse(entry: dict[str, Any], where: str) -> Workaround:
     keys = [field.name for field in fields(Workaround)]
     for key in sorted(entry.keys() - set(keys)):
-        raise UsageError(f"{where}: unknown key {key!r}; the nearest is {environment.nearest(key, keys)!r}")
+        raise UsageError(f"{where}: unknown key {brief(key)!r}; the nearest is {environment.nearest(key, keys)!r}")
     values: dict[str, Any] = {}
     for key in dict.fromkeys([*keys[:3], *entry]):
         value, is_list = entry.get(key), key not in ("name", "reason")
         items = value if is_list and isinstance(value, list) else [value]
         if not items or not all(isinstance(item, str) and item for item in items):
             raise UsageError(f"{where}: {key} must be {'a list of texts' if is_list else 'text'}, and not empty")
-        values[key] = tuple(items) if is_list else value
+        values[key] = tuple(items) if is_list else brief(str(value))
     known = {solver.id for solver in registry.all_solvers()}
     for solver in sorted({text.partition(":")[0] for text in values["solvers"]} - known):
         nearest = environment.nearest(solver, known)
-        raise UsageError(f"{where}: {solver!r} is not a whole solver id; the nearest is {nearest!r}")
+        raise UsageError(f"{where}: {brief(solver)!r} is not a whole solver id; the nearest is {nearest!r}")
     return Workaround(**values)

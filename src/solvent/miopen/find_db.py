@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ _DIRECTIONS = {"F": FORWARD, "B": BACKWARD_DATA, "W": BACKWARD_WEIGHTS}
 _TYPES = {"FP16": torch.float16, "BF16": torch.bfloat16, "FP32": torch.float32, "FP64": torch.float64}
 _LAYOUTS = {"NCHW": "NCDHW", "NHWC": "NDHWC", "CHWN": "CDHWN", "NCDHW": "NCDHW", "NDHWC": "NDHWC"}
 _ALGORITHM = "miopenConvolution"
+_LONGEST_SECONDS = 1e9
 
 
 class Entry(NamedTuple):
@@ -63,7 +63,7 @@ def problem(key: str) -> ConvProblem:
 def best_entry(value: str) -> tuple[Entry | None, bool]:
     """Entries come in any order. Also tells whether all of them could be read."""
     entries = [_entry(text) for text in value.split(";") if text.strip()]
-    timed = (entry for entry in entries if entry and 0 < entry.seconds < math.inf)
+    timed = (entry for entry in entries if entry and 0 < entry.seconds < _LONGEST_SECONDS)
     return min(timed, default=None), all(entries)
 
 

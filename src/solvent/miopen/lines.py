@@ -10,8 +10,9 @@ from solvent.core.problem import Problem
 from solvent.errors import UsageError
 from solvent.miopen import other_text, scanning
 from solvent.miopen.joining import Lines
-from solvent.miopen.remarks import Remark, brief
+from solvent.miopen.remarks import Remark
 from solvent.miopen.workload import Reader
+from solvent.runtime.text_files import brief
 
 
 def problems_in(line: str) -> list[Problem]:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from solvent.runtime.text_files import printable
+from solvent.runtime.text_files import brief, shortened
 
-_LONGEST = 400
 MOST_REMARKS = 200
 _MOST_ALIKE = {True: 10, False: 1}
 
@@ -27,15 +26,6 @@ class Remark:
         return f"{brief(self.source)}{f', line {self.line}' if self.line else ''}: {self.text}"
 
 
-def brief(text: str) -> str:
-    """Short, and without characters that a terminal would act on."""
-    return _shortened(printable(_shortened(text)))
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 4]} ... {text[5 - _LONGEST * 3 // 4 :]}"
-
-
 class Remarks:
     """Passes on the first few of each kind from one source, and at the end says how many more there were."""
 
@@ -49,7 +39,7 @@ class Remarks:
 
     def add(self, line: int, text: str, is_fault: bool) -> None:
         self.has_fault |= is_fault
-        key = _shortened(text), is_fault
+        key = shortened(text), is_fault
         is_new, self._last_line[is_fault] = line != self._last_line[is_fault], line  # a line may hold several commands
         if (seen := self._alike.get(key)) and seen[1] >= _MOST_ALIKE[is_fault]:
             seen[1] += is_new

@@ -223,7 +223,7 @@ def _results(line: str) -> Iterator[Mention]:
     """Records, or results of --json. A problem has many of those, so only a `count` tells of calls."""
     place = Place.ALONE if line.lstrip().startswith("{") else Place.EMBEDDED
     for text in _BETWEEN_OBJECTS.split(line):
-        if (found := _RESULT.search(text)) and is_name(found[2]):
+        if (found := _RESULT.search(text)) and is_name(found[2][:40]):
             read, count = mention.of_text(found[1]), _COUNT.search(text)
             if "{" not in line:
                 read = read._replace(notes=("counts are read only from JSON with one object a line",))

@@ -81,7 +81,7 @@ def boolean(text: str) -> bool | None:
 
 
 def nearest(text: str, valid: Iterable[str]) -> str:
-    return difflib.get_close_matches(text, sorted(valid), 1, 0)[0]
+    return difflib.get_close_matches(text[:200], sorted(valid), 1, 0)[0]
 
 
 @functools.lru_cache(1024)

@@ -19,6 +19,8 @@ from solvent.errors import UsageError
 from solvent.runtime import storage
 
 LONGEST_LINE = 2**22
+MOST_KEPT_LINES, MOST_KEPT_CHARACTERS = 500_000, 2**28
+_LONGEST_QUOTE, _LONGEST_MESSAGE_LINE, _MOST_MESSAGE_LINES = 400, 2000, 200
 _COMPRESSED: dict[bytes, str] = {rb"\x1f\x8b": "gzip", rb"BZh[1-9]": "bz2", rb"\xfd7zXZ\0": "lzma"}
 _NOT_TEXT = {
     rb"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first, or pipe it in from zstdcat",
@@ -79,6 +81,16 @@ def lines(path: Path | str) -> Iterator[str]:
         yield line.rstrip("\r\n")
 
 
+def kept_lines(path: Path | str) -> Iterator[str]:
+    """As `lines`, for a reader that holds them all: a small compressed file can expand beyond any memory."""
+    size = 0
+    for number, line in enumerate(lines(path), 1):
+        size += len(line)
+        if number > MOST_KEPT_LINES or size > MOST_KEPT_CHARACTERS:
+            raise UsageError(f"{path} has more than {MOST_KEPT_LINES:,} lines or {MOST_KEPT_CHARACTERS:,} characters")
+        yield line
+
+
 def read(path: Path | str) -> str:
     """A file that is meant to be small."""
     parts, size = [], 0
@@ -93,6 +105,21 @@ def read(path: Path | str) -> str:
 def printable(text: str) -> str:
     """Spells out what a terminal would obey, or an encoder refuse, in text that came from a user's file."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def brief(text: str, longest: int = _LONGEST_QUOTE) -> str:
+    """Printable, and without its middle if it is long."""
+    return shortened(printable(shortened(text, longest)), longest)
+
+
+def shortened(text: str, longest: int = _LONGEST_QUOTE) -> str:
+    return text if len(text) <= longest else f"{text[: longest // 4]} ... {text[5 - longest * 3 // 4 :]}"
+
+
+def printable_message(message: object) -> str:
+    """For a message that may have several lines, and may quote a file."""
+    shown = str(message).split("\n", _MOST_MESSAGE_LINES)
+    return "\n".join(brief(line, _LONGEST_MESSAGE_LINE) for line in shown)
 
 
 def write(path: Path | str, text: str) -> None:
