@@ -58,6 +58,10 @@ class TestMake:
         assert call[-1] == ".[dev]"
         assert pins == ["rich==15.0.0", "torch==2.12.0+rocm7.1", f"{triton}==3.7.0+git1"]
 
+    def test_the_pinned_release_gets_the_pinned_torchvision(self, install):
+        _, pins = install({"torch": "2.13.0+rocm7.1", "triton": "3.7.0+git1"})
+        assert pins == ["rich==15.0.0", "torchvision==0.28.0", "torch==2.13.0+rocm7.1", "triton==3.7.0+git1"]
+
     @pytest.mark.parametrize(
         "found", [{}, {"has": {"torch": "2.12.0+cpu"}, "hip": None}, {"has": {"torch": "2.9.0"}, "release": (2, 9)}]
     )

@@ -83,7 +83,8 @@ def main(extras: str) -> None:
 
     pins = Path("constraints.txt").read_text().splitlines()
     if found := pytorch_of(PYTHON):  # it stays, with its Triton
-        pins = [pin for pin in pins if pin.partition("==")[0] not in BUILD]
+        is_pinned_release = f"torch=={found['pins'].get('torch', '').partition('+')[0]}" in pins
+        pins = [pin for pin in pins if pin.partition("==")[0] not in (found["pins"] if is_pinned_release else BUILD)]
         pins += [f"{name}=={version}" for name, version in found["pins"].items()]
     # A GPU build brings its own Triton. Without one, the tests need it for its interpreter.
     if not found or not (found["is_gpu_build"] or found["has_triton"]):
