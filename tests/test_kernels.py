@@ -32,6 +32,7 @@ ELEMENT_WISE = {"activate_elements", "activation_gradients", "combine_elements",
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",
     "sm_90": "wgmma",
+    "sm_100": "tcgen05.mma",
     "gfx90a": "v_mfma",
     "gfx942": "v_mfma",
     "gfx950": "v_mfma",
