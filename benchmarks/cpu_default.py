@@ -16,7 +16,9 @@ import torch.nn.functional as F
 from solvent import functional as S
 
 _ROUNDS = 20
+_TYPES = torch.float32, torch.bfloat16
 _IMAGE, _TOKENS, _VAE = (8, 64, 56, 56), (8, 197, 768), (1, 256, 128, 128)
+_RUNNING = {dtype: (torch.zeros(64, dtype=dtype), torch.ones(64, dtype=dtype)) for dtype in _TYPES}
 _CALLS: dict[str, tuple[Any, ...]] = {
     "max_pool2d": (lambda M, x: M.max_pool2d(x, 3, 2, 1), (8, 64, 112, 112)),
     "avg_pool2d": (lambda M, x: M.avg_pool2d(x, 2), _IMAGE),
@@ -28,6 +30,14 @@ _CALLS: dict[str, tuple[Any, ...]] = {
     "prelu": (lambda M, x, w: M.prelu(x, w), _IMAGE, (64,)),
     "softmax": (lambda M, x: M.softmax(x, -1), (96, 197, 197)),
     "log_softmax": (lambda M, x: M.log_softmax(x, 1), _IMAGE),
+    "batch_norm": (lambda M, x, w, b: M.batch_norm(x, *_RUNNING[x.dtype], w, b, True), _IMAGE, (64,), (64,)),
+    "batch_norm, large": (
+        lambda M, x, w, b: M.batch_norm(x, *_RUNNING[x.dtype], w, b, True),
+        (32, 64, 56, 56),
+        (64,),
+        (64,),
+    ),
+    "batch_norm, frozen": (lambda M, x, w, b: M.batch_norm(x, *_RUNNING[x.dtype], w, b), _IMAGE, (64,), (64,)),
     "layer_norm": (lambda M, x, w, b: M.layer_norm(x, (768,), w, b), _TOKENS, (768,), (768,)),
     "rms_norm": (lambda M, x, w: M.rms_norm(x, (768,), w), _TOKENS, (768,)),
     "group_norm": (lambda M, x, w, b: M.group_norm(x, 32, w, b), _VAE, (256,), (256,)),
@@ -65,7 +75,7 @@ def _speed(call: Callable[..., torch.Tensor], tensors: list[torch.Tensor], is_st
 def main() -> None:
     speeds = []
     print(f"{'':45}forward   step")
-    for (name, (call, *shapes)), dtype in itertools.product(_CALLS.items(), (torch.float32, torch.bfloat16)):
+    for (name, (call, *shapes)), dtype in itertools.product(_CALLS.items(), _TYPES):
         layouts = (torch.contiguous_format, torch.channels_last)[: 1 + (len(shapes[0]) == 4)]
         is_missing = name == "local_response_norm" and dtype == torch.bfloat16  # in PyTorch
         for layout in layouts if all(word in name for word in sys.argv[1:]) and not is_missing else ():

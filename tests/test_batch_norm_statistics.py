@@ -36,7 +36,7 @@ def hard_data(kind):
     return (x / 10 + torch.tensor([5, -5, 5, -5], device=x.device).view(4, 1, 1)).bfloat16()
 
 
-@pytest.mark.usefixtures("each_path")
+@pytest.mark.usefixtures("each_path", "shipped")
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("kind", ["far from zero", "constant", "huge constant", "outlier first", "narrow bf16"])
 def test_statistics_are_stable_by_default(kind, memory_format, monkeypatch):

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from support import DEVICE, KERNEL_DEVICE, random, solver
 from torch.testing import assert_close
 
+import solvent
 from solvent import functional as S
-from solvent.core import registry
+from solvent.core import registry, shipped
 from solvent.core.registry import parse_problem
 from solvent.runtime import hopper
 
@@ -88,6 +89,16 @@ def check(name, dtype, length):
 @pytest.mark.parametrize("name", NORMS)
 def test_own_solvers(name, dtype):
     check(name, dtype, 300)
+
+
+@pytest.mark.usefixtures("shipped")
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("name", NORMS)
+def test_the_default(name, dtype):
+    if DEVICE.is_gpu and not shipped.covers(DEVICE):
+        pytest.skip("PyTorch's kernels are the default on this GPU")
+    with solvent.options(vendor=True):
+        check(name, dtype, 300)
 
 
 @pytest.mark.usefixtures("each_path", "splitting")

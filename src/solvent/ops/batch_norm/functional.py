@@ -22,6 +22,7 @@ from solvent.ops.common import operators
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_tensors
 from solvent.ops.common.dispatch import call, dispatch, in_graph, runner, writes
+from solvent.ops.common.norm_vendors import is_pytorchs
 
 _NAMES = ("input", "residual", "weight", "bias", "running_mean", "running_var")
 STATISTICS = {4: "running_mean", 5: "running_var"}
@@ -168,9 +169,12 @@ def _resolve(
             inputs[0].new_zeros(inputs[0].shape[1], dtype=dtype) for _ in range(2 * training)
         )
 
+    def apart(*given: Any) -> Tensors:
+        assert activation
+        return (activation.value(dispatch(_resolve, given[:6], (training, None, takes_one), settings, *given[6:])[0]),)
+
     if activation and not activation.can_fuse:
-        bare = training, None, takes_one
-        return lambda *given: (activation.value(dispatch(_resolve, given[:6], bare, settings, *given[6:])[0]),), True
+        return apart, True
     if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
         if residual.dim() > x.dim() or any(
             a not in (1, b) for a, b in zip(residual.shape[::-1], x.shape[::-1], strict=False)
@@ -185,6 +189,9 @@ def _resolve(
         return Forward(nothing, training, activation, settings), True
     fields = {"residual": residual, "scale": weight, "bias": bias, "running": mean, "activation": activation}
     problem = problem_of(FORWARD if training else INFERENCE, x, saved=training, **fields)
+    # Apart, PyTorch's autograd keeps the activation's input, which a fused backward pass would have to compute again.
+    if activation and is_pytorchs(problem, x.device, settings):
+        return apart, True
     run, is_final = runner(problem, x.device, settings)
     return Forward(run, training, activation, settings), is_final
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +13,11 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.common import operators
 from solvent.ops.common.arguments import check_floats, has_no_work, integer, real
-from solvent.ops.common.dispatch import call, in_fp32
+from solvent.ops.common.dispatch import call, goes_to_pytorch, in_fp32
 from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.operation import Operation
 from solvent.ops.lrn.problem import LrnProblem
+from solvent.ops.lrn.solvers.vendor import as_in_pytorch
 
 
 def local_response_norm(
@@ -39,6 +41,8 @@ def _resolve(
     if has_no_work(x):
         return lambda x, *_: x.clone(), True
     problem = LrnProblem(FORWARD, TensorSpec.of(x), integer(size, "size"), bool(within))
+    if goes_to_pytorch(problem, x.device, settings):
+        return functools.partial(as_in_pytorch, problem), True
     return Operation(problem, {"x": x}, settings).resolved()
 
 

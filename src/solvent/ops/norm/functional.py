@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from solvent.core.arrays import imported, is_array
-from solvent.core.calls import below_autograd
 from solvent.core.options import Options, applied
 from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.errors import UsageError
@@ -20,13 +19,15 @@ from solvent.ops.batch_norm.functional import STATISTICS, batch_norm
 from solvent.ops.common import operators
 from solvent.ops.common.activations import Activation
 from solvent.ops.common.arguments import check_floats, has_no_work, integer, real, size
-from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, has_kernels, in_fp32, writes
+from solvent.ops.common.dispatch import call, dispatch, has_kernels, in_fp32, writes
 from solvent.ops.common.field_problem import FORWARD, Given
-from solvent.ops.common.layouts import hides_channels_last, suggests_channels_last
+from solvent.ops.common.layouts import hides_channels_last
+from solvent.ops.common.norm_vendors import is_pytorchs
 from solvent.ops.common.operation import Either, Operation
 from solvent.ops.norm.problem import NormProblem
-from solvent.ops.norm.solvers.vendor import as_in_pytorch
+from solvent.ops.norm.solvers.vendor import with_autograd
 from solvent.ops.tensor_op.functional import add
+from solvent.runtime.device import describe
 
 Sizes = int | Sequence[int]
 _NAMES = ("x", "residual", "weight", "bias")
@@ -177,26 +178,25 @@ def _resolve_instance(
         raise UsageError("running_mean and running_var must either both be None or neither be None")
     if (length := math.prod(x.shape[2:])) == 1:
         raise UsageError(f"Expected more than 1 spatial element when training, got input size {x.shape}")
-    tracks = mean is not None and not has_no_work(x)
-    results = ("y", "mean", "invstd") if tracks else ("y",)
-    run, is_final = _normalizing(tensors[:4], settings, results, groups=x.shape[1], contiguous=True, saved=tracks)
+    if mean is None or has_no_work(x):
+        run, is_final = _normalizing(tensors[:4], settings, groups=x.shape[1], contiguous=True)
+        return lambda *given: run(*given[:4], given[6]), is_final
 
-    def normalize(x: Tensor, _: None, weight: Any, bias: Any, mean: Any, var: Any, eps: float, momentum: float) -> Any:
-        if not tracks:
-            return run(x, None, weight, bias, eps)
-        y, means, invstds = run(x, None, weight, bias, eps)
-        variances = (invstds.detach().double() ** -2 - eps).clamp_(min=0) * (length / (length - 1))
-        with torch.no_grad(), below_autograd():
-            for running, found in ((mean, means.detach()), (var, variances)):
-                running.copy_(running.to(found.dtype).lerp(found.mean(0).flatten(), momentum))
-        return y
+    def tracking(x: Tensor, _: None, weight: Any, bias: Any, mean: Any, var: Any, eps: float, momentum: float) -> Any:
+        """As in PyTorch, a batch norm with a channel for each instance. Invstd would not tell a variance below eps."""
+        vectors = weight, bias, mean.detach(), var.detach()
+        weight, bias, *updated = (t if t is None else t.to(sum_type(x.dtype)).repeat(x.shape[0]) for t in vectors)
+        with applied(settings):
+            y = batch_norm(x.contiguous().view(1, -1, length), *updated, weight, bias, True, momentum, eps)
+        with torch.no_grad():
+            for running, each in zip((mean, var), updated, strict=True):
+                running.copy_((each.view(x.shape[:2]) / x.shape[0]).sum(0))
+        return y.view(x.shape)
 
-    return normalize, is_final
+    return tracking, True
 
 
-def _normalizing(
-    tensors: Sequence[Any], settings: Options, results: Sequence[str] = ("y",), **fields: Any
-) -> tuple[Callable[..., Any], bool]:
+def _normalizing(tensors: Sequence[Any], settings: Options, **fields: Any) -> tuple[Callable[..., Any], bool]:
     """What takes x, the residual, the weight, the bias and eps."""
     x, residual, weight, bias = tensors
     if has_no_work(x):
@@ -207,29 +207,34 @@ def _normalizing(
         def widened(x: Tensor, residual: Any, *parameters: Any) -> list[Any]:
             return [x, residual, *(t if t is None else t.to(wide) for t in parameters)]
 
-        run, is_final = _normalizing(widened(*tensors), settings, results, **fields)
+        run, is_final = _normalizing(widened(*tensors), settings, **fields)
         return lambda *given: run(*widened(*given[:4]), given[4]), is_final
     fields |= {name: t.dtype for name, t in {"weight": weight, "bias": bias}.items() if t is not None}
     problem = NormProblem(
         FORWARD, TensorSpec.of(x), residual=None if residual is None else TensorSpec.of(residual), **fields
     )
-    # PyTorch's functions want one type for both, and its group norm a weight with a bias.
-    suits_pytorch = problem.bias in (None, problem.weight) or not (problem.weight or problem.groups)
-    results = (*results, *["sum"] * (residual is not None))
+    results = ("y",) if residual is None else ("y", "sum")
 
-    def make(given: Given, is_training: bool) -> Operation:
-        return _Norm(replace(problem, saved=problem.saved or is_training), given, settings, results=results)
+    def make(given: Given, is_training: bool) -> Any:
+        each = replace(problem, saved=is_training)
+        if not is_pytorchs(each, device, settings):
+            return _Norm(each, given, settings, results=results)
+        own = Either(_NAMES, lambda given, _: _Norm(each, given, settings, results=results))
+        return _InPytorch(with_autograd(each, describe(device), own))
 
-    own = Either(_NAMES, make)
-    if not suits_pytorch or problem.saved or not goes_to_pytorch(problem, x.device, settings):
-        return own, True
-    # In channels last, PyTorch's group norm is unstable, and its backward pass may crash the process.
-    return own if problem.groups and _may_be_channels_last(problem.x) else as_in_pytorch(problem), True
+    device = x.device
+    return Either(_NAMES, make), True
 
 
-def _may_be_channels_last(x: TensorSpec) -> bool:
-    """With one channel or one pixel, PyTorch goes by strides that a spec does not keep."""
-    return suggests_channels_last(x) or 1 in (x.shape[1], math.prod(x.shape[2:]))
+@dataclass(frozen=True)
+class _InPytorch:
+    """Stands where an `Operation` would."""
+
+    run: Callable[..., Any]
+    is_final: bool = True
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.run(*arguments)
 
 
 def _without_work(x: Tensor, *others: Any) -> Tensor:

@@ -166,6 +166,8 @@ class _Call:
         for piece in pieces(self._problem.x.shape, self._lengths):
             part = self._given["x"][piece]
             out = self._buffer(0, part)
+            if part.is_cpu and part.dtype != out.dtype:  # an operator would allocate a widened copy
+                part = out.copy_(part)
             if isinstance(factor, Tensor):
                 yield piece, torch.addcmul(crop(offset, piece), part, crop(factor, piece), out=out)
             else:

@@ -9,19 +9,31 @@ import torch
 from torch import Tensor
 
 from solvent.core.invoker import Tensors
-from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RUNNING, SAVED, BatchNormProblem
+from solvent.core.solver import UNTRUSTED
+from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RELU, RUNNING, SAVED, BatchNormProblem
+from solvent.ops.batch_norm.solvers import passes
+from solvent.ops.common.norm_vendors import LONGEST_RUN, is_checked, is_trusted, stand_in
 from solvent.ops.common.vendor import Vendor, copy_as
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 
 aten = torch.ops.aten
 _C: Any = torch._C
-_LONGEST_PLAIN_SUM = 2**16
+_LONGEST_SUMS = {FORWARD: 2**15, BACKWARD: 2**16}
+"""With channels side by side, each thread of the CPU adds its samples one by one in fp32. Over three million, outputs
+have been off by a quarter."""
+_SHORT_SUM, _MOST_DRIFT = 2**12, 2**-14
+_MOST_FROZEN_DEVIATIONS = 2**10
 
 
-def _drifts(problem: BatchNormProblem) -> bool:
-    """It adds these one by one in fp32. With three million samples, outputs have been off by a quarter."""
-    return problem.has_adjacent_channels and problem.x.dtype != torch.float64 and problem.samples > _LONGEST_PLAIN_SUM
+def _folds(problem: BatchNormProblem, device: Device) -> int | None:
+    """How many neighbouring samples to view as one with more channels, to keep sums short. None if no number fits."""
+    samples = problem.samples
+    is_safe = device.is_gpu or not problem.has_adjacent_channels or problem.x.dtype == torch.float64
+    if is_safe or samples <= _LONGEST_SUMS.get(problem.direction, samples):
+        return 1
+    least = samples // _SHORT_SUM
+    return next((folds for folds in range(least, 16 * least) if samples % folds == 0), None)
 
 
 class VendorBatchNorm(Vendor[BatchNormProblem]):
@@ -36,20 +48,21 @@ class VendorBatchNorm(Vendor[BatchNormProblem]):
             return "needs more than one sample a channel"
         if problem.x.numel > problem.x.span:
             return "would copy an expanded view"
-        if problem.direction == FORWARD and not device.is_gpu and _drifts(problem):
-            return f"loses the mean of more than {_LONGEST_PLAIN_SUM} samples in channels last on the CPU"
+        if not _folds(problem, device):
+            return "loses such long sums in channels last on the CPU"
+        if problem.direction == BACKWARD and not device.is_gpu and problem.samples // problem.x.shape[0] > LONGEST_RUN:
+            return f"loses sums of more than {LONGEST_RUN} neighbours on the CPU"
         if problem.direction == BACKWARD and not (problem.saved or problem.running):
             return "needs saved or running statistics"
-        if problem.direction == BACKWARD and problem.activation and not problem.y:
-            return "needs the activation's output"
         return None
 
     def preference(self, problem: BatchNormProblem, device: Device) -> float:
-        if problem.direction == FORWARD:  # its statistics lose their digits on data far from 0
-            return 0.1
-        # On a GPU, fusion saves passes over memory; and near 32-bit limits, cuDNN has refused problems.
-        is_fused = bool(problem.activation or problem.residual)
-        return 0.3 if device.is_gpu and (is_fused or problem.x.numel >= INT32_LIMIT // 2) else 0.9
+        if not device.is_gpu or device.why_no_kernels():
+            return 0.9
+        if problem.x.numel >= INT32_LIMIT // 2:  # cuDNN has refused such problems
+            return UNTRUSTED
+        # Fusion saves passes over memory, and nothing checks its statistics on a GPU.
+        return 0.3 if problem.activation or problem.residual or not problem.is_frozen else 0.9
 
     def error_allowance(self, problem: BatchNormProblem) -> float:
         """It scales x before it takes the mean away, and rounds between operators."""
@@ -61,15 +74,23 @@ class VendorBatchNorm(Vendor[BatchNormProblem]):
         specs = {name: problem.parameter(wide) for name, spec in problem.named_inputs.items() if len(spec.shape) == 1}
         specs |= {name: problem.result for name in problem.named_inputs if name not in specs}
         copied = {name: specs[name] for name, spec in problem.named_inputs.items() if spec != specs[name]}
+        if problem.updated and not device.is_gpu:  # they must outlast a first attempt
+            copied |= {name: specs[name] for name in RUNNING}
         compute, outputs = _backward if problem.direction == BACKWARD else _forward, list(problem.named_outputs)
         written_back = [(i, names[i]) for i in problem.updated if names[i] in copied]
+        own = next(solver for solver in passes.SOLVERS if solver.direction == problem.direction)
+        redo, folds = stand_in(own, problem, device), _folds(problem, device) or 1
+        samples, longest = problem.samples, _LONGEST_SUMS.get(problem.direction, 0)
         facts = problem.is_frozen, problem.activation, "dx" in outputs, "dscale" in outputs
 
         def function(*inputs: Any) -> Tensors:
-            given = dict(zip(names, inputs, strict=True))
+            given, checks = dict(zip(names, inputs, strict=True)), is_checked(device)
             for name, spec in copied.items():
-                given[name] = copy_as(given[name], spec)
-            results = compute(given, wide, *facts)
+                is_vector = len(spec.shape) == 1
+                given[name] = given[name].to(wide, copy=True) if is_vector else copy_as(given[name], spec)
+            is_long = checks and folds > 1 and samples > longest * torch.get_num_threads()
+            if not (results := compute(given, wide, checks, folds if is_long else 1, *facts)):
+                return redo(inputs)
             for position, name in written_back:
                 inputs[position].copy_(given[name])
             return [results[name] for name in outputs]
@@ -83,31 +104,99 @@ def _scale(given: dict[str, Any], wide: torch.dtype) -> Any:
     return given["scale"] if "scale" in given else x.new_ones(x.shape[1], dtype=wide)
 
 
-def _forward(given: dict[str, Any], wide: torch.dtype, is_frozen: bool, activation: Any, *_: bool) -> dict[str, Tensor]:
+def _folded(tensor: Tensor, folds: int) -> Tensor:
+    return tensor.movedim(1, -1).reshape(-1, folds * tensor.shape[1])
+
+
+def _is_far_from_zero(given: dict[str, Any]) -> bool:
+    """Frozen statistics are exact, so they may be further from 0 than `is_trusted` allows."""
+    mean, var = map(given.__getitem__, RUNNING)
+    return not var.addcmul(mean, mean, value=-(_MOST_FROZEN_DEVIATIONS**-2)).min().item() >= -given["eps"]
+
+
+def _train_folded(given: dict[str, Any], scale: Tensor, folds: int) -> Tensors:
+    """The output, the mean and invstd. It updates the running statistics."""
+    x, eps = given["x"], given["eps"]
+    unused = scale.new_zeros(2, folds * len(scale))  # their type decides that of the results
+    means, variances = (t.view(folds, -1) for t in torch.batch_norm_update_stats(_folded(x, folds), *unused, 0.0))
+    mean = means.mean(0)
+    var = variances.add_((means - mean).square_()).mean(0)
+    if "momentum" in given:
+        samples = x.numel() // len(scale)
+        for name, new in zip(RUNNING, (mean, var * (samples / (samples - 1))), strict=True):
+            given[name].mul_(1 - given["momentum"]).add_(new, alpha=given["momentum"])
+    y = torch.native_batch_norm(x, scale, given.get("bias"), mean, var, False, 0.0, eps)[0]
+    return y, mean, (var + eps).rsqrt_()
+
+
+def _forward(
+    given: dict[str, Any], wide: torch.dtype, checks: bool, folds: int, is_frozen: bool, activation: Any, *_: bool
+) -> dict[str, Tensor] | None:
+    """None if it cannot be trusted."""
+    if checks and is_frozen and _is_far_from_zero(given):
+        return None
     tensors = given["x"], _scale(given, wide), given.get("bias"), *map(given.get, RUNNING)
     arguments = *tensors, not is_frozen, given.get("momentum", 0.0), given["eps"]
-    if torch.compiler.is_compiling():
+    if folds > 1:
+        y, *saved = _train_folded(given, tensors[1], folds)
+    elif torch.compiler.is_compiling():
         y, *saved = aten.native_batch_norm(*arguments) if is_frozen else aten._native_batch_norm_legit(*arguments)
     else:
         y, *saved = _C._VariableFunctions._batch_norm_impl_index(*arguments, _C._get_cudnn_enabled())[:3]
+    if checks and not is_frozen and not is_trusted(*saved):
+        return None
     if "residual" in given:
         y = y.add_(given["residual"])
     return {"y": activation.value(y) if activation else y, SAVED[0]: saved[0], SAVED[1]: saved[1]}
 
 
+def _before_activation(given: dict[str, Any], scale: Tensor, is_frozen: bool, activation: Any) -> Tensor:
+    """The gradient there. Rounded to 16 bits, the activation's input might cross a kink, except that of a bare ReLU."""
+    x, dy = given["x"], given["dy"]
+    if not activation:
+        return dy  # type: ignore[no-any-return]
+    if (z := given.get("y")) is None:
+        x = x if activation == RELU and "residual" not in given else x.to(scale.dtype)
+        if is_frozen:
+            mean, var, eps = given["running_mean"], given["running_var"], given["eps"]
+        else:
+            scale, mean, var, eps = scale * given["saved_invstd"], given["saved_mean"], torch.ones_like(scale), 0.0
+        z = torch.native_batch_norm(x, scale, given.get("bias"), mean, var, False, 0.0, eps)[0]
+        z = z.add_(given["residual"]) if "residual" in given else z
+    return activation.gradient(z, dy.to(z.dtype)).to(dy.dtype)  # type: ignore[no-any-return]
+
+
 def _backward(
-    given: dict[str, Any], wide: torch.dtype, is_frozen: bool, activation: Any, wants_dx: bool, wants_parameters: bool
-) -> dict[str, Tensor]:
+    given: dict[str, Any],
+    wide: torch.dtype,
+    checks: bool,
+    folds: int,
+    is_frozen: bool,
+    activation: Any,
+    wants_dx: bool,
+    wants_parameters: bool,
+) -> dict[str, Tensor] | None:
+    """None if it cannot be trusted."""
+    if checks and not is_frozen and not is_trusted(given["saved_mean"], given["saved_invstd"]):
+        return None
     x, scale, eps = given["x"], _scale(given, wide), given["eps"]
-    dz = aten.threshold_backward(given["dy"], given["y"], 0) if activation else given["dy"]
+    dz = _before_activation(given, scale, is_frozen, activation)
     nothing = scale[:0] if is_frozen else None
     statistics = [given.get(name) for name in RUNNING] + [given.get(name, nothing) for name in SAVED]
+    differentiate, wants_sums = aten.native_batch_norm_backward.default, wants_parameters or folds > 1
     if x.is_cuda and not is_frozen and not torch.compiler.is_compiling() and _goes_to_cudnn(x, scale, eps):
-        results = aten.cudnn_batch_norm_backward(x, dz, scale, *statistics, eps, x.new_empty(0, dtype=torch.uint8))
+        dx, *sums = aten.cudnn_batch_norm_backward(x, dz, scale, *statistics, eps, x.new_empty(0, dtype=torch.uint8))
     else:
-        mask = [wants_dx, wants_parameters, wants_parameters]
-        results = aten.native_batch_norm_backward(dz, x, scale, *statistics, not is_frozen, eps, mask)
-    return dict(zip(("dx", "dscale", "dbias", "dresidual"), (*results, dz), strict=True))
+        dx, *sums = differentiate(dz, x, scale, *statistics, not is_frozen, eps, [wants_dx, wants_sums, wants_sums])
+    if folds > 1:  # the sums again, in short parts, tell whether dx rests on ones that have drifted
+        vectors = [each if each is None else each.repeat(folds) for each in (scale, *statistics)]
+        large = _folded(dz, folds), _folded(x, folds)
+        parts = torch.stack(differentiate(*large, *vectors, not is_frozen, eps, [False, True, True])[1:])
+        parts, plain = parts.view(2, folds, -1), torch.stack(sums)
+        sums = parts.sum(1)
+        if wants_dx and not is_frozen and ((plain - sums).abs_() > _MOST_DRIFT * parts.abs_().sum((0, 1))).any():
+            return None
+    return {"dx": dx, "dscale": sums[0], "dbias": sums[1], "dresidual": dz}
 
 
 def _goes_to_cudnn(x: Tensor, scale: Tensor, eps: float) -> bool:

@@ -1,4 +1,4 @@
-"""Local response normalisation as sums of shifted slices. PyTorch has no operator for it, so there is no vendor."""
+"""Local response normalisation as sums of shifted slices."""
 
 from __future__ import annotations
 

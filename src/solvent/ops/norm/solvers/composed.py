@@ -5,10 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from solvent.core.tensor_spec import Shape
 from solvent.ops.common.composition import Composition, Results
 from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
 from solvent.ops.common.standardizing import standardized
 from solvent.ops.norm.problem import NormProblem
+
+
+def _without_rounding(standard: Tensor, offset: Tensor, dims: Shape) -> Tensor:
+    """Takes off a mean that is small enough to come from the rounding of the saved one, `offset` deviations from 0."""
+    rest = standard.mean(dims, keepdim=True)
+    return standard.sub_(rest.where(rest.abs() <= offset.abs() * torch.finfo(offset.dtype).eps, 0))
 
 
 def _affine(standard: Tensor, given: Given) -> Tensor:
@@ -35,6 +42,8 @@ class Composed(Composition[NormProblem]):
         else:  # half of x - mean cannot overflow
             invstd = given["invstd"]
             standard = x * invstd if problem.rms else torch.add(given["mean"] / -2, x, alpha=0.5) * (2 * invstd)
+            if not problem.rms:
+                standard = _without_rounding(standard, given["mean"] * invstd, dims)
         if problem.activation:
             dz = problem.activation.gradient(_affine(standard, given), dz)
         g = dz * given["weight"] if problem.weight else dz

@@ -1,4 +1,4 @@
-"""PyTorch's own layer, RMS and group norm."""
+"""PyTorch's own layer, RMS and group norm. An activation runs as a separate operator."""
 
 from __future__ import annotations
 
@@ -12,59 +12,115 @@ from torch import Tensor
 from solvent.core.invoker import Tensors
 from solvent.core.tensor_spec import TensorSpec, layout_strides, sum_type
 from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
-from solvent.ops.common.vendor import FieldVendor, as_specified, rounds_twice
+from solvent.ops.common.norm_vendors import LONGEST_RUN, is_checked, is_trusted, stand_in
+from solvent.ops.common.pieces import piece_bytes
+from solvent.ops.common.vendor import Vendor, as_specified, field_preference, rounds_twice
 from solvent.ops.norm.problem import NormProblem
+from solvent.ops.norm.solvers import composed
 from solvent.runtime.device import Device
 
 aten = torch.ops.aten
-_MOST_DEVIATIONS = 4
+_MOST_DEVIATIONS_LAST = 4
+"""For channels last, where it takes the squared mean from the mean square."""
+_MOST_PIXELS_LAST, _MOST_ROWS = 2**14, 2**15
+"""On the CPU it adds these one by one: pixels in channels last, and rows for layer norm's parameters."""
 
 
-def as_in_pytorch(problem: NormProblem) -> Callable[..., Any]:
-    """For a forward problem that the vendor takes. It is given x, the residual, the weight, the bias and eps."""
-    sizes, groups = problem.x.shape[len(problem.free_dims) :], problem.groups
-    if problem.rms:
-        return lambda x, _, weight, bias, eps: torch.rms_norm(x, sizes, weight, eps)
-    if groups and problem.contiguous:
-        return lambda x, _, weight, bias, eps: torch.group_norm(x.contiguous(), groups, weight, bias, eps)
-    if groups:
-        return lambda x, _, weight, bias, eps: torch.group_norm(x, groups, weight, bias, eps)
-    if problem.residual:
-        return lambda x, residual, *rest: (torch.layer_norm(total := x + residual, sizes, *rest), total)
-    return lambda x, _, weight, bias, eps: torch.layer_norm(x, sizes, weight, bias, eps)
-
-
-class VendorNorm(FieldVendor[NormProblem]):
+class VendorNorm(Vendor[NormProblem]):
     def refusal(self, problem: NormProblem, device: Device) -> str | None:
-        is_plain_rms = not (problem.groups or problem.bias or problem.residual or problem.saved)
-        is_plain_rms &= problem.direction == FORWARD and problem.weight in (None, problem.x.dtype)
-        if problem.activation or (problem.rms and not is_plain_rms):
+        if problem.rms and (problem.groups or problem.bias or problem.residual or problem.direction == BACKWARD):
             return "has no operator for it"
         rows = problem.frames["x"]
         if all(rows.shape[dim] == 1 or not rows.strides[dim] for dim in problem.dims):
             return "does not give 0 for a row that repeats one element"
-        if device.is_gpu and {problem.weight, problem.bias} - {None, problem.x.dtype}:
-            return "needs parameters of x's type"
-        if device.is_gpu and problem.groups and problem.x.dtype.itemsize == 2:
-            return "keeps its statistics in 16 bits"
+        if problem.direction == BACKWARD and not device.is_gpu and _run(problem) > LONGEST_RUN:
+            return f"loses sums of more than {LONGEST_RUN} neighbours on the CPU"
         return None
+
+    def preference(self, problem: NormProblem, device: Device) -> float:
+        return field_preference(device)
 
     def error_allowance(self, problem: NormProblem) -> float:
         """It takes x and the mean apart, so an offset costs digits; and it may round sums to 16 bits on their way."""
         offset = 2**12 * torch.finfo(sum_type(problem.x.dtype)).eps
         return offset + rounds_twice(problem) * (problem.direction == BACKWARD or problem.rms)
 
-    def compute(self, problem: NormProblem, given: Given) -> Tensors:
-        x, shape = given["x"], problem.x.shape
-        if problem.rms:
-            return (as_in_pytorch(problem)(x, None, given.get("weight"), None, given["eps"]),)
-        sizes = shape[1:2] if problem.groups else shape[len(problem.free_dims) :]
+    def function(self, problem: NormProblem, device: Device) -> Callable[..., Tensors]:
+        names, outputs = [*problem.named_inputs, *problem.scalars], problem.named_outputs
+        compute = _forward if problem.direction == FORWARD else _backward
+        redo = stand_in(composed.SOLVERS[problem.direction == BACKWARD], problem, device)
+        wide, sizes = sum_type(problem.x.dtype), _sizes(problem)
+        data_type = wide if _needs_widening(problem, device) else problem.x.dtype
         # On the CPU, only fp32 parameters get fp32 statistics.
-        dtype = sum_type(x.dtype) if x.is_cpu else x.dtype
-        weight = given["weight"].to(dtype) if problem.weight else x.new_ones(sizes, dtype=dtype)
-        bias = given["bias"].to(dtype) if "bias" in given else torch.zeros_like(weight)
-        found = (_forward if problem.direction == FORWARD else _backward)(problem, given, weight, bias)
-        return [found[name].view(spec.shape) for name, spec in problem.named_outputs.items()]
+        parameter_type = data_type if device.is_gpu or problem.rms else wide
+
+        def function(*inputs: Any) -> Tensors:
+            given = dict(zip(names, inputs, strict=True))
+            x = given["x"]
+            if problem.residual and problem.direction == FORWARD:
+                given["sum"] = x = x + given["residual"]
+            given["x"] = x.to(data_type)
+            weight = given["weight"].to(parameter_type) if problem.weight else x.new_ones(sizes, dtype=parameter_type)
+            bias = given["bias"].to(parameter_type) if "bias" in given else torch.zeros_like(weight)
+            found = compute(problem, device, given, weight, bias)
+            return [found[name].view(spec.shape) for name, spec in outputs.items()] if found else redo(inputs)
+
+        return function
+
+
+def with_autograd(problem: NormProblem, device: Device, own: Callable[..., Any]) -> Callable[..., Any]:
+    """What leaves a forward problem that the vendor takes to PyTorch's autograd, where that is right too.
+
+    Like `own`, which runs the other cases, it is given x, the residual, the weight, the bias and eps.
+    """
+    # PyTorch wants one type for all, and its group norm a weight with a bias.
+    if {problem.weight, problem.bias} - {None, problem.x.dtype} or (
+        problem.groups and problem.bias and not problem.weight
+    ):
+        return own
+    if not (device.is_gpu or problem.rms or _is_right_on_the_cpu(problem)):
+        return own
+    y_spec, activation = problem.y, problem.activation
+
+    def run(x: Tensor, residual: Any, weight: Any, bias: Any, eps: float) -> Any:
+        total = x if residual is None else (x + residual).contiguous()
+        y, mean, invstd = _normalized(problem, total.contiguous(), weight, bias, eps)
+        if not (device.is_gpu or is_trusted(mean if mean is None else mean.detach(), invstd.detach())):
+            return own(x, residual, weight, bias, eps)
+        y = activation.value(y) if activation else y
+        y = y if y_spec.is_channels_first else as_specified(y, y_spec)
+        return y if residual is None else (y, total)
+
+    return run
+
+
+def _is_right_on_the_cpu(problem: NormProblem) -> bool:
+    """Its own backward pass would get 16-bit statistics, add long sums as they come, or misread the layout."""
+    if problem.x.dtype.itemsize == 2 or _run(problem) > LONGEST_RUN:
+        return False
+    if not problem.groups:
+        return problem.x.numel // problem.length <= _MOST_ROWS
+    # With one channel or one pixel, PyTorch goes by strides that a spec does not keep, and may crash the process.
+    return problem.y.is_channels_first and 1 not in (problem.x.shape[1], _run(problem))
+
+
+def _needs_widening(problem: NormProblem, device: Device) -> bool:
+    """On a GPU its parameters must have x's type, in which group norm also keeps its statistics."""
+    is_mixed = bool({problem.weight, problem.bias} - {None, problem.x.dtype})
+    return bool(problem.activation or (is_mixed and problem.rms) or (device.is_gpu and (is_mixed or problem.groups)))
+
+
+def _sizes(problem: NormProblem) -> tuple[int, ...]:
+    return problem.x.shape[1:2] if problem.groups else problem.x.shape[len(problem.free_dims) :]
+
+
+def _run(problem: NormProblem) -> int:
+    """The elements of a row, or of one channel of an image."""
+    return math.prod(problem.x.shape[2:]) if problem.groups else problem.length
+
+
+def _group_sizes(problem: NormProblem) -> tuple[Any, ...]:
+    return *problem.x.shape[:2], _run(problem), problem.groups
 
 
 def _packed(tensor: Tensor, channels_last: bool) -> Tensor:
@@ -73,48 +129,69 @@ def _packed(tensor: Tensor, channels_last: bool) -> Tensor:
     return as_specified(tensor, spec).as_strided(spec.shape, layout_strides(spec.shape, channels_last))
 
 
-def _may_stay_last(problem: NormProblem, x: Tensor) -> bool:
+def _may_stay_last(problem: NormProblem, device: Device) -> bool:
     """Only the CPU has a group norm for channels last."""
-    return x.is_cpu and not problem.outputs[0].is_channels_first
+    return not (device.is_gpu or problem.y.is_channels_first) and _run(problem) <= _MOST_PIXELS_LAST
 
 
-def _is_centered(mean: Tensor, invstd: Tensor) -> bool:
-    """Whether group norm's form for channels last can be trusted.
-
-    It takes the squared mean from the mean square, and so loses the variance of data that is far from zero.
-    """
-    return bool((mean * invstd).abs().max() <= _MOST_DEVIATIONS)
-
-
-def _group_sizes(problem: NormProblem) -> tuple[Any, ...]:
-    return *problem.x.shape[:2], math.prod(problem.x.shape[2:]), problem.groups
-
-
-def _forward(problem: NormProblem, given: Given, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
-    x = given["x"] + given["residual"] if problem.residual else given["x"]
-    if problem.groups:
-        arguments = weight, bias, *_group_sizes(problem), given["eps"]
-        is_last = _may_stay_last(problem, x)
-        found = aten.native_group_norm.default(_packed(x, is_last), *arguments)
-        if is_last and not _is_centered(*found[1:]):
-            found = aten.native_group_norm.default(_packed(x, False), *arguments)
-    else:
-        found = torch.native_layer_norm(x, weight.shape, weight, bias, given["eps"])
-    return dict(zip(("y", "mean", "invstd", "sum"), (*found, x), strict=True))
+def _normalized(problem: NormProblem, x: Tensor, weight: Any, bias: Any, eps: float) -> tuple[Tensor, Any, Tensor]:
+    """The result, the mean unless it is RMS norm, and invstd."""
+    if problem.rms:
+        y, invstd = torch._fused_rms_norm(x, _sizes(problem), weight, eps)
+        return y, None, invstd
+    if problem.groups:  # it would read strided parameters as if they were packed
+        weight, bias = (each if each is None else each.contiguous() for each in (weight, bias))
+        return torch.native_group_norm(x, weight, bias, *_group_sizes(problem), eps)  # type: ignore[call-arg]
+    return torch.native_layer_norm(x, _sizes(problem), weight, bias, eps)
 
 
-def _backward(problem: NormProblem, given: Given, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
-    x, dy, mean, invstd = (given[name] for name in ("x", "dy", "mean", "invstd"))
+def _forward(problem: NormProblem, device: Device, given: Given, weight: Tensor, bias: Tensor) -> Given | None:
+    x, eps, is_last = given["x"], given["eps"], _may_stay_last(problem, device)
+    y, mean, invstd = _normalized(problem, _packed(x, is_last) if problem.groups else x, weight, bias, eps)
+    if is_checked(device) and not (is_last and is_trusted(mean, invstd, _MOST_DEVIATIONS_LAST)):
+        if is_last:
+            y, mean, invstd = _normalized(problem, _packed(x, False), weight, bias, eps)
+        if not is_trusted(mean, invstd):
+            return None
+    y = problem.activation.value(y) if problem.activation else y
+    return {"y": y, "mean": mean, "invstd": invstd, "sum": given.get("sum")}
+
+
+def _backward(problem: NormProblem, device: Device, given: Given, weight: Tensor, bias: Tensor) -> Given | None:
+    x, dy, mean, invstd = given["x"], given["dy"].to(given["x"].dtype), given["mean"], given["invstd"]
+    is_last = _may_stay_last(problem, device)
+    if is_checked(device) and not (is_last and is_trusted(mean, invstd, _MOST_DEVIATIONS_LAST)):
+        is_last = False
+        if not is_trusted(mean, invstd):
+            return None
+    if problem.activation:
+        shape = problem.framed("weight", TensorSpec.dense(weight.shape, weight.dtype)).shape
+        z = torch.addcmul(bias.view(shape), (x.view(problem.frame) - mean).mul_(invstd), weight.view(shape))
+        dy = problem.activation.gradient(z.reshape(x.shape), dy)
     mask = [name in problem.named_outputs for name in ("dx", "dweight", "dbias")]
     if problem.groups:
-        is_last = _may_stay_last(problem, x) and _is_centered(mean, invstd)
         tensors = _packed(dy, is_last), _packed(x, is_last), mean.flatten(1), invstd.flatten(1), weight
-        dx, dweight, dbias = aten.native_group_norm_backward.default(*tensors, *_group_sizes(problem), mask)
+        found = aten.native_group_norm_backward.default(*tensors, *_group_sizes(problem), mask)
+    elif is_checked(device) and any(mask[1:]) and (x.dtype.itemsize == 2 or mean.numel() > _MOST_ROWS):
+        found = _by_pieces(dy, x, mean, invstd, weight, bias, piece_bytes(device))
     else:
-        dx, dweight, dbias = aten.native_layer_norm_backward.default(
-            dy, x, weight.shape, mean, invstd, weight, bias, mask
-        )
+        found = aten.native_layer_norm_backward.default(dy, x, weight.shape, mean, invstd, weight, bias, mask)
+    dx, dweight, dbias = found
     return {"dx": dx.add_(given["residual"]) if problem.residual else dx, "dweight": dweight, "dbias": dbias}
+
+
+def _by_pieces(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor, bias: Tensor, size: int) -> Tensors:
+    """Layer norm's gradients from a few rows at a time, widened. It adds rows one by one, and in the data's type."""
+    dx, sums = x.new_empty(x.shape), weight.new_zeros(2, *weight.shape, dtype=torch.float64)
+    rows = max(1, min(_MOST_ROWS, size // 4 // weight.nbytes))
+    pieces = (tensor.reshape(-1, *weight.shape).split(rows) for tensor in (dx, dy, x))
+    statistics = (tensor.flatten().split(rows) for tensor in (mean, invstd))
+    for out, gradient, data, *saved in zip(*pieces, *statistics, strict=True):
+        tensors = gradient.to(weight.dtype), data.to(weight.dtype), weight.shape, *saved, weight, bias
+        found = aten.native_layer_norm_backward.default(*tensors, [True] * 3)
+        out.copy_(found[0])
+        sums += torch.stack(found[1:])
+    return dx, *sums
 
 
 SOLVERS = (VendorNorm("norm.vendor.fwd", FORWARD), VendorNorm("norm.vendor.bwd", BACKWARD))
