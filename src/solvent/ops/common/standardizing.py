@@ -20,7 +20,7 @@ def peak_of(x: Tensor, dims: Shape) -> Tensor:
     return torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
 
 
-def inverse_deviation(variance: Tensor, factor: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def inverse_deviation(variance: Tensor, factor: Tensor, eps: Tensor | float) -> tuple[Tensor, Tensor]:
     """Invstd of x times `factor`, from its variance, and invstd of x. A constant x takes eps unscaled for both."""
     factor = torch.where(variance == 0, 1, factor)
     scaled = (variance + eps * factor * factor).rsqrt()

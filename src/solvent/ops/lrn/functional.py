@@ -18,6 +18,7 @@ from solvent.ops.common.field_problem import FORWARD
 from solvent.ops.common.operation import Operation
 from solvent.ops.lrn.problem import LrnProblem
 from solvent.ops.lrn.solvers.vendor import as_in_pytorch
+from solvent.runtime.device import describe
 
 
 def local_response_norm(
@@ -41,7 +42,7 @@ def _resolve(
     if has_no_work(x):
         return lambda x, *_: x.clone(), True
     problem = LrnProblem(FORWARD, TensorSpec.of(x), integer(size, "size"), bool(within))
-    if goes_to_pytorch(problem, x.device, settings):
+    if describe(x.device).is_gpu and goes_to_pytorch(problem, x.device, settings):
         return functools.partial(as_in_pytorch, problem), True
     return Operation(problem, {"x": x}, settings).resolved()
 

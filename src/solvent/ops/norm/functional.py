@@ -184,12 +184,13 @@ def _resolve_instance(
 
     def tracking(x: Tensor, _: None, weight: Any, bias: Any, mean: Any, var: Any, eps: float, momentum: float) -> Any:
         """As in PyTorch, a batch norm with a channel for each instance. Invstd would not tell a variance below eps."""
-        vectors = weight, bias, mean.detach(), var.detach()
-        weight, bias, *updated = (t if t is None else t.to(sum_type(x.dtype)).repeat(x.shape[0]) for t in vectors)
+        vectors: list[Any] = [weight, bias, mean.detach(), var.detach()]
+        vectors = [t if t is None else t.to(sum_type(x.dtype)).repeat(x.shape[0]) for t in vectors]
+        weight, bias, means, variances = vectors
         with applied(settings):
-            y = batch_norm(x.contiguous().view(1, -1, length), *updated, weight, bias, True, momentum, eps)
+            y = batch_norm(x.contiguous().view(1, -1, length), means, variances, weight, bias, True, momentum, eps)
         with torch.no_grad():
-            for running, each in zip((mean, var), updated, strict=True):
+            for running, each in zip((mean, var), (means, variances), strict=True):
                 running.copy_((each.view(x.shape[:2]) / x.shape[0]).sum(0))
         return y.view(x.shape)
 

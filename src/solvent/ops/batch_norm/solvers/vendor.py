@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,21 +20,25 @@ from solvent.runtime.launch import INT32_LIMIT
 
 aten = torch.ops.aten
 _C: Any = torch._C
-_LONGEST_SUMS = {FORWARD: 2**15, BACKWARD: 2**16}
+_SHORT_SUM, _LONG_SUM = 2**9, 2**16
 """With channels side by side, each thread of the CPU adds its samples one by one in fp32. Over three million, outputs
-have been off by a quarter."""
-_SHORT_SUM, _MOST_DRIFT = 2**12, 2**-14
+have been off by a quarter, and one large value among a few thousand costs three digits."""
+_LEAST_FOLDS, _MOST_DRIFT = 8, 2**-16
 _MOST_FROZEN_DEVIATIONS = 2**10
 
 
-def _folds(problem: BatchNormProblem, device: Device) -> int | None:
-    """How many neighbouring samples to view as one with more channels, to keep sums short. None if no number fits."""
-    samples = problem.samples
-    is_safe = device.is_gpu or not problem.has_adjacent_channels or problem.x.dtype == torch.float64
-    if is_safe or samples <= _LONGEST_SUMS.get(problem.direction, samples):
-        return 1
-    least = samples // _SHORT_SUM
-    return next((folds for folds in range(least, 16 * least) if samples % folds == 0), None)
+def _needs_short_sums(problem: BatchNormProblem, threads: int) -> bool:
+    """Only the statistics of fp32 data are fine enough to show the error of a sum that is not long."""
+    if not problem.has_adjacent_channels or problem.x.dtype == torch.float64 or problem.direction == INFERENCE:
+        return False
+    is_fine = problem.direction == FORWARD and problem.x.dtype == torch.float32
+    return problem.samples > (2 * _SHORT_SUM if is_fine else _LONG_SUM * threads)
+
+
+def _folds(problem: BatchNormProblem) -> int:
+    """How many neighbouring samples to view as one with more channels, to keep sums short. 0 if no number fits."""
+    least = max(_LEAST_FOLDS, min(problem.samples // _SHORT_SUM, math.isqrt(problem.samples) // 8))
+    return next((folds for folds in range(least, 16 * least) if problem.samples % folds == 0), 0)
 
 
 class VendorBatchNorm(Vendor[BatchNormProblem]):
@@ -48,9 +53,10 @@ class VendorBatchNorm(Vendor[BatchNormProblem]):
             return "needs more than one sample a channel"
         if problem.x.numel > problem.x.span:
             return "would copy an expanded view"
-        if not _folds(problem, device):
+        if not device.is_gpu and _needs_short_sums(problem, 1) and not _folds(problem):
             return "loses such long sums in channels last on the CPU"
-        if problem.direction == BACKWARD and not device.is_gpu and problem.samples // problem.x.shape[0] > LONGEST_RUN:
+        run = 1 if problem.has_adjacent_channels else problem.samples // problem.x.shape[0]
+        if problem.direction == BACKWARD and not device.is_gpu and run > LONGEST_RUN:
             return f"loses sums of more than {LONGEST_RUN} neighbours on the CPU"
         if problem.direction == BACKWARD and not (problem.saved or problem.running):
             return "needs saved or running statistics"
@@ -79,8 +85,7 @@ class VendorBatchNorm(Vendor[BatchNormProblem]):
         compute, outputs = _backward if problem.direction == BACKWARD else _forward, list(problem.named_outputs)
         written_back = [(i, names[i]) for i in problem.updated if names[i] in copied]
         own = next(solver for solver in passes.SOLVERS if solver.direction == problem.direction)
-        redo, folds = stand_in(own, problem, device), _folds(problem, device) or 1
-        samples, longest = problem.samples, _LONGEST_SUMS.get(problem.direction, 0)
+        redo, folds = stand_in(own, problem, device), _folds(problem)
         facts = problem.is_frozen, problem.activation, "dx" in outputs, "dscale" in outputs
 
         def function(*inputs: Any) -> Tensors:
@@ -88,7 +93,7 @@ class VendorBatchNorm(Vendor[BatchNormProblem]):
             for name, spec in copied.items():
                 is_vector = len(spec.shape) == 1
                 given[name] = given[name].to(wide, copy=True) if is_vector else copy_as(given[name], spec)
-            is_long = checks and folds > 1 and samples > longest * torch.get_num_threads()
+            is_long = checks and _needs_short_sums(problem, torch.get_num_threads())
             if not (results := compute(given, wide, checks, folds if is_long else 1, *facts)):
                 return redo(inputs)
             for position, name in written_back:
@@ -110,17 +115,21 @@ def _folded(tensor: Tensor, folds: int) -> Tensor:
 
 def _is_far_from_zero(given: dict[str, Any]) -> bool:
     """Frozen statistics are exact, so they may be further from 0 than `is_trusted` allows."""
-    mean, var = map(given.__getitem__, RUNNING)
+    mean, var = (given[name] for name in RUNNING)
     return not var.addcmul(mean, mean, value=-(_MOST_FROZEN_DEVIATIONS**-2)).min().item() >= -given["eps"]
 
 
-def _train_folded(given: dict[str, Any], scale: Tensor, folds: int) -> Tensors:
-    """The output, the mean and invstd. It updates the running statistics."""
+def _train_folded(given: dict[str, Any], scale: Tensor, folds: int) -> Tensors | None:
+    """The output, the mean and invstd, with the running statistics updated. None if one fold outweighs the rest."""
     x, eps = given["x"], given["eps"]
-    unused = scale.new_zeros(2, folds * len(scale))  # their type decides that of the results
-    means, variances = (t.view(folds, -1) for t in torch.batch_norm_update_stats(_folded(x, folds), *unused, 0.0))
+    unused = scale.new_zeros(2, folds * len(scale))  # running statistics, whose type decides that of the results
+    means, variances = (
+        t.view(folds, -1) for t in torch.batch_norm_update_stats(_folded(x, folds), unused[0], unused[1], 0.0)
+    )
     mean = means.mean(0)
     var = variances.add_((means - mean).square_()).mean(0)
+    if (variances.amax(0) > (var + eps) * (0.9 * folds)).any():
+        return None
     if "momentum" in given:
         samples = x.numel() // len(scale)
         for name, new in zip(RUNNING, (mean, var * (samples / (samples - 1))), strict=True):
@@ -135,15 +144,18 @@ def _forward(
     """None if it cannot be trusted."""
     if checks and is_frozen and _is_far_from_zero(given):
         return None
-    tensors = given["x"], _scale(given, wide), given.get("bias"), *map(given.get, RUNNING)
+    scale = _scale(given, wide)
+    tensors = given["x"], scale, given.get("bias"), *map(given.get, RUNNING)
     arguments = *tensors, not is_frozen, given.get("momentum", 0.0), given["eps"]
     if folds > 1:
-        y, *saved = _train_folded(given, tensors[1], folds)
+        if not (found := _train_folded(given, scale, folds)):
+            return None
+        y, *saved = found
     elif torch.compiler.is_compiling():
         y, *saved = aten.native_batch_norm(*arguments) if is_frozen else aten._native_batch_norm_legit(*arguments)
     else:
         y, *saved = _C._VariableFunctions._batch_norm_impl_index(*arguments, _C._get_cudnn_enabled())[:3]
-    if checks and not is_frozen and not is_trusted(*saved):
+    if checks and not is_frozen and not is_trusted(saved[0], saved[1]):
         return None
     if "residual" in given:
         y = y.add_(given["residual"])

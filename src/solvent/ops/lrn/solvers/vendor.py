@@ -1,16 +1,23 @@
-"""PyTorch's own local response norm, which is several operators, for a GPU that gets no kernels."""
+"""PyTorch's own local response norm, which is several operators."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from solvent.core.invoker import Tensors
-from solvent.ops.common.field_problem import FORWARD, Given
-from solvent.ops.common.vendor import FieldVendor, as_specified
+from solvent.core.solver import UNTRUSTED
+from solvent.ops.common.field_problem import FORWARD
+from solvent.ops.common.norm_vendors import is_checked, stand_in
+from solvent.ops.common.vendor import Vendor, as_specified
 from solvent.ops.lrn.problem import LrnProblem
+from solvent.ops.lrn.solvers import composed
 from solvent.runtime.device import Device
+
+_LARGEST = 2.0**32
 
 
 def as_in_pytorch(problem: LrnProblem, x: Tensor, alpha: float, beta: float, k: float) -> Tensor:
@@ -19,16 +26,23 @@ def as_in_pytorch(problem: LrnProblem, x: Tensor, alpha: float, beta: float, k: 
     return as_specified(F.local_response_norm(wide, problem.size, alpha, beta, k), problem.y)
 
 
-class VendorLrn(FieldVendor[LrnProblem]):
+class VendorLrn(Vendor[LrnProblem]):
     def refusal(self, problem: LrnProblem, device: Device) -> str | None:
-        if problem.within:
-            return "has no window within channels"
-        if not (device.is_gpu and device.why_no_kernels()):
-            return "is only for a GPU without kernels"
-        return None
+        return "has no window within channels" if problem.within else None
 
-    def compute(self, problem: LrnProblem, given: Given) -> Tensors:
-        return (as_in_pytorch(problem, *(given[name] for name in ("x", *problem.scalars))),)
+    def preference(self, problem: LrnProblem, device: Device) -> float:
+        """Its squares may overflow, and elsewhere Solvent's own solvers make far fewer passes."""
+        return 0.8 if device.is_gpu and device.why_no_kernels() else UNTRUSTED
+
+    def function(self, problem: LrnProblem, device: Device) -> Callable[..., Tensors]:
+        redo = stand_in(composed.SOLVERS[0], problem, device)
+
+        def function(x: Tensor, *scalars: float) -> Tensors:
+            if is_checked(device) and not x.abs().max().item() < _LARGEST:
+                return redo((x, *scalars))
+            return (as_in_pytorch(problem, x, *scalars),)
+
+        return function
 
 
 SOLVERS = (VendorLrn("lrn.vendor.fwd", FORWARD),)
