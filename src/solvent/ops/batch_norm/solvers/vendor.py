@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,7 @@ from solvent.runtime.launch import INT32_LIMIT
 
 aten = torch.ops.aten
 _C: Any = torch._C
-_SHORT_SUM, _LONG_SUM = 2**9, 2**16
+_SHORT_SUM, _LONG_SUM = 2**10, 2**16
 """With channels side by side, each thread of the CPU adds its samples one by one in fp32. Over three million, outputs
 have been off by a quarter, and one large value among a few thousand costs three digits."""
 _LEAST_FOLDS, _MOST_DRIFT = 8, 2**-16
@@ -32,12 +31,12 @@ def _needs_short_sums(problem: BatchNormProblem, threads: int) -> bool:
     if not problem.has_adjacent_channels or problem.x.dtype == torch.float64 or problem.direction == INFERENCE:
         return False
     is_fine = problem.direction == FORWARD and problem.x.dtype == torch.float32
-    return problem.samples > (2 * _SHORT_SUM if is_fine else _LONG_SUM * threads)
+    return problem.samples > (_SHORT_SUM if is_fine else _LONG_SUM * threads)
 
 
 def _folds(problem: BatchNormProblem) -> int:
     """How many neighbouring samples to view as one with more channels, to keep sums short. 0 if no number fits."""
-    least = max(_LEAST_FOLDS, min(problem.samples // _SHORT_SUM, math.isqrt(problem.samples) // 8))
+    least = max(_LEAST_FOLDS, problem.samples // _SHORT_SUM)
     return next((folds for folds in range(least, 16 * least) if problem.samples % folds == 0), 0)
 
 
