@@ -118,7 +118,8 @@ class VendorConvolution(Solver[ConvProblem]):
         def checked(*operands: Any) -> torch.Tensor:
             if not (result := once(*operands)).sum().isnan():
                 return result
-            return once(*[each if each is None else each.float() for each in operands]).to(result.dtype)
+            wide: list[Any] = [each if each is None else each.float() for each in operands]
+            return once(*wide).to(result.dtype)
 
         summed = problem.inputs[0].shape[1] // problem.groups
         is_checked = direction != BACKWARD_WEIGHTS and reads_too_far(problem.dtype, summed, device.is_gpu)
