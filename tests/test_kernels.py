@@ -40,10 +40,13 @@ MATRIX_INSTRUCTIONS = {
     "gfx1100": "v_wmma",
     "gfx1201": "v_wmma",
 }
+MATRIX_UNITS = set(MATRIX_INSTRUCTIONS.values()) - {"v_dot2"}
 
 
 @pytest.mark.parametrize("arch", MATRIX_INSTRUCTIONS)
 def test_kernels_compile_and_fit_the_chip(arch):
+    if cause := device.target(arch).why_no_kernels():
+        pytest.skip(cause)
     result = run_python(ROOT / "tests" / "compile_for.py", arch, **QUICK_COMPILING)
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines()]
@@ -72,7 +75,7 @@ def test_kernels_compile_and_fit_the_chip(arch):
             assert (record["lds"], record["uses_lds"]) == (0, False), record
         if record["kernel"].startswith("strip") and " fp16 " in record["problem"]:
             is_on_matrix_units = ".grouped." in record["solver"] and arch != "gfx1030"
-            assert bool({"mma.sync", "wgmma", "v_mfma", "v_wmma"} & {*record["features"]}) == is_on_matrix_units, record
+            assert bool(MATRIX_UNITS & {*record["features"]}) == is_on_matrix_units, record
             if record["kernel"] == "strip_data" and arch.startswith("sm") and "x12x12" not in record["problem"]:
                 assert record["wide_stores"], record
             # On vector units, a lane's values never leave its thread.
