@@ -46,6 +46,17 @@ def mend():
         """A constant times a tensor would be a constant that holds a tensor."""
         return value if isinstance(value, tl.tensor) else object.__new__(cls)
 
+    def with_plain_mask(access, place):
+        """A mask that a scalar comparison went into can be held as integers, which Triton 3.9 refuses."""
+
+        def masked(*arguments):
+            mask = TensorHandle(arguments[place].data.astype(bool, copy=False), tl.int1)
+            return access(*arguments[:place], mask, *arguments[place + 1 :])
+
+        return masked
+
+    InterpreterBuilder.create_masked_load = with_plain_mask(InterpreterBuilder.create_masked_load, 2)
+    InterpreterBuilder.create_masked_store = with_plain_mask(InterpreterBuilder.create_masked_store, 3)
     tl.constexpr.__new__ = new_constant
     tl.constexpr.__len__ = lambda self: len(self.value)  # the compiler unwraps the argument of `len`
     tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)  # a loop counts in plain ints here

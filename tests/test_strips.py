@@ -110,6 +110,8 @@ def test_a_nan_stays_in_its_image_and_its_tile_of_channels(layer, layout):
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942", "gfx1030"])
 def test_every_layer_has_configs_within_the_workspace_limit(arch):
     chip = device.target(arch, 100)
+    if cause := chip.why_no_kernels():
+        pytest.skip(cause)
     layers = [
         "x=1x512x2000000{} w=512x1x31 groups=512",
         "x=64x1024x7x7{} w=1024x1x31x31 padding=15 groups=1024",
