@@ -143,12 +143,12 @@ def test_every_shipped_record_is_whole_and_its_winner_is_chosen(caplog, primitiv
     records = shipped_records(primitive)
     assert len(records) > 40
     everything = Options(switches=(("vendor", True), ("conv.winograd", True), ("conv.fft", True)))
-    unchecked = "batch_norm.vendor.fwd", "batch_norm.vendor.bwd"
     for record in records:
         knowledge = Knowledge(parse_problem(record.problem), H100, everything)
         best = knowledge.ranking()[0]
-        # PyTorch's statistics are not stable, so its speed alone must not make it the default.
-        least = min(e.seconds for e in record.entries if e.seconds and e.solver not in unchecked)
+        # Its speed alone must not bring back a vendor that has stepped back, as from unchecked statistics.
+        leads = knowledge.defaults[0].solver.family == "vendor"
+        least = min(e.seconds for e in record.entries if e.seconds and (leads or ".vendor." not in e.solver))
         expected = len(record.entries), "system-db", least
         assert (len(knowledge.entries), best.source, best.seconds) == expected, record.problem
     assert not caplog.text

@@ -107,6 +107,21 @@ def test_by_default_an_infinity_stays_in_its_group(channels, layout, shipped):
         assert int(result.isinf().sum()) == int((~result.isfinite()).sum()) == 9 * channels
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("channels", "stride"), [(32, 1), (64, 2)])
+def test_by_default_an_infinity_stays_in_its_taps_and_pixels(channels, stride, shipped):
+    x = torch.ones(4, channels, 14, 14, dtype=torch.float16, device=DEVICE.torch_device)
+    x[2, -1, -1, -1] = math.inf
+    w = x.new_ones(channels, channels, 3, 3).requires_grad_()
+    with solvent.options(vendor=True):
+        y = solvent.functional.conv2d(x.requires_grad_(), w, stride=stride)
+    gradient = torch.full_like(y, 2**-10)
+    (dw,) = torch.autograd.grad(y, w, gradient, retain_graph=True)
+    gradient[1, 0, 2, 2] = math.inf
+    (dx,) = torch.autograd.grad(y, x, gradient)
+    assert [int((~each.isfinite()).sum()) for each in (dw, dx)] == [channels * (stride == 1), 9 * channels]
+
+
 @pytest.mark.parametrize("is_autocast", [False, True])
 def test_by_default_an_infinity_stays_in_its_pixel_on_the_cpu(is_autocast):
     """oneDNN reads past an odd number of channels."""

@@ -57,6 +57,16 @@ def reads_too_far(dtype: torch.dtype, channels: int, is_gpu: bool) -> bool:
     return dtype.itemsize == 2 and channels % 2 == 1 and not is_gpu
 
 
+def _fills_tiles_with_zeros(problem: ConvProblem) -> bool:
+    """Where cuDNN has been seen to turn an infinity into NaN in other groups, pixels or taps."""
+    width = max(problem.w.shape[0] // problem.groups, problem.w.shape[1])
+    if problem.direction != BACKWARD_WEIGHTS and problem.groups > 1 and 1 < width < 16:
+        return problem.dtype != torch.float64
+    is_strided_backward = problem.direction == BACKWARD_DATA and max(problem.stride) > 1
+    is_exposed = is_strided_backward or problem.direction == BACKWARD_WEIGHTS
+    return is_exposed and problem.taps > 1 and problem.dtype.itemsize == 2
+
+
 class VendorConvolution(Solver[ConvProblem]):
     allocates_outputs = True
 
@@ -73,6 +83,8 @@ class VendorConvolution(Solver[ConvProblem]):
         # Near 32-bit limits vendors have returned zeros, and asked for many times the tensors' memory.
         if device.is_gpu and max(problem.x.numel, problem.y.numel) >= INT32_LIMIT // 2:
             return UNTRUSTED
+        if kernels_lead(device) and _fills_tiles_with_zeros(problem):
+            return 0.25
         # Kernels save its passes over the output. With groups, their half-empty tiles can cost far more than those.
         # It adds a bias in such a pass too, which is known to cost it its lead where ours are about as fast.
         has_passes = problem.is_fused or (problem.bias and kernels_lead(device) and problem.dtype.itemsize == 2)
