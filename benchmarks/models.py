@@ -9,7 +9,7 @@ Each workload gets a process. They compile side by side, and are then timed one 
 
 import argparse
 import contextlib
-import itertools
+import gc
 import json
 import multiprocessing
 import os
@@ -24,19 +24,33 @@ from typing import Any
 import torch
 from timing import gpu_ms, median_wall_ms, wall_ms
 from torch._inductor import cudagraph_trees
-from workloads import SIDES, WORKLOADS, Step, instance_of, step_of
+from workloads import SIDES, WORKLOADS, Step, Workload, instance_of, step_of
 
 _WARM_STEPS, _KERNELS_SHOWN, _GRACE_SECONDS = 6, 25, 50
+_WEIGHED = ("eager", "eager_last", "accelerate")
+"""The sides whose memory is measured."""
 
 
-def _reserved_mib(step: Step, held: int) -> int:
-    """The most that the allocator reserves over the warm-up, CUDA graphs included. `held` is the side's own state."""
+def _reserved_mib(workload: Workload, side: str, gpu: Any) -> int:
+    """The most that the allocator reserves after the first step, CUDA graphs included.
+
+    The side is alone in its process, as it could otherwise use the gaps in another's memory for nothing.
+    """
+    step = step_of(workload, *instance_of(workload), side)
+    _empty_cache()
+    with gpu if side.startswith("eager") else contextlib.nullcontext():  # cuDNN times its kernels in eager's first step
+        step()
+        _empty_cache()
+    with gpu:  # on a shared GPU a model would not seem to wait for the host, and would not be replayed
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(_WARM_STEPS):
+            wall_ms(step)
+    return torch.cuda.max_memory_reserved() >> 20
+
+
+def _empty_cache() -> None:
+    gc.collect()
     torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    others = torch.cuda.memory_reserved() - held
-    for _ in range(_WARM_STEPS):
-        wall_ms(step)
-    return (torch.cuda.max_memory_reserved() - others) >> 20
 
 
 def _postpone_cuda_graphs(is_timing: threading.Event) -> None:
@@ -58,32 +72,33 @@ def _load_libraries() -> None:
         torch.optim.SGD(layer.parameters())
 
 
-def _prepare(
-    name: str, sides: list[str], gpu: Any, deadline: float, rows: dict[str, Any]
-) -> dict[str, tuple[Step, int]]:
-    """Each side's step after its first run, and the bytes that it holds."""
+def _prepare(name: str, sides: list[str], gpu: Any, deadline: float, rows: dict[str, Any]) -> dict[str, Step]:
+    """Each side's step after its first run."""
     workload, steps, results = WORKLOADS[name], {}, []
-    model, x = instance_of(workload)
     _load_libraries()
-    for is_eager, group in itertools.groupby(sides, lambda side: side.startswith("eager")):
-        with gpu if is_eager else contextlib.nullcontext():  # cuDNN times its kernels in eager's first step
-            for side in (side for side in group if time.time() < deadline):
-                try:
-                    before, step = torch.cuda.memory_allocated(), step_of(workload, model, x, side)
-                    results[1:] = [step().float().cpu()]
-                    rows[side] = {"distance": float((results[-1] - results[0]).norm() / results[0].norm())}
-                    steps[side] = step, torch.cuda.memory_allocated() - before
-                except Exception:
-                    rows[side] = {"error": traceback.format_exc()}
-                torch.cuda.empty_cache()
+    for side in sides:
+        rows[side] = {"reserved_mib": _reserved_mib(workload, side, gpu)} if side in _WEIGHED else {}
+        _empty_cache()
+    model, x = instance_of(workload)
+    for side in (side for side in sides if time.time() < deadline):
+        try:
+            step = step_of(workload, model, x, side)
+            results[1:] = [step().float().cpu()]
+            rows[side]["distance"] = float((results[-1] - results[0]).norm() / results[0].norm())
+            steps[side] = step
+        except Exception:
+            rows[side]["error"] = traceback.format_exc()
+        torch.cuda.empty_cache()
     return steps
 
 
-def _time(prepared: dict[str, tuple[Step, int]], rows: dict[str, Any]) -> None:
+def _time(prepared: dict[str, Step], rows: dict[str, Any]) -> None:
     steps = {}
-    for side, (step, held) in prepared.items():
+    for side, step in prepared.items():
         try:
-            rows[side]["reserved_mib"], steps[side] = _reserved_mib(step, held), step
+            for _ in range(_WARM_STEPS):
+                wall_ms(step)
+            steps[side] = step
         except Exception:
             rows[side]["error"] = traceback.format_exc()
     for side, ms in median_wall_ms(steps).items():
