@@ -31,7 +31,7 @@ _WEIGHED = ("eager", "eager_last", "accelerate")
 """The sides whose memory is measured."""
 
 
-def _reserved_mib(workload: Workload, side: str, gpu: Any) -> int:
+def _memory(workload: Workload, side: str, gpu: Any) -> dict[str, int]:
     """The most that the allocator reserves after the first step, CUDA graphs included.
 
     The side is alone in its process, as it could otherwise use the gaps in another's memory for nothing.
@@ -45,7 +45,8 @@ def _reserved_mib(workload: Workload, side: str, gpu: Any) -> int:
         torch.cuda.reset_peak_memory_stats()
         for _ in range(_WARM_STEPS):
             wall_ms(step)
-    return torch.cuda.max_memory_reserved() >> 20
+    pooled = sum(each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
+    return {"reserved_mib": torch.cuda.max_memory_reserved() >> 20, "graph_pools_mib": pooled >> 20}
 
 
 def _empty_cache() -> None:
@@ -77,7 +78,10 @@ def _prepare(name: str, sides: list[str], gpu: Any, deadline: float, rows: dict[
     workload, steps, results = WORKLOADS[name], {}, []
     _load_libraries()
     for side in sides:
-        rows[side] = {"reserved_mib": _reserved_mib(workload, side, gpu)} if side in _WEIGHED else {}
+        try:
+            rows[side] = _memory(workload, side, gpu) if side in _WEIGHED else {}
+        except torch.OutOfMemoryError:  # the other workloads share the GPU
+            rows[side] = {"error": traceback.format_exc()}
         _empty_cache()
     model, x = instance_of(workload)
     for side in (side for side in sides if time.time() < deadline):
