@@ -247,6 +247,8 @@ def test_hooks_add_no_graph_break_to_torch_compile():
 def test_a_compiled_child_and_many_compiled_classes():
     torch.compiler.reset()
     ours, theirs = pair(net(lambda m, x: F.avg_pool2d(m.conv(x), 2)))
+    # Whether Dynamo compiles the `forward` of one of PyTorch's own layers depends on what has run before.
+    ours.conv.__class__ = type("Own", (nn.Conv2d,), {"forward": lambda m, x: m._conv_forward(x, m.weight, m.bias)})
     ours.conv.compile(fullgraph=True, backend="eager")
     assert_alike(ours, theirs)
     with torch._dynamo.config.patch(recompile_limit=1):

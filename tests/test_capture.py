@@ -1,5 +1,6 @@
 """Only what is safe is captured and fused, and every later change is seen."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -388,6 +389,13 @@ def _falls_back(self, x):
         return y * 2
 
 
+def _suppresses(self, x):
+    y = self.conv(x)
+    with contextlib.suppress(RuntimeError):
+        y = y + torch.linalg.cholesky(-torch.eye(6).to(x))
+    return y
+
+
 @functools.cache
 def _noise():
     return torch.randn(6).to(image())
@@ -401,7 +409,22 @@ def _encodes(self, x):
     return self.encoder(self.conv(x).flatten(2), src_key_padding_mask=torch.arange(4).expand(3, 4).to(x.device) > 2)
 
 
-@pytest.mark.parametrize("forward", [_falls_back, lambda m, x: m.conv(x) + _noise(), _with_generator, _encodes])
+@pytest.mark.parametrize(
+    "question",
+    [lambda x: x.is_leaf, lambda x: x.grad_fn is None, lambda x: x.retains_grad, lambda x: x._base is None],
+)
+def test_each_tensor_is_asked_how_it_was_made(question):
+    ours, theirs = pair(net(lambda m, x: m.conv(x) * (2 if question(x) else 3)))
+    leaf = image().requires_grad_()
+    kept = leaf * 1
+    kept.retain_grad()
+    for x in (leaf, leaf * 1, kept, leaf.view(leaf.shape), leaf):
+        assert_close(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize(
+    "forward", [_falls_back, _suppresses, lambda m, x: m.conv(x) + _noise(), _with_generator, _encodes]
+)
 def test_what_dynamo_would_change_runs_as_written(forward):
     model = net(forward)
     model.generator = python_random.Random(3)

@@ -19,6 +19,7 @@ CALLS = {
     "wide hardtanh": lambda x: S.hardtanh(x, -1e6, 1e6),
     "negative slope in place": lambda x: S.leaky_relu(x.clone(), -0.5, inplace=True),
     "log_softmax": lambda x: S.log_softmax(x, 1),
+    "rms_norm": lambda x: S.rms_norm(x, x.shape[-1:]),
     "sum": lambda x: S.sum(x, 2, keepdim=True),
     "max": lambda x: S.max(x, 0),
     "add": lambda x: S.add(x, x[:, :1]),

@@ -6,7 +6,7 @@ import abc
 import itertools
 import typing
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -16,21 +16,26 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables.builtin import BuiltinVariable
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.misc import RandomVariable
+from torch._dynamo.variables.tensor import TensorVariable
 
 _create_proxy, _call_wrapped = OutputGraph.create_proxy, WrapperUserFunctionVariable.call_function
 _call_builtin = BuiltinVariable.call_function
 _SET_ATTRIBUTE = nn.Module.__setattr__.__code__
 _CHECKS_BY_CLASS = [kind.__instancecheck__ for kind in (type, abc.ABCMeta, type(nn.Parameter))]
+_UNGUARDED = "is_leaf", "grad_fn", "retains_grad", "output_nr", "_base"
+"""Dynamo would keep a tensor's first answer for all later tensors."""
 
 
 @contextmanager
 def breaking_where_eager_differs() -> Iterator[None]:
+    attributes: dict[str, Any] = {f"method_attr_{name}": _unguarded for name in _UNGUARDED}
     with (
         mock.patch.object(OutputGraph, "create_proxy", _create_proxy_outside_try),
         mock.patch.object(WrapperUserFunctionVariable, "call_function", _call_unless_wrapper_matters),
         mock.patch.object(BuiltinVariable, "call_function", _call_unless_instance_matters),
         # Dynamo would draw from such a generator once, and keep the numbers.
         mock.patch.object(RandomVariable, "is_supported_random_obj", return_value=False),
+        mock.patch.multiple(TensorVariable, create=True, **attributes),
     ):
         yield
 
@@ -39,12 +44,18 @@ def _break(reason: str) -> NoReturn:
     unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
 
 
+def _unguarded(*_: Any) -> NoReturn:
+    _break("a tensor is asked how it was made")
+
+
 def _create_proxy_outside_try(graph: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
     """An operator's error comes when the graph runs, where no `except` of the model's could catch it."""
     frame = graph.current_tx if kind.startswith("call_") else None
     while frame is not None:
         if _has_except(frame):
             _break("an operator is called inside try and except")
+        if any(isinstance(each.cm_obj, suppress) for each in frame.active_generic_context_managers):
+            _break("an operator is called inside contextlib.suppress")
         frame = frame.parent
     return _create_proxy(graph, kind, *args, **kwargs)
 

@@ -14,7 +14,7 @@ from solvent.core.tensor_spec import TensorSpec, layout_strides, sum_type
 from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
 from solvent.ops.common.norm_vendors import LONGEST_RUN, is_checked, is_trusted, stand_in
 from solvent.ops.common.pieces import piece_bytes
-from solvent.ops.common.vendor import Vendor, as_specified, field_preference, rounds_twice
+from solvent.ops.common.vendor import Vendor, as_specified, field_preference, rounds_twice, with_strides
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers import composed
 from solvent.runtime.device import Device
@@ -91,7 +91,7 @@ def with_autograd(problem: NormProblem, device: Device, own: Callable[..., Any])
         y = y if y_spec.is_channels_first else as_specified(y, y_spec)
         return y if residual is None else (y, total)
 
-    return run
+    return with_strides(run, y_spec.strides) if problem.rms else run
 
 
 def _is_right_on_the_cpu(problem: NormProblem) -> bool:
