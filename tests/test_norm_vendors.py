@@ -1,5 +1,6 @@
 """The norms take PyTorch's speed where it is right, and behave alike whichever solver runs."""
 
+import copy
 import itertools
 from dataclasses import replace
 
@@ -219,3 +220,18 @@ def test_unchecked_statistics_are_the_default_only_where_no_kernel_has_been_time
     untimed = replace(H100, name="Untimed", arch="sm_80")
     chosen = [Knowledge(parse_problem(line), gpu, Options()).ranking()[0].solution.solver for gpu in (H100, untimed)]
     assert [each.family for each in chosen] == ["direct", "vendor"]
+
+
+@pytest.mark.parametrize(
+    "layer", [torch.nn.GroupNorm(8, 32), torch.nn.BatchNorm2d(32), torch.nn.BatchNorm2d(32, momentum=None)], ids=str
+)
+def test_an_accelerated_norm_keeps_its_digits_on_the_cpu(layer):
+    x = torch.randn(2, 32, 64, 64, generator=torch.Generator().manual_seed(0)) * 0.01 + 100
+    exact, ours = copy.deepcopy(layer).double(), solvent.accelerate(copy.deepcopy(layer))
+    last = x.contiguous(memory_format=torch.channels_last)
+    with solvent.options(vendor=True):
+        for training, given in ((False, last), (True, last), (True, x), (True, last)):
+            y = ours.train(training)(given)
+            assert y.stride() == given.stride()
+            torch.testing.assert_close(y.double(), exact.train(training)(given.double()), rtol=0, atol=5e-3)
+    torch.testing.assert_close(ours.state_dict(), exact.state_dict(), check_dtype=False, rtol=1e-5, atol=1e-5)

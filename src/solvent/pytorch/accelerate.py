@@ -72,7 +72,7 @@ class Forward:
             own = module.forward
             if routed := cpu_forward(own, args):
                 return routed(own.__self__, *args, **kwargs)
-            self.left_to_pytorch = None if CURRENT.get().dry_run else _kind_of_call(args)
+            self.left_to_pytorch = None if CURRENT.get().dry_run else _kind_of_call(module, args)
             return own(*args, **kwargs)
         if self.captures is None:
             from solvent.pytorch.capture import Captures  # it imports Dynamo, which takes seconds
@@ -81,10 +81,11 @@ class Forward:
         return self.captures.run(module, args, kwargs)
 
 
-def _kind_of_call(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _kind_of_call(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """What decides whether PyTorch's own operator is right for a layer."""
-    if args and type(x := args[0]) is Tensor and x.is_cpu:
-        return x.shape, x.stride(), x.dtype, _C._is_any_autocast_enabled(), CURRENT.get(), CALLS.generation
+    if args and type(x := args[0]) is Tensor and x.is_cpu and x.layout is torch.strided and not x.is_nested:
+        modes = module.training, _C._is_any_autocast_enabled(), CURRENT.get(), CALLS.generation
+        return x.shape, x.stride(), x.dtype, modes
     return None
 
 
@@ -95,7 +96,7 @@ def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         return capture.inlined_call(forward.module(), forward, args, kwargs)
     caller = sys._getframe(1)
     module: Any = caller.f_locals["self"] if caller.f_code is _MODULE_CALL.__code__ else forward.module()
-    if forward.left_to_pytorch and forward.left_to_pytorch == _kind_of_call(args):
+    if forward.left_to_pytorch and forward.left_to_pytorch == _kind_of_call(module, args):
         return module._call_impl(*args, **kwargs)
     dynamo = eval_frame.set_eval_frame(None)
     try:

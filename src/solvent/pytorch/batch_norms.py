@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -21,7 +22,8 @@ def needs_our_forward(module: nn.Module) -> bool:
     return own is nn.SyncBatchNorm.forward or (own is nn.BatchNorm2d.forward and module.momentum is None)
 
 
-def forward(self: Any, input: Tensor) -> Tensor:
+def forward(self: Any, input: Tensor, plain: Callable[..., Tensor] | None = None) -> Tensor:
+    """`plain` takes the place of `F.batch_norm`."""
     self._check_input_dim(input)
     momentum, count = self.momentum or 0.0, self.num_batches_tracked
     if self.training and self.track_running_stats and count is not None:
@@ -30,6 +32,8 @@ def forward(self: Any, input: Tensor) -> Tensor:
     is_tracking = self.track_running_stats or not self.training
     mean, var = (self.running_mean, self.running_var) if is_tracking else (None, None)
     vectors = mean, var, self.weight, self.bias
+    if plain:
+        return plain(input, *vectors, self.training or mean is None, momentum_of(momentum), self.eps)
     if not self.training:
         return F.batch_norm(input, *vectors, mean is None, momentum, self.eps)
     if not isinstance(self, nn.SyncBatchNorm):

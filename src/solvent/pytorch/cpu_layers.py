@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -58,6 +60,16 @@ def _instance_norm(m: Any, input: Tensor) -> Tensor:
     return _routed(F.instance_norm, input, None, None, m.weight, m.bias, True, 0.0, m.eps)
 
 
+def _group_norm(m: nn.GroupNorm, input: Tensor) -> Tensor:
+    return _routed(F.group_norm, input, m.num_groups, m.weight, m.bias, m.eps)
+
+
+def _batch_norm(m: Any, input: Tensor) -> Tensor:
+    return batch_norms.forward(m, input, functools.partial(_routed, F.batch_norm))
+
+
+_IN_CHANNELS_LAST = {nn.GroupNorm.forward: _group_norm, nn.BatchNorm2d.forward: _batch_norm}
+"""In that layout PyTorch's statistics lose their digits on data far from zero."""
 _FORWARDS: dict[Any, Callable[..., Tensor]] = {
     **{
         getattr(nn, name).forward: make(getattr(nn, name), getattr(F, function))
@@ -77,7 +89,13 @@ _FORWARDS: dict[Any, Callable[..., Tensor]] = {
 
 def cpu_forward(own: Any, args: tuple[Any, ...]) -> Callable[..., Tensor] | None:
     """What takes the place of a module's bound `forward` for these arguments. None if PyTorch's would run anyway."""
-    routed = _FORWARDS.get(getattr(own, "__func__", None))
+    function = getattr(own, "__func__", None)
+    if function in _IN_CHANNELS_LAST:
+        x, m = args[0] if args else None, own.__self__
+        is_frozen = not m.training and getattr(m, "running_mean", None) is not None
+        is_last = type(x) is Tensor and x.layout is torch.strided and x.dim() > 2 and x.stride(1) == 1 < x.size(1)
+        return _IN_CHANNELS_LAST[function] if is_last and not is_frozen else None
+    routed = _FORWARDS.get(function)
     if routed and isinstance(m := own.__self__, nn.modules.conv._ConvNd) and not CURRENT.get().dry_run:
         layer = m.stride, m.padding, m.dilation, m.transposed, m.output_padding, m.groups
         # A parametrization may have side effects, so its weight is computed only once.
