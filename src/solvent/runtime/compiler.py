@@ -42,6 +42,8 @@ class Variant:
     warps: int
     stages: int
     device: Device
+    registers: int | None = None
+    """On NVIDIA's chips, the most that a thread may take."""
     buffer_loads: bool = False
     """On AMD chips: every access lies less than 2 GiB past its pointer argument, so offsets can have 32 bits."""
 
@@ -59,7 +61,9 @@ class Variant:
     @functools.cached_property
     def _text(self) -> str:
         text = repr((self.kernel.fn.__name__, self.types, self.constants, self.multiples, self.warps, self.stages))
-        return text + " with buffer loads" * self.buffer_loads
+        return (
+            text + f" in {self.registers} registers" * bool(self.registers) + " with buffer loads" * self.buffer_loads
+        )
 
 
 _binaries: BoundedCache[Variant, Any] = BoundedCache(4096)
@@ -183,6 +187,8 @@ def _compile(variant: Variant, only_cached: bool) -> Any:
             source.make_ir = _refuse  # Triton asks for that only after a miss
         # Triton's default for fusing a product and a sum depends on its version and on a variable.
         options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
+        if variant.registers and variant.device.is_nvidia:
+            options["maxnreg"] = variant.registers
         build = functools.partial(triton.compile, source, target=_target(variant.device), options=options)
         binary = _with_cache(lambda: _repairing(build))
         _compilations += 1

@@ -82,7 +82,7 @@ class Launch:
     The next `scalars` parameters are fp64 numbers, which each call gives after its tensors. `arguments`
     gives the others by name, and may hold (named) tuples. With `wide`, integers have 64 bits.
     `overlaps` is for kernels that wait for earlier ones themselves: see `overlap`. `reserved_bytes`
-    of shared memory are added to the compiler's, for `hopper.shared_memory`.
+    of shared memory are added to the compiler's, for `hopper.shared_memory`. `registers` limits a thread's.
     """
 
     def __init__(
@@ -97,6 +97,7 @@ class Launch:
         wide: bool = False,
         warps: int = 4,
         stages: int = 1,
+        registers: int | None = None,
         overlaps: bool = False,
         reserved_bytes: int = 0,
     ) -> None:
@@ -111,12 +112,12 @@ class Launch:
             ]
         )
         everything = (*[pointer or _ABSENT for pointer in pointers], *[_FLOAT] * scalars, *self._arguments)
-        form: list[Any] = [id(kernel), wide, warps, stages, device]
+        form: list[Any] = [id(kernel), wide, warps, stages, device, registers]
         self._integers: list[int] = []
         _flatten(everything, form, self._integers)
         _check_range(self._integers, wide)
         if (variant := _variants.get(key := tuple(form))) is None:
-            _variants.put(key, variant := _variant(kernel, everything, wide, warps, stages, device))
+            _variants.put(key, variant := _variant(kernel, everything, wide, warps, stages, device, registers))
         self.variant = variant
         self._wide, self._scalars, self._overlaps = wide, scalars, overlaps
         self.reserved_bytes = reserved_bytes
@@ -244,7 +245,7 @@ def _region(tensor: torch.Tensor, pointer: TensorMap | Pointer) -> Any:
 
 
 def _variant(
-    kernel: Any, arguments: tuple[Any, ...], wide: bool, warps: int, stages: int, device: Device
+    kernel: Any, arguments: tuple[Any, ...], wide: bool, warps: int, stages: int, device: Device, registers: int | None
 ) -> compiler.Variant:
     constants: list[tuple[compiler.ArgumentPath, Any]] = []
     multiples: list[tuple[compiler.ArgumentPath, int]] = []
@@ -268,4 +269,4 @@ def _variant(
         return "i64" if wide else "i32"
 
     types = visit(arguments, ())
-    return compiler.Variant(kernel, types, tuple(constants), tuple(multiples), warps, stages, device)
+    return compiler.Variant(kernel, types, tuple(constants), tuple(multiples), warps, stages, device, registers)

@@ -271,9 +271,9 @@ def strip_data(
             results = _finished_row(
                 sums[i], gains, shifts, added, alpha, beta, activation, SCALED, out.dtype.element_ty
             )
-            store_row(_row_at(out, place, out_view), mask, column, results, walk, out_view, WIDE)
             for j in tl.static_range(len(COLUMN_TABLE) if len(unrolled) > 0 else 0):
                 checksum += sums[i][j].to(checksum.dtype) * nought
+            store_row(_row_at(out, place, out_view), mask, column, results, walk, out_view, WIDE)
         sums = carried(part(sums, walk.height.outputs, len(ROW_TABLE)), walk.lag * walk.height.outputs, channels)
         sums += repeated(zero, walk.height.outputs, len(COLUMN_TABLE))
 

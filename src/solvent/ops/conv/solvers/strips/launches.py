@@ -30,6 +30,8 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import is_wide
 from solvent.runtime.launch import Fixed, Launch, Multiple, Pointer
 
+_REGISTERS = {12: 168}
+"""By `fill`, what lets that many warps share an SM. The check for NaN would take a few more, and so a second wave."""
 Offsets = Mapping[str, int]
 """Where in the workspace the copies of x, y, w or the residual are."""
 
@@ -66,7 +68,7 @@ def _data(problem: ConvProblem, device: Device, config: Strips, layout: Layout, 
     bias, residual, absent = problem.bias, problem.residual, Fixed(None)
     source_view, pieces = layout.source_access()
     residual_view, residual_pieces = layout.out_access(residual) if residual else (absent, None)
-    wide = _is_wide(problem, layout)
+    wide, shares_tiles = _is_wide(problem, layout), layout.step.stack and layout.step.groups > 1
     launch = Launch(
         strip_data,
         device,
@@ -81,7 +83,7 @@ def _data(problem: ConvProblem, device: Device, config: Strips, layout: Layout, 
         | {
             **NO_SCALARS,
             "filters": layout.filters(problem.w),
-            "unrolled": layout.unrolled() if layout.step.stack and layout.step.groups > 1 else (),
+            "unrolled": layout.unrolled() if shares_tiles else (),
             "source_view": source_view,
             "residual_view": residual_view,
             "out_view": layout.out_access(layout.out, is_stored=True)[0],
@@ -96,6 +98,7 @@ def _data(problem: ConvProblem, device: Device, config: Strips, layout: Layout, 
         scalars=scalar_count(problem),
         wide=wide,
         warps=layout.warps,
+        registers=_REGISTERS.get(config.fill) if shares_tiles else None,
     )
     return Plan(data_run(problem, launch), launches=[launch])
 
