@@ -181,7 +181,7 @@ def test_workers_that_share_a_gpu_do_not_both_time_on_it(fleet, command, caplog,
     workers = [fleet.add("ab", "stall", STALL_WHILE=str(gate)) for _ in range(3)]
 
     def heard():
-        return {record.args[0] for record in caplog.records if record.msg.startswith("the worker")}
+        return {message.split()[2] for message in caplog.messages if message.startswith("the worker")}
 
     with ThreadPoolExecutor() as threads:
         run = threads.submit(command, f"{fleet.tune} --json --timeout 240", *map(layer, range(1, 5)))

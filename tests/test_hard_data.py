@@ -13,6 +13,8 @@ from support import CPU, DEVICE, KERNEL_FAMILIES, ROOT, listed_problems
 import solvent
 from solvent import functional as S
 from solvent.core import registry
+from solvent.core.candidates import candidates
+from solvent.core.options import Options
 from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.core.verification import Checker
 from solvent.runtime.precision import own_process
@@ -71,8 +73,11 @@ def hard_checker(problem, device, kind, monkeypatch):
 
 
 def audited(problem, device):
-    """Every vendor solver, and those of Solvent's own that are cheap to run."""
+    """The vendor, unless it is kept from the problem on a GPU, and Solvent's own solvers that are cheap to run."""
+    first = candidates(problem, device, Options(switches=(("vendor", True),)))[0].solver
     for solver in registry.solvers_for(problem):
+        if solver.family == "vendor" and device.is_gpu and solver is not first:
+            continue
         is_kernel = solver.family in KERNEL_FAMILIES
         is_cheap = solver.keeps_zeros and not (is_kernel and problem.primitive == "conv")
         if (solver.family == "vendor" or is_cheap) and not solver.why_not(problem, device):

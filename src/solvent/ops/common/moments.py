@@ -137,7 +137,7 @@ def measure_tiles(tiles: tl.tuple, walk: Walk) -> tl.tuple:
     total = tiles[0]
     for u in tl.static_range(1, walk.UNROLL):
         total += tiles[u]
-    high = tl.sum(total, 0) * share
+    high = tl.fma(tl.sum(total, 0), share, 0.0)  # a plain product would enter each distance unrounded
     sums, squares = tl.zeros_like(total), tl.zeros_like(total)
     for u in tl.static_range(walk.UNROLL):
         distance = tl.where(samples_from(u * walk.SAMPLES, walk)[1], tiles[u] - high, 0)

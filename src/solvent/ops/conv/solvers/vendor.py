@@ -28,6 +28,8 @@ from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 from solvent.runtime.precision import DETERMINISTIC_CUDNN, library_precision
 
+_WIDEST_ON_AMX = 64
+
 
 def _slack(problem: ConvProblem) -> list[int]:
     """How much longer each axis of x is than y needs. PyTorch expects 0 to stride - 1."""
@@ -67,6 +69,11 @@ def _fills_tiles_with_zeros(problem: ConvProblem) -> bool:
     return is_exposed and problem.taps > 1 and problem.dtype.itemsize == 2
 
 
+def _rounds_on_the_way(problem: ConvProblem) -> bool:
+    """cuDNN's backward data has been off by two roundings of fp16 under a filter of 400 taps."""
+    return problem.direction == BACKWARD_DATA and problem.taps > 256 and problem.dtype.itemsize == 2
+
+
 class VendorConvolution(Solver[ConvProblem]):
     allocates_outputs = True
 
@@ -77,13 +84,15 @@ class VendorConvolution(Solver[ConvProblem]):
             return "has no 16-bit kernels for this CPU"
         if _may_hang(problem, device):
             return "may hang on this CPU"
+        if problem.dtype.itemsize == 2 and not device.is_gpu and problem.w.shape[-1] > _WIDEST_ON_AMX:
+            return f"has dropped taps of 16-bit filters wider than {_WIDEST_ON_AMX} on the CPU"
         return None
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         # Near 32-bit limits vendors have returned zeros, and asked for many times the tensors' memory.
         if device.is_gpu and max(problem.x.numel, problem.y.numel) >= INT32_LIMIT // 2:
             return UNTRUSTED
-        if kernels_lead(device) and _fills_tiles_with_zeros(problem):
+        if kernels_lead(device) and (_fills_tiles_with_zeros(problem) or _rounds_on_the_way(problem)):
             return 0.25
         # Kernels save its passes over the output. With groups, their half-empty tiles can cost far more than those.
         # It adds a bias in such a pass too, which is known to cost it its lead where ours are about as fast.

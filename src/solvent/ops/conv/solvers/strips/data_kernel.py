@@ -190,6 +190,7 @@ def strip_data(
     RESIDUAL_PIECES: tl.constexpr,
     ROW_TABLE: tl.constexpr,
     COLUMN_TABLE: tl.constexpr,
+    CHECKED: tl.constexpr,
     OUTER_TAPS: tl.constexpr,
     RESIDENT: tl.constexpr,
     AHEAD: tl.constexpr,
@@ -202,7 +203,8 @@ def strip_data(
     """RESIDENT weights are loaded once, and others at each step. With AHEAD, a step loads the rows of the next.
 
     The zeros of a block-diagonal tile turn an infinity of one group into NaN in the others. A program that has such
-    tiles is given the `unrolled` axes, and computes its outputs again without those zeros if it meets NaN.
+    tiles is given the `unrolled` axes, and computes its outputs again without those zeros if it meets NaN. It
+    looks only at the CHECKED columns, which between them read every source.
     """
     MATRIX: tl.constexpr = channels.stack > 0
     item, block = assign(program_index(WIDE), tl.arange(0, LANES), channels, WIDE)
@@ -271,8 +273,8 @@ def strip_data(
             results = _finished_row(
                 sums[i], gains, shifts, added, alpha, beta, activation, SCALED, out.dtype.element_ty
             )
-            for j in tl.static_range(len(COLUMN_TABLE) if len(unrolled) > 0 else 0):
-                checksum += sums[i][j].to(checksum.dtype) * nought
+            for j in tl.static_range(len(CHECKED)):
+                checksum += sums[i][CHECKED[j]].to(checksum.dtype) * nought
             store_row(_row_at(out, place, out_view), mask, column, results, walk, out_view, WIDE)
         sums = carried(part(sums, walk.height.outputs, len(ROW_TABLE)), walk.lag * walk.height.outputs, channels)
         sums += repeated(zero, walk.height.outputs, len(COLUMN_TABLE))

@@ -66,6 +66,15 @@ class Stencil(NamedTuple):
             sums[term.output].append((term.source, term.tap))
         return tuple(map(tuple, sums))
 
+    def covering(self) -> tuple[int, ...]:
+        """Few outputs that between them read every source."""
+        reads = [{term.source for term in self.terms if term.output == i} for i in range(self.outputs)]
+        left, chosen = set().union(*reads), []
+        while left:
+            chosen.append(max(range(self.outputs), key=lambda i: len(reads[i] & left)))
+            left -= reads[chosen[-1]]
+        return tuple(sorted(chosen))
+
     def numbered(self, offsets: list[int]) -> Stencil:
         """With each source named by its place in `offsets`."""
         places = {offset: i for i, offset in enumerate(offsets)}
