@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import solvent
 from solvent import functional as S
 from solvent.ops.common.activations import NAMES
+from solvent.ops.common.vendor import kernels_lead
 
 ACTIVATIONS = {
     None: lambda z: z,
@@ -62,7 +63,7 @@ def test_each_parameter_is_optional(absent, dtype, vendor):
     expected = step(F.batch_norm, *widened(given), training=True)
     with solvent.options(vendor=vendor):
         actual = step(S.batch_norm, *given, training=True)
-    if vendor and DEVICE.is_gpu and dtype == torch.bfloat16:
+    if vendor and DEVICE.is_gpu and not kernels_lead(DEVICE) and dtype == torch.bfloat16:
         # PyTorch's GPU kernel rounds each term of its sums to bf16, so its gradients are compared with its own.
         x, _, _, weight, bias = given
         _, *saved = S.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)

@@ -173,3 +173,10 @@ def test_norm_of_squares_beyond_the_range(dtype, length):
 def test_a_long_window_does_not_drift(dtype):
     x = torch.full((1, 1, 66, 132), 0.7, dtype=dtype, device=DEVICE.torch_device)
     assert torch.equal(S.adaptive_avg_pool2d(x, (1, 2)), x[:, :, :1, :2])
+
+
+@pytest.mark.parametrize(("channels", "taps"), [(2, 32), (2, 48), (8, 16), (4, 16), (16, 4)])
+def test_bf16_filters_whose_rows_fill_amx_tiles(channels, taps):
+    x, w = (torch.full(shape, 0.5, dtype=torch.bfloat16) for shape in ((1, channels, 300), (4, channels, taps)))
+    with solvent.options(vendor=True):
+        assert S.conv1d(x, w).unique().tolist() == [channels * taps / 4]

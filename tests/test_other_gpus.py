@@ -77,6 +77,12 @@ def test_on_an_untimed_architecture_a_plain_call_stays_with_the_vendor(line, dev
     assert all(solution.variants(device) and solution.solver.keeps_zeros for solution in kernels)
 
 
+def test_on_hopper_unchecked_statistics_come_after_the_composition():
+    problem = registry.parse_problem("batch_norm fwd fp32 x=6x4x30x30 scale=fp32 bias=fp32 saved")
+    without_kernels = Options(switches=(("batch_norm.direct", False), ("batch_norm.wave", False), ("vendor", True)))
+    assert best(problem, H200, without_kernels).solution.solver.family == "passes"
+
+
 def test_every_problem_has_a_solution_on_every_gpu():
     for problem in listed_problems(ROOT / "tests" / "data" / "compile.txt")[::5]:
         for device in (H20, A100, MI300):

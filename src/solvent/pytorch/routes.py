@@ -17,7 +17,6 @@ from solvent.ops.common.dispatch import dispatch, goes_to_pytorch, may_go_to_pyt
 from solvent.ops.conv.arguments import geometry, wants_channels_last
 from solvent.ops.conv.autograd import Layer
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
-from solvent.ops.conv.solvers.vendor import reads_too_far
 
 REFUSALS = (UsageError, TypeError)
 """Solvent raises them before it changes anything. PyTorch then runs the call, or raises its own error."""
@@ -48,7 +47,7 @@ def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], set
     shapes = geometry(tuple(x.shape), tuple(w.shape), None, *arguments)
     if x.dtype != w.dtype or not x.is_floating_point() or not x.numel() * w.numel():
         return _constant(True)
-    if any(reads_too_far(x.dtype, count, x.is_cuda) for count in (w.shape[0] // shapes.groups, w.shape[1])):
+    if x.dtype.itemsize == 2:  # oneDNN gets some such layers wrong, so each direction goes through its solver
         return _constant(False)
     layer = Layer(shapes, wants_channels_last(x, w, shapes), settings)
     problem = layer.problem(BACKWARD_DATA if shapes.transposed else FORWARD, tensors)

@@ -66,8 +66,9 @@ class VendorBatchNorm(Vendor[BatchNormProblem]):
             return 0.9
         if problem.x.numel >= INT32_LIMIT // 2:  # cuDNN has refused such problems
             return UNTRUSTED
-        # Fusion saves passes over memory, and nothing checks its statistics on a GPU.
-        return 0.3 if problem.activation or problem.residual or not problem.is_frozen else 0.9
+        if not problem.is_frozen:  # nothing checks its statistics on a GPU, so even the composition comes first
+            return 0.15
+        return 0.3 if problem.activation or problem.residual else 0.9  # fusion saves passes over memory
 
     def error_allowance(self, problem: BatchNormProblem) -> float:
         """It scales x before it takes the mean away, and rounds between operators."""

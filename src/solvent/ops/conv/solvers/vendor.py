@@ -28,8 +28,6 @@ from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 from solvent.runtime.precision import DETERMINISTIC_CUDNN, library_precision
 
-_WIDEST_ON_AMX = 64
-
 
 def _slack(problem: ConvProblem) -> list[int]:
     """How much longer each axis of x is than y needs. PyTorch expects 0 to stride - 1."""
@@ -54,9 +52,22 @@ def _may_hang(problem: ConvProblem, device: Device) -> bool:
     return is_thin and is_last and problem.dtype.itemsize == 2 and not device.is_gpu
 
 
-def reads_too_far(dtype: torch.dtype, channels: int, is_gpu: bool) -> bool:
+def _summed_channels(problem: ConvProblem) -> int:
+    return problem.inputs[0].shape[1] // problem.groups
+
+
+def _may_drop_taps(problem: ConvProblem, device: Device) -> bool:
+    """With AMX, oneDNN has got bf16 layers of few channels wrong where a row of the filter fills whole tiles."""
+    channels = _summed_channels(problem)
+    fills_tiles = channels < 32 and channels % 2 == 0 and channels * problem.w.shape[-1] % 32 == 0
+    is_exposed = problem.dtype == torch.bfloat16 and problem.direction != BACKWARD_WEIGHTS and not device.is_gpu
+    return fills_tiles and is_exposed and torch.cpu._is_amx_tile_supported()
+
+
+def _reads_too_far(problem: ConvProblem, device: Device) -> bool:
     """oneDNN sums 16-bit channels in pairs. It fills an odd count with a neighbour, whose infinity times 0 is NaN."""
-    return dtype.itemsize == 2 and channels % 2 == 1 and not is_gpu
+    is_exposed = problem.dtype.itemsize == 2 and problem.direction != BACKWARD_WEIGHTS and not device.is_gpu
+    return is_exposed and _summed_channels(problem) % 2 == 1
 
 
 def _fills_tiles_with_zeros(problem: ConvProblem) -> bool:
@@ -84,8 +95,8 @@ class VendorConvolution(Solver[ConvProblem]):
             return "has no 16-bit kernels for this CPU"
         if _may_hang(problem, device):
             return "may hang on this CPU"
-        if problem.dtype.itemsize == 2 and not device.is_gpu and problem.w.shape[-1] > _WIDEST_ON_AMX:
-            return f"has dropped taps of 16-bit filters wider than {_WIDEST_ON_AMX} on the CPU"
+        if _may_drop_taps(problem, device):
+            return "may drop taps on this CPU"
         return None
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
@@ -142,9 +153,7 @@ class VendorConvolution(Solver[ConvProblem]):
             wide: list[Any] = [each if each is None else each.float() for each in operands]
             return once(*wide).to(result.dtype)
 
-        summed = problem.inputs[0].shape[1] // problem.groups
-        is_checked = direction != BACKWARD_WEIGHTS and reads_too_far(problem.dtype, summed, device.is_gpu)
-        convolve: Callable[..., torch.Tensor] = checked if is_checked else once
+        convolve: Callable[..., torch.Tensor] = checked if _reads_too_far(problem, device) else once
 
         def with_epilogue(*inputs: Any) -> torch.Tensor:
             """In the output's type, as a model would write it, so that the vendor's time is PyTorch's own."""
