@@ -212,8 +212,9 @@ def test_only_an_old_triton_is_refused(version, cause):
 
 def test_a_gpu_without_kernels_is_told_why_once(monkeypatch, caplog):
     facts = SimpleNamespace(name="T4", major=7, minor=5, multi_processor_count=40, shared_memory_per_block_optin=2**16)
+    facts.memory_clock_rate, facts.memory_bus_width = 5_001_000, 256
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: facts)
     monkeypatch.setattr(torch.version, "hip", None)
     for index in range(2):
-        _describe_gpu.__wrapped__(index)
+        assert round(_describe_gpu.__wrapped__(index).bandwidth / 1e9) == 320
     assert caplog.messages == ["T4 gets none of Solvent's kernels: Triton kernels need sm_80 or later, not sm_75"]

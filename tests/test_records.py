@@ -17,7 +17,7 @@ from support import CPU, DEVICE, PROBLEM, ROOT, Planted, Sized, assert_conv2d_is
 
 import solvent
 from solvent.cli.main import main
-from solvent.core import database, records, registry, selection
+from solvent.core import database, records, selection
 from solvent.core.find import Outcome
 from solvent.core.records import Entry, Record
 from solvent.errors import UsageError
@@ -127,13 +127,12 @@ def test_a_search_without_the_favourite_does_not_displace_it(sized):
     assert chosen() == (sized.id, "size=1", "heuristic")
 
 
-@pytest.mark.usefixtures("shipped")
 def test_user_records_outrank_shipped_ones(sized, tmp_path, monkeypatch):
     store(sized, {"size=2": 1, "size=3": 2})
     shipped = tmp_path / "shipped.jsonl"
     shipped.write_text(next(database.user_records()).line())
     database.clear()
-    monkeypatch.setattr(registry, "data_file", lambda _, name: shipped if name.startswith("records/") else None)
+    monkeypatch.setattr(database, "_shipped_path", lambda *_: shipped)
     assert chosen() == (sized.id, "size=2", "system-db")
     store(sized, {"size=3": 50})
     assert chosen() == (sized.id, "size=3", "user-db")

@@ -145,10 +145,11 @@ def _describe_gpu(index: int) -> Device:
     facts: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         arch = facts.gcnArchName.split(":")[0]
-        shared = _SHARED_KIB.get(arch, 64) * 1024
+        shared, bandwidth = _SHARED_KIB.get(arch, 64) * 1024, 0.0
     else:
         arch, shared = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
-    bandwidth = 2 * facts.memory_clock_rate * 1e3 * facts.memory_bus_width / 8  # two transfers a cycle, in kHz and bits
+        # Two transfers a cycle. The clock is in kHz, and the bus in bits.
+        bandwidth = 2 * facts.memory_clock_rate * 1e3 * facts.memory_bus_width / 8
     place, processors = torch.device("cuda", index), facts.multi_processor_count
     device = Device(place, facts.name, arch, processors, shared, bandwidth=bandwidth)
     if cause := device.why_no_kernels():
