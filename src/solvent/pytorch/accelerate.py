@@ -25,7 +25,7 @@ from solvent.core.calls import CALLS
 from solvent.core.options import CURRENT
 from solvent.errors import UsageError
 from solvent.pytorch.batch_norms import needs_our_forward
-from solvent.pytorch.cpu_layers import cpu_forward
+from solvent.pytorch.cpu_layers import cpu_forward, depends_on_input
 from solvent.pytorch.routes import cpu_gains_from_graphs
 
 if TYPE_CHECKING:
@@ -58,7 +58,9 @@ class Forward:
         """Why a graph must not go on into the module, as the latest capture of one above it found."""
         self.is_idle = _is_idle(module)
         self.left_to_pytorch: tuple[Any, ...] | None = None
-        """The `_kind_of_call` of the latest one on the CPU that had nothing to gain."""
+        """The modes of the latest call on the CPU that had nothing to gain."""
+        self.left_input: tuple[Any, ...] | None = None
+        """Its `_kind_of_input`, unless no input could have gained."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         module = self.module()
@@ -72,7 +74,9 @@ class Forward:
             own = module.forward
             if routed := cpu_forward(own, args):
                 return routed(own.__self__, *args, **kwargs)
-            self.left_to_pytorch = None if CURRENT.get().dry_run else _kind_of_call(module, args)
+            if args and type(args[0]) is Tensor and not CURRENT.get().dry_run:
+                self.left_input = (_kind_of_input(args[0]) or (None,)) if depends_on_input(own) else None
+                self.left_to_pytorch = module.training, CURRENT.get(), CALLS.generation
             return own(*args, **kwargs)
         if self.captures is None:
             from solvent.pytorch.capture import Captures  # it imports Dynamo, which takes seconds
@@ -81,12 +85,11 @@ class Forward:
         return self.captures.run(module, args, kwargs)
 
 
-def _kind_of_call(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _kind_of_input(x: Tensor) -> tuple[Any, ...] | None:
     """What decides whether PyTorch's own operator is right for a layer."""
-    if args and type(x := args[0]) is Tensor and x.is_cpu and x.layout is torch.strided and not x.is_nested:
-        modes = module.training, _C._is_any_autocast_enabled(), CURRENT.get(), CALLS.generation
-        return x.shape, x.stride(), x.dtype, modes
-    return None
+    if x.layout is not torch.strided or x.is_nested:
+        return None
+    return x.shape, x.stride(), x.dtype, _C._is_any_autocast_enabled()
 
 
 def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +99,14 @@ def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         return capture.inlined_call(forward.module(), forward, args, kwargs)
     caller = sys._getframe(1)
     module: Any = caller.f_locals["self"] if caller.f_code is _MODULE_CALL.__code__ else forward.module()
-    if forward.left_to_pytorch and forward.left_to_pytorch == _kind_of_call(module, args):
+    if (
+        forward.left_to_pytorch
+        and args
+        and type(x := args[0]) is Tensor
+        and x.is_cpu
+        and forward.left_to_pytorch == (module.training, CURRENT.get(), CALLS.generation)
+        and (forward.left_input is None or forward.left_input == _kind_of_input(x))
+    ):
         return module._call_impl(*args, **kwargs)
     dynamo = eval_frame.set_eval_frame(None)
     try:
@@ -118,7 +128,7 @@ def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
 # Dynamo must not compile these two as frames of their own.
 _SKIP = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
 eval_frame.set_code_exec_strategy(_call.__code__, _SKIP)
-eval_frame.set_code_exec_strategy(_kind_of_call.__code__, _SKIP)
+eval_frame.set_code_exec_strategy(_kind_of_input.__code__, _SKIP)
 
 
 def _is_watched() -> bool:

@@ -87,14 +87,20 @@ _FORWARDS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
+def depends_on_input(own: Any) -> bool:
+    """Whether `cpu_forward` may take the place of a module's bound `forward` for some input."""
+    if (function := getattr(own, "__func__", None)) in _IN_CHANNELS_LAST:
+        return own.__self__.training or getattr(own.__self__, "running_mean", None) is None
+    return function in _FORWARDS
+
+
 def cpu_forward(own: Any, args: tuple[Any, ...]) -> Callable[..., Tensor] | None:
     """What takes the place of a module's bound `forward` for these arguments. None if PyTorch's would run anyway."""
     function = getattr(own, "__func__", None)
     if function in _IN_CHANNELS_LAST:
-        x, m = args[0] if args else None, own.__self__
-        is_frozen = not m.training and getattr(m, "running_mean", None) is not None
+        x = args[0] if args else None
         is_last = type(x) is Tensor and x.layout is torch.strided and x.dim() > 2 and x.stride(1) == 1 < x.size(1)
-        return _IN_CHANNELS_LAST[function] if is_last and not is_frozen else None
+        return _IN_CHANNELS_LAST[function] if is_last and depends_on_input(own) else None
     routed = _FORWARDS.get(function)
     if routed and isinstance(m := own.__self__, nn.modules.conv._ConvNd) and not CURRENT.get().dry_run:
         layer = m.stride, m.padding, m.dilation, m.transposed, m.output_padding, m.groups
