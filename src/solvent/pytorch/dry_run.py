@@ -198,7 +198,7 @@ class FirstRun:
         if (graph := self._graph) is None:
             return self._function(*inputs)
         self._graph, modes = None, Modes.current()
-        devices = {describe(each.device) for each in inputs if isinstance(each, Tensor)}
+        devices = map(describe, {each.device for each in inputs if isinstance(each, Tensor)})
         if untimed := [gpu for gpu in devices if shortlist.is_due(gpu, modes.settings)]:
             with waiting("timing kernels on this GPU, once"):
                 chosen = _chosen(graph, inputs, modes)

@@ -146,13 +146,20 @@ def goes_to_pytorch(problem: Problem, device: torch.device, settings: Options) -
 
     So it is where there are no kernels, the vendor is chosen, and no setting asks to see or to change a pass.
     """
-    if not may_go_to_pytorch(problem.primitive, device, settings):
-        return False
+    return may_go_to_pytorch(problem.primitive, device, settings) and chooses_vendor(problem, device, settings)
+
+
+def chooses_vendor(problem: Problem, device: torch.device, settings: Options) -> bool:
     return select(problem, describe(device), settings).chosen.solution.solver.family == "vendor"
 
 
 def may_go_to_pytorch(primitive: str, device: torch.device, settings: Options) -> bool:
-    if is_traced() or has_kernels(device) or is_watching(settings := resolved(settings)):
+    return not (is_traced() or has_kernels(device)) and allows_whole_calls(primitive, settings)
+
+
+def allows_whole_calls(primitive: str, settings: Options) -> bool:
+    """Whether the vendor is on for all of the primitive's passes, and no setting asks to see one."""
+    if is_watching(settings := resolved(settings)):
         return False
     vendors = [solver for solver in registry.solvers(primitive) if solver.family == "vendor"]
     return all(switch.on for switch in switches.deciding(vendors, settings.switches).values())

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from solvent.core import shipped
+from solvent.core.calls import is_traced
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.problem import Problem
-from solvent.core.selection import select
 from solvent.core.solver import Solver
-from solvent.ops.common.dispatch import goes_to_pytorch, has_kernels, may_go_to_pytorch
+from solvent.ops.common.dispatch import allows_whole_calls, chooses_vendor, goes_to_pytorch, has_kernels
 from solvent.runtime.device import Device, describe
 
 LONGEST_RUN = 2**16
@@ -53,8 +53,6 @@ def is_pytorchs(problem: Problem, device: torch.device, settings: Options) -> bo
     """As `goes_to_pytorch`, and also on a GPU whose kernels have not been timed, where a call must cost no more."""
     if device.type != "cuda" or not has_kernels(device):
         return goes_to_pytorch(problem, device, settings)
-    if shipped.covers(gpu := describe(device)) or not may_go_to_pytorch(
-        problem.primitive, torch.device("cpu"), settings
-    ):
+    if shipped.covers(describe(device)) or is_traced():
         return False
-    return select(problem, gpu, settings).chosen.solution.solver.family == "vendor"
+    return allows_whole_calls(problem.primitive, settings) and chooses_vendor(problem, device, settings)

@@ -80,7 +80,8 @@ class Replayer:
         self._histories: BoundedCache[Hashable, _History] = BoundedCache(64)
         self._recorded: dict[tuple[Any, ...], Recording] = {}
         self._attempts = 0
-        self._is_state = [place in signature.state for place in range(max(signature.state, default=-1) + 1)]
+        state = set(signature.state)
+        self._is_state = [place in state for place in range(max(state, default=-1) + 1)]
 
     def __call__(self, inputs: Sequence[Any], pools: weakref.WeakSet[cuda.Pool]) -> Sequence[Any]:
         signature = self._signature
