@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from solvent.miopen import workload
+from solvent.miopen.logs import workload
 
 _CONV = "convfp16 -n {} -c {} -H 56 -W 56 -k {} -y 3 -x 3 -p 1 -q 1 -u 1 -v 1 -l 1 -j 1 -m conv -g 1 -F {} -t 1"
 _OTHER = "MIOpen(HIP): Info2 [GetInvoker] Returning an invoker for problem {} and solver ConvAsmImplicitGemm"

@@ -52,17 +52,15 @@ def pytest_configure(config):
     from solvent.runtime import language
 
     if language.INTERPRETING:
-        import hopper_model
-        import interpreter
-        import interpreter_shortcuts
+        from support import interpreter, interpreter_shortcuts, sm90_emulator
 
         interpreter.mend()
         interpreter_shortcuts.install()
-        hopper_model.install()
+        sm90_emulator.install()
 
 
 def pytest_collection_modifyitems(config, items):
-    from support import THOROUGH
+    from support.helpers import THOROUGH
 
     # Tests that wait or take long go first, so that no core is idle at the end.
     first = ("test_cluster.py", "test_kernels.py", "test_tuning.py", "test_verify.py")
@@ -83,7 +81,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     if not torch.cuda.is_available():  # a GPU has no room for tensors that linger
-        import rare_collection  # noqa: F401
+        from support import rare_collection  # noqa: F401
     gc.freeze()  # collections need not visit the modules again
 
 
@@ -95,7 +93,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch, request):
     """Each test starts with no records and no choices. Only compiled kernels are shared."""
-    from solvent.core import database, selection
+    from solvent.core.db import database
+    from solvent.core.dispatch import selection
     from solvent.runtime import environment
 
     kernels = Path(os.environ["SOLVENT_CACHE_DIR"], "kernels").absolute()
@@ -125,22 +124,22 @@ def splitting(monkeypatch):
 def large_programs(monkeypatch):
     """The interpreter's time goes by programs, whatever their size, so Winograd's kernels get few."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr("solvent.ops.conv.solvers.winograd_launches._WARPS", 64)
+        monkeypatch.setattr("solvent.ops.conv.solvers.transform.winograd_launches._WARPS", 64)
 
 
 @pytest.fixture
 def kernels(monkeypatch):
     """Calls run Triton kernels, in the interpreter if there is no GPU."""
-    from support import KERNEL_DEVICE
+    from support.helpers import KERNEL_DEVICE
 
-    for module in ("conv.autograd", "conv.measured", "common.dispatch"):
-        monkeypatch.setattr(f"solvent.ops.{module}.describe", lambda _: KERNEL_DEVICE)
+    for module in ("ops.conv.autograd", "ops.conv.fused.batch_norm_stats", "framework.dispatch"):
+        monkeypatch.setattr(f"solvent.{module}.describe", lambda _: KERNEL_DEVICE)
 
 
 @pytest.fixture(params=["kernels", "compositions"])
 def each_path(request, monkeypatch):
     """Runs a test on the kernels, and again on what the CPU uses."""
-    from support import FIELD_PRIMITIVES
+    from support.helpers import FIELD_PRIMITIVES
 
     others = ["BATCH_NORM_DIRECT", "FOLD_DIRECT", *(f"{name.upper()}_DIRECT" for name in FIELD_PRIMITIVES)]
     if request.param == "kernels":
@@ -165,7 +164,7 @@ def always(everywhere, monkeypatch):
 @pytest.fixture
 def replays(monkeypatch):
     """Each graph that can be replayed is, in an emulator if there is no GPU. Lists the recording of each replay."""
-    import cuda_graph_emulator
+    from support import cuda_graph_emulator
 
     from solvent.pytorch.cuda_graphs import policy
     from solvent.pytorch.cuda_graphs.recording import Recording
@@ -208,10 +207,10 @@ def plant(monkeypatch):
 
 @pytest.fixture
 def moody(tmp_path, monkeypatch):
-    """New processes get the solver of `moody_solver.py`, with these configs."""
-    from support import ROOT
+    """New processes get the solver of `support/flaky_solver.py`, with these configs."""
+    from support.helpers import ROOT
 
-    (tmp_path / "sitecustomize.py").write_text("import rare_collection, moody_solver\n")
+    (tmp_path / "sitecustomize.py").write_text("from support import rare_collection, flaky_solver\n")
     monkeypatch.setenv(
         "PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     )

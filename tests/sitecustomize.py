@@ -1,3 +1,3 @@
 """Python runs this first in the processes that tests start."""
 
-import rare_collection  # noqa: F401
+from support import rare_collection  # noqa: F401

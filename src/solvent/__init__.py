@@ -1,13 +1,13 @@
 """Deep-learning primitives with Triton kernels, on PyTorch tensors."""
 
-from solvent import functional
+from solvent import _old_pickles, functional
 from solvent._immediate import Solution, solutions
 from solvent._tune import tune
 from solvent.core import log as _log
 from solvent.core.options import options
 from solvent.errors import SolventError
 from solvent.miopen import variables as _miopen_variables
-from solvent.ops.chain.fusion_plan import FusionPlan
+from solvent.ops.fusion_plan.plan import FusionPlan
 from solvent.pytorch import backend as _backend
 from solvent.pytorch.accelerate import accelerate, restore
 from solvent.pytorch.report import report
@@ -30,3 +30,4 @@ __all__ = [
 _environment.add_aliases(_miopen_variables.translate)
 _log.configure()
 _backend.register()
+_old_pickles.register()

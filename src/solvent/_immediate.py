@@ -10,20 +10,20 @@ from typing import cast
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from solvent.core import records, registry
-from solvent.core.arrays import all_imported, is_array
+from solvent.core import registry, text_files
 from solvent.core.calls import eager, is_traced
-from solvent.core.choice import Choice
+from solvent.core.db import records
+from solvent.core.dispatch.choice import Choice
+from solvent.core.dlpack import all_imported, is_array
+from solvent.core.heuristics.ranking import Knowledge, Ranked
+from solvent.core.heuristics.workspace_limit import without_default
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, resolved
 from solvent.core.problem import Problem
-from solvent.core.ranking import Knowledge, Ranked
-from solvent.core.workspace_limit import without_default
+from solvent.core.text_files import brief
 from solvent.errors import NotApplicableError, UsageError
-from solvent.miopen.lines import problems_in
-from solvent.runtime import text_files
+from solvent.miopen.logs.lines import problems_in
 from solvent.runtime.device import Device, named
-from solvent.runtime.text_files import brief
 
 
 class Solution:

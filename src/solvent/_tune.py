@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from solvent._immediate import Solution, listed
-from solvent.core import tuning
+from solvent.core.measure.verification import check_size
 from solvent.core.options import CURRENT, resolved
 from solvent.core.problem import Problem
-from solvent.core.runner import check_seconds
-from solvent.core.standing import Standing
-from solvent.core.verification import check_size
+from solvent.core.tuning import tune as tuning
+from solvent.core.tuning.result import Standing
+from solvent.core.tuning.runner import check_seconds
 from solvent.errors import SolventError, UsageError
-from solvent.miopen import lines
+from solvent.miopen.logs import lines
 from solvent.pytorch.report import dry_run_of, owner_of
 from solvent.runtime.device import Device, named
 

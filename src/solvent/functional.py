@@ -31,7 +31,7 @@ from solvent.ops.conv.functional import (
     convolution,
     convolution_backward,
 )
-from solvent.ops.conv.fused import convolution_activation
+from solvent.ops.conv.fused.activation import convolution_activation
 from solvent.ops.dropout.functional import dropout
 from solvent.ops.fold.functional import fold, unfold
 from solvent.ops.lrn.functional import local_response_norm

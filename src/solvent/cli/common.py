@@ -15,14 +15,14 @@ from rich.table import Table
 from rich.text import Text
 
 from solvent.cli import unseen_gpus
-from solvent.core.find import Outcome, Trial
+from solvent.core.heuristics.ranking import Ranked
+from solvent.core.measure.find import Outcome, Trial
 from solvent.core.problem import Problem
-from solvent.core.ranking import Ranked
 from solvent.core.solver import first_of_each_solver
 from solvent.core.tensor_spec import size_text
+from solvent.core.text_files import printable, printable_message
 from solvent.errors import UsageError
 from solvent.runtime.device import Device, named
-from solvent.runtime.text_files import printable, printable_message
 
 MOST_COMPLAINTS = 300
 

@@ -9,8 +9,8 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from solvent.cli.common import complain
+from solvent.core import text_files
 from solvent.errors import UsageError
-from solvent.runtime import text_files
 
 
 def kind(path: str) -> str:

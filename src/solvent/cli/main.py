@@ -10,12 +10,15 @@ import textwrap
 from collections.abc import Sequence
 
 import solvent
-from solvent.cli import bench, compare, db, doctor, driver, find, plot, replay, tune, verify
+from solvent.cli.bench import command as bench
+from solvent.cli.bench import plot
+from solvent.cli.commands import compare, db, doctor, driver, find, tune, verify
+from solvent.cli.replay import command as replay
 from solvent.core.options import CURRENT, resolved
+from solvent.core.text_files import printable_message
 from solvent.errors import NotApplicableError, UsageError
-from solvent.miopen import bases
+from solvent.miopen.driver import bases
 from solvent.runtime.precision import own_process
-from solvent.runtime.text_files import printable_message
 
 _USAGE = f"""\
 usage: solvent <command> [flags]

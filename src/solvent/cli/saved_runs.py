@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from solvent.core.find import Outcome
+from solvent.core import text_files
+from solvent.core.measure.find import Outcome
+from solvent.core.text_files import brief, printable
 from solvent.errors import UsageError
-from solvent.runtime import text_files
-from solvent.runtime.text_files import brief, printable
 
 _Row = tuple[int, dict[str, Any]]
 

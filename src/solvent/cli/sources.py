@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from solvent.core.problem import Problem
 from solvent.errors import UsageError
-from solvent.miopen import lines, workload
+from solvent.miopen.logs import lines, workload
 
 
 def read_problems(sources: Sequence[str], only_files: bool = False) -> tuple[list[Problem], list[str]]:

@@ -18,15 +18,16 @@ from typing import Any
 from distributed import Future, KilledWorker, Queue
 from distributed.comm.addressing import get_address_host
 
-from solvent.cluster.backlog import Backlog, Order
 from solvent.cluster.connection import Cluster
 from solvent.cluster.job import Job
-from solvent.core import database, neighbours
+from solvent.cluster.scheduling import Backlog, Order
 from solvent.core.calls import CALLS
-from solvent.core.find import Outcome, summary
+from solvent.core.db import database
+from solvent.core.db.records import Record, field
+from solvent.core.heuristics import neighbours
+from solvent.core.measure.find import Outcome, summary
 from solvent.core.problem import Problem
-from solvent.core.records import Record, field
-from solvent.core.standing import Standing
+from solvent.core.tuning.result import Standing
 from solvent.errors import SolventError, UsageError
 
 log = logging.getLogger("solvent")
@@ -175,7 +176,7 @@ class _Coordinator:
         """The task is made of the standard library's functions and text, so the scheduler needs no Solvent."""
         job = replace(self._job, name=f"solvent-{uuid.uuid4().hex}", neighbours=neighbours)
         there: dict[str, Any] = {"workers": [address], "pure": False}
-        serve = self._client.submit(pkgutil.resolve_name, "solvent.cluster.station:serve", **there)
+        serve = self._client.submit(pkgutil.resolve_name, "solvent.cluster.worker_task:serve", **there)
         task = self._client.submit(operator.call, serve, job.text(), key=job.name, **there)
         self._engaged += 1
         self._posts[job.name] = _Post(job.name, address, task, Queue(job.name, self._client), time.monotonic())

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-from solvent.core import options, workarounds
+from solvent.core import options, text_files, workarounds
 from solvent.core.options import Options
 from solvent.errors import UsageError
-from solvent.runtime import environment, storage, text_files
+from solvent.runtime import environment, storage
 
 _OF_THE_MACHINE = ("SOLVENT_CACHE_DIR", "SOLVENT_SETTINGS", "SOLVENT_LOG_LEVEL", "SOLVENT_LOG_CALLS")
 _SHARED_FOLDERS = ("kernels", "checks")

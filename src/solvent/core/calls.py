@@ -14,7 +14,7 @@ from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
-from solvent.core.arrays import imported, is_array
+from solvent.core.dlpack import imported, is_array
 from solvent.errors import UsageError
 from solvent.runtime.cache import BoundedCache
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 
+from solvent.core.text_files import printable_message
 from solvent.runtime import environment
-from solvent.runtime.text_files import printable_message
 
 _LEVELS = ("debug", "info", "warning", "error")
 

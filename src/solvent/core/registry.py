@@ -7,6 +7,7 @@ import importlib
 import pkgutil
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from solvent.core.cost_model import CostModel
@@ -17,7 +18,7 @@ from solvent.errors import NotApplicableError, UsageError
 from solvent.runtime.device import Device
 from solvent.runtime.environment import nearest
 
-_OPS, _COMMON = "solvent.ops", "common"
+_OPS = "solvent.ops"
 
 
 def _modules(package: str) -> list[str]:
@@ -25,30 +26,39 @@ def _modules(package: str) -> list[str]:
 
 
 @functools.cache
+def _packages() -> dict[str, ModuleType]:
+    """Each primitive's package, by the name in its problem lines: the folder's, unless it sets `PRIMITIVE_NAME`."""
+    packages = {folder: importlib.import_module(f"{_OPS}.{folder}") for folder in _modules(_OPS)}
+    return {getattr(package, "PRIMITIVE_NAME", folder): package for folder, package in packages.items()}
+
+
+@functools.cache
 def primitive_names() -> list[str]:
-    return [name for name in _modules(_OPS) if name != _COMMON]
+    return sorted(_packages())
 
 
 def primitive(name: str) -> Primitive[Any]:
     if name not in primitive_names():
         raise UsageError(f"unknown primitive {name!r}; Solvent has {', '.join(primitive_names())}")
-    found: Primitive[Any] = importlib.import_module(f"{_OPS}.{name}.primitive").PRIMITIVE
+    found: Primitive[Any] = importlib.import_module(f"{_packages()[name].__name__}.primitive").PRIMITIVE
     return found
 
 
 @functools.cache
 def cost_model(name: str) -> CostModel[Any]:
-    if "cost_model" not in _modules(f"{_OPS}.{name}"):
+    package = _packages()[name].__name__
+    if "cost_model" not in _modules(package):
         return CostModel()
-    found: CostModel[Any] = importlib.import_module(f"{_OPS}.{name}.cost_model").MODEL
+    found: CostModel[Any] = importlib.import_module(f"{package}.cost_model").MODEL
     return found
 
 
 @functools.cache
 def solvers(name: str) -> list[Solver[Any]]:
     """All solvers of a primitive, by id."""
-    package = f"{_OPS}.{name}.solvers"
-    modules = [importlib.import_module(f"{package}.{module}") for module in _modules(package)]
+    package = importlib.import_module(f"{_packages()[name].__name__}.solvers")
+    found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    modules = [importlib.import_module(module.name) for module in found]
     return sorted((s for module in modules for s in getattr(module, "SOLVERS", ())), key=lambda s: s.id)
 
 
@@ -59,7 +69,7 @@ def all_solvers() -> list[Solver[Any]]:
 @functools.cache
 def data_file(primitive: str, name: str) -> Path | None:
     """A file shipped in the primitive's folder, if there is one."""
-    path = Path(importlib.import_module(f"{_OPS}.{primitive}").__path__[0], name)
+    path = Path(_packages()[primitive].__path__[0], name)
     return path if path.is_file() else None
 
 

@@ -15,12 +15,12 @@ from typing import Any
 import platformdirs
 import torch
 
-from solvent.core import registry
+from solvent.core import registry, text_files
 from solvent.core.solver import Solution
+from solvent.core.text_files import brief
 from solvent.errors import UsageError
-from solvent.runtime import environment, language, text_files
+from solvent.runtime import environment, language
 from solvent.runtime.device import Device
-from solvent.runtime.text_files import brief
 
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}""")
 """The parser's memory grows with the square of a dotted key's parts."""

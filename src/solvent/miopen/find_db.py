@@ -11,7 +11,7 @@ import torch
 
 from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides, join, split
 from solvent.errors import UsageError
-from solvent.ops.common.windows import output_size
+from solvent.framework.windows import output_size
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 
 KEY_START = r"(?:\d{1,19}-){3,4}\d{1,19}x\d{1,19}[-x]"

@@ -29,7 +29,7 @@ from solvent.pytorch.cpu_layers import cpu_forward, depends_on_input
 from solvent.pytorch.routes import cpu_gains_from_graphs
 
 if TYPE_CHECKING:
-    from solvent.pytorch.capture import Captures
+    from solvent.pytorch.capture.frames import Captures
 
 M = TypeVar("M")
 _C = torch._C
@@ -79,7 +79,7 @@ class Forward:
                 self.left_to_pytorch = module.training, CURRENT.get(), CALLS.generation
             return own(*args, **kwargs)
         if self.captures is None:
-            from solvent.pytorch.capture import Captures  # it imports Dynamo, which takes seconds
+            from solvent.pytorch.capture.frames import Captures  # it imports Dynamo, which takes seconds
 
             self.captures = Captures()
         return self.captures.run(module, args, kwargs)
@@ -94,9 +94,9 @@ def _kind_of_input(x: Tensor) -> tuple[Any, ...] | None:
 
 def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
-        from solvent.pytorch import capture
+        from solvent.pytorch.capture import frames
 
-        return capture.inlined_call(forward.module(), forward, args, kwargs)
+        return frames.inlined_call(forward.module(), forward, args, kwargs)
     caller = sys._getframe(1)
     module: Any = caller.f_locals["self"] if caller.f_code is _MODULE_CALL.__code__ else forward.module()
     if (
@@ -174,7 +174,7 @@ def install(module: nn.Module, captures: Captures | None = None) -> Forward:
 def _adopt(module: nn.Module, forward: Forward) -> Forward:
     """A replica lives for one step, so it shares what the original has captured."""
     if forward.captures is None and _is_on_gpu(module, ()):
-        from solvent.pytorch.capture import Captures
+        from solvent.pytorch.capture.frames import Captures
 
         forward.captures = Captures()
     return install(module, forward.captures)

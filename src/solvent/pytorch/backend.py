@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from solvent.core.options import CURRENT, applied
-from solvent.pytorch.modes import for_graph
+from solvent.pytorch.capture.modes import for_graph
 from solvent.pytorch.routes import cpu_gains_from_graphs
 
 
@@ -56,7 +56,7 @@ def _guard_on_settings() -> None:
     from torch._dynamo.source import AttrSource
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    from solvent.ops.common import dynamo
+    from solvent.framework import dynamo
 
     source = AttrSource(InstructionTranslator.current_tx().import_source(dynamo.__name__), "settings")
     install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))

@@ -14,7 +14,7 @@ from torch import Tensor, distributed, nn
 from solvent.core.calls import is_traced
 from solvent.core.options import CURRENT
 from solvent.ops.batch_norm.functional import batch_norm_activation
-from solvent.ops.batch_norm.synchronized import sync_batch_norm
+from solvent.pytorch.sync_batch_norm import sync_batch_norm
 
 
 def needs_our_forward(module: nn.Module) -> bool:

@@ -18,14 +18,15 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_leaves
 
-from solvent.core import heuristic, shortlist, workers
-from solvent.core.choice import Choice
-from solvent.core.find import summary
+from solvent.core.dispatch.choice import Choice
+from solvent.core.heuristics import heuristic
+from solvent.core.heuristics.ranking import Knowledge, Ranked
+from solvent.core.measure.find import summary
 from solvent.core.options import Options
 from solvent.core.problem import Problem
-from solvent.core.ranking import Knowledge, Ranked
+from solvent.core.tuning import processes, shortlist
 from solvent.errors import SolventError
-from solvent.pytorch.modes import Modes, for_graph
+from solvent.pytorch.capture.modes import Modes, for_graph
 from solvent.pytorch.passes.conversions import GradientLayout, Layout
 from solvent.pytorch.passes.effects import effects, is_call
 from solvent.pytorch.passes.fused_ops import FusedOp
@@ -226,4 +227,4 @@ def _chosen(graph: Callable[..., Any], inputs: Sequence[Any], modes: Modes) -> d
 def _compile_ahead(graph: Callable[..., Any], inputs: Sequence[Any], modes: Modes) -> None:
     chosen = _chosen(graph, inputs, modes)
     for device in {device for _, device in chosen}:
-        workers.compile_ahead([ranked.solution for (_, where), ranked in chosen.items() if where == device], device)
+        processes.compile_ahead([ranked.solution for (_, where), ranked in chosen.items() if where == device], device)

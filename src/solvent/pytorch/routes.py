@@ -13,7 +13,7 @@ from solvent import functional
 from solvent.core.calls import CALLS
 from solvent.core.options import CURRENT, Options, resolved
 from solvent.errors import UsageError
-from solvent.ops.common.dispatch import dispatch, goes_to_pytorch, may_go_to_pytorch
+from solvent.framework.dispatch import dispatch, goes_to_pytorch, may_go_to_pytorch
 from solvent.ops.conv.arguments import geometry, wants_channels_last
 from solvent.ops.conv.autograd import Layer
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD

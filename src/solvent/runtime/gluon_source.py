@@ -27,7 +27,7 @@ code_generator.str_to_ty = _parse_type_or_map
 
 @functools.cache
 def _builtins_digest() -> str:
-    return storage.digest(Path(__file__).with_name("hopper.py").read_text(encoding="utf-8"))
+    return storage.digest((Path(__file__).parents[1] / "kernels" / "sm90.py").read_text(encoding="utf-8"))
 
 
 class Source(GluonASTSource):  # type: ignore[misc]

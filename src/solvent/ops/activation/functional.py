@@ -11,19 +11,19 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
+from solvent.activations.spec import Activation
 from solvent.core.calls import autocast, is_differentiating, is_lazy, is_traced
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
+from solvent.framework.arguments import check_floats, has_no_work, real
+from solvent.framework.autograd import Operation
+from solvent.framework.dispatch import call, dispatch, goes_to_pytorch, in_fp32, in_graph, writes
+from solvent.framework.memory_format import packed_like
+from solvent.framework.problem import FORWARD
+from solvent.framework.vendor_solver import with_strides
 from solvent.ops.activation.problem import ActivationProblem
 from solvent.ops.activation.solvers.vendor import as_in_pytorch
-from solvent.ops.common.activations import Activation
-from solvent.ops.common.arguments import check_floats, has_no_work, real
-from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_fp32, in_graph, writes
-from solvent.ops.common.field_problem import FORWARD
-from solvent.ops.common.layouts import packed_like
-from solvent.ops.common.operation import Operation
-from solvent.ops.common.vendor import with_strides
 
 _NO_THRESHOLD = 1e29
 """Only a clamp takes infinite numbers."""

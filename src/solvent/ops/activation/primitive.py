@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from solvent.activations.reference import activate, slope, with_error
+from solvent.framework.primitive import FieldPrimitive, Truth, Truths, summing, unit_of
+from solvent.framework.problem import FORWARD, Given
 from solvent.ops.activation.problem import ActivationProblem
-from solvent.ops.common.activation_reference import activate, slope, with_error
-from solvent.ops.common.field_primitive import FieldPrimitive, Truth, Truths, summing, unit_of
-from solvent.ops.common.field_problem import FORWARD, Given
 
 
 class Activations(FieldPrimitive[ActivationProblem]):

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
+from solvent.activations.spec import Activation
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
-from solvent.ops.common.activations import Activation
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, FieldProblem, Specs
-from solvent.ops.common.layouts import packed_like
+from solvent.framework.memory_format import packed_like
+from solvent.framework.problem import BACKWARD, FORWARD, FieldProblem, Specs
 
 _SLOPE_FROM_RESULT = Activation.parse("sigmoid"), Activation.parse("tanh")
 

@@ -13,9 +13,9 @@ from solvent.core.calls import address_of, below_autograd
 from solvent.core.options import Options
 from solvent.core.tensor_spec import DTYPE_NAMES, FULL_ALIGNMENT, TensorSpec, sum_type
 from solvent.errors import UsageError
+from solvent.framework.arguments import check_tensors
+from solvent.framework.dispatch import Resolve, dispatch
 from solvent.ops.batch_norm.problem import BatchNormProblem
-from solvent.ops.common.arguments import check_tensors
-from solvent.ops.common.dispatch import Resolve, dispatch
 from solvent.runtime.precision import wants_determinism
 
 _LIKE_INPUT = ("input", "grad_out")

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from solvent.activations.spec import Activation
 from solvent.core.calls import fast_apply, is_differentiating
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.errors import UsageError
+from solvent.framework.dispatch import dispatch, runner
 from solvent.ops.batch_norm.arguments import check, is_plain, plain, problem_of
 from solvent.ops.batch_norm.formulas import Linearized
 from solvent.ops.batch_norm.problem import BACKWARD, RELU
-from solvent.ops.common.activations import Activation
-from solvent.ops.common.dispatch import dispatch, runner
 
 Gradients = dict[str, Tensor]
 """By the names of a problem's outputs."""

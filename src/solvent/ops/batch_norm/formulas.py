@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from solvent.activations.spec import Activation
 from solvent.core.tensor_spec import sum_type
-from solvent.ops.common.activations import Activation
-from solvent.ops.common.standardizing import standardized
+from solvent.framework.standardizing import standardized
 
 
 class Linearized:

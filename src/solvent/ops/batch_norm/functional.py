@@ -10,19 +10,19 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
-from solvent.core.arrays import all_imported, imported, is_array
+from solvent.activations.spec import Activation
+from solvent.core.dlpack import all_imported, imported, is_array
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import sum_type
 from solvent.errors import UsageError
+from solvent.framework import custom_ops
+from solvent.framework.arguments import check_tensors
+from solvent.framework.dispatch import call, dispatch, in_graph, runner, writes
+from solvent.framework.norm_vendors import is_pytorchs
 from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, on_plain_copies, plain, problem_of
 from solvent.ops.batch_norm.autograd import Forward, gradients
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RUNNING, SAVED, BatchNormProblem
-from solvent.ops.common import operators
-from solvent.ops.common.activations import Activation
-from solvent.ops.common.arguments import check_tensors
-from solvent.ops.common.dispatch import call, dispatch, in_graph, runner, writes
-from solvent.ops.common.norm_vendors import is_pytorchs
 
 _NAMES = ("input", "residual", "weight", "bias", "running_mean", "running_var")
 STATISTICS = {4: "running_mean", 5: "running_var"}
@@ -208,4 +208,4 @@ def _replay(problem: BatchNormProblem, inputs: Sequence[Any], settings: Options)
     return dispatch(_resolve, tensors, arguments, settings, eps, given.get("momentum", 0.0))  # type: ignore[no-any-return]
 
 
-operators.define("batch_norm", _replay, BatchNormProblem, updating=3)
+custom_ops.define("batch_norm", _replay, BatchNormProblem, updating=3)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from solvent.activations.reference import activate, slope, steepness
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
@@ -23,7 +24,6 @@ from solvent.ops.batch_norm.problem import (
     BatchNormProblem,
     parse,
 )
-from solvent.ops.common.activation_reference import activate, slope, steepness
 
 _Bounded = dict[str, tuple[Tensor, Tensor]]
 """By name, a result and the error that it may have before its last rounding."""

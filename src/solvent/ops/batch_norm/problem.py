@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 import torch
 
+from solvent.activations.spec import Activation, check_fuses
 from solvent.core.problem import Problem
 from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, layout_strides, sum_type
 from solvent.errors import UsageError
-from solvent.ops.common.activations import Activation, check_fuses
-from solvent.ops.common.problems import Line, check_spec, half_batch
+from solvent.framework.problem_lines import Line, check_spec, half_batch
 
 FORWARD, INFERENCE, BACKWARD = "fwd", "infer", "bwd"
 GATHER, APPLY = "gather", "apply"

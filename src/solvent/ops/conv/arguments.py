@@ -14,8 +14,8 @@ import torch
 
 from solvent.core.tensor_spec import Shape
 from solvent.errors import UsageError
-from solvent.ops.common.arguments import integer, per_axis
-from solvent.ops.common.windows import output_size
+from solvent.framework.arguments import integer, per_axis
+from solvent.framework.windows import output_size
 from solvent.ops.conv.problem import transposed_size
 
 

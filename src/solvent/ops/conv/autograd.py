@@ -22,9 +22,9 @@ from solvent.core.calls import (
     materialized,
     tensor_key,
 )
+from solvent.core.dispatch.selection import select
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
-from solvent.core.selection import select
 from solvent.core.tensor_spec import Shape, TensorSpec, layout_strides
 from solvent.ops.conv.arguments import Geometry
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD, BiasProblem, ConvProblem

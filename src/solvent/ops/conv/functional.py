@@ -11,13 +11,13 @@ from torch._C import _get_cudnn_enabled, _get_mkldnn_enabled, _is_any_autocast_e
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from solvent.core.arrays import all_imported, is_array
 from solvent.core.calls import CALLS, autocast, frozen, is_lazy, is_traced, keep, materialized, spelling, tensor_key
+from solvent.core.dlpack import all_imported, is_array
 from solvent.core.options import CURRENT
 from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.errors import UsageError
-from solvent.ops.common.arguments import check_tensors
-from solvent.ops.common.dispatch import in_graph
+from solvent.framework.arguments import check_tensors
+from solvent.framework.dispatch import in_graph
 from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import Layer, with_own_input
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
+from solvent.activations.reference import activate, steepness
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec, sum_type
-from solvent.ops.common.activation_reference import activate, steepness
 from solvent.ops.conv import reference, statistics_checks
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, StatisticsProblem, parse
 

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from solvent.activations.spec import Activation, check_fuses
 from solvent.core.problem import Problem
 from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, dense_strides, split, sum_type
 from solvent.errors import UsageError
-from solvent.ops.common.activations import Activation, check_fuses
-from solvent.ops.common.problems import Line, check_spec, half_batch
-from solvent.ops.common.windows import check_windows, output_size, window_words
+from solvent.framework.problem_lines import Line, check_spec, half_batch
+from solvent.framework.windows import check_windows, output_size, window_words
 
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, STATISTICS = "fwd", "bwd", "wrw", "bias", "stats"
 

@@ -12,12 +12,12 @@ from torch._guards import detect_fake_mode
 from solvent.core.calls import is_traced
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
-from solvent.ops.common import operators
-from solvent.ops.common.arguments import has_no_work
-from solvent.ops.common.dispatch import runner
+from solvent.framework import custom_ops
+from solvent.framework.arguments import has_no_work
+from solvent.framework.dispatch import runner
 from solvent.ops.conv.arguments import Geometry, wants_channels_last
 from solvent.ops.conv.autograd import Layer, Step
-from solvent.ops.conv.fused_autograd import FusedStep
+from solvent.ops.conv.fused.activation_autograd import FusedStep
 from solvent.ops.conv.problem import BACKWARD_DATA, BiasProblem, ConvProblem, Norm, StatisticsProblem
 
 
@@ -75,4 +75,4 @@ def _replay(problem: ConvProblem | BiasProblem, inputs: Sequence[Any], settings:
     return (activation.value(z) if activation and not inner else z,)
 
 
-operators.define("conv", _replay, ConvProblem, BiasProblem, StatisticsProblem, Norm, updating=3)
+custom_ops.define("conv", _replay, ConvProblem, BiasProblem, StatisticsProblem, Norm, updating=3)

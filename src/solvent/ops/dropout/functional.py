@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.core.arrays import imported, is_array
 from solvent.core.calls import is_traced
+from solvent.core.dlpack import imported, is_array
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
-from solvent.ops.common.arguments import check_floats, has_no_work, real
-from solvent.ops.common.dispatch import call, dispatch, has_kernels, writes
-from solvent.ops.common.field_problem import FORWARD
-from solvent.ops.common.operation import Operation
+from solvent.framework.arguments import check_floats, has_no_work, real
+from solvent.framework.autograd import Operation
+from solvent.framework.dispatch import call, dispatch, has_kernels, writes
+from solvent.framework.problem import FORWARD
 from solvent.ops.dropout.problem import DropoutProblem
 
 

@@ -8,8 +8,8 @@ from typing import ClassVar
 import torch
 
 from solvent.core.tensor_spec import Shape, TensorSpec
-from solvent.ops.common.field_problem import FORWARD, FieldProblem, Specs
-from solvent.ops.common.layouts import packed_like
+from solvent.framework.memory_format import packed_like
+from solvent.framework.problem import FORWARD, FieldProblem, Specs
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.tensor_spec import DTYPE_NAMES, Shape, TensorSpec
 from solvent.errors import UsageError
-from solvent.ops.common import operators
-from solvent.ops.common.arguments import check_tensors, per_axis
-from solvent.ops.common.dispatch import call, dispatch, runner
-from solvent.ops.common.problems import ELEMENT_LIMIT
+from solvent.framework import custom_ops
+from solvent.framework.arguments import check_tensors, per_axis
+from solvent.framework.dispatch import call, dispatch, runner
+from solvent.framework.problem_lines import ELEMENT_LIMIT
 from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem, Windows
 from solvent.runtime.precision import wants_determinism
 
@@ -146,4 +146,4 @@ class SolventFold(torch.autograd.Function):
 
 
 _apply: Callable[[Tensor, _Step], Tensor] = fast_apply(SolventFold)
-operators.define("fold", _replay, FoldProblem, Windows)
+custom_ops.define("fold", _replay, FoldProblem, Windows)

@@ -9,8 +9,8 @@ from typing import ClassVar
 from solvent.core.problem import Problem
 from solvent.core.tensor_spec import DTYPE_NAMES, Shape, TensorSpec, join
 from solvent.errors import UsageError
-from solvent.ops.common.problems import Line, check_spec, half_batch
-from solvent.ops.common.windows import check_windows, output_size, window_words
+from solvent.framework.problem_lines import Line, check_spec, half_batch
+from solvent.framework.windows import check_windows, output_size, window_words
 
 UNFOLD, FOLD = "unfold", "fold"
 _MOST_TAPS = 2**24

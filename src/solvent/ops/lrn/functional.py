@@ -11,11 +11,11 @@ from torch import Tensor
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
-from solvent.ops.common import operators
-from solvent.ops.common.arguments import check_floats, has_no_work, integer, real
-from solvent.ops.common.dispatch import call, goes_to_pytorch, in_fp32
-from solvent.ops.common.field_problem import FORWARD
-from solvent.ops.common.operation import Operation
+from solvent.framework import custom_ops
+from solvent.framework.arguments import check_floats, has_no_work, integer, real
+from solvent.framework.autograd import Operation
+from solvent.framework.dispatch import call, goes_to_pytorch, in_fp32
+from solvent.framework.problem import FORWARD
 from solvent.ops.lrn.problem import LrnProblem
 from solvent.ops.lrn.solvers.vendor import as_in_pytorch
 from solvent.runtime.device import describe
@@ -47,4 +47,4 @@ def _resolve(
     return Operation(problem, {"x": x}, settings).resolved()
 
 
-operators.define("lrn", Operation.replay, LrnProblem)
+custom_ops.define("lrn", Operation.replay, LrnProblem)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from solvent.ops.common.field_primitive import FieldPrimitive, Truth, Truths
-from solvent.ops.common.field_problem import FORWARD, Given
+from solvent.framework.primitive import FieldPrimitive, Truth, Truths
+from solvent.framework.problem import FORWARD, Given
 from solvent.ops.lrn.problem import LrnProblem
 
 

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
-from solvent.ops.common.field_problem import FORWARD, FieldProblem, Specs
-from solvent.ops.common.layouts import packed_like
+from solvent.framework.memory_format import packed_like
+from solvent.framework.problem import FORWARD, FieldProblem, Specs
 
 _MOST_TAPS = 2**16
 

@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.core.arrays import imported, is_array
+from solvent.activations.spec import Activation
+from solvent.core.dlpack import imported, is_array
 from solvent.core.options import Options, applied
 from solvent.core.tensor_spec import TensorSpec, sum_type
 from solvent.errors import UsageError
+from solvent.framework import custom_ops
+from solvent.framework.arguments import check_floats, has_no_work, integer, real, size
+from solvent.framework.autograd import Either, Operation
+from solvent.framework.dispatch import call, dispatch, has_kernels, in_fp32, writes
+from solvent.framework.memory_format import hides_channels_last
+from solvent.framework.norm_vendors import is_pytorchs
+from solvent.framework.problem import FORWARD, Given
 from solvent.ops.activation.functional import resolve_activation
 from solvent.ops.batch_norm.functional import STATISTICS, batch_norm
-from solvent.ops.common import operators
-from solvent.ops.common.activations import Activation
-from solvent.ops.common.arguments import check_floats, has_no_work, integer, real, size
-from solvent.ops.common.dispatch import call, dispatch, has_kernels, in_fp32, writes
-from solvent.ops.common.field_problem import FORWARD, Given
-from solvent.ops.common.layouts import hides_channels_last
-from solvent.ops.common.norm_vendors import is_pytorchs
-from solvent.ops.common.operation import Either, Operation
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers.vendor import with_autograd
 from solvent.ops.tensor_op.functional import add
@@ -253,4 +253,4 @@ class _Norm(Operation):
         return {**found, "dresidual": found["dx"]}
 
 
-operators.define("norm", _Norm.replay, NormProblem)
+custom_ops.define("norm", _Norm.replay, NormProblem)

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from solvent.activations.reference import activate, slope, with_error
 from solvent.core.tensor_spec import sum_type
-from solvent.ops.common.activation_reference import activate, slope, with_error
-from solvent.ops.common.field_primitive import FieldPrimitive, Truth, Truths, summing, unit_of, vary
-from solvent.ops.common.field_problem import FORWARD, Given
+from solvent.framework.primitive import FieldPrimitive, Truth, Truths, summing, unit_of, vary
+from solvent.framework.problem import FORWARD, Given
 from solvent.ops.norm.problem import NormProblem
 
 

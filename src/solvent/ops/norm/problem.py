@@ -9,11 +9,11 @@ from typing import ClassVar, Self
 
 import torch
 
+from solvent.activations.spec import Activation, check_fuses
 from solvent.core.tensor_spec import Shape, TensorSpec, sum_type
 from solvent.errors import UsageError
-from solvent.ops.common.activations import Activation, check_fuses
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, FieldProblem, Specs
-from solvent.ops.common.layouts import suggests_channels_last
+from solvent.framework.memory_format import suggests_channels_last
+from solvent.framework.problem import BACKWARD, FORWARD, FieldProblem, Specs
 
 _PARAMETERS = ("weight", "bias", "dweight", "dbias")
 

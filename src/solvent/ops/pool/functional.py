@@ -14,13 +14,13 @@ from solvent.core.calls import is_traced
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec, layout_strides
 from solvent.errors import UsageError
-from solvent.ops.common import operators
-from solvent.ops.common.arguments import check_floats, integer, per_axis
-from solvent.ops.common.dispatch import call, dispatch, has_kernels, in_fp32
-from solvent.ops.common.field_problem import FORWARD, Given
-from solvent.ops.common.layouts import hides_channels_last, suggests_channels_last
-from solvent.ops.common.operation import Either, Operation
-from solvent.ops.common.vendor import is_left_to_pytorch, with_strides
+from solvent.framework import custom_ops
+from solvent.framework.arguments import check_floats, integer, per_axis
+from solvent.framework.autograd import Either, Operation
+from solvent.framework.dispatch import call, dispatch, has_kernels, in_fp32
+from solvent.framework.memory_format import hides_channels_last, suggests_channels_last
+from solvent.framework.problem import FORWARD, Given
+from solvent.framework.vendor_solver import is_left_to_pytorch, with_strides
 from solvent.ops.pool.primitive import as_in_pytorch
 from solvent.ops.pool.problem import PoolProblem
 from solvent.ops.reduce.functional import resolve_reduction
@@ -185,4 +185,4 @@ def _without_work(shape: tuple[int, ...], channels_last: bool, returns_indices: 
     return run
 
 
-operators.define("pool", Operation.replay, PoolProblem)
+custom_ops.define("pool", Operation.replay, PoolProblem)

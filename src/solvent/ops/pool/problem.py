@@ -11,9 +11,9 @@ import torch
 
 from solvent.core.tensor_spec import Shape, TensorSpec, join, sum_type
 from solvent.errors import UsageError
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, LONG_SUM, FieldProblem, Specs
-from solvent.ops.common.layouts import suggests_channels_last
-from solvent.ops.common.windows import GEOMETRY_LIMIT, check_windows
+from solvent.framework.memory_format import suggests_channels_last
+from solvent.framework.problem import BACKWARD, FORWARD, LONG_SUM, FieldProblem, Specs
+from solvent.framework.windows import GEOMETRY_LIMIT, check_windows
 
 MOST_NUMBERED = 128
 """The taps that a byte can tell apart."""

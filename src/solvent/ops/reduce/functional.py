@@ -12,12 +12,12 @@ from torch import Tensor
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import DimensionError, UsageError
-from solvent.ops.common import operators
-from solvent.ops.common.arguments import check_floats, dimensions, has_no_work, integer
-from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch, in_type
-from solvent.ops.common.field_problem import FORWARD, Given
-from solvent.ops.common.operation import Operation
-from solvent.ops.common.vendor import with_strides
+from solvent.framework import custom_ops
+from solvent.framework.arguments import check_floats, dimensions, has_no_work, integer
+from solvent.framework.autograd import Operation
+from solvent.framework.dispatch import call, dispatch, goes_to_pytorch, in_type
+from solvent.framework.problem import FORWARD, Given
+from solvent.framework.vendor_solver import with_strides
 from solvent.ops.reduce.problem import EXTREMES, OPERATIONS, ReduceProblem
 from solvent.ops.reduce.solvers.vendor import as_in_pytorch
 
@@ -141,4 +141,4 @@ def _without_work(x: Tensor, op: str, dims: tuple[int, ...], indices: bool) -> C
     return run
 
 
-operators.define("reduce", Operation.replay, ReduceProblem)
+custom_ops.define("reduce", Operation.replay, ReduceProblem)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from solvent.ops.common.field_primitive import FieldPrimitive, Truth, Truths, blend, summing
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
+from solvent.framework.primitive import FieldPrimitive, Truth, Truths, blend, summing
+from solvent.framework.problem import BACKWARD, FORWARD, Given
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 
 

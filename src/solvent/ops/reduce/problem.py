@@ -10,8 +10,8 @@ import torch
 
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
-from solvent.ops.common.field_problem import BLEND, FORWARD, FieldProblem, Specs, checked_dims
-from solvent.ops.common.layouts import packed_like
+from solvent.framework.memory_format import packed_like
+from solvent.framework.problem import BLEND, FORWARD, FieldProblem, Specs, checked_dims
 
 OPERATIONS = ("sum", "prod", "min", "max", "absmax", "mean", "norm1", "norm2")
 """In MIOpen's order."""

@@ -12,12 +12,12 @@ from torch import Tensor
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
-from solvent.ops.common import operators
-from solvent.ops.common.arguments import check_floats, dimensions, has_no_work
-from solvent.ops.common.dispatch import call, dispatch, in_type
-from solvent.ops.common.field_problem import FORWARD
-from solvent.ops.common.operation import Operation
-from solvent.ops.common.vendor import is_left_to_pytorch
+from solvent.framework import custom_ops
+from solvent.framework.arguments import check_floats, dimensions, has_no_work
+from solvent.framework.autograd import Operation
+from solvent.framework.dispatch import call, dispatch, in_type
+from solvent.framework.problem import FORWARD
+from solvent.framework.vendor_solver import is_left_to_pytorch
 from solvent.ops.softmax.problem import SoftmaxProblem
 
 Dims = int | Sequence[int] | None
@@ -51,4 +51,4 @@ def _resolve(
     return Operation(problem, {"x": x}, settings).resolved()
 
 
-operators.define("softmax", Operation.replay, SoftmaxProblem)
+custom_ops.define("softmax", Operation.replay, SoftmaxProblem)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from solvent.ops.common.field_primitive import FieldPrimitive, Truth, Truths, blend, summing, vary
-from solvent.ops.common.field_problem import FORWARD, Given
+from solvent.framework.primitive import FieldPrimitive, Truth, Truths, blend, summing, vary
+from solvent.framework.problem import FORWARD, Given
 from solvent.ops.softmax.problem import SoftmaxProblem
 
 

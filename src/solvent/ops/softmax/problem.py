@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from solvent.core.tensor_spec import Shape, TensorSpec
-from solvent.ops.common.field_problem import BLEND, FORWARD, FieldProblem, Specs, checked_dims
+from solvent.framework.problem import BLEND, FORWARD, FieldProblem, Specs, checked_dims
 
 
 @dataclass(frozen=True)

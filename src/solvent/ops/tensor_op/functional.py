@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.core.arrays import is_array
 from solvent.core.calls import is_differentiating, is_traced
+from solvent.core.dlpack import is_array
 from solvent.core.options import Options, applied
 from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, TensorSpec, sum_type
 from solvent.errors import UsageError
-from solvent.ops.common.arguments import check_floats, real
-from solvent.ops.common.dispatch import call, dispatch, goes_to_pytorch
-from solvent.ops.common.field_problem import FORWARD, Given
-from solvent.ops.common.operation import Operation, by_formula
-from solvent.ops.common.vendor import copy_as, with_strides
+from solvent.framework.arguments import check_floats, real
+from solvent.framework.autograd import Operation, by_formula
+from solvent.framework.dispatch import call, dispatch, goes_to_pytorch
+from solvent.framework.problem import FORWARD, Given
+from solvent.framework.vendor_solver import copy_as, with_strides
 from solvent.ops.reduce.functional import reduce
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
 from solvent.ops.tensor_op.solvers.composed import OPERATORS

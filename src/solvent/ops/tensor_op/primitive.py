@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.ops.common.field_primitive import FieldPrimitive, Truth, Truths, unit_of
-from solvent.ops.common.field_problem import FORWARD, Given
+from solvent.framework.primitive import FieldPrimitive, Truth, Truths, unit_of
+from solvent.framework.problem import FORWARD, Given
 from solvent.ops.tensor_op.problem import TensorOpProblem
 
 _BINARY: dict[str, Any] = {"add": torch.add, "mul": torch.mul, "min": torch.minimum, "max": torch.maximum}

@@ -10,8 +10,8 @@ import torch
 
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, FieldProblem, Specs
-from solvent.ops.common.layouts import in_order, memory_order
+from solvent.framework.memory_format import in_order, memory_order
+from solvent.framework.problem import BACKWARD, FORWARD, FieldProblem, Specs
 
 BINARY = ("add", "mul", "min", "max")
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.core import database
-from solvent.core.diagnostics import is_watching
-from solvent.core.find import summary
+from solvent.core.db import database
+from solvent.core.dispatch.diagnostics import is_watching
+from solvent.core.measure.find import summary
 from solvent.core.options import CURRENT, resolved
 from solvent.pytorch.cuda_graphs import cuda
 from solvent.pytorch.cuda_graphs.autograd import Step, keeps_graph

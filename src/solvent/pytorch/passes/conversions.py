@@ -14,8 +14,8 @@ from torch.fx import Node
 from solvent.core.calls import fast_apply, is_differentiating, is_traced
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import DTYPE_NAMES, Shape, TensorSpec, dense_strides
-from solvent.ops.common.dispatch import dispatch, runner
-from solvent.ops.common.field_problem import FORWARD
+from solvent.framework.dispatch import dispatch, runner
+from solvent.framework.problem import FORWARD
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.pytorch.passes.effects import example, shape_of, strides_of
 

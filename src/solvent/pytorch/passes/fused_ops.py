@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from solvent import functional
-from solvent.ops.common.activations import Activation
-from solvent.ops.conv.fused import fuse
-from solvent.ops.conv.normalized import convolution_batch_norm
+from solvent.activations.spec import Activation
+from solvent.ops.conv.fused.activation import fuse
+from solvent.ops.conv.fused.batch_norm import convolution_batch_norm
 from solvent.pytorch import batch_norms
 from solvent.pytorch.passes.conversions import Layout
 from solvent.pytorch.routes import REFUSALS, ROUTES, note_refusal

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from solvent.activations.spec import Activation
 from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.errors import UsageError
-from solvent.ops.common.activations import Activation
 from solvent.pytorch.batch_norms import cumulative_batch_norm, synchronized_batch_norm
 from solvent.pytorch.passes.conversions import pytorchs_layout
 from solvent.pytorch.passes.effects import Usage, effects, example, name_of, shape_of, strides_of, tensor_of

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from solvent.framework.composite_solver import Composition, Results
+from solvent.framework.problem import BACKWARD, FORWARD, Given
 from solvent.ops.activation.problem import ActivationProblem
-from solvent.ops.common.composition import Composition, Results
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
 
 
 class Composed(Composition[ActivationProblem]):

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from solvent.activations.kernels import activate, activation_gradient, kind
 from solvent.core.tensor_spec import TensorSpec
+from solvent.framework.kernel_solver import Direct, Launches
+from solvent.framework.memory_format import memory_order
+from solvent.framework.problem import BACKWARD, FORWARD
+from solvent.kernels.channel_io import load_vector, store_parts
+from solvent.kernels.reduction import PARTS, Reduction, add_reduction
+from solvent.kernels.tile_iterator import Walk, load_tile, load_tiles, pitch_of, program_share, store_tile
+from solvent.kernels.tiling import ELEMENT_TILES, Loop, Space, Tile
 from solvent.ops.activation.problem import ActivationProblem
-from solvent.ops.common.activation_kernels import activate, activation_gradient, kind
-from solvent.ops.common.field_problem import BACKWARD, FORWARD
-from solvent.ops.common.grids import ELEMENT_TILES, Loop, Space, Tile
-from solvent.ops.common.launches import Direct, Launches
-from solvent.ops.common.layouts import memory_order
-from solvent.ops.common.reduction import PARTS, Reduction, add_reduction
-from solvent.ops.common.vectors import load_vector, store_parts
-from solvent.ops.common.walk import Walk, load_tile, load_tiles, pitch_of, program_share, store_tile
 from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl
 

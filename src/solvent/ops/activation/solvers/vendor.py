@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from solvent.activations.spec import Activation
 from solvent.core.invoker import Tensors
+from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.vendor_solver import FieldVendor, rounds_twice
 from solvent.ops.activation.problem import ActivationProblem
-from solvent.ops.common.activations import Activation
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
-from solvent.ops.common.vendor import FieldVendor, rounds_twice
 from solvent.runtime.device import Device
 
 aten = torch.ops.aten

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from solvent.ops.common.activation_kernels import activation_gradient
-from solvent.ops.common.scaling import gradient_factors, half_distance, large
-from solvent.ops.common.vectors import (
+from solvent.activations.kernels import activation_gradient
+from solvent.kernels.channel_io import (
     given_statistics,
     load_parts,
     load_vector,
@@ -13,7 +12,9 @@ from solvent.ops.common.vectors import (
     store_vector,
     store_vectors,
 )
-from solvent.ops.common.walk import (
+from solvent.kernels.pdl import admit_next
+from solvent.kernels.scaling import gradient_factors, half_distance, large
+from solvent.kernels.tile_iterator import (
     Share,
     Walk,
     backwards,
@@ -24,7 +25,6 @@ from solvent.ops.common.walk import (
     store_tile,
 )
 from solvent.runtime.language import jit, tl
-from solvent.runtime.overlap import admit_next
 
 
 @jit

@@ -16,10 +16,12 @@ from typing import Any
 
 import torch
 
+from solvent.activations.kernels import kind
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
+from solvent.kernels.pdl import can_overlap
 from solvent.ops.batch_norm.problem import (
     APPLY,
     BACKWARD,
@@ -36,10 +38,8 @@ from solvent.ops.batch_norm.solvers.backward import differentiate, propagate
 from solvent.ops.batch_norm.solvers.forward import normalize, transform
 from solvent.ops.batch_norm.solvers.layout import MOST_TERMS, Layout, Tiling
 from solvent.ops.batch_norm.solvers.ranks import export_moments, export_terms, merge_moments
-from solvent.ops.common.activation_kernels import kind
 from solvent.runtime.device import Device
 from solvent.runtime.launch import Launch
-from solvent.runtime.overlap import can_overlap
 
 _LARGE = ("x", "dy", "y", "residual", "other", "dx", "dresidual")
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from solvent.ops.common.activation_kernels import activate
-from solvent.ops.common.moments import combine, measure, update_running
-from solvent.ops.common.scaling import half_distance, inverse_deviation
-from solvent.ops.common.vectors import (
+from solvent.activations.kernels import activate
+from solvent.kernels.channel_io import (
     given_statistics,
     load_vector,
     load_vectors,
@@ -13,7 +11,10 @@ from solvent.ops.common.vectors import (
     store_vector,
     store_vectors,
 )
-from solvent.ops.common.walk import (
+from solvent.kernels.moments import combine, measure, update_running
+from solvent.kernels.pdl import admit_next
+from solvent.kernels.scaling import half_distance, inverse_deviation
+from solvent.kernels.tile_iterator import (
     Share,
     View,
     Walk,
@@ -24,7 +25,6 @@ from solvent.ops.common.walk import (
     store_tile,
 )
 from solvent.runtime.language import jit, tl
-from solvent.runtime.overlap import admit_next
 
 
 @jit

@@ -14,9 +14,9 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
 from solvent.core.tensor_spec import Shape, layout_strides
 from solvent.core.workspace import Workspace
+from solvent.framework.pieces import Piece, crop, piece_bytes, piece_shape, pieces
+from solvent.framework.standardizing import SMALL, inverse_deviation, is_known, peak_of, shrinking
 from solvent.ops.batch_norm.problem import APPLY, BACKWARD, FORWARD, GATHER, INFERENCE, MOMENTS, BatchNormProblem
-from solvent.ops.common.pieces import Piece, crop, piece_bytes, piece_shape, pieces
-from solvent.ops.common.standardizing import SMALL, inverse_deviation, is_known, peak_of, shrinking
 from solvent.runtime.device import Device
 
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from solvent.core.invoker import Tensors
 from solvent.core.solver import UNTRUSTED
+from solvent.framework.norm_vendors import LONGEST_RUN, is_checked, is_trusted, stand_in
+from solvent.framework.vendor_solver import Vendor, copy_as
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RELU, RUNNING, SAVED, BatchNormProblem
 from solvent.ops.batch_norm.solvers import passes
-from solvent.ops.common.norm_vendors import LONGEST_RUN, is_checked, is_trusted, stand_in
-from solvent.ops.common.vendor import Vendor, copy_as
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 

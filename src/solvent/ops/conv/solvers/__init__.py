@@ -1,1 +1,1 @@
-"""Convolution solvers. The registry imports every module here and reads its `SOLVERS`."""
+"""Convolution solvers. The registry imports every module here and below, and reads its `SOLVERS`."""

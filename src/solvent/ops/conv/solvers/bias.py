@@ -10,18 +10,18 @@ import torch
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
 from solvent.core.workspace import Workspace
+from solvent.kernels.tile_access import load_tile
 from solvent.ops.conv.problem import BIAS, BiasProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.chunks import Chunking, arrange, boxes, chunkings, crop, largest_box, product
+from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, boxes, chunkings, crop, largest_box, product
+from solvent.ops.conv.solvers.common.split_k import sum_launch
 from solvent.ops.conv.solvers.operands import Pixels, pixel_offsets
-from solvent.ops.conv.solvers.partial_sums import sum_launch
 from solvent.ops.conv.solvers.tiles import kernel_refusal
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
 from solvent.runtime.precision import library_precision
-from solvent.runtime.tile_access import load_tile
 
 
 @jit

@@ -19,7 +19,7 @@ from solvent.core.solver import Solver
 from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides, sum_type
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
-from solvent.ops.conv.solvers.chunks import (
+from solvent.ops.conv.solvers.common.chunks import (
     BLAS_LIMIT,
     Box,
     Chunking,
@@ -30,7 +30,7 @@ from solvent.ops.conv.solvers.chunks import (
     largest_box,
     product,
 )
-from solvent.ops.conv.solvers.epilogue import Terms, by_channel, finish_into, unpacker
+from solvent.ops.conv.solvers.common.epilogue import Terms, by_channel, finish_into, unpacker
 from solvent.ops.conv.solvers.operands import is_pointwise, merged_axes, pixel_count
 from solvent.runtime.device import Device
 from solvent.runtime.precision import library_precision

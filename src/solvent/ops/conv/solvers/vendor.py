@@ -12,7 +12,7 @@ import torch
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import UNTRUSTED, Config, Solver
 from solvent.core.tensor_spec import TensorSpec, sum_type
-from solvent.ops.common.vendor import as_specified, copy_as, kernels_lead
+from solvent.framework.vendor_solver import as_specified, copy_as, kernels_lead
 from solvent.ops.conv.problem import (
     BACKWARD_DATA,
     BACKWARD_WEIGHTS,
@@ -22,8 +22,8 @@ from solvent.ops.conv.problem import (
     ConvProblem,
     transposed_size,
 )
-from solvent.ops.conv.solvers.chunks import spatial_slice
-from solvent.ops.conv.solvers.epilogue import applied, picker
+from solvent.ops.conv.solvers.common.chunks import spatial_slice
+from solvent.ops.conv.solvers.common.epilogue import applied, picker
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 from solvent.runtime.precision import DETERMINISTIC_CUDNN, library_precision

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from solvent.ops.common.composition import Composition, Results
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
+from solvent.framework.composite_solver import Composition, Results
+from solvent.framework.problem import BACKWARD, FORWARD, Given
 from solvent.ops.dropout.problem import DropoutProblem
 
 _WORD = 2**32 - 1

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from solvent.ops.common.field_problem import BACKWARD, FORWARD
-from solvent.ops.common.grids import ELEMENT_TILES, Space, Tile
-from solvent.ops.common.launches import Direct, Launches
-from solvent.ops.common.layouts import memory_order
-from solvent.ops.common.walk import Walk, load_tile, locate, program_share
+from solvent.framework.kernel_solver import Direct, Launches
+from solvent.framework.memory_format import memory_order
+from solvent.framework.problem import BACKWARD, FORWARD
+from solvent.kernels.tile_iterator import Walk, load_tile, locate, program_share
+from solvent.kernels.tiling import ELEMENT_TILES, Space, Tile
 from solvent.ops.dropout.problem import DropoutProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import program_index

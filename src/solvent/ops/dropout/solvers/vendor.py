@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from solvent.core.invoker import Tensors
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
-from solvent.ops.common.vendor import FieldVendor
+from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.vendor_solver import FieldVendor
 from solvent.ops.dropout.problem import DropoutProblem
 from solvent.runtime.device import Device
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from solvent.core.invoker import Plan
 from solvent.core.solver import Config, Solver
-from solvent.ops.common.coordinates import VECTOR_BYTES, coordinates, divisors, kernel_sum_type, promised
-from solvent.ops.common.unrolling import Chunks, Unrolling, first_step
+from solvent.kernels.coordinates import VECTOR_BYTES, coordinates, divisors, kernel_sum_type, promised
+from solvent.kernels.unrolling import Chunks, Unrolling, first_step
 from solvent.ops.fold.problem import FOLD, FoldProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import (

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
+from solvent.core.heuristics.workspace_limit import default_limit
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
 from solvent.core.tensor_spec import Shape, dense_strides, sum_type
 from solvent.core.workspace import ALIGNMENT, Workspace
-from solvent.core.workspace_limit import default_limit
-from solvent.ops.common.pieces import Piece, piece_bytes, piece_shape, pieces
+from solvent.framework.pieces import Piece, piece_bytes, piece_shape, pieces
 from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem, Windows
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 
 from solvent.core.invoker import Tensors
-from solvent.ops.common.vendor import Vendor
+from solvent.framework.vendor_solver import Vendor
 from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT

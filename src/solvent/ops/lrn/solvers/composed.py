@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from solvent.ops.common.composition import Composition, Results
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
-from solvent.ops.common.standardizing import SMALL, is_known
+from solvent.framework.composite_solver import Composition, Results
+from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.standardizing import SMALL, is_known
 from solvent.ops.lrn.problem import LrnProblem
 
 

@@ -11,15 +11,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from solvent.ops.common.coordinates import promised
-from solvent.ops.common.field_problem import BACKWARD, FORWARD
-from solvent.ops.common.grids import ELEMENT_TILES, Space, Tile
-from solvent.ops.common.launches import Direct, Launches
-from solvent.ops.common.layouts import memory_order
-from solvent.ops.common.scaling import has_overflowed, is_finite, large, signed_root, small
-from solvent.ops.common.walk import Share, View, Walk, locate, program_share, store_tile
+from solvent.framework.kernel_solver import Direct, Launches
+from solvent.framework.memory_format import memory_order
+from solvent.framework.problem import BACKWARD, FORWARD
+from solvent.kernels.coordinates import promised
+from solvent.kernels.fast_math import can_approximate, log2
+from solvent.kernels.scaling import has_overflowed, is_finite, large, signed_root, small
+from solvent.kernels.tile_iterator import Share, View, Walk, locate, program_share, store_tile
+from solvent.kernels.tiling import ELEMENT_TILES, Space, Tile
 from solvent.ops.lrn.problem import LrnProblem
-from solvent.runtime.approximate import can_approximate, log2
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, divide, divisor, is_wide, within
 from solvent.runtime.language import jit, tl

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from solvent.core.invoker import Tensors
 from solvent.core.solver import UNTRUSTED
-from solvent.ops.common.field_problem import FORWARD
-from solvent.ops.common.norm_vendors import is_checked, stand_in
-from solvent.ops.common.vendor import Vendor, as_specified
+from solvent.framework.norm_vendors import is_checked, stand_in
+from solvent.framework.problem import FORWARD
+from solvent.framework.vendor_solver import Vendor, as_specified
 from solvent.ops.lrn.problem import LrnProblem
 from solvent.ops.lrn.solvers import composed
 from solvent.runtime.device import Device

@@ -5,10 +5,11 @@ With g the gradient at the standardised x, dx = invstd * (g - mean(g) - standard
 
 from __future__ import annotations
 
-from solvent.ops.common.activation_kernels import activation_gradient
-from solvent.ops.common.scaling import gradient_factors, half_distance, signed_root
-from solvent.ops.common.vectors import load_vectors, store_vector
-from solvent.ops.common.walk import Share, Walk, load_tiles, pitch_of, program_share, samples_from, store_tile
+from solvent.activations.kernels import activation_gradient
+from solvent.kernels.channel_io import load_vectors, store_vector
+from solvent.kernels.pdl import admit_next
+from solvent.kernels.scaling import gradient_factors, half_distance, signed_root
+from solvent.kernels.tile_iterator import Share, Walk, load_tiles, pitch_of, program_share, samples_from, store_tile
 from solvent.ops.norm.solvers.parameters import (
     Norm,
     by_channel,
@@ -20,7 +21,6 @@ from solvent.ops.norm.solvers.parameters import (
 )
 from solvent.runtime.indexing import divide, program_index
 from solvent.runtime.language import jit, tl
-from solvent.runtime.overlap import admit_next
 
 
 @jit

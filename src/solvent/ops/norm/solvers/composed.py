@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from solvent.core.tensor_spec import Shape
-from solvent.ops.common.composition import Composition, Results
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
-from solvent.ops.common.standardizing import standardized
+from solvent.framework.composite_solver import Composition, Results
+from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.standardizing import standardized
 from solvent.ops.norm.problem import NormProblem
 
 

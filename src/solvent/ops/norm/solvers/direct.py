@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from solvent.activations.kernels import kind
 from solvent.core.tensor_spec import TensorSpec
-from solvent.ops.common.activation_kernels import kind
-from solvent.ops.common.field_problem import BACKWARD, FORWARD
-from solvent.ops.common.grids import ELEMENT_TILES, Grid, Loop, Space, Tile, Tiling, default_first
-from solvent.ops.common.launches import Direct, Launches
+from solvent.framework.kernel_solver import Direct, Launches
+from solvent.framework.problem import BACKWARD, FORWARD
+from solvent.kernels.tiling import ELEMENT_TILES, Grid, Loop, Space, Tile, Tiling, default_first
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers.backward import combine_sums, differentiate_rows, sum_parameters, sum_rows
 from solvent.ops.norm.solvers.forward import add_residual, combine_moments, measure_rows, normalize_rows

@@ -10,11 +10,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from solvent.ops.common.coordinates import coordinates, divisors
-from solvent.ops.common.field_problem import BACKWARD
-from solvent.ops.common.grids import Tile
-from solvent.ops.common.launches import Direct, Launches
-from solvent.ops.common.rounding import rounded_for
+from solvent.framework.kernel_solver import Direct, Launches
+from solvent.framework.problem import BACKWARD
+from solvent.kernels.coordinates import coordinates, divisors
+from solvent.kernels.rounding import rounded_for
+from solvent.kernels.tiling import Tile
 from solvent.ops.pool.problem import Axis, PoolProblem
 from solvent.ops.pool.solvers.places import Frame, Places, bounds, program_places, share_of, tiles
 from solvent.runtime.device import Device

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from solvent.ops.common.coordinates import coordinates, divisors
-from solvent.ops.common.field_problem import FORWARD
-from solvent.ops.common.grids import Tile
-from solvent.ops.common.launches import Direct, Launches
-from solvent.ops.common.rounding import rounded_for
-from solvent.ops.common.unrolling import Unrolling
+from solvent.framework.kernel_solver import Direct, Launches
+from solvent.framework.problem import FORWARD
+from solvent.kernels.coordinates import coordinates, divisors
+from solvent.kernels.rounding import rounded_for
+from solvent.kernels.tiling import Tile
+from solvent.kernels.unrolling import Unrolling
 from solvent.ops.pool.problem import PoolProblem
 from solvent.ops.pool.solvers.places import Frame, Places, bounds, program_places, share_of, tiles
 from solvent.runtime.device import Device

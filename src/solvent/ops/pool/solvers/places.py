@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from solvent.core.tensor_spec import TensorSpec
-from solvent.ops.common.coordinates import (
+from solvent.framework.problem import FORWARD
+from solvent.kernels.coordinates import (
     VECTOR_BYTES,
     coordinates,
     divisors,
@@ -18,15 +19,14 @@ from solvent.ops.common.coordinates import (
     promised,
     stride_argument,
 )
-from solvent.ops.common.field_problem import FORWARD
-from solvent.ops.common.grids import Tile, default_first
+from solvent.kernels.pdl import can_overlap, wait_for_earlier
+from solvent.kernels.tile_access import ALONG_ROWS
+from solvent.kernels.tiling import Tile, default_first
 from solvent.ops.pool.problem import PoolProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer
-from solvent.runtime.overlap import can_overlap, wait_for_earlier
-from solvent.runtime.tile_access import ALONG_ROWS
 
 _PLANAR_LANES = 128
 

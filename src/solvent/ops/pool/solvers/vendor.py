@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from solvent.core.invoker import Tensors
-from solvent.ops.common.field_problem import BACKWARD, FORWARD
-from solvent.ops.common.vendor import Vendor, field_preference, rounds_twice
+from solvent.framework.problem import BACKWARD, FORWARD
+from solvent.framework.vendor_solver import Vendor, field_preference, rounds_twice
 from solvent.ops.pool.problem import PoolProblem
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT

@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from solvent.ops.common.composition import Composition, Results, blend
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
+from solvent.framework.composite_solver import Composition, Results, blend
+from solvent.framework.problem import BACKWARD, FORWARD, Given
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 import torch
 
 from solvent.core.tensor_spec import TensorSpec, sum_type
-from solvent.ops.common.field_problem import BACKWARD, FORWARD
-from solvent.ops.common.grids import ELEMENT_TILES, Grid, Loop, Space, Tile, Tiling
-from solvent.ops.common.launches import Direct, Launches
-from solvent.ops.common.layouts import memory_order
-from solvent.ops.common.reduction import Reduction, add_reduction, loops
-from solvent.ops.common.walk import Walk, load_tile, locate, program_share, store_tile
+from solvent.framework.kernel_solver import Direct, Launches
+from solvent.framework.memory_format import memory_order
+from solvent.framework.problem import BACKWARD, FORWARD
+from solvent.kernels.reduction import Reduction, add_reduction, loops
+from solvent.kernels.tile_iterator import Walk, load_tile, locate, program_share, store_tile
+from solvent.kernels.tiling import ELEMENT_TILES, Grid, Loop, Space, Tile, Tiling
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl

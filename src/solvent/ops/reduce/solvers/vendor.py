@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from solvent.core.invoker import Tensors
-from solvent.ops.common.field_problem import FORWARD, LONG_SUM, Given
-from solvent.ops.common.vendor import FieldVendor, rounds_twice
+from solvent.framework.problem import FORWARD, LONG_SUM, Given
+from solvent.framework.vendor_solver import FieldVendor, rounds_twice
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 from solvent.ops.reduce.solvers.composed import reduced
 from solvent.runtime.device import Device

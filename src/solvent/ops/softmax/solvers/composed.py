@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from solvent.ops.common.composition import Composition, Results, blend
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
+from solvent.framework.composite_solver import Composition, Results, blend
+from solvent.framework.problem import BACKWARD, FORWARD, Given
 from solvent.ops.softmax.problem import SoftmaxProblem
 
 

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from solvent.ops.common.field_problem import BACKWARD, FORWARD
-from solvent.ops.common.grids import Grid, Loop, Space, default_first
-from solvent.ops.common.launches import Direct, Launches
-from solvent.ops.common.reduction import blended
-from solvent.ops.common.vectors import load_parts, store_parts
-from solvent.ops.common.walk import (
+from solvent.framework.kernel_solver import Direct, Launches
+from solvent.framework.problem import BACKWARD, FORWARD
+from solvent.kernels.channel_io import load_parts, store_parts
+from solvent.kernels.reduction import blended
+from solvent.kernels.tile_iterator import (
     Share,
     Walk,
     backwards,
@@ -23,6 +22,7 @@ from solvent.ops.common.walk import (
     samples_from,
     steps_of,
 )
+from solvent.kernels.tiling import Grid, Loop, Space, default_first
 from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl

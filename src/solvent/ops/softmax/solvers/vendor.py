@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from solvent.core.invoker import Tensors
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
-from solvent.ops.common.vendor import FieldVendor, rounds_twice
+from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.vendor_solver import FieldVendor, rounds_twice
 from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.runtime.device import Device
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from solvent.ops.common.composition import Composition, Results
-from solvent.ops.common.field_problem import BACKWARD, FORWARD, Given
+from solvent.framework.composite_solver import Composition, Results
+from solvent.framework.problem import BACKWARD, FORWARD, Given
 from solvent.ops.tensor_op.problem import TensorOpProblem
 
 OPERATORS: dict[str, Callable[..., Tensor]] = {

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from solvent.ops.common.field_problem import BACKWARD, FORWARD
-from solvent.ops.common.grids import ELEMENT_TILES, Space, Tile
-from solvent.ops.common.launches import Direct, Launches
-from solvent.ops.common.layouts import memory_order
-from solvent.ops.common.rounding import rounded_for
-from solvent.ops.common.walk import Share, View, Walk, load_tile, program_share, store_tile
+from solvent.framework.kernel_solver import Direct, Launches
+from solvent.framework.memory_format import memory_order
+from solvent.framework.problem import BACKWARD, FORWARD
+from solvent.kernels.rounding import rounded_for
+from solvent.kernels.tile_iterator import Share, View, Walk, load_tile, program_share, store_tile
+from solvent.kernels.tiling import ELEMENT_TILES, Space, Tile
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from solvent.core.invoker import Tensors
-from solvent.ops.common.field_problem import FORWARD, Given
-from solvent.ops.common.vendor import FieldVendor, copy_as, rounds_twice
+from solvent.framework.problem import FORWARD, Given
+from solvent.framework.vendor_solver import FieldVendor, copy_as, rounds_twice
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.ops.tensor_op.solvers.composed import OPERATORS
 from solvent.runtime.device import Device

@@ -1,0 +1,1 @@
+"""Activations: their definitions, device code and references."""

@@ -1,0 +1,1 @@
+"""`solvent bench` and `solvent plot`."""

@@ -1,0 +1,188 @@
+"""What Solvent is measured against: PyTorch at its best settings, and the device's floor."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch._functorch import config as functorch_config
+
+from solvent.core import registry
+from solvent.core.invoker import Invoker, Plan, Tensors
+from solvent.core.measure.find import EXAMINING, Trial, find, isolated, log, summary
+from solvent.core.measure.timing import Stopwatch, time_once
+from solvent.core.measure.verification import random_inputs
+from solvent.core.primitive import Program
+from solvent.core.problem import Problem
+from solvent.core.solver import Config, Solution, Solver
+from solvent.core.tensor_spec import DTYPE_NAMES, sum_type
+from solvent.framework.vendor_solver import Vendor
+from solvent.runtime.device import Device
+
+# Measured with a large bf16 product and a large copy. Fixed, so that floors compare across runs.
+_CEILINGS = {"NVIDIA H100 80GB HBM3": (798e12, 3.0e12)}
+_MORE_SEARCHES = 1
+
+
+def let_pytorch_tune() -> None:
+    """Call this first: PyTorch keeps the algorithm that it chose on first meeting a shape."""
+    torch._C._set_cudnn_benchmark(True)
+
+
+def beside_pytorch(solution: Solution, device: Device) -> tuple[float | None, float | None]:
+    """Seconds of the solution and of PyTorch, timed afresh on equal inputs."""
+    peer = pytorch_seconds(solution.problem, device)
+    return timed(solution, device).seconds, peer
+
+
+def timed(solution: Solution, device: Device) -> Trial:
+    """On new tensors, without a check."""
+    return find([solution], device, verify=False)[0]
+
+
+def pytorch_seconds(problem: Problem, device: Device) -> float | None:
+    """None if PyTorch cannot run it."""
+    if program := registry.primitive(problem.primitive).program(problem):
+        return _program_seconds(problem, program, device, compiled=False)
+    if not (peer := _vendor_solution(problem, device)):
+        return None
+    tries = [timed(peer, device)]
+    # cuDNN's search is noisy, and PyTorch keeps its result for each thread: a new thread searches again.
+    for _ in range(_MORE_SEARCHES if device.is_gpu else 0):
+        with ThreadPoolExecutor(1) as thread:
+            tries.append(thread.submit(timed, peer, device).result())
+    return min((trial.seconds for trial in tries if trial.seconds), default=None)
+
+
+def compiled_seconds(problem: Problem, device: Device) -> float | None:
+    """Seconds of what torch.compile makes of PyTorch's operators, for this very shape."""
+    if program := registry.primitive(problem.primitive).program(problem):
+        return _program_seconds(problem, program, device, compiled=True)
+    vendor = _vendor(problem)
+    if not isinstance(vendor, Vendor) or vendor.why_not(problem, device):
+        return None
+    function = _compiled(vendor.function(problem, device))
+    invoker = Invoker(problem, device, Plan(lambda inputs, *_: function(*inputs)), allocates_outputs=True)
+    with EXAMINING, torch.no_grad():
+        inputs = random_inputs(problem, device)
+        invoker.unchecked(inputs)
+        return Stopwatch(inputs, problem.bytes, device).seconds(invoker)
+
+
+def _compiled(function: Callable[..., Tensors]) -> Callable[..., Tensors]:
+    torch.compiler.reset()  # or after a few shapes it would stop compiling
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def _program_seconds(problem: Problem, program: Program, device: Device, compiled: bool) -> float | None:
+    """None if PyTorch cannot run it. A backward pass is timed alone, on what its forward pass saved."""
+    count, scalars = len(program.forward.inputs), tuple(program.forward.scalars.values())
+
+    def plain(*tensors: torch.Tensor) -> Tensors:
+        return program.function(*tensors, *scalars)
+
+    function = _compiled(plain) if compiled else plain
+
+    def prepare(inputs: Tensors) -> Callable[[], Tensors]:
+        tensors = [t.detach().requires_grad_(program.is_training and t.is_floating_point()) for t in inputs[:count]]
+        if problem == program.forward:
+            return lambda: function(*tensors)
+        results = [result for result in function(*tensors) if result.requires_grad]
+        gradients, wanted = list(map(torch.rand_like, results)), [t for t in tensors if t.requires_grad]
+        return lambda: torch.autograd.grad(results, wanted, gradients, retain_graph=True, allow_unused=True)
+
+    with (
+        isolated(device),
+        torch.set_grad_enabled(program.is_training),
+        torch.autograd.set_multithreading_enabled(False),  # a capture is its thread's
+        functorch_config.patch(donated_buffer=False),  # or a compiled backward pass could run only once
+    ):
+        try:
+            return Stopwatch(random_inputs(program.forward, device), problem.bytes, device).seconds_after(prepare)
+        except (RuntimeError, ValueError) as error:
+            log.warning("PyTorch cannot run '%s': %s", problem, summary(error))
+            return None
+
+
+def has_peer(problem: Problem, device: Device) -> bool:
+    """Whether PyTorch is expected to run it."""
+    return bool(registry.primitive(problem.primitive).program(problem) or _vendor_solution(problem, device))
+
+
+def _vendor_solution(problem: Problem, device: Device) -> Solution | None:
+    vendor = _vendor(problem)
+    return Solution(problem, vendor, Config()) if vendor and not vendor.why_not(problem, device) else None
+
+
+def _vendor(problem: Problem) -> Solver[Any] | None:
+    return next((solver for solver in registry.solvers_for(problem) if solver.family == "vendor"), None)
+
+
+class Peaks(NamedTuple):
+    """A device's rates, in operations and in bytes a second."""
+
+    flops: float
+    bandwidth: float
+
+    def floor_seconds(self, problem: Problem) -> float:
+        """The larger of the time for the arithmetic and the time for the fewest bytes."""
+        return max(problem.flops / self.flops, problem.bytes / self.bandwidth)
+
+    def raised_to(self, problem: Problem, seconds: float) -> Peaks:
+        """A problem that ran in this time shows that the device has at least its rates."""
+        return Peaks(max(self.flops, problem.flops / seconds), max(self.bandwidth, problem.bytes / seconds))
+
+
+def arithmetic(problem: Problem, device: Device) -> str:
+    """The name of the type that decides the peaks."""
+    is_tf32 = device.is_gpu and getattr(problem, "tf32", False)
+    return "tf32" if is_tf32 else DTYPE_NAMES[problem.inputs[0].dtype]
+
+
+def peaks(problem: Problem, device: Device) -> Peaks:
+    is_tf32 = arithmetic(problem, device) == "tf32"  # matrix units run it at half their 16-bit rate
+    flops, bandwidth = _ceilings(device, torch.bfloat16 if is_tf32 else problem.inputs[0].dtype)
+    return Peaks(flops / (1 + is_tf32), bandwidth)
+
+
+def floor_seconds(problem: Problem, device: Device) -> float:
+    return peaks(problem, device).floor_seconds(problem)
+
+
+@functools.cache
+def _ceilings(device: Device, dtype: torch.dtype) -> tuple[float, float]:
+    if device.name in _CEILINGS and dtype.itemsize == 2:
+        return _CEILINGS[device.name]
+
+    def rate(amount: int, call: Callable[[], object]) -> float:
+        return amount / min(time_once(call, device)[1] for _ in range(4 if device.is_gpu else 8))
+
+    def product(size: int, kind: torch.dtype) -> float:
+        matrix = torch.randn(size, size, dtype=kind, device=device.torch_device)
+        return rate(2 * size**3, lambda: matrix @ matrix)
+
+    def convolution(kind: torch.dtype) -> float:
+        x, w = (torch.randn(n, side, side, 128, dtype=kind).movedim(3, 1) for n, side in ((8, 34), (128, 3)))
+        return rate(2 * w.numel() * 8 * 32 * 32, lambda: torch.conv2d(x, w))
+
+    def copy(size: int) -> float:
+        source, target = torch.ones(2, size, device=device.torch_device)
+        return rate(2 * source.nbytes, lambda: target.copy_(source))
+
+    if device.is_gpu:
+        return product(8192, dtype), copy(2**28)
+    # On some CPUs oneDNN's convolution has wider instructions than the BLAS. Calls are timed with warm caches.
+    kinds = {sum_type(dtype), dtype} if _has_instructions_for(dtype) else {sum_type(dtype)}
+    flops = max(product(1024, sum_type(dtype)), *map(convolution, kinds))
+    return flops, max(copy(2**power) for power in range(15, 25))
+
+
+def _has_instructions_for(dtype: torch.dtype) -> bool:
+    """Otherwise the CPU's 16-bit convolution is emulated, and slow."""
+    if dtype.itemsize > 2 or not torch.backends.mkldnn.is_available():
+        return False
+    onednn = torch.ops.mkldnn
+    return bool(onednn._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else onednn._is_mkldnn_fp16_supported())

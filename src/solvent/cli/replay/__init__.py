@@ -1,0 +1,1 @@
+"""`solvent replay` and its reports."""

@@ -1,0 +1,69 @@
+"""Shares the shipped records among the chips of one architecture, with their times scaled to each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import replace
+
+from solvent.core import registry
+from solvent.core.cost_model import LAUNCH_SECONDS
+from solvent.core.db import database
+from solvent.core.db.records import Record
+from solvent.runtime.device import Device
+
+_MEASURED = {"sm_90": ("NVIDIA H100 80GB HBM3", 132, 3.352e12)}
+"""By architecture, the name, SM count and memory bandwidth of the chip that the records come from."""
+
+
+@functools.lru_cache(64)
+def _source(device: Device) -> Device:
+    if device.arch not in _MEASURED:
+        return device
+    name, processors, bandwidth = _MEASURED[device.arch]
+    measured = replace(device, name=name, processors=processors, bandwidth=bandwidth)
+    return device if measured.identity == device.identity else measured
+
+
+def covers(device: Device) -> bool:
+    """Whether Solvent's kernels have been timed on the device's architecture."""
+    return database.has_shipped_records(_source(device).identity)
+
+
+def problems(device: Device, primitive: str) -> Iterable[str]:
+    return database.shipped_problems(_source(device).identity, primitive)
+
+
+def record(device: Device, problem: str) -> Record | None:
+    source = _source(device)
+    found = database.shipped_record(source.identity, problem)
+    return _scaled(found, source, device) if found and source != device else found
+
+
+@functools.lru_cache(1024)
+def _scaled(found: Record, source: Device, device: Device) -> Record:
+    """No entry names a compiler, so that each kernel is still checked on this chip."""
+    there, here = (modelled(found, each) if source.processors != device.processors else {} for each in (source, device))
+    moving = registry.parse_problem(found.problem).bytes / source.bandwidth
+    slowness = source.bandwidth / (device.bandwidth or source.bandwidth)
+    entries = []
+    for entry in found.entries:
+        key, seconds = (entry.solver, entry.config), entry.seconds
+        if seconds:
+            # The share of its time in which it moves bytes follows the bandwidth, and the rest the waves of tiles.
+            share = min(1.0, moving / (seconds + LAUNCH_SECONDS))
+            seconds *= share * slowness + (1 - share) * (here[key] / there[key] if key in here and key in there else 1)
+        entries.append(replace(entry, compiler="", seconds=seconds))
+    return Record(device.identity, found.problem, tuple(entries))
+
+
+def modelled(found: Record, device: Device) -> dict[tuple[str, str], float]:
+    """By solver and config, the cost model's seconds for each entry that applies to the device."""
+    problem, seconds = registry.parse_problem(found.problem), {}
+    for solver in registry.solvers_for(problem):
+        names = [entry.config for entry in found.entries if entry.solver == solver.id]
+        if names and not solver.why_not(problem, device):
+            timer = registry.cost_model(problem.primitive).timer(problem, solver, device)
+            for name, config in solver.configs_named(problem, device, names).items():
+                seconds[solver.id, name] = timer(config)
+    return seconds

@@ -1,0 +1,1 @@
+"""Selects the solution that a call runs."""

@@ -1,0 +1,119 @@
+"""Chooses the solution for a problem, searching first only if the settings ask for that."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from solvent.core.calls import CALLS
+from solvent.core.db import database, kernel_checks
+from solvent.core.dispatch.choice import Choice
+from solvent.core.heuristics import heuristic, size_reuse
+from solvent.core.heuristics.candidates import Rules
+from solvent.core.heuristics.ranking import Knowledge, Ranked
+from solvent.core.heuristics.record_trials import remember
+from solvent.core.measure.find import EXAMINING, find
+from solvent.core.options import Options, resolved
+from solvent.core.problem import Problem
+from solvent.core.solver import Solution
+from solvent.core.tuning import tune
+from solvent.errors import NotApplicableError
+from solvent.runtime.cache import BoundedCache
+from solvent.runtime.device import Device
+
+log = logging.getLogger("solvent")
+
+_done: BoundedCache[tuple[Problem, str], set[Solution | str]] = BoundedCache(8192)
+"""The solutions that this process has searched, and the enforce settings that it has carried out."""
+
+
+def select(problem: Problem, device: Device, settings: Options) -> Choice:
+    settings = resolved(settings)
+    if settings.dry_run:
+        return settings.dry_run.select(problem, device, settings._replace(dry_run=None))  # type: ignore[no-any-return]
+    may_search = settings.find_mode != "fast" or settings.find_enforce != "none"
+    is_put_off = may_search and device.is_capturing()
+    searched = False
+    if may_search and not is_put_off:
+        with EXAMINING:
+            searched = _search(problem, device, settings)
+    rank_again = functools.partial(_ranking, problem, device, settings)
+    if not may_search:
+        rules = Rules(problem, device, settings)
+        if ranked := size_reuse.inherited(problem, device, settings, rules):
+            with suppress(NotApplicableError):
+                return Choice([ranked], device, settings, (), rules.limit, rank_again)
+    knowledge = Knowledge(problem, device, settings)
+    ranking = [replace(r, source="find") if searched and r.source == "user-db" else r for r in knowledge.ranking()]
+    failures = [*map(knowledge.failure, knowledge.condemned)]
+    choice = Choice(ranking, device, settings, failures, knowledge.limit, rank_again)
+    choice.is_final &= not is_put_off
+    heuristic.note_use(choice.chosen.solution, device)
+    if choice.is_final and choice.chosen is ranking[len(choice.passed_over)]:  # and so is no mere stand-in
+        size_reuse.note(choice.chosen, device, settings)
+    return choice
+
+
+def _ranking(problem: Problem, device: Device, settings: Options) -> list[Ranked]:
+    return Knowledge(problem, device, settings).ranking()
+
+
+def enforce(problem: Problem, device: Device, settings: Options) -> bool:
+    """Tunes or cleans, if `find_enforce` says so. Tells whether that settles the search."""
+    policy = settings.find_enforce
+    if policy == "clean":
+        database.remove(device.identity, str(problem))
+    elif policy in ("search", "search_update"):
+        for result in tune.tune([problem], device, settings, afresh=policy == "search_update"):
+            if result.failure:
+                log.warning("'%s' could not be tuned: %s", problem, result.failure)
+    return policy in ("clean", "search", "search_update")
+
+
+def wanted(knowledge: Knowledge, ranking: Sequence[Ranked]) -> Sequence[Solution]:
+    """The solutions that the Find mode asks to have measured, the likely winners first."""
+    settings = knowledge.settings
+    if settings.find_mode == "normal" or settings.find_enforce == "update":
+        return knowledge.contenders(ranking)
+    if settings.find_mode == "fast":
+        return []
+    measured = knowledge.measured(conclusively=not any(ranked.seconds for ranked in ranking))
+    return [ranked.solution for ranked in ranking if ranked.solution.solver not in measured]
+
+
+def _search(problem: Problem, device: Device, settings: Options) -> bool:
+    """Does what the settings ask for, once in a process. Tells whether anything was measured."""
+    key, policy = (problem, device.identity), str(settings.find_enforce)
+    done = _done.get(key, set())
+    _done.put(key, done)
+    if policy in done:
+        return False
+    if enforce(problem, device, settings):
+        done.add(policy)
+        return policy != "clean"
+    knowledge = Knowledge(problem, device, settings)
+    ranking = knowledge.unbarred()
+    if not any(ranked.seconds for ranked in ranking):  # whatever beat them is now switched off
+        done -= {solution for solution, entry in knowledge.entries.items() if entry.outcome.is_inconclusive}
+    solutions = [solution for solution in wanted(knowledge, ranking) if solution not in done]
+    done.update(solutions)
+    try:
+        if solutions:
+            remember(find(solutions, device), device, as_search=True)
+    except RuntimeError as error:  # typically no memory for Find's own tensors
+        log.warning("Find could not run on '%s', so the heuristic chooses: %s", problem, error)
+        return False
+    return bool(solutions)
+
+
+def forget() -> None:
+    """Drops all that is held in memory, as if the process were new."""
+    CALLS.clear()
+    _done.clear()
+    database.forget()
+    heuristic.forget()
+    size_reuse.forget()
+    kernel_checks.forget()

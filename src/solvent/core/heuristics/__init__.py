@@ -1,0 +1,1 @@
+"""Ranks solutions without running them."""

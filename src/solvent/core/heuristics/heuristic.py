@@ -1,0 +1,170 @@
+"""Orders the solutions of a problem that has no record: a cost model, corrected by the nearest measured problems."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from solvent.core import registry
+from solvent.core.heuristics import neighbours
+from solvent.core.heuristics.neighbours import Neighbour
+from solvent.core.heuristics.workspace_limit import WorkspaceLimit
+from solvent.core.problem import Problem
+from solvent.core.solver import Config, Solution, Solver
+from solvent.runtime import tensor_map
+from solvent.runtime.cache import BoundedCache
+from solvent.runtime.compiler import Variant
+from solvent.runtime.device import Device
+
+_PRIOR_WEIGHT = 0.05
+_UNMEASURED = 0.1
+"""Added to the logarithm of a time that rests only on other configs, or other solvers."""
+_VENDOR_MARGIN, _WITNESSES, _WITNESS_DISTANCE = 1.2, 2, 3.5
+_MORE_KERNELS = 3
+_KERNEL_PRICE, _PRICE_BEYOND = 1.1, 4.0
+# The host's time for a call, for each launch and tensor map in it, and for a call through PyTorch's operators.
+_CALL_SECONDS, _LAUNCH_SECONDS, _MAP_SECONDS, _LIBRARY_SECONDS = 8e-6, 7e-6, 1.5e-6, 30e-6
+_EAGER_SHARE = 2 / 3
+"""How much the host's time counts. It bounds a call in eager mode, but not in a CUDA graph."""
+
+
+@dataclass(frozen=True)
+class _Layer:
+    choices: frozenset[tuple[Solver[Any], Config]]
+    kernels: frozenset[Variant]
+    allowance: int
+    """How many kernels it may have: those of its first size, and a few more."""
+
+
+_layers: BoundedCache[Hashable, _Layer] = BoundedCache(8192)
+
+
+def guesses(
+    defaults: Sequence[Solution],
+    space: Callable[[], Iterable[Solution]],
+    device: Device,
+    limit: WorkspaceLimit,
+    is_replayed: bool,
+) -> dict[Solution, float | None]:
+    """`defaults` and the best of `space`, the best first, each with its estimated seconds.
+
+    `defaults` is in the order of the solvers' own preferences, which stands where nothing is measured.
+    """
+    favourite = defaults[0]
+    # An estimate may change with what ran before, and so may the order of a sum.
+    near = [] if favourite.problem.deterministic else neighbours.nearest(favourite.problem, device)
+    seconds = _estimates(space(), near, device) if near else {}
+
+    def place(solution: Solution) -> float:
+        """A vendor that has stepped back knows that it is slow or wrong here, whatever smaller problems say."""
+        if solution.solver.family == "vendor":
+            return 0 if solution == favourite else math.inf
+        return seconds.get(solution, math.inf)
+
+    order = sorted(defaults, key=place)
+    own = sorted((s for s in seconds if s.solver.family != "vendor"), key=seconds.__getitem__)
+    best, price = _cheapest(own, seconds, device, limit, 0 if is_replayed else _EAGER_SHARE)
+    stays = favourite not in seconds or (
+        favourite.solver.family == "vendor"
+        and not (best and _has_lost(favourite, near) and seconds[best] * price * _VENDOR_MARGIN < seconds[favourite])
+    )
+    first = [favourite, best] if stays or not best else [best]
+    return {solution: seconds.get(solution) for solution in (*filter(None, first), *order)}
+
+
+def note_use(solution: Solution, device: Device) -> None:
+    """Later sizes of the same layer will lean towards these kernels."""
+    key, kernels = layer_key(solution.problem, device), _kernels(solution, device)
+    layer = _layers.get(key, _Layer(frozenset(), kernels, len(kernels) + _MORE_KERNELS))
+    choices = layer.choices | {(solution.solver, solution.config)}
+    _layers.put(key, _Layer(choices, layer.kernels | kernels, layer.allowance))
+
+
+def earlier_choices(problem: Problem, device: Device) -> list[Solution]:
+    """What other sizes of the layer have run, whether or not it applies to this one."""
+    layer = _layers.get(layer_key(problem, device))
+    return sorted((Solution(problem, *choice) for choice in (layer.choices if layer else ())), key=str)
+
+
+def forget_uses() -> None:
+    _layers.clear()
+
+
+def forget() -> None:
+    forget_uses()
+    neighbours.forget()
+
+
+def _has_lost(vendor: Solution, near: Sequence[Neighbour]) -> bool:
+    """The vendor's speed jumps between shapes, so an estimate alone does not take a problem from it."""
+    winners = [n.winner for n in near if vendor.solver.id in n.errors and n.distance <= _WITNESS_DISTANCE]
+    return bool(winners) and vendor.solver.id not in winners[:_WITNESSES]
+
+
+def _estimates(solutions: Iterable[Solution], near: Sequence[Neighbour], device: Device) -> dict[Solution, float]:
+    """A config's error is its mean over the neighbours, drawn towards its solver's, and that towards its family's."""
+    weights = [(0.5 + neighbour.distance) ** -3 for neighbour in near]
+    seen: dict[Hashable, list[tuple[float, float]]] = {}
+    for weight, neighbour in zip((weight / sum(weights) for weight in weights), near, strict=True):
+        for name, errors in neighbour.errors.items():
+            mean = statistics.fmean(errors.values())
+            configs = (((name, config), error) for config, error in errors.items())
+            for key, error in ((name.split(".")[1], mean), (name, mean), *configs):
+                seen.setdefault(key, []).append((weight, error))
+
+    def blend(key: Hashable, prior: float, weight: float = _PRIOR_WEIGHT) -> float:
+        pairs = [*seen.get(key, ()), (weight, prior + _UNMEASURED)]
+        return sum(w * error for w, error in pairs) / sum(w for w, _ in pairs)
+
+    timers, seconds = {}, {}
+    for solution in solutions:
+        problem, solver = solution.problem, solution.solver
+        if solver.family in seen:
+            if solver not in timers:
+                timer = registry.cost_model(problem.primitive).timer(problem, solver, device)
+                timers[solver] = timer, blend(solver.id, blend(solver.family, 0, 0))
+            timer, error = timers[solver]
+            seconds[solution] = timer(solution.config) * math.exp(blend((solver.id, str(solution.config)), error))
+    return seconds
+
+
+def _cheapest(
+    solutions: Sequence[Solution], seconds: dict[Solution, float], device: Device, limit: WorkspaceLimit, share: float
+) -> tuple[Solution | None, float]:
+    """The best of solutions in order of time, once host time and compiling count, and the factor for its compiling."""
+    best: tuple[Solution | None, float] = None, 1.0
+    least, layer = math.inf, _layers.get(layer_key(solutions[0].problem, device)) if solutions else None
+
+    def cost(solution: Solution, host: float) -> float:
+        return seconds[solution] * math.pow(max(1.0, host * device.is_gpu / seconds[solution]), share)
+
+    for solution in solutions:
+        if cost(solution, _CALL_SECONDS + _LAUNCH_SECONDS) >= least:  # planning is slow, and no later one can win
+            break
+        kernels = _kernels(solution, device)
+        maps = sum(kernel.types.count(tensor_map.TYPE_NAME) for kernel in kernels)
+        host = _CALL_SECONDS + _LAUNCH_SECONDS * len(kernels) + _MAP_SECONDS * maps if kernels else _LIBRARY_SECONDS
+        price = _price(kernels, layer)
+        if (total := cost(solution, host) * price) < least and limit.allows(solution):
+            best, least = (solution, price), total
+    return best
+
+
+def _price(kernels: frozenset[Variant], layer: _Layer | None) -> float:
+    """How much faster a solution must be than one that needs no compiling."""
+    if layer is None or kernels <= layer.kernels:
+        return 1.0
+    if len(kernels | layer.kernels) > layer.allowance:
+        return _PRICE_BEYOND
+    return _KERNEL_PRICE ** len(kernels - layer.kernels)
+
+
+def layer_key(problem: Problem, device: Device) -> Hashable:
+    return device, problem.primitive, registry.cost_model(problem.primitive).layer(problem)
+
+
+def _kernels(solution: Solution, device: Device) -> frozenset[Variant]:
+    return frozenset(solution.variants(device))

@@ -1,0 +1,1 @@
+"""Find: verifies and times solutions."""

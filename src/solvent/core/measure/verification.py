@@ -1,0 +1,209 @@
+"""Decides whether an invoker is right, on data of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from solvent.core import registry
+from solvent.core.invoker import Invoker, Tensors
+from solvent.core.measure.guard_bands import FINITE_BYTE, NAN_BYTE, Guarded, GuardedTensor
+from solvent.core.measure.timing import time_once
+from solvent.core.primitive import Expected
+from solvent.core.problem import Problem
+from solvent.core.solver import Solver
+from solvent.core.tensor_spec import TensorSpec, size_text
+from solvent.errors import UsageError
+from solvent.runtime.device import Device
+
+_SEED = 12345678
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`error` and `tolerance` are relative to the largest expected element."""
+
+    error: float
+    tolerance: float
+    fault: str | None = None
+    seconds: float = 0.0
+    """A rough time: the faster of the two runs."""
+    name: str = ""
+    parts: tuple[Verdict, ...] = ()
+    """The verdicts on the single results, each with its name."""
+
+
+def check_size(problem: Problem, device: Device) -> None:
+    """Refuses, before anything is allocated, a problem that cannot be checked on the device."""
+    needed, available = Checker.memory_bytes(problem), device.memory_bytes()
+    if available is not None and needed > available:
+        raise UsageError(
+            f"checking '{problem}' needs {size_text(needed)}, but {device.name} has {size_text(available)}"
+        )
+
+
+def _filled(problem: Problem, device: Device, exact: bool) -> tuple[list[GuardedTensor], torch.Generator]:
+    generator = torch.Generator(device.torch_device).manual_seed(_SEED + exact)
+    buffers = [GuardedTensor(spec, device.torch_device) for spec in problem.inputs]
+    registry.primitive(problem.primitive).fill(problem, [buffer.flat for buffer in buffers], exact, generator)
+    return buffers, generator
+
+
+def _arguments(problem: Problem, buffers: Sequence[GuardedTensor]) -> list[Any]:
+    return [*(buffer.tensor for buffer in buffers), *problem.scalars.values()]
+
+
+def random_inputs(problem: Problem, device: Device) -> Tensors:
+    return _arguments(problem, _filled(problem, device, exact=False)[0])
+
+
+class _Case:
+    """One set of inputs and what it should give."""
+
+    def __init__(self, problem: Problem, device: Device, exact: bool) -> None:
+        self.exact = exact
+        self._buffers, generator = _filled(problem, device, exact)
+        self.inputs = _arguments(problem, self._buffers)
+        self.expected = registry.primitive(problem.primitive).expect(problem, self.inputs, generator)
+        self._originals = [buffer.words.clone() for buffer in self._buffers]
+        self._updated = [(self.inputs[i], self.inputs[i].clone()) for i in problem.updated]
+
+    def take_updates(self) -> list[torch.Tensor]:
+        """What the inputs that change in place hold now. They get their first values back."""
+        updates = [tensor.clone() for tensor, _ in self._updated]
+        for tensor, original in self._updated:
+            tensor.copy_(original)
+        return updates
+
+    def repair(self) -> bool:
+        """Restores the inputs, and tells whether that was needed."""
+        damaged = [(b, o) for b, o in zip(self._buffers, self._originals, strict=True) if not torch.equal(b.words, o)]
+        for buffer, original in damaged:
+            buffer.words.copy_(original)
+        return bool(damaged)
+
+
+class Checker:
+    """Checks any number of invokers of one problem against one reference.
+
+    It has its own tensors and random generator, so it never touches a caller's.
+    """
+
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self._problem, self._device = problem, device
+        kinds = (True, False) if registry.primitive(problem.primitive).is_exact(problem) else (False,)
+        self._cases = [_Case(problem, device, exact) for exact in kinds]
+        self._outputs = [GuardedTensor(spec, device.torch_device) for spec in problem.outputs]
+
+    @staticmethod
+    def memory_bytes(problem: Problem) -> int:
+        """About what checking needs: two sets of inputs with copies, and two of outputs."""
+        return 4 * problem.memory_bytes
+
+    @property
+    def random_inputs(self) -> Tensors:
+        return self._cases[-1].inputs
+
+    def check(self, invoker: Invoker, solver: Solver[Any], give_up_after: float = math.inf) -> Verdict | None:
+        """Runs each kind of data twice. None if a run takes longer than `give_up_after` seconds."""
+        workspace = Guarded(invoker.workspace_bytes, self._device.torch_device)
+        for case in self._cases:
+            verdict = self._check_case(case, invoker, solver, workspace)
+            if verdict.fault:
+                break
+            if verdict.seconds > give_up_after:
+                return None
+        return verdict
+
+    def _check_case(self, case: _Case, invoker: Invoker, solver: Solver[Any], workspace: Guarded) -> Verdict:
+        allowance = solver.error_allowance(self._problem)
+        repeatable = solver.deterministic and (self._problem.deterministic or not allowance)
+        first: Tensors = ()
+        fastest = math.inf
+        case.take_updates()  # timing leaves its own
+        bands = [NAN_BYTE, FINITE_BYTE]
+        if self._device.interpreted and len(self._cases) > 1:  # it is slow and has no races, so each kind takes one
+            bands = [bands[case.exact]]
+        for run, band_byte in zip(("first", "second"), bands, strict=False):
+            for buffer in (*self._outputs, workspace):
+                buffer.poison(band_byte)
+            outputs, seconds = self._run(case, invoker, workspace)
+            results, fastest = [*outputs, *case.take_updates()], min(fastest, seconds)
+            if fault := self._damage(case, outputs, workspace):
+                return Verdict(math.inf, 0.0, f"{fault} in its {run} run")
+            when = f"in its {run} run on {'integers' if case.exact else 'random data'}"
+            parts = []
+            for i, (result, expected) in enumerate(zip(results, case.expected, strict=True)):
+                part = _compare(result, expected, case.exact, allowance)
+                if part.fault:
+                    part = replace(part, fault=f"{part.fault} {when}")
+                # Unlike the reference, which may be a sample, this sees every element.
+                elif first and repeatable and not torch.equal(first[i], result):
+                    part = Verdict(math.inf, 0.0, "two runs on the same data differ")
+                parts.append(replace(part, name=expected.name))
+            worst = max(parts, key=lambda part: (bool(part.fault), part.error))
+            if worst.fault:
+                break
+            first = first or [result.clone() for result in results]
+        fault = f"{worst.name}: {worst.fault}" if worst.fault and worst.name else worst.fault
+        return Verdict(worst.error, worst.tolerance, fault, fastest, parts=tuple(parts))
+
+    def _run(self, case: _Case, invoker: Invoker, workspace: Guarded) -> tuple[Tensors, float]:
+        outputs = [buffer.tensor for buffer in self._outputs] if invoker.outputs else []
+        scratch = workspace.bytes if invoker.workspace_bytes else None
+        try:
+            with self._device.made_current():
+                results, seconds = time_once(lambda: invoker.run(case.inputs, outputs, scratch), self._device)
+        except Exception:
+            case.repair()  # the next candidate must not pay for this one
+            raise
+        return results or outputs, seconds
+
+    def _damage(self, case: _Case, results: Tensors, workspace: Guarded) -> str | None:
+        if case.repair():
+            return "changed an input"
+        if not all(buffer.bands_are_intact() for buffer in self._outputs):
+            return "wrote outside an output"
+        if not workspace.bands_are_intact():
+            return "wrote outside its workspace"
+        if tuple(TensorSpec(tuple(r.shape), r.stride(), r.dtype) for r in results) != self._problem.outputs:
+            return "returned the wrong shape, layout or type"
+        return None
+
+
+def _flat(packed: torch.Tensor) -> torch.Tensor:
+    return packed.as_strided((packed.numel(),), (1,))
+
+
+def _compare(result: torch.Tensor, expected: Expected, exact: bool, allowance: float) -> Verdict:
+    if not all(extreme.isfinite() for extreme in torch.aminmax(_flat(result))):
+        cause = "an unwritten element, or a read of poisoned memory"
+        return Verdict(math.inf, 0.0, f"left NaN or infinity in an output ({cause})")
+    if not result.is_floating_point() and _flat(result).min() < 0:
+        return Verdict(math.inf, 0.0, "left an index unwritten")
+    result = result.view(tuple(expected.shape or result.shape))
+    dtype, truth = result.dtype, expected.value
+    for dim in sorted(range(result.dim()), key=lambda dim: truth.shape[dim] / result.shape[dim]):
+        if truth.shape[dim] < result.shape[dim]:
+            result = result.index_select(dim, expected.index[dim])
+    if exact and not allowance:
+        truth, allowed = truth.to(dtype).double(), truth.new_zeros(()).expand_as(truth)
+    else:
+        typical = max(expected.typical, float(truth.square().mean().sqrt()))
+        allowed = truth.abs().mul_(expected.relative).add_(expected.absolute + allowance * typical)
+    difference = (truth - result).abs_()
+    scale = float(torch.linalg.vector_norm(truth, math.inf)) or 1.0
+    excess = difference - allowed
+    if not excess.max() > 0:
+        return Verdict(float(difference.max()) / scale, float(allowed.max()) / scale)
+    at = tuple(int(i) for i in torch.unravel_index(excess.argmax(), truth.shape))
+    position = [int(positions[i]) for positions, i in zip(expected.index, at, strict=True)]
+    fault = (
+        f"{int((excess > 0).sum())} of {truth.numel()} elements are wrong, such as {position}: "
+        f"{float(result[at]):.9g} instead of {float(truth[at]):.9g},"
+    )
+    return Verdict(float(difference[at]) / scale, float(allowed[at]) / scale, fault)

@@ -1,0 +1,1 @@
+"""Tuning and sweeps, in worker processes."""

@@ -1,0 +1,113 @@
+"""Runs candidates in a worker, and replaces the worker when one takes it down."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from solvent.core import registry
+from solvent.core.measure.find import Outcome, Trial
+from solvent.core.measure.timing import REPEATS
+from solvent.core.options import Options
+from solvent.core.problem import Problem
+from solvent.core.solver import Solution
+from solvent.core.tuning.processes import PROGRAM, Compilers, Worker, WorkerLostError, ids
+from solvent.errors import UsageError
+from solvent.runtime.device import Device
+
+_SETUP_SECONDS = 120
+
+
+class Call(NamedTuple):
+    """What became of a call that chose its own solution."""
+
+    trial: Trial
+    source: str
+    passed_over: Sequence[str] = ()
+    """Why it could not use the solutions that it would have preferred."""
+
+
+def check_seconds(budget: float, timeout: float | None) -> None:
+    for name, seconds in (("budget", budget), ("timeout", 1 if timeout is None else timeout)):
+        if not isinstance(seconds, int | float) or not 0 < seconds <= (math.inf if name == "budget" else 1e5):
+            raise UsageError(f"{name} must be a positive number of seconds, not {seconds!r}")
+
+
+class Runner:
+    """For one thread. Its methods raise WorkerError for trouble that is no candidate's fault."""
+
+    def __init__(self, device: Device, settings: Options, timeout: float | None, program: str = PROGRAM) -> None:
+        """`program` names the worker's module, which may serve more requests than the usual one."""
+        self._device, self._timeout, self._program = device, timeout, program
+        self._settings = settings._replace(find_mode="fast", find_enforce="none")
+        """For all that the worker selects. It starts no search of its own."""
+        self._worker: Worker | None = None
+        self._opened: Problem | None = None
+
+    def trial(self, solution: Solution, compilers: Compilers, best: float = math.inf, repeats: int = REPEATS) -> Trial:
+        worker = self._worker_for(solution.problem)
+        if crash := compilers.wait_for(solution):
+            return Trial(solution, crash.outcome, reason=str(crash))
+        try:
+            reply = worker.ask(self._patience(solution.problem), "trial", ids(solution), best, repeats)
+        except WorkerLostError as error:
+            self.close()
+            return Trial(solution, error.outcome, reason=str(error))
+        return self._received(solution, reply)
+
+    def call(self, problem: Problem) -> Call:
+        reply = self._worker_for(problem).ask(self._patience(problem), "call")
+        solution = registry.solution(problem, self._device, *reply["ids"])
+        return Call(self._received(solution, reply["trial"]), reply["source"], reply["passed_over"])
+
+    def race(self, finalists: Sequence[Solution]) -> list[float]:
+        problem = finalists[0].problem
+        patience = self._patience(problem) * len(finalists)
+        return list(self._worker_for(problem).ask(patience, "race", list(map(ids, finalists))))
+
+    def ask(self, request: str, problem: Problem, *arguments: Any, least_patience: float = 0) -> Any:
+        """One of the program's further requests, which may drop the data of the problem that is open."""
+        self._opened = None
+        return self._started().ask(max(self._patience(problem), least_patience), request, str(problem), *arguments)
+
+    def attempt(self, request: str, solution: Solution) -> Trial:
+        """A further request that runs a solution, and is answered as a trial is."""
+        try:
+            return self._received(solution, self.ask(request, solution.problem, ids(solution)))
+        except WorkerLostError as error:
+            self.close()
+            return Trial(solution, error.outcome, reason=str(error))
+
+    def interrupt(self) -> None:
+        """Ends the request under way. Any thread may call this."""
+        if worker := self._worker:
+            worker.kill()
+
+    def close(self) -> None:
+        self.interrupt()
+        self._worker = self._opened = None
+
+    def _received(self, solution: Solution, facts: Any) -> Trial:
+        trial = Trial(solution, **facts | {"outcome": Outcome[facts["outcome"]]})
+        if trial.outcome.is_fault:  # a wrong kernel may have written anywhere
+            self.close()
+        return trial
+
+    def _patience(self, problem: Problem) -> float:
+        """Far beyond the slowest honest solver, as a candidate that exceeds it is condemned."""
+        return self._timeout or 60 + (problem.flops + problem.bytes) / (1e10 if self._device.is_gpu else 1e8)
+
+    def _started(self) -> Worker:
+        if self._worker is None:
+            self._worker = Worker(self._device, program=self._program)
+            self._worker.wait_until_ready()
+            self._worker.ask(_SETUP_SECONDS, "configure", self._settings._asdict())
+        return self._worker
+
+    def _worker_for(self, problem: Problem) -> Worker:
+        worker = self._started()
+        if self._opened != problem:
+            worker.ask(_SETUP_SECONDS + self._patience(problem), "open", str(problem))
+            self._opened = problem
+        return worker

@@ -1,0 +1,130 @@
+"""Checks many problems, in several workers at once, and times nothing."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Collection, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from solvent.core import registry
+from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.record_trials import remember
+from solvent.core.measure.find import Trial
+from solvent.core.options import Options
+from solvent.core.problem import Problem
+from solvent.core.solver import Solution
+from solvent.core.tuning.processes import Compilers, WorkerError
+from solvent.core.tuning.runner import Call, Runner
+from solvent.errors import NotApplicableError
+from solvent.runtime.device import Device
+
+FIND, IMMEDIATE = MODES = ("find", "immediate")
+
+
+@dataclass
+class Report:
+    """What became of one problem."""
+
+    problem: Problem
+    trials: list[Trial] = field(default_factory=list)
+    """Of Find's candidates."""
+    call: Call | None = None
+    failure: tuple[str, str] | None = None
+    """The mode in which checking broke off, and why."""
+
+
+def sweep(
+    problems: Sequence[Problem],
+    device: Device,
+    settings: Options,
+    modes: Collection[str],
+    jobs: int,
+    budget: float,
+    timeout: float | None = None,
+) -> Generator[Report, None, None]:
+    """A report for each problem that is finished within `budget` seconds. Faults are remembered, as anywhere."""
+    deadline = time.monotonic() + budget
+    # Each vendor by its own id, which outranks every other switch.
+    vendors = {solver.id: False for solver in registry.all_solvers() if solver.family == "vendor"}
+    switches = tuple(sorted((dict(settings.switches) | vendors).items()))
+    settings = settings._replace(find_mode="fast", find_enforce="none", switches=switches)
+    crew = _Crew(device, settings, modes, min(jobs, len(problems)), timeout)
+    finished: queue.SimpleQueue[Future[Report]] = queue.SimpleQueue()
+    pending = 0
+    try:
+        for problem in problems:  # planning takes a while, so compiling and checking start meanwhile
+            if time.monotonic() > deadline:
+                break
+            crew.submit(problem).add_done_callback(finished.put)
+            pending += 1
+            while not finished.empty():
+                pending -= 1
+                yield finished.get().result()
+        with suppress(queue.Empty):
+            for _ in range(pending):
+                yield finished.get(timeout=min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)).result()
+    finally:
+        crew.close()
+
+
+class _Crew:
+    """The compilers, and a thread for each worker that checks."""
+
+    def __init__(
+        self, device: Device, settings: Options, modes: Collection[str], jobs: int, timeout: float | None
+    ) -> None:
+        self._device, self._settings, self._modes = device, settings, modes
+        self._compilers, self._threads = Compilers(device), ThreadPoolExecutor(jobs)
+        self._runners = [Runner(device, settings, timeout) for _ in range(jobs)]
+        self._idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
+        for runner in self._runners:
+            self._idle.put(runner)
+        self._closed = False
+
+    def submit(self, problem: Problem) -> Future[Report]:
+        try:
+            knowledge = Knowledge(problem, self._device, self._settings)
+        except NotApplicableError as error:
+            return self._threads.submit(Report, problem, failure=(min(self._modes), str(error)))
+        first = [ranked.solution for ranked in knowledge.ranking()[:1]]
+        # Those recorded as wrong are checked again, or a second run would pass.
+        tried = [*first, *filter(knowledge.limit.allows, knowledge.defaults)] if FIND in self._modes else []
+        self._compilers.expect([*first, *tried], urgent=False)
+        return self._threads.submit(self._report, problem, first, list(dict.fromkeys(tried)))
+
+    def close(self) -> None:
+        self._closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for runner in self._runners:
+            runner.interrupt()
+        self._compilers.close()
+        self._threads.shutdown()
+        for runner in self._runners:
+            runner.close()
+
+    def _report(self, problem: Problem, first: Sequence[Solution], tried: Sequence[Solution]) -> Report:
+        report, runner, mode = Report(problem), self._idle.get(), FIND
+        try:
+            for solution in tried:
+                trial = runner.trial(solution, self._compilers, repeats=0)
+                if self._closed:  # the worker may have been killed under it
+                    return report
+                remember([trial], self._device)  # the call then need not check its kernel a second time
+                report.trials.append(trial)
+            mode = IMMEDIATE
+            for solution in first:
+                self._compilers.wait_for(solution)
+            if IMMEDIATE in self._modes and not self._closed:
+                report.call = runner.call(problem)
+                if report.call.trial.is_bad:  # a pass here had no guard bands, so it marks nothing
+                    remember([report.call.trial], self._device)
+        except WorkerError as error:
+            report.failure = mode, str(error)
+            runner.close()
+        finally:
+            self._idle.put(runner)
+        return report

@@ -1,0 +1,178 @@
+"""The warm path of a function: one key and one dictionary hit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function
+from torch.utils._python_dispatch import _disable_current_modes
+
+from solvent.core import registry, switches
+from solvent.core.calls import CALLS, frozen, is_lazy, is_traced, keep, materialized, spelling, tensor_key
+from solvent.core.dispatch.diagnostics import is_watching
+from solvent.core.dispatch.selection import select
+from solvent.core.dlpack import all_imported, imported, is_array
+from solvent.core.invoker import Tensors
+from solvent.core.options import CURRENT, Options, resolved
+from solvent.core.problem import Problem
+from solvent.errors import UsageError
+from solvent.runtime.device import describe
+from solvent.runtime.precision import wants_determinism
+
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+Resolve = Callable[[Sequence[Any], tuple[Any, ...], Options], tuple[Callable[..., Any], bool]]
+"""Given tensors, plain arguments and settings, checks them. Returns what runs the call, and if it may be cached."""
+RECORDERS: dict[str, Callable[[Problem, Options], Callable[[Any], Tensors]]] = {}
+"""By primitive, what makes a runner that calls its operator."""
+_WRITTEN: dict[Resolve, Callable[..., Mapping[int, str]]] = {}
+_R = TypeVar("_R", bound=Resolve)
+
+
+def writes(written: Callable[..., Mapping[int, str]]) -> Callable[[_R], _R]:
+    """Marks a `Resolve` whose calls may change tensors. Given the plain arguments, `written` names those by place."""
+
+    def mark(resolve: _R) -> _R:
+        _WRITTEN[resolve] = written
+        return resolve
+
+    return mark
+
+
+def in_graph(functions: Sequence[Callable[..., Any]], *arguments: Any) -> Any:
+    """For Dynamo to trace: puts a call into its graph whole. The first function is given the others, then the rest."""
+    from solvent.framework import dynamo
+
+    return dynamo.enter(tuple([(each.__module__, each.__name__) for each in functions]), dynamo.settings, *arguments)
+
+
+def call(resolve: Resolve, tensors: Sequence[Any], arguments: tuple[Any, ...], *scalars: float) -> Any:
+    """`dispatch`, as a public function enters it: from torch.compile too, and through tensor subclasses."""
+    if is_dynamo_compiling():
+        return in_graph((call, resolve), tensors, arguments, *scalars)
+    if has_torch_function(tensors):
+        return handle_torch_function(call, tensors, resolve, tensors, arguments, *scalars)
+    return dispatch(resolve, tensors, arguments, CURRENT.get(), *scalars)
+
+
+def dispatch(
+    resolve: Resolve, tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options, *scalars: float
+) -> Any:
+    """Calls what `resolve` makes of these arguments with the tensors and scalars. A tensor may be None."""
+    if is_traced():
+        return resolve(tensors, frozen(arguments), settings)[0](*tensors, *scalars)
+    try:
+        key: Any = (
+            resolve,
+            arguments,
+            spelling(arguments),
+            settings,
+            wants_determinism(),
+            *[t if t is None else tensor_key(t) for t in tensors],
+        )
+        run = CALLS.get(key)
+    except (AttributeError, TypeError, RuntimeError):  # what makes no key is left to the checks
+        if list in map(type, arguments):
+            return dispatch(resolve, tensors, frozen(arguments), settings, *scalars)
+        key = run = None
+    if run is None:
+        written = _WRITTEN[resolve](*arguments) if resolve in _WRITTEN else {}
+        if any(map(is_array, tensors)):
+            return dispatch(resolve, all_imported(tensors, written), arguments, settings, *scalars)
+        if any(isinstance(tensor, torch.Tensor) and is_lazy(tensor) for tensor in tensors):
+            plain = [materialized(t) if isinstance(t, torch.Tensor) else t for t in tensors]
+            return dispatch(resolve, plain, arguments, settings, *scalars)
+        run, is_final = resolve(tensors, arguments, settings)
+        for place, name in written.items():
+            _check_writable(name, tensors[place])
+        if is_final:
+            keep(key, run)
+    return run(*tensors, *scalars)
+
+
+def _check_writable(name: str, tensor: Any) -> None:
+    """Before anything runs, so that no other tensor has changed by then."""
+    if not (isinstance(tensor, torch.Tensor) and tensor.numel()):
+        return
+    if any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise UsageError(
+            f"{name} is changed in place, but more than one element of the written-to tensor refers to a single "
+            "memory location; pass a clone"
+        )
+
+
+def in_fp32(operator: str, *tensors: Any) -> tuple[Any, ...]:
+    """The tensors, widened if autocast would run that operator in fp32. That depends on the device and the release."""
+    if not _is_any_autocast_enabled():
+        return tensors
+    if is_dynamo_compiling():
+        return in_graph((in_fp32,), operator, *tensors)  # type: ignore[no-any-return]
+    first = tensors[0] if isinstance(tensors[0], torch.Tensor) else imported(tensors[0])
+    if isinstance(first, torch.Tensor) and _widens(operator, first.device):
+        return tuple(map(_widened, tensors))
+    return tensors
+
+
+def in_type(dtype: torch.dtype | None, operator: str, tensor: Any) -> tuple[Any, ...]:
+    """For a function with a `dtype` argument, which overrides autocast."""
+    if dtype is None or not isinstance(tensor := imported(tensor), torch.Tensor):
+        return in_fp32(operator, tensor)
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+    return (tensor.to(dtype),)
+
+
+def _widened(tensor: Any) -> Any:
+    if isinstance(tensor, torch.Tensor):
+        return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return _widened(imported(tensor)) if tensor is not None and is_array(tensor) else tensor
+
+
+def _widens(operator: str, device: torch.device) -> bool:
+    if device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device.type):
+        return False
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", f"Autocast{device.type.upper()}")
+
+
+def has_kernels(device: torch.device) -> bool:
+    return not describe(device).why_no_kernels()
+
+
+def goes_to_pytorch(problem: Problem, device: torch.device, settings: Options) -> bool:
+    """Whether a function may leave its whole call to PyTorch's, whose autograd costs less than a Python function's.
+
+    So it is where there are no kernels, the vendor is chosen, and no setting asks to see or to change a pass.
+    """
+    return may_go_to_pytorch(problem.primitive, device, settings) and chooses_vendor(problem, device, settings)
+
+
+def chooses_vendor(problem: Problem, device: torch.device, settings: Options) -> bool:
+    return select(problem, describe(device), settings).chosen.solution.solver.family == "vendor"
+
+
+def may_go_to_pytorch(primitive: str, device: torch.device, settings: Options) -> bool:
+    return not (is_traced() or has_kernels(device)) and allows_whole_calls(primitive, settings)
+
+
+def allows_whole_calls(primitive: str, settings: Options) -> bool:
+    """Whether the vendor is on for all of the primitive's passes, and no setting asks to see one."""
+    if is_watching(settings := resolved(settings)):
+        return False
+    vendors = [solver for solver in registry.solvers(primitive) if solver.family == "vendor"]
+    return all(switch.on for switch in switches.deciding(vendors, settings.switches).values())
+
+
+def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[Callable[[Any], Tensors], bool]:
+    """What runs the problem's inputs, and whether it may be cached."""
+    if not is_traced():
+        choice = select(problem, describe(device), settings)
+        return choice.run, choice.is_final
+    if not settings.dry_run:
+        return RECORDERS[problem.primitive](problem, settings), False
+    with _disable_current_modes():
+        select(problem, describe(device), settings)
+    outputs = problem.outputs
+    return lambda inputs: [inputs[0].new_empty_strided(s.shape, s.strides, dtype=s.dtype) for s in outputs], False

@@ -1,0 +1,152 @@
+"""Test data, samples and tolerance for the primitives whose problems are a `FieldProblem`."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from solvent.core.primitive import Expected, Primitive, Program
+from solvent.core.sampling import fill_uniform, sample_positions, shrink
+from solvent.core.tensor_spec import sum_type
+from solvent.framework.pieces import crop, piece_shape, pieces
+from solvent.framework.problem import BACKWARD, F, FieldProblem, Given
+
+
+class Truth(NamedTuple):
+    """A reference's float64 result."""
+
+    value: Tensor
+    roundings: Tensor | float = 0.0
+    """The error allowed before the result's own rounding, in units of the epsilon of the sums' type."""
+
+
+Truths = Mapping[str, Truth]
+
+
+class FieldPrimitive(Primitive[F]):
+    problem_type: type[F]
+    linear = False
+
+    @abstractmethod
+    def reference(self, problem: F, given: Given) -> Truths:
+        """`given` holds framed float64 tensors, of any size along the free dimensions."""
+
+    @abstractmethod
+    def in_pytorch(self, problem: F, given: Given) -> Sequence[Tensor]:
+        """The forward problem as its users write it. The first results are those that have gradients."""
+
+    def is_training(self, problem: F) -> bool:
+        """Whether a forward problem saves something for the backward pass."""
+        return False
+
+    def adjust(self, problem: F, name: str, flat: Tensor, exact: bool, generator: torch.Generator) -> None:
+        """Changes an input, which holds numbers from -1 to 1 or small integers, into what the problem needs."""
+
+    def parse(self, words: list[str]) -> F:
+        return self.problem_type.parse(words)
+
+    def program(self, problem: F) -> Program:
+        forward = problem.forward()
+        names = [*forward.named_inputs, *forward.scalars]
+        return Program(
+            lambda *inputs: self.in_pytorch(forward, dict(zip(names, inputs, strict=True))),
+            forward,
+            problem.direction == BACKWARD or self.is_training(forward),
+        )
+
+    def fill(self, problem: F, inputs: Sequence[Tensor], exact: bool, generator: torch.Generator) -> None:
+        for name, flat in zip(problem.named_inputs, inputs, strict=True):
+            if not flat.is_floating_point():
+                flat.random_(generator=generator)
+            elif exact:
+                flat.random_(-2, 3, generator=generator)
+            else:
+                fill_uniform(flat, -1, 1, generator)
+            self.adjust(problem, name, flat, exact, generator)
+
+    def expect(self, problem: F, inputs: Sequence[Any], generator: torch.Generator) -> list[Expected]:
+        named = dict(zip(problem.named_inputs, inputs, strict=False))
+        tensors = {name: tensor.view(problem.frames[name].shape) for name, tensor in named.items()}
+        sizes, limit = problem.free_sizes(2**22 if inputs[0].is_cuda else 2**20)
+        counts = shrink(sizes, limit)
+        sample = {
+            dim: sample_positions(size, count, generator)
+            for dim, (size, count) in enumerate(zip(sizes, counts, strict=True))
+            if count < size
+        }
+        truths = dict(self._sampled(problem, tensors, sample))
+        summed = [name for name in problem.named_outputs if problem.is_summed(name)]
+        if summed and sample:
+            truths |= self._totals(problem, tensors, summed, sizes, limit)
+
+        def expected(name: str) -> Expected:
+            spec, (value, roundings) = problem.frames[name], truths[name]
+            index = [
+                sample[dim] if dim in sample and name not in summed else torch.arange(size, device=value.device)
+                for dim, size in enumerate(spec.shape)
+            ]
+            value = value.double().expand([len(positions) for positions in index]).clone()
+            if not spec.dtype.is_floating_point:
+                return Expected(index, value, 0.0, 0.0, 0.0, name, spec.shape)
+            limits, unit = torch.finfo(spec.dtype), unit_of(problem)
+            # Kernels may flush fp32's subnormal numbers.
+            least = max(limits.smallest_normal * limits.eps, torch.finfo(sum_type(spec.dtype)).smallest_normal)
+            return Expected(index, value, 0.0, limits.eps / 2, roundings * unit + least, name, spec.shape)
+
+        return list(map(expected, [*problem.named_outputs, *(list(named)[i] for i in problem.updated)]))
+
+    def sampled_scalars(self, problem: F, sample: Mapping[int, Tensor]) -> Given:
+        """What the reference is given besides the inputs. `sample` has the positions in each dimension that is cut."""
+        return problem.scalars
+
+    def _sampled(self, problem: F, tensors: Mapping[str, Tensor], sample: Mapping[int, Tensor]) -> Truths:
+        given = dict(self.sampled_scalars(problem, sample))
+        for name, tensor in tensors.items():
+            for dim in sorted(sample, key=lambda dim: len(sample[dim]) / problem.frame[dim]):
+                tensor = tensor.index_select(dim, sample[dim]) if tensor.shape[dim] > 1 else tensor
+            given[name] = _wide(tensor)
+        return self.reference(problem, given)
+
+    def _totals(
+        self, problem: F, tensors: Mapping[str, Tensor], names: Sequence[str], sizes: Sequence[int], limit: int
+    ) -> Truths:
+        """Sums that no sample can give, a piece at a time."""
+        first = next(iter(tensors.values()))
+        totals = {name: first.new_zeros(2, *problem.frames[name].shape, dtype=torch.float64) for name in names}
+        for piece in pieces(problem.frame, piece_shape(sizes, problem.free_dims, limit), problem.free_dims):
+            truths = self.reference(problem, {n: _wide(crop(t, piece)) for n, t in tensors.items()} | problem.scalars)
+            for name in names:
+                for total, part in zip(totals[name], truths[name], strict=True):
+                    crop(total, piece).add_(part)
+        return {name: Truth(*total) for name, total in totals.items()}
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def blend(truth: Truth, given: Given) -> Truth:
+    if "old" not in given:
+        return truth
+    new, old = given["alpha"] * truth.value, given["beta"] * given["old"]
+    return Truth(new + old, abs(given["alpha"]) * truth.roundings + 2 * (new.abs() + old.abs()))
+
+
+def unit_of(problem: FieldProblem) -> float:
+    """What `Truth.roundings` counts."""
+    return torch.finfo(sum_type(problem.x.dtype)).eps
+
+
+def summing(terms: int) -> float:
+    """The roundings of a sum, as a share of the sum of its terms' sizes."""
+    return float(min(terms, 16 + terms**0.5 / 8))
+
+
+def vary(flat: Tensor, amount: float) -> None:
+    """In uniform data, taking another row's statistics or leaving samples out would hardly show."""
+    for i, part in enumerate(flat.chunk(13)):
+        part += amount * (i * 5 % 13 / 13 - 0.5)

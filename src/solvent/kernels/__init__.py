@@ -1,0 +1,1 @@
+"""Shared device code, and the host code for its arguments."""

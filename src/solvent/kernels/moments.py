@@ -1,0 +1,206 @@
+"""Mean and variance inside a kernel, exact whatever the offset of the data.
+
+Each lane of a tile sums its samples' distances from a centre, which follows the lane's mean. The
+mean comes out as two numbers, high and low, so that x - mean keeps its digits when both are large.
+The sum of squared deviations is negative where it is scaled, as `scaling` describes.
+"""
+
+from __future__ import annotations
+
+from solvent.kernels.channel_io import load_parts, store_vector
+from solvent.kernels.coordinates import coordinates, offset_of
+from solvent.kernels.scaling import (
+    any_overflow,
+    has_overflowed,
+    mended,
+    mended_squares,
+    plain_squares,
+    scaled_squares,
+    small,
+    times_variance,
+)
+from solvent.kernels.tile_iterator import (
+    Share,
+    View,
+    Walk,
+    channel_offsets,
+    load_tiles,
+    pitch_of,
+    samples_from,
+    samples_of,
+)
+from solvent.runtime.indexing import divide
+from solvent.runtime.language import jit, tl
+
+
+@jit
+def _average(weight: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """A plain product would be fused into the sum's first step, and threads would round the result differently."""
+    return tl.sum(tl.fma(weight, values, tl.zeros_like(values)), 0)
+
+
+@jit
+def over_lanes(count: tl.tensor, total: tl.tensor, pivot: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
+    """High, low and the sum of squared deviations, from those of each row. A row's mean is `pivot + mean`."""
+    weight = (count / total)[:, None]
+    high = _average(weight, pivot + mean)
+    high += _average(weight, pivot - high + mean)  # now a constant channel's is exact
+    gap = pivot - high + mean
+    low = _average(weight, gap)
+    squares = tl.sum(squares + count[:, None] * gap * gap, 0) - total * low * low
+    return high, low, tl.where(squares < 0, 0, squares)
+
+
+@jit
+def _joined(lanes: tl.tuple, high: tl.tensor, low: tl.tensor, more: tl.tensor, added: tl.tensor) -> tl.tuple:
+    """Each row's count, pivot, mean and squared deviations, after Chan's update with `added` more samples."""
+    count, pivot, mean, squares = lanes
+    pivot = tl.where(count[:, None] == 0, high, pivot)
+    count += added
+    value = high - pivot + low
+    change = added[:, None] * (value - mean)
+    mean += change * (1 / tl.maximum(count, 1))[:, None]
+    return count, pivot, mean, squares + (more + change * (value - mean))
+
+
+@jit
+def _scaled_moments(first: tl.tensor, view: View, share: Share, walk: Walk) -> tl.tuple:
+    """Of the program's samples of the one channel that starts at `first`."""
+    LANES: tl.constexpr = 32 if walk.SAMPLES * walk.CHANNELS <= 256 else 128
+    STEP: tl.constexpr = walk.SAMPLES * walk.UNROLL
+    zeros, total = tl.zeros((LANES, 1), walk.SUM), samples_of(share.split, walk)
+    lanes = tl.zeros((LANES,), walk.SUM), zeros, zeros, zeros
+    for start in range(0, total, LANES):
+        turn = start + tl.arange(0, LANES)
+        place = coordinates(share.first + turn // STEP * pitch_of(walk) + turn % STEP, walk.sample_axes, walk.WIDE)
+        values = tl.load(first + offset_of(place, view.sample_strides, 1, False), turn < total, 0.0)
+        lanes = _joined(lanes, values.to(walk.SUM)[:, None] * small(zeros), 0, 0, (turn < total).to(walk.SUM))
+    return over_lanes(lanes[0], total.to(walk.SUM), lanes[1], lanes[2], lanes[3])
+
+
+@jit
+def remeasure(moments: tl.tuple, x: tl.tensor, view: View, share: Share, walk: Walk) -> tl.tuple:
+    """The moments of the program's samples, with those that overflowed measured again.
+
+    It takes one channel at a time, as a whole tile would raise the registers of the kernel's usual path.
+    """
+    column = tl.arange(0, walk.CHANNELS)
+    for index in range(walk.CHANNELS):
+        is_next = (column == index) & share.exists
+        if any_overflow(tl.where(is_next, moments[2], 0)):
+            first = x + tl.sum(tl.where(is_next, channel_offsets(view, share, walk), 0))
+            found = _scaled_moments(first, view, share, walk)
+            high, low, squares = mended(moments, (tl.sum(found[0]), tl.sum(found[1]), tl.sum(found[2])))
+            moments = (
+                tl.where(is_next, high, moments[0]),
+                tl.where(is_next, low, moments[1]),
+                tl.where(is_next, squares, moments[2]),
+            )
+    return moments
+
+
+@jit
+def about_zero(moments: tl.tuple, count: tl.tensor) -> tl.tuple:
+    """The moments that RMS norm takes: no mean, and the sum of the samples' own squares."""
+    high, low, squares = moments
+    mean, factor, count = high + low, small(high), tl.cast(count, high.dtype)
+    scaled = scaled_squares(squares, factor) + count * (mean * factor) * (mean * factor)
+    return (
+        tl.zeros_like(high),
+        tl.zeros_like(high),
+        mended_squares(plain_squares(squares) + count * mean * mean, scaled),
+    )
+
+
+@jit
+def measure(x: tl.tensor, view: View, share: Share, walk: Walk) -> tl.tuple:
+    """High, low, and the sum of squared deviations, of the program's samples."""
+    lane = tl.arange(0, walk.SAMPLES)
+    centre = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
+    sums, squares, seen = centre, centre, tl.zeros((), walk.SUM)
+    for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
+        tiles = load_tiles(x, view, start, share, walk, False)
+        moved = tl.where(seen == 0, tiles[0].to(walk.SUM), centre + sums * (1 / seen))
+        move = moved - centre
+        rest = sums - seen * move
+        centre, sums, squares = moved, rest, squares - move * (sums + rest)
+        for u in tl.static_range(walk.UNROLL):
+            exists = start + u * walk.SAMPLES + lane < walk.samples
+            distance = tl.where(exists[:, None], tiles[u].to(walk.SUM) - centre, 0)
+            sums += distance
+            squares += distance * distance
+        seen += walk.UNROLL
+    total = samples_of(share.split, walk)
+    count = tl.cdiv(total - lane, walk.SAMPLES).to(walk.SUM)
+    mean = sums * (1 / tl.maximum(count, 1))[:, None]
+    moments = over_lanes(count, total.to(walk.SUM), centre, mean, squares - sums * mean)
+    if has_overflowed(x, moments[2]):
+        moments = remeasure(moments, x, view, share, walk)
+    return moments
+
+
+@jit
+def measure_tiles(tiles: tl.tuple, walk: Walk) -> tl.tuple:
+    """As `measure`, of whole channels that a program holds, but an overflow stays. Absent samples must be 0."""
+    share = 1 / tl.cast(walk.samples, walk.SUM)
+    total = tiles[0]
+    for u in tl.static_range(1, walk.UNROLL):
+        total += tiles[u]
+    high = tl.fma(tl.sum(total, 0), share, 0.0)  # a plain product would enter each distance unrounded
+    sums, squares = tl.zeros_like(total), tl.zeros_like(total)
+    for u in tl.static_range(walk.UNROLL):
+        distance = tl.where(samples_from(u * walk.SAMPLES, walk)[1], tiles[u] - high, 0)
+        sums += distance
+        squares += distance * distance
+    rest, around_high = tl.sum(sums, 0), tl.sum(squares, 0)
+    low = rest * share
+    deviations = around_high - rest * low
+    # Only a constant channel leaves so little. Far from 0, the rounding of `low` would pass for its spread.
+    is_constant = deviations < around_high * 2.0**-21
+    return tl.where(is_constant, high + low, high), tl.where(is_constant, 0, low), tl.where(is_constant, 0, deviations)
+
+
+@jit
+def _combined(parts: tl.tensor, share: Share, walk: Walk, members: tl.tuple, SCALED: tl.constexpr) -> tl.tuple:
+    zeros = tl.zeros((walk.PARTS, walk.CHANNELS), walk.SUM)
+    lanes = tl.zeros((walk.PARTS,), walk.SUM), zeros, zeros, zeros
+    size = 1 if members is None else members.value
+    for start in range(0, walk.splits * size, walk.PARTS):
+        split, first = start + tl.arange(0, walk.PARTS), parts
+        if members is not None:
+            split, member = divide(split, members, walk.WIDE)
+            first += member[:, None]
+        high, low, more = load_parts(first, 3, split, share, walk)
+        if SCALED:
+            high, low, more = high * small(high), low * small(low), scaled_squares(more, small(more))
+        added = tl.where(split < walk.splits, samples_of(split, walk), 0).to(walk.SUM)
+        lanes = _joined(lanes, high, low, plain_squares(more), added)
+    return over_lanes(lanes[0], tl.cast(walk.samples * size, walk.SUM), lanes[1], lanes[2], lanes[3])
+
+
+@jit
+def combine(parts: tl.tensor, share: Share, walk: Walk, members: tl.tuple) -> tl.tuple:
+    """The moments of whole channels, from those that each program stored.
+
+    If `members` is a divisor, of groups of that many channels, each of which starts at one of `share`'s.
+    """
+    moments = _combined(parts, share, walk, members, False)
+    if any_overflow(moments[2]):
+        moments = mended(moments, _combined(parts, share, walk, members, True))
+    return moments
+
+
+@jit
+def update_running(
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    old: tl.tuple,
+    moments: tl.tuple,
+    samples: tl.tensor,
+    momentum: tl.tensor,
+    share: Share,
+) -> None:
+    high, low, squares = moments
+    kept, taken = tl.full((), 1 - momentum, high.dtype), tl.full((), momentum, high.dtype)
+    store_vector(running_mean, old[0] * kept + (high + low) * taken, share)
+    store_vector(running_var, old[1] * kept + times_variance(taken, squares, tl.maximum(samples - 1, 1)), share)

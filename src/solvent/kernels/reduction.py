@@ -1,0 +1,200 @@
+"""The kernel that reduces a tensor over some of its dimensions, and its launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from solvent.core.tensor_spec import Shape, TensorSpec
+from solvent.framework.kernel_solver import Launches
+from solvent.framework.memory_format import memory_order
+from solvent.kernels.pdl import admit_next
+from solvent.kernels.rounding import rounded_for
+from solvent.kernels.tile_iterator import Walk, channel_offsets, load_tiles, pitch_of, program_share, samples_from
+from solvent.kernels.tiling import Grid, Loop, Space, Tiling, default_first
+from solvent.runtime.language import jit, tl
+
+_LOOPS = (Loop(4, 4, spread=4, stages=3), Loop(8, 4, spread=4, stages=1), Loop(2, 8, spread=16, stages=1))
+PARTS = Loop(8, 8, spread=1, stages=1)
+"""For another kernel's partial sums."""
+_IDENTITIES = {"sum": 0.0, "prod": 1.0, "max": float("-inf"), "min": float("inf")}
+
+
+class Reduction(NamedTuple):
+    """finish(combine(prepare(x) of each sample))."""
+
+    combine: str
+    prepare: str = "plain"
+    """Or abs, square, nonzero (1 in place of 0), zero (1 for 0, else 0), equal (1 where x is `other`), equal_abs."""
+    finish: str = "plain"
+    """Or mean, or root."""
+    last_nan: bool = False
+    """Whether the last NaN gives the index, and not the first."""
+
+
+@jit
+def blended(value: tl.tensor, old: tl.tensor, offsets: tl.tensor, mask: tl.tensor, factors: tl.tuple) -> tl.tensor:
+    """MIOpen's alpha * value + beta * old, if there is an `old`."""
+    if old is not None:
+        before = tl.load(old + offsets, mask, 0.0).to(value.dtype)
+        value = tl.full((), factors[0], value.dtype) * value + tl.full((), factors[1], value.dtype) * before
+    return value
+
+
+@jit
+def _prepared(value: tl.tensor, other: tl.tensor, PREPARE: tl.constexpr) -> tl.tensor:
+    if PREPARE == "abs" or PREPARE == "equal_abs":
+        value = tl.abs(value)
+    if PREPARE == "square":
+        value *= value
+    elif PREPARE == "nonzero":
+        value = tl.where(value == 0, 1, value)
+    elif PREPARE == "zero":
+        value = (value == 0).to(value.dtype)
+    elif PREPARE == "equal" or PREPARE == "equal_abs":
+        value = (value == other).to(value.dtype)
+    return value
+
+
+@jit
+def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@jit
+def _join(total: tl.tensor, value: tl.tensor, COMBINE: tl.constexpr) -> tl.tensor:
+    if COMBINE == "sum":
+        total += value
+    elif COMBINE == "prod":
+        total *= value
+    elif COMBINE == "max":
+        total = tl.maximum(total, value, tl.PropagateNan.ALL)
+    else:
+        total = tl.minimum(total, value, tl.PropagateNan.ALL)
+    return total
+
+
+@jit
+def _over_lanes(total: tl.tensor, COMBINE: tl.constexpr) -> tl.tensor:
+    if COMBINE == "sum":
+        result = tl.sum(total, 0)
+    elif COMBINE == "prod":
+        result = tl.reduce(total, 0, _times)
+    else:
+        result = tl.max(total, 0) if COMBINE == "max" else tl.min(total, 0)
+        result += tl.sum(tl.where(total != total, total, 0), 0)  # those two pass over NaN
+    return result
+
+
+@jit
+def reduce_samples(
+    x: tl.tensor,
+    x_indices: tl.tensor,
+    other: tl.tensor,
+    old: tl.tensor,
+    y: tl.tensor,
+    indices: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+    count: tl.tensor,
+    split_stride: tl.tensor,
+    COMBINE: tl.constexpr,
+    PREPARE: tl.constexpr,
+    FINISH: tl.constexpr,
+    IDENTITY: tl.constexpr,
+    LAST_NAN: tl.constexpr,
+) -> None:
+    """The tensors from `other` on have y's view. Of equal extremes the first gives the index."""
+    share = program_share(walk, False)
+    admit_next(walk.OVERLAPS)
+    LAST: tl.constexpr = 2**63 - 1 if walk.WIDE else 2**31 - 1
+    offsets = channel_offsets(views[4], share, walk)
+    wanted = (
+        tl.zeros((walk.CHANNELS,), walk.SUM) if other is None else tl.load(other + offsets, share.exists).to(walk.SUM)
+    )
+    total = tl.full((walk.SAMPLES, walk.CHANNELS), IDENTITY, walk.SUM)
+    place = tl.full((walk.SAMPLES, walk.CHANNELS), LAST, tl.int64 if walk.WIDE else tl.int32)
+    for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
+        tiles = load_tiles(x, views[0], start, share, walk, False)
+        places = load_tiles(x_indices, views[0], start, share, walk, False)
+        for u in tl.static_range(walk.UNROLL):
+            sample, exists = samples_from(start + u * walk.SAMPLES, walk)
+            value = tl.where(exists, _prepared(tiles[u].to(walk.SUM), wanted, PREPARE), IDENTITY)
+            if indices is None:
+                total = _join(total, value, COMBINE)
+            else:
+                at = tl.where(exists, (sample if x_indices is None else places[u]).to(place.dtype), LAST)
+                beats = (value > total if COMBINE == "max" else value < total) | ((value != value) & (total == total))
+                if LAST_NAN:
+                    takes = beats | ((value == total) & (at < place)) | ((value != value) & (at > place))
+                else:
+                    takes = beats | (((value == total) | (value != value)) & (at < place))
+                total, place = tl.where(takes, value, total), tl.where(takes, at, place)
+    result = _over_lanes(total, COMBINE)
+    offsets += share.split * split_stride
+    if indices is not None:
+        first = tl.min(tl.where((total == result) | (total != total), place, LAST), 0)
+        if LAST_NAN:
+            first = tl.where(result != result, tl.max(tl.where(total != total, place, 0), 0), first)
+        tl.store(indices + offsets, first, share.exists)
+    if FINISH == "mean":
+        result /= tl.cast(count, walk.SUM)
+    elif FINISH == "root":
+        result = tl.sqrt(result)
+    tl.store(y + offsets, rounded_for(y, blended(result, old, offsets, share.exists, (alpha, beta))), share.exists)
+
+
+def loops(x: TensorSpec, dims: Shape) -> Sequence[Loop]:
+    """The default first. Short rows want many in a program, and short columns few lanes to combine."""
+    inner = next((dim for dim in reversed(memory_order(x.shape, x)) if x.shape[dim] > 1), 0)
+    is_short = math.prod(x.shape[dim] for dim in dims) <= 512
+    return default_first(_LOOPS, 0 if not is_short else 1 if inner in dims else 2)
+
+
+def add_reduction(
+    launches: Launches,
+    specs: Mapping[str, TensorSpec],
+    dims: Shape,
+    reduction: Reduction,
+    config: Loop,
+    *,
+    other: str = "",
+    old: str = "",
+    indices: str = "",
+) -> None:
+    """From the first of `specs` to the second, which is dense. The other tensors are laid out as that one."""
+    (source, x), (target, y) = specs.items()
+    order, device = memory_order(x.shape, x), launches.device
+    kept = [dim for dim in order if dim not in dims]
+    space = Space(x.shape, specs, kept, dims if indices else [dim for dim in order if dim in dims])
+    grid, constants = space.looping(device, config), {"COMBINE": reduction.combine, "count": space.samples}
+    constants |= {"IDENTITY": _IDENTITIES[reduction.combine], "LAST_NAN": reduction.last_nan}
+    first = {"PREPARE": reduction.prepare, "split_stride": y.numel}
+    if grid.splits == 1:
+        tensors = source, "", other, old, target, indices
+        launches.add(reduce_samples, grid, tensors, ("alpha", "beta"), FINISH=reduction.finish, **first, **constants)
+        return
+
+    parts, places = f"{target} parts", f"{target} places" * bool(indices)
+    for name, dtype in ((parts, space.sum_type), (places, torch.int64)):
+        if name:
+            launches.scratch(name, dtype, grid.splits * y.numel)
+    space.strides[parts] = space.strides[target]
+    tensors = source, "", other, "", parts, places
+    launches.add(reduce_samples, grid, tensors, ("alpha", "beta"), FINISH="plain", **first, **constants)
+
+    shape = grid.splits, y.numel
+    flat = {parts: TensorSpec.dense(shape, space.sum_type), target: TensorSpec.dense((1, y.numel), y.dtype)}
+    channels = 1 if y.numel == 1 else 8 if y.numel < 2**14 else 128
+    last = Grid(Space(shape, flat, [1], [0]), device, Tiling(channels, 512 // channels, 4, 4), splits=1)
+    if grid.wide and not last.wide:  # the indices and the count need it
+        last.widen()
+    rest = {"PREPARE": "plain", "FINISH": reduction.finish, "split_stride": 0}
+    launches.add(
+        reduce_samples, last, (parts, places, "", old, target, indices), ("alpha", "beta"), **rest, **constants
+    )

@@ -1,0 +1,1 @@
+"""MIOpenDriver's commands, one module for each primitive."""

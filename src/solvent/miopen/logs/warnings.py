@@ -1,0 +1,75 @@
+"""What a reader says about a file: short, safe to print, and never a flood."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from solvent.core.text_files import brief, shortened
+
+MOST_REMARKS = 200
+_MOST_ALIKE = {True: 10, False: 1}
+
+
+@dataclass(frozen=True)
+class Remark:
+    source: str
+    line: int
+    """0 if the remark is about the whole source."""
+    text: str
+    is_fault: bool
+    """A broken or unsupported line. Otherwise it is a note, such as how an ambiguous line was taken."""
+    lines: int = 1
+    """How many lines it speaks of that no earlier remark did. A remark about the source itself has none."""
+
+    def __str__(self) -> str:
+        return f"{brief(self.source)}{f', line {self.line}' if self.line else ''}: {self.text}"
+
+
+class Remarks:
+    """Passes on the first few of each kind from one source, and at the end says how many more there were."""
+
+    def __init__(self, source: str, on_remark: Callable[[Remark], None]) -> None:
+        self.has_fault = False
+        self._source, self._on_remark = source, on_remark
+        self._alike: dict[tuple[str, bool], list[int]] = {}
+        """The first line, and how many."""
+        self._shown, self._unlisted = {True: 0, False: 0}, {True: 0, False: 0}
+        self._last_line = {True: 0, False: 0}
+
+    def add(self, line: int, text: str, is_fault: bool) -> None:
+        self.has_fault |= is_fault
+        key = shortened(text), is_fault
+        is_new, self._last_line[is_fault] = line != self._last_line[is_fault], line  # a line may hold several commands
+        if (seen := self._alike.get(key)) and seen[1] >= _MOST_ALIKE[is_fault]:
+            seen[1] += is_new
+        elif self._shown[is_fault] >= MOST_REMARKS:
+            self.add_unlisted(int(is_new), is_fault)
+        elif is_new or not seen:
+            self._alike.setdefault(key, [line, 0])[1] += 1
+            self._shown[is_fault] += 1
+            self.say(line, text, is_fault, int(is_new))
+
+    def add_unlisted(self, count: int, is_fault: bool) -> None:
+        self._unlisted[is_fault] += count
+
+    def say(self, line: int, text: str, is_fault: bool, lines: int = 0) -> None:
+        """Whatever came before."""
+        self.has_fault |= is_fault
+        self._on_remark(Remark(self._source, line, brief(text), is_fault, lines))
+
+    def close(self) -> None:
+        for (_, is_fault), (line, count) in self._alike.items():
+            if (more := count - _MOST_ALIKE[is_fault]) > 0:
+                self.say(0, f"the {_kind(is_fault)} of line {line} recurs on {_more_lines(more)}", is_fault, more)
+        for is_fault, count in self._unlisted.items():
+            if count:
+                self.say(0, f"the {_kind(is_fault)}s of {_more_lines(count)} are not listed", is_fault, count)
+
+
+def _kind(is_fault: bool) -> str:
+    return "fault" if is_fault else "note"
+
+
+def _more_lines(count: int) -> str:
+    return f"{count:,} more line{'s' * (count > 1)}"

@@ -1,1 +1,0 @@
-"""Chains of operators, which fusion plans run."""

@@ -1,1 +1,0 @@
-"""What several primitives share. It is not a primitive itself."""

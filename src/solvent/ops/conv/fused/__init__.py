@@ -1,0 +1,1 @@
+"""Convolution fused with an activation or a batch norm."""

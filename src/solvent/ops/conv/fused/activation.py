@@ -1,0 +1,134 @@
+"""The convolution function with a fused epilogue."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function
+
+from solvent.activations.spec import Activation
+from solvent.core.calls import autocast, frozen, is_differentiating, is_traced
+from solvent.core.options import CURRENT, Options
+from solvent.core.tensor_spec import DTYPE_NAMES, TensorSpec
+from solvent.errors import UsageError
+from solvent.framework.arguments import check_tensors, real
+from solvent.framework.dispatch import dispatch, in_graph
+from solvent.ops.conv.arguments import geometry
+from solvent.ops.conv.autograd import with_own_input
+from solvent.ops.conv.functional import Sizes
+from solvent.ops.conv.fused.activation_autograd import FusedStep
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
+from solvent.ops.conv.traced import layer_of, step_of
+from solvent.runtime.precision import convolution_modes
+
+
+def convolution_activation(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    transposed: bool = False,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    *,
+    activation: str | None = "relu",
+    residual: Tensor | None = None,
+    alpha: float | None = None,
+    beta: float | None = None,
+) -> Tensor:
+    """`activation(alpha * convolution(...) + bias + beta * residual)`, applied to the sums before they are stored.
+
+    Args:
+        activation: None, or a name that `activation` takes, such as "silu" or "leaky_relu:0.2".
+        residual: It broadcasts to the output. It is fused if it has the output's type; else it promotes.
+        alpha: None stands for 1. All numbers share one choice and one kernel.
+        beta: The same.
+    """
+    layer = stride, padding, dilation, transposed, output_padding, groups
+    return fuse((input, weight, bias, residual), layer, activation, alpha, beta)
+
+
+def fuse(
+    tensors: tuple[Any, ...],
+    layer: tuple[Any, ...],
+    activation: Any,
+    alpha: Any = None,
+    beta: Any = None,
+    channels_last: bool = False,
+) -> Tensor:
+    """`convolution_activation`, whose result is in channels last on request, whatever its operands are in."""
+    if is_dynamo_compiling():
+        return in_graph((fuse,), tensors, layer, activation, alpha, beta, channels_last)  # type: ignore[no-any-return]
+    if has_torch_function(tensors):
+        return handle_torch_function(fuse, tensors, tensors, layer, activation, alpha, beta, channels_last)
+    if _is_any_autocast_enabled():
+        tensors = *map(autocast, tensors[:3]), tensors[3]
+    arguments = *layer, activation, alpha is not None or beta is not None, channels_last, convolution_modes()
+    return dispatch(_resolve, tensors, arguments, CURRENT.get(), _factor(alpha, "alpha"), _factor(beta, "beta"))  # type: ignore[no-any-return]
+
+
+def _factor(value: Any, name: str) -> float:
+    return 1.0 if value is None else real(value, name)
+
+
+def _check(input: Any, weight: Any, bias: Any, residual: Any) -> None:
+    check_tensors({"input": input, "weight": weight} | ({} if bias is None else {"bias": bias}), same_type=True)
+    typed = {"input": input} | ({} if residual is None else {"residual": residual})
+    check_tensors(typed)
+    for name, tensor in typed.items():
+        if tensor.dtype not in DTYPE_NAMES:
+            raise UsageError(f"{name} has type {tensor.dtype}; an epilogue computes in real floating-point types")
+
+
+def _resolve(
+    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+) -> tuple[Callable[..., Tensor], bool]:
+    """`arguments` are the layer's, the activation, whether the call is scaled, its layout, and PyTorch's switches."""
+    (x, w, bias, residual), (*sizes, name, scaled, channels_last, _) = tensors, frozen(arguments)
+    _check(*tensors)
+    activation = None if name is None else Activation.parse(name)
+    shapes = geometry(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
+
+    def again(name: str | None, *given: Any) -> Tensor:
+        changed = *sizes, name, scaled, channels_last, convolution_modes()
+        return dispatch(_resolve, given[:4], changed, settings, *given[4:])  # type: ignore[no-any-return]
+
+    def broadcast(x: Tensor, w: Tensor, bias: Any, residual: Tensor, alpha: float, beta: float) -> Tensor:
+        return again(name, x, w, bias, residual.expand(shapes.output), alpha, beta)
+
+    def unfused(x: Tensor, w: Tensor, bias: Any, residual: Tensor, alpha: float, beta: float) -> Tensor:
+        z = torch.add(again(None, x, w, bias, None, alpha, beta), residual, alpha=beta)
+        return activation.value(z) if activation else z
+
+    recomputes = activation is not None and not activation.shows_its_slope(x.dtype)
+    # A trace knows whether it has a backward pass, which is quicker if the activation's input is kept.
+    if activation and (not activation.can_fuse or (recomputes and is_traced() and is_differentiating(*tensors))):
+        return lambda *given: activation.value(again(None, *given)), True
+    if residual is not None:
+        pairs = zip(residual.shape[::-1], shapes.output[::-1], strict=False)
+        if residual.dim() > x.dim() or any(size not in (1, wanted) for size, wanted in pairs):
+            raise UsageError(
+                f"residual must have a shape that broadcasts to {list(shapes.output)}, not {list(residual.shape)}"
+            )
+        if residual.dtype != x.dtype:  # before expanding, as a tensor without dimensions promotes less
+            return unfused, True
+        if residual.shape != shapes.output:
+            return broadcast, True
+    step = step_of(
+        layer_of(x, w, shapes, settings, channels_last),
+        BACKWARD_DATA if shapes.transposed else FORWARD,
+        (x, w) if bias is None else (x, w, bias),
+        residual=None if residual is None else TensorSpec.of(residual),
+        activation=activation,
+        scaled=scaled,
+    )
+    call = FusedStep(step, activation, scaled, functools.partial(again, None) if recomputes else None)
+    return with_own_input(call, step.layer), step.is_final

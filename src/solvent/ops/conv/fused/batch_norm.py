@@ -1,0 +1,178 @@
+"""A convolution and the batch norm that follows it, as one call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
+
+from solvent.activations.spec import Activation
+from solvent.core.calls import autocast, autocast_type, frozen, is_differentiating, is_traced
+from solvent.core.invoker import Tensors
+from solvent.core.options import CURRENT, Options
+from solvent.core.tensor_spec import layout_strides
+from solvent.errors import UsageError
+from solvent.framework.arguments import check_floats
+from solvent.framework.dispatch import dispatch, has_kernels, runner
+from solvent.framework.vendor_solver import kernels_lead
+from solvent.ops.batch_norm import problem as batch_norm
+from solvent.ops.batch_norm.arguments import check, check_running, is_plain, problem_of
+from solvent.ops.batch_norm.autograd import Forward
+from solvent.ops.batch_norm.functional import batch_norm_activation
+from solvent.ops.conv.arguments import geometry
+from solvent.ops.conv.autograd import Layer, with_own_input
+from solvent.ops.conv.functional import Sizes, convolution
+from solvent.ops.conv.fused.activation import fuse
+from solvent.ops.conv.fused.batch_norm_autograd import Passes, Training
+from solvent.ops.conv.fused.batch_norm_stats import measured
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, Norm
+from solvent.ops.conv.traced import layer_of, step_of
+from solvent.runtime.device import describe
+from solvent.runtime.precision import convolution_modes
+
+_Call = Callable[..., Tensor]
+"""It takes input, weight, bias, residual, scale, shift, running mean and variance, eps, momentum and bypass."""
+
+
+def convolution_batch_norm(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    transposed: bool = False,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    *,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    bypass: list[Tensor] | None = None,
+    channels_last: bool = False,
+) -> Tensor:
+    """`activation(batch_norm(convolution(...)) + residual)`. `scale` and `shift` are the norm's weight and bias.
+
+    Where nothing is differentiated, a frozen norm is part of the convolution's epilogue. In training, that may
+    gather the batch's statistics. `bypass` may get a view of the input, whose gradient the backward kernel then adds.
+    With `channels_last` the result has that layout, whatever the operands have.
+    """
+    tensors: tuple[Any, ...] = input, weight, bias, residual, scale, shift, running_mean, running_var
+    layer = stride, padding, dilation, transposed, output_padding, groups
+    are_plain = type(eps) is type(momentum) is float
+    # A tracer has a function mode of its own, which need not see the steps.
+    if is_dynamo_compiling() or (has_torch_function(tensors) and not is_traced()) or not (are_plain and eps >= 0):
+        return _composed(tensors, layer, channels_last, training, activation, eps, momentum)
+    narrows = False
+    if _is_any_autocast_enabled():  # in training, a weight's cast is part of the one autograd node
+        x = autocast(input)
+        narrows = training and _is_narrowed(weight, x)
+        tensors = x, weight if narrows else autocast(weight), bias if bias is None else autocast(bias), *tensors[3:]
+        bypass = bypass if x is input else None
+    try:
+        may_fuse = not is_differentiating(*(tensors[6:] if training else tensors))
+    except AttributeError:  # what is no tensor is left to the checks
+        may_fuse = False
+    arguments = *layer, channels_last, training, activation, may_fuse, narrows, convolution_modes()
+    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum, bypass)  # type: ignore[arg-type, no-any-return]
+
+
+def _is_narrowed(weight: Any, x: Any) -> bool:
+    """Whether autocast gives an fp32 weight the input's type. A computed weight is cast apart, so that it is freed."""
+    if not (isinstance(weight, Tensor) and isinstance(x, Tensor) and weight.dtype is torch.float32):
+        return False
+    return weight.is_leaf and x.dtype.itemsize == 2 and autocast_type(weight) is x.dtype
+
+
+def _composed(
+    tensors: Sequence[Any], layer: Sequence[Any], channels_last: bool, training: bool, name: Any, *factors: float
+) -> Tensor:
+    x, w, bias, residual, scale, shift, mean, var = tensors
+    eps, momentum = factors
+    if channels_last:
+        z = fuse((x, w, bias, None), tuple(layer), None, channels_last=True)
+    else:
+        z = convolution(x, w, bias, *layer)
+    norm = mean, var, scale, shift, training, momentum, eps
+    return batch_norm_activation(z, *norm, activation=name, residual=residual)
+
+
+def _problems(
+    tensors: Sequence[Any], sizes: Sequence[Any], channels_last: bool, training: bool, name: Any, settings: Options
+) -> tuple[Layer, batch_norm.BatchNormProblem] | None:
+    """What the two functions would run. None, or an error, if either would do anything else."""
+    x, w, bias, residual, scale, shift, mean, var = tensors
+    check_floats({"input": x, "weight": w, "bias": bias, "residual": residual}, same_type=True)
+    if x.is_meta or not (x.numel() and w.numel() and has_kernels(x.device)):
+        return None
+    shapes = geometry(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
+    layer, shape = layer_of(x, w, shapes, settings, channels_last), shapes.output
+    check({"input": x.new_empty(()).expand(shape), "weight": scale, "bias": shift, "mean": mean, "var": var})
+    check_running(mean, var, are_needed=not training)
+    z = torch.empty_strided(shape, layout_strides(shape, layer.channels_last), dtype=x.dtype, device="meta")
+    if (
+        not all(map(is_plain, tensors[4:]))
+        or (scale is not None and shift is not None and scale.dtype != shift.dtype)
+        or (residual is not None and residual.shape != shape)
+        or (training and z.numel() == shape[1])
+    ):
+        return None
+    fields = {"residual": residual, "scale": scale, "bias": shift, "running": mean}
+    direction = batch_norm.FORWARD if training else batch_norm.INFERENCE
+    activation = None if name is None else Activation.parse(name)
+    return layer, problem_of(direction, z, saved=training, activation=activation, **fields)
+
+
+def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[_Call, bool]:
+    *sizes, channels_last, training, name, may_fuse, narrows, _ = frozen(arguments)
+    if narrows:
+        tensors = tensors[0], tensors[1].to(tensors[0].dtype), *tensors[2:]
+    try:
+        found = _problems(tensors, sizes, channels_last, bool(training), name, settings)
+    except (UsageError, TypeError):  # the two functions have their own words for a mistake, and take more
+        found = None
+    if found is None or not may_fuse or (training and found[0].geometry.transposed):
+        return lambda *given: _composed(given[:8], sizes, channels_last, training, name, *given[8:10]), True
+    (layer, norm), operands = found, [tensor for tensor in tensors[:3] if tensor is not None]
+    if training:
+        call, is_final = _training(layer, operands, norm)
+        return with_own_input(call, layer), is_final
+    assert norm.running
+    direction = BACKWARD_DATA if layer.geometry.transposed else FORWARD
+    epilogue = {"residual": norm.residual, "activation": norm.activation}
+    layer = replace(layer, channels_last=norm.channels_last)
+    fused = step_of(layer, direction, operands, norm=Norm(norm.scale, norm.bias, norm.running), **epilogue)
+    return lambda *given: fused.compute([item for item in given[:9] if item is not None])[0], fused.is_final
+
+
+def _training(layer: Layer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[_Call, bool]:
+    x = operands[0]
+    passes, is_final = measured(layer, operands, norm) or _apart(layer, operands, norm)
+    run = Training(layer, passes, norm.activation)
+    # The backward kernels that add a gradient are known to beat the vendor's in 16 bits, where Solvent's kernels lead.
+    if x.dtype.itemsize == 2 and (x.is_cpu or kernels_lead(describe(x.device))):
+        return run, is_final
+    return lambda *given: run(*given[:10], None), is_final
+
+
+def _apart(layer: Layer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Passes, bool]:
+    step, (run, is_final) = step_of(layer, FORWARD, operands), runner(norm, operands[0].device, layer.settings)
+    normalize = Forward(run, True, norm.activation, layer.settings).compute
+
+    def passes(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> Tensors:
+        (z,) = step.compute((x, w) if bias is None else (x, w, bias))
+        return z, *normalize((z, *rest))
+
+    return passes, step.is_final and is_final

@@ -1,0 +1,1 @@
+"""What several of convolution's solver families share."""

@@ -1,0 +1,146 @@
+"""Copies a tensor of any layout into the workspace, channels last and padded to whole loads; or back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.workspace import Workspace
+from solvent.kernels.pdl import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
+from solvent.kernels.tile_access import load_tile, store_tile
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.operands import Pixels, in_runs
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Launch, Multiple
+
+
+@jit
+def _copy(
+    tensor: tl.tensor,
+    copy: tl.tensor,
+    view: Pixels,
+    pixel: tl.tensor,
+    pixel_count: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    padded: tl.tensor,
+    RUN: tl.constexpr,
+    PIXELS_FASTEST: tl.constexpr,
+    BACK: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    rows, stride, live = in_runs(view, pixel, pixel_count, RUN, WIDE)
+    in_tensor, in_copy = live[:, None] & (channel < channels)[None, :], live[:, None] & (channel < padded)[None, :]
+    if BACK:
+        tile = load_tile(copy, pixel * padded, channel, in_copy, False)
+        store_tile(tensor, rows, channel * stride, tile, in_tensor, PIXELS_FASTEST)
+    else:
+        tile = load_tile(tensor, rows, channel * stride, in_tensor, PIXELS_FASTEST)
+        store_tile(copy, pixel * padded, channel, tile, in_copy, False)
+
+
+@jit
+def pack(
+    tensor: tl.tensor,
+    copy: tl.tensor,
+    view: Pixels,
+    run: tl.tensor,
+    pixel_count: tl.tensor,
+    channels: tl.tensor,
+    padded: tl.tensor,
+    channel_tiles: Divisor,
+    PIXELS_FASTEST: tl.constexpr,
+    BACK: tl.constexpr,
+    WIDE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    # Backwards, so that the pixels which the convolution reads first are the ones still in L2.
+    program = tl.num_programs(0) - 1 - program_index(WIDE)
+    pixel_tile, channel_tile = divide(program, channel_tiles, WIDE)
+    pixel = pixel_tile * PIXELS + tl.arange(0, PIXELS)
+    channel = channel_tile * CHANNELS + tl.arange(0, CHANNELS)
+    FULL: tl.constexpr = 128 // copy.dtype.element_ty.primitive_bitwidth
+    wait_for_earlier(OVERLAPS)
+    admit_next(OVERLAPS)
+    if run == FULL:
+        _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, FULL, True, BACK, WIDE)
+    elif run == FULL // 2:
+        _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, FULL // 2, True, BACK, WIDE)
+    else:
+        _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, 1, PIXELS_FASTEST, BACK, WIDE)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The copy's spec and place, and the launch that is called with the tensor and the workspace."""
+
+    spec: TensorSpec
+    offset: int = 0
+    launch: Launch | None = None
+
+
+def transposed(spec: TensorSpec) -> TensorSpec:
+    shape, strides = ((t[1], t[0], *t[2:]) for t in (spec.shape, spec.strides))
+    return replace(spec, shape=shape, strides=strides)
+
+
+def packed(spec: TensorSpec, channels: int, device: Device, workspace: Workspace, back: bool = False) -> Packed:
+    """Plans a copy of `spec` with `channels` channels, the added ones zero. With `back`, the tensor is written."""
+    copy = TensorSpec.dense((spec.shape[0], channels, *spec.shape[2:]), spec.dtype, channels_last=True)
+    region = workspace.reserve(spec.dtype, copy.numel)
+    # A store that fills only part of a 32-byte sector is slow, so long runs of pixels are written at once.
+    block_channels = min(16 if back else 64, power_of_two_above(channels))
+    block_pixels = min(512, 4096 // block_channels)
+    pixel_count, channel_tiles = operands.pixel_count(spec), ceil_div(channels, block_channels)
+    pixels_fastest = operands.pixels_fastest(spec)
+    wide = is_wide(spec.span, copy.numel, *spec.strides)
+    launch = Launch(
+        pack,
+        device,
+        ceil_div(pixel_count, block_pixels) * channel_tiles,
+        (operands.pointer(spec), region.pointer),
+        {
+            "view": operands.pixels(spec, 1),
+            "run": operands.run_argument(spec),
+            "pixel_count": pixel_count,
+            "channels": spec.shape[1],
+            "padded": Multiple(channels, math.gcd(channels, 8)),
+            "channel_tiles": divisor(channel_tiles),
+            "PIXELS_FASTEST": pixels_fastest,
+            "BACK": back,
+            "WIDE": wide,
+            "OVERLAPS": can_overlap(device),
+            "PIXELS": block_pixels,
+            "CHANNELS": block_channels,
+        },
+        wide=wide,
+        overlaps=is_worth_overlapping(device, spec.numel * spec.dtype.itemsize),
+    )
+    return Packed(copy, region.offset, launch)
+
+
+def between_copies(
+    plan: Plan, packs: Sequence[tuple[int, Launch]], unpack: Launch | None, workspace_bytes: int
+) -> Plan:
+    """`plan` gets the workspace for each input that `packs` copies, in that order, and for an unpacked output."""
+    convolve = plan.run
+
+    def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
+        given = list(inputs)
+        for i, copy in packs:
+            copy(given[i], workspace)
+            given[i] = workspace
+        convolve(given, [workspace] if unpack else outputs, workspace)
+        if unpack:
+            unpack(outputs[0], workspace)
+
+    return Plan(run, workspace_bytes, [*(copy for _, copy in packs), *plan.launches, *filter(None, [unpack])])

@@ -1,0 +1,120 @@
+"""Adds fp32 partial results in a fixed order, so that split sums are the same on every run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.workspace import Region
+from solvent.kernels.pdl import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
+from solvent.kernels.tile_access import load_tile
+from solvent.ops.conv.problem import ConvProblem
+from solvent.ops.conv.solvers.common.non_finite import Operands, Terms, any_nan, recomputed
+from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_count, pixel_offsets, pointer
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Fixed, Launch, Multiple
+
+# Matrix units round towards zero as they accumulate, so one split should not sum for too long.
+_LONGEST_SUM = 2**16
+_PARTS_BYTES = 64 * 2**20
+
+
+@jit
+def sum_parts(
+    parts: tl.tensor,
+    out: tl.tensor,
+    x: tl.tensor,
+    gradient: tl.tensor,
+    terms: Terms,
+    view: Pixels,
+    count: tl.tensor,
+    splits: tl.tensor,
+    RUN: tl.constexpr,
+    WIDE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = program_index(WIDE) * BLOCK + tl.arange(0, BLOCK)
+    offsets = pixel_offsets(index, view, RUN, WIDE)
+    total = tl.zeros((SPLITS, BLOCK), tl.float32)
+    wait_for_earlier(OVERLAPS)
+    admit_next(OVERLAPS)
+    for first in range(0, splits, SPLITS):
+        split = first + tl.arange(0, SPLITS)
+        mask = (split < splits)[:, None] & (index < count)[None, :]
+        total += load_tile(parts, split * view.channel_stride, offsets, mask, False).to(tl.float32)
+    result = tl.sum(total, 0)
+    tl.store(out + index, result.to(out.dtype.element_ty), index < count)
+    if x is not None:  # noqa: SIM102
+        if any_nan(result) > 0:
+            tl.debug_barrier()  # other threads read what this one has stored
+            for start in tl.range(0, BLOCK, 32, num_stages=1):
+                few = program_index(WIDE) * BLOCK + start + tl.arange(0, 32)
+                stored = tl.load(out + few, few < count, 0.0).to(tl.float32)
+                again = recomputed(x, gradient, pixel_offsets(few, view, 1, WIDE), stored != stored, terms)
+                tl.debug_barrier()
+                tl.store(out + few, again.to(out.dtype.element_ty), stored != stored)
+
+
+def fewest_splits(problem: ConvProblem) -> int:
+    """What a weight gradient needs for its accuracy, as far as memory allows."""
+    return max(1, min(ceil_div(pixel_count(problem.y), _LONGEST_SUM), _PARTS_BYTES // (4 * problem.w.numel)))
+
+
+def weight_dims(out: TensorSpec, channels: int) -> list[tuple[int, int]]:
+    """The output's dimensions from the innermost, as size and stride in a (rows, taps, channels) part."""
+    taps = math.prod(out.shape[2:])
+    rows, within, across = (out.shape[0], taps * channels), (out.shape[1], 1), (taps, channels)
+    if out.is_channels_last:
+        return [within, across, rows]
+    return [across, within, rows] if out.is_channels_first else [rows, across, within]
+
+
+def sum_launch(
+    device: Device,
+    parts: Region,
+    splits: int,
+    usual_splits: int,
+    out: TensorSpec,
+    dims: Sequence[tuple[int, int]],
+    operands: Operands | None = None,
+) -> Launch:
+    """The launch, to be called with the workspace, the output, x and the gradient. Only `operands` need the last two.
+
+    `dims` gives the output's dimensions in its memory order, innermost first, each as its size and
+    its stride within one part. `usual_splits` shapes the kernel and must not depend on image size.
+    """
+    part_size = parts.count // splits
+    run = math.gcd(4, part_size, dims[0][0], *(s for _, s in dims[1:])) if dims[0][1] == 1 else 1
+    view = Pixels(
+        tuple(PixelAxis(divisor(size), stride) for size, stride in dims[:-1]),
+        dims[-1][1],
+        Multiple(part_size, run),
+    )
+    # A thread has up to eight loads in flight, and a small output still gets a program for each processor.
+    rows = min(128, power_of_two_above(usual_splits))
+    block = max(32, min(2048, 4096 // rows, power_of_two_above(ceil_div(out.numel, 2 * device.processors))))
+    wide = is_wide(parts.count + rows * part_size, operands.reach if operands else 0)
+    return Launch(
+        sum_parts,
+        device,
+        ceil_div(out.numel, block),
+        (parts.pointer, pointer(out), *(operands.pointers if operands else (None, None))),
+        {
+            "terms": operands.terms if operands else Fixed(None),
+            "view": view,
+            "count": Multiple(out.numel, run),
+            "splits": splits,
+            "RUN": run,
+            "WIDE": wide,
+            "OVERLAPS": can_overlap(device),
+            "SPLITS": rows,
+            "BLOCK": block,
+        },
+        wide=wide,
+        overlaps=is_worth_overlapping(device, parts.count * parts.dtype.itemsize),
+    )

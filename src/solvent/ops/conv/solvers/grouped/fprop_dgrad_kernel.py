@@ -1,0 +1,289 @@
+"""The kernel for forward and backward data. A source row is loaded once, and adds to all the rows that it reaches."""
+
+from __future__ import annotations
+
+from solvent.ops.conv.solvers.common.epilogue import finished, load_norm, normalizing
+from solvent.ops.conv.solvers.common.non_finite import any_nan
+from solvent.ops.conv.solvers.grouped.filters import Filters, at_outer_tap, first_tap, lane_values, load_filter
+from solvent.ops.conv.solvers.grouped.lanes import (
+    Channels,
+    View,
+    Walk,
+    assign,
+    at_step,
+    locate,
+    outer_offset,
+    outer_tap,
+    tap_offset,
+    tile_channels,
+)
+from solvent.ops.conv.solvers.grouped.rows import (
+    add_products,
+    carried,
+    columns,
+    each_factors,
+    load_row,
+    load_sources,
+    part,
+    repeated,
+    store_row,
+)
+from solvent.runtime.indexing import program_index, within
+from solvent.runtime.language import jit, tl
+
+
+@jit
+def _fetch(
+    sources: tl.tuple,
+    tap: tl.tensor,
+    step: tl.tensor,
+    walk: Walk,
+    view: View,
+    ROWS: tl.constexpr,
+    PIECES: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tuple:
+    """The source rows of a step, at one tap of the outer axes."""
+    source, channel, live, start, column, positions = sources
+    image, exists, row, _ = at_step(start, step, walk, WIDE)
+    offset, inside = outer_tap(tap, positions, walk, view, WIDE)
+    pointers = source + (offset + column * view.column + image * view.image)
+    mask = live & (exists & inside & (step < walk.lead + walk.steps))
+    return load_sources(pointers, channel * view.channel, mask, row, column, walk, view, ROWS, PIECES, WIDE)
+
+
+@jit
+def _row_at(tensor: tl.tensor, place: tl.tuple, view: View) -> tl.tensor:
+    image, channel, positions, row, column = place
+    pixel = outer_offset(positions, view) + column * view.column + image * view.image + row * view.row
+    return tensor + pixel + channel * view.channel
+
+
+@jit
+def _of_lanes(vector: tl.tensor, stride: tl.tensor, block: tl.tensor, channels: Channels) -> tl.tensor:
+    """A vector's values for each lane's output channels, on the vector units."""
+    return lane_values(vector + block * channels.out_tile * stride, stride, 0, channels.out_tile, 1)[0]
+
+
+@jit
+def _finished_row(
+    sums: tl.tuple,
+    gains: tl.tensor,
+    shifts: tl.tensor,
+    added: tl.tuple,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    activation: tl.tuple,
+    SCALED: tl.constexpr,
+    TYPE: tl.constexpr,
+) -> tl.tuple:
+    row: tl.tuple = ()
+    for i in tl.static_range(len(sums)):
+        if len(added) > 0:
+            row += (finished(sums[i], gains, shifts, added[i], alpha, beta, SCALED, activation).to(TYPE),)
+        else:
+            row += (finished(sums[i], gains, shifts, None, alpha, beta, SCALED, activation).to(TYPE),)
+    return row
+
+
+@jit
+def _group_by_group(
+    source: tl.tensor,
+    weight: tl.tensor,
+    place: tl.tuple,
+    mask: tl.tensor,
+    walk: Walk,
+    unrolled: tl.tuple,
+    channels: Channels,
+    filters: Filters,
+    view: View,
+    OUTER_TAPS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tensor:
+    """The sums of one column of outputs, each from the terms of its own group alone."""
+    image, channel, positions, row, column = place
+    group, total = channel // channels.outputs, tl.zeros((column + channel).shape, tl.float32)
+    source += image * view.image + group * channels.sources * view.channel
+    weight += group * filters.group + channel % channels.outputs * filters.output + 0 * column
+    for term in tl.range(OUTER_TAPS * filters.rows * filters.columns * channels.sources, num_stages=1):
+        tap, member = term // channels.sources, term % channels.sources
+        offset, inside, rest = tap_offset(tap, (column, row), unrolled, (view.column, view.row), walk.backward, WIDE)
+        outer, is_within = outer_tap(rest, positions, walk, view, WIDE)
+        left = tl.load(source + (offset + outer + member * view.channel), mask & inside & is_within, 0.0)
+        shift = tap % filters.columns * filters.column + tap // filters.columns % filters.rows * filters.row
+        right = tl.load(at_outer_tap(weight, rest, walk, filters) + (shift + member * filters.source), mask, 0.0)
+        total += left.to(tl.float32) * right.to(tl.float32)
+    return total
+
+
+@jit
+def _compute_again(
+    one: tl.tensor,
+    source: tl.tensor,
+    weight: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    gains: tl.tensor,
+    shifts: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    walk: Walk,
+    unrolled: tl.tuple,
+    channels: Channels,
+    filters: Filters,
+    source_view: View,
+    residual_view: View,
+    out_view: View,
+    activation: tl.tuple,
+    OUTER_TAPS: tl.constexpr,
+    SCALED: tl.constexpr,
+    WIDE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Overwrites all of the program's outputs."""
+    EACH: tl.constexpr = walk.height.outputs * walk.width.outputs
+    item, block = assign(program_index(WIDE) * one, tl.arange(0, LANES) * one, channels, WIDE)
+    start, _source_column, first_column, positions = locate(item, walk, WIDE)
+    _source_channel, _source_live, channel, live = tile_channels(block, channels)
+    tl.debug_barrier()  # other threads have stored them
+    for output in tl.range(walk.steps * EACH, num_stages=1):
+        image, exists, _, row = at_step(start, walk.lead + output // EACH, walk, WIDE)
+        row += output % EACH // walk.width.outputs * walk.height.spacing
+        column = first_column + output % walk.width.outputs * walk.width.spacing
+        mask = live & exists & within(row, walk.height.out_size, WIDE) & within(column, walk.width.out_size, WIDE)
+        place = (image, channel, positions, row, column)
+        sums = _group_by_group(
+            source, weight, place, mask, walk, unrolled, channels, filters, source_view, OUTER_TAPS, WIDE
+        )
+        added = None
+        if residual is not None:
+            added = tl.load(_row_at(residual, place, residual_view), mask, 0.0)
+        result = finished(sums, gains, shifts, added, alpha, beta, SCALED, activation)
+        tl.store(_row_at(out, place, out_view), result.to(out.dtype.element_ty), mask)
+
+
+@jit
+def strip_data(
+    source: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    mean: tl.tensor,
+    var: tl.tensor,
+    out: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    eps: tl.tensor,
+    walk: Walk,
+    channels: Channels,
+    filters: Filters,
+    unrolled: tl.tuple,
+    source_view: View,
+    residual_view: View,
+    out_view: View,
+    bias_stride: tl.tensor,
+    activation: tl.tuple,
+    ROWS: tl.constexpr,
+    PIECES: tl.constexpr,
+    RESIDUAL_PIECES: tl.constexpr,
+    ROW_TABLE: tl.constexpr,
+    COLUMN_TABLE: tl.constexpr,
+    CHECKED: tl.constexpr,
+    OUTER_TAPS: tl.constexpr,
+    RESIDENT: tl.constexpr,
+    AHEAD: tl.constexpr,
+    STAGES: tl.constexpr,
+    SCALED: tl.constexpr,
+    TF32: tl.constexpr,
+    WIDE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """RESIDENT weights are loaded once, and others at each step. With AHEAD, a step loads the rows of the next.
+
+    The zeros of a block-diagonal tile turn an infinity of one group into NaN in the others. A program that has such
+    tiles is given the `unrolled` axes, and computes its outputs again without those zeros if it meets NaN. It
+    looks only at the CHECKED columns, which between them read every source.
+    """
+    MATRIX: tl.constexpr = channels.stack > 0
+    item, block = assign(program_index(WIDE), tl.arange(0, LANES), channels, WIDE)
+    start, source_column, column, positions = locate(item, walk, WIDE)
+    source_channel, source_live, channel, live = tile_channels(block, channels)
+    sources = (source, source_channel, source_live, start, source_column, positions)
+    offsets, weight_live = first_tap(block, channels, filters)
+
+    gains, shifts = None, None
+    if bias is not None:
+        if MATRIX:
+            shifts = tl.load(bias + channel * bias_stride, live, 0.0).to(tl.float32)
+        else:
+            shifts = _of_lanes(bias, bias_stride, block, channels)
+    if var is not None:
+        if MATRIX:
+            gains, shifts = load_norm(shifts, scale, shift, mean, var, eps, channel, live)
+        else:
+            if scale is not None:
+                scale = _of_lanes(scale, 1, block, channels)
+            if shift is not None:
+                shift = _of_lanes(shift, 1, block, channels)
+            mean, var = _of_lanes(mean, 1, block, channels), _of_lanes(var, 1, block, channels)
+            gains, shifts = normalizing(shifts, scale, shift, mean, var, eps)
+    kept: tl.tuple = ()
+    coming: tl.tuple = ()
+    if RESIDENT:
+        for i in tl.static_range(OUTER_TAPS):
+            if AHEAD:
+                coming += (_fetch(sources, i, 0, walk, source_view, ROWS, PIECES, WIDE),)
+            kept += (load_filter(weight + offsets, weight_live, i, walk, channels, filters),)
+
+    zero = tl.zeros((item + channel).shape, tl.float32)
+    sums = repeated(zero, len(ROW_TABLE), len(COLUMN_TABLE))
+    # The checksum turns NaN with the first sum that is not finite. In 16 bits it takes half the registers.
+    nought = zero.to(out.dtype.element_ty)
+    checksum = nought
+    for step in tl.range(walk.lead + walk.steps, num_stages=STAGES if RESIDENT else 1):
+        if RESIDENT:
+            fetched: tl.tuple = ()
+            for i in tl.static_range(OUTER_TAPS):
+                fetched += (_fetch(sources, i, step + AHEAD, walk, source_view, ROWS, PIECES, WIDE),)
+            if AHEAD:
+                fetched, coming = coming, fetched
+            for i in tl.static_range(OUTER_TAPS):
+                rows = each_factors(fetched[i], PIECES, channels)
+                sums = add_products(sums, rows, kept[i], ROW_TABLE, COLUMN_TABLE, MATRIX, TF32)
+        else:
+            for tap in tl.range(OUTER_TAPS, num_stages=STAGES):
+                rows = each_factors(_fetch(sources, tap, step, walk, source_view, ROWS, PIECES, WIDE), PIECES, channels)
+                weights = load_filter(weight + offsets, weight_live, tap, walk, channels, filters)
+                sums = carried(
+                    add_products(sums, rows, weights, ROW_TABLE, COLUMN_TABLE, MATRIX, TF32), len(sums), channels
+                )
+
+        image, exists, _, first_row = at_step(start, step, walk, WIDE)
+        for i in tl.static_range(walk.height.outputs):
+            row = first_row + i * walk.height.spacing
+            mask = live & (exists & (step >= walk.lead) & within(row, walk.height.out_size, WIDE))
+            place = (image, channel, positions, row, column)
+            added: tl.tuple = ()
+            if residual is not None:
+                at, size = _row_at(residual, place, residual_view), walk.width.out_size
+                loaded = load_row(at, mask, column, size, residual_view, walk.width.spacing, RESIDUAL_PIECES, WIDE)
+                added = columns(loaded, RESIDUAL_PIECES)
+            results = _finished_row(
+                sums[i], gains, shifts, added, alpha, beta, activation, SCALED, out.dtype.element_ty
+            )
+            for j in tl.static_range(len(CHECKED)):
+                checksum += sums[i][CHECKED[j]].to(checksum.dtype) * nought
+            store_row(_row_at(out, place, out_view), mask, column, results, walk, out_view, WIDE)
+        sums = carried(part(sums, walk.height.outputs, len(ROW_TABLE)), walk.lag * walk.height.outputs, channels)
+        sums += repeated(zero, walk.height.outputs, len(COLUMN_TABLE))
+
+    if len(unrolled) > 0:
+        found = any_nan(checksum.to(tl.float32))
+        if found > 0:
+            # `found` is 1. With it the compiler works out each place again, where it would keep them in registers.
+            _compute_again(
+                found, source, weight, residual, out, gains, shifts, alpha, beta, walk, unrolled, channels, filters,
+                source_view, residual_view, out_view, activation, OUTER_TAPS, SCALED, WIDE, LANES,
+            )  # fmt: skip

@@ -1,0 +1,238 @@
+"""Loads, multiplies and stores rows. A row is a tuple with a tile for each column, so a shift costs nothing.
+
+Several columns are accessed as one tensor with a third dimension, which stays within a thread.
+"""
+
+from __future__ import annotations
+
+from solvent.kernels.tile_access import ALONG_ROWS
+from solvent.ops.conv.solvers.grouped.lanes import Channels, View, Walk
+from solvent.ops.conv.solvers.tiles import multiply_add
+from solvent.runtime.indexing import within
+from solvent.runtime.language import jit, tl
+
+
+@jit
+def oriented(tile: tl.tensor) -> tl.tensor:
+    """With the lanes on the dimension along which Triton lays a warp, or back."""
+    if not ALONG_ROWS:
+        tile = tl.trans(tile) if len(tile.shape) == 2 else tl.permute(tile, (2, 1, 0))
+    return tile
+
+
+@jit
+def unzipped(tile: tl.tensor) -> tl.tuple:
+    """A tile for each place on the third dimension."""
+    if tile.shape[2] == 1:
+        tiles: tl.tuple = (tl.reshape(tile, (tile.shape[0], tile.shape[1])),)
+    elif tile.shape[2] == 2:
+        first, second = tl.split(tile)
+        tiles = (first, second)
+    else:
+        even, odd = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1], tile.shape[2] // 2, 2)))
+        evens, odds = unzipped(even), unzipped(odd)
+        tiles = ()
+        for i in tl.static_range(len(evens)):
+            tiles += (evens[i], odds[i])
+    return tiles
+
+
+@jit
+def zipped(tiles: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """COUNT of the tiles, along a third dimension."""
+    if COUNT == 1:
+        result = tiles[FIRST][:, :, None]
+    else:
+        even, odd = zipped(tiles, FIRST, 2 * STEP, COUNT // 2), zipped(tiles, FIRST + STEP, 2 * STEP, COUNT // 2)
+        result = tl.interleave(even, odd)
+    return result
+
+
+@jit
+def _piece(
+    pointers: tl.tensor,
+    mask: tl.tensor,
+    column: tl.tensor,
+    size: tl.tensor,
+    view: View,
+    SPACING: tl.constexpr,
+    FIRST: tl.constexpr,
+    LENGTH: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tensor:
+    """The pointers and the mask of one access. `pointers` are at `column` of a row of `size`."""
+    pointers, column = pointers + FIRST * SPACING * view.column, column + FIRST * SPACING
+    if LENGTH == 1:
+        mask = mask & within(column, size, WIDE)
+    else:
+        shift = tl.arange(0, LENGTH)[None, None, :] * SPACING
+        pointers, column = pointers[:, :, None] + shift * view.column, column[:, :, None]
+        if view.run < LENGTH:  # a run is inside or outside as a whole
+            column = column + shift
+        mask = mask[:, :, None] & within(column, size, WIDE)
+    if LENGTH > 1 or view.planar:
+        pointers, mask = oriented(pointers), oriented(mask)
+    return pointers, mask
+
+
+@jit
+def load_row(
+    pointers: tl.tensor,
+    mask: tl.tensor,
+    column: tl.tensor,
+    size: tl.tensor,
+    view: View,
+    SPACING: tl.constexpr,
+    PIECES: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tuple:
+    """The pieces of a row as they were loaded, for `columns`."""
+    pieces: tl.tuple = ()
+    for i in tl.static_range(len(PIECES)):
+        at, inside = _piece(pointers, mask, column, size, view, SPACING, PIECES[i][0], PIECES[i][1], WIDE)
+        piece = tl.load(at, inside, 0.0)
+        if PIECES[i][1] > 1 or view.planar:
+            piece = oriented(piece)
+        pieces += (piece,)
+    return pieces
+
+
+@jit
+def store_row(
+    pointers: tl.tensor,
+    mask: tl.tensor,
+    column: tl.tensor,
+    row: tl.tuple,
+    walk: Walk,
+    view: View,
+    WIDE: tl.constexpr,
+) -> None:
+    for i in tl.static_range(0, len(row), view.run):
+        at, inside = _piece(pointers, mask, column, walk.width.out_size, view, walk.width.spacing, i, view.run, WIDE)
+        if view.run > 1:
+            tl.store(at, oriented(zipped(part(row, i, i + view.run), 0, 1, view.run)), inside)
+        elif view.planar:
+            tl.store(at, oriented(row[i]), inside)
+        else:
+            tl.store(at, row[i], inside)
+
+
+@jit
+def load_sources(
+    pointers: tl.tensor,
+    channel_offsets: tl.tensor,
+    mask: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    walk: Walk,
+    view: View,
+    ROWS: tl.constexpr,
+    PIECES: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tuple:
+    """The source rows of one step. `pointers` are at `column` of an image's first row and channel."""
+    rows: tl.tuple = ()
+    for i in tl.static_range(len(ROWS)):
+        index = row + ROWS[i] * walk.height.spacing
+        inside = mask & within(index, walk.height.source_size, WIDE)
+        at = pointers + index * view.row + channel_offsets  # in this order, no channel keeps an address of its own
+        rows += (load_row(at, inside, column, walk.width.source_size, view, walk.width.spacing, PIECES, WIDE),)
+    return rows
+
+
+@jit
+def columns(pieces: tl.tuple, PIECES: tl.constexpr) -> tl.tuple:
+    """The row of the loaded pieces."""
+    row: tl.tuple = ()
+    for i in tl.static_range(len(pieces)):
+        row += unzipped(pieces[i]) if PIECES[i][1] > 1 else (pieces[i],)
+    return row
+
+
+@jit
+def factors(pieces: tl.tuple, PIECES: tl.constexpr, channels: Channels) -> tl.tuple:
+    """The same, ready to be multiplied."""
+    ready: tl.tuple = ()
+    for i in tl.static_range(len(PIECES)):
+        ready += (pieces[i] if channels.stack > 0 else pieces[i].to(tl.float32),)
+    return columns(ready, PIECES)
+
+
+@jit
+def each_factors(rows: tl.tuple, PIECES: tl.constexpr, channels: Channels) -> tl.tuple:
+    result: tl.tuple = ()
+    for i in tl.static_range(len(rows)):
+        result += (factors(rows[i], PIECES, channels),)
+    return result
+
+
+@jit
+def repeated(tile: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    row: tl.tuple = ()
+    rows: tl.tuple = ()
+    for _ in tl.static_range(COLUMNS):
+        row += (tile,)
+    for _ in tl.static_range(ROWS):
+        rows += (row,)
+    return rows
+
+
+@jit
+def part(items: tl.tuple, FIRST: tl.constexpr, END: tl.constexpr) -> tl.tuple:
+    result: tl.tuple = ()
+    for i in tl.static_range(FIRST, END):
+        result += (items[i],)
+    return result
+
+
+@jit
+def carried(rows: tl.tuple, COUNT: tl.constexpr, channels: Channels) -> tl.tuple:
+    """Rows for a loop's next round. For NVIDIA, LLVM would join them in long vectors, and can abort while it does.
+
+    COUNT is their number. Without it, Triton 3.6 takes two rows of four for the one row of eight that it has seen.
+    """
+    if channels.opaque:
+        hidden: tl.tuple = ()
+        for i in tl.static_range(COUNT):
+            row: tl.tuple = ()
+            for j in tl.static_range(len(rows[i])):
+                row += (tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [rows[i][j]], tl.float32, True, 1),)
+            hidden += (row,)
+        rows = hidden
+    return rows
+
+
+@jit
+def _add_row(
+    sums: tl.tuple, left: tl.tuple, right: tl.tuple, TABLE: tl.constexpr, MATRIX: tl.constexpr, TF32: tl.constexpr
+) -> tl.tuple:
+    results: tl.tuple = ()
+    for i in tl.static_range(len(TABLE)):
+        total = sums[i]
+        for j in tl.static_range(len(TABLE[i])):
+            if MATRIX:
+                total = multiply_add(left[TABLE[i][j][0]], right[TABLE[i][j][1]], total, TF32)
+            else:
+                total = tl.fma(left[TABLE[i][j][0]], right[TABLE[i][j][1]], total)
+        results += (total,)
+    return results
+
+
+@jit
+def add_products(
+    sums: tl.tuple,
+    left: tl.tuple,
+    right: tl.tuple,
+    ROW_TABLE: tl.constexpr,
+    COLUMN_TABLE: tl.constexpr,
+    MATRIX: tl.constexpr,
+    TF32: tl.constexpr,
+) -> tl.tuple:
+    """All three are tuples of rows. The tables say which rows meet, and which of their columns."""
+    results: tl.tuple = ()
+    for i in tl.static_range(len(ROW_TABLE)):
+        row = sums[i]
+        for j in tl.static_range(len(ROW_TABLE[i])):
+            row = _add_row(row, left[ROW_TABLE[i][j][0]], right[ROW_TABLE[i][j][1]], COLUMN_TABLE, MATRIX, TF32)
+        results += (row,)
+    return results

@@ -1,0 +1,1 @@
+"""Implicit GEMM in Triton."""

@@ -1,0 +1,256 @@
+"""Implicit GEMM for forward and backward data, reading and writing any layout in place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from solvent.activations.kernels import kind
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.solver import Solver
+from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.common.epilogue import NO_SCALARS, kernel_terms, scalar_count, term_pointers
+from solvent.ops.conv.solvers.igemm.fprop_dgrad_kernel import Axis, Weights, conv_data
+from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, search_tilings, uses_tf32
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, divisor, is_wide
+from solvent.runtime.launch import Fixed, Integer, Launch, Multiple
+
+_SQUARE = Tiling(128, 128, 64, 8, 3)
+_SHALLOW = Tiling(128, 128, 32, 4, 4)  # for short sums, where loading and storing take most of the time
+_SMALL = Tiling(64, 64, 64, 4, 4)
+_OTHERS = (Tiling(128, 256, 64, 8, 4), Tiling(256, 128, 64, 8, 4), Tiling(128, 64, 64, 4, 3))
+# Loads of single elements go through registers and are not pipelined, so they need many warps.
+_NARROW = (Tiling(128, 128, 32, 8, 2), Tiling(64, 64, 32, 4, 2))
+
+
+def depth_and_columns(problem: ConvProblem) -> tuple[int, int]:
+    """Channels of one group in the tensor that is read, and in the one that is written."""
+    return problem.inputs[0].shape[1] // problem.groups, problem.outputs[0].shape[1] // problem.groups
+
+
+def weight_vectors(problem: ConvProblem) -> tuple[int, int]:
+    """Weights that one load can take along w's first and second dimension."""
+    k, c = problem.w.shape[:2]
+    w = problem.w
+    if problem.taps == 1:  # the strides of the taps are never used
+        w = TensorSpec(w.shape[:2], w.strides[:2], w.dtype, w.alignment)
+    return operands.vector_along(w, 0, k // problem.groups), operands.vector_along(w, 1, c)
+
+
+def reads_wide(problem: ConvProblem) -> bool:
+    """Whether the source and the weights can both be loaded eight bytes or more at a time."""
+    problem = operands.without_stride(problem)
+    source = problem.inputs[0]
+    run = operands.pixel_run(source) if operands.is_pointwise(problem) else 1
+    vector = operands.vector_along(source, 1, depth_and_columns(problem)[0])
+    return min(max(run, vector), max(weight_vectors(problem))) * problem.dtype.itemsize >= 8
+
+
+def _is_brief(problem: ConvProblem, device: Device) -> bool:
+    """One wave of short sums is over, even with narrow loads, before two copies could be launched."""
+    depth, columns = depth_and_columns(problem)
+    return depth * problem.taps <= 256 and _tiles(problem, columns) <= device.processors
+
+
+def _tiles(problem: ConvProblem, columns: int) -> int:
+    return ceil_div(operands.pixel_count(problem.outputs[0]), 128) * ceil_div(columns, 128) * problem.groups
+
+
+def tilings(problem: ConvProblem, device: Device) -> list[Tiling]:
+    """The default has two size classes at most, so that new image sizes reuse compiled kernels."""
+    depth, columns = depth_and_columns(problem)
+    terms = depth * problem.taps
+    chosen = [*_NARROW]
+    if reads_wide(problem):
+        tiles = _tiles(problem, columns)
+        shallow = terms <= 256 and (columns > depth or problem.taps > 1)
+        chosen = [_SHALLOW if shallow else _SQUARE, _SQUARE, _SHALLOW, *_OTHERS]
+        if tiles < 2 * device.processors:
+            # A channels-first source has spent its variants on the length of its runs.
+            first = tiles < device.processors // 2 and not operands.pixels_fastest(problem.inputs[0])
+            chosen.insert(0 if first else len(chosen), _SMALL)
+    return fit(chosen, problem, device, 2**30, columns, terms)
+
+
+def search_space(problem: ConvProblem, device: Device) -> list[Tiling]:
+    """Narrow loads are not pipelined, which leaves nothing to tune."""
+    depth, columns = depth_and_columns(problem)
+    sizes = operands.pixel_count(problem.outputs[0]), columns, depth * problem.taps
+    return search_tilings(problem, device, *sizes, splits_sums=False) if reads_wide(problem) else []
+
+
+def _axis(
+    geometry: tuple[int, int, int, int],
+    backward: bool,
+    size: int,
+    out_size: int,
+    stride: Integer,
+    weight_stride: Integer,
+) -> Axis:
+    taps, step, padding, dilation = geometry
+    dilation = dilation if taps > 1 else 1
+    if backward:
+        common = math.gcd(step, dilation)
+        origin = ceil_div(padding, step)
+        lead, phases, steps = origin * step - padding, step, (1, -dilation // common, step // common)
+        checked = (taps, step, padding) != (1, 1, 0) or out_size > size
+    else:
+        origin, lead, phases, steps = -padding, 0, 1, (step, dilation, 1)
+        checked = padding > 0 or (out_size - 1) * step + (taps - 1) * dilation >= size
+    count = divisor(ceil_div(out_size, phases))
+    constants = map(Fixed, (taps, *steps, phases, dilation, checked))
+    return Axis(count, size, stride, weight_stride, origin, lead, out_size, *constants)
+
+
+def _output_view(spec: TensorSpec, columns: int, phases: int, source_run: int) -> tuple[operands.Pixels, Integer]:
+    """The kernel's view of the output or the residual, and the pixels in one of its runs."""
+    vector = operands.vector_along(spec, 1, columns)
+    view = operands.pixels(spec, vector)
+    if phases > 1:
+        strides = (operands.PixelAxis(divisor(1), Multiple(s, vector)) for s in spec.strides[:1:-1])
+        return view._replace(axes=tuple(strides), batch_stride=Multiple(spec.strides[0], vector)), Fixed(1)
+    return view, Fixed(operands.pixel_run(spec)) if source_run > 1 else operands.run_argument(spec)
+
+
+def _piece(tiling: Tiling, problem: ConvProblem, source_run: int) -> int:
+    """Columns finished at a time. A whole tile's residual or norm would not fit in registers beside the sums."""
+    residual = problem.residual
+    if not (residual or problem.norm):
+        return tiling.n
+    # Single elements take a register each.
+    may_be_narrow = residual and operands.pixels_fastest(residual) and source_run == 1
+    if tiling.warps == 8 and tiling.m * tiling.n <= 128 * 128:  # two programs share a processor up to 128 registers
+        return min(tiling.n, 16 if may_be_narrow else 32)
+    return min(tiling.n, 32 if may_be_narrow or problem.norm else 64)
+
+
+def data_launch(
+    problem: ConvProblem, device: Device, tiling: Tiling, source_offset: int = 0, weight_offset: int = 0
+) -> Launch:
+    """The launch, to be called with source, weight, the epilogue's tensors, output and the epilogue's scalars.
+
+    The offsets place the source and the weights inside a workspace.
+    """
+    problem = operands.without_stride(problem)
+    backward = problem.direction == BACKWARD_DATA
+    source, w, bias, out = problem.inputs[0], problem.w, problem.bias, problem.outputs[0]
+    depth, columns = depth_and_columns(problem)
+    source_vector = operands.vector_along(source, 1, depth)
+    weight_vector = max(weight_vectors(problem))
+
+    source_run = 1
+    if operands.is_pointwise(problem):
+        merged, batch_stride = operands.merged_axes(source)
+        source_run = operands.pixel_run(source)
+        axes = [_axis((1, 1, 0, 1), False, n, n, Multiple(s, source_vector), Fixed(0)) for n, s in merged]
+    else:
+        batch_stride = source.strides[0]
+        axes = [
+            _axis(
+                problem.axes[dim - 2],
+                backward,
+                source.shape[dim],
+                out.shape[dim],
+                Multiple(source.strides[dim], source_vector),
+                Multiple(w.strides[dim], weight_vector) if w.shape[dim] > 1 else Fixed(0),
+            )
+            for dim in range(problem.rank + 1, 1, -1)
+        ]
+
+    phases = math.prod(problem.stride) if backward else 1
+    pixel_count = operands.pixel_count(out)
+    if phases > 1:
+        pixel_count = out.shape[0] * math.prod(axis.length.value for axis in axes)
+    out_view, out_run = _output_view(out, columns, phases, source_run)
+    residual, absent = problem.residual, Fixed(None)
+    residual_view, residual_run = _output_view(residual, columns, phases, source_run) if residual else (absent, absent)
+
+    k_stride, c_stride = (Fixed(1) if s == 1 else Multiple(s, weight_vector) for s in w.strides[:2])
+    group_stride = Multiple(w.shape[0] // problem.groups * w.strides[0], weight_vector)
+    thin = problem.taps > 1 and depth < tiling.k
+    column_tiles = ceil_div(columns, tiling.n)
+    wide = is_wide(operands.reach(problem))
+    return Launch(
+        conv_data,
+        device,
+        ceil_div(pixel_count, tiling.m) * phases * problem.groups * column_tiles,
+        (
+            operands.pointer(source, source_offset),
+            operands.pointer(w, weight_offset),
+            *term_pointers(problem),
+            operands.pointer(out),
+        ),
+        {
+            **NO_SCALARS,
+            "axes": tuple(axes),
+            "batch_stride": Multiple(batch_stride, source_vector),
+            "channel_stride": operands.channel_stride(source, source_run),
+            "weights": Weights(group_stride, *((c_stride, k_stride) if backward else (k_stride, c_stride))),
+            "bias_stride": bias.strides[0] if bias else 0,
+            "residual_view": residual_view,
+            "residual_run": residual_run,
+            "activation": kind(problem.activation),
+            "out_view": out_view,
+            "out_run": out_run,
+            "pixel_count": Multiple(pixel_count, source_run),
+            "column_count": Multiple(columns, math.gcd(columns, 8)),
+            "depth": Fixed(depth) if thin else Multiple(depth, math.gcd(depth, 8)),
+            "column_tiles": divisor(column_tiles),
+            "groups": divisor(problem.groups),
+            "PHASES": phases,
+            "THIN": thin,
+            "WHOLE_STEPS": depth % tiling.k == 0,
+            "SOURCE_RUN": source_run,
+            "SOURCE_PIXELS_FASTEST": operands.pixels_fastest(source),
+            "WEIGHT_DEPTH_FASTEST": (w.strides[0] < w.strides[1]) == backward,
+            "RESIDUAL_PIXELS_FASTEST": operands.pixels_fastest(residual or out),
+            "OUT_PIXELS_FASTEST": operands.pixels_fastest(out),
+            "SCALED": problem.scaled,
+            "TF32": uses_tf32(problem, device),
+            "WIDE": wide,
+            "M": tiling.m,
+            "N": tiling.n,
+            "K": tiling.k,
+            "PIECE": _piece(tiling, problem, source_run),
+        },
+        scalars=scalar_count(problem),
+        wide=wide,
+        warps=tiling.warps,
+        stages=tiling.stages,
+    )
+
+
+def data_run(problem: ConvProblem, launch: Launch) -> Callable[[Tensors, Tensors, Any], None]:
+    """Calls a `data_launch` with a plan's inputs."""
+    pick = kernel_terms(problem)
+
+    def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
+        terms, scalars = pick(inputs)
+        launch(inputs[0], inputs[1], *terms, outputs[0], *scalars)
+
+    return run
+
+
+class ImplicitGemmData(Solver[ConvProblem]):
+    def refusal(self, problem: ConvProblem, device: Device) -> str | None:
+        return kernel_refusal(problem.dtype, device)
+
+    def configs(self, problem: ConvProblem, device: Device) -> list[Tiling]:
+        return tilings(problem, device)
+
+    def search_space(self, problem: ConvProblem, device: Device) -> list[Tiling]:
+        return search_space(problem, device)
+
+    def preference(self, problem: ConvProblem, device: Device) -> float:
+        return operands.in_place_preference(problem, reads_wide(problem) or _is_brief(problem, device))
+
+    def plan(self, problem: ConvProblem, device: Device, config: Tiling) -> Plan:
+        launch = data_launch(problem, device, config)
+        return Plan(data_run(problem, launch), launches=[launch])
+
+
+SOLVERS = (ImplicitGemmData("conv.igemm.fwd", FORWARD), ImplicitGemmData("conv.igemm.bwd", BACKWARD_DATA))

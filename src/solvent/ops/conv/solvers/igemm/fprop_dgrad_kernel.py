@@ -1,0 +1,330 @@
+"""The implicit GEMM kernel for forward and backward data.
+
+Rows are output pixels, columns are output channels, and the sum runs over filter taps and source
+channels ("depth"). Backward data with stride s splits each axis into s phases. The pixels of one
+phase are reached by the same few taps, so each phase is an unstrided convolution with part of the
+filter, and no product has an inserted zero in it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from solvent.kernels.tile_access import load_tile, store_tile
+from solvent.ops.conv.solvers.common.epilogue import finished, load_norm
+from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, in_runs, pixel_offsets
+from solvent.ops.conv.solvers.tiles import multiply_add
+from solvent.runtime.indexing import Divisor, divide, program_index, within
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Integer
+
+
+class Axis(NamedTuple):
+    """Row i and tap j read the source at origin + i * row_step + j * source_step."""
+
+    length: Divisor  # rows in one phase
+    size: int  # of the source
+    stride: Integer  # of the source
+    weight_stride: Integer
+    origin: int
+    lead: int  # what rounds the padding up to a multiple of `phases`
+    out_size: int
+    taps: Integer
+    row_step: Integer
+    source_step: Integer
+    tap_step: Integer  # between the filter taps of one phase
+    phases: Integer
+    dilation: Integer
+    checked: Integer  # whether a tap can fall outside the source
+
+
+class Weights(NamedTuple):
+    group_stride: Integer
+    column_stride: Integer
+    depth_stride: Integer
+
+
+@jit
+def _phase_of_axis(axis: Axis, phase: tl.tensor) -> tl.tensor:
+    """The first tap, the number of taps, the source origin and the first output position."""
+    if axis.phases == 1:
+        first, count, origin, residue = 0, axis.taps, axis.origin, 0
+    else:
+        # If stride and dilation share a factor, the phases from tap_step on get no tap at all.
+        first, idle = phase % axis.phases % axis.tap_step, phase % axis.phases // axis.tap_step
+        count = tl.where(idle == 0, (axis.taps + axis.tap_step - 1 - first) // axis.tap_step, 0)
+        landing = first * axis.dilation + axis.lead + idle
+        origin, residue = axis.origin - landing // axis.phases, landing % axis.phases
+    return first, count, origin, residue
+
+
+@jit
+def _halves(tile: tl.tensor) -> tl.tensor:
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@jit
+def _pieces(tile: tl.tensor, WIDEST: tl.constexpr) -> tl.tuple:
+    """The tile's columns, WIDEST at a time."""
+    if tile.shape[1] > WIDEST:
+        low, high = _halves(tile)
+        pieces = _pieces(low, WIDEST) + _pieces(high, WIDEST)
+    else:
+        pieces = (tile,)
+    return pieces
+
+
+@jit
+def _store(
+    out: tl.tensor,
+    rows: tl.tensor,
+    row_mask: tl.tensor,
+    stride: tl.tensor,
+    columns_left: tl.tensor,
+    result: tl.tensor,
+    PIXELS_FASTEST: tl.constexpr,
+    WIDEST: tl.constexpr,
+) -> None:
+    """Stores WIDEST columns at a time: one address for each element would not fit in registers."""
+    N: tl.constexpr = result.shape[1]
+    if N > WIDEST:
+        low, high = _halves(result)
+        _store(out, rows, row_mask, stride, columns_left, low, PIXELS_FASTEST, WIDEST)
+        _store(out + N // 2 * stride, rows, row_mask, stride, columns_left - N // 2, high, PIXELS_FASTEST, WIDEST)
+    else:
+        column = tl.arange(0, N)
+        mask = row_mask[:, None] & (column < columns_left)[None, :]
+        store_tile(out, rows, column * stride, result, mask, PIXELS_FASTEST)
+
+
+@jit
+def _load(
+    base: tl.tensor,
+    rows: tl.tensor,
+    row_mask: tl.tensor,
+    stride: tl.tensor,
+    columns_left: tl.tensor,
+    N: tl.constexpr,
+    PIXELS_FASTEST: tl.constexpr,
+) -> tl.tensor:
+    column = tl.arange(0, N)
+    mask = row_mask[:, None] & (column < columns_left)[None, :]
+    return load_tile(base, rows, column * stride, mask, PIXELS_FASTEST)
+
+
+@jit
+def _output_rows(
+    view: Pixels,
+    pixel: tl.tensor,
+    row_mask: tl.tensor,
+    axes: tl.tuple,
+    residues: tl.tuple,
+    PHASES: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tensor:
+    """The offsets of the rows in a tensor of the output's shape, and which rows exist."""
+    if PHASES > 1:
+        rest, rows = pixel, pixel * 0
+        for a in tl.static_range(len(axes)):
+            rest, position = divide(rest, axes[a].length, WIDE)
+            position = residues[a] + position * axes[a].phases
+            row_mask &= position < axes[a].out_size
+            rows += position * view.axes[a].stride
+        rows += rest * view.batch_stride
+    else:
+        rows = pixel_offsets(pixel, view, 1, WIDE)
+    return rows, row_mask
+
+
+@jit
+def _read(
+    residual: tl.tensor,
+    view: Pixels,
+    run: tl.tensor,
+    pixel: tl.tensor,
+    pixel_count: tl.tensor,
+    first_channel: tl.tensor,
+    left: tl.tensor,
+    axes: tl.tuple,
+    residues: tl.tuple,
+    PHASES: tl.constexpr,
+    PIXELS_FASTEST: tl.constexpr,
+    WIDE: tl.constexpr,
+    N: tl.constexpr,
+) -> tl.tensor:
+    """Loads N columns of the residual. As in `_write`, the width of a load is chosen at run time."""
+    FULL: tl.constexpr = 128 // residual.dtype.element_ty.primitive_bitwidth
+    if run == FULL:
+        rows, stride, live = in_runs(view, pixel, pixel_count, FULL, WIDE)
+        tile = _load(residual + first_channel * stride, rows, live, stride, left, N, True)
+    elif run == FULL // 2:
+        rows, stride, live = in_runs(view, pixel, pixel_count, FULL // 2, WIDE)
+        tile = _load(residual + first_channel * stride, rows, live, stride, left, N, True)
+    else:
+        rows, live = _output_rows(view, pixel, pixel < pixel_count, axes, residues, PHASES, WIDE)
+        base = residual + first_channel * view.channel_stride
+        tile = _load(base, rows, live, view.channel_stride, left, N, PIXELS_FASTEST)
+    return tile
+
+
+@jit
+def _write(
+    out: tl.tensor,
+    view: Pixels,
+    run: tl.tensor,
+    pixel: tl.tensor,
+    pixel_count: tl.tensor,
+    first_channel: tl.tensor,
+    left: tl.tensor,
+    axes: tl.tuple,
+    residues: tl.tuple,
+    PHASES: tl.constexpr,
+    PIXELS_FASTEST: tl.constexpr,
+    WIDE: tl.constexpr,
+    result: tl.tensor,
+) -> None:
+    N: tl.constexpr = result.shape[1]
+    FULL: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
+    if run == FULL:
+        rows, stride, live = in_runs(view, pixel, pixel_count, FULL, WIDE)
+        _store(out + first_channel * stride, rows, live, stride, left, result, True, N)
+    elif run == FULL // 2:
+        rows, stride, live = in_runs(view, pixel, pixel_count, FULL // 2, WIDE)
+        _store(out + first_channel * stride, rows, live, stride, left, result, True, N)
+    else:
+        rows, live = _output_rows(view, pixel, pixel < pixel_count, axes, residues, PHASES, WIDE)
+        WIDEST: tl.constexpr = 32 if PIXELS_FASTEST else N
+        base = out + first_channel * view.channel_stride
+        _store(base, rows, live, view.channel_stride, left, result, PIXELS_FASTEST, WIDEST)
+
+
+@jit
+def conv_data(
+    source: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    mean: tl.tensor,
+    var: tl.tensor,
+    out: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    eps: tl.tensor,
+    axes: tl.tuple,
+    batch_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    weights: Weights,
+    bias_stride: tl.tensor,
+    residual_view: Pixels,
+    residual_run: tl.tensor,
+    activation: tl.tuple,
+    out_view: Pixels,
+    out_run: tl.tensor,
+    pixel_count: tl.tensor,
+    column_count: tl.tensor,
+    depth: tl.tensor,
+    column_tiles: Divisor,
+    groups: Divisor,
+    PHASES: tl.constexpr,
+    THIN: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,
+    SOURCE_RUN: tl.constexpr,
+    SOURCE_PIXELS_FASTEST: tl.constexpr,
+    WEIGHT_DEPTH_FASTEST: tl.constexpr,
+    RESIDUAL_PIXELS_FASTEST: tl.constexpr,
+    OUT_PIXELS_FASTEST: tl.constexpr,
+    SCALED: tl.constexpr,
+    TF32: tl.constexpr,
+    WIDE: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    # Neighbouring programs read the same pixels, so that all but the first find them in L2.
+    program, column_tile = divide(program_index(WIDE), column_tiles, WIDE)
+    program, group = divide(program, groups, WIDE)
+    phase = program % PHASES
+    pixel = program // PHASES * M + tl.arange(0, M)
+    column = column_tile * N + tl.arange(0, N)
+    row_mask, column_mask = pixel < pixel_count, column < column_count
+
+    source += group * depth * channel_stride
+    weight += group * weights.group_stride
+    rest, rows, taps = pixel, pixel * 0, tl.full((), 1, tl.int32)
+    starts: tl.tuple = ()
+    counts: tl.tuple = ()
+    residues: tl.tuple = ()
+    for a in tl.static_range(len(axes)):
+        first, count, origin, residue = _phase_of_axis(axes[a], phase)
+        phase //= axes[a].phases
+        rest, position = divide(rest, axes[a].length, WIDE)
+        start = origin + position * axes[a].row_step
+        rows += start * axes[a].stride
+        weight += first * axes[a].weight_stride
+        taps *= count
+        starts += (start,)
+        counts += (tl.maximum(count, 1),)
+        residues += (residue,)
+    rows = add_in_runs(rows, rest * batch_stride, SOURCE_RUN)
+
+    # A thin layer has too few channels to fill a step, so one step takes several taps.
+    if THIN:
+        steps = tl.cdiv(taps * depth, K)
+    else:
+        steps = taps * tl.cdiv(depth, K)
+    total = tl.zeros((M, N), tl.float32)
+    for step in range(steps):
+        if THIN:
+            term = step * K + tl.arange(0, K)
+            tap, channel = term // depth, term % depth
+            live = tap < taps
+        else:
+            tap = step % tl.maximum(taps, 1)
+            channel = step // tl.maximum(taps, 1) * K + tl.arange(0, K)
+            if WHOLE_STEPS:
+                live = tl.full((K,), True, tl.int1)
+            else:
+                live = channel < depth
+        source_offsets = channel * channel_stride
+        weight_offsets = channel * weights.depth_stride
+        mask = row_mask[:, None] & live[None, :]
+        for a in tl.static_range(len(axes)):
+            index = tap % counts[a]
+            tap //= counts[a]
+            moved = index * axes[a].source_step
+            source_offsets += moved * axes[a].stride
+            weight_offsets += index * axes[a].tap_step * axes[a].weight_stride
+            if axes[a].checked:
+                mask &= within(starts[a][:, None] + moved, axes[a].size, WIDE)
+        patch = load_tile(source, rows, source_offsets, mask, SOURCE_PIXELS_FASTEST)
+        filter_mask = live[:, None] & column_mask[None, :]
+        filters = load_tile(weight, weight_offsets, column * weights.column_stride, filter_mask, WEIGHT_DEPTH_FASTEST)
+        total = multiply_add(patch, filters, total, TF32)
+
+    pieces = _pieces(total, PIECE)
+    for i in tl.static_range(N // PIECE):
+        first_channel = group * column_count + column_tile * N + i * PIECE
+        left = column_count - column_tile * N - i * PIECE
+        gains, shifts, added = None, None, None
+        if bias is not None:
+            offsets = (first_channel + tl.arange(0, PIECE)) * bias_stride
+            exists = column_tile * N + i * PIECE + tl.arange(0, PIECE) < column_count
+            shifts = tl.load(bias + offsets, exists, 0.0).to(tl.float32)[None, :]
+        if var is not None:
+            within_piece = tl.arange(0, PIECE)[None, :]
+            gains, shifts = load_norm(
+                shifts, scale, shift, mean, var, eps, first_channel + within_piece, within_piece < left
+            )
+        if residual is not None:
+            added = _read(
+                residual, residual_view, residual_run, pixel, pixel_count, first_channel, left, axes, residues,
+                PHASES, RESIDUAL_PIXELS_FASTEST, WIDE, PIECE,
+            )  # fmt: skip
+        result = finished(pieces[i], gains, shifts, added, alpha, beta, SCALED, activation).to(out.dtype.element_ty)
+        _write(
+            out, out_view, out_run, pixel, pixel_count, first_channel, left, axes, residues,
+            PHASES, OUT_PIXELS_FASTEST, WIDE, result,
+        )  # fmt: skip

@@ -1,0 +1,209 @@
+"""Implicit GEMM for backward weights, reading any layout in place."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.solver import Solver
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.workspace import Workspace
+from solvent.ops.conv.problem import BACKWARD_WEIGHTS, ConvProblem
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.common.split_k import fewest_splits, sum_launch, weight_dims
+from solvent.ops.conv.solvers.igemm.wgrad_kernel import Axis, conv_weights
+from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, search_tilings, uses_tf32
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, divisor, is_wide
+from solvent.runtime.launch import Fixed, Integer, Launch, Multiple
+
+
+@dataclass(frozen=True)
+class WeightsTiling(Tiling):
+    waves: int = 1
+    """The sum is split until there are this many programs for each processor."""
+    walk: str = "pixels"
+    """What one step sums: neighbouring `pixels`, or one position in many `images`."""
+
+
+_WIDE = WeightsTiling(128, 256, 64, 8, 4, waves=1)
+_SQUARE = WeightsTiling(128, 128, 64, 4, 3, waves=2)
+_DEEP = WeightsTiling(128, 128, 64, 8, 5, waves=1)
+_FLAT = WeightsTiling(64, 128, 64, 4, 4, waves=2)
+_SMALL = WeightsTiling(64, 64, 64, 4, 4, waves=2)
+_NARROW = (WeightsTiling(128, 128, 32, 8, 2, waves=2), WeightsTiling(64, 64, 32, 4, 2, waves=4))
+
+
+def reads_wide(problem: ConvProblem) -> bool:
+    """Whether x and the gradient can both be loaded eight bytes or more at a time."""
+    problem = operands.without_stride(problem)
+    x, gradient, groups = problem.x, problem.y, problem.groups
+    x_run = operands.pixel_run(x) if operands.is_pointwise(problem) else 1
+    x_width = max(x_run, operands.vector_along(x, 1, x.shape[1] // groups))
+    gradient_width = max(operands.pixel_run(gradient), operands.vector_along(gradient, 1, gradient.shape[1] // groups))
+    return min(x_width, gradient_width) * problem.dtype.itemsize >= 8
+
+
+def tilings(problem: ConvProblem, device: Device) -> list[WeightsTiling]:
+    """The default does not depend on the image size, except through the width of loads."""
+    rows, columns = problem.w.shape[0] // problem.groups, problem.w.shape[1] * problem.taps
+    if not reads_wide(problem):
+        return fit(_NARROW, problem, device, rows, columns, 2**30)
+    if rows <= 64:
+        default = _FLAT
+    elif problem.taps > 1 or rows * columns >= 2**19:
+        default = _WIDE
+    else:
+        default = _DEEP if operands.pixels_fastest(problem.y) else _SMALL
+    chosen = [default, _WIDE, _SQUARE, _DEEP, _FLAT, _SMALL]
+    batch = problem.x.shape[0]
+    fills_steps = -batch % default.k <= batch // 8
+    if fills_steps and not operands.is_pointwise(problem) and not operands.merged_axes(problem.y)[0]:
+        chosen = [*(replace(tiling, walk="images") for tiling in chosen), _SQUARE]
+    return fit(chosen, problem, device, rows, columns, 2**30)
+
+
+def search_space(problem: ConvProblem, device: Device) -> list[WeightsTiling]:
+    """More waves cost no compilation of the product, and even out tiles that do not divide among processors."""
+    if not reads_wide(problem):
+        return []
+    rows, columns = problem.w.shape[0] // problem.groups, problem.w.shape[1] * problem.taps
+    shapes = search_tilings(problem, device, rows, columns, 2**30, splits_sums=True)
+    walk, longest_step = tilings(problem, device)[0].walk, max(tiling.k for tiling in shapes)
+    return [
+        WeightsTiling(**vars(tiling), waves=waves, walk=walk)
+        for tiling in shapes
+        if tiling.k == longest_step  # these sums are long
+        for waves in ((1, 3) if tiling.warps == 8 else (2, 4))
+    ]
+
+
+def _axis(geometry: tuple[int, int, int, int], size: int, count: int, stride: Integer) -> Axis:
+    taps, step, padding, dilation = geometry
+    checked = padding > 0 or (count - 1) * step + (taps - 1) * dilation >= size
+    return Axis(divisor(count), size, stride, padding, *map(Fixed, (taps, step, dilation, checked)))
+
+
+def weights_launches(
+    problem: ConvProblem,
+    device: Device,
+    tiling: WeightsTiling,
+    workspace: Workspace,
+    out: TensorSpec,
+    x_offset: int = 0,
+    gradient_offset: int = 0,
+) -> tuple[Launch, Launch | None]:
+    """The product, called with x, the gradient and its destination, and the sum of its parts.
+
+    The destination is the workspace, or the output itself where there is no sum. `out` may have
+    fewer channels than the problem's w, whose extra ones are then dropped.
+    """
+    problem = operands.without_stride(problem)
+    x, gradient, groups = problem.x, problem.y, problem.groups
+    rows, channels = problem.w.shape[0] // groups, problem.w.shape[1]
+    columns = channels * problem.taps
+    x_vector = operands.vector_along(x, 1, channels)
+    gradient_view = operands.pixels(
+        gradient, operands.vector_along(gradient, 1, rows), gradient_run := operands.pixel_run(gradient)
+    )
+
+    x_run = 1
+    pointwise = operands.is_pointwise(problem)
+    across_batch = tiling.walk == "images" and not gradient_view.axes
+    if pointwise and not across_batch:
+        merged, batch_stride = operands.merged_axes(x)
+        x_run = operands.pixel_run(x)
+        axes = [_axis((1, 1, 0, 1), n, n, Multiple(stride, x_vector)) for n, stride in merged]
+    else:
+        batch_stride = x.strides[0]
+        axes = [
+            _axis(problem.axes[dim - 2], x.shape[dim], gradient.shape[dim], Multiple(x.strides[dim], x_vector))
+            for dim in range(problem.rank + 1, 1, -1)
+        ]
+
+    batch, pixel_count = x.shape[0], operands.pixel_count(gradient)
+    image_pixels = pixel_count // batch
+    steps = ceil_div(batch, tiling.k) * image_pixels if across_batch else ceil_div(pixel_count, tiling.k)
+    row_tiles, column_tiles = ceil_div(rows, tiling.m), ceil_div(columns, tiling.n)
+    tiles = row_tiles * column_tiles * groups
+    usual_splits = max(1, tiling.waves * device.processors // tiles)
+    steps_per_split = ceil_div(steps, max(usual_splits, fewest_splits(problem)))
+    splits = ceil_div(steps, steps_per_split)
+
+    destination, total = operands.pointer(out), None
+    if max(usual_splits, splits) > 1 or out.shape != problem.w.shape or not out.is_channels_last:
+        parts = workspace.reserve(
+            torch.float32 if max(usual_splits, splits) > 1 else out.dtype, splits * problem.w.numel
+        )
+        destination = parts.pointer
+        total = sum_launch(device, parts, splits, usual_splits, out, weight_dims(out, channels))
+
+    wide = is_wide(operands.reach(problem), splits * problem.w.numel)
+    product = Launch(
+        conv_weights,
+        device,
+        tiles * splits,
+        (operands.pointer(x, x_offset), operands.pointer(gradient, gradient_offset), destination),
+        {
+            "axes": tuple(axes),
+            "batch_stride": Multiple(batch_stride, x_vector),
+            "channel_stride": operands.channel_stride(x, x_run),
+            "gradient_view": gradient_view,
+            "pixel_count": Multiple(pixel_count, max(x_run, gradient_run)),
+            "image_pixels": divisor(image_pixels),
+            "batch": batch,
+            "row_count": Multiple(rows, math.gcd(rows, 8)),
+            "channels": Multiple(channels, math.gcd(channels, 8)),
+            "column_count": Multiple(columns, math.gcd(channels, 8)),
+            "steps": steps,
+            "steps_per_split": steps_per_split,
+            "column_tiles": divisor(column_tiles),
+            "row_tiles": divisor(row_tiles),
+            "groups": divisor(groups),
+            "X_RUN": x_run,
+            "X_PIXELS_FASTEST": operands.pixels_fastest(x),
+            "GRADIENT_RUN": gradient_run,
+            "GRADIENT_PIXELS_FASTEST": operands.pixels_fastest(gradient),
+            "ACROSS_BATCH": across_batch,
+            "TF32": uses_tf32(problem, device),
+            "WIDE": wide,
+            "M": tiling.m,
+            "N": tiling.n,
+            "K": tiling.k,
+        },
+        wide=wide,
+        warps=tiling.warps,
+        stages=tiling.stages,
+    )
+    return product, total
+
+
+class ImplicitGemmWeights(Solver[ConvProblem]):
+    def refusal(self, problem: ConvProblem, device: Device) -> str | None:
+        return kernel_refusal(problem.dtype, device)
+
+    def configs(self, problem: ConvProblem, device: Device) -> list[WeightsTiling]:
+        return tilings(problem, device)
+
+    def search_space(self, problem: ConvProblem, device: Device) -> list[WeightsTiling]:
+        return search_space(problem, device)
+
+    def preference(self, problem: ConvProblem, device: Device) -> float:
+        return operands.in_place_preference(problem, reads_wide(problem))
+
+    def plan(self, problem: ConvProblem, device: Device, config: WeightsTiling) -> Plan:
+        scratch = Workspace()
+        product, total = weights_launches(problem, device, config, scratch, problem.w)
+
+        def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
+            product(inputs[0], inputs[1], workspace if total else outputs[0])
+            if total:
+                total(workspace, outputs[0], None, None)
+
+        return Plan(run, scratch.size, [product, total] if total else [product])
+
+
+SOLVERS = (ImplicitGemmWeights("conv.igemm.wrw", BACKWARD_WEIGHTS),)

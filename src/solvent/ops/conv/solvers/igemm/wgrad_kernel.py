@@ -1,0 +1,117 @@
+"""The implicit GEMM kernel for backward weights.
+
+Rows are the channels of the gradient, columns are (tap, input channel) pairs, and the sum runs
+over pixels. It is cut into splits, each of which writes its own fp32 part.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from solvent.kernels.tile_access import load_tile, store_tile
+from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, pixel_offsets
+from solvent.ops.conv.solvers.tiles import multiply_add
+from solvent.runtime.indexing import Divisor, divide, program_index, within
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Integer
+
+
+class Axis(NamedTuple):
+    length: Divisor  # the gradient's size
+    size: int  # of x
+    stride: Integer  # of x
+    padding: int
+    taps: Integer
+    step: Integer
+    dilation: Integer
+    checked: Integer  # whether a tap can fall outside x
+
+
+@jit
+def conv_weights(
+    x: tl.tensor,
+    gradient: tl.tensor,
+    out: tl.tensor,
+    axes: tl.tuple,
+    batch_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    gradient_view: Pixels,
+    pixel_count: tl.tensor,
+    image_pixels: Divisor,
+    batch: tl.tensor,
+    row_count: tl.tensor,
+    channels: tl.tensor,
+    column_count: tl.tensor,
+    steps: tl.tensor,
+    steps_per_split: tl.tensor,
+    column_tiles: Divisor,
+    row_tiles: Divisor,
+    groups: Divisor,
+    X_RUN: tl.constexpr,
+    X_PIXELS_FASTEST: tl.constexpr,
+    GRADIENT_RUN: tl.constexpr,
+    GRADIENT_PIXELS_FASTEST: tl.constexpr,
+    ACROSS_BATCH: tl.constexpr,
+    TF32: tl.constexpr,
+    WIDE: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> None:
+    # Neighbouring programs read the same pixels, so that all but the first find them in L2.
+    program, column_tile = divide(program_index(WIDE), column_tiles, WIDE)
+    program, row_tile = divide(program, row_tiles, WIDE)
+    split, group = divide(program, groups, WIDE)
+    row = row_tile * M + tl.arange(0, M)
+    column = column_tile * N + tl.arange(0, N)
+    row_mask, column_mask = row < row_count, column < column_count
+
+    gradient_channels = (group * row_count + row) * gradient_view.channel_stride
+    tap = column // channels
+    x_columns = (group * channels + column % channels) * channel_stride
+    shifts: tl.tuple = ()
+    for a in tl.static_range(len(axes)):
+        if axes[a].taps == 1 and not axes[a].checked:
+            shift = 0
+        else:
+            shift = tap % axes[a].taps * axes[a].dilation - axes[a].padding
+            tap //= axes[a].taps
+            x_columns += shift * axes[a].stride
+        shifts += (shift,)
+
+    total = tl.zeros((M, N), tl.float32)
+    first = split * steps_per_split
+    for step in range(first, tl.minimum(first + steps_per_split, steps)):
+        if ACROSS_BATCH:
+            # One position in K images: the divisions and bounds are then the same for all of them.
+            block, rest = divide(step, image_pixels, WIDE)
+            image = block * K + tl.arange(0, K)
+            live = image < batch
+            gradient_rows = image * image_pixels.value * gradient_view.batch_stride
+            gradient_rows += rest * gradient_view.batch_stride
+            x_rows = image * batch_stride
+        else:
+            rest = step * K + tl.arange(0, K)
+            live = rest < pixel_count
+            gradient_rows = pixel_offsets(rest, gradient_view, GRADIENT_RUN, WIDE)
+            x_rows = rest * 0
+        mask = live[:, None] & column_mask[None, :]
+        for a in tl.static_range(len(axes)):
+            rest, position = divide(rest, axes[a].length, WIDE)
+            position *= axes[a].step
+            x_rows += position * axes[a].stride
+            if axes[a].checked:
+                if ACROSS_BATCH:
+                    mask &= within(position + shifts[a], axes[a].size, WIDE)[None, :]
+                else:
+                    mask &= within(position[:, None] + shifts[a][None, :], axes[a].size, WIDE)
+        if not ACROSS_BATCH:
+            x_rows = add_in_runs(x_rows, rest * batch_stride, X_RUN)
+        gradient_mask = live[:, None] & row_mask[None, :]
+        left = load_tile(gradient, gradient_rows, gradient_channels, gradient_mask, GRADIENT_PIXELS_FASTEST)
+        right = load_tile(x, x_rows, x_columns, mask, X_PIXELS_FASTEST)
+        total = multiply_add(tl.trans(left), right, total, TF32)
+
+    out_rows = ((split * groups.value + group) * row_count + row) * column_count
+    out_mask = row_mask[:, None] & column_mask[None, :]
+    store_tile(out, out_rows, column, total.to(out.dtype.element_ty), out_mask, False)

@@ -1,0 +1,1 @@
+"""Convolution as im2col and a BLAS GEMM."""

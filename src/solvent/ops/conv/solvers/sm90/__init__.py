@@ -1,0 +1,1 @@
+"""The library of warp-specialised kernel instances for Hopper."""

@@ -1,0 +1,157 @@
+"""The forward instances, with batch norm's statistics gathered in their epilogue."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from solvent.core import registry
+from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.options import Options
+from solvent.core.solver import Config, Solution, Solver
+from solvent.core.tensor_spec import DTYPE_NAMES
+from solvent.core.workspace import Region, Workspace
+from solvent.errors import NotApplicableError
+from solvent.kernels import sm90
+from solvent.kernels.tiling import Grid, Space, Tiling
+from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
+from solvent.ops.conv.solvers.common.epilogue import kernel_terms
+from solvent.ops.conv.solvers.sm90 import solver as plain
+from solvent.ops.conv.solvers.sm90.fprop_dgrad import INSTANCES, DataFit, DataInstance
+from solvent.ops.conv.solvers.sm90.moments import PART_VALUES, combine_parts
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import power_of_two_above
+from solvent.runtime.launch import Fixed, Launch
+
+_OWNERS = {solver.id.rpartition(".")[2]: solver for solver in plain.SOLVERS if solver.direction == FORWARD}
+_COMBINED_AT_ONCE, _COMBINING_WARPS = 1024, 8
+"""The GPU waits for that launch, so a thread takes only four parts."""
+
+
+@dataclass(frozen=True)
+class StatisticsInstance(DataInstance):
+    solver: str = FORWARD
+    """The last word in the id of the plain solver whose operands it reads."""
+
+    @property
+    def owner(self) -> plain.HopperSolver:
+        return _OWNERS[self.solver]
+
+    @property
+    def plain_id(self) -> str:
+        """Of the same instance among its owner's."""
+        return str(self).rpartition(",")[0]
+
+
+_CONFIGS = {
+    (owner, instance): StatisticsInstance(**vars(instance), solver=name)
+    for name, owner in _OWNERS.items()
+    for instance in INSTANCES
+    if not instance.split
+}
+_NAMED = {str(config): config for config in _CONFIGS.values()}
+
+
+def counterpart(solution: Solution) -> StatisticsInstance | None:
+    """The config that runs as a solution of the plain problem does, if there is one."""
+    return _CONFIGS.get((solution.solver, solution.config))  # type: ignore[arg-type]
+
+
+def _combining_launch(problem: StatisticsProblem, fit: DataFit, parts: Region) -> Launch:
+    y = problem.conv.y
+    lanes = power_of_two_above(fit.most_parts)
+    each = max(2, min(32, _COMBINED_AT_ONCE // lanes))
+    space = Space(y.shape, {"y": y}, [1], [0, *range(2, len(y.shape))])
+    space.without_runs()  # so that all sizes share a kernel
+    grid = Grid(space, fit.device, Tiling(each, lanes, 1, _COMBINING_WARPS), splits=1)
+    running = [spec.pointer for spec in problem.inputs[-2:]] if problem.running else [None, None]
+    return Launch(
+        combine_parts,
+        fit.device,
+        grid.programs,
+        (parts.pointer, y.pointer, *running, *(spec.pointer for spec in problem.outputs[1:])),
+        {"momentum": Fixed(None), "count": fit.parts, **grid.arguments(["y"])},  # unless calls give the momentum
+        scalars=len(problem.scalars),
+        wide=grid.wide,
+        warps=grid.warps,
+        overlaps=grid.overlaps,
+    )
+
+
+class HopperStatistics(Solver[StatisticsProblem]):
+    def refusal(self, problem: StatisticsProblem, device: Device) -> str | None:
+        if reason := sm90.why_unavailable(device):
+            return reason
+        if problem.conv.dtype.itemsize != 2:
+            return f"has no {'tf32' if problem.conv.tf32 else DTYPE_NAMES[problem.conv.dtype]} instance"
+        if next(self._fitting(problem, device, _NAMED.values()), None):
+            return None
+        return _OWNERS[FORWARD].why_not(problem.conv, device) or "has no instance that splits the sum"
+
+    def configs(self, problem: StatisticsProblem, device: Device) -> list[StatisticsInstance]:
+        """The instance that the plain problem would get, so that its records serve this one too."""
+        others = [(s.id, False) for s in registry.solvers_for(problem.conv) if s not in _OWNERS.values()]
+        try:
+            ranking = Knowledge(problem.conv, device, Options(switches=tuple(others))).ranking()
+        except NotApplicableError:  # its solvers are switched off, and this one is not
+            ranking = []
+        ranked = filter(None, (counterpart(ranked.solution) for ranked in ranking))
+        return [next(itertools.chain(ranked, self._fitting(problem, device, _NAMED.values())))]
+
+    def search_space(self, problem: StatisticsProblem, device: Device) -> list[StatisticsInstance]:
+        conv = problem.conv
+        return [
+            _CONFIGS[owner, instance]
+            for owner in _OWNERS.values()
+            if not owner.why_not(conv, device)
+            for instance in (*owner.configs(conv, device), *owner.search_space(conv, device))
+            if isinstance(instance, DataInstance) and not instance.split
+        ]
+
+    def all_configs(self, problem: StatisticsProblem, device: Device) -> dict[str, Config]:
+        return super().all_configs(problem, device) | self.configs_named(problem, device, _NAMED)
+
+    def configs_named(self, problem: StatisticsProblem, device: Device, names: Iterable[str]) -> dict[str, Config]:
+        known = (_NAMED[name] for name in names if name in _NAMED)
+        return {str(config): config for config in self._fitting(problem, device, known)}
+
+    def why_not_config(self, problem: StatisticsProblem, device: Device, name: str) -> str | None:
+        if not (config := _NAMED.get(name)):
+            return None
+        conv, owner = problem.conv, config.owner
+        return owner.why_not(conv, device) or owner.why_not_config(conv, device, config.plain_id)
+
+    def preference(self, problem: StatisticsProblem, device: Device) -> float:
+        return 0.75
+
+    def plan(self, problem: StatisticsProblem, device: Device, config: StatisticsInstance) -> Plan:
+        fit, workspace = config.owner.fitted(problem.conv, device, config), Workspace()
+        assert isinstance(fit, DataFit)
+        workspace.size = fit.staged.workspace_bytes
+        parts = workspace.reserve(torch.float32, fit.parts * PART_VALUES * problem.conv.y.shape[1])
+        product, combine = fit.launch(None, parts), _combining_launch(problem, fit, parts)
+        pick, count = kernel_terms(problem.conv), len(problem.scalars)
+
+        def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
+            product(inputs[0], inputs[1], *pick(inputs)[0], outputs[0], scratch)
+            # A launch ignores what it is given for absent running statistics.
+            combine(scratch, outputs[0], inputs[-count - 2], inputs[-count - 1], *outputs[1:], *inputs[-count:])
+
+        return plain.with_copies(fit.staged, Plan(run, workspace.size, [product, combine]))
+
+    def _fitting(
+        self, problem: StatisticsProblem, device: Device, configs: Iterable[StatisticsInstance]
+    ) -> Iterator[StatisticsInstance]:
+        conv = problem.conv
+        for owner, own in itertools.groupby(configs, lambda config: config.owner):
+            if not owner.why_not(conv, device):
+                yield from (c for c in own if not owner.why_not_config(conv, device, c.plain_id))
+
+
+SOLVER = HopperStatistics("conv.hopper.stats", STATISTICS)
+SOLVERS = (SOLVER,)

@@ -1,0 +1,122 @@
+"""What every kernel instance has, and what both kernels' hosts share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from solvent.core.invoker import Plan
+from solvent.core.solver import Config
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.workspace import Workspace
+from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
+from solvent.ops.conv.solvers.sm90.loads import Loads, Reads, by_im2col, by_patches
+from solvent.ops.conv.solvers.sm90.staging import Staged
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import power_of_two_above
+from solvent.runtime.language import tl
+from solvent.runtime.launch import Fixed
+
+IM2COL, PATCH, ROW = "im2col", "patch", "row"
+
+
+class Sizes(NamedTuple):
+    """What batch and image size leave alone. What is chosen by these alone is compiled once for a layer."""
+
+    rows: int
+    depth_bytes: int
+    """Of the channels in one group of what is loaded by pixels."""
+    groups: int
+    taps: int
+    widest_filter: int
+    writes_channels_last: bool
+
+    @classmethod
+    def of(cls, problem: ConvProblem) -> Sizes:
+        rows, depth = problem.w.shape[0] // problem.groups, problem.w.shape[1]
+        if problem.direction == BACKWARD_DATA:
+            rows, depth = depth, rows
+        is_last = problem.outputs[0].strides[1] == 1
+        return cls(rows, depth * problem.dtype.itemsize, problem.groups, problem.taps, max(problem.filter), is_last)
+
+
+@dataclass(frozen=True)
+class Instance(Config, ABC):
+    """One member of a kernel family. Its id spells out its fields."""
+
+    load: str
+    """`im2col` loads the pixels again for each tap. A `patch` serves the taps of two axes, and a `row` of one."""
+    m: int
+    n: int
+    bytes: int
+    """Of one pixel's channels in a load."""
+
+    @property
+    def patch_axes(self) -> int:
+        return {IM2COL: 0, ROW: 1, PATCH: 2}[self.load]
+
+    def is_usual(self, sizes: Sizes) -> bool:
+        """Whether it is a default for the layer."""
+        size = min(128, max(32, power_of_two_above(sizes.depth_bytes)))
+        return (self.load, self.m, self.n, self.bytes) == (IM2COL, 64 if sizes.rows <= 64 else 128, 128, size)
+
+    def is_apt(self, sizes: Sizes) -> bool:
+        """Whether it is worth estimating for the layer. Estimating all instances would slow every new size."""
+        return self.fits_rows(sizes) and self.fits_depth(sizes)
+
+    def fits_rows(self, sizes: Sizes) -> bool:
+        return _padded(sizes.rows, self.m) <= 1.35 * _padded(sizes.rows, 64)
+
+    def fits_depth(self, sizes: Sizes) -> bool:
+        """Short loads are slow, so they must save padding, unless groups allow no others."""
+        padded, longer = (_padded(sizes.depth_bytes, size) for size in (self.bytes, 2 * self.bytes))
+        saves = self.bytes == 128 or longer > (1 if sizes.groups > 1 else 1.1) * padded
+        return saves and (self.bytes == 32 or sizes.depth_bytes > self.bytes // 2)
+
+    def cut(self, staged: Staged, pixels: int, reads: Sequence[Reads], batch: int, taps: list[int]) -> Loads | str:
+        """Its loads of `pixels` positions, with the halo of `taps` along each axis; or why there are none."""
+        if staged.planar and self.load != ROW:
+            return "channels first is read in rows"
+        if not self.patch_axes:
+            return by_im2col(pixels, tuple(reads), batch)
+        if max(taps) == 1:
+            return "a patch or a row needs several taps"
+        return by_patches(self.patch_axes, pixels, tuple(reads), batch, tuple(taps), self.bytes // 2 * staged.planar)
+
+    @abstractmethod
+    def fit(self, staged: Staged, device: Device) -> Fit | str:
+        """How it would run the problem, or why it cannot."""
+
+
+class Fit(ABC):
+    """An instance on one problem."""
+
+    @property
+    @abstractmethod
+    def seconds(self) -> float:
+        """A rough time, by which instances are listed."""
+
+    @abstractmethod
+    def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
+        """Its `run` takes the staged tensors in place of the problem's. `out` is the output before staging."""
+
+
+def _padded(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
+def compiled_in(**values: Any) -> dict[str, Fixed]:
+    return {name: Fixed(value) for name, value in values.items()}
+
+
+def kernel_type(dtype: torch.dtype) -> Any:
+    return getattr(tl, str(dtype).removeprefix("torch."))
+
+
+def scratch_bytes(warpgroups: int, piece: int, itemsize: int) -> int:
+    """The shared memory that Triton takes: each warpgroup turns a piece on its way to memory."""
+    return warpgroups * 64 * piece * itemsize + 256

@@ -1,0 +1,151 @@
+"""How a warpgroup of the kernel for forward and backward data finishes a tile's sums, and stores them."""
+
+from __future__ import annotations
+
+from solvent.kernels import sm90
+from solvent.ops.conv.solvers.common.epilogue import finished, load_norm
+from solvent.ops.conv.solvers.operands import add_in_runs, pixel_offsets
+from solvent.ops.conv.solvers.sm90 import moments
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tally, Terms
+from solvent.runtime.indexing import divide
+from solvent.runtime.language import jit, tl
+
+
+@jit
+def _pixel_places(column: tl.tensor, item: Item, axes: tl.tuple, output: Output, shape: Shape) -> tl.tuple:
+    """The output offsets of a tile's columns, and which of them exist."""
+    RUN: tl.constexpr = output.vector if output.pixels_fastest else 1
+    if shape.patch_axes:
+        image = item.pixel_tile
+    else:
+        image = item.pixel_tile * shape.pixels + column
+    if shape.patch_axes == 0 and shape.phases == 1:
+        offsets, exists = pixel_offsets(image, output.view, RUN, False), image < output.pixels
+    else:
+        offsets = column * 0
+        exists = column >= 0 if shape.patch_axes else image < output.pixels
+        for a in tl.static_range(len(axes)):
+            image, position = divide(image, axes[a].length, False)
+            if a == 0 and shape.patch_axes:
+                position = position * shape.width + column % shape.width
+            elif a < shape.patch_axes:
+                position = position * (shape.pixels // shape.width) + column // shape.width
+            if len(axes[a].phases) > 1:
+                position = position * len(axes[a].phases) + item.residues[a]
+            exists &= position < axes[a].out_size
+            offsets += position * axes[a].out_stride
+        offsets = add_in_runs(offsets, image * output.view.batch_stride, RUN)
+        if RUN > 1:
+            exists = tl.max_constancy(exists, RUN)
+    return offsets, exists
+
+
+@jit
+def _places(
+    piece: tl.tensor, row: tl.tensor, column: tl.tensor, item: Item, axes: tl.tuple, output: Output, shape: Shape
+) -> tl.tuple:
+    rows, columns = sm90.indices(piece)
+    offsets, exists = _pixel_places(column + columns, item, axes, output, shape)
+    rows += row
+    channels = (item.group * output.rows + rows) * output.view.channel_stride
+    return channels[:, None] + offsets[None, :], (rows < output.rows)[:, None] & exists[None, :]
+
+
+@jit
+def _load_bias(rows: tl.tensor, item: Item, terms: Terms, output: Output) -> tl.tensor:
+    return tl.load(terms.bias + (item.group * output.rows + rows) * output.bias_stride, rows < output.rows, 0.0)
+
+
+@jit
+def load_norms(
+    piece: tl.tensor, item: Item, terms: Terms, output: Output, FIRST_ROW: tl.constexpr, BLOCKS: tl.constexpr
+) -> tl.tuple:
+    """The gains and biases of each block of rows. A thread needs two of each while sums lie as `piece` does."""
+    norms: tl.tuple = ()
+    for block in tl.static_range(BLOCKS):
+        bias, rows = None, item.row + FIRST_ROW + 64 * block + sm90.indices(piece)[0]
+        if terms.bias is not None:
+            bias = _load_bias(rows, item, terms, output)
+        channel, exists = item.group * output.rows + rows, rows < output.rows
+        gain, bias = load_norm(bias, terms.scale, terms.shift, terms.mean, terms.var, terms.eps, channel, exists)
+        if output.scaled:
+            gain *= tl.cast(terms.alpha, tl.float32)
+        norms += ((gain, bias),)
+    return norms
+
+
+@jit
+def normalized(sums: tl.tuple, norms: tl.tuple) -> tl.tuple:
+    """All pieces at once, which frees the norm's registers for the stores."""
+    pieces: tl.tuple = ()
+    for i in tl.static_range(len(sums)):
+        gain, bias = norms[i // (len(sums) // len(norms))]
+        pieces += (sums[i] * gain[:, None] + bias[:, None],)
+    return pieces
+
+
+@jit
+def _store(
+    piece: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    item: Item,
+    terms: Terms,
+    axes: tl.tuple,
+    output: Output,
+    shape: Shape,
+) -> tl.tensor:
+    """Returns the rounded values. Without a residual, they lie as the sums do."""
+    bias = None
+    residual = None
+    row = tl.multiple_of(row + item.row, 64)
+    if terms.residual is not None:
+        piece = sm90.for_memory(piece, not output.pixels_fastest, output.vector)
+        offsets, mask = _places(piece, row, column, item, axes, output, shape)
+        if len(output.sample_bias) > 0:
+            rows, columns = sm90.indices(piece)
+            pixels = _pixel_places(column + columns, item, axes, output, shape)[0]
+            samples = divide(pixels, output.sample_bias.out_stride, False)[0] * output.sample_bias.stride
+            offsets = (item.group * output.rows + row + rows)[:, None] + samples[None, :]
+        residual = tl.load(terms.residual + offsets, mask, 0.0)
+    if terms.var is not None:  # `normalized` has applied alpha and the bias
+        piece = finished(piece, None, None, residual, 1.0, terms.beta, output.scaled, output.activation)
+    else:
+        if terms.bias is not None:
+            bias = _load_bias(row + sm90.indices(piece)[0], item, terms, output)[:, None]
+        piece = finished(piece, None, bias, residual, terms.alpha, terms.beta, output.scaled, output.activation)
+    rounded = piece.to(terms.out.dtype.element_ty)
+    result = sm90.for_memory(rounded, not output.pixels_fastest, output.vector)
+    offsets, mask = _places(result, row, column, item, axes, output, shape)
+    tl.store(terms.out + item.split * output.split_stride + offsets, result, mask)
+    return rounded
+
+
+@jit
+def store_tile(
+    sums: tl.tuple,
+    item: Item,
+    terms: Terms,
+    tally: Tally,
+    axes: tl.tuple,
+    output: Output,
+    shape: Shape,
+    FIRST_ROW: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    PIECES: tl.constexpr = shape.pixels // shape.piece
+    found: tl.tuple = ()
+    parts: tl.tuple = ()
+    if shape.measures:
+        size = moments.extents(item, axes, output, shape)
+    for piece in tl.static_range(PIECES):
+        for block in tl.static_range(BLOCKS):
+            row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
+            rounded = _store(sums[block * PIECES + piece], row, column, item, terms, axes, output, shape)
+            if shape.measures:
+                earlier = found[(piece - 1) * BLOCKS + block] if piece > 0 else ()
+                found += (moments.measured(rounded, earlier, size, shape, piece * shape.piece),)
+                if piece == PIECES // 2:  # by now there are free registers, and the other pieces hide the wait
+                    parts += (moments.load_part(terms.parts, rounded, item.row + row, item, tally, output),)
+    for block in tl.static_range(len(parts)):
+        moments.update_part(parts[block], found[(PIECES - 1) * BLOCKS + block], size, tally)

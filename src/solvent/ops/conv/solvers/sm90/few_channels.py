@@ -1,0 +1,147 @@
+"""Stages thin layers, whose few channels would leave most of each product empty.
+
+In channels last, the pixels under one row of the filter lie side by side. A view whose "pixels" overlap makes
+them the channels of a layer with a single tap along that axis. Only the padding has to be written out.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from solvent.core.tensor_spec import TensorSpec, dense_strides
+from solvent.core.workspace import Workspace
+from solvent.kernels.pdl import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, ConvProblem
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.common.packing import Packed, transposed
+from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_offsets
+from solvent.ops.conv.solvers.sm90.staging import Staged, gradient_operand, is_readable, with_operands
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, within
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Launch, Multiple
+from solvent.runtime.tensor_map import ALIGNMENT, LONGEST_STEP
+
+_MOST_CHANNELS = 15
+_ROWS, _COLUMNS = 16, 128
+
+
+@jit
+def pad_rows(
+    source: tl.tensor,
+    out: tl.tensor,
+    view: Pixels,
+    rows: tl.tensor,
+    width: tl.tensor,
+    pixel_stride: tl.tensor,
+    first: tl.tensor,
+    direction: tl.tensor,
+    channels: tl.tensor,
+    length: tl.tensor,
+    column_tiles: Divisor,
+    PADDED: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    # Backwards, so that the rows which the convolution reads first are the ones still in L2.
+    row_tile, column_tile = divide(tl.num_programs(0) - 1 - tl.program_id(0), column_tiles, False)
+    row, column = row_tile * ROWS + tl.arange(0, ROWS), column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    pixel, channel = first + column // PADDED * direction, column % PADDED
+    offsets = pixel_offsets(row, view, 1, False)[:, None] + (pixel * pixel_stride + channel * view.channel_stride)
+    exists = (row < rows)[:, None]
+    wait_for_earlier(OVERLAPS)
+    admit_next(OVERLAPS)
+    values = tl.load(source + offsets, exists & (within(pixel, width, False) & (channel < channels))[None, :], 0.0)
+    tl.store(out + row[:, None] * length + column[None, :], values, exists & (column < length)[None, :])
+
+
+def _windows(
+    spec: TensorSpec,
+    padded: int,
+    taps: int,
+    walk: tuple[int, int, int],
+    device: Device,
+    workspace: Workspace,
+    direction: int = 1,
+) -> Packed:
+    """A view whose channels are `taps` pixels of `padded` channels. `walk` is their first, step and count."""
+    (first, step, count), (batch, channels, *sizes, width) = walk, spec.shape
+    shape, pixels = (batch, taps * padded, *sizes, count), (count - 1) * step + taps
+    is_whole = (first, direction, channels) == (0, 1, padded) and pixels <= width
+    if is_whole and spec.strides[-1] == channels and (spec.strides[1] == 1 or channels == 1):
+        view = replace(spec, shape=shape, strides=(spec.strides[0], 1, *spec.strides[2:-1], step * padded))
+        if is_readable(view):
+            return Packed(view)
+    rows, length = batch * math.prod(sizes), pixels * padded
+    length += -length % (ALIGNMENT // spec.dtype.itemsize)
+    region, column_tiles = workspace.reserve(spec.dtype, rows * length), ceil_div(length, _COLUMNS)
+    axes = zip(sizes[::-1], spec.strides[-2:1:-1], strict=True)
+    launch = Launch(
+        pad_rows,
+        device,
+        ceil_div(rows, _ROWS) * column_tiles,
+        (operands.pointer(spec), region.pointer),
+        {
+            "view": Pixels(tuple(PixelAxis(divisor(size), stride) for size, stride in axes), *spec.strides[:2]),
+            "rows": rows,
+            "width": width,
+            "pixel_stride": spec.strides[-1],
+            "first": first,
+            "direction": direction,
+            "channels": channels,
+            "length": Multiple(length, ALIGNMENT // spec.dtype.itemsize),
+            "column_tiles": divisor(column_tiles),
+            "PADDED": padded,
+            "OVERLAPS": can_overlap(device),
+            "ROWS": _ROWS,
+            "COLUMNS": _COLUMNS,
+        },
+        overlaps=is_worth_overlapping(device, region.count * spec.dtype.itemsize),
+    )
+    batch_stride, *strides, _ = dense_strides((batch, *sizes, length), range(len(sizes) + 2))
+    return Packed(TensorSpec(shape, (batch_stride, 1, *strides, step * padded), spec.dtype), region.offset, launch)
+
+
+def _with_axis(spec: TensorSpec, dim: int, size: int = 1, stride: int = 0) -> TensorSpec:
+    shape, strides = (*spec.shape[:dim], size, *spec.shape[dim:]), (*spec.strides[:dim], stride, *spec.strides[dim:])
+    return replace(spec, shape=shape, strides=strides)
+
+
+def _as_volume(problem: ConvProblem) -> ConvProblem:
+    """im2col cannot stride from one row of large patches to the next, so those rows become an axis of their own."""
+    (taps, step, padding, dilation), x, rows = problem.axes[0], problem.x, problem.y.shape[2]
+    height = (taps - 1) * dilation + 1
+    if problem.rank != 2 or step <= LONGEST_STEP or padding or (rows - 1) * step + height > x.shape[2]:
+        return problem
+    x = _with_axis(replace(x, shape=(*x.shape[:2], height, x.shape[3])), 2, rows, step * x.strides[2])
+    residual = problem.residual and _with_axis(problem.residual, 3)
+    geometry = {"stride": (1, 1, 1), "padding": (0, 0, 0), "dilation": (1, dilation, 1)}
+    return replace(problem, x=x, w=_with_axis(problem.w, 2), y=_with_axis(problem.y, 3), residual=residual, **geometry)  # type: ignore[arg-type]
+
+
+def stage_thin(problem: ConvProblem, device: Device) -> Staged | str:
+    """Or why the problem cannot be staged so."""
+    source, (taps, step, padding, dilation) = problem.inputs[0], problem.axes[-1]
+    channels, backward = source.shape[1], problem.direction == BACKWARD_DATA
+    if channels > _MOST_CHANNELS or problem.groups > 1:
+        return f"is for one group of at most {_MOST_CHANNELS} channels"
+    if taps == 1 or dilation > 1 or (backward and step > 1):
+        return "needs neighbouring taps along the last axis" + ", and a stride of 1 there" * backward
+    whole = ALIGNMENT // math.gcd(ALIGNMENT, step * problem.dtype.itemsize)
+    padded, workspace = channels + -channels % whole, Workspace()
+    walk = (padding + 1 - taps, 1, problem.x.shape[-1]) if backward else (-padding, step, problem.y.shape[-1])
+    first = _windows(source, padded, taps, walk, device, workspace)
+    changes: dict[str, object] = {"stride": (*problem.stride[:-1], 1), "padding": (*problem.padding[:-1], 0)}
+    if problem.direction == BACKWARD_WEIGHTS:
+        second = gradient_operand(problem.y, device, workspace)
+        shape = (problem.w.shape[0], taps * padded, *problem.filter[:-1], 1)
+        changes["w"] = TensorSpec.dense(shape, problem.dtype, channels_last=True)
+    elif backward:
+        second = _windows(transposed(problem.w), padded, taps, (taps - 1, 1, 1), device, workspace, direction=-1)
+        second = replace(second, spec=transposed(second.spec))
+    else:
+        second = _windows(problem.w, padded, taps, (0, 1, 1), device, workspace)
+    inner = with_operands(problem, first, second, **changes)
+    return Staged(inner if backward else _as_volume(inner), (first, second), workspace.size, padded)

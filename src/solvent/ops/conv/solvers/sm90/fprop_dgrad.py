@@ -1,0 +1,343 @@
+"""The instances for forward and backward data, and their launches."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from solvent.activations.kernels import kind
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.workspace import Region, Workspace
+from solvent.kernels import sm90
+from solvent.kernels.pdl import can_overlap
+from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.common.epilogue import NO_SCALARS, NO_TENSORS, kernel_terms, scalar_count
+from solvent.ops.conv.solvers.sm90 import costs, pipeline
+from solvent.ops.conv.solvers.sm90.config import (
+    IM2COL,
+    PATCH,
+    ROW,
+    Fit,
+    Instance,
+    Sizes,
+    compiled_in,
+    kernel_type,
+    scratch_bytes,
+)
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import (
+    Axis,
+    Output,
+    Phase,
+    Shape,
+    Tally,
+    Work,
+    sample_bias,
+)
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_kernel import hopper_data
+from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
+from solvent.ops.conv.solvers.sm90.split_k import epilogue_pointers, finishing_launch
+from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, is_readable
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, divisor
+from solvent.runtime.launch import INT32_LIMIT, Fixed, Launch, Multiple
+from solvent.runtime.tensor_map import TensorMap
+
+_MOST_PHASES = 16
+"""Along one axis. Each costs the kernel three parameters."""
+
+
+@dataclass(frozen=True)
+class DataInstance(Instance):
+    """A tile is m channels by n pixels."""
+
+    turns: int
+    """1 if the two warpgroups take tiles in turns, and 0 if they share each."""
+    split: int = 0
+    """1 splits the sum among the processors that would have no tile."""
+
+    def is_usual(self, sizes: Sizes) -> bool:
+        """A small tile serves small images, except in channels first, which has its kernels by the length of runs."""
+        is_small = (self.load, self.m, self.n, self.bytes) == (IM2COL, 64, 64, 128) and sizes.depth_bytes > 64
+        return (
+            (super().is_usual(sizes) or (is_small and sizes.writes_channels_last))
+            and self.turns == 1
+            and not self.split
+        )
+
+    def fit(self, staged: Staged, device: Device) -> Fit | str:
+        layer = _layer(staged)
+        if isinstance(layer, str):
+            return layer
+        if layer.groups > 1 and layer.depth * layer.itemsize % self.bytes:
+            return "a load would reach into the next group's channels"
+        taps = [axis.taps if a < self.patch_axes else 1 for a, axis in enumerate(layer.reads)]
+        loads = self.cut(staged, self.n, layer.reads, layer.batch, taps)
+        if isinstance(loads, str):
+            return loads
+        fit = DataFit(self, staged, device, layer, loads)
+        if self.split and fit.splits == 1:
+            return "has nothing to split, or no idle processor"
+        if not pipeline.fits(
+            device, self.m * self.bytes, 3, loads.pixels * self.bytes, 2 + staged.planar, fit.scratch_bytes
+        ):
+            return "its loads do not fit in shared memory"
+        return fit
+
+
+_IN_TURNS = [(64, n) for n in (32, 64, 128, 192, 224, 256)] + [(128, n) for n in (64, 96, 128, 160, 192)] + [(192, 128)]
+_SHARED = ((128, 192), (128, 224), (128, 256), (256, 96), (256, 128), (256, 160), (256, 192))
+_SPLIT = ((64, 32, 1), (64, 64, 1), (64, 128, 1), (128, 64, 0), (128, 128, 0), (128, 256, 0))
+
+INSTANCES = (
+    *(
+        DataInstance(load, m, n, size, turns)
+        for load in (IM2COL, PATCH, ROW)
+        for turns, tiles in ((1, _IN_TURNS), (0, _SHARED))
+        for m, n in tiles
+        for size in (128, 64, 32)
+        if load == IM2COL or n >= 96
+    ),
+    *(DataInstance(IM2COL, m, n, 128, turns, split=1) for m, n, turns in _SPLIT),
+)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """What all instances need to know. Axes come innermost first."""
+
+    source: TensorSpec
+    batch: int
+    groups: int
+    depth: int
+    rows: int
+    itemsize: int
+    reads: Sequence[Reads]
+    phases: Sequence[list[Phase]]
+    """Their `weight` counts taps of the axis."""
+    tap_steps: Sequence[int]
+    mean_taps: list[float]
+    pixels_fastest: bool
+    store_width: tuple[int, int]
+    """Elements in one store, after im2col and after a patch."""
+
+
+def _axis(problem: ConvProblem, dim: int) -> tuple[Reads, list[Phase], int]:
+    """How the axis is read, its phases, and the step through the filter as the source is walked upwards."""
+    taps, stride, padding, dilation = problem.axes[dim - 2]
+    size, out_size = problem.inputs[0].shape[dim], problem.outputs[0].shape[dim]
+    if problem.direction != BACKWARD_DATA:
+        return Reads.forward(size, out_size, taps, stride, padding, dilation), [Phase(taps, 0, 0)], 1
+    common = math.gcd(stride, dilation)
+    phases = [Phase(0, 0, 0)] * stride
+    for last in range(taps - 1, max(-1, taps - 1 - stride // common), -1):
+        shift, residue = divmod(last * dilation - padding, stride)
+        phases[residue] = Phase(last // (stride // common) + 1, -shift, last)
+    first, dilation = min(phase.shift for phase in phases if phase.taps), dilation // common
+    phases = [phase._replace(shift=phase.shift - first) if phase.taps else phase for phase in phases]
+    farthest = max(phase.shift + (phase.taps - 1) * dilation for phase in phases)
+    most = max(phase.taps for phase in phases)
+    return Reads(size, first, 1, ceil_div(out_size, stride), most, dilation, farthest), phases, -stride // common
+
+
+@functools.lru_cache(64)
+def _layer(staged: Staged) -> _Layer | str:
+    problem = staged.problem
+    source, out = problem.inputs[0], problem.outputs[0]
+    if problem.direction == BACKWARD_DATA and max(problem.stride) > _MOST_PHASES:
+        return f"needs strides of at most {_MOST_PHASES}"
+    if problem.residual and problem.residual != out and not sample_bias(problem):
+        return "needs the residual laid out like the output, or one value for each sample and channel"
+    reads, phases, steps = zip(*(_axis(problem, dim) for dim in range(problem.rank + 1, 1, -1)), strict=True)
+    if matrix := as_matrix(staged):
+        source, reads, phases, steps = matrix, (Reads.in_order(matrix.shape[2]),), ([Phase(1, 0, 0)],), (0,)
+    means = [sum(phase.taps for phase in axis) / len(axis) for axis in phases]
+    sizes = source.shape[0], problem.groups, source.shape[1] // problem.groups, out.shape[1] // problem.groups
+    pixels_fastest, size = out.strides[1] != 1 or out.shape[1] == 1, problem.dtype.itemsize
+    widths = (operands.vector_along(out, 1, sizes[-1]),) * 2
+    if pixels_fastest:
+        row = math.gcd(16 // size, out.shape[-1]) if out.strides[-1] == len(phases[0]) == 1 else 1
+        widths = operands.pixel_run(out) if max(map(len, phases)) == 1 else 1, row if row * size >= 8 else 1
+    return _Layer(source, *sizes, size, reads, phases, steps, means, pixels_fastest, widths)
+
+
+class DataFit(Fit):
+    def __init__(self, instance: DataInstance, staged: Staged, device: Device, layer: _Layer, loads: Loads) -> None:
+        self.instance, self.staged, self.device, self.layer, self.loads = instance, staged, device, layer, loads
+        self.row_tiles = ceil_div(layer.rows, instance.m)
+        self.tiles = self.row_tiles * layer.groups * loads.total
+        self.phases = math.prod(map(len, layer.phases))
+        self.chunks = ceil_div(layer.depth * layer.itemsize, instance.bytes)
+        wanted = max(1, device.processors // (self.tiles * self.phases)) if instance.split else 1
+        self.chunks_per_split = ceil_div(self.chunks, wanted)
+        self.splits = ceil_div(self.chunks, self.chunks_per_split)
+        self.burst = self.phases if self.splits == 1 and self.tiles > 0.7 * device.processors else 1
+        self.items = self.tiles * self.splits * self.phases // self.burst
+        itemsize = 4 if instance.split or staged.problem.residual else layer.itemsize
+        # Channels first gains by long runs, but a wide piece of fp32 would take too much from the rings.
+        self.piece = math.gcd(instance.n, 128 // itemsize if layer.pixels_fastest else 32)
+        self.scratch_bytes = scratch_bytes(2, self.piece, itemsize)
+
+    @property
+    def resident_slots(self) -> int:
+        """If all tiles have the same weights, and those fit, a ring of this many slots keeps them. Otherwise 0."""
+        steps = self.chunks * math.prod(axis.taps for axis in self.layer.reads)
+        slots, size = steps * ceil_div(4, steps), self.instance.bytes
+        is_shared = self.row_tiles * self.layer.groups * self.phases * self.splits == 1
+        source = self.loads.pixels * size, 3 if self.instance.load == PATCH else 4
+        fits = pipeline.fits(self.device, self.instance.m * size, slots, *source, self.scratch_bytes)
+        return slots if is_shared and fits else 0
+
+    @property
+    def most_parts(self) -> int:
+        """After this many tiles of pixels, the same warpgroups get the same channels again."""
+        workers = self.device.processors * (1 + self.instance.turns)
+        return workers // math.gcd(workers, self.row_tiles * self.layer.groups)
+
+    @property
+    def parts(self) -> int:
+        """Of each channel's moments."""
+        return min(self.most_parts, self.loads.total)
+
+    @property
+    def seconds(self) -> float:
+        return costs.data_seconds(self)
+
+    def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
+        problem = self.staged.problem
+        parts = workspace.reserve(torch.float32, self.splits * out.numel) if self.instance.split else None
+        product, pick = self.launch(parts, None), kernel_terms(problem)
+        finish = finishing_launch(self.staged, self.device, parts) if parts else None
+
+        def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
+            terms, scalars = pick(inputs)
+            if finish:
+                product(inputs[0], inputs[1], *NO_TENSORS, scratch, None)
+                finish(scratch, *terms, outputs[0], *scalars)
+            else:
+                product(inputs[0], inputs[1], *terms, outputs[0], None, *scalars)
+
+        return Plan(run, workspace.size, [product, finish] if finish else [product])
+
+    def _weights(self) -> tuple[TensorMap, sm90.Matrix, list[int]]:
+        """The map, the layout in shared memory, and each axis's stride along the map's taps."""
+        problem, layer, instance = self.staged.problem, self.layer, self.instance
+        w, summed = problem.w, int(problem.direction != BACKWARD_DATA)
+        strides = [stride * (size > 1) for size, stride in zip(w.shape[:1:-1], w.strides[:1:-1], strict=True)]
+        unit = math.gcd(*strides) or 1
+        strides = [stride // unit for stride in strides]
+        taps = 1 + sum((size - 1) * stride for size, stride in zip(w.shape[:1:-1], strides, strict=True))
+        depth, is_transposed = instance.bytes // layer.itemsize, not is_readable(w, summed)
+        inner, outer = (layer.depth, 1, depth), (layer.rows, w.strides[1 - summed], instance.m)
+        if is_transposed:
+            inner, outer = (layer.rows, 1, sm90.ROWS), (layer.depth, w.strides[summed], depth)
+        groups = layer.groups, w.shape[0] // layer.groups * w.strides[0], 1
+        sizes, steps, box = zip(inner, (taps, unit, 1), outer, groups, strict=True)
+        tensor = TensorMap(w.dtype, sizes, steps, box, self.staged.operands[1].offset)
+        matrix = sm90.Matrix(*map(Fixed, (tensor.row_bytes, is_transposed, 8 * tensor.row_bytes, 0)))
+        return tensor, matrix, strides
+
+    def _output(self, parts: Region | None) -> tuple[Output, int, int]:
+        """Also how many channels, and how many pixels, one store can take."""
+        problem, layer = self.staged.problem, self.layer
+        out = problem.outputs[0]
+        width = min(layer.store_width[bool(self.instance.patch_axes)], 4 if parts else 8)
+        vector, run = (1, width) if layer.pixels_fastest else (width, 1)
+        view = operands.pixels(out, vector, run)
+        if self.instance.patch_axes or self.phases > 1:  # the axes have their own strides
+            view = view._replace(axes=(), batch_stride=Multiple(out.strides[0], vector))
+        pixels = layer.batch * math.prod(axis.positions for axis in layer.reads)
+        constants = Fixed(layer.pixels_fastest), Fixed(width), Fixed(problem.scaled and not parts)
+        output = Output(
+            view,
+            Multiple(pixels, run),
+            Multiple(layer.rows, vector),
+            Multiple(out.numel, width) if parts else Fixed(0),
+            problem.bias.strides[0] if problem.bias else 0,
+            () if parts else sample_bias(problem),
+            *constants,
+            kind(None if parts else problem.activation),
+        )
+        return output, vector, run
+
+    def launch(self, parts: Region | None, moments: Region | None) -> Launch:
+        """`parts` are those of a split sum."""
+        problem, layer, instance, loads = self.staged.problem, self.layer, self.instance, self.loads
+        out, depth, overlaps = problem.outputs[0], instance.bytes // layer.itemsize, can_overlap(self.device)
+        weights, weight_matrix, weight_strides = self._weights()
+        output, vector, run = self._output(parts)
+        axes = []
+        for a, (reads, stride) in enumerate(zip(layer.reads, weight_strides, strict=False)):
+            is_in_runs = a == 0 and run > 1 and instance.patch_axes
+            axes.append(
+                Axis(
+                    divisor(loads.counts[a]),
+                    reads.first,
+                    reads.step * loads.extents[a],
+                    reads.dilation,
+                    layer.tap_steps[a] * stride,
+                    reads.dilation * math.prod(loads.box[:a]) * instance.bytes if a < instance.patch_axes else 0,
+                    tuple(phase._replace(weight=phase.weight * stride) for phase in layer.phases[a]),
+                    Multiple(out.shape[-1 - a], run if is_in_runs else 1),
+                    Fixed(1) if is_in_runs else Multiple(out.strides[-1 - a] * (out.shape[-1 - a] > 1), vector),
+                )
+            )
+        fewest_taps = [min(phase.taps for phase in axis) for axis in layer.phases[: instance.patch_axes]]
+        sizes = instance.m * instance.bytes, loads.pixels * instance.bytes
+        memory = pipeline.memory(
+            self.device, *sizes, max(1, math.prod(fewest_taps)), self.scratch_bytes, self.resident_slots
+        )
+        work = Work(
+            self.items,
+            divisor(self.burst),
+            divisor(self.tiles),
+            divisor(self.row_tiles),
+            divisor(layer.groups),
+            layer.depth,
+            self.chunks,
+            self.chunks_per_split,
+            self.resident_slots or INT32_LIMIT - 1,
+            Tally(divisor(self.parts), out.shape[1], loads.total - 1) if moments else Fixed(None),  # type: ignore[arg-type]
+        )
+        source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
+        shape = compiled_in(
+            dtype=kernel_type(problem.dtype),
+            rows=instance.m,
+            pixels=instance.n,
+            width=loads.extents[0],
+            depth=depth,
+            piece=self.piece,
+            patch_axes=instance.patch_axes,
+            walks=bool(loads.walks),
+            squares=loads.squares,
+            turns=bool(instance.turns),
+            phases=self.phases,
+            overlaps=overlaps,
+            measures=moments is not None,
+        )
+        source = loads.tensor_map(layer.source, depth, self.staged.operands[0].offset)
+        pointers = (*NO_TENSORS, parts.pointer) if parts else epilogue_pointers(self.staged)
+        return Launch(
+            hopper_data,
+            self.device,
+            min(self.items, self.device.processors),
+            (source, weights, *pointers, moments.pointer if moments else None),
+            {
+                **NO_SCALARS,
+                "work": work,
+                "axes": tuple(axes),
+                "output": output,
+                "memory": memory,
+                "matrices": (weight_matrix, sm90.Matrix(*source_matrix)),
+                "shape": Shape(**shape),
+            },
+            scalars=0 if parts else scalar_count(problem),
+            overlaps=overlaps,
+            reserved_bytes=pipeline.reserved_bytes(memory),
+        )

@@ -1,0 +1,137 @@
+"""Gathers each channel's moments in the forward kernel, and combines them into batch norm's statistics.
+
+A warpgroup measures a tile's rounded outputs as distances from the mean of its first piece, and adds the result
+to a part in memory by Chan's update. A part is a pivot, the mean's distance from it, the sum of squared deviations
+and a count. Tiles of pixels go round the parts so that one warpgroup makes all updates of a channel's part, in a
+fixed order. That needs no atomics, no zeroing and no registers between tiles.
+"""
+
+from __future__ import annotations
+
+from solvent.kernels import sm90
+from solvent.kernels.channel_io import load_vector, store_vector
+from solvent.kernels.moments import over_lanes, remeasure, update_running
+from solvent.kernels.pdl import admit_next
+from solvent.kernels.scaling import has_overflowed, inverse_deviation
+from solvent.kernels.tile_iterator import Walk, program_share
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tally
+from solvent.runtime.indexing import divide
+from solvent.runtime.language import jit, tl
+
+PART_VALUES = 4
+
+
+@jit
+def extents(item: Item, axes: tl.tuple, output: Output, shape: Shape) -> tl.tuple:
+    """How many pixels exist in a row of the tile, and how many rows. Only a patch has several."""
+    down = 1
+    if shape.patch_axes:
+        rest, position = divide(item.pixel_tile, axes[0].length, False)
+        across = tl.minimum(axes[0].out_size - position * shape.width, shape.width)
+        if shape.patch_axes > 1:
+            HEIGHT: tl.constexpr = shape.pixels // shape.width
+            down = tl.minimum(axes[1].out_size - divide(rest, axes[1].length, False)[1] * HEIGHT, HEIGHT)
+    else:
+        across = tl.minimum(output.pixels - item.pixel_tile * shape.pixels, shape.pixels)
+    return across, down
+
+
+@jit
+def _halved(values: tl.tensor) -> tl.tuple:
+    if values.shape[2] == 2:
+        found = tl.split(values)
+    else:
+        even, odd = tl.split(tl.reshape(values, (64, 4, values.shape[2] // 2, 2)))
+        found = _halved(even) + _halved(odd)
+    return found
+
+
+@jit
+def _by_thread(piece: tl.tensor) -> tl.tuple:
+    """Tiles with one value from each of the four threads that share a row. A thread has two of every eight columns."""
+    pairs = tl.permute(tl.reshape(piece, (64, piece.shape[1] // 8, 4, 2)), (0, 2, 1, 3))
+    return _halved(tl.reshape(pairs, (64, 4, piece.shape[1] // 4)))
+
+
+@jit
+def measured(piece: tl.tensor, earlier: tl.tuple, size: tl.tuple, shape: Shape, COLUMN: tl.constexpr) -> tl.tuple:
+    """A block's centre, and each thread's sums of distances and of their squares, with one more piece."""
+    across, down = size
+    values, column = sm90.widened(piece), sm90.indices(piece)[1]
+    if shape.patch_axes > 1:
+        exists = (column % shape.width < across) & (column // shape.width < down - COLUMN // shape.width)
+        count = across * tl.minimum(down, shape.piece // shape.width)
+    else:
+        exists, count = column < across - COLUMN, tl.minimum(across, shape.piece)
+    if COLUMN == 0:  # rounded like the outputs, so that a constant channel's is exact
+        centre = tl.sum(tl.where(exists[None, :], values, 0.0), 1) * (1 / count.to(tl.float32))
+        centre = centre.to(piece.dtype).to(tl.float32)
+    else:
+        centre = earlier[0]
+    distances = _by_thread(tl.where(exists[None, :], values - centre[:, None], 0.0))
+    sums, squares = distances[0], distances[0] * distances[0]
+    if COLUMN > 0:
+        sums, squares = sums + earlier[1], squares + earlier[2]
+    for i in tl.static_range(1, len(distances)):
+        sums, squares = sums + distances[i], tl.fma(distances[i], distances[i], squares)
+    return centre, sums, squares
+
+
+@jit
+def load_part(parts: tl.tensor, piece: tl.tensor, row: tl.tensor, item: Item, tally: Tally, output: Output) -> tl.tuple:
+    """Where a block's part lies, which of its rows exist, and its values: all 0 on the first visit."""
+    rows = row + sm90.indices(piece)[0]
+    lap, part = divide(tally.last_tile - item.pixel_tile, tally.parts, False)
+    at, exists = parts + (part * 4 * tally.channels + item.group * output.rows + rows), rows < output.rows
+    values: tl.tuple = ()
+    for kind in tl.static_range(4):
+        values += (tl.load(at + kind * tally.channels, exists & (lap > 0), 0.0),)
+    return at, exists, values
+
+
+@jit
+def update_part(part: tl.tuple, moments: tl.tuple, size: tl.tuple, tally: Tally) -> None:
+    at, exists, values = part
+    pivot, mean, squares, count = values
+    centre, added = moments[0], tl.cast(size[0] * size[1], tl.float32)
+    rest, more = sm90.like(tl.sum(moments[1], 1), centre), sm90.like(tl.sum(moments[2], 1), centre)
+    pivot = tl.where(count == 0, centre, pivot)
+    low, share = rest * (1 / added), added / (count + added)
+    gap = centre - pivot + low - mean
+    values = pivot, mean + gap * share, squares + (more - rest * low) + gap * gap * (count * share), count + added
+    for kind in tl.static_range(4):
+        tl.store(at + kind * tally.channels, values[kind], exists)
+
+
+@jit
+def combine_parts(
+    parts: tl.tensor,
+    y: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    saved_mean: tl.tensor,
+    saved_invstd: tl.tensor,
+    eps: tl.tensor,
+    momentum: tl.tensor,
+    count: tl.tensor,
+    walk: Walk,
+    views: tl.tuple,
+) -> None:
+    """A program takes all `count` parts of its channels at once. It walks the output `y` only after an overflow."""
+    share = program_share(walk, False)
+    admit_next(walk.OVERLAPS)
+    part, channels = tl.arange(0, walk.SAMPLES), walk.channels
+    start = parts + part * 4 * channels
+    at, mask = start[:, None] + share.channel[None, :], (part < count)[:, None] & share.exists[None, :]
+    # Loaded where they are used, they would keep the GPU waiting again.
+    old = load_vector(running_mean, 0.0, share, walk), load_vector(running_var, 0.0, share, walk)
+    pivot, mean = tl.load(at, mask, 0.0), tl.load(at + channels, mask, 0.0)
+    squares = tl.load(at + 2 * channels, mask, 0.0)
+    counts = tl.load(start + 3 * channels + tl.program_id(0) * walk.CHANNELS, part < count, 0.0)
+    moments = over_lanes(counts, tl.cast(walk.samples, tl.float32), pivot, mean, squares)
+    if has_overflowed(y, moments[2]):
+        moments = remeasure(moments, y, views[0], share, walk)
+    store_vector(saved_mean, moments[0] + moments[1], share)
+    store_vector(saved_invstd, inverse_deviation(moments[2], walk.samples, eps, True), share)
+    if running_mean is not None:
+        update_running(running_mean, running_var, old, moments, walk.samples, momentum, share)

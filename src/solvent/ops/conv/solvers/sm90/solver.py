@@ -1,0 +1,154 @@
+"""The one path from a problem to a Hopper instance: list, look up, check and build."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+from solvent.core.invoker import Plan
+from solvent.core.solver import Config, Solver
+from solvent.core.tensor_spec import DTYPE_NAMES
+from solvent.core.workspace import Workspace
+from solvent.errors import NotApplicableError
+from solvent.kernels import sm90
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
+from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.common.packing import between_copies
+from solvent.ops.conv.solvers.sm90 import costs, fprop_dgrad, wgrad
+from solvent.ops.conv.solvers.sm90.config import Fit, Instance, Sizes
+from solvent.ops.conv.solvers.sm90.few_channels import stage_thin
+from solvent.ops.conv.solvers.sm90.staging import Staged, stage, stage_planar
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import is_wide
+
+Staging = Callable[[ConvProblem, Device], Staged | str]
+
+_FOUND, _TUNED, _MARGIN = 3, 8, 1.25
+"""Find times this many of the best estimates, and tuning this many, unless they are this far behind the best."""
+_WIDE = "has no instance with 64-bit indices"
+
+
+def _try_staging(stage: Staging, problem: ConvProblem, device: Device) -> Staged | str:
+    try:
+        staged = stage(problem, device)
+    except NotApplicableError as error:  # a copy that no launch can make
+        return str(error)
+    is_too_large = isinstance(staged, Staged) and is_wide(staged.workspace_bytes // problem.dtype.itemsize)
+    return _WIDE if is_too_large else staged
+
+
+def _ranked(instances: Iterable[Instance], staged: Staged, device: Device) -> list[tuple[float, Instance]]:
+    """Those that fit, with their rough seconds, the least first."""
+    fits = ((instance.fit(staged, device), instance) for instance in instances)
+    return sorted(((fit.seconds, instance) for fit, instance in fits if isinstance(fit, Fit)), key=lambda pair: pair[0])
+
+
+def with_copies(staged: Staged, plan: Plan) -> Plan:
+    """A plan for the staged tensors, as one for the problem's own."""
+    if not staged.copies:
+        return plan
+    # The source comes last, so that L2 still holds some of it.
+    packs = [(i, copy.launch) for i, copy in enumerate(staged.operands) if copy.launch][::-1]
+    return between_copies(plan, packs, staged.output.launch if staged.output else None, plan.workspace_bytes)
+
+
+class HopperSolver(Solver[ConvProblem]):
+    """Runs any instance of a family, on operands as `stage` prepares them."""
+
+    def __init__(self, id: str, direction: str, instances: Sequence[Instance], stage: Staging) -> None:
+        super().__init__(id, direction)
+        self.instances = {str(instance): instance for instance in instances}
+        self._stage = functools.lru_cache(64)(functools.partial(_try_staging, stage))
+        self._fit = functools.lru_cache(64)(self._try_fit)
+        self._listed = functools.lru_cache(64)(self._list)
+        self._apt = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_apt(sizes)])
+        self._usual = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_usual(sizes)])
+
+    def refusal(self, problem: ConvProblem, device: Device) -> str | None:
+        if reason := sm90.why_unavailable(device):
+            return reason
+        if problem.dtype.itemsize != 2 and (not problem.tf32 or self.direction == BACKWARD_WEIGHTS):
+            return f"has no {'tf32' if problem.tf32 else DTYPE_NAMES[problem.dtype]} instance"
+        if is_wide(operands.reach(problem)):
+            return _WIDE
+        if isinstance(staged := self._stage(problem, device), str):
+            return staged
+        likeliest = itertools.chain(self._usual(Sizes.of(staged.problem)), self.instances.values())
+        if all(isinstance(instance.fit(staged, device), str) for instance in likeliest):
+            reasons = dict.fromkeys(str(instance.fit(staged, device)) for instance in self.instances.values())
+            return f"no instance fits ({'; '.join(reasons)})"
+        return None
+
+    def configs(self, problem: ConvProblem, device: Device) -> list[Instance]:
+        return list(dict.fromkeys([*self._defaults(problem, device), *self._promising(problem, device)[:_FOUND]]))
+
+    def search_space(self, problem: ConvProblem, device: Device) -> list[Instance]:
+        return self._promising(problem, device)[_FOUND:]
+
+    def all_configs(self, problem: ConvProblem, device: Device) -> dict[str, Config]:
+        """Every valid instance, so that a stored id outlives a change to the estimates."""
+        return super().all_configs(problem, device) | self.configs_named(problem, device, self.instances)
+
+    def configs_named(self, problem: ConvProblem, device: Device, names: Iterable[str]) -> dict[str, Config]:
+        known = (name for name in names if name in self.instances)
+        return {name: self.instances[name] for name in known if not self.why_not_config(problem, device, name)}
+
+    def why_not_config(self, problem: ConvProblem, device: Device, name: str) -> str | None:
+        fit = self._fit(problem, device, self.instances[name]) if name in self.instances else None
+        return fit if isinstance(fit, str) else None
+
+    def preference(self, problem: ConvProblem, device: Device) -> float:
+        """Above the portable kernels' where a step is full of real channels, and a filter repays any copies."""
+        staged = self._staged(problem, device)
+        sizes = Sizes.of(staged.problem)
+        has_work = problem.taps > 1 and min(sizes.rows, sizes.depth_bytes) >= 48
+        is_bound_by_stores = sizes.depth_bytes * sizes.taps < 512 and not sizes.writes_channels_last
+        if not has_work or is_bound_by_stores or not self._defaults(problem, device):
+            return 0.3
+        return 0.65 if staged.copies else 0.75
+
+    def seconds(self, problem: ConvProblem, device: Device, instance: Instance) -> float:
+        """A rough time, copies included."""
+        copying = costs.copying_seconds(self._staged(problem, device))
+        return self.fitted(problem, device, instance).seconds + copying
+
+    def plan(self, problem: ConvProblem, device: Device, config: Instance) -> Plan:
+        staged, workspace = self._staged(problem, device), Workspace()
+        workspace.size = staged.workspace_bytes
+        plan = self.fitted(problem, device, config).plan(workspace, problem.outputs[0])
+        return with_copies(staged, plan)
+
+    def _staged(self, problem: ConvProblem, device: Device) -> Staged:
+        if isinstance(staged := self._stage(problem, device), str):
+            raise NotApplicableError(f"{self.id} does not apply to '{problem}': {staged}")
+        return staged
+
+    def _try_fit(self, problem: ConvProblem, device: Device, instance: Instance) -> Fit | str:
+        return instance.fit(self._staged(problem, device), device)
+
+    def fitted(self, problem: ConvProblem, device: Device, instance: Instance) -> Fit:
+        if isinstance(fit := self._fit(problem, device, instance), str):
+            raise NotApplicableError(f"{self.id} cannot run {instance} on '{problem}': {fit}")
+        return fit
+
+    def _defaults(self, problem: ConvProblem, device: Device) -> list[Instance]:
+        staged = self._staged(problem, device)
+        return [instance for _, instance in _ranked(self._usual(Sizes.of(staged.problem)), staged, device)]
+
+    def _list(self, problem: ConvProblem, device: Device) -> list[tuple[float, Instance]]:
+        """The apt instances, or failing those all."""
+        staged = self._staged(problem, device)
+        apt = _ranked(self._apt(Sizes.of(staged.problem)), staged, device)
+        return apt or _ranked(self.instances.values(), staged, device)
+
+    def _promising(self, problem: ConvProblem, device: Device) -> list[Instance]:
+        best = self._listed(problem, device)[:_TUNED]
+        return [instance for seconds, instance in best if seconds <= best[0][0] * _MARGIN]
+
+
+SOLVERS = tuple(
+    HopperSolver(f"conv.hopper.{prefix}{direction}", direction, family.INSTANCES, staging)
+    for prefix, staging in (("", stage), ("planar_", stage_planar), ("thin_", stage_thin))
+    for direction, family in ((FORWARD, fprop_dgrad), (BACKWARD_DATA, fprop_dgrad), (BACKWARD_WEIGHTS, wgrad))
+)

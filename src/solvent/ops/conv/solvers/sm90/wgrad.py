@@ -1,0 +1,264 @@
+"""The instances for backward weights, and their launches."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.tensor_spec import TensorSpec
+from solvent.core.workspace import Workspace
+from solvent.kernels import sm90
+from solvent.kernels.pdl import can_overlap
+from solvent.ops.conv.solvers.common.non_finite import operands_of
+from solvent.ops.conv.solvers.common.split_k import fewest_splits, sum_launch, weight_dims
+from solvent.ops.conv.solvers.sm90 import costs, pipeline
+from solvent.ops.conv.solvers.sm90.config import (
+    IM2COL,
+    PATCH,
+    ROW,
+    Fit,
+    Instance,
+    Sizes,
+    compiled_in,
+    kernel_type,
+    scratch_bytes,
+)
+from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
+from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, as_one_row
+from solvent.ops.conv.solvers.sm90.wgrad_kernel import Axis, Shape, Work, hopper_weights
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div, divisor
+from solvent.runtime.launch import Fixed, Launch, Multiple, Pointer
+from solvent.runtime.tensor_map import TensorMap
+
+_MOST_LOADS = 8
+"""In one step of im2col. The loader keeps each one's place in registers."""
+
+
+@dataclass(frozen=True)
+class WeightsInstance(Instance):
+    """A tile is m of the gradient's channels by `lines` of at most n columns, and a step sums k pixels."""
+
+    lines: int
+    k: int
+    waves: int
+    """The sum is split until there are this many items for each processor."""
+
+    @property
+    def warpgroups(self) -> int:
+        return self.lines if self.lines > 1 else {64: 1, 192: 3}.get(self.m, 2)
+
+    def is_usual(self, sizes: Sizes) -> bool:
+        return super().is_usual(sizes) and (self.lines, self.k, self.waves) == (1, 64, 1)
+
+    def is_apt(self, sizes: Sizes) -> bool:
+        """Narrow blocks put more taps into a line. More waves are of use only where one leaves processors idle."""
+        is_narrow_of_use = self.patch_axes and (self.lines == 3 or sizes.widest_filter * self.bytes > 256)
+        if not (
+            self.fits_rows(sizes) and (self.fits_depth(sizes) or (is_narrow_of_use and self.bytes < sizes.depth_bytes))
+        ):
+            return False
+        tiles = ceil_div(sizes.rows, self.m) * ceil_div(sizes.depth_bytes * sizes.taps, 2 * self.n * self.lines)
+        return self.waves == 1 or 16 < tiles * sizes.groups < 256
+
+    def fit(self, staged: Staged, device: Device) -> Fit | str:
+        problem, (x, reads) = staged.problem, _reads(staged)
+        if problem.dtype.itemsize != 2:
+            return "32-bit products cannot sum across pixels in channels last"
+        blocks, block_axis, line_axis = self.n * 2 // self.bytes, 0, 0
+        taps = [1] * len(reads)
+        if self.patch_axes:
+            wide = [a for a, axis in enumerate(reads[: self.patch_axes]) if axis.taps > 1] or [0]
+            block_axis, line_axis = wide[0], wide[-1]
+            along = self.lines if block_axis == line_axis else 1
+            count = reads[block_axis].taps
+            blocks = ceil_div(count, along * ceil_div(count, along * blocks))
+            taps[block_axis] = blocks
+            taps[line_axis] *= self.lines
+            if self.lines > math.prod(axis.taps for axis in reads[: self.patch_axes]):
+                return "has more lines than taps"
+        loads = self.cut(staged, self.k, reads, x.shape[0], taps)
+        if isinstance(loads, str):
+            return loads
+        fit = WeightsFit(self, staged, device, loads, taps, blocks, block_axis, line_axis)
+        if self.waves > 1 and fit.splits == 1:
+            return "has nothing to split"
+        if not pipeline.fits(device, 2 * self.m * self.k, 3, fit.x_bytes, 3, fit.scratch_bytes):
+            return "its loads do not fit in shared memory"
+        return fit
+
+
+# With three warpgroups a kernel starts on 128 registers, and the assembler refuses products that need more.
+_BY_IM2COL = [(m, n, 1) for m in (64, 128, 192, 256) for n in (64, 128, 192, 256) if m < 192 or n < 256]
+_BY_IM2COL += [(64, 128, 2), (64, 192, 2), (64, 256, 2), (128, 192, 2)]
+_BY_PATCH = [(64, 256, 1), (64, 256, 2), (64, 192, 3), (128, 256, 1), (192, 192, 1), (256, 192, 1)]
+
+INSTANCES = (
+    *(
+        WeightsInstance(IM2COL, m, n, size, lines, 64, waves)
+        for m, n, lines in _BY_IM2COL
+        for size in (128, 64, 32)
+        for waves in (1, 2)
+        if n * lines * 2 // size <= _MOST_LOADS
+    ),
+    *(
+        WeightsInstance(load, m, n, size, lines, k, waves)
+        for load, steps in ((PATCH, (64, 112, 128)), (ROW, (64, 128)))
+        for m, n, lines in _BY_PATCH
+        for k in steps
+        for size in (128, 64, 32)
+        for waves in (1, 2)
+    ),
+)
+
+
+@functools.lru_cache(64)
+def _reads(staged: Staged) -> tuple[TensorSpec, list[Reads]]:
+    """x as it is read, and how along each axis from the innermost."""
+    problem = staged.problem
+    if matrix := as_matrix(staged):
+        return matrix, [Reads.in_order(matrix.shape[2])]
+    axes = zip(problem.x.shape[2:], problem.y.shape[2:], problem.axes, strict=True)
+    return problem.x, [Reads.forward(size, positions, *axis) for size, positions, axis in axes][::-1]
+
+
+@dataclass
+class WeightsFit(Fit):
+    instance: WeightsInstance
+    staged: Staged
+    device: Device
+    loads: Loads
+    taps: list[int]
+    """Of each axis in one tile."""
+    blocks: int
+    block_axis: int
+    line_axis: int
+
+    def __post_init__(self) -> None:
+        instance, problem = self.instance, self.staged.problem
+        (self.x, self.reads), self.channels = _reads(self.staged), instance.bytes // 2
+        self.piece = math.gcd(32, self.channels)
+        self.rows, self.chunks = problem.w.shape[0] // problem.groups, ceil_div(problem.w.shape[1], self.channels)
+        self.tap_tiles = [ceil_div(axis.taps, count) for axis, count in zip(self.reads, self.taps, strict=True)]
+        loads_a_step = 1 if instance.patch_axes else instance.lines * self.blocks
+        self.x_bytes = loads_a_step * self.loads.pixels * instance.bytes
+        self.column_tiles = ceil_div(self.chunks * math.prod(self.tap_tiles), loads_a_step)
+        self.row_tiles = ceil_div(self.rows, instance.m)
+        self.tiles = self.column_tiles * self.row_tiles * problem.groups
+        processors, fewest = self.device.processors, fewest_splits(problem)
+        splits = self.usual_splits = max(1, instance.waves * processors // self.tiles)
+        if splits < fewest:  # as many more as fill the last wave
+            splits = ceil_div(self.tiles * fewest, processors) * processors // self.tiles
+        self.steps_per_split = ceil_div(self.loads.total, splits)
+        self.splits = ceil_div(self.loads.total, self.steps_per_split)
+        self.scratch_bytes = scratch_bytes(instance.warpgroups, self.piece, 4)
+
+    @property
+    def seconds(self) -> float:
+        return costs.weights_seconds(self)
+
+    def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
+        w = self.staged.problem.w
+        channels = self.staged.weight_channels or w.shape[1]
+        destination, total = out.pointer, None
+        is_split = max(self.splits, self.usual_splits) > 1  # so that a tiny image needs no other kernel
+        is_ragged = any(axis.positions % extent for axis, extent in zip(self.reads, self.loads.extents, strict=True))
+        if is_split or is_ragged or channels != out.shape[1] or not out.is_channels_last:
+            parts = workspace.reserve(torch.float32 if is_split else out.dtype, self.splits * w.numel)
+            destination, dims, again = parts.pointer, weight_dims(out, channels), None
+            if self.instance.patch_axes:  # a patch at the edge takes pixels that have no gradient
+                again = operands_of(self.staged.problem, [each.offset for each in self.staged.operands])
+            total = sum_launch(self.device, parts, self.splits, self.usual_splits, out, dims, again)
+        product = self._launch(destination)
+
+        def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
+            product(inputs[0], inputs[1], scratch if total else outputs[0])
+            if total:
+                total(scratch, outputs[0], inputs[0], inputs[1])
+
+        return Plan(run, workspace.size, [product, total] if total else [product])
+
+    def _gradient_map(self) -> TensorMap:
+        y, offset = self.staged.problem.y, self.staged.operands[1].offset
+        if self.instance.patch_axes:
+            return replace(self.loads, box=(*self.loads.extents, 1)).tensor_map(y, sm90.ROWS, offset)
+        row = as_one_row(y)
+        assert row
+        return TensorMap(y.dtype, row.shape[1:], row.strides[1:], (sm90.ROWS, self.instance.k), offset)
+
+    def _launch(self, destination: Pointer) -> Launch:
+        instance, problem, loads, reads = self.instance, self.staged.problem, self.loads, self.reads
+        line_taps = self.blocks if self.block_axis == self.line_axis else 1
+        axes = tuple(
+            Axis(
+                divisor(loads.counts[a]),
+                loads.extents[a],
+                axis.first,
+                axis.step * loads.extents[a],
+                axis.dilation,
+                axis.taps,
+                divisor(self.tap_tiles[a]),
+                self.taps[a],
+                line_taps * (a == self.line_axis),
+                int(a == self.block_axis),
+            )
+            for a, axis in enumerate(reads)
+        )
+        block_rows, line_rows = instance.k, instance.k * self.blocks
+        if instance.patch_axes:
+            block_rows = reads[self.block_axis].dilation * math.prod(loads.box[: self.block_axis])
+            line_rows = line_taps * reads[self.line_axis].dilation * math.prod(loads.box[: self.line_axis])
+        channels = problem.w.shape[1]
+        vector = math.gcd(channels, 16 // destination.dtype.itemsize)
+        work = Work(
+            self.tiles * self.splits,
+            divisor(self.column_tiles),
+            divisor(self.row_tiles),
+            divisor(problem.groups),
+            divisor(self.chunks),
+            self.chunks * math.prod(self.tap_tiles),
+            loads.total,
+            self.steps_per_split,
+            self.rows,
+            Multiple(channels, vector),
+            Multiple(channels * problem.taps, vector),
+            Multiple(problem.w.numel, vector),
+            line_rows * instance.bytes,
+        )
+        memory = pipeline.memory(self.device, 2 * instance.m * instance.k, self.x_bytes, 1, self.scratch_bytes)
+        x_strides = loads.group_rows * instance.bytes, block_rows * instance.bytes
+        matrices = (
+            sm90.Matrix(*map(Fixed, (128, not loads.squares, 1024, 0))),
+            sm90.Matrix(Fixed(instance.bytes), Fixed(True), *x_strides),
+        )
+        overlaps = can_overlap(self.device)
+        shape = compiled_in(
+            dtype=kernel_type(problem.dtype),
+            rows=instance.m,
+            lines=instance.lines,
+            blocks=self.blocks,
+            channels=self.channels,
+            pixels=instance.k,
+            piece=self.piece,
+            warpgroups=instance.warpgroups,
+            is_patch=bool(instance.patch_axes),
+            walks=bool(loads.walks),
+            squares=loads.squares,
+            vector=vector,
+            overlaps=overlaps,
+        )
+        x_map = loads.tensor_map(self.x, self.channels, self.staged.operands[0].offset)
+        return Launch(
+            hopper_weights,
+            self.device,
+            min(work.items, self.device.processors),
+            (x_map, self._gradient_map(), destination),
+            {"work": work, "axes": axes, "memory": memory, "matrices": matrices, "shape": Shape(**shape)},
+            overlaps=overlaps,
+            reserved_bytes=pipeline.reserved_bytes(memory),
+        )

@@ -1,0 +1,297 @@
+"""The Hopper kernel for backward weights.
+
+Rows are the gradient's channels, and the sum runs over pixels. Columns come in blocks, each one tap of some of x's
+channels, and a product takes a line of blocks. Warpgroups share a tile by its rows, or take a line each.
+
+With im2col, each block is a load. With a patch, the blocks are neighbouring taps, which all read the one patch.
+Planar operands are channels first. The product takes the gradient as it is, and two more warps transpose x.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from solvent.kernels import sm90
+from solvent.kernels.pdl import admit_next, wait_for_earlier
+from solvent.ops.conv.solvers.sm90 import pipeline
+from solvent.runtime.indexing import Divisor, divide
+from solvent.runtime.language import gluon_jit, jit, tl
+from solvent.runtime.launch import Integer
+
+
+class Axis(NamedTuple):
+    length: Divisor  # in steps, or for im2col in pixels
+    extent: int  # of each of them in the gradient
+    first: int  # where the first of them starts in x
+    step: int  # from one to the next there
+    dilation: int
+    taps: int
+    tap_tiles: Divisor
+    tile_taps: int  # from one tile to the next
+    line_taps: int  # from one line to the next
+    block_taps: int  # from one block to the next
+
+
+class Work(NamedTuple):
+    """Programs take items in turn. An item is a tile and a split of its sum."""
+
+    items: int
+    column_tiles: Divisor
+    row_tiles: Divisor
+    groups: Divisor
+    chunks: Divisor  # blocks that one tap's channels take
+    blocks: int
+    steps: int
+    steps_per_split: int
+    rows: int  # of a group
+    channels: Integer  # of a group
+    row_stride: Integer  # of the output
+    split_stride: Integer
+    line_bytes: int
+
+
+class Shape(NamedTuple):
+    """All compiled in."""
+
+    dtype: Integer
+    rows: Integer
+    lines: Integer
+    blocks: Integer  # in a line
+    channels: Integer  # in a block
+    pixels: Integer  # in a step
+    piece: Integer
+    warpgroups: Integer
+    is_patch: Integer
+    walks: Integer  # whether x's map does
+    squares: Integer  # in a load of channels first, and otherwise 0
+    vector: Integer
+    overlaps: Integer
+
+
+class Item(NamedTuple):
+    column_tile: tl.tensor
+    row: tl.tensor
+    group: tl.tensor
+    split: tl.tensor
+    first_step: tl.tensor
+    last_step: tl.tensor
+
+
+@jit
+def _item(number: tl.tensor, work: Work, shape: Shape) -> Item:
+    number, column_tile = divide(number, work.column_tiles, False)
+    number, row_tile = divide(number, work.row_tiles, False)
+    split, group = divide(number, work.groups, False)
+    first = split * work.steps_per_split
+    last = tl.minimum(first + work.steps_per_split, work.steps)
+    return Item(column_tile, row_tile * shape.rows, group, split, first, last)
+
+
+@jit
+def _block(item: Item, line: tl.tensor, block: tl.tensor, work: Work, axes: tl.tuple, shape: Shape) -> tl.tuple:
+    """A block's first channel, its tap along each axis, and whether it exists."""
+    index = item.column_tile
+    if not shape.is_patch:
+        index = (index * shape.lines + line) * shape.blocks + block
+    exists = index < work.blocks
+    index, chunk = divide(tl.minimum(index, work.blocks - 1), work.chunks, False)
+    taps: tl.tuple = ()
+    for a in tl.static_range(len(axes)):
+        index, tap = divide(index, axes[a].tap_tiles, False)
+        if shape.is_patch:
+            tap = tap * axes[a].tile_taps + line * axes[a].line_taps + block * axes[a].block_taps
+            exists &= tap < axes[a].taps
+        taps += (tap,)
+    return chunk * shape.channels, taps, exists
+
+
+@jit
+def _load_gradient(
+    maps: tl.tuple,
+    out: tl.tensor,
+    work: Work,
+    axes: tl.tuple,
+    memory: pipeline.Memory,
+    matrices: tl.tuple,
+    shape: Shape,
+) -> None:
+    base, cursor = sm90.shared_memory(memory.size), pipeline.first_slot()
+    sm90.prefetch(maps[1])
+    wait_for_earlier(shape.overlaps)
+    for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
+        item = _item(number, work, shape)
+        for step in range(item.first_step, item.last_step):
+            place: tl.tuple = ()
+            if shape.is_patch:
+                image = step
+                for a in tl.static_range(len(axes)):
+                    image, position = divide(image, axes[a].length, False)
+                    place += (position * axes[a].extent,)
+                place += (image,)
+            else:
+                place += (step * shape.pixels,)
+            slot, loaded = pipeline.wait_until_free(base, memory.a, cursor, memory.a.load_bytes)
+            for block in tl.static_range(shape.rows // 64):
+                channel, target = item.group * work.rows + item.row + 64 * block, slot + block * 128 * shape.pixels
+                if shape.squares > 0:
+                    for pixel in tl.static_range(0, shape.pixels, 64):
+                        square: tl.tuple = (place[0] + pixel, channel)
+                        sm90.copy(maps[1], square + place[1:], (), target + 128 * pixel, loaded)
+                else:
+                    corner: tl.tuple = (channel,)
+                    sm90.copy(maps[1], corner + place, (), target, loaded)
+            cursor = pipeline.next_slot(memory.a, cursor)
+
+
+@jit
+def _load_x(
+    maps: tl.tuple,
+    out: tl.tensor,
+    work: Work,
+    axes: tl.tuple,
+    memory: pipeline.Memory,
+    matrices: tl.tuple,
+    shape: Shape,
+) -> None:
+    LOADS: tl.constexpr = 1 if shape.is_patch else shape.lines * shape.blocks
+    base, cursor = sm90.shared_memory(memory.size), pipeline.first_slot()
+    sm90.prefetch(maps[0])
+    wait_for_earlier(shape.overlaps)
+    for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
+        item = _item(number, work, shape)
+        channels: tl.tuple = ()
+        shifts: tl.tuple = ()
+        for load in tl.static_range(LOADS):
+            channel, taps, _ = _block(item, 0, tl.cast(load, tl.int32), work, axes, shape)
+            shift: tl.tuple = ()
+            for a in tl.static_range(len(axes)):
+                shift += (taps[a] * axes[a].dilation,)
+            channels += (item.group * work.channels + channel,)
+            shifts += (shift,)
+        for step in range(item.first_step, item.last_step):
+            image = step * (1 if shape.is_patch else shape.pixels)
+            place: tl.tuple = ()
+            for a in tl.static_range(len(axes)):
+                image, position = divide(image, axes[a].length, False)
+                place += (axes[a].first + position * axes[a].step + (shifts[0][a] if shape.is_patch else 0),)
+            place += (image,)
+            slot, loaded = pipeline.wait_until_free(base, memory.b, cursor, memory.b.load_bytes)
+            for load in tl.static_range(LOADS):
+                corner: tl.tuple = (channels[load],)
+                target = slot + load * shape.pixels * matrices[1].row_bytes
+                if shape.squares > 0:
+                    pipeline.load_planes(
+                        maps[0], place[0], corner + place[1:], slot, loaded, shape.squares, shape.channels
+                    )
+                else:
+                    sm90.copy(maps[0], corner + place, shifts[load] if shape.walks else (), target, loaded)
+            cursor = pipeline.next_slot(memory.b, cursor)
+
+
+@jit
+def _transpose_x(
+    maps: tl.tuple,
+    out: tl.tensor,
+    work: Work,
+    axes: tl.tuple,
+    memory: pipeline.Memory,
+    matrices: tl.tuple,
+    shape: Shape,
+) -> None:
+    base, cursor = sm90.shared_memory(memory.size), pipeline.first_slot()
+    for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
+        item = _item(number, work, shape)
+        cursor = pipeline.transpose(base, memory.b, cursor, item.last_step - item.first_step, shape.channels)
+
+
+@jit
+def _store(
+    piece: tl.tensor,
+    row: tl.tensor,
+    line: tl.tensor,
+    column: tl.tensor,
+    item: Item,
+    out: tl.tensor,
+    work: Work,
+    axes: tl.tuple,
+    shape: Shape,
+) -> None:
+    channel, taps, exists = _block(item, line, column // shape.channels, work, axes, shape)
+    tap = 0
+    for a in tl.static_range(len(axes) - 1, -1, -1):
+        tap = tap * axes[a].taps + taps[a]
+    result = sm90.for_memory(piece.to(out.dtype.element_ty), False, shape.vector)
+    rows, channels = sm90.indices(result)
+    rows += item.row + row
+    channels += tl.multiple_of(channel + column % shape.channels, shape.piece)
+    out += item.split * work.split_stride + tap * work.channels
+    offsets = ((item.group * work.rows + rows) * work.row_stride)[:, None] + channels[None, :]
+    tl.store(out + offsets, result, ((rows < work.rows) & exists)[:, None] & (channels < work.channels)[None, :])
+
+
+@jit
+def _multiply(
+    ME: tl.constexpr,
+    maps: tl.tuple,
+    out: tl.tensor,
+    work: Work,
+    axes: tl.tuple,
+    memory: pipeline.Memory,
+    matrices: tl.tuple,
+    shape: Shape,
+) -> None:
+    BLOCKS: tl.constexpr = shape.rows // 64 * shape.lines // shape.warpgroups
+    PIECES: tl.constexpr = shape.blocks * shape.channels // shape.piece
+    FIRST_ROW: tl.constexpr = ME * BLOCKS * 64 if shape.lines == 1 else 0
+    LINE: tl.constexpr = ME % shape.lines
+    base, gradient_cursor, x_cursor = sm90.shared_memory(memory.size), pipeline.first_slot(), pipeline.first_slot()
+    wait_for_earlier(shape.overlaps)
+    for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
+        item = _item(number, work, shape)
+        sums, used_gradient, used_x = sm90.zeros(BLOCKS * PIECES, shape.piece), 0, 0
+        start = LINE * work.line_bytes
+        if shape.squares > 0:
+            tap = _block(item, 0, 0, work, axes, shape)[1][0]
+            start += ((axes[0].first + tap * axes[0].dilation) & 7) * matrices[1].row_bytes
+        for _step in range(item.first_step, item.last_step):
+            gradient, gradient_free = pipeline.wait_until_full(base, memory.a, gradient_cursor, 0)
+            x, x_free = pipeline.wait_until_full(base, memory.b, x_cursor, shape.squares)
+            gradient += FIRST_ROW * 2 * shape.pixels
+            x += start
+            sums = sm90.multiply(sums, gradient, matrices[0], x, matrices[1], BLOCKS, shape.pixels, shape.dtype)
+            sm90.arrive(used_gradient)
+            sm90.arrive(used_x)
+            used_gradient, used_x = gradient_free, x_free
+            gradient_cursor, x_cursor = (
+                pipeline.next_slot(memory.a, gradient_cursor),
+                pipeline.next_slot(memory.b, x_cursor),
+            )
+        sums = sm90.finish(sums)
+        sm90.arrive(used_gradient)
+        sm90.arrive(used_x)
+        for piece in tl.static_range(PIECES):
+            for block in tl.static_range(BLOCKS):
+                row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
+                _store(sums[block * PIECES + piece], row, tl.cast(LINE, tl.int32), column, item, out, work, axes, shape)
+
+
+@gluon_jit
+def hopper_weights(
+    x: tl.tensor,
+    gradient: tl.tensor,
+    out: tl.tensor,
+    work: Work,
+    axes: tl.tuple,
+    memory: pipeline.Memory,
+    matrices: tl.tuple,
+    shape: Shape,
+) -> None:
+    admit_next(shape.overlaps)
+    pipeline.make_barriers(memory, shape.warpgroups, shape.squares)
+    sm90.specialize(
+        _multiply,
+        shape.warpgroups,
+        (_load_x, _load_gradient, _transpose_x),
+        (1, 1, 2) if shape.squares > 0 else (1, 1),
+        ((x, gradient), out, work, axes, memory, matrices, shape),
+    )

@@ -1,0 +1,1 @@
+"""Winograd and FFT convolution."""

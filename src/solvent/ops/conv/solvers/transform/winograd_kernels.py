@@ -1,0 +1,204 @@
+"""Winograd's transforms as kernels: each tile t becomes matrix t matrix^T, on its way to or from a spectrum.
+
+A lane takes one tile of VECTOR channels, and keeps it in registers as a tuple of rows. The spectrum has a
+plane for each point, column by column, and the lanes in order within a plane, so its accesses are consecutive.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from solvent.ops.conv.solvers.common.epilogue import finished, load_norm
+from solvent.runtime.indexing import Divisor, divide, program_index, within
+from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Integer
+
+
+class Strides(NamedTuple):
+    group: Integer
+    image: Integer
+    channel: Integer
+    row: Integer
+    column: Integer
+
+
+class Lanes(NamedTuple):
+    """Which tile and channels each lane of a launch takes."""
+
+    total: int
+    first_tile: int
+    tiles: Divisor
+    vectors: Divisor  # of a group's channels
+    down: Divisor  # an image's tiles
+    across: Divisor
+    height: int
+    width: int
+    top: int  # the padding before the first tile
+    left: int
+    hop: Integer
+    tiles_inner: Integer  # whether neighbouring lanes differ in their tile, rather than their channels
+
+
+@jit
+def _place(lane: tl.tensor, lanes: Lanes, VECTOR: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+    """Group, image, first channel, and the tile's corner."""
+    if lanes.tiles_inner:
+        rest, tile = divide(lane, lanes.tiles, WIDE)
+        group, vector = divide(rest, lanes.vectors, WIDE)
+    else:
+        rest, vector = divide(lane, lanes.vectors, WIDE)
+        group, tile = divide(rest, lanes.tiles, WIDE)
+    rest, column = divide(tile + lanes.first_tile, lanes.across, WIDE)
+    image, row = divide(rest, lanes.down, WIDE)
+    return group, image, vector * VECTOR, row * lanes.hop - lanes.top, column * lanes.hop - lanes.left
+
+
+@jit
+def _offset(place: tl.tuple, strides: Strides) -> tl.tensor:
+    group, image, channel, row, column = place
+    plane = group * strides.group + image * strides.image + channel * strides.channel
+    return plane + row * strides.row + column * strides.column
+
+
+@jit
+def _times(matrix: tl.tuple, values: tl.tuple) -> tl.tuple:
+    """The matrix is compiled in, so its zeros and ones cost no multiplication."""
+    sums: tl.tuple = ()
+    for i in tl.static_range(len(matrix)):
+        total = None
+        for k in tl.static_range(len(values)):
+            if matrix[i][k] != 0:
+                if total is None:
+                    total = values[k] if matrix[i][k] == 1 else values[k] * matrix[i][k]
+                elif matrix[i][k] == -1:
+                    total -= values[k]
+                else:
+                    total += values[k] if matrix[i][k] == 1 else values[k] * matrix[i][k]
+        sums += (total,)
+    return sums
+
+
+@jit
+def _on_both_axes(matrix: tl.tuple, tile: tl.tuple) -> tl.tuple:
+    """The transpose of matrix tile matrix^T: rows give columns, and columns give rows."""
+    halves: tl.tuple = ()
+    for i in tl.static_range(len(tile)):
+        halves += (_times(matrix, tile[i]),)
+    lines: tl.tuple = ()
+    for j in tl.static_range(len(matrix)):
+        line: tl.tuple = ()
+        for i in tl.static_range(len(tile)):
+            line += (halves[i][j],)
+        lines += (_times(matrix, line),)
+    return lines
+
+
+@jit
+def _load_row(tensor: tl.tensor, start: tl.tensor, stride: tl.tensor, inside: tl.tensor, columns: tl.tuple) -> tl.tuple:
+    row: tl.tuple = ()
+    for j in tl.static_range(len(columns)):
+        row += (tl.load(tensor + (start + j * stride), inside & columns[j], 0.0).to(tl.float32),)
+    return row
+
+
+@jit
+def _side_by_side(row: tl.tuple) -> tl.tensor:
+    """Two to four columns as one tensor. The last of three is repeated."""
+    if len(row) == 2:
+        joined = tl.join(row[0], row[1])
+    else:
+        joined = tl.join(tl.join(row[0], row[2]), tl.join(row[1], row[len(row) - 1]))
+    return tl.reshape(joined, (row[0].shape[0], (len(row) + 1) // 2 * 2))
+
+
+@jit
+def spread_tiles(
+    tensor: tl.tensor,
+    spectrum: tl.tensor,
+    strides: Strides,
+    lanes: Lanes,
+    matrix: tl.tuple,
+    VECTOR: tl.constexpr,
+    WIDE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    lane = program_index(WIDE) * LANES + tl.arange(0, LANES)[:, None]
+    live, channel = lane < lanes.total, tl.arange(0, VECTOR)[None, :]
+    place = _place(lane, lanes, VECTOR, WIDE)
+    corner = _offset(place, strides) + channel
+    columns: tl.tuple = ()
+    for j in tl.static_range(len(matrix[0])):
+        columns += (live & within(place[4] + j, lanes.width, WIDE),)
+    tile: tl.tuple = ()
+    for i in tl.static_range(len(matrix[0])):
+        inside = within(place[3] + i, lanes.height, WIDE)
+        tile += (_load_row(tensor, corner + i * strides.row, strides.column, inside, columns),)
+    points = _on_both_axes(matrix, tile)
+    target, plane = spectrum + (lane * VECTOR + channel), lanes.total * VECTOR
+    for i in tl.static_range(len(matrix)):
+        for j in tl.static_range(len(matrix)):
+            tl.store(target, points[i][j], live)
+            target += plane
+
+
+@jit
+def collect_tiles(
+    tensor: tl.tensor,
+    spectrum: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    mean: tl.tensor,
+    var: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    eps: tl.tensor,
+    strides: Strides,
+    lanes: Lanes,
+    matrix: tl.tuple,
+    bias_stride: tl.tensor,
+    residual_strides: Strides,
+    activation: tl.tuple,
+    SCALED: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    WIDE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """WHOLE_ROWS is for neighbouring columns, which one store must take together to fill its sectors."""
+    lane = program_index(WIDE) * LANES + tl.arange(0, LANES)[:, None]
+    live, channel = lane < lanes.total, tl.arange(0, VECTOR)[None, :]
+    source, plane = spectrum + (lane * VECTOR + channel), lanes.total * VECTOR
+    points: tl.tuple = ()
+    for _i in tl.static_range(len(matrix[0])):
+        line: tl.tuple = ()
+        for _j in tl.static_range(len(matrix[0])):
+            line += (tl.load(source, live),)
+            source += plane
+        points += (line,)
+    tile = _on_both_axes(matrix, points)
+
+    place = _place(lane, lanes, VECTOR, WIDE)
+    gain, added, out_channel = None, None, place[0] * lanes.vectors.value * VECTOR + place[2] + channel
+    if bias is not None:
+        bias = tl.load(bias + out_channel * bias_stride, live)
+    if var is not None:
+        gain, bias = load_norm(bias, scale, shift, mean, var, eps, out_channel, live)
+    corner = _offset(place, strides) + channel
+    if residual is not None:
+        residual_corner = _offset(place, residual_strides) + channel
+    for j in tl.static_range(1 if WHOLE_ROWS else len(matrix)):
+        if WHOLE_ROWS:
+            column = tl.arange(0, (len(matrix) + 1) // 2 * 2)[None, :]
+        else:
+            column = j
+        inside = live & (place[4] + column < lanes.width) & (column < len(matrix))
+        for i in tl.static_range(len(matrix)):
+            mask = inside & (place[3] + i < lanes.height)
+            sums = _side_by_side(tile[i]) if WHOLE_ROWS else tile[i][j]
+            if residual is not None:
+                within_tile = i * residual_strides.row + column * residual_strides.column
+                added = tl.load(residual + (residual_corner + within_tile), mask)
+            result = finished(sums, gain, bias, added, alpha, beta, SCALED, activation).to(tensor.dtype.element_ty)
+            tl.store(tensor + (corner + i * strides.row + column * strides.column), result, mask)

@@ -1,0 +1,1 @@
+"""Captures a model's graphs with Dynamo, and runs them."""

@@ -1,0 +1,251 @@
+"""Captures a module's `forward` with Dynamo, without touching what the user's own `torch.compile` depends on.
+
+The frame callback here stands where `torch.compile` puts its own. It applies our settings only while it compiles, keeps
+its own counts and size history, and compiles a private copy of `forward`. A frame that fails runs as written, and the
+modules that it calls are then captured on their own.
+"""
+
+from __future__ import annotations
+
+import collections
+import logging
+import os
+import re
+import sys
+import weakref
+from collections.abc import Callable
+from traceback import FrameSummary
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C._dynamo import eval_frame
+from torch._dynamo import convert_frame, pgo, trace_rules
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.types import ConvertFrameReturn
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+from torch.nn.modules.module import _has_any_global_hook
+
+from solvent.core.calls import saved_tensor_hooks
+from solvent.core.options import CURRENT
+from solvent.errors import NotApplicableError
+from solvent.pytorch import batch_norms
+from solvent.pytorch.accelerate import HOOKS, Forward, forward_of, hooks_of, prepare_capture
+from solvent.pytorch.capture.captured import RUNNING, CapturedGraph, Replays
+from solvent.pytorch.capture.dynamo_state import is_our_capture, own_state
+from solvent.pytorch.dry_run import GraphBreak
+from solvent.pytorch.passes.effects import example, is_call
+from solvent.pytorch.progress import waiting
+from solvent.runtime.precision import convolution_modes
+
+log = logging.getLogger("solvent")
+
+MAX_COMPILES = 8
+"""Of one function, in one mode. Calls that match none of those run as written."""
+_MAX_VARIANTS = 16
+_OUR_BREAK = "Solvent ends the graph: "
+_LEAVE = ConvertFrameReturn(apply_to_code=False)
+"""Runs a frame as written, without marking its code for the user's own compiling."""
+torch.compiler.allow_in_graph([batch_norms.synchronized_batch_norm, batch_norms.cumulative_batch_norm])
+
+
+def inlined_call(module: Any, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What Dynamo traces for a marked module, or one with hooks. Hooks are never traced, and so run as written."""
+    if is_our_capture():
+        if forward.break_reason:
+            torch._dynamo.graph_break(msg=f"{_OUR_BREAK}{forward.break_reason};")
+        if batch_norms.needs_our_forward(module) and not any(hooks_of(module)):
+            return batch_norms.forward(module, *args, **kwargs)
+    return module._call_impl(*args, **kwargs)
+
+
+class Captures:
+    """All that has been captured of one module."""
+
+    def __init__(self) -> None:
+        self._variants: dict[Any, _Variant] = {}
+        self._replays = Replays()
+        self._hooks: dict[int, tuple[Any, ...]] = {}
+        """The hook tables of each module at which a graph has been broken."""
+        self._methods: dict[tuple[type, str], Any] = {}
+        """Those that have been traced. Dynamo does not notice that a class gets another."""
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        own = module.forward
+        function = own.__func__ if type(own) is MethodType and own.__self__ is module else None
+        is_checkpointed = saved_tensor_hooks() is not None
+        key = (
+            function,
+            function is nn.Sequential.forward and len(module._modules),
+            module.training,
+            torch.is_grad_enabled(),
+            is_checkpointed,
+            convolution_modes()[0],
+            *[name for name, tables in self._hooks.items() if not any(tables)],
+            *[now for (kind, name), known in self._methods.items() if (now := getattr(kind, name, None)) is not known],
+        )
+        variant = self._variants.get(key)
+        if variant is None and len(self._variants) < _MAX_VARIANTS:
+            variant = self._variants[key] = _Variant(module, function, weakref.ref(self), is_checkpointed)
+        if variant is None or (module._modules and _has_any_global_hook()):
+            return own(*args, **kwargs)
+        token = RUNNING.set((*RUNNING.get(), (module, self._replays)))
+        eval_frame.set_eval_frame(variant)
+        try:
+            return variant.function(module, *args, **kwargs)
+        finally:
+            eval_frame.set_eval_frame(None)
+            RUNNING.reset(token)
+            if dry_run := CURRENT.get().dry_run:
+                dry_run.note_breaks(variant.breaks)
+
+    def watch_modules(self, model: nn.Module) -> None:
+        """Notes what the capture that is about to start depends on."""
+        for module in prepare_capture(model):
+            self._replays.is_sharded |= getattr(module, "_is_fsdp_managed_module", False)
+            if module is not model and (forward := forward_of(module)) and forward.break_reason == HOOKS:
+                self._hooks.setdefault(id(module._forward_hooks), hooks_of(module))
+
+    def watch_methods(self, model: nn.Module, traced: set[CodeType]) -> None:
+        for kind in {type(module) for module in model.modules()}:
+            for name, method in (item for base in kind.__mro__ for item in vars(base).items()):
+                if isinstance(method, FunctionType) and (name == "forward" or method.__code__ in traced):
+                    self._methods.setdefault((kind, name), getattr(kind, name))
+
+
+def _call_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module.forward(*args, **kwargs)
+
+
+def _private_function(module: nn.Module, function: Any) -> FunctionType:
+    """A copy of `forward`. Dynamo keeps what it compiles on the code object, so that is then ours and dies with us."""
+    if function is nn.Sequential.forward:  # Dynamo cannot resume inside a loop, so one hook would cost it all
+        steps = [f"    input = layers[{place}](input)" for place in range(len(list(module)))]  # type: ignore[call-overload]
+        lines = "def forward(self, input):", "    layers = tuple(self)", *steps, "    return input"
+        exec(compile("\n".join(lines), "<nn.Sequential>", "exec"), scope := {"__name__": __name__})
+        return scope["forward"]  # type: ignore[return-value]
+    if function is type(module).forward and batch_norms.needs_our_forward(module):
+        function = batch_norms.forward
+    if not isinstance(function, FunctionType) or trace_rules.check(function.__code__):
+        function = _call_forward
+    code = function.__code__.replace()
+    private = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    private.__kwdefaults__ = function.__kwdefaults__
+    return private
+
+
+class _Variant:
+    """Dynamo's frame callback for one module in one mode."""
+
+    is_solvents = True
+
+    def __init__(self, module: nn.Module, function: Any, owner: Callable[[], Any], is_checkpointed: bool) -> None:
+        self.function, self._owner = _private_function(module, function), owner
+        self._older: dict[CodeType, list[Any]] | None = collections.defaultdict(list) if is_checkpointed else None
+        """The guards of each function's earlier compilations."""
+        self.breaks: dict[GraphBreak, None] = {}
+        # Dynamo tells cached frames apart by their back end, so each variant has an object of its own.
+        self._torchdynamo_orig_backend = backend = _Backend()
+        weakref.finalize(self, _forget, backend, self.function.__code__).atexit = False
+        inner = convert_frame.convert_frame_assert(backend, one_graph=False)
+        self._convert = convert_frame.catch_errors_wrapper(inner, Hooks())
+        self._compiles: collections.Counter[CodeType] = collections.Counter()
+        self._sizes: Any = collections.defaultdict(pgo.CodeState)
+
+    def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
+        code = frame.f_code
+        if self._compiles[code] >= MAX_COMPILES:
+            return _LEAVE
+        if trace_rules.check(code):  # as Dynamo would find for anybody
+            return ConvertFrameReturn()
+        self._compiles[code] += 1
+        (module, _), failure = RUNNING.get()[-1], None
+        with (
+            convert_frame.compile_lock,
+            waiting(f"capturing {type(module).__name__}"),
+            own_state(self._sizes) as reasons,
+        ):
+            try:
+                self._owner().watch_modules(module)
+                result = self._convert(frame, cache_entry, frame_state)
+                self._owner().watch_methods(module, self._torchdynamo_orig_backend.traced)
+            except Exception as error:  # if the fault is the model's, its own code will raise it
+                failure = error
+                self._note(_reason(error), getattr(error, "real_stack", None) or [], code)
+                result = _LEAVE
+                if not isinstance(error, torch._dynamo.exc.TorchRuntimeError):  # which other arguments may not meet
+                    self._compiles[code] = MAX_COMPILES
+            for each in reasons():
+                self._note(each.reason, each.user_stack, code)
+        if failure:
+            is_ours = not isinstance(getattr(failure, "inner_exception", None), NotApplicableError | None)
+            log.log(logging.WARNING if is_ours else logging.INFO, "%s runs as written: %s", code.co_qualname, failure)
+            del failure  # its traceback holds this frame, and the model
+        if result.guarded_code is None:
+            if result is not _LEAVE:  # it has no tensors, or no operator
+                self._compiles[code] = MAX_COMPILES
+            return _LEAVE
+        if self._compiles[code] == MAX_COMPILES:
+            self._note("its attributes or arguments keep changing", [], code)
+        guards: Any = result.guarded_code.guard_manager
+        if self._older is not None:
+            # A checkpoint's second run must save what its first did, so a later graph must not take over a call.
+            older = tuple(self._older[code])
+            guards.root.add_lambda_guard(lambda frame: not any(each.check(frame) for each in older), ["older"], None)
+            self._older[code].append(guards)
+        # An entry that is tied to an object which no frame has does not count towards anybody's recompile limit.
+        guards.id_matched_objs["solvent"] = weakref.ref(_Variant)
+        return result
+
+    def _note(self, reason: str, stack: list[FrameSummary], code: CodeType) -> None:
+        """Names the innermost line that is neither PyTorch's nor ours."""
+        places = [(code.co_filename, code.co_firstlineno), *((each.filename, each.lineno or 0) for each in stack)]
+        own = [place for place in places if not place[0].startswith(_LIBRARIES)]
+        text = ours[1] if (ours := re.search(f"{_OUR_BREAK}(.*?);", reason)) else reason.strip().partition("\n")[0]
+        self.breaks[GraphBreak(*(own or places)[-1], text)] = None
+
+
+_LIBRARIES = (*(f"{package.__path__[0]}{os.sep}" for package in (torch, sys.modules["solvent"])), "<")
+
+
+def _reason(error: Exception) -> str:
+    inner = getattr(error, "inner_exception", error)
+    return str(inner) or type(inner).__name__
+
+
+def _forget(backend: _Backend, code: CodeType) -> None:
+    backend.graphs.clear()
+    eval_frame.reset_code(code)
+
+
+def _drop_idle_guards(graph: GraphModule) -> None:
+    """Checking a small model takes the host longer than running it, and a quarter of the checks cannot matter.
+
+    A hook with keyword arguments is also in the plain table, and backward hooks do nothing while gradients are off.
+    """
+    idle = ["._forward_hooks_with_kwargs", "._forward_pre_hooks_with_kwargs"]
+    results = (example(node) for node in graph.graph.nodes if is_call(node))
+    if not (torch.is_grad_enabled() or any(getattr(each, "requires_grad", False) for each in results)):
+        idle += "._backward_hooks", "._backward_pre_hooks"
+    guards = TracingContext.get().guards_context.dynamo_guards
+    for guard in [each for each in guards if each.name.endswith(tuple(idle))]:
+        guards.inner.discard(guard)
+
+
+class _Backend:
+    """Dynamo keeps what it is given for good, so it gets only weak references to the graphs."""
+
+    __name__ = "solvent.accelerate"
+
+    def __init__(self) -> None:
+        self.graphs: list[CapturedGraph] = []
+        self.traced: set[CodeType] = set()
+
+    def __call__(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        self.graphs.append(CapturedGraph(graph))
+        _drop_idle_guards(graph)
+        self.traced.update(TracingContext.get().traced_code)
+        latest: Any = weakref.ref(self.graphs[-1])
+        return lambda *given: latest().run(*given)

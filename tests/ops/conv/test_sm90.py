@@ -1,0 +1,219 @@
+"""The library of Hopper instances: its one path, its refusals, and its kernels."""
+
+import json
+import math
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from support.helpers import (
+    H100,
+    KERNEL_DEVICE,
+    ROOT,
+    THOROUGH,
+    assert_right,
+    listed_lines,
+    listed_solutions,
+    run_python,
+    solver,
+)
+
+from solvent.core import registry
+from solvent.core.db import database
+from solvent.core.db.records import Entry, Record
+from solvent.core.heuristics.candidates import candidates
+from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.measure.find import Outcome
+from solvent.core.measure.verification import random_inputs
+from solvent.core.options import Options
+from solvent.core.registry import parse_problem
+from solvent.core.solver import Solution
+from solvent.errors import NotApplicableError
+from solvent.kernels import sm90
+from solvent.runtime import device, language
+
+pytestmark = pytest.mark.skipif(bool(language.NO_GLUON), reason=str(language.NO_GLUON))
+runs = pytest.mark.skipif(bool(sm90.why_unavailable(KERNEL_DEVICE)), reason="needs Hopper, or the interpreter")
+
+LIST = ROOT / "tests" / "data" / "instances.txt"
+LISTED = [] if language.NO_GLUON else listed_solutions(LIST, H100)
+SOLVERS = [s for s in registry.solvers("conv") if s.family == "hopper"]
+LAYER = "x=8x64x28x28:cl w=64x64x3x3:cl padding=1"
+
+
+def families(problem, chip):
+    return {solution.solver.family for solution in candidates(problem, chip, Options())}
+
+
+@runs
+@pytest.mark.every_kernel
+@pytest.mark.parametrize("solution", LISTED, ids=str)
+def test_listed_instances(solution):
+    assert_right([solution], KERNEL_DEVICE)
+
+
+@pytest.mark.gpu
+@runs
+@pytest.mark.parametrize(
+    ("name", "instance"), [(name, i) for name in ("fwd", "wrw") for i in solver(f"conv.hopper.{name}").instances]
+)
+def test_every_instance(name, instance):
+    """No size fills its last tile, and unless the sum is split, each program takes several."""
+    x = "1x136x9x9" if "split=1" in instance else "23x136x61x53"
+    weights = "72x136x1x3" if "wrw" in name and "load=row" in instance else "72x136x3x3"
+    problem = parse_problem(f"conv {name} bf16 x={x}:cl w={weights}:cl padding=1")
+    owner = solver(f"conv.hopper.{name}")
+    if reason := owner.why_not_config(problem, KERNEL_DEVICE, instance):
+        pytest.skip(reason)
+    assert_right([Solution(problem, owner, owner.instances[instance])], KERNEL_DEVICE)
+
+
+@runs
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("thin_fwd", "x=1x3x6x15:cl w=8x3x1x3:cl stride=2"),
+        ("fwd", "x=1x32x2x9:cl w=16x16x1x2:cl groups=2"),
+        ("planar_fwd", "x=1x8x2x16 w=8x8x1x3"),
+    ],
+)
+def test_an_infinity_reaches_only_its_own_outputs(name, layer):
+    """Loads take in neighbouring pixels and channels, which zeros in the weights would not cancel."""
+    problem = parse_problem(f"conv fwd fp16 {layer}")
+    x, w = random_inputs(problem, KERNEL_DEVICE)
+    x[0, -1, 0, 7] = math.inf
+    (result,) = solver(f"conv.hopper.{name}").build(problem, KERNEL_DEVICE)(x, w)
+    expected = torch.nn.functional.conv2d(
+        x.cpu().double(), w.cpu().double(), None, problem.stride, 0, 1, problem.groups
+    )
+    assert not expected.isfinite().all()
+    assert torch.equal(result.isfinite().cpu(), expected.isfinite())
+
+
+def share_of_this_triton():
+    """The listed lines go round the supported Tritons. Each also gets the smallest tile for a kernel that it lacks."""
+    lines, count = dict(zip(LISTED, listed_lines(LIST), strict=True)), len(language.TESTED_RELEASES)
+    turn = language.TESTED_RELEASES.index(min(language.RELEASE, language.TESTED_RELEASES[-1]))
+    chosen, seen = LISTED[turn::count], set()
+    for solution in [*chosen, *sorted(LISTED, key=lambda s: s.config.m * s.config.n)]:
+        kernels = {variant.kernel for variant in solution.variants(H100)}
+        if solution in chosen or kernels - seen:
+            yield lines[solution]
+        seen |= kernels
+
+
+def test_instances_compile_with_this_triton(tmp_path):
+    assert language.VERSION.startswith(os.environ.get("EXPECTED_TRITON", ""))
+    listed = tmp_path / "instances.txt"
+    listed.write_text(LIST.read_text() if THOROUGH else "\n".join(share_of_this_triton()))
+    result = run_python(ROOT / "tests" / "support" / "compile_for.py", "sm_90", listed, TRITON_STORE_BINARY_ONLY="0")
+    assert result.returncode == 0, result.stderr
+    records = [json.loads(line) for line in result.stdout.splitlines()]
+    assert {"hopper_data", "hopper_weights", "pad_rows", "finish_parts"} <= {record["kernel"] for record in records}
+    for record in records:
+        assert record["plain"], record
+        assert record["declared"] == record["passed"], record
+        assert record["shared"] <= H100.shared_bytes, record
+        if record["kernel"].startswith("hopper"):
+            assert {"wgmma", "cp.async", "setmaxnreg"} <= set(record["features"]), record
+
+
+def test_ci_compiles_with_every_triton_that_is_claimed():
+    scripts = (ROOT / ".ci" / "check-gluon").read_text() + (ROOT / "constraints.txt").read_text()
+    assert all(f"triton=={major}.{minor}." in scripts for major, minor in language.TESTED_RELEASES)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "gfx942"])
+def test_other_chips_get_a_reason_and_other_solvers(arch):
+    problem, chip = parse_problem(f"conv fwd fp16 {LAYER}"), device.target(arch)
+    assert solver("conv.hopper.fwd").why_not(problem, chip) == f"needs a Hopper GPU (sm_90), not {arch}"
+    assert families(problem, H100) - families(problem, chip) == {"hopper"}
+
+
+def test_another_gluon_gets_a_reason_and_other_solvers(monkeypatch):
+    problem = parse_problem(f"conv fwd fp16 {LAYER}")
+    monkeypatch.setattr(language, "NO_GLUON", "needs the Gluon of another Triton")
+    assert solver("conv.hopper.fwd").why_not(problem, H100) == language.NO_GLUON
+    assert "igemm" in families(problem, H100)
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (f"fp32 {LAYER}", "has no fp32 instance"),
+        (f"fp64 {LAYER}", "has no fp64 instance"),
+        ("fp16 x=70x64x700x700:cl w=64x64x3x3:cl", "64-bit indices"),
+        ("fp16 x=8x12x9x9:cl w=12x4x3x3:cl groups=3", "group"),
+    ],
+)
+@pytest.mark.parametrize("owner", SOLVERS, ids=str)
+def test_a_refusal_names_its_own_solver(owner, line, reason):
+    problem = parse_problem(f"conv {owner.direction} {line}")
+    with pytest.raises(NotApplicableError, match=f"^{owner.id} does not apply.*({reason}|needs channels first)"):
+        owner.build(problem, H100)
+    assert "hopper" not in families(problem, H100)
+
+
+@pytest.mark.parametrize("direction", ["fwd", "bwd", "wrw"])
+def test_a_copy_too_large_to_launch_is_a_refusal(direction):
+    problem = parse_problem(f"conv {direction} fp16 x=1x1x300000000 w=1x1x3")
+    assert "does not fit" in solver(f"conv.hopper.thin_{direction}").why_not(problem, H100)
+    assert "igemm" in families(problem, H100)
+
+
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        ("x=64x256x28x28:cl w=256x256x3x3:cl", "conv.hopper.fwd (load=im2col,m=128,n=128,"),
+        ("x=1x512x7x7:cl w=512x512x3x3:cl", "conv.hopper.fwd (load=im2col,m=64,n=64,"),
+        ("x=32x3x224x224:cl w=64x3x7x7:cl stride=2", "conv.hopper.thin_fwd"),
+        ("x=256x64x8x8x8:cl w=64x64x3x3x3:cl padding=18 dilation=18", "conv.igemm.fwd"),
+    ],
+)
+def test_the_choice_without_records(layer, expected):
+    assert str(candidates(parse_problem(f"conv fwd fp16 {layer}"), H100, Options())[0]).startswith(expected)
+
+
+def test_miopens_switch_for_implicit_gemm_covers_these_kernels(monkeypatch):
+    monkeypatch.setenv("MIOPEN_DEBUG_CONV_IMPLICIT_GEMM", "0")
+    assert families(parse_problem(f"conv fwd fp16 {LAYER}"), H100) == {"gemm"}
+
+
+@pytest.mark.parametrize("direction", ["fwd", "bwd", "wrw"])
+def test_an_id_is_looked_up_among_all_valid_instances(direction, caplog):
+    problem, owner = (
+        parse_problem(f"conv {direction} fp16 x=8x64x99:cl w=64x64x3:cl"),
+        solver(f"conv.hopper.{direction}"),
+    )
+    valid = owner.all_configs(problem, H100)
+    untuned = list(valid)[-1]
+    assert valid[untuned] not in [*owner.configs(problem, H100), *owner.search_space(problem, H100)]
+    assert str(registry.solution(problem, H100, owner.id, untuned).config) == untuned
+
+    patch = next(name for name in owner.instances if "load=patch" in name)
+    with pytest.raises(NotApplicableError, match=f"^{owner.id} with the config {patch} .* a patch needs two axes"):
+        registry.solution(problem, H100, owner.id, patch)
+    with pytest.raises(NotApplicableError, match=f"^{owner.id} with the config m=7 does not exist"):
+        registry.solution(problem, H100, owner.id, "m=7")
+
+    entry = Entry(owner.id, untuned, "", "", Outcome.VERIFIED, 2e-6)
+    database.add(Record(H100.identity, str(problem), (entry, replace(entry, config="m=7", seconds=1e-6))))
+    stored = [r.solution for r in Knowledge(problem, H100, Options()).ranking() if r.source == "user-db"]
+    assert [str(solution.config) for solution in stored] == [untuned]
+    assert f"{owner.id} with the config m=7" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "kernels"),
+    [
+        (f"fwd fp16 {LAYER}", "fwd", ["hopper_data"]),
+        (f"bwd fp16 {LAYER}", "bwd", ["hopper_data"]),
+        ("fwd fp16 x=8x64x64x64 w=64x64x3x3:cl y=8x64x62x62", "planar_fwd", ["hopper_data"]),
+        ("wrw fp16 x=8x64x64x64 w=64x64x3x3 padding=1", "planar_wrw", ["hopper_weights", "sum_parts"]),
+        ("fwd fp16 x=8x3x224x224:cl w=768x3x16x16:cl stride=16", "thin_fwd", ["hopper_data"]),
+    ],
+)
+def test_what_can_be_read_in_place_is_not_copied(line, name, kernels):
+    variants = registry.solution(parse_problem(f"conv {line}"), H100, f"conv.hopper.{name}").variants(H100)
+    assert [variant.kernel.fn.__name__ for variant in variants] == kernels

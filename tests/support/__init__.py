@@ -1,0 +1,1 @@
+"""What the tests share. Every process that a test starts imports this file, so it imports nothing."""

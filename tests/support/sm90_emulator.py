@@ -1,0 +1,224 @@
+"""Stands in for `kernels.sm90`'s instructions in Triton's interpreter.
+
+Warps are threads that run one at a time, each until it must wait. A copy lands at once, and a product reads its
+operands as late as the chip may, so a slot that is freed too early gives a wrong result. Shared memory starts as
+NaN and is not swizzled, so the encoding of descriptors is left to the tests on a GPU.
+"""
+
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
+
+from solvent.kernels import sm90
+from solvent.runtime import tensor_map
+
+BASE = 1024
+
+
+def _int(value):
+    if isinstance(value, tl.tensor):
+        return int(value.handle.data.item())
+    return int(getattr(value, "value", value))
+
+
+def _tensor(data, dtype):
+    return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
+
+
+@dataclass
+class Barrier:
+    count: int
+    arrived: int = 0
+    awaited_bytes: int = 0
+    parity: int = 0
+
+    def update(self, arrivals=0, awaited_bytes=0):
+        self.arrived += arrivals
+        self.awaited_bytes += awaited_bytes
+        assert self.arrived <= self.count
+        if self.arrived == self.count and not self.awaited_bytes:
+            self.arrived, self.parity = 0, self.parity ^ 1
+
+
+class Warps(threading.Thread):
+    def __init__(self, model, count, function, arguments):
+        super().__init__(daemon=True)
+        self.model, self.count, self.body = model, count, lambda: function(*arguments)
+        self.may_run, self.is_ready, self.is_done = threading.Semaphore(0), lambda: True, False
+        self.error, self.product = None, None
+
+    def run(self):
+        self.may_run.acquire()
+        try:
+            self.body()
+        except BaseException as error:
+            self.error = error
+        self.is_done = True
+        self.model.paused.release()
+
+
+class Model:
+    def __init__(self):
+        self.paused, self.memory, self.barriers = threading.Semaphore(0), None, {}
+
+    def shared_memory(self, size):
+        if self.memory is None:
+            self.memory = np.full((BASE + _int(size)) // 2, np.nan, np.float32)  # an element for every two bytes
+        return tl.full((), BASE, tl.int32)
+
+    def make_barriers(self, address, count, arrivals):
+        new = {_int(address) + 8 * i: Barrier(_int(arrivals)) for i in range(_int(count))}
+        assert len(new) <= 128
+        assert self.barriers.keys().isdisjoint(new)
+        self.barriers |= new
+
+    def publish(self):
+        pass
+
+    def specialize(self, multiplier, count, helpers, warps, arguments):
+        try:
+            self._run(multiplier, count, zip(warps, helpers, strict=False), arguments)
+        finally:
+            self.memory, self.barriers = None, {}
+
+    def _run(self, multiplier, count, helpers, arguments):
+        parts = [Warps(self, warps, helper, arguments) for warps, helper in helpers]
+        parts += [Warps(self, 4, multiplier, (tl.constexpr(i), *arguments)) for i in range(_int(count))][::-1]
+        for part in parts:
+            part.start()
+        while running := [part for part in parts if not part.is_done]:
+            part = next((part for part in running if part.is_ready()), None)
+            assert part, "the warps wait for each other"
+            part.may_run.release()
+            self.paused.acquire()
+            if part.error:
+                raise part.error
+
+    def wait(self, barrier, parity):
+        barrier, parity, part = self.barriers[_int(barrier)], _int(parity), threading.current_thread()
+        if barrier.parity == parity:
+            part.is_ready = lambda: barrier.parity != parity
+            self._pause(part)
+
+    def _pause(self, part):
+        self.paused.release()
+        part.may_run.acquire()
+
+    def arrive(self, barrier):
+        if _int(barrier):
+            part = threading.current_thread()
+            self.barriers[_int(barrier)].update(part.count)
+            part.is_ready = lambda: True
+            self._pause(part)  # the loaders refill at once
+
+    def expect(self, barrier, size):
+        self.barriers[_int(barrier)].update(1, _int(size))
+
+    def prefetch(self, mapped):
+        pass
+
+    def copy(self, mapped, corner, shifts, target, barrier):
+        view, tensor = mapped.value
+        corner, size, target = [*map(_int, corner)], view.dtype.itemsize, _int(target)
+        assert all(stride % tensor_map.ALIGNMENT == 0 for stride in (*view.byte_strides, corner[0] * size))
+        assert max(view.box) <= tensor_map.LONGEST_BOX
+        assert target % (8 * view.row_bytes) == 0
+        if view.walks:
+            places = _walked(view, corner, [*map(_int, shifts)])
+        else:
+            grid = np.indices(view.box[::-1])[::-1]
+            places = [start + index for start, index in zip(corner, grid, strict=True)]
+        places = np.broadcast_arrays(*places)
+        inside = np.all([(place >= 0) & (place < size) for place, size in zip(places, view.shape, strict=True)], 0)
+        offsets = sum(place * stride for place, stride in zip(places, view.strides, strict=True)) * inside
+        values = tensor.detach().as_strided((int(offsets.max()) + 1,), (1,))[torch.from_numpy(offsets)].float().numpy()
+        values = np.where(inside, values, 0).flatten()
+        self.memory[target // 2 + np.arange(len(values)) * (size // 2)] = values
+        self.barriers[_int(barrier)].update(0, -len(values) * size)
+
+    def transpose(self, address, squares, row_bytes):
+        side = _int(row_bytes) // 2
+        values = self.memory[_int(address) // 2 :][: _int(squares) * side**2].reshape(-1, side, side)
+        values[:] = values.swapaxes(1, 2).copy()
+
+    def zeros(self, pieces, columns):
+        return tuple(_tensor(np.zeros((64, _int(columns)), np.float32), tl.float32) for _ in range(_int(pieces)))
+
+    def multiply(self, sums, a_address, a, b_address, b, blocks, depth, dtype):
+        blocks, depth, size = _int(blocks), _int(depth), dtype.value.primitive_bitwidth // 8
+        columns = sums[0].handle.data.shape[1] * len(sums) // blocks
+        assert columns <= 256
+        left = [_places(_int(a_address) + i * 64 * depth * size, a, 64, depth, size) for i in range(blocks)]
+        right = _places(_int(b_address), b, columns, depth, size)
+
+        def product():
+            parts = [self.memory[rows] @ self.memory[right].T for rows in left]
+            for piece, part in zip(sums, np.split(np.hstack(parts), len(sums), 1), strict=True):
+                piece.handle.data += part
+
+        self.finish(sums)
+        threading.current_thread().product = product
+        return sums
+
+    def finish(self, sums):
+        part = threading.current_thread()
+        if part.product:
+            part.product()
+        part.product = None
+        return sums
+
+    def for_memory(self, piece, rows_fastest, vector):
+        return piece
+
+    def widened(self, piece):
+        return piece.to(tl.float32)
+
+    def like(self, values, other):
+        return values
+
+    def indices(self, piece):
+        return tuple(_tensor(np.arange(size, dtype=np.int32), tl.int32) for size in piece.handle.data.shape)
+
+
+def _walked(view, corner, shifts):
+    """The places of an im2col box: the walk goes on from the corner through rows and images."""
+    index = corner[-1]
+    for walk, start, shift, size in [*zip(view.walks, corner[1:], shifts, view.shape[1:], strict=False)][::-1]:
+        assert walk.is_possible(size, shift, len(shifts))
+        assert shift >= 0
+        assert start in range(walk.first, walk.first + walk.count * walk.step, walk.step)
+        index = index * walk.count + (start - walk.first) // walk.step
+    index = index + np.arange(view.box[1])[:, None]
+    places = [corner[0] + np.arange(view.box[0])]
+    for walk, shift in zip(view.walks, shifts, strict=True):
+        index, position = np.divmod(index, walk.count)
+        places.append(walk.first + position * walk.step + shift)
+    return [*places, index]
+
+
+def _places(address, matrix, count, depth, size):
+    row_bytes, transposed, group_stride, block_stride = map(_int, matrix)
+    i, k = np.arange(count)[:, None], np.arange(depth)
+    if transposed:
+        offsets = (
+            k // 8 * group_stride + k % 8 * row_bytes + i * size // row_bytes * block_stride + i * size % row_bytes
+        )
+    else:
+        offsets = i // 8 * group_stride + (i % 8 + k * size // row_bytes * 64) * row_bytes + k * size % row_bytes
+    return (address + offsets) // 2
+
+
+def install():
+    model = Model()
+    for name in (name for name in vars(Model) if not name.startswith("_")):
+        assert getattr(sm90, name).__triton_builtin__
+
+        def instruction(*arguments, name=name):
+            return getattr(model, name)(*arguments)
+
+        instruction.__triton_builtin__ = True
+        setattr(sm90, name, instruction)

@@ -1,0 +1,247 @@
+"""Hypothesis strategies for views, and for convolution, batch norm and fold: small, but with every geometry."""
+
+import math
+from dataclasses import replace
+
+import torch
+from hypothesis import strategies as st
+
+from solvent.activations.spec import NAMES, Activation
+from solvent.core.tensor_spec import TensorSpec, dense_strides, layout_strides
+from solvent.ops.batch_norm.problem import BatchNormProblem
+from solvent.ops.conv.problem import BiasProblem, ConvProblem, Norm, StatisticsProblem, transposed_size
+from solvent.ops.fold.problem import FoldProblem, Windows
+
+DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
+TRANSFORM_FAMILIES = ("winograd", "fft")
+STRIP_FAMILIES = ("depthwise", "grouped")
+ACTIVATIONS = [
+    *(name for name in NAMES if name != "power"),
+    "leaky_relu:0.2",
+    "tanh:0.7:1.7",
+    "elu:0.5",
+    "clamp:-0.3:0.8",
+]
+"""Those that can be fused."""
+
+
+@st.composite
+def views(draw, shape, dtype):
+    kind = draw(st.sampled_from(["first", "last", "first", "last", "permuted", "sliced", "expanded", "overlapping"]))
+    dims = range(len(shape))
+    if kind == "permuted":
+        strides = dense_strides(shape, draw(st.permutations(dims)))
+    elif kind == "sliced":
+        steps = [draw(st.sampled_from([1, 1, 2])) for _ in dims]
+        parent = [size * step + draw(st.sampled_from([0, 1, 8])) for size, step in zip(shape, steps, strict=True)]
+        strides = tuple(a * b for a, b in zip(layout_strides(parent, draw(st.booleans())), steps, strict=True))
+    elif kind == "expanded":
+        kept = [size if draw(st.booleans()) else 1 for size in shape]
+        strides = tuple(s * (k > 1) for s, k in zip(layout_strides(kept, draw(st.booleans())), kept, strict=True))
+    elif kind == "overlapping":
+        strides = tuple(draw(st.integers(1, 9)) for _ in dims)
+    else:
+        strides = layout_strides(shape, kind == "last")
+    alignment = draw(st.sampled_from([16, 16, 16, 8, dtype.itemsize]))
+    return TensorSpec(tuple(shape), strides, dtype, alignment)
+
+
+@st.composite
+def results(draw, shape, dtype):
+    spatial = range(2, len(shape))
+    order = draw(st.sampled_from([(0, 1, *spatial), (0, *spatial, 1)] * 3 + [(1, *spatial, 0)]))
+    return TensorSpec(tuple(shape), dense_strides(shape, order), dtype)
+
+
+@st.composite
+def _axis(draw, form, longest):
+    """x's size, y's size, taps, stride, padding and dilation."""
+    count = draw(st.integers(1, longest))
+    if form == "pointwise":
+        return count, count, 1, 1, 0, 1
+    stride = draw(st.integers(1, 3))
+    if form == "patches":
+        taps, padding, dilation = draw(st.integers(1, stride)), 0, 1
+    else:
+        taps, padding, dilation = draw(st.integers(1, 3)), draw(st.integers(0, 3)), draw(st.sampled_from([1, 1, 2, 3]))
+    # Below 0 is uneven "same" padding; from the stride on, output padding that only dilation allows.
+    slack = draw(st.integers(0 if form == "patches" else -1, max(stride, dilation) - 1))
+    return (
+        max(1, transposed_size(count, taps, stride, padding, dilation) + slack),
+        count,
+        taps,
+        stride,
+        padding,
+        dilation,
+    )
+
+
+@st.composite
+def _transform_axis(draw, family, rank):
+    """As `_axis`, with a filter that suits the family, and often enough pixels for several tiles."""
+    if family == "winograd":
+        taps, stride, dilation, count = 3, 1, 1, draw(st.integers(1, 6))
+    else:
+        stride, dilation = (draw(st.sampled_from([1, 1, 1, 2, 3][: 6 - rank])) for _ in range(2))
+        taps = (25, 5, 3)[rank - 1] * stride + draw(st.integers(0, 4))
+        count = draw(st.integers(1, (400, 30, 6)[rank - 1]))
+    padding, slack = draw(st.integers(0, taps + 1)), draw(st.integers(-1, max(stride, dilation) - 1))
+    size = max(1, transposed_size(count, taps, stride, padding, dilation) + slack)
+    return size, count, taps, stride, padding, dilation
+
+
+@st.composite
+def _staged_axis(draw, staging, direction):
+    """A last axis like `_axis`'s: for "thin" with neighbouring taps, and for "planar" in aligned rows."""
+    is_strided = (direction == "bwd") == (staging == "planar")
+    stride, padding = draw(st.integers(1, 3 if is_strided else 1)), draw(st.integers(0, 9))
+    taps, dilation = draw(st.integers(stride + 1, 7)), 1 if staging == "thin" else draw(st.integers(1, 3))
+    count = draw(st.integers(1, 12) if staging == "thin" else st.sampled_from([8, 24, 136]))
+    size = max(1, transposed_size(count, taps, stride, padding, dilation))
+    if staging == "planar" and direction != "bwd":  # what that adds to x is read as uneven padding
+        size = max(8, size - size % 8)
+    return size, count, taps, stride, padding, dilation
+
+
+@st.composite
+def _aligned_axis(draw):
+    """A last axis like `_axis`'s whose rows can be accessed several columns at a time."""
+    taps, stride, dilation = draw(st.integers(2, 5)), draw(st.integers(1, 2)), draw(st.sampled_from([1, 1, 2]))
+    count = draw(st.sampled_from([2, 4, 6, 8, 12, 16]))
+    return count * stride, count, taps, stride, dilation * (taps - 1) // 2, dilation
+
+
+@st.composite
+def _plane_axis(draw):
+    """As `_axis`, with a large filter and no stride or dilation."""
+    taps, count = draw(st.integers(10, 15)), draw(st.integers(1, 24))
+    padding, slack = draw(st.integers(0, taps + 2)), draw(st.integers(-1, 0))
+    return max(1, transposed_size(count, taps, 1, padding, 1) + slack), count, taps, 1, padding, 1
+
+
+@st.composite
+def conv_problems(draw, direction, form=None, fused=False, family=None, staging=None):
+    """`form` narrows the geometry to "pointwise" or "patches", on packed tensors in one group.
+
+    A `family` that transforms gets filters and channel counts that it takes, and so does a `staging` of Hopper's.
+    """
+    dtype, rank, batch = draw(DTYPES), draw(st.integers(1, 3)), draw(st.integers(1, 3))
+    counts = st.sampled_from([1, 2, 3, 4, 8, 12, 16, 24, 40, 72][: 13 - 2 * rank])
+    geometry = form or draw(st.sampled_from(["any", "any", "any", "pointwise", "patches"]))
+    axis = _axis(geometry, (24, 8, 3)[rank - 1])
+    if family in TRANSFORM_FAMILIES:
+        rank, choices = (2, [16, 17, 24]) if family == "winograd" else (rank, [1, 1, 2, 3, 8])
+        counts, axis = st.sampled_from(choices), _transform_axis(family, rank)
+    if family == "planes":
+        rank, counts, axis = 2, st.just(1), _plane_axis()
+    *outer, last = (draw(axis) for _ in range(rank))
+    groups = 1 if form else draw(st.sampled_from([1, 1, 2, 3]))
+    if family == "hopper":
+        dtype = draw(st.sampled_from([torch.float16, torch.bfloat16] * 2 + [torch.float32] * (staging != "planar")))
+        groups = 1 if staging == "thin" else groups
+        counts = st.sampled_from([16, 32][: 4 - rank] if groups > 1 else [1, 3, 8, 12, 24, 40, 72][: 9 - 2 * rank])
+        last = draw(_staged_axis(staging, direction)) if staging else last
+    layout = None
+    if family in STRIP_FAMILIES:
+        dtype = draw(st.sampled_from([torch.float16, torch.bfloat16, torch.float32]))
+        groups = draw(st.sampled_from([2, 3, 4, 8, 9, 16, 24] if family == "depthwise" else [2, 3, 4, 8]))
+        counts = st.sampled_from([1, 1, 1, 2, 3] if family == "depthwise" else [2, 3, 4, 8, 16, 24, 40][: 9 - 2 * rank])
+        layout, last = draw(st.sampled_from([None, False, True])), draw(st.just(last) | _aligned_axis())
+    sizes, counts_out, taps, *axes = zip(*outer, last, strict=True)
+    c, k = 1 if family == "depthwise" else draw(counts), draw(counts) * groups
+    if staging == "thin":
+        thin = draw(st.integers(1, 9))
+        c, k = (c, thin) if direction == "bwd" else (thin, k)
+    shapes = {"bwd": (batch, c * groups, *sizes), "wrw": (k, c, *taps), "fwd": (batch, k, *counts_out)}
+    deterministic = draw(st.booleans())
+    if direction == "bias":
+        return BiasProblem(draw(views(shapes["fwd"], dtype)), deterministic)
+
+    def spec(name):
+        if staging == "planar" and name not in (direction, "wrw"):
+            return TensorSpec.dense(shapes[name], dtype)
+        if layout is not None and name != "wrw":
+            return TensorSpec.dense(shapes[name], dtype, layout)
+        if form and (name != "bwd" or form == "pointwise"):
+            return TensorSpec.dense(shapes[name], dtype, draw(st.booleans()))
+        return draw((results if name == direction else views)(shapes[name], dtype))
+
+    bias = draw(st.none() | views(shapes[direction][1:2], dtype)) if direction != "wrw" else None
+    tf32 = dtype == torch.float32 and (family == "hopper" or draw(st.booleans()))
+    plain = ConvProblem(direction, *map(spec, shapes), *axes, groups, bias, tf32, deterministic)
+    if direction == "wrw" or not (draw(st.booleans()) if fused is None else fused):
+        return plain
+    out = plain.outputs[0]
+    residual = draw(
+        st.none() | st.just(out) | (st.just(out) if form or family == "hopper" else views(out.shape, dtype))
+    )
+    name = draw(st.sampled_from([None, "relu"]) | st.sampled_from(ACTIVATIONS))
+    types = st.sampled_from([torch.promote_types(dtype, torch.float32), dtype])
+    norm = draw(st.builds(Norm, types | st.none(), types | st.none(), types) | st.none())
+    scaled = draw(st.booleans()) or not (residual or name or norm)
+    return replace(plain, residual=residual, activation=name and Activation.parse(name), scaled=scaled, norm=norm)
+
+
+@st.composite
+def statistics_problems(draw, family):
+    staging = draw(st.sampled_from(["", "", "thin", "planar"])) if family == "hopper" else None
+    conv = draw(conv_problems("fwd", fused=False, family=family, staging=staging))
+    running = draw(st.sampled_from([torch.promote_types(conv.dtype, torch.float32), None, conv.dtype]))
+    return StatisticsProblem(conv, running)
+
+
+@st.composite
+def fold_problems(draw, direction):
+    dtype, rank = draw(DTYPES), draw(st.integers(1, 3))
+    axes = []
+    for axis in range(rank):
+        numbers = st.sampled_from([1, 2, 3, 4, 5, 6, 8, 16, 19][: 9 if axis == rank - 1 else 9 - 2 * rank])
+        taps, stride, padding, dilation = draw(numbers), draw(numbers), draw(st.integers(0, 3)), 1
+        if draw(st.booleans()):
+            padding, dilation = draw(st.sampled_from([0, padding])), draw(st.sampled_from([1, 1, 2, 3, 4, 6]))
+        count = draw(st.integers(1, (24, 6, 2)[rank - 1]))
+        size = transposed_size(count, taps, stride, padding, dilation) + draw(st.integers(0, stride - 1))
+        axes.append((max(1, size), taps, stride, padding, dilation))
+    windows = Windows(*zip(*axes, strict=True))
+    room = 4000 // max(math.prod(windows.sizes), math.prod(windows.columns_shape(1, 1)))
+    batch = draw(st.integers(1, 3 if room > 2 else 1))
+    channels = draw(st.sampled_from([c for c in (1, 2, 3, 8, 12, 40) if c == 1 or c * batch <= room]))
+    shapes = {"fold": (batch, channels, *windows.sizes), "unfold": windows.columns_shape(batch, channels)}
+    specs = (TensorSpec.dense(s, dtype) if name == direction else draw(views(s, dtype)) for name, s in shapes.items())
+    return FoldProblem(direction, *specs, windows, draw(st.booleans()))
+
+
+@st.composite
+def batch_norm_problems(draw, direction, one_wave):
+    """One wave takes one channel, and the interpreter one program at a time, so then there are few."""
+    most_channels = 3 if one_wave else None
+    dtype, rank = draw(DTYPES), draw(st.integers(2, 5))
+    shape = (draw(st.integers(1, 300 if rank == 2 else 5)), draw(st.sampled_from([1, 2, 3, 8, 12][:most_channels])))
+    for _ in range(rank - 2):
+        shape += (
+            draw(st.sampled_from([n for n in (1, 2, 3, 4, 7, 8, 12, 33, 64, 150) if n * math.prod(shape) < 2000])),
+        )
+    types = st.sampled_from([None, dtype, *[torch.promote_types(dtype, torch.float32)] * 2])
+    fields = {name: draw(types) for name in ("scale", "bias", "running")}
+    fields |= {name: draw(st.booleans()) for name in ("saved", "channels_last", "deterministic")}
+    fields["per_activation"] = math.prod(shape[1:]) < (7 if one_wave else 200) and draw(
+        st.sampled_from([False, False, True])
+    )
+    name = draw(st.sampled_from([None, "relu"]) | st.sampled_from(ACTIVATIONS))
+    fields |= {"activation": name and Activation.parse(name), "residual": draw(st.none() | views(shape, dtype))}
+    if direction != "fwd":
+        fields["saved"] = not fields["running"] and (fields["saved"] or direction == "infer")
+    if direction == "bwd":
+        fields |= {"dy": draw(views(shape, dtype)), "skip": draw(st.sampled_from([None, None, "dx", "parameters"]))}
+        if name is None or (name == "relu" and draw(st.booleans())):
+            fields |= {"bias": None, "residual": None, "y": name and draw(views(shape, dtype))}
+    if direction != "infer" and (stage := draw(st.sampled_from([None, None, "gather", "apply"]))):
+        fields |= {"stage": stage, "per_activation": False, "skip": None}
+        if (direction, stage) == ("fwd", "apply"):
+            fields["ranks"] = draw(st.sampled_from([1, 2, 3, 70]))
+        elif (direction, stage) == ("bwd", "gather"):
+            fields |= {"running": None, "saved": True}
+        else:
+            fused = ("activation", "residual") * (direction == "fwd")
+            fields |= dict.fromkeys(("scale", "bias", "running", *fused)) | {"saved": False}
+    return BatchNormProblem(direction, draw(views(shape, dtype)), **fields)
