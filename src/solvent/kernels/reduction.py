@@ -11,11 +11,11 @@ import torch
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.framework.kernel_solver import Launches
 from solvent.framework.memory_format import memory_order
-from solvent.kernels.pdl import admit_next
 from solvent.kernels.rounding import rounded_for
 from solvent.kernels.tile_iterator import Walk, channel_offsets, load_tiles, pitch_of, program_share, samples_from
 from solvent.kernels.tiling import Grid, Loop, Space, Tiling, default_first
 from solvent.runtime.language import jit, tl
+from solvent.runtime.overlap import admit_next
 
 _LOOPS = (Loop(4, 4, spread=4, stages=3), Loop(8, 4, spread=4, stages=1), Loop(2, 8, spread=16, stages=1))
 PARTS = Loop(8, 8, spread=1, stages=1)

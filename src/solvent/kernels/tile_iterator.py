@@ -9,10 +9,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from solvent.kernels.coordinates import coordinates, offset_of
-from solvent.kernels.pdl import wait_for_earlier
 from solvent.runtime.indexing import Divisor, divide, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
+from solvent.runtime.overlap import wait_for_earlier
 
 
 class Walk(NamedTuple):

@@ -11,11 +11,11 @@ from solvent.core.solver import Config
 from solvent.core.tensor_spec import Shape, TensorSpec, sum_type
 from solvent.kernels.axis_groups import Sides
 from solvent.kernels.coordinates import VECTOR_BYTES, axis_sizes, divisors, kernel_sum_type, merged_axes, promised
-from solvent.kernels.pdl import can_overlap
 from solvent.kernels.tile_iterator import Walk
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above
 from solvent.runtime.launch import Fixed
+from solvent.runtime.overlap import can_overlap
 
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 _MOST_THREADS = 512

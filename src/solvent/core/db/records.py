@@ -25,7 +25,9 @@ _KERNEL_HELPERS = (
     "solvent.framework.",
     "solvent.kernels.",
     "solvent.runtime.indexing",
+    "solvent.runtime.overlap",
     "solvent.runtime.tensor_map",
+    "solvent.runtime.tile_access",
 )
 
 

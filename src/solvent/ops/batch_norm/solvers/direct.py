@@ -21,7 +21,6 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
-from solvent.kernels.pdl import can_overlap
 from solvent.ops.batch_norm.problem import (
     APPLY,
     BACKWARD,
@@ -40,6 +39,7 @@ from solvent.ops.batch_norm.solvers.layout import MOST_TERMS, Layout, Tiling
 from solvent.ops.batch_norm.solvers.ranks import export_moments, export_terms, merge_moments
 from solvent.runtime.device import Device
 from solvent.runtime.launch import Launch
+from solvent.runtime.overlap import can_overlap
 
 _LARGE = ("x", "dy", "y", "residual", "other", "dx", "dresidual")
 

@@ -12,7 +12,6 @@ from solvent.kernels.channel_io import (
     store_vectors,
 )
 from solvent.kernels.moments import combine, measure, update_running
-from solvent.kernels.pdl import admit_next
 from solvent.kernels.scaling import half_distance, inverse_deviation
 from solvent.kernels.tile_iterator import (
     Share,
@@ -25,6 +24,7 @@ from solvent.kernels.tile_iterator import (
     store_tile,
 )
 from solvent.runtime.language import jit, tl
+from solvent.runtime.overlap import admit_next
 
 
 @jit

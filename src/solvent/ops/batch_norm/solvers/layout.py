@@ -16,12 +16,12 @@ from solvent.kernels.coordinates import (
     merged_axes,
     promised,
 )
-from solvent.kernels.pdl import can_overlap
 from solvent.kernels.tile_iterator import View, Walk
 from solvent.ops.batch_norm.problem import BatchNormProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above
 from solvent.runtime.launch import Fixed
+from solvent.runtime.overlap import can_overlap
 
 MOST_TERMS = 5
 """The numbers of one channel that a launch hands to the next."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from solvent.kernels.channel_io import load_parts, load_vector, store_vector, store_vectors
 from solvent.kernels.moments import combine, update_running
-from solvent.kernels.pdl import admit_next
 from solvent.kernels.scaling import any_overflow, gradient_factors, mended, plain_squares, scaled_squares, small
 from solvent.kernels.tile_iterator import Share, Walk, program_share
 from solvent.ops.batch_norm.solvers.backward import add_parts, slope_of
 from solvent.ops.batch_norm.solvers.forward import terms_of
 from solvent.runtime.language import jit, tl
+from solvent.runtime.overlap import admit_next
 
 
 @jit

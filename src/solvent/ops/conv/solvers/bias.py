@@ -10,7 +10,6 @@ import torch
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
 from solvent.core.workspace import Workspace
-from solvent.kernels.tile_access import load_tile
 from solvent.ops.conv.problem import BIAS, BiasProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, boxes, chunkings, crop, largest_box, product
@@ -22,6 +21,7 @@ from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
 from solvent.runtime.precision import library_precision
+from solvent.runtime.tile_access import load_tile
 
 
 @jit

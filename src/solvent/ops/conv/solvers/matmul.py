@@ -30,7 +30,7 @@ from solvent.ops.conv.solvers.common.chunks import (
     largest_box,
     product,
 )
-from solvent.ops.conv.solvers.common.epilogue import Terms, by_channel, finish_into, unpacker
+from solvent.ops.conv.solvers.epilogue import Terms, by_channel, finish_into, unpacker
 from solvent.ops.conv.solvers.operands import is_pointwise, merged_axes, pixel_count
 from solvent.runtime.device import Device
 from solvent.runtime.precision import library_precision

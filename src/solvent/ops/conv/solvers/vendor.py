@@ -23,7 +23,7 @@ from solvent.ops.conv.problem import (
     transposed_size,
 )
 from solvent.ops.conv.solvers.common.chunks import spatial_slice
-from solvent.ops.conv.solvers.common.epilogue import applied, picker
+from solvent.ops.conv.solvers.epilogue import applied, picker
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 from solvent.runtime.precision import DETERMINISTIC_CUDNN, library_precision

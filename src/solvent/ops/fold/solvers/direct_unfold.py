@@ -10,7 +10,6 @@ from typing import NamedTuple
 from solvent.core.invoker import Plan
 from solvent.core.solver import Config, Solver
 from solvent.kernels.coordinates import VECTOR_BYTES, coordinates, divisors, offset_of, promised, stride_argument
-from solvent.kernels.tile_access import store_tile
 from solvent.kernels.unrolling import Chunks, Unrolling, first_step
 from solvent.ops.fold.problem import UNFOLD, FoldProblem
 from solvent.runtime.device import Device
@@ -26,6 +25,7 @@ from solvent.runtime.indexing import (
 )
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer, Launch
+from solvent.runtime.tile_access import store_tile
 
 
 class Axis(NamedTuple):

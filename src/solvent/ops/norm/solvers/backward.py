@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from solvent.activations.kernels import activation_gradient
 from solvent.kernels.channel_io import load_vectors, store_vector
-from solvent.kernels.pdl import admit_next
 from solvent.kernels.scaling import gradient_factors, half_distance, signed_root
 from solvent.kernels.tile_iterator import Share, Walk, load_tiles, pitch_of, program_share, samples_from, store_tile
 from solvent.ops.norm.solvers.parameters import (
@@ -21,6 +20,7 @@ from solvent.ops.norm.solvers.parameters import (
 )
 from solvent.runtime.indexing import divide, program_index
 from solvent.runtime.language import jit, tl
+from solvent.runtime.overlap import admit_next
 
 
 @jit

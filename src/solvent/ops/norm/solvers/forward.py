@@ -5,11 +5,11 @@ from __future__ import annotations
 from solvent.activations.kernels import activate
 from solvent.kernels.channel_io import load_vectors, store_parts, store_vector
 from solvent.kernels.moments import about_zero, combine, measure, measure_tiles, remeasure
-from solvent.kernels.pdl import admit_next
 from solvent.kernels.scaling import half_distance, has_overflowed, inverse_deviation, is_finite
 from solvent.kernels.tile_iterator import Share, View, Walk, load_tile, load_tiles, program_share, store_tile
 from solvent.ops.norm.solvers.parameters import Norm, by_channel, by_sample, group_share, members_from, store_terms
 from solvent.runtime.language import jit, tl
+from solvent.runtime.overlap import admit_next
 
 
 @jit

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from solvent.kernels.pdl import admit_next, wait_for_earlier
 from solvent.kernels.tile_iterator import Share, Walk, samples_from
 from solvent.runtime.indexing import Divisor, divide, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
+from solvent.runtime.overlap import admit_next, wait_for_earlier
 
 
 class Norm(NamedTuple):

@@ -19,14 +19,14 @@ from solvent.kernels.coordinates import (
     promised,
     stride_argument,
 )
-from solvent.kernels.pdl import can_overlap, wait_for_earlier
-from solvent.kernels.tile_access import ALONG_ROWS
 from solvent.kernels.tiling import Tile, default_first
 from solvent.ops.pool.problem import PoolProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer
+from solvent.runtime.overlap import can_overlap, wait_for_earlier
+from solvent.runtime.tile_access import ALONG_ROWS
 
 _PLANAR_LANES = 128
 

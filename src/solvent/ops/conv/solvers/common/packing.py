@@ -11,14 +11,14 @@ from torch import Tensor
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
-from solvent.kernels.pdl import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
-from solvent.kernels.tile_access import load_tile, store_tile
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.operands import Pixels, in_runs
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
+from solvent.runtime.overlap import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
+from solvent.runtime.tile_access import load_tile, store_tile
 
 
 @jit

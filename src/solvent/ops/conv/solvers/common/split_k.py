@@ -7,8 +7,6 @@ from collections.abc import Sequence
 
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Region
-from solvent.kernels.pdl import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
-from solvent.kernels.tile_access import load_tile
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.common.non_finite import Operands, Terms, any_nan, recomputed
 from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_count, pixel_offsets, pointer
@@ -16,6 +14,8 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Launch, Multiple
+from solvent.runtime.overlap import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
+from solvent.runtime.tile_access import load_tile
 
 # Matrix units round towards zero as they accumulate, so one split should not sum for too long.
 _LONGEST_SUM = 2**16

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from solvent.ops.conv.solvers.common.epilogue import finished, load_norm, normalizing
 from solvent.ops.conv.solvers.common.non_finite import any_nan
+from solvent.ops.conv.solvers.epilogue import finished, load_norm, normalizing
 from solvent.ops.conv.solvers.grouped.filters import Filters, at_outer_tap, first_tap, lane_values, load_filter
 from solvent.ops.conv.solvers.grouped.lanes import (
     Channels,

@@ -14,10 +14,10 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.common.epilogue import NO_SCALARS, scalar_count, term_pointers
 from solvent.ops.conv.solvers.common.non_finite import Order, operands_of
 from solvent.ops.conv.solvers.common.packing import between_copies, packed, transposed
 from solvent.ops.conv.solvers.common.split_k import sum_launch, weight_dims
+from solvent.ops.conv.solvers.epilogue import NO_SCALARS, scalar_count, term_pointers
 from solvent.ops.conv.solvers.grouped.config import Layer, Strips, VectorStrips
 from solvent.ops.conv.solvers.grouped.copies import copied, images, in_one_layout
 from solvent.ops.conv.solvers.grouped.fprop_dgrad_kernel import strip_data

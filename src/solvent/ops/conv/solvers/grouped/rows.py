@@ -5,11 +5,11 @@ Several columns are accessed as one tensor with a third dimension, which stays w
 
 from __future__ import annotations
 
-from solvent.kernels.tile_access import ALONG_ROWS
 from solvent.ops.conv.solvers.grouped.lanes import Channels, View, Walk
 from solvent.ops.conv.solvers.tiles import multiply_add
 from solvent.runtime.indexing import within
 from solvent.runtime.language import jit, tl
+from solvent.runtime.tile_access import ALONG_ROWS
 
 
 @jit

@@ -12,7 +12,7 @@ from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.common.epilogue import NO_SCALARS, kernel_terms, scalar_count, term_pointers
+from solvent.ops.conv.solvers.epilogue import NO_SCALARS, kernel_terms, scalar_count, term_pointers
 from solvent.ops.conv.solvers.igemm.fprop_dgrad_kernel import Axis, Weights, conv_data
 from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device

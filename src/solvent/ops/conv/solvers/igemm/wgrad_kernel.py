@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from solvent.kernels.tile_access import load_tile, store_tile
 from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, pixel_offsets
 from solvent.ops.conv.solvers.tiles import multiply_add
 from solvent.runtime.indexing import Divisor, divide, program_index, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
+from solvent.runtime.tile_access import load_tile, store_tile
 
 
 class Axis(NamedTuple):

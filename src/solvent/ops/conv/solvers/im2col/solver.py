@@ -26,7 +26,7 @@ from solvent.ops.conv.solvers.common.chunks import (
     product,
     spatial_slice,
 )
-from solvent.ops.conv.solvers.common.epilogue import Terms, by_channel, finish_into, unpacker
+from solvent.ops.conv.solvers.epilogue import Terms, by_channel, finish_into, unpacker
 from solvent.ops.conv.solvers.im2col.columns import Slide
 from solvent.ops.conv.solvers.im2col.workspace import Buffers, Scratch
 from solvent.runtime.device import Device

@@ -20,7 +20,7 @@ from solvent.errors import NotApplicableError
 from solvent.kernels import sm90
 from solvent.kernels.tiling import Grid, Space, Tiling
 from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
-from solvent.ops.conv.solvers.common.epilogue import kernel_terms
+from solvent.ops.conv.solvers.epilogue import kernel_terms
 from solvent.ops.conv.solvers.sm90 import solver as plain
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import INSTANCES, DataFit, DataInstance
 from solvent.ops.conv.solvers.sm90.moments import PART_VALUES, combine_parts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from solvent.kernels import sm90
-from solvent.ops.conv.solvers.common.epilogue import finished, load_norm
+from solvent.ops.conv.solvers.epilogue import finished, load_norm
 from solvent.ops.conv.solvers.operands import add_in_runs, pixel_offsets
 from solvent.ops.conv.solvers.sm90 import moments
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tally, Terms

@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from solvent.core.tensor_spec import TensorSpec, dense_strides
 from solvent.core.workspace import Workspace
-from solvent.kernels.pdl import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.packing import Packed, transposed
@@ -21,6 +20,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
+from solvent.runtime.overlap import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
 from solvent.runtime.tensor_map import ALIGNMENT, LONGEST_STEP
 
 _MOST_CHANNELS = 15

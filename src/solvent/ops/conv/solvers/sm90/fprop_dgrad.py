@@ -15,10 +15,9 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Region, Workspace
 from solvent.kernels import sm90
-from solvent.kernels.pdl import can_overlap
 from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.common.epilogue import NO_SCALARS, NO_TENSORS, kernel_terms, scalar_count
+from solvent.ops.conv.solvers.epilogue import NO_SCALARS, NO_TENSORS, kernel_terms, scalar_count
 from solvent.ops.conv.solvers.sm90 import costs, pipeline
 from solvent.ops.conv.solvers.sm90.config import (
     IM2COL,
@@ -47,6 +46,7 @@ from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, is_readable
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor
 from solvent.runtime.launch import INT32_LIMIT, Fixed, Launch, Multiple
+from solvent.runtime.overlap import can_overlap
 from solvent.runtime.tensor_map import TensorMap
 
 _MOST_PHASES = 16

@@ -12,12 +12,12 @@ phases, as in the portable kernel. A planar source is channels first, and two mo
 from __future__ import annotations
 
 from solvent.kernels import sm90
-from solvent.kernels.pdl import admit_next, wait_for_earlier
 from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.ops.conv.solvers.sm90.epilogue import load_norms, normalized, store_tile
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Terms, Work
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import gluon_jit, jit, tl
+from solvent.runtime.overlap import admit_next, wait_for_earlier
 
 
 @jit

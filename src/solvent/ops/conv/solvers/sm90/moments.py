@@ -11,12 +11,12 @@ from __future__ import annotations
 from solvent.kernels import sm90
 from solvent.kernels.channel_io import load_vector, store_vector
 from solvent.kernels.moments import over_lanes, remeasure, update_running
-from solvent.kernels.pdl import admit_next
 from solvent.kernels.scaling import has_overflowed, inverse_deviation
 from solvent.kernels.tile_iterator import Walk, program_share
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tally
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import jit, tl
+from solvent.runtime.overlap import admit_next
 
 PART_VALUES = 4
 

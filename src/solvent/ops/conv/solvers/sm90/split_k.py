@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from solvent.activations.kernels import kind
 from solvent.core.workspace import Region
-from solvent.kernels.pdl import admit_next, can_overlap, wait_for_earlier
-from solvent.ops.conv.solvers.common.epilogue import NO_SCALARS, finished, load_norm, scalar_count, term_pointers
+from solvent.ops.conv.solvers.epilogue import NO_SCALARS, finished, load_norm, scalar_count, term_pointers
 from solvent.ops.conv.solvers.operands import pointer
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import SampleBias, sample_bias
 from solvent.ops.conv.solvers.sm90.staging import Staged
@@ -13,6 +12,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Pointer
+from solvent.runtime.overlap import admit_next, can_overlap, wait_for_earlier
 
 _BLOCK, _AT_ONCE = 256, 8
 

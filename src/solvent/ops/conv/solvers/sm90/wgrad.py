@@ -13,7 +13,6 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Workspace
 from solvent.kernels import sm90
-from solvent.kernels.pdl import can_overlap
 from solvent.ops.conv.solvers.common.non_finite import operands_of
 from solvent.ops.conv.solvers.common.split_k import fewest_splits, sum_launch, weight_dims
 from solvent.ops.conv.solvers.sm90 import costs, pipeline
@@ -34,6 +33,7 @@ from solvent.ops.conv.solvers.sm90.wgrad_kernel import Axis, Shape, Work, hopper
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor
 from solvent.runtime.launch import Fixed, Launch, Multiple, Pointer
+from solvent.runtime.overlap import can_overlap
 from solvent.runtime.tensor_map import TensorMap
 
 _MOST_LOADS = 8

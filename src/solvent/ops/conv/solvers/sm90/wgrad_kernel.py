@@ -12,11 +12,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from solvent.kernels import sm90
-from solvent.kernels.pdl import admit_next, wait_for_earlier
 from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.runtime.indexing import Divisor, divide
 from solvent.runtime.language import gluon_jit, jit, tl
 from solvent.runtime.launch import Integer
+from solvent.runtime.overlap import admit_next, wait_for_earlier
 
 
 class Axis(NamedTuple):

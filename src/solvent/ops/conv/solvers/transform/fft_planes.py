@@ -19,7 +19,7 @@ from solvent.core.tensor_spec import sum_type
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, largest_box
-from solvent.ops.conv.solvers.common.epilogue import by_channel, finish_into, unpacker
+from solvent.ops.conv.solvers.epilogue import by_channel, finish_into, unpacker
 from solvent.ops.conv.solvers.transform.fft import ERROR_A_LEVEL, axis_cuts
 from solvent.ops.conv.solvers.transform.tiling import Cut
 from solvent.runtime.device import Device

@@ -12,7 +12,7 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import Box, Chunking, arrange, boxes, crop, product
-from solvent.ops.conv.solvers.common.epilogue import by_channel, finish_into, unpacker
+from solvent.ops.conv.solvers.epilogue import by_channel, finish_into, unpacker
 from solvent.ops.conv.solvers.transform.base import Transform, depth_and_rows
 from solvent.ops.conv.solvers.transform.schedule import LARGE, MEDIUM, Schedule
 from solvent.ops.conv.solvers.transform.tiling import join, result_box, split

@@ -16,7 +16,7 @@ from solvent.core.workspace import ALIGNMENT, Region, Workspace
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, product
-from solvent.ops.conv.solvers.common.epilogue import NO_SCALARS, NO_TENSORS, kernel_terms, scalar_count, term_pointers
+from solvent.ops.conv.solvers.epilogue import NO_SCALARS, NO_TENSORS, kernel_terms, scalar_count, term_pointers
 from solvent.ops.conv.solvers.transform.base import Transform
 from solvent.ops.conv.solvers.transform.tiling import Cut
 from solvent.ops.conv.solvers.transform.winograd_kernels import Lanes, Strides, collect_tiles, spread_tiles
