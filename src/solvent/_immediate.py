@@ -15,7 +15,7 @@ from solvent.core.calls import eager, is_traced
 from solvent.core.db import records
 from solvent.core.dispatch.choice import Choice
 from solvent.core.dlpack import all_imported, is_array
-from solvent.core.heuristics.ranking import Knowledge, Ranked
+from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.heuristics.workspace_limit import without_default
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, resolved
@@ -50,10 +50,10 @@ class Solution:
     ) -> None:
         where = named(device)
         solution = registry.solution(_one_problem(problem), where, solver, config)
-        knowledge = Knowledge(solution.problem, where, without_default(CURRENT.get()))
-        if solution in knowledge.condemned:
-            raise NotApplicableError(knowledge.failure(solution))
-        self._adopt(knowledge.exactly(solution), where)
+        ranker = Ranker(solution.problem, where, without_default(CURRENT.get()))
+        if solution in ranker.rejected:
+            raise NotApplicableError(ranker.failure(solution))
+        self._adopt(ranker.exactly(solution), where)
 
     def _adopt(self, ranked: Ranked, device: Device) -> Solution:
         solution = ranked.solution
@@ -103,7 +103,7 @@ class Solution:
         return cls(problem, solver, config, device=device)
 
     def _ready(self) -> Choice:
-        if self._choice is None or not self._choice.is_final:
+        if self._choice is None or not self._choice.cacheable:
             self._choice = Choice([self._ranked], self._device, self._settings)
         return self._choice
 
@@ -114,7 +114,7 @@ def solutions(problem: str, *, device: torch.device | str | None = None) -> list
 
 
 def listed(problem: Problem, device: Device) -> list[Solution]:
-    ranking = Knowledge(problem, device, CURRENT.get()).unbarred()
+    ranking = Ranker(problem, device, CURRENT.get()).without_rejected()
     return [Solution.__new__(Solution)._adopt(ranked, device) for ranked in ranking]
 
 

@@ -10,7 +10,7 @@ from solvent.ops.fusion_plan import arguments, plan
 
 _NAMED_IN_PICKLES: dict[str, dict[str, object]] = {
     "solvent.ops.chain": {},
-    "solvent.ops.chain.arguments": {"Step": arguments.Step},
+    "solvent.ops.chain.arguments": {"Step": arguments.PlanStep},
     "solvent.ops.chain.fusion_plan": {"FusionPlan": plan.FusionPlan},
     "solvent.ops.conv.fused": {"convolution_activation": convolution_activation},
 }

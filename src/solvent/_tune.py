@@ -14,7 +14,7 @@ from solvent.core.measure.verification import check_size
 from solvent.core.options import CURRENT, resolved
 from solvent.core.problem import Problem
 from solvent.core.tuning import tune as tuning
-from solvent.core.tuning.result import Standing
+from solvent.core.tuning.result import TuningResult
 from solvent.core.tuning.runner import check_seconds
 from solvent.errors import SolventError, UsageError
 from solvent.miopen.logs import lines
@@ -108,7 +108,7 @@ def run_on_cluster(
     timeout: float | None = None,
     wait: float | None = None,
     progress: bool = True,
-) -> tuple[list[Standing], list[str]]:
+) -> tuple[list[TuningResult], list[str]]:
     """Where each problem stands on each model of device, and a complaint for each that a model cannot run."""
     check_seconds(budget, timeout)
     if workers is not None and scheduler is not None:

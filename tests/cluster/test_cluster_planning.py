@@ -21,7 +21,7 @@ from solvent.core.db.records import Record
 from solvent.core.measure.find import Outcome, Trial
 from solvent.core.options import CURRENT, workspace_limit
 from solvent.core.tuning import processes, runner
-from solvent.core.tuning.result import Standing
+from solvent.core.tuning.result import TuningResult
 from solvent.core.workarounds import workarounds
 from solvent.miopen.logs.lines import problems_in
 from solvent.runtime import environment, language
@@ -39,7 +39,7 @@ def obey(backlog, worker, left=0):
     """Carries out the worker's next order."""
     if order := backlog.order_of(worker) or backlog.next_order(worker):
         rest = 5 if order.seconds is None else left
-        backlog.finish(worker, [Standing(item.line, "chip", left=rest) for item in order.items])
+        backlog.finish(worker, [TuningResult(item.line, "chip", left=rest) for item in order.items])
     return order
 
 
@@ -123,12 +123,12 @@ def test_a_worker_compiles_later_problems_ahead_and_goes_on_where_another_stoppe
         (entry,) = Record.parse(reports[1]["record"]).entries
         database.clear()
         other.obey({"problems": {first: [[entry.solver, entry.config]]}, "records": []})
-    listed, tuned, resumed = (Standing.from_json(reports[index]["answers"][0]) for index in (0, 2, 3))
+    listed, tuned, resumed = (TuningResult.from_json(reports[index]["answers"][0]) for index in (0, 2, 3))
     assert (tuned.device, tuned.config, tuned.verified) == (H100.identity, entry.config, True)
     assert tuned.left == resumed.left == listed.left - 1
 
 
-OWN = asdict(Standing(str(PROBLEM), "chip"))
+OWN = asdict(TuningResult(str(PROBLEM), "chip"))
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_a_find_db_time_that_overflows_is_left_out(saved):
 
 
 def test_a_run_that_expands_beyond_the_limit_is_refused(saved, command, monkeypatch):
-    monkeypatch.setattr(text_files, "MOST_KEPT_LINES", 1000)
+    monkeypatch.setattr(text_files, "MAX_KEPT_LINES", 1000)
     path = saved("problem,verified,time_us\n" + "a=1,true,1\n" * 1000)
     assert "more than 1,000 lines" in command("compare", path, path, status=2)
 
@@ -113,7 +113,7 @@ def test_a_picture_holds_a_bounded_number_of_everything(field, saved, command, t
 
 
 def test_a_picture_holds_a_bounded_number_of_results(saved, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(plot, "_MOST_ROWS", 10)
+    monkeypatch.setattr(plot, "_MAX_ROWS", 10)
     path = saved(f"{json.dumps(ROW)}\n" * 11 + "not read")
     assert "at most 10 results" in command("plot -o", tmp_path / "a.svg", path, status=2)
 

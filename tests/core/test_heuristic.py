@@ -13,7 +13,7 @@ from solvent.core import registry
 from solvent.core.db import database
 from solvent.core.heuristics import heuristic, neighbours
 from solvent.core.heuristics.candidates import why_excluded
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.find import Outcome
 from solvent.core.options import CURRENT, Options
 from solvent.core.registry import parse_problem
@@ -118,7 +118,7 @@ def test_a_record_of_the_users_adds_to_a_shipped_neighbour():
 @pytest.mark.usefixtures("shipped")
 def test_a_vendor_that_steps_back_is_not_the_next_best():
     problem = parse_problem("conv fwd fp16 x=8192x64x56x56:cl w=64x64x3x3:cl padding=1")
-    ranking = Knowledge(problem, H100, Options(switches=(("vendor", True),))).ranking()
+    ranking = Ranker(problem, H100, Options(switches=(("vendor", True),))).ranking()
     assert ranking[0].estimate
     assert [ranked.solution.solver.family for ranked in ranking[:2]] == ["hopper", "hopper"]
 
@@ -128,9 +128,9 @@ def test_a_vendor_that_steps_back_is_not_the_next_best():
 def test_tuning_starts_with_what_runs_today():
     problems = [parse_problem(record.problem) for record in shipped_records()[::40]]
     for problem in [*problems, *filter(None, (problem.halved() for problem in problems))]:
-        knowledge = Knowledge(problem, H100, CURRENT.get())
-        assert tune.untried(problem, H100, CURRENT.get(), afresh=True)[0] == knowledge.untuned()
-        assert knowledge.untuned() == knowledge.ranking()[0].solution
+        ranker = Ranker(problem, H100, CURRENT.get())
+        assert tune.untried(problem, H100, CURRENT.get(), afresh=True)[0] == ranker.untuned()
+        assert ranker.untuned() == ranker.ranking()[0].solution
 
 
 def shipped_records(primitive="conv"):
@@ -147,13 +147,13 @@ def test_every_shipped_record_is_whole_and_its_winner_is_chosen(caplog, primitiv
     assert len(records) > 40
     everything = Options(switches=(("vendor", True), ("conv.winograd", True), ("conv.fft", True)))
     for record in records:
-        knowledge = Knowledge(parse_problem(record.problem), H100, everything)
-        best = knowledge.ranking()[0]
+        ranker = Ranker(parse_problem(record.problem), H100, everything)
+        best = ranker.ranking()[0]
         # Its speed alone must not bring back a vendor that has stepped back, as from unchecked statistics.
-        leads = knowledge.defaults[0].solver.family == "vendor"
+        leads = ranker.defaults[0].solver.family == "vendor"
         least = min(e.seconds for e in record.entries if e.seconds and (leads or ".vendor." not in e.solver))
         expected = len(record.entries), "system-db", least
-        assert (len(knowledge.entries), best.source, best.seconds) == expected, record.problem
+        assert (len(ranker.entries), best.source, best.seconds) == expected, record.problem
     assert not caplog.text
 
 
@@ -166,7 +166,7 @@ def test_a_shipped_layer_is_guessed_well_from_the_other_layers(monkeypatch):
     for line, record in list(records.items())[::3]:
         others = [other for other in records if weights[other] != weights[line]]
         monkeypatch.setattr(database, "shipped_problems", lambda *_, others=others: others)
-        guess = next(iter(Knowledge(parse_problem(line), H100, CURRENT.get()).guesses))
+        guess = next(iter(Ranker(parse_problem(line), H100, CURRENT.get()).guesses))
         times = {(e.solver, e.config): e.seconds for e in record.entries if e.seconds and ".vendor." not in e.solver}
         shares.append(min(times.values()) / times.get((guess.solver.id, str(guess.config)), 4 * min(times.values())))
     assert statistics.geometric_mean(shares) >= 0.85
@@ -202,9 +202,9 @@ def test_guesses_for_other_sizes_need_at_most_three_more_kernels(layer, layout, 
     each = []
     for size in (8 + step * 131 % 300 for step in range(40)):
         problem = parse_problem(f"conv {direction} fp16 {layer.format(h=size, w=size + size % 5, cl=layout)}")
-        solution = Knowledge(problem, H100, CURRENT.get()).ranking()[0].solution
+        solution = Ranker(problem, H100, CURRENT.get()).ranking()[0].solution
         heuristic.note_use(solution, H100)
-        each.append(set(solution.variants(H100)))
+        each.append(set(solution.specializations(H100)))
     assert any(each)
     assert len(set().union(*each) - each[0]) <= 3
 

@@ -42,14 +42,19 @@ def nothing(tensor, number):
 
 @pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
 def test_launches_share_a_variant_only_if_the_compiler_sees_no_difference():
-    def variant(number, alignment=16, **more):
-        return Launch(nothing, H100, 1, [Pointer(torch.float16, alignment)], {"number": number}, **more).variant
+    def specialization(number, alignment=16, **more):
+        return Launch(nothing, H100, 1, [Pointer(torch.float16, alignment)], {"number": number}, **more).specialization
 
-    assert variant(3) is variant(Multiple(16, 1))
+    assert specialization(3) is specialization(Multiple(16, 1))
     numbers = 3, Multiple(8, 8), Fixed(1), Fixed(True), Fixed(8), (3,), (3, 3), ((3,), 3), ((3, 3),), (3, (3,))
-    others = variant(3, alignment=8), variant(3, wide=True), variant(3, warps=8), variant(3, stages=2)
-    assert len({*map(str, [*map(variant, numbers), *others])}) == len(numbers) + len(others)
+    others = (
+        specialization(3, alignment=8),
+        specialization(3, wide=True),
+        specialization(3, warps=8),
+        specialization(3, stages=2),
+    )
+    assert len({*map(str, [*map(specialization, numbers), *others])}) == len(numbers) + len(others)
     with pytest.raises(NotApplicableError, match="does not fit in i32"):
-        variant(2**31)
+        specialization(2**31)
     with pytest.raises(AssertionError, match="false promise"):
-        variant(Multiple(12, 8))
+        specialization(Multiple(12, 8))

@@ -25,7 +25,7 @@ from support.helpers import (
 import solvent
 from solvent.core.db import kernel_checks
 from solvent.core.dispatch import selection
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.heuristics.record_trials import remember
 from solvent.core.measure import verification
 from solvent.core.measure.find import Outcome, Trial
@@ -141,12 +141,12 @@ def test_nothing_is_checked_during_capture(checks, monkeypatch, vendor):
     with monkeypatch.context() as capture:
         capture.setattr(device.Device, "is_capturing", lambda _: True)
         choice = select(line, vendor=vendor)
-    assert (choice.chosen.solution.solver.family, choice.is_final, checks) == (
+    assert (choice.chosen.solution.solver.family, choice.cacheable, checks) == (
         "vendor" if vendor else "igemm",
         False,
         [],
     )
-    assert select(line, vendor=vendor).is_final
+    assert select(line, vendor=vendor).cacheable
     assert len(checks) == 1
 
 
@@ -158,7 +158,9 @@ def test_a_fault_on_one_size_bars_the_kernel_where_it_had_passed(command):
     remember([Trial(other, Outcome.WRONG)], KERNEL_DEVICE)
     command("db clear --match something-else")
     assert select().chosen.solution != first
-    assert first not in [ranked.solution for ranked in Knowledge(first.problem, KERNEL_DEVICE, Options()).unbarred()]
+    assert first not in [
+        ranked.solution for ranked in Ranker(first.problem, KERNEL_DEVICE, Options()).without_rejected()
+    ]
     command("db clear --match x=3x8")
     assert select().chosen.solution == first
 

@@ -12,7 +12,7 @@ import solvent
 from solvent.core import registry
 from solvent.core.db import database, shipped
 from solvent.core.dispatch import selection
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.options import Options
 from solvent.core.tuning import shortlist
 from solvent.runtime import language
@@ -24,13 +24,13 @@ pytestmark = [
 
 DEFAULT = Options(switches=(("vendor", True),))
 H200 = replace(H100, name="NVIDIA H200", bandwidth=4.8e12)
-H20 = replace(H100, name="NVIDIA H20", processors=78, bandwidth=4e12)
-A100 = replace(H100, name="NVIDIA A100", arch="sm_80", processors=108, shared_bytes=163 * 1024)
-MI300 = replace(H100, name="AMD Instinct MI300X", arch="gfx942", processors=304, shared_bytes=64 * 1024)
+H20 = replace(H100, name="NVIDIA H20", num_sms=78, bandwidth=4e12)
+A100 = replace(H100, name="NVIDIA A100", arch="sm_80", num_sms=108, shared_bytes=163 * 1024)
+MI300 = replace(H100, name="AMD Instinct MI300X", arch="gfx942", num_sms=304, shared_bytes=64 * 1024)
 
 
 def best(problem, device, settings=DEFAULT):
-    return Knowledge(problem, device, settings).ranking()[0]
+    return Ranker(problem, device, settings).ranking()[0]
 
 
 @pytest.mark.parametrize("primitive", ["conv", "batch_norm", "fold"])
@@ -38,7 +38,7 @@ def test_an_h200_runs_what_the_h100_does_and_checks_it_again(primitive):
     for line in list(shipped.problems(H100, primitive))[::23]:
         ours, theirs = (best(registry.parse_problem(line), device) for device in (H200, H100))
         if theirs.source == "system-db":
-            assert (ours.solution, ours.source, ours.is_proven) == (theirs.solution, "system-db", False)
+            assert (ours.solution, ours.source, ours.is_verified) == (theirs.solution, "system-db", False)
             assert theirs.seconds * 3.35 / 4.8 <= ours.seconds < theirs.seconds
 
 
@@ -77,7 +77,7 @@ def test_on_an_untimed_architecture_a_plain_call_stays_with_the_vendor(line, dev
     vendor, *kernels = shortlist.shortlist(problem, device, DEFAULT)
     assert vendor.solver.family == "vendor"
     assert 1 <= len(kernels) <= 3
-    assert all(solution.variants(device) and solution.solver.keeps_zeros for solution in kernels)
+    assert all(solution.specializations(device) and solution.solver.keeps_zeros for solution in kernels)
 
 
 def test_on_hopper_unchecked_statistics_come_after_the_composition():

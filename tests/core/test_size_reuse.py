@@ -13,7 +13,7 @@ from solvent.core.db.records import Entry, Record
 from solvent.core.dispatch.selection import select
 from solvent.core.heuristics import heuristic, neighbours, size_reuse
 from solvent.core.heuristics.candidates import Rules
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.heuristics.record_trials import remember
 from solvent.core.measure.find import Outcome, Trial
 from solvent.core.options import CURRENT, resolved
@@ -28,7 +28,7 @@ def problem(height, more=""):
 def choose(height, more=""):
     """The config, and whether it took no ranking."""
     ranked = select(problem(height, more), DEVICE, CURRENT.get()).chosen
-    return str(ranked.solution.config), ranked.is_inherited
+    return str(ranked.solution.config), ranked.is_reused
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def sized(plant):
 
 
 def test_a_close_size_is_not_ranked_and_is_right(sized, monkeypatch):
-    monkeypatch.delattr(Knowledge, "ranking")
+    monkeypatch.delattr(Ranker, "ranking")
     x, w = (torch.randint(-3, 4, spec.shape).float().to(DEVICE.torch_device) for spec in problem(11).inputs)
     choice = select(problem(11), DEVICE, CURRENT.get())
     assert (choice.chosen.solution.solver, choice.chosen.source) == (sized, "heuristic")
@@ -105,7 +105,7 @@ def test_a_solution_that_cannot_run_the_size_is_passed_over(sized, monkeypatch, 
 
 def test_an_inherited_choice_falls_back_when_memory_runs_out(sized):
     choice = select(problem(11), DEVICE, CURRENT.get())
-    assert choice.chosen.is_inherited
+    assert choice.chosen.is_reused
     needed = choice.invoker.workspace_bytes
 
     def short_of_memory(run, inputs, outputs, workspace, calls):
@@ -136,14 +136,14 @@ def test_inherited_choices_are_estimated_nearly_as_fast_and_need_no_new_kernel(m
     for step in range(40):
         image = f"{20 + step * 7 % 61}x{20 + step * 23 % 59}"
         each = parse_problem(f"conv fwd bf16 x=8x128x{image}{layout} w=128x128x3x3{layout} padding=1")
-        fresh = Knowledge(each, H100, settings).ranking()[0]
-        if heir := size_reuse.inherited(each, H100, settings, Rules(each, H100, settings)):
-            assert kernels.issuperset(heir.solution.variants(H100))
+        fresh = Ranker(each, H100, settings).ranking()[0]
+        if heir := size_reuse.reused_choice(each, H100, settings, Rules(each, H100, settings)):
+            assert kernels.issuperset(heir.solution.specializations(H100))
             seconds = heuristic._estimates([heir.solution], neighbours.nearest(each, H100), H100)
             ratios.append(seconds[heir.solution] / fresh.estimate)
         else:
             heuristic.note_use(fresh.solution, H100)
             size_reuse.note(fresh, H100, settings)
-            kernels.update(fresh.solution.variants(H100))
+            kernels.update(fresh.solution.specializations(H100))
     assert len(ratios) >= 25
     assert statistics.geometric_mean(ratios) < 1.05

@@ -178,7 +178,7 @@ if sys.argv[1] == "workers":
         compilers.expect([solution])
         assert compilers.wait_for(solution) is None
 else:
-    print(compiler.compile_variant(solution.plan(chip).launches[1].variant).name)
+    print(compiler.compile_specialization(solution.plan(chip).launches[1].specialization).name)
 """
 
 

@@ -14,7 +14,7 @@ from solvent.core import registry
 from solvent.core.db import database
 from solvent.core.heuristics import workspace_limit
 from solvent.core.heuristics.candidates import candidates
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.find import Outcome
 from solvent.core.options import Options
 from solvent.core.registry import parse_problem
@@ -88,7 +88,7 @@ def test_a_lookup_plans_only_what_it_may_choose(plant, monkeypatch):
     sized, planned, plan = plant(Sized(range(1, 30))), [], Planted.plan
     store(sized, {f"size={size}": 100 - size for size in sized.sizes})
     monkeypatch.setattr(Planted, "plan", lambda *arguments: planned.append(arguments[-1].size) or plan(*arguments))
-    assert str(Knowledge(PROBLEM, DEVICE, Options()).ranking()[0].solution.config) == "size=29"
+    assert str(Ranker(PROBLEM, DEVICE, Options()).ranking()[0].solution.config) == "size=29"
     assert planned == [1, 29]
 
 

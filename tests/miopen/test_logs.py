@@ -412,11 +412,11 @@ def test_remarks_do_not_flood():
     assert [remark.line for remark in said] == [*range(1, 11), 501, 0, 0]
     assert str(said[-2]) == "file: the fault of line 1 recurs on 490 more lines"
     _, said = read_text("".join(f"{CONV} -n x{i}\nhello{i}\n" for i in range(300)))
-    assert (len(said), said[-1].text) == (warnings.MOST_REMARKS + 1, "the faults of 400 more lines are not listed")
+    assert (len(said), said[-1].text) == (warnings.MAX_REMARKS + 1, "the faults of 400 more lines are not listed")
 
 
 def test_limits(monkeypatch, read_file):
-    monkeypatch.setattr(workload, "MOST_PROBLEMS", 2)
+    monkeypatch.setattr(workload, "MAX_PROBLEMS", 2)
     long = "x" * text_files.LONGEST_LINE
     items, said = read_file(f"{CONV}\n{long} {DRIVER}\n{CONV} -F 7\n{CONV}".encode())
     assert ([item.count for item in items], [remark.line for remark in said]) == ([3, 1], [2, 3])

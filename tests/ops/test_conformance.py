@@ -131,7 +131,7 @@ def test_listed_problems_with_every_config(problem, solver):
 def test_64_bit_indices(solver, monkeypatch):
     """The kernels for tensors past 2^31 elements, forced onto small problems."""
     (device,) = devices(solver)
-    monkeypatch.setattr(indexing, "WIDE_FROM", 0)
+    monkeypatch.setattr(indexing, "INDEX_64_FROM", 0)
     packed._pack_data.cache_clear()  # it holds launches that were planned under the real limit
 
     @settings(max_examples=6)
@@ -139,7 +139,9 @@ def test_64_bit_indices(solver, monkeypatch):
     def check(problem):
         assume(not solver.why_not(problem, device))
         config = solver.configs(problem, device)[0]
-        assert all("i32" not in str(launch.variant.types) for launch in solver.plan(problem, device, config).launches)
+        assert all(
+            "i32" not in str(launch.specialization.types) for launch in solver.plan(problem, device, config).launches
+        )
         force(problem, solver, device, [config])
 
     check()

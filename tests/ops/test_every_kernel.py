@@ -23,7 +23,7 @@ def solutions(problem, device):
     """The default of each solver that has kernels."""
     solvers = (solver for solver in registry.solvers_for(problem) if not solver.why_not(problem, device))
     defaults = (Solution(problem, solver, solver.configs(problem, device)[0]) for solver in solvers)
-    return [solution for solution in defaults if solution.variants(device)]
+    return [solution for solution in defaults if solution.specializations(device)]
 
 
 @pytest.mark.gpu
@@ -44,6 +44,8 @@ def test_the_selection_misses_no_kernel():
     called = {word for name, body in bodies for word in re.findall(r"\w+", re.sub(r'(?s)""".*?"""|#[^\n]*', "", body))}
     selected = [solution for problem in PROBLEMS for solution in solutions(problem, H100)]
     selected += listed_solutions(DATA / "instances.txt", H100)
-    run = {variant.kernel.fn.__name__ for solution in selected for variant in solution.variants(H100)}
+    run = {
+        specialization.kernel.fn.__name__ for solution in selected for specialization in solution.specializations(H100)
+    }
     assert len(run) > 40
     assert {name for name, _ in bodies} - called - run == set()

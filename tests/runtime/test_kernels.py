@@ -101,7 +101,7 @@ def test_buffer_loads_are_only_for_amd_chips_and_tensors_that_span_less_than_2_g
     problem = parse_problem(line)
     for chip, expected in ((device.target("gfx942"), is_small), (device.target("sm_90"), False)):
         solution = Solution(problem, found := helpers.solver(solver), found.configs(problem, chip)[0])
-        assert {variant.buffer_loads for variant in solution.variants(chip)} == {expected}
+        assert {specialization.buffer_loads for specialization in solution.specializations(chip)} == {expected}
 
 
 KEYS = """
@@ -113,7 +113,7 @@ chip, keys = device.target("sm_90"), {}
 for name in sys.argv[1:]:
     problem = registry.parse_problem("conv fwd fp16 x=8x64x8x8 w=64x64x3x3")
     for launch in registry.solution(problem, chip, f"conv.igemm.{name}").plan(chip).launches:
-        keys[launch.variant.kernel.fn.__name__] = launch.variant.kernel.cache_key
+        keys[launch.specialization.kernel.fn.__name__] = launch.specialization.kernel.cache_key
 print(sorted(keys.items()))
 """
 
@@ -145,11 +145,11 @@ def test_a_kernels_place_in_the_disk_cache_does_not_depend_on_what_was_used_befo
 def test_other_image_sizes_need_at_most_three_more_kernels(layer, layout, direction):
     h100 = device.target("sm_90", 132)
 
-    def variants(h, w):
+    def specializations(h, w):
         problem = parse_problem(f"conv {direction} fp16 {layer.format(n=8, h=h, w=w, cl=layout)}")
-        return set(Rules(problem, h100, Options()).offered()[0].variants(h100))
+        return set(Rules(problem, h100, Options()).offered()[0].specializations(h100))
 
-    each = [variants(size, size + size % 5) for size in range(8, 311, 7)]
+    each = [specializations(size, size + size % 5) for size in range(8, 311, 7)]
     assert all(each)
     assert len(set().union(*each)) - min(map(len, each)) <= 3
 
@@ -167,12 +167,12 @@ def test_other_image_sizes_need_at_most_three_more_kernels(layer, layout, direct
 )
 @pytest.mark.parametrize("layout", ["", ":cl"])
 def test_memory_bound_kernels_serve_any_batch_and_image_size(layer, layout):
-    h100, variants = device.target("sm_90", 132), set()
+    h100, specializations = device.target("sm_90", 132), set()
     for step in range(150):
         size = 8 + step * 131 % 300
         problem = parse_problem(layer.format(n=1 + step * 7 % 50, h=size, w=size + step % 5, cl=layout))
-        variants.update(candidates(problem, h100, Options())[0].variants(h100))
-    assert 1 <= len(variants) <= 4
+        specializations.update(candidates(problem, h100, Options())[0].specializations(h100))
+    assert 1 <= len(specializations) <= 4
 
 
 def test_a_workspace_far_larger_than_the_tensors_needs_a_higher_limit():

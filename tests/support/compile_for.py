@@ -53,7 +53,10 @@ def share_of_this_chip(solutions):
 
 def shows(solution):
     """What this chip must compile at least once."""
-    family, kernels = solution.solver.family, {variant.kernel for variant in solution.variants(chip)}
+    family, kernels = (
+        solution.solver.family,
+        {specialization.kernel for specialization in solution.specializations(chip)},
+    )
     if THOROUGH or chip.arch == "sm_90" or (chip.arch, family) == ("gfx1030", "wave"):
         return {(solution.solver, kernel) for kernel in kernels} or {solution}
     if chip.arch in MAIN_CHIPS:
@@ -61,15 +64,17 @@ def shows(solution):
     return {family} & {"igemm", "wave"}  # the chips differ in their matrix instructions and the width of a wave
 
 
-variants = {}
+specializations = {}
 for solution in listed_solutions(Path(sys.argv[2]), chip) if sys.argv[2:] else share_of_this_chip(portable_solutions()):
     for launch in solution.plan(chip).launches:
-        variants.setdefault(launch.variant, (launch, {"solver": solution.solver.id, "problem": str(solution.problem)}))
+        specializations.setdefault(
+            launch.specialization, (launch, {"solver": solution.solver.id, "problem": str(solution.problem)})
+        )
 
-for variant, (launch, record) in variants.items():
-    binary = compiler.compile_variant(variant)
+for specialization, (launch, record) in specializations.items():
+    binary = compiler.compile_specialization(specialization)
     code = binary.asm["ptx" if chip.is_nvidia else "amdgcn"]
-    record["reads_first_tensor"] = variant.types[0] != "constexpr"
+    record["reads_first_tensor"] = specialization.types[0] != "constexpr"
     features = set(re.findall(FEATURES, code))
     record["wide_stores"] = bool(re.search(r"st\.global\S*\.v[24]", code))
     if chip.is_nvidia:

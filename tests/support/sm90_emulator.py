@@ -70,13 +70,13 @@ class Model:
             self.memory = np.full((BASE + _int(size)) // 2, np.nan, np.float32)  # an element for every two bytes
         return tl.full((), BASE, tl.int32)
 
-    def make_barriers(self, address, count, arrivals):
+    def mbarrier_init(self, address, count, arrivals):
         new = {_int(address) + 8 * i: Barrier(_int(arrivals)) for i in range(_int(count))}
         assert len(new) <= 128
         assert self.barriers.keys().isdisjoint(new)
         self.barriers |= new
 
-    def publish(self):
+    def fence_proxy_async(self):
         pass
 
     def specialize(self, multiplier, count, helpers, warps, arguments):
@@ -98,7 +98,7 @@ class Model:
             if part.error:
                 raise part.error
 
-    def wait(self, barrier, parity):
+    def mbarrier_wait(self, barrier, parity):
         barrier, parity, part = self.barriers[_int(barrier)], _int(parity), threading.current_thread()
         if barrier.parity == parity:
             part.is_ready = lambda: barrier.parity != parity
@@ -108,20 +108,20 @@ class Model:
         self.paused.release()
         part.may_run.acquire()
 
-    def arrive(self, barrier):
+    def mbarrier_arrive(self, barrier):
         if _int(barrier):
             part = threading.current_thread()
             self.barriers[_int(barrier)].update(part.count)
             part.is_ready = lambda: True
             self._pause(part)  # the loaders refill at once
 
-    def expect(self, barrier, size):
+    def mbarrier_expect_tx(self, barrier, size):
         self.barriers[_int(barrier)].update(1, _int(size))
 
     def prefetch(self, mapped):
         pass
 
-    def copy(self, mapped, corner, shifts, target, barrier):
+    def tma_load(self, mapped, corner, shifts, target, barrier):
         view, tensor = mapped.value
         corner, size, target = [*map(_int, corner)], view.dtype.itemsize, _int(target)
         assert all(stride % tensor_map.ALIGNMENT == 0 for stride in (*view.byte_strides, corner[0] * size))
@@ -148,7 +148,7 @@ class Model:
     def zeros(self, pieces, columns):
         return tuple(_tensor(np.zeros((64, _int(columns)), np.float32), tl.float32) for _ in range(_int(pieces)))
 
-    def multiply(self, sums, a_address, a, b_address, b, blocks, depth, dtype):
+    def wgmma(self, sums, a_address, a, b_address, b, blocks, depth, dtype):
         blocks, depth, size = _int(blocks), _int(depth), dtype.value.primitive_bitwidth // 8
         columns = sums[0].handle.data.shape[1] * len(sums) // blocks
         assert columns <= 256
@@ -160,11 +160,11 @@ class Model:
             for piece, part in zip(sums, np.split(np.hstack(parts), len(sums), 1), strict=True):
                 piece.handle.data += part
 
-        self.finish(sums)
+        self.wgmma_wait(sums)
         threading.current_thread().product = product
         return sums
 
-    def finish(self, sums):
+    def wgmma_wait(self, sums):
         part = threading.current_thread()
         if part.product:
             part.product()

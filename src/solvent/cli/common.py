@@ -24,7 +24,7 @@ from solvent.core.text_files import printable, printable_message
 from solvent.errors import UsageError
 from solvent.runtime.device import Device, named
 
-MOST_COMPLAINTS = 300
+MAX_COMPLAINTS = 300
 
 
 class Parser(argparse.ArgumentParser):
@@ -104,9 +104,9 @@ def complain(message: str) -> None:
 
 def complain_of(messages: Sequence[str]) -> None:
     """The first few, and how many more there are."""
-    for message in messages[:MOST_COMPLAINTS]:
+    for message in messages[:MAX_COMPLAINTS]:
         complain(message)
-    if (more := len(messages) - MOST_COMPLAINTS) > 0:
+    if (more := len(messages) - MAX_COMPLAINTS) > 0:
         complain(f"{counted(more, 'more complaint')} not listed")
 
 

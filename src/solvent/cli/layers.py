@@ -11,7 +11,7 @@ import torch
 
 from solvent.core.problem import Problem
 from solvent.core.registry import parse_problem
-from solvent.core.tensor_spec import DTYPES, Shape, TensorSpec, dense_strides, sum_type
+from solvent.core.tensor_spec import DTYPES, Shape, TensorSpec, acc_dtype, dense_strides
 from solvent.errors import UsageError
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.fold.problem import FoldProblem
@@ -40,11 +40,13 @@ def _varied(problem: Any, batch: int | None, dtype: str | None, old: torch.dtype
     is_broadcasting = isinstance(problem, TensorOpProblem)
     for name, value in ((field.name, getattr(problem, field.name)) for field in fields(problem)):
         if isinstance(value, TensorSpec):
-            has_batch = name not in _WITHOUT_BATCH and not (is_broadcasting and value.shape[0] < problem.frame[0])
+            has_batch = name not in _WITHOUT_BATCH and not (
+                is_broadcasting and value.shape[0] < problem.logical_shape[0]
+            )
             shape = (batch, *value.shape[1:]) if batch and has_batch else value.shape
             changes[name] = _tensor(value, shape, new, last)
         elif isinstance(value, torch.dtype) and name != "to":  # parameters have the data's type, or that of its sums
-            changes[name] = sum_type(new) if value == sum_type(old) else new
+            changes[name] = acc_dtype(new) if value == acc_dtype(old) else new
         elif name == "tf32" and dtype:
             changes[name] = dtype == "tf32"
         elif name == "channels_last" and last is not None:

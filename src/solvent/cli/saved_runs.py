@@ -25,7 +25,7 @@ _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 _NUMBERS = ("time_us", "noise_us", "count", "total_us", "peer_us", "speedup", "floor_us", "error")
 _COLUMNS = {"problem", "verified", "outcome", "solver", "reason", "device", *_NUMBERS}
 """No other is kept, so that a wide table costs no more memory than its text."""
-_MOST_TITLE_LINES = 20
+_MAX_TITLE_LINES = 20
 _TOTAL = re.compile(r"(grand |sub)?(total|sum)\b[^=]*", re.IGNORECASE)
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 """The mark in 1,234 may part thousands or decimals."""
@@ -114,7 +114,7 @@ def _csv_rows(lines: Iterator[tuple[int, str]], name: str) -> Iterator[_Row]:
                 yield f"{line}\n"
 
     try:
-        for number, head in itertools.islice(lines, _MOST_TITLE_LINES + 1):  # noqa: B007
+        for number, head in itertools.islice(lines, _MAX_TITLE_LINES + 1):  # noqa: B007
             delimiter = max(_DELIMITERS, key=head.count)
             columns = [cell.strip().lower() for cell in next(csv.reader([head], delimiter=delimiter))]
             if "problem" in columns:

@@ -27,7 +27,7 @@ from solvent.core.db.records import Record, field
 from solvent.core.heuristics import neighbours
 from solvent.core.measure.find import Outcome, summary
 from solvent.core.problem import Problem
-from solvent.core.tuning.result import Standing
+from solvent.core.tuning.result import TuningResult
 from solvent.errors import SolventError, UsageError
 
 log = logging.getLogger("solvent")
@@ -59,7 +59,7 @@ def tune(
     budget: float,
     wait: float | None,
     on_progress: Callable[[int, int], None],
-) -> tuple[list[Standing], list[str]]:
+) -> tuple[list[TuningResult], list[str]]:
     """Where each problem stands on each model of device, and a complaint for each that a model cannot run."""
     with closing(_Coordinator(problems, cluster, job, budget, wait)) as coordinator:
         try:
@@ -250,7 +250,7 @@ class _Coordinator:
         if kind == "done":
             answers = list(map(_answer, field(message, "answers", list)))
             if len(answers) != len(asked) or any(
-                isinstance(answer, Standing) and (answer.device, answer.problem) != pair
+                isinstance(answer, TuningResult) and (answer.device, answer.problem) != pair
                 for answer, pair in zip(answers, asked, strict=True)
             ):
                 raise UsageError("it is about other problems")
@@ -282,8 +282,8 @@ def _text(order: Order, device: str) -> str:
     return json.dumps(facts | {"records": [record.line() for record in records]})
 
 
-def _answer(data: Any) -> Standing | str:
-    return field(data, "refusal", str | None) or Standing.from_json(data)
+def _answer(data: Any) -> TuningResult | str:
+    return field(data, "refusal", str | None) or TuningResult.from_json(data)
 
 
 def _reason(error: BaseException) -> str:

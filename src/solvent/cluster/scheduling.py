@@ -15,17 +15,17 @@ from dataclasses import dataclass, field, replace
 from solvent.core import registry
 from solvent.core.measure.find import Outcome
 from solvent.core.problem import Problem
-from solvent.core.tuning.result import Standing
+from solvent.core.tuning.result import TuningResult
 
-MOST_DEATHS = 3
-_MOST_HELD = 64
+MAX_DEATHS = 3
+_MAX_HELD = 64
 _BATCH = 8
 """Problems prepared at once. Timing starts after the first batch, and the lead grows from there."""
 
 
 @dataclass(eq=False)
 class Item:
-    standing: Standing
+    standing: TuningResult
     parts: list[Item] = field(default_factory=list)
     tried: dict[tuple[str, str], Outcome] = field(default_factory=dict)
     turns: int = 0
@@ -63,7 +63,7 @@ class _Hand:
 
 class Backlog:
     def __init__(self, device: str, problems: Sequence[Problem], budget: float) -> None:
-        items = {problem: Item(Standing(str(problem), device)) for problem in registry.with_parts(problems)}
+        items = {problem: Item(TuningResult(str(problem), device)) for problem in registry.with_parts(problems)}
         for problem, item in items.items():
             item.parts = [items[part] for part in registry.with_parts([problem]) if part != problem]
         self.device, self.items = device, list(items.values())
@@ -82,8 +82,8 @@ class Backlog:
             item.is_suspect = True
             item.deaths += len(in_hand) == 1
             item.tried = {key: outcome for key, outcome in item.tried.items() if outcome is not Outcome.INTERRUPTED}
-            if item.deaths == MOST_DEATHS:
-                failure = f"it is set aside, as {MOST_DEATHS} workers died on it"
+            if item.deaths == MAX_DEATHS:
+                failure = f"it is set aside, as {MAX_DEATHS} workers died on it"
                 item.standing, item.is_finished = replace(item.standing, failure=failure), True
         self._waiting.extendleft(item for item in reversed(hand.held) if not item.is_finished)
 
@@ -96,7 +96,7 @@ class Backlog:
         if hand.order or self._is_out_of_time():
             return None
         unfinished = [item for item in self.items if not item.is_finished]
-        room = min(_MOST_HELD, math.ceil(len(unfinished) / len(self._hands))) - len(hand.held)
+        room = min(_MAX_HELD, math.ceil(len(unfinished) / len(self._hands))) - len(hand.held)
         item = next((item for item in hand.held if item.is_ready), None)
         if item is None:
             batch = self._take(self._waiting or self._stolen(), max(1, room))
@@ -111,7 +111,7 @@ class Backlog:
             hand.order = Order([item], self._share(item, unfinished), [i for i in hand.held if i is not item])
         return hand.order
 
-    def finish(self, worker: str, answers: Sequence[Standing | str]) -> None:
+    def finish(self, worker: str, answers: Sequence[TuningResult | str]) -> None:
         """For each problem of the worker's order, where it stands or why the device cannot run it."""
         hand = self._hands[worker]
         assert hand.order
@@ -137,8 +137,8 @@ class Backlog:
             return False
         return self._is_out_of_time() or all(item.is_finished for item in self.items)
 
-    def standings(self) -> list[Standing]:
-        def completed(item: Item) -> Standing:
+    def standings(self) -> list[TuningResult]:
+        def completed(item: Item) -> TuningResult:
             is_bad = any(outcome not in (Outcome.VERIFIED, Outcome.DROPPED) for outcome in item.tried.values())
             return replace(item.standing, tried=len(item.tried), has_bad_trials=is_bad)
 

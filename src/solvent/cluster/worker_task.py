@@ -24,13 +24,13 @@ from solvent.cluster.job import Job
 from solvent.core import registry
 from solvent.core.db import database, kernel_checks
 from solvent.core.db.records import Entry, Record
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.find import EXAMINING, Trial, summary
 from solvent.core.measure.verification import check_size
 from solvent.core.solver import Solution
 from solvent.core.tuning import tune
 from solvent.core.tuning.processes import ids
-from solvent.core.tuning.result import Standing
+from solvent.core.tuning.result import TuningResult
 from solvent.errors import NotApplicableError, SolventError, UsageError
 from solvent.runtime.compiler import usable_cores
 from solvent.runtime.device import Device
@@ -156,7 +156,7 @@ class _Station:
             if line not in self._results:
                 problem = registry.parse_problem(line)
                 check_size(problem, device)
-                self._untuned[line] = Knowledge(problem, device, settings).untuned()
+                self._untuned[line] = Ranker(problem, device, settings).untuned()
                 candidates = tune.untried(problem, device, settings, tune.is_afresh(settings))
                 self._results[line] = tune.Result(problem, candidates)
             result = self._results[line]
@@ -166,10 +166,10 @@ class _Station:
         except (UsageError, NotApplicableError) as error:
             return {"refusal": str(error)}
         except Exception as error:  # it would end every worker that met this problem
-            return asdict(Standing(line, device.identity, failure=summary(error)))
+            return asdict(TuningResult(line, device.identity, failure=summary(error)))
         self._tuner.expect([result], urgent=False)
         self._is_line_in_order = False
-        return asdict(Standing(line, device.identity, left=len(result.remaining)))
+        return asdict(TuningResult(line, device.identity, left=len(result.remaining)))
 
     def _work(self, line: str, seconds: float, ahead: Sequence[str]) -> dict[str, Any]:
         result = self._results[line]
@@ -185,7 +185,7 @@ class _Station:
         return self._standing(line)
 
     def _standing(self, line: str) -> dict[str, Any]:
-        return asdict(Standing.of(self._results[line], self._untuned[line], self._device, self._settings))
+        return asdict(TuningResult.of(self._results[line], self._untuned[line], self._device, self._settings))
 
     def _keep(self, trials: Sequence[Trial], is_race: bool) -> None:
         """The record does not become a neighbour, so what a problem would run untuned is the same on every worker."""
@@ -193,5 +193,5 @@ class _Station:
         record = Record(self._device.identity, str(trials[0].solution.problem), entries)
         self._link.send("raced" if is_race else "tried", record=record.line())
         for trial in trials:
-            kernel_checks.mark(trial, self._device)
+            kernel_checks.save_result(trial, self._device)
         database.add(record)

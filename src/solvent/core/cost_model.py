@@ -16,7 +16,7 @@ Timer = Callable[[Any], float]
 
 LAUNCH_SECONDS = 2e-6
 BYTES_PER_SECOND = 2.8e12
-FITTED_PROCESSORS = 132
+FITTED_SMS = 132
 _CPU_CALL_SECONDS, _CPU_FLOPS, _CPU_BYTES_PER_SECOND = 2e-5, 1e11, 2e10
 
 
@@ -53,5 +53,5 @@ def roofline(problem: Problem, device: Device, flops_per_second: float) -> float
     """`flops_per_second` is an H100's."""
     if not device.arch:
         return _CPU_CALL_SECONDS + math.hypot(problem.flops / _CPU_FLOPS, problem.bytes / _CPU_BYTES_PER_SECOND)
-    rate = flops_per_second * device.processors / FITTED_PROCESSORS
+    rate = flops_per_second * device.num_sms / FITTED_SMS
     return LAUNCH_SECONDS + math.hypot(problem.flops / rate, problem.bytes / BYTES_PER_SECOND)

@@ -34,7 +34,7 @@ class Expected:
 
 
 @dataclass(frozen=True)
-class Program:
+class TorchBaseline:
     """What a PyTorch user would write in a problem's place. For a backward problem, autograd differentiates it."""
 
     function: Callable[..., Sequence[torch.Tensor]]
@@ -56,7 +56,7 @@ class Primitive(ABC, Generic[P]):
         """Whether this problem keeps the promise of `linear`."""
         return self.linear
 
-    def program(self, problem: P) -> Program | None:
+    def baseline(self, problem: P) -> TorchBaseline | None:
         """The benchmark's peer, if that is not the vendor solver: PyTorch may save other tensors for backward."""
         return None
 

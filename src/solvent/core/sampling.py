@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 
 
 def fill_uniform(flat: torch.Tensor, low: float, high: float, generator: torch.Generator) -> None:
     # 16-bit uniform_ is biased, and a bias would make long sums grow with their length.
     for piece in flat.split(2**26):
-        wide = torch.empty_like(piece, dtype=sum_type(piece.dtype))
+        wide = torch.empty_like(piece, dtype=acc_dtype(piece.dtype))
         piece.copy_(wide.uniform_(low, high, generator=generator))
 
 

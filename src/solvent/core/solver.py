@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from solvent.core.invoker import Invoker, Plan
 from solvent.core.problem import Problem
 from solvent.errors import NotApplicableError
-from solvent.runtime.compiler import Variant
+from solvent.runtime.compiler import Specialization
 from solvent.runtime.device import Device
 
 UNTRUSTED = 0.1
@@ -148,10 +148,10 @@ class Solution:
                 launch.promise_extent(max(plan.workspace_bytes, *spans))
         return plan
 
-    def variants(self, device: Device) -> list[Variant]:
+    def specializations(self, device: Device) -> list[Specialization]:
         """The kernel of each launch."""
         plan = self._planned(device)
-        return [launch.variant for launch in plan.launches] if plan else []
+        return [launch.specialization for launch in plan.launches] if plan else []
 
     def workspace_bytes(self, device: Device) -> int:
         plan = self._planned(device)

@@ -24,7 +24,7 @@ FULL_ALIGNMENT = 16
 _TEXT = re.compile(r"(?P<shape>[\dx]+)(?::(?P<layout>cl|[\dx]+))?(?:@(?P<alignment>\d{1,2}))?")
 
 
-def sum_type(dtype: torch.dtype) -> torch.dtype:
+def acc_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 

@@ -19,8 +19,8 @@ from solvent.errors import UsageError
 from solvent.runtime import storage
 
 LONGEST_LINE = 2**22
-MOST_KEPT_LINES, MOST_KEPT_CHARACTERS = 500_000, 2**28
-_LONGEST_QUOTE, _LONGEST_MESSAGE_LINE, _MOST_MESSAGE_LINES = 400, 2000, 200
+MAX_KEPT_LINES, MAX_KEPT_CHARACTERS = 500_000, 2**28
+_LONGEST_QUOTE, _LONGEST_MESSAGE_LINE, _MAX_MESSAGE_LINES = 400, 2000, 200
 _COMPRESSED: dict[bytes, str] = {rb"\x1f\x8b": "gzip", rb"BZh[1-9]": "bz2", rb"\xfd7zXZ\0": "lzma"}
 _NOT_TEXT = {
     rb"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first, or pipe it in from zstdcat",
@@ -86,8 +86,8 @@ def kept_lines(path: Path | str) -> Iterator[str]:
     size = 0
     for number, line in enumerate(lines(path), 1):
         size += len(line)
-        if number > MOST_KEPT_LINES or size > MOST_KEPT_CHARACTERS:
-            raise UsageError(f"{path} has more than {MOST_KEPT_LINES:,} lines or {MOST_KEPT_CHARACTERS:,} characters")
+        if number > MAX_KEPT_LINES or size > MAX_KEPT_CHARACTERS:
+            raise UsageError(f"{path} has more than {MAX_KEPT_LINES:,} lines or {MAX_KEPT_CHARACTERS:,} characters")
         yield line
 
 
@@ -118,7 +118,7 @@ def shortened(text: str, longest: int = _LONGEST_QUOTE) -> str:
 
 def printable_message(message: object) -> str:
     """For a message that may have several lines, and may quote a file."""
-    shown = str(message).split("\n", _MOST_MESSAGE_LINES)
+    shown = str(message).split("\n", _MAX_MESSAGE_LINES)
     return "\n".join(brief(line, _LONGEST_MESSAGE_LINE) for line in shown)
 
 

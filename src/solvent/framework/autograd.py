@@ -1,4 +1,4 @@
-"""Runs a `FieldProblem` for a function, and differentiates it.
+"""Runs a `OpProblem` for a function, and differentiates it.
 
 First derivatives are problems of their own. Higher ones, and forward mode, follow the primitive's formula.
 """
@@ -21,17 +21,17 @@ from solvent.core.registry import solvers_for
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.composite_solver import Composition
 from solvent.framework.dispatch import dispatch, runner
-from solvent.framework.problem import FORWARD, FieldProblem, Given
+from solvent.framework.problem import FORWARD, Given, OpProblem
 from solvent.framework.vendor_solver import copy_as
 from solvent.runtime.precision import wants_determinism
 
 
 def _bind(
-    problem: FieldProblem, tensors: Given, scalars: Sequence[str], settings: Options
+    problem: OpProblem, tensors: Given, scalars: Sequence[str], settings: Options
 ) -> tuple[Callable[[Sequence[Any]], Tensors], bool]:
     """What runs the problem on such tensors and then the scalars, of which it may need only some."""
     problem, names = replace(problem, deterministic=wants_determinism()), [*tensors, *scalars]
-    run, is_final = runner(problem, next(t for t in tensors.values() if t is not None).device, settings)
+    run, cacheable = runner(problem, next(t for t in tensors.values() if t is not None).device, settings)
     places = [names.index(name) for name in (*problem.named_inputs, *problem.scalars)]
     # Parameters and statistics have one layout only.
     misfits = [(i, s) for i, (name, s) in enumerate(problem.named_inputs.items()) if TensorSpec.of(tensors[name]) != s]
@@ -43,10 +43,10 @@ def _bind(
                 inputs[i] = copy_as(inputs[i], spec)
         return run(inputs)
 
-    return run if places == list(range(len(names))) and not misfits else picking, is_final
+    return run if places == list(range(len(names))) and not misfits else picking, cacheable
 
 
-def by_formula(problem: FieldProblem, given: Given) -> Mapping[str, Tensor]:
+def by_formula(problem: OpProblem, given: Given) -> Mapping[str, Tensor]:
     solver = next(solver for solver in solvers_for(problem) if isinstance(solver, Composition))
     return solver.differentiably(problem, {name: item for name, item in given.items() if item is not None})
 
@@ -59,7 +59,7 @@ class Operation:
 
     def __init__(
         self,
-        problem: FieldProblem,
+        problem: OpProblem,
         tensors: Given,
         settings: Options,
         scalars: Sequence[str] | None = None,
@@ -67,7 +67,7 @@ class Operation:
     ) -> None:
         self.problem, self.settings, self.results = problem, settings, results
         self.names, self.scalars = tuple(tensors), tuple(problem.scalars if scalars is None else scalars)
-        self.run, self.is_final = _bind(problem, tensors, self.scalars, settings)
+        self.run, self.cacheable = _bind(problem, tensors, self.scalars, settings)
         # In place, the result is the first argument.
         self._everything = [*self.names, *self.scalars, *problem.named_outputs]
         self._shown = [list(problem.named_outputs).index(name) for name in results if not problem.updated]
@@ -83,7 +83,7 @@ class Operation:
         return found[self.results[0]] if len(self.results) == 1 else tuple(found[name] for name in self.results)
 
     @classmethod
-    def replay(cls, problem: FieldProblem, inputs: Sequence[Any], settings: Options) -> Tensors:
+    def replay(cls, problem: OpProblem, inputs: Sequence[Any], settings: Options) -> Tensors:
         """The outputs of a problem of either direction, for `operators.define`."""
         names, results = tuple(problem.named_inputs), tuple(problem.named_outputs)
         if problem.direction == FORWARD:
@@ -94,10 +94,10 @@ class Operation:
 
     def resolved(self) -> tuple[Operation, bool]:
         """What a function's `resolve` returns."""
-        return self, self.is_final
+        return self, self.cacheable
 
-    def kept(self, wanted: Collection[str]) -> Mapping[str, str]:
-        return self.problem.kept
+    def saved_for_backward(self, wanted: Collection[str]) -> Mapping[str, str]:
+        return self.problem.saved_for_backward
 
     def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[float]) -> Mapping[str, Tensor]:
         """`given` has what was kept, and `d` before each result's name. The gradients are named likewise."""
@@ -109,7 +109,10 @@ class Operation:
         needs = self._needs.get(ctx.needs_input_grad)
         if needs is None:
             wanted = tuple(itertools.compress(self.names, ctx.needs_input_grad[1:]))
-            needs = wanted, {name: self._everything.index(source) for name, source in self.kept(wanted).items()}
+            needs = (
+                wanted,
+                {name: self._everything.index(source) for name, source in self.saved_for_backward(wanted).items()},
+            )
             self._needs[ctx.needs_input_grad] = needs
         outputs = self.run(arguments)
         everything = (*arguments, *outputs)
@@ -137,7 +140,7 @@ class Operation:
         return outputs[shown[0]] if len(shown) == 1 else tuple([outputs[i] for i in shown]) if shown else arguments[0]
 
 
-class Either:
+class ByGradMode:
     """For a problem that saves more if it will be differentiated. Each operation is made when a call first needs it."""
 
     def __init__(self, names: Sequence[str], make: Callable[[Given, bool], Operation]) -> None:
@@ -149,7 +152,7 @@ class Either:
         operation = self._made.get(is_training)
         if operation is None:
             operation = self._make(dict(zip(self._names, arguments, strict=False)), is_training)
-            if operation.is_final:
+            if operation.cacheable:
                 self._made[is_training] = operation
         return operation(*arguments)
 
@@ -166,9 +169,9 @@ def _resolve_backward(
     if is_recorded:
         names = (*names, *operation.scalars)
         return lambda *items: by_formula(problem, dict(zip(names, items, strict=True))), True
-    run, is_final = _bind(problem, given, operation.scalars, settings)
+    run, cacheable = _bind(problem, given, operation.scalars, settings)
     outputs = tuple(problem.named_outputs)
-    return lambda *items: dict(zip(outputs, run(items), strict=True)), is_final
+    return lambda *items: dict(zip(outputs, run(items), strict=True)), cacheable
 
 
 class SolventOperation(torch.autograd.Function):

@@ -12,7 +12,7 @@ from torch import Tensor
 from solvent.core.calls import below_autograd
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 from solvent.core.workspace import Workspace
 from solvent.framework.memory_format import memory_order
 from solvent.framework.pieces import Piece, crop, piece_bytes, piece_shape, pieces
@@ -37,20 +37,24 @@ class Composition(Solver[F]):
     def differentiably(self, problem: F, given: Given) -> Results:
         """All at once, for autograd to record."""
         with torch._C._DisableAutocast():
-            results = self._piece(problem, _framed(problem, given), (slice(0, None),) * len(problem.frame), True)
+            results = self._piece(
+                problem, _framed(problem, given), (slice(0, None),) * len(problem.logical_shape), True
+            )
         return {
-            name: result.expand(problem.frames[name].shape).reshape(spec.shape).to(spec.dtype)
+            name: result.expand(problem.logical_specs[name].shape).reshape(spec.shape).to(spec.dtype)
             for name, spec in (problem.named_inputs | problem.named_outputs).items()
             if (result := results.get(name)) is not None
         }
 
     def plan(self, problem: F, device: Device, config: Config) -> Plan:
-        wide, frame, workspace = sum_type(problem.x.dtype), problem.frame, Workspace()
+        wide, frame, workspace = acc_dtype(problem.x.dtype), problem.logical_shape, Workspace()
         sizes, limit = problem.free_sizes(piece_bytes(device) // wide.itemsize)
-        order = [dim for dim in memory_order(frame, problem.framed("x", problem.x)) if dim in problem.free_dims]
+        order = [dim for dim in memory_order(frame, problem.logical_spec("x", problem.x)) if dim in problem.batch_dims]
         lengths = piece_shape(sizes, order, limit)
         sums = {
-            n: workspace.reserve(wide, problem.frames[n].numel) for n in problem.named_outputs if problem.is_summed(n)
+            n: workspace.reserve(wide, problem.logical_specs[n].numel)
+            for n in problem.named_outputs
+            if problem.is_summed(n)
         }
         names = [*problem.named_inputs, *problem.scalars, *problem.named_outputs]
         written = [*problem.named_outputs, *(names[i] for i in problem.updated)]
@@ -76,7 +80,7 @@ class Composition(Solver[F]):
         def part(item: Any) -> Any:
             if not isinstance(item, Tensor):
                 return item
-            return crop(item, piece).to(sum_type(problem.x.dtype) if item.is_floating_point() else item.dtype)
+            return crop(item, piece).to(acc_dtype(problem.x.dtype) if item.is_floating_point() else item.dtype)
 
         return self.formula(
             problem, {name: part(item) for name, item in given.items()} | {"piece": piece, "is_recorded": is_recorded}
@@ -88,5 +92,5 @@ def blend(result: Tensor, given: Given) -> Tensor:
 
 
 def _framed(problem: F, given: Given) -> Given:
-    frames = problem.frames
+    frames = problem.logical_specs
     return {name: item.view(frames[name].shape) if name in frames else item for name, item in given.items()}

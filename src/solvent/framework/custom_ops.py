@@ -111,11 +111,11 @@ def _resolve(tensors: Tensors, arguments: tuple[Any, ...], settings: Options) ->
     actual = {id(spec): TensorSpec.of(tensor) for spec, tensor in zip(specs, tensors, strict=True)}
     fields = {each.name: id(getattr(traced, each.name)) for each in dataclasses.fields(traced)}
     problem = dataclasses.replace(traced, **{name: actual[key] for name, key in fields.items() if key in actual})
-    run, is_final = runner(problem, tensors[0].device, settings)
+    run, cacheable = runner(problem, tensors[0].device, settings)
     # Parameters and statistics have one layout only.
     misfits = {i: spec for i, spec in enumerate(problem.inputs) if TensorSpec.of(tensors[i]) != spec}
     if not misfits and problem.outputs == promised:
-        return lambda *inputs: run(inputs), is_final
+        return lambda *inputs: run(inputs), cacheable
 
     def conformed(*inputs: Any) -> Tensors:
         copies = [copy_as(item, misfits[i]) if i in misfits else item for i, item in enumerate(inputs)]
@@ -124,7 +124,7 @@ def _resolve(tensors: Tensors, arguments: tuple[Any, ...], settings: Options) ->
             inputs[i].copy_(copies[i])
         return list(map(as_specified, outputs, promised))
 
-    return conformed, is_final
+    return conformed, cacheable
 
 
 def _encode(problem: Problem) -> tuple[str, list[SymInt]]:

@@ -85,10 +85,10 @@ def dispatch(
         if any(isinstance(tensor, torch.Tensor) and is_lazy(tensor) for tensor in tensors):
             plain = [materialized(t) if isinstance(t, torch.Tensor) else t for t in tensors]
             return dispatch(resolve, plain, arguments, settings, *scalars)
-        run, is_final = resolve(tensors, arguments, settings)
+        run, cacheable = resolve(tensors, arguments, settings)
         for place, name in written.items():
             _check_writable(name, tensors[place])
-        if is_final:
+        if cacheable:
             keep(key, run)
     return run(*tensors, *scalars)
 
@@ -169,7 +169,7 @@ def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[C
     """What runs the problem's inputs, and whether it may be cached."""
     if not is_traced():
         choice = select(problem, describe(device), settings)
-        return choice.run, choice.is_final
+        return choice.run, choice.cacheable
     if not settings.dry_run:
         return RECORDERS[problem.primitive](problem, settings), False
     with _disable_current_modes():

@@ -1,4 +1,4 @@
-"""The base of the solvers that launch kernels on a `FieldProblem`'s tensors."""
+"""The base of the solvers that launch kernels on a `OpProblem`'s tensors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
 from solvent.core.workspace import Workspace
-from solvent.framework.problem import F, FieldProblem
+from solvent.framework.problem import F, OpProblem
 from solvent.runtime.device import Device
 from solvent.runtime.launch import Launch
 
@@ -30,9 +30,9 @@ class Programs(Protocol):
 class Launches:
     """Collects launches that name their tensors and scalars."""
 
-    def __init__(self, problem: FieldProblem, device: Device) -> None:
+    def __init__(self, problem: OpProblem, device: Device) -> None:
         self.device, self._workspace = device, Workspace()
-        self._pointers = {name: spec.pointer for name, spec in problem.frames.items()}
+        self._pointers = {name: spec.pointer for name, spec in problem.logical_specs.items()}
         # After these come the workspace, and a zero for absent scalars.
         self._places = {
             name: i for i, name in enumerate([*problem.named_inputs, *problem.scalars, *problem.named_outputs])

@@ -24,7 +24,7 @@ from solvent.runtime.device import Device, describe
 
 LONGEST_RUN = 2**16
 """Neighbouring elements that PyTorch's backward passes on the CPU may add in a few lanes, before their sums drift."""
-_LEAST_INVSTD = 2.0**-32
+_MIN_INVSTD = 2.0**-32
 """The backward passes take its cube."""
 
 
@@ -38,7 +38,7 @@ def is_trusted(mean: Tensor | None, invstd: Tensor, most_deviations: float = 8) 
 
     PyTorch scales x and the mean apart, so each power of two in the mean's distance from 0 costs a bit or two.
     """
-    if not invstd.min().item() >= _LEAST_INVSTD:
+    if not invstd.min().item() >= _MIN_INVSTD:
         return False
     return mean is None or (mean * invstd).abs_().max().item() <= most_deviations
 

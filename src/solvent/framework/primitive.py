@@ -1,4 +1,4 @@
-"""Test data, samples and tolerance for the primitives whose problems are a `FieldProblem`."""
+"""Test data, samples and tolerance for the primitives whose problems are a `OpProblem`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from solvent.core.primitive import Expected, Primitive, Program
+from solvent.core.primitive import Expected, Primitive, TorchBaseline
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 from solvent.framework.pieces import crop, piece_shape, pieces
-from solvent.framework.problem import BACKWARD, F, FieldProblem, Given
+from solvent.framework.problem import BACKWARD, F, Given, OpProblem
 
 
-class Truth(NamedTuple):
+class Reference(NamedTuple):
     """A reference's float64 result."""
 
     value: Tensor
@@ -24,15 +24,15 @@ class Truth(NamedTuple):
     """The error allowed before the result's own rounding, in units of the epsilon of the sums' type."""
 
 
-Truths = Mapping[str, Truth]
+References = Mapping[str, Reference]
 
 
-class FieldPrimitive(Primitive[F]):
+class OpPrimitive(Primitive[F]):
     problem_type: type[F]
     linear = False
 
     @abstractmethod
-    def reference(self, problem: F, given: Given) -> Truths:
+    def reference(self, problem: F, given: Given) -> References:
         """`given` holds framed float64 tensors, of any size along the free dimensions."""
 
     @abstractmethod
@@ -49,10 +49,10 @@ class FieldPrimitive(Primitive[F]):
     def parse(self, words: list[str]) -> F:
         return self.problem_type.parse(words)
 
-    def program(self, problem: F) -> Program:
+    def baseline(self, problem: F) -> TorchBaseline:
         forward = problem.forward()
         names = [*forward.named_inputs, *forward.scalars]
-        return Program(
+        return TorchBaseline(
             lambda *inputs: self.in_pytorch(forward, dict(zip(names, inputs, strict=True))),
             forward,
             problem.direction == BACKWARD or self.is_training(forward),
@@ -70,7 +70,7 @@ class FieldPrimitive(Primitive[F]):
 
     def expect(self, problem: F, inputs: Sequence[Any], generator: torch.Generator) -> list[Expected]:
         named = dict(zip(problem.named_inputs, inputs, strict=False))
-        tensors = {name: tensor.view(problem.frames[name].shape) for name, tensor in named.items()}
+        tensors = {name: tensor.view(problem.logical_specs[name].shape) for name, tensor in named.items()}
         sizes, limit = problem.free_sizes(2**22 if inputs[0].is_cuda else 2**20)
         counts = shrink(sizes, limit)
         sample = {
@@ -84,7 +84,7 @@ class FieldPrimitive(Primitive[F]):
             truths |= self._totals(problem, tensors, summed, sizes, limit)
 
         def expected(name: str) -> Expected:
-            spec, (value, roundings) = problem.frames[name], truths[name]
+            spec, (value, roundings) = problem.logical_specs[name], truths[name]
             index = [
                 sample[dim] if dim in sample and name not in summed else torch.arange(size, device=value.device)
                 for dim, size in enumerate(spec.shape)
@@ -94,7 +94,7 @@ class FieldPrimitive(Primitive[F]):
                 return Expected(index, value, 0.0, 0.0, 0.0, name, spec.shape)
             limits, unit = torch.finfo(spec.dtype), unit_of(problem)
             # Kernels may flush fp32's subnormal numbers.
-            least = max(limits.smallest_normal * limits.eps, torch.finfo(sum_type(spec.dtype)).smallest_normal)
+            least = max(limits.smallest_normal * limits.eps, torch.finfo(acc_dtype(spec.dtype)).smallest_normal)
             return Expected(index, value, 0.0, limits.eps / 2, roundings * unit + least, name, spec.shape)
 
         return list(map(expected, [*problem.named_outputs, *(list(named)[i] for i in problem.updated)]))
@@ -103,42 +103,42 @@ class FieldPrimitive(Primitive[F]):
         """What the reference is given besides the inputs. `sample` has the positions in each dimension that is cut."""
         return problem.scalars
 
-    def _sampled(self, problem: F, tensors: Mapping[str, Tensor], sample: Mapping[int, Tensor]) -> Truths:
+    def _sampled(self, problem: F, tensors: Mapping[str, Tensor], sample: Mapping[int, Tensor]) -> References:
         given = dict(self.sampled_scalars(problem, sample))
         for name, tensor in tensors.items():
-            for dim in sorted(sample, key=lambda dim: len(sample[dim]) / problem.frame[dim]):
+            for dim in sorted(sample, key=lambda dim: len(sample[dim]) / problem.logical_shape[dim]):
                 tensor = tensor.index_select(dim, sample[dim]) if tensor.shape[dim] > 1 else tensor
             given[name] = _wide(tensor)
         return self.reference(problem, given)
 
     def _totals(
         self, problem: F, tensors: Mapping[str, Tensor], names: Sequence[str], sizes: Sequence[int], limit: int
-    ) -> Truths:
+    ) -> References:
         """Sums that no sample can give, a piece at a time."""
         first = next(iter(tensors.values()))
-        totals = {name: first.new_zeros(2, *problem.frames[name].shape, dtype=torch.float64) for name in names}
-        for piece in pieces(problem.frame, piece_shape(sizes, problem.free_dims, limit), problem.free_dims):
+        totals = {name: first.new_zeros(2, *problem.logical_specs[name].shape, dtype=torch.float64) for name in names}
+        for piece in pieces(problem.logical_shape, piece_shape(sizes, problem.batch_dims, limit), problem.batch_dims):
             truths = self.reference(problem, {n: _wide(crop(t, piece)) for n, t in tensors.items()} | problem.scalars)
             for name in names:
                 for total, part in zip(totals[name], truths[name], strict=True):
                     crop(total, piece).add_(part)
-        return {name: Truth(*total) for name, total in totals.items()}
+        return {name: Reference(*total) for name, total in totals.items()}
 
 
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
-def blend(truth: Truth, given: Given) -> Truth:
+def blend(truth: Reference, given: Given) -> Reference:
     if "old" not in given:
         return truth
     new, old = given["alpha"] * truth.value, given["beta"] * given["old"]
-    return Truth(new + old, abs(given["alpha"]) * truth.roundings + 2 * (new.abs() + old.abs()))
+    return Reference(new + old, abs(given["alpha"]) * truth.roundings + 2 * (new.abs() + old.abs()))
 
 
-def unit_of(problem: FieldProblem) -> float:
-    """What `Truth.roundings` counts."""
-    return torch.finfo(sum_type(problem.x.dtype)).eps
+def unit_of(problem: OpProblem) -> float:
+    """What `Reference.roundings` counts."""
+    return torch.finfo(acc_dtype(problem.x.dtype)).eps
 
 
 def summing(terms: int) -> float:

@@ -38,7 +38,7 @@ _READERS: dict[str, Callable[[Line, str], Any]] = {
 
 
 @dataclass(frozen=True)
-class FieldProblem(Problem):
+class OpProblem(Problem):
     """A line has a word for each field that differs from its default. `x` gives the type."""
 
     direction: str
@@ -56,18 +56,18 @@ class FieldProblem(Problem):
                 raise UsageError(f"{name} must be one of {', '.join(allowed)}, not {getattr(self, name)!r}")
         for name, spec in self.given_specs.items():
             check_spec(name, spec)
-        self.settle()
+        self.canonicalize()
         check_spec("the result", self.y)
         if self.dy and (self.direction == FORWARD or self.dy.shape != self.y.shape):
             raise UsageError(f"dy={self.dy} needs the direction bwd and the shape {join(self.y.shape)}")
         if self.dy == self.y:
             self.set(dy=None)
 
-    def settle(self) -> None:
+    def canonicalize(self) -> None:
         """Checks the fields, and gives those that can be spelled in several ways one spelling."""
 
     def set(self, **values: Any) -> None:
-        """For `settle`."""
+        """For `canonicalize`."""
         vars(self).update(values)
 
     @property
@@ -85,15 +85,15 @@ class FieldProblem(Problem):
 
     @property
     @abstractmethod
-    def free_dims(self) -> Shape:
-        """Cut along these dimensions of `frame`, it falls into problems of their own, but for sums of parameters."""
+    def batch_dims(self) -> Shape:
+        """The dimensions of `logical_shape` along which slices are independent, but for sums of parameters."""
 
     @property
-    def frame(self) -> Shape:
-        return self.framed("x", self.x).shape
+    def logical_shape(self) -> Shape:
+        return self.logical_spec("x", self.x).shape
 
-    def framed(self, name: str, spec: TensorSpec) -> TensorSpec:
-        """The tensor as a view whose dimensions mean what `frame`'s do, with a size of 1 where it is broadcast."""
+    def logical_spec(self, name: str, spec: TensorSpec) -> TensorSpec:
+        """A view of the tensor with the dimensions of `logical_shape`, and a size of 1 where it is broadcast."""
         return spec
 
     def backward(self, wanted: Collection[str]) -> Self:
@@ -105,7 +105,7 @@ class FieldProblem(Problem):
         return replace(self, direction=FORWARD, dy=None)
 
     @property
-    def kept(self) -> Mapping[str, str]:
+    def saved_for_backward(self) -> Mapping[str, str]:
         """The inputs of the backward problem that the forward pass must save, and what it calls them."""
         names = self.named_inputs | self.named_outputs
         return {name: name for name in self.backward(names).named_inputs if name in names}
@@ -124,17 +124,17 @@ class FieldProblem(Problem):
         return {name: spec for name, spec in self.tensors()[1].items() if spec}
 
     @functools.cached_property
-    def frames(self) -> dict[str, TensorSpec]:
-        return {name: self.framed(name, spec) for name, spec in (self.named_inputs | self.named_outputs).items()}
+    def logical_specs(self) -> dict[str, TensorSpec]:
+        return {name: self.logical_spec(name, spec) for name, spec in (self.named_inputs | self.named_outputs).items()}
 
     def is_summed(self, name: str) -> bool:
         """Whether this output is a sum over some of the free dimensions."""
-        return any(self.frames[name].shape[dim] < self.frame[dim] for dim in self.free_dims)
+        return any(self.logical_specs[name].shape[dim] < self.logical_shape[dim] for dim in self.batch_dims)
 
     def free_sizes(self, limit: int) -> tuple[list[int], int]:
-        """`frame`, with 1 where it is not free; and how many of its places make a tensor of `limit` elements."""
-        sizes = [size if dim in self.free_dims else 1 for dim, size in enumerate(self.frame)]
-        return sizes, max(1, limit * math.prod(sizes) // max(spec.numel for spec in self.frames.values()))
+        """`logical_shape`, with 1 where it is not free; and how many places make a tensor of `limit` elements."""
+        sizes = [size if dim in self.batch_dims else 1 for dim, size in enumerate(self.logical_shape)]
+        return sizes, max(1, limit * math.prod(sizes) // max(spec.numel for spec in self.logical_specs.values()))
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -146,7 +146,7 @@ class FieldProblem(Problem):
 
     @property
     def flops(self) -> int:
-        return math.prod(self.frame)
+        return math.prod(self.logical_shape)
 
     def halved(self) -> Self | None:
         dim = max(range(len(self.x.shape)), key=lambda dim: self.x.strides[dim] * (self.x.shape[dim] > 1))
@@ -187,7 +187,7 @@ class FieldProblem(Problem):
         return sorted(fields(cls)[1:], key=lambda each: each.kw_only is True)
 
 
-F = TypeVar("F", bound=FieldProblem)
+F = TypeVar("F", bound=OpProblem)
 
 
 def _text(value: Any) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, split
 from solvent.errors import UsageError
-from solvent.framework.windows import LEAST
+from solvent.framework.windows import MIN_GEOMETRY
 
 ELEMENT_LIMIT = 2**48
 
@@ -56,7 +56,7 @@ class Line(dict[str, str]):
         return values * (rank // len(values))
 
     def windows(self, rank: int) -> tuple[Shape, Shape, Shape]:
-        stride, padding, dilation = (self.per_axis(name, rank, least) for name, least in LEAST.items())
+        stride, padding, dilation = (self.per_axis(name, rank, least) for name, least in MIN_GEOMETRY.items())
         return stride, padding, dilation
 
 

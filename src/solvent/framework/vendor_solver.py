@@ -15,12 +15,12 @@ from solvent.core.options import Options
 from solvent.core.solver import Config, P, Solver
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.framework.dispatch import goes_to_pytorch
-from solvent.framework.problem import F, FieldProblem, Given
+from solvent.framework.problem import F, Given, OpProblem
 from solvent.runtime.device import Device, describe
 
 
 def kernels_lead(device: Device) -> bool:
-    """Whether the benchmark has shown the kernels of the `FieldProblem`s to be the faster on such a chip."""
+    """Whether the benchmark has shown the kernels of the `OpProblem`s to be the faster on such a chip."""
     return device.capability == 90 and not device.why_no_kernels()
 
 
@@ -62,7 +62,7 @@ def with_strides(function: Callable[..., Any], strides: Shape) -> Callable[..., 
     return run
 
 
-def rounds_twice(problem: FieldProblem) -> float:
+def rounds_twice(problem: OpProblem) -> float:
     """The `error_allowance` of operators that round to 16 bits before their last step."""
     return 8 * torch.finfo(problem.x.dtype).eps * (problem.x.dtype.itemsize == 2)
 
@@ -90,7 +90,7 @@ class Vendor(Solver[P]):
         return Plan(run)
 
 
-class FieldVendor(Vendor[F]):
+class OpVendor(Vendor[F]):
     @abstractmethod
     def compute(self, problem: F, given: Given) -> Tensors:
         """The outputs, in order."""
@@ -103,7 +103,7 @@ class FieldVendor(Vendor[F]):
         return lambda *inputs: self.compute(problem, dict(zip(names, inputs, strict=True)))
 
 
-def is_left_to_pytorch(problem: FieldProblem, device: torch.device, settings: Options) -> bool:
+def is_left_to_pytorch(problem: OpProblem, device: torch.device, settings: Options) -> bool:
     """`goes_to_pytorch`, where its operators are right in both directions on the tensors as they are."""
     if not goes_to_pytorch(problem, device, settings):
         return False

@@ -8,7 +8,7 @@ from solvent.runtime.cache import by_sizes
 
 GEOMETRY_LIMIT = 2**31
 """Stride, padding and the reach of a dilated window stay below this."""
-LEAST = {"stride": 1, "padding": 0, "dilation": 1}
+MIN_GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1}
 """Each is also the default."""
 
 
@@ -18,7 +18,7 @@ def output_size(size: int, taps: int, stride: int, padding: int, dilation: int) 
 
 @by_sizes
 def check_windows(taps: Shape, stride: Shape, padding: Shape, dilation: Shape) -> None:
-    for (name, least), values in zip(LEAST.items(), (stride, padding, dilation), strict=True):
+    for (name, least), values in zip(MIN_GEOMETRY.items(), (stride, padding, dilation), strict=True):
         if len(values) != len(taps) or not all(least <= value < GEOMETRY_LIMIT for value in values):
             raise UsageError(f"{name} must be {len(taps)} values from {least} to 2^31 - 1, not {values}")
     if any(d * (r - 1) >= GEOMETRY_LIMIT for d, r in zip(dilation, taps, strict=True)):
@@ -27,5 +27,5 @@ def check_windows(taps: Shape, stride: Shape, padding: Shape, dilation: Shape) -
 
 def window_words(stride: Shape, padding: Shape, dilation: Shape) -> list[str]:
     """For a problem's line."""
-    given = zip(LEAST.items(), (stride, padding, dilation), strict=True)
+    given = zip(MIN_GEOMETRY.items(), (stride, padding, dilation), strict=True)
     return [f"{name}={join(values)}" for (name, default), values in given if set(values) != {default}]

@@ -15,7 +15,7 @@ Axes = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
-class Sides:
+class AxisGroups:
     shape: Shape
     channel_axes: Axes
     sample_axes: Axes

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from solvent.runtime.indexing import Divisor, divide, divisor
+from solvent.runtime.indexing import FastDivmod, divide, divisor
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer, Multiple
 
@@ -16,11 +16,11 @@ VECTOR_BYTES = 16
 """The widest load."""
 
 
-def kernel_sum_type(dtype: torch.dtype) -> Any:
+def kernel_acc_dtype(dtype: torch.dtype) -> Any:
     return tl.float64 if dtype == torch.float64 else tl.float32
 
 
-def divisors(sizes: Sequence[int]) -> tuple[Divisor, ...]:
+def divisors(sizes: Sequence[int]) -> tuple[FastDivmod, ...]:
     """For `coordinates`. The outermost size is not needed."""
     return tuple(divisor(size) for size in sizes[1:])
 
@@ -50,11 +50,11 @@ def axis_sizes(shape: Sequence[int], axes: Sequence[Sequence[int]]) -> list[int]
 
 
 @jit
-def coordinates(index: tl.tensor, inner: tl.tuple, WIDE: tl.constexpr) -> tl.tuple:
+def coordinates(index: tl.tensor, inner: tl.tuple, INDEX_64: tl.constexpr) -> tl.tuple:
     """The outermost first."""
     found: tl.tuple = ()
     for axis in tl.static_range(len(inner) - 1, -1, -1):
-        index, coordinate = divide(index, inner[axis], WIDE)
+        index, coordinate = divide(index, inner[axis], INDEX_64)
         found = (coordinate,) + found  # noqa: RUF005
     return (index,) + found  # noqa: RUF005
 

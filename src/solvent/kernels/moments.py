@@ -21,8 +21,8 @@ from solvent.kernels.scaling import (
 )
 from solvent.kernels.tile_iterator import (
     Share,
+    TileIterator,
     View,
-    Walk,
     channel_offsets,
     load_tiles,
     pitch_of,
@@ -64,32 +64,36 @@ def _joined(lanes: tl.tuple, high: tl.tensor, low: tl.tensor, more: tl.tensor, a
 
 
 @jit
-def _scaled_moments(first: tl.tensor, view: View, share: Share, walk: Walk) -> tl.tuple:
+def _scaled_moments(first: tl.tensor, view: View, share: Share, iterator: TileIterator) -> tl.tuple:
     """Of the program's samples of the one channel that starts at `first`."""
-    LANES: tl.constexpr = 32 if walk.SAMPLES * walk.CHANNELS <= 256 else 128
-    STEP: tl.constexpr = walk.SAMPLES * walk.UNROLL
-    zeros, total = tl.zeros((LANES, 1), walk.SUM), samples_of(share.split, walk)
-    lanes = tl.zeros((LANES,), walk.SUM), zeros, zeros, zeros
+    LANES: tl.constexpr = 32 if iterator.SAMPLES * iterator.CHANNELS <= 256 else 128
+    STEP: tl.constexpr = iterator.SAMPLES * iterator.UNROLL
+    zeros, total = tl.zeros((LANES, 1), iterator.ACC_DTYPE), samples_of(share.split, iterator)
+    lanes = tl.zeros((LANES,), iterator.ACC_DTYPE), zeros, zeros, zeros
     for start in range(0, total, LANES):
         turn = start + tl.arange(0, LANES)
-        place = coordinates(share.first + turn // STEP * pitch_of(walk) + turn % STEP, walk.sample_axes, walk.WIDE)
+        place = coordinates(
+            share.first + turn // STEP * pitch_of(iterator) + turn % STEP, iterator.sample_axes, iterator.INDEX_64
+        )
         values = tl.load(first + offset_of(place, view.sample_strides, 1, False), turn < total, 0.0)
-        lanes = _joined(lanes, values.to(walk.SUM)[:, None] * small(zeros), 0, 0, (turn < total).to(walk.SUM))
-    return over_lanes(lanes[0], total.to(walk.SUM), lanes[1], lanes[2], lanes[3])
+        lanes = _joined(
+            lanes, values.to(iterator.ACC_DTYPE)[:, None] * small(zeros), 0, 0, (turn < total).to(iterator.ACC_DTYPE)
+        )
+    return over_lanes(lanes[0], total.to(iterator.ACC_DTYPE), lanes[1], lanes[2], lanes[3])
 
 
 @jit
-def remeasure(moments: tl.tuple, x: tl.tensor, view: View, share: Share, walk: Walk) -> tl.tuple:
+def remeasure(moments: tl.tuple, x: tl.tensor, view: View, share: Share, iterator: TileIterator) -> tl.tuple:
     """The moments of the program's samples, with those that overflowed measured again.
 
     It takes one channel at a time, as a whole tile would raise the registers of the kernel's usual path.
     """
-    column = tl.arange(0, walk.CHANNELS)
-    for index in range(walk.CHANNELS):
+    column = tl.arange(0, iterator.CHANNELS)
+    for index in range(iterator.CHANNELS):
         is_next = (column == index) & share.exists
         if any_overflow(tl.where(is_next, moments[2], 0)):
-            first = x + tl.sum(tl.where(is_next, channel_offsets(view, share, walk), 0))
-            found = _scaled_moments(first, view, share, walk)
+            first = x + tl.sum(tl.where(is_next, channel_offsets(view, share, iterator), 0))
+            found = _scaled_moments(first, view, share, iterator)
             high, low, squares = mended(moments, (tl.sum(found[0]), tl.sum(found[1]), tl.sum(found[2])))
             moments = (
                 tl.where(is_next, high, moments[0]),
@@ -113,43 +117,43 @@ def about_zero(moments: tl.tuple, count: tl.tensor) -> tl.tuple:
 
 
 @jit
-def measure(x: tl.tensor, view: View, share: Share, walk: Walk) -> tl.tuple:
+def measure(x: tl.tensor, view: View, share: Share, iterator: TileIterator) -> tl.tuple:
     """High, low, and the sum of squared deviations, of the program's samples."""
-    lane = tl.arange(0, walk.SAMPLES)
-    centre = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
-    sums, squares, seen = centre, centre, tl.zeros((), walk.SUM)
-    for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
-        tiles = load_tiles(x, view, start, share, walk, False)
-        moved = tl.where(seen == 0, tiles[0].to(walk.SUM), centre + sums * (1 / seen))
+    lane = tl.arange(0, iterator.SAMPLES)
+    centre = tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE)
+    sums, squares, seen = centre, centre, tl.zeros((), iterator.ACC_DTYPE)
+    for start in tl.range(share.first, iterator.samples, pitch_of(iterator), num_stages=iterator.STAGES):
+        tiles = load_tiles(x, view, start, share, iterator, False)
+        moved = tl.where(seen == 0, tiles[0].to(iterator.ACC_DTYPE), centre + sums * (1 / seen))
         move = moved - centre
         rest = sums - seen * move
         centre, sums, squares = moved, rest, squares - move * (sums + rest)
-        for u in tl.static_range(walk.UNROLL):
-            exists = start + u * walk.SAMPLES + lane < walk.samples
-            distance = tl.where(exists[:, None], tiles[u].to(walk.SUM) - centre, 0)
+        for u in tl.static_range(iterator.UNROLL):
+            exists = start + u * iterator.SAMPLES + lane < iterator.samples
+            distance = tl.where(exists[:, None], tiles[u].to(iterator.ACC_DTYPE) - centre, 0)
             sums += distance
             squares += distance * distance
-        seen += walk.UNROLL
-    total = samples_of(share.split, walk)
-    count = tl.cdiv(total - lane, walk.SAMPLES).to(walk.SUM)
+        seen += iterator.UNROLL
+    total = samples_of(share.split, iterator)
+    count = tl.cdiv(total - lane, iterator.SAMPLES).to(iterator.ACC_DTYPE)
     mean = sums * (1 / tl.maximum(count, 1))[:, None]
-    moments = over_lanes(count, total.to(walk.SUM), centre, mean, squares - sums * mean)
+    moments = over_lanes(count, total.to(iterator.ACC_DTYPE), centre, mean, squares - sums * mean)
     if has_overflowed(x, moments[2]):
-        moments = remeasure(moments, x, view, share, walk)
+        moments = remeasure(moments, x, view, share, iterator)
     return moments
 
 
 @jit
-def measure_tiles(tiles: tl.tuple, walk: Walk) -> tl.tuple:
+def measure_tiles(tiles: tl.tuple, iterator: TileIterator) -> tl.tuple:
     """As `measure`, of whole channels that a program holds, but an overflow stays. Absent samples must be 0."""
-    share = 1 / tl.cast(walk.samples, walk.SUM)
+    share = 1 / tl.cast(iterator.samples, iterator.ACC_DTYPE)
     total = tiles[0]
-    for u in tl.static_range(1, walk.UNROLL):
+    for u in tl.static_range(1, iterator.UNROLL):
         total += tiles[u]
     high = tl.fma(tl.sum(total, 0), share, 0.0)  # a plain product would enter each distance unrounded
     sums, squares = tl.zeros_like(total), tl.zeros_like(total)
-    for u in tl.static_range(walk.UNROLL):
-        distance = tl.where(samples_from(u * walk.SAMPLES, walk)[1], tiles[u] - high, 0)
+    for u in tl.static_range(iterator.UNROLL):
+        distance = tl.where(samples_from(u * iterator.SAMPLES, iterator)[1], tiles[u] - high, 0)
         sums += distance
         squares += distance * distance
     rest, around_high = tl.sum(sums, 0), tl.sum(squares, 0)
@@ -161,32 +165,34 @@ def measure_tiles(tiles: tl.tuple, walk: Walk) -> tl.tuple:
 
 
 @jit
-def _combined(parts: tl.tensor, share: Share, walk: Walk, members: tl.tuple, SCALED: tl.constexpr) -> tl.tuple:
-    zeros = tl.zeros((walk.PARTS, walk.CHANNELS), walk.SUM)
-    lanes = tl.zeros((walk.PARTS,), walk.SUM), zeros, zeros, zeros
+def _combined(
+    parts: tl.tensor, share: Share, iterator: TileIterator, members: tl.tuple, SCALED: tl.constexpr
+) -> tl.tuple:
+    zeros = tl.zeros((iterator.PARTS, iterator.CHANNELS), iterator.ACC_DTYPE)
+    lanes = tl.zeros((iterator.PARTS,), iterator.ACC_DTYPE), zeros, zeros, zeros
     size = 1 if members is None else members.value
-    for start in range(0, walk.splits * size, walk.PARTS):
-        split, first = start + tl.arange(0, walk.PARTS), parts
+    for start in range(0, iterator.splits * size, iterator.PARTS):
+        split, first = start + tl.arange(0, iterator.PARTS), parts
         if members is not None:
-            split, member = divide(split, members, walk.WIDE)
+            split, member = divide(split, members, iterator.INDEX_64)
             first += member[:, None]
-        high, low, more = load_parts(first, 3, split, share, walk)
+        high, low, more = load_parts(first, 3, split, share, iterator)
         if SCALED:
             high, low, more = high * small(high), low * small(low), scaled_squares(more, small(more))
-        added = tl.where(split < walk.splits, samples_of(split, walk), 0).to(walk.SUM)
+        added = tl.where(split < iterator.splits, samples_of(split, iterator), 0).to(iterator.ACC_DTYPE)
         lanes = _joined(lanes, high, low, plain_squares(more), added)
-    return over_lanes(lanes[0], tl.cast(walk.samples * size, walk.SUM), lanes[1], lanes[2], lanes[3])
+    return over_lanes(lanes[0], tl.cast(iterator.samples * size, iterator.ACC_DTYPE), lanes[1], lanes[2], lanes[3])
 
 
 @jit
-def combine(parts: tl.tensor, share: Share, walk: Walk, members: tl.tuple) -> tl.tuple:
+def combine(parts: tl.tensor, share: Share, iterator: TileIterator, members: tl.tuple) -> tl.tuple:
     """The moments of whole channels, from those that each program stored.
 
     If `members` is a divisor, of groups of that many channels, each of which starts at one of `share`'s.
     """
-    moments = _combined(parts, share, walk, members, False)
+    moments = _combined(parts, share, iterator, members, False)
     if any_overflow(moments[2]):
-        moments = mended(moments, _combined(parts, share, walk, members, True))
+        moments = mended(moments, _combined(parts, share, iterator, members, True))
     return moments
 
 

@@ -12,10 +12,17 @@ from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.framework.kernel_solver import Launches
 from solvent.framework.memory_format import memory_order
 from solvent.kernels.rounding import rounded_for
-from solvent.kernels.tile_iterator import Walk, channel_offsets, load_tiles, pitch_of, program_share, samples_from
-from solvent.kernels.tiling import Grid, Loop, Space, Tiling, default_first
+from solvent.kernels.tile_iterator import (
+    TileIterator,
+    channel_offsets,
+    load_tiles,
+    pitch_of,
+    program_share,
+    samples_from,
+)
+from solvent.kernels.tiling import Grid, Loop, Space, TileShape, default_first
 from solvent.runtime.language import jit, tl
-from solvent.runtime.overlap import admit_next
+from solvent.runtime.overlap import gdc_launch_dependents
 
 _LOOPS = (Loop(4, 4, spread=4, stages=3), Loop(8, 4, spread=4, stages=1), Loop(2, 8, spread=16, stages=1))
 PARTS = Loop(8, 8, spread=1, stages=1)
@@ -99,7 +106,7 @@ def reduce_samples(
     indices: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
     count: tl.tensor,
     split_stride: tl.tensor,
@@ -110,21 +117,23 @@ def reduce_samples(
     LAST_NAN: tl.constexpr,
 ) -> None:
     """The tensors from `other` on have y's view. Of equal extremes the first gives the index."""
-    share = program_share(walk, False)
-    admit_next(walk.OVERLAPS)
-    LAST: tl.constexpr = 2**63 - 1 if walk.WIDE else 2**31 - 1
-    offsets = channel_offsets(views[4], share, walk)
+    share = program_share(iterator, False)
+    gdc_launch_dependents(iterator.USE_PDL)
+    LAST: tl.constexpr = 2**63 - 1 if iterator.INDEX_64 else 2**31 - 1
+    offsets = channel_offsets(views[4], share, iterator)
     wanted = (
-        tl.zeros((walk.CHANNELS,), walk.SUM) if other is None else tl.load(other + offsets, share.exists).to(walk.SUM)
+        tl.zeros((iterator.CHANNELS,), iterator.ACC_DTYPE)
+        if other is None
+        else tl.load(other + offsets, share.exists).to(iterator.ACC_DTYPE)
     )
-    total = tl.full((walk.SAMPLES, walk.CHANNELS), IDENTITY, walk.SUM)
-    place = tl.full((walk.SAMPLES, walk.CHANNELS), LAST, tl.int64 if walk.WIDE else tl.int32)
-    for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
-        tiles = load_tiles(x, views[0], start, share, walk, False)
-        places = load_tiles(x_indices, views[0], start, share, walk, False)
-        for u in tl.static_range(walk.UNROLL):
-            sample, exists = samples_from(start + u * walk.SAMPLES, walk)
-            value = tl.where(exists, _prepared(tiles[u].to(walk.SUM), wanted, PREPARE), IDENTITY)
+    total = tl.full((iterator.SAMPLES, iterator.CHANNELS), IDENTITY, iterator.ACC_DTYPE)
+    place = tl.full((iterator.SAMPLES, iterator.CHANNELS), LAST, tl.int64 if iterator.INDEX_64 else tl.int32)
+    for start in tl.range(share.first, iterator.samples, pitch_of(iterator), num_stages=iterator.STAGES):
+        tiles = load_tiles(x, views[0], start, share, iterator, False)
+        places = load_tiles(x_indices, views[0], start, share, iterator, False)
+        for u in tl.static_range(iterator.UNROLL):
+            sample, exists = samples_from(start + u * iterator.SAMPLES, iterator)
+            value = tl.where(exists, _prepared(tiles[u].to(iterator.ACC_DTYPE), wanted, PREPARE), IDENTITY)
             if indices is None:
                 total = _join(total, value, COMBINE)
             else:
@@ -143,7 +152,7 @@ def reduce_samples(
             first = tl.where(result != result, tl.max(tl.where(total != total, place, 0), 0), first)
         tl.store(indices + offsets, first, share.exists)
     if FINISH == "mean":
-        result /= tl.cast(count, walk.SUM)
+        result /= tl.cast(count, iterator.ACC_DTYPE)
     elif FINISH == "root":
         result = tl.sqrt(result)
     tl.store(y + offsets, rounded_for(y, blended(result, old, offsets, share.exists, (alpha, beta))), share.exists)
@@ -181,7 +190,7 @@ def add_reduction(
         return
 
     parts, places = f"{target} parts", f"{target} places" * bool(indices)
-    for name, dtype in ((parts, space.sum_type), (places, torch.int64)):
+    for name, dtype in ((parts, space.acc_dtype), (places, torch.int64)):
         if name:
             launches.scratch(name, dtype, grid.splits * y.numel)
     space.strides[parts] = space.strides[target]
@@ -189,9 +198,9 @@ def add_reduction(
     launches.add(reduce_samples, grid, tensors, ("alpha", "beta"), FINISH="plain", **first, **constants)
 
     shape = grid.splits, y.numel
-    flat = {parts: TensorSpec.dense(shape, space.sum_type), target: TensorSpec.dense((1, y.numel), y.dtype)}
+    flat = {parts: TensorSpec.dense(shape, space.acc_dtype), target: TensorSpec.dense((1, y.numel), y.dtype)}
     channels = 1 if y.numel == 1 else 8 if y.numel < 2**14 else 128
-    last = Grid(Space(shape, flat, [1], [0]), device, Tiling(channels, 512 // channels, 4, 4), splits=1)
+    last = Grid(Space(shape, flat, [1], [0]), device, TileShape(channels, 512 // channels, 4, 4), splits=1)
     if grid.wide and not last.wide:  # the indices and the count need it
         last.widen()
     rest = {"PREPARE": "plain", "FINISH": reduction.finish, "split_stride": 0}

@@ -35,7 +35,7 @@ def why_unavailable(device: Device) -> str | None:
 
 
 class Matrix(NamedTuple):
-    """How an operand of `multiply` lies in shared memory: in swizzled rows, as a copy leaves them."""
+    """How an operand of `wgmma` lies in shared memory: in swizzled rows, as a copy leaves them."""
 
     row_bytes: Integer
     transposed: Integer
@@ -103,7 +103,7 @@ def shared_memory(size: Any, _semantic: Any = None) -> Any:
 
 
 @_builtin
-def make_barriers(address: Any, count: Any, arrivals: int, _semantic: Any = None) -> None:
+def mbarrier_init(address: Any, count: Any, arrivals: int, _semantic: Any = None) -> None:
     """Up to 128, of 8 bytes each. A round of each ends after this many `arrivals`."""
     text = (
         ".reg .b32 thread, at; .reg .pred mine; mov.u32 thread, %tid.x;\n"
@@ -114,27 +114,27 @@ def make_barriers(address: Any, count: Any, arrivals: int, _semantic: Any = None
 
 
 @_builtin
-def publish(_semantic: Any = None) -> None:
+def fence_proxy_async(_semantic: Any = None) -> None:
     """Shows what this warp has written in shared memory to the copy engine and the matrix units."""
     _ptx("fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;", [], _semantic)
 
 
 @_builtin
-def wait(barrier: Any, parity: Any, _semantic: Any = None) -> None:
+def mbarrier_wait(barrier: Any, parity: Any, _semantic: Any = None) -> None:
     """Until the barrier's round of this parity is complete. On a new barrier, parity 1 passes."""
     text = ".reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;\n@!done bra.uni again;"
     _ptx(text, [barrier, parity], _semantic)
 
 
 @_builtin
-def arrive(barrier: Any, _semantic: Any = None) -> None:
+def mbarrier_arrive(barrier: Any, _semantic: Any = None) -> None:
     """Once for each warp. A barrier of 0 stands for none."""
     text = _ONE_LANE + "setp.ne.and.u32 one, $1, 0, one; @one mbarrier.arrive.shared::cta.b64 _, [$1];"
     _ptx(text, [barrier], _semantic)
 
 
 @_builtin
-def expect(barrier: Any, size: Any, _semantic: Any = None) -> None:
+def mbarrier_expect_tx(barrier: Any, size: Any, _semantic: Any = None) -> None:
     """Arrives. The round also waits for copies of `size` bytes."""
     _ptx(_ONE_LANE + "@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", [barrier, size], _semantic)
 
@@ -146,7 +146,7 @@ def prefetch(tensor_map: Any, _semantic: Any = None) -> None:
 
 
 @_builtin
-def copy(
+def tma_load(
     tensor_map: Any, corner: Sequence[Any], shifts: Sequence[Any], target: Any, barrier: Any, _semantic: Any = None
 ) -> None:
     """Starts to copy a box. Only a map with walks takes `shifts`, which move every pixel of the walk."""
@@ -223,7 +223,7 @@ def _descriptor(name: str, row_bytes: int, transposed: bool, address: str, group
 
 
 @_builtin
-def multiply(
+def wgmma(
     sums: Sequence[Any],
     a_address: Any,
     a: Sequence[Any],
@@ -238,7 +238,7 @@ def multiply(
 
     `a` and `b` are each a `Matrix`. `a` has `blocks` of 64 rows, one after another, and the sums have their
     pieces in that order. If a's rows are too short for the sum, it goes on in the 64 after them. Only
-    `finish` makes the sums readable.
+    `wgmma_wait` makes the sums readable.
     """
     left, right = Matrix(*a), Matrix(*b)
     size = dtype.primitive_bitwidth // 8
@@ -266,7 +266,7 @@ def multiply(
 
 
 @_builtin
-def finish(sums: Sequence[Any], _semantic: Any = None) -> Any:
+def wgmma_wait(sums: Sequence[Any], _semantic: Any = None) -> Any:
     """Waits for the last product."""
     return _on_sums(lambda _: "wgmma.wait_group.sync.aligned 0;", sums, [], _semantic)
 

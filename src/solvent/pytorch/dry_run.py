@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from solvent.core.dispatch.choice import Choice
 from solvent.core.heuristics import heuristic
-from solvent.core.heuristics.ranking import Knowledge, Ranked
+from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.measure.find import summary
 from solvent.core.options import Options
 from solvent.core.problem import Problem
@@ -72,12 +72,12 @@ class DryRun:
 
     def select(self, problem: Problem, device: Device, settings: Options) -> Choice:
         if (choice := self._choices.get((problem, device, settings))) is None:
-            knowledge = Knowledge(problem, device, settings)
-            ranking = knowledge.ranking()
-            plain = [ranked for ranked in ranking if not ranked.solution.variants(device)]
-            choice = Choice([*plain, *ranking], device, settings, limit=knowledge.limit)
+            ranker = Ranker(problem, device, settings)
+            ranking = ranker.ranking()
+            plain = [ranked for ranked in ranking if not ranked.solution.specializations(device)]
+            choice = Choice([*plain, *ranking], device, settings, limit=ranker.limit)
             self._choices[problem, device, settings] = choice
-            choice.chosen, choice.is_final = ranking[0], False
+            choice.chosen, choice.cacheable = ranking[0], False
             heuristic.note_use(ranking[0].solution, device)
         self.chosen[problem, device] = choice.chosen
         self._current.chosen.append(choice.chosen)

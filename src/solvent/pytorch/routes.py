@@ -15,7 +15,7 @@ from solvent.core.options import CURRENT, Options, resolved
 from solvent.errors import UsageError
 from solvent.framework.dispatch import dispatch, goes_to_pytorch, may_go_to_pytorch
 from solvent.ops.conv.arguments import geometry, wants_channels_last
-from solvent.ops.conv.autograd import Layer
+from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
 
 REFUSALS = (UsageError, TypeError)
@@ -36,8 +36,8 @@ def note_refusal(error: Exception | str) -> None:
         settings.dry_run.note_refusal(str(error))
 
 
-def _constant(answer: bool, is_final: bool = True) -> tuple[Callable[..., bool], bool]:
-    return lambda *_: answer, is_final
+def _constant(answer: bool, cacheable: bool = True) -> tuple[Callable[..., bool], bool]:
+    return lambda *_: answer, cacheable
 
 
 def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> Any:
@@ -49,7 +49,7 @@ def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], set
         return _constant(True)
     if x.dtype.itemsize == 2:  # oneDNN gets some such layers wrong, so each direction goes through its solver
         return _constant(False)
-    layer = Layer(shapes, wants_channels_last(x, w, shapes), settings)
+    layer = ConvLayer(shapes, wants_channels_last(x, w, shapes), settings)
     problem = layer.problem(BACKWARD_DATA if shapes.transposed else FORWARD, tensors)
     return _constant(goes_to_pytorch(problem, x.device, settings), not settings.dry_run)
 

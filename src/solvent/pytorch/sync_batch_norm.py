@@ -15,7 +15,7 @@ from solvent.activations.spec import Activation
 from solvent.core.calls import eager, is_differentiating, is_traced
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors
 from solvent.framework.dispatch import call, dispatch, runner, writes
@@ -137,9 +137,9 @@ def _resolve(
         return unfused, True
     if not all(map(is_plain, tensors[2:])):
         return on_plain_copies(_resolve, arguments, settings, True), True
-    gather, is_final = None, True
+    gather, cacheable = None, True
     if x.numel():
-        gather, is_final = runner(problem_of(FORWARD, x, stage=GATHER), x.device, settings)
+        gather, cacheable = runner(problem_of(FORWARD, x, stage=GATHER), x.device, settings)
     else:
         x, residual = _stand_in(x), None
     fields = {"residual": residual, "scale": weight, "bias": bias, "running": mean, "activation": activation}
@@ -148,7 +148,7 @@ def _resolve(
     def run(*given: Any) -> Tensor:
         return _Synchronized(apply, True, activation, settings, gather, ranks, given[8])(*given[:8])[0]
 
-    return run, is_final and is_too
+    return run, cacheable and is_too
 
 
 def _resolve_backward(
@@ -161,7 +161,7 @@ def _resolve_backward(
     def without_samples(*given: Any) -> Gradients:
         x, group = given[1], given[-1]
         if wants_dx:
-            _add_over_ranks(x.new_zeros(len(TERMS), x.shape[1], dtype=sum_type(x.dtype)), group, settings)
+            _add_over_ranks(x.new_zeros(len(TERMS), x.shape[1], dtype=acc_dtype(x.dtype)), group, settings)
         return of_nothing(*given)
 
     if not x.numel():
@@ -170,11 +170,11 @@ def _resolve_backward(
     first = problem_of(BACKWARD, x, saved=True, stage=GATHER, scale=weight, bias=bias, **fields)
     # ReLU's gradient is exact in any type, so the second pass can read it in place of two tensors.
     rereads, names = y is not None, list(first.named_outputs)
-    gather, is_final = runner(first, x.device, settings)
+    gather, cacheable = runner(first, x.device, settings)
     if wants_dx:
         second = problem_of(BACKWARD, x, stage=APPLY, **({"dy": first.result} if rereads else fields))
         apply, is_too = runner(second, x.device, settings)
-        is_final &= is_too
+        cacheable &= is_too
 
     def run(*given: Any) -> Gradients:
         dy, x, _, residual, *_, eps, group = given
@@ -185,4 +185,4 @@ def _resolve_backward(
             (found["dx"],) = apply([item for item in inputs if item is not None])
         return found
 
-    return run, is_final
+    return run, cacheable

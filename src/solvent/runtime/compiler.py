@@ -32,7 +32,7 @@ ArgumentPath = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Variant:
+class Specialization:
     """All that decides a kernel's machine code. Launches with equal variants share a binary."""
 
     kernel: Any
@@ -66,8 +66,8 @@ class Variant:
         )
 
 
-_binaries: BoundedCache[Variant, Any] = BoundedCache(4096)
-_handles: BoundedCache[Variant, Any] = BoundedCache(4096)
+_binaries: BoundedCache[Specialization, Any] = BoundedCache(4096)
+_handles: BoundedCache[Specialization, Any] = BoundedCache(4096)
 _resident: set[Any] = set()
 """Binaries that Triton loaded. From 3.8 it unloads one that is collected, though a CUDA graph may still run it."""
 _compilations = 0
@@ -154,56 +154,56 @@ def _refuse(*_: Any) -> None:
     raise _NotCachedError
 
 
-def is_cached(variant: Variant) -> bool:
+def is_cached(specialization: Specialization) -> bool:
     try:
-        _compile(variant, only_cached=True)
+        _compile(specialization, only_cached=True)
     except _NotCachedError:
         return False
     return True
 
 
-def compile_variant(variant: Variant) -> Any:
+def compile_specialization(specialization: Specialization) -> Any:
     """The variant's binary. It needs no GPU."""
-    if (prepare := BEFORE_COMPILING.get()) and not is_cached(variant):
+    if (prepare := BEFORE_COMPILING.get()) and not is_cached(specialization):
         BEFORE_COMPILING.set(None)
         prepare()
-    return _compile(variant, only_cached=False)
+    return _compile(specialization, only_cached=False)
 
 
-def _compile(variant: Variant, only_cached: bool) -> Any:
+def _compile(specialization: Specialization, only_cached: bool) -> Any:
     global _compilations
-    binary = _binaries.get(variant)
+    binary = _binaries.get(specialization)
     if binary is None:
         import triton
 
         start = time.perf_counter()
-        source = _source_type(variant.kernel)(
-            variant.kernel,
-            dict(zip(variant.kernel.arg_names, variant.types, strict=True)),
-            dict(variant.constants),
-            _attributes(variant),
+        source = _source_type(specialization.kernel)(
+            specialization.kernel,
+            dict(zip(specialization.kernel.arg_names, specialization.types, strict=True)),
+            dict(specialization.constants),
+            _attributes(specialization),
         )
         if only_cached:
             source.make_ir = _refuse  # Triton asks for that only after a miss
         # Triton's default for fusing a product and a sum depends on its version and on a variable.
-        options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
-        if variant.registers and variant.device.is_nvidia:
-            options["maxnreg"] = variant.registers
-        build = functools.partial(triton.compile, source, target=_target(variant.device), options=options)
+        options = {"num_warps": specialization.warps, "num_stages": specialization.stages, "enable_fp_fusion": True}
+        if specialization.registers and specialization.device.is_nvidia:
+            options["maxnreg"] = specialization.registers
+        build = functools.partial(triton.compile, source, target=_target(specialization.device), options=options)
         binary = _with_cache(lambda: _repairing(build))
         _compilations += 1
-        _binaries.put(variant, binary)
+        _binaries.put(specialization, binary)
         log.debug("compiled %s in %.2f s", binary.name, time.perf_counter() - start)
     return binary
 
 
-def _attributes(variant: Variant) -> dict[ArgumentPath, list[list[Any]]]:
+def _attributes(specialization: Specialization) -> dict[ArgumentPath, list[list[Any]]]:
     """What the compiler may assume about each argument."""
     attributes: dict[ArgumentPath, list[list[Any]]] = {
-        path: [["tt.divisibility", factor]] for path, factor in variant.multiples
+        path: [["tt.divisibility", factor]] for path, factor in specialization.multiples
     }
-    if variant.buffer_loads:
-        for i, kind in enumerate(variant.types):
+    if specialization.buffer_loads:
+        for i, kind in enumerate(specialization.types):
             if isinstance(kind, str) and kind.startswith("*"):
                 attributes[i,].append(["tt.pointer_range", 32])
     return attributes
@@ -224,40 +224,42 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def compile_together(variants: Iterable[Variant]) -> None:
+def compile_together(specializations: Iterable[Specialization]) -> None:
     """Compiles on all cores. A failure is left for whoever needs that variant to meet."""
 
-    def attempt(variant: Variant) -> None:
+    def attempt(specialization: Specialization) -> None:
         with suppress(Exception):
-            compile_variant(variant)
+            compile_specialization(specialization)
 
-    missing = {variant for variant in variants if variant not in _binaries}
+    missing = {specialization for specialization in specializations if specialization not in _binaries}
     if len(missing) > 1:
         with ThreadPoolExecutor(min(len(missing), usable_cores())) as pool:
             list(pool.map(attempt, missing))
 
 
-def load(variant: Variant, reserved_bytes: int = 0) -> tuple[Any, Any]:
+def load(specialization: Specialization, reserved_bytes: int = 0) -> tuple[Any, Any]:
     """Loads the binary on the current GPU. Returns it, and the driver's handle unless Triton must launch it.
 
     `reserved_bytes` is the shared memory that a launch needs besides the compiler's.
     """
-    binary = compile_variant(variant)  # outside the lock, as it can take seconds
-    if (needed := binary.metadata.shared + reserved_bytes) > variant.device.shared_bytes:
+    binary = compile_specialization(specialization)  # outside the lock, as it can take seconds
+    if (needed := binary.metadata.shared + reserved_bytes) > specialization.device.shared_bytes:
         raise NotApplicableError(
             f"{binary.name} needs {needed} bytes of shared memory, "
-            f"and {variant.device.name} has {variant.device.shared_bytes}"
+            f"and {specialization.device.name} has {specialization.device.shared_bytes}"
         )
     with _loading:
-        if variant.device.is_nvidia and cuda_driver.is_plain(binary):
-            if variant not in _handles:
-                most = variant.device.shared_bytes if reserved_bytes else needed  # other launches reserve other sizes
-                _handles.put(variant, cuda_driver.load(binary, variant.device.torch_device.index, most))
-            return binary, _handles[variant]
+        if specialization.device.is_nvidia and cuda_driver.is_plain(binary):
+            if specialization not in _handles:
+                most = (
+                    specialization.device.shared_bytes if reserved_bytes else needed
+                )  # other launches reserve other sizes
+                _handles.put(specialization, cuda_driver.load(binary, specialization.device.torch_device.index, most))
+            return binary, _handles[specialization]
         try:
             _with_cache(binary._init_handles)  # Triton also builds and caches its launcher
         except Exception:
-            _binaries.pop(variant, None)  # asked again, it would hand out a launcher that only raises
+            _binaries.pop(specialization, None)  # asked again, it would hand out a launcher that only raises
             raise
         _resident.add(binary)
     return binary, None

@@ -30,7 +30,7 @@ class Device:
     name: str
     arch: str = ""
     """`sm_90`, `gfx942` and the like; empty where there is no GPU."""
-    processors: int = 1
+    num_sms: int = 1
     shared_bytes: int = 0
     interpreted: bool = False
     """Kernels run in Triton's interpreter, on CPU tensors. Only tests make such a device."""
@@ -54,7 +54,7 @@ class Device:
     def identity(self) -> str:
         """Devices with one identity share their measurements. For a CPU it includes the thread count now."""
         if self.arch:
-            return f"{self.name} ({self.arch}, {self.processors} processors)"
+            return f"{self.name} ({self.arch}, {self.num_sms} processors)"
         return f"{_cpu_model()} ({torch.get_num_threads()} threads)" if self.name == "CPU" else self.name
 
     @property
@@ -150,13 +150,13 @@ def _describe_gpu(index: int) -> Device:
         arch, shared = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
         # Two transfers a cycle. The clock is in kHz, and the bus in bits.
         bandwidth = 2 * facts.memory_clock_rate * 1e3 * facts.memory_bus_width / 8
-    place, processors = torch.device("cuda", index), facts.multi_processor_count
-    device = Device(place, facts.name, arch, processors, shared, bandwidth=bandwidth)
+    place, num_sms = torch.device("cuda", index), facts.multi_processor_count
+    device = Device(place, facts.name, arch, num_sms, shared, bandwidth=bandwidth)
     if cause := device.why_no_kernels():
         environment.warn_once(f"{device.name} gets none of Solvent's kernels: {cause}")
     return device
 
 
-def target(arch: str, processors: int = 100) -> Device:
+def target(arch: str, num_sms: int = 100) -> Device:
     """A GPU that is not present: kernels can be planned and compiled for it, but not run."""
-    return Device(torch.device("meta"), arch, arch, processors, _SHARED_KIB.get(arch, 64) * 1024)
+    return Device(torch.device("meta"), arch, arch, num_sms, _SHARED_KIB.get(arch, 64) * 1024)

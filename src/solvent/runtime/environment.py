@@ -13,7 +13,7 @@ from solvent.runtime.cache import BoundedCache
 
 TRUE = ("1", "yes", "on", "true", "enable", "enabled")
 FALSE = ("0", "no", "off", "false", "disable", "disabled")
-_MOST_RESULTS = 1024
+_MAX_RESULTS = 1024
 
 
 class Setting(NamedTuple):
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 def per_environment(function: Callable[P, T]) -> Callable[P, T]:
     """Keeps a function's results until any variable changes. Reading dozens would take longer than a choice."""
-    state: tuple[dict[Any, Any], BoundedCache[Hashable, T]] = {}, BoundedCache(_MOST_RESULTS)
+    state: tuple[dict[Any, Any], BoundedCache[Hashable, T]] = {}, BoundedCache(_MAX_RESULTS)
 
     @functools.wraps(function)
     def cached(*arguments: Any) -> T:
@@ -36,7 +36,7 @@ def per_environment(function: Callable[P, T]) -> Callable[P, T]:
         # Undecoded, the variables compare in a microsecond.
         (seen, results), variables = state, getattr(os.environ, "_data", os.environ)
         if variables != seen:
-            seen, results = state = dict(variables), BoundedCache(_MOST_RESULTS)
+            seen, results = state = dict(variables), BoundedCache(_MAX_RESULTS)
         try:
             return results[arguments]
         except KeyError:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import INT32_LIMIT
 
-WIDE_FROM = INT32_LIMIT - 2**20  # the margin covers a last, partly masked tile
+INDEX_64_FROM = INT32_LIMIT - 2**20  # the margin covers a last, partly masked tile
 
 
-class Divisor(NamedTuple):
+class FastDivmod(NamedTuple):
     """A run-time divisor with its reciprocal: GPUs have no integer divider."""
 
     value: int
@@ -20,11 +20,11 @@ class Divisor(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def divisor(value: int) -> Divisor:
+def divisor(value: int) -> FastDivmod:
     """Prepares exact division of any index below 2^31 (Granlund and Montgomery's method)."""
     shift = (value - 1).bit_length()
     magic = 2**32 * (2**shift - value) // value + 1
-    return Divisor(value, magic - 2**32 if magic >= INT32_LIMIT else magic, shift)
+    return FastDivmod(value, magic - 2**32 if magic >= INT32_LIMIT else magic, shift)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -38,21 +38,21 @@ def power_of_two_above(value: int) -> int:
 
 def is_wide(*reaches: int) -> bool:
     """Whether indices up to these need 64 bits."""
-    return max(reaches) >= WIDE_FROM
+    return max(reaches) >= INDEX_64_FROM
 
 
 @jit
-def program_index(WIDE: tl.constexpr) -> tl.tensor:
+def program_index(INDEX_64: tl.constexpr) -> tl.tensor:
     index = tl.program_id(0)
-    if WIDE:
+    if INDEX_64:
         index = index.to(tl.int64)
     return index
 
 
 @jit
-def divide(index: tl.tensor, by: Divisor, WIDE: tl.constexpr) -> tl.tensor:
+def divide(index: tl.tensor, by: FastDivmod, INDEX_64: tl.constexpr) -> tl.tensor:
     """Quotient and remainder of an index that is not negative."""
-    if WIDE:
+    if INDEX_64:
         quotient = index // by.value
     else:
         unsigned = tl.cast(index, tl.uint32)
@@ -62,9 +62,9 @@ def divide(index: tl.tensor, by: Divisor, WIDE: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def within(index: tl.tensor, size: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+def within(index: tl.tensor, size: tl.tensor, INDEX_64: tl.constexpr) -> tl.tensor:
     """0 <= index < size, in one comparison."""
-    if WIDE:
+    if INDEX_64:
         inside = index.to(tl.uint64) < tl.cast(size, tl.uint64)
     else:
         inside = index.to(tl.uint32) < tl.cast(size, tl.uint32)

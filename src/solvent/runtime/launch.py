@@ -68,7 +68,7 @@ class _Float:
 
 
 _FLOAT, _ABSENT = _Float(), Fixed(None)
-_variants: BoundedCache[Hashable, compiler.Variant] = BoundedCache(8192)
+_variants: BoundedCache[Hashable, compiler.Specialization] = BoundedCache(8192)
 """By a flat form of the arguments. Launches share one object, whose hash and text are worked out once."""
 
 Integer = Any
@@ -116,9 +116,9 @@ class Launch:
         self._integers: list[int] = []
         _flatten(everything, form, self._integers)
         _check_range(self._integers, wide)
-        if (variant := _variants.get(key := tuple(form))) is None:
-            _variants.put(key, variant := _variant(kernel, everything, wide, warps, stages, device, registers))
-        self.variant = variant
+        if (specialization := _variants.get(key := tuple(form))) is None:
+            _variants.put(key, specialization := _variant(kernel, everything, wide, warps, stages, device, registers))
+        self.specialization = specialization
         self._wide, self._scalars, self._overlaps = wide, scalars, overlaps
         self.reserved_bytes = reserved_bytes
         self.maps = [pointer for pointer in pointers if isinstance(pointer, TensorMap)]
@@ -127,16 +127,20 @@ class Launch:
 
     def promise_extent(self, extent_bytes: int) -> None:
         """Before `prepare`: no tensor of a call spans more, gaps included. AMD's buffer loads reach only 2 GiB."""
-        if extent_bytes < INT32_LIMIT and not self._wide and self.variant.kernel.fn.__name__ not in _NO_BUFFER_LOADS:
-            self.variant = replace(self.variant, buffer_loads=True)
+        if (
+            extent_bytes < INT32_LIMIT
+            and not self._wide
+            and self.specialization.kernel.fn.__name__ not in _NO_BUFFER_LOADS
+        ):
+            self.specialization = replace(self.specialization, buffer_loads=True)
 
     def prepare(self) -> None:
         """Compiles and loads the kernel, so that calls only launch."""
-        device = self.variant.device
+        device = self.specialization.device
         if self._start or device.interpreted:
             return
         with device.made_current():
-            binary, function = compiler.load(self.variant, self.reserved_bytes)
+            binary, function = compiler.load(self.specialization, self.reserved_bytes)
             if function is None:
                 self._start = self._through_triton(binary)
             else:
@@ -152,7 +156,7 @@ class Launch:
             if self._scalars:
                 values += tensors[-self._scalars :]
             self._start(values)
-        elif self.variant.device.interpreted:
+        elif self.specialization.device.interpreted:
             self._interpret(tensors)
         else:
             raise AssertionError("a launch that runs must be listed in its plan's `launches`")
@@ -164,7 +168,7 @@ class Launch:
 
     def _through_triton(self, binary: Any) -> cuda_driver.Start:
         launcher, function, metadata = binary.run, binary.function, binary.packed_metadata
-        index, current_stream = self.variant.device.torch_device.index, torch._C._cuda_getCurrentRawStream
+        index, current_stream = self.specialization.device.torch_device.index, torch._C._cuda_getCurrentRawStream
         programs, pointers, values = self._programs, self._pointers, _plain(self._arguments, lambda value: value)
 
         def start(varying: Sequence[float]) -> None:
@@ -181,7 +185,7 @@ class Launch:
             for tensor, pointer in zip(tensors[:count], self._pointers, strict=True)
         ]
         scalars = map(float, tensors[count:])
-        self.variant.kernel[(self._programs,)](*typed, *scalars, *_plain(self._arguments, tl.constexpr))
+        self.specialization.kernel[(self._programs,)](*typed, *scalars, *_plain(self._arguments, tl.constexpr))
 
 
 @functools.cache
@@ -246,7 +250,7 @@ def _region(tensor: torch.Tensor, pointer: TensorMap | Pointer) -> Any:
 
 def _variant(
     kernel: Any, arguments: tuple[Any, ...], wide: bool, warps: int, stages: int, device: Device, registers: int | None
-) -> compiler.Variant:
+) -> compiler.Specialization:
     constants: list[tuple[compiler.ArgumentPath, Any]] = []
     multiples: list[tuple[compiler.ArgumentPath, int]] = []
     language.hash_in_order()
@@ -269,4 +273,4 @@ def _variant(
         return "i64" if wide else "i32"
 
     types = visit(arguments, ())
-    return compiler.Variant(kernel, types, tuple(constants), tuple(multiples), warps, stages, device, registers)
+    return compiler.Specialization(kernel, types, tuple(constants), tuple(multiples), warps, stages, device, registers)

@@ -11,23 +11,23 @@ from solvent.runtime.language import jit, tl
 _BRIEF_BYTES = 4 * 2**20
 
 
-def can_overlap(device: Device) -> bool:
+def supports_pdl(device: Device) -> bool:
     return device.capability >= 90 and not device.interpreted
 
 
-def is_worth_overlapping(device: Device, bytes_moved: int) -> bool:
+def is_pdl_worthwhile(device: Device, bytes_moved: int) -> bool:
     """For a copy or a sum. Set up early, it inherits a split of L1 and shared memory that slows a long run."""
-    return can_overlap(device) and bytes_moved <= _BRIEF_BYTES
+    return supports_pdl(device) and bytes_moved <= _BRIEF_BYTES
 
 
 @jit
-def wait_for_earlier(OVERLAPS: tl.constexpr) -> None:
-    if OVERLAPS:
+def wait_for_earlier(USE_PDL: tl.constexpr) -> None:
+    if USE_PDL:
         tl.extra.cuda.gdc_wait()
 
 
 @jit
-def admit_next(OVERLAPS: tl.constexpr) -> None:
+def gdc_launch_dependents(USE_PDL: tl.constexpr) -> None:
     """The next kernel's programs may take their places, and wait there."""
-    if OVERLAPS:
+    if USE_PDL:
         tl.extra.cuda.gdc_launch_dependents()

@@ -17,7 +17,7 @@ _REACH = {1: 2**15, 2: 2**7, 3: 2**4}
 
 
 @dataclass(frozen=True)
-class Walk:
+class Im2colAxis:
     """Along one spatial axis, pixels are visited at `first`, then every `step`, `count` times."""
 
     first: int
@@ -48,7 +48,7 @@ class TensorMap:
     box: tuple[int, ...]
     offset: int = 0
     """Selects a region of a byte tensor, such as the workspace."""
-    walks: tuple[Walk, ...] = ()
+    walks: tuple[Im2colAxis, ...] = ()
 
     @property
     def byte_strides(self) -> list[int]:

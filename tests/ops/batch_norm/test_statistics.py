@@ -16,7 +16,7 @@ from solvent.core.invoker import Invoker, Plan
 from solvent.core.measure.verification import Checker
 from solvent.core.registry import parse_problem
 from solvent.core.solver import Solution
-from solvent.ops.batch_norm.solvers.layout import Layout, Tiling
+from solvent.ops.batch_norm.solvers.layout import BatchNormTiling, Layout
 from solvent.runtime import indexing
 
 pytestmark = pytest.mark.usefixtures("splitting")
@@ -95,7 +95,7 @@ def test_one_large_image_is_checked_on_a_smaller_one():
     problem = parse_problem("batch_norm bwd fp16 x=1x64x1030x1024:cl saved")
     half = problem.halved()
     assert half.memory_bytes < 0.51 * problem.memory_bytes
-    ours = [registry.solution(p, H100, "batch_norm.direct.bwd").variants(H100) for p in (problem, half)]
+    ours = [registry.solution(p, H100, "batch_norm.direct.bwd").specializations(H100) for p in (problem, half)]
     assert ours[0] == ours[1] != []
 
 
@@ -117,7 +117,7 @@ def test_counts_beside_every_block_size(tested, layout):
     cases += [(2, samples, None) for samples in (31, 32, 33, 63, 64, 65) if not layout] + [(33, 5, None)]
     for config in tested.configs(problem(channels, 64), KERNEL_DEVICE):
         for gap in (1, 8):  # single elements, and whole vectors
-            tile = Layout(problem(channels, 64 + gap), KERNEL_DEVICE, config).walk.SAMPLES.value
+            tile = Layout(problem(channels, 64 + gap), KERNEL_DEVICE, config).iterator.SAMPLES.value
             edges = (tile - gap, tile + gap, tile * config.unroll - gap, tile * config.unroll + gap)
             cases += [(channels, samples, config) for samples in edges if samples > 0 and (gap == 1 or not layout)]
     for channels, samples, config in cases:
@@ -125,7 +125,7 @@ def test_counts_beside_every_block_size(tested, layout):
         assert_right([Solution(problem(channels, samples), tested, config)], KERNEL_DEVICE)
 
 
-FEW_PROCESSORS = replace(KERNEL_DEVICE, processors=4)
+FEW_SMS = replace(KERNEL_DEVICE, num_sms=4)
 
 
 @pytest.mark.parametrize("direction", ["fwd", "bwd"])
@@ -133,10 +133,10 @@ FEW_PROCESSORS = replace(KERNEL_DEVICE, processors=4)
 def test_more_partial_sums_than_one_tile_holds(direction, launches, samples, spread):
     """With one sample a thread, a GPU could also round a channel's mean differently in each thread."""
     problem = parse_problem(f"batch_norm {direction} fp32 x=1x32x{samples}:cl")
-    config = Tiling(32, unroll=1, warps=1, spread=spread, stages=1, launches=launches)
-    layout = Layout(problem, FEW_PROCESSORS, config)
-    assert layout.splits > 2 * (layout if launches == 2 else layout.for_parts()).walk.PARTS.value
-    assert_right([Solution(problem, solver(f"batch_norm.direct.{direction}"), config)], FEW_PROCESSORS)
+    config = BatchNormTiling(32, unroll=1, warps=1, spread=spread, stages=1, launches=launches)
+    layout = Layout(problem, FEW_SMS, config)
+    assert layout.splits > 2 * (layout if launches == 2 else layout.for_parts()).iterator.PARTS.value
+    assert_right([Solution(problem, solver(f"batch_norm.direct.{direction}"), config)], FEW_SMS)
 
 
 @pytest.mark.parametrize(("launches", "wide_from"), [(2, 2**31), (3, 2**31), (3, 0)])
@@ -152,9 +152,9 @@ def test_more_partial_sums_than_one_tile_holds(direction, launches, samples, spr
     ],
 )
 def test_programs_that_share_channels(line, launches, wide_from, monkeypatch):
-    monkeypatch.setattr(indexing, "WIDE_FROM", wide_from)
+    monkeypatch.setattr(indexing, "INDEX_64_FROM", wide_from)
     problem = parse_problem(f"batch_norm {line}")
     tested = solver(f"batch_norm.direct.{problem.direction}")
-    config = replace(tested.configs(problem, FEW_PROCESSORS)[0], unroll=1, warps=2, spread=2, launches=launches)
-    assert Layout(problem, FEW_PROCESSORS, config).splits > 1
-    assert_right([Solution(problem, tested, config)], FEW_PROCESSORS)
+    config = replace(tested.configs(problem, FEW_SMS)[0], unroll=1, warps=2, spread=2, launches=launches)
+    assert Layout(problem, FEW_SMS, config).splits > 1
+    assert_right([Solution(problem, tested, config)], FEW_SMS)

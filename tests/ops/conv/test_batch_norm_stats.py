@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import solvent
 from ops.conv.test_fused_batch_norm import VECTORS, arguments_of, composed, last, problems_of
 from solvent.core import registry
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.verification import Checker
 from solvent.core.options import Options
 from solvent.core.registry import parse_problem
@@ -30,7 +30,7 @@ OWNER = solver("conv.hopper.stats")
 @pytest.fixture
 def small_layers(kernels, monkeypatch):
     """They go to Hopper's kernels, and are measured there."""
-    monkeypatch.setattr(batch_norm_stats, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(batch_norm_stats, "_MIN_BYTES", 0)
     for name in ("IGEMM_FWD", "IGEMM_PACKED_FWD", "GEMM_FWD", "GEMM_1X1_FWD"):
         monkeypatch.setenv(f"SOLVENT_CONV_{name}", "0")
 
@@ -161,14 +161,14 @@ def test_large_layers_are_measured_by_the_instance_that_they_would_get(layer, ex
     problem = parse_problem(f"conv stats {layer} running=fp32")
     assert batch_norm_stats.pays(problem, H100, Options()) == expected
     if expected:
-        plain, ours = (Knowledge(p, H100, Options()).ranking()[0].solution for p in (problem.conv, problem))
+        plain, ours = (Ranker(p, H100, Options()).ranking()[0].solution for p in (problem.conv, problem))
         assert ours.config == counterpart(plain)
 
 
 @pytest.mark.usefixtures("shipped")
 def test_new_sizes_share_a_few_kernels(monkeypatch):
     def select(problem, device, settings):
-        return SimpleNamespace(chosen=Knowledge(problem, device, settings).ranking()[0])
+        return SimpleNamespace(chosen=Ranker(problem, device, settings).ranking()[0])
 
     monkeypatch.setattr(batch_norm_stats, "select", select)
     lines = (f"conv stats fp16 x=16x256x{size}x{size}:cl w=256x256x3x3:cl" for size in range(16, 64, 4))
@@ -179,7 +179,7 @@ def test_new_sizes_share_a_few_kernels(monkeypatch):
 @pytest.mark.usefixtures("shipped")
 def test_an_instance_may_be_a_little_slower_than_the_plain_choice():
     problem = parse_problem("conv stats fp16 x=128x64x56x56:cl w=256x64x1x1")
-    assert not counterpart(Knowledge(problem.conv, H100, Options()).ranking()[0].solution)
+    assert not counterpart(Ranker(problem.conv, H100, Options()).ranking()[0].solution)
     assert batch_norm_stats.pays(problem, H100, Options())
 
 

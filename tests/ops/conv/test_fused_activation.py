@@ -14,7 +14,7 @@ import solvent
 from solvent.activations.spec import Activation
 from solvent.core.dispatch import selection
 from solvent.core.heuristics.candidates import candidates
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.verification import Checker
 from solvent.core.options import Options
 from solvent.core.registry import parse_problem
@@ -304,6 +304,6 @@ def test_on_a_gpu_the_vendor_keeps_only_fused_problems_that_suit_no_kernel():
 @pytest.mark.usefixtures("shipped")
 def test_plain_records_guide_a_fused_problem():
     problem = parse_problem("conv fwd fp16 x=64x64x56x56:cl w=256x64x1x1 residual=64x256x56x56:cl activation=relu")
-    best = Knowledge(problem, H100, Options(switches=(("vendor", True),))).ranking()[0]
+    best = Ranker(problem, H100, Options(switches=(("vendor", True),))).ranking()[0]
     assert best.solution.solver.family != "vendor"
     assert best.expected_seconds

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import solvent
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.verification import Checker
 from solvent.core.options import Options
 from solvent.core.registry import parse_problem
@@ -279,6 +279,6 @@ def test_the_check_catches_a_missing_term(fault):
 def test_plain_records_guide_a_frozen_norm_to_one_kernel():
     """Without an epilogue, BLAS is the fastest here."""
     problem = parse_problem("conv fwd fp16 x=128x512x28x28 w=256x512x1x1 running=fp32")
-    plain, fused = (Knowledge(p, H100, Options()).ranking()[0] for p in (replace(problem, norm=None), problem))
-    assert (plain.solution.solver.family, len(fused.solution.variants(H100))) == ("gemm", 1)
+    plain, fused = (Ranker(p, H100, Options()).ranking()[0] for p in (replace(problem, norm=None), problem))
+    assert (plain.solution.solver.family, len(fused.solution.specializations(H100))) == ("gemm", 1)
     assert fused.expected_seconds < 1.5 * plain.expected_seconds

@@ -23,7 +23,7 @@ from solvent.core import registry
 from solvent.core.db import database
 from solvent.core.db.records import Entry, Record
 from solvent.core.heuristics.candidates import candidates
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.find import Outcome
 from solvent.core.measure.verification import random_inputs
 from solvent.core.options import Options
@@ -97,7 +97,7 @@ def share_of_this_triton():
     turn = language.TESTED_RELEASES.index(min(language.RELEASE, language.TESTED_RELEASES[-1]))
     chosen, seen = LISTED[turn::count], set()
     for solution in [*chosen, *sorted(LISTED, key=lambda s: s.config.m * s.config.n)]:
-        kernels = {variant.kernel for variant in solution.variants(H100)}
+        kernels = {specialization.kernel for specialization in solution.specializations(H100)}
         if solution in chosen or kernels - seen:
             yield lines[solution]
         seen |= kernels
@@ -199,7 +199,7 @@ def test_an_id_is_looked_up_among_all_valid_instances(direction, caplog):
 
     entry = Entry(owner.id, untuned, "", "", Outcome.VERIFIED, 2e-6)
     database.add(Record(H100.identity, str(problem), (entry, replace(entry, config="m=7", seconds=1e-6))))
-    stored = [r.solution for r in Knowledge(problem, H100, Options()).ranking() if r.source == "user-db"]
+    stored = [r.solution for r in Ranker(problem, H100, Options()).ranking() if r.source == "user-db"]
     assert [str(solution.config) for solution in stored] == [untuned]
     assert f"{owner.id} with the config m=7" in caplog.text
 
@@ -215,5 +215,7 @@ def test_an_id_is_looked_up_among_all_valid_instances(direction, caplog):
     ],
 )
 def test_what_can_be_read_in_place_is_not_copied(line, name, kernels):
-    variants = registry.solution(parse_problem(f"conv {line}"), H100, f"conv.hopper.{name}").variants(H100)
-    assert [variant.kernel.fn.__name__ for variant in variants] == kernels
+    specializations = registry.solution(parse_problem(f"conv {line}"), H100, f"conv.hopper.{name}").specializations(
+        H100
+    )
+    assert [specialization.kernel.fn.__name__ for specialization in specializations] == kernels

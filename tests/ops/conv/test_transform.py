@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from solvent.core import registry
 from solvent.core.heuristics.candidates import candidates
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.verification import random_inputs
 from solvent.core.options import Options
 from solvent.core.solver import Solution
@@ -170,15 +170,15 @@ def test_a_graph_replays_on_new_data(direction, line):
 @pytest.mark.usefixtures("shipped")
 def test_neither_an_estimate_nor_a_shipped_record_chooses_a_transform(direction, vendor, device, line):
     problem = registry.parse_problem(f"conv {direction} {line}")
-    knowledge = Knowledge(problem, device, Options(switches=(("vendor", vendor),)))
-    assert knowledge.ranking()[0].solution.solver.keeps_zeros
-    assert knowledge.untuned().solver.keeps_zeros
+    ranker = Ranker(problem, device, Options(switches=(("vendor", vendor),)))
+    assert ranker.ranking()[0].solution.solver.keeps_zeros
+    assert ranker.untuned().solver.keeps_zeros
 
 
 @pytest.mark.usefixtures("shipped")
 def test_a_switch_lets_a_shipped_record_choose_a_transform():
     problem = registry.parse_problem("conv fwd fp32 x=32x256x14x14:cl w=256x256x3x3:cl padding=1")
-    first, *_ = Knowledge(problem, H100, Options(switches=(("conv.winograd", True),))).ranking()
+    first, *_ = Ranker(problem, H100, Options(switches=(("conv.winograd", True),))).ranking()
     assert (first.solution.solver.family, first.source) == ("winograd", "system-db")
 
 

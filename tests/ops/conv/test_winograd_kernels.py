@@ -25,13 +25,13 @@ def solution(name, line, device):
 @pytest.mark.parametrize(("layout", "wide"), [("", False), (":cl", True)])
 def test_uneven_chunks_that_end_inside_an_image(direction, layout, wide, monkeypatch, large_programs):
     if wide:
-        monkeypatch.setattr(indexing, "WIDE_FROM", 0)
+        monkeypatch.setattr(indexing, "INDEX_64_FROM", 0)
     line = f"fp32 x=3x32x5x2{layout} w=40x16x3x3{layout} padding=1 groups=2"
     whole = solution(f"f2_{direction}", line, KERNEL_DEVICE)
     chunked = Solution(whole.problem, whole.solver, Chunking(24))
     launches = chunked.plan(KERNEL_DEVICE).launches
     assert len(launches) == 1 + 2 * 2  # five tiles, then four
-    assert all(("i32" not in str(launch.variant.types)) == wide for launch in launches)
+    assert all(("i32" not in str(launch.specialization.types)) == wide for launch in launches)
     assert_right([chunked], KERNEL_DEVICE)
 
 
@@ -48,7 +48,10 @@ def test_a_nan_reaches_its_receptive_field_and_stays_in_its_image_and_group():
 @pytest.mark.parametrize("layout", ["", ":cl"])
 def test_a_new_size_needs_no_new_kernel(name, layout):
     lines = (f"fp32 x={1 + i % 7}x64x{i}x{i + i % 5}{layout} w=96x64x3x3{layout} padding=1" for i in range(2, 300, 17))
-    assert len({variant for line in lines for variant in solution(name, line, H100).variants(H100)}) == 3
+    assert (
+        len({specialization for line in lines for specialization in solution(name, line, H100).specializations(H100)})
+        == 3
+    )
 
 
 @each_solver
@@ -64,7 +67,7 @@ def test_the_workspace_is_within_the_default_limit(name, line):
     chosen = solution(name, line, H100)
     plan = chosen.plan(H100)
     assert plan.workspace_bytes <= chosen.problem.data_bytes + 64 * 2**20
-    assert ("i64" in str(plan.launches[1].variant.types)) == (chosen.problem.x.numel >= 2**31)
+    assert ("i64" in str(plan.launches[1].specialization.types)) == (chosen.problem.x.numel >= 2**31)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import solvent
 from solvent import functional as S
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.verification import Checker
 from solvent.core.options import Options
 from solvent.core.registry import parse_problem
@@ -206,7 +206,7 @@ LINES = [
 def test_the_vendor_is_right_and_the_default_on_a_gpu_without_kernels(line):
     problem = parse_problem(line)
     vendor = Solution(problem, solver(f"{problem.primitive}.vendor.{problem.direction}"), Config())
-    assert Knowledge(problem, OLD_GPU, Options()).ranking()[0].solution == vendor
+    assert Ranker(problem, OLD_GPU, Options()).ranking()[0].solution == vendor
     invoker = vendor.build(OLD_GPU)
     fault = Checker(problem, CPU).check(invoker, vendor.solver).fault
     assert not fault
@@ -218,7 +218,7 @@ def test_unchecked_statistics_are_the_default_only_where_no_kernel_has_been_time
     if H100.why_no_kernels():
         pytest.skip("needs Triton")
     untimed = replace(H100, name="Untimed", arch="sm_80")
-    chosen = [Knowledge(parse_problem(line), gpu, Options()).ranking()[0].solution.solver for gpu in (H100, untimed)]
+    chosen = [Ranker(parse_problem(line), gpu, Options()).ranking()[0].solution.solver for gpu in (H100, untimed)]
     assert [each.family for each in chosen] == ["direct", "vendor"]
 
 

@@ -15,10 +15,10 @@ from solvent.core.invoker import Invoker, Plan, Tensors
 from solvent.core.measure.find import EXAMINING, Trial, find, isolated, log, summary
 from solvent.core.measure.timing import Stopwatch, time_once
 from solvent.core.measure.verification import random_inputs
-from solvent.core.primitive import Program
+from solvent.core.primitive import TorchBaseline
 from solvent.core.problem import Problem
 from solvent.core.solver import Config, Solution, Solver
-from solvent.core.tensor_spec import DTYPE_NAMES, sum_type
+from solvent.core.tensor_spec import DTYPE_NAMES, acc_dtype
 from solvent.framework.vendor_solver import Vendor
 from solvent.runtime.device import Device
 
@@ -45,7 +45,7 @@ def timed(solution: Solution, device: Device) -> Trial:
 
 def pytorch_seconds(problem: Problem, device: Device) -> float | None:
     """None if PyTorch cannot run it."""
-    if program := registry.primitive(problem.primitive).program(problem):
+    if program := registry.primitive(problem.primitive).baseline(problem):
         return _program_seconds(problem, program, device, compiled=False)
     if not (peer := _vendor_solution(problem, device)):
         return None
@@ -59,7 +59,7 @@ def pytorch_seconds(problem: Problem, device: Device) -> float | None:
 
 def compiled_seconds(problem: Problem, device: Device) -> float | None:
     """Seconds of what torch.compile makes of PyTorch's operators, for this very shape."""
-    if program := registry.primitive(problem.primitive).program(problem):
+    if program := registry.primitive(problem.primitive).baseline(problem):
         return _program_seconds(problem, program, device, compiled=True)
     vendor = _vendor(problem)
     if not isinstance(vendor, Vendor) or vendor.why_not(problem, device):
@@ -77,7 +77,7 @@ def _compiled(function: Callable[..., Tensors]) -> Callable[..., Tensors]:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def _program_seconds(problem: Problem, program: Program, device: Device, compiled: bool) -> float | None:
+def _program_seconds(problem: Problem, program: TorchBaseline, device: Device, compiled: bool) -> float | None:
     """None if PyTorch cannot run it. A backward pass is timed alone, on what its forward pass saved."""
     count, scalars = len(program.forward.inputs), tuple(program.forward.scalars.values())
 
@@ -109,7 +109,7 @@ def _program_seconds(problem: Problem, program: Program, device: Device, compile
 
 def has_peer(problem: Problem, device: Device) -> bool:
     """Whether PyTorch is expected to run it."""
-    return bool(registry.primitive(problem.primitive).program(problem) or _vendor_solution(problem, device))
+    return bool(registry.primitive(problem.primitive).baseline(problem) or _vendor_solution(problem, device))
 
 
 def _vendor_solution(problem: Problem, device: Device) -> Solution | None:
@@ -175,8 +175,8 @@ def _ceilings(device: Device, dtype: torch.dtype) -> tuple[float, float]:
     if device.is_gpu:
         return product(8192, dtype), copy(2**28)
     # On some CPUs oneDNN's convolution has wider instructions than the BLAS. Calls are timed with warm caches.
-    kinds = {sum_type(dtype), dtype} if _has_instructions_for(dtype) else {sum_type(dtype)}
-    flops = max(product(1024, sum_type(dtype)), *map(convolution, kinds))
+    kinds = {acc_dtype(dtype), dtype} if _has_instructions_for(dtype) else {acc_dtype(dtype)}
+    flops = max(product(1024, acc_dtype(dtype)), *map(convolution, kinds))
     return flops, max(copy(2**power) for power in range(15, 25))
 
 

@@ -56,9 +56,9 @@ class _BatchNorm:
         return functools.partial(library.batch_norm, x, mean, var, weight, bias, self.training)
 
 
-_Layer = _Convolution | _BatchNorm
+_TimedLayer = _Convolution | _BatchNorm
 # From ResNet-50.
-_LAYERS: tuple[_Layer, ...] = (
+_LAYERS: tuple[_TimedLayer, ...] = (
     _Convolution(64, 56, filters=64, taps=3, stride=1),
     _Convolution(64, 56, filters=256, taps=1, stride=1),
     _Convolution(128, 56, filters=128, taps=3, stride=2),
@@ -89,7 +89,7 @@ def _random(layout: str, device: Device, *shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.float16, device=device.torch_device).to(memory_format=_FORMATS[layout])
 
 
-def _measure(layer: _Layer, batch: int, layout: str, device: Device) -> dict[str, Any]:
+def _measure(layer: _TimedLayer, batch: int, layout: str, device: Device) -> dict[str, Any]:
     # Otherwise an earlier layer's kernels would hide this one's compilations.
     selection.forget()
     compiler.forget()

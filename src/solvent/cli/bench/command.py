@@ -20,7 +20,7 @@ from solvent.cli.bench.report import Case, Row, report, setup, setup_text
 from solvent.cli.common import Parser, chosen_device, positive
 from solvent.cli.layers import LAYOUTS
 from solvent.cli.sources import read_problems
-from solvent.core.heuristics.ranking import Knowledge, Ranked
+from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.measure.find import find
 from solvent.core.measure.verification import check_size
 from solvent.core.options import CURRENT, options
@@ -133,11 +133,13 @@ def run(words: Sequence[str]) -> int:
 
 def _measure(group: Sequence[Case], device: Device, heuristic: bool, compiled: bool) -> Iterator[Row]:
     def own(case: Case) -> list[Ranked]:
-        knowledge = Knowledge(case.problem, device, CURRENT.get())
-        ranking = [r for r in knowledge.unbarred() if r.solution.solver.family != "vendor"]  # whatever a switch says
+        ranker = Ranker(case.problem, device, CURRENT.get())
+        ranking = [
+            r for r in ranker.without_rejected() if r.solution.solver.family != "vendor"
+        ]  # whatever a switch says
         if not ranking:
             raise UsageError(f"only the vendor is left for '{case.problem}'")
-        contenders = knowledge.contenders(ranking)
+        contenders = ranker.contenders(ranking)
         return ranking[:1] if heuristic else [ranked for ranked in ranking if ranked.solution in contenders]
 
     choices = {case: own(case) for case in group}

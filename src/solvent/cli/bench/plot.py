@@ -18,7 +18,7 @@ from solvent.runtime import storage
 _FORMATS = ("svg", "png")
 _TEXTS = ("group", "case", "layout", "direction", "problem")
 _FACTS = ("device", "solvent", "torch", "cudnn", "triton")
-_MOST_ROWS = 100_000
+_MAX_ROWS = 100_000
 
 
 def run(words: Sequence[str]) -> int:
@@ -33,13 +33,13 @@ def run(words: Sequence[str]) -> int:
         from solvent.cli.bench import speed_chart
     except ImportError as error:
         raise UsageError(f"plot needs matplotlib, which Solvent's extra `plot` installs ({error})") from None
-    rows = list(itertools.islice((row for path in arguments.files for row in _rows(path)), _MOST_ROWS + 1))
+    rows = list(itertools.islice((row for path in arguments.files for row in _rows(path)), _MAX_ROWS + 1))
     if not rows:
         raise UsageError(
             f"there are no timed cases in {', '.join(arguments.files)}; `solvent bench --json` prints them"
         )
-    if len(rows) > _MOST_ROWS:
-        raise UsageError(f"one picture holds at most {_MOST_ROWS:,} results")
+    if len(rows) > _MAX_ROWS:
+        raise UsageError(f"one picture holds at most {_MAX_ROWS:,} results")
     try:
         storage.write_atomically(output.resolve(), speed_chart.draw(rows, kind))
     except OSError as error:

@@ -18,7 +18,7 @@ from solvent.core.db.records import Entry, Record
 from solvent.core.dispatch import selection
 from solvent.core.heuristics import neighbours
 from solvent.core.heuristics.candidates import candidates
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.find import Outcome, Trial
 from solvent.core.options import CURRENT, Options
 from solvent.core.problem import Problem
@@ -56,7 +56,7 @@ def _fill(problems: list[Problem], device: Device) -> None:
 
 
 def _rank(problem: Problem, device: Device, settings: Options) -> None:
-    Knowledge(problem, device, settings).ranking()
+    Ranker(problem, device, settings).ranking()
 
 
 def _milliseconds(action: Callable[[Problem, Device, Options], object], problem: Problem, device: Device) -> float:

@@ -33,7 +33,7 @@ _MARKERS = "os^Dv<>PX*"
 _CASE_INCHES, _PANEL_INCHES, _CHARACTER_INCHES = 0.2, 0.55, 0.07
 _LONGEST_LABEL = 110
 _MOST = {"cases": 1000, "panels": 100, "layouts": 8, "directions": 32, "devices and versions": 50}
-_LEAST_SPEEDUP = 0.001  # results are rounded to this
+_MIN_SPEEDUP = 0.001  # results are rounded to this
 
 
 def draw(rows: Sequence[Row], kind: str) -> bytes:
@@ -120,7 +120,7 @@ def _panel(
 
 def _speed(row: Row) -> float | None:
     """None if either side failed."""
-    return None if row["speedup"] is None or row.get("verified") is False else max(row["speedup"], _LEAST_SPEEDUP)
+    return None if row["speedup"] is None or row.get("verified") is False else max(row["speedup"], _MIN_SPEEDUP)
 
 
 def _panel_title(row: Row) -> str:

@@ -18,7 +18,7 @@ from solvent.runtime import storage
 
 _ACTIONS = {"list": (0, 0), "export": (1, 1), "import": (1, None), "merge": (2, None), "clear": (0, 0)}
 """The fewest and the most files that each takes."""
-_MOST_COMPLAINTS = 20
+_MAX_COMPLAINTS = 20
 _USAGE = """solvent db list             each record's best solution; with --json, every entry
        solvent db export FILE      write the records to one file (- is standard output)
        solvent db import FILE...   add the files' records to the user's
@@ -82,7 +82,7 @@ def _list(records: Iterable[Record], as_json: bool) -> None:
         return
 
     def row(record: Record) -> list[str]:
-        best, faults = record.best, sum(entry.outcome.condemns for entry in record.entries)
+        best, faults = record.best, sum(entry.outcome.rejects for entry in record.entries)
         winner = [best.solver, best.config, f"{(best.seconds or 0) * 1e6:,.1f} us"] if best else ["", "", ""]
         return [record.device, record.problem, *winner, str(len(record.entries)), str(faults)]
 
@@ -98,7 +98,7 @@ def _read(files: Sequence[str], complaints: list[str]) -> Iterator[Record]:
                 try:
                     yield from [Record.parse(line)] if line.strip() else []
                 except UsageError as error:
-                    if len(complaints) < _MOST_COMPLAINTS:
+                    if len(complaints) < _MAX_COMPLAINTS:
                         complaints.append(f"{file}, line {number} is skipped: {error}")
                     else:
                         unnamed += 1

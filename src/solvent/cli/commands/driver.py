@@ -22,10 +22,10 @@ from solvent.cli.common import (
 from solvent.core import registry
 from solvent.core.dispatch import selection
 from solvent.core.heuristics.candidates import candidates, why_excluded
-from solvent.core.heuristics.ranking import Knowledge, Ranked
+from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.heuristics.record_trials import remember
 from solvent.core.heuristics.workspace_limit import without_default
-from solvent.core.measure.find import Examiner, Outcome, Trial, find, isolated
+from solvent.core.measure.find import CandidateRunner, Outcome, Trial, find, isolated
 from solvent.core.measure.timing import time_once
 from solvent.core.measure.verification import check_size, random_inputs
 from solvent.core.options import CURRENT, Options, applied, resolved
@@ -72,7 +72,9 @@ def _listing(command: str, purpose: str, words: Sequence[str]) -> tuple[list[Pro
 def list_solutions(words: Sequence[str]) -> int:
     problems, device, as_json = _listing("solutions", "Lists solutions, the best first, without running any.", words)
     for problem in problems:
-        results = [ranked_object(ranked, device) for ranked in Knowledge(problem, device, CURRENT.get()).unbarred()]
+        results = [
+            ranked_object(ranked, device) for ranked in Ranker(problem, device, CURRENT.get()).without_rejected()
+        ]
         if as_json:
             for result in results:
                 print_json(result)
@@ -125,7 +127,7 @@ def _run_jobs(
     wishes = ["" if request and len(jobs) > 1 and job.problem.direction == "bias" else request for job in jobs]
     for job, wish in zip(jobs, wishes, strict=True):  # mistakes come before any work
         if wish:
-            _choices(Knowledge(job.problem, device, settings), wish)
+            _choices(Ranker(job.problem, device, settings), wish)
         else:
             candidates(job.problem, device, settings)
 
@@ -136,13 +138,13 @@ def _run_jobs(
     for job, wish in zip(jobs, wishes, strict=True):
         start = time.perf_counter()
         is_settled = selection.enforce(job.problem, device, settings) or wish is not None
-        knowledge = Knowledge(job.problem, device, settings)
-        ranking = _choices(knowledge, wish)
-        searches = not is_settled and bool(selection.wanted(knowledge, ranking))
+        ranker = Ranker(job.problem, device, settings)
+        ranking = _choices(ranker, wish)
+        searches = not is_settled and bool(selection.wanted(ranker, ranking))
         if not searches and not arguments.json:
             _print_solutions(job, ranking, device)
         alone = not searches and not arguments.all
-        tried = [ranking[0].solution] if alone else _field(knowledge, ranking, arguments.all and not wish)
+        tried = [ranking[0].solution] if alone else _field(ranker, ranking, arguments.all and not wish)
         trials = find(tried, device, thorough=arguments.all, verify=verify or not alone, repeats=repeats)
         remember(trials, device, as_search=not alone and not wish and settings.find_enforce != "clean")
         searching = time.perf_counter() - start
@@ -174,7 +176,7 @@ def _with_scalars(job: Job, trials: list[Trial], device: Device, repeats: int) -
     if (asked := job.as_asked) is job.problem or trials[0].is_bad:
         return trials
     with isolated(device):
-        examiner = Examiner(asked, device, verify=trials[0].outcome is not Outcome.UNCHECKED)
+        examiner = CandidateRunner(asked, device, verify=trials[0].outcome is not Outcome.UNCHECKED)
         return [trial if trial.is_bad else examiner.trial(trial.solution, repeats=repeats) for trial in trials]
 
 
@@ -203,18 +205,18 @@ def _requested(text: str, primitive: str) -> str | None:
     return text
 
 
-def _choices(knowledge: Knowledge, wish: str | None) -> list[Ranked]:
+def _choices(ranker: Ranker, wish: str | None) -> list[Ranked]:
     """The solutions that `-S` allows, the best first. Naming one runs it again even if it has failed before."""
-    problem, device, settings = knowledge.problem, knowledge.device, knowledge.settings
-    ranking = knowledge.unbarred()
+    problem, device, settings = ranker.problem, ranker.device, ranker.settings
+    ranking = ranker.without_rejected()
     if not wish:
         if not ranking:
-            raise SolventError("\n  ".join(["every solver has failed:", *map(knowledge.failure, knowledge.condemned)]))
+            raise SolventError("\n  ".join(["every solver has failed:", *map(ranker.failure, ranker.rejected)]))
         return ranking
     if ":" in wish:
-        return [knowledge.exactly(registry.solution(problem, device, *wish.split(":", 1)))]
+        return [ranker.exactly(registry.solution(problem, device, *wish.split(":", 1)))]
     named = [s for s in registry.solvers(problem.primitive) if f"{s.id}.".startswith(f"{wish}.")]
-    ranking += map(knowledge.describe, filter(knowledge.limit.allows, knowledge.defaults))
+    ranking += map(ranker.describe, filter(ranker.limit.allows, ranker.defaults))
     if chosen := [ranked for ranked in ranking if ranked.solution.solver in named]:
         return chosen
     relevant = [solver for solver in named if solver.direction == problem.direction] or named
@@ -222,12 +224,12 @@ def _choices(knowledge: Knowledge, wish: str | None) -> list[Ranked]:
     raise UsageError(f"-S {wish} cannot run '{problem}': " + "; ".join(reasons))
 
 
-def _field(knowledge: Knowledge, ranking: Sequence[Ranked], with_wrong_ones: bool) -> list[Solution]:
-    solutions = knowledge.contenders(ranking)
-    for solution, entry in knowledge.condemned.items() if with_wrong_ones else ():
+def _field(ranker: Ranker, ranking: Sequence[Ranked], with_wrong_ones: bool) -> list[Solution]:
+    solutions = ranker.contenders(ranking)
+    for solution, entry in ranker.rejected.items() if with_wrong_ones else ():
         if entry.outcome is not Outcome.WRONG:
-            log.warning("%s", knowledge.failure(solution))
-        elif solution in knowledge.defaults and knowledge.limit.allows(solution):
+            log.warning("%s", ranker.failure(solution))
+        elif solution in ranker.defaults and ranker.limit.allows(solution):
             solutions.append(solution)
     return list(dict.fromkeys(solutions))
 

@@ -10,13 +10,13 @@ from typing import Any
 from solvent import _tune
 from solvent.cli.common import Parser, chosen_device, complain, complain_of, positive, print_json, print_table
 from solvent.cli.sources import read_problems
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.verification import check_size
 from solvent.core.options import CURRENT
 from solvent.core.problem import Problem
 from solvent.core.registry import with_parts
 from solvent.core.tuning import tune
-from solvent.core.tuning.result import Standing
+from solvent.core.tuning.result import TuningResult
 from solvent.errors import NotApplicableError, UsageError
 from solvent.runtime.device import Device
 
@@ -58,33 +58,33 @@ def run(words: Sequence[str]) -> int:
 
 def _here(
     problems: Sequence[Problem], device: Device, arguments: argparse.Namespace
-) -> tuple[list[Standing], list[str]]:
+) -> tuple[list[TuningResult], list[str]]:
     untuned, refusals = {}, []  # asked now, before these problems become each other's neighbours
     for problem in with_parts(problems):
         try:
             check_size(problem, device)
-            untuned[problem] = Knowledge(problem, device, CURRENT.get()).untuned()
+            untuned[problem] = Ranker(problem, device, CURRENT.get()).untuned()
         except (UsageError, NotApplicableError) as error:
             refusals.append(str(error))
     complain_of(refusals)
     results = _tune.run(list(untuned), device, arguments.budget, arguments.timeout)
-    return [Standing.of(result, untuned[result.problem], device, CURRENT.get()) for result in results], refusals
+    return [TuningResult.of(result, untuned[result.problem], device, CURRENT.get()) for result in results], refusals
 
 
-def _on_cluster(problems: Sequence[Problem], arguments: argparse.Namespace) -> tuple[list[Standing], list[str]]:
+def _on_cluster(problems: Sequence[Problem], arguments: argparse.Namespace) -> tuple[list[TuningResult], list[str]]:
     where = arguments.device, arguments.workers, arguments.scheduler
     standings, refusals = _tune.run_on_cluster(problems, *where, arguments.budget, arguments.timeout, arguments.wait)
     complain_of(refusals)
     return standings, refusals
 
 
-def _object(standing: Standing) -> dict[str, Any]:
+def _object(standing: TuningResult) -> dict[str, Any]:
     best = ("solver", "config", "time_us", "workspace_bytes", "source") if standing.solver else ()
     names = ("problem", *best, "verified", "error", "device", "untuned_us", "tried", "left")
     return {name: getattr(standing, name) for name in names} | {"reason": standing.failure}
 
 
-def _print_table(standings: Sequence[Standing]) -> None:
+def _print_table(standings: Sequence[TuningResult]) -> None:
     columns = ("problem", "solver", "config", ">time", ">over untuned", ">tried", ">left")
     print_table(f"Tuned on {standings[0].device}", columns, map(_cells, standings))
     if shares := [s.time_us / s.untuned_us for s in standings if s.time_us and s.untuned_us]:
@@ -92,14 +92,14 @@ def _print_table(standings: Sequence[Standing]) -> None:
         print(f"Untuned, {some} run at {statistics.geometric_mean(shares):.0%} of this speed (geometric mean).")
 
 
-def _cells(standing: Standing) -> list[str]:
+def _cells(standing: TuningResult) -> list[str]:
     time, untuned = standing.time_us, standing.untuned_us
     speed = [f"{time:,.1f} us" if time else "", f"{untuned / time:.2f}x" if time and untuned else ""]
     counts = [str(standing.tried), "" if standing.left is None else str(standing.left)]
     return [standing.problem, standing.solver or "", standing.config or "", *speed, *counts]
 
 
-def _report_trouble(standings: Sequence[Standing]) -> None:
+def _report_trouble(standings: Sequence[TuningResult]) -> None:
     left = [standing.left for standing in standings if not standing.failure]
     counts = {"candidates left": sum(filter(None, left)), "problems not begun": left.count(None)}
     if rest := " and ".join(f"{count} {what}" for what, count in counts.items() if count):

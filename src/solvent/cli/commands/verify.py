@@ -35,7 +35,7 @@ from solvent.errors import UsageError
 from solvent.runtime.compiler import usable_cores
 from solvent.runtime.device import Device
 
-_MOST_JOBS = 8
+_MAX_JOBS = 8
 
 
 def _parser() -> Parser:
@@ -46,7 +46,7 @@ def _parser() -> Parser:
     parser.add_argument("--layout", nargs="+", choices=layers.LAYOUTS, help="likewise")
     parser.add_argument("--direction", nargs="+", help="only these directions, such as fwd bwd wrw")
     parser.add_argument("--mode", choices=MODES, help="only Find's candidates, or only what a default call runs")
-    parser.add_argument("--jobs", type=positive, help=f"processes that check (on a GPU up to {_MOST_JOBS}, else 1)")
+    parser.add_argument("--jobs", type=positive, help=f"processes that check (on a GPU up to {_MAX_JOBS}, else 1)")
     parser.add_argument("--budget", type=float, default=math.inf, help="seconds after which the rest is left")
     parser.add_argument("--timeout", type=float, help="seconds after which one candidate counts as hung")
     return parser
@@ -65,7 +65,7 @@ def run(words: Sequence[str]) -> int:
 
     modes = [arguments.mode] if arguments.mode else MODES
     # On the CPU, one process already uses every core.
-    jobs = arguments.jobs or (max(1, min(_MOST_JOBS, usable_cores() // 2)) if device.is_gpu else 1)
+    jobs = arguments.jobs or (max(1, min(_MAX_JOBS, usable_cores() // 2)) if device.is_gpu else 1)
     budget = arguments.budget - (time.monotonic() - start)
     checks, faults, done, failed = Counter[tuple[str, str]](), Counter[tuple[str, str]](), 0, 0
     with closing(sweep(problems, device, resolved(CURRENT.get()), modes, jobs, budget, arguments.timeout)) as reports:

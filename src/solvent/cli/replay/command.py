@@ -29,7 +29,7 @@ from solvent.runtime.device import Device
 
 _WRITERS: dict[str, Callable[[Sequence[Record]], str]] = {".jsonl": json_lines, ".json": json_lines, ".csv": csv_text}
 _HTML = ".html"
-_MOST_REMARKS = 200
+_MAX_REMARKS = 200
 # Rough figures, which only order the problems.
 _FLOPS_PER_BYTE, _LAUNCH_BYTES = 100, 5e6
 _GPU_MEASURING, _CPU_MEASURING = 5e10, 2e7
@@ -67,7 +67,7 @@ class _Remarks:
             self.has_fault = True
             self._bad_lines += remark.lines
             self._bad_files += not (remark.line or remark.lines)
-        if self._count <= _MOST_REMARKS:
+        if self._count <= _MAX_REMARKS:
             self._kept.append(printable(str(remark)))
 
     def gaps(self) -> list[str]:
@@ -138,7 +138,7 @@ def _fitting(items: Sequence[Item], device: Device, remarks: _Remarks) -> list[I
             check_size(item.problem, device)
             fitting.append(item)
         except UsageError as error:
-            if (refused := refused + 1) <= _MOST_REMARKS:  # the report counts them all
+            if (refused := refused + 1) <= _MAX_REMARKS:  # the report counts them all
                 remarks.add(Remark(item.source, item.line, str(error), is_fault=True))
     return fitting
 

@@ -15,7 +15,7 @@ from solvent.cli.replay import roofline
 from solvent.cli.replay.report import Record, Run, notes, ratio, speed_text, total_us
 from solvent.core.text_files import printable
 
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 _EVEN = 1.05
 """Speeds within this factor of PyTorch's are not coloured."""
 _STYLES = {
@@ -41,8 +41,8 @@ def html_page(run: Run) -> str:
         resources.files("solvent.cli.replay").joinpath(f"replay.{e}").read_text("utf-8") for e in ("css", "js")
     )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    more = len(run.sources) - _MOST_NAMED
-    names = escape(", ".join(run.sources[:_MOST_NAMED]) + f" and {more:,} more" * (more > 0))
+    more = len(run.sources) - _MAX_NAMED
+    names = escape(", ".join(run.sources[:_MAX_NAMED]) + f" and {more:,} more" * (more > 0))
     body = "\n".join([*_figures(run), *_notices(run), *_plot(run), *_table(run)])
     return f"""\
 <!doctype html>

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from solvent.cli.bench.baseline import Peaks, arithmetic
 from solvent.cli.common import complain
 from solvent.core.dispatch import selection
-from solvent.core.heuristics.ranking import Knowledge, Ranked
+from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.heuristics.record_trials import remember
 from solvent.core.measure.find import Trial, ranked
 from solvent.core.options import Options
@@ -86,11 +86,11 @@ class Replayer:
 
     def _choices(self, problem: Problem) -> tuple[Ranked, Sequence[Solution]]:
         """What a call would run now, and what the Find mode would measure first."""
-        knowledge = Knowledge(problem, self._device, self._settings)
-        if not (ranking := knowledge.unbarred()):
-            failures = "; ".join(map(knowledge.failure, knowledge.condemned))
+        ranker = Ranker(problem, self._device, self._settings)
+        if not (ranking := ranker.without_rejected()):
+            failures = "; ".join(map(ranker.failure, ranker.rejected))
             raise NotApplicableError(f"every solver has failed before: {failures or 'on other problems'}")
-        return ranking[0], selection.wanted(knowledge, ranking)
+        return ranking[0], selection.wanted(ranker, ranking)
 
     def _foresee(self, problem: Problem) -> None:
         for part in with_parts([problem]):

@@ -14,7 +14,7 @@ _WIDTH, _HEIGHT = 1100, 460
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 1084, 12, 412
 _MARGIN = 0.2
 """In powers of ten."""
-_LEAST_RADIUS, _MOST_RADIUS = 3.0, 13.0
+_MIN_RADIUS, _MAX_RADIUS = 3.0, 13.0
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 _LABEL_HEIGHT = 15
 
@@ -91,7 +91,7 @@ def _marks(points: Sequence[Point], x: _Axis, y: _Axis) -> Iterator[str]:
     """The heaviest first, so that a small mark lies on top, where it can be pointed at."""
     heaviest = max(point.weight for point in points)
     for point in sorted(points, key=lambda point: -point.weight):
-        radius = max(_LEAST_RADIUS, _MOST_RADIUS * math.sqrt(point.weight / heaviest))
+        radius = max(_MIN_RADIUS, _MAX_RADIUS * math.sqrt(point.weight / heaviest))
         place = f'cx="{x.place(point.intensity)}" cy="{y.place(point.rate)}" r="{radius:.1f}"'
         circle = f'<circle class="{point.style}" {place}><title>{escape(point.text)}</title></circle>'
         yield f'<a href="{escape(point.link)}" tabindex="-1">{circle}</a>'

@@ -21,7 +21,7 @@ from solvent.runtime.cache import BoundedCache
 from solvent.runtime.locks import open_after_fork
 
 _FOLDER, _RECENT = "records", "recent"
-_MOST_RECENT = 64
+_MAX_RECENT = 64
 _PROBLEM = re.compile(r'"problem": "([^"]+)"')
 _OWN_FILE = re.compile(
     rf"{_FOLDER}/[a-z0-9-]+/[0-9a-f]{{2}}/([0-9a-f]{{30}}\.json({journal.SUFFIX})?|\.[0-9a-f]{{32}}\.tmp)"
@@ -171,13 +171,13 @@ def recent_problems(device: str, topic: str) -> list[str]:
     name = _recent_name(device, topic)
     for place in storage.places():
         with suppress(OSError), open(f"{place}/{name}", encoding="utf-8", errors="replace") as file:
-            problems += file.read(text_files.LONGEST_LINE).splitlines()[-_MOST_RECENT:]
+            problems += file.read(text_files.LONGEST_LINE).splitlines()[-_MAX_RECENT:]
     return problems
 
 
 def add_recent(device: str, topic: str, problem: str) -> None:
     if problem not in (problems := recent_problems(device, topic)):
-        storage.save(_recent_name(device, topic), "\n".join([*dict.fromkeys(problems), problem][-_MOST_RECENT:]))
+        storage.save(_recent_name(device, topic), "\n".join([*dict.fromkeys(problems), problem][-_MAX_RECENT:]))
 
 
 def _recent_name(device: str, topic: str) -> str:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from solvent.core.db.records import revision
-from solvent.core.measure.find import Examiner, Outcome, Trial, isolated, summary
+from solvent.core.measure.find import CandidateRunner, Outcome, Trial, isolated, summary
 from solvent.core.solver import Solution
 from solvent.runtime import storage
 from solvent.runtime.cache import BoundedCache
@@ -27,9 +27,9 @@ _unsaved: BoundedCache[str, None] = BoundedCache(8192)
 
 def _name(solution: Solution, device: Device) -> str | None:
     """None for a solution without kernels."""
-    solver, variants = solution.solver, solution.variants(device)
+    solver, specializations = solution.solver, solution.specializations(device)
     code = device.identity, device.compiler, solver.id, revision(solver), solution.config
-    return _digested(*code, *variants) if variants else None
+    return _digested(*code, *specializations) if specializations else None
 
 
 @functools.lru_cache(4096)
@@ -51,7 +51,7 @@ def has_passed(solution: Solution, device: Device) -> bool | None:
     return False if _exists(f"{name}.failed", places) else _exists(f"{name}.passed", places) or None
 
 
-def mark(trial: Trial, device: Device) -> None:
+def save_result(trial: Trial, device: Device) -> None:
     solution = trial.solution
     if (trial.outcome is Outcome.VERIFIED or trial.outcome.is_fault) and (name := _name(solution, device)):
         name += ".failed" if trial.outcome.is_fault else ".passed"
@@ -70,7 +70,7 @@ def check(solution: Solution, device: Device, may_shrink: bool = True) -> Trial:
         solution = smaller
     with isolated(device):
         try:
-            return Examiner(solution.problem, device).trial(solution, repeats=0)
+            return CandidateRunner(solution.problem, device).trial(solution, repeats=0)
         except (RuntimeError, MemoryError) as error:  # no room for the test data
             return Trial(solution, Outcome.OUT_OF_MEMORY, reason=summary(error))
 

@@ -20,8 +20,8 @@ _MEASURED = {"sm_90": ("NVIDIA H100 80GB HBM3", 132, 3.352e12)}
 def _source(device: Device) -> Device:
     if device.arch not in _MEASURED:
         return device
-    name, processors, bandwidth = _MEASURED[device.arch]
-    measured = replace(device, name=name, processors=processors, bandwidth=bandwidth)
+    name, num_sms, bandwidth = _MEASURED[device.arch]
+    measured = replace(device, name=name, num_sms=num_sms, bandwidth=bandwidth)
     return device if measured.identity == device.identity else measured
 
 
@@ -43,7 +43,7 @@ def record(device: Device, problem: str) -> Record | None:
 @functools.lru_cache(1024)
 def _scaled(found: Record, source: Device, device: Device) -> Record:
     """No entry names a compiler, so that each kernel is still checked on this chip."""
-    there, here = (modelled(found, each) if source.processors != device.processors else {} for each in (source, device))
+    there, here = (modelled(found, each) if source.num_sms != device.num_sms else {} for each in (source, device))
     moving = registry.parse_problem(found.problem).bytes / source.bandwidth
     slowness = source.bandwidth / (device.bandwidth or source.bandwidth)
     entries = []

@@ -37,7 +37,7 @@ class Choice:
         self._rank, self._device, self._limit = rank_again or functools.partial(list, ranking), device, limit
         self.passed_over: list[str] = []
         """Why each solution that ranks above the chosen one could not be used."""
-        self.is_final = True
+        self.cacheable = True
         """False if a graph capture put off a check or a search, so that the choice must not be cached."""
         found = self._first_usable(ranking)
         if found is None:
@@ -129,16 +129,16 @@ class Choice:
 
     def _is_trusted(self, ranked: Ranked) -> bool | None:
         """Checks a kernel on its first use. None if that cannot be done now."""
-        if ranked.is_inherited:
+        if ranked.is_reused:
             return True
         solution, device = ranked.solution, self._device
         passed = kernel_checks.has_passed(solution, device)
-        if ranked.is_proven and passed is not False:
+        if ranked.is_verified and passed is not False:
             return True
         reason = "its kernel has failed a check on this device"
         if passed is None or (passed and ranked.is_suspect):
             if device.is_capturing():
-                self.is_final = False
+                self.cacheable = False
                 return None
             with EXAMINING:
                 if not ranked.is_suspect and kernel_checks.has_passed(solution, device):  # by another thread

@@ -13,7 +13,7 @@ from solvent.core.db import database, kernel_checks
 from solvent.core.dispatch.choice import Choice
 from solvent.core.heuristics import heuristic, size_reuse
 from solvent.core.heuristics.candidates import Rules
-from solvent.core.heuristics.ranking import Knowledge, Ranked
+from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.heuristics.record_trials import remember
 from solvent.core.measure.find import EXAMINING, find
 from solvent.core.options import Options, resolved
@@ -43,22 +43,22 @@ def select(problem: Problem, device: Device, settings: Options) -> Choice:
     rank_again = functools.partial(_ranking, problem, device, settings)
     if not may_search:
         rules = Rules(problem, device, settings)
-        if ranked := size_reuse.inherited(problem, device, settings, rules):
+        if ranked := size_reuse.reused_choice(problem, device, settings, rules):
             with suppress(NotApplicableError):
                 return Choice([ranked], device, settings, (), rules.limit, rank_again)
-    knowledge = Knowledge(problem, device, settings)
-    ranking = [replace(r, source="find") if searched and r.source == "user-db" else r for r in knowledge.ranking()]
-    failures = [*map(knowledge.failure, knowledge.condemned)]
-    choice = Choice(ranking, device, settings, failures, knowledge.limit, rank_again)
-    choice.is_final &= not is_put_off
+    ranker = Ranker(problem, device, settings)
+    ranking = [replace(r, source="find") if searched and r.source == "user-db" else r for r in ranker.ranking()]
+    failures = [*map(ranker.failure, ranker.rejected)]
+    choice = Choice(ranking, device, settings, failures, ranker.limit, rank_again)
+    choice.cacheable &= not is_put_off
     heuristic.note_use(choice.chosen.solution, device)
-    if choice.is_final and choice.chosen is ranking[len(choice.passed_over)]:  # and so is no mere stand-in
+    if choice.cacheable and choice.chosen is ranking[len(choice.passed_over)]:  # and so is no mere stand-in
         size_reuse.note(choice.chosen, device, settings)
     return choice
 
 
 def _ranking(problem: Problem, device: Device, settings: Options) -> list[Ranked]:
-    return Knowledge(problem, device, settings).ranking()
+    return Ranker(problem, device, settings).ranking()
 
 
 def enforce(problem: Problem, device: Device, settings: Options) -> bool:
@@ -73,14 +73,14 @@ def enforce(problem: Problem, device: Device, settings: Options) -> bool:
     return policy in ("clean", "search", "search_update")
 
 
-def wanted(knowledge: Knowledge, ranking: Sequence[Ranked]) -> Sequence[Solution]:
+def wanted(ranker: Ranker, ranking: Sequence[Ranked]) -> Sequence[Solution]:
     """The solutions that the Find mode asks to have measured, the likely winners first."""
-    settings = knowledge.settings
+    settings = ranker.settings
     if settings.find_mode == "normal" or settings.find_enforce == "update":
-        return knowledge.contenders(ranking)
+        return ranker.contenders(ranking)
     if settings.find_mode == "fast":
         return []
-    measured = knowledge.measured(conclusively=not any(ranked.seconds for ranked in ranking))
+    measured = ranker.measured(conclusively=not any(ranked.seconds for ranked in ranking))
     return [ranked.solution for ranked in ranking if ranked.solution.solver not in measured]
 
 
@@ -94,11 +94,11 @@ def _search(problem: Problem, device: Device, settings: Options) -> bool:
     if enforce(problem, device, settings):
         done.add(policy)
         return policy != "clean"
-    knowledge = Knowledge(problem, device, settings)
-    ranking = knowledge.unbarred()
+    ranker = Ranker(problem, device, settings)
+    ranking = ranker.without_rejected()
     if not any(ranked.seconds for ranked in ranking):  # whatever beat them is now switched off
-        done -= {solution for solution, entry in knowledge.entries.items() if entry.outcome.is_inconclusive}
-    solutions = [solution for solution in wanted(knowledge, ranking) if solution not in done]
+        done -= {solution for solution, entry in ranker.entries.items() if entry.outcome.is_inconclusive}
+    solutions = [solution for solution in wanted(ranker, ranking) if solution not in done]
     done.update(solutions)
     try:
         if solutions:

@@ -18,7 +18,7 @@ from solvent.core import registry
 from solvent.core.dispatch import selection
 from solvent.core.heuristics import heuristic, size_reuse
 from solvent.core.invoker import Invoker, Plan
-from solvent.core.measure.find import Examiner, Outcome, Trial, isolated, summary
+from solvent.core.measure.find import CandidateRunner, Outcome, Trial, isolated, summary
 from solvent.core.measure.timing import synchronize
 from solvent.core.options import CURRENT, Options
 from solvent.core.problem import Problem
@@ -32,7 +32,7 @@ class Requests:
 
     _device: device.Device
     _problem: Problem
-    _examiner: Examiner | None
+    _examiner: CandidateRunner | None
 
     def start(self, name: str, threads: int, vendor_searches: bool, chip: tuple[str, int, int] | None) -> None:
         """Given a chip, the worker only compiles, and takes none of the GPU's memory."""
@@ -42,7 +42,7 @@ class Requests:
 
     def compile(self, problem: str, ids: tuple[str, str], launch: int) -> None:
         solution = registry.solution(registry.parse_problem(problem), self._device, *ids)
-        compiler.compile_variant(solution.plan(self._device).launches[launch].variant)
+        compiler.compile_specialization(solution.plan(self._device).launches[launch].specialization)
 
     def configure(self, options: Any) -> None:
         CURRENT.set(Options(**options | {"switches": tuple(map(tuple, options["switches"]))}))
@@ -51,7 +51,7 @@ class Requests:
         self._examiner = None  # its memory goes first
         self._problem = registry.parse_problem(problem)
         with isolated(self._device):
-            self._examiner = Examiner(self._problem, self._device)
+            self._examiner = CandidateRunner(self._problem, self._device)
 
     def trial(self, ids: tuple[str, str], best: float | None, repeats: int) -> dict[str, Any]:
         assert self._examiner

@@ -16,7 +16,7 @@ from solvent.core.problem import Problem
 from solvent.core.solver import Config, Solution, Solver
 from solvent.runtime import tensor_map
 from solvent.runtime.cache import BoundedCache
-from solvent.runtime.compiler import Variant
+from solvent.runtime.compiler import Specialization
 from solvent.runtime.device import Device
 
 _PRIOR_WEIGHT = 0.05
@@ -32,14 +32,14 @@ _EAGER_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _LayerHistory:
     choices: frozenset[tuple[Solver[Any], Config]]
-    kernels: frozenset[Variant]
+    kernels: frozenset[Specialization]
     allowance: int
     """How many kernels it may have: those of its first size, and a few more."""
 
 
-_layers: BoundedCache[Hashable, _Layer] = BoundedCache(8192)
+_layers: BoundedCache[Hashable, _LayerHistory] = BoundedCache(8192)
 
 
 def guesses(
@@ -78,9 +78,9 @@ def guesses(
 def note_use(solution: Solution, device: Device) -> None:
     """Later sizes of the same layer will lean towards these kernels."""
     key, kernels = layer_key(solution.problem, device), _kernels(solution, device)
-    layer = _layers.get(key, _Layer(frozenset(), kernels, len(kernels) + _MORE_KERNELS))
+    layer = _layers.get(key, _LayerHistory(frozenset(), kernels, len(kernels) + _MORE_KERNELS))
     choices = layer.choices | {(solution.solver, solution.config)}
-    _layers.put(key, _Layer(choices, layer.kernels | kernels, layer.allowance))
+    _layers.put(key, _LayerHistory(choices, layer.kernels | kernels, layer.allowance))
 
 
 def earlier_choices(problem: Problem, device: Device) -> list[Solution]:
@@ -153,7 +153,7 @@ def _cheapest(
     return best
 
 
-def _price(kernels: frozenset[Variant], layer: _Layer | None) -> float:
+def _price(kernels: frozenset[Specialization], layer: _LayerHistory | None) -> float:
     """How much faster a solution must be than one that needs no compiling."""
     if layer is None or kernels <= layer.kernels:
         return 1.0
@@ -166,5 +166,5 @@ def layer_key(problem: Problem, device: Device) -> Hashable:
     return device, problem.primitive, registry.cost_model(problem.primitive).layer(problem)
 
 
-def _kernels(solution: Solution, device: Device) -> frozenset[Variant]:
-    return frozenset(solution.variants(device))
+def _kernels(solution: Solution, device: Device) -> frozenset[Specialization]:
+    return frozenset(solution.specializations(device))

@@ -30,13 +30,13 @@ class Ranked:
     solution: Solution
     source: str = "heuristic"
     seconds: float | None = None
-    is_proven: bool = False
+    is_verified: bool = False
     """This very code has passed on this very problem."""
     is_suspect: bool = False
     """It failed to run, or other code or another compiler got it wrong."""
     estimate: float | None = None
     """The heuristic's seconds, where none are recorded."""
-    is_inherited: bool = False
+    is_reused: bool = False
     """This process runs the same kernels, checked, on another size."""
 
     @property
@@ -44,7 +44,7 @@ class Ranked:
         return self.seconds or self.estimate
 
 
-class Knowledge:
+class Ranker:
     """What the records say about one problem. Switches, workarounds and limits apply here, not in the store."""
 
     def __init__(self, problem: Problem, device: Device, settings: Options) -> None:
@@ -59,10 +59,10 @@ class Knowledge:
             "user-db": self._resolve(database.user_record(identity, line)),
         }
         self.entries = self._tiers["system-db"] | self._tiers["user-db"]
-        self.condemned = {
+        self.rejected = {
             solution: entry
             for solution, entry in self.entries.items()
-            if entry.outcome.condemns and self.is_current(solution)
+            if entry.outcome.rejects and self.is_current(solution)
         }
 
     def is_current(self, solution: Solution) -> bool:
@@ -73,7 +73,7 @@ class Knowledge:
         return {
             solution.solver
             for solution, entry in self.entries.items()
-            if not entry.outcome.condemns and not (conclusively and entry.outcome.is_inconclusive)
+            if not entry.outcome.rejects and not (conclusively and entry.outcome.is_inconclusive)
         }
 
     @functools.cached_property
@@ -103,7 +103,7 @@ class Knowledge:
         order = self._from_first_allowed(
             self.describe(s, estimate=guesses[s])
             for s in sorted(guesses, key=self._is_unasked)
-            if s not in self.condemned
+            if s not in self.rejected
         )
         for source, entries in self._tiers.items():
             timed = [self.describe(solution, source, entries[solution].seconds) for solution in winners[source]]
@@ -119,7 +119,7 @@ class Knowledge:
         """What would run if the user had no record of the problem."""
         return next(iter(self._timed("system-db") or sorted(self.guesses, key=self._is_unasked)))
 
-    def unbarred(self) -> list[Ranked]:
+    def without_rejected(self) -> list[Ranked]:
         """The ranking within the limit, less kernels that have failed elsewhere. It plans all, so it is slower."""
         allowed = (ranked for ranked in self.ranking() if self.limit.allows(ranked.solution))
         return [ranked for ranked in allowed if kernel_checks.has_passed(ranked.solution, self.device) is not False]
@@ -138,8 +138,8 @@ class Knowledge:
         self, solution: Solution, source: str = "heuristic", seconds: float | None = None, estimate: float | None = None
     ) -> Ranked:
         outcome = self.entries[solution].outcome if solution in self.entries else Outcome.UNCHECKED
-        is_proven = outcome is Outcome.VERIFIED and self.is_current(solution)
-        return Ranked(solution, source, seconds, is_proven, outcome is Outcome.FAILED or outcome.condemns, estimate)
+        is_verified = outcome is Outcome.VERIFIED and self.is_current(solution)
+        return Ranked(solution, source, seconds, is_verified, outcome is Outcome.FAILED or outcome.rejects, estimate)
 
     def failure(self, solution: Solution) -> str:
         entry = self.entries[solution]
@@ -165,7 +165,7 @@ class Knowledge:
         return list(itertools.dropwhile(lambda ranked: not self.limit.allows(ranked.solution), order))
 
     def _may_run(self, solution: Solution) -> bool:
-        return solution not in self.condemned and not self._rules.why_forbidden(solution)
+        return solution not in self.rejected and not self._rules.why_forbidden(solution)
 
     def _resolve(self, record: Record | None) -> dict[Solution, Entry]:
         """Each solution's entry for today's code and compiler, or else its newest, as a hint."""

@@ -15,8 +15,8 @@ from solvent.runtime.device import Device
 def remember(trials: Sequence[Trial], device: Device, as_search: bool = False) -> None:
     """Trials of one problem. Unless they come from a search, which compared them, only faults are recorded."""
     for trial in trials:
-        kernel_checks.mark(trial, device)
-    kept = [t for t in trials if t.outcome.condemns or (as_search and t.outcome is not Outcome.UNCHECKED)]
+        kernel_checks.save_result(trial, device)
+    kept = [t for t in trials if t.outcome.rejects or (as_search and t.outcome is not Outcome.UNCHECKED)]
     if kept:
         record = Record(device.identity, str(kept[0].solution.problem), tuple(Entry.of(t, device) for t in kept))
         database.add(record)

@@ -24,7 +24,7 @@ from solvent.runtime.device import Device
 
 _REACH = 0.5
 """In the cost model's coordinates. For a convolution, it is a factor of 1.6 in pixels."""
-_MOST_KEPT, _MOST_PLANNED = 64, 2
+_MAX_KEPT, _MAX_PLANNED = 64, 2
 
 
 class _Precedent(NamedTuple):
@@ -40,7 +40,7 @@ class _Precedent(NamedTuple):
 _precedents: BoundedCache[Hashable, tuple[_Precedent, ...]] = BoundedCache(8192)
 
 
-def inherited(problem: Problem, device: Device, settings: Options, rules: Rules) -> Ranked | None:
+def reused_choice(problem: Problem, device: Device, settings: Options, rules: Rules) -> Ranked | None:
     """A solution that the rules allow, and whose kernels are loaded and checked. None if it takes a ranking."""
     precedents = None if problem.deterministic else _precedents.get(_key(problem, device, settings))
     if not precedents:
@@ -53,13 +53,13 @@ def inherited(problem: Problem, device: Device, settings: Options, rules: Rules)
     order = sorted([(precedents[i].alignment != alignment, distance, i) for i, distance in enumerate(distances)])
     for solver in dict.fromkeys([precedents[i].solver for _, distance, i in order if distance <= _REACH]):
         own = [precedents[i] for _, _, i in order if precedents[i].solver is solver]
-        for config in _configs(own, problem, device)[:_MOST_PLANNED]:
+        for config in _configs(own, problem, device)[:_MAX_PLANNED]:
             solution = Solution(problem, solver, config)
             if rules.why_forbidden(solution):
                 continue
             code = _code(solution, device)
             if any(each.code == code and each.config == config for each in own) and rules.limit.allows(solution):
-                return Ranked(solution, is_inherited=True)
+                return Ranked(solution, is_reused=True)
     return None
 
 
@@ -74,7 +74,7 @@ def note(ranked: Ranked, device: Device, settings: Options) -> None:
         correction = ranked.estimate / model.timer(problem, solution.solver, device)(solution.config)
         place = model.position(problem), _alignment(problem)
         new = _Precedent(*place, solution.solver, solution.config, correction, _code(solution, device))
-        _precedents.put(key, (*_precedents.get(key, ()), new)[-_MOST_KEPT:])
+        _precedents.put(key, (*_precedents.get(key, ()), new)[-_MAX_KEPT:])
 
 
 def forget() -> None:
@@ -111,4 +111,4 @@ def _code(solution: Solution, device: Device) -> Hashable:
     if solver.family == "vendor":  # which tells where it steps back
         return solver.preference(problem, device)
     # A composition may have won only because its size's alignment would have needed one kernel too many.
-    return tuple(solution.variants(device)) or _alignment(problem)
+    return tuple(solution.specializations(device)) or _alignment(problem)

@@ -49,7 +49,7 @@ class Outcome(Enum):
     CRASHED = "crashed"
 
     @property
-    def condemns(self) -> bool:
+    def rejects(self) -> bool:
         """Whether the solution must not be chosen."""
         return self is Outcome.HUNG or self.is_fault
 
@@ -108,7 +108,7 @@ def find(
     precompile(solutions, device)
     trials: list[Trial] = []
     with isolated(device):
-        examiner = Examiner(solutions[0].problem, device, verify)
+        examiner = CandidateRunner(solutions[0].problem, device, verify)
         for solution in solutions:
             best = min((trial.seconds for trial in trials if trial.seconds), default=math.inf)
             trials.append(examiner.trial(solution, math.inf if thorough else best, repeats))
@@ -120,7 +120,9 @@ def find(
 def precompile(solutions: Iterable[Solution], device: Device) -> None:
     """Compiles the kernels of all solutions at once."""
     if device.is_gpu:
-        compiler.compile_together(variant for solution in solutions for variant in solution.variants(device))
+        compiler.compile_together(
+            specialization for solution in solutions for specialization in solution.specializations(device)
+        )
 
 
 @contextmanager
@@ -143,7 +145,7 @@ def isolated(device: Device) -> Iterator[None]:
             torch.cuda.empty_cache()
 
 
-class Examiner:
+class CandidateRunner:
     """Checks and times solutions of one problem on the same data. Use it inside `isolated`."""
 
     def __init__(self, problem: Problem, device: Device, verify: bool = True) -> None:

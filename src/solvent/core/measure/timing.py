@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 REPEATS = 7
 _ROTATION_BYTES = 150_000_000  # three times the H100's L2
-_MOST_SETS = 12
-_LEAST_CALLS = 4
+_MAX_SETS = 12
+_MIN_CALLS = 4
 _PATIENCE_SECONDS = 0.25
 
 
@@ -45,7 +45,7 @@ class Stopwatch:
     def __init__(self, inputs: Tensors, bytes_moved: int, device: Device) -> None:
         # With one set, a kernel that ends where it began would find its first tiles in L2.
         least = 2 if bytes_moved < 10 * _ROTATION_BYTES else 1
-        copies = min(_MOST_SETS, max(least, -(-_ROTATION_BYTES // bytes_moved))) if device.is_gpu else 1
+        copies = min(_MAX_SETS, max(least, -(-_ROTATION_BYTES // bytes_moved))) if device.is_gpu else 1
         self._sets = [inputs, *([_copy(tensor) for tensor in inputs] for _ in range(copies - 1))]
         self._device = device
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -77,7 +77,7 @@ class Stopwatch:
             # After a failure the next starts afresh, as a capture that broke off may still hold the pool.
             graph, last, self._graph = torch.cuda.CUDAGraph(), self._graph, None
             pool = last.pool() if last else None
-            seconds = _graph_seconds(graph, pool, calls * -(-_LEAST_CALLS // len(calls)), len(calls), repeats)
+            seconds = _graph_seconds(graph, pool, calls * -(-_MIN_CALLS // len(calls)), len(calls), repeats)
             self._graph = graph
             return seconds
 

@@ -20,7 +20,7 @@ import torch
 from solvent.core.measure.find import Outcome
 from solvent.core.solver import Solution
 from solvent.errors import SolventError
-from solvent.runtime.compiler import Variant, compile_together, is_cached, usable_cores
+from solvent.runtime.compiler import Specialization, compile_together, is_cached, usable_cores
 from solvent.runtime.device import Device
 
 log = logging.getLogger("solvent")
@@ -30,7 +30,7 @@ _FEW_KERNELS = 6
 """Threads compile so many before other processes have started."""
 _START_SECONDS = 300
 _COMPILE_SECONDS = 300
-_MOST_COMPILERS = 32
+_MAX_COMPILERS = 32
 _SENT_FROM_OUTSIDE = (1, 2, 9, 15)  # HUP, INT, KILL and TERM: a scheduler or a full host, not the candidate
 
 
@@ -57,7 +57,7 @@ class Worker:
     """A new interpreter: a fork would inherit CUDA's state, and `spawn` would run the user's script again."""
 
     def __init__(self, device: Device, only_compiles: bool = False, program: str = PROGRAM) -> None:
-        chip = (device.arch, device.processors, device.shared_bytes) if only_compiles else None
+        chip = (device.arch, device.num_sms, device.shared_bytes) if only_compiles else None
         self._greeting = (
             "start",
             str(device.torch_device),
@@ -118,9 +118,9 @@ class Compilers:
         self._device = device
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # torchrun's processes share the cores
         share = (usable_cores() - 1) // (max(1, int(ranks)) if ranks.isdecimal() else 1)
-        self._threads = ThreadPoolExecutor(max(1, min(share, _MOST_COMPILERS)))
+        self._threads = ThreadPoolExecutor(max(1, min(share, _MAX_COMPILERS)))
         self._workers: dict[int, Worker] = {}
-        self._jobs: dict[Variant, _Job] = {}
+        self._jobs: dict[Specialization, _Job] = {}
         self._needs: dict[Solution, list[_Job]] = {}
         self._line: dict[_Job, tuple[Solution, int]] = {}
         self._lock, self._closed = threading.Lock(), False
@@ -131,7 +131,9 @@ class Compilers:
         known = len(self._jobs)
         for solution in solutions:
             if solution not in self._needs:
-                self._needs[solution] = [self._jobs.setdefault(v, Future()) for v in solution.variants(self._device)]
+                self._needs[solution] = [
+                    self._jobs.setdefault(v, Future()) for v in solution.specializations(self._device)
+                ]
             for index, job in enumerate(self._needs[solution]):
                 line.setdefault(job, (solution, index))
         with self._lock:
@@ -190,12 +192,12 @@ class Compilers:
 
 def compile_ahead(solutions: Sequence[Solution], device: Device) -> None:
     """Fills the kernel cache. A failure is left for whoever needs that kernel to meet."""
-    missing = {v for solution in solutions for v in solution.variants(device) if not is_cached(v)}
+    missing = {v for solution in solutions for v in solution.specializations(device) if not is_cached(v)}
     log.info("compiling %d kernels", len(missing))
     if len(missing) <= _FEW_KERNELS or usable_cores() <= 2:
         compile_together(missing)
         return
-    solutions = [solution for solution in solutions if missing.intersection(solution.variants(device))]
+    solutions = [solution for solution in solutions if missing.intersection(solution.specializations(device))]
     with closing(Compilers(device)) as compilers:
         compilers.expect(solutions)
         for solution in solutions:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, get_type_hints
 
 from solvent.core.db.records import field
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.options import Options
 from solvent.core.solver import Solution
 from solvent.core.tuning.tune import Result
@@ -14,7 +14,7 @@ from solvent.runtime.device import Device
 
 
 @dataclass(frozen=True)
-class Standing:
+class TuningResult:
     problem: str
     device: str
     solver: str | None = None
@@ -34,9 +34,9 @@ class Standing:
     """Why the problem could not be run at all."""
 
     @classmethod
-    def of(cls, result: Result, untuned: Solution, device: Device, settings: Options) -> Standing:
-        knowledge = Knowledge(result.problem, device, settings)
-        ranking, before = knowledge.unbarred(), knowledge.entries.get(untuned)
+    def of(cls, result: Result, untuned: Solution, device: Device, settings: Options) -> TuningResult:
+        ranker = Ranker(result.problem, device, settings)
+        ranking, before = ranker.without_rejected(), ranker.entries.get(untuned)
         standing = cls(
             str(result.problem),
             device.identity,
@@ -49,24 +49,24 @@ class Standing:
         )
         if not ranking:
             return standing
-        best, entry = ranking[0], knowledge.entries.get(ranking[0].solution)
+        best, entry = ranking[0], ranker.entries.get(ranking[0].solution)
         return replace(
             standing,
             solver=best.solution.solver.id,
             config=str(best.solution.config),
             time_us=_microseconds(best.seconds),
             workspace_bytes=best.solution.workspace_bytes(device),
-            verified=best.is_proven or None,
+            verified=best.is_verified or None,
             error=entry.error if entry else None,
             source=best.source,
         )
 
     @classmethod
-    def from_json(cls, data: Any) -> Standing:
+    def from_json(cls, data: Any) -> TuningResult:
         return cls(**{name: _checked(data, name, kind) for name, kind in _KINDS.items()})
 
 
-_KINDS = get_type_hints(Standing)
+_KINDS = get_type_hints(TuningResult)
 
 
 def _checked(data: Any, name: str, kind: Any) -> Any:

@@ -39,7 +39,7 @@ def shortlist(problem: Problem, device: Device, settings: Options) -> list[Solut
     vendor, *others = candidates(problem, device, settings)
     if vendor.solver.family != "vendor":
         return []
-    kernels = [each for each in others if each.solver.keeps_zeros and each.variants(device)]
+    kernels = [each for each in others if each.solver.keeps_zeros and each.specializations(device)]
     found = []
     for solver, count in zip(dict.fromkeys(each.solver for each in kernels), _CONFIGS, strict=False):
         timer = registry.cost_model(problem.primitive).timer(problem, solver, device)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from solvent.core import registry
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.heuristics.record_trials import remember
 from solvent.core.measure.find import Trial
 from solvent.core.options import Options
@@ -52,7 +52,7 @@ def sweep(
     vendors = {solver.id: False for solver in registry.all_solvers() if solver.family == "vendor"}
     switches = tuple(sorted((dict(settings.switches) | vendors).items()))
     settings = settings._replace(find_mode="fast", find_enforce="none", switches=switches)
-    crew = _Crew(device, settings, modes, min(jobs, len(problems)), timeout)
+    crew = _WorkerPool(device, settings, modes, min(jobs, len(problems)), timeout)
     finished: queue.SimpleQueue[Future[Report]] = queue.SimpleQueue()
     pending = 0
     try:
@@ -71,7 +71,7 @@ def sweep(
         crew.close()
 
 
-class _Crew:
+class _WorkerPool:
     """The compilers, and a thread for each worker that checks."""
 
     def __init__(
@@ -87,12 +87,12 @@ class _Crew:
 
     def submit(self, problem: Problem) -> Future[Report]:
         try:
-            knowledge = Knowledge(problem, self._device, self._settings)
+            ranker = Ranker(problem, self._device, self._settings)
         except NotApplicableError as error:
             return self._threads.submit(Report, problem, failure=(min(self._modes), str(error)))
-        first = [ranked.solution for ranked in knowledge.ranking()[:1]]
+        first = [ranked.solution for ranked in ranker.ranking()[:1]]
         # Those recorded as wrong are checked again, or a second run would pass.
-        tried = [*first, *filter(knowledge.limit.allows, knowledge.defaults)] if FIND in self._modes else []
+        tried = [*first, *filter(ranker.limit.allows, ranker.defaults)] if FIND in self._modes else []
         self._compilers.expect([*first, *tried], urgent=False)
         return self._threads.submit(self._report, problem, first, list(dict.fromkeys(tried)))
 

@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from solvent.core.heuristics.candidates import candidates
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.heuristics.record_trials import remember
 from solvent.core.measure.find import EXAMINING, Outcome, Trial
 from solvent.core.options import Options
@@ -81,8 +81,8 @@ def is_afresh(settings: Options) -> bool:
 
 
 def untried(problem: Problem, device: Device, settings: Options, afresh: bool) -> list[Solution]:
-    known = Knowledge(problem, device, settings)
-    ranking = known.unbarred()
+    known = Ranker(problem, device, settings)
+    ranking = known.without_rejected()
     has_winner = any(ranked.seconds for ranked in ranking)
 
     def is_settled(solution: Solution) -> bool:
@@ -91,7 +91,7 @@ def untried(problem: Problem, device: Device, settings: Options, afresh: bool) -
         outcome = known.entries[solution].outcome
         if afresh:
             return outcome.is_fault
-        return outcome is Outcome.VERIFIED or outcome.condemns or (outcome is Outcome.DROPPED and has_winner)
+        return outcome is Outcome.VERIFIED or outcome.rejects or (outcome is Outcome.DROPPED and has_winner)
 
     fresh = [s for s in candidates(problem, device, settings, whole_space=True) if not is_settled(s)]
     # The user's record outranks all else, so one that is cut short must hold what runs today.
@@ -146,8 +146,10 @@ class Tuner:
         self._compilers.close()
 
     def _timed(self, problem: Problem) -> list[tuple[Solution, float]]:
-        ranking = Knowledge(problem, self._device, self._settings).unbarred()
-        return sorted(((r.solution, r.seconds) for r in ranking if r.is_proven and r.seconds), key=lambda pair: pair[1])
+        ranking = Ranker(problem, self._device, self._settings).without_rejected()
+        return sorted(
+            ((r.solution, r.seconds) for r in ranking if r.is_verified and r.seconds), key=lambda pair: pair[1]
+        )
 
     def _race(self, problem: Problem) -> None:
         timed = self._timed(problem)[:_FINALISTS]
@@ -160,7 +162,7 @@ class Tuner:
             log.warning("the finalists for '%s' keep their first times, as the race failed: %s", problem, error)
             self._runner.close()
             return
-        entries = Knowledge(problem, self._device, self._settings).entries
+        entries = Ranker(problem, self._device, self._settings).entries
         trials = [
             Trial(solution, Outcome.VERIFIED, entries[solution].workspace_bytes, seconds, entries[solution].error)
             for solution, seconds in zip(finalists, times, strict=True)

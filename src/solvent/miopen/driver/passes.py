@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from solvent.core.problem import Problem
-from solvent.framework.problem import FORWARD, FieldProblem
+from solvent.framework.problem import FORWARD, OpProblem
 from solvent.miopen.driver.command import Job
 from solvent.miopen.driver.flags import Flag, Values
 
@@ -25,7 +25,7 @@ class Wording(NamedTuple):
     stats: str = ""
     """The name of the stats row, in which `{}` is fwd or bwd. It comes with a least and a mean time."""
 
-    def job(self, problem: FieldProblem, scalars: Mapping[str, float]) -> Job:
+    def job(self, problem: OpProblem, scalars: Mapping[str, float]) -> Job:
         word = "Forward" if problem.direction == FORWARD else "Backward"
         name, timing_name = self.name.format(word), (self.timing_name or self.name).format(word)
         timing = functools.partial(_timing, timing_name, self.stats.format(problem.direction), problem)
@@ -49,7 +49,7 @@ def direction_flag(default: int) -> Flag:
     return Flag("F", "forw", str(default), "1 forward, 2 backward, 0 both")
 
 
-def directions(values: Values, forward: FieldProblem, *wordings: Wording, **scalars: float) -> list[Job]:
+def directions(values: Values, forward: OpProblem, *wordings: Wording, **scalars: float) -> list[Job]:
     """The backward problem may have a wording of its own."""
     which = values.integer("forw", 0, 2)
     jobs = [wordings[0].job(forward, scalars)] if which != 2 else []

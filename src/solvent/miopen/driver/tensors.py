@@ -16,7 +16,7 @@ _SIZES = {
     "in_w": ("W", "width; 0 for none"),
 }
 _LAYOUTS = {3: ("NCW", "NWC"), 4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
-_MOST_DIMENSIONS = 8
+_MAX_DIMENSIONS = 8
 LAYOUT = Flag("", "layout", "", "NCHW or NHWC, and likewise with 1 or 3 sizes; channels first if not given")
 TENSOR = "lengths joined by x, then optionally a comma and a layout or strides"
 
@@ -45,8 +45,8 @@ def has_older_sizes(values: Values) -> bool:
 
 def dense(shape: Shape, dtype: torch.dtype, name: str, layout: str = "") -> TensorSpec:
     """`name` is the flag to blame."""
-    if not 1 <= len(shape) <= _MOST_DIMENSIONS or 0 in shape:
-        raise UsageError(f"{name} must give 1 to {_MOST_DIMENSIONS} lengths above 0, not {join(shape)!r}")
+    if not 1 <= len(shape) <= _MAX_DIMENSIONS or 0 in shape:
+        raise UsageError(f"{name} must give 1 to {_MAX_DIMENSIONS} lengths above 0, not {join(shape)!r}")
     layouts = _LAYOUTS.get(len(shape), ())
     if layout and layout.upper() not in layouts:
         known = " or ".join(layouts) or "left out"

@@ -11,7 +11,7 @@ from solvent.miopen.logs.scan import COMMENT, DRIVERS, has_comment
 from solvent.miopen.logs.shell import LONGEST_COMMAND
 
 _PROGRESS_LINES = 4096
-_MOST_PIECES = 64
+_MAX_PIECES = 64
 _COLOURS = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b]*+(?:\x07|\x1b\\)|[()][0-~])")
 # What editors and web pages make of a command, and the marks that joined files keep in their middle.
 _PLAIN = str.maketrans(
@@ -75,7 +75,7 @@ class Lines:
                 if not long_pieces:
                     yield number, None
                 long_pieces = 0 if end in "\r\n" else long_pieces + 1
-                if long_pieces == _MOST_PIECES:
+                if long_pieces == _MAX_PIECES:
                     raise ContentError("the input", "its line does not end")
                 continue
             is_blank = line.isspace()

@@ -7,7 +7,7 @@ import re
 from solvent.miopen import find_db
 from solvent.miopen.logs import parsed_command, scan
 from solvent.miopen.logs.parsed_command import Mention, Place
-from solvent.miopen.logs.warnings import MOST_REMARKS, Remarks
+from solvent.miopen.logs.warnings import MAX_REMARKS, Remarks
 
 _FEW = 5
 _LOG = re.compile(r"MIOpen[( ](?:HIP|OpenCL|Error)|^(?:solvent: |PRNG seed|GPU Kernel |stats: )| Verifies ")
@@ -70,12 +70,12 @@ class OtherText:
             if len(words := line.partition("#")[0].split(maxsplit=1)) == 1 and scan.is_name(words[0][:40]):
                 return (parsed_command.of_text(line),)  # a base with all its defaults
             self._has_signs = bool(_LOG.search(line))
-        if self.count < MOST_REMARKS or not self._has_signs:
+        if self.count < MAX_REMARKS or not self._has_signs:
             if shell := _SCRIPT.match(line):
                 self._has_signs = True
                 is_loop = shell["body"] or (shell["loop"] and re.search(r"\bdo$| in |[{(]$", line))
                 self._loop = self._loop or (number if is_loop else 0)
-            if self.count < MOST_REMARKS:
+            if self.count < MAX_REMARKS:
                 self._kept.append((number, line[:5000]))
         self.count += 1
         return ()

@@ -16,7 +16,7 @@ from solvent.miopen.driver.arguments import split_own_flags, table_and_flags
 from solvent.miopen.logs import shell
 
 CACHED = 2**14
-_MOST_WORDS_CACHED = 100
+_MAX_WORDS_CACHED = 100
 _SAME_PROBLEM = {"-i", "--iter", "-V", "--verify", "-t", "--time", "-w", "--wall", "-S", "--solution", "--device"}
 # MIOpen always logs these flags, and after the sizes.
 _LATE_FLAGS = {
@@ -57,7 +57,7 @@ class Mention(NamedTuple):
 
 def of_words(words: tuple[str, ...], logged: bool = False) -> Mention:
     """A base and its flags, or a problem's line. MIOpen wrote them if they are `logged`."""
-    return (_of_words if len(words) <= _MOST_WORDS_CACHED else _of_words.__wrapped__)(words, logged)
+    return (_of_words if len(words) <= _MAX_WORDS_CACHED else _of_words.__wrapped__)(words, logged)
 
 
 @functools.lru_cache(CACHED)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from solvent.core.text_files import brief, shortened
 
-MOST_REMARKS = 200
-_MOST_ALIKE = {True: 10, False: 1}
+MAX_REMARKS = 200
+_MAX_ALIKE = {True: 10, False: 1}
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Remarks:
         self.has_fault |= is_fault
         key = shortened(text), is_fault
         is_new, self._last_line[is_fault] = line != self._last_line[is_fault], line  # a line may hold several commands
-        if (seen := self._alike.get(key)) and seen[1] >= _MOST_ALIKE[is_fault]:
+        if (seen := self._alike.get(key)) and seen[1] >= _MAX_ALIKE[is_fault]:
             seen[1] += is_new
-        elif self._shown[is_fault] >= MOST_REMARKS:
+        elif self._shown[is_fault] >= MAX_REMARKS:
             self.add_unlisted(int(is_new), is_fault)
         elif is_new or not seen:
             self._alike.setdefault(key, [line, 0])[1] += 1
@@ -60,7 +60,7 @@ class Remarks:
 
     def close(self) -> None:
         for (_, is_fault), (line, count) in self._alike.items():
-            if (more := count - _MOST_ALIKE[is_fault]) > 0:
+            if (more := count - _MAX_ALIKE[is_fault]) > 0:
                 self.say(0, f"the {_kind(is_fault)} of line {line} recurs on {_more_lines(more)}", is_fault, more)
         for is_fault, count in self._unlisted.items():
             if count:

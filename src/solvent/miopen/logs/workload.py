@@ -14,9 +14,9 @@ from solvent.miopen.logs.other_text import PERF_DB, OtherText
 from solvent.miopen.logs.parsed_command import Mention
 from solvent.miopen.logs.warnings import Remark, Remarks
 
-__all__ = ["MOST_PROBLEMS", "Item", "Reader", "RecordedTime", "Remark", "read"]
+__all__ = ["MAX_PROBLEMS", "Item", "Reader", "RecordedTime", "Remark", "read"]
 
-MOST_PROBLEMS = 200_000
+MAX_PROBLEMS = 200_000
 _NO_PROBLEM = "it holds no problem: no driver command, problem line, result or find-db key"
 _LOGGING_HINT = "; MIOpen logs its commands to stderr with MIOPEN_ENABLE_LOGGING_CMD=1"
 
@@ -120,8 +120,8 @@ class Reader:
             remarks.add(number, note, is_fault=False)
         for problem in mention.problems:
             if (item := self._items.get(problem)) is None:
-                if len(self._items) >= MOST_PROBLEMS:
-                    remarks.add(number, f"only the first {MOST_PROBLEMS:,} distinct problems are kept", is_fault=True)
+                if len(self._items) >= MAX_PROBLEMS:
+                    remarks.add(number, f"only the first {MAX_PROBLEMS:,} distinct problems are kept", is_fault=True)
                     continue
                 item = self._items[problem] = Item(problem, 0, source, number)
             item.count += mention.calls

@@ -151,7 +151,7 @@ def resolve_activation(
             increment_version(x)
         return operation(x, x.clone() if is_recorded and needs_input else None)  # type: ignore[no-any-return]
 
-    return in_place, operation.is_final
+    return in_place, operation.cacheable
 
 
 def _has_gradient_in_pytorch(function: Activation, inplace: bool) -> bool:

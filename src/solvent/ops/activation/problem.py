@@ -10,13 +10,13 @@ from solvent.activations.spec import Activation
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.memory_format import packed_like
-from solvent.framework.problem import BACKWARD, FORWARD, FieldProblem, Specs
+from solvent.framework.problem import BACKWARD, FORWARD, OpProblem, Specs
 
 _SLOPE_FROM_RESULT = Activation.parse("sigmoid"), Activation.parse("tanh")
 
 
 @dataclass(frozen=True)
-class ActivationProblem(FieldProblem):
+class ActivationProblem(OpProblem):
     """y = function(x), or PReLU with `slopes` weights: one, or one for each place in dimension 1."""
 
     primitive: ClassVar[str] = "activation"
@@ -26,7 +26,7 @@ class ActivationProblem(FieldProblem):
     from_result: bool = False
     """The backward problem is given y in place of x."""
 
-    def settle(self) -> None:
+    def canonicalize(self) -> None:
         if (self.function is None) == (self.slopes is None):
             raise UsageError("an activation needs either function=, or slopes= for PReLU")
         if self.slopes not in (None, 1, *self.x.shape[1:2]):
@@ -46,13 +46,13 @@ class ActivationProblem(FieldProblem):
             return {"x": self.x, "weight": weight}, {"y": None if self.inplace else self.y}
         return {"x": self.x, "weight": weight, "dy": self.gradient}, {"dx": self.y, "dweight": weight}
 
-    def framed(self, name: str, spec: TensorSpec) -> TensorSpec:
+    def logical_spec(self, name: str, spec: TensorSpec) -> TensorSpec:
         if name not in ("weight", "dweight"):
             return spec
-        return TensorSpec.dense([spec.numel if dim == 1 else 1 for dim in self.free_dims], spec.dtype)
+        return TensorSpec.dense([spec.numel if dim == 1 else 1 for dim in self.batch_dims], spec.dtype)
 
     @property
-    def free_dims(self) -> Shape:
+    def batch_dims(self) -> Shape:
         return tuple(range(len(self.x.shape)))
 
     @property
@@ -72,9 +72,9 @@ class ActivationProblem(FieldProblem):
         return not function.shows_its_slope(self.x.dtype)
 
     @property
-    def kept(self) -> Mapping[str, str]:
+    def saved_for_backward(self) -> Mapping[str, str]:
         if self.needs_input:
-            return {"x": "original"} if self.inplace else super().kept
+            return {"x": "original"} if self.inplace else super().saved_for_backward
         return {"x": "x" if self.inplace else "y"}
 
     def backward(self, wanted: Collection[str]) -> Self:

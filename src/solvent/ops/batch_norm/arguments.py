@@ -11,7 +11,7 @@ from torch._prims_common import suggest_memory_format
 
 from solvent.core.calls import address_of, below_autograd
 from solvent.core.options import Options
-from solvent.core.tensor_spec import DTYPE_NAMES, FULL_ALIGNMENT, TensorSpec, sum_type
+from solvent.core.tensor_spec import DTYPE_NAMES, FULL_ALIGNMENT, TensorSpec, acc_dtype
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors
 from solvent.framework.dispatch import Resolve, dispatch
@@ -39,7 +39,7 @@ def check(tensors: Mapping[str, Any]) -> None:
     if input.dim() < 2:
         raise UsageError(f"input must have at least 2 dimensions, but has shape {list(input.shape)}")
     for name, tensor in given.items():
-        types = {input.dtype} if name in _LIKE_INPUT else {input.dtype, sum_type(input.dtype)}
+        types = {input.dtype} if name in _LIKE_INPUT else {input.dtype, acc_dtype(input.dtype)}
         if tensor.dtype not in types:
             allowed = " or ".join(sorted(map(str, types)))
             raise UsageError(f"{name} has type {tensor.dtype}, but with an input of {input.dtype} it must be {allowed}")

@@ -52,7 +52,9 @@ class Forward:
         return Linearized(saved[:5], None if self.training else saved[5:], self.activation, eps).tangent(*tangents)
 
 
-def kept(activation: Activation | None, y: Tensor, residual: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
+def saved_for_backward(
+    activation: Activation | None, y: Tensor, residual: Any, weight: Any, bias: Any
+) -> tuple[Any, ...]:
     """Those of the four that the backward pass needs, and None for the others."""
     if activation is None:
         return None, None, weight, None
@@ -78,7 +80,7 @@ class SolventBatchNorm(torch.autograd.Function):
             raise UsageError("batch norm is not differentiable with respect to running_mean or running_var")
         y, *results[:] = step.compute(arguments)
         ctx.step = step
-        saved = (x, *kept(step.activation, y, residual, weight, bias), *(results or _copies(mean, var)))
+        saved = (x, *saved_for_backward(step.activation, y, residual, weight, bias), *(results or _copies(mean, var)))
         ctx.save_for_backward(*saved)
         if forward_ad._current_level >= 0:
             ctx.save_for_forward(*saved)
@@ -130,9 +132,9 @@ def resolve_gradients(
     statistics = {"saved": mean is not None} if training else {"running": mean}
     given = {"dy": dy, "y": y, "residual": residual, "scale": weight, "bias": bias}
     problem = problem_of(BACKWARD, x, activation=activation, skip=skip, **given, **statistics)
-    run, is_final = runner(problem, x.device, settings)
+    run, cacheable = runner(problem, x.device, settings)
     names = list(problem.named_outputs)
-    return lambda *inputs: dict(zip(names, run([i for i in inputs if i is not None]), strict=True)), is_final
+    return lambda *inputs: dict(zip(names, run([i for i in inputs if i is not None]), strict=True)), cacheable
 
 
 def of_nothing(dy: Tensor, x: Tensor, y: Any, residual: Any, weight: Any, *_: Any) -> Gradients:

@@ -9,7 +9,7 @@ from typing import Any
 from solvent.core.cost_model import CostModel, Timer
 from solvent.core.solver import Config, Solver
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, BatchNormProblem
-from solvent.ops.batch_norm.solvers.layout import Tiling
+from solvent.ops.batch_norm.solvers.layout import BatchNormTiling
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
 
@@ -36,8 +36,10 @@ class BatchNormCostModel(CostModel[BatchNormProblem]):
         each = _WARP_SECONDS[INFERENCE if problem.only_streams else problem.direction]
 
         def seconds(config: Config) -> float:
-            warps = config.warps * ceil_div(problem.channels, config.channels) if isinstance(config, Tiling) else 0
-            return math.hypot(moving(config), warps * each / device.processors)
+            warps = (
+                config.warps * ceil_div(problem.channels, config.channels) if isinstance(config, BatchNormTiling) else 0
+            )
+            return math.hypot(moving(config), warps * each / device.num_sms)
 
         return seconds
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from solvent.activations.spec import Activation
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 from solvent.framework.standardizing import standardized
 
 
@@ -23,7 +23,7 @@ class Linearized:
     ) -> None:
         """`tensors` are x, y, the residual, the weight and the bias. A ReLU needs y or else the last three."""
         x, y, residual, weight, bias = tensors
-        self._dims, self._type = (0, *range(2, x.dim())), sum_type(x.dtype)
+        self._dims, self._type = (0, *range(2, x.dim())), acc_dtype(x.dtype)
         self._is_frozen, self._activation, x = running is not None, activation, x.to(self._type)
         if running:
             invstd = (self._wide(running[1]) + eps).rsqrt()

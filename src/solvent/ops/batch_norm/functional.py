@@ -14,7 +14,7 @@ from solvent.activations.spec import Activation
 from solvent.core.dlpack import all_imported, imported, is_array
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_tensors
@@ -80,7 +80,7 @@ def native_batch_norm(
     y, *saved = _normalize(
         (input, None, weight, bias, running_mean, running_var), (training, None, True), eps, momentum
     )
-    dtype = sum_type(y.dtype)
+    dtype = acc_dtype(y.dtype)
     if not y.is_cuda:  # there PyTorch gives them in its parameters' type, and only in training
         dtype = imported(next(t for t in (weight, bias, running_mean, input) if t is not None)).dtype
         saved = saved or [y.new_empty(0), y.new_empty(0)]
@@ -121,7 +121,7 @@ def native_batch_norm_backward(
     check({"input": input, "grad_out": grad_out, "weight": weight, **pair})
     if not train:
         check_running(running_mean, running_var, are_needed=True)
-    dtype = sum_type(input.dtype)
+    dtype = acc_dtype(input.dtype)
     statistics = [plain(t.to(dtype) if train and t is not None else t) for t in pair.values()]
     given, wanted = (input, None, None, plain(weight), None, *statistics), (output_mask[0], any(output_mask[1:]))
     found = (
@@ -164,7 +164,7 @@ def _resolve(
         return (activation.value(z) if activation else z,)
 
     def nothing(inputs: Sequence[Any]) -> Tensors:
-        dtype = sum_type(inputs[0].dtype)
+        dtype = acc_dtype(inputs[0].dtype)
         return torch.empty_like(inputs[0]), *(
             inputs[0].new_zeros(inputs[0].shape[1], dtype=dtype) for _ in range(2 * training)
         )
@@ -192,8 +192,8 @@ def _resolve(
     # Apart, PyTorch's autograd keeps the activation's input, which a fused backward pass would have to compute again.
     if activation and is_pytorchs(problem, x.device, settings):
         return apart, True
-    run, is_final = runner(problem, x.device, settings)
-    return Forward(run, training, activation, settings), is_final
+    run, cacheable = runner(problem, x.device, settings)
+    return Forward(run, training, activation, settings), cacheable
 
 
 def _replay(problem: BatchNormProblem, inputs: Sequence[Any], settings: Options) -> Tensors:

@@ -11,7 +11,7 @@ import torch
 
 from solvent.activations.spec import Activation, check_fuses
 from solvent.core.problem import Problem
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, layout_strides, sum_type
+from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, acc_dtype, layout_strides
 from solvent.errors import UsageError
 from solvent.framework.problem_lines import Line, check_spec, half_batch
 
@@ -25,7 +25,7 @@ of range, it is that of the data times `standardizing.SMALL`, with a minus sign.
 TERMS = ("centre", "gain", "shift", "level", "tilt")
 """The rows of `terms`. With c = x - centre, the activation's input is c * gain + shift + residual, and from the
 gradient dz there, dx = (dz - level - c * tilt) * gain. Level and tilt are sums over the ranks."""
-_MOST_RANKS = 2**20
+_MAX_RANKS = 2**20
 _TENSORS, _PARAMETERS = ("dy", "y", "residual"), ("scale", "bias", "running")
 _LAYOUTS = ("first", "last")
 
@@ -69,8 +69,8 @@ class BatchNormProblem(Problem):
             raise UsageError(f"the direction must be fwd, infer or bwd, not {self.direction!r}")
         if self.stage not in (None, GATHER, APPLY):
             raise UsageError(f"the stage must be gather or apply, not {self.stage!r}")
-        if not 1 <= self.ranks <= _MOST_RANKS:
-            raise UsageError(f"ranks must be from 1 to {_MOST_RANKS}, not {self.ranks}")
+        if not 1 <= self.ranks <= _MAX_RANKS:
+            raise UsageError(f"ranks must be from 1 to {_MAX_RANKS}, not {self.ranks}")
         if len(self.x.shape) < 2:
             raise UsageError(f"x={self.x} must have at least 2 dimensions")
         check_spec("x", self.x)
@@ -140,7 +140,7 @@ class BatchNormProblem(Problem):
 
     @property
     def statistics_type(self) -> torch.dtype:
-        return sum_type(self.x.dtype)
+        return acc_dtype(self.x.dtype)
 
     @functools.cached_property
     def sample_dims(self) -> Shape:

@@ -33,7 +33,7 @@ from solvent.runtime.precision import convolution_modes
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class ConvLayer:
     """What a forward call fixes for all its derivatives. It is hashed by identity, which is quick."""
 
     geometry: Geometry
@@ -55,8 +55,8 @@ class Layer:
         if step is None:
             if any(map(is_lazy, operands)):
                 return self.run(direction, *map(materialized, operands))
-            step = Step(self, direction, operands)
-            if step.is_final:
+            step = ConvStep(self, direction, operands)
+            if step.cacheable:
                 CALLS.put(key, step)
         return step.call(a, b, bias)
 
@@ -84,14 +84,14 @@ class Layer:
         )
 
 
-class Step:
+class ConvStep:
     """One direction of a layer, bound to the shapes, strides and alignment of its operands."""
 
     compute: Callable[[Tensors], Tensors]
 
-    def __init__(self, layer: Layer, direction: str, operands: Tensors, **epilogue: Any) -> None:
+    def __init__(self, layer: ConvLayer, direction: str, operands: Tensors, **epilogue: Any) -> None:
         """`epilogue` has the fields of a fused problem. Only `compute` serves such a step."""
-        self.layer, self.direction, self.is_final = layer, direction, True
+        self.layer, self.direction, self.cacheable = layer, direction, True
         shape = layer.result_shape(direction)
         strides = layout_strides(shape, layer.gives_channels_last(direction))
         if 0 in shape or any(tensor.is_meta or not tensor.numel() for tensor in operands):
@@ -99,7 +99,7 @@ class Step:
             return
         problem = layer.problem(direction, operands, **epilogue)
         choice = select(problem, describe(operands[0].device), layer.settings)
-        self.compute, self.is_final = choice.run, choice.is_final
+        self.compute, self.cacheable = choice.run, choice.cacheable
         # The strides of dimensions of size 1 are how PyTorch tells the memory format.
         if 1 in shape and [spec.strides for spec in choice.invoker.outputs] != [strides]:
             run = self.compute
@@ -112,7 +112,7 @@ class Step:
         return self.compute((a, b, bias) if bias is not None else (a,) if b is None else (a, b))[0]  # type: ignore[arg-type]
 
 
-def with_own_input(call: Callable[..., torch.Tensor], layer: Layer) -> Callable[..., torch.Tensor]:
+def with_own_input(call: Callable[..., torch.Tensor], layer: ConvLayer) -> Callable[..., torch.Tensor]:
     """Where "same" pads unevenly, PyTorch saves a padded copy. So the input may change before the backward pass."""
     if not layer.geometry.is_uneven:
         return call
@@ -120,7 +120,7 @@ def with_own_input(call: Callable[..., torch.Tensor], layer: Layer) -> Callable[
 
 
 def adjoints(direction: str, a: Any, b: Any, gradient: torch.Tensor) -> tuple[tuple[str, Any, Any], ...]:
-    """The arguments of `Layer.run` for the gradient of each operand."""
+    """The arguments of `ConvLayer.run` for the gradient of each operand."""
     if direction == FORWARD:
         return (BACKWARD_DATA, gradient, b), (BACKWARD_WEIGHTS, a, gradient)
     if direction == BACKWARD_DATA:
@@ -130,7 +130,7 @@ def adjoints(direction: str, a: Any, b: Any, gradient: torch.Tensor) -> tuple[tu
 
 class SolventConvolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: torch.Tensor, b: Any, bias: torch.Tensor | None, step: Step) -> torch.Tensor:
+    def forward(ctx: Any, a: torch.Tensor, b: Any, bias: torch.Tensor | None, step: ConvStep) -> torch.Tensor:
         needs = ctx.needs_input_grad
         ctx.step = step
         ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
@@ -150,7 +150,7 @@ class SolventConvolution(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> torch.Tensor:
-        layer: Layer = ctx.step.layer
+        layer: ConvLayer = ctx.step.layer
         direction, (a, b), (da, db, dbias, _) = ctx.step.direction, ctx.saved_tensors, tangents
         if direction == BIAS:
             return layer.run(BIAS, da)

@@ -19,7 +19,7 @@ from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors
 from solvent.framework.dispatch import in_graph
 from solvent.ops.conv.arguments import geometry
-from solvent.ops.conv.autograd import Layer, with_own_input
+from solvent.ops.conv.autograd import ConvLayer, with_own_input
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD
 from solvent.ops.conv.traced import layer_of, step_of
 from solvent.runtime.precision import convolution_modes
@@ -183,8 +183,8 @@ def _convolve(rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | No
         if any(map(is_array, (input, weight, bias))):
             input, weight, bias = all_imported((input, weight, bias))
             return _convolve(rank, input, weight, bias, arguments)
-        call, is_final = _resolve(rank, input, weight, bias, arguments)
-        if is_final:
+        call, cacheable = _resolve(rank, input, weight, bias, arguments)
+        if cacheable:
             keep(key, call)
     return call(input, weight, bias)
 
@@ -214,7 +214,7 @@ def _check(**tensors: Any) -> None:
         raise UsageError(f"input has type {given['input'].dtype}; Solvent computes in floating-point and complex types")
 
 
-def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments) -> Layer:
+def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments) -> ConvLayer:
     shapes = geometry(tuple(input.shape), tuple(weight.shape), None if bias is None else tuple(bias.shape), *arguments)
     return layer_of(input, weight, shapes, CURRENT.get())
 
@@ -242,7 +242,7 @@ def _resolve(
         return lambda x, w, b: _from_real_parts(again, x, w, b), False
     operands = (input, weight) if bias is None else (input, weight, bias)
     step = step_of(layer, BACKWARD_DATA if layer.geometry.transposed else FORWARD, operands)
-    return with_own_input(step.call, layer), step.is_final
+    return with_own_input(step.call, layer), step.cacheable
 
 
 def _from_real_parts(call: _Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from solvent.activations.reference import activate, steepness
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
-from solvent.core.tensor_spec import TensorSpec, sum_type
+from solvent.core.tensor_spec import TensorSpec, acc_dtype
 from solvent.ops.conv import reference, statistics_checks
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, StatisticsProblem, parse
 
@@ -18,7 +18,7 @@ AnyProblem = ConvProblem | BiasProblem | StatisticsProblem
 _Sum = ConvProblem | BiasProblem
 
 _INTEGER_SUM = 24  # the deviation aimed at: bf16 holds every integer up to 256
-_MOST_OUTPUTS = 2**23
+_MAX_OUTPUTS = 2**23
 _SELECTING = ("relu", "abs", "clamp", "identity")
 """Activations that round nothing and magnify no error."""
 
@@ -121,7 +121,7 @@ def _summing(problem: _Sum) -> tuple[float, float]:
     dtype, terms = problem.outputs[0].dtype, _terms(problem)
     factor = _amplitude(problem) / math.sqrt(3)
     typical = math.sqrt(terms * _repeats(problem)) * factor ** min(2, len(problem.inputs))
-    unit = torch.finfo(sum_type(dtype)).eps / 2
+    unit = torch.finfo(acc_dtype(dtype)).eps / 2
     summing = unit * (16 + 8 * math.sqrt(terms) + min(terms, 2**16) / 4)
     if isinstance(problem, ConvProblem) and problem.tf32:
         summing += 8 * 2**-11  # both factors are first rounded to 11 bits
@@ -147,7 +147,7 @@ def _fused_tolerance(
         slope = steepness(activation)
         rounded = size + 2  # its own steps pass through values near 1
     roundings = 8 if problem.norm else 4  # its gain takes an approximate root
-    error = summing * (typical * gain + sums / 4) + roundings * torch.finfo(sum_type(problem.dtype)).eps * rounded
+    error = summing * (typical * gain + sums / 4) + roundings * torch.finfo(acc_dtype(problem.dtype)).eps * rounded
     typical = slope * max(typical * float(gain.max()), float(size.square().mean().sqrt()))
     return typical, limits.eps / 2, slope * error + limits.smallest_normal * limits.eps
 
@@ -155,7 +155,7 @@ def _fused_tolerance(
 def _data_sample(problem: ConvProblem, budget: int, generator: torch.Generator) -> list[torch.Tensor]:
     """Some pixels, with all their channels."""
     shape = problem.outputs[0].shape
-    pixels = min(budget // (problem.inputs[0].shape[1] * problem.taps), _MOST_OUTPUTS // shape[1])
+    pixels = min(budget // (problem.inputs[0].shape[1] * problem.taps), _MAX_OUTPUTS // shape[1])
     counts = shrink((shape[0], *shape[2:]), pixels)
     counts.insert(1, shape[1])
     return [sample_positions(size, count, generator) for size, count in zip(shape, counts, strict=True)]
@@ -166,7 +166,7 @@ def _weight_sample(problem: ConvProblem, budget: int, generator: torch.Generator
     rows = problem.w.shape[0] // problem.groups
     width = max(2, budget // _terms(problem))
     sizes = (problem.groups, *problem.w.shape[1:])
-    counts = shrink(sizes, min(width, _MOST_OUTPUTS // rows))
+    counts = shrink(sizes, min(width, _MAX_OUTPUTS // rows))
     groups, *others = (sample_positions(size, count, generator) for size, count in zip(sizes, counts, strict=True))
     within = sample_positions(rows, max(2, width // len(groups)), generator)
     return [(groups[:, None] * rows + within).flatten(), *others]

@@ -11,7 +11,7 @@ import torch
 
 from solvent.activations.spec import Activation, check_fuses
 from solvent.core.problem import Problem
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, dense_strides, split, sum_type
+from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, acc_dtype, dense_strides, split
 from solvent.errors import UsageError
 from solvent.framework.problem_lines import Line, check_spec, half_batch
 from solvent.framework.windows import check_windows, output_size, window_words
@@ -256,7 +256,7 @@ class StatisticsProblem(Problem):
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return self.conv.y, *self._pair(sum_type(self.conv.dtype))
+        return self.conv.y, *self._pair(acc_dtype(self.conv.dtype))
 
     @property
     def scalars(self) -> dict[str, float]:
@@ -279,8 +279,8 @@ class StatisticsProblem(Problem):
 
 
 def _check_vector_type(name: str, dtype: torch.dtype | None, data: torch.dtype) -> None:
-    if dtype not in (None, data, sum_type(data)):
-        raise UsageError(f"{name} has type {dtype}, but must be {data} or {sum_type(data)}")
+    if dtype not in (None, data, acc_dtype(data)):
+        raise UsageError(f"{name} has type {dtype}, but must be {data} or {acc_dtype(data)}")
 
 
 def _check_tensor(name: str, spec: TensorSpec, dims: int) -> None:

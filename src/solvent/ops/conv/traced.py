@@ -16,31 +16,31 @@ from solvent.framework import custom_ops
 from solvent.framework.arguments import has_no_work
 from solvent.framework.dispatch import runner
 from solvent.ops.conv.arguments import Geometry, wants_channels_last
-from solvent.ops.conv.autograd import Layer, Step
+from solvent.ops.conv.autograd import ConvLayer, ConvStep
 from solvent.ops.conv.fused.activation_autograd import FusedStep
 from solvent.ops.conv.problem import BACKWARD_DATA, BiasProblem, ConvProblem, Norm, StatisticsProblem
 
 
 def layer_of(
     input: Tensor, weight: Tensor, geometry: Geometry, settings: Options, channels_last: bool = False
-) -> Layer:
+) -> ConvLayer:
     """Its results have PyTorch's layout, unless `channels_last` asks for that one."""
     if channels_last:
-        return (_TracedLayer if is_traced() else Layer)(geometry, True, settings, weight.is_contiguous())
+        return (_TracedLayer if is_traced() else ConvLayer)(geometry, True, settings, weight.is_contiguous())
     if not is_traced():
-        return Layer(geometry, wants_channels_last(input, weight, geometry), settings)
+        return ConvLayer(geometry, wants_channels_last(input, weight, geometry), settings)
     # PyTorch's choice of back end turns on sizes. The first sizes fix the layout, and others must not recompile.
     shapes = getattr(detect_fake_mode(), "shape_env", None)
     with shapes.suppress_guards() if shapes else nullcontext():
         return _TracedLayer(geometry, wants_channels_last(input, weight, geometry), settings)
 
 
-def step_of(layer: Layer, direction: str, operands: Tensors, **epilogue: Any) -> Step:
+def step_of(layer: ConvLayer, direction: str, operands: Tensors, **epilogue: Any) -> ConvStep:
     has_work = is_traced() and not any(map(has_no_work, operands)) and 0 not in layer.result_shape(direction)
-    return (_TracedStep if has_work else Step)(layer, direction, operands, **epilogue)
+    return (_TracedStep if has_work else ConvStep)(layer, direction, operands, **epilogue)
 
 
-class _TracedLayer(Layer):
+class _TracedLayer(ConvLayer):
     """It caches nothing, as symbolic sizes make no key."""
 
     def run(self, direction: str, a: Tensor, b: Any = None, bias: Tensor | None = None) -> Tensor:
@@ -49,11 +49,11 @@ class _TracedLayer(Layer):
         return step_of(self, direction, [t for t in (a, b, bias) if t is not None]).call(a, b, bias)
 
 
-class _TracedStep(Step):
-    def __init__(self, layer: Layer, direction: str, operands: Tensors, **epilogue: Any) -> None:
+class _TracedStep(ConvStep):
+    def __init__(self, layer: ConvLayer, direction: str, operands: Tensors, **epilogue: Any) -> None:
         self.layer, self.direction = layer, direction
         problem = layer.problem(direction, operands, **epilogue)
-        self.compute, self.is_final = runner(problem, operands[0].device, layer.settings)
+        self.compute, self.cacheable = runner(problem, operands[0].device, layer.settings)
 
 
 def _replay(problem: ConvProblem | BiasProblem, inputs: Sequence[Any], settings: Options) -> Tensors:

@@ -65,4 +65,4 @@ def _resolve(
         # Drawn on the device, so that each replay of a CUDA graph gets a new one.
         return operation(x, torch.randint(2**63 - 1, (1,), device=device), p, scale)  # type: ignore[no-any-return]
 
-    return seeded, operation.is_final
+    return seeded, operation.cacheable

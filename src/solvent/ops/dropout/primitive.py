@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from solvent.framework.primitive import FieldPrimitive, Truth, Truths
+from solvent.framework.primitive import OpPrimitive, Reference, References
 from solvent.framework.problem import FORWARD, Given
 from solvent.ops.dropout.problem import DropoutProblem
 
@@ -30,7 +30,7 @@ def philox(counter: Tensor, seed: int) -> Tensor:
     return torch.stack(words, -1)
 
 
-class Dropout(FieldPrimitive[DropoutProblem]):
+class Dropout(OpPrimitive[DropoutProblem]):
     name = "dropout"
     problem_type = DropoutProblem
     self_test = ("dropout fwd fp16 x=8x256",)
@@ -42,7 +42,7 @@ class Dropout(FieldPrimitive[DropoutProblem]):
     def sampled_scalars(self, problem: DropoutProblem, sample: Mapping[int, Tensor]) -> Given:
         return problem.scalars | {"sample": sample}
 
-    def reference(self, problem: DropoutProblem, given: Given) -> Truths:
+    def reference(self, problem: DropoutProblem, given: Given) -> References:
         x = given["x" if problem.direction == FORWARD else "dy"]
         keeps = given.get("mask")
         if keeps is None:
@@ -54,7 +54,7 @@ class Dropout(FieldPrimitive[DropoutProblem]):
             word = philox(offset // 4, int(given["seed"])).gather(-1, offset[..., None] % 4)[..., 0]
             keeps = word >= int(given["p"] * 2**32)
         y = x * keeps * given["scale"]
-        return dict.fromkeys(("y", "dx"), Truth(y, 2 * y.abs()))
+        return dict.fromkeys(("y", "dx"), Reference(y, 2 * y.abs()))
 
     def is_training(self, problem: DropoutProblem) -> bool:
         return True

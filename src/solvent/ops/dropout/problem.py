@@ -9,11 +9,11 @@ import torch
 
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.framework.memory_format import packed_like
-from solvent.framework.problem import FORWARD, FieldProblem, Specs
+from solvent.framework.problem import FORWARD, OpProblem, Specs
 
 
 @dataclass(frozen=True)
-class DropoutProblem(FieldProblem):
+class DropoutProblem(OpProblem):
     """y = x * scale where an element is kept, and x * 0 elsewhere. The backward problem does the same to dy.
 
     The element at offset i in y is kept if word i % 4 of Philox-4x32-10, with the counter i // 4 and the seed as
@@ -24,7 +24,7 @@ class DropoutProblem(FieldProblem):
     mask: bool = False
     """It is given bytes, laid out as y, that are 1 for the elements to keep, in place of a seed."""
 
-    def settle(self) -> None:
+    def canonicalize(self) -> None:
         self.set(x=self.x if self.direction == FORWARD else self.y)
 
     @property
@@ -38,7 +38,7 @@ class DropoutProblem(FieldProblem):
             return {"x": self.x, **keeps}, {"y": self.y}
         return {"dy": self.gradient, **keeps}, {"dx": self.y}
 
-    def framed(self, name: str, spec: TensorSpec) -> TensorSpec:
+    def logical_spec(self, name: str, spec: TensorSpec) -> TensorSpec:
         return TensorSpec.dense((1,) * len(self.x.shape), spec.dtype) if name == "seed" else spec
 
     @property
@@ -46,5 +46,5 @@ class DropoutProblem(FieldProblem):
         return {"p": 0.3, "scale": 1 / 0.7}
 
     @property
-    def free_dims(self) -> Shape:
+    def batch_dims(self) -> Shape:
         return tuple(range(len(self.x.shape)))

@@ -76,10 +76,10 @@ def _resolve(tensors: Tensors, arguments: _Arguments, settings: Options) -> tupl
     if any(count > ELEMENT_LIMIT for count in (result.numel, *shape)):
         raise UsageError(f"with {windows}, the output of shape {list(shape)} is beyond the limit of 2^48 elements")
     if input.is_meta or not input.numel():
-        return _Step(lambda inputs: (inputs[0].new_empty(shape),), again, direction), True
+        return _FoldStep(lambda inputs: (inputs[0].new_empty(shape),), again, direction), True
     x, columns = (source, result) if direction == UNFOLD else (result, source)
-    run, is_final = runner(FoldProblem(direction, x, columns, windows, wants_determinism()), input.device, settings)
-    return _Step(run, again, direction), is_final
+    run, cacheable = runner(FoldProblem(direction, x, columns, windows, wants_determinism()), input.device, settings)
+    return _FoldStep(run, again, direction), cacheable
 
 
 def _over(windows: Windows, direction: str, x: Tensor, settings: Options) -> Tensor:
@@ -117,7 +117,7 @@ def _image_shape(columns: Shape, windows: Windows) -> Shape:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _FoldStep:
     """One direction on one kind of tensor. `again` runs either direction of the same windows on any."""
 
     run: Callable[[Tensors], Tensors]
@@ -132,7 +132,7 @@ class SolventFold(torch.autograd.Function):
     """Both directions are linear, and each is the other's transpose."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, step: _Step) -> Tensor:
+    def forward(ctx: Any, x: Tensor, step: _FoldStep) -> Tensor:
         ctx.step = step
         return step.run((x,))[0]
 
@@ -145,5 +145,5 @@ class SolventFold(torch.autograd.Function):
         return ctx.step.again(tangents[0], ctx.step.direction)
 
 
-_apply: Callable[[Tensor, _Step], Tensor] = fast_apply(SolventFold)
+_apply: Callable[[Tensor, _FoldStep], Tensor] = fast_apply(SolventFold)
 custom_ops.define("fold", _replay, FoldProblem, Windows)

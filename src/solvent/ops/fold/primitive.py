@@ -9,7 +9,7 @@ import torch
 
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 from solvent.ops.fold import reference
 from solvent.ops.fold.problem import UNFOLD, FoldProblem, parse
 
@@ -44,7 +44,7 @@ class Fold(Primitive[FoldProblem]):
             return [Expected(index, reference.unfold(problem.windows, inputs[0], index), 0.0, 0.0, 0.0)]
         terms, limits = _terms(problem), torch.finfo(out.dtype)
         # Each addition rounds in fp32 or fp64, in the worst case always the same way, and the result once more.
-        summing = torch.finfo(sum_type(out.dtype)).eps * (terms - 1)
+        summing = torch.finfo(acc_dtype(out.dtype)).eps * (terms - 1)
         absolute = summing * math.sqrt(terms) * min(1.0, 2**14 / terms) + limits.smallest_normal * limits.eps
         value = reference.fold(problem.windows, inputs[0], index)
         return [Expected(index, value, 0.0, limits.eps / 2 + summing, absolute)]

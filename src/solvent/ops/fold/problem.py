@@ -13,7 +13,7 @@ from solvent.framework.problem_lines import Line, check_spec, half_batch
 from solvent.framework.windows import check_windows, output_size, window_words
 
 UNFOLD, FOLD = "unfold", "fold"
-_MOST_TAPS = 2**24
+_MAX_TAPS = 2**24
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Windows:
         if len(self.kernel) != len(self.sizes) or min(self.kernel) < 1:
             raise UsageError(f"kernel_size must be {len(self.sizes)} values of at least 1, not {self.kernel}")
         check_windows(self.kernel, self.stride, self.padding, self.dilation)
-        if self.taps > _MOST_TAPS:
+        if self.taps > _MAX_TAPS:
             raise UsageError(f"kernel_size={self.kernel} is beyond the limit of 2^24 elements")
         if any(count < 1 for count in self.counts):
             raise UsageError(

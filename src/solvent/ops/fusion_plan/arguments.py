@@ -30,7 +30,7 @@ from solvent.ops.fusion_plan.problem import ChainProblem, Link, blaming, check_i
 from solvent.runtime.precision import convolution_modes
 
 
-class Step(NamedTuple):
+class PlanStep(NamedTuple):
     """An operator as a user adds it, before its tensors are known. A tuple, because every warm call hashes it."""
 
     method: str
@@ -38,7 +38,7 @@ class Step(NamedTuple):
     options: tuple[Any, ...] = ()
 
 
-def problem_of(steps: Sequence[Step], tensors: Sequence[Any], scaled: Sequence[int]) -> ChainProblem:
+def problem_of(steps: Sequence[PlanStep], tensors: Sequence[Any], scaled: Sequence[int]) -> ChainProblem:
     """`tensors` are the input and then the steps'. `scaled` has the positions of the steps whose factor is not 1."""
     input, rest = tensors[0], iter(tensors[1:])
     check_floats({"input": input})
@@ -58,7 +58,7 @@ def problem_of(steps: Sequence[Step], tensors: Sequence[Any], scaled: Sequence[i
     return ChainProblem(x, tuple(link.operator for link in links), convolution_modes()[1])
 
 
-def _operator(step: Step, given: Mapping[str, Any], x: TensorSpec, scaled: bool) -> Operator:
+def _operator(step: PlanStep, given: Mapping[str, Any], x: TensorSpec, scaled: bool) -> Operator:
     if step.method == "convolution":
         return _convolution(x, given["weight"], step.options, scaled)
     if step.method == "bias":

@@ -11,7 +11,7 @@ from typing import ClassVar
 import torch
 
 from solvent.activations.spec import Activation
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, sum_type
+from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, acc_dtype
 from solvent.errors import UsageError
 from solvent.framework.memory_format import packed_like
 from solvent.framework.problem_lines import Line, check_spec
@@ -153,7 +153,7 @@ class Activate(Operator):
 
 
 @dataclass(frozen=True)
-class Norm(Operator):
+class BatchNormOperator(Operator):
     """What the directions of batch norm share."""
 
     per_activation: bool = False
@@ -167,11 +167,11 @@ class Norm(Operator):
 
     def parameters(self, x: TensorSpec, names: tuple[str, ...], dtype: torch.dtype | None = None) -> Specs:
         """By default in the type of the statistics."""
-        return dict.fromkeys(names, self.alone(x).parameter(dtype or sum_type(x.dtype)))
+        return dict.fromkeys(names, self.alone(x).parameter(dtype or acc_dtype(x.dtype)))
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchNorm(Norm):
+class BatchNorm(BatchNormOperator):
     """Inference reads the `running` statistics. Training updates any, and gives those of the batch."""
 
     word: ClassVar[str] = "batch_norm"
@@ -189,7 +189,7 @@ class BatchNorm(Norm):
     def read(cls, line: Line, x: TensorSpec) -> Operator:
         line.expect([], ["scale", "running"], [cls.word, "training", "per_activation"])
         scale, running = (DTYPES.get(line.choice(name, list(DTYPES)) or "") for name in ("scale", "running"))
-        wide, training = sum_type(x.dtype), "training" in line
+        wide, training = acc_dtype(x.dtype), "training" in line
         running = running if training else running or wide
         return cls("per_activation" in line, scale=scale or wide, running=running, training=training)
 
@@ -197,8 +197,8 @@ class BatchNorm(Norm):
         if not (self.training or self.running):
             raise UsageError("inference needs running_mean and running_var")
         for name, dtype in (("scale", self.scale), ("running_mean", self.running)):
-            if dtype not in (None, x.dtype, sum_type(x.dtype)):
-                allowed = " or ".join(map(str, dict.fromkeys((x.dtype, sum_type(x.dtype)))))
+            if dtype not in (None, x.dtype, acc_dtype(x.dtype)):
+                allowed = " or ".join(map(str, dict.fromkeys((x.dtype, acc_dtype(x.dtype)))))
                 raise UsageError(f"{name} has type {dtype}, but must be {allowed}")
 
     def inputs(self, x: TensorSpec) -> Specs:
@@ -255,7 +255,7 @@ class ActivateBackward(Backward):
 
 
 @dataclass(frozen=True)
-class BatchNormBackward(Backward, Norm):
+class BatchNormBackward(Backward, BatchNormOperator):
     """The gradient of training. Parameters have the type of the statistics, as 16 bits may not hold their gradients."""
 
     word: ClassVar[str] = "batch_norm_bwd"

@@ -20,7 +20,7 @@ from solvent.framework.arguments import real
 from solvent.framework.dispatch import call, writes
 from solvent.framework.vendor_solver import copy_as
 from solvent.ops.batch_norm.problem import RUNNING, SAVED
-from solvent.ops.fusion_plan.arguments import Step, problem_of
+from solvent.ops.fusion_plan.arguments import PlanStep, problem_of
 from solvent.ops.fusion_plan.problem import ChainProblem, Key, blaming, numbered
 from solvent.ops.fusion_plan.solvers.composed import Parts
 from solvent.runtime.device import describe
@@ -56,7 +56,7 @@ class FusionPlan:
     """
 
     def __init__(self) -> None:
-        self._steps: tuple[Step, ...] = ()
+        self._steps: tuple[PlanStep, ...] = ()
         self._numbers: dict[Key, float] = {}
         self._names: tuple[str, ...] = ("input",)
 
@@ -72,15 +72,15 @@ class FusionPlan:
         self, stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1, *, alpha: float = 1.0
     ) -> Self:
         """`alpha` times the convolution with `weight`, in one to three dimensions."""
-        return self._add(Step("convolution", ("weight",), frozen((stride, padding, dilation, groups))), alpha=alpha)
+        return self._add(PlanStep("convolution", ("weight",), frozen((stride, padding, dilation, groups))), alpha=alpha)
 
     def bias(self) -> Self:
         """Adds `bias`, which has an element for each channel."""
-        return self._add(Step("bias", ("bias",)))
+        return self._add(PlanStep("bias", ("bias",)))
 
     def residual(self, *, beta: float = 1.0) -> Self:
         """Adds `beta` times `residual`."""
-        return self._add(Step("residual", ("residual",)), beta=beta)
+        return self._add(PlanStep("residual", ("residual",)), beta=beta)
 
     def batch_norm(
         self, *, training: bool = False, per_activation: bool = False, eps: float = 1e-5, momentum: float = 0.1
@@ -89,12 +89,12 @@ class FusionPlan:
 
         Training updates the last two unless they are None, and adds `saved_mean` and `saved_invstd` to the results.
         """
-        step = Step("batch_norm", ("scale", "shift", *RUNNING), (bool(per_activation), bool(training)))
+        step = PlanStep("batch_norm", ("scale", "shift", *RUNNING), (bool(per_activation), bool(training)))
         return self._add(step, eps=eps, momentum=momentum) if training else self._add(step, eps=eps)
 
     def activation(self, name: str = "relu") -> Self:
         """`name` is one that `functional.activation` takes, such as "silu" or "leaky_relu:0.2"."""
-        return self._add(Step("activation", (), (self._checked("activation", name),)))
+        return self._add(PlanStep("activation", (), (self._checked("activation", name),)))
 
     def batch_norm_backward(self, *, per_activation: bool = False) -> Self:
         """The gradient of training. Takes `scale`, `shift`, `saved_mean` and `saved_invstd`; adds `dscale`, `dshift`.
@@ -103,12 +103,12 @@ class FusionPlan:
         takes that pass's input, `forward_input`, before its other tensors.
         """
         tensors = (*self._forward_input(), "scale", "shift", *SAVED)
-        return self._add(Step("batch_norm_backward", tensors, (bool(per_activation),)))
+        return self._add(PlanStep("batch_norm_backward", tensors, (bool(per_activation),)))
 
     def activation_backward(self, name: str = "relu") -> Self:
         """The gradient of `activation`. See `batch_norm_backward` for the order and `forward_input`."""
         options = (self._checked("activation_backward", name),)
-        return self._add(Step("activation_backward", self._forward_input(), options))
+        return self._add(PlanStep("activation_backward", self._forward_input(), options))
 
     def __call__(self, *tensors: Tensor | None, **named: Tensor | float | None) -> Any:
         """The result; or a tuple of it and the operators' other results. Autograd does not record it."""
@@ -138,7 +138,7 @@ class FusionPlan:
     def _forward_input(self) -> tuple[str, ...]:
         return () if self._steps and self._steps[-1].method.endswith("backward") else ("forward_input",)
 
-    def _add(self, step: Step, **numbers: float) -> Self:
+    def _add(self, step: PlanStep, **numbers: float) -> Self:
         at = len(self._steps)
         with blaming(at, step.method):
             self._numbers = self._numbers | {(at, name): _number(value, name) for name, value in numbers.items()}
@@ -182,7 +182,7 @@ def _number(value: Any, name: str) -> float:
 
 
 def _choose(
-    steps: Sequence[Step], tensors: Sequence[Any], scaled: Sequence[int], settings: Options
+    steps: Sequence[PlanStep], tensors: Sequence[Any], scaled: Sequence[int], settings: Options
 ) -> tuple[ChainProblem, Choice]:
     if is_traced():
         raise UsageError("a plan cannot be traced or run on fake tensors; the functions can")
@@ -190,7 +190,7 @@ def _choose(
     return problem, select(problem, describe(tensors[0].device), settings)
 
 
-def _updated(steps: Sequence[Step], *_: Any) -> dict[int, str]:
+def _updated(steps: Sequence[PlanStep], *_: Any) -> dict[int, str]:
     tensors = enumerate(((step, name) for step in steps for name in step.tensors), 1)
     return {
         i: name for i, (step, name) in tensors if step.method == "batch_norm" and step.options[1] and name in RUNNING
@@ -222,7 +222,7 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
                 given[places[i]].copy_(inputs[i].reshape(given[places[i]].shape))
         return outputs[0] if is_single else tuple(outputs)
 
-    return run, choice.is_final
+    return run, choice.cacheable
 
 
 def _refuse_gradients(names: Sequence[str], tensors: Sequence[Any]) -> None:

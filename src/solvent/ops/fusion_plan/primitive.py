@@ -12,7 +12,7 @@ from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.fusion_plan import reference
-from solvent.ops.fusion_plan.operators import BatchNorm, Convolution, Norm
+from solvent.ops.fusion_plan.operators import BatchNorm, BatchNormOperator, Convolution
 from solvent.ops.fusion_plan.problem import ChainProblem, Key, numbered, parse
 
 _RANGES = {
@@ -68,7 +68,9 @@ class Chain(Primitive[ChainProblem]):
 def _sample(problem: ChainProblem, budget: int, generator: torch.Generator) -> tuple[int, Tensor]:
     """A dimension and the positions to check in it. Statistics need all images, and a convolution all channels."""
     operators, shape = problem.operators, problem.x.shape
-    measures = any(isinstance(op, Norm) and not (isinstance(op, BatchNorm) and not op.training) for op in operators)
+    measures = any(
+        isinstance(op, BatchNormOperator) and not (isinstance(op, BatchNorm) and not op.training) for op in operators
+    )
     convolves = any(isinstance(op, Convolution) for op in operators)
     dim = 0 if convolves else 1
     work = max(x.numel * (op.alone(x).taps if isinstance(op, Convolution) else 1) for _, op, x, _ in problem.links)

@@ -16,16 +16,16 @@ from torch import Tensor
 from solvent.activations.reference import activate, slope, with_error
 from solvent.activations.spec import Activation
 from solvent.core import registry
-from solvent.core.tensor_spec import Shape, sum_type
+from solvent.core.tensor_spec import Shape, acc_dtype
 from solvent.ops.conv.reference import data
 from solvent.ops.fusion_plan.operators import (
     Activate,
     ActivateBackward,
     BatchNorm,
     BatchNormBackward,
+    BatchNormOperator,
     Bias,
     Convolution,
-    Norm,
     Residual,
 )
 from solvent.ops.fusion_plan.problem import INPUT, RESULT, ChainProblem, Key, Link, is_backward
@@ -77,7 +77,7 @@ class Bounded:
     def stored(self, dtype: torch.dtype) -> Bounded:
         """Rounded twice, as the vendor may round a factor too."""
         limits = torch.finfo(dtype)
-        least = max(limits.smallest_normal * limits.eps, torch.finfo(sum_type(dtype)).smallest_normal)
+        least = max(limits.smallest_normal * limits.eps, torch.finfo(acc_dtype(dtype)).smallest_normal)
         return replace(self, error=self.error + limits.eps * self.size + least)
 
 
@@ -90,7 +90,7 @@ def evaluate(problem: ChainProblem, tensors: Mapping[Key, Tensor]) -> Values:
     Tensors have x's rank. Where the operators allow it, they may hold only some samples or some channels.
     """
     dtype = problem.x.dtype
-    unit = torch.finfo(sum_type(dtype)).eps
+    unit = torch.finfo(acc_dtype(dtype)).eps
     values = {key: Bounded(t.double(), t.new_zeros((), dtype=torch.float64), unit) for key, t in tensors.items()}
     flow = values[INPUT]
     for links in problem.stretches:
@@ -172,7 +172,7 @@ def _backward(links: Sequence[Link], dy: Bounded, values: Values) -> Bounded:
         if isinstance(operator, ActivateBackward):
             dy = dy * _through(slope, operator.function, x.stored(dtype))  # the vendor rounds the places of kinks
         else:
-            assert isinstance(operator, Norm)
+            assert isinstance(operator, BatchNormOperator)
             norm, invstd = operator.alone(spec), values[at, "saved_invstd"]
             standard = (x - values[at, "saved_mean"]) * invstd
             dscale = values[at, "dscale"] = (dy * standard).sum(norm.sample_dims)

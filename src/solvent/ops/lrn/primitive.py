@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from solvent.framework.primitive import FieldPrimitive, Truth, Truths
+from solvent.framework.primitive import OpPrimitive, Reference, References
 from solvent.framework.problem import FORWARD, Given
 from solvent.ops.lrn.problem import LrnProblem
 
@@ -25,19 +25,19 @@ def _over_windows(problem: LrnProblem, values: Tensor, sign: int) -> Tensor:
     return values
 
 
-class Lrn(FieldPrimitive[LrnProblem]):
+class Lrn(OpPrimitive[LrnProblem]):
     name = "lrn"
     problem_type = LrnProblem
     self_test = ("lrn fwd fp32 x=2x8x14x14 size=5",)
 
-    def reference(self, problem: LrnProblem, given: Given) -> Truths:
+    def reference(self, problem: LrnProblem, given: Given) -> References:
         x, beta, alpha, roundings = given["x"], given["beta"], given["alpha"] / problem.taps, 16 + problem.taps
         base = given["k"] + alpha * _over_windows(problem, x * x, 1)
         if problem.direction == FORWARD:
-            return {"y": Truth(x * base**-beta, roundings * x.abs() * base**-beta)}
+            return {"y": Reference(x * base**-beta, roundings * x.abs() * base**-beta)}
         direct, terms = given["dy"] * base**-beta, 2 * alpha * beta * given["dy"] * x * base ** (-beta - 1)
         size = direct.abs() + x.abs() * _over_windows(problem, terms.abs(), -1)
-        return {"dx": Truth(direct - x * _over_windows(problem, terms, -1), 2 * roundings * size)}
+        return {"dx": Reference(direct - x * _over_windows(problem, terms, -1), 2 * roundings * size)}
 
     def in_pytorch(self, problem: LrnProblem, given: Given) -> Sequence[Tensor]:
         x, size, rank = given["x"], problem.size, len(problem.dims)

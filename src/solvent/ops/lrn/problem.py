@@ -8,13 +8,13 @@ from typing import ClassVar
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.memory_format import packed_like
-from solvent.framework.problem import FORWARD, FieldProblem, Specs
+from solvent.framework.problem import FORWARD, OpProblem, Specs
 
-_MOST_TAPS = 2**16
+_MAX_TAPS = 2**16
 
 
 @dataclass(frozen=True)
-class LrnProblem(FieldProblem):
+class LrnProblem(OpProblem):
     """y = x * (k + alpha * the mean of x^2 over a window) ^ -beta. What lies outside x counts as 0.
 
     The window starts size // 2 before its element.
@@ -25,10 +25,10 @@ class LrnProblem(FieldProblem):
     within: bool = False
     """The window spans each spatial dimension, and not the channels."""
 
-    def settle(self) -> None:
+    def canonicalize(self) -> None:
         if not 3 <= len(self.x.shape) <= (5 if self.within else 64):
             raise UsageError(f"x={self.x} must have at least 3 dimensions, and at most 5 for a window within channels")
-        if self.size < 1 or self.taps > _MOST_TAPS:
+        if self.size < 1 or self.taps > _MAX_TAPS:
             raise UsageError(f"size={self.size} must be positive, and make a window of at most 2^16 elements")
 
     @property
@@ -53,7 +53,7 @@ class LrnProblem(FieldProblem):
         return {"alpha": 3.0, "beta": 0.75, "k": 0.5}
 
     @property
-    def free_dims(self) -> Shape:
+    def batch_dims(self) -> Shape:
         return tuple(dim for dim in range(len(self.x.shape)) if dim not in self.dims)
 
     @property

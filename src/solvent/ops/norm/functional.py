@@ -13,11 +13,11 @@ from torch import Tensor
 from solvent.activations.spec import Activation
 from solvent.core.dlpack import imported, is_array
 from solvent.core.options import Options, applied
-from solvent.core.tensor_spec import TensorSpec, sum_type
+from solvent.core.tensor_spec import TensorSpec, acc_dtype
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_floats, has_no_work, integer, real, size
-from solvent.framework.autograd import Either, Operation
+from solvent.framework.autograd import ByGradMode, Operation
 from solvent.framework.dispatch import call, dispatch, has_kernels, in_fp32, writes
 from solvent.framework.memory_format import hides_channels_last
 from solvent.framework.norm_vendors import is_pytorchs
@@ -163,8 +163,8 @@ def _resolve_group(
 
     # Without kernels, fusing saves no pass, and the backward pass would pay for normalising again.
     if activation and not (activation.can_fuse and has_kernels(x.device)):
-        plain, is_final = _normalizing(tensors, settings, groups=groups, contiguous=hides_channels_last(x))
-        return lambda *given: dispatch(resolve_activation, (plain(*given),), (name, False), settings), is_final
+        plain, cacheable = _normalizing(tensors, settings, groups=groups, contiguous=hides_channels_last(x))
+        return lambda *given: dispatch(resolve_activation, (plain(*given),), (name, False), settings), cacheable
     return _normalizing(tensors, settings, groups=groups, activation=activation, contiguous=hides_channels_last(x))
 
 
@@ -179,13 +179,13 @@ def _resolve_instance(
     if (length := math.prod(x.shape[2:])) == 1:
         raise UsageError(f"Expected more than 1 spatial element when training, got input size {x.shape}")
     if mean is None or has_no_work(x):
-        run, is_final = _normalizing(tensors[:4], settings, groups=x.shape[1], contiguous=True)
-        return lambda *given: run(*given[:4], given[6]), is_final
+        run, cacheable = _normalizing(tensors[:4], settings, groups=x.shape[1], contiguous=True)
+        return lambda *given: run(*given[:4], given[6]), cacheable
 
     def tracking(x: Tensor, _: None, weight: Any, bias: Any, mean: Any, var: Any, eps: float, momentum: float) -> Any:
         """As in PyTorch, a batch norm with a channel for each instance. Invstd would not tell a variance below eps."""
         vectors: list[Any] = [weight, bias, mean.detach(), var.detach()]
-        vectors = [t if t is None else t.to(sum_type(x.dtype)).repeat(x.shape[0]) for t in vectors]
+        vectors = [t if t is None else t.to(acc_dtype(x.dtype)).repeat(x.shape[0]) for t in vectors]
         weight, bias, means, variances = vectors
         with applied(settings):
             y = batch_norm(x.contiguous().view(1, -1, length), means, variances, weight, bias, True, momentum, eps)
@@ -202,14 +202,14 @@ def _normalizing(tensors: Sequence[Any], settings: Options, **fields: Any) -> tu
     x, residual, weight, bias = tensors
     if has_no_work(x):
         return _without_work, True
-    wide = sum_type(x.dtype)
+    wide = acc_dtype(x.dtype)
     if any(t is not None and t.dtype not in (x.dtype, wide) for t in (weight, bias)):
 
         def widened(x: Tensor, residual: Any, *parameters: Any) -> list[Any]:
             return [x, residual, *(t if t is None else t.to(wide) for t in parameters)]
 
-        run, is_final = _normalizing(widened(*tensors), settings, **fields)
-        return lambda *given: run(*widened(*given[:4]), given[4]), is_final
+        run, cacheable = _normalizing(widened(*tensors), settings, **fields)
+        return lambda *given: run(*widened(*given[:4]), given[4]), cacheable
     fields |= {name: t.dtype for name, t in {"weight": weight, "bias": bias}.items() if t is not None}
     problem = NormProblem(
         FORWARD, TensorSpec.of(x), residual=None if residual is None else TensorSpec.of(residual), **fields
@@ -219,12 +219,12 @@ def _normalizing(tensors: Sequence[Any], settings: Options, **fields: Any) -> tu
     def make(given: Given, is_training: bool) -> Any:
         each = replace(problem, saved=is_training)
         if not is_pytorchs(each, device, settings):
-            return _Norm(each, given, settings, results=results)
-        own = Either(_NAMES, lambda given, _: _Norm(each, given, settings, results=results))
+            return _NormOperation(each, given, settings, results=results)
+        own = ByGradMode(_NAMES, lambda given, _: _NormOperation(each, given, settings, results=results))
         return _InPytorch(with_autograd(each, describe(device), own))
 
     device = x.device
-    return Either(_NAMES, make), True
+    return ByGradMode(_NAMES, make), True
 
 
 @dataclass(frozen=True)
@@ -232,7 +232,7 @@ class _InPytorch:
     """Stands where an `Operation` would."""
 
     run: Callable[..., Any]
-    is_final: bool = True
+    cacheable: bool = True
 
     def __call__(self, *arguments: Any) -> Any:
         return self.run(*arguments)
@@ -243,7 +243,7 @@ def _without_work(x: Tensor, *others: Any) -> Tensor:
     return x + sum((0 * t.sum() for t in others if isinstance(t, Tensor)), x.new_zeros(())).to(x.dtype)
 
 
-class _Norm(Operation):
+class _NormOperation(Operation):
     def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[float]) -> Mapping[str, Tensor]:
         if len(self.results) == 1:
             return super().gradients(given, wanted, scalars)
@@ -253,4 +253,4 @@ class _Norm(Operation):
         return {**found, "dresidual": found["dx"]}
 
 
-custom_ops.define("norm", _Norm.replay, NormProblem)
+custom_ops.define("norm", _NormOperation.replay, NormProblem)

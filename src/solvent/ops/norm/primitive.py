@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from solvent.activations.reference import activate, slope, with_error
-from solvent.core.tensor_spec import sum_type
-from solvent.framework.primitive import FieldPrimitive, Truth, Truths, summing, unit_of, vary
+from solvent.core.tensor_spec import acc_dtype
+from solvent.framework.primitive import OpPrimitive, Reference, References, summing, unit_of, vary
 from solvent.framework.problem import FORWARD, Given
 from solvent.ops.norm.problem import NormProblem
 
 
-class Norm(FieldPrimitive[NormProblem]):
+class NormPrimitive(OpPrimitive[NormProblem]):
     name = "norm"
     problem_type = NormProblem
     self_test = (
@@ -31,7 +31,7 @@ class Norm(FieldPrimitive[NormProblem]):
         elif name == "dy" and problem.x.dtype == torch.float16:  # sums over a repeated value must stay in range
             flat *= min(1.0, 2**12 / problem.x.numel ** (0.5 if problem.gradient.is_packed else 1))
 
-    def reference(self, problem: NormProblem, given: Given) -> Truths:
+    def reference(self, problem: NormProblem, given: Given) -> References:
         return (_forward if problem.direction == FORWARD else _backward)(problem, given)
 
     def is_training(self, problem: NormProblem) -> bool:
@@ -43,7 +43,7 @@ class Norm(FieldPrimitive[NormProblem]):
         if problem.rms:
             y = _rms(problem, x, weight, bias, eps)
         elif problem.groups is None:
-            y = F.layer_norm(x, x.shape[len(problem.free_dims) :], weight, bias, eps)
+            y = F.layer_norm(x, x.shape[len(problem.batch_dims) :], weight, bias, eps)
         elif problem.groups == x.shape[1] and problem.length > 1 and problem.y.is_channels_first:
             y = F.instance_norm(x, weight=weight, bias=bias, eps=eps)
         else:
@@ -55,16 +55,16 @@ class Norm(FieldPrimitive[NormProblem]):
 
 
 def _rms(problem: NormProblem, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    sizes, frames = problem.frame[len(problem.free_dims) :], problem.frames
-    y = F.rms_norm(x.view(problem.frame), sizes, None if problem.groups else weight, eps)
+    sizes, frames = problem.logical_shape[len(problem.batch_dims) :], problem.logical_specs
+    y = F.rms_norm(x.view(problem.logical_shape), sizes, None if problem.groups else weight, eps)
     y = y * weight.view(frames["weight"].shape) if problem.groups and weight is not None else y
     return (y if bias is None else y + bias.view(frames["bias"].shape)).reshape(x.shape)
 
 
-def _forward(problem: NormProblem, given: Given) -> Truths:
+def _forward(problem: NormProblem, given: Given) -> References:
     x, dims, sums, weight = given["x"], problem.dims, 8 + summing(problem.length), given.get("weight", 1.0)
     if problem.residual:
-        x = (x + given["residual"]).to(sum_type(problem.x.dtype)).to(problem.x.dtype).double()
+        x = (x + given["residual"]).to(acc_dtype(problem.x.dtype)).to(problem.x.dtype).double()
     mean = x.mean(dims, keepdim=True) * (not problem.rms)
     mean += (x - mean).mean(dims, keepdim=True) * (not problem.rms)  # or its error would grow with the length
     variance = (x - mean).square().mean(dims, keepdim=True)
@@ -74,16 +74,16 @@ def _forward(problem: NormProblem, given: Given) -> Truths:
     # Only in fp64 is the reference's own mean no more exact than a solver's.
     error = sums * (standard.abs() + 1) + 8 * mean.abs() * invstd * (problem.x.dtype == torch.float64)
     return {
-        "y": Truth(
+        "y": Reference(
             *with_error(activate, problem.activation, z, (error * weight).abs() + 4 * (z.abs() + 1), unit_of(problem))
         ),
-        "sum": Truth(x),
-        "mean": Truth(mean, sums * variance.sqrt() + 8 * mean.abs()),
-        "invstd": Truth(invstd, sums * invstd),
+        "sum": Reference(x),
+        "mean": Reference(mean, sums * variance.sqrt() + 8 * mean.abs()),
+        "invstd": Reference(invstd, sums * invstd),
     }
 
 
-def _backward(problem: NormProblem, given: Given) -> Truths:
+def _backward(problem: NormProblem, given: Given) -> References:
     dims, invstd, dy, weight = problem.dims, given["invstd"], given["dy"], given.get("weight", 1.0)
     standard = (given["x"] - given.get("mean", 0.0)) * invstd
     z = standard * weight + given.get("bias", 0.0)
@@ -95,14 +95,14 @@ def _backward(problem: NormProblem, given: Given) -> Truths:
     dx = invstd * (g - level - standard * tilt)
     dx_error = invstd * (g_error + g_error.mean(dims, keepdim=True) + size * (g_error * size).mean(dims, keepdim=True))
     residual = given.get("residual", torch.zeros_like(dx))
-    truths = {"dx": Truth(dx + residual, dx_error + residual.abs())}
+    truths = {"dx": Reference(dx + residual, dx_error + residual.abs())}
     for name, factor in {"dweight": standard, "dbias": torch.ones_like(standard)}.items():
-        if name in problem.frames:
-            spec = problem.frames[name]
+        if name in problem.logical_specs:
+            spec = problem.logical_specs[name]
             shape = [min(a, b) for a, b in zip(spec.shape, dz.shape, strict=True)]
             errors = factor.abs() * (dz_error + dz.abs() * (8 + summing(problem.x.numel // spec.numel)))
-            truths[name] = Truth((dz * factor).sum_to_size(shape), errors.sum_to_size(shape))
+            truths[name] = Reference((dz * factor).sum_to_size(shape), errors.sum_to_size(shape))
     return truths
 
 
-PRIMITIVE = Norm()
+PRIMITIVE = NormPrimitive()

@@ -10,16 +10,16 @@ from typing import ClassVar, Self
 import torch
 
 from solvent.activations.spec import Activation, check_fuses
-from solvent.core.tensor_spec import Shape, TensorSpec, sum_type
+from solvent.core.tensor_spec import Shape, TensorSpec, acc_dtype
 from solvent.errors import UsageError
 from solvent.framework.memory_format import suggests_channels_last
-from solvent.framework.problem import BACKWARD, FORWARD, FieldProblem, Specs
+from solvent.framework.problem import BACKWARD, FORWARD, OpProblem, Specs
 
 _PARAMETERS = ("weight", "bias", "dweight", "dbias")
 
 
 @dataclass(frozen=True)
-class NormProblem(FieldProblem):
+class NormProblem(OpProblem):
     """y = activation((x - mean) * invstd * weight + bias), over the `last` dimensions or within `groups` of channels.
 
     With a residual, x + residual is rounded, returned as `sum` and normalised. The backward problem is given that sum
@@ -42,7 +42,7 @@ class NormProblem(FieldProblem):
     frozen: bool = False
     """The backward problem gives no gradients of the weight and the bias."""
 
-    def settle(self) -> None:
+    def canonicalize(self) -> None:
         shape, is_forward = self.x.shape, self.direction == FORWARD
         if (self.last is None) == (self.groups is None):
             raise UsageError("a norm needs either last= or groups=")
@@ -52,7 +52,7 @@ class NormProblem(FieldProblem):
             raise UsageError(f"groups={self.groups} must divide the channels of x={self.x}")
         if self.residual and (self.groups or self.residual.shape != shape):
             raise UsageError(f"residual={self.residual} needs last= and the shape of x={self.x}")
-        if not {self.weight, self.bias} <= {None, self.x.dtype, sum_type(self.x.dtype)}:
+        if not {self.weight, self.bias} <= {None, self.x.dtype, acc_dtype(self.x.dtype)}:
             raise UsageError("weight and bias must have x's type, or that of its sums")
         check_fuses(self.activation)
         self.set(
@@ -67,10 +67,10 @@ class NormProblem(FieldProblem):
         return TensorSpec.dense(self.x.shape, self.x.dtype, is_last)
 
     def tensors(self) -> tuple[Specs, Specs]:
-        shape = self.x.shape[1:2] if self.groups else self.x.shape[len(self.free_dims) :]
+        shape = self.x.shape[1:2] if self.groups else self.x.shape[len(self.batch_dims) :]
         weight, bias = (TensorSpec.dense(shape, dtype) if dtype else None for dtype in (self.weight, self.bias))
-        each = [size if dim in self.free_dims else 1 for dim, size in enumerate(self.frame)]
-        invstd = TensorSpec.dense(each, sum_type(self.x.dtype))
+        each = [size if dim in self.batch_dims else 1 for dim, size in enumerate(self.logical_shape)]
+        invstd = TensorSpec.dense(each, acc_dtype(self.x.dtype))
         statistics = {"mean": None if self.rms else invstd, "invstd": invstd}
         if self.direction == FORWARD:
             outputs = {"y": self.y, "sum": self.residual and self.y, **(statistics if self.saved else {})}
@@ -79,11 +79,13 @@ class NormProblem(FieldProblem):
         inputs |= {"bias": bias if self.activation else None, **statistics}
         return inputs, {"dx": self.y, **({} if self.frozen else {"dweight": weight, "dbias": bias})}
 
-    def framed(self, name: str, spec: TensorSpec) -> TensorSpec:
+    def logical_spec(self, name: str, spec: TensorSpec) -> TensorSpec:
         """Channels are split into groups and their members."""
         if name in _PARAMETERS:
             spans = (1, 2) if self.groups else self.dims
-            return TensorSpec.dense([size if dim in spans else 1 for dim, size in enumerate(self.frame)], spec.dtype)
+            return TensorSpec.dense(
+                [size if dim in spans else 1 for dim, size in enumerate(self.logical_shape)], spec.dtype
+            )
         if not self.groups or name in ("mean", "invstd"):
             return spec
         (batch, channels, *sizes), (outer, step, *strides) = spec.shape, spec.strides
@@ -93,25 +95,25 @@ class NormProblem(FieldProblem):
         )
 
     @property
-    def free_dims(self) -> Shape:
+    def batch_dims(self) -> Shape:
         return tuple(range(2 if self.last is None else len(self.x.shape) - self.last))
 
     @property
     def dims(self) -> Shape:
         """Those of the frame that the statistics span."""
-        return tuple(range(len(self.free_dims), len(self.frame)))
+        return tuple(range(len(self.batch_dims), len(self.logical_shape)))
 
     @property
     def length(self) -> int:
-        return math.prod(self.frame[len(self.free_dims) :])
+        return math.prod(self.logical_shape[len(self.batch_dims) :])
 
     @property
     def scalars(self) -> dict[str, float]:
         return {"eps": 1e-3}
 
     @property
-    def kept(self) -> Mapping[str, str]:
-        kept = {name: source for name, source in super().kept.items() if name != "residual"}
+    def saved_for_backward(self) -> Mapping[str, str]:
+        kept = {name: source for name, source in super().saved_for_backward.items() if name != "residual"}
         return kept | ({"x": "sum"} if self.residual else {})
 
     def backward(self, wanted: Collection[str]) -> Self:

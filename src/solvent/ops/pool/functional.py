@@ -16,7 +16,7 @@ from solvent.core.tensor_spec import TensorSpec, layout_strides
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_floats, integer, per_axis
-from solvent.framework.autograd import Either, Operation
+from solvent.framework.autograd import ByGradMode, Operation
 from solvent.framework.dispatch import call, dispatch, has_kernels, in_fp32
 from solvent.framework.memory_format import hides_channels_last, suggests_channels_last
 from solvent.framework.problem import FORWARD, Given
@@ -116,9 +116,9 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     strides = layout_strides(problem.y.shape, suggest_memory_format(x) != torch.contiguous_format)
     if is_left_to_pytorch(problem, x.device, settings):
         return with_strides(as_in_pytorch(problem, bool(returns_indices)), strides), True
-    run, is_final = _by_solvers(x, problem, settings)
+    run, cacheable = _by_solvers(x, problem, settings)
     is_ambiguous = not is_traced() and 1 in (*x.shape, *problem.y.shape)
-    return with_strides(run, strides) if is_ambiguous else run, is_final
+    return with_strides(run, strides) if is_ambiguous else run, cacheable
 
 
 def _by_solvers(x: Tensor, problem: PoolProblem, settings: Options) -> tuple[Callable[..., Any], bool]:
@@ -133,7 +133,7 @@ def _by_solvers(x: Tensor, problem: PoolProblem, settings: Options) -> tuple[Cal
     def make(given: Given, is_training: bool) -> Operation:
         return Operation(replace(problem, indices=indices if is_training else None), given, settings)
 
-    return Either(("x",), make), True
+    return ByGradMode(("x",), make), True
 
 
 def _sliding(rank: int, *given: Any) -> dict[str, Any]:
@@ -165,7 +165,7 @@ def _adaptive(sizes: tuple[int, ...], output: Any) -> dict[str, Any]:
 def _as_reduction(x: Tensor, problem: PoolProblem, settings: Options) -> tuple[Callable[[Tensor], Any], bool]:
     """One window over the whole image, which a reduction's lanes can share."""
     is_max, dims = problem.mode == "max", tuple(range(2, x.dim()))
-    reduce, is_final = resolve_reduction((x,), ("max" if is_max else "mean", dims, True, is_max, True), settings)
+    reduce, cacheable = resolve_reduction((x,), ("max" if is_max else "mean", dims, True, is_max, True), settings)
     # The strides of dimensions of size 1 tell later operators which layout to keep.
     moved = (x.shape[0], *[1] * len(dims), x.shape[1]) if suggests_channels_last(problem.x) else None
 
@@ -174,7 +174,7 @@ def _as_reduction(x: Tensor, problem: PoolProblem, settings: Options) -> tuple[C
         y = y.view(moved).movedim(-1, 1) if moved else y
         return (y, *indices) if problem.indices else y
 
-    return run, is_final
+    return run, cacheable
 
 
 def _without_work(shape: tuple[int, ...], channels_last: bool, returns_indices: bool) -> Callable[[Tensor], Any]:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from solvent.framework.primitive import FieldPrimitive, Truth, Truths
+from solvent.framework.primitive import OpPrimitive, Reference, References
 from solvent.framework.problem import FORWARD, Given
 from solvent.ops.pool.problem import Axis, PoolProblem
 
@@ -43,7 +43,7 @@ def _divisor(problem: PoolProblem, device: torch.device) -> Any:
     return problem.divisor or sum(tap[2 if problem.count_padding else 1] for tap in _taps(problem, device))
 
 
-def _forward(problem: PoolProblem, x: Tensor) -> Truths:
+def _forward(problem: PoolProblem, x: Tensor) -> References:
     shape, x = (*x.shape[:2], *problem.y.shape[2:]), x.flatten(2)
     total, size, index = x.new_zeros(()), x.new_zeros(()), x.new_zeros(())
     largest = x.new_full((), -math.inf)
@@ -58,12 +58,12 @@ def _forward(problem: PoolProblem, x: Tensor) -> Truths:
                 torch.where(wins, number if problem.indices == "window" else place, index),
             )
     if problem.mode == "max":
-        return {"y": Truth(largest.view(shape)), "indices": Truth(index.view(shape))}
+        return {"y": Reference(largest.view(shape)), "indices": Reference(index.view(shape))}
     divisor = _divisor(problem, x.device)
-    return {"y": Truth((total / divisor).view(shape), (size / abs(divisor)).view(shape) * (4 + problem.taps**0.5))}
+    return {"y": Reference((total / divisor).view(shape), (size / abs(divisor)).view(shape) * (4 + problem.taps**0.5))}
 
 
-def _backward(problem: PoolProblem, dy: Tensor, indices: Tensor | None) -> Truths:
+def _backward(problem: PoolProblem, dy: Tensor, indices: Tensor | None) -> References:
     dy = dy.flatten(2) / (_divisor(problem, dy.device) if problem.mode == "avg" else 1)
     both = dy.new_zeros(3, *dy.shape[:2], math.prod(problem.x.shape[2:]))
     for number, (place, inside, _) in enumerate(_taps(problem, dy.device)):
@@ -71,10 +71,10 @@ def _backward(problem: PoolProblem, dy: Tensor, indices: Tensor | None) -> Truth
             inside = inside & (indices.flatten(2) == (number if problem.indices == "window" else place))
         both.index_add_(3, place, torch.stack((dy, dy.abs(), torch.ones_like(dy))) * inside)
     dx, size, terms = both.view(3, *dy.shape[:2], *problem.x.shape[2:])
-    return {"dx": Truth(dx, size * (4 + terms.sqrt()))}
+    return {"dx": Reference(dx, size * (4 + terms.sqrt()))}
 
 
-class Pool(FieldPrimitive[PoolProblem]):
+class Pool(OpPrimitive[PoolProblem]):
     name = "pool"
     problem_type = PoolProblem
     self_test = (
@@ -102,7 +102,7 @@ class Pool(FieldPrimitive[PoolProblem]):
                 index = index * axis.taps + tap if is_window else index * axis.size + start + tap * axis.dilation
             part[:] = index
 
-    def reference(self, problem: PoolProblem, given: Given) -> Truths:
+    def reference(self, problem: PoolProblem, given: Given) -> References:
         if problem.direction == FORWARD:
             return _forward(problem, given["x"])
         return _backward(problem, given["dy"], given.get("indices"))

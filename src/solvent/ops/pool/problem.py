@@ -9,15 +9,15 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from solvent.core.tensor_spec import Shape, TensorSpec, join, sum_type
+from solvent.core.tensor_spec import Shape, TensorSpec, acc_dtype, join
 from solvent.errors import UsageError
 from solvent.framework.memory_format import suggests_channels_last
-from solvent.framework.problem import BACKWARD, FORWARD, LONG_SUM, FieldProblem, Specs
+from solvent.framework.problem import BACKWARD, FORWARD, LONG_SUM, OpProblem, Specs
 from solvent.framework.windows import GEOMETRY_LIMIT, check_windows
 
-MOST_NUMBERED = 128
+MAX_NUMBERED = 128
 """The taps that a byte can tell apart."""
-_MANY_TAPS, _MOST_IMAGES = 2**20, 64
+_MANY_TAPS, _MAX_IMAGES = 2**20, 64
 """Solvers and the reference go through every tap, also those in the padding."""
 
 
@@ -43,7 +43,7 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PoolProblem(FieldProblem):
+class PoolProblem(OpProblem):
     """The windows are a `kernel`'s, or adapt to give an `output` size. The backward problem's x is dx.
 
     A maximum's index is the first largest element's, or the last NaN's. It counts through the `image`, as PyTorch's
@@ -64,7 +64,7 @@ class PoolProblem(FieldProblem):
     divisor: int | None = None
     indices: str | None = None
 
-    def settle(self) -> None:
+    def canonicalize(self) -> None:
         rank = len(self.x.shape) - 2
         if not 1 <= rank <= 3:
             raise UsageError(f"x={self.x} must have 3 to 5 dimensions")
@@ -81,8 +81,8 @@ class PoolProblem(FieldProblem):
             raise UsageError("count_padding and divisor= are for mode=avg; dilation= and indices= are for mode=max")
         if self.divisor is not None and not 0 < abs(self.divisor) < GEOMETRY_LIMIT:
             raise UsageError("divisor must be not zero, and below 2^31")
-        if self.indices == "window" and (self.output or self.taps > MOST_NUMBERED):
-            raise UsageError(f"indices=window needs a kernel= of at most {MOST_NUMBERED} elements")
+        if self.indices == "window" and (self.output or self.taps > MAX_NUMBERED):
+            raise UsageError(f"indices=window needs a kernel= of at most {MAX_NUMBERED} elements")
         self.set(count_padding=self.count_padding and bool(self.padding) and not self.divisor)
         if self.direction == BACKWARD:
             self.set(
@@ -102,10 +102,8 @@ class PoolProblem(FieldProblem):
                 self.kernel, self.stride or self.kernel, self.padding or (0,) * len(ones), self.dilation or ones
             )
         taps = math.prod(self.kernel or ())
-        if taps > _MANY_TAPS and taps > _MOST_IMAGES * math.prod(self.x.shape[2:]):
-            raise UsageError(
-                f"a window of over 2^20 elements may be at most {_MOST_IMAGES} times as large as the image"
-            )
+        if taps > _MANY_TAPS and taps > _MAX_IMAGES * math.prod(self.x.shape[2:]):
+            raise UsageError(f"a window of over 2^20 elements may be at most {_MAX_IMAGES} times as large as the image")
         for axis in self.axes if self.kernel else ():
             if axis.padding > axis.reach // 2:
                 raise UsageError(
@@ -145,13 +143,13 @@ class PoolProblem(FieldProblem):
         return self.taps if self.mode == "avg" else 1
 
     @property
-    def sum_type(self) -> torch.dtype:
+    def acc_dtype(self) -> torch.dtype:
         """A window's terms are added one by one."""
-        return torch.float64 if self.terms > LONG_SUM else sum_type(self.x.dtype)
+        return torch.float64 if self.terms > LONG_SUM else acc_dtype(self.x.dtype)
 
     @property
     def cheapest_indices(self) -> str:
-        return "window" if self.kernel and self.taps <= MOST_NUMBERED else "image"
+        return "window" if self.kernel and self.taps <= MAX_NUMBERED else "image"
 
     @functools.cached_property
     def y(self) -> TensorSpec:
@@ -169,7 +167,7 @@ class PoolProblem(FieldProblem):
         return {"dy": self.gradient, "indices": indices}, {"dx": self.x}
 
     @property
-    def free_dims(self) -> Shape:
+    def batch_dims(self) -> Shape:
         return 0, 1
 
     @property

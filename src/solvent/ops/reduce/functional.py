@@ -117,17 +117,17 @@ def resolve_reduction(
         return lambda x: dispatch(resolve_reduction, (x[None],), (op, 0, False, indices), settings), True
     run: Callable[[Tensor], Any]
     if has_no_work(x):
-        run, is_final = _without_work(x, op, dims, indices), True
+        run, cacheable = _without_work(x, op, dims, indices), True
     else:
         problem = ReduceProblem(FORWARD, TensorSpec.of(x), op, dims, bool(indices), last_nan=any(last_nan))
         if goes_to_pytorch(problem, x.device, settings):
             strides = [stride for dim, stride in enumerate(problem.y.strides) if keepdim or dim not in dims]
             return with_strides(as_in_pytorch(problem, bool(keepdim)), tuple(strides)), True
         kind = _Sum if op == "sum" else Operation
-        run, is_final = kind(problem, {"x": x}, settings, results=tuple(problem.named_outputs)).resolved()
+        run, cacheable = kind(problem, {"x": x}, settings, results=tuple(problem.named_outputs)).resolved()
     if keepdim:
-        return run, is_final
-    return lambda x: tuple([t.squeeze(dims) for t in run(x)]) if indices else run(x).squeeze(dims), is_final
+        return run, cacheable
+    return lambda x: tuple([t.squeeze(dims) for t in run(x)]) if indices else run(x).squeeze(dims), cacheable
 
 
 def _without_work(x: Tensor, op: str, dims: tuple[int, ...], indices: bool) -> Callable[[Tensor], Any]:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from solvent.framework.primitive import FieldPrimitive, Truth, Truths, blend, summing
+from solvent.framework.primitive import OpPrimitive, Reference, References, blend, summing
 from solvent.framework.problem import BACKWARD, FORWARD, Given
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 
 
-class Reduce(FieldPrimitive[ReduceProblem]):
+class Reduce(OpPrimitive[ReduceProblem]):
     name = "reduce"
     problem_type = ReduceProblem
     self_test = ("reduce fwd fp32 x=4x8x14x14 op=sum dims=0x2x3",)
@@ -40,7 +40,7 @@ class Reduce(FieldPrimitive[ReduceProblem]):
         elif name == "x" and op in ("sum", "norm1", "norm2") and not is_backward:
             flat *= 2 ** min(0, 12 - math.ceil(math.log2(growth)))
 
-    def reference(self, problem: ReduceProblem, given: Given) -> Truths:
+    def reference(self, problem: ReduceProblem, given: Given) -> References:
         return (_forward if problem.direction == FORWARD else _backward)(problem, given)
 
     def is_training(self, problem: ReduceProblem) -> bool:
@@ -64,10 +64,10 @@ _ORDERS = {"norm1": 1, "norm2": 2, "absmax": math.inf}
 
 
 def _rows(problem: ReduceProblem, x: Tensor) -> Tensor:
-    return x.permute(*problem.free_dims, *problem.dims).flatten(len(problem.free_dims))
+    return x.permute(*problem.batch_dims, *problem.dims).flatten(len(problem.batch_dims))
 
 
-def _forward(problem: ReduceProblem, given: Given) -> Truths:
+def _forward(problem: ReduceProblem, given: Given) -> References:
     op, rows = problem.op, _rows(problem, given["x"])
     shape = [1 if dim in problem.dims else size for dim, size in enumerate(given["x"].shape)]
     terms = rows.square() if op == "norm2" else rows.abs() if op in ("absmax", "norm1") else rows
@@ -84,10 +84,13 @@ def _forward(problem: ReduceProblem, given: Given) -> Truths:
         value, error = terms.sum(-1) / divisor, terms.abs().sum(-1) / divisor * (2 + summing(problem.length))
         if op == "norm2":
             value, error = value.sqrt(), value.sqrt() * (4 + summing(problem.length))
-    return {"y": blend(Truth(value.view(shape), error.view(shape)), given), "indices": Truth(places.view(shape))}
+    return {
+        "y": blend(Reference(value.view(shape), error.view(shape)), given),
+        "indices": Reference(places.view(shape)),
+    }
 
 
-def _backward(problem: ReduceProblem, given: Given) -> Truths:
+def _backward(problem: ReduceProblem, given: Given) -> References:
     op, dims, dy = problem.op, problem.dims, given["dy"]
     x, factor, roundings = given.get("x", dy), torch.ones_like(dy), 4
     if op == "mean":
@@ -99,7 +102,7 @@ def _backward(problem: ReduceProblem, given: Given) -> Truths:
         ones = torch.ones_like(rows[..., :1])
         before = torch.cat([ones, rows[..., :-1]], -1).cumprod(-1)
         after = torch.cat([ones, rows.flip(-1)[..., :-1]], -1).cumprod(-1).flip(-1)
-        order = [*problem.free_dims, *dims]
+        order = [*problem.batch_dims, *dims]
         factor = (before * after).view(x.permute(order).shape).movedim(list(range(x.dim())), order)
         roundings += problem.length
     elif problem.indices:
@@ -109,7 +112,7 @@ def _backward(problem: ReduceProblem, given: Given) -> Truths:
         factor = ((x.abs() if op == "absmax" else x) == given["y"]).double()
         factor = factor / factor.sum(dims, keepdim=True).clamp(min=1)
     dx = dy * factor * (x.sign() if op in ("absmax", "norm1") else 1)
-    return {"dx": Truth(dx, roundings * dx.abs())}
+    return {"dx": Reference(dx, roundings * dx.abs())}
 
 
 PRIMITIVE = Reduce()

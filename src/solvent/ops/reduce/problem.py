@@ -11,7 +11,7 @@ import torch
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.memory_format import packed_like
-from solvent.framework.problem import BLEND, FORWARD, FieldProblem, Specs, checked_dims
+from solvent.framework.problem import BLEND, FORWARD, OpProblem, Specs, checked_dims
 
 OPERATIONS = ("sum", "prod", "min", "max", "absmax", "mean", "norm1", "norm2")
 """In MIOpen's order."""
@@ -19,7 +19,7 @@ EXTREMES = ("min", "max", "absmax")
 
 
 @dataclass(frozen=True)
-class ReduceProblem(FieldProblem):
+class ReduceProblem(OpProblem):
     """y is contiguous, and keeps `dims` with a size of 1.
 
     An index counts through `dims` in order, and names the first extreme. It alone then gets the gradient, which
@@ -36,7 +36,7 @@ class ReduceProblem(FieldProblem):
     last_nan: bool = False
     """Among NaNs the index names the last, as pooling's does."""
 
-    def settle(self) -> None:
+    def canonicalize(self) -> None:
         self.set(dims=checked_dims(self.dims, self.x))
         if self.indices and self.op not in EXTREMES:
             raise UsageError(f"only {', '.join(EXTREMES)} have indices, not {self.op}")
@@ -70,7 +70,7 @@ class ReduceProblem(FieldProblem):
         return BLEND if self.blended else {}
 
     @property
-    def free_dims(self) -> Shape:
+    def batch_dims(self) -> Shape:
         return tuple(dim for dim in range(len(self.x.shape)) if dim not in self.dims)
 
     @property

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from solvent.core.tensor_spec import Shape, TensorSpec
-from solvent.framework.problem import BLEND, FORWARD, FieldProblem, Specs, checked_dims
+from solvent.framework.problem import BLEND, FORWARD, OpProblem, Specs, checked_dims
 
 
 @dataclass(frozen=True)
-class SoftmaxProblem(FieldProblem):
+class SoftmaxProblem(OpProblem):
     """Over all of `dims` together. Results are contiguous. The backward problem reads y, and x only gives its shape."""
 
     primitive: ClassVar[str] = "softmax"
@@ -20,7 +20,7 @@ class SoftmaxProblem(FieldProblem):
     blended: bool = False
     """The output is alpha * result + beta * old."""
 
-    def settle(self) -> None:
+    def canonicalize(self) -> None:
         self.set(dims=checked_dims(self.dims, self.x), x=self.x if self.direction == FORWARD else self.y)
 
     @property
@@ -38,7 +38,7 @@ class SoftmaxProblem(FieldProblem):
         return BLEND if self.blended else {}
 
     @property
-    def free_dims(self) -> Shape:
+    def batch_dims(self) -> Shape:
         return tuple(dim for dim in range(len(self.x.shape)) if dim not in self.dims)
 
     @property

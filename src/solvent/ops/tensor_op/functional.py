@@ -12,7 +12,7 @@ from torch import Tensor
 from solvent.core.calls import is_differentiating, is_traced
 from solvent.core.dlpack import is_array
 from solvent.core.options import Options, applied
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, TensorSpec, sum_type
+from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, TensorSpec, acc_dtype
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_floats, real
 from solvent.framework.autograd import Operation, by_formula
@@ -118,7 +118,7 @@ def _resolve(
     order = _order(layout, len(shape))
 
     # A factor without dimensions does not widen the result, but must not be rounded to 16 bits either.
-    working = sum_type(dtype) if any(not t.dim() and t.dtype != dtype for t in present) else dtype
+    working = acc_dtype(dtype) if any(not t.dim() and t.dtype != dtype for t in present) else dtype
 
     def conform(tensor: Any) -> Any:
         if tensor is None:
@@ -180,7 +180,7 @@ class _TensorOp(Operation):
 
     problem: TensorOpProblem
 
-    def kept(self, wanted: Collection[str]) -> Mapping[str, str]:
+    def saved_for_backward(self, wanted: Collection[str]) -> Mapping[str, str]:
         if self.problem.op == "mul" and self.problem.other:
             return {name: name for name, partner in (("x", "other"), ("other", "x")) if partner in wanted}
         return {"x": "x", "other": "other"} if self.problem.op in ("min", "max") else {}

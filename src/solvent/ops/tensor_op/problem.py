@@ -11,13 +11,13 @@ import torch
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.memory_format import in_order, memory_order
-from solvent.framework.problem import BACKWARD, FORWARD, FieldProblem, Specs
+from solvent.framework.problem import BACKWARD, FORWARD, OpProblem, Specs
 
 BINARY = ("add", "mul", "min", "max")
 
 
 @dataclass(frozen=True)
-class TensorOpProblem(FieldProblem):
+class TensorOpProblem(OpProblem):
     """y = op(alpha1 * x, alpha2 * other) + beta * old. All have one rank, and broadcast.
 
     Without `other`, it is 1. `copy` gives its first operand and `set` its second. The gradients of the linear
@@ -36,9 +36,9 @@ class TensorOpProblem(FieldProblem):
     order: Shape | None = None
     """y's dimensions in memory, outermost first, if not as its inputs have them."""
 
-    def settle(self) -> None:
+    def canonicalize(self) -> None:
         for name, spec in self.given_specs.items():
-            sizes = zip(spec.shape, self.frame, strict=False)
+            sizes = zip(spec.shape, self.logical_shape, strict=False)
             if len(spec.shape) != len(self.x.shape) or any(size not in (1, full) for size, full in sizes):
                 raise UsageError(f"{name}={spec} must have as many dimensions as x={self.x}, and broadcast with it")
         if self.other and self.op not in BINARY:
@@ -47,7 +47,7 @@ class TensorOpProblem(FieldProblem):
             raise UsageError("a backward problem needs op=min or op=max, and takes neither old= nor to=")
         if self.to == self.x.dtype:
             self.set(to=None)
-        if self.y == in_order(self.frame, self._natural_order, self.y.dtype):
+        if self.y == in_order(self.logical_shape, self._natural_order, self.y.dtype):
             self.set(order=None)
 
     @property
@@ -56,15 +56,15 @@ class TensorOpProblem(FieldProblem):
 
     @property
     def _natural_order(self) -> Shape:
-        return memory_order(self.frame, *self._operands)
+        return memory_order(self.logical_shape, *self._operands)
 
     @property
-    def frame(self) -> Shape:
+    def logical_shape(self) -> Shape:
         return tuple(map(max, zip(*(spec.shape for spec in self._operands), strict=True)))
 
     @property
     def y(self) -> TensorSpec:
-        return in_order(self.frame, self.order or self._natural_order, self.to or self.x.dtype)
+        return in_order(self.logical_shape, self.order or self._natural_order, self.to or self.x.dtype)
 
     def tensors(self) -> tuple[Specs, Specs]:
         if self.direction == FORWARD:
@@ -79,7 +79,7 @@ class TensorOpProblem(FieldProblem):
         return {"alpha1": 0.75, "alpha2": -1.5, "beta": 0.5} if self.scaled else {}
 
     @property
-    def free_dims(self) -> Shape:
+    def batch_dims(self) -> Shape:
         return tuple(range(len(self.x.shape)))
 
     @property

@@ -28,7 +28,7 @@ _FREED = (
 )
 
 
-class Step:
+class ReplayedStep:
     """One forward pass and its backward pass. It has the recording's pool, whose lock it is given, until that ends."""
 
     def __init__(self, recording: Recording, inputs: Sequence[Any]) -> None:
@@ -145,7 +145,7 @@ def _version(tensor: Tensor) -> int:
 
 class SolventReplay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Step, index: int, link: Tensor | None, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, step: ReplayedStep, index: int, link: Tensor | None, *inputs: Tensor) -> Any:
         ctx.set_materialize_grads(False)
         ctx.step, ctx.index, ctx.link = step, index, None if link is None else link.device
         return step.forward(ctx, index)

@@ -18,7 +18,7 @@ from solvent.core.dispatch.diagnostics import is_watching
 from solvent.core.measure.find import summary
 from solvent.core.options import CURRENT, resolved
 from solvent.pytorch.cuda_graphs import cuda
-from solvent.pytorch.cuda_graphs.autograd import Step, keeps_graph
+from solvent.pytorch.cuda_graphs.autograd import ReplayedStep, keeps_graph
 from solvent.pytorch.cuda_graphs.recording import Recording, Run
 from solvent.pytorch.cuda_graphs.signature import Signature
 from solvent.runtime.cache import BoundedCache
@@ -108,7 +108,7 @@ class Replayer:
         if recording.writes_into_arguments(inputs) or not recording.pool.lock.acquire(blocking=False):
             return self._run(*inputs)
         if recording.used:
-            return Step(recording, inputs).run()
+            return ReplayedStep(recording, inputs).run()
         try:
             return recording.replay(inputs)
         finally:

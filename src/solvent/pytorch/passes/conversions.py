@@ -51,11 +51,11 @@ def _resolve_copy(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Any], bool]:
     (x,), (dtype, order) = tensors, arguments
-    run, is_final = runner(
+    run, cacheable = runner(
         TensorOpProblem(FORWARD, TensorSpec.of(x), "copy", to=dtype, order=order), x.device, settings
     )
     shape, strides = tuple(x.shape), dense_strides(x.shape, order)
-    return lambda x: run((x,))[0].as_strided_(shape, strides), is_final
+    return lambda x: run((x,))[0].as_strided_(shape, strides), cacheable
 
 
 def _copied(x: Tensor, dtype: torch.dtype, order: Shape, settings: Options) -> Tensor:

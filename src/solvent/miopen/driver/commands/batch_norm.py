@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from solvent.core.tensor_spec import TensorSpec, sum_type
+from solvent.core.tensor_spec import TensorSpec, acc_dtype
 from solvent.errors import UsageError
 from solvent.miopen.driver.activation_modes import fused_activation
 from solvent.miopen.driver.command import SUFFIXES, Base, Job
@@ -79,7 +79,7 @@ def _problem(dtype: torch.dtype, scale: torch.dtype, values: Values) -> BatchNor
         kinds = "fp32" if scale == torch.float32 else "of the data's type"
         values.notes.append(f"scale and bias are taken as {kinds}; MIOpen 3.3 means the opposite by this base")
     activation = fused_activation(values)
-    wide, residual = sum_type(dtype), x if adds else None
+    wide, residual = acc_dtype(dtype), x if adds else None
     plain = BatchNormProblem(FORWARD, x, channels_last, not spatial, scale, scale, None, False, activation, residual)
     if forward and back:
         values.notes.append(f"one run does one direction, so -b 1 is ignored beside -F {forward}")
@@ -124,6 +124,6 @@ def _jobs(dtype: torch.dtype, scale: torch.dtype, values: Values) -> list[Job]:
     ]
 
 
-_TYPES = {suffix: (dtype, sum_type(dtype)) for suffix, dtype in SUFFIXES.items()}
+_TYPES = {suffix: (dtype, acc_dtype(dtype)) for suffix, dtype in SUFFIXES.items()}
 _TYPES |= {f"{suffix}fp32": (SUFFIXES[suffix], SUFFIXES[suffix]) for suffix in ("fp16", "bfp16")}
 BASES = {f"bnorm{suffix}": Base(FLAGS, functools.partial(_jobs, *types)) for suffix, types in _TYPES.items()}

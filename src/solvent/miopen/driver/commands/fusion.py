@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from solvent.activations.spec import Activation
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 from solvent.miopen.driver.activation_modes import read_activation
 from solvent.miopen.driver.command import Base, Job, in_each_type
 from solvent.miopen.driver.commands import conv
@@ -60,7 +60,7 @@ def _problem(dtype: torch.dtype, values: Values) -> ChainProblem:
         values.notes.append("MIOpen does not log all of a fusion; ReLU and per-activation batch norm are the defaults")
         if dtype != torch.bfloat16:
             values.notes.append("the type is taken as written; MIOpen 3.3 logs fp16 as CBAInfer, bf16 as CBAInferfp16")
-    wide = sum_type(dtype)
+    wide = acc_dtype(dtype)
     others = {"bias": Bias(), "bn": BatchNorm(not is_spatial, scale=wide, running=wide), "activ": Activate(function)}
     return ChainProblem(x, (*operators, *(others[name] for name in names if name in others)))
 

@@ -13,7 +13,7 @@ from solvent.miopen.driver import tensors
 from solvent.miopen.driver.command import Job, in_each_type
 from solvent.miopen.driver.flags import NO_EFFECT, Flag, Values, per_axis, with_shared
 from solvent.miopen.driver.passes import Wording, direction_flag
-from solvent.ops.pool.problem import MOST_NUMBERED, PoolProblem
+from solvent.ops.pool.problem import MAX_NUMBERED, PoolProblem
 
 _INDEX_TYPES = [f"miopenIndexUint{bits}" for bits in (8, 16, 32, 64)]
 _WINDOWS = (
@@ -102,8 +102,8 @@ def _with_indices(values: Values, plain: PoolProblem) -> PoolProblem:
     if plain.mode != "max":
         return plain
     by_window = not values.switch("index_position") and len(plain.x.shape) < 5 and not plain.output
-    if by_window and plain.taps > MOST_NUMBERED:
-        raise UsageError(f"{values.name('index_position')} 0 numbers at most {MOST_NUMBERED} places; use -M 1")
+    if by_window and plain.taps > MAX_NUMBERED:
+        raise UsageError(f"{values.name('index_position')} 0 numbers at most {MAX_NUMBERED} places; use -M 1")
     return replace(plain, indices="window" if by_window else "image")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from solvent.core.tensor_spec import DTYPE_NAMES, sum_type
+from solvent.core.tensor_spec import DTYPE_NAMES, acc_dtype
 from solvent.errors import UsageError
 from solvent.framework.problem import FORWARD
 from solvent.miopen.driver import tensors
@@ -45,8 +45,8 @@ _TYPES = {"0": torch.float16, "1": torch.float32, "5": torch.bfloat16, "6": torc
 def _check_type(values: Values, dtype: torch.dtype, op: str) -> None:
     """fp32 is also the default beside fp64 data. An extreme is the same in any type that holds the data."""
     asked = _TYPES[values.choice("CompType", list(_TYPES))]
-    if asked not in (torch.float32, sum_type(dtype)) and not (op in EXTREMES and asked in (dtype, torch.float64)):
-        data, sums, other = (DTYPE_NAMES[each] for each in (dtype, sum_type(dtype), asked))
+    if asked not in (torch.float32, acc_dtype(dtype)) and not (op in EXTREMES and asked in (dtype, torch.float64)):
+        data, sums, other = (DTYPE_NAMES[each] for each in (dtype, acc_dtype(dtype), asked))
         raise UsageError(f"{values.name('CompType')} asks for {other}, but {data} data is always reduced in {sums}")
 
 

@@ -39,7 +39,7 @@ def _jobs(dtype: torch.dtype, values: Values) -> list[Job]:
         values.notes.append("MIOpen logs one shape for a tensor operation, so it is taken without broadcasting")
     scaled = (alpha1, alpha2) != (1, 1) or beta not in (0, 1)
     problem = TensorOpProblem(FORWARD, x, op, other, x if beta else None, scaled)
-    if problem.frame != x.shape:
+    if problem.logical_shape != x.shape:
         raise UsageError(f"each length of --other {values.text('other')} must be 1 or that of x={x}")
     return [_WORDING.job(problem, {"alpha1": alpha1, "alpha2": alpha2, "beta": beta})]
 

@@ -11,7 +11,7 @@ from solvent.framework.memory_format import memory_order
 from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.kernels.channel_io import load_vector, store_parts
 from solvent.kernels.reduction import PARTS, Reduction, add_reduction
-from solvent.kernels.tile_iterator import Walk, load_tile, load_tiles, pitch_of, program_share, store_tile
+from solvent.kernels.tile_iterator import TileIterator, load_tile, load_tiles, pitch_of, program_share, store_tile
 from solvent.kernels.tiling import ELEMENT_TILES, Loop, Space, Tile
 from solvent.ops.activation.problem import ActivationProblem
 from solvent.runtime.device import Device
@@ -20,15 +20,15 @@ from solvent.runtime.language import jit, tl
 
 @jit
 def activate_elements(
-    x: tl.tensor, weight: tl.tensor, y: tl.tensor, walk: Walk, views: tl.tuple, activation: tl.tuple
+    x: tl.tensor, weight: tl.tensor, y: tl.tensor, iterator: TileIterator, views: tl.tuple, activation: tl.tuple
 ) -> None:
-    share = program_share(walk, False)
-    z = load_tile(x, views[0], share.first, share, walk)
+    share = program_share(iterator, False)
+    z = load_tile(x, views[0], share.first, share, iterator)
     if weight is None:
         z = activate(z, activation)
     else:
-        z *= tl.where(z > 0, 1, load_tile(weight, views[1], share.first, share, walk))
-    store_tile(y, views[2], share.first, z, share, walk, False)
+        z *= tl.where(z > 0, 1, load_tile(weight, views[1], share.first, share, iterator))
+    store_tile(y, views[2], share.first, z, share, iterator, False)
 
 
 @jit
@@ -36,36 +36,47 @@ def activation_gradients(
     x: tl.tensor,
     dy: tl.tensor,
     dx: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
     activation: tl.tuple,
     FROM_RESULT: tl.constexpr,
 ) -> None:
-    share = program_share(walk, False)
-    z, g = load_tile(x, views[0], share.first, share, walk), load_tile(dy, views[1], share.first, share, walk)
+    share = program_share(iterator, False)
+    z, g = load_tile(x, views[0], share.first, share, iterator), load_tile(dy, views[1], share.first, share, iterator)
     if FROM_RESULT:
         g *= z * (1 - z) if activation[0] == "sigmoid" else 1 - z * z
     else:
         g = activation_gradient(z, g, activation)
-    store_tile(dx, views[2], share.first, g, share, walk, False)
+    store_tile(dx, views[2], share.first, g, share, iterator, False)
 
 
 @jit
 def prelu_gradients(
-    x: tl.tensor, dy: tl.tensor, weight: tl.tensor, dx: tl.tensor, parts: tl.tensor, walk: Walk, views: tl.tuple
+    x: tl.tensor,
+    dy: tl.tensor,
+    weight: tl.tensor,
+    dx: tl.tensor,
+    parts: tl.tensor,
+    iterator: TileIterator,
+    views: tl.tuple,
 ) -> None:
-    share = program_share(walk, False)
-    slope, total = load_vector(weight, 0.0, share, walk), tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
-    for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
+    share = program_share(iterator, False)
+    slope, total = (
+        load_vector(weight, 0.0, share, iterator),
+        tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE),
+    )
+    for start in tl.range(share.first, iterator.samples, pitch_of(iterator), num_stages=iterator.STAGES):
         xs, dys = (
-            load_tiles(x, views[0], start, share, walk, False),
-            load_tiles(dy, views[1], start, share, walk, False),
+            load_tiles(x, views[0], start, share, iterator, False),
+            load_tiles(dy, views[1], start, share, iterator, False),
         )
-        for u in tl.static_range(walk.UNROLL):
-            z, g = xs[u].to(walk.SUM), dys[u].to(walk.SUM)
+        for u in tl.static_range(iterator.UNROLL):
+            z, g = xs[u].to(iterator.ACC_DTYPE), dys[u].to(iterator.ACC_DTYPE)
             total += tl.where(z > 0, 0, z * g)
-            store_tile(dx, views[3], start + u * walk.SAMPLES, tl.where(z > 0, g, g * slope), share, walk, False)
-    store_parts(parts, (tl.sum(total, 0),), share, walk)
+            store_tile(
+                dx, views[3], start + u * iterator.SAMPLES, tl.where(z > 0, g, g * slope), share, iterator, False
+            )
+    store_parts(parts, (tl.sum(total, 0),), share, iterator)
 
 
 class DirectActivation(Direct[ActivationProblem]):
@@ -75,7 +86,7 @@ class DirectActivation(Direct[ActivationProblem]):
         return ELEMENT_TILES
 
     def launch(self, problem: ActivationProblem, config: Loop, launches: Launches) -> None:
-        shape, frames, device = problem.frame, problem.frames, launches.device
+        shape, frames, device = problem.logical_shape, problem.logical_specs, launches.device
         order = memory_order(shape, problem.x)
         if problem.slopes and problem.direction == BACKWARD:
             samples = [dim for dim in order if dim != 1 or problem.slopes == 1]
@@ -83,9 +94,9 @@ class DirectActivation(Direct[ActivationProblem]):
                 shape, {name: frames[name] for name in ("x", "dy", "dx")}, [1] * (problem.slopes > 1), samples
             )
             grid = space.looping(device, config)
-            launches.scratch("parts", space.sum_type, grid.splits * problem.slopes)
+            launches.scratch("parts", space.acc_dtype, grid.splits * problem.slopes)
             launches.add(prelu_gradients, grid, ("x", "dy", "weight", "dx", "parts"))
-            parts = TensorSpec.dense((grid.splits, problem.slopes), space.sum_type)
+            parts = TensorSpec.dense((grid.splits, problem.slopes), space.acc_dtype)
             specs = {"parts": parts, "dweight": TensorSpec.dense((1, problem.slopes), problem.x.dtype)}
             add_reduction(launches, specs, (0,), Reduction("sum"), PARTS)
             return

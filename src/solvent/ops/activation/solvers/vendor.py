@@ -12,7 +12,7 @@ from torch import Tensor
 from solvent.activations.spec import Activation
 from solvent.core.invoker import Tensors
 from solvent.framework.problem import BACKWARD, FORWARD, Given
-from solvent.framework.vendor_solver import FieldVendor, rounds_twice
+from solvent.framework.vendor_solver import OpVendor, rounds_twice
 from solvent.ops.activation.problem import ActivationProblem
 from solvent.runtime.device import Device
 
@@ -48,7 +48,7 @@ def as_in_pytorch(function: Activation, inplace: bool) -> Callable[[Tensor], Ten
     return (lambda x: operator(x, *numbers)) if numbers else operator
 
 
-class VendorActivation(FieldVendor[ActivationProblem]):
+class VendorActivation(OpVendor[ActivationProblem]):
     def refusal(self, problem: ActivationProblem, device: Device) -> str | None:
         function = problem.function
         if function is None:
@@ -76,7 +76,7 @@ class VendorActivation(FieldVendor[ActivationProblem]):
         if function is None:
             if problem.direction == FORWARD:
                 return (F.prelu(x, given["weight"]),)
-            weight = given["weight"].view(problem.frames["weight"].shape)
+            weight = given["weight"].view(problem.logical_specs["weight"].shape)
             dx, terms = aten._prelu_kernel_backward.default(given["dy"], x, weight)
             return dx, terms.sum_to_size(weight.shape).view(-1)
         if problem.direction == BACKWARD:

@@ -15,7 +15,7 @@ from solvent.kernels.channel_io import (
 from solvent.kernels.scaling import gradient_factors, half_distance, large
 from solvent.kernels.tile_iterator import (
     Share,
-    Walk,
+    TileIterator,
     backwards,
     load_tiles,
     pitch_of,
@@ -24,7 +24,7 @@ from solvent.kernels.tile_iterator import (
     store_tile,
 )
 from solvent.runtime.language import jit, tl
-from solvent.runtime.overlap import admit_next
+from solvent.runtime.overlap import gdc_launch_dependents
 
 
 @jit
@@ -42,11 +42,11 @@ def _before_activation(
 
 
 @jit
-def add_parts(parts: tl.tensor, HAS_DRIFT: tl.constexpr, share: Share, walk: Walk) -> tl.tuple:
-    plain = tl.zeros((walk.PARTS, walk.CHANNELS), walk.SUM)
+def add_parts(parts: tl.tensor, HAS_DRIFT: tl.constexpr, share: Share, iterator: TileIterator) -> tl.tuple:
+    plain = tl.zeros((iterator.PARTS, iterator.CHANNELS), iterator.ACC_DTYPE)
     weighted, drift = plain, plain
-    for start in range(0, walk.splits, walk.PARTS):
-        tiles = load_parts(parts, 3 if HAS_DRIFT else 2, start + tl.arange(0, walk.PARTS), share, walk)
+    for start in range(0, iterator.splits, iterator.PARTS):
+        tiles = load_parts(parts, 3 if HAS_DRIFT else 2, start + tl.arange(0, iterator.PARTS), share, iterator)
         plain += tiles[0]
         weighted += tiles[1]
         if HAS_DRIFT:
@@ -74,16 +74,16 @@ def _load_again(
     start: tl.tensor,
     REREADS: tl.constexpr,
     share: Share,
-    walk: Walk,
+    iterator: TileIterator,
 ) -> tl.tuple:
     """Unlike in the forward pass, evicting these first is slower."""
-    xs = load_tiles(x, views[1], start, share, walk, False)
+    xs = load_tiles(x, views[1], start, share, iterator, False)
     if REREADS:
-        dys = load_tiles(dresidual, views[3], start, share, walk, False)
+        dys = load_tiles(dresidual, views[3], start, share, iterator, False)
         others = dys
     else:
-        dys = load_tiles(dy, views[0], start, share, walk, False)
-        others = load_tiles(other, views[2], start, share, walk, False)
+        dys = load_tiles(dy, views[0], start, share, iterator, False)
+        others = load_tiles(other, views[2], start, share, iterator, False)
     return dys, xs, others
 
 
@@ -98,17 +98,17 @@ def _write(
     OTHER: tl.constexpr,
     REREADS: tl.constexpr,
     share: Share,
-    walk: Walk,
+    iterator: TileIterator,
 ) -> None:
     centre, gain, shift, level, tilt = terms
-    for u in tl.static_range(walk.UNROLL):
-        half = half_distance(tiles[1][u].to(walk.SUM), centre)
+    for u in tl.static_range(iterator.UNROLL):
+        half = half_distance(tiles[1][u].to(iterator.ACC_DTYPE), centre)
         if REREADS:
-            dz = tiles[0][u].to(walk.SUM)
+            dz = tiles[0][u].to(iterator.ACC_DTYPE)
         else:
             dz = _before_activation(tiles[0][u], half, tiles[2][u], (2 * gain, shift), activation, OTHER)
         tile = (half_distance(dz, level) - half * tilt) * (2 * gain)
-        store_tile(dx, views[3], start + u * walk.SAMPLES, tile, share, walk, True)
+        store_tile(dx, views[3], start + u * iterator.SAMPLES, tile, share, iterator, True)
 
 
 @jit
@@ -127,7 +127,7 @@ def differentiate(
     parts: tl.tensor,
     terms: tl.tensor,
     eps: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
     gathers: tl.tensor,
     applies: tl.tensor,
@@ -141,55 +141,55 @@ def differentiate(
 
     With REREADS, the second pass reads dresidual in place of dy and the other. `terms` is for `propagate`.
     """
-    share = program_share(walk, False)
+    share = program_share(iterator, False)
     if (applies == 0) | (terms is not None):
-        admit_next(walk.OVERLAPS)
-    centre, invstd = given_statistics(mean, spread, eps, IS_FROZEN, share, walk)
+        gdc_launch_dependents(iterator.USE_PDL)
+    centre, invstd = given_statistics(mean, spread, eps, IS_FROZEN, share, iterator)
     factor, inverse = gradient_factors(invstd)
     centre, invstd = centre * factor, invstd * inverse  # the first pass scales x
-    gain, shift = load_vector(scale, 1.0, share, walk) * invstd, load_vector(bias, 0.0, share, walk)
+    gain, shift = load_vector(scale, 1.0, share, iterator) * invstd, load_vector(bias, 0.0, share, iterator)
     if x is not None and gathers != 0:
-        sums = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
+        sums = tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE)
         products, drifts = sums, sums
-        for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
-            dys = load_tiles(dy, views[0], start, share, walk, REREADS or IS_FROZEN)
-            xs = load_tiles(x, views[1], start, share, walk, IS_FROZEN)
-            others = load_tiles(other, views[2], start, share, walk, REREADS or IS_FROZEN)
-            for u in tl.static_range(walk.UNROLL):
-                at = start + u * walk.SAMPLES
-                centred = xs[u].to(walk.SUM) * factor - centre
+        for start in tl.range(share.first, iterator.samples, pitch_of(iterator), num_stages=iterator.STAGES):
+            dys = load_tiles(dy, views[0], start, share, iterator, REREADS or IS_FROZEN)
+            xs = load_tiles(x, views[1], start, share, iterator, IS_FROZEN)
+            others = load_tiles(other, views[2], start, share, iterator, REREADS or IS_FROZEN)
+            for u in tl.static_range(iterator.UNROLL):
+                at = start + u * iterator.SAMPLES
+                centred = xs[u].to(iterator.ACC_DTYPE) * factor - centre
                 dz = _before_activation(dys[u], centred, others[u], (gain, shift), activation, OTHER)
                 sums += dz
                 products += dz * centred
                 if MEAN_ROUNDING > 0:
-                    drifts += tl.where((at + tl.arange(0, walk.SAMPLES) < walk.samples)[:, None], centred, 0)
+                    drifts += tl.where((at + tl.arange(0, iterator.SAMPLES) < iterator.samples)[:, None], centred, 0)
                 if dresidual is not None:
-                    store_tile(dresidual, views[3], at, dz, share, walk, not REREADS)
+                    store_tile(dresidual, views[3], at, dz, share, iterator, not REREADS)
                 if IS_FROZEN and dx is not None:
-                    store_tile(dx, views[3], at, dz * (gain * factor), share, walk, True)
+                    store_tile(dx, views[3], at, dz * (gain * factor), share, iterator, True)
         plain, weighted, drift = tl.sum(sums, 0), tl.sum(products, 0), tl.sum(drifts, 0)
     else:
-        plain, weighted, drift = add_parts(parts, MEAN_ROUNDING > 0, share, walk)
+        plain, weighted, drift = add_parts(parts, MEAN_ROUNDING > 0, share, iterator)
     if applies == 0:
-        store_parts(parts, (plain, weighted, drift) if MEAN_ROUNDING > 0 else (plain, weighted), share, walk)
+        store_parts(parts, (plain, weighted, drift) if MEAN_ROUNDING > 0 else (plain, weighted), share, iterator)
     else:
-        samples, low = tl.cast(walk.samples, walk.SUM), tl.zeros_like(centre)
+        samples, low = tl.cast(iterator.samples, iterator.ACC_DTYPE), tl.zeros_like(centre)
         if MEAN_ROUNDING > 0:
             limit = tl.abs(centre) * MEAN_ROUNDING
             low = tl.minimum(tl.maximum(drift / samples, -limit), limit)
         along, level, tilt = slope_of(plain, weighted, low, invstd, factor, samples)
         found = centre * tl.where(factor == 1, 1, large(factor)), gain * factor, shift, level, tilt
         if share.split == 0:
-            store_vectors(terms, found, share, walk)
+            store_vectors(terms, found, share, iterator)
             store_vector(dscale, along, share)
             store_vector(dbias, plain, share)
         if dx is not None and not IS_FROZEN:
             if REREADS:
                 tl.debug_barrier()  # another thread may have written what this one reads
-            for step in range(steps_of(share, walk)):
-                again = backwards(step, share, walk)
-                tiles = _load_again(dy, x, other, dresidual, views, again, REREADS, share, walk)
-                _write(dx, views, again, tiles, found, activation, OTHER, REREADS, share, walk)
+            for step in range(steps_of(share, iterator)):
+                again = backwards(step, share, iterator)
+                tiles = _load_again(dy, x, other, dresidual, views, again, REREADS, share, iterator)
+                _write(dx, views, again, tiles, found, activation, OTHER, REREADS, share, iterator)
 
 
 @jit
@@ -200,14 +200,14 @@ def propagate(
     dx: tl.tensor,
     dresidual: tl.tensor,
     terms: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
     activation: tl.tuple,
     OTHER: tl.constexpr,
     REREADS: tl.constexpr,
 ) -> None:
     """The second pass of `differentiate` alone, one step a program."""
-    share = program_share(walk, True)
-    tiles = _load_again(dy, x, other, dresidual, views, share.first, REREADS, share, walk)
-    found = load_vectors(terms, 5, share, walk)
-    _write(dx, views, share.first, tiles, found, activation, OTHER, REREADS, share, walk)
+    share = program_share(iterator, True)
+    tiles = _load_again(dy, x, other, dresidual, views, share.first, REREADS, share, iterator)
+    found = load_vectors(terms, 5, share, iterator)
+    _write(dx, views, share.first, tiles, found, activation, OTHER, REREADS, share, iterator)

@@ -35,11 +35,11 @@ from solvent.ops.batch_norm.problem import (
 from solvent.ops.batch_norm.solvers import tilings
 from solvent.ops.batch_norm.solvers.backward import differentiate, propagate
 from solvent.ops.batch_norm.solvers.forward import normalize, transform
-from solvent.ops.batch_norm.solvers.layout import MOST_TERMS, Layout, Tiling
+from solvent.ops.batch_norm.solvers.layout import MAX_TERMS, BatchNormTiling, Layout
 from solvent.ops.batch_norm.solvers.ranks import export_moments, export_terms, merge_moments
 from solvent.runtime.device import Device
 from solvent.runtime.launch import Launch
-from solvent.runtime.overlap import can_overlap
+from solvent.runtime.overlap import supports_pdl
 
 _LARGE = ("x", "dy", "y", "residual", "other", "dx", "dresidual")
 
@@ -60,7 +60,7 @@ class _Call:
 class _Launches:
     """Collects the launches of one call, and picks each one's arguments by name."""
 
-    def __init__(self, problem: BatchNormProblem, device: Device, tiling: Tiling) -> None:
+    def __init__(self, problem: BatchNormProblem, device: Device, tiling: BatchNormTiling) -> None:
         self._problem, self._device, self._tiling = problem, device, tiling
         self.layout, self._scratch = Layout(problem, device, tiling), Workspace()
         self._order = [*problem.named_inputs, *problem.scalars, *problem.named_outputs]
@@ -72,12 +72,12 @@ class _Launches:
         self._pointers[name] = self._scratch.reserve(problem.statistics_type, per_channel * problem.channels).pointer
 
     def add(self, call: _Call, layout: Layout, **phases: int) -> None:
-        varying = list(itertools.takewhile("walk".__ne__, call.kernel.arg_names))
+        varying = list(itertools.takewhile("iterator".__ne__, call.kernel.arg_names))
         names = [call.aliases.get(name, name) for name in varying]
         scalars = len({"eps", "momentum"} & set(varying))
         pointers = [self._pointers.get(name) for name in names[: len(names) - scalars]]
-        given = {"walk": layout.walk, "views": tuple(map(layout.view, call.viewed)), **call.constants, **phases}
-        options: dict[str, Any] = {"wide": layout.wide, "warps": layout.warps, "overlaps": can_overlap(self._device)}
+        given = {"iterator": layout.iterator, "views": tuple(map(layout.view, call.viewed)), **call.constants, **phases}
+        options: dict[str, Any] = {"wide": layout.wide, "warps": layout.warps, "overlaps": supports_pdl(self._device)}
         launch = Launch(call.kernel, self._device, layout.programs, pointers, given, scalars=scalars, **options)
         places = (self._order.index(name) if name in self._order else -1 for name in names)
         self._steps.append((launch, operator.itemgetter(*places)))
@@ -93,7 +93,7 @@ class _Launches:
             self.add(both, self.layout, gathers=0, applies=1)
             return
         if second:
-            self.reserve("terms", MOST_TERMS)
+            self.reserve("terms", MAX_TERMS)
         self.add(replace(first, viewed=()).without(*_LARGE), self.layout.for_parts(), gathers=0, applies=1)
         if second:
             self.add(second, Layout(self._problem, self._device, tilings.streaming(self._problem)))
@@ -127,7 +127,7 @@ def _forward(problem: BatchNormProblem, launches: _Launches) -> None:
     if problem.stage == GATHER:
         launches.add_gathering(first, export_moments)
     elif problem.stage == APPLY:
-        launches.reserve("terms", MOST_TERMS)
+        launches.reserve("terms", MAX_TERMS)
         launches.add(replace(first, kernel=merge_moments), launches.layout.for_ranks(problem.ranks))
         launches.add(second, launches.layout)
     else:
@@ -174,13 +174,13 @@ class Direct(Solver[BatchNormProblem]):
     def preference(self, problem: BatchNormProblem, device: Device) -> float:
         return 0.6
 
-    def configs(self, problem: BatchNormProblem, device: Device) -> list[Tiling]:
+    def configs(self, problem: BatchNormProblem, device: Device) -> list[BatchNormTiling]:
         return tilings.likely(problem, device)
 
-    def search_space(self, problem: BatchNormProblem, device: Device) -> Iterable[Tiling]:
+    def search_space(self, problem: BatchNormProblem, device: Device) -> Iterable[BatchNormTiling]:
         return tilings.further(problem, device)
 
-    def plan(self, problem: BatchNormProblem, device: Device, config: Tiling) -> Plan:
+    def plan(self, problem: BatchNormProblem, device: Device, config: BatchNormTiling) -> Plan:
         launches = _Launches(problem, device, config)
         splits = launches.layout.splits
         launches.reserve("parts", 3 * splits if (splits > 1 or problem.stage) and _needs_sums(problem) else 0)
@@ -194,12 +194,12 @@ class Wave(Direct):
     def preference(self, problem: BatchNormProblem, device: Device) -> float:
         return 0.4
 
-    def configs(self, problem: BatchNormProblem, device: Device) -> list[Tiling]:
+    def configs(self, problem: BatchNormProblem, device: Device) -> list[BatchNormTiling]:
         if problem.only_streams:
-            return [Tiling(1, 4, warps=1, spread=0, stages=1, launches=1)]
-        return [Tiling(1, 4, warps=1, spread=16, stages=1, launches=2)]
+            return [BatchNormTiling(1, 4, warps=1, spread=0, stages=1, launches=1)]
+        return [BatchNormTiling(1, 4, warps=1, spread=16, stages=1, launches=2)]
 
-    def search_space(self, problem: BatchNormProblem, device: Device) -> Iterable[Tiling]:
+    def search_space(self, problem: BatchNormProblem, device: Device) -> Iterable[BatchNormTiling]:
         return ()
 
 

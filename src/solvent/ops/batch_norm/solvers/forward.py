@@ -15,8 +15,8 @@ from solvent.kernels.moments import combine, measure, update_running
 from solvent.kernels.scaling import half_distance, inverse_deviation
 from solvent.kernels.tile_iterator import (
     Share,
+    TileIterator,
     View,
-    Walk,
     backwards,
     load_tiles,
     program_share,
@@ -24,7 +24,7 @@ from solvent.kernels.tile_iterator import (
     store_tile,
 )
 from solvent.runtime.language import jit, tl
-from solvent.runtime.overlap import admit_next
+from solvent.runtime.overlap import gdc_launch_dependents
 
 
 @jit
@@ -47,15 +47,15 @@ def _write(
     ADDS: tl.constexpr,
     EVICTS: tl.constexpr,
     share: Share,
-    walk: Walk,
+    iterator: TileIterator,
 ) -> None:
     """`tiles` are x's and the residual's."""
     centre, gain, shift = terms
-    for u in tl.static_range(walk.UNROLL):
-        z = half_distance(tiles[0][u].to(walk.SUM), centre) * (2 * gain) + shift
+    for u in tl.static_range(iterator.UNROLL):
+        z = half_distance(tiles[0][u].to(iterator.ACC_DTYPE), centre) * (2 * gain) + shift
         if ADDS:
-            z += tiles[1][u].to(walk.SUM)
-        store_tile(y, view, start + u * walk.SAMPLES, activate(z, activation), share, walk, EVICTS)
+            z += tiles[1][u].to(iterator.ACC_DTYPE)
+        store_tile(y, view, start + u * iterator.SAMPLES, activate(z, activation), share, iterator, EVICTS)
 
 
 @jit
@@ -73,38 +73,40 @@ def normalize(
     terms: tl.tensor,
     eps: tl.tensor,
     momentum: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
     gathers: tl.tensor,
     applies: tl.tensor,
     activation: tl.tuple,
 ) -> None:
     """`views` has x's, the residual's and y's. `terms` gets the centre, gain and shift that `transform` takes."""
-    share = program_share(walk, False)
+    share = program_share(iterator, False)
     if (applies == 0) | (terms is not None):
-        admit_next(walk.OVERLAPS)
-    gain, shift = load_vector(scale, 1.0, share, walk), load_vector(bias, 0.0, share, walk)
+        gdc_launch_dependents(iterator.USE_PDL)
+    gain, shift = load_vector(scale, 1.0, share, iterator), load_vector(bias, 0.0, share, iterator)
     # Loaded where they are used, each would keep the GPU waiting for memory.
-    old = load_vector(running_mean, 0.0, share, walk), load_vector(running_var, 0.0, share, walk)
+    old = load_vector(running_mean, 0.0, share, iterator), load_vector(running_var, 0.0, share, iterator)
     if x is not None and gathers != 0:
-        centre, low, squares = measure(x, views[0], share, walk)
+        centre, low, squares = measure(x, views[0], share, iterator)
     else:
-        centre, low, squares = combine(parts, share, walk, None)
+        centre, low, squares = combine(parts, share, iterator, None)
     if applies == 0:
-        store_parts(parts, (centre, low, squares), share, walk)
+        store_parts(parts, (centre, low, squares), share, iterator)
     else:
-        invstd, found = terms_of((centre, low, squares), walk.samples, (gain, shift), eps)
+        invstd, found = terms_of((centre, low, squares), iterator.samples, (gain, shift), eps)
         if share.split == 0:
-            store_vectors(terms, found, share, walk)
+            store_vectors(terms, found, share, iterator)
             store_vector(saved_mean, centre + low, share)
             store_vector(saved_invstd, invstd, share)
-            update_running(running_mean, running_var, old, (centre, low, squares), walk.samples, momentum, share)
+            update_running(running_mean, running_var, old, (centre, low, squares), iterator.samples, momentum, share)
         if y is not None:
-            for step in range(steps_of(share, walk)):
-                start = backwards(step, share, walk)
-                xs = load_tiles(x, views[0], start, share, walk, True)
-                residuals = load_tiles(residual, views[1], start, share, walk, True)
-                _write(y, views[2], start, (xs, residuals), found, activation, residual is not None, True, share, walk)
+            for step in range(steps_of(share, iterator)):
+                start = backwards(step, share, iterator)
+                xs = load_tiles(x, views[0], start, share, iterator, True)
+                residuals = load_tiles(residual, views[1], start, share, iterator, True)
+                _write(
+                    y, views[2], start, (xs, residuals), found, activation, residual is not None, True, share, iterator
+                )
 
 
 @jit
@@ -118,19 +120,21 @@ def transform(
     y: tl.tensor,
     terms: tl.tensor,
     eps: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
     activation: tl.tuple,
     IS_VARIANCE: tl.constexpr,
 ) -> None:
     """One step a program, with the `terms` from `normalize`, or else with given statistics."""
     IS_SECOND: tl.constexpr = terms is not None
-    share = program_share(walk, IS_SECOND)
-    xs = load_tiles(x, views[0], share.first, share, walk, IS_SECOND)
-    residuals = load_tiles(residual, views[1], share.first, share, walk, IS_SECOND)
+    share = program_share(iterator, IS_SECOND)
+    xs = load_tiles(x, views[0], share.first, share, iterator, IS_SECOND)
+    residuals = load_tiles(residual, views[1], share.first, share, iterator, IS_SECOND)
     if terms is None:
-        centre, invstd = given_statistics(mean, spread, eps, IS_VARIANCE, share, walk)
-        found = centre, load_vector(scale, 1.0, share, walk) * invstd, load_vector(bias, 0.0, share, walk)
+        centre, invstd = given_statistics(mean, spread, eps, IS_VARIANCE, share, iterator)
+        found = centre, load_vector(scale, 1.0, share, iterator) * invstd, load_vector(bias, 0.0, share, iterator)
     else:
-        found = load_vectors(terms, 3, share, walk)
-    _write(y, views[2], share.first, (xs, residuals), found, activation, residual is not None, IS_SECOND, share, walk)
+        found = load_vectors(terms, 3, share, iterator)
+    _write(
+        y, views[2], share.first, (xs, residuals), found, activation, residual is not None, IS_SECOND, share, iterator
+    )

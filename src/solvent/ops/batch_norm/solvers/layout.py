@@ -7,30 +7,30 @@ from dataclasses import dataclass, replace
 
 from solvent.core.solver import Config
 from solvent.core.tensor_spec import TensorSpec
-from solvent.kernels.axis_groups import Sides
+from solvent.kernels.axis_groups import AxisGroups
 from solvent.kernels.coordinates import (
     VECTOR_BYTES,
     axis_sizes,
     divisors,
-    kernel_sum_type,
+    kernel_acc_dtype,
     merged_axes,
     promised,
 )
-from solvent.kernels.tile_iterator import View, Walk
+from solvent.kernels.tile_iterator import TileIterator, View
 from solvent.ops.batch_norm.problem import BatchNormProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above
 from solvent.runtime.launch import Fixed
-from solvent.runtime.overlap import can_overlap
+from solvent.runtime.overlap import supports_pdl
 
-MOST_TERMS = 5
+MAX_TERMS = 5
 """The numbers of one channel that a launch hands to the next."""
 _ONE_LAUNCH_BYTES = 24_000
 """A warp moves about this many in the time that another launch would cost."""
 
 
 @dataclass(frozen=True)
-class Tiling(Config):
+class BatchNormTiling(Config):
     channels: int
     """In a tile. More than 1 only where they are adjacent in memory."""
     unroll: int
@@ -58,7 +58,7 @@ def lies_across(problem: BatchNormProblem) -> bool:
 class Layout:
     """The host's side of a walk."""
 
-    def __init__(self, problem: BatchNormProblem, device: Device, tiling: Tiling) -> None:
+    def __init__(self, problem: BatchNormProblem, device: Device, tiling: BatchNormTiling) -> None:
         specs, shape = _large_tensors(problem), problem.x.shape
         strides, spatial = [spec.strides for spec in specs], range(2, len(shape))
         features = ((*spatial, 1) if problem.channels_last else (1, *spatial)) if problem.per_activation else (1,)
@@ -67,19 +67,19 @@ class Layout:
         else:  # the batch stays an axis, so that a batch of one needs no kernel of its own
             sample_axes = [[0], *merged_axes(shape, strides, problem.sample_dims[1:])]
         channel_axes = merged_axes(shape, strides, features) or [[1]]
-        sides = Sides(shape, channel_axes, sample_axes, VECTOR_BYTES // problem.x.dtype.itemsize)
+        axis_groups = AxisGroups(shape, channel_axes, sample_axes, VECTOR_BYTES // problem.x.dtype.itemsize)
         # Tensors read at different widths meet in shared memory, which a single wave must do without.
-        if tiling.warps == 1 and len({(sides.runs(spec.strides)[1], spec.alignment) for spec in specs}) > 1:
-            sides = replace(sides, widest=1)
-        self._sides = sides
+        if tiling.warps == 1 and len({(axis_groups.runs(spec.strides)[1], spec.alignment) for spec in specs}) > 1:
+            axis_groups = replace(axis_groups, widest=1)
+        self._sides = axis_groups
         channels = min(tiling.channels, power_of_two_above(problem.channels))
-        channel_run, sample_run = sides.runs(*strides)
+        channel_run, sample_run = axis_groups.runs(*strides)
         each = max(2, channel_run if channels > 1 else sample_run)
         samples = max(1, 32 * tiling.warps * each // channels)
         self._limits = channels, samples
 
         channel_tiles, step = ceil_div(problem.channels, channels), samples * tiling.unroll
-        self._channels, self._most_splits = problem.channels, max(1, tiling.spread * device.processors // channel_tiles)
+        self._channels, self._most_splits = problem.channels, max(1, tiling.spread * device.num_sms // channel_tiles)
         self.splits = steps = ceil_div(problem.samples, step)
         if tiling.spread:
             moved = (2 * len(specs) - 1) * problem.samples * channels * problem.x.dtype.itemsize
@@ -88,8 +88,8 @@ class Layout:
         self.programs, self.warps = channel_tiles * self.splits, tiling.warps
         reaches = (reach for spec in specs for reach in (spec.span, spec.numel, *spec.strides))
         last_prefetch = problem.samples + tiling.stages * self.splits * step
-        self.wide = is_wide(*reaches, MOST_TERMS * max(self.splits, problem.ranks) * problem.channels, last_prefetch)
-        self.walk = Walk(
+        self.wide = is_wide(*reaches, MAX_TERMS * max(self.splits, problem.ranks) * problem.channels, last_prefetch)
+        self.iterator = TileIterator(
             promised(problem.channels, channel_run),
             promised(problem.samples, sample_run),
             divisors(axis_sizes(shape, channel_axes)),
@@ -101,9 +101,9 @@ class Layout:
             PARTS=Fixed(samples if channels > 1 else 32 * tiling.warps),
             UNROLL=Fixed(tiling.unroll),
             STAGES=Fixed(tiling.stages),
-            OVERLAPS=Fixed(can_overlap(device)),
-            SUM=Fixed(kernel_sum_type(problem.x.dtype)),
-            WIDE=Fixed(self.wide),
+            USE_PDL=Fixed(supports_pdl(device)),
+            ACC_DTYPE=Fixed(kernel_acc_dtype(problem.x.dtype)),
+            INDEX_64=Fixed(self.wide),
         )
 
     def for_parts(self) -> Layout:
@@ -113,7 +113,7 @@ class Layout:
         rows = min(max(32, power_of_two_above(self._most_splits)), 32 * narrow.warps)
         channels = 1 if self.warps == 1 else 64 * narrow.warps // rows
         narrow.programs = ceil_div(self._channels, channels)
-        narrow.walk = self.walk._replace(
+        narrow.iterator = self.iterator._replace(
             channel_tiles=divisor(narrow.programs), CHANNELS=Fixed(channels), PARTS=Fixed(rows)
         )
         return narrow
@@ -122,7 +122,7 @@ class Layout:
         """For the launch that merges ranks. It is the same for all tilings, so that every rank gets the same bits."""
         narrow = copy.copy(self)
         narrow.warps, narrow.programs = 1, self._channels
-        narrow.walk = self.walk._replace(
+        narrow.iterator = self.iterator._replace(
             channel_tiles=divisor(narrow.programs), splits=ranks, CHANNELS=Fixed(1), PARTS=Fixed(32)
         )
         return narrow

@@ -22,8 +22,8 @@ _C: Any = torch._C
 _SHORT_SUM, _LONG_SUM = 2**10, 2**16
 """With channels side by side, each thread of the CPU adds its samples one by one in fp32. Over three million, outputs
 have been off by a quarter, and one large value among a few thousand costs three digits."""
-_LEAST_FOLDS, _MOST_DRIFT = 8, 2**-16
-_MOST_FROZEN_DEVIATIONS = 2**10
+_MIN_FOLDS, _MAX_DRIFT = 8, 2**-16
+_MAX_FROZEN_DEVIATIONS = 2**10
 
 
 def _needs_short_sums(problem: BatchNormProblem, threads: int) -> bool:
@@ -36,7 +36,7 @@ def _needs_short_sums(problem: BatchNormProblem, threads: int) -> bool:
 
 def _folds(problem: BatchNormProblem) -> int:
     """How many neighbouring samples to view as one with more channels, to keep sums short. 0 if no number fits."""
-    least = max(_LEAST_FOLDS, problem.samples // _SHORT_SUM)
+    least = max(_MIN_FOLDS, problem.samples // _SHORT_SUM)
     return next((folds for folds in range(least, 16 * least) if problem.samples % folds == 0), 0)
 
 
@@ -116,7 +116,7 @@ def _folded(tensor: Tensor, folds: int) -> Tensor:
 def _is_far_from_zero(given: dict[str, Any]) -> bool:
     """Frozen statistics are exact, so they may be further from 0 than `is_trusted` allows."""
     mean, var = (given[name] for name in RUNNING)
-    return not var.addcmul(mean, mean, value=-(_MOST_FROZEN_DEVIATIONS**-2)).min().item() >= -given["eps"]
+    return not var.addcmul(mean, mean, value=-(_MAX_FROZEN_DEVIATIONS**-2)).min().item() >= -given["eps"]
 
 
 def _train_folded(given: dict[str, Any], scale: Tensor, folds: int) -> Tensors | None:
@@ -206,7 +206,7 @@ def _backward(
         parts = torch.stack(differentiate(*large, *vectors, not is_frozen, eps, [False, True, True])[1:])
         parts, plain = parts.view(2, folds, -1), torch.stack(sums)
         sums = parts.sum(1)
-        if wants_dx and not is_frozen and ((plain - sums).abs_() > _MOST_DRIFT * parts.abs_().sum((0, 1))).any():
+        if wants_dx and not is_frozen and ((plain - sums).abs_() > _MAX_DRIFT * parts.abs_().sum((0, 1))).any():
             return None
     return {"dx": dx, "dscale": sums[0], "dbias": sums[1], "dresidual": dz}
 

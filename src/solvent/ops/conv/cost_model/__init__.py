@@ -7,21 +7,21 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from solvent.core.cost_model import BYTES_PER_SECOND, FITTED_PROCESSORS, LAUNCH_SECONDS, CostModel, Timer, roofline
+from solvent.core.cost_model import BYTES_PER_SECOND, FITTED_SMS, LAUNCH_SECONDS, CostModel, Timer, roofline
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv.cost_model.grouped import StripTimer
 from solvent.ops.conv.cost_model.transform import planes_timer, transform_timer
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BiasProblem, ConvProblem, StatisticsProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.grouped.config import Layer
+from solvent.ops.conv.solvers.grouped.config import GroupedLayer
 from solvent.ops.conv.solvers.grouped.copies import in_one_layout
 from solvent.ops.conv.solvers.grouped.solver import StripSolver
 from solvent.ops.conv.solvers.igemm.fprop_dgrad import depth_and_columns
 from solvent.ops.conv.solvers.igemm.wgrad import WeightsTiling
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import HopperStatistics
 from solvent.ops.conv.solvers.sm90.solver import HopperSolver
-from solvent.ops.conv.solvers.tiles import Tiling
+from solvent.ops.conv.solvers.tiles import GemmTiling
 from solvent.ops.conv.solvers.transform.fft_planes import Planes, share_inside
 from solvent.ops.conv.solvers.transform.solver import TransformSolver
 from solvent.runtime.device import Device
@@ -110,7 +110,7 @@ def _epilogue_seconds(problem: ConvProblem, solver: Solver[Any], device: Device)
 
 def _among_grouped(problem: ConvProblem) -> Sequence[float]:
     """Whether it is depthwise, how many groups it has, and how wide and how long a lane's accesses can be."""
-    layer = Layer.of(in_one_layout(problem))
+    layer = GroupedLayer.of(in_one_layout(problem))
     return (
         3 * (problem.w.shape[1] == 1),
         0.5 * math.log2(problem.groups),
@@ -135,7 +135,7 @@ class _Tiles:
 
     def __init__(self, problem: ConvProblem, device: Device, packs: bool) -> None:
         self._problem, self._device, self._size = problem, device, problem.dtype.itemsize
-        self._rate = _rate(problem) / FITTED_PROCESSORS
+        self._rate = _rate(problem) / FITTED_SMS
         self._floor = problem.bytes / BYTES_PER_SECOND
         self._copies, self._slowness = [], []
         for spec in problem.inputs[: 2 if problem.direction == BACKWARD_WEIGHTS else 1]:
@@ -149,7 +149,7 @@ class _Tiles:
         self._taps = problem.taps
         self._phases = math.prod(problem.stride) if problem.direction == BACKWARD_DATA else 1
 
-    def seconds(self, tiling: Tiling) -> float:
+    def seconds(self, tiling: GemmTiling) -> float:
         if isinstance(tiling, WeightsTiling):
             return self._weights(tiling)
         depth, taps = self._depth, self._taps
@@ -162,7 +162,7 @@ class _Tiles:
         problem, groups = self._problem, self._problem.groups
         rows, columns = problem.w.shape[0] // groups, problem.w.shape[1] * self._taps
         tiles, steps = ceil_div(rows, tiling.m) * ceil_div(columns, tiling.n) * groups, ceil_div(self._pixels, tiling.k)
-        splits = min(steps, max(1, tiling.waves * self._device.processors // tiles))
+        splits = min(steps, max(1, tiling.waves * self._device.num_sms // tiles))
         copied = self._packs * (1 + (getattr(tiling, "pack", "") == "both"))
         slowness = [1] * copied + self._slowness[copied:]
         loaded = tiling.n * slowness[0] + tiling.m * slowness[1]
@@ -170,11 +170,11 @@ class _Tiles:
         product = self._product(tiling, tiles * splits, ceil_div(steps, splits), loaded, 4)
         return sum(self._copies[:copied]) + product + summing
 
-    def _product(self, tiling: Tiling, programs: int, steps: float, loaded: float, result_size: int) -> float:
+    def _product(self, tiling: GemmTiling, programs: int, steps: float, loaded: float, result_size: int) -> float:
         area, threads, device = tiling.m * tiling.n, 32 * tiling.warps, self._device
         shared = tiling.stages * (tiling.m + tiling.n) * tiling.k * self._size
         resident = max(1, min(device.shared_bytes // shared, _REGISTERS // (area + _OTHER_REGISTERS * threads)))
-        each = ceil_div(programs, device.processors)
+        each = ceil_div(programs, device.num_sms)
         step = math.hypot(2 * area * tiling.k / self._rate, loaded * tiling.k * self._size / _LOAD_RATE)
         busy = each * (steps * step + area * result_size / _STORE_RATE / resident)
         waiting = ceil_div(each, resident) * (_START_SECONDS + steps * _STEP_SECONDS)

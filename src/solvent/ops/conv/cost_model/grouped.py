@@ -8,7 +8,7 @@ from typing import NamedTuple
 from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.grouped import mma_configs, simt_configs
-from solvent.ops.conv.solvers.grouped.config import Layer, MatrixStrips, Strips, VectorStrips, step_of
+from solvent.ops.conv.solvers.grouped.config import GroupedLayer, MatrixStrips, Strips, VectorStrips, step_of
 from solvent.ops.conv.solvers.grouped.copies import copied, images, in_one_layout
 from solvent.ops.conv.solvers.grouped.launches import packs_weights
 from solvent.ops.conv.solvers.grouped.layout import Layout
@@ -112,7 +112,7 @@ def _nanoseconds(work: _Work, rates: _Rates) -> float:
 
 
 @functools.lru_cache(4096)
-def _warp(layer: Layer, config: Strips, shared_bytes: int) -> _Warp:
+def _warp(layer: GroupedLayer, config: Strips, shared_bytes: int) -> _Warp:
     step = step_of(layer, config)
     rounds = 1 if config.resident else step.outer_taps
     loads, results, weights = (
@@ -140,7 +140,7 @@ def _warp(layer: Layer, config: Strips, shared_bytes: int) -> _Warp:
 class StripTimer:
     def __init__(self, problem: ConvProblem, device: Device) -> None:
         self._problem, self._device = in_one_layout(problem), device
-        self._layer, self._moved = Layer.of(self._problem), problem.bytes
+        self._layer, self._moved = GroupedLayer.of(self._problem), problem.bytes
         sizes = (images(problem)[name].numel * problem.dtype.itemsize for name in copied(problem))
         self._copying = sum(LAUNCH_SECONDS + 2 * size / BYTES_PER_SECOND for size in sizes)
 
@@ -160,7 +160,7 @@ class StripTimer:
         if layer.is_planar:  # a warp's lanes lie in one run of memory, unless each row belongs to another segment
             span = 32 * step.strip.stencil.outputs * layer.itemsize
             pieces = max(1, 32 / layout.positions if config.axes < 2 else 32 / layout.strips)
-        warps = ceil_div(layout.programs, device.processors) * layout.warps
+        warps = ceil_div(layout.programs, device.num_sms) * layout.warps
         return _Work(
             warp,
             warps,

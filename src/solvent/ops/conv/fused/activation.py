@@ -131,4 +131,4 @@ def _resolve(
         scaled=scaled,
     )
     call = FusedStep(step, activation, scaled, functools.partial(again, None) if recomputes else None)
-    return with_own_input(call, step.layer), step.is_final
+    return with_own_input(call, step.layer), step.cacheable

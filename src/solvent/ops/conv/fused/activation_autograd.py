@@ -12,8 +12,8 @@ from torch.autograd import forward_ad
 
 from solvent.activations.spec import Activation
 from solvent.core.calls import fast_apply, is_differentiating
-from solvent.core.tensor_spec import sum_type
-from solvent.ops.conv.autograd import Step, adjoints
+from solvent.core.tensor_spec import acc_dtype
+from solvent.ops.conv.autograd import ConvStep, adjoints
 from solvent.ops.conv.problem import BIAS
 
 
@@ -21,7 +21,7 @@ from solvent.ops.conv.problem import BIAS
 class FusedStep:
     """The forward pass on one kind of tensors. Its arguments are input, weight, bias, residual, alpha and beta."""
 
-    step: Step
+    step: ConvStep
     activation: Activation | None
     scaled: bool
     recompute: Callable[..., Tensor] | None
@@ -40,7 +40,7 @@ class FusedStep:
             return change
         if self.recompute is None:
             return self.activation.gradient(saved[2], change)
-        z, wide = self.recompute(*saved, *factors), sum_type(change.dtype)
+        z, wide = self.recompute(*saved, *factors), acc_dtype(change.dtype)
         return self.activation.gradient(z.to(wide), change.to(wide)).to(change.dtype)
 
 

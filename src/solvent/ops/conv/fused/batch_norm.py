@@ -26,7 +26,7 @@ from solvent.ops.batch_norm.arguments import check, check_running, is_plain, pro
 from solvent.ops.batch_norm.autograd import Forward
 from solvent.ops.batch_norm.functional import batch_norm_activation
 from solvent.ops.conv.arguments import geometry
-from solvent.ops.conv.autograd import Layer, with_own_input
+from solvent.ops.conv.autograd import ConvLayer, with_own_input
 from solvent.ops.conv.functional import Sizes, convolution
 from solvent.ops.conv.fused.activation import fuse
 from solvent.ops.conv.fused.batch_norm_autograd import Passes, Training
@@ -111,7 +111,7 @@ def _composed(
 
 def _problems(
     tensors: Sequence[Any], sizes: Sequence[Any], channels_last: bool, training: bool, name: Any, settings: Options
-) -> tuple[Layer, batch_norm.BatchNormProblem] | None:
+) -> tuple[ConvLayer, batch_norm.BatchNormProblem] | None:
     """What the two functions would run. None, or an error, if either would do anything else."""
     x, w, bias, residual, scale, shift, mean, var = tensors
     check_floats({"input": x, "weight": w, "bias": bias, "residual": residual}, same_type=True)
@@ -147,32 +147,32 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
         return lambda *given: _composed(given[:8], sizes, channels_last, training, name, *given[8:10]), True
     (layer, norm), operands = found, [tensor for tensor in tensors[:3] if tensor is not None]
     if training:
-        call, is_final = _training(layer, operands, norm)
-        return with_own_input(call, layer), is_final
+        call, cacheable = _training(layer, operands, norm)
+        return with_own_input(call, layer), cacheable
     assert norm.running
     direction = BACKWARD_DATA if layer.geometry.transposed else FORWARD
     epilogue = {"residual": norm.residual, "activation": norm.activation}
     layer = replace(layer, channels_last=norm.channels_last)
     fused = step_of(layer, direction, operands, norm=Norm(norm.scale, norm.bias, norm.running), **epilogue)
-    return lambda *given: fused.compute([item for item in given[:9] if item is not None])[0], fused.is_final
+    return lambda *given: fused.compute([item for item in given[:9] if item is not None])[0], fused.cacheable
 
 
-def _training(layer: Layer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[_Call, bool]:
+def _training(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[_Call, bool]:
     x = operands[0]
-    passes, is_final = measured(layer, operands, norm) or _apart(layer, operands, norm)
+    passes, cacheable = measured(layer, operands, norm) or _apart(layer, operands, norm)
     run = Training(layer, passes, norm.activation)
     # The backward kernels that add a gradient are known to beat the vendor's in 16 bits, where Solvent's kernels lead.
     if x.dtype.itemsize == 2 and (x.is_cpu or kernels_lead(describe(x.device))):
-        return run, is_final
-    return lambda *given: run(*given[:10], None), is_final
+        return run, cacheable
+    return lambda *given: run(*given[:10], None), cacheable
 
 
-def _apart(layer: Layer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Passes, bool]:
-    step, (run, is_final) = step_of(layer, FORWARD, operands), runner(norm, operands[0].device, layer.settings)
+def _apart(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Passes, bool]:
+    step, (run, cacheable) = step_of(layer, FORWARD, operands), runner(norm, operands[0].device, layer.settings)
     normalize = Forward(run, True, norm.activation, layer.settings).compute
 
     def passes(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> Tensors:
         (z,) = step.compute((x, w) if bias is None else (x, w, bias))
         return z, *normalize((z, *rest))
 
-    return passes, step.is_final and is_final
+    return passes, step.cacheable and cacheable

@@ -16,8 +16,8 @@ from solvent.activations.spec import Activation
 from solvent.core.calls import CALLS, fast_apply, is_differentiating, is_lazy, is_traced, saved_tensor_hooks, tensor_key
 from solvent.core.invoker import Tensors
 from solvent.core.tensor_spec import TensorSpec
-from solvent.ops.batch_norm.autograd import gradients, kept, resolve_gradients, skipped
-from solvent.ops.conv.autograd import Layer
+from solvent.ops.batch_norm.autograd import gradients, resolve_gradients, saved_for_backward, skipped
+from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD
 from solvent.ops.conv.traced import step_of
 from solvent.runtime.precision import convolution_modes
@@ -35,7 +35,7 @@ class Training:
     backward data kernel then adds their gradient in its epilogue, where autograd would make a pass of its own.
     """
 
-    layer: Layer
+    layer: ConvLayer
     passes: Passes
     activation: Activation | None
 
@@ -56,13 +56,13 @@ def _bind(training: Training, needs: Any, dy: Tensor, more: Any, x: Tensor, w: T
     """What runs the norm's gradients and the convolution's three, and whether that may be cached."""
     layer, z = training.layer, saved[0]  # its gradient is laid out as it is
     arguments = True, training.activation, skipped(_wanted(needs))
-    norm, is_final = resolve_gradients((dy, *saved), arguments, layer.settings)
+    norm, cacheable = resolve_gradients((dy, *saved), arguments, layer.settings)
     steps = [
         needs[0] and step_of(layer, BACKWARD_DATA, (z, w), residual=None if more is None else TensorSpec.of(more)),
         needs[1] and step_of(layer, BACKWARD_WEIGHTS, (x, z)),
         needs[2] and step_of(layer, BIAS, (z,)),
     ]
-    return (norm, *[step and step.compute for step in steps]), is_final and all(s.is_final for s in steps if s)
+    return (norm, *[step and step.compute for step in steps]), cacheable and all(s.cacheable for s in steps if s)
 
 
 def _one_by_one(ctx: Any, dy: Tensor, more: Any, x: Tensor, w: Tensor, z: Tensor, *saved: Any) -> tuple[Any, ...]:
@@ -90,7 +90,9 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
         training, rest, is_bypassed = call
         w = weight.to(x.dtype)
         z, y, mean, invstd = training.passes(x, w, bias, residual, scale, shift, *rest)
-        ctx.save_for_backward(x, w, z, *kept(training.activation, y, residual, scale, shift), mean, invstd)
+        ctx.save_for_backward(
+            x, w, z, *saved_for_backward(training.activation, y, residual, scale, shift), mean, invstd
+        )
         ctx.state = training, None if w is weight else weight, bias, rest[2], saved_tensor_hooks() is None
         if not is_bypassed:
             return y
@@ -112,8 +114,8 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
             key = training, needs, convolution_modes(), *[t if t is None else tensor_key(t) for t in watched]
             bound = CALLS.get(key)
             if bound is None and not (is_lazy(dy) or is_lazy(more)):
-                bound, is_final = _bind(training, needs, dy, more, *saved)
-                if is_final:
+                bound, cacheable = _bind(training, needs, dy, more, *saved)
+                if cacheable:
                     CALLS.put(key, bound)
         if bound is None:
             dx, dw, dbias, found = _one_by_one(ctx, dy, more, *saved)

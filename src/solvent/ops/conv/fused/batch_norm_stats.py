@@ -16,23 +16,23 @@ from solvent.core.cost_model import BYTES_PER_SECOND
 from solvent.core.dispatch.choice import Choice
 from solvent.core.dispatch.selection import select
 from solvent.core.heuristics import heuristic
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options, resolved
 from solvent.core.solver import Solution
 from solvent.errors import NotApplicableError
 from solvent.framework.dispatch import runner
 from solvent.ops.batch_norm.problem import INFERENCE, BatchNormProblem
-from solvent.ops.conv.autograd import Layer
+from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.fused.batch_norm_autograd import Passes
 from solvent.ops.conv.problem import FORWARD, ConvProblem, StatisticsProblem
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import SOLVER, StatisticsInstance, counterpart
 from solvent.runtime.device import Device, describe
 
 _Run = Callable[[Any], Tensors]
-_LEAST_BYTES, _LEAST_CHANNELS = 2**20, 16
+_MIN_BYTES, _MIN_CHANNELS = 2**20, 16
 """Of the output, and in a group. Below these, measuring takes longer than the read that it saves."""
-_MOST_LOST = 0.5
+_MAX_LOST = 0.5
 """The share of that read's time by which the instance may be slower than the plain problem's choice."""
 
 
@@ -49,15 +49,15 @@ def _passes(convolve: _Run, apply: _Run) -> Passes:
 def pays(problem: StatisticsProblem, device: Device, settings: Options) -> bool:
     """Whether the output is large enough, and a kernel that can measure it is about the plain problem's best."""
     conv, switch = problem.conv, switches.switch(SOLVER, settings.switches)
-    if (size := conv.y.numel * conv.dtype.itemsize) < _LEAST_BYTES or conv.y.shape[1] // conv.groups < _LEAST_CHANNELS:
+    if (size := conv.y.numel * conv.dtype.itemsize) < _MIN_BYTES or conv.y.shape[1] // conv.groups < _MIN_CHANNELS:
         return False
     if (switch and not switch.on) or SOLVER.why_not(problem, device):
         return False
-    first, *_ = ranking = Knowledge(conv, device, settings).ranking()
+    first, *_ = ranking = Ranker(conv, device, settings).ranking()
     able = next((ranked for ranked in ranking if counterpart(ranked.solution)), None)
     if not (able and able.expected_seconds and first.expected_seconds):
         return able is first
-    return able.expected_seconds - first.expected_seconds <= _MOST_LOST * size / BYTES_PER_SECOND
+    return able.expected_seconds - first.expected_seconds <= _MAX_LOST * size / BYTES_PER_SECOND
 
 
 def _choice(problem: StatisticsProblem, device: Device, settings: Options) -> Choice | None:
@@ -75,7 +75,7 @@ def _choice(problem: StatisticsProblem, device: Device, settings: Options) -> Ch
 def _runner(problem: StatisticsProblem, device: torch.device, settings: Options) -> tuple[_Run, bool] | None:
     if not is_traced():
         choice = _choice(problem, describe(device), settings)
-        return (choice.run, choice.is_final) if choice else None
+        return (choice.run, choice.cacheable) if choice else None
     if not all(type(size) is int for size in problem.conv.x.shape + problem.conv.x.strides):
         return None  # whether it pays depends on the sizes
     with _disable_current_modes():
@@ -83,11 +83,11 @@ def _runner(problem: StatisticsProblem, device: torch.device, settings: Options)
     return runner(problem, device, settings) if is_worth else None
 
 
-def measured(layer: Layer, operands: Tensors, norm: BatchNormProblem) -> tuple[Passes, bool] | None:
+def measured(layer: ConvLayer, operands: Tensors, norm: BatchNormProblem) -> tuple[Passes, bool] | None:
     """What runs the convolution and the norm's training pass, and whether it may be cached. None if they stay apart."""
     conv, device = layer.problem(FORWARD, operands), operands[0].device
     assert isinstance(conv, ConvProblem)
     if not (found := _runner(StatisticsProblem(conv, norm.running), device, layer.settings)):
         return None
-    apply, is_final = runner(replace(norm, direction=INFERENCE, running=None), device, layer.settings)
-    return _passes(found[0], apply), found[1] and is_final
+    apply, cacheable = runner(replace(norm, direction=INFERENCE, running=None), device, layer.settings)
+    return _passes(found[0], apply), found[1] and cacheable

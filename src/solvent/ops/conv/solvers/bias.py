@@ -17,7 +17,7 @@ from solvent.ops.conv.solvers.common.split_k import sum_launch
 from solvent.ops.conv.solvers.operands import Pixels, pixel_offsets
 from solvent.ops.conv.solvers.tiles import kernel_refusal
 from solvent.runtime.device import Device
-from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
+from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
 from solvent.runtime.precision import library_precision
@@ -32,20 +32,20 @@ def sum_pixels(
     pixel_count: tl.tensor,
     pixels_per_split: tl.tensor,
     channels: tl.tensor,
-    channel_tiles: Divisor,
+    channel_tiles: FastDivmod,
     PIXELS_FASTEST: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    split, channel_tile = divide(program_index(WIDE), channel_tiles, WIDE)
+    split, channel_tile = divide(program_index(INDEX_64), channel_tiles, INDEX_64)
     channel = channel_tile * CHANNELS + tl.arange(0, CHANNELS)
     total = tl.zeros((PIXELS, CHANNELS), tl.float32)
     first = split * pixels_per_split
     for start in range(0, tl.minimum(pixels_per_split, pixel_count - first), PIXELS):
         pixel = first + start + tl.arange(0, PIXELS)
         mask = (pixel < pixel_count)[:, None] & (channel < channels)[None, :]
-        rows = pixel_offsets(pixel, view, 1, WIDE)
+        rows = pixel_offsets(pixel, view, 1, INDEX_64)
         total += load_tile(gradient, rows, channel * view.channel_stride, mask, PIXELS_FASTEST).to(tl.float32)
     tl.store(parts + split * channels + channel, tl.sum(total, 0), channel < channels)
 
@@ -63,7 +63,7 @@ class DirectBias(Solver[BiasProblem]):
         block_channels = min(16 if pixels_fastest else 64, power_of_two_above(channels))
         block_pixels = 4096 // block_channels
         channel_tiles = ceil_div(channels, block_channels)
-        usual_splits = ceil_div(4 * device.processors, channel_tiles)
+        usual_splits = ceil_div(4 * device.num_sms, channel_tiles)
         pixels_per_split = ceil_div(pixel_count, usual_splits * block_pixels) * block_pixels
         splits = ceil_div(pixel_count, pixels_per_split)
         scratch = Workspace()
@@ -81,7 +81,7 @@ class DirectBias(Solver[BiasProblem]):
                 "channels": Multiple(channels, math.gcd(channels, 8)),
                 "channel_tiles": divisor(channel_tiles),
                 "PIXELS_FASTEST": pixels_fastest,
-                "WIDE": wide,
+                "INDEX_64": wide,
                 "PIXELS": block_pixels,
                 "CHANNELS": block_channels,
             },

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from solvent.activations.kernels import activate
 from solvent.activations.spec import Activation
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.common.chunks import boxes, largest_box, round_into
 from solvent.runtime.language import jit, tl
@@ -28,7 +28,7 @@ _TENSORS, _SCALARS = ("bias", "residual", "scale", "shift", "mean", "var"), ("al
 NO_SCALARS = dict.fromkeys(_SCALARS, Fixed(None))
 """A launch's arguments for those that calls do not give."""
 NO_TENSORS = (None,) * len(_TENSORS)
-_MOST_ACTIVATED = 2**19
+_MAX_ACTIVATED = 2**19
 """Elements at a time. An activation allocates up to three temporaries, outside the workspace."""
 
 
@@ -65,7 +65,7 @@ def unpacker(problem: ConvProblem) -> Callable[[Sequence[Any]], Terms]:
     """Gives the terms for PyTorch's operators, from the inputs of a plan's `run`."""
     if not problem.norm:
         return picker(problem, "bias", "residual", "alpha", "beta")
-    pick, wide = picker(problem, *_TENSORS, *_SCALARS), sum_type(problem.dtype)
+    pick, wide = picker(problem, *_TENSORS, *_SCALARS), acc_dtype(problem.dtype)
 
     def unpack(inputs: Sequence[Any]) -> Terms:
         bias, residual, scale, shift, mean, var, alpha, beta, eps = pick(inputs)
@@ -181,6 +181,6 @@ def finish_into(
         round_into(out, applied(sums, None, residual, alpha, beta, None), bias)
         return
     applied(sums, bias, residual, alpha, beta, None)
-    for box in boxes(out.shape, largest_box(out.shape, math.prod, _MOST_ACTIVATED)):
+    for box in boxes(out.shape, largest_box(out.shape, math.prod, _MAX_ACTIVATED)):
         part = tuple(slice(start, start + length) for start, length in box)
         out[part].copy_(activation.value(sums[part]))

@@ -16,7 +16,7 @@ import torch
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
-from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides, sum_type
+from solvent.core.tensor_spec import Shape, TensorSpec, acc_dtype, dense_strides
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import (
@@ -138,7 +138,7 @@ class MatrixProduct(Solver[ConvProblem]):
     def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
         patches, direction, w = self._patches, problem.direction, problem.w
         sizes, matrices = (problem.y.shape[0], *problem.y.shape[2:]), _Matrices(problem, patches)
-        sums_type = sum_type(problem.dtype)
+        sums_type = acc_dtype(problem.dtype)
         parts_per_image = direction == BACKWARD_WEIGHTS and not matrices.single
 
         # With an epilogue, a 16-bit result waits in fp32: in the staging buffer, if it passes through that.

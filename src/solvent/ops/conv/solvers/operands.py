@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
-from solvent.runtime.indexing import Divisor, divide, divisor
+from solvent.runtime.indexing import FastDivmod, divide, divisor
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer, Multiple, Pointer
 
 
 class PixelAxis(NamedTuple):
-    length: Divisor
+    length: FastDivmod
     stride: Integer
 
 
@@ -154,19 +154,19 @@ def add_in_runs(a: tl.tensor, b: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def pixel_offsets(pixel: tl.tensor, view: Pixels, RUN: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+def pixel_offsets(pixel: tl.tensor, view: Pixels, RUN: tl.constexpr, INDEX_64: tl.constexpr) -> tl.tensor:
     offsets = pixel * 0
     for a in tl.static_range(len(view.axes)):
-        pixel, position = divide(pixel, view.axes[a].length, WIDE)
+        pixel, position = divide(pixel, view.axes[a].length, INDEX_64)
         offsets += position * view.axes[a].stride
     return add_in_runs(offsets, pixel * view.batch_stride, RUN)
 
 
 @jit
-def in_runs(view: Pixels, pixel: tl.tensor, count: tl.tensor, RUN: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+def in_runs(view: Pixels, pixel: tl.tensor, count: tl.tensor, RUN: tl.constexpr, INDEX_64: tl.constexpr) -> tl.tensor:
     """Pixel offsets, the channel stride and the pixel mask, in a branch taken if runs are RUN long.
 
     Choosing the width in a branch lets one binary serve every image size at full speed. Rounding
     down to RUN changes no value there, but shows the compiler the alignment.
     """
-    return pixel_offsets(pixel, view, RUN, WIDE), view.channel_stride // RUN * RUN, pixel < count // RUN * RUN
+    return pixel_offsets(pixel, view, RUN, INDEX_64), view.channel_stride // RUN * RUN, pixel < count // RUN * RUN

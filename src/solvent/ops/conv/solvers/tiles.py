@@ -17,7 +17,7 @@ from solvent.runtime.language import jit, tl
 
 
 @dataclass(frozen=True)
-class Tiling(Config):
+class GemmTiling(Config):
     """A program computes m x n results, summing k terms a step, with `stages` steps in flight."""
 
     m: int
@@ -27,7 +27,7 @@ class Tiling(Config):
     stages: int
 
 
-T = TypeVar("T", bound=Tiling)
+T = TypeVar("T", bound=GemmTiling)
 
 _SHAPES = {
     4: ((64, 64), (128, 64), (64, 128), (128, 128)),
@@ -35,12 +35,12 @@ _SHAPES = {
 }
 """By warps. No thread holds more than 128 sums, beyond which registers spill."""
 _SEARCHED = [
-    Tiling(m, n, k, warps, stages)
+    GemmTiling(m, n, k, warps, stages)
     for warps, shapes in _SHAPES.items()
     for m, n in shapes
     for k, stages in ((64, 3), (64, 4), (32, 4))
 ]
-_MOST_WASTE = 1.5
+_MAX_WASTE = 1.5
 _LONGEST_SIDE = 1024
 
 
@@ -86,17 +86,17 @@ def _fit(tilings: tuple[T, ...], size: int, tf32: bool, device: Device, m: int, 
     return list(dict.fromkeys(map(shrink, tilings)))
 
 
-def search_tilings(problem: ConvProblem, device: Device, m: int, n: int, k: int, splits_sums: bool) -> list[Tiling]:
+def search_tilings(problem: ConvProblem, device: Device, m: int, n: int, k: int, splits_sums: bool) -> list[GemmTiling]:
     """Tilings of an m x n result of k terms that fit the chip and keep it busy with useful work."""
     tilings = fit(_SEARCHED, problem, device, m, n, k)
 
-    def work(tiling: Tiling) -> int:
+    def work(tiling: GemmTiling) -> int:
         """Results computed, counting the padding of tiles and, unless sums are split, idle processors."""
         tiles = ceil_div(m, tiling.m) * ceil_div(n, tiling.n) * problem.groups
-        return (tiles if splits_sums else ceil_div(tiles, device.processors)) * tiling.m * tiling.n
+        return (tiles if splits_sums else ceil_div(tiles, device.num_sms)) * tiling.m * tiling.n
 
     works = list(map(work, tilings))
-    most = _MOST_WASTE * min(works)
+    most = _MAX_WASTE * min(works)
     return [tiling for tiling, amount in zip(tilings, works, strict=True) if amount <= most]
 
 

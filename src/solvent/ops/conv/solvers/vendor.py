@@ -11,7 +11,7 @@ import torch
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import UNTRUSTED, Config, Solver
-from solvent.core.tensor_spec import TensorSpec, sum_type
+from solvent.core.tensor_spec import TensorSpec, acc_dtype
 from solvent.framework.vendor_solver import as_specified, copy_as, kernels_lead
 from solvent.ops.conv.problem import (
     BACKWARD_DATA,
@@ -163,7 +163,7 @@ class VendorConvolution(Solver[ConvProblem]):
             else:
                 z = applied(convolve(inputs[0], inputs[1]), bias.view(-1, *(1,) * problem.rank), None, alpha, 1, None)
             if problem.norm:  # PyTorch takes its vectors in one type
-                mean, var, scale, shift = (v if v is None else v.to(sum_type(z.dtype)) for v in norm)
+                mean, var, scale, shift = (v if v is None else v.to(acc_dtype(z.dtype)) for v in norm)
                 z = torch.batch_norm(z, scale, shift, mean, var, False, 0.0, eps, torch.backends.cudnn.enabled)
             return applied(z, None, residual, 1, beta, problem.activation)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.memory_format import memory_order
 from solvent.framework.problem import BACKWARD, FORWARD
-from solvent.kernels.tile_iterator import Walk, load_tile, locate, program_share
+from solvent.kernels.tile_iterator import TileIterator, load_tile, locate, program_share
 from solvent.kernels.tiling import ELEMENT_TILES, Space, Tile
 from solvent.ops.dropout.problem import DropoutProblem
 from solvent.runtime.device import Device
@@ -16,9 +16,11 @@ from solvent.runtime.language import jit, tl
 
 
 @jit
-def _philox(seed: tl.tensor, counter: tl.tensor, WIDE: tl.constexpr) -> tl.tuple:
+def _philox(seed: tl.tensor, counter: tl.tensor, INDEX_64: tl.constexpr) -> tl.tuple:
     zero = tl.zeros(counter.shape, tl.uint32)
-    return tl.philox(tl.load(seed), counter.to(tl.uint32), (counter >> 32).to(tl.uint32) if WIDE else zero, zero, zero)
+    return tl.philox(
+        tl.load(seed), counter.to(tl.uint32), (counter >> 32).to(tl.uint32) if INDEX_64 else zero, zero, zero
+    )
 
 
 @jit
@@ -29,25 +31,25 @@ def drop_elements(
     y: tl.tensor,
     p: tl.tensor,
     scale: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
 ) -> None:
-    share = program_share(walk, False)
-    value = load_tile(x, views[0], share.first, share, walk)
-    offsets, exists = locate(views[3], share.first, share, walk)
+    share = program_share(iterator, False)
+    value = load_tile(x, views[0], share.first, share, iterator)
+    offsets, exists = locate(views[3], share.first, share, iterator)
     if mask is None:
-        if walk.SAMPLES == 1:  # the tile is one run of y, so the generator runs once for four elements
-            counter = program_index(walk.WIDE) * (walk.CHANNELS // 4) + tl.arange(0, walk.CHANNELS // 4)
-            a, b, c, d = _philox(seed, counter, walk.WIDE)
-            bits = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (1, walk.CHANNELS))
+        if iterator.SAMPLES == 1:  # the tile is one run of y, so the generator runs once for four elements
+            counter = program_index(iterator.INDEX_64) * (iterator.CHANNELS // 4) + tl.arange(0, iterator.CHANNELS // 4)
+            a, b, c, d = _philox(seed, counter, iterator.INDEX_64)
+            bits = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (1, iterator.CHANNELS))
         else:
-            a, b, c, d = _philox(seed, offsets >> 2, walk.WIDE)
+            a, b, c, d = _philox(seed, offsets >> 2, iterator.INDEX_64)
             is_even = (offsets & 1) == 0
             bits = tl.where((offsets & 2) == 0, tl.where(is_even, a, b), tl.where(is_even, c, d))
         keeps = bits >= (tl.full((), p, tl.float64) * 4294967296.0).to(tl.int64).to(tl.uint32)
     else:
         keeps = tl.load(mask + offsets, exists, 0) != 0
-    value *= tl.where(keeps, tl.full((), scale, walk.SUM), 0)
+    value *= tl.where(keeps, tl.full((), scale, iterator.ACC_DTYPE), 0)
     tl.store(y + offsets, value.to(y.dtype.element_ty), exists)
 
 
@@ -57,8 +59,8 @@ class DirectDropout(Direct[DropoutProblem]):
 
     def launch(self, problem: DropoutProblem, config: Tile, launches: Launches) -> None:
         source, result = ("x", "y") if problem.direction == FORWARD else ("dy", "dx")
-        specs = {name: problem.frames[name] for name in (source, result)}
-        space = Space.of_elements(problem.frame, specs, memory_order(problem.frame, problem.y))
+        specs = {name: problem.logical_specs[name] for name in (source, result)}
+        space = Space.of_elements(problem.logical_shape, specs, memory_order(problem.logical_shape, problem.y))
         launches.add(
             drop_elements, space.elements(launches.device, config), (source, "seed", "mask", result), ("p", "scale")
         )

@@ -6,12 +6,12 @@ import torch
 
 from solvent.core.invoker import Tensors
 from solvent.framework.problem import BACKWARD, FORWARD, Given
-from solvent.framework.vendor_solver import FieldVendor
+from solvent.framework.vendor_solver import OpVendor
 from solvent.ops.dropout.problem import DropoutProblem
 from solvent.runtime.device import Device
 
 
-class VendorDropout(FieldVendor[DropoutProblem]):
+class VendorDropout(OpVendor[DropoutProblem]):
     def refusal(self, problem: DropoutProblem, device: Device) -> str | None:
         return None if problem.mask else "needs a mask"
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from solvent.core.invoker import Plan
 from solvent.core.solver import Config, Solver
-from solvent.kernels.coordinates import VECTOR_BYTES, coordinates, divisors, kernel_sum_type, promised
+from solvent.kernels.coordinates import VECTOR_BYTES, coordinates, divisors, kernel_acc_dtype, promised
 from solvent.kernels.unrolling import Chunks, Unrolling, first_step
 from solvent.ops.fold.problem import FOLD, FoldProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import (
-    Divisor,
+    FastDivmod,
     ceil_div,
     divide,
     divisor,
@@ -26,7 +26,7 @@ from solvent.runtime.indexing import (
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer, Launch
 
-_MOST_LOADS = 48
+_MAX_LOADS = 48
 
 
 class Axis(NamedTuple):
@@ -49,9 +49,9 @@ class Axis(NamedTuple):
 
 
 @jit
-def _first_landing(pixel: tl.tensor, axis: Axis, WIDE: tl.constexpr) -> tl.tuple:
+def _first_landing(pixel: tl.tensor, axis: Axis, INDEX_64: tl.constexpr) -> tl.tuple:
     """The first tap that lands on the pixel, and its window. Where none can, the tap is past the last."""
-    at = (pixel + axis.padding).to(tl.uint64 if WIDE else tl.uint32)
+    at = (pixel + axis.padding).to(tl.uint64 if INDEX_64 else tl.uint32)
     if axis.dilation == 1:
         tap, window = (at % axis.stride).to(pixel.dtype), (at // axis.stride).to(pixel.dtype)
     else:
@@ -73,14 +73,14 @@ def _gather(
     axes: tl.tuple,
     steps: tl.tuple,
     CHUNKS: tl.constexpr,
-    SUM: tl.constexpr,
-    WIDE: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> tl.tensor:
     landings: tl.tuple = ()
     for a in tl.static_range(len(axes)):
-        landings += (_first_landing(pixel[a], axes[a], WIDE),)
+        landings += (_first_landing(pixel[a], axes[a], INDEX_64),)
         origin += landings[a][0] * axes[a].tap_pitch + landings[a][1] * axes[a].window_pitch
-    total = tl.zeros(origin.shape, SUM)
+    total = tl.zeros(origin.shape, ACC_DTYPE)
     for chunk in range(CHUNKS):
         for s in tl.static_range(len(steps)):
             source, lands = origin, exists
@@ -88,8 +88,8 @@ def _gather(
                 step = tl.cast(first_step(chunk, axes[a].chunks) + steps[s][a], origin.dtype)
                 source += step * (axes[a].period * axes[a].tap_pitch - axes[a].retreat * axes[a].window_pitch)
                 lands &= landings[a][0] + step * axes[a].period < axes[a].taps
-                lands &= within(landings[a][1] - step * axes[a].retreat, axes[a].windows, WIDE)
-            total += tl.load(columns + source, lands, 0.0).to(SUM)
+                lands &= within(landings[a][1] - step * axes[a].retreat, axes[a].windows, INDEX_64)
+            total += tl.load(columns + source, lands, 0.0).to(ACC_DTYPE)
     return total
 
 
@@ -110,7 +110,7 @@ def fold_windows(
     axes: tl.tuple,
     steps: tl.tuple,
     total: tl.tensor,
-    runs_in_row: Divisor,
+    runs_in_row: FastDivmod,
     rows: tl.tuple,
     width: tl.tensor,
     batch_stride: tl.tensor,
@@ -118,18 +118,18 @@ def fold_windows(
     CHUNKS: tl.constexpr,
     RUN: tl.constexpr,
     BLOCK: tl.constexpr,
-    SUM: tl.constexpr,
-    WIDE: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> None:
     """A thread takes a run of pixels. With a stride, its neighbours then read the same tap's row as it does."""
-    index = program_index(WIDE) * BLOCK + tl.arange(0, BLOCK)
-    row, run = divide(index, runs_in_row, WIDE)
-    place = coordinates(row, rows, WIDE)
+    index = program_index(INDEX_64) * BLOCK + tl.arange(0, BLOCK)
+    row, run = divide(index, runs_in_row, INDEX_64)
+    place = coordinates(row, rows, INDEX_64)
     origin = place[0] * batch_stride + place[1] * channel_stride
     sums: tl.tuple = ()
     for at in tl.static_range(RUN):
         pixel = place[2:] + (run * RUN + at,)  # noqa: RUF005
-        gathered = _gather(columns, origin, pixel, index < total, axes, steps, CHUNKS, SUM, WIDE)
+        gathered = _gather(columns, origin, pixel, index < total, axes, steps, CHUNKS, ACC_DTYPE, INDEX_64)
         sums += (gathered.to(image.dtype.element_ty),)
     along = run[:, None] * RUN + tl.arange(0, RUN)
     tile = tl.reshape(_side_by_side(sums, 0, 1), (BLOCK, RUN))
@@ -164,7 +164,7 @@ class DirectFold(Solver[FoldProblem]):
     def search_space(self, problem: FoldProblem, device: Device) -> Iterable[FoldTile]:
         loads = min(9, math.prod(problem.windows.overlaps))
         for config in self.configs(problem, device):
-            eaches = (each for each in (1, 2, 4) if each * config.run * loads <= 2 * _MOST_LOADS)
+            eaches = (each for each in (1, 2, 4) if each * config.run * loads <= 2 * _MAX_LOADS)
             yield from (FoldTile(config.run, each, warps) for each in eaches for warps in (4, 8))
 
     def plan(self, problem: FoldProblem, device: Device, config: FoldTile) -> Plan:
@@ -172,7 +172,7 @@ class DirectFold(Solver[FoldProblem]):
         # A window almost as large as the image has few places, and only those can land on a pixel.
         few = [power_of_two_above(count) for count in windows.counts]
         landings = [count if 4 * count <= most else most for count, most in zip(few, windows.overlaps, strict=True)]
-        unrolling = Unrolling.of(landings, _MOST_LOADS // (config.run * config.each))
+        unrolling = Unrolling.of(landings, _MAX_LOADS // (config.run * config.each))
         runs_in_row, block = ceil_div(x.shape[-1], config.run), 32 * config.warps * config.each
         total = math.prod(x.shape[:-1]) * runs_in_row
         axes, reaches = [], [total * config.run, columns.span, *columns.strides, windows.taps * columns.strides[1]]
@@ -209,8 +209,8 @@ class DirectFold(Solver[FoldProblem]):
                 "CHUNKS": unrolling.chunks,
                 "RUN": config.run,
                 "BLOCK": block,
-                "SUM": kernel_sum_type(x.dtype),
-                "WIDE": wide,
+                "ACC_DTYPE": kernel_acc_dtype(x.dtype),
+                "INDEX_64": wide,
             },
             wide=wide,
             warps=config.warps,

@@ -14,7 +14,7 @@ from solvent.kernels.unrolling import Chunks, Unrolling, first_step
 from solvent.ops.fold.problem import UNFOLD, FoldProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import (
-    Divisor,
+    FastDivmod,
     ceil_div,
     divide,
     divisor,
@@ -71,10 +71,10 @@ def unfold_windows(
     steps: tl.tuple,
     total: tl.tensor,
     windows: tl.tensor,
-    per_plane: Divisor,
+    per_plane: FastDivmod,
     counts: tl.tuple,
     channels: tl.tensor,
-    channel_tiles: Divisor,
+    channel_tiles: FastDivmod,
     batch_stride: tl.tensor,
     channel_stride: tl.tensor,
     TAPS: tl.constexpr,
@@ -83,15 +83,15 @@ def unfold_windows(
     LANES: tl.constexpr,
     RUN: tl.constexpr,
     BLOCK: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> None:
     """A tile is windows by lanes. Lanes are channels, or taps of the last axis, or there is only one."""
-    program = program_index(WIDE)
+    program = program_index(INDEX_64)
     chunk, index = program % CHUNKS, program // CHUNKS * BLOCK + tl.arange(0, BLOCK)
-    plane, window = divide(index, per_plane, WIDE)
-    batch, channel = divide(plane, channel_tiles, WIDE)
+    plane, window = divide(index, per_plane, INDEX_64)
+    batch, channel = divide(plane, channel_tiles, INDEX_64)
     channel *= CHANNELS
-    place = coordinates(window, counts, WIDE)
+    place = coordinates(window, counts, INDEX_64)
     lane = tl.arange(0, LANES).to(program.dtype)
     origin = (batch * batch_stride + channel * channel_stride)[:, None]
     exists = tl.broadcast_to((index < total)[:, None], (BLOCK, LANES))
@@ -108,7 +108,7 @@ def unfold_windows(
                 start -= axes[a].padding
             reach = _taps(chunk, axes[a], steps[s][a], lane) * axes[a].dilation
             if axes[a].is_padded:
-                inside &= within(start + reach, axes[a].size, WIDE)
+                inside &= within(start + reach, axes[a].size, INDEX_64)
             source += start * axes[a].pitch + reach * axes[a].pitch
         tiles += (tl.load(image + source, inside, 0.0),)
 
@@ -221,7 +221,7 @@ class DirectUnfold(Solver[FoldProblem]):
                 "LANES": lanes,
                 "RUN": run,
                 "BLOCK": elements // lanes,
-                "WIDE": wide,
+                "INDEX_64": wide,
             },
             wide=wide,
             warps=config.warps,

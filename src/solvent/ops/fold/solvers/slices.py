@@ -12,7 +12,7 @@ import torch
 from solvent.core.heuristics.workspace_limit import default_limit
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
-from solvent.core.tensor_spec import Shape, dense_strides, sum_type
+from solvent.core.tensor_spec import Shape, acc_dtype, dense_strides
 from solvent.core.workspace import ALIGNMENT, Workspace
 from solvent.framework.pieces import Piece, piece_bytes, piece_shape, pieces
 from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem, Windows
@@ -161,7 +161,7 @@ class SlicesFold(_Slices):
     def plan(self, problem: FoldProblem, device: Device, config: Config) -> Plan:
         windows, x, scratch, sums = problem.windows, problem.x, Workspace(), None
         lengths, adds = (*_planes(problem, device), *windows.sizes), math.prod(windows.overlaps) > 1
-        if adds and sum_type(x.dtype) != x.dtype:
+        if adds and acc_dtype(x.dtype) != x.dtype:
             most = default_limit(problem) // ALIGNMENT * ALIGNMENT // torch.float32.itemsize  # beyond it, in bands
             lengths = piece_shape(x.shape, range(len(lengths)), min(math.prod(lengths), most))
             sums = scratch.reserve(torch.float32, math.prod(lengths))

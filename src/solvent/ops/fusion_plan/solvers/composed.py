@@ -34,14 +34,14 @@ class Parts:
             for key, spec in zip(part.takes, part.problem.inputs, strict=False)
             if key[1] == "bias" and len(spec.shape) > 1
         }
-        self._is_final = False
+        self._cacheable = False
 
     def choices(self) -> Sequence[Choice]:
         """One for each part."""
-        if not self._is_final:  # they are not made yet, or a graph capture put off a check
+        if not self._cacheable:  # they are not made yet, or a graph capture put off a check
             settings = _for_parts(self._settings)
             self._choices = [select(part.problem, self._device, settings) for part in self.parts]
-            self._is_final = all(choice.is_final for choice in self._choices)
+            self._cacheable = all(choice.cacheable for choice in self._choices)
         return self._choices
 
     def __call__(self, inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from solvent.core.problem import Problem
-from solvent.core.tensor_spec import TensorSpec, sum_type
+from solvent.core.tensor_spec import TensorSpec, acc_dtype
 from solvent.framework.memory_format import memory_order
 from solvent.ops.activation.problem import ActivationProblem
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, BatchNormProblem
@@ -144,7 +144,7 @@ def _backward(links: Sequence[Link], dy: TensorSpec, fuses: bool) -> list[Part]:
             parts.append(Part(group, ActivationProblem(BACKWARD, x, first.function, dy=dy), [_input(at), RESULT]))
         else:
             assert isinstance(first, BatchNormBackward)
-            wide = sum_type(x.dtype)
+            wide = acc_dtype(x.dtype)
             fields = {"dy": dy, "scale": wide, "bias": wide if len(group) > 1 else None, "saved": True}
             norm = _with(first.alone(x), direction=BACKWARD, **fields, **_epilogue(group))
             parts.append(_norm_part(group, norm, {"x": _input(at), "dy": RESULT, "dx": RESULT}))
@@ -162,6 +162,6 @@ def _again(link: Link) -> Part:
     if isinstance(operator, ActivateBackward):
         return Part([link], ActivationProblem(FORWARD, x, operator.function), [_input(at)], [_input(at + 1)])
     assert isinstance(operator, BatchNormBackward)
-    wide = sum_type(x.dtype)
+    wide = acc_dtype(x.dtype)
     norm = replace(operator.alone(x), direction=INFERENCE, scale=wide, bias=wide, saved=True)
     return _norm_part([link], norm, {"x": _input(at), "y": _input(at + 1)})

@@ -17,21 +17,21 @@ from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.kernels.coordinates import promised
 from solvent.kernels.fast_math import can_approximate, log2
 from solvent.kernels.scaling import has_overflowed, is_finite, large, signed_root, small
-from solvent.kernels.tile_iterator import Share, View, Walk, locate, program_share, store_tile
+from solvent.kernels.tile_iterator import Share, TileIterator, View, locate, program_share, store_tile
 from solvent.kernels.tiling import ELEMENT_TILES, Space, Tile
 from solvent.ops.lrn.problem import LrnProblem
 from solvent.runtime.device import Device
-from solvent.runtime.indexing import Divisor, divide, divisor, is_wide, within
+from solvent.runtime.indexing import FastDivmod, divide, divisor, is_wide, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer
 
-_MOST_NESTED, _MOST_UNROLLED = 7, 27
+_MAX_NESTED, _MAX_UNROLLED = 7, 27
 
 
 class Window(NamedTuple):
-    inner: tuple[Divisor, ...]
+    inner: tuple[FastDivmod, ...]
     """For each of its dimensions, the result's stride, in the walk's channels."""
-    sizes: tuple[Divisor, ...]
+    sizes: tuple[FastDivmod, ...]
     SIZE: Integer
     TAPS: Integer
     UNROLLED: Integer
@@ -40,10 +40,12 @@ class Window(NamedTuple):
 
 
 @jit
-def _places(share: Share, walk: Walk, window: Window) -> tl.tuple:
+def _places(share: Share, iterator: TileIterator, window: Window) -> tl.tuple:
     places: tl.tuple = ()
     for axis in tl.static_range(len(window.sizes)):
-        place = divide(divide(share.channel, window.inner[axis], walk.WIDE)[0], window.sizes[axis], walk.WIDE)[1]
+        place = divide(
+            divide(share.channel, window.inner[axis], iterator.INDEX_64)[0], window.sizes[axis], iterator.INDEX_64
+        )[1]
         places += (place[None, :],)
     return places
 
@@ -56,18 +58,18 @@ def _neighbour(
     tap: tl.tensor,
     before: tl.tensor,
     share: Share,
-    walk: Walk,
+    iterator: TileIterator,
     window: Window,
 ) -> tl.tensor:
     """A tap of the window that starts `before` each element, and 0 outside the tensor."""
-    offsets, mask = locate(view, share.first, share, walk)
-    places = _places(share, walk, window)
+    offsets, mask = locate(view, share.first, share, iterator)
+    places = _places(share, iterator, window)
     for axis in tl.static_range(len(strides)):
         shift = tap % window.SIZE - before
         tap = tap // window.SIZE
-        mask &= within(places[axis] + shift, window.sizes[axis].value, walk.WIDE)
+        mask &= within(places[axis] + shift, window.sizes[axis].value, iterator.INDEX_64)
         offsets += shift * strides[axis]
-    return tl.load(tensor + offsets, mask, 0.0).to(walk.SUM)
+    return tl.load(tensor + offsets, mask, 0.0).to(iterator.ACC_DTYPE)
 
 
 @jit
@@ -78,15 +80,15 @@ def _squares(
     before: tl.tensor,
     factor: tl.tensor,
     share: Share,
-    walk: Walk,
+    iterator: TileIterator,
     window: Window,
     UNROLLED: tl.constexpr,
 ) -> tl.tensor:
     """Of the window's values times `factor`."""
-    total = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
+    total = tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE)
     for first in range(0, window.TAPS, UNROLLED):
         for u in tl.static_range(UNROLLED):
-            value = _neighbour(x, view, strides, first + u, before, share, walk, window) * factor
+            value = _neighbour(x, view, strides, first + u, before, share, iterator, window) * factor
             total += value * value
     return total
 
@@ -99,17 +101,19 @@ def _log_base(
     before: tl.tensor,
     line: tl.tuple,
     share: Share,
-    walk: Walk,
+    iterator: TileIterator,
     window: Window,
     MENDS: tl.constexpr,
 ) -> tl.tuple:
     """The logarithm of k + alpha * the window's mean square, and that number, which may have overflowed."""
     gain, floor = line
-    base = floor + gain * _squares(x, view, strides, before, 1, share, walk, window, 1 if MENDS else window.UNROLLED)
+    base = floor + gain * _squares(
+        x, view, strides, before, 1, share, iterator, window, 1 if MENDS else window.UNROLLED
+    )
     logarithm = log2(base, window.APPROXIMATES)
     if MENDS:
         factor = small(base)
-        scaled = gain * _squares(x, view, strides, before, factor, share, walk, window, 1)
+        scaled = gain * _squares(x, view, strides, before, factor, share, iterator, window, 1)
         again = log2(scaled, window.APPROXIMATES) - 2 * log2(factor, window.APPROXIMATES)
         again = tl.where(scaled == 0, log2(floor, window.APPROXIMATES), again)  # alpha is 0
         logarithm = tl.where(is_finite(base), logarithm, again)
@@ -125,7 +129,7 @@ def _response(
     views: tl.tuple,
     strides: tl.tuple,
     share: Share,
-    walk: Walk,
+    iterator: TileIterator,
     window: Window,
     STEP: tl.constexpr,
     MENDS: tl.constexpr,
@@ -134,13 +138,13 @@ def _response(
     gain, floor, power = scalars
     BEFORE: tl.constexpr = window.SIZE // 2
     AFTER: tl.constexpr = (window.SIZE - 1) // 2
-    value = _neighbour(x, views[0], strides[0], 0, 0, share, walk, window)
-    logarithm, bases = _log_base(x, views[0], strides[0], BEFORE, (gain, floor), share, walk, window, MENDS)
+    value = _neighbour(x, views[0], strides[0], 0, 0, share, iterator, window)
+    logarithm, bases = _log_base(x, views[0], strides[0], BEFORE, (gain, floor), share, iterator, window, MENDS)
     half = tl.exp2(0.5 * power * logarithm)
     if STEP == "result":
         result = value * half * half
     elif STEP == "terms":
-        result = signed_root(_neighbour(dy, views[1], strides[1], 0, 0, share, walk, window)) * signed_root(value)
+        result = signed_root(_neighbour(dy, views[1], strides[1], 0, 0, share, iterator, window)) * signed_root(value)
         quarter = tl.exp2(0.25 * (power - 1) * logarithm)
         result = result * quarter * quarter
     else:
@@ -150,9 +154,11 @@ def _response(
             for u in tl.static_range(UNROLLED):
                 if terms is None:  # the window has one dimension, and the compiler merges the loads that repeat
                     start = BEFORE + AFTER - first - u
-                    there, base = _log_base(x, views[0], strides[0], start, (gain, floor), share, walk, window, MENDS)
-                    other = _neighbour(x, views[0], strides[0], first + u, AFTER, share, walk, window)
-                    term = _neighbour(dy, views[1], strides[1], first + u, AFTER, share, walk, window)
+                    there, base = _log_base(
+                        x, views[0], strides[0], start, (gain, floor), share, iterator, window, MENDS
+                    )
+                    other = _neighbour(x, views[0], strides[0], first + u, AFTER, share, iterator, window)
+                    term = _neighbour(dy, views[1], strides[1], first + u, AFTER, share, iterator, window)
                     if MENDS:
                         quarter = tl.exp2(0.25 * (power - 1) * there)
                         term *= (other * quarter * quarter) * (value * quarter * quarter)
@@ -161,12 +167,12 @@ def _response(
                     total += tl.where(other == 0, 0, term)
                     bases += base
                 else:
-                    root = _neighbour(terms, views[2], strides[2], first + u, AFTER, share, walk, window)
+                    root = _neighbour(terms, views[2], strides[2], first + u, AFTER, share, iterator, window)
                     total += value * root * tl.abs(root)
         if terms is None and not MENDS:
             total *= value
             bases *= large(bases)  # its powers underflow long before a base overflows
-        result = _neighbour(dy, views[1], strides[1], 0, 0, share, walk, window) * half * half
+        result = _neighbour(dy, views[1], strides[1], 0, 0, share, iterator, window) * half * half
         result += 2 * gain * power * total
     return result, bases
 
@@ -180,7 +186,7 @@ def respond(
     alpha: tl.tensor,
     beta: tl.tensor,
     k: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
     strides: tl.tuple,
     window: Window,
@@ -190,14 +196,18 @@ def respond(
 
     `strides` are along the window's dimensions.
     """
-    share = program_share(walk, False)
-    scalars = tl.full((), alpha, walk.SUM) / window.TAPS, tl.full((), k, walk.SUM), -tl.full((), beta, walk.SUM)
-    result, bases = _response(x, dy, terms, scalars, views, strides, share, walk, window, STEP, False)
-    store_tile(y, views[3], share.first, result, share, walk, False)
+    share = program_share(iterator, False)
+    scalars = (
+        tl.full((), alpha, iterator.ACC_DTYPE) / window.TAPS,
+        tl.full((), k, iterator.ACC_DTYPE),
+        -tl.full((), beta, iterator.ACC_DTYPE),
+    )
+    result, bases = _response(x, dy, terms, scalars, views, strides, share, iterator, window, STEP, False)
+    store_tile(y, views[3], share.first, result, share, iterator, False)
     if has_overflowed(x, bases):
         tl.debug_barrier()  # another thread may have written what this one overwrites
-        result = _response(x, dy, terms, scalars, views, strides, share, walk, window, STEP, True)[0]
-        store_tile(y, views[3], share.first, result, share, walk, False)
+        result = _response(x, dy, terms, scalars, views, strides, share, iterator, window, STEP, True)[0]
+        store_tile(y, views[3], share.first, result, share, iterator, False)
 
 
 class DirectLrn(Direct[LrnProblem]):
@@ -205,12 +215,12 @@ class DirectLrn(Direct[LrnProblem]):
         return Tile(4, 1), *ELEMENT_TILES[:1]
 
     def launch(self, problem: LrnProblem, config: Tile, launches: Launches) -> None:
-        shape, dims, specs, y = problem.frame, problem.dims, dict(problem.frames), problem.y
+        shape, dims, specs, y = problem.logical_shape, problem.dims, dict(problem.logical_specs), problem.y
         space = Space(shape, specs, memory_order(shape, y), ())
-        is_nested = len(dims) == 1 and problem.size <= _MOST_NESTED
+        is_nested = len(dims) == 1 and problem.size <= _MAX_NESTED
         if problem.direction == BACKWARD and not is_nested:
-            launches.scratch("terms", space.sum_type, y.numel)
-            specs["terms"] = replace(y, dtype=space.sum_type)
+            launches.scratch("terms", space.acc_dtype, y.numel)
+            specs["terms"] = replace(y, dtype=space.acc_dtype)
             space = Space(shape, specs, memory_order(shape, y), ())
         run = space.runs[0]
         if any(spec.strides[dim] % run for spec in specs.values() for dim in dims):
@@ -224,8 +234,8 @@ class DirectLrn(Direct[LrnProblem]):
             tuple(divisor(shape[dim]) for dim in dims),
             Fixed(problem.size),
             Fixed(problem.taps),
-            Fixed(next(n for n in range(_MOST_UNROLLED, 0, -1) if problem.taps % n == 0)),
-            Fixed(can_approximate(launches.device, space.sum_type)),
+            Fixed(next(n for n in range(_MAX_UNROLLED, 0, -1) if problem.taps % n == 0)),
+            Fixed(can_approximate(launches.device, space.acc_dtype)),
         )
         strides = tuple(
             tuple(promised(specs[name].strides[dim], run) for dim in dims) if name in specs else Fixed(None)

@@ -8,9 +8,17 @@ from __future__ import annotations
 from solvent.activations.kernels import activation_gradient
 from solvent.kernels.channel_io import load_vectors, store_vector
 from solvent.kernels.scaling import gradient_factors, half_distance, signed_root
-from solvent.kernels.tile_iterator import Share, Walk, load_tiles, pitch_of, program_share, samples_from, store_tile
+from solvent.kernels.tile_iterator import (
+    Share,
+    TileIterator,
+    load_tiles,
+    pitch_of,
+    program_share,
+    samples_from,
+    store_tile,
+)
 from solvent.ops.norm.solvers.parameters import (
-    Norm,
+    NormArguments,
     by_channel,
     by_group,
     by_sample,
@@ -20,19 +28,25 @@ from solvent.ops.norm.solvers.parameters import (
 )
 from solvent.runtime.indexing import divide, program_index
 from solvent.runtime.language import jit, tl
-from solvent.runtime.overlap import admit_next
+from solvent.runtime.overlap import gdc_launch_dependents
 
 
 @jit
 def _constants(
-    weight: tl.tensor, bias: tl.tensor, mean: tl.tensor, invstd: tl.tensor, share: Share, walk: Walk, norm: Norm
+    weight: tl.tensor,
+    bias: tl.tensor,
+    mean: tl.tensor,
+    invstd: tl.tensor,
+    share: Share,
+    iterator: TileIterator,
+    norm: NormArguments,
 ) -> tl.tuple:
     """Each channel's mean, invstd, and the gain and shift that give the activation's input."""
-    group = share.channel if norm.BY_SAMPLE else divide(share.channel, norm.members, walk.WIDE)[0]
-    scale = by_group(invstd, group, share.exists, walk)
-    gain = scale * by_channel(weight, 1.0, share.channel, share.exists, walk, norm)
-    shift = by_channel(bias, 0.0, share.channel, share.exists, walk, norm)
-    return by_group(mean, group, share.exists, walk), scale, gain, shift
+    group = share.channel if norm.BY_SAMPLE else divide(share.channel, norm.members, iterator.INDEX_64)[0]
+    scale = by_group(invstd, group, share.exists, iterator)
+    gain = scale * by_channel(weight, 1.0, share.channel, share.exists, iterator, norm)
+    shift = by_channel(bias, 0.0, share.channel, share.exists, iterator, norm)
+    return by_group(mean, group, share.exists, iterator), scale, gain, shift
 
 
 @jit
@@ -45,32 +59,35 @@ def sum_rows(
     invstd: tl.tensor,
     plain: tl.tensor,
     weighted: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
-    norm: Norm,
+    norm: NormArguments,
     activation: tl.tuple,
 ) -> None:
     """The program's sums of g and of g * standard. A weight that goes by channel is left out of them."""
-    share = program_share(walk, False)
-    admit_next(walk.OVERLAPS)
-    centre, scale, gain, shift = _constants(weight, bias, mean, invstd, share, walk, norm)
+    share = program_share(iterator, False)
+    gdc_launch_dependents(iterator.USE_PDL)
+    centre, scale, gain, shift = _constants(weight, bias, mean, invstd, share, iterator, norm)
     factor, inverse = gradient_factors(scale)
     centre, scale, gain = centre * factor, scale * inverse, gain * inverse
-    first, second = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM), tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
-    for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
+    first, second = (
+        tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE),
+        tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE),
+    )
+    for start in tl.range(share.first, iterator.samples, pitch_of(iterator), num_stages=iterator.STAGES):
         xs, dys = (
-            load_tiles(x, views[0], start, share, walk, False),
-            load_tiles(dy, views[1], start, share, walk, False),
+            load_tiles(x, views[0], start, share, iterator, False),
+            load_tiles(dy, views[1], start, share, iterator, False),
         )
-        weights, biases = by_sample(weight, 1.0, start, walk, norm), by_sample(bias, 0.0, start, walk, norm)
-        for u in tl.static_range(walk.UNROLL):
-            centred = xs[u].to(walk.SUM) * factor - centre
+        weights, biases = by_sample(weight, 1.0, start, iterator, norm), by_sample(bias, 0.0, start, iterator, norm)
+        for u in tl.static_range(iterator.UNROLL):
+            centred = xs[u].to(iterator.ACC_DTYPE) * factor - centre
             z = centred * gain * weights[u] + (biases[u] if norm.BY_SAMPLE else shift)
-            g = activation_gradient(z, dys[u].to(walk.SUM), activation) * weights[u]
+            g = activation_gradient(z, dys[u].to(iterator.ACC_DTYPE), activation) * weights[u]
             first += g
             second += g * centred
-    store_vector(plain + share.split * walk.channels, tl.sum(first, 0), share)
-    store_vector(weighted + share.split * walk.channels, tl.sum(second, 0) * scale, share)
+    store_vector(plain + share.split * iterator.channels, tl.sum(first, 0), share)
+    store_vector(weighted + share.split * iterator.channels, tl.sum(second, 0) * scale, share)
 
 
 @jit
@@ -82,36 +99,41 @@ def combine_sums(
     mean: tl.tensor,
     invstd: tl.tensor,
     terms: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
-    norm: Norm,
+    norm: NormArguments,
 ) -> None:
     """Gives each channel the five numbers that `differentiate_rows` takes."""
-    group, share = group_share(walk, norm)
-    centre, scale = by_group(mean, group, share.exists, walk), by_group(invstd, group, share.exists, walk)
-    first, second = tl.zeros((walk.PARTS, walk.CHANNELS), walk.SUM), tl.zeros((walk.PARTS, walk.CHANNELS), walk.SUM)
-    for start in range(0, walk.splits * norm.members.value, walk.PARTS):
-        split, member = divide((start + tl.arange(0, walk.PARTS))[:, None], norm.members, walk.WIDE)
-        source, is_there = share.channel[None, :] + member, (split < walk.splits) & share.exists[None, :]
-        factor = by_channel(weight, 1.0, source, is_there, walk, norm)
-        first += factor * tl.load(plain + split * walk.channels + source, is_there, 0.0)
-        second += factor * tl.load(weighted + split * walk.channels + source, is_there, 0.0)
-    each = 1 / tl.cast(walk.samples * norm.members.value, walk.SUM)
+    group, share = group_share(iterator, norm)
+    centre, scale = by_group(mean, group, share.exists, iterator), by_group(invstd, group, share.exists, iterator)
+    first, second = (
+        tl.zeros((iterator.PARTS, iterator.CHANNELS), iterator.ACC_DTYPE),
+        tl.zeros((iterator.PARTS, iterator.CHANNELS), iterator.ACC_DTYPE),
+    )
+    for start in range(0, iterator.splits * norm.members.value, iterator.PARTS):
+        split, member = divide((start + tl.arange(0, iterator.PARTS))[:, None], norm.members, iterator.INDEX_64)
+        source, is_there = share.channel[None, :] + member, (split < iterator.splits) & share.exists[None, :]
+        factor = by_channel(weight, 1.0, source, is_there, iterator, norm)
+        first += factor * tl.load(plain + split * iterator.channels + source, is_there, 0.0)
+        second += factor * tl.load(weighted + split * iterator.channels + source, is_there, 0.0)
+    each = 1 / tl.cast(iterator.samples * norm.members.value, iterator.ACC_DTYPE)
     level = tl.zeros_like(scale) if norm.RMS else tl.sum(first, 0) * each * scale
     root = signed_root(2 * each * tl.sum(second, 0)) * scale  # of the factor for half distances
-    for start in range(0, norm.members.value, walk.PARTS):
-        channel, exists = members_from(start, share, walk, norm)
-        gain = scale * by_channel(weight, 1.0, channel, exists, walk, norm)
-        shift = by_channel(bias, 0.0, channel, exists, walk, norm)
-        store_terms(terms, (centre, gain, shift, level, root), channel, exists, walk)
+    for start in range(0, norm.members.value, iterator.PARTS):
+        channel, exists = members_from(start, share, iterator, norm)
+        gain = scale * by_channel(weight, 1.0, channel, exists, iterator, norm)
+        shift = by_channel(bias, 0.0, channel, exists, iterator, norm)
+        store_terms(terms, (centre, gain, shift, level, root), channel, exists, iterator)
 
 
 @jit
-def _store_by_sample(sums: tl.tensor, tiles: tl.tuple, row: tl.tensor, start: tl.tensor, walk: Walk) -> None:
+def _store_by_sample(
+    sums: tl.tensor, tiles: tl.tuple, row: tl.tensor, start: tl.tensor, iterator: TileIterator
+) -> None:
     if sums is not None:
-        for u in tl.static_range(walk.UNROLL):
-            sample = start + u * walk.SAMPLES + tl.arange(0, walk.SAMPLES)
-            tl.store(sums + row * walk.samples + sample, tl.sum(tiles[u], 1), sample < walk.samples)
+        for u in tl.static_range(iterator.UNROLL):
+            sample = start + u * iterator.SAMPLES + tl.arange(0, iterator.SAMPLES)
+            tl.store(sums + row * iterator.samples + sample, tl.sum(tiles[u], 1), sample < iterator.samples)
 
 
 @jit
@@ -127,9 +149,9 @@ def differentiate_rows(
     dx: tl.tensor,
     dbias: tl.tensor,
     dweight: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
-    norm: Norm,
+    norm: NormArguments,
     activation: tl.tuple,
 ) -> None:
     """One step of the samples, for every so many tiles of channels. Without `terms` that step holds whole channels.
@@ -137,31 +159,33 @@ def differentiate_rows(
     `dbias` and `dweight` get partial sums: a row for each program, or else a number for each channel.
     """
     IS_SECOND: tl.constexpr = terms is not None
-    whole = program_share(walk, IS_SECOND)
-    start, row = whole.first, divide(program_index(walk.WIDE), walk.channel_tiles, walk.WIDE)[1]
-    weights, biases = by_sample(weight, 1.0, start, walk, norm), by_sample(bias, 0.0, start, walk, norm)
-    dweights, dbiases = by_sample(None, 0.0, start, walk, norm), by_sample(None, 0.0, start, walk, norm)
-    for tile in tl.range(row, tl.cdiv(walk.channels, walk.CHANNELS), walk.channel_tiles.value, num_stages=walk.STAGES):
-        channel = tile * walk.CHANNELS + tl.arange(0, walk.CHANNELS)
-        share = Share(whole.split, channel, channel < walk.channels, start)
-        xs = load_tiles(x, views[0], start, share, walk, IS_SECOND)
-        dys = load_tiles(dy, views[1], start, share, walk, IS_SECOND)
-        residuals = load_tiles(residual, views[2], start, share, walk, False)
+    whole = program_share(iterator, IS_SECOND)
+    start, row = whole.first, divide(program_index(iterator.INDEX_64), iterator.channel_tiles, iterator.INDEX_64)[1]
+    weights, biases = by_sample(weight, 1.0, start, iterator, norm), by_sample(bias, 0.0, start, iterator, norm)
+    dweights, dbiases = by_sample(None, 0.0, start, iterator, norm), by_sample(None, 0.0, start, iterator, norm)
+    for tile in tl.range(
+        row, tl.cdiv(iterator.channels, iterator.CHANNELS), iterator.channel_tiles.value, num_stages=iterator.STAGES
+    ):
+        channel = tile * iterator.CHANNELS + tl.arange(0, iterator.CHANNELS)
+        share = Share(whole.split, channel, channel < iterator.channels, start)
+        xs = load_tiles(x, views[0], start, share, iterator, IS_SECOND)
+        dys = load_tiles(dy, views[1], start, share, iterator, IS_SECOND)
+        residuals = load_tiles(residual, views[2], start, share, iterator, False)
         if IS_SECOND:  # the tilt is root * |root|
-            centre, gain, shift, level, root = load_vectors(terms, 5, share, walk)
+            centre, gain, shift, level, root = load_vectors(terms, 5, share, iterator)
         else:
-            centre, scale, gain, shift = _constants(weight, bias, mean, invstd, share, walk, norm)
+            centre, scale, gain, shift = _constants(weight, bias, mean, invstd, share, iterator, norm)
         first, second = tl.zeros_like(weights[0]), tl.zeros_like(weights[0])
         centreds: tl.tuple = ()
         gs: tl.tuple = ()
         more_dweights: tl.tuple = ()
         more_dbiases: tl.tuple = ()
-        for u in tl.static_range(walk.UNROLL):
-            centred = half_distance(xs[u].to(walk.SUM), centre)
+        for u in tl.static_range(iterator.UNROLL):
+            centred = half_distance(xs[u].to(iterator.ACC_DTYPE), centre)
             z = centred * gain * 2 * weights[u] + (biases[u] if norm.BY_SAMPLE else shift)
             if not IS_SECOND:  # standardised, so that the sums below stay in range
-                centred *= tl.where(samples_from(start + u * walk.SAMPLES, walk)[1], 2 * scale, 0)
-            dz = activation_gradient(z, dys[u].to(walk.SUM), activation)
+                centred *= tl.where(samples_from(start + u * iterator.SAMPLES, iterator)[1], 2 * scale, 0)
+            dz = activation_gradient(z, dys[u].to(iterator.ACC_DTYPE), activation)
             # Rounded once: a product fused into the difference below would not cancel with its own mean.
             g = tl.fma(dz, weights[u], tl.zeros_like(dz)) if norm.BY_SAMPLE else dz
             first += g
@@ -173,35 +197,43 @@ def differentiate_rows(
         dweights, dbiases = more_dweights, more_dbiases
         if not IS_SECOND:
             plain, weighted = tl.sum(first, 0), tl.sum(second, 0)
-            each = 1 / tl.cast(walk.samples, walk.SUM)
+            each = 1 / tl.cast(iterator.samples, iterator.ACC_DTYPE)
             level, tilt = tl.zeros_like(plain) if norm.RMS else plain * each, weighted * each
             if not norm.BY_SAMPLE:
                 store_vector(dbias, plain, share)
                 store_vector(dweight, weighted, share)
-        for u in tl.static_range(walk.UNROLL):
+        for u in tl.static_range(iterator.UNROLL):
             if IS_SECOND:
                 result = gs[u] * gain - level - centreds[u] * root * tl.abs(root)
             else:
                 result = (gs[u] - level - centreds[u] * tilt) * gain
             if residual is not None:
-                result += residuals[u].to(walk.SUM)
-            store_tile(dx, views[8], start + u * walk.SAMPLES, result, share, walk, False)
+                result += residuals[u].to(iterator.ACC_DTYPE)
+            store_tile(dx, views[8], start + u * iterator.SAMPLES, result, share, iterator, False)
     if norm.BY_SAMPLE:
-        _store_by_sample(dbias, dbiases, row, start, walk)
-        _store_by_sample(dweight, dweights, row, start, walk)
+        _store_by_sample(dbias, dbiases, row, start, iterator)
+        _store_by_sample(dweight, dweights, row, start, iterator)
 
 
 @jit
 def sum_parameters(
-    bias_parts: tl.tensor, weight_parts: tl.tensor, dbias: tl.tensor, dweight: tl.tensor, walk: Walk, views: tl.tuple
+    bias_parts: tl.tensor,
+    weight_parts: tl.tensor,
+    dbias: tl.tensor,
+    dweight: tl.tensor,
+    iterator: TileIterator,
+    views: tl.tuple,
 ) -> None:
     """Both sums in one launch, as the GPU waits for it."""
-    share = program_share(walk, False)
-    first, second = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM), tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
-    for start in range(0, walk.samples, pitch_of(walk)):
-        biases = load_tiles(bias_parts, views[0], start, share, walk, False)
-        weights = load_tiles(weight_parts, views[1], start, share, walk, False)
-        for u in tl.static_range(walk.UNROLL):
+    share = program_share(iterator, False)
+    first, second = (
+        tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE),
+        tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE),
+    )
+    for start in range(0, iterator.samples, pitch_of(iterator)):
+        biases = load_tiles(bias_parts, views[0], start, share, iterator, False)
+        weights = load_tiles(weight_parts, views[1], start, share, iterator, False)
+        for u in tl.static_range(iterator.UNROLL):
             first += biases[u]
             second += weights[u]
     store_vector(dbias, tl.sum(first, 0), share)

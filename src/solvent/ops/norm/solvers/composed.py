@@ -51,7 +51,7 @@ class Composed(Composition[NormProblem]):
         dx = (dx if problem.rms else dx - g.mean(dims, keepdim=True)) * invstd
         results = {"dx": dx + given["residual"] if problem.residual else dx}
         for name in problem.named_outputs.keys() - {"dx"}:
-            shape = list(map(min, problem.frames[name].shape, dz.shape))
+            shape = list(map(min, problem.logical_specs[name].shape, dz.shape))
             results[name] = (dz * standard if name == "dweight" else dz).sum_to_size(shape)
         return results
 

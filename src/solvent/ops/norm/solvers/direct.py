@@ -13,16 +13,16 @@ from solvent.activations.kernels import kind
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.problem import BACKWARD, FORWARD
-from solvent.kernels.tiling import ELEMENT_TILES, Grid, Loop, Space, Tile, Tiling, default_first
+from solvent.kernels.tiling import ELEMENT_TILES, Grid, Loop, Space, Tile, TileShape, default_first
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers.backward import combine_sums, differentiate_rows, sum_parameters, sum_rows
 from solvent.ops.norm.solvers.forward import add_residual, combine_moments, measure_rows, normalize_rows
-from solvent.ops.norm.solvers.parameters import Norm
+from solvent.ops.norm.solvers.parameters import NormArguments
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor
 from solvent.runtime.launch import Fixed
 
-_MOST_HELD = {FORWARD: 16384, BACKWARD: 8192}
+_MAX_HELD = {FORWARD: 16384, BACKWARD: 8192}
 _STREAMING = Tile(4, 2)
 _FORWARD_LOOPS = Loop(1, 4, 4, 3), Loop(4, 4, 4, 3), Loop(4, 8, 4, 1)
 _BACKWARD_LOOPS = Loop(1, 4, 8, 3), Loop(4, 4, 2, 3), Loop(4, 2, 4, 3), Loop(4, 1, 6, 3)
@@ -30,19 +30,19 @@ _BACKWARD_LOOPS = Loop(1, 4, 8, 3), Loop(4, 4, 2, 3), Loop(4, 2, 4, 3), Loop(4, 
 
 def _space(problem: NormProblem, *names: str) -> Space:
     specs = problem.named_inputs | problem.named_outputs
-    dims, cut = range(len(problem.x.shape)), len(problem.free_dims)
+    dims, cut = range(len(problem.x.shape)), len(problem.batch_dims)
     return Space(problem.x.shape, {name: specs[name] for name in names if name in specs}, dims[:cut], dims[cut:])
 
 
-def _norm(problem: NormProblem) -> Norm:
-    members, period = (problem.frame[2], problem.x.shape[1]) if problem.groups else (1, 1)
+def _norm(problem: NormProblem) -> NormArguments:
+    members, period = (problem.logical_shape[2], problem.x.shape[1]) if problem.groups else (1, 1)
     groups = problem.x.numel // problem.length
-    return Norm(divisor(members), divisor(period), groups, Fixed(not problem.groups), Fixed(problem.rms))
+    return NormArguments(divisor(members), divisor(period), groups, Fixed(not problem.groups), Fixed(problem.rms))
 
 
-def _whole(problem: NormProblem, space: Space, config: Loop) -> Tiling | None:
+def _whole(problem: NormProblem, space: Space, config: Loop) -> TileShape | None:
     return (
-        space.whole(config, _MOST_HELD[problem.direction], not problem.groups)
+        space.whole(config, _MAX_HELD[problem.direction], not problem.groups)
         if space.samples == problem.length
         else None
     )
@@ -69,12 +69,12 @@ class DirectForward(Direct[NormProblem]):
             return
         x = "sum" if problem.residual else "x"
         if problem.residual:
-            specs = {name: problem.frames[name] for name in ("x", "residual", "sum")}
-            flat = Space.of_elements(problem.frame, specs, range(len(problem.frame)))
+            specs = {name: problem.logical_specs[name] for name in ("x", "residual", "sum")}
+            flat = Space.of_elements(problem.logical_shape, specs, range(len(problem.logical_shape)))
             launches.add(add_residual, flat.elements(device, ELEMENT_TILES[0]), tuple(specs))
         first, space = _space(problem, x).looping(device, config), _space(problem, x, "y")
-        launches.scratch("parts", space.sum_type, 3 * first.splits * space.channels)
-        launches.scratch("terms", space.sum_type, 3 * space.channels)
+        launches.scratch("parts", space.acc_dtype, 3 * first.splits * space.channels)
+        launches.scratch("terms", space.acc_dtype, 3 * space.channels)
         launches.add(measure_rows, first, (x, "parts"))
         second = first.for_parts(device, norm.groups, first.splits * norm.members.value)
         launches.add(
@@ -100,7 +100,7 @@ class DirectBackward(Direct[NormProblem]):
             first = _space(problem, "x", "dy").looping(device, config)
             rows *= first.splits
             for name, count in {"plain": first.splits, "weighted": first.splits, "terms": 5}.items():
-                launches.scratch(name, space.sum_type, count * space.channels)
+                launches.scratch(name, space.acc_dtype, count * space.channels)
             parameters = "weight", "bias", "mean", "invstd"
             launches.add(sum_rows, first, ("x", "dy", *parameters, "plain", "weighted"), **more)
             second = first.for_parts(device, norm.groups, first.splits * norm.members.value)
@@ -109,7 +109,7 @@ class DirectBackward(Direct[NormProblem]):
         tiling = whole or space.streaming(_STREAMING)
         grid = Grid(space, device, tiling)
         if wanted and not problem.groups:  # few programs, as each leaves a row of partial sums
-            most = max(1, config.spread * device.processors * config.warps // tiling.warps // grid.splits)
+            most = max(1, config.spread * device.num_sms * config.warps // tiling.warps // grid.splits)
             rows = ceil_div(grid.channel_tiles, ceil_div(grid.channel_tiles, most))
             grid = Grid(space, device, tiling, stages=space.stages(device, tiling, config), channel_tiles=rows)
         width = problem.x.shape[1] if problem.groups else problem.length
@@ -117,12 +117,12 @@ class DirectBackward(Direct[NormProblem]):
         if problem.groups and not whole:  # the first launch has made them
             parts, own = ["plain", "weighted"], ["", ""]
         for name in filter(None, own):
-            launches.scratch(name, space.sum_type, rows * width)
+            launches.scratch(name, space.acc_dtype, rows * width)
         tensors = "x", "dy", "residual", "weight", "bias", "mean", "invstd", "terms", "dx", *own
         launches.add(differentiate_rows, grid, tensors, **more)
         if wanted:
-            specs = dict.fromkeys(filter(None, parts), TensorSpec.dense((rows, width), space.sum_type))
-            tiling = Tiling(8, 128, 4, 8) if rows > 64 else Tiling(128, 4, 4, 4)
+            specs = dict.fromkeys(filter(None, parts), TensorSpec.dense((rows, width), space.acc_dtype))
+            tiling = TileShape(8, 128, 4, 8) if rows > 64 else TileShape(128, 4, 4, 4)
             last = Grid(Space((rows, width), specs, [1], [0]), device, tiling, splits=1)
             launches.add(sum_parameters, last, (*parts, "dbias", "dweight"))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solvent.core.invoker import Tensors
-from solvent.core.tensor_spec import TensorSpec, layout_strides, sum_type
+from solvent.core.tensor_spec import TensorSpec, acc_dtype, layout_strides
 from solvent.framework.norm_vendors import LONGEST_RUN, is_checked, is_trusted, stand_in
 from solvent.framework.pieces import piece_bytes
 from solvent.framework.problem import BACKWARD, FORWARD, Given
@@ -20,9 +20,9 @@ from solvent.ops.norm.solvers import composed
 from solvent.runtime.device import Device
 
 aten = torch.ops.aten
-_MOST_DEVIATIONS_LAST = 4
+_MAX_DEVIATIONS_LAST = 4
 """For channels last, where it takes the squared mean from the mean square."""
-_MOST_PIXELS_LAST, _MOST_ROWS = 2**14, 2**15
+_MAX_PIXELS_LAST, _MAX_ROWS = 2**14, 2**15
 """On the CPU it adds these one by one: pixels in channels last, and rows for layer norm's parameters."""
 
 
@@ -30,7 +30,7 @@ class VendorNorm(Vendor[NormProblem]):
     def refusal(self, problem: NormProblem, device: Device) -> str | None:
         if problem.rms and (problem.groups or problem.bias or problem.residual or problem.direction == BACKWARD):
             return "has no operator for it"
-        rows = problem.frames["x"]
+        rows = problem.logical_specs["x"]
         if all(rows.shape[dim] == 1 or not rows.strides[dim] for dim in problem.dims):
             return "does not give 0 for a row that repeats one element"
         if problem.direction == BACKWARD and not device.is_gpu and _run(problem) > LONGEST_RUN:
@@ -42,14 +42,14 @@ class VendorNorm(Vendor[NormProblem]):
 
     def error_allowance(self, problem: NormProblem) -> float:
         """It takes x and the mean apart, so an offset costs digits; and it may round sums to 16 bits on their way."""
-        offset = 2**12 * torch.finfo(sum_type(problem.x.dtype)).eps
+        offset = 2**12 * torch.finfo(acc_dtype(problem.x.dtype)).eps
         return offset + rounds_twice(problem) * (problem.direction == BACKWARD or problem.rms)
 
     def function(self, problem: NormProblem, device: Device) -> Callable[..., Tensors]:
         names, outputs = [*problem.named_inputs, *problem.scalars], problem.named_outputs
         compute = _forward if problem.direction == FORWARD else _backward
         redo = stand_in(composed.SOLVERS[problem.direction == BACKWARD], problem, device)
-        wide, sizes = sum_type(problem.x.dtype), _sizes(problem)
+        wide, sizes = acc_dtype(problem.x.dtype), _sizes(problem)
         data_type = wide if _needs_widening(problem, device) else problem.x.dtype
         # On the CPU, only fp32 parameters get fp32 statistics.
         parameter_type = data_type if device.is_gpu or problem.rms else wide
@@ -99,7 +99,7 @@ def _is_right_on_the_cpu(problem: NormProblem) -> bool:
     if problem.x.dtype.itemsize == 2 or _run(problem) > LONGEST_RUN:
         return False
     if not problem.groups:
-        return problem.x.numel // problem.length <= _MOST_ROWS
+        return problem.x.numel // problem.length <= _MAX_ROWS
     # With one channel or one pixel, PyTorch goes by strides that a spec does not keep, and may crash the process.
     return problem.y.is_channels_first and 1 not in (problem.x.shape[1], _run(problem))
 
@@ -111,7 +111,7 @@ def _needs_widening(problem: NormProblem, device: Device) -> bool:
 
 
 def _sizes(problem: NormProblem) -> tuple[int, ...]:
-    return problem.x.shape[1:2] if problem.groups else problem.x.shape[len(problem.free_dims) :]
+    return problem.x.shape[1:2] if problem.groups else problem.x.shape[len(problem.batch_dims) :]
 
 
 def _run(problem: NormProblem) -> int:
@@ -131,7 +131,7 @@ def _packed(tensor: Tensor, channels_last: bool) -> Tensor:
 
 def _may_stay_last(problem: NormProblem, device: Device) -> bool:
     """Only the CPU has a group norm for channels last."""
-    return not (device.is_gpu or problem.y.is_channels_first) and _run(problem) <= _MOST_PIXELS_LAST
+    return not (device.is_gpu or problem.y.is_channels_first) and _run(problem) <= _MAX_PIXELS_LAST
 
 
 def _normalized(problem: NormProblem, x: Tensor, weight: Any, bias: Any, eps: float) -> tuple[Tensor, Any, Tensor]:
@@ -148,7 +148,7 @@ def _normalized(problem: NormProblem, x: Tensor, weight: Any, bias: Any, eps: fl
 def _forward(problem: NormProblem, device: Device, given: Given, weight: Tensor, bias: Tensor) -> Given | None:
     x, eps, is_last = given["x"], given["eps"], _may_stay_last(problem, device)
     y, mean, invstd = _normalized(problem, _packed(x, is_last) if problem.groups else x, weight, bias, eps)
-    if is_checked(device) and not (is_last and is_trusted(mean, invstd, _MOST_DEVIATIONS_LAST)):
+    if is_checked(device) and not (is_last and is_trusted(mean, invstd, _MAX_DEVIATIONS_LAST)):
         if is_last:
             y, mean, invstd = _normalized(problem, _packed(x, False), weight, bias, eps)
         if not is_trusted(mean, invstd):
@@ -160,19 +160,19 @@ def _forward(problem: NormProblem, device: Device, given: Given, weight: Tensor,
 def _backward(problem: NormProblem, device: Device, given: Given, weight: Tensor, bias: Tensor) -> Given | None:
     x, dy, mean, invstd = given["x"], given["dy"].to(given["x"].dtype), given["mean"], given["invstd"]
     is_last = _may_stay_last(problem, device)
-    if is_checked(device) and not (is_last and is_trusted(mean, invstd, _MOST_DEVIATIONS_LAST)):
+    if is_checked(device) and not (is_last and is_trusted(mean, invstd, _MAX_DEVIATIONS_LAST)):
         is_last = False
         if not is_trusted(mean, invstd):
             return None
     if problem.activation:
-        shape = problem.framed("weight", TensorSpec.dense(weight.shape, weight.dtype)).shape
-        z = torch.addcmul(bias.view(shape), (x.view(problem.frame) - mean).mul_(invstd), weight.view(shape))
+        shape = problem.logical_spec("weight", TensorSpec.dense(weight.shape, weight.dtype)).shape
+        z = torch.addcmul(bias.view(shape), (x.view(problem.logical_shape) - mean).mul_(invstd), weight.view(shape))
         dy = problem.activation.gradient(z.reshape(x.shape), dy)
     mask = [name in problem.named_outputs for name in ("dx", "dweight", "dbias")]
     if problem.groups:
         tensors = _packed(dy, is_last), _packed(x, is_last), mean.flatten(1), invstd.flatten(1), weight
         found = aten.native_group_norm_backward.default(*tensors, *_group_sizes(problem), mask)
-    elif is_checked(device) and any(mask[1:]) and (x.dtype.itemsize == 2 or mean.numel() > _MOST_ROWS):
+    elif is_checked(device) and any(mask[1:]) and (x.dtype.itemsize == 2 or mean.numel() > _MAX_ROWS):
         found = _by_pieces(dy, x, mean, invstd, weight, bias, piece_bytes(device))
     else:
         found = aten.native_layer_norm_backward.default(dy, x, weight.shape, mean, invstd, weight, bias, mask)
@@ -183,7 +183,7 @@ def _backward(problem: NormProblem, device: Device, given: Given, weight: Tensor
 def _by_pieces(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor, bias: Tensor, size: int) -> Tensors:
     """Layer norm's gradients from a few rows at a time, widened. It adds rows one by one, and in the data's type."""
     dx, sums = x.new_empty(x.shape), weight.new_zeros(2, *weight.shape, dtype=torch.float64)
-    rows = max(1, min(_MOST_ROWS, size // 4 // weight.nbytes))
+    rows = max(1, min(_MAX_ROWS, size // 4 // weight.nbytes))
     pieces = (tensor.reshape(-1, *weight.shape).split(rows) for tensor in (dx, dy, x))
     statistics = (tensor.flatten().split(rows) for tensor in (mean, invstd))
     for out, gradient, data, *saved in zip(*pieces, *statistics, strict=True):

@@ -90,11 +90,11 @@ def _spread(problem: PoolProblem, dy: Tensor) -> Tensor:
 class Composed(Composition[PoolProblem]):
     def formula(self, problem: PoolProblem, given: Given) -> Results:
         if problem.direction == BACKWARD:
-            dy = given["dy"].to(problem.sum_type)
+            dy = given["dy"].to(problem.acc_dtype)
             if problem.mode == "max":
                 return {"dx": _scattered(problem, dy, given["indices"])}
             return {"dx": _spread(problem, _shares(problem, dy))}
-        x = given["x"].to(problem.sum_type)
+        x = given["x"].to(problem.acc_dtype)
         if problem.mode == "max":
             return _maximum(problem, x)
         for dim, axis in enumerate(problem.axes, 2):

@@ -22,7 +22,7 @@ from solvent.runtime.indexing import ceil_div, divide, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed
 
-_MOST_TAPS, _MOST_PHASES = 27, 9
+_MAX_TAPS, _MAX_PHASES = 27, 9
 
 
 @jit
@@ -44,16 +44,16 @@ def _window(
     if indices is not None:
         places = image * strides[1][0] + channel * strides[1][1]
     for axis in tl.static_range(len(spans)):
-        exists &= within(windows[axis], spans[axis].windows.value, frame.WIDE)
+        exists &= within(windows[axis], spans[axis].windows.value, frame.INDEX_64)
         offsets += windows[axis] * strides[0][axis + 2]
         if indices is not None:
             places += windows[axis] * strides[1][axis + 2]
-    g = tl.load(dy + offsets, exists, 0.0).to(frame.SUM)
+    g = tl.load(dy + offsets, exists, 0.0).to(frame.ACC_DTYPE)
     if indices is None:
         g *= share_of(windows, spans, frame, DIVISOR, COUNTS_PADDING)
         index = offsets
     else:
-        index = tl.load(indices + places, exists, 0).to(tl.int64 if frame.WIDE else tl.int32)
+        index = tl.load(indices + places, exists, 0).to(tl.int64 if frame.INDEX_64 else tl.int32)
     return g, index
 
 
@@ -92,7 +92,7 @@ def unpool_cells(
     origin = image * strides[2][0] + channel * strides[2][1]
     totals: tl.tuple = ()
     for _ in tl.static_range(len(phases)):
-        totals += (tl.zeros(exists.shape, frame.SUM),)
+        totals += (tl.zeros(exists.shape, frame.ACC_DTYPE),)
     for w in tl.static_range(len(shifts)):
         windows: tl.tuple = ()
         for axis in tl.static_range(len(spans)):
@@ -148,13 +148,13 @@ def unpool_places(
     for axis in tl.static_range(len(spans)):
         target += place[axis] * strides[2][axis + 2]
         if spans[axis].STRIDE == 0:
-            last = divide((place[axis] + 1) * spans[axis].windows.value - 1, spans[axis].size, frame.WIDE)[0]
+            last = divide((place[axis] + 1) * spans[axis].windows.value - 1, spans[axis].size, frame.INDEX_64)[0]
         else:
             last = (place[axis] + spans[axis].PADDING) // spans[axis].STRIDE
         lasts += (tl.minimum(last, spans[axis].windows.value - 1),)
-    total = tl.zeros(exists.shape, frame.SUM)
+    total = tl.zeros(exists.shape, frame.ACC_DTYPE)
     for turn in range(turns):
-        back = coordinates(turn, turn_axes, frame.WIDE)
+        back = coordinates(turn, turn_axes, frame.INDEX_64)
         windows: tl.tuple = ()
         holds, number = exists, 0
         for axis in tl.static_range(len(spans)):
@@ -192,7 +192,7 @@ class DirectBackward(Direct[PoolProblem]):
             "DIVISOR": problem.divisor or 0,
             "COUNTS_PADDING": problem.count_padding,
         }
-        if problem.output or problem.taps > _MOST_TAPS or math.prod(axis.stride for axis in axes) > _MOST_PHASES:
+        if problem.output or problem.taps > _MAX_TAPS or math.prod(axis.stride for axis in axes) > _MAX_PHASES:
             counts, places = [axis.overlaps for axis in axes], Places(problem, device, config, problem.x.shape[2:])
             launches.add(
                 unpool_places, places, tensors, turns=math.prod(counts), turn_axes=divisors(counts), **constants

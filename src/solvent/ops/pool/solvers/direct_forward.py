@@ -18,7 +18,7 @@ from solvent.runtime.indexing import ceil_div, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed
 
-_MOST_UNROLLED, _ADAPTIVE_UNROLLED = 9, 4
+_MAX_UNROLLED, _ADAPTIVE_UNROLLED = 9, 4
 
 
 @jit
@@ -43,7 +43,7 @@ def pool_windows(
     source, target = image * strides[0][0] + channel * strides[0][1], image * strides[1][0] + channel * strides[1][1]
     starts: tl.tuple = ()
     ends: tl.tuple = ()
-    index = tl.zeros(exists.shape, tl.int64 if frame.WIDE and not BY_WINDOW else tl.int32)
+    index = tl.zeros(exists.shape, tl.int64 if frame.INDEX_64 and not BY_WINDOW else tl.int32)
     for axis in tl.static_range(len(spans)):
         start, end = bounds(windows[axis], spans[axis], frame)
         starts += (start,)
@@ -56,18 +56,18 @@ def pool_windows(
         else:
             index = index * spans[axis].size.value + start + first * spans[axis].DILATION
     NOTHING: tl.constexpr = float("-inf") if IS_MAX else 0.0
-    result = tl.full(exists.shape, NOTHING, frame.SUM)
+    result = tl.full(exists.shape, NOTHING, frame.ACC_DTYPE)
     for chunk in range(chunks):
-        corner = coordinates(chunk, chunk_axes, frame.WIDE)
+        corner = coordinates(chunk, chunk_axes, frame.INDEX_64)
         for s in tl.static_range(len(steps)):
             offsets, inside, number = source, exists, 0
             for axis in tl.static_range(len(spans)):
                 tap = corner[axis] * groups[axis] + steps[s][axis]
                 at = starts[axis] + tap * spans[axis].DILATION
-                inside &= within(at, ends[axis], frame.WIDE)
+                inside &= within(at, ends[axis], frame.INDEX_64)
                 offsets += at * strides[0][axis + 2]
                 number = number * spans[axis].TAPS + tap if BY_WINDOW else number * spans[axis].size.value + at
-            value = tl.load(x + offsets, inside, NOTHING).to(frame.SUM)
+            value = tl.load(x + offsets, inside, NOTHING).to(frame.ACC_DTYPE)
             if not IS_MAX:
                 result += value
             elif indices is None:
@@ -90,7 +90,7 @@ class DirectForward(Direct[PoolProblem]):
         taps = [axis.taps for axis in problem.axes]
         # Adaptive windows change with the image, which must not cost a kernel.
         unrolled = [*[1] * (len(taps) - 1), _ADAPTIVE_UNROLLED] if problem.output else taps
-        unrolling = Unrolling.of(unrolled, _MOST_UNROLLED)
+        unrolling = Unrolling.of(unrolled, _MAX_UNROLLED)
         counts = list(map(ceil_div, taps, unrolling.groups))
         is_single = problem.kernel and math.prod(counts) == 1
         launches.add(

@@ -15,17 +15,17 @@ from solvent.kernels.coordinates import (
     VECTOR_BYTES,
     coordinates,
     divisors,
-    kernel_sum_type,
+    kernel_acc_dtype,
     promised,
     stride_argument,
 )
 from solvent.kernels.tiling import Tile, default_first
 from solvent.ops.pool.problem import PoolProblem
 from solvent.runtime.device import Device
-from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
+from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer
-from solvent.runtime.overlap import can_overlap, wait_for_earlier
+from solvent.runtime.overlap import supports_pdl, wait_for_earlier
 from solvent.runtime.tile_access import ALONG_ROWS
 
 _PLANAR_LANES = 128
@@ -34,23 +34,23 @@ _PLANAR_LANES = 128
 class Frame(NamedTuple):
     rows: Integer
     lanes: Integer
-    row_axes: tuple[Divisor, ...]
-    lane_axes: tuple[Divisor, ...]
-    lane_tiles: Divisor
+    row_axes: tuple[FastDivmod, ...]
+    lane_axes: tuple[FastDivmod, ...]
+    lane_tiles: FastDivmod
     ROWS: Integer
     LANES: Integer
     PLANAR: Any
     """Rows are images' channels and lanes are places. Else rows are images' places and lanes are channels."""
-    OVERLAPS: Any
-    SUM: Any
-    WIDE: Any
+    USE_PDL: Any
+    ACC_DTYPE: Any
+    INDEX_64: Any
 
 
 class Span(NamedTuple):
     """The windows along one dimension."""
 
-    size: Divisor
-    windows: Divisor
+    size: FastDivmod
+    windows: FastDivmod
     TAPS: Integer
     STRIDE: Integer
     """0 for adaptive windows."""
@@ -71,7 +71,7 @@ class Places:
         self, problem: PoolProblem, device: Device, config: Tile, counts: Sequence[int], joined: int = 1
     ) -> None:
         """A planar lane writes `joined` neighbours at once."""
-        (batch, channels), specs, axes = problem.x.shape[:2], problem.frames, problem.axes
+        (batch, channels), specs, axes = problem.x.shape[:2], problem.logical_specs, problem.axes
         self.is_planar = channels == 1 or problem.x.strides[1] != 1 or math.prod(problem.x.shape[2:]) == 1
         self._specs, widest = specs, VECTOR_BYTES // problem.x.dtype.itemsize
         row_sizes: Sequence[int]
@@ -89,7 +89,7 @@ class Places:
         rows = max(1, 32 * config.warps * config.loads * each // lanes)
         lane_tiles = ceil_div(math.prod(lane_sizes), lanes)
         self.programs, self.warps = ceil_div(math.prod(row_sizes), rows) * lane_tiles, config.warps
-        self.overlaps = can_overlap(device)
+        self.overlaps = supports_pdl(device)
         products = [
             (a.size + 1) * (a.windows + 1) if problem.output else a.size + 2 * (a.reach + a.stride) for a in axes
         ]
@@ -100,7 +100,7 @@ class Places:
             divisors(row_sizes),
             divisors(lane_sizes),
             divisor(lane_tiles),
-            *map(Fixed, (rows, lanes, self.is_planar, self.overlaps, kernel_sum_type(problem.sum_type), self.wide)),
+            *map(Fixed, (rows, lanes, self.is_planar, self.overlaps, kernel_acc_dtype(problem.acc_dtype), self.wide)),
         )
         self._spans = tuple(
             Span(divisor(a.size), divisor(a.windows), Fixed(a.taps if a.stride else 0), *map(Fixed, a[3:]))
@@ -128,14 +128,14 @@ class Places:
 @jit
 def program_places(frame: Frame) -> tl.tuple:
     """The image, the channel, and the place along each axis; and which of the tile exist."""
-    row_tile, lane_tile = divide(program_index(frame.WIDE), frame.lane_tiles, frame.WIDE)
+    row_tile, lane_tile = divide(program_index(frame.INDEX_64), frame.lane_tiles, frame.INDEX_64)
     rows = row_tile * frame.ROWS + tl.arange(0, frame.ROWS)
     lanes = lane_tile * frame.LANES + tl.arange(0, frame.LANES)
     if frame.PLANAR and ALONG_ROWS:  # a warp must lie along the lanes
         row, lane = rows[None, :], lanes[:, None]
     else:
         row, lane = rows[:, None], lanes[None, :]
-    outer, inner = coordinates(row, frame.row_axes, frame.WIDE), coordinates(lane, frame.lane_axes, frame.WIDE)
+    outer, inner = coordinates(row, frame.row_axes, frame.INDEX_64), coordinates(lane, frame.lane_axes, frame.INDEX_64)
     place: tl.tuple = ()
     if frame.PLANAR:
         channel, place = outer[1], inner
@@ -143,7 +143,7 @@ def program_places(frame: Frame) -> tl.tuple:
         channel = lane
         for axis in tl.static_range(1, len(outer)):
             place += (outer[axis],)
-    wait_for_earlier(frame.OVERLAPS)
+    wait_for_earlier(frame.USE_PDL)
     return outer[0], channel, place, (row < frame.rows) & (lane < frame.lanes)
 
 
@@ -151,8 +151,8 @@ def program_places(frame: Frame) -> tl.tuple:
 def bounds(window: tl.tensor, span: Span, frame: Frame) -> tl.tuple:
     """Where a window starts and ends, padding included."""
     if span.STRIDE == 0:
-        start = divide(window * span.size.value, span.windows, frame.WIDE)[0]
-        end = divide((window + 1) * span.size.value - 1, span.windows, frame.WIDE)[0] + 1
+        start = divide(window * span.size.value, span.windows, frame.INDEX_64)[0]
+        end = divide((window + 1) * span.size.value - 1, span.windows, frame.INDEX_64)[0] + 1
     else:
         start = window * span.STRIDE - span.PADDING
         end = tl.minimum(start + ((span.TAPS - 1) * span.DILATION + 1), span.size.value + span.PADDING)
@@ -164,11 +164,11 @@ def share_of(
     windows: tl.tuple, spans: tl.tuple, frame: Frame, DIVISOR: tl.constexpr, COUNTS_PADDING: tl.constexpr
 ) -> tl.tensor:
     """One over what an average divides by."""
-    count = tl.full((), DIVISOR if DIVISOR else 1, frame.SUM)
+    count = tl.full((), DIVISOR if DIVISOR else 1, frame.ACC_DTYPE)
     if not DIVISOR:
         for axis in tl.static_range(len(spans)):
             start, end = bounds(windows[axis], spans[axis], frame)
             if not COUNTS_PADDING:
                 start, end = tl.maximum(start, 0), tl.minimum(end, spans[axis].size.value)
-            count = count * tl.maximum(end - start, 1).to(frame.SUM)
+            count = count * tl.maximum(end - start, 1).to(frame.ACC_DTYPE)
     return 1 / count

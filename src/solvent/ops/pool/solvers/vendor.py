@@ -16,7 +16,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 
 aten = torch.ops.aten
-_MOST_NARROW_TERMS = 4
+_MAX_NARROW_TERMS = 4
 """A sum of so few terms loses at most a few roundings in 16 bits."""
 
 
@@ -43,15 +43,15 @@ class VendorPool(Vendor[PoolProblem]):
         """On the CPU, 3D averages have no 16-bit form or add in 16 bits. So do most of its backward operators."""
         is_3d = len(problem.x.shape) == 5
         gathers_in_fp32 = problem.direction == FORWARD or (device.is_gpu and problem.kernel and not is_3d)
-        adds_narrowly = not gathers_in_fp32 and problem.terms > _MOST_NARROW_TERMS
+        adds_narrowly = not gathers_in_fp32 and problem.terms > _MAX_NARROW_TERMS
         adds_narrowly |= is_3d and problem.mode == "avg" and not device.is_gpu
-        is_needed = adds_narrowly or problem.sum_type == torch.float64
-        return problem.sum_type if is_needed and problem.sum_type != problem.x.dtype else None
+        is_needed = adds_narrowly or problem.acc_dtype == torch.float64
+        return problem.acc_dtype if is_needed and problem.acc_dtype != problem.x.dtype else None
 
     def error_allowance(self, problem: PoolProblem) -> float:
         """Its backward operators add in the data's type."""
         is_summed = problem.direction == BACKWARD or problem.mode == "avg"
-        return rounds_twice(problem) * is_summed * math.sqrt(min(problem.taps, _MOST_NARROW_TERMS))
+        return rounds_twice(problem) * is_summed * math.sqrt(min(problem.taps, _MAX_NARROW_TERMS))
 
     def function(self, problem: PoolProblem, device: Device) -> Callable[..., Tensors]:
         """PyTorch's own 1D pooling is 2D pooling of one row too."""

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import torch
 
-from solvent.core.tensor_spec import TensorSpec, sum_type
+from solvent.core.tensor_spec import TensorSpec, acc_dtype
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.memory_format import memory_order
 from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.kernels.reduction import Reduction, add_reduction, loops
-from solvent.kernels.tile_iterator import Walk, load_tile, locate, program_share, store_tile
-from solvent.kernels.tiling import ELEMENT_TILES, Grid, Loop, Space, Tile, Tiling
+from solvent.kernels.tile_iterator import TileIterator, load_tile, locate, program_share, store_tile
+from solvent.kernels.tiling import ELEMENT_TILES, Grid, Loop, Space, Tile, TileShape
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl
@@ -39,7 +39,7 @@ def spread_gradient(
     indices: tl.tensor,
     numbers: tl.tensor,
     dx: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
     length: tl.tensor,
     OP: tl.constexpr,
@@ -48,26 +48,26 @@ def spread_gradient(
 
     `numbers` is only a view, whose offsets are the indices of the samples.
     """
-    share = program_share(walk, False)
-    g = load_tile(dy, views[0], share.first, share, walk)
-    value = g if x is None else load_tile(x, views[1], share.first, share, walk)
-    result = g if y is None else load_tile(y, views[2], share.first, share, walk)
-    ties = g if count is None else load_tile(count, views[3], share.first, share, walk)
+    share = program_share(iterator, False)
+    g = load_tile(dy, views[0], share.first, share, iterator)
+    value = g if x is None else load_tile(x, views[1], share.first, share, iterator)
+    result = g if y is None else load_tile(y, views[2], share.first, share, iterator)
+    ties = g if count is None else load_tile(count, views[3], share.first, share, iterator)
     if OP == "mean":
-        g *= 1 / tl.cast(length, walk.SUM)
+        g *= 1 / tl.cast(length, iterator.ACC_DTYPE)
     elif OP == "norm2":
         g = tl.where(result == 0, 0, value * (g / result))
     elif OP == "prod":
         g *= tl.where(ties == 0, result / value, tl.where((ties == 1) & (value == 0), result, 0))
     elif indices is not None:
-        number = locate(views[5], share.first, share, walk)[0]
-        g = tl.where(load_tile(indices, views[4], share.first, share, walk).to(number.dtype) == number, g, 0)
+        number = locate(views[5], share.first, share, iterator)[0]
+        g = tl.where(load_tile(indices, views[4], share.first, share, iterator).to(number.dtype) == number, g, 0)
     elif count is not None:
         g = tl.where((tl.abs(value) if OP == "absmax" else value) == result, g / ties, 0)
         g = tl.where(result != result, result, g)
     if OP == "absmax" or OP == "norm1":
         g = tl.where(value > 0, g, tl.where(value < 0, -g, g * 0))
-    store_tile(dx, views[6], share.first, g, share, walk, False)
+    store_tile(dx, views[6], share.first, g, share, iterator, False)
 
 
 class DirectForward(Direct[ReduceProblem]):
@@ -86,8 +86,8 @@ class DirectBackward(Direct[ReduceProblem]):
         return ELEMENT_TILES
 
     def launch(self, problem: ReduceProblem, config: Tile, launches: Launches) -> None:
-        x, op, specs = problem.x, problem.op, dict(problem.frames)
-        wide = TensorSpec.dense(problem.y.shape, sum_type(x.dtype))
+        x, op, specs = problem.x, problem.op, dict(problem.logical_specs)
+        wide = TensorSpec.dense(problem.y.shape, acc_dtype(x.dtype))
         before: dict[str, Reduction] = {}
         if op == "prod":
             before = {"y": Reduction("prod", "nonzero"), "count": Reduction("sum", "zero")}
@@ -108,7 +108,7 @@ class DirectBackward(Direct[ReduceProblem]):
         space = Space(x.shape, specs, kept, reduced)
         if space.lies_across and space.runs[0] > 1 and space.channels >= (width := 32 * config.warps * space.runs[0]):
             # A thread takes several samples of its channels, and loads what they share once.
-            grid = Grid(space, launches.device, Tiling(width, 2 * config.loads, 1, config.warps))
+            grid = Grid(space, launches.device, TileShape(width, 2 * config.loads, 1, config.warps))
         else:
             grid = Space.of_elements(x.shape, specs, order).elements(launches.device, config)
         tensors = "dy", "x", "y", "count", "indices", "numbers", "dx"

@@ -11,13 +11,13 @@ import torch
 
 from solvent.core.invoker import Tensors
 from solvent.framework.problem import FORWARD, LONG_SUM, Given
-from solvent.framework.vendor_solver import FieldVendor, rounds_twice
+from solvent.framework.vendor_solver import OpVendor, rounds_twice
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 from solvent.ops.reduce.solvers.composed import reduced
 from solvent.runtime.device import Device
 
 _ORDERS = {"norm1": 1, "norm2": 2, "absmax": math.inf}
-_LEAST_NORM = 2.0**-45
+_MIN_NORM = 2.0**-45
 """Squares that vanish in fp32 make no difference to a norm above this."""
 
 
@@ -26,7 +26,7 @@ def _in_range(norm: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tenso
     if x.is_cpu and not torch.compiler.is_compiling():
         y = norm(x)
         least, largest = map(float, y.detach().aminmax())
-        if least >= _LEAST_NORM and largest < math.inf:
+        if least >= _MIN_NORM and largest < math.inf:
             return y
     return norm(x, dtype=torch.float64).to(x.dtype)
 
@@ -49,7 +49,7 @@ def as_in_pytorch(problem: ReduceProblem, keepdim: bool) -> Callable[[torch.Tens
     return merging_dimensions
 
 
-class VendorReduce(FieldVendor[ReduceProblem]):
+class VendorReduce(OpVendor[ReduceProblem]):
     def refusal(self, problem: ReduceProblem, device: Device) -> str | None:
         if problem.op == "prod" and problem.x.dtype.itemsize == 2 and not device.is_gpu:
             return "keeps its products in 16 bits on the CPU"

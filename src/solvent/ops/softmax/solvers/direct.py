@@ -13,7 +13,7 @@ from solvent.kernels.channel_io import load_parts, store_parts
 from solvent.kernels.reduction import blended
 from solvent.kernels.tile_iterator import (
     Share,
-    Walk,
+    TileIterator,
     backwards,
     load_tiles,
     locate,
@@ -27,7 +27,7 @@ from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl
 
-_MOST_HELD = 16384
+_MAX_HELD = 16384
 _LOOPS = Loop(2, 4, 4, 1), Loop(8, 2, 4, 1), Loop(16, 4, 2, 1), Loop(4, 8, 4, 1)
 """For short rows, long ones, those too long to hold, and columns."""
 
@@ -40,15 +40,24 @@ def _finite(peak: tl.tensor) -> tl.tensor:
 
 @jit
 def _load(
-    x: tl.tensor, dy: tl.tensor, views: tl.tuple, start: tl.tensor, share: Share, walk: Walk, EVICTS: tl.constexpr
+    x: tl.tensor,
+    dy: tl.tensor,
+    views: tl.tuple,
+    start: tl.tensor,
+    share: Share,
+    iterator: TileIterator,
+    EVICTS: tl.constexpr,
 ) -> tl.tuple:
     """Samples that do not exist change no state."""
-    xs, dys = load_tiles(x, views[0], start, share, walk, EVICTS), load_tiles(dy, views[1], start, share, walk, EVICTS)
+    xs, dys = (
+        load_tiles(x, views[0], start, share, iterator, EVICTS),
+        load_tiles(dy, views[1], start, share, iterator, EVICTS),
+    )
     values: tl.tuple = ()
-    for u in tl.static_range(walk.UNROLL):
-        value = xs[u].to(walk.SUM)
+    for u in tl.static_range(iterator.UNROLL):
+        value = xs[u].to(iterator.ACC_DTYPE)
         if dy is None:
-            value = tl.where(samples_from(start + u * walk.SAMPLES, walk)[1], value, float("-inf"))
+            value = tl.where(samples_from(start + u * iterator.SAMPLES, iterator)[1], value, float("-inf"))
         values += (value,)
     return values, dys
 
@@ -82,12 +91,14 @@ def _over_lanes(peaks: tl.tensor, totals: tl.tensor) -> tl.tuple:
 
 
 @jit
-def _measure(x: tl.tensor, dy: tl.tensor, views: tl.tuple, share: Share, walk: Walk, LOG: tl.constexpr) -> tl.tuple:
+def _measure(
+    x: tl.tensor, dy: tl.tensor, views: tl.tuple, share: Share, iterator: TileIterator, LOG: tl.constexpr
+) -> tl.tuple:
     """The state of the program's samples. Each lane keeps its own until the end, so no step waits for another warp."""
-    totals = tl.zeros((walk.SAMPLES, walk.CHANNELS), walk.SUM)
+    totals = tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE)
     peaks = totals - (float("inf") if dy is None else 0.0)
-    for start in tl.range(share.first, walk.samples, pitch_of(walk), num_stages=walk.STAGES):
-        xs, dys = _load(x, dy, views, start, share, walk, False)
+    for start in tl.range(share.first, iterator.samples, pitch_of(iterator), num_stages=iterator.STAGES):
+        xs, dys = _load(x, dy, views, start, share, iterator, False)
         if dy is None:
             highest = tl.maximum(peaks, _highest(xs))
             peaks, totals = highest, totals * tl.exp(peaks - _finite(highest))
@@ -96,13 +107,13 @@ def _measure(x: tl.tensor, dy: tl.tensor, views: tl.tuple, share: Share, walk: W
 
 
 @jit
-def _combine(parts: tl.tensor, share: Share, walk: Walk) -> tl.tuple:
-    totals = tl.zeros((walk.PARTS, walk.CHANNELS), walk.SUM)
+def _combine(parts: tl.tensor, share: Share, iterator: TileIterator) -> tl.tuple:
+    totals = tl.zeros((iterator.PARTS, iterator.CHANNELS), iterator.ACC_DTYPE)
     peaks = totals - float("inf")
-    for start in range(0, walk.splits, walk.PARTS):
-        split = start + tl.arange(0, walk.PARTS)
-        others, more = load_parts(parts, 2, split, share, walk)
-        others = tl.where((split < walk.splits)[:, None], others, float("-inf"))
+    for start in range(0, iterator.splits, iterator.PARTS):
+        split = start + tl.arange(0, iterator.PARTS)
+        others, more = load_parts(parts, 2, split, share, iterator)
+        others = tl.where((split < iterator.splits)[:, None], others, float("-inf"))
         highest = tl.maximum(peaks, others)
         peaks, totals = highest, totals * tl.exp(peaks - _finite(highest)) + more * tl.exp(others - _finite(highest))
     return _over_lanes(peaks, totals)
@@ -118,19 +129,19 @@ def _write(
     dys: tl.tuple,
     terms: tl.tuple,
     share: Share,
-    walk: Walk,
+    iterator: TileIterator,
     LOG: tl.constexpr,
     IS_BACKWARD: tl.constexpr,
 ) -> None:
     peak, total, alpha, beta = terms
-    for u in tl.static_range(walk.UNROLL):
+    for u in tl.static_range(iterator.UNROLL):
         if IS_BACKWARD:
-            g = dys[u].to(walk.SUM)
+            g = dys[u].to(iterator.ACC_DTYPE)
             value = g - tl.exp(xs[u]) * total if LOG else xs[u] * (g - total)
         else:
             lowered = xs[u] - _finite(peak)
             value = lowered - tl.log(total) if LOG else tl.exp(lowered) * (1 / total)
-        offsets, mask = locate(views[3], start + u * walk.SAMPLES, share, walk)
+        offsets, mask = locate(views[3], start + u * iterator.SAMPLES, share, iterator)
         tl.store(y + offsets, blended(value, old, offsets, mask, (alpha, beta)).to(y.dtype.element_ty), mask)
 
 
@@ -143,51 +154,51 @@ def softmax_rows(
     parts: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
     LOG: tl.constexpr,
     HOLDS: tl.constexpr,
 ) -> None:
     """With `dy`, x is the forward result and y the gradient. Without y it stores `parts`; with both it reads them."""
     IS_BACKWARD: tl.constexpr = dy is not None
-    share = program_share(walk, False)
+    share = program_share(iterator, False)
     if HOLDS:
-        xs, dys = _load(x, dy, views, share.first, share, walk, False)
-        peak = tl.zeros((walk.CHANNELS,), walk.SUM) if IS_BACKWARD else tl.max(_highest(xs), 0)
+        xs, dys = _load(x, dy, views, share.first, share, iterator, False)
+        peak = tl.zeros((iterator.CHANNELS,), iterator.ACC_DTYPE) if IS_BACKWARD else tl.max(_highest(xs), 0)
         total = tl.sum(_terms(xs, dys, peak, LOG, IS_BACKWARD), 0)
-        _write(old, y, views, share.first, xs, dys, (peak, total, alpha, beta), share, walk, LOG, IS_BACKWARD)
+        _write(old, y, views, share.first, xs, dys, (peak, total, alpha, beta), share, iterator, LOG, IS_BACKWARD)
     else:
         if y is not None and parts is not None:
-            peak, total = _combine(parts, share, walk)
+            peak, total = _combine(parts, share, iterator)
         else:
-            peak, total = _measure(x, dy, views, share, walk, LOG)
+            peak, total = _measure(x, dy, views, share, iterator, LOG)
         if y is None:
-            store_parts(parts, (peak, total), share, walk)
+            store_parts(parts, (peak, total), share, iterator)
         else:
-            for step in range(steps_of(share, walk)):
-                at = backwards(step, share, walk)
-                xs, dys = _load(x, dy, views, at, share, walk, True)
-                _write(old, y, views, at, xs, dys, (peak, total, alpha, beta), share, walk, LOG, IS_BACKWARD)
+            for step in range(steps_of(share, iterator)):
+                at = backwards(step, share, iterator)
+                xs, dys = _load(x, dy, views, at, share, iterator, True)
+                _write(old, y, views, at, xs, dys, (peak, total, alpha, beta), share, iterator, LOG, IS_BACKWARD)
 
 
 def _space(problem: SoftmaxProblem) -> Space:
-    return Space(problem.frame, problem.frames, problem.free_dims, problem.dims)
+    return Space(problem.logical_shape, problem.logical_specs, problem.batch_dims, problem.dims)
 
 
 class DirectSoftmax(Direct[SoftmaxProblem]):
     def configs(self, problem: SoftmaxProblem, device: Device) -> Sequence[Loop]:
         if _space(problem).lies_across and problem.length > 32:
             return default_first(_LOOPS, 3)
-        return default_first(_LOOPS, (problem.length > 1024) + (problem.length > _MOST_HELD))
+        return default_first(_LOOPS, (problem.length > 1024) + (problem.length > _MAX_HELD))
 
     def launch(self, problem: SoftmaxProblem, config: Loop, launches: Launches) -> None:
         source, result = ("x", "y") if problem.direction == FORWARD else ("y", "dx")
         space, device = _space(problem), launches.device
-        whole = space.whole(config, _MOST_HELD, snugly=space.lies_across)
+        whole = space.whole(config, _MAX_HELD, snugly=space.lies_across)
         grid = Grid(space, device, whole) if whole else space.looping(device, config)
         constants, factors = {"LOG": problem.log, "HOLDS": bool(whole)}, ("alpha", "beta")
         if grid.splits > 1:
-            launches.scratch("parts", space.sum_type, 2 * grid.splits * space.channels)
+            launches.scratch("parts", space.acc_dtype, 2 * grid.splits * space.channels)
             launches.add(softmax_rows, grid, (source, "dy", "", "", "parts"), factors, **constants)
         launches.add(softmax_rows, grid, (source, "dy", "old", result, "parts"), factors, **constants)
 

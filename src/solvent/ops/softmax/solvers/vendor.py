@@ -6,12 +6,12 @@ import torch
 
 from solvent.core.invoker import Tensors
 from solvent.framework.problem import BACKWARD, FORWARD, Given
-from solvent.framework.vendor_solver import FieldVendor, rounds_twice
+from solvent.framework.vendor_solver import OpVendor, rounds_twice
 from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.runtime.device import Device
 
 
-class VendorSoftmax(FieldVendor[SoftmaxProblem]):
+class VendorSoftmax(OpVendor[SoftmaxProblem]):
     def refusal(self, problem: SoftmaxProblem, device: Device) -> str | None:
         return "takes one dimension, and does not blend" if problem.blended or len(problem.dims) > 1 else None
 

@@ -8,7 +8,7 @@ from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.memory_format import memory_order
 from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.kernels.rounding import rounded_for
-from solvent.kernels.tile_iterator import Share, View, Walk, load_tile, program_share, store_tile
+from solvent.kernels.tile_iterator import Share, TileIterator, View, load_tile, program_share, store_tile
 from solvent.kernels.tiling import ELEMENT_TILES, Space, Tile
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.runtime.device import Device
@@ -17,14 +17,14 @@ from solvent.runtime.language import jit, tl
 
 @jit
 def _operand(
-    tensor: tl.tensor, view: View, factor: tl.tensor, share: Share, walk: Walk, SCALED: tl.constexpr
+    tensor: tl.tensor, view: View, factor: tl.tensor, share: Share, iterator: TileIterator, SCALED: tl.constexpr
 ) -> tl.tensor:
     if tensor is None:
-        value = tl.full((walk.SAMPLES, walk.CHANNELS), 1, walk.SUM)
+        value = tl.full((iterator.SAMPLES, iterator.CHANNELS), 1, iterator.ACC_DTYPE)
     else:
-        value = load_tile(tensor, view, share.first, share, walk)
+        value = load_tile(tensor, view, share.first, share, iterator)
     if SCALED:
-        value *= tl.full((), factor, walk.SUM)
+        value *= tl.full((), factor, iterator.ACC_DTYPE)
     return value
 
 
@@ -37,13 +37,16 @@ def combine_elements(
     alpha1: tl.tensor,
     alpha2: tl.tensor,
     beta: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
     OP: tl.constexpr,
     SCALED: tl.constexpr,
 ) -> None:
-    share = program_share(walk, False)
-    a, b = _operand(x, views[0], alpha1, share, walk, SCALED), _operand(other, views[1], alpha2, share, walk, SCALED)
+    share = program_share(iterator, False)
+    a, b = (
+        _operand(x, views[0], alpha1, share, iterator, SCALED),
+        _operand(other, views[1], alpha2, share, iterator, SCALED),
+    )
     if OP == "add":
         a += b
     elif OP == "mul":
@@ -55,8 +58,8 @@ def combine_elements(
     elif OP == "set":
         a = b
     if old is not None:
-        a += _operand(old, views[2], beta, share, walk, SCALED)
-    store_tile(y, views[3], share.first, rounded_for(y, a), share, walk, False)
+        a += _operand(old, views[2], beta, share, iterator, SCALED)
+    store_tile(y, views[3], share.first, rounded_for(y, a), share, iterator, False)
 
 
 @jit
@@ -68,21 +71,24 @@ def choose_gradients(
     dother: tl.tensor,
     alpha1: tl.tensor,
     alpha2: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
     OP: tl.constexpr,
     SCALED: tl.constexpr,
 ) -> None:
-    share = program_share(walk, False)
-    a, b = _operand(x, views[0], alpha1, share, walk, SCALED), _operand(other, views[1], alpha2, share, walk, SCALED)
+    share = program_share(iterator, False)
+    a, b = (
+        _operand(x, views[0], alpha1, share, iterator, SCALED),
+        _operand(other, views[1], alpha2, share, iterator, SCALED),
+    )
     if OP == "min":
         a, b = b, a
-    g = load_tile(dy, views[2], share.first, share, walk) * tl.where(a == b, 0.5, 1.0)
-    first = tl.where(a < b, 0, g) * _operand(None, None, alpha1, share, walk, SCALED)
-    store_tile(dx, views[3], share.first, first, share, walk, False)
+    g = load_tile(dy, views[2], share.first, share, iterator) * tl.where(a == b, 0.5, 1.0)
+    first = tl.where(a < b, 0, g) * _operand(None, None, alpha1, share, iterator, SCALED)
+    store_tile(dx, views[3], share.first, first, share, iterator, False)
     if dother is not None:
-        second = tl.where(a > b, 0, g) * _operand(None, None, alpha2, share, walk, SCALED)
-        store_tile(dother, views[4], share.first, second, share, walk, False)
+        second = tl.where(a > b, 0, g) * _operand(None, None, alpha2, share, iterator, SCALED)
+        store_tile(dother, views[4], share.first, second, share, iterator, False)
 
 
 class DirectTensorOp(Direct[TensorOpProblem]):
@@ -90,7 +96,9 @@ class DirectTensorOp(Direct[TensorOpProblem]):
         return ELEMENT_TILES
 
     def launch(self, problem: TensorOpProblem, config: Tile, launches: Launches) -> None:
-        space = Space.of_elements(problem.frame, problem.frames, memory_order(problem.frame, problem.y))
+        space = Space.of_elements(
+            problem.logical_shape, problem.logical_specs, memory_order(problem.logical_shape, problem.y)
+        )
         grid, constants = space.elements(launches.device, config), {"OP": problem.op, "SCALED": problem.scaled}
         if problem.direction == FORWARD:
             tensors = "x" * (problem.op != "set"), "other", "old", "y"

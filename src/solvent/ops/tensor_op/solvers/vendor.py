@@ -6,13 +6,13 @@ import torch
 
 from solvent.core.invoker import Tensors
 from solvent.framework.problem import FORWARD, Given
-from solvent.framework.vendor_solver import FieldVendor, copy_as, rounds_twice
+from solvent.framework.vendor_solver import OpVendor, copy_as, rounds_twice
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.ops.tensor_op.solvers.composed import OPERATORS
 from solvent.runtime.device import Device
 
 
-class VendorTensorOp(FieldVendor[TensorOpProblem]):
+class VendorTensorOp(OpVendor[TensorOpProblem]):
     def refusal(self, problem: TensorOpProblem, device: Device) -> str | None:
         is_simple = problem.op in ("add", "mul", "copy") or (problem.other and not problem.scaled)
         is_one_step = not problem.old and not (problem.to and (problem.scaled or problem.op != "copy"))

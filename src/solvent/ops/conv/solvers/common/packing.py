@@ -14,10 +14,10 @@ from solvent.core.workspace import Workspace
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.operands import Pixels, in_runs
 from solvent.runtime.device import Device
-from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
+from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
-from solvent.runtime.overlap import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
+from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
 from solvent.runtime.tile_access import load_tile, store_tile
 
 
@@ -34,9 +34,9 @@ def _copy(
     RUN: tl.constexpr,
     PIXELS_FASTEST: tl.constexpr,
     BACK: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> None:
-    rows, stride, live = in_runs(view, pixel, pixel_count, RUN, WIDE)
+    rows, stride, live = in_runs(view, pixel, pixel_count, RUN, INDEX_64)
     in_tensor, in_copy = live[:, None] & (channel < channels)[None, :], live[:, None] & (channel < padded)[None, :]
     if BACK:
         tile = load_tile(copy, pixel * padded, channel, in_copy, False)
@@ -55,28 +55,28 @@ def pack(
     pixel_count: tl.tensor,
     channels: tl.tensor,
     padded: tl.tensor,
-    channel_tiles: Divisor,
+    channel_tiles: FastDivmod,
     PIXELS_FASTEST: tl.constexpr,
     BACK: tl.constexpr,
-    WIDE: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    INDEX_64: tl.constexpr,
+    USE_PDL: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     # Backwards, so that the pixels which the convolution reads first are the ones still in L2.
-    program = tl.num_programs(0) - 1 - program_index(WIDE)
-    pixel_tile, channel_tile = divide(program, channel_tiles, WIDE)
+    program = tl.num_programs(0) - 1 - program_index(INDEX_64)
+    pixel_tile, channel_tile = divide(program, channel_tiles, INDEX_64)
     pixel = pixel_tile * PIXELS + tl.arange(0, PIXELS)
     channel = channel_tile * CHANNELS + tl.arange(0, CHANNELS)
     FULL: tl.constexpr = 128 // copy.dtype.element_ty.primitive_bitwidth
-    wait_for_earlier(OVERLAPS)
-    admit_next(OVERLAPS)
+    wait_for_earlier(USE_PDL)
+    gdc_launch_dependents(USE_PDL)
     if run == FULL:
-        _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, FULL, True, BACK, WIDE)
+        _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, FULL, True, BACK, INDEX_64)
     elif run == FULL // 2:
-        _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, FULL // 2, True, BACK, WIDE)
+        _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, FULL // 2, True, BACK, INDEX_64)
     else:
-        _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, 1, PIXELS_FASTEST, BACK, WIDE)
+        _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, 1, PIXELS_FASTEST, BACK, INDEX_64)
 
 
 @dataclass(frozen=True)
@@ -117,13 +117,13 @@ def packed(spec: TensorSpec, channels: int, device: Device, workspace: Workspace
             "channel_tiles": divisor(channel_tiles),
             "PIXELS_FASTEST": pixels_fastest,
             "BACK": back,
-            "WIDE": wide,
-            "OVERLAPS": can_overlap(device),
+            "INDEX_64": wide,
+            "USE_PDL": supports_pdl(device),
             "PIXELS": block_pixels,
             "CHANNELS": block_channels,
         },
         wide=wide,
-        overlaps=is_worth_overlapping(device, spec.numel * spec.dtype.itemsize),
+        overlaps=is_pdl_worthwhile(device, spec.numel * spec.dtype.itemsize),
     )
     return Packed(copy, region.offset, launch)
 

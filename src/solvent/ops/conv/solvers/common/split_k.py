@@ -14,7 +14,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Launch, Multiple
-from solvent.runtime.overlap import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
+from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
 from solvent.runtime.tile_access import load_tile
 
 # Matrix units round towards zero as they accumulate, so one split should not sum for too long.
@@ -33,16 +33,16 @@ def sum_parts(
     count: tl.tensor,
     splits: tl.tensor,
     RUN: tl.constexpr,
-    WIDE: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    INDEX_64: tl.constexpr,
+    USE_PDL: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = program_index(WIDE) * BLOCK + tl.arange(0, BLOCK)
-    offsets = pixel_offsets(index, view, RUN, WIDE)
+    index = program_index(INDEX_64) * BLOCK + tl.arange(0, BLOCK)
+    offsets = pixel_offsets(index, view, RUN, INDEX_64)
     total = tl.zeros((SPLITS, BLOCK), tl.float32)
-    wait_for_earlier(OVERLAPS)
-    admit_next(OVERLAPS)
+    wait_for_earlier(USE_PDL)
+    gdc_launch_dependents(USE_PDL)
     for first in range(0, splits, SPLITS):
         split = first + tl.arange(0, SPLITS)
         mask = (split < splits)[:, None] & (index < count)[None, :]
@@ -53,9 +53,9 @@ def sum_parts(
         if any_nan(result) > 0:
             tl.debug_barrier()  # other threads read what this one has stored
             for start in tl.range(0, BLOCK, 32, num_stages=1):
-                few = program_index(WIDE) * BLOCK + start + tl.arange(0, 32)
+                few = program_index(INDEX_64) * BLOCK + start + tl.arange(0, 32)
                 stored = tl.load(out + few, few < count, 0.0).to(tl.float32)
-                again = recomputed(x, gradient, pixel_offsets(few, view, 1, WIDE), stored != stored, terms)
+                again = recomputed(x, gradient, pixel_offsets(few, view, 1, INDEX_64), stored != stored, terms)
                 tl.debug_barrier()
                 tl.store(out + few, again.to(out.dtype.element_ty), stored != stored)
 
@@ -97,7 +97,7 @@ def sum_launch(
     )
     # A thread has up to eight loads in flight, and a small output still gets a program for each processor.
     rows = min(128, power_of_two_above(usual_splits))
-    block = max(32, min(2048, 4096 // rows, power_of_two_above(ceil_div(out.numel, 2 * device.processors))))
+    block = max(32, min(2048, 4096 // rows, power_of_two_above(ceil_div(out.numel, 2 * device.num_sms))))
     wide = is_wide(parts.count + rows * part_size, operands.reach if operands else 0)
     return Launch(
         sum_parts,
@@ -110,11 +110,11 @@ def sum_launch(
             "count": Multiple(out.numel, run),
             "splits": splits,
             "RUN": run,
-            "WIDE": wide,
-            "OVERLAPS": can_overlap(device),
+            "INDEX_64": wide,
+            "USE_PDL": supports_pdl(device),
             "SPLITS": rows,
             "BLOCK": block,
         },
         wide=wide,
-        overlaps=is_worth_overlapping(device, parts.count * parts.dtype.itemsize),
+        overlaps=is_pdl_worthwhile(device, parts.count * parts.dtype.itemsize),
     )

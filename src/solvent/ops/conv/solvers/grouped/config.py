@@ -46,7 +46,7 @@ class MatrixStrips(Strips):
     """Blocks of a program. If there are several, each has one warp."""
 
 
-class Layer(NamedTuple):
+class GroupedLayer(NamedTuple):
     """All that decides a problem's configs. Of the batch and the image size, only `run` shows here."""
 
     backward: bool
@@ -63,7 +63,7 @@ class Layer(NamedTuple):
     activation: bool
 
     @classmethod
-    def of(cls, problem: ConvProblem) -> Layer:
+    def of(cls, problem: ConvProblem) -> GroupedLayer:
         """`problem` has its images in one layout."""
         backward, planar = problem.direction == BACKWARD_DATA, is_planar(problem)
         filters, channels = problem.w.shape[0] // problem.groups, problem.w.shape[1]
@@ -106,10 +106,12 @@ def gathers(pieces: int, is_planar: bool) -> bool:
     return pieces > (16 if is_planar else 8)
 
 
-class Step:
+class LaneStep:
     """A step of one lane. The counts are in tiles."""
 
-    def __init__(self, layer: Layer, axes: int, units: int, run: int, resident: int, vector: int, stack: int) -> None:
+    def __init__(
+        self, layer: GroupedLayer, axes: int, units: int, run: int, resident: int, vector: int, stack: int
+    ) -> None:
         width, height = (layer.axes[-i] if axes >= i else stencil.POINT for i in (1, 2))
         self.source_run, self.out_run = (layer.y_run(run), run) if layer.backward else (run, layer.y_run(run))
         self.strip = stencil.strip(width, layer.backward, units, self.source_run, run == 1)
@@ -131,10 +133,10 @@ class Step:
         self.weights = self.passes * self.taps
 
 
-_step = functools.lru_cache(4096)(Step)
+_step = functools.lru_cache(4096)(LaneStep)
 
 
-def step_of(layer: Layer, config: Strips) -> Step:
+def step_of(layer: GroupedLayer, config: Strips) -> LaneStep:
     vector, stack = getattr(config, "vector", 1), getattr(config, "stack", 0)
     return _step(layer, config.axes, config.units, config.run, config.resident, vector, stack)
 
@@ -143,7 +145,7 @@ def warps_of(config: Strips) -> int:
     return config.warps if isinstance(config, MatrixStrips) else 4
 
 
-def modes(layer: Layer) -> list[tuple[int, int]]:
+def modes(layer: GroupedLayer) -> list[tuple[int, int]]:
     """`axes` and `resident`, from the most reuse to the least."""
     found = []
     for axes in range(min(2, len(layer.axes)), -1, -1):

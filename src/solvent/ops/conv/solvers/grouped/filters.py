@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from solvent.ops.conv.solvers.grouped.lanes import Channels, Walk, across, block_channels
+from solvent.ops.conv.solvers.grouped.lanes import Channels, LaneIterator, across, block_channels
 from solvent.ops.conv.solvers.grouped.rows import oriented, part, repeated, unzipped
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
@@ -81,7 +81,7 @@ def _lane_row(weights: tl.tensor, channels: Channels, filters: Filters, SPANS: t
 
 
 @jit
-def at_outer_tap(weights: tl.tensor, index: tl.tensor, walk: Walk, filters: Filters) -> tl.tensor:
+def at_outer_tap(weights: tl.tensor, index: tl.tensor, walk: LaneIterator, filters: Filters) -> tl.tensor:
     for a in tl.static_range(len(walk.outer)):
         weights += index % walk.outer[a].taps * filters.outer[a]
         index //= walk.outer[a].taps
@@ -92,7 +92,7 @@ def at_outer_tap(weights: tl.tensor, index: tl.tensor, walk: Walk, filters: Filt
 
 @jit
 def load_filter(
-    weights: tl.tensor, exists: tl.tensor, index: tl.tensor, walk: Walk, channels: Channels, filters: Filters
+    weights: tl.tensor, exists: tl.tensor, index: tl.tensor, walk: LaneIterator, channels: Channels, filters: Filters
 ) -> tl.tuple:
     """The rows of weights at one tap of the outer axes."""
     weights = at_outer_tap(weights, index, walk, filters)

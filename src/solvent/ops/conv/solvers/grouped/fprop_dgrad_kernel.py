@@ -7,8 +7,8 @@ from solvent.ops.conv.solvers.epilogue import finished, load_norm, normalizing
 from solvent.ops.conv.solvers.grouped.filters import Filters, at_outer_tap, first_tap, lane_values, load_filter
 from solvent.ops.conv.solvers.grouped.lanes import (
     Channels,
+    LaneIterator,
     View,
-    Walk,
     assign,
     at_step,
     locate,
@@ -37,19 +37,19 @@ def _fetch(
     sources: tl.tuple,
     tap: tl.tensor,
     step: tl.tensor,
-    walk: Walk,
+    walk: LaneIterator,
     view: View,
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> tl.tuple:
     """The source rows of a step, at one tap of the outer axes."""
     source, channel, live, start, column, positions = sources
-    image, exists, row, _ = at_step(start, step, walk, WIDE)
-    offset, inside = outer_tap(tap, positions, walk, view, WIDE)
+    image, exists, row, _ = at_step(start, step, walk, INDEX_64)
+    offset, inside = outer_tap(tap, positions, walk, view, INDEX_64)
     pointers = source + (offset + column * view.column + image * view.image)
     mask = live & (exists & inside & (step < walk.lead + walk.steps))
-    return load_sources(pointers, channel * view.channel, mask, row, column, walk, view, ROWS, PIECES, WIDE)
+    return load_sources(pointers, channel * view.channel, mask, row, column, walk, view, ROWS, PIECES, INDEX_64)
 
 
 @jit
@@ -92,13 +92,13 @@ def _group_by_group(
     weight: tl.tensor,
     place: tl.tuple,
     mask: tl.tensor,
-    walk: Walk,
+    walk: LaneIterator,
     unrolled: tl.tuple,
     channels: Channels,
     filters: Filters,
     view: View,
     OUTER_TAPS: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> tl.tensor:
     """The sums of one column of outputs, each from the terms of its own group alone."""
     image, channel, positions, row, column = place
@@ -107,8 +107,10 @@ def _group_by_group(
     weight += group * filters.group + channel % channels.outputs * filters.output + 0 * column
     for term in tl.range(OUTER_TAPS * filters.rows * filters.columns * channels.sources, num_stages=1):
         tap, member = term // channels.sources, term % channels.sources
-        offset, inside, rest = tap_offset(tap, (column, row), unrolled, (view.column, view.row), walk.backward, WIDE)
-        outer, is_within = outer_tap(rest, positions, walk, view, WIDE)
+        offset, inside, rest = tap_offset(
+            tap, (column, row), unrolled, (view.column, view.row), walk.backward, INDEX_64
+        )
+        outer, is_within = outer_tap(rest, positions, walk, view, INDEX_64)
         left = tl.load(source + (offset + outer + member * view.channel), mask & inside & is_within, 0.0)
         shift = tap % filters.columns * filters.column + tap // filters.columns % filters.rows * filters.row
         right = tl.load(at_outer_tap(weight, rest, walk, filters) + (shift + member * filters.source), mask, 0.0)
@@ -127,7 +129,7 @@ def _compute_again(
     shifts: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
-    walk: Walk,
+    walk: LaneIterator,
     unrolled: tl.tuple,
     channels: Channels,
     filters: Filters,
@@ -137,23 +139,25 @@ def _compute_again(
     activation: tl.tuple,
     OUTER_TAPS: tl.constexpr,
     SCALED: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """Overwrites all of the program's outputs."""
     EACH: tl.constexpr = walk.height.outputs * walk.width.outputs
-    item, block = assign(program_index(WIDE) * one, tl.arange(0, LANES) * one, channels, WIDE)
-    start, _source_column, first_column, positions = locate(item, walk, WIDE)
+    item, block = assign(program_index(INDEX_64) * one, tl.arange(0, LANES) * one, channels, INDEX_64)
+    start, _source_column, first_column, positions = locate(item, walk, INDEX_64)
     _source_channel, _source_live, channel, live = tile_channels(block, channels)
     tl.debug_barrier()  # other threads have stored them
     for output in tl.range(walk.steps * EACH, num_stages=1):
-        image, exists, _, row = at_step(start, walk.lead + output // EACH, walk, WIDE)
+        image, exists, _, row = at_step(start, walk.lead + output // EACH, walk, INDEX_64)
         row += output % EACH // walk.width.outputs * walk.height.spacing
         column = first_column + output % walk.width.outputs * walk.width.spacing
-        mask = live & exists & within(row, walk.height.out_size, WIDE) & within(column, walk.width.out_size, WIDE)
+        mask = (
+            live & exists & within(row, walk.height.out_size, INDEX_64) & within(column, walk.width.out_size, INDEX_64)
+        )
         place = (image, channel, positions, row, column)
         sums = _group_by_group(
-            source, weight, place, mask, walk, unrolled, channels, filters, source_view, OUTER_TAPS, WIDE
+            source, weight, place, mask, walk, unrolled, channels, filters, source_view, OUTER_TAPS, INDEX_64
         )
         added = None
         if residual is not None:
@@ -176,7 +180,7 @@ def strip_data(
     alpha: tl.tensor,
     beta: tl.tensor,
     eps: tl.tensor,
-    walk: Walk,
+    walk: LaneIterator,
     channels: Channels,
     filters: Filters,
     unrolled: tl.tuple,
@@ -197,7 +201,7 @@ def strip_data(
     STAGES: tl.constexpr,
     SCALED: tl.constexpr,
     TF32: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """RESIDENT weights are loaded once, and others at each step. With AHEAD, a step loads the rows of the next.
@@ -207,8 +211,8 @@ def strip_data(
     looks only at the CHECKED columns, which between them read every source.
     """
     MATRIX: tl.constexpr = channels.stack > 0
-    item, block = assign(program_index(WIDE), tl.arange(0, LANES), channels, WIDE)
-    start, source_column, column, positions = locate(item, walk, WIDE)
+    item, block = assign(program_index(INDEX_64), tl.arange(0, LANES), channels, INDEX_64)
+    start, source_column, column, positions = locate(item, walk, INDEX_64)
     source_channel, source_live, channel, live = tile_channels(block, channels)
     sources = (source, source_channel, source_live, start, source_column, positions)
     offsets, weight_live = first_tap(block, channels, filters)
@@ -234,7 +238,7 @@ def strip_data(
     if RESIDENT:
         for i in tl.static_range(OUTER_TAPS):
             if AHEAD:
-                coming += (_fetch(sources, i, 0, walk, source_view, ROWS, PIECES, WIDE),)
+                coming += (_fetch(sources, i, 0, walk, source_view, ROWS, PIECES, INDEX_64),)
             kept += (load_filter(weight + offsets, weight_live, i, walk, channels, filters),)
 
     zero = tl.zeros((item + channel).shape, tl.float32)
@@ -246,7 +250,7 @@ def strip_data(
         if RESIDENT:
             fetched: tl.tuple = ()
             for i in tl.static_range(OUTER_TAPS):
-                fetched += (_fetch(sources, i, step + AHEAD, walk, source_view, ROWS, PIECES, WIDE),)
+                fetched += (_fetch(sources, i, step + AHEAD, walk, source_view, ROWS, PIECES, INDEX_64),)
             if AHEAD:
                 fetched, coming = coming, fetched
             for i in tl.static_range(OUTER_TAPS):
@@ -254,28 +258,30 @@ def strip_data(
                 sums = add_products(sums, rows, kept[i], ROW_TABLE, COLUMN_TABLE, MATRIX, TF32)
         else:
             for tap in tl.range(OUTER_TAPS, num_stages=STAGES):
-                rows = each_factors(_fetch(sources, tap, step, walk, source_view, ROWS, PIECES, WIDE), PIECES, channels)
+                rows = each_factors(
+                    _fetch(sources, tap, step, walk, source_view, ROWS, PIECES, INDEX_64), PIECES, channels
+                )
                 weights = load_filter(weight + offsets, weight_live, tap, walk, channels, filters)
                 sums = carried(
                     add_products(sums, rows, weights, ROW_TABLE, COLUMN_TABLE, MATRIX, TF32), len(sums), channels
                 )
 
-        image, exists, _, first_row = at_step(start, step, walk, WIDE)
+        image, exists, _, first_row = at_step(start, step, walk, INDEX_64)
         for i in tl.static_range(walk.height.outputs):
             row = first_row + i * walk.height.spacing
-            mask = live & (exists & (step >= walk.lead) & within(row, walk.height.out_size, WIDE))
+            mask = live & (exists & (step >= walk.lead) & within(row, walk.height.out_size, INDEX_64))
             place = (image, channel, positions, row, column)
             added: tl.tuple = ()
             if residual is not None:
                 at, size = _row_at(residual, place, residual_view), walk.width.out_size
-                loaded = load_row(at, mask, column, size, residual_view, walk.width.spacing, RESIDUAL_PIECES, WIDE)
+                loaded = load_row(at, mask, column, size, residual_view, walk.width.spacing, RESIDUAL_PIECES, INDEX_64)
                 added = columns(loaded, RESIDUAL_PIECES)
             results = _finished_row(
                 sums[i], gains, shifts, added, alpha, beta, activation, SCALED, out.dtype.element_ty
             )
             for j in tl.static_range(len(CHECKED)):
                 checksum += sums[i][CHECKED[j]].to(checksum.dtype) * nought
-            store_row(_row_at(out, place, out_view), mask, column, results, walk, out_view, WIDE)
+            store_row(_row_at(out, place, out_view), mask, column, results, walk, out_view, INDEX_64)
         sums = carried(part(sums, walk.height.outputs, len(ROW_TABLE)), walk.lag * walk.height.outputs, channels)
         sums += repeated(zero, walk.height.outputs, len(COLUMN_TABLE))
 
@@ -285,5 +291,5 @@ def strip_data(
             # `found` is 1. With it the compiler works out each place again, where it would keep them in registers.
             _compute_again(
                 found, source, weight, residual, out, gains, shifts, alpha, beta, walk, unrolled, channels, filters,
-                source_view, residual_view, out_view, activation, OUTER_TAPS, SCALED, WIDE, LANES,
+                source_view, residual_view, out_view, activation, OUTER_TAPS, SCALED, INDEX_64, LANES,
             )  # fmt: skip

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from solvent.runtime.indexing import Divisor, divide, within
+from solvent.runtime.indexing import FastDivmod, divide, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
 
@@ -28,7 +28,7 @@ class View(NamedTuple):
 class Axis(NamedTuple):
     """The last axis or the walked one. `Stencil` explains the constants."""
 
-    units: Divisor  # of an image: strips with their residues, or steps
+    units: FastDivmod  # of an image: strips with their residues, or steps
     source_size: int
     out_size: int
     spacing: Integer
@@ -40,7 +40,7 @@ class Axis(NamedTuple):
 class Outer(NamedTuple):
     """An axis that is not unrolled. A lane stays at one output position, and visits each tap."""
 
-    out_size: Divisor
+    out_size: FastDivmod
     source_size: int
     taps: Integer
     stride: Integer
@@ -48,7 +48,7 @@ class Outer(NamedTuple):
     dilation: Integer
 
 
-class Walk(NamedTuple):
+class LaneIterator(NamedTuple):
     """The images form one tall image, cut into segments of `steps` steps. An item is one strip of one segment."""
 
     width: Axis
@@ -66,8 +66,8 @@ class Walk(NamedTuple):
 class Channels(NamedTuple):
     """A block is the channels of one tile."""
 
-    blocks: Divisor
-    together: Divisor  # on vector units, neighbouring items that take one block before the next block's turn
+    blocks: FastDivmod
+    together: FastDivmod  # on vector units, neighbouring items that take one block before the next block's turn
     group_count: Integer
     groups: Integer  # of a block
     sources: Integer  # channels of a group
@@ -80,14 +80,14 @@ class Channels(NamedTuple):
 
 
 @jit
-def assign(program: tl.tensor, lane: tl.tensor, channels: Channels, WIDE: tl.constexpr) -> tl.tensor:
+def assign(program: tl.tensor, lane: tl.tensor, channels: Channels, INDEX_64: tl.constexpr) -> tl.tensor:
     """Each lane's item and block, shaped to broadcast to a tile."""
     if channels.stack == 0:
-        rest, neighbour = divide(program * lane.shape[0] + lane[:, None], channels.together, WIDE)
-        rest, block = divide(rest, channels.blocks, WIDE)
+        rest, neighbour = divide(program * lane.shape[0] + lane[:, None], channels.together, INDEX_64)
+        rest, block = divide(rest, channels.blocks, INDEX_64)
         item = rest * channels.together.value + neighbour
     else:
-        rest, block = divide(program, channels.blocks, WIDE)
+        rest, block = divide(program, channels.blocks, INDEX_64)
         item = rest * lane.shape[0] + lane[:, None]
         if channels.stack > 1:
             item, block = item[None, :, :], block * channels.stack + tl.arange(0, channels.stack)[:, None, None]
@@ -139,26 +139,26 @@ def _residue(index: tl.tensor, SPACING: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def locate(item: tl.tensor, walk: Walk, WIDE: tl.constexpr) -> tl.tensor:
+def locate(item: tl.tensor, walk: LaneIterator, INDEX_64: tl.constexpr) -> tl.tensor:
     """An item's start (its first step and row residue), first source and output column, and outer positions."""
-    item, strip = divide(item, walk.width.units, WIDE)
+    item, strip = divide(item, walk.width.units, INDEX_64)
     strip, residue = _residue(strip, walk.width.spacing)
     source_column = strip * (walk.width.advance * walk.width.spacing) + residue + walk.width.origin
     out_column = strip * (walk.width.outputs * walk.width.spacing) + residue
     item, row_residue = _residue(item, walk.height.spacing)
     positions: tl.tuple = ()
     for a in tl.static_range(len(walk.outer)):
-        item, position = divide(item, walk.outer[a].out_size, WIDE)
+        item, position = divide(item, walk.outer[a].out_size, INDEX_64)
         positions += (position,)
     return (item * walk.steps - walk.lead, row_residue), source_column, out_column, positions
 
 
 @jit
-def at_step(start: tl.tuple, step: tl.tensor, walk: Walk, WIDE: tl.constexpr) -> tl.tensor:
+def at_step(start: tl.tuple, step: tl.tensor, walk: LaneIterator, INDEX_64: tl.constexpr) -> tl.tensor:
     """The image, whether it exists, and the first source and output row of the step's unit."""
     height = walk.height
     first, residue = start
-    image, unit = divide(first + step, height.units, WIDE)
+    image, unit = divide(first + step, height.units, INDEX_64)
     unit = (unit + walk.first_unit) * height.spacing
     exists = (first + step >= 0) & (image < walk.images)
     return image, exists, unit * height.advance + residue + height.origin, unit * height.outputs + residue
@@ -174,7 +174,12 @@ def outer_offset(positions: tl.tuple, view: View) -> tl.tensor:
 
 @jit
 def tap_offset(
-    index: tl.tensor, positions: tl.tuple, axes: tl.tuple, strides: tl.tuple, BACKWARD: tl.constexpr, WIDE: tl.constexpr
+    index: tl.tensor,
+    positions: tl.tuple,
+    axes: tl.tuple,
+    strides: tl.tuple,
+    BACKWARD: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> tl.tensor:
     """The source offset of one tap of some `Outer` axes, whether it is inside, and what is left of its index."""
     offset, inside = 0, True
@@ -187,15 +192,17 @@ def tap_offset(
             inside &= position * axis.stride == positions[a] - shift
         else:
             position = positions[a] * axis.stride + shift
-        inside &= within(position, axis.source_size, WIDE)
+        inside &= within(position, axis.source_size, INDEX_64)
         offset += position * strides[a]
     return offset, inside, index
 
 
 @jit
-def outer_tap(index: tl.tensor, positions: tl.tuple, walk: Walk, view: View, WIDE: tl.constexpr) -> tl.tensor:
+def outer_tap(
+    index: tl.tensor, positions: tl.tuple, walk: LaneIterator, view: View, INDEX_64: tl.constexpr
+) -> tl.tensor:
     """The source offset of one tap of the outer axes, and whether it is inside."""
-    offset, inside, index = tap_offset(index, positions, walk.outer, view.outer, walk.backward, WIDE)
+    offset, inside, index = tap_offset(index, positions, walk.outer, view.outer, walk.backward, INDEX_64)
     if walk.channel_taps:
         offset += index * view.channel
     return offset, inside

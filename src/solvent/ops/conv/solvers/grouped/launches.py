@@ -18,7 +18,7 @@ from solvent.ops.conv.solvers.common.non_finite import Order, operands_of
 from solvent.ops.conv.solvers.common.packing import between_copies, packed, transposed
 from solvent.ops.conv.solvers.common.split_k import sum_launch, weight_dims
 from solvent.ops.conv.solvers.epilogue import NO_SCALARS, scalar_count, term_pointers
-from solvent.ops.conv.solvers.grouped.config import Layer, Strips, VectorStrips
+from solvent.ops.conv.solvers.grouped.config import GroupedLayer, Strips, VectorStrips
 from solvent.ops.conv.solvers.grouped.copies import copied, images, in_one_layout
 from solvent.ops.conv.solvers.grouped.fprop_dgrad_kernel import strip_data
 from solvent.ops.conv.solvers.grouped.layout import Layout
@@ -94,7 +94,7 @@ def _data(problem: ConvProblem, device: Device, config: Strips, layout: Layout, 
             "RESIDUAL_PIECES": residual_pieces,
             "RESIDENT": bool(config.resident),
             "SCALED": problem.scaled,
-            "WIDE": wide,
+            "INDEX_64": wide,
         },
         scalars=scalar_count(problem),
         wide=wide,
@@ -148,7 +148,7 @@ def _weights(
             "CHUNK": layout.chunk,
             "TOGETHER": layout.together,
             "APART": layout.is_apart,
-            "WIDE": wide,
+            "INDEX_64": wide,
         },
         wide=wide,
         warps=layout.warps,
@@ -161,7 +161,7 @@ def _weights(
     return Plan(run, scratch.size, [product, total])
 
 
-def packs_weights(problem: ConvProblem, layer: Layer, config: Strips) -> bool:
+def packs_weights(problem: ConvProblem, layer: GroupedLayer, config: Strips) -> bool:
     """Lanes that load their own weights at every step need them side by side."""
     is_looped = isinstance(config, VectorStrips) and not config.resident and not layer.for_weights
     return is_looped and not layer.is_planar and problem.w.strides[0] != 1
@@ -169,7 +169,7 @@ def packs_weights(problem: ConvProblem, layer: Layer, config: Strips) -> bool:
 
 def planned(problem: ConvProblem, device: Device, config: Strips) -> Plan:
     inner, scratch = in_one_layout(problem), Workspace()
-    layer, out = Layer.of(inner), {FORWARD: "y", BACKWARD_DATA: "x"}.get(problem.direction)
+    layer, out = GroupedLayer.of(inner), {FORWARD: "y", BACKWARD_DATA: "x"}.get(problem.direction)
     specs = images(problem)
     copies = {name: packed(specs[name], specs[name].shape[1], device, scratch, name == out) for name in copied(problem)}
     if packs_weights(problem, layer, config):

@@ -10,9 +10,17 @@ from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.split_k import fewest_splits
 from solvent.ops.conv.solvers.grouped import stencil
-from solvent.ops.conv.solvers.grouped.config import Layer, MatrixStrips, Strips, column_run, gathers, step_of, warps_of
+from solvent.ops.conv.solvers.grouped.config import (
+    GroupedLayer,
+    MatrixStrips,
+    Strips,
+    column_run,
+    gathers,
+    step_of,
+    warps_of,
+)
 from solvent.ops.conv.solvers.grouped.filters import Filters
-from solvent.ops.conv.solvers.grouped.lanes import Axis, Channels, Outer, View, Walk
+from solvent.ops.conv.solvers.grouped.lanes import Axis, Channels, LaneIterator, Outer, View
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, power_of_two_above
 from solvent.runtime.launch import Fixed, Integer, Multiple
@@ -29,7 +37,7 @@ def _wave(device: Device) -> int:
 class Layout:
     """`steps` is a segment's, `together` the lanes that take neighbouring items, and `turns` the items of a lane."""
 
-    def __init__(self, problem: ConvProblem, layer: Layer, device: Device, config: Strips) -> None:
+    def __init__(self, problem: ConvProblem, layer: GroupedLayer, device: Device, config: Strips) -> None:
         self._problem, self._device, self.layer = problem, device, layer
         self.step = step = step_of(layer, config)
         self.source, self.out = (problem.y, problem.x) if self.layer.backward else (problem.x, problem.y)
@@ -48,7 +56,7 @@ class Layout:
         self.blocks = (
             ceil_div(problem.groups, step.groups * step.stack) if step.stack else self.out.shape[1] // step.tiles[1]
         )
-        programs = config.fill * device.processors // self.warps
+        programs = config.fill * device.num_sms // self.warps
         if self.layer.for_weights:
             self._split(programs // step.outer_taps)
         else:
@@ -90,10 +98,10 @@ class Layout:
         self.splits = ceil_div(items, self.turns * self.together)
         self.programs = self._programs_for(self.splits * self.together) * step.outer_taps
 
-    def walk(self) -> Walk:
+    def walk(self) -> LaneIterator:
         problem, step = self._problem, self.step
         channel_taps = self.layer.sources > 1 and not step.stack
-        return Walk(
+        return LaneIterator(
             Axis(divisor(self.strips), *self._sizes(self._column_dim), *map(Fixed, step.strip.stencil[:4])),
             Axis(divisor(self._period), *self._sizes(self._row_dim), *map(Fixed, step.roll.stencil[:4])),
             tuple(map(self._as_outer, self._outer_dims)),

@@ -7,12 +7,12 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from solvent.ops.conv.solvers.grouped.config import Layer, MatrixStrips, modes, step_of
+from solvent.ops.conv.solvers.grouped.config import GroupedLayer, MatrixStrips, modes, step_of
 from solvent.runtime.device import Device
 
-_MOST_WORDS = 215  # beyond this, registers spill
+_MAX_WORDS = 215  # beyond this, registers spill
 # Beyond these, a kernel takes more than a few seconds to compile.
-_MOST_PRODUCTS, _MOST_LOADS, _MOST_RESULTS, _MOST_WEIGHT_BYTES = 64, 30, 16, 600
+_MAX_PRODUCTS, _MAX_LOADS, _MAX_RESULTS, _MAX_WEIGHT_BYTES = 64, 30, 16, 600
 _FILLS, _PLANAR_FILLS = (4, 8, 12, 16, 48), (8, 12, 16, 24, 48, 96)
 
 
@@ -49,7 +49,7 @@ _WISHES = {
 }  # fmt: skip
 
 
-def words(layer: Layer, config: MatrixStrips) -> int:
+def words(layer: GroupedLayer, config: MatrixStrips) -> int:
     """The registers that a thread's values take. Weights can stay in shared memory."""
     step = step_of(layer, config)
     (source_tile, out_tile), threads = step.tiles, 32 * config.warps // config.stack
@@ -63,7 +63,7 @@ def words(layer: Layer, config: MatrixStrips) -> int:
     return int(sums + (0.5, 1, 0)[min(config.ahead, 2)] * incoming * config.lanes * width / threads)
 
 
-def shared_bytes(layer: Layer, config: MatrixStrips) -> int:
+def shared_bytes(layer: GroupedLayer, config: MatrixStrips) -> int:
     """At most: the tiles in flight, the weights, and a result on its way out."""
     step, stages = step_of(layer, config), config.ahead + 1 if config.ahead > 1 else 1
     source_tile, out_tile = step.tiles
@@ -76,7 +76,7 @@ def shared_bytes(layer: Layer, config: MatrixStrips) -> int:
     return (tiles + others) * config.stack * layer.itemsize
 
 
-def _fitted(layer: Layer, wish: _Wish, device: Device) -> MatrixStrips | None:
+def _fitted(layer: GroupedLayer, wish: _Wish, device: Device) -> MatrixStrips | None:
     """The nearest config that fits: with a shorter strip, and then with less unrolled."""
     blocks = -(-layer.groups // layer.block()[0])
     stack = 1
@@ -84,11 +84,11 @@ def _fitted(layer: Layer, wish: _Wish, device: Device) -> MatrixStrips | None:
         stack = max(n for n in (1, 2, 4) if n <= wish.warps and -blocks % n <= blocks // 7)
     warps = stack if wish.is_stacked else wish.warps
     # Other chips have no more than this many registers for a wave of 32, or compile such kernels slowly.
-    most_words = _MOST_WORDS if device.is_nvidia else _MOST_WORDS // 2
+    most_words = _MAX_WORDS if device.is_nvidia else _MAX_WORDS // 2
     for axes, resident in (mode for mode in modes(layer) if mode[0] <= wish.axes):
         for units in sorted({wish.units, min(wish.units, 4), min(wish.units, 2), 1} if axes else {1}, reverse=True):
             run = math.gcd(layer.run, units * layer.axes[-1][1]) if axes else 1
-            if units * layer.unrolled_taps(axes) > _MOST_PRODUCTS or (layer.is_planar and units > layer.y_run(run)):
+            if units * layer.unrolled_taps(axes) > _MAX_PRODUCTS or (layer.is_planar and units > layer.y_run(run)):
                 continue
             ahead = wish.ahead if resident else 0 if layer.is_planar else 2
             ahead = ahead if device.is_nvidia else min(ahead, resident)
@@ -97,9 +97,9 @@ def _fitted(layer: Layer, wish: _Wish, device: Device) -> MatrixStrips | None:
             weight_bytes = step.weights * math.prod(step.tiles) * layer.itemsize * stack / (32 * warps)  # a thread's
             if (
                 (resident or step.outer_taps > 1)
-                and step.products * (1 if resident else layer.itemsize // 2) <= _MOST_PRODUCTS
-                and (step.loads <= _MOST_LOADS and step.results <= _MOST_RESULTS)
-                and (layer.for_weights or weight_bytes <= _MOST_WEIGHT_BYTES)
+                and step.products * (1 if resident else layer.itemsize // 2) <= _MAX_PRODUCTS
+                and (step.loads <= _MAX_LOADS and step.results <= _MAX_RESULTS)
+                and (layer.for_weights or weight_bytes <= _MAX_WEIGHT_BYTES)
                 and words(layer, config) <= most_words
                 and shared_bytes(layer, config) <= device.shared_bytes
             ):
@@ -108,7 +108,7 @@ def _fitted(layer: Layer, wish: _Wish, device: Device) -> MatrixStrips | None:
 
 
 @functools.lru_cache(1024)
-def shapes(layer: Layer, device: Device) -> tuple[MatrixStrips, ...]:
+def shapes(layer: GroupedLayer, device: Device) -> tuple[MatrixStrips, ...]:
     """Each with its usual fill."""
     wishes = _WISHES[layer.is_planar, layer.for_weights, max(layer.block()[1])]
     fitted = filter(None, (_fitted(layer, wish, device) for wish in wishes))
@@ -118,6 +118,6 @@ def shapes(layer: Layer, device: Device) -> tuple[MatrixStrips, ...]:
     return tuple(unique.values())
 
 
-def fills(layer: Layer, config: MatrixStrips) -> list[int]:
+def fills(layer: GroupedLayer, config: MatrixStrips) -> list[int]:
     ladder = _PLANAR_FILLS if layer.is_planar else _FILLS
     return [fill for fill in ladder if fill >= config.warps]

@@ -5,7 +5,7 @@ Several columns are accessed as one tensor with a third dimension, which stays w
 
 from __future__ import annotations
 
-from solvent.ops.conv.solvers.grouped.lanes import Channels, View, Walk
+from solvent.ops.conv.solvers.grouped.lanes import Channels, LaneIterator, View
 from solvent.ops.conv.solvers.tiles import multiply_add
 from solvent.runtime.indexing import within
 from solvent.runtime.language import jit, tl
@@ -58,18 +58,18 @@ def _piece(
     SPACING: tl.constexpr,
     FIRST: tl.constexpr,
     LENGTH: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> tl.tensor:
     """The pointers and the mask of one access. `pointers` are at `column` of a row of `size`."""
     pointers, column = pointers + FIRST * SPACING * view.column, column + FIRST * SPACING
     if LENGTH == 1:
-        mask = mask & within(column, size, WIDE)
+        mask = mask & within(column, size, INDEX_64)
     else:
         shift = tl.arange(0, LENGTH)[None, None, :] * SPACING
         pointers, column = pointers[:, :, None] + shift * view.column, column[:, :, None]
         if view.run < LENGTH:  # a run is inside or outside as a whole
             column = column + shift
-        mask = mask[:, :, None] & within(column, size, WIDE)
+        mask = mask[:, :, None] & within(column, size, INDEX_64)
     if LENGTH > 1 or view.planar:
         pointers, mask = oriented(pointers), oriented(mask)
     return pointers, mask
@@ -84,12 +84,12 @@ def load_row(
     view: View,
     SPACING: tl.constexpr,
     PIECES: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> tl.tuple:
     """The pieces of a row as they were loaded, for `columns`."""
     pieces: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
-        at, inside = _piece(pointers, mask, column, size, view, SPACING, PIECES[i][0], PIECES[i][1], WIDE)
+        at, inside = _piece(pointers, mask, column, size, view, SPACING, PIECES[i][0], PIECES[i][1], INDEX_64)
         piece = tl.load(at, inside, 0.0)
         if PIECES[i][1] > 1 or view.planar:
             piece = oriented(piece)
@@ -103,12 +103,14 @@ def store_row(
     mask: tl.tensor,
     column: tl.tensor,
     row: tl.tuple,
-    walk: Walk,
+    walk: LaneIterator,
     view: View,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> None:
     for i in tl.static_range(0, len(row), view.run):
-        at, inside = _piece(pointers, mask, column, walk.width.out_size, view, walk.width.spacing, i, view.run, WIDE)
+        at, inside = _piece(
+            pointers, mask, column, walk.width.out_size, view, walk.width.spacing, i, view.run, INDEX_64
+        )
         if view.run > 1:
             tl.store(at, oriented(zipped(part(row, i, i + view.run), 0, 1, view.run)), inside)
         elif view.planar:
@@ -124,19 +126,19 @@ def load_sources(
     mask: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
-    walk: Walk,
+    walk: LaneIterator,
     view: View,
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> tl.tuple:
     """The source rows of one step. `pointers` are at `column` of an image's first row and channel."""
     rows: tl.tuple = ()
     for i in tl.static_range(len(ROWS)):
         index = row + ROWS[i] * walk.height.spacing
-        inside = mask & within(index, walk.height.source_size, WIDE)
+        inside = mask & within(index, walk.height.source_size, INDEX_64)
         at = pointers + index * view.row + channel_offsets  # in this order, no channel keeps an address of its own
-        rows += (load_row(at, inside, column, walk.width.source_size, view, walk.width.spacing, PIECES, WIDE),)
+        rows += (load_row(at, inside, column, walk.width.source_size, view, walk.width.spacing, PIECES, INDEX_64),)
     return rows
 
 

@@ -7,18 +7,18 @@ import itertools
 import math
 from dataclasses import replace
 
-from solvent.ops.conv.solvers.grouped.config import Layer, Step, VectorStrips, gathers, modes, step_of
+from solvent.ops.conv.solvers.grouped.config import GroupedLayer, LaneStep, VectorStrips, gathers, modes, step_of
 
-_MOST_WORDS = 200  # beyond this, registers spill
-_MOST_SECONDS = 3.8
-_MOST_PRODUCTS, _MOST_LOADS_AHEAD, _MOST_STORES, _MOST_PASSES = 450, 20, 32, 4
+_MAX_WORDS = 200  # beyond this, registers spill
+_MAX_SECONDS = 3.8
+_MAX_PRODUCTS, _MAX_LOADS_AHEAD, _MAX_STORES, _MAX_PASSES = 450, 20, 32, 4
 _UNITS = (1, 2, 4, 7, 8, 14, 16)
 _SHAPES, _NEAR = 5, 1.6
 _FILLS = (8, 12, 16, 24, 48, 96, 192, 384)
 _REGISTERS = 65536
 
 
-def words(layer: Layer, config: VectorStrips) -> int:
+def words(layer: GroupedLayer, config: VectorStrips) -> int:
     """The registers that a lane's values take."""
     step = step_of(layer, config)
     incoming = step.loaded + layer.for_weights * step.results
@@ -26,13 +26,13 @@ def words(layer: Layer, config: VectorStrips) -> int:
     return int((step.weights + step.kept + step.row + layer.residual * step.results + packed) * config.vector)
 
 
-def resident_warps(layer: Layer, config: VectorStrips) -> int:
+def resident_warps(layer: GroupedLayer, config: VectorStrips) -> int:
     """About how many fit on a processor. Each load of a long row also holds an address."""
     addresses = 0 if layer.is_planar else step_of(layer, config).loads
     return 4 * min(12, _REGISTERS // (128 * min(255, words(layer, config) + addresses + 2 + 14 * layer.for_weights)))
 
 
-def instructions(layer: Layer, config: VectorStrips) -> float:
+def instructions(layer: GroupedLayer, config: VectorStrips) -> float:
     """A lane's for one step, counted in compiled kernels."""
     step = step_of(layer, config)
     load = 4 if layer.is_planar else 8
@@ -43,7 +43,7 @@ def instructions(layer: Layer, config: VectorStrips) -> float:
     return (1 if config.resident else step.outer_taps) * (body + 20) + 5 * step.results / step.out_run + 20
 
 
-def _cost(layer: Layer, config: VectorStrips) -> float:
+def _cost(layer: GroupedLayer, config: VectorStrips) -> float:
     """In instructions for one result, where moving a byte takes as long as ten."""
     step = step_of(layer, config)
     programs = step.outer_taps if layer.for_weights else 1
@@ -58,7 +58,7 @@ def _cost(layer: Layer, config: VectorStrips) -> float:
     return math.hypot(issued, moved) * (1 + words(layer, config) / 1000)
 
 
-def _compile_seconds(layer: Layer, config: VectorStrips, step: Step) -> float:
+def _compile_seconds(layer: GroupedLayer, config: VectorStrips, step: LaneStep) -> float:
     """Roughly, on one core of a server. For each load, Triton walks all that depends on it."""
 
     def loads_of(pieces: int, run: int) -> int:
@@ -75,37 +75,37 @@ def _compile_seconds(layer: Layer, config: VectorStrips, step: Step) -> float:
     return 0.75 + 0.0014 * step.products + loads * (0.023 + 0.0004 * step.products) + others
 
 
-def _fits(layer: Layer, config: VectorStrips, step: Step) -> bool:
+def _fits(layer: GroupedLayer, config: VectorStrips, step: LaneStep) -> bool:
     return (
         (config.resident == 1 or step.outer_taps > 1)
-        and (config.ahead == 0 or step.loads <= _MOST_LOADS_AHEAD)
-        and step.products <= _MOST_PRODUCTS
-        and step.passes <= _MOST_PASSES
-        and step.results // step.out_run <= _MOST_STORES
-        and words(layer, config) <= _MOST_WORDS
-        and _compile_seconds(layer, config, step) <= _MOST_SECONDS
+        and (config.ahead == 0 or step.loads <= _MAX_LOADS_AHEAD)
+        and step.products <= _MAX_PRODUCTS
+        and step.passes <= _MAX_PASSES
+        and step.results // step.out_run <= _MAX_STORES
+        and words(layer, config) <= _MAX_WORDS
+        and _compile_seconds(layer, config, step) <= _MAX_SECONDS
     )
 
 
-def _candidates(layer: Layer, axes: int, resident: int) -> list[VectorStrips]:
+def _candidates(layer: GroupedLayer, axes: int, resident: int) -> list[VectorStrips]:
     widest = layer.vector if layer.sources == layer.outputs == 1 else 1
     vectors = [v for v in (1, 2, 4, 8) if v <= widest]
     runs = {layer.run, min(layer.run, 4)} if axes else {1}
     found = []
     for vector, units in itertools.product(vectors, _UNITS if axes else [1]):
-        if units * layer.unrolled_taps(axes) <= _MOST_PRODUCTS:
+        if units * layer.unrolled_taps(axes) <= _MAX_PRODUCTS:
             run = max((run for run in runs if units % layer.y_run(run) == 0), default=None)
             options = (VectorStrips(axes, units, run, resident, ahead, 0, vector) for ahead in (resident, 0) if run)
             found += [c for c in options if _fits(layer, c, step_of(layer, c))][:1]
     return found
 
 
-def _one_wave(layer: Layer, config: VectorStrips) -> int:
+def _one_wave(layer: GroupedLayer, config: VectorStrips) -> int:
     return max(fill for fill in _FILLS if fill <= resident_warps(layer, config))
 
 
 @functools.lru_cache(1024)
-def shapes(layer: Layer) -> tuple[VectorStrips, ...]:
+def shapes(layer: GroupedLayer) -> tuple[VectorStrips, ...]:
     """Each with its usual fill."""
     found = [config for mode in modes(layer) for config in _candidates(layer, *mode)]
     found = found or [VectorStrips(0, 1, 1, 0, 0, 0, 1)]
@@ -123,7 +123,7 @@ def shapes(layer: Layer) -> tuple[VectorStrips, ...]:
     return tuple(replace(config, fill=_one_wave(layer, config)) for config in dict.fromkeys(chosen))
 
 
-def fills(layer: Layer, config: VectorStrips) -> list[int]:
+def fills(layer: GroupedLayer, config: VectorStrips) -> list[int]:
     """Around one wave of programs, and several waves."""
     most = 48 if not layer.is_planar or config.fill < 16 else 96 if layer.for_weights else _FILLS[-1]
     return [fill for fill in _FILLS if config.fill * 0.6 <= fill <= most]

@@ -9,7 +9,7 @@ from solvent.core.invoker import Plan
 from solvent.core.solver import Config, Solver
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.grouped import mma_configs, simt_configs
-from solvent.ops.conv.solvers.grouped.config import Layer, MatrixStrips, Strips, VectorStrips
+from solvent.ops.conv.solvers.grouped.config import GroupedLayer, MatrixStrips, Strips, VectorStrips
 from solvent.ops.conv.solvers.grouped.copies import in_one_layout
 from solvent.ops.conv.solvers.grouped.launches import planned
 from solvent.ops.conv.solvers.tiles import kernel_refusal, uses_tf32
@@ -21,21 +21,21 @@ _SHAPES_IN_FIND, _AMPLE_FILL = 3, 48
 _LONGEST = 2**24  # these are compiled in, and their multiples must fit in 32 bits
 
 
-def _shapes(problem: ConvProblem, layer: Layer, device: Device) -> Sequence[Strips]:
+def _shapes(problem: ConvProblem, layer: GroupedLayer, device: Device) -> Sequence[Strips]:
     has_matrix_units = not device.arch.startswith("gfx10") and (layer.itemsize == 2 or uses_tf32(problem, device))
     if problem.w.shape[1] > 1 and has_matrix_units and (found := mma_configs.shapes(layer, device)):
         return found
     return simt_configs.shapes(layer)
 
 
-def _fills(layer: Layer, shape: Strips) -> list[int]:
+def _fills(layer: GroupedLayer, shape: Strips) -> list[int]:
     if isinstance(shape, MatrixStrips):
         return mma_configs.fills(layer, shape)
     assert isinstance(shape, VectorStrips)
     return simt_configs.fills(layer, shape)
 
 
-def _space(problem: ConvProblem, layer: Layer, device: Device) -> list[Strips]:
+def _space(problem: ConvProblem, layer: GroupedLayer, device: Device) -> list[Strips]:
     return [replace(shape, fill=fill) for shape in _shapes(problem, layer, device) for fill in _fills(layer, shape)]
 
 
@@ -54,7 +54,7 @@ class StripSolver(Solver[ConvProblem]):
 
     def configs(self, problem: ConvProblem, device: Device) -> list[Strips]:
         """The default depends on the image size only through the alignment of planar rows."""
-        layer = Layer.of(in_one_layout(problem))
+        layer = GroupedLayer.of(in_one_layout(problem))
         shapes = _shapes(problem, layer, device)
         chosen = [*shapes[:_SHAPES_IN_FIND], *(replace(shape, fill=_AMPLE_FILL) for shape in shapes[:_SHAPES_IN_FIND])]
         if layer.is_planar and layer.for_weights and isinstance(shapes[0], VectorStrips):
@@ -63,11 +63,11 @@ class StripSolver(Solver[ConvProblem]):
         return list(dict.fromkeys(chosen))
 
     def search_space(self, problem: ConvProblem, device: Device) -> list[Strips]:
-        return _space(problem, Layer.of(in_one_layout(problem)), device)
+        return _space(problem, GroupedLayer.of(in_one_layout(problem)), device)
 
     def all_configs(self, problem: ConvProblem, device: Device) -> dict[str, Config]:
         """Those for less aligned rows are valid too, which lets one compiled kernel serve all image sizes."""
-        layer = Layer.of(in_one_layout(problem))
+        layer = GroupedLayer.of(in_one_layout(problem))
         narrower = (layer._replace(run=run) for run in (4, 2, 1) if run < layer.run)
         others = {str(config): config for other in narrower for config in _space(problem, other, device)}
         return super().all_configs(problem, device) | others
@@ -78,7 +78,7 @@ class StripSolver(Solver[ConvProblem]):
         return {name: configs[name] for name in wanted if name in configs}
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
-        layer = Layer.of(in_one_layout(problem))
+        layer = GroupedLayer.of(in_one_layout(problem))
         is_matrix = isinstance(_shapes(problem, layer, device)[0], MatrixStrips)
         if problem.w.shape[1] > (_WIDEST_GROUP // 2 if is_matrix else _WIDEST_ON_VECTOR_UNITS):
             return 0.45

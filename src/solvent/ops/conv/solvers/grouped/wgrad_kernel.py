@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from solvent.ops.conv.solvers.grouped.lanes import (
     Channels,
+    LaneIterator,
     View,
-    Walk,
     across,
     assign,
     at_step,
@@ -40,27 +40,27 @@ def _fetch(
     gradients: tl.tuple,
     start: tl.tuple,
     step: tl.tensor,
-    walk: Walk,
+    walk: LaneIterator,
     x_view: View,
     view: View,
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
     GRADIENT_PIECES: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> tl.tuple:
     """The rows of x of a step, and the last row of the gradient that they meet, if it is the segment's."""
     x, channel, live, column = xs
-    image, exists, row, _ = at_step(start, step, walk, WIDE)
+    image, exists, row, _ = at_step(start, step, walk, INDEX_64)
     at, mask = x + image * x_view.image, live & (exists & (step < walk.lead + walk.steps))
-    rows = load_sources(at, channel * x_view.channel, mask, row, column, walk, x_view, ROWS, PIECES, WIDE)
+    rows = load_sources(at, channel * x_view.channel, mask, row, column, walk, x_view, ROWS, PIECES, INDEX_64)
 
     gradient, channel, live, column = gradients
-    image, exists, _, row = at_step(start, step + walk.lag, walk, WIDE)
-    mask = live & (exists & (step + walk.lag < walk.lead + walk.steps) & within(row, walk.height.out_size, WIDE))
+    image, exists, _, row = at_step(start, step + walk.lag, walk, INDEX_64)
+    mask = live & (exists & (step + walk.lag < walk.lead + walk.steps) & within(row, walk.height.out_size, INDEX_64))
     at = gradient + (image * view.image + row * view.row) + channel * view.channel
     if len(at.shape) == 3:  # a stack that is transposed after its load is not pipelined
         at, mask, column = tl.trans(at), tl.trans(mask), tl.trans(column)
-    return rows, load_row(at, mask, column, walk.width.out_size, view, walk.width.spacing, GRADIENT_PIECES, WIDE)
+    return rows, load_row(at, mask, column, walk.width.out_size, view, walk.width.spacing, GRADIENT_PIECES, INDEX_64)
 
 
 @jit
@@ -110,7 +110,7 @@ def strip_weights(
     x: tl.tensor,
     gradient: tl.tensor,
     parts: tl.tensor,
-    walk: Walk,
+    walk: LaneIterator,
     channels: Channels,
     x_view: View,
     gradient_view: View,
@@ -129,17 +129,17 @@ def strip_weights(
     AHEAD: tl.constexpr,
     STAGES: tl.constexpr,
     TF32: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """TOGETHER lanes make one split: neighbours, or if APART one of each warp. A lane takes `turns` items."""
     MATRIX: tl.constexpr = channels.stack > 0
     TAPS: tl.constexpr = len(ROW_TABLE) * len(COLUMN_TABLE)
-    program, tap = program_index(WIDE) // OUTER_TAPS, program_index(WIDE) % OUTER_TAPS
+    program, tap = program_index(INDEX_64) // OUTER_TAPS, program_index(INDEX_64) % OUTER_TAPS
     lane = tl.arange(0, LANES)
     if APART:
         lane = lane % (LANES // TOGETHER) * TOGETHER + lane // (LANES // TOGETHER)
-    item, block = assign(program, lane, channels, WIDE)
+    item, block = assign(program, lane, channels, INDEX_64)
     x_channel, x_live, channel, live = tile_channels(block, channels)
 
     zero = tl.zeros((item + channel).shape, tl.float32)
@@ -150,18 +150,20 @@ def strip_weights(
         zero = tl.zeros((block + row + column).shape, tl.float32)
     sums = repeated(zero, len(ROW_TABLE), len(COLUMN_TABLE))
     for turn in tl.range(turns, num_stages=1):
-        start, x_column, y_column, positions = locate(item + turn * splits * TOGETHER, walk, WIDE)
-        offset, inside = outer_tap(tap, positions, walk, x_view, WIDE)
+        start, x_column, y_column, positions = locate(item + turn * splits * TOGETHER, walk, INDEX_64)
+        offset, inside = outer_tap(tap, positions, walk, x_view, INDEX_64)
         xs = (x + (offset + x_column * x_view.column), x_channel, x_live & inside, x_column)
         first = outer_offset(positions, gradient_view) + y_column * gradient_view.column
         gradients = (gradient + first, channel, live, y_column)
         window = repeated(no_gradient, walk.lag, walk.width.outputs)
         coming: tl.tuple = ()
         if AHEAD:
-            coming = _fetch(xs, gradients, start, 0, walk, x_view, gradient_view, ROWS, PIECES, GRADIENT_PIECES, WIDE)
+            coming = _fetch(
+                xs, gradients, start, 0, walk, x_view, gradient_view, ROWS, PIECES, GRADIENT_PIECES, INDEX_64
+            )
         for step in tl.range(walk.lead + walk.steps, num_stages=STAGES):
             fetched = _fetch(
-                xs, gradients, start, step + AHEAD, walk, x_view, gradient_view, ROWS, PIECES, GRADIENT_PIECES, WIDE
+                xs, gradients, start, step + AHEAD, walk, x_view, gradient_view, ROWS, PIECES, GRADIENT_PIECES, INDEX_64
             )
             if AHEAD:
                 fetched, coming = coming, fetched

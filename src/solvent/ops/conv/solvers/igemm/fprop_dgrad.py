@@ -14,17 +14,17 @@ from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.epilogue import NO_SCALARS, kernel_terms, scalar_count, term_pointers
 from solvent.ops.conv.solvers.igemm.fprop_dgrad_kernel import Axis, Weights, conv_data
-from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, search_tilings, uses_tf32
+from solvent.ops.conv.solvers.tiles import GemmTiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import Fixed, Integer, Launch, Multiple
 
-_SQUARE = Tiling(128, 128, 64, 8, 3)
-_SHALLOW = Tiling(128, 128, 32, 4, 4)  # for short sums, where loading and storing take most of the time
-_SMALL = Tiling(64, 64, 64, 4, 4)
-_OTHERS = (Tiling(128, 256, 64, 8, 4), Tiling(256, 128, 64, 8, 4), Tiling(128, 64, 64, 4, 3))
+_SQUARE = GemmTiling(128, 128, 64, 8, 3)
+_SHALLOW = GemmTiling(128, 128, 32, 4, 4)  # for short sums, where loading and storing take most of the time
+_SMALL = GemmTiling(64, 64, 64, 4, 4)
+_OTHERS = (GemmTiling(128, 256, 64, 8, 4), GemmTiling(256, 128, 64, 8, 4), GemmTiling(128, 64, 64, 4, 3))
 # Loads of single elements go through registers and are not pipelined, so they need many warps.
-_NARROW = (Tiling(128, 128, 32, 8, 2), Tiling(64, 64, 32, 4, 2))
+_NARROW = (GemmTiling(128, 128, 32, 8, 2), GemmTiling(64, 64, 32, 4, 2))
 
 
 def depth_and_columns(problem: ConvProblem) -> tuple[int, int]:
@@ -53,14 +53,14 @@ def reads_wide(problem: ConvProblem) -> bool:
 def _is_brief(problem: ConvProblem, device: Device) -> bool:
     """One wave of short sums is over, even with narrow loads, before two copies could be launched."""
     depth, columns = depth_and_columns(problem)
-    return depth * problem.taps <= 256 and _tiles(problem, columns) <= device.processors
+    return depth * problem.taps <= 256 and _tiles(problem, columns) <= device.num_sms
 
 
 def _tiles(problem: ConvProblem, columns: int) -> int:
     return ceil_div(operands.pixel_count(problem.outputs[0]), 128) * ceil_div(columns, 128) * problem.groups
 
 
-def tilings(problem: ConvProblem, device: Device) -> list[Tiling]:
+def tilings(problem: ConvProblem, device: Device) -> list[GemmTiling]:
     """The default has two size classes at most, so that new image sizes reuse compiled kernels."""
     depth, columns = depth_and_columns(problem)
     terms = depth * problem.taps
@@ -69,14 +69,14 @@ def tilings(problem: ConvProblem, device: Device) -> list[Tiling]:
         tiles = _tiles(problem, columns)
         shallow = terms <= 256 and (columns > depth or problem.taps > 1)
         chosen = [_SHALLOW if shallow else _SQUARE, _SQUARE, _SHALLOW, *_OTHERS]
-        if tiles < 2 * device.processors:
+        if tiles < 2 * device.num_sms:
             # A channels-first source has spent its variants on the length of its runs.
-            first = tiles < device.processors // 2 and not operands.pixels_fastest(problem.inputs[0])
+            first = tiles < device.num_sms // 2 and not operands.pixels_fastest(problem.inputs[0])
             chosen.insert(0 if first else len(chosen), _SMALL)
     return fit(chosen, problem, device, 2**30, columns, terms)
 
 
-def search_space(problem: ConvProblem, device: Device) -> list[Tiling]:
+def search_space(problem: ConvProblem, device: Device) -> list[GemmTiling]:
     """Narrow loads are not pipelined, which leaves nothing to tune."""
     depth, columns = depth_and_columns(problem)
     sizes = operands.pixel_count(problem.outputs[0]), columns, depth * problem.taps
@@ -116,7 +116,7 @@ def _output_view(spec: TensorSpec, columns: int, phases: int, source_run: int) -
     return view, Fixed(operands.pixel_run(spec)) if source_run > 1 else operands.run_argument(spec)
 
 
-def _piece(tiling: Tiling, problem: ConvProblem, source_run: int) -> int:
+def _piece(tiling: GemmTiling, problem: ConvProblem, source_run: int) -> int:
     """Columns finished at a time. A whole tile's residual or norm would not fit in registers beside the sums."""
     residual = problem.residual
     if not (residual or problem.norm):
@@ -129,7 +129,7 @@ def _piece(tiling: Tiling, problem: ConvProblem, source_run: int) -> int:
 
 
 def data_launch(
-    problem: ConvProblem, device: Device, tiling: Tiling, source_offset: int = 0, weight_offset: int = 0
+    problem: ConvProblem, device: Device, tiling: GemmTiling, source_offset: int = 0, weight_offset: int = 0
 ) -> Launch:
     """The launch, to be called with source, weight, the epilogue's tensors, output and the epilogue's scalars.
 
@@ -211,7 +211,7 @@ def data_launch(
             "OUT_PIXELS_FASTEST": operands.pixels_fastest(out),
             "SCALED": problem.scaled,
             "TF32": uses_tf32(problem, device),
-            "WIDE": wide,
+            "INDEX_64": wide,
             "M": tiling.m,
             "N": tiling.n,
             "K": tiling.k,
@@ -239,16 +239,16 @@ class ImplicitGemmData(Solver[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         return kernel_refusal(problem.dtype, device)
 
-    def configs(self, problem: ConvProblem, device: Device) -> list[Tiling]:
+    def configs(self, problem: ConvProblem, device: Device) -> list[GemmTiling]:
         return tilings(problem, device)
 
-    def search_space(self, problem: ConvProblem, device: Device) -> list[Tiling]:
+    def search_space(self, problem: ConvProblem, device: Device) -> list[GemmTiling]:
         return search_space(problem, device)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return operands.in_place_preference(problem, reads_wide(problem) or _is_brief(problem, device))
 
-    def plan(self, problem: ConvProblem, device: Device, config: Tiling) -> Plan:
+    def plan(self, problem: ConvProblem, device: Device, config: GemmTiling) -> Plan:
         launch = data_launch(problem, device, config)
         return Plan(data_run(problem, launch), launches=[launch])
 

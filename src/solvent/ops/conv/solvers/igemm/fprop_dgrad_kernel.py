@@ -13,7 +13,7 @@ from typing import NamedTuple
 from solvent.ops.conv.solvers.epilogue import finished, load_norm
 from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, in_runs, pixel_offsets
 from solvent.ops.conv.solvers.tiles import multiply_add
-from solvent.runtime.indexing import Divisor, divide, program_index, within
+from solvent.runtime.indexing import FastDivmod, divide, program_index, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
 from solvent.runtime.tile_access import load_tile, store_tile
@@ -22,7 +22,7 @@ from solvent.runtime.tile_access import load_tile, store_tile
 class Axis(NamedTuple):
     """Row i and tap j read the source at origin + i * row_step + j * source_step."""
 
-    length: Divisor  # rows in one phase
+    length: FastDivmod  # rows in one phase
     size: int  # of the source
     stride: Integer  # of the source
     weight_stride: Integer
@@ -120,19 +120,19 @@ def _output_rows(
     axes: tl.tuple,
     residues: tl.tuple,
     PHASES: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
 ) -> tl.tensor:
     """The offsets of the rows in a tensor of the output's shape, and which rows exist."""
     if PHASES > 1:
         rest, rows = pixel, pixel * 0
         for a in tl.static_range(len(axes)):
-            rest, position = divide(rest, axes[a].length, WIDE)
+            rest, position = divide(rest, axes[a].length, INDEX_64)
             position = residues[a] + position * axes[a].phases
             row_mask &= position < axes[a].out_size
             rows += position * view.axes[a].stride
         rows += rest * view.batch_stride
     else:
-        rows = pixel_offsets(pixel, view, 1, WIDE)
+        rows = pixel_offsets(pixel, view, 1, INDEX_64)
     return rows, row_mask
 
 
@@ -149,19 +149,19 @@ def _read(
     residues: tl.tuple,
     PHASES: tl.constexpr,
     PIXELS_FASTEST: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
     N: tl.constexpr,
 ) -> tl.tensor:
     """Loads N columns of the residual. As in `_write`, the width of a load is chosen at run time."""
     FULL: tl.constexpr = 128 // residual.dtype.element_ty.primitive_bitwidth
     if run == FULL:
-        rows, stride, live = in_runs(view, pixel, pixel_count, FULL, WIDE)
+        rows, stride, live = in_runs(view, pixel, pixel_count, FULL, INDEX_64)
         tile = _load(residual + first_channel * stride, rows, live, stride, left, N, True)
     elif run == FULL // 2:
-        rows, stride, live = in_runs(view, pixel, pixel_count, FULL // 2, WIDE)
+        rows, stride, live = in_runs(view, pixel, pixel_count, FULL // 2, INDEX_64)
         tile = _load(residual + first_channel * stride, rows, live, stride, left, N, True)
     else:
-        rows, live = _output_rows(view, pixel, pixel < pixel_count, axes, residues, PHASES, WIDE)
+        rows, live = _output_rows(view, pixel, pixel < pixel_count, axes, residues, PHASES, INDEX_64)
         base = residual + first_channel * view.channel_stride
         tile = _load(base, rows, live, view.channel_stride, left, N, PIXELS_FASTEST)
     return tile
@@ -180,19 +180,19 @@ def _write(
     residues: tl.tuple,
     PHASES: tl.constexpr,
     PIXELS_FASTEST: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
     result: tl.tensor,
 ) -> None:
     N: tl.constexpr = result.shape[1]
     FULL: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
     if run == FULL:
-        rows, stride, live = in_runs(view, pixel, pixel_count, FULL, WIDE)
+        rows, stride, live = in_runs(view, pixel, pixel_count, FULL, INDEX_64)
         _store(out + first_channel * stride, rows, live, stride, left, result, True, N)
     elif run == FULL // 2:
-        rows, stride, live = in_runs(view, pixel, pixel_count, FULL // 2, WIDE)
+        rows, stride, live = in_runs(view, pixel, pixel_count, FULL // 2, INDEX_64)
         _store(out + first_channel * stride, rows, live, stride, left, result, True, N)
     else:
-        rows, live = _output_rows(view, pixel, pixel < pixel_count, axes, residues, PHASES, WIDE)
+        rows, live = _output_rows(view, pixel, pixel < pixel_count, axes, residues, PHASES, INDEX_64)
         WIDEST: tl.constexpr = 32 if PIXELS_FASTEST else N
         base = out + first_channel * view.channel_stride
         _store(base, rows, live, view.channel_stride, left, result, PIXELS_FASTEST, WIDEST)
@@ -225,8 +225,8 @@ def conv_data(
     pixel_count: tl.tensor,
     column_count: tl.tensor,
     depth: tl.tensor,
-    column_tiles: Divisor,
-    groups: Divisor,
+    column_tiles: FastDivmod,
+    groups: FastDivmod,
     PHASES: tl.constexpr,
     THIN: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
@@ -237,15 +237,15 @@ def conv_data(
     OUT_PIXELS_FASTEST: tl.constexpr,
     SCALED: tl.constexpr,
     TF32: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
     # Neighbouring programs read the same pixels, so that all but the first find them in L2.
-    program, column_tile = divide(program_index(WIDE), column_tiles, WIDE)
-    program, group = divide(program, groups, WIDE)
+    program, column_tile = divide(program_index(INDEX_64), column_tiles, INDEX_64)
+    program, group = divide(program, groups, INDEX_64)
     phase = program % PHASES
     pixel = program // PHASES * M + tl.arange(0, M)
     column = column_tile * N + tl.arange(0, N)
@@ -260,7 +260,7 @@ def conv_data(
     for a in tl.static_range(len(axes)):
         first, count, origin, residue = _phase_of_axis(axes[a], phase)
         phase //= axes[a].phases
-        rest, position = divide(rest, axes[a].length, WIDE)
+        rest, position = divide(rest, axes[a].length, INDEX_64)
         start = origin + position * axes[a].row_step
         rows += start * axes[a].stride
         weight += first * axes[a].weight_stride
@@ -298,7 +298,7 @@ def conv_data(
             source_offsets += moved * axes[a].stride
             weight_offsets += index * axes[a].tap_step * axes[a].weight_stride
             if axes[a].checked:
-                mask &= within(starts[a][:, None] + moved, axes[a].size, WIDE)
+                mask &= within(starts[a][:, None] + moved, axes[a].size, INDEX_64)
         patch = load_tile(source, rows, source_offsets, mask, SOURCE_PIXELS_FASTEST)
         filter_mask = live[:, None] & column_mask[None, :]
         filters = load_tile(weight, weight_offsets, column * weights.column_stride, filter_mask, WEIGHT_DEPTH_FASTEST)
@@ -321,10 +321,10 @@ def conv_data(
         if residual is not None:
             added = _read(
                 residual, residual_view, residual_run, pixel, pixel_count, first_channel, left, axes, residues,
-                PHASES, RESIDUAL_PIXELS_FASTEST, WIDE, PIECE,
+                PHASES, RESIDUAL_PIXELS_FASTEST, INDEX_64, PIECE,
             )  # fmt: skip
         result = finished(pieces[i], gains, shifts, added, alpha, beta, SCALED, activation).to(out.dtype.element_ty)
         _write(
             out, out_view, out_run, pixel, pixel_count, first_channel, left, axes, residues,
-            PHASES, OUT_PIXELS_FASTEST, WIDE, result,
+            PHASES, OUT_PIXELS_FASTEST, INDEX_64, result,
         )  # fmt: skip

@@ -21,7 +21,7 @@ from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.packing import Packed, packed, transposed
 from solvent.ops.conv.solvers.igemm import fprop_dgrad, wgrad
 from solvent.ops.conv.solvers.igemm.wgrad import WeightsTiling
-from solvent.ops.conv.solvers.tiles import Tiling, kernel_refusal
+from solvent.ops.conv.solvers.tiles import GemmTiling, kernel_refusal
 from solvent.runtime.device import Device
 
 _NOTHING_TO_PACK = "a copy would not widen any load"
@@ -80,16 +80,16 @@ class PackedData(Solver[ConvProblem]):
         useful = _gains(problem, problem.inputs[0]) or _weights_gain(problem)
         return kernel_refusal(problem.dtype, device) or (None if useful else _NOTHING_TO_PACK)
 
-    def configs(self, problem: ConvProblem, device: Device) -> list[Tiling]:
+    def configs(self, problem: ConvProblem, device: Device) -> list[GemmTiling]:
         return fprop_dgrad.tilings(_pack_data(problem, device)[0], device)
 
-    def search_space(self, problem: ConvProblem, device: Device) -> list[Tiling]:
+    def search_space(self, problem: ConvProblem, device: Device) -> list[GemmTiling]:
         return fprop_dgrad.search_space(_pack_data(problem, device)[0], device)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return 0.6
 
-    def plan(self, problem: ConvProblem, device: Device, config: Tiling) -> Plan:
+    def plan(self, problem: ConvProblem, device: Device, config: GemmTiling) -> Plan:
         inner, source, weights, size = _pack_data(problem, device)
         product = fprop_dgrad.data_launch(inner, device, config, source.offset, weights.offset)
         pack_source, pack_weights = source.launch, weights.launch

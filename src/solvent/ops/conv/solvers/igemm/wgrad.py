@@ -15,14 +15,14 @@ from solvent.ops.conv.problem import BACKWARD_WEIGHTS, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.split_k import fewest_splits, sum_launch, weight_dims
 from solvent.ops.conv.solvers.igemm.wgrad_kernel import Axis, conv_weights
-from solvent.ops.conv.solvers.tiles import Tiling, fit, kernel_refusal, search_tilings, uses_tf32
+from solvent.ops.conv.solvers.tiles import GemmTiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import Fixed, Integer, Launch, Multiple
 
 
 @dataclass(frozen=True)
-class WeightsTiling(Tiling):
+class WeightsTiling(GemmTiling):
     waves: int = 1
     """The sum is split until there are this many programs for each processor."""
     walk: str = "pixels"
@@ -129,7 +129,7 @@ def weights_launches(
     steps = ceil_div(batch, tiling.k) * image_pixels if across_batch else ceil_div(pixel_count, tiling.k)
     row_tiles, column_tiles = ceil_div(rows, tiling.m), ceil_div(columns, tiling.n)
     tiles = row_tiles * column_tiles * groups
-    usual_splits = max(1, tiling.waves * device.processors // tiles)
+    usual_splits = max(1, tiling.waves * device.num_sms // tiles)
     steps_per_split = ceil_div(steps, max(usual_splits, fewest_splits(problem)))
     splits = ceil_div(steps, steps_per_split)
 
@@ -169,7 +169,7 @@ def weights_launches(
             "GRADIENT_PIXELS_FASTEST": operands.pixels_fastest(gradient),
             "ACROSS_BATCH": across_batch,
             "TF32": uses_tf32(problem, device),
-            "WIDE": wide,
+            "INDEX_64": wide,
             "M": tiling.m,
             "N": tiling.n,
             "K": tiling.k,

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, pixel_offsets
 from solvent.ops.conv.solvers.tiles import multiply_add
-from solvent.runtime.indexing import Divisor, divide, program_index, within
+from solvent.runtime.indexing import FastDivmod, divide, program_index, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
 from solvent.runtime.tile_access import load_tile, store_tile
 
 
 class Axis(NamedTuple):
-    length: Divisor  # the gradient's size
+    length: FastDivmod  # the gradient's size
     size: int  # of x
     stride: Integer  # of x
     padding: int
@@ -37,31 +37,31 @@ def conv_weights(
     channel_stride: tl.tensor,
     gradient_view: Pixels,
     pixel_count: tl.tensor,
-    image_pixels: Divisor,
+    image_pixels: FastDivmod,
     batch: tl.tensor,
     row_count: tl.tensor,
     channels: tl.tensor,
     column_count: tl.tensor,
     steps: tl.tensor,
     steps_per_split: tl.tensor,
-    column_tiles: Divisor,
-    row_tiles: Divisor,
-    groups: Divisor,
+    column_tiles: FastDivmod,
+    row_tiles: FastDivmod,
+    groups: FastDivmod,
     X_RUN: tl.constexpr,
     X_PIXELS_FASTEST: tl.constexpr,
     GRADIENT_RUN: tl.constexpr,
     GRADIENT_PIXELS_FASTEST: tl.constexpr,
     ACROSS_BATCH: tl.constexpr,
     TF32: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
     # Neighbouring programs read the same pixels, so that all but the first find them in L2.
-    program, column_tile = divide(program_index(WIDE), column_tiles, WIDE)
-    program, row_tile = divide(program, row_tiles, WIDE)
-    split, group = divide(program, groups, WIDE)
+    program, column_tile = divide(program_index(INDEX_64), column_tiles, INDEX_64)
+    program, row_tile = divide(program, row_tiles, INDEX_64)
+    split, group = divide(program, groups, INDEX_64)
     row = row_tile * M + tl.arange(0, M)
     column = column_tile * N + tl.arange(0, N)
     row_mask, column_mask = row < row_count, column < column_count
@@ -84,7 +84,7 @@ def conv_weights(
     for step in range(first, tl.minimum(first + steps_per_split, steps)):
         if ACROSS_BATCH:
             # One position in K images: the divisions and bounds are then the same for all of them.
-            block, rest = divide(step, image_pixels, WIDE)
+            block, rest = divide(step, image_pixels, INDEX_64)
             image = block * K + tl.arange(0, K)
             live = image < batch
             gradient_rows = image * image_pixels.value * gradient_view.batch_stride
@@ -93,18 +93,18 @@ def conv_weights(
         else:
             rest = step * K + tl.arange(0, K)
             live = rest < pixel_count
-            gradient_rows = pixel_offsets(rest, gradient_view, GRADIENT_RUN, WIDE)
+            gradient_rows = pixel_offsets(rest, gradient_view, GRADIENT_RUN, INDEX_64)
             x_rows = rest * 0
         mask = live[:, None] & column_mask[None, :]
         for a in tl.static_range(len(axes)):
-            rest, position = divide(rest, axes[a].length, WIDE)
+            rest, position = divide(rest, axes[a].length, INDEX_64)
             position *= axes[a].step
             x_rows += position * axes[a].stride
             if axes[a].checked:
                 if ACROSS_BATCH:
-                    mask &= within(position + shifts[a], axes[a].size, WIDE)[None, :]
+                    mask &= within(position + shifts[a], axes[a].size, INDEX_64)[None, :]
                 else:
-                    mask &= within(position[:, None] + shifts[a][None, :], axes[a].size, WIDE)
+                    mask &= within(position[:, None] + shifts[a][None, :], axes[a].size, INDEX_64)
         if not ACROSS_BATCH:
             x_rows = add_in_runs(x_rows, rest * batch_stride, X_RUN)
         gradient_mask = live[:, None] & row_mask[None, :]

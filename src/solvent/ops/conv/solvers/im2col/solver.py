@@ -13,7 +13,7 @@ from torch import Tensor
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
-from solvent.core.tensor_spec import Shape, sum_type
+from solvent.core.tensor_spec import Shape, acc_dtype
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import (
     Box,
@@ -159,7 +159,7 @@ class GemmWeights(_Gemm):
     def scratch(self, problem: ConvProblem, device: Device, config: Chunking) -> Scratch:
         batch, channels, *sizes = problem.y.shape
         slides = [_forward_phase(*axis).slide for axis in problem.axes]
-        return Scratch(problem, device, config, slides, (batch, *sizes), channels, lambda t, n: [(sum_type(t), n)])
+        return Scratch(problem, device, config, slides, (batch, *sizes), channels, lambda t, n: [(acc_dtype(t), n)])
 
     def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
         scratch, sizes = self.scratch(problem, device, config), (problem.y.shape[0], *problem.y.shape[2:])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from solvent.core.heuristics.workspace_limit import default_limit
-from solvent.core.tensor_spec import Shape, sum_type
+from solvent.core.tensor_spec import Shape, acc_dtype
 from solvent.core.workspace import Region, Workspace
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.common.chunks import Chunking, boxes, largest_box
@@ -59,8 +59,8 @@ class Scratch:
     ) -> None:
         source = problem.inputs[0]
         # CPUs multiply fp32 faster than 16-bit types, and their BLAS has no mixed product.
-        dtype = problem.dtype if device.is_gpu else sum_type(problem.dtype)
-        self._types = (dtype, dtype, sum_type(dtype) if problem.bias or problem.is_fused else dtype)
+        dtype = problem.dtype if device.is_gpu else acc_dtype(problem.dtype)
+        self._types = (dtype, dtype, acc_dtype(dtype) if problem.bias or problem.is_fused else dtype)
         self._per_group = source.shape[1] // problem.groups
         self._channels_inner = source.strides[1] < source.strides[-1] and (problem.groups == 1 or self._per_group >= 8)
         self._sizes, self._for_weights = sizes, for_weights

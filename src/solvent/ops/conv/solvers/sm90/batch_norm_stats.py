@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from solvent.core import registry
-from solvent.core.heuristics.ranking import Knowledge
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.options import Options
 from solvent.core.solver import Config, Solution, Solver
@@ -18,7 +18,7 @@ from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.core.workspace import Region, Workspace
 from solvent.errors import NotApplicableError
 from solvent.kernels import sm90
-from solvent.kernels.tiling import Grid, Space, Tiling
+from solvent.kernels.tiling import Grid, Space, TileShape
 from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
 from solvent.ops.conv.solvers.epilogue import kernel_terms
 from solvent.ops.conv.solvers.sm90 import solver as plain
@@ -68,7 +68,7 @@ def _combining_launch(problem: StatisticsProblem, fit: DataFit, parts: Region) -
     each = max(2, min(32, _COMBINED_AT_ONCE // lanes))
     space = Space(y.shape, {"y": y}, [1], [0, *range(2, len(y.shape))])
     space.without_runs()  # so that all sizes share a kernel
-    grid = Grid(space, fit.device, Tiling(each, lanes, 1, _COMBINING_WARPS), splits=1)
+    grid = Grid(space, fit.device, TileShape(each, lanes, 1, _COMBINING_WARPS), splits=1)
     running = [spec.pointer for spec in problem.inputs[-2:]] if problem.running else [None, None]
     return Launch(
         combine_parts,
@@ -97,7 +97,7 @@ class HopperStatistics(Solver[StatisticsProblem]):
         """The instance that the plain problem would get, so that its records serve this one too."""
         others = [(s.id, False) for s in registry.solvers_for(problem.conv) if s not in _OWNERS.values()]
         try:
-            ranking = Knowledge(problem.conv, device, Options(switches=tuple(others))).ranking()
+            ranking = Ranker(problem.conv, device, Options(switches=tuple(others))).ranking()
         except NotApplicableError:  # its solvers are switched off, and this one is not
             ranking = []
         ranked = filter(None, (counterpart(ranked.solution) for ranked in ranking))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _CYCLE = 6e-10
 _PRODUCT_CYCLES = 18.0
 _STEP_CYCLES = 21.6
-_LEAST_STEP_CYCLES = 234.0
+_MIN_STEP_CYCLES = 234.0
 _WEIGHT_BYTE_CYCLES = 0.016
 _GRADIENT_BYTE_CYCLES = 0.0151
 _STRADDLING_SLOWNESS = 1.61
@@ -58,7 +58,7 @@ def data_seconds(fit: DataFit) -> float:
     size = instance.m * instance.n * (4 if instance.split else layer.itemsize)
     width = layer.store_width[bool(instance.patch_axes)]
     storing = _CYCLE * (_ITEM_CYCLES + size * (_STORED_BYTE_CYCLES + _STORE_CYCLES / width))
-    each = ceil_div(fit.items, fit.device.processors) * fit.burst
+    each = ceil_div(fit.items, fit.device.num_sms) * fit.burst
     if instance.turns:
         busy = product + storing + (each - 1) * _soft_max(product, (product + storing) / 2)
     else:
@@ -74,7 +74,7 @@ def weights_seconds(fit: WeightsFit) -> float:
     x = fit.x_bytes / instance.bytes, instance.bytes, _straddling(2 * fit.x.shape[1], instance.bytes), fit.loads
     step = _step(rows, columns, 2 * instance.k, gradient, *x)
     storing = _CYCLE * rows * columns * (4 if fit.splits > 1 else 2) * _STORED_WEIGHT_BYTE_CYCLES
-    busy = ceil_div(fit.tiles * fit.splits, fit.device.processors) * (fit.steps_per_split * step + storing)
+    busy = ceil_div(fit.tiles * fit.splits, fit.device.num_sms) * (fit.steps_per_split * step + storing)
     summing = _summing(4 * fit.splits * fit.staged.problem.w.numel) if fit.splits > 1 else 0
     return _launch(busy, fit.staged.least_bytes) + summing
 
@@ -100,7 +100,7 @@ def _step(
         pixel += _PLANAR_PIXEL_CYCLES
     else:
         pixel += straddling * _STRADDLING_PIXEL_CYCLES
-    return _CYCLE * _soft_max(max(products, _LEAST_STEP_CYCLES), other + pixels * pixel)
+    return _CYCLE * _soft_max(max(products, _MIN_STEP_CYCLES), other + pixels * pixel)
 
 
 def _partial_sectors(fit: DataFit) -> float:

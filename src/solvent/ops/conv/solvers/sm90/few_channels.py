@@ -17,13 +17,13 @@ from solvent.ops.conv.solvers.common.packing import Packed, transposed
 from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_offsets
 from solvent.ops.conv.solvers.sm90.staging import Staged, gradient_operand, is_readable, with_operands
 from solvent.runtime.device import Device
-from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor, within
+from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Multiple
-from solvent.runtime.overlap import admit_next, can_overlap, is_worth_overlapping, wait_for_earlier
+from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
 from solvent.runtime.tensor_map import ALIGNMENT, LONGEST_STEP
 
-_MOST_CHANNELS = 15
+_MAX_CHANNELS = 15
 _ROWS, _COLUMNS = 16, 128
 
 
@@ -39,9 +39,9 @@ def pad_rows(
     direction: tl.tensor,
     channels: tl.tensor,
     length: tl.tensor,
-    column_tiles: Divisor,
+    column_tiles: FastDivmod,
     PADDED: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    USE_PDL: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -51,8 +51,8 @@ def pad_rows(
     pixel, channel = first + column // PADDED * direction, column % PADDED
     offsets = pixel_offsets(row, view, 1, False)[:, None] + (pixel * pixel_stride + channel * view.channel_stride)
     exists = (row < rows)[:, None]
-    wait_for_earlier(OVERLAPS)
-    admit_next(OVERLAPS)
+    wait_for_earlier(USE_PDL)
+    gdc_launch_dependents(USE_PDL)
     values = tl.load(source + offsets, exists & (within(pixel, width, False) & (channel < channels))[None, :], 0.0)
     tl.store(out + row[:, None] * length + column[None, :], values, exists & (column < length)[None, :])
 
@@ -94,11 +94,11 @@ def _windows(
             "length": Multiple(length, ALIGNMENT // spec.dtype.itemsize),
             "column_tiles": divisor(column_tiles),
             "PADDED": padded,
-            "OVERLAPS": can_overlap(device),
+            "USE_PDL": supports_pdl(device),
             "ROWS": _ROWS,
             "COLUMNS": _COLUMNS,
         },
-        overlaps=is_worth_overlapping(device, region.count * spec.dtype.itemsize),
+        overlaps=is_pdl_worthwhile(device, region.count * spec.dtype.itemsize),
     )
     batch_stride, *strides, _ = dense_strides((batch, *sizes, length), range(len(sizes) + 2))
     return Packed(TensorSpec(shape, (batch_stride, 1, *strides, step * padded), spec.dtype), region.offset, launch)
@@ -125,8 +125,8 @@ def stage_thin(problem: ConvProblem, device: Device) -> Staged | str:
     """Or why the problem cannot be staged so."""
     source, (taps, step, padding, dilation) = problem.inputs[0], problem.axes[-1]
     channels, backward = source.shape[1], problem.direction == BACKWARD_DATA
-    if channels > _MOST_CHANNELS or problem.groups > 1:
-        return f"is for one group of at most {_MOST_CHANNELS} channels"
+    if channels > _MAX_CHANNELS or problem.groups > 1:
+        return f"is for one group of at most {_MAX_CHANNELS} channels"
     if taps == 1 or dilation > 1 or (backward and step > 1):
         return "needs neighbouring taps along the last axis" + ", and a stride of 1 there" * backward
     whole = ALIGNMENT // math.gcd(ALIGNMENT, step * problem.dtype.itemsize)

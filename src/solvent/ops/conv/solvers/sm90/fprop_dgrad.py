@@ -46,10 +46,10 @@ from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, is_readable
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor
 from solvent.runtime.launch import INT32_LIMIT, Fixed, Launch, Multiple
-from solvent.runtime.overlap import can_overlap
+from solvent.runtime.overlap import supports_pdl
 from solvent.runtime.tensor_map import TensorMap
 
-_MOST_PHASES = 16
+_MAX_PHASES = 16
 """Along one axis. Each costs the kernel three parameters."""
 
 
@@ -109,7 +109,7 @@ INSTANCES = (
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _LayerGeometry:
     """What all instances need to know. Axes come innermost first."""
 
     source: TensorSpec
@@ -147,11 +147,11 @@ def _axis(problem: ConvProblem, dim: int) -> tuple[Reads, list[Phase], int]:
 
 
 @functools.lru_cache(64)
-def _layer(staged: Staged) -> _Layer | str:
+def _layer(staged: Staged) -> _LayerGeometry | str:
     problem = staged.problem
     source, out = problem.inputs[0], problem.outputs[0]
-    if problem.direction == BACKWARD_DATA and max(problem.stride) > _MOST_PHASES:
-        return f"needs strides of at most {_MOST_PHASES}"
+    if problem.direction == BACKWARD_DATA and max(problem.stride) > _MAX_PHASES:
+        return f"needs strides of at most {_MAX_PHASES}"
     if problem.residual and problem.residual != out and not sample_bias(problem):
         return "needs the residual laid out like the output, or one value for each sample and channel"
     reads, phases, steps = zip(*(_axis(problem, dim) for dim in range(problem.rank + 1, 1, -1)), strict=True)
@@ -164,20 +164,22 @@ def _layer(staged: Staged) -> _Layer | str:
     if pixels_fastest:
         row = math.gcd(16 // size, out.shape[-1]) if out.strides[-1] == len(phases[0]) == 1 else 1
         widths = operands.pixel_run(out) if max(map(len, phases)) == 1 else 1, row if row * size >= 8 else 1
-    return _Layer(source, *sizes, size, reads, phases, steps, means, pixels_fastest, widths)
+    return _LayerGeometry(source, *sizes, size, reads, phases, steps, means, pixels_fastest, widths)
 
 
 class DataFit(Fit):
-    def __init__(self, instance: DataInstance, staged: Staged, device: Device, layer: _Layer, loads: Loads) -> None:
+    def __init__(
+        self, instance: DataInstance, staged: Staged, device: Device, layer: _LayerGeometry, loads: Loads
+    ) -> None:
         self.instance, self.staged, self.device, self.layer, self.loads = instance, staged, device, layer, loads
         self.row_tiles = ceil_div(layer.rows, instance.m)
         self.tiles = self.row_tiles * layer.groups * loads.total
         self.phases = math.prod(map(len, layer.phases))
         self.chunks = ceil_div(layer.depth * layer.itemsize, instance.bytes)
-        wanted = max(1, device.processors // (self.tiles * self.phases)) if instance.split else 1
+        wanted = max(1, device.num_sms // (self.tiles * self.phases)) if instance.split else 1
         self.chunks_per_split = ceil_div(self.chunks, wanted)
         self.splits = ceil_div(self.chunks, self.chunks_per_split)
-        self.burst = self.phases if self.splits == 1 and self.tiles > 0.7 * device.processors else 1
+        self.burst = self.phases if self.splits == 1 and self.tiles > 0.7 * device.num_sms else 1
         self.items = self.tiles * self.splits * self.phases // self.burst
         itemsize = 4 if instance.split or staged.problem.residual else layer.itemsize
         # Channels first gains by long runs, but a wide piece of fp32 would take too much from the rings.
@@ -197,7 +199,7 @@ class DataFit(Fit):
     @property
     def most_parts(self) -> int:
         """After this many tiles of pixels, the same warpgroups get the same channels again."""
-        workers = self.device.processors * (1 + self.instance.turns)
+        workers = self.device.num_sms * (1 + self.instance.turns)
         return workers // math.gcd(workers, self.row_tiles * self.layer.groups)
 
     @property
@@ -269,7 +271,7 @@ class DataFit(Fit):
     def launch(self, parts: Region | None, moments: Region | None) -> Launch:
         """`parts` are those of a split sum."""
         problem, layer, instance, loads = self.staged.problem, self.layer, self.instance, self.loads
-        out, depth, overlaps = problem.outputs[0], instance.bytes // layer.itemsize, can_overlap(self.device)
+        out, depth, overlaps = problem.outputs[0], instance.bytes // layer.itemsize, supports_pdl(self.device)
         weights, weight_matrix, weight_strides = self._weights()
         output, vector, run = self._output(parts)
         axes = []
@@ -326,7 +328,7 @@ class DataFit(Fit):
         return Launch(
             hopper_data,
             self.device,
-            min(self.items, self.device.processors),
+            min(self.items, self.device.num_sms),
             (source, weights, *pointers, moments.pointer if moments else None),
             {
                 **NO_SCALARS,

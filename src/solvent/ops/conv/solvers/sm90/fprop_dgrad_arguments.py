@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.operands import Pixels
-from solvent.runtime.indexing import Divisor, divisor
+from solvent.runtime.indexing import FastDivmod, divisor
 from solvent.runtime.language import tl
 from solvent.runtime.launch import Integer, Multiple
 
@@ -21,7 +21,7 @@ class Phase(NamedTuple):
 
 
 class Axis(NamedTuple):
-    length: Divisor  # in tiles, or for im2col in pixels
+    length: FastDivmod  # in tiles, or for im2col in pixels
     first: int  # where the first of them starts in the source
     step: int  # from one to the next there
     dilation: int
@@ -35,7 +35,7 @@ class Axis(NamedTuple):
 class Tally(NamedTuple):
     """Where the kernel gathers moments: see `moments`."""
 
-    parts: Divisor
+    parts: FastDivmod
     channels: int
     last_tile: int  # of pixels
 
@@ -44,10 +44,10 @@ class Work(NamedTuple):
     """Programs take items in turn. An item is a tile, and a phase or a split of its sum."""
 
     items: int
-    burst: Divisor  # phases that a program takes at once, which evens out their unequal work
-    tiles: Divisor
-    row_tiles: Divisor
-    groups: Divisor
+    burst: FastDivmod  # phases that a program takes at once, which evens out their unequal work
+    tiles: FastDivmod
+    row_tiles: FastDivmod
+    groups: FastDivmod
     depth: int  # source channels in a group
     chunks: int  # steps that they take
     chunks_per_split: int
@@ -58,7 +58,7 @@ class Work(NamedTuple):
 class SampleBias(NamedTuple):
     """A residual with one value for each sample and channel, such as a time embedding, beside channels last."""
 
-    out_stride: Divisor  # from one sample to the next
+    out_stride: FastDivmod  # from one sample to the next
     stride: Integer
 
 

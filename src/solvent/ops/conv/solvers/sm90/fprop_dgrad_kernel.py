@@ -17,7 +17,7 @@ from solvent.ops.conv.solvers.sm90.epilogue import load_norms, normalized, store
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Terms, Work
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import gluon_jit, jit, tl
-from solvent.runtime.overlap import admit_next, wait_for_earlier
+from solvent.runtime.overlap import gdc_launch_dependents, wait_for_earlier
 
 
 @jit
@@ -112,9 +112,9 @@ def _load_weights(
                 if matrices[0].transposed:
                     for block in tl.static_range(shape.rows // 64):
                         corner = item.row + 64 * block, place, chunk * shape.depth, item.group
-                        sm90.copy(maps[1], corner, (), slot + block * 128 * shape.depth, loaded)
+                        sm90.tma_load(maps[1], corner, (), slot + block * 128 * shape.depth, loaded)
                 else:
-                    sm90.copy(maps[1], (chunk * shape.depth, place, item.row, item.group), (), slot, loaded)
+                    sm90.tma_load(maps[1], (chunk * shape.depth, place, item.row, item.group), (), slot, loaded)
             cursor = pipeline.next_slot(memory.a, cursor)
             tap, wrapped = _next_tap(tap, item.taps, 0)
             chunk += wrapped
@@ -158,7 +158,7 @@ def _load_source(
             if shape.squares > 0:
                 pipeline.load_planes(maps[0], place[0], channel + place[1:], slot, loaded, shape.squares, shape.depth)
             else:
-                sm90.copy(maps[0], channel + place, shifts, slot, loaded)
+                sm90.tma_load(maps[0], channel + place, shifts, slot, loaded)
             cursor = pipeline.next_slot(memory.b, cursor)
             tap, wrapped = _next_tap(tap, item.taps, shape.patch_axes)
             chunk += wrapped
@@ -211,7 +211,7 @@ def _multiply(
             if terms.var is not None:  # early, so that the products hide the wait
                 norms = load_norms(sums[0], item, terms, output, FIRST_ROW, BLOCKS)
             if shape.turns:  # or a slot's barrier could be whole laps behind, and pass
-                sm90.wait(pipeline.spare_barrier(base, memory, ME), (number // 2 + 1 - ME) & 1)
+                sm90.mbarrier_wait(pipeline.spare_barrier(base, memory, ME), (number // 2 + 1 - ME) & 1)
             tap, used_weights, used_source = _first_tap(shape.patch_axes), 0, 0
             for _step in range(loads * item.reuses):
                 source, source_free = pipeline.wait_until_full(base, memory.b, source_cursor, shape.squares)
@@ -221,19 +221,19 @@ def _multiply(
                 for a in tl.static_range(shape.patch_axes):
                     source += tap[a] * axes[a].tap_bytes
                 weights += FIRST_ROW * matrices[1].row_bytes
-                sums = sm90.multiply(sums, weights, matrices[0], source, matrices[1], BLOCKS, shape.depth, shape.dtype)
-                sm90.arrive(used_weights)
-                sm90.arrive(used_source)
+                sums = sm90.wgmma(sums, weights, matrices[0], source, matrices[1], BLOCKS, shape.depth, shape.dtype)
+                sm90.mbarrier_arrive(used_weights)
+                sm90.mbarrier_arrive(used_source)
                 tap, wrapped = _next_tap(tap, item.taps, 0)
                 weight_cursor = pipeline.next_slot(memory.a, weight_cursor)
                 used_weights, used_source = weights_free, source_free * wrapped
                 if wrapped == 1:
                     source_cursor = pipeline.next_slot(memory.b, source_cursor)
             if shape.turns:
-                sm90.arrive(pipeline.spare_barrier(base, memory, 1 - ME))
-            sums = sm90.finish(sums)
-            sm90.arrive(used_weights)
-            sm90.arrive(used_source)
+                sm90.mbarrier_arrive(pipeline.spare_barrier(base, memory, 1 - ME))
+            sums = sm90.wgmma_wait(sums)
+            sm90.mbarrier_arrive(used_weights)
+            sm90.mbarrier_arrive(used_source)
             if terms.var is not None:
                 sums = normalized(sums, norms)
             store_tile(sums, item, terms, work.tally, axes, output, shape, FIRST_ROW, BLOCKS)
@@ -261,7 +261,7 @@ def hopper_data(
     matrices: tl.tuple,
     shape: Shape,
 ) -> None:
-    admit_next(shape.overlaps)
+    gdc_launch_dependents(shape.overlaps)
     pipeline.make_barriers(memory, 1 if shape.turns else 2, shape.squares)
     sm90.specialize(
         _multiply,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from solvent.core.tensor_spec import TensorSpec
 from solvent.runtime.indexing import ceil_div
-from solvent.runtime.tensor_map import LONGEST_BOX, TensorMap, Walk
+from solvent.runtime.tensor_map import LONGEST_BOX, Im2colAxis, TensorMap
 
 _PATCH_WIDTH = 8
 """A product steps from one group of eight pixels to the next by any stride, so those can be a patch's rows."""
@@ -47,7 +47,7 @@ class Loads:
     """Without its channels."""
     group_rows: int = 8
     """Rows of the box from one group of eight pixels to the next."""
-    walks: tuple[Walk, ...] = ()
+    walks: tuple[Im2colAxis, ...] = ()
     squares: int = 0
     """Of channels by pixels, in a load of a planar tensor."""
 
@@ -70,7 +70,7 @@ def by_im2col(pixels: int, reads: tuple[Reads, ...], batch: int) -> Loads | str:
     total = ceil_div(batch * math.prod(counts), pixels)
     if batch == 1 and reads == (Reads.in_order(counts[0]),):  # a plain matrix
         return Loads((1,), counts, total, (pixels, 1))
-    walks = tuple(Walk(axis.first, axis.step, axis.positions) for axis in reads)
+    walks = tuple(Im2colAxis(axis.first, axis.step, axis.positions) for axis in reads)
     if not all(walk.is_possible(axis.size, axis.farthest_shift, rank) for walk, axis in zip(walks, reads, strict=True)):
         return "im2col cannot reach so large a stride, padding or filter"
     return Loads((1,) * rank, counts, total, (pixels,), walks=walks)

@@ -12,11 +12,11 @@ from solvent.kernels import sm90
 from solvent.kernels.channel_io import load_vector, store_vector
 from solvent.kernels.moments import over_lanes, remeasure, update_running
 from solvent.kernels.scaling import has_overflowed, inverse_deviation
-from solvent.kernels.tile_iterator import Walk, program_share
+from solvent.kernels.tile_iterator import TileIterator, program_share
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tally
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import jit, tl
-from solvent.runtime.overlap import admit_next
+from solvent.runtime.overlap import gdc_launch_dependents
 
 PART_VALUES = 4
 
@@ -114,24 +114,24 @@ def combine_parts(
     eps: tl.tensor,
     momentum: tl.tensor,
     count: tl.tensor,
-    walk: Walk,
+    iterator: TileIterator,
     views: tl.tuple,
 ) -> None:
     """A program takes all `count` parts of its channels at once. It walks the output `y` only after an overflow."""
-    share = program_share(walk, False)
-    admit_next(walk.OVERLAPS)
-    part, channels = tl.arange(0, walk.SAMPLES), walk.channels
+    share = program_share(iterator, False)
+    gdc_launch_dependents(iterator.USE_PDL)
+    part, channels = tl.arange(0, iterator.SAMPLES), iterator.channels
     start = parts + part * 4 * channels
     at, mask = start[:, None] + share.channel[None, :], (part < count)[:, None] & share.exists[None, :]
     # Loaded where they are used, they would keep the GPU waiting again.
-    old = load_vector(running_mean, 0.0, share, walk), load_vector(running_var, 0.0, share, walk)
+    old = load_vector(running_mean, 0.0, share, iterator), load_vector(running_var, 0.0, share, iterator)
     pivot, mean = tl.load(at, mask, 0.0), tl.load(at + channels, mask, 0.0)
     squares = tl.load(at + 2 * channels, mask, 0.0)
-    counts = tl.load(start + 3 * channels + tl.program_id(0) * walk.CHANNELS, part < count, 0.0)
-    moments = over_lanes(counts, tl.cast(walk.samples, tl.float32), pivot, mean, squares)
+    counts = tl.load(start + 3 * channels + tl.program_id(0) * iterator.CHANNELS, part < count, 0.0)
+    moments = over_lanes(counts, tl.cast(iterator.samples, tl.float32), pivot, mean, squares)
     if has_overflowed(y, moments[2]):
-        moments = remeasure(moments, y, views[0], share, walk)
+        moments = remeasure(moments, y, views[0], share, iterator)
     store_vector(saved_mean, moments[0] + moments[1], share)
-    store_vector(saved_invstd, inverse_deviation(moments[2], walk.samples, eps, True), share)
+    store_vector(saved_invstd, inverse_deviation(moments[2], iterator.samples, eps, True), share)
     if running_mean is not None:
-        update_running(running_mean, running_var, old, moments, walk.samples, momentum, share)
+        update_running(running_mean, running_var, old, moments, iterator.samples, momentum, share)

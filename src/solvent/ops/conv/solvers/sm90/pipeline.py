@@ -13,7 +13,7 @@ from solvent.kernels import sm90
 from solvent.runtime.device import Device
 from solvent.runtime.language import VERSION, jit, tl
 
-_MOST_SLOTS = 40
+_MAX_SLOTS = 40
 _BARRIER_BYTES = 2048
 _APART = tl.constexpr(768) if VERSION else 0
 """From one array of barriers to the next."""
@@ -47,7 +47,7 @@ def _room(device: Device, scratch_bytes: int) -> int:
 
 def fits(device: Device, a_bytes: int, a_slots: int, b_bytes: int, b_slots: int, scratch_bytes: int) -> bool:
     needed = a_slots * _slot_bytes(a_bytes) + b_slots * _slot_bytes(b_bytes)
-    return a_slots <= _MOST_SLOTS and needed <= _room(device, scratch_bytes)
+    return a_slots <= _MAX_SLOTS and needed <= _room(device, scratch_bytes)
 
 
 @functools.lru_cache(1024)
@@ -55,7 +55,7 @@ def memory(device: Device, a_bytes: int, b_bytes: int, b_steps: int, scratch_byt
     """Both rings get equally far ahead, unless `a_slots` is given. A load of b lasts for `b_steps`."""
     sizes, slots, steps = (_slot_bytes(a_bytes), _slot_bytes(b_bytes)), [a_slots or 2, 2], (1, b_steps)
     left = _room(device, scratch_bytes) - slots[0] * sizes[0] - slots[1] * sizes[1]
-    while growable := [i for i in range(bool(a_slots), 2) if sizes[i] <= left and slots[i] < _MOST_SLOTS]:
+    while growable := [i for i in range(bool(a_slots), 2) if sizes[i] <= left and slots[i] < _MAX_SLOTS]:
         shortest = min(growable, key=lambda i: (slots[i] - 1) * steps[i])
         slots[shortest] += 1
         left -= sizes[shortest]
@@ -72,11 +72,11 @@ def reserved_bytes(layout: Memory) -> int:
 def make_barriers(layout: Memory, READERS: tl.constexpr, SQUARES: tl.constexpr) -> None:
     """READERS warpgroups read each slot."""
     base, slots = sm90.shared_memory(layout.size), layout.a.slots + layout.b.slots
-    sm90.make_barriers(base, slots, 1)
-    sm90.make_barriers(base + _APART, slots + 2, 4 * READERS)
+    sm90.mbarrier_init(base, slots, 1)
+    sm90.mbarrier_init(base + _APART, slots + 2, 4 * READERS)
     if SQUARES > 0:
-        sm90.make_barriers(base + 2 * _APART, layout.b.slots, 2)
-    sm90.publish()
+        sm90.mbarrier_init(base + 2 * _APART, layout.b.slots, 2)
+    sm90.fence_proxy_async()
 
 
 @jit
@@ -106,8 +106,8 @@ def skip(ring: Ring, cursor: tl.tuple, count: tl.tensor) -> tl.tuple:
 def wait_until_free(base: tl.tensor, ring: Ring, cursor: tl.tuple, load_bytes: tl.tensor) -> tl.tuple:
     """The slot's address, and the barrier that copies of `load_bytes` must signal."""
     loaded = base + ring.barriers + 8 * cursor[0]
-    sm90.wait(loaded + _APART, cursor[1] ^ 1)
-    sm90.expect(loaded, load_bytes)
+    sm90.mbarrier_wait(loaded + _APART, cursor[1] ^ 1)
+    sm90.mbarrier_expect_tx(loaded, load_bytes)
     return base + ring.start + cursor[0] * ring.slot_bytes, loaded
 
 
@@ -115,7 +115,7 @@ def wait_until_free(base: tl.tensor, ring: Ring, cursor: tl.tuple, load_bytes: t
 def wait_until_full(base: tl.tensor, ring: Ring, cursor: tl.tuple, SQUARES: tl.constexpr) -> tl.tuple:
     """The slot's address, and the barrier that frees it."""
     loaded = base + ring.barriers + 8 * cursor[0]
-    sm90.wait(loaded + (2 * _APART if SQUARES > 0 else 0), cursor[1])
+    sm90.mbarrier_wait(loaded + (2 * _APART if SQUARES > 0 else 0), cursor[1])
     return base + ring.start + cursor[0] * ring.slot_bytes, loaded + _APART
 
 
@@ -132,7 +132,7 @@ def load_planes(
     """Fills a slot with squares of channels by pixels. Copies must be aligned, so `start & 7` pixels come before."""
     for square in tl.static_range(SQUARES):
         corner: tl.tuple = ((start & -8) + square * SIDE,)
-        sm90.copy(source, corner + rest, (), slot + square * 2 * SIDE * SIDE, loaded)
+        sm90.tma_load(source, corner + rest, (), slot + square * 2 * SIDE * SIDE, loaded)
 
 
 @jit
@@ -141,7 +141,7 @@ def transpose(base: tl.tensor, ring: Ring, cursor: tl.tuple, count: tl.tensor, S
     for _ in range(count):
         slot, free = wait_until_full(base, ring, cursor, 0)
         sm90.transpose(slot, ring.load_bytes // (2 * SIDE * SIDE), 2 * SIDE)
-        sm90.publish()
-        sm90.arrive(free + _APART)
+        sm90.fence_proxy_async()
+        sm90.mbarrier_arrive(free + _APART)
         cursor = next_slot(ring, cursor)
     return cursor

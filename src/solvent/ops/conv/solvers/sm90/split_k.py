@@ -9,10 +9,10 @@ from solvent.ops.conv.solvers.operands import pointer
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import SampleBias, sample_bias
 from solvent.ops.conv.solvers.sm90.staging import Staged
 from solvent.runtime.device import Device
-from solvent.runtime.indexing import Divisor, ceil_div, divide, divisor
+from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Launch, Pointer
-from solvent.runtime.overlap import admit_next, can_overlap, wait_for_earlier
+from solvent.runtime.overlap import gdc_launch_dependents, supports_pdl, wait_for_earlier
 
 _BLOCK, _AT_ONCE = 256, 8
 
@@ -32,20 +32,20 @@ def finish_parts(
     eps: tl.tensor,
     count: tl.tensor,
     splits: tl.tensor,
-    channel_stride: Divisor,
-    channels: Divisor,
+    channel_stride: FastDivmod,
+    channels: FastDivmod,
     bias_stride: tl.tensor,
     sample_bias: SampleBias,
     activation: tl.tuple,
     SCALED: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    USE_PDL: tl.constexpr,
     BLOCK: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     exists, total = index < count, tl.zeros((BLOCK,), tl.float32)
-    wait_for_earlier(OVERLAPS)
-    admit_next(OVERLAPS)
+    wait_for_earlier(USE_PDL)
+    gdc_launch_dependents(USE_PDL)
     for first in range(0, splits, AT_ONCE):
         for more in tl.static_range(AT_ONCE):
             total += tl.load(parts + (first + more) * count + index, exists & (first + more < splits), 0.0)
@@ -87,10 +87,10 @@ def finishing_launch(staged: Staged, device: Device, parts: Region) -> Launch:
             "sample_bias": sample_bias(problem),
             "activation": kind(problem.activation),
             "SCALED": problem.scaled,
-            "OVERLAPS": can_overlap(device),
+            "USE_PDL": supports_pdl(device),
             "BLOCK": _BLOCK,
             "AT_ONCE": _AT_ONCE,
         },
         scalars=scalar_count(problem),
-        overlaps=can_overlap(device),
+        overlaps=supports_pdl(device),
     )

@@ -33,10 +33,10 @@ from solvent.ops.conv.solvers.sm90.wgrad_kernel import Axis, Shape, Work, hopper
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor
 from solvent.runtime.launch import Fixed, Launch, Multiple, Pointer
-from solvent.runtime.overlap import can_overlap
+from solvent.runtime.overlap import supports_pdl
 from solvent.runtime.tensor_map import TensorMap
 
-_MOST_LOADS = 8
+_MAX_LOADS = 8
 """In one step of im2col. The loader keeps each one's place in registers."""
 
 
@@ -104,7 +104,7 @@ INSTANCES = (
         for m, n, lines in _BY_IM2COL
         for size in (128, 64, 32)
         for waves in (1, 2)
-        if n * lines * 2 // size <= _MOST_LOADS
+        if n * lines * 2 // size <= _MAX_LOADS
     ),
     *(
         WeightsInstance(load, m, n, size, lines, k, waves)
@@ -150,10 +150,10 @@ class WeightsFit(Fit):
         self.column_tiles = ceil_div(self.chunks * math.prod(self.tap_tiles), loads_a_step)
         self.row_tiles = ceil_div(self.rows, instance.m)
         self.tiles = self.column_tiles * self.row_tiles * problem.groups
-        processors, fewest = self.device.processors, fewest_splits(problem)
-        splits = self.usual_splits = max(1, instance.waves * processors // self.tiles)
+        num_sms, fewest = self.device.num_sms, fewest_splits(problem)
+        splits = self.usual_splits = max(1, instance.waves * num_sms // self.tiles)
         if splits < fewest:  # as many more as fill the last wave
-            splits = ceil_div(self.tiles * fewest, processors) * processors // self.tiles
+            splits = ceil_div(self.tiles * fewest, num_sms) * num_sms // self.tiles
         self.steps_per_split = ceil_div(self.loads.total, splits)
         self.splits = ceil_div(self.loads.total, self.steps_per_split)
         self.scratch_bytes = scratch_bytes(instance.warpgroups, self.piece, 4)
@@ -236,7 +236,7 @@ class WeightsFit(Fit):
             sm90.Matrix(*map(Fixed, (128, not loads.squares, 1024, 0))),
             sm90.Matrix(Fixed(instance.bytes), Fixed(True), *x_strides),
         )
-        overlaps = can_overlap(self.device)
+        overlaps = supports_pdl(self.device)
         shape = compiled_in(
             dtype=kernel_type(problem.dtype),
             rows=instance.m,
@@ -256,7 +256,7 @@ class WeightsFit(Fit):
         return Launch(
             hopper_weights,
             self.device,
-            min(work.items, self.device.processors),
+            min(work.items, self.device.num_sms),
             (x_map, self._gradient_map(), destination),
             {"work": work, "axes": axes, "memory": memory, "matrices": matrices, "shape": Shape(**shape)},
             overlaps=overlaps,

@@ -13,20 +13,20 @@ from typing import NamedTuple
 
 from solvent.kernels import sm90
 from solvent.ops.conv.solvers.sm90 import pipeline
-from solvent.runtime.indexing import Divisor, divide
+from solvent.runtime.indexing import FastDivmod, divide
 from solvent.runtime.language import gluon_jit, jit, tl
 from solvent.runtime.launch import Integer
-from solvent.runtime.overlap import admit_next, wait_for_earlier
+from solvent.runtime.overlap import gdc_launch_dependents, wait_for_earlier
 
 
 class Axis(NamedTuple):
-    length: Divisor  # in steps, or for im2col in pixels
+    length: FastDivmod  # in steps, or for im2col in pixels
     extent: int  # of each of them in the gradient
     first: int  # where the first of them starts in x
     step: int  # from one to the next there
     dilation: int
     taps: int
-    tap_tiles: Divisor
+    tap_tiles: FastDivmod
     tile_taps: int  # from one tile to the next
     line_taps: int  # from one line to the next
     block_taps: int  # from one block to the next
@@ -36,10 +36,10 @@ class Work(NamedTuple):
     """Programs take items in turn. An item is a tile and a split of its sum."""
 
     items: int
-    column_tiles: Divisor
-    row_tiles: Divisor
-    groups: Divisor
-    chunks: Divisor  # blocks that one tap's channels take
+    column_tiles: FastDivmod
+    row_tiles: FastDivmod
+    groups: FastDivmod
+    chunks: FastDivmod  # blocks that one tap's channels take
     blocks: int
     steps: int
     steps_per_split: int
@@ -136,10 +136,10 @@ def _load_gradient(
                 if shape.squares > 0:
                     for pixel in tl.static_range(0, shape.pixels, 64):
                         square: tl.tuple = (place[0] + pixel, channel)
-                        sm90.copy(maps[1], square + place[1:], (), target + 128 * pixel, loaded)
+                        sm90.tma_load(maps[1], square + place[1:], (), target + 128 * pixel, loaded)
                 else:
                     corner: tl.tuple = (channel,)
-                    sm90.copy(maps[1], corner + place, (), target, loaded)
+                    sm90.tma_load(maps[1], corner + place, (), target, loaded)
             cursor = pipeline.next_slot(memory.a, cursor)
 
 
@@ -184,7 +184,7 @@ def _load_x(
                         maps[0], place[0], corner + place[1:], slot, loaded, shape.squares, shape.channels
                     )
                 else:
-                    sm90.copy(maps[0], corner + place, shifts[load] if shape.walks else (), target, loaded)
+                    sm90.tma_load(maps[0], corner + place, shifts[load] if shape.walks else (), target, loaded)
             cursor = pipeline.next_slot(memory.b, cursor)
 
 
@@ -258,17 +258,17 @@ def _multiply(
             x, x_free = pipeline.wait_until_full(base, memory.b, x_cursor, shape.squares)
             gradient += FIRST_ROW * 2 * shape.pixels
             x += start
-            sums = sm90.multiply(sums, gradient, matrices[0], x, matrices[1], BLOCKS, shape.pixels, shape.dtype)
-            sm90.arrive(used_gradient)
-            sm90.arrive(used_x)
+            sums = sm90.wgmma(sums, gradient, matrices[0], x, matrices[1], BLOCKS, shape.pixels, shape.dtype)
+            sm90.mbarrier_arrive(used_gradient)
+            sm90.mbarrier_arrive(used_x)
             used_gradient, used_x = gradient_free, x_free
             gradient_cursor, x_cursor = (
                 pipeline.next_slot(memory.a, gradient_cursor),
                 pipeline.next_slot(memory.b, x_cursor),
             )
-        sums = sm90.finish(sums)
-        sm90.arrive(used_gradient)
-        sm90.arrive(used_x)
+        sums = sm90.wgmma_wait(sums)
+        sm90.mbarrier_arrive(used_gradient)
+        sm90.mbarrier_arrive(used_x)
         for piece in tl.static_range(PIECES):
             for block in tl.static_range(BLOCKS):
                 row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
@@ -286,7 +286,7 @@ def hopper_weights(
     matrices: tl.tuple,
     shape: Shape,
 ) -> None:
-    admit_next(shape.overlaps)
+    gdc_launch_dependents(shape.overlaps)
     pipeline.make_barriers(memory, shape.warpgroups, shape.squares)
     sm90.specialize(
         _multiply,

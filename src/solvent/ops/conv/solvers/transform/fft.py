@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from solvent.core.invoker import Tensors
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.transform.base import Transform, depth_and_rows
 from solvent.ops.conv.solvers.transform.schedule import STEP_FLOPS, Schedule
@@ -18,7 +18,7 @@ from solvent.ops.conv.solvers.transform.solver import TransformSolver
 from solvent.ops.conv.solvers.transform.tiling import Cut, cut_axis, extents, last_axes
 from solvent.runtime.device import Device
 
-_LEAST_TAPS = 25
+_MIN_TAPS = 25
 _THIN_SLOWNESS = 16
 _LONGEST = 2**20
 # Even lengths with small factors only, which every FFT library is fast on.
@@ -34,7 +34,7 @@ class _Fourier(Transform):
     def __init__(self, problem: ConvProblem, cuts: Sequence[Cut]) -> None:
         self._lengths, self._dims = [cut.length for cut in cuts], tuple(range(-len(cuts), 0))
         self._frequencies = (*self._lengths[:-1], self._lengths[-1] // 2 + 1)
-        super().__init__(problem, cuts, math.prod(self._frequencies), sum_type(problem.dtype).to_complex())
+        super().__init__(problem, cuts, math.prod(self._frequencies), acc_dtype(problem.dtype).to_complex())
         self._taps = [slice(0, n, step) for n, step in zip(extents(problem), problem.dilation, strict=True)]
         self._results = [slice(0, cut.hop, cut.step) for cut in cuts]
 
@@ -100,8 +100,8 @@ class FFT(TransformSolver):
         return schedule.transform
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
-        if problem.taps < _LEAST_TAPS * math.prod(problem.stride):
-            return f"needs a filter of {_LEAST_TAPS} taps, times the strides, to repay its transforms"
+        if problem.taps < _MIN_TAPS * math.prod(problem.stride):
+            return f"needs a filter of {_MIN_TAPS} taps, times the strides, to repay its transforms"
         if not (schedule := _cheapest(problem)):
             return "needs too much workspace even for one tile"
         # A direct sum is slower the fewer channels share its loads.
@@ -112,7 +112,7 @@ class FFT(TransformSolver):
 
     def error_allowance(self, problem: ConvProblem) -> float:
         """The worst case of three transforms in the 2-norm. Their errors spread evenly over a tile."""
-        unit = torch.finfo(sum_type(problem.dtype)).eps / 2
+        unit = torch.finfo(acc_dtype(problem.dtype)).eps / 2
         return 3 * ERROR_A_LEVEL * unit * math.log2(self.transform(problem).elements)
 
 

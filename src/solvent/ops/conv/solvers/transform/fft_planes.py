@@ -15,7 +15,7 @@ import torch
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, largest_box
@@ -24,7 +24,7 @@ from solvent.ops.conv.solvers.transform.fft import ERROR_A_LEVEL, axis_cuts
 from solvent.ops.conv.solvers.transform.tiling import Cut
 from solvent.runtime.device import Device
 
-_LEAST_TAPS, _LARGEST_PLANE = 100, 2**19
+_MIN_TAPS, _LARGEST_PLANE = 100, 2**19
 
 
 def _cuts(problem: ConvProblem) -> tuple[Cut, Cut] | None:
@@ -98,8 +98,8 @@ class Planes(Solver[ConvProblem]):
             return "needs a CPU"
         if problem.rank != 2 or problem.w.shape[:2] != (problem.groups, 1):
             return "needs a depthwise layer with two axes and one filter a channel"
-        if problem.taps < _LEAST_TAPS or max(*problem.stride, *problem.dilation) > 1:
-            return f"needs a filter of {_LEAST_TAPS} taps, with no stride or dilation"
+        if problem.taps < _MIN_TAPS or max(*problem.stride, *problem.dilation) > 1:
+            return f"needs a filter of {_MIN_TAPS} taps, with no stride or dilation"
         return None if _cuts(problem) else f"needs padded planes of at most {_LARGEST_PLANE} pixels"
 
     def configs(self, problem: ConvProblem, device: Device) -> list[Chunking]:
@@ -107,13 +107,13 @@ class Planes(Solver[ConvProblem]):
 
     def error_allowance(self, problem: ConvProblem) -> float:
         """As for any FFT here. The turns take the place of the level that folding saves."""
-        unit = torch.finfo(sum_type(problem.dtype)).eps / 2
+        unit = torch.finfo(acc_dtype(problem.dtype)).eps / 2
         return 3 * ERROR_A_LEVEL * unit * math.log2(_plane_pixels(problem))
 
     def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
         cuts = _cuts(problem)
         assert cuts, "the solver refuses this problem"
-        (rows, columns), complex_type, scratch = cuts, sum_type(problem.dtype).to_complex(), Workspace()
+        (rows, columns), complex_type, scratch = cuts, acc_dtype(problem.dtype).to_complex(), Workspace()
         points = rows.length // 2 * columns.length
         # Neighbouring channels share cache lines in channels last, so a box takes channels before images.
         sizes = problem.x.shape[:2]

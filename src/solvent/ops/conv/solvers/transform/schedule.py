@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from solvent.core.heuristics.workspace_limit import default_limit
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.solvers.common.chunks import Chunking, largest_box
 from solvent.ops.conv.solvers.transform.base import Transform, depth_and_rows
@@ -25,7 +25,7 @@ class Schedule:
 
     def __init__(self, transform: Transform, config: Chunking = MEDIUM) -> None:
         self.transform, problem = transform, transform.problem
-        self.real = sum_type(problem.dtype)
+        self.real = acc_dtype(problem.dtype)
         self.depth, self.rows = depth_and_rows(problem)
         self.is_thin = min(self.depth, self.rows) == 1
         one_tile = (1,) * len(transform.tiles)

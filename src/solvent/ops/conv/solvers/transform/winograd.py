@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from solvent.core.invoker import Plan, Tensors
-from solvent.core.tensor_spec import sum_type
+from solvent.core.tensor_spec import acc_dtype
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import Chunking
 from solvent.ops.conv.solvers.tiles import kernel_refusal
@@ -24,7 +24,7 @@ from solvent.runtime.device import Device
 _TAPS = 3
 # Numerator and denominator, by results a tile. With 1/2 in place of the usual 2, F(4x4) has a third of the gain.
 _POINTS = {2: ((0, 1), (1, 1), (-1, 1), (1, 0)), 4: ((0, 1), (1, 1), (-1, 1), (1, 2), (-2, 1), (1, 0))}
-_LEAST_CHANNELS = 16
+_MIN_CHANNELS = 16
 _NUMBERS = 88  # the most that a table has, in whole 64-bit words
 
 
@@ -77,7 +77,7 @@ class _Winograd(Transform):
     def __init__(self, problem: ConvProblem, size: int) -> None:
         self._size, self._length = size, size + _TAPS - 1
         cuts = [cut_axis(problem, axis, self._length) for axis in range(2)]
-        super().__init__(problem, cuts, self._length**2, sum_type(problem.dtype))
+        super().__init__(problem, cuts, self._length**2, acc_dtype(problem.dtype))
         rows = _rows(size, problem.direction)
         numbers = [n for row in rows for n in (*row.source, *row.filter, *row.result, row.divisor)]
         self._count = len(numbers)
@@ -145,8 +145,8 @@ class Winograd(TransformSolver):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         if problem.filter != (_TAPS, _TAPS) or max(*problem.stride, *problem.dilation) > 1:
             return "needs a 3x3 filter with stride 1 and no dilation"
-        if min(depth_and_rows(problem)) < _LEAST_CHANNELS:
-            return f"needs {_LEAST_CHANNELS} input and output channels in a group, to repay its transforms"
+        if min(depth_and_rows(problem)) < _MIN_CHANNELS:
+            return f"needs {_MIN_CHANNELS} input and output channels in a group, to repay its transforms"
         return super().refusal(problem, device)
 
     def uses_kernels(self, problem: ConvProblem, device: Device) -> bool:
@@ -178,7 +178,7 @@ class Winograd(TransformSolver):
             terms = depth_and_rows(problem)[0]
             direct_terms = terms * problem.taps
         roundings = terms + 6 * (self._size + _TAPS - 1)  # three transforms, along two axes
-        unit = torch.finfo(sum_type(problem.dtype)).eps / 2
+        unit = torch.finfo(acc_dtype(problem.dtype)).eps / 2
         return 8 * unit * math.sqrt(roundings) * gain(self._size, problem.direction) * math.sqrt(terms / direct_terms)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from solvent.ops.conv.solvers.epilogue import finished, load_norm
-from solvent.runtime.indexing import Divisor, divide, program_index, within
+from solvent.runtime.indexing import FastDivmod, divide, program_index, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
 
@@ -27,10 +27,10 @@ class Lanes(NamedTuple):
 
     total: int
     first_tile: int
-    tiles: Divisor
-    vectors: Divisor  # of a group's channels
-    down: Divisor  # an image's tiles
-    across: Divisor
+    tiles: FastDivmod
+    vectors: FastDivmod  # of a group's channels
+    down: FastDivmod  # an image's tiles
+    across: FastDivmod
     height: int
     width: int
     top: int  # the padding before the first tile
@@ -40,16 +40,16 @@ class Lanes(NamedTuple):
 
 
 @jit
-def _place(lane: tl.tensor, lanes: Lanes, VECTOR: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+def _place(lane: tl.tensor, lanes: Lanes, VECTOR: tl.constexpr, INDEX_64: tl.constexpr) -> tl.tuple:
     """Group, image, first channel, and the tile's corner."""
     if lanes.tiles_inner:
-        rest, tile = divide(lane, lanes.tiles, WIDE)
-        group, vector = divide(rest, lanes.vectors, WIDE)
+        rest, tile = divide(lane, lanes.tiles, INDEX_64)
+        group, vector = divide(rest, lanes.vectors, INDEX_64)
     else:
-        rest, vector = divide(lane, lanes.vectors, WIDE)
-        group, tile = divide(rest, lanes.tiles, WIDE)
-    rest, column = divide(tile + lanes.first_tile, lanes.across, WIDE)
-    image, row = divide(rest, lanes.down, WIDE)
+        rest, vector = divide(lane, lanes.vectors, INDEX_64)
+        group, tile = divide(rest, lanes.tiles, INDEX_64)
+    rest, column = divide(tile + lanes.first_tile, lanes.across, INDEX_64)
+    image, row = divide(rest, lanes.down, INDEX_64)
     return group, image, vector * VECTOR, row * lanes.hop - lanes.top, column * lanes.hop - lanes.left
 
 
@@ -119,19 +119,19 @@ def spread_tiles(
     lanes: Lanes,
     matrix: tl.tuple,
     VECTOR: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    lane = program_index(WIDE) * LANES + tl.arange(0, LANES)[:, None]
+    lane = program_index(INDEX_64) * LANES + tl.arange(0, LANES)[:, None]
     live, channel = lane < lanes.total, tl.arange(0, VECTOR)[None, :]
-    place = _place(lane, lanes, VECTOR, WIDE)
+    place = _place(lane, lanes, VECTOR, INDEX_64)
     corner = _offset(place, strides) + channel
     columns: tl.tuple = ()
     for j in tl.static_range(len(matrix[0])):
-        columns += (live & within(place[4] + j, lanes.width, WIDE),)
+        columns += (live & within(place[4] + j, lanes.width, INDEX_64),)
     tile: tl.tuple = ()
     for i in tl.static_range(len(matrix[0])):
-        inside = within(place[3] + i, lanes.height, WIDE)
+        inside = within(place[3] + i, lanes.height, INDEX_64)
         tile += (_load_row(tensor, corner + i * strides.row, strides.column, inside, columns),)
     points = _on_both_axes(matrix, tile)
     target, plane = spectrum + (lane * VECTOR + channel), lanes.total * VECTOR
@@ -163,11 +163,11 @@ def collect_tiles(
     SCALED: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
     VECTOR: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX_64: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """WHOLE_ROWS is for neighbouring columns, which one store must take together to fill its sectors."""
-    lane = program_index(WIDE) * LANES + tl.arange(0, LANES)[:, None]
+    lane = program_index(INDEX_64) * LANES + tl.arange(0, LANES)[:, None]
     live, channel = lane < lanes.total, tl.arange(0, VECTOR)[None, :]
     source, plane = spectrum + (lane * VECTOR + channel), lanes.total * VECTOR
     points: tl.tuple = ()
@@ -179,7 +179,7 @@ def collect_tiles(
         points += (line,)
     tile = _on_both_axes(matrix, points)
 
-    place = _place(lane, lanes, VECTOR, WIDE)
+    place = _place(lane, lanes, VECTOR, INDEX_64)
     gain, added, out_channel = None, None, place[0] * lanes.vectors.value * VECTOR + place[2] + channel
     if bias is not None:
         bias = tl.load(bias + out_channel * bias_stride, live)

@@ -30,7 +30,7 @@ Matrix = Sequence[Sequence[float]]
 ROOMY = Chunking(2**20)
 """Few chunks, as far as the bound on the workspace allows: a large product fills the GPU more evenly."""
 _WARPS = 4
-_MOST_VALUES = 72  # that a lane holds; more would leave registers for too few warps
+_MAX_VALUES = 72  # that a lane holds; more would leave registers for too few warps
 
 
 class Matrices(NamedTuple):
@@ -51,7 +51,7 @@ def tiles_a_chunk(transform: Transform, config: Chunking) -> int:
     return ceil_div(total, ceil_div(total, max(1, min(room, config.bytes) // tile)))  # even pieces
 
 
-class _Step(NamedTuple):
+class _TransformLaunch(NamedTuple):
     """A launch, and the layout of the spectrum that it writes or reads."""
 
     launch: Launch
@@ -86,11 +86,11 @@ class _Operand:
         self._points = len(matrix) ** 2
         self._region = layout.reserve(torch.float32, self._points * problem.groups * tiles * self._channels)
 
-    def spread(self, tiles: range) -> _Step:
+    def spread(self, tiles: range) -> _TransformLaunch:
         """The launch is called with the tensor and the workspace."""
         return self._step(spread_tiles, tiles, self._matrix, self._vector(self._spec), (), {})
 
-    def collect(self, tiles: range) -> _Step:
+    def collect(self, tiles: range) -> _TransformLaunch:
         """The launch is called with the tensor, the workspace, and the epilogue's tensors and scalars."""
         problem, bias, residual = self._problem, self._problem.bias, self._problem.residual
         vector = min(self._vector(self._spec), self._vector(residual or self._spec))
@@ -106,7 +106,7 @@ class _Operand:
         return self._step(collect_tiles, tiles, list(zip(*self._matrix, strict=True)), vector, pointers, epilogue)
 
     def _vector(self, spec: TensorSpec) -> int:
-        widest = 4 if 4 * self._points <= _MOST_VALUES else 2
+        widest = 4 if 4 * self._points <= _MAX_VALUES else 2
         return 1 if self._tiles_inner else math.gcd(widest, operands.vector_along(spec, 1, self._channels))
 
     def _strides(self, spec: TensorSpec, vector: int) -> Strides:
@@ -128,7 +128,7 @@ class _Operand:
         vector: int,
         pointers: Sequence[Pointer | None],
         epilogue: dict[str, Any],
-    ) -> _Step:
+    ) -> _TransformLaunch:
         problem, spec, (down, across) = self._problem, self._spec, self._cuts
         vectors = self._channels // vector
         lanes = Lanes(
@@ -157,7 +157,7 @@ class _Operand:
                 "lanes": lanes,
                 "matrix": tuple(tuple(Fixed(float(number)) for number in row) for row in matrix),
                 "VECTOR": vector,
-                "WIDE": wide,
+                "INDEX_64": wide,
                 "LANES": threads,
                 **epilogue,
             },
@@ -166,7 +166,7 @@ class _Operand:
             warps=_WARPS,
         )
         shape = (self._points * problem.groups, len(tiles), self._channels)
-        return _Step(launch, self._region, shape, (0, 2, 1) if self._tiles_inner else (0, 1, 2))
+        return _TransformLaunch(launch, self._region, shape, (0, 2, 1) if self._tiles_inner else (0, 1, 2))
 
 
 def kernel_plan(transform: Transform, matrices: Matrices, device: Device, config: Chunking) -> Plan:
