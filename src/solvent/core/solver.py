@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Generic, TypeVar
 
 from solvent.core.invoker import Invoker, Plan
@@ -27,9 +27,15 @@ class Config:
         return _config_id(self)
 
 
+def stored_as(word: str) -> dict[str, str]:
+    """Metadata for a renamed config field, whose ids keep the old word: `field(metadata=stored_as("turns"))`."""
+    return {"stored_as": word}
+
+
 @functools.lru_cache(4096)
 def _config_id(config: Config) -> str:
-    return ",".join(f"{name}={value}" for name, value in vars(config).items()) or "default"
+    words = (f"{each.metadata.get('stored_as', each.name)}={getattr(config, each.name)}" for each in fields(config))
+    return ",".join(words) or "default"
 
 
 P = TypeVar("P", bound=Problem)
