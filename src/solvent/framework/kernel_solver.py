@@ -1,88 +1,130 @@
-"""The base of the solvers that launch kernels on a `OpProblem`'s tensors."""
+"""The launch list, from which a plan is built by naming tensors, and the base of the solvers that use one."""
 
 from __future__ import annotations
 
-import operator
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from solvent.core.invoker import Plan, Tensors
+from solvent.core.problem import Problem
 from solvent.core.solver import Solver
-from solvent.core.workspace import Workspace
-from solvent.framework.problem import F, OpProblem
+from solvent.core.workspace import Region, Workspace
 from solvent.runtime.device import Device
-from solvent.runtime.launch import Launch
+from solvent.runtime.launch import SCALAR, Launch, Pointer, leaves, map_leaves, picker
+from solvent.runtime.tensor_map import TensorMap
+
+P = TypeVar("P", bound=Problem)
+_WORKSPACE, _ZERO = -2, -1
+"""A call's values are its inputs, scalars and outputs, then the workspace, then a zero for absent scalars."""
 
 
 class Programs(Protocol):
+    """A tiling: how a kernel's work is divided among its programs."""
+
     programs: int
     warps: int
     wide: bool
     overlaps: bool
 
     def arguments(self, tensors: Sequence[str]) -> dict[str, Any]:
-        """Those of the kernel's arguments that say what each program does."""
+        """The kernel's arguments that say what each program does."""
+
+
+@dataclass(slots=True)
+class View:
+    """A named tensor that a kernel gets as `parameter`: a TMA descriptor, or a pointer with an offset or alignment.
+
+    The offset counts bytes from the start of that tensor, whether it is the problem's or scratch.
+    """
+
+    name: str
+    parameter: TensorMap | Pointer
 
 
 class Launches:
-    """Collects launches that name their tensors and scalars."""
+    """Collects a plan's launches, in order. They name the tensors, scalars and scratch that they take."""
 
-    def __init__(self, problem: OpProblem, device: Device) -> None:
-        self.device, self._workspace = device, Workspace()
-        self._pointers = {name: spec.pointer for name, spec in problem.logical_specs.items()}
-        # After these come the workspace, and a zero for absent scalars.
-        self._places = {
-            name: i for i, name in enumerate([*problem.named_inputs, *problem.scalars, *problem.named_outputs])
-        }
-        self._steps: list[tuple[Launch, Any]] = []
+    def __init__(self, problem: Any, device: Device) -> None:
+        self.device, self.workspace = device, Workspace()
+        inputs, outputs = problem.named_inputs, problem.named_outputs
+        self._specs, self._scalars = inputs | outputs, problem.scalars
+        self._positions = {name: i for i, name in enumerate([*inputs, *problem.scalars, *outputs])}
+        self._regions: dict[str, Region] = {}
+        self._steps: list[tuple[Launch, Callable[[Sequence[Any]], Sequence[Any]]]] = []
 
-    def scratch(self, name: str, dtype: torch.dtype, count: int) -> None:
-        self._pointers[name] = self._workspace.reserve(dtype, count).pointer
+    def scratch(self, name: str, dtype: torch.dtype, count: int) -> Region:
+        """Reserves `count` elements of the workspace under `name`."""
+        self._regions[name] = region = self.workspace.reserve(dtype, count)
+        return region
+
+    def launch(
+        self,
+        kernel: Any,
+        programs: int,
+        tensors: Sequence[Any],
+        arguments: Mapping[str, Any],
+        scalars: Sequence[str] = (),
+        **options: Any,
+    ) -> Launch:
+        """Adds a launch. `arguments` and `options` are those of `Launch`.
+
+        `tensors` gives the kernel's first parameters: each is the name of a tensor or of one of the problem's scalars,
+        a `View`, or a (named) tuple of these. Any other name, or None, is None in the kernel. `scalars` names the
+        parameters after them, and one that the problem lacks is 0.
+        """
+        pointers = map_leaves(self._parameter, tuple(tensors))
+        launch = Launch(kernel, self.device, programs, pointers, arguments, scalars=len(scalars), **options)
+        names = [leaf.name if isinstance(leaf, View) else leaf for leaf in leaves(tensors)]
+        positions = [_WORKSPACE if name in self._regions else self._positions.get(name, _ZERO) for name in names]
+        self._steps.append((launch, picker(positions + [self._positions.get(name, _ZERO) for name in scalars])))
+        return launch
 
     def add(
-        self, kernel: Any, grid: Programs, tensors: Sequence[str], scalars: Sequence[str] = (), /, **more: Any
+        self, kernel: Any, grid: Programs, tensors: Sequence[Any], scalars: Sequence[str] = (), /, **more: Any
     ) -> None:
-        """A tensor that is neither the problem's nor scratch is None in the kernel."""
-        launch = Launch(
-            kernel,
-            self.device,
-            grid.programs,
-            [self._pointers.get(name) for name in tensors],
-            grid.arguments(tensors) | more,
-            scalars=len(scalars),
-            wide=grid.wide,
-            warps=grid.warps,
-            overlaps=grid.overlaps,
+        """Adds a launch whose programs, options and arguments come from a tiling. `more` are further arguments."""
+        arguments = grid.arguments(tensors) | more
+        self.launch(
+            kernel, grid.programs, tensors, arguments, scalars, wide=grid.wide, warps=grid.warps, overlaps=grid.overlaps
         )
-        places = [self._places.get(name, -2) for name in tensors] + [self._places.get(name, -1) for name in scalars]
-        self._steps.append((launch, operator.itemgetter(*places)))
 
     def plan(self) -> Plan:
         steps = self._steps
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
-            everything = (*inputs, *outputs, workspace, 0.0)
+            values = (*inputs, *outputs, workspace, 0.0)
             for launch, pick in steps:
-                launch(*pick(everything))
+                launch(*pick(values))
 
-        return Plan(run, self._workspace.size, [launch for launch, _ in steps])
+        return Plan(run, self.workspace.size, [launch for launch, _ in steps])
+
+    def _parameter(self, leaf: Any) -> Any:
+        if isinstance(leaf, View):
+            region = self._regions.get(leaf.name)
+            return replace(leaf.parameter, offset=region.offset + leaf.parameter.offset) if region else leaf.parameter
+        if tensor := self._regions.get(leaf) or self._specs.get(leaf):
+            return tensor.pointer
+        return SCALAR if leaf in self._scalars else None
 
 
-class Direct(Solver[F]):
+class Direct(Solver[P]):
+    """A solver whose plan is a list of kernel launches."""
+
     @abstractmethod
-    def launch(self, problem: F, config: Any, launches: Launches) -> None:
+    def launch(self, problem: P, config: Any, launches: Launches) -> None:
         """Adds the launches, in order."""
 
-    def refusal(self, problem: F, device: Device) -> str | None:
+    def refusal(self, problem: P, device: Device) -> str | None:
         return device.why_no_kernels()
 
-    def preference(self, problem: F, device: Device) -> float:
+    def preference(self, problem: P, device: Device) -> float:
         return 0.6
 
-    def plan(self, problem: F, device: Device, config: Any) -> Plan:
+    def plan(self, problem: P, device: Device, config: Any) -> Plan:
         launches = Launches(problem, device)
         self.launch(problem, config, launches)
         return launches.plan()

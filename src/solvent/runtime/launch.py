@@ -63,12 +63,16 @@ class Fixed:
     value: Any
 
 
-class _Float:
-    """The place of a number that each call gives."""
+class Scalar:
+    """An fp64 argument whose value each call gives. `SCALAR` is the one instance."""
 
 
-_FLOAT, _ABSENT = _Float(), Fixed(None)
-_variants: BoundedCache[Hashable, compiler.Specialization] = BoundedCache(8192)
+SCALAR = Scalar()
+PerCall = TensorMap | Pointer | Scalar | tuple[Any, ...] | None
+"""A kernel parameter that each call fills in, or a (named) tuple of such parameters. None is an absent tensor."""
+
+_ADDRESS = torch.Tensor.data_ptr
+_specializations: BoundedCache[Hashable, compiler.Specialization] = BoundedCache(8192)
 """By a flat form of the arguments. Launches share one object, whose hash and text are worked out once."""
 
 Integer = Any
@@ -76,13 +80,15 @@ Integer = Any
 
 
 class Launch:
-    """Call it with one tensor for each of `pointers`, which are the kernel's first parameters.
+    """One kernel launch. Call it with one value for each leaf of `pointers`, flat and in order, then the `scalars`.
 
-    Tensor maps come first. A pointer that is None is compiled in as None, and its tensor is ignored.
-    The next `scalars` parameters are fp64 numbers, which each call gives after its tensors. `arguments`
-    gives the others by name, and may hold (named) tuples. With `wide`, integers have 64 bits.
-    `overlaps` is for kernels that wait for earlier ones themselves: see `overlap`. `reserved_bytes`
-    of shared memory are added to the compiler's, for `hopper.shared_memory`. `registers` limits a thread's.
+    - `pointers` describes the kernel's first parameters, and may hold (named) tuples. TMA descriptors come first,
+      outside any tuple. A leaf that is None is compiled in as None, and the value given for it is ignored.
+    - `scalars` is the number of `SCALAR` parameters that follow them.
+    - `arguments` gives the other parameters by name, and may hold (named) tuples too.
+    - `wide` makes every integer 64-bit. `registers` limits the registers of a thread.
+    - `overlaps` turns on programmatic dependent launch (PDL), for kernels that call `overlap.wait_for_earlier`.
+    - `reserved_bytes` of shared memory are added to the compiler's, for `sm90.shared_memory`.
     """
 
     def __init__(
@@ -90,7 +96,7 @@ class Launch:
         kernel: Any,
         device: Device,
         programs: int,
-        pointers: Sequence[TensorMap | Pointer | None],
+        pointers: Sequence[PerCall],
         arguments: Mapping[str, Any],
         *,
         scalars: int = 0,
@@ -103,26 +109,27 @@ class Launch:
     ) -> None:
         if programs >= INT32_LIMIT:
             raise NotApplicableError(f"{programs} programs are more than one launch can have")
-        self._pointers = tuple(pointers)
+        self._per_call = (*pointers, *[SCALAR] * scalars)
         self._programs = programs
         self._arguments = tuple(
             [
                 Fixed(arguments[name]) if constant else arguments[name]
-                for name, constant in _parameters(kernel.fn)[len(pointers) + scalars :]
+                for name, constant in _parameters(kernel.fn)[len(self._per_call) :]
             ]
         )
-        everything = (*[pointer or _ABSENT for pointer in pointers], *[_FLOAT] * scalars, *self._arguments)
+        everything = self._per_call + self._arguments
         form: list[Any] = [id(kernel), wide, warps, stages, device, registers]
         self._integers: list[int] = []
         _flatten(everything, form, self._integers)
         _check_range(self._integers, wide)
-        if (specialization := _variants.get(key := tuple(form))) is None:
-            _variants.put(key, specialization := _variant(kernel, everything, wide, warps, stages, device, registers))
+        if (specialization := _specializations.get(key := tuple(form))) is None:
+            _specializations.put(
+                key, specialization := _specialize(kernel, everything, wide, warps, stages, device, registers)
+            )
         self.specialization = specialization
-        self._wide, self._scalars, self._overlaps = wide, scalars, overlaps
+        self._wide, self._overlaps = wide, overlaps
         self.reserved_bytes = reserved_bytes
         self.maps = [pointer for pointer in pointers if isinstance(pointer, TensorMap)]
-        self._places = [(i, pointer.offset) for i, pointer in enumerate(pointers) if pointer]
         self._start: cuda_driver.Start | None = None
 
     def promise_extent(self, extent_bytes: int) -> None:
@@ -141,6 +148,7 @@ class Launch:
             return
         with device.made_current():
             binary, function = compiler.load(self.specialization, self.reserved_bytes)
+            self._index_values()
             if function is None:
                 self._start = self._through_triton(binary)
             else:
@@ -149,43 +157,73 @@ class Launch:
                 self._start = cuda_driver.bind(binary, function, *sizes, *parameters, self._overlaps)
                 self._arguments = ()  # thousands of launches are kept, and the garbage collector would visit it all
 
-    def __call__(self, *tensors: Any) -> None:
+    def __call__(self, *given: Any) -> None:
         """The launch's GPU must be the current one."""
         if self._start:
-            values = [tensors[i].data_ptr() + offset for i, offset in self._places]
-            if self._scalars:
-                values += tensors[-self._scalars :]
+            values = [*map(_ADDRESS, self._tensors(given))]
+            for position, offset in self._offsets:
+                values[position] += offset
+            for position, index in self._scalars:
+                values.insert(position, given[index])
             self._start(values)
         elif self.specialization.device.interpreted:
-            self._interpret(tensors)
+            self._interpret(given)
         else:
             raise AssertionError("a launch that runs must be listed in its plan's `launches`")
 
     def parameter_format(self) -> str:
-        """The parameters after the maps, a letter of `struct` each. Triton adds two pointers to its scratch memory."""
-        pointers, integers = len(self._places) - len(self.maps), len(self._integers)
-        return "P" * pointers + "d" * self._scalars + ("q" if self._wide else "i") * integers + "PP"
+        """The parameters after the TMA descriptors, a `struct` letter each. Triton adds two scratch pointers."""
+        per_call = ["d" if leaf is SCALAR else "P" for leaf in leaves(self._per_call)[len(self.maps) :] if leaf]
+        return "".join(per_call) + ("q" if self._wide else "i") * len(self._integers) + "PP"
+
+    def _index_values(self) -> None:
+        """Works out where a call's values go. All addresses are then read by one `map`, with no Python loop."""
+        present = [(index, leaf) for index, leaf in enumerate(leaves(self._per_call)) if leaf]
+        tensors = [(index, leaf) for index, leaf in present if leaf is not SCALAR]
+        self._tensors = picker([index for index, _ in tensors])
+        self._offsets = tuple((position, leaf.offset) for position, (_, leaf) in enumerate(tensors) if leaf.offset)
+        self._scalars = tuple((position, index) for position, (index, leaf) in enumerate(present) if leaf is SCALAR)
 
     def _through_triton(self, binary: Any) -> cuda_driver.Start:
         launcher, function, metadata = binary.run, binary.function, binary.packed_metadata
         index, current_stream = self.specialization.device.torch_device.index, torch._C._cuda_getCurrentRawStream
-        programs, pointers, values = self._programs, self._pointers, _plain(self._arguments, lambda value: value)
+        programs, per_call, frozen = self._programs, self._per_call, _plain(self._arguments, lambda value: value)
 
-        def start(varying: Sequence[float]) -> None:
-            remaining = iter(varying)
-            given = [*[pointer and next(remaining) for pointer in pointers], *remaining]
-            launcher(programs, 1, 1, current_stream(index), function, metadata, None, None, None, *given, *values)
+        def start(values: Sequence[float]) -> None:
+            remaining = iter(values)
+            given = map_leaves(lambda leaf: leaf and next(remaining), per_call)
+            launcher(programs, 1, 1, current_stream(index), function, metadata, None, None, None, *given, *frozen)
 
         return start
 
-    def _interpret(self, tensors: Sequence[Any]) -> None:
-        count = len(tensors) - self._scalars
-        typed = [
-            _region(tensor, pointer) if pointer else None
-            for tensor, pointer in zip(tensors[:count], self._pointers, strict=True)
-        ]
-        scalars = map(float, tensors[count:])
-        self.specialization.kernel[(self._programs,)](*typed, *scalars, *_plain(self._arguments, tl.constexpr))
+    def _interpret(self, given: Sequence[Any]) -> None:
+        typed = iter([_interpreted(*pair) for pair in zip(given, leaves(self._per_call), strict=True)])
+        per_call = map_leaves(lambda _: next(typed), self._per_call)
+        self.specialization.kernel[(self._programs,)](*per_call, *_plain(self._arguments, tl.constexpr))
+
+
+def leaves(tree: Iterable[Any]) -> list[Any]:
+    """The items of nested tuples, depth first."""
+    flat = []
+    for item in tree:
+        if isinstance(item, tuple):
+            flat += leaves(item)
+        else:
+            flat.append(item)
+    return flat
+
+
+def map_leaves(function: Callable[[Any], Any], tree: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Nested (named) tuples like `tree`, with `function` applied to each leaf, depth first."""
+    return _like(tree, [map_leaves(function, item) if isinstance(item, tuple) else function(item) for item in tree])
+
+
+def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Like `operator.itemgetter`, but the result is a sequence for any number of indices."""
+    first = indices[0] if indices else 0
+    if list(indices) == list(range(first, first + len(indices))):
+        return operator.itemgetter(slice(first, first + len(indices)))
+    return operator.itemgetter(*indices)
 
 
 @functools.cache
@@ -198,12 +236,15 @@ def _like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
     return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
 
 
-def _plain(argument: Any, constant: Callable[[Any], Any]) -> Any:
-    if isinstance(argument, tuple):
-        return _like(argument, (_plain(item, constant) for item in argument))
-    if isinstance(argument, Fixed):
-        return constant(argument.value)
-    return argument.value if isinstance(argument, Multiple) else argument
+def _plain(arguments: tuple[Any, ...], constant: Callable[[Any], Any]) -> tuple[Any, ...]:
+    """The arguments without their promises to the compiler. `constant` wraps those that are compiled in."""
+
+    def unwrap(argument: Any) -> Any:
+        if isinstance(argument, Fixed):
+            return constant(argument.value)
+        return argument.value if isinstance(argument, Multiple) else argument
+
+    return map_leaves(unwrap, arguments)
 
 
 def _flatten(arguments: tuple[Any, ...], form: list[Any], integers: list[int]) -> None:
@@ -226,7 +267,7 @@ def _flatten(arguments: tuple[Any, ...], form: list[Any], integers: list[int]) -
             form.append(None)
         elif kind is Pointer:
             form.append((argument.dtype, argument.alignment))
-        elif kind is TensorMap or kind is _Float:
+        elif kind is TensorMap or kind is Scalar or argument is None:
             form.append(kind)
         else:  # such as a bool
             _flatten((int(operator.index(argument)),), form, integers)
@@ -239,7 +280,12 @@ def _check_range(integers: Sequence[int], wide: bool) -> None:
             raise NotApplicableError(f"the kernel argument {value} does not fit in {integer}")
 
 
-def _region(tensor: torch.Tensor, pointer: TensorMap | Pointer) -> Any:
+def _interpreted(tensor: Any, pointer: TensorMap | Pointer | Scalar | None) -> Any:
+    """What Triton's interpreter is given for one of a call's values."""
+    if pointer is None:
+        return None
+    if isinstance(pointer, Scalar):
+        return float(tensor)
     if tensor.dtype == torch.uint8:
         tensor = tensor[pointer.offset :].view(pointer.dtype)
     alignment = pointer.alignment if isinstance(pointer, Pointer) else tensor_map.ALIGNMENT
@@ -248,7 +294,7 @@ def _region(tensor: torch.Tensor, pointer: TensorMap | Pointer) -> Any:
     return tensor if isinstance(pointer, Pointer) else tl.constexpr([pointer, tensor])
 
 
-def _variant(
+def _specialize(
     kernel: Any, arguments: tuple[Any, ...], wide: bool, warps: int, stages: int, device: Device, registers: int | None
 ) -> compiler.Specialization:
     constants: list[tuple[compiler.ArgumentPath, Any]] = []
@@ -258,10 +304,10 @@ def _variant(
     def visit(argument: Any, path: compiler.ArgumentPath) -> Any:
         if isinstance(argument, tuple):
             return _like(argument, (visit(item, (*path, i)) for i, item in enumerate(argument)))
-        if isinstance(argument, Fixed):
-            constants.append((path, argument.value))
+        if argument is None or isinstance(argument, Fixed):
+            constants.append((path, argument and argument.value))
             return "constexpr"
-        if isinstance(argument, _Float):
+        if isinstance(argument, Scalar):
             return "fp64"
         if isinstance(argument, TensorMap):
             return tensor_map.TYPE_NAME
