@@ -107,7 +107,7 @@ def sizes(explanation):
         ("conv", [1]),
     ],
 )
-def test_a_chain_is_fused_by_default_and_right_either_way(words, parts):
+def test_a_plan_is_fused_by_default_and_right_either_way(words, parts):
     plan, tensors, expected = case(words, channels_last=len(words) % 2 == 0)
     default = plan.explain(*tensors)
     assert (sizes(default), default.fused) == (parts, max(parts) > 1)
@@ -123,7 +123,7 @@ def test_a_chain_is_fused_by_default_and_right_either_way(words, parts):
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("words", ["conv bias infer relu", "conv* residual* bias relu", "train_each relu"])
 @pytest.mark.parametrize("is_fused", [True, False])
-def test_chains_of_kernels(words, is_fused, monkeypatch):
+def test_plans_on_kernels(words, is_fused, monkeypatch):
     if reason := KERNEL_DEVICE.why_no_kernels():
         pytest.skip(reason)
     monkeypatch.setattr("solvent.ops.fusion_plan.plan.describe", lambda _: KERNEL_DEVICE)
@@ -333,7 +333,7 @@ def test_the_check_sees_any_one_tensor_misread(line, dtype):
     "line",
     ["conv w=4x8x1x1 batch_norm per_activation residual", "bias batch_norm training running=fp32 batch_norm_bwd"],
 )
-def test_a_large_chain_is_checked_on_a_sample(line, monkeypatch):
+def test_a_large_plan_is_checked_on_a_sample(line, monkeypatch):
     problem, whole = parse_problem(f"chain fwd fp32 x=7x8x3x3 {line}"), primitive._sample
     monkeypatch.setattr(primitive, "_sample", lambda problem, _, generator: whole(problem, 200, generator))
     assert len(primitive._sample(problem, 0, torch.Generator())[1]) < 7
@@ -378,7 +378,7 @@ def test_the_driver_runs_fused_and_unfused(command):
     assert "no kernel fuses" in command(f"{line} -m 6 -S chain.fused", status=2)
 
 
-def test_the_driver_fails_on_a_wrong_chain(command, plant):
+def test_the_driver_fails_on_a_wrong_plan(command, plant):
     class Wrong(type(solver(FUSED))):
         def build(self, problem, device, config=None, plan=None):
             return super().build(replace(problem, operators=problem.operators[:-1]), device, config)
@@ -388,7 +388,7 @@ def test_the_driver_fails_on_a_wrong_chain(command, plant):
     assert [row["solver"] for row in command("db list --json")] == ["chain.planted.fwd"]  # no part was searched
 
 
-def test_verify_and_bench_can_vary_a_chain():
+def test_verify_and_bench_can_vary_a_plan():
     line = "chain fwd {} x={}x3x6x6{cl} conv w=4x3x3x3{cl} residual batch_norm activation_bwd=relu"
     varied = layers.varied(parse_problem(line.format("fp32", 8, cl="")), 2, "fp16", "channels_last")
     assert varied == parse_problem(line.format("fp16", 2, cl=":cl"))
@@ -396,7 +396,7 @@ def test_verify_and_bench_can_vary_a_chain():
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["find", "tune", "verify"])
-def test_other_commands_take_a_chain(command, name, monkeypatch):
+def test_other_commands_take_a_plan(command, name, monkeypatch):
     monkeypatch.delenv("SOLVENT_VENDOR")
     line = "chain fwd fp32 x=2x3 batch_norm scale=fp32 running=fp32 activation=relu"
     results = command(f"{name} {line} --json --device cpu")

@@ -26,7 +26,7 @@ from solvent.ops.fusion_plan.operators import (
     Operator,
     Residual,
 )
-from solvent.ops.fusion_plan.problem import ChainProblem, Link, blaming, check_input, linked, reaching
+from solvent.ops.fusion_plan.problem import FusionProblem, PlanNode, bind, check_input, naming_operator, result_of
 from solvent.runtime.precision import convolution_modes
 
 
@@ -38,24 +38,24 @@ class PlanStep(NamedTuple):
     options: tuple[Any, ...] = ()
 
 
-def problem_of(steps: Sequence[PlanStep], tensors: Sequence[Any], scaled: Sequence[int]) -> ChainProblem:
-    """`tensors` are the input and then the steps'. `scaled` has the positions of the steps whose factor is not 1."""
-    input, rest = tensors[0], iter(tensors[1:])
+def problem_of(steps: Sequence[PlanStep], tensors: Sequence[Any], scaled: Sequence[int]) -> FusionProblem:
+    """The problem of a call with the input and then the steps' `tensors`. The `scaled` steps' factors are not 1."""
+    input, remaining = tensors[0], iter(tensors[1:])
     check_floats({"input": input})
     if input.is_meta:
         raise UsageError("input is a meta tensor, which a plan cannot run")
-    x, links = TensorSpec.of(input), list[Link]()
+    x, nodes = TensorSpec.of(input), list[PlanNode]()
     check_input("input", x)
     for at, step in enumerate(steps):
-        given = dict(zip(step.tensors, itertools.islice(rest, len(step.tensors)), strict=True))
+        given = dict(zip(step.tensors, itertools.islice(remaining, len(step.tensors)), strict=True))
         present = {name: tensor for name, tensor in given.items() if tensor is not None or name not in RUNNING}
-        with blaming(at, step.method):
+        with naming_operator(at, step.method):
             check_tensors({"input": input} | present)
             check_floats({"input": input} | present)
-            links.append(linked(x, links, _operator(step, given, reaching(x, links), at in scaled)))
-            for name, spec in links[-1].operator.inputs(links[-1].x).items():
+            nodes.append(bind(x, nodes, _operator(step, given, result_of(x, nodes), at in scaled)))
+            for name, spec in nodes[-1].operator.inputs(nodes[-1].x).items():
                 _check_parameter(name, given[name], spec)
-    return ChainProblem(x, tuple(link.operator for link in links), convolution_modes()[1])
+    return FusionProblem(x, tuple(each.operator for each in nodes), convolution_modes()[1])
 
 
 def _operator(step: PlanStep, given: Mapping[str, Any], x: TensorSpec, scaled: bool) -> Operator:
@@ -89,7 +89,7 @@ def _convolution(x: TensorSpec, weight: Tensor, options: tuple[Any, ...], scaled
 
 
 def _check_parameter(name: str, tensor: Tensor, spec: TensorSpec) -> None:
-    """It may have more or fewer dimensions of size 1, as in MIOpen, and a type that converts without loss."""
+    """A parameter may have more or fewer dimensions of size 1, as in MIOpen, and a type that converts without loss."""
     if [size for size in tensor.shape if size != 1] != [size for size in spec.shape if size != 1]:
         raise UsageError(f"{name} must have the shape {list(spec.shape)}, not {list(tensor.shape)}")
     if tensor.dtype != spec.dtype and tensor.dtype.itemsize >= spec.dtype.itemsize:

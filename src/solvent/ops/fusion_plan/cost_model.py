@@ -1,4 +1,4 @@
-"""Which chains say anything about each other."""
+"""Says which fusion plans are similar, so that one's records can guide the choice for another."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import math
 from collections.abc import Sequence
 
 from solvent.core.cost_model import CostModel
-from solvent.ops.fusion_plan.problem import ChainProblem
+from solvent.ops.fusion_plan.problem import FusionProblem
 
 
-class ChainCosts(CostModel[ChainProblem]):
-    def kind(self, problem: ChainProblem) -> str:
+class FusionCosts(CostModel[FusionProblem]):
+    def kind(self, problem: FusionProblem) -> str:
         return " ".join([super().kind(problem), *(operator.word for operator in problem.operators)])
 
-    def position(self, problem: ChainProblem) -> Sequence[float]:
+    def position(self, problem: FusionProblem) -> Sequence[float]:
         return *super().position(problem), math.log2(problem.flops / problem.bytes)
 
 
-MODEL = ChainCosts()
+MODEL = FusionCosts()

@@ -1,6 +1,6 @@
-"""The operators of a chain: their tensors, their results and their words in a problem's line.
+"""The operators of a fusion plan: their tensors, their results and their words in a problem's line.
 
-Each is given `x`, the tensor that reaches it. For a backward operator that is its forward operator's input.
+Their methods take `x`, the operator's input. For a backward operator that is its forward operator's input.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ Specs = dict[str, TensorSpec]
 
 @dataclass(frozen=True)
 class Operator:
-    """In a line it starts with `word`, which may have a value, and goes on to the next operator's word."""
+    """An operator's part of a problem line starts with `word`, which may have a value, and ends at the next one's."""
 
     word: ClassVar[str]
 
@@ -38,17 +38,17 @@ class Operator:
         return cls()
 
     def check(self, x: TensorSpec) -> None:
-        """Raises if it cannot take x."""
+        """Raises `UsageError` if the operator cannot take x."""
 
     def result(self, x: TensorSpec) -> TensorSpec:
         return packed_like(x)
 
     def inputs(self, x: TensorSpec) -> Specs:
-        """Besides x."""
+        """The operator's input tensors other than x."""
         return {}
 
     def outputs(self, x: TensorSpec) -> Specs:
-        """Besides the result."""
+        """The operator's output tensors other than its result."""
         return {}
 
     @property
@@ -58,7 +58,7 @@ class Operator:
 
 @dataclass(frozen=True)
 class Convolution(Operator):
-    """The sums, times alpha if it is `scaled`."""
+    """A forward convolution, times alpha if it is `scaled`."""
 
     word: ClassVar[str] = "conv"
     w: TensorSpec
@@ -85,12 +85,12 @@ class Convolution(Operator):
         geometry = layer.stride, layer.padding, layer.dilation, layer.groups
         return cls(layer.w, layer.y, *geometry, "tf32" in line, "scaled" in line)
 
-    def alone(self, x: TensorSpec) -> conv.ConvProblem:
+    def unfused(self, x: TensorSpec) -> conv.ConvProblem:
         geometry = self.stride, self.padding, self.dilation, self.groups
         return conv.ConvProblem(conv.FORWARD, x, self.w, self.y, *geometry, tf32=self.tf32, scaled=self.scaled)
 
     def check(self, x: TensorSpec) -> None:
-        self.alone(x)
+        self.unfused(x)
 
     def result(self, x: TensorSpec) -> TensorSpec:
         return self.y
@@ -154,25 +154,25 @@ class Activate(Operator):
 
 @dataclass(frozen=True)
 class BatchNormOperator(Operator):
-    """What the directions of batch norm share."""
+    """The base of the forward and backward batch norm operators."""
 
     per_activation: bool = False
 
-    def alone(self, x: TensorSpec) -> BatchNormProblem:
-        """In training, and without parameters."""
+    def unfused(self, x: TensorSpec) -> BatchNormProblem:
+        """The operator's own problem, in training and without parameters."""
         return BatchNormProblem(TRAINING, x, not x.is_channels_first and x.is_channels_last, self.per_activation)
 
     def result(self, x: TensorSpec) -> TensorSpec:
-        return self.alone(x).result
+        return self.unfused(x).result
 
     def parameters(self, x: TensorSpec, names: tuple[str, ...], dtype: torch.dtype | None = None) -> Specs:
-        """By default in the type of the statistics."""
-        return dict.fromkeys(names, self.alone(x).parameter(dtype or acc_dtype(x.dtype)))
+        """The specs of the named parameters, by default in the type of the statistics."""
+        return dict.fromkeys(names, self.unfused(x).parameter(dtype or acc_dtype(x.dtype)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchNorm(BatchNormOperator):
-    """Inference reads the `running` statistics. Training updates any, and gives those of the batch."""
+    """Batch norm. Inference reads the `running` statistics; training updates any, and outputs the batch's."""
 
     word: ClassVar[str] = "batch_norm"
     scale: torch.dtype
@@ -222,7 +222,7 @@ class Backward(Operator):
     """Neighbouring backward operators are the gradient of their forward operators, in that order, as in MIOpen."""
 
     forward_input: TensorSpec | None = None
-    """Only the first of them has one. The others' are computed again from it."""
+    """The forward pass's input, on the first of neighbouring backward operators. The others' are recomputed."""
 
     def __str__(self) -> str:
         return self._words() + (f" forward_input={self.forward_input}" if self.forward_input else "")
@@ -256,7 +256,7 @@ class ActivateBackward(Backward):
 
 @dataclass(frozen=True)
 class BatchNormBackward(Backward, BatchNormOperator):
-    """The gradient of training. Parameters have the type of the statistics, as 16 bits may not hold their gradients."""
+    """Batch norm's gradient in training. Parameters have the statistics' type, as 16 bits may not hold a gradient."""
 
     word: ClassVar[str] = "batch_norm_bwd"
 

@@ -1,4 +1,4 @@
-"""`solvent.FusionPlan`."""
+"""`solvent.FusionPlan`: builds a sequence of operators, binds a call's tensors to it, and runs it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from solvent.framework.dispatch import call, writes
 from solvent.framework.vendor_solver import copy_as
 from solvent.ops.batch_norm.problem import RUNNING, SAVED
 from solvent.ops.fusion_plan.arguments import PlanStep, problem_of
-from solvent.ops.fusion_plan.problem import ChainProblem, Key, blaming, numbered
+from solvent.ops.fusion_plan.problem import FusionProblem, Key, naming_operator, unique_names
 from solvent.ops.fusion_plan.solvers.composed import Parts
 from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
@@ -38,7 +38,7 @@ class PlanPart(NamedTuple):
 
 
 class Explanation(NamedTuple):
-    """What runs one call of a plan. It is `fused` if any of its parts has several operators."""
+    """The solvers that run one call of a plan. The call is `fused` if any of its parts has several operators."""
 
     fused: bool
     solver: str
@@ -48,7 +48,7 @@ class Explanation(NamedTuple):
 
 
 class FusionPlan:
-    """A chain of operators, which runs fused where a kernel exists, and else one operator at a time.
+    """A sequence of operators, which runs fused where a kernel exists, and else one operator at a time.
 
     Each method adds an operator and returns the plan. A call takes the input and then the operators' tensors, by
     position or by their names in `arguments`. Numbers such as `eps` may be given again there, by name. A name that
@@ -85,7 +85,7 @@ class FusionPlan:
     def batch_norm(
         self, *, training: bool = False, per_activation: bool = False, eps: float = 1e-5, momentum: float = 0.1
     ) -> Self:
-        """Takes `scale`, `shift`, `running_mean` and `running_var`.
+        """Batch norm. Takes `scale`, `shift`, `running_mean` and `running_var`.
 
         Training updates the last two unless they are None, and adds `saved_mean` and `saved_invstd` to the results.
         """
@@ -93,12 +93,13 @@ class FusionPlan:
         return self._add(step, eps=eps, momentum=momentum) if training else self._add(step, eps=eps)
 
     def activation(self, name: str = "relu") -> Self:
-        """`name` is one that `functional.activation` takes, such as "silu" or "leaky_relu:0.2"."""
+        """An activation that `functional.activation` takes, such as "silu" or "leaky_relu:0.2"."""
         return self._add(PlanStep("activation", (), (self._checked("activation", name),)))
 
     def batch_norm_backward(self, *, per_activation: bool = False) -> Self:
-        """The gradient of training. Takes `scale`, `shift`, `saved_mean` and `saved_invstd`; adds `dscale`, `dshift`.
+        """Batch norm's gradient in training.
 
+        Takes `scale`, `shift`, `saved_mean` and `saved_invstd`, and adds `dscale` and `dshift` to the results.
         Neighbouring backward operators are added in the order of their forward pass, as in MIOpen. The first also
         takes that pass's input, `forward_input`, before its other tensors.
         """
@@ -125,14 +126,14 @@ class FusionPlan:
         run, chosen = choice.invoker.run, choice.chosen.solution
         assert isinstance(run, Parts)
         parts = tuple(
-            PlanPart(tuple(steps[link.at].method for link in part.links), s.solver.id, str(s.config), str(s.problem))
+            PlanPart(tuple(steps[each.at].method for each in part.nodes), s.solver.id, str(s.config), str(s.problem))
             for part, s in zip(run.parts, (each.chosen.solution for each in run.choices()), strict=True)
         )
         is_fused = any(len(part.operators) > 1 for part in parts)
         return Explanation(is_fused, chosen.solver.id, choice.chosen.source, str(chosen.problem), parts)
 
     def _checked(self, method: str, name: str) -> str:
-        with blaming(len(self._steps), method):
+        with naming_operator(len(self._steps), method):
             return str(Activation.parse(name))
 
     def _forward_input(self) -> tuple[str, ...]:
@@ -140,10 +141,10 @@ class FusionPlan:
 
     def _add(self, step: PlanStep, **numbers: float) -> Self:
         at = len(self._steps)
-        with blaming(at, step.method):
+        with naming_operator(at, step.method):
             self._numbers = self._numbers | {(at, name): _number(value, name) for name, value in numbers.items()}
         self._steps += (step,)
-        self._names = ("input", *numbered((i, name) for i, each in enumerate(self._steps) for name in each.tensors))
+        self._names = ("input", *unique_names((i, name) for i, each in enumerate(self._steps) for name in each.tensors))
         return self
 
     def _bind(self, tensors: Sequence[Any], named: Mapping[str, Any]) -> tuple[Sequence[Any], tuple[Any, ...], Any]:
@@ -157,7 +158,7 @@ class FusionPlan:
     def _match(self, tensors: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], dict[Key, float]]:
         if not self._steps:
             raise UsageError("the plan has no operator")
-        keys = dict(zip(numbered(self._numbers), self._numbers, strict=True))
+        keys = dict(zip(unique_names(self._numbers), self._numbers, strict=True))
         given, numbers = dict(zip(self._names, tensors, strict=False)), dict(self._numbers)
         usage = f"the plan takes {', '.join(self._names)}" + f", and by name {', '.join(keys)}" * bool(keys)
         if len(tensors) > len(self._names):
@@ -183,7 +184,7 @@ def _number(value: Any, name: str) -> float:
 
 def _choose(
     steps: Sequence[PlanStep], tensors: Sequence[Any], scaled: Sequence[int], settings: Options
-) -> tuple[ChainProblem, Choice]:
+) -> tuple[FusionProblem, Choice]:
     if is_traced():
         raise UsageError("a plan cannot be traced or run on fake tensors; the functions can")
     problem = problem_of(steps, tensors, scaled)
@@ -191,6 +192,7 @@ def _choose(
 
 
 def _updated(steps: Sequence[PlanStep], *_: Any) -> dict[int, str]:
+    """The running statistics that a call updates in place, by their positions among its tensors."""
     tensors = enumerate(((step, name) for step in steps for name in step.tensors), 1)
     return {
         i: name for i, (step, name) in tensors if step.method == "batch_norm" and step.options[1] and name in RUNNING
@@ -202,24 +204,24 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     steps, scaled, numbers, _ = arguments
     problem, choice = _choose(steps, tensors, scaled, settings)
     keys = [*problem.keyed_inputs][:1] + [(at, name) for at, step in enumerate(steps) for name in step.tensors]
-    names, count = numbered(keys), len(keys)
-    places = [[*keys, *numbers].index(key) for key in (*problem.keyed_inputs, *problem.keyed_scalars)]
+    names, count = unique_names(keys), len(keys)
+    indices = [[*keys, *numbers].index(key) for key in (*problem.keyed_inputs, *problem.keyed_scalars)]
     # Parameters and statistics have one shape, layout and type only.
-    misfits = {i: spec for i, spec in enumerate(problem.inputs) if TensorSpec.of(tensors[places[i]]) != spec}
-    written_back, is_single = [i for i in problem.updated if i in misfits], len(problem.outputs) == 1
+    mismatched = {i: spec for i, spec in enumerate(problem.inputs) if TensorSpec.of(tensors[indices[i]]) != spec}
+    written_back, is_single = [i for i in problem.updated if i in mismatched], len(problem.outputs) == 1
 
     def run(*given: Any) -> Any:
         if is_differentiating(*given[:count]):
             _refuse_gradients(names, given)
-        inputs = [given[place] for place in places]
-        for i, spec in misfits.items():
+        inputs = [given[index] for index in indices]
+        for i, spec in mismatched.items():
             inputs[i] = inputs[i].reshape(spec.shape)
             if TensorSpec.of(inputs[i]) != spec or i in written_back:
                 inputs[i] = copy_as(inputs[i], spec)
         outputs = choice.run(inputs)
         for i in written_back:
             with below_autograd():
-                given[places[i]].copy_(inputs[i].reshape(given[places[i]].shape))
+                given[indices[i]].copy_(inputs[i].reshape(given[indices[i]].shape))
         return outputs[0] if is_single else tuple(outputs)
 
     return run, choice.cacheable

@@ -1,4 +1,4 @@
-"""Chain problems and their one-line form."""
+"""The problem of a fusion plan, and its one-line form."""
 
 from __future__ import annotations
 
@@ -19,28 +19,25 @@ from solvent.ops.fusion_plan.operators import KINDS, Backward, BatchNorm, Convol
 
 FORWARD = "fwd"
 Key = tuple[int, str]
-"""A tensor or a number: its operator's position, and its name there."""
+"""Identifies a tensor or a scalar of a plan, by its operator's position and its name in that operator."""
 INPUT: Key = (-1, "input")
 RESULT: Key = (-1, "result")
 
 
-class Link(NamedTuple):
-    """An operator in its place."""
+class PlanNode(NamedTuple):
+    """An operator with its position in a plan and the specs of its input and result."""
 
     at: int
     operator: Operator
     x: TensorSpec
-    """What reaches it; or, if it is a backward operator, its forward operator."""
+    """The operator's input. For a backward operator, the input of its forward operator."""
     y: TensorSpec
-    """What has been computed once it, and the backward operators before it, have run."""
-
-    def keys(self, *names: str) -> list[Key]:
-        return [(self.at, name) for name in names]
+    """The operator's result. Neighbouring backward operators all have the gradient of their `forward_input`."""
 
 
 @dataclass(frozen=True)
-class ChainProblem(Problem):
-    """x goes through the operators in order. Its inputs are x and theirs; its outputs, the result and their others."""
+class FusionProblem(Problem):
+    """The operators, applied to x in order. Their own inputs follow x, and their own outputs follow the result."""
 
     primitive: ClassVar[str] = "chain"
     x: TensorSpec
@@ -52,36 +49,36 @@ class ChainProblem(Problem):
         if self.direction != FORWARD:
             raise UsageError(f"the direction must be fwd, also with backward operators, not {self.direction!r}")
         if not self.operators:
-            raise UsageError(f"a chain needs an operator: {', '.join(KINDS)}")
+            raise UsageError(f"a fusion plan needs an operator: {', '.join(KINDS)}")
         check_input("x", self.x)
-        _ = self.links
+        _ = self.nodes
 
     def __str__(self) -> str:
         words = ["chain", self.direction, DTYPE_NAMES[self.x.dtype], f"x={self.x}", *map(str, self.operators)]
         return " ".join(words + ["deterministic"] * self.deterministic)
 
     @functools.cached_property
-    def links(self) -> list[Link]:
-        links: list[Link] = []
+    def nodes(self) -> list[PlanNode]:
+        nodes: list[PlanNode] = []
         for operator in self.operators:
-            with blaming(len(links), operator.word):
-                links.append(linked(self.x, links, operator))
-        return links
+            with naming_operator(len(nodes), operator.word):
+                nodes.append(bind(self.x, nodes, operator))
+        return nodes
 
     @property
-    def stretches(self) -> list[list[Link]]:
-        """The links, cut where forward and backward operators meet."""
-        return [list(links) for _, links in itertools.groupby(self.links, is_backward)]
+    def segments(self) -> list[list[PlanNode]]:
+        """The nodes, split where forward and backward operators meet."""
+        return [list(segment) for _, segment in itertools.groupby(self.nodes, is_backward)]
 
     @functools.cached_property
     def keyed_inputs(self) -> dict[Key, TensorSpec]:
-        specs = {(at, name): spec for at, op, x, _ in self.links for name, spec in op.inputs(x).items()}
+        specs = {(at, name): spec for at, op, x, _ in self.nodes for name, spec in op.inputs(x).items()}
         return {INPUT: self.x} | specs
 
     @functools.cached_property
     def keyed_outputs(self) -> dict[Key, TensorSpec]:
-        specs = {(at, name): spec for at, op, x, _ in self.links for name, spec in op.outputs(x).items()}
-        return {RESULT: self.links[-1].y} | specs
+        specs = {(at, name): spec for at, op, x, _ in self.nodes for name, spec in op.outputs(x).items()}
+        return {RESULT: self.nodes[-1].y} | specs
 
     @property
     def keyed_scalars(self) -> dict[Key, float]:
@@ -97,7 +94,7 @@ class ChainProblem(Problem):
 
     @property
     def scalars(self) -> dict[str, float]:
-        return dict(zip(numbered(self.keyed_scalars), self.keyed_scalars.values(), strict=True))
+        return dict(zip(unique_names(self.keyed_scalars), self.keyed_scalars.values(), strict=True))
 
     @property
     def updated(self) -> tuple[int, ...]:
@@ -106,28 +103,28 @@ class ChainProblem(Problem):
 
     @property
     def flops(self) -> int:
-        return sum(op.alone(x).flops if isinstance(op, Convolution) else x.numel for _, op, x, _ in self.links)
+        return sum(op.unfused(x).flops if isinstance(op, Convolution) else x.numel for _, op, x, _ in self.nodes)
 
 
-def is_backward(link: Link) -> bool:
-    return isinstance(link.operator, Backward)
+def is_backward(node: PlanNode) -> bool:
+    return isinstance(node.operator, Backward)
 
 
-def reaching(x: TensorSpec, links: Sequence[Link]) -> TensorSpec:
-    """What the links make of x."""
-    return links[-1].y if links else x
+def result_of(x: TensorSpec, nodes: Sequence[PlanNode]) -> TensorSpec:
+    """The result of applying the nodes' operators to x."""
+    return nodes[-1].y if nodes else x
 
 
-def linked(x: TensorSpec, links: Sequence[Link], operator: Operator) -> Link:
-    """Checks an operator, and places it behind the links that start at x."""
-    x = reaching(x, links)
+def bind(x: TensorSpec, nodes: Sequence[PlanNode], operator: Operator) -> PlanNode:
+    """Checks an operator, and binds it to the result of applying `nodes` to x."""
+    x = result_of(x, nodes)
     if not isinstance(operator, Backward):
         operator.check(x)
-        return Link(len(links), operator, x, operator.result(x))
-    operator.check_gradient(x, is_first=not (links and is_backward(links[-1])))
+        return PlanNode(len(nodes), operator, x, operator.result(x))
+    operator.check_gradient(x, is_first=not (nodes and is_backward(nodes[-1])))
     if first := operator.forward_input:
-        return Link(len(links), operator, first, operator.result(first))
-    return Link(len(links), operator, links[-1].operator.result(links[-1].x), x)
+        return PlanNode(len(nodes), operator, first, operator.result(first))
+    return PlanNode(len(nodes), operator, nodes[-1].operator.result(nodes[-1].x), x)
 
 
 def check_input(name: str, x: TensorSpec) -> None:
@@ -136,8 +133,8 @@ def check_input(name: str, x: TensorSpec) -> None:
     check_spec(name, x)
 
 
-def numbered(keys: Iterable[Key]) -> list[str]:
-    """Their names. The second of one name gets a 2, and so on."""
+def unique_names(keys: Iterable[Key]) -> list[str]:
+    """The keys' names, with a count after a repeated one: `weight`, `weight2`."""
     seen, names = collections.Counter[str](), []
     for _, name in keys:
         seen[name] += 1
@@ -146,27 +143,31 @@ def numbered(keys: Iterable[Key]) -> list[str]:
 
 
 @contextmanager
-def blaming(at: int, name: str) -> Iterator[None]:
+def naming_operator(at: int, name: str) -> Iterator[None]:
+    """Starts the message of a usage error in the block with the operator's position and name."""
     try:
         yield
     except (UsageError, TypeError) as error:
         raise type(error)(f"operator {at + 1} ({name}): {error}") from None
 
 
-def parse(words: list[str]) -> ChainProblem:
-    """Reads the words after `chain`. Without `forward_input=`, that is laid out as the gradient."""
+def parse(words: list[str]) -> FusionProblem:
+    """Reads the words of a problem line after `chain`. By default `forward_input` has the gradient's layout."""
     deterministic, words = "deterministic" in words, [word for word in words if word != "deterministic"]
     starts = [i for i, word in enumerate(words) if i > 1 and word.partition("=")[0] in KINDS]
     head, *groups = (words[start:end] for start, end in itertools.pairwise([0, *starts, len(words)]))
     line = Line("chain", head)
     line.expect(["x"], list(KINDS))
-    x, links = line.tensor("x"), list[Link]()
+    x, nodes = line.tensor("x"), list[PlanNode]()
     check_input("x", x)
     for group in groups:
         kind = KINDS[group[0].partition("=")[0]]
-        with blaming(len(links), kind.word):
-            operator = kind.read(Line("chain", [*head[:2], *group]), reaching(x, links))
-            if isinstance(operator, Backward) and not (links and is_backward(links[-1])):
-                operator = replace(operator, forward_input=operator.forward_input or reaching(x, links))
-            links.append(linked(x, links, operator))
-    return ChainProblem(x, tuple(link.operator for link in links), deterministic, line.direction)
+        with naming_operator(len(nodes), kind.word):
+            operator = kind.read(Line("chain", [*head[:2], *group]), result_of(x, nodes))
+            if isinstance(operator, Backward) and not (nodes and is_backward(nodes[-1])):
+                operator = replace(operator, forward_input=operator.forward_input or result_of(x, nodes))
+            nodes.append(bind(x, nodes, operator))
+    return FusionProblem(x, tuple(node.operator for node in nodes), deterministic, line.direction)
+
+
+ChainProblem, linked, reaching = FusionProblem, bind, result_of

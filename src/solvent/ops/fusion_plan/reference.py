@@ -1,4 +1,4 @@
-"""A chain in float64, straight from its operators' definitions. It shares no code with any solver.
+"""A fusion plan in float64, straight from its operators' definitions. It shares no code with any solver.
 
 An operator may be given the rounded result of the one before it. So every value carries a bound on how far a right
 solver may be from it, which each operation passes on.
@@ -28,7 +28,7 @@ from solvent.ops.fusion_plan.operators import (
     Convolution,
     Residual,
 )
-from solvent.ops.fusion_plan.problem import INPUT, RESULT, ChainProblem, Key, Link, is_backward
+from solvent.ops.fusion_plan.problem import INPUT, RESULT, FusionProblem, Key, PlanNode, is_backward
 from solvent.runtime.device import describe
 
 _UNBOUNDED = 1e30
@@ -37,6 +37,8 @@ _UNBOUNDED = 1e30
 
 @dataclass(frozen=True)
 class Bounded:
+    """A value with a bound on each element's error."""
+
     value: Tensor
     error: Tensor
     unit: float
@@ -69,22 +71,22 @@ class Bounded:
         return Bounded(self.value.sum(dims, keepdim=True), error.sum(dims, keepdim=True), self.unit)
 
     def invstd(self, eps: float) -> Bounded:
-        """Of a variance."""
-        value, most = (self.value + eps).rsqrt(), ((self.value - self.error).clamp(min=0) + eps).rsqrt()
-        least = (self.size + eps).rsqrt()
-        return Bounded(value, torch.maximum(most - value, value - least) + 4 * self.unit * most, self.unit)
+        """The inverse standard deviation, if this is a variance."""
+        value, upper = (self.value + eps).rsqrt(), ((self.value - self.error).clamp(min=0) + eps).rsqrt()
+        lower = (self.size + eps).rsqrt()
+        return Bounded(value, torch.maximum(upper - value, value - lower) + 4 * self.unit * upper, self.unit)
 
     def stored(self, dtype: torch.dtype) -> Bounded:
-        """Rounded twice, as the vendor may round a factor too."""
+        """The value once stored in `dtype`. The bound allows two roundings, as the vendor may round a factor too."""
         limits = torch.finfo(dtype)
-        least = max(limits.smallest_normal * limits.eps, torch.finfo(acc_dtype(dtype)).smallest_normal)
-        return replace(self, error=self.error + limits.eps * self.size + least)
+        underflow = max(limits.smallest_normal * limits.eps, torch.finfo(acc_dtype(dtype)).smallest_normal)
+        return replace(self, error=self.error + limits.eps * self.size + underflow)
 
 
 Values = dict[Key, Bounded]
 
 
-def evaluate(problem: ChainProblem, tensors: Mapping[Key, Tensor]) -> Values:
+def evaluate(problem: FusionProblem, tensors: Mapping[Key, Tensor]) -> Values:
     """The outputs and the updated inputs, before they are rounded.
 
     Tensors have x's rank. Where the operators allow it, they may hold only some samples or some channels.
@@ -92,36 +94,36 @@ def evaluate(problem: ChainProblem, tensors: Mapping[Key, Tensor]) -> Values:
     dtype = problem.x.dtype
     unit = torch.finfo(acc_dtype(dtype)).eps
     values = {key: Bounded(t.double(), t.new_zeros((), dtype=torch.float64), unit) for key, t in tensors.items()}
-    flow = values[INPUT]
-    for links in problem.stretches:
-        if is_backward(links[0]):
-            flow = _backward(links, flow, values)
+    result = values[INPUT]
+    for nodes in problem.segments:
+        if is_backward(nodes[0]):
+            result = _backward(nodes, result, values)
         else:
-            for link in links:
-                flow = _forward(link, flow, values).stored(dtype)
-    return values | {RESULT: flow}
+            for node in nodes:
+                result = _forward(node, result, values).stored(dtype)
+    return values | {RESULT: result}
 
 
-def _forward(link: Link, x: Bounded, values: Values) -> Bounded:
-    at, operator = link.at, link.operator
+def _forward(node: PlanNode, x: Bounded, values: Values) -> Bounded:
+    at, operator = node.at, node.operator
     if isinstance(operator, Convolution):
-        return _convolve(link, operator, x, values[at, "weight"].value) * operator.scalars.get("alpha", 1.0)
+        return _convolve(node, operator, x, values[at, "weight"].value) * operator.scalars.get("alpha", 1.0)
     if isinstance(operator, Bias):
         return x + values[at, "bias"]
     if isinstance(operator, Residual):
-        return x + (values[at, "residual"] * operator.scalars.get("beta", 1.0)).stored(link.x.dtype)
+        return x + (values[at, "residual"] * operator.scalars.get("beta", 1.0)).stored(node.x.dtype)
     if isinstance(operator, Activate | ActivateBackward):
-        return _through(activate, operator.function, x)
+        return _apply(activate, operator.function, x)
     if isinstance(operator, BatchNormBackward):
         mean, invstd = values[at, "saved_mean"], values[at, "saved_invstd"]
     else:
         assert isinstance(operator, BatchNorm)
-        mean, invstd = _statistics(link, operator, x, values)
+        mean, invstd = _statistics(node, operator, x, values)
     return (x - mean) * invstd * values[at, "scale"] + values[at, "shift"]
 
 
-def _convolve(link: Link, operator: Convolution, x: Bounded, w: Tensor) -> Bounded:
-    problem, device = operator.alone(link.x), x.value.device
+def _convolve(node: PlanNode, operator: Convolution, x: Bounded, w: Tensor) -> Bounded:
+    problem, device = operator.unfused(node.x), x.value.device
     index = [torch.arange(size, device=device) for size in (len(x.value), *problem.y.shape[1:])]
     terms = problem.w.shape[1] * problem.taps
     summing = x.unit * (16 + math.sqrt(terms)) + 2**-9 * problem.tf32
@@ -137,8 +139,8 @@ def _rms(tensor: Tensor) -> Tensor:
     return tensor.square().mean().sqrt()
 
 
-def _through(function: Callable[[Activation | None, Tensor], Tensor], activation: Activation, z: Bounded) -> Bounded:
-    """`function` is `activate` or `slope`."""
+def _apply(function: Callable[[Activation | None, Tensor], Tensor], activation: Activation, z: Bounded) -> Bounded:
+    """Applies `function`, which is `activate` or `slope`, and propagates the error bound."""
     value, roundings = with_error(function, activation, z.value, z.error / z.unit, z.unit)
     error = roundings * z.unit
     if activation.name == "power" and activation.gamma < (function is slope):  # it has a pole
@@ -147,12 +149,12 @@ def _through(function: Callable[[Activation | None, Tensor], Tensor], activation
     return Bounded(value, error.clamp(max=_UNBOUNDED), z.unit)
 
 
-def _statistics(link: Link, operator: BatchNorm, x: Bounded, values: Values) -> tuple[Bounded, Bounded]:
+def _statistics(node: PlanNode, operator: BatchNorm, x: Bounded, values: Values) -> tuple[Bounded, Bounded]:
     """The mean and the inverse deviation. Training leaves its other results in `values`."""
-    at, eps = link.at, operator.scalars["eps"]
+    at, eps = node.at, operator.scalars["eps"]
     if not operator.training:
         return values[at, "running_mean"], values[at, "running_var"].invstd(eps)
-    norm = operator.alone(link.x)
+    norm = operator.unfused(node.x)
     mean = x.sum(norm.sample_dims) * (1 / norm.samples)
     centred = x - mean
     var = (centred * centred).sum(norm.sample_dims) * (1 / norm.samples)
@@ -164,16 +166,16 @@ def _statistics(link: Link, operator: BatchNorm, x: Bounded, values: Values) -> 
     return mean, values[at, "saved_invstd"]
 
 
-def _backward(links: Sequence[Link], dy: Bounded, values: Values) -> Bounded:
-    dtype, inputs = links[0].x.dtype, [values[links[0].at, "forward_input"]]
-    for link in links[:-1]:
-        inputs.append(_forward(link, inputs[-1], values).stored(dtype))
-    for (at, operator, spec, _), x in zip(reversed(links), reversed(inputs), strict=True):
+def _backward(nodes: Sequence[PlanNode], dy: Bounded, values: Values) -> Bounded:
+    dtype, inputs = nodes[0].x.dtype, [values[nodes[0].at, "forward_input"]]
+    for node in nodes[:-1]:
+        inputs.append(_forward(node, inputs[-1], values).stored(dtype))
+    for (at, operator, spec, _), x in zip(reversed(nodes), reversed(inputs), strict=True):
         if isinstance(operator, ActivateBackward):
-            dy = dy * _through(slope, operator.function, x.stored(dtype))  # the vendor rounds the places of kinks
+            dy = dy * _apply(slope, operator.function, x.stored(dtype))  # the vendor rounds the places of kinks
         else:
             assert isinstance(operator, BatchNormOperator)
-            norm, invstd = operator.alone(spec), values[at, "saved_invstd"]
+            norm, invstd = operator.unfused(spec), values[at, "saved_invstd"]
             standard = (x - values[at, "saved_mean"]) * invstd
             dscale = values[at, "dscale"] = (dy * standard).sum(norm.sample_dims)
             dshift = values[at, "dshift"] = dy.sum(norm.sample_dims)
