@@ -49,15 +49,14 @@ class Job:
         return cls(version(), settings, _variables(), text, torch.backends.cudnn.benchmark, timeout)
 
     def text(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(asdict(self) | {"settings": self.settings._asdict()})
 
     @classmethod
     def parse(cls, text: str) -> Job:
         data = json.loads(text)
         if data["version"] != version():
             raise UsageError(f"it has Solvent {version()}, and the client has {data['version']}")
-        settings = Options(*data["settings"])
-        return cls(**data | {"settings": settings._replace(switches=tuple((n, on) for n, on in settings.switches))})
+        return cls(**data | {"settings": Options.from_json(data["settings"])})
 
     @contextmanager
     def applied(self, scratch: Path, sharers: int) -> Iterator[None]:

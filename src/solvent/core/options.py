@@ -44,9 +44,16 @@ class Options(NamedTuple):
     cuda_graphs: bool | None = None
     """It stays None if the environment says nothing: models are then replayed, and other calls are taken not to be."""
 
+    @classmethod
+    def from_json(cls, named: Mapping[str, Any]) -> Options:
+        """Reads `_asdict()` back from JSON, which has turned its tuples into lists. Unknown names are left out."""
+        known = {name: value for name, value in named.items() if name in cls._fields}
+        return cls(**known | {"switches": tuple(map(tuple, known.get("switches", ())))})
+
 
 CURRENT: ContextVar[Options] = ContextVar("solvent_options", default=Options())  # noqa: B039
 _INTO_CHECKPOINTS = Carrier(CURRENT)
+DRY_RUN: ContextVar[Any] = ContextVar("solvent_dry_run", default=None)
 
 
 @contextmanager
@@ -112,10 +119,11 @@ def options(
 @contextmanager
 def applied(settings: Options) -> Iterator[None]:
     """For a function that is made of other functions, and keeps the settings of its forward pass."""
-    token = CURRENT.set(settings)
+    token, other = CURRENT.set(settings), DRY_RUN.set(settings.dry_run or DRY_RUN.get())
     try:
         yield
     finally:
+        DRY_RUN.reset(other)
         CURRENT.reset(token)
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from solvent.core.calls import CALLS
 from solvent.core.db import database, kernel_checks
@@ -16,7 +19,8 @@ from solvent.core.heuristics.candidates import Rules
 from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.heuristics.record_trials import remember
 from solvent.core.measure.find import EXAMINING, find
-from solvent.core.options import Options, resolved
+from solvent.core.options import CURRENT, Options, applied, resolved
+from solvent.core.options import DRY_RUN as DRY_RUN
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.tuning import tune
@@ -30,10 +34,17 @@ _done: BoundedCache[tuple[Problem, str], set[Solution | str]] = BoundedCache(819
 """The solutions that this process has searched, and the enforce settings that it has carried out."""
 
 
+@contextmanager
+def dry_running(dry_run: Any) -> Iterator[None]:
+    """Makes `dry_run.select` answer in place of `select`. Backward passes stay on this thread, to be heard too."""
+    with applied(CURRENT.get()._replace(dry_run=dry_run)), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
 def select(problem: Problem, device: Device, settings: Options) -> Choice:
     settings = resolved(settings)
-    if settings.dry_run:
-        return settings.dry_run.select(problem, device, settings._replace(dry_run=None))  # type: ignore[no-any-return]
+    if dry_run := DRY_RUN.get():
+        return dry_run.select(problem, device, settings._replace(dry_run=None))  # type: ignore[no-any-return]
     may_search = settings.find_mode != "fast" or settings.find_enforce != "none"
     is_put_off = may_search and device.is_capturing()
     searched = False

@@ -45,7 +45,7 @@ class Requests:
         compiler.compile_specialization(solution.plan(self._device).launches[launch].specialization)
 
     def configure(self, options: Any) -> None:
-        CURRENT.set(Options(**options | {"switches": tuple(map(tuple, options["switches"]))}))
+        CURRENT.set(Options.from_json(options))
 
     def open(self, problem: str) -> None:
         self._examiner = None  # its memory goes first
