@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -14,9 +14,18 @@ from solvent.core.problem import Problem
 P = TypeVar("P", bound=Problem)
 
 
+class ValidRange(NamedTuple):
+    """The values that any element of a result may have, whether or not the reference's sample covers it."""
+
+    least: float
+    most: float
+    """Both ends are valid values, so an infinite end admits that infinity."""
+    nan: bool = False
+
+
 @dataclass(frozen=True)
 class Expected:
-    """The float64 truth about one result, or about a sample of it."""
+    """The float64 reference for one result, or for a sample of it."""
 
     index: Sequence[torch.Tensor]
     """For each dimension, the positions that `value` covers."""
@@ -31,6 +40,8 @@ class Expected:
     """Needed where there are several results."""
     shape: Sequence[int] | None = None
     """The result is compared as a view of this shape."""
+    valid: ValidRange | None = None
+    """By default, every finite value of the result's type, and whichever of NaN and the infinities `value` holds."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ class Problem(ABC):
     """
 
     primitive: ClassVar[str]
+    directions: ClassVar[tuple[str, ...]]
+    """The values that `direction` may have. Each solver serves one."""
     direction: str
     deterministic: bool
 

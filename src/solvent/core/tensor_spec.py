@@ -13,19 +13,21 @@ import torch
 
 from solvent.core.calls import address_of
 from solvent.errors import UsageError
+from solvent.runtime import dtypes
 from solvent.runtime.cache import by_sizes
 from solvent.runtime.launch import Pointer
 
 Shape = tuple[int, ...]
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+DTYPES = {dtypes.type_name(dtype): dtype for dtype in dtypes.FLOAT_TYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 FULL_ALIGNMENT = 16
-_TEXT = re.compile(r"(?P<shape>[\dx]+)(?::(?P<layout>cl|[\dx]+))?(?:@(?P<alignment>\d{1,2}))?")
+_SCALAR = "scalar"
+"""The shape of a tensor without dimensions."""
+_TEXT = re.compile(rf"(?P<shape>[\dx]+|{_SCALAR})(?::(?P<layout>cl|[\dx]+))?(?:@(?P<alignment>\d{{1,2}}))?")
 
 
-def acc_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+acc_dtype = dtypes.acc_dtype
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Shape:
@@ -90,7 +92,7 @@ class TensorSpec:
     def __post_init__(self) -> None:
         if len(self.shape) != len(self.strides):
             raise UsageError(f"shape {join(self.shape)} and strides {join(self.strides)} differ in length")
-        if self.alignment not in (2, 4, 8, 16) or self.alignment < self.dtype.itemsize:
+        if self.alignment not in (1, 2, 4, 8, 16) or self.alignment < self.dtype.itemsize:
             raise UsageError(f"{self.dtype} data cannot have an alignment of {self.alignment} bytes")
         if 1 in self.shape:
             object.__setattr__(self, "strides", _normal_strides(self.shape, self.strides))
@@ -110,7 +112,7 @@ class TensorSpec:
         match = _TEXT.fullmatch(text)
         if not match:
             raise UsageError(f"{name} must look like 8x3x32x32, 8x3x32x32:cl or 8x3:6x2@4, not {text!r}")
-        shape, layout = split(match["shape"], name), match["layout"]
+        shape, layout = () if match["shape"] == _SCALAR else split(match["shape"], name), match["layout"]
         strides = layout_strides(shape, layout == "cl") if layout in (None, "cl") else split(layout, name)
         return cls(shape, strides, dtype, int(match["alignment"] or FULL_ALIGNMENT))
 
@@ -119,7 +121,7 @@ class TensorSpec:
 
     @functools.cached_property
     def _text(self) -> str:
-        text = join(self.shape)
+        text = join(self.shape) or _SCALAR
         if not self.is_channels_first:
             text += ":cl" if self.is_channels_last else ":" + join(self.strides)
         return text if self.alignment == FULL_ALIGNMENT else f"{text}@{self.alignment}"

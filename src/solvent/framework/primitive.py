@@ -1,36 +1,25 @@
-"""Test data, samples and tolerance for the primitives whose problems are a `OpProblem`."""
+"""Samples and baselines for the primitives whose problems are an `OpProblem`."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from solvent.core.primitive import Expected, Primitive, TorchBaseline
-from solvent.core.sampling import fill_uniform, sample_positions, shrink
-from solvent.core.tensor_spec import acc_dtype
+from solvent.core.primitive import Expected, TorchBaseline
+from solvent.core.sampling import sample_positions, shrink
+from solvent.framework.named_primitive import NamedPrimitive, Reference, result_specs, sample_limit, widened
+from solvent.framework.named_problem import Given
 from solvent.framework.pieces import crop, piece_shape, pieces
-from solvent.framework.problem import BACKWARD, F, Given, OpProblem
-
-
-class Reference(NamedTuple):
-    """A reference's float64 result."""
-
-    value: Tensor
-    roundings: Tensor | float = 0.0
-    """The error allowed before the result's own rounding, in units of the epsilon of the sums' type."""
-
+from solvent.framework.problem import BACKWARD, F
 
 References = Mapping[str, Reference]
 
 
-class OpPrimitive(Primitive[F]):
-    problem_type: type[F]
-    linear = False
-
+class OpPrimitive(NamedPrimitive[F]):
     @abstractmethod
     def reference(self, problem: F, given: Given) -> References:
         """`given` holds framed float64 tensors, of any size along the free dimensions."""
@@ -43,12 +32,6 @@ class OpPrimitive(Primitive[F]):
         """Whether a forward problem saves something for the backward pass."""
         return False
 
-    def adjust(self, problem: F, name: str, flat: Tensor, exact: bool, generator: torch.Generator) -> None:
-        """Changes an input, which holds numbers from -1 to 1 or small integers, into what the problem needs."""
-
-    def parse(self, words: list[str]) -> F:
-        return self.problem_type.parse(words)
-
     def baseline(self, problem: F) -> TorchBaseline:
         forward = problem.forward()
         names = [*forward.named_inputs, *forward.scalars]
@@ -58,20 +41,10 @@ class OpPrimitive(Primitive[F]):
             problem.direction == BACKWARD or self.is_training(forward),
         )
 
-    def fill(self, problem: F, inputs: Sequence[Tensor], exact: bool, generator: torch.Generator) -> None:
-        for name, flat in zip(problem.named_inputs, inputs, strict=True):
-            if not flat.is_floating_point():
-                flat.random_(generator=generator)
-            elif exact:
-                flat.random_(-2, 3, generator=generator)
-            else:
-                fill_uniform(flat, -1, 1, generator)
-            self.adjust(problem, name, flat, exact, generator)
-
     def expect(self, problem: F, inputs: Sequence[Any], generator: torch.Generator) -> list[Expected]:
         named = dict(zip(problem.named_inputs, inputs, strict=False))
         tensors = {name: tensor.view(problem.logical_specs[name].shape) for name, tensor in named.items()}
-        sizes, limit = problem.free_sizes(2**22 if inputs[0].is_cuda else 2**20)
+        sizes, limit = problem.free_sizes(sample_limit(inputs[0]))
         counts = shrink(sizes, limit)
         sample = {
             dim: sample_positions(size, count, generator)
@@ -84,20 +57,14 @@ class OpPrimitive(Primitive[F]):
             truths |= self._totals(problem, tensors, summed, sizes, limit)
 
         def expected(name: str) -> Expected:
-            spec, (value, roundings) = problem.logical_specs[name], truths[name]
+            spec = problem.logical_specs[name]
             index = [
-                sample[dim] if dim in sample and name not in summed else torch.arange(size, device=value.device)
+                sample[dim] if dim in sample and name not in summed else torch.arange(size, device=generator.device)
                 for dim, size in enumerate(spec.shape)
             ]
-            value = value.double().expand([len(positions) for positions in index]).clone()
-            if not spec.dtype.is_floating_point:
-                return Expected(index, value, 0.0, 0.0, 0.0, name, spec.shape)
-            limits, unit = torch.finfo(spec.dtype), unit_of(problem)
-            # Kernels may flush fp32's subnormal numbers.
-            least = max(limits.smallest_normal * limits.eps, torch.finfo(acc_dtype(spec.dtype)).smallest_normal)
-            return Expected(index, value, 0.0, limits.eps / 2, roundings * unit + least, name, spec.shape)
+            return self.expected(problem, name, spec, index, truths[name])
 
-        return list(map(expected, [*problem.named_outputs, *(list(named)[i] for i in problem.updated)]))
+        return list(map(expected, result_specs(problem)))
 
     def sampled_scalars(self, problem: F, sample: Mapping[int, Tensor]) -> Given:
         """What the reference is given besides the inputs. `sample` has the positions in each dimension that is cut."""
@@ -108,7 +75,7 @@ class OpPrimitive(Primitive[F]):
         for name, tensor in tensors.items():
             for dim in sorted(sample, key=lambda dim: len(sample[dim]) / problem.logical_shape[dim]):
                 tensor = tensor.index_select(dim, sample[dim]) if tensor.shape[dim] > 1 else tensor
-            given[name] = _wide(tensor)
+            given[name] = widened(tensor)
         return self.reference(problem, given)
 
     def _totals(
@@ -118,15 +85,11 @@ class OpPrimitive(Primitive[F]):
         first = next(iter(tensors.values()))
         totals = {name: first.new_zeros(2, *problem.logical_specs[name].shape, dtype=torch.float64) for name in names}
         for piece in pieces(problem.logical_shape, piece_shape(sizes, problem.batch_dims, limit), problem.batch_dims):
-            truths = self.reference(problem, {n: _wide(crop(t, piece)) for n, t in tensors.items()} | problem.scalars)
+            truths = self.reference(problem, {n: widened(crop(t, piece)) for n, t in tensors.items()} | problem.scalars)
             for name in names:
                 for total, part in zip(totals[name], truths[name], strict=True):
                     crop(total, piece).add_(part)
         return {name: Reference(*total) for name, total in totals.items()}
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def blend(truth: Reference, given: Given) -> Reference:
@@ -134,11 +97,6 @@ def blend(truth: Reference, given: Given) -> Reference:
         return truth
     new, old = given["alpha"] * truth.value, given["beta"] * given["old"]
     return Reference(new + old, abs(given["alpha"]) * truth.roundings + 2 * (new.abs() + old.abs()))
-
-
-def unit_of(problem: OpProblem) -> float:
-    """What `Reference.roundings` counts."""
-    return torch.finfo(acc_dtype(problem.x.dtype)).eps
 
 
 def summing(terms: int) -> float:

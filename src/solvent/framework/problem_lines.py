@@ -1,29 +1,42 @@
-"""What problems share: the reading of their lines, and the limits of their tensors."""
+"""The words of a problem's line, and the limits of its tensors.
+
+A tensor is `shape[:cl|:strides][@alignment][/type]`, with the type only where it is not the line's. A list joins
+tensors with commas. `768*3` and `(768x64,768)*12` are repeats, and the name of an earlier list stands for its tensors.
+"""
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, split
+from solvent.core.tensor_spec import Shape, TensorSpec, join, split
 from solvent.errors import UsageError
 from solvent.framework.windows import MIN_GEOMETRY
+from solvent.runtime.dtypes import BY_NAME, FLOAT_TYPES, type_name, type_names
+
+TensorList = tuple[TensorSpec, ...]
 
 ELEMENT_LIMIT = 2**48
+MAX_LIST_LENGTH = 2**20
+_MAX_PERIOD = 64
+_FLOAT_NAMES = tuple(map(type_name, FLOAT_TYPES))
+_LIST_ITEM = re.compile(r"(?:\((?P<group>[^()]+)\)|(?P<tensor>[^(),*]+))(?:\*(?P<count>[1-9]\d{0,6}))?(?:,(?!$)|$)")
 
 
 class Line(dict[str, str]):
     """The words after a primitive's name: a direction, a type, and then `name=value` fields and bare flags."""
 
-    def __init__(self, primitive: str, words: Sequence[str], kinds: Sequence[str] = tuple(DTYPES)) -> None:
+    def __init__(self, primitive: str, words: Sequence[str], kinds: Sequence[str] = _FLOAT_NAMES) -> None:
         if len(words) < 2 or words[1] not in kinds:
             raise UsageError(f"a problem starts with {primitive!r}, a direction and a type ({', '.join(kinds)})")
         super().__init__(word.partition("=")[::2] for word in words[2:])
         self.direction, self.kind = words[:2]
-        self.dtype = DTYPES.get(self.kind, torch.float32)
+        self.dtype = BY_NAME.get(self.kind, torch.float32)
 
     def expect(self, required: Sequence[str], optional: Sequence[str], flags: Sequence[str] = ()) -> None:
         flags = [*flags, "deterministic"]
@@ -36,7 +49,39 @@ class Line(dict[str, str]):
             raise UsageError(f"{name} takes no value")
 
     def tensor(self, name: str) -> TensorSpec:
-        return TensorSpec.parse(self[name], self.dtype, name)
+        return self._tensor(self[name], name)
+
+    def _tensor(self, text: str, name: str) -> TensorSpec:
+        layout, dtype = self._split_type(text, name)
+        return TensorSpec.parse(layout, dtype, name)
+
+    def _split_type(self, text: str, name: str) -> tuple[str, torch.dtype]:
+        text, slash, kind = text.partition("/")
+        if slash and kind not in BY_NAME:
+            raise UsageError(f"the type of {name} must be one of {', '.join(BY_NAME)}, not {kind!r}")
+        return text, BY_NAME[kind] if slash else self.dtype
+
+    def tensor_list(self, name: str) -> TensorList:
+        source = self[name].partition("/")[0]
+        if source in self and source != name and self[source].partition("/")[0] not in self:
+            _, dtype = self._split_type(self[name], name)
+            return tuple(replace(spec, dtype=dtype) for spec in self.tensor_list(source))
+        return tuple(self._expand(self[name], name))
+
+    def _expand(self, text: str, name: str) -> list[TensorSpec]:
+        specs, start = list[TensorSpec](), 0
+        while start < len(text) or not specs:
+            if not (item := _LIST_ITEM.match(text, start)):
+                raise UsageError(f"{name} must look like 64x3,64*2 or (64x3,64)*2, not {text!r}")
+            once = self._expand(item["group"], name) if item["group"] else [self._tensor(item["tensor"], name)]
+            count, start = int(item["count"] or 1), item.end()
+            if len(specs) + len(once) * count > MAX_LIST_LENGTH:
+                raise UsageError(f"{name} is beyond the limit of 2^20 tensors")
+            specs += once * count
+        return specs
+
+    def data_type(self, name: str) -> torch.dtype:
+        return BY_NAME[str(self.choice(name, list(BY_NAME)))]
 
     def integer(self, name: str) -> int:
         if not re.fullmatch(r"-?\d{1,18}", self[name]):
@@ -60,13 +105,63 @@ class Line(dict[str, str]):
         return stride, padding, dilation
 
 
-def check_spec(name: str, spec: TensorSpec) -> None:
+def words_of(values: Mapping[str, Any], dtype: torch.dtype) -> list[str]:
+    """The words for these fields in a line whose type is `dtype`. None, False and an empty list have none."""
+    words, lists = [], dict[str, TensorList]()
+    for name, value in values.items():
+        if value is None or value is False:
+            continue
+        kind = type(value)
+        if kind is TensorSpec:
+            words.append(f"{name}={value}" if value.dtype is dtype else f"{name}={value}/{type_name(value.dtype)}")
+        elif kind is not tuple:
+            words.append(name if value is True else f"{name}={type_name(value) if kind is torch.dtype else value}")
+        elif value and type(value[0]) is TensorSpec:
+            words.append(f"{name}={_list_text(name, value, dtype, lists)}")
+        elif value:
+            words.append(f"{name}={join(value)}")
+    return words
+
+
+def _list_text(name: str, specs: TensorList, dtype: torch.dtype, earlier: dict[str, TensorList]) -> str:
+    """`earlier` has the lists that the line has spelled out so far, and gains this one if it is new."""
+
+    def suffix(spec: TensorSpec) -> str:
+        return "" if spec.dtype == dtype else f"/{type_name(spec.dtype)}"
+
+    if all(spec.dtype == specs[0].dtype for spec in specs):
+        for source, others in earlier.items():
+            if len(others) == len(specs) and all(str(a) == str(b) for a, b in zip(specs, others, strict=True)):
+                return source + suffix(specs[0])
+    earlier[name] = specs
+    runs = [(text, len(list(run))) for text, run in itertools.groupby(f"{spec}{suffix(spec)}" for spec in specs)]
+    return ",".join(_grouped([text if count == 1 else f"{text}*{count}" for text, count in runs]))
+
+
+def _grouped(items: list[str]) -> Iterator[str]:
+    """Writes a sequence that repeats, such as the parameters of a model's block, once."""
+    start = 0
+    while start < len(items):
+        period, count = 1, 1
+        for length in range(2, min(_MAX_PERIOD, (len(items) - start) // 2) + 1):
+            if items[start + length] != items[start]:
+                continue
+            group, repeats = items[start : start + length], 1
+            while items[start + repeats * length : start + (repeats + 1) * length] == group:
+                repeats += 1
+            if length * (repeats - 1) > period * (count - 1):
+                period, count = length, repeats
+        yield items[start] if count == 1 else f"({','.join(items[start : start + period])})*{count}"
+        start += period * count
+
+
+def check_spec(name: str, spec: TensorSpec, dtypes: tuple[torch.dtype, ...] = FLOAT_TYPES) -> None:
     if any(size < 1 for size in spec.shape):  # `min` would tie a compiled graph to the order of its sizes
         raise UsageError(f"{name}={spec} is empty")
     if spec.numel > ELEMENT_LIMIT or spec.span > ELEMENT_LIMIT:
         raise UsageError(f"{name}={spec} is beyond the limit of 2^48 elements")
-    if spec.dtype not in DTYPE_NAMES:
-        raise UsageError(f"{name} has type {spec.dtype}, but must be one of {', '.join(DTYPES)}")
+    if spec.dtype not in dtypes:
+        raise UsageError(f"{name} has type {spec.dtype}, but must be one of {type_names(dtypes)}")
 
 
 def half_batch(spec: TensorSpec) -> TensorSpec:

@@ -52,7 +52,13 @@ class Stopwatch:
 
     def seconds(self, invoker: Invoker, repeats: int = REPEATS) -> float:
         """The median over `repeats`, or over three if the call is slow."""
-        return self._median([functools.partial(invoker.unchecked, inputs) for inputs in self._sets], repeats)
+        # Inputs that change in place drift towards infinities or subnormal numbers, which the next call must not get.
+        originals = {i: self._sets[0][i].clone() for i in invoker.problem.updated}
+        try:
+            return self._median([functools.partial(invoker.unchecked, inputs) for inputs in self._sets], repeats)
+        finally:
+            for inputs, (i, original) in itertools.product(self._sets, originals.items()):
+                inputs[i].copy_(original)
 
     def seconds_after(self, prepare: Callable[[Tensors], Callable[[], Tensors]]) -> float:
         """Of the calls that `prepare` makes of the inputs.

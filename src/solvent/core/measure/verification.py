@@ -11,14 +11,15 @@ import torch
 
 from solvent.core import registry
 from solvent.core.invoker import Invoker, Tensors
-from solvent.core.measure.guard_bands import FINITE_BYTE, NAN_BYTE, Guarded, GuardedTensor
+from solvent.core.measure.guard_bands import FINITE_BYTE, Guarded, GuardedTensor, band_bytes
 from solvent.core.measure.timing import time_once
-from solvent.core.primitive import Expected
+from solvent.core.primitive import Expected, ValidRange
 from solvent.core.problem import Problem
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec, size_text
 from solvent.errors import UsageError
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import DATA_TYPES
 
 _SEED = 12345678
 
@@ -46,9 +47,13 @@ def check_size(problem: Problem, device: Device) -> None:
         )
 
 
+def _guarded(specs: Sequence[TensorSpec], device: Device) -> list[GuardedTensor]:
+    return [GuardedTensor(spec, device.torch_device, band_bytes(len(specs))) for spec in specs]
+
+
 def _filled(problem: Problem, device: Device, exact: bool) -> tuple[list[GuardedTensor], torch.Generator]:
     generator = torch.Generator(device.torch_device).manual_seed(_SEED + exact)
-    buffers = [GuardedTensor(spec, device.torch_device) for spec in problem.inputs]
+    buffers = _guarded(problem.inputs, device)
     registry.primitive(problem.primitive).fill(problem, [buffer.flat for buffer in buffers], exact, generator)
     return buffers, generator
 
@@ -69,6 +74,10 @@ class _Case:
         self._buffers, generator = _filled(problem, device, exact)
         self.inputs = _arguments(problem, self._buffers)
         self.expected = registry.primitive(problem.primitive).expect(problem, self.inputs, generator)
+        results = [*problem.outputs, *(problem.inputs[i] for i in problem.updated)]
+        self.valid = [_valid_range(each, spec.dtype) for each, spec in zip(self.expected, results, strict=True)]
+        self.legal_poison = [i for i, spec in enumerate(problem.outputs) if _admits_poison(self.valid[i], spec.dtype)]
+        """The outputs in which one run cannot tell poison from a result."""
         self._originals = [buffer.words.clone() for buffer in self._buffers]
         self._updated = [(self.inputs[i], self.inputs[i].clone()) for i in problem.updated]
 
@@ -97,7 +106,7 @@ class Checker:
         self._problem, self._device = problem, device
         kinds = (True, False) if registry.primitive(problem.primitive).is_exact(problem) else (False,)
         self._cases = [_Case(problem, device, exact) for exact in kinds]
-        self._outputs = [GuardedTensor(spec, device.torch_device) for spec in problem.outputs]
+        self._outputs = _guarded(problem.outputs, device)
 
     @staticmethod
     def memory_bytes(problem: Problem) -> int:
@@ -125,24 +134,36 @@ class Checker:
         first: Tensors = ()
         fastest = math.inf
         case.take_updates()  # timing leaves its own
-        bands = [NAN_BYTE, FINITE_BYTE]
-        if self._device.interpreted and len(self._cases) > 1:  # it is slow and has no races, so each kind takes one
-            bands = [bands[case.exact]]
-        for run, band_byte in zip(("first", "second"), bands, strict=False):
-            for buffer in (*self._outputs, workspace):
-                buffer.poison(band_byte)
+        runs = [False, True]
+        # The interpreter is slow and has no races, so each kind of data takes one run.
+        if self._device.interpreted and len(self._cases) > 1 and not case.legal_poison:
+            runs = [case.exact]
+        unwritten: dict[int, torch.Tensor] = {}
+        for run, is_finite in zip(("first", "second"), runs, strict=False):
+            workspace.poison(is_finite)
+            for i, buffer in enumerate(self._outputs):
+                buffer.poison(is_finite, is_finite and i in case.legal_poison)
             outputs, seconds = self._run(case, invoker, workspace)
             results, fastest = [*outputs, *case.take_updates()], min(fastest, seconds)
             if fault := self._damage(case, outputs, workspace):
                 return Verdict(math.inf, 0.0, f"{fault} in its {run} run")
+            # A result may equal one poison, but an element that follows both was never written.
+            for i in case.legal_poison if invoker.outputs else ():
+                buffer = self._outputs[i]
+                unwritten[i] = buffer.still_holds(FINITE_BYTE if is_finite else buffer.poison_byte) & unwritten.get(
+                    i, True
+                )
             when = f"in its {run} run on {'integers' if case.exact else 'random data'}"
             parts = []
             for i, (result, expected) in enumerate(zip(results, case.expected, strict=True)):
-                part = _compare(result, expected, case.exact, allowance)
+                fault = _why_invalid(result, case.valid[i])
+                if is_finite and i in unwritten and unwritten[i].any():
+                    fault = f"left {int(unwritten[i].sum())} of {result.numel()} elements unwritten"
+                part = Verdict(math.inf, 0.0, fault) if fault else _compare(result, expected, case.exact, allowance)
                 if part.fault:
                     part = replace(part, fault=f"{part.fault} {when}")
                 # Unlike the reference, which may be a sample, this sees every element.
-                elif first and repeatable and not torch.equal(first[i], result):
+                elif first and repeatable and not torch.equal(_bytes(first[i]), _bytes(result)):
                     part = Verdict(math.inf, 0.0, "two runs on the same data differ")
                 parts.append(replace(part, name=expected.name))
             worst = max(parts, key=lambda part: (bool(part.fault), part.error))
@@ -179,24 +200,65 @@ def _flat(packed: torch.Tensor) -> torch.Tensor:
     return packed.as_strided((packed.numel(),), (1,))
 
 
+def _bytes(packed: torch.Tensor) -> torch.Tensor:
+    return _flat(packed).view(torch.uint8)
+
+
+def _computable(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch has almost no operators for fp8, whose every value bf16 holds."""
+    return tensor.bfloat16() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
+def _valid_range(expected: Expected, dtype: torch.dtype) -> ValidRange:
+    if expected.valid:
+        return expected.valid
+    if not dtype.is_floating_point:
+        return ValidRange(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    value, most = expected.value, torch.finfo(dtype).max
+    low, high, nan = torch.stack([value.isneginf().any(), value.isposinf().any(), value.isnan().any()]).tolist()
+    return ValidRange(-math.inf if low else -most, math.inf if high else most, nan)
+
+
+def _admits_poison(valid: ValidRange, dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point:
+        return valid.nan
+    poison = int.from_bytes(bytes([DATA_TYPES[dtype].poison]) * dtype.itemsize, signed=dtype.is_signed)
+    return valid.least <= poison <= valid.most
+
+
+def _why_invalid(result: torch.Tensor, valid: ValidRange) -> str | None:
+    """Holds every element of a result to its valid range."""
+    flat = _computable(_flat(result))
+    if valid.nan:
+        flat = flat[~flat.isnan()]
+    for extreme in torch.stack(torch.aminmax(flat)).tolist() if flat.numel() else ():
+        if not valid.least <= extreme <= valid.most:
+            cause = "(an unwritten element, or a read of poisoned memory)"
+            if not math.isfinite(extreme):
+                return f"left NaN or infinity in an output {cause}"
+            return f"left {extreme} in an output whose values lie from {valid.least} to {valid.most}"
+    return None
+
+
 def _compare(result: torch.Tensor, expected: Expected, exact: bool, allowance: float) -> Verdict:
-    if not all(extreme.isfinite() for extreme in torch.aminmax(_flat(result))):
-        cause = "an unwritten element, or a read of poisoned memory"
-        return Verdict(math.inf, 0.0, f"left NaN or infinity in an output ({cause})")
-    if not result.is_floating_point() and _flat(result).min() < 0:
-        return Verdict(math.inf, 0.0, "left an index unwritten")
-    result = result.view(tuple(expected.shape or result.shape))
     dtype, truth = result.dtype, expected.value
+    result = _computable(result).view(tuple(expected.shape or result.shape))
     for dim in sorted(range(result.dim()), key=lambda dim: truth.shape[dim] / result.shape[dim]):
         if truth.shape[dim] < result.shape[dim]:
             result = result.index_select(dim, expected.index[dim])
-    if exact and not allowance:
-        truth, allowed = truth.to(dtype).double(), truth.new_zeros(()).expand_as(truth)
+    if is_exact := exact and not allowance:
+        truth = (truth if dtype.is_floating_point else truth.round()).to(dtype).double()
+    is_finite = truth.isfinite()
+    size = truth.abs().nan_to_num_(0.0, 0.0)
+    if is_exact:
+        allowed = truth.new_zeros(()).expand_as(truth)
     else:
-        typical = max(expected.typical, float(truth.square().mean().sqrt()))
-        allowed = truth.abs().mul_(expected.relative).add_(expected.absolute + allowance * typical)
-    difference = (truth - result).abs_()
-    scale = float(torch.linalg.vector_norm(truth, math.inf)) or 1.0
+        typical = max(expected.typical, float(size.square().mean().sqrt()))
+        allowed = (size * expected.relative).add_(expected.absolute + allowance * typical).where(is_finite, 0.0)
+    # NaN and the infinities must be exactly where the reference has them.
+    matches = (truth == result) | (truth.isnan() & result.isnan())
+    difference = (truth - result).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(matches, 0.0)
+    scale = float(size.max()) or 1.0
     excess = difference - allowed
     if not excess.max() > 0:
         return Verdict(float(difference.max()) / scale, float(allowed.max()) / scale)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from solvent.activations.reference import activate, slope, with_error
-from solvent.framework.primitive import OpPrimitive, Reference, References, summing, unit_of
+from solvent.framework.named_primitive import Reference, unit_of
+from solvent.framework.primitive import OpPrimitive, References, summing
 from solvent.framework.problem import FORWARD, Given
 from solvent.ops.activation.problem import ActivationProblem
 

@@ -10,7 +10,8 @@ from solvent.activations.spec import Activation
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.memory_format import packed_like
-from solvent.framework.problem import BACKWARD, FORWARD, OpProblem, Specs
+from solvent.framework.named_problem import Specs
+from solvent.framework.problem import BACKWARD, FORWARD, OpProblem
 
 _SLOPE_FROM_RESULT = Activation.parse("sigmoid"), Activation.parse("tanh")
 

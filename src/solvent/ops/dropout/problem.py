@@ -9,7 +9,8 @@ import torch
 
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.framework.memory_format import packed_like
-from solvent.framework.problem import FORWARD, OpProblem, Specs
+from solvent.framework.named_problem import Specs
+from solvent.framework.problem import FORWARD, OpProblem
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import ClassVar
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.memory_format import packed_like
-from solvent.framework.problem import FORWARD, OpProblem, Specs
+from solvent.framework.named_problem import Specs
+from solvent.framework.problem import FORWARD, OpProblem
 
 _MAX_TAPS = 2**16
 

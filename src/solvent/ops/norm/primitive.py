@@ -10,7 +10,8 @@ from torch import Tensor
 
 from solvent.activations.reference import activate, slope, with_error
 from solvent.core.tensor_spec import acc_dtype
-from solvent.framework.primitive import OpPrimitive, Reference, References, summing, unit_of, vary
+from solvent.framework.named_primitive import Reference, unit_of
+from solvent.framework.primitive import OpPrimitive, References, summing, vary
 from solvent.framework.problem import FORWARD, Given
 from solvent.ops.norm.problem import NormProblem
 

@@ -13,7 +13,8 @@ from solvent.activations.spec import Activation, check_fuses
 from solvent.core.tensor_spec import Shape, TensorSpec, acc_dtype
 from solvent.errors import UsageError
 from solvent.framework.memory_format import suggests_channels_last
-from solvent.framework.problem import BACKWARD, FORWARD, OpProblem, Specs
+from solvent.framework.named_problem import Specs
+from solvent.framework.problem import BACKWARD, FORWARD, OpProblem
 
 _PARAMETERS = ("weight", "bias", "dweight", "dbias")
 

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from solvent.framework.primitive import OpPrimitive, Reference, References
+from solvent.framework.named_primitive import Reference
+from solvent.framework.primitive import OpPrimitive, References
 from solvent.framework.problem import FORWARD, Given
 from solvent.ops.pool.problem import Axis, PoolProblem
 

@@ -12,7 +12,8 @@ import torch
 from solvent.core.tensor_spec import Shape, TensorSpec, acc_dtype, join
 from solvent.errors import UsageError
 from solvent.framework.memory_format import suggests_channels_last
-from solvent.framework.problem import BACKWARD, FORWARD, LONG_SUM, OpProblem, Specs
+from solvent.framework.named_problem import Specs
+from solvent.framework.problem import BACKWARD, FORWARD, LONG_SUM, OpProblem
 from solvent.framework.windows import GEOMETRY_LIMIT, check_windows
 
 MAX_NUMBERED = 128

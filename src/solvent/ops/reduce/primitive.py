@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from solvent.framework.primitive import OpPrimitive, Reference, References, blend, summing
+from solvent.framework.named_primitive import Reference
+from solvent.framework.primitive import OpPrimitive, References, blend, summing
 from solvent.framework.problem import BACKWARD, FORWARD, Given
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 

@@ -11,7 +11,8 @@ import torch
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.memory_format import packed_like
-from solvent.framework.problem import BLEND, FORWARD, OpProblem, Specs, checked_dims
+from solvent.framework.named_problem import Specs
+from solvent.framework.problem import BLEND, FORWARD, OpProblem, checked_dims
 
 OPERATIONS = ("sum", "prod", "min", "max", "absmax", "mean", "norm1", "norm2")
 """In MIOpen's order."""

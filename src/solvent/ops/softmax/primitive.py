@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from solvent.framework.primitive import OpPrimitive, Reference, References, blend, summing, vary
+from solvent.framework.named_primitive import Reference
+from solvent.framework.primitive import OpPrimitive, References, blend, summing, vary
 from solvent.framework.problem import FORWARD, Given
 from solvent.ops.softmax.problem import SoftmaxProblem
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from solvent.core.tensor_spec import Shape, TensorSpec
-from solvent.framework.problem import BLEND, FORWARD, OpProblem, Specs, checked_dims
+from solvent.framework.named_problem import Specs
+from solvent.framework.problem import BLEND, FORWARD, OpProblem, checked_dims
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.framework.primitive import OpPrimitive, Reference, References, unit_of
+from solvent.framework.named_primitive import Reference, unit_of
+from solvent.framework.primitive import OpPrimitive, References
 from solvent.framework.problem import FORWARD, Given
 from solvent.ops.tensor_op.problem import TensorOpProblem
 

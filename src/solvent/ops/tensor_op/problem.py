@@ -11,7 +11,8 @@ import torch
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.memory_format import in_order, memory_order
-from solvent.framework.problem import BACKWARD, FORWARD, OpProblem, Specs
+from solvent.framework.named_problem import Specs
+from solvent.framework.problem import BACKWARD, FORWARD, OpProblem
 
 BINARY = ("add", "mul", "min", "max")
 
