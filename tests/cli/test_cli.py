@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.helpers import H100, ROOT, Planted, listed_lines, run_python, solver
+from support.helpers import DEVICE, H100, ROOT, Planted, listed_lines, run_python, solver
 
 from solvent.cli.bench import command as bench
 from solvent.cli.bench.baseline import floor_seconds
@@ -312,7 +312,9 @@ def test_the_suite_parses():
 def test_it_works_without_triton():
     script = "import runpy, sys; sys.modules['triton'] = None; runpy.run_module('solvent', run_name='__main__')"
     result = run_python("-c", script, "conv", *SMALL.split(), "--all")
-    assert (result.returncode, result.stderr) == (0, "")
+    warning = rf"{re.escape(DEVICE.name)} gets none of Solvent's kernels: Triton cannot be imported \(.*\)\n"
+    assert result.returncode == 0, result.stderr
+    assert re.fullmatch(warning if DEVICE.is_gpu else "", result.stderr)
     assert result.stdout.count("Verifies OK") == 3
 
 

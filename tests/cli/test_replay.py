@@ -194,7 +194,7 @@ class Scripted:
 @pytest.fixture
 def scripted(command, tmp_path, monkeypatch):
     def run(checks, rounds=(), status=0, **answers):
-        monkeypatch.setattr(replay_measure, "Runner", lambda *_: Scripted(checks, rounds, answers))
+        monkeypatch.setattr(replay_measure, "WorkerRunner", lambda *_: Scripted(checks, rounds, answers))
         monkeypatch.setattr(replay_measure, "_ROUNDS_SECONDS", 1e9)
         return command("replay --json", workload(tmp_path, PROBLEM, PROBLEM), status=status)[0]
 

@@ -105,12 +105,12 @@ def test_a_chain_waits_for_its_parts_on_other_workers():
 def test_a_worker_compiles_later_problems_ahead_and_goes_on_where_another_stopped(monkeypatch):
     compiled, reports = set(), []
 
-    def trial(_, solution, compilers, best):
-        assert compilers.wait_for(solution) is None
+    def trial(self, solution, best_seconds, repeats):
+        assert self._compilers.wait_for(solution) is None
         return Trial(solution, Outcome.VERIFIED, seconds=len(reports) ** 4 * 1e-6)
 
     monkeypatch.setattr(worker_task, "check_size", lambda *_: None)
-    monkeypatch.setattr(runner.Runner, "trial", trial)
+    monkeypatch.setattr(runner.WorkerRunner, "trial", trial)
     monkeypatch.setattr(processes.Compilers, "_compile", lambda _, solution, index: compiled.add(str(solution.problem)))
     link = SimpleNamespace(send=lambda kind, **facts: reports.append(json.loads(json.dumps(facts))))
     first, later = (str(registry.parse_problem(f"conv bias {kind} y=8x64x4x4")) for kind in ("fp16", "fp32"))

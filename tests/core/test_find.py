@@ -14,6 +14,7 @@ from support.helpers import DEVICE, PROBLEM, Planted, assert_conv2d_is_right, pa
 import solvent
 from solvent.core import registry
 from solvent.core.dispatch import selection
+from solvent.core.heuristics import record_trials
 from solvent.core.heuristics.candidates import candidates, why_excluded
 from solvent.core.measure import verification
 from solvent.core.measure.find import EXAMINING, Outcome, find
@@ -139,7 +140,7 @@ def test_running_out_of_memory_does_not_make_find_run_on_every_step(plant, monke
     else:
         plant(Planted(full))
     searches = []
-    monkeypatch.setattr(selection, "find", lambda *arguments: searches.append(1) or find(*arguments))
+    monkeypatch.setattr(record_trials, "find", lambda *arguments: searches.append(1) or find(*arguments))
     x, *weights = (torch.ones(k, 3, 3, device=DEVICE.torch_device) for k in (1, 2, 4))
     with solvent.options(find_mode="normal"):
         for w in weights * 3:
@@ -172,7 +173,7 @@ def test_a_hopeless_candidate_is_dropped_early_unless_find_is_thorough():
 @pytest.mark.parametrize(("mode", "searches"), [("fast", 0), ("hybrid", 1), ("normal", 1)])
 def test_only_the_searching_modes_search_and_only_once(monkeypatch, mode, searches):
     found = []
-    monkeypatch.setattr(selection, "find", lambda *arguments: found.append(1) or find(*arguments))
+    monkeypatch.setattr(record_trials, "find", lambda *arguments: found.append(1) or find(*arguments))
     monkeypatch.setenv("SOLVENT_FIND_MODE", mode)
     for _ in range(2):
         assert_conv2d_is_right()

@@ -25,6 +25,7 @@ from support.helpers import (
 import solvent
 from solvent.core.db import kernel_checks
 from solvent.core.dispatch import selection
+from solvent.core.heuristics import record_trials
 from solvent.core.heuristics.ranking import Ranker
 from solvent.core.heuristics.record_trials import remember
 from solvent.core.measure import verification
@@ -214,7 +215,7 @@ def test_when_nothing_fits_the_error_is_raised_and_holds_no_tensor(plant):
 
 def test_threads_share_one_search(plant):
     planted = plant(Planted(lambda run, *arguments: run(*arguments[:3])))
-    searches, real = [], selection.find
+    searches, real = [], record_trials.find
 
     def call(number):
         x, w = (
@@ -224,7 +225,7 @@ def test_threads_share_one_search(plant):
             return all((solvent.functional.conv1d(x, w) == w[0].numel() * (1 + number) ** 2).all() for _ in range(20))
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(8) as pool:
-        patch.setattr(selection, "find", lambda *arguments: searches.append(1) or real(*arguments))
+        patch.setattr(record_trials, "find", lambda *arguments: searches.append(1) or real(*arguments))
         assert all(pool.map(call, range(8)))
     assert (len(searches), planted.calls > 0) == (2, True)
 

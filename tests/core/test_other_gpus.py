@@ -12,6 +12,7 @@ import solvent
 from solvent.core import registry
 from solvent.core.db import database, shipped
 from solvent.core.dispatch import selection
+from solvent.core.heuristics import record_trials
 from solvent.core.heuristics.ranking import Ranker
 from solvent.core.options import Options
 from solvent.core.tuning import shortlist
@@ -106,8 +107,8 @@ def test_a_model_times_its_problems_once(way, monkeypatch):
     if not DEVICE.is_gpu:
         monkeypatch.setattr(shortlist, "is_due", lambda *_: True)
         monkeypatch.setattr(shortlist, "shortlist", lambda *given: shortlist.candidates(*given)[:2])
-    searches, find = [], shortlist.find
-    monkeypatch.setattr(shortlist, "find", lambda *given: searches.append(given[0]) or find(*given))
+    searches, find = [], record_trials.find
+    monkeypatch.setattr(record_trials, "find", lambda *given: searches.append(given[0]) or find(*given))
     x, counts = random(4, 16, 12, 12, dtype=torch.float32, grad=True), []
     for _ in range(2):
         torch.compiler.reset()

@@ -25,7 +25,7 @@ from solvent.core.calls import CALLS
 from solvent.core.db import database
 from solvent.core.db.records import Record, field
 from solvent.core.heuristics import neighbours
-from solvent.core.measure.find import Outcome, summary
+from solvent.core.measure.find import summary
 from solvent.core.problem import Problem
 from solvent.core.tuning.result import TuningResult
 from solvent.errors import SolventError, UsageError
@@ -264,11 +264,8 @@ class _Coordinator:
             neighbours.introduce(record)
         for entry in record.entries if kind == "tried" else ():
             order.items[0].tried[entry.solver, entry.config] = entry.outcome
-            level = logging.DEBUG if entry.outcome in (Outcome.VERIFIED, Outcome.DROPPED) else logging.WARNING
-            outcome = f"{entry.outcome.value}: {entry.reason}" if entry.reason else entry.outcome.value
-            log.log(
-                level, "%s (%s) on '%s' at %s: %s", entry.solver, entry.config, record.problem, post.address, outcome
-            )
+            subject = f"{entry.solver} ({entry.config}) on '{record.problem}' at {post.address}"
+            entry.outcome.report(subject, entry.reason)
 
 
 def _text(order: Order, device: str) -> str:

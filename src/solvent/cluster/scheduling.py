@@ -139,7 +139,7 @@ class Backlog:
 
     def standings(self) -> list[TuningResult]:
         def completed(item: Item) -> TuningResult:
-            is_bad = any(outcome not in (Outcome.VERIFIED, Outcome.DROPPED) for outcome in item.tried.values())
+            is_bad = any(outcome.is_bad for outcome in item.tried.values())
             return replace(item.standing, tried=len(item.tried), has_bad_trials=is_bad)
 
         return [completed(item) for item in self.items if not item.refusal]

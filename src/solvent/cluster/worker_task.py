@@ -22,9 +22,10 @@ from distributed import Queue, Worker, get_worker
 from solvent.cluster import device_locks
 from solvent.cluster.job import Job
 from solvent.core import registry
-from solvent.core.db import database, kernel_checks
-from solvent.core.db.records import Entry, Record
+from solvent.core.db import database
+from solvent.core.db.records import Record
 from solvent.core.heuristics.ranking import Ranker
+from solvent.core.heuristics.record_trials import save
 from solvent.core.measure.find import EXAMINING, Trial, summary
 from solvent.core.measure.verification import check_size
 from solvent.core.solver import Solution
@@ -189,9 +190,5 @@ class _Station:
 
     def _keep(self, trials: Sequence[Trial], is_race: bool) -> None:
         """The record does not become a neighbour, so what a problem would run untuned is the same on every worker."""
-        entries = tuple(Entry.of(trial, self._device) for trial in trials)
-        record = Record(self._device.identity, str(trials[0].solution.problem), entries)
-        self._link.send("raced" if is_race else "tried", record=record.line())
-        for trial in trials:
-            kernel_checks.save_result(trial, self._device)
-        database.add(record)
+        if record := save(trials, self._device, as_search=True):
+            self._link.send("raced" if is_race else "tried", record=record.line())

@@ -25,7 +25,7 @@ from solvent.core.heuristics.candidates import candidates, why_excluded
 from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.heuristics.record_trials import remember
 from solvent.core.heuristics.workspace_limit import without_default
-from solvent.core.measure.find import CandidateRunner, Outcome, Trial, find, isolated
+from solvent.core.measure.find import Outcome, Trial, find
 from solvent.core.measure.timing import time_once
 from solvent.core.measure.verification import check_size, random_inputs
 from solvent.core.options import CURRENT, Options, applied, resolved
@@ -175,9 +175,9 @@ def _with_scalars(job: Job, trials: list[Trial], device: Device, repeats: int) -
     """
     if (asked := job.as_asked) is job.problem or trials[0].is_bad:
         return trials
-    with isolated(device):
-        examiner = CandidateRunner(asked, device, verify=trials[0].outcome is not Outcome.UNCHECKED)
-        return [trial if trial.is_bad else examiner.trial(trial.solution, repeats=repeats) for trial in trials]
+    good, verify = [trial.solution for trial in trials if not trial.is_bad], trials[0].outcome is not Outcome.UNCHECKED
+    again = {t.solution: t for t in find(good, device, thorough=True, verify=verify, repeats=repeats, problem=asked)}
+    return [again.get(trial.solution, trial) for trial in trials]
 
 
 def _settings(values: flags.Values, exact: bool) -> Options:

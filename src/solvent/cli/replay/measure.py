@@ -14,13 +14,13 @@ from solvent.cli.common import complain
 from solvent.core.dispatch import selection
 from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.heuristics.record_trials import remember
-from solvent.core.measure.find import Trial, ranked
+from solvent.core.measure.find import Trial, run_trials
 from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.core.registry import with_parts
 from solvent.core.solver import Solution
 from solvent.core.tuning.processes import Compilers, WorkerError
-from solvent.core.tuning.runner import Runner
+from solvent.core.tuning.runner import WorkerRunner
 from solvent.errors import NotApplicableError
 from solvent.miopen.logs.workload import Item
 from solvent.runtime.device import Device
@@ -53,7 +53,8 @@ class Replayer:
     def __init__(self, device: Device, settings: Options, timeout: float | None, with_peer: bool) -> None:
         self._device, self._with_peer = device, with_peer
         self._settings = settings._replace(find_enforce="none")
-        self._compilers, self._runner = Compilers(device), Runner(device, settings, timeout, _PROGRAM)
+        self._compilers = Compilers(device)
+        self._runner = WorkerRunner(device, settings, self._compilers, timeout, _PROGRAM)
         self.peaks: dict[str, Peaks | None] = {}
         """By type. They are kept here, so that a new worker need not measure them again."""
 
@@ -101,13 +102,9 @@ class Replayer:
     def _search(self, solutions: Sequence[Solution]) -> list[Trial]:
         """Find, in the worker. It is recorded only when whole, as a record outranks the heuristic."""
         self._compilers.expect(solutions)
-        trials: list[Trial] = []
-        for solution in solutions:
-            best = min((trial.seconds for trial in trials if trial.seconds), default=math.inf)
-            trials.append(self._runner.trial(solution, self._compilers, best))
-            trials[-1].report()
+        trials = run_trials(self._runner, solutions)
         remember(trials, self._device, as_search=True)
-        return ranked(trials)
+        return trials
 
     def _checked(self, problem: Problem) -> tuple[Trial, str]:
         """The trial of what a call would run, and the source of that choice."""
@@ -123,8 +120,7 @@ class Replayer:
             if first.solution == trials[0].solution:
                 return trials[0], "find"
         self._compilers.expect([first.solution])
-        trial = self._runner.trial(first.solution, self._compilers, repeats=0)
-        remember([trial], self._device)
+        (trial,) = run_trials(self._runner, [first.solution], lambda each: remember([each], self._device), repeats=0)
         return trial, first.source
 
     def _measure(self, item: Item) -> Measurement:
@@ -173,7 +169,7 @@ class Replayer:
         kind = arithmetic(problem, self._device)
         if kind not in self.peaks:
             try:
-                self.peaks[kind] = Peaks(*self._runner.ask("peaks", problem, least_patience=_PEAKS_SECONDS))
+                self.peaks[kind] = Peaks(*self._runner.ask("peaks", problem, min_timeout=_PEAKS_SECONDS))
             except WorkerError as error:
                 complain(f"the device's peaks in {kind} could not be measured, so there is no floor: {error}")
                 self._runner.close()

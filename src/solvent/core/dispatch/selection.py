@@ -17,8 +17,8 @@ from solvent.core.dispatch.choice import Choice
 from solvent.core.heuristics import heuristic, size_reuse
 from solvent.core.heuristics.candidates import Rules
 from solvent.core.heuristics.ranking import Ranked, Ranker
-from solvent.core.heuristics.record_trials import remember
-from solvent.core.measure.find import EXAMINING, find
+from solvent.core.heuristics.record_trials import find_and_remember
+from solvent.core.measure.find import EXAMINING
 from solvent.core.options import CURRENT, Options, applied, resolved
 from solvent.core.options import DRY_RUN as DRY_RUN
 from solvent.core.problem import Problem
@@ -111,13 +111,7 @@ def _search(problem: Problem, device: Device, settings: Options) -> bool:
         done -= {solution for solution, entry in ranker.entries.items() if entry.outcome.is_inconclusive}
     solutions = [solution for solution in wanted(ranker, ranking) if solution not in done]
     done.update(solutions)
-    try:
-        if solutions:
-            remember(find(solutions, device), device, as_search=True)
-    except RuntimeError as error:  # typically no memory for Find's own tensors
-        log.warning("Find could not run on '%s', so the heuristic chooses: %s", problem, error)
-        return False
-    return bool(solutions)
+    return bool(solutions) and find_and_remember(solutions, device)
 
 
 def forget() -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import math
 import os
 import sys
 import threading
@@ -53,9 +52,9 @@ class Requests:
         with isolated(self._device):
             self._examiner = CandidateRunner(self._problem, self._device)
 
-    def trial(self, ids: tuple[str, str], best: float | None, repeats: int) -> dict[str, Any]:
+    def trial(self, ids: tuple[str, str], best_seconds: float, repeats: int) -> dict[str, Any]:
         assert self._examiner
-        return self._facts(self._examiner.trial(self._solution(ids), best or math.inf, repeats))
+        return self._facts(self._examiner.trial(self._solution(ids), best_seconds, repeats))
 
     def call(self) -> dict[str, Any]:
         """Selects as the first call in a process would, and checks what that call returns."""

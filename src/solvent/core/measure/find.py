@@ -1,4 +1,4 @@
-"""Find: builds, checks and times solutions of one problem."""
+"""The trial loop, which builds, checks and times solutions of one problem, and Find, which ranks them."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import logging
 import math
 import statistics
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
+from typing import Protocol
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -59,6 +61,15 @@ class Outcome(Enum):
         return self in (Outcome.WRONG, Outcome.CRASHED)
 
     @property
+    def is_bad(self) -> bool:
+        """Whether the user must hear of it."""
+        return self not in (Outcome.VERIFIED, Outcome.UNCHECKED, Outcome.DROPPED)
+
+    def report(self, subject: object, reason: str | None) -> None:
+        level = logging.WARNING if self.is_bad else logging.DEBUG
+        log.log(level, "%s: %s", subject, f"{self.value}: {reason}" if reason else self.value)
+
+    @property
     def is_inconclusive(self) -> bool:
         """Half checked, or stopped by something that may not recur."""
         return self in (Outcome.DROPPED, Outcome.OUT_OF_MEMORY, Outcome.INTERRUPTED)
@@ -80,16 +91,46 @@ class Trial:
 
     @property
     def is_bad(self) -> bool:
-        return self.outcome not in (Outcome.VERIFIED, Outcome.UNCHECKED, Outcome.DROPPED)
+        return self.outcome.is_bad
 
     def report(self) -> None:
-        outcome = f"{self.outcome.value}: {self.reason}" if self.reason else self.outcome.value
-        level = logging.WARNING if self.is_bad else logging.DEBUG
-        log.log(level, "%s: %s", self.solution, outcome)
+        self.outcome.report(self.solution, self.reason)
 
 
-def ranked(trials: Iterable[Trial]) -> list[Trial]:
-    """Verified trials, fastest first, then the rest."""
+class Runner(Protocol):
+    """Where candidates run: `CandidateRunner` in this process, or `WorkerRunner` in one that may crash."""
+
+    def trial(self, solution: Solution, best_seconds: float, repeats: int) -> Trial: ...
+
+
+def run_trials(
+    runner: Runner,
+    solutions: Iterable[Solution],
+    on_trial: Callable[[Trial], object] = Trial.report,
+    *,
+    best_seconds: float = math.inf,
+    thorough: bool = False,
+    repeats: int = REPEATS,
+    deadline: float = math.inf,
+) -> list[Trial]:
+    """Tries solutions of one problem in order, and returns the verified trials, fastest first, then the rest.
+
+    Args:
+        solutions: The likely winners should come first, as one far behind the best so far is dropped half checked.
+        on_trial: Is given each trial as soon as it ends.
+        best_seconds: The time to beat, if one is already known.
+        thorough: Drops none.
+        repeats: Timed runs of each. With 0 they are only checked.
+        deadline: By `time.monotonic`. Only the first trial may start after it.
+    """
+    trials = []
+    for solution in solutions:
+        trial = runner.trial(solution, math.inf if thorough else best_seconds, repeats)
+        trials.append(trial)
+        on_trial(trial)
+        best_seconds = min(best_seconds, trial.seconds or math.inf)
+        if time.monotonic() > deadline:
+            break
     return sorted(trials, key=lambda trial: (list(Outcome).index(trial.outcome), trial.seconds or math.inf))
 
 
@@ -100,21 +141,13 @@ def find(
     thorough: bool = False,
     verify: bool = True,
     repeats: int = REPEATS,
+    problem: Problem | None = None,
 ) -> list[Trial]:
-    """One trial for each solution, ranked. The likely winners should come first.
-
-    A solution far behind the best so far is dropped half checked, unless `thorough`.
-    """
+    """`run_trials` in this process. `problem` gives the test data, if it differs from the solutions' in its scalars."""
     precompile(solutions, device)
-    trials: list[Trial] = []
+    problem = problem or solutions[0].problem
     with isolated(device):
-        examiner = CandidateRunner(solutions[0].problem, device, verify)
-        for solution in solutions:
-            best = min((trial.seconds for trial in trials if trial.seconds), default=math.inf)
-            trials.append(examiner.trial(solution, math.inf if thorough else best, repeats))
-            trials[-1].report()
-        del examiner
-    return ranked(trials)
+        return run_trials(CandidateRunner(problem, device, verify), solutions, thorough=thorough, repeats=repeats)
 
 
 def precompile(solutions: Iterable[Solution], device: Device) -> None:
@@ -173,8 +206,9 @@ class CandidateRunner:
                 return Trial(solution, Outcome.DROPPED, workspace)
             outcome = Outcome.WRONG if verdict.fault else Outcome.VERIFIED
             seconds = self._stopwatch.seconds(invoker, repeats) if repeats and not verdict.fault else None
-            findings = verdict.error, verdict.tolerance, verdict.fault, verdict.parts
-            return Trial(solution, outcome, workspace, seconds, *findings)
+            return Trial(
+                solution, outcome, workspace, seconds, verdict.error, verdict.tolerance, verdict.fault, verdict.parts
+            )
         except Exception as error:  # a compiler error or a full device costs one candidate
             outcome = Outcome.OUT_OF_MEMORY if is_out_of_memory(error) else Outcome.FAILED
             return Trial(solution, outcome, workspace, reason=summary(error))

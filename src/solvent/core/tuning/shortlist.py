@@ -12,15 +12,12 @@ from collections.abc import Iterable
 from solvent.core import registry
 from solvent.core.db import database, shipped
 from solvent.core.heuristics.candidates import candidates
-from solvent.core.heuristics.record_trials import remember
-from solvent.core.measure.find import find, summary
+from solvent.core.heuristics.record_trials import find_and_remember
 from solvent.core.options import Options, resolved
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.tuning import processes
 from solvent.runtime.device import Device
-
-log = logging.getLogger("solvent")
 
 BUDGET_SECONDS = 45.0
 """For timing one graph's problems, once their kernels are compiled."""
@@ -58,7 +55,4 @@ def measure(problems: Iterable[Problem], device: Device, settings: Options) -> N
     for solutions in lists:
         if time.monotonic() > deadline:
             break
-        try:
-            remember(find(solutions, device), device, as_search=True)
-        except (RuntimeError, MemoryError) as error:  # typically no memory for Find's own tensors
-            log.info("'%s' could not be timed: %s", solutions[0].problem, summary(error))
+        find_and_remember(solutions, device, logging.INFO)  # the user asked for no search

@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from solvent.core import registry
 from solvent.core.heuristics.ranking import Ranker
 from solvent.core.heuristics.record_trials import remember
-from solvent.core.measure.find import Trial
+from solvent.core.measure.find import Trial, run_trials
 from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.tuning.processes import Compilers, WorkerError
-from solvent.core.tuning.runner import Call, Runner
+from solvent.core.tuning.runner import Call, WorkerRunner
 from solvent.errors import NotApplicableError
 from solvent.runtime.device import Device
 
@@ -79,11 +79,10 @@ class _WorkerPool:
     ) -> None:
         self._device, self._settings, self._modes = device, settings, modes
         self._compilers, self._threads = Compilers(device), ThreadPoolExecutor(jobs)
-        self._runners = [Runner(device, settings, timeout) for _ in range(jobs)]
-        self._idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
+        self._runners = [WorkerRunner(device, settings, self._compilers, timeout) for _ in range(jobs)]
+        self._idle: queue.SimpleQueue[WorkerRunner] = queue.SimpleQueue()
         for runner in self._runners:
             self._idle.put(runner)
-        self._closed = False
 
     def submit(self, problem: Problem) -> Future[Report]:
         try:
@@ -97,7 +96,6 @@ class _WorkerPool:
         return self._threads.submit(self._report, problem, first, list(dict.fromkeys(tried)))
 
     def close(self) -> None:
-        self._closed = True
         self._threads.shutdown(wait=False, cancel_futures=True)
         for runner in self._runners:
             runner.interrupt()
@@ -108,17 +106,17 @@ class _WorkerPool:
 
     def _report(self, problem: Problem, first: Sequence[Solution], tried: Sequence[Solution]) -> Report:
         report, runner, mode = Report(problem), self._idle.get(), FIND
+
+        def on_trial(trial: Trial) -> None:
+            remember([trial], self._device)  # the call then need not check its kernel a second time
+            report.trials.append(trial)
+
         try:
-            for solution in tried:
-                trial = runner.trial(solution, self._compilers, repeats=0)
-                if self._closed:  # the worker may have been killed under it
-                    return report
-                remember([trial], self._device)  # the call then need not check its kernel a second time
-                report.trials.append(trial)
+            run_trials(runner, tried, on_trial, repeats=0)
             mode = IMMEDIATE
             for solution in first:
                 self._compilers.wait_for(solution)
-            if IMMEDIATE in self._modes and not self._closed:
+            if IMMEDIATE in self._modes:
                 report.call = runner.call(problem)
                 if report.call.trial.is_bad:  # a pass here had no guard bands, so it marks nothing
                     remember([report.call.trial], self._device)

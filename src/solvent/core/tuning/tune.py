@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from solvent.core.heuristics.candidates import candidates
 from solvent.core.heuristics.ranking import Ranker
 from solvent.core.heuristics.record_trials import remember
-from solvent.core.measure.find import EXAMINING, Outcome, Trial
+from solvent.core.measure.find import EXAMINING, Outcome, Trial, run_trials
 from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.core.registry import with_parts
 from solvent.core.solver import Solution
 from solvent.core.tuning.processes import Compilers, WorkerError
-from solvent.core.tuning.runner import Runner
+from solvent.core.tuning.runner import WorkerRunner
 from solvent.runtime.device import Device
 
 log = logging.getLogger("solvent")
@@ -109,7 +109,8 @@ class Tuner:
         self, device: Device, settings: Options, timeout: float | None, keep: Callable[[Sequence[Trial], bool], None]
     ) -> None:
         self._device, self._settings, self._keep = device, settings, keep
-        self._runner, self._compilers = Runner(device, settings, timeout), Compilers(device)
+        self._compilers = Compilers(device)
+        self._runner = WorkerRunner(device, settings, self._compilers, timeout)
 
     def expect(self, results: Iterable[Result], urgent: bool = True) -> None:
         """Compiles their candidates ahead, in this order: next, or else after all that it expects already."""
@@ -119,16 +120,15 @@ class Tuner:
         """Tries at least one candidate of an expected problem, and more while the time lasts. Then races the best."""
         end, problem = time.monotonic() + seconds, result.problem
         best = next((seconds for _, seconds in self._timed(problem)), math.inf)
+
+        def on_trial(trial: Trial) -> None:
+            self._keep([trial], False)
+            result.trials.append(trial)
+            del result.remaining[0]
+            advance()
+
         try:
-            while True:
-                trial = self._runner.trial(result.remaining[0], self._compilers, best)
-                self._keep([trial], False)
-                result.trials.append(trial)
-                del result.remaining[0]
-                best = min(best, trial.seconds or math.inf)
-                advance()
-                if not result.remaining or time.monotonic() > end:
-                    break
+            run_trials(self._runner, list(result.remaining), on_trial, best_seconds=best, deadline=end)
         except WorkerError as error:
             result.failure = str(error)
             self._runner.close()
