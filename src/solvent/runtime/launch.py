@@ -171,6 +171,11 @@ class Launch:
         else:
             raise AssertionError("a launch that runs must be listed in its plan's `launches`")
 
+    def parameters(self) -> tuple[Any, ...]:
+        """All that the launch hands to the driver besides its kernel and tensors. A record's revision hashes it."""
+        offsets = [leaf.offset for leaf in leaves(self._per_call) if isinstance(leaf, Pointer)]
+        return self._programs, self._integers, offsets, self.maps, self._overlaps, self.reserved_bytes
+
     def parameter_format(self) -> str:
         """The parameters after the TMA descriptors, a `struct` letter each. Triton adds two scratch pointers."""
         per_call = ["d" if leaf is SCALAR else "P" for leaf in leaves(self._per_call)[len(self.maps) :] if leaf]

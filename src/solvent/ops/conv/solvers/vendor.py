@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from solvent.core.db import shipped
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import UNTRUSTED, Config, Solver
 from solvent.core.tensor_spec import TensorSpec, acc_dtype
-from solvent.framework.vendor_solver import as_specified, copy_as, kernels_lead
+from solvent.framework.vendor_solver import as_specified, copy_as
 from solvent.ops.conv.problem import (
     BACKWARD_DATA,
     BACKWARD_WEIGHTS,
@@ -103,11 +104,11 @@ class VendorConvolution(Solver[ConvProblem]):
         # Near 32-bit limits vendors have returned zeros, and asked for many times the tensors' memory.
         if device.is_gpu and max(problem.x.numel, problem.y.numel) >= INT32_LIMIT // 2:
             return UNTRUSTED
-        if kernels_lead(device) and (_fills_tiles_with_zeros(problem) or _rounds_on_the_way(problem)):
+        if shipped.covers(device) and (_fills_tiles_with_zeros(problem) or _rounds_on_the_way(problem)):
             return 0.25
         # Kernels save its passes over the output. With groups, their half-empty tiles can cost far more than those.
         # It adds a bias in such a pass too, which is known to cost it its lead where ours are about as fast.
-        has_passes = problem.is_fused or (problem.bias and kernels_lead(device) and problem.dtype.itemsize == 2)
+        has_passes = problem.is_fused or (problem.bias and shipped.covers(device) and problem.dtype.itemsize == 2)
         return 0.4 if device.is_gpu and has_passes and problem.groups == 1 else 0.9
 
     def error_allowance(self, problem: ConvProblem) -> float:
