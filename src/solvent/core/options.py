@@ -39,8 +39,6 @@ class Options(NamedTuple):
     find_enforce: str | None = None
     check_numerics: str | None = None
     log_calls: bool | None = None
-    dry_run: Any = None
-    """During a dry run of a model, what hears of each problem and answers it in place of the selection."""
     cuda_graphs: bool | None = None
     """It stays None if the environment says nothing: models are then replayed, and other calls are taken not to be."""
 
@@ -53,7 +51,6 @@ class Options(NamedTuple):
 
 CURRENT: ContextVar[Options] = ContextVar("solvent_options", default=Options())  # noqa: B039
 _INTO_CHECKPOINTS = Carrier(CURRENT)
-DRY_RUN: ContextVar[Any] = ContextVar("solvent_dry_run", default=None)
 
 
 @contextmanager
@@ -97,33 +94,27 @@ def options(
     changed = {**({} if vendor is None else {"vendor": vendor}), **(solvers or {})}
     for name, value in changed.items():
         switches.check_option(name, value)
-    token = CURRENT.set(
-        Options(
-            _choice("find_mode", find_mode) or old.find_mode,
-            old.workspace_limit if workspace_limit is None else workspace_limit,
-            tuple(sorted((dict(old.switches) | changed).items())),
-            _choice("find_enforce", find_enforce) or old.find_enforce,
-            _choice("check_numerics", check_numerics) or old.check_numerics,
-            old.log_calls if log_calls is None else log_calls,
-            old.dry_run,
-            old.cuda_graphs if cuda_graphs is None else cuda_graphs,
-        )
+    given = Options(
+        find_mode=_choice("find_mode", find_mode),
+        workspace_limit=workspace_limit,
+        switches=tuple(sorted((dict(old.switches) | changed).items())),
+        find_enforce=_choice("find_enforce", find_enforce),
+        check_numerics=_choice("check_numerics", check_numerics),
+        log_calls=log_calls,
+        cuda_graphs=cuda_graphs,
     )
-    try:
-        with _INTO_CHECKPOINTS:
-            yield
-    finally:
-        CURRENT.reset(token)
+    merged = Options._make(outer if inner is None else inner for inner, outer in zip(given, old, strict=True))
+    with applied(merged), _INTO_CHECKPOINTS:
+        yield
 
 
 @contextmanager
 def applied(settings: Options) -> Iterator[None]:
     """For a function that is made of other functions, and keeps the settings of its forward pass."""
-    token, other = CURRENT.set(settings), DRY_RUN.set(settings.dry_run or DRY_RUN.get())
+    token = CURRENT.set(settings)
     try:
         yield
     finally:
-        DRY_RUN.reset(other)
         CURRENT.reset(token)
 
 

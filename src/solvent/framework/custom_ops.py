@@ -51,7 +51,7 @@ def define(name: str, replay: Replay, *classes: type, updating: int = 0) -> None
     update = _register(schema, replay) if updating else None
 
     def recorder(problem: Problem, settings: Options) -> Callable[[Any], Tensors]:
-        arguments, count = (*_encode(problem), json.dumps(settings._replace(dry_run=None))), len(problem.inputs)
+        arguments, count = (*_encode(problem), json.dumps(settings._asdict())), len(problem.inputs)
 
         def record(inputs: Sequence[Any]) -> Any:
             tensors, scalars = list(inputs[:count]), list(inputs[count:])
@@ -165,4 +165,8 @@ def _decode(value: Any, sizes: Sequence[Any]) -> Any:
 
 @functools.lru_cache(64)
 def _settings(text: str) -> Options:
-    return Options(*_decode(json.loads(text), ()))
+    stored = json.loads(text)
+    if isinstance(stored, list):  # release 0.1 stored them by position, with two items that were no settings
+        names = "find_mode", "workspace_limit", "switches", "find_enforce", "check_numerics", "log_calls"
+        stored = dict(zip(names, stored, strict=False))
+    return Options.from_json(stored)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from solvent.core import registry, switches
 from solvent.core.calls import CALLS, frozen, is_lazy, is_traced, keep, materialized, spelling, tensor_key
 from solvent.core.dispatch.diagnostics import is_watching
-from solvent.core.dispatch.selection import select
+from solvent.core.dispatch.selection import DRY_RUN, select
 from solvent.core.dlpack import all_imported, imported, is_array
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options, resolved
@@ -170,7 +170,7 @@ def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[C
     if not is_traced():
         choice = select(problem, describe(device), settings)
         return choice.run, choice.cacheable
-    if not settings.dry_run:
+    if not DRY_RUN.get():
         return RECORDERS[problem.primitive](problem, settings), False
     with _disable_current_modes():
         select(problem, describe(device), settings)

@@ -20,7 +20,7 @@ def __getattr__(name: str) -> str:
     """Dynamo cannot guard on a context variable, but can on a module's attribute."""
     if name != "settings":
         raise AttributeError(name)
-    return _text(CURRENT.get()._replace(dry_run=None), convolution_modes())
+    return _text(CURRENT.get(), convolution_modes())
 
 
 @functools.lru_cache(64)

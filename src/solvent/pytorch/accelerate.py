@@ -22,6 +22,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
 from solvent.core.calls import CALLS
+from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT
 from solvent.errors import UsageError
 from solvent.pytorch.batch_norms import needs_our_forward
@@ -74,7 +75,7 @@ class Forward:
             own = module.forward
             if routed := cpu_forward(own, args):
                 return routed(own.__self__, *args, **kwargs)
-            if args and type(args[0]) is Tensor and not CURRENT.get().dry_run:
+            if args and type(args[0]) is Tensor and not DRY_RUN.get():
                 self.left_input = (_kind_of_input(args[0]) or (None,)) if depends_on_input(own) else None
                 self.left_to_pytorch = module.training, CURRENT.get(), CALLS.generation
             return own(*args, **kwargs)
@@ -114,7 +115,7 @@ def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             forward = _adopt(module, forward)
         is_compiled = dynamo is not None and not hasattr(dynamo, "is_solvents")
         if not (is_compiled or forward.is_idle or _is_watched()):
-            if dry_run := CURRENT.get().dry_run:
+            if dry_run := DRY_RUN.get():
                 with dry_run.inside(module):
                     return _call_with_hooks(module, *args, **kwargs)
             return _call_with_hooks(module, *args, **kwargs)

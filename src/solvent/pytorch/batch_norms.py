@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, distributed, nn
 
 from solvent.core.calls import is_traced
-from solvent.core.options import CURRENT
+from solvent.core.dispatch.selection import DRY_RUN
 from solvent.ops.batch_norm.functional import batch_norm_activation
 from solvent.pytorch.sync_batch_norm import sync_batch_norm
 
@@ -66,7 +66,7 @@ def normalize(x: Tensor, norm: tuple[Any, ...], activation: str | None, residual
     """`norm` is what follows the input in a call of PyTorch's batch norm, or of one of those here."""
     mean, var, weight, bias, training, momentum, eps, *name = norm
     tensors, momentum = (x, mean, var, weight, bias), momentum_of(momentum)
-    is_capture = name and is_traced() and not CURRENT.get().dry_run  # it asks only for the result's shape
+    is_capture = name and is_traced() and not DRY_RUN.get()  # it asks only for the result's shape
     if name and not is_capture and distributed.is_available() and distributed.is_initialized():
         group = name[0] and distributed.distributed_c10d._resolve_process_group(name[0])  # type: ignore[attr-defined]
         if distributed.get_world_size(group) > 1:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from solvent.core.options import CURRENT
+from solvent.core.dispatch.selection import DRY_RUN
 from solvent.pytorch import batch_norms
 from solvent.pytorch.routes import ROUTES, is_vendors
 
@@ -18,7 +18,7 @@ from solvent.pytorch.routes import ROUTES, is_vendors
 def _routed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     if any(isinstance(each, Tensor) and type(each) not in (Tensor, nn.Parameter) for each in arguments):
         return function(*arguments)
-    if dry_run := CURRENT.get().dry_run:
+    if dry_run := DRY_RUN.get():
         dry_run.visit_call(ROUTES[function], arguments)
         return function(*arguments)
     return ROUTES[function](*arguments)  # type: ignore[no-any-return]
@@ -102,7 +102,7 @@ def cpu_forward(own: Any, args: tuple[Any, ...]) -> Callable[..., Tensor] | None
         is_last = type(x) is Tensor and x.layout is torch.strided and x.dim() > 2 and x.stride(1) == 1 < x.size(1)
         return _IN_CHANNELS_LAST[function] if is_last and depends_on_input(own) else None
     routed = _FORWARDS.get(function)
-    if routed and isinstance(m := own.__self__, nn.modules.conv._ConvNd) and not CURRENT.get().dry_run:
+    if routed and isinstance(m := own.__self__, nn.modules.conv._ConvNd) and not DRY_RUN.get():
         layer = m.stride, m.padding, m.dilation, m.transposed, m.output_padding, m.groups
         # A parametrization may have side effects, so its weight is computed only once.
         if args and (weight := m._parameters.get("weight")) is not None and is_vendors(args[0], weight, layer):

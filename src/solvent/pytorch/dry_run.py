@@ -19,6 +19,7 @@ from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_leaves
 
 from solvent.core.dispatch.choice import Choice
+from solvent.core.dispatch.selection import dry_running
 from solvent.core.heuristics import heuristic
 from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.measure.find import summary
@@ -59,7 +60,7 @@ class Call:
 
 
 class DryRun:
-    """As `Options.dry_run` it hears of each problem. On real tensors, solvers without kernels stand in."""
+    """Answers in place of `select` inside `dry_running`. On real tensors, solvers without kernels stand in."""
 
     def __init__(self, names: Mapping[int, str] | None = None) -> None:
         """`names` are the modules', by their ids."""
@@ -135,9 +136,9 @@ class DryRun:
         def run() -> None:
             if gpus := [each.device for each in inputs if isinstance(each, Tensor) and each.is_cuda]:
                 torch.cuda.set_device(gpus[0])
-            settings = modes.settings._replace(dry_run=self)
             with (
-                modes._replace(settings=settings).entered(),
+                modes.entered(),
+                dry_running(self),
                 FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()),
             ):
                 results = tree_leaves(function(*map(_fake, inputs)))
@@ -151,7 +152,7 @@ class DryRun:
 def _run_backward(results: list[Tensor]) -> None:
     """A model may be of use though its backward pass fails, or needs real values."""
     try:
-        with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
+        with torch._C._DisableAutocast():
             torch.autograd.backward(results, list(map(torch.empty_like, results)))
     except SolventError:
         raise

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from solvent.core.options import CURRENT, applied
+from solvent.core.calls import CALLS
+from solvent.core.dispatch.selection import dry_running
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem, StatisticsProblem
 from solvent.pytorch.accelerate import accelerate, modules_of
 from solvent.pytorch.dry_run import Call, DryRun, GraphBreak
@@ -82,7 +83,8 @@ def dry_run_of(function: Any, example_inputs: Any) -> DryRun:
         function = function.module
     dry_run = DryRun(_names(model))
     args, kwargs = tree_map_only(Tensor, _copy, (args, kwargs))
-    with unchanged(modules), applied(CURRENT.get()._replace(dry_run=dry_run)):
+    CALLS.clear()  # a warm call on real tensors selects nothing, so it would go unheard
+    with unchanged(modules), CALLS.temporarily(), dry_running(dry_run):
         accelerate(model)
         function(*args, **kwargs)
     return dry_run

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from solvent import functional
 from solvent.core.calls import CALLS
+from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT, Options, resolved
 from solvent.errors import UsageError
 from solvent.framework.dispatch import dispatch, goes_to_pytorch, may_go_to_pytorch
@@ -31,9 +32,9 @@ _NORMS = ("batch_norm", "layer_norm", "rms_norm", "group_norm", "instance_norm",
 
 
 def note_refusal(error: Exception | str) -> None:
-    settings = resolved(CURRENT.get())  # a mistake in a variable is no reason to leave quietly
-    if settings.dry_run:
-        settings.dry_run.note_refusal(str(error))
+    resolved(CURRENT.get())  # a mistake in a variable is no reason to leave quietly
+    if dry_run := DRY_RUN.get():
+        dry_run.note_refusal(str(error))
 
 
 def _constant(answer: bool, cacheable: bool = True) -> tuple[Callable[..., bool], bool]:
@@ -51,7 +52,7 @@ def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], set
         return _constant(False)
     layer = ConvLayer(shapes, wants_channels_last(x, w, shapes), settings)
     problem = layer.problem(BACKWARD_DATA if shapes.transposed else FORWARD, tensors)
-    return _constant(goes_to_pytorch(problem, x.device, settings), not settings.dry_run)
+    return _constant(goes_to_pytorch(problem, x.device, settings), not DRY_RUN.get())
 
 
 def is_vendors(x: Any, weight: Any, layer: tuple[Any, ...]) -> bool:

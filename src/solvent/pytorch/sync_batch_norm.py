@@ -13,8 +13,9 @@ from torch.compiler import is_dynamo_compiling
 
 from solvent.activations.spec import Activation
 from solvent.core.calls import eager, is_differentiating, is_traced
+from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.invoker import Tensors
-from solvent.core.options import CURRENT, Options
+from solvent.core.options import Options
 from solvent.core.tensor_spec import acc_dtype
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors
@@ -52,7 +53,7 @@ def sync_batch_norm(
 
 
 def _normalize(tensors: tuple[Any, ...], activation: str | None, eps: Any, momentum: Any, group: Any) -> Tensor:
-    if is_traced() and not CURRENT.get().dry_run:
+    if is_traced() and not DRY_RUN.get():
         raise UsageError("torch.export and make_fx cannot record sync_batch_norm")
     if not (dist.is_available() and dist.is_initialized()):
         raise UsageError("sync_batch_norm needs a process group; call torch.distributed.init_process_group first")
@@ -74,7 +75,7 @@ class _Synchronized(Forward):
     def compute(self, arguments: Sequence[Any]) -> Tensors:
         x, residual, *vectors, eps, momentum = arguments[:8]
         mine = self.gather([x, eps])[0] if self.gather else x.new_zeros(len(MOMENTS), x.shape[1], dtype=torch.float64)
-        moments = _of_all_ranks(mine, self.ranks, self.group, self.settings)
+        moments = _of_all_ranks(mine, self.ranks, self.group)
         large = (x, residual) if self.gather else (_stand_in(x),)
         inputs = [tensor for tensor in (*large, *vectors) if tensor is not None]
         y, *saved = self.run([*inputs, moments, eps, *[momentum] * (vectors[-1] is not None)])
@@ -91,8 +92,8 @@ class _Synchronized(Forward):
         raise UsageError("sync_batch_norm has no forward-mode derivative")
 
 
-def _of_all_ranks(mine: Tensor, ranks: int, group: Any, settings: Options) -> Tensor:
-    if settings.dry_run:  # the other ranks take no part in a dry run
+def _of_all_ranks(mine: Tensor, ranks: int, group: Any) -> Tensor:
+    if DRY_RUN.get():  # the other ranks take no part in a dry run
         return mine.repeat(ranks, 1)
     moments = mine.new_empty(ranks * len(MOMENTS), mine.shape[1])
     # PyTorch 2.13 warns about the older name.
@@ -100,8 +101,8 @@ def _of_all_ranks(mine: Tensor, ranks: int, group: Any, settings: Options) -> Te
     return moments
 
 
-def _add_over_ranks(terms: Tensor, group: Any, settings: Options) -> None:
-    if not settings.dry_run:
+def _add_over_ranks(terms: Tensor, group: Any) -> None:
+    if not DRY_RUN.get():
         dist.all_reduce(terms[TERMS.index("level") :], group=group)
 
 
@@ -161,7 +162,7 @@ def _resolve_backward(
     def without_samples(*given: Any) -> Gradients:
         x, group = given[1], given[-1]
         if wants_dx:
-            _add_over_ranks(x.new_zeros(len(TERMS), x.shape[1], dtype=acc_dtype(x.dtype)), group, settings)
+            _add_over_ranks(x.new_zeros(len(TERMS), x.shape[1], dtype=acc_dtype(x.dtype)), group)
         return of_nothing(*given)
 
     if not x.numel():
@@ -180,7 +181,7 @@ def _resolve_backward(
         dy, x, _, residual, *_, eps, group = given
         found = dict(zip(names, gather([item for item in given[:-1] if item is not None]), strict=True))
         if wants_dx:
-            _add_over_ranks(found["terms"], group, settings)
+            _add_over_ranks(found["terms"], group)
             inputs = found["dresidual"] if rereads else dy, x, residual, found["terms"], eps
             (found["dx"],) = apply([item for item in inputs if item is not None])
         return found

@@ -6,6 +6,7 @@ import functools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +20,7 @@ from solvent.core.heuristics.candidates import Rules
 from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.heuristics.record_trials import find_and_remember
 from solvent.core.measure.find import EXAMINING
-from solvent.core.options import CURRENT, Options, applied, resolved
-from solvent.core.options import DRY_RUN as DRY_RUN
+from solvent.core.options import Options, resolved
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.tuning import tune
@@ -30,6 +30,8 @@ from solvent.runtime.device import Device
 
 log = logging.getLogger("solvent")
 
+DRY_RUN: ContextVar[Any] = ContextVar("solvent_dry_run", default=None)
+"""The dry run of a model that is under way, if any. It is no part of a cache key, so a warm call passes it by."""
 _done: BoundedCache[tuple[Problem, str], set[Solution | str]] = BoundedCache(8192)
 """The solutions that this process has searched, and the enforce settings that it has carried out."""
 
@@ -37,14 +39,18 @@ _done: BoundedCache[tuple[Problem, str], set[Solution | str]] = BoundedCache(819
 @contextmanager
 def dry_running(dry_run: Any) -> Iterator[None]:
     """Makes `dry_run.select` answer in place of `select`. Backward passes stay on this thread, to be heard too."""
-    with applied(CURRENT.get()._replace(dry_run=dry_run)), torch.autograd.set_multithreading_enabled(False):
-        yield
+    token = DRY_RUN.set(dry_run)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        DRY_RUN.reset(token)
 
 
 def select(problem: Problem, device: Device, settings: Options) -> Choice:
     settings = resolved(settings)
     if dry_run := DRY_RUN.get():
-        return dry_run.select(problem, device, settings._replace(dry_run=None))  # type: ignore[no-any-return]
+        return dry_run.select(problem, device, settings)  # type: ignore[no-any-return]
     may_search = settings.find_mode != "fast" or settings.find_enforce != "none"
     is_put_off = may_search and device.is_capturing()
     searched = False

@@ -17,6 +17,7 @@ from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from solvent.core.calls import CALLS, saved_tensor_hooks
+from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT, Options, applied
 from solvent.errors import NotApplicableError
 from solvent.pytorch.capture.contexts import exception_safe
@@ -70,24 +71,23 @@ class CapturedGraph:
     def run(self, *inputs: Any) -> Any:
         if (settings := self._settings.get(given := CURRENT.get())) is None:
             settings = for_graph(given)
-            if not given.dry_run:
-                self._settings.put(given, settings)
+            self._settings.put(given, settings)
         token = CURRENT.set(settings)  # `applied` takes microseconds
         try:
             if not self._sizes or (sizes := tuple([inputs[place] for place in self._sizes])) in self._seen_sizes:
-                return self._run_with(settings, inputs)
+                return self._run_once(inputs)
             # Most new sizes never come again. Their thousands of objects would soon start a full garbage collection.
             self._seen_sizes.put(sizes, None)
             with COLLECTOR_PAUSED, CALLS.temporarily():
-                return self._run_with(settings, inputs)
+                return self._run_once(inputs)
         finally:
             CURRENT.reset(token)
 
-    def _run_with(self, settings: Options, inputs: tuple[Any, ...]) -> Any:
+    def _run_once(self, inputs: tuple[Any, ...]) -> Any:
         hooks = saved_tensor_hooks()
         is_seen = hooks is not None and getattr(hooks[0], "__module__", None) not in _BLIND_HOOKS
-        if settings.dry_run:
-            settings.dry_run.visit(self._in_pytorchs_layout[0] if is_seen else self._graph, inputs)
+        if dry_run := DRY_RUN.get():
+            dry_run.visit(self._in_pytorchs_layout[0] if is_seen else self._graph, inputs)
             with Modes.current().entered():  # which an exception in a `with` block would leave changed
                 return self._captured.forward(*inputs)
         if is_seen:

@@ -29,7 +29,7 @@ from torch.fx import GraphModule
 from torch.nn.modules.module import _has_any_global_hook
 
 from solvent.core.calls import saved_tensor_hooks
-from solvent.core.options import CURRENT
+from solvent.core.dispatch.selection import DRY_RUN
 from solvent.errors import NotApplicableError
 from solvent.pytorch import batch_norms
 from solvent.pytorch.accelerate import HOOKS, Forward, forward_of, hooks_of, prepare_capture
@@ -98,7 +98,7 @@ class Captures:
         finally:
             eval_frame.set_eval_frame(None)
             RUNNING.reset(token)
-            if dry_run := CURRENT.get().dry_run:
+            if dry_run := DRY_RUN.get():
                 dry_run.note_breaks(variant.breaks)
 
     def watch_modules(self, model: nn.Module) -> None:

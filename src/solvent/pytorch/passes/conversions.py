@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from solvent.core.calls import fast_apply, is_differentiating, is_traced
+from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import DTYPE_NAMES, Shape, TensorSpec, dense_strides
 from solvent.framework.dispatch import dispatch, runner
@@ -59,7 +60,7 @@ def _resolve_copy(
 
 
 def _copied(x: Tensor, dtype: torch.dtype, order: Shape, settings: Options) -> Tensor:
-    if is_traced() and not settings.dry_run:  # Inductor folds this into the kernel that makes x
+    if is_traced() and not DRY_RUN.get():  # Inductor folds this into the kernel that makes x
         return (
             x.permute(order)
             .to(dtype, copy=True, memory_format=torch.contiguous_format)
