@@ -13,8 +13,8 @@ from solvent.framework.memory_format import packed_like
 from solvent.framework.windows import output_size
 from solvent.ops.activation.problem import ActivationProblem
 from solvent.ops.dropout.problem import DropoutProblem
-from solvent.ops.fusion_plan import operators as chain
-from solvent.ops.fusion_plan.problem import ChainProblem, is_backward, linked, reaching
+from solvent.ops.fusion_plan import operators as fusion
+from solvent.ops.fusion_plan.problem import FusionProblem, bind, is_backward, result_of
 from solvent.ops.lrn.problem import LrnProblem
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.pool.problem import PoolProblem
@@ -33,7 +33,7 @@ from support.strategies import (
 )
 
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 24, 33, 64, 150, 700, 2100, 20000)
-_FUSED_CHAINS = (
+_FUSED_PLANS = (
     "conv bias batch_norm activation",
     "conv residual bias activation",
     "conv batch_norm residual activation",
@@ -154,14 +154,14 @@ def _operator(draw, word, x, follows_backward):
     if word == "batch_norm":
         types, training = st.sampled_from([x.dtype, torch.promote_types(x.dtype, torch.float32)]), draw(RARELY)
         running = draw(st.none() | types if training else types)
-        return chain.BatchNorm(per_activation, scale=draw(types), running=running, training=training)
+        return fusion.BatchNorm(per_activation, scale=draw(types), running=running, training=training)
     first = None if follows_backward else draw(like_x)
     return {
-        "bias": chain.Bias(),
-        "residual": chain.Residual(draw(like_x), draw(RARELY)),
-        "activation": chain.Activate(function),
-        "activation_bwd": chain.ActivateBackward(function, forward_input=first),
-        "batch_norm_bwd": chain.BatchNormBackward(per_activation, forward_input=first),
+        "bias": fusion.Bias(),
+        "residual": fusion.Residual(draw(like_x), draw(RARELY)),
+        "activation": fusion.Activate(function),
+        "activation_bwd": fusion.ActivateBackward(function, forward_input=first),
+        "batch_norm_bwd": fusion.BatchNormBackward(per_activation, forward_input=first),
     }[word]
 
 
@@ -172,28 +172,28 @@ def _convolution(draw, x):
     w = draw(views((groups * draw(st.sampled_from([1, 3, 8])), x.shape[1] // groups, *taps), x.dtype))
     shape = x.shape[0], w.shape[0], *map(output_size, sizes, taps, stride, padding, dilation)
     tf32 = x.dtype == torch.float32 and draw(RARELY)
-    return chain.Convolution(w, draw(results(shape, x.dtype)), stride, padding, dilation, groups, tf32, draw(RARELY))
+    return fusion.Convolution(w, draw(results(shape, x.dtype)), stride, padding, dilation, groups, tf32, draw(RARELY))
 
 
 @st.composite
-def chain_problems(draw):
+def fusion_problems(draw):
     """Half have an order that fuses, and the others any."""
-    any_order = st.lists(st.sampled_from(list(chain.KINDS)), min_size=1, max_size=4)
-    words = draw(st.sampled_from(_FUSED_CHAINS).map(str.split) | any_order)
+    any_order = st.lists(st.sampled_from(list(fusion.KINDS)), min_size=1, max_size=4)
+    words = draw(st.sampled_from(_FUSED_PLANS).map(str.split) | any_order)
     sizes = draw(st.lists(st.integers(1, 6), min_size=int("conv" in words), max_size=3))
     x = draw(views((draw(st.integers(1, 5)), draw(st.sampled_from([1, 3, 4, 16])), *sizes), draw(DTYPES)))
-    links = []
+    nodes = []
     for word in words:
-        operator = _operator(draw, word, reaching(x, links), bool(links) and is_backward(links[-1]))
-        links.append(linked(x, links, operator))
-    return ChainProblem(x, tuple(link.operator for link in links), draw(st.booleans()))
+        operator = _operator(draw, word, result_of(x, nodes), bool(nodes) and is_backward(nodes[-1]))
+        nodes.append(bind(x, nodes, operator))
+    return FusionProblem(x, tuple(node.operator for node in nodes), draw(st.booleans()))
 
 
 def problems_for(solver, fused=None):
     """Problems of the solver's direction, of which it takes a good share. By default, some convolutions are fused."""
     primitive, _, name = solver.id.split(".")
     if primitive == "chain":
-        return chain_problems()
+        return fusion_problems()
     if primitive == "fold":
         return fold_problems(solver.direction)
     if primitive == "batch_norm":
