@@ -10,16 +10,15 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from solvent.core.invoker import Plan, Tensors
-from solvent.core.problem import Problem
 from solvent.core.solver import Solver
 from solvent.core.workspace import Region, Workspace
+from solvent.framework.named_problem import NamedProblem
 from solvent.runtime.device import Device
-from solvent.runtime.launch import SCALAR, Launch, Pointer, leaves, map_leaves, picker
+from solvent.runtime.launch import SCALAR, Launch, PerCall, Pointer, map_leaves, picker
 from solvent.runtime.tensor_map import TensorMap
 
-P = TypeVar("P", bound=Problem)
-_WORKSPACE, _ZERO = -2, -1
-"""A call's values are its inputs, scalars and outputs, then the workspace, then a zero for absent scalars."""
+P = TypeVar("P", bound=NamedProblem)
+_WORKSPACE = "<workspace>"
 
 
 class Programs(Protocol):
@@ -34,7 +33,7 @@ class Programs(Protocol):
         """The kernel's arguments that say what each program does."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class View:
     """A named tensor that a kernel gets as `parameter`: a TMA descriptor, or a pointer with an offset or alignment.
 
@@ -46,15 +45,19 @@ class View:
 
 
 class Launches:
-    """Collects a plan's launches, in order. They name the tensors, scalars and scratch that they take."""
+    """Collects a plan's launches, in order. They name the tensors, scalars and scratch that they take.
 
-    def __init__(self, problem: Any, device: Device) -> None:
-        self.device, self.workspace = device, Workspace()
-        inputs, outputs = problem.named_inputs, problem.named_outputs
-        self._specs, self._scalars = inputs | outputs, problem.scalars
-        self._positions = {name: i for i, name in enumerate([*inputs, *problem.scalars, *outputs])}
-        self._regions: dict[str, Region] = {}
-        self._steps: list[tuple[Launch, Callable[[Sequence[Any]], Sequence[Any]]]] = []
+    A list can start as a copy of `after`, whose launches and scratch were planned earlier.
+    """
+
+    def __init__(self, problem: NamedProblem, device: Device, after: Launches | None = None) -> None:
+        self._problem, self.device, self.workspace = problem, device, Workspace()
+        self._specs = problem.named_inputs | problem.named_outputs
+        self._regions: dict[str, Region] = dict(after._regions) if after else {}
+        self._steps: list[tuple[Callable[..., None], list[str | None]]] = list(after._steps) if after else []
+        self.substitutes: dict[str, str] = dict(after.substitutes) if after else {}
+        """Later launches that name a key get its value instead, such as a copy in another layout."""
+        self.workspace.size = after.workspace.size if after else 0
 
     def scratch(self, name: str, dtype: torch.dtype, count: int) -> Region:
         """Reserves `count` elements of the workspace under `name`."""
@@ -69,19 +72,17 @@ class Launches:
         arguments: Mapping[str, Any],
         scalars: Sequence[str] = (),
         **options: Any,
-    ) -> Launch:
+    ) -> None:
         """Adds a launch. `arguments` and `options` are those of `Launch`.
 
         `tensors` gives the kernel's first parameters: each is the name of a tensor or of one of the problem's scalars,
         a `View`, or a (named) tuple of these. Any other name, or None, is None in the kernel. `scalars` names the
         parameters after them, and one that the problem lacks is 0.
         """
-        pointers = map_leaves(self._parameter, tuple(tensors))
+        names: list[str | None] = []
+        pointers = map_leaves(lambda leaf: self._parameter(leaf, names), tuple(tensors))
         launch = Launch(kernel, self.device, programs, pointers, arguments, scalars=len(scalars), **options)
-        names = [leaf.name if isinstance(leaf, View) else leaf for leaf in leaves(tensors)]
-        positions = [_WORKSPACE if name in self._regions else self._positions.get(name, _ZERO) for name in names]
-        self._steps.append((launch, picker(positions + [self._positions.get(name, _ZERO) for name in scalars])))
-        return launch
+        self._steps.append((launch, [*names, *scalars]))
 
     def add(
         self, kernel: Any, grid: Programs, tensors: Sequence[Any], scalars: Sequence[str] = (), /, **more: Any
@@ -92,23 +93,35 @@ class Launches:
             kernel, grid.programs, tensors, arguments, scalars, wide=grid.wide, warps=grid.warps, overlaps=grid.overlaps
         )
 
+    def call(self, function: Callable[[torch.Tensor], None]) -> None:
+        """Adds a step that is not one of Solvent's kernels, such as a BLAS call. It is given the workspace."""
+        self._steps.append((function, [_WORKSPACE]))
+
     def plan(self) -> Plan:
-        steps = self._steps
+        inputs, outputs = [*self._problem.named_inputs, *self._problem.scalars], self._problem.named_outputs
+        positions: dict[str | None, int] = {name: i for i, name in enumerate([*inputs, *outputs, _WORKSPACE])}
+        if not self.workspace.size:  # there is no workspace, but empty scratch still needs an address
+            positions[_WORKSPACE] = len(inputs) if outputs else 0
+        steps = [(step, picker([positions.get(name, -1) for name in names])) for step, names in self._steps]
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
-            values = (*inputs, *outputs, workspace, 0.0)
-            for launch, pick in steps:
-                launch(*pick(values))
+            values = (*inputs, *outputs, workspace, 0.0)  # the last stands for whatever the problem lacks
+            for step, pick in steps:
+                step(*pick(values))
 
-        return Plan(run, self.workspace.size, [launch for launch, _ in steps])
+        return Plan(run, self.workspace.size, [step for step, _ in steps if isinstance(step, Launch)])
 
-    def _parameter(self, leaf: Any) -> Any:
-        if isinstance(leaf, View):
-            region = self._regions.get(leaf.name)
-            return replace(leaf.parameter, offset=region.offset + leaf.parameter.offset) if region else leaf.parameter
-        if tensor := self._regions.get(leaf) or self._specs.get(leaf):
-            return tensor.pointer
-        return SCALAR if leaf in self._scalars else None
+    def _parameter(self, leaf: Any, names: list[str | None]) -> PerCall:
+        """The kernel parameter for one leaf. The name of the value that calls give for it is added to `names`."""
+        name, given = (leaf.name, leaf.parameter) if type(leaf) is View else (leaf, None)
+        name = self.substitutes.get(name, name)
+        if region := self._regions.get(name):
+            names.append(_WORKSPACE)
+            return replace(given, offset=region.offset + given.offset) if given else region.pointer
+        names.append(name)
+        if spec := self._specs.get(name):
+            return given or spec.pointer
+        return SCALAR if name and name in self._problem.scalars else None
 
 
 class Direct(Solver[P]):

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from solvent.errors import SolventError
+from solvent.runtime.dtypes import DATA_TYPES
 from solvent.runtime.tensor_map import TensorMap
 
 Start = Callable[[Sequence[float]], None]
@@ -31,7 +32,6 @@ _OVERLAP = ctypes.create_string_buffer(struct.pack("@i4xi60x", 6, 1))  # program
 _STREAM_OFFSET = 32
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
-_MAP_TYPES = {torch.float16: 6, torch.bfloat16: 9, torch.float32: 11}  # fp32 is rounded to TF32 as it is copied
 _MAP_SWIZZLES = {32: 1, 64: 2, 128: 3}
 _MAP_FETCHES_128_BYTES = 2
 _C_TYPES: dict[str, Any] = {"i": c_int, "I": c_uint, "Q": c_uint64, "P": c_void_p}
@@ -103,7 +103,7 @@ def _array_type(letter: str, length: int) -> Any:
 def _encode(tensor: TensorMap, place: int, address: int) -> None:
     """Writes the map of a tensor at `address` to the host's memory at `place`."""
     rank, walks, strides = len(tensor.shape), tensor.walks, tensor.byte_strides
-    head = c_void_p(place), _MAP_TYPES[tensor.dtype], rank, c_void_p(address)
+    head = c_void_p(place), DATA_TYPES[tensor.dtype].tma, rank, c_void_p(address)
     sizes = _array("Q", tensor.shape), _array("Q", strides)
     steps = _array("I", [1, *(walk.step for walk in walks), 1] if walks else [1] * rank)
     tail = steps, 0, _MAP_SWIZZLES[tensor.row_bytes], _MAP_FETCHES_128_BYTES, 0

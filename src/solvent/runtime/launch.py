@@ -20,6 +20,7 @@ from solvent.errors import NotApplicableError
 from solvent.runtime import compiler, cuda_driver, language, tensor_map
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import DATA_TYPES
 from solvent.runtime.language import tl
 from solvent.runtime.tensor_map import TensorMap
 
@@ -27,15 +28,6 @@ INT32_LIMIT = 2**31
 # The pass of Triton 3.6 to 3.9 that prepares buffer loads fails on a transposed tile of pointers (the first two),
 # and runs out of memory on a long unrolled chain of `pointer += step` (the others).
 _NO_BUFFER_LOADS = ("strip_data", "strip_weights", "spread_tiles", "collect_tiles")
-_TYPE_NAMES = {
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.float32: "fp32",
-    torch.float64: "fp64",
-    torch.int8: "i8",
-    torch.int32: "i32",
-    torch.int64: "i64",
-}
 
 
 # These are not frozen, which would treble the time to make one: a launch takes dozens.
@@ -173,8 +165,9 @@ class Launch:
 
     def parameters(self) -> tuple[Any, ...]:
         """All that the launch hands to the driver besides its kernel and tensors. A record's revision hashes it."""
-        offsets = [leaf.offset for leaf in leaves(self._per_call) if isinstance(leaf, Pointer)]
-        return self._programs, self._integers, offsets, self.maps, self._overlaps, self.reserved_bytes
+        tensors = [leaf for leaf in leaves(self._per_call) if leaf is not SCALAR]
+        per_call = [leaf.offset if isinstance(leaf, Pointer) else leaf for leaf in tensors]
+        return self._programs, self._integers, per_call, self._overlaps, self.reserved_bytes
 
     def parameter_format(self) -> str:
         """The parameters after the TMA descriptors, a `struct` letter each. Triton adds two scratch pointers."""
@@ -318,7 +311,7 @@ def _specialize(
             return tensor_map.TYPE_NAME
         if isinstance(argument, Pointer):
             multiples.append((path, argument.alignment))
-            return "*" + _TYPE_NAMES[argument.dtype]
+            return "*" + DATA_TYPES[argument.dtype].pointer
         if isinstance(argument, Multiple) and argument.factor > 1:
             multiples.append((path, argument.factor))
         return "i64" if wide else "i32"
