@@ -9,8 +9,6 @@ import torch.nn.functional as F
 from support.helpers import KERNEL_DEVICE, random, run_python
 from support.small_models import CHAINS, image, net, outcome
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -20,21 +18,6 @@ import solvent
 @pytest.fixture(autouse=True)
 def _fresh():
     torch.compiler.reset()
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    """Inductor's code generation, which takes seconds, is left out. Lists the code of what it would have been given."""
-    seen = []
-
-    def note(graph, inputs):
-        seen.append(graph.code)
-        return make_boxed_func(graph)
-
-    monkeypatch.setattr(
-        "torch._inductor.compile_fx.compile_fx", lambda *given, **_: aot_autograd(fw_compiler=note)(*given)
-    )
-    return seen
 
 
 def compiled(model, **settings):

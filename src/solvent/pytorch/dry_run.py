@@ -56,7 +56,7 @@ class Call:
 
     @property
     def is_convolution(self) -> bool:
-        return self.operation.startswith("conv")
+        return any(name.startswith("conv") for name in self.operation.split(" + "))
 
 
 class DryRun:

@@ -13,6 +13,7 @@ import torch
 from solvent.activations.spec import Activation
 from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, acc_dtype
 from solvent.errors import UsageError
+from solvent.framework.fusion_patterns import Kind, Trait
 from solvent.framework.memory_format import packed_like
 from solvent.framework.problem_lines import Line, check_spec
 from solvent.framework.windows import window_words
@@ -28,9 +29,15 @@ class Operator:
     """An operator's part of a problem line starts with `word`, which may have a value, and ends at the next one's."""
 
     word: ClassVar[str]
+    kind: ClassVar[Kind]
+    """The operator's kind in the table of fusable patterns. A backward operator fuses as its forward operator does."""
 
     def __str__(self) -> str:
         return self.word
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.NONE
 
     @classmethod
     def read(cls, line: Line, x: TensorSpec) -> Operator:
@@ -61,6 +68,7 @@ class Convolution(Operator):
     """A forward convolution, times alpha if it is `scaled`."""
 
     word: ClassVar[str] = "conv"
+    kind: ClassVar[Kind] = Kind.CONVOLUTION
     w: TensorSpec
     y: TensorSpec
     stride: Shape
@@ -69,6 +77,10 @@ class Convolution(Operator):
     groups: int = 1
     tf32: bool = False
     scaled: bool = False
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.SCALED if self.scaled else Trait.NONE
 
     def __str__(self) -> str:
         words = [self.word, f"w={self.w}", f"y={self.y}", *window_words(self.stride, self.padding, self.dilation)]
@@ -106,6 +118,7 @@ class Convolution(Operator):
 @dataclass(frozen=True)
 class Bias(Operator):
     word: ClassVar[str] = "bias"
+    kind: ClassVar[Kind] = Kind.BIAS
 
     def inputs(self, x: TensorSpec) -> Specs:
         return {"bias": TensorSpec.dense(x.shape[1:2], x.dtype)}
@@ -116,8 +129,13 @@ class Residual(Operator):
     """Adds a tensor, times beta if it is `scaled`."""
 
     word: ClassVar[str] = "residual"
+    kind: ClassVar[Kind] = Kind.RESIDUAL
     residual: TensorSpec
     scaled: bool = False
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.SCALED if self.scaled else Trait.NONE
 
     def __str__(self) -> str:
         return f"{self.word}={self.residual}" + " scaled" * self.scaled
@@ -141,7 +159,12 @@ class Residual(Operator):
 @dataclass(frozen=True)
 class Activate(Operator):
     word: ClassVar[str] = "activation"
+    kind: ClassVar[Kind] = Kind.ACTIVATION
     function: Activation
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.NONE if self.function.can_fuse else Trait.UNBOUNDED_SLOPE
 
     def __str__(self) -> str:
         return f"{self.word}={self.function}"
@@ -156,7 +179,17 @@ class Activate(Operator):
 class BatchNormOperator(Operator):
     """The base of the forward and backward batch norm operators."""
 
+    kind: ClassVar[Kind] = Kind.BATCH_NORM
     per_activation: bool = False
+
+    @property
+    def is_frozen(self) -> bool:
+        return False
+
+    @property
+    def traits(self) -> Trait:
+        mode = Trait.FROZEN if self.is_frozen else Trait.TRAINING
+        return mode | Trait.PER_ACTIVATION if self.per_activation else mode
 
     def unfused(self, x: TensorSpec) -> BatchNormProblem:
         """The operator's own problem, in training and without parameters."""
@@ -209,6 +242,10 @@ class BatchNorm(BatchNormOperator):
         return self.parameters(x, SAVED) if self.training else {}
 
     @property
+    def is_frozen(self) -> bool:
+        return not self.training
+
+    @property
     def is_updating(self) -> bool:
         return self.training and bool(self.running)
 
@@ -243,7 +280,12 @@ class Backward(Operator):
 @dataclass(frozen=True)
 class ActivateBackward(Backward):
     word: ClassVar[str] = "activation_bwd"
+    kind: ClassVar[Kind] = Kind.ACTIVATION
     function: Activation
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.NONE if self.function.can_fuse else Trait.UNBOUNDED_SLOPE
 
     def _words(self) -> str:
         return f"{self.word}={self.function}"

@@ -12,7 +12,7 @@ from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.fusion_plan import reference
-from solvent.ops.fusion_plan.operators import BatchNorm, BatchNormOperator, Convolution
+from solvent.ops.fusion_plan.operators import BatchNormOperator, Convolution
 from solvent.ops.fusion_plan.problem import FusionProblem, Key, parse, unique_names
 
 _RANGES = {
@@ -68,9 +68,7 @@ class FusionPrimitive(Primitive[FusionProblem]):
 def _sample(problem: FusionProblem, budget: int, generator: torch.Generator) -> tuple[int, Tensor]:
     """A dimension and the positions to check in it. Statistics need all images, and a convolution all channels."""
     operators, shape = problem.operators, problem.x.shape
-    needs_statistics = any(
-        isinstance(op, BatchNormOperator) and not (isinstance(op, BatchNorm) and not op.training) for op in operators
-    )
+    needs_statistics = any(isinstance(op, BatchNormOperator) and not op.is_frozen for op in operators)
     convolves = any(isinstance(op, Convolution) for op in operators)
     dim = 0 if convolves else 1
     work = max(x.numel * (op.unfused(x).taps if isinstance(op, Convolution) else 1) for _, op, x, _ in problem.nodes)

@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple
 from solvent.core.problem import Problem
 from solvent.core.tensor_spec import DTYPE_NAMES, TensorSpec
 from solvent.errors import UsageError
+from solvent.framework.fusion_patterns import Kind, Trait
 from solvent.framework.problem_lines import Line, check_spec
 from solvent.ops.batch_norm.problem import RUNNING
 from solvent.ops.fusion_plan.operators import KINDS, Backward, BatchNorm, Convolution, Operator
@@ -33,6 +34,14 @@ class PlanNode(NamedTuple):
     """The operator's input. For a backward operator, the input of its forward operator."""
     y: TensorSpec
     """The operator's result. Neighbouring backward operators all have the gradient of their `forward_input`."""
+
+    @property
+    def kind(self) -> Kind:
+        return self.operator.kind
+
+    @property
+    def traits(self) -> Trait:
+        return self.operator.traits
 
 
 @dataclass(frozen=True)

@@ -106,13 +106,14 @@ class _Rewriter:
         self._separate_copy(node)
         for image in images_of(node):
             if tensor_of(image) is not None and not has_one_layout(example(image)) and not self._gives_last(image):
-                is_operand = (
-                    isinstance(node.target, Convolution) and len(image.users) == 1 and node.args[1] is not image
-                )
+                is_residual = node.kwargs.get("residual") is image
+                is_operand = isinstance(node.target, Convolution) and len(image.users) == 1 and not is_residual
                 layout = _last(image, node.target.dtype if is_operand else None)  # type: ignore[union-attr]
                 converted = self._convert(image, node, True, layout)
-                if isinstance(node.target, FusedOp):  # the image may be the weight too
-                    node.args = *(converted if each is image else each for each in node.args[:2]), *node.args[2:]
+                if isinstance(node.target, FusedOp):  # the image may be the weight too, which keeps its layout
+                    node.args = tuple(converted if each is image else each for each in node.args)
+                    if is_residual:
+                        node.update_kwarg("residual", converted)
                 else:
                     node.replace_input_with(image, converted)
         self._changed.add(node)

@@ -1,27 +1,26 @@
-"""The calls that stand in a graph for the patterns that were found in it.
+"""The calls that replace the matched patterns in a graph: one class for each kind of anchor.
 
-Each takes its input, its residual or None, and then its layers' arguments. What Solvent refuses runs step by step.
+A call takes the input, and a keyword argument for each matched operator, named by its key in the match. What Solvent
+refuses runs one operator at a time.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from solvent import functional
-from solvent.activations.spec import Activation
 from solvent.ops.conv.fused.activation import fuse
 from solvent.ops.conv.fused.batch_norm import convolution_batch_norm
 from solvent.pytorch import batch_norms
 from solvent.pytorch.passes.conversions import Layout
-from solvent.pytorch.routes import REFUSALS, ROUTES, note_refusal
+from solvent.pytorch.routes import REFUSALS, note_refusal
 
 Arguments = tuple[Any, ...]
 
@@ -29,35 +28,34 @@ Arguments = tuple[Any, ...]
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FusedOp(ABC):
     name: str
-    """Its steps, as the report shows them."""
-    activation: str | None = None
+    """The operators' names, as the report shows them."""
+    unfused: Mapping[str, Callable[[Tensor, Any], Tensor]]
+    """For each operator in order, by its key, the function that runs it alone."""
     channels_last: bool = False
-    """The layout pass has moved its images to channels last."""
+    """Whether the layout pass has moved the call's images to channels last."""
     layout: Layout | None = None
-    """That of PyTorch's result, where Solvent's may differ. It holds unless the layout pass has moved the call."""
+    """The layout of PyTorch's result, where Solvent's may differ. Ignored once the layout pass has moved the call."""
 
     @property
     def __name__(self) -> str:
         return self.name.replace(" + ", "_").partition(":")[0]
 
-    def __call__(self, x: Tensor, residual: Any, *layers: Any) -> Any:
+    def __call__(self, x: Tensor, **arguments: Any) -> Any:
         try:
-            y = self._fused(x, residual, *layers)
+            y = self._fused(x, **arguments)
         except REFUSALS as error:
             note_refusal(error)
-            y = self._head(x, *layers) if residual is None else self._head(x, *layers) + residual
-            y = Activation.parse(self.activation).value(y) if self.activation else y
+            y = x
+            for key, function in self.unfused.items():
+                y = function(y, arguments[key])
         return self.layout(y) if self.layout and not self.channels_last else y
 
     @abstractmethod
-    def _fused(self, x: Tensor, residual: Any, *layers: Any) -> Tensor: ...
-
-    @abstractmethod
-    def _head(self, x: Tensor, *layers: Any) -> Tensor:
-        """The steps before the residual, one by one."""
+    def _fused(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Runs the pattern on Solvent. Its parameters are the keys that the table's patterns have for this anchor."""
 
     def _is_1d_in_channels_last(self, x: Tensor) -> bool:
-        """The norms know that layout only from two spatial dimensions on, so such an image gets a height of 1."""
+        """The norms know channels last only from two spatial dimensions on, so such an image gets a height of 1."""
         return self.channels_last and x.dim() == 3
 
 
@@ -65,36 +63,41 @@ def _with_height(tensor: Any) -> Any:
     return tensor if tensor is None else tensor.unsqueeze(2)
 
 
-def _layer_with_height(weight: Tensor, bias: Any, *rest: Any) -> Arguments:
+def _layer_with_height(layer: Arguments) -> Arguments:
     def extended(sizes: Any, first: int) -> Any:
         return sizes if isinstance(sizes, str) else (first, sizes[0] if isinstance(sizes, list | tuple) else sizes)
 
-    stride, padding, dilation, transposed, output_padding, groups = rest
+    weight, bias, stride, padding, dilation, transposed, output_padding, groups = layer
     windows = extended(stride, 1), extended(padding, 0), extended(dilation, 1)
     return weight.unsqueeze(2), bias, *windows, transposed, extended(output_padding, 0), groups
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Convolution(FusedOp):
-    """Its layers are what follows the input in a call of `convolution`, then in one of `batch_norm`, or nothing.
-
-    A list may come last. It gets a view of the input, whose gradient the backward data kernel then adds.
-    """
-
-    function: Callable[..., Tensor]
     dtype: torch.dtype
-    """That of its operands, after autocast."""
+    """The operands' type, after autocast."""
+    trains_norm: bool
 
-    def _fused(self, x: Tensor, residual: Any, *layers: Any) -> Tensor:
-        layer, norm, *views = layers
-        if not norm:
-            return fuse((x, *layer[:2], residual), layer[2:], self.activation, None, None, self.channels_last)
+    def _fused(
+        self,
+        x: Tensor,
+        convolution: Arguments,
+        batch_norm: Arguments | None = None,
+        residual: Tensor | None = None,
+        activation: str | None = None,
+        residual_grad: list[Tensor] | None = None,
+    ) -> Tensor:
+        """`residual_grad` may get a view of x, whose gradient the dgrad kernel then adds to its result."""
+        if batch_norm is None:
+            weight, bias, *layer = convolution
+            return fuse((x, weight, bias, residual), tuple(layer), activation, None, None, self.channels_last)
         if self._is_1d_in_channels_last(x):
-            return self._fused(_with_height(x), _with_height(residual), _layer_with_height(*layer), norm).squeeze(2)
-        mean, var, scale, shift, training, momentum, eps = norm
+            layer_2d = _layer_with_height(convolution)
+            return self._fused(_with_height(x), layer_2d, batch_norm, _with_height(residual), activation).squeeze(2)
+        mean, var, scale, shift, training, momentum, eps = batch_norm
         return convolution_batch_norm(
             x,
-            *layer,
+            *convolution,
             running_mean=mean,
             running_var=var,
             scale=scale,
@@ -102,51 +105,46 @@ class Convolution(FusedOp):
             training=training,
             momentum=batch_norms.momentum_of(momentum),
             eps=eps,
-            activation=self.activation,
+            activation=activation,
             residual=residual,
-            bypass=views[0] if views else None,
+            bypass=residual_grad,
             channels_last=self.channels_last,
         )
-
-    def _head(self, x: Tensor, *layers: Any) -> Tensor:
-        (weight, bias, stride, padding, dilation, transposed, output_padding, groups), norm, *_ = layers
-        rest = (output_padding, groups, dilation) if transposed else (dilation, groups)
-        y: Tensor = ROUTES[self.function](x, weight, bias, stride, padding, *rest)
-        return batch_norms.cumulative_batch_norm(y, *norm) if norm else y
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BatchNorm(FusedOp):
-    function: Callable[..., Tensor]
-    """PyTorch's, or one of `batch_norms`."""
-
-    def _fused(self, x: Tensor, residual: Any, *layers: Any) -> Tensor:
+    def _fused(
+        self, x: Tensor, batch_norm: Arguments, residual: Tensor | None = None, activation: str | None = None
+    ) -> Tensor:
         if self._is_1d_in_channels_last(x):
-            return self._fused(_with_height(x), _with_height(residual), *layers).squeeze(2)
-        return batch_norms.normalize(x, layers[0], self.activation, residual)
-
-    def _head(self, x: Tensor, *layers: Any) -> Tensor:
-        return self.function(x, *layers[0])
+            return self._fused(_with_height(x), batch_norm, _with_height(residual), activation).squeeze(2)
+        return batch_norms.normalize(x, batch_norm, activation, residual)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SampleNorm(FusedOp):
-    """A group or layer norm. An instance norm is a group norm with a group for each channel."""
+class _SampleNorm(FusedOp):
+    """A norm with statistics for each sample, which it accumulates in fp32 whatever the input's type."""
 
-    function: Callable[..., Tensor]
     keeps_type: bool
-    """Autocast must not widen it: PyTorch's would not be, or its only user would narrow the result again."""
+    """Whether autocast must not widen the norm: it would not widen PyTorch's, or the only user narrows the result."""
 
-    def _fused(self, x: Tensor, residual: Any, *layers: Any) -> Tensor:
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch._C._DisableAutocast() if self.keeps_type else nullcontext()
+
+
+class GroupNorm(_SampleNorm):
+    def _fused(self, x: Tensor, group_norm: Arguments, activation: str | None = None) -> Tensor:
         if self._is_1d_in_channels_last(x):
-            return self._fused(_with_height(x), None, *layers).squeeze(2)
-        with torch._C._DisableAutocast() if self.keeps_type else nullcontext():  # the sums are in fp32 either way
-            if self.function is F.layer_norm:
-                return functional.layer_norm(x, *layers[0])
-            return functional.group_norm_activation(x, *layers[0], activation=self.activation)
+            return self._fused(_with_height(x), group_norm, activation).squeeze(2)
+        with self._autocast():
+            return functional.group_norm_activation(x, *group_norm, activation=activation)
 
-    def _head(self, x: Tensor, *layers: Any) -> Tensor:
-        return self.function(x, *layers[0])
+
+class LayerNorm(_SampleNorm):
+    def _fused(self, x: Tensor, layer_norm: Arguments) -> Tensor:
+        with self._autocast():
+            return functional.layer_norm(x, *layer_norm)
 
 
 def view_or_input(views: list[Tensor], x: Tensor) -> Tensor:

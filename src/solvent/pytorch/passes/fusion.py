@@ -1,67 +1,91 @@
-"""Replaces each pattern by one call, where nothing in the graph can tell."""
+"""Replaces each match of a fusable pattern by one call, where nothing else in the graph can tell the difference."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from solvent.pytorch.passes.effects import Effects, Usage, effects, example, name_of, reads, set_effects, tensor_of
-from solvent.pytorch.passes.fused_ops import Convolution, FusedOp, SampleNorm, count_batches, view_or_input
-from solvent.pytorch.passes.patterns import PATTERNS, Match, Pattern, narrow
+from solvent.framework.fusion_patterns import PATTERNS, Kind, Match, Trait, longest_match
+from solvent.pytorch.passes.effects import Effects, Usage, effects, example, name_of, set_effects, tensor_of
+from solvent.pytorch.passes.fused_ops import (
+    BatchNorm,
+    Convolution,
+    FusedOp,
+    GroupNorm,
+    LayerNorm,
+    count_batches,
+    view_or_input,
+)
+from solvent.pytorch.passes.patterns import GraphOperator, operators_from
+from solvent.pytorch.routes import CONVOLUTIONS
 
 
 def fuse(graph: Graph, for_inductor: bool) -> None:
     _count_together(graph)
+    patterns = [pattern for pattern in PATTERNS if pattern.before_inductor or not for_inductor]
     usage, taken = Usage(graph), set()
     for node in list(graph.nodes):
-        for pattern in PATTERNS if node not in taken else ():
-            if (match := _match(pattern, node, usage)) and (not for_inductor or pattern.before_inductor(match)):
-                taken.update(match.nodes)
-                _replace(match)
-                break
+        if node not in taken and (match := longest_match(operators_from(node, usage), patterns)):
+            taken.update(each.node for each in match.operators.values())
+            _replace(match, usage)
 
 
-def _match(pattern: Pattern, node: Node, usage: Usage) -> Match | None:
-    if effects(node).is_opaque or not (match := pattern.first(node, usage)):
-        return None
-    match.names.append(name_of(node))
-    for step in pattern.steps:
-        user, *others = match.nodes[-1].users or [None]
-        if user and not others and _may_wait(match.nodes, user) and (name := step(match, user, usage)):
-            match.nodes.append(user)
-            match.names.append(name)
-    if match.op is SampleNorm:
-        narrow(match, usage)
-    return match
-
-
-def _may_wait(nodes: list[Node], user: Node) -> bool:
-    """Whether the nodes may run as late as `user`: nothing in between writes their inputs or reads their writes."""
-    read = frozenset().union(*map(reads, nodes))
-    written = frozenset().union(*(effects(node).writes for node in nodes))
-    between = nodes[-1].next
-    while between is not user:
-        if effects(between).is_opaque or effects(between).writes & read or reads(between) & written:
-            return False
-        between = between.next
-    return user.op != "output" and not effects(user).is_opaque
-
-
-def _replace(match: Match) -> None:
+def _replace(match: Match[GraphOperator], usage: Usage) -> None:
     """The last node becomes the whole pattern, so that its users need no change."""
-    *earlier, last = match.nodes
-    own = frozenset().union(*(effects(node).storages for node in match.nodes))
-    writes = frozenset().union(*(effects(node).writes for node in match.nodes)) - own
-    operators = frozenset().union(*(effects(node).operators for node in match.nodes))
-    needs_host = any(effects(node).needs_host for node in match.nodes)
-    set_effects(last, replace(effects(last), writes=writes, operators=operators, needs_host=needs_host))
-    last.meta["nn_module_stack"] = match.nodes[0].meta.get("nn_module_stack", {})
-    last.op, last.target = "call_function", match.op(name=" + ".join(match.names), **match.fields)
-    last.args, last.kwargs = (match.x, match.residual, *match.layers), {}
+    operators = list(match.operators.values())
+    *earlier, last = nodes = [each.node for each in operators]
+    fused_op = _fused_op(match, usage)
+    own = frozenset().union(*(effects(node).storages for node in nodes))
+    writes = frozenset().union(*(effects(node).writes for node in nodes)) - own
+    dispatched = frozenset().union(*(effects(node).operators for node in nodes))
+    needs_host = any(effects(node).needs_host for node in nodes)
+    set_effects(last, replace(effects(last), writes=writes, operators=dispatched, needs_host=needs_host))
+    last.meta["nn_module_stack"] = match.anchor.node.meta.get("nn_module_stack", {})
+    last.op, last.target = "call_function", fused_op
+    last.args, last.kwargs = (operators[0].x,), {key: each.argument for key, each in match.operators.items()}
     for node in reversed(earlier):
         node.graph.erase_node(node)
+
+
+def _fused_op(match: Match[GraphOperator], usage: Usage) -> FusedOp:
+    anchor, operators = match.anchor, list(match.operators.values())
+    fields: dict[str, Any] = {
+        "name": " + ".join(each.name or name_of(each.node) for each in operators),
+        "unfused": {key: each.unfused for key, each in match.operators.items()},
+        "layout": next((each.layout for each in reversed(operators) if each.layout), None),
+    }
+    if anchor.kind is Kind.CONVOLUTION:
+        trains_norm = any(Trait.TRAINING in each.traits for each in operators)
+        return Convolution(**fields, dtype=example(anchor.node).dtype, trains_norm=trains_norm)
+    if anchor.kind is Kind.BATCH_NORM:
+        return BatchNorm(**fields)
+    norm = {Kind.GROUP_NORM: GroupNorm, Kind.LAYER_NORM: LayerNorm}[anchor.kind]
+    return norm(**fields, keeps_type=_keeps_type(anchor, operators[-1].node, usage))
+
+
+def _keeps_type(norm: GraphOperator, result: Node, usage: Usage) -> bool:
+    """Under autocast a norm runs in fp32. It need not, if one convolution or linear layer narrows its result."""
+    users, dtype = list(_users_behind_permutations(result)), example(norm.x).dtype
+    if example(norm.node).dtype == dtype:
+        return True
+    if len(users) != 1 or not (users[0].target in CONVOLUTIONS or users[0].target is F.linear):
+        return False
+    # PyTorch saves the widened copy, so the input may change before the backward pass.
+    may_change = example(result).requires_grad and usage.may_change(norm.x, norm.node)
+    return example(users[0]).dtype == dtype and not may_change
+
+
+def _users_behind_permutations(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        if name_of(user) == "permute":
+            yield from _users_behind_permutations(user)
+        else:
+            yield user
 
 
 def _count_together(graph: Graph) -> None:
@@ -87,10 +111,12 @@ def add_residual_gradients(graph: Graph) -> None:
     """Gives a block's shortcut its input through the first layer, whose backward kernel then adds that gradient."""
     usage = Usage(graph)
     for node in list(graph.nodes):
-        if not (isinstance(node.target, Convolution) and _trains_a_norm(node)):
+        if not (isinstance(node.target, Convolution) and node.target.trains_norm):
             continue
         x = node.args[0]
         assert isinstance(x, Node)
+        if not (example(x).requires_grad and example(node).requires_grad):
+            continue
         later = [user for user in x.users if isinstance(user.target, FusedOp) and user > node]
         if not later or usage.is_written(x, node) or not _share_backward_pass(node, user := min(later)):
             continue
@@ -101,13 +127,8 @@ def add_residual_gradients(graph: Graph) -> None:
         view.meta["example_value"] = example(x)
         set_effects(views, Effects())
         set_effects(view, Effects(effects(x).storages))
-        node.args += (views,)
+        node.update_kwarg("residual_grad", views)
         user.replace_input_with(x, view)
-
-
-def _trains_a_norm(node: Node) -> bool:
-    x, _, _, norm = node.args
-    return bool(norm and norm[4] is True and example(x).requires_grad and example(node).requires_grad)  # type: ignore[index]
 
 
 def _share_backward_pass(first: Node, second: Node) -> bool:

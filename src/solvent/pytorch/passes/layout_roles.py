@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.pytorch.passes.conversions import is_dense
 from solvent.pytorch.passes.effects import Usage, effects, example, is_call, name_of, shape_of, tensor_of
-from solvent.pytorch.passes.fused_ops import FusedOp, SampleNorm
+from solvent.pytorch.passes.fused_ops import FusedOp, LayerNorm
 
 
 class Role(enum.Enum):
@@ -59,7 +59,7 @@ def has_one_layout(tensor: torch.Tensor) -> bool:
 def images_of(node: Node) -> list[Node]:
     """The inputs whose layout a following call takes on. Those that it only broadcasts do not count."""
     if isinstance(node.target, FusedOp):
-        given = [each for each in node.args[:2] if isinstance(each, Node)]
+        given = [each for each in (*node.args, node.kwargs.get("residual")) if isinstance(each, Node)]
     else:
         given = node.all_input_nodes
     rank = tree_leaves(example(node))[0].dim()
@@ -70,7 +70,7 @@ def role_of(node: Node) -> Role:
     found, name = effects(node), name_of(node)
     if not is_call(node) or found.is_opaque:
         return Role.SEES
-    if isinstance(node.target, SampleNorm) and node.target.function is F.layer_norm:
+    if isinstance(node.target, LayerNorm):
         return Role.RESETS
     following = Role.FOLLOWS if is_image(node) else Role.PASSES_ON
     if isinstance(node.target, FusedOp) or (node.target is operator.getitem and tensor_of(node.args[0]) is None):

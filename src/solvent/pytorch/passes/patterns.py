@@ -1,11 +1,16 @@
-"""The table of what is fused. A pattern is a first call, and the optional steps that may follow it, in order."""
+"""Describes a graph's calls as operators of the table in `framework/fusion_patterns.py`.
+
+A reader takes a call and the operators before it in the sequence. It returns None for a call that nothing can fuse.
+Which operators fuse with which is the table's business alone.
+"""
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,14 +20,24 @@ from torch.fx import Node
 from solvent.activations.spec import Activation
 from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.errors import UsageError
+from solvent.framework.fusion_patterns import Kind, Trait
 from solvent.pytorch.batch_norms import cumulative_batch_norm, synchronized_batch_norm
-from solvent.pytorch.passes.conversions import pytorchs_layout
-from solvent.pytorch.passes.effects import Usage, effects, example, name_of, shape_of, strides_of, tensor_of
-from solvent.pytorch.passes.fused_ops import BatchNorm, Convolution, FusedOp, SampleNorm
+from solvent.pytorch.passes.conversions import Layout, pytorchs_layout
+from solvent.pytorch.passes.effects import (
+    Usage,
+    effects,
+    example,
+    function_of,
+    is_call,
+    reads,
+    shape_of,
+    strides_of,
+    tensor_of,
+)
+from solvent.pytorch.passes.fused_ops import FusedOp
 from solvent.pytorch.passes.routing import arguments_of
-from solvent.pytorch.routes import CONVOLUTIONS, convolution_layer
+from solvent.pytorch.routes import CONVOLUTIONS, ROUTES, convolution_layer
 
-_ADDITIONS = operator.add, operator.iadd, torch.add, "add", "add_"
 ACTIVATION_PATTERNS: dict[Any, Callable[..., str]] = {
     **dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), lambda inplace=False: "relu"),
     **dict.fromkeys((F.sigmoid, torch.sigmoid, "sigmoid", "sigmoid_"), lambda: "sigmoid"),
@@ -35,33 +50,41 @@ ACTIVATION_PATTERNS: dict[Any, Callable[..., str]] = {
     F.elu: lambda alpha=1.0, inplace=False: f"elu:{alpha}",
     F.gelu: lambda approximate="none": {"none": "gelu", "tanh": "gelu_tanh"}[approximate],
 }
-"""Each takes what follows the input in a call of that function, and gives Solvent's name for it."""
+"""For each of PyTorch's activations, what turns the arguments after the input into Solvent's name for it."""
 
 
-@dataclass
-class Match:
-    """A pattern as far as it has been found."""
-
-    nodes: list[Node]
-    op: type[FusedOp]
+@dataclass(frozen=True)
+class GraphOperator:
+    kind: Kind
+    node: Node
     x: Node
-    layers: list[tuple[Any, ...]]
-    fields: dict[str, Any]
-    """Those of `op`."""
-    names: list[str] = field(default_factory=list)
-    residual: Node | None = None
+    argument: Any
+    """All that the operator needs besides x. The fused call gets it as one keyword argument."""
+    unfused: Callable[[Tensor, Any], Tensor]
+    """Runs the operator alone, on x and the argument."""
+    traits: Trait = Trait.NONE
+    name: str | None = None
+    """The operator's name in the report, if it is not that of the call."""
+    layout: Layout | None = None
+    """The layout of PyTorch's result, where Solvent's may differ."""
 
-    @property
-    def result(self) -> Tensor:
-        return example(self.nodes[-1])  # type: ignore[no-any-return]
+
+Before = Sequence[GraphOperator]
 
 
-class Pattern(NamedTuple):
-    first: Callable[[Node, Usage], Match | None]
-    steps: tuple[Callable[[Match, Node, Usage], str | None], ...]
-    """Each adds to the match what it finds in the only user of its result, and returns the step's name."""
-    before_inductor: Callable[[Match], bool]
-    """Whether it is worth more than what Inductor would fuse across it."""
+def operators_from(node: Node, usage: Usage) -> Iterator[GraphOperator]:
+    """The operators from `node` on that could run as one call, at the place of the last: each result has one user."""
+    before: list[GraphOperator] = []
+    while is_call(node) and node.target in _READERS and not effects(node).is_opaque and _is_supported(node):
+        if before and not _may_wait([each.node for each in before], node):
+            return
+        if not (found := _READERS[node.target](node, before, usage)) or (before and not _only_flows(before[-1], found)):
+            return
+        yield found
+        if len(node.users) != 1:
+            return
+        before.append(found)
+        (node,) = node.users
 
 
 def _is_supported(node: Any) -> bool:
@@ -69,26 +92,55 @@ def _is_supported(node: Any) -> bool:
     return x is not None and (x.is_cuda or x.is_cpu) and x.dtype in DTYPE_NAMES and 0 not in shape_of(x)
 
 
-def convolution(node: Node, usage: Usage) -> Match | None:
-    if node.target not in CONVOLUTIONS or not _is_supported(node):
-        return None
+def _may_wait(nodes: list[Node], user: Node) -> bool:
+    """Whether the nodes may run as late as `user`: nothing in between writes their inputs or reads their writes."""
+    read = frozenset().union(*map(reads, nodes))
+    written = frozenset().union(*(effects(node).writes for node in nodes))
+    between = nodes[-1].next
+    while between is not user:
+        if effects(between).is_opaque or effects(between).writes & read or reads(between) & written:
+            return False
+        between = between.next
+    return True
+
+
+def _only_flows(previous: GraphOperator, following: GraphOperator) -> bool:
+    """Whether the previous result is the following operator's x, and not also its weight or another argument."""
+    others: list[Node] = []
+    torch.fx.map_arg(following.argument, others.append)
+    return following.x is previous.node and previous.node not in others
+
+
+def _unpacking(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    return lambda x, arguments: function(x, *arguments)
+
+
+def _convolution(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
+    """A convolution's argument is what follows the input in a call of `convolution`, its bias included."""
     rank, transposed = CONVOLUTIONS[node.target]
     x, *layer = convolution_layer(transposed)(*node.args, **node.kwargs)
     if not _is_supported(x) or example(x).dim() != rank + 2:
         return None
-    return Match([node], Convolution, x, [tuple(layer), ()], {"function": node.target, "dtype": example(node).dtype})
+    return GraphOperator(Kind.CONVOLUTION, node, x, tuple(layer), functools.partial(_convolve, ROUTES[node.target]))
 
 
-def batch_norm(node: Node, usage: Usage) -> Match | None:
-    if node.target not in (F.batch_norm, cumulative_batch_norm, synchronized_batch_norm) or not _is_supported(node):
-        return None
-    x, *norm = arguments_of(node).values()
-    return Match([node], BatchNorm, x, [tuple(norm)], {"function": node.target})
+def _convolve(function: Callable[..., Tensor], x: Tensor, layer: tuple[Any, ...]) -> Tensor:
+    weight, bias, stride, padding, dilation, transposed, output_padding, groups = layer
+    last = (output_padding, groups, dilation) if transposed else (dilation, groups)
+    return function(x, weight, bias, stride, padding, *last)
 
 
-def group_norm(node: Node, usage: Usage) -> Match | None:
-    if node.target not in (F.group_norm, F.instance_norm) or not _is_supported(node):
-        return None
+def _batch_norm(node: Node, before: Before, usage: Usage) -> GraphOperator:
+    given = arguments_of(node)
+    traits = Trait.TRAINING if given["training"] else Trait.FROZEN
+    if node.target is synchronized_batch_norm:
+        traits |= Trait.SYNCHRONIZED
+    x, *norm = given.values()
+    name = "batch_norm" if before else None
+    return GraphOperator(Kind.BATCH_NORM, node, x, tuple(norm), _unpacking(function_of(node)), traits, name)
+
+
+def _group_norm(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
     given = arguments_of(node)
     x = given["input"]
     if node.target is F.instance_norm:
@@ -96,100 +148,62 @@ def group_norm(node: Node, usage: Usage) -> Match | None:
             return None
         given["num_groups"] = example(x).shape[1]
     norm = tuple(given[name] for name in ("num_groups", "weight", "bias", "eps"))
-    return _sample_norm(node, F.group_norm, x, norm)
+    # On a GPU, PyTorch's group norm drops channels last.
+    return GraphOperator(Kind.GROUP_NORM, node, x, norm, _unpacking(F.group_norm), layout=pytorchs_layout(node))
 
 
-def layer_norm(node: Node, usage: Usage) -> Match | None:
-    if node.target is not F.layer_norm or not _is_supported(node):
-        return None
+def _layer_norm(node: Node, before: Before, usage: Usage) -> GraphOperator:
     x, *norm = arguments_of(node).values()
-    return _sample_norm(node, F.layer_norm, x, tuple(norm))
+    return GraphOperator(Kind.LAYER_NORM, node, x, tuple(norm), _unpacking(F.layer_norm))
 
 
-def _sample_norm(node: Node, function: Callable[..., Tensor], x: Node, norm: tuple[Any, ...]) -> Match:
-    layout = pytorchs_layout(node) if function is F.group_norm else None  # on a GPU, PyTorch drops channels last
-    fields = {"keeps_type": example(node).dtype == example(x).dtype, "layout": layout}
-    return Match([node], SampleNorm, x, [norm], {"function": function, **fields})
-
-
-def then_batch_norm(match: Match, user: Node, usage: Usage) -> str | None:
-    """Not a synchronised one, which has a collective between its passes."""
-    if user.target not in (F.batch_norm, cumulative_batch_norm):
+def _residual(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
+    if not before or len(node.args) != 2 or node.kwargs or len(node.all_input_nodes) != 2:
         return None
-    x, *norm = arguments_of(user).values()
-    if x is not match.nodes[-1] or x in norm:
-        return None
-    match.layers[1] = tuple(norm)
-    return "batch_norm"
-
-
-def then_addition(match: Match, user: Node, usage: Usage) -> str | None:
-    if user.target not in _ADDITIONS or len(user.args) != 2 or user.kwargs or len(user.all_input_nodes) != 2:
-        return None
-    (residual,) = (each for each in user.all_input_nodes if each is not match.nodes[-1])
-    y, other, total = match.result, tensor_of(residual), example(user)
-    if other is None or effects(user).writes & effects(residual).storages:
+    x = before[-1].node
+    (residual,) = (each for each in node.all_input_nodes if each is not x)
+    y, other, total = example(x), tensor_of(residual), example(node)
+    if other is None or effects(node).writes & effects(residual).storages:
         return None
     if (other.dtype, other.device) != (y.dtype, y.device) or str(total.shape) != str(y.shape):
         return None
-    if (match.op is BatchNorm or match.layers[1]) and str(other.shape) != str(y.shape):
-        return None
-    if strides_of(total) != strides_of(y):  # a sum takes the layout of its first operand
-        match.fields["layout"] = pytorchs_layout(user)
-    match.residual = residual
-    return "add"
+    traits = Trait.NONE if str(other.shape) == str(y.shape) else Trait.BROADCAST
+    # A sum takes the layout of its first operand.
+    layout = pytorchs_layout(node) if strides_of(total) != strides_of(y) else None
+    return GraphOperator(Kind.RESIDUAL, node, x, residual, operator.add, traits, "add", layout)
 
 
-def then_activation(match: Match, user: Node, usage: Usage) -> str | None:
-    if user.target not in ACTIVATION_PATTERNS or user.all_input_nodes != [*user.args[:1]]:
+def _activation(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
+    if node.all_input_nodes != [*node.args[:1]]:
         return None
     try:
-        activation = Activation.parse(ACTIVATION_PATTERNS[user.target](*user.args[1:], **user.kwargs))
+        activation = Activation.parse(ACTIVATION_PATTERNS[node.target](*node.args[1:], **node.kwargs))
     except (TypeError, KeyError, UsageError):
         return None
-    if example(user).requires_grad and not _has_cheap_slope(match, activation, user, usage):
-        return None
-    match.fields["activation"] = str(activation)
-    return str(activation)
+    (x,), traits = node.all_input_nodes, Trait.NONE
+    if example(node).requires_grad and activation.name != "relu":  # PyTorch saves ReLU's result too
+        is_saved = activation.name == "leaky_relu" and bool(effects(node).writes)
+        if not activation.shows_its_slope(example(x).dtype) or (not is_saved and usage.may_change(node, node)):
+            traits |= Trait.NEEDS_INPUT
+        if any(each.kind is Kind.RESIDUAL and _may_change_unnoticed(each.argument, x, usage) for each in before):
+            traits |= Trait.RESIDUAL_MAY_CHANGE
+    name = str(activation)
+    return GraphOperator(Kind.ACTIVATION, node, x, name, lambda z, _: activation.value(z), traits, name)
 
 
-def _has_cheap_slope(match: Match, activation: Activation, user: Node, usage: Usage) -> bool:
-    """Whether the backward pass can get the activation's slope from tensors that are sure not to change."""
-    if activation.name == "relu":  # PyTorch saves its result too
-        return True
-    if match.op is Convolution and not match.layers[1]:  # without a norm, only the result is kept
-        is_saved = activation.name == "leaky_relu" and bool(effects(user).writes)
-        return activation.shows_its_slope(match.result.dtype) and (is_saved or not usage.may_change(user, user))
-    if (residual := match.residual) is None or not usage.may_change(residual, match.nodes[-1]):
-        return True
-    # PyTorch saves a layer's input, and would complain of a change.
+def _may_change_unnoticed(residual: Node, after: Node, usage: Usage) -> bool:
+    """Whether the residual may change before the backward pass. PyTorch complains of a change to a layer's input."""
     layers = (each for each in residual.users if each.target in CONVOLUTIONS or isinstance(each.target, FusedOp))
-    return any(each.args[:1] == (residual,) for each in layers) and not usage.is_written(residual, match.nodes[-1])
+    if any(each.args[:1] == (residual,) for each in layers):
+        return usage.is_written(residual, after)
+    return usage.may_change(residual, after)
 
 
-def narrow(match: Match, usage: Usage) -> None:
-    """Under autocast a norm runs in fp32. It need not, if one convolution or linear layer narrows its result."""
-    users, x = list(_users_behind_permutations(match.nodes[-1])), example(match.x)
-    if len(users) != 1 or not (users[0].target in CONVOLUTIONS or users[0].target is F.linear):
-        return
-    # PyTorch saves the widened copy, so the input may change before the backward pass.
-    if example(users[0]).dtype == x.dtype and not (
-        match.result.requires_grad and usage.may_change(match.x, match.nodes[0])
-    ):
-        match.fields["keeps_type"] = True
-
-
-def _users_behind_permutations(node: Node) -> Iterator[Node]:
-    for user in node.users:
-        if name_of(user) == "permute":
-            yield from _users_behind_permutations(user)
-        else:
-            yield user
-
-
-PATTERNS = (
-    Pattern(convolution, (then_batch_norm, then_addition, then_activation), lambda match: True),
-    Pattern(batch_norm, (then_addition, then_activation), lambda match: bool(match.layers[0][4])),
-    Pattern(group_norm, (then_activation,), lambda match: True),
-    Pattern(layer_norm, (), lambda match: False),
-)
+_READERS: dict[Any, Callable[[Node, Before, Usage], GraphOperator | None]] = {
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
+    **dict.fromkeys((F.batch_norm, cumulative_batch_norm, synchronized_batch_norm), _batch_norm),
+    **dict.fromkeys((F.group_norm, F.instance_norm), _group_norm),
+    F.layer_norm: _layer_norm,
+    **dict.fromkeys((operator.add, operator.iadd, torch.add, "add", "add_"), _residual),
+    **dict.fromkeys(ACTIVATION_PATTERNS, _activation),
+}

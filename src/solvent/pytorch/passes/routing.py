@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from solvent.pytorch.passes.conversions import is_dense, memory_order
 from solvent.pytorch.passes.effects import Usage, example, insert_on
-from solvent.pytorch.passes.fused_ops import Convolution, FusedOp
+from solvent.pytorch.passes.fused_ops import Convolution, FusedOp, GroupNorm
 from solvent.pytorch.routes import CONVOLUTIONS, ROUTES
 
 _BEFORE_INDUCTOR = {*CONVOLUTIONS, F.fold, F.unfold, F.max_pool2d, F.max_pool3d}
@@ -40,7 +40,7 @@ def protect_saved_inputs(graph: Graph) -> None:
         if not is_ours or isinstance(node.target, Convolution) or not getattr(example(node), "requires_grad", False):
             continue
         x = node.all_input_nodes[0]
-        wants_contiguous = getattr(node.target, "function", node.target) in (F.group_norm, F.instance_norm)
+        wants_contiguous = isinstance(node.target, GroupNorm) or node.target in (F.group_norm, F.instance_norm)
         is_packed = is_dense(example(x)) and not (
             wants_contiguous and list(order := memory_order(example(x))) != sorted(order)
         )

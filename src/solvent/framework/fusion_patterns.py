@@ -1,0 +1,181 @@
+"""The table of fusable patterns, and its matcher. Fusion plans and the graph passes both fuse by this table alone.
+
+Each of the two describes its operators by a `Kind` and by `Trait`s, and asks for the longest pattern at the front of a
+sequence in which each operator's result is the next one's input. It then hands the matched operators to the pattern's
+anchor, whose problem has a field for each of them: `ops/fusion_plan/solvers/parts.py` does that for plans, and
+`pytorch/passes/fused_ops.py` for graphs.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+
+class Kind(enum.StrEnum):
+    CONVOLUTION = enum.auto()
+    BIAS = enum.auto()
+    RESIDUAL = enum.auto()
+    ACTIVATION = enum.auto()
+    BATCH_NORM = enum.auto()
+    GROUP_NORM = enum.auto()
+    """An instance norm is a group norm with a group for each channel."""
+    LAYER_NORM = enum.auto()
+
+
+class Trait(enum.Flag):
+    """What a kernel must support to run an operator. A slot refuses each trait that it does not list."""
+
+    NONE = 0
+    SCALED = enum.auto()
+    """A convolution or a residual has a factor other than 1."""
+    BROADCAST = enum.auto()
+    """A residual has fewer elements than the result, as a time embedding has."""
+    FROZEN = enum.auto()
+    """A batch norm reads running statistics."""
+    TRAINING = enum.auto()
+    """A batch norm computes the batch's statistics."""
+    PER_ACTIVATION = enum.auto()
+    """A batch norm has statistics for each element of a sample, not for each channel."""
+    SYNCHRONIZED = enum.auto()
+    """A batch norm has a collective between its passes."""
+    UNBOUNDED_SLOPE = enum.auto()
+    """An activation's slope has no bound, so no check could bound the error of a kernel that fuses it."""
+    NEEDS_INPUT = enum.auto()
+    """An activation's backward pass cannot use its result, which hides the slope or may be overwritten by then."""
+    RESIDUAL_MAY_CHANGE = enum.auto()
+    """An activation's backward pass cannot recompute its input, as the residual may be overwritten by then."""
+
+
+class Fusable(Protocol):
+    """An operator, as the matcher sees it."""
+
+    @property
+    def kind(self) -> Kind: ...
+
+    @property
+    def traits(self) -> Trait: ...
+
+
+class Slot(NamedTuple):
+    """The place of one operator in a pattern."""
+
+    kind: Kind
+    accepts: Trait = Trait.NONE
+    required: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pattern:
+    """An anchor, whose primitive runs the pattern, with slots in order before and after it.
+
+    Each side fuses a kind at most once, so two slots of one kind let an operator come in either place.
+    """
+
+    name: str
+    prologue: tuple[Slot, ...] = ()
+    anchor: Slot
+    epilogue: tuple[Slot, ...] = ()
+    in_plans: bool = True
+    """False if the pattern is more than one problem, which a part of a fusion plan cannot be."""
+    before_inductor: bool = True
+    """False if Inductor gains more by fusing the operators with their other neighbours."""
+
+    def fill(self, operators: Sequence[Fusable]) -> tuple[list[str], bool] | None:
+        """The operators' keys, and whether they fill all required slots. None if the pattern cannot begin with them."""
+        slots = iter(
+            [
+                *((f"input_{slot.kind}", slot) for slot in self.prologue),
+                (self.anchor.kind.value, self.anchor._replace(required=True)),
+                *((slot.kind.value, slot) for slot in self.epilogue),
+            ]
+        )
+        keys: list[str] = []
+        for operator in operators:
+            for key, slot in slots:
+                if operator.kind is slot.kind and operator.traits in slot.accepts and key not in keys:
+                    keys.append(key)
+                    break
+                if slot.required:
+                    return None
+            else:
+                return None
+        return keys, not any(slot.required for _, slot in slots)
+
+
+_BIAS = Slot(Kind.BIAS)
+# A convolution's backward pass has only the result. A norm's recomputes the activation's input from its own inputs.
+_ACTIVATION_FROM_RESULT = Slot(Kind.ACTIVATION, Trait.RESIDUAL_MAY_CHANGE)
+_ACTIVATION_RECOMPUTED = Slot(Kind.ACTIVATION, Trait.NEEDS_INPUT)
+
+PATTERNS = (
+    Pattern(
+        name="convolution",
+        anchor=Slot(Kind.CONVOLUTION, Trait.SCALED),
+        epilogue=(_BIAS, Slot(Kind.RESIDUAL, Trait.SCALED | Trait.BROADCAST), _BIAS, _ACTIVATION_FROM_RESULT),
+    ),
+    Pattern(
+        name="convolution and frozen batch norm",
+        anchor=Slot(Kind.CONVOLUTION, Trait.SCALED),
+        epilogue=(
+            _BIAS,
+            Slot(Kind.BATCH_NORM, Trait.FROZEN, required=True),
+            Slot(Kind.RESIDUAL, Trait.SCALED),
+            _ACTIVATION_RECOMPUTED,
+        ),
+    ),
+    Pattern(
+        name="convolution and training batch norm",
+        anchor=Slot(Kind.CONVOLUTION),
+        epilogue=(
+            _BIAS,
+            Slot(Kind.BATCH_NORM, Trait.TRAINING, required=True),
+            Slot(Kind.RESIDUAL),
+            _ACTIVATION_RECOMPUTED,
+        ),
+        in_plans=False,
+    ),
+    Pattern(
+        name="frozen batch norm",
+        anchor=Slot(Kind.BATCH_NORM, Trait.FROZEN | Trait.PER_ACTIVATION),
+        epilogue=(Slot(Kind.RESIDUAL), _ACTIVATION_RECOMPUTED),
+        before_inductor=False,
+    ),
+    Pattern(
+        name="training batch norm",
+        anchor=Slot(Kind.BATCH_NORM, Trait.TRAINING | Trait.PER_ACTIVATION | Trait.SYNCHRONIZED),
+        epilogue=(Slot(Kind.RESIDUAL), _ACTIVATION_RECOMPUTED),
+    ),
+    Pattern(name="group norm", anchor=Slot(Kind.GROUP_NORM), epilogue=(_ACTIVATION_RECOMPUTED,)),
+    Pattern(name="layer norm", anchor=Slot(Kind.LAYER_NORM), before_inductor=False),
+)
+
+F = TypeVar("F", bound=Fusable)
+
+
+@dataclass(frozen=True)
+class Match(Generic[F]):
+    pattern: Pattern
+    operators: dict[str, F]
+    """The matched operators in order. The key is the kind, with `input_` before it in the prologue."""
+
+    @property
+    def anchor(self) -> F:
+        return self.operators[self.pattern.anchor.kind]
+
+
+def longest_match(operators: Iterable[F], patterns: Iterable[Pattern]) -> Match[F] | None:
+    """The pattern that takes most operators from the front; the earliest of equals. Reads no further than it must."""
+    best, candidates, seen = None, list(patterns), list[F]()
+    for operator in operators:
+        seen.append(operator)
+        filled = [(pattern, found) for pattern in candidates if (found := pattern.fill(seen))]
+        if not (candidates := [pattern for pattern, _ in filled]):
+            break
+        for pattern, (keys, is_complete) in filled:
+            if is_complete:
+                best = Match(pattern, dict(zip(keys, seen, strict=True)))
+                break
+    return best

@@ -1,0 +1,18 @@
+import pytest
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Lists the code of each graph that Inductor would get. Its code generation, which takes seconds, is left out."""
+    seen = []
+
+    def note(graph, inputs):
+        seen.append(graph.code)
+        return make_boxed_func(graph)
+
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", lambda *given, **_: aot_autograd(fw_compiler=note)(*given)
+    )
+    return seen

@@ -1,0 +1,149 @@
+"""Each entry of the table of fusable patterns is reached by a fusion plan, by `accelerate` and by the backend.
+
+The cases are built from the table, so a new entry is tested as soon as its kinds have a line in `LAYERS`.
+"""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.helpers import random
+from support.small_models import assert_alike, image, net, operations, outcome, pair
+from torch.testing import assert_close
+
+import solvent
+from solvent.framework.fusion_patterns import PATTERNS, Kind, Pattern, Slot, Trait, longest_match
+from solvent.ops.fusion_plan.solvers import parts
+from solvent.pytorch.passes import fusion
+
+LAYERS = {
+    Kind.CONVOLUTION: lambda m, y: m.conv(y),
+    Kind.BIAS: lambda m, y: y,  # in a graph, it is an argument of the convolution
+    Kind.BATCH_NORM: lambda m, y: m.bn(y),
+    Kind.GROUP_NORM: lambda m, y: m.gn(y),
+    Kind.LAYER_NORM: lambda m, y: F.layer_norm(y, (6,)),
+    Kind.RESIDUAL: lambda m, y: y + m.residual,
+    Kind.ACTIVATION: lambda m, y: y.relu(),
+}
+PLAN_STEPS = {
+    Kind.CONVOLUTION: lambda plan, m: (plan.convolution(padding=1), m.conv.weight),
+    Kind.BIAS: lambda plan, m: (plan.bias(), m.conv.bias),
+    Kind.BATCH_NORM: lambda plan, m: (plan.batch_norm(training=m.training), *m.bn.parameters(), *[*m.bn.buffers()][:2]),
+    Kind.RESIDUAL: lambda plan, m: (plan.residual(), m.residual),
+    Kind.ACTIVATION: lambda plan, m: (plan.activation("relu"),),
+}
+
+
+def kinds_of(pattern):
+    sides = pattern.prologue, [pattern.anchor], pattern.epilogue
+    return [kind for side in sides for kind in dict.fromkeys(slot.kind for slot in side)]
+
+
+def model_of(pattern):
+    """A model that fills every slot of the pattern."""
+    layers = [LAYERS[kind] for kind in kinds_of(pattern)]
+
+    def forward(self, y):
+        for layer in layers:
+            y = layer(self, y)
+        return y
+
+    model = net(forward)
+    model.register_buffer("residual", random(*image().shape, seed=3))
+    return model.train(any(Trait.TRAINING in slot.accepts for slot in (pattern.anchor, *pattern.epilogue)))
+
+
+def plan_of(pattern, model):
+    plan = solvent.FusionPlan()
+    return plan, [image(), *(tensor for kind in kinds_of(pattern) for tensor in PLAN_STEPS[kind](plan, model)[1:])]
+
+
+def each_of(patterns):
+    return pytest.mark.parametrize("pattern", list(patterns), ids=lambda pattern: pattern.name)
+
+
+@pytest.fixture
+def matches(monkeypatch):
+    """Lists the pattern and the kinds of each match that a plan or a graph pass gets."""
+    found = []
+
+    def spy(operators, patterns):
+        if match := longest_match(operators, patterns):
+            found.append((match.pattern, [each.kind for each in match.operators.values()]))
+        return match
+
+    for module in (parts, fusion):
+        monkeypatch.setattr(module, "longest_match", spy)
+    return found
+
+
+def in_a_graph(pattern):
+    return pattern, [kind for kind in kinds_of(pattern) if kind is not Kind.BIAS]
+
+
+@each_of(pattern for pattern in PATTERNS if pattern.in_plans and PLAN_STEPS.keys() >= set(kinds_of(pattern)))
+@torch.no_grad()
+def test_a_plan_reaches_the_entry(pattern, matches):
+    plan, tensors = plan_of(pattern, model := model_of(pattern))
+    (part,) = plan.explain(*tensors).parts
+    assert len(part.operators) == len(kinds_of(pattern))
+    assert (pattern, kinds_of(pattern)) in matches
+    results = plan(*tensors)
+    assert_close(results[0] if model.training else results, model(image()))
+
+
+@each_of(PATTERNS)
+def test_accelerate_reaches_the_entry(pattern, matches):
+    ours, theirs = pair(model_of(pattern))
+    assert_alike(ours, theirs)
+    assert matches == [in_a_graph(pattern)]
+    with torch.no_grad():
+        assert_close(ours(image()), theirs(image()))
+        (layer,) = solvent.report(ours, image()).layers
+    assert layer.operation.count(" + ") == len(in_a_graph(pattern)[1]) - 1
+    assert "PyTorch" not in layer.runs_on
+
+
+@pytest.mark.usefixtures("kernels")  # without them, a group norm leaves its activation unfused
+@each_of(PATTERNS)
+def test_the_backend_reaches_the_entry_or_leaves_it_to_inductor(pattern, matches, graphs):
+    torch.compiler.reset()
+    theirs = model_of(pattern)
+    ours = torch.compile(copy.deepcopy(theirs), backend="solvent", fullgraph=True)
+    assert_close(outcome(ours)[:3], outcome(theirs)[:3])
+    assert matches == [in_a_graph(pattern)] * pattern.before_inductor
+    assert ("torch.ops.solvent" in graphs[0]) == pattern.before_inductor
+    assert not (pattern.before_inductor and "aten.relu" in graphs[0])
+
+
+def use_table(monkeypatch, *patterns):
+    for module in (parts, fusion):
+        monkeypatch.setattr(module, "PATTERNS", patterns)
+
+
+@torch.no_grad()
+def test_neither_plans_nor_graphs_fuse_what_the_table_lacks(monkeypatch):
+    convolution, frozen, *_ = PATTERNS
+    use_table(monkeypatch, convolution)
+    plan, tensors = plan_of(frozen, model := model_of(frozen))
+    assert [len(part.operators) for part in plan.explain(*tensors).parts] == [2, 1, 1, 1]
+    assert operations(model) == ["conv2d", "batch_norm"]
+
+
+def test_a_prologue_is_matched_and_runs_unfused_until_its_anchor_takes_it(monkeypatch):
+    activation = Slot(Kind.ACTIVATION)
+    pattern = Pattern(name="both sides", prologue=(activation,), anchor=Slot(Kind.CONVOLUTION), epilogue=(activation,))
+    use_table(monkeypatch, pattern)
+    ours, theirs = pair(net(lambda m, x: m.other(m.conv(x.relu().relu()).relu())))
+    assert_alike(ours, theirs)
+    first, second = solvent.report(ours, image()).layers
+    assert (first.name, first.operation, second.operation) == ("conv", "relu + conv2d + relu", "conv2d")
+    assert "input_activation" in first.why
+
+
+def test_a_result_that_is_the_next_operators_weight_is_not_fused_with_it(monkeypatch):
+    use_table(monkeypatch, Pattern(name="before", prologue=(Slot(Kind.ACTIVATION),), anchor=Slot(Kind.CONVOLUTION)))
+    ours, theirs = pair(net(lambda m, x: F.conv2d(x, m.conv.weight.relu())))
+    assert operations(ours) == ["conv2d"]
+    assert_alike(ours, theirs)
