@@ -18,9 +18,9 @@ from solvent.core.measure.verification import random_inputs
 from solvent.core.primitive import TorchBaseline
 from solvent.core.problem import Problem
 from solvent.core.solver import Config, Solution, Solver
-from solvent.core.tensor_spec import DTYPE_NAMES, acc_dtype
 from solvent.framework.vendor_solver import Vendor
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import FLOAT_TYPES, acc_dtype, type_name
 
 # Measured with a large bf16 product and a large copy. Fixed, so that floors compare across runs.
 _CEILINGS = {"NVIDIA H100 80GB HBM3": (798e12, 3.0e12)}
@@ -139,13 +139,18 @@ class Peaks(NamedTuple):
 def arithmetic(problem: Problem, device: Device) -> str:
     """The name of the type that decides the peaks."""
     is_tf32 = device.is_gpu and getattr(problem, "tf32", False)
-    return "tf32" if is_tf32 else DTYPE_NAMES[problem.inputs[0].dtype]
+    return "tf32" if is_tf32 else type_name(problem.inputs[0].dtype)
 
 
 def peaks(problem: Problem, device: Device) -> Peaks:
-    is_tf32 = arithmetic(problem, device) == "tf32"  # matrix units run it at half their 16-bit rate
-    flops, bandwidth = _ceilings(device, torch.bfloat16 if is_tf32 else problem.inputs[0].dtype)
-    return Peaks(flops / (1 + is_tf32), bandwidth)
+    """Tensor cores run TF32 at half their 16-bit rate, and 8-bit types at twice. Wider integers count as fp32."""
+    dtype, factor = problem.inputs[0].dtype, 1.0
+    if arithmetic(problem, device) == "tf32":
+        dtype, factor = torch.bfloat16, 0.5
+    elif dtype.itemsize == 1 and device.is_gpu:
+        dtype, factor = torch.bfloat16, 2.0
+    flops, bandwidth = _ceilings(device, dtype if dtype in FLOAT_TYPES else torch.float32)
+    return Peaks(flops * factor, bandwidth)
 
 
 def floor_seconds(problem: Problem, device: Device) -> float:

@@ -54,7 +54,7 @@ def _figure(rows: Sequence[Row]) -> Figure:
     layouts = [row["layout"] for row in rows]
     colours = dict(zip(dict.fromkeys([*LAYOUTS, *layouts]), itertools.cycle(_COLOURS)))
     colours = {layout: colour for layout, colour in colours.items() if layout in layouts}
-    directions = sorted({row["direction"] for row in rows}, key=lambda direction: (direction != "fwd", direction))
+    directions = dict.fromkeys(row["direction"] for row in rows)
     markers = dict(zip(directions, itertools.cycle(_MARKERS)))
     setups = [_printable(text) for text in dict.fromkeys(map(setup_text, rows)) if text]
 

@@ -60,7 +60,7 @@ class Choice:
         try:
             return self.invoker.unchecked(inputs)
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or self._device.is_capturing():
+            if not is_out_of_memory(error) or self._device.is_capturing() or self._may_have_updated(self.chosen):
                 raise
             shortage = error.with_traceback(None)  # its frames hold the failed attempt's memory
         try:
@@ -80,7 +80,7 @@ class Choice:
             try:
                 outputs = invoker.unchecked(inputs)
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                if not is_out_of_memory(error) or self._may_have_updated(ranked):
                     raise
                 limit = self._workspace(ranked)
                 continue
@@ -92,6 +92,13 @@ class Choice:
             raise shortage
         finally:
             del shortage
+
+    def _may_have_updated(self, ranked: Ranked) -> bool:
+        """Whether a run that ran out of memory may have changed an input already, so that a retry would do it twice.
+
+        Kernels have all their memory before the first launch, but PyTorch's operators allocate as they go.
+        """
+        return bool(ranked.solution.problem.updated) and not ranked.solution.specializations(self._device)
 
     def _workspace(self, ranked: Ranked) -> float:
         """The vendor's is unknown."""

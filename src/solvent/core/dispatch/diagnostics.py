@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -34,8 +34,11 @@ def watched(run: Run, solution: Callable[[], Solution], device: Device, settings
     def watching(inputs: Tensors) -> Tensors:
         if calls:  # first, so that a call which kills the process is the last line
             calls.info("%s", command(solution(), device))
+        if not checks or device.is_capturing():
+            return run(inputs)
+        before = {position: _abnormal(inputs[position]) for position in solution().problem.updated}
         outputs = run(inputs)
-        if checks and not device.is_capturing() and (finding := _finding(inputs, outputs)):
+        if finding := _finding(inputs, outputs, before):
             message = f"{finding}: {command(solution(), device)}"
             if settings.check_numerics == "raise":
                 raise SolventError(message)
@@ -47,16 +50,20 @@ def watched(run: Run, solution: Callable[[], Solution], device: Device, settings
     return watching
 
 
-def _finding(inputs: Tensors, outputs: Tensors) -> str | None:
-    made = next(filter(None, map(_abnormal, outputs)), None)
+def _finding(inputs: Tensors, outputs: Tensors, before: Mapping[int, str | None]) -> str | None:
+    """`before` has what `_abnormal` said, before the call, of each input that it updates in place."""
+    made = next(filter(None, map(_abnormal, [*outputs, *(inputs[position] for position in before)])), None)
     if made is None:
         return None
-    for number, tensor in enumerate(inputs, 1):
-        if isinstance(tensor, torch.Tensor) and (given := _abnormal(tensor)):
-            return f"this call was given {given} in input {number}, and passed it on"
+    for position, value in enumerate(inputs):
+        if given := before[position] if position in before else _abnormal(value):
+            return f"this call was given {given} in input {position + 1}, and passed it on"
     return f"this call produced {made} from finite inputs"
 
 
-def _abnormal(tensor: torch.Tensor) -> str | None:
-    extremes = torch.stack((tensor.detach().amin(), tensor.detach().amax()))
+def _abnormal(value: object) -> str | None:
+    if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+        return None
+    tensor = value.detach().float() if value.itemsize == 1 else value.detach()  # PyTorch cannot reduce fp8
+    extremes = torch.stack((tensor.amin(), tensor.amax()))
     return None if extremes.isfinite().all() else "NaN" if extremes.isnan().any() else "infinity"
