@@ -27,7 +27,7 @@ from solvent.core.options import CURRENT
 from solvent.errors import UsageError
 from solvent.pytorch.batch_norms import needs_our_forward
 from solvent.pytorch.cpu_layers import cpu_forward, depends_on_input
-from solvent.pytorch.routes import cpu_gains_from_graphs
+from solvent.pytorch.passes.routing import cpu_gains_from_graphs
 
 if TYPE_CHECKING:
     from solvent.pytorch.capture.frames import Captures

@@ -13,15 +13,15 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from solvent.core.options import CURRENT, applied
-from solvent.pytorch.capture.modes import for_graph
-from solvent.pytorch.routes import cpu_gains_from_graphs
+from solvent.pytorch.modes import for_graph
+from solvent.pytorch.passes.routing import cpu_gains_from_graphs
 
 
 def compile_graph(
     graph: GraphModule, inputs: list[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
-    from solvent.pytorch.dry_run import FirstRun
+    from solvent.pytorch.first_run import FirstRun
     from solvent.pytorch.passes.pipeline import optimized
 
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from solvent.core.dispatch.selection import DRY_RUN
 from solvent.pytorch import batch_norms
-from solvent.pytorch.routes import ROUTES, is_vendors
+from solvent.pytorch.passes.routing import ROUTES, is_vendors
 
 
 def _routed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:

@@ -21,11 +21,11 @@ from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT, Options, applied
 from solvent.errors import NotApplicableError
 from solvent.pytorch.capture.contexts import exception_safe
-from solvent.pytorch.capture.modes import Modes, for_graph
 from solvent.pytorch.cuda_graphs.cuda import Pool
 from solvent.pytorch.cuda_graphs.policy import Replayer
 from solvent.pytorch.cuda_graphs.signature import signature_of
-from solvent.pytorch.dry_run import FirstRun
+from solvent.pytorch.first_run import FirstRun
+from solvent.pytorch.modes import Modes, for_graph
 from solvent.pytorch.passes.effects import example, is_module_state
 from solvent.pytorch.passes.pipeline import optimized
 from solvent.runtime.cache import BoundedCache

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from solvent.errors import NotApplicableError
-from solvent.pytorch.capture.modes import Modes
 from solvent.pytorch.cuda_graphs import cuda
 from solvent.pytorch.cuda_graphs.signature import Signature
+from solvent.pytorch.modes import Modes
 from solvent.pytorch.passes.conversions import is_dense
 
 Run = Callable[..., Sequence[Any]]

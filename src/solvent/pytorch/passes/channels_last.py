@@ -23,10 +23,9 @@ from solvent.pytorch.passes.conversions import (
     pad_channels_last,
     pytorchs_layout,
 )
-from solvent.pytorch.passes.effects import Usage, effects, example, insert_on, is_call, name_of, tensor_of
+from solvent.pytorch.passes.effects import Usage, arguments_of, effects, example, insert_on, is_call, name_of, tensor_of
 from solvent.pytorch.passes.fused_ops import Convolution, FusedOp
 from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, images_of, pinned_storages, role_of
-from solvent.pytorch.passes.routing import arguments_of
 
 _READS_STORAGE = "as_strided", "as_strided_scatter", "storage_offset", "data_ptr", "untyped_storage"
 

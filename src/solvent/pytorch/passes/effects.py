@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -74,6 +75,16 @@ def function_of(node: Node) -> Callable[..., Any]:
     if isinstance(name := node.target, str):
         return lambda receiver, *args, **kwargs: getattr(receiver, name)(*args, **kwargs)
     return name
+
+
+def arguments_of(node: Node, function: Callable[..., Any] | None = None) -> dict[str, Any]:
+    """By the names of `function`, or else of the node's own, with the defaults. Empty if they do not fit."""
+    try:
+        found = inspect.signature(function or node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return {}
+    found.apply_defaults()
+    return dict(found.arguments)
 
 
 def is_call(node: Node) -> bool:

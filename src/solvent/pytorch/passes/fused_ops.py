@@ -20,7 +20,7 @@ from solvent.ops.conv.fused.activation import fuse
 from solvent.ops.conv.fused.batch_norm import convolution_batch_norm
 from solvent.pytorch import batch_norms
 from solvent.pytorch.passes.conversions import Layout
-from solvent.pytorch.routes import REFUSALS, note_refusal
+from solvent.pytorch.passes.routing import REFUSALS, note_refusal
 
 Arguments = tuple[Any, ...]
 
@@ -145,13 +145,3 @@ class LayerNorm(_SampleNorm):
     def _fused(self, x: Tensor, layer_norm: Arguments) -> Tensor:
         with self._autocast():
             return functional.layer_norm(x, *layer_norm)
-
-
-def view_or_input(views: list[Tensor], x: Tensor) -> Tensor:
-    """The view of x that a convolution has left, if it has."""
-    return views.pop() if views else x
-
-
-def count_batches(*counters: Tensor) -> None:
-    """Adds 1 to each, in one launch."""
-    torch._foreach_add_(counters, 1)

@@ -25,6 +25,7 @@ from solvent.pytorch.batch_norms import cumulative_batch_norm, synchronized_batc
 from solvent.pytorch.passes.conversions import Layout, pytorchs_layout
 from solvent.pytorch.passes.effects import (
     Usage,
+    arguments_of,
     effects,
     example,
     function_of,
@@ -35,8 +36,7 @@ from solvent.pytorch.passes.effects import (
     tensor_of,
 )
 from solvent.pytorch.passes.fused_ops import FusedOp
-from solvent.pytorch.passes.routing import arguments_of
-from solvent.pytorch.routes import CONVOLUTIONS, ROUTES, convolution_layer
+from solvent.pytorch.passes.routing import CONVOLUTIONS, ROUTES, convolution_layer
 
 ACTIVATION_PATTERNS: dict[Any, Callable[..., str]] = {
     **dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), lambda inplace=False: "relu"),

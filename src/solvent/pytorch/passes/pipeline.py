@@ -12,8 +12,10 @@ from torch.utils._pytree import tree_leaves
 from solvent.pytorch.passes.annotation import annotate
 from solvent.pytorch.passes.channels_last import propagate_channels_last
 from solvent.pytorch.passes.effects import changes_metadata, example
-from solvent.pytorch.passes.fusion import add_residual_gradients, fuse
-from solvent.pytorch.passes.routing import protect_saved_inputs, route
+from solvent.pytorch.passes.fusion import fuse
+from solvent.pytorch.passes.residual_grad import add_residual_gradients
+from solvent.pytorch.passes.routing import route
+from solvent.pytorch.passes.saved_inputs import protect_saved_inputs
 from solvent.pytorch.passes.simplify import simplify
 
 

@@ -1,51 +1,183 @@
-"""Sends the calls that no pattern has taken to Solvent, one by one."""
+"""Which of PyTorch's functions go to Solvent, and the way back for calls that it does not support."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import Graph, Node
+from torch import Tensor
+from torch.fx import Graph
 
-from solvent.pytorch.passes.conversions import is_dense, memory_order
-from solvent.pytorch.passes.effects import Usage, example, insert_on
-from solvent.pytorch.passes.fused_ops import Convolution, FusedOp, GroupNorm
-from solvent.pytorch.routes import CONVOLUTIONS, ROUTES
+from solvent import functional
+from solvent.core.calls import CALLS
+from solvent.core.dispatch.selection import DRY_RUN
+from solvent.core.options import CURRENT, Options, resolved
+from solvent.errors import UsageError
+from solvent.framework.dispatch import dispatch, goes_to_pytorch, may_go_to_pytorch
+from solvent.ops.conv.arguments import geometry, wants_channels_last
+from solvent.ops.conv.autograd import ConvLayer
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
 
+REFUSALS = (UsageError, TypeError)
+"""Solvent raises them before it changes anything. PyTorch then runs the call, or raises its own error."""
+_RANKS = (1, 2, 3)
+CONVOLUTIONS = {
+    getattr(F, f"conv{'_transpose' * transposed}{rank}d"): (rank, transposed)
+    for rank in _RANKS
+    for transposed in (False, True)
+}
+_POOLS = [f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in _RANKS]
+_NORMS = ("batch_norm", "layer_norm", "rms_norm", "group_norm", "instance_norm", "local_response_norm")
+
+
+def note_refusal(error: Exception | str) -> None:
+    resolved(CURRENT.get())  # a mistake in a variable is no reason to leave quietly
+    if dry_run := DRY_RUN.get():
+        dry_run.note_refusal(str(error))
+
+
+def _constant(answer: bool, cacheable: bool = True) -> tuple[Callable[..., bool], bool]:
+    return lambda *_: answer, cacheable
+
+
+def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> Any:
+    x, w = tensors
+    if not may_go_to_pytorch("conv", x.device, settings):
+        return _constant(False)
+    shapes = geometry(tuple(x.shape), tuple(w.shape), None, *arguments)
+    if x.dtype != w.dtype or not x.is_floating_point() or not x.numel() * w.numel():
+        return _constant(True)
+    if x.dtype.itemsize == 2:  # oneDNN gets some such layers wrong, so each direction goes through its solver
+        return _constant(False)
+    layer = ConvLayer(shapes, wants_channels_last(x, w, shapes), settings)
+    problem = layer.problem(BACKWARD_DATA if shapes.transposed else FORWARD, tensors)
+    return _constant(goes_to_pytorch(problem, x.device, settings), not DRY_RUN.get())
+
+
+def is_vendors(x: Any, weight: Any, layer: tuple[Any, ...]) -> bool:
+    """Whether PyTorch's own operator would run this convolution on the CPU."""
+    if not (type(x) is Tensor and x.is_cpu and type(weight) in (Tensor, torch.nn.Parameter)):
+        return False
+    if torch.is_autocast_enabled("cpu"):  # which makes another problem of it
+        return False
+    try:
+        return dispatch(_resolve_convolution, (x, weight), layer, CURRENT.get())  # type: ignore[no-any-return]
+    except REFUSALS:
+        return False
+
+
+def cpu_gains_from_graphs() -> bool:
+    """The CPU has no fused kernels, so only if a setting, such as the vendor off, wants Solvent in every call."""
+    key = cpu_gains_from_graphs, (), (settings := CURRENT.get())
+    if (found := CALLS.get(key)) is None:
+        found = not all(
+            may_go_to_pytorch(name, torch.device("cpu"), settings) for name in ("batch_norm", "norm", "pool")
+        )
+        CALLS.put(key, found)
+    return found
+
+
+def convolution_layer(transposed: bool) -> Callable[..., tuple[Any, ...]]:
+    """What turns the arguments of PyTorch's function into those of `convolution`."""
+
+    def plain(
+        input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
+    ) -> tuple[Any, ...]:
+        return input, weight, bias, stride, padding, dilation, False, 0, groups
+
+    def inverse(
+        input: Any,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: Any = 1,
+        dilation: Any = 1,
+    ) -> tuple[Any, ...]:
+        return input, weight, bias, stride, padding, dilation, True, output_padding, groups
+
+    return inverse if transposed else plain
+
+
+def _convolution(theirs: Callable[..., Tensor], transposed: bool) -> Callable[..., Tensor]:
+    ours, layer_of = getattr(functional, theirs.__name__), convolution_layer(transposed)
+
+    def convolve(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        x, w, _, *layer = layer_of(input, *args, **kwargs)
+        if is_vendors(x, w, tuple(layer)):  # PyTorch's autograd is quicker than ours
+            return theirs(input, *args, **kwargs)
+        return ours(input, *args, **kwargs)  # type: ignore[no-any-return]
+
+    return convolve
+
+
+def _contiguous_on_gpu(ours: Callable[..., Any]) -> Callable[..., Any]:
+    """There PyTorch drops channels last, and a model may go on with `view`."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        y = ours(*args, **kwargs)
+        return y.contiguous() if isinstance(y, Tensor) and y.is_cuda else y
+
+    return run
+
+
+def _only_contiguous(ours: Callable[..., Any]) -> Callable[..., Any]:
+    def run(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not input.is_contiguous():
+            raise UsageError("PyTorch's result may keep this input's layout, which Solvent's would not")
+        return ours(input, *args, **kwargs)
+
+    return run
+
+
+def _instance_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch saves a contiguous copy of any other input, which may therefore change before the backward pass."""
+    return functional.instance_norm(input.contiguous(), *args, **kwargs)
+
+
+def _with_way_back(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get("input")
+        try:
+            if isinstance(x, Tensor) and (x.is_cuda or x.is_cpu):
+                return ours(*args, **kwargs)
+            note_refusal("Solvent runs on the CPU and on CUDA and ROCm devices")
+        except REFUSALS as error:
+            note_refusal(error)
+        return theirs(*args, **kwargs)
+
+    routed.__name__ = theirs.__name__
+    return routed
+
+
+def _targets() -> dict[Any, Callable[..., Any]]:
+    found = {getattr(F, name): getattr(functional, name) for name in (*_POOLS, *_NORMS, "fold", "unfold")}
+    found[F.instance_norm] = _instance_norm
+    for function in (F.group_norm, F.adaptive_avg_pool3d, F.adaptive_max_pool3d):
+        found[function] = _contiguous_on_gpu(found[function])
+    for name in ("rms_norm", *(name for name in _POOLS if "1d" in name)):
+        found[getattr(F, name)] = _only_contiguous(getattr(functional, name))
+    for name in (name for name in _POOLS if "max" in name):
+        found[getattr(F, f"{name}_with_indices")] = _with_indices(found[getattr(F, name)], 2 if "ada" in name else 6)
+    return found
+
+
+def _with_indices(pool: Callable[..., Any], count: int) -> Callable[..., Any]:
+    return lambda *args, **kwargs: pool(*args[:count], **kwargs | {"return_indices": True})
+
+
+ROUTES = {
+    theirs: _with_way_back(theirs, ours)
+    for theirs, ours in {
+        **_targets(),
+        **{function: _convolution(function, transposed) for function, (_, transposed) in CONVOLUTIONS.items()},
+    }.items()
+}
 _BEFORE_INDUCTOR = {*CONVOLUTIONS, F.fold, F.unfold, F.max_pool2d, F.max_pool3d}
 """Inductor gets the rest: it fuses them with their neighbours, which an opaque operator would prevent."""
-
-
-def arguments_of(node: Node, function: Callable[..., Any] | None = None) -> dict[str, Any]:
-    """By the names of `function`, or else of the node's own, with the defaults. Empty if they do not fit."""
-    try:
-        found = inspect.signature(function or node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        return {}
-    found.apply_defaults()
-    return dict(found.arguments)
-
-
-def protect_saved_inputs(graph: Graph) -> None:
-    """PyTorch's norms and pools save a copy of some inputs, which may therefore change before the backward pass.
-
-    Solvent's save the input itself, so they get a copy of one that the graph changes, or that PyTorch would pack.
-    """
-    usage = Usage(graph)
-    for node in list(graph.nodes):
-        is_ours = isinstance(node.target, FusedOp) or node.target in ROUTES
-        if not is_ours or isinstance(node.target, Convolution) or not getattr(example(node), "requires_grad", False):
-            continue
-        x = node.all_input_nodes[0]
-        wants_contiguous = isinstance(node.target, GroupNorm) or node.target in (F.group_norm, F.instance_norm)
-        is_packed = is_dense(example(x)) and not (
-            wants_contiguous and list(order := memory_order(example(x))) != sorted(order)
-        )
-        if usage.is_written(x, node) or (not is_packed and usage.may_change(x, node)):
-            node.replace_input_with(x, insert_on(torch.clone, x, before=node))
 
 
 def route(graph: Graph, for_inductor: bool) -> None:

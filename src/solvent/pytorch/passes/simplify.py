@@ -7,10 +7,21 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import Graph, Node
 
-from solvent.pytorch.passes.effects import Usage, effects, example, is_call, name_of, set_effects, strides_of, tensor_of
-from solvent.pytorch.passes.routing import arguments_of
+from solvent.pytorch.passes.effects import (
+    Effects,
+    Usage,
+    arguments_of,
+    effects,
+    example,
+    is_call,
+    name_of,
+    set_effects,
+    strides_of,
+    tensor_of,
+)
 
 _DROPOUTS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout
 _CASTS = "to", "type_as", "float", "half", "bfloat16", "double", "type", "cuda"
@@ -29,6 +40,7 @@ def simplify(graph: Graph) -> None:
         if _is_idle_scaling(node, usage):
             _skip(node)
     graph.eliminate_dead_code(_is_impure)
+    _count_together(graph)
 
 
 def _returns_its_input(node: Node) -> bool:
@@ -84,3 +96,27 @@ def _is_impure(node: Node) -> bool:
     is_foreign = any(each.namespace not in ("aten", "prims") for each in found.operators)
     is_random = found.has(torch.Tag.nondeterministic_seeded)
     return not is_call(node) or found.is_opaque or bool(found.writes) or is_foreign or is_random
+
+
+def _count_together(graph: Graph) -> None:
+    """Batch norms count their batches in one launch, if nothing else looks at the counts."""
+    calls = [node for node in graph.find_nodes(op="call_method", target="add_") if _only_counts(node)]
+    if len(calls) > 1:
+        first, *others = sorted(calls)
+        set_effects(first, Effects(writes=frozenset().union(*(effects(node).writes for node in calls))))
+        first.op, first.target, first.args = "call_function", count_batches, tuple(node.args[0] for node in calls)
+        first.meta["example_value"] = None
+        for node in others:
+            graph.erase_node(node)
+
+
+def _only_counts(node: Node) -> bool:
+    counter = node.all_input_nodes[0]
+    is_private = counter.op == "placeholder" and len(counter.users) == len(effects(counter).storages) == 1
+    is_scalar = example(counter).dtype == torch.int64 and example(counter).dim() == 0
+    return is_private and is_scalar and node.args[1:] == (1,) and not node.kwargs and not node.users
+
+
+def count_batches(*counters: Tensor) -> None:
+    """Adds 1 to each, in one launch."""
+    torch._foreach_add_(counters, 1)

@@ -1,0 +1,31 @@
+"""Copies the inputs that Solvent would save for the backward pass, where PyTorch lets the model overwrite them."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph
+
+from solvent.pytorch.passes.conversions import is_dense, memory_order
+from solvent.pytorch.passes.effects import Usage, example, insert_on
+from solvent.pytorch.passes.fused_ops import Convolution, FusedOp, GroupNorm
+from solvent.pytorch.passes.routing import ROUTES
+
+
+def protect_saved_inputs(graph: Graph) -> None:
+    """PyTorch's norms and pools save a copy of some inputs, which may therefore change before the backward pass.
+
+    Solvent's save the input itself, so they get a copy of one that the graph changes, or that PyTorch would pack.
+    """
+    usage = Usage(graph)
+    for node in list(graph.nodes):
+        is_ours = isinstance(node.target, FusedOp) or node.target in ROUTES
+        if not is_ours or isinstance(node.target, Convolution) or not getattr(example(node), "requires_grad", False):
+            continue
+        x = node.all_input_nodes[0]
+        wants_contiguous = isinstance(node.target, GroupNorm) or node.target in (F.group_norm, F.instance_norm)
+        is_packed = is_dense(example(x)) and not (
+            wants_contiguous and list(order := memory_order(example(x))) != sorted(order)
+        )
+        if usage.is_written(x, node) or (not is_packed and usage.may_change(x, node)):
+            node.replace_input_with(x, insert_on(torch.clone, x, before=node))
