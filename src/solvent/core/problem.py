@@ -84,6 +84,11 @@ class Problem(ABC):
         return sum(min(spec.numel, spec.span) * spec.dtype.itemsize for spec in self.inputs + self.outputs)
 
     @property
+    def updated_bytes(self) -> int:
+        """The size of the inputs that change in place. `data_bytes` counts their read, and not their write."""
+        return sum(self.inputs[i].numel * self.inputs[i].dtype.itemsize for i in self.updated)
+
+    @property
     def memory_bytes(self) -> int:
         """The memory that the tensors occupy."""
         return sum(spec.span * spec.dtype.itemsize for spec in self.inputs + self.outputs)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import MISSING, Field, fields, replace
-from typing import Any, ClassVar, Self, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import MISSING, fields, replace
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import torch
 
@@ -22,12 +22,14 @@ Specs = Mapping[str, TensorSpec | TensorList | None]
 Given = Mapping[str, Any]
 """A call's tensors, lists of tensors and scalars, by name."""
 
-_READERS: dict[str, Callable[[Line, str], Any]] = {
+Reader = Callable[[Line, str], Any]
+
+_READERS: dict[str, Reader] = {
     "Activation": lambda line, name: Activation.parse(line[name]),
     "Shape": lambda line, name: split(line[name], name),
     "TensorList": Line.tensor_list,
     "TensorSpec": Line.tensor,
-    "bool": lambda line, name: True,
+    "bool": Line.flag,
     "int": Line.integer,
     "str": Line.__getitem__,
     "torch.dtype": Line.data_type,
@@ -37,19 +39,24 @@ _LONG_LIST = 16
 
 
 class NamedProblem(Problem):
-    """A subclass is a frozen dataclass with the fields `direction` and `deterministic`, and any of the kinds above.
+    """A subclass is a frozen dataclass with `direction`, `deterministic` and fields of the types in `_READERS`.
 
     Its line has a word for each field that differs from its default. A list of tensors is one field, and as many
-    consecutive inputs or outputs, which are named `param[0]`, `param[1]` and so on.
+    consecutive inputs or outputs, which are named `param[0]`, `param[1]` and so on. A problem that spells a field
+    in its own way overrides `line_values` and `from_line`.
     """
 
     choices: ClassVar[Mapping[str, Collection[str]]] = {}
     """The words that each `str` field may hold."""
     dtypes: ClassVar[tuple[torch.dtype, ...]] = FLOAT_TYPES
-    """The types that the fields may have or hold."""
+    """The types that the tensors among the fields may have."""
+    math_modes: ClassVar[tuple[str, ...]] = ()
+    """Words such as `tf32`, which a line may have in place of `fp32`."""
 
     def __post_init__(self) -> None:
-        for name, allowed in {"direction": self.directions, **self.choices}.items():
+        if self.direction not in self.directions:
+            raise UsageError(f"the direction must be one of {', '.join(self.directions)}, not {self.direction!r}")
+        for name, allowed in self.choices.items():
             if getattr(self, name) not in (None, *allowed):
                 raise UsageError(f"{name} must be one of {', '.join(allowed)}, not {getattr(self, name)!r}")
         for name, spec in self.given_specs.items():
@@ -75,20 +82,20 @@ class NamedProblem(Problem):
     @property
     def dtype(self) -> torch.dtype:
         """The type in the problem's line, which is that of the first tensor among its fields."""
-        return next(_flattened(self._tensor_fields()))[1].dtype
+        return next(iter(self.given_specs.values())).dtype
 
     @property
     def given_specs(self) -> dict[str, TensorSpec]:
         """The tensors that the fields hold, which may have any layout."""
-        return dict(_flattened(self._tensor_fields()))
+        return _flattened(self._tensor_fields())
 
     @functools.cached_property
     def named_inputs(self) -> dict[str, TensorSpec]:
-        return dict(_flattened(self.tensors()[0]))
+        return _flattened(self.tensors()[0])
 
     @functools.cached_property
     def named_outputs(self) -> dict[str, TensorSpec]:
-        return dict(_flattened(self.tensors()[1]))
+        return _flattened(self.tensors()[1])
 
     @functools.cached_property
     def inputs(self) -> TensorList:
@@ -100,7 +107,8 @@ class NamedProblem(Problem):
 
     @functools.cached_property
     def updated(self) -> tuple[int, ...]:
-        names = self.in_place
+        if not (names := self.in_place):
+            return ()
         return tuple(i for i, name in enumerate(self.named_inputs) if list_name(name) in names)
 
     @functools.cached_property
@@ -142,33 +150,47 @@ class NamedProblem(Problem):
             return None
 
     def _tensor_fields(self) -> Specs:
-        return {each.name: getattr(self, each.name) for each in self._fields() if _kind(each).startswith("Tensor")}
+        return {name: getattr(self, name) for name in _line_fields(type(self)).tensors}
 
     def __str__(self) -> str:
         return self._line
 
     @functools.cached_property
     def _line(self) -> str:
-        values = {each.name: value for each in self._fields() if (value := getattr(self, each.name)) != each.default}
-        return " ".join([self.primitive, self.direction, type_name(self.dtype), *words_of(values, self.dtype)])
+        return " ".join([self.primitive, self.direction, self.type_word, *words_of(self.line_values(), self.dtype)])
+
+    @property
+    def type_word(self) -> str:
+        """The line's third word: the name of `dtype`, or one of `math_modes`."""
+        return type_name(self.dtype)
+
+    def line_values(self) -> dict[str, Any]:
+        """What the line holds after its type, in order. `words_of` says how a value is written."""
+        defaults = _line_fields(type(self)).defaults
+        return {name: value for name, default in defaults.items() if (value := getattr(self, name)) != default}
 
     @classmethod
     def parse(cls, words: list[str]) -> Self:
         """Reads the words after the primitive's name."""
-        line = Line(cls.primitive, words, list(map(type_name, cls.dtypes)))
-        kinds = {each.name: _kind(each) for each in cls._fields()}
-        required = [each.name for each in cls._fields() if each.default is MISSING]
-        flags = [name for name, kind in kinds.items() if kind == "bool" and name != "deterministic"]
-        line.expect(required, [name for name in kinds if name not in (*required, *flags, "deterministic")], flags)
-        values = {name: _READERS[kinds[name]](line, name) for name in line}
-        return cls(**values, direction=line.direction)  # type: ignore[call-arg]
+        return cls.from_line(Line(cls.primitive, words, [*map(type_name, cls.dtypes), *cls.math_modes]))
 
     @classmethod
-    @functools.cache
-    def _fields(cls) -> list[Field[Any]]:
-        """The fields in the order of the line, where keyword-only ones come last."""
-        own = [each for each in fields(cls) if each.name != "direction"]  # type: ignore[arg-type]
-        return sorted(own, key=lambda each: each.kw_only is True)
+    def from_line(cls, line: Line) -> Self:
+        return cls(**cls.read(line))
+
+    @classmethod
+    def read(cls, line: Line, /, **own: Reader | None) -> dict[str, Any]:
+        """The direction, and the value of each word of the line.
+
+        Args:
+            own: The readers of optional words that are no field, or whose field has another spelling or a computed
+                default. None for a field that has no word.
+        """
+        known = _line_fields(cls)
+        readers = {name: reader for name, reader in (known.readers | own).items() if reader}
+        required = [name for name, default in known.defaults.items() if default is MISSING and name not in own]
+        line.expect(required, list(readers), [name for name, reader in readers.items() if reader is Line.flag])
+        return {"direction": line.direction} | {name: readers[name](line, name) for name in line}
 
 
 N = TypeVar("N", bound=NamedProblem)
@@ -187,16 +209,30 @@ def half_along(spec: TensorSpec, dim: int) -> TensorSpec:
     return replace(spec, shape=(*spec.shape[:dim], spec.shape[dim] // 2, *spec.shape[dim + 1 :]))
 
 
-def _kind(field: Field[Any]) -> str:
-    return str(field.type).removesuffix(" | None")
+class _LineFields(NamedTuple):
+    """A problem type's fields but the direction, in the order of its line, where keyword-only ones come last."""
+
+    defaults: dict[str, Any]
+    readers: dict[str, Reader | None]
+    tensors: list[str]
 
 
-def _flattened(specs: Specs) -> Iterator[tuple[str, TensorSpec]]:
+@functools.cache
+def _line_fields(problem_type: Any) -> _LineFields:
+    own = sorted((each for each in fields(problem_type) if each.name != "direction"), key=lambda each: each.kw_only)
+    readers = {each.name: _READERS.get(str(each.type).removesuffix(" | None")) for each in own}
+    tensors = [name for name, reader in readers.items() if reader in (Line.tensor, Line.tensor_list)]
+    return _LineFields({each.name: each.default for each in own}, readers, tensors)
+
+
+def _flattened(specs: Specs) -> dict[str, TensorSpec]:
+    flat = {}
     for name, value in specs.items():
-        if isinstance(value, tuple):
-            yield from ((f"{name}[{i}]", spec) for i, spec in enumerate(value))
-        elif value:
-            yield name, value
+        if type(value) is TensorSpec:
+            flat[name] = value
+        elif isinstance(value, tuple):
+            flat.update((f"{name}[{i}]", spec) for i, spec in enumerate(value))
+    return flat
 
 
 def _positions(values: Mapping[str, Any]) -> dict[str, int | slice]:

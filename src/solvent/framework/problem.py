@@ -9,6 +9,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self, TypeVar
 
+import torch
+
 from solvent.core.tensor_spec import Shape, TensorSpec, join
 from solvent.errors import UsageError
 from solvent.framework.named_problem import Given as Given
@@ -34,6 +36,9 @@ class OpProblem(NamedProblem):
     deterministic: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        for name, spec in self.given_specs.items():
+            if spec.dtype != self.x.dtype:
+                raise UsageError(f"{name} has type {spec.dtype}, but must have x's, {self.x.dtype}")
         super().__post_init__()
         check_spec("the result", self.y)
         if self.dy and (self.direction == FORWARD or self.dy.shape != self.y.shape):
@@ -45,6 +50,10 @@ class OpProblem(NamedProblem):
     @abstractmethod
     def y(self) -> TensorSpec:
         """The forward result."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.dtype
 
     @property
     def gradient(self) -> TensorSpec:

@@ -17,6 +17,7 @@ import torch
 from solvent.core.tensor_spec import Shape, TensorSpec, join, split
 from solvent.errors import UsageError
 from solvent.framework.windows import MIN_GEOMETRY
+from solvent.runtime.cache import by_sizes
 from solvent.runtime.dtypes import BY_NAME, FLOAT_TYPES, type_name, type_names
 
 TensorList = tuple[TensorSpec, ...]
@@ -39,14 +40,18 @@ class Line(dict[str, str]):
         self.dtype = BY_NAME.get(self.kind, torch.float32)
 
     def expect(self, required: Sequence[str], optional: Sequence[str], flags: Sequence[str] = ()) -> None:
+        """Refuses a line that lacks a required field, has an unknown one, or gives a flag a value."""
         flags = [*flags, "deterministic"]
-        known = [*required, *optional, *flags]
-        for name in sorted(self.keys() - set(known)):
-            raise UsageError(f"unknown field {name!r}; expected one of {', '.join(known)}")
-        for name in sorted(set(required) - self.keys()):
-            raise UsageError(f"the problem lacks {name}=")
+        known = dict.fromkeys([*required, *optional, *flags])
+        if unknown := self.keys() - known.keys():
+            raise UsageError(f"unknown field {min(unknown)!r}; expected one of {', '.join(known)}")
+        if missing := set(required) - self.keys():
+            raise UsageError(f"the problem lacks {min(missing)}=")
         for name in filter(self.get, flags):
             raise UsageError(f"{name} takes no value")
+
+    def flag(self, name: str) -> bool:
+        return name in self
 
     def tensor(self, name: str) -> TensorSpec:
         return self._tensor(self[name], name)
@@ -94,7 +99,7 @@ class Line(dict[str, str]):
         return self.get(name)
 
     def per_axis(self, name: str, rank: int, least: int) -> Shape:
-        """`least` is also the default."""
+        """One value for each axis, from one for all or one for each. `least` is also the default."""
         values = split(self.get(name, str(least)), name)
         if len(values) not in (1, rank) or min(values) < least:
             raise UsageError(f"{name} must be one value or one for each axis, none below {least}")
@@ -121,6 +126,13 @@ def words_of(values: Mapping[str, Any], dtype: torch.dtype) -> list[str]:
         elif value:
             words.append(f"{name}={join(value)}")
     return words
+
+
+@by_sizes
+def window_values(stride: Shape, padding: Shape, dilation: Shape) -> Mapping[str, Shape]:
+    """The geometry that a line shows, which is what differs from the default on some axis."""
+    given = zip(MIN_GEOMETRY.items(), (stride, padding, dilation), strict=True)
+    return {name: values for (name, default), values in given if set(values) != {default}}
 
 
 def _list_text(name: str, specs: TensorList, dtype: torch.dtype, earlier: dict[str, TensorList]) -> str:
@@ -156,8 +168,9 @@ def _grouped(items: list[str]) -> Iterator[str]:
 
 
 def check_spec(name: str, spec: TensorSpec, dtypes: tuple[torch.dtype, ...] = FLOAT_TYPES) -> None:
-    if any(size < 1 for size in spec.shape):  # `min` would tie a compiled graph to the order of its sizes
-        raise UsageError(f"{name}={spec} is empty")
+    for size in spec.shape:  # `min` would tie a compiled graph to the order of its sizes
+        if size < 1:
+            raise UsageError(f"{name}={spec} is empty")
     if spec.numel > ELEMENT_LIMIT or spec.span > ELEMENT_LIMIT:
         raise UsageError(f"{name}={spec} is beyond the limit of 2^48 elements")
     if spec.dtype not in dtypes:

@@ -7,7 +7,7 @@ import torch
 from solvent.core.tensor_spec import FULL_ALIGNMENT, TensorSpec
 from solvent.runtime.dtypes import DATA_TYPES
 
-FINITE_BYTE = 0x3D
+_FINITE_BYTE = 0x3D
 """Repeated, it is a finite number in every type."""
 _MAX_BAND_BYTES, _MIN_BAND_BYTES, _ALL_BANDS_BYTES = 2**16, 2**12, 2**22
 
@@ -34,13 +34,14 @@ class Guarded:
         everything = self.words.view(torch.uint8)
         self._bands = everything[:start], everything[start + size :]
         self.bytes = everything[start : start + size]
-        self.poison_byte = poison_byte
+        self._poison_byte = poison_byte
         self.poison()
 
     def poison(self, finite_bands: bool = False, finite_inside: bool = False) -> None:
         """Bands of NaN expose reads. Finite ones expose a NaN copied there, or a sum added there."""
-        self._band_byte = FINITE_BYTE if finite_bands else self.poison_byte
-        self.bytes.fill_(FINITE_BYTE if finite_inside else self.poison_byte)
+        self._band_byte = _FINITE_BYTE if finite_bands else self._poison_byte
+        self._inside_byte = _FINITE_BYTE if finite_inside else self._poison_byte
+        self.bytes.fill_(self._inside_byte)
         for band in self._bands:
             band.fill_(self._band_byte)
 
@@ -56,6 +57,6 @@ class GuardedTensor(Guarded):
         self.flat = self.bytes.view(spec.dtype)
         self.tensor = self.flat.as_strided(spec.shape, spec.strides)
 
-    def still_holds(self, byte: int) -> torch.Tensor:
-        """For each element of `flat`, whether all its bytes are `byte`."""
-        return (self.bytes == byte).view(-1, self.flat.itemsize).all(1)
+    def untouched(self) -> torch.Tensor:
+        """For each element of `flat`, whether it holds what `poison` last put there."""
+        return (self.bytes == self._inside_byte).view(-1, self.flat.itemsize).all(1)

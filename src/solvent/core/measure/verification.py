@@ -11,7 +11,7 @@ import torch
 
 from solvent.core import registry
 from solvent.core.invoker import Invoker, Tensors
-from solvent.core.measure.guard_bands import FINITE_BYTE, Guarded, GuardedTensor, band_bytes
+from solvent.core.measure.guard_bands import Guarded, GuardedTensor, band_bytes
 from solvent.core.measure.timing import time_once
 from solvent.core.primitive import Expected, ValidRange
 from solvent.core.problem import Problem
@@ -149,10 +149,7 @@ class Checker:
                 return Verdict(math.inf, 0.0, f"{fault} in its {run} run")
             # A result may equal one poison, but an element that follows both was never written.
             for i in case.legal_poison if invoker.outputs else ():
-                buffer = self._outputs[i]
-                unwritten[i] = buffer.still_holds(FINITE_BYTE if is_finite else buffer.poison_byte) & unwritten.get(
-                    i, True
-                )
+                unwritten[i] = self._outputs[i].untouched() & unwritten.get(i, True)
             when = f"in its {run} run on {'integers' if case.exact else 'random data'}"
             parts = []
             for i, (result, expected) in enumerate(zip(results, case.expected, strict=True)):
@@ -259,7 +256,7 @@ def _compare(result: torch.Tensor, expected: Expected, exact: bool, allowance: f
     matches = (truth == result) | (truth.isnan() & result.isnan())
     difference = (truth - result).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(matches, 0.0)
     scale = float(size.max()) or 1.0
-    excess = difference - allowed
+    excess = (difference - allowed).nan_to_num_(0.0, math.inf)  # one NaN would hide every other element from `max`
     if not excess.max() > 0:
         return Verdict(float(difference.max()) / scale, float(allowed.max()) / scale)
     at = tuple(int(i) for i in torch.unravel_index(excess.argmax(), truth.shape))

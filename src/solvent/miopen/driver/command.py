@@ -38,6 +38,8 @@ class Job:
     """The line for a pass, where it is not the usual one. It may have the field `{error}`."""
     scalars: Mapping[str, float] = field(default_factory=dict)
     """The flags' values for the problem's scalars."""
+    is_auxiliary: bool = False
+    """Whether it only accompanies the command's main problems, as a bias gradient does, so that `-S` is not for it."""
 
     @property
     def as_asked(self) -> Problem:

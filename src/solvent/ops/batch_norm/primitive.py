@@ -12,6 +12,7 @@ from solvent.activations.reference import activate, slope, steepness
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
+from solvent.framework.named_primitive import result_specs
 from solvent.ops.batch_norm import reference
 from solvent.ops.batch_norm.problem import (
     APPLY,
@@ -19,10 +20,8 @@ from solvent.ops.batch_norm.problem import (
     FORWARD,
     GATHER,
     MOMENTS,
-    RUNNING,
     TERMS,
     BatchNormProblem,
-    parse,
 )
 
 _Bounded = dict[str, tuple[Tensor, Tensor]]
@@ -41,7 +40,7 @@ class BatchNorm(Primitive[BatchNormProblem]):
     )
 
     def parse(self, words: list[str]) -> BatchNormProblem:
-        return parse(words)
+        return BatchNormProblem.parse(words)
 
     def fill(
         self, problem: BatchNormProblem, inputs: Sequence[Tensor], exact: bool, generator: torch.Generator
@@ -84,7 +83,6 @@ class BatchNorm(Primitive[BatchNormProblem]):
             given[name] = (tensor.view(-1, *counts) if name in _TABLES else tensor).double()
         backward = _from_terms if problem.stage == APPLY else _backward
         results = (backward if problem.direction == BACKWARD else _forward)(problem, given)
-        specs = problem.named_outputs | {name: problem.named_inputs[name] for name in RUNNING if problem.updated}
 
         def expected(name: str, spec: TensorSpec) -> Expected:
             (value, error), limits = results[name], torch.finfo(spec.dtype)
@@ -96,7 +94,7 @@ class BatchNorm(Primitive[BatchNormProblem]):
                 index, value, error = kept[1:2], value.flatten(), error.flatten()
             return Expected(index, value, 1.0, limits.eps / 2, error + limits.smallest_normal * limits.eps, name)
 
-        return [expected(name, spec) for name, spec in specs.items()]
+        return [expected(name, spec) for name, spec in result_specs(problem).items()]
 
 
 def _vary(problem: BatchNormProblem, flat: Tensor, generator: torch.Generator) -> None:

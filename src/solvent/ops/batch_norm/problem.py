@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
 from solvent.activations.spec import Activation, check_fuses
-from solvent.core.problem import Problem
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, acc_dtype, layout_strides
+from solvent.core.tensor_spec import Shape, TensorSpec, layout_strides
 from solvent.errors import UsageError
-from solvent.framework.problem_lines import Line, check_spec, half_batch
+from solvent.framework.named_problem import NamedProblem, Specs
+from solvent.framework.problem_lines import Line, half_batch
+from solvent.runtime.dtypes import acc_dtype
 
 FORWARD, INFERENCE, BACKWARD = "fwd", "infer", "bwd"
 GATHER, APPLY = "gather", "apply"
@@ -28,10 +29,24 @@ gradient dz there, dx = (dz - level - c * tilt) * gain. Level and tilt are sums 
 _MAX_RANKS = 2**20
 _TENSORS, _PARAMETERS = ("dy", "y", "residual"), ("scale", "bias", "running")
 _LAYOUTS = ("first", "last")
+_WORDS = (
+    "x",
+    *_TENSORS,
+    "out",
+    *_PARAMETERS,
+    "activation",
+    "skip",
+    "stage",
+    "ranks",
+    "saved",
+    "per_activation",
+    "deterministic",
+)
+"""The order of a line."""
 
 
 @dataclass(frozen=True)
-class BatchNormProblem(Problem):
+class BatchNormProblem(NamedProblem):
     """y = activation(scale * (x - mean) * invstd + bias + residual), where invstd = 1 / sqrt(var + eps).
 
     `fwd` takes mean and var from x. It writes them out if `saved`, and updates `running` ones in place.
@@ -43,6 +58,8 @@ class BatchNormProblem(Problem):
     """
 
     primitive: ClassVar[str] = "batch_norm"
+    directions: ClassVar = (FORWARD, INFERENCE, BACKWARD)
+    choices: ClassVar = {"stage": (GATHER, APPLY), "skip": ("dx", "parameters")}
     direction: str
     x: TensorSpec
     channels_last: bool
@@ -64,19 +81,13 @@ class BatchNormProblem(Problem):
     ranks: int = 1
     """How many ranks' moments `fwd` applies."""
 
-    def __post_init__(self) -> None:
-        if self.direction not in (FORWARD, INFERENCE, BACKWARD):
-            raise UsageError(f"the direction must be fwd, infer or bwd, not {self.direction!r}")
-        if self.stage not in (None, GATHER, APPLY):
-            raise UsageError(f"the stage must be gather or apply, not {self.stage!r}")
+    def canonicalize(self) -> None:
         if not 1 <= self.ranks <= _MAX_RANKS:
             raise UsageError(f"ranks must be from 1 to {_MAX_RANKS}, not {self.ranks}")
         if len(self.x.shape) < 2:
             raise UsageError(f"x={self.x} must have at least 2 dimensions")
-        check_spec("x", self.x)
         check_fuses(self.activation)
         for name, spec in self._given(_TENSORS).items():
-            check_spec(name, spec)
             if (spec.shape, spec.dtype) != (self.x.shape, self.x.dtype):
                 raise UsageError(f"{name}={spec} must have the shape and type of x={self.x}")
         for name, dtype in self._given(_PARAMETERS).items():
@@ -85,7 +96,7 @@ class BatchNormProblem(Problem):
         if complaint := self._contradiction():
             raise UsageError(complaint)
         if self.channels_last and self.result.is_channels_first:
-            object.__setattr__(self, "channels_last", False)
+            self.set(channels_last=False)
 
     def _contradiction(self) -> str | None:
         is_backward, step = self.direction == BACKWARD, (self.direction, self.stage)
@@ -115,14 +126,21 @@ class BatchNormProblem(Problem):
     def _given(self, names: tuple[str, ...]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
-    def __str__(self) -> str:
-        words = ["batch_norm", self.direction, DTYPE_NAMES[self.x.dtype], f"x={self.x}"]
-        words += [f"{name}={spec}" for name, spec in self._given(_TENSORS).items()]
-        words += [f"out={_LAYOUTS[self.channels_last]}"] * (self.channels_last != _follows_channels_last(self.x))
-        words += [f"{name}={DTYPE_NAMES[dtype]}" for name, dtype in self._given(_PARAMETERS).items()]
-        words += [f"{name}={value}" for name, value in self._given(("activation", "skip", "stage")).items()]
-        words += [f"ranks={self.ranks}"] * (self.ranks > 1)
-        return " ".join([*words, *self._given(("saved", "per_activation", "deterministic"))])
+    def line_values(self) -> dict[str, Any]:
+        values = super().line_values()
+        if self.channels_last != _follows_channels_last(self.x):
+            values["out"] = _LAYOUTS[self.channels_last]
+        return {name: values.get(name) for name in _WORDS}
+
+    @classmethod
+    def from_line(cls, line: Line) -> Self:
+        """Without `out=`, the outputs follow x's layout. Without `dy=`, a gradient has that of the outputs."""
+        values = cls.read(line, channels_last=None, out=functools.partial(Line.choice, choices=_LAYOUTS))
+        x, out = values["x"], values.pop("out", None)
+        channels_last = out == "last" if out else _follows_channels_last(x)
+        if line.direction == BACKWARD:
+            values.setdefault("dy", TensorSpec.dense(x.shape, x.dtype, channels_last))
+        return cls(**values, channels_last=channels_last)
 
     def halved(self) -> BatchNormProblem | None:
         specs, (batch, channels, *sizes) = self._given(("x", *_TENSORS)), self.x.shape
@@ -209,8 +227,10 @@ class BatchNormProblem(Problem):
             return {"terms": TensorSpec.dense((len(TERMS), self.channels), self.statistics_type)}
         return {"moments": TensorSpec.dense((self.ranks * len(MOMENTS), self.channels), torch.float64)}
 
-    @functools.cached_property
-    def named_inputs(self) -> dict[str, TensorSpec]:
+    def tensors(self) -> tuple[Specs, Specs]:
+        return self._inputs(), self._outputs()
+
+    def _inputs(self) -> dict[str, TensorSpec]:
         specs = self._given(("dy", "x", "y", "residual"))
         specs |= {name: self.parameter(dtype) for name, dtype in self._given(("scale", "bias")).items()}
         if self.running:
@@ -219,8 +239,7 @@ class BatchNormProblem(Problem):
             specs |= self._saved
         return specs | self._exchanged(APPLY)
 
-    @functools.cached_property
-    def named_outputs(self) -> dict[str, TensorSpec]:
+    def _outputs(self) -> dict[str, TensorSpec]:
         if self.direction != BACKWARD:
             return self._exchanged(GATHER) or {"y": self.result} | (self._saved if self.direction == FORWARD else {})
         if self.stage == APPLY:
@@ -231,21 +250,12 @@ class BatchNormProblem(Problem):
         return specs | ({"dresidual": self.result} if self.y or self.residual else {})
 
     @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(self.named_inputs.values())
-
-    @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(self.named_outputs.values())
-
-    @property
     def scalars(self) -> dict[str, float]:
         return {"eps": 1e-3, "momentum": 0.3} if self.updated else {"eps": 1e-3}
 
     @property
-    def updated(self) -> tuple[int, ...]:
-        names = list(self.named_inputs)
-        return tuple(map(names.index, RUNNING)) if self.running and self.direction == FORWARD else ()
+    def in_place(self) -> tuple[str, ...]:
+        return RUNNING if self.direction == FORWARD else ()
 
     @property
     def flops(self) -> int:
@@ -254,21 +264,3 @@ class BatchNormProblem(Problem):
 
 def _follows_channels_last(x: TensorSpec) -> bool:
     return x.is_channels_last and not x.is_channels_first
-
-
-def parse(words: list[str]) -> BatchNormProblem:
-    """Reads the words after `batch_norm`. Without `dy=`, a gradient has the layout of the outputs."""
-    line = Line("batch_norm", words)
-    optional = [*_TENSORS, "out", *_PARAMETERS, "activation", "skip", "stage", "ranks"]
-    line.expect(["x"], optional, ["saved", "per_activation"])
-    x = line.tensor("x")
-    channels_last = line.choice("out", _LAYOUTS) == "last" if "out" in line else _follows_channels_last(x)
-    fields: dict[str, Any] = {name: line.tensor(name) for name in _TENSORS if name in line}
-    fields |= {name: DTYPES[kind] for name in _PARAMETERS if (kind := line.choice(name, list(DTYPES)))}
-    fields |= {name: name in line for name in ("saved", "per_activation", "deterministic")}
-    fields |= {"stage": line.get("stage"), "ranks": line.integer("ranks") if "ranks" in line else 1}
-    if line.direction == BACKWARD:
-        fields.setdefault("dy", TensorSpec.dense(x.shape, x.dtype, channels_last))
-    if "activation" in line:
-        fields["activation"] = Activation.parse(line["activation"])
-    return BatchNormProblem(line.direction, x, channels_last, skip=line.choice("skip", ("dx", "parameters")), **fields)

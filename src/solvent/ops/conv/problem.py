@@ -5,18 +5,22 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
 from solvent.activations.spec import Activation, check_fuses
-from solvent.core.problem import Problem
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, acc_dtype, dense_strides, split
+from solvent.core.tensor_spec import FULL_ALIGNMENT, Shape, TensorSpec, dense_strides
 from solvent.errors import UsageError
-from solvent.framework.problem_lines import Line, check_spec, half_batch
-from solvent.framework.windows import check_windows, output_size, window_words
+from solvent.framework.named_problem import NamedProblem, Reader, Specs
+from solvent.framework.problem_lines import Line, check_spec, half_batch, window_values
+from solvent.framework.windows import MIN_GEOMETRY, check_windows, output_size
+from solvent.runtime.dtypes import acc_dtype, type_name
 
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, STATISTICS = "fwd", "bwd", "wrw", "bias", "stats"
+RUNNING = ("running_mean", "running_var")
+_RESULT = {FORWARD: "y", BACKWARD_DATA: "x", BACKWARD_WEIGHTS: "w"}
+"""The field that each direction computes."""
 
 
 def transposed_size(size: int, taps: int, stride: int, padding: int, dilation: int) -> int:
@@ -35,12 +39,9 @@ class Norm(NamedTuple):
     def vectors(self) -> dict[str, torch.dtype | None]:
         return {"scale": self.scale, "shift": self.shift, "mean": self.running, "var": self.running}
 
-    def __str__(self) -> str:
-        return " ".join(f"{name}={DTYPE_NAMES[dtype]}" for name, dtype in self._asdict().items() if dtype)
-
 
 @dataclass(frozen=True)
-class ConvProblem(Problem):
+class ConvProblem(NamedProblem):
     """y[n, k, p] = sum over c and r of x[n, c, p * stride - padding + r * dilation] * w[k, c, r].
 
     x counts as zero outside its bounds. `fwd` computes y; `bwd` and `wrw` read a gradient shaped
@@ -51,6 +52,8 @@ class ConvProblem(Problem):
     """
 
     primitive: ClassVar[str] = "conv"
+    directions: ClassVar = tuple(_RESULT)
+    math_modes: ClassVar = ("tf32",)
     direction: str
     x: TensorSpec
     w: TensorSpec
@@ -68,18 +71,16 @@ class ConvProblem(Problem):
     """Whether each call gives alpha and beta. Otherwise both are 1."""
     norm: Norm | None = None
 
-    def __post_init__(self) -> None:
-        if self.direction not in (FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS):
-            raise UsageError(f"the direction must be fwd, bwd, wrw, bias or stats, not {self.direction!r}")
-        for name in ("x", "w", "y"):
-            _check_tensor(name, getattr(self, name), len(self.x.shape))
+    def canonicalize(self) -> None:
+        _check_ranks(x=self.x, w=self.w, y=self.y)
         check_windows(self.filter, self.stride, self.padding, self.dilation)
         self._check_channels()
         check_fuses(self.activation)
         self._check_epilogue()
-        if any(spec.dtype != self.dtype for spec in (self.w, self.y, self.bias, self.residual) if spec):
-            raise UsageError("all tensors of a convolution must have one type")
-        if self.tf32 and DTYPE_NAMES[self.dtype] != "fp32":
+        for spec in (self.w, self.y, self.bias, self.residual):
+            if spec and spec.dtype != self.x.dtype:
+                raise UsageError("all tensors of a convolution must have one type")
+        if self.tf32 and self.dtype != torch.float32:
             raise UsageError("tf32 applies to fp32 only")
         _check_output(self.outputs[0])
 
@@ -99,22 +100,35 @@ class ConvProblem(Problem):
             raise UsageError("a wrw problem takes no residual, norm or activation, and is not scaled")
         for name, dtype in self.norm._asdict().items() if self.norm else ():
             _check_vector_type(name, dtype, self.dtype)
-        if self.residual:
-            if self.residual.shape != self.outputs[0].shape:
-                raise UsageError(f"residual={self.residual} must have the shape of the output {self.outputs[0]}")
-            check_spec("residual", self.residual)
+        if self.residual and self.residual.shape != self.outputs[0].shape:
+            raise UsageError(f"residual={self.residual} must have the shape of the output {self.outputs[0]}")
 
-    def __str__(self) -> str:
-        words = ["conv", self.direction, "tf32" if self.tf32 else DTYPE_NAMES[self.dtype]]
-        words += [f"x={self.x}", f"w={self.w}", f"y={self.y}"]
-        words += window_words(self.stride, self.padding, self.dilation)
-        if self.groups != 1:
-            words.append(f"groups={self.groups}")
-        epilogue = {"bias": self.bias, "residual": self.residual, "activation": self.activation}
-        words += [f"{name}={value}" for name, value in epilogue.items() if value]
-        if self.norm:
-            words.append(str(self.norm))
-        return " ".join(words + ["scaled"] * self.scaled + ["deterministic"] * self.deterministic)
+    @property
+    def type_word(self) -> str:
+        return "tf32" if self.tf32 else type_name(self.x.dtype)
+
+    def line_values(self) -> dict[str, Any]:
+        return {
+            "x": self.x,
+            "w": self.w,
+            "y": self.y,
+            **window_values(self.stride, self.padding, self.dilation),
+            "groups": None if self.groups == 1 else self.groups,
+            "bias": self.bias,
+            "residual": self.residual,
+            "activation": self.activation,
+            **(self.norm._asdict() if self.norm else {}),
+            "scaled": self.scaled,
+            "deterministic": self.deterministic,
+        }
+
+    @classmethod
+    def from_line(cls, line: Line) -> Self:
+        values = cls.read(line, **_LAYER_READERS, **dict.fromkeys(Norm._fields, Line.data_type))
+        scale, shift, running = (values.pop(name, None) for name in Norm._fields)
+        if (scale or shift) and not running:
+            raise UsageError("scale= and shift= belong to a frozen batch norm, which needs running=")
+        return cls(**_completed(line, values), norm=Norm(scale, shift, running) if running else None)
 
     def halved(self) -> ConvProblem | None:
         if self.x.shape[0] < 4 or not self.outputs[0].is_packed:
@@ -149,14 +163,13 @@ class ConvProblem(Problem):
         """Taps, stride, padding and dilation of each spatial axis."""
         return list(zip(self.filter, self.stride, self.padding, self.dilation, strict=True))
 
-    @functools.cached_property
-    def inputs(self) -> tuple[TensorSpec, ...]:
+    def tensors(self) -> tuple[Specs, Specs]:
+        """Each tensor has its field's name, also where it holds a gradient."""
         if self.direction == BACKWARD_WEIGHTS:
-            return self.x, self.y
-        source = self.x if self.direction == FORWARD else self.y
-        if self.is_fused:
-            return source, self.w, *self.terms.values()
-        return (source, self.w, self.bias) if self.bias else (source, self.w)
+            return {"x": self.x, "y": self.y}, {"w": self.w}
+        if self.direction == FORWARD:
+            return {"x": self.x, "w": self.w, **self.terms}, {"y": self.y}
+        return {"y": self.y, "w": self.w, **self.terms}, {"x": self.x}
 
     @property
     def terms(self) -> dict[str, TensorSpec]:
@@ -175,7 +188,8 @@ class ConvProblem(Problem):
 
     @functools.cached_property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return ({FORWARD: self.y, BACKWARD_DATA: self.x, BACKWARD_WEIGHTS: self.w}[self.direction],)
+        """Spelled out, as the checks and the epilogue's tensors need the output before the inputs are known."""
+        return (getattr(self, _RESULT[self.direction]),)
 
     @property
     def flops(self) -> int:
@@ -190,30 +204,23 @@ class ConvProblem(Problem):
 
 
 @dataclass(frozen=True)
-class BiasProblem(Problem):
+class BiasProblem(NamedProblem):
     """The gradient of a convolution's bias: y summed over all but its channels."""
 
     primitive: ClassVar[str] = "conv"
+    directions: ClassVar = (BIAS,)
     y: TensorSpec
     deterministic: bool = False
     direction: str = BIAS
 
-    def __post_init__(self) -> None:
-        _check_tensor("y", self.y, len(self.y.shape))
-
-    def __str__(self) -> str:
-        return f"conv bias {DTYPE_NAMES[self.y.dtype]} y={self.y}" + " deterministic" * self.deterministic
+    def canonicalize(self) -> None:
+        _check_ranks(y=self.y)
 
     def halved(self) -> BiasProblem | None:
         return replace(self, y=half_batch(self.y)) if self.y.shape[0] >= 4 else None
 
-    @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        return (self.y,)
-
-    @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        return (TensorSpec.dense(self.y.shape[1:2], self.y.dtype),)
+    def tensors(self) -> tuple[Specs, Specs]:
+        return {"y": self.y}, {"bias": TensorSpec.dense(self.y.shape[1:2], self.y.dtype)}
 
     @property
     def flops(self) -> int:
@@ -221,27 +228,44 @@ class BiasProblem(Problem):
 
 
 @dataclass(frozen=True)
-class StatisticsProblem(Problem):
-    """A forward convolution, and what batch norm measures of its rounded y in training.
+class StatisticsProblem(NamedProblem):
+    """A forward convolution, and the statistics that batch norm takes of its rounded y in training.
 
-    It writes y, each channel's mean and 1 / sqrt(var + eps). Running statistics are updated in place.
+    The outputs are y, each channel's mean and 1 / sqrt(var + eps). Running statistics are updated in place.
     """
 
     primitive: ClassVar[str] = "conv"
+    directions: ClassVar = (STATISTICS,)
+    math_modes: ClassVar = ConvProblem.math_modes
+    in_place: ClassVar = RUNNING
     conv: ConvProblem
     running: torch.dtype | None = None
     direction: str = field(default=STATISTICS, init=False)
     deterministic: bool = field(init=False)
 
-    def __post_init__(self) -> None:
+    def canonicalize(self) -> None:
         if self.conv.direction != FORWARD or self.conv.is_fused:
             raise UsageError("a stats problem is a forward convolution whose epilogue is at most a bias")
-        _check_vector_type("running", self.running, self.conv.dtype)
-        object.__setattr__(self, "deterministic", self.conv.deterministic)
+        _check_vector_type("running", self.running, self.dtype)
+        self.set(deterministic=self.conv.deterministic)
 
-    def __str__(self) -> str:
-        line = str(self.conv).replace(FORWARD, STATISTICS, 1)
-        return f"{line} running={DTYPE_NAMES[self.running]}" if self.running else line
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.conv.dtype
+
+    @property
+    def type_word(self) -> str:
+        return self.conv.type_word
+
+    def line_values(self) -> dict[str, Any]:
+        return self.conv.line_values() | {"running": self.running}
+
+    @classmethod
+    def from_line(cls, line: Line) -> Self:
+        epilogue = dict.fromkeys(("residual", "activation", "scaled"))
+        values = ConvProblem.read(line, **_LAYER_READERS, **epilogue, running=Line.data_type) | {"direction": FORWARD}
+        running = values.pop("running", None)
+        return cls(ConvProblem(**_completed(line, values)), running)
 
     def halved(self) -> StatisticsProblem | None:
         return replace(self, conv=half) if (half := self.conv.halved()) else None
@@ -250,21 +274,16 @@ class StatisticsProblem(Problem):
     def samples(self) -> int:
         return self.conv.y.numel // self.conv.y.shape[1]
 
-    @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        return self.conv.inputs + (self._pair(self.running) if self.running else ())
-
-    @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        return self.conv.y, *self._pair(acc_dtype(self.conv.dtype))
+    def tensors(self) -> tuple[Specs, Specs]:
+        channels = self.conv.y.shape[1:2]
+        running = TensorSpec.dense(channels, self.running) if self.running else None
+        statistic = TensorSpec.dense(channels, acc_dtype(self.dtype))
+        inputs = {**self.conv.named_inputs, **dict.fromkeys(RUNNING, running)}
+        return inputs, {"y": self.conv.y, "saved_mean": statistic, "saved_invstd": statistic}
 
     @property
     def scalars(self) -> dict[str, float]:
         return {"eps": 0.25, "momentum": 0.3} if self.running else {"eps": 0.25}
-
-    @property
-    def updated(self) -> tuple[int, ...]:
-        return tuple(range(len(self.conv.inputs), len(self.inputs)))
 
     @property
     def flops(self) -> int:
@@ -274,62 +293,51 @@ class StatisticsProblem(Problem):
     def bytes(self) -> int:
         return self.conv.bytes
 
-    def _pair(self, dtype: torch.dtype) -> tuple[TensorSpec, ...]:
-        return (TensorSpec.dense(self.conv.y.shape[1:2], dtype),) * 2
-
 
 def _check_vector_type(name: str, dtype: torch.dtype | None, data: torch.dtype) -> None:
     if dtype not in (None, data, acc_dtype(data)):
         raise UsageError(f"{name} has type {dtype}, but must be {data} or {acc_dtype(data)}")
 
 
-def _check_tensor(name: str, spec: TensorSpec, dims: int) -> None:
-    if not 3 <= len(spec.shape) <= 5 or len(spec.shape) != dims:
-        raise UsageError(f"{name}={spec} must have 3 to 5 dimensions, as many as the other tensors")
-    check_spec(name, spec)
+def _check_ranks(**specs: TensorSpec) -> None:
+    dims = len(next(iter(specs.values())).shape)
+    for name, spec in specs.items():
+        if len(spec.shape) != dims or not 3 <= dims <= 5:
+            raise UsageError(f"{name}={spec} must have 3 to 5 dimensions, as many as the other tensors")
 
 
 def _check_output(spec: TensorSpec) -> None:
-    if spec == TensorSpec.dense(spec.shape, spec.dtype, not spec.is_channels_first):
+    if spec.is_packed and spec.alignment == FULL_ALIGNMENT:
         return
-    spatial = range(2, len(spec.shape))
-    layouts = ((0, 1, *spatial), (0, *spatial, 1), (1, *spatial, 0))
-    if spec not in [TensorSpec(spec.shape, dense_strides(spec.shape, order), spec.dtype) for order in layouts]:
+    batch_last = (*range(1, len(spec.shape)), 0)
+    if spec != TensorSpec(spec.shape, dense_strides(spec.shape, batch_last), spec.dtype):
         raise UsageError(f"the output {spec} must be aligned and packed: channels first, last, or batch last")
 
 
-def _parse_norm(line: Line) -> Norm | None:
-    scale, shift, running = (DTYPES.get(line.choice(name, list(DTYPES)) or "") for name in Norm._fields)
-    if (scale or shift) and not running:
-        raise UsageError("scale= and shift= belong to a frozen batch norm, which needs running=")
-    return Norm(scale, shift, running) if running else None
+_LAYER_READERS: dict[str, Reader | None] = {
+    "y": Line.tensor,
+    "tf32": None,
+    **dict.fromkeys(MIN_GEOMETRY, Line.__getitem__),
+}
+
+
+def _completed(line: Line, values: dict[str, Any]) -> dict[str, Any]:
+    """Adds the fields that a line may leave out. Without `y=`, y gets its usual size and x's layout."""
+    x, w = values["x"], values["w"]
+    _check_ranks(x=x, w=w)
+    check_spec("w", w)
+    geometry = line.windows(len(x.shape) - 2)
+    if "y" not in values:
+        shape = (x.shape[0], w.shape[0], *map(output_size, x.shape[2:], w.shape[2:], *geometry))
+        values["y"] = TensorSpec.dense(shape, x.dtype, not x.is_channels_first)
+    return values | dict(zip(MIN_GEOMETRY, geometry, strict=True)) | {"tf32": line.kind == "tf32"}
+
+
+_CLASSES = {direction: each for each in (ConvProblem, BiasProblem, StatisticsProblem) for direction in each.directions}
 
 
 def parse(words: list[str]) -> ConvProblem | BiasProblem | StatisticsProblem:
-    """Reads the words after `conv`. Without `y=`, y gets its usual size and x's layout."""
-    line = Line("conv", words, (*DTYPES, "tf32"))
-    deterministic = "deterministic" in line
-    if line.direction == BIAS:
-        line.expect(["y"], [])
-        return BiasProblem(line.tensor("y"), deterministic)
-    layer = ["y", "stride", "padding", "dilation", "groups", "bias"]
-    if line.direction == STATISTICS:
-        line.expect(["x", "w"], [*layer, "running"])
-        conv = parse([FORWARD, *(word for word in words[1:] if not word.startswith("running="))])
-        assert isinstance(conv, ConvProblem)
-        return StatisticsProblem(conv, DTYPES.get(line.choice("running", list(DTYPES)) or ""))
-    line.expect(["x", "w"], [*layer, "residual", "activation", *Norm._fields], ["scaled"])
-    x, w = line.tensor("x"), line.tensor("w")
-    for name, spec in (("x", x), ("w", w)):
-        _check_tensor(name, spec, len(x.shape))
-    geometry = line.windows(len(x.shape) - 2)
-    shape = (x.shape[0], w.shape[0], *map(output_size, x.shape[2:], w.shape[2:], *geometry))
-    y = line.tensor("y") if "y" in line else TensorSpec.dense(shape, x.dtype, not x.is_channels_first)
-    groups = split(line.get("groups", "1"), "groups")
-    if len(groups) != 1:
-        raise UsageError("groups must be one number")
-    bias, residual = (line.tensor(name) if name in line else None for name in ("bias", "residual"))
-    activation = Activation.parse(line["activation"]) if "activation" in line else None
-    fields: dict[str, Any] = {"residual": residual, "activation": activation, "norm": _parse_norm(line)}
-    fields |= {"tf32": line.kind == "tf32", "deterministic": deterministic, "scaled": "scaled" in line}
-    return ConvProblem(line.direction, x, w, y, *geometry, groups[0], bias, **fields)
+    """Reads the words after `conv`. The direction decides the problem's class."""
+    if words and words[0] not in _CLASSES:
+        raise UsageError(f"the direction must be one of {', '.join(_CLASSES)}, not {words[0]!r}")
+    return _CLASSES[words[0] if words else FORWARD].parse(words)

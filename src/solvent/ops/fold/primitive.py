@@ -11,7 +11,7 @@ from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import acc_dtype
 from solvent.ops.fold import reference
-from solvent.ops.fold.problem import UNFOLD, FoldProblem, parse
+from solvent.ops.fold.problem import UNFOLD, FoldProblem
 
 
 class Fold(Primitive[FoldProblem]):
@@ -23,7 +23,7 @@ class Fold(Primitive[FoldProblem]):
     )
 
     def parse(self, words: list[str]) -> FoldProblem:
-        return parse(words)
+        return FoldProblem.parse(words)
 
     def fill(
         self, problem: FoldProblem, inputs: Sequence[torch.Tensor], exact: bool, generator: torch.Generator

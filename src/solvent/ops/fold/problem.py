@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
-from solvent.core.problem import Problem
-from solvent.core.tensor_spec import DTYPE_NAMES, Shape, TensorSpec, join
+from solvent.core.tensor_spec import Shape, TensorSpec, join
 from solvent.errors import UsageError
-from solvent.framework.problem_lines import Line, check_spec, half_batch
-from solvent.framework.windows import check_windows, output_size, window_words
+from solvent.framework.named_problem import NamedProblem, Specs
+from solvent.framework.problem_lines import Line, half_batch, window_values
+from solvent.framework.windows import MIN_GEOMETRY, check_windows, output_size
 
 UNFOLD, FOLD = "unfold", "fold"
 _MAX_TAPS = 2**24
@@ -67,68 +67,64 @@ class Windows:
 
 
 @dataclass(frozen=True)
-class FoldProblem(Problem):
+class FoldProblem(NamedProblem):
     """columns[n, (c, r), p] = x[n, c, p * stride - padding + r * dilation], and 0 outside x.
 
     `unfold` computes the columns. `fold` is its transpose: it sums them into x.
     """
 
     primitive: ClassVar[str] = "fold"
+    directions: ClassVar = (UNFOLD, FOLD)
     direction: str
     x: TensorSpec
     columns: TensorSpec
     windows: Windows
     deterministic: bool = False
 
-    def __post_init__(self) -> None:
-        if self.direction not in (UNFOLD, FOLD):
-            raise UsageError(f"the direction must be unfold or fold, not {self.direction!r}")
-        check_spec("x", self.x)
-        check_spec("columns", self.columns)
+    def canonicalize(self) -> None:
         shape = self.windows.columns_shape(*self.x.shape[:2])
         if self.columns.shape != shape or self.x.shape[2:] != self.windows.sizes:
             raise UsageError(f"columns={self.columns} must have the shape {join(shape)}")
         (out,) = self.outputs
         if out != TensorSpec.dense(out.shape, self.inputs[0].dtype):
-            raise UsageError(f"the output {out} must be aligned and contiguous")
+            raise UsageError(f"the output {out} must be aligned and contiguous, and have the input's type")
 
     @classmethod
-    def of(cls, direction: str, x: TensorSpec, windows: Windows, deterministic: bool = False) -> FoldProblem:
-        """With contiguous columns."""
+    def of(cls, direction: str, x: TensorSpec, windows: Windows, deterministic: bool = False) -> Self:
+        """The problem with contiguous columns."""
         columns = TensorSpec.dense(windows.columns_shape(*x.shape[:2]), x.dtype)
         return cls(direction, x, columns, windows, deterministic)
 
-    def __str__(self) -> str:
-        windows, words = self.windows, ["fold", self.direction, DTYPE_NAMES[self.x.dtype], f"x={self.x}"]
-        if self.columns != TensorSpec.dense(self.columns.shape, self.x.dtype):
-            words.append(f"columns={self.columns}")
-        words += [f"kernel={join(windows.kernel)}", *window_words(windows.stride, windows.padding, windows.dilation)]
-        return " ".join(words + ["deterministic"] * self.deterministic)
+    def line_values(self) -> dict[str, Any]:
+        windows, is_dense = self.windows, self.columns == TensorSpec.dense(self.columns.shape, self.x.dtype)
+        return {
+            "x": self.x,
+            "columns": None if is_dense else self.columns,
+            "kernel": windows.kernel,
+            **window_values(windows.stride, windows.padding, windows.dilation),
+            "deterministic": self.deterministic,
+        }
+
+    @classmethod
+    def from_line(cls, line: Line) -> Self:
+        geometry = dict.fromkeys(("kernel", *MIN_GEOMETRY), Line.__getitem__)
+        values = cls.read(line, windows=None, columns=Line.tensor, **geometry)
+        x, rank = values["x"], len(values["x"].shape) - 2
+        if "kernel" not in line:
+            raise UsageError("the problem lacks kernel=")
+        if not 1 <= rank <= 3:
+            raise UsageError(f"x={x} must have 3 to 5 dimensions")
+        windows = Windows(x.shape[2:], line.per_axis("kernel", rank, 1), *line.windows(rank))
+        problem = cls.of(line.direction, x, windows, "deterministic" in line)
+        return replace(problem, columns=values.get("columns", problem.columns))
 
     def halved(self) -> FoldProblem | None:
         return replace(self, x=half_batch(self.x), columns=half_batch(self.columns)) if self.x.shape[0] >= 4 else None
 
-    @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        return (self.x if self.direction == UNFOLD else self.columns,)
-
-    @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        return (self.columns if self.direction == UNFOLD else self.x,)
+    def tensors(self) -> tuple[Specs, Specs]:
+        image, columns = {"x": self.x}, {"columns": self.columns}
+        return (image, columns) if self.direction == UNFOLD else (columns, image)
 
     @property
     def flops(self) -> int:
         return self.columns.numel * (self.direction == FOLD)
-
-
-def parse(words: list[str]) -> FoldProblem:
-    """Reads the words after `fold`."""
-    line = Line("fold", words)
-    line.expect(["x", "kernel"], ["columns", "stride", "padding", "dilation"])
-    x = line.tensor("x")
-    rank = len(x.shape) - 2
-    if not 1 <= rank <= 3:
-        raise UsageError(f"x={x} must have 3 to 5 dimensions")
-    windows = Windows(x.shape[2:], line.per_axis("kernel", rank, 1), *line.windows(rank))
-    problem = FoldProblem.of(line.direction, x, windows, "deterministic" in line)
-    return replace(problem, columns=line.tensor("columns")) if "columns" in line else problem

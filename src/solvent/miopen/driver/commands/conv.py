@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 
 import torch
 
@@ -130,7 +131,8 @@ def _jobs(dtype: torch.dtype, values: Values) -> list[Job]:
             jobs.append(Job(problem, timing, verdict, functools.partial(_timing, timing, name, layer, problem)))
     if has_bias and mask & 6:
         output = x if layer.transposed else y
-        jobs.append(Job.plain(BiasProblem(output), "Backward Bias Conv.", "Backward Convolution Bias"))
+        job = Job.plain(BiasProblem(output), "Backward Bias Conv.", "Backward Convolution Bias")
+        jobs.append(replace(job, is_auxiliary=True))
     return jobs
 
 

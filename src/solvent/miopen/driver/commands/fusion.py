@@ -11,7 +11,7 @@ from solvent.miopen.driver.command import Base, Job, in_each_type
 from solvent.miopen.driver.commands import conv
 from solvent.miopen.driver.flags import NO_EFFECT, Flag, Values, with_shared
 from solvent.ops.fusion_plan.operators import Activate, BatchNorm, Bias, Convolution, Operator
-from solvent.ops.fusion_plan.problem import ChainProblem
+from solvent.ops.fusion_plan.problem import FusionProblem
 
 _MODES = (
     "conv+bias+bn+activ",
@@ -42,7 +42,7 @@ def _flags(mode: int) -> tuple[Flag, ...]:
     )
 
 
-def _problem(dtype: torch.dtype, values: Values) -> ChainProblem:
+def _problem(dtype: torch.dtype, values: Values) -> FusionProblem:
     mode = values.integer("later_fusion_mode" if "later_fusion_mode" in values.given else "fusion_mode", 0, 6)
     names, operators = _MODES[mode].split("+"), list[Operator]()
     if "conv" in names:
@@ -62,7 +62,7 @@ def _problem(dtype: torch.dtype, values: Values) -> ChainProblem:
             values.notes.append("the type is taken as written; MIOpen 3.3 logs fp16 as CBAInfer, bf16 as CBAInferfp16")
     wide = acc_dtype(dtype)
     others = {"bias": Bias(), "bn": BatchNorm(not is_spatial, scale=wide, running=wide), "activ": Activate(function)}
-    return ChainProblem(x, (*operators, *(others[name] for name in names if name in others)))
+    return FusionProblem(x, (*operators, *(others[name] for name in names if name in others)))
 
 
 def _timing(seconds: float) -> list[str]:
