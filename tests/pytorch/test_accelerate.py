@@ -11,7 +11,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import DEVICE, KERNEL_DEVICE, ROOT, random, run_python
+from support.helpers import DEVICE, KERNEL_DEVICE, ROOT, random, run_python, store
 from support.small_models import CHAINS, assert_alike, image, net, operations, outcome, pair
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
@@ -22,8 +22,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import solvent
 from solvent.core.dispatch import selection
+from solvent.core.heuristics.candidates import candidates
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.invoker import Invoker
+from solvent.core.options import resolved
+from solvent.core.tuning import processes, shortlist
 from solvent.pytorch.accelerate import forward_of
+from solvent.pytorch.dry_run import DryRun
 from solvent.runtime import compiler
 
 
@@ -421,6 +426,35 @@ def test_a_missing_kernel_compiles_the_whole_step_and_changes_nothing(monkeypatc
         monkeypatch.setattr(f"solvent.{module}.select", missing_a_kernel)
     assert_close(outcome(_Checkpointed(ours))[:3], outcome(_Checkpointed(theirs))[:3])
     assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_timing_and_compiling_ahead_share_one_dry_run(monkeypatch):
+    """The timing here records a solver that the heuristic did not choose, and that one is compiled."""
+    runs, recorded, compiled, run, select = [], [], [], DryRun.run, selection.select
+
+    def measure(problems, device, settings):
+        (problem,) = problems
+        first = Ranker(problem, device, settings := resolved(settings)).ranking()[0].solution
+        recorded.append(next(each for each in candidates(problem, device, settings) if each.solver is not first.solver))
+        for microseconds, solution in enumerate((*recorded, first), 1):
+            store(solution.solver, {str(solution.config): microseconds}, problem)
+
+    def missing_a_kernel(*given):
+        if not selection.DRY_RUN.get() and (prepare := compiler.BEFORE_COMPILING.get()):
+            compiler.BEFORE_COMPILING.set(None)
+            prepare()
+        return select(*given)
+
+    monkeypatch.setattr(DryRun, "run", lambda *given: runs.append(given) or run(*given))
+    monkeypatch.setattr(shortlist, "is_due", lambda *_: True)
+    monkeypatch.setattr(shortlist, "measure", measure)
+    monkeypatch.setattr(processes, "compile_ahead", lambda solutions, _: compiled.extend(solutions))
+    for module in ("ops.conv.autograd", "framework.dispatch"):
+        monkeypatch.setattr(f"solvent.{module}.select", missing_a_kernel, raising=False)
+    with torch.no_grad():
+        assert_close(*(model(random(2, 16, 12, 12)) for model in pair(nn.Conv2d(16, 16, 3).to(image()))))
+    assert len(runs) == 1
+    assert compiled == recorded != []
 
 
 class _Checkpointed(nn.Module):

@@ -80,6 +80,12 @@ class DryRun:
         self._current.chosen.append(choice.chosen)
         return choice
 
+    def select_again(self) -> None:
+        """Chooses anew for each problem met so far, by the present records, without running the graph."""
+        selections, self._choices = list(self._choices), {}
+        for problem, device, settings in selections:
+            self.select(problem, device, settings)
+
     def note_refusal(self, reason: str) -> None:
         self._current.refusal = reason
 
