@@ -342,7 +342,7 @@ def test_other_kinds_of_file_are_named(read_file, tmp_path):
         archive.writestr("log", LOGGED)
         tar.add(tmp_path / "db", "db")
     kinds = {name: (tmp_path / file).read_bytes() for name, file in (("SQLite", "db"), ("zip", "zip"), ("tar", "tar"))}
-    kinds["zstd"] = b"\x28\xb5\x2f\xfd\x04\x58"
+    kinds["compressed twice"] = gzip.compress(bz2.compress(CONV.encode()))
     kinds["perf-db"] = b"2x8x9x9x1x1x1x1x4x2x0x0x0x1x1x0x1x1x0x0x1xNCHWxFP16xB=ConvBinWinogradRxSf3x2:215\n" * 30
     kinds |= {"no problem": b"# nothing\n", "MIOPEN_ENABLE_LOGGING_CMD=1": b"step 1\n" * 30}
     for name, content in kinds.items():

@@ -1,11 +1,9 @@
-"""Reads and writes the files that users name. Reading takes text as people save it."""
+"""Reads and writes the files that users name. Reading accepts the usual encodings and compression."""
 
 from __future__ import annotations
 
-import codecs
 import functools
 import gzip
-import importlib
 import io
 import os
 import re
@@ -21,9 +19,8 @@ from solvent.runtime import storage
 LONGEST_LINE = 2**22
 MAX_KEPT_LINES, MAX_KEPT_CHARACTERS = 500_000, 2**28
 _LONGEST_QUOTE, _LONGEST_MESSAGE_LINE, _MAX_MESSAGE_LINES = 400, 2000, 200
-_COMPRESSED: dict[bytes, str] = {rb"\x1f\x8b": "gzip", rb"BZh[1-9]": "bz2", rb"\xfd7zXZ\0": "lzma"}
 _NOT_TEXT = {
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first, or pipe it in from zstdcat",
+    rb"BZh[1-9]|\xfd7zXZ\0|\x28\xb5\x2f\xfd": "compressed twice, or this Python lacks bz2 or lzma; unpack it first",
     rb"PK\x03\x04": "a zip archive; unpack it first",
     rb"(?s).{257}ustar[\0 ]": "a tar archive; unpack it first",
     rb"SQLite format 3\0": "an SQLite database, such as MIOpen's perf-db or kernel cache, and not text",
@@ -39,24 +36,23 @@ class ContentError(UsageError):
 
 
 def pieces(path: Path | str) -> Iterator[str]:
-    """Lines with their endings, and a longer one in pieces of `LONGEST_LINE`. `-` is standard input.
+    """A file's lines with their endings, a longer one in pieces of `LONGEST_LINE`. `-` is standard input.
 
-    The text is UTF-8, or UTF-16 with a byte-order mark, and may be compressed with gzip, bzip2 or xz.
+    The text is UTF-8, or UTF-16 with a byte-order mark, and may be compressed with gzip, bzip2, xz or zstd.
     """
     if path == "-" and sys.stdin is None:
         raise UsageError("cannot read standard input: it is closed")
     try:
-        source: Any = nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb")  # noqa: SIM115
+        source: Any = nullcontext(sys.stdin.buffer) if path == "-" else _open_nameless(path)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     with source as stream:
         try:
-            if module := _by_magic(stream, _COMPRESSED):
-                stream = importlib.import_module(module).open(stream)  # some Pythons are built without them
-            if cause := _by_magic(stream, _NOT_TEXT):
+            stream = _decompressed(stream)
+            head = stream.peek(512)
+            if cause := next((cause for magic, cause in _NOT_TEXT.items() if re.match(magic, head)), None):
                 raise ContentError(path, f"it is {cause}")
-            is_wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            text = io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", "replace", newline="")
+            text = _decoded(stream, head)
             yield from iter(functools.partial(text.readline, LONGEST_LINE), "")
             text.detach()  # or it would close standard input
         except ContentError:
@@ -64,17 +60,38 @@ def pieces(path: Path | str) -> Iterator[str]:
         except EOFError:
             raise ContentError(path, "the compressed data is cut short") from None
         except Exception as error:  # each decompressor has errors of its own
-            is_system = isinstance(error, ImportError) or getattr(error, "errno", None)
-            raise ContentError(path, str(error) if is_system else f"the data is damaged ({error})") from None
+            cause = str(error) if getattr(error, "errno", None) else f"the data is damaged ({error})"
+            raise ContentError(path, cause) from None
 
 
-def _by_magic(stream: Any, table: dict[bytes, str]) -> str | None:
-    head = stream.peek(512)
-    return next((value for magic, value in table.items() if re.match(magic, head)), None)
+def _open_nameless(path: Path | str) -> io.BufferedReader:
+    """xopen would trust a name's extension over the content."""
+    file = io.FileIO(path)
+    file.name = ""
+    return io.BufferedReader(file)
+
+
+def _decompressed(stream: Any) -> Any:
+    if stream.peek(2).startswith(b"\x1f\x8b"):
+        return gzip.open(stream)  # xopen's gzip reader loses the last lines of a file that is cut short
+    try:
+        from xopen import xopen
+    except ImportError:  # it needs bz2 and lzma, which some Pythons are built without
+        return stream
+    return xopen(stream, "rb", threads=0)  # with threads it would start other programs
+
+
+def _decoded(stream: Any, head: bytes) -> io.TextIOWrapper:
+    import webencodings
+
+    encoding = webencodings.decode(head[:3], "utf-8")[1].codec_info.name
+    if head.startswith(byte_order_mark := "\ufeff".encode(encoding)):
+        stream.read(len(byte_order_mark))
+    return io.TextIOWrapper(stream, encoding, "replace", newline="")
 
 
 def lines(path: Path | str) -> Iterator[str]:
-    """As `pieces`, without the endings. A line that is too long is an error."""
+    """A file's lines, without their endings. A line that is too long is an error."""
     for line in pieces(path):
         if len(line) == LONGEST_LINE:
             raise UsageError(f"{path} has a line of more than {LONGEST_LINE:,} characters")
@@ -82,7 +99,7 @@ def lines(path: Path | str) -> Iterator[str]:
 
 
 def kept_lines(path: Path | str) -> Iterator[str]:
-    """As `lines`, for a reader that holds them all: a small compressed file can expand beyond any memory."""
+    """A file's lines up to a limit, for a reader that holds them all: a compressed file can outgrow any memory."""
     size = 0
     for number, line in enumerate(lines(path), 1):
         size += len(line)
@@ -92,7 +109,7 @@ def kept_lines(path: Path | str) -> Iterator[str]:
 
 
 def read(path: Path | str) -> str:
-    """A file that is meant to be small."""
+    """The whole text of a file that is meant to be small."""
     parts, size = [], 0
     for line in lines(path):
         parts.append(line)
@@ -108,7 +125,7 @@ def printable(text: str) -> str:
 
 
 def brief(text: str, longest: int = _LONGEST_QUOTE) -> str:
-    """Printable, and without its middle if it is long."""
+    """The text made printable, without its middle if it is long."""
     return shortened(printable(shortened(text, longest)), longest)
 
 
@@ -117,7 +134,7 @@ def shortened(text: str, longest: int = _LONGEST_QUOTE) -> str:
 
 
 def printable_message(message: object) -> str:
-    """For a message that may have several lines, and may quote a file."""
+    """A message made printable and short, line by line, as it may quote a file."""
     shown = str(message).split("\n", _MAX_MESSAGE_LINES)
     return "\n".join(brief(line, _LONGEST_MESSAGE_LINE) for line in shown)
 
