@@ -154,7 +154,7 @@ def test_a_pass_never_erases_a_fault_but_new_code_may_try_again(sized, monkeypat
     store(sized, {"size=1": Outcome.WRONG, "size=2": 5})
     store(sized, {"size=1": 1})
     assert chosen()[1] == "size=2"
-    monkeypatch.setattr(records, "revision", lambda _: "another")
+    monkeypatch.setattr(records, "revision", lambda *_: "another")
     assert chosen() == (sized.id, "size=2", "user-db")  # still a hint
     store(sized, {"size=1": 1})
     assert chosen()[1] == "size=1"
@@ -165,14 +165,6 @@ def test_cpu_threads_are_part_of_the_device(monkeypatch):
     monkeypatch.setattr("torch.get_num_threads", lambda: 77)
     assert identity != CPU.identity
     assert "77 threads" in CPU.identity
-
-
-def test_a_revision_covers_the_kernel_and_its_helpers(monkeypatch):
-    read = []
-    monkeypatch.setattr(pathlib.Path, "read_text", lambda path, **_: read.append(path.stem) or "")
-    records._revision.__wrapped__("solvent.ops.conv.solvers.igemm.packed")
-    assert {"fprop_dgrad_kernel", "wgrad_kernel", "packing", "tiles", "indexing", "tile_access"} <= set(read)
-    assert "columns" not in read
 
 
 def test_the_released_format_opens(command):

@@ -1,9 +1,10 @@
-"""Compiles kernel variants for a device, each once."""
+"""Compiles kernel specializations for a device, each once."""
 
 from __future__ import annotations
 
 import functools
 import logging
+import operator
 import os
 import struct
 import tempfile
@@ -20,6 +21,7 @@ from typing import Any, TypeVar
 from solvent.errors import NotApplicableError
 from solvent.runtime import cuda_driver, storage, triton_key
 from solvent.runtime.cache import BoundedCache
+from solvent.runtime.code_digest import code_digest
 from solvent.runtime.device import Device
 from solvent.runtime.locks import open_after_fork
 from solvent.runtime.override import Override
@@ -33,7 +35,7 @@ ArgumentPath = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Specialization:
-    """All that decides a kernel's machine code. Launches with equal variants share a binary."""
+    """All that decides a kernel's machine code. Launches with equal specializations share a binary."""
 
     kernel: Any
     types: tuple[Any, ...]
@@ -50,21 +52,34 @@ class Specialization:
     def __hash__(self) -> int:
         return self._hash
 
-    def __str__(self) -> str:
-        """The same in every process. It leaves out the device."""
-        return self._text
-
     @functools.cached_property
     def _hash(self) -> int:
         return hash((self.kernel.fn, self.types, self.constants, self.multiples, self.warps, self.stages, self.device))
 
     @functools.cached_property
-    def _text(self) -> str:
-        text = repr((self.kernel.fn.__name__, self.types, self.constants, self.multiples, self.warps, self.stages))
-        return (
-            text + f" in {self.registers} registers" * bool(self.registers) + " with buffer loads" * self.buffer_loads
-        )
+    def digest(self) -> str:
+        """A hash of all that the compiler is given, the same in every process. It leaves out the device."""
+        signature = self.types, self.constants, self.attributes, self.options
+        return code_digest((_kernel_digest(self.kernel.fn), type(self.kernel).__name__, *signature))
 
+    @property
+    def options(self) -> dict[str, Any]:
+        # Triton's default for fused multiply-adds depends on its version and on a variable.
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        return options | {"maxnreg": self.registers} if self.registers and self.device.is_nvidia else options
+
+    @property
+    def attributes(self) -> dict[ArgumentPath, list[list[Any]]]:
+        """What the compiler may assume about each argument."""
+        attributes: dict[ArgumentPath, list[list[Any]]] = {}
+        for path, factor in self.multiples:
+            attributes[path] = [["tt.divisibility", factor]]
+            if self.buffer_loads and str(functools.reduce(operator.getitem, path, self.types)).startswith("*"):
+                attributes[path].append(["tt.pointer_range", 32])
+        return attributes
+
+
+_kernel_digest = functools.lru_cache(1024)(code_digest)
 
 _binaries: BoundedCache[Specialization, Any] = BoundedCache(4096)
 _handles: BoundedCache[Specialization, Any] = BoundedCache(4096)
@@ -137,7 +152,7 @@ def _repairing(build: Callable[[], Any]) -> Any:
 
 
 def compilations() -> int:
-    """How many variants this process has compiled or read from disk."""
+    """How many specializations this process has compiled or read from disk."""
     return _compilations
 
 
@@ -163,7 +178,7 @@ def is_cached(specialization: Specialization) -> bool:
 
 
 def compile_specialization(specialization: Specialization) -> Any:
-    """The variant's binary. It needs no GPU."""
+    """The specialization's binary. It needs no GPU."""
     if (prepare := BEFORE_COMPILING.get()) and not is_cached(specialization):
         BEFORE_COMPILING.set(None)
         prepare()
@@ -181,32 +196,17 @@ def _compile(specialization: Specialization, only_cached: bool) -> Any:
             specialization.kernel,
             dict(zip(specialization.kernel.arg_names, specialization.types, strict=True)),
             dict(specialization.constants),
-            _attributes(specialization),
+            specialization.attributes,
         )
         if only_cached:
             source.make_ir = _refuse  # Triton asks for that only after a miss
-        # Triton's default for fusing a product and a sum depends on its version and on a variable.
-        options = {"num_warps": specialization.warps, "num_stages": specialization.stages, "enable_fp_fusion": True}
-        if specialization.registers and specialization.device.is_nvidia:
-            options["maxnreg"] = specialization.registers
-        build = functools.partial(triton.compile, source, target=_target(specialization.device), options=options)
+        target = _target(specialization.device)
+        build = functools.partial(triton.compile, source, target=target, options=specialization.options)
         binary = _with_cache(lambda: _repairing(build))
         _compilations += 1
         _binaries.put(specialization, binary)
         log.debug("compiled %s in %.2f s", binary.name, time.perf_counter() - start)
     return binary
-
-
-def _attributes(specialization: Specialization) -> dict[ArgumentPath, list[list[Any]]]:
-    """What the compiler may assume about each argument."""
-    attributes: dict[ArgumentPath, list[list[Any]]] = {
-        path: [["tt.divisibility", factor]] for path, factor in specialization.multiples
-    }
-    if specialization.buffer_loads:
-        for i, kind in enumerate(specialization.types):
-            if isinstance(kind, str) and kind.startswith("*"):
-                attributes[i,].append(["tt.pointer_range", 32])
-    return attributes
 
 
 def _source_type(kernel: Any) -> Any:
@@ -225,7 +225,7 @@ def usable_cores() -> int:
 
 
 def compile_together(specializations: Iterable[Specialization]) -> None:
-    """Compiles on all cores. A failure is left for whoever needs that variant to meet."""
+    """Compiles on all cores. A failure is left for whoever needs that specialization to meet."""
 
     def attempt(specialization: Specialization) -> None:
         with suppress(Exception):
@@ -251,10 +251,9 @@ def load(specialization: Specialization, reserved_bytes: int = 0) -> tuple[Any, 
     with _loading:
         if specialization.device.is_nvidia and cuda_driver.is_plain(binary):
             if specialization not in _handles:
-                most = (
-                    specialization.device.shared_bytes if reserved_bytes else needed
-                )  # other launches reserve other sizes
-                _handles.put(specialization, cuda_driver.load(binary, specialization.device.torch_device.index, most))
+                # Other launches of this binary reserve other sizes.
+                limit = specialization.device.shared_bytes if reserved_bytes else needed
+                _handles.put(specialization, cuda_driver.load(binary, specialization.device.torch_device.index, limit))
             return binary, _handles[specialization]
         try:
             _with_cache(binary._init_handles)  # Triton also builds and caches its launcher

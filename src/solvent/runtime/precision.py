@@ -46,7 +46,7 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
 
 
-class _StrictFp32(TorchFunctionMode):
+class StrictFp32(TorchFunctionMode):
     """While a switch allows less than fp32, products are taken in fp64, or cuDNN is told to do without TF32."""
 
     def __init__(self, is_gpu: bool, operation: str) -> None:
@@ -114,7 +114,7 @@ def library_precision(operation: str, device: Device, dtype: torch.dtype, tf32: 
     """A reusable context in which `matmul` or `conv` is at least as exact as asked."""
     if dtype == torch.float32 and not tf32:
         is_own_cudnn = device.is_gpu and operation == "conv" and _owns_process
-        return _STRICT_CUDNN if is_own_cudnn else _StrictFp32(device.is_gpu, operation)
+        return _STRICT_CUDNN if is_own_cudnn else StrictFp32(device.is_gpu, operation)
     if dtype.itemsize == 2 and device.is_gpu and operation == "matmul":
         return _WIDE_HALF_SUMS
     return nullcontext()

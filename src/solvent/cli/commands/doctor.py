@@ -16,6 +16,7 @@ import solvent
 from solvent.cli import unseen_gpus
 from solvent.cli.common import Parser, chosen_device, print_json
 from solvent.core import registry, switches, workarounds
+from solvent.core.db import staleness
 from solvent.core.heuristics.candidates import candidates
 from solvent.core.measure.find import find, precompile
 from solvent.core.options import CURRENT, resolved, unknown_variables
@@ -37,6 +38,7 @@ def run(words: Sequence[str]) -> int:
         "versions": _versions(device),
         "container": _container(),
         "paths": _paths(),
+        "records": _records(device, arguments.json),
         "variables": {name: value for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)},
     }
     mistakes, status = list(unknown_variables()), 0
@@ -116,6 +118,19 @@ def _paths() -> dict[str, Any]:
     }
 
 
+def _records(device: Device, as_json: bool) -> dict[str, Any]:
+    def text(counts: staleness.Staleness) -> str:
+        if not counts.examined:
+            return f"{counts.records:,}"
+        stale, other = counts.stale / counts.examined, counts.other_compiler / counts.examined
+        return (
+            f"{counts.records:,}; of {counts.examined} examined, {stale:.0%} stale, {other:.0%} from another compiler"
+        )
+
+    found = {"shipped": staleness.of_shipped(device), "user": staleness.of_user(device)}
+    return {name: counts._asdict() if as_json else text(counts) for name, counts in found.items()}
+
+
 def _settings(device: Device) -> dict[str, Any]:
     deciding = {s.id: switch for s, switch in switches.deciding(registry.all_solvers(), CURRENT.get().switches).items()}
 
@@ -125,7 +140,7 @@ def _settings(device: Device) -> dict[str, Any]:
 
     settings = resolved(CURRENT.get())._asdict()
     return {
-        "settings": {name: value for name, value in settings.items() if name not in ("switches", "dry_run")},
+        "settings": {name: value for name, value in settings.items() if name != "switches"},
         "switches": {name: f"{'on' if s.on else 'off'} by {s.origin}" for name, s in deciding.items()},
         "workarounds": {
             workaround.name: f"{workaround.reason}: " + ", ".join(map(effect, workaround.solvers))
@@ -136,7 +151,7 @@ def _settings(device: Device) -> dict[str, Any]:
 
 
 def _self_test(device: Device) -> Iterator[tuple[str, str]]:
-    """Each allowed solver, in its default config. Times are left out, so that reports can be compared."""
+    """Checks each allowed solver in its default config. Times are left out, so that reports can be compared."""
     tests = []
     for line in (line for name in registry.primitive_names() for line in registry.primitive(name).self_test):
         try:

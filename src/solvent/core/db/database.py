@@ -43,7 +43,7 @@ def _name(device: str, problem: str) -> str:
 
 
 def _read(path: Path, name: str) -> Record | None:
-    """Raises NewerFormatError for a file that must be left alone."""
+    """The record in a file, or None. Raises NewerFormatError for a file that must be left alone."""
     try:
         with path.open("rb") as file:
             record = Record.parse(file.read(text_files.LONGEST_LINE))
@@ -80,7 +80,7 @@ def user_record(device: str, problem: str) -> Record | None:
 
 
 def has_user_record(device: str, problem: str) -> bool:
-    """Even if it is damaged. It reads no record."""
+    """Whether the user has a record of the problem, even a damaged one. It reads no record."""
     return _is_stored(_name(device, problem))
 
 
@@ -89,7 +89,7 @@ def _is_stored(name: str) -> bool:
 
 
 def changes() -> int:
-    """Grows whenever this process changes the user's records."""
+    """A counter that grows whenever this process changes the user's records."""
     return _changes
 
 
@@ -119,7 +119,7 @@ def add(record: Record) -> bool:
 
 
 def remove(device: str, problem: str) -> bool:
-    """Tells whether the record is gone. A file of a newer format is left alone."""
+    """Deletes a record, and tells whether it is gone. A file of a newer format is left alone."""
     name = _name(device, problem)
     _note_change()
     _unsaved.pop(name, None)
@@ -151,18 +151,26 @@ def clear() -> None:
             path.unlink()
 
 
-def _files() -> Iterator[tuple[Path, str]]:
-    """Records, and what killed writers have left. Anything else there is the user's."""
+def _files(top: str = _FOLDER) -> Iterator[tuple[Path, str]]:
+    """The files of records, and those that killed writers have left. Any other file there is the user's."""
     for place in storage.places():
-        for folder, _, files in os.walk(place / _FOLDER):
-            for name in (Path(folder, file).relative_to(place).as_posix() for file in files):
+        for folder, _, files in os.walk(place / top):
+            prefix = Path(folder).relative_to(place).as_posix()
+            for name in (f"{prefix}/{file}" for file in files):
                 if _OWN_FILE.fullmatch(name):
                     yield place, name
 
 
-def user_records() -> Iterator[Record]:
-    names = {name for _, name in _files() if name.endswith(".json")}
-    return filter(None, (_load(name)[0] for name in sorted(names | _unsaved.keys())))
+def user_record_names(device: str | None = None) -> list[str]:
+    """The sorted file names of the user's records, of one device or of all. It reads no record."""
+    folder = f"{_FOLDER}/{device_name(device)}" if device else _FOLDER
+    names = {name for _, name in _files(folder) if name.endswith(".json")}
+    return sorted(names | {name for name in list(_unsaved) if name.startswith(f"{folder}/")})
+
+
+def user_records(names: Iterable[str] | None = None) -> Iterator[Record]:
+    """The user's records with these file names, or all."""
+    return filter(None, (_load(name)[0] for name in (user_record_names() if names is None else names)))
 
 
 def recent_problems(device: str, topic: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Remembers which compiled kernels have passed or failed a check, and checks the others on first use.
 
-A mark belongs to a solution's binaries, not to its problem, so a new image size needs no new check.
+A check result is stored under the hash of a solution's kernels, not of its problem, so a new image size needs no new
+check. It names the problem that was checked and its revision, and lapses when that problem is launched differently.
 """
 
 from __future__ import annotations
@@ -8,83 +9,159 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from solvent.core.db.records import revision
-from solvent.core.measure.find import CandidateRunner, Outcome, Trial, isolated, summary
-from solvent.core.solver import Solution
+from solvent.core import registry
+from solvent.core.db.database import device_name
+from solvent.core.db.revision import revision
+from solvent.core.measure.find import Outcome, Trial, find, summary
+from solvent.core.solver import Config, Solution, Solver
+from solvent.errors import SolventError
 from solvent.runtime import storage
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.device import Device
 
 _FOLDER = "checks"
+_FILE_NAME = re.compile(r"[0-9a-f]{30,32}\.(passed|failed)")
 _CHEAP_BYTES = 64 * 2**20
-_unsaved: BoundedCache[str, None] = BoundedCache(8192)
+_MAX_RESULT_CHARACTERS = 2**16
+_unsaved: BoundedCache[str, _CheckResult] = BoundedCache(8192)
+
+
+class _CheckResult(NamedTuple):
+    """The lines of a result's file."""
+
+    device: str
+    problem: str
+    verdict: str
+    """`solver (config): reason`"""
+    revision: str
 
 
 def _name(solution: Solution, device: Device) -> str | None:
-    """None for a solution without kernels."""
-    solver, specializations = solution.solver, solution.specializations(device)
-    code = device.identity, device.compiler, solver.id, revision(solver), solution.config
-    return _digested(*code, *specializations) if specializations else None
+    """The file name of the solution's check results, less its suffix. None for a solution without kernels."""
+    kernels = [specialization.digest for specialization in solution.specializations(device)]
+    return _file(device.identity, device.compiler, solution.solver.id, solution.config, *kernels) if kernels else None
 
 
 @functools.lru_cache(4096)
-def _digested(*parts: object) -> str:
-    digest = storage.digest(*parts)
-    return f"{_FOLDER}/{digest[:2]}/{digest[2:]}"
+def _file(device: str, *parts: object) -> str:
+    return f"{_FOLDER}/{device_name(device)}/{storage.digest(device, *parts)}"
 
 
-def _exists(name: str, places: Sequence[Path]) -> bool:
-    return name in _unsaved or any(os.access(f"{place}/{name}", os.F_OK) for place in places)
+def _read(path: Path | str) -> _CheckResult | None:
+    """None if there is no such file. The lines that cannot be read are empty."""
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            lines = file.read(_MAX_RESULT_CHARACTERS).split("\n")
+    except OSError:
+        if not os.path.lexists(path):
+            return None
+        lines = []
+    return _CheckResult(*[*lines, "", "", "", ""][:4])
+
+
+def _results(name: str, places: Sequence[Path]) -> list[_CheckResult]:
+    return list(filter(None, (_unsaved.get(name), *[_read(f"{place}/{name}") for place in places])))
+
+
+@functools.lru_cache(4096)
+def _revision_today(line: str, solver: Solver[Any], config: Config, device: Device) -> str | None:
+    """The revision of the solver and config on a stored problem. None if the line is damaged."""
+    try:
+        return revision(Solution(registry.parse_problem(line), solver, config), device)
+    except SolventError:
+        return None
+
+
+def _pass_name(name: str, solution: Solution, device: Device, places: Sequence[Path]) -> str | None:
+    """The file that records a pass, or None while a failure stands, as a damaged one always does.
+
+    Lapsed failures are part of the name, so that a pass from before them does not count.
+    """
+    failures = _results(f"{name}.failed", places)
+    for failure in failures:
+        today = _revision_today(failure.problem, solution.solver, solution.config, device)
+        if today in (None, failure.revision) or not failure.revision:
+            return None
+    if name in _unrevised_failures(tuple(places), device):
+        return None
+    return f"{_file(device.identity, name, *failures) if failures else name}.passed"
+
+
+@functools.lru_cache(16)
+def _unrevised_failures(places: tuple[Path, ...], device: Device) -> set[str]:
+    """The names of the kernels that failed under release 0.1, whose files cannot tell whether they have changed."""
+    names = set()
+    for result in map(_read, _paths(places, "[0-9a-f][0-9a-f]/*.failed")):
+        if result and result.device == device.identity and (ids := re.match(r"(\S+) \((.*?)\): ", result.verdict)):
+            with suppress(SolventError):
+                names.add(
+                    _name(registry.solution(registry.parse_problem(result.problem), device, *ids.groups()), device)
+                )
+    return set(filter(None, names))
+
+
+def _paths(places: Sequence[Path], pattern: str) -> Iterator[Path]:
+    for place in places:
+        with suppress(OSError):
+            yield from (path for path in (place / _FOLDER).glob(pattern) if _FILE_NAME.fullmatch(path.name))
 
 
 def has_passed(solution: Solution, device: Device) -> bool | None:
-    """False if its kernels ever failed, and None if nothing is known. True if it has none."""
+    """False if the solution's kernels have failed a check, and None if nothing is known. True if it has no kernels."""
     name = _name(solution, device)
     if name is None:
         return True
     places = list(storage.places())
-    return False if _exists(f"{name}.failed", places) else _exists(f"{name}.passed", places) or None
+    if (passed := _pass_name(name, solution, device, places)) is None:
+        return False
+    code = solution.solver, solution.config, device
+    return any(each.revision == _revision_today(each.problem, *code) for each in _results(passed, places)) or None
 
 
 def save_result(trial: Trial, device: Device) -> None:
-    solution = trial.solution
-    if (trial.outcome is Outcome.VERIFIED or trial.outcome.is_fault) and (name := _name(solution, device)):
-        name += ".failed" if trial.outcome.is_fault else ".passed"
-        note = f"{device.identity}\n{solution.problem}\n{solution.solver} ({solution.config}): {trial.reason}\n"
-        if not _exists(name, list(storage.places())) and not storage.save(name, note):
-            _unsaved.put(name, None)
+    """Stores a pass or a fault. The first fault stands, and no pass replaces it."""
+    solution, is_fault = trial.solution, trial.outcome.is_fault
+    if not (is_fault or trial.outcome is Outcome.VERIFIED) or not (name := _name(solution, device)):
+        return
+    passed = _pass_name(name, solution, device, list(storage.places()))
+    if passed and (is_fault or not has_passed(solution, device)):
+        line, verdict = str(solution.problem), f"{solution.solver} ({solution.config}): {trial.reason}"
+        today = _revision_today(line, solution.solver, solution.config, device)
+        result = _CheckResult(device.identity, line, " ".join(verdict.split()), today or "")
+        if not storage.save(file := f"{name}.failed" if is_fault else passed, "\n".join(result) + "\n"):
+            _unsaved.put(file, result)
 
 
 def check(solution: Solution, device: Device, may_shrink: bool = True) -> Trial:
-    """Checks the solution's kernels, on a smaller batch if that runs the same ones. It marks nothing."""
+    """Checks the solution's kernels, on a smaller batch if that runs the same ones. It stores nothing."""
     name = _name(solution, device)
     while may_shrink and name and solution.problem.memory_bytes > _CHEAP_BYTES and (half := solution.problem.halved()):
         smaller = replace(solution, problem=half)
         if solution.solver.why_not(half, device) or _name(smaller, device) != name:
             break
         solution = smaller
-    with isolated(device):
-        try:
-            return CandidateRunner(solution.problem, device).trial(solution, repeats=0)
-        except (RuntimeError, MemoryError) as error:  # no room for the test data
-            return Trial(solution, Outcome.OUT_OF_MEMORY, reason=summary(error))
+    try:
+        return find([solution], device, repeats=0)[0]
+    except (RuntimeError, MemoryError) as error:  # no room for the test data
+        return Trial(solution, Outcome.OUT_OF_MEMORY, reason=summary(error))
 
 
 def forget() -> None:
     """Drops what is held only in memory."""
     _unsaved.clear()
+    _unrevised_failures.cache_clear()
 
 
 def clear(matches: Callable[[str, str], bool] = lambda device, problem: True) -> None:
-    """Deletes the marks that were made on the matching devices and problems."""
+    """Deletes the check results of the matching devices and problems."""
     forget()
-    for path in (path for place in storage.places() for path in (place / _FOLDER).glob("??/*.*ed")):
-        with suppress(OSError):
-            device, problem, *_ = [*path.read_text(encoding="utf-8", errors="replace").split("\n"), ""]
-            if re.fullmatch(r"[0-9a-f]{30}\.(passed|failed)", path.name) and matches(device, problem):
+    for path in _paths(list(storage.places()), "*/*.*ed"):
+        if (result := _read(path)) and matches(result.device, result.problem):
+            with suppress(OSError):
                 path.unlink()

@@ -2,37 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import math
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from solvent.core.db.revision import revision
 from solvent.core.measure.find import Outcome, Trial
-from solvent.core.solver import Solver
+from solvent.core.solver import Solution
 from solvent.core.text_files import LONGEST_LINE
 from solvent.errors import UsageError
-from solvent.runtime import storage
 from solvent.runtime.device import Device
 
 FORMAT = 1
-_KERNEL_HELPERS = (
-    "solvent.activations.",
-    "solvent.framework.",
-    "solvent.kernels.",
-    "solvent.runtime.indexing",
-    "solvent.runtime.overlap",
-    "solvent.runtime.tensor_map",
-    "solvent.runtime.tile_access",
-)
+_IDS = ("solver", "config", "compiler", "revision")
 
 
 class NewerFormatError(UsageError):
-    """A later release wrote this."""
+    """A record or saved solution that a later release wrote."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +39,14 @@ class Entry:
 
     @classmethod
     def of(cls, trial: Trial, device: Device) -> Entry:
-        solver, config = trial.solution.solver, str(trial.solution.config)
+        solution = trial.solution
         error = trial.error if trial.error is not None and math.isfinite(trial.error) else None
         facts = trial.outcome, trial.seconds, trial.workspace_bytes, error, trial.reason
-        return cls(solver.id, config, device.compiler, revision(solver), *facts)
+        return cls(solution.solver.id, str(solution.config), device.compiler, revision(solution, device), *facts)
 
-    def is_current(self, solver: Solver[Any], device: Device) -> bool:
-        """Whether it speaks of the very code that would run now."""
-        return (self.compiler, self.revision) == (device.compiler, revision(solver))
+    def is_current(self, solution: Solution, device: Device) -> bool:
+        """Whether the entry was measured with the compiler and the plan that would run now. It costs a plan."""
+        return self.compiler == device.compiler and self.revision == revision(solution, device)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -75,13 +63,13 @@ class Entry:
 
     @classmethod
     def from_json(cls, data: Any) -> Entry:
-        ids = [field(data, name, str) for name in ("solver", "config", "compiler", "revision")]
+        solver, config, compiler, stored_revision = (field(data, name, str) for name in _IDS)
         outcome = Outcome.__members__.get(field(data, "outcome", str).upper())
         time, error = (field(data, name, int | float | None) for name in ("time_us", "error"))
         if outcome is None or not all(number is None or 0 <= number < 1e30 for number in (time, error)):
             raise UsageError("an entry has an impossible outcome, time or error")
         workspace, reason = field(data, "workspace_bytes", int), field(data, "reason", str | None)
-        return cls(ids[0], ids[1], ids[2], ids[3], outcome, time and time / 1e6, workspace, error, reason)
+        return cls(solver, config, compiler, stored_revision, outcome, time and time / 1e6, workspace, error, reason)
 
 
 @dataclass(frozen=True)
@@ -92,7 +80,7 @@ class Record:
     """The newest last."""
 
     def merged(self, entries: Iterable[Entry]) -> Record:
-        """A new entry replaces its like, unless that is a fault or says more."""
+        """A new entry replaces one of the same solution and code, unless that is a fault or more conclusive."""
         kept = {(entry.solver, entry.config, entry.compiler, entry.revision): entry for entry in self.entries}
         for entry in entries:
             key = entry.solver, entry.config, entry.compiler, entry.revision
@@ -136,23 +124,3 @@ def field(data: Any, name: str, kind: Any) -> Any:
     if not isinstance(data, dict) or not isinstance(data.get(name), kind) or isinstance(data.get(name), bool):
         raise UsageError(f"its {name!r} is missing or of the wrong type")
     return data.get(name)
-
-
-def revision(solver: Solver[Any]) -> str:
-    """Changes with the solver's source and that of the helpers it uses, so nobody can forget to raise it."""
-    return _revision(type(solver).__module__)
-
-
-@functools.cache
-def _revision(first: str) -> str:
-    folder, solvers, _ = first.partition(".solvers.")
-    package, names = folder + solvers if solvers else first.rpartition(".")[0] + ".", [first]
-    for name in names:
-        for value in list(vars(sys.modules[name]).values()):
-            value = getattr(value, "fn", value)  # the function inside a kernel
-            source = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-            is_helper = isinstance(source, str) and source.startswith((package, *_KERNEL_HELPERS))
-            if is_helper and source not in names and source in sys.modules:
-                names.append(source)
-    files = [getattr(sys.modules[name], "__file__", None) for name in sorted(names)]
-    return storage.digest(*(Path(file).read_text(encoding="utf-8") for file in files if file))[:12]

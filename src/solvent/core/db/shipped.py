@@ -7,17 +7,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from solvent.core import registry
-from solvent.core.cost_model import LAUNCH_SECONDS
+from solvent.core.cost_model import FITTED_SMS, LAUNCH_SECONDS
 from solvent.core.db import database
 from solvent.core.db.records import Record
 from solvent.runtime.device import Device
 
-_MEASURED = {"sm_90": ("NVIDIA H100 80GB HBM3", 132, 3.352e12)}
+_MEASURED = {"sm_90": ("NVIDIA H100 80GB HBM3", FITTED_SMS, 3.352e12)}
 """By architecture, the name, SM count and memory bandwidth of the chip that the records come from."""
 
 
 @functools.lru_cache(64)
-def _source(device: Device) -> Device:
+def source(device: Device) -> Device:
+    """The chip whose shipped records serve the device."""
     if device.arch not in _MEASURED:
         return device
     name, num_sms, bandwidth = _MEASURED[device.arch]
@@ -26,31 +27,31 @@ def _source(device: Device) -> Device:
 
 
 def covers(device: Device) -> bool:
-    """Whether Solvent's kernels have been timed on the device's architecture."""
-    return database.has_shipped_records(_source(device).identity)
+    """Whether Solvent's kernels run on the device, and have been timed on its architecture."""
+    return not device.why_no_kernels() and database.has_shipped_records(source(device).identity)
 
 
 def problems(device: Device, primitive: str) -> Iterable[str]:
-    return database.shipped_problems(_source(device).identity, primitive)
+    return database.shipped_problems(source(device).identity, primitive)
 
 
 def record(device: Device, problem: str) -> Record | None:
-    source = _source(device)
-    found = database.shipped_record(source.identity, problem)
-    return _scaled(found, source, device) if found and source != device else found
+    origin = source(device)
+    found = database.shipped_record(origin.identity, problem)
+    return _scaled(found, origin, device) if found and origin != device else found
 
 
 @functools.lru_cache(1024)
-def _scaled(found: Record, source: Device, device: Device) -> Record:
-    """No entry names a compiler, so that each kernel is still checked on this chip."""
-    there, here = (modelled(found, each) if source.num_sms != device.num_sms else {} for each in (source, device))
-    moving = registry.parse_problem(found.problem).bytes / source.bandwidth
-    slowness = source.bandwidth / (device.bandwidth or source.bandwidth)
+def _scaled(found: Record, origin: Device, device: Device) -> Record:
+    """The record with its times scaled to the device. No entry names a compiler, so each kernel is still checked."""
+    there, here = (modelled(found, each) if origin.num_sms != device.num_sms else {} for each in (origin, device))
+    moving = registry.parse_problem(found.problem).bytes / origin.bandwidth
+    slowness = origin.bandwidth / (device.bandwidth or origin.bandwidth)
     entries = []
     for entry in found.entries:
         key, seconds = (entry.solver, entry.config), entry.seconds
         if seconds:
-            # The share of its time in which it moves bytes follows the bandwidth, and the rest the waves of tiles.
+            # The memory-bound share of the time scales with the bandwidth, and the rest with the waves of tiles.
             share = min(1.0, moving / (seconds + LAUNCH_SECONDS))
             seconds *= share * slowness + (1 - share) * (here[key] / there[key] if key in here and key in there else 1)
         entries.append(replace(entry, compiler="", seconds=seconds))

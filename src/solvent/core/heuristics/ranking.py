@@ -30,14 +30,20 @@ class Ranked:
     solution: Solution
     source: str = "heuristic"
     seconds: float | None = None
-    is_verified: bool = False
-    """This very code has passed on this very problem."""
+    verified: tuple[Entry, Device] | None = None
+    """The entry of a check that it passed on this problem, and the device."""
     is_suspect: bool = False
     """It failed to run, or other code or another compiler got it wrong."""
     estimate: float | None = None
     """The heuristic's seconds, where none are recorded."""
     is_reused: bool = False
     """This process runs the same kernels, checked, on another size."""
+
+    @property
+    def is_verified(self) -> bool:
+        """Whether today's code has passed on this problem. It costs a plan, so a ranking does not ask."""
+        entry, device = self.verified or (None, None)
+        return bool(entry and device and entry.is_current(self.solution, device))
 
     @property
     def expected_seconds(self) -> float | None:
@@ -66,7 +72,7 @@ class Ranker:
         }
 
     def is_current(self, solution: Solution) -> bool:
-        return solution in self.entries and self.entries[solution].is_current(solution.solver, self.device)
+        return solution in self.entries and self.entries[solution].is_current(solution, self.device)
 
     def measured(self, conclusively: bool) -> set[Solver[Any]]:
         """Solvers, not configs: a config added by a later release must not unsettle a stored choice."""
@@ -138,8 +144,8 @@ class Ranker:
         self, solution: Solution, source: str = "heuristic", seconds: float | None = None, estimate: float | None = None
     ) -> Ranked:
         outcome = self.entries[solution].outcome if solution in self.entries else Outcome.UNCHECKED
-        is_verified = outcome is Outcome.VERIFIED and self.is_current(solution)
-        return Ranked(solution, source, seconds, is_verified, outcome is Outcome.FAILED or outcome.rejects, estimate)
+        verified = (self.entries[solution], self.device) if outcome is Outcome.VERIFIED else None
+        return Ranked(solution, source, seconds, verified, outcome is Outcome.FAILED or outcome.rejects, estimate)
 
     def failure(self, solution: Solution) -> str:
         entry = self.entries[solution]
@@ -182,7 +188,7 @@ class Ranker:
                 self._report_miss(entry, entry is best)
                 continue
             solution = Solution(self.problem, solver, config)
-            if solution not in found or not found[solution].is_current(solver, self.device):
+            if solution not in found or not found[solution].is_current(solution, self.device):
                 found[solution] = entry
         return found
 
