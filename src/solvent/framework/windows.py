@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from solvent.core.tensor_spec import Shape, join
+from solvent.core.tensor_spec import Shape
 from solvent.errors import UsageError
 from solvent.runtime.cache import by_sizes
 
@@ -23,9 +23,3 @@ def check_windows(taps: Shape, stride: Shape, padding: Shape, dilation: Shape) -
             raise UsageError(f"{name} must be {len(taps)} values from {least} to 2^31 - 1, not {values}")
     if any(d * (r - 1) >= GEOMETRY_LIMIT for d, r in zip(dilation, taps, strict=True)):
         raise UsageError(f"dilation {dilation} stretches the filter beyond 2^31 - 1")
-
-
-def window_words(stride: Shape, padding: Shape, dilation: Shape) -> list[str]:
-    """For a problem's line."""
-    given = zip(MIN_GEOMETRY.items(), (stride, padding, dilation), strict=True)
-    return [f"{name}={join(values)}" for (name, default), values in given if set(values) != {default}]

@@ -11,12 +11,11 @@ from typing import ClassVar
 import torch
 
 from solvent.activations.spec import Activation
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape, TensorSpec, acc_dtype
+from solvent.core.tensor_spec import DTYPES, Shape, TensorSpec, acc_dtype
 from solvent.errors import UsageError
 from solvent.framework.fusion_patterns import Kind, Trait
 from solvent.framework.memory_format import packed_like
-from solvent.framework.problem_lines import Line, check_spec
-from solvent.framework.windows import window_words
+from solvent.framework.problem_lines import Line, check_spec, window_values, words_of
 from solvent.ops.batch_norm.problem import FORWARD as TRAINING
 from solvent.ops.batch_norm.problem import RUNNING, SAVED, BatchNormProblem
 from solvent.ops.conv import problem as conv
@@ -83,9 +82,9 @@ class Convolution(Operator):
         return Trait.SCALED if self.scaled else Trait.NONE
 
     def __str__(self) -> str:
-        words = [self.word, f"w={self.w}", f"y={self.y}", *window_words(self.stride, self.padding, self.dilation)]
-        words += [f"groups={self.groups}"] * (self.groups != 1) + ["tf32"] * self.tf32 + ["scaled"] * self.scaled
-        return " ".join(words)
+        fields = {"w": self.w, "y": self.y, **window_values(self.stride, self.padding, self.dilation)}
+        options = {"groups": None if self.groups == 1 else self.groups, "tf32": self.tf32, "scaled": self.scaled}
+        return " ".join([self.word, *words_of(fields | options, self.w.dtype)])
 
     @classmethod
     def read(cls, line: Line, x: TensorSpec) -> Operator:
@@ -214,9 +213,8 @@ class BatchNorm(BatchNormOperator):
     training: bool = False
 
     def __str__(self) -> str:
-        words = [self.word, f"scale={DTYPE_NAMES[self.scale]}"]
-        words += [f"running={DTYPE_NAMES[self.running]}"] if self.running else []
-        return " ".join(words + ["training"] * self.training + ["per_activation"] * self.per_activation)
+        fields = {name: getattr(self, name) for name in ("scale", "running", "training", "per_activation")}
+        return " ".join([self.word, *words_of(fields, self.scale)])
 
     @classmethod
     def read(cls, line: Line, x: TensorSpec) -> Operator:

@@ -49,6 +49,7 @@ class FusionProblem(Problem):
     """The operators, applied to x in order. Their own inputs follow x, and their own outputs follow the result."""
 
     primitive: ClassVar[str] = "chain"
+    directions: ClassVar = (FORWARD,)
     x: TensorSpec
     operators: tuple[Operator, ...]
     deterministic: bool = False
@@ -177,6 +178,3 @@ def parse(words: list[str]) -> FusionProblem:
                 operator = replace(operator, forward_input=operator.forward_input or result_of(x, nodes))
             nodes.append(bind(x, nodes, operator))
     return FusionProblem(x, tuple(node.operator for node in nodes), deterministic, line.direction)
-
-
-ChainProblem, linked, reaching = FusionProblem, bind, result_of
