@@ -61,9 +61,9 @@ def tune(
         failures = [f"{result.problem}: {result.failure}" for result in results if result.failure]
     else:
         wanted = where.torch_device.type if device is None and is_model else device
-        standings, failures = run_on_cluster(parsed, wanted, workers, scheduler, budget, progress=progress)
-        failures += [f"{s.problem} on {s.device}: {s.failure}" for s in standings if s.failure]
-        parsed = parsed if any(standing.device == where.identity for standing in standings) else []
+        tuned, failures = run_on_cluster(parsed, wanted, workers, scheduler, budget, progress=progress)
+        failures += [f"{s.problem} on {s.device}: {s.failure}" for s in tuned if s.failure]
+        parsed = parsed if any(each.device == where.identity for each in tuned) else []
     if failures:
         raise SolventError("\n  ".join(["some problems could not be tuned; the others are recorded:", *failures]))
     return [solution for problem in parsed for solution in listed(problem, where)[:1]]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.helpers import DEVICE, H100, ROOT, Planted, listed_lines, run_python, solver
 
 from solvent.cli.bench import command as bench
-from solvent.cli.bench.baseline import floor_seconds
+from solvent.cli.bench.baseline import roofline_seconds
 from solvent.core.registry import parse_problem
 from solvent.errors import UsageError
 from solvent.miopen.driver.bases import BASES
@@ -192,7 +192,7 @@ def test_find_ranks_solvers_beside_pytorch(command):
     assert re.search(r"conv\.gemm\.1x1_fwd +[\d.,]+ us +[\d.]+ GFLOP/s +0 B +yes +[\d.]+x", out)
 
 
-def test_bench_sets_own_solvers_beside_the_peer_and_the_floor(command, monkeypatch):
+def test_bench_sets_own_solvers_beside_the_baseline_and_the_roofline(command, monkeypatch):
     layers = [{"name": f"n{n}", "problem": f"x={n}x4x8x8{{}} w=4x4x3x3{{}}", "count": n} for n in (1, 3)]
     group = {"primitive": "conv", "dtype": "fp32", "directions": ["fwd"], "weighted": True, "cases": layers}
     monkeypatch.setattr(bench, "suite", lambda: {"tiny": group})
@@ -200,8 +200,8 @@ def test_bench_sets_own_solvers_beside_the_peer_and_the_floor(command, monkeypat
     *rows, last, first, best = command("bench tiny --json")
     assert [total["layout"] for total in (last, first, best)] == ["channels_last", "channels_first", "best"]
     assert all(row["verified"] and "vendor" not in row["solver"] and row["floor_us"] < row["peer_us"] for row in rows)
-    own, peer = (rows[0][key] + 3 * rows[1][key] for key in ("time_us", "peer_us"))
-    assert last["speedup"] == pytest.approx(peer / own, abs=2e-3)
+    own, baseline = (rows[0][key] + 3 * rows[1][key] for key in ("time_us", "peer_us"))
+    assert last["speedup"] == pytest.approx(baseline / own, abs=2e-3)
     assert "worst case" in command("bench tiny --heuristic")
 
 
@@ -318,7 +318,7 @@ def test_it_works_without_triton():
     assert result.stdout.count("Verifies OK") == 3
 
 
-def test_the_floor_of_tf32_is_at_half_the_rate_of_16_bits():
+def test_the_roofline_of_tf32_is_at_half_the_rate_of_16_bits():
     line = "conv fwd {} x=64x512x28x28 w=512x512x3x3"
-    half, tf32 = (floor_seconds(parse_problem(line.format(name)), H100) for name in ("fp16", "tf32"))
+    half, tf32 = (roofline_seconds(parse_problem(line.format(name)), H100) for name in ("fp16", "tf32"))
     assert tf32 == pytest.approx(2 * half)

@@ -42,8 +42,8 @@ from support.flaky_solver import Mood, Moody
 
 Moody.configs = lambda self, problem, device: [Mood({moods!r}[problem.w.shape[0]])]
 Moody.search_space = lambda self, problem, device: ()
-from solvent.cli.bench import baseline as peer
-peer._ceilings = lambda *_: (1e12, 1e11)
+from solvent.cli.bench import baseline
+baseline._peak_rates = lambda *_: (1e12, 1e11)
 """
 
 
@@ -57,9 +57,9 @@ def workload(folder, *lines):
     return path
 
 
-def measured(item, microseconds, peer=None, name="conv.gemm.fwd"):
+def measured(item, microseconds, baseline=None, name="conv.gemm.fwd"):
     trial = Trial(Solution(item.problem, solver(name), Config()), Outcome.VERIFIED, 0, microseconds / 1e6, 0.0)
-    return Measurement(item, trial, "heuristic", "", microseconds / 1e8, peer and peer / 1e6, 1e-6)
+    return Measurement(item, trial, "heuristic", "", microseconds / 1e8, baseline and baseline / 1e6, 1e-6)
 
 
 def run_of(*measurements, sources=("a.log",), **more):
@@ -209,7 +209,7 @@ def test_the_time_is_the_median_of_rounds_and_the_noise_their_spread(scripted):
 
 @pytest.mark.parametrize("peaks", [[1e3, 1e15], [1e15, 1e3]])
 @pytest.mark.parametrize("pytorch", [4e-6, 1e-5])
-def test_no_time_lies_below_the_floor_though_the_peaks_were_measured_too_low(scripted, peaks, pytorch):
+def test_no_time_lies_below_the_roofline_though_the_peaks_were_measured_too_low(scripted, peaks, pytorch):
     row = scripted([Outcome.VERIFIED], [5e-6] * 6, pytorch=pytorch, peaks=peaks)
     assert row["floor_us"] == min(row["time_us"], row["peer_us"])
 

@@ -14,7 +14,7 @@ from support.helpers import H100, PROBLEM, run_python
 import solvent
 from solvent.cluster import connection, coordinator, device_locks, worker_task
 from solvent.cluster.job import Job
-from solvent.cluster.scheduling import Backlog
+from solvent.cluster.scheduling import WorkQueue
 from solvent.core import registry
 from solvent.core.db import database
 from solvent.core.db.records import Record
@@ -27,78 +27,78 @@ from solvent.miopen.logs.lines import problems_in
 from solvent.runtime import environment, language
 
 
-def backlog_of(count, *workers, budget=600):
+def work_queue_of(count, *workers, budget=600):
     lines = (f"conv fwd fp32 x={batch}x3x6x6 w=4x3x3x3" for batch in range(1, count + 1))
-    backlog = Backlog("chip", list(map(registry.parse_problem, lines)), budget)
+    work = WorkQueue("chip", list(map(registry.parse_problem, lines)), budget)
     for worker in workers:
-        backlog.join(worker)
-    return backlog
+        work.join(worker)
+    return work
 
 
-def obey(backlog, worker, left=0):
-    """Carries out the worker's next order."""
-    if order := backlog.order_of(worker) or backlog.next_order(worker):
-        rest = 5 if order.seconds is None else left
-        backlog.finish(worker, [TuningResult(item.line, "chip", left=rest) for item in order.items])
-    return order
+def handle(work, worker, left=0):
+    """Carries out the worker's next request."""
+    if request := work.request_of(worker) or work.next_request(worker):
+        rest = 5 if request.seconds is None else left
+        work.finish(worker, [TuningResult(item.line, "chip", left=rest) for item in request.items])
+    return request
 
 
 def test_timing_starts_early_and_a_lead_builds_up_for_the_compilers():
-    backlog = backlog_of(200, "a")
-    orders = list(iter(lambda: obey(backlog, "a"), None))
-    timed = [order for order in orders if order.seconds is not None]
-    assert (orders[1], [order.items[0] for order in timed], backlog.is_over) == (timed[0], backlog.items, True)
-    assert min(len(order.ahead) for order in timed[10:130]) > 50
+    work = work_queue_of(200, "a")
+    requests = list(iter(lambda: handle(work, "a"), None))
+    timed = [request for request in requests if request.seconds is not None]
+    assert (requests[1], [request.items[0] for request in timed], work.is_over) == (timed[0], work.items, True)
+    assert min(len(request.ahead) for request in timed[10:130]) > 50
     assert timed[0].seconds == pytest.approx(600 / 200, rel=0.2)
 
 
 def test_a_late_worker_takes_over_half_of_what_another_holds():
-    backlog = backlog_of(7, "a")
-    obey(backlog, "a")
-    backlog.next_order("a")
-    backlog.join("b")
-    assert obey(backlog, "b").items == backlog.items[4:]
-    assert backlog.next_order("b").seconds == pytest.approx(600 * 2 / 6, rel=0.2)
+    work = work_queue_of(7, "a")
+    handle(work, "a")
+    work.next_request("a")
+    work.join("b")
+    assert handle(work, "b").items == work.items[4:]
+    assert work.next_request("b").seconds == pytest.approx(600 * 2 / 6, rel=0.2)
 
 
 def test_every_problem_has_a_turn_before_any_has_two_and_the_budget_ends_the_run(monkeypatch):
-    backlog, timed = backlog_of(20, "a"), []
+    work, timed = work_queue_of(20, "a"), []
     while len(timed) < 40:
-        order = obey(backlog, "a", left=3)
-        timed += order.items if order.seconds else []
-    assert timed == backlog.items * 2
-    backlog.items[0].tried["solver", "config"] = Outcome.VERIFIED
-    monkeypatch.setattr(backlog, "_deadline", 0)
-    assert (backlog.next_order("a"), backlog.is_over) == (None, True)
+        request = handle(work, "a", left=3)
+        timed += request.items if request.seconds else []
+    assert timed == work.items * 2
+    work.items[0].tried["solver", "config"] = Outcome.VERIFIED
+    monkeypatch.setattr(work, "_deadline", 0)
+    assert (work.next_request("a"), work.is_over) == (None, True)
 
 
 def test_a_problem_that_kills_workers_as_it_is_prepared_is_the_only_one_blamed():
-    backlog = backlog_of(12, "a")
-    poison, deaths = backlog.items[3], 0
-    while order := backlog.next_order("a"):
-        if poison in order.items:
-            backlog.leave("a", has_died=True)
-            backlog.join("a")
+    work = work_queue_of(12, "a")
+    poison, deaths = work.items[3], 0
+    while request := work.next_request("a"):
+        if poison in request.items:
+            work.leave("a", has_died=True)
+            work.join("a")
             deaths += 1
         else:
-            obey(backlog, "a")
-    assert (deaths, backlog.is_over, [item for item in backlog.items if item.deaths]) == (4, True, [poison])
-    assert [standing.problem for standing in backlog.standings() if standing.failure] == [poison.line]
+            handle(work, "a")
+    assert (deaths, work.is_over, [item for item in work.items if item.deaths]) == (4, True, [poison])
+    assert [result.problem for result in work.results() if result.failure] == [poison.line]
 
 
-def test_a_chain_waits_for_its_parts_on_other_workers():
-    (chain,) = problems_in("CBAInfer -F 4 -n 2 -c 4 -H 6 -W 6 -k 4")
-    backlog = Backlog("chip", [chain], 600)
-    workers = [str(number) for number, _ in enumerate(backlog.items)]
+def test_a_fusion_plan_waits_for_its_parts_on_other_workers():
+    (plan,) = problems_in("CBAInfer -F 4 -n 2 -c 4 -H 6 -W 6 -k 4")
+    work = WorkQueue("chip", [plan], 600)
+    workers = [str(number) for number, _ in enumerate(work.items)]
     for worker in workers:
-        backlog.join(worker)
+        work.join(worker)
     for worker in workers:
-        obey(backlog, worker)
-    assert backlog.items[-1].parts
+        handle(work, worker)
+    assert work.items[-1].parts
     for worker in workers[:-1]:
-        assert backlog.next_order(workers[-1]) is None
-        obey(backlog, worker)
-    assert backlog.next_order(workers[-1]).items == backlog.items[-1:]
+        assert work.next_request(workers[-1]) is None
+        handle(work, worker)
+    assert work.next_request(workers[-1]).items == work.items[-1:]
 
 
 @pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
@@ -112,17 +112,20 @@ def test_a_worker_compiles_later_problems_ahead_and_goes_on_where_another_stoppe
     monkeypatch.setattr(worker_task, "check_size", lambda *_: None)
     monkeypatch.setattr(runner.WorkerRunner, "trial", trial)
     monkeypatch.setattr(processes.Compilers, "_compile", lambda _, solution, index: compiled.add(str(solution.problem)))
-    link = SimpleNamespace(send=lambda kind, **facts: reports.append(json.loads(json.dumps(facts))))
+    channel = SimpleNamespace(send=lambda kind, **facts: reports.append(json.loads(json.dumps(facts))))
     first, later = (str(registry.parse_problem(f"conv bias {kind} y=8x64x4x4")) for kind in ("fp16", "fp32"))
     job = Job.here(CURRENT.get(), None)
-    with closing(worker_task._Station(H100, job, link)) as one, closing(worker_task._Station(H100, job, link)) as other:
-        one.obey({"problems": {first: [], later: []}, "records": []})
+    with (
+        closing(worker_task._WorkerTask(H100, job, channel)) as one,
+        closing(worker_task._WorkerTask(H100, job, channel)) as other,
+    ):
+        one.handle({"problems": {first: [], later: []}, "records": []})
         assert all(one._tuner._compilers.wait_for(solution) is None for solution in one._results[later].remaining)
         assert compiled == {first, later}
-        one.obey({"problem": first, "seconds": 0, "ahead": [later], "records": []})
+        one.handle({"problem": first, "seconds": 0, "ahead": [later], "records": []})
         (entry,) = Record.parse(reports[1]["record"]).entries
         database.clear()
-        other.obey({"problems": {first: [[entry.solver, entry.config]]}, "records": []})
+        other.handle({"problems": {first: [[entry.solver, entry.config]]}, "records": []})
     listed, tuned, resumed = (TuningResult.from_json(reports[index]["answers"][0]) for index in (0, 2, 3))
     assert (tuned.device, tuned.config, tuned.verified) == (H100.identity, entry.config, True)
     assert tuned.left == resumed.left == listed.left - 1
@@ -149,13 +152,13 @@ def test_a_bad_report_is_not_recorded_and_its_problem_goes_elsewhere(report, cap
     client = coordinator._Coordinator(
         [PROBLEM], connection.Cluster(idle, "cpu"), Job.here(CURRENT.get(), None), 9, None
     )
-    client._posts["a"] = coordinator._Post("a", "tcp://127.0.0.1:1", idle, idle, 0)
+    client._workers["a"] = coordinator._WorkerHandle("a", "tcp://127.0.0.1:1", idle, idle, 0)
     client._receive(json.dumps({"name": "a", "kind": "ready", "device": "chip", "keys": ["gpu"]}))
-    backlog = client.backlogs["chip"]
-    backlog.next_order("a")
+    work = client.work_queues["chip"]
+    work.next_request("a")
     client._receive(json.dumps({"name": "a"} | report))
-    backlog.join("b")
-    assert (list(database.user_records()), backlog.next_order("b").items) == ([], backlog.items)
+    work.join("b")
+    assert (list(database.user_records()), work.next_request("b").items) == ([], work.items)
     assert "its report cannot be read" in caplog.text
 
 
@@ -180,7 +183,7 @@ def test_a_worker_takes_on_the_clients_settings_and_then_its_own_again(monkeypat
 
 def test_cpu_workers_hold_a_core_for_each_thread(tmp_path):
     cores = [f"{tmp_path} core {core}" for core in range(3)]
-    two, one = ([device_locks.Offer(None, cores, count)] for count in (2, 1))
+    two, one = ([device_locks.LockableDevice(None, cores, count)] for count in (2, 1))
     first = device_locks.first_free(two)
     assert device_locks.first_free(two) is None
     second = device_locks.first_free(one)

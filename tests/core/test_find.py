@@ -17,7 +17,7 @@ from solvent.core.dispatch import selection
 from solvent.core.heuristics import record_trials
 from solvent.core.heuristics.candidates import candidates, why_excluded
 from solvent.core.measure import verification
-from solvent.core.measure.find import EXAMINING, Outcome, find
+from solvent.core.measure.find import MEASURING, Outcome, find
 from solvent.core.options import CURRENT, Options
 from solvent.core.registry import parse_problem
 from solvent.errors import NotApplicableError, UsageError
@@ -270,14 +270,14 @@ def test_a_bad_option_is_named(setting, message):
 
 def test_a_child_forked_beside_a_search_finds_locks_open_and_settings_restored():
     def search():
-        with EXAMINING, COLLECTOR_PAUSED:
+        with MEASURING, COLLECTOR_PAUSED:
             inside.set()
             forked.wait()
 
     inside, forked, collects = threading.Event(), threading.Event(), gc.isenabled()
     (thread := threading.Thread(target=search)).start()
     inside.wait()
-    child = os.fork() or os._exit(not (EXAMINING.acquire(blocking=False) and gc.isenabled() == collects))
+    child = os.fork() or os._exit(not (MEASURING.acquire(blocking=False) and gc.isenabled() == collects))
     forked.set()
     thread.join()
     assert not os.waitpid(child, 0)[1]

@@ -116,7 +116,7 @@ def test_a_record_of_the_users_adds_to_a_shipped_neighbour():
 
 @needs_triton
 @pytest.mark.usefixtures("shipped")
-def test_a_vendor_that_steps_back_is_not_the_next_best():
+def test_a_demoted_vendor_is_not_the_next_best():
     problem = parse_problem("conv fwd fp16 x=8192x64x56x56:cl w=64x64x3x3:cl padding=1")
     ranking = Ranker(problem, H100, Options(switches=(("vendor", True),))).ranking()
     assert ranking[0].estimate

@@ -103,7 +103,7 @@ def test_a_solution_that_cannot_run_the_size_is_passed_over(sized, monkeypatch, 
     assert choose(11) == ("size=3", False)
 
 
-def test_an_inherited_choice_falls_back_when_memory_runs_out(sized):
+def test_a_reused_choice_falls_back_when_memory_runs_out(sized):
     choice = select(problem(11), DEVICE, CURRENT.get())
     assert choice.chosen.is_reused
     needed = choice.invoker.workspace_bytes
@@ -118,7 +118,7 @@ def test_an_inherited_choice_falls_back_when_memory_runs_out(sized):
     assert (y.unique().tolist(), choice.invoker.workspace_bytes < needed) == ([27], True)
 
 
-def test_a_vendor_that_steps_back_is_not_inherited(monkeypatch):
+def test_a_demoted_vendor_is_not_reused(monkeypatch):
     vendor = solver("conv.vendor.fwd")
     store(vendor, {None: 10})
     with solvent.options(vendor=True):
@@ -130,7 +130,7 @@ def test_a_vendor_that_steps_back_is_not_inherited(monkeypatch):
 @pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
 @pytest.mark.usefixtures("shipped")
 @pytest.mark.parametrize("layout", ["", ":cl"])
-def test_inherited_choices_are_estimated_nearly_as_fast_and_need_no_new_kernel(monkeypatch, layout):
+def test_reused_choices_are_estimated_nearly_as_fast_and_need_no_new_kernel(monkeypatch, layout):
     monkeypatch.setattr(kernel_checks, "has_passed", lambda *_: True)
     settings, ratios, kernels = resolved(CURRENT.get()), [], set()
     for step in range(40):

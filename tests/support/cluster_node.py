@@ -26,10 +26,10 @@ def work(flags, variables):
     torch.set_num_threads(int(variables.get("THREADS", 1)))
     solvent.__version__ = variables.get("VERSION", solvent.__version__)
     if "GPUS" in variables:
-        device_locks.offers = lambda kind: [
-            device_locks.Offer(describe("cpu"), [key]) for key in variables["GPUS"].split()
+        device_locks.visible_devices = lambda kind: [
+            device_locks.LockableDevice(describe("cpu"), [key]) for key in variables["GPUS"].split()
         ]
-    if "OWN_NAMESPACE" in variables:  # as in a container, where others' claims cannot be seen
+    if "OWN_NAMESPACE" in variables:  # as in a container, where others' locks cannot be seen
         device_locks._hold = lambda key: open(os.devnull)  # noqa: SIM115
     if "NO_SOLVENT" in variables:
         for name in [name for name in sys.modules if name.startswith("solvent")]:

@@ -72,7 +72,7 @@ def result_object(trial: Trial, source: str) -> dict[str, Any]:
 
 
 def failure_object(problem: Problem, reason: str) -> dict[str, Any]:
-    """For a failure that is not the result of one solution's run."""
+    """The JSON object of a failure that is not the result of one solution's run."""
     unknown = dict.fromkeys(("solver", "config", "time_us", "workspace_bytes", "error", "source"))
     return {"problem": str(problem), **unknown, "verified": False, "reason": reason}
 
@@ -103,7 +103,7 @@ def complain(message: str) -> None:
 
 
 def complain_of(messages: Sequence[str]) -> None:
-    """The first few, and how many more there are."""
+    """Prints the first messages, and how many more there are."""
     for message in messages[:MAX_COMPLAINTS]:
         complain(message)
     if (more := len(messages) - MAX_COMPLAINTS) > 0:
@@ -115,7 +115,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def duration(microseconds: float | None) -> str:
-    """In the unit that suits it."""
+    """A time as text, in the unit that suits it."""
     if microseconds is None:
         return ""
     unit, size = ("s", 1e6) if microseconds >= 1e6 else ("ms", 1e3) if microseconds >= 1e3 else ("us", 1)
@@ -132,14 +132,14 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A column whose name starts with '>' is aligned to the right."""
+    """Prints a table. A column whose name starts with '>' is aligned to the right."""
     table = _table(columns, rows)
     print(printable(title))
     Console(width=None if sys.stdout.isatty() else 400).print(table)
 
 
 def print_problem_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Each row ends in a problem's line, which is never folded: in a narrow terminal it goes below its row."""
+    """Prints rows that end in a problem's line. In a narrow terminal that goes below its row, and is never folded."""
     console = Console(width=10_000, color_system=None)
     with console.capture() as captured:
         console.print(_table(columns[:-1], (row[:-1] for row in rows)))
@@ -157,14 +157,14 @@ def print_problem_table(title: str, columns: Sequence[str], rows: Sequence[Seque
     print()
 
 
-def print_ranking(trials: Sequence[Trial], peer_seconds: float | None = None) -> None:
+def print_ranking(trials: Sequence[Trial], baseline_seconds: float | None = None) -> None:
     problem = trials[0].solution.problem
 
     def row(trial: Trial) -> list[str]:
         seconds, solver = trial.seconds, trial.solution.solver
         rate = problem.flops / (seconds or math.inf) / 1e9
         verdict = "yes" if trial.outcome is Outcome.VERIFIED else trial.outcome.value
-        speed = [f"{peer_seconds / seconds:.2f}x" if seconds else ""] if peer_seconds else []
+        speed = [f"{baseline_seconds / seconds:.2f}x" if seconds else ""] if baseline_seconds else []
         return [
             solver.id,
             f"{seconds * 1e6:,.1f} us" if seconds else "",
@@ -175,5 +175,13 @@ def print_ranking(trials: Sequence[Trial], peer_seconds: float | None = None) ->
             str(trial.solution.config),
         ]
 
-    columns = ["solver", ">time", ">rate", ">workspace", "verified", *[">vs PyTorch"] * bool(peer_seconds), "config"]
+    columns = [
+        "solver",
+        ">time",
+        ">rate",
+        ">workspace",
+        "verified",
+        *[">vs PyTorch"] * bool(baseline_seconds),
+        "config",
+    ]
     print_table(str(problem), columns, map(row, by_solver(trials)))

@@ -44,7 +44,7 @@ def _is_source(path: str, source: str) -> bool:
 
 
 def write(path: str, text: str) -> bool:
-    """Tells whether the text is where it was asked to be. If not, it goes to the temporary folder."""
+    """Writes the file, and tells whether that worked. If not, the text goes to the temporary folder."""
     try:
         text_files.write(path, text)
     except UsageError as error:

@@ -24,13 +24,13 @@ _WITHOUT_BATCH = ("w", "bias")
 
 
 def has_layout(problem: Any, layout: str) -> bool:
-    """Channels last needs a tensor of activations. Lists hold parameters, whose layout and shapes stay."""
+    """Whether the problem can have this layout. Lists of tensors hold parameters, which keep theirs."""
     has_activations = any(_is_activations(getattr(problem, field.name)) for field in fields(problem))
     return layout == "channels_first" or (has_activations and not isinstance(problem, FoldProblem))
 
 
 def _is_activations(value: object) -> TypeGuard[TensorSpec]:
-    """A tensor without dimensions is a scalar on the device, such as a scale."""
+    """Whether a field holds one tensor with dimensions. One without is a scalar on the device, such as a scale."""
     return isinstance(value, TensorSpec) and bool(value.shape)
 
 
@@ -80,7 +80,7 @@ def _tensor(spec: TensorSpec, shape: Shape, dtype: torch.dtype, channels_last: b
 
 
 def all_directions(problem: Problem) -> list[Problem]:
-    """A convolution's three. Other problems stay alone, as their directions take different tensors."""
+    """A convolution in its three directions. Any other problem alone, as its directions take different tensors."""
     if not isinstance(problem, ConvProblem):
         return [problem]
     outputs = {FORWARD: "y", BACKWARD_DATA: "x", BACKWARD_WEIGHTS: "w"}
@@ -88,7 +88,7 @@ def all_directions(problem: Problem) -> list[Problem]:
 
 
 def _turned(problem: ConvProblem, direction: str, output: str) -> ConvProblem:
-    """A fused layer's other directions are plain."""
+    """The layer in another direction, without its epilogue."""
     changes: dict[str, Any] = {"bias": None, "residual": None, "activation": None, "scaled": False, "norm": None}
     try:
         return replace(problem, direction=direction, **changes)
@@ -99,7 +99,7 @@ def _turned(problem: ConvProblem, direction: str, output: str) -> ConvProblem:
 
 
 def chosen_directions(problems: Iterable[Problem], asked: Sequence[str] | None) -> Sequence[str]:
-    """Those of `--direction`, or all."""
+    """The directions that `--direction` names, or else all that occur."""
     present = list(dict.fromkeys(problem.direction for problem in problems))
     for direction in asked or ():
         if present and direction not in present:
@@ -108,7 +108,7 @@ def chosen_directions(problems: Iterable[Problem], asked: Sequence[str] | None) 
 
 
 def name(problem: Problem) -> str:
-    """The same for both layouts and for every direction of a convolution."""
+    """A layer's name, which is the same in both layouts and in every direction of a convolution."""
     plain = varied(problem, layout="channels_first")
     words = str(plain).split()
     shorter = [word for word in words if not word.startswith("y=")]

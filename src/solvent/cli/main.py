@@ -65,7 +65,7 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def _mend_streams() -> None:
-    """A closed stream is None, and `print` then sends stderr's text to stdout. A file's name may fit no encoding."""
+    """Replaces closed streams, or `print` would send stderr's text to stdout. Lets stdout print any file name."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115

@@ -15,11 +15,11 @@ T = TypeVar("T")
 
 _NOTE_SECONDS = 10
 _REFRESHES = 2
-"""In a second. Drawing takes a core from whatever is timed on the CPU."""
+"""Redraws a second. Drawing takes a core from whatever is timed on the CPU."""
 
 
 def with_progress(results: Iterable[T], title: str, total: int) -> Generator[T, None, None]:
-    """A bar on a terminal, and otherwise a line now and then."""
+    """Passes the results on, and shows a bar on a terminal, or else a line now and then."""
     console, noted = Console(stderr=True), time.monotonic()
     with Progress(
         *Progress.get_default_columns(),

@@ -24,7 +24,7 @@ _DELIMITERS = ",;\t"
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 _NUMBERS = ("time_us", "noise_us", "count", "total_us", "peer_us", "speedup", "floor_us", "error")
 _COLUMNS = {"problem", "verified", "outcome", "solver", "reason", "device", *_NUMBERS}
-"""No other is kept, so that a wide table costs no more memory than its text."""
+"""The columns that are kept, so that a wide table costs no more memory than its text."""
 _MAX_TITLE_LINES = 20
 _TOTAL = re.compile(r"(grand |sub)?(total|sum)\b[^=]*", re.IGNORECASE)
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
@@ -48,7 +48,7 @@ class Result:
 
 
 def read(path: str) -> dict[str, Result]:
-    """By problem. Rows without one, such as the benchmark's summaries, are skipped."""
+    """A saved run's results by problem. Rows without one, such as the benchmark's summaries, are skipped."""
     name = "standard input" if path == "-" else path
     found: dict[str, list[Result]] = {}
     for number, row in _rows(text_files.kept_lines(path), name):
@@ -73,7 +73,7 @@ def _with_typical_noise(results: dict[str, Result]) -> dict[str, Result]:
 
 
 def _pooled(results: Sequence[Result]) -> Result:
-    """Of runs joined in one file, whose differences count as noise. Of rival solvers, the fastest stands."""
+    """One result for a problem's rows. Differences between runs count as noise, and the fastest solver stands."""
     first = min(results, key=lambda result: (not result.fault, result.time_us or math.inf))
     first = replace(first, device=" and ".join(sorted({result.device for result in results} - {""})))
     runs = [result for result in results if result.is_replayed or result.solver == first.solver]
@@ -128,7 +128,7 @@ def _csv_rows(lines: Iterator[tuple[int, str]], name: str) -> Iterator[_Row]:
                 continue
             if any(cells) and places.get("verified", -1) >= len(cells):
                 raise UsageError(f"{name}, line {number}: the row is cut short")
-            if not _is_remark(row):
+            if not _is_annotation(row):
                 rows.append((number, row))
     except csv.Error as error:
         raise UsageError(f"{name}, line {number}: it is not CSV ({error})") from None
@@ -137,13 +137,13 @@ def _csv_rows(lines: Iterator[tuple[int, str]], name: str) -> Iterator[_Row]:
         yield number, _typed(row, mark)
 
 
-def _is_remark(row: dict[str, str]) -> bool:
-    """Such as a total in any language. A result has a verdict or a solver, and a problem's line has a `=`."""
+def _is_annotation(row: dict[str, str]) -> bool:
+    """Whether a row is no result, as a total is in any language: it has no verdict, no solver and no `=`."""
     return row.get("verified") == "" and not row.get("solver") and "=" not in row["problem"]
 
 
 def _decimal_mark(cells: Iterable[str], delimiter: str) -> str:
-    """Spreadsheets write numbers in their user's manner."""
+    """Guesses the decimal mark, since a spreadsheet writes its user's own."""
     for cell in cells:
         if (marks := re.findall("[.,]", cell)) and (len(set(marks)) > 1 or not _EITHER_WAY.fullmatch(cell)):
             return str(marks[-1])
@@ -151,7 +151,7 @@ def _decimal_mark(cells: Iterable[str], delimiter: str) -> str:
 
 
 def _typed(row: dict[str, str], decimal_mark: str) -> dict[str, Any]:
-    """What is no number stays text, to be refused if it matters."""
+    """Converts a CSV row's cells. What is no number stays text, to be refused if it matters."""
     typed: dict[str, Any] = {key: cell or None for key, cell in row.items()}
     for key in (key for key in _NUMBERS if row.get(key)):
         digits = re.sub(r"[\s']", "", row[key]).replace("." if decimal_mark == "," else ",", "")

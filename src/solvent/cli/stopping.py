@@ -16,7 +16,7 @@ _CAUSES = {
 
 
 class Stopped(BaseException):
-    """No Exception, or code that survives a failing solver would swallow it."""
+    """Ends the run. It is no Exception, which the code that survives a failing solver would swallow."""
 
     def __init__(self, cause: str, status: int) -> None:
         super().__init__(cause)

@@ -18,7 +18,7 @@ _VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVIC
 
 
 def explanation() -> str | None:
-    """None if PyTorch sees a GPU, or there is none."""
+    """Why PyTorch sees no GPU. None if it sees one, or there is none."""
     if torch.cuda.is_available() or not (makers := _makers()):
         return None
     built_for = "AMD" if torch.version.hip else "NVIDIA" if torch.version.cuda else None
@@ -37,7 +37,7 @@ def explanation() -> str | None:
 
 
 def _makers() -> list[str]:
-    """A container may show only the driver's files, and a machine without a driver only the bus."""
+    """The makers of this machine's GPUs. A container may show only the driver, and a bare machine only the bus."""
     found = {maker for maker, name in _DRIVER_FILES.items() if os.path.exists(_ROOT / name)}
     with suppress(OSError):
         for card in (_ROOT / "sys/bus/pci/devices").iterdir():

@@ -24,7 +24,7 @@ from solvent.runtime.device import named
 _HOST = "127.0.0.1"
 _CONNECT_SECONDS = 10.0
 _LOGGERS = ("distributed", "distributed.client", "distributed.gc")
-"""Those to which dask gives a level."""
+"""The loggers to which dask gives a level."""
 _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0-9]{1,5})")
 
 
@@ -32,7 +32,7 @@ _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0-9
 class Cluster:
     client: Client
     kind: str
-    """Of the devices to tune on: cuda or cpu."""
+    """The kind of device to tune on: cuda or cpu."""
     processes: Sequence[subprocess.Popen[bytes]] = ()
     """The nannies of its workers, if this process started them."""
     threads: int | None = None
@@ -57,7 +57,7 @@ def joined(address: object, device: str | None, wait: float | None) -> Iterator[
 
 @contextmanager
 def started(workers: int, device: str | None) -> Iterator[Cluster]:
-    """Everything listens on loopback only."""
+    """Starts a local cluster, in which everything listens on loopback only."""
     places = _places(workers, device)
     threads = max(1, min(torch.get_num_threads(), usable_cores() // workers))
     with _quietly(), ExitStack() as stack:
@@ -100,7 +100,7 @@ def _places(workers: int, device: str | None) -> list[dict[str, str]]:
 
 
 def _start_worker(address: str, folder: str, variables: dict[str, str]) -> subprocess.Popen[bytes]:
-    """By dask's command. A nanny in this process would run the user's script again, and change its variables."""
+    """Runs `dask worker`. A nanny in this process would run the user's script again, and change its variables."""
     flags = ["--host", _HOST, "--no-dashboard", "--dashboard-address", f"{_HOST}:0", "--nthreads", "1"]
     flags += ["--memory-limit", "0", "--death-timeout", "60", "--local-directory", folder]
     own = {
@@ -118,7 +118,7 @@ def _start_worker(address: str, folder: str, variables: dict[str, str]) -> subpr
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
-    """A worker holds nothing that needs saving, and the processes that it started end with it."""
+    """Kills a worker, which holds nothing that needs saving, with the processes that it started."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
 
@@ -129,7 +129,7 @@ def _is_debugging() -> bool:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Dask logs tracebacks for events that are expected here, and reported in Solvent's words."""
+    """Silences dask, which logs tracebacks for events that Solvent expects and reports itself."""
     with ExitStack() as stack, warnings.catch_warnings():
         for logger in () if _is_debugging() else map(logging.getLogger, _LOGGERS):
             stack.callback(logger.setLevel, logger.level)

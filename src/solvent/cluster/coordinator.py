@@ -1,4 +1,4 @@
-"""The client's side: gives each worker a task and then orders, and records what comes back."""
+"""The client's side: gives each worker a task and then requests, and records what comes back."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from distributed.comm.addressing import get_address_host
 
 from solvent.cluster.connection import Cluster
 from solvent.cluster.job import Job
-from solvent.cluster.scheduling import Backlog, Order
+from solvent.cluster.scheduling import Request, WorkQueue
 from solvent.core.calls import CALLS
 from solvent.core.db import database
 from solvent.core.db.records import Record, field
@@ -38,18 +38,18 @@ _NOTICE_SECONDS = 20.0
 
 
 @dataclass
-class _Post:
+class _WorkerHandle:
     """One worker's task."""
 
     name: str
     address: str
     task: Future[Any]
-    orders: Queue
+    requests: Queue
     since: float
-    backlog: Backlog | None = None
-    """Known once it has described its device."""
+    work: WorkQueue | None = None
+    """The work for its model of device, once it has described that."""
     keys: frozenset[str] = frozenset()
-    """Empty until the device is its own."""
+    """The keys of its device's lock, once it holds that."""
 
 
 def tune(
@@ -70,9 +70,9 @@ def tune(
                     "the scheduler is lost; what was measured is recorded, and a rerun resumes"
                 ) from error
             raise
-    backlogs = [backlog for _, backlog in sorted(coordinator.backlogs.items())]
-    refusals = dict.fromkeys(item.refusal for backlog in backlogs for item in backlog.items if item.refusal)
-    return [standing for backlog in backlogs for standing in backlog.standings()], list(refusals)
+    work_queues = [work for _, work in sorted(coordinator.work_queues.items())]
+    refusals = dict.fromkeys(item.refusal for work in work_queues for item in work.items if item.refusal)
+    return [result for work in work_queues for result in work.results()], list(refusals)
 
 
 class _Coordinator:
@@ -82,13 +82,13 @@ class _Coordinator:
         self._problems, self._cluster, self._client, self._budget = problems, cluster, cluster.client, budget
         self._job = replace(job, kind=cluster.kind, threads=cluster.threads, topic=f"solvent-{uuid.uuid4().hex}")
         self._wait, self._awaits_better_workers = wait or WAIT_SECONDS, wait is not None and not cluster.processes
-        self.backlogs: dict[str, Backlog] = {}
-        self._posts: dict[str, _Post] = {}
-        self._engaged = 0
+        self.work_queues: dict[str, WorkQueue] = {}
+        self._workers: dict[str, _WorkerHandle] = {}
+        self._started = 0
         self._unusable: dict[str, str] = {}
         self._released: set[str] = set()
         """Workers whose model is done."""
-        self._spares: set[str] = set()
+        self._standby: set[str] = set()
         """Workers whose device another of ours has, though they could not tell."""
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._client.subscribe_topic(self._job.topic, lambda event: self._inbox.put(event[1]))
@@ -99,13 +99,13 @@ class _Coordinator:
             if time.monotonic() - last_poll > _POLL_SECONDS:
                 self._poll()
                 last_poll = time.monotonic()
-                items = [item for backlog in self.backlogs.values() for item in backlog.items]
+                items = [item for work in self.work_queues.values() for item in work.items]
                 on_progress(
                     sum(item.is_finished or item.turns > 0 for item in items), len(items) or len(self._problems)
                 )
             self._dispatch()
             now = time.monotonic()
-            if any(post.keys for post in self._posts.values()):
+            if any(worker.keys for worker in self._workers.values()):
                 last_work, has_noticed = now, False
             elif self._is_done(now - last_work):
                 return
@@ -117,96 +117,103 @@ class _Coordinator:
 
     def close(self) -> None:
         self._drain()
-        for post in list(self._posts.values()):
-            self._dismiss(post)
+        for worker in list(self._workers.values()):
+            self._cancel(worker)
         CALLS.clear()  # a call cached earlier may hold a solution now known to be slower, or wrong
 
     def _is_done(self, idle_seconds: float) -> bool:
-        """While no worker works. Raises if there is work, and no hope of a worker."""
+        """Whether the run is over, asked while no worker is ready. Raises if work is left that none can do."""
         is_late = idle_seconds > self._wait
-        undone = [backlog for backlog in self.backlogs.values() if not backlog.is_over]
+        undone = [work for work in self.work_queues.values() if not work.is_over]
         running = sum(process.poll() is None for process in self._cluster.processes)
-        if self.backlogs and not undone:  # but a worker that has yet to join or answer may have another model
-            is_starting = any(time.monotonic() - post.since < self._wait for post in self._posts.values())
-            if not is_late and (is_starting or self._engaged < running):
+        if self.work_queues and not undone:  # but a worker that has yet to join or answer may have another model
+            is_starting = any(time.monotonic() - worker.since < self._wait for worker in self._workers.values())
+            if not is_late and (is_starting or self._started < running):
                 return False
-            for post in self._posts.values():
-                log.warning("the worker %s was not used: it stayed busy with other work", post.address)
+            for worker in self._workers.values():
+                log.warning("the worker %s was not used: it stayed busy with other work", worker.address)
             return True
         processes = self._cluster.processes
         if processes and not running:
             raise SolventError("every worker has ended; SOLVENT_LOG_LEVEL=debug shows dask's log, and a rerun resumes")
-        are_all_unusable = not self._posts and len(self._unusable) >= max(1, len(processes))
-        is_hopeless = are_all_unusable and (processes or not (self.backlogs or self._awaits_better_workers))
+        are_all_unusable = not self._workers and len(self._unusable) >= max(1, len(processes))
+        is_hopeless = are_all_unusable and (processes or not (self.work_queues or self._awaits_better_workers))
         if not is_late and not is_hopeless:
             return False
-        if len(undone) == len(self.backlogs):
+        if len(undone) == len(self.work_queues):
             resumes = "; what was measured is recorded, and a rerun resumes" * bool(undone)
             raise SolventError(f"there is no worker to tune on: {self._why_idle()}{resumes}")
-        for item in (item for backlog in undone for item in backlog.items if not item.is_finished):
-            item.standing = replace(item.standing, failure=f"no worker with that device was free for {self._wait:g} s")
+        for item in (item for work in undone for item in work.items if not item.is_finished):
+            item.result = replace(item.result, failure=f"no worker with that device was free for {self._wait:g} s")
         return True
 
     def _why_idle(self) -> str:
         counts = Counter(
-            "waiting for a device that is in use" if post.backlog else "starting, or busy with other work"
-            for post in self._posts.values()
+            "waiting for a device that is in use" if worker.work else "starting, or busy with other work"
+            for worker in self._workers.values()
         ) + Counter("unusable" for _ in self._unusable)
         return ", ".join(f"{count} {state}" for state, count in counts.items()) or "the scheduler has none"
 
     def _poll(self) -> None:
         """Notices the workers that have come, gone or failed."""
         present = set(self._client.nthreads())
-        ended = [post for post in self._posts.values() if post.address not in present or post.task.done()]
-        self._drain()  # their last words
-        for post in (post for post in ended if post.name in self._posts):
-            error = post.task.exception() if post.task.status == "error" else None
-            is_cut_off = isinstance(error, KilledWorker) or (post.keys and isinstance(error, OSError))
-            if error and post.address in present and not is_cut_off:
-                self._refuse(post, _reason(error))
+        ended = [worker for worker in self._workers.values() if worker.address not in present or worker.task.done()]
+        self._drain()  # their last reports
+        for worker in (worker for worker in ended if worker.name in self._workers):
+            error = worker.task.exception() if worker.task.status == "error" else None
+            is_cut_off = isinstance(error, KilledWorker) or (worker.keys and isinstance(error, OSError))
+            if error and worker.address in present and not is_cut_off:
+                self._refuse(worker, _reason(error))
             else:
-                self._lose(post)
+                self._lose(worker)
         self._unusable = {address: why for address, why in self._unusable.items() if address in present}
         hosts = Counter(map(get_address_host, present))
-        known = {post.address for post in self._posts.values()} | self._unusable.keys() | self._released | self._spares
+        known = (
+            {worker.address for worker in self._workers.values()}
+            | self._unusable.keys()
+            | self._released
+            | self._standby
+        )
         for address in sorted(present - known):
-            self._engage(address, len(self._cluster.processes) or hosts[get_address_host(address)])
+            self._start_task(address, len(self._cluster.processes) or hosts[get_address_host(address)])
 
-    def _engage(self, address: str, neighbours: int) -> None:
-        """The task is made of the standard library's functions and text, so the scheduler needs no Solvent."""
-        job = replace(self._job, name=f"solvent-{uuid.uuid4().hex}", neighbours=neighbours)
+    def _start_task(self, address: str, workers_on_host: int) -> None:
+        """Submits a worker's task. It holds only text and standard functions, so the scheduler needs no Solvent."""
+        job = replace(self._job, name=f"solvent-{uuid.uuid4().hex}", workers_on_host=workers_on_host)
         there: dict[str, Any] = {"workers": [address], "pure": False}
         serve = self._client.submit(pkgutil.resolve_name, "solvent.cluster.worker_task:serve", **there)
         task = self._client.submit(operator.call, serve, job.text(), key=job.name, **there)
-        self._engaged += 1
-        self._posts[job.name] = _Post(job.name, address, task, Queue(job.name, self._client), time.monotonic())
+        self._started += 1
+        self._workers[job.name] = _WorkerHandle(
+            job.name, address, task, Queue(job.name, self._client), time.monotonic()
+        )
 
-    def _dismiss(self, post: _Post, has_died: bool = False) -> None:
-        del self._posts[post.name]
-        post.task.release()
-        post.orders.close()
-        if post.backlog and post.keys:
-            post.backlog.leave(post.name, has_died)
-            self._spares.clear()
+    def _cancel(self, worker: _WorkerHandle, has_died: bool = False) -> None:
+        del self._workers[worker.name]
+        worker.task.release()
+        worker.requests.close()
+        if worker.work and worker.keys:
+            worker.work.leave(worker.name, has_died)
+            self._standby.clear()
 
-    def _lose(self, post: _Post) -> None:
-        order = post.backlog.order_of(post.name) if post.backlog and post.keys else None
-        during = f" while it had '{order.items[0].line}'" if order and len(order.items) == 1 else ""
-        log.warning("the worker %s was lost%s", post.address, during)
-        self._dismiss(post, has_died=True)
+    def _lose(self, worker: _WorkerHandle) -> None:
+        request = worker.work.request_of(worker.name) if worker.work and worker.keys else None
+        during = f" while it had '{request.items[0].line}'" if request and len(request.items) == 1 else ""
+        log.warning("the worker %s was lost%s", worker.address, during)
+        self._cancel(worker, has_died=True)
 
-    def _refuse(self, post: _Post, reason: str) -> None:
-        log.warning("the worker %s is not used: %s", post.address, reason)
-        self._unusable[post.address] = reason
-        self._dismiss(post)
+    def _refuse(self, worker: _WorkerHandle, reason: str) -> None:
+        log.warning("the worker %s is not used: %s", worker.address, reason)
+        self._unusable[worker.address] = reason
+        self._cancel(worker)
 
     def _dispatch(self) -> None:
-        for post in list(self._posts.values()):
-            if post.backlog and post.backlog.is_over:  # its device may be wanted by another client
-                self._released.add(post.address)
-                self._dismiss(post)
-            elif post.backlog and post.keys and (order := post.backlog.next_order(post.name)):
-                post.orders.put(_text(order, post.backlog.device))
+        for worker in list(self._workers.values()):
+            if worker.work and worker.work.is_over:  # its device may be wanted by another client
+                self._released.add(worker.address)
+                self._cancel(worker)
+            elif worker.work and worker.keys and (request := worker.work.next_request(worker.name)):
+                worker.requests.put(_text(request, worker.work.device))
 
     def _drain(self) -> None:
         while not self._inbox.empty():
@@ -215,38 +222,38 @@ class _Coordinator:
     def _receive(self, text: Any) -> None:
         try:
             message = json.loads(text)
-            post = self._posts[field(message, "name", str)]
+            worker = self._workers[field(message, "name", str)]
         except (TypeError, ValueError, KeyError):  # late, or from no worker of this run
             return
         try:
             kind = field(message, "kind", str)
             if kind in ("waiting", "ready"):
-                self._welcome(post, field(message, "device", str), field(message, "keys", list | None) or [])
+                self._register(worker, field(message, "device", str), field(message, "keys", list | None) or [])
             else:
-                self._accept(post, kind, message)
+                self._accept(worker, kind, message)
         except UsageError as error:
-            self._refuse(post, f"its report cannot be read: {error}")
+            self._refuse(worker, f"its report cannot be read: {error}")
 
-    def _welcome(self, post: _Post, device: str, keys: list[Any]) -> None:
-        claimed = frozenset(map(str, keys))
-        if post.keys:  # it died, and dask has run the task again on a new worker at the same address
-            self._lose(post)
-        elif any(claimed & other.keys for other in self._posts.values()):
-            log.info("the worker %s stands by, as another has its %s", post.address, device)
-            self._dismiss(post)
-            self._spares.add(post.address)
+    def _register(self, worker: _WorkerHandle, device: str, keys: list[Any]) -> None:
+        locked = frozenset(map(str, keys))
+        if worker.keys:  # it died, and dask has run the task again on a new worker at the same address
+            self._lose(worker)
+        elif any(locked & other.keys for other in self._workers.values()):
+            log.info("the worker %s stands by, as another has its %s", worker.address, device)
+            self._cancel(worker)
+            self._standby.add(worker.address)
         else:
-            if device not in self.backlogs:
-                self.backlogs[device] = Backlog(device, self._problems, self._budget)
-            post.backlog, post.keys = self.backlogs[device], claimed
-            log.info("the worker %s %s %s", post.address, "tunes on" if claimed else "waits for its", device)
-            if claimed:
-                post.backlog.join(post.name)
+            if device not in self.work_queues:
+                self.work_queues[device] = WorkQueue(device, self._problems, self._budget)
+            worker.work, worker.keys = self.work_queues[device], locked
+            log.info("the worker %s %s %s", worker.address, "tunes on" if locked else "waits for its", device)
+            if locked:
+                worker.work.join(worker.name)
 
-    def _accept(self, post: _Post, kind: str, message: Any) -> None:
-        if not (post.backlog and post.keys and (order := post.backlog.order_of(post.name))):
-            raise UsageError("it had no order")
-        asked = [(post.backlog.device, item.line) for item in order.items]
+    def _accept(self, worker: _WorkerHandle, kind: str, message: Any) -> None:
+        if not (worker.work and worker.keys and (request := worker.work.request_of(worker.name))):
+            raise UsageError("it had no request")
+        asked = [(worker.work.device, item.line) for item in request.items]
         if kind == "done":
             answers = list(map(_answer, field(message, "answers", list)))
             if len(answers) != len(asked) or any(
@@ -254,27 +261,27 @@ class _Coordinator:
                 for answer, pair in zip(answers, asked, strict=True)
             ):
                 raise UsageError("it is about other problems")
-            post.backlog.finish(post.name, answers)
+            worker.work.finish(worker.name, answers)
             return
         record = Record.parse(field(message, "record", str))
         if [(record.device, record.problem)] != asked:
             raise UsageError("it is about another problem or device")
         database.add(record)
-        if not order.items[0].tried:
+        if not request.items[0].tried:
             neighbours.introduce(record)
         for entry in record.entries if kind == "tried" else ():
-            order.items[0].tried[entry.solver, entry.config] = entry.outcome
-            subject = f"{entry.solver} ({entry.config}) on '{record.problem}' at {post.address}"
+            request.items[0].tried[entry.solver, entry.config] = entry.outcome
+            subject = f"{entry.solver} ({entry.config}) on '{record.problem}' at {worker.address}"
             entry.outcome.report(subject, entry.reason)
 
 
-def _text(order: Order, device: str) -> str:
-    """With what the client knows: of the problems to prepare, or of the parts of the problem to time."""
-    if order.seconds is None:
-        facts: dict[str, Any] = {"problems": {item.line: list(item.tried) for item in order.items}}
+def _text(request: Request, device: str) -> str:
+    """A request as JSON, with the client's records of the problems to prepare, or of the timed problem's parts."""
+    if request.seconds is None:
+        facts: dict[str, Any] = {"problems": {item.line: list(item.tried) for item in request.items}}
     else:
-        facts = {"problem": order.items[0].line, "seconds": order.seconds, "ahead": [i.line for i in order.ahead]}
-    known = order.items if order.seconds is None else order.items[0].parts
+        facts = {"problem": request.items[0].line, "seconds": request.seconds, "ahead": [i.line for i in request.ahead]}
+    known = request.items if request.seconds is None else request.items[0].parts
     records = filter(None, (database.user_record(device, item.line) for item in known))
     return json.dumps(facts | {"records": [record.line() for record in records]})
 

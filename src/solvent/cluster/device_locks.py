@@ -19,8 +19,8 @@ from solvent.runtime.device import Device, describe
 
 
 @dataclass(frozen=True)
-class Offer:
-    """A device, which is had by holding `count` of these keys."""
+class LockableDevice:
+    """A device, which is locked by holding `count` of these keys."""
 
     device: Device
     keys: Sequence[str]
@@ -28,7 +28,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Claim:
+class DeviceLock:
     device: Device
     held: dict[str, socket.socket]
 
@@ -37,34 +37,34 @@ class Claim:
             holder.close()
 
 
-def offers(kind: str) -> list[Offer]:
+def visible_devices(kind: str) -> list[LockableDevice]:
     """Each GPU that this process sees, or a core for each of its threads."""
     if kind == "cpu":
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(usable_cores())
         keys = [f"{socket.gethostname()} core {core}" for core in cores]
-        return [Offer(describe("cpu"), keys, min(len(keys), torch.get_num_threads()))]
+        return [LockableDevice(describe("cpu"), keys, min(len(keys), torch.get_num_threads()))]
     if not torch.cuda.is_available():
         raise UsageError("it sees no GPU (--device cpu tunes for the workers' CPUs)")
-    return [Offer(describe(f"cuda:{index}"), [_gpu_key(index)]) for index in range(torch.cuda.device_count())]
+    return [LockableDevice(describe(f"cuda:{index}"), [_gpu_key(index)]) for index in range(torch.cuda.device_count())]
 
 
 def _gpu_key(index: int) -> str:
-    """NVIDIA's UUID is the same from every container. Some of AMD's chips have none."""
+    """Names a GPU. NVIDIA's UUID is the same from every container, but some of AMD's chips have none."""
     facts: Any = torch.cuda.get_device_properties(index)
     if not torch.version.hip:
         return f"GPU {facts.uuid}"
     return f"{socket.gethostname()} GPU {facts.uuid} {facts.pci_domain_id}:{facts.pci_bus_id}:{facts.pci_device_id}"
 
 
-def first_free(offered: Sequence[Offer]) -> Claim | None:
-    for offer in offered:
-        claim = Claim(offer.device, {})
-        for key in offer.keys:
+def first_free(devices: Sequence[LockableDevice]) -> DeviceLock | None:
+    for each in devices:
+        lock = DeviceLock(each.device, {})
+        for key in each.keys:
             if holder := _hold(key):
-                claim.held[key] = holder
-            if len(claim.held) == offer.count:
-                return claim
-        claim.close()
+                lock.held[key] = holder
+            if len(lock.held) == each.count:
+                return lock
+        lock.close()
     return None
 
 

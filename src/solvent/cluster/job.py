@@ -28,18 +28,17 @@ class Job:
     settings: Options
     variables: dict[str, str]
     settings_file: str
-    """The file's text."""
+    """The text of the client's settings file."""
     vendor_searches: bool
     timeout: float | None
     kind: str = "cuda"
     topic: str = ""
-    """Where the worker reports."""
+    """The dask topic on which the worker reports."""
     name: str = ""
-    """Signs its reports, and names its queue of orders."""
-    neighbours: int = 1
-    """The workers on its host, itself included."""
+    """Signs the worker's reports, and names its queue of requests."""
+    workers_on_host: int = 1
     threads: int | None = None
-    """Given only where the client has shared out the cores."""
+    """The worker's CPU threads, given only where the client has shared out the cores."""
 
     @classmethod
     def here(cls, settings: Options, timeout: float | None) -> Job:
@@ -83,21 +82,21 @@ class Job:
 
 @functools.cache
 def version() -> str:
-    """With a hash of the source, because installs from git share a number, and a record is only as good as its code."""
+    """Solvent's version with a hash of the source, because installs from git share a number."""
     package = sys.modules["solvent"]
     files = sorted(Path(package.__path__[0]).rglob("*.py"))
     return f"{package.__version__} ({storage.digest(*(file.read_text(encoding='utf-8') for file in files))[:8]})"
 
 
 def _variables() -> dict[str, str]:
-    """Those that bear on a choice: Solvent's own, and their aliases."""
+    """The variables that bear on a choice: Solvent's own, and their aliases."""
     own = (name for name in os.environ if name.startswith("SOLVENT_") and name not in _OF_THE_MACHINE)
     aliases = (s.origin.partition("=")[0] for name, s in environment.aliases().items() if name not in _OF_THE_MACHINE)
     return {name: os.environ[name] for name in (*own, *aliases)}
 
 
 def _link(link: Path) -> None:
-    """To the folder of that name in the worker's own cache, if it has one that it can write to."""
+    """Links to the folder of that name in the worker's own cache, if that is writable."""
     for folder in (place / link.name for place in storage.places(create=True)):
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)

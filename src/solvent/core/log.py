@@ -24,13 +24,13 @@ def configure() -> None:
 
 
 def _made_printable(record: logging.LogRecord) -> bool:
-    """A message may quote a record that was imported from anywhere."""
+    """Escapes control characters, as a message may quote a record that was imported from anywhere."""
     record.msg, record.args = printable_message(record.getMessage()), ()
     return True
 
 
 def call_logger() -> logging.Logger:
-    """Whoever asks for calls gets them, whatever the level of the rest."""
+    """The logger of `log_calls`, which prints whatever the level of its parent."""
     log = logging.getLogger("solvent.calls")
     log.setLevel(logging.INFO)
     if not log.hasHandlers():

@@ -31,7 +31,7 @@ _UNITS = {"": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 class Options(NamedTuple):
-    """A tuple, because every warm call hashes it. None leaves a setting to the environment."""
+    """The user's settings. None leaves one to the environment. It is a tuple, as every warm call hashes it."""
 
     find_mode: str | None = None
     workspace_limit: int | None = None
@@ -40,13 +40,14 @@ class Options(NamedTuple):
     check_numerics: str | None = None
     log_calls: bool | None = None
     cuda_graphs: bool | None = None
-    """It stays None if the environment says nothing: models are then replayed, and other calls are taken not to be."""
+    """This may stay None once resolved: models are then replayed, and other calls are taken not to be."""
 
     @classmethod
     def from_json(cls, named: Mapping[str, Any]) -> Options:
         """Reads `_asdict()` back from JSON, which has turned its tuples into lists. Unknown names are left out."""
         known = {name: value for name, value in named.items() if name in cls._fields}
-        return cls(**known | {"switches": tuple(map(tuple, known.get("switches", ())))})
+        known["switches"] = tuple(map(tuple, known.get("switches", ())))
+        return cls(**known)
 
 
 CURRENT: ContextVar[Options] = ContextVar("solvent_options", default=Options())  # noqa: B039
@@ -110,7 +111,7 @@ def options(
 
 @contextmanager
 def applied(settings: Options) -> Iterator[None]:
-    """For a function that is made of other functions, and keeps the settings of its forward pass."""
+    """Makes these the current settings, as when a backward pass calls functions under its forward pass's."""
     token = CURRENT.set(settings)
     try:
         yield
@@ -165,7 +166,7 @@ def _limit_from_environment() -> int | None:
 
 @environment.per_environment
 def unknown_variables() -> Sequence[str]:
-    """A message for each. They are not errors: one may be meant for another release."""
+    """A message for each unknown `SOLVENT_` variable. It is no error, as it may be meant for another release."""
     known = {*map(switches.variable, (*switches.all_names(), *_CHOICES)), *_OTHER_VARIABLES}
     return [
         f"{name} is not a variable of Solvent; the nearest is {environment.nearest(name, known)}"

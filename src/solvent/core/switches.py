@@ -17,13 +17,13 @@ class Switch(NamedTuple):
 
 
 def deciding(solvers: Iterable[Solver[Any]], options: Iterable[tuple[str, bool]]) -> dict[Solver[Any], Switch]:
-    """For each solver that has one."""
+    """The switch that decides each solver, for those that have one."""
     return {solver: found for solver in solvers if (found := switch(solver, tuple(options)))}
 
 
 @environment.per_environment
 def switch(solver: Solver[Any], options: tuple[tuple[str, bool], ...]) -> Switch | None:
-    """The most specific of Solvent's own settings, else of the aliases."""
+    """The solver's most specific switch among Solvent's own settings, or else among MIOpen's aliases."""
     explicit = dict(options)
     for name in _names(solver):
         if name in explicit:
@@ -59,6 +59,6 @@ def check_option(name: str, value: object) -> None:
 
 
 def _names(solver: Solver[Any]) -> list[str]:
-    """The most specific first."""
+    """The names that switch a solver, the most specific first."""
     primitive, family, _ = solver.id.split(".")
     return [solver.id, f"{primitive}.{family}", *["vendor"] * (family == "vendor"), primitive]

@@ -1,4 +1,4 @@
-"""What Solvent is measured against: PyTorch at its best settings, and the device's floor."""
+"""What Solvent is measured against: PyTorch at its best settings, and the device's roofline."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch._functorch import config as functorch_config
 
 from solvent.core import registry
 from solvent.core.invoker import Invoker, Plan, Tensors
-from solvent.core.measure.find import EXAMINING, Trial, find, isolated, log, summary
+from solvent.core.measure.find import MEASURING, Trial, find, isolated, log, summary
 from solvent.core.measure.timing import Stopwatch, time_once
 from solvent.core.measure.verification import random_inputs
 from solvent.core.primitive import TorchBaseline
@@ -22,51 +22,51 @@ from solvent.framework.vendor_solver import Vendor
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import FLOAT_TYPES, acc_dtype, type_name
 
-# Measured with a large bf16 product and a large copy. Fixed, so that floors compare across runs.
-_CEILINGS = {"NVIDIA H100 80GB HBM3": (798e12, 3.0e12)}
+# Measured with a large bf16 GEMM and a large copy. Fixed, so that roofline times compare across runs.
+_KNOWN_PEAKS = {"NVIDIA H100 80GB HBM3": (798e12, 3.0e12)}
 _MORE_SEARCHES = 1
 
 
 def let_pytorch_tune() -> None:
-    """Call this first: PyTorch keeps the algorithm that it chose on first meeting a shape."""
+    """Turns on `cudnn.benchmark`. Call this first, as PyTorch keeps the algorithm that it first chose for a shape."""
     torch._C._set_cudnn_benchmark(True)
 
 
 def beside_pytorch(solution: Solution, device: Device) -> tuple[float | None, float | None]:
     """Seconds of the solution and of PyTorch, timed afresh on equal inputs."""
-    peer = pytorch_seconds(solution.problem, device)
-    return timed(solution, device).seconds, peer
+    baseline = pytorch_seconds(solution.problem, device)
+    return timed(solution, device).seconds, baseline
 
 
 def timed(solution: Solution, device: Device) -> Trial:
-    """On new tensors, without a check."""
+    """Times a solution on new tensors, without a check."""
     return find([solution], device, verify=False)[0]
 
 
 def pytorch_seconds(problem: Problem, device: Device) -> float | None:
-    """None if PyTorch cannot run it."""
-    if program := registry.primitive(problem.primitive).baseline(problem):
-        return _program_seconds(problem, program, device, compiled=False)
-    if not (peer := _vendor_solution(problem, device)):
+    """PyTorch's time for the problem, or None if it cannot run it."""
+    if baseline := registry.primitive(problem.primitive).baseline(problem):
+        return _autograd_seconds(problem, baseline, device, compiled=False)
+    if not (vendor := _vendor_solution(problem, device)):
         return None
-    tries = [timed(peer, device)]
+    tries = [timed(vendor, device)]
     # cuDNN's search is noisy, and PyTorch keeps its result for each thread: a new thread searches again.
     for _ in range(_MORE_SEARCHES if device.is_gpu else 0):
         with ThreadPoolExecutor(1) as thread:
-            tries.append(thread.submit(timed, peer, device).result())
+            tries.append(thread.submit(timed, vendor, device).result())
     return min((trial.seconds for trial in tries if trial.seconds), default=None)
 
 
 def compiled_seconds(problem: Problem, device: Device) -> float | None:
     """Seconds of what torch.compile makes of PyTorch's operators, for this very shape."""
-    if program := registry.primitive(problem.primitive).baseline(problem):
-        return _program_seconds(problem, program, device, compiled=True)
+    if baseline := registry.primitive(problem.primitive).baseline(problem):
+        return _autograd_seconds(problem, baseline, device, compiled=True)
     vendor = _vendor(problem)
     if not isinstance(vendor, Vendor) or vendor.why_not(problem, device):
         return None
     function = _compiled(vendor.function(problem, device))
     invoker = Invoker(problem, device, Plan(lambda inputs, *_: function(*inputs)), allocates_outputs=True)
-    with EXAMINING, torch.no_grad():
+    with MEASURING, torch.no_grad():
         inputs = random_inputs(problem, device)
         invoker.unchecked(inputs)
         return Stopwatch(inputs, problem.bytes, device).seconds(invoker)
@@ -77,18 +77,18 @@ def _compiled(function: Callable[..., Tensors]) -> Callable[..., Tensors]:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def _program_seconds(problem: Problem, program: TorchBaseline, device: Device, compiled: bool) -> float | None:
-    """None if PyTorch cannot run it. A backward pass is timed alone, on what its forward pass saved."""
-    count, scalars = len(program.forward.inputs), tuple(program.forward.scalars.values())
+def _autograd_seconds(problem: Problem, baseline: TorchBaseline, device: Device, compiled: bool) -> float | None:
+    """The time of a PyTorch function, or of its backward pass alone. None if PyTorch cannot run it."""
+    count, scalars = len(baseline.forward.inputs), tuple(baseline.forward.scalars.values())
 
     def plain(*tensors: torch.Tensor) -> Tensors:
-        return program.function(*tensors, *scalars)
+        return baseline.function(*tensors, *scalars)
 
     function = _compiled(plain) if compiled else plain
 
     def prepare(inputs: Tensors) -> Callable[[], Tensors]:
-        tensors = [t.detach().requires_grad_(program.is_training and t.is_floating_point()) for t in inputs[:count]]
-        if problem == program.forward:
+        tensors = [t.detach().requires_grad_(baseline.is_training and t.is_floating_point()) for t in inputs[:count]]
+        if problem == baseline.forward:
             return lambda: function(*tensors)
         results = [result for result in function(*tensors) if result.requires_grad]
         gradients, wanted = list(map(torch.rand_like, results)), [t for t in tensors if t.requires_grad]
@@ -96,19 +96,19 @@ def _program_seconds(problem: Problem, program: TorchBaseline, device: Device, c
 
     with (
         isolated(device),
-        torch.set_grad_enabled(program.is_training),
+        torch.set_grad_enabled(baseline.is_training),
         torch.autograd.set_multithreading_enabled(False),  # a capture is its thread's
         functorch_config.patch(donated_buffer=False),  # or a compiled backward pass could run only once
     ):
         try:
-            return Stopwatch(random_inputs(program.forward, device), problem.bytes, device).seconds_after(prepare)
+            return Stopwatch(random_inputs(baseline.forward, device), problem.bytes, device).seconds_after(prepare)
         except (RuntimeError, ValueError) as error:
             log.warning("PyTorch cannot run '%s': %s", problem, summary(error))
             return None
 
 
-def has_peer(problem: Problem, device: Device) -> bool:
-    """Whether PyTorch is expected to run it."""
+def has_baseline(problem: Problem, device: Device) -> bool:
+    """Whether PyTorch is expected to run the problem."""
     return bool(registry.primitive(problem.primitive).baseline(problem) or _vendor_solution(problem, device))
 
 
@@ -127,7 +127,7 @@ class Peaks(NamedTuple):
     flops: float
     bandwidth: float
 
-    def floor_seconds(self, problem: Problem) -> float:
+    def roofline_seconds(self, problem: Problem) -> float:
         """The larger of the time for the arithmetic and the time for the fewest bytes."""
         return max(problem.flops / self.flops, problem.bytes / self.bandwidth)
 
@@ -143,29 +143,29 @@ def arithmetic(problem: Problem, device: Device) -> str:
 
 
 def peaks(problem: Problem, device: Device) -> Peaks:
-    """Tensor cores run TF32 at half their 16-bit rate, and 8-bit types at twice. Wider integers count as fp32."""
+    """The rates for the problem's type. Tensor cores run TF32 at half their 16-bit rate, and 8 bits at twice."""
     dtype, factor = problem.inputs[0].dtype, 1.0
     if arithmetic(problem, device) == "tf32":
         dtype, factor = torch.bfloat16, 0.5
     elif dtype.itemsize == 1 and device.is_gpu:
         dtype, factor = torch.bfloat16, 2.0
-    flops, bandwidth = _ceilings(device, dtype if dtype in FLOAT_TYPES else torch.float32)
+    flops, bandwidth = _peak_rates(device, dtype if dtype in FLOAT_TYPES else torch.float32)
     return Peaks(flops * factor, bandwidth)
 
 
-def floor_seconds(problem: Problem, device: Device) -> float:
-    return peaks(problem, device).floor_seconds(problem)
+def roofline_seconds(problem: Problem, device: Device) -> float:
+    return peaks(problem, device).roofline_seconds(problem)
 
 
 @functools.cache
-def _ceilings(device: Device, dtype: torch.dtype) -> tuple[float, float]:
-    if device.name in _CEILINGS and dtype.itemsize == 2:
-        return _CEILINGS[device.name]
+def _peak_rates(device: Device, dtype: torch.dtype) -> tuple[float, float]:
+    if device.name in _KNOWN_PEAKS and dtype.itemsize == 2:
+        return _KNOWN_PEAKS[device.name]
 
     def rate(amount: int, call: Callable[[], object]) -> float:
         return amount / min(time_once(call, device)[1] for _ in range(4 if device.is_gpu else 8))
 
-    def product(size: int, kind: torch.dtype) -> float:
+    def gemm(size: int, kind: torch.dtype) -> float:
         matrix = torch.randn(size, size, dtype=kind, device=device.torch_device)
         return rate(2 * size**3, lambda: matrix @ matrix)
 
@@ -178,15 +178,15 @@ def _ceilings(device: Device, dtype: torch.dtype) -> tuple[float, float]:
         return rate(2 * source.nbytes, lambda: target.copy_(source))
 
     if device.is_gpu:
-        return product(8192, dtype), copy(2**28)
+        return gemm(8192, dtype), copy(2**28)
     # On some CPUs oneDNN's convolution has wider instructions than the BLAS. Calls are timed with warm caches.
     kinds = {acc_dtype(dtype), dtype} if _has_instructions_for(dtype) else {acc_dtype(dtype)}
-    flops = max(product(1024, acc_dtype(dtype)), *map(convolution, kinds))
+    flops = max(gemm(1024, acc_dtype(dtype)), *map(convolution, kinds))
     return flops, max(copy(2**power) for power in range(15, 25))
 
 
 def _has_instructions_for(dtype: torch.dtype) -> bool:
-    """Otherwise the CPU's 16-bit convolution is emulated, and slow."""
+    """Whether the CPU computes in this 16-bit type itself. An emulated convolution is slow."""
     if dtype.itemsize > 2 or not torch.backends.mkldnn.is_available():
         return False
     onednn = torch.ops.mkldnn

@@ -1,4 +1,4 @@
-"""`solvent bench`: Solvent's own solvers beside PyTorch and the floor, on layers of real models."""
+"""`solvent bench`: Solvent's own solvers beside PyTorch and the roofline, on layers of real models."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from rich.progress import track
 
 from solvent.cli import layers
 from solvent.cli.bench import calls, records
-from solvent.cli.bench.baseline import beside_pytorch, compiled_seconds, floor_seconds, let_pytorch_tune
+from solvent.cli.bench.baseline import beside_pytorch, compiled_seconds, let_pytorch_tune, roofline_seconds
 from solvent.cli.bench.report import Case, Row, report, setup, setup_text
 from solvent.cli.common import Parser, chosen_device, positive
 from solvent.cli.layers import LAYOUTS
@@ -86,7 +86,7 @@ def _work(names: Sequence[str], arguments: argparse.Namespace) -> dict[str, list
 
 def run(words: Sequence[str]) -> int:
     groups = suite()
-    parser = Parser("bench", "Times Solvent's own solvers, with the vendor off, beside PyTorch and the floor.")
+    parser = Parser("bench", "Times Solvent's own solvers, with the vendor off, beside PyTorch and the roofline.")
     known = f"{', '.join(groups)}, all, calls (host time and compilations), or records (lookups)"
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"{known}; by default resnet50")
     parser.add_argument("--file", action="append", default=[], help="a group of your own: problem or driver lines")
@@ -134,9 +134,8 @@ def run(words: Sequence[str]) -> int:
 def _measure(group: Sequence[Case], device: Device, heuristic: bool, compiled: bool) -> Iterator[Row]:
     def own(case: Case) -> list[Ranked]:
         ranker = Ranker(case.problem, device, CURRENT.get())
-        ranking = [
-            r for r in ranker.without_rejected() if r.solution.solver.family != "vendor"
-        ]  # whatever a switch says
+        # A more specific switch may have turned a vendor solver on again.
+        ranking = [r for r in ranker.without_rejected() if r.solution.solver.family != "vendor"]
         if not ranking:
             raise UsageError(f"only the vendor is left for '{case.problem}'")
         contenders = ranker.contenders(ranking)
@@ -151,10 +150,11 @@ def _measure(group: Sequence[Case], device: Device, heuristic: bool, compiled: b
         group, "Timing", auto_refresh=False, console=console, transient=True, disable=not console.is_terminal
     ):
         trials = find([ranked.solution for ranked in choices[case]], device)
-        best, peer = trials[0], None
+        best, baseline = trials[0], None
         if not best.is_bad:  # timed again: the least of several times is biased low
-            seconds, peer = beside_pytorch(best.solution, device)
+            seconds, baseline = beside_pytorch(best.solution, device)
             best = replace(best, seconds=seconds)
         source = choices[case][0].source if heuristic else "find"
-        second = compiled_seconds(case.problem, device) if compiled else None
-        yield Row(case, best, source, peer, floor_seconds(case.problem, device), any(t.is_bad for t in trials), second)
+        compiled_time = compiled_seconds(case.problem, device) if compiled else None
+        roofline, has_fault = roofline_seconds(case.problem, device), any(trial.is_bad for trial in trials)
+        yield Row(case, best, source, baseline, roofline, has_fault, compiled_time)

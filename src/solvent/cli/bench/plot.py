@@ -48,7 +48,7 @@ def run(words: Sequence[str]) -> int:
 
 
 def _rows(path: str) -> Iterator[dict[str, Any]]:
-    """Summaries, and the results of the groups `calls` and `records`, are skipped."""
+    """A file's timed cases, without the summaries and the groups `calls` and `records`."""
     for number, line in enumerate(text_files.lines(path), 1):
         where = f"{'standard input' if path == '-' else path}, line {number}"
         try:
@@ -65,7 +65,7 @@ def _rows(path: str) -> Iterator[dict[str, Any]]:
 
 
 def _drawn_part(row: dict[str, Any]) -> dict[str, Any]:
-    """Nothing else is kept, so that a row's memory is bounded."""
+    """The fields that the picture needs, shortened so that a row's memory is bounded."""
     texts = {name: field(row, name, str) for name in _TEXTS} | {name: row.get(name) or "" for name in _FACTS}
     batch, speedup = field(row, "batch", int | None), field(row, "speedup", int | float | None)
     if speedup is not None and not 0 <= speedup < 1e9:

@@ -42,7 +42,7 @@ def _empty_cache() -> Iterator[None]:
 
 
 def _fill(problems: list[Problem], device: Device) -> None:
-    """Those that are looked up get an entry, with a made-up time, for all that tuning would try."""
+    """Stores the records. Each of `problems` gets a made-up time for all that tuning would try."""
     console = Console(stderr=True)
     fillers = range(_RECORDS - len(problems))
     for number in track(fillers, "Storing", console=console, transient=True, disable=not console.is_terminal):

@@ -25,7 +25,7 @@ _ROW_COLUMNS = {
     "time_us": ">Solvent us",
     "peer_us": ">PyTorch us",
     "compiled_us": ">compiled us",
-    "floor_us": ">floor us",
+    "floor_us": ">roofline us",
     "speedup": ">speed",
     "verified": "verified",
     "solver": "solver",
@@ -56,15 +56,15 @@ class Row:
     case: Case
     trial: Trial
     source: str
-    peer_seconds: float | None
-    floor_seconds: float
+    baseline_seconds: float | None
+    roofline_seconds: float
     has_fault: bool
     """Whether any candidate was wrong or failed, the chosen one or not."""
     compiled_seconds: float | None = None
 
     @property
     def speedup(self) -> float | None:
-        return self.peer_seconds / self.trial.seconds if self.peer_seconds and self.trial.seconds else None
+        return self.baseline_seconds / self.trial.seconds if self.baseline_seconds and self.trial.seconds else None
 
 
 def setup(device: Device) -> dict[str, Any]:
@@ -84,49 +84,52 @@ def _cudnn_version() -> str | None:
 
 
 def setup_text(facts: dict[str, Any]) -> str:
-    """From `setup`, or from a saved row, which may lack any of them."""
+    """The hardware and versions as text. `facts` is from `setup`, or a saved row that may lack some."""
     names = {"device": "", "solvent": "Solvent ", "torch": "torch ", "cudnn": "cuDNN ", "triton": "Triton "}
     return ", ".join(f"{name}{facts[key]}" for key, name in names.items() if facts.get(key))
 
 
 def _speedup(pairs: Sequence[tuple[int, float, float]], weighted: bool) -> float:
-    """From (count, Solvent's seconds, PyTorch's seconds)."""
+    """The mean speed-up of cases, each given as (count, Solvent's seconds, PyTorch's seconds)."""
     if weighted:
-        return sum(count * peer for count, _, peer in pairs) / sum(count * own for count, own, _ in pairs)
-    return statistics.geometric_mean(peer / own for _, own, peer in pairs)
+        return sum(count * baseline for count, _, baseline in pairs) / sum(count * own for count, own, _ in pairs)
+    return statistics.geometric_mean(baseline / own for _, own, baseline in pairs)
 
 
 def summaries(
     rows: Sequence[Row], group: dict[str, Any], only: Sequence[str] | None = None
 ) -> Iterator[dict[str, Any]]:
-    """Against each peer, of all directions or, if the group says so, of each. `only` names the rows' directions."""
+    """Totals against each baseline, by direction if the group says so. `only` names the rows' directions."""
     directions = group["directions"] if group.get("apart") else ["all"]
-    for peer, direction in itertools.product(("eager", "compiled"), directions):
+    for baseline, direction in itertools.product(("eager", "compiled"), directions):
         chosen = [row for row in rows if direction in ("all", row.case.problem.direction)]
-        if peer == "compiled":
-            chosen = [replace(row, peer_seconds=row.compiled_seconds) for row in chosen]
+        if baseline == "compiled":
+            chosen = [replace(row, baseline_seconds=row.compiled_seconds) for row in chosen]
         for summary in _by_layout(chosen, group.get("weighted", False)):
-            yield summary | {"peer": peer, "directions": " ".join(only) if only and direction == "all" else direction}
+            yield summary | {
+                "peer": baseline,
+                "directions": " ".join(only) if only and direction == "all" else direction,
+            }
 
 
 def _by_layout(rows: Sequence[Row], weighted: bool) -> Iterator[dict[str, Any]]:
-    """One for each layout, and one for each side's better layout."""
+    """A summary for each layout, and one that takes each side's better layout."""
     times: dict[str, dict[str, tuple[int, float, float]]] = {}
     for row in rows:
-        if row.trial.seconds and row.peer_seconds:
+        if row.trial.seconds and row.baseline_seconds:
             label = f"{row.case.name} {row.case.problem.direction}"
-            times.setdefault(row.case.layout, {})[label] = row.case.count, row.trial.seconds, row.peer_seconds
+            times.setdefault(row.case.layout, {})[label] = row.case.count, row.trial.seconds, row.baseline_seconds
     if len(times) == 2:
         a, b = times.values()
         times["best"] = {k: (a[k][0], min(a[k][1], b[k][1]), min(a[k][2], b[k][2])) for k in a if k in b}
     for layout, pairs in ((layout, pairs) for layout, pairs in times.items() if pairs):
-        worst, label = min((peer / own, label) for label, (_, own, peer) in pairs.items())
+        worst, label = min((baseline / own, label) for label, (_, own, baseline) in pairs.items())
         yield {
             "group": rows[0].case.group,
             "layout": layout,
             "speedup": round(_speedup(list(pairs.values()), weighted), 3),
             "total_us": round(sum(count * own for count, own, _ in pairs.values()) * 1e6, 1),
-            "peer_total_us": round(sum(count * peer for count, _, peer in pairs.values()) * 1e6, 1),
+            "peer_total_us": round(sum(count * baseline for count, _, baseline in pairs.values()) * 1e6, 1),
             "worst_speedup": round(worst, 3),
             "worst_case": label,
         }
@@ -143,9 +146,9 @@ def report(
             "direction": row.case.problem.direction,
             "count": row.case.count,
             **result_object(row.trial, row.source),
-            "peer_us": row.peer_seconds and round(row.peer_seconds * 1e6, 3),
+            "peer_us": row.baseline_seconds and round(row.baseline_seconds * 1e6, 3),
             "compiled_us": row.compiled_seconds and round(row.compiled_seconds * 1e6, 3),
-            "floor_us": round(row.floor_seconds * 1e6, 3),
+            "floor_us": round(row.roofline_seconds * 1e6, 3),
             "speedup": row.speedup and round(row.speedup, 3),
         }
         for row in rows

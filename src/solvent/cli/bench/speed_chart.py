@@ -32,12 +32,12 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")  # these stay distinct f
 _MARKERS = "os^Dv<>PX*"
 _CASE_INCHES, _PANEL_INCHES, _CHARACTER_INCHES = 0.2, 0.55, 0.07
 _LONGEST_LABEL = 110
-_MOST = {"cases": 1000, "panels": 100, "layouts": 8, "directions": 32, "devices and versions": 50}
+_LIMITS = {"cases": 1000, "panels": 100, "layouts": 8, "directions": 32, "devices and versions": 50}
 _MIN_SPEEDUP = 0.001  # results are rounded to this
 
 
 def draw(rows: Sequence[Row], kind: str) -> bytes:
-    """Equal rows give equal bytes."""
+    """The picture as SVG or PNG. Equal rows give equal bytes."""
     # The font's lack of a glyph only shifts an SVG's layout: the viewer draws its text.
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         if kind == "svg":
@@ -60,7 +60,7 @@ def _figure(rows: Sequence[Row]) -> Figure:
 
     counts = [len(cases) for cases in panels.values()]
     sizes = sum(counts), len(panels), len(colours), len(markers), len(setups)
-    for (things, most), size in zip(_MOST.items(), sizes, strict=True):
+    for (things, most), size in zip(_LIMITS.items(), sizes, strict=True):
         if size > most:
             raise UsageError(f"one picture holds at most {most} {things}")
 
@@ -119,7 +119,7 @@ def _panel(
 
 
 def _speed(row: Row) -> float | None:
-    """None if either side failed."""
+    """The speed-up, or None if either side failed."""
     return None if row["speedup"] is None or row.get("verified") is False else max(row["speedup"], _MIN_SPEEDUP)
 
 
@@ -129,6 +129,6 @@ def _panel_title(row: Row) -> str:
 
 
 def _printable(text: str) -> str:
-    """XML cannot hold control characters."""
+    """A label without control characters, which XML cannot hold."""
     text = "".join(character if character.isprintable() else " " for character in text)
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."

@@ -17,7 +17,7 @@ from solvent.errors import UsageError
 
 _THRESHOLD = 10.0
 _KINDS = ("broken", "slower", "missing", "still broken", "fixed", "faster", "new", "untimed", "same")
-"""In the order of the listing."""
+"""The kinds of change, in the order of the listing."""
 _UNLISTED = ("untimed", "same")
 
 
@@ -43,7 +43,7 @@ class _Change:
 
     @property
     def totals(self) -> tuple[float, float]:
-        """Both by the later count, so that a longer log is not a slower one. Zeros unless both have a time."""
+        """Each run's time by the later count, so that a longer log is not a slower one. Zeros if one has no time."""
         before, after = self.times
         return (before * self.after.count, after * self.after.count) if before and after and self.after else (0, 0)
 

@@ -109,7 +109,7 @@ def list_solvers(words: Sequence[str]) -> int:
 def run(name: str, words: Sequence[str]) -> int:
     arguments, values, jobs = _parse(name, name, words)
     request = _requested(values.text("solution"), jobs[0].problem.primitive)
-    with applied(_settings(values, exact=request is not None)):  # a chain's parts are selected under them too
+    with applied(_settings(values, exact=request is not None)):  # a fusion plan's parts are selected under them too
         return _run_jobs(jobs, request, arguments, values, " ".join(["MIOpenDriver", name, *words]))
 
 
@@ -124,10 +124,10 @@ def _run_jobs(
     for job in jobs:
         check_size(job.problem, device)
     # A solver named for a layer is not meant for its bias gradient.
-    wishes = ["" if request and len(jobs) > 1 and job.problem.direction == "bias" else request for job in jobs]
-    for job, wish in zip(jobs, wishes, strict=True):  # mistakes come before any work
-        if wish:
-            _choices(Ranker(job.problem, device, settings), wish)
+    requests = ["" if request and len(jobs) > 1 and job.problem.direction == "bias" else request for job in jobs]
+    for job, requested in zip(jobs, requests, strict=True):  # mistakes come before any work
+        if requested:
+            _choices(Ranker(job.problem, device, settings), requested)
         else:
             candidates(job.problem, device, settings)
 
@@ -135,18 +135,18 @@ def _run_jobs(
         print(echo)
         print(f"Device: {device.name}")
     status = 0
-    for job, wish in zip(jobs, wishes, strict=True):
+    for job, requested in zip(jobs, requests, strict=True):
         start = time.perf_counter()
-        is_settled = selection.enforce(job.problem, device, settings) or wish is not None
+        is_settled = selection.enforce(job.problem, device, settings) or requested is not None
         ranker = Ranker(job.problem, device, settings)
-        ranking = _choices(ranker, wish)
+        ranking = _choices(ranker, requested)
         searches = not is_settled and bool(selection.wanted(ranker, ranking))
         if not searches and not arguments.json:
             _print_solutions(job, ranking, device)
         alone = not searches and not arguments.all
-        tried = [ranking[0].solution] if alone else _field(ranker, ranking, arguments.all and not wish)
+        tried = [ranking[0].solution] if alone else _contenders(ranker, ranking, arguments.all and not requested)
         trials = find(tried, device, thorough=arguments.all, verify=verify or not alone, repeats=repeats)
-        remember(trials, device, as_search=not alone and not wish and settings.find_enforce != "clean")
+        remember(trials, device, as_search=not alone and not requested and settings.find_enforce != "clean")
         searching = time.perf_counter() - start
         shown = by_solver(trials) if arguments.all else trials[:1]
         trials = shown = _with_scalars(job, shown, device, repeats)
@@ -171,7 +171,7 @@ def _run_jobs(
 def _with_scalars(job: Job, trials: list[Trial], device: Device, repeats: int) -> list[Trial]:
     """Runs the good solutions again with the flags' scalars.
 
-    That is not recorded: a factor that overflows the type would bar a sound kernel for every problem.
+    That is not recorded: a factor that overflows the type would reject a sound kernel for every problem.
     """
     if (asked := job.as_asked) is job.problem or trials[0].is_bad:
         return trials
@@ -181,7 +181,7 @@ def _with_scalars(job: Job, trials: list[Trial], device: Device, repeats: int) -
 
 
 def _settings(values: flags.Values, exact: bool) -> Options:
-    """The flags outrank the variables. As in MIOpen, `-s 1` tunes what is not yet tuned."""
+    """The run's settings, in which flags outrank variables. As in MIOpen, `-s 1` tunes what is not yet tuned."""
     settings = resolved(CURRENT.get(), "normal")
     policy = FIND_ENFORCE.get(str(values.integer("tuning_policy", 0, 5)), settings.find_enforce)
     if values.integer("search") == 1:
@@ -205,26 +205,26 @@ def _requested(text: str, primitive: str) -> str | None:
     return text
 
 
-def _choices(ranker: Ranker, wish: str | None) -> list[Ranked]:
+def _choices(ranker: Ranker, requested: str | None) -> list[Ranked]:
     """The solutions that `-S` allows, the best first. Naming one runs it again even if it has failed before."""
     problem, device, settings = ranker.problem, ranker.device, ranker.settings
     ranking = ranker.without_rejected()
-    if not wish:
+    if not requested:
         if not ranking:
             raise SolventError("\n  ".join(["every solver has failed:", *map(ranker.failure, ranker.rejected)]))
         return ranking
-    if ":" in wish:
-        return [ranker.exactly(registry.solution(problem, device, *wish.split(":", 1)))]
-    named = [s for s in registry.solvers(problem.primitive) if f"{s.id}.".startswith(f"{wish}.")]
+    if ":" in requested:
+        return [ranker.exactly(registry.solution(problem, device, *requested.split(":", 1)))]
+    named = [s for s in registry.solvers(problem.primitive) if f"{s.id}.".startswith(f"{requested}.")]
     ranking += map(ranker.describe, filter(ranker.limit.allows, ranker.defaults))
     if chosen := [ranked for ranked in ranking if ranked.solution.solver in named]:
         return chosen
     relevant = [solver for solver in named if solver.direction == problem.direction] or named
     reasons = (f"{solver}: {why_excluded(solver, problem, device, settings)}" for solver in relevant)
-    raise UsageError(f"-S {wish} cannot run '{problem}': " + "; ".join(reasons))
+    raise UsageError(f"-S {requested} cannot run '{problem}': " + "; ".join(reasons))
 
 
-def _field(ranker: Ranker, ranking: Sequence[Ranked], with_wrong_ones: bool) -> list[Solution]:
+def _contenders(ranker: Ranker, ranking: Sequence[Ranked], with_wrong_ones: bool) -> list[Solution]:
     solutions = ranker.contenders(ranking)
     for solution, entry in ranker.rejected.items() if with_wrong_ones else ():
         if entry.outcome is not Outcome.WRONG:
@@ -235,7 +235,7 @@ def _field(ranker: Ranker, ranking: Sequence[Ranked], with_wrong_ones: bool) -> 
 
 
 def _print_solutions(job: Job, ranking: Sequence[Ranked], device: Device) -> None:
-    """A time of -1 is MIOpen's way of saying that there is none."""
+    """Lists each solver's best solution as MIOpenDriver does, with a time of -1 where there is none."""
     best = first_of_each_solver(ranked.solution for ranked in ranking)
     print(f"{job.timing_name.rstrip('.')} solutions available: {len(best)}")
     for solution in best:

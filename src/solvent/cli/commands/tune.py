@@ -30,29 +30,29 @@ def run(words: Sequence[str]) -> int:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="tune on the workers of this dask scheduler")
     parser.add_argument("--wait", type=float, help="seconds to wait while no worker is ready (default 300)")
     arguments, sources = parser.parse_known_args(words)
-    is_spread = arguments.workers is not None or arguments.scheduler is not None
-    if arguments.wait is not None and not is_spread:
+    uses_cluster = arguments.workers is not None or arguments.scheduler is not None
+    if arguments.wait is not None and not uses_cluster:
         raise UsageError("--wait goes with --scheduler or --workers")
-    device = None if is_spread else chosen_device(arguments.device)
+    device = None if uses_cluster else chosen_device(arguments.device)
     problems, complaints = read_problems(sources)
     complain_of(complaints)
     if not problems:
         raise UsageError("there is no problem to tune")
     try:
-        standings, refusals = _here(problems, device, arguments) if device else _on_cluster(problems, arguments)
+        results, refusals = _here(problems, device, arguments) if device else _on_cluster(problems, arguments)
     except KeyboardInterrupt:
         complain("interrupted; what was measured is recorded, and a rerun resumes")
         raise
-    if not standings:
+    if not results:
         raise UsageError("there is no problem to tune")
     if arguments.json:
-        for standing in standings:
-            print_json(_object(standing))
+        for result in results:
+            print_json(_object(result))
     else:
-        for identity in dict.fromkeys(standing.device for standing in standings):
-            _print_table([standing for standing in standings if standing.device == identity])
-    _report_trouble(standings)
-    failed = any(s.failure or s.has_bad_trials or s.verified is False for s in standings)
+        for identity in dict.fromkeys(result.device for result in results):
+            _print_table([result for result in results if result.device == identity])
+    _report_trouble(results)
+    failed = any(s.failure or s.has_bad_trials or s.verified is False for s in results)
     return 2 if complaints or refusals else int(failed)
 
 
@@ -73,41 +73,41 @@ def _here(
 
 def _on_cluster(problems: Sequence[Problem], arguments: argparse.Namespace) -> tuple[list[TuningResult], list[str]]:
     where = arguments.device, arguments.workers, arguments.scheduler
-    standings, refusals = _tune.run_on_cluster(problems, *where, arguments.budget, arguments.timeout, arguments.wait)
+    results, refusals = _tune.run_on_cluster(problems, *where, arguments.budget, arguments.timeout, arguments.wait)
     complain_of(refusals)
-    return standings, refusals
+    return results, refusals
 
 
-def _object(standing: TuningResult) -> dict[str, Any]:
-    best = ("solver", "config", "time_us", "workspace_bytes", "source") if standing.solver else ()
+def _object(result: TuningResult) -> dict[str, Any]:
+    best = ("solver", "config", "time_us", "workspace_bytes", "source") if result.solver else ()
     names = ("problem", *best, "verified", "error", "device", "untuned_us", "tried", "left")
-    return {name: getattr(standing, name) for name in names} | {"reason": standing.failure}
+    return {name: getattr(result, name) for name in names} | {"reason": result.failure}
 
 
-def _print_table(standings: Sequence[TuningResult]) -> None:
+def _print_table(results: Sequence[TuningResult]) -> None:
     columns = ("problem", "solver", "config", ">time", ">over untuned", ">tried", ">left")
-    print_table(f"Tuned on {standings[0].device}", columns, map(_cells, standings))
-    if shares := [s.time_us / s.untuned_us for s in standings if s.time_us and s.untuned_us]:
-        some = "they" if len(shares) == len(standings) else f"the {len(shares)} of {len(standings)} with both times"
+    print_table(f"Tuned on {results[0].device}", columns, map(_cells, results))
+    if shares := [s.time_us / s.untuned_us for s in results if s.time_us and s.untuned_us]:
+        some = "they" if len(shares) == len(results) else f"the {len(shares)} of {len(results)} with both times"
         print(f"Untuned, {some} run at {statistics.geometric_mean(shares):.0%} of this speed (geometric mean).")
 
 
-def _cells(standing: TuningResult) -> list[str]:
-    time, untuned = standing.time_us, standing.untuned_us
+def _cells(result: TuningResult) -> list[str]:
+    time, untuned = result.time_us, result.untuned_us
     speed = [f"{time:,.1f} us" if time else "", f"{untuned / time:.2f}x" if time and untuned else ""]
-    counts = [str(standing.tried), "" if standing.left is None else str(standing.left)]
-    return [standing.problem, standing.solver or "", standing.config or "", *speed, *counts]
+    counts = [str(result.tried), "" if result.left is None else str(result.left)]
+    return [result.problem, result.solver or "", result.config or "", *speed, *counts]
 
 
-def _report_trouble(standings: Sequence[TuningResult]) -> None:
-    left = [standing.left for standing in standings if not standing.failure]
+def _report_trouble(results: Sequence[TuningResult]) -> None:
+    left = [result.left for result in results if not result.failure]
     counts = {"candidates left": sum(filter(None, left)), "problems not begun": left.count(None)}
     if rest := " and ".join(f"{count} {what}" for what, count in counts.items() if count):
         complain(f"the budget ran out with {rest}; a rerun resumes")
-    has_several_devices = len({standing.device for standing in standings}) > 1
-    for standing in standings:
-        name = f"'{standing.problem}'" + f" on {standing.device}" * has_several_devices
-        if standing.failure:
-            complain(f"tuning {name} FAILED: {standing.failure}")
-        if standing.verified is False:
+    has_several_devices = len({result.device for result in results}) > 1
+    for result in results:
+        name = f"'{result.problem}'" + f" on {result.device}" * has_several_devices
+        if result.failure:
+            complain(f"tuning {name} FAILED: {result.failure}")
+        if result.verified is False:
             complain(f"every solver has FAILED on {name}; `solvent db list --json` says how")

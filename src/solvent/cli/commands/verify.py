@@ -95,7 +95,7 @@ def run(words: Sequence[str]) -> int:
 def _problems(
     given: Sequence[Problem], arguments: argparse.Namespace, device: Device, complaints: list[str]
 ) -> list[Problem]:
-    """A type and layout at a time, so that a run cut short has finished some. Adds to `complaints`."""
+    """The problems, a type and layout at a time, so that a run cut short finishes some. Adds to `complaints`."""
     varied: dict[Problem, None] = {}
     for dtype, layout, problem in itertools.product(arguments.dtype or [None], arguments.layout or [None], given):
         try:

@@ -29,7 +29,7 @@ from solvent.runtime.device import Device
 
 _WRITERS: dict[str, Callable[[Sequence[Record]], str]] = {".jsonl": json_lines, ".json": json_lines, ".csv": csv_text}
 _HTML = ".html"
-_MAX_REMARKS = 200
+_MAX_WARNINGS = 200
 # Rough figures, which only order the problems.
 _FLOPS_PER_BYTE, _LAUNCH_BYTES = 100, 5e6
 _GPU_MEASURING, _CPU_MEASURING = 5e10, 2e7
@@ -52,23 +52,23 @@ def _parser() -> Parser:
     return parser
 
 
-class _Remarks:
-    """Prints each at once, and keeps the first few for the report."""
+class _Warnings:
+    """Prints each warning about the input at once, and keeps the first few for the report."""
 
     def __init__(self) -> None:
         self.has_fault = False
         self._count = self._bad_lines = self._bad_files = 0
         self._kept: list[str] = []
 
-    def add(self, remark: Remark) -> None:
-        complain(str(remark))
+    def add(self, warning: Remark) -> None:
+        complain(str(warning))
         self._count += 1
-        if remark.is_fault:
+        if warning.is_fault:
             self.has_fault = True
-            self._bad_lines += remark.lines
-            self._bad_files += not (remark.line or remark.lines)
-        if self._count <= _MAX_REMARKS:
-            self._kept.append(printable(str(remark)))
+            self._bad_lines += warning.lines
+            self._bad_files += not (warning.line or warning.lines)
+        if self._count <= _MAX_WARNINGS:
+            self._kept.append(printable(str(warning)))
 
     def gaps(self) -> list[str]:
         lines = f"{counted(self._bad_lines, 'line')} of the input could not be used"
@@ -91,13 +91,13 @@ def run(words: Sequence[str]) -> int:
     for path in arguments.output:
         destinations.check(path, [*_WRITERS] if arguments.list else [_HTML, *_WRITERS], sources)
     device = None if arguments.list else chosen_device(arguments.device)
-    remarks = _Remarks()
+    warnings = _Warnings()
     with counting_lines() as on_progress:
-        items = workload.read(sources, remarks.add, on_progress)
+        items = workload.read(sources, warnings.add, on_progress)
     if not items:
         raise UsageError(f"there is no problem to replay in {', '.join(_names(sources))}")
-    status = _list(items, arguments) if device is None else _replay(items, sources, device, remarks, arguments)
-    return max(status, 2 * remarks.has_fault)
+    status = _list(items, arguments) if device is None else _replay(items, sources, device, warnings, arguments)
+    return max(status, 2 * warnings.has_fault)
 
 
 def _names(sources: Sequence[str]) -> list[str]:
@@ -113,7 +113,7 @@ def _weight(item: Item) -> float:
 
 
 def _affordable_first(items: Sequence[Item], device: Device, budget: float) -> list[Item]:
-    """Those that would use up much of the budget go last, or one of them could leave nothing measured."""
+    """Puts last the problems that would use up much of the budget, as one could leave nothing measured."""
     rate = _GPU_MEASURING if device.is_gpu else _CPU_MEASURING * torch.get_num_threads()
     return sorted(items, key=lambda item: max(_cost(item) / rate, budget * _BUDGET_SHARE))
 
@@ -131,29 +131,29 @@ def _list(items: Sequence[Item], arguments: argparse.Namespace) -> int:
     return int(not all(written))
 
 
-def _fitting(items: Sequence[Item], device: Device, remarks: _Remarks) -> list[Item]:
+def _fitting(items: Sequence[Item], device: Device, warnings: _Warnings) -> list[Item]:
     fitting, refused = [], 0
     for item in items:
         try:
             check_size(item.problem, device)
             fitting.append(item)
         except UsageError as error:
-            if (refused := refused + 1) <= _MAX_REMARKS:  # the report counts them all
-                remarks.add(Remark(item.source, item.line, str(error), is_fault=True))
+            if (refused := refused + 1) <= _MAX_WARNINGS:  # the report counts them all
+                warnings.add(Remark(item.source, item.line, str(error), is_fault=True))
     return fitting
 
 
 def _replay(
-    items: Sequence[Item], sources: Sequence[str], device: Device, remarks: _Remarks, arguments: argparse.Namespace
+    items: Sequence[Item], sources: Sequence[str], device: Device, warnings: _Warnings, arguments: argparse.Namespace
 ) -> int:
-    gaps = remarks.gaps()
+    gaps = warnings.gaps()
     # The heaviest first, so that a run cut short has covered most of the time.
-    fitting = sorted(_fitting(items, device, remarks), key=_weight, reverse=True)
+    fitting = sorted(_fitting(items, device, warnings), key=_weight, reverse=True)
     chosen, facts = _affordable_first(fitting[: arguments.top], device, arguments.budget), setup(device)
     settings = resolved(CURRENT.get()._replace(find_mode="normal") if arguments.find else CURRENT.get())
     with closing(Replayer(device, settings, arguments.timeout, not arguments.no_pytorch)) as replayer:
         done, stop = _measure(replayer, chosen, arguments.budget)
-    done = list(map(replayer.with_floor, done))
+    done = list(map(replayer.with_roofline, done))
 
     if too_large := len(items) - len(fitting):
         gaps.append(f"{counted(too_large, 'problem')} not run: too large for the device")
@@ -164,7 +164,7 @@ def _replay(
     status = stop.status if stop and len(done) < len(chosen) else 0
     if done:  # an earlier report is worth more than an empty one
         peaks = {kind: rates for kind, rates in replayer.peaks.items() if rates}
-        report = Run(_names(sources), facts, ranked_records(done, facts), peaks, gaps, remarks.texts())
+        report = Run(_names(sources), facts, ranked_records(done, facts), peaks, gaps, warnings.texts())
         is_written = _publish(report, arguments)
         status = max(status, int(not is_written or len(report.timed) < len(done)))
     for gap in gaps + ["nothing was measured, so no file is written"] * bool(arguments.output and not done):
@@ -192,7 +192,7 @@ def _measure(replayer: Replayer, items: Sequence[Item], budget: float) -> tuple[
 
 
 def _publish(report: Run, arguments: argparse.Namespace) -> bool:
-    """The files come first, since stdout's reader may have gone. Tells whether all were written."""
+    """Writes the files and then prints, as stdout's reader may have gone. Tells whether all were written."""
     written = [
         destinations.write(path, html_page(report) if kind == _HTML else _WRITERS[kind](report.records))
         for path in arguments.output

@@ -31,7 +31,7 @@ class _Column(NamedTuple):
     name: str
     meaning: str
     key: str
-    """It sorts by this, and is left out if no record has it."""
+    """The field that the column sorts by. The column is left out if no record has it."""
     cell: Callable[[Record], str]
     is_text: bool = False
 
@@ -96,9 +96,9 @@ def _notices(run: Run) -> Iterator[str]:
     if run.gaps:
         gaps = "".join(f"<li>{escape(gap)}</li>" for gap in run.gaps)
         yield f'<div class="notice"><b>This is not the whole workload.</b><ul>{gaps}</ul></div>'
-    if run.remarks:
-        remarks = "".join(f"<li>{escape(remark)}</li>" for remark in run.remarks)
-        yield f"<details><summary>Remarks on the input</summary><ul>{remarks}</ul></details>"
+    if run.warnings:
+        warnings = "".join(f"<li>{escape(warning)}</li>" for warning in run.warnings)
+        yield f"<details><summary>Warnings about the input</summary><ul>{warnings}</ul></details>"
     yield from (f'<p class="quiet">{escape(note)}</p>' for note in notes(run))
 
 
@@ -131,7 +131,7 @@ def _plot(run: Run) -> Iterator[str]:
     yield f'<ul class="legend">{keys}</ul><div class="plot">{roofline.draw(points, run.peaks)}</div>'
     caption = "A mark's area shows its total time, and a click leads to its row."
     if run.peaks:
-        caption += " The lines are the floor: the best rates measured on this device, in any product, copy or problem."
+        caption += " The lines are the best rates measured on this device, in any GEMM, copy or problem."
     else:
         caption += " This device's peaks are unknown, so there is no roof."
     if left_out := len(run.timed) - len(points):
@@ -181,7 +181,7 @@ def _columns(run: Run) -> list[_Column]:
         _Column(
             "Speed", "PyTorch's time over Solvent's", "speedup", lambda r: f"<b class={_style(r)}>{speed_text(r)}</b>"
         ),
-        _Column("Floor", "One call at the device's peak rates", "floor_us", lambda r: _time(r["floor_us"])),
+        _Column("Roofline", "One call at the device's peak rates", "floor_us", lambda r: _time(r["floor_us"])),
         _Column(
             "Other device",
             "MIOpen's time and solver in the find-db",

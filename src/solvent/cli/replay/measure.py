@@ -27,9 +27,9 @@ from solvent.runtime.device import Device
 
 _PROGRAM = "solvent.cli.replay.worker"
 _AHEAD, _AHEAD_AT_ONCE = 128, 16
-"""Problems whose kernels are in the compilers' line. Planning them all first would delay the first result."""
+"""Problems whose kernels are in the compilers' queue. Planning them all first would delay the first result."""
 _ROUNDS, _ROUNDS_SECONDS = 3, 0.5
-"""Before PyTorch's turn, and again after it. A slow problem gets one round each time."""
+"""Timing rounds before PyTorch's turn, and as many after it. A slow problem gets one each time."""
 _PEAKS_SECONDS = 120
 
 
@@ -44,26 +44,28 @@ class Measurement:
     failure: str = ""
     """Why there is no trial."""
     noise_seconds: float | None = None
-    """From the fastest round to the slowest."""
-    peer_seconds: float | None = None
-    floor_seconds: float | None = None
+    """The slowest round's time less the fastest's."""
+    baseline_seconds: float | None = None
+    roofline_seconds: float | None = None
 
 
 class Replayer:
-    def __init__(self, device: Device, settings: Options, timeout: float | None, with_peer: bool) -> None:
-        self._device, self._with_peer = device, with_peer
+    """Measures problems beside PyTorch and the roofline."""
+
+    def __init__(self, device: Device, settings: Options, timeout: float | None, with_baseline: bool) -> None:
+        self._device, self._with_baseline = device, with_baseline
         self._settings = settings._replace(find_enforce="none")
         self._compilers = Compilers(device)
         self._runner = WorkerRunner(device, settings, self._compilers, timeout, _PROGRAM)
         self.peaks: dict[str, Peaks | None] = {}
-        """By type. They are kept here, so that a new worker need not measure them again."""
+        """The device's peak rates by type. They are kept here, so that a new worker need not measure them again."""
 
     def measurements(self, items: Sequence[Item]) -> Iterator[Measurement]:
-        foreseen = 0
+        queued = 0
         for done, item in enumerate(items):
-            for later in items[foreseen : min(foreseen + _AHEAD_AT_ONCE, done + _AHEAD)]:
-                self._foresee(later.problem)
-                foreseen += 1
+            for later in items[queued : min(queued + _AHEAD_AT_ONCE, done + _AHEAD)]:
+                self._compile_ahead(later.problem)
+                queued += 1
             try:
                 measurement = self._measure(item)
             except NotApplicableError as error:
@@ -75,11 +77,11 @@ class Replayer:
                 self._runner.close()  # a graph capture that broke off spoils the process
             yield measurement
 
-    def with_floor(self, measurement: Measurement) -> Measurement:
-        """Call it after the last measurement, as each may raise the peaks."""
+    def with_roofline(self, measurement: Measurement) -> Measurement:
+        """Adds the roofline time. Call it after the last measurement, as each may raise the peaks."""
         problem, trial = measurement.item.problem, measurement.trial
         peaks = trial and trial.seconds and self.peaks.get(arithmetic(problem, self._device))
-        return replace(measurement, floor_seconds=peaks.floor_seconds(problem)) if peaks else measurement
+        return replace(measurement, roofline_seconds=peaks.roofline_seconds(problem)) if peaks else measurement
 
     def close(self) -> None:
         self._runner.close()
@@ -93,7 +95,7 @@ class Replayer:
             raise NotApplicableError(f"every solver has failed before: {failures or 'on other problems'}")
         return ranking[0], selection.wanted(ranker, ranking)
 
-    def _foresee(self, problem: Problem) -> None:
+    def _compile_ahead(self, problem: Problem) -> None:
         for part in with_parts([problem]):
             with suppress(NotApplicableError):  # reported in its turn
                 first, wanted = self._choices(part)
@@ -109,7 +111,7 @@ class Replayer:
     def _checked(self, problem: Problem) -> tuple[Trial, str]:
         """The trial of what a call would run, and the source of that choice."""
         for part in with_parts([problem])[:-1]:
-            with suppress(NotApplicableError):  # another solver of the chain may do without it
+            with suppress(NotApplicableError):  # another solver of the fusion plan may do without it
                 self._search(self._choices(part)[1])
         first, wanted = self._choices(problem)
         if wanted:
@@ -128,24 +130,24 @@ class Replayer:
         if trial.is_bad:
             return Measurement(item, trial, source)
         # Rounds that lie apart see more of the drift that separates two runs.
-        rounds, peer = self._rounds(trial.solution), None
+        rounds, baseline = self._rounds(trial.solution), None
         if not rounds[-1].is_bad:
-            peer = self._pytorch_seconds(item.problem) if self._with_peer else None
+            baseline = self._pytorch_seconds(item.problem) if self._with_baseline else None
             rounds += self._rounds(trial.solution)
         if (last := rounds[-1]).is_bad:
             return Measurement(item, replace(last, reason=f"while it was timed, {last.reason}"), source)
         times = [each.seconds or 0 for each in rounds]
-        self._raise_peaks(item.problem, min(statistics.median(times), peer or math.inf))
+        self._raise_peaks(item.problem, min(statistics.median(times), baseline or math.inf))
         return Measurement(
             item,
             replace(trial, seconds=statistics.median(times)),
             source,
             noise_seconds=max(times) - min(times),
-            peer_seconds=peer,
+            baseline_seconds=baseline,
         )
 
     def _rounds(self, solution: Solution) -> list[Trial]:
-        """Each on new tensors, as their place in memory changes a time. A bad round is the last."""
+        """Times the solution in rounds until one is bad, each on new tensors, as their addresses change a time."""
         end, rounds = time.monotonic() + _ROUNDS_SECONDS, [self._runner.attempt("time", solution)]
         while len(rounds) < _ROUNDS and time.monotonic() < end and not rounds[-1].is_bad:
             rounds.append(self._runner.attempt("time", solution))
@@ -161,7 +163,7 @@ class Replayer:
         return seconds
 
     def _raise_peaks(self, problem: Problem, seconds: float) -> None:
-        """The first measurement may have met a busy moment, or a slower library than this problem's."""
+        """Raises the peaks to this problem's rates: their measurement may have met a busy moment or a slow library."""
         if (peaks := self._peaks(problem)) and seconds:
             self.peaks[arithmetic(problem, self._device)] = peaks.raised_to(problem, seconds)
 
@@ -171,7 +173,7 @@ class Replayer:
             try:
                 self.peaks[kind] = Peaks(*self._runner.ask("peaks", problem, min_timeout=_PEAKS_SECONDS))
             except WorkerError as error:
-                complain(f"the device's peaks in {kind} could not be measured, so there is no floor: {error}")
+                complain(f"the device's peaks in {kind} could not be measured, so there is no roofline: {error}")
                 self._runner.close()
                 self.peaks[kind] = None
         return self.peaks[kind]

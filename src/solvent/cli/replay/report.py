@@ -32,7 +32,7 @@ class Run:
     peaks: dict[str, Peaks]
     gaps: Sequence[str]
     """A sentence for each part of the workload that was not run."""
-    remarks: Sequence[str]
+    warnings: Sequence[str]
 
     @property
     def timed(self) -> list[Record]:
@@ -51,7 +51,7 @@ def total_us(records: Sequence[Record], key: str = "time_us") -> float:
 
 
 def ratio(records: Sequence[Record], key: str) -> float:
-    """Another total over Solvent's, of the same problems."""
+    """The total of `key` over Solvent's total, for the same problems."""
     return total_us(records, key) / total_us(records)
 
 
@@ -64,7 +64,7 @@ def ranked_records(measurements: Sequence[Measurement], facts: dict[str, Any]) -
 
 
 def record_of(measurement: Measurement) -> Record:
-    item, trial, peer = measurement.item, measurement.trial, measurement.peer_seconds
+    item, trial, baseline = measurement.item, measurement.trial, measurement.baseline_seconds
     result = result_object(trial, measurement.source) if trial else failure_object(item.problem, measurement.failure)
     seconds, recorded = trial.seconds if trial else None, item.recorded
     return {
@@ -73,9 +73,9 @@ def record_of(measurement: Measurement) -> Record:
         "total_us": _microseconds(seconds and seconds * item.count),
         "time_us": result["time_us"],
         "noise_us": _microseconds(measurement.noise_seconds),
-        "peer_us": _microseconds(peer),
-        "speedup": round(peer / seconds, 3) if peer and seconds else None,
-        "floor_us": _microseconds(measurement.floor_seconds),
+        "peer_us": _microseconds(baseline),
+        "speedup": round(baseline / seconds, 3) if baseline and seconds else None,
+        "floor_us": _microseconds(measurement.roofline_seconds),
         "verified": result["verified"],
         "outcome": (trial.outcome if trial else Outcome.FAILED).value,
         **result,
@@ -103,7 +103,7 @@ def csv_text(records: Sequence[Record]) -> str:
 
 
 def _csv_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """A value for CSV. Text that starts like a formula is quoted, as a spreadsheet would run it."""
     if isinstance(value, str):
         text = printable(value)
         return f"'{text}" if text.lstrip().startswith(_FORMULA_SIGNS) else text
@@ -137,7 +137,7 @@ def summary(run: Run) -> list[str]:
         lines.append(f"Total: {duration(run.total_us)} in {counted(sum(r['count'] for r in run.timed), 'call')}.")
     for key, name, phrase in (
         ("peer_us", "PyTorch", "{:.2f}x its speed"),
-        ("floor_us", "Floor", "{:.0%} of its speed"),
+        ("floor_us", "Roofline", "{:.0%} of its speed"),
     ):
         if records := run.having(key):
             some = f" for {len(records):,} of the problems" * (len(records) < len(run.timed))
@@ -161,7 +161,7 @@ def print_run(run: Run) -> None:
             ">Solvent": duration(record["time_us"]),
             ">PyTorch": duration(record["peer_us"]),
             ">speed": speed_text(record),
-            ">floor": duration(record["floor_us"]),
+            ">roofline": duration(record["floor_us"]),
             ">find-db": duration(record["recorded_us"]),
             "solver": (record["solver"] or "") + VENDOR_MARK * record["vendor"],
             "problem": record["problem"],

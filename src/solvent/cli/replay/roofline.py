@@ -13,7 +13,7 @@ from solvent.cli.bench.baseline import Peaks
 _WIDTH, _HEIGHT = 1100, 460
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 1084, 12, 412
 _MARGIN = 0.2
-"""In powers of ten."""
+"""The space at each end of an axis, in powers of ten."""
 _MIN_RADIUS, _MAX_RADIUS = 3.0, 13.0
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 _LABEL_HEIGHT = 15
@@ -32,7 +32,7 @@ class Point:
 
 
 class _Axis:
-    """Logarithmic, and at least a power of ten long."""
+    """A logarithmic axis, at least a power of ten long."""
 
     def __init__(self, values: Sequence[float], start: float, end: float) -> None:
         low, high = math.log10(min(values)), math.log10(max(values))
@@ -56,7 +56,7 @@ def _with_prefix(value: float) -> str:
 
 
 def draw(points: Sequence[Point], roofs: dict[str, Peaks]) -> str:
-    """With a roof for each type whose peaks are known, which may be none."""
+    """The plot, with a roof for each type whose peaks are known."""
     ridges = [peaks.flops / peaks.bandwidth for peaks in roofs.values()]
     x = _Axis([point.intensity for point in points] + ridges + [4 * ridge for ridge in ridges], _LEFT, _RIGHT)
     y = _Axis([point.rate for point in points] + [peaks.flops for peaks in roofs.values()], _BOTTOM, _TOP)
@@ -88,7 +88,7 @@ def _roofs(roofs: dict[str, Peaks], x: _Axis, y: _Axis) -> Iterator[str]:
 
 
 def _marks(points: Sequence[Point], x: _Axis, y: _Axis) -> Iterator[str]:
-    """The heaviest first, so that a small mark lies on top, where it can be pointed at."""
+    """Draws the heaviest point first, so that a small mark lies on top, where it can be pointed at."""
     heaviest = max(point.weight for point in points)
     for point in sorted(points, key=lambda point: -point.weight):
         radius = max(_MIN_RADIUS, _MAX_RADIUS * math.sqrt(point.weight / heaviest))

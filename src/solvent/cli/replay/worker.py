@@ -20,14 +20,14 @@ class _TimingRequests(Requests):
 
     def time(self, line: str, ids: tuple[str, str]) -> dict[str, Any]:
         solution = registry.solution(self._alone(line), self._device, *ids)
-        return self._facts(baseline.timed(solution, self._device))
+        return self._trial_json(baseline.timed(solution, self._device))
 
     def pytorch(self, line: str) -> float | None:
-        """On a GPU a failure raises, so that this process is replaced: the next solver would be blamed for it."""
+        """PyTorch's time. On a GPU a failure raises, so that a new worker runs the next solver."""
         problem = self._alone(line)
         seconds = baseline.pytorch_seconds(problem, self._device)
         synchronize(self._device)
-        if seconds is None and self._device.is_gpu and baseline.has_peer(problem, self._device):
+        if seconds is None and self._device.is_gpu and baseline.has_baseline(problem, self._device):
             raise SolventError("its call failed or ran out of memory")
         return seconds
 
@@ -36,8 +36,8 @@ class _TimingRequests(Requests):
             return baseline.peaks(self._alone(line), self._device)
 
     def _alone(self, line: str) -> Problem:
-        """Frees the tensors of the last check, as timing has its own."""
-        self._examiner = None
+        """Parses the problem, and frees the tensors of the last check, as timing has its own."""
+        self._runner = None
         return registry.parse_problem(line)
 
 

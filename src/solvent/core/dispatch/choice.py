@@ -13,7 +13,7 @@ from solvent.core.heuristics.ranking import Ranked
 from solvent.core.heuristics.record_trials import remember
 from solvent.core.heuristics.workspace_limit import WorkspaceLimit
 from solvent.core.invoker import Invoker, Tensors
-from solvent.core.measure.find import EXAMINING, Outcome, summary
+from solvent.core.measure.find import MEASURING, Outcome, summary
 from solvent.core.options import Options
 from solvent.errors import NotApplicableError
 from solvent.runtime.device import Device, is_out_of_memory
@@ -38,7 +38,7 @@ class Choice:
         self.passed_over: list[str] = []
         """Why each solution that ranks above the chosen one could not be used."""
         self.cacheable = True
-        """False if a graph capture put off a check or a search, so that the choice must not be cached."""
+        """False if a graph capture deferred a check or a search, so that the choice must not be cached."""
         found = self._first_usable(ranking)
         if found is None:
             raise NotApplicableError(
@@ -47,7 +47,7 @@ class Choice:
         self.chosen, self.invoker = found
         solution = self.chosen.solution
         log.info("%s: %s (%s) by %s", solution.problem, solution.solver, solution.config, self.chosen.source)
-        # It refers to this choice, and such a cycle waits for the garbage collector. So only a diagnosis keeps one.
+        # The watcher refers to this choice, and such a cycle waits for the garbage collector. So it is optional.
         self._watched = None
         if diagnostics.is_watching(settings):
             self._watched = diagnostics.watched(self._run, lambda: self.chosen.solution, device, settings)
@@ -101,7 +101,7 @@ class Choice:
         return bool(ranked.solution.problem.updated) and not ranked.solution.specializations(self._device)
 
     def _workspace(self, ranked: Ranked) -> float:
-        """The vendor's is unknown."""
+        """The solution's workspace in bytes. The vendor's is unknown, and counts as infinite."""
         try:
             solver = ranked.solution.solver
             return math.inf if solver.family == "vendor" else ranked.solution.plan(self._device).workspace_bytes
@@ -121,21 +121,21 @@ class Choice:
                 continue
             trusted = self._is_trusted(ranked)
             if trusted is None:
-                if substitute := self._first_usable([r for r in ranking if self._may_stand_in(r)]):
+                if substitute := self._first_usable([r for r in ranking if self._is_fallback(r)]):
                     return substitute
                 log.warning("%s runs unchecked", solution)
             if trusted is not False:
                 return ranked, invoker
         return None
 
-    def _may_stand_in(self, ranked: Ranked) -> bool:
-        """For a kernel that cannot be checked now. A graph keeps what it captures, so it gets no slow composition."""
+    def _is_fallback(self, ranked: Ranked) -> bool:
+        """Whether this may replace a kernel that cannot be checked now. A CUDA graph gets no slow composition."""
         if self._device.is_capturing() and ranked.solution.solver.family != "vendor":
             return False
         return not ranked.is_suspect and bool(kernel_checks.has_passed(ranked.solution, self._device))
 
     def _is_trusted(self, ranked: Ranked) -> bool | None:
-        """Checks a kernel on its first use. None if that cannot be done now."""
+        """Whether the solution may run. Checks its kernels on first use, and gives None if it cannot do that now."""
         if ranked.is_reused:
             return True
         solution, device = ranked.solution, self._device
@@ -147,7 +147,7 @@ class Choice:
             if device.is_capturing():
                 self.cacheable = False
                 return None
-            with EXAMINING:
+            with MEASURING:
                 if not ranked.is_suspect and kernel_checks.has_passed(solution, device):  # by another thread
                     return True
                 trial = kernel_checks.check(solution, device, may_shrink=not ranked.is_suspect)

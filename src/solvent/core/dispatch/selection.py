@@ -19,7 +19,7 @@ from solvent.core.heuristics import heuristic, size_reuse
 from solvent.core.heuristics.candidates import Rules
 from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.heuristics.record_trials import find_and_remember
-from solvent.core.measure.find import EXAMINING
+from solvent.core.measure.find import MEASURING
 from solvent.core.options import Options, resolved
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution
@@ -52,10 +52,10 @@ def select(problem: Problem, device: Device, settings: Options) -> Choice:
     if dry_run := DRY_RUN.get():
         return dry_run.select(problem, device, settings)  # type: ignore[no-any-return]
     may_search = settings.find_mode != "fast" or settings.find_enforce != "none"
-    is_put_off = may_search and device.is_capturing()
+    is_deferred = may_search and device.is_capturing()
     searched = False
-    if may_search and not is_put_off:
-        with EXAMINING:
+    if may_search and not is_deferred:
+        with MEASURING:
             searched = _search(problem, device, settings)
     rank_again = functools.partial(_ranking, problem, device, settings)
     if not may_search:
@@ -67,9 +67,9 @@ def select(problem: Problem, device: Device, settings: Options) -> Choice:
     ranking = [replace(r, source="find") if searched and r.source == "user-db" else r for r in ranker.ranking()]
     failures = [*map(ranker.failure, ranker.rejected)]
     choice = Choice(ranking, device, settings, failures, ranker.limit, rank_again)
-    choice.cacheable &= not is_put_off
+    choice.cacheable &= not is_deferred
     heuristic.note_use(choice.chosen.solution, device)
-    if choice.cacheable and choice.chosen is ranking[len(choice.passed_over)]:  # and so is no mere stand-in
+    if choice.cacheable and choice.chosen is ranking[len(choice.passed_over)]:  # and so is no mere fallback
         size_reuse.note(choice.chosen, device, settings)
     return choice
 

@@ -27,17 +27,20 @@ from solvent.runtime import compiler, device, precision
 
 
 class Requests:
-    """Each method is one request."""
+    """What a worker can be asked to do. Each public method is one request."""
 
     _device: device.Device
     _problem: Problem
-    _examiner: CandidateRunner | None
+    _runner: CandidateRunner | None
 
-    def start(self, name: str, threads: int, vendor_searches: bool, chip: tuple[str, int, int] | None) -> None:
-        """Given a chip, the worker only compiles, and takes none of the GPU's memory."""
+    def start(self, name: str, threads: int, vendor_searches: bool, chip: dict[str, Any] | None) -> None:
+        """Takes on the parent's device. Given a chip, the worker only compiles, and uses no GPU memory."""
         torch.set_num_threads(threads)
         torch.backends.cudnn.benchmark = vendor_searches
-        self._device = replace(device.target(*chip[:2]), shared_bytes=chip[2]) if chip else device.named(name)
+        if chip:
+            self._device = replace(device.target(chip["arch"], chip["num_sms"]), shared_bytes=chip["shared_bytes"])
+        else:
+            self._device = device.named(name)
 
     def compile(self, problem: str, ids: tuple[str, str], launch: int) -> None:
         solution = registry.solution(registry.parse_problem(problem), self._device, *ids)
@@ -47,49 +50,49 @@ class Requests:
         CURRENT.set(Options.from_json(options))
 
     def open(self, problem: str) -> None:
-        self._examiner = None  # its memory goes first
+        self._runner = None  # its memory goes first
         self._problem = registry.parse_problem(problem)
         with isolated(self._device):
-            self._examiner = CandidateRunner(self._problem, self._device)
+            self._runner = CandidateRunner(self._problem, self._device)
 
     def trial(self, ids: tuple[str, str], best_seconds: float, repeats: int) -> dict[str, Any]:
-        assert self._examiner
-        return self._facts(self._examiner.trial(self._solution(ids), best_seconds, repeats))
+        assert self._runner
+        return self._trial_json(self._runner.trial(self._solution(ids), best_seconds, repeats))
 
     def call(self) -> dict[str, Any]:
         """Selects as the first call in a process would, and checks what that call returns."""
-        assert self._examiner
+        assert self._runner
         heuristic.forget_uses()
         size_reuse.forget()
         choice = selection.select(self._problem, self._device, CURRENT.get())
         solution, plan = choice.chosen.solution, Plan(lambda inputs, *_: choice.run(inputs))
         whole_call = Invoker(self._problem, self._device, plan, allocates_outputs=True)
-        trial = self._examiner.trial(solution, repeats=0, built=whole_call)
+        trial = self._runner.trial(solution, repeats=0, built=whole_call)
         return {
             "ids": ids(solution),
             "source": choice.chosen.source,
             "passed_over": choice.passed_over,
-            "trial": self._facts(replace(trial, workspace_bytes=choice.invoker.workspace_bytes)),
+            "trial": self._trial_json(replace(trial, workspace_bytes=choice.invoker.workspace_bytes)),
         }
 
     def race(self, finalists: list[tuple[str, str]]) -> list[float]:
-        assert self._examiner
-        return self._examiner.race([self._solution(ids) for ids in finalists])
+        assert self._runner
+        return self._runner.race([self._solution(ids) for ids in finalists])
 
-    def _facts(self, trial: Trial) -> dict[str, Any]:
+    def _trial_json(self, trial: Trial) -> dict[str, Any]:
         try:
             synchronize(self._device)
         except RuntimeError as error:  # after a GPU fault, every call in the process fails
             trial = replace(trial, outcome=Outcome.CRASHED, seconds=None, reason=summary(error))
-        facts = {name: value for name, value in vars(trial).items() if name not in ("solution", "parts")}
-        return facts | {"outcome": trial.outcome.name}
+        fields = {name: value for name, value in vars(trial).items() if name not in ("solution", "parts")}
+        return fields | {"outcome": trial.outcome.name}
 
     def _solution(self, ids: tuple[str, str]) -> Solution:
         return registry.solution(self._problem, self._device, *ids)
 
 
 def _exit_with_parent() -> None:
-    """Standard input closes however the parent dies, and this thread sees it even if a kernel hangs."""
+    """Exits when standard input closes, as it does however the parent dies. A hung kernel does not block this."""
     os.read(0, 1)
     os._exit(0)
 

@@ -23,11 +23,11 @@ class Rules:
         self.limit = WorkspaceLimit(problem, device, settings)
         self._options, self._workarounds = settings.switches, workarounds()
         self._offers: dict[tuple[Solver[Any], bool], tuple[list[Solution], str | None]] = {}
-        self._stranded: dict[Solver[Any], str | None] = {}
+        self._unsolved_parts: dict[Solver[Any], str | None] = {}
 
     def why_forbidden(self, solution: Solution) -> str | None:
         """Why a switch, a workaround or one of its parts rules out a solution that its solver offers, or None."""
-        if reason := self._why_off(solution.solver) or self._why_stranded(solution.solver):
+        if reason := self._why_off(solution.solver) or self._why_part_unsolved(solution.solver):
             return reason
         for workaround in self._workarounds:
             if workaround.covers(solution, self._device) and not switches.switch(solution.solver, self._options):
@@ -57,7 +57,7 @@ class Rules:
         return allowed, judged[0][1] if judged and not allowed else None
 
     def offered(self, whole_space: bool = False) -> list[Solution]:
-        """By their solvers' preferences. Only the first has been held to the workspace limit, to spare planning."""
+        """The allowed solutions by preference. To spare planning, only the first is held to the workspace limit."""
         solvers = registry.solvers_for(self._problem)
         usable = sorted((s for s in solvers if self._offer(s)[0]), key=self._preference, reverse=True)
         solutions = [solution for solver in usable for solution in self._offer(solver)[0]]
@@ -69,7 +69,7 @@ class Rules:
         return list(dict.fromkeys([first, *solutions]))
 
     def _preference(self, solver: Solver[Any]) -> float:
-        """On a GPU where nobody has timed the kernels, the vendor steps back only from what it may get wrong."""
+        """The solver's preference. On a GPU without shipped records the vendor leads, unless it may be wrong."""
         value = solver.preference(self._problem, self._device)
         is_untimed = solver.family == "vendor" and self._device.is_gpu and not shipped.covers(self._device)
         return value + (is_untimed and value > UNTRUSTED)
@@ -78,15 +78,15 @@ class Rules:
         switch = switches.switch(solver, self._options)
         return f"switched off by {switch.origin}" if switch and not switch.on else None
 
-    def _why_stranded(self, solver: Solver[Any]) -> str | None:
-        """Why one of its parts has no solver. Left to Find, that would be recorded, and outlast the settings."""
-        if solver not in self._stranded:
+    def _why_part_unsolved(self, solver: Solver[Any]) -> str | None:
+        """Why a part of the solver has no solver. Left to Find, that would be recorded, and outlast the settings."""
+        if solver not in self._unsolved_parts:
             reasons = (
                 Rules(part, self._device, self._settings)._why_unsolved() for part in solver.parts(self._problem)
             )
             reason = next(filter(None, reasons), None)
-            self._stranded[solver] = reason and reason.replace("\n", "\n  ")
-        return self._stranded[solver]
+            self._unsolved_parts[solver] = reason and reason.replace("\n", "\n  ")
+        return self._unsolved_parts[solver]
 
     def _why_unsolved(self) -> str | None:
         details = ""

@@ -22,10 +22,10 @@ from solvent.runtime.device import Device
 _PRIOR_WEIGHT = 0.05
 _UNMEASURED = 0.1
 """Added to the logarithm of a time that rests only on other configs, or other solvers."""
-_VENDOR_MARGIN, _WITNESSES, _WITNESS_DISTANCE = 1.2, 2, 3.5
+_VENDOR_MARGIN, _DECIDING_NEIGHBOURS, _DECIDING_DISTANCE = 1.2, 2, 3.5
 _MORE_KERNELS = 3
-_KERNEL_PRICE, _PRICE_BEYOND = 1.1, 4.0
-# The host's time for a call, for each launch and tensor map in it, and for a call through PyTorch's operators.
+_PENALTY_PER_KERNEL, _PENALTY_OVER_BUDGET = 1.1, 4.0
+# The host's time for a call, for each launch and TMA descriptor in it, and for a call through PyTorch's operators.
 _CALL_SECONDS, _LAUNCH_SECONDS, _MAP_SECONDS, _LIBRARY_SECONDS = 8e-6, 7e-6, 1.5e-6, 30e-6
 _EAGER_SHARE = 2 / 3
 """How much the host's time counts. It bounds a call in eager mode, but not in a CUDA graph."""
@@ -35,8 +35,8 @@ _EAGER_SHARE = 2 / 3
 class _LayerHistory:
     choices: frozenset[tuple[Solver[Any], Config]]
     kernels: frozenset[Specialization]
-    allowance: int
-    """How many kernels it may have: those of its first size, and a few more."""
+    kernel_budget: int
+    """How many kernels the layer may have: those of its first size, and a few more."""
 
 
 _layers: BoundedCache[Hashable, _LayerHistory] = BoundedCache(8192)
@@ -53,34 +53,34 @@ def guesses(
 
     `defaults` is in the order of the solvers' own preferences, which stands where nothing is measured.
     """
-    favourite = defaults[0]
+    preferred = defaults[0]
     # An estimate may change with what ran before, and so may the order of a sum.
-    near = [] if favourite.problem.deterministic else neighbours.nearest(favourite.problem, device)
+    near = [] if preferred.problem.deterministic else neighbours.nearest(preferred.problem, device)
     seconds = _estimates(space(), near, device) if near else {}
 
     def place(solution: Solution) -> float:
-        """A vendor that has stepped back knows that it is slow or wrong here, whatever smaller problems say."""
+        """The sort key. A vendor that is not preferred is known to be slow or wrong here, so it goes last."""
         if solution.solver.family == "vendor":
-            return 0 if solution == favourite else math.inf
+            return 0 if solution == preferred else math.inf
         return seconds.get(solution, math.inf)
 
     order = sorted(defaults, key=place)
     own = sorted((s for s in seconds if s.solver.family != "vendor"), key=seconds.__getitem__)
-    best, price = _cheapest(own, seconds, device, limit, 0 if is_replayed else _EAGER_SHARE)
-    stays = favourite not in seconds or (
-        favourite.solver.family == "vendor"
-        and not (best and _has_lost(favourite, near) and seconds[best] * price * _VENDOR_MARGIN < seconds[favourite])
+    best, penalty = _cheapest(own, seconds, device, limit, 0 if is_replayed else _EAGER_SHARE)
+    stays = preferred not in seconds or (
+        preferred.solver.family == "vendor"
+        and not (best and _has_lost(preferred, near) and seconds[best] * penalty * _VENDOR_MARGIN < seconds[preferred])
     )
-    first = [favourite, best] if stays or not best else [best]
+    first = [preferred, best] if stays or not best else [best]
     return {solution: seconds.get(solution) for solution in (*filter(None, first), *order)}
 
 
 def note_use(solution: Solution, device: Device) -> None:
-    """Later sizes of the same layer will lean towards these kernels."""
+    """Notes that a layer runs this solution, so that its later sizes prefer the same kernels."""
     key, kernels = layer_key(solution.problem, device), _kernels(solution, device)
     layer = _layers.get(key, _LayerHistory(frozenset(), kernels, len(kernels) + _MORE_KERNELS))
     choices = layer.choices | {(solution.solver, solution.config)}
-    _layers.put(key, _LayerHistory(choices, layer.kernels | kernels, layer.allowance))
+    _layers.put(key, _LayerHistory(choices, layer.kernels | kernels, layer.kernel_budget))
 
 
 def earlier_choices(problem: Problem, device: Device) -> list[Solution]:
@@ -99,13 +99,16 @@ def forget() -> None:
 
 
 def _has_lost(vendor: Solution, near: Sequence[Neighbour]) -> bool:
-    """The vendor's speed jumps between shapes, so an estimate alone does not take a problem from it."""
-    winners = [n.winner for n in near if vendor.solver.id in n.errors and n.distance <= _WITNESS_DISTANCE]
-    return bool(winners) and vendor.solver.id not in winners[:_WITNESSES]
+    """Whether the vendor lost on the nearest problems. Its speed jumps between shapes, so no estimate is enough."""
+    winners = [n.winner for n in near if vendor.solver.id in n.errors and n.distance <= _DECIDING_DISTANCE]
+    return bool(winners) and vendor.solver.id not in winners[:_DECIDING_NEIGHBOURS]
 
 
 def _estimates(solutions: Iterable[Solution], near: Sequence[Neighbour], device: Device) -> dict[Solution, float]:
-    """A config's error is its mean over the neighbours, drawn towards its solver's, and that towards its family's."""
+    """The cost model's seconds, corrected by its errors on the neighbours.
+
+    A config's error is its mean over them, drawn towards its solver's, and that towards its family's.
+    """
     weights = [(0.5 + neighbour.distance) ** -3 for neighbour in near]
     seen: dict[Hashable, list[tuple[float, float]]] = {}
     for weight, neighbour in zip((weight / sum(weights) for weight in weights), near, strict=True):
@@ -147,19 +150,19 @@ def _cheapest(
         kernels = _kernels(solution, device)
         maps = sum(kernel.types.count(tensor_map.TYPE_NAME) for kernel in kernels)
         host = _CALL_SECONDS + _LAUNCH_SECONDS * len(kernels) + _MAP_SECONDS * maps if kernels else _LIBRARY_SECONDS
-        price = _price(kernels, layer)
-        if (total := cost(solution, host) * price) < least and limit.allows(solution):
-            best, least = (solution, price), total
+        penalty = _compile_penalty(kernels, layer)
+        if (total := cost(solution, host) * penalty) < least and limit.allows(solution):
+            best, least = (solution, penalty), total
     return best
 
 
-def _price(kernels: frozenset[Specialization], layer: _LayerHistory | None) -> float:
+def _compile_penalty(kernels: frozenset[Specialization], layer: _LayerHistory | None) -> float:
     """How much faster a solution must be than one that needs no compiling."""
     if layer is None or kernels <= layer.kernels:
         return 1.0
-    if len(kernels | layer.kernels) > layer.allowance:
-        return _PRICE_BEYOND
-    return _KERNEL_PRICE ** len(kernels - layer.kernels)
+    if len(kernels | layer.kernels) > layer.kernel_budget:
+        return _PENALTY_OVER_BUDGET
+    return _PENALTY_PER_KERNEL ** len(kernels - layer.kernels)
 
 
 def layer_key(problem: Problem, device: Device) -> Hashable:

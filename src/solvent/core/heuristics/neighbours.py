@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from solvent.core import registry
 from solvent.core.db import database, shipped
@@ -15,20 +16,20 @@ from solvent.core.problem import Problem
 from solvent.errors import UsageError
 from solvent.runtime.device import Device
 
-_MOST, _FARTHEST = 6, 8.0
+_MAX_NEIGHBOURS, _MAX_DISTANCE = 6, 8.0
 
 
 @dataclass(frozen=True)
 class Neighbour:
     distance: float
     winner: str
-    """The id of its fastest solver."""
+    """The id of the fastest solver on it."""
     errors: Mapping[str, Mapping[str, float]]
     """By solver and config, the logarithm of the measured time over the model's."""
 
 
 def nearest(problem: Problem, device: Device) -> list[Neighbour]:
-    """From the shipped records and the user's latest, the nearest first. A problem is not its own neighbour."""
+    """Other problems in the shipped records and the user's latest, the nearest first."""
     (kind, here), identity = _locate(problem), device.identity
     recent = set(database.recent_problems(identity, kind))
     lines, itself = tuple(shipped.problems(device, problem.primitive)), str(problem)
@@ -37,7 +38,7 @@ def nearest(problem: Problem, device: Device) -> list[Neighbour]:
     places = sorted([(math.dist(here, there), line) for line, there in known.items() if line != itself])
     found: list[Neighbour] = []
     for distance, line in places:
-        if distance > _FARTHEST or len(found) == _MOST:
+        if distance > _MAX_DISTANCE or len(found) == _MAX_NEIGHBOURS:
             break
         record = shipped.record(device, line)
         if line in recent and (own := database.user_record(identity, line)):
@@ -50,22 +51,28 @@ def nearest(problem: Problem, device: Device) -> list[Neighbour]:
 def introduce(record: Record) -> None:
     """Lets other problems of its kind find a record of the user's."""
     if place := _place(record.problem):
-        database.add_recent(record.device, place[0], record.problem)
+        database.add_recent(record.device, place.kind, record.problem)
 
 
-def _locate(problem: Problem) -> tuple[str, Sequence[float]]:
+class _Place(NamedTuple):
+    kind: str
+    position: Sequence[float]
+
+
+def _locate(problem: Problem) -> _Place:
     model = registry.cost_model(problem.primitive)
-    return f"{problem.primitive} {model.kind(problem)}", model.position(problem)
+    return _Place(f"{problem.primitive} {model.kind(problem)}", model.position(problem))
 
 
 @functools.lru_cache(256)
 def _of_kind(lines: Sequence[str], start: str, kind: str) -> dict[str, Sequence[float]]:
-    """The positions of those problems. Only lines with this start are worth parsing."""
-    return {line: place[1] for line in lines if line.startswith(start) and (place := _place(line)) and place[0] == kind}
+    """The positions of the problems of one kind. Only lines that begin with `start` are worth parsing."""
+    places = {line: _place(line) for line in lines if line.startswith(start)}
+    return {line: place.position for line, place in places.items() if place and place.kind == kind}
 
 
 @functools.lru_cache(8192)
-def _place(line: str) -> tuple[str, Sequence[float]] | None:
+def _place(line: str) -> _Place | None:
     try:
         return _locate(registry.parse_problem(line))
     except UsageError:  # damaged, or written by a later release
@@ -88,7 +95,8 @@ def _errors(record: Record, device: Device) -> dict[str, dict[str, float]]:
             ratio = HOPELESS_FACTOR * timed[winner] / min(seconds, models[winner])
         else:
             continue
-        errors.setdefault(key[0], {})[key[1]] = math.log(ratio)
+        solver, config = key
+        errors.setdefault(solver, {})[config] = math.log(ratio)
     return errors
 
 

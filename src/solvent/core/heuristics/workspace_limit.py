@@ -20,7 +20,7 @@ def default_limit(problem: Problem) -> int:
 
 
 def without_default(settings: Options) -> Options:
-    """For a user who names a solution. Only a limit of their own then holds."""
+    """The settings without the default limit, for a user who names a solution. A limit that they set holds."""
     return settings if workspace_limit(settings) is not None else settings._replace(workspace_limit=sys.maxsize)
 
 
@@ -58,7 +58,7 @@ class WorkspaceLimit:
 
     @functools.cached_property
     def _own(self) -> list[Solution]:
-        """Kept, so that each is planned once however many solutions exceed the limit."""
+        """Solvent's own solutions, kept so that each is planned once however many exceed the limit."""
         problem, device = self._problem, self._device
         return [
             Solution(problem, solver, config)

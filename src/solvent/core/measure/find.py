@@ -33,12 +33,12 @@ HOPELESS_FACTOR = 4
 _HOPELESS_MARGIN_SECONDS = 500e-6
 _RACE_ROUNDS = 5
 
-EXAMINING = open_after_fork(threading.RLock())
-"""Two threads that measured at once would spoil each other's times, and share a capture stream."""
+MEASURING = open_after_fork(threading.RLock())
+"""Held while measuring. Two threads would spoil each other's times, and share a capture stream."""
 
 
 class Outcome(Enum):
-    """From best to worst."""
+    """How a trial ended, from best to worst."""
 
     VERIFIED = "verified"
     UNCHECKED = "timed without a check"
@@ -57,12 +57,12 @@ class Outcome(Enum):
 
     @property
     def is_fault(self) -> bool:
-        """A fault may show only now and then, so it bars the kernel for every problem, and no pass erases it."""
+        """Whether the kernel is rejected for every problem. A fault may be rare, so no later pass erases it."""
         return self in (Outcome.WRONG, Outcome.CRASHED)
 
     @property
     def is_bad(self) -> bool:
-        """Whether the user must hear of it."""
+        """Whether the outcome is a failure of any kind."""
         return self not in (Outcome.VERIFIED, Outcome.UNCHECKED, Outcome.DROPPED)
 
     def report(self, subject: object, reason: str | None) -> None:
@@ -71,7 +71,7 @@ class Outcome(Enum):
 
     @property
     def is_inconclusive(self) -> bool:
-        """Half checked, or stopped by something that may not recur."""
+        """Whether the check was cut short, by slowness or by something that may not recur."""
         return self in (Outcome.DROPPED, Outcome.OUT_OF_MEMORY, Outcome.INTERRUPTED)
 
 
@@ -117,11 +117,11 @@ def run_trials(
 
     Args:
         solutions: The likely winners should come first, as one far behind the best so far is dropped half checked.
-        on_trial: Is given each trial as soon as it ends.
+        on_trial: Called with each trial as soon as it ends.
         best_seconds: The time to beat, if one is already known.
-        thorough: Drops none.
+        thorough: Whether slow solutions are checked and timed in full too.
         repeats: Timed runs of each. With 0 they are only checked.
-        deadline: By `time.monotonic`. Only the first trial may start after it.
+        deadline: A value of `time.monotonic`, after which only the first trial may start.
     """
     trials = []
     for solution in solutions:
@@ -166,7 +166,7 @@ def isolated(device: Device) -> Iterator[None]:
     """
     try:
         with (
-            EXAMINING,
+            MEASURING,
             torch.no_grad(),
             torch._C._DisableAutocast(),
             torch._C.DisableTorchFunction(),
@@ -193,7 +193,7 @@ class CandidateRunner:
     def trial(
         self, solution: Solution, best_seconds: float = math.inf, repeats: int = REPEATS, built: Invoker | None = None
     ) -> Trial:
-        """With no repeats it only checks. `built` runs in place of the solution's own invoker."""
+        """Checks the solution, and times it if there are `repeats`. `built` runs in place of its own invoker."""
         workspace = 0
         try:
             invoker = built or solution.build(self._device)
@@ -214,7 +214,7 @@ class CandidateRunner:
             return Trial(solution, outcome, workspace, reason=summary(error))
 
     def race(self, solutions: Sequence[Solution]) -> list[float]:
-        """Seconds of each, timed in turns, so that a drift in clock speed touches all alike."""
+        """Each solution's seconds, timed in turns, so that a drift in clock speed touches all alike."""
         invokers = [solution.build(self._device) for solution in solutions]
         rounds = [[self._stopwatch.seconds(invoker) for invoker in invokers] for _ in range(_RACE_ROUNDS)]
         return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -27,7 +27,7 @@ log = logging.getLogger("solvent")
 
 PROGRAM = "solvent.core.dispatch.worker_main"
 _FEW_KERNELS = 6
-"""Threads compile so many before other processes have started."""
+"""Up to this many kernels compile in threads, which finish before other processes could start."""
 _START_SECONDS = 300
 _COMPILE_SECONDS = 300
 _MAX_COMPILERS = 32
@@ -54,11 +54,11 @@ def ids(solution: Solution) -> tuple[str, str]:
 
 
 class Worker:
-    """A new interpreter: a fork would inherit CUDA's state, and `spawn` would run the user's script again."""
+    """A worker process. A fork would inherit CUDA's state, and `spawn` would run the user's script again."""
 
     def __init__(self, device: Device, only_compiles: bool = False, program: str = PROGRAM) -> None:
-        chip = (device.arch, device.num_sms, device.shared_bytes) if only_compiles else None
-        self._greeting = (
+        chip = {name: getattr(device, name) for name in ("arch", "num_sms", "shared_bytes")} if only_compiles else None
+        self._start_request = (
             "start",
             str(device.torch_device),
             torch.get_num_threads(),
@@ -78,7 +78,7 @@ class Worker:
 
     def wait_until_ready(self) -> None:
         try:
-            self.ask(_START_SECONDS, *self._greeting)
+            self.ask(_START_SECONDS, *self._start_request)
         except WorkerError as error:  # no candidate is to blame
             raise SolventError(f"a worker could not start: {error}") from None
 
@@ -122,12 +122,12 @@ class Compilers:
         self._workers: dict[int, Worker] = {}
         self._jobs: dict[Specialization, _Job] = {}
         self._needs: dict[Solution, list[_Job]] = {}
-        self._line: dict[_Job, tuple[Solution, int]] = {}
+        self._queue: dict[_Job, tuple[Solution, int]] = {}
         self._lock, self._closed = threading.Lock(), False
 
     def expect(self, solutions: Iterable[Solution], urgent: bool = True) -> None:
-        """Their kernels go to the head of the line, or else to its end, in this order."""
-        line: dict[_Job, tuple[Solution, int]] = {}
+        """Queues the solutions' kernels in this order: at the front if `urgent`, or else at the back."""
+        queue: dict[_Job, tuple[Solution, int]] = {}
         known = len(self._jobs)
         for solution in solutions:
             if solution not in self._needs:
@@ -135,22 +135,22 @@ class Compilers:
                     self._jobs.setdefault(v, Future()) for v in solution.specializations(self._device)
                 ]
             for index, job in enumerate(self._needs[solution]):
-                line.setdefault(job, (solution, index))
+                queue.setdefault(job, (solution, index))
         with self._lock:
-            line = line | self._line if urgent else self._line | line
-            self._line = {job: task for job, task in line.items() if not (job.running() or job.done())}
+            queue = queue | self._queue if urgent else self._queue | queue
+            self._queue = {job: task for job, task in queue.items() if not (job.running() or job.done())}
         for _ in range(len(self._jobs) - known):
             self._threads.submit(self._compile_next)
 
     def wait_for(self, solution: Solution) -> WorkerLostError | None:
-        """How the compiler crashed or hung on one of its kernels, if it did."""
+        """Waits for the solution's kernels. Tells how the compiler crashed or hung on one, if it did."""
         return next(filter(None, (job.result() for job in self._needs[solution])), None)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         with self._lock:
             self._closed = True
-            workers, waiting, self._line = list(self._workers.values()), self._line, {}
+            workers, waiting, self._queue = list(self._workers.values()), self._queue, {}
         for job in waiting:  # another thread may be waiting for it
             job.set_result(None)
         for worker in workers:
@@ -160,8 +160,8 @@ class Compilers:
         with self._lock:
             if self._closed:
                 return
-            job = next(iter(self._line))
-            task = self._line.pop(job)
+            job = next(iter(self._queue))
+            task = self._queue.pop(job)
             job.set_running_or_notify_cancel()
         try:
             job.set_result(self._compile(*task))

@@ -22,13 +22,13 @@ class TuningResult:
     time_us: float | None = None
     workspace_bytes: int | None = None
     verified: bool | None = None
-    """False if every solver has failed."""
+    """Whether the best solution has passed its check. False if every solver has failed."""
     error: float | None = None
     source: str | None = None
     untuned_us: float | None = None
     tried: int = 0
     left: int | None = None
-    """None if no worker has listed its candidates."""
+    """How many candidates are untried. None if no worker has listed them."""
     has_bad_trials: bool = False
     failure: str | None = None
     """Why the problem could not be run at all."""
@@ -37,7 +37,7 @@ class TuningResult:
     def of(cls, result: Result, untuned: Solution, device: Device, settings: Options) -> TuningResult:
         ranker = Ranker(result.problem, device, settings)
         ranking, before = ranker.without_rejected(), ranker.entries.get(untuned)
-        standing = cls(
+        summary = cls(
             str(result.problem),
             device.identity,
             verified=False,
@@ -48,10 +48,10 @@ class TuningResult:
             failure=result.failure,
         )
         if not ranking:
-            return standing
+            return summary
         best, entry = ranking[0], ranker.entries.get(ranking[0].solution)
         return replace(
-            standing,
+            summary,
             solver=best.solution.solver.id,
             config=str(best.solution.config),
             time_us=_microseconds(best.seconds),
@@ -70,7 +70,7 @@ _KINDS = get_type_hints(TuningResult)
 
 
 def _checked(data: Any, name: str, kind: Any) -> Any:
-    """A record has no flags, so `field` refuses them."""
+    """`field`, extended to flags, which no record has."""
     is_flag = kind in (bool, bool | None) and isinstance(data, dict) and isinstance(data.get(name), bool)
     return data[name] if is_flag else field(data, name, kind | int if kind == float | None else kind)
 

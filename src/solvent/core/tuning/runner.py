@@ -24,7 +24,7 @@ class Call(NamedTuple):
     trial: Trial
     source: str
     passed_over: Sequence[str] = ()
-    """Why it could not use the solutions that it would have preferred."""
+    """Why the call could not use the solutions that it would have preferred."""
 
 
 def check_seconds(budget: float, timeout: float | None) -> None:
@@ -42,7 +42,7 @@ class WorkerRunner:
         """`compilers` must expect each solution before its trial. Another `program` may serve further requests."""
         self._device, self._compilers, self._timeout, self._program = device, compilers, timeout, program
         self._settings = settings._replace(find_mode="fast", find_enforce="none")
-        """For all that the worker selects. It starts no search of its own."""
+        """The worker's settings, under which it starts no search of its own."""
         self._worker: Worker | None = None
         self._opened: Problem | None = None
         self._is_interrupted = False
@@ -64,12 +64,12 @@ class WorkerRunner:
         return list(self._worker_for(problem).ask(timeout, "race", list(map(ids, finalists))))
 
     def ask(self, request: str, problem: Problem, *arguments: Any, min_timeout: float = 0) -> Any:
-        """One of the program's further requests, which may drop the data of the problem that is open."""
+        """Makes a request that only this `program` serves. It may drop the data of the problem that is open."""
         self._opened = None
         return self._started().ask(max(self._timeout_for(problem), min_timeout), request, str(problem), *arguments)
 
     def attempt(self, request: str, solution: Solution) -> Trial:
-        """A further request that runs a solution, and is answered as a trial is."""
+        """Like `ask`, for a request that runs a solution and is answered with a trial."""
         return self._survived(solution, lambda: self.ask(request, solution.problem, ids(solution)))
 
     def interrupt(self) -> None:
@@ -101,7 +101,7 @@ class WorkerRunner:
         return trial
 
     def _timeout_for(self, problem: Problem) -> float:
-        """Far beyond the slowest honest solver, as a candidate that exceeds it is rejected."""
+        """Seconds allowed for a candidate: far more than any sound solver takes, as one that hangs is rejected."""
         return self._timeout or 60 + (problem.flops + problem.bytes) / (1e10 if self._device.is_gpu else 1e8)
 
     def _started(self) -> Worker:

@@ -22,17 +22,17 @@ from solvent.runtime.device import Device
 BUDGET_SECONDS = 45.0
 """For timing one graph's problems, once their kernels are compiled."""
 _CONFIGS = (2, 1)
-"""How many are timed of the likeliest solver, and of the next."""
+"""How many configs are timed of the likeliest solver, and of the next."""
 
 
 def is_due(device: Device, settings: Options) -> bool:
-    """A Find mode that the user has set, `fast` included, decides for itself what is searched."""
+    """Whether a model's problems are to be timed on this device. Any Find mode that the user sets says no."""
     is_unset = resolved(settings).find_mode != resolved(settings, "normal").find_mode
     return is_unset and device.is_gpu and not (shipped.covers(device) or device.why_no_kernels())
 
 
 def shortlist(problem: Problem, device: Device, settings: Options) -> list[Solution]:
-    """The vendor and the likeliest kernels. None where the vendor is off, or has stepped back."""
+    """The vendor and the likeliest kernels. Empty where the vendor is off, or known to be slow or wrong."""
     vendor, *others = candidates(problem, device, settings)
     if vendor.solver.family != "vendor":
         return []
@@ -46,7 +46,7 @@ def shortlist(problem: Problem, device: Device, settings: Options) -> list[Solut
 
 
 def measure(problems: Iterable[Problem], device: Device, settings: Options) -> None:
-    """Records those that have no record, the largest first. A deterministic result must not depend on a timing."""
+    """Times the problems that have no record, the largest first, but no deterministic one: its bits would vary."""
     new = [p for p in problems if not (p.deterministic or database.user_record(device.identity, str(p)))]
     new.sort(key=lambda problem: -problem.bytes)
     lists = [solutions for problem in new if (solutions := shortlist(problem, device, resolved(settings)))]

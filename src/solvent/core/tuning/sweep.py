@@ -31,7 +31,7 @@ class Report:
 
     problem: Problem
     trials: list[Trial] = field(default_factory=list)
-    """Of Find's candidates."""
+    """The trials of Find's candidates."""
     call: Call | None = None
     failure: tuple[str, str] | None = None
     """The mode in which checking broke off, and why."""
@@ -52,14 +52,14 @@ def sweep(
     vendors = {solver.id: False for solver in registry.all_solvers() if solver.family == "vendor"}
     switches = tuple(sorted((dict(settings.switches) | vendors).items()))
     settings = settings._replace(find_mode="fast", find_enforce="none", switches=switches)
-    crew = _WorkerPool(device, settings, modes, min(jobs, len(problems)), timeout)
+    pool = _WorkerPool(device, settings, modes, min(jobs, len(problems)), timeout)
     finished: queue.SimpleQueue[Future[Report]] = queue.SimpleQueue()
     pending = 0
     try:
         for problem in problems:  # planning takes a while, so compiling and checking start meanwhile
             if time.monotonic() > deadline:
                 break
-            crew.submit(problem).add_done_callback(finished.put)
+            pool.submit(problem).add_done_callback(finished.put)
             pending += 1
             while not finished.empty():
                 pending -= 1
@@ -68,7 +68,7 @@ def sweep(
             for _ in range(pending):
                 yield finished.get(timeout=min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)).result()
     finally:
-        crew.close()
+        pool.close()
 
 
 class _WorkerPool:
@@ -90,7 +90,7 @@ class _WorkerPool:
         except NotApplicableError as error:
             return self._threads.submit(Report, problem, failure=(min(self._modes), str(error)))
         first = [ranked.solution for ranked in ranker.ranking()[:1]]
-        # Those recorded as wrong are checked again, or a second run would pass.
+        # Solutions recorded as wrong are checked again, or a second run would pass.
         tried = [*first, *filter(ranker.limit.allows, ranker.defaults)] if FIND in self._modes else []
         self._compilers.expect([*first, *tried], urgent=False)
         return self._threads.submit(self._report, problem, first, list(dict.fromkeys(tried)))
@@ -118,7 +118,7 @@ class _WorkerPool:
                 self._compilers.wait_for(solution)
             if IMMEDIATE in self._modes:
                 report.call = runner.call(problem)
-                if report.call.trial.is_bad:  # a pass here had no guard bands, so it marks nothing
+                if report.call.trial.is_bad:  # a pass here had no guard bands, so it is not saved as a kernel check
                     remember([report.call.trial], self._device)
         except WorkerError as error:
             report.failure = mode, str(error)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from solvent.core.heuristics.candidates import candidates
 from solvent.core.heuristics.ranking import Ranker
 from solvent.core.heuristics.record_trials import remember
-from solvent.core.measure.find import EXAMINING, Outcome, Trial, run_trials
+from solvent.core.measure.find import MEASURING, Outcome, Trial, run_trials
 from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.core.registry import with_parts
@@ -64,7 +64,7 @@ def tune(
             trials[0].report()
         remember(trials, device, as_search=True)
 
-    with EXAMINING, closing(Tuner(device, settings, timeout, keep)) as tuner:
+    with MEASURING, closing(Tuner(device, settings, timeout, keep)) as tuner:
         # Each problem gets an equal share of the time left. What some do not use goes round again.
         while unfinished := [result for result in results if result.remaining and not result.failure]:
             for done, result in enumerate(unfinished):
@@ -113,7 +113,7 @@ class Tuner:
         self._runner = WorkerRunner(device, settings, self._compilers, timeout)
 
     def expect(self, results: Iterable[Result], urgent: bool = True) -> None:
-        """Compiles their candidates ahead, in this order: next, or else after all that it expects already."""
+        """Queues the remaining candidates for compiling: at the front if `urgent`, or else at the back."""
         self._compilers.expect((solution for result in results for solution in result.remaining), urgent)
 
     def work_on(self, result: Result, seconds: float, advance: Callable[[], None] = lambda: None) -> None:
