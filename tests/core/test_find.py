@@ -17,7 +17,7 @@ from solvent.core.dispatch import selection
 from solvent.core.heuristics import record_trials
 from solvent.core.heuristics.candidates import candidates, why_excluded
 from solvent.core.measure import verification
-from solvent.core.measure.find import MEASURING, Outcome, find
+from solvent.core.measure.find import MEASURING, Outcome, Trial, find, run_trials
 from solvent.core.options import CURRENT, Options
 from solvent.core.registry import parse_problem
 from solvent.errors import NotApplicableError, UsageError
@@ -161,6 +161,22 @@ def test_integer_data_stays_telling_with_an_expanded_gradient():
     problem = parse_problem("conv wrw fp32 x=16x4x34x34 w=4x4x3x3 y=16x4x32x32:0x0x0x0")
     (trial,) = find([Planted(after(lambda i, y, w, n: y.zero_()), "wrw").solution(problem)], DEVICE)
     assert "first run on integers" in trial.reason
+
+
+def test_the_trial_loop_passes_on_the_best_time_and_stops_at_its_deadline():
+    to_beat, heard = [], []
+
+    class Scripted:
+        """Each solution is its own time."""
+
+        def trial(self, solution, best_seconds, repeats):
+            to_beat.append(best_seconds)
+            return Trial(solution, Outcome.VERIFIED, seconds=solution)
+
+    trials = run_trials(Scripted(), [5, 2, 3], heard.append, best_seconds=4)
+    assert to_beat == [4, 4, 2]
+    assert ([trial.seconds for trial in heard], [trial.seconds for trial in trials]) == ([5, 2, 3], [2, 3, 5])
+    assert [trial.seconds for trial in run_trials(Scripted(), [5, 2], deadline=0)] == [5]
 
 
 def test_a_hopeless_candidate_is_dropped_early_unless_find_is_thorough():

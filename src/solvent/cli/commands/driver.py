@@ -123,8 +123,8 @@ def _run_jobs(
         settings = without_default(settings)
     for job in jobs:
         check_size(job.problem, device)
-    # A solver named for a layer is not meant for its bias gradient.
-    requests = ["" if request and len(jobs) > 1 and job.problem.direction == "bias" else request for job in jobs]
+    # A solver named for a layer is not meant for an auxiliary job, such as its bias gradient.
+    requests = ["" if request and len(jobs) > 1 and job.is_auxiliary else request for job in jobs]
     for job, requested in zip(jobs, requests, strict=True):  # mistakes come before any work
         if requested:
             _choices(Ranker(job.problem, device, settings), requested)

@@ -151,7 +151,6 @@ class Choice:
                 if not ranked.is_suspect and kernel_checks.has_passed(solution, device):  # by another thread
                     return True
                 trial = kernel_checks.check(solution, device, may_shrink=not ranked.is_suspect)
-                trial.report()
                 remember([trial], device)
             if trial.outcome is Outcome.OUT_OF_MEMORY:
                 return None

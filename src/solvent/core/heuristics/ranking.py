@@ -27,17 +27,19 @@ log = logging.getLogger("solvent")
 
 @dataclass(frozen=True)
 class Ranked:
+    """A solution in a ranking, with what is known of it."""
+
     solution: Solution
     source: str = "heuristic"
     seconds: float | None = None
     verified: tuple[Entry, Device] | None = None
     """The entry of a check that it passed on this problem, and the device."""
     is_suspect: bool = False
-    """It failed to run, or other code or another compiler got it wrong."""
+    """Whether the solution has failed to run, or was wrong with other code or another compiler."""
     estimate: float | None = None
     """The heuristic's seconds, where none are recorded."""
     is_reused: bool = False
-    """This process runs the same kernels, checked, on another size."""
+    """Whether this process runs the same kernels, checked, on another size."""
 
     @property
     def is_verified(self) -> bool:
@@ -75,7 +77,7 @@ class Ranker:
         return solution in self.entries and self.entries[solution].is_current(solution, self.device)
 
     def measured(self, conclusively: bool) -> set[Solver[Any]]:
-        """Solvers, not configs: a config added by a later release must not unsettle a stored choice."""
+        """The solvers with an entry. Not configs, as one that a later release adds must not unsettle a choice."""
         return {
             solution.solver
             for solution, entry in self.entries.items()
@@ -99,7 +101,7 @@ class Ranker:
         ]
 
     def ranking(self) -> list[Ranked]:
-        """The best first. Only the first has been held to the workspace limit, to spare planning."""
+        """The solutions, the best first. To spare planning, only the first is held to the workspace limit."""
         winners = {source: self._timed(source) for source in self._tiers}
         measured = {solution.solver for solution in self.entries}
         is_complete = any(winners.values()) and not any(
@@ -108,7 +110,7 @@ class Ranker:
         guesses = dict.fromkeys(self.defaults) if is_complete else self.guesses
         order = self._from_first_allowed(
             self.describe(s, estimate=guesses[s])
-            for s in sorted(guesses, key=self._is_unasked)
+            for s in sorted(guesses, key=self._needs_opt_in)
             if s not in self.rejected
         )
         for source, entries in self._tiers.items():
@@ -123,7 +125,7 @@ class Ranker:
 
     def untuned(self) -> Solution:
         """What would run if the user had no record of the problem."""
-        return next(iter(self._timed("system-db") or sorted(self.guesses, key=self._is_unasked)))
+        return next(iter(self._timed("system-db") or sorted(self.guesses, key=self._needs_opt_in)))
 
     def without_rejected(self) -> list[Ranked]:
         """The ranking within the limit, less kernels that have failed elsewhere. It plans all, so it is slower."""
@@ -135,7 +137,7 @@ class Ranker:
         return [r.solution for r in ranking if r is ranking[0] or r.solution in self.defaults]
 
     def exactly(self, solution: Solution) -> Ranked:
-        """For a user who names a solution: it, or an error."""
+        """The solution that a user names, or an error if the settings rule it out."""
         if reason := self._rules.why_forbidden(solution) or self.limit.why_exceeded(solution):
             raise NotApplicableError(f"{solution} cannot run: {reason}")
         return next((ranked for ranked in self.ranking() if ranked.solution == solution), self.describe(solution))
@@ -152,19 +154,19 @@ class Ranker:
         return f"{solution} is recorded as {entry.outcome.value} ({entry.reason}); `solvent db clear` forgets that"
 
     def _timed(self, source: str) -> list[Solution]:
-        """The fastest first. Only the user's own measurement brings back a vendor that has stepped back."""
+        """A record's timed solutions, the fastest first. A shipped one omits a vendor known to be slow or wrong."""
         entries = self._tiers[source]
         timed = [s for s, e in entries.items() if e.outcome is Outcome.VERIFIED and e.seconds and self._may_run(s)]
         if source == "system-db":
             timed = [s for s in timed if s.solver.family != "vendor" or s == self.defaults[0]]
-            timed = [s for s in timed if not self._is_unasked(s)]
+            timed = [s for s in timed if not self._needs_opt_in(s)]
         timed.sort(key=lambda solution: entries[solution].seconds or 0)
         if timed and source == "user-db" and self.limit.is_default and (reason := self.limit.why_exceeded(timed[0])):
             environment.warn_once(f"a stored solution is skipped: {timed[0]} {reason}")
         return list(itertools.dropwhile(lambda solution: not self.limit.allows(solution), timed))
 
-    def _is_unasked(self, solution: Solution) -> bool:
-        """Programs rely on exact zeros, as when they dilate a mask, so no estimate or shipped record gives them up."""
+    def _needs_opt_in(self, solution: Solution) -> bool:
+        """Whether the solver loses exact zeros and is not switched on. Programs that dilate a mask rely on them."""
         return not (solution.solver.keeps_zeros or switches.switch(solution.solver, tuple(self.settings.switches)))
 
     def _from_first_allowed(self, order: Iterable[Ranked]) -> list[Ranked]:
