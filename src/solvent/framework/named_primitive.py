@@ -14,7 +14,7 @@ from solvent.core.primitive import Expected, Primitive, ValidRange
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.framework.named_problem import Given, N, NamedProblem, list_name
-from solvent.runtime.dtypes import acc_dtype
+from solvent.runtime.dtypes import acc_dtype, epsilon
 
 
 class Reference(NamedTuple):
@@ -91,10 +91,10 @@ class NamedPrimitive(Primitive[N]):
             if isinstance(error, Tensor) or error:  # a value that is close to a tie may round either way
                 return Expected(index, value, 0.0, 0.0, error + 0.5, name, spec.shape, valid)
             return Expected(index, value.round_(), 0.0, 0.0, 0.0, name, spec.shape, valid)
-        limits = torch.finfo(spec.dtype)
+        eps = epsilon(spec.dtype)
         # Kernels may flush fp32's subnormal numbers.
-        least = max(limits.smallest_normal * limits.eps, torch.finfo(acc_dtype(spec.dtype)).smallest_normal)
-        return Expected(index, value, 0.0, limits.eps / 2, error + least, name, spec.shape, valid)
+        least = max(torch.finfo(spec.dtype).smallest_normal * eps, torch.finfo(acc_dtype(spec.dtype)).smallest_normal)
+        return Expected(index, value, 0.0, eps / 2, error + least, name, spec.shape, valid)
 
 
 def result_specs(problem: NamedProblem) -> dict[str, TensorSpec]:

@@ -36,6 +36,8 @@ class OpProblem(NamedProblem):
     deterministic: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        if not self.x.shape:
+            raise UsageError("x must have at least 1 dimension")
         for name, spec in self.given_specs.items():
             if spec.dtype != self.x.dtype:
                 raise UsageError(f"{name} has type {spec.dtype}, but must have x's, {self.x.dtype}")

@@ -18,21 +18,20 @@ from solvent.core.tensor_spec import Shape, TensorSpec, join, split
 from solvent.errors import UsageError
 from solvent.framework.windows import MIN_GEOMETRY
 from solvent.runtime.cache import by_sizes
-from solvent.runtime.dtypes import BY_NAME, FLOAT_TYPES, type_name, type_names
+from solvent.runtime.dtypes import BY_NAME, FLOAT_NAMES, FLOAT_TYPES, type_name, type_names
 
 TensorList = tuple[TensorSpec, ...]
 
 ELEMENT_LIMIT = 2**48
 MAX_LIST_LENGTH = 2**20
 _MAX_PERIOD = 64
-_FLOAT_NAMES = tuple(map(type_name, FLOAT_TYPES))
 _LIST_ITEM = re.compile(r"(?:\((?P<group>[^()]+)\)|(?P<tensor>[^(),*]+))(?:\*(?P<count>[1-9]\d{0,6}))?(?:,(?!$)|$)")
 
 
 class Line(dict[str, str]):
     """The words after a primitive's name: a direction, a type, and then `name=value` fields and bare flags."""
 
-    def __init__(self, primitive: str, words: Sequence[str], kinds: Sequence[str] = _FLOAT_NAMES) -> None:
+    def __init__(self, primitive: str, words: Sequence[str], kinds: Sequence[str] = FLOAT_NAMES) -> None:
         if len(words) < 2 or words[1] not in kinds:
             raise UsageError(f"a problem starts with {primitive!r}, a direction and a type ({', '.join(kinds)})")
         super().__init__(word.partition("=")[::2] for word in words[2:])

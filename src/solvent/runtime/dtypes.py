@@ -33,13 +33,13 @@ DATA_TYPES = {
     torch.float8_e5m2fnuz: DataType("e5m2fnuz", torch.float32, "float8e5b16", "fp8e5b16", 0, poison=0x80),
     torch.int8: DataType("int8", torch.int32, "int8", "i8", 0),
     torch.uint8: DataType("uint8", torch.int32, "uint8", "u8", 0),
-    torch.int16: DataType("int16", torch.int32, "int16", "i16", 1),
     torch.int32: DataType("int32", torch.int32, "int32", "i32", 3),
     torch.int64: DataType("int64", torch.int64, "int64", "i64", 5),
 }
 BY_NAME = {row.name: dtype for dtype, row in DATA_TYPES.items()}
 FLOAT_TYPES = tuple(dtype for dtype in DATA_TYPES if dtype.is_floating_point and dtype.itemsize > 1)
 """The types that every primitive takes: floating point of 16 bits or more."""
+FLOAT_NAMES = tuple(DATA_TYPES[dtype].name for dtype in FLOAT_TYPES)
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -49,6 +49,11 @@ def type_name(dtype: torch.dtype) -> str:
 def type_names(dtypes: tuple[torch.dtype, ...] = FLOAT_TYPES) -> str:
     """A list of types for a message."""
     return ", ".join(map(type_name, dtypes))
+
+
+def epsilon(dtype: torch.dtype) -> float:
+    """The distance from 1 to the next number of a floating-point type. `torch.finfo` halves it for E5M2 FNUZ."""
+    return torch.finfo(torch.float8_e5m2 if dtype == torch.float8_e5m2fnuz else dtype).eps
 
 
 def acc_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -26,7 +26,7 @@ _SEED = 12345678
 
 @dataclass(frozen=True)
 class Verdict:
-    """`error` and `tolerance` are relative to the largest expected element."""
+    """The outcome of a check. `error` and `tolerance` are relative to the largest expected element."""
 
     error: float
     tolerance: float
@@ -82,7 +82,7 @@ class _Case:
         self._updated = [(self.inputs[i], self.inputs[i].clone()) for i in problem.updated]
 
     def take_updates(self) -> list[torch.Tensor]:
-        """What the inputs that change in place hold now. They get their first values back."""
+        """Returns copies of the inputs that change in place, and gives those inputs their first values back."""
         updates = [tensor.clone() for tensor, _ in self._updated]
         for tensor, original in self._updated:
             tensor.copy_(original)
@@ -110,8 +110,8 @@ class Checker:
 
     @staticmethod
     def memory_bytes(problem: Problem) -> int:
-        """About what checking needs: two sets of inputs with copies, and two of outputs."""
-        return 4 * problem.memory_bytes
+        """About what checking needs: two sets of inputs with copies, and two sets of results."""
+        return 4 * problem.memory_bytes + 2 * problem.updated_bytes
 
     @property
     def random_inputs(self) -> Tensors:
@@ -133,16 +133,16 @@ class Checker:
         repeatable = solver.deterministic and (self._problem.deterministic or not allowance)
         first: Tensors = ()
         fastest = math.inf
-        case.take_updates()  # timing leaves its own
+        case.take_updates()  # a caller may have run an invoker on `random_inputs`
         runs = [False, True]
         # The interpreter is slow and has no races, so each kind of data takes one run.
         if self._device.interpreted and len(self._cases) > 1 and not case.legal_poison:
             runs = [case.exact]
         unwritten: dict[int, torch.Tensor] = {}
-        for run, is_finite in zip(("first", "second"), runs, strict=False):
-            workspace.poison(is_finite)
+        for run, finite_poison in zip(("first", "second"), runs, strict=False):
+            workspace.poison(finite_poison)
             for i, buffer in enumerate(self._outputs):
-                buffer.poison(is_finite, is_finite and i in case.legal_poison)
+                buffer.poison(finite_poison, finite_poison and i in case.legal_poison)
             outputs, seconds = self._run(case, invoker, workspace)
             results, fastest = [*outputs, *case.take_updates()], min(fastest, seconds)
             if fault := self._damage(case, outputs, workspace):
@@ -154,8 +154,8 @@ class Checker:
             parts = []
             for i, (result, expected) in enumerate(zip(results, case.expected, strict=True)):
                 fault = _why_invalid(result, case.valid[i])
-                if is_finite and i in unwritten and unwritten[i].any():
-                    fault = f"left {int(unwritten[i].sum())} of {result.numel()} elements unwritten"
+                if finite_poison and i in unwritten and (count := int(unwritten[i].sum())):
+                    fault = f"left {count} of {result.numel()} elements unwritten"
                 part = Verdict(math.inf, 0.0, fault) if fault else _compare(result, expected, case.exact, allowance)
                 if part.fault:
                     part = replace(part, fault=f"{part.fault} {when}")
@@ -230,9 +230,8 @@ def _why_invalid(result: torch.Tensor, valid: ValidRange) -> str | None:
         flat = flat[~flat.isnan()]
     for extreme in torch.stack(torch.aminmax(flat)).tolist() if flat.numel() else ():
         if not valid.least <= extreme <= valid.most:
-            cause = "(an unwritten element, or a read of poisoned memory)"
             if not math.isfinite(extreme):
-                return f"left NaN or infinity in an output {cause}"
+                return "left NaN or infinity in an output (an unwritten element, or a read of poisoned memory)"
             return f"left {extreme} in an output whose values lie from {valid.least} to {valid.most}"
     return None
 

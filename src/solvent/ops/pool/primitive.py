@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from solvent.core.primitive import ValidRange
 from solvent.framework.named_primitive import Reference
 from solvent.framework.primitive import OpPrimitive, References
 from solvent.framework.problem import FORWARD, Given
@@ -107,6 +108,10 @@ class Pool(OpPrimitive[PoolProblem]):
         if problem.direction == FORWARD:
             return _forward(problem, given["x"])
         return _backward(problem, given["dy"], given.get("indices"))
+
+    def valid_range(self, problem: PoolProblem, name: str) -> ValidRange | None:
+        count = problem.taps if problem.indices == "window" else math.prod(problem.x.shape[2:])
+        return ValidRange(0, count - 1) if name == "indices" else None
 
     def is_training(self, problem: PoolProblem) -> bool:
         return bool(problem.indices)

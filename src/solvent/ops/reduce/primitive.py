@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from solvent.core.primitive import ValidRange
 from solvent.framework.named_primitive import Reference
 from solvent.framework.primitive import OpPrimitive, References, blend, summing
 from solvent.framework.problem import BACKWARD, FORWARD, Given
@@ -43,6 +44,9 @@ class Reduce(OpPrimitive[ReduceProblem]):
 
     def reference(self, problem: ReduceProblem, given: Given) -> References:
         return (_forward if problem.direction == FORWARD else _backward)(problem, given)
+
+    def valid_range(self, problem: ReduceProblem, name: str) -> ValidRange | None:
+        return ValidRange(0, problem.length - 1) if name == "indices" else None
 
     def is_training(self, problem: ReduceProblem) -> bool:
         return problem.indices

@@ -1,0 +1,1 @@
+"""A primitive that only tests register: narrow types, a device scale, unusual results and a list changed in place."""
