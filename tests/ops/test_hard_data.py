@@ -16,7 +16,7 @@ from solvent.core import registry
 from solvent.core.heuristics.candidates import candidates
 from solvent.core.measure.verification import Checker
 from solvent.core.options import Options
-from solvent.core.tensor_spec import DTYPE_NAMES
+from solvent.runtime.dtypes import type_name
 from solvent.runtime.precision import own_process
 
 TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -39,7 +39,7 @@ def dtype_of(problem):
 def variants(problem):
     """In each type, and for images in channels last too."""
     for dtype in TYPES:
-        line = str(problem).replace("fp32", DTYPE_NAMES[dtype], 1)
+        line = str(problem).replace("fp32", type_name(dtype), 1)
         last = re.sub(r"\b([xwy]=\d+(x\d+){3,})(?= |$)", r"\1:cl", line)
         yield from dict.fromkeys(map(registry.parse_problem, (line, last)[: 1 if problem.primitive == "fold" else 2]))
 
@@ -139,7 +139,7 @@ def with_gradients(function, tensors):
 
 
 @pytest.mark.parametrize("vendor", [True, False])
-@pytest.mark.parametrize("dtype", TYPES, ids=DTYPE_NAMES.get)
+@pytest.mark.parametrize("dtype", TYPES, ids=type_name)
 @pytest.mark.parametrize("name", CALLS)
 def test_functions_on_hard_data(name, dtype, vendor):
     ours, theirs, *shapes = CALLS[name]
@@ -161,7 +161,7 @@ def test_functions_on_hard_data(name, dtype, vendor):
 
 
 @pytest.mark.usefixtures("each_path")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=DTYPE_NAMES.get)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=type_name)
 @pytest.mark.parametrize("length", [16, 2**14])
 def test_norm_of_squares_beyond_the_range(dtype, length):
     scales = torch.tensor([2.0**70, 2.0**-80, 1, 0], dtype=dtype, device=DEVICE.torch_device)
@@ -169,7 +169,7 @@ def test_norm_of_squares_beyond_the_range(dtype, length):
 
 
 @pytest.mark.usefixtures("each_path")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=DTYPE_NAMES.get)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=type_name)
 def test_a_long_window_does_not_drift(dtype):
     x = torch.full((1, 1, 66, 132), 0.7, dtype=dtype, device=DEVICE.torch_device)
     assert torch.equal(S.adaptive_avg_pool2d(x, (1, 2)), x[:, :, :1, :2])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from solvent.core.tensor_spec import acc_dtype
+from solvent.runtime.dtypes import acc_dtype
 
 
 def fill_uniform(flat: torch.Tensor, low: float, high: float, generator: torch.Generator) -> None:

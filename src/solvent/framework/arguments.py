@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from solvent.core.calls import check_has_memory
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, Shape
+from solvent.core.tensor_spec import Shape
 from solvent.errors import DimensionError, UsageError
 from solvent.framework.windows import GEOMETRY_LIMIT
+from solvent.runtime.dtypes import FLOAT_TYPES, type_names
 
 
 def check_tensors(tensors: Mapping[str, Any], same_type: bool = False) -> None:
@@ -37,8 +38,8 @@ def check_floats(tensors: Mapping[str, Any], same_type: bool = False) -> None:
     given = {name: tensor for i, (name, tensor) in enumerate(tensors.items()) if tensor is not None or not i}
     check_tensors(given, same_type)
     for name, tensor in given.items():
-        if tensor.dtype not in DTYPE_NAMES:
-            raise UsageError(f"{name} has type {tensor.dtype}, but must be one of {', '.join(DTYPES)}")
+        if tensor.dtype not in FLOAT_TYPES:
+            raise UsageError(f"{name} has type {tensor.dtype}, but must be one of {type_names()}")
 
 
 def has_no_work(tensor: torch.Tensor) -> bool:

@@ -12,12 +12,12 @@ from torch import Tensor
 from solvent.core.calls import below_autograd
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
-from solvent.core.tensor_spec import acc_dtype
 from solvent.core.workspace import Workspace
 from solvent.framework.memory_format import memory_order
 from solvent.framework.pieces import Piece, crop, piece_bytes, piece_shape, pieces
 from solvent.framework.problem import F, Given
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import acc_dtype
 
 Results = Mapping[str, Tensor]
 

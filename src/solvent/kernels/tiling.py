@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from solvent.core.solver import Config
-from solvent.core.tensor_spec import Shape, TensorSpec, acc_dtype
+from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.kernels.axis_groups import AxisGroups
 from solvent.kernels.coordinates import VECTOR_BYTES, axis_sizes, divisors, kernel_acc_dtype, merged_axes, promised
 from solvent.kernels.tile_iterator import TileIterator
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above
 from solvent.runtime.launch import Fixed
 from solvent.runtime.overlap import supports_pdl

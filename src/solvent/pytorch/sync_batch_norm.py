@@ -16,7 +16,6 @@ from solvent.core.calls import eager, is_differentiating, is_traced
 from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
-from solvent.core.tensor_spec import acc_dtype
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors
 from solvent.framework.dispatch import call, dispatch, runner, writes
@@ -24,6 +23,7 @@ from solvent.ops.batch_norm.arguments import check, check_running, is_plain, num
 from solvent.ops.batch_norm.autograd import Forward, Gradients, of_nothing
 from solvent.ops.batch_norm.functional import STATISTICS, batch_norm_activation
 from solvent.ops.batch_norm.problem import APPLY, BACKWARD, FORWARD, GATHER, MOMENTS, TERMS
+from solvent.runtime.dtypes import acc_dtype
 
 _Run = Callable[[Any], Tensors]
 

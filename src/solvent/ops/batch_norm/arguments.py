@@ -11,11 +11,12 @@ from torch._prims_common import suggest_memory_format
 
 from solvent.core.calls import address_of, below_autograd
 from solvent.core.options import Options
-from solvent.core.tensor_spec import DTYPE_NAMES, FULL_ALIGNMENT, TensorSpec, acc_dtype
+from solvent.core.tensor_spec import FULL_ALIGNMENT, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors
 from solvent.framework.dispatch import Resolve, dispatch
 from solvent.ops.batch_norm.problem import BatchNormProblem
+from solvent.runtime.dtypes import FLOAT_TYPES, acc_dtype
 from solvent.runtime.precision import wants_determinism
 
 _LIKE_INPUT = ("input", "grad_out")
@@ -34,7 +35,7 @@ def check(tensors: Mapping[str, Any]) -> None:
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None or name in ("input", "grad_out")}
     check_tensors(given)
     input = given["input"]
-    if input.dtype not in DTYPE_NAMES:
+    if input.dtype not in FLOAT_TYPES:
         raise UsageError(f"input has type {input.dtype}; batch norm computes in real floating-point types")
     if input.dim() < 2:
         raise UsageError(f"input must have at least 2 dimensions, but has shape {list(input.shape)}")

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from solvent.activations.spec import Activation
-from solvent.core.tensor_spec import acc_dtype
 from solvent.framework.standardizing import standardized
+from solvent.runtime.dtypes import acc_dtype
 
 
 class Linearized:

@@ -14,7 +14,6 @@ from solvent.activations.spec import Activation
 from solvent.core.dlpack import all_imported, imported, is_array
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
-from solvent.core.tensor_spec import acc_dtype
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_tensors
@@ -23,6 +22,7 @@ from solvent.framework.norm_vendors import is_pytorchs
 from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, on_plain_copies, plain, problem_of
 from solvent.ops.batch_norm.autograd import Forward, gradients
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RUNNING, SAVED, BatchNormProblem
+from solvent.runtime.dtypes import acc_dtype
 
 _NAMES = ("input", "residual", "weight", "bias", "running_mean", "running_var")
 STATISTICS = {4: "running_mean", 5: "running_var"}

@@ -14,7 +14,6 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from solvent.core.calls import CALLS, autocast, frozen, is_lazy, is_traced, keep, materialized, spelling, tensor_key
 from solvent.core.dlpack import all_imported, is_array
 from solvent.core.options import CURRENT
-from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors
 from solvent.framework.dispatch import in_graph
@@ -22,6 +21,7 @@ from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import ConvLayer, with_own_input
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD
 from solvent.ops.conv.traced import layer_of, step_of
+from solvent.runtime.dtypes import FLOAT_TYPES
 from solvent.runtime.precision import convolution_modes
 
 Sizes = int | Sequence[int]
@@ -210,7 +210,7 @@ def _check(**tensors: Any) -> None:
     """All have the first one's type. A bias may be None."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None or name != "bias"}
     check_tensors(given, same_type=True)
-    if given["input"].dtype not in DTYPE_NAMES and not given["input"].is_complex():
+    if given["input"].dtype not in FLOAT_TYPES and not given["input"].is_complex():
         raise UsageError(f"input has type {given['input'].dtype}; Solvent computes in floating-point and complex types")
 
 

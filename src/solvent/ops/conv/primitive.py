@@ -10,9 +10,10 @@ import torch
 from solvent.activations.reference import activate, steepness
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
-from solvent.core.tensor_spec import TensorSpec, acc_dtype
+from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv import reference, statistics_checks
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, StatisticsProblem, parse
+from solvent.runtime.dtypes import acc_dtype
 
 AnyProblem = ConvProblem | BiasProblem | StatisticsProblem
 _Sum = ConvProblem | BiasProblem

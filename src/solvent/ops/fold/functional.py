@@ -12,13 +12,14 @@ from torch import Tensor
 from solvent.core.calls import fast_apply, is_differentiating
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
-from solvent.core.tensor_spec import DTYPE_NAMES, Shape, TensorSpec
+from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_tensors, per_axis
 from solvent.framework.dispatch import call, dispatch, runner
 from solvent.framework.problem_lines import ELEMENT_LIMIT
 from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem, Windows
+from solvent.runtime.dtypes import FLOAT_TYPES
 from solvent.runtime.precision import wants_determinism
 
 Sizes = int | Sequence[int]
@@ -67,7 +68,7 @@ def _resolve(tensors: Tensors, arguments: _Arguments, settings: Options) -> tupl
         return lambda x: torch.complex(again(x.real), again(x.imag)), True
     if input.dtype == torch.bool:
         return lambda x: again(x.half()).bool(), True
-    if input.dtype not in DTYPE_NAMES:
+    if input.dtype not in FLOAT_TYPES:
         raise UsageError(f"input has type {input.dtype}; {direction} takes floating-point, complex and boolean types")
 
     source = TensorSpec.of(input)

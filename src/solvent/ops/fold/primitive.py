@@ -9,9 +9,9 @@ import torch
 
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
-from solvent.core.tensor_spec import acc_dtype
 from solvent.ops.fold import reference
 from solvent.ops.fold.problem import UNFOLD, FoldProblem
+from solvent.runtime.dtypes import acc_dtype
 
 
 class Fold(Primitive[FoldProblem]):

@@ -11,7 +11,7 @@ from typing import ClassVar
 import torch
 
 from solvent.activations.spec import Activation
-from solvent.core.tensor_spec import DTYPES, Shape, TensorSpec, acc_dtype
+from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.fusion_patterns import Kind, Trait
 from solvent.framework.memory_format import packed_like
@@ -19,6 +19,7 @@ from solvent.framework.problem_lines import Line, check_spec, window_values, wor
 from solvent.ops.batch_norm.problem import FORWARD as TRAINING
 from solvent.ops.batch_norm.problem import RUNNING, SAVED, BatchNormProblem
 from solvent.ops.conv import problem as conv
+from solvent.runtime.dtypes import BY_NAME, FLOAT_NAMES, acc_dtype
 
 Specs = dict[str, TensorSpec]
 
@@ -219,7 +220,7 @@ class BatchNorm(BatchNormOperator):
     @classmethod
     def read(cls, line: Line, x: TensorSpec) -> Operator:
         line.expect([], ["scale", "running"], [cls.word, "training", "per_activation"])
-        scale, running = (DTYPES.get(line.choice(name, list(DTYPES)) or "") for name in ("scale", "running"))
+        scale, running = (BY_NAME.get(line.choice(name, FLOAT_NAMES) or "") for name in ("scale", "running"))
         wide, training = acc_dtype(x.dtype), "training" in line
         running = running if training else running or wide
         return cls("per_activation" in line, scale=scale or wide, running=running, training=training)

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 from solvent.core.problem import Problem
-from solvent.core.tensor_spec import DTYPE_NAMES, TensorSpec
+from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.fusion_patterns import Kind, Trait
 from solvent.framework.problem_lines import Line, check_spec
 from solvent.ops.batch_norm.problem import RUNNING
 from solvent.ops.fusion_plan.operators import KINDS, Backward, BatchNorm, Convolution, Operator
+from solvent.runtime.dtypes import type_name
 
 FORWARD = "fwd"
 Key = tuple[int, str]
@@ -64,7 +65,7 @@ class FusionProblem(Problem):
         _ = self.nodes
 
     def __str__(self) -> str:
-        words = ["chain", self.direction, DTYPE_NAMES[self.x.dtype], f"x={self.x}", *map(str, self.operators)]
+        words = ["chain", self.direction, type_name(self.x.dtype), f"x={self.x}", *map(str, self.operators)]
         return " ".join(words + ["deterministic"] * self.deterministic)
 
     @functools.cached_property

@@ -16,7 +16,7 @@ from torch import Tensor
 from solvent.activations.reference import activate, slope, with_error
 from solvent.activations.spec import Activation
 from solvent.core import registry
-from solvent.core.tensor_spec import Shape, acc_dtype
+from solvent.core.tensor_spec import Shape
 from solvent.ops.conv.reference import data
 from solvent.ops.fusion_plan.operators import (
     Activate,
@@ -30,6 +30,7 @@ from solvent.ops.fusion_plan.operators import (
 )
 from solvent.ops.fusion_plan.problem import INPUT, RESULT, FusionProblem, Key, PlanNode, is_backward
 from solvent.runtime.device import describe
+from solvent.runtime.dtypes import acc_dtype
 
 _UNBOUNDED = 1e30
 """Finite, so that a product with 0 stays a number."""

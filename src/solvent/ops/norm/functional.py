@@ -13,7 +13,7 @@ from torch import Tensor
 from solvent.activations.spec import Activation
 from solvent.core.dlpack import imported, is_array
 from solvent.core.options import Options, applied
-from solvent.core.tensor_spec import TensorSpec, acc_dtype
+from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_floats, has_no_work, integer, real, size
@@ -28,6 +28,7 @@ from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers.vendor import with_autograd
 from solvent.ops.tensor_op.functional import add
 from solvent.runtime.device import describe
+from solvent.runtime.dtypes import acc_dtype
 
 Sizes = int | Sequence[int]
 _NAMES = ("x", "residual", "weight", "bias")

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from solvent.activations.reference import activate, slope, with_error
-from solvent.core.tensor_spec import acc_dtype
 from solvent.framework.named_primitive import Reference, unit_of
 from solvent.framework.primitive import OpPrimitive, References, summing, vary
 from solvent.framework.problem import FORWARD, Given
 from solvent.ops.norm.problem import NormProblem
+from solvent.runtime.dtypes import acc_dtype
 
 
 class NormPrimitive(OpPrimitive[NormProblem]):

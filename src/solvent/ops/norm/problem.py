@@ -10,11 +10,12 @@ from typing import ClassVar, Self
 import torch
 
 from solvent.activations.spec import Activation, check_fuses
-from solvent.core.tensor_spec import Shape, TensorSpec, acc_dtype
+from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.memory_format import suggests_channels_last
 from solvent.framework.named_problem import Specs
 from solvent.framework.problem import BACKWARD, FORWARD, OpProblem
+from solvent.runtime.dtypes import acc_dtype
 
 _PARAMETERS = ("weight", "bias", "dweight", "dbias")
 

@@ -9,12 +9,13 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from solvent.core.tensor_spec import Shape, TensorSpec, acc_dtype, join
+from solvent.core.tensor_spec import Shape, TensorSpec, join
 from solvent.errors import UsageError
 from solvent.framework.memory_format import suggests_channels_last
 from solvent.framework.named_problem import Specs
 from solvent.framework.problem import BACKWARD, FORWARD, LONG_SUM, OpProblem
 from solvent.framework.windows import GEOMETRY_LIMIT, check_windows
+from solvent.runtime.dtypes import acc_dtype
 
 MAX_NUMBERED = 128
 """The taps that a byte can tell apart."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from solvent.core.calls import is_differentiating, is_traced
 from solvent.core.dlpack import is_array
 from solvent.core.options import Options, applied
-from solvent.core.tensor_spec import DTYPE_NAMES, DTYPES, TensorSpec, acc_dtype
+from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_floats, real
 from solvent.framework.autograd import Operation, by_formula
@@ -22,6 +22,7 @@ from solvent.framework.vendor_solver import copy_as, with_strides
 from solvent.ops.reduce.functional import reduce
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
 from solvent.ops.tensor_op.solvers.composed import OPERATORS
+from solvent.runtime.dtypes import FLOAT_TYPES, acc_dtype, type_names
 
 _NAMES, _FACTORS = ("x", "other", "old"), ("alpha1", "alpha2", "beta")
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
@@ -113,8 +114,8 @@ def _resolve(
     check_floats(dict(zip(("input", "other", "addend"), moved, strict=True)))
     shape = _broadcast(present)
     dtype = functools.reduce(torch.promote_types, [t.dtype for t in present if t.dim() or not shape])
-    if to is not None and to not in DTYPE_NAMES:
-        raise UsageError(f"dtype must be one of {', '.join(DTYPES)}, not {to!r}")
+    if to is not None and to not in FLOAT_TYPES:
+        raise UsageError(f"dtype must be one of {type_names()}, not {to!r}")
     order = _order(layout, len(shape))
 
     # A factor without dimensions does not widen the result, but must not be rounded to 16 bits either.

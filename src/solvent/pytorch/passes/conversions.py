@@ -14,11 +14,12 @@ from torch.fx import Node
 from solvent.core.calls import fast_apply, is_differentiating, is_traced
 from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT, Options
-from solvent.core.tensor_spec import DTYPE_NAMES, Shape, TensorSpec, dense_strides
+from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides
 from solvent.framework.dispatch import dispatch, runner
 from solvent.framework.problem import FORWARD
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.pytorch.passes.effects import example, shape_of, strides_of
+from solvent.runtime.dtypes import FLOAT_TYPES
 
 _MIN_KERNEL_ELEMENTS = 2**18
 """PyTorch's copy does not tile a transposition. Below this size that costs less than one more kernel to compile."""
@@ -68,7 +69,7 @@ def _copied(x: Tensor, dtype: torch.dtype, order: Shape, settings: Options) -> T
             .clone()
         )
     if (
-        x.dtype in DTYPE_NAMES
+        x.dtype in FLOAT_TYPES
         and x.numel() >= _MIN_KERNEL_ELEMENTS
         and not torch._C._functorch.is_legacy_batchedtensor(x)
     ):

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.pytorch.passes.conversions import is_dense
 from solvent.pytorch.passes.effects import Usage, effects, example, is_call, name_of, shape_of, tensor_of
 from solvent.pytorch.passes.fused_ops import FusedOp, LayerNorm
+from solvent.runtime.dtypes import FLOAT_TYPES
 
 
 class Role(enum.Enum):
@@ -46,7 +46,7 @@ def is_image(node: Node) -> bool:
     """Whether it gives floating-point tensors that have channels and one to three spatial dimensions."""
     values = tree_leaves(example(node))
     return bool(values) and all(
-        isinstance(v, torch.Tensor) and 3 <= v.dim() <= 5 and v.dtype in DTYPE_NAMES for v in values
+        isinstance(v, torch.Tensor) and 3 <= v.dim() <= 5 and v.dtype in FLOAT_TYPES for v in values
     )
 
 

@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from solvent.activations.spec import Activation
-from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.errors import UsageError
 from solvent.framework.fusion_patterns import Kind, Trait
 from solvent.pytorch.batch_norms import cumulative_batch_norm, synchronized_batch_norm
@@ -37,6 +36,7 @@ from solvent.pytorch.passes.effects import (
 )
 from solvent.pytorch.passes.fused_ops import FusedOp
 from solvent.pytorch.passes.routing import CONVOLUTIONS, ROUTES, convolution_layer
+from solvent.runtime.dtypes import FLOAT_TYPES
 
 ACTIVATION_PATTERNS: dict[Any, Callable[..., str]] = {
     **dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), lambda inplace=False: "relu"),
@@ -89,7 +89,7 @@ def operators_from(node: Node, usage: Usage) -> Iterator[GraphOperator]:
 
 def _is_supported(node: Any) -> bool:
     x = tensor_of(node)
-    return x is not None and (x.is_cuda or x.is_cpu) and x.dtype in DTYPE_NAMES and 0 not in shape_of(x)
+    return x is not None and (x.is_cuda or x.is_cpu) and x.dtype in FLOAT_TYPES and 0 not in shape_of(x)
 
 
 def _may_wait(nodes: list[Node], user: Node) -> bool:

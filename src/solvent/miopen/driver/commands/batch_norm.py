@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import torch
 
-from solvent.core.tensor_spec import TensorSpec, acc_dtype
+from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.miopen.driver.activation_modes import fused_activation
 from solvent.miopen.driver.command import SUFFIXES, Base, Job
 from solvent.miopen.driver.flags import ALWAYS_ON, NO_EFFECT, Flag, Values, with_shared
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RELU, BatchNormProblem
+from solvent.runtime.dtypes import acc_dtype
 
 FLAGS = with_shared(
     Flag("F", "forw", "0", "1 training, 2 inference; 0 is training unless -b 1"),

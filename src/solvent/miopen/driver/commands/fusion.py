@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 
 from solvent.activations.spec import Activation
-from solvent.core.tensor_spec import acc_dtype
 from solvent.miopen.driver.activation_modes import read_activation
 from solvent.miopen.driver.command import Base, Job, in_each_type
 from solvent.miopen.driver.commands import conv
 from solvent.miopen.driver.flags import NO_EFFECT, Flag, Values, with_shared
 from solvent.ops.fusion_plan.operators import Activate, BatchNorm, Bias, Convolution, Operator
 from solvent.ops.fusion_plan.problem import FusionProblem
+from solvent.runtime.dtypes import acc_dtype
 
 _MODES = (
     "conv+bias+bn+activ",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import torch
 
-from solvent.core.tensor_spec import DTYPE_NAMES, acc_dtype
 from solvent.errors import UsageError
 from solvent.framework.problem import FORWARD
 from solvent.miopen.driver import tensors
@@ -12,6 +11,7 @@ from solvent.miopen.driver.command import Job, in_each_type
 from solvent.miopen.driver.flags import Flag, Values, with_shared
 from solvent.miopen.driver.passes import BLEND_FLAGS, WITH_ERROR, Wording, blend, direction_flag, directions
 from solvent.ops.reduce.problem import EXTREMES, OPERATIONS, ReduceProblem
+from solvent.runtime.dtypes import acc_dtype, type_name
 
 _REDUCE = with_shared(
     direction_flag(1),
@@ -46,7 +46,7 @@ def _check_type(values: Values, dtype: torch.dtype, op: str) -> None:
     """fp32 is also the default beside fp64 data. An extreme is the same in any type that holds the data."""
     asked = _TYPES[values.choice("CompType", list(_TYPES))]
     if asked not in (torch.float32, acc_dtype(dtype)) and not (op in EXTREMES and asked in (dtype, torch.float64)):
-        data, sums, other = (DTYPE_NAMES[each] for each in (dtype, acc_dtype(dtype), asked))
+        data, sums, other = (type_name(each) for each in (dtype, acc_dtype(dtype), asked))
         raise UsageError(f"{values.name('CompType')} asks for {other}, but {data} data is always reduced in {sums}")
 
 

@@ -15,7 +15,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from solvent.activations.spec import Activation
 from solvent.core.calls import autocast, frozen, is_differentiating, is_traced
 from solvent.core.options import CURRENT, Options
-from solvent.core.tensor_spec import DTYPE_NAMES, TensorSpec
+from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors, real
 from solvent.framework.dispatch import dispatch, in_graph
@@ -25,6 +25,7 @@ from solvent.ops.conv.functional import Sizes
 from solvent.ops.conv.fused.activation_autograd import FusedStep
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
 from solvent.ops.conv.traced import layer_of, step_of
+from solvent.runtime.dtypes import FLOAT_TYPES
 from solvent.runtime.precision import convolution_modes
 
 
@@ -84,7 +85,7 @@ def _check(input: Any, weight: Any, bias: Any, residual: Any) -> None:
     typed = {"input": input} | ({} if residual is None else {"residual": residual})
     check_tensors(typed)
     for name, tensor in typed.items():
-        if tensor.dtype not in DTYPE_NAMES:
+        if tensor.dtype not in FLOAT_TYPES:
             raise UsageError(f"{name} has type {tensor.dtype}; an epilogue computes in real floating-point types")
 
 

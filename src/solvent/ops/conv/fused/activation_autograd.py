@@ -12,9 +12,9 @@ from torch.autograd import forward_ad
 
 from solvent.activations.spec import Activation
 from solvent.core.calls import fast_apply, is_differentiating
-from solvent.core.tensor_spec import acc_dtype
 from solvent.ops.conv.autograd import ConvStep, adjoints
 from solvent.ops.conv.problem import BIAS
+from solvent.runtime.dtypes import acc_dtype
 
 
 @dataclass(frozen=True)

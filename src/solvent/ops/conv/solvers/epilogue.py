@@ -14,9 +14,9 @@ from torch import Tensor
 
 from solvent.activations.kernels import activate
 from solvent.activations.spec import Activation
-from solvent.core.tensor_spec import acc_dtype
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.common.chunks import boxes, largest_box, round_into
+from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Pointer
 

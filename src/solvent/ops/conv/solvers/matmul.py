@@ -16,7 +16,7 @@ import torch
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
-from solvent.core.tensor_spec import Shape, TensorSpec, acc_dtype, dense_strides
+from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import (
@@ -33,6 +33,7 @@ from solvent.ops.conv.solvers.common.chunks import (
 from solvent.ops.conv.solvers.epilogue import Terms, by_channel, finish_into, unpacker
 from solvent.ops.conv.solvers.operands import is_pointwise, merged_axes, pixel_count
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.precision import library_precision
 
 

@@ -12,7 +12,7 @@ import torch
 from solvent.core.db import shipped
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import UNTRUSTED, Config, Solver
-from solvent.core.tensor_spec import TensorSpec, acc_dtype
+from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.vendor_solver import as_specified, copy_as
 from solvent.ops.conv.problem import (
     BACKWARD_DATA,
@@ -26,6 +26,7 @@ from solvent.ops.conv.problem import (
 from solvent.ops.conv.solvers.common.chunks import spatial_slice
 from solvent.ops.conv.solvers.epilogue import applied, picker
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.launch import INT32_LIMIT
 from solvent.runtime.precision import DETERMINISTIC_CUDNN, library_precision
 

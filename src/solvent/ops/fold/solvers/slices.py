@@ -12,11 +12,12 @@ import torch
 from solvent.core.heuristics.workspace_limit import default_limit
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
-from solvent.core.tensor_spec import Shape, acc_dtype, dense_strides
+from solvent.core.tensor_spec import Shape, dense_strides
 from solvent.core.workspace import ALIGNMENT, Workspace
 from solvent.framework.pieces import Piece, piece_bytes, piece_shape, pieces
 from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem, Windows
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.indexing import ceil_div
 
 _SHORTEST_INNER_LOOP = 8

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from solvent.core.problem import Problem
-from solvent.core.tensor_spec import TensorSpec, acc_dtype
+from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.fusion_patterns import PATTERNS, Kind, Match, Pattern, Slot, longest_match
 from solvent.framework.memory_format import memory_order
 from solvent.ops.activation.problem import ActivationProblem
@@ -23,6 +23,7 @@ from solvent.ops.fusion_plan.operators import (
 )
 from solvent.ops.fusion_plan.problem import RESULT, FusionProblem, Key, PlanNode, is_backward
 from solvent.ops.tensor_op.problem import TensorOpProblem
+from solvent.runtime.dtypes import acc_dtype
 
 Group = Match[PlanNode]
 ONE: Key = (-1, "one")

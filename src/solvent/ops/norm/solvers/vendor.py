@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solvent.core.invoker import Tensors
-from solvent.core.tensor_spec import TensorSpec, acc_dtype, layout_strides
+from solvent.core.tensor_spec import TensorSpec, layout_strides
 from solvent.framework.norm_vendors import LONGEST_RUN, is_checked, is_trusted, stand_in
 from solvent.framework.pieces import piece_bytes
 from solvent.framework.problem import BACKWARD, FORWARD, Given
@@ -18,6 +18,7 @@ from solvent.framework.vendor_solver import Vendor, as_specified, field_preferen
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers import composed
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import acc_dtype
 
 aten = torch.ops.aten
 _MAX_DEVIATIONS_LAST = 4

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from solvent.core.tensor_spec import TensorSpec, acc_dtype
+from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.memory_format import memory_order
 from solvent.framework.problem import BACKWARD, FORWARD
@@ -16,6 +16,7 @@ from solvent.kernels.tile_iterator import TileIterator, load_tile, locate, progr
 from solvent.kernels.tiling import ELEMENT_TILES, Grid, Loop, Space, Tile, TileShape
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.language import jit, tl
 
 _REDUCTIONS = {

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
-from solvent.core.tensor_spec import Shape, acc_dtype
+from solvent.core.tensor_spec import Shape
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import (
     Box,
@@ -30,6 +30,7 @@ from solvent.ops.conv.solvers.epilogue import Terms, by_channel, finish_into, un
 from solvent.ops.conv.solvers.im2col.columns import Slide
 from solvent.ops.conv.solvers.im2col.workspace import Buffers, Scratch
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.indexing import ceil_div
 
 

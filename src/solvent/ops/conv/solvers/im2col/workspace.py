@@ -9,12 +9,13 @@ from typing import NamedTuple
 import torch
 
 from solvent.core.heuristics.workspace_limit import default_limit
-from solvent.core.tensor_spec import Shape, acc_dtype
+from solvent.core.tensor_spec import Shape
 from solvent.core.workspace import Region, Workspace
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.common.chunks import Chunking, boxes, largest_box
 from solvent.ops.conv.solvers.im2col.columns import Gather, Slide
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.precision import library_precision
 
 Buffers = list[tuple[torch.dtype, int]]

@@ -14,7 +14,6 @@ from solvent.core.heuristics.ranking import Ranker
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.options import Options
 from solvent.core.solver import Config, Solution, Solver
-from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.core.workspace import Region, Workspace
 from solvent.errors import NotApplicableError
 from solvent.kernels import sm90
@@ -25,6 +24,7 @@ from solvent.ops.conv.solvers.sm90 import solver as plain
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import INSTANCES, DataFit, DataInstance
 from solvent.ops.conv.solvers.sm90.moments import PART_VALUES, combine_parts
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import type_name
 from solvent.runtime.indexing import power_of_two_above
 from solvent.runtime.launch import Fixed, Launch
 
@@ -88,7 +88,7 @@ class HopperStatistics(Solver[StatisticsProblem]):
         if reason := sm90.why_unavailable(device):
             return reason
         if problem.conv.dtype.itemsize != 2:
-            return f"has no {'tf32' if problem.conv.tf32 else DTYPE_NAMES[problem.conv.dtype]} instance"
+            return f"has no {'tf32' if problem.conv.tf32 else type_name(problem.conv.dtype)} instance"
         if next(self._fitting(problem, device, _NAMED.values()), None):
             return None
         return _OWNERS[FORWARD].why_not(problem.conv, device) or "has no instance that splits the sum"

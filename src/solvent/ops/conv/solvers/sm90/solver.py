@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 from solvent.core.invoker import Plan
 from solvent.core.solver import Config, Solver
-from solvent.core.tensor_spec import DTYPE_NAMES
 from solvent.core.workspace import Workspace
 from solvent.errors import NotApplicableError
 from solvent.kernels import sm90
@@ -20,6 +19,7 @@ from solvent.ops.conv.solvers.sm90.config import Fit, Instance, Sizes
 from solvent.ops.conv.solvers.sm90.few_channels import stage_thin
 from solvent.ops.conv.solvers.sm90.staging import Staged, stage, stage_planar
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import type_name
 from solvent.runtime.indexing import is_wide
 
 Staging = Callable[[ConvProblem, Device], Staged | str]
@@ -69,7 +69,7 @@ class HopperSolver(Solver[ConvProblem]):
         if reason := sm90.why_unavailable(device):
             return reason
         if problem.dtype.itemsize != 2 and (not problem.tf32 or self.direction == BACKWARD_WEIGHTS):
-            return f"has no {'tf32' if problem.tf32 else DTYPE_NAMES[problem.dtype]} instance"
+            return f"has no {'tf32' if problem.tf32 else type_name(problem.dtype)} instance"
         if is_wide(operands.reach(problem)):
             return _WIDE
         if isinstance(staged := self._stage(problem, device), str):

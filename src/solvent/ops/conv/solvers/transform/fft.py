@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import torch
 
 from solvent.core.invoker import Tensors
-from solvent.core.tensor_spec import acc_dtype
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.transform.base import Transform, depth_and_rows
 from solvent.ops.conv.solvers.transform.schedule import STEP_FLOPS, Schedule
 from solvent.ops.conv.solvers.transform.solver import TransformSolver
 from solvent.ops.conv.solvers.transform.tiling import Cut, cut_axis, extents, last_axes
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import acc_dtype
 
 _MIN_TAPS = 25
 _THIN_SLOWNESS = 16

@@ -15,7 +15,6 @@ import torch
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
-from solvent.core.tensor_spec import acc_dtype
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, largest_box
@@ -23,6 +22,7 @@ from solvent.ops.conv.solvers.epilogue import by_channel, finish_into, unpacker
 from solvent.ops.conv.solvers.transform.fft import ERROR_A_LEVEL, axis_cuts
 from solvent.ops.conv.solvers.transform.tiling import Cut
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import acc_dtype
 
 _MIN_TAPS, _LARGEST_PLANE = 100, 2**19
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 
 from solvent.core.heuristics.workspace_limit import default_limit
-from solvent.core.tensor_spec import acc_dtype
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.solvers.common.chunks import Chunking, largest_box
 from solvent.ops.conv.solvers.transform.base import Transform, depth_and_rows
 from solvent.ops.conv.solvers.transform.tiling import window_elements
+from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.indexing import ceil_div
 
 MEDIUM, LARGE = Chunking(16 * 1024), Chunking(48 * 1024)

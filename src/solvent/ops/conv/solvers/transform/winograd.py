@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 
 from solvent.core.invoker import Plan, Tensors
-from solvent.core.tensor_spec import acc_dtype
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import Chunking
 from solvent.ops.conv.solvers.tiles import kernel_refusal
@@ -20,6 +19,7 @@ from solvent.ops.conv.solvers.transform.solver import TransformSolver
 from solvent.ops.conv.solvers.transform.tiling import cut_axis
 from solvent.ops.conv.solvers.transform.winograd_launches import ROOMY, Matrices, kernel_plan, tiles_a_chunk
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import acc_dtype
 
 _TAPS = 3
 # Numerator and denominator, by results a tile. With 1/2 in place of the usual 2, F(4x4) has a third of the gain.
