@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.helpers import DEVICE, KERNEL_DEVICE, ROOT, random, run_python, store
-from support.small_models import CHAINS, assert_alike, image, net, operations, outcome, pair
+from support.small_models import FUSION_CASES, assert_alike, image, net, operations, outcome, pair
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -109,7 +109,7 @@ def test_a_wrapper_around_forward_stays_in_place():
     ours, theirs = pair(net())
     for model in (ours, theirs):
         model.forward = functools.partial(lambda own, x: own(x) * 2, model.forward)
-    assert operations(ours) == CHAINS["block"][1]
+    assert operations(ours) == FUSION_CASES["block"][1]
     assert_alike(ours, theirs)
     assert vars(solvent.restore(ours)).keys() == vars(theirs).keys()
     assert_alike(ours, theirs)
@@ -166,8 +166,10 @@ def test_autocast_gives_pytorchs_types_and_accuracy(name):
         with torch.autocast(DEVICE.torch_device.type, torch.bfloat16):
             return outcome(model, image(torch.float32))
 
-    truth = outcome(net(CHAINS[name][0]))
-    for ours, theirs, exact in zip(*map(_tensors, (*map(run, pair(net(CHAINS[name][0]).float())), truth)), strict=True):
+    truth = outcome(net(FUSION_CASES[name][0]))
+    for ours, theirs, exact in zip(
+        *map(_tensors, (*map(run, pair(net(FUSION_CASES[name][0]).float())), truth)), strict=True
+    ):
         assert ours.dtype == theirs.dtype
         assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max() + 0.02 * (1 + exact.abs().max())
 
@@ -181,7 +183,7 @@ def test_the_backward_kernel_adds_a_shortcuts_gradient(name, caplog):
         (again,) = torch.autograd.grad(y, x, create_graph=True)
         return dx, *torch.autograd.grad(again.sum() + y, (x, model.conv.weight))
 
-    model, x = net(CHAINS[name][0]).half(), image(torch.float16).requires_grad_()
+    model, x = net(FUSION_CASES[name][0]).half(), image(torch.float16).requires_grad_()
     with caplog.at_level("INFO", "solvent"):
         ours = gradients(solvent.accelerate(copy.deepcopy(model)), x)
     if KERNEL_DEVICE.arch == "sm_90":

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.helpers import KERNEL_DEVICE, random, run_python
-from support.small_models import CHAINS, image, net, outcome
+from support.small_models import FUSION_CASES, image, net, outcome
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -34,9 +34,9 @@ def assert_alike(ours, theirs, x=None, **tolerances):
 
 
 @pytest.mark.usefixtures("always", "graphs")
-@pytest.mark.parametrize("name", CHAINS)
-def test_every_chain(name):
-    theirs = net(CHAINS[name][0])
+@pytest.mark.parametrize("name", FUSION_CASES)
+def test_every_fusion_case(name):
+    theirs = net(FUSION_CASES[name][0])
     ours = compiled(theirs)
     assert_alike(ours, theirs)
     with torch.no_grad():

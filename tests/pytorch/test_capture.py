@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.helpers import DEVICE, random
-from support.small_models import CHAINS, SETTINGS, assert_alike, image, net, operations, pair
+from support.small_models import FUSION_CASES, SETTINGS, assert_alike, image, net, operations, pair
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
@@ -39,9 +39,9 @@ def _view_changed_meanwhile(self, x):
     return F.relu(y)
 
 
-@pytest.mark.parametrize("name", CHAINS)
-def test_only_safe_chains_are_fused_and_nothing_tells(name):
-    forward, expected = CHAINS[name]
+@pytest.mark.parametrize("name", FUSION_CASES)
+def test_only_safe_patterns_are_fused_and_results_are_unchanged(name):
+    forward, expected = FUSION_CASES[name]
     ours, theirs = pair(net(forward))
     assert operations(ours) == expected
     assert not solvent.report(ours, image()).untraced
@@ -250,7 +250,7 @@ def test_a_slice_of_a_sequence_is_fused():
 
 def test_a_cumulative_average_is_fused_too():
     (model := net()).bn.momentum = None
-    assert operations(model) == CHAINS["block"][1]
+    assert operations(model) == FUSION_CASES["block"][1]
     ours, theirs = pair(model)
     for _ in range(3):
         assert_alike(ours, theirs)
@@ -341,7 +341,7 @@ def test_new_sizes_share_one_graph(monkeypatch):
     for batch, height, width in ((3, 6, 8), (5, 10, 12), (2, 14, 10), (7, 8, 16)):
         assert_alike(ours, theirs, random(batch, 4, height, width))
     assert len(graphs) == 2
-    assert operations(ours, random(6, 4, 12, 14)) == CHAINS["block"][1]
+    assert operations(ours, random(6, 4, 12, 14)) == FUSION_CASES["block"][1]
 
 
 def test_a_long_wait_shows_on_a_terminal_only(monkeypatch):

@@ -1,4 +1,4 @@
-"""A channels-first model runs in channels last wherever nothing can tell."""
+"""A channels-first model runs in channels last wherever that cannot be observed."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from support.helpers import DEVICE, random
 from support.real_models import MODELS
-from support.small_models import CHAINS, image, net, outcome, pair
+from support.small_models import FUSION_CASES, image, net, outcome, pair
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
@@ -34,9 +34,9 @@ def assert_same(ours, theirs, x=None):
 
 
 @pytest.mark.usefixtures("always")
-@pytest.mark.parametrize("name", CHAINS)
-def test_every_chain(name):
-    assert_same(*pair(net(CHAINS[name][0])))
+@pytest.mark.parametrize("name", FUSION_CASES)
+def test_every_fusion_case(name):
+    assert_same(*pair(net(FUSION_CASES[name][0])))
 
 
 def _gated(m, x):
@@ -177,7 +177,7 @@ def test_what_sees_inner_values_sees_pytorchs_layout():
 
 @pytest.mark.usefixtures("always")
 @pytest.mark.parametrize("shape", [(2, 4, 1, 4), (1, 4, 4, 1), (2, 4, 1, 1)])
-def test_a_thin_input_gets_a_plain_gradient(shape):
+def test_an_input_with_few_channels_gets_a_plain_gradient(shape):
     x = random(*shape).requires_grad_()
     (dx,) = torch.autograd.grad(solvent.accelerate(net(lambda m, x: m.conv(x)))(x).square().sum(), x)
     assert dx.stride() == x.stride()
@@ -197,7 +197,7 @@ def test_anything_in_channels_last_leaves_the_layout_to_pytorchs_rule(converted)
 @pytest.mark.usefixtures("always")
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_autocast_keeps_the_type_of_an_input_that_is_also_added(mode):
-    ours, theirs = pair(net(CHAINS["identity_block"][0]).float())
+    ours, theirs = pair(net(FUSION_CASES["identity_block"][0]).float())
     with torch.autocast(DEVICE.torch_device.type, torch.bfloat16), mode():
         assert_close(ours(image(torch.float32)), theirs(image(torch.float32)), rtol=0.05, atol=0.1, check_stride=True)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.helpers import DEVICE, random
-from support.small_models import CHAINS, image, net, outcome, pair
+from support.small_models import FUSION_CASES, image, net, outcome, pair
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -35,9 +35,9 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize("name", sorted(CHAINS.keys() - {"added_into_the_input", "random", "indices", "others"}))
+@pytest.mark.parametrize("name", sorted(FUSION_CASES.keys() - {"added_into_the_input", "random", "indices", "others"}))
 def test_training_and_inference(name, replays):
-    ours, theirs = pair(deep(CHAINS[name][0]))
+    ours, theirs = pair(deep(FUSION_CASES[name][0]))
     warm(ours, theirs)
     assert replays
     replays.clear()

@@ -69,7 +69,7 @@ def test_outputs_gradients_and_statistics(name, narrow, channels_last):
 
 
 @pytest.mark.parametrize(
-    ("name", "chain", "count"),
+    ("name", "pattern", "count"),
     [
         ("resnet50", "conv2d + batch_norm + add + relu", 16),
         ("mobilenet_v2", "conv2d + batch_norm + add", 10),
@@ -77,10 +77,10 @@ def test_outputs_gradients_and_statistics(name, narrow, channels_last):
         ("unet3d", "conv3d + batch_norm + leaky_relu:0.1", 18),
     ],
 )
-def test_their_chains_are_found(name, chain, count):
+def test_their_patterns_are_fused(name, pattern, count):
     with torch.no_grad():
         layers = solvent.report(made(name).eval(), random(1, *MODELS[name][1][1:], dtype=torch.float32)).layers
-    assert [layer.operation for layer in layers].count(chain) == count
+    assert [layer.operation for layer in layers].count(pattern) == count
     assert not [layer for layer in layers if "PyTorch" in layer.runs_on]
 
 

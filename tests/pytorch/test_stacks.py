@@ -26,7 +26,7 @@ STEPS = policy.WARM_CALLS + 3
 
 @pytest.fixture(autouse=True)
 def _torchvision():
-    """The other libraries import it, and `library` must do so first."""
+    """Imports torchvision through `library`, before the other libraries import it themselves."""
     library("torchvision")
 
 
@@ -66,7 +66,7 @@ def trained(model, optimizer=None, dtype=torch.float64, backward=torch.Tensor.ba
 
 @pytest.fixture
 def accelerator():
-    """Makes an `Accelerator`. All of those share their state, which must not outlast a test."""
+    """Makes an `Accelerator`. All instances share their state, which must not outlast a test."""
     accelerate = library("accelerate")
     yield lambda **settings: accelerate.Accelerator(cpu=not DEVICE.is_gpu, **settings)
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
@@ -74,7 +74,7 @@ def accelerator():
 
 
 def smooth():
-    """Without a kink or a maximum, at which rounding would send a gradient another way."""
+    """A model without a kink or a maximum, at which rounding would send a gradient another way."""
     return net(lambda m, x: F.avg_pool2d(F.silu(m.bn(m.conv(x)) + m.bn2(m.other(x))), 2) * 2)
 
 

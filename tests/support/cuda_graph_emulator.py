@@ -43,7 +43,7 @@ class Capture(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def capturing(device, pool, least_bytes):
+def capturing(device, pool, min_bytes):
     with torch.random.fork_rng([]), Capture() as capture:
         yield capture.graphs, lambda: capture.graphs.append(Graph())
     for tensor, value in reversed(capture.overwritten):
@@ -51,7 +51,7 @@ def capturing(device, pool, least_bytes):
 
 
 @contextlib.contextmanager
-def drawing_from(state, device):
+def rng_state_set_to(state, device):
     with torch.random.fork_rng([]):
         torch.set_rng_state(state)
         yield
@@ -71,8 +71,8 @@ def install(monkeypatch):
         "context": lambda device: device,
         "random_state": lambda device: torch.get_rng_state(),
         "allocated_bytes": lambda device: 0,
-        "drawing_from": drawing_from,
-        "trial": contextlib.nullcontext,
+        "rng_state_set_to": rng_state_set_to,
+        "warmup": contextlib.nullcontext,
         "capturing": capturing,
         "Stopwatch": Stopwatch,
     }

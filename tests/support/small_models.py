@@ -109,7 +109,8 @@ def _unpacked(self, x):
     return self.bn(x).relu().reshape(n, c, h * w)
 
 
-CHAINS = {
+# Each case is a forward pass, and the operations that the report must list for it.
+FUSION_CASES = {
     "block": (None, ["conv2d + batch_norm", "conv2d + batch_norm + add + relu", "max_pool2d"]),
     "identity_block": (
         lambda m, x: x + m.bn2(m.other(m.bn(m.conv(x)).tanh())),

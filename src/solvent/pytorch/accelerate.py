@@ -1,4 +1,4 @@
-"""`accelerate` and `restore`, and the way from a module's call to its captured `forward`.
+"""`accelerate` and `restore`, and the path from a module's call to its captured `forward`.
 
 A module's class and its `forward` are left alone, since other libraries wrap and rebind those. The call goes through
 `_compiled_call_impl` instead, as it does after `nn.Module.compile`.
@@ -57,11 +57,11 @@ class Forward:
         self.captures = captures
         self.break_reason: str | None = None
         """Why a graph must not go on into the module, as the latest capture of one above it found."""
-        self.is_idle = _is_idle(module)
+        self.gains_nothing = _gains_nothing(module)
         self.left_to_pytorch: tuple[Any, ...] | None = None
         """The modes of the latest call on the CPU that had nothing to gain."""
         self.left_input: tuple[Any, ...] | None = None
-        """Its `_kind_of_input`, unless no input could have gained."""
+        """The `_kind_of_input` of that call, or None if no input could have gained."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         module = self.module()
@@ -87,7 +87,7 @@ class Forward:
 
 
 def _kind_of_input(x: Tensor) -> tuple[Any, ...] | None:
-    """What decides whether PyTorch's own operator is right for a layer."""
+    """The properties of an input that decide whether a layer on the CPU stays with PyTorch."""
     if x.layout is not torch.strided or x.is_nested:
         return None
     return x.shape, x.stride(), x.dtype, _C._is_any_autocast_enabled()
@@ -114,7 +114,7 @@ def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if forward.module() is not module:  # a copy of its attributes, such as one of DataParallel's replicas
             forward = _adopt(module, forward)
         is_compiled = dynamo is not None and not hasattr(dynamo, "is_solvents")
-        if not (is_compiled or forward.is_idle or _is_watched()):
+        if not (is_compiled or forward.gains_nothing or _is_intercepted()):
             if dry_run := DRY_RUN.get():
                 with dry_run.inside(module):
                     return _call_with_hooks(module, *args, **kwargs)
@@ -132,8 +132,8 @@ eval_frame.set_code_exec_strategy(_call.__code__, _SKIP)
 eval_frame.set_code_exec_strategy(_kind_of_input.__code__, _SKIP)
 
 
-def _is_watched() -> bool:
-    """Whatever records or transforms PyTorch's operators must see them. torch.fx replaces a module's call."""
+def _is_intercepted() -> bool:
+    """Whether a tracer, mode or transform is active, which must see PyTorch's operators. torch.fx patches the call."""
     if _C._len_torch_function_stack():
         modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
         if not all(isinstance(mode, DeviceContext) for mode in modes):
@@ -155,7 +155,7 @@ def _is_on_gpu(module: nn.Module, args: tuple[Any, ...]) -> bool:
     return getattr(next(itertools.chain(module.parameters(), module.buffers()), None), "is_cuda", False)
 
 
-def _is_idle(module: nn.Module) -> bool:
+def _gains_nothing(module: nn.Module) -> bool:
     """Whether a capture that starts there could gain nothing, as for PyTorch's activations and parallel wrappers."""
     forward = getattr(type(module), "forward", None)
     home = str(getattr(forward, "__module__", ""))
@@ -166,14 +166,14 @@ def _is_idle(module: nn.Module) -> bool:
 
 
 def install(module: nn.Module, captures: Captures | None = None) -> Forward:
-    """Pickles name this function. It may then get a module that has no attributes yet."""
+    """Sends the module's calls to Solvent. Pickles name this function, and pass a module without attributes."""
     forward = Forward(module, captures)
     vars(module).update({_FORWARD: forward, _CALL: functools.partial(_call, forward)})
     return forward
 
 
 def _adopt(module: nn.Module, forward: Forward) -> Forward:
-    """A replica lives for one step, so it shares what the original has captured."""
+    """Installs a `Forward` in a shallow copy. A replica lives for one step, so it shares the original's captures."""
     if forward.captures is None and _is_on_gpu(module, ()):
         from solvent.pytorch.capture.frames import Captures
 
@@ -182,14 +182,14 @@ def _adopt(module: nn.Module, forward: Forward) -> Forward:
 
 
 def forward_of(module: nn.Module) -> Forward | None:
-    """None unless the module's own calls go to Solvent."""
+    """The module's `Forward`, or None unless its own calls go to Solvent."""
     call = vars(module).get(_CALL)
     is_ours = isinstance(call, functools.partial) and call.func is _call and call.args[0].module() is module
     return call.args[0] if is_ours else None  # type: ignore[union-attr]
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    """By `nn.Module.compile`, which then keeps the module."""
+    """Whether `nn.Module.compile` has compiled the module, which Solvent then leaves alone."""
     call = vars(module).get(_CALL)
     return call is not None and getattr(call, "func", None) is not _call
 
@@ -199,7 +199,7 @@ def prepare_capture(model: nn.Module) -> list[nn.Module]:
     modules, compiled = modules_of(model), {id(each._modules.get("_orig_mod")) for each in model.modules()}
     for module in modules:
         reason = "a module is compiled by torch.compile" if id(module) in compiled else _break_reason(module)
-        if not _is_compiled(module) and (reason or _CALL in vars(module) or not _is_idle(module)):
+        if not _is_compiled(module) and (reason or _CALL in vars(module) or not _gains_nothing(module)):
             (forward_of(module) or install(module)).break_reason = reason
         if (reason and reason != HOOKS) or _is_compiled(module) or needs_our_forward(module):
             module._forward_hooks_with_kwargs[_SEEN_BY_DYNAMO] = False  # type: ignore[index]
@@ -219,7 +219,7 @@ def hooks_of(module: nn.Module) -> tuple[Mapping[int, Callable[..., Any]], ...]:
 
 
 def _has_only_pytorchs_hooks(module: nn.Module) -> bool:
-    """Those of weight norm, spectral norm and pruning only compute a weight, and can be part of a graph."""
+    """The hooks of weight norm, spectral norm and pruning only compute a weight, and can be part of a graph."""
     hooks = [hook for table in hooks_of(module) for hook in table.values()]
     return all(type(hook).__module__.startswith("torch.nn.utils.") for hook in hooks)
 
@@ -230,7 +230,7 @@ def accelerate(model: M) -> M:
     Its convolutions, norms, pooling, fold and unfold go to Solvent, fused with their neighbours where that is safe.
     """
     for module in modules_of(model):
-        if not (_is_idle(module) or _is_compiled(module) or forward_of(module)):
+        if not (_gains_nothing(module) or _is_compiled(module) or forward_of(module)):
             install(module)
     return model
 

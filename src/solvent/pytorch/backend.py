@@ -20,7 +20,7 @@ from solvent.pytorch.passes.routing import cpu_gains_from_graphs
 def compile_graph(
     graph: GraphModule, inputs: list[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`mode` and `options` are Inductor's."""
+    """The backend's entry point. `mode` and `options` are Inductor's."""
     from solvent.pytorch.first_run import FirstRun
     from solvent.pytorch.passes.pipeline import optimized
 
@@ -42,7 +42,10 @@ def compile_graph(
 
 @functools.cache
 def _declare_operators() -> None:
-    """Inductor prints the inputs of an unknown operator when it first meets it, which deep in a ResNet never ends."""
+    """Registers Solvent's operators as Inductor's fallbacks.
+
+    Inductor prints the inputs of an unknown operator when it first meets it, which deep in a ResNet never ends.
+    """
     from torch._inductor import lowering
 
     for name in torch.ops.solvent:
@@ -74,6 +77,6 @@ class _Registrar:
 
 
 def register() -> None:
-    """For a checkout that is only on the path, and so has no entry point. Importing Dynamo now would take seconds."""
+    """Registers the backend where no entry point is installed, but only once Dynamo, which takes seconds, is loaded."""
     sys.meta_path.insert(0, registrar := _Registrar())
     registrar.find_spec()

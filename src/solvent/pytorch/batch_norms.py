@@ -1,4 +1,4 @@
-"""The forward pass of the batch norms whose own cannot be part of a graph.
+"""A `forward` for the batch norm modules whose own `forward` cannot be part of a graph.
 
 `nn.SyncBatchNorm` calls PyTorch's kernels directly, and a cumulative average reads its count on the host.
 """
@@ -23,7 +23,7 @@ def needs_our_forward(module: nn.Module) -> bool:
 
 
 def forward(self: Any, input: Tensor, plain: Callable[..., Tensor] | None = None) -> Tensor:
-    """`plain` takes the place of `F.batch_norm`."""
+    """Replaces a batch norm module's `forward`. If given, `plain` is called in place of `F.batch_norm`."""
     self._check_input_dim(input)
     momentum, count = self.momentum or 0.0, self.num_batches_tracked
     if self.training and self.track_running_stats and count is not None:
@@ -43,7 +43,7 @@ def forward(self: Any, input: Tensor, plain: Callable[..., Tensor] | None = None
 
 
 def momentum_of(given: float | Tensor) -> float:
-    """A tensor is the count of batches so far. A fake one has no value, and any will do."""
+    """The momentum, or for a cumulative average 1 over the count of batches. A fake count has no value; any will do."""
     if not isinstance(given, Tensor):
         return given
     return 1.0 if is_traced() else 1 / float(given)
@@ -63,10 +63,10 @@ def synchronized_batch_norm(
 
 
 def normalize(x: Tensor, norm: tuple[Any, ...], activation: str | None, residual: Tensor | None) -> Tensor:
-    """`norm` is what follows the input in a call of PyTorch's batch norm, or of one of those here."""
+    """Runs a fused batch norm. `norm` is what follows the input in a call of PyTorch's function, or of one above."""
     mean, var, weight, bias, training, momentum, eps, *name = norm
     tensors, momentum = (x, mean, var, weight, bias), momentum_of(momentum)
-    is_capture = name and is_traced() and not DRY_RUN.get()  # it asks only for the result's shape
+    is_capture = name and is_traced() and not DRY_RUN.get()  # Dynamo asks only for the result's shape
     if name and not is_capture and distributed.is_available() and distributed.is_initialized():
         group = name[0] and distributed.distributed_c10d._resolve_process_group(name[0])  # type: ignore[attr-defined]
         if distributed.get_world_size(group) > 1:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from solvent.core.dispatch.selection import DRY_RUN
 from solvent.pytorch import batch_norms
-from solvent.pytorch.passes.routing import ROUTES, is_vendors
+from solvent.pytorch.passes.routing import ROUTES, goes_to_vendor
 
 
 def _routed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
@@ -69,7 +69,7 @@ def _batch_norm(m: Any, input: Tensor) -> Tensor:
 
 
 _IN_CHANNELS_LAST = {nn.GroupNorm.forward: _group_norm, nn.BatchNorm2d.forward: _batch_norm}
-"""In that layout PyTorch's statistics lose their digits on data far from zero."""
+"""The norms that are routed only in channels last, where PyTorch's statistics lose digits on data far from zero."""
 _FORWARDS: dict[Any, Callable[..., Tensor]] = {
     **{
         getattr(nn, name).forward: make(getattr(nn, name), getattr(F, function))
@@ -95,7 +95,7 @@ def depends_on_input(own: Any) -> bool:
 
 
 def cpu_forward(own: Any, args: tuple[Any, ...]) -> Callable[..., Tensor] | None:
-    """What takes the place of a module's bound `forward` for these arguments. None if PyTorch's would run anyway."""
+    """The replacement of a module's bound `forward` for these arguments. None if PyTorch's kernel would run anyway."""
     function = getattr(own, "__func__", None)
     if function in _IN_CHANNELS_LAST:
         x = args[0] if args else None
@@ -105,6 +105,6 @@ def cpu_forward(own: Any, args: tuple[Any, ...]) -> Callable[..., Tensor] | None
     if routed and isinstance(m := own.__self__, nn.modules.conv._ConvNd) and not DRY_RUN.get():
         layer = m.stride, m.padding, m.dilation, m.transposed, m.output_padding, m.groups
         # A parametrization may have side effects, so its weight is computed only once.
-        if args and (weight := m._parameters.get("weight")) is not None and is_vendors(args[0], weight, layer):
+        if args and (weight := m._parameters.get("weight")) is not None and goes_to_vendor(args[0], weight, layer):
             return None
     return routed

@@ -43,10 +43,12 @@ class GraphBreak(NamedTuple):
 
 @dataclass
 class Call:
+    """One call of the forward pass, with the solutions chosen for its problems, forward and backward."""
+
     layer: str
     operation: str
     channels_last: bool = False
-    """The layout pass has put it there."""
+    """Whether the layout pass has moved the call to channels last."""
     refusal: str | None = None
     chosen: list[Ranked] = field(default_factory=list)
 
@@ -59,7 +61,7 @@ class DryRun:
     """Answers in place of `select` inside `dry_running`. On real tensors, solvers without kernels stand in."""
 
     def __init__(self, names: Mapping[int, str] | None = None) -> None:
-        """`names` are the modules', by their ids."""
+        """`names` maps each module's id to its name in the model."""
         self.chosen: dict[tuple[Problem, Device], Ranked] = {}
         self.calls: list[Call] = []
         self.breaks: dict[GraphBreak, None] = {}
@@ -108,7 +110,7 @@ class DryRun:
 
     @contextmanager
     def calling(self, function: Any, module_id: int = 0, computes: bool = True) -> Iterator[None]:
-        """What is heard meanwhile belongs to this call, of a function or of the method with this name."""
+        """Attributes the block's selections and refusals to one call, of a function or of the method with this name."""
         call = Call(self._names.get(module_id, self._layers[-1]), getattr(function, "__name__", function))
         if isinstance(function, FusedOp):
             call.operation, call.channels_last = function.name, function.channels_last
@@ -131,7 +133,7 @@ class DryRun:
         self.run(run, inputs, Modes.current())
 
     def run(self, function: Callable[..., Any], inputs: Sequence[Any], modes: Modes) -> None:
-        """On another thread, which has none of this one's hooks, such as a checkpoint's."""
+        """Runs forward and backward on fake tensors, in a new thread, which has none of this one's autograd hooks."""
 
         from torch.fx.experimental.symbolic_shapes import ShapeEnv  # it lets `item` pass, and is slow to import
 
@@ -152,7 +154,7 @@ class DryRun:
 
 
 def _run_backward(results: list[Tensor]) -> None:
-    """A model may be of use though its backward pass fails, or needs real values."""
+    """Runs the backward pass as far as it goes. A model may be of use though that fails, or needs real values."""
     try:
         with torch._C._DisableAutocast():
             torch.autograd.backward(results, list(map(torch.empty_like, results)))

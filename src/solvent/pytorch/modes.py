@@ -21,7 +21,7 @@ class Modes(NamedTuple):
     records_gradients: bool
     is_inference: bool
     autocasts: tuple[torch.dtype | None, ...]
-    """For the CPU and for CUDA."""
+    """Autocast's type on the CPU and on CUDA, or None where it is off."""
 
     @classmethod
     def current(cls) -> Modes:
@@ -32,7 +32,7 @@ class Modes(NamedTuple):
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Autocast keeps no casts, as a CUDA graph must make its own."""
+        """Applies these modes to the block. Autocast caches no casts, as a CUDA graph must make its own."""
         with ExitStack() as stack:
             stack.enter_context(applied(self.settings))
             stack.enter_context(torch.inference_mode(self.is_inference))

@@ -31,7 +31,7 @@ class Layer(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """The first four count the calls of convolutions in the forward pass."""
+    """Totals of a report. The first four fields count the calls of convolutions in the forward pass."""
 
     convolutions: int
     on_solvent: int
@@ -83,7 +83,7 @@ def dry_run_of(function: Any, example_inputs: Any) -> DryRun:
         function = function.module
     dry_run = DryRun(_names(model))
     args, kwargs = tree_map_only(Tensor, _copy, (args, kwargs))
-    CALLS.clear()  # a warm call on real tensors selects nothing, so it would go unheard
+    CALLS.clear()  # a warm call on real tensors selects nothing, so the dry run would miss it
     with unchanged(modules), CALLS.temporarily(), dry_running(dry_run):
         accelerate(model)
         function(*args, **kwargs)
@@ -91,7 +91,7 @@ def dry_run_of(function: Any, example_inputs: Any) -> DryRun:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """The model may change its arguments in place."""
+    """A copy of an example input, as the model may change its arguments in place."""
     copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
     return copy if tensor.is_leaf else copy.clone()
 

@@ -31,7 +31,7 @@ def unchanged(modules: Sequence[nn.Module]) -> Iterator[None]:
     sharded: list[tuple[Any, list[int]]] = [
         (m, list(map(id, m.parameters()))) for m in modules if hasattr(m, "reshard") and hasattr(m, "unshard")
     ]
-    # Its first one makes the outermost module that it meets the root, which may be wrong for a part of a model.
+    # FSDP's first forward pass makes the outermost module that it meets the root, which is wrong for a submodule.
     unused = [state for module, _ in sharded if (state := module._get_fsdp_state())._is_root is None]
     gpus = {memory.device for memory, _ in values if memory.is_cuda}
     try:
@@ -64,7 +64,7 @@ def _items(table: Any) -> Any:
 
 
 def _memory(tensor: Tensor) -> Tensor | None:
-    """This rank's share, with a version counter of its own. None if it has no plain memory now."""
+    """This rank's shard of the tensor, with a version counter of its own. None if it has no plain memory now."""
     local = getattr(tensor, "_local_tensor", tensor)
     is_plain = type(local) in (Tensor, nn.Parameter) and local.layout is torch.strided and not local.is_meta
     return local.data if is_plain and local.untyped_storage().nbytes() else None

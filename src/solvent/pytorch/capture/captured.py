@@ -31,7 +31,7 @@ from solvent.pytorch.passes.pipeline import optimized
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.collector import COLLECTOR_PAUSED
 
-_BLIND_HOOKS = "torch.utils.checkpoint", "torch.autograd.graph"
+_LAYOUT_AGNOSTIC_HOOKS = "torch.utils.checkpoint", "torch.autograd.graph"
 """PyTorch's own hooks on saved tensors, for checkpoints and for `save_on_cpu`, take any layout."""
 
 
@@ -41,9 +41,9 @@ class Replays:
     def __init__(self) -> None:
         self.by_graph: weakref.WeakKeyDictionary[CapturedGraph, Replayer] = weakref.WeakKeyDictionary()
         self.pools: weakref.WeakSet[Pool] = weakref.WeakSet()
-        """They serve the modules that it calls too."""
+        """The memory pools of these CUDA graphs, which the modules that this one calls share."""
         self.is_sharded = False
-        """A CUDA graph would keep whole gradients, which FSDP is there to avoid."""
+        """Whether FSDP manages the module. A CUDA graph would keep whole gradients, which FSDP is there to avoid."""
 
 
 RUNNING: ContextVar[tuple[tuple[nn.Module, Replays], ...]] = ContextVar("solvent_running", default=())
@@ -60,7 +60,7 @@ class CapturedGraph:
         self._run = FirstRun(forward := exception_safe(self._graph), forward)
         self._settings: BoundedCache[Options, Options] = BoundedCache(16)
         inputs = captured.graph.find_nodes(op="placeholder")
-        self._sizes = [place for place, node in enumerate(inputs) if isinstance(example(node), torch.SymInt)]
+        self._sizes = [position for position, node in enumerate(inputs) if isinstance(example(node), torch.SymInt)]
         self._seen_sizes: BoundedCache[tuple[int, ...], None] = BoundedCache(8192)
 
     @functools.cached_property
@@ -74,7 +74,7 @@ class CapturedGraph:
             self._settings.put(given, settings)
         token = CURRENT.set(settings)  # `applied` takes microseconds
         try:
-            if not self._sizes or (sizes := tuple([inputs[place] for place in self._sizes])) in self._seen_sizes:
+            if not self._sizes or (sizes := tuple([inputs[position] for position in self._sizes])) in self._seen_sizes:
                 return self._run_once(inputs)
             # Most new sizes never come again. Their thousands of objects would soon start a full garbage collection.
             self._seen_sizes.put(sizes, None)
@@ -85,19 +85,20 @@ class CapturedGraph:
 
     def _run_once(self, inputs: tuple[Any, ...]) -> Any:
         hooks = saved_tensor_hooks()
-        is_seen = hooks is not None and getattr(hooks[0], "__module__", None) not in _BLIND_HOOKS
+        has_user_hooks = hooks is not None and getattr(hooks[0], "__module__", None) not in _LAYOUT_AGNOSTIC_HOOKS
         if dry_run := DRY_RUN.get():
-            dry_run.visit(self._in_pytorchs_layout[0] if is_seen else self._graph, inputs)
+            dry_run.visit(self._in_pytorchs_layout[0] if has_user_hooks else self._graph, inputs)
             with Modes.current().entered():  # which an exception in a `with` block would leave changed
                 return self._captured.forward(*inputs)
-        if is_seen:
+        if has_user_hooks:
             return self._in_pytorchs_layout[1](*inputs)
-        replays, pools = RUNNING.get()[-1][1], RUNNING.get()[0][1].pools
+        running = RUNNING.get()
+        (_, outermost), (_, replays) = running[0], running[-1]
         if hooks is not None or self._signature is None or replays.is_sharded:
             return self._run(*inputs)
         if (replayer := replays.by_graph.get(self)) is None:
             replayer = replays.by_graph[self] = Replayer(self._run, self._signature)
-        return replayer(inputs, pools)
+        return replayer(inputs, outermost.pools)
 
 
 def _for_eager(module: GraphModule) -> GraphModule:
@@ -109,7 +110,9 @@ def _for_eager(module: GraphModule) -> GraphModule:
                 raise NotApplicableError("a checkpoint has a context function")
             inner.run = exception_safe(_for_eager(inner))
             state = [
-                place for place, each in enumerate(node.args[1:]) if each.op == "placeholder" and is_module_state(each)
+                position
+                for position, each in enumerate(node.args[1:])
+                if each.op == "placeholder" and is_module_state(each)
             ]
             node.target, node.args = _checkpoint, (node.args[0], state, *node.args[1:])
         elif isinstance(node.target, HigherOrderOperator):
@@ -119,13 +122,13 @@ def _for_eager(module: GraphModule) -> GraphModule:
 
 
 def _checkpoint(graph: Any, state: list[int], *inputs: Any, **options: Any) -> Any:
-    """Parameters and buffers are not its arguments, which it would save and expect to stay unchanged."""
-    settings, held = CURRENT.get(), {place: inputs[place] for place in state}
+    """Runs a graph under `checkpoint`. Parameters and buffers are not passed, or it would expect them unchanged."""
+    settings, held = CURRENT.get(), {position: inputs[position] for position in state}
     count = len(inputs)
 
     def run(*arguments: Any) -> Any:
         given = iter(arguments)
         with applied(settings):
-            return graph.run(*[held[place] if place in held else next(given) for place in range(count)])
+            return graph.run(*[held[position] if position in held else next(given) for position in range(count)])
 
-    return checkpoint(run, *[each for place, each in enumerate(inputs) if place not in held], **options)
+    return checkpoint(run, *[each for position, each in enumerate(inputs) if position not in held], **options)

@@ -1,7 +1,7 @@
 """Leaves a graph's `with` blocks when an exception passes through it.
 
 Dynamo turns such a block, as for autocast or `no_grad`, into two plain calls, and an exception would skip the second.
-A checkpoint ends its second run by one in every step.
+A checkpoint ends its recomputation by an exception in every step.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from solvent.pytorch.passes.effects import effects, function_of
 
 
-class _Switches:
+class _ModeSwitches:
     """Runs the calls that change a mode, in their order."""
 
     def __init__(self, calls: list[tuple[Node, Callable[..., Any], Any]]) -> None:
@@ -26,7 +26,7 @@ class _Switches:
         return self._run(*next(self._waiting))
 
     def finish(self) -> None:
-        """The blocks that are still to come are entered and left too, which changes nothing."""
+        """Runs the remaining calls. Blocks that were still to come are entered and left too, which changes nothing."""
         for call in self._waiting:
             self._run(*call)
 
@@ -53,7 +53,7 @@ def exception_safe(module: GraphModule) -> Callable[..., Any]:
     forward = GraphModule(module, graph).forward
 
     def run(*inputs: Any) -> Any:
-        state = _Switches(calls)
+        state = _ModeSwitches(calls)
         try:
             return forward(state, *inputs)
         finally:

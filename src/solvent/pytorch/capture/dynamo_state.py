@@ -54,7 +54,7 @@ def is_our_capture() -> bool:
     return getattr(_compiling, "is_active", False)
 
 
-def _with_text(symbol: str) -> Callable[..., Any]:
+def _string_comparison(symbol: str) -> Callable[..., Any]:
     """PyTorch 2.11 breaks the graph where a tensor is compared with a string, as in the frame cache of video VAEs."""
     compare = symbolic_convert.compare_op_handlers[symbol]
 
@@ -67,12 +67,12 @@ def _with_text(symbol: str) -> Callable[..., Any]:
     return handle
 
 
-_COMPARISONS = {symbol: _with_text(symbol) for symbol in ("==", "!=")}
+_COMPARISONS = {symbol: _string_comparison(symbol) for symbol in ("==", "!=")}
 
 
 @contextmanager
 def own_state(sizes: Any) -> Iterator[Callable[[], list[Any]]]:
-    """The block, which must hold Dynamo's lock, gets what lists its graph breaks so far.
+    """Applies Solvent's state of Dynamo, whose lock the caller holds. Yields a function that lists the graph breaks.
 
     `sizes` is the history from which Dynamo tells which sizes vary.
     """

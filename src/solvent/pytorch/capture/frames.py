@@ -43,10 +43,10 @@ from solvent.runtime.precision import convolution_modes
 log = logging.getLogger("solvent")
 
 MAX_COMPILES = 8
-"""Of one function, in one mode. Calls that match none of those run as written."""
+"""How often one function is compiled in one mode. Calls that match none of those compilations run as written."""
 _MAX_VARIANTS = 16
-_OUR_BREAK = "Solvent ends the graph: "
-_LEAVE = ConvertFrameReturn(apply_to_code=False)
+_BREAK_PREFIX = "Solvent ends the graph: "
+_RUN_AS_WRITTEN = ConvertFrameReturn(apply_to_code=False)
 """Runs a frame as written, without marking its code for the user's own compiling."""
 torch.compiler.allow_in_graph([batch_norms.synchronized_batch_norm, batch_norms.cumulative_batch_norm])
 
@@ -55,7 +55,7 @@ def inlined_call(module: Any, forward: Forward, args: tuple[Any, ...], kwargs: d
     """What Dynamo traces for a marked module, or one with hooks. Hooks are never traced, and so run as written."""
     if is_our_capture():
         if forward.break_reason:
-            torch._dynamo.graph_break(msg=f"{_OUR_BREAK}{forward.break_reason};")
+            torch._dynamo.graph_break(msg=f"{_BREAK_PREFIX}{forward.break_reason};")
         if batch_norms.needs_our_forward(module) and not any(hooks_of(module)):
             return batch_norms.forward(module, *args, **kwargs)
     return module._call_impl(*args, **kwargs)
@@ -70,7 +70,7 @@ class Captures:
         self._hooks: dict[int, tuple[Any, ...]] = {}
         """The hook tables of each module at which a graph has been broken."""
         self._methods: dict[tuple[type, str], Any] = {}
-        """Those that have been traced. Dynamo does not notice that a class gets another."""
+        """The methods that have been traced, by class and name. Dynamo does not notice that a class gets another."""
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         own = module.forward
@@ -157,8 +157,8 @@ class _Variant:
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
         code = frame.f_code
         if self._compiles[code] >= MAX_COMPILES:
-            return _LEAVE
-        if trace_rules.check(code):  # as Dynamo would find for anybody
+            return _RUN_AS_WRITTEN
+        if trace_rules.check(code):  # Dynamo skips this code for every backend
             return ConvertFrameReturn()
         self._compiles[code] += 1
         (module, _), failure = RUNNING.get()[-1], None
@@ -174,7 +174,7 @@ class _Variant:
             except Exception as error:  # if the fault is the model's, its own code will raise it
                 failure = error
                 self._note(_reason(error), getattr(error, "real_stack", None) or [], code)
-                result = _LEAVE
+                result = _RUN_AS_WRITTEN
                 if not isinstance(error, torch._dynamo.exc.TorchRuntimeError):  # which other arguments may not meet
                     self._compiles[code] = MAX_COMPILES
             for each in reasons():
@@ -184,9 +184,9 @@ class _Variant:
             log.log(logging.WARNING if is_ours else logging.INFO, "%s runs as written: %s", code.co_qualname, failure)
             del failure  # its traceback holds this frame, and the model
         if result.guarded_code is None:
-            if result is not _LEAVE:  # it has no tensors, or no operator
+            if result is not _RUN_AS_WRITTEN:  # it has no tensors, or no operator
                 self._compiles[code] = MAX_COMPILES
-            return _LEAVE
+            return _RUN_AS_WRITTEN
         if self._compiles[code] == MAX_COMPILES:
             self._note("its attributes or arguments keep changing", [], code)
         guards: Any = result.guarded_code.guard_manager
@@ -200,10 +200,10 @@ class _Variant:
         return result
 
     def _note(self, reason: str, stack: list[FrameSummary], code: CodeType) -> None:
-        """Names the innermost line that is neither PyTorch's nor ours."""
+        """Records a graph break at the innermost line that is neither PyTorch's nor Solvent's."""
         places = [(code.co_filename, code.co_firstlineno), *((each.filename, each.lineno or 0) for each in stack)]
         own = [place for place in places if not place[0].startswith(_LIBRARIES)]
-        text = ours[1] if (ours := re.search(f"{_OUR_BREAK}(.*?);", reason)) else reason.strip().partition("\n")[0]
+        text = ours[1] if (ours := re.search(f"{_BREAK_PREFIX}(.*?);", reason)) else reason.strip().partition("\n")[0]
         self.breaks[GraphBreak(*(own or places)[-1], text)] = None
 
 
@@ -220,17 +220,17 @@ def _forget(backend: _Backend, code: CodeType) -> None:
     eval_frame.reset_code(code)
 
 
-def _drop_idle_guards(graph: GraphModule) -> None:
+def _drop_redundant_guards(graph: GraphModule) -> None:
     """Checking a small model takes the host longer than running it, and a quarter of the checks cannot matter.
 
     A hook with keyword arguments is also in the plain table, and backward hooks do nothing while gradients are off.
     """
-    idle = ["._forward_hooks_with_kwargs", "._forward_pre_hooks_with_kwargs"]
+    redundant = ["._forward_hooks_with_kwargs", "._forward_pre_hooks_with_kwargs"]
     results = (example(node) for node in graph.graph.nodes if is_call(node))
     if not (torch.is_grad_enabled() or any(getattr(each, "requires_grad", False) for each in results)):
-        idle += "._backward_hooks", "._backward_pre_hooks"
+        redundant += "._backward_hooks", "._backward_pre_hooks"
     guards = TracingContext.get().guards_context.dynamo_guards
-    for guard in [each for each in guards if each.name.endswith(tuple(idle))]:
+    for guard in [each for each in guards if each.name.endswith(tuple(redundant))]:
         guards.inner.discard(guard)
 
 
@@ -245,7 +245,7 @@ class _Backend:
 
     def __call__(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         self.graphs.append(CapturedGraph(graph))
-        _drop_idle_guards(graph)
+        _drop_redundant_guards(graph)
         self.traced.update(TracingContext.get().traced_code)
         latest: Any = weakref.ref(self.graphs[-1])
         return lambda *given: latest().run(*given)

@@ -23,7 +23,7 @@ _call_builtin = BuiltinVariable.call_function
 _SET_ATTRIBUTE = nn.Module.__setattr__.__code__
 _CHECKS_BY_CLASS = [kind.__instancecheck__ for kind in (type, abc.ABCMeta, type(nn.Parameter))]
 _UNGUARDED = "is_leaf", "grad_fn", "retains_grad", "output_nr", "_base"
-"""Dynamo would keep a tensor's first answer for all later tensors."""
+"""The attributes that Dynamo does not guard: it would keep the first tensor's answer for all later tensors."""
 
 
 @contextmanager

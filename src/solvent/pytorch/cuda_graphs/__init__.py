@@ -1,1 +1,1 @@
-"""Replays a graph that would wait for the host as CUDA graphs, so that nothing but its speed can tell."""
+"""Replays a graph that would wait for the host as CUDA graphs, with the same results and side effects."""

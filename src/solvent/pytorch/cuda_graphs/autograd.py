@@ -29,21 +29,21 @@ _FREED = (
 
 
 class ReplayedStep:
-    """One forward pass and its backward pass. It has the recording's pool, whose lock it is given, until that ends."""
+    """One forward pass and its backward pass. The step holds the lock of the recording's pool until both are done."""
 
     def __init__(self, recording: Recording, inputs: Sequence[Any]) -> None:
         self._has_pool, self._recording, signature = True, recording, recording.signature
         self._inputs: Sequence[Any] | None = inputs
-        self._versions = {place: _version(inputs[place]) for place in (*signature.state, *signature.arguments)}
-        self._addresses = [inputs[place].data_ptr() for place in recording.saved]
+        self._versions = {position: _version(inputs[position]) for position in (*signature.state, *signature.arguments)}
+        self._addresses = [inputs[position].data_ptr() for position in recording.saved]
         self._random = cuda.random_state(signature.device) if signature.is_random else None
         self._before: dict[int, Tensor] = {}
-        self._open = {place for place, flag in enumerate(recording.is_differentiable) if flag}
+        self._open = {position for position, flag in enumerate(recording.is_differentiable) if flag}
         """The results that may yet have a backward pass."""
         self._computed: dict[int, Any] | None = None
         """The gradients, if the present backward pass does without the recording."""
-        self._places = [segment.places for segment in recording.segments]
-        self._places[0] += sorted(set(signature.trained).difference(*self._places))
+        self._positions = [segment.positions for segment in recording.segments]
+        self._positions[0] += sorted(set(signature.trained).difference(*self._positions))
 
     def __del__(self) -> None:
         self._release()
@@ -56,12 +56,12 @@ class ReplayedStep:
     def run(self) -> Sequence[Any]:
         inputs, link = self._inputs, None
         assert inputs is not None
-        for index in reversed(range(len(self._places))):
-            link = _apply(self, index, link, *[inputs[place] for place in self._places[index]])
+        for index in reversed(range(len(self._positions))):
+            link = _apply(self, index, link, *[inputs[position] for position in self._positions[index]])
         return link  # type: ignore[return-value]
 
     def forward(self, ctx: Any, index: int) -> Any:
-        """The first segment's node comes last, and has the results. Empty tensors link the others to it."""
+        """One segment's forward. The first segment's node comes last and has the results; empty tensors link to it."""
         assert self._inputs is not None
         if index:
             return torch.empty(0, device=self._recording.signature.device)
@@ -74,29 +74,29 @@ class ReplayedStep:
         """The gradients of the segment's inputs."""
         if index == 0:
             self._begin(gradients)
-        places = self._places[index]
+        positions = self._positions[index]
         if self._computed is not None:
-            return [self._computed.pop(place, None) for place in places]
+            return [self._computed.pop(position, None) for position in positions]
         found: list[Any] = self._recording.segments[index].replay()
-        if index == len(self._places) - 1:
+        if index == len(self._positions) - 1:
             self._release()
-        return found + [None] * (len(places) - len(found))
+        return found + [None] * (len(positions) - len(found))
 
     def _begin(self, gradients: Sequence[Any]) -> None:
         recording, inputs = self._recording, self._inputs
-        used = tuple(place for place, gradient in enumerate(gradients) if gradient is not None)
+        used = tuple(position for position, gradient in enumerate(gradients) if gradient is not None)
         if inputs is None or not self._open.issuperset(used):
             raise RuntimeError(_FREED)
         if not keeps_graph():
             self._open.difference_update(used)
-        has_moved = self._addresses != [inputs[place].data_ptr() for place in recording.saved]
+        has_moved = self._addresses != [inputs[position].data_ptr() for position in recording.saved]
         is_usual = used == recording.used and not (has_moved or keeps_graph() or torch.is_grad_enabled())
         if self._has_pool and (self._open or not is_usual):  # the next replay overwrites them
             self._keep_inputs()
         if self._has_pool and is_usual:
             self._check_unchanged(inputs, recording.saved)
-            for place, gradient in zip(used, recording.gradients, strict=True):
-                gradient.copy_(gradients[place])
+            for position, gradient in zip(used, recording.gradients, strict=True):
+                gradient.copy_(gradients[position])
         else:
             recording.is_valid = False
             self._release()
@@ -106,33 +106,33 @@ class ReplayedStep:
 
     def _keep_inputs(self) -> None:
         """Takes the buffers and arguments as they were in the forward pass out of the pool."""
-        for places, group in self._recording.before:
-            self._before.update(zip(places, torch._foreach_mul(group, True), strict=True))
-        for place, copy in zip(self._recording.signature.arguments, self._recording.arguments, strict=True):
-            self._before[place] = copy.clone()
+        for positions, group in self._recording.before:
+            self._before.update(zip(positions, torch._foreach_mul(group, True), strict=True))
+        for position, copy in zip(self._recording.signature.arguments, self._recording.arguments, strict=True):
+            self._before[position] = copy.clone()
 
-    def _check_unchanged(self, inputs: Sequence[Any], places: Iterable[int]) -> None:
-        for place in places:
-            if _version(inputs[place]) != self._versions[place]:
-                raise RuntimeError(_CHANGED.format(list(inputs[place].shape)))
+    def _check_unchanged(self, inputs: Sequence[Any], positions: Iterable[int]) -> None:
+        for position in positions:
+            if _version(inputs[position]) != self._versions[position]:
+                raise RuntimeError(_CHANGED.format(list(inputs[position].shape)))
 
     def _compute_again(self, inputs: Sequence[Any], used: Sequence[int], gradients: Sequence[Any]) -> dict[int, Any]:
         recording, signature, creates_graph = self._recording, self._recording.signature, torch.is_grad_enabled()
         # A copy has no place in the caller's graph, which a gradient's own gradient needs.
         copies = {p: each for p, each in self._before.items() if not (creates_graph and p in signature.trained)}
-        needed = frozenset().union(*(signature.sources[place] for place in used))
+        needed = frozenset().union(*(signature.sources[position] for position in used))
         self._check_unchanged(inputs, (needed - copies.keys()) & self._versions.keys())
-        drawing = nullcontext() if self._random is None else cuda.drawing_from(self._random, signature.device)
-        with recording.modes.entered(), drawing:
-            given = [copies[place].clone() if place in copies else each for place, each in enumerate(inputs)]
-            for place in signature.trained:  # a view has none of the tensor's hooks, which will run later
-                each = given[place]
-                given[place] = each.view_as(each) if each.requires_grad else each.detach().requires_grad_()
+        same_draws = nullcontext() if self._random is None else cuda.rng_state_set_to(self._random, signature.device)
+        with recording.modes.entered(), same_draws:
+            given = [copies[position].clone() if position in copies else each for position, each in enumerate(inputs)]
+            for position in signature.trained:  # a view has none of the tensor's hooks, which will run later
+                each = given[position]
+                given[position] = each.view_as(each) if each.requires_grad else each.detach().requires_grad_()
             results = recording.run(*given)
         found = torch.autograd.grad(
-            [results[place] for place in used],
-            [given[place] for place in signature.trained],
-            [gradients[place] for place in used],
+            [results[position] for position in used],
+            [given[position] for position in signature.trained],
+            [gradients[position] for position in used],
             create_graph=creates_graph,
             allow_unused=True,
         )

@@ -47,8 +47,8 @@ def random_state(device: torch.device) -> Tensor:
 
 
 @contextmanager
-def drawing_from(state: Tensor, device: torch.device) -> Iterator[None]:
-    """Afterwards the generator is where it was."""
+def rng_state_set_to(state: Tensor, device: torch.device) -> Iterator[None]:
+    """Gives the device's generator this state for the block, and then restores the earlier one."""
     before = random_state(device)
     torch.cuda.set_rng_state(state, device)
     try:
@@ -79,7 +79,7 @@ class Stopwatch:
 
 @functools.cache
 def _side_stream(replaying: torch.cuda.Stream) -> tuple[torch.cuda.Stream, Any]:
-    """Where all graphs for that stream are captured, as a pool reuses memory only within one; and a pool for cuBLAS."""
+    """The one stream that captures for `replaying`, as a pool reuses memory only within one; and a pool for cuBLAS."""
     return torch.cuda.Stream(replaying.device), torch.cuda.graph_pool_handle()
 
 
@@ -98,8 +98,8 @@ def _pin_workspaces(device: torch.device, pool: Any) -> None:
 
 
 @contextmanager
-def _aside(device: torch.device) -> Iterator[None]:
-    """On the side stream, with nothing else running. Streams share no cached memory, so that is given back."""
+def _on_side_stream(device: torch.device) -> Iterator[None]:
+    """Runs the block alone on the side stream. Streams share no cached memory, so the cache is emptied around it."""
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
     stream, workspaces = _side_stream(torch.cuda.current_stream(device))
@@ -113,13 +113,13 @@ def _aside(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def trial(device: torch.device) -> Iterator[None]:
-    """For a run of what will be captured. It raises if that waited for the GPU, or if its memory cannot be spared.
+def warmup(device: torch.device) -> Iterator[None]:
+    """Wraps a run of what will be captured. Raises if the run waited for the GPU, or its memory cannot be spared.
 
     A pool serves only its graphs, so there must be room beside it for calls that cannot be replayed.
     """
     before = torch.cuda.get_sync_debug_mode()
-    with _aside(device), warnings.catch_warnings(record=True, action="always") as caught:
+    with _on_side_stream(device), warnings.catch_warnings(record=True, action="always") as caught:
         held, (free, _) = torch.cuda.memory_reserved(device), torch.cuda.mem_get_info(device)
         torch.cuda.set_sync_debug_mode("warn")
         try:
@@ -139,11 +139,11 @@ class Pool:
     def __init__(self, owner: Hashable) -> None:
         self.owner, self.lock = owner, threading.Lock()
         self.graph: Any = None
-        """The first that was captured into it. PyTorch keeps a pool only as long as it has a graph."""
+        """The first CUDA graph that was captured into the pool. PyTorch keeps a pool only as long as it has a graph."""
 
     @classmethod
     def free_among(cls, pools: weakref.WeakSet[Pool], owner: Hashable) -> Pool:
-        """`owner` is a `context`: only the order of one stream keeps two replays apart."""
+        """An unlocked pool of `owner`, or a new one. That is a `context`, as only one stream keeps replays in order."""
         pool = next((pool for pool in pools if pool.owner == owner and not pool.lock.locked()), None) or cls(owner)
         pools.add(pool)
         return pool
@@ -159,10 +159,10 @@ def _recover(device: torch.device, handle: Any) -> None:
 
 
 @contextmanager
-def capturing(device: torch.device, pool: Pool, least_bytes: int) -> Iterator[tuple[list[Any], Callable[[], None]]]:
-    """Captures the block. It gets the list of CUDA graphs, and what ends the present one and begins another.
+def capturing(device: torch.device, pool: Pool, min_bytes: int) -> Iterator[tuple[list[Any], Callable[[], None]]]:
+    """Captures the block. Yields the list of CUDA graphs, and a function that ends the present one and begins another.
 
-    A new pool starts as one piece of `least_bytes`. Freed tensors then merge, where separate pieces would fragment.
+    A new pool starts as one piece of `min_bytes`. Freed tensors then merge, where separate pieces would fragment.
     """
     graphs: list[Any] = []
     handle = pool.graph.pool() if pool.graph else torch.cuda.graph_pool_handle()
@@ -185,11 +185,11 @@ def capturing(device: torch.device, pool: Pool, least_bytes: int) -> Iterator[tu
         end()
         begin()
 
-    with COLLECTOR_PAUSED, _aside(device):  # a collected object may call CUDA in a way that ends a capture
+    with COLLECTOR_PAUSED, _on_side_stream(device):  # a collected object may call CUDA in a way that ends a capture
         begin()
         try:
-            if pool.graph is None and least_bytes > 0:
-                torch.empty(least_bytes, dtype=torch.uint8, device=device)
+            if pool.graph is None and min_bytes > 0:
+                torch.empty(min_bytes, dtype=torch.uint8, device=device)
             yield graphs, cut
         except BaseException:
             with suppress(RuntimeError):

@@ -29,38 +29,38 @@ log = logging.getLogger("solvent")
 
 WARM_CALLS = 2
 MAX_RECORDINGS = 8
-"""Of one graph, with a failure counted as three, so that a model whose parameters keep moving stops paying for them."""
+"""The limit on one graph's recordings, for a model whose parameters keep moving. A failure counts as three."""
 _MIN_HOST_SHARE = 0.3
-"""Of the time on the GPU. The rest of a step needs the host too, and a backward pass needs it more."""
+"""The host's time over the GPU's from which a graph is replayed. The rest of a step needs the host too."""
 _EARLY_CALLS, _LATER_INTERVAL = 16, 64
 """Each early call is timed, and then one in so many."""
 _current_backward_pass, _address = torch._C._current_graph_task_id, Tensor.data_ptr
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-"""Those that have run a graph. While one captures, another's random numbers and synchronisations would fail."""
+"""The threads that have run a graph. While one captures, another's random numbers and synchronisations would fail."""
 
 
 class _History:
-    """Of the calls that agree in all that a recording would fix."""
+    """What has been observed of the calls that one recording could serve."""
 
     def __init__(self) -> None:
         self.calls = 0
         self.stopwatch: cuda.Stopwatch | None = None
         self.waits_for_host = False
         self.used: dict[int, set[int]] = {}
-        """For the latest backward passes, the places of the results that got gradients."""
+        """For the latest backward passes, the positions of the results that got gradients."""
         self.is_irregular = False
-        """Some backward pass has kept its graph."""
+        """Whether some backward pass has kept its graph, or has been differentiated."""
 
-    def note_gradient(self, place: int, gradient: Tensor | None) -> None:
+    def note_gradient(self, position: int, gradient: Tensor | None) -> None:
         self.is_irregular |= keeps_graph() or torch.is_grad_enabled()
         if gradient is not None:
-            self.used.setdefault(_current_backward_pass(), set()).add(place)
+            self.used.setdefault(_current_backward_pass(), set()).add(position)
         if len(self.used) > WARM_CALLS:
             del self.used[min(self.used)]
 
     def usual_gradients(self) -> tuple[int, ...] | None:
         """The results that get gradients, if each backward pass has been like the others."""
-        kinds = {tuple(sorted(places)) for places in self.used.values()}
+        kinds = {tuple(sorted(positions)) for positions in self.used.values()}
         return kinds.pop() if len(kinds) == 1 and len(self.used) == WARM_CALLS and not self.is_irregular else None
 
 
@@ -81,7 +81,7 @@ class Replayer:
         self._recorded: dict[tuple[Any, ...], Recording] = {}
         self._attempts = 0
         state = set(signature.state)
-        self._is_state = [place in state for place in range(max(state, default=-1) + 1)]
+        self._is_state = [position in state for position in range(max(state, default=-1) + 1)]
 
     def __call__(self, inputs: Sequence[Any], pools: weakref.WeakSet[cuda.Pool]) -> Sequence[Any]:
         signature = self._signature
@@ -89,18 +89,18 @@ class Replayer:
         if (context := cuda.context(signature.device)) is None or _current_backward_pass() >= 0:
             return self._run(*inputs)
         _threads.add(threading.current_thread())
-        place = tuple(map(_address, compress(inputs, self._is_state))), database.changes()
+        addresses = tuple(map(_address, compress(inputs, self._is_state))), database.changes()
         sizes = (
             *[(inputs[i].shape, inputs[i].stride()) for i in signature.arguments],
             *[inputs[i] for i in signature.sizes],
         )
-        key = place, context, sizes, CURRENT.get(), convolution_modes(), torch.is_inference_mode_enabled()
+        key = addresses, context, sizes, CURRENT.get(), convolution_modes(), torch.is_inference_mode_enabled()
         recording = self._recorded.get(key)
         if recording is None:
             if (history := self._histories.get(key)) is None:
                 self._histories.put(key, history := _History())
             if (recording := self._record_if_due(key, history, inputs, pools)) is None:
-                return self._watched(history, inputs)
+                return self._run_and_observe(history, inputs)
         elif not recording.is_valid:
             del self._recorded[key]
             return self._run(*inputs)
@@ -114,7 +114,7 @@ class Replayer:
         finally:
             recording.pool.lock.release()
 
-    def _watched(self, history: _History, inputs: Sequence[Any]) -> Sequence[Any]:
+    def _run_and_observe(self, history: _History, inputs: Sequence[Any]) -> Sequence[Any]:
         """A plain call that adds to the history. The first has other waits, and is not timed."""
         history.calls += 1
         if self._attempts >= MAX_RECORDINGS or (history.calls > _EARLY_CALLS and history.calls % _LATER_INTERVAL):
@@ -125,10 +125,10 @@ class Replayer:
             with cuda.Stopwatch() as stopwatch:
                 results = self._run(*inputs)
             history.stopwatch = stopwatch
-        for place, result in enumerate(results):
+        for position, result in enumerate(results):
             if isinstance(result, Tensor) and result.requires_grad:
                 result.register_hook(
-                    torch.utils.hooks.unserializable_hook(functools.partial(history.note_gradient, place))
+                    torch.utils.hooks.unserializable_hook(functools.partial(history.note_gradient, position))
                 )
         return results
 
@@ -145,10 +145,13 @@ class Replayer:
             return None
         self._attempts += 1
         del self._histories[key]
-        # Those of parameters that have moved are of no more use.
-        self._recorded = {other: each for other, each in self._recorded.items() if other[0] == key[0]}
+        addresses, context, *_ = key
+        # Recordings that hold the old addresses of moved parameters are of no more use.
+        self._recorded = {
+            (held, *others): each for (held, *others), each in self._recorded.items() if held == addresses
+        }
         try:
-            recording = Recording(self._run, self._signature, inputs, used, cuda.Pool.free_among(pools, key[1]))
+            recording = Recording(self._run, self._signature, inputs, used, cuda.Pool.free_among(pools, context))
         except Exception as error:  # if the fault is the model's, the plain call will raise it
             log.info("a graph is not replayed: %s", summary(error))
             # A wait may have been a kernel's first check, which will not come again. Another shortage would.
@@ -159,6 +162,6 @@ class Replayer:
         return recording
 
     def _may_capture(self, inputs: Sequence[Any]) -> bool:
-        if any(_overlaps(inputs[place]) for place in self._signature.arguments):
+        if any(_overlaps(inputs[position]) for position in self._signature.arguments):
             return False
         return not any(thread.is_alive() for thread in _threads if thread is not threading.current_thread())

@@ -23,13 +23,13 @@ from solvent.pytorch.passes.effects import (
 )
 
 _MIN_CALLS = 4
-"""With fewer, the copies in and out cost the host as much as the calls."""
-_HARMLESS = _enter_autocast, _exit_autocast, torch._C._set_grad_enabled, torch._assert, torch._check
+"""With fewer calls in a graph, a replay's copies in and out cost the host as much as the calls."""
+_REPLAYABLE_SWITCHES = _enter_autocast, _exit_autocast, torch._C._set_grad_enabled, torch._assert, torch._check
 
 
 @dataclass(frozen=True)
 class Signature:
-    """Each tuple has places among the graph's inputs."""
+    """A graph's inputs, sorted by their role in a replay. Each tuple has positions among the inputs."""
 
     device: torch.device
     state: tuple[int, ...]
@@ -46,7 +46,7 @@ class Signature:
 
 
 def signature_of(graph: Graph) -> Signature | None:
-    """None if a replay could behave otherwise than the calls."""
+    """The graph's signature, or None if a replay could behave otherwise than the calls."""
     nodes, usage = list(graph.nodes), Usage(graph)
     inputs, results = graph.find_nodes(op="placeholder"), graph.output_node().all_input_nodes
     devices = {each.device for node in nodes for each in tree_leaves(example(node)) if isinstance(each, torch.Tensor)}
@@ -55,24 +55,24 @@ def signature_of(graph: Graph) -> Signature | None:
         return None
     if not all(map(_is_replayable, calls)) or not _are_separate(results, usage):
         return None
-    tensors = [place for place, node in enumerate(inputs) if tensor_of(node) is not None]
-    state = tuple(place for place in tensors if is_module_state(inputs[place]))
-    arguments = tuple(place for place in tensors if place not in set(state))
-    written = tuple(place for place in tensors if usage.is_written(inputs[place]))
-    if any(place in arguments or example(inputs[place]).requires_grad for place in written):
+    tensors = [position for position, node in enumerate(inputs) if tensor_of(node) is not None]
+    state = tuple(position for position in tensors if is_module_state(inputs[position]))
+    arguments = tuple(position for position in tensors if position not in set(state))
+    written = tuple(position for position in tensors if usage.is_written(inputs[position]))
+    if any(position in arguments or example(inputs[position]).requires_grad for position in written):
         return None
-    if (trained := _trained(results, [inputs[place] for place in arguments])) is None:
+    if (trained := _trained(results, [inputs[position] for position in arguments])) is None:
         return None
-    places = {node: place for place, node in enumerate(inputs)}
+    positions = {node: position for position, node in enumerate(inputs)}
     returned: Any = graph.output_node().args[0]
     return Signature(
         device,
         state,
         arguments,
-        tuple(place for place, node in enumerate(inputs) if tensor_of(node) is None),
+        tuple(position for position, node in enumerate(inputs) if tensor_of(node) is None),
         written,
-        tuple(place for place in tensors if inputs[place] in trained),
-        tuple(frozenset(places[each] for each in _ancestors(node, False) & places.keys()) for node in returned),
+        tuple(position for position in tensors if inputs[position] in trained),
+        tuple(frozenset(positions[each] for each in _ancestors(node, False) & positions.keys()) for node in returned),
         any(effects(node).has(torch.Tag.nondeterministic_seeded) for node in calls),
     )
 
@@ -80,7 +80,7 @@ def signature_of(graph: Graph) -> Signature | None:
 def _is_replayable(node: Node) -> bool:
     found = effects(node)
     if found.is_opaque:
-        return node.target in _HARMLESS
+        return node.target in _REPLAYABLE_SWITCHES
     if changes_metadata(node) or found.needs_host:
         return False
     # Another library's operator may have effects on the host, and PyTorch may free an FFT's plan.
@@ -88,7 +88,7 @@ def _is_replayable(node: Node) -> bool:
 
 
 def _are_separate(results: list[Node], usage: Usage) -> bool:
-    """The caller gets a copy of each, so none may be a slice, or share memory with another or with an input."""
+    """The caller gets a copy of each result, so none may be a slice, or share memory with another or an input."""
     storages = [storage for node in results for storage in effects(node).storages]
     are_dense = all(is_dense(tensor) for node in results if (tensor := tensor_of(node)) is not None)
     return are_dense and len(set(storages)) == len(storages) and not usage.inputs & usage.outputs
@@ -97,8 +97,8 @@ def _are_separate(results: list[Node], usage: Usage) -> bool:
 def _trained(results: list[Node], arguments: list[Node]) -> set[Node] | None:
     """The nodes that gradients reach, or None if one node of autograd's graph cannot stand for them all.
 
-    So it is if one result is computed from another, as a hook on that one must see both shares of its gradient; and if
-    an argument serves only some results, as the others' backward pass must leave that argument's graph alone.
+    One node cannot if a result is computed from another, as a hook on that one must see both shares of its gradient;
+    nor if an argument serves only some results, as the others' backward pass must leave its graph alone.
     """
     reached = [_ancestors(node, True) for node in results if _requires_grad(node)]
     trained = set().union(*reached)

@@ -75,38 +75,38 @@ class _Observer(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def _stand_in(value: Any, device: str | None = None) -> Any:
+def _placeholder_like(value: Any, device: str | None = None) -> Any:
     if not isinstance(value, Tensor):
         return concrete(value)
     return torch.empty_strided(shape_of(value), strides_of(value), dtype=value.dtype, device=device or value.device)
 
 
 def _observed(node: Node) -> tuple[frozenset[OpOverload], list[int]] | None:
-    """The call's operators, and the places of the inputs that they write. None if it fails on fake tensors."""
+    """The call's operators, and the positions of the inputs that they write. None if it fails on fake tensors."""
     try:
-        inputs = {each: tree_map(_stand_in, example(each)) for each in node.all_input_nodes}
+        inputs = {each: tree_map(_placeholder_like, example(each)) for each in node.all_input_nodes}
         args, kwargs = map_arg((node.args, node.kwargs), inputs.__getitem__)
         with _Observer() as observer:
             function_of(node)(*args, **kwargs)
     except Exception:
         return None
-    written = [place for place, value in enumerate(inputs.values()) if _storages(value) & observer.written]
+    written = [position for position, value in enumerate(inputs.values()) if _storages(value) & observer.written]
     return frozenset(observer.operators), written
 
 
 def _kind(node: Node) -> Hashable:
-    """What two calls share if they have the same effects."""
-    places = {each: place for place, each in enumerate(node.all_input_nodes)}
+    """A key that is equal for two calls only if they have the same effects."""
+    positions = {each: position for position, each in enumerate(node.all_input_nodes)}
 
     def describe(each: Node) -> Any:
         tensor = tensor_of(each)
-        return places[each], type(example(each)) if tensor is None else (tensor.dim(), tensor.dtype, tensor.device)
+        return positions[each], type(example(each)) if tensor is None else (tensor.dim(), tensor.dtype, tensor.device)
 
     return node.target, repr(map_arg((node.args, node.kwargs), describe))
 
 
 def _is_arithmetic(node: Node) -> bool:
-    """Whether it computes with sizes or other plain values, or takes one result of a call that has several."""
+    """Whether the call computes with sizes or other plain values, or takes one result of a call that has several."""
     if node.target is operator.getitem:
         return tensor_of(node.args[0]) is None
     values = tree_leaves(example(node))
@@ -161,8 +161,8 @@ def _correct_strides(node: Node) -> None:
     elif all(torch.Tag.pointwise in each.tags for each in operators) and not all(map(_has_usual_strides, corrected)):
         device = "cpu"
     with unset_fake_temporarily() if device else nullcontext(), suppress(Exception):
-        stand_in = functools.partial(_stand_in, device=device)
-        args, kwargs = map_arg((node.args, node.kwargs), lambda each: tree_map(stand_in, example(each)))
+        placeholder_like = functools.partial(_placeholder_like, device=device)
+        args, kwargs = map_arg((node.args, node.kwargs), lambda each: tree_map(placeholder_like, example(each)))
         for old, new in zip(results, tree_leaves(function_of(node)(*args, **kwargs)), strict=True):
             if new.stride() != strides_of(old):
                 old.solvent_strides = new.stride()
@@ -181,7 +181,7 @@ def _of_call(node: Node, storages: Storages, kinds: dict[Hashable, Any]) -> Effe
     if not is_observable or kinds[kind] is None:
         return Effects(storages, reads(node), is_opaque=True)
     operators, written = kinds[kind]
-    writes = frozenset().union(*(effects(inputs[place]).storages for place in written))
+    writes = frozenset().union(*(effects(inputs[position]).storages for position in written))
     return Effects(
         storages, writes, operators, needs_host=node.target in (cumulative_batch_norm, synchronized_batch_norm)
     )

@@ -33,19 +33,21 @@ _READS_STORAGE = "as_strided", "as_strided_scatter", "storage_offset", "data_ptr
 def propagate_channels_last(graph: Graph, for_inductor: bool) -> None:
     if any(name_of(node) in _READS_STORAGE for node in graph.nodes if is_call(node)):
         return
-    shown = _show_results(graph)
+    markers = _mark_reused_results(graph)
     usage = Usage(graph)
     pinned = pinned_storages(graph, usage)
-    roles = {n: Role.SEES if n in shown or effects(n).storages & pinned else role_of(n) for n in graph.nodes}
+    roles = {
+        n: Role.STRIDE_SENSITIVE if n in markers or effects(n).storages & pinned else role_of(n) for n in graph.nodes
+    }
     if last := layout_costs.in_channels_last(roles, for_inductor):
         _Rewriter(usage, roles, last, for_inductor).rewrite()
-    for node in shown:
+    for node in markers:
         node.replace_all_uses_with(node.all_input_nodes[0])
         graph.erase_node(node)
 
 
 def _follow_with(node: Node, function: Callable[..., Any]) -> Node:
-    """Adds a call that gives the same values as it gets, between the node and all its users."""
+    """Inserts a call that changes no element between the node and all its users."""
     following = node.next
     while following.op == "placeholder":
         following = following.next
@@ -54,10 +56,10 @@ def _follow_with(node: Node, function: Callable[..., Any]) -> Node:
     return new
 
 
-def _show_results(graph: Graph) -> set[Node]:
-    """Marks where a result is made that later layers use too.
+def _mark_reused_results(graph: Graph) -> set[Node]:
+    """Inserts a marker behind each result of the graph that later layers use too.
 
-    They must use the very tensor that is returned, or a gradient with respect to that tensor would miss them.
+    Those layers must use the very tensor that is returned, or a gradient with respect to that tensor would miss them.
     """
     results = [node for node in graph.output_node().all_input_nodes if len(node.users) > 1 and is_call(node)]
     return {_follow_with(node, operator.pos) for node in results if getattr(example(node), "requires_grad", False)}
@@ -73,7 +75,7 @@ class _Rewriter:
         self._changed: set[Node] = set()
         """The values whose strides may not be PyTorch's."""
         self._copies: dict[tuple[Node, bool], Node] = {}
-        """By value, and whether in channels last. One serves all users, up to a write or a change of modes."""
+        """Conversions, by value and whether to channels last. One serves all users, up to a write or a mode switch."""
 
     def rewrite(self) -> None:
         for node, role in self._roles.items():
@@ -128,11 +130,11 @@ class _Rewriter:
         return node in self._last and isinstance(node.target, FusedOp | GradientLayout)
 
     def _keep(self, node: Node, role: Role) -> None:
-        unwanted = {Role.SEES: self._changed, Role.FOLLOWS: self._last}.get(role, ())
+        unwanted = {Role.STRIDE_SENSITIVE: self._changed, Role.PROPAGATES: self._last}.get(role, ())
         for value in [each for each in node.all_input_nodes if each in unwanted]:
             if tensor_of(value) is not None:  # several results are converted one by one, once they are taken apart
                 node.replace_input_with(value, self._convert(value, node, False, pytorchs_layout(value)))
-        if role is Role.RESETS or self._changed.isdisjoint(node.all_input_nodes):
+        if role is Role.FIXED_RESULT or self._changed.isdisjoint(node.all_input_nodes):
             return
         self._changed.add(node)
         self._separate_copy(node)
@@ -146,13 +148,13 @@ class _Rewriter:
         if name_of(node) in (*RESHAPES, "contiguous"):
             source, usage = node.all_input_nodes[0], self._usage
             is_copy = not effects(node).storages & effects(source).storages
-            is_shown = effects(source).storages & usage.outputs or usage.is_written(source, node)
-            if is_copy and (is_shown or usage.may_change(node, node)):
+            is_observable = effects(source).storages & usage.outputs or usage.is_written(source, node)
+            if is_copy and (is_observable or usage.may_change(node, node)):
                 self._adopt(_follow_with(node, torch.clone), node)
 
     def _adopt(self, new: Node, node: Node) -> None:
         self._changed.add(new)
-        self._usage.places[new] = self._usage.places[node]
+        self._usage.positions[new] = self._usage.positions[node]
         if node in self._last:
             self._last.add(new)
 

@@ -1,4 +1,4 @@
-"""The calls that move a graph's values between layouts. Each looks at its tensor, and copies only if it must."""
+"""The calls that convert a graph's values between layouts. Each copies only if its tensor has another layout."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def channels_last_order(rank: int) -> Shape:
 
 
 def memory_order(tensor: Tensor) -> Shape:
-    """Its dimensions, outermost first. Where sizes of 1 leave a choice, a usual layout with these very strides wins."""
+    """The tensor's dimensions, outermost first. Where sizes of 1 leave a choice, a usual layout is preferred."""
     shape, strides, rank = shape_of(tensor), strides_of(tensor), tensor.dim()
     for order in (tuple(range(rank)), channels_last_order(rank))[: 1 + (rank > 2)]:
         if strides == dense_strides(shape, order):
@@ -39,7 +39,7 @@ def memory_order(tensor: Tensor) -> Shape:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements neither overlap nor leave gaps."""
+    """Whether the tensor's elements neither overlap nor leave gaps."""
     shape = shape_of(tensor)
     wanted = dense_strides(shape, memory_order(tensor))
     return all(size == 1 or a == b for size, a, b in zip(shape, strides_of(tensor), wanted, strict=True))
@@ -78,16 +78,16 @@ def _copied(x: Tensor, dtype: torch.dtype, order: Shape, settings: Options) -> T
 
 
 class SolventLayout(torch.autograd.Function):
-    """A copy, or a view if `there` is None. Its gradient goes `back`, as hooks and callers may `view` that."""
+    """A copy in the `target` type and order, or else a view. The gradient is converted, as a hook may `view` it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: Any, back: Layout, settings: Options) -> Tensor:
-        ctx.back, ctx.dtype, ctx.settings = back, x.dtype, settings
-        return x.view_as(x) if there is None else _copied(x, there[0], there[1], settings)
+    def forward(ctx: Any, x: Tensor, target: Any, gradient_layout: Layout, settings: Options) -> Tensor:
+        ctx.gradient_layout, ctx.dtype, ctx.settings = gradient_layout, x.dtype, settings
+        return x.view_as(x) if target is None else _copied(x, *target, settings)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.back.convert(gradient, ctx.dtype, ctx.settings), None, None, None
+        return ctx.gradient_layout.convert(gradient, ctx.dtype, ctx.settings), None, None, None
 
 
 _apply = fast_apply(SolventLayout)
@@ -95,11 +95,11 @@ _apply = fast_apply(SolventLayout)
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Call it to get a tensor in this order of dimensions."""
+    """A call that returns its tensor with the dimensions in this order in memory."""
 
     order: Shape
     is_exact: bool
-    """Otherwise any strides will do whose innermost dimension is the right one, such as those of a slice."""
+    """Whether the strides must be dense. Otherwise any with the right innermost dimension will do, as a slice's."""
     dtype: torch.dtype | None = None
     """A cast that may be part of a copy."""
     __name__ = "in_layout"
@@ -115,10 +115,10 @@ class Layout:
                 return moved.view(-1).view(moved.shape).permute(_inverse(self.order))
             if not self.is_exact and x.stride(self.order[-1]) == 1:
                 return x
-        there, settings = (self.dtype or dtype, self.order), settings or CURRENT.get()
+        target, settings = (self.dtype or dtype, self.order), settings or CURRENT.get()
         if not is_differentiating(x):
-            return _copied(x, *there, settings)
-        return _apply(x, there, Layout(memory_order(x), False), settings)  # type: ignore[no-any-return]
+            return _copied(x, *target, settings)
+        return _apply(x, target, Layout(memory_order(x), False), settings)  # type: ignore[no-any-return]
 
 
 def pytorchs_layout(node: Node) -> Layout:
@@ -127,7 +127,7 @@ def pytorchs_layout(node: Node) -> Layout:
 
 @dataclass(frozen=True, eq=False)
 class GradientLayout:
-    """Call it to get a view whose gradient goes on in this layout."""
+    """A call that returns a view of its tensor, whose gradient is converted to this layout."""
 
     layout: Layout
     __name__ = "with_gradient_layout"
@@ -137,11 +137,11 @@ class GradientLayout:
 
 
 def cat_channels_last(tensors: Sequence[Tensor], dim: int) -> Tensor:
-    """PyTorch's own falls back to channels first in 1D, and for slices whose layout it cannot tell."""
+    """`cat` in channels last. PyTorch's falls back to channels first in 1D, and for ambiguous slices."""
     moved = channels_last_order(tensors[0].dim()).index(dim % tensors[0].dim())
     return torch.cat([tensor.movedim(1, -1) for tensor in tensors], moved).movedim(-1, 1)
 
 
 def pad_channels_last(x: Tensor, pad: Sequence[int], value: float | None) -> Tensor:
-    """Constant padding of spatial dimensions."""
+    """Constant padding of spatial dimensions, with the result in channels last."""
     return F.pad(x.movedim(1, -1), (0, 0, *pad), value=value).movedim(-1, 1)

@@ -1,4 +1,4 @@
-"""What is known of each node of a graph: its fake result, and what it reads and writes. `annotation` finds it out."""
+"""What the passes know of a node: its fake result, and the storages that it reads and writes. See `annotation`."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 @dataclass(frozen=True)
 class Effects:
     storages: Storages = frozenset()
-    """Those of the node's result."""
+    """The storages of the node's result."""
     writes: Storages = frozenset()
     operators: frozenset[OpOverload] = frozenset()
     is_opaque: bool = False
-    """It may do more than its operators say, such as change the gradient mode. Nothing moves across it."""
+    """Whether the call may do more than its operators say, such as switch a mode. Nothing moves across it."""
     needs_host: bool = False
-    """It reads a value on the host or joins a collective, which it does not do on fake tensors."""
+    """Whether the call reads a value on the host or joins a collective, which it does not do on fake tensors."""
 
     def has(self, tag: torch.Tag) -> bool:
         return any(tag in each.tags for each in self.operators)
@@ -51,7 +51,7 @@ def tensor_of(node: Any) -> Tensor | None:
 
 
 def concrete(value: Any) -> Any:
-    """With each symbolic size as it is in the call being captured. That adds no guard."""
+    """The value with each symbolic size replaced by its size in the call being captured, without adding a guard."""
     return tree_map(lambda item: item.node.hint if isinstance(item, SYMBOLS) else item, value)
 
 
@@ -60,14 +60,14 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 def strides_of(tensor: Tensor) -> tuple[int, ...]:
-    """Those that the real tensor will have: see `annotation`."""
+    """The strides that the real tensor will have, which `annotation` corrects where the fake tensor's differ."""
     if corrected := vars(tensor).get("solvent_strides"):
         return corrected  # type: ignore[no-any-return]
     return tuple([step if type(step) is int else step.node.hint or 0 for step in tensor.stride()])  # type: ignore[attr-defined]
 
 
 def name_of(node: Node) -> str:
-    """That of its function or method."""
+    """The name of the node's function or method."""
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
@@ -78,7 +78,7 @@ def function_of(node: Node) -> Callable[..., Any]:
 
 
 def arguments_of(node: Node, function: Callable[..., Any] | None = None) -> dict[str, Any]:
-    """By the names of `function`, or else of the node's own, with the defaults. Empty if they do not fit."""
+    """The call's arguments and defaults by name, for `function` or else its own target. Empty if they do not fit."""
     try:
         found = inspect.signature(function or node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
     except (TypeError, ValueError):
@@ -98,7 +98,7 @@ def is_module_state(placeholder: Node) -> bool:
 
 
 def insert_on(function: Callable[..., Any], value: Node, before: Node) -> Node:
-    """Adds a call that gives the same values as it gets."""
+    """Inserts a call on `value` that changes no element, such as a copy or a conversion."""
     with value.graph.inserting_before(before):
         new = value.graph.call_function(function, (value,))
     new.meta["example_value"] = example(value)
@@ -111,7 +111,7 @@ def reads(node: Node) -> Storages:
 
 
 def changes_metadata(node: Node) -> bool:
-    """Whether it changes a tensor's sizes, strides or flags in place. Dynamo's earlier fake results are then stale."""
+    """Whether the call changes a tensor's sizes, strides or flags in place, which makes earlier fake results stale."""
     found, name = effects(node), name_of(node)
     is_flag = is_call(node) and name.endswith("_") and not name.startswith("_") and not found.operators
     return (found.has(torch.Tag.inplace_view) and bool(found.writes)) or (is_flag and bool(reads(node)))
@@ -121,7 +121,7 @@ class Usage:
     """The order of a graph's nodes, and what happens to each storage."""
 
     def __init__(self, graph: Graph) -> None:
-        self.places: dict[Node, float] = {node: place for place, node in enumerate(graph.nodes)}
+        self.positions: dict[Node, float] = {node: position for position, node in enumerate(graph.nodes)}
         self.inputs = frozenset().union(*(effects(node).storages for node in graph.nodes if not is_call(node)))
         self.outputs = reads(graph.output_node())
         self._writers: dict[Hashable, list[Node]] = {}
@@ -131,9 +131,9 @@ class Usage:
 
     def writers(self, value: Node, after: Node | None = None) -> Iterator[Node]:
         """The calls that write the value's memory."""
-        start = -math.inf if after is None else self.places[after]
+        start = -math.inf if after is None else self.positions[after]
         for storage in effects(value).storages:
-            yield from (node for node in self._writers.get(storage, ()) if self.places[node] > start)
+            yield from (node for node in self._writers.get(storage, ()) if self.positions[node] > start)
 
     def is_written(self, value: Node, after: Node | None = None) -> bool:
         return next(self.writers(value, after), None) is not None

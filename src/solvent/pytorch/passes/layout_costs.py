@@ -47,7 +47,7 @@ def _gain(node: Node) -> int:
 
 
 def _copy_cost(node: Node, passes: float) -> int:
-    """Nothing if PyTorch has the value in channels last too."""
+    """The nanoseconds that converting the value costs; 0 if PyTorch has it in channels last too."""
     first = tree_leaves(example(node))[0]
     if has_one_layout(first) or strides_of(first)[1] == 1:
         return 0
@@ -56,13 +56,13 @@ def _copy_cost(node: Node, passes: float) -> int:
 
 def _wants_pytorchs_layout(user: Node, role: Role, value: Node) -> bool:
     """A reshape that mixes channels with other dimensions is a copy in channels last."""
-    if role is Role.PASSES_ON and name_of(user) in RESHAPES and (x := tensor_of(value)) is not None:
+    if role is Role.ANY_STRIDES and name_of(user) in RESHAPES and (x := tensor_of(value)) is not None:
         return shape_of(example(user))[:2] != shape_of(x)[:2]
-    return role is Role.SEES
+    return role is Role.STRIDE_SENSITIVE
 
 
 def in_channels_last(roles: Mapping[Node, Role], for_inductor: bool) -> set[Node]:
-    gains = {node: gain for node, role in roles.items() if role is Role.FOLLOWS and (gain := _gain(node))}
+    gains = {node: gain for node, role in roles.items() if role is Role.PROPAGATES and (gain := _gain(node))}
     if not gains:
         return set()
     import networkx  # PyTorch needs it too, but importing it takes a while
@@ -71,9 +71,9 @@ def in_channels_last(roles: Mapping[Node, Role], for_inductor: bool) -> set[Node
     network.add_node(_FIRST)
     network.add_edges_from((node, _LAST, {"capacity": gain}) for node, gain in gains.items())
     for value in filter(is_image, roles):
-        ends: set[Hashable] = {value if roles[value] is Role.FOLLOWS else _FIRST}
+        ends: set[Hashable] = {value if roles[value] is Role.PROPAGATES else _FIRST}
         for user in value.users:
-            if roles[user] is Role.FOLLOWS and value in images_of(user):
+            if roles[user] is Role.PROPAGATES and value in images_of(user):
                 ends.add(user)
             elif _wants_pytorchs_layout(user, roles[user], value):
                 ends.add(_FIRST)

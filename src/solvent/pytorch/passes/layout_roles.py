@@ -19,23 +19,23 @@ from solvent.runtime.dtypes import FLOAT_TYPES
 
 
 class Role(enum.Enum):
-    FOLLOWS = enum.auto()
-    """It can run in channels last, and its result is then in channels last."""
-    PASSES_ON = enum.auto()
-    """Its values are right for any strides, but its result's strides may depend on them."""
-    RESETS = enum.auto()
-    """It takes any strides, and its result's do not depend on them."""
-    SEES = enum.auto()
-    """It must get PyTorch's strides. So must every call that is not known here."""
+    PROPAGATES = enum.auto()
+    """The call can run in channels last, and its result is then in channels last."""
+    ANY_STRIDES = enum.auto()
+    """The call's values are right for any strides, but its result's strides may depend on them."""
+    FIXED_RESULT = enum.auto()
+    """The call takes any strides, and its result's do not depend on them."""
+    STRIDE_SENSITIVE = enum.auto()
+    """The call must get PyTorch's strides. So must every call that is not known here."""
 
 
 _POOLS = {f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in (2, 3)}
-_FOLLOWING = {*_POOLS, "cat", "concat", "pad", "interpolate", "contiguous", "batch_norm", "prelu"}
+_PROPAGATING = {*_POOLS, "cat", "concat", "pad", "interpolate", "contiguous", "batch_norm", "prelu"}
 _CHANNEL_DROPOUTS = F.dropout1d, F.dropout2d, F.dropout3d
-"""They draw one number a channel. Plain dropout draws in the order of memory, so its mask would change."""
+"""Dropouts that draw one number a channel. Plain dropout draws in the order of memory, so its mask would change."""
 RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten"}
-_PASSING = {*RESHAPES, "unflatten", "stack", "matmul", "bmm"}
-_RESETTING = {"linear", "layer_norm", "softmax", "new_empty", "new_zeros", "new_ones", "new_full", "size", "numel"}
+_ANY_STRIDES = {*RESHAPES, "unflatten", "stack", "matmul", "bmm"}
+_FIXED_RESULT = {"linear", "layer_norm", "softmax", "new_empty", "new_zeros", "new_ones", "new_full", "size", "numel"}
 _SLICES = {"slice", "split", "split_with_sizes", "expand", "alias", "detach", "_to_copy", "clone", "copy_"}
 _PERMUTATIONS = {"permute", "transpose", "t", "unsqueeze", "squeeze", "select", "unbind"}
 _ELEMENT_WISE = {"gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "mish", "elu", "silu", "softplus"}
@@ -43,7 +43,7 @@ _ELEMENT_WISE = {"gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "
 
 
 def is_image(node: Node) -> bool:
-    """Whether it gives floating-point tensors that have channels and one to three spatial dimensions."""
+    """Whether the node gives floating-point tensors that have channels and one to three spatial dimensions."""
     values = tree_leaves(example(node))
     return bool(values) and all(
         isinstance(v, torch.Tensor) and 3 <= v.dim() <= 5 and v.dtype in FLOAT_TYPES for v in values
@@ -57,7 +57,7 @@ def has_one_layout(tensor: torch.Tensor) -> bool:
 
 
 def images_of(node: Node) -> list[Node]:
-    """The inputs whose layout a following call takes on. Those that it only broadcasts do not count."""
+    """The inputs whose layout the call propagates. An input of lower rank, which only broadcasts, does not count."""
     if isinstance(node.target, FusedOp):
         given = [each for each in (*node.args, node.kwargs.get("residual")) if isinstance(each, Node)]
     else:
@@ -69,39 +69,39 @@ def images_of(node: Node) -> list[Node]:
 def role_of(node: Node) -> Role:
     found, name = effects(node), name_of(node)
     if not is_call(node) or found.is_opaque:
-        return Role.SEES
+        return Role.STRIDE_SENSITIVE
     if isinstance(node.target, LayerNorm):
-        return Role.RESETS
-    following = Role.FOLLOWS if is_image(node) else Role.PASSES_ON
+        return Role.FIXED_RESULT
+    propagating = Role.PROPAGATES if is_image(node) else Role.ANY_STRIDES
     if isinstance(node.target, FusedOp) or (node.target is operator.getitem and tensor_of(node.args[0]) is None):
-        return following
+        return propagating
     if any(each.namespace != "aten" or each is torch.ops.aten.view.dtype for each in found.operators):
-        return Role.SEES
+        return Role.STRIDE_SENSITIVE
     if "out" in node.kwargs or node.kwargs.get("memory_format", torch.preserve_format) is not torch.preserve_format:
-        return Role.SEES
+        return Role.STRIDE_SENSITIVE
     is_own = node.op == "call_method" or str(getattr(node.target, "__module__", "")).startswith(("torch", "_operator"))
     if not is_own:
-        return Role.SEES
-    if name in _FOLLOWING or node.target in _CHANNEL_DROPOUTS:
-        return following
-    if name in _PASSING:
-        return Role.PASSES_ON
-    if name in _RESETTING:
-        return Role.RESETS
+        return Role.STRIDE_SENSITIVE
+    if name in _PROPAGATING or node.target in _CHANNEL_DROPOUTS:
+        return propagating
+    if name in _ANY_STRIDES:
+        return Role.ANY_STRIDES
+    if name in _FIXED_RESULT:
+        return Role.FIXED_RESULT
     others = {each.overloadpacket.__name__ for each in found.operators if not _is_element_wise(each)} - _SLICES
     if not found.operators or found.has(torch.Tag.nondeterministic_seeded) or others - _PERMUTATIONS:
-        return Role.SEES
-    return Role.PASSES_ON if others else following
+        return Role.STRIDE_SENSITIVE
+    return Role.ANY_STRIDES if others else propagating
 
 
 def _is_element_wise(each: torch._ops.OpOverload) -> bool:
-    """Or a reduction."""
+    """Whether the operator is element-wise or a reduction."""
     name = each.overloadpacket.__name__.removesuffix("_")
     return torch.Tag.pointwise in each.tags or torch.Tag.reduction in each.tags or name in _ELEMENT_WISE
 
 
 def pinned_storages(graph: Graph, usage: Usage) -> set[Hashable]:
-    """Those whose sharing can be seen, so that no copy may stand in for any of their values."""
+    """The storages whose aliasing can be observed, so that no copy may replace any value in them."""
     pinned: set[Hashable] = set(usage.inputs & usage.outputs)
     seen: set[Hashable] = set()
     for result in graph.output_node().all_input_nodes:

@@ -76,9 +76,11 @@ def operators_from(node: Node, usage: Usage) -> Iterator[GraphOperator]:
     """The operators from `node` on that could run as one call, at the place of the last: each result has one user."""
     before: list[GraphOperator] = []
     while is_call(node) and node.target in _READERS and not effects(node).is_opaque and _is_supported(node):
-        if before and not _may_wait([each.node for each in before], node):
+        if before and not _can_move_to([each.node for each in before], node):
             return
-        if not (found := _READERS[node.target](node, before, usage)) or (before and not _only_flows(before[-1], found)):
+        if not (found := _READERS[node.target](node, before, usage)) or (
+            before and not _is_only_input(before[-1], found)
+        ):
             return
         yield found
         if len(node.users) != 1:
@@ -92,7 +94,7 @@ def _is_supported(node: Any) -> bool:
     return x is not None and (x.is_cuda or x.is_cpu) and x.dtype in FLOAT_TYPES and 0 not in shape_of(x)
 
 
-def _may_wait(nodes: list[Node], user: Node) -> bool:
+def _can_move_to(nodes: list[Node], user: Node) -> bool:
     """Whether the nodes may run as late as `user`: nothing in between writes their inputs or reads their writes."""
     read = frozenset().union(*map(reads, nodes))
     written = frozenset().union(*(effects(node).writes for node in nodes))
@@ -104,7 +106,7 @@ def _may_wait(nodes: list[Node], user: Node) -> bool:
     return True
 
 
-def _only_flows(previous: GraphOperator, following: GraphOperator) -> bool:
+def _is_only_input(previous: GraphOperator, following: GraphOperator) -> bool:
     """Whether the previous result is the following operator's x, and not also its weight or another argument."""
     others: list[Node] = []
     torch.fx.map_arg(following.argument, others.append)

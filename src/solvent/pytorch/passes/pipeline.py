@@ -35,7 +35,7 @@ def optimized(captured: GraphModule, *, for_inductor: bool = False, keeps_layout
             if not keeps_layout:
                 propagate_channels_last(graph, for_inductor)
             add_residual_gradients(graph)
-            if not for_inductor:  # under which nothing is changed in place
+            if not for_inductor:  # AOTAutograd removes in-place changes
                 protect_saved_inputs(graph)
         route(graph, for_inductor)
     result = GraphModule(captured, graph)

@@ -13,7 +13,7 @@ from solvent.pytorch.passes.fused_ops import (
 
 
 def add_residual_gradients(graph: Graph) -> None:
-    """Gives a block's shortcut its input through the first layer, whose backward kernel then adds that gradient."""
+    """Gives a block's shortcut its input through the first layer, whose dgrad kernel then adds that gradient."""
     usage = Usage(graph)
     for node in list(graph.nodes):
         if not (isinstance(node.target, Convolution) and node.target.trains_norm):
@@ -54,5 +54,5 @@ def _share_backward_pass(first: Node, second: Node) -> bool:
 
 
 def view_or_input(views: list[Tensor], x: Tensor) -> Tensor:
-    """The view of x that a convolution has left, if it has."""
+    """The view of x that a fused convolution has put into the list, or else x."""
     return views.pop() if views else x

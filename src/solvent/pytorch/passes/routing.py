@@ -1,4 +1,4 @@
-"""Which of PyTorch's functions go to Solvent, and the way back for calls that it does not support."""
+"""Routes single calls of PyTorch's functions to Solvent, with a fallback for the calls that it does not support."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
 
 REFUSALS = (UsageError, TypeError)
-"""Solvent raises them before it changes anything. PyTorch then runs the call, or raises its own error."""
+"""The errors by which Solvent refuses a call before it changes anything. PyTorch then runs it, or raises its own."""
 _RANKS = (1, 2, 3)
 CONVOLUTIONS = {
     getattr(F, f"conv{'_transpose' * transposed}{rank}d"): (rank, transposed)
@@ -33,7 +33,7 @@ _NORMS = ("batch_norm", "layer_norm", "rms_norm", "group_norm", "instance_norm",
 
 
 def note_refusal(error: Exception | str) -> None:
-    resolved(CURRENT.get())  # a mistake in a variable is no reason to leave quietly
+    resolved(CURRENT.get())  # a mistake in a variable must raise, and not count as a refusal
     if dry_run := DRY_RUN.get():
         dry_run.note_refusal(str(error))
 
@@ -56,7 +56,7 @@ def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], set
     return _constant(goes_to_pytorch(problem, x.device, settings), not DRY_RUN.get())
 
 
-def is_vendors(x: Any, weight: Any, layer: tuple[Any, ...]) -> bool:
+def goes_to_vendor(x: Any, weight: Any, layer: tuple[Any, ...]) -> bool:
     """Whether PyTorch's own operator would run this convolution on the CPU."""
     if not (type(x) is Tensor and x.is_cpu and type(weight) in (Tensor, torch.nn.Parameter)):
         return False
@@ -69,7 +69,7 @@ def is_vendors(x: Any, weight: Any, layer: tuple[Any, ...]) -> bool:
 
 
 def cpu_gains_from_graphs() -> bool:
-    """The CPU has no fused kernels, so only if a setting, such as the vendor off, wants Solvent in every call."""
+    """Whether to capture graphs on the CPU: it has no fused kernels, so only if a setting wants Solvent everywhere."""
     key = cpu_gains_from_graphs, (), (settings := CURRENT.get())
     if (found := CALLS.get(key)) is None:
         found = not all(
@@ -80,7 +80,7 @@ def cpu_gains_from_graphs() -> bool:
 
 
 def convolution_layer(transposed: bool) -> Callable[..., tuple[Any, ...]]:
-    """What turns the arguments of PyTorch's function into those of `convolution`."""
+    """A function that turns the arguments of PyTorch's convolution into those of `convolution`."""
 
     def plain(
         input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
@@ -107,7 +107,7 @@ def _convolution(theirs: Callable[..., Tensor], transposed: bool) -> Callable[..
 
     def convolve(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         x, w, _, *layer = layer_of(input, *args, **kwargs)
-        if is_vendors(x, w, tuple(layer)):  # PyTorch's autograd is quicker than ours
+        if goes_to_vendor(x, w, tuple(layer)):  # PyTorch's autograd is quicker than ours
             return theirs(input, *args, **kwargs)
         return ours(input, *args, **kwargs)  # type: ignore[no-any-return]
 
@@ -115,7 +115,7 @@ def _convolution(theirs: Callable[..., Tensor], transposed: bool) -> Callable[..
 
 
 def _contiguous_on_gpu(ours: Callable[..., Any]) -> Callable[..., Any]:
-    """There PyTorch drops channels last, and a model may go on with `view`."""
+    """On a GPU, PyTorch's version of the function drops channels last, and a model may go on with `view`."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         y = ours(*args, **kwargs)
@@ -138,7 +138,7 @@ def _instance_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return functional.instance_norm(input.contiguous(), *args, **kwargs)
 
 
-def _with_way_back(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+def _with_fallback(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
     def routed(*args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("input")
         try:
@@ -170,17 +170,18 @@ def _with_indices(pool: Callable[..., Any], count: int) -> Callable[..., Any]:
 
 
 ROUTES = {
-    theirs: _with_way_back(theirs, ours)
+    theirs: _with_fallback(theirs, ours)
     for theirs, ours in {
         **_targets(),
         **{function: _convolution(function, transposed) for function, (_, transposed) in CONVOLUTIONS.items()},
     }.items()
 }
 _BEFORE_INDUCTOR = {*CONVOLUTIONS, F.fold, F.unfold, F.max_pool2d, F.max_pool3d}
-"""Inductor gets the rest: it fuses them with their neighbours, which an opaque operator would prevent."""
+"""The functions that the backend routes. Inductor fuses the others with their neighbours, which routing prevents."""
 
 
 def route(graph: Graph, for_inductor: bool) -> None:
+    """Sends the calls that no pattern has taken to Solvent."""
     for node in graph.nodes:
         if node.target in (_BEFORE_INDUCTOR if for_inductor else ROUTES):
             node.target = ROUTES[node.target]

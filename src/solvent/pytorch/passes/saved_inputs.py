@@ -15,7 +15,8 @@ from solvent.pytorch.passes.routing import ROUTES
 def protect_saved_inputs(graph: Graph) -> None:
     """PyTorch's norms and pools save a copy of some inputs, which may therefore change before the backward pass.
 
-    Solvent's save the input itself, so they get a copy of one that the graph changes, or that PyTorch would pack.
+    Solvent's norms and pools save the input itself, so they get a copy of one that the graph changes, or that
+    PyTorch would make contiguous.
     """
     usage = Usage(graph)
     for node in list(graph.nodes):

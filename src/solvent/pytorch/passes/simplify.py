@@ -1,4 +1,4 @@
-"""Drops the calls that do nothing, and makes the order of in-place calls visible in the graph's edges."""
+"""Drops the calls that do nothing, merges batch counters' updates, and orders in-place calls by the graph's edges."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def simplify(graph: Graph) -> None:
     _follow_writes(graph)
     usage = Usage(graph)
     for node in graph.nodes:
-        if _is_idle_scaling(node, usage):
+        if _is_unit_scaling(node, usage):
             _skip(node)
     graph.eliminate_dead_code(_is_impure)
     _count_together(graph)
@@ -53,8 +53,8 @@ def _returns_its_input(node: Node) -> bool:
     return is_cast and example(node) is example(node.args[0])
 
 
-def _is_idle_scaling(node: Node, usage: Usage) -> bool:
-    """Such as the division by `output_scale_factor` that ends each block of a diffusion model."""
+def _is_unit_scaling(node: Node, usage: Usage) -> bool:
+    """Whether the call scales by 1, like the division by `output_scale_factor` that ends a diffusion model's block."""
     if node.target not in _SCALINGS or type(node.args[1]) not in (int, float) or node.args[1] != 1:
         return False
     source, x, y = node.args[0], tensor_of(node.args[0]), tensor_of(node)
@@ -65,7 +65,7 @@ def _is_idle_scaling(node: Node, usage: Usage) -> bool:
 
 
 def _skip(node: Node) -> None:
-    """Its users get its first input, whose memory then stands for that of its result."""
+    """Removes the node. Its users get its first input, whose storage then stands for that of its result."""
     source = node.all_input_nodes[0]
     old, new, later = effects(node).storages, effects(source).storages, node.next
     while old != new and later.op != "root":
@@ -82,11 +82,11 @@ def _skip(node: Node) -> None:
 
 def _follow_writes(graph: Graph) -> None:
     """After `x.relu_()`, the later users of x become users of that call."""
-    places = Usage(graph).places
+    positions = Usage(graph).positions
     for node in graph.nodes:
         for source in node.all_input_nodes if effects(node).writes and tensor_of(node) is not None else ():
             if example(source) is example(node):
-                for user in [user for user in source.users if places[user] > places[node]]:
+                for user in [user for user in source.users if positions[user] > positions[node]]:
                     user.replace_input_with(source, node)
 
 
@@ -118,5 +118,5 @@ def _only_counts(node: Node) -> bool:
 
 
 def count_batches(*counters: Tensor) -> None:
-    """Adds 1 to each, in one launch."""
+    """Adds 1 to each counter, in one launch."""
     torch._foreach_add_(counters, 1)
