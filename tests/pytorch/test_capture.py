@@ -381,6 +381,20 @@ def test_an_exception_leaves_the_with_blocks_of_a_graph():
     assert not torch.is_autocast_enabled("cpu")
 
 
+def _counts_and_fails(self, x):
+    y = self.conv(x)
+    self.scale += 1
+    torch._dynamo.graph_break()
+    return self.other(y) + torch.linalg.cholesky(-torch.eye(6).to(x))
+
+
+def test_a_change_before_a_graph_break_survives_a_later_error():
+    for model in pair(net(_counts_and_fails)):
+        with pytest.raises(RuntimeError, match="positive-definite"):
+            model(image())
+        assert model.scale == 2.5
+
+
 def _falls_back(self, x):
     y = self.bn(self.conv(x)).relu()
     try:
