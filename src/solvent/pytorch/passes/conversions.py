@@ -81,7 +81,9 @@ class SolventLayout(torch.autograd.Function):
     """A copy in the `target` type and order, or else a view. The gradient is converted, as a hook may `view` it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, target: Any, gradient_layout: Layout, settings: Options) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, target: tuple[torch.dtype, Shape] | None, gradient_layout: Layout, settings: Options
+    ) -> Tensor:
         ctx.gradient_layout, ctx.dtype, ctx.settings = gradient_layout, x.dtype, settings
         return x.view_as(x) if target is None else _copied(x, *target, settings)
 

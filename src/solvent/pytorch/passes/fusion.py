@@ -24,7 +24,7 @@ from solvent.pytorch.passes.routing import CONVOLUTIONS
 
 def fuse(graph: Graph, for_inductor: bool) -> None:
     patterns = [pattern for pattern in PATTERNS if pattern.before_inductor or not for_inductor]
-    usage, taken = Usage(graph), set()
+    usage, taken = Usage(graph), set[Node]()
     for node in list(graph.nodes):
         if node not in taken and (match := longest_match(operators_from(node, usage), patterns)):
             taken.update(each.node for each in match.operators.values())
