@@ -37,7 +37,7 @@ def main() -> None:
         while log.tell() < megabytes * 10**6:
             log.writelines(itertools.islice(lines, 1000))
         log.flush()
-        remarks: list[workload.Remark] = []
+        remarks: list[workload.InputWarning] = []
         before, start, processor = _peak_mib(), time.perf_counter(), time.process_time()
         items = workload.read([log.name], remarks.append)
         seconds, processor = time.perf_counter() - start, time.process_time() - processor

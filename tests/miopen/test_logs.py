@@ -246,8 +246,8 @@ def test_other_text_is_a_fault_in_a_list(start, slip):
 )
 def test_a_broken_command_is_a_fault_even_in_a_log(text, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    items, (remark,) = read_text(f"{LOGGED}\nstep 1\n{text}\nstep 2\n{LOGGED}\n")
-    assert (remark.line, remark.is_fault, cause in remark.text) == (3 + text.count("\n"), True, True), remark
+    items, (warning,) = read_text(f"{LOGGED}\nstep 1\n{text}\nstep 2\n{LOGGED}\n")
+    assert (warning.line, warning.is_fault, cause in warning.text) == (3 + text.count("\n"), True, True), warning
     assert ([str(item.problem) for item in items], list(tmp_path.iterdir())) == ([LINE], [])
 
 
@@ -329,10 +329,10 @@ def test_encodings_and_compression_are_told_by_content(pack, encoding, monkeypat
 @pytest.mark.parametrize("pack", PACKERS[1:])
 def test_a_damaged_archive_keeps_what_was_read(pack, read_file):
     whole, more = pack(f"{LOGGED}\n".encode() * 100), pack(f"{CONV} -n 2345\n".encode() * 2)
-    (item, *_), (remark,) = read_file(whole + more[:-9])
-    assert (item.count, remark.is_fault, "cut short; it was read up to line 10" in remark.text) == (100, True, True)
-    items, (remark,) = read_file(whole[:20] + bytes(20) + whole[40:])
-    assert (items, remark.is_fault, "damaged" in remark.text or "cut short" in remark.text) == ([], True, True)
+    (item, *_), (warning,) = read_file(whole + more[:-9])
+    assert (item.count, warning.is_fault, "cut short; it was read up to line 10" in warning.text) == (100, True, True)
+    items, (warning,) = read_file(whole[:20] + bytes(20) + whole[40:])
+    assert (items, warning.is_fault, "damaged" in warning.text or "cut short" in warning.text) == ([], True, True)
 
 
 def test_other_kinds_of_file_are_named(read_file, tmp_path):
@@ -346,8 +346,8 @@ def test_other_kinds_of_file_are_named(read_file, tmp_path):
     kinds["perf-db"] = b"2x8x9x9x1x1x1x1x4x2x0x0x0x1x1x0x1x1x0x0x1xNCHWxFP16xB=ConvBinWinogradRxSf3x2:215\n" * 30
     kinds |= {"no problem": b"# nothing\n", "MIOPEN_ENABLE_LOGGING_CMD=1": b"step 1\n" * 30}
     for name, content in kinds.items():
-        items, (remark,) = read_file(content)
-        assert (items, remark.is_fault, name in remark.text) == ([], True, True), remark
+        items, (warning,) = read_file(content)
+        assert (items, warning.is_fault, name in warning.text) == ([], True, True), warning
 
 
 def test_an_empty_file_beside_others_is_only_noted(tmp_path, caplog):
@@ -404,22 +404,22 @@ def test_mutated_lines_give_problems_or_messages(seed):
             lines.problems_in(text)
     items, said = read_text("\n".join(rows))
     assert all(parse_problem(str(item.problem)) == item.problem for item in items)
-    assert all(remark.text.isprintable() and len(remark.text) <= 400 for remark in said)
+    assert all(warning.text.isprintable() and len(warning.text) <= 400 for warning in said)
 
 
 def test_remarks_do_not_flood():
     _, said = read_text(f"{CONV} -n \x1b\x07\n" * 500 + f"{logged(CONV + ' -m trans -u 2')}\n" * 500)
-    assert [remark.line for remark in said] == [*range(1, 11), 501, 0, 0]
+    assert [warning.line for warning in said] == [*range(1, 11), 501, 0, 0]
     assert str(said[-2]) == "file: the fault of line 1 recurs on 490 more lines"
     _, said = read_text("".join(f"{CONV} -n x{i}\nhello{i}\n" for i in range(300)))
-    assert (len(said), said[-1].text) == (warnings.MAX_REMARKS + 1, "the faults of 400 more lines are not listed")
+    assert (len(said), said[-1].text) == (warnings.MAX_WARNINGS + 1, "the faults of 400 more lines are not listed")
 
 
 def test_limits(monkeypatch, read_file):
     monkeypatch.setattr(workload, "MAX_PROBLEMS", 2)
     long = "x" * text_files.LONGEST_LINE
     items, said = read_file(f"{CONV}\n{long} {DRIVER}\n{CONV} -F 7\n{CONV}".encode())
-    assert ([item.count for item in items], [remark.line for remark in said]) == ([3, 1], [2, 3])
+    assert ([item.count for item in items], [warning.line for warning in said]) == ([3, 1], [2, 3])
     assert ["characters" in said[0].text, "first 2 distinct" in said[1].text] == [True, True]
 
 

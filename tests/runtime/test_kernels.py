@@ -24,8 +24,16 @@ pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.
 KERNELS = {"conv_data", "conv_weights", "pack", "sum_parts", "sum_pixels", "spread_tiles", "collect_tiles"}
 KERNELS |= {"normalize", "transform", "differentiate", "propagate", "unfold_windows", "fold_windows"}
 KERNELS |= {"export_moments", "merge_moments", "export_terms"}
-KERNELS |= {"strip_data", "strip_weights", "pool_windows", "unpool_cells", "unpool_places", "softmax_rows", "respond"}
-KERNELS |= {"activate_elements", "activation_gradients", "prelu_gradients", "reduce_samples", "spread_gradient"}
+KERNELS |= {
+    "strip_data",
+    "strip_weights",
+    "pool_windows",
+    "unpool_cells",
+    "unpool_elements",
+    "softmax_rows",
+    "lrn_elements",
+}
+KERNELS |= {"activate_elements", "activation_gradients", "prelu_gradients", "reduce_tiles", "reduce_gradient"}
 KERNELS |= {"combine_elements", "choose_gradients", "drop_elements", "add_residual", "measure_rows", "combine_moments"}
 KERNELS |= {"normalize_rows", "sum_rows", "combine_sums", "differentiate_rows", "sum_parameters"}
 ELEMENT_WISE = {"activate_elements", "activation_gradients", "combine_elements", "drop_elements", "normalize_rows"}

@@ -31,22 +31,22 @@ def _tanh(z: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _normal_share(z: tl.tensor) -> tl.tensor:
+def _normal_cdf(z: tl.tensor) -> tl.tensor:
     """In fp32, by a minimax fit of the tail's logarithm. It is within 7e-8, and takes half the instructions of erf."""
     if z.dtype == tl.float64:
-        share = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+        cdf = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
     else:
         t = tl.abs(z)
         high = -2.90010532e-4 + t * (-1.1834388e-4 + t * (2.42394781e-5 - t * 1.50445885e-6))
         low = -1.15110838 + t * (-0.459174901 + t * (-5.26115261e-2 + t * (7.24777998e-3 + t * high)))
         tail = tl.exp2(t * low - 1)
-        share = tl.where(z < 0, tail, 1 - tail)
-    return share
+        cdf = tl.where(z < 0, tail, 1 - tail)
+    return cdf
 
 
 @jit
-def _tanh_share(z: tl.tensor) -> tl.tensor:
-    """What the tanh form of GELU puts in place of `_normal_share`."""
+def _tanh_cdf(z: tl.tensor) -> tl.tensor:
+    """What the tanh form of GELU puts in place of `_normal_cdf`."""
     return _sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * z * z))
 
 
@@ -71,9 +71,9 @@ def activate(z: tl.tensor, KIND: tl.tuple) -> tl.tensor:
     elif KIND[0] == "elu":
         z = tl.where(z > 0, z, KIND[1] * _expm1(z))
     elif KIND[0] == "gelu":
-        z = z * _normal_share(z)
+        z = z * _normal_cdf(z)
     elif KIND[0] == "gelu_tanh":
-        z = z * _tanh_share(z)
+        z = z * _tanh_cdf(z)
     elif KIND[0] == "hardswish":
         z = tl.where(z < -3, 0, tl.where(z > 3, z, z * (z + 3) * (1 / 6)))
     elif KIND[0] == "leaky_relu":
@@ -107,11 +107,11 @@ def activation_gradient(z: tl.tensor, g: tl.tensor, KIND: tl.tuple) -> tl.tensor
     elif KIND[0] == "elu":
         g = tl.where(z > 0, g, g * KIND[1] * tl.exp(z))
     elif KIND[0] == "gelu":
-        g = g * (_normal_share(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
+        g = g * (_normal_cdf(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
     elif KIND[0] == "gelu_tanh":
         near = tl.where(z < -30, -30, tl.where(z > 30, 30, z))  # or an overflow would meet a zero
-        share = _tanh_share(near)
-        g = g * share * (1 + (1 - share) * near * (1.5957691216057308 + 0.21406444881780073 * near * near))
+        cdf = _tanh_cdf(near)
+        g = g * cdf * (1 + (1 - cdf) * near * (1.5957691216057308 + 0.21406444881780073 * near * near))
     elif KIND[0] == "hardswish":
         g = tl.where(z <= -3, 0, tl.where(z >= 3, g, g * (z * (1 / 3) + 0.5)))
     elif KIND[0] == "leaky_relu":
@@ -121,11 +121,11 @@ def activation_gradient(z: tl.tensor, g: tl.tensor, KIND: tl.tuple) -> tl.tensor
     elif KIND[0] == "relu":
         g = tl.where(z <= 0, 0, g)
     elif KIND[0] == "sigmoid":
-        share = _sigmoid(-tl.abs(z))
-        g = g * share * (1 - share)
+        cdf = _sigmoid(-tl.abs(z))
+        g = g * cdf * (1 - cdf)
     elif KIND[0] == "silu":
-        share = _sigmoid(z)
-        g = g * share * (1 + z * (1 - share))
+        cdf = _sigmoid(z)
+        g = g * cdf * (1 + z * (1 - cdf))
     elif KIND[0] == "softplus":
         g = tl.where(z * KIND[1] > KIND[2], g, g * _sigmoid(z * KIND[1]))
     elif KIND[0] == "tanh":

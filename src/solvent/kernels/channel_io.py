@@ -2,64 +2,69 @@
 
 from __future__ import annotations
 
-from solvent.kernels.tile_iterator import Share, TileIterator
+from solvent.kernels.tile_iterator import TileIterator, WorkTile
 from solvent.runtime.language import jit, tl
 
 
 @jit
-def load_vector(vector: tl.tensor, DEFAULT: tl.constexpr, share: Share, iterator: TileIterator) -> tl.tensor:
+def load_vector(vector: tl.tensor, DEFAULT: tl.constexpr, work: WorkTile, iterator: TileIterator) -> tl.tensor:
     if vector is None:
-        values = tl.full((iterator.CHANNELS,), DEFAULT, iterator.ACC_DTYPE)
+        values = tl.full((iterator.KEPT,), DEFAULT, iterator.ACC_DTYPE)
     else:
-        values = tl.load(vector + share.channel, share.exists, DEFAULT).to(iterator.ACC_DTYPE)
+        values = tl.load(vector + work.kept, work.exists, DEFAULT).to(iterator.ACC_DTYPE)
     return values
 
 
 @jit
-def store_vector(vector: tl.tensor, values: tl.tensor, share: Share) -> None:
+def store_vector(vector: tl.tensor, values: tl.tensor, work: WorkTile) -> None:
     if vector is not None:
-        tl.store(vector + share.channel, values.to(vector.dtype.element_ty), share.exists)
+        tl.store(vector + work.kept, values.to(vector.dtype.element_ty), work.exists)
 
 
 @jit
-def load_vectors(first: tl.tensor, COUNT: tl.constexpr, share: Share, iterator: TileIterator) -> tl.tuple:
+def load_vectors(first: tl.tensor, COUNT: tl.constexpr, work: WorkTile, iterator: TileIterator) -> tl.tuple:
     vectors: tl.tuple = ()
     for kind in tl.static_range(COUNT):
-        vectors += (load_vector(first + kind * iterator.channels, 0.0, share, iterator),)
+        vectors += (load_vector(first + kind * iterator.kept, 0.0, work, iterator),)
     return vectors
 
 
 @jit
-def store_vectors(first: tl.tensor, vectors: tl.tuple, share: Share, iterator: TileIterator) -> None:
+def store_vectors(first: tl.tensor, vectors: tl.tuple, work: WorkTile, iterator: TileIterator) -> None:
     if first is not None:
         for kind in tl.static_range(len(vectors)):
-            store_vector(first + kind * iterator.channels, vectors[kind], share)
+            store_vector(first + kind * iterator.kept, vectors[kind], work)
 
 
 @jit
 def given_statistics(
-    mean: tl.tensor, spread: tl.tensor, eps: tl.tensor, IS_VARIANCE: tl.constexpr, share: Share, iterator: TileIterator
+    mean: tl.tensor,
+    deviation: tl.tensor,
+    eps: tl.tensor,
+    IS_VARIANCE: tl.constexpr,
+    work: WorkTile,
+    iterator: TileIterator,
 ) -> tl.tuple:
     """The mean and invstd."""
-    invstd = load_vector(spread, 1.0, share, iterator)
+    invstd = load_vector(deviation, 1.0, work, iterator)
     if IS_VARIANCE:
         invstd = 1 / tl.sqrt(invstd + tl.full((), eps, iterator.ACC_DTYPE))
-    return load_vector(mean, 0.0, share, iterator), invstd
+    return load_vector(mean, 0.0, work, iterator), invstd
 
 
 @jit
-def store_parts(parts: tl.tensor, sums: tl.tuple, share: Share, iterator: TileIterator) -> None:
-    store_vectors(parts + share.split * len(sums) * iterator.channels, sums, share, iterator)
+def store_partials(partials: tl.tensor, sums: tl.tuple, work: WorkTile, iterator: TileIterator) -> None:
+    store_vectors(partials + work.split * len(sums) * iterator.kept, sums, work, iterator)
 
 
 @jit
-def load_parts(
-    parts: tl.tensor, COUNT: tl.constexpr, split: tl.tensor, share: Share, iterator: TileIterator
+def load_partials(
+    partials: tl.tensor, COUNT: tl.constexpr, split: tl.tensor, work: WorkTile, iterator: TileIterator
 ) -> tl.tuple:
     """For each of the COUNT sums that a program stores, a tile of programs by channels."""
-    first = parts + (split * COUNT * iterator.channels)[:, None] + share.channel[None, :]
-    mask = (split < iterator.splits)[:, None] & share.exists[None, :]
+    first = partials + (split * COUNT * iterator.kept)[:, None] + work.kept[None, :]
+    mask = (split < iterator.splits)[:, None] & work.exists[None, :]
     tiles: tl.tuple = ()
     for kind in tl.static_range(COUNT):
-        tiles += (tl.load(first + kind * iterator.channels, mask, 0.0),)
+        tiles += (tl.load(first + kind * iterator.kept, mask, 0.0),)
     return tiles

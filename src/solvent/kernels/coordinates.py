@@ -60,16 +60,16 @@ def coordinates(index: tl.tensor, inner: tl.tuple, INDEX_64: tl.constexpr) -> tl
 
 
 @jit
-def offset_of(place: tl.tuple, strides: tl.tuple, RUN: tl.constexpr, ADJACENT: tl.constexpr = False) -> tl.tensor:
+def offset_of(position: tl.tuple, strides: tl.tuple, VECTOR: tl.constexpr, ADJACENT: tl.constexpr = False) -> tl.tensor:
     """The offsets come in aligned runs of RUN, which the compiler cannot see through a division.
 
     If they are only ADJACENT, the hint has no alignment. It then widens no load, but lays a warp along them.
     """
-    offset = place[0] * strides[0]
+    offset = position[0] * strides[0]
     for axis in tl.static_range(1, len(strides)):
-        offset += place[axis] * strides[axis]
-    if RUN > 1:  # a hint holds only in the function that computes its value
-        offset = tl.max_contiguous(tl.multiple_of(offset, RUN), RUN)
+        offset += position[axis] * strides[axis]
+    if VECTOR > 1:  # a hint holds only in the function that computes its value
+        offset = tl.max_contiguous(tl.multiple_of(offset, VECTOR), VECTOR)
     elif ADJACENT and len(strides) > 1:
         offset = tl.max_contiguous(offset, 2)
     return offset

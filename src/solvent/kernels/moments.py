@@ -7,27 +7,27 @@ The sum of squared deviations is negative where it is scaled, as `scaling` descr
 
 from __future__ import annotations
 
-from solvent.kernels.channel_io import load_parts, store_vector
+from solvent.kernels.channel_io import load_partials, store_vector
 from solvent.kernels.coordinates import coordinates, offset_of
 from solvent.kernels.scaling import (
     any_overflow,
     has_overflowed,
-    mended,
-    mended_squares,
     plain_squares,
+    recovered,
+    recovered_squares,
     scaled_squares,
     small,
     times_variance,
 )
 from solvent.kernels.tile_iterator import (
-    Share,
     TileIterator,
     View,
-    channel_offsets,
+    WorkTile,
+    kept_offsets,
     load_tiles,
-    pitch_of,
-    samples_from,
-    samples_of,
+    reduced_count,
+    reduced_indices,
+    step_stride,
 )
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import jit, tl
@@ -64,18 +64,18 @@ def _joined(lanes: tl.tuple, high: tl.tensor, low: tl.tensor, more: tl.tensor, a
 
 
 @jit
-def _scaled_moments(first: tl.tensor, view: View, share: Share, iterator: TileIterator) -> tl.tuple:
+def _scaled_moments(first: tl.tensor, view: View, work: WorkTile, iterator: TileIterator) -> tl.tuple:
     """Of the program's samples of the one channel that starts at `first`."""
-    LANES: tl.constexpr = 32 if iterator.SAMPLES * iterator.CHANNELS <= 256 else 128
-    STEP: tl.constexpr = iterator.SAMPLES * iterator.UNROLL
-    zeros, total = tl.zeros((LANES, 1), iterator.ACC_DTYPE), samples_of(share.split, iterator)
+    LANES: tl.constexpr = 32 if iterator.REDUCED * iterator.KEPT <= 256 else 128
+    STEP: tl.constexpr = iterator.REDUCED * iterator.UNROLL
+    zeros, total = tl.zeros((LANES, 1), iterator.ACC_DTYPE), reduced_count(work.split, iterator)
     lanes = tl.zeros((LANES,), iterator.ACC_DTYPE), zeros, zeros, zeros
     for start in range(0, total, LANES):
         turn = start + tl.arange(0, LANES)
-        place = coordinates(
-            share.first + turn // STEP * pitch_of(iterator) + turn % STEP, iterator.sample_axes, iterator.INDEX_64
+        position = coordinates(
+            work.first + turn // STEP * step_stride(iterator) + turn % STEP, iterator.reduced_axes, iterator.INDEX_64
         )
-        values = tl.load(first + offset_of(place, view.sample_strides, 1, False), turn < total, 0.0)
+        values = tl.load(first + offset_of(position, view.reduced_strides, 1, False), turn < total, 0.0)
         lanes = _joined(
             lanes, values.to(iterator.ACC_DTYPE)[:, None] * small(zeros), 0, 0, (turn < total).to(iterator.ACC_DTYPE)
         )
@@ -83,18 +83,18 @@ def _scaled_moments(first: tl.tensor, view: View, share: Share, iterator: TileIt
 
 
 @jit
-def remeasure(moments: tl.tuple, x: tl.tensor, view: View, share: Share, iterator: TileIterator) -> tl.tuple:
+def remeasure(moments: tl.tuple, x: tl.tensor, view: View, work: WorkTile, iterator: TileIterator) -> tl.tuple:
     """The moments of the program's samples, with those that overflowed measured again.
 
     It takes one channel at a time, as a whole tile would raise the registers of the kernel's usual path.
     """
-    column = tl.arange(0, iterator.CHANNELS)
-    for index in range(iterator.CHANNELS):
-        is_next = (column == index) & share.exists
+    column = tl.arange(0, iterator.KEPT)
+    for index in range(iterator.KEPT):
+        is_next = (column == index) & work.exists
         if any_overflow(tl.where(is_next, moments[2], 0)):
-            first = x + tl.sum(tl.where(is_next, channel_offsets(view, share, iterator), 0))
-            found = _scaled_moments(first, view, share, iterator)
-            high, low, squares = mended(moments, (tl.sum(found[0]), tl.sum(found[1]), tl.sum(found[2])))
+            first = x + tl.sum(tl.where(is_next, kept_offsets(view, work, iterator), 0))
+            found = _scaled_moments(first, view, work, iterator)
+            high, low, squares = recovered(moments, (tl.sum(found[0]), tl.sum(found[1]), tl.sum(found[2])))
             moments = (
                 tl.where(is_next, high, moments[0]),
                 tl.where(is_next, low, moments[1]),
@@ -112,52 +112,52 @@ def about_zero(moments: tl.tuple, count: tl.tensor) -> tl.tuple:
     return (
         tl.zeros_like(high),
         tl.zeros_like(high),
-        mended_squares(plain_squares(squares) + count * mean * mean, scaled),
+        recovered_squares(plain_squares(squares) + count * mean * mean, scaled),
     )
 
 
 @jit
-def measure(x: tl.tensor, view: View, share: Share, iterator: TileIterator) -> tl.tuple:
+def measure(x: tl.tensor, view: View, work: WorkTile, iterator: TileIterator) -> tl.tuple:
     """High, low, and the sum of squared deviations, of the program's samples."""
-    lane = tl.arange(0, iterator.SAMPLES)
-    centre = tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE)
+    lane = tl.arange(0, iterator.REDUCED)
+    centre = tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE)
     sums, squares, seen = centre, centre, tl.zeros((), iterator.ACC_DTYPE)
-    for start in tl.range(share.first, iterator.samples, pitch_of(iterator), num_stages=iterator.STAGES):
-        tiles = load_tiles(x, view, start, share, iterator, False)
+    for start in tl.range(work.first, iterator.reduced, step_stride(iterator), num_stages=iterator.STAGES):
+        tiles = load_tiles(x, view, start, work, iterator, False)
         moved = tl.where(seen == 0, tiles[0].to(iterator.ACC_DTYPE), centre + sums * (1 / seen))
         move = moved - centre
         rest = sums - seen * move
         centre, sums, squares = moved, rest, squares - move * (sums + rest)
         for u in tl.static_range(iterator.UNROLL):
-            exists = start + u * iterator.SAMPLES + lane < iterator.samples
+            exists = start + u * iterator.REDUCED + lane < iterator.reduced
             distance = tl.where(exists[:, None], tiles[u].to(iterator.ACC_DTYPE) - centre, 0)
             sums += distance
             squares += distance * distance
         seen += iterator.UNROLL
-    total = samples_of(share.split, iterator)
-    count = tl.cdiv(total - lane, iterator.SAMPLES).to(iterator.ACC_DTYPE)
+    total = reduced_count(work.split, iterator)
+    count = tl.cdiv(total - lane, iterator.REDUCED).to(iterator.ACC_DTYPE)
     mean = sums * (1 / tl.maximum(count, 1))[:, None]
     moments = over_lanes(count, total.to(iterator.ACC_DTYPE), centre, mean, squares - sums * mean)
     if has_overflowed(x, moments[2]):
-        moments = remeasure(moments, x, view, share, iterator)
+        moments = remeasure(moments, x, view, work, iterator)
     return moments
 
 
 @jit
 def measure_tiles(tiles: tl.tuple, iterator: TileIterator) -> tl.tuple:
     """As `measure`, of whole channels that a program holds, but an overflow stays. Absent samples must be 0."""
-    share = 1 / tl.cast(iterator.samples, iterator.ACC_DTYPE)
+    inverse_count = 1 / tl.cast(iterator.reduced, iterator.ACC_DTYPE)
     total = tiles[0]
     for u in tl.static_range(1, iterator.UNROLL):
         total += tiles[u]
-    high = tl.fma(tl.sum(total, 0), share, 0.0)  # a plain product would enter each distance unrounded
+    high = tl.fma(tl.sum(total, 0), inverse_count, 0.0)  # a plain product would enter each distance unrounded
     sums, squares = tl.zeros_like(total), tl.zeros_like(total)
     for u in tl.static_range(iterator.UNROLL):
-        distance = tl.where(samples_from(u * iterator.SAMPLES, iterator)[1], tiles[u] - high, 0)
+        distance = tl.where(reduced_indices(u * iterator.REDUCED, iterator)[1], tiles[u] - high, 0)
         sums += distance
         squares += distance * distance
     rest, around_high = tl.sum(sums, 0), tl.sum(squares, 0)
-    low = rest * share
+    low = rest * inverse_count
     deviations = around_high - rest * low
     # Only a constant channel leaves so little. Far from 0, the rounding of `low` would pass for its spread.
     is_constant = deviations < around_high * 2.0**-21
@@ -166,33 +166,33 @@ def measure_tiles(tiles: tl.tuple, iterator: TileIterator) -> tl.tuple:
 
 @jit
 def _combined(
-    parts: tl.tensor, share: Share, iterator: TileIterator, members: tl.tuple, SCALED: tl.constexpr
+    partials: tl.tensor, work: WorkTile, iterator: TileIterator, members: tl.tuple, SCALED: tl.constexpr
 ) -> tl.tuple:
-    zeros = tl.zeros((iterator.PARTS, iterator.CHANNELS), iterator.ACC_DTYPE)
-    lanes = tl.zeros((iterator.PARTS,), iterator.ACC_DTYPE), zeros, zeros, zeros
+    zeros = tl.zeros((iterator.PARTIALS, iterator.KEPT), iterator.ACC_DTYPE)
+    lanes = tl.zeros((iterator.PARTIALS,), iterator.ACC_DTYPE), zeros, zeros, zeros
     size = 1 if members is None else members.value
-    for start in range(0, iterator.splits * size, iterator.PARTS):
-        split, first = start + tl.arange(0, iterator.PARTS), parts
+    for start in range(0, iterator.splits * size, iterator.PARTIALS):
+        split, first = start + tl.arange(0, iterator.PARTIALS), partials
         if members is not None:
             split, member = divide(split, members, iterator.INDEX_64)
             first += member[:, None]
-        high, low, more = load_parts(first, 3, split, share, iterator)
+        high, low, more = load_partials(first, 3, split, work, iterator)
         if SCALED:
             high, low, more = high * small(high), low * small(low), scaled_squares(more, small(more))
-        added = tl.where(split < iterator.splits, samples_of(split, iterator), 0).to(iterator.ACC_DTYPE)
+        added = tl.where(split < iterator.splits, reduced_count(split, iterator), 0).to(iterator.ACC_DTYPE)
         lanes = _joined(lanes, high, low, plain_squares(more), added)
-    return over_lanes(lanes[0], tl.cast(iterator.samples * size, iterator.ACC_DTYPE), lanes[1], lanes[2], lanes[3])
+    return over_lanes(lanes[0], tl.cast(iterator.reduced * size, iterator.ACC_DTYPE), lanes[1], lanes[2], lanes[3])
 
 
 @jit
-def combine(parts: tl.tensor, share: Share, iterator: TileIterator, members: tl.tuple) -> tl.tuple:
+def combine(partials: tl.tensor, work: WorkTile, iterator: TileIterator, members: tl.tuple) -> tl.tuple:
     """The moments of whole channels, from those that each program stored.
 
-    If `members` is a divisor, of groups of that many channels, each of which starts at one of `share`'s.
+    If `members` is a divisor, of groups of that many channels, each of which starts at one of `work`'s.
     """
-    moments = _combined(parts, share, iterator, members, False)
+    moments = _combined(partials, work, iterator, members, False)
     if any_overflow(moments[2]):
-        moments = mended(moments, _combined(parts, share, iterator, members, True))
+        moments = recovered(moments, _combined(partials, work, iterator, members, True))
     return moments
 
 
@@ -202,11 +202,11 @@ def update_running(
     running_var: tl.tensor,
     old: tl.tuple,
     moments: tl.tuple,
-    samples: tl.tensor,
+    count: tl.tensor,
     momentum: tl.tensor,
-    share: Share,
+    work: WorkTile,
 ) -> None:
     high, low, squares = moments
     kept, taken = tl.full((), 1 - momentum, high.dtype), tl.full((), momentum, high.dtype)
-    store_vector(running_mean, old[0] * kept + (high + low) * taken, share)
-    store_vector(running_var, old[1] * kept + times_variance(taken, squares, tl.maximum(samples - 1, 1)), share)
+    store_vector(running_mean, old[0] * kept + (high + low) * taken, work)
+    store_vector(running_var, old[1] * kept + times_variance(taken, squares, tl.maximum(count - 1, 1)), work)

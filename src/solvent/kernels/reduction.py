@@ -14,18 +14,22 @@ from solvent.framework.memory_format import memory_order
 from solvent.kernels.rounding import rounded_for
 from solvent.kernels.tile_iterator import (
     TileIterator,
-    channel_offsets,
+    kept_offsets,
     load_tiles,
-    pitch_of,
-    program_share,
-    samples_from,
+    program_work,
+    reduced_indices,
+    step_stride,
 )
 from solvent.kernels.tiling import Grid, Loop, Space, TileShape, default_first
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import gdc_launch_dependents
 
-_LOOPS = (Loop(4, 4, spread=4, stages=3), Loop(8, 4, spread=4, stages=1), Loop(2, 8, spread=16, stages=1))
-PARTS = Loop(8, 8, spread=1, stages=1)
+_LOOPS = (
+    Loop(4, 4, ctas_per_sm=4, stages=3),
+    Loop(8, 4, ctas_per_sm=4, stages=1),
+    Loop(2, 8, ctas_per_sm=16, stages=1),
+)
+PARTIALS_LOOP = Loop(8, 8, ctas_per_sm=1, stages=1)
 """For another kernel's partial sums."""
 _IDENTITIES = {"sum": 0.0, "prod": 1.0, "max": float("-inf"), "min": float("inf")}
 
@@ -97,7 +101,7 @@ def _over_lanes(total: tl.tensor, COMBINE: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def reduce_samples(
+def reduce_tiles(
     x: tl.tensor,
     x_indices: tl.tensor,
     other: tl.tensor,
@@ -117,45 +121,45 @@ def reduce_samples(
     LAST_NAN: tl.constexpr,
 ) -> None:
     """The tensors from `other` on have y's view. Of equal extremes the first gives the index."""
-    share = program_share(iterator, False)
+    work = program_work(iterator, False)
     gdc_launch_dependents(iterator.USE_PDL)
     LAST: tl.constexpr = 2**63 - 1 if iterator.INDEX_64 else 2**31 - 1
-    offsets = channel_offsets(views[4], share, iterator)
+    offsets = kept_offsets(views[4], work, iterator)
     wanted = (
-        tl.zeros((iterator.CHANNELS,), iterator.ACC_DTYPE)
+        tl.zeros((iterator.KEPT,), iterator.ACC_DTYPE)
         if other is None
-        else tl.load(other + offsets, share.exists).to(iterator.ACC_DTYPE)
+        else tl.load(other + offsets, work.exists).to(iterator.ACC_DTYPE)
     )
-    total = tl.full((iterator.SAMPLES, iterator.CHANNELS), IDENTITY, iterator.ACC_DTYPE)
-    place = tl.full((iterator.SAMPLES, iterator.CHANNELS), LAST, tl.int64 if iterator.INDEX_64 else tl.int32)
-    for start in tl.range(share.first, iterator.samples, pitch_of(iterator), num_stages=iterator.STAGES):
-        tiles = load_tiles(x, views[0], start, share, iterator, False)
-        places = load_tiles(x_indices, views[0], start, share, iterator, False)
+    total = tl.full((iterator.REDUCED, iterator.KEPT), IDENTITY, iterator.ACC_DTYPE)
+    best_index = tl.full((iterator.REDUCED, iterator.KEPT), LAST, tl.int64 if iterator.INDEX_64 else tl.int32)
+    for start in tl.range(work.first, iterator.reduced, step_stride(iterator), num_stages=iterator.STAGES):
+        tiles = load_tiles(x, views[0], start, work, iterator, False)
+        index_tiles = load_tiles(x_indices, views[0], start, work, iterator, False)
         for u in tl.static_range(iterator.UNROLL):
-            sample, exists = samples_from(start + u * iterator.SAMPLES, iterator)
+            index, exists = reduced_indices(start + u * iterator.REDUCED, iterator)
             value = tl.where(exists, _prepared(tiles[u].to(iterator.ACC_DTYPE), wanted, PREPARE), IDENTITY)
             if indices is None:
                 total = _join(total, value, COMBINE)
             else:
-                at = tl.where(exists, (sample if x_indices is None else places[u]).to(place.dtype), LAST)
+                at = tl.where(exists, (index if x_indices is None else index_tiles[u]).to(best_index.dtype), LAST)
                 beats = (value > total if COMBINE == "max" else value < total) | ((value != value) & (total == total))
                 if LAST_NAN:
-                    takes = beats | ((value == total) & (at < place)) | ((value != value) & (at > place))
+                    takes = beats | ((value == total) & (at < best_index)) | ((value != value) & (at > best_index))
                 else:
-                    takes = beats | (((value == total) | (value != value)) & (at < place))
-                total, place = tl.where(takes, value, total), tl.where(takes, at, place)
+                    takes = beats | (((value == total) | (value != value)) & (at < best_index))
+                total, best_index = tl.where(takes, value, total), tl.where(takes, at, best_index)
     result = _over_lanes(total, COMBINE)
-    offsets += share.split * split_stride
+    offsets += work.split * split_stride
     if indices is not None:
-        first = tl.min(tl.where((total == result) | (total != total), place, LAST), 0)
+        first = tl.min(tl.where((total == result) | (total != total), best_index, LAST), 0)
         if LAST_NAN:
-            first = tl.where(result != result, tl.max(tl.where(total != total, place, 0), 0), first)
-        tl.store(indices + offsets, first, share.exists)
+            first = tl.where(result != result, tl.max(tl.where(total != total, best_index, 0), 0), first)
+        tl.store(indices + offsets, first, work.exists)
     if FINISH == "mean":
         result /= tl.cast(count, iterator.ACC_DTYPE)
     elif FINISH == "root":
         result = tl.sqrt(result)
-    tl.store(y + offsets, rounded_for(y, blended(result, old, offsets, share.exists, (alpha, beta))), share.exists)
+    tl.store(y + offsets, rounded_for(y, blended(result, old, offsets, work.exists, (alpha, beta))), work.exists)
 
 
 def loops(x: TensorSpec, dims: Shape) -> Sequence[Loop]:
@@ -181,29 +185,29 @@ def add_reduction(
     order, device = memory_order(x.shape, x), launches.device
     kept = [dim for dim in order if dim not in dims]
     space = Space(x.shape, specs, kept, dims if indices else [dim for dim in order if dim in dims])
-    grid, constants = space.looping(device, config), {"COMBINE": reduction.combine, "count": space.samples}
+    grid, constants = space.looping(device, config), {"COMBINE": reduction.combine, "count": space.reduced}
     constants |= {"IDENTITY": _IDENTITIES[reduction.combine], "LAST_NAN": reduction.last_nan}
     first = {"PREPARE": reduction.prepare, "split_stride": y.numel}
     if grid.splits == 1:
         tensors = source, "", other, old, target, indices
-        launches.add(reduce_samples, grid, tensors, ("alpha", "beta"), FINISH=reduction.finish, **first, **constants)
+        launches.add(reduce_tiles, grid, tensors, ("alpha", "beta"), FINISH=reduction.finish, **first, **constants)
         return
 
-    parts, places = f"{target} parts", f"{target} places" * bool(indices)
-    for name, dtype in ((parts, space.acc_dtype), (places, torch.int64)):
+    partials, index_tiles = f"{target} parts", f"{target} places" * bool(indices)
+    for name, dtype in ((partials, space.acc_dtype), (index_tiles, torch.int64)):
         if name:
             launches.scratch(name, dtype, grid.splits * y.numel)
-    space.strides[parts] = space.strides[target]
-    tensors = source, "", other, "", parts, places
-    launches.add(reduce_samples, grid, tensors, ("alpha", "beta"), FINISH="plain", **first, **constants)
+    space.strides[partials] = space.strides[target]
+    tensors = source, "", other, "", partials, index_tiles
+    launches.add(reduce_tiles, grid, tensors, ("alpha", "beta"), FINISH="plain", **first, **constants)
 
     shape = grid.splits, y.numel
-    flat = {parts: TensorSpec.dense(shape, space.acc_dtype), target: TensorSpec.dense((1, y.numel), y.dtype)}
-    channels = 1 if y.numel == 1 else 8 if y.numel < 2**14 else 128
-    last = Grid(Space(shape, flat, [1], [0]), device, TileShape(channels, 512 // channels, 4, 4), splits=1)
+    flat = {partials: TensorSpec.dense(shape, space.acc_dtype), target: TensorSpec.dense((1, y.numel), y.dtype)}
+    width = 1 if y.numel == 1 else 8 if y.numel < 2**14 else 128
+    last = Grid(Space(shape, flat, [1], [0]), device, TileShape(width, 512 // width, 4, 4), splits=1)
     if grid.wide and not last.wide:  # the indices and the count need it
         last.widen()
     rest = {"PREPARE": "plain", "FINISH": reduction.finish, "split_stride": 0}
     launches.add(
-        reduce_samples, last, (parts, places, "", old, target, indices), ("alpha", "beta"), **rest, **constants
+        reduce_tiles, last, (partials, index_tiles, "", old, target, indices), ("alpha", "beta"), **rest, **constants
     )

@@ -50,18 +50,18 @@ def scaled_squares(squares: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 
 @jit
-def mended_squares(plain: tl.tensor, scaled: tl.tensor) -> tl.tensor:
+def recovered_squares(plain: tl.tensor, scaled: tl.tensor) -> tl.tensor:
     """The sum of squares to hand on, from a first attempt and one on the scaled data."""
     again = scaled * large(scaled) * large(scaled)
     return tl.where(is_finite(plain), plain, tl.where(is_finite(again), again, -scaled))
 
 
 @jit
-def mended(plain: tl.tuple, scaled: tl.tuple) -> tl.tuple:
+def recovered(plain: tl.tuple, scaled: tl.tuple) -> tl.tuple:
     """The same for moments: the mean in two parts, and the squared deviations."""
     fits, factor = is_finite(plain[2]), large(plain[2])
     high, low = tl.where(fits, plain[0], scaled[0] * factor), tl.where(fits, plain[1], scaled[1] * factor)
-    return high, low, mended_squares(plain[2], scaled[2])
+    return high, low, recovered_squares(plain[2], scaled[2])
 
 
 @jit

@@ -16,16 +16,16 @@ from solvent.runtime.overlap import wait_for_earlier
 
 
 class TileIterator(NamedTuple):
-    channels: Integer
-    samples: Integer
-    channel_axes: tuple[FastDivmod, ...]
-    sample_axes: tuple[FastDivmod, ...]
-    channel_tiles: FastDivmod
+    kept: Integer
+    reduced: Integer
+    kept_axes: tuple[FastDivmod, ...]
+    reduced_axes: tuple[FastDivmod, ...]
+    kept_tiles: FastDivmod
     splits: Integer
     """The programs that share a channel."""
-    CHANNELS: Integer
-    SAMPLES: Integer
-    PARTS: Integer
+    KEPT: Integer
+    REDUCED: Integer
+    PARTIALS: Integer
     """The rows of a tile of partial sums."""
     UNROLL: Integer
     STAGES: Integer
@@ -37,75 +37,75 @@ class TileIterator(NamedTuple):
 class View(NamedTuple):
     """One tensor's strides along the walk's axes, and how many elements lie in an aligned run."""
 
-    channel_strides: tuple[Integer, ...]
-    sample_strides: tuple[Integer, ...]
-    CHANNEL_RUN: Integer
-    SAMPLE_RUN: Integer
-    CHANNELS_ADJACENT: Any
-    SAMPLES_ADJACENT: Any
+    kept_strides: tuple[Integer, ...]
+    reduced_strides: tuple[Integer, ...]
+    KEPT_VECTOR: Integer
+    REDUCED_VECTOR: Integer
+    KEPT_ADJACENT: Any
+    REDUCED_ADJACENT: Any
     IS_BROADCAST: Any
     """It is the same for all samples."""
 
 
-class Share(NamedTuple):
+class WorkTile(NamedTuple):
     """What one program does."""
 
     split: tl.tensor
-    channel: tl.tensor
+    kept: tl.tensor
     exists: tl.tensor
     first: tl.tensor
 
 
 @jit
-def program_share(iterator: TileIterator, IS_REVERSED: tl.constexpr) -> Share:
+def program_work(iterator: TileIterator, IS_REVERSED: tl.constexpr) -> WorkTile:
     """Every kernel starts with this. A second pass is reversed, to start with what the cache still holds."""
-    split, channel_tile = divide(program_index(iterator.INDEX_64), iterator.channel_tiles, iterator.INDEX_64)
+    split, kept_tile = divide(program_index(iterator.INDEX_64), iterator.kept_tiles, iterator.INDEX_64)
     if IS_REVERSED:
         split = iterator.splits - 1 - split
-    channel = channel_tile * iterator.CHANNELS + tl.arange(0, iterator.CHANNELS)
+    kept = kept_tile * iterator.KEPT + tl.arange(0, iterator.KEPT)
     wait_for_earlier(iterator.USE_PDL)
-    return Share(split, channel, channel < iterator.channels, split * (iterator.SAMPLES * iterator.UNROLL))
+    return WorkTile(split, kept, kept < iterator.kept, split * (iterator.REDUCED * iterator.UNROLL))
 
 
 @jit
-def channel_offsets(view: View, share: Share, iterator: TileIterator) -> tl.tensor:
-    place = coordinates(share.channel, iterator.channel_axes, iterator.INDEX_64)
-    return offset_of(place, view.channel_strides, view.CHANNEL_RUN, view.CHANNELS_ADJACENT)
+def kept_offsets(view: View, work: WorkTile, iterator: TileIterator) -> tl.tensor:
+    position = coordinates(work.kept, iterator.kept_axes, iterator.INDEX_64)
+    return offset_of(position, view.kept_strides, view.KEPT_VECTOR, view.KEPT_ADJACENT)
 
 
 @jit
-def samples_from(start: tl.tensor, iterator: TileIterator) -> tl.tuple:
+def reduced_indices(start: tl.tensor, iterator: TileIterator) -> tl.tuple:
     """A tile's samples, and which of them exist, as columns."""
-    sample = (start + tl.arange(0, iterator.SAMPLES))[:, None]
-    return sample, sample < iterator.samples
+    index = (start + tl.arange(0, iterator.REDUCED))[:, None]
+    return index, index < iterator.reduced
 
 
 @jit
-def locate(view: View, start: tl.tensor, share: Share, iterator: TileIterator) -> tl.tuple:
+def locate(view: View, start: tl.tensor, work: WorkTile, iterator: TileIterator) -> tl.tuple:
     """A tile's offsets and mask."""
-    sample = start + tl.arange(0, iterator.SAMPLES)
-    place = coordinates(sample, iterator.sample_axes, iterator.INDEX_64)
-    rows = offset_of(place, view.sample_strides, view.SAMPLE_RUN, view.SAMPLES_ADJACENT)
-    columns = channel_offsets(view, share, iterator)
-    return rows[:, None] + columns[None, :], (sample < iterator.samples)[:, None] & share.exists[None, :]
+    index = start + tl.arange(0, iterator.REDUCED)
+    position = coordinates(index, iterator.reduced_axes, iterator.INDEX_64)
+    rows = offset_of(position, view.reduced_strides, view.REDUCED_VECTOR, view.REDUCED_ADJACENT)
+    columns = kept_offsets(view, work, iterator)
+    return rows[:, None] + columns[None, :], (index < iterator.reduced)[:, None] & work.exists[None, :]
 
 
 @jit
-def load_tile(tensor: tl.tensor, view: View, start: tl.tensor, share: Share, iterator: TileIterator) -> tl.tensor:
+def load_tile(tensor: tl.tensor, view: View, start: tl.tensor, work: WorkTile, iterator: TileIterator) -> tl.tensor:
     """For element-wise kernels. Floats come in the type of the sums."""
     if view.IS_BROADCAST:
-        tile = tl.load(tensor + channel_offsets(view, share, iterator), share.exists, 0)[None, :]
+        tile = tl.load(tensor + kept_offsets(view, work, iterator), work.exists, 0)[None, :]
     else:
-        offsets, mask = locate(view, start, share, iterator)
+        offsets, mask = locate(view, start, work, iterator)
         tile = tl.load(tensor + offsets, mask, 0)
     if tile.dtype.is_floating():
         tile = tile.to(iterator.ACC_DTYPE)
-    return tl.broadcast_to(tile, (iterator.SAMPLES, iterator.CHANNELS))
+    return tl.broadcast_to(tile, (iterator.REDUCED, iterator.KEPT))
 
 
 @jit
 def load_tiles(
-    tensor: tl.tensor, view: View, start: tl.tensor, share: Share, iterator: TileIterator, EVICTS: tl.constexpr
+    tensor: tl.tensor, view: View, start: tl.tensor, work: WorkTile, iterator: TileIterator, EVICTS: tl.constexpr
 ) -> tl.tuple:
     """UNROLL tiles. With EVICTS they leave the cache first, and so spare what a second pass has yet to read."""
     tiles: tl.tuple = ()
@@ -113,7 +113,7 @@ def load_tiles(
         if tensor is None:
             tiles += (start,)
         else:
-            offsets, mask = locate(view, start + u * iterator.SAMPLES, share, iterator)
+            offsets, mask = locate(view, start + u * iterator.REDUCED, work, iterator)
             tiles += (tl.load(tensor + offsets, mask, 0.0, eviction_policy="evict_first" if EVICTS else ""),)
     return tiles
 
@@ -124,34 +124,34 @@ def store_tile(
     view: View,
     start: tl.tensor,
     tile: tl.tensor,
-    share: Share,
+    work: WorkTile,
     iterator: TileIterator,
     EVICTS: tl.constexpr,
 ) -> None:
-    offsets, mask = locate(view, start, share, iterator)
+    offsets, mask = locate(view, start, work, iterator)
     tl.store(tensor + offsets, tile.to(tensor.dtype.element_ty), mask, eviction_policy="evict_first" if EVICTS else "")
 
 
 @jit
-def pitch_of(iterator: TileIterator) -> tl.tensor:
+def step_stride(iterator: TileIterator) -> tl.tensor:
     """From one step of a program to its next."""
-    return iterator.splits * (iterator.SAMPLES * iterator.UNROLL)
+    return iterator.splits * (iterator.REDUCED * iterator.UNROLL)
 
 
 @jit
-def steps_of(share: Share, iterator: TileIterator) -> tl.tensor:
-    return tl.cdiv(iterator.samples - share.first, pitch_of(iterator))
+def step_count(work: WorkTile, iterator: TileIterator) -> tl.tensor:
+    return tl.cdiv(iterator.reduced - work.first, step_stride(iterator))
 
 
 @jit
-def samples_of(split: tl.tensor, iterator: TileIterator) -> tl.tensor:
-    STEP: tl.constexpr = iterator.SAMPLES * iterator.UNROLL
-    rounds = iterator.samples // pitch_of(iterator)
+def reduced_count(split: tl.tensor, iterator: TileIterator) -> tl.tensor:
+    STEP: tl.constexpr = iterator.REDUCED * iterator.UNROLL
+    rounds = iterator.reduced // step_stride(iterator)
     return rounds * STEP + tl.minimum(
-        tl.maximum(iterator.samples - rounds * pitch_of(iterator) - split * STEP, 0), STEP
+        tl.maximum(iterator.reduced - rounds * step_stride(iterator) - split * STEP, 0), STEP
     )
 
 
 @jit
-def backwards(step: tl.tensor, share: Share, iterator: TileIterator) -> tl.tensor:
-    return share.first + (steps_of(share, iterator) - 1 - step) * pitch_of(iterator)
+def backwards(step: tl.tensor, work: WorkTile, iterator: TileIterator) -> tl.tensor:
+    return work.first + (step_count(work, iterator) - 1 - step) * step_stride(iterator)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-from solvent.core.solver import Config
+from solvent.core.solver import Config, stored_as
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.kernels.axis_groups import AxisGroups
 from solvent.kernels.coordinates import VECTOR_BYTES, axis_sizes, divisors, kernel_acc_dtype, merged_axes, promised
@@ -20,11 +20,11 @@ from solvent.runtime.overlap import supports_pdl
 
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 _MAX_THREADS = 512
-_MAX_VECTORS = 5
+_MAX_TERMS = 5
 """Numbers that one launch leaves the next for each channel."""
-_MIN_SIDE = 16
+_MIN_TRANSPOSED_SIDE = 16
 """A tile is transposed only if both its sides are this long."""
-_BRIEF_STEPS = 4
+_MAX_UNSPLIT_STEPS = 4
 """So few steps take less time than another launch."""
 
 
@@ -37,7 +37,7 @@ class Tile(Config):
 
 @dataclass(frozen=True)
 class Loop(Tile):
-    spread: int
+    ctas_per_sm: int = field(metadata=stored_as("spread"))
     """Programs for each processor, in kernels that loop."""
     stages: int
     """Steps of a loop that are on their way from memory at once."""
@@ -55,8 +55,8 @@ def default_first(configs: Sequence[T], default: int) -> Sequence[T]:
 
 
 class TileShape(NamedTuple):
-    channels: int
-    samples: int
+    kept: int
+    reduced: int
     unroll: int
     warps: int
 
@@ -65,7 +65,7 @@ class Space:
     """Tensors that broadcast to `shape`, whose dimensions are channels or samples. Both are listed outermost first."""
 
     def __init__(
-        self, shape: Shape, specs: Mapping[str, TensorSpec], channels: Sequence[int], samples: Sequence[int]
+        self, shape: Shape, specs: Mapping[str, TensorSpec], kept: Sequence[int], reduced: Sequence[int]
     ) -> None:
         """The first tensor matters most."""
         # A last dimension of size 1 stands in for a side that has none.
@@ -76,10 +76,10 @@ class Space:
         self._specs = specs
         self.dtype, shape = next(iter(specs.values())).dtype, (*shape, 1)
         self._itemsize = min(spec.dtype.itemsize for spec in specs.values() if spec.dtype.is_floating_point)
-        axes = [merged_axes(shape, list(self.strides.values()), side) or [[-1]] for side in (channels, samples)]
+        axes = [merged_axes(shape, list(self.strides.values()), group) or [[-1]] for group in (kept, reduced)]
         self.axis_groups = AxisGroups(shape, axes[0], axes[1], VECTOR_BYTES // self._itemsize)
-        self.channels, self.samples = (math.prod(axis_sizes(shape, side)) for side in axes)
-        self.reach = max(self.channels * self.samples, *(spec.span for spec in specs.values()))
+        self.kept, self.reduced = (math.prod(axis_sizes(shape, group)) for group in axes)
+        self.reach = max(self.kept * self.reduced, *(spec.span for spec in specs.values()))
         self.acc_dtype = max((acc_dtype(s.dtype) for s in specs.values() if s.dtype.is_floating_point), key=str)
         largest = max(spec.numel for spec in specs.values())
         self._large = [self.strides[name] for name, spec in specs.items() if spec.numel == largest]
@@ -88,109 +88,111 @@ class Space:
     def of_elements(cls, shape: Shape, specs: Mapping[str, TensorSpec], order: Sequence[int]) -> Space:
         """For element-wise kernels, which follow the result's `order`. The tiles are flat unless sides save work."""
         flat = cls(shape, specs, order, ())
-        axes = flat.axis_groups.channel_axes
+        axes = flat.axis_groups.kept_axes
         sizes, inner = axis_sizes(flat.axis_groups.shape, axes), axes[-1][-1]
         for count, axis in enumerate(axes[:-1], 1):
-            is_across = any(strides[axis[-1]] == 1 < strides[inner] for strides in flat._large)
-            if is_across and min(sizes[count - 1], sizes[-1]) >= _MIN_SIDE:
+            is_transposed = any(strides[axis[-1]] == 1 < strides[inner] for strides in flat._large)
+            if is_transposed and min(sizes[count - 1], sizes[-1]) >= _MIN_TRANSPOSED_SIDE:
                 # A transposition. With the outer axes among the samples, programs finish one image before the next.
-                return cls(shape, specs, *([d for each in side for d in each] for side in (axes[count:], axes[:count])))
-        return flat if all(strides[inner] for strides in flat.strides.values()) else flat.in_runs()
+                return cls(
+                    shape, specs, *([d for each in group for d in each] for group in (axes[count:], axes[:count]))
+                )
+        return flat if all(strides[inner] for strides in flat.strides.values()) else flat.in_vectors()
 
-    def in_runs(self) -> Space:
+    def in_vectors(self) -> Space:
         """This space without samples, with its aligned runs as the samples. What a run shares is then found once."""
-        run, axes = self.runs[0], self.axis_groups.channel_axes
-        if run == 1:
+        vector, axes = self.vector_widths[0], self.axis_groups.kept_axes
+        if vector == 1:
             return self
         *outer, inner = axis_sizes(self.axis_groups.shape, axes)
-        shape, specs = (*outer, inner // run, run), {}
+        shape, specs = (*outer, inner // vector, vector), {}
         for name, spec in self._specs.items():
             *steps, last = (self.strides[name][axis[-1]] for axis in axes)
-            strides = (*steps, last * run, last)
+            strides = (*steps, last * vector, last)
             sizes = tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
             specs[name] = replace(spec, shape=sizes, strides=strides)
         return Space(shape, specs, range(len(axes)), [len(axes)])
 
-    def without_runs(self) -> None:
+    def without_vectors(self) -> None:
         """For kernels most of whose loads are not aligned. They are faster if none is wide."""
         self.axis_groups = replace(self.axis_groups, widest=1)
 
     @property
-    def runs(self) -> tuple[int, int]:
-        return self.axis_groups.runs(*self.strides.values())
+    def vector_widths(self) -> tuple[int, int]:
+        return self.axis_groups.vector_widths(*self.strides.values())
 
     @property
-    def lies_across(self) -> bool:
+    def is_kept_inner(self) -> bool:
         """Whether a large tensor has its channels nearest in memory."""
-        return self.samples == 1 or any(self.axis_groups.is_adjacent(strides)[0] for strides in self._large)
+        return self.reduced == 1 or any(self.axis_groups.is_adjacent(strides)[0] for strides in self._large)
 
     def elements(self, device: Device, config: Tile) -> Grid:
         """One tile for each program."""
         count = 32 * config.warps * config.loads * max(2, self.axis_groups.widest)
-        samples = min(power_of_two_above(self.samples), 64)
-        if self.samples > 1 and self.lies_across:  # a transposition, which wants whole lines on both sides
+        reduced = min(power_of_two_above(self.reduced), 64)
+        if self.reduced > 1 and self.is_kept_inner:  # a transposition, which wants whole lines on both sides
             count *= 2
-            samples = min(samples, 1 << (count.bit_length() - 1) // 2)
-        return Grid(self, device, TileShape(count // samples, samples, 1, config.warps))
+            reduced = min(reduced, 1 << (count.bit_length() - 1) // 2)
+        return Grid(self, device, TileShape(count // reduced, reduced, 1, config.warps))
 
-    def whole(self, config: Tile, limit: int, snugly: bool = False) -> TileShape | None:
+    def whole(self, config: Tile, limit: int, exact: bool = False) -> TileShape | None:
         """A tiling whose one step holds whole channels, if that takes at most `limit` elements.
 
-        The step is a power of two, so that new image sizes need few new kernels. A model's own sizes fit `snugly`.
+        The step is a power of two, so that new image sizes need few new kernels. A model's own sizes fit `exact`.
         """
-        channel_run, sample_run = self.axis_groups.runs(*self._large)
-        run = channel_run if self.lies_across else sample_run
-        loads = config.loads if run > 2 else max(config.loads, 8)
-        samples = max(sample_run, power_of_two_above(ceil_div(self.samples, loads)))
-        if self.lies_across and any(self.axis_groups.is_adjacent(strides)[1] for strides in self._large):
-            samples = max(samples, min(32, power_of_two_above(self.samples)))
-        unroll = ceil_div(self.samples, samples)
-        unroll = unroll + unroll % 2 * (unroll > 4) if snugly else power_of_two_above(unroll)
-        least = 1
-        if self.lies_across and self.channels > 1:
-            least = (_LINE_BYTES // 2 if samples <= 64 else _SECTOR_BYTES) // self._itemsize
-        channels = max(least, 32 * config.warps * run // samples)
-        if channels * samples * unroll > limit:
-            channels = least
-        threads = min(_MAX_THREADS, max(32, channels * samples // run))
-        return TileShape(channels, samples, unroll, threads // 32) if channels * samples * unroll <= limit else None
+        kept_vector, reduced_vector = self.axis_groups.vector_widths(*self._large)
+        vector = kept_vector if self.is_kept_inner else reduced_vector
+        loads = config.loads if vector > 2 else max(config.loads, 8)
+        reduced = max(reduced_vector, power_of_two_above(ceil_div(self.reduced, loads)))
+        if self.is_kept_inner and any(self.axis_groups.is_adjacent(strides)[1] for strides in self._large):
+            reduced = max(reduced, min(32, power_of_two_above(self.reduced)))
+        unroll = ceil_div(self.reduced, reduced)
+        unroll = unroll + unroll % 2 * (unroll > 4) if exact else power_of_two_above(unroll)
+        min_width = 1
+        if self.is_kept_inner and self.kept > 1:
+            min_width = (_LINE_BYTES // 2 if reduced <= 64 else _SECTOR_BYTES) // self._itemsize
+        kept = max(min_width, 32 * config.warps * vector // reduced)
+        if kept * reduced * unroll > limit:
+            kept = min_width
+        threads = min(_MAX_THREADS, max(32, kept * reduced // vector))
+        return TileShape(kept, reduced, unroll, threads // 32) if kept * reduced * unroll <= limit else None
 
     def long(self, config: Tile, lines: int = 1) -> TileShape:
         """For channels that take several steps. `lines` of the cache lie side by side, if the channels do."""
-        channel_run, sample_run = self.axis_groups.runs(*self._large)
-        channels, run = 1, sample_run
-        if self.lies_across:
+        kept_vector, reduced_vector = self.axis_groups.vector_widths(*self._large)
+        kept, vector = 1, reduced_vector
+        if self.is_kept_inner:
             line = _LINE_BYTES // self._itemsize
-            widths = (line * n for n in range(lines, 1, -1) if n & (n - 1) == 0 and -self.channels % (line * n) < line)
-            channels, run = min(next(widths, line), power_of_two_above(self.channels)), channel_run
-        samples = max(1, 32 * config.warps * max(2, run) // channels)
-        return TileShape(channels, samples, config.loads * (1 if run > 2 else 2), config.warps)
+            widths = (line * n for n in range(lines, 1, -1) if n & (n - 1) == 0 and -self.kept % (line * n) < line)
+            kept, vector = min(next(widths, line), power_of_two_above(self.kept)), kept_vector
+        reduced = max(1, 32 * config.warps * max(2, vector) // kept)
+        return TileShape(kept, reduced, config.loads * (1 if vector > 2 else 2), config.warps)
 
     def streaming(self, config: Tile) -> TileShape:
         """For a pass that sums nothing, whose programs take one step each: long rows, in memory order."""
         is_mixed = any(self.axis_groups.is_adjacent(strides)[1] for strides in self._large)
         tiling = self.long(config, 1 if is_mixed else 4)
-        return tiling if self.lies_across else self._shortened(tiling)
+        return tiling if self.is_kept_inner else self._shortened(tiling)
 
     def _shortened(self, tiling: TileShape) -> TileShape:
         """With more channels and fewer samples, if most of a step would be empty. Few sizes keep kernels few."""
-        sizes = [lanes for lanes in (tiling.samples, 128, 32, 8) if lanes <= tiling.samples]
-        least = 1 if self.lies_across and self.samples <= 8 else sizes[-1]
-        lanes = next((lanes for lanes in sizes if lanes * tiling.unroll < 2 * self.samples), least)
-        return tiling._replace(channels=tiling.channels * tiling.samples // lanes, samples=lanes)
+        sizes = [lanes for lanes in (tiling.reduced, 128, 32, 8) if lanes <= tiling.reduced]
+        min_width = 1 if self.is_kept_inner and self.reduced <= 8 else sizes[-1]
+        lanes = next((lanes for lanes in sizes if lanes * tiling.unroll < 2 * self.reduced), min_width)
+        return tiling._replace(kept=tiling.kept * tiling.reduced // lanes, reduced=lanes)
 
     def looping(self, device: Device, config: Loop) -> Grid:
         """Enough programs to fill the GPU, which share channels only if that takes it."""
         full = self.long(config)
-        tiling, is_short = self._shortened(full), self.samples <= full.samples * full.unroll
-        steps = ceil_div(self.samples, tiling.samples * tiling.unroll)
-        most = max(1, config.spread * device.num_sms // ceil_div(self.channels, tiling.channels))
-        splits = 1 if steps <= _BRIEF_STEPS else ceil_div(steps, ceil_div(steps, most))
+        tiling, is_short = self._shortened(full), self.reduced <= full.reduced * full.unroll
+        steps = ceil_div(self.reduced, tiling.reduced * tiling.unroll)
+        max_splits = max(1, config.ctas_per_sm * device.num_sms // ceil_div(self.kept, tiling.kept))
+        splits = 1 if steps <= _MAX_UNSPLIT_STEPS else ceil_div(steps, ceil_div(steps, max_splits))
         return Grid(self, device, tiling, splits, 1 if is_short else self.stages(device, tiling, config))
 
     def stages(self, device: Device, tiling: TileShape, config: Loop) -> int:
         """As many as leave half of the shared memory free. Only NVIDIA's chips copy ahead."""
-        step = tiling.channels * tiling.samples * tiling.unroll * self.dtype.itemsize * len(self._large)
+        step = tiling.kept * tiling.reduced * tiling.unroll * self.dtype.itemsize * len(self._large)
         return min(config.stages, 1 + device.shared_bytes // 2 // step) if device.is_nvidia else 1
 
 
@@ -204,25 +206,29 @@ class Grid:
         tiling: TileShape,
         splits: int | None = None,
         stages: int = 1,
-        channel_tiles: int | None = None,
+        kept_tiles: int | None = None,
     ) -> None:
-        axis_groups, step, (channel_run, sample_run) = space.axis_groups, tiling.samples * tiling.unroll, space.runs
+        axis_groups, step, (kept_vector, reduced_vector) = (
+            space.axis_groups,
+            tiling.reduced * tiling.unroll,
+            space.vector_widths,
+        )
         self.space, self.tiling, self.warps = space, tiling, tiling.warps
-        self.splits = splits or ceil_div(space.samples, step)
-        self.channel_tiles = channel_tiles or ceil_div(space.channels, tiling.channels)
-        self.programs, self.overlaps = self.channel_tiles * self.splits, supports_pdl(device)
-        last_prefetch = stages * max(self.splits * step, self.channel_tiles * tiling.channels)
-        self.wide = is_wide(space.reach + last_prefetch, _MAX_VECTORS * self.splits * space.channels)
+        self.splits = splits or ceil_div(space.reduced, step)
+        self.kept_tiles = kept_tiles or ceil_div(space.kept, tiling.kept)
+        self.programs, self.overlaps = self.kept_tiles * self.splits, supports_pdl(device)
+        last_prefetch = stages * max(self.splits * step, self.kept_tiles * tiling.kept)
+        self.wide = is_wide(space.reach + last_prefetch, _MAX_TERMS * self.splits * space.kept)
         self.iterator = TileIterator(
-            promised(space.channels, channel_run),
-            promised(space.samples, sample_run),
-            divisors(axis_sizes(axis_groups.shape, axis_groups.channel_axes)),
-            divisors(axis_sizes(axis_groups.shape, axis_groups.sample_axes)),
-            divisor(self.channel_tiles),
+            promised(space.kept, kept_vector),
+            promised(space.reduced, reduced_vector),
+            divisors(axis_sizes(axis_groups.shape, axis_groups.kept_axes)),
+            divisors(axis_sizes(axis_groups.shape, axis_groups.reduced_axes)),
+            divisor(self.kept_tiles),
             self.splits,
-            CHANNELS=Fixed(tiling.channels),
-            SAMPLES=Fixed(tiling.samples),
-            PARTS=Fixed(tiling.samples if tiling.channels > 1 else 32 * tiling.warps),
+            KEPT=Fixed(tiling.kept),
+            REDUCED=Fixed(tiling.reduced),
+            PARTIALS=Fixed(tiling.reduced if tiling.kept > 1 else 32 * tiling.warps),
             UNROLL=Fixed(tiling.unroll),
             STAGES=Fixed(stages),
             USE_PDL=Fixed(self.overlaps),
@@ -233,17 +239,17 @@ class Grid:
     def widen(self) -> None:
         self.wide, self.iterator = True, self.iterator._replace(INDEX_64=Fixed(True))
 
-    def for_parts(self, device: Device, channels: int, parts: int) -> Grid:
+    def for_partials(self, device: Device, kept: int, partials: int) -> Grid:
         """For a launch that combines as many of this one's partial sums for each of as many channels."""
-        rows = 32 if parts <= 64 else 512
-        narrow = Grid(self.space, device, self.tiling, self.splits, 1, ceil_div(channels, 4 if rows == 32 else 1))
-        narrow.iterator = narrow.iterator._replace(CHANNELS=Fixed(4 if rows == 32 else 1), PARTS=Fixed(rows))
-        narrow.programs, narrow.warps = narrow.channel_tiles, 4 if rows == 32 else 8
+        rows = 32 if partials <= 64 else 512
+        narrow = Grid(self.space, device, self.tiling, self.splits, 1, ceil_div(kept, 4 if rows == 32 else 1))
+        narrow.iterator = narrow.iterator._replace(KEPT=Fixed(4 if rows == 32 else 1), PARTIALS=Fixed(rows))
+        narrow.programs, narrow.warps = narrow.kept_tiles, 4 if rows == 32 else 8
         return narrow
 
     def arguments(self, tensors: Sequence[str]) -> dict[str, Any]:
         """`views` has one for each of the kernel's tensors that the space knows."""
-        known, tile = self.space.strides, (self.tiling.channels, self.tiling.samples)
+        known, tile = self.space.strides, (self.tiling.kept, self.tiling.reduced)
         views = tuple(
             self.space.axis_groups.view(known[name], tile) if name in known else Fixed(None) for name in tensors
         )

@@ -117,7 +117,7 @@ def test_counts_beside_every_block_size(tested, layout):
     cases += [(2, samples, None) for samples in (31, 32, 33, 63, 64, 65) if not layout] + [(33, 5, None)]
     for config in tested.configs(problem(channels, 64), KERNEL_DEVICE):
         for gap in (1, 8):  # single elements, and whole vectors
-            tile = Layout(problem(channels, 64 + gap), KERNEL_DEVICE, config).iterator.SAMPLES.value
+            tile = Layout(problem(channels, 64 + gap), KERNEL_DEVICE, config).iterator.REDUCED.value
             edges = (tile - gap, tile + gap, tile * config.unroll - gap, tile * config.unroll + gap)
             cases += [(channels, samples, config) for samples in edges if samples > 0 and (gap == 1 or not layout)]
     for channels, samples, config in cases:
@@ -135,7 +135,7 @@ def test_more_partial_sums_than_one_tile_holds(direction, launches, samples, spr
     problem = parse_problem(f"batch_norm {direction} fp32 x=1x32x{samples}:cl")
     config = BatchNormTiling(32, unroll=1, warps=1, spread=spread, stages=1, launches=launches)
     layout = Layout(problem, FEW_SMS, config)
-    assert layout.splits > 2 * (layout if launches == 2 else layout.for_parts()).iterator.PARTS.value
+    assert layout.splits > 2 * (layout if launches == 2 else layout.for_parts()).iterator.PARTIALS.value
     assert_right([Solution(problem, solver(f"batch_norm.direct.{direction}"), config)], FEW_SMS)
 
 

@@ -24,7 +24,7 @@ from solvent.core.text_files import printable
 from solvent.core.tuning.runner import check_seconds
 from solvent.errors import SolventError, UsageError
 from solvent.miopen.logs import workload
-from solvent.miopen.logs.workload import Item, Remark
+from solvent.miopen.logs.workload import InputWarning, Item
 from solvent.runtime.device import Device
 
 _WRITERS: dict[str, Callable[[Sequence[Record]], str]] = {".jsonl": json_lines, ".json": json_lines, ".csv": csv_text}
@@ -60,7 +60,7 @@ class _Warnings:
         self._count = self._bad_lines = self._bad_files = 0
         self._kept: list[str] = []
 
-    def add(self, warning: Remark) -> None:
+    def add(self, warning: InputWarning) -> None:
         complain(str(warning))
         self._count += 1
         if warning.is_fault:
@@ -139,7 +139,7 @@ def _fitting(items: Sequence[Item], device: Device, warnings: _Warnings) -> list
             fitting.append(item)
         except UsageError as error:
             if (refused := refused + 1) <= _MAX_WARNINGS:  # the report counts them all
-                warnings.add(Remark(item.source, item.line, str(error), is_fault=True))
+                warnings.add(InputWarning(item.source, item.line, str(error), is_fault=True))
     return fitting
 
 
@@ -181,7 +181,7 @@ def _measure(replayer: Replayer, items: Sequence[Item], budget: float) -> tuple[
                 if not (record := record_of(measurement))["verified"]:
                     culprit = f"{record['solver']}:{record['config']}: " if record["solver"] else ""
                     failure = f"'{record['problem']}' FAILED: {culprit}{record['reason']}"
-                    complain(str(Remark(record["file"], record["line"], failure, is_fault=True)))
+                    complain(str(InputWarning(record["file"], record["line"], failure, is_fault=True)))
     except Stopped as stop:
         return done, stop
     except (SolventError, OSError) as error:  # such as a worker that cannot start on a GPU that has gone

@@ -11,7 +11,7 @@ from solvent.core.text_files import brief
 from solvent.errors import UsageError
 from solvent.miopen.logs import other_text, scan
 from solvent.miopen.logs.continuation import Lines
-from solvent.miopen.logs.warnings import Remark
+from solvent.miopen.logs.warnings import InputWarning
 from solvent.miopen.logs.workload import Reader
 
 
@@ -21,13 +21,13 @@ def problems_in(line: str) -> list[Problem]:
     for _, text in Lines(_ended([line.replace("\\\n", "").replace("\n", " ")]), lambda _: None):
         if text is None:
             raise UsageError("the line is too long")
-        mentions = scan.scan(text)
-        for mention in (other_text.as_command(text),) if mentions is None else mentions:
-            if mention.fault:
-                raise UsageError(brief(mention.fault))
-            for note in mention.notes:
+        commands = scan.scan(text)
+        for parsed in (other_text.as_command(text),) if commands is None else commands:
+            if parsed.fault:
+                raise UsageError(brief(parsed.fault))
+            for note in parsed.notes:
                 logging.getLogger("solvent").warning("%s", brief(note))
-            problems += mention.problems
+            problems += parsed.problems
     return problems
 
 
@@ -39,16 +39,16 @@ def read(lines: Iterable[str], source: str) -> tuple[list[Problem], list[str]]:
     return [item.problem for item in reader.finish()], complaints
 
 
-def complaining(complaints: list[str]) -> Callable[[Remark], None]:
+def complaining(complaints: list[str]) -> Callable[[InputWarning], None]:
     """Adds faults to the list, and logs notes as warnings."""
 
-    def on_remark(remark: Remark) -> None:
-        if remark.is_fault:
-            complaints.append(str(remark))
+    def on_warning(warning: InputWarning) -> None:
+        if warning.is_fault:
+            complaints.append(str(warning))
         else:
-            logging.getLogger("solvent").warning("%s", remark)
+            logging.getLogger("solvent").warning("%s", warning)
 
-    return on_remark
+    return on_warning
 
 
 def _ended(lines: Iterable[str]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from solvent.miopen.logs import parsed_command
-from solvent.miopen.logs.parsed_command import Mention, Place
+from solvent.miopen.logs.parsed_command import ParsedCommand, Place
 from solvent.miopen.logs.shell import LONGEST_COMMAND
 
 MARK = re.compile(r"Command \[(?=LogCmd|Pooling_logging|\w{0,60}\]\s{0,9}\S{0,200}MIOpenDriver)")
@@ -25,11 +25,11 @@ _GLUED = re.compile(r"-?\d++(?:[.,x]\d++|e[-+]?\d++)*+|N[CDHW]{3,4}")
 _UNNAMED = "MIOpen logs pooling as ??? in any type but fp32 and fp16; it is taken as bf16"
 
 
-def mentions(text: str) -> tuple[list[Mention], str]:
+def commands(text: str) -> tuple[list[ParsedCommand], str]:
     """Reads what follows the mark. Also returns the text after the command."""
     found = _COMMAND.match(text[:LONGEST_COMMAND].partition("MIOpen(")[0])
     if not found or not found["pairs"] or found["unpaired"]:
-        return [Mention(fault=parsed_command.CUT_SHORT, place=Place.EMBEDDED)], ""
+        return [ParsedCommand(fault=parsed_command.CUT_SHORT, place=Place.EMBEDDED)], ""
     words = [word.strip("\"'\\") for word in found["pairs"].split()]
     if glued := _GLUED.match(words[-1]):
         words[-1] = glued[0]

@@ -45,7 +45,7 @@ class Place(enum.Enum):
     """After a prefix or another command, as in logs and scripts."""
 
 
-class Mention(NamedTuple):
+class ParsedCommand(NamedTuple):
     problems: tuple[Problem, ...] = ()
     calls: int = 1
     """0 where a problem is named but not run, as by a Find or a record."""
@@ -55,13 +55,13 @@ class Mention(NamedTuple):
     place: Place = Place.ALONE
 
 
-def of_words(words: tuple[str, ...], logged: bool = False) -> Mention:
+def of_words(words: tuple[str, ...], logged: bool = False) -> ParsedCommand:
     """A base and its flags, or a problem's line. MIOpen wrote them if they are `logged`."""
     return (_of_words if len(words) <= _MAX_WORDS_CACHED else _of_words.__wrapped__)(words, logged)
 
 
 @functools.lru_cache(CACHED)
-def _of_words(words: tuple[str, ...], logged: bool) -> Mention:
+def _of_words(words: tuple[str, ...], logged: bool) -> ParsedCommand:
     try:
         for before, word in itertools.pairwise(("", *words)):
             if shell.has_variable(word) and not _is_beside_the_problem(before, words[0]):
@@ -70,11 +70,11 @@ def _of_words(words: tuple[str, ...], logged: bool) -> Mention:
         values = flags.Values(table.flags, rest, logged)
         problems = tuple(job.problem for job in table.jobs(values))
     except UsageError as error:
-        return Mention(fault=str(error))
+        return ParsedCommand(fault=str(error))
     late = _LATE_FLAGS.get(re.sub(r"b?fp\d*", "", words[0]))
     if logged and late and late not in values.given:
-        return Mention(fault=f"{CUT_SHORT}: it lacks {values.name(late)}")
-    return Mention(problems, notes=tuple(values.notes))
+        return ParsedCommand(fault=f"{CUT_SHORT}: it lacks {values.name(late)}")
+    return ParsedCommand(problems, notes=tuple(values.notes))
 
 
 def _is_beside_the_problem(flag: str, name: str) -> bool:
@@ -82,20 +82,20 @@ def _is_beside_the_problem(flag: str, name: str) -> bool:
     return flag in _SAME_PROBLEM or any(each.help == flags.NO_EFFECT and flag in each.spellings for each in table)
 
 
-def of_text(text: str, opened: str = "") -> Mention:
+def of_text(text: str, opened: str = "") -> ParsedCommand:
     """A command as a person writes it, from its base on."""
     try:
         return of_words(tuple(shell.words(text, opened)) or ("",))
     except UsageError as error:
-        return Mention(fault=str(error))
+        return ParsedCommand(fault=str(error))
 
 
-def of_find_db(line: str) -> Mention:
+def of_find_db(line: str) -> ParsedCommand:
     key, _, value = line.strip().partition("=")
     try:
         problem = find_db.problem(key.strip())
     except UsageError as error:
-        return Mention(fault=str(error), place=Place.BARE)
+        return ParsedCommand(fault=str(error), place=Place.BARE)
     entry, is_whole = find_db.best_entry(value)
     notes = () if is_whole else ("an entry is left out, as it is not solver:milliseconds,workspace,algorithm",)
-    return Mention((problem,), 0, notes=notes, entry=entry, place=Place.BARE)
+    return ParsedCommand((problem,), 0, notes=notes, entry=entry, place=Place.BARE)

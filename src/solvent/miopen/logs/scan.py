@@ -13,10 +13,10 @@ from solvent.errors import UsageError
 from solvent.miopen import find_db
 from solvent.miopen.driver import bases
 from solvent.miopen.logs import logged_command, parsed_command
-from solvent.miopen.logs.parsed_command import Mention, Place
+from solvent.miopen.logs.parsed_command import ParsedCommand, Place
 from solvent.miopen.logs.shell import LONGEST_COMMAND, has_variable
 
-Mentions = tuple[Mention, ...]
+ParsedCommands = tuple[ParsedCommand, ...]
 
 # "#7 1.25 " is the prefix of `docker build`, and "::debug::" that of GitHub's runners.
 COMMENT = r"#(?!\d+ \d+\.\d+ )|//|```\w*$|::(?!\w+::)|@?(?i:rem)\s"
@@ -63,7 +63,7 @@ _FINDING = "this call "
 """Starts what `check_numerics` says of a call, which `log_calls` has already logged."""
 
 
-def scan_counted(line: str) -> Mentions | None:
+def scan_counted(line: str) -> ParsedCommands | None:
     """As `scan`, but the line may come from `uniq -c`."""
     if not (line.startswith(" ") and (count := _UNIQ_COUNT.match(line))):
         return scan(line)
@@ -71,7 +71,7 @@ def scan_counted(line: str) -> Mentions | None:
     return found and tuple(m._replace(calls=m.calls * int(count[1]), notes=(*m.notes, _COUNTED)) for m in found)
 
 
-def scan(line: str) -> Mentions | None:
+def scan(line: str) -> ParsedCommands | None:
     """Nothing for a comment or a blank line, and None for other text."""
     start = _START.match(line)
     if start and start["nothing"] is not None:
@@ -81,15 +81,15 @@ def scan(line: str) -> Mentions | None:
     if '"problem"' in line and (results := tuple(_results(line))):
         return results
     if start and start["name"] and _is_bare(start["name"], line, start.end()):
-        return _remembered(line, start.start("name"))
+        return _cached_commands(line, start.start("name"))
     # A log's prefixes differ from line to line, so only the rest is looked up.
     at = line.find("Command [")
     if at < 0 and " --device " in line and _CALL.match(line, line.find("solvent ") + len("solvent ")):
         at = line.find("solvent ")
     if at >= 0 and "MIOpenDriver" not in (prefix := line[:at]) and "solvent " not in prefix and _FINDING not in prefix:
-        return _remembered(line[at:]) or None
+        return _cached_commands(line[at:]) or None
     if "MIOpenDriver" in line or "solvent" in line or "$" in line or "%" in line[:1] or _ANY_FLAG.search(line):
-        return _remembered(line) or None
+        return _cached_commands(line) or None
     return () if start and start["json"] and _is_object(line) else None
 
 
@@ -111,21 +111,21 @@ def _is_bare(name: str, line: str, at: int) -> bool:
     return name not in _UTILITIES and (is_name(name) or (bool(_SURE_ARGUMENTS.match(line, at)) and _is_meant(name)))
 
 
-def _remembered(text: str, bare_at: int = -1) -> Mentions:
+def _cached_commands(text: str, bare_at: int = -1) -> ParsedCommands:
     return (_commands if len(text) <= _LONGEST_CACHED else _commands.__wrapped__)(text, bare_at)
 
 
 @functools.lru_cache(parsed_command.CACHED)
-def _commands(text: str, bare_at: int) -> Mentions:
+def _commands(text: str, bare_at: int) -> ParsedCommands:
     head, *parts = logged_command.MARK.split(text)
     found = list(_written(head, bare_at))
     for part in parts:
-        read, rest = logged_command.mentions(part)
+        read, rest = logged_command.commands(part)
         found += [*read, *_written(rest)]
     return tuple(found or _after_another_name(text))
 
 
-def _written(text: str, bare_at: int = -1) -> Iterator[Mention]:
+def _written(text: str, bare_at: int = -1) -> Iterator[ParsedCommand]:
     """The commands that MIOpen's logger did not write."""
     programs = list(filter(_starts_command, _PROGRAM.finditer(text)))
     ends = [*(program.start() for program in programs), len(text)]
@@ -152,7 +152,7 @@ def _written(text: str, bare_at: int = -1) -> Iterator[Mention]:
                 yield read._replace(calls=0)
         elif _ASSIGNMENT.search(before[-_LONGEST_CACHED:]) and not program[0].rstrip().endswith(("'", '"')):
             has_flags = _ARGUMENTS.match(text, program.end("name"))
-            yield read._replace(notes=(*read.notes, _ASSIGNED)) if has_flags else Mention(fault=_ASSIGNED)
+            yield read._replace(notes=(*read.notes, _ASSIGNED)) if has_flags else ParsedCommand(fault=_ASSIGNED)
         elif before.endswith("solvent: "):
             yield read._replace(notes=(*read.notes, _UNENDED))
         elif not is_alone and not _ARGUMENTS.match(text, program.end("name")):  # it may be prose
@@ -196,7 +196,7 @@ def _is_excerpt(before: str, command: str) -> bool:
     return before.startswith("+ ") and command.rstrip().endswith("...")
 
 
-def _after_another_name(text: str) -> Iterator[Mention]:
+def _after_another_name(text: str) -> Iterator[ParsedCommand]:
     """Commands after a wrapper, a renamed driver or a list's markup."""
     for found in _TWO_FLAGS.finditer(text, 0, LONGEST_COMMAND):
         name, before = found[1], text[: found.start()]
@@ -221,7 +221,7 @@ def _takes(name: str, *flags: str) -> bool:
         return bases.is_known(name) and all(len(flag) == 2 for flag in flags)
 
 
-def _results(line: str) -> Iterator[Mention]:
+def _results(line: str) -> Iterator[ParsedCommand]:
     """Records, or results of --json. A problem has many of those, so only a `count` tells of calls."""
     place = Place.ALONE if line.lstrip().startswith("{") else Place.EMBEDDED
     for text in _BETWEEN_OBJECTS.split(line):

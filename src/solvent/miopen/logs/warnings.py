@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from solvent.core.text_files import brief, shortened
 
-MAX_REMARKS = 200
+MAX_WARNINGS = 200
 _MAX_ALIKE = {True: 10, False: 1}
 
 
 @dataclass(frozen=True)
-class Remark:
+class InputWarning:
     source: str
     line: int
     """0 if the remark is about the whole source."""
@@ -26,12 +26,12 @@ class Remark:
         return f"{brief(self.source)}{f', line {self.line}' if self.line else ''}: {self.text}"
 
 
-class Remarks:
+class Warnings:
     """Passes on the first few of each kind from one source, and at the end says how many more there were."""
 
-    def __init__(self, source: str, on_remark: Callable[[Remark], None]) -> None:
+    def __init__(self, source: str, on_warning: Callable[[InputWarning], None]) -> None:
         self.has_fault = False
-        self._source, self._on_remark = source, on_remark
+        self._source, self._on_warning = source, on_warning
         self._alike: dict[tuple[str, bool], list[int]] = {}
         """The first line, and how many."""
         self._shown, self._unlisted = {True: 0, False: 0}, {True: 0, False: 0}
@@ -43,7 +43,7 @@ class Remarks:
         is_new, self._last_line[is_fault] = line != self._last_line[is_fault], line  # a line may hold several commands
         if (seen := self._alike.get(key)) and seen[1] >= _MAX_ALIKE[is_fault]:
             seen[1] += is_new
-        elif self._shown[is_fault] >= MAX_REMARKS:
+        elif self._shown[is_fault] >= MAX_WARNINGS:
             self.add_unlisted(int(is_new), is_fault)
         elif is_new or not seen:
             self._alike.setdefault(key, [line, 0])[1] += 1
@@ -56,7 +56,7 @@ class Remarks:
     def say(self, line: int, text: str, is_fault: bool, lines: int = 0) -> None:
         """Whatever came before."""
         self.has_fault |= is_fault
-        self._on_remark(Remark(self._source, line, brief(text), is_fault, lines))
+        self._on_warning(InputWarning(self._source, line, brief(text), is_fault, lines))
 
     def close(self) -> None:
         for (_, is_fault), (line, count) in self._alike.items():

@@ -11,10 +11,10 @@ from solvent.miopen import find_db
 from solvent.miopen.logs import scan
 from solvent.miopen.logs.continuation import Lines
 from solvent.miopen.logs.other_text import PERF_DB, OtherText
-from solvent.miopen.logs.parsed_command import Mention
-from solvent.miopen.logs.warnings import Remark, Remarks
+from solvent.miopen.logs.parsed_command import ParsedCommand
+from solvent.miopen.logs.warnings import InputWarning, Warnings
 
-__all__ = ["MAX_PROBLEMS", "Item", "Reader", "RecordedTime", "Remark", "read"]
+__all__ = ["MAX_PROBLEMS", "InputWarning", "Item", "Reader", "RecordedTime", "read"]
 
 MAX_PROBLEMS = 200_000
 _NO_PROBLEM = "it holds no problem: no driver command, problem line, result or find-db key"
@@ -43,13 +43,13 @@ class Item:
 
 
 def read(
-    sources: Sequence[str], on_remark: Callable[[Remark], None], on_progress: Callable[[int], None] | None = None
+    sources: Sequence[str], on_warning: Callable[[InputWarning], None], on_progress: Callable[[int], None] | None = None
 ) -> list[Item]:
     """The distinct problems, in order of first appearance. A source is a path, or `-` for standard input.
 
     `on_progress` gets the number of lines read so far. A file that does not open raises a `UsageError`.
     """
-    reader = Reader(on_remark, on_progress)
+    reader = Reader(on_warning, on_progress)
     for source in sources:
         reader.add_file(source)
     return reader.finish()
@@ -58,8 +58,10 @@ def read(
 class Reader:
     """Merges the problems of several sources."""
 
-    def __init__(self, on_remark: Callable[[Remark], None], on_progress: Callable[[int], None] | None = None) -> None:
-        self._on_remark, self._on_progress = on_remark, on_progress
+    def __init__(
+        self, on_warning: Callable[[InputWarning], None], on_progress: Callable[[int], None] | None = None
+    ) -> None:
+        self._on_warning, self._on_progress = on_warning, on_progress
         self._items: dict[Problem, Item] = {}
         self._empty: list[str] = []
         self._lines = 0
@@ -70,61 +72,61 @@ class Reader:
             self._empty.append(source)
 
     def add_problems(self, problems: Iterable[Problem], source: str) -> None:
-        self._take(Mention(tuple(problems)), source, 1, Remarks(source, self._on_remark))
+        self._take(ParsedCommand(tuple(problems)), source, 1, Warnings(source, self._on_warning))
 
     def add_text(self, pieces: Iterable[str], source: str) -> bool:
         """Takes lines with their endings. Returns whether there was more than comments and blank lines."""
-        remarks, lines = Remarks(source, self._on_remark), Lines(pieces, self._report)
-        other, has_problem, has_logged_calls = OtherText(remarks), False, False
+        warnings, lines = Warnings(source, self._on_warning), Lines(pieces, self._report)
+        other, has_problem, has_logged_calls = OtherText(warnings), False, False
         try:
             for number, line in lines:
                 if line is None:
-                    remarks.add(number, f"the line has more than {text_files.LONGEST_LINE:,} characters", True)
+                    warnings.add(number, f"the line has more than {text_files.LONGEST_LINE:,} characters", True)
                     continue
-                mentions = scan.scan_counted(line)
-                if mentions is None and not (mentions := other.add(number, line)):
+                commands = scan.scan_counted(line)
+                if commands is None and not (commands := other.add(number, line)):
                     continue
-                other.saw(number, line, mentions)
-                if mentions and mentions[0].fault == PERF_DB:
-                    remarks.say(0, PERF_DB, is_fault=True)
+                other.saw(number, line, commands)
+                if commands and commands[0].fault == PERF_DB:
+                    warnings.say(0, PERF_DB, is_fault=True)
                     break
                 has_logged_calls = has_logged_calls or "Command [" in line
-                for each in mentions:
-                    has_problem |= self._take(each, source, number, remarks)
+                for each in commands:
+                    has_problem |= self._take(each, source, number, warnings)
         except text_files.ContentError as error:
             kept = f"; it was read up to line {lines.count:,}" if lines.count else ""
-            remarks.say(0, error.cause + kept, is_fault=True)
+            warnings.say(0, error.cause + kept, is_fault=True)
         for number, each in other.close(has_logged_calls):
-            has_problem |= self._take(each, source, number, remarks)
-        if other.count and not has_problem and not remarks.has_fault:
-            remarks.say(0, _NO_PROBLEM + _LOGGING_HINT, is_fault=True)
-        remarks.close()
+            has_problem |= self._take(each, source, number, warnings)
+        if other.count and not has_problem and not warnings.has_fault:
+            warnings.say(0, _NO_PROBLEM + _LOGGING_HINT, is_fault=True)
+        warnings.close()
         self._report(lines.count)
         self._lines += lines.count
-        return has_problem or remarks.has_fault
+        return has_problem or warnings.has_fault
 
     def finish(self) -> list[Item]:
         for source in self._empty:  # one rank's log may well be empty
-            self._on_remark(Remark(source, 0, _NO_PROBLEM, is_fault=not self._items, lines=0))
+            self._on_warning(InputWarning(source, 0, _NO_PROBLEM, is_fault=not self._items, lines=0))
         return [item if item.count else replace(item, count=1) for item in self._items.values()]
 
     def _report(self, lines: int) -> None:
         if self._on_progress:
             self._on_progress(self._lines + lines)
 
-    def _take(self, mention: Mention, source: str, number: int, remarks: Remarks) -> bool:
-        if mention.fault:
-            remarks.add(number, mention.fault, is_fault=True)
+    def _take(self, parsed: ParsedCommand, source: str, number: int, warnings: Warnings) -> bool:
+        if parsed.fault:
+            warnings.add(number, parsed.fault, is_fault=True)
             return False
-        for note in mention.notes:
-            remarks.add(number, note, is_fault=False)
-        for problem in mention.problems:
+        for note in parsed.notes:
+            warnings.add(number, note, is_fault=False)
+        for problem in parsed.problems:
             if (item := self._items.get(problem)) is None:
                 if len(self._items) >= MAX_PROBLEMS:
-                    remarks.add(number, f"only the first {MAX_PROBLEMS:,} distinct problems are kept", is_fault=True)
+                    warnings.add(number, f"only the first {MAX_PROBLEMS:,} distinct problems are kept", is_fault=True)
                     continue
                 item = self._items[problem] = Item(problem, 0, source, number)
-            item.count += mention.calls
-            if mention.entry and not item.recorded:
-                item.recorded = RecordedTime(*mention.entry, find_db.device(source))
+            item.count += parsed.calls
+            if parsed.entry and not item.recorded:
+                item.recorded = RecordedTime(*parsed.entry, find_db.device(source))
         return True

@@ -9,9 +9,9 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.memory_format import memory_order
 from solvent.framework.problem import BACKWARD, FORWARD
-from solvent.kernels.channel_io import load_vector, store_parts
-from solvent.kernels.reduction import PARTS, Reduction, add_reduction
-from solvent.kernels.tile_iterator import TileIterator, load_tile, load_tiles, pitch_of, program_share, store_tile
+from solvent.kernels.channel_io import load_vector, store_partials
+from solvent.kernels.reduction import PARTIALS_LOOP, Reduction, add_reduction
+from solvent.kernels.tile_iterator import TileIterator, load_tile, load_tiles, program_work, step_stride, store_tile
 from solvent.kernels.tiling import ELEMENT_TILES, Loop, Space, Tile
 from solvent.ops.activation.problem import ActivationProblem
 from solvent.runtime.device import Device
@@ -22,13 +22,13 @@ from solvent.runtime.language import jit, tl
 def activate_elements(
     x: tl.tensor, weight: tl.tensor, y: tl.tensor, iterator: TileIterator, views: tl.tuple, activation: tl.tuple
 ) -> None:
-    share = program_share(iterator, False)
-    z = load_tile(x, views[0], share.first, share, iterator)
+    work = program_work(iterator, False)
+    z = load_tile(x, views[0], work.first, work, iterator)
     if weight is None:
         z = activate(z, activation)
     else:
-        z *= tl.where(z > 0, 1, load_tile(weight, views[1], share.first, share, iterator))
-    store_tile(y, views[2], share.first, z, share, iterator, False)
+        z *= tl.where(z > 0, 1, load_tile(weight, views[1], work.first, work, iterator))
+    store_tile(y, views[2], work.first, z, work, iterator, False)
 
 
 @jit
@@ -41,13 +41,13 @@ def activation_gradients(
     activation: tl.tuple,
     FROM_RESULT: tl.constexpr,
 ) -> None:
-    share = program_share(iterator, False)
-    z, g = load_tile(x, views[0], share.first, share, iterator), load_tile(dy, views[1], share.first, share, iterator)
+    work = program_work(iterator, False)
+    z, g = load_tile(x, views[0], work.first, work, iterator), load_tile(dy, views[1], work.first, work, iterator)
     if FROM_RESULT:
         g *= z * (1 - z) if activation[0] == "sigmoid" else 1 - z * z
     else:
         g = activation_gradient(z, g, activation)
-    store_tile(dx, views[2], share.first, g, share, iterator, False)
+    store_tile(dx, views[2], work.first, g, work, iterator, False)
 
 
 @jit
@@ -56,51 +56,47 @@ def prelu_gradients(
     dy: tl.tensor,
     weight: tl.tensor,
     dx: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     iterator: TileIterator,
     views: tl.tuple,
 ) -> None:
-    share = program_share(iterator, False)
+    work = program_work(iterator, False)
     slope, total = (
-        load_vector(weight, 0.0, share, iterator),
-        tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE),
+        load_vector(weight, 0.0, work, iterator),
+        tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE),
     )
-    for start in tl.range(share.first, iterator.samples, pitch_of(iterator), num_stages=iterator.STAGES):
+    for start in tl.range(work.first, iterator.reduced, step_stride(iterator), num_stages=iterator.STAGES):
         xs, dys = (
-            load_tiles(x, views[0], start, share, iterator, False),
-            load_tiles(dy, views[1], start, share, iterator, False),
+            load_tiles(x, views[0], start, work, iterator, False),
+            load_tiles(dy, views[1], start, work, iterator, False),
         )
         for u in tl.static_range(iterator.UNROLL):
             z, g = xs[u].to(iterator.ACC_DTYPE), dys[u].to(iterator.ACC_DTYPE)
             total += tl.where(z > 0, 0, z * g)
-            store_tile(
-                dx, views[3], start + u * iterator.SAMPLES, tl.where(z > 0, g, g * slope), share, iterator, False
-            )
-    store_parts(parts, (tl.sum(total, 0),), share, iterator)
+            store_tile(dx, views[3], start + u * iterator.REDUCED, tl.where(z > 0, g, g * slope), work, iterator, False)
+    store_partials(partials, (tl.sum(total, 0),), work, iterator)
 
 
 class DirectActivation(Direct[ActivationProblem]):
     def configs(self, problem: ActivationProblem, device: Device) -> Sequence[Tile]:
         if problem.slopes and problem.direction == BACKWARD:
-            return Loop(4, 2, spread=16, stages=1), Loop(8, 4, spread=4, stages=1)
+            return Loop(4, 2, ctas_per_sm=16, stages=1), Loop(8, 4, ctas_per_sm=4, stages=1)
         return ELEMENT_TILES
 
     def launch(self, problem: ActivationProblem, config: Loop, launches: Launches) -> None:
-        shape, frames, device = problem.logical_shape, problem.logical_specs, launches.device
+        shape, specs, device = problem.logical_shape, problem.logical_specs, launches.device
         order = memory_order(shape, problem.x)
         if problem.slopes and problem.direction == BACKWARD:
-            samples = [dim for dim in order if dim != 1 or problem.slopes == 1]
-            space = Space(
-                shape, {name: frames[name] for name in ("x", "dy", "dx")}, [1] * (problem.slopes > 1), samples
-            )
+            reduced = [dim for dim in order if dim != 1 or problem.slopes == 1]
+            space = Space(shape, {name: specs[name] for name in ("x", "dy", "dx")}, [1] * (problem.slopes > 1), reduced)
             grid = space.looping(device, config)
-            launches.scratch("parts", space.acc_dtype, grid.splits * problem.slopes)
-            launches.add(prelu_gradients, grid, ("x", "dy", "weight", "dx", "parts"))
-            parts = TensorSpec.dense((grid.splits, problem.slopes), space.acc_dtype)
-            specs = {"parts": parts, "dweight": TensorSpec.dense((1, problem.slopes), problem.x.dtype)}
-            add_reduction(launches, specs, (0,), Reduction("sum"), PARTS)
+            launches.scratch("partials", space.acc_dtype, grid.splits * problem.slopes)
+            launches.add(prelu_gradients, grid, ("x", "dy", "weight", "dx", "partials"))
+            partials = TensorSpec.dense((grid.splits, problem.slopes), space.acc_dtype)
+            specs = {"partials": partials, "dweight": TensorSpec.dense((1, problem.slopes), problem.x.dtype)}
+            add_reduction(launches, specs, (0,), Reduction("sum"), PARTIALS_LOOP)
             return
-        grid, activation = Space.of_elements(shape, frames, order).elements(device, config), kind(problem.function)
+        grid, activation = Space.of_elements(shape, specs, order).elements(device, config), kind(problem.function)
         if problem.direction == FORWARD:
             launches.add(
                 activate_elements, grid, ("x", "weight", "x" if problem.inplace else "y"), activation=activation

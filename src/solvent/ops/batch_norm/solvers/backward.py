@@ -5,22 +5,22 @@ from __future__ import annotations
 from solvent.activations.kernels import activation_gradient
 from solvent.kernels.channel_io import (
     given_statistics,
-    load_parts,
+    load_partials,
     load_vector,
     load_vectors,
-    store_parts,
+    store_partials,
     store_vector,
     store_vectors,
 )
 from solvent.kernels.scaling import gradient_factors, half_distance, large
 from solvent.kernels.tile_iterator import (
-    Share,
     TileIterator,
+    WorkTile,
     backwards,
     load_tiles,
-    pitch_of,
-    program_share,
-    steps_of,
+    program_work,
+    step_count,
+    step_stride,
     store_tile,
 )
 from solvent.runtime.language import jit, tl
@@ -42,11 +42,11 @@ def _before_activation(
 
 
 @jit
-def add_parts(parts: tl.tensor, HAS_DRIFT: tl.constexpr, share: Share, iterator: TileIterator) -> tl.tuple:
-    plain = tl.zeros((iterator.PARTS, iterator.CHANNELS), iterator.ACC_DTYPE)
+def add_parts(parts: tl.tensor, HAS_DRIFT: tl.constexpr, work: WorkTile, iterator: TileIterator) -> tl.tuple:
+    plain = tl.zeros((iterator.PARTIALS, iterator.KEPT), iterator.ACC_DTYPE)
     weighted, drift = plain, plain
-    for start in range(0, iterator.splits, iterator.PARTS):
-        tiles = load_parts(parts, 3 if HAS_DRIFT else 2, start + tl.arange(0, iterator.PARTS), share, iterator)
+    for start in range(0, iterator.splits, iterator.PARTIALS):
+        tiles = load_partials(parts, 3 if HAS_DRIFT else 2, start + tl.arange(0, iterator.PARTIALS), work, iterator)
         plain += tiles[0]
         weighted += tiles[1]
         if HAS_DRIFT:
@@ -73,17 +73,17 @@ def _load_again(
     views: tl.tuple,
     start: tl.tensor,
     REREADS: tl.constexpr,
-    share: Share,
+    work: WorkTile,
     iterator: TileIterator,
 ) -> tl.tuple:
     """Unlike in the forward pass, evicting these first is slower."""
-    xs = load_tiles(x, views[1], start, share, iterator, False)
+    xs = load_tiles(x, views[1], start, work, iterator, False)
     if REREADS:
-        dys = load_tiles(dresidual, views[3], start, share, iterator, False)
+        dys = load_tiles(dresidual, views[3], start, work, iterator, False)
         others = dys
     else:
-        dys = load_tiles(dy, views[0], start, share, iterator, False)
-        others = load_tiles(other, views[2], start, share, iterator, False)
+        dys = load_tiles(dy, views[0], start, work, iterator, False)
+        others = load_tiles(other, views[2], start, work, iterator, False)
     return dys, xs, others
 
 
@@ -97,7 +97,7 @@ def _write(
     activation: tl.tuple,
     OTHER: tl.constexpr,
     REREADS: tl.constexpr,
-    share: Share,
+    work: WorkTile,
     iterator: TileIterator,
 ) -> None:
     centre, gain, shift, level, tilt = terms
@@ -108,7 +108,7 @@ def _write(
         else:
             dz = _before_activation(tiles[0][u], half, tiles[2][u], (2 * gain, shift), activation, OTHER)
         tile = (half_distance(dz, level) - half * tilt) * (2 * gain)
-        store_tile(dx, views[3], start + u * iterator.SAMPLES, tile, share, iterator, True)
+        store_tile(dx, views[3], start + u * iterator.REDUCED, tile, work, iterator, True)
 
 
 @jit
@@ -141,55 +141,55 @@ def differentiate(
 
     With REREADS, the second pass reads dresidual in place of dy and the other. `terms` is for `propagate`.
     """
-    share = program_share(iterator, False)
+    work = program_work(iterator, False)
     if (applies == 0) | (terms is not None):
         gdc_launch_dependents(iterator.USE_PDL)
-    centre, invstd = given_statistics(mean, spread, eps, IS_FROZEN, share, iterator)
+    centre, invstd = given_statistics(mean, spread, eps, IS_FROZEN, work, iterator)
     factor, inverse = gradient_factors(invstd)
     centre, invstd = centre * factor, invstd * inverse  # the first pass scales x
-    gain, shift = load_vector(scale, 1.0, share, iterator) * invstd, load_vector(bias, 0.0, share, iterator)
+    gain, shift = load_vector(scale, 1.0, work, iterator) * invstd, load_vector(bias, 0.0, work, iterator)
     if x is not None and gathers != 0:
-        sums = tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE)
+        sums = tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE)
         products, drifts = sums, sums
-        for start in tl.range(share.first, iterator.samples, pitch_of(iterator), num_stages=iterator.STAGES):
-            dys = load_tiles(dy, views[0], start, share, iterator, REREADS or IS_FROZEN)
-            xs = load_tiles(x, views[1], start, share, iterator, IS_FROZEN)
-            others = load_tiles(other, views[2], start, share, iterator, REREADS or IS_FROZEN)
+        for start in tl.range(work.first, iterator.reduced, step_stride(iterator), num_stages=iterator.STAGES):
+            dys = load_tiles(dy, views[0], start, work, iterator, REREADS or IS_FROZEN)
+            xs = load_tiles(x, views[1], start, work, iterator, IS_FROZEN)
+            others = load_tiles(other, views[2], start, work, iterator, REREADS or IS_FROZEN)
             for u in tl.static_range(iterator.UNROLL):
-                at = start + u * iterator.SAMPLES
+                at = start + u * iterator.REDUCED
                 centred = xs[u].to(iterator.ACC_DTYPE) * factor - centre
                 dz = _before_activation(dys[u], centred, others[u], (gain, shift), activation, OTHER)
                 sums += dz
                 products += dz * centred
                 if MEAN_ROUNDING > 0:
-                    drifts += tl.where((at + tl.arange(0, iterator.SAMPLES) < iterator.samples)[:, None], centred, 0)
+                    drifts += tl.where((at + tl.arange(0, iterator.REDUCED) < iterator.reduced)[:, None], centred, 0)
                 if dresidual is not None:
-                    store_tile(dresidual, views[3], at, dz, share, iterator, not REREADS)
+                    store_tile(dresidual, views[3], at, dz, work, iterator, not REREADS)
                 if IS_FROZEN and dx is not None:
-                    store_tile(dx, views[3], at, dz * (gain * factor), share, iterator, True)
+                    store_tile(dx, views[3], at, dz * (gain * factor), work, iterator, True)
         plain, weighted, drift = tl.sum(sums, 0), tl.sum(products, 0), tl.sum(drifts, 0)
     else:
-        plain, weighted, drift = add_parts(parts, MEAN_ROUNDING > 0, share, iterator)
+        plain, weighted, drift = add_parts(parts, MEAN_ROUNDING > 0, work, iterator)
     if applies == 0:
-        store_parts(parts, (plain, weighted, drift) if MEAN_ROUNDING > 0 else (plain, weighted), share, iterator)
+        store_partials(parts, (plain, weighted, drift) if MEAN_ROUNDING > 0 else (plain, weighted), work, iterator)
     else:
-        samples, low = tl.cast(iterator.samples, iterator.ACC_DTYPE), tl.zeros_like(centre)
+        samples, low = tl.cast(iterator.reduced, iterator.ACC_DTYPE), tl.zeros_like(centre)
         if MEAN_ROUNDING > 0:
             limit = tl.abs(centre) * MEAN_ROUNDING
             low = tl.minimum(tl.maximum(drift / samples, -limit), limit)
         along, level, tilt = slope_of(plain, weighted, low, invstd, factor, samples)
         found = centre * tl.where(factor == 1, 1, large(factor)), gain * factor, shift, level, tilt
-        if share.split == 0:
-            store_vectors(terms, found, share, iterator)
-            store_vector(dscale, along, share)
-            store_vector(dbias, plain, share)
+        if work.split == 0:
+            store_vectors(terms, found, work, iterator)
+            store_vector(dscale, along, work)
+            store_vector(dbias, plain, work)
         if dx is not None and not IS_FROZEN:
             if REREADS:
                 tl.debug_barrier()  # another thread may have written what this one reads
-            for step in range(steps_of(share, iterator)):
-                again = backwards(step, share, iterator)
-                tiles = _load_again(dy, x, other, dresidual, views, again, REREADS, share, iterator)
-                _write(dx, views, again, tiles, found, activation, OTHER, REREADS, share, iterator)
+            for step in range(step_count(work, iterator)):
+                again = backwards(step, work, iterator)
+                tiles = _load_again(dy, x, other, dresidual, views, again, REREADS, work, iterator)
+                _write(dx, views, again, tiles, found, activation, OTHER, REREADS, work, iterator)
 
 
 @jit
@@ -207,7 +207,7 @@ def propagate(
     REREADS: tl.constexpr,
 ) -> None:
     """The second pass of `differentiate` alone, one step a program."""
-    share = program_share(iterator, True)
-    tiles = _load_again(dy, x, other, dresidual, views, share.first, REREADS, share, iterator)
-    found = load_vectors(terms, 5, share, iterator)
-    _write(dx, views, share.first, tiles, found, activation, OTHER, REREADS, share, iterator)
+    work = program_work(iterator, True)
+    tiles = _load_again(dy, x, other, dresidual, views, work.first, REREADS, work, iterator)
+    found = load_vectors(terms, 5, work, iterator)
+    _write(dx, views, work.first, tiles, found, activation, OTHER, REREADS, work, iterator)

@@ -7,20 +7,20 @@ from solvent.kernels.channel_io import (
     given_statistics,
     load_vector,
     load_vectors,
-    store_parts,
+    store_partials,
     store_vector,
     store_vectors,
 )
 from solvent.kernels.moments import combine, measure, update_running
 from solvent.kernels.scaling import half_distance, inverse_deviation
 from solvent.kernels.tile_iterator import (
-    Share,
     TileIterator,
     View,
+    WorkTile,
     backwards,
     load_tiles,
-    program_share,
-    steps_of,
+    program_work,
+    step_count,
     store_tile,
 )
 from solvent.runtime.language import jit, tl
@@ -46,7 +46,7 @@ def _write(
     activation: tl.tuple,
     ADDS: tl.constexpr,
     EVICTS: tl.constexpr,
-    share: Share,
+    work: WorkTile,
     iterator: TileIterator,
 ) -> None:
     """`tiles` are x's and the residual's."""
@@ -55,7 +55,7 @@ def _write(
         z = half_distance(tiles[0][u].to(iterator.ACC_DTYPE), centre) * (2 * gain) + shift
         if ADDS:
             z += tiles[1][u].to(iterator.ACC_DTYPE)
-        store_tile(y, view, start + u * iterator.SAMPLES, activate(z, activation), share, iterator, EVICTS)
+        store_tile(y, view, start + u * iterator.REDUCED, activate(z, activation), work, iterator, EVICTS)
 
 
 @jit
@@ -80,32 +80,32 @@ def normalize(
     activation: tl.tuple,
 ) -> None:
     """`views` has x's, the residual's and y's. `terms` gets the centre, gain and shift that `transform` takes."""
-    share = program_share(iterator, False)
+    work = program_work(iterator, False)
     if (applies == 0) | (terms is not None):
         gdc_launch_dependents(iterator.USE_PDL)
-    gain, shift = load_vector(scale, 1.0, share, iterator), load_vector(bias, 0.0, share, iterator)
+    gain, shift = load_vector(scale, 1.0, work, iterator), load_vector(bias, 0.0, work, iterator)
     # Loaded where they are used, each would keep the GPU waiting for memory.
-    old = load_vector(running_mean, 0.0, share, iterator), load_vector(running_var, 0.0, share, iterator)
+    old = load_vector(running_mean, 0.0, work, iterator), load_vector(running_var, 0.0, work, iterator)
     if x is not None and gathers != 0:
-        centre, low, squares = measure(x, views[0], share, iterator)
+        centre, low, squares = measure(x, views[0], work, iterator)
     else:
-        centre, low, squares = combine(parts, share, iterator, None)
+        centre, low, squares = combine(parts, work, iterator, None)
     if applies == 0:
-        store_parts(parts, (centre, low, squares), share, iterator)
+        store_partials(parts, (centre, low, squares), work, iterator)
     else:
-        invstd, found = terms_of((centre, low, squares), iterator.samples, (gain, shift), eps)
-        if share.split == 0:
-            store_vectors(terms, found, share, iterator)
-            store_vector(saved_mean, centre + low, share)
-            store_vector(saved_invstd, invstd, share)
-            update_running(running_mean, running_var, old, (centre, low, squares), iterator.samples, momentum, share)
+        invstd, found = terms_of((centre, low, squares), iterator.reduced, (gain, shift), eps)
+        if work.split == 0:
+            store_vectors(terms, found, work, iterator)
+            store_vector(saved_mean, centre + low, work)
+            store_vector(saved_invstd, invstd, work)
+            update_running(running_mean, running_var, old, (centre, low, squares), iterator.reduced, momentum, work)
         if y is not None:
-            for step in range(steps_of(share, iterator)):
-                start = backwards(step, share, iterator)
-                xs = load_tiles(x, views[0], start, share, iterator, True)
-                residuals = load_tiles(residual, views[1], start, share, iterator, True)
+            for step in range(step_count(work, iterator)):
+                start = backwards(step, work, iterator)
+                xs = load_tiles(x, views[0], start, work, iterator, True)
+                residuals = load_tiles(residual, views[1], start, work, iterator, True)
                 _write(
-                    y, views[2], start, (xs, residuals), found, activation, residual is not None, True, share, iterator
+                    y, views[2], start, (xs, residuals), found, activation, residual is not None, True, work, iterator
                 )
 
 
@@ -127,14 +127,12 @@ def transform(
 ) -> None:
     """One step a program, with the `terms` from `normalize`, or else with given statistics."""
     IS_SECOND: tl.constexpr = terms is not None
-    share = program_share(iterator, IS_SECOND)
-    xs = load_tiles(x, views[0], share.first, share, iterator, IS_SECOND)
-    residuals = load_tiles(residual, views[1], share.first, share, iterator, IS_SECOND)
+    work = program_work(iterator, IS_SECOND)
+    xs = load_tiles(x, views[0], work.first, work, iterator, IS_SECOND)
+    residuals = load_tiles(residual, views[1], work.first, work, iterator, IS_SECOND)
     if terms is None:
-        centre, invstd = given_statistics(mean, spread, eps, IS_VARIANCE, share, iterator)
-        found = centre, load_vector(scale, 1.0, share, iterator) * invstd, load_vector(bias, 0.0, share, iterator)
+        centre, invstd = given_statistics(mean, spread, eps, IS_VARIANCE, work, iterator)
+        found = centre, load_vector(scale, 1.0, work, iterator) * invstd, load_vector(bias, 0.0, work, iterator)
     else:
-        found = load_vectors(terms, 3, share, iterator)
-    _write(
-        y, views[2], share.first, (xs, residuals), found, activation, residual is not None, IS_SECOND, share, iterator
-    )
+        found = load_vectors(terms, 3, work, iterator)
+    _write(y, views[2], work.first, (xs, residuals), found, activation, residual is not None, IS_SECOND, work, iterator)

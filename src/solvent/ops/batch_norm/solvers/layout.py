@@ -69,11 +69,14 @@ class Layout:
         channel_axes = merged_axes(shape, strides, features) or [[1]]
         axis_groups = AxisGroups(shape, channel_axes, sample_axes, VECTOR_BYTES // problem.x.dtype.itemsize)
         # Tensors read at different widths meet in shared memory, which a single wave must do without.
-        if tiling.warps == 1 and len({(axis_groups.runs(spec.strides)[1], spec.alignment) for spec in specs}) > 1:
+        if (
+            tiling.warps == 1
+            and len({(axis_groups.vector_widths(spec.strides)[1], spec.alignment) for spec in specs}) > 1
+        ):
             axis_groups = replace(axis_groups, widest=1)
         self._sides = axis_groups
         channels = min(tiling.channels, power_of_two_above(problem.channels))
-        channel_run, sample_run = axis_groups.runs(*strides)
+        channel_run, sample_run = axis_groups.vector_widths(*strides)
         each = max(2, channel_run if channels > 1 else sample_run)
         samples = max(1, 32 * tiling.warps * each // channels)
         self._limits = channels, samples
@@ -96,9 +99,9 @@ class Layout:
             divisors(axis_sizes(shape, sample_axes)),
             divisor(channel_tiles),
             self.splits,
-            CHANNELS=Fixed(channels),
-            SAMPLES=Fixed(samples),
-            PARTS=Fixed(samples if channels > 1 else 32 * tiling.warps),
+            KEPT=Fixed(channels),
+            REDUCED=Fixed(samples),
+            PARTIALS=Fixed(samples if channels > 1 else 32 * tiling.warps),
             UNROLL=Fixed(tiling.unroll),
             STAGES=Fixed(tiling.stages),
             USE_PDL=Fixed(supports_pdl(device)),
@@ -114,7 +117,7 @@ class Layout:
         channels = 1 if self.warps == 1 else 64 * narrow.warps // rows
         narrow.programs = ceil_div(self._channels, channels)
         narrow.iterator = self.iterator._replace(
-            channel_tiles=divisor(narrow.programs), CHANNELS=Fixed(channels), PARTS=Fixed(rows)
+            kept_tiles=divisor(narrow.programs), KEPT=Fixed(channels), PARTIALS=Fixed(rows)
         )
         return narrow
 
@@ -123,7 +126,7 @@ class Layout:
         narrow = copy.copy(self)
         narrow.warps, narrow.programs = 1, self._channels
         narrow.iterator = self.iterator._replace(
-            channel_tiles=divisor(narrow.programs), splits=ranks, CHANNELS=Fixed(1), PARTS=Fixed(32)
+            kept_tiles=divisor(narrow.programs), splits=ranks, KEPT=Fixed(1), PARTIALS=Fixed(32)
         )
         return narrow
 

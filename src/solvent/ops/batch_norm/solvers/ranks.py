@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from solvent.kernels.channel_io import load_parts, load_vector, store_vector, store_vectors
+from solvent.kernels.channel_io import load_partials, load_vector, store_vector, store_vectors
 from solvent.kernels.moments import combine, update_running
-from solvent.kernels.scaling import any_overflow, gradient_factors, mended, plain_squares, scaled_squares, small
-from solvent.kernels.tile_iterator import Share, TileIterator, program_share
+from solvent.kernels.scaling import any_overflow, gradient_factors, plain_squares, recovered, scaled_squares, small
+from solvent.kernels.tile_iterator import TileIterator, WorkTile, program_work
 from solvent.ops.batch_norm.solvers.backward import add_parts, slope_of
 from solvent.ops.batch_norm.solvers.forward import terms_of
 from solvent.runtime.language import jit, tl
@@ -15,21 +15,21 @@ from solvent.runtime.overlap import gdc_launch_dependents
 @jit
 def export_moments(parts: tl.tensor, moments: tl.tensor, iterator: TileIterator) -> None:
     """Follows the first pass of `normalize`."""
-    share = program_share(iterator, False)
-    centre, low, squares = combine(parts, share, iterator, None)
+    work = program_work(iterator, False)
+    centre, low, squares = combine(parts, work, iterator, None)
     mean = centre.to(tl.float64) + low.to(tl.float64)
-    store_vectors(moments, (tl.zeros_like(mean) + iterator.samples, mean, squares), share, iterator)
+    store_vectors(moments, (tl.zeros_like(mean) + iterator.reduced, mean, squares), work, iterator)
 
 
 @jit
 def _around(
-    centre: tl.tensor, moments: tl.tensor, share: Share, iterator: TileIterator, SCALED: tl.constexpr
+    centre: tl.tensor, moments: tl.tensor, work: WorkTile, iterator: TileIterator, SCALED: tl.constexpr
 ) -> tl.tuple:
     """The count of all ranks' samples, their mean distance from `centre`, and the sum of the squared distances."""
-    counts = tl.zeros((iterator.PARTS, iterator.CHANNELS), tl.float64)
+    counts = tl.zeros((iterator.PARTIALS, iterator.KEPT), tl.float64)
     sums, squares = counts, counts
-    for start in range(0, iterator.splits, iterator.PARTS):
-        count, mean, more = load_parts(moments, 3, start + tl.arange(0, iterator.PARTS), share, iterator)
+    for start in range(0, iterator.splits, iterator.PARTIALS):
+        count, mean, more = load_partials(moments, 3, start + tl.arange(0, iterator.PARTIALS), work, iterator)
         if SCALED:
             factor = small(tl.zeros((), iterator.ACC_DTYPE)).to(tl.float64)
             mean, more = mean * factor, scaled_squares(more, factor)
@@ -42,12 +42,10 @@ def _around(
 
 
 @jit
-def _merged(moments: tl.tensor, share: Share, iterator: TileIterator, SCALED: tl.constexpr) -> tl.tuple:
+def _merged(moments: tl.tensor, work: WorkTile, iterator: TileIterator, SCALED: tl.constexpr) -> tl.tuple:
     """The count and the moments of all ranks' samples."""
-    centre = _around(tl.zeros((iterator.CHANNELS,), tl.float64), moments, share, iterator, SCALED)[1].to(
-        iterator.ACC_DTYPE
-    )
-    samples, low, squares = _around(centre.to(tl.float64), moments, share, iterator, SCALED)
+    centre = _around(tl.zeros((iterator.KEPT,), tl.float64), moments, work, iterator, SCALED)[1].to(iterator.ACC_DTYPE)
+    samples, low, squares = _around(centre.to(tl.float64), moments, work, iterator, SCALED)
     squares -= samples * low * low
     return samples, (centre, low.to(iterator.ACC_DTYPE), tl.where(squares < 0, 0, squares).to(iterator.ACC_DTYPE))
 
@@ -68,19 +66,19 @@ def merge_moments(
     iterator: TileIterator,
 ) -> None:
     """Precedes `transform`. The walk's splits are the ranks."""
-    share = program_share(iterator, False)
+    work = program_work(iterator, False)
     gdc_launch_dependents(iterator.USE_PDL)
-    line = load_vector(scale, 1.0, share, iterator), load_vector(bias, 0.0, share, iterator)
-    old = load_vector(running_mean, 0.0, share, iterator), load_vector(running_var, 0.0, share, iterator)
-    samples, merged = _merged(moments, share, iterator, False)
+    line = load_vector(scale, 1.0, work, iterator), load_vector(bias, 0.0, work, iterator)
+    old = load_vector(running_mean, 0.0, work, iterator), load_vector(running_var, 0.0, work, iterator)
+    samples, merged = _merged(moments, work, iterator, False)
     if any_overflow(merged[2]):
-        merged = mended(merged, _merged(moments, share, iterator, True)[1])
+        merged = recovered(merged, _merged(moments, work, iterator, True)[1])
     invstd, found = terms_of(merged, tl.maximum(samples, 1), line, eps)
-    store_vectors(terms, found, share, iterator)
-    store_vector(saved_mean, merged[0].to(tl.float64) + merged[1].to(tl.float64), share)
-    store_vector(saved_invstd, invstd, share)
-    store_vector(saved_count, samples, share)
-    unless_empty = Share(share.split, share.channel, share.exists & (samples > 0), share.first)
+    store_vectors(terms, found, work, iterator)
+    store_vector(saved_mean, merged[0].to(tl.float64) + merged[1].to(tl.float64), work)
+    store_vector(saved_invstd, invstd, work)
+    store_vector(saved_count, samples, work)
+    unless_empty = WorkTile(work.split, work.kept, work.exists & (samples > 0), work.first)
     update_running(running_mean, running_var, old, merged, samples, momentum, unless_empty)
 
 
@@ -98,16 +96,16 @@ def export_terms(
     iterator: TileIterator,
 ) -> None:
     """Follows the first pass of `differentiate`. Level and tilt are linear in its sums, so ranks can add theirs."""
-    share = program_share(iterator, False)
-    mean = tl.load(saved_mean + share.channel, share.exists, 0.0)
-    invstd, samples = load_vector(saved_invstd, 1.0, share, iterator), load_vector(saved_count, 1.0, share, iterator)
-    gain, shift = load_vector(scale, 1.0, share, iterator) * invstd, load_vector(bias, 0.0, share, iterator)
-    plain, weighted, _ = add_parts(parts, False, share, iterator)
+    work = program_work(iterator, False)
+    mean = tl.load(saved_mean + work.kept, work.exists, 0.0)
+    invstd, samples = load_vector(saved_invstd, 1.0, work, iterator), load_vector(saved_count, 1.0, work, iterator)
+    gain, shift = load_vector(scale, 1.0, work, iterator) * invstd, load_vector(bias, 0.0, work, iterator)
+    plain, weighted, _ = add_parts(parts, False, work, iterator)
     centre = mean.to(iterator.ACC_DTYPE)
     factor, inverse = gradient_factors(invstd)
     along, level, tilt = slope_of(
         plain, weighted, (mean - centre).to(iterator.ACC_DTYPE) * factor, invstd * inverse, factor, samples
     )
-    store_vectors(terms, (centre, gain, shift, level, tilt), share, iterator)
-    store_vector(dscale, along, share)
-    store_vector(dbias, plain, share)
+    store_vectors(terms, (centre, gain, shift, level, tilt), work, iterator)
+    store_vector(dscale, along, work)
+    store_vector(dbias, plain, work)

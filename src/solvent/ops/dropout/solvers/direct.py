@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.memory_format import memory_order
 from solvent.framework.problem import BACKWARD, FORWARD
-from solvent.kernels.tile_iterator import TileIterator, load_tile, locate, program_share
+from solvent.kernels.tile_iterator import TileIterator, load_tile, locate, program_work
 from solvent.kernels.tiling import ELEMENT_TILES, Space, Tile
 from solvent.ops.dropout.problem import DropoutProblem
 from solvent.runtime.device import Device
@@ -34,14 +34,14 @@ def drop_elements(
     iterator: TileIterator,
     views: tl.tuple,
 ) -> None:
-    share = program_share(iterator, False)
-    value = load_tile(x, views[0], share.first, share, iterator)
-    offsets, exists = locate(views[3], share.first, share, iterator)
+    work = program_work(iterator, False)
+    value = load_tile(x, views[0], work.first, work, iterator)
+    offsets, exists = locate(views[3], work.first, work, iterator)
     if mask is None:
-        if iterator.SAMPLES == 1:  # the tile is one run of y, so the generator runs once for four elements
-            counter = program_index(iterator.INDEX_64) * (iterator.CHANNELS // 4) + tl.arange(0, iterator.CHANNELS // 4)
+        if iterator.REDUCED == 1:  # the tile is one run of y, so the generator runs once for four elements
+            counter = program_index(iterator.INDEX_64) * (iterator.KEPT // 4) + tl.arange(0, iterator.KEPT // 4)
             a, b, c, d = _philox(seed, counter, iterator.INDEX_64)
-            bits = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (1, iterator.CHANNELS))
+            bits = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (1, iterator.KEPT))
         else:
             a, b, c, d = _philox(seed, offsets >> 2, iterator.INDEX_64)
             is_even = (offsets & 1) == 0

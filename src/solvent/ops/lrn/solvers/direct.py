@@ -17,7 +17,7 @@ from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.kernels.coordinates import promised
 from solvent.kernels.fast_math import can_approximate, log2
 from solvent.kernels.scaling import has_overflowed, is_finite, large, signed_root, small
-from solvent.kernels.tile_iterator import Share, TileIterator, View, locate, program_share, store_tile
+from solvent.kernels.tile_iterator import TileIterator, View, WorkTile, locate, program_work, store_tile
 from solvent.kernels.tiling import ELEMENT_TILES, Space, Tile
 from solvent.ops.lrn.problem import LrnProblem
 from solvent.runtime.device import Device
@@ -40,14 +40,14 @@ class Window(NamedTuple):
 
 
 @jit
-def _places(share: Share, iterator: TileIterator, window: Window) -> tl.tuple:
-    places: tl.tuple = ()
+def _positions(work: WorkTile, iterator: TileIterator, window: Window) -> tl.tuple:
+    positions: tl.tuple = ()
     for axis in tl.static_range(len(window.sizes)):
-        place = divide(
-            divide(share.channel, window.inner[axis], iterator.INDEX_64)[0], window.sizes[axis], iterator.INDEX_64
+        position = divide(
+            divide(work.kept, window.inner[axis], iterator.INDEX_64)[0], window.sizes[axis], iterator.INDEX_64
         )[1]
-        places += (place[None, :],)
-    return places
+        positions += (position[None, :],)
+    return positions
 
 
 @jit
@@ -57,17 +57,17 @@ def _neighbour(
     strides: tl.tuple,
     tap: tl.tensor,
     before: tl.tensor,
-    share: Share,
+    work: WorkTile,
     iterator: TileIterator,
     window: Window,
 ) -> tl.tensor:
     """A tap of the window that starts `before` each element, and 0 outside the tensor."""
-    offsets, mask = locate(view, share.first, share, iterator)
-    places = _places(share, iterator, window)
+    offsets, mask = locate(view, work.first, work, iterator)
+    positions = _positions(work, iterator, window)
     for axis in tl.static_range(len(strides)):
         shift = tap % window.SIZE - before
         tap = tap // window.SIZE
-        mask &= within(places[axis] + shift, window.sizes[axis].value, iterator.INDEX_64)
+        mask &= within(positions[axis] + shift, window.sizes[axis].value, iterator.INDEX_64)
         offsets += shift * strides[axis]
     return tl.load(tensor + offsets, mask, 0.0).to(iterator.ACC_DTYPE)
 
@@ -79,16 +79,16 @@ def _squares(
     strides: tl.tuple,
     before: tl.tensor,
     factor: tl.tensor,
-    share: Share,
+    work: WorkTile,
     iterator: TileIterator,
     window: Window,
     UNROLLED: tl.constexpr,
 ) -> tl.tensor:
     """Of the window's values times `factor`."""
-    total = tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE)
+    total = tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE)
     for first in range(0, window.TAPS, UNROLLED):
         for u in tl.static_range(UNROLLED):
-            value = _neighbour(x, view, strides, first + u, before, share, iterator, window) * factor
+            value = _neighbour(x, view, strides, first + u, before, work, iterator, window) * factor
             total += value * value
     return total
 
@@ -100,20 +100,20 @@ def _log_base(
     strides: tl.tuple,
     before: tl.tensor,
     line: tl.tuple,
-    share: Share,
+    work: WorkTile,
     iterator: TileIterator,
     window: Window,
-    MENDS: tl.constexpr,
+    RESCALES: tl.constexpr,
 ) -> tl.tuple:
     """The logarithm of k + alpha * the window's mean square, and that number, which may have overflowed."""
     gain, floor = line
     base = floor + gain * _squares(
-        x, view, strides, before, 1, share, iterator, window, 1 if MENDS else window.UNROLLED
+        x, view, strides, before, 1, work, iterator, window, 1 if RESCALES else window.UNROLLED
     )
     logarithm = log2(base, window.APPROXIMATES)
-    if MENDS:
+    if RESCALES:
         factor = small(base)
-        scaled = gain * _squares(x, view, strides, before, factor, share, iterator, window, 1)
+        scaled = gain * _squares(x, view, strides, before, factor, work, iterator, window, 1)
         again = log2(scaled, window.APPROXIMATES) - 2 * log2(factor, window.APPROXIMATES)
         again = tl.where(scaled == 0, log2(floor, window.APPROXIMATES), again)  # alpha is 0
         logarithm = tl.where(is_finite(base), logarithm, again)
@@ -128,38 +128,38 @@ def _response(
     scalars: tl.tuple,
     views: tl.tuple,
     strides: tl.tuple,
-    share: Share,
+    work: WorkTile,
     iterator: TileIterator,
     window: Window,
     STEP: tl.constexpr,
-    MENDS: tl.constexpr,
+    RESCALES: tl.constexpr,
 ) -> tl.tuple:
-    """What `respond` stores, and numbers that are not finite if it must be redone with MENDS."""
+    """What `lrn_elements` stores, and numbers that are not finite if it must be redone with MENDS."""
     gain, floor, power = scalars
     BEFORE: tl.constexpr = window.SIZE // 2
     AFTER: tl.constexpr = (window.SIZE - 1) // 2
-    value = _neighbour(x, views[0], strides[0], 0, 0, share, iterator, window)
-    logarithm, bases = _log_base(x, views[0], strides[0], BEFORE, (gain, floor), share, iterator, window, MENDS)
+    value = _neighbour(x, views[0], strides[0], 0, 0, work, iterator, window)
+    logarithm, bases = _log_base(x, views[0], strides[0], BEFORE, (gain, floor), work, iterator, window, RESCALES)
     half = tl.exp2(0.5 * power * logarithm)
     if STEP == "result":
         result = value * half * half
     elif STEP == "terms":
-        result = signed_root(_neighbour(dy, views[1], strides[1], 0, 0, share, iterator, window)) * signed_root(value)
+        result = signed_root(_neighbour(dy, views[1], strides[1], 0, 0, work, iterator, window)) * signed_root(value)
         quarter = tl.exp2(0.25 * (power - 1) * logarithm)
         result = result * quarter * quarter
     else:
         total = tl.zeros_like(value)
-        UNROLLED: tl.constexpr = 1 if MENDS else window.UNROLLED
+        UNROLLED: tl.constexpr = 1 if RESCALES else window.UNROLLED
         for first in range(0, window.TAPS, UNROLLED):
             for u in tl.static_range(UNROLLED):
                 if terms is None:  # the window has one dimension, and the compiler merges the loads that repeat
                     start = BEFORE + AFTER - first - u
                     there, base = _log_base(
-                        x, views[0], strides[0], start, (gain, floor), share, iterator, window, MENDS
+                        x, views[0], strides[0], start, (gain, floor), work, iterator, window, RESCALES
                     )
-                    other = _neighbour(x, views[0], strides[0], first + u, AFTER, share, iterator, window)
-                    term = _neighbour(dy, views[1], strides[1], first + u, AFTER, share, iterator, window)
-                    if MENDS:
+                    other = _neighbour(x, views[0], strides[0], first + u, AFTER, work, iterator, window)
+                    term = _neighbour(dy, views[1], strides[1], first + u, AFTER, work, iterator, window)
+                    if RESCALES:
                         quarter = tl.exp2(0.25 * (power - 1) * there)
                         term *= (other * quarter * quarter) * (value * quarter * quarter)
                     else:
@@ -167,18 +167,18 @@ def _response(
                     total += tl.where(other == 0, 0, term)
                     bases += base
                 else:
-                    root = _neighbour(terms, views[2], strides[2], first + u, AFTER, share, iterator, window)
+                    root = _neighbour(terms, views[2], strides[2], first + u, AFTER, work, iterator, window)
                     total += value * root * tl.abs(root)
-        if terms is None and not MENDS:
+        if terms is None and not RESCALES:
             total *= value
             bases *= large(bases)  # its powers underflow long before a base overflows
-        result = _neighbour(dy, views[1], strides[1], 0, 0, share, iterator, window) * half * half
+        result = _neighbour(dy, views[1], strides[1], 0, 0, work, iterator, window) * half * half
         result += 2 * gain * power * total
     return result, bases
 
 
 @jit
-def respond(
+def lrn_elements(
     x: tl.tensor,
     dy: tl.tensor,
     terms: tl.tensor,
@@ -196,18 +196,18 @@ def respond(
 
     `strides` are along the window's dimensions.
     """
-    share = program_share(iterator, False)
+    work = program_work(iterator, False)
     scalars = (
         tl.full((), alpha, iterator.ACC_DTYPE) / window.TAPS,
         tl.full((), k, iterator.ACC_DTYPE),
         -tl.full((), beta, iterator.ACC_DTYPE),
     )
-    result, bases = _response(x, dy, terms, scalars, views, strides, share, iterator, window, STEP, False)
-    store_tile(y, views[3], share.first, result, share, iterator, False)
+    result, bases = _response(x, dy, terms, scalars, views, strides, work, iterator, window, STEP, False)
+    store_tile(y, views[3], work.first, result, work, iterator, False)
     if has_overflowed(x, bases):
         tl.debug_barrier()  # another thread may have written what this one overwrites
-        result = _response(x, dy, terms, scalars, views, strides, share, iterator, window, STEP, True)[0]
-        store_tile(y, views[3], share.first, result, share, iterator, False)
+        result = _response(x, dy, terms, scalars, views, strides, work, iterator, window, STEP, True)[0]
+        store_tile(y, views[3], work.first, result, work, iterator, False)
 
 
 class DirectLrn(Direct[LrnProblem]):
@@ -222,15 +222,15 @@ class DirectLrn(Direct[LrnProblem]):
             launches.scratch("terms", space.acc_dtype, y.numel)
             specs["terms"] = replace(y, dtype=space.acc_dtype)
             space = Space(shape, specs, memory_order(shape, y), ())
-        run = space.runs[0]
-        if any(spec.strides[dim] % run for spec in specs.values() for dim in dims):
-            space.without_runs()
-            run = 1
-        grid = space.in_runs().elements(launches.device, config)
+        vector = space.vector_widths[0]
+        if any(spec.strides[dim] % vector for spec in specs.values() for dim in dims):
+            space.without_vectors()
+            vector = 1
+        grid = space.in_vectors().elements(launches.device, config)
         if is_wide(space.reach + problem.size * sum(spec.strides[dim] for spec in specs.values() for dim in dims)):
             grid.widen()
         window = Window(
-            tuple(divisor(max(1, y.strides[dim] // run)) for dim in dims),
+            tuple(divisor(max(1, y.strides[dim] // vector)) for dim in dims),
             tuple(divisor(shape[dim]) for dim in dims),
             Fixed(problem.size),
             Fixed(problem.taps),
@@ -238,13 +238,13 @@ class DirectLrn(Direct[LrnProblem]):
             Fixed(can_approximate(launches.device, space.acc_dtype)),
         )
         strides = tuple(
-            tuple(promised(specs[name].strides[dim], run) for dim in dims) if name in specs else Fixed(None)
+            tuple(promised(specs[name].strides[dim], vector) for dim in dims) if name in specs else Fixed(None)
             for name in ("x", "dy", "terms")
         )
 
         def add(terms: str, result: str, step: str) -> None:
             tensors, scalars = ("x", "dy", terms, result), tuple(problem.scalars)
-            launches.add(respond, grid, tensors, scalars, strides=strides, window=window, STEP=step)
+            launches.add(lrn_elements, grid, tensors, scalars, strides=strides, window=window, STEP=step)
 
         if "terms" in specs:
             add("", "terms", "terms")

@@ -9,20 +9,20 @@ from solvent.activations.kernels import activation_gradient
 from solvent.kernels.channel_io import load_vectors, store_vector
 from solvent.kernels.scaling import gradient_factors, half_distance, signed_root
 from solvent.kernels.tile_iterator import (
-    Share,
     TileIterator,
+    WorkTile,
     load_tiles,
-    pitch_of,
-    program_share,
-    samples_from,
+    program_work,
+    reduced_indices,
+    step_stride,
     store_tile,
 )
 from solvent.ops.norm.solvers.parameters import (
     NormArguments,
     by_channel,
+    by_column,
     by_group,
-    by_sample,
-    group_share,
+    group_work,
     members_from,
     store_terms,
 )
@@ -37,16 +37,16 @@ def _constants(
     bias: tl.tensor,
     mean: tl.tensor,
     invstd: tl.tensor,
-    share: Share,
+    work: WorkTile,
     iterator: TileIterator,
     norm: NormArguments,
 ) -> tl.tuple:
     """Each channel's mean, invstd, and the gain and shift that give the activation's input."""
-    group = share.channel if norm.BY_SAMPLE else divide(share.channel, norm.members, iterator.INDEX_64)[0]
-    scale = by_group(invstd, group, share.exists, iterator)
-    gain = scale * by_channel(weight, 1.0, share.channel, share.exists, iterator, norm)
-    shift = by_channel(bias, 0.0, share.channel, share.exists, iterator, norm)
-    return by_group(mean, group, share.exists, iterator), scale, gain, shift
+    group = work.kept if norm.BY_COLUMN else divide(work.kept, norm.members, iterator.INDEX_64)[0]
+    scale = by_group(invstd, group, work.exists, iterator)
+    gain = scale * by_channel(weight, 1.0, work.kept, work.exists, iterator, norm)
+    shift = by_channel(bias, 0.0, work.kept, work.exists, iterator, norm)
+    return by_group(mean, group, work.exists, iterator), scale, gain, shift
 
 
 @jit
@@ -65,29 +65,29 @@ def sum_rows(
     activation: tl.tuple,
 ) -> None:
     """The program's sums of g and of g * standard. A weight that goes by channel is left out of them."""
-    share = program_share(iterator, False)
+    work = program_work(iterator, False)
     gdc_launch_dependents(iterator.USE_PDL)
-    centre, scale, gain, shift = _constants(weight, bias, mean, invstd, share, iterator, norm)
+    centre, scale, gain, shift = _constants(weight, bias, mean, invstd, work, iterator, norm)
     factor, inverse = gradient_factors(scale)
     centre, scale, gain = centre * factor, scale * inverse, gain * inverse
     first, second = (
-        tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE),
-        tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE),
+        tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE),
+        tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE),
     )
-    for start in tl.range(share.first, iterator.samples, pitch_of(iterator), num_stages=iterator.STAGES):
+    for start in tl.range(work.first, iterator.reduced, step_stride(iterator), num_stages=iterator.STAGES):
         xs, dys = (
-            load_tiles(x, views[0], start, share, iterator, False),
-            load_tiles(dy, views[1], start, share, iterator, False),
+            load_tiles(x, views[0], start, work, iterator, False),
+            load_tiles(dy, views[1], start, work, iterator, False),
         )
-        weights, biases = by_sample(weight, 1.0, start, iterator, norm), by_sample(bias, 0.0, start, iterator, norm)
+        weights, biases = by_column(weight, 1.0, start, iterator, norm), by_column(bias, 0.0, start, iterator, norm)
         for u in tl.static_range(iterator.UNROLL):
             centred = xs[u].to(iterator.ACC_DTYPE) * factor - centre
-            z = centred * gain * weights[u] + (biases[u] if norm.BY_SAMPLE else shift)
+            z = centred * gain * weights[u] + (biases[u] if norm.BY_COLUMN else shift)
             g = activation_gradient(z, dys[u].to(iterator.ACC_DTYPE), activation) * weights[u]
             first += g
             second += g * centred
-    store_vector(plain + share.split * iterator.channels, tl.sum(first, 0), share)
-    store_vector(weighted + share.split * iterator.channels, tl.sum(second, 0) * scale, share)
+    store_vector(plain + work.split * iterator.kept, tl.sum(first, 0), work)
+    store_vector(weighted + work.split * iterator.kept, tl.sum(second, 0) * scale, work)
 
 
 @jit
@@ -104,36 +104,36 @@ def combine_sums(
     norm: NormArguments,
 ) -> None:
     """Gives each channel the five numbers that `differentiate_rows` takes."""
-    group, share = group_share(iterator, norm)
-    centre, scale = by_group(mean, group, share.exists, iterator), by_group(invstd, group, share.exists, iterator)
+    group, work = group_work(iterator, norm)
+    centre, scale = by_group(mean, group, work.exists, iterator), by_group(invstd, group, work.exists, iterator)
     first, second = (
-        tl.zeros((iterator.PARTS, iterator.CHANNELS), iterator.ACC_DTYPE),
-        tl.zeros((iterator.PARTS, iterator.CHANNELS), iterator.ACC_DTYPE),
+        tl.zeros((iterator.PARTIALS, iterator.KEPT), iterator.ACC_DTYPE),
+        tl.zeros((iterator.PARTIALS, iterator.KEPT), iterator.ACC_DTYPE),
     )
-    for start in range(0, iterator.splits * norm.members.value, iterator.PARTS):
-        split, member = divide((start + tl.arange(0, iterator.PARTS))[:, None], norm.members, iterator.INDEX_64)
-        source, is_there = share.channel[None, :] + member, (split < iterator.splits) & share.exists[None, :]
+    for start in range(0, iterator.splits * norm.members.value, iterator.PARTIALS):
+        split, member = divide((start + tl.arange(0, iterator.PARTIALS))[:, None], norm.members, iterator.INDEX_64)
+        source, is_there = work.kept[None, :] + member, (split < iterator.splits) & work.exists[None, :]
         factor = by_channel(weight, 1.0, source, is_there, iterator, norm)
-        first += factor * tl.load(plain + split * iterator.channels + source, is_there, 0.0)
-        second += factor * tl.load(weighted + split * iterator.channels + source, is_there, 0.0)
-    each = 1 / tl.cast(iterator.samples * norm.members.value, iterator.ACC_DTYPE)
+        first += factor * tl.load(plain + split * iterator.kept + source, is_there, 0.0)
+        second += factor * tl.load(weighted + split * iterator.kept + source, is_there, 0.0)
+    each = 1 / tl.cast(iterator.reduced * norm.members.value, iterator.ACC_DTYPE)
     level = tl.zeros_like(scale) if norm.RMS else tl.sum(first, 0) * each * scale
     root = signed_root(2 * each * tl.sum(second, 0)) * scale  # of the factor for half distances
-    for start in range(0, norm.members.value, iterator.PARTS):
-        channel, exists = members_from(start, share, iterator, norm)
+    for start in range(0, norm.members.value, iterator.PARTIALS):
+        channel, exists = members_from(start, work, iterator, norm)
         gain = scale * by_channel(weight, 1.0, channel, exists, iterator, norm)
         shift = by_channel(bias, 0.0, channel, exists, iterator, norm)
         store_terms(terms, (centre, gain, shift, level, root), channel, exists, iterator)
 
 
 @jit
-def _store_by_sample(
+def _store_by_column(
     sums: tl.tensor, tiles: tl.tuple, row: tl.tensor, start: tl.tensor, iterator: TileIterator
 ) -> None:
     if sums is not None:
         for u in tl.static_range(iterator.UNROLL):
-            sample = start + u * iterator.SAMPLES + tl.arange(0, iterator.SAMPLES)
-            tl.store(sums + row * iterator.samples + sample, tl.sum(tiles[u], 1), sample < iterator.samples)
+            column = start + u * iterator.REDUCED + tl.arange(0, iterator.REDUCED)
+            tl.store(sums + row * iterator.reduced + column, tl.sum(tiles[u], 1), column < iterator.reduced)
 
 
 @jit
@@ -159,22 +159,22 @@ def differentiate_rows(
     `dbias` and `dweight` get partial sums: a row for each program, or else a number for each channel.
     """
     IS_SECOND: tl.constexpr = terms is not None
-    whole = program_share(iterator, IS_SECOND)
-    start, row = whole.first, divide(program_index(iterator.INDEX_64), iterator.channel_tiles, iterator.INDEX_64)[1]
-    weights, biases = by_sample(weight, 1.0, start, iterator, norm), by_sample(bias, 0.0, start, iterator, norm)
-    dweights, dbiases = by_sample(None, 0.0, start, iterator, norm), by_sample(None, 0.0, start, iterator, norm)
+    whole = program_work(iterator, IS_SECOND)
+    start, row = whole.first, divide(program_index(iterator.INDEX_64), iterator.kept_tiles, iterator.INDEX_64)[1]
+    weights, biases = by_column(weight, 1.0, start, iterator, norm), by_column(bias, 0.0, start, iterator, norm)
+    dweights, dbiases = by_column(None, 0.0, start, iterator, norm), by_column(None, 0.0, start, iterator, norm)
     for tile in tl.range(
-        row, tl.cdiv(iterator.channels, iterator.CHANNELS), iterator.channel_tiles.value, num_stages=iterator.STAGES
+        row, tl.cdiv(iterator.kept, iterator.KEPT), iterator.kept_tiles.value, num_stages=iterator.STAGES
     ):
-        channel = tile * iterator.CHANNELS + tl.arange(0, iterator.CHANNELS)
-        share = Share(whole.split, channel, channel < iterator.channels, start)
-        xs = load_tiles(x, views[0], start, share, iterator, IS_SECOND)
-        dys = load_tiles(dy, views[1], start, share, iterator, IS_SECOND)
-        residuals = load_tiles(residual, views[2], start, share, iterator, False)
+        channel = tile * iterator.KEPT + tl.arange(0, iterator.KEPT)
+        work = WorkTile(whole.split, channel, channel < iterator.kept, start)
+        xs = load_tiles(x, views[0], start, work, iterator, IS_SECOND)
+        dys = load_tiles(dy, views[1], start, work, iterator, IS_SECOND)
+        residuals = load_tiles(residual, views[2], start, work, iterator, False)
         if IS_SECOND:  # the tilt is root * |root|
-            centre, gain, shift, level, root = load_vectors(terms, 5, share, iterator)
+            centre, gain, shift, level, root = load_vectors(terms, 5, work, iterator)
         else:
-            centre, scale, gain, shift = _constants(weight, bias, mean, invstd, share, iterator, norm)
+            centre, scale, gain, shift = _constants(weight, bias, mean, invstd, work, iterator, norm)
         first, second = tl.zeros_like(weights[0]), tl.zeros_like(weights[0])
         centreds: tl.tuple = ()
         gs: tl.tuple = ()
@@ -182,12 +182,12 @@ def differentiate_rows(
         more_dbiases: tl.tuple = ()
         for u in tl.static_range(iterator.UNROLL):
             centred = half_distance(xs[u].to(iterator.ACC_DTYPE), centre)
-            z = centred * gain * 2 * weights[u] + (biases[u] if norm.BY_SAMPLE else shift)
+            z = centred * gain * 2 * weights[u] + (biases[u] if norm.BY_COLUMN else shift)
             if not IS_SECOND:  # standardised, so that the sums below stay in range
-                centred *= tl.where(samples_from(start + u * iterator.SAMPLES, iterator)[1], 2 * scale, 0)
+                centred *= tl.where(reduced_indices(start + u * iterator.REDUCED, iterator)[1], 2 * scale, 0)
             dz = activation_gradient(z, dys[u].to(iterator.ACC_DTYPE), activation)
             # Rounded once: a product fused into the difference below would not cancel with its own mean.
-            g = tl.fma(dz, weights[u], tl.zeros_like(dz)) if norm.BY_SAMPLE else dz
+            g = tl.fma(dz, weights[u], tl.zeros_like(dz)) if norm.BY_COLUMN else dz
             first += g
             second += g * centred
             centreds += (centred,)
@@ -197,11 +197,11 @@ def differentiate_rows(
         dweights, dbiases = more_dweights, more_dbiases
         if not IS_SECOND:
             plain, weighted = tl.sum(first, 0), tl.sum(second, 0)
-            each = 1 / tl.cast(iterator.samples, iterator.ACC_DTYPE)
+            each = 1 / tl.cast(iterator.reduced, iterator.ACC_DTYPE)
             level, tilt = tl.zeros_like(plain) if norm.RMS else plain * each, weighted * each
-            if not norm.BY_SAMPLE:
-                store_vector(dbias, plain, share)
-                store_vector(dweight, weighted, share)
+            if not norm.BY_COLUMN:
+                store_vector(dbias, plain, work)
+                store_vector(dweight, weighted, work)
         for u in tl.static_range(iterator.UNROLL):
             if IS_SECOND:
                 result = gs[u] * gain - level - centreds[u] * root * tl.abs(root)
@@ -209,32 +209,32 @@ def differentiate_rows(
                 result = (gs[u] - level - centreds[u] * tilt) * gain
             if residual is not None:
                 result += residuals[u].to(iterator.ACC_DTYPE)
-            store_tile(dx, views[8], start + u * iterator.SAMPLES, result, share, iterator, False)
-    if norm.BY_SAMPLE:
-        _store_by_sample(dbias, dbiases, row, start, iterator)
-        _store_by_sample(dweight, dweights, row, start, iterator)
+            store_tile(dx, views[8], start + u * iterator.REDUCED, result, work, iterator, False)
+    if norm.BY_COLUMN:
+        _store_by_column(dbias, dbiases, row, start, iterator)
+        _store_by_column(dweight, dweights, row, start, iterator)
 
 
 @jit
 def sum_parameters(
-    bias_parts: tl.tensor,
-    weight_parts: tl.tensor,
+    bias_partials: tl.tensor,
+    weight_partials: tl.tensor,
     dbias: tl.tensor,
     dweight: tl.tensor,
     iterator: TileIterator,
     views: tl.tuple,
 ) -> None:
     """Both sums in one launch, as the GPU waits for it."""
-    share = program_share(iterator, False)
+    work = program_work(iterator, False)
     first, second = (
-        tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE),
-        tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE),
+        tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE),
+        tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE),
     )
-    for start in range(0, iterator.samples, pitch_of(iterator)):
-        biases = load_tiles(bias_parts, views[0], start, share, iterator, False)
-        weights = load_tiles(weight_parts, views[1], start, share, iterator, False)
+    for start in range(0, iterator.reduced, step_stride(iterator)):
+        biases = load_tiles(bias_partials, views[0], start, work, iterator, False)
+        weights = load_tiles(weight_partials, views[1], start, work, iterator, False)
         for u in tl.static_range(iterator.UNROLL):
             first += biases[u]
             second += weights[u]
-    store_vector(dbias, tl.sum(first, 0), share)
-    store_vector(dweight, tl.sum(second, 0), share)
+    store_vector(dbias, tl.sum(first, 0), work)
+    store_vector(dweight, tl.sum(second, 0), work)

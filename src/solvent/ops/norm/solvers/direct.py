@@ -22,7 +22,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor
 from solvent.runtime.launch import Fixed
 
-_MAX_HELD = {FORWARD: 16384, BACKWARD: 8192}
+_MAX_IN_REGISTERS = {FORWARD: 16384, BACKWARD: 8192}
 _STREAMING = Tile(4, 2)
 _FORWARD_LOOPS = Loop(1, 4, 4, 3), Loop(4, 4, 4, 3), Loop(4, 8, 4, 1)
 _BACKWARD_LOOPS = Loop(1, 4, 8, 3), Loop(4, 4, 2, 3), Loop(4, 2, 4, 3), Loop(4, 1, 6, 3)
@@ -42,15 +42,15 @@ def _norm(problem: NormProblem) -> NormArguments:
 
 def _whole(problem: NormProblem, space: Space, config: Loop) -> TileShape | None:
     return (
-        space.whole(config, _MAX_HELD[problem.direction], not problem.groups)
-        if space.samples == problem.length
+        space.whole(config, _MAX_IN_REGISTERS[problem.direction], not problem.groups)
+        if space.reduced == problem.length
         else None
     )
 
 
 def _suits_one_warp(problem: NormProblem, space: Space) -> bool:
     """Then a row's sums, and a program's sums of its rows' terms, need no barrier."""
-    return not problem.groups and not space.lies_across and 128 <= problem.length * space.dtype.itemsize <= 3072
+    return not problem.groups and not space.is_kept_inner and 128 <= problem.length * space.dtype.itemsize <= 3072
 
 
 class DirectForward(Direct[NormProblem]):
@@ -58,7 +58,9 @@ class DirectForward(Direct[NormProblem]):
         space = _space(problem, "x", "y")
         if _suits_one_warp(problem, space):
             return default_first(_FORWARD_LOOPS, 0)
-        return default_first(_FORWARD_LOOPS, 1 if space.lies_across or _whole(problem, space, _FORWARD_LOOPS[1]) else 2)
+        return default_first(
+            _FORWARD_LOOPS, 1 if space.is_kept_inner or _whole(problem, space, _FORWARD_LOOPS[1]) else 2
+        )
 
     def launch(self, problem: NormProblem, config: Loop, launches: Launches) -> None:
         space, device, norm = _space(problem, "x", "residual", "y", "sum"), launches.device, _norm(problem)
@@ -73,12 +75,12 @@ class DirectForward(Direct[NormProblem]):
             flat = Space.of_elements(problem.logical_shape, specs, range(len(problem.logical_shape)))
             launches.add(add_residual, flat.elements(device, ELEMENT_TILES[0]), tuple(specs))
         first, space = _space(problem, x).looping(device, config), _space(problem, x, "y")
-        launches.scratch("parts", space.acc_dtype, 3 * first.splits * space.channels)
-        launches.scratch("terms", space.acc_dtype, 3 * space.channels)
-        launches.add(measure_rows, first, (x, "parts"))
-        second = first.for_parts(device, norm.groups, first.splits * norm.members.value)
+        launches.scratch("partials", space.acc_dtype, 3 * first.splits * space.kept)
+        launches.scratch("terms", space.acc_dtype, 3 * space.kept)
+        launches.add(measure_rows, first, (x, "partials"))
+        second = first.for_partials(device, norm.groups, first.splits * norm.members.value)
         launches.add(
-            combine_moments, second, ("parts", "weight", "bias", "mean", "invstd", "terms"), ("eps",), norm=norm
+            combine_moments, second, ("partials", "weight", "bias", "mean", "invstd", "terms"), ("eps",), norm=norm
         )
         tensors = x, "", "weight", "bias", "terms", "y", "", "", ""
         launches.add(normalize_rows, Grid(space, device, space.streaming(_STREAMING)), tensors, ("eps",), **more)
@@ -89,42 +91,42 @@ class DirectBackward(Direct[NormProblem]):
         space = _space(problem, "x", "dy", "dx")
         if _suits_one_warp(problem, space):
             return default_first(_BACKWARD_LOOPS, 0)
-        is_held = _whole(problem, space, _BACKWARD_LOOPS[1])
-        return default_first(_BACKWARD_LOOPS, 1 if is_held and not space.lies_across else 2)
+        fits_registers = _whole(problem, space, _BACKWARD_LOOPS[1])
+        return default_first(_BACKWARD_LOOPS, 1 if fits_registers and not space.is_kept_inner else 2)
 
     def launch(self, problem: NormProblem, config: Loop, launches: Launches) -> None:
         space, device, norm = _space(problem, "x", "dy", "residual", "dx"), launches.device, _norm(problem)
         more, wanted = {"norm": norm, "activation": kind(problem.activation)}, list(problem.named_outputs)[1:]
-        whole, rows = _whole(problem, space, config), space.channels // norm.period.value
+        whole, rows = _whole(problem, space, config), space.kept // norm.period.value
         if not whole:
             first = _space(problem, "x", "dy").looping(device, config)
             rows *= first.splits
             for name, count in {"plain": first.splits, "weighted": first.splits, "terms": 5}.items():
-                launches.scratch(name, space.acc_dtype, count * space.channels)
+                launches.scratch(name, space.acc_dtype, count * space.kept)
             parameters = "weight", "bias", "mean", "invstd"
             launches.add(sum_rows, first, ("x", "dy", *parameters, "plain", "weighted"), **more)
-            second = first.for_parts(device, norm.groups, first.splits * norm.members.value)
+            second = first.for_partials(device, norm.groups, first.splits * norm.members.value)
             launches.add(combine_sums, second, ("plain", "weighted", *parameters, "terms"), norm=norm)
 
         tiling = whole or space.streaming(_STREAMING)
         grid = Grid(space, device, tiling)
         if wanted and not problem.groups:  # few programs, as each leaves a row of partial sums
-            most = max(1, config.spread * device.num_sms * config.warps // tiling.warps // grid.splits)
-            rows = ceil_div(grid.channel_tiles, ceil_div(grid.channel_tiles, most))
-            grid = Grid(space, device, tiling, stages=space.stages(device, tiling, config), channel_tiles=rows)
+            limit = max(1, config.ctas_per_sm * device.num_sms * config.warps // tiling.warps // grid.splits)
+            rows = ceil_div(grid.kept_tiles, ceil_div(grid.kept_tiles, limit))
+            grid = Grid(space, device, tiling, stages=space.stages(device, tiling, config), kept_tiles=rows)
         width = problem.x.shape[1] if problem.groups else problem.length
-        parts = own = [f"{name} parts" * (name in wanted) for name in ("dbias", "dweight")]
+        partials = own = [f"{name} partials" * (name in wanted) for name in ("dbias", "dweight")]
         if problem.groups and not whole:  # the first launch has made them
-            parts, own = ["plain", "weighted"], ["", ""]
+            partials, own = ["plain", "weighted"], ["", ""]
         for name in filter(None, own):
             launches.scratch(name, space.acc_dtype, rows * width)
         tensors = "x", "dy", "residual", "weight", "bias", "mean", "invstd", "terms", "dx", *own
         launches.add(differentiate_rows, grid, tensors, **more)
         if wanted:
-            specs = dict.fromkeys(filter(None, parts), TensorSpec.dense((rows, width), space.acc_dtype))
+            specs = dict.fromkeys(filter(None, partials), TensorSpec.dense((rows, width), space.acc_dtype))
             tiling = TileShape(8, 128, 4, 8) if rows > 64 else TileShape(128, 4, 4, 4)
             last = Grid(Space((rows, width), specs, [1], [0]), device, tiling, splits=1)
-            launches.add(sum_parameters, last, (*parts, "dbias", "dweight"))
+            launches.add(sum_parameters, last, (*partials, "dbias", "dweight"))
 
 
 SOLVERS = (DirectForward("norm.direct.fwd", FORWARD), DirectBackward("norm.direct.bwd", BACKWARD))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from solvent.kernels.tile_iterator import Share, TileIterator, samples_from
+from solvent.kernels.tile_iterator import TileIterator, WorkTile, reduced_indices
 from solvent.runtime.indexing import FastDivmod, divide, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
@@ -22,21 +22,21 @@ class NormArguments(NamedTuple):
     """The channels after which parameters repeat."""
     groups: Integer
     """The sets of members."""
-    BY_SAMPLE: Any
+    BY_COLUMN: Any
     RMS: Any
 
 
 @jit
-def by_sample(
+def by_column(
     vector: tl.tensor, DEFAULT: tl.constexpr, start: tl.tensor, iterator: TileIterator, norm: NormArguments
 ) -> tl.tuple:
     """A step's tiles of a layer norm's parameter. As whole tiles, they reach each thread without an exchange."""
     tiles: tl.tuple = ()
     for u in tl.static_range(iterator.UNROLL):
-        tile = tl.full((iterator.SAMPLES, iterator.CHANNELS), DEFAULT, iterator.ACC_DTYPE)
-        if vector is not None and norm.BY_SAMPLE:
-            sample, exists = samples_from(start + u * iterator.SAMPLES, iterator)
-            tile = tl.load(vector + tl.broadcast_to(sample, tile.shape), exists, DEFAULT).to(iterator.ACC_DTYPE)
+        tile = tl.full((iterator.REDUCED, iterator.KEPT), DEFAULT, iterator.ACC_DTYPE)
+        if vector is not None and norm.BY_COLUMN:
+            column, exists = reduced_indices(start + u * iterator.REDUCED, iterator)
+            tile = tl.load(vector + tl.broadcast_to(column, tile.shape), exists, DEFAULT).to(iterator.ACC_DTYPE)
         tiles += (tile,)
     return tiles
 
@@ -51,7 +51,7 @@ def by_channel(
     norm: NormArguments,
 ) -> tl.tensor:
     values = tl.full(channel.shape, DEFAULT, iterator.ACC_DTYPE)
-    if vector is not None and not norm.BY_SAMPLE:
+    if vector is not None and not norm.BY_COLUMN:
         values = tl.load(vector + divide(channel, norm.period, iterator.INDEX_64)[1], exists, DEFAULT).to(
             iterator.ACC_DTYPE
         )
@@ -68,20 +68,20 @@ def by_group(vector: tl.tensor, group: tl.tensor, exists: tl.tensor, iterator: T
 
 
 @jit
-def group_share(iterator: TileIterator, norm: NormArguments) -> tl.tuple:
+def group_work(iterator: TileIterator, norm: NormArguments) -> tl.tuple:
     """For a launch over groups: the program's groups, and a share of their first channels."""
-    group = program_index(iterator.INDEX_64) * iterator.CHANNELS + tl.arange(0, iterator.CHANNELS)
+    group = program_index(iterator.INDEX_64) * iterator.KEPT + tl.arange(0, iterator.KEPT)
     wait_for_earlier(iterator.USE_PDL)
     gdc_launch_dependents(iterator.USE_PDL)
     zero = program_index(iterator.INDEX_64) * 0
-    return group, Share(zero, group * norm.members.value, group < norm.groups, zero)
+    return group, WorkTile(zero, group * norm.members.value, group < norm.groups, zero)
 
 
 @jit
-def members_from(start: tl.tensor, share: Share, iterator: TileIterator, norm: NormArguments) -> tl.tuple:
+def members_from(start: tl.tensor, work: WorkTile, iterator: TileIterator, norm: NormArguments) -> tl.tuple:
     """A tile of members by groups: their channels, and which exist."""
-    member = (start + tl.arange(0, iterator.PARTS))[:, None]
-    return share.channel[None, :] + member, (member < norm.members.value) & share.exists[None, :]
+    member = (start + tl.arange(0, iterator.PARTIALS))[:, None]
+    return work.kept[None, :] + member, (member < norm.members.value) & work.exists[None, :]
 
 
 @jit
@@ -90,7 +90,7 @@ def store_terms(
 ) -> None:
     for kind in tl.static_range(len(values)):
         tl.store(
-            terms + kind * iterator.channels + channel,
+            terms + kind * iterator.kept + channel,
             values[kind] + tl.zeros(channel.shape, iterator.ACC_DTYPE),
             exists,
         )

@@ -30,7 +30,7 @@ def _taps(axis: Axis, dim: int, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]
         yield at.clamp(0, axis.size - 1), (at >= 0) & (at < end.clamp(max=axis.size))
 
 
-def _shares(problem: PoolProblem, values: Tensor) -> Tensor:
+def _averaged(problem: PoolProblem, values: Tensor) -> Tensor:
     count = torch.ones((), dtype=torch.int64, device=values.device)
     for dim, axis in enumerate(problem.axes, 2):
         start, end = _spans(axis, dim, values)
@@ -73,12 +73,12 @@ def _scattered(problem: PoolProblem, dy: Tensor, indices: Tensor) -> Tensor:
     return dx.view(*dy.shape[:2], *problem.x.shape[2:])
 
 
-def _spread(problem: PoolProblem, dy: Tensor) -> Tensor:
+def _gathered(problem: PoolProblem, dy: Tensor) -> Tensor:
     """Each place gathers from the windows that hold it."""
     for dim, axis in enumerate(problem.axes, 2):
         start, end = (bound.flatten() for bound in _spans(axis, dim, dy))
-        place, shape = torch.arange(axis.size, device=dy.device), (-1, *[1] * (dy.dim() - 1 - dim))
-        first, last = torch.searchsorted(end, place, right=True), torch.searchsorted(start, place, right=True)
+        position, shape = torch.arange(axis.size, device=dy.device), (-1, *[1] * (dy.dim() - 1 - dim))
+        first, last = torch.searchsorted(end, position, right=True), torch.searchsorted(start, position, right=True)
         total = dy.new_zeros(())
         for step in range(axis.overlaps):
             value = dy.index_select(dim, (first + step).clamp(max=axis.windows - 1))
@@ -93,13 +93,13 @@ class Composed(Composition[PoolProblem]):
             dy = given["dy"].to(problem.acc_dtype)
             if problem.mode == "max":
                 return {"dx": _scattered(problem, dy, given["indices"])}
-            return {"dx": _spread(problem, _shares(problem, dy))}
+            return {"dx": _gathered(problem, _averaged(problem, dy))}
         x = given["x"].to(problem.acc_dtype)
         if problem.mode == "max":
             return _maximum(problem, x)
         for dim, axis in enumerate(problem.axes, 2):
             x = sum(x.index_select(dim, at.flatten()).where(inside, 0) for at, inside in _taps(axis, dim, x))
-        return {"y": _shares(problem, x)}
+        return {"y": _averaged(problem, x)}
 
 
 SOLVERS = (Composed("pool.composed.fwd", FORWARD), Composed("pool.composed.bwd", BACKWARD))

@@ -16,7 +16,7 @@ from solvent.kernels.coordinates import coordinates, divisors
 from solvent.kernels.rounding import rounded_for
 from solvent.kernels.tiling import Tile
 from solvent.ops.pool.problem import Axis, PoolProblem
-from solvent.ops.pool.solvers.places import Frame, Places, bounds, program_places, share_of, tiles
+from solvent.ops.pool.solvers.tiling import PoolGrid, PoolIterator, bounds, inverse_count, program_positions, tiles
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divide, within
 from solvent.runtime.language import jit, tl
@@ -33,27 +33,27 @@ def _window(
     channel: tl.tensor,
     windows: tl.tuple,
     exists: tl.tensor,
-    frame: Frame,
+    iterator: PoolIterator,
     spans: tl.tuple,
     strides: tl.tuple,
     DIVISOR: tl.constexpr,
     COUNTS_PADDING: tl.constexpr,
 ) -> tl.tuple:
     """What a window hands back, and its index. It is 0 for a window that does not exist."""
-    offsets, places = image * strides[0][0] + channel * strides[0][1], 0
+    offsets, index_offsets = image * strides[0][0] + channel * strides[0][1], 0
     if indices is not None:
-        places = image * strides[1][0] + channel * strides[1][1]
+        index_offsets = image * strides[1][0] + channel * strides[1][1]
     for axis in tl.static_range(len(spans)):
-        exists &= within(windows[axis], spans[axis].windows.value, frame.INDEX_64)
+        exists &= within(windows[axis], spans[axis].windows.value, iterator.INDEX_64)
         offsets += windows[axis] * strides[0][axis + 2]
         if indices is not None:
-            places += windows[axis] * strides[1][axis + 2]
-    g = tl.load(dy + offsets, exists, 0.0).to(frame.ACC_DTYPE)
+            index_offsets += windows[axis] * strides[1][axis + 2]
+    g = tl.load(dy + offsets, exists, 0.0).to(iterator.ACC_DTYPE)
     if indices is None:
-        g *= share_of(windows, spans, frame, DIVISOR, COUNTS_PADDING)
+        g *= inverse_count(windows, spans, iterator, DIVISOR, COUNTS_PADDING)
         index = offsets
     else:
-        index = tl.load(indices + places, exists, 0).to(tl.int64 if frame.INDEX_64 else tl.int32)
+        index = tl.load(indices + index_offsets, exists, 0).to(tl.int64 if iterator.INDEX_64 else tl.int32)
     return g, index
 
 
@@ -76,28 +76,30 @@ def unpool_cells(
     dy: tl.tensor,
     indices: tl.tensor,
     dx: tl.tensor,
-    frame: Frame,
+    iterator: PoolIterator,
     spans: tl.tuple,
     strides: tl.tuple,
     shifts: tl.tuple,
     phases: tl.tuple,
     taps: tl.tuple,
-    JOINED: tl.constexpr,
+    STORE_WIDTH: tl.constexpr,
     BY_WINDOW: tl.constexpr,
     DIVISOR: tl.constexpr,
     COUNTS_PADDING: tl.constexpr,
 ) -> None:
     """`shifts` lead from a cell to its windows. `taps` has, for each of those, the tap on each phase, or -1."""
-    image, channel, cell, exists = program_places(frame)
+    image, channel, cell, exists = program_positions(iterator)
     origin = image * strides[2][0] + channel * strides[2][1]
     totals: tl.tuple = ()
     for _ in tl.static_range(len(phases)):
-        totals += (tl.zeros(exists.shape, frame.ACC_DTYPE),)
+        totals += (tl.zeros(exists.shape, iterator.ACC_DTYPE),)
     for w in tl.static_range(len(shifts)):
         windows: tl.tuple = ()
         for axis in tl.static_range(len(spans)):
             windows += (cell[axis] + shifts[w][axis],)
-        g, index = _window(dy, indices, image, channel, windows, exists, frame, spans, strides, DIVISOR, COUNTS_PADDING)
+        g, index = _window(
+            dy, indices, image, channel, windows, exists, iterator, spans, strides, DIVISOR, COUNTS_PADDING
+        )
         sums: tl.tuple = ()
         for p in tl.static_range(len(phases)):
             total = totals[p]
@@ -112,12 +114,12 @@ def unpool_cells(
                     )
             sums += (total,)
         totals = sums
-    for p in tl.static_range(0, len(phases), JOINED):
+    for p in tl.static_range(0, len(phases), STORE_WIDTH):
         offsets, inside, _number = _locate(origin, cell, phases[p], exists, spans, strides)
-        if JOINED > 1:  # one store, or each would fill only a part of every sector
-            step = tl.arange(0, JOINED)[None, None, :]
-            fits = (JOINED * cell[len(spans) - 1])[:, :, None] + step < spans[len(spans) - 1].size.value
-            if JOINED == 2:
+        if STORE_WIDTH > 1:  # one store, or each would fill only a part of every sector
+            step = tl.arange(0, STORE_WIDTH)[None, None, :]
+            fits = (STORE_WIDTH * cell[len(spans) - 1])[:, :, None] + step < spans[len(spans) - 1].size.value
+            if STORE_WIDTH == 2:
                 values = tl.join(totals[p], totals[p + 1])
             else:
                 values = tl.join(tl.join(totals[p], totals[p + 2]), tl.join(totals[p + 1], totals[p + 3]))
@@ -128,49 +130,51 @@ def unpool_cells(
 
 
 @jit
-def unpool_places(
+def unpool_elements(
     dy: tl.tensor,
     indices: tl.tensor,
     dx: tl.tensor,
-    frame: Frame,
+    iterator: PoolIterator,
     spans: tl.tuple,
     strides: tl.tuple,
-    turns: tl.tensor,
-    turn_axes: tl.tuple,
+    num_windows: tl.tensor,
+    window_axes: tl.tuple,
     BY_WINDOW: tl.constexpr,
     DIVISOR: tl.constexpr,
     COUNTS_PADDING: tl.constexpr,
 ) -> None:
     """For any windows: a lane takes one place, and goes back from the last window that starts at or before it."""
-    image, channel, place, exists = program_places(frame)
+    image, channel, position, exists = program_positions(iterator)
     target = image * strides[2][0] + channel * strides[2][1]
     lasts: tl.tuple = ()
     for axis in tl.static_range(len(spans)):
-        target += place[axis] * strides[2][axis + 2]
+        target += position[axis] * strides[2][axis + 2]
         if spans[axis].STRIDE == 0:
-            last = divide((place[axis] + 1) * spans[axis].windows.value - 1, spans[axis].size, frame.INDEX_64)[0]
+            last = divide((position[axis] + 1) * spans[axis].windows.value - 1, spans[axis].size, iterator.INDEX_64)[0]
         else:
-            last = (place[axis] + spans[axis].PADDING) // spans[axis].STRIDE
+            last = (position[axis] + spans[axis].PADDING) // spans[axis].STRIDE
         lasts += (tl.minimum(last, spans[axis].windows.value - 1),)
-    total = tl.zeros(exists.shape, frame.ACC_DTYPE)
-    for turn in range(turns):
-        back = coordinates(turn, turn_axes, frame.INDEX_64)
+    total = tl.zeros(exists.shape, iterator.ACC_DTYPE)
+    for window in range(num_windows):
+        back = coordinates(window, window_axes, iterator.INDEX_64)
         windows: tl.tuple = ()
         holds, number = exists, 0
         for axis in tl.static_range(len(spans)):
             windows += (lasts[axis] - back[axis],)
-            start, end = bounds(tl.maximum(windows[axis], 0), spans[axis], frame)
-            holds &= (place[axis] < end) & ((place[axis] - start) % spans[axis].DILATION == 0)
+            start, end = bounds(tl.maximum(windows[axis], 0), spans[axis], iterator)
+            holds &= (position[axis] < end) & ((position[axis] - start) % spans[axis].DILATION == 0)
             if BY_WINDOW:
-                number = number * spans[axis].TAPS + (place[axis] - start) // spans[axis].DILATION
+                number = number * spans[axis].TAPS + (position[axis] - start) // spans[axis].DILATION
             else:
-                number = number * spans[axis].size.value + place[axis]
-        g, index = _window(dy, indices, image, channel, windows, holds, frame, spans, strides, DIVISOR, COUNTS_PADDING)
+                number = number * spans[axis].size.value + position[axis]
+        g, index = _window(
+            dy, indices, image, channel, windows, holds, iterator, spans, strides, DIVISOR, COUNTS_PADDING
+        )
         total += g if indices is None else tl.where(index == number, g, 0)
     tl.store(dx + target, rounded_for(dx, total), exists)
 
 
-def _landings(axes: Sequence[Axis]) -> dict[tuple[int, ...], dict[tuple[int, ...], int]]:
+def _taps_by_phase(axes: Sequence[Axis]) -> dict[tuple[int, ...], dict[tuple[int, ...], int]]:
     """By the shift from a cell to a window, and by the phase in the cell, the tap's number."""
     found: dict[tuple[int, ...], dict[tuple[int, ...], int]] = {}
     for number, tap in enumerate(itertools.product(*(range(axis.taps) for axis in axes))):
@@ -193,22 +197,22 @@ class DirectBackward(Direct[PoolProblem]):
             "COUNTS_PADDING": problem.count_padding,
         }
         if problem.output or problem.taps > _MAX_TAPS or math.prod(axis.stride for axis in axes) > _MAX_PHASES:
-            counts, places = [axis.overlaps for axis in axes], Places(problem, device, config, problem.x.shape[2:])
+            counts, grid = [axis.overlaps for axis in axes], PoolGrid(problem, device, config, problem.x.shape[2:])
             launches.add(
-                unpool_places, places, tensors, turns=math.prod(counts), turn_axes=divisors(counts), **constants
+                unpool_elements, grid, tensors, num_windows=math.prod(counts), window_axes=divisors(counts), **constants
             )
             return
-        joined = axes[-1].stride if axes[-1].stride in (2, 4) and problem.x.strides[-1] == 1 else 1
-        places = Places(problem, device, config, [ceil_div(axis.size, axis.stride) for axis in axes], joined)
-        landings, phases = _landings(axes), list(itertools.product(*(range(axis.stride) for axis in axes)))
+        store_width = axes[-1].stride if axes[-1].stride in (2, 4) and problem.x.strides[-1] == 1 else 1
+        grid = PoolGrid(problem, device, config, [ceil_div(axis.size, axis.stride) for axis in axes], store_width)
+        taps_by_phase, phases = _taps_by_phase(axes), list(itertools.product(*(range(axis.stride) for axis in axes)))
         launches.add(
             unpool_cells,
-            places,
+            grid,
             tensors,
-            shifts=tuple(tuple(map(Fixed, shift)) for shift in landings),
+            shifts=tuple(tuple(map(Fixed, shift)) for shift in taps_by_phase),
             phases=tuple(tuple(map(Fixed, phase)) for phase in phases),
-            taps=tuple(tuple(Fixed(taps.get(phase, -1)) for phase in phases) for taps in landings.values()),
-            JOINED=joined if places.is_planar else 1,
+            taps=tuple(tuple(Fixed(taps.get(phase, -1)) for phase in phases) for taps in taps_by_phase.values()),
+            STORE_WIDTH=store_width if grid.is_nchw else 1,
             **constants,
         )
 

@@ -12,7 +12,7 @@ from solvent.kernels.rounding import rounded_for
 from solvent.kernels.tiling import Tile
 from solvent.kernels.unrolling import Unrolling
 from solvent.ops.pool.problem import PoolProblem
-from solvent.ops.pool.solvers.places import Frame, Places, bounds, program_places, share_of, tiles
+from solvent.ops.pool.solvers.tiling import PoolGrid, PoolIterator, bounds, inverse_count, program_positions, tiles
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, within
 from solvent.runtime.language import jit, tl
@@ -26,7 +26,7 @@ def pool_windows(
     x: tl.tensor,
     y: tl.tensor,
     indices: tl.tensor,
-    frame: Frame,
+    iterator: PoolIterator,
     spans: tl.tuple,
     strides: tl.tuple,
     steps: tl.tuple,
@@ -39,13 +39,13 @@ def pool_windows(
     COUNTS_PADDING: tl.constexpr,
 ) -> None:
     """`steps` are the unrolled taps. They make a box of `groups`, and `chunks` such boxes cover the window."""
-    image, channel, windows, exists = program_places(frame)
+    image, channel, windows, exists = program_positions(iterator)
     source, target = image * strides[0][0] + channel * strides[0][1], image * strides[1][0] + channel * strides[1][1]
     starts: tl.tuple = ()
     ends: tl.tuple = ()
-    index = tl.zeros(exists.shape, tl.int64 if frame.INDEX_64 and not BY_WINDOW else tl.int32)
+    index = tl.zeros(exists.shape, tl.int64 if iterator.INDEX_64 and not BY_WINDOW else tl.int32)
     for axis in tl.static_range(len(spans)):
-        start, end = bounds(windows[axis], spans[axis], frame)
+        start, end = bounds(windows[axis], spans[axis], iterator)
         starts += (start,)
         ends += (tl.minimum(end, spans[axis].size.value),)
         target += windows[axis] * strides[1][axis + 2]
@@ -56,18 +56,18 @@ def pool_windows(
         else:
             index = index * spans[axis].size.value + start + first * spans[axis].DILATION
     NOTHING: tl.constexpr = float("-inf") if IS_MAX else 0.0
-    result = tl.full(exists.shape, NOTHING, frame.ACC_DTYPE)
+    result = tl.full(exists.shape, NOTHING, iterator.ACC_DTYPE)
     for chunk in range(chunks):
-        corner = coordinates(chunk, chunk_axes, frame.INDEX_64)
+        corner = coordinates(chunk, chunk_axes, iterator.INDEX_64)
         for s in tl.static_range(len(steps)):
             offsets, inside, number = source, exists, 0
             for axis in tl.static_range(len(spans)):
                 tap = corner[axis] * groups[axis] + steps[s][axis]
                 at = starts[axis] + tap * spans[axis].DILATION
-                inside &= within(at, ends[axis], frame.INDEX_64)
+                inside &= within(at, ends[axis], iterator.INDEX_64)
                 offsets += at * strides[0][axis + 2]
                 number = number * spans[axis].TAPS + tap if BY_WINDOW else number * spans[axis].size.value + at
-            value = tl.load(x + offsets, inside, NOTHING).to(frame.ACC_DTYPE)
+            value = tl.load(x + offsets, inside, NOTHING).to(iterator.ACC_DTYPE)
             if not IS_MAX:
                 result += value
             elif indices is None:
@@ -76,7 +76,7 @@ def pool_windows(
                 takes = (value > result) | (value != value)
                 result, index = tl.where(takes, value, result), tl.where(takes, number, index).to(index.dtype)
     if not IS_MAX:
-        result *= share_of(windows, spans, frame, DIVISOR, COUNTS_PADDING)
+        result *= inverse_count(windows, spans, iterator, DIVISOR, COUNTS_PADDING)
     tl.store(y + target, rounded_for(y, result), exists)
     if indices is not None:
         tl.store(indices + target, index.to(indices.dtype.element_ty), exists)
@@ -95,7 +95,7 @@ class DirectForward(Direct[PoolProblem]):
         is_single = problem.kernel and math.prod(counts) == 1
         launches.add(
             pool_windows,
-            Places(problem, launches.device, config, problem.y.shape[2:]),
+            PoolGrid(problem, launches.device, config, problem.y.shape[2:]),
             ("x", "y", "indices"),
             steps=unrolling.steps(),
             groups=tuple(map(Fixed, unrolling.groups)),

@@ -12,7 +12,7 @@ from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.memory_format import memory_order
 from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.kernels.reduction import Reduction, add_reduction, loops
-from solvent.kernels.tile_iterator import TileIterator, load_tile, locate, program_share, store_tile
+from solvent.kernels.tile_iterator import TileIterator, load_tile, locate, program_work, store_tile
 from solvent.kernels.tiling import ELEMENT_TILES, Grid, Loop, Space, Tile, TileShape
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 from solvent.runtime.device import Device
@@ -32,7 +32,7 @@ _REDUCTIONS = {
 
 
 @jit
-def spread_gradient(
+def reduce_gradient(
     dy: tl.tensor,
     x: tl.tensor,
     y: tl.tensor,
@@ -49,11 +49,11 @@ def spread_gradient(
 
     `numbers` is only a view, whose offsets are the indices of the samples.
     """
-    share = program_share(iterator, False)
-    g = load_tile(dy, views[0], share.first, share, iterator)
-    value = g if x is None else load_tile(x, views[1], share.first, share, iterator)
-    result = g if y is None else load_tile(y, views[2], share.first, share, iterator)
-    ties = g if count is None else load_tile(count, views[3], share.first, share, iterator)
+    work = program_work(iterator, False)
+    g = load_tile(dy, views[0], work.first, work, iterator)
+    value = g if x is None else load_tile(x, views[1], work.first, work, iterator)
+    result = g if y is None else load_tile(y, views[2], work.first, work, iterator)
+    ties = g if count is None else load_tile(count, views[3], work.first, work, iterator)
     if OP == "mean":
         g *= 1 / tl.cast(length, iterator.ACC_DTYPE)
     elif OP == "norm2":
@@ -61,14 +61,14 @@ def spread_gradient(
     elif OP == "prod":
         g *= tl.where(ties == 0, result / value, tl.where((ties == 1) & (value == 0), result, 0))
     elif indices is not None:
-        number = locate(views[5], share.first, share, iterator)[0]
-        g = tl.where(load_tile(indices, views[4], share.first, share, iterator).to(number.dtype) == number, g, 0)
+        number = locate(views[5], work.first, work, iterator)[0]
+        g = tl.where(load_tile(indices, views[4], work.first, work, iterator).to(number.dtype) == number, g, 0)
     elif count is not None:
         g = tl.where((tl.abs(value) if OP == "absmax" else value) == result, g / ties, 0)
         g = tl.where(result != result, result, g)
     if OP == "absmax" or OP == "norm1":
         g = tl.where(value > 0, g, tl.where(value < 0, -g, g * 0))
-    store_tile(dx, views[6], share.first, g, share, iterator, False)
+    store_tile(dx, views[6], work.first, g, work, iterator, False)
 
 
 class DirectForward(Direct[ReduceProblem]):
@@ -105,15 +105,19 @@ class DirectBackward(Direct[ReduceProblem]):
             shape = [size if dim in problem.dims else 1 for dim, size in enumerate(x.shape)]
             specs["numbers"] = TensorSpec.dense(shape, x.dtype)
         order = memory_order(x.shape, x)
-        kept, reduced = ([dim for dim in order if (dim in problem.dims) == side] for side in (False, True))
+        kept, reduced = ([dim for dim in order if (dim in problem.dims) == group] for group in (False, True))
         space = Space(x.shape, specs, kept, reduced)
-        if space.lies_across and space.runs[0] > 1 and space.channels >= (width := 32 * config.warps * space.runs[0]):
+        if (
+            space.is_kept_inner
+            and space.vector_widths[0] > 1
+            and space.kept >= (width := 32 * config.warps * space.vector_widths[0])
+        ):
             # A thread takes several samples of its channels, and loads what they share once.
             grid = Grid(space, launches.device, TileShape(width, 2 * config.loads, 1, config.warps))
         else:
             grid = Space.of_elements(x.shape, specs, order).elements(launches.device, config)
         tensors = "dy", "x", "y", "count", "indices", "numbers", "dx"
-        launches.add(spread_gradient, grid, tensors, length=problem.length, OP=op)
+        launches.add(reduce_gradient, grid, tensors, length=problem.length, OP=op)
 
 
 SOLVERS = (DirectForward("reduce.direct.fwd", FORWARD), DirectBackward("reduce.direct.bwd", BACKWARD))

@@ -9,25 +9,25 @@ from collections.abc import Sequence
 
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.problem import BACKWARD, FORWARD
-from solvent.kernels.channel_io import load_parts, store_parts
+from solvent.kernels.channel_io import load_partials, store_partials
 from solvent.kernels.reduction import blended
 from solvent.kernels.tile_iterator import (
-    Share,
     TileIterator,
+    WorkTile,
     backwards,
     load_tiles,
     locate,
-    pitch_of,
-    program_share,
-    samples_from,
-    steps_of,
+    program_work,
+    reduced_indices,
+    step_count,
+    step_stride,
 )
 from solvent.kernels.tiling import Grid, Loop, Space, default_first
 from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl
 
-_MAX_HELD = 16384
+_MAX_IN_REGISTERS = 16384
 _LOOPS = Loop(2, 4, 4, 1), Loop(8, 2, 4, 1), Loop(16, 4, 2, 1), Loop(4, 8, 4, 1)
 """For short rows, long ones, those too long to hold, and columns."""
 
@@ -44,20 +44,20 @@ def _load(
     dy: tl.tensor,
     views: tl.tuple,
     start: tl.tensor,
-    share: Share,
+    work: WorkTile,
     iterator: TileIterator,
     EVICTS: tl.constexpr,
 ) -> tl.tuple:
     """Samples that do not exist change no state."""
     xs, dys = (
-        load_tiles(x, views[0], start, share, iterator, EVICTS),
-        load_tiles(dy, views[1], start, share, iterator, EVICTS),
+        load_tiles(x, views[0], start, work, iterator, EVICTS),
+        load_tiles(dy, views[1], start, work, iterator, EVICTS),
     )
     values: tl.tuple = ()
     for u in tl.static_range(iterator.UNROLL):
         value = xs[u].to(iterator.ACC_DTYPE)
         if dy is None:
-            value = tl.where(samples_from(start + u * iterator.SAMPLES, iterator)[1], value, float("-inf"))
+            value = tl.where(reduced_indices(start + u * iterator.REDUCED, iterator)[1], value, float("-inf"))
         values += (value,)
     return values, dys
 
@@ -92,13 +92,13 @@ def _over_lanes(peaks: tl.tensor, totals: tl.tensor) -> tl.tuple:
 
 @jit
 def _measure(
-    x: tl.tensor, dy: tl.tensor, views: tl.tuple, share: Share, iterator: TileIterator, LOG: tl.constexpr
+    x: tl.tensor, dy: tl.tensor, views: tl.tuple, work: WorkTile, iterator: TileIterator, LOG: tl.constexpr
 ) -> tl.tuple:
     """The state of the program's samples. Each lane keeps its own until the end, so no step waits for another warp."""
-    totals = tl.zeros((iterator.SAMPLES, iterator.CHANNELS), iterator.ACC_DTYPE)
+    totals = tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE)
     peaks = totals - (float("inf") if dy is None else 0.0)
-    for start in tl.range(share.first, iterator.samples, pitch_of(iterator), num_stages=iterator.STAGES):
-        xs, dys = _load(x, dy, views, start, share, iterator, False)
+    for start in tl.range(work.first, iterator.reduced, step_stride(iterator), num_stages=iterator.STAGES):
+        xs, dys = _load(x, dy, views, start, work, iterator, False)
         if dy is None:
             highest = tl.maximum(peaks, _highest(xs))
             peaks, totals = highest, totals * tl.exp(peaks - _finite(highest))
@@ -107,12 +107,12 @@ def _measure(
 
 
 @jit
-def _combine(parts: tl.tensor, share: Share, iterator: TileIterator) -> tl.tuple:
-    totals = tl.zeros((iterator.PARTS, iterator.CHANNELS), iterator.ACC_DTYPE)
+def _combine(partials: tl.tensor, work: WorkTile, iterator: TileIterator) -> tl.tuple:
+    totals = tl.zeros((iterator.PARTIALS, iterator.KEPT), iterator.ACC_DTYPE)
     peaks = totals - float("inf")
-    for start in range(0, iterator.splits, iterator.PARTS):
-        split = start + tl.arange(0, iterator.PARTS)
-        others, more = load_parts(parts, 2, split, share, iterator)
+    for start in range(0, iterator.splits, iterator.PARTIALS):
+        split = start + tl.arange(0, iterator.PARTIALS)
+        others, more = load_partials(partials, 2, split, work, iterator)
         others = tl.where((split < iterator.splits)[:, None], others, float("-inf"))
         highest = tl.maximum(peaks, others)
         peaks, totals = highest, totals * tl.exp(peaks - _finite(highest)) + more * tl.exp(others - _finite(highest))
@@ -128,7 +128,7 @@ def _write(
     xs: tl.tuple,
     dys: tl.tuple,
     terms: tl.tuple,
-    share: Share,
+    work: WorkTile,
     iterator: TileIterator,
     LOG: tl.constexpr,
     IS_BACKWARD: tl.constexpr,
@@ -141,7 +141,7 @@ def _write(
         else:
             lowered = xs[u] - _finite(peak)
             value = lowered - tl.log(total) if LOG else tl.exp(lowered) * (1 / total)
-        offsets, mask = locate(views[3], start + u * iterator.SAMPLES, share, iterator)
+        offsets, mask = locate(views[3], start + u * iterator.REDUCED, work, iterator)
         tl.store(y + offsets, blended(value, old, offsets, mask, (alpha, beta)).to(y.dtype.element_ty), mask)
 
 
@@ -151,34 +151,34 @@ def softmax_rows(
     dy: tl.tensor,
     old: tl.tensor,
     y: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
     iterator: TileIterator,
     views: tl.tuple,
     LOG: tl.constexpr,
-    HOLDS: tl.constexpr,
+    IN_REGISTERS: tl.constexpr,
 ) -> None:
-    """With `dy`, x is the forward result and y the gradient. Without y it stores `parts`; with both it reads them."""
+    """With `dy`, x is the forward result and y the gradient. Without y it stores `partials`; with both, reads them."""
     IS_BACKWARD: tl.constexpr = dy is not None
-    share = program_share(iterator, False)
-    if HOLDS:
-        xs, dys = _load(x, dy, views, share.first, share, iterator, False)
-        peak = tl.zeros((iterator.CHANNELS,), iterator.ACC_DTYPE) if IS_BACKWARD else tl.max(_highest(xs), 0)
+    work = program_work(iterator, False)
+    if IN_REGISTERS:
+        xs, dys = _load(x, dy, views, work.first, work, iterator, False)
+        peak = tl.zeros((iterator.KEPT,), iterator.ACC_DTYPE) if IS_BACKWARD else tl.max(_highest(xs), 0)
         total = tl.sum(_terms(xs, dys, peak, LOG, IS_BACKWARD), 0)
-        _write(old, y, views, share.first, xs, dys, (peak, total, alpha, beta), share, iterator, LOG, IS_BACKWARD)
+        _write(old, y, views, work.first, xs, dys, (peak, total, alpha, beta), work, iterator, LOG, IS_BACKWARD)
     else:
-        if y is not None and parts is not None:
-            peak, total = _combine(parts, share, iterator)
+        if y is not None and partials is not None:
+            peak, total = _combine(partials, work, iterator)
         else:
-            peak, total = _measure(x, dy, views, share, iterator, LOG)
+            peak, total = _measure(x, dy, views, work, iterator, LOG)
         if y is None:
-            store_parts(parts, (peak, total), share, iterator)
+            store_partials(partials, (peak, total), work, iterator)
         else:
-            for step in range(steps_of(share, iterator)):
-                at = backwards(step, share, iterator)
-                xs, dys = _load(x, dy, views, at, share, iterator, True)
-                _write(old, y, views, at, xs, dys, (peak, total, alpha, beta), share, iterator, LOG, IS_BACKWARD)
+            for step in range(step_count(work, iterator)):
+                at = backwards(step, work, iterator)
+                xs, dys = _load(x, dy, views, at, work, iterator, True)
+                _write(old, y, views, at, xs, dys, (peak, total, alpha, beta), work, iterator, LOG, IS_BACKWARD)
 
 
 def _space(problem: SoftmaxProblem) -> Space:
@@ -187,20 +187,20 @@ def _space(problem: SoftmaxProblem) -> Space:
 
 class DirectSoftmax(Direct[SoftmaxProblem]):
     def configs(self, problem: SoftmaxProblem, device: Device) -> Sequence[Loop]:
-        if _space(problem).lies_across and problem.length > 32:
+        if _space(problem).is_kept_inner and problem.length > 32:
             return default_first(_LOOPS, 3)
-        return default_first(_LOOPS, (problem.length > 1024) + (problem.length > _MAX_HELD))
+        return default_first(_LOOPS, (problem.length > 1024) + (problem.length > _MAX_IN_REGISTERS))
 
     def launch(self, problem: SoftmaxProblem, config: Loop, launches: Launches) -> None:
         source, result = ("x", "y") if problem.direction == FORWARD else ("y", "dx")
         space, device = _space(problem), launches.device
-        whole = space.whole(config, _MAX_HELD, snugly=space.lies_across)
+        whole = space.whole(config, _MAX_IN_REGISTERS, exact=space.is_kept_inner)
         grid = Grid(space, device, whole) if whole else space.looping(device, config)
-        constants, factors = {"LOG": problem.log, "HOLDS": bool(whole)}, ("alpha", "beta")
+        constants, factors = {"LOG": problem.log, "IN_REGISTERS": bool(whole)}, ("alpha", "beta")
         if grid.splits > 1:
-            launches.scratch("parts", space.acc_dtype, 2 * grid.splits * space.channels)
-            launches.add(softmax_rows, grid, (source, "dy", "", "", "parts"), factors, **constants)
-        launches.add(softmax_rows, grid, (source, "dy", "old", result, "parts"), factors, **constants)
+            launches.scratch("partials", space.acc_dtype, 2 * grid.splits * space.kept)
+            launches.add(softmax_rows, grid, (source, "dy", "", "", "partials"), factors, **constants)
+        launches.add(softmax_rows, grid, (source, "dy", "old", result, "partials"), factors, **constants)
 
 
 SOLVERS = (DirectSoftmax("softmax.direct.fwd", FORWARD), DirectSoftmax("softmax.direct.bwd", BACKWARD))

@@ -8,7 +8,7 @@ from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.memory_format import memory_order
 from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.kernels.rounding import rounded_for
-from solvent.kernels.tile_iterator import Share, TileIterator, View, load_tile, program_share, store_tile
+from solvent.kernels.tile_iterator import TileIterator, View, WorkTile, load_tile, program_work, store_tile
 from solvent.kernels.tiling import ELEMENT_TILES, Space, Tile
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.runtime.device import Device
@@ -17,12 +17,12 @@ from solvent.runtime.language import jit, tl
 
 @jit
 def _operand(
-    tensor: tl.tensor, view: View, factor: tl.tensor, share: Share, iterator: TileIterator, SCALED: tl.constexpr
+    tensor: tl.tensor, view: View, factor: tl.tensor, work: WorkTile, iterator: TileIterator, SCALED: tl.constexpr
 ) -> tl.tensor:
     if tensor is None:
-        value = tl.full((iterator.SAMPLES, iterator.CHANNELS), 1, iterator.ACC_DTYPE)
+        value = tl.full((iterator.REDUCED, iterator.KEPT), 1, iterator.ACC_DTYPE)
     else:
-        value = load_tile(tensor, view, share.first, share, iterator)
+        value = load_tile(tensor, view, work.first, work, iterator)
     if SCALED:
         value *= tl.full((), factor, iterator.ACC_DTYPE)
     return value
@@ -42,10 +42,10 @@ def combine_elements(
     OP: tl.constexpr,
     SCALED: tl.constexpr,
 ) -> None:
-    share = program_share(iterator, False)
+    work = program_work(iterator, False)
     a, b = (
-        _operand(x, views[0], alpha1, share, iterator, SCALED),
-        _operand(other, views[1], alpha2, share, iterator, SCALED),
+        _operand(x, views[0], alpha1, work, iterator, SCALED),
+        _operand(other, views[1], alpha2, work, iterator, SCALED),
     )
     if OP == "add":
         a += b
@@ -58,8 +58,8 @@ def combine_elements(
     elif OP == "set":
         a = b
     if old is not None:
-        a += _operand(old, views[2], beta, share, iterator, SCALED)
-    store_tile(y, views[3], share.first, rounded_for(y, a), share, iterator, False)
+        a += _operand(old, views[2], beta, work, iterator, SCALED)
+    store_tile(y, views[3], work.first, rounded_for(y, a), work, iterator, False)
 
 
 @jit
@@ -76,19 +76,19 @@ def choose_gradients(
     OP: tl.constexpr,
     SCALED: tl.constexpr,
 ) -> None:
-    share = program_share(iterator, False)
+    work = program_work(iterator, False)
     a, b = (
-        _operand(x, views[0], alpha1, share, iterator, SCALED),
-        _operand(other, views[1], alpha2, share, iterator, SCALED),
+        _operand(x, views[0], alpha1, work, iterator, SCALED),
+        _operand(other, views[1], alpha2, work, iterator, SCALED),
     )
     if OP == "min":
         a, b = b, a
-    g = load_tile(dy, views[2], share.first, share, iterator) * tl.where(a == b, 0.5, 1.0)
-    first = tl.where(a < b, 0, g) * _operand(None, None, alpha1, share, iterator, SCALED)
-    store_tile(dx, views[3], share.first, first, share, iterator, False)
+    g = load_tile(dy, views[2], work.first, work, iterator) * tl.where(a == b, 0.5, 1.0)
+    first = tl.where(a < b, 0, g) * _operand(None, None, alpha1, work, iterator, SCALED)
+    store_tile(dx, views[3], work.first, first, work, iterator, False)
     if dother is not None:
-        second = tl.where(a > b, 0, g) * _operand(None, None, alpha2, share, iterator, SCALED)
-        store_tile(dother, views[4], share.first, second, share, iterator, False)
+        second = tl.where(a > b, 0, g) * _operand(None, None, alpha2, work, iterator, SCALED)
+        store_tile(dother, views[4], work.first, second, work, iterator, False)
 
 
 class DirectTensorOp(Direct[TensorOpProblem]):

@@ -67,7 +67,7 @@ def _combining_launch(problem: StatisticsProblem, fit: DataFit, parts: Region) -
     lanes = power_of_two_above(fit.most_parts)
     each = max(2, min(32, _COMBINED_AT_ONCE // lanes))
     space = Space(y.shape, {"y": y}, [1], [0, *range(2, len(y.shape))])
-    space.without_runs()  # so that all sizes share a kernel
+    space.without_vectors()  # so that all sizes share a kernel
     grid = Grid(space, fit.device, TileShape(each, lanes, 1, _COMBINING_WARPS), splits=1)
     running = [spec.pointer for spec in problem.inputs[-2:]] if problem.running else [None, None]
     return Launch(

@@ -12,7 +12,7 @@ from solvent.kernels import sm90
 from solvent.kernels.channel_io import load_vector, store_vector
 from solvent.kernels.moments import over_lanes, remeasure, update_running
 from solvent.kernels.scaling import has_overflowed, inverse_deviation
-from solvent.kernels.tile_iterator import TileIterator, program_share
+from solvent.kernels.tile_iterator import TileIterator, program_work
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tally
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import jit, tl
@@ -96,9 +96,9 @@ def update_part(part: tl.tuple, moments: tl.tuple, size: tl.tuple, tally: Tally)
     centre, added = moments[0], tl.cast(size[0] * size[1], tl.float32)
     rest, more = sm90.like(tl.sum(moments[1], 1), centre), sm90.like(tl.sum(moments[2], 1), centre)
     pivot = tl.where(count == 0, centre, pivot)
-    low, share = rest * (1 / added), added / (count + added)
+    low, fraction = rest * (1 / added), added / (count + added)
     gap = centre - pivot + low - mean
-    values = pivot, mean + gap * share, squares + (more - rest * low) + gap * gap * (count * share), count + added
+    values = pivot, mean + gap * fraction, squares + (more - rest * low) + gap * gap * (count * fraction), count + added
     for kind in tl.static_range(4):
         tl.store(at + kind * tally.channels, values[kind], exists)
 
@@ -118,20 +118,20 @@ def combine_parts(
     views: tl.tuple,
 ) -> None:
     """A program takes all `count` parts of its channels at once. It walks the output `y` only after an overflow."""
-    share = program_share(iterator, False)
+    work = program_work(iterator, False)
     gdc_launch_dependents(iterator.USE_PDL)
-    part, channels = tl.arange(0, iterator.SAMPLES), iterator.channels
+    part, channels = tl.arange(0, iterator.REDUCED), iterator.kept
     start = parts + part * 4 * channels
-    at, mask = start[:, None] + share.channel[None, :], (part < count)[:, None] & share.exists[None, :]
+    at, mask = start[:, None] + work.kept[None, :], (part < count)[:, None] & work.exists[None, :]
     # Loaded where they are used, they would keep the GPU waiting again.
-    old = load_vector(running_mean, 0.0, share, iterator), load_vector(running_var, 0.0, share, iterator)
+    old = load_vector(running_mean, 0.0, work, iterator), load_vector(running_var, 0.0, work, iterator)
     pivot, mean = tl.load(at, mask, 0.0), tl.load(at + channels, mask, 0.0)
     squares = tl.load(at + 2 * channels, mask, 0.0)
-    counts = tl.load(start + 3 * channels + tl.program_id(0) * iterator.CHANNELS, part < count, 0.0)
-    moments = over_lanes(counts, tl.cast(iterator.samples, tl.float32), pivot, mean, squares)
+    counts = tl.load(start + 3 * channels + tl.program_id(0) * iterator.KEPT, part < count, 0.0)
+    moments = over_lanes(counts, tl.cast(iterator.reduced, tl.float32), pivot, mean, squares)
     if has_overflowed(y, moments[2]):
-        moments = remeasure(moments, y, views[0], share, iterator)
-    store_vector(saved_mean, moments[0] + moments[1], share)
-    store_vector(saved_invstd, inverse_deviation(moments[2], iterator.samples, eps, True), share)
+        moments = remeasure(moments, y, views[0], work, iterator)
+    store_vector(saved_mean, moments[0] + moments[1], work)
+    store_vector(saved_invstd, inverse_deviation(moments[2], iterator.reduced, eps, True), work)
     if running_mean is not None:
-        update_running(running_mean, running_var, old, moments, iterator.samples, momentum, share)
+        update_running(running_mean, running_var, old, moments, iterator.reduced, momentum, work)

@@ -28,10 +28,10 @@ from solvent.runtime.launch import Fixed, Integer
 from solvent.runtime.overlap import supports_pdl, wait_for_earlier
 from solvent.runtime.tile_access import ALONG_ROWS
 
-_PLANAR_LANES = 128
+_NCHW_LANES = 128
 
 
-class Frame(NamedTuple):
+class PoolIterator(NamedTuple):
     rows: Integer
     lanes: Integer
     row_axes: tuple[FastDivmod, ...]
@@ -39,7 +39,7 @@ class Frame(NamedTuple):
     lane_tiles: FastDivmod
     ROWS: Integer
     LANES: Integer
-    PLANAR: Any
+    NCHW: Any
     """Rows are images' channels and lanes are places. Else rows are images' places and lanes are channels."""
     USE_PDL: Any
     ACC_DTYPE: Any
@@ -64,25 +64,25 @@ def tiles(problem: PoolProblem) -> Sequence[Tile]:
     return default_first((Tile(4, 1), Tile(4, 2), Tile(2, 1)), problem.mode == "avg" and overlaps)
 
 
-class Places:
+class PoolGrid:
     """The programs for `counts` places along each axis."""
 
     def __init__(
-        self, problem: PoolProblem, device: Device, config: Tile, counts: Sequence[int], joined: int = 1
+        self, problem: PoolProblem, device: Device, config: Tile, counts: Sequence[int], store_width: int = 1
     ) -> None:
-        """A planar lane writes `joined` neighbours at once."""
+        """A planar lane writes `store_width` neighbours at once."""
         (batch, channels), specs, axes = problem.x.shape[:2], problem.logical_specs, problem.axes
-        self.is_planar = channels == 1 or problem.x.strides[1] != 1 or math.prod(problem.x.shape[2:]) == 1
+        self.is_nchw = channels == 1 or problem.x.strides[1] != 1 or math.prod(problem.x.shape[2:]) == 1
         self._specs, widest = specs, VECTOR_BYTES // problem.x.dtype.itemsize
         row_sizes: Sequence[int]
-        if self.is_planar:
+        if self.is_nchw:
             row_sizes, lane_sizes = (batch, channels), tuple(counts)
-            self._run = 1 if axes[-1].size % joined else joined
-            lanes = min(_PLANAR_LANES, max(32, power_of_two_above(math.prod(counts))))
+            self._vector = 1 if axes[-1].size % store_width else store_width
+            lanes = min(_NCHW_LANES, max(32, power_of_two_above(math.prod(counts))))
             each = 4
         else:
             row_sizes, lane_sizes = (batch, *counts), (channels,)
-            each = self._run = next(run for run in (widest, widest // 2, 1) if channels % run == 0)
+            each = self._vector = next(vector for vector in (widest, widest // 2, 1) if channels % vector == 0)
             lanes = min(
                 16 * widest, channels & -channels if channels % 32 == 0 else min(64, power_of_two_above(channels))
             )
@@ -94,65 +94,68 @@ class Places:
             (a.size + 1) * (a.windows + 1) if problem.output else a.size + 2 * (a.reach + a.stride) for a in axes
         ]
         self.wide = is_wide(*products, problem.taps, *(max(spec.span, spec.numel) for spec in specs.values()))
-        self._frame = Frame(
+        self._iterator = PoolIterator(
             math.prod(row_sizes),
-            promised(math.prod(lane_sizes), 1 if self.is_planar else self._run),
+            promised(math.prod(lane_sizes), 1 if self.is_nchw else self._vector),
             divisors(row_sizes),
             divisors(lane_sizes),
             divisor(lane_tiles),
-            *map(Fixed, (rows, lanes, self.is_planar, self.overlaps, kernel_acc_dtype(problem.acc_dtype), self.wide)),
+            *map(Fixed, (rows, lanes, self.is_nchw, self.overlaps, kernel_acc_dtype(problem.acc_dtype), self.wide)),
         )
         self._spans = tuple(
             Span(divisor(a.size), divisor(a.windows), Fixed(a.taps if a.stride else 0), *map(Fixed, a[3:]))
             for a in axes
         )
-        if self.is_planar and self._run > 1:
+        if self.is_nchw and self._vector > 1:
             last = self._spans[-1]
             self._spans = (
                 *self._spans[:-1],
-                last._replace(size=last.size._replace(value=promised(axes[-1].size, joined))),
+                last._replace(size=last.size._replace(value=promised(axes[-1].size, store_width))),
             )
 
     def arguments(self, tensors: Sequence[str]) -> dict[str, Any]:
         strides = tuple(
             self._strides(name, self._specs[name]) if name in self._specs else Fixed(None) for name in tensors
         )
-        return {"frame": self._frame, "spans": self._spans, "strides": strides}
+        return {"iterator": self._iterator, "spans": self._spans, "strides": strides}
 
     def _strides(self, name: str, spec: TensorSpec) -> tuple[Integer, ...]:
-        inner = len(spec.shape) - 1 if self.is_planar else 1
-        run = 1 if self.is_planar and name != "dx" else self._run
-        return tuple(stride_argument(stride, run, dim == inner) for dim, stride in enumerate(spec.strides))
+        inner = len(spec.shape) - 1 if self.is_nchw else 1
+        vector = 1 if self.is_nchw and name != "dx" else self._vector
+        return tuple(stride_argument(stride, vector, dim == inner) for dim, stride in enumerate(spec.strides))
 
 
 @jit
-def program_places(frame: Frame) -> tl.tuple:
+def program_positions(iterator: PoolIterator) -> tl.tuple:
     """The image, the channel, and the place along each axis; and which of the tile exist."""
-    row_tile, lane_tile = divide(program_index(frame.INDEX_64), frame.lane_tiles, frame.INDEX_64)
-    rows = row_tile * frame.ROWS + tl.arange(0, frame.ROWS)
-    lanes = lane_tile * frame.LANES + tl.arange(0, frame.LANES)
-    if frame.PLANAR and ALONG_ROWS:  # a warp must lie along the lanes
+    row_tile, lane_tile = divide(program_index(iterator.INDEX_64), iterator.lane_tiles, iterator.INDEX_64)
+    rows = row_tile * iterator.ROWS + tl.arange(0, iterator.ROWS)
+    lanes = lane_tile * iterator.LANES + tl.arange(0, iterator.LANES)
+    if iterator.NCHW and ALONG_ROWS:  # a warp must lie along the lanes
         row, lane = rows[None, :], lanes[:, None]
     else:
         row, lane = rows[:, None], lanes[None, :]
-    outer, inner = coordinates(row, frame.row_axes, frame.INDEX_64), coordinates(lane, frame.lane_axes, frame.INDEX_64)
-    place: tl.tuple = ()
-    if frame.PLANAR:
-        channel, place = outer[1], inner
+    outer, inner = (
+        coordinates(row, iterator.row_axes, iterator.INDEX_64),
+        coordinates(lane, iterator.lane_axes, iterator.INDEX_64),
+    )
+    position: tl.tuple = ()
+    if iterator.NCHW:
+        channel, position = outer[1], inner
     else:
         channel = lane
         for axis in tl.static_range(1, len(outer)):
-            place += (outer[axis],)
-    wait_for_earlier(frame.USE_PDL)
-    return outer[0], channel, place, (row < frame.rows) & (lane < frame.lanes)
+            position += (outer[axis],)
+    wait_for_earlier(iterator.USE_PDL)
+    return outer[0], channel, position, (row < iterator.rows) & (lane < iterator.lanes)
 
 
 @jit
-def bounds(window: tl.tensor, span: Span, frame: Frame) -> tl.tuple:
+def bounds(window: tl.tensor, span: Span, iterator: PoolIterator) -> tl.tuple:
     """Where a window starts and ends, padding included."""
     if span.STRIDE == 0:
-        start = divide(window * span.size.value, span.windows, frame.INDEX_64)[0]
-        end = divide((window + 1) * span.size.value - 1, span.windows, frame.INDEX_64)[0] + 1
+        start = divide(window * span.size.value, span.windows, iterator.INDEX_64)[0]
+        end = divide((window + 1) * span.size.value - 1, span.windows, iterator.INDEX_64)[0] + 1
     else:
         start = window * span.STRIDE - span.PADDING
         end = tl.minimum(start + ((span.TAPS - 1) * span.DILATION + 1), span.size.value + span.PADDING)
@@ -160,15 +163,15 @@ def bounds(window: tl.tensor, span: Span, frame: Frame) -> tl.tuple:
 
 
 @jit
-def share_of(
-    windows: tl.tuple, spans: tl.tuple, frame: Frame, DIVISOR: tl.constexpr, COUNTS_PADDING: tl.constexpr
+def inverse_count(
+    windows: tl.tuple, spans: tl.tuple, iterator: PoolIterator, DIVISOR: tl.constexpr, COUNTS_PADDING: tl.constexpr
 ) -> tl.tensor:
     """One over what an average divides by."""
-    count = tl.full((), DIVISOR if DIVISOR else 1, frame.ACC_DTYPE)
+    count = tl.full((), DIVISOR if DIVISOR else 1, iterator.ACC_DTYPE)
     if not DIVISOR:
         for axis in tl.static_range(len(spans)):
-            start, end = bounds(windows[axis], spans[axis], frame)
+            start, end = bounds(windows[axis], spans[axis], iterator)
             if not COUNTS_PADDING:
                 start, end = tl.maximum(start, 0), tl.minimum(end, spans[axis].size.value)
-            count = count * tl.maximum(end - start, 1).to(frame.ACC_DTYPE)
+            count = count * tl.maximum(end - start, 1).to(iterator.ACC_DTYPE)
     return 1 / count
