@@ -34,9 +34,8 @@ class OpPrimitive(NamedPrimitive[F]):
 
     def baseline(self, problem: F) -> TorchBaseline:
         forward = problem.forward()
-        names = [*forward.named_inputs, *forward.scalars]
         return TorchBaseline(
-            lambda *inputs: self.in_pytorch(forward, dict(zip(names, inputs, strict=True))),
+            lambda *inputs: self.in_pytorch(forward, forward.by_name(inputs)),
             forward,
             problem.direction == BACKWARD or self.is_training(forward),
         )

@@ -13,11 +13,12 @@ from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides, join, spl
 from solvent.errors import UsageError
 from solvent.framework.windows import output_size
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
+from solvent.runtime.dtypes import BY_NAME, FLOAT_NAMES
 
 KEY_START = r"(?:\d{1,19}-){3,4}\d{1,19}x\d{1,19}[-x]"
 PERF_DB_START = r"(?:\d{1,19}x){15,30}[A-Z]"
 _DIRECTIONS = {"F": FORWARD, "B": BACKWARD_DATA, "W": BACKWARD_WEIGHTS}
-_TYPES = {"FP16": torch.float16, "BF16": torch.bfloat16, "FP32": torch.float32, "FP64": torch.float64}
+_TYPES = {name.upper(): BY_NAME[name] for name in FLOAT_NAMES}
 _LAYOUTS = {"NCHW": "NCDHW", "NHWC": "NDHWC", "CHWN": "CDHWN", "NCDHW": "NCDHW", "NDHWC": "NDHWC"}
 _ALGORITHM = "miopenConvolution"
 _LONGEST_SECONDS = 1e9

@@ -1,4 +1,4 @@
-"""The element types that Solvent knows, and what each is called in problem lines, in Triton and by TMA."""
+"""The element types that Solvent knows, and what each is called in problem lines, in Triton, in PTX and by TMA."""
 
 from __future__ import annotations
 
@@ -18,21 +18,23 @@ class DataType(NamedTuple):
     """In a kernel's signature, after the `*`."""
     tma: int
     """The `CUtensorMapDataType`. TMA copies every 1-byte type as bytes, and rounds fp32 to TF32."""
+    mma: str | None = None
+    """The operand's type in PTX's tensor core instructions, if they take it."""
     poison: int = 0xFF
     """The byte that, repeated, marks memory as unwritten. It makes a NaN in every type that has one."""
 
 
 DATA_TYPES = {
-    torch.float16: DataType("fp16", torch.float32, "float16", "fp16", 6),
-    torch.bfloat16: DataType("bf16", torch.float32, "bfloat16", "bf16", 9),
-    torch.float32: DataType("fp32", torch.float32, "float32", "fp32", 11),
-    torch.float64: DataType("fp64", torch.float64, "float64", "fp64", 8),
-    torch.float8_e4m3fn: DataType("e4m3", torch.float32, "float8e4nv", "fp8e4nv", 0),
-    torch.float8_e5m2: DataType("e5m2", torch.float32, "float8e5", "fp8e5", 0),
+    torch.float16: DataType("fp16", torch.float32, "float16", "fp16", 6, "f16"),
+    torch.bfloat16: DataType("bf16", torch.float32, "bfloat16", "bf16", 9, "bf16"),
+    torch.float32: DataType("fp32", torch.float32, "float32", "fp32", 11, "tf32"),
+    torch.float64: DataType("fp64", torch.float64, "float64", "fp64", 8, "f64"),
+    torch.float8_e4m3fn: DataType("e4m3", torch.float32, "float8e4nv", "fp8e4nv", 0, "e4m3"),
+    torch.float8_e5m2: DataType("e5m2", torch.float32, "float8e5", "fp8e5", 0, "e5m2"),
     torch.float8_e4m3fnuz: DataType("e4m3fnuz", torch.float32, "float8e4b8", "fp8e4b8", 0, poison=0x80),
     torch.float8_e5m2fnuz: DataType("e5m2fnuz", torch.float32, "float8e5b16", "fp8e5b16", 0, poison=0x80),
-    torch.int8: DataType("int8", torch.int32, "int8", "i8", 0),
-    torch.uint8: DataType("uint8", torch.int32, "uint8", "u8", 0),
+    torch.int8: DataType("int8", torch.int32, "int8", "i8", 0, "s8"),
+    torch.uint8: DataType("uint8", torch.int32, "uint8", "u8", 0, "u8"),
     torch.int32: DataType("int32", torch.int32, "int32", "i32", 3),
     torch.int64: DataType("int64", torch.int64, "int64", "i64", 5),
 }

@@ -57,12 +57,12 @@ class ActivationProblem(OpProblem):
         return tuple(range(len(self.x.shape)))
 
     @property
-    def updated(self) -> tuple[int, ...]:
-        return (0,) * self.inplace
+    def in_place(self) -> tuple[str, ...]:
+        return ("x",) if self.inplace else ()
 
     @property
     def bytes(self) -> int:
-        return self.data_bytes * (1 + self.inplace)
+        return self.data_bytes + self.updated_bytes
 
     @property
     def needs_input(self) -> bool:

@@ -13,6 +13,7 @@ from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.named_primitive import result_specs
+from solvent.framework.primitive import vary
 from solvent.ops.batch_norm import reference
 from solvent.ops.batch_norm.problem import (
     APPLY,
@@ -99,8 +100,7 @@ class BatchNorm(Primitive[BatchNormProblem]):
 
 def _vary(problem: BatchNormProblem, flat: Tensor, generator: torch.Generator) -> None:
     """In uniform data, taking another channel's statistics or leaving samples out would hardly show."""
-    for i, part in enumerate(flat.chunk(13)):
-        part += i * 5 % 13 / 13 - 0.5
+    vary(flat, 1)
     if problem.x.is_packed:
         x, shifts = flat.as_strided(problem.x.shape, problem.x.strides), flat.new_empty(problem.channels)
         fill_uniform(shifts, -0.5, 0.5, generator)

@@ -51,13 +51,12 @@ class Convolution(Primitive[AnyProblem]):
         if isinstance(problem, StatisticsProblem):
             statistics_checks.fill(problem, inputs, _amplitude(problem.conv), generator)
             return
-        factors, addends = sorted(inputs[:2], key=len), inputs[2:]
         if not exact:
-            for tensor in inputs:
-                fill_uniform(tensor, -_amplitude(problem), _amplitude(problem), generator)
-            if isinstance(problem, ConvProblem) and problem.norm:
-                fill_uniform(inputs[-1], 0.25, 1.5, generator)  # the variance
+            for name, tensor in zip(problem.named_inputs, inputs, strict=True):
+                bounds = (0.25, 1.5) if name == "var" else (-_amplitude(problem), _amplitude(problem))
+                fill_uniform(tensor, *bounds, generator)
             return
+        factors, addends = sorted(inputs[:2], key=len), inputs[2:]
         # Elements are -2, -1, 1 or 2, whose mean square is 2.5, or else 0. This is the chance that
         # a product is not 0. A tiny factor, such as an expanded scalar, leaves the zeros to the other.
         chance = _INTEGER_SUM**2 / (_terms(problem) * _repeats(problem)) / 2.5 ** len(factors)

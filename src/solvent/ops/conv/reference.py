@@ -19,7 +19,7 @@ _PIECE = 2**24  # elements converted to float64 at a time
 
 def data(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> torch.Tensor:
     """The sums of forward or backward data. All channels are computed."""
-    source, w, groups = inputs[0], inputs[1], problem.groups
+    (source, w, *_), groups = inputs, problem.groups
     grid = _grid([index[0], *index[2:]])
     per_piece = max(1, _PIECE // (source.shape[1] * problem.taps))
     # (groups, taps and summed channels, produced channels)
@@ -42,8 +42,9 @@ def data(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> 
 
 
 def _vector(problem: ConvProblem, inputs: Sequence[torch.Tensor], name: str, default: float) -> torch.Tensor:
-    """One of the epilogue's, shaped to broadcast over the pixels."""
-    vector = dict(zip(problem.terms, inputs[2:], strict=False)).get(name, inputs[0].new_full((), default))
+    """One of the epilogue's vectors, shaped to broadcast over the pixels."""
+    at = problem.input_positions.get(name)
+    vector = inputs[at] if isinstance(at, int) else inputs[0].new_full((), default)
     return vector.double().view(-1, *(1,) * problem.rank)
 
 
@@ -63,7 +64,7 @@ def addends(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) 
         found = [gain(problem, inputs) * addend for addend in (*found, -_vector(problem, inputs, "mean", 0))]
         found.append(_vector(problem, inputs, "shift", 0))
     if problem.residual:
-        residual = inputs[2 + bool(problem.bias)]
+        residual = problem.by_name(inputs)["residual"]
         found.append(beta * residual[torch.meshgrid(*index, indexing="ij")].double())
     return found
 

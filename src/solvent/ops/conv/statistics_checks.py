@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from solvent.core.primitive import Expected
+from solvent.framework.named_primitive import result_specs
 from solvent.ops.conv import reference
-from solvent.ops.conv.problem import StatisticsProblem
+from solvent.ops.conv.problem import RUNNING, StatisticsProblem
 
 
 def fill(problem: StatisticsProblem, inputs: Sequence[Tensor], amplitude: float, generator: torch.Generator) -> None:
     """x has a mean that drifts, so that channels differ and a missing or repeated tile shows."""
-    x, w, *others = inputs
+    given = dict(zip(problem.named_inputs, inputs, strict=True))
+    x, w = given["x"], given["w"]
     x.random_(0, 8, generator=generator)
     for i, part in enumerate(x.chunk(13)):
         part += i * 5 % 13 // 2
@@ -27,28 +29,28 @@ def fill(problem: StatisticsProblem, inputs: Sequence[Tensor], amplitude: float,
     x /= 8
     w *= 2.0 ** math.floor(math.log2(amplitude**2)) / 16
     if problem.conv.bias:  # far from 0, where a variance taken from plain squares fails
-        others.pop(0).random_(-64, 65, generator=generator)
-    for running in others:
-        running.random_(1, 9, generator=generator)
+        given["bias"].random_(-64, 65, generator=generator)
+    for name in RUNNING if problem.running else ():
+        given[name].random_(1, 9, generator=generator)
 
 
 def expect(problem: StatisticsProblem, inputs: Sequence[Tensor], index: reference.Index) -> list[Expected]:
     """y is compared at `index`, bit for bit. The rest have batch norm's bounds."""
     (mean, var), samples = reference.moments(problem.conv, inputs), problem.samples
-    unit = torch.finfo(problem.outputs[1].dtype).eps / 2
-    summing, invstd = unit * (32 + math.sqrt(samples)), (var + problem.scalars["eps"]).rsqrt()
+    given, specs = problem.by_name(inputs), result_specs(problem)
+    unit = torch.finfo(specs["saved_mean"].dtype).eps / 2
+    summing, invstd = unit * (32 + math.sqrt(samples)), (var + given["eps"]).rsqrt()
     mean_error = summing * var.sqrt() + 16 * unit * mean.abs()
-    bounded = {"mean": (mean, mean_error), "invstd": (invstd, summing * invstd)}
+    bounded = {"saved_mean": (mean, mean_error), "saved_invstd": (invstd, summing * invstd)}
     if problem.running:
-        old, momentum = [inputs[at].double() for at in problem.updated], problem.scalars["momentum"]
-        running_var = old[1].lerp(var * samples / max(1, samples - 1), momentum)
-        bounded["running_mean"] = old[0].lerp(mean, momentum), mean_error + 4 * unit * old[0].abs()
+        (old_mean, old_var), momentum = (given[name].double() for name in RUNNING), given["momentum"]
+        running_var = old_var.lerp(var * samples / max(1, samples - 1), momentum)
+        bounded["running_mean"] = old_mean.lerp(mean, momentum), mean_error + 4 * unit * old_mean.abs()
         bounded["running_var"] = running_var, summing * running_var
-    specs = *problem.outputs[1:], *(problem.inputs[at] for at in problem.updated)
     return [
         Expected(index, reference.rounded(problem.conv, inputs, index), 1.0, 0.0, 0.0, "y"),
         *(
-            Expected(index[1:2], value, 1.0, torch.finfo(spec.dtype).eps / 2, error, name)
-            for (name, (value, error)), spec in zip(bounded.items(), specs, strict=True)
+            Expected(index[1:2], value, 1.0, torch.finfo(specs[name].dtype).eps / 2, error, name.removeprefix("saved_"))
+            for name, (value, error) in bounded.items()
         ),
     ]
