@@ -34,7 +34,7 @@ def devices(solver):
 
 
 def is_slow(solver):
-    """The interpreter acts out every warp of a Hopper kernel, so those get fewer and smaller problems there."""
+    """Whether the solver gets fewer and smaller problems, as the emulator runs every warp of an sm_90 kernel."""
     return solver.family == "hopper" and KERNEL_DEVICE.interpreted
 
 
@@ -44,7 +44,7 @@ def is_affordable(problem, solver):
 
 
 def is_sampled(solver, device):
-    """The interpreter takes a tenth of a second for a program of Winograd's, so it gets a share of the problems."""
+    """Whether the solver gets only a share of the problems: a Winograd program takes the interpreter 0.1 s."""
     return solver.family == "winograd" and device.interpreted
 
 

@@ -24,15 +24,15 @@ from solvent.runtime.device import Device, describe
 
 ROOT = Path(__file__).parents[2]
 THOROUGH = bool(os.environ.get("THOROUGH_TESTS"))
-"""With `--thorough` or a GPU. Otherwise the slowest tests take a fixed share of their cases."""
+"""Whether the slowest tests take all their cases, as with `--thorough` or a GPU, and not a fixed share."""
 CPU = describe("cpu")
 DEVICE = describe("cuda") if torch.cuda.is_available() else CPU
 """Where a user's calls would run."""
 KERNEL_DEVICE = DEVICE if DEVICE.is_gpu else Device(CPU.torch_device, "interpreter", "sm_90", 4, 227 * 1024, True)
-"""Where kernels run. Few processors keep the interpreter quick, and still split sums."""
+"""Where kernels run. Few SMs keep the interpreter quick, and still lead to split-K."""
 KERNEL_FAMILIES = ("igemm", "hopper", "direct", "wave", "depthwise", "grouped")
 MAIN_CHIPS = ("sm_90", "gfx942")
-"""Every run compiles every kernel for these."""
+"""The chips for which every run compiles every kernel."""
 # Tests of compiled code read the assembly before NVIDIA's assembler sees it.
 QUICK_COMPILING = {"TRITON_STORE_BINARY_ONLY": "0", "TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
 FIELD_PRIMITIVES = ("activation", "dropout", "lrn", "norm", "pool", "reduce", "softmax", "tensor_op")
@@ -41,7 +41,7 @@ PROBLEM = registry.parse_problem("conv fwd fp32 x=2x3x6x6 w=4x3x3x3")
 
 
 class _Absent(Device):
-    """For planning and choosing only, which the interpreter does not hinder."""
+    """A GPU that is not here. It serves only planning and selection, which the interpreter does not hinder."""
 
     def why_no_kernels(self):
         return language.UNAVAILABLE
@@ -80,7 +80,7 @@ def listed_lines(path):
 
 
 def listed_problems(path):
-    """Problem lines or driver lines. The direction `all` stands for the primitive's usual ones."""
+    """The problems in a file of problem or driver lines. The direction `all` stands for the usual ones."""
     expanded = [
         line.replace(" all ", f" {direction} ")
         for line in listed_lines(path)
@@ -90,7 +90,7 @@ def listed_problems(path):
 
 
 def listed_solutions(path, device):
-    """A line is a solver's id, a config's, and a problem."""
+    """The solutions in a file, each of whose lines has a solver's id, a config's id and a problem."""
     words = (line.split(maxsplit=2) for line in listed_lines(path))
     return [registry.solution(registry.parse_problem(line), device, name, config) for name, config, line in words]
 
@@ -131,7 +131,7 @@ class Size(Config):
 
 
 class Sized(Planted):
-    """Has a config for each of `sizes`, with more workspace the larger it is."""
+    """A right solver with a config for each of `sizes`, with more workspace the larger it is."""
 
     def __init__(self, sizes):
         super().__init__(lambda run, *arguments: run(*arguments[:3]))

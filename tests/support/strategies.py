@@ -22,7 +22,7 @@ ACTIVATIONS = [
     "elu:0.5",
     "clamp:-0.3:0.8",
 ]
-"""Those that can be fused."""
+"""The activations that can be fused."""
 
 
 @st.composite
@@ -121,7 +121,7 @@ def _plane_axis(draw):
 
 @st.composite
 def conv_problems(draw, direction, form=None, fused=False, family=None, staging=None):
-    """`form` narrows the geometry to "pointwise" or "patches", on packed tensors in one group.
+    """Convolutions. `form` narrows the geometry to "pointwise" or "patches", on packed tensors in one group.
 
     A `family` that transforms gets filters and channel counts that it takes, and so does a `staging` of Hopper's.
     """
@@ -213,7 +213,7 @@ def fold_problems(draw, direction):
 
 @st.composite
 def batch_norm_problems(draw, direction, one_wave):
-    """One wave takes one channel, and the interpreter one program at a time, so then there are few."""
+    """Batch norms. With `one_wave` they have few channels, as each is a program that the interpreter runs in turn."""
     most_channels = 3 if one_wave else None
     dtype, rank = draw(DTYPES), draw(st.integers(2, 5))
     shape = (draw(st.integers(1, 300 if rank == 2 else 5)), draw(st.sampled_from([1, 2, 3, 8, 12][:most_channels])))

@@ -17,18 +17,18 @@ Timer = Callable[[Any], float]
 LAUNCH_SECONDS = 2e-6
 BYTES_PER_SECOND = 2.8e12
 FITTED_SMS = 132
+"""The SM count of the H100, to which the cost models are fitted."""
 _CPU_CALL_SECONDS, _CPU_FLOPS, _CPU_BYTES_PER_SECOND = 2e-5, 1e11, 2e10
 
 
 class CostModel(Generic[P]):
-    """Serves any primitive. One can have its own, named `MODEL`, in its module `cost_model.py`.
+    """The default cost model. A primitive can have its own, named `MODEL`, in its module `cost_model.py`.
 
-    Only the trend of its times matters, because measured problems correct them. It is kept apart
-    from the solvers, so that improving it changes no solver's revision.
+    Only the trend of its times matters, because measured problems correct them.
     """
 
     def kind(self, problem: P) -> str:
-        """Only problems of one kind say anything about each other."""
+        """The class of problems whose measured times may correct this one's estimate."""
         first = problem.inputs[0]
         return f"{problem.direction} {first.dtype.itemsize} {first.is_channels_first}"
 
@@ -50,7 +50,7 @@ def _channels(problem: Problem) -> int:
 
 
 def roofline(problem: Problem, device: Device, flops_per_second: float) -> float:
-    """`flops_per_second` is an H100's."""
+    """The roofline time. `flops_per_second` is an H100's, and is scaled by the device's SM count."""
     if not device.arch:
         return _CPU_CALL_SECONDS + math.hypot(problem.flops / _CPU_FLOPS, problem.bytes / _CPU_BYTES_PER_SECOND)
     rate = flops_per_second * device.num_sms / FITTED_SMS

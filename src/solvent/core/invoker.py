@@ -20,7 +20,7 @@ Tensors = Sequence[torch.Tensor]
 
 @dataclass(frozen=True)
 class Plan:
-    """What a solver makes of a problem.
+    """A solver's launches and workspace size for one problem.
 
     `run(inputs, outputs, workspace)` writes every output element, whatever the outputs and the
     workspace (bytes, or None if it needs none) held before. It keeps no tensor, never synchronises
@@ -68,7 +68,7 @@ class Invoker:
             raise UsageError(f"this invoker runs '{self.problem}' on {self._device}, but was given {given}")
 
     def unchecked(self, inputs: Tensors) -> Tensors:
-        """For callers whose cache key has already matched the inputs to the problem."""
+        """Runs without checking the inputs, for callers whose cache key has already matched them to the problem."""
         if self._gpu is not None and torch._C._cuda_getDevice() != self._gpu:
             with torch.cuda.device(self._gpu):
                 return self.unchecked(inputs)

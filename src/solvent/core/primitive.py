@@ -35,9 +35,9 @@ class Expected:
     relative: float
     """Error allowed in proportion to each element."""
     absolute: float | torch.Tensor
-    """Error allowed besides: one figure, or a tensor that broadcasts to `value`."""
+    """Error allowed in addition: one figure, or a tensor that broadcasts to `value`."""
     name: str = ""
-    """Needed where there are several results."""
+    """The result's name, for a problem that has several."""
     shape: Sequence[int] | None = None
     """The result is compared as a view of this shape."""
     valid: ValidRange | None = None
@@ -50,7 +50,7 @@ class TorchBaseline:
 
     function: Callable[..., Sequence[torch.Tensor]]
     forward: Problem
-    """The problem whose inputs it takes."""
+    """The problem whose inputs `function` takes."""
     is_training: bool
 
 
@@ -68,7 +68,7 @@ class Primitive(ABC, Generic[P]):
         return self.linear
 
     def baseline(self, problem: P) -> TorchBaseline | None:
-        """The benchmark's peer, if that is not the vendor solver: PyTorch may save other tensors for backward."""
+        """The benchmark's baseline, if not the vendor solver: PyTorch may save other tensors for backward."""
         return None
 
     @abstractmethod

@@ -31,7 +31,7 @@ class Problem(ABC):
     deterministic: bool
 
     def __init_subclass__(cls) -> None:
-        """One choice hashes its problem many times. A dataclass keeps a hash that its class already has."""
+        """Gives each subclass the cached hash, which `dataclass` then keeps. Selection hashes a problem many times."""
         cls.__hash__ = Problem.__hash__  # type: ignore[method-assign]
 
     def __hash__(self) -> int:
@@ -44,18 +44,18 @@ class Problem(ABC):
     @property
     @abstractmethod
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """In the order an invoker takes them."""
+        """The input tensors, in the order an invoker takes them. A list of tensors is consecutive entries."""
 
     @property
     @abstractmethod
     def outputs(self) -> tuple[TensorSpec, ...]:
-        """In the order an invoker returns them. Solvent allocates them, so they have no gaps."""
+        """The output tensors, if any, in the order an invoker returns them. Solvent allocates them without gaps."""
 
     @property
     def scalars(self) -> dict[str, float]:
         """The numbers that an invoker takes after its tensors, with the values that checks use.
 
-        They are no part of the problem, so a momentum that changes on each call costs no new choice.
+        Their values are no part of the problem, so a momentum that changes on each call needs no new selection.
         """
         return {}
 
@@ -70,7 +70,7 @@ class Problem(ABC):
         """Useful floating-point operations, a multiply-add counting as two."""
 
     def halved(self) -> Problem | None:
-        """Much the same problem at half the size, on which a kernel is cheaper to check."""
+        """A similar problem of half the size, on which a kernel is cheaper to check."""
         return None
 
     @property

@@ -79,7 +79,7 @@ def solvers_for(problem: Problem) -> list[Solver[Any]]:
 
 
 def with_parts(problems: Iterable[Problem]) -> list[Problem]:
-    """The distinct problems, each behind those that its solvers hand on."""
+    """The distinct problems, each after the sub-problems that its solvers delegate to other primitives."""
     found: list[Problem] = []
     for problem in problems:
         found += [*(part for solver in solvers_for(problem) for part in solver.parts(problem)), problem]

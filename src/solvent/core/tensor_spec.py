@@ -45,7 +45,7 @@ def layout_strides(shape: Sequence[int], channels_last: bool) -> Shape:
 
 
 cached_strides = by_sizes(layout_strides)
-"""Checking and planning one problem ask about the same few shapes many times."""
+"""`layout_strides` with a cache, as checking and planning a problem ask about the same few shapes many times."""
 
 
 def join(numbers: Sequence[int]) -> str:
@@ -108,7 +108,7 @@ class TensorSpec:
 
     @classmethod
     def parse(cls, text: str, dtype: torch.dtype, name: str) -> TensorSpec:
-        """Reads what `str` writes: `shape[:cl|:strides][@alignment]`."""
+        """Reads what `str` writes: `shape[:cl|:strides][@alignment]`. The shape of a 0-d tensor is `scalar`."""
         match = _TEXT.fullmatch(text)
         if not match:
             raise UsageError(f"{name} must look like 8x3x32x32, 8x3x32x32:cl or 8x3:6x2@4, not {text!r}")
@@ -156,4 +156,4 @@ class TensorSpec:
 
 
 _shared = by_sizes(TensorSpec)
-"""One layer's output is the next one's input, and weights recur at every size, so what a spec caches is reused."""
+"""Interns specs, to reuse their cached properties: one layer's output is the next one's input, and weights recur."""

@@ -23,12 +23,12 @@ from solvent.runtime import environment, language
 from solvent.runtime.device import Device
 
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}""")
-"""The parser's memory grows with the square of a dotted key's parts."""
+"""Matches a key of very many dotted parts, with whose square the TOML parser's memory grows."""
 
 
 @dataclass(frozen=True)
 class Workaround:
-    """A list that is left out covers everything. Lists hold patterns, in which * stands for any text."""
+    """One `[[workaround]]` table. Its lists hold patterns with * for any text, and an absent list covers everything."""
 
     name: str
     reason: str
@@ -80,14 +80,14 @@ def settings_file() -> Path | None:
 
 @environment.per_environment
 def workarounds() -> tuple[Workaround, ...]:
-    """The user's, then those shipped."""
+    """All workarounds: the user's, then those shipped."""
     paths = [settings_file(), *(registry.data_file(name, "workarounds.toml") for name in registry.primitive_names())]
     return tuple(workaround for path in paths if path for workaround in _read(path))
 
 
 @functools.lru_cache(64)
 def _read(path: Path) -> list[Workaround]:
-    """A mistake is an error, because skipping it would quietly run the kernel that the user fears."""
+    """Reads a file of workarounds. A mistake raises, since skipping it would run a kernel that the user turned off."""
     text = text_files.read(path)
     try:
         if _DEEP_KEY.search(text):

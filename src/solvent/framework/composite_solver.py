@@ -48,7 +48,7 @@ class Composition(Solver[F]):
 
     def plan(self, problem: F, device: Device, config: Config) -> Plan:
         wide, frame, workspace = acc_dtype(problem.x.dtype), problem.logical_shape, Workspace()
-        sizes, limit = problem.free_sizes(piece_bytes(device) // wide.itemsize)
+        sizes, limit = problem.batch_sizes(piece_bytes(device) // wide.itemsize)
         order = [dim for dim in memory_order(frame, problem.logical_spec("x", problem.x)) if dim in problem.batch_dims]
         lengths = piece_shape(sizes, order, limit)
         sums = {

@@ -22,7 +22,7 @@ References = Mapping[str, Reference]
 class OpPrimitive(NamedPrimitive[F]):
     @abstractmethod
     def reference(self, problem: F, given: Given) -> References:
-        """`given` holds framed float64 tensors, of any size along the free dimensions."""
+        """Each result by name. The float64 tensors in `given` have their logical shapes, cut along `batch_dims`."""
 
     @abstractmethod
     def in_pytorch(self, problem: F, given: Given) -> Sequence[Tensor]:
@@ -43,17 +43,17 @@ class OpPrimitive(NamedPrimitive[F]):
     def expect(self, problem: F, inputs: Sequence[Any], generator: torch.Generator) -> list[Expected]:
         named = dict(zip(problem.named_inputs, inputs, strict=False))
         tensors = {name: tensor.view(problem.logical_specs[name].shape) for name, tensor in named.items()}
-        sizes, limit = problem.free_sizes(sample_limit(inputs[0]))
+        sizes, limit = problem.batch_sizes(sample_limit(inputs[0]))
         counts = shrink(sizes, limit)
         sample = {
             dim: sample_positions(size, count, generator)
             for dim, (size, count) in enumerate(zip(sizes, counts, strict=True))
             if count < size
         }
-        truths = dict(self._sampled(problem, tensors, sample))
+        references = dict(self._sampled(problem, tensors, sample))
         summed = [name for name in problem.named_outputs if problem.is_summed(name)]
         if summed and sample:
-            truths |= self._totals(problem, tensors, summed, sizes, limit)
+            references |= self._totals(problem, tensors, summed, sizes, limit)
 
         def expected(name: str) -> Expected:
             spec = problem.logical_specs[name]
@@ -61,7 +61,7 @@ class OpPrimitive(NamedPrimitive[F]):
                 sample[dim] if dim in sample and name not in summed else torch.arange(size, device=generator.device)
                 for dim, size in enumerate(spec.shape)
             ]
-            return self.expected(problem, name, spec, index, truths[name])
+            return self.expected(problem, name, spec, index, references[name])
 
         return list(map(expected, result_specs(problem)))
 
@@ -80,22 +80,25 @@ class OpPrimitive(NamedPrimitive[F]):
     def _totals(
         self, problem: F, tensors: Mapping[str, Tensor], names: Sequence[str], sizes: Sequence[int], limit: int
     ) -> References:
-        """Sums that no sample can give, a piece at a time."""
+        """The outputs that sum over `batch_dims`, which no sample can give, computed a piece at a time."""
         first = next(iter(tensors.values()))
         totals = {name: first.new_zeros(2, *problem.logical_specs[name].shape, dtype=torch.float64) for name in names}
         for piece in pieces(problem.logical_shape, piece_shape(sizes, problem.batch_dims, limit), problem.batch_dims):
-            truths = self.reference(problem, {n: widened(crop(t, piece)) for n, t in tensors.items()} | problem.scalars)
+            references = self.reference(
+                problem, {n: widened(crop(t, piece)) for n, t in tensors.items()} | problem.scalars
+            )
             for name in names:
-                for total, part in zip(totals[name], truths[name], strict=True):
+                for total, part in zip(totals[name], references[name], strict=True):
                     crop(total, piece).add_(part)
         return {name: Reference(*total) for name, total in totals.items()}
 
 
-def blend(truth: Reference, given: Given) -> Reference:
+def blend(reference: Reference, given: Given) -> Reference:
+    """Applies alpha * result + beta * old, if the problem blends."""
     if "old" not in given:
-        return truth
-    new, old = given["alpha"] * truth.value, given["beta"] * given["old"]
-    return Reference(new + old, abs(given["alpha"]) * truth.roundings + 2 * (new.abs() + old.abs()))
+        return reference
+    new, old = given["alpha"] * reference.value, given["beta"] * given["old"]
+    return Reference(new + old, abs(given["alpha"]) * reference.roundings + 2 * (new.abs() + old.abs()))
 
 
 def summing(terms: int) -> float:
@@ -104,6 +107,6 @@ def summing(terms: int) -> float:
 
 
 def vary(flat: Tensor, amount: float) -> None:
-    """In uniform data, taking another row's statistics or leaving samples out would hardly show."""
+    """Shifts parts of the data. In uniform data, another row's statistics or missing samples would hardly show."""
     for i, part in enumerate(flat.chunk(13)):
         part += amount * (i * 5 % 13 / 13 - 0.5)

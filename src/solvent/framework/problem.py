@@ -21,7 +21,7 @@ FORWARD, BACKWARD = "fwd", "bwd"
 BLEND = {"alpha": 0.75, "beta": -0.5}
 """The scalars of a problem whose output is alpha * result + beta * old."""
 LONG_SUM = 4096
-"""Added one by one in fp32, more terms than this can drift by over 2^-13 of their sum."""
+"""The number of terms beyond which a sequential fp32 sum can drift by over 2^-13."""
 
 
 @dataclass(frozen=True)
@@ -93,11 +93,11 @@ class OpProblem(NamedProblem):
         return {name: self.logical_spec(name, spec) for name, spec in (self.named_inputs | self.named_outputs).items()}
 
     def is_summed(self, name: str) -> bool:
-        """Whether this output is a sum over some of the free dimensions."""
+        """Whether this output is a sum over some of `batch_dims`."""
         return any(self.logical_specs[name].shape[dim] < self.logical_shape[dim] for dim in self.batch_dims)
 
-    def free_sizes(self, limit: int) -> tuple[list[int], int]:
-        """`logical_shape`, with 1 where it is not free; and how many places make a tensor of `limit` elements."""
+    def batch_sizes(self, limit: int) -> tuple[list[int], int]:
+        """`logical_shape` with 1 outside `batch_dims`, and how many slices make a tensor of `limit` elements."""
         sizes = [size if dim in self.batch_dims else 1 for dim, size in enumerate(self.logical_shape)]
         return sizes, max(1, limit * math.prod(sizes) // max(spec.numel for spec in self.logical_specs.values()))
 

@@ -21,7 +21,7 @@ _DIRECTIONS = {"F": FORWARD, "B": BACKWARD_DATA, "W": BACKWARD_WEIGHTS}
 _TYPES = {name.upper(): BY_NAME[name] for name in FLOAT_NAMES}
 _LAYOUTS = {"NCHW": "NCDHW", "NHWC": "NDHWC", "CHWN": "CDHWN", "NCDHW": "NCDHW", "NDHWC": "NDHWC"}
 _ALGORITHM = "miopenConvolution"
-_LONGEST_SECONDS = 1e9
+_MAX_SECONDS = 1e9
 
 
 class Entry(NamedTuple):
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 
 def problem(key: str) -> ConvProblem:
-    """A key has the sizes of both x and y, so a strided backward problem needs no guess at x."""
+    """Reads a key. It has the sizes of both x and y, so a strided backward problem needs no guess at x."""
     fields = key.split("-")
     rank = 2 if "x" in "".join(fields[3:4]) else 3  # 17 fields may be either
     if len(fields) not in (2 * rank + 11, 2 * rank + 13):
@@ -62,14 +62,14 @@ def problem(key: str) -> ConvProblem:
 
 
 def best_entry(value: str) -> tuple[Entry | None, bool]:
-    """Entries come in any order. Also tells whether all of them could be read."""
+    """The fastest of a line's entries, which come in any order, and whether all of them could be read."""
     entries = [_entry(text) for text in value.split(";") if text.strip()]
-    timed = (entry for entry in entries if entry and 0 < entry.seconds < _LONGEST_SECONDS)
+    timed = (entry for entry in entries if entry and 0 < entry.seconds < _MAX_SECONDS)
     return min(timed, default=None), all(entries)
 
 
 def device(path: str) -> str | None:
-    """A file's name has the compute units in decimal after `_`, or above 64 in hexadecimal."""
+    """The chip in a file's name, which has the CU count in decimal after `_`, or above 64 in hexadecimal."""
     found = re.match(r"(gfx(?:1\d{2}|\d{2})[\da-f])(?:_(\d{1,3})|([\da-f]{2,3}))?\.", os.path.basename(path))
     if not found:
         return None
@@ -107,7 +107,7 @@ def _axes(text: str, name: str, rank: int, least: int) -> Shape:
 
 
 def _direction(text: str) -> tuple[str, int, bool]:
-    """And the groups, and whether TF32 is allowed."""
+    """The direction, the groups, and whether TF32 is allowed."""
     found = re.fullmatch(r"([FBW])(?:_g([1-9][0-9]{0,18}))?(_c[iwo]\w+)?(_cxTF32)?", text)
     if not found:
         raise UsageError(f"a find-db key ends in F, B or W, and optionally _g and the groups, not in {text!r}")

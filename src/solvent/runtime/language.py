@@ -10,7 +10,7 @@ from typing import Any
 from solvent.runtime.locks import open_after_fork
 
 TESTED_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
-"""The tests compile with each. A later one is tried too, as every kernel is checked before its first use."""
+"""The Triton releases that the tests compile with. A later one is tried too, as first use checks each kernel."""
 
 tl: Any
 gl: Any = None
@@ -58,7 +58,7 @@ def jit(function: Callable[..., Any]) -> Any:
 
 
 def gluon_jit(function: Callable[..., Any]) -> Any:
-    """For a kernel. Its helpers take `jit`, and are compiled in their caller's language."""
+    """Decorates a Gluon kernel. Its helpers take `jit`, and are compiled in their caller's language."""
     if NO_GLUON or INTERPRETING:
         return jit(function)
     _unhashed.append(kernel := gluon.jit(function))
@@ -72,7 +72,7 @@ def builtin(function: Callable[..., Any]) -> Any:
 
 
 def hash_in_order() -> None:
-    """Call this before hashing a kernel.
+    """Hashes all kernels in the order of their definition. Call it before hashing any one of them.
 
     Triton's key for a kernel depends on which of its helpers were hashed earlier. Left to the order
     of use, a process would miss in the disk cache what another has compiled.

@@ -8,7 +8,7 @@ from solvent.core.tensor_spec import FULL_ALIGNMENT, TensorSpec
 from solvent.runtime.dtypes import DATA_TYPES
 
 _FINITE_BYTE = 0x3D
-"""Repeated, it is a finite number in every type."""
+"""The byte that, repeated, makes a finite number in every type."""
 _MAX_BAND_BYTES, _MIN_BAND_BYTES, _ALL_BANDS_BYTES = 2**16, 2**12, 2**22
 
 
@@ -38,7 +38,10 @@ class Guarded:
         self.poison()
 
     def poison(self, finite_bands: bool = False, finite_inside: bool = False) -> None:
-        """Bands of NaN expose reads. Finite ones expose a NaN copied there, or a sum added there."""
+        """Refills the memory and its bands, by default with NaN.
+
+        Bands of NaN expose a read. Finite bands expose a NaN copied there, or a sum added there.
+        """
         self._band_byte = _FINITE_BYTE if finite_bands else self._poison_byte
         self._inside_byte = _FINITE_BYTE if finite_inside else self._poison_byte
         self.bytes.fill_(self._inside_byte)

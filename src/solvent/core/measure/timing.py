@@ -22,7 +22,7 @@ REPEATS = 7
 _ROTATION_BYTES = 150_000_000  # three times the H100's L2
 _MAX_SETS = 12
 _MIN_CALLS = 4
-_PATIENCE_SECONDS = 0.25
+_BUDGET_SECONDS = 0.25
 
 
 def time_once(call: Callable[[], T], device: Device) -> tuple[T, float]:
@@ -51,7 +51,7 @@ class Stopwatch:
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def seconds(self, invoker: Invoker, repeats: int = REPEATS) -> float:
-        """The median over `repeats`, or over three if the call is slow."""
+        """The median time of a call over `repeats`, or over three if the call is slow."""
         # Inputs that change in place drift towards infinities or subnormal numbers, which the next call must not get.
         originals = {i: self._sets[0][i].clone() for i in invoker.problem.updated}
         try:
@@ -61,9 +61,9 @@ class Stopwatch:
                 inputs[i].copy_(original)
 
     def seconds_after(self, prepare: Callable[[Tensors], Callable[[], Tensors]]) -> float:
-        """Of the calls that `prepare` makes of the inputs.
+        """The median time of the calls that `prepare` builds from each set of inputs.
 
-        It runs on the stream that is timed, since autograd runs a backward pass where the forward pass ran.
+        `prepare` runs on the stream that is timed, since autograd runs a backward pass where the forward pass ran.
         """
         synchronize(self._device)
         index = self._device.torch_device.index
@@ -72,11 +72,11 @@ class Stopwatch:
 
     def _median(self, calls: list[Callable[[], Tensors]], repeats: int) -> float:
         _, rough = time_once(calls[0], self._device)
-        if rough * repeats > _PATIENCE_SECONDS and self._device.is_gpu:  # the first call may hold a library's search
+        if rough * repeats > _BUDGET_SECONDS and self._device.is_gpu:  # the first call may hold a library's search
             _, rough = time_once(calls[0], self._device)
-        if rough * repeats > _PATIENCE_SECONDS:
+        if rough * repeats > _BUDGET_SECONDS:
             repeats = min(repeats, 3)
-        if not self._device.is_gpu or rough * repeats > _PATIENCE_SECONDS:
+        if not self._device.is_gpu or rough * repeats > _BUDGET_SECONDS:
             return statistics.median(time_once(calls[0], self._device)[1] for _ in range(repeats))
         with self._device.made_current():
             # Each graph takes over the memory of the last, or every candidate would reserve its own.
@@ -105,7 +105,7 @@ def _capture_stream(index: int) -> torch.cuda.Stream:
 def _graph_seconds(
     graph: torch.cuda.CUDAGraph, pool: Any, calls: Sequence[Callable[[], Tensors]], rotation: int, repeats: int
 ) -> float:
-    """A CUDA graph takes the host out of the measurement."""
+    """The median time of a call in a CUDA graph, which takes the host out of the measurement."""
     stream = _capture_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -118,10 +118,10 @@ def _graph_seconds(
                 results = [*results, call()][-rotation:]
         finally:
             graph.capture_end()
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-        for mark in marks:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+        for event in events:
             graph.replay()
-            mark.record()
+            event.record()
         stream.synchronize()
-    milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks))
+    milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
     return float(milliseconds) / 1e3 / len(calls)

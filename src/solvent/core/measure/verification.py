@@ -67,7 +67,7 @@ def random_inputs(problem: Problem, device: Device) -> Tensors:
 
 
 class _Case:
-    """One set of inputs and what it should give."""
+    """One set of inputs and the reference's results for it."""
 
     def __init__(self, problem: Problem, device: Device, exact: bool) -> None:
         self.exact = exact
@@ -110,7 +110,7 @@ class Checker:
 
     @staticmethod
     def memory_bytes(problem: Problem) -> int:
-        """About what checking needs: two sets of inputs with copies, and two sets of results."""
+        """About how much memory a check needs: two sets of inputs with copies, and two sets of results."""
         return 4 * problem.memory_bytes + 2 * problem.updated_bytes
 
     @property
@@ -237,31 +237,31 @@ def _why_invalid(result: torch.Tensor, valid: ValidRange) -> str | None:
 
 
 def _compare(result: torch.Tensor, expected: Expected, exact: bool, allowance: float) -> Verdict:
-    dtype, truth = result.dtype, expected.value
+    dtype, reference = result.dtype, expected.value
     result = _computable(result).view(tuple(expected.shape or result.shape))
-    for dim in sorted(range(result.dim()), key=lambda dim: truth.shape[dim] / result.shape[dim]):
-        if truth.shape[dim] < result.shape[dim]:
+    for dim in sorted(range(result.dim()), key=lambda dim: reference.shape[dim] / result.shape[dim]):
+        if reference.shape[dim] < result.shape[dim]:
             result = result.index_select(dim, expected.index[dim])
     if is_exact := exact and not allowance:
-        truth = (truth if dtype.is_floating_point else truth.round()).to(dtype).double()
-    is_finite = truth.isfinite()
-    size = truth.abs().nan_to_num_(0.0, 0.0)
+        reference = (reference if dtype.is_floating_point else reference.round()).to(dtype).double()
+    is_finite = reference.isfinite()
+    size = reference.abs().nan_to_num_(0.0, 0.0)
     if is_exact:
-        allowed = truth.new_zeros(()).expand_as(truth)
+        allowed = reference.new_zeros(()).expand_as(reference)
     else:
         typical = max(expected.typical, float(size.square().mean().sqrt()))
         allowed = (size * expected.relative).add_(expected.absolute + allowance * typical).where(is_finite, 0.0)
     # NaN and the infinities must be exactly where the reference has them.
-    matches = (truth == result) | (truth.isnan() & result.isnan())
-    difference = (truth - result).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(matches, 0.0)
+    matches = (reference == result) | (reference.isnan() & result.isnan())
+    difference = (reference - result).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(matches, 0.0)
     scale = float(size.max()) or 1.0
     excess = (difference - allowed).nan_to_num_(0.0, math.inf)  # one NaN would hide every other element from `max`
     if not excess.max() > 0:
         return Verdict(float(difference.max()) / scale, float(allowed.max()) / scale)
-    at = tuple(int(i) for i in torch.unravel_index(excess.argmax(), truth.shape))
+    at = tuple(int(i) for i in torch.unravel_index(excess.argmax(), reference.shape))
     position = [int(positions[i]) for positions, i in zip(expected.index, at, strict=True)]
     fault = (
-        f"{int((excess > 0).sum())} of {truth.numel()} elements are wrong, such as {position}: "
-        f"{float(result[at]):.9g} instead of {float(truth[at]):.9g},"
+        f"{int((excess > 0).sum())} of {reference.numel()} elements are wrong, such as {position}: "
+        f"{float(result[at]):.9g} instead of {float(reference[at]):.9g},"
     )
     return Verdict(float(difference[at]) / scale, float(allowed[at]) / scale, fault)

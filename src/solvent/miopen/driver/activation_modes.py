@@ -24,7 +24,7 @@ _MODES = (
 
 
 def read_activation(values: Values, mode: str, parameters: Sequence[str]) -> Activation:
-    """The flag `mode` has MIOpen's number or Solvent's name. Numbers after a name outrank the `parameters` flags."""
+    """Reads MIOpen's number or Solvent's name from the flag `mode`. Numbers after a name outrank `parameters`."""
     text, numbers = values.text(mode), [values.number(name) for name in parameters]
     if not text[:1].isalpha():
         return Activation.parse(_MODES[values.integer(mode, 0, len(_MODES) - 1)].format(*numbers, 1))

@@ -29,9 +29,9 @@ class Job:
 
     problem: Problem
     timing_name: str
-    """As in `GPU Kernel Time <name> Elapsed`."""
+    """The name in `GPU Kernel Time <name> Elapsed`."""
     verdict_name: str
-    """As in `<name> Verifies OK`."""
+    """The name in `<name> Verifies OK`."""
     timing: Callable[[float], list[str]]
     """The lines that report a kernel time, given in seconds."""
     passed: str | None = None
@@ -39,11 +39,11 @@ class Job:
     scalars: Mapping[str, float] = field(default_factory=dict)
     """The flags' values for the problem's scalars."""
     is_auxiliary: bool = False
-    """Whether it only accompanies the command's main problems, as a bias gradient does, so that `-S` is not for it."""
+    """Whether the job only accompanies the main ones, as a bias gradient does, so that `-S` does not apply to it."""
 
     @property
     def as_asked(self) -> Problem:
-        """The problem, with the flags' scalars in place of those that checks use. It is for a checker, and no key."""
+        """The problem, with the flags' scalars in place of those that checks use. Only a checker may take it."""
         problem: Any = self.problem
         scalars = {name: self.scalars.get(name, usual) for name, usual in problem.scalars.items()}
         if scalars == problem.scalars:
@@ -74,7 +74,7 @@ def in_each_type(name: str, flags: Sequence[Flag], jobs: Callable[[torch.dtype, 
 
 
 def solution_number(solver_id: str) -> int:
-    """Scripts expect a number beside the name. It is stable, and above all of MIOpen's."""
+    """The number that scripts expect beside a solver's name. It is stable, and above all of MIOpen's."""
     return 1000 + zlib.crc32(solver_id.encode()) % 1_000_000
 
 

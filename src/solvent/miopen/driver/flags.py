@@ -13,12 +13,12 @@ from solvent.errors import UsageError
 
 class Flag(NamedTuple):
     short: str
-    """Empty if it has only the long form."""
+    """The letter, or empty for a flag that has only the long form."""
     long: str
     default: str
     help: str
     supported: bool = True
-    """An unsupported flag is accepted only with its default value."""
+    """Whether other values than the default are accepted."""
     older: str = ""
     """The long name of the flag that had this letter in older drivers. A plain number is meant for that one."""
 
@@ -49,7 +49,7 @@ def per_axis(shorts: str, long: str, default: str, what: str) -> list[Flag]:
 
 
 def with_shared(*own: Flag) -> tuple[Flag, ...]:
-    """A shared flag whose letter means something else here keeps only its long form."""
+    """These flags and the shared ones. A shared flag whose letter is taken keeps only its long form."""
     taken = {flag.short for flag in own}
     return *own, *(flag._replace(short="") if flag.short in taken else flag for flag in SHARED)
 
@@ -61,7 +61,7 @@ class Values:
         self.logged = logged
         self.given: set[str] = set()
         self.notes: list[str] = []
-        """How the line was taken, where it could mean something else."""
+        """Warnings about how the line was read, where it could mean something else."""
         self._flags = {flag.long: flag for flag in table}
         self._values = {flag.long: flag.default for flag in table}
         spellings = {f"--{flag.long}": flag for flag in table} | {
@@ -90,7 +90,7 @@ class Values:
         return self._values[long]
 
     def integer(self, long: str, least: int | None = None, most: int = 2**63 - 1) -> int:
-        """MIOpen reads junk as 0, and then runs some other problem. Here it is an error."""
+        """A flag's integer. Junk is an error here, where MIOpen reads it as 0 and runs some other problem."""
         text = self._values[long]
         if not re.fullmatch(r"[-+]?[0-9]{1,19}", text):
             raise UsageError(f"{self.name(long)} must be an integer, not {text!r}")
@@ -116,7 +116,7 @@ class Values:
         return self.integer(long, 0, 1) == 1
 
     def numbers(self, long: str) -> Shape:
-        """Some commands join a list by commas and others by x, so all take both."""
+        """A flag's list of integers. Some commands join one by commas and others by x, so all take both."""
         if not re.fullmatch(r"[0-9]{1,19}([,x][0-9]{1,19})*", text := self._values[long]):
             raise UsageError(f"{self.name(long)} must be whole numbers joined by 'x' or commas, not {text!r}")
         return tuple(map(int, re.split("[,x]", text)))

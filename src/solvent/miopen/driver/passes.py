@@ -21,7 +21,7 @@ class Wording(NamedTuple):
     verdict: str = ""
     """What follows the name in the line for a pass, unless that is as a convolution's."""
     timing_name: str = ""
-    """By default the name."""
+    """The name in the timing line, if it is not `name`."""
     stats: str = ""
     """The name of the stats row, in which `{}` is fwd or bwd. It comes with a least and a mean time."""
 
@@ -50,7 +50,7 @@ def direction_flag(default: int) -> Flag:
 
 
 def directions(values: Values, forward: OpProblem, *wordings: Wording, **scalars: float) -> list[Job]:
-    """The backward problem may have a wording of its own."""
+    """The jobs that `-F` picks. A second wording, if there is one, is the backward problem's."""
     which = values.integer("forw", 0, 2)
     jobs = [wordings[0].job(forward, scalars)] if which != 2 else []
     return jobs + ([wordings[-1].job(forward.backward(forward.named_inputs), scalars)] if which != 1 else [])
@@ -60,6 +60,6 @@ BLEND_FLAGS = (Flag("A", "alpha", "1", "y = alpha * result + beta * y"), Flag("B
 
 
 def blend(values: Values) -> dict[str, float]:
-    """Empty if the result stays as it is."""
+    """The flags' alpha and beta, or nothing if they leave the result as it is."""
     alpha, beta = values.bounded("alpha"), values.bounded("beta")
     return {} if (alpha, beta) == (1, 0) else {"alpha": alpha, "beta": beta}

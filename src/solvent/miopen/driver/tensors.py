@@ -22,7 +22,7 @@ TENSOR = "lengths joined by x, then optionally a comma and a layout or strides"
 
 
 def size_flags(*defaults: int, older: bool = False) -> list[Flag]:
-    """For N, C, D, H and W. The `older` ones are what `--input` replaced."""
+    """The flags for N, C, D, H and W. The `older` ones are what `--input` replaced."""
     return [
         Flag(short, long, str(default), "older drivers' " * older + what)
         for (long, (short, what)), default in zip(_SIZES.items(), defaults, strict=True)
@@ -30,7 +30,7 @@ def size_flags(*defaults: int, older: bool = False) -> list[Flag]:
 
 
 def sizes(values: Values) -> Shape:
-    """A log leaves out the sizes that its tensor lacks, so there they have no defaults."""
+    """The shape that the size flags give. A log leaves out the sizes that its tensor lacks, so no defaults apply."""
     names = [name for name in _SIZES if name in values.given or not values.logged]
     lengths = (values.integer(name, 0 if name in ("in_d", "in_h", "in_w") else 1) for name in names)
     return tuple(filter(None, lengths))
@@ -44,7 +44,7 @@ def has_older_sizes(values: Values) -> bool:
 
 
 def dense(shape: Shape, dtype: torch.dtype, name: str, layout: str = "") -> TensorSpec:
-    """`name` is the flag to blame."""
+    """A packed tensor. `name` is the flag that an error names."""
     if not 1 <= len(shape) <= _MAX_DIMENSIONS or 0 in shape:
         raise UsageError(f"{name} must give 1 to {_MAX_DIMENSIONS} lengths above 0, not {join(shape)!r}")
     layouts = _LAYOUTS.get(len(shape), ())
@@ -76,7 +76,7 @@ def from_text(values: Values, long: str, dtype: torch.dtype) -> TensorSpec:
 
 
 def from_either(values: Values, dtype: torch.dtype) -> TensorSpec:
-    """`--input`, or the sizes that older drivers take in its place."""
+    """The tensor of `--input`, or of the sizes that older drivers take in its place."""
     if has_older_sizes(values):
         return dense(sizes(values), dtype, "-n, -c, -D, -H and -W")
     return from_text(values, "input", dtype)

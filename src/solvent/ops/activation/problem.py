@@ -18,7 +18,7 @@ _SLOPE_FROM_RESULT = Activation.parse("sigmoid"), Activation.parse("tanh")
 
 @dataclass(frozen=True)
 class ActivationProblem(OpProblem):
-    """y = function(x), or PReLU with `slopes` weights: one, or one for each place in dimension 1."""
+    """y = function(x), or PReLU with `slopes` weights: one, or one for each index of dimension 1."""
 
     primitive: ClassVar[str] = "activation"
     function: Activation | None = None
@@ -66,7 +66,7 @@ class ActivationProblem(OpProblem):
 
     @property
     def needs_input(self) -> bool:
-        """Whether the backward pass does. The others keep their result, as PyTorch's do, which forbids changing it."""
+        """Whether the backward pass needs x. Other functions save y, as PyTorch's do, which forbids changing y."""
         function = self.function
         if function is None or function.name not in ("relu", *["leaky_relu"] * self.inplace):
             return function not in _SLOPE_FROM_RESULT

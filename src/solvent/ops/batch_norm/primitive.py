@@ -28,7 +28,7 @@ from solvent.ops.batch_norm.problem import (
 _Bounded = dict[str, tuple[Tensor, Tensor]]
 """By name, a result and the error that it may have before its last rounding."""
 _TABLES = ("moments", "terms")
-"""These have a vector in each row."""
+"""The tensors that have a vector of channels in each row."""
 
 
 class BatchNorm(Primitive[BatchNormProblem]):
@@ -65,7 +65,7 @@ class BatchNorm(Primitive[BatchNormProblem]):
                 _make_moments(flat.view(problem.ranks, len(MOMENTS), -1), centre)
 
     def expect(self, problem: BatchNormProblem, inputs: Sequence[Tensor], generator: torch.Generator) -> list[Expected]:
-        """Statistics need all of a channel, so a large problem is checked on a few whole channels."""
+        """The reference for each result. Statistics need all of a channel, so a sample is a few whole channels."""
         shape, budget = problem.x.shape, 2**24 if inputs[0].is_cuda else 2**21
         counts = shrink(problem.broadcast_shape, budget // problem.samples)
         kept = [
@@ -99,7 +99,7 @@ class BatchNorm(Primitive[BatchNormProblem]):
 
 
 def _vary(problem: BatchNormProblem, flat: Tensor, generator: torch.Generator) -> None:
-    """In uniform data, taking another channel's statistics or leaving samples out would hardly show."""
+    """Gives each channel its own mean, and plants an outlier in its last sample, so that mixing them up shows."""
     vary(flat, 1)
     if problem.x.is_packed:
         x, shifts = flat.as_strided(problem.x.shape, problem.x.strides), flat.new_empty(problem.channels)
@@ -111,7 +111,7 @@ def _vary(problem: BatchNormProblem, flat: Tensor, generator: torch.Generator) -
 
 
 def _make_moments(uniform: Tensor, centre: float) -> None:
-    """The ranks have uneven batches, and the first of several has none."""
+    """Turns uniform data into the ranks' moments. Their batches are uneven, and the first of several is empty."""
     count, mean, squares = uniform.unbind(1)
     count.mul_(100).add_(102).round_()
     mean.add_(centre)
@@ -137,7 +137,7 @@ def _summing(problem: BatchNormProblem) -> float:
 def _errors(
     problem: BatchNormProblem, given: Mapping[str, Tensor], batch: reference.Normalized
 ) -> tuple[Tensor, Tensor]:
-    """Of the standardised x, and of the activation's input."""
+    """The errors of the standardised x, and of the activation's input."""
     unit = _rounding(problem)
     is_measured = not problem.is_frozen and "saved_mean" not in given
     standard = (batch.standard.abs() + 1) * (_summing(problem) if is_measured else 8 * unit)

@@ -180,7 +180,7 @@ class BatchNormProblem(NamedProblem):
 
     @functools.cached_property
     def result(self) -> TensorSpec:
-        """Each output that has x's shape."""
+        """The spec of each output that has x's shape."""
         return TensorSpec.dense(self.x.shape, self.x.dtype, self.channels_last)
 
     @property
@@ -195,7 +195,7 @@ class BatchNormProblem(NamedProblem):
 
     @property
     def only_streams(self) -> bool:
-        """Whether it is one pass that sums nothing over the samples."""
+        """Whether the problem is one pass that sums nothing over the samples."""
         return self.direction == INFERENCE or self.stage == APPLY
 
     @property
@@ -207,20 +207,20 @@ class BatchNormProblem(NamedProblem):
         return 2**-23 if self.x.dtype == torch.float32 and not self.is_frozen and not self.stage else 0.0
 
     def parameter(self, dtype: torch.dtype) -> TensorSpec:
-        """A vector; or, for each activation, one sample in the layout of the outputs."""
+        """The spec of a parameter or statistic: a vector, or with `per_activation` one sample laid out as y."""
         shape = self.broadcast_shape if self.per_activation else (self.channels,)
         return TensorSpec.dense(shape, dtype, self.channels_last)
 
     @property
     def _saved(self) -> dict[str, TensorSpec]:
-        """A rank's own samples tell neither the batch's count nor what rounding took from its mean."""
+        """The saved statistics. A stage adds the count and keeps the mean in fp64, as its own samples give neither."""
         specs = dict.fromkeys(SAVED, self.parameter(self.statistics_type))
         if self.stage:
             specs |= dict.fromkeys(("saved_mean", "saved_count"), self.parameter(torch.float64))
         return specs if self.saved else {}
 
     def _exchanged(self, stage: str) -> dict[str, TensorSpec]:
-        """What passes between the stages, if this is that one."""
+        """The tensor that passes between the stages, if the problem is this `stage`."""
         if self.stage != stage:
             return {}
         if self.direction == BACKWARD:

@@ -12,7 +12,7 @@ from solvent.ops.batch_norm.problem import MOMENTS, BatchNormProblem
 
 class Normalized(NamedTuple):
     samples: Tensor
-    """In a channel of the whole batch, which other ranks may share."""
+    """The count for one channel in the whole batch, which other ranks may share."""
     mean: Tensor
     var: Tensor
     invstd: Tensor

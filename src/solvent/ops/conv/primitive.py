@@ -16,7 +16,7 @@ from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem,
 from solvent.runtime.dtypes import acc_dtype
 
 AnyProblem = ConvProblem | BiasProblem | StatisticsProblem
-_Sum = ConvProblem | BiasProblem
+_LinearProblem = ConvProblem | BiasProblem
 
 _INTEGER_SUM = 24  # the deviation aimed at: bf16 holds every integer up to 256
 _MAX_OUTPUTS = 2**23
@@ -89,14 +89,14 @@ class Convolution(Primitive[AnyProblem]):
         return [Expected(index, value, *_tolerance(problem))]
 
 
-def _terms(problem: _Sum) -> int:
+def _terms(problem: _LinearProblem) -> int:
     """The length of the longest sum."""
     if isinstance(problem, BiasProblem) or problem.direction == BACKWARD_WEIGHTS:
         return problem.y.numel // problem.y.shape[1]
     return problem.inputs[0].shape[1] // problem.groups * problem.taps
 
 
-def _repeats(problem: _Sum) -> int:
+def _repeats(problem: _LinearProblem) -> int:
     """How often one product can recur in a sum, where views are expanded or overlap themselves."""
 
     def repeats(spec: TensorSpec) -> int:
@@ -106,17 +106,17 @@ def _repeats(problem: _Sum) -> int:
     return min(_terms(problem), *map(repeats, problem.inputs[:2]))
 
 
-def _amplitude(problem: _Sum) -> float:
-    """1, or less where a typical sum would come near the largest fp16."""
+def _amplitude(problem: _LinearProblem) -> float:
+    """The bound on random inputs: 1, or less where a typical sum would come near the largest fp16."""
     typical = math.sqrt(_terms(problem) * _repeats(problem))
     return min(1.0, (4096 / typical) ** (1 / min(2, len(problem.inputs))))
 
 
-def _summing(problem: _Sum) -> tuple[float, float]:
+def _summing(problem: _LinearProblem) -> tuple[float, float]:
     """A typical sum of random data, and its error as a share of that.
 
-    Each addition rounds in fp32 (or fp64): those errors add like a random walk, except on matrix
-    units, which truncate once for every 8 or 16 terms.
+    Each addition rounds in fp32 (or fp64): those errors add like a random walk, except on tensor
+    cores, which truncate once for every 8 or 16 terms.
     """
     dtype, terms = problem.outputs[0].dtype, _terms(problem)
     factor = _amplitude(problem) / math.sqrt(3)
@@ -128,7 +128,7 @@ def _summing(problem: _Sum) -> tuple[float, float]:
     return typical, summing
 
 
-def _tolerance(problem: _Sum) -> tuple[float, float, float]:
+def _tolerance(problem: _LinearProblem) -> tuple[float, float, float]:
     """A typical output, and the relative and absolute error allowed on random data. The result is rounded once."""
     (typical, summing), limits = _summing(problem), torch.finfo(problem.outputs[0].dtype)
     return typical, limits.eps / 2 + summing / 4, summing * typical + limits.smallest_normal * limits.eps
@@ -137,7 +137,7 @@ def _tolerance(problem: _Sum) -> tuple[float, float, float]:
 def _fused_tolerance(
     problem: ConvProblem, addends: Sequence[torch.Tensor], gain: torch.Tensor
 ) -> tuple[float, float, torch.Tensor]:
-    """The same, but addends can cancel and activations flatten, so errors follow the addends and not the result."""
+    """`_tolerance` for a fused epilogue. Addends can cancel and activations flatten, so errors follow the addends."""
     (typical, summing), limits = _summing(problem), torch.finfo(problem.dtype)
     typical *= abs(problem.scalars.get("alpha", 1.0))
     sums = addends[0].abs()
@@ -153,7 +153,7 @@ def _fused_tolerance(
 
 
 def _data_sample(problem: ConvProblem, budget: int, generator: torch.Generator) -> list[torch.Tensor]:
-    """Some pixels, with all their channels."""
+    """The positions to check in fprop and dgrad: some pixels, with all their channels."""
     shape = problem.outputs[0].shape
     pixels = min(budget // (problem.inputs[0].shape[1] * problem.taps), _MAX_OUTPUTS // shape[1])
     counts = shrink((shape[0], *shape[2:]), pixels)
@@ -162,7 +162,7 @@ def _data_sample(problem: ConvProblem, budget: int, generator: torch.Generator) 
 
 
 def _weight_sample(problem: ConvProblem, budget: int, generator: torch.Generator) -> list[torch.Tensor]:
-    """Every weight is a sum over all pixels, so a large problem can afford only a few."""
+    """The positions to check in wgrad. Each is a sum over all pixels, so a large problem can afford only a few."""
     rows = problem.w.shape[0] // problem.groups
     width = max(2, budget // _terms(problem))
     sizes = (problem.groups, *problem.w.shape[1:])

@@ -29,7 +29,7 @@ def transposed_size(size: int, taps: int, stride: int, padding: int, dilation: i
 
 
 class Norm(NamedTuple):
-    """The types of a frozen batch norm's vectors. `running` is that of the mean and the variance."""
+    """The types of a fused, frozen batch norm's vectors. `running` is that of the mean and the variance."""
 
     scale: torch.dtype | None
     shift: torch.dtype | None
@@ -164,7 +164,7 @@ class ConvProblem(NamedProblem):
         return list(zip(self.filter, self.stride, self.padding, self.dilation, strict=True))
 
     def tensors(self) -> tuple[Specs, Specs]:
-        """Each tensor has its field's name, also where it holds a gradient."""
+        """The inputs and the output. Each tensor has its field's name, also where it holds a gradient."""
         if self.direction == BACKWARD_WEIGHTS:
             return {"x": self.x, "y": self.y}, {"w": self.w}
         if self.direction == FORWARD:
@@ -188,7 +188,7 @@ class ConvProblem(NamedProblem):
 
     @functools.cached_property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        """Spelled out, as the checks and the epilogue's tensors need the output before the inputs are known."""
+        """The one output. `tensors` cannot give it, as the shapes of the epilogue's inputs follow from it."""
         return (getattr(self, _RESULT[self.direction]),)
 
     @property

@@ -18,7 +18,7 @@ _PIECE = 2**24  # elements converted to float64 at a time
 
 
 def data(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> torch.Tensor:
-    """The sums of forward or backward data. All channels are computed."""
+    """The result of fprop or dgrad before the epilogue, for all channels."""
     (source, w, *_), groups = inputs, problem.groups
     grid = _grid([index[0], *index[2:]])
     per_piece = max(1, _PIECE // (source.shape[1] * problem.taps))
@@ -91,7 +91,7 @@ def moments(problem: ConvProblem, inputs: Sequence[torch.Tensor]) -> tuple[torch
 
 
 def weights(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> torch.Tensor:
-    """Backward weights. `index[0]` takes equally many channels from each group that it touches."""
+    """The result of wgrad. `index[0]` takes equally many channels from each group that it touches."""
     x, gradient = inputs
     touched = (index[0] // (problem.w.shape[0] // problem.groups)).unique()
     channels = (touched[:, None] * problem.w.shape[1] + index[1]).flatten()
@@ -105,7 +105,7 @@ def weights(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) 
         ]
         right = _read(x, image, places, channels).unflatten(2, (len(touched), -1))
         left = _read(gradient, image, [p[:, None] for p in positions], index[0]).view(len(image), len(touched), -1)
-        result = result + _long_product(left.permute(1, 0, 2), right.permute(2, 0, 3, 1).flatten(2))
+        result = result + _split_k_gemm(left.permute(1, 0, 2), right.permute(2, 0, 3, 1).flatten(2))
     return result.view(*map(len, index))
 
 
@@ -117,8 +117,8 @@ def bias(gradient: torch.Tensor) -> torch.Tensor:
     return bias(first) + bias(second)
 
 
-def _long_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """left^T right for each group, in blocks: BLAS gives a small result to a single processor."""
+def _split_k_gemm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """left^T right for each group, in blocks: BLAS gives a small result to a single SM or core."""
     block = 1024
     groups, length = left.shape[:2]
     blocks = length // block if left.shape[2] * right.shape[2] <= block * 16 else 0
@@ -143,7 +143,7 @@ def _all_pixels(tensor: torch.Tensor, per_piece: int) -> Iterator[list[torch.Ten
 
 
 def _read(tensor: torch.Tensor, image: torch.Tensor, places: Index, channels: torch.Tensor | None) -> torch.Tensor:
-    """(pixels, taps, channels) from `tensor`, with zero for places outside it."""
+    """Gathers (pixels, taps, channels) from `tensor`, with zero for places outside it."""
     inside = [place.clamp(0, size - 1) for place, size in zip(places, tensor.shape[2:], strict=True)]
     outside = torch.stack([a != b for a, b in zip(places, inside, strict=True)]).any(0)
     where = [image[:, None], *inside]

@@ -19,7 +19,7 @@ from solvent.ops.conv.problem import RUNNING, StatisticsProblem
 
 
 def fill(problem: StatisticsProblem, inputs: Sequence[Tensor], amplitude: float, generator: torch.Generator) -> None:
-    """x has a mean that drifts, so that channels differ and a missing or repeated tile shows."""
+    """Fills the inputs. x has a mean that drifts, so that channels differ and a missing or repeated tile shows."""
     given = dict(zip(problem.named_inputs, inputs, strict=True))
     x, w = given["x"], given["w"]
     x.random_(0, 8, generator=generator)
@@ -35,7 +35,7 @@ def fill(problem: StatisticsProblem, inputs: Sequence[Tensor], amplitude: float,
 
 
 def expect(problem: StatisticsProblem, inputs: Sequence[Tensor], index: reference.Index) -> list[Expected]:
-    """y is compared at `index`, bit for bit. The rest have batch norm's bounds."""
+    """The reference for each result. y is compared at `index`, bit for bit, and the rest have batch norm's bounds."""
     (mean, var), samples = reference.moments(problem.conv, inputs), problem.samples
     given, specs = problem.by_name(inputs), result_specs(problem)
     unit = torch.finfo(specs["saved_mean"].dtype).eps / 2

@@ -14,8 +14,8 @@ from solvent.framework.problem import FORWARD, Given
 from solvent.ops.dropout.problem import DropoutProblem
 
 
-def _product(a: Tensor, factor: int) -> tuple[Tensor, Tensor]:
-    """The high and the low word, by halves that cannot overflow."""
+def _mulhilo(a: Tensor, factor: int) -> tuple[Tensor, Tensor]:
+    """The high and the low word of a 32-bit product, computed in halves that cannot overflow."""
     low = a % 2**16 * factor
     high = a // 2**16 * factor + low // 2**16
     return high // 2**16, high % 2**16 * 2**16 + low % 2**16
@@ -24,9 +24,9 @@ def _product(a: Tensor, factor: int) -> tuple[Tensor, Tensor]:
 def philox(counter: Tensor, seed: int) -> Tensor:
     """The four words of Philox-4x32-10 (Salmon and others, 2011), along a new last dimension."""
     words = [counter % 2**32, counter // 2**32, 0 * counter, 0 * counter]
-    for turn in range(10):
-        keys = (seed + turn * 0x9E3779B9) % 2**32, (seed // 2**32 + turn * 0xBB67AE85) % 2**32
-        first, second = _product(words[0], 0xD2511F53), _product(words[2], 0xCD9E8D57)
+    for round_ in range(10):
+        keys = (seed + round_ * 0x9E3779B9) % 2**32, (seed // 2**32 + round_ * 0xBB67AE85) % 2**32
+        first, second = _mulhilo(words[0], 0xD2511F53), _mulhilo(words[2], 0xCD9E8D57)
         words = [second[0] ^ words[1] ^ keys[0], second[1], first[0] ^ words[3] ^ keys[1], first[1]]
     return torch.stack(words, -1)
 

@@ -23,7 +23,7 @@ class DropoutProblem(OpProblem):
 
     primitive: ClassVar[str] = "dropout"
     mask: bool = False
-    """It is given bytes, laid out as y, that are 1 for the elements to keep, in place of a seed."""
+    """Whether a mask replaces the seed: bytes, laid out as y, that are 1 for the elements to keep."""
 
     def canonicalize(self) -> None:
         self.set(x=self.x if self.direction == FORWARD else self.y)

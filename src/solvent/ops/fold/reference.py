@@ -21,7 +21,7 @@ def unfold(windows: Windows, x: torch.Tensor, index: Sequence[torch.Tensor]) -> 
 
 
 def fold(windows: Windows, columns: torch.Tensor, index: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Every tap is asked whether one of its windows lands on the pixel."""
+    """Each pixel is the sum over the taps that some window puts on it."""
     batch, channel, *pixels = (grid.unsqueeze(-1) for grid in _open_grid(index))
     tap = torch.arange(windows.taps, device=columns.device)
     column, lands = torch.zeros_like(tap), torch.ones_like(tap, dtype=torch.bool)

@@ -56,10 +56,10 @@ class NormPrimitive(OpPrimitive[NormProblem]):
 
 
 def _rms(problem: NormProblem, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    sizes, frames = problem.logical_shape[len(problem.batch_dims) :], problem.logical_specs
+    sizes, specs = problem.logical_shape[len(problem.batch_dims) :], problem.logical_specs
     y = F.rms_norm(x.view(problem.logical_shape), sizes, None if problem.groups else weight, eps)
-    y = y * weight.view(frames["weight"].shape) if problem.groups and weight is not None else y
-    return (y if bias is None else y + bias.view(frames["bias"].shape)).reshape(x.shape)
+    y = y * weight.view(specs["weight"].shape) if problem.groups and weight is not None else y
+    return (y if bias is None else y + bias.view(specs["bias"].shape)).reshape(x.shape)
 
 
 def _forward(problem: NormProblem, given: Given) -> References:
@@ -96,14 +96,14 @@ def _backward(problem: NormProblem, given: Given) -> References:
     dx = invstd * (g - level - standard * tilt)
     dx_error = invstd * (g_error + g_error.mean(dims, keepdim=True) + size * (g_error * size).mean(dims, keepdim=True))
     residual = given.get("residual", torch.zeros_like(dx))
-    truths = {"dx": Reference(dx + residual, dx_error + residual.abs())}
+    references = {"dx": Reference(dx + residual, dx_error + residual.abs())}
     for name, factor in {"dweight": standard, "dbias": torch.ones_like(standard)}.items():
         if name in problem.logical_specs:
             spec = problem.logical_specs[name]
             shape = [min(a, b) for a, b in zip(spec.shape, dz.shape, strict=True)]
             errors = factor.abs() * (dz_error + dz.abs() * (8 + summing(problem.x.numel // spec.numel)))
-            truths[name] = Reference((dz * factor).sum_to_size(shape), errors.sum_to_size(shape))
-    return truths
+            references[name] = Reference((dz * factor).sum_to_size(shape), errors.sum_to_size(shape))
+    return references
 
 
 PRIMITIVE = NormPrimitive()

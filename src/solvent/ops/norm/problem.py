@@ -38,7 +38,7 @@ class NormProblem(OpProblem):
     residual: TensorSpec | None = None
     activation: Activation | None = None
     contiguous: bool = False
-    """Else groups keep channels last."""
+    """Whether y is contiguous even for a group norm of a channels-last x."""
     saved: bool = False
     """The forward problem also gives the mean and invstd."""
     frozen: bool = False
@@ -55,7 +55,7 @@ class NormProblem(OpProblem):
         if self.residual and (self.groups or self.residual.shape != shape):
             raise UsageError(f"residual={self.residual} needs last= and the shape of x={self.x}")
         if not {self.weight, self.bias} <= {None, self.x.dtype, acc_dtype(self.x.dtype)}:
-            raise UsageError("weight and bias must have x's type, or that of its sums")
+            raise UsageError("weight and bias must have x's type, or its accumulator's")
         check_fuses(self.activation)
         self.set(
             saved=self.saved and is_forward,
@@ -82,7 +82,7 @@ class NormProblem(OpProblem):
         return inputs, {"dx": self.y, **({} if self.frozen else {"dweight": weight, "dbias": bias})}
 
     def logical_spec(self, name: str, spec: TensorSpec) -> TensorSpec:
-        """Channels are split into groups and their members."""
+        """A tensor's view in which the channels are split into groups and their members."""
         if name in _PARAMETERS:
             spans = (1, 2) if self.groups else self.dims
             return TensorSpec.dense(
@@ -102,7 +102,7 @@ class NormProblem(OpProblem):
 
     @property
     def dims(self) -> Shape:
-        """Those of the frame that the statistics span."""
+        """The dimensions of `logical_shape` that the statistics span."""
         return tuple(range(len(self.batch_dims), len(self.logical_shape)))
 
     @property

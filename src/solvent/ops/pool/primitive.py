@@ -85,11 +85,11 @@ class Pool(OpPrimitive[PoolProblem]):
     )
 
     def is_exact(self, problem: PoolProblem) -> bool:
-        """Small integers also have the ties that indices must break."""
+        """Whether small integers give exact results. Such data also has the ties that indices must break."""
         return problem.mode == "max"
 
     def adjust(self, problem: PoolProblem, name: str, flat: Tensor, exact: bool, generator: torch.Generator) -> None:
-        """An index names a random tap of its window that lies inside the image."""
+        """Makes each index name a random tap of its window that lies inside the image."""
         if name != "indices":
             return
         indices = flat.as_strided(problem.y.shape, problem.y.strides)

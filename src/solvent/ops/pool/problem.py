@@ -18,9 +18,9 @@ from solvent.framework.windows import GEOMETRY_LIMIT, check_windows
 from solvent.runtime.dtypes import acc_dtype
 
 MAX_NUMBERED = 128
-"""The taps that a byte can tell apart."""
+"""The most taps that an int8 index can number."""
 _MANY_TAPS, _MAX_IMAGES = 2**20, 64
-"""Solvers and the reference go through every tap, also those in the padding."""
+"""Limits on a window, since solvers and the reference go through every tap, also those in the padding."""
 
 
 class Axis(NamedTuple):
@@ -46,7 +46,7 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class PoolProblem(OpProblem):
-    """The windows are a `kernel`'s, or adapt to give an `output` size. The backward problem's x is dx.
+    """Pooling over a `kernel`'s windows, or over adaptive ones that give an `output` size. In `bwd`, x is dx.
 
     A maximum's index is the first largest element's, or the last NaN's. It counts through the `image`, as PyTorch's
     does, or through the `window`, which takes a byte.
@@ -146,7 +146,7 @@ class PoolProblem(OpProblem):
 
     @property
     def acc_dtype(self) -> torch.dtype:
-        """A window's terms are added one by one."""
+        """The accumulator's type: fp64 for a long window, whose terms are added one by one."""
         return torch.float64 if self.terms > LONG_SUM else acc_dtype(self.x.dtype)
 
     @property
@@ -178,7 +178,7 @@ class PoolProblem(OpProblem):
 
 
 def _counted(axis: Axis, ceil: bool) -> Axis:
-    """In ceiling mode the last window may hang over the end, if it starts inside the image."""
+    """Fills in the number of windows. In ceiling mode the last may hang over the end, if it starts inside the image."""
     windows = (axis.size + 2 * axis.padding - axis.reach + (axis.stride - 1 if ceil else 0)) // axis.stride + 1
     if ceil and axis.reach - axis.padding < axis.stride:  # else all start inside, and a graph need not ask
         windows = torch.sym_min(windows, (axis.size + axis.padding - 1) // axis.stride + 1)

@@ -21,7 +21,7 @@ class Reduce(OpPrimitive[ReduceProblem]):
     self_test = ("reduce fwd fp32 x=4x8x14x14 op=sum dims=0x2x3",)
 
     def is_exact(self, problem: ReduceProblem) -> bool:
-        """Small integers also have the ties that indices must break."""
+        """Whether small integers give exact results. Such data also has the ties that indices must break."""
         fits = problem.op in EXTREMES or (problem.op == "sum" and (problem.x.is_packed or problem.length < 2**22))
         return fits and problem.direction == FORWARD and not problem.blended
 

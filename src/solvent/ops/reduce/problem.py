@@ -15,16 +15,16 @@ from solvent.framework.named_problem import Specs
 from solvent.framework.problem import BLEND, FORWARD, OpProblem, checked_dims
 
 OPERATIONS = ("sum", "prod", "min", "max", "absmax", "mean", "norm1", "norm2")
-"""In MIOpen's order."""
+"""The operations, in MIOpen's order."""
 EXTREMES = ("min", "max", "absmax")
 
 
 @dataclass(frozen=True)
 class ReduceProblem(OpProblem):
-    """y is contiguous, and keeps `dims` with a size of 1.
+    """A reduction over `dims`. y is contiguous, and keeps those with a size of 1.
 
-    An index counts through `dims` in order, and names the first extreme. It alone then gets the gradient, which
-    equal extremes otherwise share.
+    An index counts through `dims` in order, and names the first extreme. That element alone then gets the gradient,
+    which equal extremes otherwise share.
     """
 
     primitive: ClassVar[str] = "reduce"
@@ -80,5 +80,5 @@ class ReduceProblem(OpProblem):
 
     @property
     def squares_may_leave_range(self) -> bool:
-        """Whether it adds squares that can overflow or vanish in fp32, although their root would not."""
+        """Whether the reduction adds squares that can overflow or vanish in fp32, although their root would not."""
         return self.op == "norm2" and self.x.dtype in (torch.float32, torch.bfloat16)

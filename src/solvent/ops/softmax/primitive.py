@@ -33,8 +33,10 @@ class Softmax(OpPrimitive[SoftmaxProblem]):
             lowered = given["x"] - given["x"].amax(dims, keepdim=True)
             logarithm = lowered - lowered.exp().sum(dims, keepdim=True).log()
             error = 4 * logarithm.abs() + sums + 16
-            truth = Reference(logarithm, error) if problem.log else Reference(logarithm.exp(), logarithm.exp() * error)
-            return {"y": blend(truth, given)}
+            reference = (
+                Reference(logarithm, error) if problem.log else Reference(logarithm.exp(), logarithm.exp() * error)
+            )
+            return {"y": blend(reference, given)}
         y, dy = given["y"], given["dy"]
         terms, share = (dy, y.exp()) if problem.log else (dy * y, y)
         error = share * terms.abs().sum(dims, keepdim=True) * (sums + 4 * y.abs() + 8) + 4 * terms.abs()

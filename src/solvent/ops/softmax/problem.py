@@ -13,7 +13,7 @@ from solvent.framework.problem import BLEND, FORWARD, OpProblem, checked_dims
 
 @dataclass(frozen=True)
 class SoftmaxProblem(OpProblem):
-    """Over all of `dims` together. Results are contiguous. The backward problem reads y, and x only gives its shape."""
+    """Softmax over all of `dims` together, with contiguous results. `bwd` reads y, and takes only x's shape."""
 
     primitive: ClassVar[str] = "softmax"
     dims: Shape

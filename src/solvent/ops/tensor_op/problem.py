@@ -31,7 +31,7 @@ class TensorOpProblem(OpProblem):
     other: TensorSpec | None = None
     old: TensorSpec | None = None
     scaled: bool = False
-    """Else the three factors are 1."""
+    """Whether each call gives alpha1, alpha2 and beta. Otherwise all are 1."""
     to: torch.dtype | None = None
     """y's type, if not x's."""
     order: Shape | None = None

@@ -53,7 +53,7 @@ def _input(values: Values, dtype: torch.dtype) -> tuple[TensorSpec, bool]:
 
 
 def _is_swapped(values: Values, forward: int, back: bool, save: bool) -> bool:
-    """Up to MIOpen 3.3, logs swap -s and -r. It shows when a line has only one of them."""
+    """Whether -s and -r are swapped, as in logs up to MIOpen 3.3. That shows when a line has only one of them."""
     if "inverse_variance" in values.given:  # only later releases log it
         return False
     if forward == 2 or (back and not forward):

@@ -90,7 +90,7 @@ def read_tensor(values: Values, flag: str, shape: Shape, dtype: torch.dtype) -> 
 
 
 def _timing(title: str, name: str, layer: Geometry, problem: ConvProblem, seconds: float) -> list[str]:
-    """The columns are in MIOpen's order, even where that contradicts its header."""
+    """The timing lines. The columns are in MIOpen's order, even where that contradicts its header."""
     n, c = (layer.y if layer.transposed else layer.x)[:2]
     k, sizes, taps = layer.output[1], layer.output[2:], layer.w[2:]
     shape = (n, c, *taps, k, *sizes) if name == "bwdd" else (n, c, *sizes, *taps, k)

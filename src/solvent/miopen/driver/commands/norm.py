@@ -32,7 +32,7 @@ def _flags(direction: int, plain_mode: int, default_mode: int, *own: Flag) -> tu
 
 
 def _jobs(values: Values, plain: NormProblem, plain_mode: int, wording: Wording) -> list[Job]:
-    """MIOpen numbers the modes of all its norms in one list, but describes each norm's as 0 and 1 too."""
+    """A norm's jobs. MIOpen numbers all its norms' modes in one list, but describes each norm's as 0 and 1 too."""
     modes = dict.fromkeys(map(str, (0, 1, plain_mode, plain_mode + 1)))
     weight = plain.x.dtype if int(values.choice("mode", list(modes))) % 2 else None
     bias = None if plain.rms else weight

@@ -20,7 +20,7 @@ _REDUCE = with_shared(
     Flag("O", "ReduceOp", "0", ", ".join(f"{number} {op}" for number, op in enumerate(OPERATIONS))),
     Flag("I", "IndicesUsed", "0", "1 also gives the indices of min, max or absmax"),
     *BLEND_FLAGS,
-    Flag("C", "CompType", "1", "the type of sums: 1 fp32, or for fp64 data also 6"),
+    Flag("C", "CompType", "1", "the accumulator's type: 1 fp32, or for fp64 data also 6"),
     Flag("N", "NanPropagation", "0", "accepted: NaN always propagates"),
     Flag("o", "dump_output", "0", "writing buffers to files", supported=False),
     Flag("d", "in_data", "", "the input from a file", supported=False),
@@ -43,11 +43,13 @@ _TYPES = {"0": torch.float16, "1": torch.float32, "5": torch.bfloat16, "6": torc
 
 
 def _check_type(values: Values, dtype: torch.dtype, op: str) -> None:
-    """fp32 is also the default beside fp64 data. An extreme is the same in any type that holds the data."""
+    """Refuses an accumulator that would change the result. fp32 is also the default beside fp64 data."""
     asked = _TYPES[values.choice("CompType", list(_TYPES))]
     if asked not in (torch.float32, acc_dtype(dtype)) and not (op in EXTREMES and asked in (dtype, torch.float64)):
-        data, sums, other = (type_name(each) for each in (dtype, acc_dtype(dtype), asked))
-        raise UsageError(f"{values.name('CompType')} asks for {other}, but {data} data is always reduced in {sums}")
+        data, accumulator, other = (type_name(each) for each in (dtype, acc_dtype(dtype), asked))
+        raise UsageError(
+            f"{values.name('CompType')} asks for {other}, but {data} data is always reduced in {accumulator}"
+        )
 
 
 def _reduce(dtype: torch.dtype, values: Values) -> list[Job]:
