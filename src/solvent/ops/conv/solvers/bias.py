@@ -10,16 +10,17 @@ import torch
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
 from solvent.core.workspace import Workspace
+from solvent.framework.kernel_solver import Direct, Launches
 from solvent.ops.conv.problem import BIAS, BiasProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, boxes, chunkings, crop, largest_box, product
-from solvent.ops.conv.solvers.common.split_k import sum_launch
+from solvent.ops.conv.solvers.common.split_k import add_reduction
 from solvent.ops.conv.solvers.operands import Pixels, pixel_offsets
 from solvent.ops.conv.solvers.tiles import kernel_refusal
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Launch, Multiple
+from solvent.runtime.launch import Multiple
 from solvent.runtime.precision import library_precision
 from solvent.runtime.tile_access import load_tile
 
@@ -50,15 +51,15 @@ def sum_pixels(
     tl.store(parts + split * channels + channel, tl.sum(total, 0), channel < channels)
 
 
-class DirectBias(Solver[BiasProblem]):
+class DirectBias(Direct[BiasProblem]):
     def refusal(self, problem: BiasProblem, device: Device) -> str | None:
         return kernel_refusal(problem.y.dtype, device)
 
     def preference(self, problem: BiasProblem, device: Device) -> float:
         return 0.5
 
-    def plan(self, problem: BiasProblem, device: Device, config: Config) -> Plan:
-        y = problem.y
+    def launch(self, problem: BiasProblem, config: Config, launches: Launches) -> None:
+        y, device = problem.y, launches.device
         channels, pixel_count, pixels_fastest = y.shape[1], operands.pixel_count(y), operands.pixels_fastest(y)
         block_channels = min(16 if pixels_fastest else 64, power_of_two_above(channels))
         block_pixels = 4096 // block_channels
@@ -66,14 +67,12 @@ class DirectBias(Solver[BiasProblem]):
         usual_splits = ceil_div(4 * device.num_sms, channel_tiles)
         pixels_per_split = ceil_div(pixel_count, usual_splits * block_pixels) * block_pixels
         splits = ceil_div(pixel_count, pixels_per_split)
-        scratch = Workspace()
-        parts = scratch.reserve(torch.float32, splits * channels)
+        parts = launches.scratch("parts", torch.float32, splits * channels)
         wide = is_wide(y.span, pixel_count, *y.strides)
-        first = Launch(
+        launches.launch(
             sum_pixels,
-            device,
             splits * channel_tiles,
-            (operands.pointer(y), parts.pointer),
+            ("y", "parts"),
             {
                 "view": operands.pixels(y, operands.vector_along(y, 1, channels)),
                 "pixel_count": pixel_count,
@@ -87,13 +86,7 @@ class DirectBias(Solver[BiasProblem]):
             },
             wide=wide,
         )
-        second = sum_launch(device, parts, splits, usual_splits, problem.outputs[0], [(channels, 1)])
-
-        def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-            first(inputs[0], workspace)
-            second(workspace, outputs[0], None, None)
-
-        return Plan(run, scratch.size, [first, second])
+        add_reduction(launches, parts, splits, usual_splits, "bias", problem.outputs[0], [(channels, 1)])
 
 
 class GemmBias(Solver[BiasProblem]):

@@ -8,72 +8,85 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from solvent.activations.kernels import activate
+from solvent.activations.kernels import activate, kind
 from solvent.activations.spec import Activation
+from solvent.framework.kernel_solver import View
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.common.chunks import boxes, largest_box, round_into
 from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Fixed, Pointer
+from solvent.runtime.launch import Pointer
 
 Factor = Tensor | float
-Terms = tuple[Tensor | None, Tensor | None, Factor, float]
-"""Bias, residual, alpha and beta. With a norm, alpha is a vector like the bias."""
-_TENSORS, _SCALARS = ("bias", "residual", "scale", "shift", "mean", "var"), ("alpha", "beta", "eps")
-"""A kernel's parameters for the epilogue."""
-NO_SCALARS = dict.fromkeys(_SCALARS, Fixed(None))
-"""A launch's arguments for those that calls do not give."""
-NO_TENSORS = (None,) * len(_TENSORS)
 _MAX_ACTIVATED = 2**19
 """Elements at a time. An activation allocates up to three temporaries, outside the workspace."""
 
 
-def picker(problem: ConvProblem, *names: str) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    """Picks two or more terms from the inputs of a plan's `run`. An absent tensor is None, and an absent number 1."""
-    given = ["source", "weights", *problem.terms, *problem.scalars]
-    pick = operator.itemgetter(*(given.index(name) if name in given else -1 - (name in _TENSORS) for name in names))
-    return lambda inputs: pick((*inputs, None, 1.0))
+class Epilogue(NamedTuple):
+    """The epilogue's tensors and scalars: names in a launch list, pointers and numbers in a kernel, or a call's values.
+
+    In a kernel, those that the problem lacks are None.
+    """
+
+    bias: Any = None
+    residual: Any = None
+    scale: Any = None  # this and the next three are the vectors of a frozen batch norm
+    shift: Any = None
+    mean: Any = None
+    var: Any = None
+    alpha: Any = None
+    beta: Any = None
+    eps: Any = None
 
 
-def scalar_count(problem: ConvProblem) -> int:
-    """How many of alpha, beta and eps a kernel is given."""
-    return 3 if problem.norm else 2 * problem.scaled
+class Terms(NamedTuple):
+    """The epilogue for PyTorch's operators, with any batch norm folded into the bias and into alpha, a vector then."""
+
+    bias: Tensor | None
+    residual: Tensor | None
+    alpha: Factor
+    beta: float
 
 
-def term_pointers(problem: ConvProblem, residual_offset: int = 0) -> tuple[Pointer | None, ...]:
-    bias, residual, terms = problem.bias, problem.residual, problem.terms
-    return (
-        Pointer(bias.dtype, bias.dtype.itemsize) if bias else None,
-        Pointer(residual.dtype, residual.alignment, residual_offset) if residual else None,
-        *(terms[name].pointer if name in terms else None for name in _TENSORS[2:]),
-    )
+def epilogue_names(problem: ConvProblem) -> Epilogue:
+    """A kernel's `Epilogue` parameter, for `Launches.launch`."""
+    names: dict[str, Any] = {name: name for name in (*problem.terms, *problem.scalars)}
+    if problem.bias:  # promising no alignment spares compiling a kernel for each
+        names["bias"] = View("bias", Pointer(problem.dtype, problem.dtype.itemsize))
+    return Epilogue(**names)
 
 
-def kernel_terms(problem: ConvProblem) -> Callable[[Sequence[Any]], tuple[Sequence[Any], Sequence[float]]]:
-    """Picks a launch's tensors for `term_pointers`, and its scalars."""
-    if not (problem.bias or problem.is_fused):
-        return lambda inputs: (NO_TENSORS, ())
-    pick, count = picker(problem, *_TENSORS, *_SCALARS[: scalar_count(problem)]), len(_TENSORS)
-    return lambda inputs: ((terms := pick(inputs))[:count], terms[count:])
+def epilogue_arguments(problem: ConvProblem) -> dict[str, Any]:
+    """The kernel arguments that go with an `Epilogue`, and are the same in every call."""
+    return {"bias_stride": problem.bias.strides[0] if problem.bias else 0, "activation": kind(problem.activation)}
+
+
+def picker(problem: ConvProblem) -> Callable[[Sequence[Any]], Epilogue]:
+    """Picks the epilogue from the inputs of a plan's `run`. An absent tensor is None, and an absent scalar 1."""
+    positions = {"alpha": -1, "beta": -1, "eps": -1, **problem.input_positions}
+    pick = operator.itemgetter(*(positions.get(name, -2) for name in Epilogue._fields))
+    return lambda inputs: Epilogue._make(pick((*inputs, None, 1.0)))
 
 
 def unpacker(problem: ConvProblem) -> Callable[[Sequence[Any]], Terms]:
     """Gives the terms for PyTorch's operators, from the inputs of a plan's `run`."""
-    if not problem.norm:
-        return picker(problem, "bias", "residual", "alpha", "beta")
-    pick, wide = picker(problem, *_TENSORS, *_SCALARS), acc_dtype(problem.dtype)
+    pick, wide = picker(problem), acc_dtype(problem.dtype)
 
     def unpack(inputs: Sequence[Any]) -> Terms:
-        bias, residual, scale, shift, mean, var, alpha, beta, eps = pick(inputs)
-        gain = (var.to(wide) + eps).rsqrt_()
-        if scale is not None:
-            gain.mul_(scale)
-        bias = (-mean.to(wide) if bias is None else bias - mean.to(wide)).mul_(gain)
-        return bias if shift is None else bias.add_(shift), residual, gain if alpha == 1 else gain * alpha, beta
+        given = pick(inputs)
+        if given.var is None:
+            return Terms(given.bias, given.residual, given.alpha, given.beta)
+        gain, mean = (given.var.to(wide) + given.eps).rsqrt_(), given.mean.to(wide)
+        if given.scale is not None:
+            gain.mul_(given.scale)
+        bias = (-mean if given.bias is None else given.bias - mean).mul_(gain)
+        if given.shift is not None:
+            bias.add_(given.shift)
+        return Terms(bias, given.residual, gain if given.alpha == 1 else gain * given.alpha, given.beta)
 
     return unpack
 
@@ -100,46 +113,37 @@ def normalizing(
 
 
 @jit
-def load_norm(
-    bias: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    mean: tl.tensor,
-    var: tl.tensor,
-    eps: tl.tensor,
-    channel: tl.tensor,
-    exists: tl.tensor,
-) -> tl.tuple:
-    """As `normalizing`, from the norm's pointers. Only the bias is loaded already."""
-    if scale is not None:
-        scale = tl.load(scale + channel, exists, 0.0)
-    if shift is not None:
-        shift = tl.load(shift + channel, exists, 0.0)
-    mean, var = tl.load(mean + channel, exists, 0.0), tl.load(var + channel, exists, 1.0)
-    return normalizing(bias, scale, shift, mean, var, eps)
+def load_norm(bias: tl.tensor, epilogue: Epilogue, channel: tl.tensor, exists: tl.tensor) -> tl.tuple:
+    """Loads the batch norm's vectors, and returns what `normalizing` makes of them and of the loaded `bias`."""
+    scale, shift = None, None
+    if epilogue.scale is not None:
+        scale = tl.load(epilogue.scale + channel, exists, 0.0)
+    if epilogue.shift is not None:
+        shift = tl.load(epilogue.shift + channel, exists, 0.0)
+    mean, var = tl.load(epilogue.mean + channel, exists, 0.0), tl.load(epilogue.var + channel, exists, 1.0)
+    return normalizing(bias, scale, shift, mean, var, epilogue.eps)
 
 
 @jit
 def finished(
-    total: tl.tensor,
-    gain: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    SCALED: tl.constexpr,
-    KIND: tl.tuple,
+    total: tl.tensor, gain: tl.tensor, bias: tl.tensor, residual: tl.tensor, epilogue: Epilogue, KIND: tl.tuple
 ) -> tl.tensor:
-    """The fp32 result. `gain`, `bias` and `residual` are loaded values or None. Only SCALED reads alpha and beta."""
-    if SCALED:
-        total = total * tl.cast(alpha, tl.float32)
+    """Applies the whole epilogue in fp32. `gain`, `bias` and `residual` are loaded values or None."""
+    if epilogue.alpha is not None:
+        total = total * tl.cast(epilogue.alpha, tl.float32)
     if gain is not None:
         total = total * gain
     if bias is not None:
         total = total + bias.to(tl.float32)
+    return add_and_activate(total, residual, epilogue, KIND)
+
+
+@jit
+def add_and_activate(total: tl.tensor, residual: tl.tensor, epilogue: Epilogue, KIND: tl.tuple) -> tl.tensor:
+    """The second half of the epilogue: activation(total + beta * residual)."""
     if residual is not None:
-        if SCALED:
-            total = total + residual.to(tl.float32) * tl.cast(beta, tl.float32)
+        if epilogue.beta is not None:
+            total = total + residual.to(tl.float32) * tl.cast(epilogue.beta, tl.float32)
         else:
             total = total + residual.to(tl.float32)
     if KIND[0] == "clamp":  # for the sake of fp64, `activate` makes tensors of the bounds, which Gluon cannot

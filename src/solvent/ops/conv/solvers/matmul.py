@@ -206,7 +206,9 @@ class MatrixProduct(Solver[ConvProblem]):
                     shift, gain = by_channel(
                         bias, alpha, lambda vector: vector.view(-1, *(1,) * (2 * problem.rank + 1))
                     )
-                    finish(piece.windows.of(x), piece.staged.of(staged), piece.windows, (shift, residual, gain, beta))
+                    finish(
+                        piece.windows.of(x), piece.staged.of(staged), piece.windows, Terms(shift, residual, gain, beta)
+                    )
                 else:
                     write(*factors, piece.x, x, terms, workspace)
 

@@ -99,6 +99,12 @@ def pointer(spec: TensorSpec, offset: int = 0) -> Pointer:
     return Pointer(spec.dtype, spec.alignment, offset)
 
 
+def operand_names(problem: ConvProblem) -> tuple[str, str, str]:
+    """The names of the two tensors that are multiplied, and of the result."""
+    first, second, *_ = problem.named_inputs
+    return first, second, next(iter(problem.named_outputs))
+
+
 def without_stride(problem: ConvProblem) -> ConvProblem:
     """Turns a strided 1x1 convolution that reads x into an unstrided one on a view of x."""
     if problem.taps > 1 or is_pointwise(problem) or any(problem.padding) or problem.direction == BACKWARD_DATA:

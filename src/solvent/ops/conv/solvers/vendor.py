@@ -159,17 +159,19 @@ class VendorConvolution(Solver[ConvProblem]):
 
         def with_epilogue(*inputs: Any) -> torch.Tensor:
             """In the output's type, as a model would write it, so that the vendor's time is PyTorch's own."""
-            bias, residual, alpha, beta, eps, *norm = pick(inputs)
+            epilogue = pick(inputs)
+            bias, alpha = epilogue.bias, epilogue.alpha
             if alpha == 1 or bias is None:
                 z = applied(convolve(inputs[0], inputs[1], bias), None, None, alpha, 1, None)
             else:
                 z = applied(convolve(inputs[0], inputs[1]), bias.view(-1, *(1,) * problem.rank), None, alpha, 1, None)
             if problem.norm:  # PyTorch takes its vectors in one type
-                mean, var, scale, shift = (v if v is None else v.to(acc_dtype(z.dtype)) for v in norm)
-                z = torch.batch_norm(z, scale, shift, mean, var, False, 0.0, eps, torch.backends.cudnn.enabled)
-            return applied(z, None, residual, 1, beta, problem.activation)
+                vectors = epilogue.scale, epilogue.shift, epilogue.mean, epilogue.var
+                scale, shift, mean, var = (v if v is None else v.to(acc_dtype(z.dtype)) for v in vectors)
+                z = torch.batch_norm(z, scale, shift, mean, var, False, 0.0, epilogue.eps, torch.backends.cudnn.enabled)
+            return applied(z, None, epilogue.residual, 1, epilogue.beta, problem.activation)
 
-        pick = picker(problem, "bias", "residual", "alpha", "beta", "eps", "mean", "var", "scale", "shift")
+        pick = picker(problem)
         compute: Callable[..., torch.Tensor] = with_epilogue if problem.is_fused else convolve
 
         def run(inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:

@@ -6,9 +6,9 @@ reach taps that never read that pixel. Nothing else can go wrong that way, so on
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
+from solvent.framework.kernel_solver import View
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.runtime.language import jit, tl
@@ -51,13 +51,13 @@ class Terms(NamedTuple):
 class Operands(NamedTuple):
     """What a launch needs to compute a weight gradient again."""
 
-    pointers: tuple[Pointer, Pointer]
+    tensors: tuple[View, View]
     terms: Terms
     reach: int
 
 
-def operands_of(problem: ConvProblem, offsets: Sequence[int], order: Order | None = None) -> Operands:
-    """`offsets` are those of x and the gradient. By default a part is filters by taps by channels."""
+def operands_of(problem: ConvProblem, order: Order | None = None) -> Operands:
+    """By default a part is filters by taps by channels."""
     x, y, channels, taps = problem.x, problem.y, problem.w.shape[1], problem.taps
     sizes = zip(y.shape[2:], x.shape[2:], problem.axes, x.strides[2:], y.strides[2:], strict=True)
     terms = Terms(
@@ -71,8 +71,8 @@ def operands_of(problem: ConvProblem, offsets: Sequence[int], order: Order | Non
         y.strides[:2],
     )
     # Promising no alignment spares compiling a kernel for each.
-    x_pointer, y_pointer = (Pointer(problem.dtype, problem.dtype.itemsize, offset) for offset in offsets)
-    return Operands((x_pointer, y_pointer), terms, operands.reach(problem))
+    pointer = Pointer(problem.dtype, problem.dtype.itemsize)
+    return Operands((View("x", pointer), View("y", pointer)), terms, operands.reach(problem))
 
 
 @jit

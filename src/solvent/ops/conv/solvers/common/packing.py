@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from torch import Tensor
-
-from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import TensorSpec
-from solvent.core.workspace import Workspace
+from solvent.framework.kernel_solver import Launches
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.operands import Pixels, in_runs
-from solvent.runtime.device import Device
 from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Launch, Multiple
+from solvent.runtime.launch import Multiple
 from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
 from solvent.runtime.tile_access import load_tile, store_tile
 
@@ -79,35 +74,56 @@ def pack(
         _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, 1, PIXELS_FASTEST, BACK, INDEX_64)
 
 
-@dataclass(frozen=True)
-class Packed:
-    """The copy's spec and place, and the launch that is called with the tensor and the workspace."""
-
-    spec: TensorSpec
-    offset: int = 0
-    launch: Launch | None = None
-
-
 def transposed(spec: TensorSpec) -> TensorSpec:
     shape, strides = ((t[1], t[0], *t[2:]) for t in (spec.shape, spec.strides))
     return replace(spec, shape=shape, strides=strides)
 
 
-def packed(spec: TensorSpec, channels: int, device: Device, workspace: Workspace, back: bool = False) -> Packed:
-    """Plans a copy of `spec` with `channels` channels, the added ones zero. With `back`, the tensor is written."""
+def packed(launches: Launches, name: str, spec: TensorSpec, channels: int) -> TensorSpec:
+    """Adds a launch that copies the input `name`, seen as `spec`, with zeros up to `channels` channels.
+
+    Later launches that name the input get the copy, whose spec is returned.
+    """
+    copy = _reserve(launches, name, spec, channels)
+    _launch(launches, name, spec, channels, back=False)
+    launches.substitutes[name] = copy_name(name)
+    return copy
+
+
+def packed_output(launches: Launches, name: str, spec: TensorSpec) -> TensorSpec:
+    """Until `unpack_output`, launches that name this output get a copy in channels last, whose spec is returned."""
+    launches.substitutes[name] = copy_name(name)
+    return _reserve(launches, name, spec, spec.shape[1])
+
+
+def unpack_output(launches: Launches, name: str, spec: TensorSpec) -> None:
+    """Adds the launch that fills the output from its copy."""
+    del launches.substitutes[name]
+    _launch(launches, name, spec, spec.shape[1], back=True)
+
+
+def copy_name(name: str) -> str:
+    return f"copy of {name}"
+
+
+def _reserve(launches: Launches, name: str, spec: TensorSpec, channels: int) -> TensorSpec:
     copy = TensorSpec.dense((spec.shape[0], channels, *spec.shape[2:]), spec.dtype, channels_last=True)
-    region = workspace.reserve(spec.dtype, copy.numel)
+    launches.scratch(copy_name(name), spec.dtype, copy.numel)
+    return copy
+
+
+def _launch(launches: Launches, name: str, spec: TensorSpec, channels: int, back: bool) -> None:
+    device = launches.device
     # A store that fills only part of a 32-byte sector is slow, so long runs of pixels are written at once.
     block_channels = min(16 if back else 64, power_of_two_above(channels))
     block_pixels = min(512, 4096 // block_channels)
     pixel_count, channel_tiles = operands.pixel_count(spec), ceil_div(channels, block_channels)
     pixels_fastest = operands.pixels_fastest(spec)
-    wide = is_wide(spec.span, copy.numel, *spec.strides)
-    launch = Launch(
+    wide = is_wide(spec.span, pixel_count * channels, *spec.strides)
+    launches.launch(
         pack,
-        device,
         ceil_div(pixel_count, block_pixels) * channel_tiles,
-        (operands.pointer(spec), region.pointer),
+        (name, copy_name(name)),
         {
             "view": operands.pixels(spec, 1),
             "run": operands.run_argument(spec),
@@ -125,22 +141,3 @@ def packed(spec: TensorSpec, channels: int, device: Device, workspace: Workspace
         wide=wide,
         overlaps=is_pdl_worthwhile(device, spec.numel * spec.dtype.itemsize),
     )
-    return Packed(copy, region.offset, launch)
-
-
-def between_copies(
-    plan: Plan, packs: Sequence[tuple[int, Launch]], unpack: Launch | None, workspace_bytes: int
-) -> Plan:
-    """`plan` gets the workspace for each input that `packs` copies, in that order, and for an unpacked output."""
-    convolve = plan.run
-
-    def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
-        given = list(inputs)
-        for i, copy in packs:
-            copy(given[i], workspace)
-            given[i] = workspace
-        convolve(given, [workspace] if unpack else outputs, workspace)
-        if unpack:
-            unpack(outputs[0], workspace)
-
-    return Plan(run, workspace_bytes, [*(copy for _, copy in packs), *plan.launches, *filter(None, [unpack])])

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Region
+from solvent.framework.kernel_solver import Launches
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.common.non_finite import Operands, Terms, any_nan, recomputed
-from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_count, pixel_offsets, pointer
-from solvent.runtime.device import Device
+from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_count, pixel_offsets
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Fixed, Launch, Multiple
+from solvent.runtime.launch import Fixed, Multiple
 from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
 from solvent.runtime.tile_access import load_tile
 
@@ -74,21 +74,22 @@ def weight_dims(out: TensorSpec, channels: int) -> list[tuple[int, int]]:
     return [across, within, rows] if out.is_channels_first else [rows, across, within]
 
 
-def sum_launch(
-    device: Device,
+def add_reduction(
+    launches: Launches,
     parts: Region,
     splits: int,
     usual_splits: int,
+    name: str,
     out: TensorSpec,
     dims: Sequence[tuple[int, int]],
     operands: Operands | None = None,
-) -> Launch:
-    """The launch, to be called with the workspace, the output, x and the gradient. Only `operands` need the last two.
+) -> None:
+    """Adds the launch that sums the scratch named `parts` into the output `name`. With `operands` it repairs NaN.
 
     `dims` gives the output's dimensions in its memory order, innermost first, each as its size and
     its stride within one part. `usual_splits` shapes the kernel and must not depend on image size.
     """
-    part_size = parts.count // splits
+    device, part_size = launches.device, parts.count // splits
     run = math.gcd(4, part_size, dims[0][0], *(s for _, s in dims[1:])) if dims[0][1] == 1 else 1
     view = Pixels(
         tuple(PixelAxis(divisor(size), stride) for size, stride in dims[:-1]),
@@ -99,11 +100,10 @@ def sum_launch(
     rows = min(128, power_of_two_above(usual_splits))
     block = max(32, min(2048, 4096 // rows, power_of_two_above(ceil_div(out.numel, 2 * device.num_sms))))
     wide = is_wide(parts.count + rows * part_size, operands.reach if operands else 0)
-    return Launch(
+    launches.launch(
         sum_parts,
-        device,
         ceil_div(out.numel, block),
-        (parts.pointer, pointer(out), *(operands.pointers if operands else (None, None))),
+        ("parts", name, *(operands.tensors if operands else (None, None))),
         {
             "terms": operands.terms if operands else Fixed(None),
             "view": view,

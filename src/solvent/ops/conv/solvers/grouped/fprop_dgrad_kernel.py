@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from solvent.ops.conv.solvers.common.non_finite import any_nan
-from solvent.ops.conv.solvers.epilogue import finished, load_norm, normalizing
+from solvent.ops.conv.solvers.epilogue import (
+    Epilogue,
+    finished,
+    load_norm,
+    normalizing,
+)
 from solvent.ops.conv.solvers.grouped.filters import Filters, at_outer_tap, first_tap, lane_values, load_filter
 from solvent.ops.conv.solvers.grouped.lanes import (
     Channels,
@@ -71,18 +76,16 @@ def _finished_row(
     gains: tl.tensor,
     shifts: tl.tensor,
     added: tl.tuple,
-    alpha: tl.tensor,
-    beta: tl.tensor,
+    epilogue: Epilogue,
     activation: tl.tuple,
-    SCALED: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> tl.tuple:
     row: tl.tuple = ()
     for i in tl.static_range(len(sums)):
         if len(added) > 0:
-            row += (finished(sums[i], gains, shifts, added[i], alpha, beta, SCALED, activation).to(TYPE),)
+            row += (finished(sums[i], gains, shifts, added[i], epilogue, activation).to(TYPE),)
         else:
-            row += (finished(sums[i], gains, shifts, None, alpha, beta, SCALED, activation).to(TYPE),)
+            row += (finished(sums[i], gains, shifts, None, epilogue, activation).to(TYPE),)
     return row
 
 
@@ -123,12 +126,10 @@ def _compute_again(
     one: tl.tensor,
     source: tl.tensor,
     weight: tl.tensor,
-    residual: tl.tensor,
     out: tl.tensor,
     gains: tl.tensor,
     shifts: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
+    epilogue: Epilogue,
     walk: LaneIterator,
     unrolled: tl.tuple,
     channels: Channels,
@@ -138,7 +139,6 @@ def _compute_again(
     out_view: View,
     activation: tl.tuple,
     OUTER_TAPS: tl.constexpr,
-    SCALED: tl.constexpr,
     INDEX_64: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
@@ -160,9 +160,9 @@ def _compute_again(
             source, weight, place, mask, walk, unrolled, channels, filters, source_view, OUTER_TAPS, INDEX_64
         )
         added = None
-        if residual is not None:
-            added = tl.load(_row_at(residual, place, residual_view), mask, 0.0)
-        result = finished(sums, gains, shifts, added, alpha, beta, SCALED, activation)
+        if epilogue.residual is not None:
+            added = tl.load(_row_at(epilogue.residual, place, residual_view), mask, 0.0)
+        result = finished(sums, gains, shifts, added, epilogue, activation)
         tl.store(_row_at(out, place, out_view), result.to(out.dtype.element_ty), mask)
 
 
@@ -170,16 +170,8 @@ def _compute_again(
 def strip_data(
     source: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    mean: tl.tensor,
-    var: tl.tensor,
     out: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    eps: tl.tensor,
+    epilogue: Epilogue,
     walk: LaneIterator,
     channels: Channels,
     filters: Filters,
@@ -199,7 +191,6 @@ def strip_data(
     RESIDENT: tl.constexpr,
     AHEAD: tl.constexpr,
     STAGES: tl.constexpr,
-    SCALED: tl.constexpr,
     TF32: tl.constexpr,
     INDEX_64: tl.constexpr,
     LANES: tl.constexpr,
@@ -218,21 +209,22 @@ def strip_data(
     offsets, weight_live = first_tap(block, channels, filters)
 
     gains, shifts = None, None
-    if bias is not None:
+    if epilogue.bias is not None:
         if MATRIX:
-            shifts = tl.load(bias + channel * bias_stride, live, 0.0).to(tl.float32)
+            shifts = tl.load(epilogue.bias + channel * bias_stride, live, 0.0).to(tl.float32)
         else:
-            shifts = _of_lanes(bias, bias_stride, block, channels)
-    if var is not None:
+            shifts = _of_lanes(epilogue.bias, bias_stride, block, channels)
+    if epilogue.var is not None:
         if MATRIX:
-            gains, shifts = load_norm(shifts, scale, shift, mean, var, eps, channel, live)
+            gains, shifts = load_norm(shifts, epilogue, channel, live)
         else:
-            if scale is not None:
-                scale = _of_lanes(scale, 1, block, channels)
-            if shift is not None:
-                shift = _of_lanes(shift, 1, block, channels)
-            mean, var = _of_lanes(mean, 1, block, channels), _of_lanes(var, 1, block, channels)
-            gains, shifts = normalizing(shifts, scale, shift, mean, var, eps)
+            scale, shift = None, None
+            if epilogue.scale is not None:
+                scale = _of_lanes(epilogue.scale, 1, block, channels)
+            if epilogue.shift is not None:
+                shift = _of_lanes(epilogue.shift, 1, block, channels)
+            mean, var = _of_lanes(epilogue.mean, 1, block, channels), _of_lanes(epilogue.var, 1, block, channels)
+            gains, shifts = normalizing(shifts, scale, shift, mean, var, epilogue.eps)
     kept: tl.tuple = ()
     coming: tl.tuple = ()
     if RESIDENT:
@@ -272,13 +264,11 @@ def strip_data(
             mask = live & (exists & (step >= walk.lead) & within(row, walk.height.out_size, INDEX_64))
             place = (image, channel, positions, row, column)
             added: tl.tuple = ()
-            if residual is not None:
-                at, size = _row_at(residual, place, residual_view), walk.width.out_size
+            if epilogue.residual is not None:
+                at, size = _row_at(epilogue.residual, place, residual_view), walk.width.out_size
                 loaded = load_row(at, mask, column, size, residual_view, walk.width.spacing, RESIDUAL_PIECES, INDEX_64)
                 added = columns(loaded, RESIDUAL_PIECES)
-            results = _finished_row(
-                sums[i], gains, shifts, added, alpha, beta, activation, SCALED, out.dtype.element_ty
-            )
+            results = _finished_row(sums[i], gains, shifts, added, epilogue, activation, out.dtype.element_ty)
             for j in tl.static_range(len(CHECKED)):
                 checksum += sums[i][CHECKED[j]].to(checksum.dtype) * nought
             store_row(_row_at(out, place, out_view), mask, column, results, walk, out_view, INDEX_64)
@@ -290,6 +280,6 @@ def strip_data(
         if found > 0:
             # `found` is 1. With it the compiler works out each place again, where it would keep them in registers.
             _compute_again(
-                found, source, weight, residual, out, gains, shifts, alpha, beta, walk, unrolled, channels, filters,
-                source_view, residual_view, out_view, activation, OUTER_TAPS, SCALED, INDEX_64, LANES,
+                found, source, weight, out, gains, shifts, epilogue, walk, unrolled, channels, filters,
+                source_view, residual_view, out_view, activation, OUTER_TAPS, INDEX_64, LANES,
             )  # fmt: skip

@@ -3,37 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 
-from solvent.activations.kernels import kind
-from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import TensorSpec
-from solvent.core.workspace import Workspace
-from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
+from solvent.framework.kernel_solver import Launches
+from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.non_finite import Order, operands_of
-from solvent.ops.conv.solvers.common.packing import between_copies, packed, transposed
-from solvent.ops.conv.solvers.common.split_k import sum_launch, weight_dims
-from solvent.ops.conv.solvers.epilogue import NO_SCALARS, scalar_count, term_pointers
+from solvent.ops.conv.solvers.common.packing import packed, packed_output, transposed, unpack_output
+from solvent.ops.conv.solvers.common.split_k import add_reduction, weight_dims
+from solvent.ops.conv.solvers.epilogue import (
+    epilogue_arguments,
+    epilogue_names,
+)
 from solvent.ops.conv.solvers.grouped.config import GroupedLayer, Strips, VectorStrips
-from solvent.ops.conv.solvers.grouped.copies import copied, images, in_one_layout
+from solvent.ops.conv.solvers.grouped.copies import copied, in_one_layout
 from solvent.ops.conv.solvers.grouped.fprop_dgrad_kernel import strip_data
 from solvent.ops.conv.solvers.grouped.layout import Layout
 from solvent.ops.conv.solvers.grouped.stencil import Constants
 from solvent.ops.conv.solvers.grouped.wgrad_kernel import strip_weights
-from solvent.ops.conv.solvers.igemm.fprop_dgrad import data_run
 from solvent.ops.conv.solvers.tiles import uses_tf32
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import is_wide
-from solvent.runtime.launch import Fixed, Launch, Multiple, Pointer
+from solvent.runtime.launch import Fixed, Multiple
 
 _REGISTERS = {12: 168}
 """By `fill`, what lets that many warps share an SM. The check for NaN would take a few more, and so a second wave."""
-Offsets = Mapping[str, int]
-"""Where in the workspace the copies of x, y, w or the residual are."""
 
 
 def _is_wide(problem: ConvProblem, layout: Layout, *counts: int) -> bool:
@@ -58,50 +55,33 @@ def _shared_arguments(problem: ConvProblem, device: Device, config: Strips, layo
     }
 
 
-def _pointer(problem: ConvProblem, name: str, offsets: Offsets) -> Pointer | None:
-    spec = getattr(problem, name)
-    return operands.pointer(spec, offsets.get(name, 0)) if spec else None
-
-
-def _data(problem: ConvProblem, device: Device, config: Strips, layout: Layout, offsets: Offsets) -> Plan:
-    source, out = ("y", "x") if layout.layer.backward else ("x", "y")
-    bias, residual, absent = problem.bias, problem.residual, Fixed(None)
+def _data(launches: Launches, problem: ConvProblem, config: Strips, layout: Layout) -> None:
+    residual, absent = problem.residual, Fixed(None)
     source_view, pieces = layout.source_access()
     residual_view, residual_pieces = layout.out_access(residual) if residual else (absent, None)
     wide, shares_tiles = _is_wide(problem, layout), layout.step.stack and layout.step.groups > 1
-    launch = Launch(
+    launches.launch(
         strip_data,
-        device,
         layout.programs,
-        (
-            _pointer(problem, source, offsets),
-            _pointer(problem, "w", offsets),
-            *term_pointers(problem, offsets.get("residual", 0)),
-            _pointer(problem, out, offsets),
-        ),
-        _shared_arguments(problem, device, config, layout)
+        (*operands.operand_names(problem), epilogue_names(problem)),
+        _shared_arguments(problem, launches.device, config, layout)
+        | epilogue_arguments(problem)
         | {
-            **NO_SCALARS,
             "filters": layout.filters(problem.w),
             "unrolled": layout.unrolled() if shares_tiles else (),
             "source_view": source_view,
             "residual_view": residual_view,
             "out_view": layout.out_access(layout.out, is_stored=True)[0],
-            "bias_stride": bias.strides[0] if bias else 0,
-            "activation": kind(problem.activation),
             "PIECES": pieces,
             "CHECKED": Constants(layout.step.strip.stencil.covering() if shares_tiles else ()),
             "RESIDUAL_PIECES": residual_pieces,
             "RESIDENT": bool(config.resident),
-            "SCALED": problem.scaled,
             "INDEX_64": wide,
         },
-        scalars=scalar_count(problem),
         wide=wide,
         warps=layout.warps,
         registers=_REGISTERS.get(config.fill) if shares_tiles else None,
     )
-    return Plan(data_run(problem, launch), launches=[launch])
 
 
 def _padded_dims(w: TensorSpec, unrolled_taps: int, padded_taps: int) -> list[tuple[int, int]]:
@@ -116,27 +96,22 @@ def _padded_dims(w: TensorSpec, unrolled_taps: int, padded_taps: int) -> list[tu
     return [dim for dim in dims if dim[0] > 1]
 
 
-def _weights(
-    problem: ConvProblem, device: Device, config: Strips, layout: Layout, offsets: Offsets, scratch: Workspace
-) -> Plan:
+def _weights(launches: Launches, problem: ConvProblem, config: Strips, layout: Layout) -> None:
     step, w = layout.step, problem.w
     part_size = layout.part_size
-    parts = scratch.reserve(torch.float32, layout.splits * part_size)
+    parts = launches.scratch("parts", torch.float32, layout.splits * part_size)
     dims, order = weight_dims(w, w.shape[1]), None
     if not step.stack:
         padded_run, padded_taps = step.taps * part_size // w.numel, problem.taps * part_size // w.numel
         dims = _padded_dims(w, step.taps, padded_run)
         order = Order(w.shape[1] * padded_taps, padded_taps, 1, padded_taps, step.taps, padded_run)
-    again = operands_of(problem, [offsets.get(name, 0) for name in "xy"], order)
-    total = sum_launch(device, parts, layout.splits, layout.usual_splits, w, dims, again)
     (x_view, pieces), (gradient_view, gradient_pieces) = layout.source_access(), layout.out_access(problem.y)
     wide = _is_wide(problem, layout, parts.count + layout.lanes * part_size)
-    product = Launch(
+    launches.launch(
         strip_weights,
-        device,
         layout.programs,
-        (_pointer(problem, "x", offsets), _pointer(problem, "y", offsets), parts.pointer),
-        _shared_arguments(problem, device, config, layout)
+        ("x", "y", "parts"),
+        _shared_arguments(problem, launches.device, config, layout)
         | {
             "x_view": x_view,
             "gradient_view": gradient_view,
@@ -153,12 +128,7 @@ def _weights(
         wide=wide,
         warps=layout.warps,
     )
-
-    def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-        product(inputs[0], inputs[1], workspace)
-        total(workspace, outputs[0], inputs[0], inputs[1])
-
-    return Plan(run, scratch.size, [product, total])
+    add_reduction(launches, parts, layout.splits, layout.usual_splits, "w", w, dims, operands_of(problem, order))
 
 
 def packs_weights(problem: ConvProblem, layer: GroupedLayer, config: Strips) -> bool:
@@ -167,24 +137,17 @@ def packs_weights(problem: ConvProblem, layer: GroupedLayer, config: Strips) -> 
     return is_looped and not layer.is_planar and problem.w.strides[0] != 1
 
 
-def planned(problem: ConvProblem, device: Device, config: Strips) -> Plan:
-    inner, scratch = in_one_layout(problem), Workspace()
-    layer, out = GroupedLayer.of(inner), {FORWARD: "y", BACKWARD_DATA: "x"}.get(problem.direction)
-    specs = images(problem)
-    copies = {name: packed(specs[name], specs[name].shape[1], device, scratch, name == out) for name in copied(problem)}
-    if packs_weights(problem, layer, config):
-        copies["w"] = packed(transposed(problem.w), problem.w.shape[0], device, scratch)
-        inner = replace(inner, w=transposed(copies["w"].spec))
-    layout, offsets = Layout(inner, layer, device, config), {name: copy.offset for name, copy in copies.items()}
-    plan = (
-        _data(inner, device, config, layout, offsets)
-        if out
-        else _weights(inner, device, config, layout, offsets, scratch)
-    )
-    if not copies:
-        return plan
-
-    names = ["x", "y"] if layer.for_weights else ["y" if layer.backward else "x", "w", *problem.terms]
-    launches = {name: copy.launch for name, copy in copies.items() if copy.launch}
-    packs = [(i, launches[name]) for i, name in enumerate(names) if name in launches]
-    return between_copies(plan, packs, launches.get(out or ""), scratch.size)
+def add_launches(launches: Launches, problem: ConvProblem, config: Strips) -> None:
+    """Adds the kernel, between any copies that bring its tensors into one layout."""
+    inner, to_copy, ((out_name, out),) = in_one_layout(problem), copied(problem), problem.named_outputs.items()
+    layer = GroupedLayer.of(inner)
+    for name, spec in problem.named_inputs.items():
+        if name in to_copy:
+            packed(launches, name, spec, spec.shape[1])
+        elif name == "w" and packs_weights(problem, layer, config):
+            inner = replace(inner, w=transposed(packed(launches, name, transposed(spec), spec.shape[0])))
+    if out_name in to_copy:
+        packed_output(launches, out_name, out)
+    (_weights if layer.for_weights else _data)(launches, inner, config, Layout(inner, layer, launches.device, config))
+    if out_name in to_copy:
+        unpack_output(launches, out_name, out)

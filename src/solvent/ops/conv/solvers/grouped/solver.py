@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from solvent.core.invoker import Plan
-from solvent.core.solver import Config, Solver
+from solvent.core.solver import Config
+from solvent.framework.kernel_solver import Direct, Launches
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.grouped import mma_configs, simt_configs
 from solvent.ops.conv.solvers.grouped.config import GroupedLayer, MatrixStrips, Strips, VectorStrips
 from solvent.ops.conv.solvers.grouped.copies import in_one_layout
-from solvent.ops.conv.solvers.grouped.launches import planned
+from solvent.ops.conv.solvers.grouped.launches import add_launches
 from solvent.ops.conv.solvers.tiles import kernel_refusal, uses_tf32
 from solvent.runtime.device import Device
 
@@ -39,7 +39,7 @@ def _space(problem: ConvProblem, layer: GroupedLayer, device: Device) -> list[St
     return [replace(shape, fill=fill) for shape in _shapes(problem, layer, device) for fill in _fills(layer, shape)]
 
 
-class StripSolver(Solver[ConvProblem]):
+class StripSolver(Direct[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         filters, channels = problem.w.shape[0] // problem.groups, problem.w.shape[1]
         if problem.groups == 1:
@@ -84,8 +84,8 @@ class StripSolver(Solver[ConvProblem]):
             return 0.45
         return 0.95 if problem.is_fused else 0.85  # the vendor would make a pass for each term of the epilogue
 
-    def plan(self, problem: ConvProblem, device: Device, config: Strips) -> Plan:
-        return planned(problem, device, config)
+    def launch(self, problem: ConvProblem, config: Strips, launches: Launches) -> None:
+        add_launches(launches, problem, config)
 
 
 SOLVERS = (

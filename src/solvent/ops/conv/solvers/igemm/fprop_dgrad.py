@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
-from solvent.activations.kernels import kind
-from solvent.core.invoker import Plan, Tensors
-from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
+from solvent.framework.kernel_solver import Direct, Launches
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.epilogue import NO_SCALARS, kernel_terms, scalar_count, term_pointers
+from solvent.ops.conv.solvers.epilogue import (
+    epilogue_arguments,
+    epilogue_names,
+)
 from solvent.ops.conv.solvers.igemm.fprop_dgrad_kernel import Axis, Weights, conv_data
 from solvent.ops.conv.solvers.tiles import GemmTiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
-from solvent.runtime.launch import Fixed, Integer, Launch, Multiple
+from solvent.runtime.launch import Fixed, Integer, Multiple
 
 _SQUARE = GemmTiling(128, 128, 64, 8, 3)
 _SHALLOW = GemmTiling(128, 128, 32, 4, 4)  # for short sums, where loading and storing take most of the time
@@ -128,16 +127,11 @@ def _piece(tiling: GemmTiling, problem: ConvProblem, source_run: int) -> int:
     return min(tiling.n, 32 if may_be_narrow or problem.norm else 64)
 
 
-def data_launch(
-    problem: ConvProblem, device: Device, tiling: GemmTiling, source_offset: int = 0, weight_offset: int = 0
-) -> Launch:
-    """The launch, to be called with source, weight, the epilogue's tensors, output and the epilogue's scalars.
-
-    The offsets place the source and the weights inside a workspace.
-    """
+def add_gemm(launches: Launches, problem: ConvProblem, tiling: GemmTiling) -> None:
+    """Adds the launch. `problem` describes the tensors that it will get, which may be copies."""
     problem = operands.without_stride(problem)
     backward = problem.direction == BACKWARD_DATA
-    source, w, bias, out = problem.inputs[0], problem.w, problem.bias, problem.outputs[0]
+    source, w, out = problem.inputs[0], problem.w, problem.outputs[0]
     depth, columns = depth_and_columns(problem)
     source_vector = operands.vector_along(source, 1, depth)
     weight_vector = max(weight_vectors(problem))
@@ -174,26 +168,18 @@ def data_launch(
     thin = problem.taps > 1 and depth < tiling.k
     column_tiles = ceil_div(columns, tiling.n)
     wide = is_wide(operands.reach(problem))
-    return Launch(
+    launches.launch(
         conv_data,
-        device,
         ceil_div(pixel_count, tiling.m) * phases * problem.groups * column_tiles,
-        (
-            operands.pointer(source, source_offset),
-            operands.pointer(w, weight_offset),
-            *term_pointers(problem),
-            operands.pointer(out),
-        ),
+        (*operands.operand_names(problem), epilogue_names(problem)),
         {
-            **NO_SCALARS,
+            **epilogue_arguments(problem),
             "axes": tuple(axes),
             "batch_stride": Multiple(batch_stride, source_vector),
             "channel_stride": operands.channel_stride(source, source_run),
             "weights": Weights(group_stride, *((c_stride, k_stride) if backward else (k_stride, c_stride))),
-            "bias_stride": bias.strides[0] if bias else 0,
             "residual_view": residual_view,
             "residual_run": residual_run,
-            "activation": kind(problem.activation),
             "out_view": out_view,
             "out_run": out_run,
             "pixel_count": Multiple(pixel_count, source_run),
@@ -209,33 +195,20 @@ def data_launch(
             "WEIGHT_DEPTH_FASTEST": (w.strides[0] < w.strides[1]) == backward,
             "RESIDUAL_PIXELS_FASTEST": operands.pixels_fastest(residual or out),
             "OUT_PIXELS_FASTEST": operands.pixels_fastest(out),
-            "SCALED": problem.scaled,
-            "TF32": uses_tf32(problem, device),
+            "TF32": uses_tf32(problem, launches.device),
             "INDEX_64": wide,
             "M": tiling.m,
             "N": tiling.n,
             "K": tiling.k,
             "PIECE": _piece(tiling, problem, source_run),
         },
-        scalars=scalar_count(problem),
         wide=wide,
         warps=tiling.warps,
         stages=tiling.stages,
     )
 
 
-def data_run(problem: ConvProblem, launch: Launch) -> Callable[[Tensors, Tensors, Any], None]:
-    """Calls a `data_launch` with a plan's inputs."""
-    pick = kernel_terms(problem)
-
-    def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
-        terms, scalars = pick(inputs)
-        launch(inputs[0], inputs[1], *terms, outputs[0], *scalars)
-
-    return run
-
-
-class ImplicitGemmData(Solver[ConvProblem]):
+class ImplicitGemmData(Direct[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         return kernel_refusal(problem.dtype, device)
 
@@ -248,9 +221,8 @@ class ImplicitGemmData(Solver[ConvProblem]):
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return operands.in_place_preference(problem, reads_wide(problem) or _is_brief(problem, device))
 
-    def plan(self, problem: ConvProblem, device: Device, config: GemmTiling) -> Plan:
-        launch = data_launch(problem, device, config)
-        return Plan(data_run(problem, launch), launches=[launch])
+    def launch(self, problem: ConvProblem, config: GemmTiling, launches: Launches) -> None:
+        add_gemm(launches, problem, config)
 
 
 SOLVERS = (ImplicitGemmData("conv.igemm.fwd", FORWARD), ImplicitGemmData("conv.igemm.bwd", BACKWARD_DATA))

@@ -10,7 +10,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from solvent.ops.conv.solvers.epilogue import finished, load_norm
+from solvent.ops.conv.solvers.epilogue import (
+    Epilogue,
+    finished,
+    load_norm,
+)
 from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, in_runs, pixel_offsets
 from solvent.ops.conv.solvers.tiles import multiply_add
 from solvent.runtime.indexing import FastDivmod, divide, program_index, within
@@ -202,16 +206,8 @@ def _write(
 def conv_data(
     source: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    mean: tl.tensor,
-    var: tl.tensor,
     out: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    eps: tl.tensor,
+    epilogue: Epilogue,
     axes: tl.tuple,
     batch_stride: tl.tensor,
     channel_stride: tl.tensor,
@@ -235,7 +231,6 @@ def conv_data(
     WEIGHT_DEPTH_FASTEST: tl.constexpr,
     RESIDUAL_PIXELS_FASTEST: tl.constexpr,
     OUT_PIXELS_FASTEST: tl.constexpr,
-    SCALED: tl.constexpr,
     TF32: tl.constexpr,
     INDEX_64: tl.constexpr,
     M: tl.constexpr,
@@ -309,21 +304,19 @@ def conv_data(
         first_channel = group * column_count + column_tile * N + i * PIECE
         left = column_count - column_tile * N - i * PIECE
         gains, shifts, added = None, None, None
-        if bias is not None:
+        if epilogue.bias is not None:
             offsets = (first_channel + tl.arange(0, PIECE)) * bias_stride
             exists = column_tile * N + i * PIECE + tl.arange(0, PIECE) < column_count
-            shifts = tl.load(bias + offsets, exists, 0.0).to(tl.float32)[None, :]
-        if var is not None:
+            shifts = tl.load(epilogue.bias + offsets, exists, 0.0).to(tl.float32)[None, :]
+        if epilogue.var is not None:
             within_piece = tl.arange(0, PIECE)[None, :]
-            gains, shifts = load_norm(
-                shifts, scale, shift, mean, var, eps, first_channel + within_piece, within_piece < left
-            )
-        if residual is not None:
+            gains, shifts = load_norm(shifts, epilogue, first_channel + within_piece, within_piece < left)
+        if epilogue.residual is not None:
             added = _read(
-                residual, residual_view, residual_run, pixel, pixel_count, first_channel, left, axes, residues,
-                PHASES, RESIDUAL_PIXELS_FASTEST, INDEX_64, PIECE,
+                epilogue.residual, residual_view, residual_run, pixel, pixel_count, first_channel, left, axes,
+                residues, PHASES, RESIDUAL_PIXELS_FASTEST, INDEX_64, PIECE,
             )  # fmt: skip
-        result = finished(pieces[i], gains, shifts, added, alpha, beta, SCALED, activation).to(out.dtype.element_ty)
+        result = finished(pieces[i], gains, shifts, added, epilogue, activation).to(out.dtype.element_ty)
         _write(
             out, out_view, out_run, pixel, pixel_count, first_channel, left, axes, residues,
             PHASES, OUT_PIXELS_FASTEST, INDEX_64, result,

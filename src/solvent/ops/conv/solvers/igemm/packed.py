@@ -10,15 +10,13 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
-import torch
-
-from solvent.core.invoker import Plan, Tensors
+from solvent.core.invoker import Plan
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
-from solvent.core.workspace import Workspace
+from solvent.framework.kernel_solver import Direct, Launches
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.common.packing import Packed, packed, transposed
+from solvent.ops.conv.solvers.common.packing import packed, transposed
 from solvent.ops.conv.solvers.igemm import fprop_dgrad, wgrad
 from solvent.ops.conv.solvers.igemm.wgrad import WeightsTiling
 from solvent.ops.conv.solvers.tiles import GemmTiling, kernel_refusal
@@ -49,8 +47,9 @@ def _gains(problem: ConvProblem, spec: TensorSpec) -> bool:
     return operands.vector_along(spec, 1, spec.shape[1] // problem.groups) < _vector_of_copy(problem, spec)
 
 
-def _operand(problem: ConvProblem, spec: TensorSpec, device: Device, workspace: Workspace) -> Packed:
-    return packed(spec, _padded(problem, spec), device, workspace) if _gains(problem, spec) else Packed(spec)
+def _operand(launches: Launches, problem: ConvProblem, name: str) -> TensorSpec:
+    spec = problem.named_inputs[name]
+    return packed(launches, name, spec, _padded(problem, spec)) if _gains(problem, spec) else spec
 
 
 def _weights_gain(problem: ConvProblem) -> bool:
@@ -60,19 +59,19 @@ def _weights_gain(problem: ConvProblem) -> bool:
 
 
 @functools.lru_cache(16)
-def _pack_data(problem: ConvProblem, device: Device) -> tuple[ConvProblem, Packed, Packed, int]:
-    """The problem on the copies, whose weights have the summed channels innermost; the copies; and their bytes."""
-    problem, scratch = operands.without_stride(problem), Workspace()
-    source = _operand(problem, problem.inputs[0], device, scratch)
-    channels, weights = source.spec.shape[1], Packed(problem.w)
-    if problem.direction == FORWARD:
-        if _weights_gain(problem):
-            weights = packed(problem.w, channels // problem.groups, device, scratch)
-        return replace(problem, x=source.spec, w=weights.spec), source, weights, scratch.size
-    if _weights_gain(problem):
-        weights = packed(transposed(problem.w), channels, device, scratch)
-        weights = replace(weights, spec=transposed(weights.spec))
-    return replace(problem, y=source.spec, w=weights.spec), source, weights, scratch.size
+def _pack_data(problem: ConvProblem, device: Device) -> tuple[ConvProblem, Launches]:
+    """The problem on the copies, whose weights have the summed channels innermost, and the launches that make them."""
+    problem, launches = operands.without_stride(problem), Launches(problem, device)
+    source, w, is_forward = problem.inputs[0], problem.w, problem.direction == FORWARD
+    channels = _padded(problem, source) if _gains(problem, source) else source.shape[1]
+    if _weights_gain(problem) and is_forward:
+        w = packed(launches, "w", w, channels // problem.groups)
+    elif _weights_gain(problem):
+        w = transposed(packed(launches, "w", transposed(w), channels))
+    # The source comes last, so that L2 still holds some of it.
+    if is_forward:
+        return replace(problem, x=_operand(launches, problem, "x"), w=w), launches
+    return replace(problem, y=_operand(launches, problem, "y"), w=w), launches
 
 
 class PackedData(Solver[ConvProblem]):
@@ -90,25 +89,13 @@ class PackedData(Solver[ConvProblem]):
         return 0.6
 
     def plan(self, problem: ConvProblem, device: Device, config: GemmTiling) -> Plan:
-        inner, source, weights, size = _pack_data(problem, device)
-        product = fprop_dgrad.data_launch(inner, device, config, source.offset, weights.offset)
-        pack_source, pack_weights = source.launch, weights.launch
-        multiply = fprop_dgrad.data_run(problem, product)
-
-        def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-            source, weights = inputs[0], inputs[1]
-            if pack_weights:
-                pack_weights(weights, workspace)
-                weights = workspace
-            if pack_source:
-                pack_source(source, workspace)
-                source = workspace
-            multiply((source, weights, *inputs[2:]), outputs, None)
-
-        return Plan(run, size, [launch for launch in (pack_weights, pack_source, product) if launch])
+        inner, copies = _pack_data(problem, device)
+        launches = Launches(problem, device, after=copies)
+        fprop_dgrad.add_gemm(launches, inner, config)
+        return launches.plan()
 
 
-class PackedWeights(Solver[ConvProblem]):
+class PackedWeights(Direct[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         useful = _gains(problem, problem.x) or _gains(problem, problem.y)
         return kernel_refusal(problem.dtype, device) or (None if useful else _NOTHING_TO_PACK)
@@ -116,7 +103,7 @@ class PackedWeights(Solver[ConvProblem]):
     def configs(self, problem: ConvProblem, device: Device) -> list[PackedWeightsTiling]:
         configs = []
         for which in ("both", "x"):
-            inner = self._pack(problem, device, Workspace(), which)[0]
+            inner = self._pack(problem, which, Launches(problem, device))
             if which == "both" or (
                 _gains(problem, problem.x) and _gains(problem, problem.y) and wgrad.reads_wide(inner)
             ):
@@ -124,41 +111,22 @@ class PackedWeights(Solver[ConvProblem]):
         return configs
 
     def search_space(self, problem: ConvProblem, device: Device) -> list[PackedWeightsTiling]:
-        inner = self._pack(problem, device, Workspace(), "both")[0]
+        inner = self._pack(problem, "both", Launches(problem, device))
         return [PackedWeightsTiling(**vars(tiling)) for tiling in wgrad.search_space(inner, device)]
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return 0.6
 
-    def plan(self, problem: ConvProblem, device: Device, config: PackedWeightsTiling) -> Plan:
-        scratch = Workspace()
-        inner, x, gradient = self._pack(problem, device, scratch, config.pack)
-        product, total = wgrad.weights_launches(inner, device, config, scratch, problem.w, x.offset, gradient.offset)
-        pack_x, pack_gradient = x.launch, gradient.launch
+    def launch(self, problem: ConvProblem, config: PackedWeightsTiling, launches: Launches) -> None:
+        wgrad.add_gemm(launches, self._pack(problem, config.pack, launches), config, problem.w)
 
-        def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-            x, gradient = inputs
-            if pack_x:
-                pack_x(x, workspace)
-                x = workspace
-            if pack_gradient:
-                pack_gradient(gradient, workspace)
-                gradient = workspace
-            product(x, gradient, workspace if total else outputs[0])
-            if total:
-                total(workspace, outputs[0], None, None)
-
-        return Plan(run, scratch.size, [launch for launch in (pack_x, pack_gradient, product, total) if launch])
-
-    def _pack(
-        self, problem: ConvProblem, device: Device, scratch: Workspace, which: str
-    ) -> tuple[ConvProblem, Packed, Packed]:
+    def _pack(self, problem: ConvProblem, which: str, launches: Launches) -> ConvProblem:
+        """Adds the copies, and returns the problem on them."""
         problem = operands.without_stride(problem)
-        x = _operand(problem, problem.x, device, scratch)
-        gradient = _operand(problem, problem.y, device, scratch) if which == "both" else Packed(problem.y)
-        shape = (gradient.spec.shape[1], x.spec.shape[1] // problem.groups, *problem.filter)
-        inner = replace(problem, x=x.spec, y=gradient.spec, w=TensorSpec.dense(shape, problem.dtype, True))
-        return inner, x, gradient
+        x = _operand(launches, problem, "x")
+        gradient = _operand(launches, problem, "y") if which == "both" else problem.y
+        shape = (gradient.shape[1], x.shape[1] // problem.groups, *problem.filter)
+        return replace(problem, x=x, y=gradient, w=TensorSpec.dense(shape, problem.dtype, True))
 
 
 SOLVERS = (

@@ -7,18 +7,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from solvent.core.invoker import Plan, Tensors
-from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
-from solvent.core.workspace import Workspace
+from solvent.framework.kernel_solver import Direct, Launches
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.common.split_k import fewest_splits, sum_launch, weight_dims
+from solvent.ops.conv.solvers.common.split_k import add_reduction, fewest_splits, weight_dims
 from solvent.ops.conv.solvers.igemm.wgrad_kernel import Axis, conv_weights
 from solvent.ops.conv.solvers.tiles import GemmTiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
-from solvent.runtime.launch import Fixed, Integer, Launch, Multiple
+from solvent.runtime.launch import Fixed, Integer, Multiple
 
 
 @dataclass(frozen=True)
@@ -87,21 +85,12 @@ def _axis(geometry: tuple[int, int, int, int], size: int, count: int, stride: In
     return Axis(divisor(count), size, stride, padding, *map(Fixed, (taps, step, dilation, checked)))
 
 
-def weights_launches(
-    problem: ConvProblem,
-    device: Device,
-    tiling: WeightsTiling,
-    workspace: Workspace,
-    out: TensorSpec,
-    x_offset: int = 0,
-    gradient_offset: int = 0,
-) -> tuple[Launch, Launch | None]:
-    """The product, called with x, the gradient and its destination, and the sum of its parts.
+def add_gemm(launches: Launches, problem: ConvProblem, tiling: WeightsTiling, out: TensorSpec) -> None:
+    """Adds the GEMM and, unless that can write the output itself, the split-K reduction.
 
-    The destination is the workspace, or the output itself where there is no sum. `out` may have
-    fewer channels than the problem's w, whose extra ones are then dropped.
+    `problem` describes the tensors that the GEMM will get, which may be copies with more channels than `out` keeps.
     """
-    problem = operands.without_stride(problem)
+    problem, device = operands.without_stride(problem), launches.device
     x, gradient, groups = problem.x, problem.y, problem.groups
     rows, channels = problem.w.shape[0] // groups, problem.w.shape[1]
     columns = channels * problem.taps
@@ -133,20 +122,15 @@ def weights_launches(
     steps_per_split = ceil_div(steps, max(usual_splits, fewest_splits(problem)))
     splits = ceil_div(steps, steps_per_split)
 
-    destination, total = operands.pointer(out), None
-    if max(usual_splits, splits) > 1 or out.shape != problem.w.shape or not out.is_channels_last:
-        parts = workspace.reserve(
-            torch.float32 if max(usual_splits, splits) > 1 else out.dtype, splits * problem.w.numel
-        )
-        destination = parts.pointer
-        total = sum_launch(device, parts, splits, usual_splits, out, weight_dims(out, channels))
+    parts, is_split = None, max(usual_splits, splits) > 1
+    if is_split or out.shape != problem.w.shape or not out.is_channels_last:
+        parts = launches.scratch("parts", torch.float32 if is_split else out.dtype, splits * problem.w.numel)
 
     wide = is_wide(operands.reach(problem), splits * problem.w.numel)
-    product = Launch(
+    launches.launch(
         conv_weights,
-        device,
         tiles * splits,
-        (operands.pointer(x, x_offset), operands.pointer(gradient, gradient_offset), destination),
+        ("x", "y", "parts" if parts else "w"),
         {
             "axes": tuple(axes),
             "batch_stride": Multiple(batch_stride, x_vector),
@@ -178,10 +162,11 @@ def weights_launches(
         warps=tiling.warps,
         stages=tiling.stages,
     )
-    return product, total
+    if parts:
+        add_reduction(launches, parts, splits, usual_splits, "w", out, weight_dims(out, channels))
 
 
-class ImplicitGemmWeights(Solver[ConvProblem]):
+class ImplicitGemmWeights(Direct[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         return kernel_refusal(problem.dtype, device)
 
@@ -194,16 +179,8 @@ class ImplicitGemmWeights(Solver[ConvProblem]):
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return operands.in_place_preference(problem, reads_wide(problem))
 
-    def plan(self, problem: ConvProblem, device: Device, config: WeightsTiling) -> Plan:
-        scratch = Workspace()
-        product, total = weights_launches(problem, device, config, scratch, problem.w)
-
-        def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-            product(inputs[0], inputs[1], workspace if total else outputs[0])
-            if total:
-                total(workspace, outputs[0], None, None)
-
-        return Plan(run, scratch.size, [product, total] if total else [product])
+    def launch(self, problem: ConvProblem, config: WeightsTiling, launches: Launches) -> None:
+        add_gemm(launches, problem, config, problem.w)
 
 
 SOLVERS = (ImplicitGemmWeights("conv.igemm.wrw", BACKWARD_WEIGHTS),)

@@ -40,7 +40,7 @@ class GemmStatistics(Solver[StatisticsProblem]):
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
             product.run(inputs, outputs[:1], workspace)
-            y, saved_mean, saved_invstd = outputs
+            (y, saved_mean, saved_invstd), given = outputs, problem.by_name(inputs)
             mean, squares = (y.new_zeros((channels, *(1,) * len(pixels)), dtype=torch.float64) for _ in range(2))
             factor = shrinking(peak_of(y, tuple(dims))[0].double())
             for chunk in chunks(y, workspace):
@@ -48,11 +48,11 @@ class GemmStatistics(Solver[StatisticsProblem]):
             mean /= samples
             for chunk in chunks(y, workspace):
                 squares += chunk.mul_(factor).sub_(mean).square_().sum(dims).view_as(mean)
-            invstd = inverse_deviation(squares / samples, factor, inputs[len(problem.inputs)])[1]
+            invstd = inverse_deviation(squares / samples, factor, given["eps"])[1]
             saved_mean.copy_(mean.div_(factor).flatten())
             saved_invstd.copy_(invstd.nan_to_num_(math.nan, posinf=0).flatten())
             if problem.updated:
-                momentum = inputs[-1]
+                momentum = given["momentum"]
                 news = mean * momentum, squares / max(1, samples - 1) * momentum / factor / factor
                 with below_autograd():
                     for at, new in zip(problem.updated, news, strict=True):

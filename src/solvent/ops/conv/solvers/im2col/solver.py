@@ -151,7 +151,7 @@ class GemmData(_Gemm):
                 shift, gain = by_channel(bias, alpha, methodcaller("narrow", 0, *channels))
                 added = None if residual is None else residual.narrow(1, *channels)
                 out = outputs[0].narrow(1, *channels)
-                convolve(source.narrow(1, *gathered), part, (shift, added, gain, beta), out, workspace)
+                convolve(source.narrow(1, *gathered), part, Terms(shift, added, gain, beta), out, workspace)
 
         return Plan(run_pieces if scratch.is_cut else run, scratch.bytes)
 

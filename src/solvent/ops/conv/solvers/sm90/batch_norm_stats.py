@@ -5,28 +5,25 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from solvent.core import registry
 from solvent.core.heuristics.ranking import Ranker
-from solvent.core.invoker import Plan, Tensors
+from solvent.core.invoker import Plan
 from solvent.core.options import Options
 from solvent.core.solver import Config, Solution, Solver
-from solvent.core.workspace import Region, Workspace
 from solvent.errors import NotApplicableError
+from solvent.framework.kernel_solver import Launches
 from solvent.kernels import sm90
 from solvent.kernels.tiling import Grid, Space, TileShape
 from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
-from solvent.ops.conv.solvers.epilogue import kernel_terms
 from solvent.ops.conv.solvers.sm90 import solver as plain
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import INSTANCES, DataFit, DataInstance
 from solvent.ops.conv.solvers.sm90.moments import PART_VALUES, combine_parts
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import type_name
 from solvent.runtime.indexing import power_of_two_above
-from solvent.runtime.launch import Fixed, Launch
 
 _OWNERS = {solver.id.rpartition(".")[2]: solver for solver in plain.SOLVERS if solver.direction == FORWARD}
 _COMBINED_AT_ONCE, _COMBINING_WARPS = 1024, 8
@@ -62,25 +59,16 @@ def counterpart(solution: Solution) -> StatisticsInstance | None:
     return _CONFIGS.get((solution.solver, solution.config))  # type: ignore[arg-type]
 
 
-def _combining_launch(problem: StatisticsProblem, fit: DataFit, parts: Region) -> Launch:
+def _add_combining(launches: Launches, problem: StatisticsProblem, fit: DataFit) -> None:
     y = problem.conv.y
     lanes = power_of_two_above(fit.most_parts)
     each = max(2, min(32, _COMBINED_AT_ONCE // lanes))
     space = Space(y.shape, {"y": y}, [1], [0, *range(2, len(y.shape))])
     space.without_vectors()  # so that all sizes share a kernel
     grid = Grid(space, fit.device, TileShape(each, lanes, 1, _COMBINING_WARPS), splits=1)
-    running = [spec.pointer for spec in problem.inputs[-2:]] if problem.running else [None, None]
-    return Launch(
-        combine_parts,
-        fit.device,
-        grid.programs,
-        (parts.pointer, y.pointer, *running, *(spec.pointer for spec in problem.outputs[1:])),
-        {"momentum": Fixed(None), "count": fit.parts, **grid.arguments(["y"])},  # unless calls give the momentum
-        scalars=len(problem.scalars),
-        wide=grid.wide,
-        warps=grid.warps,
-        overlaps=grid.overlaps,
-    )
+    tensors = "moments", "y", "running_mean", "running_var", "saved_mean", "saved_invstd", "eps", "momentum"
+    (y_view,) = grid.arguments(["y"])["views"]
+    launches.add(combine_parts, grid, tensors, count=fit.parts, y_view=y_view)
 
 
 class HopperStatistics(Solver[StatisticsProblem]):
@@ -130,19 +118,13 @@ class HopperStatistics(Solver[StatisticsProblem]):
         return 0.75
 
     def plan(self, problem: StatisticsProblem, device: Device, config: StatisticsInstance) -> Plan:
-        fit, workspace = config.owner.fitted(problem.conv, device, config), Workspace()
+        fit = config.owner.fitted(problem.conv, device, config)
         assert isinstance(fit, DataFit)
-        workspace.size = fit.staged.workspace_bytes
-        parts = workspace.reserve(torch.float32, fit.parts * PART_VALUES * problem.conv.y.shape[1])
-        product, combine = fit.launch(None, parts), _combining_launch(problem, fit, parts)
-        pick, count = kernel_terms(problem.conv), len(problem.scalars)
-
-        def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
-            product(inputs[0], inputs[1], *pick(inputs)[0], outputs[0], scratch)
-            # A launch ignores what it is given for absent running statistics.
-            combine(scratch, outputs[0], inputs[-count - 2], inputs[-count - 1], *outputs[1:], *inputs[-count:])
-
-        return plain.with_copies(fit.staged, Plan(run, workspace.size, [product, combine]))
+        launches = Launches(problem, device, after=fit.staged.launches)
+        launches.scratch("moments", torch.float32, fit.parts * PART_VALUES * problem.conv.y.shape[1])
+        fit.add_gemm(launches, measures=True)
+        _add_combining(launches, problem, fit)
+        return launches.plan()
 
     def _fitting(
         self, problem: StatisticsProblem, device: Device, configs: Iterable[StatisticsInstance]

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from solvent.core.invoker import Plan
 from solvent.core.solver import Config
 from solvent.core.tensor_spec import TensorSpec
-from solvent.core.workspace import Workspace
+from solvent.framework.kernel_solver import Launches
 from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
 from solvent.ops.conv.solvers.sm90.loads import Loads, Reads, by_im2col, by_patches
 from solvent.ops.conv.solvers.sm90.staging import Staged
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import DATA_TYPES
 from solvent.runtime.indexing import power_of_two_above
 from solvent.runtime.language import tl
 from solvent.runtime.launch import Fixed
@@ -101,8 +101,8 @@ class Fit(ABC):
         """A rough time, by which instances are listed."""
 
     @abstractmethod
-    def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
-        """Its `run` takes the staged tensors in place of the problem's. `out` is the output before staging."""
+    def add_launches(self, launches: Launches, out: TensorSpec) -> None:
+        """Adds the launches that follow the staging's copies. `out` is the output before staging."""
 
 
 def _padded(size: int, unit: int) -> int:
@@ -114,7 +114,7 @@ def compiled_in(**values: Any) -> dict[str, Fixed]:
 
 
 def kernel_type(dtype: torch.dtype) -> Any:
-    return getattr(tl, str(dtype).removeprefix("torch."))
+    return getattr(tl, DATA_TYPES[dtype].triton)
 
 
 def scratch_bytes(warpgroups: int, piece: int, itemsize: int) -> int:

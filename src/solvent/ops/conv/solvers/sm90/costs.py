@@ -80,7 +80,7 @@ def weights_seconds(fit: WeightsFit) -> float:
 
 
 def copying_seconds(staged: Staged) -> float:
-    sizes = (copy.spec.span * staged.problem.dtype.itemsize for copy in staged.copies)
+    sizes = (copy.span * staged.problem.dtype.itemsize for copy in staged.copies)
     return sum(_NEXT_LAUNCH_SECONDS + 2 * size * _BYTE_SECONDS for size in sizes)
 
 

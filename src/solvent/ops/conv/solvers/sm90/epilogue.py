@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from solvent.kernels import sm90
-from solvent.ops.conv.solvers.epilogue import finished, load_norm
+from solvent.ops.conv.solvers.epilogue import Epilogue, add_and_activate, finished, load_norm
 from solvent.ops.conv.solvers.operands import add_in_runs, pixel_offsets
 from solvent.ops.conv.solvers.sm90 import moments
-from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tally, Terms
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tally, Tensors
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import jit, tl
 
@@ -52,24 +52,24 @@ def _places(
 
 
 @jit
-def _load_bias(rows: tl.tensor, item: Item, terms: Terms, output: Output) -> tl.tensor:
-    return tl.load(terms.bias + (item.group * output.rows + rows) * output.bias_stride, rows < output.rows, 0.0)
+def _load_bias(rows: tl.tensor, item: Item, epilogue: Epilogue, output: Output) -> tl.tensor:
+    return tl.load(epilogue.bias + (item.group * output.rows + rows) * output.bias_stride, rows < output.rows, 0.0)
 
 
 @jit
 def load_norms(
-    piece: tl.tensor, item: Item, terms: Terms, output: Output, FIRST_ROW: tl.constexpr, BLOCKS: tl.constexpr
+    piece: tl.tensor, item: Item, epilogue: Epilogue, output: Output, FIRST_ROW: tl.constexpr, BLOCKS: tl.constexpr
 ) -> tl.tuple:
     """The gains and biases of each block of rows. A thread needs two of each while sums lie as `piece` does."""
     norms: tl.tuple = ()
     for block in tl.static_range(BLOCKS):
         bias, rows = None, item.row + FIRST_ROW + 64 * block + sm90.indices(piece)[0]
-        if terms.bias is not None:
-            bias = _load_bias(rows, item, terms, output)
+        if epilogue.bias is not None:
+            bias = _load_bias(rows, item, epilogue, output)
         channel, exists = item.group * output.rows + rows, rows < output.rows
-        gain, bias = load_norm(bias, terms.scale, terms.shift, terms.mean, terms.var, terms.eps, channel, exists)
-        if output.scaled:
-            gain *= tl.cast(terms.alpha, tl.float32)
+        gain, bias = load_norm(bias, epilogue, channel, exists)
+        if epilogue.alpha is not None:
+            gain *= tl.cast(epilogue.alpha, tl.float32)
         norms += ((gain, bias),)
     return norms
 
@@ -90,7 +90,8 @@ def _store(
     row: tl.tensor,
     column: tl.tensor,
     item: Item,
-    terms: Terms,
+    out: tl.tensor,
+    epilogue: Epilogue,
     axes: tl.tuple,
     output: Output,
     shape: Shape,
@@ -99,7 +100,7 @@ def _store(
     bias = None
     residual = None
     row = tl.multiple_of(row + item.row, 64)
-    if terms.residual is not None:
+    if epilogue.residual is not None:
         piece = sm90.for_memory(piece, not output.pixels_fastest, output.vector)
         offsets, mask = _places(piece, row, column, item, axes, output, shape)
         if len(output.sample_bias) > 0:
@@ -107,17 +108,17 @@ def _store(
             pixels = _pixel_places(column + columns, item, axes, output, shape)[0]
             samples = divide(pixels, output.sample_bias.out_stride, False)[0] * output.sample_bias.stride
             offsets = (item.group * output.rows + row + rows)[:, None] + samples[None, :]
-        residual = tl.load(terms.residual + offsets, mask, 0.0)
-    if terms.var is not None:  # `normalized` has applied alpha and the bias
-        piece = finished(piece, None, None, residual, 1.0, terms.beta, output.scaled, output.activation)
+        residual = tl.load(epilogue.residual + offsets, mask, 0.0)
+    if epilogue.var is not None:  # `normalized` has applied alpha and the bias
+        piece = add_and_activate(piece, residual, epilogue, output.activation)
     else:
-        if terms.bias is not None:
-            bias = _load_bias(row + sm90.indices(piece)[0], item, terms, output)[:, None]
-        piece = finished(piece, None, bias, residual, terms.alpha, terms.beta, output.scaled, output.activation)
-    rounded = piece.to(terms.out.dtype.element_ty)
+        if epilogue.bias is not None:
+            bias = _load_bias(row + sm90.indices(piece)[0], item, epilogue, output)[:, None]
+        piece = finished(piece, None, bias, residual, epilogue, output.activation)
+    rounded = piece.to(out.dtype.element_ty)
     result = sm90.for_memory(rounded, not output.pixels_fastest, output.vector)
     offsets, mask = _places(result, row, column, item, axes, output, shape)
-    tl.store(terms.out + item.split * output.split_stride + offsets, result, mask)
+    tl.store(out + item.split * output.split_stride + offsets, result, mask)
     return rounded
 
 
@@ -125,7 +126,7 @@ def _store(
 def store_tile(
     sums: tl.tuple,
     item: Item,
-    terms: Terms,
+    tensors: Tensors,
     tally: Tally,
     axes: tl.tuple,
     output: Output,
@@ -141,11 +142,13 @@ def store_tile(
     for piece in tl.static_range(PIECES):
         for block in tl.static_range(BLOCKS):
             row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
-            rounded = _store(sums[block * PIECES + piece], row, column, item, terms, axes, output, shape)
+            rounded = _store(
+                sums[block * PIECES + piece], row, column, item, tensors.out, tensors.epilogue, axes, output, shape
+            )
             if shape.measures:
                 earlier = found[(piece - 1) * BLOCKS + block] if piece > 0 else ()
                 found += (moments.measured(rounded, earlier, size, shape, piece * shape.piece),)
                 if piece == PIECES // 2:  # by now there are free registers, and the other pieces hide the wait
-                    parts += (moments.load_part(terms.parts, rounded, item.row + row, item, tally, output),)
+                    parts += (moments.load_part(tensors.moments, rounded, item.row + row, item, tally, output),)
     for block in tl.static_range(len(parts)):
         moments.update_part(parts[block], found[(PIECES - 1) * BLOCKS + block], size, tally)

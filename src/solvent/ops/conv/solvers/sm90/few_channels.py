@@ -10,16 +10,15 @@ import math
 from dataclasses import replace
 
 from solvent.core.tensor_spec import TensorSpec, dense_strides
-from solvent.core.workspace import Workspace
+from solvent.framework.kernel_solver import Launches
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, ConvProblem
-from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.common.packing import Packed, transposed
+from solvent.ops.conv.solvers.common.packing import copy_name, transposed
 from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_offsets
-from solvent.ops.conv.solvers.sm90.staging import Staged, gradient_operand, is_readable, with_operands
+from solvent.ops.conv.solvers.sm90.staging import Staged, copies_in, gradient_operand, is_readable, with_operands
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, within
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Launch, Multiple
+from solvent.runtime.launch import Multiple
 from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
 from solvent.runtime.tensor_map import ALIGNMENT, LONGEST_STEP
 
@@ -58,14 +57,14 @@ def pad_rows(
 
 
 def _windows(
+    launches: Launches,
+    name: str,
     spec: TensorSpec,
     padded: int,
     taps: int,
     walk: tuple[int, int, int],
-    device: Device,
-    workspace: Workspace,
     direction: int = 1,
-) -> Packed:
+) -> TensorSpec:
     """A view whose channels are `taps` pixels of `padded` channels. `walk` is their first, step and count."""
     (first, step, count), (batch, channels, *sizes, width) = walk, spec.shape
     shape, pixels = (batch, taps * padded, *sizes, count), (count - 1) * step + taps
@@ -73,16 +72,16 @@ def _windows(
     if is_whole and spec.strides[-1] == channels and (spec.strides[1] == 1 or channels == 1):
         view = replace(spec, shape=shape, strides=(spec.strides[0], 1, *spec.strides[2:-1], step * padded))
         if is_readable(view):
-            return Packed(view)
+            return view
     rows, length = batch * math.prod(sizes), pixels * padded
     length += -length % (ALIGNMENT // spec.dtype.itemsize)
-    region, column_tiles = workspace.reserve(spec.dtype, rows * length), ceil_div(length, _COLUMNS)
+    device, column_tiles = launches.device, ceil_div(length, _COLUMNS)
+    region = launches.scratch(copy_name(name), spec.dtype, rows * length)
     axes = zip(sizes[::-1], spec.strides[-2:1:-1], strict=True)
-    launch = Launch(
+    launches.launch(
         pad_rows,
-        device,
         ceil_div(rows, _ROWS) * column_tiles,
-        (operands.pointer(spec), region.pointer),
+        (name, copy_name(name)),
         {
             "view": Pixels(tuple(PixelAxis(divisor(size), stride) for size, stride in axes), *spec.strides[:2]),
             "rows": rows,
@@ -100,8 +99,9 @@ def _windows(
         },
         overlaps=is_pdl_worthwhile(device, region.count * spec.dtype.itemsize),
     )
+    launches.substitutes[name] = copy_name(name)
     batch_stride, *strides, _ = dense_strides((batch, *sizes, length), range(len(sizes) + 2))
-    return Packed(TensorSpec(shape, (batch_stride, 1, *strides, step * padded), spec.dtype), region.offset, launch)
+    return TensorSpec(shape, (batch_stride, 1, *strides, step * padded), spec.dtype)
 
 
 def _with_axis(spec: TensorSpec, dim: int, size: int = 1, stride: int = 0) -> TensorSpec:
@@ -130,18 +130,20 @@ def stage_thin(problem: ConvProblem, device: Device) -> Staged | str:
     if taps == 1 or dilation > 1 or (backward and step > 1):
         return "needs neighbouring taps along the last axis" + ", and a stride of 1 there" * backward
     whole = ALIGNMENT // math.gcd(ALIGNMENT, step * problem.dtype.itemsize)
-    padded, workspace = channels + -channels % whole, Workspace()
+    padded, launches = channels + -channels % whole, Launches(problem, device)
     walk = (padding + 1 - taps, 1, problem.x.shape[-1]) if backward else (-padding, step, problem.y.shape[-1])
-    first = _windows(source, padded, taps, walk, device, workspace)
     changes: dict[str, object] = {"stride": (*problem.stride[:-1], 1), "padding": (*problem.padding[:-1], 0)}
     if problem.direction == BACKWARD_WEIGHTS:
-        second = gradient_operand(problem.y, device, workspace)
+        second = gradient_operand(launches, problem.y)
         shape = (problem.w.shape[0], taps * padded, *problem.filter[:-1], 1)
         changes["w"] = TensorSpec.dense(shape, problem.dtype, channels_last=True)
     elif backward:
-        second = _windows(transposed(problem.w), padded, taps, (taps - 1, 1, 1), device, workspace, direction=-1)
-        second = replace(second, spec=transposed(second.spec))
+        second = transposed(
+            _windows(launches, "w", transposed(problem.w), padded, taps, (taps - 1, 1, 1), direction=-1)
+        )
     else:
-        second = _windows(problem.w, padded, taps, (0, 1, 1), device, workspace)
+        second = _windows(launches, "w", problem.w, padded, taps, (0, 1, 1))
+    # The source is copied last, so that L2 still holds some of it.
+    first = _windows(launches, "y" if backward else "x", source, padded, taps, walk)
     inner = with_operands(problem, first, second, **changes)
-    return Staged(inner if backward else _as_volume(inner), (first, second), workspace.size, padded)
+    return Staged(inner if backward else _as_volume(inner), launches, copies_in(inner, launches), padded)

@@ -6,18 +6,19 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from solvent.activations.kernels import kind
-from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import TensorSpec
-from solvent.core.workspace import Region, Workspace
+from solvent.framework.kernel_solver import Launches, View
 from solvent.kernels import sm90
 from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.epilogue import NO_SCALARS, NO_TENSORS, kernel_terms, scalar_count
+from solvent.ops.conv.solvers.epilogue import (
+    Epilogue,
+    epilogue_names,
+)
 from solvent.ops.conv.solvers.sm90 import costs, pipeline
 from solvent.ops.conv.solvers.sm90.config import (
     IM2COL,
@@ -41,11 +42,11 @@ from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import (
 )
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_kernel import hopper_data
 from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
-from solvent.ops.conv.solvers.sm90.split_k import epilogue_pointers, finishing_launch
+from solvent.ops.conv.solvers.sm90.split_k import add_finishing
 from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, is_readable
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor
-from solvent.runtime.launch import INT32_LIMIT, Fixed, Launch, Multiple
+from solvent.runtime.launch import INT32_LIMIT, Fixed, Multiple
 from solvent.runtime.overlap import supports_pdl
 from solvent.runtime.tensor_map import TensorMap
 
@@ -211,21 +212,12 @@ class DataFit(Fit):
     def seconds(self) -> float:
         return costs.data_seconds(self)
 
-    def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
-        problem = self.staged.problem
-        parts = workspace.reserve(torch.float32, self.splits * out.numel) if self.instance.split else None
-        product, pick = self.launch(parts, None), kernel_terms(problem)
-        finish = finishing_launch(self.staged, self.device, parts) if parts else None
-
-        def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
-            terms, scalars = pick(inputs)
-            if finish:
-                product(inputs[0], inputs[1], *NO_TENSORS, scratch, None)
-                finish(scratch, *terms, outputs[0], *scalars)
-            else:
-                product(inputs[0], inputs[1], *terms, outputs[0], None, *scalars)
-
-        return Plan(run, workspace.size, [product, finish] if finish else [product])
+    def add_launches(self, launches: Launches, out: TensorSpec) -> None:
+        if self.instance.split:
+            launches.scratch("parts", torch.float32, self.splits * out.numel)
+        self.add_gemm(launches, measures=False)
+        if self.instance.split:
+            add_finishing(launches, self.staged.problem, self.splits)
 
     def _weights(self) -> tuple[TensorMap, sm90.Matrix, list[int]]:
         """The map, the layout in shared memory, and each axis's stride along the map's taps."""
@@ -241,39 +233,39 @@ class DataFit(Fit):
             inner, outer = (layer.rows, 1, sm90.ROWS), (layer.depth, w.strides[summed], depth)
         groups = layer.groups, w.shape[0] // layer.groups * w.strides[0], 1
         sizes, steps, box = zip(inner, (taps, unit, 1), outer, groups, strict=True)
-        tensor = TensorMap(w.dtype, sizes, steps, box, self.staged.operands[1].offset)
+        tensor = TensorMap(w.dtype, sizes, steps, box)
         matrix = sm90.Matrix(*map(Fixed, (tensor.row_bytes, is_transposed, 8 * tensor.row_bytes, 0)))
         return tensor, matrix, strides
 
-    def _output(self, parts: Region | None) -> tuple[Output, int, int]:
+    def _output(self) -> tuple[Output, int, int]:
         """Also how many channels, and how many pixels, one store can take."""
-        problem, layer = self.staged.problem, self.layer
+        problem, layer, is_split = self.staged.problem, self.layer, self.instance.split
         out = problem.outputs[0]
-        width = min(layer.store_width[bool(self.instance.patch_axes)], 4 if parts else 8)
+        width = min(layer.store_width[bool(self.instance.patch_axes)], 4 if is_split else 8)
         vector, run = (1, width) if layer.pixels_fastest else (width, 1)
         view = operands.pixels(out, vector, run)
         if self.instance.patch_axes or self.phases > 1:  # the axes have their own strides
             view = view._replace(axes=(), batch_stride=Multiple(out.strides[0], vector))
         pixels = layer.batch * math.prod(axis.positions for axis in layer.reads)
-        constants = Fixed(layer.pixels_fastest), Fixed(width), Fixed(problem.scaled and not parts)
+        constants = Fixed(layer.pixels_fastest), Fixed(width)
         output = Output(
             view,
             Multiple(pixels, run),
             Multiple(layer.rows, vector),
-            Multiple(out.numel, width) if parts else Fixed(0),
+            Multiple(out.numel, width) if is_split else Fixed(0),
             problem.bias.strides[0] if problem.bias else 0,
-            () if parts else sample_bias(problem),
+            () if is_split else sample_bias(problem),
             *constants,
-            kind(None if parts else problem.activation),
+            kind(None if is_split else problem.activation),
         )
         return output, vector, run
 
-    def launch(self, parts: Region | None, moments: Region | None) -> Launch:
-        """`parts` are those of a split sum."""
+    def add_gemm(self, launches: Launches, measures: bool) -> None:
+        """Adds the main kernel. If it `measures`, it also gathers batch norm's moments in the scratch `moments`."""
         problem, layer, instance, loads = self.staged.problem, self.layer, self.instance, self.loads
         out, depth, overlaps = problem.outputs[0], instance.bytes // layer.itemsize, supports_pdl(self.device)
         weights, weight_matrix, weight_strides = self._weights()
-        output, vector, run = self._output(parts)
+        output, vector, run = self._output()
         axes = []
         for a, (reads, stride) in enumerate(zip(layer.reads, weight_strides, strict=False)):
             is_in_runs = a == 0 and run > 1 and instance.patch_axes
@@ -305,7 +297,7 @@ class DataFit(Fit):
             self.chunks,
             self.chunks_per_split,
             self.resident_slots or INT32_LIMIT - 1,
-            Tally(divisor(self.parts), out.shape[1], loads.total - 1) if moments else Fixed(None),  # type: ignore[arg-type]
+            Tally(divisor(self.parts), out.shape[1], loads.total - 1) if measures else Fixed(None),  # type: ignore[arg-type]
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
         shape = compiled_in(
@@ -321,17 +313,16 @@ class DataFit(Fit):
             turns=bool(instance.turns),
             phases=self.phases,
             overlaps=overlaps,
-            measures=moments is not None,
+            measures=measures,
         )
-        source = loads.tensor_map(layer.source, depth, self.staged.operands[0].offset)
-        pointers = (*NO_TENSORS, parts.pointer) if parts else epilogue_pointers(self.staged)
-        return Launch(
+        source_name, _, out_name = operands.operand_names(problem)
+        maps = View(source_name, loads.tensor_map(layer.source, depth)), View("w", weights)
+        results = ("parts", Epilogue()) if instance.split else (out_name, epilogue_names(problem))
+        launches.launch(
             hopper_data,
-            self.device,
             min(self.items, self.device.num_sms),
-            (source, weights, *pointers, moments.pointer if moments else None),
+            (*maps, *results, "moments" if measures else None),
             {
-                **NO_SCALARS,
                 "work": work,
                 "axes": tuple(axes),
                 "output": output,
@@ -339,7 +330,6 @@ class DataFit(Fit):
                 "matrices": (weight_matrix, sm90.Matrix(*source_matrix)),
                 "shape": Shape(**shape),
             },
-            scalars=0 if parts else scalar_count(problem),
             overlaps=overlaps,
             reserved_bytes=pipeline.reserved_bytes(memory),
         )

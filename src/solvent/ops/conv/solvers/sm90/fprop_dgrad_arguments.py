@@ -6,6 +6,9 @@ import math
 from typing import NamedTuple
 
 from solvent.ops.conv.problem import ConvProblem
+from solvent.ops.conv.solvers.epilogue import (
+    Epilogue,
+)
 from solvent.ops.conv.solvers.operands import Pixels
 from solvent.runtime.indexing import FastDivmod, divisor
 from solvent.runtime.language import tl
@@ -83,7 +86,6 @@ class Output(NamedTuple):
     sample_bias: SampleBias | tuple[()]
     pixels_fastest: Integer
     vector: Integer
-    scaled: Integer
     activation: tuple[Integer, ...]
 
 
@@ -105,18 +107,14 @@ class Shape(NamedTuple):
     measures: Integer
 
 
-class Terms(NamedTuple):
-    bias: tl.tensor
-    residual: tl.tensor
-    scale: tl.tensor
-    shift: tl.tensor
-    mean: tl.tensor
-    var: tl.tensor
+class Tensors(NamedTuple):
+    """The kernel's per-call parameters."""
+
+    source: tl.tensor  # a TMA descriptor
+    weights: tl.tensor  # likewise
     out: tl.tensor
-    parts: tl.tensor
-    alpha: tl.tensor
-    beta: tl.tensor
-    eps: tl.tensor
+    epilogue: Epilogue
+    moments: tl.tensor
 
 
 class Item(NamedTuple):

@@ -12,9 +12,10 @@ phases, as in the portable kernel. A planar source is channels first, and two mo
 from __future__ import annotations
 
 from solvent.kernels import sm90
+from solvent.ops.conv.solvers.epilogue import Epilogue
 from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.ops.conv.solvers.sm90.epilogue import load_norms, normalized, store_tile
-from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Terms, Work
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tensors, Work
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import gluon_jit, jit, tl
 from solvent.runtime.overlap import gdc_launch_dependents, wait_for_earlier
@@ -86,8 +87,7 @@ def _next_tap(tap: tl.tuple, taps: tl.tuple, FIRST: tl.constexpr) -> tl.tuple:
 
 @jit
 def _load_weights(
-    maps: tl.tuple,
-    terms: Terms,
+    tensors: Tensors,
     work: Work,
     axes: tl.tuple,
     output: Output,
@@ -97,7 +97,7 @@ def _load_weights(
 ) -> None:
     base, cursor = sm90.shared_memory(memory.size), pipeline.first_slot()
     loads_left = work.weight_loads
-    sm90.prefetch(maps[1])
+    sm90.prefetch(tensors.weights)
     wait_for_earlier(shape.overlaps)
     for number in range(_item_count(work)):
         item = _item(number, work, axes, shape)
@@ -112,9 +112,9 @@ def _load_weights(
                 if matrices[0].transposed:
                     for block in tl.static_range(shape.rows // 64):
                         corner = item.row + 64 * block, place, chunk * shape.depth, item.group
-                        sm90.tma_load(maps[1], corner, (), slot + block * 128 * shape.depth, loaded)
+                        sm90.tma_load(tensors.weights, corner, (), slot + block * 128 * shape.depth, loaded)
                 else:
-                    sm90.tma_load(maps[1], (chunk * shape.depth, place, item.row, item.group), (), slot, loaded)
+                    sm90.tma_load(tensors.weights, (chunk * shape.depth, place, item.row, item.group), (), slot, loaded)
             cursor = pipeline.next_slot(memory.a, cursor)
             tap, wrapped = _next_tap(tap, item.taps, 0)
             chunk += wrapped
@@ -122,8 +122,7 @@ def _load_weights(
 
 @jit
 def _load_source(
-    maps: tl.tuple,
-    terms: Terms,
+    tensors: Tensors,
     work: Work,
     axes: tl.tuple,
     output: Output,
@@ -132,7 +131,7 @@ def _load_source(
     shape: Shape,
 ) -> None:
     base, cursor = sm90.shared_memory(memory.size), pipeline.first_slot()
-    sm90.prefetch(maps[0])
+    sm90.prefetch(tensors.source)
     wait_for_earlier(shape.overlaps)
     for number in range(_item_count(work)):
         item = _item(number, work, axes, shape)
@@ -156,9 +155,11 @@ def _load_source(
             place += (image,)
             slot, loaded = pipeline.wait_until_free(base, memory.b, cursor, memory.b.load_bytes)
             if shape.squares > 0:
-                pipeline.load_planes(maps[0], place[0], channel + place[1:], slot, loaded, shape.squares, shape.depth)
+                pipeline.load_planes(
+                    tensors.source, place[0], channel + place[1:], slot, loaded, shape.squares, shape.depth
+                )
             else:
-                sm90.tma_load(maps[0], channel + place, shifts, slot, loaded)
+                sm90.tma_load(tensors.source, channel + place, shifts, slot, loaded)
             cursor = pipeline.next_slot(memory.b, cursor)
             tap, wrapped = _next_tap(tap, item.taps, shape.patch_axes)
             chunk += wrapped
@@ -166,8 +167,7 @@ def _load_source(
 
 @jit
 def _transpose_source(
-    maps: tl.tuple,
-    terms: Terms,
+    tensors: Tensors,
     work: Work,
     axes: tl.tuple,
     output: Output,
@@ -186,8 +186,7 @@ def _transpose_source(
 @jit
 def _multiply(
     ME: tl.constexpr,
-    maps: tl.tuple,
-    terms: Terms,
+    tensors: Tensors,
     work: Work,
     axes: tl.tuple,
     output: Output,
@@ -208,8 +207,8 @@ def _multiply(
             source_cursor = pipeline.skip(memory.b, source_cursor, loads)
         else:
             sums = sm90.zeros(BLOCKS * PIECES, shape.piece)
-            if terms.var is not None:  # early, so that the products hide the wait
-                norms = load_norms(sums[0], item, terms, output, FIRST_ROW, BLOCKS)
+            if tensors.epilogue.var is not None:  # early, so that the products hide the wait
+                norms = load_norms(sums[0], item, tensors.epilogue, output, FIRST_ROW, BLOCKS)
             if shape.turns:  # or a slot's barrier could be whole laps behind, and pass
                 sm90.mbarrier_wait(pipeline.spare_barrier(base, memory, ME), (number // 2 + 1 - ME) & 1)
             tap, used_weights, used_source = _first_tap(shape.patch_axes), 0, 0
@@ -234,26 +233,18 @@ def _multiply(
             sums = sm90.wgmma_wait(sums)
             sm90.mbarrier_arrive(used_weights)
             sm90.mbarrier_arrive(used_source)
-            if terms.var is not None:
+            if tensors.epilogue.var is not None:
                 sums = normalized(sums, norms)
-            store_tile(sums, item, terms, work.tally, axes, output, shape, FIRST_ROW, BLOCKS)
+            store_tile(sums, item, tensors, work.tally, axes, output, shape, FIRST_ROW, BLOCKS)
 
 
 @gluon_jit
 def hopper_data(
     source: tl.tensor,
     weights: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    mean: tl.tensor,
-    var: tl.tensor,
     out: tl.tensor,
-    parts: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    eps: tl.tensor,
+    epilogue: Epilogue,
+    moments: tl.tensor,
     work: Work,
     axes: tl.tuple,
     output: Output,
@@ -268,8 +259,5 @@ def hopper_data(
         2,
         (_load_source, _load_weights, _transpose_source),
         (1, 1, 2) if shape.squares > 0 else (1, 1),
-        (
-            (source, weights), Terms(bias, residual, scale, shift, mean, var, out, parts, alpha, beta, eps),
-            work, axes, output, memory, matrices, shape,
-        ),
-    )  # fmt: skip
+        (Tensors(source, weights, out, epilogue, moments), work, axes, output, memory, matrices, shape),
+    )

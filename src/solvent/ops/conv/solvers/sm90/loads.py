@@ -55,12 +55,12 @@ class Loads:
     def pixels(self) -> int:
         return math.prod(self.box)
 
-    def tensor_map(self, spec: TensorSpec, channels: int, offset: int) -> TensorMap:
+    def tensor_map(self, spec: TensorSpec, channels: int) -> TensorMap:
         last, *others = range(len(spec.shape) - 1, 1, -1)
         order = (last, 1, *others, 0) if self.squares else (1, last, *others, 0)
         shape, strides = (tuple(values[dim] for dim in order) for values in (spec.shape, spec.strides))
         box = (channels, channels, *self.box[1:]) if self.squares else (channels, *self.box)
-        return TensorMap(spec.dtype, shape, strides, box, offset, self.walks)
+        return TensorMap(spec.dtype, shape, strides, box, walks=self.walks)
 
 
 @functools.lru_cache(256)

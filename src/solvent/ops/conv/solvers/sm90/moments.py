@@ -115,7 +115,7 @@ def combine_parts(
     momentum: tl.tensor,
     count: tl.tensor,
     iterator: TileIterator,
-    views: tl.tuple,
+    y_view: tl.tuple,
 ) -> None:
     """A program takes all `count` parts of its channels at once. It walks the output `y` only after an overflow."""
     work = program_work(iterator, False)
@@ -130,7 +130,7 @@ def combine_parts(
     counts = tl.load(start + 3 * channels + tl.program_id(0) * iterator.KEPT, part < count, 0.0)
     moments = over_lanes(counts, tl.cast(iterator.reduced, tl.float32), pivot, mean, squares)
     if has_overflowed(y, moments[2]):
-        moments = remeasure(moments, y, views[0], work, iterator)
+        moments = remeasure(moments, y, y_view, work, iterator)
     store_vector(saved_mean, moments[0] + moments[1], work)
     store_vector(saved_invstd, inverse_deviation(moments[2], iterator.reduced, eps, True), work)
     if running_mean is not None:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 from solvent.core.invoker import Plan
 from solvent.core.solver import Config, Solver
-from solvent.core.workspace import Workspace
 from solvent.errors import NotApplicableError
+from solvent.framework.kernel_solver import Launches
 from solvent.kernels import sm90
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.common.packing import between_copies
+from solvent.ops.conv.solvers.common.packing import unpack_output
 from solvent.ops.conv.solvers.sm90 import costs, fprop_dgrad, wgrad
 from solvent.ops.conv.solvers.sm90.config import Fit, Instance, Sizes
 from solvent.ops.conv.solvers.sm90.few_channels import stage_thin
@@ -34,7 +34,7 @@ def _try_staging(stage: Staging, problem: ConvProblem, device: Device) -> Staged
         staged = stage(problem, device)
     except NotApplicableError as error:  # a copy that no launch can make
         return str(error)
-    is_too_large = isinstance(staged, Staged) and is_wide(staged.workspace_bytes // problem.dtype.itemsize)
+    is_too_large = isinstance(staged, Staged) and is_wide(staged.launches.workspace.size // problem.dtype.itemsize)
     return _WIDE if is_too_large else staged
 
 
@@ -42,15 +42,6 @@ def _ranked(instances: Iterable[Instance], staged: Staged, device: Device) -> li
     """Those that fit, with their rough seconds, the least first."""
     fits = ((instance.fit(staged, device), instance) for instance in instances)
     return sorted(((fit.seconds, instance) for fit, instance in fits if isinstance(fit, Fit)), key=lambda pair: pair[0])
-
-
-def with_copies(staged: Staged, plan: Plan) -> Plan:
-    """A plan for the staged tensors, as one for the problem's own."""
-    if not staged.copies:
-        return plan
-    # The source comes last, so that L2 still holds some of it.
-    packs = [(i, copy.launch) for i, copy in enumerate(staged.operands) if copy.launch][::-1]
-    return between_copies(plan, packs, staged.output.launch if staged.output else None, plan.workspace_bytes)
 
 
 class HopperSolver(Solver[ConvProblem]):
@@ -114,10 +105,12 @@ class HopperSolver(Solver[ConvProblem]):
         return self.fitted(problem, device, instance).seconds + copying
 
     def plan(self, problem: ConvProblem, device: Device, config: Instance) -> Plan:
-        staged, workspace = self._staged(problem, device), Workspace()
-        workspace.size = staged.workspace_bytes
-        plan = self.fitted(problem, device, config).plan(workspace, problem.outputs[0])
-        return with_copies(staged, plan)
+        launches = Launches(problem, device, after=self._staged(problem, device).launches)
+        ((name, out),) = problem.named_outputs.items()
+        self.fitted(problem, device, config).add_launches(launches, out)
+        if name in launches.substitutes:
+            unpack_output(launches, name, out)
+        return launches.plan()
 
     def _staged(self, problem: ConvProblem, device: Device) -> Staged:
         if isinstance(staged := self._stage(problem, device), str):

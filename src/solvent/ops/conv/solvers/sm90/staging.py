@@ -8,10 +8,10 @@ import math
 from dataclasses import dataclass, replace
 
 from solvent.core.tensor_spec import TensorSpec
-from solvent.core.workspace import Workspace
+from solvent.framework.kernel_solver import Launches
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.common.packing import Packed, packed, transposed
+from solvent.ops.conv.solvers.common.packing import packed, packed_output, transposed
 from solvent.runtime.device import Device
 from solvent.runtime.tensor_map import ALIGNMENT
 
@@ -20,12 +20,11 @@ from solvent.runtime.tensor_map import ALIGNMENT
 class Staged:
     problem: ConvProblem
     """As the kernel sees it."""
-    operands: tuple[Packed, Packed]
-    workspace_bytes: int
+    launches: Launches
+    """The launches that make the copies. Each plan continues this list."""
+    copies: list[TensorSpec]
     weight_channels: int = 0
     """Where a weight gradient's taps are folded into its channels, how many each tap has."""
-    output: Packed | None = None
-    """A channels-last copy that the kernel writes in place of the output."""
     planar: bool = False
     """Whether the kernel reads channels first."""
 
@@ -33,10 +32,6 @@ class Staged:
     def least_bytes(self) -> int:
         """The problem's, kept because every instance's estimate asks."""
         return self.problem.bytes
-
-    @property
-    def copies(self) -> list[Packed]:
-        return [copy for copy in (*self.operands, self.output) if copy and copy.launch]
 
 
 def is_readable(spec: TensorSpec, dim: int = 1) -> bool:
@@ -46,10 +41,10 @@ def is_readable(spec: TensorSpec, dim: int = 1) -> bool:
     return aligned and spec.alignment == ALIGNMENT and (spec.strides[dim] == 1 or spec.shape[dim] == 1)
 
 
-def copied(spec: TensorSpec, device: Device, workspace: Workspace) -> Packed:
+def copied(launches: Launches, name: str, spec: TensorSpec) -> TensorSpec:
     """Channels last. The added channels are left out of the copy's shape, so the engine never reads them."""
-    copy = packed(spec, spec.shape[1] + -spec.shape[1] % (ALIGNMENT // spec.dtype.itemsize), device, workspace)
-    return replace(copy, spec=replace(copy.spec, shape=spec.shape))
+    copy = packed(launches, name, spec, spec.shape[1] + -spec.shape[1] % (ALIGNMENT // spec.dtype.itemsize))
+    return replace(copy, shape=spec.shape)
 
 
 def as_one_row(spec: TensorSpec) -> TensorSpec | None:
@@ -61,27 +56,32 @@ def as_one_row(spec: TensorSpec) -> TensorSpec | None:
     return replace(spec, shape=shape, strides=strides)
 
 
-def gradient_operand(spec: TensorSpec, device: Device, workspace: Workspace) -> Packed:
+def gradient_operand(launches: Launches, spec: TensorSpec) -> TensorSpec:
     """im2col takes the gradient's pixels as one run."""
-    return Packed(spec) if is_readable(spec) and as_one_row(spec) else copied(spec, device, workspace)
+    return spec if is_readable(spec) and as_one_row(spec) else copied(launches, "y", spec)
 
 
-def _weights(problem: ConvProblem, device: Device, workspace: Workspace) -> Packed:
+def _weights(launches: Launches, problem: ConvProblem) -> TensorSpec:
     """Products of 32-bit types need the summed channels innermost. Others can also take their transpose."""
     w, summed = problem.w, int(problem.direction == FORWARD)
     if is_readable(w, summed) or (problem.dtype.itemsize == 2 and is_readable(w, 1 - summed)):
-        return Packed(w)
+        return w
     if summed or problem.dtype.itemsize == 2:
-        return copied(w, device, workspace)
-    copy = copied(transposed(w), device, workspace)
-    return replace(copy, spec=transposed(copy.spec))
+        return copied(launches, "w", w)
+    return transposed(copied(launches, "w", transposed(w)))
 
 
-def with_operands(problem: ConvProblem, first: Packed, second: Packed, **changes: object) -> ConvProblem:
-    names = {FORWARD: "xw", BACKWARD_DATA: "yw", BACKWARD_WEIGHTS: "xy"}[problem.direction]
-    if not changes and (first.spec, second.spec) == problem.inputs[:2]:
+def with_operands(problem: ConvProblem, first: TensorSpec, second: TensorSpec, **changes: object) -> ConvProblem:
+    if not changes and (first, second) == problem.inputs[:2]:
         return problem
-    return replace(problem, **dict(zip(names, (first.spec, second.spec), strict=True)), **changes)  # type: ignore[arg-type]
+    return replace(problem, **dict(zip(problem.named_inputs, (first, second), strict=False)), **changes)  # type: ignore[arg-type]
+
+
+def copies_in(problem: ConvProblem, launches: Launches) -> list[TensorSpec]:
+    """The problem's tensors that the launches make copies of."""
+    return [
+        spec for name, spec in (problem.named_inputs | problem.named_outputs).items() if name in launches.substitutes
+    ]
 
 
 def _group_refusal(problem: ConvProblem) -> str | None:
@@ -90,27 +90,24 @@ def _group_refusal(problem: ConvProblem) -> str | None:
     return None if problem.groups == 1 or is_aligned else f"needs a multiple of {whole} channels in each group"
 
 
-def _staged(problem: ConvProblem, first: Packed, second: Packed, device: Device, workspace: Workspace) -> Staged:
+def _staged(problem: ConvProblem, first: TensorSpec, second: TensorSpec, launches: Launches) -> Staged:
     """A phase of channels first would write single elements, which takes longer than a copy of them all."""
-    inner, x, output = with_operands(problem, first, second), problem.x, None
+    inner, x = with_operands(problem, first, second), problem.x
     if problem.direction == BACKWARD_DATA and problem.stride[-1] > 1 and not (x.is_channels_last or problem.residual):
-        output = packed(x, x.shape[1], device, workspace, back=True)
-        inner = replace(inner, x=output.spec)
-    return Staged(inner, (first, second), workspace.size, output=output)
+        inner = replace(inner, x=packed_output(launches, "x", x))
+    return Staged(inner, launches, copies_in(inner, launches))
 
 
 def stage(problem: ConvProblem, device: Device) -> Staged | str:
     """In channels last; or why the problem cannot be staged."""
     if reason := _group_refusal(problem):
         return reason
-    problem, workspace = operands.without_stride(problem), Workspace()
-    source = problem.inputs[0]
-    first = Packed(source) if is_readable(source) else copied(source, device, workspace)
-    if problem.direction == BACKWARD_WEIGHTS:
-        second = gradient_operand(problem.y, device, workspace)
-    else:
-        second = _weights(problem, device, workspace)
-    return _staged(problem, first, second, device, workspace)
+    problem, launches = operands.without_stride(problem), Launches(problem, device)
+    is_wgrad, source = problem.direction == BACKWARD_WEIGHTS, problem.inputs[0]
+    second = gradient_operand(launches, problem.y) if is_wgrad else _weights(launches, problem)
+    # The source is copied last, so that L2 still holds some of it.
+    first = source if is_readable(source) else copied(launches, operands.operand_names(problem)[0], source)
+    return _staged(problem, first, second, launches)
 
 
 def stage_planar(problem: ConvProblem, device: Device) -> Staged | str:
@@ -122,9 +119,9 @@ def stage_planar(problem: ConvProblem, device: Device) -> Staged | str:
         return f"needs channels first, in rows that are aligned to {ALIGNMENT} bytes"
     if reason := _group_refusal(problem):
         return reason
-    workspace, first = Workspace(), Packed(images[0])
-    second = Packed(images[1]) if images[1:] else _weights(problem, device, workspace)
-    return replace(_staged(problem, first, second, device, workspace), planar=True)
+    launches = Launches(problem, device)
+    second = problem.y if problem.direction == BACKWARD_WEIGHTS else _weights(launches, problem)
+    return replace(_staged(problem, images[0], second, launches), planar=True)
 
 
 def as_matrix(staged: Staged) -> TensorSpec | None:

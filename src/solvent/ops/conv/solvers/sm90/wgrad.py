@@ -5,16 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from solvent.core.invoker import Plan, Tensors
 from solvent.core.tensor_spec import TensorSpec
-from solvent.core.workspace import Workspace
+from solvent.framework.kernel_solver import Launches, View
 from solvent.kernels import sm90
 from solvent.ops.conv.solvers.common.non_finite import operands_of
-from solvent.ops.conv.solvers.common.split_k import fewest_splits, sum_launch, weight_dims
+from solvent.ops.conv.solvers.common.split_k import add_reduction, fewest_splits, weight_dims
 from solvent.ops.conv.solvers.sm90 import costs, pipeline
 from solvent.ops.conv.solvers.sm90.config import (
     IM2COL,
@@ -32,7 +30,7 @@ from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, as_one_row
 from solvent.ops.conv.solvers.sm90.wgrad_kernel import Axis, Shape, Work, hopper_weights
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor
-from solvent.runtime.launch import Fixed, Launch, Multiple, Pointer
+from solvent.runtime.launch import Fixed, Multiple
 from solvent.runtime.overlap import supports_pdl
 from solvent.runtime.tensor_map import TensorMap
 
@@ -162,36 +160,29 @@ class WeightsFit(Fit):
     def seconds(self) -> float:
         return costs.weights_seconds(self)
 
-    def plan(self, workspace: Workspace, out: TensorSpec) -> Plan:
+    def add_launches(self, launches: Launches, out: TensorSpec) -> None:
         w = self.staged.problem.w
         channels = self.staged.weight_channels or w.shape[1]
-        destination, total = out.pointer, None
         is_split = max(self.splits, self.usual_splits) > 1  # so that a tiny image needs no other kernel
         is_ragged = any(axis.positions % extent for axis, extent in zip(self.reads, self.loads.extents, strict=True))
         if is_split or is_ragged or channels != out.shape[1] or not out.is_channels_last:
-            parts = workspace.reserve(torch.float32 if is_split else out.dtype, self.splits * w.numel)
-            destination, dims, again = parts.pointer, weight_dims(out, channels), None
-            if self.instance.patch_axes:  # a patch at the edge takes pixels that have no gradient
-                again = operands_of(self.staged.problem, [each.offset for each in self.staged.operands])
-            total = sum_launch(self.device, parts, self.splits, self.usual_splits, out, dims, again)
-        product = self._launch(destination)
-
-        def run(inputs: Tensors, outputs: Tensors, scratch: Any) -> None:
-            product(inputs[0], inputs[1], scratch if total else outputs[0])
-            if total:
-                total(scratch, outputs[0], inputs[0], inputs[1])
-
-        return Plan(run, workspace.size, [product, total] if total else [product])
+            parts = launches.scratch("parts", torch.float32 if is_split else out.dtype, self.splits * w.numel)
+            self._add_gemm(launches, "parts", parts.dtype)
+            # A patch at the edge takes pixels that have no gradient.
+            again = operands_of(self.staged.problem) if self.instance.patch_axes else None
+            add_reduction(launches, parts, self.splits, self.usual_splits, "w", out, weight_dims(out, channels), again)
+        else:
+            self._add_gemm(launches, "w", out.dtype)
 
     def _gradient_map(self) -> TensorMap:
-        y, offset = self.staged.problem.y, self.staged.operands[1].offset
+        y = self.staged.problem.y
         if self.instance.patch_axes:
-            return replace(self.loads, box=(*self.loads.extents, 1)).tensor_map(y, sm90.ROWS, offset)
+            return replace(self.loads, box=(*self.loads.extents, 1)).tensor_map(y, sm90.ROWS)
         row = as_one_row(y)
         assert row
-        return TensorMap(y.dtype, row.shape[1:], row.strides[1:], (sm90.ROWS, self.instance.k), offset)
+        return TensorMap(y.dtype, row.shape[1:], row.strides[1:], (sm90.ROWS, self.instance.k))
 
-    def _launch(self, destination: Pointer) -> Launch:
+    def _add_gemm(self, launches: Launches, destination: str, dtype: torch.dtype) -> None:
         instance, problem, loads, reads = self.instance, self.staged.problem, self.loads, self.reads
         line_taps = self.blocks if self.block_axis == self.line_axis else 1
         axes = tuple(
@@ -214,7 +205,7 @@ class WeightsFit(Fit):
             block_rows = reads[self.block_axis].dilation * math.prod(loads.box[: self.block_axis])
             line_rows = line_taps * reads[self.line_axis].dilation * math.prod(loads.box[: self.line_axis])
         channels = problem.w.shape[1]
-        vector = math.gcd(channels, 16 // destination.dtype.itemsize)
+        vector = math.gcd(channels, 16 // dtype.itemsize)
         work = Work(
             self.tiles * self.splits,
             divisor(self.column_tiles),
@@ -252,12 +243,11 @@ class WeightsFit(Fit):
             vector=vector,
             overlaps=overlaps,
         )
-        x_map = loads.tensor_map(self.x, self.channels, self.staged.operands[0].offset)
-        return Launch(
+        x_map = loads.tensor_map(self.x, self.channels)
+        launches.launch(
             hopper_weights,
-            self.device,
             min(work.items, self.device.num_sms),
-            (x_map, self._gradient_map(), destination),
+            (View("x", x_map), View("y", self._gradient_map()), destination),
             {"work": work, "axes": axes, "memory": memory, "matrices": matrices, "shape": Shape(**shape)},
             overlaps=overlaps,
             reserved_bytes=pipeline.reserved_bytes(memory),

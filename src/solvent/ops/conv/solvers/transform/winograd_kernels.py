@@ -8,7 +8,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from solvent.ops.conv.solvers.epilogue import finished, load_norm
+from solvent.ops.conv.solvers.epilogue import (
+    Epilogue,
+    finished,
+    load_norm,
+)
 from solvent.runtime.indexing import FastDivmod, divide, program_index, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
@@ -145,22 +149,13 @@ def spread_tiles(
 def collect_tiles(
     tensor: tl.tensor,
     spectrum: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    mean: tl.tensor,
-    var: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    eps: tl.tensor,
+    epilogue: Epilogue,
     strides: Strides,
     lanes: Lanes,
     matrix: tl.tuple,
     bias_stride: tl.tensor,
     residual_strides: Strides,
     activation: tl.tuple,
-    SCALED: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
     VECTOR: tl.constexpr,
     INDEX_64: tl.constexpr,
@@ -180,13 +175,14 @@ def collect_tiles(
     tile = _on_both_axes(matrix, points)
 
     place = _place(lane, lanes, VECTOR, INDEX_64)
-    gain, added, out_channel = None, None, place[0] * lanes.vectors.value * VECTOR + place[2] + channel
-    if bias is not None:
-        bias = tl.load(bias + out_channel * bias_stride, live)
-    if var is not None:
-        gain, bias = load_norm(bias, scale, shift, mean, var, eps, out_channel, live)
+    gain, bias, added = None, None, None
+    out_channel = place[0] * lanes.vectors.value * VECTOR + place[2] + channel
+    if epilogue.bias is not None:
+        bias = tl.load(epilogue.bias + out_channel * bias_stride, live)
+    if epilogue.var is not None:
+        gain, bias = load_norm(bias, epilogue, out_channel, live)
     corner = _offset(place, strides) + channel
-    if residual is not None:
+    if epilogue.residual is not None:
         residual_corner = _offset(place, residual_strides) + channel
     for j in tl.static_range(1 if WHOLE_ROWS else len(matrix)):
         if WHOLE_ROWS:
@@ -197,8 +193,8 @@ def collect_tiles(
         for i in tl.static_range(len(matrix)):
             mask = inside & (place[3] + i < lanes.height)
             sums = _side_by_side(tile[i]) if WHOLE_ROWS else tile[i][j]
-            if residual is not None:
+            if epilogue.residual is not None:
                 within_tile = i * residual_strides.row + column * residual_strides.column
-                added = tl.load(residual + (residual_corner + within_tile), mask)
-            result = finished(sums, gain, bias, added, alpha, beta, SCALED, activation).to(tensor.dtype.element_ty)
+                added = tl.load(epilogue.residual + (residual_corner + within_tile), mask)
+            result = finished(sums, gain, bias, added, epilogue, activation).to(tensor.dtype.element_ty)
             tl.store(tensor + (corner + i * strides.row + column * strides.column), result, mask)
