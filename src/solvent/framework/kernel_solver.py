@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import collections
+import functools
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -42,6 +45,14 @@ class View:
 
     name: str
     parameter: TensorMap | Pointer
+
+
+class AddressedInputs(list[Any]):
+    """An invoker's inputs whose addresses the caller has read already, which saves a pass over a long list."""
+
+    __slots__ = ("addresses",)
+    addresses: list[float]
+    """Each tensor's address, and each scalar itself."""
 
 
 class Launches:
@@ -88,7 +99,7 @@ class Launches:
         self, kernel: Any, grid: Programs, tensors: Sequence[Any], scalars: Sequence[str] = (), /, **more: Any
     ) -> None:
         """Adds a launch whose programs, options and arguments come from a tiling. `more` are further arguments."""
-        arguments = grid.arguments(tensors) | more
+        arguments = grid.arguments(_by_parameter(kernel.fn, len(tensors))(*tensors)) | more
         self.launch(
             kernel, grid.programs, tensors, arguments, scalars, wide=grid.wide, warps=grid.warps, overlaps=grid.overlaps
         )
@@ -103,13 +114,22 @@ class Launches:
         if not self.workspace.size:  # there is no workspace, but empty scratch still needs an address
             positions[_WORKSPACE] = len(inputs) if outputs else 0
         steps = [(step, picker([positions.get(name, -1) for name in names])) for step, names in self._steps]
+        launches = [step for step, _ in steps if isinstance(step, Launch)]
+        takes_addresses = len(launches) == len(steps) and not self.device.interpreted
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
-            values = (*inputs, *outputs, workspace, 0.0)  # the last stands for whatever the problem lacks
-            for step, pick in steps:
-                step(*pick(values))
+            # The last value stands for whatever the problem lacks.
+            if type(inputs) is AddressedInputs and takes_addresses:
+                start = 0 if workspace is None else workspace.data_ptr()
+                addresses = (*inputs.addresses, *map(torch.Tensor.data_ptr, outputs), start, 0.0)
+                for step, pick in steps:
+                    step(*pick(addresses), are_addresses=True)
+            else:
+                values = (*inputs, *outputs, workspace, 0.0)
+                for step, pick in steps:
+                    step(*pick(values))
 
-        return Plan(run, self.workspace.size, [step for step, _ in steps if isinstance(step, Launch)])
+        return Plan(run, self.workspace.size, launches)
 
     def _parameter(self, leaf: Any, names: list[str | None]) -> PerCall:
         """The kernel parameter for one leaf. The name of the value that calls give for it is added to `names`."""
@@ -122,6 +142,12 @@ class Launches:
         if spec := self._specs.get(name):
             return given or spec.pointer
         return SCALAR if name and name in self._problem.scalars else None
+
+
+@functools.cache
+def _by_parameter(kernel: Callable[..., Any], count: int) -> Any:
+    """A named tuple type whose fields are the kernel's first parameters."""
+    return collections.namedtuple("ByParameter", list(inspect.signature(kernel).parameters)[:count])
 
 
 class Direct(Solver[P]):

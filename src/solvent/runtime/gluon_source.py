@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 from typing import Any
 
 from triton.compiler import code_generator
 from triton.experimental.gluon._runtime import GluonASTSource
 
-from solvent.runtime import storage, tensor_map
+from solvent.runtime import tensor_map
+from solvent.runtime.code_digest import code_digest
 from solvent.runtime.language import RELEASE, tl
 
 _parse_type = code_generator.str_to_ty
@@ -25,9 +25,7 @@ def _parse_type_or_map(name: Any, *more: Any) -> Any:
 code_generator.str_to_ty = _parse_type_or_map
 
 
-@functools.cache
-def _builtins_digest() -> str:
-    return storage.digest((Path(__file__).parents[1] / "kernels" / "sm90.py").read_text(encoding="utf-8"))
+_kernel_digest = functools.cache(code_digest)
 
 
 class Source(GluonASTSource):  # type: ignore[misc]
@@ -36,5 +34,5 @@ class Source(GluonASTSource):  # type: ignore[misc]
         super().__init__(kernel, signature, constants, attributes | {(i,): [["tt.nv_tma_desc", 1]] for i in maps})
 
     def hash(self) -> str:
-        """Triton's key leaves out builtins."""
-        return f"{super().hash()}-{_builtins_digest()}"
+        """Triton's key leaves out builtins, such as the inline PTX of `kernels.sm90`."""
+        return f"{super().hash()}-{_kernel_digest(self.fn.fn)}"

@@ -149,10 +149,13 @@ class Launch:
                 self._start = cuda_driver.bind(binary, function, *sizes, *parameters, self._overlaps)
                 self._arguments = ()  # thousands of launches are kept, and the garbage collector would visit it all
 
-    def __call__(self, *given: Any) -> None:
-        """The launch's GPU must be the current one."""
+    def __call__(self, *given: Any, are_addresses: bool = False) -> None:
+        """Launches on the current stream. The launch's GPU must be the current one.
+
+        With `are_addresses`, which the interpreter cannot take, each tensor is given as its address.
+        """
         if self._start:
-            values = [*map(_ADDRESS, self._tensors(given))]
+            values = [*self._tensors(given)] if are_addresses else [*map(_ADDRESS, self._tensors(given))]
             for position, offset in self._offsets:
                 values[position] += offset
             for position, index in self._scalars:
