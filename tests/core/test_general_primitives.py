@@ -261,3 +261,9 @@ def test_the_table_of_types_agrees_with_triton_and_pytorch(dtype):
 
         assert mangle_type(torch.empty(1, dtype=dtype)) == f"*{row.pointer}"
         assert language.tl.str_to_ty(row.pointer, None) == getattr(language.tl, row.triton)
+
+
+@pytest.mark.parametrize("command", ["find", "solvers", "solutions"])
+def test_other_commands_take_a_problem_without_outputs(command, capsys):
+    assert main([command, DECAY, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out.splitlines()[0])["problem"] == DECAY

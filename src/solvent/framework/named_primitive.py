@@ -77,10 +77,12 @@ class NamedPrimitive(Primitive[N]):
             return widened(tensor[torch.meshgrid(index(tuple(tensor.shape)), indexing="ij")] if is_cut else tensor)
 
         given = problem.by_name([sampled(each) if isinstance(each, Tensor) else each for each in inputs])
-        references = {}
+        references: dict[str, Reference] = {}
         for name, found in self.reference(problem, given).items():
-            is_list = not isinstance(found, Reference)
-            references |= {f"{name}[{i}]": each for i, each in enumerate(found)} if is_list else {name: found}
+            if isinstance(found, Reference):
+                references[name] = found
+            else:
+                references |= {f"{name}[{i}]": each for i, each in enumerate(found)}
         return [self.expected(problem, name, spec, index(spec.shape), references[name]) for name, spec in specs.items()]
 
     def expected(self, problem: N, name: str, spec: TensorSpec, index: list[Tensor], reference: Reference) -> Expected:

@@ -219,7 +219,8 @@ class _LineFields(NamedTuple):
 
 @functools.cache
 def _line_fields(problem_type: Any) -> _LineFields:
-    own = sorted((each for each in fields(problem_type) if each.name != "direction"), key=lambda each: each.kw_only)
+    own = [each for each in fields(problem_type) if each.name != "direction"]
+    own.sort(key=lambda each: each.kw_only is True)
     readers = {each.name: _READERS.get(str(each.type).removesuffix(" | None")) for each in own}
     tensors = [name for name, reader in readers.items() if reader in (Line.tensor, Line.tensor_list)]
     return _LineFields({each.name: each.default for each in own}, readers, tensors)

@@ -263,8 +263,8 @@ class StatisticsProblem(NamedProblem):
     @classmethod
     def from_line(cls, line: Line) -> Self:
         epilogue = dict.fromkeys(("residual", "activation", "scaled"))
-        values = ConvProblem.read(line, **_LAYER_READERS, **epilogue, running=Line.data_type) | {"direction": FORWARD}
-        running = values.pop("running", None)
+        values = ConvProblem.read(line, **_LAYER_READERS, **epilogue, running=Line.data_type)
+        running, values["direction"] = values.pop("running", None), FORWARD
         return cls(ConvProblem(**_completed(line, values)), running)
 
     def halved(self) -> StatisticsProblem | None:
