@@ -13,21 +13,15 @@ import torch
 
 from solvent.core.calls import address_of
 from solvent.errors import UsageError
-from solvent.runtime import dtypes
 from solvent.runtime.cache import by_sizes
 from solvent.runtime.launch import Pointer
 
 Shape = tuple[int, ...]
 
-DTYPES = {dtypes.type_name(dtype): dtype for dtype in dtypes.FLOAT_TYPES}
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 FULL_ALIGNMENT = 16
 _SCALAR = "scalar"
 """The shape of a tensor without dimensions."""
 _TEXT = re.compile(rf"(?P<shape>[\dx]+|{_SCALAR})(?::(?P<layout>cl|[\dx]+))?(?:@(?P<alignment>\d{{1,2}}))?")
-
-
-acc_dtype = dtypes.acc_dtype
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Shape:
