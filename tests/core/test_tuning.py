@@ -186,13 +186,13 @@ else:
 def test_workers_fill_the_kernel_cache_and_damage_to_it_costs_a_warning(tmp_path):
     def compile_into(folder, how="here"):
         result = run_python("-c", COMPILE, how, SOLVENT_CACHE_DIR=str(folder), TMPDIR=str(tmp_path))
-        assert (result.returncode, result.stdout) == (0, "sum_parts\n" * (how == "here")), result.stderr
+        assert (result.returncode, result.stdout) == (0, "reduce_split_k\n" * (how == "here")), result.stderr
         return result.stderr
 
     assert compile_into(tmp_path / "cache", "workers") == ""
     binaries = list(tmp_path.glob("cache/kernels/*/*.cubin"))
-    assert sorted(path.stem for path in binaries) == ["sum_parts", "sum_pixels"]
-    (binary,) = (path for path in binaries if path.stem == "sum_parts")
+    assert sorted(path.stem for path in binaries) == ["reduce_split_k", "sum_pixels"]
+    (binary,) = (path for path in binaries if path.stem == "reduce_split_k")
     size = binary.write_bytes(binary.read_bytes()[:-100]) + 100
     assert (compile_into(tmp_path / "cache"), binary.stat().st_size) == ("", size)
     binary.with_suffix(".json").write_text("{")

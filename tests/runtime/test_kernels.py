@@ -21,12 +21,20 @@ from solvent.runtime.device import _describe_gpu
 
 pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
 
-KERNELS = {"conv_data", "conv_weights", "pack", "sum_parts", "sum_pixels", "spread_tiles", "collect_tiles"}
+KERNELS = {
+    "igemm_fprop_dgrad",
+    "igemm_wgrad",
+    "pack",
+    "reduce_split_k",
+    "sum_pixels",
+    "winograd_transform",
+    "winograd_inverse",
+}
 KERNELS |= {"normalize", "transform", "differentiate", "propagate", "unfold_windows", "fold_windows"}
 KERNELS |= {"export_moments", "merge_moments", "export_terms"}
 KERNELS |= {
-    "strip_data",
-    "strip_weights",
+    "grouped_fprop_dgrad",
+    "grouped_wgrad",
     "pool_windows",
     "unpool_cells",
     "unpool_elements",
@@ -59,7 +67,7 @@ def test_kernels_compile_and_fit_the_chip(arch):
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines()]
     kernels = {r["kernel"] for r in records}
-    assert kernels == KERNELS if THOROUGH or arch in MAIN_CHIPS else "conv_data" in kernels
+    assert kernels == KERNELS if THOROUGH or arch in MAIN_CHIPS else "igemm_fprop_dgrad" in kernels
     assert any(".wave." in r["solver"] for r in records) == (arch in ("gfx1030", "gfx90a"))
     for record in records:
         assert record["shared"] <= device.target(arch).shared_bytes, record
@@ -71,24 +79,28 @@ def test_kernels_compile_and_fit_the_chip(arch):
                 assert record["wide_stores"], record
                 if ":cl" in record["problem"] and record["kernel"] == "differentiate":
                     assert "cp.async" in record["features"], record
-            if record["kernel"] in ("spread_tiles", *ELEMENT_WISE):
+            if record["kernel"] in ("winograd_transform", *ELEMENT_WISE):
                 assert record["wide_stores"], record
-            if " tf32 " in record["problem"] and record["kernel"].startswith("conv"):
+            if " tf32 " in record["problem"] and record["kernel"].startswith("igemm"):
                 assert "tf32" in record["features"], record
         else:
             assert not {"tf32", "xf32"} & {*record["features"]}, record
-            if record["kernel"].startswith("conv") and "x512x256x256" not in record["problem"]:
+            if record["kernel"].startswith("igemm") and "x512x256x256" not in record["problem"]:
                 assert "buffer_load" in record["features"], record
         if ".wave." in record["solver"]:
             assert (record["lds"], record["uses_lds"]) == (0, False), record
-        if record["kernel"].startswith("strip") and " fp16 " in record["problem"]:
+        if record["kernel"].startswith("grouped") and " fp16 " in record["problem"]:
             is_on_matrix_units = ".grouped." in record["solver"] and arch != "gfx1030"
             assert bool(MATRIX_UNITS & {*record["features"]}) == is_on_matrix_units, record
-            if record["kernel"] == "strip_data" and arch.startswith("sm") and "x12x12" not in record["problem"]:
+            if (
+                record["kernel"] == "grouped_fprop_dgrad"
+                and arch.startswith("sm")
+                and "x12x12" not in record["problem"]
+            ):
                 assert record["wide_stores"], record
             # On vector units, a lane's values never leave its thread.
-            assert is_on_matrix_units or record["kernel"] == "strip_weights" or not record["shared"], record
-        if record["kernel"].startswith("conv") and "fp16 x=64x256" in record["problem"]:
+            assert is_on_matrix_units or record["kernel"] == "grouped_wgrad" or not record["shared"], record
+        if record["kernel"].startswith("igemm") and "fp16 x=64x256" in record["problem"]:
             assert MATRIX_INSTRUCTIONS[arch] in record["features"], record
             assert "cp.async" in record["features"] or not arch.startswith("sm"), record
 
@@ -128,7 +140,7 @@ print(sorted(keys.items()))
 
 def test_a_kernels_place_in_the_disk_cache_does_not_depend_on_what_was_used_before():
     first, second = (run_python("-c", KEYS, *order).stdout for order in (("fwd", "packed_fwd"), ("packed_fwd", "fwd")))
-    assert "conv_data" in first
+    assert "igemm_fprop_dgrad" in first
     assert first == second
 
 

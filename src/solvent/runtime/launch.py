@@ -27,7 +27,7 @@ from solvent.runtime.tensor_map import TensorMap
 INT32_LIMIT = 2**31
 # The pass of Triton 3.6 to 3.9 that prepares buffer loads fails on a transposed tile of pointers (the first two),
 # and runs out of memory on a long unrolled chain of `pointer += step` (the others).
-_NO_BUFFER_LOADS = ("strip_data", "strip_weights", "spread_tiles", "collect_tiles")
+_NO_BUFFER_LOADS = ("grouped_fprop_dgrad", "grouped_wgrad", "winograd_transform", "winograd_inverse")
 
 
 # These are not frozen, which would treble the time to make one: a launch takes dozens.

@@ -49,7 +49,9 @@ def test_each_form_in_few_long_segments(turn, problem, monkeypatch):
     """Left alone, a small problem would give each lane a single row. The interpreter gets one config of each."""
     solver = owner(problem)
     configs = [
-        *dict.fromkeys(replace(config, fill=8) for config in solver.all_configs(problem, KERNEL_DEVICE).values())
+        *dict.fromkeys(
+            replace(config, warps_per_sm=8) for config in solver.all_configs(problem, KERNEL_DEVICE).values()
+        )
     ]
     for i, config in enumerate(configs):
         if KERNEL_DEVICE.is_gpu or i == turn % len(configs):
@@ -67,13 +69,18 @@ def meetings(geometry, backward, source_size, out_size):
 
 
 @given(GEOMETRIES, st.booleans(), st.integers(1, 12), st.integers(1, 12))
-def test_a_walk_through_stacked_images_joins_the_rows_of_each_and_no_others(geometry, backward, source_size, out_size):
-    roll = stencil.roll(geometry, backward)
-    (first, period), (spacing, origin, outputs, advance, _, terms) = roll.period(source_size, out_size), roll.stencil
+def test_a_sliding_window_over_stacked_images_joins_the_rows_of_each_and_no_others(
+    geometry, backward, source_size, out_size
+):
+    sliding_window = stencil.sliding_window(geometry, backward)
+    (first, period), (spacing, origin, outputs, advance, _, terms) = (
+        sliding_window.period(source_size, out_size),
+        sliding_window.stencil,
+    )
     found = []
     for step, residue, term in itertools.product(range(3 * period), range(spacing), terms):
         (image, unit), (out_image, out_unit) = divmod(step, period), divmod(step + term.output // outputs, period)
-        source = residue + origin + spacing * ((unit + first) * advance + roll.rows[term.source])
+        source = residue + origin + spacing * ((unit + first) * advance + sliding_window.rows[term.source])
         out = residue + spacing * ((out_unit + first) * outputs + term.output % outputs)
         if 0 <= source < source_size and 0 <= out < out_size:
             assert image == out_image
@@ -82,13 +89,15 @@ def test_a_walk_through_stacked_images_joins_the_rows_of_each_and_no_others(geom
 
 
 @given(GEOMETRIES, st.booleans(), st.sampled_from([1, 2, 4, 8]))
-def test_a_strip_loads_aligned_pieces_that_hold_its_sources(geometry, backward, run):
-    strip = stencil.strip(geometry, backward, 8, run, may_space=False)
-    assert all(run % length == first % length == 0 for first, length in strip.pieces)
-    for pieces in (strip.pieces, stencil.spans(strip.pieces) if run == 1 else strip.pieces):
+def test_an_output_tile_loads_aligned_pieces_that_hold_its_sources(geometry, backward, vector_width):
+    output_tile = stencil.output_tile(geometry, backward, 8, vector_width, may_space=False)
+    assert all(vector_width % length == first % length == 0 for first, length in output_tile.pieces)
+    for pieces in (output_tile.pieces, stencil.spans(output_tile.pieces) if vector_width == 1 else output_tile.pieces):
         offsets = [first + i for first, length in pieces for i in range(length)]
-        found = sorted((t.output, offsets[t.source], t.tap) for t in strip.stencil.terms if offsets[t.source] >= 0)
-        assert found == meetings(geometry, backward, 100, strip.stencil.outputs)
+        found = sorted(
+            (t.output, offsets[t.source], t.tap) for t in output_tile.stencil.terms if offsets[t.source] >= 0
+        )
+        assert found == meetings(geometry, backward, 100, output_tile.stencil.outputs)
 
 
 @pytest.mark.parametrize("layer", ["x=3x4x3x4{} w=4x1x3x3 groups=4", "x=3x32x3x4{} w=32x16x3x3 groups=2"])
@@ -100,7 +109,7 @@ def test_a_nan_stays_in_its_image_and_its_tile_of_channels(layer, layout):
         for s in problem.inputs
     )
     x[1, 0, 2, 3] = torch.nan
-    config = replace(owner(problem).configs(problem, KERNEL_DEVICE)[0], fill=0)
+    config = replace(owner(problem).configs(problem, KERNEL_DEVICE)[0], warps_per_sm=0)
     (y,) = owner(problem).build(problem, KERNEL_DEVICE, config)(x, w)
     expected = torch.zeros_like(y, dtype=torch.bool)
     expected[1, : problem.w.shape[1], 1:, 2:] = True
@@ -161,4 +170,4 @@ def test_troublesome_configs_compile_with_this_triton():
     listed = ROOT / "tests" / "data" / "strip-configs.txt"
     result = run_python(ROOT / "tests" / "support" / "compile_for.py", "sm_90", listed, **QUICK_COMPILING)
     assert result.returncode == 0, result.stderr[-2000:]
-    assert result.stdout.count('"strip_weights"') == len(listed_lines(listed))
+    assert result.stdout.count('"grouped_wgrad"') == len(listed_lines(listed))

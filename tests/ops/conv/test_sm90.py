@@ -110,12 +110,12 @@ def test_instances_compile_with_this_triton(tmp_path):
     result = run_python(ROOT / "tests" / "support" / "compile_for.py", "sm_90", listed, TRITON_STORE_BINARY_ONLY="0")
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {"hopper_data", "hopper_weights", "pad_rows", "finish_parts"} <= {record["kernel"] for record in records}
+    assert {"sm90_fprop_dgrad", "sm90_wgrad", "pad_rows", "finish_split_k"} <= {record["kernel"] for record in records}
     for record in records:
         assert record["plain"], record
         assert record["declared"] == record["passed"], record
         assert record["shared"] <= H100.shared_bytes, record
-        if record["kernel"].startswith("hopper"):
+        if record["kernel"].startswith("sm90"):
             assert {"wgmma", "cp.async", "setmaxnreg"} <= set(record["features"]), record
 
 
@@ -207,11 +207,11 @@ def test_an_id_is_looked_up_among_all_valid_instances(direction, caplog):
 @pytest.mark.parametrize(
     ("line", "name", "kernels"),
     [
-        (f"fwd fp16 {LAYER}", "fwd", ["hopper_data"]),
-        (f"bwd fp16 {LAYER}", "bwd", ["hopper_data"]),
-        ("fwd fp16 x=8x64x64x64 w=64x64x3x3:cl y=8x64x62x62", "planar_fwd", ["hopper_data"]),
-        ("wrw fp16 x=8x64x64x64 w=64x64x3x3 padding=1", "planar_wrw", ["hopper_weights", "sum_parts"]),
-        ("fwd fp16 x=8x3x224x224:cl w=768x3x16x16:cl stride=16", "thin_fwd", ["hopper_data"]),
+        (f"fwd fp16 {LAYER}", "fwd", ["sm90_fprop_dgrad"]),
+        (f"bwd fp16 {LAYER}", "bwd", ["sm90_fprop_dgrad"]),
+        ("fwd fp16 x=8x64x64x64 w=64x64x3x3:cl y=8x64x62x62", "planar_fwd", ["sm90_fprop_dgrad"]),
+        ("wrw fp16 x=8x64x64x64 w=64x64x3x3 padding=1", "planar_wrw", ["sm90_wgrad", "reduce_split_k"]),
+        ("fwd fp16 x=8x3x224x224:cl w=768x3x16x16:cl stride=16", "thin_fwd", ["sm90_fprop_dgrad"]),
     ],
 )
 def test_what_can_be_read_in_place_is_not_copied(line, name, kernels):

@@ -10,13 +10,13 @@ from typing import Any
 from solvent.core.cost_model import BYTES_PER_SECOND, FITTED_SMS, LAUNCH_SECONDS, CostModel, Timer, roofline
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
-from solvent.ops.conv.cost_model.grouped import StripTimer
+from solvent.ops.conv.cost_model.grouped import GroupedTimer
 from solvent.ops.conv.cost_model.transform import planes_timer, transform_timer
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BiasProblem, ConvProblem, StatisticsProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.grouped.config import GroupedLayer
 from solvent.ops.conv.solvers.grouped.copies import in_one_layout
-from solvent.ops.conv.solvers.grouped.solver import StripSolver
+from solvent.ops.conv.solvers.grouped.solver import GroupedSolver
 from solvent.ops.conv.solvers.igemm.fprop_dgrad import depth_and_columns
 from solvent.ops.conv.solvers.igemm.wgrad import WeightsTiling
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import HopperStatistics
@@ -31,10 +31,10 @@ _Problem = ConvProblem | BiasProblem | StatisticsProblem
 
 # Fitted to measured times, so they are not the chip's own figures.
 _FLOPS_16_BIT, _FLOPS_TF32, _FLOPS_FP32 = 1e15, 1.6e14, 3.6e13
-_LOAD_RATE, _STORE_RATE = 90e9, 23e9  # bytes a second, for one processor
-_START_SECONDS, _STEP_SECONDS = 1.6e-6, 0.2e-6  # latencies, which other programs on the processor hide
+_LOAD_RATE, _STORE_RATE = 90e9, 23e9  # bytes a second, for one SM
+_START_SECONDS, _STEP_SECONDS = 1.6e-6, 0.2e-6  # latencies, which other programs on the SM hide
 _NARROW_SLOWNESS = 8
-_REGISTERS, _OTHER_REGISTERS = 65536, 42  # a processor's, and a thread's besides its sums
+_REGISTERS, _OTHER_REGISTERS = 65536, 42  # an SM's, and a thread's besides its sums
 
 
 class ConvCostModel(CostModel[Any]):
@@ -82,8 +82,8 @@ class ConvCostModel(CostModel[Any]):
             return _Tiles(problem, device, "packed" in solver.id).seconds
         if isinstance(solver, HopperSolver):
             return functools.partial(solver.seconds, problem, device)
-        if isinstance(solver, StripSolver):
-            return StripTimer(problem, device)
+        if isinstance(solver, GroupedSolver):
+            return GroupedTimer(problem, device)
         if isinstance(solver, TransformSolver):
             return transform_timer(problem, solver, device)
         if isinstance(solver, Planes):
@@ -114,8 +114,8 @@ def _among_grouped(problem: ConvProblem) -> Sequence[float]:
     return (
         3 * (problem.w.shape[1] == 1),
         0.5 * math.log2(problem.groups),
-        1.5 * math.log2(layer.run),
-        layer.is_planar * 0.5 * math.log2(problem.x.shape[-1]),
+        1.5 * math.log2(layer.vector_width),
+        layer.is_nchw * 0.5 * math.log2(problem.x.shape[-1]),
         math.log2(problem.taps),  # again, as the taps decide which configs there are
     )
 
@@ -127,11 +127,11 @@ def _rate(problem: ConvProblem) -> float:
 def _load_width(problem: ConvProblem, spec: TensorSpec) -> int:
     """Elements that one load takes from the tensor in place."""
     is_shifted = spec is problem.inputs[0] and not operands.is_pointwise(problem)
-    return max(1 if is_shifted else operands.pixel_run(spec), operands.vector_along(spec, 1, spec.shape[1]))
+    return max(1 if is_shifted else operands.pixels_per_load(spec), operands.vector_along(spec, 1, spec.shape[1]))
 
 
 class _Tiles:
-    """Implicit GEMM: tiles go to processors in waves, and a step is bound by its arithmetic or its loads."""
+    """Implicit GEMM: tiles go to SMs in waves, and a step is bound by its arithmetic or its loads."""
 
     def __init__(self, problem: ConvProblem, device: Device, packs: bool) -> None:
         self._problem, self._device, self._size = problem, device, problem.dtype.itemsize

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.grouped import mma_configs, simt_configs
-from solvent.ops.conv.solvers.grouped.config import GroupedLayer, MatrixStrips, Strips, VectorStrips, step_of
+from solvent.ops.conv.solvers.grouped.config import GroupedConfig, GroupedLayer, MmaConfig, SimtConfig, step_of
 from solvent.ops.conv.solvers.grouped.copies import copied, images, in_one_layout
 from solvent.ops.conv.solvers.grouped.launches import packs_weights
 from solvent.ops.conv.solvers.grouped.layout import Layout
@@ -19,31 +19,31 @@ _LINE_BYTES = 128
 
 
 class _Warp(NamedTuple):
-    """What one warp does in a step, and before or after its walk."""
+    """What one warp does in a step, and before or after its main loop."""
 
-    resident: int  # how many share a processor
+    resident: int  # how many share an SM
     arithmetic: float  # instructions
     loads: float
     stores: float
     waits: float  # for memory, one after another
-    weights: float  # values that a thread loads, or sums that it stores
+    weights: float  # values that a thread loads, or accumulators that it stores
 
 
 class _Work(NamedTuple):
     warp: _Warp
-    warps: int  # on the busiest processor
+    warps: int  # on the busiest SM
     waves: int
     steps: int
     lines: float  # of the cache, that one access touches
     moved: float  # the fewest bytes
     reread: float  # the share of steps that repeat another segment's
     loaded: float  # bytes, for one warp's step
-    parts: float  # bytes
+    partials: float  # bytes
     rounds: int  # of the kernel that adds them up
 
 
 class _Rates(NamedTuple):
-    """Nanoseconds for each, fitted to measured times."""
+    """Nanoseconds for each unit of `_Work`, fitted to measured times."""
 
     start: float
     arithmetic: float
@@ -90,11 +90,11 @@ _RATES = {
         2500, 1.1, 1.9, 0.85, 0.4, 2.6e-3, 1.4, 690, 0.83, 3.8, 6.4, 44, 4.0e-4, 3.0e-4, 3.3e-5, 7.6e-4, 700,
     ),
 }  # fmt: skip
-"""By whether the kernel is on matrix units, planar, and for backward weights."""
+"""By whether the kernel is on tensor cores, in NCHW, and wgrad."""
 
 
 def _nanoseconds(work: _Work, rates: _Rates) -> float:
-    """A processor is bound by its instructions or its cache, a wave by its waits, and the whole by memory."""
+    """An SM is bound by its instructions or its cache, a wave by its waits, and the whole by memory."""
     warp, accesses = work.warp, work.warp.loads + work.warp.stores
     issuing = warp.arithmetic * rates.arithmetic + accesses * rates.access
     caching = (
@@ -106,70 +106,70 @@ def _nanoseconds(work: _Work, rates: _Rates) -> float:
     )
     waiting = work.waves * (work.steps * alone + warp.weights * rates.lone_weight)
     moving = work.moved * (rates.byte + work.reread * rates.reread_byte + work.lines * rates.scattered_byte)
-    summing = work.parts * rates.part_byte + work.rounds * rates.sum_round
+    summing = work.partials * rates.part_byte + work.rounds * rates.sum_round
     total: float = rates.start + (busy**3 + waiting**3 + moving**3) ** (1 / 3) + summing
     return total
 
 
 @functools.lru_cache(4096)
-def _warp(layer: GroupedLayer, config: Strips, shared_bytes: int) -> _Warp:
+def _warp(layer: GroupedLayer, config: GroupedConfig, shared_bytes: int) -> _Warp:
     step = step_of(layer, config)
     rounds = 1 if config.resident else step.outer_taps
     loads, results, weights = (
         float(step.loads * rounds),
-        step.results / step.out_run,
+        step.results / step.out_vector_width,
         float(step.weights * config.resident),
     )
-    if isinstance(config, VectorStrips):
+    if isinstance(config, SimtConfig):
         resident, arithmetic = simt_configs.resident_warps(layer, config), simt_configs.instructions(layer, config)
         loads += step.taps * rounds * (not config.resident) / 2
         weights *= config.vector
     else:
-        assert isinstance(config, MatrixStrips)
+        assert isinstance(config, MmaConfig)
         (source_tile, out_tile), threads = step.tiles, 32 * config.warps // config.stack
-        by_registers = 65536 // (32 * config.warps * min(255, mma_configs.words(layer, config) + 56))
+        by_registers = 65536 // (32 * config.warps * min(255, mma_configs.registers(layer, config) + 56))
         resident = config.warps * max(1, min(by_registers, shared_bytes // mma_configs.shared_bytes(layer, config)))
-        arithmetic = rounds * step.products * config.lanes * source_tile * out_tile * layer.itemsize / (128 * threads)
+        arithmetic = rounds * step.multiplies * config.lanes * source_tile * out_tile * layer.itemsize / (128 * threads)
         loads *= config.lanes * source_tile / (threads * layer.vector)
         results *= config.lanes * out_tile / (threads * layer.vector)
         weights *= source_tile * out_tile / (threads * 4)
-    loads, stores = (loads + results, 0.0) if layer.for_weights else (loads, results)
-    return _Warp(resident, arithmetic, loads, stores, rounds * (1, 0.5, 0.25)[min(config.ahead, 2)], weights)
+    loads, stores = (loads + results, 0.0) if layer.is_wgrad else (loads, results)
+    return _Warp(resident, arithmetic, loads, stores, rounds * (1, 0.5, 0.25)[min(config.prefetch_depth, 2)], weights)
 
 
-class StripTimer:
+class GroupedTimer:
     def __init__(self, problem: ConvProblem, device: Device) -> None:
         self._problem, self._device = in_one_layout(problem), device
         self._layer, self._moved = GroupedLayer.of(self._problem), problem.bytes
         sizes = (images(problem)[name].numel * problem.dtype.itemsize for name in copied(problem))
         self._copying = sum(LAUNCH_SECONDS + 2 * size / BYTES_PER_SECOND for size in sizes)
 
-    def __call__(self, config: Strips) -> float:
+    def __call__(self, config: GroupedConfig) -> float:
         layer = self._layer
-        rates = _RATES[isinstance(config, MatrixStrips), layer.is_planar, layer.for_weights]
+        rates = _RATES[isinstance(config, MmaConfig), layer.is_nchw, layer.is_wgrad]
         packing = LAUNCH_SECONDS * packs_weights(self._problem, layer, config)
         return self._copying + packing + 1e-9 * _nanoseconds(self.work(config), rates)
 
-    def work(self, config: Strips) -> _Work:
+    def work(self, config: GroupedConfig) -> _Work:
         layer, device = self._layer, self._device
         layout, warp = Layout(self._problem, layer, device, config), _warp(layer, config, device.shared_bytes)
         step = layout.step
         width = layer.vector if step.stack else step.tiles[0]
         span = 32 * width * layer.itemsize
         pieces = 1.0
-        if layer.is_planar:  # a warp's lanes lie in one run of memory, unless each row belongs to another segment
-            span = 32 * step.strip.stencil.outputs * layer.itemsize
-            pieces = max(1, 32 / layout.positions if config.axes < 2 else 32 / layout.strips)
+        if layer.is_nchw:  # a warp's lanes lie in one run of memory, unless each row belongs to another segment
+            span = 32 * step.output_tile.stencil.outputs * layer.itemsize
+            pieces = max(1, 32 / layout.positions if config.unrolled_axes < 2 else 32 / layout.tiles_across)
         warps = ceil_div(layout.programs, device.num_sms) * layout.warps
         return _Work(
             warp,
             warps,
             ceil_div(warps, warp.resident),
-            layout.turns * (layout.steps + layout.lead),
+            layout.items_per_lane * (layout.steps + layout.lead),
             pieces + span / _LINE_BYTES,
             self._moved,
             layout.lead / layout.steps,
-            warp.loads * 32 * width * step.source_run * layer.itemsize,
-            4 * layout.splits * layout.part_size if layer.for_weights else 0,
-            ceil_div(layout.splits, 128) if layer.for_weights else 0,
+            warp.loads * 32 * width * step.source_vector_width * layer.itemsize,
+            4 * layout.splits * layout.partial_size if layer.is_wgrad else 0,
+            ceil_div(layout.splits, 128) if layer.is_wgrad else 0,
         )

@@ -67,12 +67,12 @@ class DirectBias(Direct[BiasProblem]):
         usual_splits = ceil_div(4 * device.num_sms, channel_tiles)
         pixels_per_split = ceil_div(pixel_count, usual_splits * block_pixels) * block_pixels
         splits = ceil_div(pixel_count, pixels_per_split)
-        parts = launches.scratch("parts", torch.float32, splits * channels)
+        parts = launches.scratch("partials", torch.float32, splits * channels)
         wide = is_wide(y.span, pixel_count, *y.strides)
         launches.launch(
             sum_pixels,
             splits * channel_tiles,
-            ("y", "parts"),
+            ("y", "partials"),
             {
                 "view": operands.pixels(y, operands.vector_along(y, 1, channels)),
                 "pixel_count": pixel_count,

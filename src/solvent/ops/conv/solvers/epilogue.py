@@ -97,7 +97,7 @@ def by_channel(bias: Tensor | None, alpha: Factor, view: Callable[[Tensor], Tens
 
 
 @jit
-def normalizing(
+def fold_norm(
     bias: tl.tensor, scale: tl.tensor, shift: tl.tensor, mean: tl.tensor, var: tl.tensor, eps: tl.tensor
 ) -> tl.tuple:
     """The gain and the bias that stand for a bias and a norm, from loaded values. The first three may be None."""
@@ -114,18 +114,18 @@ def normalizing(
 
 @jit
 def load_norm(bias: tl.tensor, epilogue: Epilogue, channel: tl.tensor, exists: tl.tensor) -> tl.tuple:
-    """Loads the batch norm's vectors, and returns what `normalizing` makes of them and of the loaded `bias`."""
+    """Loads the batch norm's vectors, and returns what `fold_norm` makes of them and of the loaded `bias`."""
     scale, shift = None, None
     if epilogue.scale is not None:
         scale = tl.load(epilogue.scale + channel, exists, 0.0)
     if epilogue.shift is not None:
         shift = tl.load(epilogue.shift + channel, exists, 0.0)
     mean, var = tl.load(epilogue.mean + channel, exists, 0.0), tl.load(epilogue.var + channel, exists, 1.0)
-    return normalizing(bias, scale, shift, mean, var, epilogue.eps)
+    return fold_norm(bias, scale, shift, mean, var, epilogue.eps)
 
 
 @jit
-def finished(
+def apply_epilogue(
     total: tl.tensor, gain: tl.tensor, bias: tl.tensor, residual: tl.tensor, epilogue: Epilogue, KIND: tl.tuple
 ) -> tl.tensor:
     """Applies the whole epilogue in fp32. `gain`, `bias` and `residual` are loaded values or None."""

@@ -1,7 +1,7 @@
 """How the convolution kernels see a tensor: as a matrix of pixels by channels, with any strides.
 
 A pixel is a position in the batch and the spatial axes together. What is promised to the compiler
-here depends on the layout and the channel count; only `pixel_run` depends on the image size.
+here depends on the layout and the channel count; only `pixels_per_load` depends on the image size.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def pixels_fastest(spec: TensorSpec) -> bool:
     return spec.shape[1] == 1 or spec.strides[-1] < spec.strides[1]
 
 
-def pixel_run(spec: TensorSpec) -> int:
+def pixels_per_load(spec: TensorSpec) -> int:
     """Pixels that one load can take. Runs under 8 bytes gain too little to be worth a kernel."""
     axes, _ = merged_axes(spec)
     if len(axes) != 1 or axes[0][1] != 1:
@@ -76,9 +76,9 @@ def pixel_run(spec: TensorSpec) -> int:
     return run if run * spec.dtype.itemsize >= 8 else 1
 
 
-def run_argument(spec: TensorSpec) -> Integer:
-    """`pixel_run` as a run-time argument, unless the layout allows no runs at any image size."""
-    return pixel_run(spec) if [stride for _, stride in merged_axes(spec)[0]] == [1] else Fixed(1)
+def pixels_per_load_argument(spec: TensorSpec) -> Integer:
+    """`pixels_per_load` as a run-time argument, unless the layout allows no runs at any image size."""
+    return pixels_per_load(spec) if [stride for _, stride in merged_axes(spec)[0]] == [1] else Fixed(1)
 
 
 def channel_stride(spec: TensorSpec, run: int = 1) -> Integer:
@@ -132,7 +132,7 @@ def in_place_preference(problem: ConvProblem, fast_in_place: bool) -> float:
 
 
 @functools.lru_cache(16)
-def reach(problem: ConvProblem) -> int:
+def max_index(problem: ConvProblem) -> int:
     """A bound on every index and offset that a kernel forms, those of masked elements included."""
     extents = [
         max(h, p * s) + s + pad + r * d
@@ -148,7 +148,7 @@ def reach(problem: ConvProblem) -> int:
 
 
 @jit
-def add_in_runs(a: tl.tensor, b: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+def add_vectorized(a: tl.tensor, b: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     """Tells the compiler that a + b comes in aligned runs, which it cannot see by itself.
 
     The sum is made here because a hint on a function's argument is lost in inlining.
@@ -165,7 +165,7 @@ def pixel_offsets(pixel: tl.tensor, view: Pixels, RUN: tl.constexpr, INDEX_64: t
     for a in tl.static_range(len(view.axes)):
         pixel, position = divide(pixel, view.axes[a].length, INDEX_64)
         offsets += position * view.axes[a].stride
-    return add_in_runs(offsets, pixel * view.batch_stride, RUN)
+    return add_vectorized(offsets, pixel * view.batch_stride, RUN)
 
 
 @jit

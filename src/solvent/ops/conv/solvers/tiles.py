@@ -61,7 +61,7 @@ def fit(tilings: Iterable[T], problem: ConvProblem, device: Device, m: int, n: i
 @functools.lru_cache(1024)
 def _fit(tilings: tuple[T, ...], size: int, tf32: bool, device: Device, m: int, n: int, k: int) -> list[T]:
     """The matrix's sides are powers of two, so that other image sizes find the result cached."""
-    # Without matrix units, or with the smaller register files of other chips, large tiles spill
+    # Without tensor cores, or with the smaller register files of other chips, large tiles spill
     # and take minutes to compile.
     area, step_bytes = (128 * 256 if device.arch == "sm_90" else 128 * 128), 128
     if device.arch.startswith("gfx1"):
@@ -91,7 +91,7 @@ def search_tilings(problem: ConvProblem, device: Device, m: int, n: int, k: int,
     tilings = fit(_SEARCHED, problem, device, m, n, k)
 
     def work(tiling: GemmTiling) -> int:
-        """Results computed, counting the padding of tiles and, unless sums are split, idle processors."""
+        """Results computed, counting the padding of tiles and, unless sums are split, idle SMs."""
         tiles = ceil_div(m, tiling.m) * ceil_div(n, tiling.n) * problem.groups
         return (tiles if splits_sums else ceil_div(tiles, device.num_sms)) * tiling.m * tiling.n
 
@@ -102,13 +102,13 @@ def search_tilings(problem: ConvProblem, device: Device, m: int, n: int, k: int,
 
 @jit
 def _nearest_tf32(value: tl.tensor) -> tl.tensor:
-    """The matrix units would truncate, which shrinks every product."""
+    """The tensor cores would truncate, which shrinks every product."""
     bits = (value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
     return tl.where(value == value, bits.to(tl.float32, bitcast=True), value)
 
 
 @jit
-def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+def mma(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
     if TF32:
         total = tl.dot(_nearest_tf32(a), _nearest_tf32(b), total, input_precision="tf32")
     else:

@@ -72,7 +72,7 @@ def operands_of(problem: ConvProblem, order: Order | None = None) -> Operands:
     )
     # Promising no alignment spares compiling a kernel for each.
     pointer = Pointer(problem.dtype, problem.dtype.itemsize)
-    return Operands((View("x", pointer), View("y", pointer)), terms, operands.reach(problem))
+    return Operands((View("x", pointer), View("y", pointer)), terms, operands.max_index(problem))
 
 
 @jit

@@ -126,7 +126,7 @@ def _launch(launches: Launches, name: str, spec: TensorSpec, channels: int, back
         (name, copy_name(name)),
         {
             "view": operands.pixels(spec, 1),
-            "run": operands.run_argument(spec),
+            "run": operands.pixels_per_load_argument(spec),
             "pixel_count": pixel_count,
             "channels": spec.shape[1],
             "padded": Multiple(channels, math.gcd(channels, 8)),

@@ -17,13 +17,13 @@ from solvent.runtime.launch import Fixed, Multiple
 from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
 from solvent.runtime.tile_access import load_tile
 
-# Matrix units round towards zero as they accumulate, so one split should not sum for too long.
+# Tensor cores round towards zero as they accumulate, so one split should not sum for too long.
 _LONGEST_SUM = 2**16
-_PARTS_BYTES = 64 * 2**20
+_MAX_PARTIALS_BYTES = 64 * 2**20
 
 
 @jit
-def sum_parts(
+def reduce_split_k(
     parts: tl.tensor,
     out: tl.tensor,
     x: tl.tensor,
@@ -62,7 +62,7 @@ def sum_parts(
 
 def fewest_splits(problem: ConvProblem) -> int:
     """What a weight gradient needs for its accuracy, as far as memory allows."""
-    return max(1, min(ceil_div(pixel_count(problem.y), _LONGEST_SUM), _PARTS_BYTES // (4 * problem.w.numel)))
+    return max(1, min(ceil_div(pixel_count(problem.y), _LONGEST_SUM), _MAX_PARTIALS_BYTES // (4 * problem.w.numel)))
 
 
 def weight_dims(out: TensorSpec, channels: int) -> list[tuple[int, int]]:
@@ -89,21 +89,21 @@ def add_reduction(
     `dims` gives the output's dimensions in its memory order, innermost first, each as its size and
     its stride within one part. `usual_splits` shapes the kernel and must not depend on image size.
     """
-    device, part_size = launches.device, parts.count // splits
-    run = math.gcd(4, part_size, dims[0][0], *(s for _, s in dims[1:])) if dims[0][1] == 1 else 1
+    device, partial_size = launches.device, parts.count // splits
+    run = math.gcd(4, partial_size, dims[0][0], *(s for _, s in dims[1:])) if dims[0][1] == 1 else 1
     view = Pixels(
         tuple(PixelAxis(divisor(size), stride) for size, stride in dims[:-1]),
         dims[-1][1],
-        Multiple(part_size, run),
+        Multiple(partial_size, run),
     )
-    # A thread has up to eight loads in flight, and a small output still gets a program for each processor.
+    # A thread has up to eight loads in flight, and a small output still gets a program for each SM.
     rows = min(128, power_of_two_above(usual_splits))
     block = max(32, min(2048, 4096 // rows, power_of_two_above(ceil_div(out.numel, 2 * device.num_sms))))
-    wide = is_wide(parts.count + rows * part_size, operands.reach if operands else 0)
+    wide = is_wide(parts.count + rows * partial_size, operands.reach if operands else 0)
     launches.launch(
-        sum_parts,
+        reduce_split_k,
         ceil_div(out.numel, block),
-        ("parts", name, *(operands.tensors if operands else (None, None))),
+        ("partials", name, *(operands.tensors if operands else (None, None))),
         {
             "terms": operands.terms if operands else Fixed(None),
             "view": view,

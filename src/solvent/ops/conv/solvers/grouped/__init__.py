@@ -1,1 +1,1 @@
-"""Depthwise and grouped convolution: strips of outputs that walk down the image, and reuse each row in registers."""
+"""Direct depthwise and grouped convolution. A lane slides down the image, and reuses each input row in registers."""

@@ -1,4 +1,4 @@
-"""Loads weights as rows of tiles: a lane's own on vector units, and block-diagonal matrices on matrix units."""
+"""Loads weights as rows of tiles: a lane's own on CUDA cores, and block-diagonal matrices on tensor cores."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from solvent.runtime.launch import Integer
 
 
 class Filters(NamedTuple):
-    """The weights' strides, and the taps of the walked and the last axis."""
+    """The weights' strides, and the taps of the sliding axis and the last axis."""
 
     group: Integer
     output: Integer
@@ -35,7 +35,7 @@ def _span(pointers: tl.tensor, stride: tl.tensor, LENGTH: tl.constexpr) -> tl.tu
 def lane_values(
     pointers: tl.tensor, channel_stride: tl.tensor, stride: tl.tensor, CHANNELS: tl.constexpr, LENGTH: tl.constexpr
 ) -> tl.tuple:
-    """LENGTH tiles, loaded a channel at a time: one strided load would spread a lane over several threads."""
+    """Loads LENGTH tiles, a channel at a time: one strided load would spread a lane over several threads."""
     if CHANNELS == 1:
         tiles = _span(pointers, stride, LENGTH)
     else:
@@ -81,21 +81,26 @@ def _lane_row(weights: tl.tensor, channels: Channels, filters: Filters, SPANS: t
 
 
 @jit
-def at_outer_tap(weights: tl.tensor, index: tl.tensor, walk: LaneIterator, filters: Filters) -> tl.tensor:
-    for a in tl.static_range(len(walk.outer)):
-        weights += index % walk.outer[a].taps * filters.outer[a]
-        index //= walk.outer[a].taps
-    if walk.channel_taps:
+def at_outer_tap(weights: tl.tensor, index: tl.tensor, iterator: LaneIterator, filters: Filters) -> tl.tensor:
+    for a in tl.static_range(len(iterator.outer)):
+        weights += index % iterator.outer[a].taps * filters.outer[a]
+        index //= iterator.outer[a].taps
+    if iterator.channel_taps:
         weights += index * filters.source
     return weights
 
 
 @jit
 def load_filter(
-    weights: tl.tensor, exists: tl.tensor, index: tl.tensor, walk: LaneIterator, channels: Channels, filters: Filters
+    weights: tl.tensor,
+    exists: tl.tensor,
+    index: tl.tensor,
+    iterator: LaneIterator,
+    channels: Channels,
+    filters: Filters,
 ) -> tl.tuple:
     """The rows of weights at one tap of the outer axes."""
-    weights = at_outer_tap(weights, index, walk, filters)
+    weights = at_outer_tap(weights, index, iterator, filters)
     if channels.stack > 0:
         rows: tl.tuple = ()
         for r in tl.static_range(filters.rows):

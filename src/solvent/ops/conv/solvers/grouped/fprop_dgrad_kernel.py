@@ -1,13 +1,23 @@
-"""The kernel for forward and backward data. A source row is loaded once, and adds to all the rows that it reaches."""
+"""The direct fprop and dgrad kernel for depthwise and grouped convolution.
+
+Mapping. A lane owns a tile of output columns, and slides down one segment of the stacked images (see `lanes`). It loads
+each source row once, and adds it to the accumulators of all output rows that the row reaches. On CUDA cores that is one
+FMA for each tap. On tensor cores it is one MMA for each tap, with M = lanes, N = a block's output channels and K = its
+source channels. Groups narrower than 16 channels share a block-diagonal weight tile.
+
+Warps. All do the same work. With a stack of blocks, each warp takes one block.
+
+Shared memory. Triton allocates it, for MMA operands and for loads that are prefetched two or more steps ahead.
+"""
 
 from __future__ import annotations
 
 from solvent.ops.conv.solvers.common.non_finite import any_nan
 from solvent.ops.conv.solvers.epilogue import (
     Epilogue,
-    finished,
+    apply_epilogue,
+    fold_norm,
     load_norm,
-    normalizing,
 )
 from solvent.ops.conv.solvers.grouped.filters import Filters, at_outer_tap, first_tap, lane_values, load_filter
 from solvent.ops.conv.solvers.grouped.lanes import (
@@ -23,7 +33,7 @@ from solvent.ops.conv.solvers.grouped.lanes import (
     tile_channels,
 )
 from solvent.ops.conv.solvers.grouped.rows import (
-    add_products,
+    accumulate,
     carried,
     columns,
     each_factors,
@@ -42,7 +52,7 @@ def _fetch(
     sources: tl.tuple,
     tap: tl.tensor,
     step: tl.tensor,
-    walk: LaneIterator,
+    iterator: LaneIterator,
     view: View,
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
@@ -50,11 +60,11 @@ def _fetch(
 ) -> tl.tuple:
     """The source rows of a step, at one tap of the outer axes."""
     source, channel, live, start, column, positions = sources
-    image, exists, row, _ = at_step(start, step, walk, INDEX_64)
-    offset, inside = outer_tap(tap, positions, walk, view, INDEX_64)
+    image, exists, row, _ = at_step(start, step, iterator, INDEX_64)
+    offset, inside = outer_tap(tap, positions, iterator, view, INDEX_64)
     pointers = source + (offset + column * view.column + image * view.image)
-    mask = live & (exists & inside & (step < walk.lead + walk.steps))
-    return load_sources(pointers, channel * view.channel, mask, row, column, walk, view, ROWS, PIECES, INDEX_64)
+    mask = live & (exists & inside & (step < iterator.lead + iterator.steps))
+    return load_sources(pointers, channel * view.channel, mask, row, column, iterator, view, ROWS, PIECES, INDEX_64)
 
 
 @jit
@@ -66,13 +76,13 @@ def _row_at(tensor: tl.tensor, place: tl.tuple, view: View) -> tl.tensor:
 
 @jit
 def _of_lanes(vector: tl.tensor, stride: tl.tensor, block: tl.tensor, channels: Channels) -> tl.tensor:
-    """A vector's values for each lane's output channels, on the vector units."""
+    """Loads a per-channel vector for each lane's output channels, on CUDA cores."""
     return lane_values(vector + block * channels.out_tile * stride, stride, 0, channels.out_tile, 1)[0]
 
 
 @jit
-def _finished_row(
-    sums: tl.tuple,
+def _epilogue_row(
+    acc: tl.tuple,
     gains: tl.tensor,
     shifts: tl.tensor,
     added: tl.tuple,
@@ -81,11 +91,11 @@ def _finished_row(
     TYPE: tl.constexpr,
 ) -> tl.tuple:
     row: tl.tuple = ()
-    for i in tl.static_range(len(sums)):
+    for i in tl.static_range(len(acc)):
         if len(added) > 0:
-            row += (finished(sums[i], gains, shifts, added[i], epilogue, activation).to(TYPE),)
+            row += (apply_epilogue(acc[i], gains, shifts, added[i], epilogue, activation).to(TYPE),)
         else:
-            row += (finished(sums[i], gains, shifts, None, epilogue, activation).to(TYPE),)
+            row += (apply_epilogue(acc[i], gains, shifts, None, epilogue, activation).to(TYPE),)
     return row
 
 
@@ -95,7 +105,7 @@ def _group_by_group(
     weight: tl.tensor,
     place: tl.tuple,
     mask: tl.tensor,
-    walk: LaneIterator,
+    iterator: LaneIterator,
     unrolled: tl.tuple,
     channels: Channels,
     filters: Filters,
@@ -103,7 +113,7 @@ def _group_by_group(
     OUTER_TAPS: tl.constexpr,
     INDEX_64: tl.constexpr,
 ) -> tl.tensor:
-    """The sums of one column of outputs, each from the terms of its own group alone."""
+    """Accumulates one column of outputs, each from the terms of its own group alone."""
     image, channel, positions, row, column = place
     group, total = channel // channels.outputs, tl.zeros((column + channel).shape, tl.float32)
     source += image * view.image + group * channels.sources * view.channel
@@ -111,18 +121,18 @@ def _group_by_group(
     for term in tl.range(OUTER_TAPS * filters.rows * filters.columns * channels.sources, num_stages=1):
         tap, member = term // channels.sources, term % channels.sources
         offset, inside, rest = tap_offset(
-            tap, (column, row), unrolled, (view.column, view.row), walk.backward, INDEX_64
+            tap, (column, row), unrolled, (view.column, view.row), iterator.backward, INDEX_64
         )
-        outer, is_within = outer_tap(rest, positions, walk, view, INDEX_64)
+        outer, is_within = outer_tap(rest, positions, iterator, view, INDEX_64)
         left = tl.load(source + (offset + outer + member * view.channel), mask & inside & is_within, 0.0)
         shift = tap % filters.columns * filters.column + tap // filters.columns % filters.rows * filters.row
-        right = tl.load(at_outer_tap(weight, rest, walk, filters) + (shift + member * filters.source), mask, 0.0)
+        right = tl.load(at_outer_tap(weight, rest, iterator, filters) + (shift + member * filters.source), mask, 0.0)
         total += left.to(tl.float32) * right.to(tl.float32)
     return total
 
 
 @jit
-def _compute_again(
+def _recompute(
     one: tl.tensor,
     source: tl.tensor,
     weight: tl.tensor,
@@ -130,7 +140,7 @@ def _compute_again(
     gains: tl.tensor,
     shifts: tl.tensor,
     epilogue: Epilogue,
-    walk: LaneIterator,
+    iterator: LaneIterator,
     unrolled: tl.tuple,
     channels: Channels,
     filters: Filters,
@@ -142,37 +152,40 @@ def _compute_again(
     INDEX_64: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Overwrites all of the program's outputs."""
-    EACH: tl.constexpr = walk.height.outputs * walk.width.outputs
+    """Computes and stores all of the program's outputs again, without the zeros of a block-diagonal tile."""
+    EACH: tl.constexpr = iterator.height.outputs * iterator.width.outputs
     item, block = assign(program_index(INDEX_64) * one, tl.arange(0, LANES) * one, channels, INDEX_64)
-    start, _source_column, first_column, positions = locate(item, walk, INDEX_64)
+    start, _source_column, first_column, positions = locate(item, iterator, INDEX_64)
     _source_channel, _source_live, channel, live = tile_channels(block, channels)
     tl.debug_barrier()  # other threads have stored them
-    for output in tl.range(walk.steps * EACH, num_stages=1):
-        image, exists, _, row = at_step(start, walk.lead + output // EACH, walk, INDEX_64)
-        row += output % EACH // walk.width.outputs * walk.height.spacing
-        column = first_column + output % walk.width.outputs * walk.width.spacing
+    for output in tl.range(iterator.steps * EACH, num_stages=1):
+        image, exists, _, row = at_step(start, iterator.lead + output // EACH, iterator, INDEX_64)
+        row += output % EACH // iterator.width.outputs * iterator.height.spacing
+        column = first_column + output % iterator.width.outputs * iterator.width.spacing
         mask = (
-            live & exists & within(row, walk.height.out_size, INDEX_64) & within(column, walk.width.out_size, INDEX_64)
+            live
+            & exists
+            & within(row, iterator.height.out_size, INDEX_64)
+            & within(column, iterator.width.out_size, INDEX_64)
         )
         place = (image, channel, positions, row, column)
-        sums = _group_by_group(
-            source, weight, place, mask, walk, unrolled, channels, filters, source_view, OUTER_TAPS, INDEX_64
+        acc = _group_by_group(
+            source, weight, place, mask, iterator, unrolled, channels, filters, source_view, OUTER_TAPS, INDEX_64
         )
         added = None
         if epilogue.residual is not None:
             added = tl.load(_row_at(epilogue.residual, place, residual_view), mask, 0.0)
-        result = finished(sums, gains, shifts, added, epilogue, activation)
+        result = apply_epilogue(acc, gains, shifts, added, epilogue, activation)
         tl.store(_row_at(out, place, out_view), result.to(out.dtype.element_ty), mask)
 
 
 @jit
-def strip_data(
+def grouped_fprop_dgrad(
     source: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     epilogue: Epilogue,
-    walk: LaneIterator,
+    iterator: LaneIterator,
     channels: Channels,
     filters: Filters,
     unrolled: tl.tuple,
@@ -189,33 +202,33 @@ def strip_data(
     CHECKED: tl.constexpr,
     OUTER_TAPS: tl.constexpr,
     RESIDENT: tl.constexpr,
-    AHEAD: tl.constexpr,
+    PREFETCH: tl.constexpr,
     STAGES: tl.constexpr,
     TF32: tl.constexpr,
     INDEX_64: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """RESIDENT weights are loaded once, and others at each step. With AHEAD, a step loads the rows of the next.
+    """RESIDENT weights are loaded once, and others at each step. With PREFETCH, a step loads the rows of the next.
 
     The zeros of a block-diagonal tile turn an infinity of one group into NaN in the others. A program that has such
-    tiles is given the `unrolled` axes, and computes its outputs again without those zeros if it meets NaN. It
-    looks only at the CHECKED columns, which between them read every source.
+    tiles is given the `unrolled` axes, and computes its outputs again without those zeros if it meets NaN. It looks
+    only at the CHECKED columns, which between them read every source.
     """
-    MATRIX: tl.constexpr = channels.stack > 0
+    USE_MMA: tl.constexpr = channels.stack > 0
     item, block = assign(program_index(INDEX_64), tl.arange(0, LANES), channels, INDEX_64)
-    start, source_column, column, positions = locate(item, walk, INDEX_64)
+    start, source_column, column, positions = locate(item, iterator, INDEX_64)
     source_channel, source_live, channel, live = tile_channels(block, channels)
     sources = (source, source_channel, source_live, start, source_column, positions)
     offsets, weight_live = first_tap(block, channels, filters)
 
     gains, shifts = None, None
     if epilogue.bias is not None:
-        if MATRIX:
+        if USE_MMA:
             shifts = tl.load(epilogue.bias + channel * bias_stride, live, 0.0).to(tl.float32)
         else:
             shifts = _of_lanes(epilogue.bias, bias_stride, block, channels)
     if epilogue.var is not None:
-        if MATRIX:
+        if USE_MMA:
             gains, shifts = load_norm(shifts, epilogue, channel, live)
         else:
             scale, shift = None, None
@@ -224,62 +237,66 @@ def strip_data(
             if epilogue.shift is not None:
                 shift = _of_lanes(epilogue.shift, 1, block, channels)
             mean, var = _of_lanes(epilogue.mean, 1, block, channels), _of_lanes(epilogue.var, 1, block, channels)
-            gains, shifts = normalizing(shifts, scale, shift, mean, var, epilogue.eps)
+            gains, shifts = fold_norm(shifts, scale, shift, mean, var, epilogue.eps)
     kept: tl.tuple = ()
-    coming: tl.tuple = ()
+    prefetched: tl.tuple = ()
     if RESIDENT:
         for i in tl.static_range(OUTER_TAPS):
-            if AHEAD:
-                coming += (_fetch(sources, i, 0, walk, source_view, ROWS, PIECES, INDEX_64),)
-            kept += (load_filter(weight + offsets, weight_live, i, walk, channels, filters),)
+            if PREFETCH:
+                prefetched += (_fetch(sources, i, 0, iterator, source_view, ROWS, PIECES, INDEX_64),)
+            kept += (load_filter(weight + offsets, weight_live, i, iterator, channels, filters),)
 
     zero = tl.zeros((item + channel).shape, tl.float32)
-    sums = repeated(zero, len(ROW_TABLE), len(COLUMN_TABLE))
-    # The checksum turns NaN with the first sum that is not finite. In 16 bits it takes half the registers.
-    nought = zero.to(out.dtype.element_ty)
-    checksum = nought
-    for step in tl.range(walk.lead + walk.steps, num_stages=STAGES if RESIDENT else 1):
+    acc = repeated(zero, len(ROW_TABLE), len(COLUMN_TABLE))
+    # The checksum turns NaN with the first accumulator that is not finite. In 16 bits it takes half the registers.
+    narrow_zero = zero.to(out.dtype.element_ty)
+    checksum = narrow_zero
+    for step in tl.range(iterator.lead + iterator.steps, num_stages=STAGES if RESIDENT else 1):
         if RESIDENT:
             fetched: tl.tuple = ()
             for i in tl.static_range(OUTER_TAPS):
-                fetched += (_fetch(sources, i, step + AHEAD, walk, source_view, ROWS, PIECES, INDEX_64),)
-            if AHEAD:
-                fetched, coming = coming, fetched
+                fetched += (_fetch(sources, i, step + PREFETCH, iterator, source_view, ROWS, PIECES, INDEX_64),)
+            if PREFETCH:
+                fetched, prefetched = prefetched, fetched
             for i in tl.static_range(OUTER_TAPS):
                 rows = each_factors(fetched[i], PIECES, channels)
-                sums = add_products(sums, rows, kept[i], ROW_TABLE, COLUMN_TABLE, MATRIX, TF32)
+                acc = accumulate(acc, rows, kept[i], ROW_TABLE, COLUMN_TABLE, USE_MMA, TF32)
         else:
             for tap in tl.range(OUTER_TAPS, num_stages=STAGES):
                 rows = each_factors(
-                    _fetch(sources, tap, step, walk, source_view, ROWS, PIECES, INDEX_64), PIECES, channels
+                    _fetch(sources, tap, step, iterator, source_view, ROWS, PIECES, INDEX_64), PIECES, channels
                 )
-                weights = load_filter(weight + offsets, weight_live, tap, walk, channels, filters)
-                sums = carried(
-                    add_products(sums, rows, weights, ROW_TABLE, COLUMN_TABLE, MATRIX, TF32), len(sums), channels
+                weights = load_filter(weight + offsets, weight_live, tap, iterator, channels, filters)
+                acc = carried(
+                    accumulate(acc, rows, weights, ROW_TABLE, COLUMN_TABLE, USE_MMA, TF32), len(acc), channels
                 )
 
-        image, exists, _, first_row = at_step(start, step, walk, INDEX_64)
-        for i in tl.static_range(walk.height.outputs):
-            row = first_row + i * walk.height.spacing
-            mask = live & (exists & (step >= walk.lead) & within(row, walk.height.out_size, INDEX_64))
+        image, exists, _, first_row = at_step(start, step, iterator, INDEX_64)
+        for i in tl.static_range(iterator.height.outputs):
+            row = first_row + i * iterator.height.spacing
+            mask = live & (exists & (step >= iterator.lead) & within(row, iterator.height.out_size, INDEX_64))
             place = (image, channel, positions, row, column)
             added: tl.tuple = ()
             if epilogue.residual is not None:
-                at, size = _row_at(epilogue.residual, place, residual_view), walk.width.out_size
-                loaded = load_row(at, mask, column, size, residual_view, walk.width.spacing, RESIDUAL_PIECES, INDEX_64)
+                at, size = _row_at(epilogue.residual, place, residual_view), iterator.width.out_size
+                loaded = load_row(
+                    at, mask, column, size, residual_view, iterator.width.spacing, RESIDUAL_PIECES, INDEX_64
+                )
                 added = columns(loaded, RESIDUAL_PIECES)
-            results = _finished_row(sums[i], gains, shifts, added, epilogue, activation, out.dtype.element_ty)
+            results = _epilogue_row(acc[i], gains, shifts, added, epilogue, activation, out.dtype.element_ty)
             for j in tl.static_range(len(CHECKED)):
-                checksum += sums[i][CHECKED[j]].to(checksum.dtype) * nought
-            store_row(_row_at(out, place, out_view), mask, column, results, walk, out_view, INDEX_64)
-        sums = carried(part(sums, walk.height.outputs, len(ROW_TABLE)), walk.lag * walk.height.outputs, channels)
-        sums += repeated(zero, walk.height.outputs, len(COLUMN_TABLE))
+                checksum += acc[i][CHECKED[j]].to(checksum.dtype) * narrow_zero
+            store_row(_row_at(out, place, out_view), mask, column, results, iterator, out_view, INDEX_64)
+        acc = carried(
+            part(acc, iterator.height.outputs, len(ROW_TABLE)), iterator.lag * iterator.height.outputs, channels
+        )
+        acc += repeated(zero, iterator.height.outputs, len(COLUMN_TABLE))
 
     if len(unrolled) > 0:
         found = any_nan(checksum.to(tl.float32))
         if found > 0:
             # `found` is 1. With it the compiler works out each place again, where it would keep them in registers.
-            _compute_again(
-                found, source, weight, out, gains, shifts, epilogue, walk, unrolled, channels, filters,
+            _recompute(
+                found, source, weight, out, gains, shifts, epilogue, iterator, unrolled, channels, filters,
                 source_view, residual_view, out_view, activation, OUTER_TAPS, INDEX_64, LANES,
             )  # fmt: skip

@@ -1,7 +1,7 @@
-"""Which outputs a lane of the kernels takes, and where it is at each step.
+"""Maps the outputs of a grouped convolution to lanes, and tells where a lane is at each step.
 
-A tile holds lanes by channels. On vector units a lane is a thread, with one or a few channels of its own. On matrix
-units it is a row of the product, and a program's lanes share a block of groups, or a stack of such blocks.
+A tile holds lanes by channels. On CUDA cores a lane is a thread, with one or a few channels of its own. On tensor cores
+it is a row of the MMA, and a program's lanes share a block of groups, or a stack of such blocks.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ class View(NamedTuple):
     outer: tuple[Integer, ...]
     row: Integer
     column: Integer
-    run: Integer  # columns that lie aligned in one access
-    planar: Integer  # whether columns are nearer in memory than channels
+    vector_width: Integer  # columns that lie aligned in one access
+    nchw: Integer  # whether columns are nearer in memory than channels
 
 
 class Axis(NamedTuple):
-    """The last axis or the walked one. `Stencil` explains the constants."""
+    """The last axis, or the one down which a lane slides. `Stencil` explains the constants."""
 
-    units: FastDivmod  # of an image: strips with their residues, or steps
+    units: FastDivmod  # of an image: output tiles with their residues, or steps
     source_size: int
     out_size: int
     spacing: Integer
@@ -49,7 +49,10 @@ class Outer(NamedTuple):
 
 
 class LaneIterator(NamedTuple):
-    """The images form one tall image, cut into segments of `steps` steps. An item is one strip of one segment."""
+    """Where lanes go. The images are stacked into one tall image, which is cut into segments of `steps` steps.
+
+    A work item is one output tile's columns of one segment.
+    """
 
     width: Axis
     height: Axis
@@ -64,17 +67,17 @@ class LaneIterator(NamedTuple):
 
 
 class Channels(NamedTuple):
-    """A block is the channels of one tile."""
+    """How channels are divided into blocks. A block is the channels of one tile."""
 
     blocks: FastDivmod
-    together: FastDivmod  # on vector units, neighbouring items that take one block before the next block's turn
+    together: FastDivmod  # on CUDA cores, neighbouring items that take one block before the next block's turn
     group_count: Integer
     groups: Integer  # of a block
     sources: Integer  # channels of a group
     outputs: Integer
     source_tile: Integer  # channels of a tile
     out_tile: Integer
-    stack: Integer  # blocks of a program on matrix units, and 0 on vector units
+    stack: Integer  # blocks of a program on tensor cores, and 0 on CUDA cores
     ragged: Integer  # whether the last program has too few groups
     opaque: Integer  # whether `carried` hides values from LLVM's vectoriser
 
@@ -96,7 +99,7 @@ def assign(program: tl.tensor, lane: tl.tensor, channels: Channels, INDEX_64: tl
 
 @jit
 def across(COUNT: tl.constexpr, channels: Channels, AXIS: tl.constexpr) -> tl.tensor:
-    """0 to COUNT, down a tile's rows (AXIS 0) or along its columns."""
+    """The indices 0 to COUNT, down a tile's rows (AXIS 0) or along its columns."""
     index = tl.expand_dims(tl.arange(0, COUNT), 1 - AXIS)
     if channels.stack > 1:
         index = index[None, :, :]
@@ -139,28 +142,28 @@ def _residue(index: tl.tensor, SPACING: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def locate(item: tl.tensor, walk: LaneIterator, INDEX_64: tl.constexpr) -> tl.tensor:
+def locate(item: tl.tensor, iterator: LaneIterator, INDEX_64: tl.constexpr) -> tl.tensor:
     """An item's start (its first step and row residue), first source and output column, and outer positions."""
-    item, strip = divide(item, walk.width.units, INDEX_64)
-    strip, residue = _residue(strip, walk.width.spacing)
-    source_column = strip * (walk.width.advance * walk.width.spacing) + residue + walk.width.origin
-    out_column = strip * (walk.width.outputs * walk.width.spacing) + residue
-    item, row_residue = _residue(item, walk.height.spacing)
+    item, output_tile = divide(item, iterator.width.units, INDEX_64)
+    output_tile, residue = _residue(output_tile, iterator.width.spacing)
+    source_column = output_tile * (iterator.width.advance * iterator.width.spacing) + residue + iterator.width.origin
+    out_column = output_tile * (iterator.width.outputs * iterator.width.spacing) + residue
+    item, row_residue = _residue(item, iterator.height.spacing)
     positions: tl.tuple = ()
-    for a in tl.static_range(len(walk.outer)):
-        item, position = divide(item, walk.outer[a].out_size, INDEX_64)
+    for a in tl.static_range(len(iterator.outer)):
+        item, position = divide(item, iterator.outer[a].out_size, INDEX_64)
         positions += (position,)
-    return (item * walk.steps - walk.lead, row_residue), source_column, out_column, positions
+    return (item * iterator.steps - iterator.lead, row_residue), source_column, out_column, positions
 
 
 @jit
-def at_step(start: tl.tuple, step: tl.tensor, walk: LaneIterator, INDEX_64: tl.constexpr) -> tl.tensor:
+def at_step(start: tl.tuple, step: tl.tensor, iterator: LaneIterator, INDEX_64: tl.constexpr) -> tl.tensor:
     """The image, whether it exists, and the first source and output row of the step's unit."""
-    height = walk.height
+    height = iterator.height
     first, residue = start
     image, unit = divide(first + step, height.units, INDEX_64)
-    unit = (unit + walk.first_unit) * height.spacing
-    exists = (first + step >= 0) & (image < walk.images)
+    unit = (unit + iterator.first_unit) * height.spacing
+    exists = (first + step >= 0) & (image < iterator.images)
     return image, exists, unit * height.advance + residue + height.origin, unit * height.outputs + residue
 
 
@@ -199,10 +202,10 @@ def tap_offset(
 
 @jit
 def outer_tap(
-    index: tl.tensor, positions: tl.tuple, walk: LaneIterator, view: View, INDEX_64: tl.constexpr
+    index: tl.tensor, positions: tl.tuple, iterator: LaneIterator, view: View, INDEX_64: tl.constexpr
 ) -> tl.tensor:
     """The source offset of one tap of the outer axes, and whether it is inside."""
-    offset, inside, index = tap_offset(index, positions, walk.outer, view.outer, walk.backward, INDEX_64)
-    if walk.channel_taps:
+    offset, inside, index = tap_offset(index, positions, iterator.outer, view.outer, iterator.backward, INDEX_64)
+    if iterator.channel_taps:
         offset += index * view.channel
     return offset, inside

@@ -11,10 +11,10 @@ from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.split_k import fewest_splits
 from solvent.ops.conv.solvers.grouped import stencil
 from solvent.ops.conv.solvers.grouped.config import (
+    GroupedConfig,
     GroupedLayer,
-    MatrixStrips,
-    Strips,
-    column_run,
+    MmaConfig,
+    columns_per_load,
     gathers,
     step_of,
     warps_of,
@@ -25,42 +25,45 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, power_of_two_above
 from solvent.runtime.launch import Fixed, Integer, Multiple
 
-_FEW_BLOCKS = 8  # below this, a warp's lanes would leave too many parts to add up
-_PARTS_BYTES = 64 * 2**20
+_FEW_BLOCKS = 8  # below this, a warp's lanes would leave too many partial sums to add up
+_MAX_PARTIALS_BYTES = 64 * 2**20
 _SECTOR_FLOATS = 8
 
 
-def _wave(device: Device) -> int:
+def _warp_size(device: Device) -> int:
     return 64 if device.arch.startswith("gfx9") else 32
 
 
 class Layout:
-    """`steps` is a segment's, `together` the lanes that take neighbouring items, and `turns` the items of a lane."""
+    """Divides a problem among lanes and programs.
 
-    def __init__(self, problem: ConvProblem, layer: GroupedLayer, device: Device, config: Strips) -> None:
+    `steps` is the length of a segment, and `together` the number of lanes that take neighbouring items.
+    """
+
+    def __init__(self, problem: ConvProblem, layer: GroupedLayer, device: Device, config: GroupedConfig) -> None:
         self._problem, self._device, self.layer = problem, device, layer
         self.step = step = step_of(layer, config)
         self.source, self.out = (problem.y, problem.x) if self.layer.backward else (problem.x, problem.y)
         dims = [*range(problem.rank + 1, 1, -1)]
-        self._column_dim, self._row_dim = (dims[i] if config.axes > i else None for i in (0, 1))
-        self._outer_dims = dims[config.axes :]
+        self._column_dim, self._row_dim = (dims[i] if config.unrolled_axes > i else None for i in (0, 1))
+        self._outer_dims = dims[config.unrolled_axes :]
         self.warps = warps_of(config)
-        self.lanes = config.lanes if isinstance(config, MatrixStrips) else self.warps * _wave(device)
+        self.lanes = config.lanes if isinstance(config, MmaConfig) else self.warps * _warp_size(device)
 
-        self._first_unit, self._period = step.roll.period(*self._sizes(self._row_dim))
-        width = step.strip.stencil
-        self.strips = ceil_div(self._sizes(self._column_dim)[1], width.spacing * width.outputs) * width.spacing
+        self._first_unit, self._period = step.sliding_window.period(*self._sizes(self._row_dim))
+        width = step.output_tile.stencil
+        self.tiles_across = ceil_div(self._sizes(self._column_dim)[1], width.spacing * width.outputs) * width.spacing
         outer_positions = math.prod(self.out.shape[dim] for dim in self._outer_dims)
-        self.positions = self.strips * step.roll.stencil.spacing * outer_positions
+        self.positions = self.tiles_across * step.sliding_window.stencil.spacing * outer_positions
         self.all_steps = self._period * problem.x.shape[0]
         self.blocks = (
             ceil_div(problem.groups, step.groups * step.stack) if step.stack else self.out.shape[1] // step.tiles[1]
         )
-        programs = config.fill * device.num_sms // self.warps
-        if self.layer.for_weights:
+        programs = config.warps_per_sm * device.num_sms // self.warps
+        if self.layer.is_wgrad:
             self._split(programs // step.outer_taps)
         else:
-            self.together, self.turns = self.positions if self.layer.is_planar else 1, 1
+            self.together, self.items_per_lane = self.positions if self.layer.is_nchw else 1, 1
             self.programs = self._programs_for(self._cut(self._items_for(programs)))
 
     def _sizes(self, dim: int | None) -> tuple[int, int]:
@@ -76,43 +79,43 @@ class Layout:
 
     def _cut(self, room: int) -> int:
         """Chooses the segments, and returns the items: at most `room`, unless one segment has more."""
-        self.steps, self.lead = ceil_div(self.all_steps, max(1, room // self.positions)), self.step.roll.lag
+        self.steps, self.lead = ceil_div(self.all_steps, max(1, room // self.positions)), self.step.sliding_window.lag
         # No row of one image reaches into the next. A gradient is loaded `lag` steps early, less the steps that
         # come before its row 0.
-        whole, lead = self.steps + -self.steps % self._period, self.layer.for_weights * (self.lead + self._first_unit)
+        whole, lead = self.steps + -self.steps % self._period, self.layer.is_wgrad * (self.lead + self._first_unit)
         if whole + lead <= self.steps + self.lead:
             self.steps, self.lead = whole, lead
         return ceil_div(self.all_steps, self.steps) * self.positions
 
     def _split(self, programs: int) -> None:
         step = self.step
-        self.is_apart = not (step.stack or self.layer.is_planar or self.blocks < _FEW_BLOCKS)
+        self.is_apart = not (step.stack or self.layer.is_nchw or self.blocks < _FEW_BLOCKS)
         self.together = self.lanes if step.stack else self.warps if self.is_apart else self.lanes // self.warps
         self.chunk = 1 if step.stack else min(_SECTOR_FLOATS, power_of_two_above(step.taps))
-        self.part_size = self._problem.w.numel // step.taps * (step.taps + -step.taps % self.chunk)
-        most = _PARTS_BYTES // (4 * self.part_size)
+        self.partial_size = self._problem.w.numel // step.taps * (step.taps + -step.taps % self.chunk)
+        most = _MAX_PARTIALS_BYTES // (4 * self.partial_size)
         self.usual_splits = max(1, min(most, self._items_for(programs) // self.together))
         room = max(self.usual_splits, fewest_splits(self._problem) if step.stack else 1) * self.together
         items = self._cut(room)
-        self.turns = ceil_div(items, room)
-        self.splits = ceil_div(items, self.turns * self.together)
+        self.items_per_lane = ceil_div(items, room)
+        self.splits = ceil_div(items, self.items_per_lane * self.together)
         self.programs = self._programs_for(self.splits * self.together) * step.outer_taps
 
-    def walk(self) -> LaneIterator:
+    def iterator(self) -> LaneIterator:
         problem, step = self._problem, self.step
         channel_taps = self.layer.sources > 1 and not step.stack
         return LaneIterator(
-            Axis(divisor(self.strips), *self._sizes(self._column_dim), *map(Fixed, step.strip.stencil[:4])),
-            Axis(divisor(self._period), *self._sizes(self._row_dim), *map(Fixed, step.roll.stencil[:4])),
+            Axis(divisor(self.tiles_across), *self._sizes(self._column_dim), *map(Fixed, step.output_tile.stencil[:4])),
+            Axis(divisor(self._period), *self._sizes(self._row_dim), *map(Fixed, step.sliding_window.stencil[:4])),
             tuple(map(self._as_outer, self._outer_dims)),
             problem.x.shape[0],
             self.steps,
             self.lead,
-            *map(Fixed, (self._first_unit, step.roll.lag, self.layer.backward, channel_taps)),
+            *map(Fixed, (self._first_unit, step.sliding_window.lag, self.layer.backward, channel_taps)),
         )
 
     def unrolled(self) -> tuple[Outer, Outer]:
-        """The last axis and the walked one, for a loop that visits their taps one by one."""
+        """The last axis and the sliding one, for a loop that visits their taps one by one."""
         return self._as_outer(self._column_dim), self._as_outer(self._row_dim)
 
     def _as_outer(self, dim: int | None) -> Outer:
@@ -129,22 +132,24 @@ class Layout:
         return Channels(divisor(self.blocks), divisor(self.together), count, *map(Fixed, constants))
 
     def source_access(self) -> tuple[View, stencil.Constants]:
-        return self._access(self.source, self.step.source_run, self.step.strip.pieces)
+        return self._access(self.source, self.step.source_vector_width, self.step.output_tile.pieces)
 
     def out_access(self, spec: TensorSpec, is_stored: bool = False) -> tuple[View, stencil.Constants]:
-        """For a tensor of the output's shape."""
-        run = self.step.out_run
-        run = run if column_run(spec) % run == 0 else 1
-        pieces = tuple((first, run) for first in range(0, self.step.strip.stencil.outputs, run))
-        return self._access(spec, run, () if is_stored else pieces)
+        """The view and the pieces of a tensor of the output's shape."""
+        vector_width = self.step.out_vector_width
+        vector_width = vector_width if columns_per_load(spec) % vector_width == 0 else 1
+        pieces = tuple((first, vector_width) for first in range(0, self.step.output_tile.stencil.outputs, vector_width))
+        return self._access(spec, vector_width, () if is_stored else pieces)
 
-    def _access(self, spec: TensorSpec, run: int, pieces: tuple[stencil.Piece, ...]) -> tuple[View, stencil.Constants]:
+    def _access(
+        self, spec: TensorSpec, vector_width: int, pieces: tuple[stencil.Piece, ...]
+    ) -> tuple[View, stencil.Constants]:
         """A tensor's view and the pieces of its rows."""
-        step, strides, is_planar = self.step, spec.strides, operands.pixels_fastest(spec)
+        step, strides, is_nchw = self.step, spec.strides, operands.pixels_fastest(spec)
         # If Triton saw that the elements of a span are neighbours, it would spread them over threads.
-        spans = run == 1 and not step.stack and gathers(len(pieces), is_planar)
-        factor = run
-        if run == 1 and not is_planar:
+        spans = vector_width == 1 and not step.stack and gathers(len(pieces), is_nchw)
+        factor = vector_width
+        if vector_width == 1 and not is_nchw:
             factor = operands.vector_along(spec, 1, spec.shape[1] if step.stack else step.tiles[1])
 
         def stride(dim: int | None, is_innermost: bool = False) -> Integer:
@@ -154,12 +159,12 @@ class Layout:
 
         view = View(
             stride(0),
-            stride(1, run == 1 and not is_planar),
+            stride(1, vector_width == 1 and not is_nchw),
             tuple(map(stride, self._outer_dims)),
             stride(self._row_dim),
-            stride(self._column_dim, (run > 1 or is_planar) and not spans),
-            Fixed(run),
-            Fixed(is_planar and step.stack == 1),
+            stride(self._column_dim, (vector_width > 1 or is_nchw) and not spans),
+            Fixed(vector_width),
+            Fixed(is_nchw and step.stack == 1),
         )
         return view, stencil.Constants(stencil.spans(pieces) if spans else pieces)
 
@@ -180,7 +185,7 @@ class Layout:
             return Fixed(0) if dim is None else Multiple(w.strides[dim], factor)
 
         strides = across(w.strides[0], filters), across(w.strides[1], channels)
-        taps = step.strip.stencil.taps
+        taps = step.output_tile.stencil.taps
         spans = stencil.Constants(stencil.spans(tuple((tap, 1) for tap in range(taps))))
         return Filters(
             across(filters * w.strides[0], groups),
@@ -188,5 +193,5 @@ class Layout:
             tuple(map(along, self._outer_dims)),
             along(self._row_dim),
             along(self._column_dim),
-            *map(Fixed, (step.roll.stencil.taps, taps, spans, factor == step.tiles[1])),
+            *map(Fixed, (step.sliding_window.stencil.taps, taps, spans, factor == step.tiles[1])),
         )

@@ -6,7 +6,7 @@ Several columns are accessed as one tensor with a third dimension, which stays w
 from __future__ import annotations
 
 from solvent.ops.conv.solvers.grouped.lanes import Channels, LaneIterator, View
-from solvent.ops.conv.solvers.tiles import multiply_add
+from solvent.ops.conv.solvers.tiles import mma
 from solvent.runtime.indexing import within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.tile_access import ALONG_ROWS
@@ -14,7 +14,7 @@ from solvent.runtime.tile_access import ALONG_ROWS
 
 @jit
 def oriented(tile: tl.tensor) -> tl.tensor:
-    """With the lanes on the dimension along which Triton lays a warp, or back."""
+    """Transposes a tile, if need be, so that its lanes lie on the dimension along which Triton lays a warp; or back."""
     if not ALONG_ROWS:
         tile = tl.trans(tile) if len(tile.shape) == 2 else tl.permute(tile, (2, 1, 0))
     return tile
@@ -22,7 +22,7 @@ def oriented(tile: tl.tensor) -> tl.tensor:
 
 @jit
 def unzipped(tile: tl.tensor) -> tl.tuple:
-    """A tile for each place on the third dimension."""
+    """Splits a tensor into a tile for each index of its third dimension."""
     if tile.shape[2] == 1:
         tiles: tl.tuple = (tl.reshape(tile, (tile.shape[0], tile.shape[1])),)
     elif tile.shape[2] == 2:
@@ -39,7 +39,7 @@ def unzipped(tile: tl.tensor) -> tl.tuple:
 
 @jit
 def zipped(tiles: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """COUNT of the tiles, along a third dimension."""
+    """Joins COUNT of the tiles along a third dimension."""
     if COUNT == 1:
         result = tiles[FIRST][:, :, None]
     else:
@@ -67,10 +67,10 @@ def _piece(
     else:
         shift = tl.arange(0, LENGTH)[None, None, :] * SPACING
         pointers, column = pointers[:, :, None] + shift * view.column, column[:, :, None]
-        if view.run < LENGTH:  # a run is inside or outside as a whole
+        if view.vector_width < LENGTH:  # a vector is inside or outside as a whole
             column = column + shift
         mask = mask[:, :, None] & within(column, size, INDEX_64)
-    if LENGTH > 1 or view.planar:
+    if LENGTH > 1 or view.nchw:
         pointers, mask = oriented(pointers), oriented(mask)
     return pointers, mask
 
@@ -86,12 +86,12 @@ def load_row(
     PIECES: tl.constexpr,
     INDEX_64: tl.constexpr,
 ) -> tl.tuple:
-    """The pieces of a row as they were loaded, for `columns`."""
+    """Loads the pieces of a row, which `columns` takes apart."""
     pieces: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         at, inside = _piece(pointers, mask, column, size, view, SPACING, PIECES[i][0], PIECES[i][1], INDEX_64)
         piece = tl.load(at, inside, 0.0)
-        if PIECES[i][1] > 1 or view.planar:
+        if PIECES[i][1] > 1 or view.nchw:
             piece = oriented(piece)
         pieces += (piece,)
     return pieces
@@ -103,17 +103,25 @@ def store_row(
     mask: tl.tensor,
     column: tl.tensor,
     row: tl.tuple,
-    walk: LaneIterator,
+    iterator: LaneIterator,
     view: View,
     INDEX_64: tl.constexpr,
 ) -> None:
-    for i in tl.static_range(0, len(row), view.run):
+    for i in tl.static_range(0, len(row), view.vector_width):
         at, inside = _piece(
-            pointers, mask, column, walk.width.out_size, view, walk.width.spacing, i, view.run, INDEX_64
+            pointers,
+            mask,
+            column,
+            iterator.width.out_size,
+            view,
+            iterator.width.spacing,
+            i,
+            view.vector_width,
+            INDEX_64,
         )
-        if view.run > 1:
-            tl.store(at, oriented(zipped(part(row, i, i + view.run), 0, 1, view.run)), inside)
-        elif view.planar:
+        if view.vector_width > 1:
+            tl.store(at, oriented(zipped(part(row, i, i + view.vector_width), 0, 1, view.vector_width)), inside)
+        elif view.nchw:
             tl.store(at, oriented(row[i]), inside)
         else:
             tl.store(at, row[i], inside)
@@ -126,7 +134,7 @@ def load_sources(
     mask: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
-    walk: LaneIterator,
+    iterator: LaneIterator,
     view: View,
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
@@ -135,16 +143,18 @@ def load_sources(
     """The source rows of one step. `pointers` are at `column` of an image's first row and channel."""
     rows: tl.tuple = ()
     for i in tl.static_range(len(ROWS)):
-        index = row + ROWS[i] * walk.height.spacing
-        inside = mask & within(index, walk.height.source_size, INDEX_64)
+        index = row + ROWS[i] * iterator.height.spacing
+        inside = mask & within(index, iterator.height.source_size, INDEX_64)
         at = pointers + index * view.row + channel_offsets  # in this order, no channel keeps an address of its own
-        rows += (load_row(at, inside, column, walk.width.source_size, view, walk.width.spacing, PIECES, INDEX_64),)
+        rows += (
+            load_row(at, inside, column, iterator.width.source_size, view, iterator.width.spacing, PIECES, INDEX_64),
+        )
     return rows
 
 
 @jit
 def columns(pieces: tl.tuple, PIECES: tl.constexpr) -> tl.tuple:
-    """The row of the loaded pieces."""
+    """Takes loaded pieces apart into a row."""
     row: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         row += unzipped(pieces[i]) if PIECES[i][1] > 1 else (pieces[i],)
@@ -153,7 +163,7 @@ def columns(pieces: tl.tuple, PIECES: tl.constexpr) -> tl.tuple:
 
 @jit
 def factors(pieces: tl.tuple, PIECES: tl.constexpr, channels: Channels) -> tl.tuple:
-    """The same, ready to be multiplied."""
+    """Like `columns`, but converts the tiles to the type in which they are multiplied."""
     ready: tl.tuple = ()
     for i in tl.static_range(len(PIECES)):
         ready += (pieces[i] if channels.stack > 0 else pieces[i].to(tl.float32),)
@@ -189,7 +199,7 @@ def part(items: tl.tuple, FIRST: tl.constexpr, END: tl.constexpr) -> tl.tuple:
 
 @jit
 def carried(rows: tl.tuple, COUNT: tl.constexpr, channels: Channels) -> tl.tuple:
-    """Rows for a loop's next round. For NVIDIA, LLVM would join them in long vectors, and can abort while it does.
+    """Hides loop-carried rows from LLVM, which for NVIDIA would join them in long vectors, and can abort while it does.
 
     COUNT is their number. Without it, Triton 3.6 takes two rows of four for the one row of eight that it has seen.
     """
@@ -206,14 +216,14 @@ def carried(rows: tl.tuple, COUNT: tl.constexpr, channels: Channels) -> tl.tuple
 
 @jit
 def _add_row(
-    sums: tl.tuple, left: tl.tuple, right: tl.tuple, TABLE: tl.constexpr, MATRIX: tl.constexpr, TF32: tl.constexpr
+    acc: tl.tuple, left: tl.tuple, right: tl.tuple, TABLE: tl.constexpr, USE_MMA: tl.constexpr, TF32: tl.constexpr
 ) -> tl.tuple:
     results: tl.tuple = ()
     for i in tl.static_range(len(TABLE)):
-        total = sums[i]
+        total = acc[i]
         for j in tl.static_range(len(TABLE[i])):
-            if MATRIX:
-                total = multiply_add(left[TABLE[i][j][0]], right[TABLE[i][j][1]], total, TF32)
+            if USE_MMA:
+                total = mma(left[TABLE[i][j][0]], right[TABLE[i][j][1]], total, TF32)
             else:
                 total = tl.fma(left[TABLE[i][j][0]], right[TABLE[i][j][1]], total)
         results += (total,)
@@ -221,20 +231,20 @@ def _add_row(
 
 
 @jit
-def add_products(
-    sums: tl.tuple,
+def accumulate(
+    acc: tl.tuple,
     left: tl.tuple,
     right: tl.tuple,
     ROW_TABLE: tl.constexpr,
     COLUMN_TABLE: tl.constexpr,
-    MATRIX: tl.constexpr,
+    USE_MMA: tl.constexpr,
     TF32: tl.constexpr,
 ) -> tl.tuple:
-    """All three are tuples of rows. The tables say which rows meet, and which of their columns."""
+    """Adds `left` times `right` to `acc`. All are tuples of rows; the tables say which rows and columns meet."""
     results: tl.tuple = ()
     for i in tl.static_range(len(ROW_TABLE)):
-        row = sums[i]
+        row = acc[i]
         for j in tl.static_range(len(ROW_TABLE[i])):
-            row = _add_row(row, left[ROW_TABLE[i][j][0]], right[ROW_TABLE[i][j][1]], COLUMN_TABLE, MATRIX, TF32)
+            row = _add_row(row, left[ROW_TABLE[i][j][0]], right[ROW_TABLE[i][j][1]], COLUMN_TABLE, USE_MMA, TF32)
         results += (row,)
     return results

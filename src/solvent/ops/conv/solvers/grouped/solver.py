@@ -1,4 +1,4 @@
-"""The solvers: `depthwise` where a filter sees one channel, and `grouped` where it sees 2 to 64."""
+"""The direct solvers: `depthwise` where a filter sees one channel, and `grouped` where it sees 2 to 64."""
 
 from __future__ import annotations
 
@@ -9,37 +9,41 @@ from solvent.core.solver import Config
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.grouped import mma_configs, simt_configs
-from solvent.ops.conv.solvers.grouped.config import GroupedLayer, MatrixStrips, Strips, VectorStrips
+from solvent.ops.conv.solvers.grouped.config import GroupedConfig, GroupedLayer, MmaConfig, SimtConfig
 from solvent.ops.conv.solvers.grouped.copies import in_one_layout
 from solvent.ops.conv.solvers.grouped.launches import add_launches
 from solvent.ops.conv.solvers.tiles import kernel_refusal, uses_tf32
 from solvent.runtime.device import Device
 
 _WIDEST_GROUP = 64
-_WIDEST_ON_VECTOR_UNITS = 8  # above this, implicit GEMM's tiles are full enough to be the better guess
-_SHAPES_IN_FIND, _AMPLE_FILL = 3, 48
+_WIDEST_ON_CUDA_CORES = 8  # above this, implicit GEMM's tiles are full enough to be the better guess
+_TILES_IN_FIND, _AMPLE_WARPS_PER_SM = 3, 48
 _LONGEST = 2**24  # these are compiled in, and their multiples must fit in 32 bits
 
 
-def _shapes(problem: ConvProblem, layer: GroupedLayer, device: Device) -> Sequence[Strips]:
-    has_matrix_units = not device.arch.startswith("gfx10") and (layer.itemsize == 2 or uses_tf32(problem, device))
-    if problem.w.shape[1] > 1 and has_matrix_units and (found := mma_configs.shapes(layer, device)):
+def _tiles(problem: ConvProblem, layer: GroupedLayer, device: Device) -> Sequence[GroupedConfig]:
+    has_tensor_cores = not device.arch.startswith("gfx10") and (layer.itemsize == 2 or uses_tf32(problem, device))
+    if problem.w.shape[1] > 1 and has_tensor_cores and (found := mma_configs.configs(layer, device)):
         return found
-    return simt_configs.shapes(layer)
+    return simt_configs.configs(layer)
 
 
-def _fills(layer: GroupedLayer, shape: Strips) -> list[int]:
-    if isinstance(shape, MatrixStrips):
-        return mma_configs.fills(layer, shape)
-    assert isinstance(shape, VectorStrips)
-    return simt_configs.fills(layer, shape)
+def _occupancies(layer: GroupedLayer, tile: GroupedConfig) -> list[int]:
+    if isinstance(tile, MmaConfig):
+        return mma_configs.occupancies(layer, tile)
+    assert isinstance(tile, SimtConfig)
+    return simt_configs.occupancies(layer, tile)
 
 
-def _space(problem: ConvProblem, layer: GroupedLayer, device: Device) -> list[Strips]:
-    return [replace(shape, fill=fill) for shape in _shapes(problem, layer, device) for fill in _fills(layer, shape)]
+def _space(problem: ConvProblem, layer: GroupedLayer, device: Device) -> list[GroupedConfig]:
+    return [
+        replace(tile, warps_per_sm=warps_per_sm)
+        for tile in _tiles(problem, layer, device)
+        for warps_per_sm in _occupancies(layer, tile)
+    ]
 
 
-class StripSolver(Direct[ConvProblem]):
+class GroupedSolver(Direct[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         filters, channels = problem.w.shape[0] // problem.groups, problem.w.shape[1]
         if problem.groups == 1:
@@ -52,23 +56,28 @@ class StripSolver(Direct[ConvProblem]):
             return f"needs a dilated filter, a stride and a padding below {_LONGEST}"
         return kernel_refusal(problem.dtype, device)
 
-    def configs(self, problem: ConvProblem, device: Device) -> list[Strips]:
-        """The default depends on the image size only through the alignment of planar rows."""
+    def configs(self, problem: ConvProblem, device: Device) -> list[GroupedConfig]:
+        """Find's configs. The default depends on the image size only through the alignment of NCHW rows."""
         layer = GroupedLayer.of(in_one_layout(problem))
-        shapes = _shapes(problem, layer, device)
-        chosen = [*shapes[:_SHAPES_IN_FIND], *(replace(shape, fill=_AMPLE_FILL) for shape in shapes[:_SHAPES_IN_FIND])]
-        if layer.is_planar and layer.for_weights and isinstance(shapes[0], VectorStrips):
-            # With the same axes and fill, all alignments share the kernel that adds up the parts.
-            chosen.insert(0, replace(max(shapes, key=lambda shape: shape.axes), fill=_AMPLE_FILL))
+        tiles = _tiles(problem, layer, device)
+        chosen = [
+            *tiles[:_TILES_IN_FIND],
+            *(replace(tile, warps_per_sm=_AMPLE_WARPS_PER_SM) for tile in tiles[:_TILES_IN_FIND]),
+        ]
+        if layer.is_nchw and layer.is_wgrad and isinstance(tiles[0], SimtConfig):
+            # With the same unrolled axes and occupancy, all alignments share one split-K reduction.
+            chosen.insert(0, replace(max(tiles, key=lambda tile: tile.unrolled_axes), warps_per_sm=_AMPLE_WARPS_PER_SM))
         return list(dict.fromkeys(chosen))
 
-    def search_space(self, problem: ConvProblem, device: Device) -> list[Strips]:
+    def search_space(self, problem: ConvProblem, device: Device) -> list[GroupedConfig]:
         return _space(problem, GroupedLayer.of(in_one_layout(problem)), device)
 
     def all_configs(self, problem: ConvProblem, device: Device) -> dict[str, Config]:
-        """Those for less aligned rows are valid too, which lets one compiled kernel serve all image sizes."""
+        """Includes the configs for less aligned rows, which lets one compiled kernel serve all image sizes."""
         layer = GroupedLayer.of(in_one_layout(problem))
-        narrower = (layer._replace(run=run) for run in (4, 2, 1) if run < layer.run)
+        narrower = (
+            layer._replace(vector_width=vector_width) for vector_width in (4, 2, 1) if vector_width < layer.vector_width
+        )
         others = {str(config): config for other in narrower for config in _space(problem, other, device)}
         return super().all_configs(problem, device) | others
 
@@ -79,20 +88,20 @@ class StripSolver(Direct[ConvProblem]):
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         layer = GroupedLayer.of(in_one_layout(problem))
-        is_matrix = isinstance(_shapes(problem, layer, device)[0], MatrixStrips)
-        if problem.w.shape[1] > (_WIDEST_GROUP // 2 if is_matrix else _WIDEST_ON_VECTOR_UNITS):
+        is_mma = isinstance(_tiles(problem, layer, device)[0], MmaConfig)
+        if problem.w.shape[1] > (_WIDEST_GROUP // 2 if is_mma else _WIDEST_ON_CUDA_CORES):
             return 0.45
         return 0.95 if problem.is_fused else 0.85  # the vendor would make a pass for each term of the epilogue
 
-    def launch(self, problem: ConvProblem, config: Strips, launches: Launches) -> None:
+    def launch(self, problem: ConvProblem, config: GroupedConfig, launches: Launches) -> None:
         add_launches(launches, problem, config)
 
 
 SOLVERS = (
-    StripSolver("conv.depthwise.fwd", FORWARD),
-    StripSolver("conv.depthwise.bwd", BACKWARD_DATA),
-    StripSolver("conv.depthwise.wrw", BACKWARD_WEIGHTS),
-    StripSolver("conv.grouped.fwd", FORWARD),
-    StripSolver("conv.grouped.bwd", BACKWARD_DATA),
-    StripSolver("conv.grouped.wrw", BACKWARD_WEIGHTS),
+    GroupedSolver("conv.depthwise.fwd", FORWARD),
+    GroupedSolver("conv.depthwise.bwd", BACKWARD_DATA),
+    GroupedSolver("conv.depthwise.wrw", BACKWARD_WEIGHTS),
+    GroupedSolver("conv.grouped.fwd", FORWARD),
+    GroupedSolver("conv.grouped.bwd", BACKWARD_DATA),
+    GroupedSolver("conv.grouped.wrw", BACKWARD_WEIGHTS),
 )

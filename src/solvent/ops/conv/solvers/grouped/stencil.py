@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 Geometry = tuple[int, int, int, int]
 """Taps, stride, padding and dilation."""
 Table = tuple[tuple[tuple[int, int], ...], ...]
-"""For each sum, the index of the left and of the right factor of each of its terms."""
+"""For each accumulator, the index of the left and of the right factor of each of its terms."""
 Piece = tuple[int, int]
 """The offset and the length of one load."""
 
@@ -57,14 +57,14 @@ class Stencil(NamedTuple):
     taps: int
     terms: tuple[Term, ...]
 
-    def table(self, for_weights: bool) -> Table:
-        """Outputs from sources and taps, or taps from outputs and sources."""
-        if for_weights:
+    def table(self, is_wgrad: bool) -> Table:
+        """The terms of each output, from sources and taps; or for wgrad those of each tap, from outputs and sources."""
+        if is_wgrad:
             return tuple(tuple((t.output, t.source) for t in self.terms if t.tap == i) for i in range(self.taps))
-        sums: list[list[tuple[int, int]]] = [[] for _ in range(self.outputs)]
+        acc: list[list[tuple[int, int]]] = [[] for _ in range(self.outputs)]
         for term in self.terms:
-            sums[term.output].append((term.source, term.tap))
-        return tuple(map(tuple, sums))
+            acc[term.output].append((term.source, term.tap))
+        return tuple(map(tuple, acc))
 
     def covering(self) -> tuple[int, ...]:
         """Few outputs that between them read every source."""
@@ -76,7 +76,7 @@ class Stencil(NamedTuple):
         return tuple(sorted(chosen))
 
     def numbered(self, offsets: list[int]) -> Stencil:
-        """With each source named by its place in `offsets`."""
+        """The stencil with each source named by its index in `offsets`."""
         places = {offset: i for i, offset in enumerate(offsets)}
         return self._replace(terms=tuple(term._replace(source=places[term.source]) for term in self.terms))
 
@@ -93,35 +93,35 @@ def _unit(geometry: Geometry, backward: bool, may_space: bool) -> Stencil:
     return Stencil(1, 0, stride, 1, taps, tuple(Term(phase, -lag, tap) for tap, (lag, phase) in enumerate(landings)))
 
 
-class Strip(NamedTuple):
-    """The last axis. A lane holds one unit of `stencil`, whose sources are the elements of `pieces` in order."""
+class OutputTile(NamedTuple):
+    """A lane's outputs along the last axis: one unit of `stencil`, whose sources are the elements of `pieces`."""
 
     stencil: Stencil
     pieces: tuple[Piece, ...]
 
 
 @functools.lru_cache(1024)
-def strip(geometry: Geometry, backward: bool, units: int, run: int, may_space: bool) -> Strip:
-    """`units` neighbours together, with sources that can be loaded in aligned runs of `run`."""
+def output_tile(geometry: Geometry, backward: bool, units: int, vector_width: int, may_space: bool) -> OutputTile:
+    """The tile of `units` neighbouring units, whose sources are loaded in aligned vectors of `vector_width`."""
     unit = _unit(geometry, backward, may_space)
     terms = tuple(
         Term(i * unit.outputs + output, i * unit.advance + source, tap)
         for i in range(units)
         for output, source, tap in unit.terms
     )
-    runs: dict[int, list[int]] = {}
+    vectors: dict[int, list[int]] = {}
     for offset in sorted({term.source for term in terms}):
-        runs.setdefault(offset // run, []).append(offset)
+        vectors.setdefault(offset // vector_width, []).append(offset)
     pieces = []
-    for needed in runs.values():  # the shortest aligned load that holds them
+    for needed in vectors.values():  # the shortest aligned load that holds them
         length = 1 << (needed[0] ^ needed[-1]).bit_length()
         pieces.append((needed[0] - needed[0] % length, length))
     whole = unit._replace(outputs=units * unit.outputs, advance=units * unit.advance, terms=terms)
-    return Strip(whole.numbered([first + i for first, length in pieces for i in range(length)]), tuple(pieces))
+    return OutputTile(whole.numbered([first + i for first, length in pieces for i in range(length)]), tuple(pieces))
 
 
 def spans(pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
-    """Single elements, gathered into as few pieces as there can be of neighbours, with powers of two for lengths."""
+    """Merges neighbouring single elements into as few pieces as possible, with powers of two for lengths."""
     merged: list[Piece] = []
     for first, length in pieces:
         while merged and merged[-1] == (first - length, length):
@@ -130,8 +130,8 @@ def spans(pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
     return tuple(merged)
 
 
-class Roll(NamedTuple):
-    """The axis that a lane walks. A step loads the source `rows` of one unit, which completes that unit's outputs.
+class SlidingWindow(NamedTuple):
+    """The axis down which a lane slides. A step loads the source `rows` of one unit, and completes its outputs.
 
     The same rows add to `lag` later units, whose outputs follow in the terms of `stencil`.
     """
@@ -140,8 +140,8 @@ class Roll(NamedTuple):
     rows: tuple[int, ...]
     lag: int
 
-    def table(self, for_weights: bool) -> Table:
-        return self.stencil._replace(outputs=(self.lag + 1) * self.stencil.outputs).table(for_weights)
+    def table(self, is_wgrad: bool) -> Table:
+        return self.stencil._replace(outputs=(self.lag + 1) * self.stencil.outputs).table(is_wgrad)
 
     def period(self, source_size: int, out_size: int) -> tuple[int, int]:
         """An image's first unit and its steps. The padding below one image is also that above the next."""
@@ -154,7 +154,7 @@ class Roll(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def roll(geometry: Geometry, backward: bool) -> Roll:
+def sliding_window(geometry: Geometry, backward: bool) -> SlidingWindow:
     unit = _unit(geometry, backward, may_space=True)
     last = max(term.source for term in unit.terms)
     lags = [(last - term.source) // unit.advance for term in unit.terms]
@@ -163,4 +163,4 @@ def roll(geometry: Geometry, backward: bool) -> Roll:
         for (output, source, tap), lag in zip(unit.terms, lags, strict=True)
     )
     rows = sorted({term.source for term in terms})
-    return Roll(unit._replace(terms=terms).numbered(rows), tuple(rows), max(lags))
+    return SlidingWindow(unit._replace(terms=terms).numbered(rows), tuple(rows), max(lags))

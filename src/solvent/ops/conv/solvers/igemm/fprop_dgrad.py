@@ -12,7 +12,7 @@ from solvent.ops.conv.solvers.epilogue import (
     epilogue_arguments,
     epilogue_names,
 )
-from solvent.ops.conv.solvers.igemm.fprop_dgrad_kernel import Axis, Weights, conv_data
+from solvent.ops.conv.solvers.igemm.fprop_dgrad_kernel import Axis, Weights, igemm_fprop_dgrad
 from solvent.ops.conv.solvers.tiles import GemmTiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
@@ -44,7 +44,7 @@ def reads_wide(problem: ConvProblem) -> bool:
     """Whether the source and the weights can both be loaded eight bytes or more at a time."""
     problem = operands.without_stride(problem)
     source = problem.inputs[0]
-    run = operands.pixel_run(source) if operands.is_pointwise(problem) else 1
+    run = operands.pixels_per_load(source) if operands.is_pointwise(problem) else 1
     vector = operands.vector_along(source, 1, depth_and_columns(problem)[0])
     return min(max(run, vector), max(weight_vectors(problem))) * problem.dtype.itemsize >= 8
 
@@ -112,7 +112,7 @@ def _output_view(spec: TensorSpec, columns: int, phases: int, source_run: int) -
     if phases > 1:
         strides = (operands.PixelAxis(divisor(1), Multiple(s, vector)) for s in spec.strides[:1:-1])
         return view._replace(axes=tuple(strides), batch_stride=Multiple(spec.strides[0], vector)), Fixed(1)
-    return view, Fixed(operands.pixel_run(spec)) if source_run > 1 else operands.run_argument(spec)
+    return view, Fixed(operands.pixels_per_load(spec)) if source_run > 1 else operands.pixels_per_load_argument(spec)
 
 
 def _piece(tiling: GemmTiling, problem: ConvProblem, source_run: int) -> int:
@@ -122,7 +122,7 @@ def _piece(tiling: GemmTiling, problem: ConvProblem, source_run: int) -> int:
         return tiling.n
     # Single elements take a register each.
     may_be_narrow = residual and operands.pixels_fastest(residual) and source_run == 1
-    if tiling.warps == 8 and tiling.m * tiling.n <= 128 * 128:  # two programs share a processor up to 128 registers
+    if tiling.warps == 8 and tiling.m * tiling.n <= 128 * 128:  # two programs share an SM up to 128 registers
         return min(tiling.n, 16 if may_be_narrow else 32)
     return min(tiling.n, 32 if may_be_narrow or problem.norm else 64)
 
@@ -139,7 +139,7 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: GemmTiling) -> No
     source_run = 1
     if operands.is_pointwise(problem):
         merged, batch_stride = operands.merged_axes(source)
-        source_run = operands.pixel_run(source)
+        source_run = operands.pixels_per_load(source)
         axes = [_axis((1, 1, 0, 1), False, n, n, Multiple(s, source_vector), Fixed(0)) for n, s in merged]
     else:
         batch_stride = source.strides[0]
@@ -167,9 +167,9 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: GemmTiling) -> No
     group_stride = Multiple(w.shape[0] // problem.groups * w.strides[0], weight_vector)
     thin = problem.taps > 1 and depth < tiling.k
     column_tiles = ceil_div(columns, tiling.n)
-    wide = is_wide(operands.reach(problem))
+    wide = is_wide(operands.max_index(problem))
     launches.launch(
-        conv_data,
+        igemm_fprop_dgrad,
         ceil_div(pixel_count, tiling.m) * phases * problem.groups * column_tiles,
         (*operands.operand_names(problem), epilogue_names(problem)),
         {

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from solvent.ops.conv.solvers.epilogue import (
     Epilogue,
-    finished,
+    apply_epilogue,
     load_norm,
 )
-from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, in_runs, pixel_offsets
-from solvent.ops.conv.solvers.tiles import multiply_add
+from solvent.ops.conv.solvers.operands import Pixels, add_vectorized, in_runs, pixel_offsets
+from solvent.ops.conv.solvers.tiles import mma
 from solvent.runtime.indexing import FastDivmod, divide, program_index, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
@@ -203,7 +203,7 @@ def _write(
 
 
 @jit
-def conv_data(
+def igemm_fprop_dgrad(
     source: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
@@ -263,7 +263,7 @@ def conv_data(
         starts += (start,)
         counts += (tl.maximum(count, 1),)
         residues += (residue,)
-    rows = add_in_runs(rows, rest * batch_stride, SOURCE_RUN)
+    rows = add_vectorized(rows, rest * batch_stride, SOURCE_RUN)
 
     # A thin layer has too few channels to fill a step, so one step takes several taps.
     if THIN:
@@ -297,7 +297,7 @@ def conv_data(
         patch = load_tile(source, rows, source_offsets, mask, SOURCE_PIXELS_FASTEST)
         filter_mask = live[:, None] & column_mask[None, :]
         filters = load_tile(weight, weight_offsets, column * weights.column_stride, filter_mask, WEIGHT_DEPTH_FASTEST)
-        total = multiply_add(patch, filters, total, TF32)
+        total = mma(patch, filters, total, TF32)
 
     pieces = _pieces(total, PIECE)
     for i in tl.static_range(N // PIECE):
@@ -316,7 +316,7 @@ def conv_data(
                 epilogue.residual, residual_view, residual_run, pixel, pixel_count, first_channel, left, axes,
                 residues, PHASES, RESIDUAL_PIXELS_FASTEST, INDEX_64, PIECE,
             )  # fmt: skip
-        result = finished(pieces[i], gains, shifts, added, epilogue, activation).to(out.dtype.element_ty)
+        result = apply_epilogue(pieces[i], gains, shifts, added, epilogue, activation).to(out.dtype.element_ty)
         _write(
             out, out_view, out_run, pixel, pixel_count, first_channel, left, axes, residues,
             PHASES, OUT_PIXELS_FASTEST, INDEX_64, result,

@@ -12,7 +12,7 @@ from solvent.framework.kernel_solver import Direct, Launches
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.split_k import add_reduction, fewest_splits, weight_dims
-from solvent.ops.conv.solvers.igemm.wgrad_kernel import Axis, conv_weights
+from solvent.ops.conv.solvers.igemm.wgrad_kernel import Axis, igemm_wgrad
 from solvent.ops.conv.solvers.tiles import GemmTiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
@@ -22,7 +22,7 @@ from solvent.runtime.launch import Fixed, Integer, Multiple
 @dataclass(frozen=True)
 class WeightsTiling(GemmTiling):
     waves: int = 1
-    """The sum is split until there are this many programs for each processor."""
+    """The sum is split until there are this many programs for each SM."""
     walk: str = "pixels"
     """What one step sums: neighbouring `pixels`, or one position in many `images`."""
 
@@ -39,9 +39,11 @@ def reads_wide(problem: ConvProblem) -> bool:
     """Whether x and the gradient can both be loaded eight bytes or more at a time."""
     problem = operands.without_stride(problem)
     x, gradient, groups = problem.x, problem.y, problem.groups
-    x_run = operands.pixel_run(x) if operands.is_pointwise(problem) else 1
+    x_run = operands.pixels_per_load(x) if operands.is_pointwise(problem) else 1
     x_width = max(x_run, operands.vector_along(x, 1, x.shape[1] // groups))
-    gradient_width = max(operands.pixel_run(gradient), operands.vector_along(gradient, 1, gradient.shape[1] // groups))
+    gradient_width = max(
+        operands.pixels_per_load(gradient), operands.vector_along(gradient, 1, gradient.shape[1] // groups)
+    )
     return min(x_width, gradient_width) * problem.dtype.itemsize >= 8
 
 
@@ -65,7 +67,7 @@ def tilings(problem: ConvProblem, device: Device) -> list[WeightsTiling]:
 
 
 def search_space(problem: ConvProblem, device: Device) -> list[WeightsTiling]:
-    """More waves cost no compilation of the product, and even out tiles that do not divide among processors."""
+    """More waves cost no compilation of the product, and even out tiles that do not divide among SMs."""
     if not reads_wide(problem):
         return []
     rows, columns = problem.w.shape[0] // problem.groups, problem.w.shape[1] * problem.taps
@@ -96,7 +98,7 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: WeightsTiling, ou
     columns = channels * problem.taps
     x_vector = operands.vector_along(x, 1, channels)
     gradient_view = operands.pixels(
-        gradient, operands.vector_along(gradient, 1, rows), gradient_run := operands.pixel_run(gradient)
+        gradient, operands.vector_along(gradient, 1, rows), gradient_run := operands.pixels_per_load(gradient)
     )
 
     x_run = 1
@@ -104,7 +106,7 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: WeightsTiling, ou
     across_batch = tiling.walk == "images" and not gradient_view.axes
     if pointwise and not across_batch:
         merged, batch_stride = operands.merged_axes(x)
-        x_run = operands.pixel_run(x)
+        x_run = operands.pixels_per_load(x)
         axes = [_axis((1, 1, 0, 1), n, n, Multiple(stride, x_vector)) for n, stride in merged]
     else:
         batch_stride = x.strides[0]
@@ -124,13 +126,13 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: WeightsTiling, ou
 
     parts, is_split = None, max(usual_splits, splits) > 1
     if is_split or out.shape != problem.w.shape or not out.is_channels_last:
-        parts = launches.scratch("parts", torch.float32 if is_split else out.dtype, splits * problem.w.numel)
+        parts = launches.scratch("partials", torch.float32 if is_split else out.dtype, splits * problem.w.numel)
 
-    wide = is_wide(operands.reach(problem), splits * problem.w.numel)
+    wide = is_wide(operands.max_index(problem), splits * problem.w.numel)
     launches.launch(
-        conv_weights,
+        igemm_wgrad,
         tiles * splits,
-        ("x", "y", "parts" if parts else "w"),
+        ("x", "y", "partials" if parts else "w"),
         {
             "axes": tuple(axes),
             "batch_stride": Multiple(batch_stride, x_vector),

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from solvent.ops.conv.solvers.operands import Pixels, add_in_runs, pixel_offsets
-from solvent.ops.conv.solvers.tiles import multiply_add
+from solvent.ops.conv.solvers.operands import Pixels, add_vectorized, pixel_offsets
+from solvent.ops.conv.solvers.tiles import mma
 from solvent.runtime.indexing import FastDivmod, divide, program_index, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
@@ -28,7 +28,7 @@ class Axis(NamedTuple):
 
 
 @jit
-def conv_weights(
+def igemm_wgrad(
     x: tl.tensor,
     gradient: tl.tensor,
     out: tl.tensor,
@@ -106,11 +106,11 @@ def conv_weights(
                 else:
                     mask &= within(position[:, None] + shifts[a][None, :], axes[a].size, INDEX_64)
         if not ACROSS_BATCH:
-            x_rows = add_in_runs(x_rows, rest * batch_stride, X_RUN)
+            x_rows = add_vectorized(x_rows, rest * batch_stride, X_RUN)
         gradient_mask = live[:, None] & row_mask[None, :]
         left = load_tile(gradient, gradient_rows, gradient_channels, gradient_mask, GRADIENT_PIXELS_FASTEST)
         right = load_tile(x, x_rows, x_columns, mask, X_PIXELS_FASTEST)
-        total = multiply_add(tl.trans(left), right, total, TF32)
+        total = mma(tl.trans(left), right, total, TF32)
 
     out_rows = ((split * groups.value + group) * row_count + row) * column_count
     out_mask = row_mask[:, None] & column_mask[None, :]

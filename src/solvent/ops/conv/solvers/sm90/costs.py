@@ -1,4 +1,4 @@
-"""Rough times of the Hopper instances, fitted to an H100. Rates are in cycles of one processor.
+"""Rough times of the Hopper instances, fitted to an H100. Rates are in cycles of one SM.
 
 They stand outside the solvers' folder so that a new fit leaves the records' revision alone.
 """

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from solvent.kernels import sm90
-from solvent.ops.conv.solvers.epilogue import Epilogue, add_and_activate, finished, load_norm
-from solvent.ops.conv.solvers.operands import add_in_runs, pixel_offsets
+from solvent.ops.conv.solvers.epilogue import Epilogue, add_and_activate, apply_epilogue, load_norm
+from solvent.ops.conv.solvers.operands import add_vectorized, pixel_offsets
 from solvent.ops.conv.solvers.sm90 import moments
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tally, Tensors
 from solvent.runtime.indexing import divide
@@ -34,7 +34,7 @@ def _pixel_places(column: tl.tensor, item: Item, axes: tl.tuple, output: Output,
                 position = position * len(axes[a].phases) + item.residues[a]
             exists &= position < axes[a].out_size
             offsets += position * axes[a].out_stride
-        offsets = add_in_runs(offsets, image * output.view.batch_stride, RUN)
+        offsets = add_vectorized(offsets, image * output.view.batch_stride, RUN)
         if RUN > 1:
             exists = tl.max_constancy(exists, RUN)
     return offsets, exists
@@ -114,7 +114,7 @@ def _store(
     else:
         if epilogue.bias is not None:
             bias = _load_bias(row + sm90.indices(piece)[0], item, epilogue, output)[:, None]
-        piece = finished(piece, None, bias, residual, epilogue, output.activation)
+        piece = apply_epilogue(piece, None, bias, residual, epilogue, output.activation)
     rounded = piece.to(out.dtype.element_ty)
     result = sm90.for_memory(rounded, not output.pixels_fastest, output.vector)
     offsets, mask = _places(result, row, column, item, axes, output, shape)

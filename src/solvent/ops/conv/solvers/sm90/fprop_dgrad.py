@@ -40,7 +40,7 @@ from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import (
     Work,
     sample_bias,
 )
-from solvent.ops.conv.solvers.sm90.fprop_dgrad_kernel import hopper_data
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_kernel import sm90_fprop_dgrad
 from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
 from solvent.ops.conv.solvers.sm90.split_k import add_finishing
 from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, is_readable
@@ -61,7 +61,7 @@ class DataInstance(Instance):
     turns: int
     """1 if the two warpgroups take tiles in turns, and 0 if they share each."""
     split: int = 0
-    """1 splits the sum among the processors that would have no tile."""
+    """1 splits the sum among the SMs that would have no tile."""
 
     def is_usual(self, sizes: Sizes) -> bool:
         """A small tile serves small images, except in channels first, which has its kernels by the length of runs."""
@@ -84,7 +84,7 @@ class DataInstance(Instance):
             return loads
         fit = DataFit(self, staged, device, layer, loads)
         if self.split and fit.splits == 1:
-            return "has nothing to split, or no idle processor"
+            return "has nothing to split, or no idle SM"
         if not pipeline.fits(
             device, self.m * self.bytes, 3, loads.pixels * self.bytes, 2 + staged.planar, fit.scratch_bytes
         ):
@@ -164,7 +164,7 @@ def _layer(staged: Staged) -> _LayerGeometry | str:
     widths = (operands.vector_along(out, 1, sizes[-1]),) * 2
     if pixels_fastest:
         row = math.gcd(16 // size, out.shape[-1]) if out.strides[-1] == len(phases[0]) == 1 else 1
-        widths = operands.pixel_run(out) if max(map(len, phases)) == 1 else 1, row if row * size >= 8 else 1
+        widths = operands.pixels_per_load(out) if max(map(len, phases)) == 1 else 1, row if row * size >= 8 else 1
     return _LayerGeometry(source, *sizes, size, reads, phases, steps, means, pixels_fastest, widths)
 
 
@@ -214,7 +214,7 @@ class DataFit(Fit):
 
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
         if self.instance.split:
-            launches.scratch("parts", torch.float32, self.splits * out.numel)
+            launches.scratch("partials", torch.float32, self.splits * out.numel)
         self.add_gemm(launches, measures=False)
         if self.instance.split:
             add_finishing(launches, self.staged.problem, self.splits)
@@ -317,9 +317,9 @@ class DataFit(Fit):
         )
         source_name, _, out_name = operands.operand_names(problem)
         maps = View(source_name, loads.tensor_map(layer.source, depth)), View("w", weights)
-        results = ("parts", Epilogue()) if instance.split else (out_name, epilogue_names(problem))
+        results = ("partials", Epilogue()) if instance.split else (out_name, epilogue_names(problem))
         launches.launch(
-            hopper_data,
+            sm90_fprop_dgrad,
             min(self.items, self.device.num_sms),
             (*maps, *results, "moments" if measures else None),
             {

@@ -239,7 +239,7 @@ def _multiply(
 
 
 @gluon_jit
-def hopper_data(
+def sm90_fprop_dgrad(
     source: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,

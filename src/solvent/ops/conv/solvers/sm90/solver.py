@@ -61,7 +61,7 @@ class HopperSolver(Solver[ConvProblem]):
             return reason
         if problem.dtype.itemsize != 2 and (not problem.tf32 or self.direction == BACKWARD_WEIGHTS):
             return f"has no {'tf32' if problem.tf32 else type_name(problem.dtype)} instance"
-        if is_wide(operands.reach(problem)):
+        if is_wide(operands.max_index(problem)):
             return _WIDE
         if isinstance(staged := self._stage(problem, device), str):
             return staged

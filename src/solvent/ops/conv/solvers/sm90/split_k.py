@@ -6,9 +6,9 @@ from solvent.framework.kernel_solver import Launches
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.epilogue import (
     Epilogue,
+    apply_epilogue,
     epilogue_arguments,
     epilogue_names,
-    finished,
     load_norm,
 )
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import SampleBias, sample_bias
@@ -20,7 +20,7 @@ _BLOCK, _AT_ONCE = 256, 8
 
 
 @jit
-def finish_parts(
+def finish_split_k(
     parts: tl.tensor,
     out: tl.tensor,
     epilogue: Epilogue,
@@ -53,7 +53,7 @@ def finish_parts(
         if len(sample_bias) > 0:
             offsets = divide(index, sample_bias.out_stride, False)[0] * sample_bias.stride + channel
         residual = tl.load(epilogue.residual + offsets, exists, 0.0)
-    result = finished(total, gain, bias, residual, epilogue, activation)
+    result = apply_epilogue(total, gain, bias, residual, epilogue, activation)
     tl.store(out + index, result.to(out.dtype.element_ty), exists)
 
 
@@ -61,9 +61,9 @@ def add_finishing(launches: Launches, problem: ConvProblem, splits: int) -> None
     """Adds the launch that finishes the scratch named `parts`, each of whose `splits` is laid out like the output."""
     device, ((name, out),) = launches.device, problem.named_outputs.items()
     launches.launch(
-        finish_parts,
+        finish_split_k,
         ceil_div(out.numel, _BLOCK),
-        ("parts", name, epilogue_names(problem)),
+        ("partials", name, epilogue_names(problem)),
         {
             **epilogue_arguments(problem),
             "count": out.numel,

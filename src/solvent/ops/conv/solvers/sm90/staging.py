@@ -1,4 +1,4 @@
-"""Brings a problem's operands into a form that the copy engine can read, copying only those that lack it."""
+"""Brings a problem's operands into a form that TMA can read, copying only those that lack it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Staged:
 
 
 def is_readable(spec: TensorSpec, dim: int = 1) -> bool:
-    """Whether the copy engine can read the tensor in rows along `dim`."""
+    """Whether TMA can read the tensor in rows along `dim`."""
     others = [stride for d, stride in enumerate(spec.strides) if d != dim and spec.shape[d] > 1]
     aligned = all(stride and stride * spec.dtype.itemsize % ALIGNMENT == 0 for stride in others)
     return aligned and spec.alignment == ALIGNMENT and (spec.strides[dim] == 1 or spec.shape[dim] == 1)

@@ -27,7 +27,7 @@ from solvent.ops.conv.solvers.sm90.config import (
 )
 from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
 from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, as_one_row
-from solvent.ops.conv.solvers.sm90.wgrad_kernel import Axis, Shape, Work, hopper_weights
+from solvent.ops.conv.solvers.sm90.wgrad_kernel import Axis, Shape, Work, sm90_wgrad
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor
 from solvent.runtime.launch import Fixed, Multiple
@@ -45,7 +45,7 @@ class WeightsInstance(Instance):
     lines: int
     k: int
     waves: int
-    """The sum is split until there are this many items for each processor."""
+    """The sum is split until there are this many items for each SM."""
 
     @property
     def warpgroups(self) -> int:
@@ -55,7 +55,7 @@ class WeightsInstance(Instance):
         return super().is_usual(sizes) and (self.lines, self.k, self.waves) == (1, 64, 1)
 
     def is_apt(self, sizes: Sizes) -> bool:
-        """Narrow blocks put more taps into a line. More waves are of use only where one leaves processors idle."""
+        """Narrow blocks put more taps into a line. More waves are of use only where one leaves SMs idle."""
         is_narrow_of_use = self.patch_axes and (self.lines == 3 or sizes.widest_filter * self.bytes > 256)
         if not (
             self.fits_rows(sizes) and (self.fits_depth(sizes) or (is_narrow_of_use and self.bytes < sizes.depth_bytes))
@@ -166,8 +166,8 @@ class WeightsFit(Fit):
         is_split = max(self.splits, self.usual_splits) > 1  # so that a tiny image needs no other kernel
         is_ragged = any(axis.positions % extent for axis, extent in zip(self.reads, self.loads.extents, strict=True))
         if is_split or is_ragged or channels != out.shape[1] or not out.is_channels_last:
-            parts = launches.scratch("parts", torch.float32 if is_split else out.dtype, self.splits * w.numel)
-            self._add_gemm(launches, "parts", parts.dtype)
+            parts = launches.scratch("partials", torch.float32 if is_split else out.dtype, self.splits * w.numel)
+            self._add_gemm(launches, "partials", parts.dtype)
             # A patch at the edge takes pixels that have no gradient.
             again = operands_of(self.staged.problem) if self.instance.patch_axes else None
             add_reduction(launches, parts, self.splits, self.usual_splits, "w", out, weight_dims(out, channels), again)
@@ -245,7 +245,7 @@ class WeightsFit(Fit):
         )
         x_map = loads.tensor_map(self.x, self.channels)
         launches.launch(
-            hopper_weights,
+            sm90_wgrad,
             min(work.items, self.device.num_sms),
             (View("x", x_map), View("y", self._gradient_map()), destination),
             {"work": work, "axes": axes, "memory": memory, "matrices": matrices, "shape": Shape(**shape)},

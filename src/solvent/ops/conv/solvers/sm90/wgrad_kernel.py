@@ -276,7 +276,7 @@ def _multiply(
 
 
 @gluon_jit
-def hopper_weights(
+def sm90_wgrad(
     x: tl.tensor,
     gradient: tl.tensor,
     out: tl.tensor,

@@ -122,7 +122,7 @@ class TransformSolver(Solver[ConvProblem]):
             return "needs a CPU or a CUDA or ROCm GPU"
         is_narrow = problem.dtype.itemsize == 2 or problem.tf32
         if is_narrow and _has_matrix_units(device) and min(depth_and_rows(problem)) >= 8:
-            return "computes in strict fp32, which cannot beat this GPU's matrix units"
+            return "computes in strict fp32, which cannot beat this GPU's tensor cores"
         if not Schedule(self.transform(problem)).fits:
             return "needs too much workspace even for one tile"
         return None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from solvent.ops.conv.solvers.epilogue import (
     Epilogue,
-    finished,
+    apply_epilogue,
     load_norm,
 )
 from solvent.runtime.indexing import FastDivmod, divide, program_index, within
@@ -116,7 +116,7 @@ def _side_by_side(row: tl.tuple) -> tl.tensor:
 
 
 @jit
-def spread_tiles(
+def winograd_transform(
     tensor: tl.tensor,
     spectrum: tl.tensor,
     strides: Strides,
@@ -146,7 +146,7 @@ def spread_tiles(
 
 
 @jit
-def collect_tiles(
+def winograd_inverse(
     tensor: tl.tensor,
     spectrum: tl.tensor,
     epilogue: Epilogue,
@@ -196,5 +196,5 @@ def collect_tiles(
             if epilogue.residual is not None:
                 within_tile = i * residual_strides.row + column * residual_strides.column
                 added = tl.load(epilogue.residual + (residual_corner + within_tile), mask)
-            result = finished(sums, gain, bias, added, epilogue, activation).to(tensor.dtype.element_ty)
+            result = apply_epilogue(sums, gain, bias, added, epilogue, activation).to(tensor.dtype.element_ty)
             tl.store(tensor + (corner + i * strides.row + column * strides.column), result, mask)

@@ -24,7 +24,7 @@ from solvent.ops.conv.solvers.epilogue import (
 )
 from solvent.ops.conv.solvers.transform.base import Transform
 from solvent.ops.conv.solvers.transform.tiling import Cut
-from solvent.ops.conv.solvers.transform.winograd_kernels import Lanes, Strides, collect_tiles, spread_tiles
+from solvent.ops.conv.solvers.transform.winograd_kernels import Lanes, Strides, winograd_inverse, winograd_transform
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import Fixed, Multiple
@@ -86,7 +86,7 @@ class _Operand:
 
     def spread(self, tiles: range) -> None:
         """Adds the launch that transforms these tiles into the spectrum."""
-        self._launch(spread_tiles, tiles, self._matrix, self._vector(self._spec), (), {})
+        self._launch(winograd_transform, tiles, self._matrix, self._vector(self._spec), (), {})
 
     def collect(self, tiles: range) -> None:
         """Adds the launch that transforms the spectrum back into these tiles, and applies the epilogue."""
@@ -97,7 +97,7 @@ class _Operand:
             "WHOLE_ROWS": self._spec.strides[3] == 1,
         }
         matrix = list(zip(*self._matrix, strict=True))
-        self._launch(collect_tiles, tiles, matrix, vector, [epilogue_names(problem)], arguments)
+        self._launch(winograd_inverse, tiles, matrix, vector, [epilogue_names(problem)], arguments)
 
     def _vector(self, spec: TensorSpec) -> int:
         widest = 4 if 4 * self._points <= _MAX_VALUES else 2
@@ -134,7 +134,7 @@ class _Operand:
             tiles_inner=Fixed(self._tiles_inner),
         )
         threads = _WARPS * (64 if self._launches.device.arch.startswith("gfx9") else 32)
-        wide = is_wide(operands.reach(problem), self._region.count)
+        wide = is_wide(operands.max_index(problem), self._region.count)
         self._launches.launch(
             kernel,
             ceil_div(lanes.total, threads),
