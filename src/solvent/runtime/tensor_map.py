@@ -1,4 +1,4 @@
-"""How Hopper's copy engine (TMA) sees a tensor, and the limits of that."""
+"""TMA descriptors (tensor maps), and their limits."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from dataclasses import dataclass
 import torch
 
 ALIGNMENT = 16
-"""Of the first element and of every stride, in bytes."""
+"""The alignment that TMA needs of the first element and of every stride, in bytes."""
 LONGEST_BOX = 256
 TYPE_NAME = "tensor_map"
-"""In a kernel's signature."""
+"""The type of a descriptor in a kernel's signature."""
 LONGEST_STEP = 8
 _REACH = {1: 2**15, 2: 2**7, 3: 2**4}
-"""By the number of spatial axes: how far a walk may start or end from the tensor's edges."""
+"""How far the corners of an im2col bounding box may lie from the tensor's edges, by the number of spatial axes."""
 
 
 @dataclass(frozen=True)
 class Im2colAxis:
-    """Along one spatial axis, pixels are visited at `first`, then every `step`, `count` times."""
+    """One spatial axis of an im2col descriptor, which visits `count` pixels from `first`, every `step`."""
 
     first: int
     step: int
@@ -36,9 +36,9 @@ class Im2colAxis:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A tensor argument that a kernel copies to shared memory. What lies outside the tensor reads as zero.
+    """A tensor argument that TMA loads into shared memory. What lies outside the tensor reads as zero.
 
-    Dimensions come innermost first, and that one is contiguous. A copy takes a `box`, whose rows are swizzled.
+    Dimensions come innermost first, and that one is contiguous. A load takes a `box`, whose rows are swizzled.
     With `walks`, the dimensions are channels, spatial axes and batch, and the box is channels by pixels (im2col).
     """
 
@@ -47,12 +47,12 @@ class TensorMap:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     offset: int = 0
-    """Selects a region of a byte tensor, such as the workspace."""
+    """The byte offset of a region within a byte tensor, such as the workspace."""
     walks: tuple[Im2colAxis, ...] = ()
 
     @property
     def byte_strides(self) -> list[int]:
-        """Of all but the innermost dimension. One of size 1 may have any stride, so it gets a legal one."""
+        """The strides of all but the innermost dimension. One of size 1 may have any, so it gets a legal one."""
         pairs = zip(self.shape[1:], self.strides[1:], strict=True)
         return [stride * self.dtype.itemsize if size > 1 else ALIGNMENT for size, stride in pairs]
 
