@@ -1,15 +1,26 @@
-"""Activations inside kernels. `KIND` is a tuple of the name and its numbers, compiled in. NaN passes through all."""
+"""Activations as element-wise device functions. The activation is compiled in, and NaN passes through all."""
 
 from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 from solvent.activations.spec import Activation
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed
 
 
-def kind(activation: Activation | None) -> tuple[Fixed, ...]:
+class Kind(NamedTuple):
+    """An activation as a kernel argument."""
+
+    NAME: Any
+    ALPHA: Any
+    BETA: Any
+    GAMMA: Any
+
+
+def kind(activation: Activation | None) -> Kind:
     activation = activation or Activation("none")
-    return Fixed(activation.name), *map(Fixed, (activation.alpha, activation.beta, activation.gamma))
+    return Kind(*map(Fixed, (activation.name, activation.alpha, activation.beta, activation.gamma)))
 
 
 @jit
@@ -19,7 +30,7 @@ def _sigmoid(z: tl.tensor) -> tl.tensor:
 
 @jit
 def _expm1(z: tl.tensor) -> tl.tensor:
-    """For z up to 0. Near 0, exp(z) - 1 would lose its digits."""
+    """exp(z) - 1 for z up to 0, by a series near 0, where the difference would lose its digits."""
     series = z * (1 + z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120)))))
     return tl.where(z > (-0.004 if z.dtype == tl.float64 else -0.1), series, tl.exp(z) - 1)
 
@@ -32,7 +43,7 @@ def _tanh(z: tl.tensor) -> tl.tensor:
 
 @jit
 def _normal_cdf(z: tl.tensor) -> tl.tensor:
-    """In fp32, by a minimax fit of the tail's logarithm. It is within 7e-8, and takes half the instructions of erf."""
+    """The normal CDF. In fp32, a minimax fit of the tail's logarithm: within 7e-8, in half the instructions of erf."""
     if z.dtype == tl.float64:
         cdf = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
     else:
@@ -46,7 +57,7 @@ def _normal_cdf(z: tl.tensor) -> tl.tensor:
 
 @jit
 def _tanh_cdf(z: tl.tensor) -> tl.tensor:
-    """What the tanh form of GELU puts in place of `_normal_cdf`."""
+    """The approximation of the normal CDF in the tanh form of GELU."""
     return _sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * z * z))
 
 
@@ -62,73 +73,73 @@ def _power(base: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def activate(z: tl.tensor, KIND: tl.tuple) -> tl.tensor:
-    if KIND[0] == "abs":
+def activate(z: tl.tensor, KIND: Kind) -> tl.tensor:
+    if KIND.NAME == "abs":
         z = tl.abs(z)
-    elif KIND[0] == "clamp":
-        low, high = tl.full((), KIND[1], z.dtype), tl.full((), KIND[2], z.dtype)
+    elif KIND.NAME == "clamp":
+        low, high = tl.full((), KIND.ALPHA, z.dtype), tl.full((), KIND.BETA, z.dtype)
         z = tl.where(z < low, low, tl.where(z > high, high, z))
-    elif KIND[0] == "elu":
-        z = tl.where(z > 0, z, KIND[1] * _expm1(z))
-    elif KIND[0] == "gelu":
+    elif KIND.NAME == "elu":
+        z = tl.where(z > 0, z, KIND.ALPHA * _expm1(z))
+    elif KIND.NAME == "gelu":
         z = z * _normal_cdf(z)
-    elif KIND[0] == "gelu_tanh":
+    elif KIND.NAME == "gelu_tanh":
         z = z * _tanh_cdf(z)
-    elif KIND[0] == "hardswish":
+    elif KIND.NAME == "hardswish":
         z = tl.where(z < -3, 0, tl.where(z > 3, z, z * (z + 3) * (1 / 6)))
-    elif KIND[0] == "leaky_relu":
-        z = tl.where(z > 0, z, z * KIND[1])
-    elif KIND[0] == "power":
-        z = _power(KIND[1] + KIND[2] * z, KIND[3])
-    elif KIND[0] == "relu":
+    elif KIND.NAME == "leaky_relu":
+        z = tl.where(z > 0, z, z * KIND.ALPHA)
+    elif KIND.NAME == "power":
+        z = _power(KIND.ALPHA + KIND.BETA * z, KIND.GAMMA)
+    elif KIND.NAME == "relu":
         z = tl.where(z < 0, 0, z)
-    elif KIND[0] == "sigmoid":
+    elif KIND.NAME == "sigmoid":
         z = _sigmoid(z)
-    elif KIND[0] == "silu":
+    elif KIND.NAME == "silu":
         z = z * _sigmoid(z)
-    elif KIND[0] == "softplus":
-        steep = z * KIND[1]
+    elif KIND.NAME == "softplus":
+        steep = z * KIND.ALPHA
         small = tl.exp(-tl.abs(steep))
         near_one = 1 + small  # the last term gives back what this rounds away
         soft = tl.where(steep > 0, steep, 0) + (tl.log(near_one) + (small - (near_one - 1)) / near_one)
-        z = tl.where(steep > KIND[2], z, soft * (1 / KIND[1]))
-    elif KIND[0] == "tanh":
-        z = KIND[2] * _tanh(KIND[1] * z)
+        z = tl.where(steep > KIND.BETA, z, soft * (1 / KIND.ALPHA))
+    elif KIND.NAME == "tanh":
+        z = KIND.BETA * _tanh(KIND.ALPHA * z)
     return z
 
 
 @jit
-def activation_gradient(z: tl.tensor, g: tl.tensor, KIND: tl.tuple) -> tl.tensor:
+def activation_gradient(z: tl.tensor, g: tl.tensor, KIND: Kind) -> tl.tensor:
     """`g` times the slope at `z`."""
-    if KIND[0] == "abs":
+    if KIND.NAME == "abs":
         g = tl.where(z > 0, g, tl.where(z < 0, -g, 0))
-    elif KIND[0] == "clamp":
-        g = tl.where((z <= tl.full((), KIND[1], z.dtype)) | (z >= tl.full((), KIND[2], z.dtype)), 0, g)
-    elif KIND[0] == "elu":
-        g = tl.where(z > 0, g, g * KIND[1] * tl.exp(z))
-    elif KIND[0] == "gelu":
+    elif KIND.NAME == "clamp":
+        g = tl.where((z <= tl.full((), KIND.ALPHA, z.dtype)) | (z >= tl.full((), KIND.BETA, z.dtype)), 0, g)
+    elif KIND.NAME == "elu":
+        g = tl.where(z > 0, g, g * KIND.ALPHA * tl.exp(z))
+    elif KIND.NAME == "gelu":
         g = g * (_normal_cdf(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
-    elif KIND[0] == "gelu_tanh":
-        near = tl.where(z < -30, -30, tl.where(z > 30, 30, z))  # or an overflow would meet a zero
+    elif KIND.NAME == "gelu_tanh":
+        near = tl.where(z < -30, -30, tl.where(z > 30, 30, z))  # avoids infinity times zero
         cdf = _tanh_cdf(near)
         g = g * cdf * (1 + (1 - cdf) * near * (1.5957691216057308 + 0.21406444881780073 * near * near))
-    elif KIND[0] == "hardswish":
+    elif KIND.NAME == "hardswish":
         g = tl.where(z <= -3, 0, tl.where(z >= 3, g, g * (z * (1 / 3) + 0.5)))
-    elif KIND[0] == "leaky_relu":
-        g = tl.where(z > 0, g, g * KIND[1])
-    elif KIND[0] == "power":
-        g = g * (KIND[2] * KIND[3]) * _power(KIND[1] + KIND[2] * z, KIND[3] - 1)
-    elif KIND[0] == "relu":
+    elif KIND.NAME == "leaky_relu":
+        g = tl.where(z > 0, g, g * KIND.ALPHA)
+    elif KIND.NAME == "power":
+        g = g * (KIND.BETA * KIND.GAMMA) * _power(KIND.ALPHA + KIND.BETA * z, KIND.GAMMA - 1)
+    elif KIND.NAME == "relu":
         g = tl.where(z <= 0, 0, g)
-    elif KIND[0] == "sigmoid":
-        cdf = _sigmoid(-tl.abs(z))
-        g = g * cdf * (1 - cdf)
-    elif KIND[0] == "silu":
-        cdf = _sigmoid(z)
-        g = g * cdf * (1 + z * (1 - cdf))
-    elif KIND[0] == "softplus":
-        g = tl.where(z * KIND[1] > KIND[2], g, g * _sigmoid(z * KIND[1]))
-    elif KIND[0] == "tanh":
-        value = _tanh(KIND[1] * z)
-        g = g * (KIND[1] * KIND[2]) * (1 - value * value)
+    elif KIND.NAME == "sigmoid":
+        sigmoid = _sigmoid(-tl.abs(z))
+        g = g * sigmoid * (1 - sigmoid)
+    elif KIND.NAME == "silu":
+        sigmoid = _sigmoid(z)
+        g = g * sigmoid * (1 + z * (1 - sigmoid))
+    elif KIND.NAME == "softplus":
+        g = tl.where(z * KIND.ALPHA > KIND.BETA, g, g * _sigmoid(z * KIND.ALPHA))
+    elif KIND.NAME == "tanh":
+        value = _tanh(KIND.ALPHA * z)
+        g = g * (KIND.ALPHA * KIND.BETA) * (1 - value * value)
     return g

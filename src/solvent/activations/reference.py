@@ -36,7 +36,7 @@ def activate(activation: Activation | None, z: Tensor) -> Tensor:
 
 
 def slope(activation: Activation | None, z: Tensor) -> Tensor:
-    """By PyTorch's own backward operators, which only vendor solvers use."""
+    """The derivative at `z`, from PyTorch's own backward operators, which only vendor solvers use."""
     one = torch.ones_like(z)
     if activation is None:
         return one
@@ -61,7 +61,7 @@ def slope(activation: Activation | None, z: Tensor) -> Tensor:
 
 
 def steepness(activation: Activation | None) -> float:
-    """A bound on the slope of any that can be fused."""
+    """A bound on the slope of an activation that can be fused."""
     if activation is None:
         return 1.0
     if activation.name == "clamp":

@@ -69,7 +69,7 @@ class Activation:
 
     @property
     def can_fuse(self) -> bool:
-        """A power's slope has no bound, so no check could bound the error of the sums under it."""
+        """Whether other primitives fuse it. A power's slope is unbounded, so no check could bound the error."""
         return self.name != "power"
 
     def shows_its_slope(self, dtype: torch.dtype) -> bool:
@@ -86,14 +86,14 @@ class Activation:
 
     @property
     def operator(self) -> Callable[..., Tensor]:
-        """It takes a tensor and the `numbers`."""
+        """PyTorch's function for the activation, which takes a tensor and the `numbers`."""
         return _FORMULAS[self.name][0]
 
     def value(self, z: Tensor) -> Tensor:
         return self.operator(z, *self.numbers)
 
     def gradient(self, z: Tensor, upstream: Tensor) -> Tensor:
-        """It can be differentiated again. Where the activation is flat, it is 0 even if `upstream` is not finite."""
+        """`upstream` times the slope at `z`, differentiably. A slope of 0 gives 0 even for an infinite `upstream`."""
         return _FORMULAS[self.name][1](z, upstream, *self.numbers)
 
 
@@ -107,7 +107,7 @@ def _tanh(z: Tensor, alpha: float, beta: float) -> Tensor:
 
 
 def _hardswish(z: Tensor) -> Tensor:
-    """On a GPU, PyTorch's own rounds its sixth to fp32."""
+    """Hardswish, by its formula in fp64, as PyTorch's GPU kernel rounds 1/6 to fp32."""
     return z * (z + 3).clamp(0, 6) / 6 if z.dtype == torch.float64 else F.hardswish(z)
 
 
@@ -122,7 +122,7 @@ def _gelu_tanh_slope(z: Tensor) -> Tensor:
 
 
 def _power(base: Tensor, exponent: float) -> Tensor:
-    """0 where the base is not positive, as in MIOpen."""
+    """The power, or 0 where the base is not positive, as in MIOpen."""
     return torch.where(base <= 0, 0, torch.where(base <= 0, 1, base) ** exponent)
 
 

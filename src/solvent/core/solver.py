@@ -83,26 +83,26 @@ class Solver(ABC, Generic[P]):
         return ()
 
     def all_configs(self, problem: P, device: Device) -> dict[str, Config]:
-        """By id, the default first."""
+        """Every config by its id, the default first."""
         return {str(c): c for c in (*self.configs(problem, device), *self.search_space(problem, device))}
 
     def configs_named(self, problem: P, device: Device, names: Iterable[str]) -> dict[str, Config]:
-        """Those of `all_configs` that have these ids. A solver with many configs can spare listing them all."""
+        """The configs that have these ids. A solver with many configs can override this to spare listing them all."""
         names, configs = list(names), {str(config): config for config in self.configs(problem, device)}
         if not all(name in configs for name in names):
             configs |= {str(config): config for config in self.search_space(problem, device)}
         return {name: configs[name] for name in names if name in configs}
 
     def why_not_config(self, problem: P, device: Device, name: str) -> str | None:
-        """Why a config that it has for other problems is not among this one's, if it can tell."""
+        """Why a config of this solver does not apply to the problem, if the solver can tell."""
         return None
 
     def preference(self, problem: P, device: Device) -> float:
-        """The heuristic takes the solver with the highest preference, from 0 to 1."""
+        """The solver's rank where nothing similar is measured, from 0 to 1. The heuristic takes the highest."""
         return 0.0
 
     def parts(self, problem: P) -> Sequence[Problem]:
-        """The problems that it hands on to the solutions selected for them. Tuning takes those first."""
+        """The problems that the solver hands on to the solutions selected for them. Tuning takes those first."""
         return ()
 
     def error_allowance(self, problem: P) -> float:
@@ -133,14 +133,14 @@ class Solution:
     solver: Solver[Any]
     config: Config
     _plans: dict[Device, Plan | None] = field(default_factory=dict, init=False, repr=False, compare=False)
-    """Planning is slow, and one choice asks several times."""
+    """The plan for each device. Planning is slow, and one choice asks several times."""
 
     def __hash__(self) -> int:
         return self._hash
 
     @functools.cached_property
     def _hash(self) -> int:
-        """A ranking looks each solution up many times, and a problem is slow to hash."""
+        """The hash, cached because a ranking looks each solution up many times and a problem is slow to hash."""
         return hash((self.problem, self.solver, self.config))
 
     def __str__(self) -> str:
@@ -164,7 +164,7 @@ class Solution:
         return plan.workspace_bytes if plan else 0
 
     def _planned(self, device: Device) -> Plan | None:
-        """None if planning fails, which is reported when the solution is built."""
+        """The cached plan, or None if planning fails, which is reported when the solution is built."""
         if device not in self._plans:
             try:
                 self._plans[device] = self.plan(device)
@@ -176,7 +176,7 @@ class Solution:
         return self.solver.build(self.problem, device, self.config)
 
     def build_offered(self, device: Device) -> Invoker:
-        """For a solution that is known to apply. It uses the plan that was made to judge it."""
+        """Builds a solution that is known to apply, from the plan that was made to judge it."""
         return self.solver.build(self.problem, device, self.config, self._planned(device))
 
 

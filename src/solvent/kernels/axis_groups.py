@@ -1,4 +1,4 @@
-"""Sorts tensors' dimensions into the two sides of a walk, and finds how wide each tensor can be read along them."""
+"""Sorts tensors' dimensions into kept and reduced axes, and finds each tensor's vector width along them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from solvent.kernels.tile_iterator import View
 from solvent.runtime.launch import Fixed
 
 Axes = Sequence[Sequence[int]]
-"""Groups of dimensions, each of which every tensor walks with one stride."""
+"""Groups of dimensions, each of which has a single stride in every tensor."""
 
 
 @dataclass(frozen=True)
@@ -20,20 +20,20 @@ class AxisGroups:
     kept_axes: Axes
     reduced_axes: Axes
     widest: int
-    """The elements of one load."""
+    """The number of elements in the widest load."""
 
     def vector_widths(self, *tensors: Shape) -> tuple[int, int]:
-        """The longest aligned run that any of these strides has along the channels, and along the samples."""
+        """The largest vector width that any of these strides allows along the kept axes, and along the reduced ones."""
         kept, reduced = (max(self._vector_width(strides, axes) for strides in tensors) for axes in self._both)
         return kept, reduced
 
     def is_adjacent(self, strides: Shape) -> tuple[bool, bool]:
-        """Whether neighbouring channels, and neighbouring samples, are neighbours in memory."""
+        """Whether the innermost kept axis is contiguous, and whether the innermost reduced one is."""
         kept, reduced = (strides[axes[-1][-1]] == 1 < self.shape[axes[-1][-1]] for axes in self._both)
         return kept, reduced
 
     def view(self, strides: Shape, tile: tuple[int, int]) -> View:
-        """`tile` has the channels and the samples of one."""
+        """The kernel's view of a tensor with these strides. `tile` has a tile's kept and reduced extents."""
         vector_widths = list(map(min, self.vector_widths(strides), tile))
         kept_strides, reduced_strides = (
             tuple(stride_argument(strides[axis[-1]], factor, axis is axes[-1]) for axis in axes)
@@ -48,7 +48,7 @@ class AxisGroups:
         return self.kept_axes, self.reduced_axes
 
     def _vector_width(self, strides: Shape, axes: Axes) -> int:
-        """Only three lengths are used, so that new image sizes need few new kernels."""
+        """The vector width along `axes`. Only three widths are used, so that new image sizes need few new kernels."""
         *outer, inner = (strides[axis[-1]] for axis in axes)
         numbers = (*outer, axis_sizes(self.shape, axes)[-1])
         vector_widths = (

@@ -1,4 +1,4 @@
-"""What kernels read and write once a channel: parameters, statistics and partial sums."""
+"""Loads and stores of per-row values, which in batch norm are per channel: parameters, statistics and partial sums."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def given_statistics(
     work: WorkTile,
     iterator: TileIterator,
 ) -> tl.tuple:
-    """The mean and invstd."""
+    """The saved mean and invstd. `deviation` holds invstd, or with IS_VARIANCE the variance."""
     invstd = load_vector(deviation, 1.0, work, iterator)
     if IS_VARIANCE:
         invstd = 1 / tl.sqrt(invstd + tl.full((), eps, iterator.ACC_DTYPE))
@@ -61,7 +61,7 @@ def store_partials(partials: tl.tensor, sums: tl.tuple, work: WorkTile, iterator
 def load_partials(
     partials: tl.tensor, COUNT: tl.constexpr, split: tl.tensor, work: WorkTile, iterator: TileIterator
 ) -> tl.tuple:
-    """For each of the COUNT sums that a program stores, a tile of programs by channels."""
+    """For each of the COUNT partial sums that a program stores, a tile of splits by rows."""
     first = partials + (split * COUNT * iterator.kept)[:, None] + work.kept[None, :]
     mask = (split < iterator.splits)[:, None] & work.exists[None, :]
     tiles: tl.tuple = ()

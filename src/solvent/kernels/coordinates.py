@@ -8,25 +8,26 @@ from typing import Any
 
 import torch
 
+from solvent.runtime.dtypes import DATA_TYPES, acc_dtype
 from solvent.runtime.indexing import FastDivmod, divide, divisor
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer, Multiple
 
 VECTOR_BYTES = 16
-"""The widest load."""
+"""The size of the widest load."""
 
 
 def kernel_acc_dtype(dtype: torch.dtype) -> Any:
-    return tl.float64 if dtype == torch.float64 else tl.float32
+    return getattr(tl, DATA_TYPES[acc_dtype(dtype)].triton)
 
 
 def divisors(sizes: Sequence[int]) -> tuple[FastDivmod, ...]:
-    """For `coordinates`. The outermost size is not needed."""
+    """The divisors with which `coordinates` splits an index. The outermost size needs none."""
     return tuple(divisor(size) for size in sizes[1:])
 
 
 def promised(value: int, factor: int) -> Integer:
-    """All of the factor or nothing, so that new sizes need few new kernels."""
+    """`value` as a multiple of `factor` if it is one. Lesser factors are not promised, to keep the kernels few."""
     return Multiple(value, 1 if value % factor else factor)
 
 
@@ -35,7 +36,7 @@ def stride_argument(stride: int, factor: int, is_innermost: bool) -> Integer:
 
 
 def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]], dims: Sequence[int]) -> list[list[int]]:
-    """Groups `dims` into the fewest axes that every tensor walks with one stride each. It leaves out sizes of 1."""
+    """Merges `dims` into the fewest axes that have a single stride in every tensor. Sizes of 1 are left out."""
     groups: list[list[int]] = []
     for dim in (dim for dim in dims if shape[dim] > 1):
         if groups and all(each[groups[-1][-1]] == each[dim] * shape[dim] for each in strides):
@@ -51,7 +52,7 @@ def axis_sizes(shape: Sequence[int], axes: Sequence[Sequence[int]]) -> list[int]
 
 @jit
 def coordinates(index: tl.tensor, inner: tl.tuple, INDEX_64: tl.constexpr) -> tl.tuple:
-    """The outermost first."""
+    """The coordinates of a flat index, the outermost first."""
     found: tl.tuple = ()
     for axis in tl.static_range(len(inner) - 1, -1, -1):
         index, coordinate = divide(index, inner[axis], INDEX_64)
@@ -61,9 +62,9 @@ def coordinates(index: tl.tensor, inner: tl.tuple, INDEX_64: tl.constexpr) -> tl
 
 @jit
 def offset_of(position: tl.tuple, strides: tl.tuple, VECTOR: tl.constexpr, ADJACENT: tl.constexpr = False) -> tl.tensor:
-    """The offsets come in aligned runs of RUN, which the compiler cannot see through a division.
+    """The offsets of coordinates, with a hint that they form aligned vectors, which a division hides from the compiler.
 
-    If they are only ADJACENT, the hint has no alignment. It then widens no load, but lays a warp along them.
+    If they are only ADJACENT, the hint has no alignment. It then widens no load, but coalesces a warp's accesses.
     """
     offset = position[0] * strides[0]
     for axis in tl.static_range(1, len(strides)):

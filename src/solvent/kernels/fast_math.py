@@ -1,4 +1,4 @@
-"""Instructions that NVIDIA's chips have for what is otherwise a long routine."""
+"""Approximate instructions of NVIDIA's special function units, in place of long library routines."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def can_approximate(device: Device, dtype: torch.dtype) -> bool:
 
 @jit
 def log2(value: tl.tensor, APPROXIMATES: tl.constexpr) -> tl.tensor:
-    """The approximation is off by at most 2^-22, of 1 or of the result."""
+    """The base-2 logarithm. The approximation's error is at most 2^-22 times the larger of 1 and the result."""
     if APPROXIMATES:
         result = tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=r,r", [value], tl.float32, True, 1)
     else:

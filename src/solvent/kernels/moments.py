@@ -1,8 +1,8 @@
-"""Mean and variance inside a kernel, exact whatever the offset of the data.
+"""Mean and variance of rows inside a kernel, accurate whatever the offset of the data.
 
-Each lane of a tile sums its samples' distances from a centre, which follows the lane's mean. The
-mean comes out as two numbers, high and low, so that x - mean keeps its digits when both are large.
-The sum of squared deviations is negative where it is scaled, as `scaling` describes.
+Each lane (one reduced position of a tile) sums its elements' distances from a centre, which follows the lane's mean.
+A row's moments are (high, low, squares). The mean is high + low, so that x - mean keeps its digits when both are large.
+`squares` is the sum of squared deviations, and is negative where it is scaled, as `scaling` describes.
 """
 
 from __future__ import annotations
@@ -34,17 +34,23 @@ from solvent.runtime.language import jit, tl
 
 
 @jit
+def squares_of(moments: tl.tuple) -> tl.tensor:
+    _high, _low, squares = moments
+    return squares
+
+
+@jit
 def _average(weight: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """A plain product would be fused into the sum's first step, and threads would round the result differently."""
+    """The weighted sum over lanes. A plain product would be fused into the sum, and threads would round differently."""
     return tl.sum(tl.fma(weight, values, tl.zeros_like(values)), 0)
 
 
 @jit
 def over_lanes(count: tl.tensor, total: tl.tensor, pivot: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
-    """High, low and the sum of squared deviations, from those of each row. A row's mean is `pivot + mean`."""
+    """Each row's moments, from its lanes' counts, means and squared deviations. A lane's mean is `pivot + mean`."""
     weight = (count / total)[:, None]
     high = _average(weight, pivot + mean)
-    high += _average(weight, pivot - high + mean)  # now a constant channel's is exact
+    high += _average(weight, pivot - high + mean)  # now a constant row's is exact
     gap = pivot - high + mean
     low = _average(weight, gap)
     squares = tl.sum(squares + count[:, None] * gap * gap, 0) - total * low * low
@@ -53,7 +59,7 @@ def over_lanes(count: tl.tensor, total: tl.tensor, pivot: tl.tensor, mean: tl.te
 
 @jit
 def _joined(lanes: tl.tuple, high: tl.tensor, low: tl.tensor, more: tl.tensor, added: tl.tensor) -> tl.tuple:
-    """Each row's count, pivot, mean and squared deviations, after Chan's update with `added` more samples."""
+    """Each lane's count, pivot, mean and squared deviations, after Chan's update with `added` more elements."""
     count, pivot, mean, squares = lanes
     pivot = tl.where(count[:, None] == 0, high, pivot)
     count += added
@@ -65,7 +71,7 @@ def _joined(lanes: tl.tuple, high: tl.tensor, low: tl.tensor, more: tl.tensor, a
 
 @jit
 def _scaled_moments(first: tl.tensor, view: View, work: WorkTile, iterator: TileIterator) -> tl.tuple:
-    """Of the program's samples of the one channel that starts at `first`."""
+    """The moments of the program's part of the row that starts at `first`, on data scaled against overflow."""
     LANES: tl.constexpr = 32 if iterator.REDUCED * iterator.KEPT <= 256 else 128
     STEP: tl.constexpr = iterator.REDUCED * iterator.UNROLL
     zeros, total = tl.zeros((LANES, 1), iterator.ACC_DTYPE), reduced_count(work.split, iterator)
@@ -79,33 +85,34 @@ def _scaled_moments(first: tl.tensor, view: View, work: WorkTile, iterator: Tile
         lanes = _joined(
             lanes, values.to(iterator.ACC_DTYPE)[:, None] * small(zeros), 0, 0, (turn < total).to(iterator.ACC_DTYPE)
         )
-    return over_lanes(lanes[0], total.to(iterator.ACC_DTYPE), lanes[1], lanes[2], lanes[3])
+    count, pivot, mean, squares = lanes
+    return over_lanes(count, total.to(iterator.ACC_DTYPE), pivot, mean, squares)
 
 
 @jit
 def remeasure(moments: tl.tuple, x: tl.tensor, view: View, work: WorkTile, iterator: TileIterator) -> tl.tuple:
-    """The moments of the program's samples, with those that overflowed measured again.
+    """The moments of the program's elements, with those that overflowed measured again.
 
-    It takes one channel at a time, as a whole tile would raise the registers of the kernel's usual path.
+    Rows are taken one at a time, as a whole tile would raise the register count of the kernel's usual path.
     """
-    column = tl.arange(0, iterator.KEPT)
-    for index in range(iterator.KEPT):
-        is_next = (column == index) & work.exists
-        if any_overflow(tl.where(is_next, moments[2], 0)):
+    high, low, squares = moments
+    rows = tl.arange(0, iterator.KEPT)
+    for row in range(iterator.KEPT):
+        is_next = (rows == row) & work.exists
+        if any_overflow(tl.where(is_next, squares, 0)):
             first = x + tl.sum(tl.where(is_next, kept_offsets(view, work, iterator), 0))
-            found = _scaled_moments(first, view, work, iterator)
-            high, low, squares = recovered(moments, (tl.sum(found[0]), tl.sum(found[1]), tl.sum(found[2])))
-            moments = (
-                tl.where(is_next, high, moments[0]),
-                tl.where(is_next, low, moments[1]),
-                tl.where(is_next, squares, moments[2]),
-            )
-    return moments
+            new_high, new_low, new_squares = _scaled_moments(first, view, work, iterator)
+            scaled = tl.sum(new_high), tl.sum(new_low), tl.sum(new_squares)
+            new_high, new_low, new_squares = recovered((high, low, squares), scaled)
+            high = tl.where(is_next, new_high, high)
+            low = tl.where(is_next, new_low, low)
+            squares = tl.where(is_next, new_squares, squares)
+    return high, low, squares
 
 
 @jit
 def about_zero(moments: tl.tuple, count: tl.tensor) -> tl.tuple:
-    """The moments that RMS norm takes: no mean, and the sum of the samples' own squares."""
+    """The moments that RMS norm takes: a mean of 0, and the sum of the elements' own squares."""
     high, low, squares = moments
     mean, factor, count = high + low, small(high), tl.cast(count, high.dtype)
     scaled = scaled_squares(squares, factor) + count * (mean * factor) * (mean * factor)
@@ -118,7 +125,7 @@ def about_zero(moments: tl.tuple, count: tl.tensor) -> tl.tuple:
 
 @jit
 def measure(x: tl.tensor, view: View, work: WorkTile, iterator: TileIterator) -> tl.tuple:
-    """High, low, and the sum of squared deviations, of the program's samples."""
+    """The moments of the program's part of its rows."""
     lane = tl.arange(0, iterator.REDUCED)
     centre = tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE)
     sums, squares, seen = centre, centre, tl.zeros((), iterator.ACC_DTYPE)
@@ -138,14 +145,14 @@ def measure(x: tl.tensor, view: View, work: WorkTile, iterator: TileIterator) ->
     count = tl.cdiv(total - lane, iterator.REDUCED).to(iterator.ACC_DTYPE)
     mean = sums * (1 / tl.maximum(count, 1))[:, None]
     moments = over_lanes(count, total.to(iterator.ACC_DTYPE), centre, mean, squares - sums * mean)
-    if has_overflowed(x, moments[2]):
+    if has_overflowed(x, squares_of(moments)):
         moments = remeasure(moments, x, view, work, iterator)
     return moments
 
 
 @jit
 def measure_tiles(tiles: tl.tuple, iterator: TileIterator) -> tl.tuple:
-    """As `measure`, of whole channels that a program holds, but an overflow stays. Absent samples must be 0."""
+    """The moments of whole rows held in registers. An overflow is not repaired, and masked elements must be 0."""
     inverse_count = 1 / tl.cast(iterator.reduced, iterator.ACC_DTYPE)
     total = tiles[0]
     for u in tl.static_range(1, iterator.UNROLL):
@@ -159,7 +166,7 @@ def measure_tiles(tiles: tl.tuple, iterator: TileIterator) -> tl.tuple:
     rest, around_high = tl.sum(sums, 0), tl.sum(squares, 0)
     low = rest * inverse_count
     deviations = around_high - rest * low
-    # Only a constant channel leaves so little. Far from 0, the rounding of `low` would pass for its spread.
+    # Only a constant row leaves so little. Far from 0, the rounding of `low` would pass for its spread.
     is_constant = deviations < around_high * 2.0**-21
     return tl.where(is_constant, high + low, high), tl.where(is_constant, 0, low), tl.where(is_constant, 0, deviations)
 
@@ -181,17 +188,18 @@ def _combined(
             high, low, more = high * small(high), low * small(low), scaled_squares(more, small(more))
         added = tl.where(split < iterator.splits, reduced_count(split, iterator), 0).to(iterator.ACC_DTYPE)
         lanes = _joined(lanes, high, low, plain_squares(more), added)
-    return over_lanes(lanes[0], tl.cast(iterator.reduced * size, iterator.ACC_DTYPE), lanes[1], lanes[2], lanes[3])
+    count, pivot, mean, squares = lanes
+    return over_lanes(count, tl.cast(iterator.reduced * size, iterator.ACC_DTYPE), pivot, mean, squares)
 
 
 @jit
 def combine(partials: tl.tensor, work: WorkTile, iterator: TileIterator, members: tl.tuple) -> tl.tuple:
-    """The moments of whole channels, from those that each program stored.
+    """The moments of whole rows, from the partial moments that each split stored.
 
-    If `members` is a divisor, of groups of that many channels, each of which starts at one of `work`'s.
+    If `members` is a divisor, they are of groups of that many rows, each of which starts at one of the program's rows.
     """
     moments = _combined(partials, work, iterator, members, False)
-    if any_overflow(moments[2]):
+    if any_overflow(squares_of(moments)):
         moments = recovered(moments, _combined(partials, work, iterator, members, True))
     return moments
 
@@ -206,7 +214,8 @@ def update_running(
     momentum: tl.tensor,
     work: WorkTile,
 ) -> None:
+    old_mean, old_var = old
     high, low, squares = moments
     kept, taken = tl.full((), 1 - momentum, high.dtype), tl.full((), momentum, high.dtype)
-    store_vector(running_mean, old[0] * kept + (high + low) * taken, work)
-    store_vector(running_var, old[1] * kept + times_variance(taken, squares, tl.maximum(count - 1, 1)), work)
+    store_vector(running_mean, old_mean * kept + (high + low) * taken, work)
+    store_vector(running_var, old_var * kept + times_variance(taken, squares, tl.maximum(count - 1, 1)), work)

@@ -1,4 +1,8 @@
-"""The kernel that reduces a tensor over some of its dimensions, and its launches."""
+"""The kernel that reduces a tensor over some of its dimensions, and its launches.
+
+A program loops over its split of a tile of rows (see `tile_iterator`), with one accumulator for each element of the
+tile, and combines those at the end. If rows are split, a second launch reduces the partial results in a fixed order.
+"""
 
 from __future__ import annotations
 
@@ -30,18 +34,18 @@ _LOOPS = (
     Loop(2, 8, ctas_per_sm=16, stages=1),
 )
 PARTIALS_LOOP = Loop(8, 8, ctas_per_sm=1, stages=1)
-"""For another kernel's partial sums."""
+"""The config for reducing another kernel's partial sums."""
 _IDENTITIES = {"sum": 0.0, "prod": 1.0, "max": float("-inf"), "min": float("inf")}
 
 
 class Reduction(NamedTuple):
-    """finish(combine(prepare(x) of each sample))."""
+    """A reduction in three stages: `prepare` each element, `combine` a row's, and `finish` the result."""
 
     combine: str
     prepare: str = "plain"
-    """Or abs, square, nonzero (1 in place of 0), zero (1 for 0, else 0), equal (1 where x is `other`), equal_abs."""
+    """plain, abs, square, nonzero (1 in place of 0), zero (1 for 0, else 0), equal (1 where x is `other`), equal_abs"""
     finish: str = "plain"
-    """Or mean, or root."""
+    """plain, mean or root"""
     last_nan: bool = False
     """Whether the last NaN gives the index, and not the first."""
 
@@ -51,7 +55,8 @@ def blended(value: tl.tensor, old: tl.tensor, offsets: tl.tensor, mask: tl.tenso
     """MIOpen's alpha * value + beta * old, if there is an `old`."""
     if old is not None:
         before = tl.load(old + offsets, mask, 0.0).to(value.dtype)
-        value = tl.full((), factors[0], value.dtype) * value + tl.full((), factors[1], value.dtype) * before
+        alpha, beta = factors
+        value = tl.full((), alpha, value.dtype) * value + tl.full((), beta, value.dtype) * before
     return value
 
 
@@ -96,7 +101,7 @@ def _over_lanes(total: tl.tensor, COMBINE: tl.constexpr) -> tl.tensor:
         result = tl.reduce(total, 0, _times)
     else:
         result = tl.max(total, 0) if COMBINE == "max" else tl.min(total, 0)
-        result += tl.sum(tl.where(total != total, total, 0), 0)  # those two pass over NaN
+        result += tl.sum(tl.where(total != total, total, 0), 0)  # tl.max and tl.min ignore NaN
     return result
 
 
@@ -120,7 +125,7 @@ def reduce_tiles(
     IDENTITY: tl.constexpr,
     LAST_NAN: tl.constexpr,
 ) -> None:
-    """The tensors from `other` on have y's view. Of equal extremes the first gives the index."""
+    """Reduces x's rows into y. The tensors from `other` on have y's view. The first extreme gives the index."""
     work = program_work(iterator, False)
     gdc_launch_dependents(iterator.USE_PDL)
     LAST: tl.constexpr = 2**63 - 1 if iterator.INDEX_64 else 2**31 - 1
@@ -163,7 +168,7 @@ def reduce_tiles(
 
 
 def loops(x: TensorSpec, dims: Shape) -> Sequence[Loop]:
-    """The default first. Short rows want many in a program, and short columns few lanes to combine."""
+    """The configs, the default first. Short rows want many in a program if contiguous, and few lanes if not."""
     inner = next((dim for dim in reversed(memory_order(x.shape, x)) if x.shape[dim] > 1), 0)
     is_short = math.prod(x.shape[dim] for dim in dims) <= 512
     return default_first(_LOOPS, 0 if not is_short else 1 if inner in dims else 2)
@@ -180,7 +185,7 @@ def add_reduction(
     old: str = "",
     indices: str = "",
 ) -> None:
-    """From the first of `specs` to the second, which is dense. The other tensors are laid out as that one."""
+    """Adds the launches that reduce the first of `specs` to the second, which is dense, as the other tensors are."""
     (source, x), (target, y) = specs.items()
     order, device = memory_order(x.shape, x), launches.device
     kept = [dim for dim in order if dim not in dims]
@@ -193,12 +198,12 @@ def add_reduction(
         launches.add(reduce_tiles, grid, tensors, ("alpha", "beta"), FINISH=reduction.finish, **first, **constants)
         return
 
-    partials, index_tiles = f"{target} parts", f"{target} places" * bool(indices)
-    for name, dtype in ((partials, space.acc_dtype), (index_tiles, torch.int64)):
+    partials, partial_indices = f"{target} partials", f"{target} partial indices" * bool(indices)
+    for name, dtype in ((partials, space.acc_dtype), (partial_indices, torch.int64)):
         if name:
             launches.scratch(name, dtype, grid.splits * y.numel)
     space.strides[partials] = space.strides[target]
-    tensors = source, "", other, "", partials, index_tiles
+    tensors = source, "", other, "", partials, partial_indices
     launches.add(reduce_tiles, grid, tensors, ("alpha", "beta"), FINISH="plain", **first, **constants)
 
     shape = grid.splits, y.numel
@@ -209,5 +214,10 @@ def add_reduction(
         last.widen()
     rest = {"PREPARE": "plain", "FINISH": reduction.finish, "split_stride": 0}
     launches.add(
-        reduce_tiles, last, (partials, index_tiles, "", old, target, indices), ("alpha", "beta"), **rest, **constants
+        reduce_tiles,
+        last,
+        (partials, partial_indices, "", old, target, indices),
+        ("alpha", "beta"),
+        **rest,
+        **constants,
     )

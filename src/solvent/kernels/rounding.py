@@ -1,4 +1,4 @@
-"""Rounds a kernel's sums to the type of its output."""
+"""Rounds a kernel's accumulator to the type of its output."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from solvent.runtime.language import jit, tl
 
 @jit
 def small(like: tl.tensor) -> tl.tensor:
-    """The factor. 2^48 squares of the largest numbers times it add up without overflow."""
+    """The factor that scales data down. After it, 2^48 squares of the largest numbers add up without overflow."""
     return tl.full((), 2.0**-600 if like.dtype == tl.float64 else 2.0**-90, like.dtype)
 
 
@@ -33,19 +33,19 @@ def any_overflow(sums: tl.tensor) -> tl.tensor:
 
 @jit
 def has_overflowed(x: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """For sums over the tensor `x`. fp16 is too narrow to overflow them, so its kernels have no such branch."""
+    """Whether any of the sums over `x` overflowed. fp16 data cannot cause that, so its kernels have no such branch."""
     return False if x.dtype.element_ty == tl.float16 else any_overflow(sums)
 
 
 @jit
 def plain_squares(squares: tl.tensor) -> tl.tensor:
-    """A sum of squares as it is, which is infinite if it was handed on scaled."""
+    """The unscaled sum of squares, which is infinite if it was handed on scaled."""
     return tl.where(squares < 0, float("inf"), squares)
 
 
 @jit
 def scaled_squares(squares: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """A sum of squares as that of the scaled data."""
+    """The sum of squares that the scaled data would have."""
     return tl.where(squares < 0, -squares, squares * factor * factor)
 
 
@@ -58,17 +58,19 @@ def recovered_squares(plain: tl.tensor, scaled: tl.tensor) -> tl.tensor:
 
 @jit
 def recovered(plain: tl.tuple, scaled: tl.tuple) -> tl.tuple:
-    """The same for moments: the mean in two parts, and the squared deviations."""
-    fits, factor = is_finite(plain[2]), large(plain[2])
-    high, low = tl.where(fits, plain[0], scaled[0] * factor), tl.where(fits, plain[1], scaled[1] * factor)
-    return high, low, recovered_squares(plain[2], scaled[2])
+    """The moments (high, low, squares) to hand on, from a first attempt and one on the scaled data."""
+    high, low, squares = plain
+    scaled_high, scaled_low, squares_scaled = scaled
+    fits, factor = is_finite(squares), large(squares)
+    high, low = tl.where(fits, high, scaled_high * factor), tl.where(fits, low, scaled_low * factor)
+    return high, low, recovered_squares(squares, squares_scaled)
 
 
 @jit
 def inverse_deviation(
     squares: tl.tensor, count: tl.tensor, eps: tl.tensor, ZERO_IF_CONSTANT: tl.constexpr
 ) -> tl.tensor:
-    """Batch norm takes 1 / 0 to be 0."""
+    """1 / sqrt(variance + eps). With ZERO_IF_CONSTANT, 1 / 0 is 0, as in batch norm."""
     factor = tl.where(squares < 0, small(squares), 1)
     variance = tl.abs(squares) / tl.cast(count, squares.dtype) + tl.full((), eps, squares.dtype) * factor * factor
     invstd = 1 / tl.sqrt(variance) * factor
@@ -90,13 +92,13 @@ def half_distance(values: tl.tensor, centre: tl.tensor) -> tl.tensor:
 
 @jit
 def gradient_factors(invstd: tl.tensor) -> tl.tuple:
-    """What scales a channel's distances so that their products with gradients add up in range, and its inverse."""
+    """The factor that keeps the sum of (x - mean) * dy in range for a row, and its inverse."""
     is_wide = invstd < tl.full((), 2.0**-300 if invstd.dtype == tl.float64 else 2.0**-45, invstd.dtype)
     return tl.where(is_wide, small(invstd), 1), tl.where(is_wide, large(invstd), 1)
 
 
 @jit
 def signed_root(values: tl.tensor) -> tl.tensor:
-    """r with r * |r| = values. It stays in range where a factor of the size of 1 / x^2 would not."""
+    """The r with r * |r| = values, which stays in range where a factor of the size of 1 / x^2 would not."""
     root = tl.sqrt(tl.abs(values))
     return tl.where(values < 0, -root, root)

@@ -1,7 +1,11 @@
-"""How kernels walk their tensors: in tiles of samples by channels, a few tiles a step.
+"""The tile iterator: how the element-wise, reduction and normalisation kernels map a tensor to programs.
 
-The names are batch norm's. A channel is whatever is summed together, such as a row of a softmax, and its samples
-are the terms. The programs that share channels take their steps in turn, so that together they read memory in order.
+Dimensions are either kept or reduced. A row is all the elements with one kept index, which a reduction combines: a row
+of a softmax, or a channel of batch norm. An element-wise kernel may put any dimensions in either group.
+
+A tile has the shape [REDUCED, KEPT], and a step loads UNROLL tiles along the rows. A program owns KEPT rows, and shares
+them with `splits - 1` others. They take steps in turn, so that together they read memory in order. All warps do the
+same work, and the only shared memory is the compiler's: for reductions across warps, transpositions and prefetching.
 """
 
 from __future__ import annotations
@@ -16,17 +20,19 @@ from solvent.runtime.overlap import wait_for_earlier
 
 
 class TileIterator(NamedTuple):
+    """A launch's sizes and tiles. `kept` counts rows and `reduced` is their length. Capitals are compiled in."""
+
     kept: Integer
     reduced: Integer
     kept_axes: tuple[FastDivmod, ...]
     reduced_axes: tuple[FastDivmod, ...]
     kept_tiles: FastDivmod
     splits: Integer
-    """The programs that share a channel."""
+    """The number of programs that share a row."""
     KEPT: Integer
     REDUCED: Integer
     PARTIALS: Integer
-    """The rows of a tile of partial sums."""
+    """The number of splits in a tile of partial sums."""
     UNROLL: Integer
     STAGES: Integer
     USE_PDL: Any
@@ -35,7 +41,7 @@ class TileIterator(NamedTuple):
 
 
 class View(NamedTuple):
-    """One tensor's strides along the walk's axes, and how many elements lie in an aligned run."""
+    """One tensor's strides along the iterator's axes, and its vector width in the kept and the reduced group."""
 
     kept_strides: tuple[Integer, ...]
     reduced_strides: tuple[Integer, ...]
@@ -44,11 +50,11 @@ class View(NamedTuple):
     KEPT_ADJACENT: Any
     REDUCED_ADJACENT: Any
     IS_BROADCAST: Any
-    """It is the same for all samples."""
+    """Whether the tensor is constant along each row."""
 
 
 class WorkTile(NamedTuple):
-    """What one program does."""
+    """One program's work: its split, its rows and their mask, and the reduced index of its first step."""
 
     split: tl.tensor
     kept: tl.tensor
@@ -58,7 +64,7 @@ class WorkTile(NamedTuple):
 
 @jit
 def program_work(iterator: TileIterator, IS_REVERSED: tl.constexpr) -> WorkTile:
-    """Every kernel starts with this. A second pass is reversed, to start with what the cache still holds."""
+    """The program's work, once the previous kernel is done. A reversed pass starts with the data still in L2."""
     split, kept_tile = divide(program_index(iterator.INDEX_64), iterator.kept_tiles, iterator.INDEX_64)
     if IS_REVERSED:
         split = iterator.splits - 1 - split
@@ -75,7 +81,7 @@ def kept_offsets(view: View, work: WorkTile, iterator: TileIterator) -> tl.tenso
 
 @jit
 def reduced_indices(start: tl.tensor, iterator: TileIterator) -> tl.tuple:
-    """A tile's samples, and which of them exist, as columns."""
+    """A tile's reduced indices and their mask, each of shape [REDUCED, 1]."""
     index = (start + tl.arange(0, iterator.REDUCED))[:, None]
     return index, index < iterator.reduced
 
@@ -85,14 +91,14 @@ def locate(view: View, start: tl.tensor, work: WorkTile, iterator: TileIterator)
     """A tile's offsets and mask."""
     index = start + tl.arange(0, iterator.REDUCED)
     position = coordinates(index, iterator.reduced_axes, iterator.INDEX_64)
-    rows = offset_of(position, view.reduced_strides, view.REDUCED_VECTOR, view.REDUCED_ADJACENT)
-    columns = kept_offsets(view, work, iterator)
-    return rows[:, None] + columns[None, :], (index < iterator.reduced)[:, None] & work.exists[None, :]
+    along = offset_of(position, view.reduced_strides, view.REDUCED_VECTOR, view.REDUCED_ADJACENT)
+    across = kept_offsets(view, work, iterator)
+    return along[:, None] + across[None, :], (index < iterator.reduced)[:, None] & work.exists[None, :]
 
 
 @jit
 def load_tile(tensor: tl.tensor, view: View, start: tl.tensor, work: WorkTile, iterator: TileIterator) -> tl.tensor:
-    """For element-wise kernels. Floats come in the type of the sums."""
+    """One tile for an element-wise kernel, with floats converted to the accumulator's type."""
     if view.IS_BROADCAST:
         tile = tl.load(tensor + kept_offsets(view, work, iterator), work.exists, 0)[None, :]
     else:
@@ -107,7 +113,7 @@ def load_tile(tensor: tl.tensor, view: View, start: tl.tensor, work: WorkTile, i
 def load_tiles(
     tensor: tl.tensor, view: View, start: tl.tensor, work: WorkTile, iterator: TileIterator, EVICTS: tl.constexpr
 ) -> tl.tuple:
-    """UNROLL tiles. With EVICTS they leave the cache first, and so spare what a second pass has yet to read."""
+    """One step's UNROLL tiles. With EVICTS the loads use `evict_first`, so the data yet to be read stays in L2."""
     tiles: tl.tuple = ()
     for u in tl.static_range(iterator.UNROLL):
         if tensor is None:
@@ -134,7 +140,7 @@ def store_tile(
 
 @jit
 def step_stride(iterator: TileIterator) -> tl.tensor:
-    """From one step of a program to its next."""
+    """The distance along a row from one step of a program to its next."""
     return iterator.splits * (iterator.REDUCED * iterator.UNROLL)
 
 
@@ -145,6 +151,7 @@ def step_count(work: WorkTile, iterator: TileIterator) -> tl.tensor:
 
 @jit
 def reduced_count(split: tl.tensor, iterator: TileIterator) -> tl.tensor:
+    """The number of elements of each row that fall to a split."""
     STEP: tl.constexpr = iterator.REDUCED * iterator.UNROLL
     rounds = iterator.reduced // step_stride(iterator)
     return rounds * STEP + tl.minimum(
@@ -154,4 +161,5 @@ def reduced_count(split: tl.tensor, iterator: TileIterator) -> tl.tensor:
 
 @jit
 def backwards(step: tl.tensor, work: WorkTile, iterator: TileIterator) -> tl.tensor:
+    """The start of the program's step number `step`, counted from its last."""
     return work.first + (step_count(work, iterator) - 1 - step) * step_stride(iterator)

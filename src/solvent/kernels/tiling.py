@@ -1,4 +1,4 @@
-"""Chooses the tile and the programs of a walk: over elements, over channels held whole, or over long channels."""
+"""Chooses the tile shape and the grid for `tile_iterator`: element-wise, with whole rows in registers, or looping."""
 
 from __future__ import annotations
 
@@ -21,30 +21,30 @@ from solvent.runtime.overlap import supports_pdl
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 _MAX_THREADS = 512
 _MAX_TERMS = 5
-"""Numbers that one launch leaves the next for each channel."""
+"""The most numbers that one launch leaves to the next for each row."""
 _MIN_TRANSPOSED_SIDE = 16
 """A tile is transposed only if both its sides are this long."""
 _MAX_UNSPLIT_STEPS = 4
-"""So few steps take less time than another launch."""
+"""A loop of so few steps takes less time than another launch."""
 
 
 @dataclass(frozen=True)
 class Tile(Config):
     warps: int
     loads: int
-    """Of one tensor, that a thread has on their way at once."""
+    """The loads of one tensor that a thread has in flight."""
 
 
 @dataclass(frozen=True)
 class Loop(Tile):
     ctas_per_sm: int = field(metadata=stored_as("spread"))
-    """Programs for each processor, in kernels that loop."""
+    """The programs launched for each SM."""
     stages: int
-    """Steps of a loop that are on their way from memory at once."""
+    """The pipeline depth: how many steps of the loop are in flight."""
 
 
 ELEMENT_TILES = (Tile(4, 2), Tile(4, 1), Tile(8, 2), Tile(4, 4))
-"""For element-wise kernels, the default first."""
+"""The configs of element-wise kernels, the default first."""
 
 
 T = TypeVar("T", bound=Tile)
@@ -62,13 +62,13 @@ class TileShape(NamedTuple):
 
 
 class Space:
-    """Tensors that broadcast to `shape`, whose dimensions are channels or samples. Both are listed outermost first."""
+    """Tensors that broadcast to `shape`, whose dimensions are kept or reduced. Both are listed outermost first."""
 
     def __init__(
         self, shape: Shape, specs: Mapping[str, TensorSpec], kept: Sequence[int], reduced: Sequence[int]
     ) -> None:
-        """The first tensor matters most."""
-        # A last dimension of size 1 stands in for a side that has none.
+        """The first of `specs` gives the data type."""
+        # A last dimension of size 1 stands in for a group that has none.
         self.strides = {
             name: (*(stride * (size > 1) for size, stride in zip(spec.shape, spec.strides, strict=True)), 0)
             for name, spec in specs.items()
@@ -77,7 +77,8 @@ class Space:
         self.dtype, shape = next(iter(specs.values())).dtype, (*shape, 1)
         self._itemsize = min(spec.dtype.itemsize for spec in specs.values() if spec.dtype.is_floating_point)
         axes = [merged_axes(shape, list(self.strides.values()), group) or [[-1]] for group in (kept, reduced)]
-        self.axis_groups = AxisGroups(shape, axes[0], axes[1], VECTOR_BYTES // self._itemsize)
+        kept_axes, reduced_axes = axes
+        self.axis_groups = AxisGroups(shape, kept_axes, reduced_axes, VECTOR_BYTES // self._itemsize)
         self.kept, self.reduced = (math.prod(axis_sizes(shape, group)) for group in axes)
         self.reach = max(self.kept * self.reduced, *(spec.span for spec in specs.values()))
         self.acc_dtype = max((acc_dtype(s.dtype) for s in specs.values() if s.dtype.is_floating_point), key=str)
@@ -86,21 +87,21 @@ class Space:
 
     @classmethod
     def of_elements(cls, shape: Shape, specs: Mapping[str, TensorSpec], order: Sequence[int]) -> Space:
-        """For element-wise kernels, which follow the result's `order`. The tiles are flat unless sides save work."""
+        """The space of an element-wise kernel, in the result's `order`. Tiles are flat unless two axes save work."""
         flat = cls(shape, specs, order, ())
         axes = flat.axis_groups.kept_axes
         sizes, inner = axis_sizes(flat.axis_groups.shape, axes), axes[-1][-1]
         for count, axis in enumerate(axes[:-1], 1):
             is_transposed = any(strides[axis[-1]] == 1 < strides[inner] for strides in flat._large)
             if is_transposed and min(sizes[count - 1], sizes[-1]) >= _MIN_TRANSPOSED_SIDE:
-                # A transposition. With the outer axes among the samples, programs finish one image before the next.
+                # With the outer axes in the reduced group, programs finish one image before the next.
                 return cls(
                     shape, specs, *([d for each in group for d in each] for group in (axes[count:], axes[:count]))
                 )
         return flat if all(strides[inner] for strides in flat.strides.values()) else flat.in_vectors()
 
     def in_vectors(self) -> Space:
-        """This space without samples, with its aligned runs as the samples. What a run shares is then found once."""
+        """This flat space with its vectors as rows, so that a broadcast value is loaded once for each vector."""
         vector, axes = self.vector_widths[0], self.axis_groups.kept_axes
         if vector == 1:
             return self
@@ -114,7 +115,7 @@ class Space:
         return Space(shape, specs, range(len(axes)), [len(axes)])
 
     def without_vectors(self) -> None:
-        """For kernels most of whose loads are not aligned. They are faster if none is wide."""
+        """Turns vector loads off. A kernel whose loads are mostly unaligned is faster with none."""
         self.axis_groups = replace(self.axis_groups, widest=1)
 
     @property
@@ -123,22 +124,22 @@ class Space:
 
     @property
     def is_kept_inner(self) -> bool:
-        """Whether a large tensor has its channels nearest in memory."""
+        """Whether a large tensor is contiguous along a kept axis, as channels last is for batch norm."""
         return self.reduced == 1 or any(self.axis_groups.is_adjacent(strides)[0] for strides in self._large)
 
     def elements(self, device: Device, config: Tile) -> Grid:
-        """One tile for each program."""
+        """The grid of an element-wise kernel: one tile for each program."""
         count = 32 * config.warps * config.loads * max(2, self.axis_groups.widest)
         reduced = min(power_of_two_above(self.reduced), 64)
-        if self.reduced > 1 and self.is_kept_inner:  # a transposition, which wants whole lines on both sides
+        if self.reduced > 1 and self.is_kept_inner:  # a transposition, which needs whole cache lines along both axes
             count *= 2
             reduced = min(reduced, 1 << (count.bit_length() - 1) // 2)
         return Grid(self, device, TileShape(count // reduced, reduced, 1, config.warps))
 
     def whole(self, config: Tile, limit: int, exact: bool = False) -> TileShape | None:
-        """A tiling whose one step holds whole channels, if that takes at most `limit` elements.
+        """A tile shape whose one step holds whole rows in registers, or None if that exceeds `limit` elements.
 
-        The step is a power of two, so that new image sizes need few new kernels. A model's own sizes fit `exact`.
+        The step is a power of two, so that new image sizes need few new kernels. `exact` is for fixed sizes.
         """
         kept_vector, reduced_vector = self.axis_groups.vector_widths(*self._large)
         vector = kept_vector if self.is_kept_inner else reduced_vector
@@ -158,7 +159,7 @@ class Space:
         return TileShape(kept, reduced, unroll, threads // 32) if kept * reduced * unroll <= limit else None
 
     def long(self, config: Tile, lines: int = 1) -> TileShape:
-        """For channels that take several steps. `lines` of the cache lie side by side, if the channels do."""
+        """The tile shape for rows that take several steps. Across adjacent rows it spans up to `lines` cache lines."""
         kept_vector, reduced_vector = self.axis_groups.vector_widths(*self._large)
         kept, vector = 1, reduced_vector
         if self.is_kept_inner:
@@ -169,20 +170,20 @@ class Space:
         return TileShape(kept, reduced, config.loads * (1 if vector > 2 else 2), config.warps)
 
     def streaming(self, config: Tile) -> TileShape:
-        """For a pass that sums nothing, whose programs take one step each: long rows, in memory order."""
+        """The tile shape of a pass that reduces nothing and takes one step a program, in memory order."""
         is_mixed = any(self.axis_groups.is_adjacent(strides)[1] for strides in self._large)
         tiling = self.long(config, 1 if is_mixed else 4)
         return tiling if self.is_kept_inner else self._shortened(tiling)
 
     def _shortened(self, tiling: TileShape) -> TileShape:
-        """With more channels and fewer samples, if most of a step would be empty. Few sizes keep kernels few."""
+        """The tile with more and shorter rows, if most of a step would be masked. Few lengths keep the kernels few."""
         sizes = [lanes for lanes in (tiling.reduced, 128, 32, 8) if lanes <= tiling.reduced]
         min_width = 1 if self.is_kept_inner and self.reduced <= 8 else sizes[-1]
         lanes = next((lanes for lanes in sizes if lanes * tiling.unroll < 2 * self.reduced), min_width)
         return tiling._replace(kept=tiling.kept * tiling.reduced // lanes, reduced=lanes)
 
     def looping(self, device: Device, config: Loop) -> Grid:
-        """Enough programs to fill the GPU, which share channels only if that takes it."""
+        """A grid of looping programs that fills the GPU. Rows are split only if they are too few for that."""
         full = self.long(config)
         tiling, is_short = self._shortened(full), self.reduced <= full.reduced * full.unroll
         steps = ceil_div(self.reduced, tiling.reduced * tiling.unroll)
@@ -191,13 +192,13 @@ class Space:
         return Grid(self, device, tiling, splits, 1 if is_short else self.stages(device, tiling, config))
 
     def stages(self, device: Device, tiling: TileShape, config: Loop) -> int:
-        """As many as leave half of the shared memory free. Only NVIDIA's chips copy ahead."""
+        """The most pipeline stages that leave half of the shared memory free. Only NVIDIA's chips prefetch."""
         step = tiling.kept * tiling.reduced * tiling.unroll * self.dtype.itemsize * len(self._large)
         return min(config.stages, 1 + device.shared_bytes // 2 // step) if device.is_nvidia else 1
 
 
 class Grid:
-    """A walk and its programs: by default one for each step of each tile of channels."""
+    """A tile iterator and its programs: by default one program for each step of each tile of rows."""
 
     def __init__(
         self,
@@ -208,11 +209,8 @@ class Grid:
         stages: int = 1,
         kept_tiles: int | None = None,
     ) -> None:
-        axis_groups, step, (kept_vector, reduced_vector) = (
-            space.axis_groups,
-            tiling.reduced * tiling.unroll,
-            space.vector_widths,
-        )
+        axis_groups, step = space.axis_groups, tiling.reduced * tiling.unroll
+        kept_vector, reduced_vector = space.vector_widths
         self.space, self.tiling, self.warps = space, tiling, tiling.warps
         self.splits = splits or ceil_div(space.reduced, step)
         self.kept_tiles = kept_tiles or ceil_div(space.kept, tiling.kept)
@@ -240,7 +238,7 @@ class Grid:
         self.wide, self.iterator = True, self.iterator._replace(INDEX_64=Fixed(True))
 
     def for_partials(self, device: Device, kept: int, partials: int) -> Grid:
-        """For a launch that combines as many of this one's partial sums for each of as many channels."""
+        """The grid of a launch that combines `partials` of this grid's partial sums for each of `kept` rows."""
         rows = 32 if partials <= 64 else 512
         narrow = Grid(self.space, device, self.tiling, self.splits, 1, ceil_div(kept, 4 if rows == 32 else 1))
         narrow.iterator = narrow.iterator._replace(KEPT=Fixed(4 if rows == 32 else 1), PARTIALS=Fixed(rows))
@@ -248,7 +246,7 @@ class Grid:
         return narrow
 
     def arguments(self, tensors: Sequence[str]) -> dict[str, Any]:
-        """`views` has one for each of the kernel's tensors that the space knows."""
+        """The iterator, and `views`: for each of the kernel's tensors, its view, or None if the space lacks it."""
         known, tile = self.space.strides, (self.tiling.kept, self.tiling.reduced)
         views = tuple(
             self.space.axis_groups.view(known[name], tile) if name in known else Fixed(None) for name in tensors

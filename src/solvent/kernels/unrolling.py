@@ -15,12 +15,12 @@ from solvent.runtime.launch import Fixed, Integer
 
 
 class Chunks(NamedTuple):
-    """Along one axis, compiled in."""
+    """The unrolling along one axis, compiled in: the steps in a group, and the number of chunks."""
 
     group: Integer
     number: Integer
     inner: Integer
-    """The chunks of all later axes."""
+    """The product of the chunk counts of all later axes."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Unrolling:
 
     @classmethod
     def of(cls, steps: Sequence[int], limit: int) -> Unrolling:
-        """The group takes the last axes first, and has at most `limit` steps."""
+        """The unrolling whose group has at most `limit` steps, taken from the last axes first."""
         groups: list[int] = []
         for count in reversed(steps):
             groups.insert(0, ceil_div(count, ceil_div(count, max(1, limit))))
@@ -45,11 +45,11 @@ class Unrolling:
         return Chunks(Fixed(self.groups[axis]), Fixed(self.counts[axis]), Fixed(math.prod(self.counts[axis + 1 :])))
 
     def steps(self) -> tuple[tuple[Fixed, ...], ...]:
-        """Each step of the group, along each axis."""
+        """The coordinates of each step of the group."""
         return tuple(tuple(map(Fixed, step)) for step in itertools.product(*map(range, self.groups)))
 
 
 @jit
 def first_step(chunk: tl.tensor, along: Chunks) -> tl.tensor:
-    """With one chunk the compiler sees a constant."""
+    """The first step of a chunk along one axis. With a single chunk, the compiler sees a constant."""
     return chunk // along.inner % along.number * along.group

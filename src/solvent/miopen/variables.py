@@ -11,7 +11,7 @@ from solvent.runtime.environment import Setting
 
 
 def _numbered(*entries: tuple[str, str]) -> dict[str, str]:
-    """MIOpen takes each name, or its number from 1."""
+    """A table by name and by number from 1, as MIOpen takes either."""
     return {key: value for number, (name, value) in enumerate(entries, 1) for key in (name, str(number))}
 
 
@@ -43,7 +43,7 @@ def _one_of(table: Mapping[str, str]) -> Callable[[str], str | None]:
 
 
 def _numerics(text: str) -> str | None:
-    """A bit mask, in which 4 and 8 stop the program."""
+    """Translates MIOpen's bit mask, in which 4 and 8 stop the program."""
     try:
         bits = int(text, 8) if text.startswith("0") and text.isdigit() else int(text, 0)
     except ValueError:

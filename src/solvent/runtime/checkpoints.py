@@ -16,7 +16,7 @@ from solvent.runtime.override import Override
 
 
 class Carrier(Override):
-    """A context to be inside of whenever `variable` is set. Once nobody is, PyTorch's classes are as they were."""
+    """A context to enter whenever `variable` is set. Once every thread has left, PyTorch's classes are as they were."""
 
     def __init__(self, variable: ContextVar[Any]) -> None:
         super().__init__(self._watch)

@@ -105,7 +105,7 @@ _OWN_CACHE = Override(_save_cache_setting)
 
 @functools.cache
 def _last_resort() -> tempfile.TemporaryDirectory[str]:
-    """Triton cannot work without files, so these are kept in memory where the system allows."""
+    """A temporary cache folder, in memory where the system allows, as Triton cannot work without files."""
     return tempfile.TemporaryDirectory(prefix="solvent-", dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
 
 
@@ -132,7 +132,7 @@ def _with_cache(action: Callable[[], T]) -> T:
 
 
 def _is_whole(code: bytes) -> bool:
-    """A driver trusts an ELF file's own offsets, so a truncated one could crash it."""
+    """Whether an ELF file is complete. A driver trusts its offsets, so a truncated one could crash it."""
     if len(code) < 64 or code[:4] != b"\x7fELF":
         return False
     programs, sections, program_size, program_count, section_size, section_count = struct.unpack_from(

@@ -52,7 +52,7 @@ class Device:
 
     @property
     def identity(self) -> str:
-        """Devices with one identity share their measurements. For a CPU it includes the thread count now."""
+        """The name under which records are stored, whose wording must not change. A CPU's has the thread count now."""
         if self.arch:
             return f"{self.name} ({self.arch}, {self.num_sms} processors)"
         return f"{_cpu_model()} ({torch.get_num_threads()} threads)" if self.name == "CPU" else self.name
@@ -88,7 +88,7 @@ class Device:
         return torch.cuda.device(self.torch_device) if is_elsewhere else nullcontext()
 
     def allocator(self) -> Allocator:
-        """PyTorch's own compiler allocates like this: it skips the dispatcher, and takes a third of the time."""
+        """The allocator that Inductor uses: it skips the dispatcher, and takes a third of the time."""
         if self.torch_device.type == "cpu":
             return pages.empty
         if self.is_gpu:

@@ -62,12 +62,12 @@ def aliases() -> Mapping[str, Setting]:
 
 @per_environment
 def state() -> Hashable:
-    """Equal while Solvent's variables and their aliases are."""
+    """A value that stays equal while Solvent's variables and their aliases do."""
     return frozenset([*(item for item in os.environ.items() if item[0].startswith("SOLVENT_")), *aliases().items()])
 
 
 def own(name: str) -> Setting | None:
-    """An empty variable counts as unset."""
+    """The variable's own setting, without aliases. An empty variable counts as unset."""
     text = os.environ.get(name, "").strip()
     return Setting(text, f"{name}={text}") if text else None
 
@@ -86,5 +86,5 @@ def nearest(text: str, valid: Iterable[str]) -> str:
 
 @functools.lru_cache(1024)
 def warn_once(message: str) -> None:
-    """For trouble with the surroundings, which every call would otherwise report again."""
+    """Logs a warning once, for trouble with the surroundings that every call would otherwise report again."""
     logging.getLogger("solvent").warning("%s", message)

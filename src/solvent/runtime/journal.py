@@ -1,6 +1,6 @@
 """Lets processes add to one file at the same time, without a lock and without losing an addition.
 
-A writer leaves a mark that it is busy, and its addition, beside the file. It replaces the file with all additions
+A writer leaves a busy marker, and its addition, beside the file. It replaces the file with all additions
 merged in, and does so again if more have come meanwhile. So whoever replaces the file last has seen them all.
 Additions are deleted only when nobody is busy, as a busy writer may be about to put back an older state.
 """
@@ -17,13 +17,16 @@ from solvent.runtime import storage
 
 _BUSY, _ADDITION = "busy", "add"
 SUFFIX = rf"\.[0-9a-f]{{32}}\.({_BUSY}|{_ADDITION})"
-"""What follows the file's name in those of its marks and additions."""
-_PATIENCE_NS = 3600 * 10**9
-"""An older mark is that of a writer that was killed."""
+"""What follows the file's name in those of its markers and additions."""
+_TIMEOUT_NS = 3600 * 10**9
+"""A busy marker older than this is that of a writer that was killed."""
 
 
 def add(name: str, addition: str, merged: Callable[[list[Path]], str]) -> bool:
-    """Tells whether it reached a disk. `merged` must read the additions, which may be gone, before the file."""
+    """Adds to a file, and tells whether that reached a disk.
+
+    `merged` must read the additions, which may be gone, before the file.
+    """
     own = f"{name}.{uuid.uuid4().hex}"
     if (place := storage.save(f"{own}.{_BUSY}", _BUSY)) is None:
         return False
@@ -35,9 +38,9 @@ def add(name: str, addition: str, merged: Callable[[list[Path]], str]) -> bool:
         if seen is None:  # or every later writer would fail on it too
             _delete([each / f"{own}.{_ADDITION}" for each in storage.places()])
         _delete([place / f"{own}.{_BUSY}"])
-    marks = _beside(path, _BUSY)
-    if seen and all(0 < storage.modified(mark) < time.time_ns() - _PATIENCE_NS for mark in marks):
-        _delete([*seen, *marks])
+    markers = _beside(path, _BUSY)
+    if seen and all(0 < storage.modified(marker) < time.time_ns() - _TIMEOUT_NS for marker in markers):
+        _delete([*seen, *markers])
     return seen is not None
 
 
@@ -52,12 +55,12 @@ def _merge_all(place: Path, name: str, merged: Callable[[list[Path]], str]) -> l
 
 
 def discard(path: Path) -> None:
-    """For a file that is deleted, whose additions must not come back."""
+    """Deletes the additions to a file that is being deleted, so that they do not come back."""
     _delete(_beside(path, _ADDITION))
 
 
 def _beside(path: Path, kind: str) -> list[Path]:
-    """The oldest first."""
+    """The file's markers or additions, the oldest first."""
     return sorted(path.parent.glob(f"{path.name}.*.{kind}"), key=storage.modified)
 
 

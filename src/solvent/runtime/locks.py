@@ -1,4 +1,4 @@
-"""Locks that a forked child finds open. The threads that held them do not exist there."""
+"""Locks that a forked child finds released. The threads that held them do not exist there."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _known: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def open_after_fork(lock: L) -> L:
-    """Takes a lock, or anything else with the `_at_fork_reinit` of Python's locks."""
+    """Registers a lock, or anything else with the `_at_fork_reinit` of Python's locks, for release in a child."""
     _known.add(lock)
     return lock
 

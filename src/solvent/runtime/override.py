@@ -34,7 +34,7 @@ class Override:
                 self._undo()
 
     def _at_fork_reinit(self) -> None:
-        """The other threads will never leave it in the child."""
+        """Forgets the other threads, which will never leave the context in a forked child."""
         was_held, self._lock = bool(self._holders), threading.Lock()
         self._holders = [each for each in self._holders if each == threading.get_ident()]
         if was_held and not self._holders and self._undo:

@@ -39,7 +39,7 @@ def _named_directory() -> Path | None:
 
 
 def _stand_in(chosen: Path | None, create: bool) -> Path | None:
-    """Others can write to the temporary folder, so one that they could have prepared is not used."""
+    """The private fallback folder in the temporary directory, or None if others could have prepared it."""
     try:
         path = f"{tempfile.gettempdir()}/solvent-{os.getuid()}"
         if create:
@@ -68,7 +68,7 @@ def places(create: bool = False) -> Iterator[Path]:
 
 
 def may_exist(name: str) -> bool:
-    """False if no place has such a file. A place that cannot be read is left for the reader to report."""
+    """Whether any place may have such a file. A place that cannot be read is left for the reader to report."""
     for place in places():
         try:
             os.stat(f"{place}/{name}")
@@ -81,7 +81,7 @@ def may_exist(name: str) -> bool:
 
 
 def modified(path: Path) -> int:
-    """In nanoseconds, and 0 for a file that is gone."""
+    """A file's modification time in nanoseconds, or 0 if it is gone."""
     try:
         return path.stat().st_mtime_ns
     except OSError:
@@ -94,7 +94,7 @@ def report_unusable(place: Path, error: Exception) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, whenever the writer dies."""
+    """Replaces a file so that readers see the old content or the new, whenever the writer dies."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         draft.write_bytes(content)

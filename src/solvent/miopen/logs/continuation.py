@@ -1,4 +1,4 @@
-"""Turns a file's lines into whole commands' lines: numbered, cleaned, and joined where they are continued."""
+"""Turns a file's physical lines into logical ones: numbered, cleaned, and joined where they are continued."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ class Lines:
 
 
 def _continues(line: str) -> bool:
-    """A caret or a backtick continues a line on Windows, but also underlines a word or closes a quotation."""
+    """Whether the next line continues this one. On Windows a caret or backtick does, unless it underlines or quotes."""
     if _COMMENT.match(line) or has_comment(line):
         return False
     if line[-1] == "\\":
@@ -99,7 +99,7 @@ def _continues(line: str) -> bool:
 
 
 def _is_wrapped(command: str, line: str) -> bool:
-    """PowerShell breaks long lines between words. The rest has only the driver's flags and values, and repeats none."""
+    """Whether `line` is the rest of a command that PowerShell wrapped: only driver flags and values, none repeated."""
     if not line or len(line) > LONGEST_COMMAND:
         return False
     last = command[command.rfind(" ") + 1 :]

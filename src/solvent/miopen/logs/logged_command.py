@@ -26,7 +26,7 @@ _UNNAMED = "MIOpen logs pooling as ??? in any type but fp32 and fp16; it is take
 
 
 def commands(text: str) -> tuple[list[ParsedCommand], str]:
-    """Reads what follows the mark. Also returns the text after the command."""
+    """Parses the logged command that follows `MARK`. Also returns the text after it."""
     found = _COMMAND.match(text[:LONGEST_COMMAND].partition("MIOpen(")[0])
     if not found or not found["pairs"] or found["unpaired"]:
         return [ParsedCommand(fault=parsed_command.CUT_SHORT, place=Place.EMBEDDED)], ""

@@ -34,7 +34,7 @@ def as_command(line: str) -> ParsedCommand:
 
 
 class OtherText:
-    """A file's kind may show only at its end, so the first such lines are kept until then."""
+    """Judges the lines without a command. A file's kind may show only at its end, so the first few are kept."""
 
     def __init__(self, warnings: Warnings) -> None:
         self.count = self._commands = self._embedded = 0
@@ -44,7 +44,7 @@ class OtherText:
         self._loop = 0
 
     def saw(self, number: int, line: str, commands: scan.ParsedCommands) -> None:
-        """A line that is not other text."""
+        """Notes a line that holds commands, or only a comment."""
         self._follows_command = bool(commands) and "Command [" not in line
         self._has_shebang |= number == 1 and line.startswith("#!")
         for each in commands:
@@ -58,7 +58,7 @@ class OtherText:
             self._loop = number
 
     def add(self, number: int, line: str) -> scan.ParsedCommands:
-        """Returns what the line turns out to say after all."""
+        """Notes a line without a recognised command, and returns any command or fault that its context reveals."""
         follows_command, self._follows_command = self._follows_command, False
         if follows_command and _FLAGS.match(line):
             return (
@@ -83,7 +83,7 @@ class OtherText:
         return ()
 
     def close(self, has_logged_calls: bool) -> list[tuple[int, ParsedCommand]]:
-        """What the kept lines say, by number, if the file has turned out to be a list."""
+        """The kept lines parsed as commands, by number, if the file has turned out to be a list."""
         if self._loop and self._commands and not has_logged_calls:
             self._warnings.add(self._loop, "loops are not followed, so each command counts once", is_fault=False)
         if not self._is_list():

@@ -1,4 +1,4 @@
-"""What one command, key or result in a file says."""
+"""Parses one command, find-db key or result into its problems."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ CUT_SHORT = "the logged command is cut short, or broken up by other output"
 
 
 class Place(enum.Enum):
-    """Where in its line a mention stands, which tells what kind of file it is in."""
+    """Where a command stands in its line, which tells what kind of file it is in."""
 
     BARE = enum.auto()
     """At the start, with no program's name, as only in lists."""
@@ -48,7 +48,7 @@ class Place(enum.Enum):
 class ParsedCommand(NamedTuple):
     problems: tuple[Problem, ...] = ()
     calls: int = 1
-    """0 where a problem is named but not run, as by a Find or a record."""
+    """The number of calls: 0 where a problem is named but not run, as by a Find or a record."""
     fault: str | None = None
     notes: tuple[str, ...] = ()
     entry: find_db.Entry | None = None
@@ -56,7 +56,7 @@ class ParsedCommand(NamedTuple):
 
 
 def of_words(words: tuple[str, ...], logged: bool = False) -> ParsedCommand:
-    """A base and its flags, or a problem's line. MIOpen wrote them if they are `logged`."""
+    """Parses a base and its flags, or a problem's line. MIOpen wrote the words if they are `logged`."""
     return (_of_words if len(words) <= _MAX_WORDS_CACHED else _of_words.__wrapped__)(words, logged)
 
 
@@ -64,7 +64,7 @@ def of_words(words: tuple[str, ...], logged: bool = False) -> ParsedCommand:
 def _of_words(words: tuple[str, ...], logged: bool) -> ParsedCommand:
     try:
         for before, word in itertools.pairwise(("", *words)):
-            if shell.has_variable(word) and not _is_beside_the_problem(before, words[0]):
+            if shell.has_variable(word) and not _leaves_the_problem_alone(before, words[0]):
                 raise UsageError(f"{word} needs a shell to expand it; write the value out, or give the script's log")
         table, rest = table_and_flags(words[0], split_own_flags(words[1:])[1])
         values = flags.Values(table.flags, rest, logged)
@@ -77,13 +77,13 @@ def _of_words(words: tuple[str, ...], logged: bool) -> ParsedCommand:
     return ParsedCommand(problems, notes=tuple(values.notes))
 
 
-def _is_beside_the_problem(flag: str, name: str) -> bool:
+def _leaves_the_problem_alone(flag: str, name: str) -> bool:
     table = bases.BASES[name].flags if name in bases.BASES else ()
     return flag in _SAME_PROBLEM or any(each.help == flags.NO_EFFECT and flag in each.spellings for each in table)
 
 
 def of_text(text: str, opened: str = "") -> ParsedCommand:
-    """A command as a person writes it, from its base on."""
+    """Parses a command as a person writes it, from its base on."""
     try:
         return of_words(tuple(shell.words(text, opened)) or ("",))
     except UsageError as error:

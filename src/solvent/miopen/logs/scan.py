@@ -60,11 +60,11 @@ _COUNTED = "the number that starts the line is taken as a count from `uniq -c`, 
 _DEFAULTS = "the command has no flags, so it is taken with the driver's defaults"
 _UNENDED = "the logged call lacks its -S and --device, so it may be cut short"
 _FINDING = "this call "
-"""Starts what `check_numerics` says of a call, which `log_calls` has already logged."""
+"""The start of what `check_numerics` says of a call, which `log_calls` has already logged."""
 
 
 def scan_counted(line: str) -> ParsedCommands | None:
-    """As `scan`, but the line may come from `uniq -c`."""
+    """The commands in a line, as `scan` finds them, times any count that `uniq -c` has put before it."""
     if not (line.startswith(" ") and (count := _UNIQ_COUNT.match(line))):
         return scan(line)
     found = scan(line[count.end() :])
@@ -72,7 +72,7 @@ def scan_counted(line: str) -> ParsedCommands | None:
 
 
 def scan(line: str) -> ParsedCommands | None:
-    """Nothing for a comment or a blank line, and None for other text."""
+    """The commands in a line: none for a comment or a blank line, and None for other text."""
     start = _START.match(line)
     if start and start["nothing"] is not None:
         return ()
@@ -95,19 +95,19 @@ def scan(line: str) -> ParsedCommands | None:
 
 @functools.lru_cache(1024)
 def is_name(word: str) -> bool:
-    """Whether a command can start with it."""
+    """Whether a command can start with the word."""
     return bases.is_known(word) or word in registry.primitive_names()
 
 
 @functools.lru_cache(1024)
 def _is_meant(word: str) -> bool:
-    """Whether it is a name, or a slip of one."""
+    """Whether the word is a base's or primitive's name, or a misspelling of one."""
     names = [*bases.BASES, *registry.primitive_names()]
     return is_name(word) or (len(word) > 3 and bool(difflib.get_close_matches(word.lower(), names, 1, 0.75)))
 
 
 def _is_bare(name: str, line: str, at: int) -> bool:
-    """Scripts have other commands with flags, so a misspelt name must be followed by more evidence."""
+    """Whether `name` starts a command. Scripts run other programs too, so a misspelt name needs more evidence."""
     return name not in _UTILITIES and (is_name(name) or (bool(_SURE_ARGUMENTS.match(line, at)) and _is_meant(name)))
 
 
@@ -166,12 +166,12 @@ def has_comment(before: str) -> bool:
 
 
 def _not_run(before: str) -> re.Match[str] | None:
-    """The program that takes the command as mere text."""
+    """Finds a program, such as echo or grep, that takes the command as mere text."""
     return _NOT_RUN.search(re.split(r"[;|&]", before[-_LONGEST_CACHED:])[-1])
 
 
 def _starts_command(program: re.Match[str]) -> bool:
-    """Prose and other tools' arguments name the programs too."""
+    """Whether a program's name starts a command, as prose and other tools' arguments name the programs too."""
     name, text, at = program["name"], program.string, program.end("name")
     has_arguments = bool(_ARGUMENTS.match(text, at))
     if program["driver"] or "driver" in (program["variable"] or "").lower():
@@ -192,7 +192,7 @@ def _own_part(text: str, start: int, end: int) -> str:
 
 
 def _is_excerpt(before: str, command: str) -> bool:
-    """PowerShell quotes a part of the command beside its first error."""
+    """Whether the text is the part of a command that PowerShell quotes beside its first error."""
     return before.startswith("+ ") and command.rstrip().endswith("...")
 
 
@@ -214,7 +214,7 @@ def _after_another_name(text: str) -> Iterator[ParsedCommand]:
 
 
 def _takes(name: str, *flags: str) -> bool:
-    """Other programs have subcommands with the names of bases, but seldom their flags too."""
+    """Whether the base has these flags. Other programs have subcommands of the same names, but seldom the flags."""
     try:
         return set(flags) <= {spelling for flag in bases.base(name).flags for spelling in flag.spellings}
     except UsageError:  # an unsupported base has no table
@@ -222,7 +222,7 @@ def _takes(name: str, *flags: str) -> bool:
 
 
 def _results(line: str) -> Iterator[ParsedCommand]:
-    """Records, or results of --json. A problem has many of those, so only a `count` tells of calls."""
+    """The records or --json results in a line. A problem has many of those, so only a `count` tells of calls."""
     place = Place.ALONE if line.lstrip().startswith("{") else Place.EMBEDDED
     for text in _BETWEEN_OBJECTS.split(line):
         if (found := _RESULT.search(text)) and is_name(found[2][:40]):
@@ -235,7 +235,7 @@ def _results(line: str) -> Iterator[ParsedCommand]:
 
 
 def _is_object(line: str) -> bool:
-    """Such as a benchmark's summary, among its results."""
+    """Whether the line is a JSON object without a problem, such as a benchmark's summary among its results."""
     try:
         return "problem" not in json.loads(line)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""What a reader says about a file: short, safe to print, and never a flood."""
+"""Warnings about an input file: short, safe to print, and limited in number."""
 
 from __future__ import annotations
 
@@ -15,25 +15,25 @@ _MAX_ALIKE = {True: 10, False: 1}
 class InputWarning:
     source: str
     line: int
-    """0 if the remark is about the whole source."""
+    """The line number, or 0 if the warning is about the whole source."""
     text: str
     is_fault: bool
-    """A broken or unsupported line. Otherwise it is a note, such as how an ambiguous line was taken."""
+    """Whether a line is broken or unsupported. Otherwise it is a note, such as how an ambiguous line was taken."""
     lines: int = 1
-    """How many lines it speaks of that no earlier remark did. A remark about the source itself has none."""
+    """The number of lines that it covers and no earlier warning did. A warning about the source itself has none."""
 
     def __str__(self) -> str:
         return f"{brief(self.source)}{f', line {self.line}' if self.line else ''}: {self.text}"
 
 
 class Warnings:
-    """Passes on the first few of each kind from one source, and at the end says how many more there were."""
+    """Passes on the first few warnings of each kind from one source, and at the end says how many more there were."""
 
     def __init__(self, source: str, on_warning: Callable[[InputWarning], None]) -> None:
         self.has_fault = False
         self._source, self._on_warning = source, on_warning
         self._alike: dict[tuple[str, bool], list[int]] = {}
-        """The first line, and how many."""
+        """By a warning's text and kind, its first line and its count."""
         self._shown, self._unlisted = {True: 0, False: 0}, {True: 0, False: 0}
         self._last_line = {True: 0, False: 0}
 
@@ -54,7 +54,7 @@ class Warnings:
         self._unlisted[is_fault] += count
 
     def say(self, line: int, text: str, is_fault: bool, lines: int = 0) -> None:
-        """Whatever came before."""
+        """Passes a warning on, regardless of the limits."""
         self.has_fault |= is_fault
         self._on_warning(InputWarning(self._source, line, brief(text), is_fault, lines))
 

@@ -28,17 +28,17 @@ class RecordedTime:
     seconds: float
     solver: str
     device: str | None
-    """From the file's name, if that tells."""
+    """The device, if the file's name tells it."""
 
 
 @dataclass
 class Item:
     problem: Problem
     count: int
-    """Its calls, or 1 if it is only named, as by a Find or a record."""
+    """The number of calls, or 1 if it is only named, as by a Find or a record."""
     source: str
     line: int
-    """Where it was first seen."""
+    """The line on which the problem was first seen."""
     recorded: RecordedTime | None = None
 
 

@@ -1,10 +1,14 @@
-"""Activations as element-wise kernels. PReLU's backward pass also sums its weights' gradients."""
+"""Activations as element-wise kernels: one tile for each program (see `kernels.tile_iterator`).
+
+PReLU's backward kernel takes each slope's elements as a row, and loops over its split of them. It writes dx and a
+partial sum of the slope's gradient, which the shared reduction adds up.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from solvent.activations.kernels import activate, activation_gradient, kind
+from solvent.activations.kernels import Kind, activate, activation_gradient, kind
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.memory_format import memory_order
@@ -20,7 +24,7 @@ from solvent.runtime.language import jit, tl
 
 @jit
 def activate_elements(
-    x: tl.tensor, weight: tl.tensor, y: tl.tensor, iterator: TileIterator, views: tl.tuple, activation: tl.tuple
+    x: tl.tensor, weight: tl.tensor, y: tl.tensor, iterator: TileIterator, views: tl.tuple, activation: Kind
 ) -> None:
     work = program_work(iterator, False)
     z = load_tile(x, views[0], work.first, work, iterator)
@@ -38,13 +42,13 @@ def activation_gradients(
     dx: tl.tensor,
     iterator: TileIterator,
     views: tl.tuple,
-    activation: tl.tuple,
+    activation: Kind,
     FROM_RESULT: tl.constexpr,
 ) -> None:
     work = program_work(iterator, False)
     z, g = load_tile(x, views[0], work.first, work, iterator), load_tile(dy, views[1], work.first, work, iterator)
     if FROM_RESULT:
-        g *= z * (1 - z) if activation[0] == "sigmoid" else 1 - z * z
+        g *= z * (1 - z) if activation.NAME == "sigmoid" else 1 - z * z
     else:
         g = activation_gradient(z, g, activation)
     store_tile(dx, views[2], work.first, g, work, iterator, False)

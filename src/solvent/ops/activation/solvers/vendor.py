@@ -31,7 +31,7 @@ _BACKWARD: dict[str, Callable[..., Tensor]] = {
     "clamp": aten.hardtanh_backward.default,
     "elu": lambda g, x, alpha: aten.elu_backward.default(g, alpha, 1, 1, False, x),
     "gelu": aten.gelu_backward.default,
-    # Its square of a huge x would overflow, and give NaN. The slope is flat long before that.
+    # PyTorch's square of a huge x would overflow, and give NaN. The slope is flat long before that.
     "gelu_tanh": lambda g, x: aten.gelu_backward.default(g, x.clamp(-100, 100), approximate="tanh"),
     "hardswish": aten.hardswish_backward.default,
     "leaky_relu": lambda g, x, alpha: aten.leaky_relu_backward.default(g, x, alpha, False),
@@ -68,7 +68,7 @@ class VendorActivation(OpVendor[ActivationProblem]):
         return None
 
     def error_allowance(self, problem: ActivationProblem) -> float:
-        """In 16 bits it may round a bound or a factor before it uses it, and PReLU's terms before it sums them."""
+        """In 16 bits, PyTorch may round a bound or a factor before using it, and PReLU's terms before summing them."""
         return rounds_twice(problem)
 
     def compute(self, problem: ActivationProblem, given: Given) -> Tensors:

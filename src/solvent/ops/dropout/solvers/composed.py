@@ -1,4 +1,4 @@
-"""Dropout in PyTorch's integer operators, with the very mask of the kernel."""
+"""Dropout in PyTorch's integer operators, with the same mask as the kernel."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _WORD = 2**32 - 1
 
 
 def _words(first: int, count: int, seed: Tensor) -> Tensor:
-    """Those of the offsets from `first` on. Products wrap, which leaves both their words right."""
+    """The Philox words of the offsets from `first` on. Products wrap in 64 bits, which leaves both halves right."""
     counter = torch.arange(first // 4, (first + count + 3) // 4, device=seed.device)
     a, b, c, d = counter & _WORD, counter >> 32, torch.zeros_like(counter), torch.zeros_like(counter)
     low, high = seed & _WORD, seed >> 32
@@ -28,7 +28,7 @@ class Composed(Composition[DropoutProblem]):
     def formula(self, problem: DropoutProblem, given: Given) -> Results:
         source, result = ("x", "y") if problem.direction == FORWARD else ("dy", "dx")
         x, keeps = given[source], given.get("mask")
-        if keeps is None:  # a piece is one run of the result's memory
+        if keeps is None:  # a piece is contiguous in the result
             strides = problem.y.strides
             first = sum(cut.start * stride for cut, stride in zip(given["piece"], strides, strict=True))
             words = _words(first, x.numel(), given["seed"].view(1))

@@ -1,4 +1,7 @@
-"""Dropout as an element-wise kernel that makes its mask from the seed, in both directions."""
+"""Dropout as one element-wise kernel for both directions: one tile for each program (see `kernels.tile_iterator`).
+
+The mask is not stored. Each element takes its Philox word from the seed and its offset in the result.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ def drop_elements(
     value = load_tile(x, views[0], work.first, work, iterator)
     offsets, exists = locate(views[3], work.first, work, iterator)
     if mask is None:
-        if iterator.REDUCED == 1:  # the tile is one run of y, so the generator runs once for four elements
+        if iterator.REDUCED == 1:  # the tile is contiguous in y, so the generator runs once for four elements
             counter = program_index(iterator.INDEX_64) * (iterator.KEPT // 4) + tl.arange(0, iterator.KEPT // 4)
             a, b, c, d = _philox(seed, counter, iterator.INDEX_64)
             bits = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (1, iterator.KEPT))

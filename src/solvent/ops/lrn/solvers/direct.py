@@ -1,8 +1,9 @@
-"""Local response normalisation as an element-wise kernel that also loads its element's neighbours.
+"""Local response normalisation as an element-wise kernel: one tile for each program (see `kernels.tile_iterator`).
 
-The gradient sums a term over a window, and each term needs a window of its own. For small windows one launch does
-both; for larger ones an earlier launch stores the terms. A program whose squares overflow does all again,
-with those sums scaled. Powers are applied in parts, as the whole may be out of range where the result is not.
+Each element loads its window's taps from global memory, through the cache. The gradient sums a term over a window,
+and each term needs a window of its own. For small windows one launch does both; for larger ones an earlier launch
+stores the terms. A program whose squares overflow starts again, with those sums scaled. Powers are applied in parts,
+as the whole may be out of range where the result is not.
 """
 
 from __future__ import annotations
@@ -28,9 +29,17 @@ from solvent.runtime.launch import Fixed, Integer
 _MAX_NESTED, _MAX_UNROLLED = 7, 27
 
 
+class Strides(NamedTuple):
+    """Each tensor's strides along the window's dimensions."""
+
+    x: Any
+    dy: Any
+    terms: Any
+
+
 class Window(NamedTuple):
     inner: tuple[FastDivmod, ...]
-    """For each of its dimensions, the result's stride, in the walk's channels."""
+    """The result's stride along each dimension of the window, in kept indices."""
     sizes: tuple[FastDivmod, ...]
     SIZE: Integer
     TAPS: Integer
@@ -84,7 +93,7 @@ def _squares(
     window: Window,
     UNROLLED: tl.constexpr,
 ) -> tl.tensor:
-    """Of the window's values times `factor`."""
+    """The sum of the squares of the window's values times `factor`."""
     total = tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE)
     for first in range(0, window.TAPS, UNROLLED):
         for u in tl.static_range(UNROLLED):
@@ -99,14 +108,14 @@ def _log_base(
     view: View,
     strides: tl.tuple,
     before: tl.tensor,
-    line: tl.tuple,
+    affine: tl.tuple,
     work: WorkTile,
     iterator: TileIterator,
     window: Window,
     RESCALES: tl.constexpr,
 ) -> tl.tuple:
     """The logarithm of k + alpha * the window's mean square, and that number, which may have overflowed."""
-    gain, floor = line
+    gain, floor = affine
     base = floor + gain * _squares(
         x, view, strides, before, 1, work, iterator, window, 1 if RESCALES else window.UNROLLED
     )
@@ -127,24 +136,24 @@ def _response(
     terms: tl.tensor,
     scalars: tl.tuple,
     views: tl.tuple,
-    strides: tl.tuple,
+    strides: Strides,
     work: WorkTile,
     iterator: TileIterator,
     window: Window,
     STEP: tl.constexpr,
     RESCALES: tl.constexpr,
 ) -> tl.tuple:
-    """What `lrn_elements` stores, and numbers that are not finite if it must be redone with MENDS."""
+    """The tile that `lrn_elements` stores, and numbers that are not finite if it must be redone with RESCALES."""
     gain, floor, power = scalars
     BEFORE: tl.constexpr = window.SIZE // 2
     AFTER: tl.constexpr = (window.SIZE - 1) // 2
-    value = _neighbour(x, views[0], strides[0], 0, 0, work, iterator, window)
-    logarithm, bases = _log_base(x, views[0], strides[0], BEFORE, (gain, floor), work, iterator, window, RESCALES)
+    value = _neighbour(x, views[0], strides.x, 0, 0, work, iterator, window)
+    logarithm, bases = _log_base(x, views[0], strides.x, BEFORE, (gain, floor), work, iterator, window, RESCALES)
     half = tl.exp2(0.5 * power * logarithm)
     if STEP == "result":
         result = value * half * half
     elif STEP == "terms":
-        result = signed_root(_neighbour(dy, views[1], strides[1], 0, 0, work, iterator, window)) * signed_root(value)
+        result = signed_root(_neighbour(dy, views[1], strides.dy, 0, 0, work, iterator, window)) * signed_root(value)
         quarter = tl.exp2(0.25 * (power - 1) * logarithm)
         result = result * quarter * quarter
     else:
@@ -155,10 +164,10 @@ def _response(
                 if terms is None:  # the window has one dimension, and the compiler merges the loads that repeat
                     start = BEFORE + AFTER - first - u
                     there, base = _log_base(
-                        x, views[0], strides[0], start, (gain, floor), work, iterator, window, RESCALES
+                        x, views[0], strides.x, start, (gain, floor), work, iterator, window, RESCALES
                     )
-                    other = _neighbour(x, views[0], strides[0], first + u, AFTER, work, iterator, window)
-                    term = _neighbour(dy, views[1], strides[1], first + u, AFTER, work, iterator, window)
+                    other = _neighbour(x, views[0], strides.x, first + u, AFTER, work, iterator, window)
+                    term = _neighbour(dy, views[1], strides.dy, first + u, AFTER, work, iterator, window)
                     if RESCALES:
                         quarter = tl.exp2(0.25 * (power - 1) * there)
                         term *= (other * quarter * quarter) * (value * quarter * quarter)
@@ -167,12 +176,12 @@ def _response(
                     total += tl.where(other == 0, 0, term)
                     bases += base
                 else:
-                    root = _neighbour(terms, views[2], strides[2], first + u, AFTER, work, iterator, window)
+                    root = _neighbour(terms, views[2], strides.terms, first + u, AFTER, work, iterator, window)
                     total += value * root * tl.abs(root)
         if terms is None and not RESCALES:
             total *= value
             bases *= large(bases)  # its powers underflow long before a base overflows
-        result = _neighbour(dy, views[1], strides[1], 0, 0, work, iterator, window) * half * half
+        result = _neighbour(dy, views[1], strides.dy, 0, 0, work, iterator, window) * half * half
         result += 2 * gain * power * total
     return result, bases
 
@@ -188,11 +197,11 @@ def lrn_elements(
     k: tl.tensor,
     iterator: TileIterator,
     views: tl.tuple,
-    strides: tl.tuple,
+    strides: Strides,
     window: Window,
     STEP: tl.constexpr,
 ) -> None:
-    """y gets the result, the signed roots of the gradient's `terms`, or the gradient.
+    """Writes to y what STEP names: the result, the signed roots of the gradient's `terms`, or the gradient.
 
     `strides` are along the window's dimensions.
     """
@@ -237,9 +246,9 @@ class DirectLrn(Direct[LrnProblem]):
             Fixed(next(n for n in range(_MAX_UNROLLED, 0, -1) if problem.taps % n == 0)),
             Fixed(can_approximate(launches.device, space.acc_dtype)),
         )
-        strides = tuple(
+        strides = Strides._make(
             tuple(promised(specs[name].strides[dim], vector) for dim in dims) if name in specs else Fixed(None)
-            for name in ("x", "dy", "terms")
+            for name in Strides._fields
         )
 
         def add(terms: str, result: str, step: str) -> None:

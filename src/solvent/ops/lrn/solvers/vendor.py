@@ -21,7 +21,7 @@ _LARGEST = 2.0**32
 
 
 def as_in_pytorch(problem: LrnProblem, x: Tensor, alpha: float, beta: float, k: float) -> Tensor:
-    """Autograd can follow it. fp16 cannot hold its own squares, and 16 bits lose a small term beside k."""
+    """PyTorch's operators, differentiably, in at least fp32. In 16 bits squares overflow, or vanish beside k."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
     return as_specified(F.local_response_norm(wide, problem.size, alpha, beta, k), problem.y)
 
@@ -31,7 +31,7 @@ class VendorLrn(Vendor[LrnProblem]):
         return "has no window within channels" if problem.within else None
 
     def preference(self, problem: LrnProblem, device: Device) -> float:
-        """Its squares may overflow, and elsewhere Solvent's own solvers make far fewer passes."""
+        """Low where Solvent has a choice: PyTorch's squares may overflow, and it makes far more passes."""
         return 0.8 if device.is_gpu and device.why_no_kernels() else UNTRUSTED
 
     def function(self, problem: LrnProblem, device: Device) -> Callable[..., Tensors]:

@@ -1,6 +1,12 @@
-"""The norms' backward kernels. `direct` says which of them run.
+"""The norms' backward kernels, on the tile iterator of `kernels.tile_iterator`. `direct` says which of them run.
 
 With g the gradient at the standardised x, dx = invstd * (g - mean(g) - standard * mean(g * standard)).
+
+| Kernel               | A program takes                                                            |
+| `differentiate_rows` | One step of every so many tiles of rows, summing the parameters' gradients |
+| `sum_rows`           | One split of a tile of rows, in a loop                                     |
+| `combine_sums`       | The partial sums of a few groups                                           |
+| `sum_parameters`     | All partial gradients of a few parameters                                  |
 """
 
 from __future__ import annotations
@@ -41,7 +47,7 @@ def _constants(
     iterator: TileIterator,
     norm: NormArguments,
 ) -> tl.tuple:
-    """Each channel's mean, invstd, and the gain and shift that give the activation's input."""
+    """Each row's mean and invstd, and the gain and shift that give the activation's input."""
     group = work.kept if norm.BY_COLUMN else divide(work.kept, norm.members, iterator.INDEX_64)[0]
     scale = by_group(invstd, group, work.exists, iterator)
     gain = scale * by_channel(weight, 1.0, work.kept, work.exists, iterator, norm)
@@ -103,7 +109,7 @@ def combine_sums(
     views: tl.tuple,
     norm: NormArguments,
 ) -> None:
-    """Gives each channel the five numbers that `differentiate_rows` takes."""
+    """Gives each row the five terms that `differentiate_rows` takes."""
     group, work = group_work(iterator, norm)
     centre, scale = by_group(mean, group, work.exists, iterator), by_group(invstd, group, work.exists, iterator)
     first, second = (
@@ -154,9 +160,9 @@ def differentiate_rows(
     norm: NormArguments,
     activation: tl.tuple,
 ) -> None:
-    """One step of the samples, for every so many tiles of channels. Without `terms` that step holds whole channels.
+    """Writes dx for one step of every so many tiles of rows. Without `terms` that step holds whole rows.
 
-    `dbias` and `dweight` get partial sums: a row for each program, or else a number for each channel.
+    `dbias` and `dweight` get partial sums: a vector for each program, or in group norm a number for each row.
     """
     IS_SECOND: tl.constexpr = terms is not None
     whole = program_work(iterator, IS_SECOND)
@@ -224,7 +230,7 @@ def sum_parameters(
     iterator: TileIterator,
     views: tl.tuple,
 ) -> None:
-    """Both sums in one launch, as the GPU waits for it."""
+    """Adds up the partial gradients of bias and weight, both in one launch, as the GPU would wait for each."""
     work = program_work(iterator, False)
     first, second = (
         tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE),

@@ -13,7 +13,7 @@ from solvent.ops.norm.problem import NormProblem
 
 
 def _without_rounding(standard: Tensor, offset: Tensor, dims: Shape) -> Tensor:
-    """Takes off a mean that is small enough to come from the rounding of the saved one, `offset` deviations from 0."""
+    """Subtracts a mean small enough to come from rounding the saved one, which lies `offset` deviations from 0."""
     rest = standard.mean(dims, keepdim=True)
     return standard.sub_(rest.where(rest.abs() <= offset.abs() * torch.finfo(offset.dtype).eps, 0))
 

@@ -1,8 +1,8 @@
-"""The norms' launches.
+"""The launches of layer, RMS and group norm.
 
-If a program can hold whole rows, one launch reads x once. Longer rows and groups of channels take three: partial
-sums for each channel, their combination into a few terms, and an element-wise pass. That runs backwards, to start
-with what the cache still holds.
+If whole rows fit a program's registers, one launch reads x once. Longer rows and groups of channels take three: partial
+sums for each row, their combination into a few terms, and an element-wise pass. That pass runs backwards, to start
+with the data still in L2.
 """
 
 from __future__ import annotations
@@ -30,8 +30,8 @@ _BACKWARD_LOOPS = Loop(1, 4, 8, 3), Loop(4, 4, 2, 3), Loop(4, 2, 4, 3), Loop(4, 
 
 def _space(problem: NormProblem, *names: str) -> Space:
     specs = problem.named_inputs | problem.named_outputs
-    dims, cut = range(len(problem.x.shape)), len(problem.batch_dims)
-    return Space(problem.x.shape, {name: specs[name] for name in names if name in specs}, dims[:cut], dims[cut:])
+    dims, split = range(len(problem.x.shape)), len(problem.batch_dims)
+    return Space(problem.x.shape, {name: specs[name] for name in names if name in specs}, dims[:split], dims[split:])
 
 
 def _norm(problem: NormProblem) -> NormArguments:
@@ -49,7 +49,7 @@ def _whole(problem: NormProblem, space: Space, config: Loop) -> TileShape | None
 
 
 def _suits_one_warp(problem: NormProblem, space: Space) -> bool:
-    """Then a row's sums, and a program's sums of its rows' terms, need no barrier."""
+    """Whether one warp should take a row, so that neither its sums nor the parameters' gradients need a barrier."""
     return not problem.groups and not space.is_kept_inner and 128 <= problem.length * space.dtype.itemsize <= 3072
 
 

@@ -1,10 +1,17 @@
-"""The norms' forward kernels. `direct` says which of them run."""
+"""The norms' forward kernels, on the tile iterator of `kernels.tile_iterator`. `direct` says which of them run.
+
+| Kernel            | A program takes                                                           |
+| `normalize_rows`  | One step of a tile of rows: whole rows, or else a part, given their terms |
+| `measure_rows`    | One split of a tile of rows, in a loop                                    |
+| `combine_moments` | The partial moments of a few groups                                       |
+| `add_residual`    | One element-wise tile                                                     |
+"""
 
 from __future__ import annotations
 
 from solvent.activations.kernels import activate
 from solvent.kernels.channel_io import load_vectors, store_partials, store_vector
-from solvent.kernels.moments import about_zero, combine, measure, measure_tiles, remeasure
+from solvent.kernels.moments import about_zero, combine, measure, measure_tiles, remeasure, squares_of
 from solvent.kernels.scaling import half_distance, has_overflowed, inverse_deviation, is_finite
 from solvent.kernels.tile_iterator import TileIterator, View, WorkTile, load_tile, load_tiles, program_work, store_tile
 from solvent.ops.norm.solvers.parameters import (
@@ -48,7 +55,7 @@ def combine_moments(
     views: tl.tuple,
     norm: NormArguments,
 ) -> None:
-    """Gives each channel the centre, gain and shift that `normalize_rows` takes."""
+    """Gives each row the centre, gain and shift that `normalize_rows` takes."""
     group, work = group_work(iterator, norm)
     moments, count = combine(partials, work, iterator, norm.members), iterator.reduced * norm.members.value
     high, low, squares = about_zero(moments, count) if norm.RMS else moments
@@ -81,12 +88,14 @@ def _redo(
     norm: NormArguments,
     activation: tl.tuple,
 ) -> None:
-    """Writes the whole channels again whose `squares` overflowed, unless their data is not finite.
+    """Writes the rows again whose `squares` overflowed, unless their data is not finite.
 
-    It comes last and reads x again, tile by tile, so that the usual path needs no more registers.
+    This comes last and reads x again, tile by tile, so that the usual path needs no more registers.
     """
     moments = remeasure((squares, squares, squares), x, x_view, work, iterator)
-    work = WorkTile(work.split, work.kept, work.exists & ~is_finite(squares) & is_finite(moments[2]), work.first)
+    work = WorkTile(
+        work.split, work.kept, work.exists & ~is_finite(squares) & is_finite(squares_of(moments)), work.first
+    )
     centre, low, squares = about_zero(moments, iterator.reduced) if norm.RMS else moments
     scale = inverse_deviation(squares, iterator.reduced, eps, False)
     store_vector(mean, centre + low, work)
@@ -118,7 +127,7 @@ def normalize_rows(
     norm: NormArguments,
     activation: tl.tuple,
 ) -> None:
-    """One step a program. Without `terms` that step holds whole channels, and measures them."""
+    """Normalises one step of tiles. Without `terms` that step holds whole rows, whose statistics it takes itself."""
     IS_SECOND: tl.constexpr = terms is not None
     work = program_work(iterator, IS_SECOND)
     xs = load_tiles(x, views[0], work.first, work, iterator, IS_SECOND)

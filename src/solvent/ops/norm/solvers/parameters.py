@@ -1,6 +1,6 @@
 """How the norm kernels find their parameters.
 
-A channel of their walk is a row of a layer norm, whose parameters go by sample; or one channel of one image of a
+A row of the tile iterator is a row of a layer norm, whose parameters go by column, or one channel of one image of a
 group norm, whose parameters go by channel.
 """
 
@@ -17,11 +17,11 @@ from solvent.runtime.overlap import gdc_launch_dependents, wait_for_earlier
 
 class NormArguments(NamedTuple):
     members: FastDivmod
-    """The channels that share their statistics."""
+    """The number of rows in a group, which share their statistics."""
     period: FastDivmod
-    """The channels after which parameters repeat."""
+    """The number of rows after which the parameters repeat."""
     groups: Integer
-    """The sets of members."""
+    """The number of groups in all."""
     BY_COLUMN: Any
     RMS: Any
 
@@ -30,7 +30,7 @@ class NormArguments(NamedTuple):
 def by_column(
     vector: tl.tensor, DEFAULT: tl.constexpr, start: tl.tensor, iterator: TileIterator, norm: NormArguments
 ) -> tl.tuple:
-    """A step's tiles of a layer norm's parameter. As whole tiles, they reach each thread without an exchange."""
+    """A step's tiles of a layer norm's parameter. As whole tiles, they need no layout conversion."""
     tiles: tl.tuple = ()
     for u in tl.static_range(iterator.UNROLL):
         tile = tl.full((iterator.REDUCED, iterator.KEPT), DEFAULT, iterator.ACC_DTYPE)
@@ -50,6 +50,7 @@ def by_channel(
     iterator: TileIterator,
     norm: NormArguments,
 ) -> tl.tensor:
+    """A group norm's parameter for each row, or DEFAULT."""
     values = tl.full(channel.shape, DEFAULT, iterator.ACC_DTYPE)
     if vector is not None and not norm.BY_COLUMN:
         values = tl.load(vector + divide(channel, norm.period, iterator.INDEX_64)[1], exists, DEFAULT).to(
@@ -69,7 +70,7 @@ def by_group(vector: tl.tensor, group: tl.tensor, exists: tl.tensor, iterator: T
 
 @jit
 def group_work(iterator: TileIterator, norm: NormArguments) -> tl.tuple:
-    """For a launch over groups: the program's groups, and a share of their first channels."""
+    """The work of a program in a launch over groups: its groups, and a work tile of their first rows."""
     group = program_index(iterator.INDEX_64) * iterator.KEPT + tl.arange(0, iterator.KEPT)
     wait_for_earlier(iterator.USE_PDL)
     gdc_launch_dependents(iterator.USE_PDL)

@@ -22,9 +22,9 @@ from solvent.runtime.dtypes import acc_dtype
 
 aten = torch.ops.aten
 _MAX_DEVIATIONS_LAST = 4
-"""For channels last, where it takes the squared mean from the mean square."""
+"""The limit on |mean| / deviation in channels last, where PyTorch subtracts the squared mean from the mean square."""
 _MAX_PIXELS_LAST, _MAX_ROWS = 2**14, 2**15
-"""On the CPU it adds these one by one: pixels in channels last, and rows for layer norm's parameters."""
+"""The limits on what PyTorch adds serially on the CPU: pixels in channels last, and rows of a layer norm."""
 
 
 class VendorNorm(Vendor[NormProblem]):
@@ -34,7 +34,7 @@ class VendorNorm(Vendor[NormProblem]):
         rows = problem.logical_specs["x"]
         if all(rows.shape[dim] == 1 or not rows.strides[dim] for dim in problem.dims):
             return "does not give 0 for a row that repeats one element"
-        if problem.direction == BACKWARD and not device.is_gpu and _run(problem) > LONGEST_RUN:
+        if problem.direction == BACKWARD and not device.is_gpu and _row_length(problem) > LONGEST_RUN:
             return f"loses sums of more than {LONGEST_RUN} neighbours on the CPU"
         return None
 
@@ -42,7 +42,7 @@ class VendorNorm(Vendor[NormProblem]):
         return field_preference(device)
 
     def error_allowance(self, problem: NormProblem) -> float:
-        """It takes x and the mean apart, so an offset costs digits; and it may round sums to 16 bits on their way."""
+        """PyTorch scales x and the mean separately, so an offset costs digits, and may round sums to 16 bits."""
         offset = 2**12 * torch.finfo(acc_dtype(problem.x.dtype)).eps
         return offset + rounds_twice(problem) * (problem.direction == BACKWARD or problem.rms)
 
@@ -70,9 +70,9 @@ class VendorNorm(Vendor[NormProblem]):
 
 
 def with_autograd(problem: NormProblem, device: Device, own: Callable[..., Any]) -> Callable[..., Any]:
-    """What leaves a forward problem that the vendor takes to PyTorch's autograd, where that is right too.
+    """A function that leaves the forward problem to PyTorch's autograd, where its backward pass is right too.
 
-    Like `own`, which runs the other cases, it is given x, the residual, the weight, the bias and eps.
+    Like `own`, which runs the other cases, the function takes x, the residual, the weight, the bias and eps.
     """
     # PyTorch wants one type for all, and its group norm a weight with a bias.
     if {problem.weight, problem.bias} - {None, problem.x.dtype} or (
@@ -96,17 +96,17 @@ def with_autograd(problem: NormProblem, device: Device, own: Callable[..., Any])
 
 
 def _is_right_on_the_cpu(problem: NormProblem) -> bool:
-    """Its own backward pass would get 16-bit statistics, add long sums as they come, or misread the layout."""
-    if problem.x.dtype.itemsize == 2 or _run(problem) > LONGEST_RUN:
+    """False where PyTorch's backward would get 16-bit statistics, add long sums serially, or misread the layout."""
+    if problem.x.dtype.itemsize == 2 or _row_length(problem) > LONGEST_RUN:
         return False
     if not problem.groups:
         return problem.x.numel // problem.length <= _MAX_ROWS
     # With one channel or one pixel, PyTorch goes by strides that a spec does not keep, and may crash the process.
-    return problem.y.is_channels_first and 1 not in (problem.x.shape[1], _run(problem))
+    return problem.y.is_channels_first and 1 not in (problem.x.shape[1], _row_length(problem))
 
 
 def _needs_widening(problem: NormProblem, device: Device) -> bool:
-    """On a GPU its parameters must have x's type, in which group norm also keeps its statistics."""
+    """Whether x must be widened. On a GPU, PyTorch's parameters and group norm's statistics have x's type."""
     is_mixed = bool({problem.weight, problem.bias} - {None, problem.x.dtype})
     return bool(problem.activation or (is_mixed and problem.rms) or (device.is_gpu and (is_mixed or problem.groups)))
 
@@ -115,24 +115,24 @@ def _sizes(problem: NormProblem) -> tuple[int, ...]:
     return problem.x.shape[1:2] if problem.groups else problem.x.shape[len(problem.batch_dims) :]
 
 
-def _run(problem: NormProblem) -> int:
-    """The elements of a row, or of one channel of an image."""
+def _row_length(problem: NormProblem) -> int:
+    """The number of elements in a row, or in one channel of an image."""
     return math.prod(problem.x.shape[2:]) if problem.groups else problem.length
 
 
 def _group_sizes(problem: NormProblem) -> tuple[Any, ...]:
-    return *problem.x.shape[:2], _run(problem), problem.groups
+    return *problem.x.shape[:2], _row_length(problem), problem.groups
 
 
 def _packed(tensor: Tensor, channels_last: bool) -> Tensor:
-    """Group norm reads its tensors as if they were packed, and tells their layout also by the strides of sizes of 1."""
+    """The tensor with packed strides, sizes of 1 included: PyTorch's group norm assumes them, and infers the layout."""
     spec = TensorSpec.dense(tensor.shape, tensor.dtype, channels_last)
     return as_specified(tensor, spec).as_strided(spec.shape, layout_strides(spec.shape, channels_last))
 
 
 def _may_stay_last(problem: NormProblem, device: Device) -> bool:
-    """Only the CPU has a group norm for channels last."""
-    return not (device.is_gpu or problem.y.is_channels_first) and _run(problem) <= _MAX_PIXELS_LAST
+    """Whether the data can stay in channels last, for which only the CPU has a group norm."""
+    return not (device.is_gpu or problem.y.is_channels_first) and _row_length(problem) <= _MAX_PIXELS_LAST
 
 
 def _normalized(problem: NormProblem, x: Tensor, weight: Any, bias: Any, eps: float) -> tuple[Tensor, Any, Tensor]:
@@ -140,7 +140,7 @@ def _normalized(problem: NormProblem, x: Tensor, weight: Any, bias: Any, eps: fl
     if problem.rms:
         y, invstd = torch._fused_rms_norm(x, _sizes(problem), weight, eps)
         return y, None, invstd
-    if problem.groups:  # it would read strided parameters as if they were packed
+    if problem.groups:  # PyTorch would read strided parameters as if they were packed
         weight, bias = (each if each is None else each.contiguous() for each in (weight, bias))
         return torch.native_group_norm(x, weight, bias, *_group_sizes(problem), eps)  # type: ignore[call-arg]
     return torch.native_layer_norm(x, _sizes(problem), weight, bias, eps)
@@ -182,7 +182,7 @@ def _backward(problem: NormProblem, device: Device, given: Given, weight: Tensor
 
 
 def _by_pieces(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor, bias: Tensor, size: int) -> Tensors:
-    """Layer norm's gradients from a few rows at a time, widened. It adds rows one by one, and in the data's type."""
+    """Layer norm's gradients from a few rows at a time, widened, as PyTorch adds rows serially in the data's type."""
     dx, sums = x.new_empty(x.shape), weight.new_zeros(2, *weight.shape, dtype=torch.float64)
     rows = max(1, min(_MAX_ROWS, size // 4 // weight.nbytes))
     pieces = (tensor.reshape(-1, *weight.shape).split(rows) for tensor in (dx, dy, x))

@@ -1,4 +1,4 @@
-"""Pooling one axis at a time, as a window's maximum and sum both can be taken, in PyTorch's gathers and scatters."""
+"""Pooling in PyTorch's gathers and scatters, one axis at a time, as a window's maximum and sum are separable."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _spans(axis: Axis, dim: int, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _taps(axis: Axis, dim: int, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each tap's places, moved into the image, and which were there already."""
+    """Each tap's positions, clamped to the image, and which of them lay inside it."""
     start, end = _spans(axis, dim, like)
     for tap in range(axis.taps):
         at = start + tap * axis.dilation
@@ -39,7 +39,7 @@ def _averaged(problem: PoolProblem, values: Tensor) -> Tensor:
 
 
 def _to_image(problem: PoolProblem, numbers: Tensor) -> Tensor:
-    """From indices within the windows to indices within the image."""
+    """Converts indices within the windows to indices within the image."""
     numbers, index, step = numbers.long(), 0 * numbers.long(), 1
     for dim, axis in reversed(list(enumerate(problem.axes, 2))):
         index += (_spans(axis, dim, numbers)[0] + numbers % axis.taps * axis.dilation) * step
@@ -62,7 +62,7 @@ def _maximum(problem: PoolProblem, x: Tensor) -> Results:
 
 
 def _scattered(problem: PoolProblem, dy: Tensor, indices: Tensor) -> Tensor:
-    """An accumulating `index_put` adds in a fixed order on a GPU, and a scatter does on the CPU."""
+    """Max pooling's dx, in a fixed order of addition: by `index_put` on a GPU, and by a scatter on the CPU."""
     index = (_to_image(problem, indices) if problem.indices == "window" else indices).flatten(0, 1).flatten(1)
     rows = dy.flatten(0, 1).flatten(1)
     dx = dy.new_zeros(len(rows), math.prod(problem.x.shape[2:]))
@@ -74,7 +74,7 @@ def _scattered(problem: PoolProblem, dy: Tensor, indices: Tensor) -> Tensor:
 
 
 def _gathered(problem: PoolProblem, dy: Tensor) -> Tensor:
-    """Each place gathers from the windows that hold it."""
+    """Average pooling's dx: each position gathers from the windows that hold it."""
     for dim, axis in enumerate(problem.axes, 2):
         start, end = (bound.flatten() for bound in _spans(axis, dim, dy))
         position, shape = torch.arange(axis.size, device=dy.device), (-1, *[1] * (dy.dim() - 1 - dim))

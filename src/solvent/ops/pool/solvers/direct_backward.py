@@ -1,7 +1,8 @@
-"""Pooling's backward kernels. Each place of dx gathers from the windows that hold it, so nothing is atomic.
+"""Pooling's backward kernels. Each element of dx gathers from the windows that hold it, so nothing is atomic.
 
-For the usual small windows a lane takes a cell of one stride along each axis. All cells meet their windows in the
-same way, so which tap lands where is known when compiling, and a window is loaded once for the whole cell.
+For the usual small windows, each element of a program's tile (see `tiling`) takes a cell of one stride along each
+axis, whose positions are its phases. All cells meet their windows in the same way, so the tap on each phase is known
+when compiling, and a window is loaded once for the whole cell.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ def _window(
     DIVISOR: tl.constexpr,
     COUNTS_PADDING: tl.constexpr,
 ) -> tl.tuple:
-    """What a window hands back, and its index. It is 0 for a window that does not exist."""
+    """A window's gradient for one tap, and its saved index. The gradient is 0 for a window that does not exist."""
     offsets, index_offsets = image * strides[0][0] + channel * strides[0][1], 0
     if indices is not None:
         index_offsets = image * strides[1][0] + channel * strides[1][1]
@@ -61,7 +62,7 @@ def _window(
 def _locate(
     origin: tl.tensor, cell: tl.tuple, phase: tl.tuple, exists: tl.tensor, spans: tl.tuple, strides: tl.tuple
 ) -> tl.tuple:
-    """A place of the cell: its offset in dx, whether it exists, and its index in the image."""
+    """One phase of the cell: its offset in dx, its mask, and its index in the image."""
     number = 0
     for axis in tl.static_range(len(spans)):
         at = cell[axis] * spans[axis].STRIDE + phase[axis]
@@ -87,7 +88,7 @@ def unpool_cells(
     DIVISOR: tl.constexpr,
     COUNTS_PADDING: tl.constexpr,
 ) -> None:
-    """`shifts` lead from a cell to its windows. `taps` has, for each of those, the tap on each phase, or -1."""
+    """Writes a tile of cells. `shifts` lead from a cell to its windows, and `taps` has their taps by phase, or -1."""
     image, channel, cell, exists = program_positions(iterator)
     origin = image * strides[2][0] + channel * strides[2][1]
     totals: tl.tuple = ()
@@ -143,7 +144,7 @@ def unpool_elements(
     DIVISOR: tl.constexpr,
     COUNTS_PADDING: tl.constexpr,
 ) -> None:
-    """For any windows: a lane takes one place, and goes back from the last window that starts at or before it."""
+    """Writes a tile of dx for any windows. An element goes back from the last window that starts at or before it."""
     image, channel, position, exists = program_positions(iterator)
     target = image * strides[2][0] + channel * strides[2][1]
     lasts: tl.tuple = ()
@@ -175,7 +176,7 @@ def unpool_elements(
 
 
 def _taps_by_phase(axes: Sequence[Axis]) -> dict[tuple[int, ...], dict[tuple[int, ...], int]]:
-    """By the shift from a cell to a window, and by the phase in the cell, the tap's number."""
+    """The tap's number, by the shift from a cell to a window and by the phase in the cell."""
     found: dict[tuple[int, ...], dict[tuple[int, ...], int]] = {}
     for number, tap in enumerate(itertools.product(*(range(axis.taps) for axis in axes))):
         cells, phase = zip(

@@ -1,4 +1,4 @@
-"""Pooling's forward kernel. Each lane goes through the taps of one window."""
+"""Pooling's forward kernel. Each element of a program's tile (see `tiling`) loops over the taps of one window."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def pool_windows(
     DIVISOR: tl.constexpr,
     COUNTS_PADDING: tl.constexpr,
 ) -> None:
-    """`steps` are the unrolled taps. They make a box of `groups`, and `chunks` such boxes cover the window."""
+    """Pools one tile. `steps` are the unrolled taps: a box of `groups`, of which `chunks` cover the window."""
     image, channel, windows, exists = program_positions(iterator)
     source, target = image * strides[0][0] + channel * strides[0][1], image * strides[1][0] + channel * strides[1][1]
     starts: tl.tuple = ()

@@ -1,6 +1,8 @@
-"""Where a pooling program works: a tile of places in the image by channels, with what is nearer in memory last.
+"""How pooling maps to programs: each takes a tile of ROWS by LANES, whose lanes are contiguous in memory.
 
-All that depends on the place is worked out once for all of the tile's channels.
+In NCHW a row is one channel of one image, and the lanes are positions. In channels last a row is one position of one
+image, and the lanes are channels. All that depends on the position is worked out once for all of the tile's channels.
+All warps do the same work, and taps are loaded from global memory, through the cache.
 """
 
 from __future__ import annotations
@@ -40,7 +42,7 @@ class PoolIterator(NamedTuple):
     ROWS: Integer
     LANES: Integer
     NCHW: Any
-    """Rows are images' channels and lanes are places. Else rows are images' places and lanes are channels."""
+    """Whether the lanes are positions rather than channels."""
     USE_PDL: Any
     ACC_DTYPE: Any
     INDEX_64: Any
@@ -53,24 +55,24 @@ class Span(NamedTuple):
     windows: FastDivmod
     TAPS: Integer
     STRIDE: Integer
-    """0 for adaptive windows."""
+    """The stride, or 0 for adaptive windows."""
     PADDING: Integer
     DILATION: Integer
 
 
 def tiles(problem: PoolProblem) -> Sequence[Tile]:
-    """The default first. Taller tiles share the work on a place, which pays where averages overlap most."""
+    """The configs, the default first. Taller tiles share the work on a position, which pays where averages overlap."""
     overlaps = problem.direction != FORWARD if problem.output else problem.axes[-1].stride == 1
     return default_first((Tile(4, 1), Tile(4, 2), Tile(2, 1)), problem.mode == "avg" and overlaps)
 
 
 class PoolGrid:
-    """The programs for `counts` places along each axis."""
+    """The programs that cover `counts` positions along each axis."""
 
     def __init__(
         self, problem: PoolProblem, device: Device, config: Tile, counts: Sequence[int], store_width: int = 1
     ) -> None:
-        """A planar lane writes `store_width` neighbours at once."""
+        """In NCHW, a lane writes `store_width` neighbours at once."""
         (batch, channels), specs, axes = problem.x.shape[:2], problem.logical_specs, problem.axes
         self.is_nchw = channels == 1 or problem.x.strides[1] != 1 or math.prod(problem.x.shape[2:]) == 1
         self._specs, widest = specs, VECTOR_BYTES // problem.x.dtype.itemsize
@@ -103,7 +105,11 @@ class PoolGrid:
             *map(Fixed, (rows, lanes, self.is_nchw, self.overlaps, kernel_acc_dtype(problem.acc_dtype), self.wide)),
         )
         self._spans = tuple(
-            Span(divisor(a.size), divisor(a.windows), Fixed(a.taps if a.stride else 0), *map(Fixed, a[3:]))
+            Span(
+                divisor(a.size),
+                divisor(a.windows),
+                *map(Fixed, (a.taps if a.stride else 0, a.stride, a.padding, a.dilation)),
+            )
             for a in axes
         )
         if self.is_nchw and self._vector > 1:
@@ -127,7 +133,7 @@ class PoolGrid:
 
 @jit
 def program_positions(iterator: PoolIterator) -> tl.tuple:
-    """The image, the channel, and the place along each axis; and which of the tile exist."""
+    """For each element of the program's tile: its image, its channel, its position along each axis, and its mask."""
     row_tile, lane_tile = divide(program_index(iterator.INDEX_64), iterator.lane_tiles, iterator.INDEX_64)
     rows = row_tile * iterator.ROWS + tl.arange(0, iterator.ROWS)
     lanes = lane_tile * iterator.LANES + tl.arange(0, iterator.LANES)
@@ -166,7 +172,7 @@ def bounds(window: tl.tensor, span: Span, iterator: PoolIterator) -> tl.tuple:
 def inverse_count(
     windows: tl.tuple, spans: tl.tuple, iterator: PoolIterator, DIVISOR: tl.constexpr, COUNTS_PADDING: tl.constexpr
 ) -> tl.tensor:
-    """One over what an average divides by."""
+    """The factor that turns a window's sum into its average."""
     count = tl.full((), DIVISOR if DIVISOR else 1, iterator.ACC_DTYPE)
     if not DIVISOR:
         for axis in tl.static_range(len(spans)):

@@ -40,7 +40,7 @@ class VendorPool(Vendor[PoolProblem]):
         return field_preference(device)
 
     def wider_type(self, problem: PoolProblem, device: Device) -> torch.dtype | None:
-        """On the CPU, 3D averages have no 16-bit form or add in 16 bits. So do most of its backward operators."""
+        """On the CPU, PyTorch's 3D averages lack a 16-bit form or add in 16 bits, as most backward operators do."""
         is_3d = len(problem.x.shape) == 5
         gathers_in_fp32 = problem.direction == FORWARD or (device.is_gpu and problem.kernel and not is_3d)
         adds_narrowly = not gathers_in_fp32 and problem.terms > _MAX_NARROW_TERMS
@@ -49,7 +49,7 @@ class VendorPool(Vendor[PoolProblem]):
         return problem.acc_dtype if is_needed and problem.acc_dtype != problem.x.dtype else None
 
     def error_allowance(self, problem: PoolProblem) -> float:
-        """Its backward operators add in the data's type."""
+        """PyTorch's backward operators add in the data's type."""
         is_summed = problem.direction == BACKWARD or problem.mode == "avg"
         return rounds_twice(problem) * is_summed * math.sqrt(min(problem.taps, _MAX_NARROW_TERMS))
 
@@ -69,9 +69,9 @@ class VendorPool(Vendor[PoolProblem]):
         operator, count = getattr(aten, name + "_backward" * (not is_forward)).default, len(problem.outputs)
 
         def run(*inputs: torch.Tensor) -> Tensors:
-            if not is_forward:  # it reads only x's shape and layout
+            if not is_forward:  # PyTorch reads only x's shape and layout
                 inputs = inputs[0], inputs[0].new_empty_strided(problem.x.shape, problem.x.strides), *inputs[1:]
-                if problem.output and len(windows) == 3:  # it ignores the strides of the indices
+                if problem.output and len(windows) == 3:  # PyTorch ignores the strides of the indices
                     inputs = *inputs[:2], *(indices.contiguous() for indices in inputs[2:])
             given = [tensor.unsqueeze(2) for tensor in inputs] if is_1d else inputs
             found = operator(*given[:2], *arguments, *given[2:])

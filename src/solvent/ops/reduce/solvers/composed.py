@@ -1,4 +1,4 @@
-"""Reductions as PyTorch's own, but always in the type of the sums, and their gradients in its operators."""
+"""Reductions by PyTorch's operators, always in the accumulator's type, and their gradients."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 
 
 def _together(x: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """With `dims` merged into a last dimension, and a size of 1 in their places."""
+    """`x` with `dims` merged into a last dimension, and a size of 1 in their places."""
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     return x.movedim(dims, tuple(range(-len(dims), 0))).reshape(*shape, -1)
 
@@ -62,7 +62,7 @@ def _gradient(problem: ReduceProblem, given: Given) -> Tensor:
 
 
 def _others(x: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """The product of all the others. It never divides, so zeros keep their derivatives of any order."""
+    """For each element, the product of the others. Without a division, zeros keep their derivatives of any order."""
     back = tuple(range(-len(dims), 0))
     rows = x.movedim(dims, back).flatten(-len(dims))
     before, after = (torch.nn.functional.pad(r, (1, -1), value=1).cumprod(-1) for r in (rows, rows.flip(-1)))

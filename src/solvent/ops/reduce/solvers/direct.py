@@ -1,4 +1,7 @@
-"""Reductions on the shared kernel, and their gradients as an element-wise one."""
+"""Reductions on the kernel of `kernels.reduction`, and their gradients as an element-wise kernel.
+
+A program of the gradient takes one tile of dx (see `kernels.tile_iterator`), over which dy is broadcast.
+"""
 
 from __future__ import annotations
 
@@ -45,9 +48,9 @@ def reduce_gradient(
     length: tl.tensor,
     OP: tl.constexpr,
 ) -> None:
-    """`count` has each row's ties. For a product it has the zeros, and y the product of the rest.
+    """Writes one tile of dx. `count` has each row's ties; for a product, its zeros, and y the product of the rest.
 
-    `numbers` is only a view, whose offsets are the indices of the samples.
+    `numbers` is only a view, whose offsets are the elements' indices within their rows.
     """
     work = program_work(iterator, False)
     g = load_tile(dy, views[0], work.first, work, iterator)
@@ -77,7 +80,9 @@ class DirectForward(Direct[ReduceProblem]):
 
     def launch(self, problem: ReduceProblem, config: Loop, launches: Launches) -> None:
         specs, reduction = {"x": problem.x, "y": problem.y}, _REDUCTIONS[problem.op]._replace(last_nan=problem.last_nan)
-        if problem.squares_may_leave_range:  # sums take the widest of these types, and fp64 holds any fp32 square
+        if (
+            problem.squares_may_leave_range
+        ):  # accumulators take the widest of these types, and fp64 holds any fp32 square
             specs["y"] = replace(problem.y, dtype=torch.float64)
         add_reduction(launches, specs, problem.dims, reduction, config, old="old", indices="indices" * problem.indices)
 
@@ -112,7 +117,7 @@ class DirectBackward(Direct[ReduceProblem]):
             and space.vector_widths[0] > 1
             and space.kept >= (width := 32 * config.warps * space.vector_widths[0])
         ):
-            # A thread takes several samples of its channels, and loads what they share once.
+            # A thread takes several elements of its rows, and loads what they share once.
             grid = Grid(space, launches.device, TileShape(width, 2 * config.loads, 1, config.warps))
         else:
             grid = Space.of_elements(x.shape, specs, order).elements(launches.device, config)

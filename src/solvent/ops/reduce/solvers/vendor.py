@@ -32,7 +32,7 @@ def _in_range(norm: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tenso
 
 
 def as_in_pytorch(problem: ReduceProblem, keepdim: bool) -> Callable[[torch.Tensor], Any]:
-    """It gives the values, or those and the indices."""
+    """PyTorch's function for the reduction, which returns the values, or the values and the indices."""
     op, dims = problem.op, problem.dims
     if op in _ORDERS and not problem.indices:
         norm = functools.partial(torch.linalg.vector_norm, ord=_ORDERS[op], dim=dims, keepdim=keepdim)

@@ -1,6 +1,8 @@
-"""Softmax in one kernel. A row that fits a program's registers is read once, and a longer one twice.
+"""Softmax in one kernel, with a tile of rows for each program (see `kernels.tile_iterator`).
 
-A row's state is its maximum, and the sum of exp(x - maximum). The backward pass has only a sum.
+A row that fits a program's registers is read once. A longer one is read twice: first for its online-softmax state,
+the maximum and the sum of exp(x - maximum), then backwards for the result. If rows are split over programs, one launch
+stores their partial states and a second combines them. The backward pass has only a sum for its state.
 """
 
 from __future__ import annotations
@@ -29,12 +31,12 @@ from solvent.runtime.language import jit, tl
 
 _MAX_IN_REGISTERS = 16384
 _LOOPS = Loop(2, 4, 4, 1), Loop(8, 2, 4, 1), Loop(16, 4, 2, 1), Loop(4, 8, 4, 1)
-"""For short rows, long ones, those too long to hold, and columns."""
+"""The configs for short rows, long ones, those too long for registers, and strided ones."""
 
 
 @jit
 def _finite(peak: tl.tensor) -> tl.tensor:
-    """What comes off before exp. A part of a row may hold only -inf, and must then add 0, not NaN."""
+    """The value to subtract before exp. A part of a row may hold only -inf, and must then add 0, not NaN."""
     return tl.where(peak == float("-inf"), 0, peak)
 
 
@@ -48,7 +50,7 @@ def _load(
     iterator: TileIterator,
     EVICTS: tl.constexpr,
 ) -> tl.tuple:
-    """Samples that do not exist change no state."""
+    """One step's tiles of x and dy. Masked elements get values that change no state."""
     xs, dys = (
         load_tiles(x, views[0], start, work, iterator, EVICTS),
         load_tiles(dy, views[1], start, work, iterator, EVICTS),
@@ -72,7 +74,7 @@ def _highest(xs: tl.tuple) -> tl.tensor:
 
 @jit
 def _terms(xs: tl.tuple, dys: tl.tuple, peak: tl.tensor, LOG: tl.constexpr, IS_BACKWARD: tl.constexpr) -> tl.tensor:
-    """Each lane's sum."""
+    """Each lane's sum over one step's tiles."""
     total = tl.zeros_like(xs[0])
     for u in tl.static_range(len(xs)):
         if not IS_BACKWARD:
@@ -94,7 +96,7 @@ def _over_lanes(peaks: tl.tensor, totals: tl.tensor) -> tl.tuple:
 def _measure(
     x: tl.tensor, dy: tl.tensor, views: tl.tuple, work: WorkTile, iterator: TileIterator, LOG: tl.constexpr
 ) -> tl.tuple:
-    """The state of the program's samples. Each lane keeps its own until the end, so no step waits for another warp."""
+    """The state of the program's split. Each lane keeps its own until the end, so no step waits for another warp."""
     totals = tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE)
     peaks = totals - (float("inf") if dy is None else 0.0)
     for start in tl.range(work.first, iterator.reduced, step_stride(iterator), num_stages=iterator.STAGES):

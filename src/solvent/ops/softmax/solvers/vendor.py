@@ -16,12 +16,12 @@ class VendorSoftmax(OpVendor[SoftmaxProblem]):
         return "takes one dimension, and does not blend" if problem.blended or len(problem.dims) > 1 else None
 
     def wider_type(self, problem: SoftmaxProblem, device: Device) -> torch.dtype | None:
-        """On the CPU it rounds a sum to 16 bits before it takes the logarithm, which overflows or flattens to 0."""
+        """On the CPU, PyTorch rounds a sum to 16 bits before the logarithm, which then overflows or flattens to 0."""
         is_rounded = problem.log and problem.direction == FORWARD and problem.x.dtype.itemsize == 2
         return torch.float32 if is_rounded and not device.is_gpu else None
 
     def error_allowance(self, problem: SoftmaxProblem) -> float:
-        """On the CPU it rounds its sums to the data's type."""
+        """On the CPU, PyTorch rounds its sums to the data's type."""
         return rounds_twice(problem)
 
     def compute(self, problem: SoftmaxProblem, given: Given) -> Tensors:

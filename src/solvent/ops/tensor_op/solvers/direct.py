@@ -1,4 +1,4 @@
-"""Tensor operations and transforms as element-wise kernels."""
+"""Tensor operations and transforms as element-wise kernels: one tile for each program (see `kernels.tile_iterator`)."""
 
 from __future__ import annotations
 
