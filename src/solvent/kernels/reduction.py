@@ -129,7 +129,7 @@ def reduce_tiles(
     work = program_work(iterator, False)
     gdc_launch_dependents(iterator.USE_PDL)
     LAST: tl.constexpr = 2**63 - 1 if iterator.INDEX_64 else 2**31 - 1
-    offsets = kept_offsets(views[4], work, iterator)
+    offsets = kept_offsets(views.y, work, iterator)
     wanted = (
         tl.zeros((iterator.KEPT,), iterator.ACC_DTYPE)
         if other is None
@@ -138,8 +138,8 @@ def reduce_tiles(
     total = tl.full((iterator.REDUCED, iterator.KEPT), IDENTITY, iterator.ACC_DTYPE)
     best_index = tl.full((iterator.REDUCED, iterator.KEPT), LAST, tl.int64 if iterator.INDEX_64 else tl.int32)
     for start in tl.range(work.first, iterator.reduced, step_stride(iterator), num_stages=iterator.STAGES):
-        tiles = load_tiles(x, views[0], start, work, iterator, False)
-        index_tiles = load_tiles(x_indices, views[0], start, work, iterator, False)
+        tiles = load_tiles(x, views.x, start, work, iterator, False)
+        index_tiles = load_tiles(x_indices, views.x, start, work, iterator, False)
         for u in tl.static_range(iterator.UNROLL):
             index, exists = reduced_indices(start + u * iterator.REDUCED, iterator)
             value = tl.where(exists, _prepared(tiles[u].to(iterator.ACC_DTYPE), wanted, PREPARE), IDENTITY)

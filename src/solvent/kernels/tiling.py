@@ -15,7 +15,7 @@ from solvent.kernels.tile_iterator import TileIterator
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above
-from solvent.runtime.launch import Fixed
+from solvent.runtime.launch import Fixed, map_leaves
 from solvent.runtime.overlap import supports_pdl
 
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
@@ -245,10 +245,9 @@ class Grid:
         narrow.programs, narrow.warps = narrow.kept_tiles, 4 if rows == 32 else 8
         return narrow
 
-    def arguments(self, tensors: Sequence[str]) -> dict[str, Any]:
-        """The iterator, and `views`: for each of the kernel's tensors, its view, or None if the space lacks it."""
+    def arguments(self, tensors: Any) -> dict[str, Any]:
+        """The iterator, and `views`: each tensor's view under its parameter's name, or None if the space lacks it."""
         known, tile = self.space.strides, (self.tiling.kept, self.tiling.reduced)
-        views = tuple(
-            self.space.axis_groups.view(known[name], tile) if name in known else Fixed(None) for name in tensors
-        )
+        view = self.space.axis_groups.view
+        views = map_leaves(lambda name: view(known[name], tile) if name in known else Fixed(None), tensors)
         return {"iterator": self.iterator, "views": views}

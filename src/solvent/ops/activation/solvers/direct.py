@@ -27,12 +27,12 @@ def activate_elements(
     x: tl.tensor, weight: tl.tensor, y: tl.tensor, iterator: TileIterator, views: tl.tuple, activation: Kind
 ) -> None:
     work = program_work(iterator, False)
-    z = load_tile(x, views[0], work.first, work, iterator)
+    z = load_tile(x, views.x, work.first, work, iterator)
     if weight is None:
         z = activate(z, activation)
     else:
-        z *= tl.where(z > 0, 1, load_tile(weight, views[1], work.first, work, iterator))
-    store_tile(y, views[2], work.first, z, work, iterator, False)
+        z *= tl.where(z > 0, 1, load_tile(weight, views.weight, work.first, work, iterator))
+    store_tile(y, views.y, work.first, z, work, iterator, False)
 
 
 @jit
@@ -46,12 +46,12 @@ def activation_gradients(
     FROM_RESULT: tl.constexpr,
 ) -> None:
     work = program_work(iterator, False)
-    z, g = load_tile(x, views[0], work.first, work, iterator), load_tile(dy, views[1], work.first, work, iterator)
+    z, g = load_tile(x, views.x, work.first, work, iterator), load_tile(dy, views.dy, work.first, work, iterator)
     if FROM_RESULT:
         g *= z * (1 - z) if activation.NAME == "sigmoid" else 1 - z * z
     else:
         g = activation_gradient(z, g, activation)
-    store_tile(dx, views[2], work.first, g, work, iterator, False)
+    store_tile(dx, views.dx, work.first, g, work, iterator, False)
 
 
 @jit
@@ -71,13 +71,13 @@ def prelu_gradients(
     )
     for start in tl.range(work.first, iterator.reduced, step_stride(iterator), num_stages=iterator.STAGES):
         xs, dys = (
-            load_tiles(x, views[0], start, work, iterator, False),
-            load_tiles(dy, views[1], start, work, iterator, False),
+            load_tiles(x, views.x, start, work, iterator, False),
+            load_tiles(dy, views.dy, start, work, iterator, False),
         )
         for u in tl.static_range(iterator.UNROLL):
             z, g = xs[u].to(iterator.ACC_DTYPE), dys[u].to(iterator.ACC_DTYPE)
             total += tl.where(z > 0, 0, z * g)
-            store_tile(dx, views[3], start + u * iterator.REDUCED, tl.where(z > 0, g, g * slope), work, iterator, False)
+            store_tile(dx, views.dx, start + u * iterator.REDUCED, tl.where(z > 0, g, g * slope), work, iterator, False)
     store_partials(partials, (tl.sum(total, 0),), work, iterator)
 
 

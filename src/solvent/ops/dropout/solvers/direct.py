@@ -38,8 +38,8 @@ def drop_elements(
     views: tl.tuple,
 ) -> None:
     work = program_work(iterator, False)
-    value = load_tile(x, views[0], work.first, work, iterator)
-    offsets, exists = locate(views[3], work.first, work, iterator)
+    value = load_tile(x, views.x, work.first, work, iterator)
+    offsets, exists = locate(views.y, work.first, work, iterator)
     if mask is None:
         if iterator.REDUCED == 1:  # the tile is contiguous in y, so the generator runs once for four elements
             counter = program_index(iterator.INDEX_64) * (iterator.KEPT // 4) + tl.arange(0, iterator.KEPT // 4)

@@ -147,13 +147,13 @@ def _response(
     gain, floor, power = scalars
     BEFORE: tl.constexpr = window.SIZE // 2
     AFTER: tl.constexpr = (window.SIZE - 1) // 2
-    value = _neighbour(x, views[0], strides.x, 0, 0, work, iterator, window)
-    logarithm, bases = _log_base(x, views[0], strides.x, BEFORE, (gain, floor), work, iterator, window, RESCALES)
+    value = _neighbour(x, views.x, strides.x, 0, 0, work, iterator, window)
+    logarithm, bases = _log_base(x, views.x, strides.x, BEFORE, (gain, floor), work, iterator, window, RESCALES)
     half = tl.exp2(0.5 * power * logarithm)
     if STEP == "result":
         result = value * half * half
     elif STEP == "terms":
-        result = signed_root(_neighbour(dy, views[1], strides.dy, 0, 0, work, iterator, window)) * signed_root(value)
+        result = signed_root(_neighbour(dy, views.dy, strides.dy, 0, 0, work, iterator, window)) * signed_root(value)
         quarter = tl.exp2(0.25 * (power - 1) * logarithm)
         result = result * quarter * quarter
     else:
@@ -164,10 +164,10 @@ def _response(
                 if terms is None:  # the window has one dimension, and the compiler merges the loads that repeat
                     start = BEFORE + AFTER - first - u
                     there, base = _log_base(
-                        x, views[0], strides.x, start, (gain, floor), work, iterator, window, RESCALES
+                        x, views.x, strides.x, start, (gain, floor), work, iterator, window, RESCALES
                     )
-                    other = _neighbour(x, views[0], strides.x, first + u, AFTER, work, iterator, window)
-                    term = _neighbour(dy, views[1], strides.dy, first + u, AFTER, work, iterator, window)
+                    other = _neighbour(x, views.x, strides.x, first + u, AFTER, work, iterator, window)
+                    term = _neighbour(dy, views.dy, strides.dy, first + u, AFTER, work, iterator, window)
                     if RESCALES:
                         quarter = tl.exp2(0.25 * (power - 1) * there)
                         term *= (other * quarter * quarter) * (value * quarter * quarter)
@@ -176,12 +176,12 @@ def _response(
                     total += tl.where(other == 0, 0, term)
                     bases += base
                 else:
-                    root = _neighbour(terms, views[2], strides.terms, first + u, AFTER, work, iterator, window)
+                    root = _neighbour(terms, views.terms, strides.terms, first + u, AFTER, work, iterator, window)
                     total += value * root * tl.abs(root)
         if terms is None and not RESCALES:
             total *= value
             bases *= large(bases)  # its powers underflow long before a base overflows
-        result = _neighbour(dy, views[1], strides.dy, 0, 0, work, iterator, window) * half * half
+        result = _neighbour(dy, views.dy, strides.dy, 0, 0, work, iterator, window) * half * half
         result += 2 * gain * power * total
     return result, bases
 
@@ -212,11 +212,11 @@ def lrn_elements(
         -tl.full((), beta, iterator.ACC_DTYPE),
     )
     result, bases = _response(x, dy, terms, scalars, views, strides, work, iterator, window, STEP, False)
-    store_tile(y, views[3], work.first, result, work, iterator, False)
+    store_tile(y, views.y, work.first, result, work, iterator, False)
     if has_overflowed(x, bases):
         tl.debug_barrier()  # another thread may have written what this one overwrites
         result = _response(x, dy, terms, scalars, views, strides, work, iterator, window, STEP, True)[0]
-        store_tile(y, views[3], work.first, result, work, iterator, False)
+        store_tile(y, views.y, work.first, result, work, iterator, False)
 
 
 class DirectLrn(Direct[LrnProblem]):

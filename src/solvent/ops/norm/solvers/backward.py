@@ -82,8 +82,8 @@ def sum_rows(
     )
     for start in tl.range(work.first, iterator.reduced, step_stride(iterator), num_stages=iterator.STAGES):
         xs, dys = (
-            load_tiles(x, views[0], start, work, iterator, False),
-            load_tiles(dy, views[1], start, work, iterator, False),
+            load_tiles(x, views.x, start, work, iterator, False),
+            load_tiles(dy, views.dy, start, work, iterator, False),
         )
         weights, biases = by_column(weight, 1.0, start, iterator, norm), by_column(bias, 0.0, start, iterator, norm)
         for u in tl.static_range(iterator.UNROLL):
@@ -174,9 +174,9 @@ def differentiate_rows(
     ):
         channel = tile * iterator.KEPT + tl.arange(0, iterator.KEPT)
         work = WorkTile(whole.split, channel, channel < iterator.kept, start)
-        xs = load_tiles(x, views[0], start, work, iterator, IS_SECOND)
-        dys = load_tiles(dy, views[1], start, work, iterator, IS_SECOND)
-        residuals = load_tiles(residual, views[2], start, work, iterator, False)
+        xs = load_tiles(x, views.x, start, work, iterator, IS_SECOND)
+        dys = load_tiles(dy, views.dy, start, work, iterator, IS_SECOND)
+        residuals = load_tiles(residual, views.residual, start, work, iterator, False)
         if IS_SECOND:  # the tilt is root * |root|
             centre, gain, shift, level, root = load_vectors(terms, 5, work, iterator)
         else:
@@ -215,7 +215,7 @@ def differentiate_rows(
                 result = (gs[u] - level - centreds[u] * tilt) * gain
             if residual is not None:
                 result += residuals[u].to(iterator.ACC_DTYPE)
-            store_tile(dx, views[8], start + u * iterator.REDUCED, result, work, iterator, False)
+            store_tile(dx, views.dx, start + u * iterator.REDUCED, result, work, iterator, False)
     if norm.BY_COLUMN:
         _store_by_column(dbias, dbiases, row, start, iterator)
         _store_by_column(dweight, dweights, row, start, iterator)
@@ -237,8 +237,8 @@ def sum_parameters(
         tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE),
     )
     for start in range(0, iterator.reduced, step_stride(iterator)):
-        biases = load_tiles(bias_partials, views[0], start, work, iterator, False)
-        weights = load_tiles(weight_partials, views[1], start, work, iterator, False)
+        biases = load_tiles(bias_partials, views.bias_partials, start, work, iterator, False)
+        weights = load_tiles(weight_partials, views.weight_partials, start, work, iterator, False)
         for u in tl.static_range(iterator.UNROLL):
             first += biases[u]
             second += weights[u]

@@ -29,17 +29,17 @@ from solvent.runtime.overlap import gdc_launch_dependents
 @jit
 def add_residual(x: tl.tensor, residual: tl.tensor, total: tl.tensor, iterator: TileIterator, views: tl.tuple) -> None:
     work = program_work(iterator, False)
-    value = load_tile(x, views[0], work.first, work, iterator) + load_tile(
-        residual, views[1], work.first, work, iterator
+    value = load_tile(x, views.x, work.first, work, iterator) + load_tile(
+        residual, views.residual, work.first, work, iterator
     )
-    store_tile(total, views[2], work.first, value, work, iterator, False)
+    store_tile(total, views.total, work.first, value, work, iterator, False)
 
 
 @jit
 def measure_rows(x: tl.tensor, partials: tl.tensor, iterator: TileIterator, views: tl.tuple) -> None:
     work = program_work(iterator, False)
     gdc_launch_dependents(iterator.USE_PDL)
-    store_partials(partials, measure(x, views[0], work, iterator), work, iterator)
+    store_partials(partials, measure(x, views.x, work, iterator), work, iterator)
 
 
 @jit
@@ -130,8 +130,8 @@ def normalize_rows(
     """Normalises one step of tiles. Without `terms` that step holds whole rows, whose statistics it takes itself."""
     IS_SECOND: tl.constexpr = terms is not None
     work = program_work(iterator, IS_SECOND)
-    xs = load_tiles(x, views[0], work.first, work, iterator, IS_SECOND)
-    residuals = load_tiles(residual, views[1], work.first, work, iterator, False)
+    xs = load_tiles(x, views.x, work.first, work, iterator, IS_SECOND)
+    residuals = load_tiles(residual, views.residual, work.first, work, iterator, False)
     weights, biases = (
         by_column(weight, 1.0, work.first, iterator, norm),
         by_column(bias, 0.0, work.first, iterator, norm),
@@ -141,7 +141,7 @@ def normalize_rows(
         value = xs[u]
         if residual is not None:
             value = (value.to(iterator.ACC_DTYPE) + residuals[u].to(iterator.ACC_DTYPE)).to(value.dtype)
-            store_tile(total, views[6], work.first + u * iterator.REDUCED, value, work, iterator, False)
+            store_tile(total, views.total, work.first + u * iterator.REDUCED, value, work, iterator, False)
         values += (value.to(iterator.ACC_DTYPE),)
     if IS_SECOND:
         centre, gain, shift = load_vectors(terms, 3, work, iterator)
@@ -164,13 +164,12 @@ def normalize_rows(
         z = (half_distance(values[u], centre) * (2 * gain) if IS_SECOND else (values[u] - centre) * gain) + shift
         if norm.BY_COLUMN:
             z = z * weights[u] + biases[u]
-        store_tile(y, views[5], work.first + u * iterator.REDUCED, activate(z, activation), work, iterator, False)
+        store_tile(y, views.y, work.first + u * iterator.REDUCED, activate(z, activation), work, iterator, False)
     if not IS_SECOND:
         store_vector(mean, centre + low, work)
         store_vector(invstd, scale, work)
         if has_overflowed(x, squares):
             tl.debug_barrier()  # other threads may have written what this one now reads or overwrites
-            SOURCE: tl.constexpr = 0 if residual is None else 6
             source = x if residual is None else total
             _redo(
                 source,
@@ -181,8 +180,8 @@ def normalize_rows(
                 invstd,
                 eps,
                 squares,
-                views[SOURCE],
-                views[5],
+                views.x if residual is None else views.total,
+                views.y,
                 work,
                 iterator,
                 norm,

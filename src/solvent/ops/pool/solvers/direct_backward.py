@@ -41,14 +41,14 @@ def _window(
     COUNTS_PADDING: tl.constexpr,
 ) -> tl.tuple:
     """A window's gradient for one tap, and its saved index. The gradient is 0 for a window that does not exist."""
-    offsets, index_offsets = image * strides[0][0] + channel * strides[0][1], 0
+    offsets, index_offsets = image * strides.dy[0] + channel * strides.dy[1], 0
     if indices is not None:
-        index_offsets = image * strides[1][0] + channel * strides[1][1]
+        index_offsets = image * strides.indices[0] + channel * strides.indices[1]
     for axis in tl.static_range(len(spans)):
         exists &= within(windows[axis], spans[axis].windows.value, iterator.INDEX_64)
-        offsets += windows[axis] * strides[0][axis + 2]
+        offsets += windows[axis] * strides.dy[axis + 2]
         if indices is not None:
-            index_offsets += windows[axis] * strides[1][axis + 2]
+            index_offsets += windows[axis] * strides.indices[axis + 2]
     g = tl.load(dy + offsets, exists, 0.0).to(iterator.ACC_DTYPE)
     if indices is None:
         g *= inverse_count(windows, spans, iterator, DIVISOR, COUNTS_PADDING)
@@ -67,7 +67,7 @@ def _locate(
     for axis in tl.static_range(len(spans)):
         at = cell[axis] * spans[axis].STRIDE + phase[axis]
         exists &= at < spans[axis].size.value
-        origin += at * strides[2][axis + 2]
+        origin += at * strides.dx[axis + 2]
         number = number * spans[axis].size.value + at
     return origin, exists, number
 
@@ -90,7 +90,7 @@ def unpool_cells(
 ) -> None:
     """Writes a tile of cells. `shifts` lead from a cell to its windows, and `taps` has their taps by phase, or -1."""
     image, channel, cell, exists = program_positions(iterator)
-    origin = image * strides[2][0] + channel * strides[2][1]
+    origin = image * strides.dx[0] + channel * strides.dx[1]
     totals: tl.tuple = ()
     for _ in tl.static_range(len(phases)):
         totals += (tl.zeros(exists.shape, iterator.ACC_DTYPE),)
@@ -146,10 +146,10 @@ def unpool_elements(
 ) -> None:
     """Writes a tile of dx for any windows. An element goes back from the last window that starts at or before it."""
     image, channel, position, exists = program_positions(iterator)
-    target = image * strides[2][0] + channel * strides[2][1]
+    target = image * strides.dx[0] + channel * strides.dx[1]
     lasts: tl.tuple = ()
     for axis in tl.static_range(len(spans)):
-        target += position[axis] * strides[2][axis + 2]
+        target += position[axis] * strides.dx[axis + 2]
         if spans[axis].STRIDE == 0:
             last = divide((position[axis] + 1) * spans[axis].windows.value - 1, spans[axis].size, iterator.INDEX_64)[0]
         else:

@@ -40,7 +40,7 @@ def pool_windows(
 ) -> None:
     """Pools one tile. `steps` are the unrolled taps: a box of `groups`, of which `chunks` cover the window."""
     image, channel, windows, exists = program_positions(iterator)
-    source, target = image * strides[0][0] + channel * strides[0][1], image * strides[1][0] + channel * strides[1][1]
+    source, target = image * strides.x[0] + channel * strides.x[1], image * strides.y[0] + channel * strides.y[1]
     starts: tl.tuple = ()
     ends: tl.tuple = ()
     index = tl.zeros(exists.shape, tl.int64 if iterator.INDEX_64 and not BY_WINDOW else tl.int32)
@@ -48,7 +48,7 @@ def pool_windows(
         start, end = bounds(windows[axis], spans[axis], iterator)
         starts += (start,)
         ends += (tl.minimum(end, spans[axis].size.value),)
-        target += windows[axis] * strides[1][axis + 2]
+        target += windows[axis] * strides.y[axis + 2]
         # A window of nothing but -inf keeps its first tap inside the image.
         first = (tl.maximum(-start, 0) + (spans[axis].DILATION - 1)) // spans[axis].DILATION
         if BY_WINDOW:
@@ -65,7 +65,7 @@ def pool_windows(
                 tap = corner[axis] * groups[axis] + steps[s][axis]
                 at = starts[axis] + tap * spans[axis].DILATION
                 inside &= within(at, ends[axis], iterator.INDEX_64)
-                offsets += at * strides[0][axis + 2]
+                offsets += at * strides.x[axis + 2]
                 number = number * spans[axis].TAPS + tap if BY_WINDOW else number * spans[axis].size.value + at
             value = tl.load(x + offsets, inside, NOTHING).to(iterator.ACC_DTYPE)
             if not IS_MAX:

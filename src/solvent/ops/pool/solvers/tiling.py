@@ -26,7 +26,7 @@ from solvent.ops.pool.problem import PoolProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Fixed, Integer
+from solvent.runtime.launch import Fixed, Integer, map_leaves
 from solvent.runtime.overlap import supports_pdl, wait_for_earlier
 from solvent.runtime.tile_access import ALONG_ROWS
 
@@ -119,10 +119,9 @@ class PoolGrid:
                 last._replace(size=last.size._replace(value=promised(axes[-1].size, store_width))),
             )
 
-    def arguments(self, tensors: Sequence[str]) -> dict[str, Any]:
-        strides = tuple(
-            self._strides(name, self._specs[name]) if name in self._specs else Fixed(None) for name in tensors
-        )
+    def arguments(self, tensors: Any) -> dict[str, Any]:
+        specs = self._specs
+        strides = map_leaves(lambda name: self._strides(name, specs[name]) if name in specs else Fixed(None), tensors)
         return {"iterator": self._iterator, "spans": self._spans, "strides": strides}
 
     def _strides(self, name: str, spec: TensorSpec) -> tuple[Integer, ...]:

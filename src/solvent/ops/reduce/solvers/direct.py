@@ -53,10 +53,10 @@ def reduce_gradient(
     `numbers` is only a view, whose offsets are the elements' indices within their rows.
     """
     work = program_work(iterator, False)
-    g = load_tile(dy, views[0], work.first, work, iterator)
-    value = g if x is None else load_tile(x, views[1], work.first, work, iterator)
-    result = g if y is None else load_tile(y, views[2], work.first, work, iterator)
-    ties = g if count is None else load_tile(count, views[3], work.first, work, iterator)
+    g = load_tile(dy, views.dy, work.first, work, iterator)
+    value = g if x is None else load_tile(x, views.x, work.first, work, iterator)
+    result = g if y is None else load_tile(y, views.y, work.first, work, iterator)
+    ties = g if count is None else load_tile(count, views.count, work.first, work, iterator)
     if OP == "mean":
         g *= 1 / tl.cast(length, iterator.ACC_DTYPE)
     elif OP == "norm2":
@@ -64,14 +64,14 @@ def reduce_gradient(
     elif OP == "prod":
         g *= tl.where(ties == 0, result / value, tl.where((ties == 1) & (value == 0), result, 0))
     elif indices is not None:
-        number = locate(views[5], work.first, work, iterator)[0]
-        g = tl.where(load_tile(indices, views[4], work.first, work, iterator).to(number.dtype) == number, g, 0)
+        number = locate(views.numbers, work.first, work, iterator)[0]
+        g = tl.where(load_tile(indices, views.indices, work.first, work, iterator).to(number.dtype) == number, g, 0)
     elif count is not None:
         g = tl.where((tl.abs(value) if OP == "absmax" else value) == result, g / ties, 0)
         g = tl.where(result != result, result, g)
     if OP == "absmax" or OP == "norm1":
         g = tl.where(value > 0, g, tl.where(value < 0, -g, g * 0))
-    store_tile(dx, views[6], work.first, g, work, iterator, False)
+    store_tile(dx, views.dx, work.first, g, work, iterator, False)
 
 
 class DirectForward(Direct[ReduceProblem]):

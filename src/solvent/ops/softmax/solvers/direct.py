@@ -52,8 +52,8 @@ def _load(
 ) -> tl.tuple:
     """One step's tiles of x and dy. Masked elements get values that change no state."""
     xs, dys = (
-        load_tiles(x, views[0], start, work, iterator, EVICTS),
-        load_tiles(dy, views[1], start, work, iterator, EVICTS),
+        load_tiles(x, views.x, start, work, iterator, EVICTS),
+        load_tiles(dy, views.dy, start, work, iterator, EVICTS),
     )
     values: tl.tuple = ()
     for u in tl.static_range(iterator.UNROLL):
@@ -143,7 +143,7 @@ def _write(
         else:
             lowered = xs[u] - _finite(peak)
             value = lowered - tl.log(total) if LOG else tl.exp(lowered) * (1 / total)
-        offsets, mask = locate(views[3], start + u * iterator.REDUCED, work, iterator)
+        offsets, mask = locate(views.y, start + u * iterator.REDUCED, work, iterator)
         tl.store(y + offsets, blended(value, old, offsets, mask, (alpha, beta)).to(y.dtype.element_ty), mask)
 
 

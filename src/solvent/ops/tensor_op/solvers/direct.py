@@ -44,8 +44,8 @@ def combine_elements(
 ) -> None:
     work = program_work(iterator, False)
     a, b = (
-        _operand(x, views[0], alpha1, work, iterator, SCALED),
-        _operand(other, views[1], alpha2, work, iterator, SCALED),
+        _operand(x, views.x, alpha1, work, iterator, SCALED),
+        _operand(other, views.other, alpha2, work, iterator, SCALED),
     )
     if OP == "add":
         a += b
@@ -58,8 +58,8 @@ def combine_elements(
     elif OP == "set":
         a = b
     if old is not None:
-        a += _operand(old, views[2], beta, work, iterator, SCALED)
-    store_tile(y, views[3], work.first, rounded_for(y, a), work, iterator, False)
+        a += _operand(old, views.old, beta, work, iterator, SCALED)
+    store_tile(y, views.y, work.first, rounded_for(y, a), work, iterator, False)
 
 
 @jit
@@ -78,17 +78,17 @@ def choose_gradients(
 ) -> None:
     work = program_work(iterator, False)
     a, b = (
-        _operand(x, views[0], alpha1, work, iterator, SCALED),
-        _operand(other, views[1], alpha2, work, iterator, SCALED),
+        _operand(x, views.x, alpha1, work, iterator, SCALED),
+        _operand(other, views.other, alpha2, work, iterator, SCALED),
     )
     if OP == "min":
         a, b = b, a
-    g = load_tile(dy, views[2], work.first, work, iterator) * tl.where(a == b, 0.5, 1.0)
+    g = load_tile(dy, views.dy, work.first, work, iterator) * tl.where(a == b, 0.5, 1.0)
     first = tl.where(a < b, 0, g) * _operand(None, None, alpha1, work, iterator, SCALED)
-    store_tile(dx, views[3], work.first, first, work, iterator, False)
+    store_tile(dx, views.dx, work.first, first, work, iterator, False)
     if dother is not None:
         second = tl.where(a > b, 0, g) * _operand(None, None, alpha2, work, iterator, SCALED)
-        store_tile(dother, views[4], work.first, second, work, iterator, False)
+        store_tile(dother, views.dother, work.first, second, work, iterator, False)
 
 
 class DirectTensorOp(Direct[TensorOpProblem]):
