@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import solvent
 from solvent import functional as S
 from solvent.core.dispatch import selection
-from solvent.ops.conv import autograd
+from solvent.framework import dispatch
 from solvent.runtime import cuda_driver
 
 WHERE = DEVICE.torch_device
@@ -35,7 +35,7 @@ def selections(monkeypatch):
         seen.append((problem, settings))
         return selection.select(problem, device, settings)
 
-    monkeypatch.setattr(autograd, "select", select)
+    monkeypatch.setattr(dispatch, "select", select)
     return seen
 
 

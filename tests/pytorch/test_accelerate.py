@@ -414,7 +414,7 @@ def test_a_dry_run_changes_no_state():
 
 def test_a_missing_kernel_compiles_the_whole_step_and_changes_nothing(monkeypatch):
     ours, theirs = pair(net())
-    asked, select = [], solvent.ops.conv.autograd.select
+    asked, select = [], solvent.framework.dispatch.select
 
     def missing_a_kernel(problem, *rest):
         asked.append(problem.direction)
@@ -424,8 +424,7 @@ def test_a_missing_kernel_compiles_the_whole_step_and_changes_nothing(monkeypatc
             assert {"fwd", "bwd", "wrw"} <= set(asked)
         return select(problem, *rest)
 
-    for module in ("ops.conv.autograd", "framework.dispatch"):
-        monkeypatch.setattr(f"solvent.{module}.select", missing_a_kernel)
+    monkeypatch.setattr("solvent.framework.dispatch.select", missing_a_kernel)
     assert_close(outcome(_Checkpointed(ours))[:3], outcome(_Checkpointed(theirs))[:3])
     assert_close(ours.state_dict(), theirs.state_dict())
 
@@ -451,8 +450,7 @@ def test_timing_and_compiling_ahead_share_one_dry_run(monkeypatch):
     monkeypatch.setattr(shortlist, "is_due", lambda *_: True)
     monkeypatch.setattr(shortlist, "measure", measure)
     monkeypatch.setattr(processes, "compile_ahead", lambda solutions, _: compiled.extend(solutions))
-    for module in ("ops.conv.autograd", "framework.dispatch"):
-        monkeypatch.setattr(f"solvent.{module}.select", missing_a_kernel, raising=False)
+    monkeypatch.setattr("solvent.framework.dispatch.select", missing_a_kernel, raising=False)
     with torch.no_grad():
         assert_close(*(model(random(2, 16, 12, 12)) for model in pair(nn.Conv2d(16, 16, 3).to(image()))))
     assert len(runs) == 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import marshal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +11,6 @@ from typing import Any
 import torch
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves
 
 from solvent.core.dlpack import imported, is_array
 from solvent.errors import UsageError
@@ -29,36 +27,8 @@ saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_def
 _TRACERS = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
 
-def tensor_key(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """All that `TensorSpec.of` reads, the device, and what `is_lazy` needs; unprocessed, for speed."""
-    address = tensor.data_ptr()
-    return (
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-        tensor.device,
-        address % 16 if address else None,
-        tensor.is_neg(),
-    )
-
-
-def spelling(arguments: tuple[Any, ...]) -> Any:
-    """What tells apart arguments that are equal, as 1, 1.0 and True are, although only some may be legal."""
-    try:
-        return marshal.dumps(arguments, 2)  # a few times quicker than walking them; later versions mark shared objects
-    except ValueError:
-        return tuple(map(type, arguments))
-
-
 def frozen(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([tuple(item) if type(item) is list else item for item in arguments])
-
-
-def keep(key: Any, value: Any) -> None:
-    """Caches a call, unless its key is None. The key's second item is the call's plain arguments."""
-    # A tensor given as a stride is hashed by identity, and may change.
-    if key is not None and not any(isinstance(item, torch.Tensor) for item in tree_leaves(key[1])):
-        CALLS.put(key, value)
 
 
 @_disable_dynamo
@@ -106,6 +76,7 @@ def check_has_memory(name: str, tensor: torch.Tensor) -> None:
 
 
 def is_differentiating(*tensors: torch.Tensor | None) -> bool:
+    """Whether autograd records a call on these tensors, in either mode."""
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:

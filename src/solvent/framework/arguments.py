@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,12 @@ def check_floats(tensors: Mapping[str, Any], same_type: bool = False) -> None:
     for name, tensor in given.items():
         if tensor.dtype not in FLOAT_TYPES:
             raise UsageError(f"{name} has type {tensor.dtype}, but must be one of {type_names()}")
+
+
+def check_broadcasts(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
+    pairs = zip(tensor.shape[::-1], shape[::-1], strict=False)
+    if tensor.dim() > len(shape) or any(given not in (1, wanted) for given, wanted in pairs):
+        raise UsageError(f"{name} must have a shape that broadcasts to {list(shape)}, not {list(tensor.shape)}")
 
 
 def has_no_work(tensor: torch.Tensor) -> bool:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch._C import _get_cudnn_enabled, _get_mkldnn_enabled, _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from solvent.core import registry, switches
-from solvent.core.calls import CALLS, frozen, is_lazy, is_traced, keep, materialized, spelling, tensor_key
+from solvent.core.calls import CALLS, frozen, is_lazy, is_traced, materialized
 from solvent.core.dispatch.diagnostics import is_watching
 from solvent.core.dispatch.selection import DRY_RUN, select
 from solvent.core.dlpack import all_imported, imported, is_array
@@ -20,13 +23,13 @@ from solvent.core.options import CURRENT, Options, resolved
 from solvent.core.problem import Problem
 from solvent.errors import UsageError
 from solvent.runtime.device import describe
-from solvent.runtime.precision import wants_determinism
+from solvent.runtime.precision import convolution_modes
 
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-
+Run = Callable[[Any], Tensors]
+"""Runs a problem: takes its input tensors and then its scalars as one sequence, and returns its outputs."""
 Resolve = Callable[[Sequence[Any], tuple[Any, ...], Options], tuple[Callable[..., Any], bool]]
 """Given tensors, plain arguments and settings, checks them. Returns what runs the call, and if it may be cached."""
-RECORDERS: dict[str, Callable[[Problem, Options], Callable[[Any], Tensors]]] = {}
+RECORDERS: dict[str, Callable[[Problem, Options], Run]] = {}
 """By primitive, what makes a runner that calls its operator."""
 _WRITTEN: dict[Resolve, Callable[..., Mapping[int, str]]] = {}
 _R = TypeVar("_R", bound=Resolve)
@@ -59,38 +62,53 @@ def call(resolve: Resolve, tensors: Sequence[Any], arguments: tuple[Any, ...], *
 
 
 def dispatch(
-    resolve: Resolve, tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options, *scalars: float
+    resolve: Resolve,
+    tensors: Sequence[Any],
+    arguments: tuple[Any, ...],
+    settings: Options,
+    *scalars: Any,
+    keyed: int = 0,
 ) -> Any:
-    """Calls what `resolve` makes of these arguments with the tensors and scalars. A tensor may be None."""
+    """Calls what `resolve` makes of these arguments with the tensors and scalars. A tensor may be None.
+
+    With `keyed`, only that many leading tensors are part of the cache key, and the caller vouches for the others.
+    """
     if is_traced():
         return resolve(tensors, frozen(arguments), settings)[0](*tensors, *scalars)
     try:
-        key: Any = (
-            resolve,
-            arguments,
-            spelling(arguments),
-            settings,
-            wants_determinism(),
-            *[t if t is None else tensor_key(t) for t in tensors],
-        )
+        # Arguments may be equal, as 1, 1.0 and True are, although only some are legal. So their types count too.
+        types: Any = marshal.dumps(arguments, 2)  # quicker than walking them; later versions mark shared objects
+    except ValueError:
+        types = tuple(map(type, arguments))
+    try:
+        # A result's layout follows the library that PyTorch would use.
+        key: Any = resolve, arguments, types, settings, convolution_modes(), _get_cudnn_enabled(), _get_mkldnn_enabled()
+        for t in tensors[:keyed] if keyed else tensors:  # all that `TensorSpec.of` and `is_lazy` read, and the device
+            if t is None:
+                key += (None,)
+            elif address := t.data_ptr():
+                key += t.shape, t.stride(), t.dtype, t.get_device(), address % 16, t.is_neg()
+            else:  # empty, meta or lazily zero
+                key += t.shape, t.stride(), t.dtype, t.device
         run = CALLS.get(key)
     except (AttributeError, TypeError, RuntimeError):  # what makes no key is left to the checks
         if list in map(type, arguments):
-            return dispatch(resolve, tensors, frozen(arguments), settings, *scalars)
+            return dispatch(resolve, tensors, frozen(arguments), settings, *scalars, keyed=keyed)
         key = run = None
     if run is None:
         written = _WRITTEN[resolve](*arguments) if resolve in _WRITTEN else {}
         if any(map(is_array, tensors)):
-            return dispatch(resolve, all_imported(tensors, written), arguments, settings, *scalars)
+            return dispatch(resolve, all_imported(tensors, written), arguments, settings, *scalars, keyed=keyed)
         if any(isinstance(tensor, torch.Tensor) and is_lazy(tensor) for tensor in tensors):
             plain = [materialized(t) if isinstance(t, torch.Tensor) else t for t in tensors]
-            return dispatch(resolve, plain, arguments, settings, *scalars)
+            return dispatch(resolve, plain, arguments, settings, *scalars, keyed=keyed)
         run, cacheable = resolve(tensors, arguments, settings)
         for place, name in written.items():
             _check_writable(name, tensors[place])
-        if cacheable:
-            keep(key, run)
-    return run(*tensors, *scalars)
+        # A tensor given as a stride is hashed by identity, and may change.
+        if cacheable and key is not None and not any(isinstance(item, torch.Tensor) for item in tree_leaves(arguments)):
+            CALLS.put(key, run)
+    return run(*tensors, *scalars) if scalars else run(*tensors)
 
 
 def _check_writable(name: str, tensor: Any) -> None:
@@ -165,7 +183,7 @@ def allows_whole_calls(primitive: str, settings: Options) -> bool:
     return all(switch.on for switch in switches.deciding(vendors, settings.switches).values())
 
 
-def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[Callable[[Any], Tensors], bool]:
+def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[Run, bool]:
     """What runs the problem's inputs, and whether it may be cached."""
     if not is_traced():
         choice = select(problem, describe(device), settings)

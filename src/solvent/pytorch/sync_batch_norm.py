@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,14 +17,26 @@ from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors
+from solvent.framework.autograd import Gradients
+from solvent.framework.binding import bind, picker
 from solvent.framework.dispatch import call, dispatch, runner, writes
-from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, on_plain_copies, plain, problem_of
-from solvent.ops.batch_norm.autograd import Forward, Gradients, of_nothing
+from solvent.framework.named_problem import Given
+from solvent.ops.batch_norm.arguments import (
+    SCALARS,
+    check,
+    check_running,
+    is_plain,
+    number,
+    on_plain_copies,
+    problem_of,
+)
+from solvent.ops.batch_norm.autograd import BatchNormStep, zero_gradients
 from solvent.ops.batch_norm.functional import STATISTICS, batch_norm_activation
-from solvent.ops.batch_norm.problem import APPLY, BACKWARD, FORWARD, GATHER, MOMENTS, TERMS
+from solvent.ops.batch_norm.problem import APPLY, BACKWARD, FORWARD, GATHER, MOMENTS, SAVED, TERMS
 from solvent.runtime.dtypes import acc_dtype
 
-_Run = Callable[[Any], Tensors]
+_STATISTICS = (*SAVED, "saved_count")
+_BACKWARD_TENSORS = ("dy", "x", "y", "residual", "scale", "bias", *_STATISTICS)
 
 
 def sync_batch_norm(
@@ -64,31 +75,17 @@ def _normalize(tensors: tuple[Any, ...], activation: str | None, eps: Any, momen
     return call(_resolve, tensors, (activation, ranks), *numbers, group)  # type: ignore[no-any-return]
 
 
-@dataclass(frozen=True)
-class _Synchronized(Forward):
-    """`run` applies the moments of all ranks, and `gather` takes this one's. An empty batch has none."""
+class _SyncStep(BatchNormStep, node="SolventSyncBatchNorm"):
+    """The forward pass. Its last scalar is the process group."""
 
-    gather: _Run | None
-    ranks: int
-    group: Any
-
-    def compute(self, arguments: Sequence[Any]) -> Tensors:
-        x, residual, *vectors, eps, momentum = arguments[:8]
-        mine = self.gather([x, eps])[0] if self.gather else x.new_zeros(len(MOMENTS), x.shape[1], dtype=torch.float64)
-        moments = _of_all_ranks(mine, self.ranks, self.group)
-        large = (x, residual) if self.gather else (_stand_in(x),)
-        inputs = [tensor for tensor in (*large, *vectors) if tensor is not None]
-        y, *saved = self.run([*inputs, moments, eps, *[momentum] * (vectors[-1] is not None)])
-        return y if self.gather else torch.empty_like(x), *saved
-
-    def backward(self, dy: Tensor, saved: tuple[Any, ...], wanted: tuple[bool, bool], eps: float) -> Gradients:
-        if is_differentiating(dy, *saved):
+    def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[Any]) -> Gradients:
+        if is_differentiating(*given.values()):
             raise UsageError("sync_batch_norm has no second derivative, so its backward pass refuses create_graph")
-        # A saved-tensor hook may hand back any strides.
-        tensors, arguments = (dy, *saved[:3], *map(plain, saved[3:])), (self.activation, wanted[0])
-        return dispatch(_resolve_backward, tensors, arguments, self.settings, eps, self.group)  # type: ignore[no-any-return]
+        (eps, _, group), tensors = scalars, tuple(map(given.get, _BACKWARD_TENSORS))
+        found = dispatch(_resolve_backward, tensors, (self.activation, "x" in wanted), self.settings, eps, group)
+        return {"dresidual": given["dy"], **found}
 
-    def tangent(self, saved: tuple[Any, ...], tangents: Sequence[Any], eps: float) -> Tensor:
+    def tangent(self, given: Given, scalars: Sequence[Any]) -> Tensor:
         raise UsageError("sync_batch_norm has no forward-mode derivative")
 
 
@@ -122,12 +119,14 @@ def _resolve(
         check_tensors({"input": x, "residual": residual})
     activation = None if name is None else Activation.parse(name)
 
-    def alone(x: Tensor, residual: Any, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Tensor:
-        given = x, mean, var, weight, bias, True, rest[1], rest[0]
-        return batch_norm_activation(*given, activation=name, residual=residual)
+    def alone(x: Tensor, residual: Any, weight: Any, bias: Any, mean: Any, var: Any, *scalars: Any) -> Tensor:
+        eps, momentum, _ = scalars
+        return batch_norm_activation(
+            x, mean, var, weight, bias, True, momentum, eps, activation=name, residual=residual
+        )
 
-    def unfused(x: Tensor, residual: Any, *rest: Any) -> Tensor:
-        z: Tensor = dispatch(_resolve, (x, None, *rest[:4]), (None, ranks), settings, *rest[4:])
+    def unfused(x: Tensor, residual: Any, weight: Any, bias: Any, mean: Any, var: Any, *scalars: Any) -> Tensor:
+        z: Tensor = dispatch(_resolve, (x, None, weight, bias, mean, var), (None, ranks), settings, *scalars)
         z = z if residual is None else z + residual
         return activation.value(z) if activation else z
 
@@ -136,54 +135,68 @@ def _resolve(
     is_alike = residual is None or (residual.shape, residual.dtype) == (x.shape, x.dtype)
     if not is_alike or (activation and not activation.can_fuse):
         return unfused, True
-    if not all(map(is_plain, tensors[2:])):
+    if not all(map(is_plain, (weight, bias, mean, var))):
         return on_plain_copies(_resolve, arguments, settings, True), True
     gather, cacheable = None, True
+    large = 1 if residual is None else 2
     if x.numel():
         gather, cacheable = runner(problem_of(FORWARD, x, stage=GATHER), x.device, settings)
     else:
         x, residual = _stand_in(x), None
     fields = {"residual": residual, "scale": weight, "bias": bias, "running": mean, "activation": activation}
-    apply, is_too = runner(problem_of(FORWARD, x, saved=True, stage=APPLY, ranks=ranks, **fields), x.device, settings)
+    problem = problem_of(FORWARD, x, saved=True, stage=APPLY, ranks=ranks, **fields)
+    (apply, may_cache), scalar_count = runner(problem, x.device, settings), len(problem.scalars)
 
-    def run(*given: Any) -> Tensor:
-        return _Synchronized(apply, True, activation, settings, gather, ranks, given[8])(*given[:8])[0]
+    def run(inputs: Sequence[Any]) -> Tensors:
+        """Gathers this rank's moments, of which an empty batch has none, and applies those of all ranks."""
+        present, (eps, *momentum, group) = inputs[: -scalar_count - 1], inputs[-scalar_count - 1 :]
+        x = present[0]
+        mine = gather([x, eps])[0] if gather else x.new_zeros(len(MOMENTS), x.shape[1], dtype=torch.float64)
+        moments = _of_all_ranks(mine, ranks, group)
+        y, *saved = apply([*(present if gather else (_stand_in(x), *present[large:])), moments, eps, *momentum])
+        return y if gather else torch.empty_like(x), *saved
 
-    return run, cacheable and is_too
+    scalars = (*SCALARS, "group")
+    step = _SyncStep(
+        run, cacheable and may_cache, tensors, activation, settings, statistics=_STATISTICS, scalars=scalars
+    )
+    return step.resolved()
 
 
 def _resolve_backward(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Gradients], bool]:
-    """`tensors` are dy, x, y, residual, weight, bias and the three saved vectors."""
-    (dy, x, y, residual, weight, bias, *_), (activation, wants_dx) = tensors, arguments
-    check({"input": x, "grad_out": dy})
+    given, (activation, wants_dx) = dict(zip(_BACKWARD_TENSORS, tensors, strict=True)), arguments
+    x, names = given["x"], (*_BACKWARD_TENSORS, "eps", "group")
+    check({"input": x, "grad_out": given["dy"]})
 
-    def without_samples(*given: Any) -> Gradients:
-        x, group = given[1], given[-1]
+    def without_samples(*items: Any) -> Gradients:
+        given = dict(zip(names, items, strict=True))
         if wants_dx:
-            _add_over_ranks(x.new_zeros(len(TERMS), x.shape[1], dtype=acc_dtype(x.dtype)), group)
-        return of_nothing(*given)
+            terms = given["x"].new_zeros(len(TERMS), given["x"].shape[1], dtype=acc_dtype(given["x"].dtype))
+            _add_over_ranks(terms, given["group"])
+        return zero_gradients(given)
 
     if not x.numel():
         return without_samples, True
-    fields = {"dy": dy, "y": y, "residual": residual, "activation": activation}
-    first = problem_of(BACKWARD, x, saved=True, stage=GATHER, scale=weight, bias=bias, **fields)
+    fields = {name: given[name] for name in ("dy", "y", "residual")} | {"activation": activation}
+    first = problem_of(BACKWARD, x, saved=True, stage=GATHER, scale=given["scale"], bias=given["bias"], **fields)
+    gather, cacheable = bind(first, [given[name] for name in first.named_inputs], settings)
+    first_inputs, outputs = picker(names, (*first.named_inputs, "eps")), tuple(first.named_outputs)
     # ReLU's gradient is exact in any type, so the second pass can read it in place of two tensors.
-    rereads, names = y is not None, list(first.named_outputs)
-    gather, cacheable = runner(first, x.device, settings)
+    rereads = given["y"] is not None
     if wants_dx:
         second = problem_of(BACKWARD, x, stage=APPLY, **({"dy": first.result} if rereads else fields))
-        apply, is_too = runner(second, x.device, settings)
-        cacheable &= is_too
+        apply, may_cache = runner(second, x.device, settings)
+        sources = ["dresidual" if rereads and name == "dy" else name for name in second.named_inputs]
+        second_inputs, cacheable = picker((*names, *outputs), (*sources, "eps")), cacheable and may_cache
 
-    def run(*given: Any) -> Gradients:
-        dy, x, _, residual, *_, eps, group = given
-        found = dict(zip(names, gather([item for item in given[:-1] if item is not None]), strict=True))
+    def run(*items: Any) -> Gradients:
+        gathered, (*_, group) = gather(first_inputs(items)), items
+        found = dict(zip(outputs, gathered, strict=True))
         if wants_dx:
             _add_over_ranks(found["terms"], group)
-            inputs = found["dresidual"] if rereads else dy, x, residual, found["terms"], eps
-            (found["dx"],) = apply([item for item in inputs if item is not None])
+            (found["dx"],) = apply(second_inputs((*items, *gathered)))
         return found
 
     return run, cacheable

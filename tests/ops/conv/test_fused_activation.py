@@ -18,8 +18,8 @@ from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.verification import Checker
 from solvent.core.options import Options
 from solvent.core.registry import parse_problem
+from solvent.framework import dispatch
 from solvent.functional import convolution_activation
-from solvent.ops.conv import autograd
 from solvent.runtime import language
 
 needs_triton = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
@@ -94,7 +94,7 @@ def strict_fp32():
 @pytest.fixture
 def selections(monkeypatch):
     seen = []
-    monkeypatch.setattr(autograd, "select", lambda *given: seen.append(given[0]) or selection.select(*given))
+    monkeypatch.setattr(dispatch, "select", lambda *given: seen.append(given[0]) or selection.select(*given))
     return seen
 
 

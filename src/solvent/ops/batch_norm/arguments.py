@@ -15,10 +15,12 @@ from solvent.core.tensor_spec import FULL_ALIGNMENT, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors
 from solvent.framework.dispatch import Resolve, dispatch
-from solvent.ops.batch_norm.problem import BatchNormProblem
+from solvent.ops.batch_norm.problem import RUNNING, BatchNormProblem
 from solvent.runtime.dtypes import FLOAT_TYPES, acc_dtype
 from solvent.runtime.precision import wants_determinism
 
+TENSORS, SCALARS = ("x", "residual", "scale", "bias", *RUNNING), ("eps", "momentum")
+"""The arguments of a resolved forward call, by the names that its problem has for them."""
 _LIKE_INPUT = ("input", "grad_out")
 
 
@@ -88,10 +90,10 @@ def on_plain_copies(
 ) -> Callable[..., Any]:
     """What runs a call on plain copies of its four vectors, and writes the running statistics back."""
 
-    def run(x: Tensor, residual: Any, *rest: Any) -> Any:
-        copies = list(map(plain, rest[:4]))
-        result = dispatch(resolve, (x, residual, *copies), arguments, settings, *rest[4:])
-        for running, copy in zip(rest[2:4], copies[2:], strict=True):
+    def run(x: Tensor, residual: Any, scale: Any, bias: Any, mean: Any, var: Any, *scalars: Any) -> Any:
+        copies = plain(mean), plain(var)
+        result = dispatch(resolve, (x, residual, plain(scale), plain(bias), *copies), arguments, settings, *scalars)
+        for running, copy in zip((mean, var), copies, strict=True):
             if updates and running is not copy:
                 with below_autograd():
                     running.copy_(copy.view(running.shape))

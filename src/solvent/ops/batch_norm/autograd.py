@@ -1,142 +1,131 @@
-"""Runs batch norm's directions, and ties them together for autograd."""
+"""Batch norm on the autograd frame: what its forward pass saves, and how its gradients are computed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from solvent.activations.spec import Activation
-from solvent.core.calls import fast_apply, is_differentiating
-from solvent.core.invoker import Tensors
+from solvent.core.calls import is_differentiating
 from solvent.core.options import Options
 from solvent.errors import UsageError
-from solvent.framework.dispatch import dispatch, runner
-from solvent.ops.batch_norm.arguments import check, is_plain, plain, problem_of
+from solvent.framework.autograd import Differentiable, Gradients
+from solvent.framework.binding import Picker, bind, picker
+from solvent.framework.dispatch import Run, dispatch
+from solvent.framework.named_problem import Given
+from solvent.ops.batch_norm.arguments import SCALARS, TENSORS, check, problem_of
 from solvent.ops.batch_norm.formulas import Linearized
-from solvent.ops.batch_norm.problem import BACKWARD, RELU
+from solvent.ops.batch_norm.problem import BACKWARD, RELU, RUNNING, SAVED
 
-Gradients = dict[str, Tensor]
-"""By the names of a problem's outputs."""
-
-
-@dataclass(frozen=True)
-class Forward:
-    """The forward pass on one kind of tensors. It gives y, and in training the saved mean and invstd."""
-
-    run: Callable[[Any], Tensors]
-    training: bool
-    activation: Activation | None
-    settings: Options
-
-    def __call__(self, *arguments: Any) -> Tensors:
-        """They are x, residual, weight, bias, running mean and variance, eps and momentum."""
-        if not is_differentiating(*arguments[:6]):
-            return self.compute(arguments)
-        results: list[Tensor] = []  # autograd is quicker with one output, and the statistics have no gradient
-        y = _apply(*arguments, self, results)
-        return y, *results
-
-    def compute(self, arguments: Sequence[Any]) -> Tensors:
-        has_momentum = self.training and arguments[4] is not None
-        return self.run([item for item in arguments[: 7 + has_momentum] if item is not None])
-
-    def backward(self, dy: Tensor, saved: tuple[Any, ...], wanted: tuple[bool, bool], eps: float) -> Gradients:
-        return gradients(dy, saved, self.training, self.activation, wanted, self.settings, eps)
-
-    def tangent(self, saved: tuple[Any, ...], tangents: Sequence[Any], eps: float) -> Tensor:
-        return Linearized(saved[:5], None if self.training else saved[5:], self.activation, eps).tangent(*tangents)
+_BACKWARD_TENSORS = ("dy", "x", "y", "residual", "scale", "bias", *RUNNING, *SAVED)
 
 
-def saved_for_backward(
-    activation: Activation | None, y: Tensor, residual: Any, weight: Any, bias: Any
-) -> tuple[Any, ...]:
-    """Those of the four that the backward pass needs, and None for the others."""
-    if activation is None:
-        return None, None, weight, None
-    if residual is not None and activation == RELU:  # the next layer keeps y anyway
-        return y, None, weight, None
-    return None, residual, weight, bias
+class BatchNormStep(Differentiable, node="SolventBatchNorm"):
+    """The forward pass, bound to one kind of tensors. Call it with the `TENSORS` and the `SCALARS`."""
 
+    constants = (*RUNNING, *SAVED)
 
-def skipped(wanted: tuple[bool, bool]) -> str | None:
-    return "dx" if not wanted[0] else None if wanted[1] else "parameters"
+    def __init__(
+        self,
+        run: Run,
+        cacheable: bool,
+        tensors: Sequence[Any],
+        activation: Activation | None,
+        settings: Options,
+        *,
+        statistics: Sequence[str],
+        results: Sequence[str] = ("y",),
+        scalars: Sequence[str] = SCALARS,
+    ) -> None:
+        """`run` takes the inputs of a problem. It returns y and, in training, the batch's `statistics`."""
+        self.activation, self.settings = activation, settings
+        present = [name for name, tensor in zip(TENSORS, tensors, strict=True) if tensor is not None]
+        frozen = [name for name in RUNNING if name in present]
+        self._saved = (*backward_inputs(activation, present), *(statistics or frozen))
+        inputs = [*present, *(name for name in scalars if name != "momentum" or (statistics and frozen))]
+        outputs = ("y", *statistics)
+        super().__init__(
+            run, cacheable, names=TENSORS, scalars=scalars, inputs=inputs, outputs=outputs, results=results
+        )
 
-
-def _copies(mean: Any, var: Any) -> tuple[Any, Any]:
-    """Frozen statistics, which a call in training may update before the backward pass, unseen by autograd."""
-    return (None, None) if mean is None else (mean.clone(), var.clone())
-
-
-class SolventBatchNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        x, residual, weight, bias, mean, var, ctx.eps, _, step, results = arguments
-        if any(tensor is not None and tensor.requires_grad for tensor in (mean, var)):
+    def saved_for_backward(self, wanted: Collection[str]) -> Mapping[str, str]:
+        if any(name in wanted for name in RUNNING):
             raise UsageError("batch norm is not differentiable with respect to running_mean or running_var")
-        y, *results[:] = step.compute(arguments)
-        ctx.step = step
-        saved = (x, *saved_for_backward(step.activation, y, residual, weight, bias), *(results or _copies(mean, var)))
-        ctx.save_for_backward(*saved)
-        if forward_ad._current_level >= 0:
-            ctx.save_for_forward(*saved)
-        return y  # type: ignore[no-any-return]
+        return {name: name for name in self._saved}
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad
-        found = ctx.step.backward(dy, ctx.saved_tensors, (needs[0], needs[2] or needs[3]), ctx.eps)
-        found.setdefault("dresidual", dy)
-        names = ("dx", "dresidual", "dscale", "dbias")
-        return *[found[name] if needed else None for name, needed in zip(names, needs, strict=False)], *[None] * 6
+    def saver(self, sources: Sequence[str]) -> Picker:
+        """Copies frozen statistics, which a call in training may update before the backward pass."""
+        pick = super().saver(sources)
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        return ctx.step.tangent(ctx.saved_tensors, tangents[:4], ctx.eps)  # type: ignore[no-any-return]
+        def with_copies(values: Sequence[Any]) -> Sequence[Any]:
+            *others, mean, var = pick(values)
+            return *others, mean.clone(), var.clone()
+
+        return with_copies if tuple(sources[-2:]) == RUNNING else pick
+
+    def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[Any]) -> Gradients:
+        eps, _ = scalars
+        found = gradients(given, self.activation, skipped(wanted), self.settings, eps)
+        return {"dresidual": given["dy"], **found} if "residual" in wanted else found
+
+    def tangent(self, given: Given, scalars: Sequence[Any]) -> Tensor:
+        eps, _ = scalars
+        return Linearized(given, self.activation, eps).tangent(given)
 
 
-_apply = fast_apply(SolventBatchNorm)
+def backward_inputs(activation: Activation | None, present: Collection[str]) -> list[str]:
+    """The tensors that the backward pass needs besides dy and the statistics, given those that the call has."""
+    if activation is None:
+        needed = ["scale", "x"]
+    elif "residual" in present and activation == RELU:  # the next layer keeps y anyway
+        needed = ["scale", "x", "y"]
+    else:
+        needed = ["scale", "x", "residual", "bias"]
+    return [name for name in needed if name == "y" or name in present]
+
+
+def skipped(wanted: Collection[str]) -> str | None:
+    """The backward problem's `skip`, given the tensors whose gradients are wanted."""
+    return "dx" if "x" not in wanted else None if "scale" in wanted or "bias" in wanted else "parameters"
 
 
 def gradients(
-    dy: Tensor,
-    tensors: tuple[Any, ...],
-    training: bool,
-    activation: Activation | None,
-    wanted: tuple[bool, bool],
-    settings: Options,
-    eps: float,
+    given: Given, activation: Activation | None, skip: str | None, settings: Options, eps: float
 ) -> Gradients:
-    """`tensors` are x, y, residual, weight, bias and the two statistics. `wanted` is for dx and the parameters."""
-    if is_differentiating(dy, *tensors) and dy.numel():
-        return Linearized(tensors[:5], None if training else tensors[5:], activation, eps).gradients(dy)
-    skip = skipped(wanted)
-    return dispatch(resolve_gradients, (dy, *tensors), (training, activation, skip), settings, eps)  # type: ignore[no-any-return]
+    """The outputs of a backward problem from its inputs, differentiably. Running statistics mean a frozen norm."""
+    if is_differentiating(*given.values()) and given["dy"].numel():
+        return Linearized(given, activation, eps).gradients(given["dy"])
+    return dispatch(_resolve, tuple(map(given.get, _BACKWARD_TENSORS)), (activation, skip), settings, eps)  # type: ignore[no-any-return]
 
 
-def resolve_gradients(
+def _resolve(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Gradients], bool]:
-    (dy, x, y, residual, weight, bias, mean, _), (training, activation, skip) = tensors, arguments
-    check({"input": x, "grad_out": dy})
+    activation, skip = arguments
+    return bind_gradients(dict(zip(_BACKWARD_TENSORS, tensors, strict=True)), activation, skip, settings)
+
+
+def bind_gradients(
+    given: Given, activation: Activation | None, skip: str | None, settings: Options
+) -> tuple[Callable[..., Gradients], bool]:
+    """Returns what runs the backward problem on the values of `given` and then eps, and whether that may be cached."""
+    x, names = given["x"], (*given, "eps")
+    check({"input": x, "grad_out": given["dy"]})
     if x.is_meta or not x.numel():
-        return of_nothing, True
-    if not all(map(is_plain, tensors[4:])):  # a saved-tensor hook may hand back any strides
-        return lambda *given: dispatch(
-            resolve_gradients, (*given[:4], *map(plain, given[4:8])), arguments, settings, given[8]
-        ), True
-    statistics = {"saved": mean is not None} if training else {"running": mean}
-    given = {"dy": dy, "y": y, "residual": residual, "scale": weight, "bias": bias}
-    problem = problem_of(BACKWARD, x, activation=activation, skip=skip, **given, **statistics)
-    run, cacheable = runner(problem, x.device, settings)
-    names = list(problem.named_outputs)
-    return lambda *inputs: dict(zip(names, run([i for i in inputs if i is not None]), strict=True)), cacheable
+        return lambda *items: zero_gradients(dict(zip(names, items, strict=True))), True
+    fields = {name: given.get(name) for name in ("dy", "y", "residual", "scale", "bias")}
+    fields |= {"saved": given.get("saved_mean") is not None, "running": given.get("running_mean")}
+    problem = problem_of(BACKWARD, x, activation=activation, skip=skip, **fields)
+    run, cacheable = bind(problem, [given[name] for name in problem.named_inputs], settings)
+    inputs, outputs = picker(names, (*problem.named_inputs, "eps")), tuple(problem.named_outputs)
+    return lambda *items: dict(zip(outputs, run(inputs(items)))), cacheable  # noqa: B905 (a keyword is slow)
 
 
-def of_nothing(dy: Tensor, x: Tensor, y: Any, residual: Any, weight: Any, *_: Any) -> Gradients:
-    dscale, dbias = ((x if weight is None else weight).new_zeros(x.shape[1]) for _ in range(2))
+def zero_gradients(given: Given) -> Gradients:
+    """The gradients of a batch without samples."""
+    x, scale = given["x"], given.get("scale")
+    dscale, dbias = ((x if scale is None else scale).new_zeros(x.shape[1]) for _ in range(2))
     return {"dx": torch.empty_like(x), "dscale": dscale, "dbias": dbias}

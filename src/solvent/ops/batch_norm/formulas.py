@@ -7,27 +7,22 @@ from typing import Any
 from torch import Tensor
 
 from solvent.activations.spec import Activation
+from solvent.framework.named_problem import Given
 from solvent.framework.standardizing import standardized
 from solvent.runtime.dtypes import acc_dtype
 
 
 class Linearized:
-    """Batch norm around one point. `running` is the frozen mean and variance, or None in training."""
+    """Batch norm's first derivatives at one point."""
 
-    def __init__(
-        self,
-        tensors: tuple[Any, ...],
-        running: tuple[Tensor, Tensor] | None,
-        activation: Activation | None,
-        eps: float,
-    ) -> None:
-        """`tensors` are x, y, the residual, the weight and the bias. A ReLU needs y or else the last three."""
-        x, y, residual, weight, bias = tensors
+    def __init__(self, given: Given, activation: Activation | None, eps: float) -> None:
+        """`given` has the inputs of a backward problem by name. With running statistics, the norm is frozen."""
+        x, y, residual, weight, bias = given["x"], *map(given.get, ("y", "residual", "scale", "bias"))
         self._dims, self._type = (0, *range(2, x.dim())), acc_dtype(x.dtype)
-        self._is_frozen, self._activation, x = running is not None, activation, x.to(self._type)
-        if running:
-            invstd = (self._wide(running[1]) + eps).rsqrt()
-            self._standard = (x - self._wide(running[0])) * invstd
+        self._is_frozen, self._activation, x = given.get("running_mean") is not None, activation, x.to(self._type)
+        if self._is_frozen:
+            invstd = (self._wide(given["running_var"]) + eps).rsqrt()
+            self._standard = (x - self._wide(given["running_mean"])) * invstd
         else:
             self._standard, _, invstd = standardized(x, self._dims, eps)
         self._gain: Tensor = invstd * self._wide(weight, 1)
@@ -38,7 +33,8 @@ class Linearized:
         dscale, dbias = (dz * self._standard).sum(self._dims), dz.sum(self._dims)
         return {"dx": self._through_statistics(dz), "dscale": dscale, "dbias": dbias, "dresidual": dz}
 
-    def tangent(self, dx: Tensor, dresidual: Any, dweight: Any, dbias: Any) -> Tensor:
+    def tangent(self, tangents: Given) -> Tensor:
+        dx, dresidual, dweight, dbias = tangents["dx"], *map(tangents.get, ("dresidual", "dscale", "dbias"))
         others = self._standard * self._wide(dweight) + self._wide(dbias) + self._wide(dresidual)
         return self._through_activation(self._through_statistics(dx.to(self._type)) + others).to(dx.dtype)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,17 +17,25 @@ from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
-from solvent.framework.arguments import check_tensors
-from solvent.framework.dispatch import call, dispatch, in_graph, runner, writes
+from solvent.framework.arguments import check_broadcasts, check_tensors, has_no_work
+from solvent.framework.dispatch import Run, call, dispatch, in_graph, runner, writes
 from solvent.framework.norm_vendors import is_pytorchs
-from solvent.ops.batch_norm.arguments import check, check_running, is_plain, number, on_plain_copies, plain, problem_of
-from solvent.ops.batch_norm.autograd import Forward, gradients
+from solvent.ops.batch_norm.arguments import (
+    TENSORS,
+    check,
+    check_running,
+    is_plain,
+    number,
+    on_plain_copies,
+    plain,
+    problem_of,
+)
+from solvent.ops.batch_norm.autograd import BatchNormStep, gradients, skipped
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RUNNING, SAVED, BatchNormProblem
 from solvent.runtime.dtypes import acc_dtype
 
-_NAMES = ("input", "residual", "weight", "bias", "running_mean", "running_var")
-STATISTICS = {4: "running_mean", 5: "running_var"}
-"""Their places among the tensors of a norm that updates them."""
+STATISTICS = {TENSORS.index(name): name for name in RUNNING}
+"""The running statistics, by their places among the tensors of a norm that updates them."""
 
 
 def batch_norm(
@@ -40,7 +49,8 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.batch_norm`."""
-    return _normalize((input, None, weight, bias, running_mean, running_var), (training, None, False), eps, momentum)[0]
+    tensors = input, None, weight, bias, running_mean, running_var
+    return _normalize(tensors, (training, None, False), eps, momentum)  # type: ignore[no-any-return]
 
 
 def batch_norm_activation(
@@ -63,7 +73,7 @@ def batch_norm_activation(
         residual: It is fused if it has the input's shape and type; else it broadcasts and promotes.
     """
     tensors = input, residual, weight, bias, running_mean, running_var
-    return _normalize(tensors, (training, activation, False), eps, momentum)[0]
+    return _normalize(tensors, (training, activation, False), eps, momentum)  # type: ignore[no-any-return]
 
 
 def native_batch_norm(
@@ -77,16 +87,16 @@ def native_batch_norm(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `torch.ops.aten.native_batch_norm`: the output, the mean and the inverse deviation."""
-    y, *saved = _normalize(
-        (input, None, weight, bias, running_mean, running_var), (training, None, True), eps, momentum
-    )
+    found = _normalize((input, None, weight, bias, running_mean, running_var), (training, None, True), eps, momentum)
+    y, *saved = found if training else (found,)
     dtype = acc_dtype(y.dtype)
     if not y.is_cuda:  # there PyTorch gives them in its parameters' type, and only in training
         dtype = imported(next(t for t in (weight, bias, running_mean, input) if t is not None)).dtype
         saved = saved or [y.new_empty(0), y.new_empty(0)]
     elif not saved:
         saved = [imported(running_mean).flatten().clone(), (imported(running_var).flatten().to(dtype) + eps).rsqrt()]
-    return y, saved[0].to(dtype), saved[1].to(dtype)
+    mean, invstd = saved
+    return y, mean.to(dtype), invstd.to(dtype)
 
 
 def native_batch_norm_backward(
@@ -111,11 +121,9 @@ def native_batch_norm_backward(
         grad_out, input, weight, running_mean, running_var, save_mean, save_invstd = tensors = (*all_imported(tensors),)
     if len(output_mask) != 3:
         raise UsageError(f"output_mask must have three elements, not {output_mask}")
-    pair = (
-        {"save_mean": save_mean, "save_invstd": save_invstd}
-        if train
-        else dict(zip(_NAMES[4:], tensors[3:], strict=False))
-    )
+    pair = {"running_mean": running_mean, "running_var": running_var}
+    if train:
+        pair = {"save_mean": save_mean, "save_invstd": save_invstd}
     if train and any(t is None or (isinstance(t, Tensor) and not t.numel()) for t in pair.values()):
         pair = dict.fromkeys(pair)
     check({"input": input, "grad_out": grad_out, "weight": weight, **pair})
@@ -123,10 +131,10 @@ def native_batch_norm_backward(
         check_running(running_mean, running_var, are_needed=True)
     dtype = acc_dtype(input.dtype)
     statistics = [plain(t.to(dtype) if train and t is not None else t) for t in pair.values()]
-    given, wanted = (input, None, None, plain(weight), None, *statistics), (output_mask[0], any(output_mask[1:]))
-    found = (
-        gradients(grad_out, given, bool(train), None, wanted, CURRENT.get(), number(eps, "eps")) if any(wanted) else {}
-    )
+    given = {"dy": grad_out, "x": input, "scale": plain(weight)}
+    given |= zip(SAVED if train else RUNNING, statistics, strict=True)
+    wanted = list(itertools.compress(("x", "scale", "bias"), output_mask))
+    found = gradients(given, None, skipped(wanted), CURRENT.get(), number(eps, "eps")) if wanted else {}
     types = input.dtype, *[(input if weight is None else weight).dtype] * 2
     dx, dscale, dbias = (
         found[name].to(type) if needed else None
@@ -135,77 +143,77 @@ def native_batch_norm_backward(
     return dx, dscale, dbias
 
 
-def _normalize(tensors: tuple[Any, ...], arguments: tuple[Any, ...], eps: Any, momentum: Any) -> Tensors:
-    """`arguments` are whether it trains, the activation, and whether one sample a channel is enough."""
+def _normalize(tensors: tuple[Any, ...], arguments: tuple[Any, ...], eps: Any, momentum: Any) -> Any:
+    """`arguments` are whether it trains, the activation, and whether it is the native operator.
+
+    That operator accepts one sample a channel, and in training returns the batch's mean and invstd after y.
+    """
     if not (type(eps) is type(momentum) is float and eps >= 0):
         eps, momentum = number(eps, "eps"), number(momentum, "momentum")
-    return call(_resolve, tensors, arguments, eps, momentum)  # type: ignore[no-any-return]
+    return call(_resolve, tensors, arguments, eps, momentum)
 
 
 @writes(lambda training, *_: STATISTICS if training else {})
-def _resolve(
-    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
-) -> tuple[Callable[..., Tensors], bool]:
-    (x, residual, weight, bias, mean, var), (training, name, takes_one) = tensors, arguments
-    if isinstance(x, Tensor) and x.shape == (0,) and not takes_one:  # PyTorch lets this one through
-        return lambda x, *_: (x.clone(),), True
-    check(dict(zip(_NAMES, (x, None, *tensors[2:]), strict=True)))
+def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[Callable[..., Any], bool]:
+    (x, residual, weight, bias, mean, var), (training, name, is_native) = tensors, arguments
+    if isinstance(x, Tensor) and x.shape == (0,) and not is_native:  # PyTorch lets this one through
+        return lambda x, *_: x.clone(), True
+    check({"input": x, "weight": weight, "bias": bias, "running_mean": mean, "running_var": var})
     if residual is not None:
         check_tensors({"input": x, "residual": residual})
     if weight is not None and bias is not None:
         check_tensors({"weight": weight, "bias": bias}, same_type=True)
     check_running(mean, var, are_needed=not training and x.numel() > 0)
     training, activation = bool(training), None if name is None else Activation.parse(name)
-    if training and x.numel() == x.shape[1] > 0 and not takes_one:
+    if training and x.numel() == x.shape[1] > 0 and not is_native:
         raise UsageError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
+    statistics = SAVED if training else ()
 
-    def unfused(x: Tensor, residual: Tensor, *rest: Any) -> Tensors:
-        z = dispatch(_resolve, (x, None, *rest[:4]), (training, None, takes_one), settings, *rest[4:])[0] + residual
-        return (activation.value(z) if activation else z,)
+    def without_activation(*given: Any) -> Tensor:
+        *tensors, eps, momentum = given
+        return dispatch(_resolve, tensors, (training, None, False), settings, eps, momentum)  # type: ignore[no-any-return]
 
-    def nothing(inputs: Sequence[Any]) -> Tensors:
-        dtype = acc_dtype(inputs[0].dtype)
-        return torch.empty_like(inputs[0]), *(
-            inputs[0].new_zeros(inputs[0].shape[1], dtype=dtype) for _ in range(2 * training)
-        )
-
-    def apart(*given: Any) -> Tensors:
+    def then_activation(*given: Any) -> Tensor:
         assert activation
-        return (activation.value(dispatch(_resolve, given[:6], (training, None, takes_one), settings, *given[6:])[0]),)
+        return activation.value(without_activation(*given))
+
+    def unfused(x: Tensor, residual: Tensor, *rest: Any) -> Tensor:
+        z = without_activation(x, None, *rest) + residual
+        return activation.value(z) if activation else z
+
+    def without_work(inputs: Sequence[Any]) -> Tensors:
+        x, *_ = inputs
+        return torch.empty_like(x), *(x.new_zeros(x.shape[1], dtype=acc_dtype(x.dtype)) for _ in statistics)
 
     if activation and not activation.can_fuse:
-        return apart, True
+        return then_activation, True
     if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
-        if residual.dim() > x.dim() or any(
-            a not in (1, b) for a, b in zip(residual.shape[::-1], x.shape[::-1], strict=False)
-        ):
-            raise UsageError(
-                f"residual must have a shape that broadcasts to {list(x.shape)}, not {list(residual.shape)}"
-            )
+        check_broadcasts("residual", residual, x.shape)
         return unfused, True
-    if not all(map(is_plain, tensors[2:])):
+    if not all(map(is_plain, (weight, bias, mean, var))):
         return on_plain_copies(_resolve, arguments, settings, training), True
-    if x.is_meta or not x.numel():
-        return Forward(nothing, training, activation, settings), True
-    fields = {"residual": residual, "scale": weight, "bias": bias, "running": mean, "activation": activation}
-    problem = problem_of(FORWARD if training else INFERENCE, x, saved=training, **fields)
-    # Apart, PyTorch's autograd keeps the activation's input, which a fused backward pass would have to compute again.
-    if activation and is_pytorchs(problem, x.device, settings):
-        return apart, True
-    run, cacheable = runner(problem, x.device, settings)
-    return Forward(run, training, activation, settings), cacheable
+    bound: tuple[Run, bool] = without_work, True
+    if not has_no_work(x):
+        fields = {"residual": residual, "scale": weight, "bias": bias, "running": mean, "activation": activation}
+        problem = problem_of(FORWARD if training else INFERENCE, x, saved=training, **fields)
+        # PyTorch's autograd keeps the activation's input, which a fused backward pass would have to compute again.
+        if activation and is_pytorchs(problem, x.device, settings):
+            return then_activation, True
+        bound = runner(problem, x.device, settings)
+    results = ("y", *statistics) if is_native else ("y",)
+    return BatchNormStep(*bound, tensors, activation, settings, statistics=statistics, results=results).resolved()
 
 
 def _replay(problem: BatchNormProblem, inputs: Sequence[Any], settings: Options) -> Tensors:
-    given = dict(zip((*problem.named_inputs, *problem.scalars), inputs, strict=True))
-    training, activation, eps = not problem.is_frozen, problem.activation, given["eps"]
+    given = dict(zip(problem.named_inputs, inputs, strict=False))
+    scalars = dict(zip(problem.scalars, inputs[len(given) :], strict=True))
     if problem.direction == BACKWARD:
-        tensors = tuple(map(given.get, ("x", "y", "residual", "scale", "bias", *(SAVED if training else RUNNING))))
-        found = gradients(given["dy"], tensors, training, activation, (True, True), settings, eps)
+        found = gradients(given, problem.activation, None, settings, scalars["eps"])
         return [found[name].to(spec.dtype) for name, spec in problem.named_outputs.items()]
-    tensors = tuple(map(given.get, ("x", "residual", "scale", "bias", *RUNNING)))
-    arguments = training, activation and str(activation), True
-    return dispatch(_resolve, tensors, arguments, settings, eps, given.get("momentum", 0.0))  # type: ignore[no-any-return]
+    tensors, training = tuple(map(given.get, TENSORS)), not problem.is_frozen
+    arguments = training, problem.activation and str(problem.activation), True
+    results = dispatch(_resolve, tensors, arguments, settings, scalars["eps"], scalars.get("momentum", 0.0))
+    return results if training else (results,)
 
 
 custom_ops.define("batch_norm", _replay, BatchNormProblem, updating=3)

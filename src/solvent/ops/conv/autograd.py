@@ -1,35 +1,41 @@
-"""Runs the directions of one layer, differentiably.
+"""Runs the directions of one convolution layer, differentiably.
 
-Forward, backward data and backward weights are bilinear, and the derivatives of each are the other
-two. So one autograd function serves all of them, to any order.
+Forward, backward data and backward weights are bilinear in their two operands, `a` and `b`, and the derivatives of each
+are the other two. So one kind of autograd node serves all of them, to any order.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch import Tensor
+from torch._guards import detect_fake_mode
 
-from solvent.core.calls import (
-    CALLS,
-    check_has_memory,
-    fast_apply,
-    is_differentiating,
-    is_lazy,
-    materialized,
-    tensor_key,
-)
-from solvent.core.dispatch.selection import select
+from solvent.core.calls import check_has_memory, is_differentiating, is_traced
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.tensor_spec import Shape, TensorSpec, layout_strides
-from solvent.ops.conv.arguments import Geometry
+from solvent.framework.arguments import has_no_work
+from solvent.framework.autograd import Differentiable, Gradients
+from solvent.framework.binding import picker
+from solvent.framework.dispatch import Run, dispatch, runner
+from solvent.framework.named_problem import Given
+from solvent.ops.conv.arguments import Geometry, wants_channels_last
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD, BiasProblem, ConvProblem
-from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
+
+OPERANDS = ("a", "b", "bias")
+"""A direction's tensors, in the order of its problem's inputs."""
+_ADJOINTS: dict[str, dict[str, tuple[str, ...]]] = {
+    FORWARD: {"a": (BACKWARD_DATA, "dy", "b"), "b": (BACKWARD_WEIGHTS, "a", "dy"), "bias": (BIAS, "dy")},
+    BACKWARD_DATA: {"a": (FORWARD, "dy", "b"), "b": (BACKWARD_WEIGHTS, "dy", "a"), "bias": (BIAS, "dy")},
+    BACKWARD_WEIGHTS: {"a": (BACKWARD_DATA, "b", "dy"), "b": (FORWARD, "a", "dy")},
+}
+"""For each operand of a direction, the direction and the operands that give its gradient from the result's, `dy`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,23 +48,22 @@ class ConvLayer:
     keep_weight_layout: bool = False
     """The caller has moved a channels-first layer to channels last, and its weight's gradient must not follow."""
 
-    def run(self, direction: str, a: torch.Tensor, b: Any = None, bias: torch.Tensor | None = None) -> torch.Tensor:
-        """The operands are in the order of the problem's inputs."""
-        operands = [tensor for tensor in (a, b, bias) if tensor is not None]
-        try:
-            key = (self, direction, convolution_modes(), *map(tensor_key, operands))
-        except RuntimeError:
-            for tensor in operands:
-                check_has_memory("a gradient", tensor)
-            raise
-        step = CALLS.get(key)
-        if step is None:
-            if any(map(is_lazy, operands)):
-                return self.run(direction, *map(materialized, operands))
-            step = ConvStep(self, direction, operands)
-            if step.cacheable:
-                CALLS.put(key, step)
-        return step.call(a, b, bias)
+    @classmethod
+    def of(
+        cls, input: Tensor, weight: Tensor, geometry: Geometry, settings: Options, channels_last: bool = False
+    ) -> ConvLayer:
+        """A layer whose results have the layout that PyTorch would give them, unless `channels_last` asks for that."""
+        if channels_last:
+            return cls(geometry, True, settings, weight.is_contiguous())
+        # PyTorch's choice of back end turns on sizes. A trace's first sizes fix the layout; others must not recompile.
+        shapes = getattr(detect_fake_mode(), "shape_env", None) if is_traced() else None
+        with shapes.suppress_guards() if shapes else nullcontext():
+            return cls(geometry, wants_channels_last(input, weight, geometry), settings)
+
+    @property
+    def direction(self) -> str:
+        """The direction that computes the layer's output."""
+        return BACKWARD_DATA if self.geometry.transposed else FORWARD
 
     def result_shape(self, direction: str) -> Shape:
         g = self.geometry
@@ -70,6 +75,7 @@ class ConvLayer:
         return self.channels_last and not (direction == BACKWARD_WEIGHTS and self.keep_weight_layout)
 
     def problem(self, direction: str, operands: Tensors, **epilogue: Any) -> ConvProblem | BiasProblem:
+        """`epilogue` has the further fields of a fused problem."""
         tf32, deterministic = convolution_modes()
         a, *others = map(TensorSpec.of, operands)
         if direction == BIAS:
@@ -83,78 +89,88 @@ class ConvLayer:
             direction, *tensors, g.stride, g.padding, g.dilation, g.groups, bias, tf32, deterministic, **epilogue
         )
 
+    def bind(self, direction: str, operands: Sequence[Any], **epilogue: Any) -> tuple[Run, bool]:
+        """Returns what runs the direction's problem outside autograd, and whether that may be cached."""
+        shape, operands = self.result_shape(direction), [tensor for tensor in operands if tensor is not None]
+        if 0 in shape or any(map(has_no_work, operands)):
+            return lambda inputs: (inputs[0].new_zeros(shape),), True
+        problem = self.problem(direction, operands, **epilogue)
+        run, cacheable = runner(problem, operands[0].device, self.settings)
+        # PyTorch tells the memory format by the strides of dimensions of size 1 too, which a problem normalises.
+        strides = layout_strides(shape, self.gives_channels_last(direction))
+        if is_traced() or problem.outputs[0].strides == strides:
+            return run, cacheable
+        return lambda inputs: (run(inputs)[0].as_strided_(shape, strides),), cacheable
 
-class ConvStep:
-    """One direction of a layer, bound to the shapes, strides and alignment of its operands."""
+    def run(self, direction: str, *operands: Any) -> Tensor:
+        """Computes one direction, differentiably."""
+        return dispatch(self._resolve, operands, (direction,), self.settings)  # type: ignore[no-any-return]
 
-    compute: Callable[[Tensors], Tensors]
+    def gradients(self, direction: str, wanted: tuple[str, ...], dy: Tensor, a: Any, b: Any) -> Gradients:
+        """The gradients of a direction's `wanted` operands, differentiably. An operand that none needs may be None."""
+        return dispatch(self.resolve_gradients, (dy, a, b), (direction, wanted), self.settings)  # type: ignore[no-any-return]
 
-    def __init__(self, layer: ConvLayer, direction: str, operands: Tensors, **epilogue: Any) -> None:
-        """`epilogue` has the fields of a fused problem. Only `compute` serves such a step."""
-        self.layer, self.direction, self.cacheable = layer, direction, True
-        shape = layer.result_shape(direction)
-        strides = layout_strides(shape, layer.gives_channels_last(direction))
-        if 0 in shape or any(tensor.is_meta or not tensor.numel() for tensor in operands):
-            self.compute = lambda inputs: (inputs[0].new_zeros(shape),)
-            return
-        problem = layer.problem(direction, operands, **epilogue)
-        choice = select(problem, describe(operands[0].device), layer.settings)
-        self.compute, self.cacheable = choice.run, choice.cacheable
-        # The strides of dimensions of size 1 are how PyTorch tells the memory format.
-        if 1 in shape and [spec.strides for spec in choice.invoker.outputs] != [strides]:
-            run = self.compute
-            self.compute = lambda inputs: (run(inputs)[0].as_strided_(shape, strides),)
+    def resolve_gradients(
+        self, tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+    ) -> tuple[Callable[..., Gradients], bool]:
+        """The `Resolve` of `gradients`, with which one look-up serves up to three problems."""
+        (direction, wanted), steps, cacheable = arguments, [], True
+        for name, (adjoint, *operands) in _ADJOINTS[direction].items():
+            if name in wanted:
+                pick = picker(("dy", "a", "b"), operands)
+                step, may_cache = self._resolve(pick(tensors), (adjoint,), settings)
+                steps.append((f"d{name}", step, pick))
+                cacheable &= may_cache
+        return lambda *given: {name: step(*pick(given)) for name, step, pick in steps}, cacheable
 
-    def call(self, a: torch.Tensor, b: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Tensor:
-        if is_differentiating(a, b, bias):
-            result: torch.Tensor = _apply(a, b, bias, self)
-            return result
-        return self.compute((a, b, bias) if bias is not None else (a,) if b is None else (a, b))[0]  # type: ignore[arg-type]
+    def _resolve(
+        self, operands: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+    ) -> tuple[Callable[..., Tensor], bool]:
+        for tensor in operands:
+            if tensor is not None:
+                check_has_memory("a gradient", tensor)
+        (direction,) = arguments
+        return ConvStep(self, direction, dict(zip(OPERANDS, operands, strict=False))).resolved()
 
 
-def with_own_input(call: Callable[..., torch.Tensor], layer: ConvLayer) -> Callable[..., torch.Tensor]:
-    """Where "same" pads unevenly, PyTorch saves a padded copy. So the input may change before the backward pass."""
+class ConvStep(Differentiable, node="SolventConvolution"):
+    """One direction of a layer, bound to the shapes, strides and alignment of its tensors."""
+
+    def __init__(
+        self, layer: ConvLayer, direction: str, tensors: Given, scalars: Sequence[str] = (), **epilogue: Any
+    ) -> None:
+        """`tensors` has the `OPERANDS`, and then those of a fused problem's `epilogue`."""
+        self.layer, self.direction = layer, direction
+        inputs = [name for name, tensor in tensors.items() if tensor is not None]
+        super().__init__(
+            *layer.bind(direction, [tensors.get(name) for name in OPERANDS], **epilogue),
+            names=tuple(tensors),
+            scalars=scalars,
+            inputs=(*inputs, *scalars) if epilogue.get("scaled") else inputs,
+        )
+
+    def saved_for_backward(self, wanted: Collection[str]) -> Mapping[str, str]:
+        """Each operand's gradient needs only the other operand."""
+        return {name: name for name, other in (("a", "b"), ("b", "a")) if other in wanted and name in self.names}
+
+    def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[Any]) -> Gradients:
+        if self.direction != BIAS:
+            return self.layer.gradients(self.direction, wanted, given["dy"], given.get("a"), given.get("b"))
+        shape = self.layer.geometry.output
+        return {"da": given["dy"][: shape[1]].view(-1, *(1,) * (len(shape) - 2)).expand(shape)}
+
+    def tangent(self, given: Given, scalars: Sequence[Any]) -> Tensor:
+        run, direction = self.layer.run, self.direction
+        if direction == BIAS:
+            return run(BIAS, given["da"])
+        return run(direction, given["da"], given["b"], given.get("dbias")) + run(direction, given["a"], given["db"])
+
+
+def with_own_input(call: Callable[..., Tensor], layer: ConvLayer) -> Callable[..., Tensor]:
+    """Makes `call` save a copy of its input where "same" pads unevenly.
+
+    PyTorch saves a padded copy there, so programs may change the input before the backward pass.
+    """
     if not layer.geometry.is_uneven:
         return call
     return lambda x, w, *rest: call(x.clone() if is_differentiating(w) else x, w, *rest)
-
-
-def adjoints(direction: str, a: Any, b: Any, gradient: torch.Tensor) -> tuple[tuple[str, Any, Any], ...]:
-    """The arguments of `ConvLayer.run` for the gradient of each operand."""
-    if direction == FORWARD:
-        return (BACKWARD_DATA, gradient, b), (BACKWARD_WEIGHTS, a, gradient)
-    if direction == BACKWARD_DATA:
-        return (FORWARD, gradient, b), (BACKWARD_WEIGHTS, gradient, a)
-    return (BACKWARD_DATA, b, gradient), (FORWARD, a, gradient)
-
-
-class SolventConvolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, a: torch.Tensor, b: Any, bias: torch.Tensor | None, step: ConvStep) -> torch.Tensor:
-        needs = ctx.needs_input_grad
-        ctx.step = step
-        ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
-        if forward_ad._current_level >= 0:
-            ctx.save_for_forward(a, b)
-        return step.compute((a, b, bias) if bias is not None else (a,) if b is None else (a, b))[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        layer, direction = ctx.step.layer, ctx.step.direction
-        if direction == BIAS:
-            shape = layer.geometry.output
-            return gradient[: shape[1]].view(-1, *(1,) * (len(shape) - 2)).expand(shape), None, None, None
-        a, b = ctx.saved_tensors
-        wanted = zip((*adjoints(direction, a, b, gradient), (BIAS, gradient)), ctx.needs_input_grad, strict=False)
-        return *(layer.run(*call) if needed else None for call, needed in wanted), None
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> torch.Tensor:
-        layer: ConvLayer = ctx.step.layer
-        direction, (a, b), (da, db, dbias, _) = ctx.step.direction, ctx.saved_tensors, tangents
-        if direction == BIAS:
-            return layer.run(BIAS, da)
-        return layer.run(direction, da, b, dbias) + layer.run(direction, a, db)
-
-
-_apply = fast_apply(SolventConvolution)

@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _get_cudnn_enabled, _get_mkldnn_enabled, _is_any_autocast_enabled
+from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from solvent.core.calls import CALLS, autocast, frozen, is_lazy, is_traced, keep, materialized, spelling, tensor_key
-from solvent.core.dlpack import all_imported, is_array
-from solvent.core.options import CURRENT
+from solvent.core.calls import autocast, frozen
+from solvent.core.options import CURRENT, Options
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors
-from solvent.framework.dispatch import in_graph
+from solvent.framework.dispatch import dispatch, in_graph
+from solvent.ops.conv import traced  # noqa: F401 (it defines the operator)
 from solvent.ops.conv.arguments import geometry
-from solvent.ops.conv.autograd import ConvLayer, with_own_input
-from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD
-from solvent.ops.conv.traced import layer_of, step_of
+from solvent.ops.conv.autograd import OPERANDS, ConvLayer, ConvStep, with_own_input
 from solvent.runtime.dtypes import FLOAT_TYPES
-from solvent.runtime.precision import convolution_modes
 
 Sizes = int | Sequence[int]
 _Call = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 _Arguments = tuple[Any, ...]
-"""Stride, padding, dilation, transposed, output padding and groups, as the caller gave them."""
+"""The rank or None; then stride, padding, dilation, transposed, output padding and groups, as the caller gave them."""
 
 
 def conv1d(
@@ -40,7 +38,7 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv1d`."""
-    return _convolve(1, input, weight, bias, (stride, padding, dilation, False, 0, groups))
+    return _convolve(input, weight, bias, (1, stride, padding, dilation, False, 0, groups))
 
 
 def conv2d(
@@ -53,7 +51,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv2d`."""
-    return _convolve(2, input, weight, bias, (stride, padding, dilation, False, 0, groups))
+    return _convolve(input, weight, bias, (2, stride, padding, dilation, False, 0, groups))
 
 
 def conv3d(
@@ -66,7 +64,7 @@ def conv3d(
     groups: int = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv3d`."""
-    return _convolve(3, input, weight, bias, (stride, padding, dilation, False, 0, groups))
+    return _convolve(input, weight, bias, (3, stride, padding, dilation, False, 0, groups))
 
 
 def conv_transpose1d(
@@ -80,7 +78,7 @@ def conv_transpose1d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv_transpose1d`."""
-    return _convolve(1, input, weight, bias, (stride, padding, dilation, True, output_padding, groups))
+    return _convolve(input, weight, bias, (1, stride, padding, dilation, True, output_padding, groups))
 
 
 def conv_transpose2d(
@@ -94,7 +92,7 @@ def conv_transpose2d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv_transpose2d`."""
-    return _convolve(2, input, weight, bias, (stride, padding, dilation, True, output_padding, groups))
+    return _convolve(input, weight, bias, (2, stride, padding, dilation, True, output_padding, groups))
 
 
 def conv_transpose3d(
@@ -108,7 +106,7 @@ def conv_transpose3d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv_transpose3d`."""
-    return _convolve(3, input, weight, bias, (stride, padding, dilation, True, output_padding, groups))
+    return _convolve(input, weight, bias, (3, stride, padding, dilation, True, output_padding, groups))
 
 
 def convolution(
@@ -123,8 +121,7 @@ def convolution(
     groups: int,
 ) -> Tensor:
     """As `torch.ops.aten.convolution`."""
-    arguments = frozen((stride, padding, dilation, transposed, output_padding, groups))
-    return _convolve(None, input, weight, bias, arguments)
+    return _convolve(input, weight, bias, frozen((None, stride, padding, dilation, transposed, output_padding, groups)))
 
 
 def convolution_backward(
@@ -141,69 +138,40 @@ def convolution_backward(
     output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """As `torch.ops.aten.convolution_backward`: the gradients that `output_mask` asks for, else None."""
-    arguments = frozen((stride, padding, dilation, transposed, output_padding, groups))
-    everything: _Arguments = (grad_output, input, weight, bias_sizes, *arguments, output_mask)
+    tensors: tuple[Any, ...] = grad_output, input, weight
+    layer: _Arguments = frozen((stride, padding, dilation, transposed, output_padding, groups))
     if is_dynamo_compiling():
-        return in_graph((convolution_backward,), *everything)  # type: ignore[no-any-return]
-    if has_torch_function_variadic(grad_output, input, weight):
-        return handle_torch_function(convolution_backward, everything[:3], *everything)
-    key, layer = _look_up("backward", input, weight, grad_output, arguments)
-    if layer is None:
-        if any(map(is_array, everything[:3])):
-            return convolution_backward(*all_imported(everything[:3]), *everything[3:])
-        _check(input=input, weight=weight, grad_output=grad_output)
-        if input.is_complex():
-            raise UsageError("input is complex; for that, differentiate `convolution` with autograd")
-        layer = _layer(input, weight, None, arguments)
-        if grad_output.shape != layer.geometry.output:
-            raise UsageError(
-                f"grad_output must have shape {list(layer.geometry.output)}, not {list(grad_output.shape)}"
-            )
-        keep(key, layer)
+        return in_graph((convolution_backward,), *tensors, bias_sizes, *layer, output_mask)  # type: ignore[no-any-return]
+    if has_torch_function_variadic(*tensors):
+        return handle_torch_function(convolution_backward, tensors, *tensors, bias_sizes, *layer, output_mask)
+    found = dispatch(_resolve_backward, tensors, (*layer, tuple(output_mask)), CURRENT.get())
+    return found.get("da"), found.get("db"), found.get("dbias")
+
+
+def _resolve_backward(
+    tensors: Sequence[Any], arguments: _Arguments, settings: Options
+) -> tuple[Callable[..., Any], bool]:
+    (grad_output, input, weight), (*sizes, output_mask) = tensors, arguments
+    _check(input=input, weight=weight, grad_output=grad_output)
+    if input.is_complex():
+        raise UsageError("input is complex; for that, differentiate `convolution` with autograd")
+    layer = _layer(input, weight, None, sizes, settings)
+    if grad_output.shape != layer.geometry.output:
+        raise UsageError(f"grad_output must have shape {list(layer.geometry.output)}, not {list(grad_output.shape)}")
     if len(output_mask) != 3:
-        raise UsageError(f"output_mask must have three elements, not {output_mask}")
-    x, y = (grad_output, input) if transposed else (input, grad_output)
-    return (
-        layer.run(FORWARD if transposed else BACKWARD_DATA, grad_output, weight) if output_mask[0] else None,
-        layer.run(BACKWARD_WEIGHTS, x, y) if output_mask[1] else None,
-        layer.run(BIAS, grad_output) if output_mask[2] else None,
-    )
+        raise UsageError(f"output_mask must have three elements, not {list(output_mask)}")
+    wanted = tuple(itertools.compress(OPERANDS, output_mask))
+    return layer.resolve_gradients(tensors, (layer.direction, wanted), settings)
 
 
-def _convolve(rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments) -> Tensor:
+def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments) -> Tensor:
     if is_dynamo_compiling():
-        return in_graph((_convolve,), rank, input, weight, bias, arguments)  # type: ignore[no-any-return]
+        return in_graph((_convolve,), input, weight, bias, arguments)  # type: ignore[no-any-return]
     if has_torch_function_variadic(input, weight, bias):
-        return handle_torch_function(_convolve, (input, weight, bias), rank, input, weight, bias, arguments)
+        return handle_torch_function(_convolve, (input, weight, bias), input, weight, bias, arguments)
     if _is_any_autocast_enabled():
         input, weight, bias = autocast(input), autocast(weight), autocast(bias)
-    call: _Call | None
-    key, call = _look_up(rank, input, weight, bias, arguments)
-    if call is None:
-        if any(map(is_array, (input, weight, bias))):
-            input, weight, bias = all_imported((input, weight, bias))
-            return _convolve(rank, input, weight, bias, arguments)
-        call, cacheable = _resolve(rank, input, weight, bias, arguments)
-        if cacheable:
-            keep(key, call)
-    return call(input, weight, bias)
-
-
-def _look_up(kind: object, a: Tensor, b: Tensor, c: Tensor | None, arguments: _Arguments) -> tuple[Any, Any]:
-    """The call's key and what is cached under it. Arguments that make no key are left to the checks."""
-    if is_traced():
-        return None, None
-    try:
-        third = None if c is None else tensor_key(c)
-        # The result's layout follows the library that PyTorch would use.
-        switches = CURRENT.get(), convolution_modes(), _get_cudnn_enabled(), _get_mkldnn_enabled()
-        key = (kind, arguments, spelling(arguments), tensor_key(a), tensor_key(b), third, switches)
-    except (AttributeError, TypeError, RuntimeError):
-        return None, None
-    try:
-        return key, CALLS.get(key)
-    except TypeError:
-        return _look_up(kind, a, b, c, frozen(arguments)) if list in map(type, arguments) else (None, None)
+    return dispatch(_resolve, (input, weight, bias), arguments, CURRENT.get())  # type: ignore[no-any-return]
 
 
 def _check(**tensors: Any) -> None:
@@ -214,20 +182,17 @@ def _check(**tensors: Any) -> None:
         raise UsageError(f"input has type {given['input'].dtype}; Solvent computes in floating-point and complex types")
 
 
-def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments) -> ConvLayer:
-    shapes = geometry(tuple(input.shape), tuple(weight.shape), None if bias is None else tuple(bias.shape), *arguments)
-    return layer_of(input, weight, shapes, CURRENT.get())
+def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, sizes: Sequence[Any], settings: Options) -> ConvLayer:
+    shapes = geometry(tuple(input.shape), tuple(weight.shape), None if bias is None else tuple(bias.shape), *sizes)
+    return ConvLayer.of(input, weight, shapes, settings)
 
 
-def _resolve(
-    rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Arguments
-) -> tuple[_Call, bool]:
-    """Checks a new call and chooses its solver. Also tells whether the choice may be cached."""
+def _resolve(tensors: Sequence[Any], arguments: _Arguments, settings: Options) -> tuple[_Call, bool]:
+    (input, weight, bias), (rank, *sizes) = tensors, arguments
     _check(input=input, weight=weight, bias=bias)
-    arguments = frozen(arguments)
 
     def again(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
-        return _convolve(rank, x, w, b, arguments)
+        return dispatch(_resolve, (x, w, b), arguments, settings)  # type: ignore[no-any-return]
 
     if rank and input.dim() == rank + 1:
         return lambda x, w, b: again(x.unsqueeze(0), w, b).squeeze(0), True
@@ -235,18 +200,14 @@ def _resolve(
         raise UsageError(
             f"Expected {rank + 1}D (unbatched) or {rank + 2}D (batched) input, but got shape {list(input.shape)}"
         )
-    if any(map(is_lazy, (input, weight, bias))):
-        return lambda x, w, b: again(materialized(x), materialized(w), materialized(b)), False
-    layer = _layer(input, weight, bias, arguments)
+    layer = _layer(input, weight, bias, sizes, settings)
     if input.is_complex():
-        return lambda x, w, b: _from_real_parts(again, x, w, b), False
-    operands = (input, weight) if bias is None else (input, weight, bias)
-    step = step_of(layer, BACKWARD_DATA if layer.geometry.transposed else FORWARD, operands)
-    return with_own_input(step.call, layer), step.cacheable
+        return lambda x, w, b: _from_real_parts(again, x, w, b), True
+    call, cacheable = ConvStep(layer, layer.direction, dict(zip(OPERANDS, tensors, strict=True))).resolved()
+    return with_own_input(call, layer), cacheable
 
 
 def _from_real_parts(call: _Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     real_bias, imaginary_bias = (None, None) if bias is None else (bias.real, bias.imag)
-    with torch.autocast(x.device.type, enabled=False):
-        real = call(x.real, w.real, real_bias) - call(x.imag, w.imag, None)
-        return torch.complex(real, call(x.real, w.imag, imaginary_bias) + call(x.imag, w.real, None))
+    real = call(x.real, w.real, real_bias) - call(x.imag, w.imag, None)
+    return torch.complex(real, call(x.real, w.imag, imaginary_bias) + call(x.imag, w.real, None))

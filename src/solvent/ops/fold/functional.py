@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from solvent.core.calls import fast_apply, is_differentiating
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_tensors, per_axis
-from solvent.framework.dispatch import call, dispatch, runner
+from solvent.framework.autograd import Differentiable, Gradients
+from solvent.framework.dispatch import Run, call, dispatch, runner
+from solvent.framework.named_problem import Given
 from solvent.framework.problem_lines import ELEMENT_LIMIT
 from solvent.ops.fold.problem import FOLD, UNFOLD, FoldProblem, Windows
 from solvent.runtime.dtypes import FLOAT_TYPES
@@ -29,25 +29,21 @@ _Arguments = tuple[Any, ...]
 
 def unfold(input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> Tensor:
     """As `torch.nn.functional.unfold`. Tuples of one or three sizes make it 1D or 3D, as does a 5D input."""
-    return _call(input, (UNFOLD, None, kernel_size, dilation, padding, stride))
+    return call(_resolve, (input,), (UNFOLD, None, kernel_size, dilation, padding, stride))  # type: ignore[no-any-return]
 
 
 def fold(
     input: Tensor, output_size: Sizes, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> Tensor:
     """As `torch.nn.functional.fold`. Tuples of one or three sizes make it 1D or 3D."""
-    return _call(input, (FOLD, output_size, kernel_size, dilation, padding, stride))
-
-
-def _call(input: Tensor, arguments: _Arguments) -> Tensor:
-    return call(_resolve, (input,), arguments)  # type: ignore[no-any-return]
+    return call(_resolve, (input,), (FOLD, output_size, kernel_size, dilation, padding, stride))  # type: ignore[no-any-return]
 
 
 def _resolve(tensors: Tensors, arguments: _Arguments, settings: Options) -> tuple[Callable[[Tensor], Tensor], bool]:
-    (input,), direction = tensors, arguments[0]
+    (input,) = tensors
     check_tensors({"input": input})
-    arguments = tuple(value.tolist() if hasattr(value, "tolist") else value for value in arguments)
-    lengths = [len(value) for value in arguments[1:] if isinstance(value, list | tuple)]
+    direction, output_size, *geometry = (value.tolist() if hasattr(value, "tolist") else value for value in arguments)
+    lengths = [len(value) for value in (output_size, *geometry) if isinstance(value, list | tuple)]
     rank = max(lengths, default=3 if input.dim() == 5 else 2)
     if not 1 <= rank <= 3:
         raise UsageError(f"{direction} takes 1 to 3 spatial dimensions, but an argument has {rank} values")
@@ -57,10 +53,10 @@ def _resolve(tensors: Tensors, arguments: _Arguments, settings: Options) -> tupl
             f"Expected {dims - 1}D or {dims}D (batch mode) tensor with possibly 0 batch size and other non-zero "
             f"dimensions for input, but got: {list(input.shape)}"
         )
-    windows = _windows(input.shape[-rank:] if direction == UNFOLD else arguments[1], rank, *arguments[2:])
+    windows = _windows(input.shape[-rank:] if direction == UNFOLD else output_size, rank, *geometry)
 
-    def again(x: Tensor, direction: str = direction) -> Tensor:
-        return _over(windows, direction, x, settings)
+    def again(x: Tensor) -> Tensor:
+        return dispatch(_resolve, (x,), _arguments(windows, direction), settings)  # type: ignore[no-any-return]
 
     if input.dim() < dims:
         return lambda x: again(x.unsqueeze(0)).squeeze(0), True
@@ -77,19 +73,18 @@ def _resolve(tensors: Tensors, arguments: _Arguments, settings: Options) -> tupl
     if any(count > ELEMENT_LIMIT for count in (result.numel, *shape)):
         raise UsageError(f"with {windows}, the output of shape {list(shape)} is beyond the limit of 2^48 elements")
     if input.is_meta or not input.numel():
-        return _FoldStep(lambda inputs: (inputs[0].new_empty(shape),), again, direction), True
+        return _FoldStep(lambda inputs: (inputs[0].new_empty(shape),), True, windows, direction, settings).resolved()
     x, columns = (source, result) if direction == UNFOLD else (result, source)
     run, cacheable = runner(FoldProblem(direction, x, columns, windows, wants_determinism()), input.device, settings)
-    return _FoldStep(run, again, direction), cacheable
+    return _FoldStep(run, cacheable, windows, direction, settings).resolved()
 
 
-def _over(windows: Windows, direction: str, x: Tensor, settings: Options) -> Tensor:
-    arguments = direction, windows.sizes, windows.kernel, windows.dilation, windows.padding, windows.stride
-    return dispatch(_resolve, (x,), arguments, settings)  # type: ignore[no-any-return]
+def _arguments(windows: Windows, direction: str) -> _Arguments:
+    return direction, windows.sizes, windows.kernel, windows.dilation, windows.padding, windows.stride
 
 
 def _replay(problem: FoldProblem, inputs: Tensors, settings: Options) -> Tensors:
-    return (_over(problem.windows, problem.direction, inputs[0], settings),)
+    return (dispatch(_resolve, inputs, _arguments(problem.windows, problem.direction), settings),)
 
 
 def _windows(sizes: Any, rank: int, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Windows:
@@ -117,34 +112,22 @@ def _image_shape(columns: Shape, windows: Windows) -> Shape:
     return batch, rows // windows.taps, *windows.sizes
 
 
-@dataclass(frozen=True)
-class _FoldStep:
-    """One direction on one kind of tensor. `again` runs either direction of the same windows on any."""
+class _FoldStep(Differentiable, node="SolventFold"):
+    """One direction, bound to one kind of tensor. Both directions are linear, and each is the other's transpose."""
 
-    run: Callable[[Tensors], Tensors]
-    again: Callable[[Tensor, str], Tensor]
-    direction: str
+    def __init__(self, run: Run, cacheable: bool, windows: Windows, direction: str, settings: Options) -> None:
+        super().__init__(run, cacheable, names=("x",), inputs=("x",))
+        self._settings, self._same = settings, _arguments(windows, direction)
+        self._transposed = _arguments(windows, FOLD if direction == UNFOLD else UNFOLD)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return _apply(x, self) if is_differentiating(x) else self.run((x,))[0]
+    def saved_for_backward(self, wanted: Collection[str]) -> Mapping[str, str]:
+        return {}
 
+    def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[Any]) -> Gradients:
+        return {"dx": dispatch(_resolve, (given["dy"],), self._transposed, self._settings)}
 
-class SolventFold(torch.autograd.Function):
-    """Both directions are linear, and each is the other's transpose."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, step: _FoldStep) -> Tensor:
-        ctx.step = step
-        return step.run((x,))[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.step.again(gradient, FOLD if ctx.step.direction == UNFOLD else UNFOLD), None
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        return ctx.step.again(tangents[0], ctx.step.direction)
+    def tangent(self, given: Given, scalars: Sequence[Any]) -> Tensor:
+        return dispatch(_resolve, (given["dx"],), self._same, self._settings)  # type: ignore[no-any-return]
 
 
-_apply: Callable[[Tensor, _FoldStep], Tensor] = fast_apply(SolventFold)
 custom_ops.define("fold", _replay, FoldProblem, Windows)

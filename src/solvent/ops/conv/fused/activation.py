@@ -15,18 +15,14 @@ from torch.overrides import handle_torch_function, has_torch_function
 from solvent.activations.spec import Activation
 from solvent.core.calls import autocast, frozen, is_differentiating, is_traced
 from solvent.core.options import CURRENT, Options
-from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
-from solvent.framework.arguments import check_tensors, real
+from solvent.framework.arguments import check_broadcasts, check_tensors, real
 from solvent.framework.dispatch import dispatch, in_graph
 from solvent.ops.conv.arguments import geometry
-from solvent.ops.conv.autograd import with_own_input
+from solvent.ops.conv.autograd import ConvLayer, with_own_input
 from solvent.ops.conv.functional import Sizes
 from solvent.ops.conv.fused.activation_autograd import FusedStep
-from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
-from solvent.ops.conv.traced import layer_of, step_of
 from solvent.runtime.dtypes import FLOAT_TYPES
-from solvent.runtime.precision import convolution_modes
 
 
 def convolution_activation(
@@ -72,7 +68,7 @@ def fuse(
         return handle_torch_function(fuse, tensors, tensors, layer, activation, alpha, beta, channels_last)
     if _is_any_autocast_enabled():
         tensors = *map(autocast, tensors[:3]), tensors[3]
-    arguments = *layer, activation, alpha is not None or beta is not None, channels_last, convolution_modes()
+    arguments = *layer, activation, alpha is not None or beta is not None, channels_last
     return dispatch(_resolve, tensors, arguments, CURRENT.get(), _factor(alpha, "alpha"), _factor(beta, "beta"))  # type: ignore[no-any-return]
 
 
@@ -92,15 +88,15 @@ def _check(input: Any, weight: Any, bias: Any, residual: Any) -> None:
 def _resolve(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:
-    """`arguments` are the layer's, the activation, whether the call is scaled, its layout, and PyTorch's switches."""
-    (x, w, bias, residual), (*sizes, name, scaled, channels_last, _) = tensors, frozen(arguments)
+    """`arguments` are the layer's, the activation, whether the call is scaled, and whether it gives channels last."""
+    (x, w, bias, residual), (*sizes, name, scaled, channels_last) = tensors, frozen(arguments)
     _check(*tensors)
     activation = None if name is None else Activation.parse(name)
     shapes = geometry(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
 
-    def again(name: str | None, *given: Any) -> Tensor:
-        changed = *sizes, name, scaled, channels_last, convolution_modes()
-        return dispatch(_resolve, given[:4], changed, settings, *given[4:])  # type: ignore[no-any-return]
+    def again(name: str | None, x: Tensor, w: Tensor, bias: Any, residual: Any, alpha: float, beta: float) -> Tensor:
+        changed = *sizes, name, scaled, channels_last
+        return dispatch(_resolve, (x, w, bias, residual), changed, settings, alpha, beta)  # type: ignore[no-any-return]
 
     def broadcast(x: Tensor, w: Tensor, bias: Any, residual: Tensor, alpha: float, beta: float) -> Tensor:
         return again(name, x, w, bias, residual.expand(shapes.output), alpha, beta)
@@ -114,22 +110,12 @@ def _resolve(
     if activation and (not activation.can_fuse or (recomputes and is_traced() and is_differentiating(*tensors))):
         return lambda *given: activation.value(again(None, *given)), True
     if residual is not None:
-        pairs = zip(residual.shape[::-1], shapes.output[::-1], strict=False)
-        if residual.dim() > x.dim() or any(size not in (1, wanted) for size, wanted in pairs):
-            raise UsageError(
-                f"residual must have a shape that broadcasts to {list(shapes.output)}, not {list(residual.shape)}"
-            )
+        check_broadcasts("residual", residual, shapes.output)
         if residual.dtype != x.dtype:  # before expanding, as a tensor without dimensions promotes less
             return unfused, True
         if residual.shape != shapes.output:
             return broadcast, True
-    step = step_of(
-        layer_of(x, w, shapes, settings, channels_last),
-        BACKWARD_DATA if shapes.transposed else FORWARD,
-        (x, w) if bias is None else (x, w, bias),
-        residual=None if residual is None else TensorSpec.of(residual),
-        activation=activation,
-        scaled=scaled,
-    )
-    call = FusedStep(step, activation, scaled, functools.partial(again, None) if recomputes else None)
-    return with_own_input(call, step.layer), step.cacheable
+    layer = ConvLayer.of(x, w, shapes, settings, channels_last)
+    recompute = functools.partial(again, None) if recomputes else None
+    call, cacheable = FusedStep(layer, layer.direction, tensors, activation, scaled, recompute).resolved()
+    return with_own_input(call, layer), cacheable

@@ -2,89 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from solvent.activations.spec import Activation
-from solvent.core.calls import fast_apply, is_differentiating
-from solvent.ops.conv.autograd import ConvStep, adjoints
-from solvent.ops.conv.problem import BIAS
+from solvent.core.tensor_spec import TensorSpec
+from solvent.framework.autograd import Gradients
+from solvent.framework.named_problem import Given
+from solvent.ops.conv.autograd import OPERANDS, ConvLayer, ConvStep
 from solvent.runtime.dtypes import acc_dtype
 
+_TENSORS = (*OPERANDS, "residual")
 
-@dataclass(frozen=True)
-class FusedStep:
-    """The forward pass on one kind of tensors. Its arguments are input, weight, bias, residual, alpha and beta."""
 
-    step: ConvStep
-    activation: Activation | None
-    scaled: bool
-    recompute: Callable[..., Tensor] | None
-    """The same call without the activation, if the slope needs the activation's input."""
+class FusedStep(ConvStep, node="SolventFusedConvolution"):
+    """A layer with its epilogue. Call it with input, weight, bias, residual, alpha and beta."""
 
-    def __call__(self, *arguments: Any) -> Tensor:
-        if is_differentiating(*arguments[:4]):
-            return _apply(*arguments, self)  # type: ignore[no-any-return]
-        return self.compute(arguments)
+    def __init__(
+        self,
+        layer: ConvLayer,
+        direction: str,
+        tensors: Sequence[Any],
+        activation: Activation | None,
+        scaled: bool,
+        recompute: Callable[..., Tensor] | None = None,
+    ) -> None:
+        """`recompute` is the same call without the activation, for one whose slope cannot be told from its output."""
+        self._activation, self._recompute = activation, recompute
+        given = dict(zip(_TENSORS, tensors, strict=True))
+        residual = None if given["residual"] is None else TensorSpec.of(given["residual"])
+        epilogue = {"residual": residual, "activation": activation, "scaled": scaled}
+        super().__init__(layer, direction, given, ("alpha", "beta"), **epilogue)
 
-    def compute(self, arguments: Sequence[Any]) -> Tensor:
-        return self.step.compute([item for item in arguments[: 6 if self.scaled else 4] if item is not None])[0]
+    def saved_for_backward(self, wanted: Collection[str]) -> Mapping[str, str]:
+        if self._recompute:
+            return {name: name for name in _TENSORS}
+        return {**super().saved_for_backward(wanted), **({"y": "y"} if self._activation else {})}
 
-    def times_slope(self, change: Tensor, saved: Sequence[Any], factors: Sequence[float]) -> Tensor:
-        if self.activation is None:
+    def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[Any]) -> Gradients:
+        (alpha, beta), a, b = scalars, given.get("a"), given.get("b")
+        dz = self._times_slope(given["dy"], given, scalars)
+        if alpha == 1 or (a is None and b is None):
+            found = self.layer.gradients(self.direction, wanted, dz, a, b)
+        else:  # alpha does not scale the bias
+            operands = tuple(name for name in wanted if name != "bias")
+            found = self.layer.gradients(self.direction, operands, dz * alpha, a, b)
+            if "bias" in wanted:
+                found = {**found, **self.layer.gradients(self.direction, ("bias",), dz, None, None)}
+        return {**found, "dresidual": _times(dz, beta)} if "residual" in wanted else found
+
+    def tangent(self, given: Given, scalars: Sequence[Any]) -> Tensor:
+        alpha, beta = scalars
+        dz = _times(super().tangent({**given, "dbias": None}, ()), alpha)
+        if "dbias" in given:
+            dz = dz + given["dbias"].view(-1, *(1,) * (dz.dim() - 2))
+        if "dresidual" in given:
+            dz = dz + _times(given["dresidual"], beta)
+        return self._times_slope(dz, given, scalars)
+
+    def _times_slope(self, change: Tensor, given: Given, scalars: Sequence[float]) -> Tensor:
+        if self._activation is None:
             return change
-        if self.recompute is None:
-            return self.activation.gradient(saved[2], change)
-        z, wide = self.recompute(*saved, *factors), acc_dtype(change.dtype)
-        return self.activation.gradient(z.to(wide), change.to(wide)).to(change.dtype)
+        if self._recompute is None:
+            return self._activation.gradient(given["y"], change)
+        z, wide = self._recompute(*map(given.get, _TENSORS), *scalars), acc_dtype(change.dtype)
+        return self._activation.gradient(z.to(wide), change.to(wide)).to(change.dtype)
 
 
 def _times(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
-
-
-class SolventFusedConvolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        x, w, bias, residual, *ctx.factors, fused = arguments
-        ctx.fused, y = fused, fused.compute(arguments)
-        if fused.recompute:
-            everything = needed = [x, w, bias, residual]
-        else:
-            everything, needs = [x, w, y if fused.activation else None], ctx.needs_input_grad
-            needed = [x if needs[1] else None, w if needs[0] else None, everything[2]]
-        ctx.save_for_backward(*needed)
-        if forward_ad._current_level >= 0:
-            ctx.save_for_forward(*everything)
-        return y  # type: ignore[no-any-return]
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        step, saved, needs, (alpha, beta) = ctx.fused.step, ctx.saved_tensors, ctx.needs_input_grad, ctx.factors
-        dz = ctx.fused.times_slope(dy, saved, ctx.factors)
-        calls = *adjoints(step.direction, saved[0], saved[1], _times(dz, alpha) if any(needs[:2]) else dz), (BIAS, dz)
-        found = [step.layer.run(*call) if needed else None for call, needed in zip(calls, needs, strict=False)]
-        return *found, _times(dz, beta) if needs[3] else None, None, None, None
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        step, saved, (dx, dw, dbias, dresidual), (alpha, beta) = (
-            ctx.fused.step,
-            ctx.saved_tensors,
-            tangents[:4],
-            ctx.factors,
-        )
-        dz = _times(step.layer.run(step.direction, dx, saved[1]) + step.layer.run(step.direction, saved[0], dw), alpha)
-        if dbias is not None:
-            dz = dz + dbias.view(-1, *(1,) * (dz.dim() - 2))
-        if dresidual is not None:
-            dz = dz + _times(dresidual, beta)
-        return ctx.fused.times_slope(dz, saved, ctx.factors)  # type: ignore[no-any-return]
-
-
-_apply = fast_apply(SolventFusedConvolution)

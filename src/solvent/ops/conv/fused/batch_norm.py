@@ -19,11 +19,11 @@ from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import layout_strides
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_floats
+from solvent.framework.binding import picker
 from solvent.framework.dispatch import dispatch, has_kernels, runner
 from solvent.framework.vendor_solver import kernels_lead
 from solvent.ops.batch_norm import problem as batch_norm
-from solvent.ops.batch_norm.arguments import check, check_running, is_plain, problem_of
-from solvent.ops.batch_norm.autograd import Forward
+from solvent.ops.batch_norm.arguments import SCALARS, TENSORS, check, check_running, is_plain, problem_of
 from solvent.ops.batch_norm.functional import batch_norm_activation
 from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import ConvLayer, with_own_input
@@ -31,13 +31,12 @@ from solvent.ops.conv.functional import Sizes, convolution
 from solvent.ops.conv.fused.activation import fuse
 from solvent.ops.conv.fused.batch_norm_autograd import Passes, Training
 from solvent.ops.conv.fused.batch_norm_stats import measured
-from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, Norm
-from solvent.ops.conv.traced import layer_of, step_of
+from solvent.ops.conv.problem import FORWARD, Norm
 from solvent.runtime.device import describe
-from solvent.runtime.precision import convolution_modes
 
+_ARGUMENTS = ("input", "weight", "bias", "residual", "scale", "shift", *batch_norm.RUNNING, *SCALARS, "residual_grad")
 _Call = Callable[..., Tensor]
-"""It takes input, weight, bias, residual, scale, shift, running mean and variance, eps, momentum and bypass."""
+"""A resolved call, which takes the `_ARGUMENTS`."""
 
 
 def convolution_batch_norm(
@@ -79,14 +78,15 @@ def convolution_batch_norm(
     if _is_any_autocast_enabled():  # in training, a weight's cast is part of the one autograd node
         x = autocast(input)
         narrows = training and _is_narrowed(weight, x)
-        tensors = x, weight if narrows else autocast(weight), bias if bias is None else autocast(bias), *tensors[3:]
+        operands = x, weight if narrows else autocast(weight), bias if bias is None else autocast(bias)
+        tensors = *operands, residual, scale, shift, running_mean, running_var
         bypass = bypass if x is input else None
     try:
-        may_fuse = not is_differentiating(*(tensors[6:] if training else tensors))
+        may_fuse = not (is_differentiating(running_mean, running_var) if training else is_differentiating(*tensors))
     except AttributeError:  # what is no tensor is left to the checks
         may_fuse = False
-    arguments = *layer, channels_last, training, activation, may_fuse, narrows, convolution_modes()
-    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum, bypass)  # type: ignore[arg-type, no-any-return]
+    arguments = *layer, channels_last, training, activation, may_fuse, narrows
+    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum, bypass)  # type: ignore[no-any-return]
 
 
 def _is_narrowed(weight: Any, x: Any) -> bool:
@@ -97,10 +97,15 @@ def _is_narrowed(weight: Any, x: Any) -> bool:
 
 
 def _composed(
-    tensors: Sequence[Any], layer: Sequence[Any], channels_last: bool, training: bool, name: Any, *factors: float
+    tensors: Sequence[Any],
+    layer: Sequence[Any],
+    channels_last: bool,
+    training: bool,
+    name: Any,
+    eps: Any,
+    momentum: Any,
 ) -> Tensor:
     x, w, bias, residual, scale, shift, mean, var = tensors
-    eps, momentum = factors
     if channels_last:
         z = fuse((x, w, bias, None), tuple(layer), None, channels_last=True)
     else:
@@ -111,24 +116,24 @@ def _composed(
 
 def _problems(
     tensors: Sequence[Any], sizes: Sequence[Any], channels_last: bool, training: bool, name: Any, settings: Options
-) -> tuple[ConvLayer, batch_norm.BatchNormProblem] | None:
-    """What the two functions would run. None, or an error, if either would do anything else."""
+) -> tuple[ConvLayer, batch_norm.BatchNormProblem] | tuple[None, None]:
+    """The layer and the norm's problem that the two functions would run. None, or an error, if either does more."""
     x, w, bias, residual, scale, shift, mean, var = tensors
     check_floats({"input": x, "weight": w, "bias": bias, "residual": residual}, same_type=True)
     if x.is_meta or not (x.numel() and w.numel() and has_kernels(x.device)):
-        return None
+        return None, None
     shapes = geometry(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
-    layer, shape = layer_of(x, w, shapes, settings, channels_last), shapes.output
+    layer, shape = ConvLayer.of(x, w, shapes, settings, channels_last), shapes.output
     check({"input": x.new_empty(()).expand(shape), "weight": scale, "bias": shift, "mean": mean, "var": var})
     check_running(mean, var, are_needed=not training)
     z = torch.empty_strided(shape, layout_strides(shape, layer.channels_last), dtype=x.dtype, device="meta")
     if (
-        not all(map(is_plain, tensors[4:]))
+        not all(map(is_plain, (scale, shift, mean, var)))
         or (scale is not None and shift is not None and scale.dtype != shift.dtype)
         or (residual is not None and residual.shape != shape)
         or (training and z.numel() == shape[1])
     ):
-        return None
+        return None, None
     fields = {"residual": residual, "scale": scale, "bias": shift, "running": mean}
     direction = batch_norm.FORWARD if training else batch_norm.INFERENCE
     activation = None if name is None else Activation.parse(name)
@@ -136,43 +141,50 @@ def _problems(
 
 
 def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[_Call, bool]:
-    *sizes, channels_last, training, name, may_fuse, narrows, _ = frozen(arguments)
-    if narrows:
-        tensors = tensors[0], tensors[1].to(tensors[0].dtype), *tensors[2:]
+    *sizes, channels_last, training, name, may_fuse, narrows = frozen(arguments)
+    x, w, bias, *others = tensors
+    operands = x, w.to(x.dtype) if narrows else w, bias
+
+    def composed(*given: Any) -> Tensor:
+        *tensors, eps, momentum, _ = given
+        return _composed(tensors, sizes, channels_last, training, name, eps, momentum)
+
     try:
-        found = _problems(tensors, sizes, channels_last, bool(training), name, settings)
+        layer, norm = _problems((*operands, *others), sizes, channels_last, bool(training), name, settings)
     except (UsageError, TypeError):  # the two functions have their own words for a mistake, and take more
-        found = None
-    if found is None or not may_fuse or (training and found[0].geometry.transposed):
-        return lambda *given: _composed(given[:8], sizes, channels_last, training, name, *given[8:10]), True
-    (layer, norm), operands = found, [tensor for tensor in tensors[:3] if tensor is not None]
+        return composed, True
+    if not (layer and norm and may_fuse) or (training and layer.geometry.transposed):
+        return composed, True
     if training:
-        call, cacheable = _training(layer, operands, norm)
+        call, cacheable = _training(layer, [tensor for tensor in operands if tensor is not None], norm)
         return with_own_input(call, layer), cacheable
     assert norm.running
-    direction = BACKWARD_DATA if layer.geometry.transposed else FORWARD
     epilogue = {"residual": norm.residual, "activation": norm.activation}
     layer = replace(layer, channels_last=norm.channels_last)
-    fused = step_of(layer, direction, operands, norm=Norm(norm.scale, norm.bias, norm.running), **epilogue)
-    return lambda *given: fused.compute([item for item in given[:9] if item is not None])[0], fused.cacheable
+    run, cacheable = layer.bind(layer.direction, operands, norm=Norm(norm.scale, norm.bias, norm.running), **epilogue)
+    present = [name for name, tensor in zip(_ARGUMENTS, tensors, strict=False) if tensor is not None]
+    inputs = picker(_ARGUMENTS, (*present, "eps"))
+    return lambda *given: run(inputs(given))[0], cacheable
 
 
 def _training(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[_Call, bool]:
     x = operands[0]
-    passes, cacheable = measured(layer, operands, norm) or _apart(layer, operands, norm)
-    run = Training(layer, passes, norm.activation)
-    # The backward kernels that add a gradient are known to beat the vendor's in 16 bits, where Solvent's kernels lead.
+    passes, cacheable = measured(layer, operands, norm) or _separate_passes(layer, operands, norm)
+    run = Training(layer, passes, norm).__call__
+    # The dgrad kernels that add a gradient are known to beat the vendor's in 16 bits, where Solvent's kernels lead.
     if x.dtype.itemsize == 2 and (x.is_cpu or kernels_lead(describe(x.device))):
         return run, cacheable
-    return lambda *given: run(*given[:10], None), cacheable
+    return lambda *given: run(*given[:-1], None), cacheable
 
 
-def _apart(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Passes, bool]:
-    step, (run, cacheable) = step_of(layer, FORWARD, operands), runner(norm, operands[0].device, layer.settings)
-    normalize = Forward(run, True, norm.activation, layer.settings).compute
+def _separate_passes(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Passes, bool]:
+    """The plain convolution, and then the norm's own training pass."""
+    convolve, cacheable = layer.bind(FORWARD, operands)
+    normalize, may_cache = runner(norm, operands[0].device, layer.settings)
+    inputs = picker((*TENSORS, *SCALARS), (*norm.named_inputs, *norm.scalars))
 
-    def passes(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> Tensors:
-        (z,) = step.compute((x, w) if bias is None else (x, w, bias))
-        return z, *normalize((z, *rest))
+    def passes(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> Tensors:
+        (z,) = convolve((x, w) if bias is None else (x, w, bias))
+        return z, *normalize(inputs((z, *others)))
 
-    return passes, step.cacheable and cacheable
+    return passes, cacheable and may_cache

@@ -1,85 +1,128 @@
 """A convolution and its batch norm in training, as one node of autograd's graph.
 
-Without a CUDA graph, a step waits for the host, which pays for each node: here the weight's cast and two layers.
+Without a CUDA graph a training step waits for the host, which pays for each node. This node replaces three: the
+weight's cast and the two layers. It has an autograd function of its own, because it frees saved tensors early and
+passes its input through.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from solvent.activations.spec import Activation
-from solvent.core.calls import CALLS, fast_apply, is_differentiating, is_lazy, is_traced, saved_tensor_hooks, tensor_key
+from solvent.core.calls import fast_apply, is_differentiating, saved_tensor_hooks
 from solvent.core.invoker import Tensors
+from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
-from solvent.ops.batch_norm.autograd import gradients, resolve_gradients, saved_for_backward, skipped
-from solvent.ops.conv.autograd import ConvLayer
+from solvent.framework.autograd import Gradients
+from solvent.framework.binding import picker
+from solvent.framework.dispatch import dispatch
+from solvent.framework.named_problem import Given
+from solvent.ops.batch_norm.autograd import backward_inputs, bind_gradients, gradients, skipped
+from solvent.ops.batch_norm.problem import SAVED, BatchNormProblem
+from solvent.ops.conv.autograd import OPERANDS, ConvLayer
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD
-from solvent.ops.conv.traced import step_of
-from solvent.runtime.precision import convolution_modes
 
 Passes = Callable[..., Tensors]
 """Given input, weight, bias, residual, scale, shift, running mean and variance, eps and momentum, it returns the
 convolution's output, the norm's, and the saved mean and invstd."""
+_NORM_TENSORS = ("x", "y", "residual", "scale", "bias", *SAVED)
+"""What the node can save for the norm, by the names in the norm's problem. Its `x` is the convolution's output."""
 
 
-@dataclass(frozen=True, eq=False)
 class Training:
-    """Call it with the arguments of `passes`, whose weight may be wider than the input, and then `bypass`.
+    """The forward pass. Call it with the arguments of `passes`, whose weight may be wider than the input, and one more.
 
-    If that is a list and the input needs a gradient, it gets a view of the input for the input's other users. The
-    backward data kernel then adds their gradient in its epilogue, where autograd would make a pass of its own.
+    If that last one, `residual_grad`, is a list and the input needs a gradient, it gets a view of the input for the
+    input's other users. The dgrad kernel then adds their gradient in its epilogue, which saves autograd a pass.
     """
 
-    layer: ConvLayer
-    passes: Passes
-    activation: Activation | None
+    def __init__(self, layer: ConvLayer, passes: Passes, norm: BatchNormProblem) -> None:
+        self.layer, self.passes, self.activation = layer, passes, norm.activation
+        needed = (*backward_inputs(norm.activation, norm.named_inputs), *SAVED)
+        self.saved_for_norm = picker(_NORM_TENSORS, needed)
+        self.given = ("dy", "residual_grad", "input", "weight", *needed)
+        """The names of the results' gradients and of the saved tensors."""
+        # The forward call's key vouches for the others. A parameter stands for all, which may have been moved since.
+        self.keyed = self.given.index("scale" if norm.scale else "weight") + 1
 
-    def __call__(self, x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Tensor:
+    def __call__(self, x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Any:
+        running_mean, running_var, eps, momentum, residual_grad = rest
+        constants = running_mean, running_var, eps, momentum
         if not is_differentiating(x, w, bias, residual, scale, shift):
-            return self.passes(x, w.to(x.dtype), bias, residual, scale, shift, *rest[:4])[1]
-        if rest[4] is None or not x.requires_grad:
-            return _apply(x, w, bias, residual, scale, shift, (self, rest[:4], False))  # type: ignore[no-any-return]
-        y, *rest[4][:] = _apply(x, w, bias, residual, scale, shift, (self, rest[:4], True))
-        return y  # type: ignore[no-any-return]
+            _, y, _, _ = self.passes(x, w.to(x.dtype), bias, residual, scale, shift, *constants)
+            return y
+        if residual_grad is None or not x.requires_grad:
+            return _apply(x, w, bias, residual, scale, shift, (self, constants, False))
+        y, *residual_grad[:] = _apply(x, w, bias, residual, scale, shift, (self, constants, True))
+        return y
+
+    def resolve_backward(
+        self, tensors: Sequence[Any], needs: tuple[bool, ...], settings: Options
+    ) -> tuple[Callable[..., Any], bool]:
+        """Binds all passes of the backward call at once, outside autograd.
+
+        The call that it returns runs only the norm's pass. That gives the norm's gradients, and a function for the
+        convolution's that holds none of the norm's tensors.
+        """
+        given = dict(zip(self.given, tensors, strict=True))
+        x, w, z, added = given["input"], given["weight"], given["x"], given["residual_grad"]
+        norm, cacheable = bind_gradients(given, self.activation, _skipped(needs), settings)
+        # The gradient of z is laid out as z is.
+        problems: list[tuple[str, Tensors, dict[str, Any]]] = [
+            (BACKWARD_DATA, (z, w), {"residual": None if added is None else TensorSpec.of(added)}),
+            (BACKWARD_WEIGHTS, (x, z), {}),
+            (BIAS, (z,), {}),
+        ]
+        bound = [
+            self.layer.bind(direction, operands, **epilogue) if needed else (None, True)
+            for (direction, operands, epilogue), needed in zip(problems, needs, strict=False)
+        ]
+        dgrad, wgrad, bias_grad = (run for run, _ in bound)
+
+        def convolution(dz: Any, added: Any, x: Tensor, w: Tensor) -> tuple[Any, ...]:
+            return (
+                dgrad((dz, w) if added is None else (dz, w, added))[0] if dgrad else None,
+                wgrad((x, dz))[0] if wgrad else None,
+                bias_grad((dz,))[0] if bias_grad else None,
+            )
+
+        def run(dy: Tensor, added: Any, x: Tensor, w: Tensor, *rest: Any) -> tuple[Gradients, Callable[[], Any]]:
+            found = norm(dy, added, x, w, *rest)
+            return found, functools.partial(convolution, found.get("dx"), added, x, w)
+
+        return run, cacheable and all(may_cache for _, may_cache in bound)
+
+    def separately(
+        self, given: Given, needs: Sequence[bool], weight: Any, bias: Any, eps: float
+    ) -> tuple[Gradients, tuple[Any, ...]]:
+        """The norm's gradients and the convolution's, by calls that look at their own tensors and are differentiable.
+
+        `weight` is the one from before the cast, if there was a cast.
+        """
+        layer, x, w, z, added = self.layer, given["input"], given["weight"], given["x"], given["residual_grad"]
+        if torch.is_grad_enabled():  # what was saved must depend on the arguments again
+            if weight is not None:  # it may have been updated since, so it gives only the gradient's path
+                cast = weight.to(x.dtype)
+                w = w + (cast - cast.detach())
+            again = layer.run(FORWARD, x, w, bias)
+            z = z + (again - again.detach())
+        norm = {name: given[name] for name in ("dy", *_NORM_TENSORS) if name in given} | {"x": z}
+        found = gradients(norm, self.activation, _skipped(needs), layer.settings, eps)
+        wanted = tuple(itertools.compress(OPERANDS, needs))
+        conv = layer.gradients(FORWARD, wanted, found["dx"].to(x.dtype), x, w) if wanted else {}
+        return found, (conv.get("da") if added is None else conv["da"] + added, conv.get("db"), conv.get("dbias"))
 
 
-def _wanted(needs: Sequence[bool]) -> tuple[bool, bool]:
-    return needs[0] or needs[1] or needs[2], needs[4] or needs[5]
-
-
-def _bind(training: Training, needs: Any, dy: Tensor, more: Any, x: Tensor, w: Tensor, *saved: Any) -> tuple[Any, bool]:
-    """What runs the norm's gradients and the convolution's three, and whether that may be cached."""
-    layer, z = training.layer, saved[0]  # its gradient is laid out as it is
-    arguments = True, training.activation, skipped(_wanted(needs))
-    norm, cacheable = resolve_gradients((dy, *saved), arguments, layer.settings)
-    steps = [
-        needs[0] and step_of(layer, BACKWARD_DATA, (z, w), residual=None if more is None else TensorSpec.of(more)),
-        needs[1] and step_of(layer, BACKWARD_WEIGHTS, (x, z)),
-        needs[2] and step_of(layer, BIAS, (z,)),
-    ]
-    return (norm, *[step and step.compute for step in steps]), cacheable and all(s.cacheable for s in steps if s)
-
-
-def _one_by_one(ctx: Any, dy: Tensor, more: Any, x: Tensor, w: Tensor, z: Tensor, *saved: Any) -> tuple[Any, ...]:
-    """Each pass looks at its own tensors, and can be differentiated."""
-    (training, weight, bias, eps, _), needs = ctx.state, ctx.needs_input_grad
-    layer = training.layer
-    if torch.is_grad_enabled():  # what was saved must depend on the arguments again
-        if weight is not None:  # it may have been updated since, so it gives only the gradient's way
-            cast = weight.to(x.dtype)
-            w = w + (cast - cast.detach())
-        again = layer.run(FORWARD, x, w, bias)
-        z = z + (again - again.detach())
-    found = gradients(dy, (z, *saved), True, training.activation, _wanted(needs), layer.settings, eps)
-    dz = found["dx"].to(x.dtype) if _wanted(needs)[0] else z
-    dx = layer.run(BACKWARD_DATA, dz, w) if needs[0] else None
-    dw = layer.run(BACKWARD_WEIGHTS, x, dz) if needs[1] else None
-    return dx if more is None else dx + more, dw, layer.run(BIAS, dz) if needs[2] else None, found
+def _skipped(needs: Sequence[bool]) -> str | None:
+    """The norm's `skip`, given which of the node's arguments need gradients."""
+    input, weight, bias, _, scale, shift, _ = needs
+    return skipped(list(itertools.compress(("x", "scale", "bias"), (input or weight or bias, scale, shift))))
 
 
 class SolventConvolutionBatchNorm(torch.autograd.Function):
@@ -87,50 +130,41 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, call: Any
     ) -> Any:
-        training, rest, is_bypassed = call
+        training, (running_mean, running_var, eps, momentum), passes_input = call
         w = weight.to(x.dtype)
-        z, y, mean, invstd = training.passes(x, w, bias, residual, scale, shift, *rest)
-        ctx.save_for_backward(
-            x, w, z, *saved_for_backward(training.activation, y, residual, scale, shift), mean, invstd
+        z, y, mean, invstd = training.passes(
+            x, w, bias, residual, scale, shift, running_mean, running_var, eps, momentum
         )
-        ctx.state = training, None if w is weight else weight, bias, rest[2], saved_tensor_hooks() is None
-        if not is_bypassed:
+        ctx.save_for_backward(x, w, *training.saved_for_norm((z, y, residual, scale, shift, mean, invstd)))
+        ctx.state = training, None if w is weight else weight, bias, eps, saved_tensor_hooks() is not None
+        if not passes_input:
             return y
         ctx.set_materialize_grads(False)
         return y, x
 
     @staticmethod
-    def backward(ctx: Any, dy: Any, more: Any = None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Any, residual_grad: Any = None) -> tuple[Tensor | None, ...]:
         if dy is None:
-            return more, *[None] * 6
-        (training, _, _, eps, is_as_saved), needs, saved = ctx.state, ctx.needs_input_grad, ctx.saved_tensors
-        bound = None
-        is_plain = is_as_saved and not is_differentiating(dy, more, *saved)
-        if is_plain and is_traced():
-            bound = _bind(training, needs, dy, more, *saved)[0]
-        elif is_plain:
-            # The forward call's key vouches for the rest. A parameter stands for all, which may have been moved since.
-            watched = dy, more, saved[0], saved[1], saved[5]
-            key = training, needs, convolution_modes(), *[t if t is None else tensor_key(t) for t in watched]
-            bound = CALLS.get(key)
-            if bound is None and not (is_lazy(dy) or is_lazy(more)):
-                bound, cacheable = _bind(training, needs, dy, more, *saved)
-                if cacheable:
-                    CALLS.put(key, bound)
-        if bound is None:
-            dx, dw, dbias, found = _one_by_one(ctx, dy, more, *saved)
+            return residual_grad, *[None] * 6
+        (training, weight, bias, eps, has_hooks), needs = ctx.state, ctx.needs_input_grad
+        tensors = dy, residual_grad, *ctx.saved_tensors
+        if has_hooks or is_differentiating(*tensors):
+            given = dict(zip(training.given, tensors, strict=True))
+            found, of_convolution = training.separately(given, needs, weight, bias, eps)
         else:
-            (norm, of_input, of_weight, of_bias), x, w = bound, saved[0], saved[1]
-            found = norm(dy, *saved[2:], eps)
-            del saved
-            ctx.maybe_clear_saved_tensors()  # the convolution's output goes before its input's gradient comes
-            dz = found.get("dx")
-            dx = of_input((dz, w) if more is None else (dz, w, more))[0] if of_input else None
-            dw = of_weight((x, dz))[0] if of_weight else None
-            dbias = of_bias((dz,))[0] if of_bias else None
-        dresidual = found.get("dresidual", dy) if needs[3] else None
-        dscale, dshift = found["dscale"] if needs[4] else None, found["dbias"] if needs[5] else None
-        return dx, dw, dbias, dresidual, dscale, dshift, None
+            settings = training.layer.settings
+            found, finish = dispatch(training.resolve_backward, tensors, needs, settings, eps, keyed=training.keyed)
+            del tensors
+            ctx.maybe_clear_saved_tensors()  # frees the convolution's output before its input's gradient is allocated
+            of_convolution = finish()
+        _, _, _, wants_residual, wants_scale, wants_shift, _ = needs
+        return (
+            *of_convolution,
+            found.get("dresidual", dy) if wants_residual else None,
+            found["dscale"] if wants_scale else None,
+            found["dbias"] if wants_shift else None,
+            None,
+        )
 
 
 _apply = fast_apply(SolventConvolutionBatchNorm)

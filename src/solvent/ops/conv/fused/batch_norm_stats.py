@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,26 +20,29 @@ from solvent.core.invoker import Tensors
 from solvent.core.options import Options, resolved
 from solvent.core.solver import Solution
 from solvent.errors import NotApplicableError
-from solvent.framework.dispatch import runner
-from solvent.ops.batch_norm.problem import INFERENCE, BatchNormProblem
+from solvent.framework.binding import picker
+from solvent.framework.dispatch import Run, runner
+from solvent.ops.batch_norm.problem import INFERENCE, SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.fused.batch_norm_autograd import Passes
 from solvent.ops.conv.problem import FORWARD, ConvProblem, StatisticsProblem
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import SOLVER, StatisticsInstance, counterpart
 from solvent.runtime.device import Device, describe
 
-_Run = Callable[[Any], Tensors]
 _MIN_BYTES, _MIN_CHANNELS = 2**20, 16
 """Of the output, and in a group. Below these, measuring takes longer than the read that it saves."""
 _MAX_LOST = 0.5
 """The share of that read's time by which the instance may be slower than the plain problem's choice."""
 
 
-def _passes(convolve: _Run, apply: _Run) -> Passes:
+def _passes(convolve: Run, normalize: Run, norm: BatchNormProblem) -> Passes:
+    """`convolve` also gives the statistics, and `normalize` runs `norm`, which only applies them."""
+    inputs = picker(("x", "residual", "scale", "bias", *SAVED, "eps"), (*norm.named_inputs, "eps"))
+
     def run(x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Tensors:
-        operands, eps = (x, w) if bias is None else (x, w, bias), rest[2]
-        z, mean, invstd = convolve((*operands, eps) if rest[0] is None else (*operands, *rest))
-        (y,) = apply([item for item in (z, residual, scale, shift, mean, invstd, eps) if item is not None])
+        operands, (running_mean, _, eps, _) = (x, w) if bias is None else (x, w, bias), rest
+        z, mean, invstd = convolve((*operands, eps) if running_mean is None else (*operands, *rest))
+        (y,) = normalize(inputs((z, residual, scale, shift, mean, invstd, eps)))
         return z, y, mean, invstd
 
     return run
@@ -72,7 +74,7 @@ def _choice(problem: StatisticsProblem, device: Device, settings: Options) -> Ch
     return choice
 
 
-def _runner(problem: StatisticsProblem, device: torch.device, settings: Options) -> tuple[_Run, bool] | None:
+def _runner(problem: StatisticsProblem, device: torch.device, settings: Options) -> tuple[Run, bool] | None:
     if not is_traced():
         choice = _choice(problem, describe(device), settings)
         return (choice.run, choice.cacheable) if choice else None
@@ -89,5 +91,6 @@ def measured(layer: ConvLayer, operands: Tensors, norm: BatchNormProblem) -> tup
     assert isinstance(conv, ConvProblem)
     if not (found := _runner(StatisticsProblem(conv, norm.running), device, layer.settings)):
         return None
-    apply, cacheable = runner(replace(norm, direction=INFERENCE, running=None), device, layer.settings)
-    return _passes(found[0], apply), found[1] and cacheable
+    (convolve, cacheable), norm = found, replace(norm, direction=INFERENCE, running=None)
+    normalize, may_cache = runner(norm, device, layer.settings)
+    return _passes(convolve, normalize, norm), cacheable and may_cache
