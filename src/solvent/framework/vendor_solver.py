@@ -10,6 +10,7 @@ import torch
 
 from solvent.core import registry
 from solvent.core.calls import below_autograd
+from solvent.core.db import shipped
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.options import Options
 from solvent.core.solver import Config, P, Solver
@@ -19,14 +20,9 @@ from solvent.framework.problem import F, Given, OpProblem
 from solvent.runtime.device import Device, describe
 
 
-def kernels_lead(device: Device) -> bool:
-    """Whether the benchmark has shown the kernels of the `OpProblem`s to be the faster on such a chip."""
-    return device.capability == 90 and not device.why_no_kernels()
-
-
 def field_preference(device: Device) -> float:
     """Always above the compositions."""
-    return 0.4 if kernels_lead(device) else 0.8
+    return 0.4 if shipped.covers(device) else 0.8
 
 
 def copy_as(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import solvent
 from solvent import functional as S
 from solvent.activations.spec import NAMES
-from solvent.framework.vendor_solver import kernels_lead
+from solvent.core.db import shipped
 
 ACTIVATIONS = {
     None: lambda z: z,
@@ -63,7 +63,7 @@ def test_each_parameter_is_optional(absent, dtype, vendor):
     expected = step(F.batch_norm, *widened(given), training=True)
     with solvent.options(vendor=vendor):
         actual = step(S.batch_norm, *given, training=True)
-    if vendor and DEVICE.is_gpu and not kernels_lead(DEVICE) and dtype == torch.bfloat16:
+    if vendor and DEVICE.is_gpu and not shipped.covers(DEVICE) and dtype == torch.bfloat16:
         # PyTorch's GPU kernel rounds each term of its sums to bf16, so its gradients are compared with its own.
         x, _, _, weight, bias = given
         _, *saved = S.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)

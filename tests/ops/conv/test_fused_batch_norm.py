@@ -124,11 +124,11 @@ def test_one_node_gives_the_gradients_that_are_asked_for_twice(names, is_offload
     def gradients(function):
         given = arguments_of(bias=single(4).round(), residual=random(2, 4, 3, 5).bfloat16(), training=True)
         given["input"] = given["input"].bfloat16()
-        leaves, bypass = [given[name].requires_grad_() for name in names], []
+        leaves, residual_grad = [given[name].requires_grad_() for name in names], []
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: last(t) if t.dim() == 4 else t, lambda t: t)
         with torch.autocast(DEVICE.torch_device.type, torch.bfloat16), hooks if is_offloaded else nullcontext():
-            y = function(**given) if function is composed else function(**given, bypass=bypass)
-        total = y + (bypass or [given["input"]])[0]
+            y = function(**given) if function is composed else function(**given, residual_grad=residual_grad)
+        total = y + (residual_grad or [given["input"]])[0]
         upstream = random(*y.shape).to(y)
         return [torch.autograd.grad(total, leaves, dy, retain_graph=True) for dy in (upstream, last(upstream))]
 

@@ -107,7 +107,7 @@ class Convolution(FusedOp):
             eps=eps,
             activation=activation,
             residual=residual,
-            bypass=residual_grad,
+            residual_grad=residual_grad,
             channels_last=self.channels_last,
         )
 

@@ -14,6 +14,7 @@ from torch.overrides import has_torch_function
 
 from solvent.activations.spec import Activation
 from solvent.core.calls import autocast, autocast_type, frozen, is_differentiating, is_traced
+from solvent.core.db import shipped
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import layout_strides
@@ -21,7 +22,6 @@ from solvent.errors import UsageError
 from solvent.framework.arguments import check_floats
 from solvent.framework.binding import picker
 from solvent.framework.dispatch import dispatch, has_kernels, runner
-from solvent.framework.vendor_solver import kernels_lead
 from solvent.ops.batch_norm import problem as batch_norm
 from solvent.ops.batch_norm.arguments import SCALARS, TENSORS, check, check_running, is_plain, problem_of
 from solvent.ops.batch_norm.functional import batch_norm_activation
@@ -59,14 +59,14 @@ def convolution_batch_norm(
     eps: float = 1e-5,
     activation: str | None = None,
     residual: Tensor | None = None,
-    bypass: list[Tensor] | None = None,
+    residual_grad: list[Tensor] | None = None,
     channels_last: bool = False,
 ) -> Tensor:
     """`activation(batch_norm(convolution(...)) + residual)`. `scale` and `shift` are the norm's weight and bias.
 
     Where nothing is differentiated, a frozen norm is part of the convolution's epilogue. In training, that may
-    gather the batch's statistics. `bypass` may get a view of the input, whose gradient the backward kernel then adds.
-    With `channels_last` the result has that layout, whatever the operands have.
+    gather the batch's statistics. The list `residual_grad` may get a view of the input for the input's other users,
+    whose gradient the dgrad kernel then adds. With `channels_last` the result has that layout, whatever the operands'.
     """
     tensors: tuple[Any, ...] = input, weight, bias, residual, scale, shift, running_mean, running_var
     layer = stride, padding, dilation, transposed, output_padding, groups
@@ -80,13 +80,13 @@ def convolution_batch_norm(
         narrows = training and _is_narrowed(weight, x)
         operands = x, weight if narrows else autocast(weight), bias if bias is None else autocast(bias)
         tensors = *operands, residual, scale, shift, running_mean, running_var
-        bypass = bypass if x is input else None
+        residual_grad = residual_grad if x is input else None
     try:
         may_fuse = not (is_differentiating(running_mean, running_var) if training else is_differentiating(*tensors))
     except AttributeError:  # what is no tensor is left to the checks
         may_fuse = False
     arguments = *layer, channels_last, training, activation, may_fuse, narrows
-    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum, bypass)  # type: ignore[no-any-return]
+    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum, residual_grad)  # type: ignore[no-any-return]
 
 
 def _is_narrowed(weight: Any, x: Any) -> bool:
@@ -172,7 +172,7 @@ def _training(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormPro
     passes, cacheable = measured(layer, operands, norm) or _separate_passes(layer, operands, norm)
     run = Training(layer, passes, norm).__call__
     # The dgrad kernels that add a gradient are known to beat the vendor's in 16 bits, where Solvent's kernels lead.
-    if x.dtype.itemsize == 2 and (x.is_cpu or kernels_lead(describe(x.device))):
+    if x.dtype.itemsize == 2 and (x.is_cpu or shipped.covers(describe(x.device))):
         return run, cacheable
     return lambda *given: run(*given[:-1], None), cacheable
 
