@@ -206,12 +206,14 @@ def _stale_record(sized, problem=PROBLEM):
     return Record(DEVICE.identity, str(problem), tuple(entries))
 
 
-def test_the_stale_share_counts_each_records_fastest_entry(plant, shipped):
+def test_the_stale_share_counts_each_records_fastest_entry(plant, shipped, command, monkeypatch):
     sized = plant(Sized([1, 2, 3]))
     store(sized, {"size=1": 1})
     database.add(_stale_record(sized, LARGER))
     database.add(replace(_stale_record(sized), device="another"))
     assert staleness.of_user(DEVICE) == (2, 2, 1, 0)
+    monkeypatch.setattr("solvent.cli.commands.doctor._self_test", lambda device: [])
+    assert "user: 2; of 2 examined, 50% stale, 0% from another compiler" in command("doctor")
     counts = staleness.of_shipped(H100)
     assert 100 < counts.examined <= 200 < counts.records
 
