@@ -14,8 +14,9 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Config, Solver
 from solvent.core.workspace import Workspace
 from solvent.framework.memory_format import memory_order
+from solvent.framework.named_problem import Given
 from solvent.framework.pieces import Piece, crop, piece_bytes, piece_shape, pieces
-from solvent.framework.problem import F, Given
+from solvent.framework.problem import F
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 

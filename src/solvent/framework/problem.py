@@ -13,7 +13,6 @@ import torch
 
 from solvent.core.tensor_spec import Shape, TensorSpec, join
 from solvent.errors import UsageError
-from solvent.framework.named_problem import Given as Given
 from solvent.framework.named_problem import NamedProblem, half_along, outermost_dim
 from solvent.framework.problem_lines import check_spec
 

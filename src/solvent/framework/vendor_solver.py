@@ -16,7 +16,8 @@ from solvent.core.options import Options
 from solvent.core.solver import Config, P, Solver
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.framework.dispatch import goes_to_pytorch
-from solvent.framework.problem import F, Given, OpProblem
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import F, OpProblem
 from solvent.runtime.device import Device, describe
 
 

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from solvent.framework.named_primitive import Reference
+from solvent.framework.named_problem import Given
 from solvent.framework.primitive import OpPrimitive, References
-from solvent.framework.problem import FORWARD, Given
+from solvent.framework.problem import FORWARD
 from solvent.ops.dropout.problem import DropoutProblem
 
 

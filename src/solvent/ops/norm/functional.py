@@ -20,8 +20,9 @@ from solvent.framework.arguments import check_floats, has_no_work, integer, real
 from solvent.framework.autograd import ByGradMode, Operation
 from solvent.framework.dispatch import call, dispatch, has_kernels, in_fp32, writes
 from solvent.framework.memory_format import hides_channels_last
+from solvent.framework.named_problem import Given
 from solvent.framework.norm_vendors import is_pytorchs
-from solvent.framework.problem import FORWARD, Given
+from solvent.framework.problem import FORWARD
 from solvent.ops.activation.functional import resolve_activation
 from solvent.ops.batch_norm.functional import STATISTICS, batch_norm
 from solvent.ops.norm.problem import NormProblem

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from solvent.activations.reference import activate, slope, with_error
 from solvent.framework.named_primitive import Reference, unit_of
+from solvent.framework.named_problem import Given
 from solvent.framework.primitive import OpPrimitive, References, summing, vary
-from solvent.framework.problem import FORWARD, Given
+from solvent.framework.problem import FORWARD
 from solvent.ops.norm.problem import NormProblem
 from solvent.runtime.dtypes import acc_dtype
 

@@ -19,7 +19,8 @@ from solvent.framework.arguments import check_floats, integer, per_axis
 from solvent.framework.autograd import ByGradMode, Operation
 from solvent.framework.dispatch import call, dispatch, has_kernels, in_fp32
 from solvent.framework.memory_format import hides_channels_last, suggests_channels_last
-from solvent.framework.problem import FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import FORWARD
 from solvent.framework.vendor_solver import is_left_to_pytorch, with_strides
 from solvent.ops.pool.primitive import as_in_pytorch
 from solvent.ops.pool.problem import PoolProblem

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from solvent.core.primitive import ValidRange
 from solvent.framework.named_primitive import Reference
+from solvent.framework.named_problem import Given
 from solvent.framework.primitive import OpPrimitive, References
-from solvent.framework.problem import FORWARD, Given
+from solvent.framework.problem import FORWARD
 from solvent.ops.pool.problem import Axis, PoolProblem
 
 

@@ -16,7 +16,8 @@ from solvent.framework import custom_ops
 from solvent.framework.arguments import check_floats, dimensions, has_no_work, integer
 from solvent.framework.autograd import Operation
 from solvent.framework.dispatch import call, dispatch, goes_to_pytorch, in_type
-from solvent.framework.problem import FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import FORWARD
 from solvent.framework.vendor_solver import with_strides
 from solvent.ops.reduce.problem import EXTREMES, OPERATIONS, ReduceProblem
 from solvent.ops.reduce.solvers.vendor import as_in_pytorch

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from solvent.core.primitive import ValidRange
 from solvent.framework.named_primitive import Reference
+from solvent.framework.named_problem import Given
 from solvent.framework.primitive import OpPrimitive, References, blend, summing
-from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 
 

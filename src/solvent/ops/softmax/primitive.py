@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from solvent.framework.named_primitive import Reference
+from solvent.framework.named_problem import Given
 from solvent.framework.primitive import OpPrimitive, References, blend, summing, vary
-from solvent.framework.problem import FORWARD, Given
+from solvent.framework.problem import FORWARD
 from solvent.ops.softmax.problem import SoftmaxProblem
 
 

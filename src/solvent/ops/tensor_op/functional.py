@@ -17,7 +17,8 @@ from solvent.errors import UsageError
 from solvent.framework.arguments import check_floats, real
 from solvent.framework.autograd import Operation, by_formula
 from solvent.framework.dispatch import call, dispatch, goes_to_pytorch
-from solvent.framework.problem import FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import FORWARD
 from solvent.framework.vendor_solver import copy_as, with_strides
 from solvent.ops.reduce.functional import reduce
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from solvent.framework.named_primitive import Reference, unit_of
+from solvent.framework.named_problem import Given
 from solvent.framework.primitive import OpPrimitive, References
-from solvent.framework.problem import FORWARD, Given
+from solvent.framework.problem import FORWARD
 from solvent.ops.tensor_op.problem import TensorOpProblem
 
 _BINARY: dict[str, Any] = {"add": torch.add, "mul": torch.mul, "min": torch.minimum, "max": torch.maximum}

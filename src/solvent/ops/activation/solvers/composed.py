@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 
 from solvent.framework.composite_solver import Composition, Results
-from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.ops.activation.problem import ActivationProblem
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from solvent.activations.spec import Activation
 from solvent.core.invoker import Tensors
-from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.framework.vendor_solver import OpVendor, rounds_twice
 from solvent.ops.activation.problem import ActivationProblem
 from solvent.runtime.device import Device

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from solvent.framework.composite_solver import Composition, Results
-from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.ops.dropout.problem import DropoutProblem
 
 _WORD = 2**32 - 1

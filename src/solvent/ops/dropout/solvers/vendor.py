@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 
 from solvent.core.invoker import Tensors
-from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.framework.vendor_solver import OpVendor
 from solvent.ops.dropout.problem import DropoutProblem
 from solvent.runtime.device import Device

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from solvent.framework.composite_solver import Composition, Results
-from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.framework.standardizing import SMALL, is_known
 from solvent.ops.lrn.problem import LrnProblem
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from solvent.core.tensor_spec import Shape
 from solvent.framework.composite_solver import Composition, Results
-from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.framework.standardizing import standardized
 from solvent.ops.norm.problem import NormProblem
 

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from solvent.core.invoker import Tensors
 from solvent.core.tensor_spec import TensorSpec, layout_strides
+from solvent.framework.named_problem import Given
 from solvent.framework.norm_vendors import LONGEST_RUN, is_checked, is_trusted, stand_in
 from solvent.framework.pieces import piece_bytes
-from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.framework.vendor_solver import Vendor, as_specified, field_preference, rounds_twice, with_strides
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers import composed

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from solvent.core.invoker import Tensors
-from solvent.framework.problem import FORWARD, LONG_SUM, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import FORWARD, LONG_SUM
 from solvent.framework.vendor_solver import OpVendor, rounds_twice
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 from solvent.ops.reduce.solvers.composed import reduced

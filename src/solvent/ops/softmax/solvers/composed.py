@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from solvent.framework.composite_solver import Composition, Results, blend
-from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.ops.softmax.problem import SoftmaxProblem
 
 

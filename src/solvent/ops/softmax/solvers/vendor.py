@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 
 from solvent.core.invoker import Tensors
-from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.framework.vendor_solver import OpVendor, rounds_twice
 from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.runtime.device import Device

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from solvent.framework.composite_solver import Composition, Results
-from solvent.framework.problem import BACKWARD, FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.ops.tensor_op.problem import TensorOpProblem
 
 OPERATORS: dict[str, Callable[..., Tensor]] = {

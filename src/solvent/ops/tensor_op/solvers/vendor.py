@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 
 from solvent.core.invoker import Tensors
-from solvent.framework.problem import FORWARD, Given
+from solvent.framework.named_problem import Given
+from solvent.framework.problem import FORWARD
 from solvent.framework.vendor_solver import OpVendor, copy_as, rounds_twice
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.ops.tensor_op.solvers.composed import OPERATORS
