@@ -176,6 +176,12 @@ def test_halving_shortens_long_lists_and_then_shrinks_large_tensors():
     assert lines[-1] == "totals=(2x8,3)*4 others=totals/int8"
 
 
+def test_a_scalar_may_have_the_name_of_an_absent_tensor(monkeypatch):
+    problem = parse_problem("requantize decay fp32 scale=scalar totals=3*2")
+    monkeypatch.setattr(type(problem), "scalars", {"source": 1.0})
+    assert problem.by_name("abcd") == {"totals": "ab", "scale": "c", "source": "d"}
+
+
 def test_bytes_count_every_tensor_in_its_own_type():
     problem = parse_problem("requantize decay fp32 scale=scalar totals=10/bf16*3 others=totals/int8")
     assert (problem.data_bytes, problem.updated_bytes) == (4 + 60 + 30, 60)

@@ -114,7 +114,8 @@ class NamedProblem(Problem):
     @functools.cached_property
     def input_positions(self) -> dict[str, int | slice]:
         """Where each input, list of inputs and scalar lies in the flat sequence that an invoker takes."""
-        return _positions({**self.tensors()[0], **dict.fromkeys(self.scalars, True)})
+        scalars = {name: at for at, name in enumerate(self.scalars, len(self.inputs))}
+        return _positions(self.tensors()[0]) | scalars
 
     @functools.cached_property
     def output_positions(self) -> dict[str, int | slice]:
@@ -236,9 +237,9 @@ def _flattened(specs: Specs) -> dict[str, TensorSpec]:
     return flat
 
 
-def _positions(values: Mapping[str, Any]) -> dict[str, int | slice]:
+def _positions(specs: Specs) -> dict[str, int | slice]:
     positions, start = dict[str, int | slice](), 0
-    for name, value in values.items():
+    for name, value in specs.items():
         if value:
             count = len(value) if isinstance(value, tuple) else 1
             positions[name] = slice(start, start + count) if isinstance(value, tuple) else start
