@@ -52,7 +52,7 @@ def test_the_fused_operators_are_in_the_graph(graphs, monkeypatch):
     found, expected = outcome(ours, x), outcome(theirs.double(), x.double())
     assert all((found[i] - expected[i]).norm() < 0.01 * expected[i].norm() for i in (0, 2))
     assert_close(ours.bn.running_var.double(), theirs.bn.running_var, rtol=0.01, atol=0)
-    assert graphs[0].count("StatisticsProblem") == 2
+    assert graphs[0].count('"direction":"stats"') == 2
     if KERNEL_DEVICE.arch == "sm_90":
         assert any(
             '"direction":"bwd"' in line and "ConvProblem" in line and '"residual"' in line

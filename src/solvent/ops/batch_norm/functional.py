@@ -216,4 +216,4 @@ def _replay(problem: BatchNormProblem, inputs: Sequence[Any], settings: Options)
     return results if training else (results,)
 
 
-custom_ops.define("batch_norm", _replay, BatchNormProblem, updating=3)
+custom_ops.define("batch_norm", _replay, BatchNormProblem, max_updating_outputs=3)

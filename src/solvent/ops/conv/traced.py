@@ -11,7 +11,7 @@ from solvent.framework import custom_ops
 from solvent.ops.conv.arguments import Geometry
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.fused.activation_autograd import FusedStep
-from solvent.ops.conv.problem import BACKWARD_DATA, BiasProblem, ConvProblem, Norm, StatisticsProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BiasProblem, ConvProblem, StatisticsProblem
 
 
 def _replay(problem: ConvProblem | BiasProblem, inputs: Sequence[Any], settings: Options) -> Tensors:
@@ -32,4 +32,4 @@ def _replay(problem: ConvProblem | BiasProblem, inputs: Sequence[Any], settings:
     return (activation.value(z) if activation and not inner else z,)
 
 
-custom_ops.define("conv", _replay, ConvProblem, BiasProblem, StatisticsProblem, Norm, updating=3)
+custom_ops.define("conv", _replay, ConvProblem, BiasProblem, StatisticsProblem, max_updating_outputs=3)

@@ -130,4 +130,4 @@ class _FoldStep(Differentiable, node="SolventFold"):
         return dispatch(_resolve, (given["dx"],), self._same, self._settings)  # type: ignore[no-any-return]
 
 
-custom_ops.define("fold", _replay, FoldProblem, Windows)
+custom_ops.define("fold", _replay, FoldProblem)
