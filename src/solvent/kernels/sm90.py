@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from solvent.runtime import language
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import DATA_TYPES
 from solvent.runtime.language import gl, tl
 from solvent.runtime.launch import Integer
 
@@ -23,7 +24,7 @@ SWIZZLE_SPAN = 1024
 """The swizzle repeats after this many bytes, so copies start at multiples of it."""
 _DEPTH_BYTES = 32
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
-_TYPE_NAMES = {"fp16": "f16", "bf16": "bf16", "fp32": "tf32"}
+_OPERAND_TYPES = {row.pointer: row.mma for row in DATA_TYPES.values()}
 
 
 def why_unavailable(device: Device) -> str | None:
@@ -243,7 +244,7 @@ def wgmma(
     left, right = Matrix(*a), Matrix(*b)
     size = dtype.primitive_bitwidth // 8
     columns = sums[0].type.shape[1] * len(sums) // blocks
-    kind = _TYPE_NAMES[dtype.name]
+    kind = _OPERAND_TYPES[dtype.name]
     instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{_DEPTH_BYTES // size}.f32.{kind}.{kind}"
     flags = "1, 1, 1" + f", {int(left.transposed)}, {int(right.transposed)}" * (size == 2)
 

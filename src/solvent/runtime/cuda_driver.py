@@ -12,11 +12,12 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from solvent.errors import SolventError
+from solvent.errors import NotApplicableError, SolventError
+from solvent.runtime.device import Device
 from solvent.runtime.dtypes import DATA_TYPES
 from solvent.runtime.tensor_map import TensorMap
 
@@ -24,22 +25,51 @@ Start = Callable[[Sequence[float]], None]
 """Launches on the current stream, given the address of each map's tensor and each pointer, and then any scalars."""
 
 # From cuda.h.
-_MAX_DYNAMIC_SHARED_BYTES = 8
+_MAX_DYNAMIC_SHARED_BYTES, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 8, 14  # attributes of a function
+_COOPERATIVE_LAUNCH = 95  # of a device
+_COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6  # of a launch
 _PREFER_SHARED = 1
 _PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE, _END = 1, 2, 0
 _LAUNCH_CONFIG = struct.Struct("@7IPPI4x")  # grid, block, shared bytes, stream, attributes and their count
-_OVERLAP = ctypes.create_string_buffer(struct.pack("@i4xi60x", 6, 1))  # programmatic stream serialisation, on
+_LAUNCH_ATTRIBUTE = struct.Struct("@i4x3I52x")  # an id, and a union of 64 bytes
 _STREAM_OFFSET = 32
+_MAX_PORTABLE_CLUSTER, _MAX_CLUSTER = 8, 16
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _MAP_SWIZZLES = {32: 1, 64: 2, 128: 3}
 _MAP_FETCHES_128_BYTES = 2
 _C_TYPES: dict[str, Any] = {"i": c_int, "I": c_uint, "Q": c_uint64, "P": c_void_p}
 
-_FIRST_TO_CAPTURE_OVERLAP = 12030
-"""Drivers before CUDA 12.3 cannot put overlapping launches into a graph."""
+_FIRST_TO_CAPTURE_PDL = 12030
+"""Drivers before CUDA 12.3 cannot put programmatic dependent launches into a graph."""
 _LAST_TO_OVERREAD, _OVERREAD_BYTES, _OVERREAD_FLAG = 13010, 128 * 1024, (10, 0x20)
 """Up to CUDA 13.1, the map of a smaller tensor may have a bit set that makes copies fault. The byte, and the bit."""
+
+
+class Grid(NamedTuple):
+    """How many programs (CTAs) a launch has, and how the GPU must schedule them."""
+
+    programs: int
+    overlaps: bool = False
+    """Programmatic dependent launch (PDL): programs may start before the previous kernel ends."""
+    cooperative: bool = False
+    """All programs are resident at once, so they may wait for each other."""
+    cluster: int = 1
+    """Consecutive programs that run together, and can read each other's shared memory."""
+
+    def refusal(self, device: Device) -> str | None:
+        """Why no kernel can be launched so on this device, or None. `bind` checks what depends on the kernel."""
+        if self.cooperative and (device.interpreted or not device.is_nvidia):
+            return f"a cooperative launch needs an NVIDIA GPU, not {device.name}"
+        if self.cluster == 1:
+            return None
+        if device.interpreted or device.capability < 90:
+            return f"a cluster launch needs an NVIDIA GPU of sm_90 or later, not {device.name}"
+        if not 1 <= self.cluster <= _MAX_CLUSTER or self.programs % self.cluster:
+            return (
+                f"a cluster has 1 to {_MAX_CLUSTER} programs and divides the grid's {self.programs}, not {self.cluster}"
+            )
+        return None
 
 
 @functools.cache
@@ -84,7 +114,7 @@ def load(binary: Any, index: int, shared_bytes: int) -> c_void_p:
 
 
 def is_plain(binary: Any) -> bool:
-    """Whether the kernel needs no cluster and none of Triton's scratch memory."""
+    """Whether the kernel needs neither several CTAs for one program (`num_ctas`) nor Triton's scratch memory."""
     facts = binary.metadata
     return facts.num_ctas == 1 and not facts.global_scratch_size and not facts.profile_scratch_size
 
@@ -163,23 +193,68 @@ class _PerThread(threading.local):
             self.buffers = memory, (byref(memory), function, None, byref(_array("P", extra)))
 
 
+@functools.cache
+def _attributes(overlaps: bool, cooperative: bool, cluster: int) -> tuple[Any, int]:
+    """An array of launch attributes, and its length. The cache keeps it alive, as launches hold only its address."""
+    values = [(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * overlaps + [(_COOPERATIVE, 1, 0, 0)] * cooperative
+    values += [(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
+    return ctypes.create_string_buffer(b"".join(_LAUNCH_ATTRIBUTE.pack(*each) for each in values)), len(values)
+
+
+def _config(grid: Grid, threads: int, shared_bytes: int, attributes: Any, count: int) -> bytes:
+    return _LAUNCH_CONFIG.pack(grid.programs, 1, 1, threads, 1, 1, shared_bytes, 0, ctypes.addressof(attributes), count)
+
+
+def _check_occupancy(
+    name: str, function: c_void_p, device: Device, grid: Grid, threads: int, shared_bytes: int
+) -> None:
+    """Refuses a launch whose programs cannot be resident together: a cluster's, or all of a cooperative grid."""
+    answer, handle = c_int(), c_int()
+    if grid.cooperative:
+        _call("cuDeviceGet", byref(handle), device.torch_device.index)
+        _call("cuDeviceGetAttribute", byref(answer), _COOPERATIVE_LAUNCH, handle)
+        if not answer.value:
+            raise NotApplicableError(f"{name} needs a cooperative launch, which the driver of {device.name} lacks")
+    if grid.cluster > 1:
+        if grid.cluster > _MAX_PORTABLE_CLUSTER:
+            _call("cuFuncSetAttribute", function, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+        config = _config(grid, threads, shared_bytes, *_attributes(False, False, grid.cluster))
+        try:
+            _call("cuOccupancyMaxActiveClusters", byref(answer), function, ctypes.create_string_buffer(config))
+        except SolventError as error:
+            raise NotApplicableError(f"{name} cannot run in clusters of {grid.cluster}: {error}") from error
+        resident = answer.value * grid.cluster
+    else:
+        _call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(answer), function, threads, c_size_t(shared_bytes))
+        resident = answer.value * device.num_sms
+    if resident < (needed := grid.programs if grid.cooperative else grid.cluster):
+        raise NotApplicableError(f"{name} needs {needed} programs resident at once, and {device.name} holds {resident}")
+
+
 def bind(
     binary: Any,
     function: c_void_p,
-    index: int,
-    programs: int,
+    device: Device,
+    grid: Grid,
     reserved_bytes: int,
     maps: Sequence[TensorMap],
     layout: str,
     integers: Sequence[int],
-    overlaps: bool,
 ) -> Start:
-    """The parameters are `maps`, and then in the `struct` format `layout`: each call's, `integers`, two nulls."""
+    """Lays out a launch's parameters, and returns the function that starts it.
+
+    The parameters are `maps`, and then in the `struct` format `layout`: those of each call, `integers` and two nulls.
+    """
+    index, threads = device.torch_device.index, 32 * binary.metadata.num_warps
+    shared_bytes = binary.metadata.shared + reserved_bytes
+    if grid.cooperative or grid.cluster > 1:
+        _ensure_context(index)
+        _check_occupancy(binary.name, function, device, grid, threads, shared_bytes)
     varying = layout[: -len(integers) - 2]
     parameters = struct.pack(layout, *[0] * len(varying), *integers, 0, 0)
-    attribute, count = ctypes.addressof(_OVERLAP), int(overlaps and _version() >= _FIRST_TO_CAPTURE_OVERLAP)
-    facts = binary.metadata
-    config = _LAUNCH_CONFIG.pack(programs, 1, 1, 32 * facts.num_warps, 1, 1, facts.shared + reserved_bytes, 0, 0, 0)
+    overlaps = grid.overlaps and _version() >= _FIRST_TO_CAPTURE_PDL
+    attributes, count = _attributes(overlaps, grid.cooperative, grid.cluster)
+    config, attribute = _config(grid, threads, shared_bytes, attributes, count), ctypes.addressof(attributes)
     local = _PerThread(function, index, config, parameters, maps, layout)
     write = struct.Struct(f"@PPI4x{varying}").pack_into
     launch, current_stream = _library().cuLaunchKernelEx, torch._C._cuda_getCurrentRawStream

@@ -80,6 +80,8 @@ class Launch:
     - `arguments` gives the other parameters by name, and may hold (named) tuples too.
     - `wide` makes every integer 64-bit. `registers` limits the registers of a thread.
     - `overlaps` turns on programmatic dependent launch (PDL), for kernels that call `overlap.wait_for_earlier`.
+    - `cooperative` keeps all programs resident at once, as a grid barrier needs. `cluster` runs that many consecutive
+      programs as a thread block cluster. `prepare` refuses a launch that the GPU has no room for.
     - `reserved_bytes` of shared memory are added to the compiler's, for `sm90.shared_memory`.
     """
 
@@ -97,12 +99,16 @@ class Launch:
         stages: int = 1,
         registers: int | None = None,
         overlaps: bool = False,
+        cooperative: bool = False,
+        cluster: int = 1,
         reserved_bytes: int = 0,
     ) -> None:
         if programs >= INT32_LIMIT:
             raise NotApplicableError(f"{programs} programs are more than one launch can have")
+        self._grid = cuda_driver.Grid(programs, overlaps, cooperative, cluster)
+        if reason := self._grid.refusal(device):
+            raise NotApplicableError(reason)
         self._per_call = (*pointers, *[SCALAR] * scalars)
-        self._programs = programs
         self._arguments = tuple(
             [
                 Fixed(arguments[name]) if constant else arguments[name]
@@ -119,7 +125,7 @@ class Launch:
                 key, specialization := _specialize(kernel, everything, wide, warps, stages, device, registers)
             )
         self.specialization = specialization
-        self._wide, self._overlaps = wide, overlaps
+        self._wide = wide
         self.reserved_bytes = reserved_bytes
         self.maps = [pointer for pointer in pointers if isinstance(pointer, TensorMap)]
         self._start: cuda_driver.Start | None = None
@@ -144,9 +150,8 @@ class Launch:
             if function is None:
                 self._start = self._through_triton(binary)
             else:
-                sizes = device.torch_device.index, self._programs, self.reserved_bytes
                 parameters = self.maps, self.parameter_format(), self._integers
-                self._start = cuda_driver.bind(binary, function, *sizes, *parameters, self._overlaps)
+                self._start = cuda_driver.bind(binary, function, device, self._grid, self.reserved_bytes, *parameters)
                 self._arguments = ()  # thousands of launches are kept, and the garbage collector would visit it all
 
     def __call__(self, *given: Any, are_addresses: bool = False) -> None:
@@ -170,7 +175,7 @@ class Launch:
         """All that the launch hands to the driver besides its kernel and tensors. A record's revision hashes it."""
         tensors = [leaf for leaf in leaves(self._per_call) if leaf is not SCALAR]
         per_call = [leaf.offset if isinstance(leaf, Pointer) else leaf for leaf in tensors]
-        return self._programs, self._integers, per_call, self._overlaps, self.reserved_bytes
+        return tuple(self._grid), self._integers, per_call, self.reserved_bytes
 
     def parameter_format(self) -> str:
         """The parameters after the TMA descriptors, a `struct` letter each. Triton adds two scratch pointers."""
@@ -186,9 +191,13 @@ class Launch:
         self._scalars = tuple((position, index) for position, (index, leaf) in enumerate(present) if leaf is SCALAR)
 
     def _through_triton(self, binary: Any) -> cuda_driver.Start:
+        if self._grid.cooperative or self._grid.cluster > 1:
+            raise NotApplicableError(
+                f"{binary.name} needs Triton's launcher, which takes no cooperative grid or cluster"
+            )
         launcher, function, metadata = binary.run, binary.function, binary.packed_metadata
         index, current_stream = self.specialization.device.torch_device.index, torch._C._cuda_getCurrentRawStream
-        programs, per_call, frozen = self._programs, self._per_call, _plain(self._arguments, lambda value: value)
+        programs, per_call, frozen = self._grid.programs, self._per_call, _plain(self._arguments, lambda value: value)
 
         def start(values: Sequence[float]) -> None:
             remaining = iter(values)
@@ -200,7 +209,7 @@ class Launch:
     def _interpret(self, given: Sequence[Any]) -> None:
         typed = iter([_interpreted(*pair) for pair in zip(given, leaves(self._per_call), strict=True)])
         per_call = map_leaves(lambda _: next(typed), self._per_call)
-        self.specialization.kernel[(self._programs,)](*per_call, *_plain(self._arguments, tl.constexpr))
+        self.specialization.kernel[(self._grid.programs,)](*per_call, *_plain(self._arguments, tl.constexpr))
 
 
 def leaves(tree: Iterable[Any]) -> list[Any]:
