@@ -139,12 +139,12 @@ def kernels(monkeypatch):
 @pytest.fixture(params=["kernels", "compositions"])
 def each_path(request, monkeypatch):
     """Runs a test on the kernels, and again on what the CPU uses."""
-    from support.helpers import FIELD_PRIMITIVES
+    from support.helpers import OP_PRIMITIVES
 
-    others = ["BATCH_NORM_DIRECT", "FOLD_DIRECT", *(f"{name.upper()}_DIRECT" for name in FIELD_PRIMITIVES)]
+    others = ["BATCH_NORM_DIRECT", "FOLD_DIRECT", *(f"{name.upper()}_DIRECT" for name in OP_PRIMITIVES)]
     if request.param == "kernels":
         request.getfixturevalue("kernels")
-        others = ["BATCH_NORM_PASSES", "FOLD_SLICES", *(f"{name.upper()}_COMPOSED" for name in FIELD_PRIMITIVES)]
+        others = ["BATCH_NORM_PASSES", "FOLD_SLICES", *(f"{name.upper()}_COMPOSED" for name in OP_PRIMITIVES)]
     for name in ("BATCH_NORM_WAVE", *others):  # or they would quietly stand in for a solver that fails its first check
         monkeypatch.setenv(f"SOLVENT_{name}", "0")
 
@@ -206,7 +206,7 @@ def plant(monkeypatch):
 
 
 @pytest.fixture
-def moody(tmp_path, monkeypatch):
+def flaky(tmp_path, monkeypatch):
     """New processes get the solver of `support/flaky_solver.py`, with these configs."""
     from support.helpers import ROOT
 
@@ -214,5 +214,5 @@ def moody(tmp_path, monkeypatch):
     monkeypatch.setenv(
         "PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     )
-    only_moody = {"SOLVENT_CONV": "0", "SOLVENT_CONV_PLANTED": "1"}
-    return lambda moods: {"MOODS": moods, "MOOD_LOG": str(tmp_path / "log"), **only_moody}
+    only_flaky = {"SOLVENT_CONV": "0", "SOLVENT_CONV_PLANTED": "1"}
+    return lambda faults: {"FAULTS": faults, "FAULT_LOG": str(tmp_path / "log"), **only_flaky}

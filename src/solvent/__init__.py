@@ -1,6 +1,6 @@
 """Deep-learning primitives with Triton kernels, on PyTorch tensors."""
 
-from solvent import _old_pickles, functional
+from solvent import _old_pickles, functional, optim
 from solvent._immediate import Solution, solutions
 from solvent._tune import tune
 from solvent.core import log as _log
@@ -20,6 +20,7 @@ __all__ = [
     "SolventError",
     "accelerate",
     "functional",
+    "optim",
     "options",
     "report",
     "restore",

@@ -38,10 +38,10 @@ SOFTMAX = "softmax fwd fp32 x=4x8 dims=1"
 HOSTILE = '=HYPERLINK("x")</title><img src=x onerror=alert(1)>[bold]\x1b[2J\udcff'
 SOLVER = """
 from support import rare_collection, flaky_solver
-from support.flaky_solver import Mood, Moody
+from support.flaky_solver import Fault, Flaky
 
-Moody.configs = lambda self, problem, device: [Mood({moods!r}[problem.w.shape[0]])]
-Moody.search_space = lambda self, problem, device: ()
+Flaky.configs = lambda self, problem, device: [Fault({faults!r}[problem.w.shape[0]])]
+Flaky.search_space = lambda self, problem, device: ()
 from solvent.cli.bench import baseline
 baseline._peak_rates = lambda *_: (1e12, 1e11)
 """
@@ -145,10 +145,10 @@ def test_find_is_recorded_and_then_used(command, tmp_path, monkeypatch):
     assert (first.source, wanted) == ("user-db", [])
 
 
-def test_a_crash_costs_its_problem_and_ctrl_c_keeps_what_was_measured(moody, tmp_path):
-    variables = moody("")
-    (tmp_path / "sitecustomize.py").write_text(SOLVER.format(moods={4: "crash", 3: "fast", 2: "hang", 1: "fast"}))
-    path, saved, log = workload(tmp_path, *map(layer, (1, 2, 3, 4))), tmp_path / "run.csv", Path(variables["MOOD_LOG"])
+def test_a_crash_costs_its_problem_and_ctrl_c_keeps_what_was_measured(flaky, tmp_path):
+    variables = flaky("")
+    (tmp_path / "sitecustomize.py").write_text(SOLVER.format(faults={4: "crash", 3: "fast", 2: "hang", 1: "fast"}))
+    path, saved, log = workload(tmp_path, *map(layer, (1, 2, 3, 4))), tmp_path / "run.csv", Path(variables["FAULT_LOG"])
     words, environment = python_command("-m", "solvent", "replay", path, "-o", saved, "--no-pytorch", **variables)
     with subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not (log.exists() and "hang" in log.read_text()):
@@ -161,7 +161,7 @@ def test_a_crash_costs_its_problem_and_ctrl_c_keeps_what_was_measured(moody, tmp
         (layer(3), "true", "verified"),
         (layer(4), "false", "crashed"),
     ]
-    assert f"line 4: '{layer(4)}' FAILED: conv.planted.fwd:mood=crash: its process died" in err
+    assert f"line 4: '{layer(4)}' FAILED: conv.planted.fwd:fault=crash: its process died" in err
     assert re.search("2 problems not run.*interrupted", err)
     assert "1 of 2 problems verified, 1 FAILED" in out
     assert [record.problem for record in database.user_records()] == [layer(4)]

@@ -15,23 +15,23 @@ from solvent.core.registry import parse_problem
 
 SOLVER = """
 from support import rare_collection, flaky_solver
-from support.flaky_solver import Mood, Moody
+from support.flaky_solver import Fault, Flaky
 
-Moody.configs = lambda self, problem, device: [Mood(m) for m in {moods!r}.get(problem.w.shape[0], ["fast"])]
-Moody.search_space = lambda self, problem, device: ()
-build = Moody.build
-Moody.build = lambda *arguments: 1 / 0 if arguments[3].mood == "broken" else build(*arguments)
+Flaky.configs = lambda self, problem, device: [Fault(m) for m in {faults!r}.get(problem.w.shape[0], ["fast"])]
+Flaky.search_space = lambda self, problem, device: ()
+build = Flaky.build
+Flaky.build = lambda *arguments: 1 / 0 if arguments[3].fault == "broken" else build(*arguments)
 """
 
 
 @pytest.fixture
-def verify(moody, tmp_path):
+def verify(flaky, tmp_path):
     """Runs the command on forward problems with these numbers of filters, each with its own configs."""
 
-    def run(moods, *flags):
-        (tmp_path / "sitecustomize.py").write_text(SOLVER.format(moods=moods))
-        lines = [f"conv fwd fp32 x=2x3x6x6 w={filters}x3x3x3" for filters in moods]
-        result = run_python("-m", "solvent", "verify", *lines, "--direction", "fwd", "--json", *flags, **moody(""))
+    def run(faults, *flags):
+        (tmp_path / "sitecustomize.py").write_text(SOLVER.format(faults=faults))
+        lines = [f"conv fwd fp32 x=2x3x6x6 w={filters}x3x3x3" for filters in faults]
+        result = run_python("-m", "solvent", "verify", *lines, "--direction", "fwd", "--json", *flags, **flaky(""))
         rows = [json.loads(line) for line in result.stdout.splitlines()]
         seen = [(parse_problem(r["problem"]).w.shape[0], r["mode"], r["config"], r["verified"]) for r in rows]
         return result, sorted(seen, key=lambda row: row[0])
@@ -62,14 +62,14 @@ def test_every_layer_is_checked_in_each_type_and_direction_and_nothing_is_record
 def test_a_crash_costs_one_candidate_and_is_named(verify):
     result, seen = verify({1: ["fast", "crash"], 2: ["fast"]})
     assert seen == [
-        (1, "find", "mood=fast", True),
-        (1, "find", "mood=crash", False),
-        (1, "immediate", "mood=fast", True),
-        (2, "find", "mood=fast", True),
-        (2, "immediate", "mood=fast", True),
+        (1, "find", "fault=fast", True),
+        (1, "find", "fault=crash", False),
+        (1, "immediate", "fault=fast", True),
+        (2, "find", "fault=fast", True),
+        (2, "immediate", "fault=fast", True),
     ]
     assert result.returncode == 1
-    assert "w=1x3x3x3 y=2x1x4x4' FAILED in find mode: conv.planted.fwd:mood=crash: its process died" in result.stderr
+    assert "w=1x3x3x3 y=2x1x4x4' FAILED in find mode: conv.planted.fwd:fault=crash: its process died" in result.stderr
     assert "1 of 2 problems verified, 1 FAILED" in result.stderr
 
 
@@ -77,11 +77,11 @@ def test_immediate_mode_fails_on_a_wrong_result_and_on_a_fallback(verify):
     result, seen = verify({1: ["broken", "fast"], 2: ["wrong", "fast"]}, "--mode", "immediate")
     assert seen == [
         (1, "immediate", None, False),
-        (1, "immediate", "mood=fast", True),
-        (2, "immediate", "mood=wrong", False),
+        (1, "immediate", "fault=fast", True),
+        (2, "immediate", "fault=wrong", False),
     ]
     assert result.returncode == 1
-    assert "the call passed over conv.planted.fwd (mood=broken)" in result.stderr
+    assert "the call passed over conv.planted.fwd (fault=broken)" in result.stderr
 
 
 def test_the_budget_ends_the_run_and_a_bad_line_is_reported(tmp_path, capsys):

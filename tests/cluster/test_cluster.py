@@ -44,7 +44,9 @@ def layer(batch):
 
 
 def recorded():
-    return {(r.device, r.problem): [e.config.removeprefix("mood=") for e in r.entries] for r in database.user_records()}
+    return {
+        (r.device, r.problem): [e.config.removeprefix("fault=") for e in r.entries] for r in database.user_records()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -90,16 +92,16 @@ class Fleet:
         self.client, self.node, self.folder, self.workers = client, node, folder, []
         self.tune = f"tune --scheduler {client.scheduler.address}"
 
-    def add(self, gpus=None, moods="slow fast", nthreads=1, **variables):
+    def add(self, gpus=None, faults="slow fast", nthreads=1, **variables):
         home = self.folder / f"worker{len(self.workers)}"
         home.mkdir()
-        variables |= {"MOODS": moods, "MOOD_LOG": str(home / "log"), "SOLVENT_CACHE_DIR": str(home / "cache")}
+        variables |= {"FAULTS": faults, "FAULT_LOG": str(home / "log"), "SOLVENT_CACHE_DIR": str(home / "cache")}
         variables |= {"GPUS": " ".join(f"{self.folder}/{gpu}" for gpu in gpus)} if gpus else {}
         flags = [self.client.scheduler.address, *LOOPBACK, "--no-nanny", "--memory-limit", "0"]
         flags += ["--nthreads", str(nthreads), "--local-directory", str(home), "--name", str(home)]
         print(json.dumps([flags, variables]), file=self.node.stdin, flush=True)
         worker = psutil.Process(int(self.node.stdout.readline()))
-        worker.moods = lambda: set((home / "log").read_text().split()) if (home / "log").exists() else set()
+        worker.faults = lambda: set((home / "log").read_text().split()) if (home / "log").exists() else set()
         self.workers.append(worker)
         until(lambda: str(home) in self.names() or has_ended(worker))
         return worker
@@ -116,7 +118,7 @@ class Fleet:
 
 @pytest.fixture
 def fleet(site, tmp_path, monkeypatch, plant):
-    """Only the client's switches say that the moody solver is the one to tune."""
+    """Only the client's switches say that the flaky solver is the one to tune."""
     plant(Planted(None))
     monkeypatch.setenv("SOLVENT_CONV", "0")
     monkeypatch.setenv("SOLVENT_CONV_PLANTED", "1")
@@ -133,7 +135,7 @@ def test_each_model_tunes_each_problem_once_and_fresh_workers_resume(fleet, comm
     models = list(dict.fromkeys(row["device"] for row in rows))
     assert [model[-11:] for model in models] == ["(1 threads)", "(2 threads)"]
     assert [(row["device"], row["problem"]) for row in rows] == [(model, line) for model in models for line in lines]
-    assert {(row["config"], row["verified"], row["tried"], row["left"]) for row in rows} == {("mood=fast", True, 2, 0)}
+    assert {(row["config"], row["verified"], row["tried"], row["left"]) for row in rows} == {("fault=fast", True, 2, 0)}
     assert all(row["time_us"] < row["untuned_us"] for row in rows)
     assert recorded() == {(model, line): ["slow", "fast"] for model in models for line in lines}
     assert command("db export", tmp_path / "fleet.jsonl") == "Exported 6 records.\n"
@@ -143,23 +145,23 @@ def test_each_model_tunes_each_problem_once_and_fresh_workers_resume(fleet, comm
     fresh = [fleet.add("a"), fleet.add("b", THREADS="2")]
     table = command(fleet.tune, *lines)
     assert [line for line in table.splitlines() if "Tuned on" in line] == [f"Tuned on {model}" for model in models]
-    assert (table.count("mood=fast"), [worker.moods() for worker in fresh]) == (6, [set(), set()])
+    assert (table.count("fault=fast"), [worker.faults() for worker in fresh]) == (6, [set(), set()])
 
 
 def test_a_killed_worker_loses_one_candidate_and_a_late_one_takes_its_gpu(fleet, command, caplog):
-    moods, lines = "slow stall fast", [layer(1), layer(2)]
+    faults, lines = "slow stall fast", [layer(1), layer(2)]
     with ThreadPoolExecutor() as threads:
         run = threads.submit(command, f"{fleet.tune} --json --wait 240 --timeout 240", *lines)
-        first = fleet.add("a", moods, STALL_WHILE=str(fleet.folder))
-        until(lambda: run.done() or ("stall" in first.moods() and recorded()))
+        first = fleet.add("a", faults, STALL_WHILE=str(fleet.folder))
+        until(lambda: run.done() or ("stall" in first.faults() and recorded()))
         assert list(recorded().values()) == [["slow"]]
-        second = fleet.add("a", moods)
+        second = fleet.add("a", faults)
         orphans = first.children(recursive=True)
         first.kill()
         rows = run.result()
     assert [(row["tried"], row["left"]) for row in rows] == [(3, 0), (3, 0)]
     assert (fleet.folder / "worker1" / "log").read_text().split()[0] == "stall"
-    assert second.moods() == set(moods.split())
+    assert second.faults() == set(faults.split())
     assert f"was lost while it had '{lines[0]}'" in caplog.text
     assert until(lambda: orphans and all(map(has_ended, orphans)))
 
@@ -186,14 +188,14 @@ def test_workers_that_share_a_gpu_do_not_both_time_on_it(fleet, command, caplog,
     with ThreadPoolExecutor() as threads:
         run = threads.submit(command, f"{fleet.tune} --json --timeout 240", *map(layer, range(1, 5)))
         try:
-            until(lambda: run.done() or (len(heard()) == 3 and sum(bool(worker.moods()) for worker in workers) >= 2))
+            until(lambda: run.done() or (len(heard()) == 3 and sum(bool(worker.faults()) for worker in workers) >= 2))
             workers.append(fleet.add("a", "stall", OWN_NAMESPACE="1"))
             until(lambda: run.done() or len(heard()) == 4)
             assert [caplog.text.count(words) for words in ("tunes on", "waits for", "stands by")] == [2, 1, 1]
         finally:
             gate.unlink()
         assert [row["tried"] for row in run.result()] == [1] * 4
-    assert sum(bool(worker.moods()) for worker in workers) == 2
+    assert sum(bool(worker.faults()) for worker in workers) == 2
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
@@ -210,7 +212,7 @@ def test_a_second_client_gets_the_gpu_only_when_the_first_has_gone(fleet, comman
         ThreadPoolExecutor() as threads,
     ):
         try:
-            until(lambda: first.poll() is not None or ("stall" in worker.moods() and recorded()))
+            until(lambda: first.poll() is not None or ("stall" in worker.faults() and recorded()))
             (checker,) = worker.children()
             second = threads.submit(command, f"{fleet.tune} --json --budget 0.001", layer(2))
             until(lambda: second.done() or "waits for its" in caplog.text)

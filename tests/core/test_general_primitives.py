@@ -3,6 +3,7 @@
 import importlib
 import json
 import math
+import shlex
 
 import pytest
 import torch
@@ -28,7 +29,9 @@ from solvent.runtime import language
 from solvent.runtime.dtypes import DATA_TYPES, epsilon
 
 NARROW = ("int8", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
-LISTS = "scale=scalar@4/fp32 totals=(3x5/fp32,7/bf16*2)*2,scalar/fp64,200x90:1x200/fp32 others=4/int32*3"
+LISTS = (
+    "scale=scalar@4/fp32 totals=3x5/fp32,2of7/bf16,3x5/fp32,2of7/bf16,scalar/fp64,200x90:1x200/fp32 others=3of4/int32"
+)
 DECAY = f"requantize decay fp32 {LISTS.replace('/fp32', '')}"
 
 
@@ -169,21 +172,21 @@ def test_the_driver_runs_its_line(line, capsys):
 
 
 def test_halving_shortens_long_lists_and_then_shrinks_large_tensors():
-    problem, lines = parse_problem("requantize decay fp32 scale=scalar totals=(16x8,3)*8 others=totals/int8"), []
+    problem, lines = parse_problem("requantize decay fp32 scale=scalar totals=12of16x8,4of3 others=totals/int8"), []
     while problem := problem.halved():
         lines.append(str(problem).split(maxsplit=4)[-1])
-    assert lines[:2] == ["totals=(16x8,3)*4 others=totals/int8", "totals=(8x8,3)*4 others=totals/int8"]
-    assert lines[-1] == "totals=(2x8,3)*4 others=totals/int8"
+    assert lines[:2] == ["totals=8of16x8 others=totals/int8", "totals=8of8x8 others=totals/int8"]
+    assert lines[-1] == "totals=8of2x8 others=totals/int8"
 
 
 def test_a_scalar_may_have_the_name_of_an_absent_tensor(monkeypatch):
-    problem = parse_problem("requantize decay fp32 scale=scalar totals=3*2")
+    problem = parse_problem("requantize decay fp32 scale=scalar totals=2of3")
     monkeypatch.setattr(type(problem), "scalars", {"source": 1.0})
     assert problem.by_name("abcd") == {"totals": "ab", "scale": "c", "source": "d"}
 
 
 def test_bytes_count_every_tensor_in_its_own_type():
-    problem = parse_problem("requantize decay fp32 scale=scalar totals=10/bf16*3 others=totals/int8")
+    problem = parse_problem("requantize decay fp32 scale=scalar totals=3of10/bf16 others=totals/int8")
     assert (problem.data_bytes, problem.updated_bytes) == (4 + 60 + 30, 60)
 
 
@@ -206,21 +209,21 @@ def test_lists_parse_back(first, second):
     assert {name: line.tensor_list(name) for name in lists} == lists
 
 
-def test_a_models_parameters_print_as_one_block():
-    block = [(768,), (768,), (768, 2304), (2304,), (768, 3072), (3072,)]
-    shapes = [(50257, 768), *block * 48]
+def test_repeats_print_once_and_need_no_quotes_in_a_shell():
+    shapes = [(50257, 768), *[(768, 2304)] * 48, (768,)]
     lists = {
         name: tuple(TensorSpec.dense(s, dtype) for s in shapes)
         for name, dtype in (("a", torch.half), ("b", torch.float))
     }
-    assert words_of(lists, torch.half) == ["a=50257x768,(768*2,768x2304,2304,768x3072,3072)*48", "b=a/fp32"]
+    assert words_of(lists, torch.half) == ["a=50257x768,48of768x2304,768", "b=a/fp32"]
+    assert shlex.join(LISTS.split()) == LISTS
 
 
 @pytest.mark.parametrize(
     "words",
     [
-        *(f"totals={text}" for text in ("", "3,", ",3", "3*0", "3*", "(3,4", "((3)*2)*2", "3/fp12", "3x0", "3@1")),
-        "totals=(3*9999)*9999",
+        *(f"totals={text}" for text in ("", "3,", ",3", "0of3", "3of", "of4", "2of2of3", "3/fp12", "3x0", "3@1")),
+        "totals=999999of3,999999of3",
         "totals=totals",
         "totals=others others=totals",
         "totals=source",

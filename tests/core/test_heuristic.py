@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.helpers import DEVICE, FIELD_PRIMITIVES, H100, PROBLEM, ROOT, Sized, listed_problems, solver, store
+from support.helpers import DEVICE, H100, OP_PRIMITIVES, PROBLEM, ROOT, Sized, listed_problems, solver, store
 
 import solvent
 from solvent.core import registry
@@ -141,7 +141,7 @@ def shipped_records(primitive="conv"):
 
 @needs_triton
 @pytest.mark.usefixtures("shipped")
-@pytest.mark.parametrize("primitive", sorted({*registry.primitive_names()} - {*FIELD_PRIMITIVES, "chain"}))
+@pytest.mark.parametrize("primitive", sorted({*registry.primitive_names()} - {*OP_PRIMITIVES, "adam", "chain"}))
 def test_every_shipped_record_is_whole_and_its_winner_is_chosen(caplog, primitive):
     records = shipped_records(primitive)
     assert len(records) > 40

@@ -25,27 +25,27 @@ LINE = str(PROBLEM)
 
 
 def outcomes():
-    return {e.config.removeprefix("mood="): e for record in database.user_records() for e in record.entries}
+    return {e.config.removeprefix("fault="): e for record in database.user_records() for e in record.entries}
 
 
-def test_a_crash_a_hang_or_a_wrong_result_costs_one_candidate(moody, tmp_path):
-    variables = moody("slow crash hang killed wrong fast")
+def test_a_crash_a_hang_or_a_wrong_result_costs_one_candidate(flaky, tmp_path):
+    variables = flaky("slow crash hang killed wrong fast")
     result = run_python("-m", "solvent", "tune", LINE, "--timeout", "8", **variables)
     assert result.returncode == 1, result.stderr
     entries = outcomes()
-    assert [entry.outcome.value for entry in map(entries.get, variables["MOODS"].split())] == [
+    assert [entry.outcome.value for entry in map(entries.get, variables["FAULTS"].split())] == [
         "verified", "crashed", "hung", "interrupted", "wrong", "verified",
     ]  # fmt: skip
     assert "Segmentation" in entries["crash"].reason
-    assert "mood=fast" in result.stdout
+    assert "fault=fast" in result.stdout
 
 
 @pytest.mark.gpu
-def test_a_fault_or_a_hang_on_the_gpu_costs_one_candidate(moody):
-    variables = moody("fault spin fast")
+def test_a_fault_or_a_hang_on_the_gpu_costs_one_candidate(flaky):
+    variables = flaky("fault spin fast")
     result = run_python("-m", "solvent", "tune", LINE, "--timeout", "8", **variables)
     assert result.returncode == 1, result.stderr
-    assert [outcomes()[mood].outcome.value for mood in variables["MOODS"].split()] == ["crashed", "hung", "verified"]
+    assert [outcomes()[fault].outcome.value for fault in variables["FAULTS"].split()] == ["crashed", "hung", "verified"]
 
 
 @pytest.fixture
@@ -58,9 +58,9 @@ def interruptible():
 
 @pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_an_interrupted_run_keeps_its_work_leaves_no_worker_and_resumes(moody, tmp_path, stop, status):
+def test_an_interrupted_run_keeps_its_work_leaves_no_worker_and_resumes(flaky, tmp_path, stop, status):
     log = tmp_path / "log"
-    command, environment = python_command("-m", "solvent", "tune", LINE, **moody("slow hang"))
+    command, environment = python_command("-m", "solvent", "tune", LINE, **flaky("slow hang"))
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not (log.exists() and "hang" in log.read_text()):
             time.sleep(0.05)
@@ -69,7 +69,7 @@ def test_an_interrupted_run_keeps_its_work_leaves_no_worker_and_resumes(moody, t
     assert (process.returncode, "Traceback" in errors, list(outcomes())) == (status, False, ["slow"])
     if stop == signal.SIGINT:
         log.unlink()
-        assert run_python("-m", "solvent", "tune", LINE, **moody("slow fast")).returncode == 0
+        assert run_python("-m", "solvent", "tune", LINE, **flaky("slow fast")).returncode == 0
         assert set(log.read_text().split()) == {"fast"}
 
 

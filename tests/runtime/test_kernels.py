@@ -44,7 +44,15 @@ KERNELS |= {
 KERNELS |= {"activate_elements", "activation_gradients", "prelu_gradients", "reduce_tiles", "reduce_gradient"}
 KERNELS |= {"combine_elements", "choose_gradients", "drop_elements", "add_residual", "measure_rows", "combine_moments"}
 KERNELS |= {"normalize_rows", "sum_rows", "combine_sums", "differentiate_rows", "sum_parameters"}
-ELEMENT_WISE = {"activate_elements", "activation_gradients", "combine_elements", "drop_elements", "normalize_rows"}
+KERNELS |= {"adam_coefficients", "adam_update"}
+ELEMENT_WISE = {
+    "adam_update",
+    "activate_elements",
+    "activation_gradients",
+    "combine_elements",
+    "drop_elements",
+    "normalize_rows",
+}
 MATRIX_INSTRUCTIONS = {
     "sm_80": "mma.sync",
     "sm_90": "wgmma",

@@ -21,6 +21,7 @@ from solvent.ops.pool.problem import PoolProblem
 from solvent.ops.reduce.problem import EXTREMES, OPERATIONS, ReduceProblem
 from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
+from support.adam import adam_problems
 from support.strategies import (
     ACTIVATIONS,
     DTYPES,
@@ -194,6 +195,8 @@ def problems_for(solver, fused=None):
     primitive, _, name = solver.id.split(".")
     if primitive == "chain":
         return fusion_problems()
+    if primitive == "adam":
+        return adam_problems(solver.family == "vendor")
     if primitive == "fold":
         return fold_problems(solver.direction)
     if primitive == "batch_norm":

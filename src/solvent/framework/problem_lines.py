@@ -1,14 +1,15 @@
 """The words of a problem's line, and the limits of its tensors.
 
 A tensor is `shape[:cl|:strides][@alignment][/type]`, with the type only where it is not the line's. A list joins
-tensors with commas. `768*3` and `(768x64,768)*12` are repeats, and the name of an earlier list stands for its tensors.
+tensors with commas. `3of768` is a repeat, and the name of an earlier list stands for its tensors. No character of a
+line means anything to a shell.
 """
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,8 +25,7 @@ TensorList = tuple[TensorSpec, ...]
 
 ELEMENT_LIMIT = 2**48
 MAX_LIST_LENGTH = 2**20
-_MAX_PERIOD = 64
-_LIST_ITEM = re.compile(r"(?:\((?P<group>[^()]+)\)|(?P<tensor>[^(),*]+))(?:\*(?P<count>[1-9]\d{0,6}))?(?:,(?!$)|$)")
+_REPEAT = re.compile(r"([1-9]\d{0,6})of")
 
 
 class Line(dict[str, str]):
@@ -73,15 +73,13 @@ class Line(dict[str, str]):
         return tuple(self._expand(self[name], name))
 
     def _expand(self, text: str, name: str) -> list[TensorSpec]:
-        specs, start = list[TensorSpec](), 0
-        while start < len(text) or not specs:
-            if not (item := _LIST_ITEM.match(text, start)):
-                raise UsageError(f"{name} must look like 64x3,64*2 or (64x3,64)*2, not {text!r}")
-            once = self._expand(item["group"], name) if item["group"] else [self._tensor(item["tensor"], name)]
-            count, start = int(item["count"] or 1), item.end()
-            if len(specs) + len(once) * count > MAX_LIST_LENGTH:
+        specs = list[TensorSpec]()
+        for item in text.split(","):
+            repeat = _REPEAT.match(item)
+            count, tensor = (int(repeat[1]), item[repeat.end() :]) if repeat else (1, item)
+            if len(specs) + count > MAX_LIST_LENGTH:
                 raise UsageError(f"{name} is beyond the limit of 2^20 tensors")
-            specs += once * count
+            specs += [self._tensor(tensor, name)] * count
         return specs
 
     def data_type(self, name: str) -> torch.dtype:
@@ -146,24 +144,7 @@ def _list_text(name: str, specs: TensorList, dtype: torch.dtype, earlier: dict[s
                 return source + suffix(specs[0])
     earlier[name] = specs
     runs = [(text, len(list(run))) for text, run in itertools.groupby(f"{spec}{suffix(spec)}" for spec in specs)]
-    return ",".join(_grouped([text if count == 1 else f"{text}*{count}" for text, count in runs]))
-
-
-def _grouped(items: list[str]) -> Iterator[str]:
-    """Writes a sequence that repeats, such as the parameters of a model's block, once."""
-    start = 0
-    while start < len(items):
-        period, count = 1, 1
-        for length in range(2, min(_MAX_PERIOD, (len(items) - start) // 2) + 1):
-            if items[start + length] != items[start]:
-                continue
-            group, repeats = items[start : start + length], 1
-            while items[start + repeats * length : start + (repeats + 1) * length] == group:
-                repeats += 1
-            if length * (repeats - 1) > period * (count - 1):
-                period, count = length, repeats
-        yield items[start] if count == 1 else f"({','.join(items[start : start + period])})*{count}"
-        start += period * count
+    return ",".join(text if count == 1 else f"{count}of{text}" for text, count in runs)
 
 
 def check_spec(name: str, spec: TensorSpec, dtypes: tuple[torch.dtype, ...] = FLOAT_TYPES) -> None:

@@ -9,6 +9,7 @@ from solvent.errors import UsageError
 from solvent.miopen.driver.command import SUFFIXES, Base
 from solvent.miopen.driver.commands import (
     activation,
+    adam,
     batch_norm,
     conv,
     dropout,
@@ -22,13 +23,10 @@ from solvent.miopen.driver.commands import (
     tensor_op,
 )
 
-_MODULES = (conv, batch_norm, fold, pool, activation, softmax, lrn, norm, reduce, tensor_op, dropout, fusion)
+_MODULES = (conv, batch_norm, fold, pool, activation, softmax, lrn, norm, reduce, tensor_op, dropout, fusion, adam)
 BASES: dict[str, Base] = {name: each for module in _MODULES for name, each in module.BASES.items()}
 _LOGGED_NAMES = {"reducefp": "reduce"}
-_ABSENT = (
-    "rnn|rnn_seq|ctc|gemm|cat|getitem|rope|kthvalue|glu|softmarginloss|multimarginloss|sum"
-    "|(?:transformers)?(?:amp)?adamw?"
-)
+_ABSENT = "rnn|rnn_seq|ctc|gemm|cat|getitem|rope|kthvalue|glu|softmarginloss|multimarginloss|sum"
 _TYPE = "(?:b?fp(?:8|16)|fp32|fp64|int8?)"
 
 

@@ -22,7 +22,8 @@ _TYPOGRAPHY = re.compile(f"[{''.join(map(chr, _PLAIN))}]")
 _COMMENT = re.compile(rf"\s*+(?:{COMMENT})")
 _WINDOWS_FOLDER = re.compile(r"\S*?\b[A-Za-z]:\\")
 _FLAG = re.compile(r"--?[A-Za-z_]\w*+")
-_DRIVER_FLAGS = {spelling for base in BASES.values() for flag in base.flags for spelling in flag.spellings}
+_BASE_FLAGS = {name: {word for flag in base.flags for word in flag.spellings} for name, base in BASES.items()}
+_DRIVER_FLAGS = set[str]().union(*_BASE_FLAGS.values())
 _FLAGS_ONLY = re.compile(r"\s*+(?:[\w?][\w.,+?-]*+\s*+)?(?:--?[A-Za-z_]\w*+\s*+(?:-?\w[\w.,+-]*+\s*+)?)*+")
 
 
@@ -99,11 +100,12 @@ def _continues(line: str) -> bool:
 
 
 def _is_wrapped(command: str, line: str) -> bool:
-    """Whether `line` is the rest of a command that PowerShell wrapped: only driver flags and values, none repeated."""
+    """Whether `line` is the rest of a command that PowerShell wrapped: only its flags and values, none repeated."""
     if not line or len(line) > LONGEST_COMMAND:
         return False
     last = command[command.rfind(" ") + 1 :]
     needs_word = _FLAG.fullmatch(last) or last.endswith(DRIVERS)
-    if not (needs_word or line.split(maxsplit=1)[0] in _DRIVER_FLAGS) or not _FLAGS_ONLY.fullmatch(line):
+    flags = next(filter(None, map(_BASE_FLAGS.get, command.split())), _DRIVER_FLAGS)
+    if not (needs_word or line.split(maxsplit=1)[0] in flags) or not _FLAGS_ONLY.fullmatch(line):
         return False
     return set(command.split()).isdisjoint(word for word in line.split() if _FLAG.fullmatch(word))

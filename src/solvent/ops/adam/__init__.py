@@ -1,0 +1,1 @@
+"""The Adam family of optimizers, as a step over lists of tensors."""
