@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 from solvent.activations.kernels import activation_gradient
 from solvent.kernels.channel_io import (
     given_statistics,
@@ -27,15 +29,32 @@ from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import gdc_launch_dependents
 
 
+class BackwardTensors(NamedTuple):
+    """One item for each tensor that has x's shape: its spec on the host, and its view in a kernel."""
+
+    dy: Any
+    x: Any
+    other: Any
+    """The output or the residual, from which the activation's slope follows."""
+    results: Any
+    """Both dx and dresidual."""
+
+
 @jit
 def _before_activation(
-    dy: tl.tensor, centred: tl.tensor, other: tl.tensor, line: tl.tuple, activation: tl.tuple, OTHER: tl.constexpr
+    dy: tl.tensor,
+    centred: tl.tensor,
+    other: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    activation: tl.tuple,
+    OTHER: tl.constexpr,
 ) -> tl.tensor:
     """OTHER says what `other` holds: the output `y`, the `residual`, or nothing."""
     if OTHER == "y":
         z = other.to(centred.dtype)
     else:
-        z = centred * line[0] + line[1]
+        z = centred * gain + shift
         if OTHER == "residual":
             z += other.to(centred.dtype)
     return activation_gradient(z, dy.to(centred.dtype), activation)
@@ -70,27 +89,27 @@ def _load_again(
     x: tl.tensor,
     other: tl.tensor,
     dresidual: tl.tensor,
-    views: tl.tuple,
+    views: BackwardTensors,
     start: tl.tensor,
     REREADS: tl.constexpr,
     work: WorkTile,
     iterator: TileIterator,
 ) -> tl.tuple:
     """Unlike in the forward pass, evicting these first is slower."""
-    xs = load_tiles(x, views[1], start, work, iterator, False)
+    xs = load_tiles(x, views.x, start, work, iterator, False)
     if REREADS:
-        dys = load_tiles(dresidual, views[3], start, work, iterator, False)
+        dys = load_tiles(dresidual, views.results, start, work, iterator, False)
         others = dys
     else:
-        dys = load_tiles(dy, views[0], start, work, iterator, False)
-        others = load_tiles(other, views[2], start, work, iterator, False)
+        dys = load_tiles(dy, views.dy, start, work, iterator, False)
+        others = load_tiles(other, views.other, start, work, iterator, False)
     return dys, xs, others
 
 
 @jit
 def _write(
     dx: tl.tensor,
-    views: tl.tuple,
+    views: BackwardTensors,
     start: tl.tensor,
     tiles: tl.tuple,
     terms: tl.tuple,
@@ -101,14 +120,15 @@ def _write(
     iterator: TileIterator,
 ) -> None:
     centre, gain, shift, level, tilt = terms
+    dys, xs, others = tiles
     for u in tl.static_range(iterator.UNROLL):
-        half = half_distance(tiles[1][u].to(iterator.ACC_DTYPE), centre)
+        half = half_distance(xs[u].to(iterator.ACC_DTYPE), centre)
         if REREADS:
-            dz = tiles[0][u].to(iterator.ACC_DTYPE)
+            dz = dys[u].to(iterator.ACC_DTYPE)
         else:
-            dz = _before_activation(tiles[0][u], half, tiles[2][u], (2 * gain, shift), activation, OTHER)
+            dz = _before_activation(dys[u], half, others[u], 2 * gain, shift, activation, OTHER)
         tile = (half_distance(dz, level) - half * tilt) * (2 * gain)
-        store_tile(dx, views[3], start + u * iterator.REDUCED, tile, work, iterator, True)
+        store_tile(dx, views.results, start + u * iterator.REDUCED, tile, work, iterator, True)
 
 
 @jit
@@ -128,7 +148,7 @@ def differentiate(
     terms: tl.tensor,
     eps: tl.tensor,
     iterator: TileIterator,
-    views: tl.tuple,
+    views: BackwardTensors,
     gathers: tl.tensor,
     applies: tl.tensor,
     activation: tl.tuple,
@@ -137,9 +157,10 @@ def differentiate(
     REREADS: tl.constexpr,
     MEAN_ROUNDING: tl.constexpr,
 ) -> None:
-    """`views` has dy's, x's, the other's and the outputs'. Frozen statistics let the first pass write dx.
+    """Makes the first pass if it `gathers`, and the second if it `applies`.
 
-    With REREADS, the second pass reads dresidual in place of dy and the other. `terms` is for `propagate`.
+    Frozen statistics let the first pass write dx. With REREADS, the second pass reads dresidual in place of `dy` and
+    `other`. `terms` is for `propagate`.
     """
     work = program_work(iterator, False)
     if (applies == 0) | (terms is not None):
@@ -152,21 +173,21 @@ def differentiate(
         sums = tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE)
         products, drifts = sums, sums
         for start in tl.range(work.first, iterator.reduced, step_stride(iterator), num_stages=iterator.STAGES):
-            dys = load_tiles(dy, views[0], start, work, iterator, REREADS or IS_FROZEN)
-            xs = load_tiles(x, views[1], start, work, iterator, IS_FROZEN)
-            others = load_tiles(other, views[2], start, work, iterator, REREADS or IS_FROZEN)
+            dys = load_tiles(dy, views.dy, start, work, iterator, REREADS or IS_FROZEN)
+            xs = load_tiles(x, views.x, start, work, iterator, IS_FROZEN)
+            others = load_tiles(other, views.other, start, work, iterator, REREADS or IS_FROZEN)
             for u in tl.static_range(iterator.UNROLL):
                 at = start + u * iterator.REDUCED
                 centred = xs[u].to(iterator.ACC_DTYPE) * factor - centre
-                dz = _before_activation(dys[u], centred, others[u], (gain, shift), activation, OTHER)
+                dz = _before_activation(dys[u], centred, others[u], gain, shift, activation, OTHER)
                 sums += dz
                 products += dz * centred
                 if MEAN_ROUNDING > 0:
                     drifts += tl.where((at + tl.arange(0, iterator.REDUCED) < iterator.reduced)[:, None], centred, 0)
                 if dresidual is not None:
-                    store_tile(dresidual, views[3], at, dz, work, iterator, not REREADS)
+                    store_tile(dresidual, views.results, at, dz, work, iterator, not REREADS)
                 if IS_FROZEN and dx is not None:
-                    store_tile(dx, views[3], at, dz * (gain * factor), work, iterator, True)
+                    store_tile(dx, views.results, at, dz * (gain * factor), work, iterator, True)
         plain, weighted, drift = tl.sum(sums, 0), tl.sum(products, 0), tl.sum(drifts, 0)
     else:
         plain, weighted, drift = add_parts(parts, MEAN_ROUNDING > 0, work, iterator)
@@ -201,7 +222,7 @@ def propagate(
     dresidual: tl.tensor,
     terms: tl.tensor,
     iterator: TileIterator,
-    views: tl.tuple,
+    views: BackwardTensors,
     activation: tl.tuple,
     OTHER: tl.constexpr,
     REREADS: tl.constexpr,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 from solvent.activations.kernels import activate
 from solvent.kernels.channel_io import (
     given_statistics,
@@ -27,6 +29,14 @@ from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import gdc_launch_dependents
 
 
+class ForwardTensors(NamedTuple):
+    """One item for each tensor that has x's shape: its spec on the host, and its view in a kernel."""
+
+    x: Any
+    residual: Any
+    y: Any
+
+
 @jit
 def terms_of(moments: tl.tuple, samples: tl.tensor, line: tl.tuple, eps: tl.tensor) -> tl.tuple:
     """Invstd, and the centre, gain and shift. `moments` are as `measure` gives them; `line` is scale and bias."""
@@ -41,7 +51,8 @@ def _write(
     y: tl.tensor,
     view: View,
     start: tl.tensor,
-    tiles: tl.tuple,
+    xs: tl.tuple,
+    residuals: tl.tuple,
     terms: tl.tuple,
     activation: tl.tuple,
     ADDS: tl.constexpr,
@@ -49,12 +60,11 @@ def _write(
     work: WorkTile,
     iterator: TileIterator,
 ) -> None:
-    """`tiles` are x's and the residual's."""
     centre, gain, shift = terms
     for u in tl.static_range(iterator.UNROLL):
-        z = half_distance(tiles[0][u].to(iterator.ACC_DTYPE), centre) * (2 * gain) + shift
+        z = half_distance(xs[u].to(iterator.ACC_DTYPE), centre) * (2 * gain) + shift
         if ADDS:
-            z += tiles[1][u].to(iterator.ACC_DTYPE)
+            z += residuals[u].to(iterator.ACC_DTYPE)
         store_tile(y, view, start + u * iterator.REDUCED, activate(z, activation), work, iterator, EVICTS)
 
 
@@ -74,12 +84,15 @@ def normalize(
     eps: tl.tensor,
     momentum: tl.tensor,
     iterator: TileIterator,
-    views: tl.tuple,
+    views: ForwardTensors,
     gathers: tl.tensor,
     applies: tl.tensor,
     activation: tl.tuple,
 ) -> None:
-    """`views` has x's, the residual's and y's. `terms` gets the centre, gain and shift that `transform` takes."""
+    """Makes the first pass if it `gathers`, and the second if it `applies`.
+
+    `terms` gets the centre, gain and shift that `transform` takes.
+    """
     work = program_work(iterator, False)
     if (applies == 0) | (terms is not None):
         gdc_launch_dependents(iterator.USE_PDL)
@@ -87,7 +100,7 @@ def normalize(
     # Loaded where they are used, each would keep the GPU waiting for memory.
     old = load_vector(running_mean, 0.0, work, iterator), load_vector(running_var, 0.0, work, iterator)
     if x is not None and gathers != 0:
-        centre, low, squares = measure(x, views[0], work, iterator)
+        centre, low, squares = measure(x, views.x, work, iterator)
     else:
         centre, low, squares = combine(parts, work, iterator, None)
     if applies == 0:
@@ -102,11 +115,9 @@ def normalize(
         if y is not None:
             for step in range(step_count(work, iterator)):
                 start = backwards(step, work, iterator)
-                xs = load_tiles(x, views[0], start, work, iterator, True)
-                residuals = load_tiles(residual, views[1], start, work, iterator, True)
-                _write(
-                    y, views[2], start, (xs, residuals), found, activation, residual is not None, True, work, iterator
-                )
+                xs = load_tiles(x, views.x, start, work, iterator, True)
+                residuals = load_tiles(residual, views.residual, start, work, iterator, True)
+                _write(y, views.y, start, xs, residuals, found, activation, residual is not None, True, work, iterator)
 
 
 @jit
@@ -121,18 +132,18 @@ def transform(
     terms: tl.tensor,
     eps: tl.tensor,
     iterator: TileIterator,
-    views: tl.tuple,
+    views: ForwardTensors,
     activation: tl.tuple,
     IS_VARIANCE: tl.constexpr,
 ) -> None:
     """One step a program, with the `terms` from `normalize`, or else with given statistics."""
     IS_SECOND: tl.constexpr = terms is not None
     work = program_work(iterator, IS_SECOND)
-    xs = load_tiles(x, views[0], work.first, work, iterator, IS_SECOND)
-    residuals = load_tiles(residual, views[1], work.first, work, iterator, IS_SECOND)
+    xs = load_tiles(x, views.x, work.first, work, iterator, IS_SECOND)
+    residuals = load_tiles(residual, views.residual, work.first, work, iterator, IS_SECOND)
     if terms is None:
         centre, invstd = given_statistics(mean, spread, eps, IS_VARIANCE, work, iterator)
         found = centre, load_vector(scale, 1.0, work, iterator) * invstd, load_vector(bias, 0.0, work, iterator)
     else:
         found = load_vectors(terms, 3, work, iterator)
-    _write(y, views[2], work.first, (xs, residuals), found, activation, residual is not None, IS_SECOND, work, iterator)
+    _write(y, views.y, work.first, xs, residuals, found, activation, residual is not None, IS_SECOND, work, iterator)

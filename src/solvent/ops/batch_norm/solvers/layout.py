@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, replace
+from typing import Any
 
 from solvent.core.solver import Config
 from solvent.core.tensor_spec import TensorSpec
@@ -16,11 +17,11 @@ from solvent.kernels.coordinates import (
     merged_axes,
     promised,
 )
-from solvent.kernels.tile_iterator import TileIterator, View
+from solvent.kernels.tile_iterator import TileIterator
 from solvent.ops.batch_norm.problem import BatchNormProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above
-from solvent.runtime.launch import Fixed
+from solvent.runtime.launch import Fixed, map_leaves
 from solvent.runtime.overlap import supports_pdl
 
 MAX_TERMS = 5
@@ -130,5 +131,6 @@ class Layout:
         )
         return narrow
 
-    def view(self, spec: TensorSpec | None) -> View | Fixed:
-        return Fixed(None) if spec is None else self._sides.view(spec.strides, self._limits)
+    def views(self, specs: tuple[TensorSpec | None, ...]) -> Any:
+        """The kernel's view of each tensor, in a tuple with the same names."""
+        return map_leaves(lambda spec: self._sides.view(spec.strides, self._limits) if spec else Fixed(None), specs)

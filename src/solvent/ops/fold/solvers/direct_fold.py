@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from solvent.core.invoker import Plan
-from solvent.core.solver import Config, Solver
+from solvent.core.solver import Config
+from solvent.framework.kernel_solver import Direct, Launches
 from solvent.kernels.coordinates import VECTOR_BYTES, coordinates, divisors, kernel_acc_dtype, promised
 from solvent.kernels.unrolling import Chunks, Unrolling, first_step
 from solvent.ops.fold.problem import FOLD, FoldProblem
@@ -24,7 +24,7 @@ from solvent.runtime.indexing import (
     within,
 )
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Fixed, Integer, Launch
+from solvent.runtime.launch import Fixed, Integer
 
 _MAX_LOADS = 48
 
@@ -145,13 +145,7 @@ class FoldTile(Config):
     warps: int = 4
 
 
-class DirectFold(Solver[FoldProblem]):
-    def refusal(self, problem: FoldProblem, device: Device) -> str | None:
-        return device.why_no_kernels()
-
-    def preference(self, problem: FoldProblem, device: Device) -> float:
-        return 0.6
-
+class DirectFold(Direct[FoldProblem]):
     def configs(self, problem: FoldProblem, device: Device) -> list[FoldTile]:
         widest, loads = VECTOR_BYTES // problem.x.dtype.itemsize, math.prod(problem.windows.overlaps)
         runs = (
@@ -167,7 +161,7 @@ class DirectFold(Solver[FoldProblem]):
             eaches = (each for each in (1, 2, 4) if each * config.run * loads <= 2 * _MAX_LOADS)
             yield from (FoldTile(config.run, each, warps) for each in eaches for warps in (4, 8))
 
-    def plan(self, problem: FoldProblem, device: Device, config: FoldTile) -> Plan:
+    def launch(self, problem: FoldProblem, config: FoldTile, launches: Launches) -> None:
         x, columns, windows = problem.x, problem.columns, problem.windows
         # A window almost as large as the image has few places, and only those can land on a pixel.
         few = [power_of_two_above(count) for count in windows.counts]
@@ -192,11 +186,10 @@ class DirectFold(Solver[FoldProblem]):
             axes.append(Axis(unrolling.along(a), windows.counts[a], windows.padding[a], *pitches, *constants))
             reaches += [*pitches, windows.sizes[a] + 2 * windows.padding[a] + (2 * taps + stride) * dilation, period**2]
         wide = is_wide(*reaches)
-        launch = Launch(
+        launches.launch(
             fold_windows,
-            device,
             ceil_div(total, block),
-            (columns.pointer, x.pointer),
+            ("columns", "x"),
             {
                 "axes": tuple(axes),
                 "steps": unrolling.steps(),
@@ -215,7 +208,6 @@ class DirectFold(Solver[FoldProblem]):
             wide=wide,
             warps=config.warps,
         )
-        return Plan(lambda inputs, outputs, workspace: launch(inputs[0], outputs[0]), launches=[launch])
 
 
 SOLVERS = (DirectFold("fold.direct.fold", FOLD),)

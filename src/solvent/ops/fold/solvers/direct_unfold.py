@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from solvent.core.invoker import Plan
-from solvent.core.solver import Config, Solver
+from solvent.core.solver import Config
+from solvent.framework.kernel_solver import Direct, Launches
 from solvent.kernels.coordinates import VECTOR_BYTES, coordinates, divisors, offset_of, promised, stride_argument
 from solvent.kernels.unrolling import Chunks, Unrolling, first_step
 from solvent.ops.fold.problem import UNFOLD, FoldProblem
@@ -24,7 +24,7 @@ from solvent.runtime.indexing import (
     within,
 )
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Fixed, Integer, Launch
+from solvent.runtime.launch import Fixed, Integer
 from solvent.runtime.tile_access import store_tile
 
 
@@ -146,13 +146,7 @@ def _load_width(problem: FoldProblem, config: UnfoldTile, lanes: int) -> int:
     return 1 if any(number % widest for number in numbers) else widest
 
 
-class DirectUnfold(Solver[FoldProblem]):
-    def refusal(self, problem: FoldProblem, device: Device) -> str | None:
-        return device.why_no_kernels()
-
-    def preference(self, problem: FoldProblem, device: Device) -> float:
-        return 0.6
-
+class DirectUnfold(Direct[FoldProblem]):
     def configs(self, problem: FoldProblem, device: Device) -> list[UnfoldTile]:
         x, windows, widest = problem.x, problem.windows, VECTOR_BYTES // problem.x.dtype.itemsize
         runs = (4, 2, 8, 1) if windows.stride[-1] == 1 else (2, 4, 1)
@@ -171,7 +165,7 @@ class DirectUnfold(Solver[FoldProblem]):
                     yield from (replace(config, each=each, unroll=unroll) for unroll in (4, 9) if each * unroll < 99)
             yield replace(config, warps=8)
 
-    def plan(self, problem: FoldProblem, device: Device, config: UnfoldTile) -> Plan:
+    def launch(self, problem: FoldProblem, config: UnfoldTile, launches: Launches) -> None:
         x, windows, count = problem.x, problem.windows, problem.columns.shape[2]
         rank, elements = len(windows.sizes), 32 * config.warps * config.each
         channels = min(32, power_of_two_above(x.shape[1])) if config.lanes == "channels" else 1
@@ -199,11 +193,10 @@ class DirectUnfold(Solver[FoldProblem]):
             )
             for a in range(rank)
         )
-        launch = Launch(
+        launches.launch(
             unfold_windows,
-            device,
             ceil_div(total, elements // lanes) * unrolling.chunks,
-            (x.pointer, problem.columns.pointer),
+            ("x", "columns"),
             {
                 "axes": axes,
                 "steps": unrolling.steps(),
@@ -226,7 +219,6 @@ class DirectUnfold(Solver[FoldProblem]):
             wide=wide,
             warps=config.warps,
         )
-        return Plan(lambda inputs, outputs, workspace: launch(inputs[0], outputs[0]), launches=[launch])
 
 
 SOLVERS = (DirectUnfold("fold.direct.unfold", UNFOLD),)
