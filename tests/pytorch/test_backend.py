@@ -55,13 +55,13 @@ def test_the_fused_operators_are_in_the_graph(graphs, monkeypatch):
     assert graphs[0].count('"direction":"stats"') == 2
     if KERNEL_DEVICE.arch == "sm_90":
         assert any(
-            '"direction":"bwd"' in line and "ConvProblem" in line and '"residual"' in line
+            '"direction":"bwd"' in line and "solvent.conv" in line and '"residual"' in line
             for line in graphs[1].splitlines()
         )
     with torch.no_grad():
         y, truth = ours.eval()(x), theirs.eval()(x.double())
     assert (y - truth).norm() < 0.01 * truth.norm()
-    assert graphs[2].count('"Norm"') == 2
+    assert graphs[2].count('"norm":') == 2
     assert "batch_norm" not in graphs[2]
 
 
