@@ -12,7 +12,6 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
-from solvent.core.dlpack import imported, is_array
 from solvent.errors import UsageError
 from solvent.runtime.cache import BoundedCache
 
@@ -82,23 +81,6 @@ def is_differentiating(*tensors: torch.Tensor | None) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return forward_ad._current_level >= 0
-
-
-def autocast(tensor: Any) -> Any:
-    """The tensor as autocast hands it to an operator that runs in lower precision."""
-    if not isinstance(tensor, torch.Tensor):
-        return autocast(imported(tensor)) if tensor is not None and is_array(tensor) else tensor
-    dtype = autocast_type(tensor)
-    return tensor if dtype is tensor.dtype else tensor.to(dtype)
-
-
-def autocast_type(tensor: torch.Tensor) -> torch.dtype:
-    """The type of `autocast(tensor)`."""
-    if tensor.is_floating_point() and tensor.dtype != torch.float64:
-        kind = "cuda" if tensor.is_cuda else tensor.device.type
-        if torch._C._is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            return torch.get_autocast_dtype(kind)
-    return tensor.dtype
 
 
 @contextmanager

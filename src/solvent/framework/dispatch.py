@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch._C import _get_cudnn_enabled, _get_mkldnn_enabled, _is_any_autocast_enabled
+from torch._C import _get_cudnn_enabled, _get_mkldnn_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils._python_dispatch import _disable_current_modes
@@ -17,7 +17,7 @@ from solvent.core import registry, switches
 from solvent.core.calls import CALLS, frozen, is_lazy, is_traced, materialized
 from solvent.core.dispatch.diagnostics import is_watching
 from solvent.core.dispatch.selection import DRY_RUN, select
-from solvent.core.dlpack import all_imported, imported, is_array
+from solvent.core.dlpack import all_imported, is_array
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options, resolved
 from solvent.core.problem import Problem
@@ -120,39 +120,6 @@ def _check_writable(name: str, tensor: Any) -> None:
             f"{name} is changed in place, but more than one element of the written-to tensor refers to a single "
             "memory location; pass a clone"
         )
-
-
-def in_fp32(operator: str, *tensors: Any) -> tuple[Any, ...]:
-    """The tensors, widened if autocast would run that operator in fp32. That depends on the device and the release."""
-    if not _is_any_autocast_enabled():
-        return tensors
-    if is_dynamo_compiling():
-        return in_graph((in_fp32,), operator, *tensors)  # type: ignore[no-any-return]
-    first = tensors[0] if isinstance(tensors[0], torch.Tensor) else imported(tensors[0])
-    if isinstance(first, torch.Tensor) and _widens(operator, first.device):
-        return tuple(map(_widened, tensors))
-    return tensors
-
-
-def in_type(dtype: torch.dtype | None, operator: str, tensor: Any) -> tuple[Any, ...]:
-    """For a function with a `dtype` argument, which overrides autocast."""
-    if dtype is None or not isinstance(tensor := imported(tensor), torch.Tensor):
-        return in_fp32(operator, tensor)
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-    return (tensor.to(dtype),)
-
-
-def _widened(tensor: Any) -> Any:
-    if isinstance(tensor, torch.Tensor):
-        return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
-    return _widened(imported(tensor)) if tensor is not None and is_array(tensor) else tensor
-
-
-def _widens(operator: str, device: torch.device) -> bool:
-    if device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device.type):
-        return False
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", f"Autocast{device.type.upper()}")
 
 
 def has_kernels(device: torch.device) -> bool:

@@ -51,8 +51,10 @@ def stand_in(solver: Solver[Any], problem: Problem, device: Device) -> Callable[
 
 def is_pytorchs(problem: Problem, device: torch.device, settings: Options) -> bool:
     """As `goes_to_pytorch`, and also on a GPU whose kernels have not been timed, where a call must cost no more."""
+    if is_traced():
+        return False
     if device.type != "cuda" or not has_kernels(device):
         return goes_to_pytorch(problem, device, settings)
-    if shipped.covers(describe(device)) or is_traced():
+    if shipped.covers(describe(device)):
         return False
     return allows_whole_calls(problem.primitive, settings) and chooses_vendor(problem, device, settings)

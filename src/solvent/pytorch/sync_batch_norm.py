@@ -17,6 +17,7 @@ from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors
+from solvent.framework.autocast import activated
 from solvent.framework.autograd import Gradients
 from solvent.framework.binding import bind, picker
 from solvent.framework.dispatch import call, dispatch, runner, writes
@@ -127,8 +128,7 @@ def _resolve(
 
     def unfused(x: Tensor, residual: Any, weight: Any, bias: Any, mean: Any, var: Any, *scalars: Any) -> Tensor:
         z: Tensor = dispatch(_resolve, (x, None, weight, bias, mean, var), (None, ranks), settings, *scalars)
-        z = z if residual is None else z + residual
-        return activation.value(z) if activation else z
+        return activated(activation, z if residual is None else z + residual)
 
     if x.is_meta or not x.shape[1]:  # there is nothing to exchange
         return alone, True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +13,14 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from solvent.activations.spec import Activation
-from solvent.core.calls import autocast, is_differentiating, is_lazy, is_traced
+from solvent.core.calls import is_differentiating, is_lazy, is_traced
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_floats, has_no_work, real
+from solvent.framework.autocast import activated, autocast, in_fp32
 from solvent.framework.autograd import Operation
-from solvent.framework.dispatch import call, dispatch, goes_to_pytorch, in_fp32, in_graph, writes
+from solvent.framework.dispatch import call, dispatch, goes_to_pytorch, in_graph, writes
 from solvent.framework.memory_format import packed_like
 from solvent.framework.problem import FORWARD
 from solvent.framework.vendor_solver import with_strides
@@ -126,7 +128,7 @@ def resolve_activation(
         return x.copy_(apart(x.clone() if is_differentiating(x) else x))
 
     if has_no_work(x) or is_traced():  # a compiler fuses PyTorch's operators with their neighbours
-        return by_copy if inplace else function.value, True
+        return by_copy if inplace else functools.partial(activated, function), True
     spec = TensorSpec.of(x) if x.dim() else None
     if inplace and (spec is None or spec.strides != packed_like(spec).strides):
         return by_copy, True

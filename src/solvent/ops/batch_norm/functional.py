@@ -18,6 +18,7 @@ from solvent.core.options import CURRENT, Options
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_broadcasts, check_tensors, has_no_work
+from solvent.framework.autocast import activated
 from solvent.framework.dispatch import Run, call, dispatch, in_graph, runner, writes
 from solvent.framework.norm_vendors import is_pytorchs
 from solvent.ops.batch_norm.arguments import (
@@ -174,12 +175,10 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
         return dispatch(_resolve, tensors, (training, None, False), settings, eps, momentum)  # type: ignore[no-any-return]
 
     def then_activation(*given: Any) -> Tensor:
-        assert activation
-        return activation.value(without_activation(*given))
+        return activated(activation, without_activation(*given))
 
     def unfused(x: Tensor, residual: Tensor, *rest: Any) -> Tensor:
-        z = without_activation(x, None, *rest) + residual
-        return activation.value(z) if activation else z
+        return activated(activation, without_activation(x, None, *rest) + residual)
 
     def without_work(inputs: Sequence[Any]) -> Tensors:
         x, *_ = inputs

@@ -12,10 +12,11 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from solvent.core.calls import autocast, frozen
+from solvent.core.calls import frozen
 from solvent.core.options import CURRENT, Options
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_tensors
+from solvent.framework.autocast import autocast
 from solvent.framework.dispatch import dispatch, in_graph
 from solvent.ops.conv import traced  # noqa: F401 (it defines the operator)
 from solvent.ops.conv.arguments import geometry

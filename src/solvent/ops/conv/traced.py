@@ -8,6 +8,7 @@ from typing import Any
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.framework import custom_ops
+from solvent.framework.autocast import activated
 from solvent.ops.conv.arguments import Geometry
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.fused.activation_autograd import FusedStep
@@ -29,7 +30,7 @@ def _replay(problem: ConvProblem | BiasProblem, inputs: Sequence[Any], settings:
     inner = activation if activation and activation.shows_its_slope(a.dtype) else None
     step = FusedStep(layer, problem.direction, (a, b, bias, residual), inner, problem.scaled)
     z = step(a, b, bias, residual, *(rest or (1.0, 1.0)))
-    return (activation.value(z) if activation and not inner else z,)
+    return (z if inner else activated(activation, z),)
 
 
 custom_ops.define("conv", _replay, ConvProblem, BiasProblem, StatisticsProblem, max_updating_outputs=3)

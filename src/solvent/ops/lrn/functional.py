@@ -13,8 +13,9 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_floats, has_no_work, integer, real
+from solvent.framework.autocast import in_fp32
 from solvent.framework.autograd import Operation
-from solvent.framework.dispatch import call, goes_to_pytorch, in_fp32
+from solvent.framework.dispatch import call, goes_to_pytorch
 from solvent.framework.problem import FORWARD
 from solvent.ops.lrn.problem import LrnProblem
 from solvent.ops.lrn.solvers.vendor import as_in_pytorch

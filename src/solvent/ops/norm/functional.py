@@ -17,8 +17,9 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_floats, has_no_work, integer, real, size
+from solvent.framework.autocast import in_fp32
 from solvent.framework.autograd import ByGradMode, Operation
-from solvent.framework.dispatch import call, dispatch, has_kernels, in_fp32, writes
+from solvent.framework.dispatch import call, dispatch, has_kernels, writes
 from solvent.framework.memory_format import hides_channels_last
 from solvent.framework.named_problem import Given
 from solvent.framework.norm_vendors import is_pytorchs

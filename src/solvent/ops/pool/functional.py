@@ -16,8 +16,9 @@ from solvent.core.tensor_spec import TensorSpec, layout_strides
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_floats, integer, per_axis
+from solvent.framework.autocast import in_fp32
 from solvent.framework.autograd import ByGradMode, Operation
-from solvent.framework.dispatch import call, dispatch, has_kernels, in_fp32
+from solvent.framework.dispatch import call, dispatch, has_kernels
 from solvent.framework.memory_format import hides_channels_last, suggests_channels_last
 from solvent.framework.named_problem import Given
 from solvent.framework.problem import FORWARD

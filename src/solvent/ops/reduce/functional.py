@@ -14,8 +14,9 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import DimensionError, UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_floats, dimensions, has_no_work, integer
+from solvent.framework.autocast import in_type
 from solvent.framework.autograd import Operation
-from solvent.framework.dispatch import call, dispatch, goes_to_pytorch, in_type
+from solvent.framework.dispatch import call, dispatch, goes_to_pytorch
 from solvent.framework.named_problem import Given
 from solvent.framework.problem import FORWARD
 from solvent.framework.vendor_solver import with_strides
@@ -136,7 +137,7 @@ def _without_work(x: Tensor, op: str, dims: tuple[int, ...], indices: bool) -> C
         raise DimensionError(f"{op}: Expected reduction dim {dim} to have non-zero size.")
 
     def run(x: Tensor) -> Any:
-        y = x.mean(dims, keepdim=True) if op == "mean" else x.sum(dims, keepdim=True) + (op == "prod")
+        y = x.mean(dims, keepdim=True) if op == "mean" else x.sum(dims, keepdim=True, dtype=x.dtype) + (op == "prod")
         return (y, torch.zeros_like(y, dtype=torch.int64)) if indices else y
 
     return run

@@ -14,8 +14,9 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.framework import custom_ops
 from solvent.framework.arguments import check_floats, dimensions, has_no_work
+from solvent.framework.autocast import in_type
 from solvent.framework.autograd import Operation
-from solvent.framework.dispatch import call, dispatch, in_type
+from solvent.framework.dispatch import call, dispatch
 from solvent.framework.problem import FORWARD
 from solvent.framework.vendor_solver import is_left_to_pytorch
 from solvent.ops.softmax.problem import SoftmaxProblem

@@ -13,10 +13,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from solvent.activations.spec import Activation
-from solvent.core.calls import autocast, frozen, is_differentiating, is_traced
+from solvent.core.calls import frozen, is_differentiating, is_traced
 from solvent.core.options import CURRENT, Options
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_broadcasts, check_tensors, real
+from solvent.framework.autocast import activated, autocast
 from solvent.framework.dispatch import dispatch, in_graph
 from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import ConvLayer, with_own_input
@@ -103,12 +104,12 @@ def _resolve(
 
     def unfused(x: Tensor, w: Tensor, bias: Any, residual: Tensor, alpha: float, beta: float) -> Tensor:
         z = torch.add(again(None, x, w, bias, None, alpha, beta), residual, alpha=beta)
-        return activation.value(z) if activation else z
+        return activated(activation, z)
 
     recomputes = activation is not None and not activation.shows_its_slope(x.dtype)
     # A trace knows whether it has a backward pass, which is quicker if the activation's input is kept.
     if activation and (not activation.can_fuse or (recomputes and is_traced() and is_differentiating(*tensors))):
-        return lambda *given: activation.value(again(None, *given)), True
+        return lambda *given: activated(activation, again(None, *given)), True
     if residual is not None:
         check_broadcasts("residual", residual, shapes.output)
         if residual.dtype != x.dtype:  # before expanding, as a tensor without dimensions promotes less

@@ -13,13 +13,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from solvent.activations.spec import Activation
-from solvent.core.calls import autocast, autocast_type, frozen, is_differentiating, is_traced
+from solvent.core.calls import frozen, is_differentiating, is_traced
 from solvent.core.db import shipped
 from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import layout_strides
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_floats
+from solvent.framework.autocast import autocast, autocast_type
 from solvent.framework.binding import picker
 from solvent.framework.dispatch import dispatch, has_kernels, runner
 from solvent.ops.batch_norm import problem as batch_norm

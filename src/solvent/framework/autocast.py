@@ -1,0 +1,71 @@
+"""Autocast: gives a function's tensors the types that PyTorch's operator of the same name would compute in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+
+from solvent.activations.spec import Activation
+from solvent.core.dlpack import imported, is_array
+from solvent.framework.dispatch import in_graph
+
+
+def autocast(tensor: Any) -> Any:
+    """The tensor as autocast hands it to an operator that runs in lower precision."""
+    if not isinstance(tensor, torch.Tensor):
+        return autocast(imported(tensor)) if tensor is not None and is_array(tensor) else tensor
+    dtype = autocast_type(tensor)
+    return tensor if dtype is tensor.dtype else tensor.to(dtype)
+
+
+def autocast_type(tensor: torch.Tensor) -> torch.dtype:
+    """The type of `autocast(tensor)`."""
+    if tensor.is_floating_point() and tensor.dtype != torch.float64:
+        kind = "cuda" if tensor.is_cuda else tensor.device.type
+        if torch._C._is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            return torch.get_autocast_dtype(kind)
+    return tensor.dtype
+
+
+def in_fp32(operator: str, *tensors: Any) -> tuple[Any, ...]:
+    """The tensors, widened if autocast would run that operator in fp32. That depends on the device and the release."""
+    if not _is_any_autocast_enabled():
+        return tensors
+    if is_dynamo_compiling():
+        return in_graph((in_fp32,), operator, *tensors)  # type: ignore[no-any-return]
+    first = tensors[0] if isinstance(tensors[0], torch.Tensor) else imported(tensors[0])
+    if isinstance(first, torch.Tensor) and _widens(operator, first.device):
+        return tuple(map(_widened, tensors))
+    return tensors
+
+
+def in_type(dtype: torch.dtype | None, operator: str, tensor: Any) -> tuple[Any, ...]:
+    """For a function with a `dtype` argument, which overrides autocast."""
+    if dtype is None or not isinstance(tensor := imported(tensor), torch.Tensor):
+        return in_fp32(operator, tensor)
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+    return (tensor.to(dtype),)
+
+
+def _widened(tensor: Any) -> Any:
+    if isinstance(tensor, torch.Tensor):
+        return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return _widened(imported(tensor)) if tensor is not None and is_array(tensor) else tensor
+
+
+def _widens(operator: str, device: torch.device) -> bool:
+    if device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device.type):
+        return False
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", f"Autocast{device.type.upper()}")
+
+
+def activated(activation: Activation | None, z: torch.Tensor) -> torch.Tensor:
+    """The activation by PyTorch's operators, in z's type as a kernel would give it. Autocast would widen some."""
+    if activation is None:
+        return z
+    with torch._C._DisableAutocast():
+        return activation.value(z)
