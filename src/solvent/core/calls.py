@@ -1,4 +1,4 @@
-"""What every primitive's functions need to turn a call's tensors into a cache key."""
+"""The call cache's store, and what a function must know of PyTorch's state: tracing, autograd and lazy tensors."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ from solvent.errors import UsageError
 from solvent.runtime.cache import BoundedCache
 
 CALLS: BoundedCache[Any, Any] = BoundedCache(8192)
-"""What each primitive's functions need for a warm call, under a key of their arguments."""
+"""What runs each warm call, under the key that `framework.dispatch` makes of its arguments."""
 REPLAYING = ContextVar("solvent_replaying", default=False)
 """Set while autograd takes an operator's call apart. Any dispatch mode must then be shown the operator again."""
 
 _is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
-"""The innermost pair, such as a checkpoint's, or None."""
+"""Returns the innermost pair of saved-tensor hooks, such as a checkpoint's, or None."""
 _TRACERS = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
 
 def frozen(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments with tuples in place of lists, so that they can be hashed."""
     return tuple([tuple(item) if type(item) is list else item for item in arguments])
 
 
@@ -44,7 +45,7 @@ def is_traced() -> bool:
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """A traced tensor counts as aligned. Its operator deals with the real one."""
+    """The tensor's address. A traced tensor counts as aligned, and its operator deals with the real one."""
     return 0 if is_traced() else tensor.data_ptr()
 
 
@@ -54,6 +55,7 @@ def is_lazy(tensor: torch.Tensor | None) -> bool:
 
 
 def materialized(tensor: Any) -> Any:
+    """The tensor, or a copy that holds its values if it is lazy."""
     if not is_lazy(tensor):
         return tensor
     return (
@@ -85,7 +87,7 @@ def is_differentiating(*tensors: torch.Tensor | None) -> bool:
 
 @contextmanager
 def below_autograd() -> Iterator[None]:
-    """Operators run as a kernel would: with no autocast, and unseen by the version counters of what they update."""
+    """Makes operators run as a kernel would: with no autocast, and unseen by their tensors' version counters."""
     with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
         yield
 

@@ -89,7 +89,7 @@ class _Inspected:
         return capsule
 
     def _is_writable(self, header: _Versioned | None) -> bool:
-        """A capsule from before DLPack 1.0, such as JAX's, has no flags, so only an array interface can allow it."""
+        """Whether the array may be changed. Capsules before DLPack 1.0, such as JAX's, have no flags that say so."""
         if header and header.flags & (_READ_ONLY | _COPIED):
             return False
         for name in ("__array_interface__", "__cuda_array_interface__"):

@@ -17,7 +17,7 @@ from solvent.runtime.dtypes import FLOAT_TYPES, type_names
 
 
 def check_tensors(tensors: Mapping[str, Any], same_type: bool = False) -> None:
-    """All are ordinary tensors on the first one's device."""
+    """Checks that all values are ordinary tensors on the first one's device."""
     (first_name, first), *_ = tensors.items()
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
@@ -49,7 +49,7 @@ def check_broadcasts(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> N
 
 
 def has_no_work(tensor: torch.Tensor) -> bool:
-    """Then PyTorch's own function can give the result's shape."""
+    """Whether the tensor is empty or meta, so that only the result's shape is needed."""
     return tensor.is_meta or not tensor.numel()
 
 
@@ -62,7 +62,7 @@ def real(value: Any, name: str) -> float:
 
 
 def dimensions(value: Any, rank: int, name: str = "dim") -> Shape:
-    """One or several, counted from the front and sorted. None and an empty list stand for all."""
+    """Reads one or several dimensions, and sorts them as counted from the front. None and [] stand for all."""
     rank = max(rank, 1)
     listed = [] if value is None else value if isinstance(value, list | tuple) else [value]
     dims = [integer(dim, name) for dim in listed] or range(rank)
@@ -91,7 +91,7 @@ def size(value: Any, name: str) -> int:
 
 
 def per_axis(value: Any, name: str, rank: int, least: int, complaint: str, limit: int = GEOMETRY_LIMIT) -> Shape:
-    """One integer for all axes, or one for each. `limit` is a power of two."""
+    """Reads one integer for all axes, or one for each. `limit` is a power of two."""
     if type(value) is int and least <= value < limit:
         return (value,) * rank
     values = tuple(size(v, name) for v in (value if isinstance(value, list | tuple) else [value]))

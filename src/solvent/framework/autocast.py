@@ -43,7 +43,7 @@ def in_fp32(operator: str, *tensors: Any) -> tuple[Any, ...]:
 
 
 def in_type(dtype: torch.dtype | None, operator: str, tensor: Any) -> tuple[Any, ...]:
-    """For a function with a `dtype` argument, which overrides autocast."""
+    """Like `in_fp32`, for a function whose `dtype` argument overrides autocast."""
     if dtype is None or not isinstance(tensor := imported(tensor), torch.Tensor):
         return in_fp32(operator, tensor)
     if not isinstance(dtype, torch.dtype):

@@ -26,7 +26,7 @@ Results = Mapping[str, Tensor]
 class Composition(Solver[F]):
     @abstractmethod
     def formula(self, problem: F, given: Given) -> Results:
-        """The outputs, from framed tensors in the sums' type. It changes none of those.
+        """The outputs, from inputs in their logical shapes and the accumulator's type. No input may be changed.
 
         Autograd must be able to follow it, as it also gives the higher derivatives. `given` says whether it
         `is_recorded`, and which `piece` of the tensors these are.
@@ -36,10 +36,10 @@ class Composition(Solver[F]):
         return 0.2
 
     def differentiably(self, problem: F, given: Given) -> Results:
-        """All at once, for autograd to record."""
+        """Runs the formula on whole tensors, for autograd to record."""
         with torch._C._DisableAutocast():
             results = self._piece(
-                problem, _framed(problem, given), (slice(0, None),) * len(problem.logical_shape), True
+                problem, _in_logical_shapes(problem, given), (slice(0, None),) * len(problem.logical_shape), True
             )
         return {
             name: result.expand(problem.logical_specs[name].shape).reshape(spec.shape).to(spec.dtype)
@@ -48,9 +48,9 @@ class Composition(Solver[F]):
         }
 
     def plan(self, problem: F, device: Device, config: Config) -> Plan:
-        wide, frame, workspace = acc_dtype(problem.x.dtype), problem.logical_shape, Workspace()
+        wide, shape, workspace = acc_dtype(problem.x.dtype), problem.logical_shape, Workspace()
         sizes, limit = problem.batch_sizes(piece_bytes(device) // wide.itemsize)
-        order = [dim for dim in memory_order(frame, problem.logical_spec("x", problem.x)) if dim in problem.batch_dims]
+        order = [dim for dim in memory_order(shape, problem.logical_spec("x", problem.x)) if dim in problem.batch_dims]
         lengths = piece_shape(sizes, order, limit)
         sums = {
             n: workspace.reserve(wide, problem.logical_specs[n].numel)
@@ -62,10 +62,10 @@ class Composition(Solver[F]):
 
         def run(inputs: Tensors, outputs: Tensors, scratch: Tensor) -> None:
             with below_autograd():
-                tensors = _framed(problem, dict(zip(names, (*inputs, *outputs), strict=True)))
+                tensors = _in_logical_shapes(problem, dict(zip(names, (*inputs, *outputs), strict=True)))
                 given = {name: item for name, item in tensors.items() if name not in problem.named_outputs}
                 totals = {name: region.of(scratch).zero_().view(tensors[name].shape) for name, region in sums.items()}
-                for piece in pieces(frame, lengths, order):
+                for piece in pieces(shape, lengths, order):
                     results = self._piece(problem, given, piece, False)
                     for name in written:
                         if name in totals:
@@ -92,6 +92,6 @@ def blend(result: Tensor, given: Given) -> Tensor:
     return torch.add(result * given["alpha"], given["old"], alpha=given["beta"]) if "old" in given else result
 
 
-def _framed(problem: F, given: Given) -> Given:
-    frames = problem.logical_specs
-    return {name: item.view(frames[name].shape) if name in frames else item for name, item in given.items()}
+def _in_logical_shapes(problem: F, given: Given) -> Given:
+    specs = problem.logical_specs
+    return {name: item.view(specs[name].shape) if name in specs else item for name, item in given.items()}

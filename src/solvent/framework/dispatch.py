@@ -1,4 +1,7 @@
-"""The warm path of a function: one key and one dictionary hit."""
+"""The call cache, which all functions go through: a warm call is one key and one dictionary hit.
+
+On a miss, a function's `Resolve` checks the arguments and chooses what runs them, which may be PyTorch's own function.
+"""
 
 from __future__ import annotations
 
@@ -28,9 +31,9 @@ from solvent.runtime.precision import convolution_modes
 Run = Callable[[Any], Tensors]
 """Runs a problem: takes its input tensors and then its scalars as one sequence, and returns its outputs."""
 Resolve = Callable[[Sequence[Any], tuple[Any, ...], Options], tuple[Callable[..., Any], bool]]
-"""Given tensors, plain arguments and settings, checks them. Returns what runs the call, and if it may be cached."""
+"""Checks a call's tensors, plain arguments and settings. Returns what runs the call, and whether it may be cached."""
 RECORDERS: dict[str, Callable[[Problem, Options], Run]] = {}
-"""By primitive, what makes a runner that calls its operator."""
+"""For each primitive, what makes the `Run` that records a problem in a traced graph."""
 _WRITTEN: dict[Resolve, Callable[..., Mapping[int, str]]] = {}
 _R = TypeVar("_R", bound=Resolve)
 
@@ -46,14 +49,14 @@ def writes(written: Callable[..., Mapping[int, str]]) -> Callable[[_R], _R]:
 
 
 def in_graph(functions: Sequence[Callable[..., Any]], *arguments: Any) -> Any:
-    """For Dynamo to trace: puts a call into its graph whole. The first function is given the others, then the rest."""
+    """Puts a call into Dynamo's graph as one node. The first function is given the others, then the arguments."""
     from solvent.framework import dynamo
 
     return dynamo.enter(tuple([(each.__module__, each.__name__) for each in functions]), dynamo.settings, *arguments)
 
 
 def call(resolve: Resolve, tensors: Sequence[Any], arguments: tuple[Any, ...], *scalars: float) -> Any:
-    """`dispatch`, as a public function enters it: from torch.compile too, and through tensor subclasses."""
+    """Enters `dispatch` from a public function, which torch.compile or a tensor subclass may intercept."""
     if is_dynamo_compiling():
         return in_graph((call, resolve), tensors, arguments, *scalars)
     if has_torch_function(tensors):
@@ -112,7 +115,7 @@ def dispatch(
 
 
 def _check_writable(name: str, tensor: Any) -> None:
-    """Before anything runs, so that no other tensor has changed by then."""
+    """Refuses to update an expanded tensor. This comes before anything runs, so that no other has changed by then."""
     if not (isinstance(tensor, torch.Tensor) and tensor.numel()):
         return
     if any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
@@ -129,7 +132,7 @@ def has_kernels(device: torch.device) -> bool:
 def goes_to_pytorch(problem: Problem, device: torch.device, settings: Options) -> bool:
     """Whether a function may leave its whole call to PyTorch's, whose autograd costs less than a Python function's.
 
-    So it is where there are no kernels, the vendor is chosen, and no setting asks to see or to change a pass.
+    That is so where there are no kernels, the vendor is chosen, and no setting asks to see or to change a pass.
     """
     return may_go_to_pytorch(problem.primitive, device, settings) and chooses_vendor(problem, device, settings)
 
@@ -151,7 +154,7 @@ def allows_whole_calls(primitive: str, settings: Options) -> bool:
 
 
 def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[Run, bool]:
-    """What runs the problem's inputs, and whether it may be cached."""
+    """Selects a solution, or in a trace the operator. Returns what runs it, and whether that may be cached."""
     if not is_traced():
         choice = select(problem, describe(device), settings)
         return choice.run, choice.cacheable

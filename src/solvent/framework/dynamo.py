@@ -1,4 +1,4 @@
-"""The door from torch.compile's bytecode tracer to Solvent. Importing it imports Dynamo, so only traced code does."""
+"""Lets Dynamo, torch.compile's tracer, call Solvent. Importing this imports Dynamo, so only traced code does."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ settings: str
 
 
 def __getattr__(name: str) -> str:
-    """Dynamo cannot guard on a context variable, but can on a module's attribute."""
+    """Computes `settings`. Dynamo cannot guard on a context variable, but can on a module's attribute."""
     if name != "settings":
         raise AttributeError(name)
     return _text(CURRENT.get(), convolution_modes())
@@ -30,11 +30,11 @@ def _text(*settings: object) -> str:
 
 @torch.compiler.allow_in_graph
 def enter(names: tuple[tuple[str, str], ...], settings: str, *arguments: Any) -> Any:
-    """Dynamo does not look inside. It runs this on fake tensors, and its backend records the operators.
+    """Calls a function that Dynamo must not trace. Dynamo runs it on fake tensors, and its backend records operators.
 
     Args:
         names: The module and name of the function to call, and of any functions that lead its arguments.
-        settings: It is passed only so that Dynamo guards on it.
+        settings: Passed only so that Dynamo guards on it.
     """
     function, *leading = (getattr(sys.modules[module], name) for module, name in names)
     return function(*leading, *tree_map_only(torch.SymFloat, float, arguments))

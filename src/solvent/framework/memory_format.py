@@ -56,6 +56,6 @@ def hides_channels_last(tensor: torch.Tensor) -> bool:
 
 
 def suggests_channels_last(spec: TensorSpec) -> bool:
-    """As PyTorch, which knows the format in four and five dimensions, and takes a slice of it for it too."""
+    """Whether PyTorch takes the tensor for channels last, as it does a slice of one, in four or five dimensions."""
     packed = packed_like(spec)
     return len(spec.shape) in (4, 5) and packed.is_channels_last and not packed.is_channels_first

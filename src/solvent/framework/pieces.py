@@ -18,7 +18,7 @@ def piece_bytes(device: Device) -> int:
 
 
 def piece_shape(shape: Sequence[int], order: Sequence[int], limit: int) -> Shape:
-    """At most `limit` elements, but at least one. The first dimensions of `order` are cut first."""
+    """The shape of a piece: from one to `limit` elements. The first dimensions of `order` are cut first."""
     lengths = list(shape)
     for dim in reversed(order):
         lengths[dim] = max(1, min(shape[dim], limit))
@@ -27,7 +27,7 @@ def piece_shape(shape: Sequence[int], order: Sequence[int], limit: int) -> Shape
 
 
 def pieces(shape: Sequence[int], lengths: Sequence[int], dims: Collection[int] | None = None) -> Iterator[Piece]:
-    """If `dims` are given, the others are not cut."""
+    """The slices of each piece of a tensor. If `dims` are given, the others are not cut."""
     cuts = (
         [slice(at, at + step) for at in range(0, size, step)] if dims is None or dim in dims else [slice(0, None)]
         for dim, (size, step) in enumerate(zip(shape, lengths, strict=True))

@@ -42,5 +42,5 @@ def standardized(x: Tensor, dims: Shape, eps: float, about_zero: bool = False) -
 
 
 def is_known(condition: Tensor) -> bool:
-    """Whether it holds everywhere and the host can see that without waiting for a GPU."""
+    """Whether the condition holds everywhere, and the host can see that without waiting for a GPU."""
     return condition.is_cpu and bool(condition.all())

@@ -21,8 +21,8 @@ from solvent.framework.problem import F, OpProblem
 from solvent.runtime.device import Device, describe
 
 
-def field_preference(device: Device) -> float:
-    """Always above the compositions."""
+def vendor_preference(device: Device) -> float:
+    """The vendor's preference: above the compositions', and below the kernels' where those have been timed."""
     return 0.4 if shipped.covers(device) else 0.8
 
 
@@ -31,7 +31,7 @@ def copy_as(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
 
 
 def as_specified(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    """It must not be a view, or autograd would forbid changing it in place."""
+    """The tensor in the spec's layout and type. It is never a view, which autograd would forbid changing in place."""
     strides = tensor.stride()
     if tensor.dtype != spec.dtype or (strides != spec.strides and TensorSpec(spec.shape, strides, spec.dtype) != spec):
         return copy_as(tensor, spec)
@@ -69,10 +69,10 @@ class Vendor(Solver[P]):
 
     @abstractmethod
     def function(self, problem: P, device: Device) -> Callable[..., Tensors]:
-        """From the inputs to the outputs, in any layout. The benchmark also hands it to torch.compile."""
+        """Returns what computes the outputs, in any layout. The benchmark also hands it to torch.compile."""
 
     def wider_type(self, problem: P, device: Device) -> torch.dtype | None:
-        """The type in which it must be given the inputs, if it would go wrong in their own."""
+        """The type in which PyTorch must be given the inputs, if it would go wrong in their own."""
         return None
 
     def plan(self, problem: P, device: Device, config: Config) -> Plan:
@@ -93,7 +93,7 @@ class OpVendor(Vendor[F]):
         """The outputs, in order."""
 
     def preference(self, problem: F, device: Device) -> float:
-        return field_preference(device)
+        return vendor_preference(device)
 
     def function(self, problem: F, device: Device) -> Callable[..., Tensors]:
         names = [*problem.named_inputs, *problem.scalars]
@@ -101,7 +101,7 @@ class OpVendor(Vendor[F]):
 
 
 def is_left_to_pytorch(problem: OpProblem, device: torch.device, settings: Options) -> bool:
-    """`goes_to_pytorch`, where its operators are right in both directions on the tensors as they are."""
+    """Whether `goes_to_pytorch` holds, and PyTorch's operators need no wider type in either direction."""
     if not goes_to_pytorch(problem, device, settings):
         return False
     return not any(

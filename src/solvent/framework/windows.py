@@ -9,7 +9,7 @@ from solvent.runtime.cache import by_sizes
 GEOMETRY_LIMIT = 2**31
 """Stride, padding and the reach of a dilated window stay below this."""
 MIN_GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1}
-"""Each is also the default."""
+"""The least value of each argument, which is also its default."""
 
 
 def output_size(size: int, taps: int, stride: int, padding: int, dilation: int) -> int:

@@ -129,13 +129,13 @@ FEW_SMS = replace(KERNEL_DEVICE, num_sms=4)
 
 
 @pytest.mark.parametrize("direction", ["fwd", "bwd"])
-@pytest.mark.parametrize(("launches", "samples", "spread"), [(2, 90, 4), (3, 270, 17)])
-def test_more_partial_sums_than_one_tile_holds(direction, launches, samples, spread):
+@pytest.mark.parametrize(("launches", "samples", "ctas_per_sm"), [(2, 90, 4), (3, 270, 17)])
+def test_more_partial_sums_than_one_tile_holds(direction, launches, samples, ctas_per_sm):
     """With one sample a thread, a GPU could also round a channel's mean differently in each thread."""
     problem = parse_problem(f"batch_norm {direction} fp32 x=1x32x{samples}:cl")
-    config = BatchNormTiling(32, unroll=1, warps=1, spread=spread, stages=1, launches=launches)
+    config = BatchNormTiling(32, unroll=1, warps=1, ctas_per_sm=ctas_per_sm, stages=1, launches=launches)
     layout = Layout(problem, FEW_SMS, config)
-    assert layout.splits > 2 * (layout if launches == 2 else layout.for_parts()).iterator.PARTIALS.value
+    assert layout.splits > 2 * (layout if launches == 2 else layout.for_partials()).iterator.PARTIALS.value
     assert_right([Solution(problem, solver(f"batch_norm.direct.{direction}"), config)], FEW_SMS)
 
 
@@ -155,6 +155,6 @@ def test_programs_that_share_channels(line, launches, wide_from, monkeypatch):
     monkeypatch.setattr(indexing, "INDEX_64_FROM", wide_from)
     problem = parse_problem(f"batch_norm {line}")
     tested = solver(f"batch_norm.direct.{problem.direction}")
-    config = replace(tested.configs(problem, FEW_SMS)[0], unroll=1, warps=2, spread=2, launches=launches)
+    config = replace(tested.configs(problem, FEW_SMS)[0], unroll=1, warps=2, ctas_per_sm=2, launches=launches)
     assert Layout(problem, FEW_SMS, config).splits > 1
     assert_right([Solution(problem, tested, config)], FEW_SMS)

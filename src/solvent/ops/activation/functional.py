@@ -28,7 +28,7 @@ from solvent.ops.activation.problem import ActivationProblem
 from solvent.ops.activation.solvers.vendor import as_in_pytorch
 
 _NO_THRESHOLD = 1e29
-"""Only a clamp takes infinite numbers."""
+"""Stands for an infinite softplus threshold, as only a clamp takes infinite numbers."""
 
 
 def activation(input: Tensor, name: str, inplace: bool = False) -> Tensor:
@@ -121,11 +121,11 @@ def resolve_activation(
     check_floats({"input": x})
     function = Activation.parse(name)
 
-    def apart(x: Tensor) -> Tensor:
+    def out_of_place(x: Tensor) -> Tensor:
         return dispatch(resolve_activation, (x,), (name, False), settings)  # type: ignore[no-any-return]
 
     def by_copy(x: Tensor) -> Tensor:
-        return x.copy_(apart(x.clone() if is_differentiating(x) else x))
+        return x.copy_(out_of_place(x.clone() if is_differentiating(x) else x))
 
     if has_no_work(x) or is_traced():  # a compiler fuses PyTorch's operators with their neighbours
         return by_copy if inplace else functools.partial(activated, function), True
@@ -133,7 +133,7 @@ def resolve_activation(
     if inplace and (spec is None or spec.strides != packed_like(spec).strides):
         return by_copy, True
     if spec is None:
-        return lambda x: apart(x[None]).squeeze(0), True
+        return lambda x: out_of_place(x[None]).squeeze(0), True
     problem = ActivationProblem(FORWARD, spec, function, inplace=bool(inplace))
     if _has_gradient_in_pytorch(function, problem.inplace) and goes_to_pytorch(problem, x.device, settings):
         run = as_in_pytorch(function, problem.inplace)
@@ -157,7 +157,7 @@ def resolve_activation(
 
 
 def _has_gradient_in_pytorch(function: Activation, inplace: bool) -> bool:
-    """That of gelu_tanh is NaN for a huge x, and one that a negative slope hides in the result is refused."""
+    """Whether PyTorch's gradient serves. Its gelu_tanh gives NaN for a huge x, and it refuses some in-place slopes."""
     is_hidden = inplace and function.name in ("leaky_relu", "elu") and function.alpha < 0
     return not (is_hidden or function.name == "gelu_tanh")
 

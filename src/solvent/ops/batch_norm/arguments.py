@@ -33,7 +33,7 @@ def number(value: Any, name: str) -> float:
 
 
 def check(tensors: Mapping[str, Any]) -> None:
-    """The first is `input`. Any other may be None."""
+    """Checks a call's tensors, by the caller's names. All but `input` and `grad_out` may be None."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None or name in ("input", "grad_out")}
     check_tensors(given)
     input = given["input"]
@@ -63,7 +63,7 @@ def check_running(mean: Tensor | None, var: Tensor | None, are_needed: bool) -> 
 
 
 def is_plain(parameter: Tensor | None) -> bool:
-    """Whether solvers can read it in place."""
+    """Whether solvers can read a parameter in place: it is absent, or a contiguous and aligned vector."""
     if parameter is None:
         return True
     return parameter.dim() == 1 and parameter.is_contiguous() and address_of(parameter) % FULL_ALIGNMENT == 0
@@ -74,7 +74,7 @@ def plain(parameter: Any) -> Any:
 
 
 def problem_of(direction: str, input: Tensor, **fields: Any) -> BatchNormProblem:
-    """Tensors among the fields become specs, or types if they are parameters."""
+    """Forms a call's problem. Tensors among the fields become specs, or types if they are parameters."""
     for name, value in fields.items():
         if isinstance(value, Tensor):
             fields[name] = value.dtype if value.dim() == 1 else TensorSpec.of(value)

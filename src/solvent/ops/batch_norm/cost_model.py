@@ -14,7 +14,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
 
 _WARP_SECONDS = {FORWARD: 0.17e-6, BACKWARD: 0.11e-6, INFERENCE: 0.04e-6}
-"""What a warp costs its processor, however few samples it has."""
+"""What a warp costs its SM, however few samples it has."""
 
 
 class BatchNormCostModel(CostModel[BatchNormProblem]):
@@ -24,7 +24,7 @@ class BatchNormCostModel(CostModel[BatchNormProblem]):
         return f"{problem.direction} {data} {fusion} {problem.is_frozen} {problem.stage or ''}".rstrip()
 
     def position(self, problem: BatchNormProblem) -> Sequence[float]:
-        """The length of what lies side by side in memory decides how wide a load can be."""
+        """The problem's sizes, and its vector width, which follows from the length of the contiguous axis."""
         run = problem.channels if problem.has_adjacent_channels else problem.samples // problem.x.shape[0]
         return math.log2(problem.samples), math.log2(problem.channels), math.log2(math.gcd(run, 8))
 

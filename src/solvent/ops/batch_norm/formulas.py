@@ -42,7 +42,7 @@ class Linearized:
         return self._activation.gradient(self._z, change) if self._activation else change
 
     def _through_statistics(self, change: Tensor) -> Tensor:
-        """The Jacobian is symmetric, so this serves both ways."""
+        """Multiplies by the normalisation's Jacobian, which is symmetric, so this serves both modes."""
         if not self._is_frozen:
             along = (change * self._standard).mean(self._dims, keepdim=True)
             change = change - change.mean(self._dims, keepdim=True) - self._standard * along

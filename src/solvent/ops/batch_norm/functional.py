@@ -20,7 +20,7 @@ from solvent.framework import custom_ops
 from solvent.framework.arguments import check_broadcasts, check_tensors, has_no_work
 from solvent.framework.autocast import activated
 from solvent.framework.dispatch import Run, call, dispatch, in_graph, runner, writes
-from solvent.framework.norm_vendors import is_pytorchs
+from solvent.framework.norm_vendors import runs_in_pytorch
 from solvent.ops.batch_norm.arguments import (
     TENSORS,
     check,
@@ -71,7 +71,7 @@ def batch_norm_activation(
 
     Args:
         activation: None, or a name that `activation` takes, such as "silu" or "leaky_relu:0.2".
-        residual: It is fused if it has the input's shape and type; else it broadcasts and promotes.
+        residual: A tensor, which is fused if it has the input's shape and type; else it broadcasts and promotes.
     """
     tensors = input, residual, weight, bias, running_mean, running_var
     return _normalize(tensors, (training, activation, False), eps, momentum)  # type: ignore[no-any-return]
@@ -196,7 +196,7 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
         fields = {"residual": residual, "scale": weight, "bias": bias, "running": mean, "activation": activation}
         problem = problem_of(FORWARD if training else INFERENCE, x, saved=training, **fields)
         # PyTorch's autograd keeps the activation's input, which a fused backward pass would have to compute again.
-        if activation and is_pytorchs(problem, x.device, settings):
+        if activation and runs_in_pytorch(problem, x.device, settings):
             return then_activation, True
         bound = runner(problem, x.device, settings)
     results = ("y", *statistics) if is_native else ("y",)

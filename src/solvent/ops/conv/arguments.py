@@ -51,7 +51,7 @@ def geometry(
     output_padding: Any,
     groups: Any,
 ) -> Geometry:
-    """`input`, `weight` and `bias` are shapes; the input has a batch dimension."""
+    """Checks a layer's arguments. `input`, `weight` and `bias` are shapes; the input has a batch dimension."""
     if len(weight) < 3:
         raise UsageError(f"weight should have at least three dimensions, but has shape {list(weight)}")
     if len(input) != len(weight):
@@ -128,7 +128,7 @@ def wants_channels_last(input: torch.Tensor, weight: torch.Tensor, layer: Geomet
     """Whether PyTorch would return channels last. That depends on its back end, so it is asked."""
     if 0 in input.shape or 0 in weight.shape or input.is_meta:
         return False
-    # It knows nothing of the element that "same" may add on one side.
+    # PyTorch's choice knows nothing of the element that "same" may add on one side.
     padding = [amount + int(not layer.transposed) for amount in layer.padding]
     internals: Any = torch._C
     backend = internals._select_conv_backend(

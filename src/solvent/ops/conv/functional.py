@@ -141,10 +141,11 @@ def convolution_backward(
     """As `torch.ops.aten.convolution_backward`: the gradients that `output_mask` asks for, else None."""
     tensors: tuple[Any, ...] = grad_output, input, weight
     layer: _Arguments = frozen((stride, padding, dilation, transposed, output_padding, groups))
+    everything: _Arguments = (*tensors, bias_sizes, *layer, output_mask)
     if is_dynamo_compiling():
-        return in_graph((convolution_backward,), *tensors, bias_sizes, *layer, output_mask)  # type: ignore[no-any-return]
+        return in_graph((convolution_backward,), *everything)  # type: ignore[no-any-return]
     if has_torch_function_variadic(*tensors):
-        return handle_torch_function(convolution_backward, tensors, *tensors, bias_sizes, *layer, output_mask)
+        return handle_torch_function(convolution_backward, tensors, *everything)
     found = dispatch(_resolve_backward, tensors, (*layer, tuple(output_mask)), CURRENT.get())
     return found.get("da"), found.get("db"), found.get("dbias")
 
@@ -176,7 +177,7 @@ def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Ar
 
 
 def _check(**tensors: Any) -> None:
-    """All have the first one's type. A bias may be None."""
+    """Checks that the tensors have one type and device. A bias may be None."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None or name != "bias"}
     check_tensors(given, same_type=True)
     if given["input"].dtype not in FLOAT_TYPES and not given["input"].is_complex():

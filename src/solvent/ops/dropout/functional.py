@@ -45,7 +45,7 @@ def _resolve(
     def in_pytorch(x: Tensor, p: float, scale: float) -> Tensor:
         return torch.nn.functional.dropout(x, p or 1.0, True, inplace)
 
-    def apart(x: Tensor, *scalars: float) -> Tensor:
+    def out_of_place(x: Tensor, *scalars: float) -> Tensor:
         return dispatch(_resolve, (x,), (False,), settings, *scalars)  # type: ignore[no-any-return]
 
     if is_traced() or has_no_work(x):  # a compiler fuses PyTorch's operators with their neighbours
@@ -55,9 +55,9 @@ def _resolve(
     if not has_kernels(x.device):
         return in_pytorch, True
     if inplace:
-        return lambda x, *scalars: x.copy_(apart(x, *scalars)), True
+        return lambda x, *scalars: x.copy_(out_of_place(x, *scalars)), True
     if not x.dim():
-        return lambda x, *scalars: apart(x[None], *scalars).squeeze(0), True
+        return lambda x, *scalars: out_of_place(x[None], *scalars).squeeze(0), True
     problem, device = DropoutProblem(FORWARD, TensorSpec.of(x)), x.device
     operation = Operation(problem, {"x": x, "seed": x.new_empty(1, dtype=torch.int64)}, settings)
 

@@ -11,7 +11,7 @@ from solvent.ops.fold.problem import FoldProblem
 
 class FoldCostModel(CostModel[FoldProblem]):
     def position(self, problem: FoldProblem) -> Sequence[float]:
-        """The last axis decides which tile reads well."""
+        """The problem's size, its taps, and the last axis's stride, which decides which tile reads well."""
         windows = problem.windows
         return math.log2(problem.bytes) / 2, math.log2(windows.taps), 3 * math.log2(windows.stride[-1])
 

@@ -22,7 +22,7 @@ from solvent.framework.autograd import ByGradMode, Operation
 from solvent.framework.dispatch import call, dispatch, has_kernels, writes
 from solvent.framework.memory_format import hides_channels_last
 from solvent.framework.named_problem import Given
-from solvent.framework.norm_vendors import is_pytorchs
+from solvent.framework.norm_vendors import runs_in_pytorch
 from solvent.framework.problem import FORWARD
 from solvent.ops.activation.functional import resolve_activation
 from solvent.ops.batch_norm.functional import STATISTICS, batch_norm
@@ -182,11 +182,11 @@ def _resolve_instance(
     if (length := math.prod(x.shape[2:])) == 1:
         raise UsageError(f"Expected more than 1 spatial element when training, got input size {x.shape}")
     if mean is None or has_no_work(x):
-        run, cacheable = _normalizing(tensors[:4], settings, groups=x.shape[1], contiguous=True)
-        return lambda *given: run(*given[:4], given[6]), cacheable
+        run, cacheable = _normalizing((x, None, weight, bias), settings, groups=x.shape[1], contiguous=True)
+        return lambda x, _, weight, bias, mean, var, eps, momentum: run(x, None, weight, bias, eps), cacheable
 
     def tracking(x: Tensor, _: None, weight: Any, bias: Any, mean: Any, var: Any, eps: float, momentum: float) -> Any:
-        """As in PyTorch, a batch norm with a channel for each instance. Invstd would not tell a variance below eps."""
+        """Runs a batch norm with a channel for each instance, as PyTorch does. Invstd hides a variance below eps."""
         vectors: list[Any] = [weight, bias, mean.detach(), var.detach()]
         vectors = [t if t is None else t.to(acc_dtype(x.dtype)).repeat(x.shape[0]) for t in vectors]
         weight, bias, means, variances = vectors
@@ -201,7 +201,7 @@ def _resolve_instance(
 
 
 def _normalizing(tensors: Sequence[Any], settings: Options, **fields: Any) -> tuple[Callable[..., Any], bool]:
-    """What takes x, the residual, the weight, the bias and eps."""
+    """Returns what runs a norm on x, the residual, the weight, the bias and eps, and whether that may be cached."""
     x, residual, weight, bias = tensors
     if has_no_work(x):
         return _without_work, True
@@ -212,7 +212,7 @@ def _normalizing(tensors: Sequence[Any], settings: Options, **fields: Any) -> tu
             return [x, residual, *(t if t is None else t.to(wide) for t in parameters)]
 
         run, cacheable = _normalizing(widened(*tensors), settings, **fields)
-        return lambda *given: run(*widened(*given[:4]), given[4]), cacheable
+        return lambda x, residual, weight, bias, eps: run(*widened(x, residual, weight, bias), eps), cacheable
     fields |= {name: t.dtype for name, t in {"weight": weight, "bias": bias}.items() if t is not None}
     problem = NormProblem(
         FORWARD, TensorSpec.of(x), residual=None if residual is None else TensorSpec.of(residual), **fields
@@ -221,7 +221,7 @@ def _normalizing(tensors: Sequence[Any], settings: Options, **fields: Any) -> tu
 
     def make(given: Given, is_training: bool) -> Any:
         each = replace(problem, saved=is_training)
-        if not is_pytorchs(each, device, settings):
+        if not runs_in_pytorch(each, device, settings):
             return _NormOperation(each, given, settings, results=results)
         own = ByGradMode(_NAMES, lambda given, _: _NormOperation(each, given, settings, results=results))
         return _InPytorch(with_autograd(each, describe(device), own))
@@ -232,7 +232,7 @@ def _normalizing(tensors: Sequence[Any], settings: Options, **fields: Any) -> tu
 
 @dataclass(frozen=True)
 class _InPytorch:
-    """Stands where an `Operation` would."""
+    """A call that PyTorch runs and differentiates, with the interface of an `Operation`."""
 
     run: Callable[..., Any]
     cacheable: bool = True
@@ -242,7 +242,7 @@ class _InPytorch:
 
 
 def _without_work(x: Tensor, *others: Any) -> Tensor:
-    """Parameters get gradients of 0."""
+    """The result for an empty input, through which the parameters get gradients of 0."""
     return x + sum((0 * t.sum() for t in others if isinstance(t, Tensor)), x.new_zeros(())).to(x.dtype)
 
 

@@ -128,18 +128,18 @@ def _resolve(
         missing = max(1, len(shape)) - tensor.dim()
         return tensor.to(device, working)[(None,) * missing] if missing else tensor.to(device, working)
 
-    def conformed(*given: Any) -> Tensor:
-        x, other, old, alpha1, alpha2, beta = given
+    def conformed(x: Tensor, other: Any, old: Any, alpha1: float, alpha2: float, beta: float) -> Tensor:
         is_number = other is not None and other.is_cpu and not other.dim()
         if shape and is_number and not is_differentiating(other) and not is_traced():
             with applied(settings):
                 return _run((x, None, old), op, to, layout, alpha1, alpha2 * float(other), beta)
-        y: Tensor = dispatch(_resolve, list(map(conform, given[:3])), arguments, settings, *given[3:]).to(to or dtype)
+        alike = list(map(conform, (x, other, old)))
+        y: Tensor = dispatch(_resolve, alike, arguments, settings, alpha1, alpha2, beta).to(to or dtype)
         return y if shape else y.squeeze(0)
 
-    def without_work(*given: Any) -> Tensor:
-        y = functools.reduce(torch.add, [t for t in given[:3] if t is not None])
-        return y.to(to or dtype, copy=True, memory_format=layout or torch.preserve_format)  # type: ignore[no-any-return]
+    def without_work(x: Tensor, other: Any, old: Any, *_: float) -> Tensor:
+        y = functools.reduce(torch.add, [t for t in (x, other, old) if t is not None])
+        return y.to(to or dtype, copy=True, memory_format=layout or torch.preserve_format)
 
     if 0 in shape or device.type == "meta":
         return without_work, True
@@ -178,7 +178,7 @@ def _order(layout: Any, rank: int) -> tuple[int, ...] | None:
 
 
 class _TensorOp(Operation):
-    """Its gradients are tensor operations too, summed over what was broadcast."""
+    """A tensor operation. Its gradients are tensor operations too, summed over what was broadcast."""
 
     problem: TensorOpProblem
 

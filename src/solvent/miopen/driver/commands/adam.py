@@ -35,13 +35,13 @@ def _jobs(rule: str, is_amp: bool, dtype: torch.dtype, values: Values) -> list[J
             raise UsageError(f"{values.name(name)} must be below 1, not {scalars[name]:g}")
     if is_amp:
         scalars |= {"grad_scale": values.integer("scale", 1, 2**31 - 1), "found_inf": values.switch("found_inf")}
-    is_pytorchs = rule != "transformers"
+    runs_in_pytorch = rule != "transformers"
     problem = AdamProblem(
         STEP,
         (tensors.from_lengths(values, "dims", dtype),),
-        rule if is_pytorchs or values.switch("correct_bias") else "transformers_uncorrected",
-        amsgrad=is_pytorchs and values.switch("amsgrad"),
-        maximize=is_pytorchs and values.switch("maximize"),
+        rule if runs_in_pytorch or values.switch("correct_bias") else "transformers_uncorrected",
+        amsgrad=runs_in_pytorch and values.switch("amsgrad"),
+        maximize=runs_in_pytorch and values.switch("maximize"),
         grad_dtype=torch.float16 if is_amp else None,
         scaled=is_amp,
     )

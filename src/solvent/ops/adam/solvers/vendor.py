@@ -9,7 +9,7 @@ import torch
 from torch.optim.adam import adam
 
 from solvent.core.invoker import Tensors
-from solvent.framework.vendor_solver import Vendor, field_preference
+from solvent.framework.vendor_solver import Vendor, vendor_preference
 from solvent.ops.adam.problem import STEP, AdamProblem, moment_names
 from solvent.runtime.device import Device
 
@@ -32,7 +32,7 @@ class VendorAdam(Vendor[AdamProblem]):
 
     def preference(self, problem: AdamProblem, device: Device) -> float:
         # On a GPU it subtracts the decay, which turns an infinite parameter into NaN. PyTorch's default does not.
-        return 0.4 if device.is_gpu and problem.rule == "adamw" else field_preference(device)
+        return 0.4 if device.is_gpu and problem.rule == "adamw" else vendor_preference(device)
 
     def function(self, problem: AdamProblem, device: Device) -> Callable[..., Tensors]:
         flags: dict[str, Any] = {"amsgrad": problem.amsgrad, "maximize": problem.maximize}

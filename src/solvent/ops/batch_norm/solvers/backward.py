@@ -1,4 +1,12 @@
-"""Batch norm's backward kernels. `direct` says how their launches share the work."""
+"""Batch norm's backward kernels. `direct.py` says how the two passes are divided among launches.
+
+The first pass sums dz and dz * (x - mean) over each channel, where dz is the gradient of the activation's input. The
+second writes dx = (dz - level - (x - mean) * tilt) * gain, where level and tilt follow from those sums.
+
+Channels are the tile iterator's kept axes, and samples its reduced ones. A program owns a tile's channels and shares
+their samples with `splits - 1` others. All warps do the same work. The only shared memory is the compiler's, for
+reductions across warps, transpositions and prefetching.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +58,7 @@ def _before_activation(
     activation: tl.tuple,
     OTHER: tl.constexpr,
 ) -> tl.tensor:
-    """OTHER says what `other` holds: the output `y`, the `residual`, or nothing."""
+    """The gradient of the activation's input. OTHER says what `other` holds: `y`, the `residual`, or nothing."""
     if OTHER == "y":
         z = other.to(centred.dtype)
     else:
@@ -61,11 +69,12 @@ def _before_activation(
 
 
 @jit
-def add_parts(parts: tl.tensor, HAS_DRIFT: tl.constexpr, work: WorkTile, iterator: TileIterator) -> tl.tuple:
+def add_partials(partials: tl.tensor, HAS_DRIFT: tl.constexpr, work: WorkTile, iterator: TileIterator) -> tl.tuple:
+    """Adds up all programs' sums of dz, of dz * (x - mean), and with HAS_DRIFT of x - mean."""
     plain = tl.zeros((iterator.PARTIALS, iterator.KEPT), iterator.ACC_DTYPE)
     weighted, drift = plain, plain
     for start in range(0, iterator.splits, iterator.PARTIALS):
-        tiles = load_partials(parts, 3 if HAS_DRIFT else 2, start + tl.arange(0, iterator.PARTIALS), work, iterator)
+        tiles = load_partials(partials, 3 if HAS_DRIFT else 2, start + tl.arange(0, iterator.PARTIALS), work, iterator)
         plain += tiles[0]
         weighted += tiles[1]
         if HAS_DRIFT:
@@ -95,7 +104,7 @@ def _load_again(
     work: WorkTile,
     iterator: TileIterator,
 ) -> tl.tuple:
-    """Unlike in the forward pass, evicting these first is slower."""
+    """Loads the second pass's tiles of dy, x and `other`. Unlike in the forward pass, `evict_first` is slower here."""
     xs = load_tiles(x, views.x, start, work, iterator, False)
     if REREADS:
         dys = load_tiles(dresidual, views.results, start, work, iterator, False)
@@ -139,12 +148,12 @@ def differentiate(
     scale: tl.tensor,
     bias: tl.tensor,
     mean: tl.tensor,
-    spread: tl.tensor,
+    var_or_invstd: tl.tensor,
     dx: tl.tensor,
     dscale: tl.tensor,
     dbias: tl.tensor,
     dresidual: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     terms: tl.tensor,
     eps: tl.tensor,
     iterator: TileIterator,
@@ -165,7 +174,7 @@ def differentiate(
     work = program_work(iterator, False)
     if (applies == 0) | (terms is not None):
         gdc_launch_dependents(iterator.USE_PDL)
-    centre, invstd = given_statistics(mean, spread, eps, IS_FROZEN, work, iterator)
+    centre, invstd = given_statistics(mean, var_or_invstd, eps, IS_FROZEN, work, iterator)
     factor, inverse = gradient_factors(invstd)
     centre, invstd = centre * factor, invstd * inverse  # the first pass scales x
     gain, shift = load_vector(scale, 1.0, work, iterator) * invstd, load_vector(bias, 0.0, work, iterator)
@@ -190,9 +199,9 @@ def differentiate(
                     store_tile(dx, views.results, at, dz * (gain * factor), work, iterator, True)
         plain, weighted, drift = tl.sum(sums, 0), tl.sum(products, 0), tl.sum(drifts, 0)
     else:
-        plain, weighted, drift = add_parts(parts, MEAN_ROUNDING > 0, work, iterator)
+        plain, weighted, drift = add_partials(partials, MEAN_ROUNDING > 0, work, iterator)
     if applies == 0:
-        store_partials(parts, (plain, weighted, drift) if MEAN_ROUNDING > 0 else (plain, weighted), work, iterator)
+        store_partials(partials, (plain, weighted, drift) if MEAN_ROUNDING > 0 else (plain, weighted), work, iterator)
     else:
         samples, low = tl.cast(iterator.reduced, iterator.ACC_DTYPE), tl.zeros_like(centre)
         if MEAN_ROUNDING > 0:

@@ -1,4 +1,4 @@
-"""Batch norm on the kernels: with a block of warps a program, or with one wave, which needs no shared memory.
+"""Batch norm's kernel solvers. A program is a block of warps, or one wave, which needs no shared memory.
 
 Training makes two passes: one gathers sums over each channel, and one applies them. A program that has whole
 channels does both. Where programs share channels, the first launch stores their partial sums. Then either the
@@ -89,21 +89,21 @@ class _Passes:
             return
         if second:
             self.reserve("terms", MAX_TERMS)
-        self.add(replace(first, viewed=()).without(*_LARGE), self.layout.for_parts(), gathers=0, applies=1)
+        self.add(replace(first, viewed=()).without(*_LARGE), self.layout.for_partials(), gathers=0, applies=1)
         if second:
             self.add(second, Layout(self._problem, self._launches.device, tilings.streaming(self._problem)))
 
     def add_gathering(self, first: _Call, export: Any) -> None:
         """Adds the first pass alone, and then the kernel that turns its partial sums into a rank's."""
         self.add(first.without("terms", "dscale", "dbias"), self.layout, gathers=1, applies=0)
-        self.add(_Call(export, (), {}), self.layout.for_parts())
+        self.add(_Call(export, (), {}), self.layout.for_partials())
 
 
 def _forward(problem: BatchNormProblem, passes: _Passes) -> None:
     viewed = ForwardTensors(problem.x, problem.residual, problem.result)
     constants = {"activation": kind(problem.activation)}
     if problem.is_frozen:
-        statistics = dict(zip(("mean", "spread"), SAVED if problem.saved else RUNNING, strict=True))
+        statistics = dict(zip(("mean", "var_or_invstd"), SAVED if problem.saved else RUNNING, strict=True))
         passes.add(_Call(transform, viewed, constants | {"IS_VARIANCE": not problem.saved}, statistics), passes.layout)
         return
     first = _Call(normalize, viewed, constants)
@@ -125,7 +125,9 @@ def _backward(problem: BatchNormProblem, passes: _Passes) -> None:
         measuring = _Call(normalize, ForwardTensors(problem.x, None, None), {"activation": kind(None)})
         passes.add_both(measuring.without("residual", "scale", "bias", "y"), None)
     other = "y" if problem.y else "residual" if problem.residual else ""
-    aliases = dict(zip(("other", "mean", "spread"), (other, *(RUNNING if problem.running else SAVED)), strict=True))
+    aliases = dict(
+        zip(("other", "mean", "var_or_invstd"), (other, *(RUNNING if problem.running else SAVED)), strict=True)
+    )
     constants = {
         "activation": kind(problem.activation),
         "OTHER": other,
@@ -161,20 +163,20 @@ class DirectBatchNorm(Direct[BatchNormProblem]):
     def launch(self, problem: BatchNormProblem, config: BatchNormTiling, launches: Launches) -> None:
         passes = _Passes(problem, config, launches)
         splits = passes.layout.splits
-        passes.reserve("parts", 3 * splits if (splits > 1 or problem.stage) and _needs_sums(problem) else 0)
+        passes.reserve("partials", 3 * splits if (splits > 1 or problem.stage) and _needs_sums(problem) else 0)
         (_backward if problem.direction == BACKWARD else _forward)(problem, passes)
 
 
 class Wave(DirectBatchNorm):
-    """Its sums cross lanes only, however wide the wave is."""
+    """One wave (warp) a program, so that sums cross lanes only, however wide the wave is."""
 
     def preference(self, problem: BatchNormProblem, device: Device) -> float:
         return 0.4
 
     def configs(self, problem: BatchNormProblem, device: Device) -> list[BatchNormTiling]:
         if problem.only_streams:
-            return [BatchNormTiling(1, 4, warps=1, spread=0, stages=1, launches=1)]
-        return [BatchNormTiling(1, 4, warps=1, spread=16, stages=1, launches=2)]
+            return [BatchNormTiling(1, 4, warps=1, ctas_per_sm=0, stages=1, launches=1)]
+        return [BatchNormTiling(1, 4, warps=1, ctas_per_sm=16, stages=1, launches=2)]
 
     def search_space(self, problem: BatchNormProblem, device: Device) -> Iterable[BatchNormTiling]:
         return ()

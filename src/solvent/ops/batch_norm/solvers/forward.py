@@ -1,4 +1,11 @@
-"""Batch norm's forward kernels. `direct` says how their launches share the work."""
+"""Batch norm's forward kernels. `direct.py` says how the two passes are divided among launches.
+
+The first pass measures each channel's mean and variance, and the second writes y.
+
+Channels are the tile iterator's kept axes, and samples its reduced ones. A program owns a tile's channels and shares
+their samples with `splits - 1` others. All warps do the same work. The only shared memory is the compiler's, for
+reductions across warps, transpositions and prefetching.
+"""
 
 from __future__ import annotations
 
@@ -38,10 +45,10 @@ class ForwardTensors(NamedTuple):
 
 
 @jit
-def terms_of(moments: tl.tuple, samples: tl.tensor, line: tl.tuple, eps: tl.tensor) -> tl.tuple:
-    """Invstd, and the centre, gain and shift. `moments` are as `measure` gives them; `line` is scale and bias."""
+def terms_of(moments: tl.tuple, samples: tl.tensor, scale_and_bias: tl.tuple, eps: tl.tensor) -> tl.tuple:
+    """Invstd, and the terms of y = (x - centre) * gain + shift. `moments` are as `measure` gives them."""
     centre, low, squares = moments
-    gain, shift = line
+    gain, shift = scale_and_bias
     invstd = inverse_deviation(squares, samples, eps, True)
     return invstd, (centre, gain * invstd, shift - low * invstd * gain)
 
@@ -79,7 +86,7 @@ def normalize(
     y: tl.tensor,
     saved_mean: tl.tensor,
     saved_invstd: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     terms: tl.tensor,
     eps: tl.tensor,
     momentum: tl.tensor,
@@ -102,9 +109,9 @@ def normalize(
     if x is not None and gathers != 0:
         centre, low, squares = measure(x, views.x, work, iterator)
     else:
-        centre, low, squares = combine(parts, work, iterator, None)
+        centre, low, squares = combine(partials, work, iterator, None)
     if applies == 0:
-        store_partials(parts, (centre, low, squares), work, iterator)
+        store_partials(partials, (centre, low, squares), work, iterator)
     else:
         invstd, found = terms_of((centre, low, squares), iterator.reduced, (gain, shift), eps)
         if work.split == 0:
@@ -127,7 +134,7 @@ def transform(
     scale: tl.tensor,
     bias: tl.tensor,
     mean: tl.tensor,
-    spread: tl.tensor,
+    var_or_invstd: tl.tensor,
     y: tl.tensor,
     terms: tl.tensor,
     eps: tl.tensor,
@@ -136,13 +143,13 @@ def transform(
     activation: tl.tuple,
     IS_VARIANCE: tl.constexpr,
 ) -> None:
-    """One step a program, with the `terms` from `normalize`, or else with given statistics."""
+    """The second pass alone, one step a program. It takes `terms` from `normalize`, or else given statistics."""
     IS_SECOND: tl.constexpr = terms is not None
     work = program_work(iterator, IS_SECOND)
     xs = load_tiles(x, views.x, work.first, work, iterator, IS_SECOND)
     residuals = load_tiles(residual, views.residual, work.first, work, iterator, IS_SECOND)
     if terms is None:
-        centre, invstd = given_statistics(mean, spread, eps, IS_VARIANCE, work, iterator)
+        centre, invstd = given_statistics(mean, var_or_invstd, eps, IS_VARIANCE, work, iterator)
         found = centre, load_vector(scale, 1.0, work, iterator) * invstd, load_vector(bias, 0.0, work, iterator)
     else:
         found = load_vectors(terms, 3, work, iterator)

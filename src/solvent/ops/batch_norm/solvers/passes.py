@@ -21,12 +21,12 @@ from solvent.runtime.device import Device
 
 
 class _Moments(NamedTuple):
-    """Of x times `factor`, a power of two for each channel that keeps its squares in range."""
+    """The moments of x times `factor`, a power of two for each channel that keeps its squares in range."""
 
     samples: Tensor
     centre: Tensor
     low: Tensor
-    """With the centre, it makes the mean."""
+    """The mean's remainder: the mean is `centre + low`."""
     variance: Tensor
     factor: Tensor
 
@@ -147,7 +147,7 @@ class _Call:
         return _Moments(ones * samples, centre, low, variance, ones * factor)
 
     def _merged(self) -> _Moments:
-        """From the moments of all ranks."""
+        """The moments of the whole batch, from those of all ranks."""
         counts, means, squares = self._given["moments"].unflatten(0, (-1, len(MOMENTS))).unbind(1)
         units = torch.ones_like(squares).masked_fill_(squares < 0, 1 / SMALL[self._type])
         spreads = (squares.abs().sqrt_() * units).clamp_(max=torch.finfo(self._type).max)

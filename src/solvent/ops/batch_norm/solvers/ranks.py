@@ -1,22 +1,26 @@
-"""The small kernels on either side of a collective, where ranks share a batch. They read no large tensor."""
+"""The small kernels on either side of a collective, where ranks share a batch. They read no large tensor.
+
+A program takes a few channels, and its threads take those channels' partial sums or ranks. All warps do the same work,
+and the only shared memory is the compiler's, for reductions across warps.
+"""
 
 from __future__ import annotations
 
 from solvent.kernels.channel_io import load_partials, load_vector, store_vector, store_vectors
-from solvent.kernels.moments import combine, update_running
+from solvent.kernels.moments import combine, squares_of, update_running
 from solvent.kernels.scaling import any_overflow, gradient_factors, plain_squares, recovered, scaled_squares, small
 from solvent.kernels.tile_iterator import TileIterator, WorkTile, program_work
-from solvent.ops.batch_norm.solvers.backward import add_parts, slope_of
+from solvent.ops.batch_norm.solvers.backward import add_partials, slope_of
 from solvent.ops.batch_norm.solvers.forward import terms_of
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import gdc_launch_dependents
 
 
 @jit
-def export_moments(parts: tl.tensor, moments: tl.tensor, iterator: TileIterator) -> None:
-    """Follows the first pass of `normalize`."""
+def export_moments(partials: tl.tensor, moments: tl.tensor, iterator: TileIterator) -> None:
+    """Turns the partial sums of `normalize`'s first pass into this rank's count, mean and squared deviations."""
     work = program_work(iterator, False)
-    centre, low, squares = combine(parts, work, iterator, None)
+    centre, low, squares = combine(partials, work, iterator, None)
     mean = centre.to(tl.float64) + low.to(tl.float64)
     store_vectors(moments, (tl.zeros_like(mean) + iterator.reduced, mean, squares), work, iterator)
 
@@ -65,17 +69,18 @@ def merge_moments(
     momentum: tl.tensor,
     iterator: TileIterator,
 ) -> None:
-    """Precedes `transform`. The walk's splits are the ranks."""
+    """Merges all ranks' moments into the `terms` that `transform` takes. The iterator's splits are the ranks."""
     work = program_work(iterator, False)
     gdc_launch_dependents(iterator.USE_PDL)
-    line = load_vector(scale, 1.0, work, iterator), load_vector(bias, 0.0, work, iterator)
+    scale_and_bias = load_vector(scale, 1.0, work, iterator), load_vector(bias, 0.0, work, iterator)
     old = load_vector(running_mean, 0.0, work, iterator), load_vector(running_var, 0.0, work, iterator)
     samples, merged = _merged(moments, work, iterator, False)
-    if any_overflow(merged[2]):
+    if any_overflow(squares_of(merged)):
         merged = recovered(merged, _merged(moments, work, iterator, True)[1])
-    invstd, found = terms_of(merged, tl.maximum(samples, 1), line, eps)
+    invstd, found = terms_of(merged, tl.maximum(samples, 1), scale_and_bias, eps)
     store_vectors(terms, found, work, iterator)
-    store_vector(saved_mean, merged[0].to(tl.float64) + merged[1].to(tl.float64), work)
+    centre, low, _ = merged
+    store_vector(saved_mean, centre.to(tl.float64) + low.to(tl.float64), work)
     store_vector(saved_invstd, invstd, work)
     store_vector(saved_count, samples, work)
     unless_empty = WorkTile(work.split, work.kept, work.exists & (samples > 0), work.first)
@@ -89,18 +94,18 @@ def export_terms(
     saved_mean: tl.tensor,
     saved_invstd: tl.tensor,
     saved_count: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     dscale: tl.tensor,
     dbias: tl.tensor,
     terms: tl.tensor,
     iterator: TileIterator,
 ) -> None:
-    """Follows the first pass of `differentiate`. Level and tilt are linear in its sums, so ranks can add theirs."""
+    """Turns the partial sums of `differentiate` into `terms`. Level and tilt are linear, so ranks can add theirs."""
     work = program_work(iterator, False)
     mean = tl.load(saved_mean + work.kept, work.exists, 0.0)
     invstd, samples = load_vector(saved_invstd, 1.0, work, iterator), load_vector(saved_count, 1.0, work, iterator)
     gain, shift = load_vector(scale, 1.0, work, iterator) * invstd, load_vector(bias, 0.0, work, iterator)
-    plain, weighted, _ = add_parts(parts, False, work, iterator)
+    plain, weighted, _ = add_partials(partials, False, work, iterator)
     centre = mean.to(iterator.ACC_DTYPE)
     factor, inverse = gradient_factors(invstd)
     along, level, tilt = slope_of(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from solvent.core.invoker import Tensors
 from solvent.core.solver import UNTRUSTED
-from solvent.framework.norm_vendors import LONGEST_RUN, is_checked, is_trusted, stand_in
+from solvent.framework.norm_vendors import MAX_CONTIGUOUS_SUM, is_checked, is_trusted, lazy_fallback
 from solvent.framework.vendor_solver import Vendor, copy_as
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RELU, RUNNING, SAVED, BatchNormProblem
 from solvent.ops.batch_norm.solvers import passes
@@ -55,8 +55,8 @@ class VendorBatchNorm(Vendor[BatchNormProblem]):
         if not device.is_gpu and _needs_short_sums(problem, 1) and not _folds(problem):
             return "loses such long sums in channels last on the CPU"
         run = 1 if problem.has_adjacent_channels else problem.samples // problem.x.shape[0]
-        if problem.direction == BACKWARD and not device.is_gpu and run > LONGEST_RUN:
-            return f"loses sums of more than {LONGEST_RUN} neighbours on the CPU"
+        if problem.direction == BACKWARD and not device.is_gpu and run > MAX_CONTIGUOUS_SUM:
+            return f"loses sums of more than {MAX_CONTIGUOUS_SUM} neighbours on the CPU"
         if problem.direction == BACKWARD and not (problem.saved or problem.running):
             return "needs saved or running statistics"
         return None
@@ -85,7 +85,7 @@ class VendorBatchNorm(Vendor[BatchNormProblem]):
         compute, outputs = _backward if problem.direction == BACKWARD else _forward, list(problem.named_outputs)
         written_back = [(i, names[i]) for i in problem.updated if names[i] in copied]
         own = next(solver for solver in passes.SOLVERS if solver.direction == problem.direction)
-        redo, folds = stand_in(own, problem, device), _folds(problem)
+        redo, folds = lazy_fallback(own, problem, device), _folds(problem)
         facts = problem.is_frozen, problem.activation, "dx" in outputs, "dscale" in outputs
 
         def function(*inputs: Any) -> Tensors:

@@ -46,9 +46,9 @@ def convolution_activation(
 
     Args:
         activation: None, or a name that `activation` takes, such as "silu" or "leaky_relu:0.2".
-        residual: It broadcasts to the output. It is fused if it has the output's type; else it promotes.
-        alpha: None stands for 1. All numbers share one choice and one kernel.
-        beta: The same.
+        residual: A tensor that broadcasts to the output. It is fused if it has the output's type; else it promotes.
+        alpha: The convolution's factor; None stands for 1. All numbers share one choice and one kernel.
+        beta: The residual's factor, likewise.
     """
     layer = stride, padding, dilation, transposed, output_padding, groups
     return fuse((input, weight, bias, residual), layer, activation, alpha, beta)

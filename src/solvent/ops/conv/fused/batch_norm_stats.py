@@ -30,9 +30,9 @@ from solvent.ops.conv.solvers.sm90.batch_norm_stats import SOLVER, StatisticsIns
 from solvent.runtime.device import Device, describe
 
 _MIN_BYTES, _MIN_CHANNELS = 2**20, 16
-"""Of the output, and in a group. Below these, measuring takes longer than the read that it saves."""
+"""The output's size, and a group's channels, below which measuring takes longer than the read that it saves."""
 _MAX_LOST = 0.5
-"""The share of that read's time by which the instance may be slower than the plain problem's choice."""
+"""How much slower than the plain problem's choice the measuring kernel may be, as a share of the read it saves."""
 
 
 def _passes(convolve: Run, normalize: Run, norm: BatchNormProblem) -> Passes:
@@ -86,7 +86,7 @@ def _runner(problem: StatisticsProblem, device: torch.device, settings: Options)
 
 
 def measured(layer: ConvLayer, operands: Tensors, norm: BatchNormProblem) -> tuple[Passes, bool] | None:
-    """What runs the convolution and the norm's training pass, and whether it may be cached. None if they stay apart."""
+    """What runs the convolution and the norm's training pass, and whether it may be cached. None if not fused."""
     conv, device = layer.problem(FORWARD, operands), operands[0].device
     assert isinstance(conv, ConvProblem)
     if not (found := _runner(StatisticsProblem(conv, norm.running), device, layer.settings)):

@@ -1,13 +1,17 @@
-"""Fold in one launch. Each pixel gathers just the taps that land on it, so there are no atomics."""
+"""Fold in one launch. Each pixel gathers just the taps that land on it, so there are no atomics.
+
+The image's rows are cut into vectors of consecutive pixels, and a program takes BLOCK of those in memory order. All
+warps do the same work, and a thread sums its own pixels, so no sum needs shared memory.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from solvent.core.solver import Config
+from solvent.core.solver import Config, stored_as
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.kernels.coordinates import VECTOR_BYTES, coordinates, divisors, kernel_acc_dtype, promised
 from solvent.kernels.unrolling import Chunks, Unrolling, first_step
@@ -30,7 +34,7 @@ _MAX_LOADS = 48
 
 
 class Axis(NamedTuple):
-    """The taps that land on a pixel lie `period` apart, and their windows `retreat` apart."""
+    """One spatial axis. The taps that land on a pixel lie `period` apart, and their windows `retreat` apart."""
 
     chunks: Chunks
     windows: Integer
@@ -43,7 +47,7 @@ class Axis(NamedTuple):
     period: Integer
     retreat: Integer
     inverse: Integer
-    """Of `retreat`, modulo `period`."""
+    """The inverse of `retreat`, modulo `period`."""
     skips: Integer
     """Whether to jump over the taps whose windows would lie past the last."""
 
@@ -110,66 +114,71 @@ def fold_windows(
     axes: tl.tuple,
     steps: tl.tuple,
     total: tl.tensor,
-    runs_in_row: FastDivmod,
+    vectors_in_row: FastDivmod,
     rows: tl.tuple,
     width: tl.tensor,
     batch_stride: tl.tensor,
     channel_stride: tl.tensor,
     CHUNKS: tl.constexpr,
-    RUN: tl.constexpr,
+    VECTOR_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ACC_DTYPE: tl.constexpr,
     INDEX_64: tl.constexpr,
 ) -> None:
-    """A thread takes a run of pixels. With a stride, its neighbours then read the same tap's row as it does."""
+    """A thread takes a vector of pixels. With a stride, its neighbours then read the same tap's row as it does."""
     index = program_index(INDEX_64) * BLOCK + tl.arange(0, BLOCK)
-    row, run = divide(index, runs_in_row, INDEX_64)
+    row, vector = divide(index, vectors_in_row, INDEX_64)
     place = coordinates(row, rows, INDEX_64)
     origin = place[0] * batch_stride + place[1] * channel_stride
     sums: tl.tuple = ()
-    for at in tl.static_range(RUN):
-        pixel = place[2:] + (run * RUN + at,)  # noqa: RUF005
+    for at in tl.static_range(VECTOR_WIDTH):
+        pixel = place[2:] + (vector * VECTOR_WIDTH + at,)  # noqa: RUF005
         gathered = _gather(columns, origin, pixel, index < total, axes, steps, CHUNKS, ACC_DTYPE, INDEX_64)
         sums += (gathered.to(image.dtype.element_ty),)
-    along = run[:, None] * RUN + tl.arange(0, RUN)
-    tile = tl.reshape(_side_by_side(sums, 0, 1), (BLOCK, RUN))
+    along = vector[:, None] * VECTOR_WIDTH + tl.arange(0, VECTOR_WIDTH)
+    tile = tl.reshape(_side_by_side(sums, 0, 1), (BLOCK, VECTOR_WIDTH))
     tl.store(image + row[:, None] * width + along, tile, (index < total)[:, None] & (along < width))
 
 
 @dataclass(frozen=True)
 class FoldTile(Config):
-    run: int
-    """A thread's consecutive pixels."""
-    each: int
-    """A thread's runs."""
+    vector_width: int = field(metadata=stored_as("run"))
+    """The consecutive pixels in a vector."""
+    vectors: int = field(metadata=stored_as("each"))
+    """A thread's vectors."""
     warps: int = 4
 
 
 class DirectFold(Direct[FoldProblem]):
     def configs(self, problem: FoldProblem, device: Device) -> list[FoldTile]:
         widest, loads = VECTOR_BYTES // problem.x.dtype.itemsize, math.prod(problem.windows.overlaps)
-        runs = (
+        vector_widths = (
             (widest // 2, widest, widest // 4)
             if problem.windows.stride[-1] == 1
             else (widest, widest // 2, widest // 4)
         )
-        return [FoldTile(run, min(4, power_of_two_above(ceil_div(24, run * loads)))) for run in runs if run]
+        return [
+            FoldTile(width, min(4, power_of_two_above(ceil_div(24, width * loads)))) for width in vector_widths if width
+        ]
 
     def search_space(self, problem: FoldProblem, device: Device) -> Iterable[FoldTile]:
         loads = min(9, math.prod(problem.windows.overlaps))
         for config in self.configs(problem, device):
-            eaches = (each for each in (1, 2, 4) if each * config.run * loads <= 2 * _MAX_LOADS)
-            yield from (FoldTile(config.run, each, warps) for each in eaches for warps in (4, 8))
+            counts = (count for count in (1, 2, 4) if count * config.vector_width * loads <= 2 * _MAX_LOADS)
+            yield from (FoldTile(config.vector_width, count, warps) for count in counts for warps in (4, 8))
 
     def launch(self, problem: FoldProblem, config: FoldTile, launches: Launches) -> None:
         x, columns, windows = problem.x, problem.columns, problem.windows
         # A window almost as large as the image has few places, and only those can land on a pixel.
         few = [power_of_two_above(count) for count in windows.counts]
         landings = [count if 4 * count <= most else most for count, most in zip(few, windows.overlaps, strict=True)]
-        unrolling = Unrolling.of(landings, _MAX_LOADS // (config.run * config.each))
-        runs_in_row, block = ceil_div(x.shape[-1], config.run), 32 * config.warps * config.each
-        total = math.prod(x.shape[:-1]) * runs_in_row
-        axes, reaches = [], [total * config.run, columns.span, *columns.strides, windows.taps * columns.strides[1]]
+        unrolling = Unrolling.of(landings, _MAX_LOADS // (config.vector_width * config.vectors))
+        vectors_in_row, block = ceil_div(x.shape[-1], config.vector_width), 32 * config.warps * config.vectors
+        total = math.prod(x.shape[:-1]) * vectors_in_row
+        axes, reaches = (
+            [],
+            [total * config.vector_width, columns.span, *columns.strides, windows.taps * columns.strides[1]],
+        )
         for a, (taps, stride, dilation) in enumerate(
             zip(windows.kernel, windows.stride, windows.dilation, strict=True)
         ):
@@ -194,13 +203,13 @@ class DirectFold(Direct[FoldProblem]):
                 "axes": tuple(axes),
                 "steps": unrolling.steps(),
                 "total": total,
-                "runs_in_row": divisor(runs_in_row),
+                "vectors_in_row": divisor(vectors_in_row),
                 "rows": divisors(x.shape[:-1]),
-                "width": promised(x.shape[-1], config.run),
+                "width": promised(x.shape[-1], config.vector_width),
                 "batch_stride": columns.strides[0],
                 "channel_stride": windows.taps * columns.strides[1],
                 "CHUNKS": unrolling.chunks,
-                "RUN": config.run,
+                "VECTOR_WIDTH": config.vector_width,
                 "BLOCK": block,
                 "ACC_DTYPE": kernel_acc_dtype(x.dtype),
                 "INDEX_64": wide,

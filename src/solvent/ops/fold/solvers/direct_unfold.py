@@ -1,13 +1,17 @@
-"""Unfold in one launch. A program takes a block of windows and a group of taps, and writes a row for each tap."""
+"""Unfold in one launch.
+
+A program takes a block of windows and a group of taps, and writes a row of the columns for each tap. All warps do the
+same work. The only shared memory is the compiler's, to transpose a tile that is loaded across channels or taps.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from solvent.core.solver import Config
+from solvent.core.solver import Config, stored_as
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.kernels.coordinates import VECTOR_BYTES, coordinates, divisors, offset_of, promised, stride_argument
 from solvent.kernels.unrolling import Chunks, Unrolling, first_step
@@ -81,7 +85,7 @@ def unfold_windows(
     CHUNKS: tl.constexpr,
     CHANNELS: tl.constexpr,
     LANES: tl.constexpr,
-    RUN: tl.constexpr,
+    VECTOR_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     INDEX_64: tl.constexpr,
 ) -> None:
@@ -97,7 +101,7 @@ def unfold_windows(
     exists = tl.broadcast_to((index < total)[:, None], (BLOCK, LANES))
     if CHANNELS > 1:
         origin += lane * channel_stride
-        exists &= tl.max_constancy(channel, RUN)[:, None] + lane < channels
+        exists &= tl.max_constancy(channel, VECTOR_WIDTH)[:, None] + lane < channels
 
     tiles: tl.tuple = ()  # all loads come first: the compiler cannot move one above a store
     for s in tl.static_range(len(steps)):
@@ -112,7 +116,7 @@ def unfold_windows(
             source += start * axes[a].pitch + reach * axes[a].pitch
         tiles += (tl.load(image + source, inside, 0.0),)
 
-    target = offset_of((batch * channels + channel, window), (TAPS * windows, 1), RUN)
+    target = offset_of((batch * channels + channel, window), (TAPS * windows, 1), VECTOR_WIDTH)
     for s in tl.static_range(len(steps)):
         row, mask = _row(chunk, axes, steps[s], lane, exists)
         if CHANNELS > 1:
@@ -127,16 +131,16 @@ def unfold_windows(
 class UnfoldTile(Config):
     lanes: str
     """What lies across the tile, so that loads are contiguous: `none`, `taps` or `channels`."""
-    run: int
+    vector_width: int = field(metadata=stored_as("run"))
     """Windows in one store."""
-    each: int
+    elements: int = field(metadata=stored_as("each"))
     """A thread's elements in a tile."""
     unroll: int = 9
     warps: int = 4
 
 
 def _load_width(problem: FoldProblem, config: UnfoldTile, lanes: int) -> int:
-    """The widest or 1: a promise that widens no load would only cost kernels for other image sizes."""
+    """The loads' vector width: the widest or 1, as a hint that widens no load would only cost more kernels."""
     x, windows = problem.x, problem.windows
     if config.lanes == "channels":
         numbers = (x.shape[1], x.strides[0], *x.strides[2:])
@@ -149,8 +153,8 @@ def _load_width(problem: FoldProblem, config: UnfoldTile, lanes: int) -> int:
 class DirectUnfold(Direct[FoldProblem]):
     def configs(self, problem: FoldProblem, device: Device) -> list[UnfoldTile]:
         x, windows, widest = problem.x, problem.windows, VECTOR_BYTES // problem.x.dtype.itemsize
-        runs = (4, 2, 8, 1) if windows.stride[-1] == 1 else (2, 4, 1)
-        plain = [UnfoldTile("none", run, max(run, 4)) for run in runs if widest // 4 <= run <= widest]
+        vector_widths = (4, 2, 8, 1) if windows.stride[-1] == 1 else (2, 4, 1)
+        plain = [UnfoldTile("none", width, max(width, 4)) for width in vector_widths if widest // 4 <= width <= widest]
         if x.strides[1] == 1 and x.shape[1] >= 8 and x.strides[-1] > 1:
             return [UnfoldTile("channels", widest // 2, 8, 3), UnfoldTile("channels", widest, 8, 9), plain[0]]
         if x.strides[-1] * windows.dilation[-1] == 1 and min(windows.stride[-1], windows.kernel[-1]) >= 4:
@@ -161,19 +165,21 @@ class DirectUnfold(Direct[FoldProblem]):
     def search_space(self, problem: FoldProblem, device: Device) -> Iterable[UnfoldTile]:
         for config in self.configs(problem, device):
             for each in (2, 4, 8, 16):
-                if config.run <= each <= (8 if config.lanes == "none" else 16):
-                    yield from (replace(config, each=each, unroll=unroll) for unroll in (4, 9) if each * unroll < 99)
+                if config.vector_width <= each <= (8 if config.lanes == "none" else 16):
+                    yield from (
+                        replace(config, elements=each, unroll=unroll) for unroll in (4, 9) if each * unroll < 99
+                    )
             yield replace(config, warps=8)
 
     def launch(self, problem: FoldProblem, config: UnfoldTile, launches: Launches) -> None:
         x, windows, count = problem.x, problem.windows, problem.columns.shape[2]
-        rank, elements = len(windows.sizes), 32 * config.warps * config.each
+        rank, elements = len(windows.sizes), 32 * config.warps * config.elements
         channels = min(32, power_of_two_above(x.shape[1])) if config.lanes == "channels" else 1
         widths = [1] * (rank - 1) + [min(16, power_of_two_above(windows.kernel[-1])) if config.lanes == "taps" else 1]
         lanes = channels * widths[-1]
         vector = _load_width(problem, config, lanes)
         unrolling = Unrolling.of(list(map(ceil_div, windows.kernel, widths)), config.unroll)
-        run = 1 if count % config.run else config.run
+        store_width = 1 if count % config.vector_width else config.vector_width
         channel_tiles = ceil_div(x.shape[1], channels)
         total = x.shape[0] * channel_tiles * count
         reaches = (size + 2 * padding for size, padding in zip(windows.sizes, windows.padding, strict=True))
@@ -200,8 +206,8 @@ class DirectUnfold(Direct[FoldProblem]):
             {
                 "axes": axes,
                 "steps": unrolling.steps(),
-                "total": promised(total, run),
-                "windows": promised(count, run),
+                "total": promised(total, store_width),
+                "windows": promised(count, store_width),
                 "per_plane": divisor(count),
                 "counts": divisors(windows.counts),
                 "channels": promised(x.shape[1], min(channels, vector)),
@@ -212,7 +218,7 @@ class DirectUnfold(Direct[FoldProblem]):
                 "CHUNKS": unrolling.chunks,
                 "CHANNELS": channels,
                 "LANES": lanes,
-                "RUN": run,
+                "VECTOR_WIDTH": store_width,
                 "BLOCK": elements // lanes,
                 "INDEX_64": wide,
             },

@@ -43,7 +43,7 @@ class _View(NamedTuple):
 
 
 def _spans(windows: Windows, axis: int, band: range, longest: int) -> Iterator[_Span]:
-    """`band` holds the pixels that count as inside."""
+    """Groups an axis's taps into spans of at most `longest`. `band` holds the pixels that count as inside."""
     size, count, stride = len(band), windows.counts[axis], windows.stride[axis]
 
     def inside(tap: int) -> range:
@@ -73,7 +73,7 @@ def _apart(windows: Windows, axis: int, band: range) -> list[_Span]:
 
 
 def _in_columns(windows: Windows, strides: Shape, spans: tuple[_Span, ...]) -> _View:
-    """`strides` are those of the columns."""
+    """A block of spans as a view of the columns, which have these `strides`."""
     axes = range(len(spans))
     steps = [strides[1] * step for step in dense_strides(windows.kernel, axes)]
     steps += [strides[2] * step for step in dense_strides(windows.counts, axes)]
@@ -144,7 +144,7 @@ class SlicesUnfold(_Slices):
 
 
 def _fold_moves(problem: FoldProblem, cuts: Piece) -> list[tuple[_View, _View]]:
-    """From the columns to a band of each plane, which is stored on its own."""
+    """Pairs of views that move the columns to one band of each plane. The band is stored on its own."""
     windows = problem.windows
     bands = [range(size)[cut] for size, cut in zip(windows.sizes, cuts, strict=True)]
     strides = dense_strides((1, 1, *map(len, bands)), range(2 + len(bands)))

@@ -28,7 +28,7 @@ class VendorFold(Vendor[FoldProblem]):
         return None
 
     def preference(self, problem: FoldProblem, device: Device) -> float:
-        """It beats the slices only where each of those would be so small that Python's time counts."""
+        """The vendor beats the slices only where each of those would be so small that Python's time counts."""
         return 0.3 if device.is_gpu or problem.columns.numel < _SMALL_SLICE * problem.windows.taps else 0.1
 
     def function(self, problem: FoldProblem, device: Device) -> Callable[..., Tensors]:

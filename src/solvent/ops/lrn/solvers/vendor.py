@@ -10,7 +10,7 @@ from torch import Tensor
 
 from solvent.core.invoker import Tensors
 from solvent.core.solver import UNTRUSTED
-from solvent.framework.norm_vendors import is_checked, stand_in
+from solvent.framework.norm_vendors import is_checked, lazy_fallback
 from solvent.framework.problem import FORWARD
 from solvent.framework.vendor_solver import Vendor, as_specified
 from solvent.ops.lrn.problem import LrnProblem
@@ -35,7 +35,7 @@ class VendorLrn(Vendor[LrnProblem]):
         return 0.8 if device.is_gpu and device.why_no_kernels() else UNTRUSTED
 
     def function(self, problem: LrnProblem, device: Device) -> Callable[..., Tensors]:
-        redo = stand_in(composed.SOLVERS[0], problem, device)
+        redo = lazy_fallback(composed.SOLVERS[0], problem, device)
 
         def function(x: Tensor, *scalars: float) -> Tensors:
             if is_checked(device) and not x.abs().max().item() < _LARGEST:

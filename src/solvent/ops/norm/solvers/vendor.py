@@ -12,10 +12,10 @@ from torch import Tensor
 from solvent.core.invoker import Tensors
 from solvent.core.tensor_spec import TensorSpec, layout_strides
 from solvent.framework.named_problem import Given
-from solvent.framework.norm_vendors import LONGEST_RUN, is_checked, is_trusted, stand_in
+from solvent.framework.norm_vendors import MAX_CONTIGUOUS_SUM, is_checked, is_trusted, lazy_fallback
 from solvent.framework.pieces import piece_bytes
 from solvent.framework.problem import BACKWARD, FORWARD
-from solvent.framework.vendor_solver import Vendor, as_specified, field_preference, rounds_twice, with_strides
+from solvent.framework.vendor_solver import Vendor, as_specified, rounds_twice, vendor_preference, with_strides
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers import composed
 from solvent.runtime.device import Device
@@ -35,12 +35,12 @@ class VendorNorm(Vendor[NormProblem]):
         rows = problem.logical_specs["x"]
         if all(rows.shape[dim] == 1 or not rows.strides[dim] for dim in problem.dims):
             return "does not give 0 for a row that repeats one element"
-        if problem.direction == BACKWARD and not device.is_gpu and _row_length(problem) > LONGEST_RUN:
-            return f"loses sums of more than {LONGEST_RUN} neighbours on the CPU"
+        if problem.direction == BACKWARD and not device.is_gpu and _row_length(problem) > MAX_CONTIGUOUS_SUM:
+            return f"loses sums of more than {MAX_CONTIGUOUS_SUM} neighbours on the CPU"
         return None
 
     def preference(self, problem: NormProblem, device: Device) -> float:
-        return field_preference(device)
+        return vendor_preference(device)
 
     def error_allowance(self, problem: NormProblem) -> float:
         """PyTorch scales x and the mean separately, so an offset costs digits, and may round sums to 16 bits."""
@@ -50,7 +50,7 @@ class VendorNorm(Vendor[NormProblem]):
     def function(self, problem: NormProblem, device: Device) -> Callable[..., Tensors]:
         names, outputs = [*problem.named_inputs, *problem.scalars], problem.named_outputs
         compute = _forward if problem.direction == FORWARD else _backward
-        redo = stand_in(composed.SOLVERS[problem.direction == BACKWARD], problem, device)
+        redo = lazy_fallback(composed.SOLVERS[problem.direction == BACKWARD], problem, device)
         wide, sizes = acc_dtype(problem.x.dtype), _sizes(problem)
         data_type = wide if _needs_widening(problem, device) else problem.x.dtype
         # On the CPU, only fp32 parameters get fp32 statistics.
@@ -98,7 +98,7 @@ def with_autograd(problem: NormProblem, device: Device, own: Callable[..., Any])
 
 def _is_right_on_the_cpu(problem: NormProblem) -> bool:
     """False where PyTorch's backward would get 16-bit statistics, add long sums serially, or misread the layout."""
-    if problem.x.dtype.itemsize == 2 or _row_length(problem) > LONGEST_RUN:
+    if problem.x.dtype.itemsize == 2 or _row_length(problem) > MAX_CONTIGUOUS_SUM:
         return False
     if not problem.groups:
         return problem.x.numel // problem.length <= _MAX_ROWS

@@ -10,7 +10,7 @@ import torch
 
 from solvent.core.invoker import Tensors
 from solvent.framework.problem import BACKWARD, FORWARD
-from solvent.framework.vendor_solver import Vendor, field_preference, rounds_twice
+from solvent.framework.vendor_solver import Vendor, rounds_twice, vendor_preference
 from solvent.ops.pool.problem import PoolProblem
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
@@ -37,7 +37,7 @@ class VendorPool(Vendor[PoolProblem]):
         return None
 
     def preference(self, problem: PoolProblem, device: Device) -> float:
-        return field_preference(device)
+        return vendor_preference(device)
 
     def wider_type(self, problem: PoolProblem, device: Device) -> torch.dtype | None:
         """On the CPU, PyTorch's 3D averages lack a 16-bit form or add in 16 bits, as most backward operators do."""
