@@ -1,7 +1,7 @@
 """Stands in for `kernels.sm90`'s instructions in Triton's interpreter.
 
-Warps are threads that run one at a time, each until it must wait. A copy lands at once, and a product reads its
-operands as late as the chip may, so a slot that is freed too early gives a wrong result. Shared memory starts as
+Warps are threads that run one at a time, each until it must wait. A TMA load lands at once, and a WGMMA reads its
+operands as late as the chip may, so a stage that is released too early gives a wrong result. Shared memory starts as
 NaN and is not swizzled, so the encoding of descriptors is left to the tests on a GPU.
 """
 
@@ -34,14 +34,14 @@ class Barrier:
     count: int
     arrived: int = 0
     awaited_bytes: int = 0
-    parity: int = 0
+    phase: int = 0
 
     def update(self, arrivals=0, awaited_bytes=0):
         self.arrived += arrivals
         self.awaited_bytes += awaited_bytes
         assert self.arrived <= self.count
         if self.arrived == self.count and not self.awaited_bytes:
-            self.arrived, self.parity = 0, self.parity ^ 1
+            self.arrived, self.phase = 0, self.phase ^ 1
 
 
 class Warps(threading.Thread):
@@ -49,7 +49,7 @@ class Warps(threading.Thread):
         super().__init__(daemon=True)
         self.model, self.count, self.body = model, count, lambda: function(*arguments)
         self.may_run, self.is_ready, self.is_done = threading.Semaphore(0), lambda: True, False
-        self.error, self.product = None, None
+        self.error, self.pending_mma = None, None
 
     def run(self):
         self.may_run.acquire()
@@ -79,15 +79,15 @@ class Model:
     def fence_proxy_async(self):
         pass
 
-    def specialize(self, multiplier, count, helpers, warps, arguments):
+    def specialize(self, consumer, count, producers, warps, arguments):
         try:
-            self._run(multiplier, count, zip(warps, helpers, strict=False), arguments)
+            self._run(consumer, count, zip(warps, producers, strict=False), arguments)
         finally:
             self.memory, self.barriers = None, {}
 
-    def _run(self, multiplier, count, helpers, arguments):
-        parts = [Warps(self, warps, helper, arguments) for warps, helper in helpers]
-        parts += [Warps(self, 4, multiplier, (tl.constexpr(i), *arguments)) for i in range(_int(count))][::-1]
+    def _run(self, consumer, count, producers, arguments):
+        parts = [Warps(self, warps, producer, arguments) for warps, producer in producers]
+        parts += [Warps(self, 4, consumer, (tl.constexpr(i), *arguments)) for i in range(_int(count))][::-1]
         for part in parts:
             part.start()
         while running := [part for part in parts if not part.is_done]:
@@ -98,10 +98,10 @@ class Model:
             if part.error:
                 raise part.error
 
-    def mbarrier_wait(self, barrier, parity):
-        barrier, parity, part = self.barriers[_int(barrier)], _int(parity), threading.current_thread()
-        if barrier.parity == parity:
-            part.is_ready = lambda: barrier.parity != parity
+    def mbarrier_wait(self, barrier, phase):
+        barrier, phase, part = self.barriers[_int(barrier)], _int(phase), threading.current_thread()
+        if barrier.phase == phase:
+            part.is_ready = lambda: barrier.phase != phase
             self._pause(part)
 
     def _pause(self, part):
@@ -113,7 +113,7 @@ class Model:
             part = threading.current_thread()
             self.barriers[_int(barrier)].update(part.count)
             part.is_ready = lambda: True
-            self._pause(part)  # the loaders refill at once
+            self._pause(part)  # the producers refill at once
 
     def mbarrier_expect_tx(self, barrier, size):
         self.barriers[_int(barrier)].update(1, _int(size))
@@ -148,28 +148,28 @@ class Model:
     def zeros(self, pieces, columns):
         return tuple(_tensor(np.zeros((64, _int(columns)), np.float32), tl.float32) for _ in range(_int(pieces)))
 
-    def wgmma(self, sums, a_address, a, b_address, b, blocks, depth, dtype):
+    def wgmma(self, acc, a_address, a, b_address, b, blocks, depth, dtype):
         blocks, depth, size = _int(blocks), _int(depth), dtype.value.primitive_bitwidth // 8
-        columns = sums[0].handle.data.shape[1] * len(sums) // blocks
+        columns = acc[0].handle.data.shape[1] * len(acc) // blocks
         assert columns <= 256
         left = [_places(_int(a_address) + i * 64 * depth * size, a, 64, depth, size) for i in range(blocks)]
         right = _places(_int(b_address), b, columns, depth, size)
 
-        def product():
+        def pending_mma():
             parts = [self.memory[rows] @ self.memory[right].T for rows in left]
-            for piece, part in zip(sums, np.split(np.hstack(parts), len(sums), 1), strict=True):
+            for piece, part in zip(acc, np.split(np.hstack(parts), len(acc), 1), strict=True):
                 piece.handle.data += part
 
-        self.wgmma_wait(sums)
-        threading.current_thread().product = product
-        return sums
+        self.wgmma_wait(acc)
+        threading.current_thread().pending_mma = pending_mma
+        return acc
 
-    def wgmma_wait(self, sums):
+    def wgmma_wait(self, acc):
         part = threading.current_thread()
-        if part.product:
-            part.product()
-        part.product = None
-        return sums
+        if part.pending_mma:
+            part.pending_mma()
+        part.pending_mma = None
+        return acc
 
     def for_memory(self, piece, rows_fastest, vector):
         return piece

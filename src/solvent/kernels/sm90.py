@@ -1,8 +1,8 @@
-"""Hopper's asynchronous instructions, for warp-specialised Gluon kernels.
+"""Hopper's asynchronous instructions (TMA, WGMMA and mbarriers), for warp-specialized Gluon kernels.
 
-Gluon's own copies and products take only tiles that are powers of two, whole and aligned, and in Triton 3.6
-it has no im2col. Convolution needs tiles of 192 pixels, and products that start at any pixel of a loaded
-patch. So these functions give the PTX themselves, and shared memory is addressed by plain integers.
+Gluon's own TMA loads and MMAs take only tiles that are powers of two, whole and aligned, and in Triton 3.6 it has no
+im2col. Convolution needs tiles of 192 pixels, and MMAs that start at any pixel of a loaded patch. So these functions
+give the PTX themselves, and shared memory is addressed by plain integers.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from solvent.runtime.language import gl, tl
 from solvent.runtime.launch import Integer
 
 ROWS = 64
-"""Of one product, and of each piece of its sums."""
+"""The M of one WGMMA, and the rows of each piece of its accumulator."""
 SWIZZLE_SPAN = 1024
-"""The swizzle repeats after this many bytes, so copies start at multiples of it."""
+"""The swizzle repeats after this many bytes, so TMA boxes start at multiples of it."""
 _DEPTH_BYTES = 32
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _OPERAND_TYPES = {row.pointer: row.mma for row in DATA_TYPES.values()}
@@ -36,11 +36,11 @@ def why_unavailable(device: Device) -> str | None:
 
 
 class Matrix(NamedTuple):
-    """How an operand of `wgmma` lies in shared memory: in swizzled rows, as a copy leaves them."""
+    """How an operand of `wgmma` lies in shared memory: in swizzled rows, as TMA leaves them."""
 
     row_bytes: Integer
     transposed: Integer
-    """Whether the sum runs across rows instead of along them."""
+    """Whether K runs across rows instead of along them."""
     group_stride: Integer
     """Bytes from one group of eight rows to the next."""
     block_stride: Integer
@@ -81,16 +81,16 @@ _ONE_LANE = ".reg .pred one; elect.sync _|one, 0xffffffff;\n"
 
 @language.builtin
 def specialize(
-    multiplier: Any, count: Any, helpers: Any, warps: Any, arguments: Any, _semantic: Any = None, _generator: Any = None
+    consumer: Any, count: Any, producers: Any, warps: Any, arguments: Any, _semantic: Any = None, _generator: Any = None
 ) -> None:
-    """Runs `count` warpgroups in `multiplier`, each given its number first, and the first helpers on `warps` each."""
+    """Runs `count` warpgroups in `consumer`, each given its number first, and the first `producers` on `warps` each."""
     groups, sizes = _python(count), _python(warps)
-    parts = [(_python(multiplier), (tl.constexpr(i), *arguments)) for i in range(groups)]
-    parts += [(helper, tuple(arguments)) for helper in _python(helpers)[: len(sizes)]]
+    partitions = [(_python(consumer), (tl.constexpr(i), *arguments)) for i in range(groups)]
+    partitions += [(producer, tuple(arguments)) for producer in _python(producers)[: len(sizes)]]
     few = 40 if groups < 3 and sum(sizes) <= 2 else 56
     many = (512 - few) // max(2, groups) // 8 * 8  # a thread of each warpgroup together have 512 registers
     registers = [many] * (groups - 1) + [few] * len(sizes)
-    gl.warp_specialize(parts, [4] * (groups - 1) + sizes, registers, _semantic=_semantic, _generator=_generator)
+    gl.warp_specialize(partitions, [4] * (groups - 1) + sizes, registers, _semantic=_semantic, _generator=_generator)
 
 
 @_builtin
@@ -105,7 +105,7 @@ def shared_memory(size: Any, _semantic: Any = None) -> Any:
 
 @_builtin
 def mbarrier_init(address: Any, count: Any, arrivals: int, _semantic: Any = None) -> None:
-    """Up to 128, of 8 bytes each. A round of each ends after this many `arrivals`."""
+    """Initializes up to 128 mbarriers of 8 bytes each. A phase of each completes after this many `arrivals`."""
     text = (
         ".reg .b32 thread, at; .reg .pred mine; mov.u32 thread, %tid.x;\n"
         "mad.lo.u32 at, thread, 8, $1; setp.lt.u32 mine, thread, $2;\n"
@@ -116,33 +116,33 @@ def mbarrier_init(address: Any, count: Any, arrivals: int, _semantic: Any = None
 
 @_builtin
 def fence_proxy_async(_semantic: Any = None) -> None:
-    """Shows what this warp has written in shared memory to the copy engine and the matrix units."""
+    """Makes what this warp has written to shared memory visible to TMA and WGMMA."""
     _ptx("fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;", [], _semantic)
 
 
 @_builtin
-def mbarrier_wait(barrier: Any, parity: Any, _semantic: Any = None) -> None:
-    """Until the barrier's round of this parity is complete. On a new barrier, parity 1 passes."""
+def mbarrier_wait(barrier: Any, phase: Any, _semantic: Any = None) -> None:
+    """Waits until the barrier's phase with this phase bit is complete. On a new barrier, 1 passes."""
     text = ".reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;\n@!done bra.uni again;"
-    _ptx(text, [barrier, parity], _semantic)
+    _ptx(text, [barrier, phase], _semantic)
 
 
 @_builtin
 def mbarrier_arrive(barrier: Any, _semantic: Any = None) -> None:
-    """Once for each warp. A barrier of 0 stands for none."""
+    """Arrives once for each warp. A barrier of 0 stands for none."""
     text = _ONE_LANE + "setp.ne.and.u32 one, $1, 0, one; @one mbarrier.arrive.shared::cta.b64 _, [$1];"
     _ptx(text, [barrier], _semantic)
 
 
 @_builtin
 def mbarrier_expect_tx(barrier: Any, size: Any, _semantic: Any = None) -> None:
-    """Arrives. The round also waits for copies of `size` bytes."""
+    """Arrives, and makes the phase also wait for TMA loads of `size` bytes."""
     _ptx(_ONE_LANE + "@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", [barrier, size], _semantic)
 
 
 @_builtin
 def prefetch(tensor_map: Any, _semantic: Any = None) -> None:
-    """Fetches the map itself, which the first copy would wait for."""
+    """Fetches a TMA descriptor, which the first load would wait for."""
     _ptx("prefetch.tensormap [$1];", [tensor_map], _semantic)
 
 
@@ -150,7 +150,7 @@ def prefetch(tensor_map: Any, _semantic: Any = None) -> None:
 def tma_load(
     tensor_map: Any, corner: Sequence[Any], shifts: Sequence[Any], target: Any, barrier: Any, _semantic: Any = None
 ) -> None:
-    """Starts to copy a box. Only a map with walks takes `shifts`, which move every pixel of the walk."""
+    """Starts to load a box. Only a descriptor in im2col mode takes `shifts`, the filter offsets of every pixel."""
     text, mode, extra = _ONE_LANE, "", ""
     if shifts:
         names = [f"shift{axis}" for axis in range(len(shifts))]
@@ -165,7 +165,7 @@ def tma_load(
 
 @_builtin
 def transpose(address: Any, squares: Any, row_bytes: int, _semantic: Any = None) -> None:
-    """Transposes squares of 16-bit elements in place. Each is one copy's box, and two warps take them in turns."""
+    """Transposes squares of 16-bit elements in place. Each is one TMA box, and two warps take them alternately."""
     side = row_bytes // 32  # in blocks of 16 by 16, which change places with their mirror images
     blocks = [block for i in range(side) for j in range(i) for block in ((i, j), (j, i))]
     blocks += [(i, i) for i in range(side)]
@@ -196,24 +196,24 @@ def transpose(address: Any, squares: Any, row_bytes: int, _semantic: Any = None)
 
 @_builtin
 def zeros(pieces: int, columns: int, _semantic: Any = None) -> tuple[Any, ...]:
-    """A warpgroup's fp32 sums, in pieces because a tensor's sizes must be powers of two."""
+    """A warpgroup's fp32 accumulators, in pieces because a tensor's sizes must be powers of two."""
     layout = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
     return tuple(gl.full([ROWS, columns], 0.0, tl.float32, layout, _semantic=_semantic) for _ in range(pieces))
 
 
-def _on_sums(text: Callable[[list[str]], str], sums: Sequence[Any], scalars: Sequence[Any], semantic: Any) -> Any:
-    """Runs PTX that changes `sums` in place. They are its first operands, and `text` is given the scalars' names."""
-    each = sums[0].type.numel // 128
-    count = each * len(sums)
+def _on_acc(text: Callable[[list[str]], str], acc: Sequence[Any], scalars: Sequence[Any], semantic: Any) -> Any:
+    """Runs PTX that changes `acc` in place. They are its first operands, and `text` is given the scalars' names."""
+    each = acc[0].type.numel // 128
+    count = each * len(acc)
     names = [f"${2 * count + each * i}" for i in range(len(scalars))]  # each is repeated for every element
     constraints = ",".join(["=f"] * count + [str(i) for i in range(count)] + ["r"] * each * len(scalars))
-    code, types = "{\n" + text(names) + "\n}", [tl.float32] * len(sums)
-    arguments = [*sums, *scalars]
+    code, types = "{\n" + text(names) + "\n}", [tl.float32] * len(acc)
+    arguments = [*acc, *scalars]
     return tuple(gl.inline_asm_elementwise(code, constraints, arguments, types, False, each, _semantic=semantic))
 
 
 def _descriptor(name: str, row_bytes: int, transposed: bool, address: str, group: str, block: str) -> str:
-    """Makes the two halves of a matrix descriptor, and what 32 more bytes of the sum add to the lower."""
+    """Makes the two halves of a matrix descriptor, and what 32 more bytes of K add to the lower."""
     return (
         f".reg .b32 {name}_low, {name}_high, {name}_step; .reg .b64 {name};\n"
         f"shr.u32 {name}_low, {address}, 4; mad.lo.u32 {name}_low, {block}, 4096, {name}_low;\n"
@@ -225,7 +225,7 @@ def _descriptor(name: str, row_bytes: int, transposed: bool, address: str, group
 
 @_builtin
 def wgmma(
-    sums: Sequence[Any],
+    acc: Sequence[Any],
     a_address: Any,
     a: Sequence[Any],
     b_address: Any,
@@ -235,15 +235,14 @@ def wgmma(
     dtype: Any,
     _semantic: Any = None,
 ) -> tuple[Any, ...]:
-    """Starts sums += a b over `depth` terms, then waits until the product before it has read its operands.
+    """Starts acc += a @ b over `depth` terms of K, then waits until the WGMMA before it has read its operands.
 
-    `a` and `b` are each a `Matrix`. `a` has `blocks` of 64 rows, one after another, and the sums have their
-    pieces in that order. If a's rows are too short for the sum, it goes on in the 64 after them. Only
-    `wgmma_wait` makes the sums readable.
+    `a` and `b` are each a `Matrix`. `a` has `blocks` of 64 rows, one after another, and `acc` has its pieces in that
+    order. If a's rows are too short for K, it goes on in the 64 after them. Only `wgmma_wait` makes `acc` readable.
     """
     left, right = Matrix(*a), Matrix(*b)
     size = dtype.primitive_bitwidth // 8
-    columns = sums[0].type.shape[1] * len(sums) // blocks
+    columns = acc[0].type.shape[1] * len(acc) // blocks
     kind = _OPERAND_TYPES[dtype.name]
     instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{_DEPTH_BYTES // size}.f32.{kind}.{kind}"
     flags = "1, 1, 1" + f", {int(left.transposed)}, {int(right.transposed)}" * (size == 2)
@@ -263,18 +262,18 @@ def wgmma(
         return code + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;"
 
     scalars = [a_address, left.group_stride, left.block_stride, b_address, right.group_stride, right.block_stride]
-    return _on_sums(text, sums, scalars, _semantic)  # type: ignore[no-any-return]
+    return _on_acc(text, acc, scalars, _semantic)  # type: ignore[no-any-return]
 
 
 @_builtin
-def wgmma_wait(sums: Sequence[Any], _semantic: Any = None) -> Any:
-    """Waits for the last product."""
-    return _on_sums(lambda _: "wgmma.wait_group.sync.aligned 0;", sums, [], _semantic)
+def wgmma_wait(acc: Sequence[Any], _semantic: Any = None) -> Any:
+    """Waits for the last WGMMA."""
+    return _on_acc(lambda _: "wgmma.wait_group.sync.aligned 0;", acc, [], _semantic)
 
 
 @_builtin
 def for_memory(piece: Any, rows_fastest: bool, vector: int, _semantic: Any = None) -> Any:
-    """The same values, dealt to the threads so that a warp's accesses of `vector` elements are neighbours."""
+    """Changes a piece's layout so that a warp's accesses of `vector` elements are neighbours."""
     along = min(32, piece.type.shape[0 if rows_fastest else 1] // vector)
     sizes, lanes, warps, order = [1, vector], [32 // along, along], [4, 1], [1, 0]
     if rows_fastest:
@@ -284,7 +283,7 @@ def for_memory(piece: Any, rows_fastest: bool, vector: int, _semantic: Any = Non
 
 @_builtin
 def widened(piece: Any, _semantic: Any = None) -> Any:
-    """16-bit values in fp32, taken from their pairs. Otherwise the compiler rounds them singly, which is slow."""
+    """Converts 16-bit values to fp32 from their pairs. Otherwise the compiler rounds them singly, which is slow."""
     text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
     if piece.dtype == tl.float16:
         text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
@@ -293,7 +292,7 @@ def widened(piece: Any, _semantic: Any = None) -> Any:
 
 @_builtin
 def like(values: Any, other: Any, _semantic: Any = None) -> Any:
-    """The same values, in the layout of `other`. The threads must hold them so already."""
+    """Gives `values` the layout of `other`. The threads must hold them so already."""
     return gl.convert_layout(values, other.type.layout, assert_trivial=True, _semantic=_semantic)
 
 

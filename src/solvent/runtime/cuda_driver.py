@@ -22,7 +22,7 @@ from solvent.runtime.dtypes import DATA_TYPES
 from solvent.runtime.tensor_map import TensorMap
 
 Start = Callable[[Sequence[float]], None]
-"""Launches on the current stream, given the address of each map's tensor and each pointer, and then any scalars."""
+"""Launches on the current stream, given the address of each TMA descriptor's tensor, then each pointer or scalar."""
 
 # From cuda.h.
 _MAX_DYNAMIC_SHARED_BYTES, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 8, 14  # attributes of a function
@@ -43,7 +43,7 @@ _C_TYPES: dict[str, Any] = {"i": c_int, "I": c_uint, "Q": c_uint64, "P": c_void_
 _FIRST_TO_CAPTURE_PDL = 12030
 """Drivers before CUDA 12.3 cannot put programmatic dependent launches into a graph."""
 _LAST_TO_OVERREAD, _OVERREAD_BYTES, _OVERREAD_FLAG = 13010, 128 * 1024, (10, 0x20)
-"""Up to CUDA 13.1, the map of a smaller tensor may have a bit set that makes copies fault. The byte, and the bit."""
+"""Up to CUDA 13.1, the descriptor of a smaller tensor may have a bit set that makes TMA fault: this byte, this bit."""
 
 
 class Grid(NamedTuple):
@@ -92,7 +92,7 @@ def _version() -> int:
 
 
 def _ensure_context(index: int) -> None:
-    """A thread that has made no CUDA call of its own has none. PyTorch uses the primary one."""
+    """Makes PyTorch's primary context current in a thread that has made no CUDA call of its own."""
     context, device = c_void_p(), c_int()
     _call("cuCtxGetCurrent", byref(context))
     if not context:
@@ -126,12 +126,12 @@ def _array(letter: str, values: Sequence[int]) -> Any:
 
 @functools.cache
 def _array_type(letter: str, length: int) -> Any:
-    """ctypes holds them only weakly, and is slow to make one."""
+    """The type of a C array. ctypes holds these only weakly, and is slow to make one."""
     return _C_TYPES[letter] * length
 
 
 def _encode(tensor: TensorMap, place: int, address: int) -> None:
-    """Writes the map of a tensor at `address` to the host's memory at `place`."""
+    """Writes the TMA descriptor of a tensor at `address` to the host's memory at `place`."""
     rank, walks, strides = len(tensor.shape), tensor.walks, tensor.byte_strides
     head = c_void_p(place), DATA_TYPES[tensor.dtype].tma, rank, c_void_p(address)
     sizes = _array("Q", tensor.shape), _array("Q", strides)
@@ -145,15 +145,15 @@ def _encode(tensor: TensorMap, place: int, address: int) -> None:
         _call("cuTensorMapEncodeTiled", *head, *sizes, _array("I", tensor.box), *tail)
 
 
-def _mover(tensor: TensorMap, place: int) -> Callable[[Any], None]:
-    """Keeps the map at `place` pointed at the address that it is given."""
+def _descriptor_updater(tensor: TensorMap, place: int) -> Callable[[Any], None]:
+    """Returns a function that points the TMA descriptor at `place` to the address that it is given."""
     pairs = zip(tensor.shape, [tensor.dtype.itemsize, *tensor.byte_strides], strict=True)
     is_small = sum((size - 1) * stride for size, stride in pairs) + 1 < _OVERREAD_BYTES
     byte, bit = _OVERREAD_FLAG
     flags = ctypes.c_uint8.from_address(place + byte) if is_small and _version() <= _LAST_TO_OVERREAD else None
     replace, pointer, last = _library().cuTensorMapReplaceAddress, c_void_p(place), None
 
-    def move(address: Any) -> None:
+    def update(address: Any) -> None:
         nonlocal last
         if address != last:
             if last is None or replace(pointer, c_void_p(address)):  # a second failure is reported
@@ -162,7 +162,7 @@ def _mover(tensor: TensorMap, place: int) -> Callable[[Any], None]:
                 flags.value &= ~bit
             last = address
 
-    return move
+    return update
 
 
 @functools.lru_cache(256)
@@ -171,7 +171,7 @@ def _offsets(layout: str) -> list[int]:
 
 
 class _PerThread(threading.local):
-    """A launch's memory. Another thread may run between the writing of the addresses and the launch."""
+    """A launch's parameter memory, one for each thread. Threads may switch between writing it and launching."""
 
     buffers: tuple[Any, tuple[Any, ...]]
 
@@ -184,7 +184,7 @@ class _PerThread(threading.local):
         if maps:  # only the driver knows where it aligns them, so it is given each parameter apart
             end = start + len(parameters)
             places = [end + -end % _MAP_ALIGNMENT + _MAP_BYTES * i for i in range(len(maps))]
-            self.movers = list(map(_mover, maps, places))
+            self.updaters = list(map(_descriptor_updater, maps, places))
             places += [start + offset for offset in _offsets(layout)]
             self.buffers = memory, (byref(memory), function, byref(_array("P", places)), None)
         else:
@@ -267,8 +267,8 @@ def bind(
             _call("cuLaunchKernelEx", *arguments)
 
     def start_with_maps(values: Sequence[float]) -> None:
-        for move, address in zip(local.movers, values, strict=False):
-            move(address)
+        for update, address in zip(local.updaters, values, strict=False):
+            update(address)
         start(values[len(maps) :])
 
     return start_with_maps if maps else start

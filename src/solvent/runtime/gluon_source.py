@@ -14,11 +14,11 @@ from solvent.runtime.language import RELEASE, tl
 
 _parse_type = code_generator.str_to_ty
 _GENERIC = "descriptor" if RELEASE >= (3, 9) else 0
-"""The address space."""
+"""The generic address space, in which a TMA descriptor is passed."""
 
 
 def _parse_type_or_map(name: Any, *more: Any) -> Any:
-    """Triton's own descriptors cannot reach inline PTX, and it has no name for a generic pointer."""
+    """Parses a TMA descriptor's type as a generic pointer, because Triton's own descriptors cannot reach inline PTX."""
     return tl.pointer_type(tl.int8, _GENERIC) if name == tensor_map.TYPE_NAME else _parse_type(name, *more)
 
 
@@ -34,5 +34,5 @@ class Source(GluonASTSource):  # type: ignore[misc]
         super().__init__(kernel, signature, constants, attributes | {(i,): [["tt.nv_tma_desc", 1]] for i in maps})
 
     def hash(self) -> str:
-        """Triton's key leaves out builtins, such as the inline PTX of `kernels.sm90`."""
+        """The cache key. Triton's own leaves out builtins, such as the inline PTX of `kernels.sm90`."""
         return f"{super().hash()}-{_kernel_digest(self.fn.fn)}"

@@ -65,7 +65,7 @@ PerCall = TensorMap | Pointer | Scalar | tuple[Any, ...] | None
 
 _ADDRESS = torch.Tensor.data_ptr
 _specializations: BoundedCache[Hashable, compiler.Specialization] = BoundedCache(8192)
-"""By a flat form of the arguments. Launches share one object, whose hash and text are worked out once."""
+"""By a flat form of the arguments. Launches share one object, whose hash and digest are worked out once."""
 
 Integer = Any
 """An int, Multiple or Fixed on the host; inside the kernel, the number itself."""
@@ -131,7 +131,7 @@ class Launch:
         self._start: cuda_driver.Start | None = None
 
     def promise_extent(self, extent_bytes: int) -> None:
-        """Before `prepare`: no tensor of a call spans more, gaps included. AMD's buffer loads reach only 2 GiB."""
+        """Promises, before `prepare`, that no tensor spans more, gaps included. AMD's buffer loads reach only 2 GiB."""
         if (
             extent_bytes < INT32_LIMIT
             and not self._wide

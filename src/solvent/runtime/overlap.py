@@ -1,4 +1,4 @@
-"""Lets a kernel be set up while the one before it still runs, on NVIDIA chips from sm_90.
+"""Programmatic dependent launch (PDL): a kernel is set up while the one before it still runs. It needs sm_90.
 
 Such a kernel is launched with `overlaps`, and calls `wait_for_earlier` before it touches memory.
 """
@@ -16,18 +16,22 @@ def supports_pdl(device: Device) -> bool:
 
 
 def is_pdl_worthwhile(device: Device, bytes_moved: int) -> bool:
-    """For a copy or a sum. Set up early, it inherits a split of L1 and shared memory that slows a long run."""
+    """Whether a copy or a reduction should use PDL.
+
+    Set up early, it inherits a split of L1 and shared memory that slows a long run.
+    """
     return supports_pdl(device) and bytes_moved <= _BRIEF_BYTES
 
 
 @jit
 def wait_for_earlier(USE_PDL: tl.constexpr) -> None:
+    """Waits until the previous kernel has ended and its writes are visible (`griddepcontrol.wait`)."""
     if USE_PDL:
         tl.extra.cuda.gdc_wait()
 
 
 @jit
 def gdc_launch_dependents(USE_PDL: tl.constexpr) -> None:
-    """The next kernel's programs may take their places, and wait there."""
+    """Lets the next kernel's programs become resident, and wait there."""
     if USE_PDL:
         tl.extra.cuda.gdc_launch_dependents()

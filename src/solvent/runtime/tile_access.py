@@ -13,7 +13,7 @@ ALONG_ROWS = tl.constexpr(VERSION.startswith("3.6.")) if VERSION else None
 def load_tile(
     base: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, ROWS_FASTEST: tl.constexpr
 ) -> tl.tensor:
-    """`rows` and `columns` are offsets; ROWS_FASTEST says that rows are the nearer in memory."""
+    """Loads a tile. `rows` and `columns` are offsets; ROWS_FASTEST says that rows are the nearer in memory."""
     if ROWS_FASTEST == ALONG_ROWS:
         tile = tl.load(base + rows[:, None] + columns[None, :], mask, 0.0)
     else:

@@ -18,7 +18,7 @@ from solvent.ops.conv.solvers.grouped.config import GroupedLayer
 from solvent.ops.conv.solvers.grouped.copies import in_one_layout
 from solvent.ops.conv.solvers.grouped.solver import GroupedSolver
 from solvent.ops.conv.solvers.igemm.fprop_dgrad import depth_and_columns
-from solvent.ops.conv.solvers.igemm.wgrad import WeightsTiling
+from solvent.ops.conv.solvers.igemm.wgrad import WgradTiling
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import HopperStatistics
 from solvent.ops.conv.solvers.sm90.solver import HopperSolver
 from solvent.ops.conv.solvers.tiles import GemmTiling
@@ -34,7 +34,7 @@ _FLOPS_16_BIT, _FLOPS_TF32, _FLOPS_FP32 = 1e15, 1.6e14, 3.6e13
 _LOAD_RATE, _STORE_RATE = 90e9, 23e9  # bytes a second, for one SM
 _START_SECONDS, _STEP_SECONDS = 1.6e-6, 0.2e-6  # latencies, which other programs on the SM hide
 _NARROW_SLOWNESS = 8
-_REGISTERS, _OTHER_REGISTERS = 65536, 42  # an SM's, and a thread's besides its sums
+_REGISTERS, _OTHER_REGISTERS = 65536, 42  # an SM's, and a thread's besides its accumulators
 
 
 class ConvCostModel(CostModel[Any]):
@@ -103,7 +103,7 @@ def _epilogue_seconds(problem: ConvProblem, solver: Solver[Any], device: Device)
         return 0
     passes = bool(problem.bias or problem.norm) + bool(problem.residual) + bool(problem.activation)
     itemsize = problem.dtype.itemsize
-    if solver.family != "vendor":  # its sums stay wide until a last pass rounds them
+    if solver.family != "vendor":  # its accumulators stay wide until a last pass rounds them
         passes, itemsize = passes + 1 + bool(problem.norm or problem.scaled), max(4, itemsize)
     return passes * (LAUNCH_SECONDS + 2 * problem.outputs[0].numel * itemsize / BYTES_PER_SECOND)
 
@@ -136,7 +136,7 @@ class _Tiles:
     def __init__(self, problem: ConvProblem, device: Device, packs: bool) -> None:
         self._problem, self._device, self._size = problem, device, problem.dtype.itemsize
         self._rate = _rate(problem) / FITTED_SMS
-        self._floor = problem.bytes / BYTES_PER_SECOND
+        self._roofline = problem.bytes / BYTES_PER_SECOND
         self._copies, self._slowness = [], []
         for spec in problem.inputs[: 2 if problem.direction == BACKWARD_WEIGHTS else 1]:
             is_copied = packs and operands.vector_along(spec, 1, spec.shape[1]) * self._size < 16
@@ -150,15 +150,15 @@ class _Tiles:
         self._phases = math.prod(problem.stride) if problem.direction == BACKWARD_DATA else 1
 
     def seconds(self, tiling: GemmTiling) -> float:
-        if isinstance(tiling, WeightsTiling):
-            return self._weights(tiling)
+        if isinstance(tiling, WgradTiling):
+            return self._wgrad(tiling)
         depth, taps = self._depth, self._taps
         steps = ceil_div(depth * taps, tiling.k) if depth < tiling.k else taps * ceil_div(depth, tiling.k)
         tiles = ceil_div(self._pixels, tiling.m) * ceil_div(self._columns, tiling.n) * self._problem.groups
         loaded = tiling.m * (1 if self._packs else self._slowness[0]) + tiling.n
-        return sum(self._copies) + self._product(tiling, tiles, steps / self._phases, loaded, self._size)
+        return sum(self._copies) + self._gemm(tiling, tiles, steps / self._phases, loaded, self._size)
 
-    def _weights(self, tiling: WeightsTiling) -> float:
+    def _wgrad(self, tiling: WgradTiling) -> float:
         problem, groups = self._problem, self._problem.groups
         rows, columns = problem.w.shape[0] // groups, problem.w.shape[1] * self._taps
         tiles, steps = ceil_div(rows, tiling.m) * ceil_div(columns, tiling.n) * groups, ceil_div(self._pixels, tiling.k)
@@ -167,10 +167,10 @@ class _Tiles:
         slowness = [1] * copied + self._slowness[copied:]
         loaded = tiling.n * slowness[0] + tiling.m * slowness[1]
         summing = LAUNCH_SECONDS + 4 * splits * rows * columns * groups / BYTES_PER_SECOND
-        product = self._product(tiling, tiles * splits, ceil_div(steps, splits), loaded, 4)
-        return sum(self._copies[:copied]) + product + summing
+        gemm = self._gemm(tiling, tiles * splits, ceil_div(steps, splits), loaded, 4)
+        return sum(self._copies[:copied]) + gemm + summing
 
-    def _product(self, tiling: GemmTiling, programs: int, steps: float, loaded: float, result_size: int) -> float:
+    def _gemm(self, tiling: GemmTiling, programs: int, steps: float, loaded: float, result_size: int) -> float:
         area, threads, device = tiling.m * tiling.n, 32 * tiling.warps, self._device
         shared = tiling.stages * (tiling.m + tiling.n) * tiling.k * self._size
         resident = max(1, min(device.shared_bytes // shared, _REGISTERS // (area + _OTHER_REGISTERS * threads)))
@@ -178,7 +178,7 @@ class _Tiles:
         step = math.hypot(2 * area * tiling.k / self._rate, loaded * tiling.k * self._size / _LOAD_RATE)
         busy = each * (steps * step + area * result_size / _STORE_RATE / resident)
         waiting = ceil_div(each, resident) * (_START_SECONDS + steps * _STEP_SECONDS)
-        return LAUNCH_SECONDS + math.hypot(busy, waiting, self._floor)
+        return LAUNCH_SECONDS + math.hypot(busy, waiting, self._roofline)
 
 
 MODEL = ConvCostModel()

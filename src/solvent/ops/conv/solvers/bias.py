@@ -1,4 +1,8 @@
-"""The bias gradient: a kernel, and a product with ones for where no kernel runs."""
+"""The bias gradient: a kernel, and a GEMM with a vector of ones for devices where no kernel runs.
+
+In the kernel, a program sums a range of pixels for a tile of channels, and all its warps do the same work. The partial
+sums of these ranges go through the split-K reduction.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from solvent.core.workspace import Workspace
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.ops.conv.problem import BIAS, BiasProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, boxes, chunkings, crop, largest_box, product
+from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, boxes, chunkings, crop, gemm, largest_box
 from solvent.ops.conv.solvers.common.split_k import add_reduction
 from solvent.ops.conv.solvers.operands import Pixels, pixel_offsets
 from solvent.ops.conv.solvers.tiles import kernel_refusal
@@ -28,7 +32,7 @@ from solvent.runtime.tile_access import load_tile
 @jit
 def sum_pixels(
     gradient: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     view: Pixels,
     pixel_count: tl.tensor,
     pixels_per_split: tl.tensor,
@@ -41,14 +45,14 @@ def sum_pixels(
 ) -> None:
     split, channel_tile = divide(program_index(INDEX_64), channel_tiles, INDEX_64)
     channel = channel_tile * CHANNELS + tl.arange(0, CHANNELS)
-    total = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    acc = tl.zeros((PIXELS, CHANNELS), tl.float32)
     first = split * pixels_per_split
     for start in range(0, tl.minimum(pixels_per_split, pixel_count - first), PIXELS):
         pixel = first + start + tl.arange(0, PIXELS)
         mask = (pixel < pixel_count)[:, None] & (channel < channels)[None, :]
         rows = pixel_offsets(pixel, view, 1, INDEX_64)
-        total += load_tile(gradient, rows, channel * view.channel_stride, mask, PIXELS_FASTEST).to(tl.float32)
-    tl.store(parts + split * channels + channel, tl.sum(total, 0), channel < channels)
+        acc += load_tile(gradient, rows, channel * view.channel_stride, mask, PIXELS_FASTEST).to(tl.float32)
+    tl.store(partials + split * channels + channel, tl.sum(acc, 0), channel < channels)
 
 
 class DirectBias(Direct[BiasProblem]):
@@ -67,7 +71,7 @@ class DirectBias(Direct[BiasProblem]):
         usual_splits = ceil_div(4 * device.num_sms, channel_tiles)
         pixels_per_split = ceil_div(pixel_count, usual_splits * block_pixels) * block_pixels
         splits = ceil_div(pixel_count, pixels_per_split)
-        parts = launches.scratch("partials", torch.float32, splits * channels)
+        partials = launches.scratch("partials", torch.float32, splits * channels)
         wide = is_wide(y.span, pixel_count, *y.strides)
         launches.launch(
             sum_pixels,
@@ -86,7 +90,7 @@ class DirectBias(Direct[BiasProblem]):
             },
             wide=wide,
         )
-        add_reduction(launches, parts, splits, usual_splits, "bias", problem.outputs[0], [(channels, 1)])
+        add_reduction(launches, partials, splits, usual_splits, "bias", problem.outputs[0], [(channels, 1)])
 
 
 class GemmBias(Solver[BiasProblem]):
@@ -119,7 +123,7 @@ class GemmBias(Solver[BiasProblem]):
                 matrix = arrange(staging, (1, channels, chunk[0].numel()), order)
                 matrix.view(chunk.shape).copy_(chunk)
                 with precision:
-                    product(matrix, ones[None, : matrix.shape[2], None], total.view(1, -1, 1), accumulate=i > 0)
+                    gemm(matrix, ones[None, : matrix.shape[2], None], total.view(1, -1, 1), accumulate=i > 0)
             outputs[0].copy_(total)
 
         return Plan(run, scratch.size)

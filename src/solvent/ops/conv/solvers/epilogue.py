@@ -1,4 +1,4 @@
-"""What follows the sum: activation(alpha * sum + bias + beta * residual), in kernels and in PyTorch's operators.
+"""The epilogue, activation(alpha * acc + bias + beta * residual), in kernels and in PyTorch's operators.
 
 A frozen batch norm gives each channel a gain and another bias. Both are worked out on every call.
 """
@@ -23,7 +23,7 @@ from solvent.runtime.launch import Pointer
 
 Factor = Tensor | float
 _MAX_ACTIVATED = 2**19
-"""Elements at a time. An activation allocates up to three temporaries, outside the workspace."""
+"""Elements activated at a time. An activation allocates up to three temporaries, outside the workspace."""
 
 
 class Epilogue(NamedTuple):
@@ -92,7 +92,7 @@ def unpacker(problem: ConvProblem) -> Callable[[Sequence[Any]], Terms]:
 
 
 def by_channel(bias: Tensor | None, alpha: Factor, view: Callable[[Tensor], Tensor]) -> tuple[Tensor | None, Factor]:
-    """The same view of those of the two that are vectors."""
+    """Applies `view` to the bias, and to alpha if that is a vector."""
     return None if bias is None else view(bias), view(alpha) if isinstance(alpha, Tensor) else alpha
 
 
@@ -100,7 +100,10 @@ def by_channel(bias: Tensor | None, alpha: Factor, view: Callable[[Tensor], Tens
 def fold_norm(
     bias: tl.tensor, scale: tl.tensor, shift: tl.tensor, mean: tl.tensor, var: tl.tensor, eps: tl.tensor
 ) -> tl.tuple:
-    """The gain and the bias that stand for a bias and a norm, from loaded values. The first three may be None."""
+    """Folds a bias and a frozen batch norm into one gain and one bias, from loaded values.
+
+    `bias`, `scale` and `shift` may be None.
+    """
     gain, offset = tl.rsqrt(var.to(tl.float32) + tl.cast(eps, tl.float32)), mean.to(tl.float32)
     if scale is not None:
         gain *= scale.to(tl.float32)
@@ -126,65 +129,65 @@ def load_norm(bias: tl.tensor, epilogue: Epilogue, channel: tl.tensor, exists: t
 
 @jit
 def apply_epilogue(
-    total: tl.tensor, gain: tl.tensor, bias: tl.tensor, residual: tl.tensor, epilogue: Epilogue, KIND: tl.tuple
+    acc: tl.tensor, gain: tl.tensor, bias: tl.tensor, residual: tl.tensor, epilogue: Epilogue, ACTIVATION: tl.tuple
 ) -> tl.tensor:
     """Applies the whole epilogue in fp32. `gain`, `bias` and `residual` are loaded values or None."""
     if epilogue.alpha is not None:
-        total = total * tl.cast(epilogue.alpha, tl.float32)
+        acc = acc * tl.cast(epilogue.alpha, tl.float32)
     if gain is not None:
-        total = total * gain
+        acc = acc * gain
     if bias is not None:
-        total = total + bias.to(tl.float32)
-    return add_and_activate(total, residual, epilogue, KIND)
+        acc = acc + bias.to(tl.float32)
+    return add_and_activate(acc, residual, epilogue, ACTIVATION)
 
 
 @jit
-def add_and_activate(total: tl.tensor, residual: tl.tensor, epilogue: Epilogue, KIND: tl.tuple) -> tl.tensor:
+def add_and_activate(acc: tl.tensor, residual: tl.tensor, epilogue: Epilogue, ACTIVATION: tl.tuple) -> tl.tensor:
     """The second half of the epilogue: activation(total + beta * residual)."""
     if residual is not None:
         if epilogue.beta is not None:
-            total = total + residual.to(tl.float32) * tl.cast(epilogue.beta, tl.float32)
+            acc = acc + residual.to(tl.float32) * tl.cast(epilogue.beta, tl.float32)
         else:
-            total = total + residual.to(tl.float32)
-    if KIND[0] == "clamp":  # for the sake of fp64, `activate` makes tensors of the bounds, which Gluon cannot
-        total = tl.where(total < KIND[1], KIND[1], tl.where(total > KIND[2], KIND[2], total))
+            acc = acc + residual.to(tl.float32)
+    if ACTIVATION[0] == "clamp":  # for the sake of fp64, `activate` makes tensors of the bounds, which Gluon cannot
+        acc = tl.where(acc < ACTIVATION[1], ACTIVATION[1], tl.where(acc > ACTIVATION[2], ACTIVATION[2], acc))
     else:
-        total = activate(total, KIND)
-    return total
+        acc = activate(acc, ACTIVATION)
+    return acc
 
 
-def applied(
-    sums: Tensor,
+def epilogue_in_place(
+    acc: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
     alpha: Factor,
     beta: float,
     activation: Activation | None,
 ) -> Tensor:
-    """The result in the type of `sums`, which is overwritten. The other tensors broadcast to it."""
+    """Applies the epilogue in the type of `acc`, which is overwritten. The other tensors broadcast to it."""
     if isinstance(alpha, Tensor) or alpha != 1:
-        sums.mul_(alpha)
+        acc.mul_(alpha)
     if bias is not None:
-        sums.add_(bias)
+        acc.add_(bias)
     if residual is not None:
-        sums.add_(residual, alpha=beta)
-    return sums if activation is None else activation.value(sums)
+        acc.add_(residual, alpha=beta)
+    return acc if activation is None else activation.value(acc)
 
 
-def finish_into(
+def epilogue_into(
     out: Tensor,
-    sums: Tensor,
+    acc: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
     alpha: Factor,
     beta: float,
     activation: Activation | None,
 ) -> None:
-    """Writes the result of a chunk. `sums` has the sum type, is overwritten, and may be `out` itself."""
+    """Applies the epilogue to a chunk, and rounds it into `out`. `acc` is overwritten, and may be `out` itself."""
     if activation is None:  # the bias rides on the pass that rounds
-        round_into(out, applied(sums, None, residual, alpha, beta, None), bias)
+        round_into(out, epilogue_in_place(acc, None, residual, alpha, beta, None), bias)
         return
-    applied(sums, bias, residual, alpha, beta, None)
+    epilogue_in_place(acc, bias, residual, alpha, beta, None)
     for box in boxes(out.shape, largest_box(out.shape, math.prod, _MAX_ACTIVATED)):
         part = tuple(slice(start, start + length) for start, length in box)
-        out[part].copy_(activation.value(sums[part]))
+        out[part].copy_(activation.value(acc[part]))

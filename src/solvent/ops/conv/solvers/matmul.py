@@ -1,7 +1,7 @@
-"""Convolutions whose windows do not overlap, as plain matrix products on the weights in place.
+"""Convolutions whose windows do not overlap, as plain GEMMs on the weights in place.
 
-The 1x1 solvers use x in place too. The patch solvers, for filters no larger than their stride,
-move x through one copy that puts each window in a row.
+The 1x1 solvers use x in place too. The patch solvers, for filters no larger than their stride, move x through one copy
+that puts each window in a row.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ from solvent.ops.conv.solvers.common.chunks import (
     boxes,
     chunkings,
     fill_with_bias,
+    gemm,
     largest_box,
-    product,
 )
-from solvent.ops.conv.solvers.epilogue import Terms, by_channel, finish_into, unpacker
+from solvent.ops.conv.solvers.epilogue import Terms, by_channel, epilogue_into, unpacker
 from solvent.ops.conv.solvers.operands import is_pointwise, merged_axes, pixel_count
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
@@ -38,7 +38,7 @@ from solvent.runtime.precision import library_precision
 
 
 class _View(NamedTuple):
-    """Part of a tensor. It is worked out once, because each step of slicing costs microseconds."""
+    """Part of a tensor, worked out once because each step of slicing costs microseconds."""
 
     shape: Shape
     strides: Shape
@@ -106,7 +106,7 @@ class _Matrices:
         )
 
 
-class MatrixProduct(Solver[ConvProblem]):
+class PlainGemm(Solver[ConvProblem]):
     def __init__(self, id: str, direction: str, patches: bool) -> None:
         super().__init__(id, direction)
         self._patches = patches
@@ -139,28 +139,28 @@ class MatrixProduct(Solver[ConvProblem]):
     def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
         patches, direction, w = self._patches, problem.direction, problem.w
         sizes, matrices = (problem.y.shape[0], *problem.y.shape[2:]), _Matrices(problem, patches)
-        sums_type = acc_dtype(problem.dtype)
-        parts_per_image = direction == BACKWARD_WEIGHTS and not matrices.single
+        acc_type = acc_dtype(problem.dtype)
+        partial_per_image = direction == BACKWARD_WEIGHTS and not matrices.single
 
         # With an epilogue, a 16-bit result waits in fp32: in the staging buffer, if it passes through that.
         unpack, has_epilogue = unpacker(problem), bool(problem.bias) or problem.is_fused
         scatters = patches and direction == BACKWARD_DATA
-        staged_type = sums_type if has_epilogue and scatters else w.dtype
-        widens = has_epilogue and sums_type != w.dtype and not scatters
+        staged_type = acc_type if has_epilogue and scatters else w.dtype
+        widens = has_epilogue and acc_type != w.dtype and not scatters
         wide_columns = problem.outputs[0].shape[1] * widens
 
         def cost(box: Sequence[int]) -> int:
-            parts = (box[0] - 1) * w.numel * sums_type.itemsize * parts_per_image
-            row = matrices.terms * staged_type.itemsize * patches + wide_columns * sums_type.itemsize
-            return math.prod(box) * row + parts
+            partials = (box[0] - 1) * w.numel * acc_type.itemsize * partial_per_image
+            row = matrices.terms * staged_type.itemsize * patches + wide_columns * acc_type.itemsize
+            return math.prod(box) * row + partials
 
         box_shape = largest_box(sizes, cost, config.bytes)
-        in_parts = direction == BACKWARD_WEIGHTS and (parts_per_image or box_shape != sizes)
+        has_partials = direction == BACKWARD_WEIGHTS and (partial_per_image or box_shape != sizes)
         layout = Workspace()
         staging = layout.reserve(staged_type, math.prod(box_shape) * matrices.terms * patches)
-        wide = layout.reserve(sums_type, math.prod(box_shape) * wide_columns)
-        parts = layout.reserve(sums_type, (box_shape[0] if parts_per_image else 1) * w.numel * in_parts)
-        total = layout.reserve(sums_type, w.numel * in_parts)
+        wide = layout.reserve(acc_type, math.prod(box_shape) * wide_columns)
+        partials = layout.reserve(acc_type, (box_shape[0] if partial_per_image else 1) * w.numel * has_partials)
+        total = layout.reserve(acc_type, w.numel * has_partials)
         precision = library_precision("matmul", device, w.dtype, problem.tf32)
         covered = _covers(problem)
 
@@ -169,23 +169,23 @@ class MatrixProduct(Solver[ConvProblem]):
                 x = piece.staged.of(staging.of(workspace)).copy_(piece.windows.of(x))
             return piece.x.of(x)
 
-        def finish(out: torch.Tensor, sums: torch.Tensor, view: _View, terms: Terms) -> None:
-            """`view` is the part of the output that `out` is."""
+        def finish(out: torch.Tensor, acc: torch.Tensor, view: _View, terms: Terms) -> None:
+            """Applies the epilogue. `view` says which part of the output `out` is."""
             bias, residual, alpha, beta = terms
             added = None if residual is None else view.of(residual)
-            finish_into(out, sums, bias, added, alpha, beta, problem.activation)
+            epilogue_into(out, acc, bias, added, alpha, beta, problem.activation)
 
         def write(
             a: torch.Tensor, b: torch.Tensor, view: _View, target: torch.Tensor, terms: Terms, workspace: torch.Tensor
         ) -> None:
-            sums = out = view.of(target)
+            acc = out = view.of(target)
             if widens:
                 order = (*range(out.dim() - 2), -2, -1) if out.stride(-1) == 1 else (*range(out.dim() - 2), -1, -2)
-                sums = arrange(wide.of(workspace), out.shape, order)
+                acc = arrange(wide.of(workspace), out.shape, order)
             with precision:
-                product(a, b, sums)
+                gemm(a, b, acc)
             if has_epilogue and not scatters:
-                finish(out, sums, view, terms)
+                finish(out, acc, view, terms)
 
         def forward(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             x, weights, terms = inputs[0], inputs[1], unpack(inputs)
@@ -214,14 +214,14 @@ class MatrixProduct(Solver[ConvProblem]):
 
         def backward_weights(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             (x, gradient), out = inputs, outputs[0].as_strided((w.shape[0], matrices.terms), (matrices.terms, 1))
-            sums = parts.of(workspace).view(-1, *out.shape) if in_parts else out
+            acc = partials.of(workspace).view(-1, *out.shape) if has_partials else out
             for i, piece in enumerate(map(matrices.piece, boxes(sizes, box_shape))):
                 rows = read(x, piece, workspace)
-                target = sums[: len(rows)] if parts_per_image else sums[0] if in_parts else out
+                target = acc[: len(rows)] if partial_per_image else acc[0] if has_partials else out
                 with precision:
-                    product(piece.y.of(gradient).mT, rows, target, accumulate=i > 0)
-            if in_parts:
-                out.copy_(torch.sum(sums, 0, out=total.of(workspace).view(out.shape)))
+                    gemm(piece.y.of(gradient).mT, rows, target, accumulate=i > 0)
+            if has_partials:
+                out.copy_(torch.sum(acc, 0, out=total.of(workspace).view(out.shape)))
 
         runs = {FORWARD: forward, BACKWARD_DATA: backward_data, BACKWARD_WEIGHTS: backward_weights}
         return Plan(runs[direction], layout.size)
@@ -246,10 +246,10 @@ def _has_patches(problem: ConvProblem) -> bool:
 
 
 SOLVERS = (
-    MatrixProduct("conv.gemm.1x1_fwd", FORWARD, patches=False),
-    MatrixProduct("conv.gemm.1x1_bwd", BACKWARD_DATA, patches=False),
-    MatrixProduct("conv.gemm.1x1_wrw", BACKWARD_WEIGHTS, patches=False),
-    MatrixProduct("conv.gemm.patch_fwd", FORWARD, patches=True),
-    MatrixProduct("conv.gemm.patch_bwd", BACKWARD_DATA, patches=True),
-    MatrixProduct("conv.gemm.patch_wrw", BACKWARD_WEIGHTS, patches=True),
+    PlainGemm("conv.gemm.1x1_fwd", FORWARD, patches=False),
+    PlainGemm("conv.gemm.1x1_bwd", BACKWARD_DATA, patches=False),
+    PlainGemm("conv.gemm.1x1_wrw", BACKWARD_WEIGHTS, patches=False),
+    PlainGemm("conv.gemm.patch_fwd", FORWARD, patches=True),
+    PlainGemm("conv.gemm.patch_bwd", BACKWARD_DATA, patches=True),
+    PlainGemm("conv.gemm.patch_wrw", BACKWARD_WEIGHTS, patches=True),
 )

@@ -68,30 +68,30 @@ def pixels_fastest(spec: TensorSpec) -> bool:
 
 
 def pixels_per_load(spec: TensorSpec) -> int:
-    """Pixels that one load can take. Runs under 8 bytes gain too little to be worth a kernel."""
+    """Pixels that one load can take. Vectors under 8 bytes gain too little to be worth a specialization."""
     axes, _ = merged_axes(spec)
     if len(axes) != 1 or axes[0][1] != 1:
         return 1
-    run = math.gcd(widest_vector(spec), axes[0][0], *spec.strides[:2])
-    return run if run * spec.dtype.itemsize >= 8 else 1
+    pixel_vector = math.gcd(widest_vector(spec), axes[0][0], *spec.strides[:2])
+    return pixel_vector if pixel_vector * spec.dtype.itemsize >= 8 else 1
 
 
 def pixels_per_load_argument(spec: TensorSpec) -> Integer:
-    """`pixels_per_load` as a run-time argument, unless the layout allows no runs at any image size."""
+    """`pixels_per_load` as a run-time argument, unless the layout allows no such vectors at any image size."""
     return pixels_per_load(spec) if [stride for _, stride in merged_axes(spec)[0]] == [1] else Fixed(1)
 
 
-def channel_stride(spec: TensorSpec, run: int = 1) -> Integer:
-    return Fixed(1) if spec.strides[1] == 1 else Multiple(spec.strides[1], run)
+def channel_stride(spec: TensorSpec, pixel_vector: int = 1) -> Integer:
+    return Fixed(1) if spec.strides[1] == 1 else Multiple(spec.strides[1], pixel_vector)
 
 
-def pixels(spec: TensorSpec, vector: int, run: int = 1) -> Pixels:
-    """Describes `spec`, promising `vector` channels or `run` pixels a load."""
+def pixels(spec: TensorSpec, vector: int, pixel_vector: int = 1) -> Pixels:
+    """Describes `spec`, promising `vector` channels or `pixel_vector` pixels a load."""
     axes, batch_stride = merged_axes(spec)
     return Pixels(
         tuple(PixelAxis(divisor(count), Multiple(stride, vector)) for count, stride in axes),
         Multiple(batch_stride, vector),
-        channel_stride(spec, run),
+        channel_stride(spec, pixel_vector),
     )
 
 
@@ -124,7 +124,7 @@ def is_pointwise(problem: ConvProblem) -> bool:
 
 
 def in_place_preference(problem: ConvProblem, fast_in_place: bool) -> float:
-    """Above the packed solvers' 0.6 where copying the operands would not pay.
+    """The preference of a solver that reads in place: above the packed solvers' 0.6 where copies would not pay.
 
     A channels-first 1x1 layer stays in place whatever its image size, to reuse compiled kernels.
     """
@@ -148,31 +148,37 @@ def max_index(problem: ConvProblem) -> int:
 
 
 @jit
-def add_vectorized(a: tl.tensor, b: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    """Tells the compiler that a + b comes in aligned runs, which it cannot see by itself.
+def add_vectorized(a: tl.tensor, b: tl.tensor, PIXEL_VECTOR: tl.constexpr) -> tl.tensor:
+    """Adds a and b, and tells the compiler that the sum comes in aligned vectors, which it cannot see by itself.
 
     The sum is made here because a hint on a function's argument is lost in inlining.
     """
     offsets = a + b
-    if RUN > 1:
-        offsets = tl.max_contiguous(tl.multiple_of(offsets, RUN), RUN)
+    if PIXEL_VECTOR > 1:
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, PIXEL_VECTOR), PIXEL_VECTOR)
     return offsets
 
 
 @jit
-def pixel_offsets(pixel: tl.tensor, view: Pixels, RUN: tl.constexpr, INDEX_64: tl.constexpr) -> tl.tensor:
+def pixel_offsets(pixel: tl.tensor, view: Pixels, PIXEL_VECTOR: tl.constexpr, INDEX_64: tl.constexpr) -> tl.tensor:
     offsets = pixel * 0
     for a in tl.static_range(len(view.axes)):
         pixel, position = divide(pixel, view.axes[a].length, INDEX_64)
         offsets += position * view.axes[a].stride
-    return add_vectorized(offsets, pixel * view.batch_stride, RUN)
+    return add_vectorized(offsets, pixel * view.batch_stride, PIXEL_VECTOR)
 
 
 @jit
-def in_runs(view: Pixels, pixel: tl.tensor, count: tl.tensor, RUN: tl.constexpr, INDEX_64: tl.constexpr) -> tl.tensor:
-    """Pixel offsets, the channel stride and the pixel mask, in a branch taken if runs are RUN long.
+def vectorized_pixels(
+    view: Pixels, pixel: tl.tensor, count: tl.tensor, PIXEL_VECTOR: tl.constexpr, INDEX_64: tl.constexpr
+) -> tl.tensor:
+    """Pixel offsets, the channel stride and the pixel mask, for a branch in which vectors are PIXEL_VECTOR long.
 
-    Choosing the width in a branch lets one binary serve every image size at full speed. Rounding
-    down to RUN changes no value there, but shows the compiler the alignment.
+    Choosing the width in a branch lets one binary serve every image size at full speed. Rounding down to PIXEL_VECTOR
+    changes no value there, but shows the compiler the alignment.
     """
-    return pixel_offsets(pixel, view, RUN, INDEX_64), view.channel_stride // RUN * RUN, pixel < count // RUN * RUN
+    return (
+        pixel_offsets(pixel, view, PIXEL_VECTOR, INDEX_64),
+        view.channel_stride // PIXEL_VECTOR * PIXEL_VECTOR,
+        pixel < count // PIXEL_VECTOR * PIXEL_VECTOR,
+    )

@@ -1,4 +1,4 @@
-"""What the implicit GEMM kernels share: tile configs, their limits, and the matrix product."""
+"""What the implicit GEMM kernels share: tile configs, their limits, and the MMA."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from solvent.runtime.language import jit, tl
 
 @dataclass(frozen=True)
 class GemmTiling(Config):
-    """A program computes m x n results, summing k terms a step, with `stages` steps in flight."""
+    """A program computes an m x n tile, k terms at a time, with `stages` steps in flight."""
 
     m: int
     n: int
@@ -33,7 +33,7 @@ _SHAPES = {
     4: ((64, 64), (128, 64), (64, 128), (128, 128)),
     8: ((128, 128), (256, 64), (64, 256), (128, 256), (256, 128)),
 }
-"""By warps. No thread holds more than 128 sums, beyond which registers spill."""
+"""Tile shapes by warps. No thread holds more than 128 accumulators, beyond which registers spill."""
 _SEARCHED = [
     GemmTiling(m, n, k, warps, stages)
     for warps, shapes in _SHAPES.items()
@@ -60,7 +60,7 @@ def fit(tilings: Iterable[T], problem: ConvProblem, device: Device, m: int, n: i
 
 @functools.lru_cache(1024)
 def _fit(tilings: tuple[T, ...], size: int, tf32: bool, device: Device, m: int, n: int, k: int) -> list[T]:
-    """The matrix's sides are powers of two, so that other image sizes find the result cached."""
+    """`fit` for a matrix whose sides are powers of two, so that other image sizes find the result cached."""
     # Without tensor cores, or with the smaller register files of other chips, large tiles spill
     # and take minutes to compile.
     area, step_bytes = (128 * 256 if device.arch == "sm_90" else 128 * 128), 128
@@ -86,14 +86,14 @@ def _fit(tilings: tuple[T, ...], size: int, tf32: bool, device: Device, m: int, 
     return list(dict.fromkeys(map(shrink, tilings)))
 
 
-def search_tilings(problem: ConvProblem, device: Device, m: int, n: int, k: int, splits_sums: bool) -> list[GemmTiling]:
+def search_tilings(problem: ConvProblem, device: Device, m: int, n: int, k: int, split_k: bool) -> list[GemmTiling]:
     """Tilings of an m x n result of k terms that fit the chip and keep it busy with useful work."""
     tilings = fit(_SEARCHED, problem, device, m, n, k)
 
     def work(tiling: GemmTiling) -> int:
-        """Results computed, counting the padding of tiles and, unless sums are split, idle SMs."""
+        """Results computed, counting the padding of tiles and, without split-K, idle SMs."""
         tiles = ceil_div(m, tiling.m) * ceil_div(n, tiling.n) * problem.groups
-        return (tiles if splits_sums else ceil_div(tiles, device.num_sms)) * tiling.m * tiling.n
+        return (tiles if split_k else ceil_div(tiles, device.num_sms)) * tiling.m * tiling.n
 
     works = list(map(work, tilings))
     most = _MAX_WASTE * min(works)
@@ -102,15 +102,16 @@ def search_tilings(problem: ConvProblem, device: Device, m: int, n: int, k: int,
 
 @jit
 def _nearest_tf32(value: tl.tensor) -> tl.tensor:
-    """The tensor cores would truncate, which shrinks every product."""
+    """Rounds to TF32. Tensor cores would truncate, which shrinks every product."""
     bits = (value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
     return tl.where(value == value, bits.to(tl.float32, bitcast=True), value)
 
 
 @jit
-def mma(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+def mma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    """Returns acc + a @ b."""
     if TF32:
-        total = tl.dot(_nearest_tf32(a), _nearest_tf32(b), total, input_precision="tf32")
+        acc = tl.dot(_nearest_tf32(a), _nearest_tf32(b), acc, input_precision="tf32")
     else:
-        total = tl.dot(a, b, total, input_precision="ieee")
-    return total
+        acc = tl.dot(a, b, acc, input_precision="ieee")
+    return acc

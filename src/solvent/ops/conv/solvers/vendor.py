@@ -1,4 +1,4 @@
-"""PyTorch's own convolution: cuDNN, MIOpen or oneDNN. It manages its own workspace."""
+"""PyTorch's own convolution (cuDNN, MIOpen or oneDNN), which manages its own workspace."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from solvent.ops.conv.problem import (
     transposed_size,
 )
 from solvent.ops.conv.solvers.common.chunks import spatial_slice
-from solvent.ops.conv.solvers.epilogue import applied, picker
+from solvent.ops.conv.solvers.epilogue import epilogue_in_place, picker
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.launch import INT32_LIMIT
@@ -38,7 +38,7 @@ def _slack(problem: ConvProblem) -> list[int]:
 
 
 def _lacks_kernels(dtype: torch.dtype, device: Device) -> bool:
-    """Without oneDNN's 16-bit kernels, the CPU fallback is slow and keeps its sums in 16 bits."""
+    """Without oneDNN's 16-bit kernels, the CPU fallback is slow and accumulates in 16 bits."""
     if dtype.itemsize > 2 or device.torch_device.type != "cpu":
         return False
     if not torch.backends.mkldnn.is_available():
@@ -49,9 +49,9 @@ def _lacks_kernels(dtype: torch.dtype, device: Device) -> bool:
 
 def _may_hang(problem: ConvProblem, device: Device) -> bool:
     """oneDNN never returns from some 16-bit depthwise layers in channels last, with few channels and wide filters."""
-    is_thin = 1 < problem.groups <= 16 and problem.w.shape[1] == 1 and problem.w.shape[-1] >= 14
+    has_few_channels = 1 < problem.groups <= 16 and problem.w.shape[1] == 1 and problem.w.shape[-1] >= 14
     is_last = not all(spec.is_channels_first for spec in (problem.x, problem.w, problem.y))
-    return is_thin and is_last and problem.dtype.itemsize == 2 and not device.is_gpu
+    return has_few_channels and is_last and problem.dtype.itemsize == 2 and not device.is_gpu
 
 
 def _summed_channels(problem: ConvProblem) -> int:
@@ -83,7 +83,7 @@ def _fills_tiles_with_zeros(problem: ConvProblem) -> bool:
 
 
 def _rounds_on_the_way(problem: ConvProblem) -> bool:
-    """cuDNN's backward data has been off by two roundings of fp16 under a filter of 400 taps."""
+    """Where cuDNN's dgrad has been off by two roundings of fp16: under a filter of 400 taps."""
     return problem.direction == BACKWARD_DATA and problem.taps > 256 and problem.dtype.itemsize == 2
 
 
@@ -107,13 +107,13 @@ class VendorConvolution(Solver[ConvProblem]):
             return UNTRUSTED
         if shipped.covers(device) and (_fills_tiles_with_zeros(problem) or _rounds_on_the_way(problem)):
             return 0.25
-        # Kernels save its passes over the output. With groups, their half-empty tiles can cost far more than those.
-        # It adds a bias in such a pass too, which is known to cost it its lead where ours are about as fast.
+        # Our kernels save the vendor's passes over the output, but with groups their half-empty tiles can cost more.
+        # The vendor adds a bias in such a pass too, which loses it the lead where our kernels are about as fast.
         has_passes = problem.is_fused or (problem.bias and shipped.covers(device) and problem.dtype.itemsize == 2)
         return 0.4 if device.is_gpu and has_passes and problem.groups == 1 else 0.9
 
     def error_allowance(self, problem: ConvProblem) -> float:
-        """It may use Winograd or FFT, and it rounds again at each step of the epilogue."""
+        """The vendor may use Winograd or FFT, and rounds again at each step of the epilogue."""
         return max(8 * torch.finfo(problem.dtype).eps, 2**-40 if problem.dtype == torch.float64 else 2**-13)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
@@ -158,18 +158,20 @@ class VendorConvolution(Solver[ConvProblem]):
         convolve: Callable[..., torch.Tensor] = checked if _reads_too_far(problem, device) else once
 
         def with_epilogue(*inputs: Any) -> torch.Tensor:
-            """In the output's type, as a model would write it, so that the vendor's time is PyTorch's own."""
+            """Applies the epilogue in the output's type, as a model would, so that the time is PyTorch's own."""
             epilogue = pick(inputs)
             bias, alpha = epilogue.bias, epilogue.alpha
             if alpha == 1 or bias is None:
-                z = applied(convolve(inputs[0], inputs[1], bias), None, None, alpha, 1, None)
+                z = epilogue_in_place(convolve(inputs[0], inputs[1], bias), None, None, alpha, 1, None)
             else:
-                z = applied(convolve(inputs[0], inputs[1]), bias.view(-1, *(1,) * problem.rank), None, alpha, 1, None)
+                z = epilogue_in_place(
+                    convolve(inputs[0], inputs[1]), bias.view(-1, *(1,) * problem.rank), None, alpha, 1, None
+                )
             if problem.norm:  # PyTorch takes its vectors in one type
                 vectors = epilogue.scale, epilogue.shift, epilogue.mean, epilogue.var
                 scale, shift, mean, var = (v if v is None else v.to(acc_dtype(z.dtype)) for v in vectors)
                 z = torch.batch_norm(z, scale, shift, mean, var, False, 0.0, epilogue.eps, torch.backends.cudnn.enabled)
-            return applied(z, None, epilogue.residual, 1, epilogue.beta, problem.activation)
+            return epilogue_in_place(z, None, epilogue.residual, 1, epilogue.beta, problem.activation)
 
         pick = picker(problem)
         compute: Callable[..., torch.Tensor] = with_epilogue if problem.is_fused else convolve

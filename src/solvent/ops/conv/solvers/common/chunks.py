@@ -1,4 +1,4 @@
-"""What the BLAS compositions share: cutting pixels into chunks that fit a budget, and the product."""
+"""What the BLAS compositions share: cutting pixels into chunks that fit a budget, and the GEMM call."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ class Chunking(Config):
 
 
 def chunkings(device: Device, workspace: Callable[[Chunking], int]) -> list[Chunking]:
-    """A size that suits the device's caches, and a lean one if that makes a difference."""
+    """A chunk size that suits the device's caches, and a lean one if that makes a difference."""
     usual, lean = (Chunking(48 * 1024), Chunking(4096)) if device.is_gpu else (Chunking(8192), Chunking(512))
     return [usual, lean] if workspace(lean) < workspace(usual) else [usual]
 
 
 def largest_box(sizes: Sequence[int], cost: Callable[[Sequence[int]], int], budget: int) -> Shape:
-    """Cuts the outermost axes first, so that a box's pixels are consecutive. It has at least one."""
+    """The largest box within `budget`, or else one element. Outer axes are cut first, so its pixels are consecutive."""
     box = list(sizes)
     for axis, size in enumerate(sizes):
         inner = box[axis + 1 :]
@@ -82,15 +82,15 @@ def fill_with_bias(out: torch.Tensor, bias: torch.Tensor | None = None) -> None:
         out.movedim(1, -1).copy_(bias)
 
 
-def round_into(out: torch.Tensor, sums: torch.Tensor, bias: torch.Tensor | None) -> None:
-    """Adds the bias before the one rounding. cuBLAS would round a 16-bit product first."""
+def round_into(out: torch.Tensor, acc: torch.Tensor, bias: torch.Tensor | None) -> None:
+    """Adds the bias before the one rounding. cuBLAS would round a 16-bit result first."""
     if bias is None:
-        out.copy_(sums)
+        out.copy_(acc)
     else:
-        torch.add(sums, bias, out=out)
+        torch.add(acc, bias, out=out)
 
 
-def product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, accumulate: bool = False) -> None:
+def gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, accumulate: bool = False) -> None:
     """out = a b, or out += a b, for matrices or batches. On a GPU, `out` may be fp32 for 16-bit data."""
     if out.dim() == 3 and out.shape[0] == 1:  # cuBLAS splits a long sum only when it is not batched
         a, b, out = a[0], b[0], out[0]

@@ -27,7 +27,7 @@ class Axis(NamedTuple):
 
 
 class Order(NamedTuple):
-    """How a part of the result lies in memory. Each `run` of taps is padded to `padded_run`."""
+    """How a partial sum of the weight gradient lies in memory. Each `run` of taps is padded to `padded_run`."""
 
     filter_stride: int
     channel_stride: int
@@ -38,6 +38,8 @@ class Order(NamedTuple):
 
 
 class Terms(NamedTuple):
+    """The geometry that `recomputed` needs to find the terms of each element."""
+
     axes: tuple[Axis, ...]  # innermost first
     order: Order
     images: int
@@ -57,7 +59,7 @@ class Operands(NamedTuple):
 
 
 def operands_of(problem: ConvProblem, order: Order | None = None) -> Operands:
-    """By default a part is filters by taps by channels."""
+    """Describes a wgrad problem. By default a partial sum is filters by taps by channels."""
     x, y, channels, taps = problem.x, problem.y, problem.w.shape[1], problem.taps
     sizes = zip(y.shape[2:], x.shape[2:], problem.axes, x.strides[2:], y.strides[2:], strict=True)
     terms = Terms(
@@ -77,16 +79,16 @@ def operands_of(problem: ConvProblem, order: Order | None = None) -> Operands:
 
 @jit
 def any_nan(values: tl.tensor) -> tl.tensor:
-    """1 or 0."""
+    """1 if any value is NaN, and otherwise 0."""
     return tl.max((values != values).to(tl.int32))
 
 
 @jit
 def recomputed(x: tl.tensor, gradient: tl.tensor, offsets: tl.tensor, wanted: tl.tensor, terms: Terms) -> tl.tensor:
-    """The `wanted` elements at these offsets of a part.
+    """Computes the `wanted` elements at these offsets of a partial sum, one program's threads together.
 
-    It stops once all are NaN, and takes the images side by side, so that a step of loss scaling that has overflowed
-    everywhere, or one bad image, costs little.
+    The loop stops once all are NaN, and takes the images side by side, so that a step of loss scaling that has
+    overflowed everywhere, or one bad image, costs little.
     """
     PIXELS: tl.constexpr = 16
     order = terms.order
@@ -97,7 +99,7 @@ def recomputed(x: tl.tensor, gradient: tl.tensor, offsets: tl.tensor, wanted: tl
     gradient += filter_ * terms.gradient_strides[1]
     total, first = tl.zeros(offsets.shape, tl.float32), terms.pixels * 0
     while (first < terms.pixels) & (tl.max((wanted & (total == total)).to(tl.int32)) > 0):
-        sums = tl.zeros((PIXELS, offsets.shape[0]), tl.float32)
+        acc = tl.zeros((PIXELS, offsets.shape[0]), tl.float32)
         for _ in tl.range(32, num_stages=1):
             pixel = first + tl.arange(0, PIXELS)[:, None]
             image, rest, tap = pixel % terms.images, pixel // terms.images, taps[None, :]
@@ -112,7 +114,7 @@ def recomputed(x: tl.tensor, gradient: tl.tensor, offsets: tl.tensor, wanted: tl
                 gradient_offsets += rest % axis.positions * axis.gradient_stride
                 rest, tap = rest // axis.positions, tap // axis.taps
             left = tl.load(gradient[None, :] + gradient_offsets, exists, 0.0).to(tl.float32)
-            sums += left * tl.load(x[None, :] + x_offsets, inside, 0.0).to(tl.float32)
+            acc += left * tl.load(x[None, :] + x_offsets, inside, 0.0).to(tl.float32)
             first += PIXELS
-        total += tl.sum(sums, 0)
+        total += tl.sum(acc, 0)
     return total

@@ -1,4 +1,8 @@
-"""Copies a tensor of any layout into the workspace, channels last and padded to whole loads; or back."""
+"""Copies a tensor of any layout into the workspace, channels last and padded to whole loads; or back.
+
+A program copies one tile of pixels by channels, and all its warps do the same work. Triton transposes the tile through
+shared memory where the two layouts differ.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from dataclasses import replace
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Launches
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.operands import Pixels, in_runs
+from solvent.ops.conv.solvers.operands import Pixels, vectorized_pixels
 from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Multiple
@@ -26,12 +30,12 @@ def _copy(
     channel: tl.tensor,
     channels: tl.tensor,
     padded: tl.tensor,
-    RUN: tl.constexpr,
+    PIXEL_VECTOR: tl.constexpr,
     PIXELS_FASTEST: tl.constexpr,
     BACK: tl.constexpr,
     INDEX_64: tl.constexpr,
 ) -> None:
-    rows, stride, live = in_runs(view, pixel, pixel_count, RUN, INDEX_64)
+    rows, stride, live = vectorized_pixels(view, pixel, pixel_count, PIXEL_VECTOR, INDEX_64)
     in_tensor, in_copy = live[:, None] & (channel < channels)[None, :], live[:, None] & (channel < padded)[None, :]
     if BACK:
         tile = load_tile(copy, pixel * padded, channel, in_copy, False)
@@ -46,7 +50,7 @@ def pack(
     tensor: tl.tensor,
     copy: tl.tensor,
     view: Pixels,
-    run: tl.tensor,
+    pixel_vector: tl.tensor,
     pixel_count: tl.tensor,
     channels: tl.tensor,
     padded: tl.tensor,
@@ -66,9 +70,9 @@ def pack(
     FULL: tl.constexpr = 128 // copy.dtype.element_ty.primitive_bitwidth
     wait_for_earlier(USE_PDL)
     gdc_launch_dependents(USE_PDL)
-    if run == FULL:
+    if pixel_vector == FULL:
         _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, FULL, True, BACK, INDEX_64)
-    elif run == FULL // 2:
+    elif pixel_vector == FULL // 2:
         _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, FULL // 2, True, BACK, INDEX_64)
     else:
         _copy(tensor, copy, view, pixel, pixel_count, channel, channels, padded, 1, PIXELS_FASTEST, BACK, INDEX_64)
@@ -126,7 +130,7 @@ def _launch(launches: Launches, name: str, spec: TensorSpec, channels: int, back
         (name, copy_name(name)),
         {
             "view": operands.pixels(spec, 1),
-            "run": operands.pixels_per_load_argument(spec),
+            "pixel_vector": operands.pixels_per_load_argument(spec),
             "pixel_count": pixel_count,
             "channels": spec.shape[1],
             "padded": Multiple(channels, math.gcd(channels, 8)),

@@ -1,4 +1,8 @@
-"""Adds fp32 partial results in a fixed order, so that split sums are the same on every run."""
+"""The split-K reduction of wgrad and bias gradients: adds partial sums in a fixed order, deterministically.
+
+A program takes a block of output elements, and loads SPLITS partial sums of each at a time. All its warps do the same
+work. Triton allocates shared memory for the sum across them.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ _MAX_PARTIALS_BYTES = 64 * 2**20
 
 @jit
 def reduce_split_k(
-    parts: tl.tensor,
+    partials: tl.tensor,
     out: tl.tensor,
     x: tl.tensor,
     gradient: tl.tensor,
@@ -32,22 +36,22 @@ def reduce_split_k(
     view: Pixels,
     count: tl.tensor,
     splits: tl.tensor,
-    RUN: tl.constexpr,
+    VECTOR: tl.constexpr,
     INDEX_64: tl.constexpr,
     USE_PDL: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index = program_index(INDEX_64) * BLOCK + tl.arange(0, BLOCK)
-    offsets = pixel_offsets(index, view, RUN, INDEX_64)
-    total = tl.zeros((SPLITS, BLOCK), tl.float32)
+    offsets = pixel_offsets(index, view, VECTOR, INDEX_64)
+    acc = tl.zeros((SPLITS, BLOCK), tl.float32)
     wait_for_earlier(USE_PDL)
     gdc_launch_dependents(USE_PDL)
     for first in range(0, splits, SPLITS):
         split = first + tl.arange(0, SPLITS)
         mask = (split < splits)[:, None] & (index < count)[None, :]
-        total += load_tile(parts, split * view.channel_stride, offsets, mask, False).to(tl.float32)
-    result = tl.sum(total, 0)
+        acc += load_tile(partials, split * view.channel_stride, offsets, mask, False).to(tl.float32)
+    result = tl.sum(acc, 0)
     tl.store(out + index, result.to(out.dtype.element_ty), index < count)
     if x is not None:  # noqa: SIM102
         if any_nan(result) > 0:
@@ -61,12 +65,12 @@ def reduce_split_k(
 
 
 def fewest_splits(problem: ConvProblem) -> int:
-    """What a weight gradient needs for its accuracy, as far as memory allows."""
+    """The splits that a weight gradient needs for its accuracy, as far as memory allows."""
     return max(1, min(ceil_div(pixel_count(problem.y), _LONGEST_SUM), _MAX_PARTIALS_BYTES // (4 * problem.w.numel)))
 
 
 def weight_dims(out: TensorSpec, channels: int) -> list[tuple[int, int]]:
-    """The output's dimensions from the innermost, as size and stride in a (rows, taps, channels) part."""
+    """The output's dimensions from the innermost, as size and stride in a (rows, taps, channels) partial sum."""
     taps = math.prod(out.shape[2:])
     rows, within, across = (out.shape[0], taps * channels), (out.shape[1], 1), (taps, channels)
     if out.is_channels_last:
@@ -76,7 +80,7 @@ def weight_dims(out: TensorSpec, channels: int) -> list[tuple[int, int]]:
 
 def add_reduction(
     launches: Launches,
-    parts: Region,
+    partials: Region,
     splits: int,
     usual_splits: int,
     name: str,
@@ -84,22 +88,22 @@ def add_reduction(
     dims: Sequence[tuple[int, int]],
     operands: Operands | None = None,
 ) -> None:
-    """Adds the launch that sums the scratch named `parts` into the output `name`. With `operands` it repairs NaN.
+    """Adds the launch that sums the scratch named `partials` into the output `name`. With `operands` it repairs NaN.
 
     `dims` gives the output's dimensions in its memory order, innermost first, each as its size and
-    its stride within one part. `usual_splits` shapes the kernel and must not depend on image size.
+    its stride within one partial sum. `usual_splits` shapes the kernel and must not depend on image size.
     """
-    device, partial_size = launches.device, parts.count // splits
-    run = math.gcd(4, partial_size, dims[0][0], *(s for _, s in dims[1:])) if dims[0][1] == 1 else 1
+    device, partial_size = launches.device, partials.count // splits
+    vector = math.gcd(4, partial_size, dims[0][0], *(s for _, s in dims[1:])) if dims[0][1] == 1 else 1
     view = Pixels(
         tuple(PixelAxis(divisor(size), stride) for size, stride in dims[:-1]),
         dims[-1][1],
-        Multiple(partial_size, run),
+        Multiple(partial_size, vector),
     )
     # A thread has up to eight loads in flight, and a small output still gets a program for each SM.
     rows = min(128, power_of_two_above(usual_splits))
     block = max(32, min(2048, 4096 // rows, power_of_two_above(ceil_div(out.numel, 2 * device.num_sms))))
-    wide = is_wide(parts.count + rows * partial_size, operands.reach if operands else 0)
+    wide = is_wide(partials.count + rows * partial_size, operands.reach if operands else 0)
     launches.launch(
         reduce_split_k,
         ceil_div(out.numel, block),
@@ -107,14 +111,14 @@ def add_reduction(
         {
             "terms": operands.terms if operands else Fixed(None),
             "view": view,
-            "count": Multiple(out.numel, run),
+            "count": Multiple(out.numel, vector),
             "splits": splits,
-            "RUN": run,
+            "VECTOR": vector,
             "INDEX_64": wide,
             "USE_PDL": supports_pdl(device),
             "SPLITS": rows,
             "BLOCK": block,
         },
         wide=wide,
-        overlaps=is_pdl_worthwhile(device, parts.count * parts.dtype.itemsize),
+        overlaps=is_pdl_worthwhile(device, partials.count * partials.dtype.itemsize),
     )

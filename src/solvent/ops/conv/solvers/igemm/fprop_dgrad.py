@@ -1,4 +1,4 @@
-"""Implicit GEMM for forward and backward data, reading and writing any layout in place."""
+"""Implicit GEMM for fprop and dgrad, reading and writing any layout in place."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import Fixed, Integer, Multiple
 
 _SQUARE = GemmTiling(128, 128, 64, 8, 3)
-_SHALLOW = GemmTiling(128, 128, 32, 4, 4)  # for short sums, where loading and storing take most of the time
+_SHALLOW = GemmTiling(128, 128, 32, 4, 4)  # for a short K, where loading and storing take most of the time
 _SMALL = GemmTiling(64, 64, 64, 4, 4)
 _OTHERS = (GemmTiling(128, 256, 64, 8, 4), GemmTiling(256, 128, 64, 8, 4), GemmTiling(128, 64, 64, 4, 3))
 # Loads of single elements go through registers and are not pipelined, so they need many warps.
@@ -40,17 +40,17 @@ def weight_vectors(problem: ConvProblem) -> tuple[int, int]:
     return operands.vector_along(w, 0, k // problem.groups), operands.vector_along(w, 1, c)
 
 
-def reads_wide(problem: ConvProblem) -> bool:
+def is_vectorizable(problem: ConvProblem) -> bool:
     """Whether the source and the weights can both be loaded eight bytes or more at a time."""
     problem = operands.without_stride(problem)
     source = problem.inputs[0]
-    run = operands.pixels_per_load(source) if operands.is_pointwise(problem) else 1
+    pixel_vector = operands.pixels_per_load(source) if operands.is_pointwise(problem) else 1
     vector = operands.vector_along(source, 1, depth_and_columns(problem)[0])
-    return min(max(run, vector), max(weight_vectors(problem))) * problem.dtype.itemsize >= 8
+    return min(max(pixel_vector, vector), max(weight_vectors(problem))) * problem.dtype.itemsize >= 8
 
 
 def _is_brief(problem: ConvProblem, device: Device) -> bool:
-    """One wave of short sums is over, even with narrow loads, before two copies could be launched."""
+    """Whether the GEMM is one wave with a short K, which ends before two copies could even start."""
     depth, columns = depth_and_columns(problem)
     return depth * problem.taps <= 256 and _tiles(problem, columns) <= device.num_sms
 
@@ -60,26 +60,26 @@ def _tiles(problem: ConvProblem, columns: int) -> int:
 
 
 def tilings(problem: ConvProblem, device: Device) -> list[GemmTiling]:
-    """The default has two size classes at most, so that new image sizes reuse compiled kernels."""
+    """Find's tilings. The default has at most two size classes, so that new image sizes reuse compiled kernels."""
     depth, columns = depth_and_columns(problem)
     terms = depth * problem.taps
     chosen = [*_NARROW]
-    if reads_wide(problem):
+    if is_vectorizable(problem):
         tiles = _tiles(problem, columns)
         shallow = terms <= 256 and (columns > depth or problem.taps > 1)
         chosen = [_SHALLOW if shallow else _SQUARE, _SQUARE, _SHALLOW, *_OTHERS]
         if tiles < 2 * device.num_sms:
-            # A channels-first source has spent its variants on the length of its runs.
+            # A channels-first source already has a specialization for each vector width.
             first = tiles < device.num_sms // 2 and not operands.pixels_fastest(problem.inputs[0])
             chosen.insert(0 if first else len(chosen), _SMALL)
     return fit(chosen, problem, device, 2**30, columns, terms)
 
 
 def search_space(problem: ConvProblem, device: Device) -> list[GemmTiling]:
-    """Narrow loads are not pipelined, which leaves nothing to tune."""
+    """Further tilings for tuning. Narrow loads are not pipelined, which leaves nothing to tune."""
     depth, columns = depth_and_columns(problem)
     sizes = operands.pixel_count(problem.outputs[0]), columns, depth * problem.taps
-    return search_tilings(problem, device, *sizes, splits_sums=False) if reads_wide(problem) else []
+    return search_tilings(problem, device, *sizes, split_k=False) if is_vectorizable(problem) else []
 
 
 def _axis(
@@ -105,23 +105,27 @@ def _axis(
     return Axis(count, size, stride, weight_stride, origin, lead, out_size, *constants)
 
 
-def _output_view(spec: TensorSpec, columns: int, phases: int, source_run: int) -> tuple[operands.Pixels, Integer]:
-    """The kernel's view of the output or the residual, and the pixels in one of its runs."""
+def _output_view(
+    spec: TensorSpec, columns: int, phases: int, source_pixel_vector: int
+) -> tuple[operands.Pixels, Integer]:
+    """The kernel's view of the output or the residual, and the pixels that one access can take."""
     vector = operands.vector_along(spec, 1, columns)
     view = operands.pixels(spec, vector)
     if phases > 1:
         strides = (operands.PixelAxis(divisor(1), Multiple(s, vector)) for s in spec.strides[:1:-1])
         return view._replace(axes=tuple(strides), batch_stride=Multiple(spec.strides[0], vector)), Fixed(1)
-    return view, Fixed(operands.pixels_per_load(spec)) if source_run > 1 else operands.pixels_per_load_argument(spec)
+    return view, Fixed(
+        operands.pixels_per_load(spec)
+    ) if source_pixel_vector > 1 else operands.pixels_per_load_argument(spec)
 
 
-def _piece(tiling: GemmTiling, problem: ConvProblem, source_run: int) -> int:
-    """Columns finished at a time. A whole tile's residual or norm would not fit in registers beside the sums."""
+def _piece(tiling: GemmTiling, problem: ConvProblem, source_pixel_vector: int) -> int:
+    """The columns that the epilogue takes at a time. A whole tile's residual or norm would not fit in registers."""
     residual = problem.residual
     if not (residual or problem.norm):
         return tiling.n
     # Single elements take a register each.
-    may_be_narrow = residual and operands.pixels_fastest(residual) and source_run == 1
+    may_be_narrow = residual and operands.pixels_fastest(residual) and source_pixel_vector == 1
     if tiling.warps == 8 and tiling.m * tiling.n <= 128 * 128:  # two programs share an SM up to 128 registers
         return min(tiling.n, 16 if may_be_narrow else 32)
     return min(tiling.n, 32 if may_be_narrow or problem.norm else 64)
@@ -136,10 +140,10 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: GemmTiling) -> No
     source_vector = operands.vector_along(source, 1, depth)
     weight_vector = max(weight_vectors(problem))
 
-    source_run = 1
+    source_pixel_vector = 1
     if operands.is_pointwise(problem):
         merged, batch_stride = operands.merged_axes(source)
-        source_run = operands.pixels_per_load(source)
+        source_pixel_vector = operands.pixels_per_load(source)
         axes = [_axis((1, 1, 0, 1), False, n, n, Multiple(s, source_vector), Fixed(0)) for n, s in merged]
     else:
         batch_stride = source.strides[0]
@@ -159,13 +163,15 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: GemmTiling) -> No
     pixel_count = operands.pixel_count(out)
     if phases > 1:
         pixel_count = out.shape[0] * math.prod(axis.length.value for axis in axes)
-    out_view, out_run = _output_view(out, columns, phases, source_run)
+    out_view, out_pixel_vector = _output_view(out, columns, phases, source_pixel_vector)
     residual, absent = problem.residual, Fixed(None)
-    residual_view, residual_run = _output_view(residual, columns, phases, source_run) if residual else (absent, absent)
+    residual_view, residual_pixel_vector = (
+        _output_view(residual, columns, phases, source_pixel_vector) if residual else (absent, absent)
+    )
 
     k_stride, c_stride = (Fixed(1) if s == 1 else Multiple(s, weight_vector) for s in w.strides[:2])
     group_stride = Multiple(w.shape[0] // problem.groups * w.strides[0], weight_vector)
-    thin = problem.taps > 1 and depth < tiling.k
+    few_channels = problem.taps > 1 and depth < tiling.k
     column_tiles = ceil_div(columns, tiling.n)
     wide = is_wide(operands.max_index(problem))
     launches.launch(
@@ -176,21 +182,21 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: GemmTiling) -> No
             **epilogue_arguments(problem),
             "axes": tuple(axes),
             "batch_stride": Multiple(batch_stride, source_vector),
-            "channel_stride": operands.channel_stride(source, source_run),
+            "channel_stride": operands.channel_stride(source, source_pixel_vector),
             "weights": Weights(group_stride, *((c_stride, k_stride) if backward else (k_stride, c_stride))),
             "residual_view": residual_view,
-            "residual_run": residual_run,
+            "residual_pixel_vector": residual_pixel_vector,
             "out_view": out_view,
-            "out_run": out_run,
-            "pixel_count": Multiple(pixel_count, source_run),
+            "out_pixel_vector": out_pixel_vector,
+            "pixel_count": Multiple(pixel_count, source_pixel_vector),
             "column_count": Multiple(columns, math.gcd(columns, 8)),
-            "depth": Fixed(depth) if thin else Multiple(depth, math.gcd(depth, 8)),
+            "depth": Fixed(depth) if few_channels else Multiple(depth, math.gcd(depth, 8)),
             "column_tiles": divisor(column_tiles),
             "groups": divisor(problem.groups),
             "PHASES": phases,
-            "THIN": thin,
+            "FEW_CHANNELS": few_channels,
             "WHOLE_STEPS": depth % tiling.k == 0,
-            "SOURCE_RUN": source_run,
+            "SOURCE_PIXEL_VECTOR": source_pixel_vector,
             "SOURCE_PIXELS_FASTEST": operands.pixels_fastest(source),
             "WEIGHT_DEPTH_FASTEST": (w.strides[0] < w.strides[1]) == backward,
             "RESIDUAL_PIXELS_FASTEST": operands.pixels_fastest(residual or out),
@@ -200,7 +206,7 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: GemmTiling) -> No
             "M": tiling.m,
             "N": tiling.n,
             "K": tiling.k,
-            "PIECE": _piece(tiling, problem, source_run),
+            "PIECE": _piece(tiling, problem, source_pixel_vector),
         },
         wide=wide,
         warps=tiling.warps,
@@ -208,7 +214,7 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: GemmTiling) -> No
     )
 
 
-class ImplicitGemmData(Direct[ConvProblem]):
+class ImplicitGemmFpropDgrad(Direct[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         return kernel_refusal(problem.dtype, device)
 
@@ -219,10 +225,10 @@ class ImplicitGemmData(Direct[ConvProblem]):
         return search_space(problem, device)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
-        return operands.in_place_preference(problem, reads_wide(problem) or _is_brief(problem, device))
+        return operands.in_place_preference(problem, is_vectorizable(problem) or _is_brief(problem, device))
 
     def launch(self, problem: ConvProblem, config: GemmTiling, launches: Launches) -> None:
         add_gemm(launches, problem, config)
 
 
-SOLVERS = (ImplicitGemmData("conv.igemm.fwd", FORWARD), ImplicitGemmData("conv.igemm.bwd", BACKWARD_DATA))
+SOLVERS = (ImplicitGemmFpropDgrad("conv.igemm.fwd", FORWARD), ImplicitGemmFpropDgrad("conv.igemm.bwd", BACKWARD_DATA))

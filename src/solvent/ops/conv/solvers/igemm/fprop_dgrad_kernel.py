@@ -1,9 +1,13 @@
-"""The implicit GEMM kernel for forward and backward data.
+"""The portable implicit GEMM kernel for fprop and dgrad.
 
-Rows are output pixels, columns are output channels, and the sum runs over filter taps and source
-channels ("depth"). Backward data with stride s splits each axis into s phases. The pixels of one
-phase are reached by the same few taps, so each phase is an unstrided convolution with part of the
-filter, and no product has an inserted zero in it.
+GEMM mapping. M = output pixels, N = a group's output channels, K = filter taps times a group's source channels
+(`depth`). A program computes one M x N tile of one group. A dgrad with stride s splits each axis into s phases. The
+pixels of one phase are reached by the same few taps, so each phase is an unstrided convolution with part of the filter,
+and no MMA multiplies an inserted zero.
+
+Warps. All load, multiply and store; Triton divides the tile among them.
+
+Shared memory. Triton allocates it: `stages` buffers of an M x K and a K x N tile, where the loads are vectorized.
 """
 
 from __future__ import annotations
@@ -15,7 +19,7 @@ from solvent.ops.conv.solvers.epilogue import (
     apply_epilogue,
     load_norm,
 )
-from solvent.ops.conv.solvers.operands import Pixels, add_vectorized, in_runs, pixel_offsets
+from solvent.ops.conv.solvers.operands import Pixels, add_vectorized, pixel_offsets, vectorized_pixels
 from solvent.ops.conv.solvers.tiles import mma
 from solvent.runtime.indexing import FastDivmod, divide, program_index, within
 from solvent.runtime.language import jit, tl
@@ -69,7 +73,7 @@ def _halves(tile: tl.tensor) -> tl.tensor:
 
 @jit
 def _pieces(tile: tl.tensor, WIDEST: tl.constexpr) -> tl.tuple:
-    """The tile's columns, WIDEST at a time."""
+    """Splits the tile's columns into pieces of WIDEST."""
     if tile.shape[1] > WIDEST:
         low, high = _halves(tile)
         pieces = _pieces(low, WIDEST) + _pieces(high, WIDEST)
@@ -144,7 +148,7 @@ def _output_rows(
 def _read(
     residual: tl.tensor,
     view: Pixels,
-    run: tl.tensor,
+    pixel_vector: tl.tensor,
     pixel: tl.tensor,
     pixel_count: tl.tensor,
     first_channel: tl.tensor,
@@ -158,11 +162,11 @@ def _read(
 ) -> tl.tensor:
     """Loads N columns of the residual. As in `_write`, the width of a load is chosen at run time."""
     FULL: tl.constexpr = 128 // residual.dtype.element_ty.primitive_bitwidth
-    if run == FULL:
-        rows, stride, live = in_runs(view, pixel, pixel_count, FULL, INDEX_64)
+    if pixel_vector == FULL:
+        rows, stride, live = vectorized_pixels(view, pixel, pixel_count, FULL, INDEX_64)
         tile = _load(residual + first_channel * stride, rows, live, stride, left, N, True)
-    elif run == FULL // 2:
-        rows, stride, live = in_runs(view, pixel, pixel_count, FULL // 2, INDEX_64)
+    elif pixel_vector == FULL // 2:
+        rows, stride, live = vectorized_pixels(view, pixel, pixel_count, FULL // 2, INDEX_64)
         tile = _load(residual + first_channel * stride, rows, live, stride, left, N, True)
     else:
         rows, live = _output_rows(view, pixel, pixel < pixel_count, axes, residues, PHASES, INDEX_64)
@@ -175,7 +179,7 @@ def _read(
 def _write(
     out: tl.tensor,
     view: Pixels,
-    run: tl.tensor,
+    pixel_vector: tl.tensor,
     pixel: tl.tensor,
     pixel_count: tl.tensor,
     first_channel: tl.tensor,
@@ -189,11 +193,11 @@ def _write(
 ) -> None:
     N: tl.constexpr = result.shape[1]
     FULL: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
-    if run == FULL:
-        rows, stride, live = in_runs(view, pixel, pixel_count, FULL, INDEX_64)
+    if pixel_vector == FULL:
+        rows, stride, live = vectorized_pixels(view, pixel, pixel_count, FULL, INDEX_64)
         _store(out + first_channel * stride, rows, live, stride, left, result, True, N)
-    elif run == FULL // 2:
-        rows, stride, live = in_runs(view, pixel, pixel_count, FULL // 2, INDEX_64)
+    elif pixel_vector == FULL // 2:
+        rows, stride, live = vectorized_pixels(view, pixel, pixel_count, FULL // 2, INDEX_64)
         _store(out + first_channel * stride, rows, live, stride, left, result, True, N)
     else:
         rows, live = _output_rows(view, pixel, pixel < pixel_count, axes, residues, PHASES, INDEX_64)
@@ -214,19 +218,19 @@ def igemm_fprop_dgrad(
     weights: Weights,
     bias_stride: tl.tensor,
     residual_view: Pixels,
-    residual_run: tl.tensor,
+    residual_pixel_vector: tl.tensor,
     activation: tl.tuple,
     out_view: Pixels,
-    out_run: tl.tensor,
+    out_pixel_vector: tl.tensor,
     pixel_count: tl.tensor,
     column_count: tl.tensor,
     depth: tl.tensor,
     column_tiles: FastDivmod,
     groups: FastDivmod,
     PHASES: tl.constexpr,
-    THIN: tl.constexpr,
+    FEW_CHANNELS: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
-    SOURCE_RUN: tl.constexpr,
+    SOURCE_PIXEL_VECTOR: tl.constexpr,
     SOURCE_PIXELS_FASTEST: tl.constexpr,
     WEIGHT_DEPTH_FASTEST: tl.constexpr,
     RESIDUAL_PIXELS_FASTEST: tl.constexpr,
@@ -263,16 +267,16 @@ def igemm_fprop_dgrad(
         starts += (start,)
         counts += (tl.maximum(count, 1),)
         residues += (residue,)
-    rows = add_vectorized(rows, rest * batch_stride, SOURCE_RUN)
+    rows = add_vectorized(rows, rest * batch_stride, SOURCE_PIXEL_VECTOR)
 
-    # A thin layer has too few channels to fill a step, so one step takes several taps.
-    if THIN:
+    # With too few channels to fill a step, one step takes several taps.
+    if FEW_CHANNELS:
         steps = tl.cdiv(taps * depth, K)
     else:
         steps = taps * tl.cdiv(depth, K)
-    total = tl.zeros((M, N), tl.float32)
+    acc = tl.zeros((M, N), tl.float32)
     for step in range(steps):
-        if THIN:
+        if FEW_CHANNELS:
             term = step * K + tl.arange(0, K)
             tap, channel = term // depth, term % depth
             live = tap < taps
@@ -297,9 +301,9 @@ def igemm_fprop_dgrad(
         patch = load_tile(source, rows, source_offsets, mask, SOURCE_PIXELS_FASTEST)
         filter_mask = live[:, None] & column_mask[None, :]
         filters = load_tile(weight, weight_offsets, column * weights.column_stride, filter_mask, WEIGHT_DEPTH_FASTEST)
-        total = mma(patch, filters, total, TF32)
+        acc = mma(patch, filters, acc, TF32)
 
-    pieces = _pieces(total, PIECE)
+    pieces = _pieces(acc, PIECE)
     for i in tl.static_range(N // PIECE):
         first_channel = group * column_count + column_tile * N + i * PIECE
         left = column_count - column_tile * N - i * PIECE
@@ -313,11 +317,11 @@ def igemm_fprop_dgrad(
             gains, shifts = load_norm(shifts, epilogue, first_channel + within_piece, within_piece < left)
         if epilogue.residual is not None:
             added = _read(
-                epilogue.residual, residual_view, residual_run, pixel, pixel_count, first_channel, left, axes,
+                epilogue.residual, residual_view, residual_pixel_vector, pixel, pixel_count, first_channel, left, axes,
                 residues, PHASES, RESIDUAL_PIXELS_FASTEST, INDEX_64, PIECE,
             )  # fmt: skip
         result = apply_epilogue(pieces[i], gains, shifts, added, epilogue, activation).to(out.dtype.element_ty)
         _write(
-            out, out_view, out_run, pixel, pixel_count, first_channel, left, axes, residues,
+            out, out_view, out_pixel_vector, pixel, pixel_count, first_channel, left, axes, residues,
             PHASES, OUT_PIXELS_FASTEST, INDEX_64, result,
         )  # fmt: skip

@@ -18,7 +18,7 @@ from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, C
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.packing import packed, transposed
 from solvent.ops.conv.solvers.igemm import fprop_dgrad, wgrad
-from solvent.ops.conv.solvers.igemm.wgrad import WeightsTiling
+from solvent.ops.conv.solvers.igemm.wgrad import WgradTiling
 from solvent.ops.conv.solvers.tiles import GemmTiling, kernel_refusal
 from solvent.runtime.device import Device
 
@@ -26,7 +26,7 @@ _NOTHING_TO_PACK = "a copy would not widen any load"
 
 
 @dataclass(frozen=True)
-class PackedWeightsTiling(WeightsTiling):
+class PackedWgradTiling(WgradTiling):
     pack: str = "both"
     """`both`, or only `x`, leaving the gradient to be read in place."""
 
@@ -44,6 +44,7 @@ def _vector_of_copy(problem: ConvProblem, spec: TensorSpec) -> int:
 
 
 def _gains(problem: ConvProblem, spec: TensorSpec) -> bool:
+    """Whether a copy of the tensor would allow wider loads."""
     return operands.vector_along(spec, 1, spec.shape[1] // problem.groups) < _vector_of_copy(problem, spec)
 
 
@@ -74,7 +75,7 @@ def _pack_data(problem: ConvProblem, device: Device) -> tuple[ConvProblem, Launc
     return replace(problem, y=_operand(launches, problem, "y"), w=w), launches
 
 
-class PackedData(Solver[ConvProblem]):
+class PackedFpropDgrad(Solver[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         useful = _gains(problem, problem.inputs[0]) or _weights_gain(problem)
         return kernel_refusal(problem.dtype, device) or (None if useful else _NOTHING_TO_PACK)
@@ -95,29 +96,29 @@ class PackedData(Solver[ConvProblem]):
         return launches.plan()
 
 
-class PackedWeights(Direct[ConvProblem]):
+class PackedWgrad(Direct[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         useful = _gains(problem, problem.x) or _gains(problem, problem.y)
         return kernel_refusal(problem.dtype, device) or (None if useful else _NOTHING_TO_PACK)
 
-    def configs(self, problem: ConvProblem, device: Device) -> list[PackedWeightsTiling]:
+    def configs(self, problem: ConvProblem, device: Device) -> list[PackedWgradTiling]:
         configs = []
         for which in ("both", "x"):
             inner = self._pack(problem, which, Launches(problem, device))
             if which == "both" or (
-                _gains(problem, problem.x) and _gains(problem, problem.y) and wgrad.reads_wide(inner)
+                _gains(problem, problem.x) and _gains(problem, problem.y) and wgrad.is_vectorizable(inner)
             ):
-                configs += [PackedWeightsTiling(**vars(t), pack=which) for t in wgrad.tilings(inner, device)]
+                configs += [PackedWgradTiling(**vars(t), pack=which) for t in wgrad.tilings(inner, device)]
         return configs
 
-    def search_space(self, problem: ConvProblem, device: Device) -> list[PackedWeightsTiling]:
+    def search_space(self, problem: ConvProblem, device: Device) -> list[PackedWgradTiling]:
         inner = self._pack(problem, "both", Launches(problem, device))
-        return [PackedWeightsTiling(**vars(tiling)) for tiling in wgrad.search_space(inner, device)]
+        return [PackedWgradTiling(**vars(tiling)) for tiling in wgrad.search_space(inner, device)]
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return 0.6
 
-    def launch(self, problem: ConvProblem, config: PackedWeightsTiling, launches: Launches) -> None:
+    def launch(self, problem: ConvProblem, config: PackedWgradTiling, launches: Launches) -> None:
         wgrad.add_gemm(launches, self._pack(problem, config.pack, launches), config, problem.w)
 
     def _pack(self, problem: ConvProblem, which: str, launches: Launches) -> ConvProblem:
@@ -130,7 +131,7 @@ class PackedWeights(Direct[ConvProblem]):
 
 
 SOLVERS = (
-    PackedData("conv.igemm.packed_fwd", FORWARD),
-    PackedData("conv.igemm.packed_bwd", BACKWARD_DATA),
-    PackedWeights("conv.igemm.packed_wrw", BACKWARD_WEIGHTS),
+    PackedFpropDgrad("conv.igemm.packed_fwd", FORWARD),
+    PackedFpropDgrad("conv.igemm.packed_bwd", BACKWARD_DATA),
+    PackedWgrad("conv.igemm.packed_wrw", BACKWARD_WEIGHTS),
 )

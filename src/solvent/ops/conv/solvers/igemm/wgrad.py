@@ -1,12 +1,13 @@
-"""Implicit GEMM for backward weights, reading any layout in place."""
+"""Implicit GEMM for wgrad, reading any layout in place."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from solvent.core.solver import stored_as
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, ConvProblem
@@ -20,37 +21,37 @@ from solvent.runtime.launch import Fixed, Integer, Multiple
 
 
 @dataclass(frozen=True)
-class WeightsTiling(GemmTiling):
+class WgradTiling(GemmTiling):
     waves: int = 1
-    """The sum is split until there are this many programs for each SM."""
-    walk: str = "pixels"
-    """What one step sums: neighbouring `pixels`, or one position in many `images`."""
+    """K is split until there are this many programs for each SM."""
+    k_order: str = field(default="pixels", metadata=stored_as("walk"))
+    """What one step of K takes: neighbouring `pixels`, or one position in many `images`."""
 
 
-_WIDE = WeightsTiling(128, 256, 64, 8, 4, waves=1)
-_SQUARE = WeightsTiling(128, 128, 64, 4, 3, waves=2)
-_DEEP = WeightsTiling(128, 128, 64, 8, 5, waves=1)
-_FLAT = WeightsTiling(64, 128, 64, 4, 4, waves=2)
-_SMALL = WeightsTiling(64, 64, 64, 4, 4, waves=2)
-_NARROW = (WeightsTiling(128, 128, 32, 8, 2, waves=2), WeightsTiling(64, 64, 32, 4, 2, waves=4))
+_WIDE = WgradTiling(128, 256, 64, 8, 4, waves=1)
+_SQUARE = WgradTiling(128, 128, 64, 4, 3, waves=2)
+_DEEP = WgradTiling(128, 128, 64, 8, 5, waves=1)
+_FLAT = WgradTiling(64, 128, 64, 4, 4, waves=2)
+_SMALL = WgradTiling(64, 64, 64, 4, 4, waves=2)
+_NARROW = (WgradTiling(128, 128, 32, 8, 2, waves=2), WgradTiling(64, 64, 32, 4, 2, waves=4))
 
 
-def reads_wide(problem: ConvProblem) -> bool:
+def is_vectorizable(problem: ConvProblem) -> bool:
     """Whether x and the gradient can both be loaded eight bytes or more at a time."""
     problem = operands.without_stride(problem)
     x, gradient, groups = problem.x, problem.y, problem.groups
-    x_run = operands.pixels_per_load(x) if operands.is_pointwise(problem) else 1
-    x_width = max(x_run, operands.vector_along(x, 1, x.shape[1] // groups))
+    x_pixel_vector = operands.pixels_per_load(x) if operands.is_pointwise(problem) else 1
+    x_width = max(x_pixel_vector, operands.vector_along(x, 1, x.shape[1] // groups))
     gradient_width = max(
         operands.pixels_per_load(gradient), operands.vector_along(gradient, 1, gradient.shape[1] // groups)
     )
     return min(x_width, gradient_width) * problem.dtype.itemsize >= 8
 
 
-def tilings(problem: ConvProblem, device: Device) -> list[WeightsTiling]:
-    """The default does not depend on the image size, except through the width of loads."""
+def tilings(problem: ConvProblem, device: Device) -> list[WgradTiling]:
+    """Find's tilings. The default does not depend on the image size, except through the width of loads."""
     rows, columns = problem.w.shape[0] // problem.groups, problem.w.shape[1] * problem.taps
-    if not reads_wide(problem):
+    if not is_vectorizable(problem):
         return fit(_NARROW, problem, device, rows, columns, 2**30)
     if rows <= 64:
         default = _FLAT
@@ -62,21 +63,21 @@ def tilings(problem: ConvProblem, device: Device) -> list[WeightsTiling]:
     batch = problem.x.shape[0]
     fills_steps = -batch % default.k <= batch // 8
     if fills_steps and not operands.is_pointwise(problem) and not operands.merged_axes(problem.y)[0]:
-        chosen = [*(replace(tiling, walk="images") for tiling in chosen), _SQUARE]
+        chosen = [*(replace(tiling, k_order="images") for tiling in chosen), _SQUARE]
     return fit(chosen, problem, device, rows, columns, 2**30)
 
 
-def search_space(problem: ConvProblem, device: Device) -> list[WeightsTiling]:
-    """More waves cost no compilation of the product, and even out tiles that do not divide among SMs."""
-    if not reads_wide(problem):
+def search_space(problem: ConvProblem, device: Device) -> list[WgradTiling]:
+    """More tilings to tune. More waves need no new kernel, and even out tiles that do not divide among SMs."""
+    if not is_vectorizable(problem):
         return []
     rows, columns = problem.w.shape[0] // problem.groups, problem.w.shape[1] * problem.taps
-    shapes = search_tilings(problem, device, rows, columns, 2**30, splits_sums=True)
-    walk, longest_step = tilings(problem, device)[0].walk, max(tiling.k for tiling in shapes)
+    shapes = search_tilings(problem, device, rows, columns, 2**30, split_k=True)
+    k_order, longest_step = tilings(problem, device)[0].k_order, max(tiling.k for tiling in shapes)
     return [
-        WeightsTiling(**vars(tiling), waves=waves, walk=walk)
+        WgradTiling(**vars(tiling), waves=waves, k_order=k_order)
         for tiling in shapes
-        if tiling.k == longest_step  # these sums are long
+        if tiling.k == longest_step  # K is long here
         for waves in ((1, 3) if tiling.warps == 8 else (2, 4))
     ]
 
@@ -87,7 +88,7 @@ def _axis(geometry: tuple[int, int, int, int], size: int, count: int, stride: In
     return Axis(divisor(count), size, stride, padding, *map(Fixed, (taps, step, dilation, checked)))
 
 
-def add_gemm(launches: Launches, problem: ConvProblem, tiling: WeightsTiling, out: TensorSpec) -> None:
+def add_gemm(launches: Launches, problem: ConvProblem, tiling: WgradTiling, out: TensorSpec) -> None:
     """Adds the GEMM and, unless that can write the output itself, the split-K reduction.
 
     `problem` describes the tensors that the GEMM will get, which may be copies with more channels than `out` keeps.
@@ -98,15 +99,15 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: WeightsTiling, ou
     columns = channels * problem.taps
     x_vector = operands.vector_along(x, 1, channels)
     gradient_view = operands.pixels(
-        gradient, operands.vector_along(gradient, 1, rows), gradient_run := operands.pixels_per_load(gradient)
+        gradient, operands.vector_along(gradient, 1, rows), gradient_pixel_vector := operands.pixels_per_load(gradient)
     )
 
-    x_run = 1
+    x_pixel_vector = 1
     pointwise = operands.is_pointwise(problem)
-    across_batch = tiling.walk == "images" and not gradient_view.axes
+    across_batch = tiling.k_order == "images" and not gradient_view.axes
     if pointwise and not across_batch:
         merged, batch_stride = operands.merged_axes(x)
-        x_run = operands.pixels_per_load(x)
+        x_pixel_vector = operands.pixels_per_load(x)
         axes = [_axis((1, 1, 0, 1), n, n, Multiple(stride, x_vector)) for n, stride in merged]
     else:
         batch_stride = x.strides[0]
@@ -124,21 +125,21 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: WeightsTiling, ou
     steps_per_split = ceil_div(steps, max(usual_splits, fewest_splits(problem)))
     splits = ceil_div(steps, steps_per_split)
 
-    parts, is_split = None, max(usual_splits, splits) > 1
+    partials, is_split = None, max(usual_splits, splits) > 1
     if is_split or out.shape != problem.w.shape or not out.is_channels_last:
-        parts = launches.scratch("partials", torch.float32 if is_split else out.dtype, splits * problem.w.numel)
+        partials = launches.scratch("partials", torch.float32 if is_split else out.dtype, splits * problem.w.numel)
 
     wide = is_wide(operands.max_index(problem), splits * problem.w.numel)
     launches.launch(
         igemm_wgrad,
         tiles * splits,
-        ("x", "y", "partials" if parts else "w"),
+        ("x", "y", "partials" if partials else "w"),
         {
             "axes": tuple(axes),
             "batch_stride": Multiple(batch_stride, x_vector),
-            "channel_stride": operands.channel_stride(x, x_run),
+            "channel_stride": operands.channel_stride(x, x_pixel_vector),
             "gradient_view": gradient_view,
-            "pixel_count": Multiple(pixel_count, max(x_run, gradient_run)),
+            "pixel_count": Multiple(pixel_count, max(x_pixel_vector, gradient_pixel_vector)),
             "image_pixels": divisor(image_pixels),
             "batch": batch,
             "row_count": Multiple(rows, math.gcd(rows, 8)),
@@ -149,9 +150,9 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: WeightsTiling, ou
             "column_tiles": divisor(column_tiles),
             "row_tiles": divisor(row_tiles),
             "groups": divisor(groups),
-            "X_RUN": x_run,
+            "X_PIXEL_VECTOR": x_pixel_vector,
             "X_PIXELS_FASTEST": operands.pixels_fastest(x),
-            "GRADIENT_RUN": gradient_run,
+            "GRADIENT_PIXEL_VECTOR": gradient_pixel_vector,
             "GRADIENT_PIXELS_FASTEST": operands.pixels_fastest(gradient),
             "ACROSS_BATCH": across_batch,
             "TF32": uses_tf32(problem, device),
@@ -164,25 +165,25 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: WeightsTiling, ou
         warps=tiling.warps,
         stages=tiling.stages,
     )
-    if parts:
-        add_reduction(launches, parts, splits, usual_splits, "w", out, weight_dims(out, channels))
+    if partials:
+        add_reduction(launches, partials, splits, usual_splits, "w", out, weight_dims(out, channels))
 
 
-class ImplicitGemmWeights(Direct[ConvProblem]):
+class ImplicitGemmWgrad(Direct[ConvProblem]):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         return kernel_refusal(problem.dtype, device)
 
-    def configs(self, problem: ConvProblem, device: Device) -> list[WeightsTiling]:
+    def configs(self, problem: ConvProblem, device: Device) -> list[WgradTiling]:
         return tilings(problem, device)
 
-    def search_space(self, problem: ConvProblem, device: Device) -> list[WeightsTiling]:
+    def search_space(self, problem: ConvProblem, device: Device) -> list[WgradTiling]:
         return search_space(problem, device)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
-        return operands.in_place_preference(problem, reads_wide(problem))
+        return operands.in_place_preference(problem, is_vectorizable(problem))
 
-    def launch(self, problem: ConvProblem, config: WeightsTiling, launches: Launches) -> None:
+    def launch(self, problem: ConvProblem, config: WgradTiling, launches: Launches) -> None:
         add_gemm(launches, problem, config, problem.w)
 
 
-SOLVERS = (ImplicitGemmWeights("conv.igemm.wrw", BACKWARD_WEIGHTS),)
+SOLVERS = (ImplicitGemmWgrad("conv.igemm.wrw", BACKWARD_WEIGHTS),)

@@ -1,7 +1,11 @@
-"""The implicit GEMM kernel for backward weights.
+"""The portable implicit GEMM kernel for wgrad.
 
-Rows are the channels of the gradient, columns are (tap, input channel) pairs, and the sum runs
-over pixels. It is cut into splits, each of which writes its own fp32 part.
+GEMM mapping. M = a group's gradient channels, N = filter taps times its input channels, K = pixels. With split-K, a
+program computes one M x N tile over one range of K, and writes its own fp32 partial sum.
+
+Warps. All load, multiply and store; Triton divides the tile among them.
+
+Shared memory. Triton allocates it: `stages` buffers of a K x M and a K x N tile, where the loads are vectorized.
 """
 
 from __future__ import annotations
@@ -47,9 +51,9 @@ def igemm_wgrad(
     column_tiles: FastDivmod,
     row_tiles: FastDivmod,
     groups: FastDivmod,
-    X_RUN: tl.constexpr,
+    X_PIXEL_VECTOR: tl.constexpr,
     X_PIXELS_FASTEST: tl.constexpr,
-    GRADIENT_RUN: tl.constexpr,
+    GRADIENT_PIXEL_VECTOR: tl.constexpr,
     GRADIENT_PIXELS_FASTEST: tl.constexpr,
     ACROSS_BATCH: tl.constexpr,
     TF32: tl.constexpr,
@@ -79,7 +83,7 @@ def igemm_wgrad(
             x_columns += shift * axes[a].stride
         shifts += (shift,)
 
-    total = tl.zeros((M, N), tl.float32)
+    acc = tl.zeros((M, N), tl.float32)
     first = split * steps_per_split
     for step in range(first, tl.minimum(first + steps_per_split, steps)):
         if ACROSS_BATCH:
@@ -93,7 +97,7 @@ def igemm_wgrad(
         else:
             rest = step * K + tl.arange(0, K)
             live = rest < pixel_count
-            gradient_rows = pixel_offsets(rest, gradient_view, GRADIENT_RUN, INDEX_64)
+            gradient_rows = pixel_offsets(rest, gradient_view, GRADIENT_PIXEL_VECTOR, INDEX_64)
             x_rows = rest * 0
         mask = live[:, None] & column_mask[None, :]
         for a in tl.static_range(len(axes)):
@@ -106,12 +110,12 @@ def igemm_wgrad(
                 else:
                     mask &= within(position[:, None] + shifts[a][None, :], axes[a].size, INDEX_64)
         if not ACROSS_BATCH:
-            x_rows = add_vectorized(x_rows, rest * batch_stride, X_RUN)
+            x_rows = add_vectorized(x_rows, rest * batch_stride, X_PIXEL_VECTOR)
         gradient_mask = live[:, None] & row_mask[None, :]
         left = load_tile(gradient, gradient_rows, gradient_channels, gradient_mask, GRADIENT_PIXELS_FASTEST)
         right = load_tile(x, x_rows, x_columns, mask, X_PIXELS_FASTEST)
-        total = mma(tl.trans(left), right, total, TF32)
+        acc = mma(tl.trans(left), right, acc, TF32)
 
     out_rows = ((split * groups.value + group) * row_count + row) * column_count
     out_mask = row_mask[:, None] & column_mask[None, :]
-    store_tile(out, out_rows, column, total.to(out.dtype.element_ty), out_mask, False)
+    store_tile(out, out_rows, column, acc.to(out.dtype.element_ty), out_mask, False)

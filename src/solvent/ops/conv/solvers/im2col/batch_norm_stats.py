@@ -15,31 +15,31 @@ from solvent.core.workspace import Workspace
 from solvent.framework.standardizing import inverse_deviation, peak_of, shrinking
 from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
 from solvent.ops.conv.solvers.common.chunks import Chunking, boxes, crop, largest_box
-from solvent.ops.conv.solvers.im2col.solver import GemmData
+from solvent.ops.conv.solvers.im2col.solver import GemmFpropDgrad
 from solvent.runtime.device import Device
 
-_PRODUCT = GemmData("conv.gemm.fwd", FORWARD)
+_FPROP = GemmFpropDgrad("conv.gemm.fwd", FORWARD)
 
 
 class GemmStatistics(Solver[StatisticsProblem]):
     def configs(self, problem: StatisticsProblem, device: Device) -> list[Chunking]:
-        return _PRODUCT.configs(problem.conv, device)
+        return _FPROP.configs(problem.conv, device)
 
     def preference(self, problem: StatisticsProblem, device: Device) -> float:
         return 0.2
 
     def plan(self, problem: StatisticsProblem, device: Device, config: Chunking) -> Plan:
-        product, (batch, channels, *pixels) = _PRODUCT.plan(problem.conv, device, config), problem.conv.y.shape
+        convolution, (batch, channels, *pixels) = _FPROP.plan(problem.conv, device, config), problem.conv.y.shape
         sizes, dims, samples = (batch, *pixels), [0, *range(2, 2 + len(pixels))], problem.samples
         box = largest_box(sizes, lambda box: math.prod(box) * channels * 8, config.bytes)
-        wide = Workspace().reserve(torch.float64, math.prod(box) * channels)  # the product is done with that memory
+        wide = Workspace().reserve(torch.float64, math.prod(box) * channels)  # the GEMM is done with that memory
 
         def chunks(y: Tensor, workspace: Tensor) -> Iterator[Tensor]:
             for part in (crop(y, box) for box in boxes(sizes, box)):
                 yield wide.of(workspace)[: part.numel()].view(part.shape).copy_(part)
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
-            product.run(inputs, outputs[:1], workspace)
+            convolution.run(inputs, outputs[:1], workspace)
             (y, saved_mean, saved_invstd), given = outputs, problem.by_name(inputs)
             mean, squares = (y.new_zeros((channels, *(1,) * len(pixels)), dtype=torch.float64) for _ in range(2))
             factor = shrinking(peak_of(y, tuple(dims))[0].double())
@@ -58,7 +58,7 @@ class GemmStatistics(Solver[StatisticsProblem]):
                     for at, new in zip(problem.updated, news, strict=True):
                         inputs[at].copy_(inputs[at].double() * (1 - momentum) + new.flatten())
 
-        return Plan(run, max(product.workspace_bytes, wide.count * 8))
+        return Plan(run, max(convolution.workspace_bytes, wide.count * 8))
 
 
 SOLVERS = (GemmStatistics("conv.gemm.stats", STATISTICS),)

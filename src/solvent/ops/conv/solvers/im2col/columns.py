@@ -40,7 +40,7 @@ class Gather:
 
     @property
     def terms(self) -> int:
-        """The length of one group's sum: taps by channels."""
+        """The GEMM's K: a group's taps times its channels."""
         return math.prod(slide.taps for slide in self.slides) * self.channels // self.groups
 
     def column_elements(self, box: Sequence[int]) -> int:

@@ -1,4 +1,4 @@
-"""Convolution as im2col and a BLAS product, a chunk of pixels at a time. It takes every problem."""
+"""Convolution as im2col and a BLAS GEMM, a chunk of pixels at a time. These solvers take every problem."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ from solvent.ops.conv.solvers.common.chunks import (
     chunkings,
     crop,
     fill_with_bias,
-    product,
+    gemm,
     spatial_slice,
 )
-from solvent.ops.conv.solvers.epilogue import Terms, by_channel, finish_into, unpacker
+from solvent.ops.conv.solvers.epilogue import Terms, by_channel, epilogue_into, unpacker
 from solvent.ops.conv.solvers.im2col.columns import Slide
 from solvent.ops.conv.solvers.im2col.workspace import Buffers, Scratch
 from solvent.runtime.device import Device
@@ -47,7 +47,7 @@ def _forward_phase(taps: int, stride: int, padding: int, dilation: int) -> _Phas
 
 
 def _backward_phases(taps: int, stride: int, padding: int, dilation: int, size: int) -> list[_Phase]:
-    """Positions a stride apart are an unstrided convolution of the gradient with reversed taps."""
+    """The phases of dgrad: positions a stride apart are an unstrided convolution of the gradient with reversed taps."""
     common = math.gcd(stride, dilation)
     phases = []
     for first in range(min(taps, stride // common)):
@@ -60,7 +60,7 @@ def _backward_phases(taps: int, stride: int, padding: int, dilation: int, size: 
 
 
 def _as_pixels(matrix: Tensor, box: Box) -> Tensor:
-    """(groups, channels, pixels) as (images, groups, channels, *spatial)."""
+    """Views (groups, channels, pixels) as (images, groups, channels, *spatial)."""
     return matrix.view(*matrix.shape[:2], *(length for _, length in box)).movedim(2, 0)
 
 
@@ -83,14 +83,14 @@ class _Gemm(Solver[ConvProblem]):
         return 0.2
 
 
-class GemmData(_Gemm):
+class GemmFpropDgrad(_Gemm):
     def scratch(self, problem: ConvProblem, device: Device, config: Chunking) -> Scratch:
         out, backward, (axes, steps) = problem.outputs[0], problem.direction == BACKWARD_DATA, _data_phases(problem)
         longest = [max((phase.slide for phase in axis), default=Slide(1, 1, 0, 1)) for axis in axes]
         sizes = (out.shape[0], *map(ceil_div, out.shape[2:], steps))
 
         def for_weights(dtype: torch.dtype, count: int) -> Buffers:
-            """The packed filters and, for backward data, a copy to reverse and the order of its taps."""
+            """The packed filters and, for dgrad, a copy to reverse and the order of its taps."""
             return [(dtype, count), (dtype, count * backward), (torch.int64, problem.taps * backward)]
 
         return Scratch(problem, device, config, longest, sizes, out.shape[1], for_weights)
@@ -101,7 +101,7 @@ class GemmData(_Gemm):
         scratch, unpack, is_fused = self.scratch(problem, device, config), unpacker(problem), problem.is_fused
 
         def filters(w: Tensor, packed: Tensor, unreversed: Tensor, reversal: Tensor) -> Tensor:
-            """(groups, rows, terms) from the taps of one phase, by group."""
+            """Packs the taps of one phase as (groups, rows, terms)."""
             flat = packed[: w.numel()]
             if not backward:
                 w = w.movedim(2, -1)
@@ -119,10 +119,10 @@ class GemmData(_Gemm):
             groups, rows = widest.groups, out.shape[1] // widest.groups
             shift, gain = by_channel(bias, alpha, lambda vector: vector.view(groups, rows, *(1,) * problem.rank))
 
-            def finish(target: Tensor, added: Tensor | None, box: Box, sums: Tensor) -> None:
+            def finish(target: Tensor, added: Tensor | None, box: Box, acc: Tensor) -> None:
                 part = crop(target, box).unflatten(1, (groups, rows))
                 added = None if added is None else crop(added, box).unflatten(1, (groups, rows))
-                finish_into(part, _as_pixels(sums, box), shift, added, gain, beta, problem.activation)
+                epilogue_into(part, _as_pixels(acc, box), shift, added, gain, beta, problem.activation)
 
             if not covered and is_fused:  # no tap reaches some positions
                 for box in boxes((len(out), *out.shape[2:]), scratch.box):
@@ -138,7 +138,7 @@ class GemmData(_Gemm):
                     result = gather.matrix(results, rows, box)
                     right = gather.columns(source, box, columns, window)
                     with scratch.precision:
-                        product(left, right, result)
+                        gemm(left, right, result)
                     finish(target, added, box, result)
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
@@ -156,7 +156,7 @@ class GemmData(_Gemm):
         return Plan(run_pieces if scratch.is_cut else run, scratch.bytes)
 
 
-class GemmWeights(_Gemm):
+class GemmWgrad(_Gemm):
     def scratch(self, problem: ConvProblem, device: Device, config: Chunking) -> Scratch:
         batch, channels, *sizes = problem.y.shape
         slides = [_forward_phase(*axis).slide for axis in problem.axes]
@@ -167,16 +167,16 @@ class GemmWeights(_Gemm):
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
             (x, gradient), (out,) = inputs, outputs
-            columns, window, gradients, sums = scratch.buffers(workspace)
+            columns, window, gradients, acc = scratch.buffers(workspace)
             gather = scratch.gather(scratch.slides, x.shape[1])
             groups, rows = gather.groups, len(out) // gather.groups
-            total = arrange(sums, (groups, rows, gather.terms), (0, 1, 2))
+            total = arrange(acc, (groups, rows, gather.terms), (0, 1, 2))
             for i, box in enumerate(boxes(sizes, scratch.box)):
                 left = gather.matrix(gradients, rows, box)
                 _as_pixels(left, box).copy_(crop(gradient, box).unflatten(1, (groups, rows)))
                 right = gather.columns(x, box, columns, window).mT
                 with scratch.precision:
-                    product(left, right, total, accumulate=i > 0)
+                    gemm(left, right, total, accumulate=i > 0)
             out.copy_(total.view(len(out), *problem.filter, -1).movedim(-1, 1))
 
         def run_pieces(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
@@ -188,7 +188,7 @@ class GemmWeights(_Gemm):
 
 
 SOLVERS = (
-    GemmData("conv.gemm.fwd", FORWARD),
-    GemmData("conv.gemm.bwd", BACKWARD_DATA),
-    GemmWeights("conv.gemm.wrw", BACKWARD_WEIGHTS),
+    GemmFpropDgrad("conv.gemm.fwd", FORWARD),
+    GemmFpropDgrad("conv.gemm.bwd", BACKWARD_DATA),
+    GemmWgrad("conv.gemm.wrw", BACKWARD_WEIGHTS),
 )

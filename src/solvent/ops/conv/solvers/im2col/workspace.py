@@ -19,7 +19,7 @@ from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.precision import library_precision
 
 Buffers = list[tuple[torch.dtype, int]]
-"""The type and length of each."""
+"""The type and length of each buffer."""
 
 
 class Piece(NamedTuple):
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
     channels: tuple[int, int]
     """Channels of the tensor that has one for each row."""
     rows: tuple[int, int]
-    """The same, within a group."""
+    """`channels`, counted within a group."""
 
 
 def _laid_out(buffers: Buffers) -> tuple[list[Region], int]:
@@ -45,7 +45,7 @@ def _bytes(buffers: Buffers) -> int:
 class Scratch:
     """A chunk's columns, its padded window and its rows of y or x, then the buffers for weights.
 
-    `for_weights` gives those from the type of the product and the number of weights in a piece.
+    `for_weights` gives those from the type of the GEMM and the number of weights in a piece.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Scratch:
         for_weights: Callable[[torch.dtype, int], Buffers],
     ) -> None:
         source = problem.inputs[0]
-        # CPUs multiply fp32 faster than 16-bit types, and their BLAS has no mixed product.
+        # CPUs multiply fp32 faster than 16-bit types, and their BLAS has no mixed-precision GEMM.
         dtype = problem.dtype if device.is_gpu else acc_dtype(problem.dtype)
         self._types = (dtype, dtype, acc_dtype(dtype) if problem.bias or problem.is_fused else dtype)
         self._per_group = source.shape[1] // problem.groups
@@ -91,13 +91,13 @@ class Scratch:
         return [region.of(workspace) for region in self._regions]
 
     def _lay_out(self, piece: Shape, budget: int) -> None:
-        """`piece` is a number of groups and of rows in each."""
+        """Sizes the buffers for a `piece`, which is a number of groups and of rows in each."""
         self._piece = piece
         self.box = largest_box(self._sizes, lambda box: _bytes(self._chunk(piece, box)), budget)
         self._regions, self.bytes = _laid_out(self._chunk(piece, self.box) + self._weights(piece))
 
     def _most_bytes(self, piece: Sequence[int], budget: int) -> int:
-        """Unlike the exact need, this bound grows with the piece, so it can be searched."""
+        """An upper bound on the workspace. Unlike the exact need, it grows with the piece, so it can be searched."""
         pixel = self._chunk(piece, (1,) * len(self._sizes))
         alignment = [(torch.uint8, 1)] * len(pixel)
         return _laid_out([(torch.uint8, max(budget, _bytes(pixel))), *alignment, *self._weights(piece)])[1]

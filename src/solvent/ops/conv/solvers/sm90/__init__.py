@@ -1,1 +1,1 @@
-"""The library of warp-specialised kernel instances for Hopper."""
+"""The library of warp-specialized kernel instances for Hopper (sm_90), which use TMA and WGMMA."""

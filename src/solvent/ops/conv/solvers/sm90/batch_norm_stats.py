@@ -1,4 +1,4 @@
-"""The forward instances, with batch norm's statistics gathered in their epilogue."""
+"""The sm_90 fprop instances, with batch norm's statistics gathered in their epilogue."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ from solvent.kernels import sm90
 from solvent.kernels.tiling import Grid, Space, TileShape
 from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
 from solvent.ops.conv.solvers.sm90 import solver as plain
-from solvent.ops.conv.solvers.sm90.fprop_dgrad import INSTANCES, DataFit, DataInstance
-from solvent.ops.conv.solvers.sm90.moments import PART_VALUES, combine_parts
+from solvent.ops.conv.solvers.sm90.fprop_dgrad import INSTANCES, FpropDgradFit, FpropDgradInstance
+from solvent.ops.conv.solvers.sm90.moments import PARTIAL_VALUES, combine_parts
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import type_name
 from solvent.runtime.indexing import power_of_two_above
 
 _OWNERS = {solver.id.rpartition(".")[2]: solver for solver in plain.SOLVERS if solver.direction == FORWARD}
 _COMBINED_AT_ONCE, _COMBINING_WARPS = 1024, 8
-"""The GPU waits for that launch, so a thread takes only four parts."""
+"""The GPU waits for that launch, so a thread takes only four partial results."""
 
 
 @dataclass(frozen=True)
-class StatisticsInstance(DataInstance):
+class StatisticsInstance(FpropDgradInstance):
     solver: str = FORWARD
     """The last word in the id of the plain solver whose operands it reads."""
 
@@ -41,7 +41,7 @@ class StatisticsInstance(DataInstance):
 
     @property
     def plain_id(self) -> str:
-        """Of the same instance among its owner's."""
+        """The id of the same instance among its owner's."""
         return str(self).rpartition(",")[0]
 
 
@@ -49,7 +49,7 @@ _CONFIGS = {
     (owner, instance): StatisticsInstance(**vars(instance), solver=name)
     for name, owner in _OWNERS.items()
     for instance in INSTANCES
-    if not instance.split
+    if not instance.split_k
 }
 _NAMED = {str(config): config for config in _CONFIGS.values()}
 
@@ -59,16 +59,16 @@ def counterpart(solution: Solution) -> StatisticsInstance | None:
     return _CONFIGS.get((solution.solver, solution.config))  # type: ignore[arg-type]
 
 
-def _add_combining(launches: Launches, problem: StatisticsProblem, fit: DataFit) -> None:
+def _add_combining(launches: Launches, problem: StatisticsProblem, fit: FpropDgradFit) -> None:
     y = problem.conv.y
-    lanes = power_of_two_above(fit.most_parts)
+    lanes = power_of_two_above(fit.max_partials)
     each = max(2, min(32, _COMBINED_AT_ONCE // lanes))
     space = Space(y.shape, {"y": y}, [1], [0, *range(2, len(y.shape))])
     space.without_vectors()  # so that all sizes share a kernel
     grid = Grid(space, fit.device, TileShape(each, lanes, 1, _COMBINING_WARPS), splits=1)
     tensors = "moments", "y", "running_mean", "running_var", "saved_mean", "saved_invstd", "eps", "momentum"
     (y_view,) = grid.arguments(["y"])["views"]
-    launches.add(combine_parts, grid, tensors, count=fit.parts, y_view=y_view)
+    launches.add(combine_parts, grid, tensors, count=fit.partials, y_view=y_view)
 
 
 class HopperStatistics(Solver[StatisticsProblem]):
@@ -79,7 +79,7 @@ class HopperStatistics(Solver[StatisticsProblem]):
             return f"has no {'tf32' if problem.conv.tf32 else type_name(problem.conv.dtype)} instance"
         if next(self._fitting(problem, device, _NAMED.values()), None):
             return None
-        return _OWNERS[FORWARD].why_not(problem.conv, device) or "has no instance that splits the sum"
+        return _OWNERS[FORWARD].why_not(problem.conv, device) or "has no instance with split-K"
 
     def configs(self, problem: StatisticsProblem, device: Device) -> list[StatisticsInstance]:
         """The instance that the plain problem would get, so that its records serve this one too."""
@@ -98,7 +98,7 @@ class HopperStatistics(Solver[StatisticsProblem]):
             for owner in _OWNERS.values()
             if not owner.why_not(conv, device)
             for instance in (*owner.configs(conv, device), *owner.search_space(conv, device))
-            if isinstance(instance, DataInstance) and not instance.split
+            if isinstance(instance, FpropDgradInstance) and not instance.split_k
         ]
 
     def all_configs(self, problem: StatisticsProblem, device: Device) -> dict[str, Config]:
@@ -119,10 +119,10 @@ class HopperStatistics(Solver[StatisticsProblem]):
 
     def plan(self, problem: StatisticsProblem, device: Device, config: StatisticsInstance) -> Plan:
         fit = config.owner.fitted(problem.conv, device, config)
-        assert isinstance(fit, DataFit)
+        assert isinstance(fit, FpropDgradFit)
         launches = Launches(problem, device, after=fit.staged.launches)
-        launches.scratch("moments", torch.float32, fit.parts * PART_VALUES * problem.conv.y.shape[1])
-        fit.add_gemm(launches, measures=True)
+        launches.scratch("moments", torch.float32, fit.partials * PARTIAL_VALUES * problem.conv.y.shape[1])
+        fit.add_gemm(launches, gathers_moments=True)
         _add_combining(launches, problem, fit)
         return launches.plan()
 

@@ -1,4 +1,4 @@
-"""What every kernel instance has, and what both kernels' hosts share."""
+"""What every sm_90 kernel instance has, and what the host code of both kernels shares."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ IM2COL, PATCH, ROW = "im2col", "patch", "row"
 
 
 class Sizes(NamedTuple):
-    """What batch and image size leave alone. What is chosen by these alone is compiled once for a layer."""
+    """The sizes of a layer that do not depend on its batch or image. What is chosen by these alone is compiled once."""
 
     rows: int
     depth_bytes: int
-    """Of the channels in one group of what is loaded by pixels."""
+    """The bytes of one group's channels in the tensor that is loaded by pixels."""
     groups: int
     taps: int
     widest_filter: int
@@ -53,47 +53,47 @@ class Instance(Config, ABC):
     m: int
     n: int
     bytes: int
-    """Of one pixel's channels in a load."""
+    """The bytes of one pixel's channels in a load."""
 
     @property
     def patch_axes(self) -> int:
         return {IM2COL: 0, ROW: 1, PATCH: 2}[self.load]
 
-    def is_usual(self, sizes: Sizes) -> bool:
-        """Whether it is a default for the layer."""
+    def is_default(self, sizes: Sizes) -> bool:
+        """Whether the instance is a default for the layer."""
         size = min(128, max(32, power_of_two_above(sizes.depth_bytes)))
         return (self.load, self.m, self.n, self.bytes) == (IM2COL, 64 if sizes.rows <= 64 else 128, 128, size)
 
-    def is_apt(self, sizes: Sizes) -> bool:
-        """Whether it is worth estimating for the layer. Estimating all instances would slow every new size."""
+    def is_candidate(self, sizes: Sizes) -> bool:
+        """Whether the instance is worth estimating for the layer. Estimating all would slow every new size."""
         return self.fits_rows(sizes) and self.fits_depth(sizes)
 
     def fits_rows(self, sizes: Sizes) -> bool:
         return _padded(sizes.rows, self.m) <= 1.35 * _padded(sizes.rows, 64)
 
     def fits_depth(self, sizes: Sizes) -> bool:
-        """Short loads are slow, so they must save padding, unless groups allow no others."""
+        """Whether the load width suits the channels. Short loads are slow, so must save padding or fit a group."""
         padded, longer = (_padded(sizes.depth_bytes, size) for size in (self.bytes, 2 * self.bytes))
         saves = self.bytes == 128 or longer > (1 if sizes.groups > 1 else 1.1) * padded
         return saves and (self.bytes == 32 or sizes.depth_bytes > self.bytes // 2)
 
-    def cut(self, staged: Staged, pixels: int, reads: Sequence[Reads], batch: int, taps: list[int]) -> Loads | str:
-        """Its loads of `pixels` positions, with the halo of `taps` along each axis; or why there are none."""
-        if staged.planar and self.load != ROW:
+    def loads(self, staged: Staged, pixels: int, reads: Sequence[Reads], batch: int, taps: list[int]) -> Loads | str:
+        """The loads of `pixels` positions, with the halo of `taps` along each axis; or why there are none."""
+        if staged.nchw and self.load != ROW:
             return "channels first is read in rows"
         if not self.patch_axes:
             return by_im2col(pixels, tuple(reads), batch)
         if max(taps) == 1:
             return "a patch or a row needs several taps"
-        return by_patches(self.patch_axes, pixels, tuple(reads), batch, tuple(taps), self.bytes // 2 * staged.planar)
+        return by_patches(self.patch_axes, pixels, tuple(reads), batch, tuple(taps), self.bytes // 2 * staged.nchw)
 
     @abstractmethod
     def fit(self, staged: Staged, device: Device) -> Fit | str:
-        """How it would run the problem, or why it cannot."""
+        """How the instance would run the problem, or why it cannot."""
 
 
 class Fit(ABC):
-    """An instance on one problem."""
+    """An instance fitted to one problem."""
 
     @property
     @abstractmethod
@@ -118,5 +118,5 @@ def kernel_type(dtype: torch.dtype) -> Any:
 
 
 def scratch_bytes(warpgroups: int, piece: int, itemsize: int) -> int:
-    """The shared memory that Triton takes: each warpgroup turns a piece on its way to memory."""
+    """The shared memory that Triton takes: each warpgroup transposes a piece of its tile on the way to memory."""
     return warpgroups * 64 * piece * itemsize + 256

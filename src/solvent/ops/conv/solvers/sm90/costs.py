@@ -1,7 +1,4 @@
-"""Rough times of the Hopper instances, fitted to an H100. Rates are in cycles of one SM.
-
-They stand outside the solvers' folder so that a new fit leaves the records' revision alone.
-"""
+"""Rough times of the sm_90 instances, fitted to an H100. Rates are in cycles of one SM."""
 
 from __future__ import annotations
 
@@ -12,13 +9,13 @@ from solvent.ops.conv.problem import BACKWARD_DATA
 from solvent.runtime.indexing import ceil_div
 
 if TYPE_CHECKING:
-    from solvent.ops.conv.solvers.sm90.fprop_dgrad import DataFit
+    from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit
     from solvent.ops.conv.solvers.sm90.loads import Loads
     from solvent.ops.conv.solvers.sm90.staging import Staged
-    from solvent.ops.conv.solvers.sm90.wgrad import WeightsFit
+    from solvent.ops.conv.solvers.sm90.wgrad import WgradFit
 
 _CYCLE = 6e-10
-_PRODUCT_CYCLES = 18.0
+_WGMMA_CYCLES = 18.0
 _STEP_CYCLES = 21.6
 _MIN_STEP_CYCLES = 234.0
 _WEIGHT_BYTE_CYCLES = 0.016
@@ -28,46 +25,46 @@ _PIXEL_BYTE_CYCLES = 0.0174
 _PIXEL_CYCLES = 0.838
 _IM2COL_PIXEL_CYCLES = 0.21
 _STRADDLING_PIXEL_CYCLES = 1.54
-_PLANAR_PIXEL_CYCLES = 4.6
+_NCHW_PIXEL_CYCLES = 4.6
 _TRANSPOSED_BYTE_CYCLES = 0.00975
 _ITEM_CYCLES = 695.0
 _STORED_BYTE_CYCLES = 0.0318
 _STORE_CYCLES = 0.172
 _STORED_WEIGHT_BYTE_CYCLES = 0.0159
-_SHARED_STORING = 0.57
+_COOPERATIVE_STORING = 0.57
 _BYTE_SECONDS = 3.66e-13
 _PARTIAL_SECTOR_SECONDS = 3.16e-11
-_PARTS_BYTE_SECONDS = 5.16e-13
+_PARTIALS_BYTE_SECONDS = 5.16e-13
 _LAUNCH_SECONDS = 1.93e-6
 _NEXT_LAUNCH_SECONDS = 1.72e-6
 _LINE_BYTES = 128
 
 
-def data_seconds(fit: DataFit) -> float:
+def fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
     instance, layer = fit.instance, fit.layer
     reuses = max(1.0, math.prod(layer.mean_taps[: instance.patch_axes]))
     straddling = _straddling(layer.depth * layer.itemsize, instance.bytes)
     weights = 0.0
-    if not fit.resident_slots:
+    if not fit.resident_stages:
         is_backward = fit.staged.problem.direction == BACKWARD_DATA
         share = _straddling(layer.rows * layer.itemsize, _LINE_BYTES) if is_backward else straddling
         weights = instance.m * instance.bytes * _WEIGHT_BYTE_CYCLES * (1 + share * _STRADDLING_SLOWNESS)
     pixels = fit.loads.pixels / reuses
     step = _step(instance.m, instance.n, instance.bytes, weights, pixels, instance.bytes, straddling, fit.loads)
-    product = fit.chunks_per_split * math.prod(layer.mean_taps) * step
-    size = instance.m * instance.n * (4 if instance.split else layer.itemsize)
+    main_loop = fit.chunks_per_split * math.prod(layer.mean_taps) * step
+    size = instance.m * instance.n * (4 if instance.split_k else layer.itemsize)
     width = layer.store_width[bool(instance.patch_axes)]
     storing = _CYCLE * (_ITEM_CYCLES + size * (_STORED_BYTE_CYCLES + _STORE_CYCLES / width))
-    each = ceil_div(fit.items, fit.device.num_sms) * fit.burst
-    if instance.turns:
-        busy = product + storing + (each - 1) * _soft_max(product, (product + storing) / 2)
+    each = ceil_div(fit.items, fit.device.num_sms) * fit.phases_per_item
+    if instance.ping_pong:
+        busy = main_loop + storing + (each - 1) * _soft_max(main_loop, (main_loop + storing) / 2)
     else:
-        busy = each * (product + storing * _SHARED_STORING)
-    summing = _summing(4 * fit.splits * fit.staged.problem.outputs[0].numel) if instance.split else 0
-    return _launch(busy, fit.staged.least_bytes, _partial_sectors(fit)) + summing
+        busy = each * (main_loop + storing * _COOPERATIVE_STORING)
+    summing = _summing(4 * fit.splits * fit.staged.problem.outputs[0].numel) if instance.split_k else 0
+    return _launch(busy, fit.staged.min_bytes, _partial_sectors(fit)) + summing
 
 
-def weights_seconds(fit: WeightsFit) -> float:
+def wgrad_seconds(fit: WgradFit) -> float:
     instance, rows, columns = fit.instance, fit.instance.m * fit.instance.lines, fit.blocks * fit.channels
     slowness = 1 + _straddling(2 * fit.rows, _LINE_BYTES) * _STRADDLING_SLOWNESS
     gradient = 2 * min(instance.m, fit.rows) * instance.k * _GRADIENT_BYTE_CYCLES * slowness
@@ -76,7 +73,7 @@ def weights_seconds(fit: WeightsFit) -> float:
     storing = _CYCLE * rows * columns * (4 if fit.splits > 1 else 2) * _STORED_WEIGHT_BYTE_CYCLES
     busy = ceil_div(fit.tiles * fit.splits, fit.device.num_sms) * (fit.steps_per_split * step + storing)
     summing = _summing(4 * fit.splits * fit.staged.problem.w.numel) if fit.splits > 1 else 0
-    return _launch(busy, fit.staged.least_bytes) + summing
+    return _launch(busy, fit.staged.min_bytes) + summing
 
 
 def copying_seconds(staged: Staged) -> float:
@@ -92,36 +89,36 @@ def _straddling(pitch: int, size: int) -> float:
 def _step(
     rows: int, columns: int, depth_bytes: int, other: float, pixels: float, size: int, straddling: float, loads: Loads
 ) -> float:
-    """It loads `pixels` of `size` bytes. A narrow product is bound by reading its rows from shared memory."""
-    products = rows / 64 * depth_bytes / 32 * max(columns / 2, _PRODUCT_CYCLES + columns / 4) + _STEP_CYCLES
+    """The time of a K step that loads `pixels` of `size` bytes. A narrow WGMMA is bound by reading shared memory."""
+    mma_cycles = rows / 64 * depth_bytes / 32 * max(columns / 2, _WGMMA_CYCLES + columns / 4) + _STEP_CYCLES
     pixel = size * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES + _IM2COL_PIXEL_CYCLES * bool(loads.walks)
-    if loads.squares:
-        products += pixels * size * _TRANSPOSED_BYTE_CYCLES
-        pixel += _PLANAR_PIXEL_CYCLES
+    if loads.nchw_boxes:
+        mma_cycles += pixels * size * _TRANSPOSED_BYTE_CYCLES
+        pixel += _NCHW_PIXEL_CYCLES
     else:
         pixel += straddling * _STRADDLING_PIXEL_CYCLES
-    return _CYCLE * _soft_max(max(products, _MIN_STEP_CYCLES), other + pixels * pixel)
+    return _CYCLE * _soft_max(max(mma_cycles, _MIN_STEP_CYCLES), other + pixels * pixel)
 
 
-def _partial_sectors(fit: DataFit) -> float:
+def _partial_sectors(fit: FpropDgradFit) -> float:
     """How many 32-byte sectors of the output the stores fill only in part."""
     layer, out = fit.layer, fit.staged.problem.outputs[0]
     if not layer.pixels_fastest:
         return 0
     length = out.shape[-1] if fit.instance.patch_axes or fit.phases > 1 else math.prod(out.shape[2:])
-    run = min(fit.piece, length, fit.loads.extents[0] if fit.instance.patch_axes else length)
+    pixel_vector = min(fit.piece, length, fit.loads.extents[0] if fit.instance.patch_axes else length)
     if len(layer.phases[0]) > 1:
         return out.numel * layer.itemsize / 32 * len(layer.phases[0])
-    alignment = math.gcd(32, length * layer.itemsize, run * layer.itemsize)
-    return out.numel / run * (2 - alignment / 16)
+    alignment = math.gcd(32, length * layer.itemsize, pixel_vector * layer.itemsize)
+    return out.numel / pixel_vector * (2 - alignment / 16)
 
 
-def _summing(parts_bytes: int) -> float:
-    return _NEXT_LAUNCH_SECONDS + parts_bytes * _PARTS_BYTE_SECONDS
+def _summing(partials_bytes: int) -> float:
+    return _NEXT_LAUNCH_SECONDS + partials_bytes * _PARTIALS_BYTE_SECONDS
 
 
-def _launch(busy: float, least_bytes: int, partial_sectors: float = 0) -> float:
-    return _LAUNCH_SECONDS + _soft_max(busy, least_bytes * _BYTE_SECONDS + partial_sectors * _PARTIAL_SECTOR_SECONDS)
+def _launch(busy: float, min_bytes: int, partial_sectors: float = 0) -> float:
+    return _LAUNCH_SECONDS + _soft_max(busy, min_bytes * _BYTE_SECONDS + partial_sectors * _PARTIAL_SECTOR_SECONDS)
 
 
 def _soft_max(a: float, b: float) -> float:

@@ -1,4 +1,4 @@
-"""How a warpgroup of the kernel for forward and backward data finishes a tile's sums, and stores them."""
+"""The epilogue of the sm_90 fprop and dgrad kernel: a consumer warpgroup finishes its accumulators, and stores them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from solvent.kernels import sm90
 from solvent.ops.conv.solvers.epilogue import Epilogue, add_and_activate, apply_epilogue, load_norm
 from solvent.ops.conv.solvers.operands import add_vectorized, pixel_offsets
 from solvent.ops.conv.solvers.sm90 import moments
-from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tally, Tensors
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, MomentsLayout, Output, Shape, Tensors
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import jit, tl
 
@@ -14,13 +14,13 @@ from solvent.runtime.language import jit, tl
 @jit
 def _pixel_places(column: tl.tensor, item: Item, axes: tl.tuple, output: Output, shape: Shape) -> tl.tuple:
     """The output offsets of a tile's columns, and which of them exist."""
-    RUN: tl.constexpr = output.vector if output.pixels_fastest else 1
+    PIXEL_VECTOR: tl.constexpr = output.vector if output.pixels_fastest else 1
     if shape.patch_axes:
         image = item.pixel_tile
     else:
         image = item.pixel_tile * shape.pixels + column
     if shape.patch_axes == 0 and shape.phases == 1:
-        offsets, exists = pixel_offsets(image, output.view, RUN, False), image < output.pixels
+        offsets, exists = pixel_offsets(image, output.view, PIXEL_VECTOR, False), image < output.pixels
     else:
         offsets = column * 0
         exists = column >= 0 if shape.patch_axes else image < output.pixels
@@ -34,9 +34,9 @@ def _pixel_places(column: tl.tensor, item: Item, axes: tl.tuple, output: Output,
                 position = position * len(axes[a].phases) + item.residues[a]
             exists &= position < axes[a].out_size
             offsets += position * axes[a].out_stride
-        offsets = add_vectorized(offsets, image * output.view.batch_stride, RUN)
-        if RUN > 1:
-            exists = tl.max_constancy(exists, RUN)
+        offsets = add_vectorized(offsets, image * output.view.batch_stride, PIXEL_VECTOR)
+        if PIXEL_VECTOR > 1:
+            exists = tl.max_constancy(exists, PIXEL_VECTOR)
     return offsets, exists
 
 
@@ -60,7 +60,7 @@ def _load_bias(rows: tl.tensor, item: Item, epilogue: Epilogue, output: Output) 
 def load_norms(
     piece: tl.tensor, item: Item, epilogue: Epilogue, output: Output, FIRST_ROW: tl.constexpr, BLOCKS: tl.constexpr
 ) -> tl.tuple:
-    """The gains and biases of each block of rows. A thread needs two of each while sums lie as `piece` does."""
+    """Loads the gain and bias of each block of rows. A thread needs two of each while its values lie as in `piece`."""
     norms: tl.tuple = ()
     for block in tl.static_range(BLOCKS):
         bias, rows = None, item.row + FIRST_ROW + 64 * block + sm90.indices(piece)[0]
@@ -75,12 +75,12 @@ def load_norms(
 
 
 @jit
-def normalized(sums: tl.tuple, norms: tl.tuple) -> tl.tuple:
-    """All pieces at once, which frees the norm's registers for the stores."""
+def normalized(acc: tl.tuple, norms: tl.tuple) -> tl.tuple:
+    """Applies the frozen batch norm to all pieces at once, which frees its registers for the stores."""
     pieces: tl.tuple = ()
-    for i in tl.static_range(len(sums)):
-        gain, bias = norms[i // (len(sums) // len(norms))]
-        pieces += (sums[i] * gain[:, None] + bias[:, None],)
+    for i in tl.static_range(len(acc)):
+        gain, bias = norms[i // (len(acc) // len(norms))]
+        pieces += (acc[i] * gain[:, None] + bias[:, None],)
     return pieces
 
 
@@ -96,7 +96,7 @@ def _store(
     output: Output,
     shape: Shape,
 ) -> tl.tensor:
-    """Returns the rounded values. Without a residual, they lie as the sums do."""
+    """Finishes and stores a piece. Returns the rounded values, in the accumulator layout unless there is a residual."""
     bias = None
     residual = None
     row = tl.multiple_of(row + item.row, 64)
@@ -124,10 +124,10 @@ def _store(
 
 @jit
 def store_tile(
-    sums: tl.tuple,
+    acc: tl.tuple,
     item: Item,
     tensors: Tensors,
-    tally: Tally,
+    moments_layout: MomentsLayout,
     axes: tl.tuple,
     output: Output,
     shape: Shape,
@@ -136,19 +136,21 @@ def store_tile(
 ) -> None:
     PIECES: tl.constexpr = shape.pixels // shape.piece
     found: tl.tuple = ()
-    parts: tl.tuple = ()
-    if shape.measures:
+    partials: tl.tuple = ()
+    if shape.gathers_moments:
         size = moments.extents(item, axes, output, shape)
     for piece in tl.static_range(PIECES):
         for block in tl.static_range(BLOCKS):
             row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
             rounded = _store(
-                sums[block * PIECES + piece], row, column, item, tensors.out, tensors.epilogue, axes, output, shape
+                acc[block * PIECES + piece], row, column, item, tensors.out, tensors.epilogue, axes, output, shape
             )
-            if shape.measures:
+            if shape.gathers_moments:
                 earlier = found[(piece - 1) * BLOCKS + block] if piece > 0 else ()
                 found += (moments.measured(rounded, earlier, size, shape, piece * shape.piece),)
                 if piece == PIECES // 2:  # by now there are free registers, and the other pieces hide the wait
-                    parts += (moments.load_part(tensors.moments, rounded, item.row + row, item, tally, output),)
-    for block in tl.static_range(len(parts)):
-        moments.update_part(parts[block], found[(PIECES - 1) * BLOCKS + block], size, tally)
+                    partials += (
+                        moments.load_partial(tensors.moments, rounded, item.row + row, item, moments_layout, output),
+                    )
+    for block in tl.static_range(len(partials)):
+        moments.update_partial(partials[block], found[(PIECES - 1) * BLOCKS + block], size, moments_layout)

@@ -1,7 +1,8 @@
-"""Stages thin layers, whose few channels would leave most of each product empty.
+"""Stages layers with few channels, which would leave most of each WGMMA's K empty.
 
-In channels last, the pixels under one row of the filter lie side by side. A view whose "pixels" overlap makes
-them the channels of a layer with a single tap along that axis. Only the padding has to be written out.
+In channels last, the pixels under one row of the filter lie side by side. A view whose "pixels" overlap makes them the
+channels of a layer with a single tap along that axis. Only the padding has to be written out. The kernel that does so
+gives each program a tile of rows by columns of the copy, and all its warps do the same work.
 """
 
 from __future__ import annotations
@@ -62,11 +63,11 @@ def _windows(
     spec: TensorSpec,
     padded: int,
     taps: int,
-    walk: tuple[int, int, int],
+    positions: tuple[int, int, int],
     direction: int = 1,
 ) -> TensorSpec:
-    """A view whose channels are `taps` pixels of `padded` channels. `walk` is their first, step and count."""
-    (first, step, count), (batch, channels, *sizes, width) = walk, spec.shape
+    """A view whose channels are `taps` pixels of `padded` channels. `positions` is their first, step and count."""
+    (first, step, count), (batch, channels, *sizes, width) = positions, spec.shape
     shape, pixels = (batch, taps * padded, *sizes, count), (count - 1) * step + taps
     is_whole = (first, direction, channels) == (0, 1, padded) and pixels <= width
     if is_whole and spec.strides[-1] == channels and (spec.strides[1] == 1 or channels == 1):
@@ -110,7 +111,7 @@ def _with_axis(spec: TensorSpec, dim: int, size: int = 1, stride: int = 0) -> Te
 
 
 def _as_volume(problem: ConvProblem) -> ConvProblem:
-    """im2col cannot stride from one row of large patches to the next, so those rows become an axis of their own."""
+    """Makes the rows of large patches an axis of their own, as im2col cannot stride from one to the next."""
     (taps, step, padding, dilation), x, rows = problem.axes[0], problem.x, problem.y.shape[2]
     height = (taps - 1) * dilation + 1
     if problem.rank != 2 or step <= LONGEST_STEP or padding or (rows - 1) * step + height > x.shape[2]:
@@ -121,8 +122,8 @@ def _as_volume(problem: ConvProblem) -> ConvProblem:
     return replace(problem, x=x, w=_with_axis(problem.w, 2), y=_with_axis(problem.y, 3), residual=residual, **geometry)  # type: ignore[arg-type]
 
 
-def stage_thin(problem: ConvProblem, device: Device) -> Staged | str:
-    """Or why the problem cannot be staged so."""
+def stage_few_channels(problem: ConvProblem, device: Device) -> Staged | str:
+    """Stages the problem with the taps of its last axis as channels, or says why it cannot be."""
     source, (taps, step, padding, dilation) = problem.inputs[0], problem.axes[-1]
     channels, backward = source.shape[1], problem.direction == BACKWARD_DATA
     if channels > _MAX_CHANNELS or problem.groups > 1:
@@ -131,7 +132,7 @@ def stage_thin(problem: ConvProblem, device: Device) -> Staged | str:
         return "needs neighbouring taps along the last axis" + ", and a stride of 1 there" * backward
     whole = ALIGNMENT // math.gcd(ALIGNMENT, step * problem.dtype.itemsize)
     padded, launches = channels + -channels % whole, Launches(problem, device)
-    walk = (padding + 1 - taps, 1, problem.x.shape[-1]) if backward else (-padding, step, problem.y.shape[-1])
+    positions = (padding + 1 - taps, 1, problem.x.shape[-1]) if backward else (-padding, step, problem.y.shape[-1])
     changes: dict[str, object] = {"stride": (*problem.stride[:-1], 1), "padding": (*problem.padding[:-1], 0)}
     if problem.direction == BACKWARD_WEIGHTS:
         second = gradient_operand(launches, problem.y)
@@ -144,6 +145,6 @@ def stage_thin(problem: ConvProblem, device: Device) -> Staged | str:
     else:
         second = _windows(launches, "w", problem.w, padded, taps, (0, 1, 1))
     # The source is copied last, so that L2 still holds some of it.
-    first = _windows(launches, "y" if backward else "x", source, padded, taps, walk)
+    first = _windows(launches, "y" if backward else "x", source, padded, taps, positions)
     inner = with_operands(problem, first, second, **changes)
     return Staged(inner if backward else _as_volume(inner), launches, copies_in(inner, launches), padded)

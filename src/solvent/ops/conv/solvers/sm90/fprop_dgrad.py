@@ -1,15 +1,16 @@
-"""The instances for forward and backward data, and their launches."""
+"""The sm_90 instances for fprop and dgrad, and their launches."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from solvent.activations.kernels import kind
+from solvent.core.solver import stored_as
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Launches, View
 from solvent.kernels import sm90
@@ -33,10 +34,10 @@ from solvent.ops.conv.solvers.sm90.config import (
 )
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import (
     Axis,
+    MomentsLayout,
     Output,
     Phase,
     Shape,
-    Tally,
     Work,
     sample_bias,
 )
@@ -51,25 +52,25 @@ from solvent.runtime.overlap import supports_pdl
 from solvent.runtime.tensor_map import TensorMap
 
 _MAX_PHASES = 16
-"""Along one axis. Each costs the kernel three parameters."""
+"""The most phases along one axis. Each costs the kernel three parameters."""
 
 
 @dataclass(frozen=True)
-class DataInstance(Instance):
-    """A tile is m channels by n pixels."""
+class FpropDgradInstance(Instance):
+    """An fprop or dgrad instance. A tile is m channels by n pixels."""
 
-    turns: int
-    """1 if the two warpgroups take tiles in turns, and 0 if they share each."""
-    split: int = 0
-    """1 splits the sum among the SMs that would have no tile."""
+    ping_pong: int = field(metadata=stored_as("turns"))
+    """1 if the two consumer warpgroups take alternate tiles, and 0 if they cooperate on each."""
+    split_k: int = field(default=0, metadata=stored_as("split"))
+    """1 splits K among the SMs that would have no tile."""
 
-    def is_usual(self, sizes: Sizes) -> bool:
-        """A small tile serves small images, except in channels first, which has its kernels by the length of runs."""
+    def is_default(self, sizes: Sizes) -> bool:
+        """Adds a small tile for small images, except in NCHW, which already has a kernel for each vector width."""
         is_small = (self.load, self.m, self.n, self.bytes) == (IM2COL, 64, 64, 128) and sizes.depth_bytes > 64
         return (
-            (super().is_usual(sizes) or (is_small and sizes.writes_channels_last))
-            and self.turns == 1
-            and not self.split
+            (super().is_default(sizes) or (is_small and sizes.writes_channels_last))
+            and self.ping_pong == 1
+            and not self.split_k
         )
 
     def fit(self, staged: Staged, device: Device) -> Fit | str:
@@ -79,33 +80,35 @@ class DataInstance(Instance):
         if layer.groups > 1 and layer.depth * layer.itemsize % self.bytes:
             return "a load would reach into the next group's channels"
         taps = [axis.taps if a < self.patch_axes else 1 for a, axis in enumerate(layer.reads)]
-        loads = self.cut(staged, self.n, layer.reads, layer.batch, taps)
+        loads = self.loads(staged, self.n, layer.reads, layer.batch, taps)
         if isinstance(loads, str):
             return loads
-        fit = DataFit(self, staged, device, layer, loads)
-        if self.split and fit.splits == 1:
+        fit = FpropDgradFit(self, staged, device, layer, loads)
+        if self.split_k and fit.splits == 1:
             return "has nothing to split, or no idle SM"
         if not pipeline.fits(
-            device, self.m * self.bytes, 3, loads.pixels * self.bytes, 2 + staged.planar, fit.scratch_bytes
+            device, self.m * self.bytes, 3, loads.pixels * self.bytes, 2 + staged.nchw, fit.scratch_bytes
         ):
             return "its loads do not fit in shared memory"
         return fit
 
 
-_IN_TURNS = [(64, n) for n in (32, 64, 128, 192, 224, 256)] + [(128, n) for n in (64, 96, 128, 160, 192)] + [(192, 128)]
-_SHARED = ((128, 192), (128, 224), (128, 256), (256, 96), (256, 128), (256, 160), (256, 192))
-_SPLIT = ((64, 32, 1), (64, 64, 1), (64, 128, 1), (128, 64, 0), (128, 128, 0), (128, 256, 0))
+_PING_PONG = (
+    [(64, n) for n in (32, 64, 128, 192, 224, 256)] + [(128, n) for n in (64, 96, 128, 160, 192)] + [(192, 128)]
+)
+_COOPERATIVE = ((128, 192), (128, 224), (128, 256), (256, 96), (256, 128), (256, 160), (256, 192))
+_SPLIT_K = ((64, 32, 1), (64, 64, 1), (64, 128, 1), (128, 64, 0), (128, 128, 0), (128, 256, 0))
 
 INSTANCES = (
     *(
-        DataInstance(load, m, n, size, turns)
+        FpropDgradInstance(load, m, n, size, ping_pong)
         for load in (IM2COL, PATCH, ROW)
-        for turns, tiles in ((1, _IN_TURNS), (0, _SHARED))
+        for ping_pong, tiles in ((1, _PING_PONG), (0, _COOPERATIVE))
         for m, n in tiles
         for size in (128, 64, 32)
         if load == IM2COL or n >= 96
     ),
-    *(DataInstance(IM2COL, m, n, 128, turns, split=1) for m, n, turns in _SPLIT),
+    *(FpropDgradInstance(IM2COL, m, n, 128, ping_pong, split_k=1) for m, n, ping_pong in _SPLIT_K),
 )
 
 
@@ -121,7 +124,7 @@ class _LayerGeometry:
     itemsize: int
     reads: Sequence[Reads]
     phases: Sequence[list[Phase]]
-    """Their `weight` counts taps of the axis."""
+    """The phases of each axis. Their `weight` counts taps of the axis."""
     tap_steps: Sequence[int]
     mean_taps: list[float]
     pixels_fastest: bool
@@ -130,7 +133,7 @@ class _LayerGeometry:
 
 
 def _axis(problem: ConvProblem, dim: int) -> tuple[Reads, list[Phase], int]:
-    """How the axis is read, its phases, and the step through the filter as the source is walked upwards."""
+    """How the axis is read, its phases, and the step through the filter as the source position rises."""
     taps, stride, padding, dilation = problem.axes[dim - 2]
     size, out_size = problem.inputs[0].shape[dim], problem.outputs[0].shape[dim]
     if problem.direction != BACKWARD_DATA:
@@ -168,59 +171,59 @@ def _layer(staged: Staged) -> _LayerGeometry | str:
     return _LayerGeometry(source, *sizes, size, reads, phases, steps, means, pixels_fastest, widths)
 
 
-class DataFit(Fit):
+class FpropDgradFit(Fit):
     def __init__(
-        self, instance: DataInstance, staged: Staged, device: Device, layer: _LayerGeometry, loads: Loads
+        self, instance: FpropDgradInstance, staged: Staged, device: Device, layer: _LayerGeometry, loads: Loads
     ) -> None:
         self.instance, self.staged, self.device, self.layer, self.loads = instance, staged, device, layer, loads
         self.row_tiles = ceil_div(layer.rows, instance.m)
         self.tiles = self.row_tiles * layer.groups * loads.total
         self.phases = math.prod(map(len, layer.phases))
         self.chunks = ceil_div(layer.depth * layer.itemsize, instance.bytes)
-        wanted = max(1, device.num_sms // (self.tiles * self.phases)) if instance.split else 1
+        wanted = max(1, device.num_sms // (self.tiles * self.phases)) if instance.split_k else 1
         self.chunks_per_split = ceil_div(self.chunks, wanted)
         self.splits = ceil_div(self.chunks, self.chunks_per_split)
-        self.burst = self.phases if self.splits == 1 and self.tiles > 0.7 * device.num_sms else 1
-        self.items = self.tiles * self.splits * self.phases // self.burst
-        itemsize = 4 if instance.split or staged.problem.residual else layer.itemsize
-        # Channels first gains by long runs, but a wide piece of fp32 would take too much from the rings.
+        self.phases_per_item = self.phases if self.splits == 1 and self.tiles > 0.7 * device.num_sms else 1
+        self.items = self.tiles * self.splits * self.phases // self.phases_per_item
+        itemsize = 4 if instance.split_k or staged.problem.residual else layer.itemsize
+        # Channels first gains by long rows, but a wide piece of fp32 would take too much from the pipelines.
         self.piece = math.gcd(instance.n, 128 // itemsize if layer.pixels_fastest else 32)
         self.scratch_bytes = scratch_bytes(2, self.piece, itemsize)
 
     @property
-    def resident_slots(self) -> int:
-        """If all tiles have the same weights, and those fit, a ring of this many slots keeps them. Otherwise 0."""
+    def resident_stages(self) -> int:
+        """The pipeline stages that keep all weights resident, if all tiles have the same and those fit. Otherwise 0."""
         steps = self.chunks * math.prod(axis.taps for axis in self.layer.reads)
-        slots, size = steps * ceil_div(4, steps), self.instance.bytes
+        stages, size = steps * ceil_div(4, steps), self.instance.bytes
         is_shared = self.row_tiles * self.layer.groups * self.phases * self.splits == 1
         source = self.loads.pixels * size, 3 if self.instance.load == PATCH else 4
-        fits = pipeline.fits(self.device, self.instance.m * size, slots, *source, self.scratch_bytes)
-        return slots if is_shared and fits else 0
+        fits = pipeline.fits(self.device, self.instance.m * size, stages, *source, self.scratch_bytes)
+        return stages if is_shared and fits else 0
 
     @property
-    def most_parts(self) -> int:
-        """After this many tiles of pixels, the same warpgroups get the same channels again."""
-        workers = self.device.num_sms * (1 + self.instance.turns)
+    def max_partials(self) -> int:
+        """The tiles of pixels after which the same warpgroups get the same channels again."""
+        workers = self.device.num_sms * (1 + self.instance.ping_pong)
         return workers // math.gcd(workers, self.row_tiles * self.layer.groups)
 
     @property
-    def parts(self) -> int:
-        """Of each channel's moments."""
-        return min(self.most_parts, self.loads.total)
+    def partials(self) -> int:
+        """The partial results of each channel's moments."""
+        return min(self.max_partials, self.loads.total)
 
     @property
     def seconds(self) -> float:
-        return costs.data_seconds(self)
+        return costs.fprop_dgrad_seconds(self)
 
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
-        if self.instance.split:
+        if self.instance.split_k:
             launches.scratch("partials", torch.float32, self.splits * out.numel)
-        self.add_gemm(launches, measures=False)
-        if self.instance.split:
+        self.add_gemm(launches, gathers_moments=False)
+        if self.instance.split_k:
             add_finishing(launches, self.staged.problem, self.splits)
 
     def _weights(self) -> tuple[TensorMap, sm90.Matrix, list[int]]:
-        """The map, the layout in shared memory, and each axis's stride along the map's taps."""
+        """The TMA descriptor, the layout in shared memory, and each axis's stride along the descriptor's taps."""
         problem, layer, instance = self.staged.problem, self.layer, self.instance
         w, summed = problem.w, int(problem.direction != BACKWARD_DATA)
         strides = [stride * (size > 1) for size, stride in zip(w.shape[:1:-1], w.strides[:1:-1], strict=True)]
@@ -238,19 +241,19 @@ class DataFit(Fit):
         return tensor, matrix, strides
 
     def _output(self) -> tuple[Output, int, int]:
-        """Also how many channels, and how many pixels, one store can take."""
-        problem, layer, is_split = self.staged.problem, self.layer, self.instance.split
+        """The kernel's view of the output, and how many channels, and how many pixels, one store can take."""
+        problem, layer, is_split = self.staged.problem, self.layer, self.instance.split_k
         out = problem.outputs[0]
         width = min(layer.store_width[bool(self.instance.patch_axes)], 4 if is_split else 8)
-        vector, run = (1, width) if layer.pixels_fastest else (width, 1)
-        view = operands.pixels(out, vector, run)
+        vector, pixel_vector = (1, width) if layer.pixels_fastest else (width, 1)
+        view = operands.pixels(out, vector, pixel_vector)
         if self.instance.patch_axes or self.phases > 1:  # the axes have their own strides
             view = view._replace(axes=(), batch_stride=Multiple(out.strides[0], vector))
         pixels = layer.batch * math.prod(axis.positions for axis in layer.reads)
         constants = Fixed(layer.pixels_fastest), Fixed(width)
         output = Output(
             view,
-            Multiple(pixels, run),
+            Multiple(pixels, pixel_vector),
             Multiple(layer.rows, vector),
             Multiple(out.numel, width) if is_split else Fixed(0),
             problem.bias.strides[0] if problem.bias else 0,
@@ -258,17 +261,17 @@ class DataFit(Fit):
             *constants,
             kind(None if is_split else problem.activation),
         )
-        return output, vector, run
+        return output, vector, pixel_vector
 
-    def add_gemm(self, launches: Launches, measures: bool) -> None:
-        """Adds the main kernel. If it `measures`, it also gathers batch norm's moments in the scratch `moments`."""
+    def add_gemm(self, launches: Launches, gathers_moments: bool) -> None:
+        """Adds the main kernel. With `gathers_moments`, it writes batch norm's moments to the scratch `moments`."""
         problem, layer, instance, loads = self.staged.problem, self.layer, self.instance, self.loads
         out, depth, overlaps = problem.outputs[0], instance.bytes // layer.itemsize, supports_pdl(self.device)
         weights, weight_matrix, weight_strides = self._weights()
-        output, vector, run = self._output()
+        output, vector, pixel_vector = self._output()
         axes = []
         for a, (reads, stride) in enumerate(zip(layer.reads, weight_strides, strict=False)):
-            is_in_runs = a == 0 and run > 1 and instance.patch_axes
+            is_vectorized = a == 0 and pixel_vector > 1 and instance.patch_axes
             axes.append(
                 Axis(
                     divisor(loads.counts[a]),
@@ -278,26 +281,26 @@ class DataFit(Fit):
                     layer.tap_steps[a] * stride,
                     reads.dilation * math.prod(loads.box[:a]) * instance.bytes if a < instance.patch_axes else 0,
                     tuple(phase._replace(weight=phase.weight * stride) for phase in layer.phases[a]),
-                    Multiple(out.shape[-1 - a], run if is_in_runs else 1),
-                    Fixed(1) if is_in_runs else Multiple(out.strides[-1 - a] * (out.shape[-1 - a] > 1), vector),
+                    Multiple(out.shape[-1 - a], pixel_vector if is_vectorized else 1),
+                    Fixed(1) if is_vectorized else Multiple(out.strides[-1 - a] * (out.shape[-1 - a] > 1), vector),
                 )
             )
         fewest_taps = [min(phase.taps for phase in axis) for axis in layer.phases[: instance.patch_axes]]
         sizes = instance.m * instance.bytes, loads.pixels * instance.bytes
         memory = pipeline.memory(
-            self.device, *sizes, max(1, math.prod(fewest_taps)), self.scratch_bytes, self.resident_slots
+            self.device, *sizes, max(1, math.prod(fewest_taps)), self.scratch_bytes, self.resident_stages
         )
         work = Work(
             self.items,
-            divisor(self.burst),
+            divisor(self.phases_per_item),
             divisor(self.tiles),
             divisor(self.row_tiles),
             divisor(layer.groups),
             layer.depth,
             self.chunks,
             self.chunks_per_split,
-            self.resident_slots or INT32_LIMIT - 1,
-            Tally(divisor(self.parts), out.shape[1], loads.total - 1) if measures else Fixed(None),  # type: ignore[arg-type]
+            self.resident_stages or INT32_LIMIT - 1,
+            MomentsLayout(divisor(self.partials), out.shape[1], loads.total - 1) if gathers_moments else Fixed(None),  # type: ignore[arg-type]
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
         shape = compiled_in(
@@ -308,26 +311,26 @@ class DataFit(Fit):
             depth=depth,
             piece=self.piece,
             patch_axes=instance.patch_axes,
-            walks=bool(loads.walks),
-            squares=loads.squares,
-            turns=bool(instance.turns),
+            is_im2col=bool(loads.walks),
+            nchw_boxes=loads.nchw_boxes,
+            ping_pong=bool(instance.ping_pong),
             phases=self.phases,
-            overlaps=overlaps,
-            measures=measures,
+            use_pdl=overlaps,
+            gathers_moments=gathers_moments,
         )
         source_name, _, out_name = operands.operand_names(problem)
         maps = View(source_name, loads.tensor_map(layer.source, depth)), View("w", weights)
-        results = ("partials", Epilogue()) if instance.split else (out_name, epilogue_names(problem))
+        results = ("partials", Epilogue()) if instance.split_k else (out_name, epilogue_names(problem))
         launches.launch(
             sm90_fprop_dgrad,
             min(self.items, self.device.num_sms),
-            (*maps, *results, "moments" if measures else None),
+            (*maps, *results, "moments" if gathers_moments else None),
             {
                 "work": work,
                 "axes": tuple(axes),
                 "output": output,
                 "memory": memory,
-                "matrices": (weight_matrix, sm90.Matrix(*source_matrix)),
+                "matrices": pipeline.Matrices(weight_matrix, sm90.Matrix(*source_matrix)),
                 "shape": Shape(**shape),
             },
             overlaps=overlaps,

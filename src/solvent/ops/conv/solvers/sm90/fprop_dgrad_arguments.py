@@ -1,4 +1,4 @@
-"""What the kernel for forward and backward data is told, and what its parts tell each other."""
+"""The arguments of the sm_90 fprop and dgrad kernel, and the structures that its functions pass to each other."""
 
 from __future__ import annotations
 
@@ -35,27 +35,27 @@ class Axis(NamedTuple):
     out_stride: Integer
 
 
-class Tally(NamedTuple):
+class MomentsLayout(NamedTuple):
     """Where the kernel gathers moments: see `moments`."""
 
-    parts: FastDivmod
+    partials: FastDivmod
     channels: int
     last_tile: int  # of pixels
 
 
 class Work(NamedTuple):
-    """Programs take items in turn. An item is a tile, and a phase or a split of its sum."""
+    """How the work is divided. Programs take items in turn; an item is a tile, with a dgrad phase or a split of K."""
 
     items: int
-    burst: FastDivmod  # phases that a program takes at once, which evens out their unequal work
+    phases_per_item: FastDivmod  # phases that a program takes at once, which evens out their unequal work
     tiles: FastDivmod
     row_tiles: FastDivmod
     groups: FastDivmod
     depth: int  # source channels in a group
-    chunks: int  # steps that they take
+    chunks: int  # the K steps that those channels take
     chunks_per_split: int
-    weight_loads: int  # later steps find their weights still in the ring
-    tally: Tally
+    weight_loads: int  # later steps find their weights still in the pipeline's buffers
+    moments_layout: MomentsLayout
 
 
 class SampleBias(NamedTuple):
@@ -66,7 +66,7 @@ class SampleBias(NamedTuple):
 
 
 def sample_bias(problem: ConvProblem) -> SampleBias | tuple[()]:
-    """Empty for any other residual."""
+    """The problem's `SampleBias`, or an empty tuple for any other residual."""
     residual, out = problem.residual, problem.outputs[0]
     if not residual or residual == out or not out.is_channels_last or out.strides[1] != 1:
         return ()
@@ -90,7 +90,7 @@ class Output(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """All compiled in."""
+    """The constants that are compiled into the kernel."""
 
     dtype: Integer
     rows: Integer
@@ -99,12 +99,12 @@ class Shape(NamedTuple):
     depth: Integer
     piece: Integer
     patch_axes: Integer
-    walks: Integer  # whether the source's map does
-    squares: Integer  # in a load of channels first, and otherwise 0
-    turns: Integer
+    is_im2col: Integer  # whether the source's TMA descriptor is in im2col mode
+    nchw_boxes: Integer  # square TMA boxes in a load of NCHW, and otherwise 0
+    ping_pong: Integer
     phases: Integer
-    overlaps: Integer
-    measures: Integer
+    use_pdl: Integer
+    gathers_moments: Integer
 
 
 class Tensors(NamedTuple):
@@ -118,6 +118,8 @@ class Tensors(NamedTuple):
 
 
 class Item(NamedTuple):
+    """One work item, as every warp decodes it."""
+
     row: tl.tensor
     group: tl.tensor
     pixel_tile: tl.tensor

@@ -1,12 +1,16 @@
-"""The Hopper kernel for forward and backward data.
+"""The warp-specialized, persistent sm_90 kernel for fprop and dgrad.
 
-Rows are output channels and columns are pixels, because only the columns of a product may be any multiple of 8.
-One warp loads weights and one the source, while two warpgroups multiply. They share a tile by its channels, or
-take tiles in turns, so that one stores while the other multiplies.
+GEMM mapping. M = a group's output channels, N = pixels, K = filter taps times a group's source channels. Pixels are on
+N because only WGMMA's N may be any multiple of 8. The source comes by TMA in im2col mode, one load for each tap, or as
+a patch with its halo. All taps of the first `patch_axes` axes read that one patch, each starting at another pixel. A
+strided dgrad is split into phases, as in the portable kernel.
 
-The source comes by im2col, one load for each tap, or as a patch with its halo. All taps of the first
-`patch_axes` axes read that one patch, each starting at another pixel. Strided backward data is split into
-phases, as in the portable kernel. A planar source is channels first, and two more warps transpose its loads.
+Warp roles. One producer warp loads the source and one the weights. Two consumer warpgroups run WGMMA and the epilogue.
+They cooperate on a tile, each taking half its channels, or play ping-pong on alternate tiles, so that one stores while
+the other multiplies. For an NCHW source, two more warps transpose each load in place.
+
+Shared memory. Triton's scratch for the epilogue comes first. Above it lie the mbarriers, the source's stages and the
+weights' stages (see `pipeline`), in swizzled rows of 32, 64 or 128 bytes.
 """
 
 from __future__ import annotations
@@ -23,17 +27,17 @@ from solvent.runtime.overlap import gdc_launch_dependents, wait_for_earlier
 
 @jit
 def _item_count(work: Work) -> tl.tensor:
-    return tl.cdiv(work.items - tl.program_id(0), tl.num_programs(0)) * work.burst.value
+    return tl.cdiv(work.items - tl.program_id(0), tl.num_programs(0)) * work.phases_per_item.value
 
 
 @jit
 def _item(number: tl.tensor, work: Work, axes: tl.tuple, shape: Shape) -> Item:
-    lap, part = divide(number, work.burst, False)
-    more, tile = divide(tl.program_id(0) + lap * tl.num_programs(0), work.tiles, False)
+    wave, part = divide(number, work.phases_per_item, False)
+    more, tile = divide(tl.program_id(0) + wave * tl.num_programs(0), work.tiles, False)
     tile, row_tile = divide(tile, work.row_tiles, False)
     pixel_tile, group = divide(tile, work.groups, False)
-    if shape.measures:  # L2 holds the end of the source, and should hold the start of the output for batch norm
-        pixel_tile = work.tally.last_tile - pixel_tile
+    if shape.gathers_moments:  # L2 holds the end of the source, and should hold the start of the output for batch norm
+        pixel_tile = work.moments_layout.last_tile - pixel_tile
     phase, split = (part + more) % shape.phases, (part + more) // shape.phases
     weight, loads, reuses = 0, 1, 1
     residues: tl.tuple = ()
@@ -72,7 +76,7 @@ def _first_tap(COUNT: tl.constexpr) -> tl.tuple:
 
 @jit
 def _next_tap(tap: tl.tuple, taps: tl.tuple, FIRST: tl.constexpr) -> tl.tuple:
-    """Counts through the axes from FIRST on. After the last tap, it is back at the first and says so."""
+    """The next tap, counting through the axes from FIRST on, and 1 if it has wrapped round to the first."""
     following: tl.tuple = ()
     carry = 1
     for a in tl.static_range(len(tap)):
@@ -86,19 +90,19 @@ def _next_tap(tap: tl.tuple, taps: tl.tuple, FIRST: tl.constexpr) -> tl.tuple:
 
 
 @jit
-def _load_weights(
+def _weights_producer(
     tensors: Tensors,
     work: Work,
     axes: tl.tuple,
     output: Output,
     memory: pipeline.Memory,
-    matrices: tl.tuple,
+    matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
-    base, cursor = sm90.shared_memory(memory.size), pipeline.first_slot()
+    base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
     loads_left = work.weight_loads
     sm90.prefetch(tensors.weights)
-    wait_for_earlier(shape.overlaps)
+    wait_for_earlier(shape.use_pdl)
     for number in range(_item_count(work)):
         item = _item(number, work, axes, shape)
         chunk, tap = item.first_chunk, _first_tap(len(axes))
@@ -106,33 +110,35 @@ def _load_weights(
             place = item.weight
             for a in tl.static_range(len(axes)):
                 place += tap[a] * axes[a].weight_step
-            slot, loaded = pipeline.wait_until_free(base, memory.a, cursor, memory.a.load_bytes * (loads_left > 0))
+            buffer, loaded = pipeline.producer_acquire(base, memory.a, state, memory.a.load_bytes * (loads_left > 0))
             if loads_left > 0:
                 loads_left -= 1
-                if matrices[0].transposed:
+                if matrices.a.transposed:
                     for block in tl.static_range(shape.rows // 64):
                         corner = item.row + 64 * block, place, chunk * shape.depth, item.group
-                        sm90.tma_load(tensors.weights, corner, (), slot + block * 128 * shape.depth, loaded)
+                        sm90.tma_load(tensors.weights, corner, (), buffer + block * 128 * shape.depth, loaded)
                 else:
-                    sm90.tma_load(tensors.weights, (chunk * shape.depth, place, item.row, item.group), (), slot, loaded)
-            cursor = pipeline.next_slot(memory.a, cursor)
+                    sm90.tma_load(
+                        tensors.weights, (chunk * shape.depth, place, item.row, item.group), (), buffer, loaded
+                    )
+            state = pipeline.advance(memory.a, state)
             tap, wrapped = _next_tap(tap, item.taps, 0)
             chunk += wrapped
 
 
 @jit
-def _load_source(
+def _source_producer(
     tensors: Tensors,
     work: Work,
     axes: tl.tuple,
     output: Output,
     memory: pipeline.Memory,
-    matrices: tl.tuple,
+    matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
-    base, cursor = sm90.shared_memory(memory.size), pipeline.first_slot()
+    base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
     sm90.prefetch(tensors.source)
-    wait_for_earlier(shape.overlaps)
+    wait_for_earlier(shape.use_pdl)
     for number in range(_item_count(work)):
         item = _item(number, work, axes, shape)
         image = item.pixel_tile * (1 if shape.patch_axes else shape.pixels)
@@ -147,95 +153,101 @@ def _load_source(
             shifts: tl.tuple = ()
             for a in tl.static_range(len(axes)):
                 shift = item.shifts[a] + tap[a] * axes[a].dilation
-                if shape.walks:
+                if shape.is_im2col:
                     place += (starts[a],)
                     shifts += (shift,)
                 else:
                     place += (starts[a] + shift,)
             place += (image,)
-            slot, loaded = pipeline.wait_until_free(base, memory.b, cursor, memory.b.load_bytes)
-            if shape.squares > 0:
-                pipeline.load_planes(
-                    tensors.source, place[0], channel + place[1:], slot, loaded, shape.squares, shape.depth
+            buffer, loaded = pipeline.producer_acquire(base, memory.b, state, memory.b.load_bytes)
+            if shape.nchw_boxes > 0:
+                pipeline.load_nchw(
+                    tensors.source, place[0], channel + place[1:], buffer, loaded, shape.nchw_boxes, shape.depth
                 )
             else:
-                sm90.tma_load(tensors.source, channel + place, shifts, slot, loaded)
-            cursor = pipeline.next_slot(memory.b, cursor)
+                sm90.tma_load(tensors.source, channel + place, shifts, buffer, loaded)
+            state = pipeline.advance(memory.b, state)
             tap, wrapped = _next_tap(tap, item.taps, shape.patch_axes)
             chunk += wrapped
 
 
 @jit
-def _transpose_source(
+def _transposer(
     tensors: Tensors,
     work: Work,
     axes: tl.tuple,
     output: Output,
     memory: pipeline.Memory,
-    matrices: tl.tuple,
+    matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
-    base, cursor = sm90.shared_memory(memory.size), pipeline.first_slot()
+    base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
     for number in range(_item_count(work)):
         item = _item(number, work, axes, shape)
-        cursor = pipeline.transpose(
-            base, memory.b, cursor, (item.last_chunk - item.first_chunk) * item.loads, shape.depth
+        state = pipeline.transpose(
+            base, memory.b, state, (item.last_chunk - item.first_chunk) * item.loads, shape.depth
         )
 
 
 @jit
-def _multiply(
-    ME: tl.constexpr,
+def _consumer(
+    WARPGROUP: tl.constexpr,
     tensors: Tensors,
     work: Work,
     axes: tl.tuple,
     output: Output,
     memory: pipeline.Memory,
-    matrices: tl.tuple,
+    matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
-    BLOCKS: tl.constexpr = shape.rows // (64 if shape.turns else 128)
+    BLOCKS: tl.constexpr = shape.rows // (64 if shape.ping_pong else 128)
     PIECES: tl.constexpr = shape.pixels // shape.piece
-    FIRST_ROW: tl.constexpr = 0 if shape.turns else ME * BLOCKS * 64
-    base, weight_cursor, source_cursor = sm90.shared_memory(memory.size), pipeline.first_slot(), pipeline.first_slot()
-    wait_for_earlier(shape.overlaps)
+    FIRST_ROW: tl.constexpr = 0 if shape.ping_pong else WARPGROUP * BLOCKS * 64
+    base, weight_state, source_state = (
+        sm90.shared_memory(memory.size),
+        pipeline.initial_state(),
+        pipeline.initial_state(),
+    )
+    wait_for_earlier(shape.use_pdl)
     for number in range(_item_count(work)):
         item = _item(number, work, axes, shape)
         loads = (item.last_chunk - item.first_chunk) * item.loads
-        if shape.turns and number % 2 != ME:
-            weight_cursor = pipeline.skip(memory.a, weight_cursor, loads * item.reuses)
-            source_cursor = pipeline.skip(memory.b, source_cursor, loads)
+        if shape.ping_pong and number % 2 != WARPGROUP:
+            weight_state = pipeline.skip(memory.a, weight_state, loads * item.reuses)
+            source_state = pipeline.skip(memory.b, source_state, loads)
         else:
-            sums = sm90.zeros(BLOCKS * PIECES, shape.piece)
-            if tensors.epilogue.var is not None:  # early, so that the products hide the wait
-                norms = load_norms(sums[0], item, tensors.epilogue, output, FIRST_ROW, BLOCKS)
-            if shape.turns:  # or a slot's barrier could be whole laps behind, and pass
-                sm90.mbarrier_wait(pipeline.spare_barrier(base, memory, ME), (number // 2 + 1 - ME) & 1)
+            acc = sm90.zeros(BLOCKS * PIECES, shape.piece)
+            if tensors.epilogue.var is not None:  # early, so that the MMAs hide the wait
+                norms = load_norms(acc[0], item, tensors.epilogue, output, FIRST_ROW, BLOCKS)
+            if shape.ping_pong:  # otherwise a stage's barrier could be two phases behind, and pass
+                sm90.mbarrier_wait(
+                    pipeline.ordering_barrier(base, memory, WARPGROUP), (number // 2 + 1 - WARPGROUP) & 1
+                )
             tap, used_weights, used_source = _first_tap(shape.patch_axes), 0, 0
             for _step in range(loads * item.reuses):
-                source, source_free = pipeline.wait_until_full(base, memory.b, source_cursor, shape.squares)
-                weights, weights_free = pipeline.wait_until_full(base, memory.a, weight_cursor, 0)
-                if shape.squares > 0:
-                    source += ((axes[0].first + item.shifts[0]) & 7) * matrices[1].row_bytes
+                source, source_free = pipeline.consumer_wait(base, memory.b, source_state, shape.nchw_boxes)
+                weights, weights_free = pipeline.consumer_wait(base, memory.a, weight_state, 0)
+                if shape.nchw_boxes > 0:
+                    source += ((axes[0].first + item.shifts[0]) & 7) * matrices.b.row_bytes
                 for a in tl.static_range(shape.patch_axes):
                     source += tap[a] * axes[a].tap_bytes
-                weights += FIRST_ROW * matrices[1].row_bytes
-                sums = sm90.wgmma(sums, weights, matrices[0], source, matrices[1], BLOCKS, shape.depth, shape.dtype)
+                weights += FIRST_ROW * matrices.b.row_bytes
+                acc = sm90.wgmma(acc, weights, matrices.a, source, matrices.b, BLOCKS, shape.depth, shape.dtype)
                 sm90.mbarrier_arrive(used_weights)
                 sm90.mbarrier_arrive(used_source)
                 tap, wrapped = _next_tap(tap, item.taps, 0)
-                weight_cursor = pipeline.next_slot(memory.a, weight_cursor)
+                weight_state = pipeline.advance(memory.a, weight_state)
                 used_weights, used_source = weights_free, source_free * wrapped
                 if wrapped == 1:
-                    source_cursor = pipeline.next_slot(memory.b, source_cursor)
-            if shape.turns:
-                sm90.mbarrier_arrive(pipeline.spare_barrier(base, memory, 1 - ME))
-            sums = sm90.wgmma_wait(sums)
+                    source_state = pipeline.advance(memory.b, source_state)
+            if shape.ping_pong:
+                sm90.mbarrier_arrive(pipeline.ordering_barrier(base, memory, 1 - WARPGROUP))
+            acc = sm90.wgmma_wait(acc)
             sm90.mbarrier_arrive(used_weights)
             sm90.mbarrier_arrive(used_source)
             if tensors.epilogue.var is not None:
-                sums = normalized(sums, norms)
-            store_tile(sums, item, tensors, work.tally, axes, output, shape, FIRST_ROW, BLOCKS)
+                acc = normalized(acc, norms)
+            store_tile(acc, item, tensors, work.moments_layout, axes, output, shape, FIRST_ROW, BLOCKS)
 
 
 @gluon_jit
@@ -249,15 +261,15 @@ def sm90_fprop_dgrad(
     axes: tl.tuple,
     output: Output,
     memory: pipeline.Memory,
-    matrices: tl.tuple,
+    matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
-    gdc_launch_dependents(shape.overlaps)
-    pipeline.make_barriers(memory, 1 if shape.turns else 2, shape.squares)
+    gdc_launch_dependents(shape.use_pdl)
+    pipeline.init_barriers(memory, 1 if shape.ping_pong else 2, shape.nchw_boxes)
     sm90.specialize(
-        _multiply,
+        _consumer,
         2,
-        (_load_source, _load_weights, _transpose_source),
-        (1, 1, 2) if shape.squares > 0 else (1, 1),
+        (_source_producer, _weights_producer, _transposer),
+        (1, 1, 2) if shape.nchw_boxes > 0 else (1, 1),
         (Tensors(source, weights, out, epilogue, moments), work, axes, output, memory, matrices, shape),
     )

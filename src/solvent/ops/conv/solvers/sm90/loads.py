@@ -1,4 +1,4 @@
-"""Cuts the pixels that a kernel reads into loads."""
+"""Cuts the pixels that a kernel reads into TMA loads."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from solvent.runtime.indexing import ceil_div
 from solvent.runtime.tensor_map import LONGEST_BOX, Im2colAxis, TensorMap
 
 _PATCH_WIDTH = 8
-"""A product steps from one group of eight pixels to the next by any stride, so those can be a patch's rows."""
+"""WGMMA steps from one group of eight pixels to the next by any stride, so those can be a patch's rows."""
 
 
 class Reads(NamedTuple):
@@ -37,19 +37,19 @@ class Reads(NamedTuple):
 
 @dataclass(frozen=True)
 class Loads:
-    """Axes come innermost first."""
+    """How a tensor's pixels are cut into TMA loads. Axes come innermost first."""
 
     extents: tuple[int, ...]
     """Positions of each axis in one load; all 1 for im2col, whose loads run on from axis to axis."""
     counts: tuple[int, ...]
     total: int
     box: tuple[int, ...]
-    """Without its channels."""
+    """The TMA box, without its channels."""
     group_rows: int = 8
     """Rows of the box from one group of eight pixels to the next."""
     walks: tuple[Im2colAxis, ...] = ()
-    squares: int = 0
-    """Of channels by pixels, in a load of a planar tensor."""
+    nchw_boxes: int = 0
+    """Square boxes of channels by pixels, in a load of an NCHW tensor."""
 
     @functools.cached_property
     def pixels(self) -> int:
@@ -57,21 +57,21 @@ class Loads:
 
     def tensor_map(self, spec: TensorSpec, channels: int) -> TensorMap:
         last, *others = range(len(spec.shape) - 1, 1, -1)
-        order = (last, 1, *others, 0) if self.squares else (1, last, *others, 0)
+        order = (last, 1, *others, 0) if self.nchw_boxes else (1, last, *others, 0)
         shape, strides = (tuple(values[dim] for dim in order) for values in (spec.shape, spec.strides))
-        box = (channels, channels, *self.box[1:]) if self.squares else (channels, *self.box)
+        box = (channels, channels, *self.box[1:]) if self.nchw_boxes else (channels, *self.box)
         return TensorMap(spec.dtype, shape, strides, box, walks=self.walks)
 
 
 @functools.lru_cache(256)
 def by_im2col(pixels: int, reads: tuple[Reads, ...], batch: int) -> Loads | str:
-    """Or why im2col cannot read so."""
+    """The loads in TMA's im2col mode, or why that cannot read so."""
     rank, counts = len(reads), tuple(axis.positions for axis in reads)
     total = ceil_div(batch * math.prod(counts), pixels)
     if batch == 1 and reads == (Reads.in_order(counts[0]),):  # a plain matrix
         return Loads((1,), counts, total, (pixels, 1))
     walks = tuple(Im2colAxis(axis.first, axis.step, axis.positions) for axis in reads)
-    if not all(walk.is_possible(axis.size, axis.farthest_shift, rank) for walk, axis in zip(walks, reads, strict=True)):
+    if not all(mode.is_possible(axis.size, axis.farthest_shift, rank) for mode, axis in zip(walks, reads, strict=True)):
         return "im2col cannot reach so large a stride, padding or filter"
     return Loads((1,) * rank, counts, total, (pixels,), walks=walks)
 
@@ -82,7 +82,7 @@ def by_patches(
 ) -> Loads | str:
     """Patches of `pixels` positions along one or two `axes`, with the halo of `taps`; or why there are none.
 
-    `square` is the side of a planar tensor's loads, and otherwise 0.
+    `square` is the side of an NCHW tensor's boxes, and otherwise 0.
     """
     if axes > len(reads):
         return "a patch needs two axes"
@@ -95,5 +95,5 @@ def by_patches(
     elif max(box) > LONGEST_BOX:
         return f"the halo makes a load longer than {LONGEST_BOX} pixels"
     counts = tuple(ceil_div(axis.positions, extent) for axis, extent in zip(reads, extents, strict=True))
-    group_rows, squares = box[0] * reads[1].step if axes == 2 else 8, square and box[0] // square
-    return Loads(extents, counts, batch * math.prod(counts), (*box, 1), group_rows, squares=squares)
+    group_rows, nchw_boxes = box[0] * reads[1].step if axes == 2 else 8, square and box[0] // square
+    return Loads(extents, counts, batch * math.prod(counts), (*box, 1), group_rows, nchw_boxes=nchw_boxes)

@@ -1,9 +1,9 @@
-"""Gathers each channel's moments in the forward kernel, and combines them into batch norm's statistics.
+"""Gathers each channel's moments in the sm_90 fprop kernel, and combines them into batch norm's statistics.
 
-A warpgroup measures a tile's rounded outputs as distances from the mean of its first piece, and adds the result
-to a part in memory by Chan's update. A part is a pivot, the mean's distance from it, the sum of squared deviations
-and a count. Tiles of pixels go round the parts so that one warpgroup makes all updates of a channel's part, in a
-fixed order. That needs no atomics, no zeroing and no registers between tiles.
+A consumer warpgroup measures a tile's rounded outputs as distances from the mean of its first piece, and adds the
+result to a partial result in global memory by Chan's update. A partial result is a pivot, the mean's distance from it,
+the sum of squared deviations and a count. Tiles of pixels go round the partial results so that one warpgroup makes all
+updates of each, in a fixed order. That needs no atomics, no zeroing and no registers between tiles.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from solvent.kernels.channel_io import load_vector, store_vector
 from solvent.kernels.moments import over_lanes, remeasure, update_running
 from solvent.kernels.scaling import has_overflowed, inverse_deviation
 from solvent.kernels.tile_iterator import TileIterator, program_work
-from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tally
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, MomentsLayout, Output, Shape
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import gdc_launch_dependents
 
-PART_VALUES = 4
+PARTIAL_VALUES = 4
 
 
 @jit
@@ -78,20 +78,25 @@ def measured(piece: tl.tensor, earlier: tl.tuple, size: tl.tuple, shape: Shape, 
 
 
 @jit
-def load_part(parts: tl.tensor, piece: tl.tensor, row: tl.tensor, item: Item, tally: Tally, output: Output) -> tl.tuple:
-    """Where a block's part lies, which of its rows exist, and its values: all 0 on the first visit."""
+def load_partial(
+    partials: tl.tensor, piece: tl.tensor, row: tl.tensor, item: Item, moments_layout: MomentsLayout, output: Output
+) -> tl.tuple:
+    """Where a block's partial result lies, which of its rows exist, and its values: all 0 on the first visit."""
     rows = row + sm90.indices(piece)[0]
-    lap, part = divide(tally.last_tile - item.pixel_tile, tally.parts, False)
-    at, exists = parts + (part * 4 * tally.channels + item.group * output.rows + rows), rows < output.rows
+    visit, partial = divide(moments_layout.last_tile - item.pixel_tile, moments_layout.partials, False)
+    at, exists = (
+        partials + (partial * 4 * moments_layout.channels + item.group * output.rows + rows),
+        rows < output.rows,
+    )
     values: tl.tuple = ()
     for kind in tl.static_range(4):
-        values += (tl.load(at + kind * tally.channels, exists & (lap > 0), 0.0),)
+        values += (tl.load(at + kind * moments_layout.channels, exists & (visit > 0), 0.0),)
     return at, exists, values
 
 
 @jit
-def update_part(part: tl.tuple, moments: tl.tuple, size: tl.tuple, tally: Tally) -> None:
-    at, exists, values = part
+def update_partial(partial: tl.tuple, moments: tl.tuple, size: tl.tuple, moments_layout: MomentsLayout) -> None:
+    at, exists, values = partial
     pivot, mean, squares, count = values
     centre, added = moments[0], tl.cast(size[0] * size[1], tl.float32)
     rest, more = sm90.like(tl.sum(moments[1], 1), centre), sm90.like(tl.sum(moments[2], 1), centre)
@@ -100,12 +105,12 @@ def update_part(part: tl.tuple, moments: tl.tuple, size: tl.tuple, tally: Tally)
     gap = centre - pivot + low - mean
     values = pivot, mean + gap * fraction, squares + (more - rest * low) + gap * gap * (count * fraction), count + added
     for kind in tl.static_range(4):
-        tl.store(at + kind * tally.channels, values[kind], exists)
+        tl.store(at + kind * moments_layout.channels, values[kind], exists)
 
 
 @jit
 def combine_parts(
-    parts: tl.tensor,
+    partials: tl.tensor,
     y: tl.tensor,
     running_mean: tl.tensor,
     running_var: tl.tensor,
@@ -117,17 +122,17 @@ def combine_parts(
     iterator: TileIterator,
     y_view: tl.tuple,
 ) -> None:
-    """A program takes all `count` parts of its channels at once. It walks the output `y` only after an overflow."""
+    """A program combines all `count` partial results of its channels. It reads `y` only after an overflow."""
     work = program_work(iterator, False)
     gdc_launch_dependents(iterator.USE_PDL)
-    part, channels = tl.arange(0, iterator.REDUCED), iterator.kept
-    start = parts + part * 4 * channels
-    at, mask = start[:, None] + work.kept[None, :], (part < count)[:, None] & work.exists[None, :]
+    partial, channels = tl.arange(0, iterator.REDUCED), iterator.kept
+    start = partials + partial * 4 * channels
+    at, mask = start[:, None] + work.kept[None, :], (partial < count)[:, None] & work.exists[None, :]
     # Loaded where they are used, they would keep the GPU waiting again.
     old = load_vector(running_mean, 0.0, work, iterator), load_vector(running_var, 0.0, work, iterator)
     pivot, mean = tl.load(at, mask, 0.0), tl.load(at + channels, mask, 0.0)
     squares = tl.load(at + 2 * channels, mask, 0.0)
-    counts = tl.load(start + 3 * channels + tl.program_id(0) * iterator.KEPT, part < count, 0.0)
+    counts = tl.load(start + 3 * channels + tl.program_id(0) * iterator.KEPT, partial < count, 0.0)
     moments = over_lanes(counts, tl.cast(iterator.reduced, tl.float32), pivot, mean, squares)
     if has_overflowed(y, moments[2]):
         moments = remeasure(moments, y, y_view, work, iterator)

@@ -16,8 +16,8 @@ from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.packing import unpack_output
 from solvent.ops.conv.solvers.sm90 import costs, fprop_dgrad, wgrad
 from solvent.ops.conv.solvers.sm90.config import Fit, Instance, Sizes
-from solvent.ops.conv.solvers.sm90.few_channels import stage_thin
-from solvent.ops.conv.solvers.sm90.staging import Staged, stage, stage_planar
+from solvent.ops.conv.solvers.sm90.few_channels import stage_few_channels
+from solvent.ops.conv.solvers.sm90.staging import Staged, stage, stage_nchw
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import type_name
 from solvent.runtime.indexing import is_wide
@@ -39,7 +39,7 @@ def _try_staging(stage: Staging, problem: ConvProblem, device: Device) -> Staged
 
 
 def _ranked(instances: Iterable[Instance], staged: Staged, device: Device) -> list[tuple[float, Instance]]:
-    """Those that fit, with their rough seconds, the least first."""
+    """The instances that fit, with their rough seconds, the fastest first."""
     fits = ((instance.fit(staged, device), instance) for instance in instances)
     return sorted(((fit.seconds, instance) for fit, instance in fits if isinstance(fit, Fit)), key=lambda pair: pair[0])
 
@@ -53,8 +53,8 @@ class HopperSolver(Solver[ConvProblem]):
         self._stage = functools.lru_cache(64)(functools.partial(_try_staging, stage))
         self._fit = functools.lru_cache(64)(self._try_fit)
         self._listed = functools.lru_cache(64)(self._list)
-        self._apt = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_apt(sizes)])
-        self._usual = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_usual(sizes)])
+        self._candidates = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_candidate(sizes)])
+        self._default_instances = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_default(sizes)])
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         if reason := sm90.why_unavailable(device):
@@ -65,7 +65,7 @@ class HopperSolver(Solver[ConvProblem]):
             return _WIDE
         if isinstance(staged := self._stage(problem, device), str):
             return staged
-        likeliest = itertools.chain(self._usual(Sizes.of(staged.problem)), self.instances.values())
+        likeliest = itertools.chain(self._default_instances(Sizes.of(staged.problem)), self.instances.values())
         if all(isinstance(instance.fit(staged, device), str) for instance in likeliest):
             reasons = dict.fromkeys(str(instance.fit(staged, device)) for instance in self.instances.values())
             return f"no instance fits ({'; '.join(reasons)})"
@@ -127,13 +127,13 @@ class HopperSolver(Solver[ConvProblem]):
 
     def _defaults(self, problem: ConvProblem, device: Device) -> list[Instance]:
         staged = self._staged(problem, device)
-        return [instance for _, instance in _ranked(self._usual(Sizes.of(staged.problem)), staged, device)]
+        return [instance for _, instance in _ranked(self._default_instances(Sizes.of(staged.problem)), staged, device)]
 
     def _list(self, problem: ConvProblem, device: Device) -> list[tuple[float, Instance]]:
-        """The apt instances, or failing those all."""
+        """The candidate instances in ranked order, or failing those all."""
         staged = self._staged(problem, device)
-        apt = _ranked(self._apt(Sizes.of(staged.problem)), staged, device)
-        return apt or _ranked(self.instances.values(), staged, device)
+        candidates = _ranked(self._candidates(Sizes.of(staged.problem)), staged, device)
+        return candidates or _ranked(self.instances.values(), staged, device)
 
     def _promising(self, problem: ConvProblem, device: Device) -> list[Instance]:
         best = self._listed(problem, device)[:_TUNED]
@@ -142,6 +142,6 @@ class HopperSolver(Solver[ConvProblem]):
 
 SOLVERS = tuple(
     HopperSolver(f"conv.hopper.{prefix}{direction}", direction, family.INSTANCES, staging)
-    for prefix, staging in (("", stage), ("planar_", stage_planar), ("thin_", stage_thin))
+    for prefix, staging in (("", stage), ("planar_", stage_nchw), ("thin_", stage_few_channels))
     for direction, family in ((FORWARD, fprop_dgrad), (BACKWARD_DATA, fprop_dgrad), (BACKWARD_WEIGHTS, wgrad))
 )

@@ -1,4 +1,7 @@
-"""Adds the parts of a split forward or backward-data sum in a fixed order, and applies the epilogue."""
+"""The split-K reduction of sm_90 fprop and dgrad: adds partial sums in a fixed order, and applies the epilogue.
+
+A program takes a block of consecutive output elements, and all its warps do the same work.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _BLOCK, _AT_ONCE = 256, 8
 
 @jit
 def finish_split_k(
-    parts: tl.tensor,
+    partials: tl.tensor,
     out: tl.tensor,
     epilogue: Epilogue,
     count: tl.tensor,
@@ -36,12 +39,12 @@ def finish_split_k(
     AT_ONCE: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    exists, total = index < count, tl.zeros((BLOCK,), tl.float32)
+    exists, acc = index < count, tl.zeros((BLOCK,), tl.float32)
     wait_for_earlier(USE_PDL)
     gdc_launch_dependents(USE_PDL)
     for first in range(0, splits, AT_ONCE):
         for more in tl.static_range(AT_ONCE):
-            total += tl.load(parts + (first + more) * count + index, exists & (first + more < splits), 0.0)
+            acc += tl.load(partials + (first + more) * count + index, exists & (first + more < splits), 0.0)
     gain, bias, residual = None, None, None
     channel = divide(divide(index, channel_stride, False)[0], channels, False)[1]
     if epilogue.bias is not None:
@@ -53,12 +56,12 @@ def finish_split_k(
         if len(sample_bias) > 0:
             offsets = divide(index, sample_bias.out_stride, False)[0] * sample_bias.stride + channel
         residual = tl.load(epilogue.residual + offsets, exists, 0.0)
-    result = apply_epilogue(total, gain, bias, residual, epilogue, activation)
+    result = apply_epilogue(acc, gain, bias, residual, epilogue, activation)
     tl.store(out + index, result.to(out.dtype.element_ty), exists)
 
 
 def add_finishing(launches: Launches, problem: ConvProblem, splits: int) -> None:
-    """Adds the launch that finishes the scratch named `parts`, each of whose `splits` is laid out like the output."""
+    """Adds the launch that finishes the scratch `partials`, each of whose `splits` is laid out like the output."""
     device, ((name, out),) = launches.device, problem.named_outputs.items()
     launches.launch(
         finish_split_k,

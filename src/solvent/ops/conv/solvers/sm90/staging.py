@@ -18,19 +18,21 @@ from solvent.runtime.tensor_map import ALIGNMENT
 
 @dataclass(frozen=True, eq=False)
 class Staged:
+    """A problem whose operands TMA can read, with the copies that make them so."""
+
     problem: ConvProblem
-    """As the kernel sees it."""
+    """The problem as the kernel sees it."""
     launches: Launches
     """The launches that make the copies. Each plan continues this list."""
     copies: list[TensorSpec]
     weight_channels: int = 0
     """Where a weight gradient's taps are folded into its channels, how many each tap has."""
-    planar: bool = False
-    """Whether the kernel reads channels first."""
+    nchw: bool = False
+    """Whether the kernel reads NCHW."""
 
     @functools.cached_property
-    def least_bytes(self) -> int:
-        """The problem's, kept because every instance's estimate asks."""
+    def min_bytes(self) -> int:
+        """The bytes that the problem must move, cached because every instance's estimate asks."""
         return self.problem.bytes
 
 
@@ -42,7 +44,7 @@ def is_readable(spec: TensorSpec, dim: int = 1) -> bool:
 
 
 def copied(launches: Launches, name: str, spec: TensorSpec) -> TensorSpec:
-    """Channels last. The added channels are left out of the copy's shape, so the engine never reads them."""
+    """Copies to channels last. The added channels are left out of the returned shape, so TMA never reads them."""
     copy = packed(launches, name, spec, spec.shape[1] + -spec.shape[1] % (ALIGNMENT // spec.dtype.itemsize))
     return replace(copy, shape=spec.shape)
 
@@ -57,12 +59,12 @@ def as_one_row(spec: TensorSpec) -> TensorSpec | None:
 
 
 def gradient_operand(launches: Launches, spec: TensorSpec) -> TensorSpec:
-    """im2col takes the gradient's pixels as one run."""
+    """The gradient as wgrad reads it. With im2col, its pixels must form one row."""
     return spec if is_readable(spec) and as_one_row(spec) else copied(launches, "y", spec)
 
 
 def _weights(launches: Launches, problem: ConvProblem) -> TensorSpec:
-    """Products of 32-bit types need the summed channels innermost. Others can also take their transpose."""
+    """The weights as the kernel reads them. 32-bit WGMMA needs K innermost; 16-bit types can also be transposed."""
     w, summed = problem.w, int(problem.direction == FORWARD)
     if is_readable(w, summed) or (problem.dtype.itemsize == 2 and is_readable(w, 1 - summed)):
         return w
@@ -91,7 +93,7 @@ def _group_refusal(problem: ConvProblem) -> str | None:
 
 
 def _staged(problem: ConvProblem, first: TensorSpec, second: TensorSpec, launches: Launches) -> Staged:
-    """A phase of channels first would write single elements, which takes longer than a copy of them all."""
+    """Adds a copy for the output of a strided NCHW dgrad, whose phases would write single elements, which is slower."""
     inner, x = with_operands(problem, first, second), problem.x
     if problem.direction == BACKWARD_DATA and problem.stride[-1] > 1 and not (x.is_channels_last or problem.residual):
         inner = replace(inner, x=packed_output(launches, "x", x))
@@ -99,7 +101,7 @@ def _staged(problem: ConvProblem, first: TensorSpec, second: TensorSpec, launche
 
 
 def stage(problem: ConvProblem, device: Device) -> Staged | str:
-    """In channels last; or why the problem cannot be staged."""
+    """Stages the problem in channels last, or says why it cannot be."""
     if reason := _group_refusal(problem):
         return reason
     problem, launches = operands.without_stride(problem), Launches(problem, device)
@@ -110,8 +112,8 @@ def stage(problem: ConvProblem, device: Device) -> Staged | str:
     return _staged(problem, first, second, launches)
 
 
-def stage_planar(problem: ConvProblem, device: Device) -> Staged | str:
-    """In channels first, where only the weights may need a copy; or why the problem cannot be staged so."""
+def stage_nchw(problem: ConvProblem, device: Device) -> Staged | str:
+    """Stages the problem in NCHW, where only the weights may need a copy, or says why it cannot be."""
     images = problem.inputs[: 1 + (problem.direction == BACKWARD_WEIGHTS)]
     if problem.dtype.itemsize != 2:
         return "transposes only 16-bit types"
@@ -121,10 +123,10 @@ def stage_planar(problem: ConvProblem, device: Device) -> Staged | str:
         return reason
     launches = Launches(problem, device)
     second = problem.y if problem.direction == BACKWARD_WEIGHTS else _weights(launches, problem)
-    return replace(_staged(problem, images[0], second, launches), planar=True)
+    return replace(_staged(problem, images[0], second, launches), nchw=True)
 
 
 def as_matrix(staged: Staged) -> TensorSpec | None:
     """The source of a 1x1 layer as one row of pixels, which needs no im2col."""
     problem = staged.problem
-    return as_one_row(problem.inputs[0]) if operands.is_pointwise(problem) and not staged.planar else None
+    return as_one_row(problem.inputs[0]) if operands.is_pointwise(problem) and not staged.nchw else None

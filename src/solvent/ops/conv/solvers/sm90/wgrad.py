@@ -1,4 +1,4 @@
-"""The instances for backward weights, and their launches."""
+"""The sm_90 instances for wgrad, and their launches."""
 
 from __future__ import annotations
 
@@ -35,27 +35,27 @@ from solvent.runtime.overlap import supports_pdl
 from solvent.runtime.tensor_map import TensorMap
 
 _MAX_LOADS = 8
-"""In one step of im2col. The loader keeps each one's place in registers."""
+"""The most loads in one step of im2col. The producer keeps each one's place in registers."""
 
 
 @dataclass(frozen=True)
-class WeightsInstance(Instance):
-    """A tile is m of the gradient's channels by `lines` of at most n columns, and a step sums k pixels."""
+class WgradInstance(Instance):
+    """A wgrad tile is m of the gradient's channels by `lines` of at most n columns; a step takes k pixels."""
 
     lines: int
     k: int
     waves: int
-    """The sum is split until there are this many items for each SM."""
+    """K is split until there are this many items for each SM."""
 
     @property
     def warpgroups(self) -> int:
         return self.lines if self.lines > 1 else {64: 1, 192: 3}.get(self.m, 2)
 
-    def is_usual(self, sizes: Sizes) -> bool:
-        return super().is_usual(sizes) and (self.lines, self.k, self.waves) == (1, 64, 1)
+    def is_default(self, sizes: Sizes) -> bool:
+        return super().is_default(sizes) and (self.lines, self.k, self.waves) == (1, 64, 1)
 
-    def is_apt(self, sizes: Sizes) -> bool:
-        """Narrow blocks put more taps into a line. More waves are of use only where one leaves SMs idle."""
+    def is_candidate(self, sizes: Sizes) -> bool:
+        """Adds narrow blocks, which put more taps into a line. More waves help only where one leaves SMs idle."""
         is_narrow_of_use = self.patch_axes and (self.lines == 3 or sizes.widest_filter * self.bytes > 256)
         if not (
             self.fits_rows(sizes) and (self.fits_depth(sizes) or (is_narrow_of_use and self.bytes < sizes.depth_bytes))
@@ -67,7 +67,7 @@ class WeightsInstance(Instance):
     def fit(self, staged: Staged, device: Device) -> Fit | str:
         problem, (x, reads) = staged.problem, _reads(staged)
         if problem.dtype.itemsize != 2:
-            return "32-bit products cannot sum across pixels in channels last"
+            return "32-bit WGMMA cannot sum across pixels in channels last"
         blocks, block_axis, line_axis = self.n * 2 // self.bytes, 0, 0
         taps = [1] * len(reads)
         if self.patch_axes:
@@ -80,10 +80,10 @@ class WeightsInstance(Instance):
             taps[line_axis] *= self.lines
             if self.lines > math.prod(axis.taps for axis in reads[: self.patch_axes]):
                 return "has more lines than taps"
-        loads = self.cut(staged, self.k, reads, x.shape[0], taps)
+        loads = self.loads(staged, self.k, reads, x.shape[0], taps)
         if isinstance(loads, str):
             return loads
-        fit = WeightsFit(self, staged, device, loads, taps, blocks, block_axis, line_axis)
+        fit = WgradFit(self, staged, device, loads, taps, blocks, block_axis, line_axis)
         if self.waves > 1 and fit.splits == 1:
             return "has nothing to split"
         if not pipeline.fits(device, 2 * self.m * self.k, 3, fit.x_bytes, 3, fit.scratch_bytes):
@@ -91,21 +91,21 @@ class WeightsInstance(Instance):
         return fit
 
 
-# With three warpgroups a kernel starts on 128 registers, and the assembler refuses products that need more.
+# With three warpgroups a kernel starts on 128 registers, and the assembler refuses WGMMAs that need more.
 _BY_IM2COL = [(m, n, 1) for m in (64, 128, 192, 256) for n in (64, 128, 192, 256) if m < 192 or n < 256]
 _BY_IM2COL += [(64, 128, 2), (64, 192, 2), (64, 256, 2), (128, 192, 2)]
 _BY_PATCH = [(64, 256, 1), (64, 256, 2), (64, 192, 3), (128, 256, 1), (192, 192, 1), (256, 192, 1)]
 
 INSTANCES = (
     *(
-        WeightsInstance(IM2COL, m, n, size, lines, 64, waves)
+        WgradInstance(IM2COL, m, n, size, lines, 64, waves)
         for m, n, lines in _BY_IM2COL
         for size in (128, 64, 32)
         for waves in (1, 2)
         if n * lines * 2 // size <= _MAX_LOADS
     ),
     *(
-        WeightsInstance(load, m, n, size, lines, k, waves)
+        WgradInstance(load, m, n, size, lines, k, waves)
         for load, steps in ((PATCH, (64, 112, 128)), (ROW, (64, 128)))
         for m, n, lines in _BY_PATCH
         for k in steps
@@ -126,13 +126,13 @@ def _reads(staged: Staged) -> tuple[TensorSpec, list[Reads]]:
 
 
 @dataclass
-class WeightsFit(Fit):
-    instance: WeightsInstance
+class WgradFit(Fit):
+    instance: WgradInstance
     staged: Staged
     device: Device
     loads: Loads
     taps: list[int]
-    """Of each axis in one tile."""
+    """The taps of each axis in one tile."""
     blocks: int
     block_axis: int
     line_axis: int
@@ -158,7 +158,7 @@ class WeightsFit(Fit):
 
     @property
     def seconds(self) -> float:
-        return costs.weights_seconds(self)
+        return costs.wgrad_seconds(self)
 
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
         w = self.staged.problem.w
@@ -166,11 +166,13 @@ class WeightsFit(Fit):
         is_split = max(self.splits, self.usual_splits) > 1  # so that a tiny image needs no other kernel
         is_ragged = any(axis.positions % extent for axis, extent in zip(self.reads, self.loads.extents, strict=True))
         if is_split or is_ragged or channels != out.shape[1] or not out.is_channels_last:
-            parts = launches.scratch("partials", torch.float32 if is_split else out.dtype, self.splits * w.numel)
-            self._add_gemm(launches, "partials", parts.dtype)
+            partials = launches.scratch("partials", torch.float32 if is_split else out.dtype, self.splits * w.numel)
+            self._add_gemm(launches, "partials", partials.dtype)
             # A patch at the edge takes pixels that have no gradient.
             again = operands_of(self.staged.problem) if self.instance.patch_axes else None
-            add_reduction(launches, parts, self.splits, self.usual_splits, "w", out, weight_dims(out, channels), again)
+            add_reduction(
+                launches, partials, self.splits, self.usual_splits, "w", out, weight_dims(out, channels), again
+            )
         else:
             self._add_gemm(launches, "w", out.dtype)
 
@@ -223,8 +225,8 @@ class WeightsFit(Fit):
         )
         memory = pipeline.memory(self.device, 2 * instance.m * instance.k, self.x_bytes, 1, self.scratch_bytes)
         x_strides = loads.group_rows * instance.bytes, block_rows * instance.bytes
-        matrices = (
-            sm90.Matrix(*map(Fixed, (128, not loads.squares, 1024, 0))),
+        matrices = pipeline.Matrices(
+            sm90.Matrix(*map(Fixed, (128, not loads.nchw_boxes, 1024, 0))),
             sm90.Matrix(Fixed(instance.bytes), Fixed(True), *x_strides),
         )
         overlaps = supports_pdl(self.device)
@@ -238,10 +240,10 @@ class WeightsFit(Fit):
             piece=self.piece,
             warpgroups=instance.warpgroups,
             is_patch=bool(instance.patch_axes),
-            walks=bool(loads.walks),
-            squares=loads.squares,
+            is_im2col=bool(loads.walks),
+            nchw_boxes=loads.nchw_boxes,
             vector=vector,
-            overlaps=overlaps,
+            use_pdl=overlaps,
         )
         x_map = loads.tensor_map(self.x, self.channels)
         launches.launch(

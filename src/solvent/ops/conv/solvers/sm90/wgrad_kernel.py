@@ -1,10 +1,15 @@
-"""The Hopper kernel for backward weights.
+"""The warp-specialized, persistent sm_90 kernel for wgrad.
 
-Rows are the gradient's channels, and the sum runs over pixels. Columns come in blocks, each one tap of some of x's
-channels, and a product takes a line of blocks. Warpgroups share a tile by its rows, or take a line each.
+GEMM mapping. M = a group's gradient channels, N = filter taps times a group's channels of x, K = pixels, with split-K.
+N comes in blocks, each one tap of some channels, and a WGMMA takes a line of blocks. With im2col, each block is a TMA
+load. With a patch, the blocks are neighbouring taps, which all read the one patch.
 
-With im2col, each block is a load. With a patch, the blocks are neighbouring taps, which all read the one patch.
-Planar operands are channels first. The product takes the gradient as it is, and two more warps transpose x.
+Warp roles. One producer warp loads x and one the gradient. One to three consumer warpgroups run WGMMA and store; they
+share a tile by its rows, or take a line each. In NCHW, WGMMA takes the gradient as it is, and two more warps transpose
+x in place.
+
+Shared memory. Triton's scratch for the stores comes first. Above it lie the mbarriers, the stages of x and those of the
+gradient (see `pipeline`), in swizzled rows of 32, 64 or 128 bytes.
 """
 
 from __future__ import annotations
@@ -33,7 +38,7 @@ class Axis(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Programs take items in turn. An item is a tile and a split of its sum."""
+    """How the work is divided. Programs take items in turn; an item is a tile and a split of K."""
 
     items: int
     column_tiles: FastDivmod
@@ -51,7 +56,7 @@ class Work(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """All compiled in."""
+    """The constants that are compiled into the kernel."""
 
     dtype: Integer
     rows: Integer
@@ -62,10 +67,18 @@ class Shape(NamedTuple):
     piece: Integer
     warpgroups: Integer
     is_patch: Integer
-    walks: Integer  # whether x's map does
-    squares: Integer  # in a load of channels first, and otherwise 0
+    is_im2col: Integer  # whether x's TMA descriptor is in im2col mode
+    nchw_boxes: Integer  # square TMA boxes in a load of NCHW, and otherwise 0
     vector: Integer
-    overlaps: Integer
+    use_pdl: Integer
+
+
+class Tensors(NamedTuple):
+    """The kernel's per-call parameters."""
+
+    x: tl.tensor  # a TMA descriptor
+    gradient: tl.tensor  # likewise
+    out: tl.tensor
 
 
 class Item(NamedTuple):
@@ -106,18 +119,17 @@ def _block(item: Item, line: tl.tensor, block: tl.tensor, work: Work, axes: tl.t
 
 
 @jit
-def _load_gradient(
-    maps: tl.tuple,
-    out: tl.tensor,
+def _gradient_producer(
+    tensors: Tensors,
     work: Work,
     axes: tl.tuple,
     memory: pipeline.Memory,
-    matrices: tl.tuple,
+    matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
-    base, cursor = sm90.shared_memory(memory.size), pipeline.first_slot()
-    sm90.prefetch(maps[1])
-    wait_for_earlier(shape.overlaps)
+    base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
+    sm90.prefetch(tensors.gradient)
+    wait_for_earlier(shape.use_pdl)
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
         item = _item(number, work, shape)
         for step in range(item.first_step, item.last_step):
@@ -130,33 +142,32 @@ def _load_gradient(
                 place += (image,)
             else:
                 place += (step * shape.pixels,)
-            slot, loaded = pipeline.wait_until_free(base, memory.a, cursor, memory.a.load_bytes)
+            buffer, loaded = pipeline.producer_acquire(base, memory.a, state, memory.a.load_bytes)
             for block in tl.static_range(shape.rows // 64):
-                channel, target = item.group * work.rows + item.row + 64 * block, slot + block * 128 * shape.pixels
-                if shape.squares > 0:
+                channel, target = item.group * work.rows + item.row + 64 * block, buffer + block * 128 * shape.pixels
+                if shape.nchw_boxes > 0:
                     for pixel in tl.static_range(0, shape.pixels, 64):
                         square: tl.tuple = (place[0] + pixel, channel)
-                        sm90.tma_load(maps[1], square + place[1:], (), target + 128 * pixel, loaded)
+                        sm90.tma_load(tensors.gradient, square + place[1:], (), target + 128 * pixel, loaded)
                 else:
                     corner: tl.tuple = (channel,)
-                    sm90.tma_load(maps[1], corner + place, (), target, loaded)
-            cursor = pipeline.next_slot(memory.a, cursor)
+                    sm90.tma_load(tensors.gradient, corner + place, (), target, loaded)
+            state = pipeline.advance(memory.a, state)
 
 
 @jit
-def _load_x(
-    maps: tl.tuple,
-    out: tl.tensor,
+def _x_producer(
+    tensors: Tensors,
     work: Work,
     axes: tl.tuple,
     memory: pipeline.Memory,
-    matrices: tl.tuple,
+    matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
     LOADS: tl.constexpr = 1 if shape.is_patch else shape.lines * shape.blocks
-    base, cursor = sm90.shared_memory(memory.size), pipeline.first_slot()
-    sm90.prefetch(maps[0])
-    wait_for_earlier(shape.overlaps)
+    base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
+    sm90.prefetch(tensors.x)
+    wait_for_earlier(shape.use_pdl)
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
         item = _item(number, work, shape)
         channels: tl.tuple = ()
@@ -175,33 +186,32 @@ def _load_x(
                 image, position = divide(image, axes[a].length, False)
                 place += (axes[a].first + position * axes[a].step + (shifts[0][a] if shape.is_patch else 0),)
             place += (image,)
-            slot, loaded = pipeline.wait_until_free(base, memory.b, cursor, memory.b.load_bytes)
+            buffer, loaded = pipeline.producer_acquire(base, memory.b, state, memory.b.load_bytes)
             for load in tl.static_range(LOADS):
                 corner: tl.tuple = (channels[load],)
-                target = slot + load * shape.pixels * matrices[1].row_bytes
-                if shape.squares > 0:
-                    pipeline.load_planes(
-                        maps[0], place[0], corner + place[1:], slot, loaded, shape.squares, shape.channels
+                target = buffer + load * shape.pixels * matrices.b.row_bytes
+                if shape.nchw_boxes > 0:
+                    pipeline.load_nchw(
+                        tensors.x, place[0], corner + place[1:], buffer, loaded, shape.nchw_boxes, shape.channels
                     )
                 else:
-                    sm90.tma_load(maps[0], corner + place, shifts[load] if shape.walks else (), target, loaded)
-            cursor = pipeline.next_slot(memory.b, cursor)
+                    sm90.tma_load(tensors.x, corner + place, shifts[load] if shape.is_im2col else (), target, loaded)
+            state = pipeline.advance(memory.b, state)
 
 
 @jit
-def _transpose_x(
-    maps: tl.tuple,
-    out: tl.tensor,
+def _transposer(
+    tensors: Tensors,
     work: Work,
     axes: tl.tuple,
     memory: pipeline.Memory,
-    matrices: tl.tuple,
+    matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
-    base, cursor = sm90.shared_memory(memory.size), pipeline.first_slot()
+    base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
         item = _item(number, work, shape)
-        cursor = pipeline.transpose(base, memory.b, cursor, item.last_step - item.first_step, shape.channels)
+        state = pipeline.transpose(base, memory.b, state, item.last_step - item.first_step, shape.channels)
 
 
 @jit
@@ -230,49 +240,58 @@ def _store(
 
 
 @jit
-def _multiply(
-    ME: tl.constexpr,
-    maps: tl.tuple,
-    out: tl.tensor,
+def _consumer(
+    WARPGROUP: tl.constexpr,
+    tensors: Tensors,
     work: Work,
     axes: tl.tuple,
     memory: pipeline.Memory,
-    matrices: tl.tuple,
+    matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
     BLOCKS: tl.constexpr = shape.rows // 64 * shape.lines // shape.warpgroups
     PIECES: tl.constexpr = shape.blocks * shape.channels // shape.piece
-    FIRST_ROW: tl.constexpr = ME * BLOCKS * 64 if shape.lines == 1 else 0
-    LINE: tl.constexpr = ME % shape.lines
-    base, gradient_cursor, x_cursor = sm90.shared_memory(memory.size), pipeline.first_slot(), pipeline.first_slot()
-    wait_for_earlier(shape.overlaps)
+    FIRST_ROW: tl.constexpr = WARPGROUP * BLOCKS * 64 if shape.lines == 1 else 0
+    LINE: tl.constexpr = WARPGROUP % shape.lines
+    base, gradient_state, x_state = sm90.shared_memory(memory.size), pipeline.initial_state(), pipeline.initial_state()
+    wait_for_earlier(shape.use_pdl)
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
         item = _item(number, work, shape)
-        sums, used_gradient, used_x = sm90.zeros(BLOCKS * PIECES, shape.piece), 0, 0
+        acc, used_gradient, used_x = sm90.zeros(BLOCKS * PIECES, shape.piece), 0, 0
         start = LINE * work.line_bytes
-        if shape.squares > 0:
-            tap = _block(item, 0, 0, work, axes, shape)[1][0]
-            start += ((axes[0].first + tap * axes[0].dilation) & 7) * matrices[1].row_bytes
+        if shape.nchw_boxes > 0:
+            _, taps, _exists = _block(item, 0, 0, work, axes, shape)
+            start += ((axes[0].first + taps[0] * axes[0].dilation) & 7) * matrices.b.row_bytes
         for _step in range(item.first_step, item.last_step):
-            gradient, gradient_free = pipeline.wait_until_full(base, memory.a, gradient_cursor, 0)
-            x, x_free = pipeline.wait_until_full(base, memory.b, x_cursor, shape.squares)
+            gradient, gradient_free = pipeline.consumer_wait(base, memory.a, gradient_state, 0)
+            x, x_free = pipeline.consumer_wait(base, memory.b, x_state, shape.nchw_boxes)
             gradient += FIRST_ROW * 2 * shape.pixels
             x += start
-            sums = sm90.wgmma(sums, gradient, matrices[0], x, matrices[1], BLOCKS, shape.pixels, shape.dtype)
+            acc = sm90.wgmma(acc, gradient, matrices.a, x, matrices.b, BLOCKS, shape.pixels, shape.dtype)
             sm90.mbarrier_arrive(used_gradient)
             sm90.mbarrier_arrive(used_x)
             used_gradient, used_x = gradient_free, x_free
-            gradient_cursor, x_cursor = (
-                pipeline.next_slot(memory.a, gradient_cursor),
-                pipeline.next_slot(memory.b, x_cursor),
+            gradient_state, x_state = (
+                pipeline.advance(memory.a, gradient_state),
+                pipeline.advance(memory.b, x_state),
             )
-        sums = sm90.wgmma_wait(sums)
+        acc = sm90.wgmma_wait(acc)
         sm90.mbarrier_arrive(used_gradient)
         sm90.mbarrier_arrive(used_x)
         for piece in tl.static_range(PIECES):
             for block in tl.static_range(BLOCKS):
                 row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
-                _store(sums[block * PIECES + piece], row, tl.cast(LINE, tl.int32), column, item, out, work, axes, shape)
+                _store(
+                    acc[block * PIECES + piece],
+                    row,
+                    tl.cast(LINE, tl.int32),
+                    column,
+                    item,
+                    tensors.out,
+                    work,
+                    axes,
+                    shape,
+                )
 
 
 @gluon_jit
@@ -283,15 +302,15 @@ def sm90_wgrad(
     work: Work,
     axes: tl.tuple,
     memory: pipeline.Memory,
-    matrices: tl.tuple,
+    matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
-    gdc_launch_dependents(shape.overlaps)
-    pipeline.make_barriers(memory, shape.warpgroups, shape.squares)
+    gdc_launch_dependents(shape.use_pdl)
+    pipeline.init_barriers(memory, shape.warpgroups, shape.nchw_boxes)
     sm90.specialize(
-        _multiply,
+        _consumer,
         shape.warpgroups,
-        (_load_x, _load_gradient, _transpose_x),
-        (1, 1, 2) if shape.squares > 0 else (1, 1),
-        ((x, gradient), out, work, axes, memory, matrices, shape),
+        (_x_producer, _gradient_producer, _transposer),
+        (1, 1, 2) if shape.nchw_boxes > 0 else (1, 1),
+        (Tensors(x, gradient, out), work, axes, memory, matrices, shape),
     )

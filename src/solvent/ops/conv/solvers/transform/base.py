@@ -11,7 +11,7 @@ import torch
 
 from solvent.core.invoker import Tensors
 from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
-from solvent.ops.conv.solvers.transform.tiling import Cut
+from solvent.ops.conv.solvers.transform.tiling import TileAxis
 
 
 def depth_and_rows(problem: ConvProblem) -> tuple[int, int]:
@@ -28,17 +28,17 @@ class Transform(ABC):
     """
 
     channels_inner: ClassVar[bool]
-    """Whether it wants tiles with their channels innermost, rather than their pixels."""
+    """Whether the transform wants tiles with their channels innermost, rather than their pixels."""
     element_flops: ClassVar[int]
-    """The time to cut and transform one element of a tile, as operations of a matrix product."""
+    """The time to cut and transform one element of a tile, as FLOPs of a GEMM."""
     library_copies: ClassVar[int] = 0
     """How many times the size of a spectrum PyTorch allocates by itself to transform it."""
     constant_bytes: ClassVar[int] = 0
 
-    def __init__(self, problem: ConvProblem, cuts: Sequence[Cut], points: int, dtype: torch.dtype) -> None:
-        self.problem, self.cuts, self.points, self.dtype = problem, cuts, points, dtype
-        self.elements = math.prod(cut.length for cut in cuts)
-        self.tiles = (problem.x.shape[0], *(cut.tiles for cut in cuts))
+    def __init__(self, problem: ConvProblem, tile_axes: Sequence[TileAxis], points: int, dtype: torch.dtype) -> None:
+        self.problem, self.tile_axes, self.points, self.dtype = problem, tile_axes, points, dtype
+        self.elements = math.prod(along.length for along in tile_axes)
+        self.tiles = (problem.x.shape[0], *(along.tiles for along in tile_axes))
 
     def constants(self, scratch: torch.Tensor) -> Tensors:
         """Makes the tensors that the other methods need, in `constant_bytes` bytes."""
@@ -50,16 +50,16 @@ class Transform(ABC):
 
     @abstractmethod
     def filters(self, w: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
-        """Transforms filters, with their taps reversed for backward data."""
+        """Transforms filters, with their taps reversed for dgrad."""
 
     @abstractmethod
     def gradients(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
-        """Transforms tiles of y, for backward weights."""
+        """Transforms tiles of y, for wgrad."""
 
     @abstractmethod
     def results(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> torch.Tensor:
-        """Tiles of results, from sources times filters."""
+        """Transforms sources times filters back into tiles of results."""
 
     @abstractmethod
     def weights(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> torch.Tensor:
-        """Filters, from sources times gradients."""
+        """Transforms sources times gradients back into filters."""

@@ -1,7 +1,7 @@
 """Large depthwise filters on the CPU, by complex FFTs of whole planes.
 
 PyTorch's complex FFT is about three times as fast there as its real one. So a plane's lower half becomes the imaginary
-part of its upper half, and row j of n is turned by j / n right angles. The product of two such spectra is then a
+part of its upper half, and row j of n is rotated by j / n right angles. The product of two such spectra is then a
 correlation whose rows wrap around with a change of sign, which only ever meets padding.
 """
 
@@ -18,31 +18,31 @@ from solvent.core.solver import Solver
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, largest_box
-from solvent.ops.conv.solvers.epilogue import by_channel, finish_into, unpacker
-from solvent.ops.conv.solvers.transform.fft import ERROR_A_LEVEL, axis_cuts
-from solvent.ops.conv.solvers.transform.tiling import Cut
+from solvent.ops.conv.solvers.epilogue import by_channel, epilogue_into, unpacker
+from solvent.ops.conv.solvers.transform.fft import ERROR_PER_LEVEL, axis_tilings
+from solvent.ops.conv.solvers.transform.tiling import TileAxis
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 
 _MIN_TAPS, _LARGEST_PLANE = 100, 2**19
 
 
-def _cuts(problem: ConvProblem) -> tuple[Cut, Cut] | None:
+def _tile_axes(problem: ConvProblem) -> tuple[TileAxis, TileAxis] | None:
     """One tile for each whole axis, unless the plane would be too large."""
-    rows, columns = (next(iter(axis_cuts(problem, axis)), None) for axis in range(2))
+    rows, columns = (next(iter(axis_tilings(problem, axis)), None) for axis in range(2))
     if rows and columns and rows.tiles == columns.tiles == 1 and rows.length * columns.length <= _LARGEST_PLANE:
         return rows, columns
     return None
 
 
 def _plane_pixels(problem: ConvProblem) -> int:
-    cuts = _cuts(problem)
-    assert cuts, "the solver refuses this problem"
-    return cuts[0].length * cuts[1].length
+    tile_axes = _tile_axes(problem)
+    assert tile_axes, "the solver refuses this problem"
+    return tile_axes[0].length * tile_axes[1].length
 
 
 def transformed_pixels(problem: ConvProblem) -> float:
-    """There and back. A filter goes only one way."""
+    """The pixels that are transformed there and back. A filter goes only one way."""
     return (problem.x.shape[0] + 0.5) * problem.groups * _plane_pixels(problem)
 
 
@@ -61,14 +61,14 @@ def _halves(planes: torch.Tensor, first: int, count: int) -> Iterator[tuple[slic
 
 
 class _Transforms:
-    """Between real planes and spectra, in the buffers of one call."""
+    """Transforms between real planes and spectra, in the buffers of one call."""
 
-    def __init__(self, padded: torch.Tensor, turns: torch.Tensor, rows: int, columns: int) -> None:
+    def __init__(self, padded: torch.Tensor, twiddles: torch.Tensor, rows: int, columns: int) -> None:
         self._padded, self._plane = padded, (rows // 2, columns)
         angles = torch.arange(rows // 2, dtype=torch.float64, device="cpu")[:, None] * (math.pi / rows)
-        self._turn, self._turn_back = arrange(turns, (2, *self._plane), range(3))
-        self._turn.copy_(torch.polar(torch.ones_like(angles), angles))
-        torch.conj_physical(self._turn, out=self._turn_back)
+        self._twiddle, self._inverse_twiddle = arrange(twiddles, (2, *self._plane), range(3))
+        self._twiddle.copy_(torch.polar(torch.ones_like(angles), angles))
+        torch.conj_physical(self._twiddle, out=self._inverse_twiddle)
 
     def forward(self, planes: torch.Tensor, top: int = 0, left: int = 0) -> torch.Tensor:
         """The spectra of planes that start at `top` and `left`."""
@@ -77,7 +77,7 @@ class _Transforms:
         inside = padded[..., max(0, left) : max(0, left) + planes.shape[-1]]
         for rows, part in _halves(inside, top, planes.shape[2]):
             part.copy_(planes[..., rows, :])
-        spectra: torch.Tensor = torch.fft.fft2(padded.mul_(self._turn))
+        spectra: torch.Tensor = torch.fft.fft2(padded.mul_(self._twiddle))
         return spectra
 
     def factor(self, planes: torch.Tensor) -> torch.Tensor:
@@ -85,9 +85,9 @@ class _Transforms:
         return self.forward(planes).conj_physical_().mul_(1 / math.prod(self._plane))
 
     def back(self, spectra: torch.Tensor, rows: int, columns: int) -> Iterator[tuple[slice, torch.Tensor]]:
-        """The first rows and columns of the planes, a half at a time."""
+        """Transforms back, and yields the first rows and columns of the planes, a half at a time."""
         planes = torch.fft.ifft2(spectra, norm="forward")
-        return _halves(planes.mul_(self._turn_back)[..., :columns], 0, rows)
+        return _halves(planes.mul_(self._inverse_twiddle)[..., :columns], 0, rows)
 
 
 class Planes(Solver[ConvProblem]):
@@ -100,20 +100,20 @@ class Planes(Solver[ConvProblem]):
             return "needs a depthwise layer with two axes and one filter a channel"
         if problem.taps < _MIN_TAPS or max(*problem.stride, *problem.dilation) > 1:
             return f"needs a filter of {_MIN_TAPS} taps, with no stride or dilation"
-        return None if _cuts(problem) else f"needs padded planes of at most {_LARGEST_PLANE} pixels"
+        return None if _tile_axes(problem) else f"needs padded planes of at most {_LARGEST_PLANE} pixels"
 
     def configs(self, problem: ConvProblem, device: Device) -> list[Chunking]:
         return [Chunking(4096), Chunking(1024), Chunking(16384)]
 
     def error_allowance(self, problem: ConvProblem) -> float:
-        """As for any FFT here. The turns take the place of the level that folding saves."""
+        """The bound of any FFT here. The twiddle factors take the place of the level that folding saves."""
         unit = torch.finfo(acc_dtype(problem.dtype)).eps / 2
-        return 3 * ERROR_A_LEVEL * unit * math.log2(_plane_pixels(problem))
+        return 3 * ERROR_PER_LEVEL * unit * math.log2(_plane_pixels(problem))
 
     def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
-        cuts = _cuts(problem)
-        assert cuts, "the solver refuses this problem"
-        (rows, columns), complex_type, scratch = cuts, acc_dtype(problem.dtype).to_complex(), Workspace()
+        tile_axes = _tile_axes(problem)
+        assert tile_axes, "the solver refuses this problem"
+        (rows, columns), complex_type, scratch = tile_axes, acc_dtype(problem.dtype).to_complex(), Workspace()
         points = rows.length // 2 * columns.length
         # Neighbouring channels share cache lines in channels last, so a box takes channels before images.
         sizes = problem.x.shape[:2]
@@ -125,31 +125,31 @@ class Planes(Solver[ConvProblem]):
         )
         unpack, is_backward = unpacker(problem), problem.direction == BACKWARD_DATA
 
-        def data(inputs: Tensors, out: torch.Tensor, transforms: _Transforms) -> None:
+        def fprop_dgrad(inputs: Tensors, out: torch.Tensor, transforms: _Transforms) -> None:
             source, w, (bias, residual, alpha, beta) = inputs[0], inputs[1].transpose(0, 1), unpack(inputs)
             for channels in channel_slices:
                 factor = transforms.factor(w[:, channels].flip(2, 3) if is_backward else w[:, channels])
                 shift, gain = by_channel(bias, alpha, operator.itemgetter((channels, None, None)))
                 for images in image_slices:
                     spectra = transforms.forward(source[images, channels], rows.origin, columns.origin)
-                    for half, sums in transforms.back(spectra.mul_(factor), rows.total, columns.total):
+                    for half, acc in transforms.back(spectra.mul_(factor), rows.total, columns.total):
                         added = None if residual is None else residual[images, channels, half]
-                        finish_into(out[images, channels, half], sums, shift, added, gain, beta, problem.activation)
+                        epilogue_into(out[images, channels, half], acc, shift, added, gain, beta, problem.activation)
 
-        def weights(inputs: Tensors, out: torch.Tensor, transforms: _Transforms) -> None:
+        def wgrad(inputs: Tensors, out: torch.Tensor, transforms: _Transforms) -> None:
             for channels in channel_slices:
                 total = torch.zeros((), dtype=complex_type, device="cpu")
                 for images in image_slices:
                     spectra = transforms.forward(inputs[0][images, channels], rows.origin, columns.origin)
                     total = total + spectra.mul_(transforms.factor(inputs[1][images, channels])).sum(0)
-                for half, sums in transforms.back(total, *problem.filter):
-                    out[channels, 0, half].copy_(sums)
+                for half, acc in transforms.back(total, *problem.filter):
+                    out[channels, 0, half].copy_(acc)
 
-        steps = weights if problem.direction == BACKWARD_WEIGHTS else data
+        steps = wgrad if problem.direction == BACKWARD_WEIGHTS else fprop_dgrad
 
         def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
-            padded, turns = (region.of(workspace) for region in regions)
-            steps(inputs, outputs[0], _Transforms(padded, turns, rows.length, columns.length))
+            padded, twiddles = (region.of(workspace) for region in regions)
+            steps(inputs, outputs[0], _Transforms(padded, twiddles, rows.length, columns.length))
 
         return Plan(run, scratch.size)
 

@@ -27,7 +27,7 @@ class Schedule:
         self.transform, problem = transform, transform.problem
         self.real = acc_dtype(problem.dtype)
         self.depth, self.rows = depth_and_rows(problem)
-        self.is_thin = min(self.depth, self.rows) == 1
+        self.is_elementwise = min(self.depth, self.rows) == 1
         one_tile = (1,) * len(transform.tiles)
         room = default_limit(problem) - LARGE.bytes
 
@@ -42,7 +42,9 @@ class Schedule:
         (groups, rows), tiles, self.layout = self.block, math.prod(self.box), Workspace()
         planes = [groups * count for count in (tiles * self.depth, tiles * rows, rows * self.depth)]
         self.regions = [
-            self.layout.reserve(self.real, groups * max(self.depth, rows) * window_elements(transform.cuts, self.box)),
+            self.layout.reserve(
+                self.real, groups * max(self.depth, rows) * window_elements(transform.tile_axes, self.box)
+            ),
             self.layout.reserve(self.real, max(planes) * transform.elements),
             self.layout.reserve(torch.uint8, transform.constant_bytes),
             *(self.layout.reserve(transform.dtype, count * transform.points) for count in planes),
@@ -50,7 +52,7 @@ class Schedule:
 
     @property
     def work(self) -> float:
-        """The time for the whole problem, as operations of a matrix product."""
+        """The time for the whole problem, as FLOPs of a GEMM."""
         transform, depth, rows = self.transform, self.depth, self.rows
         tiles, blocks = math.prod(transform.tiles), ceil_div(rows, self.block[1])
         box_count = math.prod(map(ceil_div, transform.tiles, self.box))
@@ -61,7 +63,7 @@ class Schedule:
         return transform.problem.groups * each_group + steps * STEP_FLOPS
 
     def _bytes(self, spectra: int, at_once: int) -> int:
-        """For keeping so many single spectra, and transforming so many at once."""
+        """The memory for keeping `spectra` single spectra, and for transforming `at_once` of them together."""
         transform = self.transform
         kept = (spectra + at_once * transform.library_copies) * transform.points * transform.dtype.itemsize
         return kept + at_once * transform.elements * self.real.itemsize
@@ -73,5 +75,5 @@ class Schedule:
     def _tile_bytes(self, block: Sequence[int], box: Sequence[int]) -> int:
         (groups, rows), tiles = block, math.prod(box)
         widest = max(self.depth, rows)
-        window = widest * window_elements(self.transform.cuts, box) * self.real.itemsize
+        window = widest * window_elements(self.transform.tile_axes, box) * self.real.itemsize
         return groups * (window + self._bytes(tiles * (self.depth + rows), tiles * widest))

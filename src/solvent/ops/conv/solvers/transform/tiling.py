@@ -16,7 +16,7 @@ from solvent.ops.conv.solvers.common.chunks import Box, arrange
 from solvent.runtime.indexing import ceil_div
 
 
-class Cut(NamedTuple):
+class TileAxis(NamedTuple):
     """Along one axis: a tile holds `length` positions of the source, and gives results `step` apart."""
 
     total: int
@@ -41,9 +41,9 @@ class Cut(NamedTuple):
     def window(self, tiles: int) -> int:
         return (tiles - 1) * self.hop + self.length
 
-    def of_results(self) -> Cut:
+    def of_results(self) -> TileAxis:
         """The same tiles in an image of results, where they do not overlap."""
-        return Cut(self.total, self.results, self.results)
+        return TileAxis(self.total, self.results, self.results)
 
 
 def extents(problem: ConvProblem) -> list[int]:
@@ -51,35 +51,35 @@ def extents(problem: ConvProblem) -> list[int]:
     return [(taps - 1) * dilation + 1 for taps, _, _, dilation in problem.axes]
 
 
-def cut_axis(problem: ConvProblem, axis: int, length: int) -> Cut:
-    """Backward data is a forward pass with reversed taps, over the gradient spread out by the stride."""
+def tile_axis(problem: ConvProblem, axis: int, length: int) -> TileAxis:
+    """The tiles of one axis. Dgrad is an fprop with reversed taps, over the gradient spread out by the stride."""
     extent, stride, padding = extents(problem)[axis], problem.stride[axis], problem.padding[axis]
     if problem.direction == BACKWARD_DATA:
-        return Cut(problem.x.shape[2 + axis], length - extent + 1, length, 1, extent - 1 - padding, stride)
-    return Cut(problem.y.shape[2 + axis], (length - extent) // stride + 1, length, stride, padding)
+        return TileAxis(problem.x.shape[2 + axis], length - extent + 1, length, 1, extent - 1 - padding, stride)
+    return TileAxis(problem.y.shape[2 + axis], (length - extent) // stride + 1, length, stride, padding)
 
 
 def last_axes(tensor: torch.Tensor, slices: Sequence[slice]) -> torch.Tensor:
     return tensor[(slice(None),) * (tensor.dim() - len(slices)) + tuple(slices)]
 
 
-def window_elements(cuts: Sequence[Cut], box: Sequence[int]) -> int:
+def window_elements(tile_axes: Sequence[TileAxis], box: Sequence[int]) -> int:
     """The scratch memory that `split` or `join` needs for each channel of a box of tiles."""
-    return box[0] * math.prod(cut.window(tiles) for cut, tiles in zip(cuts, box[1:], strict=True))
+    return box[0] * math.prod(along.window(tiles) for along, tiles in zip(tile_axes, box[1:], strict=True))
 
 
 def split(
-    images: torch.Tensor, cuts: Sequence[Cut], box: Box, scratch: torch.Tensor, channels_inner: bool
+    images: torch.Tensor, tile_axes: Sequence[TileAxis], box: Box, scratch: torch.Tensor, channels_inner: bool
 ) -> torch.Tensor:
     """The box's tiles, with zeros outside the images."""
-    window, tiles = _window(scratch, images.shape[1], images.shape[2], cuts, box, channels_inner)
+    window, tiles = _window(scratch, images.shape[1], images.shape[2], tile_axes, box, channels_inner)
     taken, placed = [], []
-    for cut, (first, count), size in zip(cuts, box[1:], images.shape[3:], strict=True):
-        origin = cut.origin - first * cut.hop
-        start = max(0, ceil_div(-origin, cut.spacing))
-        stop = max(start, min(size, ceil_div(cut.window(count) - origin, cut.spacing)))
+    for along, (first, count), size in zip(tile_axes, box[1:], images.shape[3:], strict=True):
+        origin = along.origin - first * along.hop
+        start = max(0, ceil_div(-origin, along.spacing))
+        stop = max(start, min(size, ceil_div(along.window(count) - origin, along.spacing)))
         taken.append(slice(start, stop))
-        placed.append(slice(origin + start * cut.spacing, origin + stop * cut.spacing, cut.spacing))
+        placed.append(slice(origin + start * along.spacing, origin + stop * along.spacing, along.spacing))
     inside = last_axes(images.narrow(0, *box[0]), taken)
     if inside.shape != window.shape:
         window.zero_()
@@ -88,30 +88,32 @@ def split(
 
 
 def join(
-    tiles: torch.Tensor, cuts: Sequence[Cut], box: Box, scratch: torch.Tensor, channels_inner: bool
+    tiles: torch.Tensor, tile_axes: Sequence[TileAxis], box: Box, scratch: torch.Tensor, channels_inner: bool
 ) -> torch.Tensor:
     """The box's tiles of results as images, which end where the whole images do."""
-    whole = [cut.of_results() for cut in cuts]
-    window, target = _window(scratch, len(tiles), tiles.shape[2 + len(cuts)], whole, box, channels_inner)
+    whole = [along.of_results() for along in tile_axes]
+    window, target = _window(scratch, len(tiles), tiles.shape[2 + len(tile_axes)], whole, box, channels_inner)
     target.copy_(tiles)
-    return last_axes(window, [slice(length) for _, length in result_box(cuts, box)[1:]])
+    return last_axes(window, [slice(length) for _, length in result_box(tile_axes, box)[1:]])
 
 
-def result_box(cuts: Sequence[Cut], box: Box) -> Box:
+def result_box(tile_axes: Sequence[TileAxis], box: Box) -> Box:
     """The pixels that a box of tiles gives."""
-    spans = ((first * cut.results, count * cut.results) for cut, (first, count) in zip(cuts, box[1:], strict=True))
-    return box[0], *((at, min(length, cut.total - at)) for cut, (at, length) in zip(cuts, spans, strict=True))
+    spans = (
+        (first * along.results, count * along.results) for along, (first, count) in zip(tile_axes, box[1:], strict=True)
+    )
+    return box[0], *((at, min(length, along.total - at)) for along, (at, length) in zip(tile_axes, spans, strict=True))
 
 
 def _window(
-    scratch: torch.Tensor, groups: int, channels: int, cuts: Sequence[Cut], box: Box, channels_inner: bool
+    scratch: torch.Tensor, groups: int, channels: int, tile_axes: Sequence[TileAxis], box: Box, channels_inner: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The same memory as images and as tiles."""
     images, *counts = (length for _, length in box)
-    spatial = range(3, 3 + len(cuts))
+    spatial = range(3, 3 + len(tile_axes))
     order = (1, 0, *spatial, 2) if channels_inner else (1, 0, 2, *spatial)
-    window = arrange(scratch, (images, groups, channels, *map(Cut.window, cuts, counts)), order)
+    window = arrange(scratch, (images, groups, channels, *map(TileAxis.window, tile_axes, counts)), order)
     image, group, channel, *within = window.stride()
-    hops = (stride * cut.hop for stride, cut in zip(within, cuts, strict=True))
-    shape = (groups, images, *counts, channels, *(cut.length for cut in cuts))
+    hops = (stride * along.hop for stride, along in zip(within, tile_axes, strict=True))
+    shape = (groups, images, *counts, channels, *(along.length for along in tile_axes))
     return window, window.as_strided(shape, (group, image, *hops, channel, *within))

@@ -16,8 +16,8 @@ from solvent.ops.conv.solvers.tiles import kernel_refusal
 from solvent.ops.conv.solvers.transform.base import Transform, depth_and_rows
 from solvent.ops.conv.solvers.transform.schedule import LARGE
 from solvent.ops.conv.solvers.transform.solver import TransformSolver
-from solvent.ops.conv.solvers.transform.tiling import cut_axis
-from solvent.ops.conv.solvers.transform.winograd_launches import ROOMY, Matrices, kernel_plan, tiles_a_chunk
+from solvent.ops.conv.solvers.transform.tiling import tile_axis
+from solvent.ops.conv.solvers.transform.winograd_launches import ROOMY, Matrices, kernel_plan, tiles_per_chunk
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 
@@ -52,7 +52,7 @@ def _table(size: int) -> list[_Row]:
 
 
 def _rows(size: int, direction: str) -> list[_Row]:
-    """Backward data reverses the taps."""
+    """The table for a direction. Dgrad reverses the taps."""
     return [row._replace(filter=row.filter[::-1]) if direction == BACKWARD_DATA else row for row in _table(size)]
 
 
@@ -76,8 +76,8 @@ class _Winograd(Transform):
 
     def __init__(self, problem: ConvProblem, size: int) -> None:
         self._size, self._length = size, size + _TAPS - 1
-        cuts = [cut_axis(problem, axis, self._length) for axis in range(2)]
-        super().__init__(problem, cuts, self._length**2, acc_dtype(problem.dtype))
+        tile_axes = [tile_axis(problem, axis, self._length) for axis in range(2)]
+        super().__init__(problem, tile_axes, self._length**2, acc_dtype(problem.dtype))
         rows = _rows(size, problem.direction)
         numbers = [n for row in rows for n in (*row.source, *row.filter, *row.result, row.divisor)]
         self._count = len(numbers)
@@ -85,7 +85,7 @@ class _Winograd(Transform):
         self._words = [word for (word,) in struct.iter_unpack("q", packed)]
 
     def constants(self, scratch: torch.Tensor) -> Tensors:
-        """The numbers travel as arguments of `fill_`, eight at a time: a graph cannot capture a copy from the host."""
+        """Builds the matrices with `fill_`, eight numbers at a time: a graph cannot capture a copy from the host."""
         for target, word in zip(scratch[:_NUMBERS].view(torch.int64), self._words, strict=False):
             target.fill_(word)
         table = scratch[_NUMBERS:].view(self.dtype)[: self._count].copy_(scratch[: self._count].view(torch.int8))
@@ -93,19 +93,19 @@ class _Winograd(Transform):
         return source, taps.div_(divisor), result
 
     def sources(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
-        _spread(constants[0], tiles, out, spare)
+        _transform(constants[0], tiles, out, spare)
 
     def filters(self, w: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
-        _spread(constants[1], w, out, spare)
+        _transform(constants[1], w, out, spare)
 
     def gradients(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
-        _spread(constants[2], tiles, out, spare)
+        _transform(constants[2], tiles, out, spare)
 
     def results(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> torch.Tensor:
-        return _collect(constants[2], spectrum, spare)
+        return _inverse(constants[2], spectrum, spare)
 
     def weights(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> torch.Tensor:
-        return _collect(constants[1], spectrum, spare)
+        return _inverse(constants[1], spectrum, spare)
 
 
 def _as_tiles(spectrum: torch.Tensor, side: int) -> torch.Tensor:
@@ -113,12 +113,12 @@ def _as_tiles(spectrum: torch.Tensor, side: int) -> torch.Tensor:
     return spectrum[: side * side].view(side, side, *spectrum.shape[1:]).movedim((0, 1), (-2, -1))
 
 
-def _spread(matrix: torch.Tensor, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor) -> None:
+def _transform(matrix: torch.Tensor, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor) -> None:
     _as_tiles(out, matrix.shape[1]).copy_(tiles)
     _on_both_axes(matrix, out, spare)
 
 
-def _collect(matrix: torch.Tensor, spectrum: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
+def _inverse(matrix: torch.Tensor, spectrum: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
     _on_both_axes(matrix.T, spectrum, spare)
     return _as_tiles(spectrum, matrix.shape[1])
 
@@ -133,7 +133,7 @@ def _on_both_axes(matrix: torch.Tensor, spectrum: torch.Tensor, spare: torch.Ten
 
 
 class Winograd(TransformSolver):
-    """A tile size is a solver of its own, not a config, because it decides the error."""
+    """Winograd convolution. A tile size is a solver of its own, not a config, because it decides the error."""
 
     def __init__(self, id: str, direction: str, size: int) -> None:
         super().__init__(id, direction)
@@ -150,14 +150,14 @@ class Winograd(TransformSolver):
         return super().refusal(problem, device)
 
     def uses_kernels(self, problem: ConvProblem, device: Device) -> bool:
-        """The kernels transform all filters at once. Only the composition can take them a block at a time."""
-        return not kernel_refusal(problem.dtype, device) and tiles_a_chunk(self.transform(problem), ROOMY) > 0
+        """Whether kernels apply. They transform all filters at once; only the composition takes a block at a time."""
+        return not kernel_refusal(problem.dtype, device) and tiles_per_chunk(self.transform(problem), ROOMY) > 0
 
     def configs(self, problem: ConvProblem, device: Device) -> list[Chunking]:
         if not self.uses_kernels(problem, device):
             return super().configs(problem, device)
         transform = self.transform(problem)
-        return [ROOMY, LARGE] if tiles_a_chunk(transform, LARGE) < tiles_a_chunk(transform, ROOMY) else [ROOMY]
+        return [ROOMY, LARGE] if tiles_per_chunk(transform, LARGE) < tiles_per_chunk(transform, ROOMY) else [ROOMY]
 
     def search_space(self, problem: ConvProblem, device: Device) -> list[Chunking]:
         return [] if self.uses_kernels(problem, device) else super().search_space(problem, device)

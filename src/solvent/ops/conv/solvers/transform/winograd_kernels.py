@@ -1,7 +1,11 @@
 """Winograd's transforms as kernels: each tile t becomes matrix t matrix^T, on its way to or from a spectrum.
 
-A lane takes one tile of VECTOR channels, and keeps it in registers as a tuple of rows. The spectrum has a
-plane for each point, column by column, and the lanes in order within a plane, so its accesses are consecutive.
+Mapping. A lane is a thread. It takes one tile of VECTOR channels, and keeps it in registers as a tuple of rows. The
+spectrum has a plane for each point, column by column, and the lanes in order within a plane, so its accesses are
+consecutive. BLAS does the GEMM between the transforms, for each point and group: M = tiles, N = output channels and K =
+source channels, or for wgrad K = tiles.
+
+All warps do the same work. Shared memory is used only where Triton changes a tile's layout for a store.
 """
 
 from __future__ import annotations
@@ -43,9 +47,18 @@ class Lanes(NamedTuple):
     tiles_inner: Integer  # whether neighbouring lanes differ in their tile, rather than their channels
 
 
+class Place(NamedTuple):
+    """Where a lane's tile starts."""
+
+    group: tl.tensor
+    image: tl.tensor
+    channel: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+
+
 @jit
-def _place(lane: tl.tensor, lanes: Lanes, VECTOR: tl.constexpr, INDEX_64: tl.constexpr) -> tl.tuple:
-    """Group, image, first channel, and the tile's corner."""
+def _place(lane: tl.tensor, lanes: Lanes, VECTOR: tl.constexpr, INDEX_64: tl.constexpr) -> Place:
     if lanes.tiles_inner:
         rest, tile = divide(lane, lanes.tiles, INDEX_64)
         group, vector = divide(rest, lanes.vectors, INDEX_64)
@@ -54,19 +67,18 @@ def _place(lane: tl.tensor, lanes: Lanes, VECTOR: tl.constexpr, INDEX_64: tl.con
         group, tile = divide(rest, lanes.tiles, INDEX_64)
     rest, column = divide(tile + lanes.first_tile, lanes.across, INDEX_64)
     image, row = divide(rest, lanes.down, INDEX_64)
-    return group, image, vector * VECTOR, row * lanes.hop - lanes.top, column * lanes.hop - lanes.left
+    return Place(group, image, vector * VECTOR, row * lanes.hop - lanes.top, column * lanes.hop - lanes.left)
 
 
 @jit
-def _offset(place: tl.tuple, strides: Strides) -> tl.tensor:
-    group, image, channel, row, column = place
-    plane = group * strides.group + image * strides.image + channel * strides.channel
-    return plane + row * strides.row + column * strides.column
+def _offset(place: Place, strides: Strides) -> tl.tensor:
+    plane = place.group * strides.group + place.image * strides.image + place.channel * strides.channel
+    return plane + place.row * strides.row + place.column * strides.column
 
 
 @jit
 def _times(matrix: tl.tuple, values: tl.tuple) -> tl.tuple:
-    """The matrix is compiled in, so its zeros and ones cost no multiplication."""
+    """Multiplies a vector by the matrix, which is compiled in, so that its zeros and ones cost no multiplication."""
     sums: tl.tuple = ()
     for i in tl.static_range(len(matrix)):
         total = None
@@ -107,7 +119,7 @@ def _load_row(tensor: tl.tensor, start: tl.tensor, stride: tl.tensor, inside: tl
 
 @jit
 def _side_by_side(row: tl.tuple) -> tl.tensor:
-    """Two to four columns as one tensor. The last of three is repeated."""
+    """Joins two to four columns into one tensor. The last of three is repeated."""
     if len(row) == 2:
         joined = tl.join(row[0], row[1])
     else:
@@ -132,10 +144,10 @@ def winograd_transform(
     corner = _offset(place, strides) + channel
     columns: tl.tuple = ()
     for j in tl.static_range(len(matrix[0])):
-        columns += (live & within(place[4] + j, lanes.width, INDEX_64),)
+        columns += (live & within(place.column + j, lanes.width, INDEX_64),)
     tile: tl.tuple = ()
     for i in tl.static_range(len(matrix[0])):
-        inside = within(place[3] + i, lanes.height, INDEX_64)
+        inside = within(place.row + i, lanes.height, INDEX_64)
         tile += (_load_row(tensor, corner + i * strides.row, strides.column, inside, columns),)
     points = _on_both_axes(matrix, tile)
     target, plane = spectrum + (lane * VECTOR + channel), lanes.total * VECTOR
@@ -161,7 +173,7 @@ def winograd_inverse(
     INDEX_64: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """WHOLE_ROWS is for neighbouring columns, which one store must take together to fill its sectors."""
+    """Transforms back and applies the epilogue. With WHOLE_ROWS, a store takes adjacent columns, to fill sectors."""
     lane = program_index(INDEX_64) * LANES + tl.arange(0, LANES)[:, None]
     live, channel = lane < lanes.total, tl.arange(0, VECTOR)[None, :]
     source, plane = spectrum + (lane * VECTOR + channel), lanes.total * VECTOR
@@ -176,7 +188,7 @@ def winograd_inverse(
 
     place = _place(lane, lanes, VECTOR, INDEX_64)
     gain, bias, added = None, None, None
-    out_channel = place[0] * lanes.vectors.value * VECTOR + place[2] + channel
+    out_channel = place.group * lanes.vectors.value * VECTOR + place.channel + channel
     if epilogue.bias is not None:
         bias = tl.load(epilogue.bias + out_channel * bias_stride, live)
     if epilogue.var is not None:
@@ -189,9 +201,9 @@ def winograd_inverse(
             column = tl.arange(0, (len(matrix) + 1) // 2 * 2)[None, :]
         else:
             column = j
-        inside = live & (place[4] + column < lanes.width) & (column < len(matrix))
+        inside = live & (place.column + column < lanes.width) & (column < len(matrix))
         for i in tl.static_range(len(matrix)):
-            mask = inside & (place[3] + i < lanes.height)
+            mask = inside & (place.row + i < lanes.height)
             sums = _side_by_side(tile[i]) if WHOLE_ROWS else tile[i][j]
             if epilogue.residual is not None:
                 within_tile = i * residual_strides.row + column * residual_strides.column
