@@ -9,7 +9,7 @@ from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from support.helpers import CPU, KERNEL_DEVICE, KERNEL_FAMILIES, ROOT, THOROUGH, assert_right, listed_problems
 from support.solver_strategies import problems_for
-from support.strategies import STRIP_FAMILIES, TRANSFORM_FAMILIES
+from support.strategies import GROUPED_FAMILIES, TRANSFORM_FAMILIES
 
 from solvent.core import registry
 from solvent.core.solver import Solution
@@ -59,7 +59,7 @@ def all_examples(solver):
     if solver.id.startswith("chain."):  # each problem selects, and on a GPU compiles, for several parts
         return 12
     if solver.family in KERNEL_FAMILIES and KERNEL_DEVICE.interpreted:
-        return 8 if solver.family in STRIP_FAMILIES else 10
+        return 8 if solver.family in GROUPED_FAMILIES else 10
     return 15 if solver.family in KERNEL_FAMILIES + TRANSFORM_FAMILIES else 40
 
 
@@ -97,7 +97,7 @@ def force_random_problems(solver, round_, fused):
             # These problems are small, so only a tiny budget cuts them into chunks.
             extra = [Chunking(2)] if isinstance(configs[0], Chunking) and not is_sampled(solver, device) else []
             config = data.draw(st.sampled_from(configs))
-            if solver.family in STRIP_FAMILIES and data.draw(st.booleans()):  # one segment, through all images
+            if solver.family in GROUPED_FAMILIES and data.draw(st.booleans()):  # one segment, through all images
                 config = replace(config, fill=0)
             force(problem, solver, device, [config, *extra])
 
@@ -122,7 +122,7 @@ def test_listed_problems_with_every_config(problem, solver):
         if not solver.why_not(problem, device):
             configs = solver.configs(problem, device)
             if device.interpreted:  # the default, and a third of the others that changes with the problem
-                is_sparing = is_slow(solver) or solver.family in STRIP_FAMILIES
+                is_sparing = is_slow(solver) or solver.family in GROUPED_FAMILIES
                 configs = [configs[0], *configs[1 + len(str(problem)) % 3 :: 3]][: 1 if is_sparing else None]
             force(problem, solver, device, configs)
 

@@ -125,10 +125,10 @@ class Model:
         view, tensor = mapped.value
         corner, size, target = [*map(_int, corner)], view.dtype.itemsize, _int(target)
         assert all(stride % tensor_map.ALIGNMENT == 0 for stride in (*view.byte_strides, corner[0] * size))
-        assert max(view.box) <= tensor_map.LONGEST_BOX
+        assert max(view.box) <= tensor_map.MAX_BOX
         assert target % (8 * view.row_bytes) == 0
-        if view.walks:
-            places = _walked(view, corner, [*map(_int, shifts)])
+        if view.im2col:
+            places = _im2col_places(view, corner, [*map(_int, shifts)])
         else:
             grid = np.indices(view.box[::-1])[::-1]
             places = [start + index for start, index in zip(corner, grid, strict=True)]
@@ -184,19 +184,19 @@ class Model:
         return tuple(_tensor(np.arange(size, dtype=np.int32), tl.int32) for size in piece.handle.data.shape)
 
 
-def _walked(view, corner, shifts):
-    """The places of an im2col box: the walk goes on from the corner through rows and images."""
+def _im2col_places(view, corner, shifts):
+    """The places of an im2col box: the pixels run on from the corner through rows and images."""
     index = corner[-1]
-    for walk, start, shift, size in [*zip(view.walks, corner[1:], shifts, view.shape[1:], strict=False)][::-1]:
-        assert walk.is_possible(size, shift, len(shifts))
+    for axis, start, shift, size in [*zip(view.im2col, corner[1:], shifts, view.shape[1:], strict=False)][::-1]:
+        assert axis.is_possible(size, shift, len(shifts))
         assert shift >= 0
-        assert start in range(walk.first, walk.first + walk.count * walk.step, walk.step)
-        index = index * walk.count + (start - walk.first) // walk.step
+        assert start in range(axis.first, axis.first + axis.count * axis.step, axis.step)
+        index = index * axis.count + (start - axis.first) // axis.step
     index = index + np.arange(view.box[1])[:, None]
     places = [corner[0] + np.arange(view.box[0])]
-    for walk, shift in zip(view.walks, shifts, strict=True):
-        index, position = np.divmod(index, walk.count)
-        places.append(walk.first + position * walk.step + shift)
+    for axis, shift in zip(view.im2col, shifts, strict=True):
+        index, position = np.divmod(index, axis.count)
+        places.append(axis.first + position * axis.step + shift)
     return [*places, index]
 
 

@@ -14,7 +14,7 @@ from solvent.ops.fold.problem import FoldProblem, Windows
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
 TRANSFORM_FAMILIES = ("winograd", "fft")
-STRIP_FAMILIES = ("depthwise", "grouped")
+GROUPED_FAMILIES = ("depthwise", "grouped")
 ACTIVATIONS = [
     *(name for name in NAMES if name != "power"),
     "leaky_relu:0.2",
@@ -92,13 +92,13 @@ def _transform_axis(draw, family, rank):
 
 @st.composite
 def _staged_axis(draw, staging, direction):
-    """A last axis like `_axis`'s: for "thin" with neighbouring taps, and for "planar" in aligned rows."""
-    is_strided = (direction == "bwd") == (staging == "planar")
+    """A last axis like `_axis`'s: with neighbouring taps for few channels, and in aligned rows for NCHW."""
+    is_strided = (direction == "bwd") == (staging == "nchw")
     stride, padding = draw(st.integers(1, 3 if is_strided else 1)), draw(st.integers(0, 9))
-    taps, dilation = draw(st.integers(stride + 1, 7)), 1 if staging == "thin" else draw(st.integers(1, 3))
-    count = draw(st.integers(1, 12) if staging == "thin" else st.sampled_from([8, 24, 136]))
+    taps, dilation = draw(st.integers(stride + 1, 7)), 1 if staging == "few_channels" else draw(st.integers(1, 3))
+    count = draw(st.integers(1, 12) if staging == "few_channels" else st.sampled_from([8, 24, 136]))
     size = max(1, transposed_size(count, taps, stride, padding, dilation))
-    if staging == "planar" and direction != "bwd":  # what that adds to x is read as uneven padding
+    if staging == "nchw" and direction != "bwd":  # what that adds to x is read as uneven padding
         size = max(8, size - size % 8)
     return size, count, taps, stride, padding, dilation
 
@@ -137,28 +137,28 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
     *outer, last = (draw(axis) for _ in range(rank))
     groups = 1 if form else draw(st.sampled_from([1, 1, 2, 3]))
     if family == "hopper":
-        dtype = draw(st.sampled_from([torch.float16, torch.bfloat16] * 2 + [torch.float32] * (staging != "planar")))
-        groups = 1 if staging == "thin" else groups
+        dtype = draw(st.sampled_from([torch.float16, torch.bfloat16] * 2 + [torch.float32] * (staging != "nchw")))
+        groups = 1 if staging == "few_channels" else groups
         counts = st.sampled_from([16, 32][: 4 - rank] if groups > 1 else [1, 3, 8, 12, 24, 40, 72][: 9 - 2 * rank])
         last = draw(_staged_axis(staging, direction)) if staging else last
     layout = None
-    if family in STRIP_FAMILIES:
+    if family in GROUPED_FAMILIES:
         dtype = draw(st.sampled_from([torch.float16, torch.bfloat16, torch.float32]))
         groups = draw(st.sampled_from([2, 3, 4, 8, 9, 16, 24] if family == "depthwise" else [2, 3, 4, 8]))
         counts = st.sampled_from([1, 1, 1, 2, 3] if family == "depthwise" else [2, 3, 4, 8, 16, 24, 40][: 9 - 2 * rank])
         layout, last = draw(st.sampled_from([None, False, True])), draw(st.just(last) | _aligned_axis())
     sizes, counts_out, taps, *axes = zip(*outer, last, strict=True)
     c, k = 1 if family == "depthwise" else draw(counts), draw(counts) * groups
-    if staging == "thin":
-        thin = draw(st.integers(1, 9))
-        c, k = (c, thin) if direction == "bwd" else (thin, k)
+    if staging == "few_channels":
+        few = draw(st.integers(1, 9))
+        c, k = (c, few) if direction == "bwd" else (few, k)
     shapes = {"bwd": (batch, c * groups, *sizes), "wrw": (k, c, *taps), "fwd": (batch, k, *counts_out)}
     deterministic = draw(st.booleans())
     if direction == "bias":
         return BiasProblem(draw(views(shapes["fwd"], dtype)), deterministic)
 
     def spec(name):
-        if staging == "planar" and name not in (direction, "wrw"):
+        if staging == "nchw" and name not in (direction, "wrw"):
             return TensorSpec.dense(shapes[name], dtype)
         if layout is not None and name != "wrw":
             return TensorSpec.dense(shapes[name], dtype, layout)
@@ -184,7 +184,7 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
 
 @st.composite
 def statistics_problems(draw, family):
-    staging = draw(st.sampled_from(["", "", "thin", "planar"])) if family == "hopper" else None
+    staging = draw(st.sampled_from(["", "", "few_channels", "nchw"])) if family == "hopper" else None
     conv = draw(conv_problems("fwd", fused=False, family=family, staging=staging))
     running = draw(st.sampled_from([torch.promote_types(conv.dtype, torch.float32), None, conv.dtype]))
     return StatisticsProblem(conv, running)

@@ -132,14 +132,14 @@ def _array_type(letter: str, length: int) -> Any:
 
 def _encode(tensor: TensorMap, place: int, address: int) -> None:
     """Writes the TMA descriptor of a tensor at `address` to the host's memory at `place`."""
-    rank, walks, strides = len(tensor.shape), tensor.walks, tensor.byte_strides
+    rank, im2col, strides = len(tensor.shape), tensor.im2col, tensor.byte_strides
     head = c_void_p(place), DATA_TYPES[tensor.dtype].tma, rank, c_void_p(address)
     sizes = _array("Q", tensor.shape), _array("Q", strides)
-    steps = _array("I", [1, *(walk.step for walk in walks), 1] if walks else [1] * rank)
+    steps = _array("I", [1, *(axis.step for axis in im2col), 1] if im2col else [1] * rank)
     tail = steps, 0, _MAP_SWIZZLES[tensor.row_bytes], _MAP_FETCHES_128_BYTES, 0
-    if walks:
-        lower = _array("i", [walk.first for walk in walks])
-        upper = _array("i", [walk.overhang(size) for walk, size in zip(walks, tensor.shape[1:], strict=False)])
+    if im2col:
+        lower = _array("i", [axis.first for axis in im2col])
+        upper = _array("i", [axis.overhang(size) for axis, size in zip(im2col, tensor.shape[1:], strict=False)])
         _call("cuTensorMapEncodeIm2col", *head, *sizes, lower, upper, *tensor.box, *tail)
     else:
         _call("cuTensorMapEncodeTiled", *head, *sizes, _array("I", tensor.box), *tail)

@@ -8,10 +8,10 @@ import torch
 
 ALIGNMENT = 16
 """The alignment that TMA needs of the first element and of every stride, in bytes."""
-LONGEST_BOX = 256
+MAX_BOX = 256
 TYPE_NAME = "tensor_map"
 """The type of a descriptor in a kernel's signature."""
-LONGEST_STEP = 8
+MAX_ELEMENT_STRIDE = 8
 _REACH = {1: 2**15, 2: 2**7, 3: 2**4}
 """How far the corners of an im2col bounding box may lie from the tensor's edges, by the number of spatial axes."""
 
@@ -31,7 +31,7 @@ class Im2colAxis:
     def is_possible(self, size: int, farthest_shift: int, rank: int) -> bool:
         reach = _REACH[rank]
         ends_fit = all(-reach <= end < reach for end in (self.first, self.overhang(size)))
-        return ends_fit and self.step <= LONGEST_STEP and farthest_shift < 2 * reach
+        return ends_fit and self.step <= MAX_ELEMENT_STRIDE and farthest_shift < 2 * reach
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class TensorMap:
     """A tensor argument that TMA loads into shared memory. What lies outside the tensor reads as zero.
 
     Dimensions come innermost first, and that one is contiguous. A load takes a `box`, whose rows are swizzled.
-    With `walks`, the dimensions are channels, spatial axes and batch, and the box is channels by pixels (im2col).
+    With `im2col`, the dimensions are channels, spatial axes and batch, and the box is channels by pixels (im2col).
     """
 
     dtype: torch.dtype
@@ -48,7 +48,7 @@ class TensorMap:
     box: tuple[int, ...]
     offset: int = 0
     """The byte offset of a region within a byte tensor, such as the workspace."""
-    walks: tuple[Im2colAxis, ...] = ()
+    im2col: tuple[Im2colAxis, ...] = ()
 
     @property
     def byte_strides(self) -> list[int]:

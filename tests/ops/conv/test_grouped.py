@@ -19,7 +19,7 @@ from support.helpers import (
     listed_problems,
     run_python,
 )
-from support.strategies import STRIP_FAMILIES
+from support.strategies import GROUPED_FAMILIES
 
 from solvent.core import registry
 from solvent.core.heuristics.candidates import candidates
@@ -33,13 +33,13 @@ from solvent.runtime import device, language
 
 pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
 
-LISTED = listed_problems(ROOT / "tests" / "data" / "strips.txt")
+LISTED = listed_problems(ROOT / "tests" / "data" / "grouped.txt")
 GEOMETRIES = st.tuples(st.integers(1, 7), st.integers(1, 4), st.integers(0, 9), st.integers(1, 4))
 
 
 def owner(problem, chip=KERNEL_DEVICE):
     (solver,) = (
-        s for s in registry.solvers_for(problem) if s.family in STRIP_FAMILIES and not s.why_not(problem, chip)
+        s for s in registry.solvers_for(problem) if s.family in GROUPED_FAMILIES and not s.why_not(problem, chip)
     )
     return solver
 
@@ -167,7 +167,7 @@ def test_a_refusal_names_its_cause(fields, reason):
 
 @pytest.mark.skipif(not THOROUGH and "EXPECTED_TRITON" not in os.environ, reason="left to .ci/check-gluon")
 def test_troublesome_configs_compile_with_this_triton():
-    listed = ROOT / "tests" / "data" / "strip-configs.txt"
+    listed = ROOT / "tests" / "data" / "grouped-configs.txt"
     result = run_python(ROOT / "tests" / "support" / "compile_for.py", "sm_90", listed, **QUICK_COMPILING)
     assert result.returncode == 0, result.stderr[-2000:]
     assert result.stdout.count('"grouped_wgrad"') == len(listed_lines(listed))

@@ -17,7 +17,7 @@ from support.helpers import (
     listed_solutions,
 )
 from support.solver_strategies import problems_for
-from support.strategies import STRIP_FAMILIES
+from support.strategies import GROUPED_FAMILIES
 
 import solvent
 from solvent.activations.reference import activate
@@ -79,10 +79,10 @@ SHARED_TILES = [
 @pytest.mark.every_kernel
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(
-    "problem", [*listed_problems(DATA / "strips.txt"), *map(registry.parse_problem, SHARED_TILES)], ids=str
+    "problem", [*listed_problems(DATA / "grouped.txt"), *map(registry.parse_problem, SHARED_TILES)], ids=str
 )
 def test_depthwise_and_grouped(problem):
-    (solver,) = (s for s in SOLVERS if s.family in STRIP_FAMILIES and not s.why_not(problem, KERNEL_DEVICE))
+    (solver,) = (s for s in SOLVERS if s.family in GROUPED_FAMILIES and not s.why_not(problem, KERNEL_DEVICE))
     config = replace(solver.configs(problem, KERNEL_DEVICE)[0], fill=0)
     assert_contained(Solution(problem, solver, config), KERNEL_DEVICE)
 

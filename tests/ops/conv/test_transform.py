@@ -79,9 +79,9 @@ def test_the_workspace_is_bounded(direction, line):
     [
         ("winograd.f2_fwd", "fp32 x=1x64x9x9 w=64x64x3x3 stride=2", CPU, "stride 1"),
         ("winograd.f4_fwd", "fp32 x=1x3x9x9 w=64x3x3x3", CPU, "16 input and output channels"),
-        ("winograd.f4_fwd", "fp16 x=1x64x9x9 w=64x64x3x3", H100, "matrix units"),
-        ("winograd.f4_fwd", "tf32 x=1x64x9x9 w=64x64x3x3", H100, "matrix units"),
-        ("fft.fwd", "bf16 x=8x64x56x56 w=64x64x9x9", H100, "matrix units"),
+        ("winograd.f4_fwd", "fp16 x=1x64x9x9 w=64x64x3x3", H100, "tensor cores"),
+        ("winograd.f4_fwd", "tf32 x=1x64x9x9 w=64x64x3x3", H100, "tensor cores"),
+        ("fft.fwd", "bf16 x=8x64x56x56 w=64x64x9x9", H100, "tensor cores"),
         ("fft.fwd", "fp32 x=1x64x9x9 w=64x64x3x3", CPU, "25 taps"),
         ("fft.fwd", "fp32 x=8x3x224x224 w=64x3x7x7 stride=2", CPU, "25 taps"),
         ("fft.fwd", "fp32 x=8x256x7x7 w=256x256x7x7", CPU, "more work"),

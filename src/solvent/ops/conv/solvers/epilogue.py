@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from solvent.activations.kernels import activate, kind
+from solvent.activations.kernels import Kind, activate, kind
 from solvent.activations.spec import Activation
 from solvent.framework.kernel_solver import View
 from solvent.ops.conv.problem import ConvProblem
@@ -129,7 +129,7 @@ def load_norm(bias: tl.tensor, epilogue: Epilogue, channel: tl.tensor, exists: t
 
 @jit
 def apply_epilogue(
-    acc: tl.tensor, gain: tl.tensor, bias: tl.tensor, residual: tl.tensor, epilogue: Epilogue, ACTIVATION: tl.tuple
+    acc: tl.tensor, gain: tl.tensor, bias: tl.tensor, residual: tl.tensor, epilogue: Epilogue, ACTIVATION: Kind
 ) -> tl.tensor:
     """Applies the whole epilogue in fp32. `gain`, `bias` and `residual` are loaded values or None."""
     if epilogue.alpha is not None:
@@ -142,15 +142,15 @@ def apply_epilogue(
 
 
 @jit
-def add_and_activate(acc: tl.tensor, residual: tl.tensor, epilogue: Epilogue, ACTIVATION: tl.tuple) -> tl.tensor:
+def add_and_activate(acc: tl.tensor, residual: tl.tensor, epilogue: Epilogue, ACTIVATION: Kind) -> tl.tensor:
     """The second half of the epilogue: activation(total + beta * residual)."""
     if residual is not None:
         if epilogue.beta is not None:
             acc = acc + residual.to(tl.float32) * tl.cast(epilogue.beta, tl.float32)
         else:
             acc = acc + residual.to(tl.float32)
-    if ACTIVATION[0] == "clamp":  # for the sake of fp64, `activate` makes tensors of the bounds, which Gluon cannot
-        acc = tl.where(acc < ACTIVATION[1], ACTIVATION[1], tl.where(acc > ACTIVATION[2], ACTIVATION[2], acc))
+    if ACTIVATION.NAME == "clamp":  # for the sake of fp64, `activate` makes tensors of the bounds, which Gluon cannot
+        acc = tl.where(acc < ACTIVATION.ALPHA, ACTIVATION.ALPHA, tl.where(acc > ACTIVATION.BETA, ACTIVATION.BETA, acc))
     else:
         acc = activate(acc, ACTIVATION)
     return acc

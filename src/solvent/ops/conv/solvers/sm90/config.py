@@ -95,11 +95,6 @@ class Instance(Config, ABC):
 class Fit(ABC):
     """An instance fitted to one problem."""
 
-    @property
-    @abstractmethod
-    def seconds(self) -> float:
-        """A rough time, by which instances are listed."""
-
     @abstractmethod
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
         """Adds the launches that follow the staging's copies. `out` is the output before staging."""

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from solvent.ops.conv.problem import BACKWARD_DATA
+from solvent.ops.conv.solvers.sm90.config import Fit
+from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit
+from solvent.ops.conv.solvers.sm90.loads import Loads
+from solvent.ops.conv.solvers.sm90.staging import Staged
+from solvent.ops.conv.solvers.sm90.wgrad import WgradFit
 from solvent.runtime.indexing import ceil_div
-
-if TYPE_CHECKING:
-    from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit
-    from solvent.ops.conv.solvers.sm90.loads import Loads
-    from solvent.ops.conv.solvers.sm90.staging import Staged
-    from solvent.ops.conv.solvers.sm90.wgrad import WgradFit
 
 _CYCLE = 6e-10
 _WGMMA_CYCLES = 18.0
@@ -40,7 +38,15 @@ _NEXT_LAUNCH_SECONDS = 1.72e-6
 _LINE_BYTES = 128
 
 
-def fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
+def seconds(fit: Fit) -> float:
+    """A rough time, by which instances are ranked. It leaves out the copies."""
+    if isinstance(fit, WgradFit):
+        return _wgrad_seconds(fit)
+    assert isinstance(fit, FpropDgradFit)
+    return _fprop_dgrad_seconds(fit)
+
+
+def _fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
     instance, layer = fit.instance, fit.layer
     reuses = max(1.0, math.prod(layer.mean_taps[: instance.patch_axes]))
     straddling = _straddling(layer.depth * layer.itemsize, instance.bytes)
@@ -64,7 +70,7 @@ def fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
     return _launch(busy, fit.staged.min_bytes, _partial_sectors(fit)) + summing
 
 
-def wgrad_seconds(fit: WgradFit) -> float:
+def _wgrad_seconds(fit: WgradFit) -> float:
     instance, rows, columns = fit.instance, fit.instance.m * fit.instance.lines, fit.blocks * fit.channels
     slowness = 1 + _straddling(2 * fit.rows, _LINE_BYTES) * _STRADDLING_SLOWNESS
     gradient = 2 * min(instance.m, fit.rows) * instance.k * _GRADIENT_BYTE_CYCLES * slowness
@@ -91,7 +97,7 @@ def _step(
 ) -> float:
     """The time of a K step that loads `pixels` of `size` bytes. A narrow WGMMA is bound by reading shared memory."""
     mma_cycles = rows / 64 * depth_bytes / 32 * max(columns / 2, _WGMMA_CYCLES + columns / 4) + _STEP_CYCLES
-    pixel = size * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES + _IM2COL_PIXEL_CYCLES * bool(loads.walks)
+    pixel = size * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES + _IM2COL_PIXEL_CYCLES * bool(loads.im2col)
     if loads.nchw_boxes:
         mma_cycles += pixels * size * _TRANSPOSED_BYTE_CYCLES
         pixel += _NCHW_PIXEL_CYCLES
@@ -106,11 +112,11 @@ def _partial_sectors(fit: FpropDgradFit) -> float:
     if not layer.pixels_fastest:
         return 0
     length = out.shape[-1] if fit.instance.patch_axes or fit.phases > 1 else math.prod(out.shape[2:])
-    pixel_vector = min(fit.piece, length, fit.loads.extents[0] if fit.instance.patch_axes else length)
+    contiguous = min(fit.piece, length, fit.loads.extents[0] if fit.instance.patch_axes else length)
     if len(layer.phases[0]) > 1:
         return out.numel * layer.itemsize / 32 * len(layer.phases[0])
-    alignment = math.gcd(32, length * layer.itemsize, pixel_vector * layer.itemsize)
-    return out.numel / pixel_vector * (2 - alignment / 16)
+    alignment = math.gcd(32, length * layer.itemsize, contiguous * layer.itemsize)
+    return out.numel / contiguous * (2 - alignment / 16)
 
 
 def _summing(partials_bytes: int) -> float:

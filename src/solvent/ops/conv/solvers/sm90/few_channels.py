@@ -21,7 +21,7 @@ from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, with
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Multiple
 from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
-from solvent.runtime.tensor_map import ALIGNMENT, LONGEST_STEP
+from solvent.runtime.tensor_map import ALIGNMENT, MAX_ELEMENT_STRIDE
 
 _MAX_CHANNELS = 15
 _ROWS, _COLUMNS = 16, 128
@@ -114,7 +114,7 @@ def _as_volume(problem: ConvProblem) -> ConvProblem:
     """Makes the rows of large patches an axis of their own, as im2col cannot stride from one to the next."""
     (taps, step, padding, dilation), x, rows = problem.axes[0], problem.x, problem.y.shape[2]
     height = (taps - 1) * dilation + 1
-    if problem.rank != 2 or step <= LONGEST_STEP or padding or (rows - 1) * step + height > x.shape[2]:
+    if problem.rank != 2 or step <= MAX_ELEMENT_STRIDE or padding or (rows - 1) * step + height > x.shape[2]:
         return problem
     x = _with_axis(replace(x, shape=(*x.shape[:2], height, x.shape[3])), 2, rows, step * x.strides[2])
     residual = problem.residual and _with_axis(problem.residual, 3)

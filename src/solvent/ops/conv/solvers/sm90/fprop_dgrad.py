@@ -20,7 +20,7 @@ from solvent.ops.conv.solvers.epilogue import (
     Epilogue,
     epilogue_names,
 )
-from solvent.ops.conv.solvers.sm90 import costs, pipeline
+from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.ops.conv.solvers.sm90.config import (
     IM2COL,
     PATCH,
@@ -211,10 +211,6 @@ class FpropDgradFit(Fit):
         """The partial results of each channel's moments."""
         return min(self.max_partials, self.loads.total)
 
-    @property
-    def seconds(self) -> float:
-        return costs.fprop_dgrad_seconds(self)
-
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
         if self.instance.split_k:
             launches.scratch("partials", torch.float32, self.splits * out.numel)
@@ -311,7 +307,7 @@ class FpropDgradFit(Fit):
             depth=depth,
             piece=self.piece,
             patch_axes=instance.patch_axes,
-            is_im2col=bool(loads.walks),
+            is_im2col=bool(loads.im2col),
             nchw_boxes=loads.nchw_boxes,
             ping_pong=bool(instance.ping_pong),
             phases=self.phases,

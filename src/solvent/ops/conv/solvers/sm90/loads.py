@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from solvent.core.tensor_spec import TensorSpec
 from solvent.runtime.indexing import ceil_div
-from solvent.runtime.tensor_map import LONGEST_BOX, Im2colAxis, TensorMap
+from solvent.runtime.tensor_map import MAX_BOX, Im2colAxis, TensorMap
 
 _PATCH_WIDTH = 8
 """WGMMA steps from one group of eight pixels to the next by any stride, so those can be a patch's rows."""
@@ -47,7 +47,7 @@ class Loads:
     """The TMA box, without its channels."""
     group_rows: int = 8
     """Rows of the box from one group of eight pixels to the next."""
-    walks: tuple[Im2colAxis, ...] = ()
+    im2col: tuple[Im2colAxis, ...] = ()
     nchw_boxes: int = 0
     """Square boxes of channels by pixels, in a load of an NCHW tensor."""
 
@@ -60,7 +60,7 @@ class Loads:
         order = (last, 1, *others, 0) if self.nchw_boxes else (1, last, *others, 0)
         shape, strides = (tuple(values[dim] for dim in order) for values in (spec.shape, spec.strides))
         box = (channels, channels, *self.box[1:]) if self.nchw_boxes else (channels, *self.box)
-        return TensorMap(spec.dtype, shape, strides, box, walks=self.walks)
+        return TensorMap(spec.dtype, shape, strides, box, im2col=self.im2col)
 
 
 @functools.lru_cache(256)
@@ -70,10 +70,12 @@ def by_im2col(pixels: int, reads: tuple[Reads, ...], batch: int) -> Loads | str:
     total = ceil_div(batch * math.prod(counts), pixels)
     if batch == 1 and reads == (Reads.in_order(counts[0]),):  # a plain matrix
         return Loads((1,), counts, total, (pixels, 1))
-    walks = tuple(Im2colAxis(axis.first, axis.step, axis.positions) for axis in reads)
-    if not all(mode.is_possible(axis.size, axis.farthest_shift, rank) for mode, axis in zip(walks, reads, strict=True)):
+    im2col = tuple(Im2colAxis(axis.first, axis.step, axis.positions) for axis in reads)
+    if not all(
+        mode.is_possible(axis.size, axis.farthest_shift, rank) for mode, axis in zip(im2col, reads, strict=True)
+    ):
         return "im2col cannot reach so large a stride, padding or filter"
-    return Loads((1,) * rank, counts, total, (pixels,), walks=walks)
+    return Loads((1,) * rank, counts, total, (pixels,), im2col=im2col)
 
 
 @functools.lru_cache(256)
@@ -92,8 +94,8 @@ def by_patches(
     box = [(e - 1) * axis.step + (t - 1) * axis.dilation + 1 for e, axis, t in zip(extents, reads, taps, strict=True)]
     if square:  # up to 7 more pixels align the start
         box[0] = ceil_div(box[0] + 7, square) * square
-    elif max(box) > LONGEST_BOX:
-        return f"the halo makes a load longer than {LONGEST_BOX} pixels"
+    elif max(box) > MAX_BOX:
+        return f"the halo makes a load longer than {MAX_BOX} pixels"
     counts = tuple(ceil_div(axis.positions, extent) for axis, extent in zip(reads, extents, strict=True))
     group_rows, nchw_boxes = box[0] * reads[1].step if axes == 2 else 8, square and box[0] // square
     return Loads(extents, counts, batch * math.prod(counts), (*box, 1), group_rows, nchw_boxes=nchw_boxes)

@@ -41,7 +41,9 @@ def _try_staging(stage: Staging, problem: ConvProblem, device: Device) -> Staged
 def _ranked(instances: Iterable[Instance], staged: Staged, device: Device) -> list[tuple[float, Instance]]:
     """The instances that fit, with their rough seconds, the fastest first."""
     fits = ((instance.fit(staged, device), instance) for instance in instances)
-    return sorted(((fit.seconds, instance) for fit, instance in fits if isinstance(fit, Fit)), key=lambda pair: pair[0])
+    return sorted(
+        ((costs.seconds(fit), instance) for fit, instance in fits if isinstance(fit, Fit)), key=lambda pair: pair[0]
+    )
 
 
 class HopperSolver(Solver[ConvProblem]):
@@ -102,7 +104,7 @@ class HopperSolver(Solver[ConvProblem]):
     def seconds(self, problem: ConvProblem, device: Device, instance: Instance) -> float:
         """A rough time, copies included."""
         copying = costs.copying_seconds(self._staged(problem, device))
-        return self.fitted(problem, device, instance).seconds + copying
+        return costs.seconds(self.fitted(problem, device, instance)) + copying
 
     def plan(self, problem: ConvProblem, device: Device, config: Instance) -> Plan:
         launches = Launches(problem, device, after=self._staged(problem, device).launches)

@@ -13,7 +13,7 @@ from solvent.framework.kernel_solver import Launches, View
 from solvent.kernels import sm90
 from solvent.ops.conv.solvers.common.non_finite import operands_of
 from solvent.ops.conv.solvers.common.split_k import add_reduction, fewest_splits, weight_dims
-from solvent.ops.conv.solvers.sm90 import costs, pipeline
+from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.ops.conv.solvers.sm90.config import (
     IM2COL,
     PATCH,
@@ -156,10 +156,6 @@ class WgradFit(Fit):
         self.splits = ceil_div(self.loads.total, self.steps_per_split)
         self.scratch_bytes = scratch_bytes(instance.warpgroups, self.piece, 4)
 
-    @property
-    def seconds(self) -> float:
-        return costs.wgrad_seconds(self)
-
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
         w = self.staged.problem.w
         channels = self.staged.weight_channels or w.shape[1]
@@ -240,7 +236,7 @@ class WgradFit(Fit):
             piece=self.piece,
             warpgroups=instance.warpgroups,
             is_patch=bool(instance.patch_axes),
-            is_im2col=bool(loads.walks),
+            is_im2col=bool(loads.im2col),
             nchw_boxes=loads.nchw_boxes,
             vector=vector,
             use_pdl=overlaps,
