@@ -20,7 +20,7 @@ from solvent.kernels.tiling import Grid, Space, TileShape
 from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
 from solvent.ops.conv.solvers.sm90 import solver as plain
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import INSTANCES, FpropDgradFit, FpropDgradInstance
-from solvent.ops.conv.solvers.sm90.moments import PARTIAL_VALUES, combine_parts
+from solvent.ops.conv.solvers.sm90.moments import PARTIAL_VALUES, combine_partials
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import type_name
 from solvent.runtime.indexing import power_of_two_above
@@ -67,8 +67,7 @@ def _add_combining(launches: Launches, problem: StatisticsProblem, fit: FpropDgr
     space.without_vectors()  # so that all sizes share a kernel
     grid = Grid(space, fit.device, TileShape(each, lanes, 1, _COMBINING_WARPS), splits=1)
     tensors = "moments", "y", "running_mean", "running_var", "saved_mean", "saved_invstd", "eps", "momentum"
-    (y_view,) = grid.arguments(["y"])["views"]
-    launches.add(combine_parts, grid, tensors, count=fit.partials, y_view=y_view)
+    launches.add(combine_partials, grid, tensors, count=fit.partials)
 
 
 class HopperStatistics(Solver[StatisticsProblem]):

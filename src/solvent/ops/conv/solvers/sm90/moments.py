@@ -55,7 +55,7 @@ def _by_thread(piece: tl.tensor) -> tl.tuple:
 
 @jit
 def measured(piece: tl.tensor, earlier: tl.tuple, size: tl.tuple, shape: Shape, COLUMN: tl.constexpr) -> tl.tuple:
-    """A block's centre, and each thread's sums of distances and of their squares, with one more piece."""
+    """A block's centre, and each thread's sums of distances and of their squares, with one more piece than `earlier`."""
     across, down = size
     values, column = sm90.widened(piece), sm90.indices(piece)[1]
     if shape.patch_axes > 1:
@@ -67,11 +67,11 @@ def measured(piece: tl.tensor, earlier: tl.tuple, size: tl.tuple, shape: Shape, 
         centre = tl.sum(tl.where(exists[None, :], values, 0.0), 1) * (1 / count.to(tl.float32))
         centre = centre.to(piece.dtype).to(tl.float32)
     else:
-        centre = earlier[0]
+        centre, earlier_sums, earlier_squares = earlier
     distances = _by_thread(tl.where(exists[None, :], values - centre[:, None], 0.0))
     sums, squares = distances[0], distances[0] * distances[0]
     if COLUMN > 0:
-        sums, squares = sums + earlier[1], squares + earlier[2]
+        sums, squares = sums + earlier_sums, squares + earlier_squares
     for i in tl.static_range(1, len(distances)):
         sums, squares = sums + distances[i], tl.fma(distances[i], distances[i], squares)
     return centre, sums, squares
@@ -95,11 +95,13 @@ def load_partial(
 
 
 @jit
-def update_partial(partial: tl.tuple, moments: tl.tuple, size: tl.tuple, moments_layout: MomentsLayout) -> None:
+def update_partial(partial: tl.tuple, tile: tl.tuple, size: tl.tuple, moments_layout: MomentsLayout) -> None:
     at, exists, values = partial
     pivot, mean, squares, count = values
-    centre, added = moments[0], tl.cast(size[0] * size[1], tl.float32)
-    rest, more = sm90.like(tl.sum(moments[1], 1), centre), sm90.like(tl.sum(moments[2], 1), centre)
+    across, down = size
+    centre, tile_sums, tile_squares = tile
+    added = tl.cast(across * down, tl.float32)
+    rest, more = sm90.like(tl.sum(tile_sums, 1), centre), sm90.like(tl.sum(tile_squares, 1), centre)
     pivot = tl.where(count == 0, centre, pivot)
     low, fraction = rest * (1 / added), added / (count + added)
     gap = centre - pivot + low - mean
@@ -109,7 +111,7 @@ def update_partial(partial: tl.tuple, moments: tl.tuple, size: tl.tuple, moments
 
 
 @jit
-def combine_parts(
+def combine_partials(
     partials: tl.tensor,
     y: tl.tensor,
     running_mean: tl.tensor,
@@ -120,7 +122,7 @@ def combine_parts(
     momentum: tl.tensor,
     count: tl.tensor,
     iterator: TileIterator,
-    y_view: tl.tuple,
+    views: tl.tuple,
 ) -> None:
     """A program combines all `count` partial results of its channels. It reads `y` only after an overflow."""
     work = program_work(iterator, False)
@@ -134,9 +136,11 @@ def combine_parts(
     squares = tl.load(at + 2 * channels, mask, 0.0)
     counts = tl.load(start + 3 * channels + tl.program_id(0) * iterator.KEPT, partial < count, 0.0)
     moments = over_lanes(counts, tl.cast(iterator.reduced, tl.float32), pivot, mean, squares)
-    if has_overflowed(y, moments[2]):
-        moments = remeasure(moments, y, y_view, work, iterator)
-    store_vector(saved_mean, moments[0] + moments[1], work)
-    store_vector(saved_invstd, inverse_deviation(moments[2], iterator.reduced, eps, True), work)
+    _high, _low, deviations = moments
+    if has_overflowed(y, deviations):
+        moments = remeasure(moments, y, views.y, work, iterator)
+    high, low, deviations = moments
+    store_vector(saved_mean, high + low, work)
+    store_vector(saved_invstd, inverse_deviation(deviations, iterator.reduced, eps, True), work)
     if running_mean is not None:
         update_running(running_mean, running_var, old, moments, iterator.reduced, momentum, work)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -45,21 +45,21 @@ class Transform(ABC):
         return ()
 
     @abstractmethod
-    def sources(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
+    def sources(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Any) -> None:
         """Transforms overlapping tiles."""
 
     @abstractmethod
-    def filters(self, w: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
+    def filters(self, w: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Any) -> None:
         """Transforms filters, with their taps reversed for dgrad."""
 
     @abstractmethod
-    def gradients(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
+    def gradients(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Any) -> None:
         """Transforms tiles of y, for wgrad."""
 
     @abstractmethod
-    def results(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> torch.Tensor:
+    def results(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Any) -> torch.Tensor:
         """Transforms sources times filters back into tiles of results."""
 
     @abstractmethod
-    def weights(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> torch.Tensor:
+    def weights(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Any) -> torch.Tensor:
         """Transforms sources times gradients back into filters."""

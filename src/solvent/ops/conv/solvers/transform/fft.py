@@ -6,10 +6,10 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from solvent.core.invoker import Tensors
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.transform.base import Transform, depth_and_rows
 from solvent.ops.conv.solvers.transform.schedule import STEP_FLOPS, Schedule
@@ -38,23 +38,23 @@ class _Fourier(Transform):
         self._taps = [slice(0, n, step) for n, step in zip(extents(problem), problem.dilation, strict=True)]
         self._results = [slice(0, along.hop, along.step) for along in tile_axes]
 
-    def sources(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
+    def sources(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Any) -> None:
         self._as_tiles(out).copy_(torch.fft.rfftn(tiles, dim=self._dims))
 
-    def filters(self, w: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
+    def filters(self, w: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Any) -> None:
         tiles = self._zeros(out, spare)
         last_axes(tiles, self._taps).copy_(w.flip(self._dims) if self.problem.direction == BACKWARD_DATA else w)
         self._conjugate(tiles, out)
 
-    def gradients(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
+    def gradients(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Any) -> None:
         padded = self._zeros(out, spare)
         last_axes(padded, self._results).copy_(tiles)
         self._conjugate(padded, out)
 
-    def results(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> torch.Tensor:
+    def results(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Any) -> torch.Tensor:
         return last_axes(self._inverse(spectrum), self._results)
 
-    def weights(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> torch.Tensor:
+    def weights(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Any) -> torch.Tensor:
         return last_axes(self._inverse(spectrum), self._taps)
 
     def _as_tiles(self, spectrum: torch.Tensor) -> torch.Tensor:

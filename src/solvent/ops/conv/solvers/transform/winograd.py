@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from solvent.core.invoker import Plan, Tensors
+from solvent.core.invoker import Plan
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import Chunking
 from solvent.ops.conv.solvers.tiles import kernel_refusal
@@ -69,6 +69,14 @@ def gain(size: int, direction: str) -> float:
     )
 
 
+class _Constants(NamedTuple):
+    """The three matrices, as tensors."""
+
+    source: torch.Tensor
+    filter: torch.Tensor
+    result: torch.Tensor
+
+
 class _Winograd(Transform):
     channels_inner = True
     element_flops = 120
@@ -84,28 +92,28 @@ class _Winograd(Transform):
         packed = struct.pack(f"{self._count}b{-self._count % 8}x", *numbers)
         self._words = [word for (word,) in struct.iter_unpack("q", packed)]
 
-    def constants(self, scratch: torch.Tensor) -> Tensors:
+    def constants(self, scratch: torch.Tensor) -> _Constants:
         """Builds the matrices with `fill_`, eight numbers at a time: a graph cannot capture a copy from the host."""
         for target, word in zip(scratch[:_NUMBERS].view(torch.int64), self._words, strict=False):
             target.fill_(word)
         table = scratch[_NUMBERS:].view(self.dtype)[: self._count].copy_(scratch[: self._count].view(torch.int8))
         source, taps, result, divisor = table.view(self._length, -1).split([self._length, _TAPS, self._size, 1], 1)
-        return source, taps.div_(divisor), result
+        return _Constants(source, taps.div_(divisor), result)
 
-    def sources(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
-        _transform(constants[0], tiles, out, spare)
+    def sources(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: _Constants) -> None:
+        _transform(constants.source, tiles, out, spare)
 
-    def filters(self, w: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
-        _transform(constants[1], w, out, spare)
+    def filters(self, w: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: _Constants) -> None:
+        _transform(constants.filter, w, out, spare)
 
-    def gradients(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> None:
-        _transform(constants[2], tiles, out, spare)
+    def gradients(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: _Constants) -> None:
+        _transform(constants.result, tiles, out, spare)
 
-    def results(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> torch.Tensor:
-        return _inverse(constants[2], spectrum, spare)
+    def results(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: _Constants) -> torch.Tensor:
+        return _inverse(constants.result, spectrum, spare)
 
-    def weights(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: Tensors) -> torch.Tensor:
-        return _inverse(constants[1], spectrum, spare)
+    def weights(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: _Constants) -> torch.Tensor:
+        return _inverse(constants.filter, spectrum, spare)
 
 
 def _as_tiles(spectrum: torch.Tensor, side: int) -> torch.Tensor:
