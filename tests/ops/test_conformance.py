@@ -98,7 +98,7 @@ def force_random_problems(solver, round_, fused):
             extra = [Chunking(2)] if isinstance(configs[0], Chunking) and not is_sampled(solver, device) else []
             config = data.draw(st.sampled_from(configs))
             if solver.family in GROUPED_FAMILIES and data.draw(st.booleans()):  # one segment, through all images
-                config = replace(config, fill=0)
+                config = replace(config, warps_per_sm=0)
             force(problem, solver, device, [config, *extra])
 
     check()

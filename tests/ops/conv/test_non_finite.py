@@ -83,7 +83,7 @@ SHARED_TILES = [
 )
 def test_depthwise_and_grouped(problem):
     (solver,) = (s for s in SOLVERS if s.family in GROUPED_FAMILIES and not s.why_not(problem, KERNEL_DEVICE))
-    config = replace(solver.configs(problem, KERNEL_DEVICE)[0], fill=0)
+    config = replace(solver.configs(problem, KERNEL_DEVICE)[0], warps_per_sm=0)
     assert_contained(Solution(problem, solver, config), KERNEL_DEVICE)
 
 

@@ -55,7 +55,7 @@ def _by_thread(piece: tl.tensor) -> tl.tuple:
 
 @jit
 def measured(piece: tl.tensor, earlier: tl.tuple, size: tl.tuple, shape: Shape, COLUMN: tl.constexpr) -> tl.tuple:
-    """A block's centre, and each thread's sums of distances and of their squares, with one more piece than `earlier`."""
+    """A block's centre, and each thread's sums of distances and of their squares, with one more piece."""
     across, down = size
     values, column = sm90.widened(piece), sm90.indices(piece)[1]
     if shape.patch_axes > 1:
