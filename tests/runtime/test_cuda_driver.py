@@ -52,10 +52,21 @@ def test_a_call_fills_in_addresses_and_scalars_in_order(driver):
     launch.prepare()
     a, b, c = (torch.empty(1) for _ in range(3))
     launch(a, None, 0.5, b, c)
-    launch(a.data_ptr(), None, 0.5, b.data_ptr(), c.data_ptr(), are_addresses=True)
+    launch.run([a.data_ptr(), None, 0.5, b.data_ptr(), c.data_ptr()], are_addresses=True)
     expected = struct.pack("PdPPiPP", a.data_ptr(), 0.5, b.data_ptr() + 256, c.data_ptr(), -7, 0, 0)
     assert [each.parameters for each in driver.launches] == [expected] * 2
     assert not driver.queries
+
+
+def test_tritons_launcher_gets_the_values_in_the_kernels_own_tuples(driver, monkeypatch):
+    calls = []
+    binary = SimpleNamespace(run=lambda *arguments: calls.append(arguments), function=1, packed_metadata=2)
+    monkeypatch.setattr(compiler, "load", lambda *_: (binary, None))
+    launch = Launch(nothing, CHIP, 3, [(None, (SCALAR, Pointer(torch.float32, 4, 256)))], {"count": -7})
+    launch.prepare()
+    launch(None, 0.5, tensor := torch.empty(1))
+    head = (3, 1, 1, mock_driver.STREAM, 1, 2, None, None, None)
+    assert calls == [(*head, (None, (0.5, tensor.data_ptr() + 256)), -7)]
 
 
 IN_C = """

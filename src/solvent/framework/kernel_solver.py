@@ -106,15 +106,18 @@ class Launches:
 
     def call(self, function: Callable[[torch.Tensor], None]) -> None:
         """Adds a step that is not one of Solvent's kernels, such as a BLAS call. It is given the workspace."""
-        self._steps.append((function, [_WORKSPACE]))
+        self._steps.append((lambda given: function(*given), [_WORKSPACE]))
 
     def plan(self) -> Plan:
         inputs, outputs = [*self._problem.named_inputs, *self._problem.scalars], self._problem.named_outputs
         positions: dict[str | None, int] = {name: i for i, name in enumerate([*inputs, *outputs, _WORKSPACE])}
         if not self.workspace.size:  # there is no workspace, but empty scratch still needs an address
             positions[_WORKSPACE] = len(inputs) if outputs else 0
-        steps = [(step, picker([positions.get(name, -1) for name in names])) for step, names in self._steps]
-        launches = [step for step, _ in steps if isinstance(step, Launch)]
+        launches = [step for step, _ in self._steps if isinstance(step, Launch)]
+        steps: list[tuple[Callable[..., None], Callable[..., Any]]] = [
+            (step.run if isinstance(step, Launch) else step, picker([positions.get(name, -1) for name in names]))
+            for step, names in self._steps
+        ]
         takes_addresses = len(launches) == len(steps) and not self.device.interpreted
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
@@ -123,16 +126,19 @@ class Launches:
                 start = 0 if workspace is None else workspace.data_ptr()
                 addresses = (*inputs.addresses, *map(torch.Tensor.data_ptr, outputs), start, 0.0)
                 for step, pick in steps:
-                    step(*pick(addresses), are_addresses=True)
+                    step(pick(addresses), are_addresses=True)
             else:
                 values = (*inputs, *outputs, workspace, 0.0)
                 for step, pick in steps:
-                    step(*pick(values))
+                    step(pick(values))
 
         return Plan(run, self.workspace.size, launches)
 
     def _parameter(self, leaf: Any, names: list[str | None]) -> PerCall:
         """The kernel parameter for one leaf. The name of the value that calls give for it is added to `names`."""
+        if leaf is None:
+            names.append(None)
+            return None
         name, given = (leaf.name, leaf.parameter) if type(leaf) is View else (leaf, None)
         name = self.substitutes.get(name, name)
         if region := self._regions.get(name):
@@ -141,7 +147,7 @@ class Launches:
         names.append(name)
         if spec := self._specs.get(name):
             return given or spec.pointer
-        return SCALAR if name and name in self._problem.scalars else None
+        return SCALAR if name in self._problem.scalars else None
 
 
 @functools.cache

@@ -154,7 +154,10 @@ class Launch:
                 self._start = cuda_driver.bind(binary, function, device, self._grid, self.reserved_bytes, *parameters)
                 self._arguments = ()  # thousands of launches are kept, and the garbage collector would visit it all
 
-    def __call__(self, *given: Any, are_addresses: bool = False) -> None:
+    def __call__(self, *given: Any) -> None:
+        self.run(given)
+
+    def run(self, given: Sequence[Any], are_addresses: bool = False) -> None:
         """Launches on the current stream. The launch's GPU must be the current one.
 
         With `are_addresses`, which the interpreter cannot take, each tensor is given as its address.
@@ -264,6 +267,8 @@ def _flatten(arguments: tuple[Any, ...], form: list[Any], integers: list[int]) -
         if kind is int:
             form.append(1)
             integers.append(argument)
+        elif argument is None:
+            form.append(kind)
         elif kind is Fixed:
             form.append((type(argument.value), argument.value))
         elif kind is Multiple:
@@ -277,7 +282,7 @@ def _flatten(arguments: tuple[Any, ...], form: list[Any], integers: list[int]) -
             form.append(None)
         elif kind is Pointer:
             form.append((argument.dtype, argument.alignment))
-        elif kind is TensorMap or kind is Scalar or argument is None:
+        elif kind is TensorMap or kind is Scalar:
             form.append(kind)
         else:  # such as a bool
             _flatten((int(operator.index(argument)),), form, integers)
