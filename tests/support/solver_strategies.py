@@ -1,4 +1,4 @@
-"""Hypothesis strategies for each solver's problems. A primitive with a `OpProblem` has a function of its name."""
+"""Hypothesis strategies for each solver's problems. A primitive with an `OpProblem` has a function of its name."""
 
 import math
 from dataclasses import replace
