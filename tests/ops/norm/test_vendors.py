@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.helpers import CPU, H100, random, solver
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -79,6 +80,7 @@ def test_the_cpu_keeps_its_digits_far_from_zero(name, memory_format):
         ("layer", (300000, 8), torch.float32),
         ("group", (1, 4, 500, 500), torch.float32),
         ("batch", (8, 2, 300, 300), torch.float32),
+        ("batch", (8, 32, 96, 96), torch.float32),  # its folds take two calls
         ("batch", (1, 2, 1, 700001), torch.float32),
         ("frozen", (8, 2, 300, 300), torch.float32),
     ],
@@ -112,6 +114,30 @@ def test_running_statistics_and_their_versions_are_pytorch_s(size, name, vendor)
     assert_close(actual[0], expected[0], rtol=0, atol=1e-6 * size)
     assert_close(actual[1], expected[1], rtol=1e-5, atol=0)
     assert [t._version for t in actual] == [t._version for t in expected]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("training", [True, False])
+def test_pytorch_differentiates_a_batch_norm_that_it_gets_right(training, dtype):
+    def outcome(vendor):
+        x, weight, mean = (random(*shape, dtype=dtype).cpu() for shape in ((4, 3, 5, 5), (3,), (3,)))
+        leaves, var = (x.requires_grad_(), weight.requires_grad_()), torch.ones_like(mean)
+        with solvent.options(vendor=vendor):
+            y = S.batch_norm(x, mean, var, weight, None, training)
+            S.batch_norm(x.detach() * 3, mean, var, weight, None, True)  # must not disturb the first call
+        assert y.grad_fn.name().startswith("NativeBatchNorm" if vendor else "Solvent")
+        return y, mean, var, torch.autograd.grad(y, leaves, x.detach().cos())
+
+    assert_close(outcome(True), outcome(False))
+
+
+def test_a_batch_norm_that_pytorch_runs_has_solvent_s_checks_and_forward_mode():
+    x, weight, mean, var = (random(*shape).cpu().abs() for shape in ((4, 3, 5, 5), (3,), (3,), (3,)))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x.cos())
+        assert_close(*(forward_ad.unpack_dual(M.batch_norm(dual, None, None, weight, None, True)) for M in (S, F)))
+    with pytest.raises(solvent.SolventError, match="not differentiable with respect to running_mean"):
+        S.batch_norm(x, mean.requires_grad_(), var, weight)
 
 
 FORMS = {
@@ -175,7 +201,7 @@ class Operators(TorchDispatchMode):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", sorted({*NORMS} - {"frozen"}))
 def test_a_gpu_without_kernels_runs_no_more_operators_than_pytorch(name, dtype, monkeypatch):
-    for module in ("framework.dispatch", "ops.norm.functional", "ops.lrn.functional"):
+    for module in ("framework.dispatch", "ops.batch_norm.functional", "ops.norm.functional", "ops.lrn.functional"):
         monkeypatch.setattr(f"solvent.{module}.describe", lambda _: OLD_GPU)
     x = random(4, 6, 5, 5, dtype=dtype).cpu()
     x, counts = x.flatten(1) if name in ("layer", "rms") else x, []

@@ -33,6 +33,8 @@ from solvent.ops.batch_norm.arguments import (
 )
 from solvent.ops.batch_norm.autograd import BatchNormStep, gradients, skipped
 from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RUNNING, SAVED, BatchNormProblem
+from solvent.ops.batch_norm.solvers.vendor import with_autograd
+from solvent.runtime.device import describe
 from solvent.runtime.dtypes import acc_dtype
 
 STATISTICS = {TENSORS.index(name): name for name in RUNNING}
@@ -191,16 +193,23 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
         return unfused, True
     if not all(map(is_plain, (weight, bias, mean, var))):
         return on_plain_copies(_resolve, arguments, settings, training), True
-    bound: tuple[Run, bool] = without_work, True
-    if not has_no_work(x):
-        fields = {"residual": residual, "scale": weight, "bias": bias, "running": mean, "activation": activation}
-        problem = problem_of(FORWARD if training else INFERENCE, x, saved=training, **fields)
-        # PyTorch's autograd keeps the activation's input, which a fused backward pass would have to compute again.
-        if activation and runs_in_pytorch(problem, x.device, settings):
-            return then_activation, True
-        bound = runner(problem, x.device, settings)
     results = ("y", *statistics) if is_native else ("y",)
-    return BatchNormStep(*bound, tensors, activation, settings, statistics=statistics, results=results).resolved()
+
+    def step(run: Run, cacheable: bool) -> tuple[Callable[..., Any], bool]:
+        return BatchNormStep(
+            run, cacheable, tensors, activation, settings, statistics=statistics, results=results
+        ).resolved()
+
+    if has_no_work(x):
+        return step(without_work, True)
+    fields = {"residual": residual, "scale": weight, "bias": bias, "running": mean, "activation": activation}
+    problem = problem_of(FORWARD if training else INFERENCE, x, saved=training, **fields)
+    in_pytorch = (activation or x.is_cpu) and not is_native and runs_in_pytorch(problem, x.device, settings)
+    # PyTorch's autograd keeps the activation's input, which a fused backward pass would have to compute again.
+    if activation and in_pytorch:
+        return then_activation, True
+    own, cacheable = step(*runner(problem, x.device, settings))
+    return with_autograd(problem, describe(x.device), own) if in_pytorch else own, cacheable
 
 
 def _replay(problem: BatchNormProblem, inputs: Sequence[Any], settings: Options) -> Tensors:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from solvent.core.calls import below_autograd, is_differentiating
 from solvent.core.invoker import Tensors
 from solvent.core.solver import UNTRUSTED
 from solvent.framework.norm_vendors import MAX_CONTIGUOUS_SUM, is_checked, is_trusted, lazy_fallback
@@ -20,14 +23,16 @@ from solvent.runtime.launch import INT32_LIMIT
 aten = torch.ops.aten
 _C: Any = torch._C
 _SHORT_SUM, _LONG_SUM = 2**10, 2**16
-"""With channels side by side, each thread of the CPU adds its samples one by one in fp32. Over three million, outputs
+"""In channels last, each thread of the CPU adds its samples one by one in fp32. Over three million, outputs
 have been off by a quarter, and one large value among a few thousand costs three digits."""
 _MIN_FOLDS, _MAX_DRIFT = 8, 2**-16
+_MAX_FOLDED_CHANNELS, _MIN_CHUNK = 2**11, 2**19
+"""A call on more channels is slower. One on fewer elements costs more Python than it saves."""
 _MAX_FROZEN_DEVIATIONS = 2**10
 
 
 def _needs_short_sums(problem: BatchNormProblem, threads: int) -> bool:
-    """Only the statistics of fp32 data are fine enough to show the error of a sum that is not long."""
+    """Whether PyTorch's sums would drift. Only the statistics of fp32 data show the error of a moderate one."""
     if not problem.has_adjacent_channels or problem.x.dtype == torch.float64 or problem.direction == INFERENCE:
         return False
     is_fine = problem.direction == FORWARD and problem.x.dtype == torch.float32
@@ -71,7 +76,7 @@ class VendorBatchNorm(Vendor[BatchNormProblem]):
         return 0.3 if problem.activation or problem.residual else 0.9  # fusion saves passes over memory
 
     def error_allowance(self, problem: BatchNormProblem) -> float:
-        """It scales x before it takes the mean away, and rounds between operators."""
+        """PyTorch scales x before it takes the mean away, and rounds between operators."""
         return 2**-38 if problem.x.dtype == torch.float64 else 2**-10 + 8 * torch.finfo(problem.x.dtype).eps
 
     def function(self, problem: BatchNormProblem, device: Device) -> Callable[..., Tensors]:
@@ -80,8 +85,6 @@ class VendorBatchNorm(Vendor[BatchNormProblem]):
         specs = {name: problem.parameter(wide) for name, spec in problem.named_inputs.items() if len(spec.shape) == 1}
         specs |= {name: problem.result for name in problem.named_inputs if name not in specs}
         copied = {name: specs[name] for name, spec in problem.named_inputs.items() if spec != specs[name]}
-        if problem.updated and not device.is_gpu:  # they must outlast a first attempt
-            copied |= {name: specs[name] for name in RUNNING}
         compute, outputs = _backward if problem.direction == BACKWARD else _forward, list(problem.named_outputs)
         written_back = [(i, names[i]) for i in problem.updated if names[i] in copied]
         own = next(solver for solver in passes.SOLVERS if solver.direction == problem.direction)
@@ -104,66 +107,136 @@ class VendorBatchNorm(Vendor[BatchNormProblem]):
 
 
 def _scale(given: dict[str, Any], wide: torch.dtype) -> Any:
-    """Without one, it would take the type of its statistics from x."""
+    """The scale, or ones. Without one, PyTorch would take the type of its statistics from x."""
     x = given["x"]
     return given["scale"] if "scale" in given else x.new_ones(x.shape[1], dtype=wide)
 
 
-def _folded(tensor: Tensor, folds: int) -> Tensor:
-    return tensor.movedim(1, -1).reshape(-1, folds * tensor.shape[1])
+@functools.lru_cache(256)
+def _chunks(folds: int, channels: int, elements: int) -> int:
+    """Into how many calls to divide the folds, so that one call's running sums stay in the L1 cache."""
+    counts = [count for count in range(1, min(folds, max(1, elements // _MIN_CHUNK)) + 1) if folds % count == 0]
+    return next((count for count in counts if folds // count * channels <= _MAX_FOLDED_CHANNELS), counts[-1])
 
 
-def _is_far_from_zero(given: dict[str, Any]) -> bool:
-    """Frozen statistics are exact, so they may be further from 0 than `is_trusted` allows."""
-    mean, var = (given[name] for name in RUNNING)
-    return not var.addcmul(mean, mean, value=-(_MAX_FROZEN_DEVIATIONS**-2)).min().item() >= -given["eps"]
+def _folded(tensor: Tensor, folds: int) -> Tensors:
+    """Matrices that together have `folds` columns for each channel, and each sample in one of them."""
+    chunks = _chunks(folds, tensor.shape[1], tensor.numel())
+    return tensor.movedim(1, -1).reshape(chunks, -1, folds // chunks * tensor.shape[1]).unbind()
 
 
-def _train_folded(given: dict[str, Any], scale: Tensor, folds: int) -> Tensors | None:
-    """The output, the mean and invstd, with the running statistics updated. None if one fold outweighs the rest."""
-    x, eps = given["x"], given["eps"]
-    unused = scale.new_zeros(2, folds * len(scale))  # running statistics, whose type decides that of the results
-    means, variances = (
-        t.view(folds, -1) for t in torch.batch_norm_update_stats(_folded(x, folds), unused[0], unused[1], 0.0)
+def _by_fold(results: Sequence[Tensors], folds: int) -> list[Tensor]:
+    """Joins the calls' results on `_folded` matrices, so that each has a row for every fold."""
+    return [(torch.cat(each) if len(each) > 1 else each[0]).view(folds, -1) for each in zip(*results, strict=True)]
+
+
+def _is_far_from_zero(mean: Tensor, var: Tensor, eps: float) -> bool:
+    """Whether a frozen mean would cost digits. It is exact, so it may be further from 0 than `is_trusted` allows."""
+    return not var.addcmul(mean, mean, value=-(_MAX_FROZEN_DEVIATIONS**-2)).min().item() >= -eps
+
+
+def _train_checked(
+    x: Tensor, scale: Tensor, bias: Any, running_mean: Any, running_var: Any, momentum: float, eps: float
+) -> Tensors | None:
+    """The output, the mean and invstd. None, with the running statistics as they were, if it cannot be trusted."""
+    before = None if running_mean is None else torch.cat((running_mean, running_var))
+    _, mean, invstd = found = torch.native_batch_norm(x, scale, bias, running_mean, running_var, True, momentum, eps)
+    if is_trusted(mean, invstd):
+        return found
+    if before is not None:
+        _write_back((running_mean, running_var), before.chunk(2))
+    return None
+
+
+def _write_back(tensors: Tensors, values: Tensors) -> None:
+    with below_autograd():
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor.copy_(value)
+
+
+def _train_folded(
+    x: Tensor, scale: Tensor, bias: Any, running_mean: Any, running_var: Any, momentum: float, eps: float, folds: int
+) -> Tensors | None:
+    """As `_train_checked`, with each sum taken in `folds` parts. Also None if one part outweighs the rest."""
+    chunks = _folded(x, folds)
+    # For 16-bit data, the type of the running statistics decides that of the results.
+    unused: Any = (None, None) if x.dtype == scale.dtype else scale.new_zeros(2, chunks[0].shape[1]).unbind()
+    means, variances = _by_fold(
+        [torch.batch_norm_update_stats(chunk, unused[0], unused[1], 0.0) for chunk in chunks], folds
     )
     mean = means.mean(0)
-    var = variances.add_((means - mean).square_()).mean(0)
-    if (variances.amax(0) > (var + eps) * (0.9 * folds)).any():
+    var = variances.addcmul_(means.sub_(mean), means).mean(0)
+    invstd = var.add(eps).rsqrt_()
+    if not is_trusted(mean, invstd) or variances.mul_(invstd.square()).max().item() > 0.9 * folds:
         return None
-    if "momentum" in given:
+    if running_mean is not None:
         samples = x.numel() // len(scale)
-        for name, new in zip(RUNNING, (mean, var * (samples / (samples - 1))), strict=True):
-            given[name].mul_(1 - given["momentum"]).add_(new, alpha=given["momentum"])
-    y = torch.native_batch_norm(x, scale, given.get("bias"), mean, var, False, 0.0, eps)[0]
-    return y, mean, (var + eps).rsqrt_()
+        running_mean.mul_(1 - momentum).add_(mean, alpha=momentum)
+        running_var.mul_(1 - momentum).add_(var, alpha=momentum * samples / (samples - 1))
+    return torch.native_batch_norm(x, scale, bias, mean, var, False, 0.0, eps)[0], mean, invstd
+
+
+def with_autograd(problem: BatchNormProblem, device: Device, own: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Returns a forward call that PyTorch runs and differentiates, which spares both passes most of their Python.
+
+    It takes the arguments of `own`, the call through the solvers. That serves whatever PyTorch would get wrong, and is
+    itself returned if PyTorch could serve no call.
+    """
+    is_frozen, wide = problem.is_frozen, problem.statistics_type
+    is_plain = problem.x == problem.result and (len(problem.x.shape) in (4, 5) or not problem.channels_last)
+    if device.is_gpu or problem.activation or problem.residual or not (problem.scale and is_plain):
+        return own
+    if 1 in problem.x.shape or _needs_short_sums(problem, 1):  # it misreads some strides of sizes of 1
+        return own
+    running = problem.running if is_frozen else None
+    backward = replace(problem, direction=BACKWARD, dy=problem.result, bias=None, running=running)
+    can_differentiate = not (_BACKWARD.why_not(backward, device) or _needs_short_sums(backward, 1))
+    widens = problem.scale != wide, problem.running not in (None, wide)
+
+    def run(x: Tensor, _: None, scale: Any, bias: Any, mean: Any, var: Any, eps: float, momentum: float) -> Tensor:
+        is_recorded, (widens_parameters, widens_running) = is_differentiating(x, scale, bias, mean, var), widens
+        if is_recorded and (not can_differentiate or is_differentiating(mean, var)):  # the latter covers forward mode
+            return own(x, None, scale, bias, mean, var, eps, momentum)
+        parameters = (scale.float(), bias if bias is None else bias.float()) if widens_parameters else (scale, bias)
+        running = (mean.float(), var.float()) if widens_running else (mean, var)
+        if not is_frozen and (found := _train_checked(x, *parameters, *running, momentum, eps)):
+            if widens_running:
+                _write_back((mean, var), running)
+            return found[0]
+        if is_frozen and not _is_far_from_zero(*running, eps):
+            if is_recorded and not widens_running:  # a call in training may update them before the backward pass
+                running = mean.clone(), var.clone()
+            return torch.native_batch_norm(x, *parameters, *running, False, 0.0, eps)[0]
+        return own(x, None, scale, bias, mean, var, eps, momentum)
+
+    return run
 
 
 def _forward(
     given: dict[str, Any], wide: torch.dtype, checks: bool, folds: int, is_frozen: bool, activation: Any, *_: bool
 ) -> dict[str, Tensor] | None:
-    """None if it cannot be trusted."""
-    if checks and is_frozen and _is_far_from_zero(given):
+    """The forward problem's outputs, or None if they cannot be trusted."""
+    momentum, eps = given.get("momentum", 0.0), given["eps"]
+    if checks and is_frozen and _is_far_from_zero(given["running_mean"], given["running_var"], eps):
         return None
-    scale = _scale(given, wide)
-    tensors = given["x"], scale, given.get("bias"), *map(given.get, RUNNING)
-    arguments = *tensors, not is_frozen, given.get("momentum", 0.0), given["eps"]
-    if folds > 1:
-        if not (found := _train_folded(given, scale, folds)):
-            return None
-        y, *saved = found
+    tensors = given["x"], _scale(given, wide), given.get("bias"), given.get("running_mean"), given.get("running_var")
+    arguments = *tensors, not is_frozen, momentum, eps
+    if checks and not is_frozen:
+        found = _train_folded(*tensors, momentum, eps, folds) if folds > 1 else _train_checked(*tensors, momentum, eps)
     elif torch.compiler.is_compiling():
-        y, *saved = aten.native_batch_norm(*arguments) if is_frozen else aten._native_batch_norm_legit(*arguments)
+        found = aten.native_batch_norm(*arguments) if is_frozen else aten._native_batch_norm_legit(*arguments)
     else:
-        y, *saved = _C._VariableFunctions._batch_norm_impl_index(*arguments, _C._get_cudnn_enabled())[:3]
-    if checks and not is_frozen and not is_trusted(saved[0], saved[1]):
+        found = _C._VariableFunctions._batch_norm_impl_index(*arguments, _C._get_cudnn_enabled())
+    if not found:
         return None
+    y, mean, invstd = found[:3]
     if "residual" in given:
         y = y.add_(given["residual"])
-    return {"y": activation.value(y) if activation else y, SAVED[0]: saved[0], SAVED[1]: saved[1]}
+    return {"y": activation.value(y) if activation else y, "saved_mean": mean, "saved_invstd": invstd}
 
 
 def _before_activation(given: dict[str, Any], scale: Tensor, is_frozen: bool, activation: Any) -> Tensor:
-    """The gradient there. Rounded to 16 bits, the activation's input might cross a kink, except that of a bare ReLU."""
+    """The gradient of the activation's input. In 16 bits that input might cross a kink, except a bare ReLU's."""
     x, dy = given["x"], given["dy"]
     if not activation:
         return dy  # type: ignore[no-any-return]
@@ -188,7 +261,7 @@ def _backward(
     wants_dx: bool,
     wants_parameters: bool,
 ) -> dict[str, Tensor] | None:
-    """None if it cannot be trusted."""
+    """The backward problem's outputs, or None if they cannot be trusted."""
     if checks and not is_frozen and not is_trusted(given["saved_mean"], given["saved_invstd"]):
         return None
     x, scale, eps = given["x"], _scale(given, wide), given["eps"]
@@ -201,10 +274,10 @@ def _backward(
     else:
         dx, *sums = differentiate(dz, x, scale, *statistics, not is_frozen, eps, [wants_dx, wants_sums, wants_sums])
     if folds > 1:  # the sums again, in short parts, tell whether dx rests on ones that have drifted
-        vectors = [each if each is None else each.repeat(folds) for each in (scale, *statistics)]
-        large = _folded(dz, folds), _folded(x, folds)
-        parts = torch.stack(differentiate(*large, *vectors, not is_frozen, eps, [False, True, True])[1:])
-        parts, plain = parts.view(2, folds, -1), torch.stack(sums)
+        chunks = list(zip(_folded(dz, folds), _folded(x, folds), strict=True))
+        vectors = [each if each is None else each.repeat(folds // len(chunks)) for each in (scale, *statistics)]
+        found = [differentiate(*large, *vectors, not is_frozen, eps, [False, True, True])[1:] for large in chunks]
+        parts, plain = torch.stack(_by_fold(found, folds)), torch.stack(sums)
         sums = parts.sum(1)
         if wants_dx and not is_frozen and ((plain - sums).abs_() > _MAX_DRIFT * parts.abs_().sum((0, 1))).any():
             return None
@@ -212,15 +285,16 @@ def _backward(
 
 
 def _goes_to_cudnn(x: Tensor, scale: Tensor, eps: float) -> bool:
-    """Where PyTorch would send it there, and cuDNN needs nothing more from the forward pass."""
+    """Whether PyTorch would send the call to cuDNN, and that needs nothing more from the forward pass."""
     if not x.is_contiguous() and x.dim() not in (4, 5):  # PyTorch has channels last for those ranks only
         return False
     backend = _C._select_batch_norm_backend(x, scale, scale, scale, scale, True, eps)
     return backend == _C._BatchNormBackend.Cudnn and not _C._get_cudnn_batch_norm_reserve_space_size(x, True)
 
 
+_BACKWARD = VendorBatchNorm("batch_norm.vendor.bwd", BACKWARD)
 SOLVERS = (
     VendorBatchNorm("batch_norm.vendor.fwd", FORWARD),
     VendorBatchNorm("batch_norm.vendor.infer", INFERENCE),
-    VendorBatchNorm("batch_norm.vendor.bwd", BACKWARD),
+    _BACKWARD,
 )
