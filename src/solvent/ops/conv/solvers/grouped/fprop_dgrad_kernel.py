@@ -12,7 +12,6 @@ Shared memory. Triton allocates it, for MMA operands and for loads that are pref
 
 from __future__ import annotations
 
-from solvent.ops.conv.solvers.common.non_finite import any_nan
 from solvent.ops.conv.solvers.epilogue import (
     Epilogue,
     apply_epilogue,
@@ -100,7 +99,8 @@ def _epilogue_row(
 
 
 @jit
-def _group_by_group(
+def _own_groups_term(
+    term: tl.tensor,
     source: tl.tensor,
     weight: tl.tensor,
     place: tl.tuple,
@@ -110,25 +110,21 @@ def _group_by_group(
     channels: Channels,
     filters: Filters,
     view: View,
-    OUTER_TAPS: tl.constexpr,
     INDEX_64: tl.constexpr,
 ) -> tl.tensor:
-    """Accumulates one column of outputs, each from the terms of its own group alone."""
+    """One product for each output of a column, at one tap and one source channel of that output's own group."""
     image, channel, positions, row, column = place
-    group, total = channel // channels.outputs, tl.zeros((column + channel).shape, tl.float32)
+    group, tap, member = channel // channels.outputs, term // channels.sources, term % channels.sources
     source += image * view.image + group * channels.sources * view.channel
     weight += group * filters.group + channel % channels.outputs * filters.output + 0 * column
-    for term in tl.range(OUTER_TAPS * filters.rows * filters.columns * channels.sources, num_stages=1):
-        tap, member = term // channels.sources, term % channels.sources
-        offset, inside, rest = tap_offset(
-            tap, (column, row), unrolled, (view.column, view.row), iterator.backward, INDEX_64
-        )
-        outer, is_within = outer_tap(rest, positions, iterator, view, INDEX_64)
-        left = tl.load(source + (offset + outer + member * view.channel), mask & inside & is_within, 0.0)
-        shift = tap % filters.columns * filters.column + tap // filters.columns % filters.rows * filters.row
-        right = tl.load(at_outer_tap(weight, rest, iterator, filters) + (shift + member * filters.source), mask, 0.0)
-        total += left.to(tl.float32) * right.to(tl.float32)
-    return total
+    offset, inside, rest = tap_offset(
+        tap, (column, row), unrolled, (view.column, view.row), iterator.backward, INDEX_64
+    )
+    outer, is_within = outer_tap(rest, positions, iterator, view, INDEX_64)
+    left = tl.load(source + (offset + outer + member * view.channel), mask & inside & is_within, 0.0)
+    shift = tap % filters.columns * filters.column + tap // filters.columns % filters.rows * filters.row
+    right = tl.load(at_outer_tap(weight, rest, iterator, filters) + (shift + member * filters.source), mask, 0.0)
+    return left.to(tl.float32) * right.to(tl.float32)
 
 
 @jit
@@ -158,7 +154,10 @@ def _recompute(
     start, _source_column, first_column, positions = locate(item, iterator, INDEX_64)
     _source_channel, _source_live, channel, live = tile_channels(block, channels)
     tl.debug_barrier()  # other threads have stored them
-    for output in tl.range(iterator.steps * EACH, num_stages=1):
+    terms = OUTER_TAPS * filters.rows * filters.columns * channels.sources
+    output, term, acc = program_index(INDEX_64) * 0, one * 0, tl.zeros((item + channel).shape, tl.float32)
+    # One loop over outputs and terms. Given nested ones, ptxas favours them and slows the kernel's main loop.
+    while output < iterator.steps * EACH:
         image, exists, _, row = at_step(start, iterator.lead + output // EACH, iterator, INDEX_64)
         row += output % EACH // iterator.width.outputs * iterator.height.spacing
         column = first_column + output % iterator.width.outputs * iterator.width.spacing
@@ -169,14 +168,25 @@ def _recompute(
             & within(column, iterator.width.out_size, INDEX_64)
         )
         place = (image, channel, positions, row, column)
-        acc = _group_by_group(
-            source, weight, place, mask, iterator, unrolled, channels, filters, source_view, OUTER_TAPS, INDEX_64
+        acc = tl.where(term == 0, 0.0, acc) + _own_groups_term(
+            term, source, weight, place, mask, iterator, unrolled, channels, filters, source_view, INDEX_64
         )
+        is_last = term == terms - 1
+        output, term, mask = output + is_last.to(tl.int32), tl.where(is_last, 0, term + 1), mask & is_last
         added = None
         if epilogue.residual is not None:
             added = tl.load(_row_at(epilogue.residual, place, residual_view), mask, 0.0)
         result = apply_epilogue(acc, gains, shifts, added, epilogue, activation)
         tl.store(_row_at(out, place, out_view), result.to(out.dtype.element_ty), mask)
+
+
+@jit
+def _some_channels(tile: tl.tensor) -> tl.tensor:
+    """The even channels of the tile's first half, which a thread has in two of its MMA accumulator's registers."""
+    ROWS: tl.constexpr = tile.numel // tile.shape[-1]
+    tile, _ = tl.split(tl.reshape(tile, (ROWS, 2, tile.shape[-1] // 4, 2)))
+    tile, _ = tl.split(tl.permute(tile, (0, 2, 1)))
+    return tile
 
 
 @jit
@@ -211,8 +221,9 @@ def grouped_fprop_dgrad(
     """RESIDENT weights are loaded once, and others at each step. With PREFETCH, a step loads the rows of the next.
 
     The zeros of a block-diagonal tile turn an infinity of one group into NaN in the others. A program that has such
-    tiles is given the `unrolled` axes, and computes its outputs again without those zeros if it meets NaN. It looks
-    only at the CHECKED columns, which between them read every source.
+    tiles is given the `unrolled` axes, and computes its outputs again without those zeros if one is not finite.
+    It looks only at the CHECKED columns, which between them read every source, and only at some channels, since each
+    channel of a tile is multiplied by all of its sources.
     """
     USE_MMA: tl.constexpr = channels.stack > 0
     item, block = assign(program_index(INDEX_64), tl.arange(0, LANES), channels, INDEX_64)
@@ -248,9 +259,9 @@ def grouped_fprop_dgrad(
 
     zero = tl.zeros((item + channel).shape, tl.float32)
     acc = repeated(zero, len(ROW_TABLE), len(COLUMN_TABLE))
-    # The checksum turns NaN with the first accumulator that is not finite. In 16 bits it takes half the registers.
-    narrow_zero = zero.to(out.dtype.element_ty)
-    checksum = narrow_zero
+    is_tainted = False
+    if len(CHECKED) > 0:  # flags live in predicate registers, of which the main loop has some to spare
+        is_tainted = _some_channels(zero) != 0
     for step in tl.range(iterator.lead + iterator.steps, num_stages=STAGES if RESIDENT else 1):
         if RESIDENT:
             fetched: tl.tuple = ()
@@ -285,7 +296,7 @@ def grouped_fprop_dgrad(
                 added = columns(loaded, RESIDUAL_PIECES)
             results = _epilogue_row(acc[i], gains, shifts, added, epilogue, activation, out.dtype.element_ty)
             for j in tl.static_range(len(CHECKED)):
-                checksum += acc[i][CHECKED[j]].to(checksum.dtype) * narrow_zero
+                is_tainted |= ~(tl.abs(_some_channels(acc[i][CHECKED[j]])) < float("inf"))
             store_row(_row_at(out, place, out_view), mask, column, results, iterator, out_view, INDEX_64)
         acc = carried(
             part(acc, iterator.height.outputs, len(ROW_TABLE)), iterator.lag * iterator.height.outputs, channels
@@ -293,7 +304,7 @@ def grouped_fprop_dgrad(
         acc += repeated(zero, iterator.height.outputs, len(COLUMN_TABLE))
 
     if len(unrolled) > 0:
-        found = any_nan(checksum.to(tl.float32))
+        found = tl.max(is_tainted.to(tl.int32))
         if found > 0:
             # `found` is 1. With it the compiler works out each place again, where it would keep them in registers.
             _recompute(
