@@ -104,8 +104,8 @@ def _add_over_ranks(terms: Tensor, group: Any) -> None:
         dist.all_reduce(terms[TERMS.index("level") :], group=group)
 
 
-def _stand_in(empty: Tensor) -> Tensor:
-    """A problem is never empty. A rank without samples applies the moments to this, for its running statistics."""
+def _dummy_sample(empty: Tensor) -> Tensor:
+    """One sample, to which a rank without any applies the moments for its running statistics. No problem is empty."""
     return empty.new_zeros(1, empty.shape[1])
 
 
@@ -142,7 +142,7 @@ def _resolve(
     if x.numel():
         gather, cacheable = runner(problem_of(FORWARD, x, stage=GATHER), x.device, settings)
     else:
-        x, residual = _stand_in(x), None
+        x, residual = _dummy_sample(x), None
     fields = {"residual": residual, "scale": weight, "bias": bias, "running": mean, "activation": activation}
     problem = problem_of(FORWARD, x, saved=True, stage=APPLY, ranks=ranks, **fields)
     (apply, may_cache), scalar_count = runner(problem, x.device, settings), len(problem.scalars)
@@ -153,7 +153,7 @@ def _resolve(
         x = present[0]
         mine = gather([x, eps])[0] if gather else x.new_zeros(len(MOMENTS), x.shape[1], dtype=torch.float64)
         moments = _of_all_ranks(mine, ranks, group)
-        y, *saved = apply([*(present if gather else (_stand_in(x), *present[large:])), moments, eps, *momentum])
+        y, *saved = apply([*(present if gather else (_dummy_sample(x), *present[large:])), moments, eps, *momentum])
         return y if gather else torch.empty_like(x), *saved
 
     scalars = (*SCALARS, "group")

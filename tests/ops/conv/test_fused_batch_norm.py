@@ -66,7 +66,7 @@ def strict_fp32():
 
 
 def problems_of(given, caplog):
-    """Those that one call runs."""
+    """The problems that one call runs."""
     caplog.clear()
     with solvent.options(log_calls=True):
         convolution_batch_norm(**given)
