@@ -176,12 +176,21 @@ class _PerThread(threading.local):
     buffers: tuple[Any, tuple[Any, ...]]
 
     def __init__(
-        self, function: c_void_p, index: int, config: bytes, parameters: bytes, maps: Sequence[TensorMap], layout: str
+        self,
+        function: c_void_p,
+        index: int,
+        config: bytes,
+        parameters: bytes,
+        maps: Sequence[TensorMap],
+        layout: str,
+        is_cooperative: bool,
     ) -> None:
         _ensure_context(index)
         memory = ctypes.create_string_buffer(config + parameters + bytes(_MAP_BYTES * len(maps) + _MAP_ALIGNMENT))
         start = ctypes.addressof(memory) + len(config)
-        if maps:  # only the driver knows where it aligns them, so it is given each parameter apart
+        # Only the driver knows where it aligns TMA descriptors, and it cannot capture a cooperative launch whose
+        # parameters are one buffer. So for those it is given each parameter apart.
+        if maps or is_cooperative:
             end = start + len(parameters)
             places = [end + -end % _MAP_ALIGNMENT + _MAP_BYTES * i for i in range(len(maps))]
             self.updaters = list(map(_descriptor_updater, maps, places))
@@ -255,7 +264,7 @@ def bind(
     overlaps = grid.overlaps and _version() >= _FIRST_TO_CAPTURE_PDL
     attributes, count = _attributes(overlaps, grid.cooperative, grid.cluster)
     config, attribute = _config(grid, threads, shared_bytes, attributes, count), ctypes.addressof(attributes)
-    local = _PerThread(function, index, config, parameters, maps, layout)
+    local = _PerThread(function, index, config, parameters, maps, layout, grid.cooperative)
     write = struct.Struct(f"@PPI4x{varying}").pack_into
     launch, current_stream = _library().cuLaunchKernelEx, torch._C._cuda_getCurrentRawStream
 

@@ -74,7 +74,7 @@ class Batch:
             if isinstance(value := scalars[name], Tensor) and (name in LOSS_SCALING or not value.is_cpu):
                 tensors[name] = value.to(device, non_blocking=device.type != "cpu")
         kinds = tuple([(name, tensor.dtype) for name, tensor in tensors.items()])
-        key = self._problem, device, formula.rule, formula.maximize, kinds, CURRENT.get()
+        key = str(self._problem), device, formula.rule, formula.maximize, kinds, CURRENT.get()
         if (found := CALLS.get(key)) is None:
             specs: dict[str, Any] = {name: TensorSpec.dense((), dtype) for name, dtype in kinds}
             problem = replace(self._problem, rule=formula.rule, maximize=formula.maximize, **specs)

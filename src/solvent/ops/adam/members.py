@@ -63,14 +63,7 @@ def members_of(params: Iterable[Tensor], state: Mapping[Tensor, Any], amsgrad: b
         own = state[param]
         for name in (STEP, *names):
             old = own.get(name)
-            new = _count(old, param) if name == STEP else _moment(name, old, param)
-            if new is not old:
-                if param.is_cuda and describe(param.device).is_capturing():
-                    raise UsageError(
-                        "the optimizer's state must be in place before a CUDA graph is captured, or every replay "
-                        "would reset it; take one step first"
-                    )
-                own[name] = new
+            own[name] = _count(old, param) if name == STEP else _moment(name, old, param)
         members.append(Member(param, own[STEP], [own[name] for name in names], grad))
     return members
 
@@ -89,22 +82,33 @@ def as_scalar(number: Any) -> Any:
     return number.squeeze() if isinstance(number, Tensor) and number.dim() else number
 
 
-def _count(old: Any, param: Tensor) -> Any:
-    device = param.device if param.is_cuda else "cpu"
-    return as_scalar(torch.as_tensor(0 if old is None else old, dtype=STEP_COUNT.dtype, device=device))
+def _count(old: Any, param: Tensor) -> Tensor:
+    device = param.device if param.is_cuda else torch.device("cpu")
+    if isinstance(old, Tensor) and (old.device, old.dtype, old.shape) == (device, STEP_COUNT.dtype, ()):
+        return old
+    _refuse_in_capture(param)
+    return torch.as_tensor(0 if old is None else old, dtype=STEP_COUNT.dtype, device=device).reshape(())
 
 
 def _moment(name: str, old: Tensor | None, param: Tensor) -> Tensor:
     """A checkpoint, or a conversion of the model, may have left a moment in another layout, type or device."""
-    if old is None:
-        return torch.zeros_like(param)
-    if old.shape != param.shape:
-        raise UsageError(f"{name} has the shape {list(old.shape)}, but its parameter has {list(param.shape)}")
-    is_alike = old.dtype == param.dtype and old.device == param.device
-    if is_alike and _lies_as(old, param):
-        return old
-    new = torch.empty_like(param)  # unlike the parameter, it has no gaps
-    return old if is_alike and _lies_as(old, new) else new.copy_(old)
+    if old is not None:
+        if old.shape != param.shape:
+            raise UsageError(f"{name} has the shape {list(old.shape)}, but its parameter has {list(param.shape)}")
+        is_alike = old.dtype == param.dtype and old.device == param.device
+        # Unlike the parameter, a new moment never has gaps.
+        if is_alike and (_lies_as(old, param) or _lies_as(old, torch.empty_like(param, device="meta"))):
+            return old
+    _refuse_in_capture(param)
+    return torch.zeros_like(param) if old is None else torch.empty_like(param).copy_(old)
+
+
+def _refuse_in_capture(param: Tensor) -> None:
+    if param.is_cuda and describe(param.device).is_capturing():
+        raise UsageError(
+            "the optimizer's state must be in place before a CUDA graph is captured, or every replay would reset it; "
+            "take one step first"
+        )
 
 
 def _lies_as(tensor: Tensor, param: Tensor) -> bool:
