@@ -16,6 +16,12 @@ def _as_float(handle):
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
+def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
+    """The interpreter runs no PTX. These instructions are all that kernels use outside `kernels.sm90`."""
+    instructions = {"lg2.approx.f32": tl.log2, "mov.b32": lambda value: value}
+    return instructions[asm.split()[0]](*args)
+
+
 def mend():
     binary, dot, cast, patch_tensor = (
         InterpreterBuilder.binary_op,
@@ -57,6 +63,8 @@ def mend():
 
     InterpreterBuilder.create_masked_load = with_plain_mask(InterpreterBuilder.create_masked_load, 2)
     InterpreterBuilder.create_masked_store = with_plain_mask(InterpreterBuilder.create_masked_store, 3)
+    tl.inline_asm_elementwise = _inline_asm
+    tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None  # kernels run one after another
     tl.constexpr.__new__ = new_constant
     tl.constexpr.__len__ = lambda self: len(self.value)  # the compiler unwraps the argument of `len`
     tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)  # a loop counts in plain ints here

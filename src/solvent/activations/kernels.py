@@ -9,7 +9,7 @@ from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed
 
 
-class Kind(NamedTuple):
+class ActivationKind(NamedTuple):
     """An activation as a kernel argument."""
 
     NAME: Any
@@ -18,9 +18,9 @@ class Kind(NamedTuple):
     GAMMA: Any
 
 
-def kind(activation: Activation | None) -> Kind:
+def kind(activation: Activation | None) -> ActivationKind:
     activation = activation or Activation("none")
-    return Kind(*map(Fixed, (activation.name, activation.alpha, activation.beta, activation.gamma)))
+    return ActivationKind(*map(Fixed, (activation.name, activation.alpha, activation.beta, activation.gamma)))
 
 
 @jit
@@ -73,7 +73,7 @@ def _power(base: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def activate(z: tl.tensor, KIND: Kind) -> tl.tensor:
+def activate(z: tl.tensor, KIND: ActivationKind) -> tl.tensor:
     if KIND.NAME == "abs":
         z = tl.abs(z)
     elif KIND.NAME == "clamp":
@@ -109,7 +109,7 @@ def activate(z: tl.tensor, KIND: Kind) -> tl.tensor:
 
 
 @jit
-def activation_gradient(z: tl.tensor, g: tl.tensor, KIND: Kind) -> tl.tensor:
+def activation_gradient(z: tl.tensor, g: tl.tensor, KIND: ActivationKind) -> tl.tensor:
     """`g` times the slope at `z`."""
     if KIND.NAME == "abs":
         g = tl.where(z > 0, g, tl.where(z < 0, -g, 0))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from solvent.core.tensor_spec import Shape
 from solvent.kernels.coordinates import axis_sizes, stride_argument
-from solvent.kernels.tile_iterator import View
+from solvent.kernels.tile_iterator import TensorAccess
 from solvent.runtime.launch import Fixed
 
 Axes = Sequence[Sequence[int]]
@@ -32,7 +32,7 @@ class AxisGroups:
         kept, reduced = (strides[axes[-1][-1]] == 1 < self.shape[axes[-1][-1]] for axes in self._both)
         return kept, reduced
 
-    def view(self, strides: Shape, tile: tuple[int, int]) -> View:
+    def view(self, strides: Shape, tile: tuple[int, int]) -> TensorAccess:
         """The kernel's view of a tensor with these strides. `tile` has a tile's kept and reduced extents."""
         vector_widths = list(map(min, self.vector_widths(strides), tile))
         kept_strides, reduced_strides = (
@@ -41,7 +41,7 @@ class AxisGroups:
         )
         is_broadcast = tile[1] > 1 and not any(strides[axis[-1]] for axis in self.reduced_axes)
         adjacent = [length > 1 and is_so for length, is_so in zip(tile, self.is_adjacent(strides), strict=True)]
-        return View(kept_strides, reduced_strides, *map(Fixed, (*vector_widths, *adjacent, is_broadcast)))
+        return TensorAccess(kept_strides, reduced_strides, *map(Fixed, (*vector_widths, *adjacent, is_broadcast)))
 
     @property
     def _both(self) -> tuple[Axes, Axes]:

@@ -9,7 +9,7 @@ from solvent.runtime.language import jit, tl
 
 
 def can_approximate(device: Device, dtype: torch.dtype) -> bool:
-    return device.is_nvidia and not device.interpreted and dtype == torch.float32
+    return device.is_nvidia and dtype == torch.float32
 
 
 @jit

@@ -20,8 +20,8 @@ from solvent.kernels.scaling import (
     times_variance,
 )
 from solvent.kernels.tile_iterator import (
+    TensorAccess,
     TileIterator,
-    View,
     WorkTile,
     kept_offsets,
     load_tiles,
@@ -70,7 +70,7 @@ def _joined(lanes: tl.tuple, high: tl.tensor, low: tl.tensor, more: tl.tensor, a
 
 
 @jit
-def _scaled_moments(first: tl.tensor, view: View, work: WorkTile, iterator: TileIterator) -> tl.tuple:
+def _scaled_moments(first: tl.tensor, view: TensorAccess, work: WorkTile, iterator: TileIterator) -> tl.tuple:
     """The moments of the program's part of the row that starts at `first`, on data scaled against overflow."""
     LANES: tl.constexpr = 32 if iterator.REDUCED * iterator.KEPT <= 256 else 128
     STEP: tl.constexpr = iterator.REDUCED * iterator.UNROLL
@@ -90,7 +90,7 @@ def _scaled_moments(first: tl.tensor, view: View, work: WorkTile, iterator: Tile
 
 
 @jit
-def remeasure(moments: tl.tuple, x: tl.tensor, view: View, work: WorkTile, iterator: TileIterator) -> tl.tuple:
+def remeasure(moments: tl.tuple, x: tl.tensor, view: TensorAccess, work: WorkTile, iterator: TileIterator) -> tl.tuple:
     """The moments of the program's elements, with those that overflowed measured again.
 
     Rows are taken one at a time, as a whole tile would raise the register count of the kernel's usual path.
@@ -124,7 +124,7 @@ def about_zero(moments: tl.tuple, count: tl.tensor) -> tl.tuple:
 
 
 @jit
-def measure(x: tl.tensor, view: View, work: WorkTile, iterator: TileIterator) -> tl.tuple:
+def measure(x: tl.tensor, view: TensorAccess, work: WorkTile, iterator: TileIterator) -> tl.tuple:
     """The moments of the program's part of its rows."""
     lane = tl.arange(0, iterator.REDUCED)
     centre = tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE)

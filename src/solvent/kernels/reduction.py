@@ -24,7 +24,7 @@ from solvent.kernels.tile_iterator import (
     reduced_indices,
     step_stride,
 )
-from solvent.kernels.tiling import Grid, Loop, Space, TileShape, default_first
+from solvent.kernels.tiling import Loop, Space, TileGrid, TileShape, default_first
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import gdc_launch_dependents
 
@@ -209,7 +209,7 @@ def add_reduction(
     shape = grid.splits, y.numel
     flat = {partials: TensorSpec.dense(shape, space.acc_dtype), target: TensorSpec.dense((1, y.numel), y.dtype)}
     width = 1 if y.numel == 1 else 8 if y.numel < 2**14 else 128
-    last = Grid(Space(shape, flat, [1], [0]), device, TileShape(width, 512 // width, 4, 4), splits=1)
+    last = TileGrid(Space(shape, flat, [1], [0]), device, TileShape(width, 512 // width, 4, 4), splits=1)
     if grid.wide and not last.wide:  # the indices and the count need it
         last.widen()
     rest = {"PREPARE": "plain", "FINISH": reduction.finish, "split_stride": 0}

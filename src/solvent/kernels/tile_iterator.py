@@ -40,7 +40,7 @@ class TileIterator(NamedTuple):
     INDEX_64: Any
 
 
-class View(NamedTuple):
+class TensorAccess(NamedTuple):
     """One tensor's strides along the iterator's axes, and its vector width in the kept and the reduced group."""
 
     kept_strides: tuple[Integer, ...]
@@ -74,7 +74,7 @@ def program_work(iterator: TileIterator, IS_REVERSED: tl.constexpr) -> WorkTile:
 
 
 @jit
-def kept_offsets(view: View, work: WorkTile, iterator: TileIterator) -> tl.tensor:
+def kept_offsets(view: TensorAccess, work: WorkTile, iterator: TileIterator) -> tl.tensor:
     position = coordinates(work.kept, iterator.kept_axes, iterator.INDEX_64)
     return offset_of(position, view.kept_strides, view.KEPT_VECTOR, view.KEPT_ADJACENT)
 
@@ -87,7 +87,7 @@ def reduced_indices(start: tl.tensor, iterator: TileIterator) -> tl.tuple:
 
 
 @jit
-def locate(view: View, start: tl.tensor, work: WorkTile, iterator: TileIterator) -> tl.tuple:
+def locate(view: TensorAccess, start: tl.tensor, work: WorkTile, iterator: TileIterator) -> tl.tuple:
     """A tile's offsets and mask."""
     index = start + tl.arange(0, iterator.REDUCED)
     position = coordinates(index, iterator.reduced_axes, iterator.INDEX_64)
@@ -97,7 +97,9 @@ def locate(view: View, start: tl.tensor, work: WorkTile, iterator: TileIterator)
 
 
 @jit
-def load_tile(tensor: tl.tensor, view: View, start: tl.tensor, work: WorkTile, iterator: TileIterator) -> tl.tensor:
+def load_tile(
+    tensor: tl.tensor, view: TensorAccess, start: tl.tensor, work: WorkTile, iterator: TileIterator
+) -> tl.tensor:
     """One tile for an element-wise kernel, with floats converted to the accumulator's type."""
     if view.IS_BROADCAST:
         tile = tl.load(tensor + kept_offsets(view, work, iterator), work.exists, 0)[None, :]
@@ -111,7 +113,12 @@ def load_tile(tensor: tl.tensor, view: View, start: tl.tensor, work: WorkTile, i
 
 @jit
 def load_tiles(
-    tensor: tl.tensor, view: View, start: tl.tensor, work: WorkTile, iterator: TileIterator, EVICTS: tl.constexpr
+    tensor: tl.tensor,
+    view: TensorAccess,
+    start: tl.tensor,
+    work: WorkTile,
+    iterator: TileIterator,
+    EVICTS: tl.constexpr,
 ) -> tl.tuple:
     """One step's UNROLL tiles. With EVICTS the loads use `evict_first`, so the data yet to be read stays in L2."""
     tiles: tl.tuple = ()
@@ -127,7 +134,7 @@ def load_tiles(
 @jit
 def store_tile(
     tensor: tl.tensor,
-    view: View,
+    view: TensorAccess,
     start: tl.tensor,
     tile: tl.tensor,
     work: WorkTile,

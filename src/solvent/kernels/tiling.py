@@ -127,14 +127,14 @@ class Space:
         """Whether a large tensor is contiguous along a kept axis, as channels last is for batch norm."""
         return self.reduced == 1 or any(self.axis_groups.is_adjacent(strides)[0] for strides in self._large)
 
-    def elements(self, device: Device, config: Tile) -> Grid:
+    def elements(self, device: Device, config: Tile) -> TileGrid:
         """The grid of an element-wise kernel: one tile for each program."""
         count = 32 * config.warps * config.loads * max(2, self.axis_groups.widest)
         reduced = min(power_of_two_above(self.reduced), 64)
         if self.reduced > 1 and self.is_kept_inner:  # a transposition, which needs whole cache lines along both axes
             count *= 2
             reduced = min(reduced, 1 << (count.bit_length() - 1) // 2)
-        return Grid(self, device, TileShape(count // reduced, reduced, 1, config.warps))
+        return TileGrid(self, device, TileShape(count // reduced, reduced, 1, config.warps))
 
     def whole(self, config: Tile, limit: int, exact: bool = False) -> TileShape | None:
         """A tile shape whose one step holds whole rows in registers, or None if that exceeds `limit` elements.
@@ -182,14 +182,14 @@ class Space:
         lanes = next((lanes for lanes in sizes if lanes * tiling.unroll < 2 * self.reduced), min_width)
         return tiling._replace(kept=tiling.kept * tiling.reduced // lanes, reduced=lanes)
 
-    def looping(self, device: Device, config: Loop) -> Grid:
+    def looping(self, device: Device, config: Loop) -> TileGrid:
         """A grid of looping programs that fills the GPU. Rows are split only if they are too few for that."""
         full = self.long(config)
         tiling, is_short = self._shortened(full), self.reduced <= full.reduced * full.unroll
         steps = ceil_div(self.reduced, tiling.reduced * tiling.unroll)
         max_splits = max(1, config.ctas_per_sm * device.num_sms // ceil_div(self.kept, tiling.kept))
         splits = 1 if steps <= _MAX_UNSPLIT_STEPS else ceil_div(steps, ceil_div(steps, max_splits))
-        return Grid(self, device, tiling, splits, 1 if is_short else self.stages(device, tiling, config))
+        return TileGrid(self, device, tiling, splits, 1 if is_short else self.stages(device, tiling, config))
 
     def stages(self, device: Device, tiling: TileShape, config: Loop) -> int:
         """The most pipeline stages that leave half of the shared memory free. Only NVIDIA's chips prefetch."""
@@ -197,7 +197,7 @@ class Space:
         return min(config.stages, 1 + device.shared_bytes // 2 // step) if device.is_nvidia else 1
 
 
-class Grid:
+class TileGrid:
     """A tile iterator and its programs: by default one program for each step of each tile of rows."""
 
     def __init__(
@@ -237,10 +237,10 @@ class Grid:
     def widen(self) -> None:
         self.wide, self.iterator = True, self.iterator._replace(INDEX_64=Fixed(True))
 
-    def for_partials(self, device: Device, kept: int, partials: int) -> Grid:
+    def for_partials(self, device: Device, kept: int, partials: int) -> TileGrid:
         """The grid of a launch that combines `partials` of this grid's partial sums for each of `kept` rows."""
         rows = 32 if partials <= 64 else 512
-        narrow = Grid(self.space, device, self.tiling, self.splits, 1, ceil_div(kept, 4 if rows == 32 else 1))
+        narrow = TileGrid(self.space, device, self.tiling, self.splits, 1, ceil_div(kept, 4 if rows == 32 else 1))
         narrow.iterator = narrow.iterator._replace(KEPT=Fixed(4 if rows == 32 else 1), PARTIALS=Fixed(rows))
         narrow.programs, narrow.warps = narrow.kept_tiles, 4 if rows == 32 else 8
         return narrow

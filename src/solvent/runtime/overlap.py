@@ -8,19 +8,19 @@ from __future__ import annotations
 from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl
 
-_BRIEF_BYTES = 4 * 2**20
+_MAX_PDL_BYTES = 4 * 2**20
 
 
 def supports_pdl(device: Device) -> bool:
-    return device.capability >= 90 and not device.interpreted
+    return device.capability >= 90
 
 
 def is_pdl_worthwhile(device: Device, bytes_moved: int) -> bool:
     """Whether a copy or a reduction should use PDL.
 
-    Set up early, it inherits a split of L1 and shared memory that slows a long run.
+    A kernel that is set up early inherits a split of L1 and shared memory that slows a long run.
     """
-    return supports_pdl(device) and bytes_moved <= _BRIEF_BYTES
+    return supports_pdl(device) and bytes_moved <= _MAX_PDL_BYTES
 
 
 @jit

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from solvent.activations.kernels import Kind, activate, activation_gradient, kind
+from solvent.activations.kernels import ActivationKind, activate, activation_gradient, kind
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.memory_format import memory_order
@@ -24,7 +24,7 @@ from solvent.runtime.language import jit, tl
 
 @jit
 def activate_elements(
-    x: tl.tensor, weight: tl.tensor, y: tl.tensor, iterator: TileIterator, views: tl.tuple, activation: Kind
+    x: tl.tensor, weight: tl.tensor, y: tl.tensor, iterator: TileIterator, views: tl.tuple, activation: ActivationKind
 ) -> None:
     work = program_work(iterator, False)
     z = load_tile(x, views.x, work.first, work, iterator)
@@ -42,7 +42,7 @@ def activation_gradients(
     dx: tl.tensor,
     iterator: TileIterator,
     views: tl.tuple,
-    activation: Kind,
+    activation: ActivationKind,
     FROM_RESULT: tl.constexpr,
 ) -> None:
     work = program_work(iterator, False)

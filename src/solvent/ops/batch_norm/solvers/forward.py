@@ -23,8 +23,8 @@ from solvent.kernels.channel_io import (
 from solvent.kernels.moments import combine, measure, update_running
 from solvent.kernels.scaling import half_distance, inverse_deviation
 from solvent.kernels.tile_iterator import (
+    TensorAccess,
     TileIterator,
-    View,
     WorkTile,
     backwards,
     load_tiles,
@@ -56,7 +56,7 @@ def terms_of(moments: tl.tuple, samples: tl.tensor, scale_and_bias: tl.tuple, ep
 @jit
 def _write(
     y: tl.tensor,
-    view: View,
+    view: TensorAccess,
     start: tl.tensor,
     xs: tl.tuple,
     residuals: tl.tuple,

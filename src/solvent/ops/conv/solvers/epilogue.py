@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from solvent.activations.kernels import Kind, activate, kind
+from solvent.activations.kernels import ActivationKind, activate, kind
 from solvent.activations.spec import Activation
 from solvent.framework.kernel_solver import View
 from solvent.ops.conv.problem import ConvProblem
@@ -43,7 +43,7 @@ class Epilogue(NamedTuple):
     eps: Any = None
 
 
-class Terms(NamedTuple):
+class FoldedEpilogue(NamedTuple):
     """The epilogue for PyTorch's operators, with any batch norm folded into the bias and into alpha, a vector then."""
 
     bias: Tensor | None
@@ -72,21 +72,21 @@ def picker(problem: ConvProblem) -> Callable[[Sequence[Any]], Epilogue]:
     return lambda inputs: Epilogue._make(pick((*inputs, None, 1.0)))
 
 
-def unpacker(problem: ConvProblem) -> Callable[[Sequence[Any]], Terms]:
+def unpacker(problem: ConvProblem) -> Callable[[Sequence[Any]], FoldedEpilogue]:
     """Gives the terms for PyTorch's operators, from the inputs of a plan's `run`."""
     pick, wide = picker(problem), acc_dtype(problem.dtype)
 
-    def unpack(inputs: Sequence[Any]) -> Terms:
+    def unpack(inputs: Sequence[Any]) -> FoldedEpilogue:
         given = pick(inputs)
         if given.var is None:
-            return Terms(given.bias, given.residual, given.alpha, given.beta)
+            return FoldedEpilogue(given.bias, given.residual, given.alpha, given.beta)
         gain, mean = (given.var.to(wide) + given.eps).rsqrt_(), given.mean.to(wide)
         if given.scale is not None:
             gain.mul_(given.scale)
         bias = (-mean if given.bias is None else given.bias - mean).mul_(gain)
         if given.shift is not None:
             bias.add_(given.shift)
-        return Terms(bias, given.residual, gain if given.alpha == 1 else gain * given.alpha, given.beta)
+        return FoldedEpilogue(bias, given.residual, gain if given.alpha == 1 else gain * given.alpha, given.beta)
 
     return unpack
 
@@ -129,7 +129,12 @@ def load_norm(bias: tl.tensor, epilogue: Epilogue, channel: tl.tensor, exists: t
 
 @jit
 def apply_epilogue(
-    acc: tl.tensor, gain: tl.tensor, bias: tl.tensor, residual: tl.tensor, epilogue: Epilogue, ACTIVATION: Kind
+    acc: tl.tensor,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    epilogue: Epilogue,
+    ACTIVATION: ActivationKind,
 ) -> tl.tensor:
     """Applies the whole epilogue in fp32. `gain`, `bias` and `residual` are loaded values or None."""
     if epilogue.alpha is not None:
@@ -142,7 +147,7 @@ def apply_epilogue(
 
 
 @jit
-def add_and_activate(acc: tl.tensor, residual: tl.tensor, epilogue: Epilogue, ACTIVATION: Kind) -> tl.tensor:
+def add_and_activate(acc: tl.tensor, residual: tl.tensor, epilogue: Epilogue, ACTIVATION: ActivationKind) -> tl.tensor:
     """The second half of the epilogue: activation(total + beta * residual)."""
     if residual is not None:
         if epilogue.beta is not None:

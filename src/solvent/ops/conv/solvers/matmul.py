@@ -30,7 +30,7 @@ from solvent.ops.conv.solvers.common.chunks import (
     gemm,
     largest_box,
 )
-from solvent.ops.conv.solvers.epilogue import Terms, by_channel, epilogue_into, unpacker
+from solvent.ops.conv.solvers.epilogue import FoldedEpilogue, by_channel, epilogue_into, unpacker
 from solvent.ops.conv.solvers.operands import is_pointwise, merged_axes, pixel_count
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
@@ -169,14 +169,19 @@ class PlainGemm(Solver[ConvProblem]):
                 x = piece.staged.of(staging.of(workspace)).copy_(piece.windows.of(x))
             return piece.x.of(x)
 
-        def finish(out: torch.Tensor, acc: torch.Tensor, view: _View, terms: Terms) -> None:
+        def finish(out: torch.Tensor, acc: torch.Tensor, view: _View, terms: FoldedEpilogue) -> None:
             """Applies the epilogue. `view` says which part of the output `out` is."""
             bias, residual, alpha, beta = terms
             added = None if residual is None else view.of(residual)
             epilogue_into(out, acc, bias, added, alpha, beta, problem.activation)
 
         def write(
-            a: torch.Tensor, b: torch.Tensor, view: _View, target: torch.Tensor, terms: Terms, workspace: torch.Tensor
+            a: torch.Tensor,
+            b: torch.Tensor,
+            view: _View,
+            target: torch.Tensor,
+            terms: FoldedEpilogue,
+            workspace: torch.Tensor,
         ) -> None:
             acc = out = view.of(target)
             if widens:
@@ -207,7 +212,10 @@ class PlainGemm(Solver[ConvProblem]):
                         bias, alpha, lambda vector: vector.view(-1, *(1,) * (2 * problem.rank + 1))
                     )
                     finish(
-                        piece.windows.of(x), piece.staged.of(staged), piece.windows, Terms(shift, residual, gain, beta)
+                        piece.windows.of(x),
+                        piece.staged.of(staged),
+                        piece.windows,
+                        FoldedEpilogue(shift, residual, gain, beta),
                     )
                 else:
                     write(*factors, piece.x, x, terms, workspace)

@@ -41,7 +41,7 @@ _SEARCHED = [
     for k, stages in ((64, 3), (64, 4), (32, 4))
 ]
 _MAX_WASTE = 1.5
-_LONGEST_SIDE = 1024
+_MAX_SIDE = 1024
 
 
 def kernel_refusal(dtype: torch.dtype, device: Device) -> str | None:
@@ -54,7 +54,7 @@ def uses_tf32(problem: ConvProblem, device: Device) -> bool:
 
 def fit(tilings: Iterable[T], problem: ConvProblem, device: Device, m: int, n: int, k: int) -> list[T]:
     """Shrinks tilings written for 16-bit data on Hopper to this type, device and matrix size."""
-    sizes = (min(_LONGEST_SIDE, power_of_two_above(size)) for size in (m, n, k))
+    sizes = (min(_MAX_SIDE, power_of_two_above(size)) for size in (m, n, k))
     return list(_fit(tuple(tilings), problem.dtype.itemsize, uses_tf32(problem, device), device, *sizes))
 
 

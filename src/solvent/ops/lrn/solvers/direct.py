@@ -18,7 +18,7 @@ from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.kernels.coordinates import promised
 from solvent.kernels.fast_math import can_approximate, log2
 from solvent.kernels.scaling import has_overflowed, is_finite, large, signed_root, small
-from solvent.kernels.tile_iterator import TileIterator, View, WorkTile, locate, program_work, store_tile
+from solvent.kernels.tile_iterator import TensorAccess, TileIterator, WorkTile, locate, program_work, store_tile
 from solvent.kernels.tiling import ELEMENT_TILES, Space, Tile
 from solvent.ops.lrn.problem import LrnProblem
 from solvent.runtime.device import Device
@@ -29,7 +29,7 @@ from solvent.runtime.launch import Fixed, Integer
 _MAX_NESTED, _MAX_UNROLLED = 7, 27
 
 
-class Strides(NamedTuple):
+class WindowStrides(NamedTuple):
     """Each tensor's strides along the window's dimensions."""
 
     x: Any
@@ -62,7 +62,7 @@ def _positions(work: WorkTile, iterator: TileIterator, window: Window) -> tl.tup
 @jit
 def _neighbour(
     tensor: tl.tensor,
-    view: View,
+    view: TensorAccess,
     strides: tl.tuple,
     tap: tl.tensor,
     before: tl.tensor,
@@ -84,7 +84,7 @@ def _neighbour(
 @jit
 def _squares(
     x: tl.tensor,
-    view: View,
+    view: TensorAccess,
     strides: tl.tuple,
     before: tl.tensor,
     factor: tl.tensor,
@@ -105,7 +105,7 @@ def _squares(
 @jit
 def _log_base(
     x: tl.tensor,
-    view: View,
+    view: TensorAccess,
     strides: tl.tuple,
     before: tl.tensor,
     affine: tl.tuple,
@@ -115,16 +115,14 @@ def _log_base(
     RESCALES: tl.constexpr,
 ) -> tl.tuple:
     """The logarithm of k + alpha * the window's mean square, and that number, which may have overflowed."""
-    gain, floor = affine
-    base = floor + gain * _squares(
-        x, view, strides, before, 1, work, iterator, window, 1 if RESCALES else window.UNROLLED
-    )
+    gain, k = affine
+    base = k + gain * _squares(x, view, strides, before, 1, work, iterator, window, 1 if RESCALES else window.UNROLLED)
     logarithm = log2(base, window.APPROXIMATES)
     if RESCALES:
         factor = small(base)
         scaled = gain * _squares(x, view, strides, before, factor, work, iterator, window, 1)
         again = log2(scaled, window.APPROXIMATES) - 2 * log2(factor, window.APPROXIMATES)
-        again = tl.where(scaled == 0, log2(floor, window.APPROXIMATES), again)  # alpha is 0
+        again = tl.where(scaled == 0, log2(k, window.APPROXIMATES), again)  # alpha is 0
         logarithm = tl.where(is_finite(base), logarithm, again)
     return logarithm, base
 
@@ -136,7 +134,7 @@ def _response(
     terms: tl.tensor,
     scalars: tl.tuple,
     views: tl.tuple,
-    strides: Strides,
+    strides: WindowStrides,
     work: WorkTile,
     iterator: TileIterator,
     window: Window,
@@ -144,11 +142,11 @@ def _response(
     RESCALES: tl.constexpr,
 ) -> tl.tuple:
     """The tile that `lrn_elements` stores, and numbers that are not finite if it must be redone with RESCALES."""
-    gain, floor, power = scalars
+    gain, k, power = scalars
     BEFORE: tl.constexpr = window.SIZE // 2
     AFTER: tl.constexpr = (window.SIZE - 1) // 2
     value = _neighbour(x, views.x, strides.x, 0, 0, work, iterator, window)
-    logarithm, bases = _log_base(x, views.x, strides.x, BEFORE, (gain, floor), work, iterator, window, RESCALES)
+    logarithm, bases = _log_base(x, views.x, strides.x, BEFORE, (gain, k), work, iterator, window, RESCALES)
     half = tl.exp2(0.5 * power * logarithm)
     if STEP == "result":
         result = value * half * half
@@ -163,9 +161,7 @@ def _response(
             for u in tl.static_range(UNROLLED):
                 if terms is None:  # the window has one dimension, and the compiler merges the loads that repeat
                     start = BEFORE + AFTER - first - u
-                    there, base = _log_base(
-                        x, views.x, strides.x, start, (gain, floor), work, iterator, window, RESCALES
-                    )
+                    there, base = _log_base(x, views.x, strides.x, start, (gain, k), work, iterator, window, RESCALES)
                     other = _neighbour(x, views.x, strides.x, first + u, AFTER, work, iterator, window)
                     term = _neighbour(dy, views.dy, strides.dy, first + u, AFTER, work, iterator, window)
                     if RESCALES:
@@ -197,7 +193,7 @@ def lrn_elements(
     k: tl.tensor,
     iterator: TileIterator,
     views: tl.tuple,
-    strides: Strides,
+    strides: WindowStrides,
     window: Window,
     STEP: tl.constexpr,
 ) -> None:
@@ -246,9 +242,9 @@ class DirectLrn(Direct[LrnProblem]):
             Fixed(next(n for n in range(_MAX_UNROLLED, 0, -1) if problem.taps % n == 0)),
             Fixed(can_approximate(launches.device, space.acc_dtype)),
         )
-        strides = Strides._make(
+        strides = WindowStrides._make(
             tuple(promised(specs[name].strides[dim], vector) for dim in dims) if name in specs else Fixed(None)
-            for name in Strides._fields
+            for name in WindowStrides._fields
         )
 
         def add(terms: str, result: str, step: str) -> None:

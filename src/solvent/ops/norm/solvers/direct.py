@@ -13,7 +13,7 @@ from solvent.activations.kernels import kind
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.problem import BACKWARD, FORWARD
-from solvent.kernels.tiling import ELEMENT_TILES, Grid, Loop, Space, Tile, TileShape, default_first
+from solvent.kernels.tiling import ELEMENT_TILES, Loop, Space, Tile, TileGrid, TileShape, default_first
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers.backward import combine_sums, differentiate_rows, sum_parameters, sum_rows
 from solvent.ops.norm.solvers.forward import add_residual, combine_moments, measure_rows, normalize_rows
@@ -67,7 +67,7 @@ class DirectForward(Direct[NormProblem]):
         more = {"norm": norm, "activation": kind(problem.activation)}
         if whole := _whole(problem, space, config):
             tensors = "x", "residual", "weight", "bias", "", "y", "sum", "mean", "invstd"
-            launches.add(normalize_rows, Grid(space, device, whole), tensors, ("eps",), **more)
+            launches.add(normalize_rows, TileGrid(space, device, whole), tensors, ("eps",), **more)
             return
         x = "sum" if problem.residual else "x"
         if problem.residual:
@@ -83,7 +83,7 @@ class DirectForward(Direct[NormProblem]):
             combine_moments, second, ("partials", "weight", "bias", "mean", "invstd", "terms"), ("eps",), norm=norm
         )
         tensors = x, "", "weight", "bias", "terms", "y", "", "", ""
-        launches.add(normalize_rows, Grid(space, device, space.streaming(_STREAMING)), tensors, ("eps",), **more)
+        launches.add(normalize_rows, TileGrid(space, device, space.streaming(_STREAMING)), tensors, ("eps",), **more)
 
 
 class DirectBackward(Direct[NormProblem]):
@@ -109,11 +109,11 @@ class DirectBackward(Direct[NormProblem]):
             launches.add(combine_sums, second, ("plain", "weighted", *parameters, "terms"), norm=norm)
 
         tiling = whole or space.streaming(_STREAMING)
-        grid = Grid(space, device, tiling)
+        grid = TileGrid(space, device, tiling)
         if wanted and not problem.groups:  # few programs, as each leaves a row of partial sums
             limit = max(1, config.ctas_per_sm * device.num_sms * config.warps // tiling.warps // grid.splits)
             rows = ceil_div(grid.kept_tiles, ceil_div(grid.kept_tiles, limit))
-            grid = Grid(space, device, tiling, stages=space.stages(device, tiling, config), kept_tiles=rows)
+            grid = TileGrid(space, device, tiling, stages=space.stages(device, tiling, config), kept_tiles=rows)
         width = problem.x.shape[1] if problem.groups else problem.length
         partials = own = [f"{name} partials" * (name in wanted) for name in ("dbias", "dweight")]
         if problem.groups and not whole:  # the first launch has made them
@@ -125,7 +125,7 @@ class DirectBackward(Direct[NormProblem]):
         if wanted:
             specs = dict.fromkeys(filter(None, partials), TensorSpec.dense((rows, width), space.acc_dtype))
             tiling = TileShape(8, 128, 4, 8) if rows > 64 else TileShape(128, 4, 4, 4)
-            last = Grid(Space((rows, width), specs, [1], [0]), device, tiling, splits=1)
+            last = TileGrid(Space((rows, width), specs, [1], [0]), device, tiling, splits=1)
             launches.add(sum_parameters, last, (*partials, "dbias", "dweight"))
 
 

@@ -13,7 +13,15 @@ from solvent.activations.kernels import activate
 from solvent.kernels.channel_io import load_vectors, store_partials, store_vector
 from solvent.kernels.moments import about_zero, combine, measure, measure_tiles, remeasure, squares_of
 from solvent.kernels.scaling import half_distance, has_overflowed, inverse_deviation, is_finite
-from solvent.kernels.tile_iterator import TileIterator, View, WorkTile, load_tile, load_tiles, program_work, store_tile
+from solvent.kernels.tile_iterator import (
+    TensorAccess,
+    TileIterator,
+    WorkTile,
+    load_tile,
+    load_tiles,
+    program_work,
+    store_tile,
+)
 from solvent.ops.norm.solvers.parameters import (
     NormArguments,
     by_channel,
@@ -81,8 +89,8 @@ def _redo(
     invstd: tl.tensor,
     eps: tl.tensor,
     squares: tl.tensor,
-    x_view: View,
-    y_view: View,
+    x_view: TensorAccess,
+    y_view: TensorAccess,
     work: WorkTile,
     iterator: TileIterator,
     norm: NormArguments,

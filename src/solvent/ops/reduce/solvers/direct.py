@@ -16,7 +16,7 @@ from solvent.framework.memory_format import memory_order
 from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.kernels.reduction import Reduction, add_reduction, loops
 from solvent.kernels.tile_iterator import TileIterator, load_tile, locate, program_work, store_tile
-from solvent.kernels.tiling import ELEMENT_TILES, Grid, Loop, Space, Tile, TileShape
+from solvent.kernels.tiling import ELEMENT_TILES, Loop, Space, Tile, TileGrid, TileShape
 from solvent.ops.reduce.problem import EXTREMES, ReduceProblem
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
@@ -118,7 +118,7 @@ class DirectBackward(Direct[ReduceProblem]):
             and space.kept >= (width := 32 * config.warps * space.vector_widths[0])
         ):
             # A thread takes several elements of its rows, and loads what they share once.
-            grid = Grid(space, launches.device, TileShape(width, 2 * config.loads, 1, config.warps))
+            grid = TileGrid(space, launches.device, TileShape(width, 2 * config.loads, 1, config.warps))
         else:
             grid = Space.of_elements(x.shape, specs, order).elements(launches.device, config)
         tensors = "dy", "x", "y", "count", "indices", "numbers", "dx"

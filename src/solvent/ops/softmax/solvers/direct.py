@@ -24,7 +24,7 @@ from solvent.kernels.tile_iterator import (
     step_count,
     step_stride,
 )
-from solvent.kernels.tiling import Grid, Loop, Space, default_first
+from solvent.kernels.tiling import Loop, Space, TileGrid, default_first
 from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl
@@ -197,7 +197,7 @@ class DirectSoftmax(Direct[SoftmaxProblem]):
         source, result = ("x", "y") if problem.direction == FORWARD else ("y", "dx")
         space, device = _space(problem), launches.device
         whole = space.whole(config, _MAX_IN_REGISTERS, exact=space.is_kept_inner)
-        grid = Grid(space, device, whole) if whole else space.looping(device, config)
+        grid = TileGrid(space, device, whole) if whole else space.looping(device, config)
         constants, factors = {"LOG": problem.log, "IN_REGISTERS": bool(whole)}, ("alpha", "beta")
         if grid.splits > 1:
             launches.scratch("partials", space.acc_dtype, 2 * grid.splits * space.kept)

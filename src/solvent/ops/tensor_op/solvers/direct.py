@@ -8,7 +8,7 @@ from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.memory_format import memory_order
 from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.kernels.rounding import rounded_for
-from solvent.kernels.tile_iterator import TileIterator, View, WorkTile, load_tile, program_work, store_tile
+from solvent.kernels.tile_iterator import TensorAccess, TileIterator, WorkTile, load_tile, program_work, store_tile
 from solvent.kernels.tiling import ELEMENT_TILES, Space, Tile
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.runtime.device import Device
@@ -17,7 +17,12 @@ from solvent.runtime.language import jit, tl
 
 @jit
 def _operand(
-    tensor: tl.tensor, view: View, factor: tl.tensor, work: WorkTile, iterator: TileIterator, SCALED: tl.constexpr
+    tensor: tl.tensor,
+    view: TensorAccess,
+    factor: tl.tensor,
+    work: WorkTile,
+    iterator: TileIterator,
+    SCALED: tl.constexpr,
 ) -> tl.tensor:
     if tensor is None:
         value = tl.full((iterator.REDUCED, iterator.KEPT), 1, iterator.ACC_DTYPE)

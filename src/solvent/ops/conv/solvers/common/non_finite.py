@@ -37,7 +37,7 @@ class Order(NamedTuple):
     padded_run: int
 
 
-class Terms(NamedTuple):
+class RepairGeometry(NamedTuple):
     """The geometry that `recomputed` needs to find the terms of each element."""
 
     axes: tuple[Axis, ...]  # innermost first
@@ -54,7 +54,7 @@ class Operands(NamedTuple):
     """What a launch needs to compute a weight gradient again."""
 
     tensors: tuple[View, View]
-    terms: Terms
+    terms: RepairGeometry
     reach: int
 
 
@@ -62,7 +62,7 @@ def operands_of(problem: ConvProblem, order: Order | None = None) -> Operands:
     """Describes a wgrad problem. By default a partial sum is filters by taps by channels."""
     x, y, channels, taps = problem.x, problem.y, problem.w.shape[1], problem.taps
     sizes = zip(y.shape[2:], x.shape[2:], problem.axes, x.strides[2:], y.strides[2:], strict=True)
-    terms = Terms(
+    terms = RepairGeometry(
         tuple(Axis(positions, size, *axis, *strides) for positions, size, axis, *strides in sizes)[::-1],
         order or Order(taps * channels, 1, channels, taps, taps, taps),
         x.shape[0],
@@ -84,7 +84,9 @@ def any_nan(values: tl.tensor) -> tl.tensor:
 
 
 @jit
-def recomputed(x: tl.tensor, gradient: tl.tensor, offsets: tl.tensor, wanted: tl.tensor, terms: Terms) -> tl.tensor:
+def recomputed(
+    x: tl.tensor, gradient: tl.tensor, offsets: tl.tensor, wanted: tl.tensor, terms: RepairGeometry
+) -> tl.tensor:
     """Computes the `wanted` elements at these offsets of a partial sum, one program's threads together.
 
     The loop stops once all are NaN, and takes the images side by side, so that a step of loss scaling that has

@@ -13,7 +13,7 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Region
 from solvent.framework.kernel_solver import Launches
 from solvent.ops.conv.problem import ConvProblem
-from solvent.ops.conv.solvers.common.non_finite import Operands, Terms, any_nan, recomputed
+from solvent.ops.conv.solvers.common.non_finite import Operands, RepairGeometry, any_nan, recomputed
 from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_count, pixel_offsets
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
@@ -22,7 +22,7 @@ from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, su
 from solvent.runtime.tile_access import load_tile
 
 # Tensor cores round towards zero as they accumulate, so one split should not sum for too long.
-_LONGEST_SUM = 2**16
+_MAX_SPLIT_PIXELS = 2**16
 _MAX_PARTIALS_BYTES = 64 * 2**20
 
 
@@ -32,7 +32,7 @@ def reduce_split_k(
     out: tl.tensor,
     x: tl.tensor,
     gradient: tl.tensor,
-    terms: Terms,
+    terms: RepairGeometry,
     view: Pixels,
     count: tl.tensor,
     splits: tl.tensor,
@@ -66,7 +66,9 @@ def reduce_split_k(
 
 def fewest_splits(problem: ConvProblem) -> int:
     """The splits that a weight gradient needs for its accuracy, as far as memory allows."""
-    return max(1, min(ceil_div(pixel_count(problem.y), _LONGEST_SUM), _MAX_PARTIALS_BYTES // (4 * problem.w.numel)))
+    return max(
+        1, min(ceil_div(pixel_count(problem.y), _MAX_SPLIT_PIXELS), _MAX_PARTIALS_BYTES // (4 * problem.w.numel))
+    )
 
 
 def weight_dims(out: TensorSpec, channels: int) -> list[tuple[int, int]]:

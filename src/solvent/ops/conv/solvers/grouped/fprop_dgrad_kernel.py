@@ -22,7 +22,7 @@ from solvent.ops.conv.solvers.grouped.filters import Filters, at_outer_tap, firs
 from solvent.ops.conv.solvers.grouped.lanes import (
     Channels,
     LaneIterator,
-    View,
+    RowAccess,
     assign,
     at_step,
     locate,
@@ -52,7 +52,7 @@ def _fetch(
     tap: tl.tensor,
     step: tl.tensor,
     iterator: LaneIterator,
-    view: View,
+    view: RowAccess,
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
     INDEX_64: tl.constexpr,
@@ -67,7 +67,7 @@ def _fetch(
 
 
 @jit
-def _row_at(tensor: tl.tensor, place: tl.tuple, view: View) -> tl.tensor:
+def _row_at(tensor: tl.tensor, place: tl.tuple, view: RowAccess) -> tl.tensor:
     image, channel, positions, row, column = place
     pixel = outer_offset(positions, view) + column * view.column + image * view.image + row * view.row
     return tensor + pixel + channel * view.channel
@@ -109,7 +109,7 @@ def _own_groups_term(
     unrolled: tl.tuple,
     channels: Channels,
     filters: Filters,
-    view: View,
+    view: RowAccess,
     INDEX_64: tl.constexpr,
 ) -> tl.tensor:
     """One product for each output of a column, at one tap and one source channel of that output's own group."""
@@ -140,9 +140,9 @@ def _recompute(
     unrolled: tl.tuple,
     channels: Channels,
     filters: Filters,
-    source_view: View,
-    residual_view: View,
-    out_view: View,
+    source_view: RowAccess,
+    residual_view: RowAccess,
+    out_view: RowAccess,
     activation: tl.tuple,
     OUTER_TAPS: tl.constexpr,
     INDEX_64: tl.constexpr,
@@ -199,9 +199,9 @@ def grouped_fprop_dgrad(
     channels: Channels,
     filters: Filters,
     unrolled: tl.tuple,
-    source_view: View,
-    residual_view: View,
-    out_view: View,
+    source_view: RowAccess,
+    residual_view: RowAccess,
+    out_view: RowAccess,
     bias_stride: tl.tensor,
     activation: tl.tuple,
     ROWS: tl.constexpr,
@@ -259,7 +259,7 @@ def grouped_fprop_dgrad(
 
     zero = tl.zeros((item + channel).shape, tl.float32)
     acc = repeated(zero, len(ROW_TABLE), len(COLUMN_TABLE))
-    is_tainted = False
+    is_tainted: tl.tensor = False
     if len(CHECKED) > 0:  # flags live in predicate registers, of which the main loop has some to spare
         is_tainted = _some_channels(zero) != 0
     for step in tl.range(iterator.lead + iterator.steps, num_stages=STAGES if RESIDENT else 1):

@@ -13,7 +13,7 @@ from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
 
 
-class View(NamedTuple):
+class RowAccess(NamedTuple):
     """A tensor's strides, and how its rows are accessed."""
 
     image: Integer
@@ -168,7 +168,7 @@ def at_step(start: tl.tuple, step: tl.tensor, iterator: LaneIterator, INDEX_64: 
 
 
 @jit
-def outer_offset(positions: tl.tuple, view: View) -> tl.tensor:
+def outer_offset(positions: tl.tuple, view: RowAccess) -> tl.tensor:
     offset = 0
     for a in tl.static_range(len(positions)):
         offset += positions[a] * view.outer[a]
@@ -202,7 +202,7 @@ def tap_offset(
 
 @jit
 def outer_tap(
-    index: tl.tensor, positions: tl.tuple, iterator: LaneIterator, view: View, INDEX_64: tl.constexpr
+    index: tl.tensor, positions: tl.tuple, iterator: LaneIterator, view: RowAccess, INDEX_64: tl.constexpr
 ) -> tl.tensor:
     """The source offset of one tap of the outer axes, and whether it is inside."""
     offset, inside, index = tap_offset(index, positions, iterator.outer, view.outer, iterator.backward, INDEX_64)

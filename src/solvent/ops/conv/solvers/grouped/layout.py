@@ -20,7 +20,7 @@ from solvent.ops.conv.solvers.grouped.config import (
     warps_of,
 )
 from solvent.ops.conv.solvers.grouped.filters import Filters
-from solvent.ops.conv.solvers.grouped.lanes import Axis, Channels, LaneIterator, Outer, View
+from solvent.ops.conv.solvers.grouped.lanes import Axis, Channels, LaneIterator, Outer, RowAccess
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, power_of_two_above
 from solvent.runtime.launch import Fixed, Integer, Multiple
@@ -126,15 +126,15 @@ class Layout:
     def channels(self) -> Channels:
         step, groups = self.step, self._problem.groups
         ragged = bool(step.stack and groups % (step.groups * step.stack))
-        opaque = not step.stack and self._device.is_nvidia and not self._device.interpreted
+        opaque = not step.stack and self._device.is_nvidia
         count = Multiple(groups, math.gcd(groups, 8)) if ragged else Fixed(0)
         constants = step.groups, self.layer.sources, self.layer.outputs, *step.tiles, step.stack, ragged, opaque
         return Channels(divisor(self.blocks), divisor(self.together), count, *map(Fixed, constants))
 
-    def source_access(self) -> tuple[View, stencil.Constants]:
+    def source_access(self) -> tuple[RowAccess, stencil.Constants]:
         return self._access(self.source, self.step.source_vector_width, self.step.output_tile.pieces)
 
-    def out_access(self, spec: TensorSpec, is_stored: bool = False) -> tuple[View, stencil.Constants]:
+    def out_access(self, spec: TensorSpec, is_stored: bool = False) -> tuple[RowAccess, stencil.Constants]:
         """The view and the pieces of a tensor of the output's shape."""
         vector_width = self.step.out_vector_width
         vector_width = vector_width if columns_per_load(spec) % vector_width == 0 else 1
@@ -143,7 +143,7 @@ class Layout:
 
     def _access(
         self, spec: TensorSpec, vector_width: int, pieces: tuple[stencil.Piece, ...]
-    ) -> tuple[View, stencil.Constants]:
+    ) -> tuple[RowAccess, stencil.Constants]:
         """A tensor's view and the pieces of its rows."""
         step, strides, is_nchw = self.step, spec.strides, operands.pixels_fastest(spec)
         # If Triton saw that the elements of a span are neighbours, it would spread them over threads.
@@ -157,7 +157,7 @@ class Layout:
                 return Fixed(0)
             return Fixed(1) if is_innermost and strides[dim] == 1 else Multiple(strides[dim], factor)
 
-        view = View(
+        view = RowAccess(
             stride(0),
             stride(1, vector_width == 1 and not is_nchw),
             tuple(map(stride, self._outer_dims)),

@@ -5,7 +5,7 @@ Several columns are accessed as one tensor with a third dimension, which stays w
 
 from __future__ import annotations
 
-from solvent.ops.conv.solvers.grouped.lanes import Channels, LaneIterator, View
+from solvent.ops.conv.solvers.grouped.lanes import Channels, LaneIterator, RowAccess
 from solvent.ops.conv.solvers.tiles import mma
 from solvent.runtime.indexing import within
 from solvent.runtime.language import jit, tl
@@ -54,7 +54,7 @@ def _piece(
     mask: tl.tensor,
     column: tl.tensor,
     size: tl.tensor,
-    view: View,
+    view: RowAccess,
     SPACING: tl.constexpr,
     FIRST: tl.constexpr,
     LENGTH: tl.constexpr,
@@ -81,7 +81,7 @@ def load_row(
     mask: tl.tensor,
     column: tl.tensor,
     size: tl.tensor,
-    view: View,
+    view: RowAccess,
     SPACING: tl.constexpr,
     PIECES: tl.constexpr,
     INDEX_64: tl.constexpr,
@@ -104,7 +104,7 @@ def store_row(
     column: tl.tensor,
     row: tl.tuple,
     iterator: LaneIterator,
-    view: View,
+    view: RowAccess,
     INDEX_64: tl.constexpr,
 ) -> None:
     for i in tl.static_range(0, len(row), view.vector_width):
@@ -135,7 +135,7 @@ def load_sources(
     row: tl.tensor,
     column: tl.tensor,
     iterator: LaneIterator,
-    view: View,
+    view: RowAccess,
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
     INDEX_64: tl.constexpr,

@@ -26,7 +26,7 @@ from solvent.ops.conv.solvers.common.chunks import (
     gemm,
     spatial_slice,
 )
-from solvent.ops.conv.solvers.epilogue import Terms, by_channel, epilogue_into, unpacker
+from solvent.ops.conv.solvers.epilogue import FoldedEpilogue, by_channel, epilogue_into, unpacker
 from solvent.ops.conv.solvers.im2col.columns import Slide
 from solvent.ops.conv.solvers.im2col.workspace import Buffers, Scratch
 from solvent.runtime.device import Device
@@ -112,7 +112,7 @@ class GemmFpropDgrad(_Gemm):
             order = torch.arange(taps - 1, -1, -1, device=w.device, out=reversal[:taps])
             return torch.index_select(staged, 1, order, out=flat.view(staged.shape)).flatten(1, 2).mT
 
-        def convolve(source: Tensor, w: Tensor, terms: Terms, out: Tensor, workspace: Tensor) -> None:
+        def convolve(source: Tensor, w: Tensor, terms: FoldedEpilogue, out: Tensor, workspace: Tensor) -> None:
             bias, residual, alpha, beta = terms
             columns, window, results, *weights = scratch.buffers(workspace)
             widest = scratch.gather(scratch.slides, source.shape[1])
@@ -151,7 +151,7 @@ class GemmFpropDgrad(_Gemm):
                 shift, gain = by_channel(bias, alpha, methodcaller("narrow", 0, *channels))
                 added = None if residual is None else residual.narrow(1, *channels)
                 out = outputs[0].narrow(1, *channels)
-                convolve(source.narrow(1, *gathered), part, Terms(shift, added, gain, beta), out, workspace)
+                convolve(source.narrow(1, *gathered), part, FoldedEpilogue(shift, added, gain, beta), out, workspace)
 
         return Plan(run_pieces if scratch.is_cut else run, scratch.bytes)
 

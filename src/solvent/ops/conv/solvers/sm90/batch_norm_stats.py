@@ -16,7 +16,7 @@ from solvent.core.solver import Config, Solution, Solver
 from solvent.errors import NotApplicableError
 from solvent.framework.kernel_solver import Launches
 from solvent.kernels import sm90
-from solvent.kernels.tiling import Grid, Space, TileShape
+from solvent.kernels.tiling import Space, TileGrid, TileShape
 from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
 from solvent.ops.conv.solvers.sm90 import solver as plain
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import INSTANCES, FpropDgradFit, FpropDgradInstance
@@ -65,7 +65,7 @@ def _add_combining(launches: Launches, problem: StatisticsProblem, fit: FpropDgr
     each = max(2, min(32, _COMBINED_AT_ONCE // lanes))
     space = Space(y.shape, {"y": y}, [1], [0, *range(2, len(y.shape))])
     space.without_vectors()  # so that all sizes share a kernel
-    grid = Grid(space, fit.device, TileShape(each, lanes, 1, _COMBINING_WARPS), splits=1)
+    grid = TileGrid(space, fit.device, TileShape(each, lanes, 1, _COMBINING_WARPS), splits=1)
     tensors = "moments", "y", "running_mean", "running_var", "saved_mean", "saved_invstd", "eps", "momentum"
     launches.add(combine_partials, grid, tensors, count=fit.partials)
 

@@ -47,7 +47,7 @@ class Lanes(NamedTuple):
     tiles_inner: Integer  # whether neighbouring lanes differ in their tile, rather than their channels
 
 
-class Place(NamedTuple):
+class TileOrigin(NamedTuple):
     """Where a lane's tile starts."""
 
     group: tl.tensor
@@ -58,7 +58,7 @@ class Place(NamedTuple):
 
 
 @jit
-def _place(lane: tl.tensor, lanes: Lanes, VECTOR: tl.constexpr, INDEX_64: tl.constexpr) -> Place:
+def _place(lane: tl.tensor, lanes: Lanes, VECTOR: tl.constexpr, INDEX_64: tl.constexpr) -> TileOrigin:
     if lanes.tiles_inner:
         rest, tile = divide(lane, lanes.tiles, INDEX_64)
         group, vector = divide(rest, lanes.vectors, INDEX_64)
@@ -67,11 +67,11 @@ def _place(lane: tl.tensor, lanes: Lanes, VECTOR: tl.constexpr, INDEX_64: tl.con
         group, tile = divide(rest, lanes.tiles, INDEX_64)
     rest, column = divide(tile + lanes.first_tile, lanes.across, INDEX_64)
     image, row = divide(rest, lanes.down, INDEX_64)
-    return Place(group, image, vector * VECTOR, row * lanes.hop - lanes.top, column * lanes.hop - lanes.left)
+    return TileOrigin(group, image, vector * VECTOR, row * lanes.hop - lanes.top, column * lanes.hop - lanes.left)
 
 
 @jit
-def _offset(place: Place, strides: Strides) -> tl.tensor:
+def _offset(place: TileOrigin, strides: Strides) -> tl.tensor:
     plane = place.group * strides.group + place.image * strides.image + place.channel * strides.channel
     return plane + place.row * strides.row + place.column * strides.column
 
