@@ -259,7 +259,7 @@ def grouped_fprop_dgrad(
 
     zero = tl.zeros((item + channel).shape, tl.float32)
     acc = repeated(zero, len(ROW_TABLE), len(COLUMN_TABLE))
-    is_tainted: tl.tensor = False
+    is_tainted = False
     if len(CHECKED) > 0:  # flags live in predicate registers, of which the main loop has some to spare
         is_tainted = _some_channels(zero) != 0
     for step in tl.range(iterator.lead + iterator.steps, num_stages=STAGES if RESIDENT else 1):
@@ -304,7 +304,7 @@ def grouped_fprop_dgrad(
         acc += repeated(zero, iterator.height.outputs, len(COLUMN_TABLE))
 
     if len(unrolled) > 0:
-        found = tl.max(is_tainted.to(tl.int32))
+        found = tl.max(is_tainted.to(tl.int32))  # type: ignore[attr-defined]
         if found > 0:
             # `found` is 1. With it the compiler works out each place again, where it would keep them in registers.
             _recompute(
