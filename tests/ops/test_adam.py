@@ -14,6 +14,7 @@ import solvent
 from solvent import optim
 from solvent.errors import UsageError
 from solvent.ops.adam import batch
+from solvent.runtime.launch import Launch
 
 SHAPES = [(), (5,), (8, 4, 3, 3), (3, 1100), (0, 2)]
 HERE = DEVICE.torch_device
@@ -225,6 +226,18 @@ def test_whatever_changes_between_steps_is_followed(change, monkeypatch):
     assert_agree(*both)
 
 
+@pytest.mark.usefixtures("kernels")
+def test_a_warm_step_skips_the_setup_launches_and_reads_new_gradients(monkeypatch):
+    train(both := pair(), 1)
+    held, kernels, run = [param.grad for param in params_of(both[0])], [], Launch._interpret
+    monkeypatch.setattr(Launch, "_interpret", lambda self, given: (kernels.append(self), run(self, given)))
+    train(both, 1, 1)
+    assert_agree(*both)
+    assert held[1].data_ptr() != params_of(both[0])[1].grad.data_ptr()
+    names = [launch.specialization.kernel.fn.__name__ for launch in kernels]
+    assert DEVICE.is_gpu or names == ["adam_coefficients", "adam_update"]
+
+
 def test_a_warm_step_plans_nothing_and_holds_no_memory(monkeypatch):
     train([ours := pair()[0]], 1)
     monkeypatch.setattr(batch, "runner", None)
@@ -242,7 +255,7 @@ def test_a_warm_step_plans_nothing_and_holds_no_memory(monkeypatch):
 
 @pytest.mark.usefixtures("kernels")
 def test_more_parameters_than_a_launch_takes():
-    shapes = [(1 + i % 7,) for i in range(67)] + [(2, 1030)]
+    shapes = [(1 + i % 7,) for i in range(260)] + [(2, 1030)]
     train(both := [module.Adam(parameters(shapes=shapes), 0.05) for module in (optim, torch.optim)], 1)
     assert_agree(*both)
 

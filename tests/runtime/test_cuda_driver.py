@@ -52,9 +52,8 @@ def test_a_call_fills_in_addresses_and_scalars_in_order(driver):
     launch.prepare()
     a, b, c = (torch.empty(1) for _ in range(3))
     launch(a, None, 0.5, b, c)
-    launch.run([a.data_ptr(), None, 0.5, b.data_ptr(), c.data_ptr()], are_addresses=True)
     expected = struct.pack("PdPPiPP", a.data_ptr(), 0.5, b.data_ptr() + 256, c.data_ptr(), -7, 0, 0)
-    assert [each.parameters for each in driver.launches] == [expected] * 2
+    assert [each.parameters for each in driver.launches] == [expected]
     assert not driver.queries
 
 

@@ -44,7 +44,7 @@ KERNELS |= {
 KERNELS |= {"activate_elements", "activation_gradients", "prelu_gradients", "reduce_tiles", "reduce_gradient"}
 KERNELS |= {"combine_elements", "choose_gradients", "drop_elements", "add_residual", "measure_rows", "combine_moments"}
 KERNELS |= {"normalize_rows", "sum_rows", "combine_sums", "differentiate_rows", "sum_parameters"}
-KERNELS |= {"adam_coefficients", "adam_update"}
+KERNELS |= {"fill_column", "adam_coefficients", "adam_update"}
 ELEMENT_WISE = {
     "adam_update",
     "activate_elements",

@@ -47,12 +47,14 @@ class View:
     parameter: TensorMap | Pointer
 
 
-class AddressedInputs(list[Any]):
-    """An invoker's inputs whose addresses the caller has read already, which saves a pass over a long list."""
+class RepeatedInputs(list[Any]):
+    """An invoker's inputs from a caller who keeps the workspace between calls, so that setup launches run once."""
 
-    __slots__ = ("addresses",)
-    addresses: list[float]
-    """Each tensor's address, and each scalar itself."""
+    __slots__ = ("fixed", "workspaces")
+    fixed: int
+    """How many leading inputs have had the same address in every call that was given this `workspaces`."""
+    workspaces: dict[Any, torch.Tensor]
+    """The caller starts it empty, and plans fill it."""
 
 
 class Launches:
@@ -66,6 +68,7 @@ class Launches:
         self._specs = problem.named_inputs | problem.named_outputs
         self._regions: dict[str, Region] = dict(after._regions) if after else {}
         self._steps: list[tuple[Callable[..., None], list[str | None]]] = list(after._steps) if after else []
+        self._setup: set[int] = set(after._setup) if after else set()
         self.substitutes: dict[str, str] = dict(after.substitutes) if after else {}
         """Later launches that name a key get its value instead, such as a copy in another layout."""
         self.workspace.size = after.workspace.size if after else 0
@@ -82,6 +85,8 @@ class Launches:
         tensors: Sequence[Any],
         arguments: Mapping[str, Any],
         scalars: Sequence[str] = (),
+        *,
+        is_setup: bool = False,
         **options: Any,
     ) -> None:
         """Adds a launch. `arguments` and `options` are those of `Launch`.
@@ -89,7 +94,11 @@ class Launches:
         `tensors` gives the kernel's first parameters: each is the name of a tensor or of one of the problem's scalars,
         a `View`, or a (named) tuple of these. Any other name, or None, is None in the kernel. `scalars` names the
         parameters after them, and one that the problem lacks is 0.
+
+        A launch `is_setup` if it depends only on addresses, and writes only scratch that nothing else changes.
         """
+        if is_setup:
+            self._setup.add(len(self._steps))
         names: list[str | None] = []
         pointers = map_leaves(lambda leaf: self._parameter(leaf, names), tuple(tensors))
         launch = Launch(kernel, self.device, programs, pointers, arguments, scalars=len(scalars), **options)
@@ -118,21 +127,30 @@ class Launches:
             (step.run if isinstance(step, Launch) else step, picker([positions.get(name, -1) for name in names]))
             for step, names in self._steps
         ]
-        takes_addresses = len(launches) == len(steps) and not self.device.interpreted
 
-        def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
-            # The last value stands for whatever the problem lacks.
-            if type(inputs) is AddressedInputs and takes_addresses:
-                start = 0 if workspace is None else workspace.data_ptr()
-                addresses = (*inputs.addresses, *map(torch.Tensor.data_ptr, outputs), start, 0.0)
-                for step, pick in steps:
-                    step(pick(addresses), are_addresses=True)
+        def run(inputs: Tensors, outputs: Tensors, workspace: Any, steps: Any = steps) -> None:
+            values = (*inputs, *outputs, workspace, 0.0)  # the last stands for whatever the problem lacks
+            for step, pick in steps:
+                step(pick(values))
+
+        if not self._setup:
+            return Plan(run, self.workspace.size, launches)
+        rest, is_gpu = [step for i, step in enumerate(steps) if i not in self._setup], self.device.is_gpu
+        names = {name for i in self._setup for name in self._steps[i][1]} - {_WORKSPACE, None}
+        needed = max((positions[name] + 1 for name in names), default=0)
+
+        def run_after_setup(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
+            may_keep = type(inputs) is RepeatedInputs and inputs.fixed >= needed
+            # A CUDA graph sets up for itself, as it may outlive the caller's workspace.
+            if not may_keep or (is_gpu and torch.cuda.is_current_stream_capturing()):
+                run(inputs, outputs, workspace)
+            elif (kept := inputs.workspaces.get(run)) is not None:  # type: ignore[attr-defined]
+                run(inputs, outputs, kept, rest)
             else:
-                values = (*inputs, *outputs, workspace, 0.0)
-                for step, pick in steps:
-                    step(pick(values))
+                run(inputs, outputs, workspace)
+                inputs.workspaces[run] = workspace  # type: ignore[attr-defined]
 
-        return Plan(run, self.workspace.size, launches)
+        return Plan(run_after_setup, self.workspace.size, launches)
 
     def _parameter(self, leaf: Any, names: list[str | None]) -> PerCall:
         """The kernel parameter for one leaf. The name of the value that calls give for it is added to `names`."""

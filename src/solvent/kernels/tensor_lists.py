@@ -1,7 +1,8 @@
 """Lets one launch work on a list of tensors, each of which takes a run of consecutive programs.
 
-The addresses are kernel parameters, so there is no table to upload or to keep alive for a CUDA graph. Triton cannot
-index parameters at run time. They form a binary tree instead, which a program descends by uniform branches.
+Triton cannot index kernel parameters at run time, so addresses and sizes go into columns of int64 in the workspace. One
+program stores each column from its parameters. Unlike a copy from the host, that leaves nothing to keep alive
+for a CUDA graph. No kernel here uses shared memory.
 """
 
 from __future__ import annotations
@@ -10,43 +11,80 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from solvent.framework.kernel_solver import Launches, View
 from solvent.runtime.indexing import ceil_div
 from solvent.runtime.language import jit, tl
+from solvent.runtime.launch import Pointer
+from solvent.runtime.overlap import gdc_launch_dependents, supports_pdl, wait_for_earlier
+
+MAX_TENSORS = 256
+"""The rows of a table. A launch may have 4 KiB of parameters."""
+_FEW_TENSORS = 16
+_ADDRESS = Pointer(torch.uint8, 1)
 
 
-def as_tree(items: Sequence[Any], depth: int) -> Any:
-    """Nested pairs with 2^depth leaves. The last item fills those that are left over, which no program reaches."""
-    level = [*items, *[items[-1]] * (2**depth - len(items))]
-    for _ in range(depth):
-        level = list(zip(level[::2], level[1::2], strict=True))
-    return level[0]
+class Table:
+    """Columns with a row for each of up to `MAX_TENSORS` tensors. Kernels take each column's name as a pointer."""
 
+    def __init__(self, launches: Launches, sizes: Sequence[int], block: int, name: str) -> None:
+        """Each program takes `block` elements. The table starts with the columns that `find_tensor` needs."""
+        self._launches, self._name = launches, name
+        self.rows = _FEW_TENSORS if len(sizes) <= _FEW_TENSORS else MAX_TENSORS
+        self.warps = ceil_div(self.rows, 32)
+        sizes = [*sizes, *[0] * (self.rows - len(sizes))]
+        *firsts, self.programs = 0, *itertools.accumulate(ceil_div(size, block) for size in sizes)
+        self.firsts, self.sizes = self._filled("firsts", integers=firsts), self._filled("sizes", integers=sizes)
 
-def partition(sizes: Sequence[int], block: int, depth: int) -> tuple[int, Any]:
-    """The number of programs that take `block` elements each, and the `extents` by which they find their tensor.
+    def column(self, name: str, dtype: torch.dtype = torch.int64, count: int = 1) -> str:
+        """Reserves `count` columns, which the caller's own kernel fills."""
+        self._launches.scratch(name := f"{self._name}.{name}", dtype, count * self.rows)
+        return name
 
-    A leaf of `extents` is a tensor's size. A node is the first program of its right half, and then both halves.
-    """
-    padded = [*sizes, *[0] * (2**depth - len(sizes))]
-    firsts = [0, *itertools.accumulate(ceil_div(size, block) for size in padded)]
-    level: list[Any] = padded
-    for half in (2**i for i in range(depth)):
-        level = list(zip(firsts[half :: 2 * half], level[::2], level[1::2], strict=True))
-    return firsts[-1], level[0]
+    def addresses(self, tensors: Sequence[str]) -> tuple[View, ...]:
+        """The kernel parameter from which `store_column` fills a column with these tensors' addresses."""
+        return tuple(View(name, _ADDRESS) for name in (*tensors, *[tensors[-1]] * (self.rows - len(tensors))))
+
+    def address_column(self, name: str, tensors: Sequence[str]) -> str:
+        """A column of the tensors' addresses, which a setup launch fills."""
+        return self._filled(name, addresses=self.addresses(tensors))
+
+    def _filled(self, name: str, addresses: tuple[View, ...] = (), integers: Sequence[int] = ()) -> str:
+        column, pdl = self.column(name), supports_pdl(self._launches.device)
+        arguments: dict[str, Any] = {"integers": tuple(integers), "USE_PDL": pdl}
+        self._launches.launch(
+            fill_column, 1, (column, addresses), arguments, is_setup=True, wide=True, warps=self.warps, overlaps=pdl
+        )
+        return column
 
 
 @jit
-def find_tensor(
-    tensors: tl.tuple, extents: tl.tuple, program: tl.tensor, first: tl.tensor, DEPTH: tl.constexpr
-) -> tl.tuple:
-    """The program's leaf of `tensors`, that leaf's index, its size and its first program. `first` starts as 0."""
-    if DEPTH == 0:
-        leaf, index, size = tensors, tl.full((), 0, tl.int32), extents
+def store_column(column: tl.tensor, values: tl.tuple) -> None:
+    """Each thread selects its own row's value."""
+    rows = tl.arange(0, len(values))
+    selected = tl.zeros(rows.shape, tl.int64)
+    for i in tl.static_range(len(values)):
+        selected = tl.where(rows == i, tl.cast(values[i], tl.int64), selected)
+    tl.store(column + rows, selected)
+
+
+@jit
+def fill_column(column: tl.tensor, addresses: tl.tuple, integers: tl.tuple, USE_PDL: tl.constexpr) -> None:
+    """One of `addresses` and `integers` is empty."""
+    gdc_launch_dependents(USE_PDL)
+    wait_for_earlier(USE_PDL)
+    if len(addresses) > 0:
+        store_column(column, addresses)
     else:
-        middle, left, right = extents
-        if program < middle:
-            leaf, index, size, first = find_tensor(tensors[0], left, program, first, DEPTH - 1)
-        else:
-            leaf, index, size, first = find_tensor(tensors[1], right, program, first * 0 + middle, DEPTH - 1)
-            index += tl.full((), 1, tl.int32) << (DEPTH - 1)
-    return leaf, index, size, first
+        store_column(column, integers)
+
+
+@jit
+def find_tensor(firsts: tl.tensor, sizes: tl.tensor, BLOCK: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    """This program's row of the table, by bisection; the offset of its block in that tensor; and the tensor's size."""
+    program, row = tl.program_id(0), tl.full((), 0, tl.int32)
+    for level in tl.static_range(ROWS.value.bit_length() - 1):
+        middle = row + ROWS // 2 ** (level + 1)
+        row = tl.where(tl.load(firsts + middle) <= program, middle, row)
+    return row, (program - tl.load(firsts + row)) * BLOCK, tl.load(sizes + row)

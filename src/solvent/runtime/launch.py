@@ -157,13 +157,10 @@ class Launch:
     def __call__(self, *given: Any) -> None:
         self.run(given)
 
-    def run(self, given: Sequence[Any], are_addresses: bool = False) -> None:
-        """Launches on the current stream. The launch's GPU must be the current one.
-
-        With `are_addresses`, which the interpreter cannot take, each tensor is given as its address.
-        """
+    def run(self, given: Sequence[Any]) -> None:
+        """Launches on the current stream. The launch's GPU must be the current one."""
         if self._start:
-            values = [*self._tensors(given)] if are_addresses else [*map(_ADDRESS, self._tensors(given))]
+            values = [*map(_ADDRESS, self._tensors(given))]
             for position, offset in self._offsets:
                 values[position] += offset
             for position, index in self._scalars:

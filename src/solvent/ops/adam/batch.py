@@ -16,12 +16,14 @@ from solvent.core.calls import CALLS
 from solvent.core.options import CURRENT
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.dispatch import runner
-from solvent.framework.kernel_solver import AddressedInputs
+from solvent.framework.kernel_solver import RepeatedInputs
+from solvent.kernels.tensor_lists import MAX_TENSORS
 from solvent.ops.adam.formula import Formula
 from solvent.ops.adam.members import Member, step_singly
 from solvent.ops.adam.problem import DEVICE_SCALARS, LOSS_SCALING, STEP, AdamProblem, moment_names
+from solvent.runtime.launch import picker
 
-MAX_PARAMETERS = 128
+MAX_PARAMETERS = MAX_TENSORS
 """The GPU starts on one batch while the host reads the addresses of the next."""
 _ADDRESS, _GRAD = Tensor.data_ptr, operator.attrgetter("grad")
 
@@ -29,49 +31,48 @@ _ADDRESS, _GRAD = Tensor.data_ptr, operator.attrgetter("grad")
 class Batch:
     """Plain parameters of one device and type. It holds no gradient and no state, which the user may want to free."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        params, steps, moments, grads = zip(*members, strict=True)
+    def __init__(self, members: Sequence[Member], places: Mapping[int, int]) -> None:
+        """`places` gives each parameter's position in the optimizer's state, by its id."""
+        params, _, moments, grads = zip(*members, strict=True)
         self.params, self._device, self._amsgrad = params, params[0].device, len(moments[0]) > len(moment_names(False))
         specs = tuple(TensorSpec(tuple(param.shape), param.stride(), param.dtype) for param in params)
         self._problem = AdamProblem(STEP, specs, amsgrad=self._amsgrad, grad_dtype=grads[0].dtype)
+        self._own = picker([places.get(id(param), 0) for param in params])  # hashing a tensor is slow
         self._getters = [operator.itemgetter(name) for name in (STEP, *moment_names(self._amsgrad))]
-        self._addresses = [*map(_ADDRESS, itertools.chain(params, steps, *zip(*moments, strict=True)))]
+        self._addresses = [*map(_ADDRESS, _fixed_inputs(members))]
+        self._workspaces: dict[Any, Tensor] = {}
         # One call checks each gradient's class, type, device, shape and strides, many times faster than Python could.
         self._fit = TensorGuards(*grads, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
-    def step_again(self, state: Mapping[Tensor, Any], formula: Formula, amsgrad: bool) -> bool:
-        """Steps the parameters, unless a gradient is missing or unlike the first, or another tensor has moved.
-
-        A change of device, type or layout gives a tensor new memory, so its address stands for all of those.
-        """
-        grads = [*map(_GRAD, self.params)]
-        if amsgrad != self._amsgrad or not self._fit(*grads):
-            return False
-        states, inputs = [*map(state.__getitem__, self.params)], AddressedInputs(self.params)
-        try:
-            for getter in self._getters:
-                inputs += map(getter, states)
-            inputs.addresses = [*map(_ADDRESS, inputs)]
-        except (KeyError, TypeError, RuntimeError):  # the state was cleared, or replaced by what is no plain tensor
-            return False
-        if inputs.addresses != self._addresses:
-            return False
-        self._run(inputs, grads, formula)
-        return True
-
     def step(self, members: Sequence[Member], formula: Formula) -> None:
         """The first step, on the members that the batch was made of."""
-        params, steps, moments, grads = zip(*members, strict=True)
-        inputs = AddressedInputs(itertools.chain(params, steps, *zip(*moments, strict=True)))
-        inputs.addresses = list(self._addresses)
-        self._run(inputs, grads, formula)
+        self._run(_fixed_inputs(members), [member.grad for member in members], formula)
 
-    def _run(self, inputs: AddressedInputs, grads: Sequence[Tensor], formula: Formula) -> None:
+    def step_again(self, keys: Sequence[Tensor], states: Sequence[Any], formula: Formula, amsgrad: bool) -> bool:
+        """Steps the parameters, unless a gradient is missing or unlike the first, or another tensor has moved.
+
+        `keys` and `states` list the optimizer's state. A change of device, type or layout gives a tensor new memory,
+        so its address stands for all of those.
+        """
+        grads, inputs = [*map(_GRAD, self.params)], RepeatedInputs(self.params)
+        try:
+            is_same = all(map(operator.is_, self._own(keys), self.params))
+            own = self._own(states)
+            for getter in self._getters:
+                inputs += map(getter, own)
+            is_same &= [*map(_ADDRESS, inputs)] == self._addresses
+        except (LookupError, TypeError, RuntimeError):  # the state was cleared, or replaced by what is no plain tensor
+            return False
+        if is_same := is_same and amsgrad == self._amsgrad and self._fit(*grads):
+            self._run(inputs, grads, formula)
+        return is_same
+
+    def _run(self, inputs: RepeatedInputs, grads: Sequence[Tensor], formula: Formula) -> None:
         """`inputs` has the parameters and their state so far."""
-        device, scalars, tensors = self._device, formula._asdict(), {}
+        device, tensors = self._device, {}
         for name in DEVICE_SCALARS:
             # A CPU tensor is read as a number, which costs no synchronisation.
-            if isinstance(value := scalars[name], Tensor) and (name in LOSS_SCALING or not value.is_cpu):
+            if isinstance(value := getattr(formula, name), Tensor) and (name in LOSS_SCALING or not value.is_cpu):
                 tensors[name] = value.to(device, non_blocking=device.type != "cpu")
         kinds = tuple([(name, tensor.dtype) for name, tensor in tensors.items()])
         key = str(self._problem), device, formula.rule, formula.maximize, kinds, CURRENT.get()
@@ -79,22 +80,25 @@ class Batch:
             specs: dict[str, Any] = {name: TensorSpec.dense((), dtype) for name, dtype in kinds}
             problem = replace(self._problem, rule=formula.rule, maximize=formula.maximize, **specs)
             run, cacheable = runner(problem, device, CURRENT.get())
-            found = run, problem.scalars
+            found = run, operator.attrgetter(*problem.scalars)
+            self._workspaces.clear()
             if cacheable:
                 CALLS.put(key, found)
-        run, names = found
-        numbers = [float(scalars[name]) for name in names]
-        more = [*grads, *tensors.values()]
-        inputs += more
-        inputs += numbers
-        inputs.addresses += map(_ADDRESS, more)
-        inputs.addresses += numbers
+        run, numbers = found
+        inputs.fixed, inputs.workspaces = len(inputs), self._workspaces
+        inputs += grads
+        inputs += (*tensors.values(), *map(float, numbers(formula)))
         run(inputs)
         torch.autograd.graph.increment_version(self.params)
 
 
-def step_in_batches(members: Iterable[Member], formula: Formula) -> list[Batch]:
-    """Steps the members, and returns the batches that can serve the next step too."""
+def _fixed_inputs(members: Sequence[Member]) -> RepeatedInputs:
+    params, steps, moments, _ = zip(*members, strict=True)
+    return RepeatedInputs(itertools.chain(params, steps, *zip(*moments, strict=True)))
+
+
+def step_in_batches(members: Iterable[Member], keys: Iterable[Tensor], formula: Formula) -> list[Batch]:
+    """Steps the members, and returns the batches that can serve the next step too. `keys` are those of the state."""
     kinds: dict[tuple[bool, Any, Any, Any], list[Member]] = {}
     singles = []
     for member in members:
@@ -104,7 +108,7 @@ def step_in_batches(members: Iterable[Member], formula: Formula) -> list[Batch]:
             kinds.setdefault((is_plain, view.param.device, view.param.dtype, view.grad.dtype), []).append(view)
         else:
             singles.append(view)
-    lasting = []
+    lasting, places = [], {id(param): place for place, param in enumerate(keys)}
     for (is_plain, *_), alike in kinds.items():
         if _share_memory([member.param for member in alike]):  # they must be stepped one after the other
             batches = [[member] for member in alike]
@@ -113,7 +117,7 @@ def step_in_batches(members: Iterable[Member], formula: Formula) -> list[Batch]:
             alike.sort(key=lambda member: -member.param.numel())
             batches = [alike[start : start + MAX_PARAMETERS] for start in range(0, len(alike), MAX_PARAMETERS)]
         for chosen in batches:
-            (batch := Batch(chosen)).step(chosen, formula)
+            (batch := Batch(chosen, places)).step(chosen, formula)
             lasting += [batch] * is_plain
     step_singly(singles, formula)
     return lasting

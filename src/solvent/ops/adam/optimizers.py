@@ -74,7 +74,7 @@ class _Optimizer(torch.optim.Optimizer):
     def _step_groups(self) -> None:
         # `GradScaler` gives no scale for gradients that it has already divided, and the number 0 if there are none.
         scaling = [x if (x := getattr(self, name, None)) is None else torch.as_tensor(x) for name in LOSS_SCALING]
-        is_recorded = bool(self.defaults.get("differentiable"))
+        is_recorded, listed = bool(self.defaults.get("differentiable")), ([*self.state], [*self.state.values()])
         with torch.set_grad_enabled(is_recorded):
             for index, group in enumerate(self.param_groups):
                 numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"], *scaling
@@ -82,20 +82,20 @@ class _Optimizer(torch.optim.Optimizer):
                 if is_recorded or is_traced():
                     step_singly(members_of(group["params"], self.state, bool(group.get("amsgrad"))), formula)
                 else:
-                    self._step_group(index, group, formula)
+                    self._step_group(index, group, formula, listed)
 
-    def _step_group(self, index: int, group: Group, formula: Formula) -> None:
+    def _step_group(self, index: int, group: Group, formula: Formula, listed: tuple[list[Any], list[Any]]) -> None:
         params, last = group["params"], self._schedules.pop(index, None)
         if not (last and len(last.params) == len(params) and all(map(operator.is_, last.params, params))):
             last = _Schedule(tuple(params), others=list(params))
         schedule, pending, amsgrad = _Schedule(last.params), last.others, bool(group.get("amsgrad"))
         for batch in last.batches:
-            if batch.step_again(self.state, formula, amsgrad):
+            if batch.step_again(*listed, formula, amsgrad):
                 schedule.batches.append(batch)
             else:
                 pending += batch.params
         if members := members_of(pending, self.state, amsgrad):
-            schedule.batches += step_in_batches(members, formula)
+            schedule.batches += step_in_batches(members, self.state, formula)
             batched = {id(param) for batch in schedule.batches for param in batch.params}
             pending = [param for param in pending if id(param) not in batched]
         schedule.others = pending

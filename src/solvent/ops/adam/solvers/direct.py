@@ -1,8 +1,9 @@
-"""Adam as two kernels over lists of tensors. Neither uses shared memory.
+"""Adam as two kernels over a table of tensors (see `tensor_lists`). Neither uses shared memory.
 
-`adam_coefficients` has one warp for each parameter. It counts the step, and turns the rule and the scalars into a row
-of coefficients, in fp64. `adam_update` has one program for each block of a parameter's elements, and makes one pass
-over them. So every rule runs the same binary there, and no program reads a count that another one changes.
+`adam_coefficients` is one program, which has a lane for each parameter. It counts the step, and turns the rule and the
+scalars into that parameter's coefficients, in fp64. It also enters the gradients' addresses, which change from step to
+step. `adam_update` has one program for each block of a parameter's elements, and makes one pass over them. So every
+rule runs the same binary there, and no program reads a count that another one changes.
 
 Indices always have 64 bits. That costs little here, and a huge parameter's kernel can then be checked on a small one.
 """
@@ -15,17 +16,13 @@ from typing import Any, NamedTuple
 
 from solvent.core.solver import Config
 from solvent.framework.kernel_solver import Direct, Launches, View
-from solvent.kernels.tensor_lists import as_tree, find_tensor, partition
+from solvent.kernels.tensor_lists import MAX_TENSORS, Table, find_tensor, store_column
 from solvent.ops.adam.problem import STEP, AdamProblem, moment_names
 from solvent.runtime.device import Device
-from solvent.runtime.dtypes import acc_dtype
-from solvent.runtime.indexing import program_index
+from solvent.runtime.dtypes import DATA_TYPES, acc_dtype
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Pointer
 from solvent.runtime.overlap import gdc_launch_dependents, supports_pdl, wait_for_earlier
-
-# A launch takes 2^depth tensors, whose addresses and sizes must fit in 4 KiB of kernel parameters.
-_COEFFICIENTS_DEPTH, _UPDATE_DEPTH = 7, 6
 
 
 class Scalars(NamedTuple):
@@ -69,26 +66,30 @@ def _value(scalar: tl.tensor, ON_DEVICE: tl.constexpr, ABSENT: tl.constexpr) -> 
 
 @jit
 def adam_coefficients(
-    steps: tl.tuple,
-    rows: tl.tensor,
+    steps: tl.tensor,
+    coefficients: tl.tensor,
+    grad_column: tl.tensor,
+    grads: tl.tuple,
     scalars: Scalars,
-    extents: tl.tuple,
+    parameters: tl.tensor,
     ON_DEVICE: tl.constexpr,
     RULE: tl.constexpr,
     MAXIMIZE: tl.constexpr,
-    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Bit i of ON_DEVICE says that field i of `scalars` is a pointer."""
     gdc_launch_dependents(USE_PDL)
-    program = program_index(True)
-    step, _index, _size, _first = find_tensor(steps, extents, program, program * 0, DEPTH)
+    wait_for_earlier(USE_PDL)
+    rows = tl.arange(0, ROWS)
+    step = tl.load(steps + rows).to(tl.pointer_type(tl.float32))
     lr, decay = _value(scalars.lr, ON_DEVICE & 1, 0), _value(scalars.weight_decay, False, 0)
     beta1, beta2 = _value(scalars.beta1, ON_DEVICE & 2, 0), _value(scalars.beta2, ON_DEVICE & 4, 0)
     unscale = 1 / _value(scalars.grad_scale, ON_DEVICE & 32, 1)
     is_skipped = _value(scalars.found_inf, ON_DEVICE & 64, 0) != 0
-    count = tl.load(step) + 1
-    tl.store(step, count, ~is_skipped)
+    count = tl.load(step, rows < parameters, 0.0) + 1
+    if not is_skipped:
+        tl.store(step, count, rows < parameters)
     step_size, eps, kept, zero = lr, _value(scalars.eps, False, 0), 1 - lr * decay, tl.zeros((), tl.float64)
     if RULE != "transformers_uncorrected":
         root = tl.sqrt(1 - tl.exp(count.to(tl.float64) * tl.log(beta2)))
@@ -104,7 +105,8 @@ def adam_coefficients(
     sign = zero + (-1 if MAXIMIZE else 1)
     row = Coefficients(is_skipped, unscale, sign, decay, beta1, 1 - beta1, beta2, 1 - beta2, kept, step_size, eps)
     for i in tl.static_range(len(row)):
-        tl.store(rows + program * len(row) + i, row[i].to(rows.dtype.element_ty))
+        tl.store(coefficients + i * ROWS + rows, row[i].to(coefficients.dtype.element_ty))
+    store_column(grad_column, grads)
 
 
 @jit
@@ -137,32 +139,38 @@ def _update_block(
 
 @jit
 def adam_update(
-    lists: tl.tuple,
-    rows: tl.tensor,
-    extents: tl.tuple,
+    firsts: tl.tensor,
+    sizes: tl.tensor,
+    coefficients: tl.tensor,
+    columns: tl.tuple,
+    DTYPE: tl.constexpr,
+    GRAD_DTYPE: tl.constexpr,
     STORES_GRAD: tl.constexpr,
     COEFFICIENTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """A whole block of tensors that are all aligned takes 16-byte accesses, and any other block masked single ones."""
     gdc_launch_dependents(USE_PDL)
-    program = program_index(True)
-    tensors, index, size, first = find_tensor(lists, extents, program, program * 0, DEPTH)
     wait_for_earlier(USE_PDL)
+    index, start, size = find_tensor(firsts, sizes, BLOCK, ROWS)
     loaded: tl.tuple = ()
     for i in tl.static_range(COEFFICIENTS):
-        loaded += (tl.load(rows + index * COEFFICIENTS + i),)
-    row = Coefficients(*loaded)
-    start, low_bits = (program - first) * BLOCK, tl.zeros((), tl.int64)
-    aligned: tl.tuple = ()
-    for i in tl.static_range(len(tensors)):
-        address = tensors[i].to(tl.int64)
+        loaded += (tl.load(coefficients + i * ROWS + index),)
+    row, low_bits = Coefficients(*loaded), tl.zeros((), tl.int64)
+    addresses: tl.tuple = ()
+    tensors: tl.tuple = ()
+    for i in tl.static_range(len(columns)):
+        address = tl.load(columns[i] + index)
+        addresses += (address,)
         low_bits |= address & 15
-        aligned += (tl.multiple_of(address.to(tensors[i].dtype), 16),)
+        tensors += (address.to(tl.pointer_type(GRAD_DTYPE if i == 1 else DTYPE)),)
     offsets = start + tl.arange(0, BLOCK)
     if (low_bits == 0) & (size - start >= BLOCK):
+        aligned: tl.tuple = ()
+        for i in tl.static_range(len(columns)):  # masking makes a new value, so the promise holds in this branch alone
+            aligned += (tl.multiple_of((addresses[i] & -16).to(tensors[i].dtype), 16),)
         _update_block(aligned, offsets, None, row, STORES_GRAD)
     else:
         _update_block(tensors, offsets, offsets < size, row, STORES_GRAD)
@@ -179,44 +187,59 @@ class DirectAdam(Direct[AdamProblem]):
         return [Block(1024, 4), Block(512, 4), Block(2048, 4), Block(2048, 8), Block(4096, 8)]
 
     def launch(self, problem: AdamProblem, config: Block, launches: Launches) -> None:
-        dtype, width, count = acc_dtype(problem.dtype), len(Coefficients._fields), len(problem.param)
-        launches.scratch("rows", dtype, count * width)
-        pdl = supports_pdl(launches.device)
+        count = len(problem.param)
+        for start in range(0, count, MAX_TENSORS):
+            _launch_some(problem, range(start, min(start + MAX_TENSORS, count)), config, launches)
 
-        def unaligned(name: str) -> View | str:
-            """Promising no alignment makes one binary serve wherever the tensors lie."""
-            spec = problem.named_inputs.get(name)
-            return View(name, Pointer(spec.dtype, spec.dtype.itemsize)) if spec else name
 
-        def parts(depth: int) -> list[tuple[range, View]]:
-            """The parameters of each launch, and their first row of coefficients."""
-            return [
-                (
-                    range(i, min(i + 2**depth, count)),
-                    View("rows", Pointer(dtype, dtype.itemsize, i * width * dtype.itemsize)),
-                )
-                for i in range(0, count, 2**depth)
-            ]
+def _launch_some(problem: AdamProblem, members: range, config: Block, launches: Launches) -> None:
+    """Adds the launches for the parameters that one table holds."""
 
-        on_device = sum(1 << i for i, name in enumerate(Scalars._fields) if name in problem.named_inputs)
-        flags = {"ON_DEVICE": on_device, "RULE": problem.rule, "MAXIMIZE": problem.maximize, "USE_PDL": pdl}
-        for members, rows in parts(depth := _COEFFICIENTS_DEPTH):
-            programs, extents = partition([1] * len(members), 1, depth)
-            steps = as_tree([unaligned(f"{STEP}[{i}]") for i in members], depth)
-            tensors = steps, rows, Scalars(*map(unaligned, Scalars._fields))
-            launches.launch(
-                adam_coefficients, programs, tensors, flags | {"extents": extents, "DEPTH": depth}, wide=True, warps=1
-            )
+    def listed(name: str) -> list[str]:
+        return [f"{name}[{i}]" for i in members]
 
-        names = ("param", "grad", *moment_names(problem.amsgrad))
-        flags = {"STORES_GRAD": bool(problem.grad_scale), "COEFFICIENTS": width, "USE_PDL": pdl}
-        for members, rows in parts(depth := _UPDATE_DEPTH):
-            programs, extents = partition([problem.param[i].numel for i in members], config.elements, depth)
-            lists = as_tree([tuple(unaligned(f"{name}[{i}]") for name in names) for i in members], depth)
-            arguments = flags | {"extents": extents, "DEPTH": depth, "BLOCK": config.elements}
-            launches.launch(
-                adam_update, programs, (lists, rows), arguments, wide=True, warps=config.warps, overlaps=pdl
-            )
+    def scalar(name: str) -> View | str:
+        """Promising no alignment makes one binary serve wherever the tensor lies."""
+        spec = problem.named_inputs.get(name)
+        return View(name, Pointer(spec.dtype, spec.dtype.itemsize)) if spec else name
+
+    table = Table(launches, [problem.param[i].numel for i in members], config.elements, f"table{members.start}")
+    names = (STEP, "param", *moment_names(problem.amsgrad))
+    steps, params, *moments = (table.address_column(name, listed(name)) for name in names)
+    width, pdl = len(Coefficients._fields), supports_pdl(launches.device)
+    grads, coefficients = table.column("grad"), table.column("coefficients", acc_dtype(problem.dtype), width)
+    launches.launch(
+        adam_coefficients,
+        1,
+        (steps, coefficients, grads, table.addresses(listed("grad")), Scalars(*map(scalar, Scalars._fields))),
+        {
+            "parameters": len(members),
+            "ON_DEVICE": sum(1 << i for i, name in enumerate(Scalars._fields) if name in problem.named_inputs),
+            "RULE": problem.rule,
+            "MAXIMIZE": problem.maximize,
+            "ROWS": table.rows,
+            "USE_PDL": pdl,
+        },
+        wide=True,
+        warps=table.warps,
+        overlaps=pdl,
+    )
+    launches.launch(
+        adam_update,
+        table.programs,
+        (table.firsts, table.sizes, coefficients, (params, grads, *moments)),
+        {
+            "DTYPE": getattr(tl, DATA_TYPES[problem.dtype].triton),
+            "GRAD_DTYPE": getattr(tl, DATA_TYPES[problem.grad_dtype or problem.dtype].triton),
+            "STORES_GRAD": bool(problem.grad_scale),
+            "COEFFICIENTS": width,
+            "BLOCK": config.elements,
+            "ROWS": table.rows,
+            "USE_PDL": pdl,
+        },
+        warps=config.warps,
+        overlaps=pdl,
+    )
 
 
 SOLVERS = (DirectAdam("adam.direct.step", STEP),)
