@@ -49,6 +49,8 @@ def row(name: str, kind: str) -> str:
     times = [7 * sum(param.nbytes for param in params) / 3e6, microseconds(torch.optim.AdamW(params).step)]
     for optimizer in (torch.optim.AdamW(params, fused=True, capturable=True), solvent.optim.AdamW(params)):
         times += [microseconds(optimizer.step), microseconds(replayed(optimizer.step))]
+    assert optimizer.state  # from now on each step checks that the state has not moved
+    times.append(microseconds(optimizer.step))
     return f"| {name} | {kind} | {len(params)} | " + " | ".join(f"{time:,.0f}" for time in times) + " |"
 
 
@@ -56,8 +58,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["resnet50", "efficientnet_v2_s", "vit_l_16"])
     names = parser.parse_args().models
-    print("| Model | Type | Tensors | Roofline | PyTorch | Fused | Fused, in a graph | Solvent | Solvent, in a graph |")
-    print("|---|---|" + "---:|" * 7)
+    print("| Model | Type | Tensors | Roofline | PyTorch | Fused | In a graph | Solvent | In a graph | State in use |")
+    print("|---|---|" + "---:|" * 8)
     for kind in TYPES:
         for name in names:
             print(row(name, kind), flush=True)

@@ -238,6 +238,34 @@ def test_a_warm_step_skips_the_setup_launches_and_reads_new_gradients(monkeypatc
     assert DEVICE.is_gpu or names == ["adam_coefficients", "adam_update"]
 
 
+@pytest.mark.usefixtures("kernels")
+def test_state_that_was_fetched_once_may_be_moved_at_any_later_time():
+    train(both := pair(), 2)
+    moments = [optimizer.state[params_of(optimizer)[3]]["exp_avg"] for optimizer in both]
+    for first in (2, 4):
+        train(both, 2, first)
+        both[0].state_dict()
+        old = [moment.data for moment in moments]
+        for moment, memory in zip(moments, old, strict=True):
+            moment.data = 2 * memory
+    train(both, 1, 6)
+    assert_agree(*both)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_checkpoints_keep_the_state_private_and_share_its_memory():
+    train(both := pair(), 2)
+    for optimizer in both:
+        optimizer.load_state_dict(optimizer.state_dict())
+    train(both, 2, 2)
+    for optimizer in both:
+        optimizer.state_dict()["state"][3]["exp_avg"].zero_()
+    both[0].state_dict()["state"][2]["exp_avg"].data = torch.empty(0)
+    train(both, 2, 4)
+    assert_agree(*both)
+    assert not both[0].is_state_shared
+
+
 def test_a_warm_step_plans_nothing_and_holds_no_memory(monkeypatch):
     train([ours := pair()[0]], 1)
     monkeypatch.setattr(batch, "runner", None)

@@ -8,7 +8,7 @@ import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -123,34 +123,16 @@ class Launches:
         if not self.workspace.size:  # there is no workspace, but empty scratch still needs an address
             positions[_WORKSPACE] = len(inputs) if outputs else 0
         launches = [step for step, _ in self._steps if isinstance(step, Launch)]
-        steps: list[tuple[Callable[..., None], Callable[..., Any]]] = [
-            (step.run if isinstance(step, Launch) else step, picker([positions.get(name, -1) for name in names]))
+        steps = [
+            _Step(step.run if isinstance(step, Launch) else step, [positions.get(name, -1) for name in names])
             for step, names in self._steps
         ]
-
-        def run(inputs: Tensors, outputs: Tensors, workspace: Any, steps: Any = steps) -> None:
-            values = (*inputs, *outputs, workspace, 0.0)  # the last stands for whatever the problem lacks
-            for step, pick in steps:
-                step(pick(values))
-
-        if not self._setup:
-            return Plan(run, self.workspace.size, launches)
-        rest, is_gpu = [step for i, step in enumerate(steps) if i not in self._setup], self.device.is_gpu
-        names = {name for i in self._setup for name in self._steps[i][1]} - {_WORKSPACE, None}
-        needed = max((positions[name] + 1 for name in names), default=0)
-
-        def run_after_setup(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
-            may_keep = type(inputs) is RepeatedInputs and inputs.fixed >= needed
-            # A CUDA graph sets up for itself, as it may outlive the caller's workspace.
-            if not may_keep or (is_gpu and torch.cuda.is_current_stream_capturing()):
-                run(inputs, outputs, workspace)
-            elif (kept := inputs.workspaces.get(run)) is not None:  # type: ignore[attr-defined]
-                run(inputs, outputs, kept, rest)
-            else:
-                run(inputs, outputs, workspace)
-                inputs.workspaces[run] = workspace  # type: ignore[attr-defined]
-
-        return Plan(run_after_setup, self.workspace.size, launches)
+        run = _runner(steps)
+        if self._setup:
+            setup = [step for i, step in enumerate(steps) if i in self._setup]
+            rest = [step for i, step in enumerate(steps) if i not in self._setup]
+            run = _setting_up_once(run, setup, rest, len(inputs), self.device)
+        return Plan(run, self.workspace.size, launches)
 
     def _parameter(self, leaf: Any, names: list[str | None]) -> PerCall:
         """The kernel parameter for one leaf. The name of the value that calls give for it is added to `names`."""
@@ -172,6 +154,47 @@ class Launches:
 def _by_parameter(kernel: Callable[..., Any], count: int) -> Any:
     """A named tuple type whose fields are the kernel's first parameters."""
     return collections.namedtuple("ByParameter", list(inspect.signature(kernel).parameters)[:count])
+
+
+class _Step(NamedTuple):
+    run: Callable[[Sequence[Any]], None]
+    positions: list[int]
+    """Of its values among a call's inputs, outputs and workspace. -1 stands for whatever the problem lacks."""
+
+
+_Run = Callable[[Tensors, Tensors, Any], None]
+
+
+def _runner(steps: Sequence[_Step], first: int = 0) -> _Run:
+    """Runs the steps, on inputs that start at the position `first`."""
+    bound = [(run, picker([i - first if i >= 0 else i for i in positions])) for run, positions in steps]
+
+    def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
+        values = (*inputs, *outputs, workspace, 0.0)
+        for step, pick in bound:
+            step(pick(values))
+
+    return run
+
+
+def _setting_up_once(run_all: _Run, setup: Sequence[_Step], rest: Sequence[_Step], count: int, device: Device) -> _Run:
+    """`run_all`, which leaves out the setup for `RepeatedInputs` that have had it. A call has `count` inputs."""
+    fixed = max((i + 1 for step in setup for i in step.positions if i < count), default=0)
+    first = min(count, *(i for step in rest for i in step.positions if i >= 0))  # merely copying long lists is slow
+    run_rest, is_gpu = _runner(rest, first), device.is_gpu
+
+    def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
+        # A CUDA graph sets up for itself, as it may outlive the caller's workspace.
+        is_captured = is_gpu and torch.cuda.is_current_stream_capturing()
+        if is_captured or not isinstance(inputs, RepeatedInputs) or inputs.fixed < fixed:
+            run_all(inputs, outputs, workspace)
+        elif (kept := inputs.workspaces.get(run_all)) is not None:
+            run_rest(inputs[first:], outputs, kept)
+        else:
+            run_all(inputs, outputs, workspace)
+            inputs.workspaces[run_all] = workspace
+
+    return run
 
 
 class Direct(Solver[P]):

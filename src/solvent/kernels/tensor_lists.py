@@ -43,7 +43,7 @@ class Table:
         return name
 
     def addresses(self, tensors: Sequence[str]) -> tuple[View, ...]:
-        """The kernel parameter from which `store_column` fills a column with these tensors' addresses."""
+        """The kernel parameter from which `as_column` makes a column of these tensors' addresses."""
         return tuple(View(name, _ADDRESS) for name in (*tensors, *[tensors[-1]] * (self.rows - len(tensors))))
 
     def address_column(self, name: str, tensors: Sequence[str]) -> str:
@@ -60,24 +60,22 @@ class Table:
 
 
 @jit
-def store_column(column: tl.tensor, values: tl.tuple) -> None:
-    """Each thread selects its own row's value."""
+def as_column(values: tl.tuple) -> tl.tensor:
+    """Kernel parameters as an int64 vector. Reading so many is slow, so do it before waiting for the earlier kernel."""
     rows = tl.arange(0, len(values))
     selected = tl.zeros(rows.shape, tl.int64)
     for i in tl.static_range(len(values)):
         selected = tl.where(rows == i, tl.cast(values[i], tl.int64), selected)
-    tl.store(column + rows, selected)
+    return selected
 
 
 @jit
 def fill_column(column: tl.tensor, addresses: tl.tuple, integers: tl.tuple, USE_PDL: tl.constexpr) -> None:
     """One of `addresses` and `integers` is empty."""
     gdc_launch_dependents(USE_PDL)
+    values = as_column(addresses + integers)
     wait_for_earlier(USE_PDL)
-    if len(addresses) > 0:
-        store_column(column, addresses)
-    else:
-        store_column(column, integers)
+    tl.store(column + tl.arange(0, values.shape[0]), values)
 
 
 @jit

@@ -21,7 +21,6 @@ from solvent.kernels.tensor_lists import MAX_TENSORS
 from solvent.ops.adam.formula import Formula
 from solvent.ops.adam.members import Member, step_singly
 from solvent.ops.adam.problem import DEVICE_SCALARS, LOSS_SCALING, STEP, AdamProblem, moment_names
-from solvent.runtime.launch import picker
 
 MAX_PARAMETERS = MAX_TENSORS
 """The GPU starts on one batch while the host reads the addresses of the next."""
@@ -29,17 +28,16 @@ _ADDRESS, _GRAD = Tensor.data_ptr, operator.attrgetter("grad")
 
 
 class Batch:
-    """Plain parameters of one device and type. It holds no gradient and no state, which the user may want to free."""
+    """Plain parameters of one device and type. It holds no gradient, and no state that the user could want to free."""
 
-    def __init__(self, members: Sequence[Member], places: Mapping[int, int]) -> None:
-        """`places` gives each parameter's position in the optimizer's state, by its id."""
+    def __init__(self, members: Sequence[Member], is_state_shared: bool) -> None:
         params, _, moments, grads = zip(*members, strict=True)
         self.params, self._device, self._amsgrad = params, params[0].device, len(moments[0]) > len(moment_names(False))
         specs = tuple(TensorSpec(tuple(param.shape), param.stride(), param.dtype) for param in params)
         self._problem = AdamProblem(STEP, specs, amsgrad=self._amsgrad, grad_dtype=grads[0].dtype)
-        self._own = picker([places.get(id(param), 0) for param in params])  # hashing a tensor is slow
-        self._getters = [operator.itemgetter(name) for name in (STEP, *moment_names(self._amsgrad))]
-        self._addresses = [*map(_ADDRESS, _fixed_inputs(members))]
+        inputs = _fixed_inputs(members)
+        self._inputs = None if is_state_shared else inputs
+        self._addresses = [*map(_ADDRESS, inputs if is_state_shared else params)]
         self._workspaces: dict[Any, Tensor] = {}
         # One call checks each gradient's class, type, device, shape and strides, many times faster than Python could.
         self._fit = TensorGuards(*grads, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
@@ -48,24 +46,28 @@ class Batch:
         """The first step, on the members that the batch was made of."""
         self._run(_fixed_inputs(members), [member.grad for member in members], formula)
 
-    def step_again(self, keys: Sequence[Tensor], states: Sequence[Any], formula: Formula, amsgrad: bool) -> bool:
+    def step_again(self, state: Mapping[Tensor, Any], formula: Formula, amsgrad: bool) -> bool:
         """Steps the parameters, unless a gradient is missing or unlike the first, or another tensor has moved.
 
-        `keys` and `states` list the optimizer's state. A change of device, type or layout gives a tensor new memory,
-        so its address stands for all of those.
+        A change of device, type or layout gives a tensor new memory, so its address stands for all of those.
         """
-        grads, inputs = [*map(_GRAD, self.params)], RepeatedInputs(self.params)
-        try:
-            is_same = all(map(operator.is_, self._own(keys), self.params))
-            own = self._own(states)
-            for getter in self._getters:
-                inputs += map(getter, own)
-            is_same &= [*map(_ADDRESS, inputs)] == self._addresses
-        except (LookupError, TypeError, RuntimeError):  # the state was cleared, or replaced by what is no plain tensor
+        grads = [*map(_GRAD, self.params)]
+        if amsgrad != self._amsgrad or not self._fit(*grads):
             return False
-        if is_same := is_same and amsgrad == self._amsgrad and self._fit(*grads):
+        try:
+            inputs = self._inputs or self._look_up(state)
+            addresses = [*map(_ADDRESS, self.params if self._inputs else inputs)]
+        except (KeyError, TypeError, RuntimeError):  # the state was cleared, or replaced by what is no plain tensor
+            return False
+        if is_unmoved := addresses == self._addresses:
             self._run(inputs, grads, formula)
-        return is_same
+        return is_unmoved
+
+    def _look_up(self, state: Mapping[Tensor, Any]) -> RepeatedInputs:
+        states, inputs = [*map(state.__getitem__, self.params)], RepeatedInputs(self.params)
+        for name in (STEP, *moment_names(self._amsgrad)):
+            inputs += map(operator.itemgetter(name), states)
+        return inputs
 
     def _run(self, inputs: RepeatedInputs, grads: Sequence[Tensor], formula: Formula) -> None:
         """`inputs` has the parameters and their state so far."""
@@ -86,9 +88,11 @@ class Batch:
                 CALLS.put(key, found)
         run, numbers = found
         inputs.fixed, inputs.workspaces = len(inputs), self._workspaces
-        inputs += grads
-        inputs += (*tensors.values(), *map(float, numbers(formula)))
-        run(inputs)
+        inputs += [*grads, *tensors.values(), *map(float, numbers(formula))]
+        try:
+            run(inputs)
+        finally:
+            del inputs[inputs.fixed :]
         torch.autograd.graph.increment_version(self.params)
 
 
@@ -97,8 +101,8 @@ def _fixed_inputs(members: Sequence[Member]) -> RepeatedInputs:
     return RepeatedInputs(itertools.chain(params, steps, *zip(*moments, strict=True)))
 
 
-def step_in_batches(members: Iterable[Member], keys: Iterable[Tensor], formula: Formula) -> list[Batch]:
-    """Steps the members, and returns the batches that can serve the next step too. `keys` are those of the state."""
+def step_in_batches(members: Iterable[Member], formula: Formula, is_state_shared: bool) -> list[Batch]:
+    """Steps the members, and returns the batches that can serve the next step too."""
     kinds: dict[tuple[bool, Any, Any, Any], list[Member]] = {}
     singles = []
     for member in members:
@@ -108,7 +112,7 @@ def step_in_batches(members: Iterable[Member], keys: Iterable[Tensor], formula: 
             kinds.setdefault((is_plain, view.param.device, view.param.dtype, view.grad.dtype), []).append(view)
         else:
             singles.append(view)
-    lasting, places = [], {id(param): place for place, param in enumerate(keys)}
+    lasting = []
     for (is_plain, *_), alike in kinds.items():
         if _share_memory([member.param for member in alike]):  # they must be stepped one after the other
             batches = [[member] for member in alike]
@@ -117,7 +121,7 @@ def step_in_batches(members: Iterable[Member], keys: Iterable[Tensor], formula: 
             alike.sort(key=lambda member: -member.param.numel())
             batches = [alike[start : start + MAX_PARAMETERS] for start in range(0, len(alike), MAX_PARAMETERS)]
         for chosen in batches:
-            (batch := Batch(chosen, places)).step(chosen, formula)
+            (batch := Batch(chosen, is_state_shared)).step(chosen, formula)
             lasting += [batch] * is_plain
     step_singly(singles, formula)
     return lasting

@@ -15,6 +15,7 @@ from solvent.core.calls import eager, is_traced
 from solvent.ops.adam.batch import Batch, step_in_batches
 from solvent.ops.adam.formula import Formula
 from solvent.ops.adam.members import as_scalar, members_of, step_singly
+from solvent.ops.adam.private_state import PrivateState
 from solvent.ops.adam.problem import LOSS_SCALING, STEP
 
 Group = dict[str, Any]
@@ -30,19 +31,14 @@ class _Schedule:
     """The parameters that had no gradient, or that must be looked at in every step."""
 
 
-class _Optimizer(torch.optim.Optimizer):
+class _Optimizer(PrivateState):
     """The step that all of the family share. Counts of steps live on the parameter's GPU, so nothing synchronises."""
 
     _step_supports_amp_scaling = True
     """Makes `GradScaler` set the attributes `grad_scale` and `found_inf`, where it would otherwise wait for the GPU."""
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
+    def forget_state(self) -> None:
         self._schedules: dict[int, _Schedule] = {}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._schedules = {}
 
     def _rule(self, group: Group) -> str:
         return "adamw" if group["decoupled_weight_decay"] else "adam"
@@ -74,28 +70,28 @@ class _Optimizer(torch.optim.Optimizer):
     def _step_groups(self) -> None:
         # `GradScaler` gives no scale for gradients that it has already divided, and the number 0 if there are none.
         scaling = [x if (x := getattr(self, name, None)) is None else torch.as_tensor(x) for name in LOSS_SCALING]
-        is_recorded, listed = bool(self.defaults.get("differentiable")), ([*self.state], [*self.state.values()])
+        is_recorded = bool(self.defaults.get("differentiable"))
         with torch.set_grad_enabled(is_recorded):
             for index, group in enumerate(self.param_groups):
                 numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"], *scaling
                 formula = Formula(self._rule(group), bool(group.get("maximize")), *map(as_scalar, numbers))
                 if is_recorded or is_traced():
-                    step_singly(members_of(group["params"], self.state, bool(group.get("amsgrad"))), formula)
+                    step_singly(members_of(group["params"], self.own_state, bool(group.get("amsgrad"))), formula)
                 else:
-                    self._step_group(index, group, formula, listed)
+                    self._step_group(index, group, formula)
 
-    def _step_group(self, index: int, group: Group, formula: Formula, listed: tuple[list[Any], list[Any]]) -> None:
+    def _step_group(self, index: int, group: Group, formula: Formula) -> None:
         params, last = group["params"], self._schedules.pop(index, None)
         if not (last and len(last.params) == len(params) and all(map(operator.is_, last.params, params))):
             last = _Schedule(tuple(params), others=list(params))
         schedule, pending, amsgrad = _Schedule(last.params), last.others, bool(group.get("amsgrad"))
         for batch in last.batches:
-            if batch.step_again(*listed, formula, amsgrad):
+            if batch.step_again(self.own_state, formula, amsgrad):
                 schedule.batches.append(batch)
             else:
                 pending += batch.params
-        if members := members_of(pending, self.state, amsgrad):
-            schedule.batches += step_in_batches(members, self.state, formula)
+        if members := members_of(pending, self.own_state, amsgrad):
+            schedule.batches += step_in_batches(members, formula, self.is_state_shared)
             batched = {id(param) for batch in schedule.batches for param in batch.params}
             pending = [param for param in pending if id(param) not in batched]
         schedule.others = pending
