@@ -1,7 +1,7 @@
 """Lets one launch work on a list of tensors, each of which takes a run of consecutive programs.
 
-Triton cannot index kernel parameters at run time, so addresses and sizes go into columns of int64 in the workspace. One
-program stores each column from its parameters. Unlike a copy from the host, that leaves nothing to keep alive
+Triton cannot index kernel parameters at run time, so addresses and sizes go into columns of int64 in the workspace. A
+small kernel stores each column from its parameters. Unlike a copy from the host, that leaves nothing to keep alive
 for a CUDA graph. No kernel here uses shared memory.
 """
 
@@ -22,6 +22,7 @@ from solvent.runtime.overlap import gdc_launch_dependents, supports_pdl, wait_fo
 MAX_TENSORS = 256
 """The rows of a table. A launch may have 4 KiB of parameters."""
 _FEW_TENSORS = 16
+"""The rows of a short table, and of each program that fills a table."""
 _ADDRESS = Pointer(torch.uint8, 1)
 
 
@@ -32,7 +33,7 @@ class Table:
         """Each program takes `block` elements. The table starts with the columns that `find_tensor` needs."""
         self._launches, self._name = launches, name
         self.rows = _FEW_TENSORS if len(sizes) <= _FEW_TENSORS else MAX_TENSORS
-        self.warps = ceil_div(self.rows, 32)
+        self.row_programs = self.rows // _FEW_TENSORS
         sizes = [*sizes, *[0] * (self.rows - len(sizes))]
         *firsts, self.programs = 0, *itertools.accumulate(ceil_div(size, block) for size in sizes)
         self.firsts, self.sizes = self._filled("firsts", integers=firsts), self._filled("sizes", integers=sizes)
@@ -43,7 +44,7 @@ class Table:
         return name
 
     def addresses(self, tensors: Sequence[str]) -> tuple[View, ...]:
-        """The kernel parameter from which `as_column` makes a column of these tensors' addresses."""
+        """The kernel parameter from which `store_column` fills a column with these tensors' addresses."""
         return tuple(View(name, _ADDRESS) for name in (*tensors, *[tensors[-1]] * (self.rows - len(tensors))))
 
     def address_column(self, name: str, tensors: Sequence[str]) -> str:
@@ -54,28 +55,42 @@ class Table:
         column, pdl = self.column(name), supports_pdl(self._launches.device)
         arguments: dict[str, Any] = {"integers": tuple(integers), "USE_PDL": pdl}
         self._launches.launch(
-            fill_column, 1, (column, addresses), arguments, is_setup=True, wide=True, warps=self.warps, overlaps=pdl
+            fill_column,
+            self.row_programs,
+            (column, addresses),
+            arguments,
+            is_setup=True,
+            wide=True,
+            warps=1,
+            overlaps=pdl,
         )
         return column
 
 
 @jit
-def as_column(values: tl.tuple) -> tl.tensor:
-    """Kernel parameters as an int64 vector. Reading so many is slow, so do it before waiting for the earlier kernel."""
-    rows = tl.arange(0, len(values))
-    selected = tl.zeros(rows.shape, tl.int64)
-    for i in tl.static_range(len(values)):
-        selected = tl.where(rows == i, tl.cast(values[i], tl.int64), selected)
-    return selected
+def own_rows() -> tl.tensor:
+    """The rows of this program, in a launch of `Table.row_programs` programs of one warp."""
+    return tl.program_id(0) * 16 + tl.arange(0, 16)
+
+
+@jit
+def store_column(column: tl.tensor, values: tl.tuple) -> None:
+    """Stores `own_rows` of a column from kernel parameters. Those are slow to read, so it reads no others."""
+    rows = own_rows()
+    for first in tl.static_range(0, len(values), rows.shape[0]):
+        if tl.program_id(0) == first // rows.shape[0]:
+            selected = tl.zeros(rows.shape, tl.int64)
+            for i in tl.static_range(first, first + rows.shape[0]):
+                selected = tl.where(rows == i, tl.cast(values[i], tl.int64), selected)
+            tl.store(column + rows, selected)
 
 
 @jit
 def fill_column(column: tl.tensor, addresses: tl.tuple, integers: tl.tuple, USE_PDL: tl.constexpr) -> None:
     """One of `addresses` and `integers` is empty."""
     gdc_launch_dependents(USE_PDL)
-    values = as_column(addresses + integers)
     wait_for_earlier(USE_PDL)
-    tl.store(column + tl.arange(0, values.shape[0]), values)
+    store_column(column, addresses + integers)
 
 
 @jit

@@ -1,6 +1,6 @@
 """Adam as two kernels over a table of tensors (see `tensor_lists`). Neither uses shared memory.
 
-`adam_coefficients` is one program, which has a lane for each parameter. It counts the step, and turns the rule and the
+`adam_coefficients` has a lane for each parameter. It counts the step, and turns the rule and the
 scalars into that parameter's coefficients, in fp64. It also enters the gradients' addresses, which change from step to
 step. `adam_update` has one program for each block of a parameter's elements, and makes one pass over them. So every
 rule runs the same binary there, and no program reads a count that another one changes.
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from solvent.core.solver import Config
 from solvent.framework.kernel_solver import Direct, Launches, View
-from solvent.kernels.tensor_lists import MAX_TENSORS, Table, as_column, find_tensor
+from solvent.kernels.tensor_lists import MAX_TENSORS, Table, find_tensor, own_rows, store_column
 from solvent.ops.adam.problem import STEP, AdamProblem, moment_names
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import DATA_TYPES, acc_dtype
@@ -80,8 +80,8 @@ def adam_coefficients(
 ) -> None:
     """Bit i of ON_DEVICE says that field i of `scalars` is a pointer."""
     gdc_launch_dependents(USE_PDL)
-    rows, grad_addresses = tl.arange(0, ROWS), as_column(grads)
     wait_for_earlier(USE_PDL)
+    rows = own_rows()
     step = tl.load(steps + rows).to(tl.pointer_type(tl.float32))
     lr, decay = _value(scalars.lr, ON_DEVICE & 1, 0), _value(scalars.weight_decay, False, 0)
     beta1, beta2 = _value(scalars.beta1, ON_DEVICE & 2, 0), _value(scalars.beta2, ON_DEVICE & 4, 0)
@@ -106,7 +106,7 @@ def adam_coefficients(
     row = Coefficients(is_skipped, unscale, sign, decay, beta1, 1 - beta1, beta2, 1 - beta2, kept, step_size, eps)
     for i in tl.static_range(len(row)):
         tl.store(coefficients + i * ROWS + rows, row[i].to(coefficients.dtype.element_ty))
-    tl.store(grad_column + rows, grad_addresses)
+    store_column(grad_column, grads)
 
 
 @jit
@@ -210,7 +210,7 @@ def _launch_some(problem: AdamProblem, members: range, config: Block, launches: 
     grads, coefficients = table.column("grad"), table.column("coefficients", acc_dtype(problem.dtype), width)
     launches.launch(
         adam_coefficients,
-        1,
+        table.row_programs,
         (steps, coefficients, grads, table.addresses(listed("grad")), Scalars(*map(scalar, Scalars._fields))),
         {
             "parameters": len(members),
@@ -221,7 +221,7 @@ def _launch_some(problem: AdamProblem, members: range, config: Block, launches: 
             "USE_PDL": pdl,
         },
         wide=True,
-        warps=table.warps,
+        warps=1,
         overlaps=pdl,
     )
     launches.launch(
