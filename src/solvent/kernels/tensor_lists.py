@@ -1,8 +1,8 @@
 """Lets one launch work on a list of tensors, each of which takes a run of consecutive programs.
 
 Triton cannot index kernel parameters at run time, so addresses and sizes go into columns of int64 in the workspace. A
-small kernel stores each column from its parameters. Unlike a copy from the host, that leaves nothing to keep alive
-for a CUDA graph. No kernel here uses shared memory.
+small kernel stores each column from its parameters. Unlike a copy from the host, that leaves nothing to keep alive for
+a CUDA graph. No kernel here uses shared memory.
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
 """Adam as two kernels over a table of tensors (see `tensor_lists`). Neither uses shared memory.
 
-`adam_coefficients` has a lane for each parameter. It counts the step, and turns the rule and the
-scalars into that parameter's coefficients, in fp64. It also enters the gradients' addresses, which change from step to
-step. `adam_update` has one program for each block of a parameter's elements, and makes one pass over them. So every
-rule runs the same binary there, and no program reads a count that another one changes.
+`adam_coefficients` has a thread for each parameter. It counts the step, and turns the rule and the scalars into that
+parameter's coefficients, in fp64. It also enters the gradients' addresses, which change from step to step.
+`adam_update` has one program for each block of a parameter's elements, and makes one pass over them. So every rule
+runs the same binary there, and no program reads a count that another one changes.
 
 Indices always have 64 bits. That costs little here, and a huge parameter's kernel can then be checked on a small one.
 """
@@ -26,7 +26,7 @@ from solvent.runtime.overlap import gdc_launch_dependents, supports_pdl, wait_fo
 
 
 class Scalars(NamedTuple):
-    """Each is a number, a pointer to one, or None."""
+    """The problem's scalars. Each is a number, a pointer to one, or None."""
 
     lr: Any
     beta1: Any
@@ -38,7 +38,11 @@ class Scalars(NamedTuple):
 
 
 class Coefficients(NamedTuple):
-    """slope = sign * unscale * grad + penalty * param, and param = kept * param - step_size * mean / (root + eps)."""
+    """One parameter's numbers for a step, whatever the rule. `rest1` and `rest2` are 1 less the betas.
+
+    The moments follow sign * unscale * grad + penalty * param, and the parameter then becomes
+    kept * param - step_size * mean / (sqrt(square) + eps).
+    """
 
     is_skipped: Any
     unscale: Any
