@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from solvent.errors import UsageError
 from solvent.runtime.environment import nearest
+from solvent.runtime.torch_internals import no_dispatch_modes
 
 _DEFAULTS: dict[str, tuple[float, ...]] = {
     "abs": (),
@@ -75,7 +75,7 @@ class Activation:
     def shows_its_slope(self, dtype: torch.dtype) -> bool:
         """Whether the slope at an output of this type is the slope at the input."""
         if self.name == "clamp":  # a bound that rounds inwards would look unclamped
-            with _disable_current_modes():  # a tracer's tensors have no values
+            with no_dispatch_modes():  # a tracer's tensors have no values
                 rounded = torch.tensor(self.numbers, dtype=torch.float64, device="cpu").to(dtype)
                 return rounded.tolist() == [*self.numbers]
         return self.name in ("identity", "relu") or (self.name == "leaky_relu" and self.alpha >= 0)

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
-from torch.autograd import forward_ad
 
 from solvent.errors import UsageError
 from solvent.runtime.cache import BoundedCache
+from solvent.runtime.torch_internals import (
+    TRACING_MODE_KEYS,
+    disable_dynamo,
+    dispatch_below_version_counters,
+    dispatch_mode,
+    dispatch_mode_count,
+    forward_ad_level,
+    is_jit_tracing,
+    is_zero_tensor,
+    no_autocast,
+)
 
 CALLS: BoundedCache[Any, Any] = BoundedCache(8192)
 """What runs each warm call, under the key that `framework.dispatch` makes of its arguments."""
 REPLAYING = ContextVar("solvent_replaying", default=False)
 """Set while autograd takes an operator's call apart. Any dispatch mode must then be shown the operator again."""
-
-_is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
-saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
-"""Returns the innermost pair of saved-tensor hooks, such as a checkpoint's, or None."""
-_TRACERS = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
 
 def frozen(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -31,7 +34,7 @@ def frozen(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([tuple(item) if type(item) is list else item for item in arguments])
 
 
-@_disable_dynamo
+@disable_dynamo
 def eager(function: Callable[..., Any], *arguments: Any) -> Any:
     """Makes torch.compile break its graph here, for a call that has no operator."""
     return function(*arguments)
@@ -39,9 +42,9 @@ def eager(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def is_traced() -> bool:
     """Whether the call is being recorded, or runs on fake tensors. Its sizes may then be symbolic."""
-    if _is_tracing():  # it sees neither launches nor their allocations, so its graph would be silently wrong
+    if is_jit_tracing():  # it sees neither launches nor their allocations, so its graph would be silently wrong
         raise UsageError("torch.jit.trace cannot record Solvent's kernels; use torch.export")
-    return _dispatch_modes() > 0 and (REPLAYING.get() or any(map(torch._C._get_dispatch_mode, _TRACERS)))
+    return dispatch_mode_count() > 0 and (REPLAYING.get() or any(map(dispatch_mode, TRACING_MODE_KEYS)))
 
 
 def address_of(tensor: torch.Tensor) -> int:
@@ -51,7 +54,7 @@ def address_of(tensor: torch.Tensor) -> int:
 
 def is_lazy(tensor: torch.Tensor | None) -> bool:
     """Whether the tensor's memory does not hold its values. PyTorch defers negations and zeros."""
-    return tensor is not None and (tensor.is_neg() or tensor._is_zerotensor())
+    return tensor is not None and (tensor.is_neg() or is_zero_tensor(tensor))
 
 
 def materialized(tensor: Any) -> Any:
@@ -82,17 +85,11 @@ def is_differentiating(*tensors: torch.Tensor | None) -> bool:
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
-    return forward_ad._current_level >= 0
+    return forward_ad_level() >= 0
 
 
 @contextmanager
 def below_autograd() -> Iterator[None]:
     """Makes operators run as a kernel would: with no autocast, and unseen by their tensors' version counters."""
-    with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
+    with no_autocast(), dispatch_below_version_counters():
         yield
-
-
-def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, which serves torch.func and costs microseconds."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    return apply

@@ -14,6 +14,7 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.runtime.device import Device
 from solvent.runtime.launch import Launch
+from solvent.runtime.torch_internals import current_gpu
 
 Tensors = Sequence[torch.Tensor]
 
@@ -69,7 +70,7 @@ class Invoker:
 
     def unchecked(self, inputs: Tensors) -> Tensors:
         """Runs without checking the inputs, for callers whose cache key has already matched them to the problem."""
-        if self._gpu is not None and torch._C._cuda_getDevice() != self._gpu:
+        if self._gpu is not None and current_gpu() != self._gpu:
             with torch.cuda.device(self._gpu):
                 return self.unchecked(inputs)
         empty, size = self._empty, self.workspace_bytes

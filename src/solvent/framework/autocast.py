@@ -5,12 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from solvent.activations.spec import Activation
 from solvent.core.dlpack import imported, is_array
 from solvent.framework.dispatch import in_graph
+from solvent.runtime.torch_internals import (
+    has_autocast_rule,
+    is_any_autocast_enabled,
+    is_autocast_available,
+    no_autocast,
+)
 
 
 def autocast(tensor: Any) -> Any:
@@ -25,14 +30,14 @@ def autocast_type(tensor: torch.Tensor) -> torch.dtype:
     """The type of `autocast(tensor)`."""
     if tensor.is_floating_point() and tensor.dtype != torch.float64:
         kind = "cuda" if tensor.is_cuda else tensor.device.type
-        if torch._C._is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        if is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             return torch.get_autocast_dtype(kind)
     return tensor.dtype
 
 
 def in_fp32(operator: str, *tensors: Any) -> tuple[Any, ...]:
     """The tensors, widened if autocast would run that operator in fp32. That depends on the device and the release."""
-    if not _is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return tensors
     if is_dynamo_compiling():
         return in_graph((in_fp32,), operator, *tensors)  # type: ignore[no-any-return]
@@ -60,12 +65,12 @@ def _widened(tensor: Any) -> Any:
 def _widens(operator: str, device: torch.device) -> bool:
     if device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device.type):
         return False
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", f"Autocast{device.type.upper()}")
+    return has_autocast_rule(operator, device.type)
 
 
 def activated(activation: Activation | None, z: torch.Tensor) -> torch.Tensor:
     """The activation by PyTorch's operators, in z's type as a kernel would give it. Autocast would widen some."""
     if activation is None:
         return z
-    with torch._C._DisableAutocast():
+    with no_autocast():
         return activation.value(z)

@@ -14,9 +14,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from solvent.core.calls import fast_apply, is_differentiating
+from solvent.core.calls import is_differentiating
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.registry import solvers_for
@@ -27,6 +26,7 @@ from solvent.framework.dispatch import Run, dispatch
 from solvent.framework.named_problem import Given
 from solvent.framework.problem import FORWARD, OpProblem
 from solvent.runtime.precision import wants_determinism
+from solvent.runtime.torch_internals import fast_apply, forward_ad_level
 
 Gradients = Mapping[str, Tensor]
 """The gradient of `x` has the name `dx`, and so on."""
@@ -132,7 +132,7 @@ class Differentiable(ABC):
 
     def __call__(self, *arguments: Any) -> Any:
         # This is `is_differentiating`, written out because a warm call would notice one more frame.
-        if forward_ad._current_level >= 0:
+        if forward_ad_level() >= 0:
             return self.in_forward_mode(arguments)
         if torch.is_grad_enabled():
             for tensor in arguments[: self._count] if self.scalars else arguments:

@@ -19,6 +19,7 @@ from solvent.framework.pieces import Piece, crop, piece_bytes, piece_shape, piec
 from solvent.framework.problem import F
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
+from solvent.runtime.torch_internals import no_autocast
 
 Results = Mapping[str, Tensor]
 
@@ -37,7 +38,7 @@ class Composition(Solver[F]):
 
     def differentiably(self, problem: F, given: Given) -> Results:
         """Runs the formula on whole tensors, for autograd to record."""
-        with torch._C._DisableAutocast():
+        with no_autocast():
             results = self._piece(
                 problem, _in_logical_shapes(problem, given), (slice(0, None),) * len(problem.logical_shape), True
             )

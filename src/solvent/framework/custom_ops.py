@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 
 from solvent.core.calls import REPLAYING
 from solvent.core.invoker import Tensors
@@ -26,6 +25,7 @@ from solvent.framework.binding import bind
 from solvent.framework.dispatch import RECORDERS, Run, dispatch
 from solvent.framework.vendor_solver import as_specified
 from solvent.runtime.launch import picker
+from solvent.runtime.torch_internals import any_requires_grad, disable_dynamo, dispatch_below_autograd
 
 Replay = Callable[[Any, Sequence[Any], Options], Tensors]
 """Given a problem, its inputs and the settings, computes the outputs by the primitive's differentiable functions."""
@@ -85,7 +85,7 @@ class _Operator:
 
         return record
 
-    @_disable_dynamo
+    @disable_dynamo
     def _compute(self, *arguments: Any) -> Any:
         *lists, scalars, text, sizes, options = arguments
         tensors = [tensor for each in lists for tensor in each]
@@ -94,11 +94,11 @@ class _Operator:
 
     def _differentiate(self, *arguments: Any) -> Any:
         *lists, scalars, text, sizes, options = arguments
-        is_recorded = torch.is_grad_enabled() and torch._C._any_requires_grad(*lists)
+        is_recorded = torch.is_grad_enabled() and any_requires_grad(*lists)
         token = REPLAYING.set(is_recorded)
         try:
             if not is_recorded:
-                with torch._C._AutoDispatchBelowAutograd():
+                with dispatch_below_autograd():
                     return self._operator(*arguments)
             problem = payload.decode_problem(text, sizes, self._classes)
             if not self._replay:

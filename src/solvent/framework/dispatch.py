@@ -10,11 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch._C import _get_cudnn_enabled, _get_mkldnn_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from solvent.core import registry, switches
 from solvent.core.calls import CALLS, frozen, is_lazy, is_traced, materialized
@@ -27,6 +24,7 @@ from solvent.core.problem import Problem
 from solvent.errors import UsageError
 from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
+from solvent.runtime.torch_internals import is_cudnn_enabled, is_mkldnn_enabled, no_dispatch_modes, tree_leaves
 
 Run = Callable[[Any], Tensors]
 """Runs a problem: takes its input tensors and then its scalars as one sequence, and returns its outputs."""
@@ -85,7 +83,7 @@ def dispatch(
         types = tuple(map(type, arguments))
     try:
         # A result's layout follows the library that PyTorch would use.
-        key: Any = resolve, arguments, types, settings, convolution_modes(), _get_cudnn_enabled(), _get_mkldnn_enabled()
+        key: Any = resolve, arguments, types, settings, convolution_modes(), is_cudnn_enabled(), is_mkldnn_enabled()
         for t in tensors[:keyed] if keyed else tensors:  # all that `TensorSpec.of` and `is_lazy` read, and the device
             if t is None:
                 key += (None,)
@@ -160,7 +158,7 @@ def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[R
         return choice.run, choice.cacheable
     if not DRY_RUN.get():
         return RECORDERS[problem.primitive](problem, settings), False
-    with _disable_current_modes():
+    with no_dispatch_modes():
         select(problem, describe(device), settings)
     outputs = problem.outputs
     return lambda inputs: [inputs[0].new_empty_strided(s.shape, s.strides, dtype=s.dtype) for s in outputs], False

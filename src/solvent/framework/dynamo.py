@@ -7,10 +7,10 @@ import sys
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from solvent.core.options import CURRENT
 from solvent.runtime.precision import convolution_modes
+from solvent.runtime.torch_internals import tree_map_only
 
 settings: str
 """All that a trace depends on besides its arguments. Dynamo reads it before each run, and retraces if it differs."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch._prims_common import suggest_memory_format
 
 from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides, join
 from solvent.errors import UsageError
 from solvent.runtime.cache import by_sizes
+from solvent.runtime.torch_internals import suggest_memory_format
 
 
 def memory_order(shape: Shape, *specs: TensorSpec) -> Shape:

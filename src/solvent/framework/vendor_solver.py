@@ -19,6 +19,7 @@ from solvent.framework.dispatch import goes_to_pytorch
 from solvent.framework.named_problem import Given
 from solvent.framework.problem import F, OpProblem
 from solvent.runtime.device import Device, describe
+from solvent.runtime.torch_internals import is_view
 
 
 def vendor_preference(device: Device) -> float:
@@ -37,7 +38,7 @@ def as_specified(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
         return copy_as(tensor, spec)
     if strides != spec.strides:  # those of sizes of 1, by which PyTorch tells the memory format
         return tensor.as_strided(spec.shape, spec.strides).detach()
-    return tensor.detach() if tensor._is_view() else tensor
+    return tensor.detach() if is_view(tensor) else tensor
 
 
 def with_strides(function: Callable[..., Any], strides: Shape) -> Callable[..., Any]:

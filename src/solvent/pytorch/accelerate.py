@@ -1,7 +1,7 @@
 """`accelerate` and `restore`, and the path from a module's call to its captured `forward`.
 
-A module's class and its `forward` are left alone, since other libraries wrap and rebind those. The call goes through
-`_compiled_call_impl` instead, as it does after `nn.Module.compile`.
+A module's class and its `forward` are left alone, since other libraries wrap and rebind those. The call is
+redirected instead, as `nn.Module.compile` does it.
 """
 
 from __future__ import annotations
@@ -10,16 +10,12 @@ import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Mapping
-from types import FunctionType
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo import eval_frame
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils._device import DeviceContext
 
 from solvent.core.calls import CALLS
 from solvent.core.dispatch.selection import DRY_RUN
@@ -28,25 +24,37 @@ from solvent.errors import UsageError
 from solvent.pytorch.batch_norms import needs_our_forward
 from solvent.pytorch.cpu_layers import cpu_forward, depends_on_input
 from solvent.pytorch.passes.routing import cpu_gains_from_graphs
+from solvent.runtime.torch_internals import (
+    CALL_OVERRIDE,
+    CALL_WITH_HOOKS,
+    COMPILED_CHILD,
+    DeviceContext,
+    are_transforms_active,
+    call_with_hooks_around,
+    children_of,
+    dispatch_mode_count,
+    forward_ad_level,
+    forward_hook_flags_of,
+    function_mode_at,
+    function_mode_count,
+    hooks_of,
+    is_any_autocast_enabled,
+    is_jit_tracing,
+    set_eval_frame,
+    skip_own_frame,
+)
 
 if TYPE_CHECKING:
     from solvent.pytorch.capture.frames import Captures
 
 M = TypeVar("M")
-_C = torch._C
-_CALL, _FORWARD = "_compiled_call_impl", "_solvent_forward"
-HOOKS = "a module has hooks"
+_FORWARD = "_solvent_forward"
+_HAS_HOOKS = "a module has hooks"
 _SEEN_BY_DYNAMO = "solvent"
 """A key among a module's hook flags. No hook has it, but Dynamo then traces the whole call, not just `forward`."""
-_MODULE_CALL, _CALL_WITH_HOOKS = nn.Module.__call__, nn.Module._call_impl
+_MODULE_CALL, _PLAIN_CALL = nn.Module.__call__, getattr(nn.Module, CALL_WITH_HOOKS)
 _ROUTED_LAYERS = ("conv", "batchnorm", "instancenorm", "normalization", "pooling", "fold")
-# PyTorch's own code for running hooks, made to call our attribute where it calls `forward`.
-_call_with_hooks = FunctionType(
-    _CALL_WITH_HOOKS.__code__.replace(
-        co_names=tuple(_FORWARD if name == "forward" else name for name in _CALL_WITH_HOOKS.__code__.co_names)
-    ),
-    _CALL_WITH_HOOKS.__globals__,
-)
+_call_with_hooks = call_with_hooks_around(_FORWARD)
 
 
 class Forward:
@@ -80,17 +88,21 @@ class Forward:
                 self.left_to_pytorch = module.training, CURRENT.get(), CALLS.generation
             return own(*args, **kwargs)
         if self.captures is None:
-            from solvent.pytorch.capture.frames import Captures  # it imports Dynamo, which takes seconds
-
-            self.captures = Captures()
+            self.captures = _new_captures()
         return self.captures.run(module, args, kwargs)
+
+
+def _new_captures() -> Captures:
+    from solvent.pytorch.capture.frames import Captures  # it imports Dynamo, which takes seconds
+
+    return Captures(_prepare_capture)
 
 
 def _kind_of_input(x: Tensor) -> tuple[Any, ...] | None:
     """The properties of an input that decide whether a layer on the CPU stays with PyTorch."""
     if x.layout is not torch.strided or x.is_nested:
         return None
-    return x.shape, x.stride(), x.dtype, _C._is_any_autocast_enabled()
+    return x.shape, x.stride(), x.dtype, is_any_autocast_enabled()
 
 
 def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,8 +120,8 @@ def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         and forward.left_to_pytorch == (module.training, CURRENT.get(), CALLS.generation)
         and (forward.left_input is None or forward.left_input == _kind_of_input(x))
     ):
-        return module._call_impl(*args, **kwargs)
-    dynamo = eval_frame.set_eval_frame(None)
+        return getattr(module, CALL_WITH_HOOKS)(*args, **kwargs)
+    dynamo = set_eval_frame(None)
     try:
         if forward.module() is not module:  # a copy of its attributes, such as one of DataParallel's replicas
             forward = _adopt(module, forward)
@@ -120,29 +132,27 @@ def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
                     return _call_with_hooks(module, *args, **kwargs)
             return _call_with_hooks(module, *args, **kwargs)
         if is_compiled:
-            eval_frame.set_eval_frame(dynamo)
-        return module._call_impl(*args, **kwargs)
+            set_eval_frame(dynamo)
+        return getattr(module, CALL_WITH_HOOKS)(*args, **kwargs)
     finally:
-        eval_frame.set_eval_frame(dynamo)
+        set_eval_frame(dynamo)
 
 
-# Dynamo must not compile these two as frames of their own.
-_SKIP = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
-eval_frame.set_code_exec_strategy(_call.__code__, _SKIP)
-eval_frame.set_code_exec_strategy(_kind_of_input.__code__, _SKIP)
+skip_own_frame(_call)
+skip_own_frame(_kind_of_input)
 
 
 def _is_intercepted() -> bool:
     """Whether a tracer, mode or transform is active, which must see PyTorch's operators. torch.fx patches the call."""
-    if _C._len_torch_function_stack():
-        modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    if function_mode_count():
+        modes = map(function_mode_at, range(function_mode_count()))
         if not all(isinstance(mode, DeviceContext) for mode in modes):
             return True
     return bool(
-        _C._is_tracing()
-        or _C._len_torch_dispatch_stack()
-        or _C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        is_jit_tracing()
+        or dispatch_mode_count()
+        or are_transforms_active()
+        or forward_ad_level() >= 0
         or nn.Module.__call__ is not _MODULE_CALL
     )
 
@@ -159,7 +169,8 @@ def _gains_nothing(module: nn.Module) -> bool:
     """Whether a capture that starts there could gain nothing, as for PyTorch's activations and parallel wrappers."""
     forward = getattr(type(module), "forward", None)
     home = str(getattr(forward, "__module__", ""))
-    if type(module)._call_impl is not _CALL_WITH_HOOKS or home.startswith(("torch.nn.parallel", "torch.distributed")):
+    has_own_call = getattr(type(module), CALL_WITH_HOOKS) is not _PLAIN_CALL
+    if has_own_call or home.startswith(("torch.nn.parallel", "torch.distributed")):
         return True
     package, _, name = home.rpartition(".")
     return package == "torch.nn.modules" and name not in _ROUTED_LAYERS and forward is not nn.Sequential.forward
@@ -168,54 +179,51 @@ def _gains_nothing(module: nn.Module) -> bool:
 def install(module: nn.Module, captures: Captures | None = None) -> Forward:
     """Sends the module's calls to Solvent. Pickles name this function, and pass a module without attributes."""
     forward = Forward(module, captures)
-    vars(module).update({_FORWARD: forward, _CALL: functools.partial(_call, forward)})
+    vars(module).update({_FORWARD: forward, CALL_OVERRIDE: functools.partial(_call, forward)})
     return forward
 
 
 def _adopt(module: nn.Module, forward: Forward) -> Forward:
     """Installs a `Forward` in a shallow copy. A replica lives for one step, so it shares the original's captures."""
     if forward.captures is None and _is_on_gpu(module, ()):
-        from solvent.pytorch.capture.frames import Captures
-
-        forward.captures = Captures()
+        forward.captures = _new_captures()
     return install(module, forward.captures)
 
 
 def forward_of(module: nn.Module) -> Forward | None:
     """The module's `Forward`, or None unless its own calls go to Solvent."""
-    call = vars(module).get(_CALL)
+    call = vars(module).get(CALL_OVERRIDE)
     is_ours = isinstance(call, functools.partial) and call.func is _call and call.args[0].module() is module
     return call.args[0] if is_ours else None  # type: ignore[union-attr]
 
 
 def _is_compiled(module: nn.Module) -> bool:
     """Whether `nn.Module.compile` has compiled the module, which Solvent then leaves alone."""
-    call = vars(module).get(_CALL)
+    call = vars(module).get(CALL_OVERRIDE)
     return call is not None and getattr(call, "func", None) is not _call
 
 
-def prepare_capture(model: nn.Module) -> list[nn.Module]:
-    """Lets Dynamo meet `_call` in each module that ends a graph or gets our `forward`. Returns all modules."""
-    modules, compiled = modules_of(model), {id(each._modules.get("_orig_mod")) for each in model.modules()}
+def _prepare_capture(model: nn.Module) -> list[nn.Module]:
+    """Lets Dynamo meet `_call` in each module that ends a graph or gets our `forward`.
+
+    Returns the submodules that end a graph because they have hooks.
+    """
+    modules, compiled = modules_of(model), {id(children_of(each).get(COMPILED_CHILD)) for each in model.modules()}
     for module in modules:
         reason = "a module is compiled by torch.compile" if id(module) in compiled else _break_reason(module)
-        if not _is_compiled(module) and (reason or _CALL in vars(module) or not _gains_nothing(module)):
+        if not _is_compiled(module) and (reason or CALL_OVERRIDE in vars(module) or not _gains_nothing(module)):
             (forward_of(module) or install(module)).break_reason = reason
-        if (reason and reason != HOOKS) or _is_compiled(module) or needs_our_forward(module):
-            module._forward_hooks_with_kwargs[_SEEN_BY_DYNAMO] = False  # type: ignore[index]
-    return modules
+        if (reason and reason != _HAS_HOOKS) or _is_compiled(module) or needs_our_forward(module):
+            forward_hook_flags_of(module)[_SEEN_BY_DYNAMO] = False
+    return [m for m in modules if m is not model and (forward := forward_of(m)) and forward.break_reason == _HAS_HOOKS]
 
 
 def _break_reason(module: nn.Module) -> str | None:
     if any(hooks_of(module)) and not _has_only_pytorchs_hooks(module):
-        return HOOKS
+        return _HAS_HOOKS
     if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor and not module.training:
         return "a TransformerEncoder may drop its padding, which Dynamo would keep"
     return None
-
-
-def hooks_of(module: nn.Module) -> tuple[Mapping[int, Callable[..., Any]], ...]:
-    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
 
 
 def _has_only_pytorchs_hooks(module: nn.Module) -> bool:
@@ -239,9 +247,9 @@ def restore(model: M) -> M:
     """Undoes `accelerate`, in place, and returns the model."""
     for module in modules_of(model):
         vars(module).pop(_FORWARD, None)
-        module._forward_hooks_with_kwargs.pop(_SEEN_BY_DYNAMO, None)  # type: ignore[call-overload]
+        forward_hook_flags_of(module).pop(_SEEN_BY_DYNAMO, None)
         if not _is_compiled(module):
-            vars(module).pop(_CALL, None)
+            vars(module).pop(CALL_OVERRIDE, None)
     return model
 
 
@@ -259,4 +267,4 @@ def roots_of(model: Any) -> dict[str, nn.Module]:
 def modules_of(model: Any) -> list[nn.Module]:
     found = (module for root in roots_of(model).values() for module in root.modules())
     # torch.compile's wrapper passes attributes on to the module inside, which is listed too.
-    return [m for m in found if not isinstance(m, torch.jit.ScriptModule) and "_orig_mod" not in m._modules]
+    return [m for m in found if not isinstance(m, torch.jit.ScriptModule) and COMPILED_CHILD not in children_of(m)]

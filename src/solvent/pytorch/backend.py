@@ -15,25 +15,26 @@ from torch.fx import GraphModule
 from solvent.core.options import CURRENT, applied
 from solvent.pytorch.modes import for_graph
 from solvent.pytorch.passes.routing import cpu_gains_from_graphs
+from solvent.runtime.torch_internals import can_register_backend, register_backend
 
 
 def compile_graph(
     graph: GraphModule, inputs: list[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """The backend's entry point. `mode` and `options` are Inductor's."""
+    from solvent.framework import dynamo as tracing
     from solvent.pytorch.first_run import FirstRun
     from solvent.pytorch.passes.pipeline import optimized
+    from solvent.runtime.torch_internals import dynamo
 
-    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
-    _guard_on_settings()
+    inductor = dynamo.inductor(mode, options)
+    # The operators in a graph hold the options that they were traced under, so other options need another graph.
+    dynamo.guard_on(tracing, "settings")
     if not (any(isinstance(each, Tensor) and each.is_cuda for each in inputs) or cpu_gains_from_graphs()):
-        return inductor(graph, inputs)  # type: ignore[no-any-return]
+        return inductor(graph, inputs)
     ours = optimized(graph, for_inductor=True)
     ours.meta.update(graph.meta)
-    for name in ("_param_name_to_source", "_source_to_user_stacks"):  # by which AOTAutograd tells parameters
-        setattr(ours, name, getattr(graph, name, None))
-    for new, old in zip(ours.graph.find_nodes(op="placeholder"), graph.graph.find_nodes(op="placeholder"), strict=True):
-        new._dynamo_source = getattr(old, "_dynamo_source", None)
+    dynamo.copy_input_sources(graph, ours)
     unchanged = GraphModule(ours, copy.deepcopy(ours.graph))  # Inductor rewrites the graph that it is given
     _declare_operators()
     with applied(for_graph(CURRENT.get())):
@@ -46,34 +47,19 @@ def _declare_operators() -> None:
 
     Inductor prints the inputs of an unknown operator when it first meets it, which deep in a ResNet never ends.
     """
-    from torch._inductor import lowering
+    from solvent.runtime.torch_internals.dynamo import add_inductor_fallback
 
     for name in torch.ops.solvent:
-        if (operator := getattr(torch.ops.solvent, name).default) not in lowering.lowerings:
-            lowering.make_fallback(operator, layout_constraint=lowering.constrain_to_fake_tensors)
-
-
-def _guard_on_settings() -> None:
-    """The operators in a graph hold the options that they were traced under, so other options need another graph."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    from solvent.framework import dynamo
-
-    source = AttrSource(InstructionTranslator.current_tx().import_source(dynamo.__name__), "settings")
-    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+        add_inductor_fallback(getattr(torch.ops.solvent, name).default)
 
 
 class _Registrar:
     """An import hook that finds nothing. It registers the backend once something else has imported Dynamo."""
 
     def find_spec(self, *_: Any) -> None:
-        registry: Any = sys.modules.get("torch._dynamo.backends.registry")
-        if hasattr(registry, "register_backend"):
+        if can_register_backend():
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-            if "solvent" not in registry._COMPILER_FNS:
-                registry.register_backend(compile_graph, name="solvent")
+            register_backend(compile_graph, "solvent")
 
 
 def register() -> None:

@@ -15,6 +15,7 @@ from solvent.core.calls import is_traced
 from solvent.core.dispatch.selection import DRY_RUN
 from solvent.ops.batch_norm.functional import batch_norm_activation
 from solvent.pytorch.sync_batch_norm import sync_batch_norm
+from solvent.runtime.torch_internals import process_group_named
 
 
 def needs_our_forward(module: nn.Module) -> bool:
@@ -68,7 +69,7 @@ def normalize(x: Tensor, norm: tuple[Any, ...], activation: str | None, residual
     tensors, momentum = (x, mean, var, weight, bias), momentum_of(momentum)
     is_capture = name and is_traced() and not DRY_RUN.get()  # Dynamo asks only for the result's shape
     if name and not is_capture and distributed.is_available() and distributed.is_initialized():
-        group = name[0] and distributed.distributed_c10d._resolve_process_group(name[0])  # type: ignore[attr-defined]
+        group = name[0] and process_group_named(name[0])
         if distributed.get_world_size(group) > 1:
             return sync_batch_norm(*tensors, momentum, eps, group=group, activation=activation, residual=residual)
     return batch_norm_activation(*tensors, training, momentum, eps, activation=activation, residual=residual)

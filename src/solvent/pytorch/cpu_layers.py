@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from solvent.core.dispatch.selection import DRY_RUN
 from solvent.pytorch import batch_norms
 from solvent.pytorch.passes.routing import ROUTES, goes_to_vendor
+from solvent.runtime.torch_internals import ConvNd, conv_forward_of, parameters_of, unbatched_rank
 
 
 def _routed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
@@ -25,8 +26,10 @@ def _routed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
 
 
 def _convolution(kind: type[nn.Module], function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    plain = conv_forward_of(kind)
+
     def forward(m: Any, input: Tensor) -> Tensor:
-        if m.padding_mode != "zeros" or type(m)._conv_forward is not kind._conv_forward:  # type: ignore[attr-defined]
+        if m.padding_mode != "zeros" or conv_forward_of(type(m)) is not plain:
             return kind.forward(m, input)  # type: ignore[no-any-return]
         return _routed(function, input, m.weight, m.bias, m.stride, m.padding, m.dilation, m.groups)
 
@@ -55,7 +58,7 @@ def _response_norm(m: nn.LocalResponseNorm, input: Tensor) -> Tensor:
 
 
 def _instance_norm(m: Any, input: Tensor) -> Tensor:
-    if m.track_running_stats or input.dim() != m._get_no_batch_dim() + 1 or input.shape[1] != m.num_features:
+    if m.track_running_stats or input.dim() != unbatched_rank(m) + 1 or input.shape[1] != m.num_features:
         return nn.InstanceNorm2d.forward(m, input)
     return _routed(F.instance_norm, input, None, None, m.weight, m.bias, True, 0.0, m.eps)
 
@@ -102,9 +105,9 @@ def cpu_forward(own: Any, args: tuple[Any, ...]) -> Callable[..., Tensor] | None
         is_last = type(x) is Tensor and x.layout is torch.strided and x.dim() > 2 and x.stride(1) == 1 < x.size(1)
         return _IN_CHANNELS_LAST[function] if is_last and depends_on_input(own) else None
     routed = _FORWARDS.get(function)
-    if routed and isinstance(m := own.__self__, nn.modules.conv._ConvNd) and not DRY_RUN.get():
+    if routed and isinstance(m := own.__self__, ConvNd) and not DRY_RUN.get():
         layer = m.stride, m.padding, m.dilation, m.transposed, m.output_padding, m.groups
         # A parametrization may have side effects, so its weight is computed only once.
-        if args and (weight := m._parameters.get("weight")) is not None and goes_to_vendor(args[0], weight, layer):
+        if args and (weight := parameters_of(m).get("weight")) is not None and goes_to_vendor(args[0], weight, layer):
             return None
     return routed

@@ -12,10 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule, Interpreter, Node
-from torch.nn.modules.conv import _ConvNd
-from torch.utils._pytree import tree_leaves
 
 from solvent.core.dispatch.choice import Choice
 from solvent.core.dispatch.selection import dry_running
@@ -31,6 +28,7 @@ from solvent.pytorch.passes.effects import effects, is_call
 from solvent.pytorch.passes.fused_ops import FusedOp
 from solvent.pytorch.passes.routing import ROUTES
 from solvent.runtime.device import Device
+from solvent.runtime.torch_internals import ConvNd, FakeTensorMode, no_autocast, tree_leaves
 
 log = logging.getLogger("solvent")
 
@@ -102,7 +100,7 @@ class DryRun:
         known = len(self.calls)
         try:
             yield
-            if isinstance(module, _ConvNd) and not any(call.is_convolution for call in self.calls[known:]):
+            if isinstance(module, ConvNd) and not any(call.is_convolution for call in self.calls[known:]):
                 operation = f"conv{'_transpose' * module.transposed}{len(module.kernel_size)}d"
                 self.calls.append(Call(self._layers[-1], operation, refusal="it runs as written"))
         finally:
@@ -156,7 +154,7 @@ class DryRun:
 def _run_backward(results: list[Tensor]) -> None:
     """Runs the backward pass as far as it goes. A model may be of use though that fails, or needs real values."""
     try:
-        with torch._C._DisableAutocast():
+        with no_autocast():
             torch.autograd.backward(results, list(map(torch.empty_like, results)))
     except SolventError:
         raise

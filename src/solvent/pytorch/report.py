@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
 from solvent.core.calls import CALLS
 from solvent.core.dispatch.selection import dry_running
@@ -17,6 +16,7 @@ from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem, Statis
 from solvent.pytorch.accelerate import accelerate, modules_of
 from solvent.pytorch.dry_run import Call, DryRun, GraphBreak
 from solvent.pytorch.snapshot import unchanged
+from solvent.runtime.torch_internals import tree_map_only
 
 _SOURCES = {"user-db": "your record", "system-db": "the shipped record", "heuristic": "the heuristic"}
 _PYTORCH = "PyTorch"

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from solvent.errors import UsageError
+from solvent.runtime.torch_internals import forward_hooks_of, fsdp_root_restorer, local_shard
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def unchanged(modules: Sequence[nn.Module]) -> Iterator[None]:
         (m, list(map(id, m.parameters()))) for m in modules if hasattr(m, "reshard") and hasattr(m, "unshard")
     ]
     # FSDP's first forward pass makes the outermost module that it meets the root, which is wrong for a submodule.
-    unused = [state for module, _ in sharded if (state := module._get_fsdp_state())._is_root is None]
+    restore_roots = fsdp_root_restorer(module for module, _ in sharded)
     gpus = {memory.device for memory, _ in values if memory.is_cuda}
     try:
         with torch.random.fork_rng(gpus):
@@ -41,9 +42,7 @@ def unchanged(modules: Sequence[nn.Module]) -> Iterator[None]:
         for module, before in reversed(sharded):
             if list(map(id, module.parameters())) != before:
                 module.reshard()
-        for state in unused:
-            state._is_root = None
-            state._state_ctx.all_states.clear()
+        restore_roots()
         for table, content in zip(tables, contents, strict=True):
             table.clear()
             (table.extend if isinstance(table, list) else table.update)(content)
@@ -55,7 +54,7 @@ def unchanged(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def _tables(module: nn.Module) -> list[Any]:
-    plain = (list, dict, set, type(module._forward_hooks))
+    plain = (list, dict, set, type(forward_hooks_of(module)))
     return [vars(module), *(each for each in vars(module).values() if type(each) in plain)]
 
 
@@ -65,6 +64,6 @@ def _items(table: Any) -> Any:
 
 def _memory(tensor: Tensor) -> Tensor | None:
     """This rank's shard of the tensor, with a version counter of its own. None if it has no plain memory now."""
-    local = getattr(tensor, "_local_tensor", tensor)
+    local = local_shard(tensor)
     is_plain = type(local) in (Tensor, nn.Parameter) and local.layout is torch.strided and not local.is_meta
     return local.data if is_plain and local.untyped_storage().nbytes() else None

@@ -10,9 +10,8 @@ from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils import checkpoint
-
 from solvent.runtime.override import Override
+from solvent.runtime.torch_internals import RECOMPUTE_ATTRIBUTES
 
 
 class Carrier(Override):
@@ -23,16 +22,11 @@ class Carrier(Override):
         self.variable = variable
 
     def _watch(self) -> Callable[[], None]:
-        # Where each kind of checkpoint, reentrant or not, keeps the function for its second run.
-        places = {
-            checkpoint.CheckpointFunction._backward_cls: "run_function",
-            checkpoint._CheckpointFrame: "recompute_fn",
-        }
-        for owner, name in places.items():
+        for owner, name in RECOMPUTE_ATTRIBUTES.items():
             setattr(owner, name, _Attribute(self, name))
 
         def undo() -> None:
-            for owner, name in places.items():
+            for owner, name in RECOMPUTE_ATTRIBUTES.items():
                 delattr(owner, name)
 
         return undo

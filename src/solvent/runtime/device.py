@@ -14,6 +14,7 @@ import torch
 
 from solvent.errors import UsageError
 from solvent.runtime import environment, language, pages
+from solvent.runtime.torch_internals import current_gpu, empty_strided_cuda
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 """Makes an uninitialised tensor from its shape, strides and type."""
@@ -84,7 +85,7 @@ class Device:
 
     def made_current(self) -> AbstractContextManager[object]:
         """A context in which kernels launch, and `allocator` allocates, on this device."""
-        is_elsewhere = self.is_gpu and torch._C._cuda_getDevice() != self.torch_device.index
+        is_elsewhere = self.is_gpu and current_gpu() != self.torch_device.index
         return torch.cuda.device(self.torch_device) if is_elsewhere else nullcontext()
 
     def allocator(self) -> Allocator:
@@ -92,8 +93,7 @@ class Device:
         if self.torch_device.type == "cpu":
             return pages.empty
         if self.is_gpu:
-            fast: Allocator = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-            return fast
+            return empty_strided_cuda
         return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=self.torch_device)
 
     def memory_bytes(self) -> int | None:

@@ -12,6 +12,8 @@ import mmap
 
 import torch
 
+from solvent.runtime.torch_internals import empty_strided_cpu
+
 _FRESH_BYTES = 32 * 2**20  # from here on, glibc never reuses freed memory
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 
@@ -22,7 +24,7 @@ def _library() -> ctypes.CDLL:
 
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    tensor: torch.Tensor = torch._C._dynamo.guards._empty_strided_cpu(shape, strides, dtype)  # type: ignore[attr-defined]
+    tensor = empty_strided_cpu(shape, strides, dtype)
     if _ADVICE is not None and tensor.nbytes >= _FRESH_BYTES:
         lead = -tensor.data_ptr() % mmap.PAGESIZE
         length = (tensor.nbytes - lead) // mmap.PAGESIZE * mmap.PAGESIZE

@@ -13,12 +13,27 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from solvent.runtime.device import Device
 from solvent.runtime.override import Override
+from solvent.runtime.torch_internals import (
+    are_algorithms_deterministic,
+    convolution_with_switches,
+    cublas_bf16_reduction,
+    cublas_fp16_accumulation,
+    cublas_fp16_reduction,
+    current_function_mode,
+    fp32_precision,
+    function_mode_count,
+    is_cudnn_deterministic,
+    set_cublas_bf16_reduction,
+    set_cublas_fp16_accumulation,
+    set_cublas_fp16_reduction,
+    set_cudnn_deterministic,
+    set_fp32_precision,
+    tree_map_only,
+)
 
-_C: Any = torch._C
 _Undo = Callable[[], object] | None
 _owns_process = False
 _SUMS_OF_PRODUCTS = {
@@ -52,14 +67,14 @@ class StrictFp32(TorchFunctionMode):
     def __init__(self, is_gpu: bool, operation: str) -> None:
         self._switch = "cuda" if is_gpu else "mkldnn", operation
         # oneDNN ignores TF32 on a CPU that lacks it.
-        self._inexact = ("bf16", "tf32") if is_gpu or torch.cpu._is_amx_fp16_supported() else ("bf16",)
+        self._inexact = ("bf16", "tf32") if is_gpu or torch.cpu.get_capabilities().get("amx_fp16") else ("bf16",)
 
     def __enter__(self) -> Any:
-        if _precision(*self._switch) in self._inexact:
+        if fp32_precision(*self._switch) in self._inexact:
             super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *details: Any) -> None:
-        if _C._len_torch_function_stack() and torch.overrides._get_current_function_mode() is self:
+        if function_mode_count() and current_function_mode() is self:
             super().__exit__(*details)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,31 +84,31 @@ class StrictFp32(TorchFunctionMode):
         if func is torch.convolution and args[0].is_cuda:
             cudnn = torch.backends.cudnn
             switches: Any = cudnn.benchmark, wants_determinism(), cudnn.enabled, False  # the last is allow_tf32
-            return torch._convolution(*args, *switches)
+            return convolution_with_switches(*args, *switches)
         out = kwargs.pop("out", None)
         found = func(*tree_map_only(torch.Tensor, _widened, args), **kwargs)
         return tree_map_only(torch.Tensor, lambda t: t.to(args[0].dtype), found) if out is None else out.copy_(found)
 
 
 def _strict_cudnn() -> _Undo:
-    before = _precision("cuda", "conv")
-    _C._set_fp32_precision_setter("cuda", "conv", "ieee")
-    return partial(_C._set_fp32_precision_setter, "cuda", "conv", before)
+    before = fp32_precision("cuda", "conv")
+    set_fp32_precision("cuda", "conv", "ieee")
+    return partial(set_fp32_precision, "cuda", "conv", before)
 
 
 def _wide_half_sums() -> _Undo:
     """By default cuBLAS may add its split sums in 16 bits."""
-    fp16 = _C._get_cublas_allow_fp16_reduced_precision_reduction()
-    bf16 = _C._get_cublas_allow_bf16_reduced_precision_reduction()
-    accumulation = _C._get_cublas_allow_fp16_accumulation()
-    _C._set_cublas_allow_fp16_reduced_precision_reduction(False, fp16[1])
-    _C._set_cublas_allow_bf16_reduced_precision_reduction(False, bf16[1])
-    _C._set_cublas_allow_fp16_accumulation(False)
+    fp16 = cublas_fp16_reduction()
+    bf16 = cublas_bf16_reduction()
+    accumulation = cublas_fp16_accumulation()
+    set_cublas_fp16_reduction(False, fp16[1])
+    set_cublas_bf16_reduction(False, bf16[1])
+    set_cublas_fp16_accumulation(False)
 
     def undo() -> None:
-        _C._set_cublas_allow_fp16_reduced_precision_reduction(*fp16)
-        _C._set_cublas_allow_bf16_reduced_precision_reduction(*bf16)
-        _C._set_cublas_allow_fp16_accumulation(accumulation)
+        set_cublas_fp16_reduction(*fp16)
+        set_cublas_bf16_reduction(*bf16)
+        set_cublas_fp16_accumulation(accumulation)
 
     return undo
 
@@ -101,8 +116,8 @@ def _wide_half_sums() -> _Undo:
 def _deterministic_cudnn() -> _Undo:
     if wants_determinism():  # as in every call of a function, which takes its problem from the switches
         return None
-    _C._set_cudnn_deterministic(True)
-    return partial(_C._set_cudnn_deterministic, False)
+    set_cudnn_deterministic(True)
+    return partial(set_cudnn_deterministic, False)
 
 
 _STRICT_CUDNN = Override(_strict_cudnn)
@@ -120,17 +135,10 @@ def library_precision(operation: str, device: Device, dtype: torch.dtype, tf32: 
     return nullcontext()
 
 
-_precision, _deterministic, _cudnn_deterministic = (  # looked up once, as every call asks
-    _C._get_fp32_precision_getter,
-    _C._get_deterministic_algorithms,
-    _C._get_cudnn_deterministic,
-)
-
-
 def wants_determinism() -> bool:
-    return bool(_deterministic() or _cudnn_deterministic())
+    return bool(are_algorithms_deterministic() or is_cudnn_deterministic())
 
 
 def convolution_modes() -> tuple[bool, bool]:
     """Whether PyTorch's switches now allow TF32 in convolutions, and ask for determinism."""
-    return _precision("cuda", "conv") == "tf32", _deterministic() or _cudnn_deterministic()
+    return fp32_precision("cuda", "conv") == "tf32", are_algorithms_deterministic() or is_cudnn_deterministic()

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
-from torch._functorch import config as functorch_config
 
 from solvent.core import registry
 from solvent.core.invoker import Invoker, Plan, Tensors
@@ -21,6 +20,7 @@ from solvent.core.solver import Config, Solution, Solver
 from solvent.framework.vendor_solver import Vendor
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import FLOAT_TYPES, acc_dtype, type_name
+from solvent.runtime.torch_internals import no_donated_buffers, onednn_supports, set_cudnn_benchmark
 
 # Measured with a large bf16 GEMM and a large copy. Fixed, so that roofline times compare across runs.
 _KNOWN_PEAKS = {"NVIDIA H100 80GB HBM3": (798e12, 3.0e12)}
@@ -29,7 +29,7 @@ _MORE_SEARCHES = 1
 
 def let_pytorch_tune() -> None:
     """Turns on `cudnn.benchmark`. Call this first, as PyTorch keeps the algorithm that it first chose for a shape."""
-    torch._C._set_cudnn_benchmark(True)
+    set_cudnn_benchmark(True)
 
 
 def beside_pytorch(solution: Solution, device: Device) -> tuple[float | None, float | None]:
@@ -98,7 +98,7 @@ def _autograd_seconds(problem: Problem, baseline: TorchBaseline, device: Device,
         isolated(device),
         torch.set_grad_enabled(baseline.is_training),
         torch.autograd.set_multithreading_enabled(False),  # a capture is its thread's
-        functorch_config.patch(donated_buffer=False),  # or a compiled backward pass could run only once
+        no_donated_buffers(),
     ):
         try:
             return Stopwatch(random_inputs(baseline.forward, device), problem.bytes, device).seconds_after(prepare)
@@ -187,7 +187,4 @@ def _peak_rates(device: Device, dtype: torch.dtype) -> tuple[float, float]:
 
 def _has_instructions_for(dtype: torch.dtype) -> bool:
     """Whether the CPU computes in this 16-bit type itself. An emulated convolution is slow."""
-    if dtype.itemsize > 2 or not torch.backends.mkldnn.is_available():
-        return False
-    onednn = torch.ops.mkldnn
-    return bool(onednn._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else onednn._is_mkldnn_fp16_supported())
+    return dtype.itemsize <= 2 and onednn_supports(dtype)

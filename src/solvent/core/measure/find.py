@@ -15,7 +15,6 @@ from enum import Enum
 from typing import Protocol
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from solvent.core.invoker import Invoker
 from solvent.core.measure.timing import REPEATS, Stopwatch
@@ -25,6 +24,7 @@ from solvent.core.solver import Solution
 from solvent.runtime import compiler
 from solvent.runtime.device import Device, is_out_of_memory
 from solvent.runtime.locks import open_after_fork
+from solvent.runtime.torch_internals import no_autocast, no_dispatch_modes, no_torch_function
 
 log = logging.getLogger("solvent")
 
@@ -168,9 +168,9 @@ def isolated(device: Device) -> Iterator[None]:
         with (
             MEASURING,
             torch.no_grad(),
-            torch._C._DisableAutocast(),
-            torch._C.DisableTorchFunction(),
-            _disable_current_modes(),
+            no_autocast(),
+            no_torch_function(),
+            no_dispatch_modes(),
         ):
             yield
     finally:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
@@ -26,6 +25,7 @@ from solvent.framework.problem import FORWARD
 from solvent.framework.vendor_solver import with_strides
 from solvent.ops.activation.problem import ActivationProblem
 from solvent.ops.activation.solvers.vendor import as_in_pytorch
+from solvent.runtime.torch_internals import forward_ad_level, is_any_autocast_enabled, is_view
 
 _NO_THRESHOLD = 1e29
 """Stands for an infinite softplus threshold, as only a clamp takes infinite numbers."""
@@ -103,7 +103,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """As `torch.nn.functional.prelu`."""
     if is_dynamo_compiling():  # it cannot follow `autocast`
         return in_graph((prelu,), input, weight)  # type: ignore[no-any-return]
-    tensors = (autocast(input), autocast(weight)) if torch._C._is_any_autocast_enabled() else (input, weight)
+    tensors = (autocast(input), autocast(weight)) if is_any_autocast_enabled() else (input, weight)
     return call(_resolve_prelu, tensors, ())  # type: ignore[no-any-return]
 
 
@@ -146,7 +146,7 @@ def resolve_activation(
         is_recorded = is_differentiating(x)
         # PyTorch forbids some of these, and must say so before anything is overwritten.
         if x.is_inference() > torch.is_inference_mode_enabled() or (
-            is_recorded and (x.is_leaf or x._is_view() or forward_ad._current_level >= 0)
+            is_recorded and (x.is_leaf or is_view(x) or forward_ad_level() >= 0)
         ):
             return by_copy(x)
         if not is_recorded:

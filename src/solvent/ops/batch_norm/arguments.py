@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from solvent.core.calls import address_of, below_autograd
 from solvent.core.options import Options
@@ -18,6 +17,7 @@ from solvent.framework.dispatch import Resolve, dispatch
 from solvent.ops.batch_norm.problem import RUNNING, BatchNormProblem
 from solvent.runtime.dtypes import FLOAT_TYPES, acc_dtype
 from solvent.runtime.precision import wants_determinism
+from solvent.runtime.torch_internals import suggest_memory_format
 
 TENSORS, SCALARS = ("x", "residual", "scale", "bias", *RUNNING), ("eps", "momentum")
 """The arguments of a resolved forward call, by the names that its problem has for them."""

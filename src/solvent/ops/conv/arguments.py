@@ -17,6 +17,7 @@ from solvent.errors import UsageError
 from solvent.framework.arguments import integer, per_axis
 from solvent.framework.windows import output_size
 from solvent.ops.conv.problem import transposed_size
+from solvent.runtime.torch_internals import conv_memory_format, select_conv_backend
 
 
 @dataclass(frozen=True)
@@ -130,10 +131,9 @@ def wants_channels_last(input: torch.Tensor, weight: torch.Tensor, layer: Geomet
         return False
     # PyTorch's choice knows nothing of the element that "same" may add on one side.
     padding = [amount + int(not layer.transposed) for amount in layer.padding]
-    internals: Any = torch._C
-    backend = internals._select_conv_backend(
+    backend = select_conv_backend(
         input, weight, None, layer.stride, padding, layer.dilation, layer.transposed, layer.output_padding, layer.groups
     )
     if input.dim() == 3:  # PyTorch makes a 1D input contiguous and runs it as 2D
         input, weight = (input if input.is_contiguous() else input.new_empty(1, 1, 1)).unsqueeze(2), weight.unsqueeze(2)
-    return bool(internals._conv_determine_backend_memory_format(input, weight, backend) != torch.contiguous_format)
+    return bool(conv_memory_format(input, weight, backend) != torch.contiguous_format)

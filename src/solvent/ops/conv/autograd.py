@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import detect_fake_mode
 
 from solvent.core.calls import check_has_memory, is_differentiating, is_traced
 from solvent.core.invoker import Tensors
@@ -27,6 +26,7 @@ from solvent.framework.named_problem import Given
 from solvent.ops.conv.arguments import Geometry, wants_channels_last
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD, BiasProblem, ConvProblem
 from solvent.runtime.precision import convolution_modes
+from solvent.runtime.torch_internals import detect_fake_mode
 
 OPERANDS = ("a", "b", "bias")
 """A direction's tensors, in the order of its problem's inputs."""

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
@@ -22,6 +21,7 @@ from solvent.ops.conv import traced  # noqa: F401 (it defines the operator)
 from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import OPERANDS, ConvLayer, ConvStep, with_own_input
 from solvent.runtime.dtypes import FLOAT_TYPES
+from solvent.runtime.torch_internals import is_any_autocast_enabled
 
 Sizes = int | Sequence[int]
 _Call = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -171,7 +171,7 @@ def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: _Ar
         return in_graph((_convolve,), input, weight, bias, arguments)  # type: ignore[no-any-return]
     if has_torch_function_variadic(input, weight, bias):
         return handle_torch_function(_convolve, (input, weight, bias), input, weight, bias, arguments)
-    if _is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         input, weight, bias = autocast(input), autocast(weight), autocast(bias)
     return dispatch(_resolve, (input, weight, bias), arguments, CURRENT.get())  # type: ignore[no-any-return]
 

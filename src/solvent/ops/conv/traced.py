@@ -11,7 +11,7 @@ from solvent.framework import custom_ops
 from solvent.framework.autocast import activated
 from solvent.ops.conv.arguments import Geometry
 from solvent.ops.conv.autograd import ConvLayer
-from solvent.ops.conv.fused.activation_autograd import FusedStep
+from solvent.ops.conv.fused_autograd import FusedStep
 from solvent.ops.conv.problem import BACKWARD_DATA, BiasProblem, ConvProblem, StatisticsProblem
 
 

@@ -31,6 +31,7 @@ from solvent.ops.norm.solvers.vendor import with_autograd
 from solvent.ops.tensor_op.functional import add
 from solvent.runtime.device import describe
 from solvent.runtime.dtypes import acc_dtype
+from solvent.runtime.torch_internals import is_any_autocast_enabled
 
 Sizes = int | Sequence[int]
 _NAMES = ("x", "residual", "weight", "bias")
@@ -55,7 +56,7 @@ def add_layer_norm(
     """`layer_norm(input + residual, ...)` and that sum, in one pass if the two have one shape and type."""
     if not isinstance(residual, Tensor) and not is_array(residual):
         raise TypeError(f"residual must be a tensor, not {type(residual).__name__}")
-    if torch._C._is_any_autocast_enabled():  # the sum and the norm may then have different types
+    if is_any_autocast_enabled():  # the sum and the norm may then have different types
         total = add(input, residual)
         return layer_norm(total, normalized_shape, weight, bias, eps), total
     return call(_resolve_layer, (input, residual, weight, bias), (normalized_shape, False), real(eps, "eps"))  # type: ignore[no-any-return]

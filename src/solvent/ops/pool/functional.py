@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from solvent.core.calls import is_traced
 from solvent.core.options import Options
@@ -26,6 +25,7 @@ from solvent.framework.vendor_solver import is_left_to_pytorch, with_strides
 from solvent.ops.pool.primitive import as_in_pytorch
 from solvent.ops.pool.problem import PoolProblem
 from solvent.ops.reduce.functional import resolve_reduction
+from solvent.runtime.torch_internals import suggest_memory_format
 
 Sizes = int | Sequence[int]
 Output = int | Sequence[int | None] | None

@@ -11,12 +11,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
-from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
-from solvent.core.calls import CALLS, saved_tensor_hooks
+from solvent.core.calls import CALLS
 from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT, Options, applied
 from solvent.errors import NotApplicableError
@@ -30,6 +28,12 @@ from solvent.pytorch.passes.effects import example, is_module_state
 from solvent.pytorch.passes.pipeline import optimized
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.collector import COLLECTOR_PAUSED
+from solvent.runtime.torch_internals import (
+    CHECKPOINT_CONTEXT_KEY,
+    HigherOrderOperator,
+    saved_tensor_hooks,
+    tag_activation_checkpoint,
+)
 
 _LAYOUT_AGNOSTIC_HOOKS = "torch.utils.checkpoint", "torch.autograd.graph"
 """PyTorch's own hooks on saved tensors, for checkpoints and for `save_on_cpu`, take any layout."""
@@ -106,7 +110,7 @@ def _for_eager(module: GraphModule) -> GraphModule:
     for node in module.graph.nodes:
         if node.target is tag_activation_checkpoint:
             inner = getattr(module, node.args[0].target)
-            if "_checkpoint_context_fn" in inner.meta:
+            if CHECKPOINT_CONTEXT_KEY in inner.meta:
                 raise NotApplicableError("a checkpoint has a context function")
             inner.run = exception_safe(_for_eager(inner))
             state = [

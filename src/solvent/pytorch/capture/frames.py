@@ -20,25 +20,30 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C._dynamo import eval_frame
-from torch._dynamo import convert_frame, pgo, trace_rules
-from torch._dynamo.hooks import Hooks
-from torch._dynamo.types import ConvertFrameReturn
-from torch._guards import TracingContext
 from torch.fx import GraphModule
-from torch.nn.modules.module import _has_any_global_hook
 
-from solvent.core.calls import saved_tensor_hooks
 from solvent.core.dispatch.selection import DRY_RUN
 from solvent.errors import NotApplicableError
 from solvent.pytorch import batch_norms
-from solvent.pytorch.accelerate import HOOKS, Forward, forward_of, hooks_of, prepare_capture
 from solvent.pytorch.capture.captured import RUNNING, CapturedGraph, Replays
-from solvent.pytorch.capture.dynamo_state import is_our_capture, own_state
 from solvent.pytorch.dry_run import GraphBreak
 from solvent.pytorch.passes.effects import example, is_call
 from solvent.pytorch.progress import waiting
 from solvent.runtime.precision import convolution_modes
+from solvent.runtime.torch_internals import (
+    BACKWARD_HOOK_TABLES,
+    CALL_WITH_HOOKS,
+    KEYWORD_HOOK_FLAGS,
+    children_of,
+    dynamo,
+    forward_hooks_of,
+    has_global_hooks,
+    hooks_of,
+    is_fsdp_managed,
+    saved_tensor_hooks,
+    set_eval_frame,
+)
+from solvent.runtime.torch_internals.dynamo_state import is_our_capture, own_state
 
 log = logging.getLogger("solvent")
 
@@ -46,25 +51,29 @@ MAX_COMPILES = 8
 """How often one function is compiled in one mode. Calls that match none of those compilations run as written."""
 _MAX_VARIANTS = 16
 _BREAK_PREFIX = "Solvent ends the graph: "
-_RUN_AS_WRITTEN = ConvertFrameReturn(apply_to_code=False)
+_RUN_AS_WRITTEN = dynamo.FrameResult(apply_to_code=False)
 """Runs a frame as written, without marking its code for the user's own compiling."""
 torch.compiler.allow_in_graph([batch_norms.synchronized_batch_norm, batch_norms.cumulative_batch_norm])
 
 
-def inlined_call(module: Any, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What Dynamo traces for a marked module, or one with hooks. Hooks are never traced, and so run as written."""
+def inlined_call(module: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What Dynamo traces for a module with this `accelerate.Forward`. Hooks end the graph, and run as written."""
     if is_our_capture():
         if forward.break_reason:
-            torch._dynamo.graph_break(msg=f"{_BREAK_PREFIX}{forward.break_reason};")
+            dynamo.graph_break(msg=f"{_BREAK_PREFIX}{forward.break_reason};")
         if batch_norms.needs_our_forward(module) and not any(hooks_of(module)):
             return batch_norms.forward(module, *args, **kwargs)
-    return module._call_impl(*args, **kwargs)
+    return getattr(module, CALL_WITH_HOOKS)(*args, **kwargs)
 
 
 class Captures:
-    """All that has been captured of one module."""
+    """All that has been captured of one module.
 
-    def __init__(self) -> None:
+    `prepare` readies that module before each capture, and returns the submodules whose hooks will end a graph.
+    """
+
+    def __init__(self, prepare: Callable[[nn.Module], list[nn.Module]]) -> None:
+        self._prepare = prepare
         self._variants: dict[Any, _Variant] = {}
         self._replays = Replays()
         self._hooks: dict[int, tuple[Any, ...]] = {}
@@ -78,7 +87,7 @@ class Captures:
         is_checkpointed = saved_tensor_hooks() is not None
         key = (
             function,
-            function is nn.Sequential.forward and len(module._modules),
+            function is nn.Sequential.forward and len(children_of(module)),
             module.training,
             torch.is_grad_enabled(),
             is_checkpointed,
@@ -89,24 +98,23 @@ class Captures:
         variant = self._variants.get(key)
         if variant is None and len(self._variants) < _MAX_VARIANTS:
             variant = self._variants[key] = _Variant(module, function, weakref.ref(self), is_checkpointed)
-        if variant is None or (module._modules and _has_any_global_hook()):
+        if variant is None or (children_of(module) and has_global_hooks()):
             return own(*args, **kwargs)
         token = RUNNING.set((*RUNNING.get(), (module, self._replays)))
-        eval_frame.set_eval_frame(variant)
+        set_eval_frame(variant)
         try:
             return variant.function(module, *args, **kwargs)
         finally:
-            eval_frame.set_eval_frame(None)
+            set_eval_frame(None)
             RUNNING.reset(token)
             if dry_run := DRY_RUN.get():
                 dry_run.note_breaks(variant.breaks)
 
     def watch_modules(self, model: nn.Module) -> None:
         """Notes what the capture that is about to start depends on."""
-        for module in prepare_capture(model):
-            self._replays.is_sharded |= getattr(module, "_is_fsdp_managed_module", False)
-            if module is not model and (forward := forward_of(module)) and forward.break_reason == HOOKS:
-                self._hooks.setdefault(id(module._forward_hooks), hooks_of(module))
+        self._replays.is_sharded |= any(map(is_fsdp_managed, model.modules()))
+        for module in self._prepare(model):
+            self._hooks.setdefault(id(forward_hooks_of(module)), hooks_of(module))
 
     def watch_methods(self, model: nn.Module, traced: set[CodeType]) -> None:
         for kind in {type(module) for module in model.modules()}:
@@ -128,7 +136,7 @@ def _private_function(module: nn.Module, function: Any) -> FunctionType:
         return scope["forward"]  # type: ignore[return-value]
     if function is type(module).forward and batch_norms.needs_our_forward(module):
         function = batch_norms.forward
-    if not isinstance(function, FunctionType) or trace_rules.check(function.__code__):
+    if not isinstance(function, FunctionType) or dynamo.is_skipped(function.__code__):
         function = _call_forward
     code = function.__code__.replace()
     private = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
@@ -136,51 +144,51 @@ def _private_function(module: nn.Module, function: Any) -> FunctionType:
     return private
 
 
-class _Variant:
+class _Variant(dynamo.FrameCallback):
     """Dynamo's frame callback for one module in one mode."""
 
     is_solvents = True
 
     def __init__(self, module: nn.Module, function: Any, owner: Callable[[], Any], is_checkpointed: bool) -> None:
         self.function, self._owner = _private_function(module, function), owner
-        self._older: dict[CodeType, list[Any]] | None = collections.defaultdict(list) if is_checkpointed else None
-        """The guards of each function's earlier compilations."""
+        self._older: dict[CodeType, list[dynamo.FrameGuards]] = collections.defaultdict(list)
+        """Under a checkpoint, the guards of each function's earlier compilations."""
+        self._is_checkpointed = is_checkpointed
         self.breaks: dict[GraphBreak, None] = {}
         # Dynamo tells cached frames apart by their back end, so each variant has an object of its own.
-        self._torchdynamo_orig_backend = backend = _Backend()
-        weakref.finalize(self, _forget, backend, self.function.__code__).atexit = False
-        inner = convert_frame.convert_frame_assert(backend, one_graph=False)
-        self._convert = convert_frame.catch_errors_wrapper(inner, Hooks())
+        self._backend = _Backend()
+        super().__init__(self._backend)
+        weakref.finalize(self, _forget, self._backend, self.function.__code__).atexit = False
         self._compiles: collections.Counter[CodeType] = collections.Counter()
-        self._sizes: Any = collections.defaultdict(pgo.CodeState)
+        self._sizes: Any = collections.defaultdict(dynamo.SizeHistory)
 
-    def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
+    def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> dynamo.FrameResult:
         code = frame.f_code
         if self._compiles[code] >= MAX_COMPILES:
             return _RUN_AS_WRITTEN
-        if trace_rules.check(code):  # Dynamo skips this code for every backend
-            return ConvertFrameReturn()
+        if dynamo.is_skipped(code):  # Dynamo skips this code for every backend
+            return dynamo.FrameResult()
         self._compiles[code] += 1
         (module, _), failure = RUNNING.get()[-1], None
         with (
-            convert_frame.compile_lock,
+            dynamo.COMPILE_LOCK,
             waiting(f"capturing {type(module).__name__}"),
             own_state(self._sizes) as reasons,
         ):
             try:
                 self._owner().watch_modules(module)
-                result = self._convert(frame, cache_entry, frame_state)
-                self._owner().watch_methods(module, self._torchdynamo_orig_backend.traced)
+                result = self.convert(frame, cache_entry, frame_state)
+                self._owner().watch_methods(module, self._backend.traced)
             except Exception as error:  # if the fault is the model's, its own code will raise it
                 failure = error
-                self._note(_reason(error), getattr(error, "real_stack", None) or [], code)
+                self._note(_reason(error), dynamo.user_stack_of(error), code)
                 result = _RUN_AS_WRITTEN
-                if not isinstance(error, torch._dynamo.exc.TorchRuntimeError):  # which other arguments may not meet
+                if not isinstance(error, dynamo.OperatorError):  # which other arguments may not meet
                     self._compiles[code] = MAX_COMPILES
             for each in reasons():
                 self._note(each.reason, each.user_stack, code)
         if failure:
-            is_ours = not isinstance(getattr(failure, "inner_exception", None), NotApplicableError | None)
+            is_ours = not isinstance(dynamo.cause_of(failure), NotApplicableError | None)
             log.log(logging.WARNING if is_ours else logging.INFO, "%s runs as written: %s", code.co_qualname, failure)
             del failure  # its traceback holds this frame, and the model
         if result.guarded_code is None:
@@ -189,14 +197,12 @@ class _Variant:
             return _RUN_AS_WRITTEN
         if self._compiles[code] == MAX_COMPILES:
             self._note("its attributes or arguments keep changing", [], code)
-        guards: Any = result.guarded_code.guard_manager
-        if self._older is not None:
+        guards = dynamo.FrameGuards(result)
+        if self._is_checkpointed:
             # A checkpoint's second run must save what its first did, so a later graph must not take over a call.
-            older = tuple(self._older[code])
-            guards.root.add_lambda_guard(lambda frame: not any(each.check(frame) for each in older), ["older"], None)
+            guards.yield_to(self._older[code])
             self._older[code].append(guards)
-        # An entry that is tied to an object which no frame has does not count towards anybody's recompile limit.
-        guards.id_matched_objs["solvent"] = weakref.ref(_Variant)
+        guards.exempt_from_recompile_limit()
         return result
 
     def _note(self, reason: str, stack: list[FrameSummary], code: CodeType) -> None:
@@ -211,13 +217,13 @@ _LIBRARIES = (*(f"{package.__path__[0]}{os.sep}" for package in (torch, sys.modu
 
 
 def _reason(error: Exception) -> str:
-    inner = getattr(error, "inner_exception", error)
+    inner = dynamo.cause_of(error) or error
     return str(inner) or type(inner).__name__
 
 
 def _forget(backend: _Backend, code: CodeType) -> None:
     backend.graphs.clear()
-    eval_frame.reset_code(code)
+    dynamo.forget_compiled(code)
 
 
 def _drop_redundant_guards(graph: GraphModule) -> None:
@@ -225,13 +231,11 @@ def _drop_redundant_guards(graph: GraphModule) -> None:
 
     A hook with keyword arguments is also in the plain table, and backward hooks do nothing while gradients are off.
     """
-    redundant = ["._forward_hooks_with_kwargs", "._forward_pre_hooks_with_kwargs"]
+    redundant = list(KEYWORD_HOOK_FLAGS)
     results = (example(node) for node in graph.graph.nodes if is_call(node))
     if not (torch.is_grad_enabled() or any(getattr(each, "requires_grad", False) for each in results)):
-        redundant += "._backward_hooks", "._backward_pre_hooks"
-    guards = TracingContext.get().guards_context.dynamo_guards
-    for guard in [each for each in guards if each.name.endswith(tuple(redundant))]:
-        guards.inner.discard(guard)
+        redundant += BACKWARD_HOOK_TABLES
+    dynamo.drop_guards(redundant)
 
 
 class _Backend:
@@ -246,6 +250,6 @@ class _Backend:
     def __call__(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         self.graphs.append(CapturedGraph(graph))
         _drop_redundant_guards(graph)
-        self.traced.update(TracingContext.get().traced_code)
+        self.traced.update(dynamo.traced_code())
         latest: Any = weakref.ref(self.graphs[-1])
         return lambda *given: latest().run(*given)

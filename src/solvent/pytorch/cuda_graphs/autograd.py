@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.core.calls import fast_apply
 from solvent.pytorch.cuda_graphs import cuda
 from solvent.pytorch.cuda_graphs.recording import Recording
+from solvent.runtime.torch_internals import fast_apply, foreach_mul, keeps_graph, version_of
 
-keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _CHANGED = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: "
     "a tensor of shape {} has changed since the accelerated model's forward pass"
@@ -107,7 +106,7 @@ class ReplayedStep:
     def _keep_inputs(self) -> None:
         """Takes the buffers and arguments as they were in the forward pass out of the pool."""
         for positions, group in self._recording.before:
-            self._before.update(zip(positions, torch._foreach_mul(group, True), strict=True))
+            self._before.update(zip(positions, foreach_mul(group, True), strict=True))
         for position, copy in zip(self._recording.signature.arguments, self._recording.arguments, strict=True):
             self._before[position] = copy.clone()
 
@@ -140,7 +139,7 @@ class ReplayedStep:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else version_of(tensor)
 
 
 class SolventReplay(torch.autograd.Function):

@@ -16,8 +16,19 @@ from torch import Tensor
 
 from solvent.errors import NotApplicableError
 from solvent.runtime.collector import COLLECTOR_PAUSED
-
-_C: Any = torch._C
+from solvent.runtime.torch_internals import (
+    begin_allocating_to_pool,
+    current_gpu,
+    current_raw_stream,
+    end_allocating_to_pool,
+    is_cudnn_enabled,
+    is_cudnn_sdp_enabled,
+    is_efficient_sdp_enabled,
+    is_flash_sdp_enabled,
+    is_math_sdp_enabled,
+    is_stream_capturing,
+    sdp_priority_order,
+)
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -26,16 +37,16 @@ def has_graphs(device: torch.device) -> bool:
 
 def context(device: torch.device) -> Hashable | None:
     """The stream and the switches that a recording is good for. None inside the user's own capture."""
-    if _C._cuda_getDevice() != device.index or _C._cuda_isCurrentStreamCapturing():
+    if current_gpu() != device.index or is_stream_capturing():
         return None
     attention = (
-        _C._get_flash_sdp_enabled(),
-        _C._get_mem_efficient_sdp_enabled(),
-        _C._get_cudnn_sdp_enabled(),
-        _C._get_math_sdp_enabled(),
-        *_C._get_sdp_priority_order(),
+        is_flash_sdp_enabled(),
+        is_efficient_sdp_enabled(),
+        is_cudnn_sdp_enabled(),
+        is_math_sdp_enabled(),
+        *sdp_priority_order(),
     )
-    return device, _C._cuda_getCurrentRawStream(device.index), _C._get_cudnn_enabled(), attention
+    return device, current_raw_stream(device.index), is_cudnn_enabled(), attention
 
 
 def allocated_bytes(device: torch.device) -> int:
@@ -88,13 +99,13 @@ def _pin_workspaces(device: torch.device, pool: Any) -> None:
 
     A graph holds their addresses, yet PyTorch drops them when another graph is deleted, or when Inductor captures one.
     """
-    _C._cuda_beginAllocateCurrentStreamToPool(device.index, pool)
+    begin_allocating_to_pool(device.index, pool)
     try:
         with torch.inference_mode(False), torch.enable_grad():
             x = torch.ones(16, 16, device=device, requires_grad=True)
             torch.autograd.grad(torch.addmm(x[0], x, x).mm(x).sum(), x)
     finally:
-        _C._cuda_endAllocateToPool(device.index, pool)
+        end_allocating_to_pool(device.index, pool)
 
 
 @contextmanager
@@ -152,7 +163,7 @@ class Pool:
 def _recover(device: torch.device, handle: Any) -> None:
     """A capture that CUDA has cancelled leaves the allocator and the generator believing that it goes on."""
     with suppress(RuntimeError):
-        _C._cuda_endAllocateToPool(device.index, handle)
+        end_allocating_to_pool(device.index, handle)
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="relaxed")
     graph.capture_end()

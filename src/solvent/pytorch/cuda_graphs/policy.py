@@ -18,12 +18,13 @@ from solvent.core.dispatch.diagnostics import is_watching
 from solvent.core.measure.find import summary
 from solvent.core.options import CURRENT, resolved
 from solvent.pytorch.cuda_graphs import cuda
-from solvent.pytorch.cuda_graphs.autograd import ReplayedStep, keeps_graph
+from solvent.pytorch.cuda_graphs.autograd import ReplayedStep
 from solvent.pytorch.cuda_graphs.recording import Recording, Run
 from solvent.pytorch.cuda_graphs.signature import Signature
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.device import is_out_of_memory
 from solvent.runtime.precision import convolution_modes
+from solvent.runtime.torch_internals import current_backward_pass, keeps_graph
 
 log = logging.getLogger("solvent")
 
@@ -34,7 +35,7 @@ _MIN_HOST_SHARE = 0.3
 """The host's time over the GPU's from which a graph is replayed. The rest of a step needs the host too."""
 _EARLY_CALLS, _LATER_INTERVAL = 16, 64
 """Each early call is timed, and then one in so many."""
-_current_backward_pass, _address = torch._C._current_graph_task_id, Tensor.data_ptr
+_address = Tensor.data_ptr
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 """The threads that have run a graph. While one captures, another's random numbers and synchronisations would fail."""
 
@@ -54,7 +55,7 @@ class _History:
     def note_gradient(self, position: int, gradient: Tensor | None) -> None:
         self.is_irregular |= keeps_graph() or torch.is_grad_enabled()
         if gradient is not None:
-            self.used.setdefault(_current_backward_pass(), set()).add(position)
+            self.used.setdefault(current_backward_pass(), set()).add(position)
         if len(self.used) > WARM_CALLS:
             del self.used[min(self.used)]
 
@@ -86,7 +87,7 @@ class Replayer:
     def __call__(self, inputs: Sequence[Any], pools: weakref.WeakSet[cuda.Pool]) -> Sequence[Any]:
         signature = self._signature
         # A checkpoint's second run is there to save memory, which a recording would keep.
-        if (context := cuda.context(signature.device)) is None or _current_backward_pass() >= 0:
+        if (context := cuda.context(signature.device)) is None or current_backward_pass() >= 0:
             return self._run(*inputs)
         _threads.add(threading.current_thread())
         addresses = tuple(map(_address, compress(inputs, self._is_state))), database.changes()

@@ -14,6 +14,7 @@ from solvent.pytorch.cuda_graphs import cuda
 from solvent.pytorch.cuda_graphs.signature import Signature
 from solvent.pytorch.modes import Modes
 from solvent.pytorch.passes.conversions import is_dense
+from solvent.runtime.torch_internals import foreach_copy_, foreach_mul, no_autocast, saved_values
 
 Run = Callable[..., Sequence[Any]]
 _MIN_SEGMENT_BYTES, _MAX_SEGMENTS = 25 * 2**20, 8
@@ -35,7 +36,7 @@ class Segment(NamedTuple):
     def replay(self) -> list[Tensor]:
         """The gradients in the order of `positions`, in memory of their own."""
         self.graph.replay()
-        return [copy for _, gradients in self.groups for copy in torch._foreach_mul(gradients, 1)]
+        return [copy for _, gradients in self.groups for copy in foreach_mul(gradients, 1)]
 
 
 def _storage(tensor: Tensor) -> int:
@@ -120,7 +121,7 @@ class Recording:
         buffers = {*self.signature.written, *(each for each in small if not isinstance(inputs[each], nn.Parameter))}
         copies = _by_kind({position: torch.empty_like(inputs[position]) for position in sorted(buffers)})
         for positions, group in copies:
-            torch._foreach_copy_(group, [inputs[position] for position in positions])
+            foreach_copy_(group, [inputs[position] for position in positions])
         return copies
 
     def _warm_up(self, inputs: Sequence[Any]) -> int:
@@ -151,7 +152,7 @@ class Recording:
     def _differentiate(self, leaves: list[Any], results: Sequence[Any], gradients: list[Tensor]) -> dict[int, Tensor]:
         positions = self.signature.trained
         outputs, sources = [results[position] for position in self.used], [leaves[position] for position in positions]
-        with torch._C._DisableAutocast():
+        with no_autocast():
             found = torch.autograd.grad(outputs, sources, gradients, allow_unused=True)
         return {position: each for position, each in zip(positions, found, strict=True) if each is not None}
 
@@ -191,7 +192,7 @@ def _saved_storages(results: Sequence[Tensor]) -> set[int]:
         if node is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-            for name in (name for name in dir(node) if name.startswith("_saved_") or name == "saved_tensors"):
-                saved = value if isinstance(value := getattr(node, name), tuple) else (value,)
+            for value in saved_values(node):
+                saved = value if isinstance(value, tuple) else (value,)
                 storages.update(_storage(each) for each in saved if isinstance(each, Tensor))
     return storages

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
 from solvent.pytorch.cuda_graphs import cuda
 from solvent.pytorch.passes.conversions import is_dense
@@ -21,10 +19,11 @@ from solvent.pytorch.passes.effects import (
     is_module_state,
     tensor_of,
 )
+from solvent.runtime.torch_internals import ASSERTIONS, enter_autocast, exit_autocast, set_grad_enabled, tree_leaves
 
 _MIN_CALLS = 4
 """With fewer calls in a graph, a replay's copies in and out cost the host as much as the calls."""
-_REPLAYABLE_SWITCHES = _enter_autocast, _exit_autocast, torch._C._set_grad_enabled, torch._assert, torch._check
+_REPLAYABLE_SWITCHES = enter_autocast, exit_autocast, set_grad_enabled, *ASSERTIONS
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from solvent.core.tensor_spec import layout_strides
 from solvent.pytorch.batch_norms import cumulative_batch_norm, synchronized_batch_norm
@@ -42,13 +36,26 @@ from solvent.pytorch.passes.effects import (
     strides_of,
     tensor_of,
 )
+from solvent.runtime.torch_internals import (
+    FakeTensorMode,
+    HigherOrderOperator,
+    OpOverload,
+    TorchDispatchMode,
+    enter_autocast,
+    exit_autocast,
+    no_fake_mode,
+    schema_of,
+    storage_identity,
+    tree_leaves,
+    tree_map,
+)
 
 _ANY_ARGUMENT = "any argument"
 """A storage that all of the caller's tensors share: on a later call, any two of them may be views of each other."""
 
 
 def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+    return storage_identity(tensor.untyped_storage())
 
 
 def _storages(value: Any) -> Storages:
@@ -65,7 +72,7 @@ class _Observer(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function.namespace != "prim":  # which only asks a fake tensor for its device
             self.operators.add(function)
-        schema = function._schema.arguments
+        schema = schema_of(function).arguments
         given = dict(zip((argument.name for argument in schema), args, strict=False)) | (kwargs or {})
         # The schemas of batch norm do not say that it updates its statistics.
         updated = ("running_mean", "running_var") if given.get("training") else ()
@@ -135,10 +142,10 @@ def annotate(graph: Graph) -> None:
             set_effects(node, Effects(storages) if is_pure else _of_call(node, storages, kinds))
             if is_call(node) and not effects(node).is_opaque:
                 _correct_strides(node)
-            if node.target is _enter_autocast:  # without it, later calls would fail on mixed types
+            if node.target is enter_autocast:  # without it, later calls would fail on mixed types
                 autocasts.append(stack.enter_context(ExitStack()))
                 autocasts[-1].enter_context(torch.autocast(*node.args))
-            elif node.target is _exit_autocast and autocasts:
+            elif node.target is exit_autocast and autocasts:
                 autocasts.pop().close()
 
 
@@ -160,7 +167,7 @@ def _correct_strides(node: Node) -> None:
         return
     elif all(torch.Tag.pointwise in each.tags for each in operators) and not all(map(_has_usual_strides, corrected)):
         device = "cpu"
-    with unset_fake_temporarily() if device else nullcontext(), suppress(Exception):
+    with no_fake_mode() if device else nullcontext(), suppress(Exception):
         placeholder_like = functools.partial(_placeholder_like, device=device)
         args, kwargs = map_arg((node.args, node.kwargs), lambda each: tree_map(placeholder_like, example(each)))
         for old, new in zip(results, tree_leaves(function_of(node)(*args, **kwargs)), strict=True):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from solvent.core.calls import fast_apply, is_differentiating, is_traced
+from solvent.core.calls import is_differentiating, is_traced
 from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides
@@ -20,6 +20,7 @@ from solvent.framework.problem import FORWARD
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.pytorch.passes.effects import example, shape_of, strides_of
 from solvent.runtime.dtypes import FLOAT_TYPES
+from solvent.runtime.torch_internals import fast_apply, is_legacy_batched
 
 _MIN_KERNEL_ELEMENTS = 2**18
 """PyTorch's copy does not tile a transposition. Below this size that costs less than one more kernel to compile."""
@@ -68,11 +69,7 @@ def _copied(x: Tensor, dtype: torch.dtype, order: Shape, settings: Options) -> T
             .permute(_inverse(order))
             .clone()
         )
-    if (
-        x.dtype in FLOAT_TYPES
-        and x.numel() >= _MIN_KERNEL_ELEMENTS
-        and not torch._C._functorch.is_legacy_batchedtensor(x)
-    ):
+    if x.dtype in FLOAT_TYPES and x.numel() >= _MIN_KERNEL_ELEMENTS and not is_legacy_batched(x):
         return dispatch(_resolve_copy, (x,), (dtype, order), settings)  # type: ignore[no-any-return]
     return x.new_empty_strided(x.shape, dense_strides(x.shape, order), dtype=dtype).copy_(x)
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_map
+
+from solvent.runtime.torch_internals import STATIC_INPUT_KEY, OpOverload, tree_map
 
 Storages = frozenset[Hashable]
 SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -94,7 +94,7 @@ def is_call(node: Node) -> bool:
 def is_module_state(placeholder: Node) -> bool:
     """Whether the input is a parameter or a buffer, and so is likely to keep its address."""
     marks = placeholder.meta.get("tensor_dict", {})
-    return isinstance(example(placeholder), torch.nn.Parameter) or bool(marks.get("_dynamo_static_input_type"))
+    return isinstance(example(placeholder), torch.nn.Parameter) or bool(marks.get(STATIC_INPUT_KEY))
 
 
 def insert_on(function: Callable[..., Any], value: Node, before: Node) -> Node:

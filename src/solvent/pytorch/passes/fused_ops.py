@@ -21,6 +21,7 @@ from solvent.ops.conv.fused.batch_norm import convolution_batch_norm
 from solvent.pytorch import batch_norms
 from solvent.pytorch.passes.conversions import Layout
 from solvent.pytorch.passes.routing import REFUSALS, note_refusal
+from solvent.runtime.torch_internals import no_autocast
 
 Arguments = tuple[Any, ...]
 
@@ -130,7 +131,7 @@ class _SampleNorm(FusedOp):
     """Whether autocast must not widen the norm: it would not widen PyTorch's, or the only user narrows the result."""
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        return torch._C._DisableAutocast() if self.keeps_type else nullcontext()
+        return no_autocast() if self.keeps_type else nullcontext()
 
 
 class GroupNorm(_SampleNorm):

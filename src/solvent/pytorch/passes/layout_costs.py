@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
 from solvent.pytorch.passes.effects import example, name_of, shape_of, strides_of, tensor_of
@@ -16,6 +15,7 @@ from solvent.pytorch.passes.fused_ops import Convolution
 from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, images_of, is_image
 from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
+from solvent.runtime.torch_internals import tree_leaves
 
 _GAIN = 0.7
 """What channels last saves in each direction, in passes over a convolution's input and output. Fitted to ResNet-50."""

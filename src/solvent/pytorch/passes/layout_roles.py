@@ -10,12 +10,12 @@ from collections.abc import Hashable
 import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
 from solvent.pytorch.passes.conversions import is_dense
 from solvent.pytorch.passes.effects import Usage, effects, example, is_call, name_of, shape_of, tensor_of
 from solvent.pytorch.passes.fused_ops import FusedOp, LayerNorm
 from solvent.runtime.dtypes import FLOAT_TYPES
+from solvent.runtime.torch_internals import CAST_OPERATOR, OpOverload, tree_leaves
 
 
 class Role(enum.Enum):
@@ -36,7 +36,7 @@ _CHANNEL_DROPOUTS = F.dropout1d, F.dropout2d, F.dropout3d
 RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten"}
 _ANY_STRIDES = {*RESHAPES, "unflatten", "stack", "matmul", "bmm"}
 _FIXED_RESULT = {"linear", "layer_norm", "softmax", "new_empty", "new_zeros", "new_ones", "new_full", "size", "numel"}
-_SLICES = {"slice", "split", "split_with_sizes", "expand", "alias", "detach", "_to_copy", "clone", "copy_"}
+_SLICES = {"slice", "split", "split_with_sizes", "expand", "alias", "detach", CAST_OPERATOR, "clone", "copy_"}
 _PERMUTATIONS = {"permute", "transpose", "t", "unsqueeze", "squeeze", "select", "unbind"}
 _ELEMENT_WISE = {"gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "mish", "elu", "silu", "softplus"}
 """Activations that not every release of PyTorch tags as pointwise."""
@@ -94,7 +94,7 @@ def role_of(node: Node) -> Role:
     return Role.ANY_STRIDES if others else propagating
 
 
-def _is_element_wise(each: torch._ops.OpOverload) -> bool:
+def _is_element_wise(each: OpOverload) -> bool:
     """Whether the operator is element-wise or a reduction."""
     name = each.overloadpacket.__name__.removesuffix("_")
     return torch.Tag.pointwise in each.tags or torch.Tag.reduction in each.tags or name in _ELEMENT_WISE

@@ -5,9 +5,7 @@ from __future__ import annotations
 import copy
 
 import torch
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import Graph, GraphModule
-from torch.utils._pytree import tree_leaves
 
 from solvent.pytorch.passes.annotation import annotate
 from solvent.pytorch.passes.channels_last import propagate_channels_last
@@ -17,6 +15,7 @@ from solvent.pytorch.passes.residual_grad import add_residual_gradients
 from solvent.pytorch.passes.routing import route
 from solvent.pytorch.passes.saved_inputs import protect_saved_inputs
 from solvent.pytorch.passes.simplify import simplify
+from solvent.runtime.torch_internals import FakeTensor, tag_activation_checkpoint, tree_leaves
 
 
 def optimized(captured: GraphModule, *, for_inductor: bool = False, keeps_layout: bool = False) -> GraphModule:
@@ -51,4 +50,4 @@ def optimized(captured: GraphModule, *, for_inductor: bool = False, keeps_layout
 def _has_plain_tensors(graph: Graph) -> bool:
     """A subclass, such as a sharded or quantised tensor, has its own idea of each operator."""
     tensors = (each for node in graph.nodes for each in tree_leaves(example(node)) if isinstance(each, torch.Tensor))
-    return all(type(each) is torch._subclasses.FakeTensor and each.layout is torch.strided for each in tensors)
+    return all(type(each) is FakeTensor and each.layout is torch.strided for each in tensors)

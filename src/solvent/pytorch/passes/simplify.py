@@ -22,6 +22,7 @@ from solvent.pytorch.passes.effects import (
     strides_of,
     tensor_of,
 )
+from solvent.runtime.torch_internals import foreach_add_, log_api_usage
 
 _DROPOUTS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout
 _CASTS = "to", "type_as", "float", "half", "bfloat16", "double", "type", "cuda"
@@ -32,7 +33,7 @@ def simplify(graph: Graph) -> None:
     for node in graph.nodes:
         if _returns_its_input(node):
             _skip(node)
-        elif node.target is torch._C._log_api_usage_once:
+        elif node.target is log_api_usage:
             graph.erase_node(node)
     _follow_writes(graph)
     usage = Usage(graph)
@@ -119,4 +120,4 @@ def _only_counts(node: Node) -> bool:
 
 def count_batches(*counters: Tensor) -> None:
     """Adds 1 to each counter, in one launch."""
-    torch._foreach_add_(counters, 1)
+    foreach_add_(counters, 1)

@@ -16,16 +16,17 @@ from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.framework.vendor_solver import OpVendor, rounds_twice
 from solvent.ops.activation.problem import ActivationProblem
 from solvent.runtime.device import Device
+from solvent.runtime.torch_internals import hardswish_, prelu_backward, silu_
 
 aten = torch.ops.aten
 
 _IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "clamp": F.hardtanh_,
     "elu": F.elu_,
-    "hardswish": torch._C._nn.hardswish_,
+    "hardswish": hardswish_,
     "leaky_relu": F.leaky_relu_,
     "relu": torch.relu_,
-    "silu": torch._C._nn.silu_,
+    "silu": silu_,
 }
 _BACKWARD: dict[str, Callable[..., Tensor]] = {
     "abs": lambda g, x: g * x.sgn(),
@@ -78,7 +79,7 @@ class VendorActivation(OpVendor[ActivationProblem]):
             if problem.direction == FORWARD:
                 return (F.prelu(x, given["weight"]),)
             weight = given["weight"].view(problem.logical_specs["weight"].shape)
-            dx, terms = aten._prelu_kernel_backward.default(given["dy"], x, weight)
+            dx, terms = prelu_backward(given["dy"], x, weight)
             return dx, terms.sum_to_size(weight.shape).view(-1)
         if problem.direction == BACKWARD:
             return (_BACKWARD[function.name](given["dy"], x, *function.numbers),)

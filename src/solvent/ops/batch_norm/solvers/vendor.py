@@ -19,9 +19,14 @@ from solvent.ops.batch_norm.problem import BACKWARD, FORWARD, INFERENCE, RELU, R
 from solvent.ops.batch_norm.solvers import passes
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
+from solvent.runtime.torch_internals import (
+    batch_norm_with_statistics,
+    cudnn_takes_batch_norm,
+    is_cudnn_enabled,
+    traceable_batch_norm,
+)
 
 aten = torch.ops.aten
-_C: Any = torch._C
 _SHORT_SUM, _LONG_SUM = 2**10, 2**16
 """In channels last, each thread of the CPU adds its samples one by one in fp32. Over three million, outputs
 have been off by a quarter, and one large value among a few thousand costs three digits."""
@@ -224,9 +229,9 @@ def _forward(
     if checks and not is_frozen:
         found = _train_folded(*tensors, momentum, eps, folds) if folds > 1 else _train_checked(*tensors, momentum, eps)
     elif torch.compiler.is_compiling():
-        found = aten.native_batch_norm(*arguments) if is_frozen else aten._native_batch_norm_legit(*arguments)
+        found = aten.native_batch_norm(*arguments) if is_frozen else traceable_batch_norm(*arguments)
     else:
-        found = _C._VariableFunctions._batch_norm_impl_index(*arguments, _C._get_cudnn_enabled())
+        found = batch_norm_with_statistics(*arguments, is_cudnn_enabled())
     if not found:
         return None
     y, mean, invstd = found[:3]
@@ -288,8 +293,7 @@ def _goes_to_cudnn(x: Tensor, scale: Tensor, eps: float) -> bool:
     """Whether PyTorch would send the call to cuDNN, and that needs nothing more from the forward pass."""
     if not x.is_contiguous() and x.dim() not in (4, 5):  # PyTorch has channels last for those ranks only
         return False
-    backend = _C._select_batch_norm_backend(x, scale, scale, scale, scale, True, eps)
-    return backend == _C._BatchNormBackend.Cudnn and not _C._get_cudnn_batch_norm_reserve_space_size(x, True)
+    return cudnn_takes_batch_norm(x, scale, eps)
 
 
 _BACKWARD = VendorBatchNorm("batch_norm.vendor.bwd", BACKWARD)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
@@ -22,8 +21,9 @@ from solvent.framework.dispatch import dispatch, in_graph
 from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import ConvLayer, with_own_input
 from solvent.ops.conv.functional import Sizes
-from solvent.ops.conv.fused.activation_autograd import FusedStep
+from solvent.ops.conv.fused_autograd import FusedStep
 from solvent.runtime.dtypes import FLOAT_TYPES
+from solvent.runtime.torch_internals import is_any_autocast_enabled
 
 
 def convolution_activation(
@@ -67,7 +67,7 @@ def fuse(
         return in_graph((fuse,), tensors, layer, activation, alpha, beta, channels_last)  # type: ignore[no-any-return]
     if has_torch_function(tensors):
         return handle_torch_function(fuse, tensors, tensors, layer, activation, alpha, beta, channels_last)
-    if _is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         tensors = *map(autocast, tensors[:3]), tensors[3]
     arguments = *layer, activation, alpha is not None or beta is not None, channels_last
     return dispatch(_resolve, tensors, arguments, CURRENT.get(), _factor(alpha, "alpha"), _factor(beta, "beta"))  # type: ignore[no-any-return]

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
@@ -34,6 +33,7 @@ from solvent.ops.conv.fused.batch_norm_autograd import Passes, Training
 from solvent.ops.conv.fused.batch_norm_stats import measured
 from solvent.ops.conv.problem import FORWARD, Norm
 from solvent.runtime.device import describe
+from solvent.runtime.torch_internals import is_any_autocast_enabled
 
 _ARGUMENTS = ("input", "weight", "bias", "residual", "scale", "shift", *batch_norm.RUNNING, *SCALARS, "residual_grad")
 _Call = Callable[..., Tensor]
@@ -76,7 +76,7 @@ def convolution_batch_norm(
     if is_dynamo_compiling() or (has_torch_function(tensors) and not is_traced()) or not (are_plain and eps >= 0):
         return _composed(tensors, layer, channels_last, training, activation, eps, momentum)
     narrows = False
-    if _is_any_autocast_enabled():  # in training, a weight's cast is part of the one autograd node
+    if is_any_autocast_enabled():  # in training, a weight's cast is part of the one autograd node
         x = autocast(input)
         narrows = training and _is_narrowed(weight, x)
         operands = x, weight if narrows else autocast(weight), bias if bias is None else autocast(bias)

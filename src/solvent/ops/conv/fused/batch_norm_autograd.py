@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.core.calls import fast_apply, is_differentiating, saved_tensor_hooks
+from solvent.core.calls import is_differentiating
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
@@ -27,6 +27,7 @@ from solvent.ops.batch_norm.autograd import backward_inputs, bind_gradients, gra
 from solvent.ops.batch_norm.problem import SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import OPERANDS, ConvLayer
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD
+from solvent.runtime.torch_internals import fast_apply, saved_tensor_hooks
 
 Passes = Callable[..., Tensors]
 """Given input, weight, bias, residual, scale, shift, running mean and variance, eps and momentum, it returns the

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from solvent.core import switches
 from solvent.core.calls import is_traced
@@ -28,6 +27,7 @@ from solvent.ops.conv.fused.batch_norm_autograd import Passes
 from solvent.ops.conv.problem import FORWARD, ConvProblem, StatisticsProblem
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import SOLVER, StatisticsInstance, counterpart
 from solvent.runtime.device import Device, describe
+from solvent.runtime.torch_internals import no_dispatch_modes
 
 _MIN_BYTES, _MIN_CHANNELS = 2**20, 16
 """The output's size, and a group's channels, below which measuring takes longer than the read that it saves."""
@@ -80,7 +80,7 @@ def _runner(problem: StatisticsProblem, device: torch.device, settings: Options)
         return (choice.run, choice.cacheable) if choice else None
     if not all(type(size) is int for size in problem.conv.x.shape + problem.conv.x.strides):
         return None  # whether it pays depends on the sizes
-    with _disable_current_modes():
+    with no_dispatch_modes():
         is_worth = pays(problem, describe(device), resolved(settings))
     return runner(problem, device, settings) if is_worth else None
 

@@ -29,6 +29,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.launch import INT32_LIMIT
 from solvent.runtime.precision import DETERMINISTIC_CUDNN, library_precision
+from solvent.runtime.torch_internals import is_any_autocast_enabled, no_autocast, onednn_supports
 
 
 def _slack(problem: ConvProblem) -> list[int]:
@@ -39,12 +40,7 @@ def _slack(problem: ConvProblem) -> list[int]:
 
 def _lacks_kernels(dtype: torch.dtype, device: Device) -> bool:
     """Without oneDNN's 16-bit kernels, the CPU fallback is slow and accumulates in 16 bits."""
-    if dtype.itemsize > 2 or device.torch_device.type != "cpu":
-        return False
-    if not torch.backends.mkldnn.is_available():
-        return True
-    mkldnn = torch.ops.mkldnn
-    return not (mkldnn._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported)()
+    return dtype.itemsize <= 2 and device.torch_device.type == "cpu" and not onednn_supports(dtype)
 
 
 def _may_hang(problem: ConvProblem, device: Device) -> bool:
@@ -63,7 +59,7 @@ def _may_drop_taps(problem: ConvProblem, device: Device) -> bool:
     channels = _summed_channels(problem)
     fills_tiles = channels < 32 and channels % 2 == 0 and channels * problem.w.shape[-1] % 32 == 0
     is_exposed = problem.dtype == torch.bfloat16 and problem.direction != BACKWARD_WEIGHTS and not device.is_gpu
-    return fills_tiles and is_exposed and torch.cpu._is_amx_tile_supported()
+    return fills_tiles and is_exposed and torch.cpu.get_capabilities().get("amx_tile", False)
 
 
 def _reads_too_far(problem: ConvProblem, device: Device) -> bool:
@@ -179,9 +175,9 @@ class VendorConvolution(Solver[ConvProblem]):
         def run(inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:
             if repack:
                 inputs = [copy_as(item, spec) if spec else item for item, spec in zip_longest(inputs, packings)]
-            if not (strict or torch._C._is_any_autocast_enabled()):  # entering the contexts takes a microsecond
+            if not (strict or is_any_autocast_enabled()):  # entering the contexts takes a microsecond
                 return (as_specified(compute(*inputs), out),)
-            with precision, determinism, torch._C._DisableAutocast():
+            with precision, determinism, no_autocast():
                 return (as_specified(compute(*inputs), out),)
 
         return Plan(run)

@@ -20,6 +20,7 @@ from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers import composed
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
+from solvent.runtime.torch_internals import rms_norm_with_invstd
 
 aten = torch.ops.aten
 _MAX_DEVIATIONS_LAST = 4
@@ -139,7 +140,7 @@ def _may_stay_last(problem: NormProblem, device: Device) -> bool:
 def _normalized(problem: NormProblem, x: Tensor, weight: Any, bias: Any, eps: float) -> tuple[Tensor, Any, Tensor]:
     """The result, the mean unless it is RMS norm, and invstd."""
     if problem.rms:
-        y, invstd = torch._fused_rms_norm(x, _sizes(problem), weight, eps)
+        y, invstd = rms_norm_with_invstd(x, _sizes(problem), weight, eps)
         return y, None, invstd
     if problem.groups:  # PyTorch would read strided parameters as if they were packed
         weight, bias = (each if each is None else each.contiguous() for each in (weight, bias))

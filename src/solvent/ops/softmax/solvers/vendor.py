@@ -10,6 +10,7 @@ from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.framework.vendor_solver import OpVendor, rounds_twice
 from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.runtime.device import Device
+from solvent.runtime.torch_internals import log_softmax_backward, softmax_backward
 
 
 class VendorSoftmax(OpVendor[SoftmaxProblem]):
@@ -28,7 +29,7 @@ class VendorSoftmax(OpVendor[SoftmaxProblem]):
     def compute(self, problem: SoftmaxProblem, given: Given) -> Tensors:
         if problem.direction == FORWARD:
             return ((torch.log_softmax if problem.log else torch.softmax)(given["x"], problem.dims[0]),)
-        backward = torch._log_softmax_backward_data if problem.log else torch._softmax_backward_data
+        backward = log_softmax_backward if problem.log else softmax_backward
         return (backward(given["dy"], given["y"], problem.dims[0], problem.x.dtype),)
 
 

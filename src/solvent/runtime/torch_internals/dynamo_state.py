@@ -17,8 +17,8 @@ from torch import _meta_registrations
 from torch._dynamo import pgo, symbolic_convert, utils
 from torch._dynamo.variables import ConstantVariable
 
-from solvent.pytorch.capture.graph_breaks import breaking_where_eager_differs
 from solvent.runtime.collector import COLLECTOR_PAUSED
+from solvent.runtime.torch_internals.graph_breaks import breaking_where_eager_differs
 
 log = logging.getLogger("solvent")
 
