@@ -37,13 +37,13 @@ def main() -> None:
         while log.tell() < megabytes * 10**6:
             log.writelines(itertools.islice(lines, 1000))
         log.flush()
-        remarks: list[workload.InputWarning] = []
-        before, start, processor = _peak_mib(), time.perf_counter(), time.process_time()
-        items = workload.read([log.name], remarks.append)
-        seconds, processor = time.perf_counter() - start, time.process_time() - processor
+        warnings: list[workload.InputWarning] = []
+        before, start, cpu_seconds = _peak_mib(), time.perf_counter(), time.process_time()
+        items = workload.read([log.name], warnings.append)
+        seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_seconds
     calls = sum(item.count for item in items)
-    print(f"{megabytes:,} MB: {len(items):,} problems, {calls:,} calls, {len(remarks)} remarks")
-    print(f"{seconds:.1f} s ({processor:.1f} s of processor time), {megabytes / seconds:.0f} MB/s")
+    print(f"{megabytes:,} MB: {len(items):,} problems, {calls:,} calls, {len(warnings)} warnings")
+    print(f"{seconds:.1f} s ({cpu_seconds:.1f} s of CPU time), {megabytes / seconds:.0f} MB/s")
     print(f"peak memory {_peak_mib():.0f} MiB, of which {before:.0f} MiB before reading")
 
 

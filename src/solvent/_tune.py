@@ -119,7 +119,7 @@ def run_on_cluster(
         raise UsageError("tuning on a cluster needs dask: pip install distributed, or Solvent's `cluster` extra")
     from solvent.cluster import connection, coordinator, job
 
-    asked, name = job.Job.here(resolved(CURRENT.get()), timeout), None if device is None else str(device)
+    asked, name = job.ClusterJob.here(resolved(CURRENT.get()), timeout), None if device is None else str(device)
     joining = connection.started(workers, name) if workers is not None else connection.joined(scheduler, name, wait)
     with joining as cluster, _bar(progress) as on_progress:
         return coordinator.tune(problems, cluster, asked, budget, wait, on_progress)

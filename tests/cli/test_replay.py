@@ -32,7 +32,7 @@ from solvent.core.options import Options, resolved
 from solvent.core.registry import parse_problem
 from solvent.core.solver import Config, Solution
 from solvent.errors import SolventError
-from solvent.miopen.logs.workload import Item, RecordedTime
+from solvent.miopen.logs.workload import RecordedTime, WorkloadItem
 
 SOFTMAX = "softmax fwd fp32 x=4x8 dims=1"
 HOSTILE = '=HYPERLINK("x")</title><img src=x onerror=alert(1)>[bold]\x1b[2J\udcff'
@@ -70,9 +70,10 @@ def run_of(*measurements, sources=("a.log",), **more):
 @pytest.fixture
 def sample():
     items = [
-        Item(parse_problem(layer(filters)), count, "a.log", filters) for filters, count in ((1, 1), (2, 100), (3, 9))
+        WorkloadItem(parse_problem(layer(filters)), count, "a.log", filters)
+        for filters, count in ((1, 1), (2, 100), (3, 9))
     ]
-    failure = Measurement(Item(PROBLEM, 1, "a.log", 4), failure="it broke")
+    failure = Measurement(WorkloadItem(PROBLEM, 1, "a.log", 4), failure="it broke")
     vendor = measured(items[2], 20, 20, "conv.vendor.fwd")
     return run_of(failure, measured(items[0], 1000, 3000), measured(items[1], 30), vendor)
 
@@ -364,7 +365,7 @@ def test_the_table_ranks_by_total_and_marks_the_vendor(sample, capsys, monkeypat
 
 
 def test_users_text_stays_text(capsys):
-    item = Item(PROBLEM, 1, HOSTILE, 1, RecordedTime(2e-6, HOSTILE, HOSTILE))
+    item = WorkloadItem(PROBLEM, 1, HOSTILE, 1, RecordedTime(2e-6, HOSTILE, HOSTILE))
     run = run_of(measured(item, 10), Measurement(item, failure=HOSTILE), sources=replay._names([HOSTILE]))
     print_run(run)
     table, sheet, html = capsys.readouterr().out, csv_text(run.records), html_page(run)

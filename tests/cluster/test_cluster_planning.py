@@ -13,7 +13,7 @@ from support.helpers import H100, PROBLEM, run_python
 
 import solvent
 from solvent.cluster import connection, coordinator, device_locks, worker_task
-from solvent.cluster.job import Job
+from solvent.cluster.job import ClusterJob
 from solvent.cluster.scheduling import WorkQueue
 from solvent.core import registry
 from solvent.core.db import database
@@ -114,7 +114,7 @@ def test_a_worker_compiles_later_problems_ahead_and_goes_on_where_another_stoppe
     monkeypatch.setattr(processes.Compilers, "_compile", lambda _, solution, index: compiled.add(str(solution.problem)))
     channel = SimpleNamespace(send=lambda kind, **facts: reports.append(json.loads(json.dumps(facts))))
     first, later = (str(registry.parse_problem(f"conv bias {kind} y=8x64x4x4")) for kind in ("fp16", "fp32"))
-    job = Job.here(CURRENT.get(), None)
+    job = ClusterJob.here(CURRENT.get(), None)
     with (
         closing(worker_task._WorkerTask(H100, job, channel)) as one,
         closing(worker_task._WorkerTask(H100, job, channel)) as other,
@@ -150,7 +150,7 @@ OWN = asdict(TuningResult(str(PROBLEM), "chip"))
 def test_a_bad_report_is_not_recorded_and_its_problem_goes_elsewhere(report, caplog):
     idle = SimpleNamespace(subscribe_topic=lambda *_: None, release=lambda: None, close=lambda: None)
     client = coordinator._Coordinator(
-        [PROBLEM], connection.Cluster(idle, "cpu"), Job.here(CURRENT.get(), None), 9, None
+        [PROBLEM], connection.Cluster(idle, "cpu"), ClusterJob.here(CURRENT.get(), None), 9, None
     )
     client._workers["a"] = coordinator._WorkerHandle("a", "tcp://127.0.0.1:1", idle, idle, 0)
     client._receive(json.dumps({"name": "a", "kind": "ready", "device": "chip", "keys": ["gpu"]}))
@@ -168,11 +168,11 @@ def test_a_worker_takes_on_the_clients_settings_and_then_its_own_again(monkeypat
         client.setenv("SOLVENT_SETTINGS", str(tmp_path / "mine.toml"))
         client.setenv("SOLVENT_WORKSPACE_LIMIT", "1KiB")
         client.setenv("MIOPEN_DEBUG_CONV_FFT", "0")
-        text = Job.here(CURRENT.get(), 7).text()
+        text = ClusterJob.here(CURRENT.get(), 7).text()
     (tmp_path / "mine.toml").unlink()
     monkeypatch.setenv("MIOPEN_DEBUG_CONV_WINOGRAD", "0")
     monkeypatch.setattr(torch.backends, "cudnn", SimpleNamespace(benchmark=False))
-    before, job = dict(os.environ), replace(Job.parse(text), vendor_searches=True)
+    before, job = dict(os.environ), replace(ClusterJob.parse(text), vendor_searches=True)
     with job.applied(tmp_path, 4):
         assert (CURRENT.get().switches, workspace_limit(CURRENT.get())) == ((("conv.gemm", True),), 1024)
         assert (workarounds()[0].name, list(environment.aliases())) == ("mine", ["SOLVENT_CONV_FFT"])

@@ -407,7 +407,7 @@ def test_mutated_lines_give_problems_or_messages(seed):
     assert all(warning.text.isprintable() and len(warning.text) <= 400 for warning in said)
 
 
-def test_remarks_do_not_flood():
+def test_warnings_do_not_flood():
     _, said = read_text(f"{CONV} -n \x1b\x07\n" * 500 + f"{logged(CONV + ' -m trans -u 2')}\n" * 500)
     assert [warning.line for warning in said] == [*range(1, 11), 501, 0, 0]
     assert str(said[-2]) == "file: the fault of line 1 recurs on 490 more lines"
@@ -417,7 +417,7 @@ def test_remarks_do_not_flood():
 
 def test_limits(monkeypatch, read_file):
     monkeypatch.setattr(workload, "MAX_PROBLEMS", 2)
-    long = "x" * text_files.LONGEST_LINE
+    long = "x" * text_files.MAX_LINE_LENGTH
     items, said = read_file(f"{CONV}\n{long} {DRIVER}\n{CONV} -F 7\n{CONV}".encode())
     assert ([item.count for item in items], [warning.line for warning in said]) == ([3, 1], [2, 3])
     assert ["characters" in said[0].text, "first 2 distinct" in said[1].text] == [True, True]

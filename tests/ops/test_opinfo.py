@@ -147,10 +147,12 @@ def test_samples_of_the_other_primitives(op_infos, name, path, request, monkeypa
     for sample in samples[:: (len(samples) // most) | 1]:
         actual = results(getattr(functional, function), sample, DEVICE.torch_device)
         truths = results(op.op, sample, torch.float64)
-        peers = results(op.op, sample, "cpu") if dtype in op.supported_dtypes("cpu") else [t.to(dtype) for t in truths]
-        for ours, peer, truth in zip(actual, peers, truths, strict=True):
-            assert ours.dtype == peer.dtype, sample
-            error = summing_error(truth, dtype) + 2 * largest(peer - truth)
+        baselines = (
+            results(op.op, sample, "cpu") if dtype in op.supported_dtypes("cpu") else [t.to(dtype) for t in truths]
+        )
+        for ours, baseline, truth in zip(actual, baselines, truths, strict=True):
+            assert ours.dtype == baseline.dtype, sample
+            error = summing_error(truth, dtype) + 2 * largest(baseline - truth)
             tolerances = {"rtol": torch.finfo(dtype).eps, "atol": error} if ours.is_floating_point() else {}
             torch.testing.assert_close(ours.cpu().to(truth.dtype), truth, equal_nan=True, **tolerances)
 
@@ -169,7 +171,7 @@ def test_error_inputs_of_the_other_primitives(op_infos, name):
 
 
 def test_samples_of_dropout(op_infos):
-    """Its masks are Solvent's own, so each element is either dropped or scaled."""
+    """Dropout's masks are Solvent's own, so each element is either dropped or scaled."""
     for sample in op_infos["dropout"].sample_inputs(DEVICE.torch_device, torch.float32):
         p = sample.kwargs.get("p", 0.5) * sample.kwargs.get("training", True)
         y, scaled = functional.dropout(sample.input, *sample.args, **sample.kwargs), sample.input / (1 - p or math.inf)

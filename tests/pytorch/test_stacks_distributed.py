@@ -198,11 +198,11 @@ def as_on_a_gpu(monkeypatch):
 
 def work(rank, folder):
     as_on_a_gpu(pytest.MonkeyPatch())
-    patience = datetime.timedelta(seconds=300 if DEVICE.is_gpu else 60)
+    timeout = datetime.timedelta(seconds=300 if DEVICE.is_gpu else 60)
     failures = {}
     for name, function in CASES.items():
         # A group for each, or a rank that fails would leave the other out of step in all later cases.
-        dist.init_process_group("gloo", (folder / name).as_uri(), patience, world_size=2, rank=rank)
+        dist.init_process_group("gloo", (folder / name).as_uri(), timeout, world_size=2, rank=rank)
         REPLAYS.clear()
         try:
             function()

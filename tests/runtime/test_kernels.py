@@ -64,7 +64,7 @@ MATRIX_INSTRUCTIONS = {
     "gfx1100": "v_wmma",
     "gfx1201": "v_wmma",
 }
-MATRIX_UNITS = set(MATRIX_INSTRUCTIONS.values()) - {"v_dot2"}
+MMA_INSTRUCTIONS = set(MATRIX_INSTRUCTIONS.values()) - {"v_dot2"}
 
 
 @pytest.mark.parametrize("arch", MATRIX_INSTRUCTIONS)
@@ -98,16 +98,16 @@ def test_kernels_compile_and_fit_the_chip(arch):
         if ".wave." in record["solver"]:
             assert (record["lds"], record["uses_lds"]) == (0, False), record
         if record["kernel"].startswith("grouped") and " fp16 " in record["problem"]:
-            is_on_matrix_units = ".grouped." in record["solver"] and arch != "gfx1030"
-            assert bool(MATRIX_UNITS & {*record["features"]}) == is_on_matrix_units, record
+            uses_mma = ".grouped." in record["solver"] and arch != "gfx1030"
+            assert bool(MMA_INSTRUCTIONS & {*record["features"]}) == uses_mma, record
             if (
                 record["kernel"] == "grouped_fprop_dgrad"
                 and arch.startswith("sm")
                 and "x12x12" not in record["problem"]
             ):
                 assert record["wide_stores"], record
-            # On vector units, a lane's values never leave its thread.
-            assert is_on_matrix_units or record["kernel"] == "grouped_wgrad" or not record["shared"], record
+            # On CUDA cores, a lane's values never leave its thread.
+            assert uses_mma or record["kernel"] == "grouped_wgrad" or not record["shared"], record
         if record["kernel"].startswith("igemm") and "fp16 x=64x256" in record["problem"]:
             assert MATRIX_INSTRUCTIONS[arch] in record["features"], record
             assert "cp.async" in record["features"] or not arch.startswith("sm"), record

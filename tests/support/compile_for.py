@@ -38,7 +38,7 @@ def portable_solutions():
 
 
 def share_of_this_chip(solutions):
-    """Those that show this chip something new. The rest go round the chips."""
+    """The solutions that show this chip something new. The rest go round the chips."""
     if THOROUGH:
         chips = [arch for arch in CHIPS if device.target(arch).is_nvidia == chip.is_nvidia]
     else:

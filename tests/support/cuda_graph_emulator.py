@@ -57,7 +57,7 @@ def rng_state_set_to(state, device):
         yield
 
 
-class Stopwatch(contextlib.nullcontext):
+class CallTimer(contextlib.nullcontext):
     def __enter__(self):
         return self
 
@@ -74,7 +74,7 @@ def install(monkeypatch):
         "rng_state_set_to": rng_state_set_to,
         "warmup": contextlib.nullcontext,
         "capturing": capturing,
-        "Stopwatch": Stopwatch,
+        "CallTimer": CallTimer,
     }
     for name, value in replacements.items():
         monkeypatch.setattr(cuda, name, value)

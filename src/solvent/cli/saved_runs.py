@@ -29,12 +29,12 @@ _MAX_TITLE_LINES = 20
 _TOTAL = re.compile(r"(grand |sub)?(total|sum)\b[^=]*", re.IGNORECASE)
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 """The mark in 1,234 may part thousands or decimals."""
-_LARGEST = 1e18
-_LONGEST_PROBLEM = 4096
+_MAX_NUMBER = 1e18
+_MAX_PROBLEM_LENGTH = 4096
 
 
 @dataclass(frozen=True)
-class Result:
+class SavedResult:
     """What a run says of one problem."""
 
     solver: str
@@ -47,14 +47,14 @@ class Result:
     """Replay gives a problem one row, so further rows are further runs, and not rival solvers."""
 
 
-def read(path: str) -> dict[str, Result]:
+def read(path: str) -> dict[str, SavedResult]:
     """A saved run's results by problem. Rows without one, such as the benchmark's summaries, are skipped."""
     name = "standard input" if path == "-" else path
-    found: dict[str, list[Result]] = {}
+    found: dict[str, list[SavedResult]] = {}
     for number, row in _rows(text_files.kept_lines(path), name):
         if problem := " ".join(_text(row, "problem").split()):
             try:
-                found.setdefault(brief(problem, _LONGEST_PROBLEM), []).append(_result(row))
+                found.setdefault(brief(problem, _MAX_PROBLEM_LENGTH), []).append(_result(row))
             except UsageError as error:
                 raise UsageError(printable(f"{name}, line {number}: {error}")) from None
     if not found:
@@ -62,7 +62,7 @@ def read(path: str) -> dict[str, Result]:
     return _with_typical_noise({problem: _pooled(results) for problem, results in found.items()})
 
 
-def _with_typical_noise(results: dict[str, Result]) -> dict[str, Result]:
+def _with_typical_noise(results: dict[str, SavedResult]) -> dict[str, SavedResult]:
     """On a busy machine, a few rounds can agree by chance, so no time counts as steadier than its run's median."""
     shares = [result.noise_us / result.time_us for result in results.values() if result.time_us]
     typical = statistics.median_low(shares or [0])
@@ -72,7 +72,7 @@ def _with_typical_noise(results: dict[str, Result]) -> dict[str, Result]:
     }
 
 
-def _pooled(results: Sequence[Result]) -> Result:
+def _pooled(results: Sequence[SavedResult]) -> SavedResult:
     """One result for a problem's rows. Differences between runs count as noise, and the fastest solver stands."""
     first = min(results, key=lambda result: (not result.fault, result.time_us or math.inf))
     first = replace(first, device=" and ".join(sorted({result.device for result in results} - {""})))
@@ -172,18 +172,18 @@ def _text(row: dict[str, Any], key: str) -> str:
 
 def _number(row: dict[str, Any], key: str) -> float | None:
     value = row.get(key)
-    if value is not None and (type(value) not in (int, float) or not 0 <= value < _LARGEST):
+    if value is not None and (type(value) not in (int, float) or not 0 <= value < _MAX_NUMBER):
         raise UsageError(f"its {key!r} must be a number that is not negative, unlike {str(value)[:40]!r}")
     return value and round(value, 6)  # a ratio of two must stay finite
 
 
-def _result(row: dict[str, Any]) -> Result:
+def _result(row: dict[str, Any]) -> SavedResult:
     if "verified" not in row or "time_us" not in row:
         raise UsageError(f"it lacks 'verified' or 'time_us', so it is not the result of a run; {_ADVICE}")
     if not isinstance(row["verified"], bool | None):
         raise UsageError(f"its 'verified' must be true or false, not {str(row['verified'])[:40]!r}")
     fault = brief(_text(row, "reason") or "it failed") if row["verified"] is False else None
-    return Result(
+    return SavedResult(
         brief(_text(row, "solver")),
         fault,
         None if fault else _number(row, "time_us") or None,

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_LONGEST_SECONDS = 1e8
+_MAX_SECONDS = 1e8
 _CAUSES = {
     signal.SIGALRM: ("the budget ran out", 1),
     signal.SIGINT: ("the run was interrupted", 130),
@@ -35,7 +35,7 @@ def stoppable(budget: float) -> Iterator[None]:
     before = {number: signal.signal(number, stop) for number in heard}
     try:
         # It rings again, because Python drops an exception that lands in a finaliser.
-        signal.setitimer(signal.ITIMER_REAL, min(budget, _LONGEST_SECONDS), 5)
+        signal.setitimer(signal.ITIMER_REAL, min(budget, _MAX_SECONDS), 5)
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

@@ -19,7 +19,7 @@ from distributed import Future, KilledWorker, Queue
 from distributed.comm.addressing import get_address_host
 
 from solvent.cluster.connection import Cluster
-from solvent.cluster.job import Job
+from solvent.cluster.job import ClusterJob
 from solvent.cluster.scheduling import Request, WorkQueue
 from solvent.core.calls import CALLS
 from solvent.core.db import database
@@ -55,7 +55,7 @@ class _WorkerHandle:
 def tune(
     problems: Sequence[Problem],
     cluster: Cluster,
-    job: Job,
+    job: ClusterJob,
     budget: float,
     wait: float | None,
     on_progress: Callable[[int, int], None],
@@ -77,7 +77,7 @@ def tune(
 
 class _Coordinator:
     def __init__(
-        self, problems: Sequence[Problem], cluster: Cluster, job: Job, budget: float, wait: float | None
+        self, problems: Sequence[Problem], cluster: Cluster, job: ClusterJob, budget: float, wait: float | None
     ) -> None:
         self._problems, self._cluster, self._client, self._budget = problems, cluster, cluster.client, budget
         self._job = replace(job, kind=cluster.kind, threads=cluster.threads, topic=f"solvent-{uuid.uuid4().hex}")

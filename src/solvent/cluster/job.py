@@ -23,7 +23,7 @@ _SHARED_FOLDERS = ("kernels", "checks")
 
 
 @dataclass(frozen=True)
-class Job:
+class ClusterJob:
     version: str
     settings: Options
     variables: dict[str, str]
@@ -41,7 +41,7 @@ class Job:
     """The worker's CPU threads, given only where the client has shared out the cores."""
 
     @classmethod
-    def here(cls, settings: Options, timeout: float | None) -> Job:
+    def here(cls, settings: Options, timeout: float | None) -> ClusterJob:
         workarounds.workarounds()  # a mistake in the file is reported once, under its own name
         path = workarounds.settings_file()
         text = text_files.read(path) if path else ""
@@ -51,7 +51,7 @@ class Job:
         return json.dumps(asdict(self) | {"settings": self.settings._asdict()})
 
     @classmethod
-    def parse(cls, text: str) -> Job:
+    def parse(cls, text: str) -> ClusterJob:
         data = json.loads(text)
         if data["version"] != version():
             raise UsageError(f"it has Solvent {version()}, and the client has {data['version']}")

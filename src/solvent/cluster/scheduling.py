@@ -24,11 +24,11 @@ _BATCH = 8
 
 
 @dataclass(eq=False)
-class Item:
+class QueuedProblem:
     """One problem, and how far its tuning has got."""
 
     result: TuningResult
-    parts: list[Item] = field(default_factory=list)
+    parts: list[QueuedProblem] = field(default_factory=list)
     tried: dict[tuple[str, str], Outcome] = field(default_factory=dict)
     turns: int = 0
     deaths: int = 0
@@ -51,16 +51,16 @@ class Item:
 class Request:
     """Asks a worker to tune one problem for `seconds` or, if that is None, to prepare several."""
 
-    items: Sequence[Item]
+    items: Sequence[QueuedProblem]
     seconds: float | None = None
-    ahead: Sequence[Item] = ()
+    ahead: Sequence[QueuedProblem] = ()
 
 
 @dataclass
 class _Assignment:
     """The problems that one worker holds, and the request that it is serving."""
 
-    held: list[Item] = field(default_factory=list)
+    held: list[QueuedProblem] = field(default_factory=list)
     request: Request | None = None
     has_just_prepared: bool = False
 
@@ -69,7 +69,9 @@ class WorkQueue:
     """The problems of one model of device, and the workers that tune them."""
 
     def __init__(self, device: str, problems: Sequence[Problem], budget: float) -> None:
-        items = {problem: Item(TuningResult(str(problem), device)) for problem in registry.with_parts(problems)}
+        items = {
+            problem: QueuedProblem(TuningResult(str(problem), device)) for problem in registry.with_parts(problems)
+        }
         for problem, item in items.items():
             item.parts = [items[part] for part in registry.with_parts([problem]) if part != problem]
         self.device, self.items = device, list(items.values())
@@ -146,7 +148,7 @@ class WorkQueue:
         return self._is_out_of_time() or all(item.is_finished for item in self.items)
 
     def results(self) -> list[TuningResult]:
-        def completed(item: Item) -> TuningResult:
+        def completed(item: QueuedProblem) -> TuningResult:
             is_bad = any(outcome.is_bad for outcome in item.tried.values())
             return replace(item.result, tried=len(item.tried), has_bad_trials=is_bad)
 
@@ -155,7 +157,7 @@ class WorkQueue:
     def _is_out_of_time(self) -> bool:
         return time.monotonic() > self._deadline and any(item.tried for item in self.items)
 
-    def _share(self, item: Item, unfinished: Sequence[Item]) -> float:
+    def _share(self, item: QueuedProblem, unfinished: Sequence[QueuedProblem]) -> float:
         """Seconds for this turn. Problems share the workers' time equally, and unused time goes round again."""
         begun = {
             assignment.request.items[0]
@@ -165,15 +167,15 @@ class WorkQueue:
         due = sum(other.turns <= item.turns and other not in begun for other in unfinished)
         return (self._deadline - time.monotonic()) * min(1, len(self._assignments) / due)
 
-    def _take(self, source: deque[Item], most: int) -> list[Item]:
-        batch: list[Item] = []
+    def _take(self, source: deque[QueuedProblem], most: int) -> list[QueuedProblem]:
+        batch: list[QueuedProblem] = []
         while source and len(batch) < min(most, _BATCH):
             if batch and (batch[0].is_suspect or source[0].is_suspect):
                 break
             batch.append(source.popleft())
         return batch
 
-    def _stolen(self) -> deque[Item]:
+    def _stolen(self) -> deque[QueuedProblem]:
         """Puts back the later half of what the fullest of the busy workers has yet to begin."""
         spare = [
             (assignment, [item for item in assignment.held if item.is_ready and item not in assignment.request.items])

@@ -20,7 +20,7 @@ import torch
 from distributed import Queue, Worker, get_worker
 
 from solvent.cluster import device_locks
-from solvent.cluster.job import Job
+from solvent.cluster.job import ClusterJob
 from solvent.core import registry
 from solvent.core.db import database
 from solvent.core.db.records import Record
@@ -46,7 +46,7 @@ class _CancelledError(Exception):
 class _ClientChannel:
     """Sends reports to the client. Make it in the task's own thread."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ClusterJob) -> None:
         self.worker: Worker = get_worker()
         self._job, self._task = job, self.worker.get_current_task()
 
@@ -62,7 +62,7 @@ class _ClientChannel:
 
 
 def serve(text: str) -> None:
-    job = Job.parse(text)
+    job = ClusterJob.parse(text)
     channel = _ClientChannel(job)
     if job.threads:
         torch.set_num_threads(job.threads)
@@ -104,7 +104,7 @@ def _locked(
     raise _CancelledError
 
 
-def _workers_on_these_cores(job: Job, devices: int) -> int:
+def _workers_on_these_cores(job: ClusterJob, devices: int) -> int:
     """How many workers compile on this one's cores. One that is confined to a GPU and some cores has them to itself."""
     if job.threads or job.kind == "cpu" or (devices == 1 and usable_cores() == os.cpu_count()):
         return job.workers_on_host
@@ -136,7 +136,7 @@ def _watching(channel: _ClientChannel, task: _WorkerTask, requests: Queue) -> It
 
 
 class _WorkerTask:
-    def __init__(self, device: Device, job: Job, channel: _ClientChannel) -> None:
+    def __init__(self, device: Device, job: ClusterJob, channel: _ClientChannel) -> None:
         self._device, self._settings, self._channel = device, job.settings, channel
         self._tuner = tune.Tuner(device, job.settings, job.timeout, self._keep)
         self._results: dict[str, tune.Result] = {}

@@ -19,7 +19,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class _Layout(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     """The start of DLPack's `DLTensor`."""
 
     _fields_ = (
@@ -39,7 +39,7 @@ class _Versioned(ctypes.Structure):
         ("version", ctypes.c_uint32 * 2),
         ("owner", ctypes.c_void_p * 2),
         ("flags", ctypes.c_uint64),
-        ("layout", _Layout),
+        ("layout", _DLTensor),
     )
 
 
@@ -77,7 +77,7 @@ class _Inspected:
         name = _capsule_name(capsule)
         address = _capsule_pointer(capsule, name)
         header = _Versioned.from_address(address) if name == b"dltensor_versioned" else None
-        layout = header.layout if header else _Layout.from_address(address)
+        layout = header.layout if header else _DLTensor.from_address(address)
         strides = [*(layout.strides[: layout.rank] if layout.strides else ()), *getattr(self._array, "strides", ())]
         if any(stride < 0 for stride in strides):  # CuPy's capsule does not show them as negative
             raise UsageError(

@@ -16,9 +16,9 @@ from typing import Any
 from solvent.errors import UsageError
 from solvent.runtime import storage
 
-LONGEST_LINE = 2**22
+MAX_LINE_LENGTH = 2**22
 MAX_KEPT_LINES, MAX_KEPT_CHARACTERS = 500_000, 2**28
-_LONGEST_QUOTE, _LONGEST_MESSAGE_LINE, _MAX_MESSAGE_LINES = 400, 2000, 200
+_MAX_QUOTE_LENGTH, _MAX_MESSAGE_WIDTH, _MAX_MESSAGE_LINES = 400, 2000, 200
 _NOT_TEXT = {
     rb"BZh[1-9]|\xfd7zXZ\0|\x28\xb5\x2f\xfd": "compressed twice, or this Python lacks bz2 or lzma; unpack it first",
     rb"PK\x03\x04": "a zip archive; unpack it first",
@@ -36,7 +36,7 @@ class ContentError(UsageError):
 
 
 def pieces(path: Path | str) -> Iterator[str]:
-    """A file's lines with their endings, a longer one in pieces of `LONGEST_LINE`. `-` is standard input.
+    """A file's lines with their endings, a longer one in pieces of `MAX_LINE_LENGTH`. `-` is standard input.
 
     The text is UTF-8, or UTF-16 with a byte-order mark, and may be compressed with gzip, bzip2, xz or zstd.
     """
@@ -53,7 +53,7 @@ def pieces(path: Path | str) -> Iterator[str]:
             if cause := next((cause for magic, cause in _NOT_TEXT.items() if re.match(magic, head)), None):
                 raise ContentError(path, f"it is {cause}")
             text = _decoded(stream, head)
-            yield from iter(functools.partial(text.readline, LONGEST_LINE), "")
+            yield from iter(functools.partial(text.readline, MAX_LINE_LENGTH), "")
             text.detach()  # or it would close standard input
         except ContentError:
             raise
@@ -93,8 +93,8 @@ def _decoded(stream: Any, head: bytes) -> io.TextIOWrapper:
 def lines(path: Path | str) -> Iterator[str]:
     """A file's lines, without their endings. A line that is too long is an error."""
     for line in pieces(path):
-        if len(line) == LONGEST_LINE:
-            raise UsageError(f"{path} has a line of more than {LONGEST_LINE:,} characters")
+        if len(line) == MAX_LINE_LENGTH:
+            raise UsageError(f"{path} has a line of more than {MAX_LINE_LENGTH:,} characters")
         yield line.rstrip("\r\n")
 
 
@@ -114,8 +114,8 @@ def read(path: Path | str) -> str:
     for line in lines(path):
         parts.append(line)
         size += len(line) + 1
-        if size > LONGEST_LINE:
-            raise UsageError(f"{path} has more than {LONGEST_LINE:,} characters")
+        if size > MAX_LINE_LENGTH:
+            raise UsageError(f"{path} has more than {MAX_LINE_LENGTH:,} characters")
     return "\n".join(parts)
 
 
@@ -124,19 +124,19 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def brief(text: str, longest: int = _LONGEST_QUOTE) -> str:
+def brief(text: str, longest: int = _MAX_QUOTE_LENGTH) -> str:
     """The text made printable, without its middle if it is long."""
     return shortened(printable(shortened(text, longest)), longest)
 
 
-def shortened(text: str, longest: int = _LONGEST_QUOTE) -> str:
+def shortened(text: str, longest: int = _MAX_QUOTE_LENGTH) -> str:
     return text if len(text) <= longest else f"{text[: longest // 4]} ... {text[5 - longest * 3 // 4 :]}"
 
 
 def printable_message(message: object) -> str:
     """A message made printable and short, line by line, as it may quote a file."""
     shown = str(message).split("\n", _MAX_MESSAGE_LINES)
-    return "\n".join(brief(line, _LONGEST_MESSAGE_LINE) for line in shown)
+    return "\n".join(brief(line, _MAX_MESSAGE_WIDTH) for line in shown)
 
 
 def write(path: Path | str, text: str) -> None:

@@ -45,8 +45,8 @@ def define(name: str, replay: Replay | None, *classes: type[Problem], max_updati
             problems get a second operator, because PyTorch lets none that writes to an input return a list.
     """
     by_direction = {direction: each for each in classes for direction in each.directions}
-    plain = _Operator(name, by_direction, replay, None)
-    updating = None if max_updating_outputs is None else _Operator(name, by_direction, replay, max_updating_outputs)
+    plain = _CustomOp(name, by_direction, replay, None)
+    updating = None if max_updating_outputs is None else _CustomOp(name, by_direction, replay, max_updating_outputs)
 
     def recorder(problem: Problem, settings: Options) -> Run:
         chosen = updating if problem.updated else plain
@@ -56,7 +56,7 @@ def define(name: str, replay: Replay | None, *classes: type[Problem], max_updati
     RECORDERS[name] = recorder
 
 
-class _Operator:
+class _CustomOp:
     """One operator and its kernels. With a number of `returns`, it takes the inputs that change as a second list."""
 
     def __init__(

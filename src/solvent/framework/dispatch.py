@@ -78,7 +78,7 @@ def dispatch(
         return resolve(tensors, frozen(arguments), settings)[0](*tensors, *scalars)
     try:
         # Arguments may be equal, as 1, 1.0 and True are, although only some are legal. So their types count too.
-        types: Any = marshal.dumps(arguments, 2)  # quicker than walking them; later versions mark shared objects
+        types: Any = marshal.dumps(arguments, 2)  # quicker than a loop over them; later versions mark shared objects
     except ValueError:
         types = tuple(map(type, arguments))
     try:

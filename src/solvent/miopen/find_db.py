@@ -24,7 +24,7 @@ _ALGORITHM = "miopenConvolution"
 _MAX_SECONDS = 1e9
 
 
-class Entry(NamedTuple):
+class FindDbEntry(NamedTuple):
     seconds: float
     solver: str
 
@@ -61,7 +61,7 @@ def problem(key: str) -> ConvProblem:
     )
 
 
-def best_entry(value: str) -> tuple[Entry | None, bool]:
+def best_entry(value: str) -> tuple[FindDbEntry | None, bool]:
     """The fastest of a line's entries, which come in any order, and whether all of them could be read."""
     entries = [_entry(text) for text in value.split(";") if text.strip()]
     timed = (entry for entry in entries if entry and 0 < entry.seconds < _MAX_SECONDS)
@@ -73,20 +73,24 @@ def device(path: str) -> str | None:
     found = re.match(r"(gfx(?:1\d{2}|\d{2})[\da-f])(?:_(\d{1,3})|([\da-f]{2,3}))?\.", os.path.basename(path))
     if not found:
         return None
-    units = int(found[2]) if found[2] else int(found[3] or "0", 16)
-    return f"{found[1]} ({units} CUs)" if units else found[1]
+    arch, decimal, hexadecimal = found.groups()
+    units = int(decimal) if decimal else int(hexadecimal or "0", 16)
+    return f"{arch} ({units} CUs)" if units else arch
 
 
-def _entry(text: str) -> Entry | None:
+def _entry(text: str) -> FindDbEntry | None:
     name, _, values = text.partition(":")
     fields = [field.strip() for field in (name, *values.split(",", 4))]
     if fields[0].startswith(_ALGORITHM):  # before ROCm 5.7, the algorithm comes first
         fields = [*fields[1:4], fields[0]]
+    if len(fields) < 4:
+        return None
+    solver, milliseconds, _workspace, algorithm, *_ = fields
     # An old perf-db has the same keys, but its numbers are a solver's parameters.
-    if len(fields) < 4 or not fields[3].startswith(_ALGORITHM) or not re.fullmatch(r"[!-~]{1,100}", fields[0]):
+    if not algorithm.startswith(_ALGORITHM) or not re.fullmatch(r"[!-~]{1,100}", solver):
         return None
     try:
-        return Entry(float(fields[1]) / 1e3, fields[0])
+        return FindDbEntry(float(milliseconds) / 1e3, solver)
     except ValueError:
         return None
 
@@ -111,9 +115,10 @@ def _direction(text: str) -> tuple[str, int, bool]:
     found = re.fullmatch(r"([FBW])(?:_g([1-9][0-9]{0,18}))?(_c[iwo]\w+)?(_cxTF32)?", text)
     if not found:
         raise UsageError(f"a find-db key ends in F, B or W, and optionally _g and the groups, not in {text!r}")
-    if found[3]:
-        raise UsageError(f"casts ({found[3]}) are not supported")
-    return _DIRECTIONS[found[1]], int(found[2] or 1), bool(found[4])
+    letter, groups, casts, tf32 = found.groups()
+    if casts:
+        raise UsageError(f"casts ({casts}) are not supported")
+    return _DIRECTIONS[letter], int(groups or 1), bool(tf32)
 
 
 def _type(text: str) -> torch.dtype:

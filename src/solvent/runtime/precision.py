@@ -36,7 +36,7 @@ from solvent.runtime.torch_internals import (
 
 _Undo = Callable[[], object] | None
 _owns_process = False
-_SUMS_OF_PRODUCTS = {
+_GEMMS_AND_CONVOLUTIONS = {
     torch.mm,
     torch.bmm,
     torch.addmm,
@@ -62,7 +62,7 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class StrictFp32(TorchFunctionMode):
-    """While a switch allows less than fp32, products are taken in fp64, or cuDNN is told to do without TF32."""
+    """While a switch allows less than fp32, GEMMs run in fp64, or cuDNN is told to do without TF32."""
 
     def __init__(self, is_gpu: bool, operation: str) -> None:
         self._switch = "cuda" if is_gpu else "mkldnn", operation
@@ -79,7 +79,7 @@ class StrictFp32(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if func not in _SUMS_OF_PRODUCTS:
+        if func not in _GEMMS_AND_CONVOLUTIONS:
             return func(*args, **kwargs)
         if func is torch.convolution and args[0].is_cuda:
             cudnn = torch.backends.cudnn
@@ -96,8 +96,8 @@ def _strict_cudnn() -> _Undo:
     return partial(set_fp32_precision, "cuda", "conv", before)
 
 
-def _wide_half_sums() -> _Undo:
-    """By default cuBLAS may add its split sums in 16 bits."""
+def _fp32_accumulation() -> _Undo:
+    """By default cuBLAS may add its split-K partial sums in 16 bits."""
     fp16 = cublas_fp16_reduction()
     bf16 = cublas_bf16_reduction()
     accumulation = cublas_fp16_accumulation()
@@ -121,7 +121,7 @@ def _deterministic_cudnn() -> _Undo:
 
 
 _STRICT_CUDNN = Override(_strict_cudnn)
-_WIDE_HALF_SUMS = Override(_wide_half_sums)
+_FP32_ACCUMULATION = Override(_fp32_accumulation)
 DETERMINISTIC_CUDNN = Override(_deterministic_cudnn)
 
 
@@ -131,7 +131,7 @@ def library_precision(operation: str, device: Device, dtype: torch.dtype, tf32: 
         is_own_cudnn = device.is_gpu and operation == "conv" and _owns_process
         return _STRICT_CUDNN if is_own_cudnn else StrictFp32(device.is_gpu, operation)
     if dtype.itemsize == 2 and device.is_gpu and operation == "matmul":
-        return _WIDE_HALF_SUMS
+        return _FP32_ACCUMULATION
     return nullcontext()
 
 

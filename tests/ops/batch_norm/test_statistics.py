@@ -16,7 +16,7 @@ from solvent.core.invoker import Invoker, Plan
 from solvent.core.measure.verification import Checker
 from solvent.core.registry import parse_problem
 from solvent.core.solver import Solution
-from solvent.ops.batch_norm.solvers.layout import BatchNormTiling, Layout
+from solvent.ops.batch_norm.solvers.layout import BatchNormLayout, BatchNormTiling
 from solvent.runtime import indexing
 
 pytestmark = pytest.mark.usefixtures("splitting")
@@ -117,7 +117,7 @@ def test_counts_beside_every_block_size(tested, layout):
     cases += [(2, samples, None) for samples in (31, 32, 33, 63, 64, 65) if not layout] + [(33, 5, None)]
     for config in tested.configs(problem(channels, 64), KERNEL_DEVICE):
         for gap in (1, 8):  # single elements, and whole vectors
-            tile = Layout(problem(channels, 64 + gap), KERNEL_DEVICE, config).iterator.REDUCED.value
+            tile = BatchNormLayout(problem(channels, 64 + gap), KERNEL_DEVICE, config).iterator.REDUCED.value
             edges = (tile - gap, tile + gap, tile * config.unroll - gap, tile * config.unroll + gap)
             cases += [(channels, samples, config) for samples in edges if samples > 0 and (gap == 1 or not layout)]
     for channels, samples, config in cases:
@@ -134,7 +134,7 @@ def test_more_partial_sums_than_one_tile_holds(direction, launches, samples, cta
     """With one sample a thread, a GPU could also round a channel's mean differently in each thread."""
     problem = parse_problem(f"batch_norm {direction} fp32 x=1x32x{samples}:cl")
     config = BatchNormTiling(32, unroll=1, warps=1, ctas_per_sm=ctas_per_sm, stages=1, launches=launches)
-    layout = Layout(problem, FEW_SMS, config)
+    layout = BatchNormLayout(problem, FEW_SMS, config)
     assert layout.splits > 2 * (layout if launches == 2 else layout.for_partials()).iterator.PARTIALS.value
     assert_right([Solution(problem, solver(f"batch_norm.direct.{direction}"), config)], FEW_SMS)
 
@@ -156,5 +156,5 @@ def test_programs_that_share_channels(line, launches, wide_from, monkeypatch):
     problem = parse_problem(f"batch_norm {line}")
     tested = solver(f"batch_norm.direct.{problem.direction}")
     config = replace(tested.configs(problem, FEW_SMS)[0], unroll=1, warps=2, ctas_per_sm=2, launches=launches)
-    assert Layout(problem, FEW_SMS, config).splits > 1
+    assert BatchNormLayout(problem, FEW_SMS, config).splits > 1
     assert_right([Solution(problem, tested, config)], FEW_SMS)

@@ -285,8 +285,8 @@ def work(rank, folder):
 
         interpreter.mend()
         interpreter_shortcuts.install()
-    patience = datetime.timedelta(seconds=300 if DEVICE.is_gpu else 120)
-    dist.init_process_group("gloo", (folder / "store").as_uri(), patience, world_size=2, rank=rank)
+    timeout = datetime.timedelta(seconds=300 if DEVICE.is_gpu else 120)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, world_size=2, rank=rank)
     failures = {}
     for (path, name), function in CASES.items():
         try:

@@ -28,7 +28,7 @@ from solvent.core.options import Options
 from solvent.core.registry import parse_problem
 from solvent.core.solver import Solution
 from solvent.ops.conv.solvers.grouped import stencil
-from solvent.ops.conv.solvers.grouped.layout import Layout
+from solvent.ops.conv.solvers.grouped.layout import LaneLayout
 from solvent.runtime import device, language
 
 pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
@@ -56,7 +56,7 @@ def test_each_form_in_few_long_segments(turn, problem, monkeypatch):
     for i, config in enumerate(configs):
         if KERNEL_DEVICE.is_gpu or i == turn % len(configs):
             segments = 2 + (turn + i) % 2
-            monkeypatch.setattr(Layout, "_items_for", lambda self, _, n=segments: n * self.positions)
+            monkeypatch.setattr(LaneLayout, "_items_for", lambda self, _, n=segments: n * self.positions)
             assert_right([Solution(problem, solver, config)], KERNEL_DEVICE)
 
 

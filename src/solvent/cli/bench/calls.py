@@ -22,7 +22,7 @@ _Random = Callable[..., torch.Tensor]
 
 
 @dataclass(frozen=True)
-class _Convolution:
+class _ConvLayer:
     channels: int
     size: int
     filters: int
@@ -40,7 +40,7 @@ class _Convolution:
 
 
 @dataclass(frozen=True)
-class _BatchNorm:
+class _BatchNormLayer:
     channels: int
     size: int
     training: bool
@@ -56,15 +56,15 @@ class _BatchNorm:
         return functools.partial(library.batch_norm, x, mean, var, weight, bias, self.training)
 
 
-_TimedLayer = _Convolution | _BatchNorm
+_TimedLayer = _ConvLayer | _BatchNormLayer
 # From ResNet-50.
 _LAYERS: tuple[_TimedLayer, ...] = (
-    _Convolution(64, 56, filters=64, taps=3, stride=1),
-    _Convolution(64, 56, filters=256, taps=1, stride=1),
-    _Convolution(128, 56, filters=128, taps=3, stride=2),
-    _Convolution(3, 224, filters=64, taps=7, stride=2),
-    _BatchNorm(64, 56, training=True),
-    _BatchNorm(64, 56, training=False),
+    _ConvLayer(64, 56, filters=64, taps=3, stride=1),
+    _ConvLayer(64, 56, filters=256, taps=1, stride=1),
+    _ConvLayer(128, 56, filters=128, taps=3, stride=2),
+    _ConvLayer(3, 224, filters=64, taps=7, stride=2),
+    _BatchNormLayer(64, 56, training=True),
+    _BatchNormLayer(64, 56, training=False),
 )
 _BATCHES = (1, 32)
 _FORMATS = {"channels_last": torch.channels_last, "channels_first": torch.contiguous_format}

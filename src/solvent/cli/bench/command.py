@@ -16,7 +16,7 @@ from rich.progress import track
 from solvent.cli import layers
 from solvent.cli.bench import calls, records
 from solvent.cli.bench.baseline import beside_pytorch, compiled_seconds, let_pytorch_tune, roofline_seconds
-from solvent.cli.bench.report import Case, Row, report, setup, setup_text
+from solvent.cli.bench.report import BenchCase, Row, report, setup, setup_text
 from solvent.cli.common import Parser, chosen_device, positive
 from solvent.cli.layers import LAYOUTS
 from solvent.cli.sources import read_problems
@@ -36,7 +36,7 @@ def suite() -> dict[str, Any]:
     return tomllib.loads(resources.files("solvent.cli.bench").joinpath("suite.toml").read_text(encoding="utf-8"))
 
 
-def cases(name: str, layouts: Sequence[str], dtype: str | None = None) -> Iterator[Case]:
+def cases(name: str, layouts: Sequence[str], dtype: str | None = None) -> Iterator[BenchCase]:
     groups = suite()
     group = groups[name]
     listed = groups[group["cases"]]["cases"] if isinstance(group["cases"], str) else group["cases"]
@@ -48,20 +48,20 @@ def cases(name: str, layouts: Sequence[str], dtype: str | None = None) -> Iterat
                 fields = f"{case['problem']} {extra}".replace("{}", LAYOUTS[layout])
                 fields = fields.replace("{type}", kind.replace("tf32", "fp32"))
                 problem = parse_problem(f"{group['primitive']} {direction} {kind} {fields}")
-                yield Case(name, layout, case["name"], case.get("count", 1), problem)
+                yield BenchCase(name, layout, case["name"], case.get("count", 1), problem)
 
 
-def _file_cases(path: str, layouts: Sequence[str], dtype: str | None, batch: int | None) -> Iterator[Case]:
+def _file_cases(path: str, layouts: Sequence[str], dtype: str | None, batch: int | None) -> Iterator[BenchCase]:
     problems, complaints = read_problems([path], only_files=True)
     if complaints or not problems:
         raise UsageError("\n".join(complaints) or f"{path} holds no problem")
     for layout in layouts:
         varied = (layers.varied(p, batch, dtype, layout) for p in problems if layers.has_layout(p, layout))
         for problem in dict.fromkeys(varied):
-            yield Case(path, layout, layers.name(problem), 1, problem)
+            yield BenchCase(path, layout, layers.name(problem), 1, problem)
 
 
-def _work(names: Sequence[str], arguments: argparse.Namespace) -> dict[str, list[Case]]:
+def _work(names: Sequence[str], arguments: argparse.Namespace) -> dict[str, list[BenchCase]]:
     """The cases of each group and file that the flags leave."""
     layouts = [arguments.layout] if arguments.layout else list(LAYOUTS)
     dtype, batch = arguments.dtype, arguments.batch
@@ -131,8 +131,8 @@ def run(words: Sequence[str]) -> int:
     return status
 
 
-def _measure(group: Sequence[Case], device: Device, heuristic: bool, compiled: bool) -> Iterator[Row]:
-    def own(case: Case) -> list[Ranked]:
+def _measure(group: Sequence[BenchCase], device: Device, heuristic: bool, compiled: bool) -> Iterator[Row]:
+    def own(case: BenchCase) -> list[Ranked]:
         ranker = Ranker(case.problem, device, CURRENT.get())
         # A more specific switch may have turned a vendor solver on again.
         ranking = [r for r in ranker.without_rejected() if r.solution.solver.family != "vendor"]

@@ -43,7 +43,7 @@ _TOTAL_COLUMNS = {
 
 
 @dataclass(frozen=True)
-class Case:
+class BenchCase:
     group: str
     layout: str
     name: str
@@ -53,7 +53,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Row:
-    case: Case
+    case: BenchCase
     trial: Trial
     source: str
     baseline_seconds: float | None

@@ -31,7 +31,7 @@ _STYLE = {
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")  # these stay distinct for colour-blind readers
 _MARKERS = "os^Dv<>PX*"
 _CASE_INCHES, _PANEL_INCHES, _CHARACTER_INCHES = 0.2, 0.55, 0.07
-_LONGEST_LABEL = 110
+_MAX_LABEL_LENGTH = 110
 _LIMITS = {"cases": 1000, "panels": 100, "layouts": 8, "directions": 32, "devices and versions": 50}
 _MIN_SPEEDUP = 0.001  # results are rounded to this
 
@@ -131,4 +131,4 @@ def _panel_title(row: Row) -> str:
 def _printable(text: str) -> str:
     """A label without control characters, which XML cannot hold."""
     text = "".join(character if character.isprintable() else " " for character in text)
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
+    return text if len(text) <= _MAX_LABEL_LENGTH else text[: _MAX_LABEL_LENGTH - 3] + "..."

@@ -12,7 +12,7 @@ from typing import Any
 
 from solvent.cli import saved_runs
 from solvent.cli.common import Parser, complain, counted, duration, print_json, print_problem_table
-from solvent.cli.saved_runs import Result
+from solvent.cli.saved_runs import SavedResult
 from solvent.errors import UsageError
 
 _THRESHOLD = 10.0
@@ -24,8 +24,8 @@ _UNLISTED = ("untimed", "same")
 @dataclass(frozen=True)
 class _Change:
     problem: str
-    before: Result | None
-    after: Result | None
+    before: SavedResult | None
+    after: SavedResult | None
     kind: str
 
     @property
@@ -96,13 +96,13 @@ def run(words: Sequence[str]) -> int:
     return int(count > 0)
 
 
-def _warn_of_devices(*runs: dict[str, Result]) -> None:
+def _warn_of_devices(*runs: dict[str, SavedResult]) -> None:
     before, after = (" and ".join(sorted({result.device for result in run.values()} - {""})) for run in runs)
     if before and after and before != after:
         complain(f"the runs are from different devices, {before} and then {after}, which may explain a change")
 
 
-def _kind(before: Result | None, after: Result | None, threshold: float) -> str:
+def _kind(before: SavedResult | None, after: SavedResult | None, threshold: float) -> str:
     if after is None:
         return "missing"
     if after.fault:

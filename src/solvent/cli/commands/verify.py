@@ -30,7 +30,7 @@ from solvent.core.measure.verification import check_size
 from solvent.core.options import CURRENT, resolved
 from solvent.core.problem import Problem
 from solvent.core.tuning.runner import check_seconds
-from solvent.core.tuning.sweep import FIND, IMMEDIATE, MODES, Report, sweep
+from solvent.core.tuning.sweep import FIND, IMMEDIATE, MODES, ProblemReport, sweep
 from solvent.errors import UsageError
 from solvent.runtime.compiler import usable_cores
 from solvent.runtime.device import Device
@@ -113,7 +113,7 @@ def _problems(
     return problems
 
 
-def _results(report: Report) -> Iterator[dict[str, Any]]:
+def _results(report: ProblemReport) -> Iterator[dict[str, Any]]:
     def failed(mode: str, reason: str) -> dict[str, Any]:
         return failure_object(report.problem, reason) | {"mode": mode}
 

@@ -24,7 +24,7 @@ from solvent.core.text_files import printable
 from solvent.core.tuning.runner import check_seconds
 from solvent.errors import SolventError, UsageError
 from solvent.miopen.logs import workload
-from solvent.miopen.logs.workload import InputWarning, Item
+from solvent.miopen.logs.workload import InputWarning, WorkloadItem
 from solvent.runtime.device import Device
 
 _WRITERS: dict[str, Callable[[Sequence[Record]], str]] = {".jsonl": json_lines, ".json": json_lines, ".csv": csv_text}
@@ -52,7 +52,7 @@ def _parser() -> Parser:
     return parser
 
 
-class _Warnings:
+class _WarningPrinter:
     """Prints each warning about the input at once, and keeps the first few for the report."""
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ def run(words: Sequence[str]) -> int:
     for path in arguments.output:
         destinations.check(path, [*_WRITERS] if arguments.list else [_HTML, *_WRITERS], sources)
     device = None if arguments.list else chosen_device(arguments.device)
-    warnings = _Warnings()
+    warnings = _WarningPrinter()
     with counting_lines() as on_progress:
         items = workload.read(sources, warnings.add, on_progress)
     if not items:
@@ -104,21 +104,21 @@ def _names(sources: Sequence[str]) -> list[str]:
     return ["standard input" if source == "-" else printable(source) for source in sources]
 
 
-def _cost(item: Item) -> float:
+def _cost(item: WorkloadItem) -> float:
     return max(item.problem.flops / _FLOPS_PER_BYTE, item.problem.bytes) + _LAUNCH_BYTES
 
 
-def _weight(item: Item) -> float:
+def _weight(item: WorkloadItem) -> float:
     return item.count * _cost(item)
 
 
-def _affordable_first(items: Sequence[Item], device: Device, budget: float) -> list[Item]:
+def _affordable_first(items: Sequence[WorkloadItem], device: Device, budget: float) -> list[WorkloadItem]:
     """Puts last the problems that would use up much of the budget, as one could leave nothing measured."""
     rate = _GPU_MEASURING if device.is_gpu else _CPU_MEASURING * torch.get_num_threads()
     return sorted(items, key=lambda item: max(_cost(item) / rate, budget * _BUDGET_SHARE))
 
 
-def _list(items: Sequence[Item], arguments: argparse.Namespace) -> int:
+def _list(items: Sequence[WorkloadItem], arguments: argparse.Namespace) -> int:
     shown = sorted(items, key=_weight, reverse=True)[: arguments.top] if arguments.top else items
     records: list[Record] = [{"problem": str(item.problem), "count": item.count} for item in shown]
     written = [destinations.write(path, _WRITERS[destinations.kind(path)](records)) for path in arguments.output]
@@ -131,7 +131,7 @@ def _list(items: Sequence[Item], arguments: argparse.Namespace) -> int:
     return int(not all(written))
 
 
-def _fitting(items: Sequence[Item], device: Device, warnings: _Warnings) -> list[Item]:
+def _fitting(items: Sequence[WorkloadItem], device: Device, warnings: _WarningPrinter) -> list[WorkloadItem]:
     fitting, refused = [], 0
     for item in items:
         try:
@@ -144,7 +144,11 @@ def _fitting(items: Sequence[Item], device: Device, warnings: _Warnings) -> list
 
 
 def _replay(
-    items: Sequence[Item], sources: Sequence[str], device: Device, warnings: _Warnings, arguments: argparse.Namespace
+    items: Sequence[WorkloadItem],
+    sources: Sequence[str],
+    device: Device,
+    warnings: _WarningPrinter,
+    arguments: argparse.Namespace,
 ) -> int:
     gaps = warnings.gaps()
     # The heaviest first, so that a run cut short has covered most of the time.
@@ -172,7 +176,9 @@ def _replay(
     return status
 
 
-def _measure(replayer: Replayer, items: Sequence[Item], budget: float) -> tuple[list[Measurement], Stopped | None]:
+def _measure(
+    replayer: Replayer, items: Sequence[WorkloadItem], budget: float
+) -> tuple[list[Measurement], Stopped | None]:
     done: list[Measurement] = []
     try:
         with closing(with_progress(replayer.measurements(items), "Replaying", len(items))) as each, stoppable(budget):

@@ -142,8 +142,8 @@ def _plot(run: Run) -> Iterator[str]:
 def _below(text: str | None, style: str = "") -> str:
     """A long text is cut short on the page, so its title repeats it."""
     safe = escape(printable(text or ""))
-    marks = f' class="{style}"' * bool(style) + f' title="{safe}"' * (style == "long")
-    return f"<small{marks}>{safe}</small>" if safe else ""
+    attributes = f' class="{style}"' * bool(style) + f' title="{safe}"' * (style == "long")
+    return f"<small{attributes}>{safe}</small>" if safe else ""
 
 
 def _problem(record: Record) -> str:
@@ -199,15 +199,15 @@ def _table(run: Run) -> Iterator[str]:
     yield '<input type="search" placeholder="Filter, such as: wrw fp16" aria-label="Filter" hidden></div>'
     yield '<div class="table"><table><thead><tr>'
     for column in columns:
-        marks = ' class="text"' * column.is_text + ' aria-sort="descending"' * (column.key == "total_us")
-        yield f'<th scope="col"{marks}><button title="{escape(column.meaning)}">{column.name}</button></th>'
+        attributes = ' class="text"' * column.is_text + ' aria-sort="descending"' * (column.key == "total_us")
+        yield f'<th scope="col"{attributes}><button title="{escape(column.meaning)}">{column.name}</button></th>'
     yield "</tr></thead><tbody>"
     # A failure must not hide below thousands of rows.
     for rank, record in sorted(enumerate(run.records, 1), key=lambda pair: pair[1]["verified"]):
         cells = []
         for column in columns:
             value = record[column.key]
-            marks = ' class="text"' if column.is_text else "" if value is None else f' data-value="{value}"'
-            cells.append(f"<td{marks}>{column.cell(record)}</td>")
+            attributes = ' class="text"' if column.is_text else "" if value is None else f' data-value="{value}"'
+            cells.append(f"<td{attributes}>{column.cell(record)}</td>")
         yield f'<tr id="row-{rank}">{"".join(cells)}</tr>'
     yield '</tbody></table></div><button id="all" hidden>Show all</button>'

@@ -22,7 +22,7 @@ from solvent.core.solver import Solution
 from solvent.core.tuning.processes import Compilers, WorkerError
 from solvent.core.tuning.runner import WorkerRunner
 from solvent.errors import NotApplicableError
-from solvent.miopen.logs.workload import Item
+from solvent.miopen.logs.workload import WorkloadItem
 from solvent.runtime.device import Device
 
 _PROGRAM = "solvent.cli.replay.worker"
@@ -37,7 +37,7 @@ _PEAKS_SECONDS = 120
 class Measurement:
     """What became of one problem."""
 
-    item: Item
+    item: WorkloadItem
     trial: Trial | None = None
     """None if no solution got as far as running."""
     source: str = ""
@@ -60,7 +60,7 @@ class Replayer:
         self.peaks: dict[str, Peaks | None] = {}
         """The device's peak rates by type. They are kept here, so that a new worker need not measure them again."""
 
-    def measurements(self, items: Sequence[Item]) -> Iterator[Measurement]:
+    def measurements(self, items: Sequence[WorkloadItem]) -> Iterator[Measurement]:
         queued = 0
         for done, item in enumerate(items):
             for later in items[queued : min(queued + _AHEAD_AT_ONCE, done + _AHEAD)]:
@@ -125,7 +125,7 @@ class Replayer:
         (trial,) = run_trials(self._runner, [first.solution], lambda each: remember([each], self._device), repeats=0)
         return trial, first.source
 
-    def _measure(self, item: Item) -> Measurement:
+    def _measure(self, item: WorkloadItem) -> Measurement:
         trial, source = self._checked(item.problem)
         if trial.is_bad:
             return Measurement(item, trial, source)

@@ -46,7 +46,7 @@ def _read(path: Path, name: str) -> Record | None:
     """The record in a file, or None. Raises NewerFormatError for a file that must be left alone."""
     try:
         with path.open("rb") as file:
-            record = Record.parse(file.read(text_files.LONGEST_LINE))
+            record = Record.parse(file.read(text_files.MAX_LINE_LENGTH))
         if _name(record.device, record.problem) != name:
             raise UsageError("it belongs to another problem")
     except (FileNotFoundError, NotADirectoryError):
@@ -179,7 +179,7 @@ def recent_problems(device: str, topic: str) -> list[str]:
     name = _recent_name(device, topic)
     for place in storage.places():
         with suppress(OSError), open(f"{place}/{name}", encoding="utf-8", errors="replace") as file:
-            problems += file.read(text_files.LONGEST_LINE).splitlines()[-_MAX_RECENT:]
+            problems += file.read(text_files.MAX_LINE_LENGTH).splitlines()[-_MAX_RECENT:]
     return problems
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from solvent.core.db.revision import revision
 from solvent.core.measure.find import Outcome, Trial
 from solvent.core.solver import Solution
-from solvent.core.text_files import LONGEST_LINE
+from solvent.core.text_files import MAX_LINE_LENGTH
 from solvent.errors import UsageError
 from solvent.runtime.device import Device
 
@@ -99,8 +99,8 @@ class Record:
     def line(self) -> str:
         entries = [entry.to_json() for entry in self.entries]
         line = json.dumps({"format": FORMAT, "device": self.device, "problem": self.problem, "entries": entries}) + "\n"
-        if len(line) >= LONGEST_LINE:  # which no reader would take
-            raise UsageError(f"the record of {self.problem[:200]!r} would have more than {LONGEST_LINE >> 20} MiB")
+        if len(line) >= MAX_LINE_LENGTH:  # which no reader would take
+            raise UsageError(f"the record of {self.problem[:200]!r} would have more than {MAX_LINE_LENGTH >> 20} MiB")
         return line
 
     @classmethod

@@ -54,14 +54,14 @@ def introduce(record: Record) -> None:
         database.add_recent(record.device, place.kind, record.problem)
 
 
-class _Place(NamedTuple):
+class _Coordinates(NamedTuple):
     kind: str
     position: Sequence[float]
 
 
-def _locate(problem: Problem) -> _Place:
+def _locate(problem: Problem) -> _Coordinates:
     model = registry.cost_model(problem.primitive)
-    return _Place(f"{problem.primitive} {model.kind(problem)}", model.position(problem))
+    return _Coordinates(f"{problem.primitive} {model.kind(problem)}", model.position(problem))
 
 
 @functools.lru_cache(256)
@@ -72,7 +72,7 @@ def _of_kind(lines: Sequence[str], start: str, kind: str) -> dict[str, Sequence[
 
 
 @functools.lru_cache(8192)
-def _place(line: str) -> _Place | None:
+def _place(line: str) -> _Coordinates | None:
     try:
         return _locate(registry.parse_problem(line))
     except UsageError:  # damaged, or written by a later release

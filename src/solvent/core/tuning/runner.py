@@ -18,7 +18,7 @@ from solvent.runtime.device import Device
 _SETUP_SECONDS = 120
 
 
-class Call(NamedTuple):
+class CallResult(NamedTuple):
     """What became of a call that chose its own solution."""
 
     trial: Trial
@@ -53,10 +53,10 @@ class WorkerRunner:
             return Trial(solution, crash.outcome, reason=str(crash))
         return self._survived(solution, lambda: worker.ask(timeout, "trial", ids(solution), best_seconds, repeats))
 
-    def call(self, problem: Problem) -> Call:
+    def call(self, problem: Problem) -> CallResult:
         reply = self._worker_for(problem).ask(self._timeout_for(problem), "call")
         solution = registry.solution(problem, self._device, *reply["ids"])
-        return Call(self._received(solution, reply["trial"]), reply["source"], reply["passed_over"])
+        return CallResult(self._received(solution, reply["trial"]), reply["source"], reply["passed_over"])
 
     def race(self, finalists: Sequence[Solution]) -> list[float]:
         problem = finalists[0].problem

@@ -18,7 +18,7 @@ from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.tuning.processes import Compilers, WorkerError
-from solvent.core.tuning.runner import Call, WorkerRunner
+from solvent.core.tuning.runner import CallResult, WorkerRunner
 from solvent.errors import NotApplicableError
 from solvent.runtime.device import Device
 
@@ -26,13 +26,13 @@ FIND, IMMEDIATE = MODES = ("find", "immediate")
 
 
 @dataclass
-class Report:
+class ProblemReport:
     """What became of one problem."""
 
     problem: Problem
     trials: list[Trial] = field(default_factory=list)
     """The trials of Find's candidates."""
-    call: Call | None = None
+    call: CallResult | None = None
     failure: tuple[str, str] | None = None
     """The mode in which checking broke off, and why."""
 
@@ -45,7 +45,7 @@ def sweep(
     jobs: int,
     budget: float,
     timeout: float | None = None,
-) -> Generator[Report, None, None]:
+) -> Generator[ProblemReport, None, None]:
     """A report for each problem that is finished within `budget` seconds. Faults are remembered, as anywhere."""
     deadline = time.monotonic() + budget
     # Each vendor by its own id, which outranks every other switch.
@@ -53,7 +53,7 @@ def sweep(
     switches = tuple(sorted((dict(settings.switches) | vendors).items()))
     settings = settings._replace(find_mode="fast", find_enforce="none", switches=switches)
     pool = _WorkerPool(device, settings, modes, min(jobs, len(problems)), timeout)
-    finished: queue.SimpleQueue[Future[Report]] = queue.SimpleQueue()
+    finished: queue.SimpleQueue[Future[ProblemReport]] = queue.SimpleQueue()
     pending = 0
     try:
         for problem in problems:  # planning takes a while, so compiling and checking start meanwhile
@@ -84,11 +84,11 @@ class _WorkerPool:
         for runner in self._runners:
             self._idle.put(runner)
 
-    def submit(self, problem: Problem) -> Future[Report]:
+    def submit(self, problem: Problem) -> Future[ProblemReport]:
         try:
             ranker = Ranker(problem, self._device, self._settings)
         except NotApplicableError as error:
-            return self._threads.submit(Report, problem, failure=(min(self._modes), str(error)))
+            return self._threads.submit(ProblemReport, problem, failure=(min(self._modes), str(error)))
         first = [ranked.solution for ranked in ranker.ranking()[:1]]
         # Solutions recorded as wrong are checked again, or a second run would pass.
         tried = [*first, *filter(ranker.limit.allows, ranker.defaults)] if FIND in self._modes else []
@@ -104,8 +104,8 @@ class _WorkerPool:
         for runner in self._runners:
             runner.close()
 
-    def _report(self, problem: Problem, first: Sequence[Solution], tried: Sequence[Solution]) -> Report:
-        report, runner, mode = Report(problem), self._idle.get(), FIND
+    def _report(self, problem: Problem, first: Sequence[Solution], tried: Sequence[Solution]) -> ProblemReport:
+        report, runner, mode = ProblemReport(problem), self._idle.get(), FIND
 
         def on_trial(trial: Trial) -> None:
             remember([trial], self._device)  # the call then need not check its kernel a second time

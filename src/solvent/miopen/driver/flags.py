@@ -49,7 +49,7 @@ def per_axis(shorts: str, long: str, default: str, what: str) -> list[Flag]:
 
 
 def with_shared(*own: Flag) -> tuple[Flag, ...]:
-    """These flags and the shared ones. A shared flag whose letter is taken keeps only its long form."""
+    """A command's own flags and the shared ones. A shared flag whose letter is taken keeps only its long form."""
     taken = {flag.short for flag in own}
     return *own, *(flag._replace(short="") if flag.short in taken else flag for flag in SHARED)
 

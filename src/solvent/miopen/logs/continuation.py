@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from solvent.core.text_files import LONGEST_LINE, ContentError
+from solvent.core.text_files import MAX_LINE_LENGTH, ContentError
 from solvent.miopen.driver.bases import BASES
 from solvent.miopen.logs.scan import COMMENT, DRIVERS, has_comment
-from solvent.miopen.logs.shell import LONGEST_COMMAND
+from solvent.miopen.logs.shell import MAX_COMMAND_LENGTH
 
 _PROGRESS_LINES = 4096
 _MAX_PIECES = 64
@@ -40,7 +40,7 @@ class Lines:
         held, first, is_continued = "", 0, False
         try:
             for number, line in self._cleaned():
-                if held and line is not None and len(held) < LONGEST_COMMAND:
+                if held and line is not None and len(held) < MAX_COMMAND_LENGTH:
                     if is_continued and "MIOpen(" not in line:
                         number, line, held = first, held + line, ""
                     elif not is_continued and "MIOpen(" not in line and _is_wrapped(held, line):
@@ -72,7 +72,7 @@ class Lines:
                     self._on_progress(feeds)
             elif end == "\r":
                 returns += 1
-            if long_pieces or len(line) >= LONGEST_LINE:
+            if long_pieces or len(line) >= MAX_LINE_LENGTH:
                 if not long_pieces:
                     yield number, None
                 long_pieces = 0 if end in "\r\n" else long_pieces + 1
@@ -101,7 +101,7 @@ def _continues(line: str) -> bool:
 
 def _is_wrapped(command: str, line: str) -> bool:
     """Whether `line` is the rest of a command that PowerShell wrapped: only its flags and values, none repeated."""
-    if not line or len(line) > LONGEST_COMMAND:
+    if not line or len(line) > MAX_COMMAND_LENGTH:
         return False
     last = command[command.rfind(" ") + 1 :]
     needs_word = _FLAG.fullmatch(last) or last.endswith(DRIVERS)

@@ -6,9 +6,9 @@ import re
 
 from solvent.miopen.logs import parsed_command
 from solvent.miopen.logs.parsed_command import ParsedCommand, Place
-from solvent.miopen.logs.shell import LONGEST_COMMAND
+from solvent.miopen.logs.shell import MAX_COMMAND_LENGTH
 
-MARK = re.compile(r"Command \[(?=LogCmd|Pooling_logging|\w{0,60}\]\s{0,9}\S{0,200}MIOpenDriver)")
+PREFIX = re.compile(r"Command \[(?=LogCmd|Pooling_logging|\w{0,60}\]\s{0,9}\S{0,200}MIOpenDriver)")
 """Other programs log a `Command [...]` too."""
 # People add flags to a logged line, so more forms are taken than MIOpen writes.
 _COMMAND = re.compile(
@@ -26,8 +26,8 @@ _UNNAMED = "MIOpen logs pooling as ??? in any type but fp32 and fp16; it is take
 
 
 def commands(text: str) -> tuple[list[ParsedCommand], str]:
-    """Parses the logged command that follows `MARK`. Also returns the text after it."""
-    found = _COMMAND.match(text[:LONGEST_COMMAND].partition("MIOpen(")[0])
+    """Parses the logged command that follows `PREFIX`. Also returns the text after it."""
+    found = _COMMAND.match(text[:MAX_COMMAND_LENGTH].partition("MIOpen(")[0])
     if not found or not found["pairs"] or found["unpaired"]:
         return [ParsedCommand(fault=parsed_command.CUT_SHORT, place=Place.EMBEDDED)], ""
     words = [word.strip("\"'\\") for word in found["pairs"].split()]

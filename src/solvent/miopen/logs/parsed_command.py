@@ -51,7 +51,7 @@ class ParsedCommand(NamedTuple):
     """The number of calls: 0 where a problem is named but not run, as by a Find or a record."""
     fault: str | None = None
     notes: tuple[str, ...] = ()
-    entry: find_db.Entry | None = None
+    entry: find_db.FindDbEntry | None = None
     place: Place = Place.ALONE
 
 

@@ -14,14 +14,14 @@ from solvent.miopen import find_db
 from solvent.miopen.driver import bases
 from solvent.miopen.logs import logged_command, parsed_command
 from solvent.miopen.logs.parsed_command import ParsedCommand, Place
-from solvent.miopen.logs.shell import LONGEST_COMMAND, has_variable
+from solvent.miopen.logs.shell import MAX_COMMAND_LENGTH, has_variable
 
 ParsedCommands = tuple[ParsedCommand, ...]
 
 # "#7 1.25 " is the prefix of `docker build`, and "::debug::" that of GitHub's runners.
 COMMENT = r"#(?!\d+ \d+\.\d+ )|//|```\w*$|::(?!\w+::)|@?(?i:rem)\s"
 DRIVERS = ("MIOpenDriver", "MIOpenDriver.exe")
-_LONGEST_CACHED = 1024
+_MAX_CACHED_LENGTH = 1024
 _FLAG = r"""["']?(?:--[A-Za-z]|-[A-Za-z_!@#$%^&~])"""
 _FIELDS = r"\w++\s++(?:[bt]?fp?\d\d\s[^=]{0,80}=|\w++\s++[xy]=\d)"
 _ARGUMENTS = re.compile(rf"""["']?\s++(?:{_FLAG}|["']?[$%]|{_FIELDS})""")
@@ -43,7 +43,7 @@ _UNIQ_COUNT = re.compile(r"(?=.{7} \S) {1,6}+([1-9][0-9]*+)(?<=^.{7}) ")
 """`uniq -c` pads to seven columns. A number that fills them may be a thread's id or a time."""
 _CALL = re.compile(r"\S++(?: [^\s-]\S*+)++ -S \S++ --device (?:cpu|cuda)")
 """What `log_calls` writes after the program's name."""
-_RESULT = re.compile(r'"problem":\s*+"\s*+((\w++)[^"]*+)"')
+_RESULT = re.compile(r'"problem":\s*+"\s*+(?P<line>(?P<name>\w++)[^"]*+)"')
 _COUNT = re.compile(r'"count":\s*+"?([0-9]{1,18})(?:\.0++)?"?\s*+(?:[,}]|$)')
 _BETWEEN_OBJECTS = re.compile(r"\}\s*+,?\s*+\{")
 _COMMENT_WITHIN = re.compile(r"\s#(?![\d#])")
@@ -112,12 +112,12 @@ def _is_bare(name: str, line: str, at: int) -> bool:
 
 
 def _cached_commands(text: str, bare_at: int = -1) -> ParsedCommands:
-    return (_commands if len(text) <= _LONGEST_CACHED else _commands.__wrapped__)(text, bare_at)
+    return (_commands if len(text) <= _MAX_CACHED_LENGTH else _commands.__wrapped__)(text, bare_at)
 
 
 @functools.lru_cache(parsed_command.CACHED)
 def _commands(text: str, bare_at: int) -> ParsedCommands:
-    head, *parts = logged_command.MARK.split(text)
+    head, *parts = logged_command.PREFIX.split(text)
     found = list(_written(head, bare_at))
     for part in parts:
         read, rest = logged_command.commands(part)
@@ -150,7 +150,7 @@ def _written(text: str, bare_at: int = -1) -> Iterator[ParsedCommand]:
         if (not_run := _not_run(before)) or _is_excerpt(before, command):
             if read.problems and _ANY_FLAG.search(command) and not (not_run and not_run["searches"]):
                 yield read._replace(calls=0)
-        elif _ASSIGNMENT.search(before[-_LONGEST_CACHED:]) and not program[0].rstrip().endswith(("'", '"')):
+        elif _ASSIGNMENT.search(before[-_MAX_CACHED_LENGTH:]) and not program[0].rstrip().endswith(("'", '"')):
             has_flags = _ARGUMENTS.match(text, program.end("name"))
             yield read._replace(notes=(*read.notes, _ASSIGNED)) if has_flags else ParsedCommand(fault=_ASSIGNED)
         elif before.endswith("solvent: "):
@@ -167,7 +167,7 @@ def has_comment(before: str) -> bool:
 
 def _not_run(before: str) -> re.Match[str] | None:
     """Finds a program, such as echo or grep, that takes the command as mere text."""
-    return _NOT_RUN.search(re.split(r"[;|&]", before[-_LONGEST_CACHED:])[-1])
+    return _NOT_RUN.search(re.split(r"[;|&]", before[-_MAX_CACHED_LENGTH:])[-1])
 
 
 def _starts_command(program: re.Match[str]) -> bool:
@@ -183,7 +183,7 @@ def _starts_command(program: re.Match[str]) -> bool:
 
 def _own_part(text: str, start: int, end: int) -> str:
     """A command's text, without the start of a next one that is glued to it."""
-    part = text[start : min(end, start + LONGEST_COMMAND)].partition("MIOpen(")[0]
+    part = text[start : min(end, start + MAX_COMMAND_LENGTH)].partition("MIOpen(")[0]
     if start + len(part) == end < len(text):
         word = part[part.rfind(" ") + 1 :]
         if path := re.search(r"\.{0,2}/", word):
@@ -198,8 +198,8 @@ def _is_excerpt(before: str, command: str) -> bool:
 
 def _after_another_name(text: str) -> Iterator[ParsedCommand]:
     """Commands after a wrapper, a renamed driver or a list's markup."""
-    for found in _TWO_FLAGS.finditer(text, 0, LONGEST_COMMAND):
-        name, before = found[1], text[: found.start()]
+    for found in _TWO_FLAGS.finditer(text, 0, MAX_COMMAND_LENGTH):
+        (name, *flags), before = found.groups(), text[: found.start()]
         if name in _UTILITIES or not is_name(name) or not before.strip() or has_comment(before) or _not_run(before):
             continue
         word = (before.rstrip("\"'`").split() or [""])[-1]
@@ -209,7 +209,7 @@ def _after_another_name(text: str) -> Iterator[ParsedCommand]:
         if read.problems:
             note = _ASSIGNED if word.endswith("=") else f"{word!r} is taken for the driver"
             yield read._replace(notes=(*read.notes, note)) if re.search("[A-Za-z][^,]*+$", word) else read
-        elif not _ANY_FLAG.match(f" {word} ") and _takes(name, found[2], found[3]):
+        elif not _ANY_FLAG.match(f" {word} ") and _takes(name, *flags):
             yield read
 
 
@@ -225,8 +225,8 @@ def _results(line: str) -> Iterator[ParsedCommand]:
     """The records or --json results in a line. A problem has many of those, so only a `count` tells of calls."""
     place = Place.ALONE if line.lstrip().startswith("{") else Place.EMBEDDED
     for text in _BETWEEN_OBJECTS.split(line):
-        if (found := _RESULT.search(text)) and is_name(found[2][:40]):
-            read, count = parsed_command.of_text(found[1]), _COUNT.search(text)
+        if (found := _RESULT.search(text)) and is_name(found["name"][:40]):
+            read, count = parsed_command.of_text(found["line"]), _COUNT.search(text)
             if "{" not in line:
                 read = read._replace(notes=("counts are read only from JSON with one object a line",))
             elif not count and '"count"' in text:

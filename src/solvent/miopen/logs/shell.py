@@ -6,7 +6,7 @@ import re
 
 from solvent.errors import UsageError
 
-LONGEST_COMMAND = 4096
+MAX_COMMAND_LENGTH = 4096
 _TOKEN = re.compile(
     r"""\s*+(?:
         (?P<flag>-[#&$])(?!\S)  # MIOpenDriver's, which lists hold without quotes
@@ -33,9 +33,9 @@ def words(text: str, opened: str = "") -> list[str]:
     `opened` has the quotes and brackets that come earlier in the line, whose partners end the command too.
     """
     found: list[str] = []
-    for token in _TOKEN.finditer(text, 0, LONGEST_COMMAND):
-        if token.end() == LONGEST_COMMAND:
-            raise UsageError(f"the command has more than {LONGEST_COMMAND:,} characters")
+    for token in _TOKEN.finditer(text, 0, MAX_COMMAND_LENGTH):
+        if token.end() == MAX_COMMAND_LENGTH:
+            raise UsageError(f"the command has more than {MAX_COMMAND_LENGTH:,} characters")
         if word := token["word"] or token["flag"]:
             if "$(" in word:
                 raise UsageError("the command takes a value from $(...), which is never run; write the value out")

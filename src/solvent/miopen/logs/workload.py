@@ -14,7 +14,7 @@ from solvent.miopen.logs.other_text import PERF_DB, OtherText
 from solvent.miopen.logs.parsed_command import ParsedCommand
 from solvent.miopen.logs.warnings import InputWarning, Warnings
 
-__all__ = ["MAX_PROBLEMS", "InputWarning", "Item", "Reader", "RecordedTime", "read"]
+__all__ = ["MAX_PROBLEMS", "InputWarning", "Reader", "RecordedTime", "WorkloadItem", "read"]
 
 MAX_PROBLEMS = 200_000
 _NO_PROBLEM = "it holds no problem: no driver command, problem line, result or find-db key"
@@ -32,7 +32,7 @@ class RecordedTime:
 
 
 @dataclass
-class Item:
+class WorkloadItem:
     problem: Problem
     count: int
     """The number of calls, or 1 if it is only named, as by a Find or a record."""
@@ -44,7 +44,7 @@ class Item:
 
 def read(
     sources: Sequence[str], on_warning: Callable[[InputWarning], None], on_progress: Callable[[int], None] | None = None
-) -> list[Item]:
+) -> list[WorkloadItem]:
     """The distinct problems, in order of first appearance. A source is a path, or `-` for standard input.
 
     `on_progress` gets the number of lines read so far. A file that does not open raises a `UsageError`.
@@ -62,7 +62,7 @@ class Reader:
         self, on_warning: Callable[[InputWarning], None], on_progress: Callable[[int], None] | None = None
     ) -> None:
         self._on_warning, self._on_progress = on_warning, on_progress
-        self._items: dict[Problem, Item] = {}
+        self._items: dict[Problem, WorkloadItem] = {}
         self._empty: list[str] = []
         self._lines = 0
 
@@ -81,7 +81,7 @@ class Reader:
         try:
             for number, line in lines:
                 if line is None:
-                    warnings.add(number, f"the line has more than {text_files.LONGEST_LINE:,} characters", True)
+                    warnings.add(number, f"the line has more than {text_files.MAX_LINE_LENGTH:,} characters", True)
                     continue
                 commands = scan.scan_counted(line)
                 if commands is None and not (commands := other.add(number, line)):
@@ -105,7 +105,7 @@ class Reader:
         self._lines += lines.count
         return has_problem or warnings.has_fault
 
-    def finish(self) -> list[Item]:
+    def finish(self) -> list[WorkloadItem]:
         for source in self._empty:  # one rank's log may well be empty
             self._on_warning(InputWarning(source, 0, _NO_PROBLEM, is_fault=not self._items, lines=0))
         return [item if item.count else replace(item, count=1) for item in self._items.values()]
@@ -125,7 +125,7 @@ class Reader:
                 if len(self._items) >= MAX_PROBLEMS:
                     warnings.add(number, f"only the first {MAX_PROBLEMS:,} distinct problems are kept", is_fault=True)
                     continue
-                item = self._items[problem] = Item(problem, 0, source, number)
+                item = self._items[problem] = WorkloadItem(problem, 0, source, number)
             item.count += parsed.calls
             if parsed.entry and not item.recorded:
                 item.recorded = RecordedTime(*parsed.entry, find_db.device(source))

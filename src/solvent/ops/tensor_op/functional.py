@@ -157,7 +157,7 @@ def _resolve(
     if other and not scaled and goes_to_pytorch(problem, device, settings):
         operator = OPERATORS[op]
         return with_strides(lambda x, other, *_: operator(x, other), problem.y.strides), True
-    return _TensorOp(problem, dict(zip(_NAMES, tensors, strict=True)), settings, _FACTORS).resolved()
+    return _TensorOperation(problem, dict(zip(_NAMES, tensors, strict=True)), settings, _FACTORS).resolved()
 
 
 def _broadcast(tensors: Sequence[Tensor]) -> tuple[int, ...]:
@@ -177,7 +177,7 @@ def _order(layout: Any, rank: int) -> tuple[int, ...] | None:
     return (0, *range(2, rank), 1) if layout in _RANKS else tuple(range(rank))
 
 
-class _TensorOp(Operation):
+class _TensorOperation(Operation):
     """A tensor operation. Its gradients are tensor operations too, summed over what was broadcast."""
 
     problem: TensorOpProblem

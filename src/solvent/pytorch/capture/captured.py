@@ -19,8 +19,8 @@ from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT, Options, applied
 from solvent.errors import NotApplicableError
 from solvent.pytorch.capture.contexts import exception_safe
-from solvent.pytorch.cuda_graphs.cuda import Pool
-from solvent.pytorch.cuda_graphs.policy import Replayer
+from solvent.pytorch.cuda_graphs.cuda import GraphPool
+from solvent.pytorch.cuda_graphs.policy import GraphReplayer
 from solvent.pytorch.cuda_graphs.signature import signature_of
 from solvent.pytorch.first_run import FirstRun
 from solvent.pytorch.modes import Modes, for_graph
@@ -43,8 +43,8 @@ class Replays:
     """A module's CUDA graphs. The module owns them, so that their memory goes with it, whatever Dynamo keeps."""
 
     def __init__(self) -> None:
-        self.by_graph: weakref.WeakKeyDictionary[CapturedGraph, Replayer] = weakref.WeakKeyDictionary()
-        self.pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+        self.by_graph: weakref.WeakKeyDictionary[CapturedGraph, GraphReplayer] = weakref.WeakKeyDictionary()
+        self.pools: weakref.WeakSet[GraphPool] = weakref.WeakSet()
         """The memory pools of these CUDA graphs, which the modules that this one calls share."""
         self.is_sharded = False
         """Whether FSDP manages the module. A CUDA graph would keep whole gradients, which FSDP is there to avoid."""
@@ -101,7 +101,7 @@ class CapturedGraph:
         if hooks is not None or self._signature is None or replays.is_sharded:
             return self._run(*inputs)
         if (replayer := replays.by_graph.get(self)) is None:
-            replayer = replays.by_graph[self] = Replayer(self._run, self._signature)
+            replayer = replays.by_graph[self] = GraphReplayer(self._run, self._signature)
         return replayer(inputs, outermost.pools)
 
 

@@ -68,10 +68,10 @@ def rng_state_set_to(state: Tensor, device: torch.device) -> Iterator[None]:
         torch.cuda.set_rng_state(before, device)
 
 
-class Stopwatch:
+class CallTimer:
     """Times a block on the host and on the GPU, without waiting for the GPU."""
 
-    def __enter__(self) -> Stopwatch:
+    def __enter__(self) -> CallTimer:
         self._events = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self._events[0].record()
         self._seconds = -time.perf_counter()
@@ -144,7 +144,7 @@ def warmup(device: torch.device) -> Iterator[None]:
         raise NotApplicableError("it waits for the GPU")
 
 
-class Pool:
+class GraphPool:
     """Memory that recordings share. One may use it at a time, from its forward pass to the end of its backward pass."""
 
     def __init__(self, owner: Hashable) -> None:
@@ -153,7 +153,7 @@ class Pool:
         """The first CUDA graph that was captured into the pool. PyTorch keeps a pool only as long as it has a graph."""
 
     @classmethod
-    def free_among(cls, pools: weakref.WeakSet[Pool], owner: Hashable) -> Pool:
+    def free_among(cls, pools: weakref.WeakSet[GraphPool], owner: Hashable) -> GraphPool:
         """An unlocked pool of `owner`, or a new one. That is a `context`, as only one stream keeps replays in order."""
         pool = next((pool for pool in pools if pool.owner == owner and not pool.lock.locked()), None) or cls(owner)
         pools.add(pool)
@@ -170,7 +170,7 @@ def _recover(device: torch.device, handle: Any) -> None:
 
 
 @contextmanager
-def capturing(device: torch.device, pool: Pool, min_bytes: int) -> Iterator[tuple[list[Any], Callable[[], None]]]:
+def capturing(device: torch.device, pool: GraphPool, min_bytes: int) -> Iterator[tuple[list[Any], Callable[[], None]]]:
     """Captures the block. Yields the list of CUDA graphs, and a function that ends the present one and begins another.
 
     A new pool starts as one piece of `min_bytes`. Freed tensors then merge, where separate pieces would fragment.

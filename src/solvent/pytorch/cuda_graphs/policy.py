@@ -45,7 +45,7 @@ class _History:
 
     def __init__(self) -> None:
         self.calls = 0
-        self.stopwatch: cuda.Stopwatch | None = None
+        self.stopwatch: cuda.CallTimer | None = None
         self.waits_for_host = False
         self.used: dict[int, set[int]] = {}
         """For the latest backward passes, the positions of the results that got gradients."""
@@ -75,7 +75,7 @@ def _overlaps(tensor: Tensor) -> bool:
     return False
 
 
-class Replayer:
+class GraphReplayer:
     def __init__(self, run: Run, signature: Signature) -> None:
         self._run, self._signature = run, signature
         self._histories: BoundedCache[Hashable, _History] = BoundedCache(64)
@@ -84,7 +84,7 @@ class Replayer:
         state = set(signature.state)
         self._is_state = [position in state for position in range(max(state, default=-1) + 1)]
 
-    def __call__(self, inputs: Sequence[Any], pools: weakref.WeakSet[cuda.Pool]) -> Sequence[Any]:
+    def __call__(self, inputs: Sequence[Any], pools: weakref.WeakSet[cuda.GraphPool]) -> Sequence[Any]:
         signature = self._signature
         # A checkpoint's second run is there to save memory, which a recording would keep.
         if (context := cuda.context(signature.device)) is None or current_backward_pass() >= 0:
@@ -123,7 +123,7 @@ class Replayer:
         if history.calls == 1 or history.stopwatch:
             results = self._run(*inputs)
         else:
-            with cuda.Stopwatch() as stopwatch:
+            with cuda.CallTimer() as stopwatch:
                 results = self._run(*inputs)
             history.stopwatch = stopwatch
         for position, result in enumerate(results):
@@ -134,7 +134,7 @@ class Replayer:
         return results
 
     def _record_if_due(
-        self, key: tuple[Any, ...], history: _History, inputs: Sequence[Any], pools: weakref.WeakSet[cuda.Pool]
+        self, key: tuple[Any, ...], history: _History, inputs: Sequence[Any], pools: weakref.WeakSet[cuda.GraphPool]
     ) -> Recording | None:
         if history.stopwatch and (share := history.stopwatch.host_share()) is not None:
             history.stopwatch, history.waits_for_host = None, share >= _MIN_HOST_SHARE
@@ -152,7 +152,7 @@ class Replayer:
             (held, *others): each for (held, *others), each in self._recorded.items() if held == addresses
         }
         try:
-            recording = Recording(self._run, self._signature, inputs, used, cuda.Pool.free_among(pools, context))
+            recording = Recording(self._run, self._signature, inputs, used, cuda.GraphPool.free_among(pools, context))
         except Exception as error:  # if the fault is the model's, the plain call will raise it
             log.info("a graph is not replayed: %s", summary(error))
             # A wait may have been a kernel's first check, which will not come again. Another shortage would.

@@ -60,7 +60,7 @@ class Recording:
     """A captured step. Capturing it changes no buffer, no gradient and no random state."""
 
     def __init__(
-        self, run: Run, signature: Signature, inputs: Sequence[Any], used: tuple[int, ...], pool: cuda.Pool
+        self, run: Run, signature: Signature, inputs: Sequence[Any], used: tuple[int, ...], pool: cuda.GraphPool
     ) -> None:
         """`used` are the positions of the results that will get gradients."""
         self.run, self.signature, self.used, self.pool, self.modes = run, signature, used, pool, Modes.current()

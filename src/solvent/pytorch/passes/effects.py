@@ -93,8 +93,8 @@ def is_call(node: Node) -> bool:
 
 def is_module_state(placeholder: Node) -> bool:
     """Whether the input is a parameter or a buffer, and so is likely to keep its address."""
-    marks = placeholder.meta.get("tensor_dict", {})
-    return isinstance(example(placeholder), torch.nn.Parameter) or bool(marks.get(STATIC_INPUT_KEY))
+    attributes = placeholder.meta.get("tensor_dict", {})
+    return isinstance(example(placeholder), torch.nn.Parameter) or bool(attributes.get(STATIC_INPUT_KEY))
 
 
 def insert_on(function: Callable[..., Any], value: Node, before: Node) -> Node:

@@ -30,7 +30,7 @@ from solvent.ops.batch_norm.problem import (
 from solvent.ops.batch_norm.solvers import tilings
 from solvent.ops.batch_norm.solvers.backward import BackwardTensors, differentiate, propagate
 from solvent.ops.batch_norm.solvers.forward import ForwardTensors, normalize, transform
-from solvent.ops.batch_norm.solvers.layout import MAX_TERMS, BatchNormTiling, Layout
+from solvent.ops.batch_norm.solvers.layout import MAX_TERMS, BatchNormLayout, BatchNormTiling
 from solvent.ops.batch_norm.solvers.ranks import export_moments, export_terms, merge_moments
 from solvent.runtime.device import Device
 from solvent.runtime.overlap import supports_pdl
@@ -40,7 +40,7 @@ _SCALARS = ("eps", "momentum")
 
 
 @dataclass(frozen=True)
-class _Call:
+class _KernelCall:
     """A kernel and its arguments. A parameter gets the tensor of its own name, or None if the problem has none."""
 
     kernel: Any
@@ -50,21 +50,21 @@ class _Call:
     aliases: Mapping[str, str | None] = field(default_factory=dict)
     """The parameters that get a tensor of another name, or none."""
 
-    def without(self, *names: str) -> _Call:
+    def without(self, *names: str) -> _KernelCall:
         return replace(self, aliases={**self.aliases, **dict.fromkeys(names)})
 
 
-class _Passes:
+class _PassLaunches:
     """Adds a problem's passes to the launch list, in as many launches as its tiling needs."""
 
     def __init__(self, problem: BatchNormProblem, tiling: BatchNormTiling, launches: Launches) -> None:
         self._problem, self._tiling, self._launches = problem, tiling, launches
-        self.layout = Layout(problem, launches.device, tiling)
+        self.layout = BatchNormLayout(problem, launches.device, tiling)
 
     def reserve(self, name: str, per_channel: int) -> None:
         self._launches.scratch(name, self._problem.statistics_type, per_channel * self._problem.channels)
 
-    def add(self, call: _Call, layout: Layout, **phases: int) -> None:
+    def add(self, call: _KernelCall, layout: BatchNormLayout, **phases: int) -> None:
         varying = list(itertools.takewhile("iterator".__ne__, call.kernel.arg_names))
         self._launches.launch(
             call.kernel,
@@ -77,7 +77,7 @@ class _Passes:
             overlaps=supports_pdl(self._launches.device),
         )
 
-    def add_both(self, first: _Call, second: _Call | None) -> None:
+    def add_both(self, first: _KernelCall, second: _KernelCall | None) -> None:
         """`first` can make both passes. `second` makes only the second pass, and is None if there is none."""
         both = first.without("terms")
         if self.layout.splits == 1:
@@ -91,23 +91,25 @@ class _Passes:
             self.reserve("terms", MAX_TERMS)
         self.add(replace(first, viewed=()).without(*_LARGE), self.layout.for_partials(), gathers=0, applies=1)
         if second:
-            self.add(second, Layout(self._problem, self._launches.device, tilings.streaming(self._problem)))
+            self.add(second, BatchNormLayout(self._problem, self._launches.device, tilings.streaming(self._problem)))
 
-    def add_gathering(self, first: _Call, export: Any) -> None:
+    def add_gathering(self, first: _KernelCall, export: Any) -> None:
         """Adds the first pass alone, and then the kernel that turns its partial sums into a rank's."""
         self.add(first.without("terms", "dscale", "dbias"), self.layout, gathers=1, applies=0)
-        self.add(_Call(export, (), {}), self.layout.for_partials())
+        self.add(_KernelCall(export, (), {}), self.layout.for_partials())
 
 
-def _forward(problem: BatchNormProblem, passes: _Passes) -> None:
+def _forward(problem: BatchNormProblem, passes: _PassLaunches) -> None:
     viewed = ForwardTensors(problem.x, problem.residual, problem.result)
     constants = {"activation": kind(problem.activation)}
     if problem.is_frozen:
         statistics = dict(zip(("mean", "var_or_invstd"), SAVED if problem.saved else RUNNING, strict=True))
-        passes.add(_Call(transform, viewed, constants | {"IS_VARIANCE": not problem.saved}, statistics), passes.layout)
+        passes.add(
+            _KernelCall(transform, viewed, constants | {"IS_VARIANCE": not problem.saved}, statistics), passes.layout
+        )
         return
-    first = _Call(normalize, viewed, constants)
-    second = _Call(transform, viewed, constants | {"IS_VARIANCE": False}).without("scale", "bias")
+    first = _KernelCall(normalize, viewed, constants)
+    second = _KernelCall(transform, viewed, constants | {"IS_VARIANCE": False}).without("scale", "bias")
     if problem.stage == GATHER:
         passes.add_gathering(first, export_moments)
     elif problem.stage == APPLY:
@@ -118,11 +120,11 @@ def _forward(problem: BatchNormProblem, passes: _Passes) -> None:
         passes.add_both(first, second)
 
 
-def _backward(problem: BatchNormProblem, passes: _Passes) -> None:
+def _backward(problem: BatchNormProblem, passes: _PassLaunches) -> None:
     if not (problem.saved or problem.running or problem.stage):
         for name in SAVED:
             passes.reserve(name, 1)
-        measuring = _Call(normalize, ForwardTensors(problem.x, None, None), {"activation": kind(None)})
+        measuring = _KernelCall(normalize, ForwardTensors(problem.x, None, None), {"activation": kind(None)})
         passes.add_both(measuring.without("residual", "scale", "bias", "y"), None)
     other = "y" if problem.y else "residual" if problem.residual else ""
     aliases = dict(
@@ -137,7 +139,7 @@ def _backward(problem: BatchNormProblem, passes: _Passes) -> None:
         "MEAN_ROUNDING": problem.mean_rounding,
     }
     viewed = BackwardTensors(problem.dy, problem.x, problem.y or problem.residual, problem.result)
-    first = _Call(differentiate, viewed, constants, aliases)
+    first = _KernelCall(differentiate, viewed, constants, aliases)
     if problem.stage == GATHER:
         passes.add_gathering(first, export_terms)
     elif problem.stage == APPLY:
@@ -161,7 +163,7 @@ class DirectBatchNorm(Direct[BatchNormProblem]):
         return tilings.further(problem, device)
 
     def launch(self, problem: BatchNormProblem, config: BatchNormTiling, launches: Launches) -> None:
-        passes = _Passes(problem, config, launches)
+        passes = _PassLaunches(problem, config, launches)
         splits = passes.layout.splits
         passes.reserve("partials", 3 * splits if (splits > 1 or problem.stage) and _needs_sums(problem) else 0)
         (_backward if problem.direction == BACKWARD else _forward)(problem, passes)

@@ -56,7 +56,7 @@ def has_inner_channels(problem: BatchNormProblem) -> bool:
     return any(spec.strides[1] == 1 for spec in _large_tensors(problem))
 
 
-class Layout:
+class BatchNormLayout:
     """A launch's programs, warps and tile iterator, for one problem and tiling."""
 
     def __init__(self, problem: BatchNormProblem, device: Device, tiling: BatchNormTiling) -> None:
@@ -113,7 +113,7 @@ class Layout:
             INDEX_64=Fixed(self.wide),
         )
 
-    def for_partials(self) -> Layout:
+    def for_partials(self) -> BatchNormLayout:
         """The layout of a launch that only adds up partial sums. The GPU waits for it, so a thread takes just two."""
         narrow = copy.copy(self)
         narrow.warps = 1 if self.warps == 1 else 8 if self._max_splits <= 256 else 16
@@ -125,7 +125,7 @@ class Layout:
         )
         return narrow
 
-    def for_ranks(self, ranks: int) -> Layout:
+    def for_ranks(self, ranks: int) -> BatchNormLayout:
         """The layout of the launch that merges ranks. No tiling changes it, so that every rank gets the same bits."""
         narrow = copy.copy(self)
         narrow.warps, narrow.programs = 1, self._channels

@@ -31,7 +31,7 @@ class _Moments(NamedTuple):
     factor: Tensor
 
 
-class _Call:
+class _NamedTensors:
     """One call's tensors by name, all with x's rank, and the steps that it is made of."""
 
     def __init__(
@@ -213,12 +213,14 @@ class Passes(Solver[BatchNormProblem]):
         lengths, scratch = piece_shape(shape, order, piece_bytes(device) // dtype.itemsize), Workspace()
         regions = [scratch.reserve(dtype, math.prod(lengths)) for _ in range(1 + is_backward)]
         names = [*problem.named_inputs, *problem.scalars, *problem.named_outputs]
-        alone = {(FORWARD, GATHER): _Call.export_moments, (BACKWARD, APPLY): _Call.apply_terms}
-        compute = alone.get((problem.direction, problem.stage or ""), _Call.backward if is_backward else _Call.forward)
+        alone = {(FORWARD, GATHER): _NamedTensors.export_moments, (BACKWARD, APPLY): _NamedTensors.apply_terms}
+        compute = alone.get(
+            (problem.direction, problem.stage or ""), _NamedTensors.backward if is_backward else _NamedTensors.forward
+        )
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
             given = dict(zip(names, (*inputs, *outputs), strict=True))
-            call = _Call(problem, lengths, given, [region.of(workspace) for region in regions])
+            call = _NamedTensors(problem, lengths, given, [region.of(workspace) for region in regions])
             with below_autograd():
                 compute(call)
 

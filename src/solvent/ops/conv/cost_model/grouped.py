@@ -11,7 +11,7 @@ from solvent.ops.conv.solvers.grouped import mma_configs, simt_configs
 from solvent.ops.conv.solvers.grouped.config import GroupedConfig, GroupedLayer, MmaConfig, SimtConfig, step_of
 from solvent.ops.conv.solvers.grouped.copies import copied, images, in_one_layout
 from solvent.ops.conv.solvers.grouped.launches import packs_weights
-from solvent.ops.conv.solvers.grouped.layout import Layout
+from solvent.ops.conv.solvers.grouped.layout import LaneLayout
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
 
@@ -29,7 +29,7 @@ class _Warp(NamedTuple):
     weights: float  # values that a thread loads, or accumulators that it stores
 
 
-class _Work(NamedTuple):
+class _CostTerms(NamedTuple):
     warp: _Warp
     warps: int  # on the busiest SM
     waves: int
@@ -43,7 +43,7 @@ class _Work(NamedTuple):
 
 
 class _Rates(NamedTuple):
-    """Nanoseconds for each unit of `_Work`, fitted to measured times."""
+    """Nanoseconds for each unit of `_CostTerms`, fitted to measured times."""
 
     start: float
     arithmetic: float
@@ -93,7 +93,7 @@ _RATES = {
 """By whether the kernel is on tensor cores, in NCHW, and wgrad."""
 
 
-def _nanoseconds(work: _Work, rates: _Rates) -> float:
+def _nanoseconds(work: _CostTerms, rates: _Rates) -> float:
     """An SM is bound by its instructions or its cache, a wave by its waits, and the whole by memory."""
     warp, accesses = work.warp, work.warp.loads + work.warp.stores
     issuing = warp.arithmetic * rates.arithmetic + accesses * rates.access
@@ -150,9 +150,9 @@ class GroupedTimer:
         packing = LAUNCH_SECONDS * packs_weights(self._problem, layer, config)
         return self._copying + packing + 1e-9 * _nanoseconds(self.work(config), rates)
 
-    def work(self, config: GroupedConfig) -> _Work:
+    def work(self, config: GroupedConfig) -> _CostTerms:
         layer, device = self._layer, self._device
-        layout, warp = Layout(self._problem, layer, device, config), _warp(layer, config, device.shared_bytes)
+        layout, warp = LaneLayout(self._problem, layer, device, config), _warp(layer, config, device.shared_bytes)
         step = layout.step
         width = layer.vector if step.stack else step.tiles[0]
         span = 32 * width * layer.itemsize
@@ -161,7 +161,7 @@ class GroupedTimer:
             span = 32 * step.output_tile.stencil.outputs * layer.itemsize
             pieces = max(1, 32 / layout.positions if config.unrolled_axes < 2 else 32 / layout.tiles_across)
         warps = ceil_div(layout.programs, device.num_sms) * layout.warps
-        return _Work(
+        return _CostTerms(
             warp,
             warps,
             ceil_div(warps, warp.resident),

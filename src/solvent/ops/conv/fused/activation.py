@@ -68,7 +68,8 @@ def fuse(
     if has_torch_function(tensors):
         return handle_torch_function(fuse, tensors, tensors, layer, activation, alpha, beta, channels_last)
     if is_any_autocast_enabled():
-        tensors = *map(autocast, tensors[:3]), tensors[3]
+        input, weight, bias, residual = tensors
+        tensors = autocast(input), autocast(weight), autocast(bias), residual
     arguments = *layer, activation, alpha is not None or beta is not None, channels_last
     return dispatch(_resolve, tensors, arguments, CURRENT.get(), _factor(alpha, "alpha"), _factor(beta, "beta"))  # type: ignore[no-any-return]
 

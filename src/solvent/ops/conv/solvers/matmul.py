@@ -37,7 +37,7 @@ from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.precision import library_precision
 
 
-class _View(NamedTuple):
+class _Slice(NamedTuple):
     """Part of a tensor, worked out once because each step of slicing costs microseconds."""
 
     shape: Shape
@@ -48,18 +48,18 @@ class _View(NamedTuple):
         return tensor.as_strided(self.shape, self.strides, tensor.storage_offset() + self.offset)
 
 
-class _Piece(NamedTuple):
+class _BoxOperands(NamedTuple):
     """The matrices of one box of pixels: (pixels, columns), or one such for each image."""
 
-    x: _View  # in x itself, or in the staging buffer
-    y: _View
-    w: _View  # (output channels, terms)
-    w_transposed: _View
-    windows: _View  # (channels, *taps, images, *pixels) of x
-    staged: _View  # the same, in the staging buffer
+    x: _Slice  # in x itself, or in the staging buffer
+    y: _Slice
+    w: _Slice  # (output channels, terms)
+    w_transposed: _Slice
+    windows: _Slice  # (channels, *taps, images, *pixels) of x
+    staged: _Slice  # the same, in the staging buffer
 
 
-class _Matrices:
+class _GemmOperands:
     """Sees x as pixels by terms, y as pixels by channels, and w as channels by terms."""
 
     def __init__(self, problem: ConvProblem, patches: bool) -> None:
@@ -69,12 +69,12 @@ class _Matrices:
         self.single = all(not merged_axes(spec)[0] for spec in (problem.y, *[problem.x] * (not patches)))
         self.piece = functools.lru_cache(64)(self._piece)
 
-    def _piece(self, box: Box) -> _Piece:
+    def _piece(self, box: Box) -> _BoxOperands:
         problem, terms = self._problem, self.terms
         x, w, y = problem.x, problem.w, problem.y
         starts, lengths = zip(*box, strict=True)
         steps = (x.strides[0], *map(operator.mul, x.strides[2:], problem.stride))
-        windows = _View((*w.shape[1:], *lengths), (*x.strides[1:], *steps), sum(map(operator.mul, starts, steps)))
+        windows = _Slice((*w.shape[1:], *lengths), (*x.strides[1:], *steps), sum(map(operator.mul, starts, steps)))
 
         taps, (image, *pixel) = range(1, problem.rank + 1), range(problem.rank + 1, 2 * problem.rank + 2)
         row = (0, *taps) if w.is_channels_first else (*taps, 0)  # a row holds its terms in w's order
@@ -85,24 +85,24 @@ class _Matrices:
         else:
             order, staged_rows = (image, *pixel, *row), (terms * pixels, terms, 1)
 
-        def rows(strides: Shape, columns: int, offset: int) -> _View:
+        def rows(strides: Shape, columns: int, offset: int) -> _Slice:
             if self.single:
-                return _View((lengths[0] * pixels, columns), strides[1:], offset)
-            return _View((lengths[0], pixels, columns), strides, offset)
+                return _Slice((lengths[0] * pixels, columns), strides[1:], offset)
+            return _Slice((lengths[0], pixels, columns), strides, offset)
 
-        def in_place(spec: TensorSpec) -> _View:
+        def in_place(spec: TensorSpec) -> _Slice:
             axes, batch_stride = merged_axes(spec)
             strides = (spec.strides[0], axes[0][1] if axes else batch_stride, spec.strides[1])
             return rows(strides, spec.shape[1], sum(map(operator.mul, starts, (spec.strides[0], *spec.strides[2:]))))
 
         batch = () if self.single else lengths[:1]
-        return _Piece(
+        return _BoxOperands(
             rows(staged_rows, terms, 0) if self._patches else in_place(x),
             in_place(y),
-            _View((*batch, w.shape[0], terms), (*(0,) * len(batch), terms, 1)),
-            _View((*batch, terms, w.shape[0]), (*(0,) * len(batch), 1, terms)),
+            _Slice((*batch, w.shape[0], terms), (*(0,) * len(batch), terms, 1)),
+            _Slice((*batch, terms, w.shape[0]), (*(0,) * len(batch), 1, terms)),
             windows,
-            _View(windows.shape, dense_strides(windows.shape, order)),
+            _Slice(windows.shape, dense_strides(windows.shape, order)),
         )
 
 
@@ -138,7 +138,7 @@ class PlainGemm(Solver[ConvProblem]):
 
     def plan(self, problem: ConvProblem, device: Device, config: Chunking) -> Plan:
         patches, direction, w = self._patches, problem.direction, problem.w
-        sizes, matrices = (problem.y.shape[0], *problem.y.shape[2:]), _Matrices(problem, patches)
+        sizes, matrices = (problem.y.shape[0], *problem.y.shape[2:]), _GemmOperands(problem, patches)
         acc_type = acc_dtype(problem.dtype)
         partial_per_image = direction == BACKWARD_WEIGHTS and not matrices.single
 
@@ -164,12 +164,12 @@ class PlainGemm(Solver[ConvProblem]):
         precision = library_precision("matmul", device, w.dtype, problem.tf32)
         covered = _covers(problem)
 
-        def read(x: torch.Tensor, piece: _Piece, workspace: torch.Tensor) -> torch.Tensor:
+        def read(x: torch.Tensor, piece: _BoxOperands, workspace: torch.Tensor) -> torch.Tensor:
             if patches:
                 x = piece.staged.of(staging.of(workspace)).copy_(piece.windows.of(x))
             return piece.x.of(x)
 
-        def finish(out: torch.Tensor, acc: torch.Tensor, view: _View, terms: FoldedEpilogue) -> None:
+        def finish(out: torch.Tensor, acc: torch.Tensor, view: _Slice, terms: FoldedEpilogue) -> None:
             """Applies the epilogue. `view` says which part of the output `out` is."""
             bias, residual, alpha, beta = terms
             added = None if residual is None else view.of(residual)
@@ -178,7 +178,7 @@ class PlainGemm(Solver[ConvProblem]):
         def write(
             a: torch.Tensor,
             b: torch.Tensor,
-            view: _View,
+            view: _Slice,
             target: torch.Tensor,
             terms: FoldedEpilogue,
             workspace: torch.Tensor,

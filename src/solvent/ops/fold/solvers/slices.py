@@ -20,17 +20,17 @@ from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.indexing import ceil_div
 
-_SHORTEST_INNER_LOOP = 8
+_MIN_INNER_LOOP = 8
 
 
-class _Span(NamedTuple):
+class _TapRange(NamedTuple):
     """Along one axis, consecutive taps, and the windows in which they all lie inside the image."""
 
     taps: range
     windows: range
 
 
-class _View(NamedTuple):
+class _Slice(NamedTuple):
     """Part of each plane: the arguments of `as_strided`, less batch and channels."""
 
     shape: Shape
@@ -42,7 +42,7 @@ class _View(NamedTuple):
         return planes.as_strided(shape, strides, planes.storage_offset() + self.offset)
 
 
-def _spans(windows: Windows, axis: int, band: range, longest: int) -> Iterator[_Span]:
+def _spans(windows: Windows, axis: int, band: range, longest: int) -> Iterator[_TapRange]:
     """Groups an axis's taps into spans of at most `longest`. `band` holds the pixels that count as inside."""
     size, count, stride = len(band), windows.counts[axis], windows.stride[axis]
 
@@ -53,26 +53,26 @@ def _spans(windows: Windows, axis: int, band: range, longest: int) -> Iterator[_
     for places, group in itertools.groupby(range(windows.kernel[axis]), inside):
         taps = list(group)
         for first in taps[::longest]:
-            yield _Span(range(first, min(first + longest, taps[-1] + 1)), places)
+            yield _TapRange(range(first, min(first + longest, taps[-1] + 1)), places)
 
 
-def _each_window(windows: Windows, axis: int, band: range) -> Iterator[_Span]:
+def _each_window(windows: Windows, axis: int, band: range) -> Iterator[_TapRange]:
     size, taps, dilation = len(band), windows.kernel[axis], windows.dilation[axis]
     for place in range(windows.counts[axis]):
         start = place * windows.stride[axis] - windows.padding[axis] - band.start
         if inside := range(max(0, ceil_div(-start, dilation)), min(taps, ceil_div(size - start, dilation))):
-            yield _Span(inside, range(place, place + 1))
+            yield _TapRange(inside, range(place, place + 1))
 
 
-def _apart(windows: Windows, axis: int, band: range) -> list[_Span]:
+def _apart(windows: Windows, axis: int, band: range) -> list[_TapRange]:
     """Few spans, within each of which no two taps meet on a pixel: those of one period, or of one window."""
     period, is_inner_loop = windows.periods[axis], axis == len(windows.sizes) - 1
-    longest = 1 if is_inner_loop and period < _SHORTEST_INNER_LOOP else period
+    longest = 1 if is_inner_loop and period < _MIN_INNER_LOOP else period
     is_by_window = windows.counts[axis] < ceil_div(windows.kernel[axis], longest)
     return list(_each_window(windows, axis, band) if is_by_window else _spans(windows, axis, band, longest))
 
 
-def _in_columns(windows: Windows, strides: Shape, spans: tuple[_Span, ...]) -> _View:
+def _in_columns(windows: Windows, strides: Shape, spans: tuple[_TapRange, ...]) -> _Slice:
     """A block of spans as a view of the columns, which have these `strides`."""
     axes = range(len(spans))
     steps = [strides[1] * step for step in dense_strides(windows.kernel, axes)]
@@ -80,30 +80,30 @@ def _in_columns(windows: Windows, strides: Shape, spans: tuple[_Span, ...]) -> _
     return _view(spans, steps, 0)
 
 
-def _in_image(windows: Windows, strides: Shape, spans: tuple[_Span, ...]) -> _View:
+def _in_image(windows: Windows, strides: Shape, spans: tuple[_TapRange, ...]) -> _Slice:
     steps = [a * b for each in (windows.dilation, windows.stride) for a, b in zip(each, strides[2:], strict=True)]
     return _view(spans, steps, -sum(a * b for a, b in zip(windows.padding, strides[2:], strict=True)))
 
 
-def _view(spans: tuple[_Span, ...], steps: list[int], origin: int) -> _View:
+def _view(spans: tuple[_TapRange, ...], steps: list[int], origin: int) -> _Slice:
     ranges = [*(span.taps for span in spans), *(span.windows for span in spans)]
     offset = origin + sum(along.start * step for along, step in zip(ranges, steps, strict=True))
     # The step along a single element is unused, and may not fit in 64 bits.
     strides = tuple(step * (len(along) > 1) for along, step in zip(ranges, steps, strict=True))
-    return _View(tuple(map(len, ranges)), strides, offset)
+    return _Slice(tuple(map(len, ranges)), strides, offset)
 
 
-def _blocks(spans: list[list[_Span]]) -> Iterator[tuple[_Span, ...]]:
+def _blocks(spans: list[list[_TapRange]]) -> Iterator[tuple[_TapRange, ...]]:
     return itertools.product(*([span for span in along if span.windows] for along in spans))
 
 
-def _margins(windows: Windows, spans: list[list[_Span]]) -> Iterator[tuple[_Span, ...]]:
+def _margins(windows: Windows, spans: list[list[_TapRange]]) -> Iterator[tuple[_TapRange, ...]]:
     """The parts of the columns that lie in the padding."""
-    whole = [_Span(range(taps), range(count)) for taps, count in zip(windows.kernel, windows.counts, strict=True)]
+    whole = [_TapRange(range(taps), range(count)) for taps, count in zip(windows.kernel, windows.counts, strict=True)]
     for axis, along in enumerate(spans):
         for taps, inside in along:
             for outside in filter(None, (range(inside.start), range(inside.stop, windows.counts[axis]))):
-                yield *whole[:axis], _Span(taps, outside), *whole[axis + 1 :]
+                yield *whole[:axis], _TapRange(taps, outside), *whole[axis + 1 :]
 
 
 class _Slices(Solver[FoldProblem]):
@@ -143,7 +143,7 @@ class SlicesUnfold(_Slices):
         return Plan(run)
 
 
-def _fold_moves(problem: FoldProblem, cuts: Piece) -> list[tuple[_View, _View]]:
+def _fold_moves(problem: FoldProblem, cuts: Piece) -> list[tuple[_Slice, _Slice]]:
     """Pairs of views that move the columns to one band of each plane. The band is stored on its own."""
     windows = problem.windows
     bands = [range(size)[cut] for size, cut in zip(windows.sizes, cuts, strict=True)]

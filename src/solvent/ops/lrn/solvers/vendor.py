@@ -17,7 +17,7 @@ from solvent.ops.lrn.problem import LrnProblem
 from solvent.ops.lrn.solvers import composed
 from solvent.runtime.device import Device
 
-_LARGEST = 2.0**32
+_MAX_MAGNITUDE = 2.0**32
 
 
 def as_in_pytorch(problem: LrnProblem, x: Tensor, alpha: float, beta: float, k: float) -> Tensor:
@@ -38,7 +38,7 @@ class VendorLrn(Vendor[LrnProblem]):
         redo = lazy_fallback(composed.SOLVERS[0], problem, device)
 
         def function(x: Tensor, *scalars: float) -> Tensors:
-            if is_checked(device) and not x.abs().max().item() < _LARGEST:
+            if is_checked(device) and not x.abs().max().item() < _MAX_MAGNITUDE:
                 return redo((x, *scalars))
             return (as_in_pytorch(problem, x, *scalars),)
 

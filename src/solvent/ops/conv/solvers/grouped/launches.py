@@ -21,7 +21,7 @@ from solvent.ops.conv.solvers.epilogue import (
 from solvent.ops.conv.solvers.grouped.config import GroupedConfig, GroupedLayer, SimtConfig
 from solvent.ops.conv.solvers.grouped.copies import copied, in_one_layout
 from solvent.ops.conv.solvers.grouped.fprop_dgrad_kernel import grouped_fprop_dgrad
-from solvent.ops.conv.solvers.grouped.layout import Layout
+from solvent.ops.conv.solvers.grouped.layout import LaneLayout
 from solvent.ops.conv.solvers.grouped.stencil import Constants
 from solvent.ops.conv.solvers.grouped.wgrad_kernel import grouped_wgrad
 from solvent.ops.conv.solvers.tiles import uses_tf32
@@ -33,13 +33,15 @@ _REGISTERS = {12: 168}
 """By `warps_per_sm`, the register limit that keeps so many warps resident. The NaN check would otherwise exceed it."""
 
 
-def _is_wide(problem: ConvProblem, layout: Layout, *counts: int) -> bool:
+def _is_wide(problem: ConvProblem, layout: LaneLayout, *counts: int) -> bool:
     """Whether indices need 64 bits. The last program's idle lanes count on past the end."""
     steps = layout.all_steps + layout.steps * (layout.lanes + layout.items_per_lane * layout.together)
     return is_wide(operands.max_index(problem), layout.programs * layout.lanes * layout.items_per_lane, steps, *counts)
 
 
-def _shared_arguments(problem: ConvProblem, device: Device, config: GroupedConfig, layout: Layout) -> dict[str, object]:
+def _shared_arguments(
+    problem: ConvProblem, device: Device, config: GroupedConfig, layout: LaneLayout
+) -> dict[str, object]:
     step = layout.step
     return {
         "iterator": layout.iterator(),
@@ -55,7 +57,7 @@ def _shared_arguments(problem: ConvProblem, device: Device, config: GroupedConfi
     }
 
 
-def _add_fprop_dgrad(launches: Launches, problem: ConvProblem, config: GroupedConfig, layout: Layout) -> None:
+def _add_fprop_dgrad(launches: Launches, problem: ConvProblem, config: GroupedConfig, layout: LaneLayout) -> None:
     residual, absent = problem.residual, Fixed(None)
     source_view, pieces = layout.source_access()
     residual_view, residual_pieces = layout.out_access(residual) if residual else (absent, None)
@@ -96,7 +98,7 @@ def _padded_dims(w: TensorSpec, unrolled_taps: int, padded_taps: int) -> list[tu
     return [dim for dim in dims if dim[0] > 1]
 
 
-def _add_wgrad(launches: Launches, problem: ConvProblem, config: GroupedConfig, layout: Layout) -> None:
+def _add_wgrad(launches: Launches, problem: ConvProblem, config: GroupedConfig, layout: LaneLayout) -> None:
     step, w = layout.step, problem.w
     partial_size = layout.partial_size
     partials = launches.scratch("partials", torch.float32, layout.splits * partial_size)
@@ -149,7 +151,7 @@ def add_launches(launches: Launches, problem: ConvProblem, config: GroupedConfig
     if out_name in to_copy:
         packed_output(launches, out_name, out)
     (_add_wgrad if layer.is_wgrad else _add_fprop_dgrad)(
-        launches, inner, config, Layout(inner, layer, launches.device, config)
+        launches, inner, config, LaneLayout(inner, layer, launches.device, config)
     )
     if out_name in to_copy:
         unpack_output(launches, out_name, out)

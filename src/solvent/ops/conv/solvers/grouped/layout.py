@@ -34,7 +34,7 @@ def _warp_size(device: Device) -> int:
     return 64 if device.arch.startswith("gfx9") else 32
 
 
-class Layout:
+class LaneLayout:
     """Divides a problem among lanes and programs.
 
     `steps` is the length of a segment, and `together` the number of lanes that take neighbouring items.

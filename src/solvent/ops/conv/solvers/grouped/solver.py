@@ -18,7 +18,7 @@ from solvent.runtime.device import Device
 _WIDEST_GROUP = 64
 _WIDEST_ON_CUDA_CORES = 8  # above this, implicit GEMM's tiles are full enough to be the better guess
 _TILES_IN_FIND, _AMPLE_WARPS_PER_SM = 3, 48
-_LONGEST = 2**24  # these are compiled in, and their multiples must fit in 32 bits
+_MAX_EXTENT = 2**24  # these are compiled in, and their multiples must fit in 32 bits
 
 
 def _tiles(problem: ConvProblem, layer: GroupedLayer, device: Device) -> Sequence[GroupedConfig]:
@@ -52,8 +52,10 @@ class GroupedSolver(Direct[ConvProblem]):
             return "needs one input channel a group"
         if self.family == "grouped" and (channels == 1 or max(channels, filters) > _WIDEST_GROUP):
             return f"needs 2 to {_WIDEST_GROUP} input channels a group, and at most {_WIDEST_GROUP} filters"
-        if any(max(taps * dilation, stride, padding) >= _LONGEST for taps, stride, padding, dilation in problem.axes):
-            return f"needs a dilated filter, a stride and a padding below {_LONGEST}"
+        if any(
+            max(taps * dilation, stride, padding) >= _MAX_EXTENT for taps, stride, padding, dilation in problem.axes
+        ):
+            return f"needs a dilated filter, a stride and a padding below {_MAX_EXTENT}"
         return kernel_refusal(problem.dtype, device)
 
     def configs(self, problem: ConvProblem, device: Device) -> list[GroupedConfig]:

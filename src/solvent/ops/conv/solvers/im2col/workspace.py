@@ -73,7 +73,7 @@ class Scratch:
         self.uncut_bytes = self.bytes
         if self.bytes > (limit := default_limit(problem)):
             budget = min(config.bytes, limit // 2)
-            self._lay_out(largest_box(self._whole, lambda piece: self._most_bytes(piece, budget), limit), budget)
+            self._lay_out(largest_box(self._whole, lambda piece: self._max_bytes(piece, budget), limit), budget)
 
     @property
     def is_cut(self) -> bool:
@@ -96,7 +96,7 @@ class Scratch:
         self.box = largest_box(self._sizes, lambda box: _bytes(self._chunk(piece, box)), budget)
         self._regions, self.bytes = _laid_out(self._chunk(piece, self.box) + self._weights(piece))
 
-    def _most_bytes(self, piece: Sequence[int], budget: int) -> int:
+    def _max_bytes(self, piece: Sequence[int], budget: int) -> int:
         """An upper bound on the workspace. Unlike the exact need, it grows with the piece, so it can be searched."""
         pixel = self._chunk(piece, (1,) * len(self._sizes))
         alignment = [(torch.uint8, 1)] * len(pixel)

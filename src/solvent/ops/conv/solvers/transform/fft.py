@@ -20,9 +20,9 @@ from solvent.runtime.dtypes import acc_dtype
 
 _MIN_TAPS = 25
 _FEW_CHANNELS_SLOWNESS = 16
-_LONGEST = 2**20
+_MAX_LENGTH = 2**20
 # Even lengths with small factors only, which every FFT library is fast on.
-_LENGTHS = sorted(n for odd in (1, 3, 5, 7, 9, 15) for power in range(1, 21) if (n := odd << power) <= _LONGEST)
+_LENGTHS = sorted(n for odd in (1, 3, 5, 7, 9, 15) for power in range(1, 21) if (n := odd << power) <= _MAX_LENGTH)
 ERROR_PER_LEVEL = 1 + 4 * math.sqrt(2)  # roundings: a twiddle factor's own, and a butterfly's four at its norm
 
 

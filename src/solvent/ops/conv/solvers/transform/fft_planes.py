@@ -24,13 +24,13 @@ from solvent.ops.conv.solvers.transform.tiling import TileAxis
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 
-_MIN_TAPS, _LARGEST_PLANE = 100, 2**19
+_MIN_TAPS, _MAX_PLANE_PIXELS = 100, 2**19
 
 
 def _tile_axes(problem: ConvProblem) -> tuple[TileAxis, TileAxis] | None:
     """One tile for each whole axis, unless the plane would be too large."""
     rows, columns = (next(iter(axis_tilings(problem, axis)), None) for axis in range(2))
-    if rows and columns and rows.tiles == columns.tiles == 1 and rows.length * columns.length <= _LARGEST_PLANE:
+    if rows and columns and rows.tiles == columns.tiles == 1 and rows.length * columns.length <= _MAX_PLANE_PIXELS:
         return rows, columns
     return None
 
@@ -100,7 +100,7 @@ class Planes(Solver[ConvProblem]):
             return "needs a depthwise layer with two axes and one filter a channel"
         if problem.taps < _MIN_TAPS or max(*problem.stride, *problem.dilation) > 1:
             return f"needs a filter of {_MIN_TAPS} taps, with no stride or dilation"
-        return None if _tile_axes(problem) else f"needs padded planes of at most {_LARGEST_PLANE} pixels"
+        return None if _tile_axes(problem) else f"needs padded planes of at most {_MAX_PLANE_PIXELS} pixels"
 
     def configs(self, problem: ConvProblem, device: Device) -> list[Chunking]:
         return [Chunking(4096), Chunking(1024), Chunking(16384)]

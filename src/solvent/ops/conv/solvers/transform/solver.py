@@ -20,7 +20,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.precision import library_precision
 
 
-class _Call:
+class _TransformSteps:
     """The steps of one call, on its workspace."""
 
     def __init__(self, schedule: Schedule, workspace: torch.Tensor) -> None:
@@ -142,11 +142,11 @@ class TransformSolver(Solver[ConvProblem]):
         schedule = Schedule(self.transform(problem), config)
         # Never TF32: transforming back would multiply its error.
         precision = library_precision("matmul", device, schedule.real, tf32=False)
-        steps = _Call.wgrad if problem.direction == BACKWARD_WEIGHTS else _Call.fprop_dgrad
+        steps = _TransformSteps.wgrad if problem.direction == BACKWARD_WEIGHTS else _TransformSteps.fprop_dgrad
 
         def run(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             with precision:
-                steps(_Call(schedule, workspace), inputs, outputs[0])
+                steps(_TransformSteps(schedule, workspace), inputs, outputs[0])
 
         return Plan(run, schedule.layout.size)
 

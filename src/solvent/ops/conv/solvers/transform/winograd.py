@@ -17,7 +17,7 @@ from solvent.ops.conv.solvers.transform.base import Transform, depth_and_rows
 from solvent.ops.conv.solvers.transform.schedule import LARGE
 from solvent.ops.conv.solvers.transform.solver import TransformSolver
 from solvent.ops.conv.solvers.transform.tiling import tile_axis
-from solvent.ops.conv.solvers.transform.winograd_launches import ROOMY, Matrices, kernel_plan, tiles_per_chunk
+from solvent.ops.conv.solvers.transform.winograd_launches import ROOMY, WinogradMatrices, kernel_plan, tiles_per_chunk
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 
@@ -28,7 +28,7 @@ _MIN_CHANNELS = 16
 _NUMBERS = 88  # the most that a table has, in whole 64-bit words
 
 
-class _Row(NamedTuple):
+class _PointCoefficients(NamedTuple):
     """One point's part of the three matrices, in integers. Its filter is divided by `divisor`."""
 
     source: list[int]
@@ -38,7 +38,7 @@ class _Row(NamedTuple):
 
 
 @functools.cache
-def _table(size: int) -> list[_Row]:
+def _table(size: int) -> list[_PointCoefficients]:
     """Toom and Cook's construction: filters and results are evaluated at the points, sources meet Lagrange's basis."""
     rows = []
     for p, q in _POINTS[size]:
@@ -47,11 +47,11 @@ def _table(size: int) -> list[_Row]:
             basis = [other_q * lower - other_p * same for lower, same in zip([0, *basis], [*basis, 0], strict=True)]
             divisor *= other_q * p - other_p * q
         taps, results = ([p**i * q ** (count - 1 - i) for i in range(count)] for count in (_TAPS, size))
-        rows.append(_Row(basis, taps, results, divisor))
+        rows.append(_PointCoefficients(basis, taps, results, divisor))
     return rows
 
 
-def _rows(size: int, direction: str) -> list[_Row]:
+def _rows(size: int, direction: str) -> list[_PointCoefficients]:
     """The table for a direction. Dgrad reverses the taps."""
     return [row._replace(filter=row.filter[::-1]) if direction == BACKWARD_DATA else row for row in _table(size)]
 
@@ -59,7 +59,7 @@ def _rows(size: int, direction: str) -> list[_Row]:
 def gain(size: int, direction: str) -> float:
     """The size of the terms that a result of one tile adds up, for factors of size 1, as a root of summed squares."""
 
-    def square(row: _Row, i: int) -> float:
+    def square(row: _PointCoefficients, i: int) -> float:
         factor, back = (row.result, row.filter) if direction == BACKWARD_WEIGHTS else (row.filter, row.result)
         return (back[i] * math.hypot(*factor) * math.hypot(*row.source) / row.divisor) ** 2
 
@@ -69,7 +69,7 @@ def gain(size: int, direction: str) -> float:
     )
 
 
-class _Constants(NamedTuple):
+class _MatrixTensors(NamedTuple):
     """The three matrices, as tensors."""
 
     source: torch.Tensor
@@ -77,7 +77,7 @@ class _Constants(NamedTuple):
     result: torch.Tensor
 
 
-class _Winograd(Transform):
+class _WinogradTransform(Transform):
     channels_inner = True
     element_flops = 120
     constant_bytes = _NUMBERS * (8 + 1)
@@ -92,27 +92,27 @@ class _Winograd(Transform):
         packed = struct.pack(f"{self._count}b{-self._count % 8}x", *numbers)
         self._words = [word for (word,) in struct.iter_unpack("q", packed)]
 
-    def constants(self, scratch: torch.Tensor) -> _Constants:
+    def constants(self, scratch: torch.Tensor) -> _MatrixTensors:
         """Builds the matrices with `fill_`, eight numbers at a time: a graph cannot capture a copy from the host."""
         for target, word in zip(scratch[:_NUMBERS].view(torch.int64), self._words, strict=False):
             target.fill_(word)
         table = scratch[_NUMBERS:].view(self.dtype)[: self._count].copy_(scratch[: self._count].view(torch.int8))
         source, taps, result, divisor = table.view(self._length, -1).split([self._length, _TAPS, self._size, 1], 1)
-        return _Constants(source, taps.div_(divisor), result)
+        return _MatrixTensors(source, taps.div_(divisor), result)
 
-    def sources(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: _Constants) -> None:
+    def sources(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: _MatrixTensors) -> None:
         _transform(constants.source, tiles, out, spare)
 
-    def filters(self, w: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: _Constants) -> None:
+    def filters(self, w: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: _MatrixTensors) -> None:
         _transform(constants.filter, w, out, spare)
 
-    def gradients(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: _Constants) -> None:
+    def gradients(self, tiles: torch.Tensor, out: torch.Tensor, spare: torch.Tensor, constants: _MatrixTensors) -> None:
         _transform(constants.result, tiles, out, spare)
 
-    def results(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: _Constants) -> torch.Tensor:
+    def results(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: _MatrixTensors) -> torch.Tensor:
         return _inverse(constants.result, spectrum, spare)
 
-    def weights(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: _Constants) -> torch.Tensor:
+    def weights(self, spectrum: torch.Tensor, spare: torch.Tensor, constants: _MatrixTensors) -> torch.Tensor:
         return _inverse(constants.filter, spectrum, spare)
 
 
@@ -148,7 +148,7 @@ class Winograd(TransformSolver):
         self._size = size
 
     def transform(self, problem: ConvProblem) -> Transform:
-        return _Winograd(problem, self._size)
+        return _WinogradTransform(problem, self._size)
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         if problem.filter != (_TAPS, _TAPS) or max(*problem.stride, *problem.dilation) > 1:
@@ -175,7 +175,7 @@ class Winograd(TransformSolver):
             return super().plan(problem, device, config)
         rows = _rows(self._size, problem.direction)
         taps = [[tap / row.divisor for tap in row.filter] for row in rows]
-        matrices = Matrices([row.source for row in rows], taps, [row.result for row in rows])
+        matrices = WinogradMatrices([row.source for row in rows], taps, [row.result for row in rows])
         return kernel_plan(self.transform(problem), matrices, device, config)
 
     def error_allowance(self, problem: ConvProblem) -> float:

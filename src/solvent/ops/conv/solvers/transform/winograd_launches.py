@@ -38,7 +38,7 @@ _WARPS = 4
 _MAX_VALUES = 72  # that a lane holds; more would leave registers for too few warps
 
 
-class Matrices(NamedTuple):
+class WinogradMatrices(NamedTuple):
     """Winograd's three matrices, each with a row for each point."""
 
     source: Matrix
@@ -153,7 +153,7 @@ class _Operand:
         )
 
 
-def kernel_plan(transform: Transform, matrices: Matrices, device: Device, config: Chunking) -> Plan:
+def kernel_plan(transform: Transform, matrices: WinogradMatrices, device: Device, config: Chunking) -> Plan:
     problem, launches = transform.problem, Launches(transform.problem, device)
     total, most = math.prod(transform.tiles), tiles_per_chunk(transform, config)
     chunks = [range(first, min(first + most, total)) for first in range(0, total, most)]
