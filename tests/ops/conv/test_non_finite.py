@@ -68,6 +68,14 @@ def test_random_problems(solver):
     check()
 
 
+def test_the_vendor_keeps_an_infinity_at_the_end_of_an_odd_row():
+    problem = registry.parse_problem("conv wrw bf16 x=1x1x23 w=12x1x3 stride=2")
+    (solver,) = (each for each in SOLVERS if each.id == "conv.vendor.wrw")
+    if reason := solver.why_not(problem, CPU):
+        pytest.skip(reason)
+    assert_contained(Solution(problem, solver, solver.configs(problem, CPU)[0]), CPU)
+
+
 SHARED_TILES = [
     "conv fwd fp16 x=2x32x5x6:cl w=32x4x3x3:cl padding=1 groups=8 bias=32 residual=2x32x5x6:cl activation=silu",
     "conv bwd bf16 x=2x12x7x8 w=18x2x3x2 padding=1 stride=2 groups=6",
