@@ -447,3 +447,11 @@ def test_the_other_commands_read_the_same_files(tmp_path, command):
 @pytest.mark.skipif(not CORPUS.exists(), reason="needs MIOpen's model lists")
 def test_miopens_model_lists():
     assert len(workload.read([str(CORPUS)], pytest.fail)) == 2510
+
+
+@pytest.mark.parametrize("wrapped_at", [None, *range(3, 16)])
+def test_adams_flags_that_are_digits(wrapped_at):
+    words = "adam -d 10 -l 0.001 -1 0.9 -2 0.999 -e 1e-08 -W 0 -a 1 -m 1".split()  # noqa: SIM905
+    parts = [words[:wrapped_at], words[wrapped_at:]] if wrapped_at else [words]
+    text = "MIOpen(HIP): Command [LogCmdAdam] ./bin/MIOpenDriver " + "\n".join(map(" ".join, parts))
+    assert counts(text) == {"adam step fp32 param=10 amsgrad maximize": 1}

@@ -1,6 +1,7 @@
 """`solvent.optim` beside `torch.optim`."""
 
 import copy
+import functools
 import io
 import math
 import pickle
@@ -8,11 +9,13 @@ import pickle
 import pytest
 import torch
 from support.helpers import DEVICE
+from support.real_models import library
 from torch.testing import assert_close
 
 import solvent
 from solvent import optim
 from solvent.errors import UsageError
+from solvent.framework.dispatch import runner
 from solvent.ops.adam import batch
 from solvent.runtime.launch import Launch
 
@@ -252,18 +255,113 @@ def test_state_that_was_fetched_once_may_be_moved_at_any_later_time():
     assert_agree(*both)
 
 
+@pytest.mark.parametrize(
+    "fetch",
+    [
+        lambda optimizer: optimizer.state,
+        lambda optimizer: [*optimizer.state.values()][3],
+        lambda optimizer: optimizer.state_dict()["state"][3]["exp_avg"],
+        lambda optimizer: optimizer.state_dict()["state"][3]["exp_avg"][1:],
+        lambda optimizer: optimizer.state_dict()["state"][3]["exp_avg"].untyped_storage(),
+    ],
+    ids=["state", "dictionary", "tensor", "view", "storage"],
+)
+def test_steps_watch_the_state_for_as_long_as_anything_refers_to_it(fetch):
+    ours, theirs = both = pair()
+    train(both, 1)
+    assert not ours._stepper.is_shared
+    held = fetch(ours)
+    train(both, 4, 1)
+    assert ours._stepper.is_shared
+    del held
+    train(both, 5, 5)
+    assert not ours._stepper.is_shared
+    assert_agree(ours, theirs)
+
+
 @pytest.mark.usefixtures("kernels")
-def test_checkpoints_keep_the_state_private_and_share_its_memory():
+def test_memory_that_is_offloaded_through_a_checkpoint():
     train(both := pair(), 2)
-    for optimizer in both:
-        optimizer.load_state_dict(optimizer.state_dict())
-    train(both, 2, 2)
-    for optimizer in both:
-        optimizer.state_dict()["state"][3]["exp_avg"].zero_()
-    both[0].state_dict()["state"][2]["exp_avg"].data = torch.empty(0)
-    train(both, 2, 4)
+    storage = both[0].state_dict()["state"][3]["exp_avg"].untyped_storage()
+    train(both, 3, 2)
+    saved = storage.clone()
+    storage.resize_(0)
+    squatter = saved.clone().fill_(0)  # it may take the memory that was freed
+    storage.resize_(saved.nbytes()).copy_(saved)
+    train(both, 1, 5)
     assert_agree(*both)
-    assert not both[0].is_state_shared
+    assert not any(squatter.tolist())
+
+
+@pytest.mark.usefixtures("each_solver")
+def test_parameters_that_sit_out_steps_soon_make_no_new_problem(monkeypatch):
+    both, shapes, made = [], [(3,), (40,), (1030,), (2, 2), (7,), (8,)], []
+    monkeypatch.setattr(batch, "runner", lambda problem, *rest: made.append(problem) or runner(problem, *rest))
+    for module in (optim, torch.optim):
+        both.append(optimizer := module.AdamW(parameters(shapes=shapes), 0.05))
+        for seed in range(16):
+            give_gradients(optimizer, seed)
+            for i, param in enumerate(params_of(optimizer)):
+                if i > seed or (seed > 5 and torch.rand(()) < 0.4):
+                    param.grad = None
+            optimizer.step()
+    assert_agree(*both)
+    assert [len(problem.param) for problem in made] == [1] * 6 + [6]
+
+
+@pytest.mark.usefixtures("kernels")
+def test_a_parameter_that_is_transposed_in_place():
+    for optimizer in (both := pair(foreach=False)):
+        train([optimizer], 2)
+        param = params_of(optimizer)[2]
+        param.data = param.data.transpose(2, 3)
+        optimizer.step()
+    assert_agree(*both)
+
+
+@pytest.mark.usefixtures("each_solver")
+def test_an_overflow_on_two_gpus_skips_the_step():
+    train([ours := pair()[0]], 1)
+    before = copy.deepcopy((params_of(ours), ours.state_dict()["state"]))
+    ours.found_inf = torch.tensor(2.0, device=HERE)  # `GradScaler` adds up what each one found
+    ours.step()
+    assert_close((params_of(ours), ours.state_dict()["state"]), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("watcher", ["none", "scheduler", "hook", "wrapper", "override", "unfused", "fused"])
+def test_by_default_no_other_code_sees_scaled_gradients(watcher, monkeypatch):
+    class Overriding(optim.Adam):
+        def step(self):
+            super().step()
+
+    fused = {"fused": True, "unfused": False}.get(watcher)
+    optimizer, seen = (Overriding if watcher == "override" else optim.Adam)(parameters(), fused=fused), []
+    if watcher in ("scheduler", "wrapper"):
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    if watcher in ("hook", "fused"):
+        optimizer.register_step_pre_hook(lambda *_: None)
+    if watcher == "wrapper":
+        optimizer.step = functools.partial(optimizer.step)
+    monkeypatch.setattr(optimizer, "_step_groups", lambda: seen.append(hasattr(optimizer, "found_inf")))
+    scaler = torch.amp.GradScaler(HERE.type)
+    give_gradients(optimizer, 0, float(scaler.scale(torch.ones((), device=HERE))))
+    scaler.step(optimizer)
+    assert seen == [watcher in ("none", "scheduler", "fused")]
+    assert optimizer._step_supports_amp_scaling == (watcher == "fused")
+
+
+def test_lightning_clips_gradients_and_reaches_the_state():
+    fabric = library("lightning.fabric").Fabric(accelerator=HERE.type, devices=1, precision="bf16-mixed")
+    found = []
+    for module in (optim, torch.optim):
+        torch.manual_seed(0)
+        model, optimizer = fabric.setup(layer := torch.nn.Linear(4, 2), module.AdamW(layer.parameters(), 0.1))
+        for _ in range(2):
+            fabric.backward(model(torch.ones(4, device=HERE)).square().sum())
+            fabric.clip_gradients(model, optimizer, max_norm=0.1)
+            optimizer.step()
+        found.append((layer.weight, optimizer.state[layer.weight]["exp_avg"], optimizer.state_dict()["state"]))
+    assert_close(*found)
 
 
 def test_a_warm_step_plans_nothing_and_holds_no_memory(monkeypatch):

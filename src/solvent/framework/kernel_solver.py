@@ -19,6 +19,7 @@ from solvent.framework.named_problem import NamedProblem
 from solvent.runtime.device import Device
 from solvent.runtime.launch import SCALAR, Launch, PerCall, Pointer, map_leaves, picker
 from solvent.runtime.tensor_map import TensorMap
+from solvent.runtime.torch_internals import current_raw_stream, is_stream_capturing
 
 P = TypeVar("P", bound=NamedProblem)
 _WORKSPACE = "<workspace>"
@@ -185,14 +186,16 @@ def _setting_up_once(run_all: _Run, setup: Sequence[_Step], rest: Sequence[_Step
 
     def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
         # A CUDA graph sets up for itself, as it may outlive the caller's workspace.
-        is_captured = is_gpu and torch.cuda.is_current_stream_capturing()
+        is_captured = is_gpu and is_stream_capturing()
+        # The allocator orders a block's reuse only after the work of the stream that it was made for.
+        key = run_all, is_gpu and current_raw_stream(device.torch_device.index)
         if is_captured or not isinstance(inputs, RepeatedInputs) or inputs.fixed < fixed:
             run_all(inputs, outputs, workspace)
-        elif (kept := inputs.workspaces.get(run_all)) is not None:
+        elif (kept := inputs.workspaces.get(key)) is not None:
             run_rest(inputs[first:], outputs, kept)
         else:
             run_all(inputs, outputs, workspace)
-            inputs.workspaces[run_all] = workspace
+            inputs.workspaces[key] = workspace
 
     return run
 

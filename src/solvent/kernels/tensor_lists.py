@@ -21,8 +21,8 @@ from solvent.runtime.overlap import gdc_launch_dependents, supports_pdl, wait_fo
 
 MAX_TENSORS = 256
 """The rows of a table. A launch may have 4 KiB of parameters."""
-_FEW_TENSORS = 16
-"""The rows of a short table, and of each program that fills a table."""
+ROWS_PER_PROGRAM = 16
+"""The share of each one-warp program that fills a table. A short table has only so many rows."""
 _ADDRESS = Pointer(torch.uint8, 1)
 
 
@@ -32,8 +32,8 @@ class Table:
     def __init__(self, launches: Launches, sizes: Sequence[int], block: int, name: str) -> None:
         """Each program takes `block` elements. The table starts with the columns that `find_tensor` needs."""
         self._launches, self._name = launches, name
-        self.rows = _FEW_TENSORS if len(sizes) <= _FEW_TENSORS else MAX_TENSORS
-        self.row_programs = self.rows // _FEW_TENSORS
+        self.rows = ROWS_PER_PROGRAM if len(sizes) <= ROWS_PER_PROGRAM else MAX_TENSORS
+        self.row_programs = self.rows // ROWS_PER_PROGRAM
         sizes = [*sizes, *[0] * (self.rows - len(sizes))]
         *firsts, self.programs = 0, *itertools.accumulate(ceil_div(size, block) for size in sizes)
         self.firsts, self.sizes = self._filled("firsts", integers=firsts), self._filled("sizes", integers=sizes)
@@ -44,7 +44,7 @@ class Table:
         return name
 
     def addresses(self, tensors: Sequence[str]) -> tuple[View, ...]:
-        """The kernel parameter from which `store_column` fills a column with these tensors' addresses."""
+        """The kernel parameter from which `own_rows` reads these tensors' addresses."""
         return tuple(View(name, _ADDRESS) for name in (*tensors, *[tensors[-1]] * (self.rows - len(tensors))))
 
     def address_column(self, name: str, tensors: Sequence[str]) -> str:
@@ -53,7 +53,7 @@ class Table:
 
     def _filled(self, name: str, addresses: tuple[View, ...] = (), integers: Sequence[int] = ()) -> str:
         column, pdl = self.column(name), supports_pdl(self._launches.device)
-        arguments: dict[str, Any] = {"integers": tuple(integers), "USE_PDL": pdl}
+        arguments: dict[str, Any] = {"integers": tuple(integers), "SHARE": ROWS_PER_PROGRAM, "USE_PDL": pdl}
         self._launches.launch(
             fill_column,
             self.row_programs,
@@ -68,29 +68,25 @@ class Table:
 
 
 @jit
-def own_rows() -> tl.tensor:
-    """The rows of this program, in a launch of `Table.row_programs` programs of one warp."""
-    return tl.program_id(0) * 16 + tl.arange(0, 16)
-
-
-@jit
-def store_column(column: tl.tensor, values: tl.tuple) -> None:
-    """Stores `own_rows` of a column from kernel parameters. Those are slow to read, so it reads no others."""
-    rows = own_rows()
-    for first in tl.static_range(0, len(values), rows.shape[0]):
-        if tl.program_id(0) == first // rows.shape[0]:
-            selected = tl.zeros(rows.shape, tl.int64)
-            for i in tl.static_range(first, first + rows.shape[0]):
+def own_rows(values: tl.tuple, SHARE: tl.constexpr) -> tl.tuple:
+    """This program's `SHARE` rows of a table, and their `values` as int64. It reads no other parameters."""
+    rows, selected = tl.program_id(0) * SHARE + tl.arange(0, SHARE), tl.zeros((SHARE,), tl.int64)
+    for first in tl.static_range(0, len(values), SHARE):
+        if tl.program_id(0) == first // SHARE:
+            for i in tl.static_range(first, first + SHARE):
                 selected = tl.where(rows == i, tl.cast(values[i], tl.int64), selected)
-            tl.store(column + rows, selected)
+    return rows, selected
 
 
 @jit
-def fill_column(column: tl.tensor, addresses: tl.tuple, integers: tl.tuple, USE_PDL: tl.constexpr) -> None:
+def fill_column(
+    column: tl.tensor, addresses: tl.tuple, integers: tl.tuple, SHARE: tl.constexpr, USE_PDL: tl.constexpr
+) -> None:
     """One of `addresses` and `integers` is empty."""
     gdc_launch_dependents(USE_PDL)
     wait_for_earlier(USE_PDL)
-    store_column(column, addresses + integers)
+    rows, values = own_rows(addresses + integers, SHARE)
+    tl.store(column + rows, values)
 
 
 @jit

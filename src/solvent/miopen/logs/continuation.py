@@ -22,9 +22,13 @@ _TYPOGRAPHY = re.compile(f"[{''.join(map(chr, _PLAIN))}]")
 _COMMENT = re.compile(rf"\s*+(?:{COMMENT})")
 _WINDOWS_FOLDER = re.compile(r"\S*?\b[A-Za-z]:\\")
 _FLAG = re.compile(r"--?[A-Za-z_]\w*+")
+_BETA_FLAG = r"-[12](?!\S)"
+"""Adam's flags for its betas, which look like the negative values of other bases."""
 _BASE_FLAGS = {name: {word for flag in base.flags for word in flag.spellings} for name, base in BASES.items()}
 _DRIVER_FLAGS = set[str]().union(*_BASE_FLAGS.values())
-_FLAGS_ONLY = re.compile(r"\s*+(?:[\w?][\w.,+?-]*+\s*+)?(?:--?[A-Za-z_]\w*+\s*+(?:-?\w[\w.,+-]*+\s*+)?)*+")
+_FLAGS_ONLY = re.compile(
+    rf"\s*+(?:[\w?][\w.,+?-]*+\s*+)?(?:(?:{_FLAG.pattern}|{_BETA_FLAG})\s*+(?:-?\w[\w.,+-]*+\s*+)?)*+"
+)
 
 
 class Lines:
@@ -104,8 +108,8 @@ def _is_wrapped(command: str, line: str) -> bool:
     if not line or len(line) > MAX_COMMAND_LENGTH:
         return False
     last = command[command.rfind(" ") + 1 :]
-    needs_word = _FLAG.fullmatch(last) or last.endswith(DRIVERS)
     flags = next(filter(None, map(_BASE_FLAGS.get, command.split())), _DRIVER_FLAGS)
+    needs_word = _FLAG.fullmatch(last) or last in flags or last.endswith(DRIVERS)
     if not (needs_word or line.split(maxsplit=1)[0] in flags) or not _FLAGS_ONLY.fullmatch(line):
         return False
     return set(command.split()).isdisjoint(word for word in line.split() if _FLAG.fullmatch(word))

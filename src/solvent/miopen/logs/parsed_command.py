@@ -31,6 +31,8 @@ _LATE_FLAGS = {
     "reduce": "DimsToReduce",
     "tensorop": "tensor_op",
     "CBAInfer": "in_w",
+    **dict.fromkeys(("adam", "adamw", "ampadam", "ampadamw"), "maximize"),
+    **dict.fromkeys(("transformersadamw", "transformersampadamw"), "correct_bias"),
 }
 CUT_SHORT = "the logged command is cut short, or broken up by other output"
 

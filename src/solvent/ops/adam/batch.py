@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from solvent.core.calls import CALLS
 from solvent.core.options import CURRENT
@@ -21,6 +20,7 @@ from solvent.kernels.tensor_lists import MAX_TENSORS
 from solvent.ops.adam.formula import Formula
 from solvent.ops.adam.members import Member, step_singly
 from solvent.ops.adam.problem import DEVICE_SCALARS, LOSS_SCALING, STEP, AdamProblem, moment_names
+from solvent.runtime.torch_internals import TensorGuards
 
 MAX_PARAMETERS = MAX_TENSORS
 """The GPU starts on one batch while the host reads the addresses of the next."""
@@ -39,29 +39,35 @@ class Batch:
         self._inputs = None if is_state_shared else inputs
         self._addresses = [*map(_ADDRESS, inputs if is_state_shared else params)]
         self._workspaces: dict[Any, Tensor] = {}
-        # One call checks each gradient's class, type, device, shape and strides, many times faster than Python could.
-        self._fit = TensorGuards(*grads, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        # A change of device, type or layout gives a tensor new memory, but a transposed view keeps its address.
+        self._transposable = [param for param in params if len(set(param.shape)) < param.dim()]
+        self._fit = TensorGuards(*grads, *self._transposable, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
     def step(self, members: Sequence[Member], formula: Formula) -> None:
         """The first step, on the members that the batch was made of."""
         self._run(_fixed_inputs(members), [member.grad for member in members], formula)
+        torch.autograd.graph.increment_version(self.params)
 
     def step_again(self, state: Mapping[Tensor, Any], formula: Formula, amsgrad: bool) -> bool:
-        """Steps the parameters, unless a gradient is missing or unlike the first, or another tensor has moved.
-
-        A change of device, type or layout gives a tensor new memory, so its address stands for all of those.
-        """
-        grads = [*map(_GRAD, self.params)]
-        if amsgrad != self._amsgrad or not self._fit(*grads):
-            return False
+        """Steps the parameters that have a gradient, unless one is unlike the first, or another tensor has moved."""
+        grads, stepped = [*map(_GRAD, self.params)], self.params
+        if not self._fit(*grads, *self._transposable):
+            pairs = [*zip(self.params, grads, strict=True)]
+            if not self._fit(*[param.detach() if grad is None else grad for param, grad in pairs], *self._transposable):
+                return False
+            absent, stepped = self.params[0].new_empty(0), tuple(param for param, grad in pairs if grad is not None)
+            grads = [absent if grad is None else grad for grad in grads]
         try:
             inputs = self._inputs or self._look_up(state)
             addresses = [*map(_ADDRESS, self.params if self._inputs else inputs)]
         except (KeyError, TypeError, RuntimeError):  # the state was cleared, or replaced by what is no plain tensor
             return False
-        if is_unmoved := addresses == self._addresses:
+        if amsgrad != self._amsgrad or addresses != self._addresses:
+            return False
+        if stepped:
             self._run(inputs, grads, formula)
-        return is_unmoved
+            torch.autograd.graph.increment_version(stepped)
+        return True
 
     def _look_up(self, state: Mapping[Tensor, Any]) -> RepeatedInputs:
         states, inputs = [*map(state.__getitem__, self.params)], RepeatedInputs(self.params)
@@ -93,7 +99,6 @@ class Batch:
             run(inputs)
         finally:
             del inputs[inputs.fixed :]
-        torch.autograd.graph.increment_version(self.params)
 
 
 def _fixed_inputs(members: Sequence[Member]) -> RepeatedInputs:
@@ -101,30 +106,43 @@ def _fixed_inputs(members: Sequence[Member]) -> RepeatedInputs:
     return RepeatedInputs(itertools.chain(params, steps, *zip(*moments, strict=True)))
 
 
-def step_in_batches(members: Iterable[Member], formula: Formula, is_state_shared: bool) -> list[Batch]:
-    """Steps the members, and returns the batches that can serve the next step too."""
-    kinds: dict[tuple[bool, Any, Any, Any], list[Member]] = {}
-    singles = []
+def batches_of(members: Iterable[Member], is_state_shared: bool) -> list[Batch]:
+    """Batches of plain members."""
+    return [Batch(chosen, is_state_shared) for chosen in _divided(members)]
+
+
+def step_anew(members: Sequence[Member], formula: Formula, is_state_shared: bool) -> list[Batch]:
+    """Steps any members, and returns the batches that can serve the next step too."""
+    if not members:
+        return []
+    plain: list[Member] = []
+    viewed: list[Member] = []
+    singles: list[Member] = []
     for member in members:
-        is_plain = member.is_plain
-        view = member if is_plain else member.viewed(may_copy_grad=formula.grad_scale is None)
-        if is_plain or view.is_plain:
-            kinds.setdefault((is_plain, view.param.device, view.param.dtype, view.grad.dtype), []).append(view)
+        if member.is_plain:
+            plain.append(member)
         else:
-            singles.append(view)
-    lasting = []
-    for (is_plain, *_), alike in kinds.items():
-        if _share_memory([member.param for member in alike]):  # they must be stepped one after the other
-            batches = [[member] for member in alike]
-        else:
-            # With the largest first, little is left for the GPU to do when the host has finished.
-            alike.sort(key=lambda member: -member.param.numel())
-            batches = [alike[start : start + MAX_PARAMETERS] for start in range(0, len(alike), MAX_PARAMETERS)]
-        for chosen in batches:
-            (batch := Batch(chosen, is_state_shared)).step(chosen, formula)
-            lasting += [batch] * is_plain
+            view = member.viewed(may_copy_grad=formula.grad_scale is None)
+            (viewed if view.is_plain else singles).append(view)
+    lasting = _divided(plain)
+    batches = [(Batch(chosen, is_state_shared), chosen) for chosen in lasting + _divided(viewed)]
+    for batch, chosen in batches:
+        batch.step(chosen, formula)
     step_singly(singles, formula)
-    return lasting
+    return [batch for batch, _ in batches[: len(lasting)]]
+
+
+def _divided(members: Iterable[Member]) -> list[list[Member]]:
+    """With the largest parameters first, little is left for the GPU to do when the host has finished."""
+    kinds: dict[Any, list[Member]] = {}
+    for member in sorted(members, key=lambda member: -member.param.numel()):
+        kinds.setdefault((member.param.device, member.param.dtype, member.grad.dtype), []).append(member)
+    parts = []
+    for alike in kinds.values():
+        # Parameters that share memory must be stepped one after the other.
+        length = 1 if _share_memory(member.param for member in alike) else MAX_PARAMETERS
+        parts += [alike[start : start + length] for start in range(0, len(alike), length)]
+    return parts
 
 
 def _share_memory(params: Iterable[Tensor]) -> bool:

@@ -17,6 +17,7 @@ from solvent.ops.adam.formula import Formula
 from solvent.ops.adam.problem import STEP, STEP_COUNT, moment_names
 from solvent.runtime.device import describe
 from solvent.runtime.dtypes import FLOAT_TYPES
+from solvent.runtime.torch_internals import local_shard
 
 
 class Member(NamedTuple):
@@ -41,23 +42,30 @@ class Member(NamedTuple):
 
     def viewed(self, may_copy_grad: bool) -> Member:
         """The member as real, local tensors, with a gradient that lies in memory as the parameter does."""
-        tensors: list[Any] = [self.param, self.grad, *self.moments]
+        tensors: list[Any] = [self.param, self.grad.resolve_conj(), *self.moments]
         sharded = sys.modules.get("torch.distributed.tensor")  # without that import there is no DTensor
         if sharded and all(isinstance(t, sharded.DTensor) and t.placements == tensors[0].placements for t in tensors):
             torch.autograd.graph.increment_version(self.param)
-            tensors = [tensor.to_local() for tensor in tensors]
+            tensors = [*map(local_shard, tensors)]
         param, grad, *moments = map(_real, tensors)
         if may_copy_grad and type(grad) is Tensor and not _lies_as(grad, param):
             grad = torch.empty_like(param, dtype=grad.dtype).copy_(grad)
         return Member(param, self.step, moments, grad)
 
 
-def members_of(params: Iterable[Tensor], state: Mapping[Tensor, Any], amsgrad: bool) -> list[Member]:
-    """The parameters that have a gradient, each with its state, which is made or moved as needed."""
+def members_of(
+    params: Iterable[Tensor], state: Mapping[Tensor, Any], amsgrad: bool, needs_grad: bool = True
+) -> list[Member]:
+    """The parameters, each with its state, which is made or moved as needed.
+
+    Those without a gradient are left out, unless not `needs_grad`: then the parameter stands in for it.
+    """
     names, members = moment_names(amsgrad), []
     for param in params:
         if (grad := param.grad) is None:
-            continue
+            if needs_grad:
+                continue
+            grad = param.detach()
         if grad.layout != torch.strided:
             raise RuntimeError("Adam does not support sparse gradients, please consider SparseAdam instead")
         own = state[param]
@@ -87,7 +95,7 @@ def _count(old: Any, param: Tensor) -> Tensor:
     if isinstance(old, Tensor) and (old.device, old.dtype, old.shape) == (device, STEP_COUNT.dtype, ()):
         return old
     _refuse_in_capture(param)
-    return torch.as_tensor(0 if old is None else old, dtype=STEP_COUNT.dtype, device=device).reshape(())
+    return torch.full((), 0.0 if old is None else float(old), dtype=STEP_COUNT.dtype, device=device)
 
 
 def _moment(name: str, old: Tensor | None, param: Tensor) -> Tensor:
@@ -120,4 +128,4 @@ def _lies_as(tensor: Tensor, param: Tensor) -> bool:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,33 +10,33 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from solvent.core.calls import eager, is_traced
-from solvent.ops.adam.batch import Batch, step_in_batches
 from solvent.ops.adam.formula import Formula
+from solvent.ops.adam.loss_scaling import StepSupportsAmpScaling
 from solvent.ops.adam.members import as_scalar, members_of, step_singly
-from solvent.ops.adam.private_state import PrivateState
 from solvent.ops.adam.problem import LOSS_SCALING, STEP
+from solvent.ops.adam.stepper import Stepper
 
 Group = dict[str, Any]
 
 
-@dataclass
-class _Schedule:
-    """How a group's parameters were stepped last time."""
-
-    params: Sequence[Tensor]
-    batches: list[Batch] = field(default_factory=list)
-    others: list[Tensor] = field(default_factory=list)
-    """The parameters that had no gradient, or that must be looked at in every step."""
-
-
-class _Optimizer(PrivateState):
+class _Optimizer(torch.optim.Optimizer):
     """The step that all of the family share. Counts of steps live on the parameter's GPU, so nothing synchronises."""
 
-    _step_supports_amp_scaling = True
-    """Makes `GradScaler` set the attributes `grad_scale` and `found_inf`, where it would otherwise wait for the GPU."""
+    _stepper: Stepper
+    """All of Solvent's own data is in one attribute, which wrappers such as Lightning's forward."""
 
-    def forget_state(self) -> None:
-        self._schedules: dict[int, _Schedule] = {}
+    @property
+    def state(self) -> Any:
+        return self._stepper.share()
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._stepper = Stepper(state)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        if "state" in attributes:
+            self.state = attributes["state"]
+        super().__setstate__({name: value for name, value in attributes.items() if name != "state"})
 
     def _rule(self, group: Group) -> str:
         return "adamw" if group["decoupled_weight_decay"] else "adam"
@@ -67,35 +65,23 @@ class _Optimizer(PrivateState):
             self._step_groups()
         return loss
 
+    _step_supports_amp_scaling = StepSupportsAmpScaling(step)
+
     def _step_groups(self) -> None:
         # `GradScaler` gives no scale for gradients that it has already divided, and the number 0 if there are none.
-        scaling = [x if (x := getattr(self, name, None)) is None else torch.as_tensor(x) for name in LOSS_SCALING]
-        is_recorded = bool(self.defaults.get("differentiable"))
+        scaling = [getattr(self, name, None) for name in LOSS_SCALING]
+        scaling = [torch.tensor(float(x), device="cpu") if isinstance(x, int | float) else x for x in scaling]
+        stepper, is_recorded = self._stepper, bool(self.defaults.get("differentiable"))
+        stepper.begin_step()
         with torch.set_grad_enabled(is_recorded):
             for index, group in enumerate(self.param_groups):
-                numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"], *scaling
+                (beta1, beta2), amsgrad = group["betas"], bool(group.get("amsgrad"))
+                numbers = group["lr"], beta1, beta2, group["eps"], group["weight_decay"], *scaling
                 formula = Formula(self._rule(group), bool(group.get("maximize")), *map(as_scalar, numbers))
                 if is_recorded or is_traced():
-                    step_singly(members_of(group["params"], self.own_state, bool(group.get("amsgrad"))), formula)
+                    step_singly(members_of(group["params"], stepper.share(), amsgrad), formula)
                 else:
-                    self._step_group(index, group, formula)
-
-    def _step_group(self, index: int, group: Group, formula: Formula) -> None:
-        params, last = group["params"], self._schedules.pop(index, None)
-        if not (last and len(last.params) == len(params) and all(map(operator.is_, last.params, params))):
-            last = _Schedule(tuple(params), others=list(params))
-        schedule, pending, amsgrad = _Schedule(last.params), last.others, bool(group.get("amsgrad"))
-        for batch in last.batches:
-            if batch.step_again(self.own_state, formula, amsgrad):
-                schedule.batches.append(batch)
-            else:
-                pending += batch.params
-        if members := members_of(pending, self.own_state, amsgrad):
-            schedule.batches += step_in_batches(members, formula, self.is_state_shared)
-            batched = {id(param) for batch in schedule.batches for param in batch.params}
-            pending = [param for param in pending if id(param) not in batched]
-        schedule.others = pending
-        self._schedules[index] = schedule
+                    stepper.step_group(index, group["params"], formula, amsgrad)
 
 
 class Adam(_Optimizer, torch.optim.Adam):
@@ -107,7 +93,7 @@ class AdamW(_Optimizer, torch.optim.AdamW):
 
 
 class TransformersAdamW(_Optimizer):
-    """As the `AdamW` of Transformers up to 4.49, which decays weights after the update."""
+    """As the `AdamW` of Transformers up to 4.49, which decays weights after the update. It never warns."""
 
     def __init__(
         self,
@@ -117,6 +103,7 @@ class TransformersAdamW(_Optimizer):
         eps: float = 1e-6,
         weight_decay: float = 0.0,
         correct_bias: bool = True,
+        no_deprecation_warning: bool = False,
     ) -> None:
         for name, value in {"lr": lr, "eps": eps, "weight_decay": weight_decay}.items():
             if not value >= 0:
@@ -127,7 +114,9 @@ class TransformersAdamW(_Optimizer):
         super().__init__(params, defaults)
 
     def _rule(self, group: Group) -> str:
-        return "transformers" if group["correct_bias"] else "transformers_uncorrected"
+        return (
+            "transformers" if group.get("correct_bias", self.defaults["correct_bias"]) else "transformers_uncorrected"
+        )
 
     def _saved_step(self, step: Tensor, group: Group) -> int:
         return int(step)

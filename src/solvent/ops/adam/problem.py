@@ -35,7 +35,8 @@ class AdamProblem(NamedProblem):
     """One step of a list of parameters, in place. Each has its own count of steps, which goes up by one.
 
     A parameter has no gaps, and its gradient and moments lie in memory as it does. The alignments only place the test
-    data: gradients move between steps, so a solver must take any.
+    data: gradients move between steps, so a solver must take any. A gradient that a call gives as an empty tensor
+    leaves that parameter and its state alone, so that parameters which sit out a step make no new problem.
     """
 
     primitive: ClassVar[str] = "adam"

@@ -279,3 +279,23 @@ def fsdp_root_restorer(modules: Iterable[Any]) -> Callable[[], None]:
             state._state_ctx.all_states.clear()
 
     return restore
+
+
+# Optimizers
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook, the optimizer's own or a global one, runs before or after its step. They can only be added."""
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return any((*own, module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks))
+
+
+def is_scheduler_wrapper(step: Callable[..., Any]) -> bool:
+    """Whether a learning rate scheduler has wrapped this `step`, which it does only to warn of a wrong order."""
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors and storage objects refer to the memory. C++ keeps that count, and nothing public shows it."""
+    return int(_C._storage_Use_Count(storage._cdata))

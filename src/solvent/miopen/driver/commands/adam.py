@@ -13,7 +13,7 @@ from solvent.miopen.driver.flags import Flag, Values, with_shared
 from solvent.ops.adam.problem import STEP, AdamProblem
 
 _COMMON = (
-    Flag("F", "forw", "1", "1, the only direction"),
+    Flag("F", "forw", "1", "0 or 1: there is only the step"),
     Flag("d", "dims", "64x32x128", "the parameter's shape"),
     Flag("l", "lr", "0.001", "the learning rate"),
     Flag("1", "beta1", "0.9", "the decay of the gradient's mean"),

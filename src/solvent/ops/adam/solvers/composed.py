@@ -34,6 +34,8 @@ class ComposedAdam(Solver[AdamProblem]):
             formula = Formula(problem.rule, problem.maximize, **given)
             with below_autograd():
                 for step, *tensors in zip(steps, *lists, strict=True):
+                    if not all(tensor.numel() for tensor in tensors):
+                        continue
                     count = formula.advance(step)
                     for piece in zip(*map(pieces, tensors), strict=True):
                         formula.update(dict(zip(names, piece, strict=True)), count, bool(problem.grad_scale))

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 from solvent.core.solver import Config
 from solvent.framework.kernel_solver import Direct, Launches, View
-from solvent.kernels.tensor_lists import MAX_TENSORS, Table, find_tensor, own_rows, store_column
+from solvent.kernels.tensor_lists import MAX_TENSORS, ROWS_PER_PROGRAM, Table, find_tensor, own_rows
 from solvent.ops.adam.problem import STEP, AdamProblem, moment_names
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import DATA_TYPES, acc_dtype
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Pointer
+from solvent.runtime.launch import Fixed, Pointer
 from solvent.runtime.overlap import gdc_launch_dependents, supports_pdl, wait_for_earlier
 
 
@@ -44,7 +44,6 @@ class Coefficients(NamedTuple):
     kept * param - step_size * mean / (sqrt(square) + eps).
     """
 
-    is_skipped: Any
     unscale: Any
     sign: Any
     penalty: Any
@@ -58,10 +57,10 @@ class Coefficients(NamedTuple):
 
 
 @jit
-def _value(scalar: tl.tensor, ON_DEVICE: tl.constexpr, ABSENT: tl.constexpr) -> tl.tensor:
+def _value(scalar: tl.tensor, IS_POINTER: tl.constexpr, ABSENT: tl.constexpr) -> tl.tensor:
     if scalar is None:
         value = tl.full((), ABSENT, tl.float64)
-    elif ON_DEVICE:
+    elif IS_POINTER:
         value = tl.load(scalar).to(tl.float64)
     else:
         value = tl.full((), scalar, tl.float64)
@@ -76,24 +75,26 @@ def adam_coefficients(
     grads: tl.tuple,
     scalars: Scalars,
     parameters: tl.tensor,
-    ON_DEVICE: tl.constexpr,
+    is_pointer: Scalars,
+    SHARE: tl.constexpr,
     RULE: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     ROWS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Bit i of ON_DEVICE says that field i of `scalars` is a pointer."""
+    """`is_pointer` says which of `scalars` are on the device. A parameter that is skipped gets 0 as `grad_column`."""
     gdc_launch_dependents(USE_PDL)
     wait_for_earlier(USE_PDL)
-    rows = own_rows()
-    step = tl.load(steps + rows).to(tl.pointer_type(tl.float32))
-    lr, decay = _value(scalars.lr, ON_DEVICE & 1, 0), _value(scalars.weight_decay, False, 0)
-    beta1, beta2 = _value(scalars.beta1, ON_DEVICE & 2, 0), _value(scalars.beta2, ON_DEVICE & 4, 0)
-    unscale = 1 / _value(scalars.grad_scale, ON_DEVICE & 32, 1)
-    is_skipped = _value(scalars.found_inf, ON_DEVICE & 64, 0) != 0
-    count = tl.load(step, rows < parameters, 0.0) + 1
-    if not is_skipped:
-        tl.store(step, count, rows < parameters)
+    rows, grad = own_rows(grads, SHARE)
+    grad *= (_value(scalars.found_inf, is_pointer.found_inf, 0) == 0).to(tl.int64)
+    tl.store(grad_column + rows, grad)
+    step, is_stepped = tl.load(steps + rows).to(tl.pointer_type(tl.float32)), (rows < parameters) & (grad != 0)
+    count = tl.load(step, is_stepped, 0.0) + 1
+    tl.store(step, count, is_stepped)
+
+    lr, decay = _value(scalars.lr, is_pointer.lr, 0), _value(scalars.weight_decay, False, 0)
+    beta1, beta2 = _value(scalars.beta1, is_pointer.beta1, 0), _value(scalars.beta2, is_pointer.beta2, 0)
+    unscale = 1 / _value(scalars.grad_scale, is_pointer.grad_scale, 1)
     step_size, eps, kept, zero = lr, _value(scalars.eps, False, 0), 1 - lr * decay, tl.zeros((), tl.float64)
     if RULE != "transformers_uncorrected":
         root = tl.sqrt(1 - tl.exp(count.to(tl.float64) * tl.log(beta2)))
@@ -107,10 +108,9 @@ def adam_coefficients(
         if RULE != "adamw":  # shrinking after the update shrinks the update too
             step_size *= kept
     sign = zero + (-1 if MAXIMIZE else 1)
-    row = Coefficients(is_skipped, unscale, sign, decay, beta1, 1 - beta1, beta2, 1 - beta2, kept, step_size, eps)
+    row = Coefficients(unscale, sign, decay, beta1, 1 - beta1, beta2, 1 - beta2, kept, step_size, eps)
     for i in tl.static_range(len(row)):
         tl.store(coefficients + i * ROWS + rows, row[i].to(coefficients.dtype.element_ty))
-    store_column(grad_column, grads)
 
 
 @jit
@@ -135,10 +135,9 @@ def _update_block(
     # The approximate root flushes subnormal numbers, which matters beside a tiny eps.
     root = tl.sqrt(square) if tl.float64 == ACC_DTYPE else tl.sqrt_rn(square)
     results = (row.kept * param - row.step_size * (mean / (root + row.eps)), grad) + moments  # noqa: RUF005
-    if row.is_skipped == 0:  # tested last, so that the loads need not wait for the coefficients
-        for i in tl.static_range(len(tensors)):
-            if i != 1 or STORES_GRAD:
-                tl.store(tensors[i] + offsets, results[i].to(tensors[i].dtype.element_ty), mask)
+    for i in tl.static_range(len(tensors)):
+        if i != 1 or STORES_GRAD:
+            tl.store(tensors[i] + offsets, results[i].to(tensors[i].dtype.element_ty), mask)
 
 
 @jit
@@ -170,6 +169,8 @@ def adam_update(
         addresses += (address,)
         low_bits |= address & 15
         tensors += (address.to(tl.pointer_type(GRAD_DTYPE if i == 1 else DTYPE)),)
+    if addresses[1] == 0:
+        return
     offsets = start + tl.arange(0, BLOCK)
     if (low_bits == 0) & (size - start >= BLOCK):
         aligned: tl.tuple = ()
@@ -218,7 +219,8 @@ def _launch_some(problem: AdamProblem, members: range, config: Block, launches: 
         (steps, coefficients, grads, table.addresses(listed("grad")), Scalars(*map(scalar, Scalars._fields))),
         {
             "parameters": len(members),
-            "ON_DEVICE": sum(1 << i for i, name in enumerate(Scalars._fields) if name in problem.named_inputs),
+            "is_pointer": Scalars(*(Fixed(name in problem.named_inputs) for name in Scalars._fields)),
+            "SHARE": ROWS_PER_PROGRAM,
             "RULE": problem.rule,
             "MAXIMIZE": problem.maximize,
             "ROWS": table.rows,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,12 @@ class VendorAdam(Vendor[AdamProblem]):
 
         def step(*inputs: Any) -> Tensors:
             given = problem.by_name(inputs)
-            lists: dict[str, Any] = {keyword: list(given.pop(name, ())) for name, keyword in _KEYWORDS.items()}
+            has_grad = [grad.numel() for grad in given["grad"]]
+            lists: dict[str, Any] = {
+                keyword: [*itertools.compress(given.pop(name, ()), has_grad)] for name, keyword in _KEYWORDS.items()
+            }
+            if problem.found_inf:  # it skips only at exactly 1, but `GradScaler` adds up the findings of all GPUs
+                given["found_inf"] = (given["found_inf"] != 0).float()
             adam(**(given | flags | lists))
             return ()
 
