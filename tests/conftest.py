@@ -52,9 +52,10 @@ def pytest_configure(config):
     from solvent.runtime import language
 
     if language.INTERPRETING:
-        from support import interpreter, interpreter_shortcuts, sm90_emulator
+        from support import interpreted_launches, interpreter, interpreter_shortcuts, sm90_emulator
 
         interpreter.mend()
+        interpreted_launches.install()
         interpreter_shortcuts.install()
         sm90_emulator.install()
 

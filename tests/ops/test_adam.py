@@ -17,7 +17,6 @@ from solvent import optim
 from solvent.errors import UsageError
 from solvent.framework.dispatch import runner
 from solvent.ops.adam import batch
-from solvent.runtime.launch import Launch
 
 SHAPES = [(), (5,), (8, 4, 3, 3), (3, 1100), (0, 2)]
 HERE = DEVICE.torch_device
@@ -231,9 +230,11 @@ def test_whatever_changes_between_steps_is_followed(change, monkeypatch):
 
 @pytest.mark.usefixtures("kernels")
 def test_a_warm_step_skips_the_setup_launches_and_reads_new_gradients(monkeypatch):
+    from support import interpreted_launches as launches  # it needs Triton
+
     train(both := pair(), 1)
-    held, kernels, run = [param.grad for param in params_of(both[0])], [], Launch._interpret
-    monkeypatch.setattr(Launch, "_interpret", lambda self, given: (kernels.append(self), run(self, given)))
+    held, kernels, run = [param.grad for param in params_of(both[0])], [], launches.interpret
+    monkeypatch.setattr(launches, "interpret", lambda self, given: (kernels.append(self), run(self, given)))
     train(both, 1, 1)
     assert_agree(*both)
     assert held[1].data_ptr() != params_of(both[0])[1].grad.data_ptr()

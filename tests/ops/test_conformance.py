@@ -7,7 +7,17 @@ from dataclasses import replace
 import pytest
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
-from support.helpers import CPU, KERNEL_DEVICE, KERNEL_FAMILIES, ROOT, THOROUGH, assert_right, listed_problems
+from support.helpers import (
+    CPU,
+    INTERPRETED,
+    KERNEL_DEVICE,
+    KERNEL_FAMILIES,
+    ROOT,
+    THOROUGH,
+    assert_right,
+    is_interpreted,
+    listed_problems,
+)
 from support.solver_strategies import problems_for
 from support.strategies import GROUPED_FAMILIES, TRANSFORM_FAMILIES
 
@@ -35,7 +45,7 @@ def devices(solver):
 
 def is_slow(solver):
     """Whether the solver gets fewer and smaller problems, as the emulator runs every warp of an sm_90 kernel."""
-    return solver.family == "hopper" and KERNEL_DEVICE.interpreted
+    return solver.family == "hopper" and INTERPRETED
 
 
 def is_affordable(problem, solver):
@@ -45,7 +55,7 @@ def is_affordable(problem, solver):
 
 def is_sampled(solver, device):
     """Whether the solver gets only a share of the problems: a Winograd program takes the interpreter 0.1 s."""
-    return solver.family == "winograd" and device.interpreted
+    return solver.family == "winograd" and is_interpreted(device)
 
 
 def examples(solver, fused):
@@ -58,7 +68,7 @@ def all_examples(solver):
         return 3
     if solver.id.startswith("chain."):  # each problem selects, and on a GPU compiles, for several parts
         return 12
-    if solver.family in KERNEL_FAMILIES and KERNEL_DEVICE.interpreted:
+    if solver.family in KERNEL_FAMILIES and INTERPRETED:
         return 8 if solver.family in GROUPED_FAMILIES else 10
     return 15 if solver.family in KERNEL_FAMILIES + TRANSFORM_FAMILIES else 40
 
@@ -70,7 +80,7 @@ def force(problem, solver, device, configs=None):
 @pytest.mark.parametrize("solver", SOLVERS, ids=str)
 @pytest.mark.parametrize("round_", range(3 if KERNEL_DEVICE.is_gpu else 2 if THOROUGH else 1))
 def test_random_problems(solver, round_):
-    if round_ and solver.family in KERNEL_FAMILIES and KERNEL_DEVICE.interpreted:
+    if round_ and solver.family in KERNEL_FAMILIES and INTERPRETED:
         pytest.skip("the interpreter has time for one round")
     force_random_problems(solver, round_, fused=False)
 
@@ -121,7 +131,7 @@ def test_listed_problems_with_every_config(problem, solver):
     for device in devices(solver):
         if not solver.why_not(problem, device):
             configs = solver.configs(problem, device)
-            if device.interpreted:  # the default, and a third of the others that changes with the problem
+            if is_interpreted(device):  # the default, and a third of the others that changes with the problem
                 is_sparing = is_slow(solver) or solver.family in GROUPED_FAMILIES
                 configs = [configs[0], *configs[1 + len(str(problem)) % 3 :: 3]][: 1 if is_sparing else None]
             force(problem, solver, device, configs)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import mock_driver
-from support.helpers import DEVICE, KERNEL_DEVICE, ROOT, run_python
+from support.helpers import DEVICE, INTERPRETED, KERNEL_DEVICE, ROOT, run_python
 
 from solvent.errors import NotApplicableError
 from solvent.runtime import compiler, cuda_driver, device, language
@@ -146,10 +146,10 @@ def test_what_cannot_be_resident_is_refused_before_any_launch(driver, facts, pro
 
 
 def test_other_chips_and_the_interpreter_are_refused():
-    for chip in [device.target("gfx942"), *[KERNEL_DEVICE] * KERNEL_DEVICE.interpreted]:
+    for chip in [device.target("gfx942"), *[KERNEL_DEVICE] * INTERPRETED]:
         with pytest.raises(NotApplicableError, match=f"cooperative launch needs an NVIDIA GPU, not {chip.name}"):
             grid_launch(chip, 2)
-    for chip in [device.target("sm_80"), device.target("gfx942"), *[KERNEL_DEVICE] * KERNEL_DEVICE.interpreted]:
+    for chip in [device.target("sm_80"), device.target("gfx942"), *[KERNEL_DEVICE] * INTERPRETED]:
         with pytest.raises(NotApplicableError, match=f"sm_90 or later, not {chip.name}"):
             cluster_launch(chip, 2, 2)
 

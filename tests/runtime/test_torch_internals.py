@@ -13,7 +13,6 @@ OF_OTHER_LIBRARIES = {
     *("_init_handles", "_runtime"),  # Triton
 }
 BY_NAME = {"attrgetter", "delattr", "getattr", "hasattr", "methodcaller", "setattr"}
-NOT_YET_MOVED = {"ops/adam/batch.py", "runtime/cuda_driver.py", "runtime/launch.py"}
 
 
 def foreign_private_names(source):
@@ -43,5 +42,4 @@ def test_each_kind_of_private_use_is_noticed():
 
 def test_only_one_package_uses_private_interfaces():
     paths = [path for path in SOURCE.rglob("*.py") if path.parent.name != "torch_internals"]
-    paths = [path for path in paths if str(path.relative_to(SOURCE)) not in NOT_YET_MOVED]
     assert not {str(path): names for path in paths if (names := foreign_private_names(path.read_text()))}

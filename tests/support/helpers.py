@@ -28,8 +28,9 @@ THOROUGH = bool(os.environ.get("THOROUGH_TESTS"))
 CPU = describe("cpu")
 DEVICE = describe("cuda") if torch.cuda.is_available() else CPU
 """Where a user's calls would run."""
-KERNEL_DEVICE = DEVICE if DEVICE.is_gpu else Device(CPU.torch_device, "interpreter", "sm_90", 4, 227 * 1024, True)
+KERNEL_DEVICE = DEVICE if DEVICE.is_gpu else Device(CPU.torch_device, "interpreter", "sm_90", 4, 227 * 1024)
 """Where kernels run. Few SMs keep the interpreter quick, and still lead to split-K."""
+INTERPRETED = not DEVICE.is_gpu
 KERNEL_FAMILIES = ("igemm", "hopper", "direct", "wave", "depthwise", "grouped")
 MAIN_CHIPS = ("sm_90", "gfx942")
 """The chips for which every run compiles every kernel."""
@@ -48,6 +49,10 @@ class _Absent(Device):
 
 
 H100 = _Absent(torch.device("cuda", 0), "NVIDIA H100 80GB HBM3", "sm_90", 132, 227 * 1024)
+
+
+def is_interpreted(device):
+    return device.name == "interpreter"
 
 
 def solver(solver_id):

@@ -4,9 +4,7 @@ import ctypes
 import struct
 from types import SimpleNamespace
 
-import torch
-
-from solvent.runtime import cuda_driver
+from solvent.runtime import cuda_driver, torch_internals
 
 STREAM = 0x5000
 
@@ -65,5 +63,5 @@ def install(monkeypatch):
     driver = MockDriver()
     monkeypatch.setattr(cuda_driver, "_library", lambda: driver)
     monkeypatch.setattr(cuda_driver, "_version", cuda_driver._version.__wrapped__)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: STREAM, raising=False)
+    monkeypatch.setattr(torch_internals, "current_raw_stream", lambda index: STREAM)
     return driver

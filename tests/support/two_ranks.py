@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.helpers import KERNEL_DEVICE, python_command
+from support.helpers import INTERPRETED, python_command
 
 
 def reports_of(script, folder):
@@ -15,7 +15,7 @@ def reports_of(script, folder):
     kernels.mkdir(parents=True, exist_ok=True)
     (folder / "kernels").symlink_to(kernels)
     variables = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    variables |= {"SOLVENT_CACHE_DIR": str(folder), "TRITON_INTERPRET": str(int(KERNEL_DEVICE.interpreted))}
+    variables |= {"SOLVENT_CACHE_DIR": str(folder), "TRITON_INTERPRET": str(int(INTERPRETED))}
     workers = []
     try:
         for rank in range(2):

@@ -14,9 +14,8 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-import torch
-
 from solvent.errors import NotApplicableError, SolventError
+from solvent.runtime import torch_internals
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import DATA_TYPES
 from solvent.runtime.tensor_map import TensorMap
@@ -59,11 +58,11 @@ class Grid(NamedTuple):
 
     def refusal(self, device: Device) -> str | None:
         """Why no kernel can be launched so on this device, or None. `bind` checks what depends on the kernel."""
-        if self.cooperative and (device.interpreted or not device.is_nvidia):
+        if self.cooperative and not device.is_nvidia:
             return f"a cooperative launch needs an NVIDIA GPU, not {device.name}"
         if self.cluster == 1:
             return None
-        if device.interpreted or device.capability < 90:
+        if device.capability < 90:
             return f"a cluster launch needs an NVIDIA GPU of sm_90 or later, not {device.name}"
         if not 1 <= self.cluster <= _MAX_CLUSTER or self.programs % self.cluster:
             return (
@@ -266,7 +265,7 @@ def bind(
     config, attribute = _config(grid, threads, shared_bytes, attributes, count), ctypes.addressof(attributes)
     local = _PerThread(function, index, config, parameters, maps, layout, grid.cooperative)
     write = struct.Struct(f"@PPI4x{varying}").pack_into
-    launch, current_stream = _library().cuLaunchKernelEx, torch._C._cuda_getCurrentRawStream
+    launch, current_stream = _library().cuLaunchKernelEx, torch_internals.current_raw_stream
 
     def start(values: Sequence[float]) -> None:
         memory, arguments = local.buffers

@@ -33,8 +33,6 @@ class Device:
     """`sm_90`, `gfx942` and the like; empty where there is no GPU."""
     num_sms: int = 1
     shared_bytes: int = 0
-    interpreted: bool = False
-    """Kernels run in Triton's interpreter, on CPU tensors. Only tests make such a device."""
     bandwidth: float = field(default=0.0, compare=False)
     """Of its memory, in bytes a second; 0 if it is not known."""
 

@@ -17,11 +17,10 @@ from typing import Any
 import torch
 
 from solvent.errors import NotApplicableError
-from solvent.runtime import compiler, cuda_driver, language, tensor_map
+from solvent.runtime import compiler, cuda_driver, language, tensor_map, torch_internals
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import DATA_TYPES
-from solvent.runtime.language import tl
 from solvent.runtime.tensor_map import TensorMap
 
 INT32_LIMIT = 2**31
@@ -142,7 +141,7 @@ class Launch:
     def prepare(self) -> None:
         """Compiles and loads the kernel, so that calls only launch."""
         device = self.specialization.device
-        if self._start or device.interpreted:
+        if self._start:
             return
         with device.made_current():
             binary, function = compiler.load(self.specialization, self.reserved_bytes)
@@ -159,17 +158,14 @@ class Launch:
 
     def run(self, given: Sequence[Any]) -> None:
         """Launches on the current stream. The launch's GPU must be the current one."""
-        if self._start:
-            values = [*map(_ADDRESS, self._tensors(given))]
-            for position, offset in self._offsets:
-                values[position] += offset
-            for position, index in self._scalars:
-                values.insert(position, given[index])
-            self._start(values)
-        elif self.specialization.device.interpreted:
-            self._interpret(given)
-        else:
+        if not self._start:
             raise AssertionError("a launch that runs must be listed in its plan's `launches`")
+        values = [*map(_ADDRESS, self._tensors(given))]
+        for position, offset in self._offsets:
+            values[position] += offset
+        for position, index in self._scalars:
+            values.insert(position, given[index])
+        self._start(values)
 
     def parameters(self) -> tuple[Any, ...]:
         """All that the launch hands to the driver besides its kernel and tensors. A record's revision hashes it."""
@@ -196,7 +192,7 @@ class Launch:
                 f"{binary.name} needs Triton's launcher, which takes no cooperative grid or cluster"
             )
         launcher, function, metadata = binary.run, binary.function, binary.packed_metadata
-        index, current_stream = self.specialization.device.torch_device.index, torch._C._cuda_getCurrentRawStream
+        index, current_stream = self.specialization.device.torch_device.index, torch_internals.current_raw_stream
         programs, per_call, frozen = self._grid.programs, self._per_call, _plain(self._arguments, lambda value: value)
 
         def start(values: Sequence[float]) -> None:
@@ -205,11 +201,6 @@ class Launch:
             launcher(programs, 1, 1, current_stream(index), function, metadata, None, None, None, *given, *frozen)
 
         return start
-
-    def _interpret(self, given: Sequence[Any]) -> None:
-        typed = iter([_interpreted(*pair) for pair in zip(given, leaves(self._per_call), strict=True)])
-        per_call = map_leaves(lambda _: next(typed), self._per_call)
-        self.specialization.kernel[(self._grid.programs,)](*per_call, *_plain(self._arguments, tl.constexpr))
 
 
 def leaves(tree: Iterable[Any]) -> list[Any]:
@@ -290,20 +281,6 @@ def _check_range(integers: Sequence[int], wide: bool) -> None:
     for value in (min(integers), max(integers)) if integers else ():
         if not -limit <= value < limit:
             raise NotApplicableError(f"the kernel argument {value} does not fit in {integer}")
-
-
-def _interpreted(tensor: Any, pointer: TensorMap | Pointer | Scalar | None) -> Any:
-    """What Triton's interpreter is given for one of a call's values."""
-    if pointer is None:
-        return None
-    if isinstance(pointer, Scalar):
-        return float(tensor)
-    if tensor.dtype == torch.uint8:
-        tensor = tensor[pointer.offset :].view(pointer.dtype)
-    alignment = pointer.alignment if isinstance(pointer, Pointer) else tensor_map.ALIGNMENT
-    if tensor.data_ptr() % alignment:  # on a GPU this would be a fault
-        raise AssertionError(f"a tensor is not aligned to the promised {alignment} bytes")
-    return tensor if isinstance(pointer, Pointer) else tl.constexpr([pointer, tensor])
 
 
 def _specialize(

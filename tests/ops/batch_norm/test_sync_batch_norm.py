@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from support.batch_norm import assert_near, parameters, widened
-from support.helpers import DEVICE, KERNEL_DEVICE, THOROUGH, random, run_python
+from support.helpers import DEVICE, INTERPRETED, KERNEL_DEVICE, THOROUGH, random, run_python
 from support.two_ranks import reports_of
 from torch import nn
 from torch.autograd import forward_ad
@@ -280,10 +280,11 @@ def only(path):
 
 
 def work(rank, folder):
-    if KERNEL_DEVICE.interpreted and not KERNEL_DEVICE.why_no_kernels():
-        from support import interpreter, interpreter_shortcuts
+    if INTERPRETED and not KERNEL_DEVICE.why_no_kernels():
+        from support import interpreted_launches, interpreter, interpreter_shortcuts
 
         interpreter.mend()
+        interpreted_launches.install()
         interpreter_shortcuts.install()
     timeout = datetime.timedelta(seconds=300 if DEVICE.is_gpu else 120)
     dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, world_size=2, rank=rank)

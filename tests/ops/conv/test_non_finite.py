@@ -13,6 +13,7 @@ from support.helpers import (
     KERNEL_FAMILIES,
     ROOT,
     THOROUGH,
+    is_interpreted,
     listed_problems,
     listed_solutions,
 )
@@ -62,7 +63,7 @@ def test_random_problems(solver):
     @given(problems_for(solver))
     def check(problem):
         assume(not solver.why_not(problem, device))
-        assume(not (solver.family == "hopper" and device.interpreted and problem.groups * problem.taps > 9))
+        assume(not (solver.family == "hopper" and is_interpreted(device) and problem.groups * problem.taps > 9))
         assert_contained(Solution(problem, solver, solver.configs(problem, device)[0]), device)
 
     check()

@@ -22,6 +22,8 @@ from solvent.runtime.device import Device
 from solvent.runtime.dtypes import DATA_TYPES
 
 _SEED = 12345678
+_FINITE_POISON = False, True
+"""For each run of a case, whether outputs and workspace are poisoned with a finite pattern instead of NaN."""
 
 
 @dataclass(frozen=True)
@@ -134,12 +136,8 @@ class Checker:
         first: Tensors = ()
         fastest = math.inf
         case.take_updates()  # a caller may have run an invoker on `random_inputs`
-        runs = [False, True]
-        # The interpreter is slow and has no races, so each kind of data takes one run.
-        if self._device.interpreted and len(self._cases) > 1 and not case.legal_poison:
-            runs = [case.exact]
         unwritten: dict[int, torch.Tensor] = {}
-        for run, finite_poison in zip(("first", "second"), runs, strict=False):
+        for run, finite_poison in zip(("first", "second"), _FINITE_POISON, strict=False):
             workspace.poison(finite_poison)
             for i, buffer in enumerate(self._outputs):
                 buffer.poison(finite_poison, finite_poison and i in case.legal_poison)

@@ -152,7 +152,7 @@ class TransformSolver(Solver[ConvProblem]):
 
 
 def _has_tensor_cores(device: Device) -> bool:
-    if not device.arch or device.interpreted:
+    if not device.arch:
         return False
     if device.is_nvidia:
         return int(device.arch[3:]) >= 70
