@@ -3,20 +3,24 @@
 import gzip
 import importlib
 import itertools
+import struct
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 from support.helpers import CPU, DEVICE, H100, PROBLEM, Sized, chosen, run_python, solver, store
 
+import solvent
 from solvent.core import registry, text_files
 from solvent.core.db import database, kernel_checks, staleness
 from solvent.core.db.records import Entry, Record
-from solvent.core.db.revision import UNPLANNED, revision
+from solvent.core.db.revision import UNPLANNED, _launcher, _revision, revision
 from solvent.core.measure.find import Outcome, Trial, find
 from solvent.core.solver import Config, Solution
 from solvent.core.tuning import refresh
-from solvent.runtime import precision
+from solvent.ops.conv.solvers.im2col.workspace import Scratch
+from solvent.runtime import code_digest, cuda_driver, dtypes, launch, precision, tensor_map, torch_internals
 
 HELPERS = '''
 from solvent.runtime.language import builtin, jit, tl
@@ -108,6 +112,77 @@ def test_only_an_edit_of_what_runs_ends_a_revision_and_a_check_result(edited, ed
     assert Entry.of(trial, H100).is_current(after, H100) == (edit in HARMLESS)
     expected = outcome is Outcome.VERIFIED if edit in HARMLESS else None
     assert [kernel_checks.has_passed(replace(after, problem=p), H100) for p in (PROBLEM, LARGER)] == [expected] * 2
+
+
+@pytest.fixture
+def forget_digests():
+    """A function that drops what a process remembers of code, as a new process would not have it."""
+
+    def forget():
+        for cached in (_launcher, _revision, kernel_checks._revision_today, code_digest._definitions):
+            cached.cache_clear()
+
+    yield forget
+    forget()
+
+
+LAUNCHER_EDITS = {
+    "binding": (cuda_driver, "_STREAM_OFFSET", 0),
+    "loading": (cuda_driver, "_DEFAULT_SHARED_LIMIT", 0),
+    "TMA encoding": (cuda_driver, "_MAP_SWIZZLES", {32: 3, 64: 2, 128: 1}),
+    "type codes": (cuda_driver, "DATA_TYPES", dtypes.DATA_TYPES | {torch.float16: dtypes.DATA_TYPES[torch.bfloat16]}),
+    "a struct's layout": (cuda_driver, "_LAUNCH_CONFIG", struct.Struct("@7IPPI")),
+    "a descriptor's strides": (tensor_map.TensorMap, "byte_strides", property(lambda self: ())),
+    "parameter memory": (cuda_driver, "_MAP_ALIGNMENT", 8),
+    **{
+        name: (launch.Launch, name, lambda *_: None)
+        for name in ("_index_values", "_through_triton", "parameter_format")
+    },
+}
+
+
+@pytest.mark.parametrize("edit", LAUNCHER_EDITS)
+def test_an_edit_of_the_launcher_ends_a_revision_and_a_check_result(edited, forget_digests, edit):
+    solution, blas = edited({}), registry.solution(PROBLEM, H100, "conv.gemm.fwd")
+    kernel_checks.save_result(Trial(solution, Outcome.VERIFIED), H100)
+    before, without_kernels = revision(solution, H100), revision(blas, H100)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(*LAUNCHER_EDITS[edit])
+        forget_digests()
+        assert revision(solution, H100) != before
+        assert revision(blas, H100) == without_kernels
+        assert kernel_checks.has_passed(solution, H100) is None
+    forget_digests()
+    assert kernel_checks.has_passed(solution, H100) is True
+
+
+def test_the_launchers_digest_is_the_same_with_and_without_cuda(monkeypatch, forget_digests):
+    digests = set()
+    for function in (None, len):
+        monkeypatch.setattr(torch_internals, "current_raw_stream", function)
+        forget_digests()
+        digests.add(_launcher())
+    assert len(digests) == 1
+
+
+def test_what_a_constructor_keeps_in_private_attributes_is_part_of_a_revision(monkeypatch, forget_digests):
+    solution, construct = registry.solution(PROBLEM, CPU, "conv.gemm.fwd"), Scratch.__init__
+    before = revision(solution, CPU)
+
+    def with_overlapping_regions(self, *arguments):
+        construct(self, *arguments)
+        self._regions = [replace(region, offset=0) for region in self._regions]
+
+    monkeypatch.setattr(Scratch, "__init__", with_overlapping_regions)
+    forget_digests()
+    assert revision(solution, CPU) not in (before, UNPLANNED)
+
+
+def test_settings_are_no_part_of_a_revision(forget_digests):
+    usual = all_revisions()
+    forget_digests()
+    with solvent.options(find_mode="normal", vendor=False, workspace_limit=2**20):
+        assert all_revisions() == usual
 
 
 def test_a_launch_that_failed_and_was_mended_must_pass_again(edited):

@@ -12,11 +12,15 @@ class Scaler:
     FACTOR = 3
 
     def __init__(self, offset):
-        self.offset, self._cache = offset, {}
+        self._offset = offset
+
+    @functools.cached_property
+    def _cache(self):
+        return {}
 
     @functools.cached_property
     def total(self):
-        return self.offset + self.FACTOR
+        return self._offset + self.FACTOR
 
     def __call__(self, x):
         return self._cache.setdefault(x, x * self.total)
@@ -42,7 +46,7 @@ def many_kinds_of_syntax(x, *rest, width=4, **more):
 
 def test_the_digest_is_the_same_on_every_python():
     """Stored revisions depend on it, so a change of this value makes every record stale."""
-    assert code_digest(many_kinds_of_syntax) == "68a2ec09b7f6bf7e"
+    assert code_digest(many_kinds_of_syntax) == "8eb794ffaae8d4be"
 
 
 def test_values_count_and_state_does_not():
@@ -55,3 +59,26 @@ def test_values_count_and_state_does_not():
 def test_a_function_without_source_is_hashed_by_its_bytecode():
     one, same, other = (code_digest(eval(f"lambda x: x + {number}", {"__name__": "typed"})) for number in (1, 1, 2))
     assert one == same != other
+
+
+def test_an_attribute_counts_where_it_hides_a_default_of_the_class():
+    usual, other = Scaler(1), Scaler(1)
+    other.FACTOR = 4
+    assert code_digest(usual) != code_digest(other)
+
+
+def test_the_hint_of_an_assignment_counts_only_if_it_makes_a_constant():
+    def plain(x):
+        y = x
+        return y
+
+    def hinted(x):
+        y: int
+        y: float = x
+        return y
+
+    def constant(x):
+        y: "tl.constexpr" = x  # noqa: F821, UP037
+        return y
+
+    assert code_digest(plain) == code_digest(hinted) != code_digest(constant)

@@ -14,6 +14,7 @@ import functools
 import hashlib
 import linecache
 import operator
+import struct
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -104,6 +105,8 @@ class _Traversal:
         for namespace, name in code.references:
             if namespace is function.__globals__ and name in cells:
                 self._add(_contents(cells[name]))
+            elif namespace.get("__name__", "").startswith(self._opaque):
+                self._words.append(name)
             elif _is_constant(name, value := namespace.get(name)):
                 self._add(value)
                 if isinstance(value, type):
@@ -127,10 +130,14 @@ class _Traversal:
             self._add_all(*value)
         elif dataclasses.is_dataclass(value):
             self._add_all(*[getattr(value, field.name) for field in dataclasses.fields(value) if field.compare])
-        elif self._is_new(value):  # private attributes and cached properties are state, which changes as it runs
-            state = getattr(value, "__dict__", {})
-            public = {name: item for name, item in state.items() if name[0] != "_" and not hasattr(kind, name)}
-            self._members.append((len(self._numbered) - 1, public))
+        elif self._is_new(value):  # a cached property counts as its code, whether or not it has been read
+            attributes = getattr(value, "__dict__", {}).items()
+            own = {name: item for name, item in attributes if not _is_cached_property(kind, name)}
+            self._members.append((len(self._numbered) - 1, own))
+
+
+def _is_cached_property(kind: type, name: str) -> bool:
+    return isinstance(getattr(kind, name, None), functools.cached_property)
 
 
 def _contents(cell: Any) -> Any:
@@ -170,6 +177,8 @@ def _library_parts(value: Any) -> tuple[Any, ...]:
         return value.__func__, value.__self__
     if isinstance(value, operator.itemgetter | operator.attrgetter):
         return (repr(value),)
+    if isinstance(value, struct.Struct):
+        return (value.format,)
     if isinstance(value, property):
         return (value.fget,)
     if isinstance(value, functools.cached_property):
@@ -267,8 +276,11 @@ class _Normalizer:
         elif kind is ast.arg:  # callers may name a parameter, so its name counts
             words.append(f"{node.arg} {self._locals.setdefault(node.arg, len(self._locals))}")
             words.append(str(_is_constexpr(node.annotation)))
+        elif kind is ast.AnnAssign and _is_constexpr(node.annotation):
+            self._add([True, node.target, node.value])
         elif kind is ast.AnnAssign:
-            self._add([_is_constexpr(node.annotation), node.target, node.value])
+            if node.value:
+                self._add(ast.Assign([node.target], node.value))
         elif not issubclass(kind, ast.AST):
             words.append(ascii(node))
         elif kind is ast.JoinedStr:  # some Pythons put empty strings between the parts
