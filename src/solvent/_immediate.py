@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -63,6 +63,16 @@ class Solution:
         self._ranked, self._device, self._settings = ranked, device, resolved(CURRENT.get())
         self._choice: Choice | None = None
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds ids, as a saved file does, with the device and the settings."""
+        return {name: vars(self)[name] for name in ("problem", "solver", "config", "_device", "_settings")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Solution.__init__(
+            self, state["problem"], state["solver"], state["config"], device=state["_device"].torch_device
+        )
+        self._settings = state["_settings"]
 
     def __repr__(self) -> str:
         return f"Solution({self.problem!r}, {self.solver!r}, {self.config!r})"

@@ -1,6 +1,7 @@
 """Choosing without a search: listed and saved solutions, first-use checks, and running out of memory."""
 
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,6 +13,7 @@ from support.helpers import (
     DEVICE,
     KERNEL_DEVICE,
     PROBLEM,
+    ROOT,
     Planted,
     Sized,
     assert_conv2d_is_right,
@@ -236,3 +238,22 @@ def test_a_solution_warns_once_of_the_same_bad_numbers(caplog):
         for _ in range(3):
             best(torch.full((1, 2, 4, 4), torch.nan), torch.ones(2, 2, 1, 1))
     assert sum("NaN" in message for message in caplog.messages) == 1
+
+
+def test_a_solution_that_has_run_can_be_pickled_and_keeps_its_settings():
+    with solvent.options(check_numerics="raise"):
+        solution = solvent.Solution(str(PROBLEM), "conv.gemm.fwd", device="cpu")
+    y = solution(x := torch.randn(2, 3, 6, 6), w := torch.randn(4, 3, 3, 3))
+    loaded = pickle.loads(pickle.dumps(solution))
+    assert torch.equal(loaded(x, w), y)
+    assert loaded._settings == solution._settings
+
+
+def test_solutions_and_functions_pickled_by_the_first_release_load():
+    accelerate, restore, *solutions = pickle.loads((ROOT / "tests" / "data" / "solutions-0.1.pickle").read_bytes())
+    assert (accelerate, restore) == (solvent.accelerate, solvent.restore)
+    gemm, matmul, chain = solutions
+    assert (gemm.solver, gemm.config, chain.compile().problem.split()[0]) == ("conv.gemm.fwd", "kib=8192", "chain")
+    for solution, size in ((gemm, 3), (matmul, 1)):
+        x, w = torch.randn(2, 4, 8, 8), torch.randn(6, 4, size, size)
+        torch.testing.assert_close(solution(x, w), F.conv2d(x, w))
