@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import mock_driver
-from support.helpers import DEVICE, INTERPRETED, KERNEL_DEVICE, ROOT, run_python
+from support.helpers import DEVICE, INTERPRETED, KERNEL_DEVICE, run_with_assembly
 
 from solvent.errors import NotApplicableError
 from solvent.runtime import compiler, cuda_driver, device, language
@@ -162,7 +162,7 @@ def test_tritons_launcher_is_refused(driver, monkeypatch, options):
 
 
 def test_the_compiler_leaves_the_cluster_size_to_the_launch():
-    result = run_python(ROOT / "tests" / "support" / "grid_kernels.py", TRITON_STORE_BINARY_ONLY="0")
+    result = run_with_assembly("grid_kernels.py")
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("griddepcontrol.wait") == result.stdout.count("%ctaid.x") == 2
     assert not any(word in result.stdout for word in ("reqnctapercluster", "maxclusterrank", "%clusterid"))

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import helpers
-from support.helpers import MAIN_CHIPS, QUICK_COMPILING, ROOT, THOROUGH, run_python
+from support.helpers import MAIN_CHIPS, QUICK_COMPILING, THOROUGH, run_python, run_with_assembly
 
 from solvent import functional
 from solvent.core.heuristics.candidates import Rules, candidates
@@ -71,7 +71,7 @@ MMA_INSTRUCTIONS = set(MATRIX_INSTRUCTIONS.values()) - {"v_dot2"}
 def test_kernels_compile_and_fit_the_chip(arch):
     if cause := device.target(arch).why_no_kernels():
         pytest.skip(cause)
-    result = run_python(ROOT / "tests" / "support" / "compile_for.py", arch, **QUICK_COMPILING)
+    result = run_with_assembly("compile_for.py", arch, **QUICK_COMPILING)
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines()]
     kernels = {r["kernel"] for r in records}
@@ -94,7 +94,9 @@ def test_kernels_compile_and_fit_the_chip(arch):
         else:
             assert not {"tf32", "xf32"} & {*record["features"]}, record
             if record["kernel"].startswith("igemm") and "x512x256x256" not in record["problem"]:
-                assert "buffer_load" in record["features"], record
+                is_32_bit = record["problem"].split()[2] in ("fp32", "tf32")
+                has_global_loads = is_32_bit and language.VERSION.startswith("3.6.")  # a limit of that compiler
+                assert ("buffer_load" in record["features"]) != has_global_loads, record
         if ".wave." in record["solver"]:
             assert (record["lds"], record["uses_lds"]) == (0, False), record
         if record["kernel"].startswith("grouped") and " fp16 " in record["problem"]:

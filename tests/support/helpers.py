@@ -35,7 +35,7 @@ KERNEL_FAMILIES = ("igemm", "hopper", "direct", "wave", "depthwise", "grouped")
 MAIN_CHIPS = ("sm_90", "gfx942")
 """The chips for which every run compiles every kernel."""
 # Tests of compiled code read the assembly before NVIDIA's assembler sees it.
-QUICK_COMPILING = {"TRITON_STORE_BINARY_ONLY": "0", "TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
+QUICK_COMPILING = {"TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
 OP_PRIMITIVES = ("activation", "dropout", "lrn", "norm", "pool", "reduce", "softmax", "tensor_op")
 _ALL = {"fold": ("unfold", "fold"), "conv": ("fwd", "bwd", "wrw")}
 PROBLEM = registry.parse_problem("conv fwd fp32 x=2x3x6x6 w=4x3x3x3")
@@ -78,6 +78,13 @@ def python_command(*arguments, **variables):
 def run_python(*arguments, timeout=600, **variables):
     command, environment = python_command(*arguments, **variables)
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout, check=False)
+
+
+def run_with_assembly(script, *arguments, **variables):
+    """Runs a script of this folder that reads kernels' assembly, which the usual cache may hold only as binaries."""
+    own_cache = Path(os.environ["SOLVENT_CACHE_DIR"], "kernels").resolve().with_name("assembly")
+    variables |= {"TRITON_STORE_BINARY_ONLY": "0", "SOLVENT_CACHE_DIR": str(own_cache)}
+    return run_python(Path(__file__).with_name(script), *arguments, **variables)
 
 
 def listed_lines(path):

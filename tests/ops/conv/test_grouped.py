@@ -17,7 +17,7 @@ from support.helpers import (
     assert_right,
     listed_lines,
     listed_problems,
-    run_python,
+    run_with_assembly,
 )
 from support.strategies import GROUPED_FAMILIES
 
@@ -168,6 +168,6 @@ def test_a_refusal_names_its_cause(fields, reason):
 @pytest.mark.skipif(not THOROUGH and "EXPECTED_TRITON" not in os.environ, reason="left to .ci/check-gluon")
 def test_troublesome_configs_compile_with_this_triton():
     listed = ROOT / "tests" / "data" / "grouped-configs.txt"
-    result = run_python(ROOT / "tests" / "support" / "compile_for.py", "sm_90", listed, **QUICK_COMPILING)
+    result = run_with_assembly("compile_for.py", "sm_90", listed, **QUICK_COMPILING)
     assert result.returncode == 0, result.stderr[-2000:]
     assert result.stdout.count('"grouped_wgrad"') == len(listed_lines(listed))

@@ -15,7 +15,7 @@ from support.helpers import (
     assert_right,
     listed_lines,
     listed_solutions,
-    run_python,
+    run_with_assembly,
     solver,
 )
 
@@ -107,7 +107,7 @@ def test_instances_compile_with_this_triton(tmp_path):
     assert language.VERSION.startswith(os.environ.get("EXPECTED_TRITON", ""))
     listed = tmp_path / "instances.txt"
     listed.write_text(LIST.read_text() if THOROUGH else "\n".join(share_of_this_triton()))
-    result = run_python(ROOT / "tests" / "support" / "compile_for.py", "sm_90", listed, TRITON_STORE_BINARY_ONLY="0")
+    result = run_with_assembly("compile_for.py", "sm_90", listed)
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines()]
     assert {"sm90_fprop_dgrad", "sm90_wgrad", "pad_rows", "finish_split_k"} <= {record["kernel"] for record in records}
