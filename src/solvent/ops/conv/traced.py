@@ -24,12 +24,12 @@ def _replay(problem: ConvProblem | BiasProblem, inputs: Sequence[Any], settings:
     layer = ConvLayer(geometry, not problem.outputs[0].is_channels_first, settings)
     if not problem.is_fused:
         return (layer.run(problem.direction, *inputs),)
-    a, b, *rest = inputs
-    bias, residual = (rest.pop(0) if spec else None for spec in (problem.bias, problem.residual))
+    (a, b), given = inputs[:2], problem.by_name(inputs)
+    bias, residual = given.get("bias"), given.get("residual")
     activation = problem.activation
     inner = activation if activation and activation.shows_its_slope(a.dtype) else None
     step = FusedStep(layer, problem.direction, (a, b, bias, residual), inner, problem.scaled)
-    z = step(a, b, bias, residual, *(rest or (1.0, 1.0)))
+    z = step(a, b, bias, residual, given.get("alpha", 1.0), given.get("beta", 1.0))
     return (z if inner else activated(activation, z),)
 
 

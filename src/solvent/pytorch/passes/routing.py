@@ -18,7 +18,9 @@ from solvent.errors import UsageError
 from solvent.framework.dispatch import dispatch, goes_to_pytorch, may_go_to_pytorch
 from solvent.ops.conv.arguments import geometry, wants_channels_last
 from solvent.ops.conv.autograd import ConvLayer
-from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
+from solvent.ops.conv.solvers.vendor import wgrad_may_crash
+from solvent.runtime.device import describe
 
 REFUSALS = (UsageError, TypeError)
 """The errors by which Solvent refuses a call before it changes anything. PyTorch then runs it, or raises its own."""
@@ -53,6 +55,8 @@ def _resolve_convolution(tensors: Sequence[Any], arguments: tuple[Any, ...], set
         return _constant(False)
     layer = ConvLayer(shapes, wants_channels_last(x, w, shapes), settings)
     problem = layer.problem(BACKWARD_DATA if shapes.transposed else FORWARD, tensors)
+    if isinstance(problem, ConvProblem) and wgrad_may_crash(problem, describe(x.device)):
+        return _constant(False)
     return _constant(goes_to_pytorch(problem, x.device, settings), not DRY_RUN.get())
 
 

@@ -46,10 +46,10 @@ class Epilogue(NamedTuple):
 class FoldedEpilogue(NamedTuple):
     """The epilogue for PyTorch's operators, with any batch norm folded into the bias and into alpha, a vector then."""
 
-    bias: Tensor | None
-    residual: Tensor | None
-    alpha: Factor
-    beta: float
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    alpha: Factor = 1
+    beta: float = 1
 
 
 def epilogue_names(problem: ConvProblem) -> Epilogue:
@@ -161,38 +161,23 @@ def add_and_activate(acc: tl.tensor, residual: tl.tensor, epilogue: Epilogue, AC
     return acc
 
 
-def epilogue_in_place(
-    acc: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    alpha: Factor,
-    beta: float,
-    activation: Activation | None,
-) -> Tensor:
+def epilogue_in_place(acc: Tensor, terms: FoldedEpilogue, activation: Activation | None = None) -> Tensor:
     """Applies the epilogue in the type of `acc`, which is overwritten. The other tensors broadcast to it."""
-    if isinstance(alpha, Tensor) or alpha != 1:
-        acc.mul_(alpha)
-    if bias is not None:
-        acc.add_(bias)
-    if residual is not None:
-        acc.add_(residual, alpha=beta)
+    if isinstance(terms.alpha, Tensor) or terms.alpha != 1:
+        acc.mul_(terms.alpha)
+    if terms.bias is not None:
+        acc.add_(terms.bias)
+    if terms.residual is not None:
+        acc.add_(terms.residual, alpha=terms.beta)
     return acc if activation is None else activation.value(acc)
 
 
-def epilogue_into(
-    out: Tensor,
-    acc: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    alpha: Factor,
-    beta: float,
-    activation: Activation | None,
-) -> None:
+def epilogue_into(out: Tensor, acc: Tensor, terms: FoldedEpilogue, activation: Activation | None) -> None:
     """Applies the epilogue to a chunk, and rounds it into `out`. `acc` is overwritten, and may be `out` itself."""
     if activation is None:  # the bias rides on the pass that rounds
-        round_into(out, epilogue_in_place(acc, None, residual, alpha, beta, None), bias)
+        round_into(out, epilogue_in_place(acc, terms._replace(bias=None)), terms.bias)
         return
-    epilogue_in_place(acc, bias, residual, alpha, beta, None)
+    epilogue_in_place(acc, terms)
     for box in boxes(out.shape, largest_box(out.shape, math.prod, _MAX_ACTIVATED)):
         part = tuple(slice(start, start + length) for start, length in box)
         out[part].copy_(activation.value(acc[part]))

@@ -171,9 +171,9 @@ class PlainGemm(Solver[ConvProblem]):
 
         def finish(out: torch.Tensor, acc: torch.Tensor, view: _Slice, terms: FoldedEpilogue) -> None:
             """Applies the epilogue. `view` says which part of the output `out` is."""
-            bias, residual, alpha, beta = terms
-            added = None if residual is None else view.of(residual)
-            epilogue_into(out, acc, bias, added, alpha, beta, problem.activation)
+            if terms.residual is not None:
+                terms = terms._replace(residual=view.of(terms.residual))
+            epilogue_into(out, acc, terms, problem.activation)
 
         def write(
             a: torch.Tensor,
@@ -200,22 +200,21 @@ class PlainGemm(Solver[ConvProblem]):
 
         def backward_data(inputs: Tensors, outputs: Tensors, workspace: torch.Tensor) -> None:
             gradient, weights, terms, x = inputs[0], inputs[1], unpack(inputs), outputs[0]
-            bias, residual, alpha, beta = terms
             if not covered:
-                fill_with_bias(x, bias)
+                fill_with_bias(x, terms.bias)
             for piece in map(matrices.piece, boxes(sizes, box_shape)):
                 factors = piece.y.of(gradient), piece.w.of(weights)
                 if patches:
                     staged = staging.of(workspace)
                     write(*factors, piece.x, staged, terms, workspace)
                     shift, gain = by_channel(
-                        bias, alpha, lambda vector: vector.view(-1, *(1,) * (2 * problem.rank + 1))
+                        terms.bias, terms.alpha, lambda vector: vector.view(-1, *(1,) * (2 * problem.rank + 1))
                     )
                     finish(
                         piece.windows.of(x),
                         piece.staged.of(staged),
                         piece.windows,
-                        FoldedEpilogue(shift, residual, gain, beta),
+                        terms._replace(bias=shift, alpha=gain),
                     )
                 else:
                     write(*factors, piece.x, x, terms, workspace)

@@ -24,7 +24,7 @@ from solvent.ops.conv.problem import (
     transposed_size,
 )
 from solvent.ops.conv.solvers.common.chunks import spatial_slice
-from solvent.ops.conv.solvers.epilogue import epilogue_in_place, picker
+from solvent.ops.conv.solvers.epilogue import FoldedEpilogue, epilogue_in_place, picker
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.launch import INT32_LIMIT
@@ -48,6 +48,16 @@ def _may_hang(problem: ConvProblem, device: Device) -> bool:
     has_few_channels = 1 < problem.groups <= 16 and problem.w.shape[1] == 1 and problem.w.shape[-1] >= 14
     is_last = not all(spec.is_channels_first for spec in (problem.x, problem.w, problem.y))
     return has_few_channels and is_last and problem.dtype.itemsize == 2 and not device.is_gpu
+
+
+def wgrad_may_crash(problem: ConvProblem, device: Device) -> bool:
+    """oneDNN's wgrad overruns a buffer in strided 1x1 layers of fewer than 16 channels.
+
+    It then crashes, hangs or returns wrong sums. That has been seen in 2-D, in channels last, without padding or
+    groups. The others are avoided too, as a margin, and as PyTorch tells the layout by strides that a problem drops.
+    """
+    is_exposed = problem.dtype != torch.float64 and not device.is_gpu
+    return is_exposed and problem.taps == 1 and max(problem.stride) > 1 and problem.w.shape[1] < 16
 
 
 def _summed_channels(problem: ConvProblem) -> int:
@@ -99,6 +109,8 @@ class VendorConvolution(Solver[ConvProblem]):
             return "has no 16-bit kernels for this CPU"
         if _may_hang(problem, device):
             return "may hang on this CPU"
+        if problem.direction == BACKWARD_WEIGHTS and wgrad_may_crash(problem, device):
+            return "may crash on this CPU"
         if _may_drop_taps(problem, device):
             return "may drop taps on this CPU"
         return None
@@ -163,17 +175,18 @@ class VendorConvolution(Solver[ConvProblem]):
             """Applies the epilogue in the output's type, as a model would, so that the time is PyTorch's own."""
             epilogue = pick(inputs)
             bias, alpha = epilogue.bias, epilogue.alpha
-            if alpha == 1 or bias is None:
-                z = epilogue_in_place(convolve(inputs[0], inputs[1], bias), None, None, alpha, 1, None)
+            if alpha == 1:
+                z = convolve(inputs[0], inputs[1], bias)
             else:
-                z = epilogue_in_place(
-                    convolve(inputs[0], inputs[1]), bias.view(-1, *(1,) * problem.rank), None, alpha, 1, None
-                )
+                terms = FoldedEpilogue(None if bias is None else bias.view(-1, *(1,) * problem.rank), alpha=alpha)
+                z = epilogue_in_place(convolve(inputs[0], inputs[1]), terms)
             if problem.norm:  # PyTorch takes its vectors in one type
                 vectors = epilogue.scale, epilogue.shift, epilogue.mean, epilogue.var
                 scale, shift, mean, var = (v if v is None else v.to(acc_dtype(z.dtype)) for v in vectors)
                 z = torch.batch_norm(z, scale, shift, mean, var, False, 0.0, epilogue.eps, torch.backends.cudnn.enabled)
-            return epilogue_in_place(z, None, epilogue.residual, 1, epilogue.beta, problem.activation)
+            return epilogue_in_place(
+                z, FoldedEpilogue(residual=epilogue.residual, beta=epilogue.beta), problem.activation
+            )
 
         pick = picker(problem)
         compute: Callable[..., torch.Tensor] = with_epilogue if problem.is_fused else convolve

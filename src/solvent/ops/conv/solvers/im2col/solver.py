@@ -122,7 +122,8 @@ class GemmFpropDgrad(_Gemm):
             def finish(target: Tensor, added: Tensor | None, box: Box, acc: Tensor) -> None:
                 part = crop(target, box).unflatten(1, (groups, rows))
                 added = None if added is None else crop(added, box).unflatten(1, (groups, rows))
-                epilogue_into(part, _as_pixels(acc, box), shift, added, gain, beta, problem.activation)
+                chunk_terms = FoldedEpilogue(bias=shift, residual=added, alpha=gain, beta=beta)
+                epilogue_into(part, _as_pixels(acc, box), chunk_terms, problem.activation)
 
             if not covered and is_fused:  # no tap reaches some positions
                 for box in boxes((len(out), *out.shape[2:]), scratch.box):

@@ -18,7 +18,7 @@ from solvent.core.solver import Solver
 from solvent.core.workspace import Workspace
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, largest_box
-from solvent.ops.conv.solvers.epilogue import by_channel, epilogue_into, unpacker
+from solvent.ops.conv.solvers.epilogue import FoldedEpilogue, by_channel, epilogue_into, unpacker
 from solvent.ops.conv.solvers.transform.fft import ERROR_PER_LEVEL, axis_tilings
 from solvent.ops.conv.solvers.transform.tiling import TileAxis
 from solvent.runtime.device import Device
@@ -134,7 +134,8 @@ class Planes(Solver[ConvProblem]):
                     spectra = transforms.forward(source[images, channels], rows.origin, columns.origin)
                     for half, acc in transforms.back(spectra.mul_(factor), rows.total, columns.total):
                         added = None if residual is None else residual[images, channels, half]
-                        epilogue_into(out[images, channels, half], acc, shift, added, gain, beta, problem.activation)
+                        chunk_terms = FoldedEpilogue(bias=shift, residual=added, alpha=gain, beta=beta)
+                        epilogue_into(out[images, channels, half], acc, chunk_terms, problem.activation)
 
         def wgrad(inputs: Tensors, out: torch.Tensor, transforms: _Transforms) -> None:
             for channels in channel_slices:

@@ -12,7 +12,7 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, ConvProblem
 from solvent.ops.conv.solvers.common.chunks import Box, Chunking, arrange, boxes, crop, gemm
-from solvent.ops.conv.solvers.epilogue import by_channel, epilogue_into, unpacker
+from solvent.ops.conv.solvers.epilogue import FoldedEpilogue, by_channel, epilogue_into, unpacker
 from solvent.ops.conv.solvers.transform.base import Transform, depth_and_rows
 from solvent.ops.conv.solvers.transform.schedule import LARGE, MEDIUM, Schedule
 from solvent.ops.conv.solvers.transform.tiling import join, result_box, split
@@ -53,7 +53,8 @@ class _TransformSteps:
                 pixels = result_box(tile_axes, box)
                 added = None if residual is None else self._block_of(crop(residual, pixels), groups, rows)
                 target = self._block_of(crop(out, pixels), groups, rows)
-                epilogue_into(target, acc, shift, added, gain, beta, problem.activation)
+                chunk_terms = FoldedEpilogue(bias=shift, residual=added, alpha=gain, beta=beta)
+                epilogue_into(target, acc, chunk_terms, problem.activation)
 
     def wgrad(self, inputs: Tensors, out: torch.Tensor) -> None:
         transform, (x, gradient) = self._transform, inputs
