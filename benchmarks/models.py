@@ -170,7 +170,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--sides", default=",".join(SIDES))
     parser.add_argument("--table", action="store_true", help="only print the results")
-    parser.add_argument("--patience", type=float, default=3600, help="seconds after which no further side is compiled")
+    parser.add_argument("--timeout", type=float, default=3600, help="seconds after which no further side is compiled")
     given = parser.parse_intermixed_args()
     names, sides = given.names or list(WORKLOADS), given.sides.split(",")
     if unknown := (set(names) - WORKLOADS.keys()) | (set(sides) - set(SIDES)):
@@ -179,7 +179,7 @@ def main() -> None:
         # The processes share the cores while they compile.
         os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="3", LOCAL_WORLD_SIZE=str(len(names) // 2))
         context = multiprocessing.get_context("spawn")
-        shared = given.results, time.time() + given.patience, context.Lock(), context.Barrier(len(names))
+        shared = given.results, time.time() + given.timeout, context.Lock(), context.Barrier(len(names))
         children = [context.Process(target=_measure, args=(name, sides, *shared)) for name in names]
         for child in children:
             child.start()

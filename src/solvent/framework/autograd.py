@@ -69,7 +69,7 @@ class _Node(torch.autograd.Function):
 
 
 class _ForwardModeNode(_Node):
-    """Also saves what the tangent needs, which is what the gradients of all tensors would."""
+    """A node for forward-mode differentiation. It saves for the tangent what the gradients of all tensors need."""
 
     @staticmethod
     def forward(ctx: Any, call: Differentiable, *arguments: Any) -> Any:

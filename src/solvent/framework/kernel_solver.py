@@ -160,7 +160,7 @@ def _by_parameter(kernel: Callable[..., Any], count: int) -> Any:
 class _Step(NamedTuple):
     run: Callable[[Sequence[Any]], None]
     positions: list[int]
-    """Of its values among a call's inputs, outputs and workspace. -1 stands for whatever the problem lacks."""
+    """Where the step's values lie among a call's inputs, outputs and workspace; -1 for one that the problem lacks."""
 
 
 _Run = Callable[[Tensors, Tensors, Any], None]

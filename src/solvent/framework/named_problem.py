@@ -117,10 +117,6 @@ class NamedProblem(Problem):
         scalars = {name: at for at, name in enumerate(self.scalars, len(self.inputs))}
         return _positions(self.tensors()[0]) | scalars
 
-    @functools.cached_property
-    def output_positions(self) -> dict[str, int | slice]:
-        return _positions(self.tensors()[1])
-
     def by_name(self, inputs: Sequence[Any]) -> dict[str, Any]:
         """An invoker's inputs and scalars by name. A list of tensors is one entry."""
         return {name: inputs[position] for name, position in self.input_positions.items()}

@@ -34,7 +34,7 @@ class Device:
     num_sms: int = 1
     shared_bytes: int = 0
     bandwidth: float = field(default=0.0, compare=False)
-    """Of its memory, in bytes a second; 0 if it is not known."""
+    """The peak bandwidth of the device's memory, in bytes a second; 0 if it is not known."""
 
     @functools.cached_property
     def is_gpu(self) -> bool:

@@ -31,7 +31,7 @@ _TABLES = ("moments", "terms")
 """The tensors that have a vector of channels in each row."""
 
 
-class BatchNorm(Primitive[BatchNormProblem]):
+class BatchNormPrimitive(Primitive[BatchNormProblem]):
     name = "batch_norm"
     linear = False
     self_test = (
@@ -217,4 +217,4 @@ def _from_terms(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Boun
     return {"dx": ((dz - level - centred * tilt) * gain, error * gain.abs())}
 
 
-PRIMITIVE = BatchNorm()
+PRIMITIVE = BatchNormPrimitive()

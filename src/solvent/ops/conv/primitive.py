@@ -24,7 +24,7 @@ _SELECTING = ("relu", "abs", "clamp", "identity")
 """Activations that round nothing and magnify no error."""
 
 
-class Convolution(Primitive[AnyProblem]):
+class ConvPrimitive(Primitive[AnyProblem]):
     name = "conv"
     linear = True
     self_test = (
@@ -172,4 +172,4 @@ def _weight_sample(problem: ConvProblem, budget: int, generator: torch.Generator
     return [(groups[:, None] * rows + within).flatten(), *others]
 
 
-PRIMITIVE = Convolution()
+PRIMITIVE = ConvPrimitive()

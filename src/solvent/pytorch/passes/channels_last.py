@@ -24,7 +24,7 @@ from solvent.pytorch.passes.conversions import (
     pytorchs_layout,
 )
 from solvent.pytorch.passes.effects import Usage, arguments_of, effects, example, insert_on, is_call, name_of, tensor_of
-from solvent.pytorch.passes.fused_ops import Convolution, FusedOp
+from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedOp
 from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, images_of, pinned_storages, role_of
 
 _READS_STORAGE = "as_strided", "as_strided_scatter", "storage_offset", "data_ptr", "untyped_storage"
@@ -108,7 +108,7 @@ class _Rewriter:
         for image in images_of(node):
             if tensor_of(image) is not None and not has_one_layout(example(image)) and not self._gives_last(image):
                 is_residual = node.kwargs.get("residual") is image
-                is_operand = isinstance(node.target, Convolution) and len(image.users) == 1 and not is_residual
+                is_operand = isinstance(node.target, FusedConvolution) and len(image.users) == 1 and not is_residual
                 layout = _last(image, node.target.dtype if is_operand else None)  # type: ignore[union-attr]
                 converted = self._convert(image, node, True, layout)
                 if isinstance(node.target, FusedOp):  # the image may be the weight too, which keeps its layout

@@ -74,7 +74,7 @@ def _layer_with_height(layer: Arguments) -> Arguments:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Convolution(FusedOp):
+class FusedConvolution(FusedOp):
     dtype: torch.dtype
     """The operands' type, after autocast."""
     trains_norm: bool
@@ -114,7 +114,7 @@ class Convolution(FusedOp):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class BatchNorm(FusedOp):
+class FusedBatchNorm(FusedOp):
     def _fused(
         self, x: Tensor, batch_norm: Arguments, residual: Tensor | None = None, activation: str | None = None
     ) -> Tensor:
@@ -134,7 +134,7 @@ class _SampleNorm(FusedOp):
         return no_autocast() if self.keeps_type else nullcontext()
 
 
-class GroupNorm(_SampleNorm):
+class FusedGroupNorm(_SampleNorm):
     def _fused(self, x: Tensor, group_norm: Arguments, activation: str | None = None) -> Tensor:
         if self._is_1d_in_channels_last(x):
             return self._fused(_with_height(x), group_norm, activation).squeeze(2)
@@ -142,7 +142,7 @@ class GroupNorm(_SampleNorm):
             return functional.group_norm_activation(x, *group_norm, activation=activation)
 
 
-class LayerNorm(_SampleNorm):
+class FusedLayerNorm(_SampleNorm):
     def _fused(self, x: Tensor, layer_norm: Arguments) -> Tensor:
         with self._autocast():
             return functional.layer_norm(x, *layer_norm)

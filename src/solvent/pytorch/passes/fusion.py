@@ -12,11 +12,11 @@ from torch.fx import Graph, Node
 from solvent.framework.fusion_patterns import PATTERNS, Kind, Match, Trait, longest_match
 from solvent.pytorch.passes.effects import Usage, effects, example, name_of, set_effects
 from solvent.pytorch.passes.fused_ops import (
-    BatchNorm,
-    Convolution,
+    FusedBatchNorm,
+    FusedConvolution,
+    FusedGroupNorm,
+    FusedLayerNorm,
     FusedOp,
-    GroupNorm,
-    LayerNorm,
 )
 from solvent.pytorch.passes.patterns import GraphOperator, operators_from
 from solvent.pytorch.passes.routing import CONVOLUTIONS
@@ -57,10 +57,10 @@ def _fused_op(match: Match[GraphOperator], usage: Usage) -> FusedOp:
     }
     if anchor.kind is Kind.CONVOLUTION:
         trains_norm = any(Trait.TRAINING in each.traits for each in operators)
-        return Convolution(**fields, dtype=example(anchor.node).dtype, trains_norm=trains_norm)
+        return FusedConvolution(**fields, dtype=example(anchor.node).dtype, trains_norm=trains_norm)
     if anchor.kind is Kind.BATCH_NORM:
-        return BatchNorm(**fields)
-    norm = {Kind.GROUP_NORM: GroupNorm, Kind.LAYER_NORM: LayerNorm}[anchor.kind]
+        return FusedBatchNorm(**fields)
+    norm = {Kind.GROUP_NORM: FusedGroupNorm, Kind.LAYER_NORM: FusedLayerNorm}[anchor.kind]
     return norm(**fields, keeps_type=_keeps_type(anchor, operators[-1].node, usage))
 
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
 from solvent.pytorch.passes.effects import example, name_of, shape_of, strides_of, tensor_of
-from solvent.pytorch.passes.fused_ops import Convolution
+from solvent.pytorch.passes.fused_ops import FusedConvolution
 from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, images_of, is_image
 from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
@@ -40,7 +40,7 @@ def _nanoseconds(passes: float, size: int, directions: int) -> int:
 
 def _gain(node: Node) -> int:
     y = example(node)
-    if not isinstance(node.target, Convolution) or not gains_from_channels_last(y.device, node.target.dtype):
+    if not isinstance(node.target, FusedConvolution) or not gains_from_channels_last(y.device, node.target.dtype):
         return 0
     sizes = [_bytes(each) for each in (node.all_input_nodes[0], node) if not has_one_layout(example(each))]
     return _nanoseconds(_GAIN, sum(sizes), 3 if y.requires_grad else 1) if sizes else 0

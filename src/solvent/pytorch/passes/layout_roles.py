@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from solvent.pytorch.passes.conversions import is_dense
 from solvent.pytorch.passes.effects import Usage, effects, example, is_call, name_of, shape_of, tensor_of
-from solvent.pytorch.passes.fused_ops import FusedOp, LayerNorm
+from solvent.pytorch.passes.fused_ops import FusedLayerNorm, FusedOp
 from solvent.runtime.dtypes import FLOAT_TYPES
 from solvent.runtime.torch_internals import CAST_OPERATOR, OpOverload, tree_leaves
 
@@ -70,7 +70,7 @@ def role_of(node: Node) -> Role:
     found, name = effects(node), name_of(node)
     if not is_call(node) or found.is_opaque:
         return Role.STRIDE_SENSITIVE
-    if isinstance(node.target, LayerNorm):
+    if isinstance(node.target, FusedLayerNorm):
         return Role.FIXED_RESULT
     propagating = Role.PROPAGATES if is_image(node) else Role.ANY_STRIDES
     if isinstance(node.target, FusedOp) or (node.target is operator.getitem and tensor_of(node.args[0]) is None):

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from solvent.pytorch.passes.effects import Effects, Usage, effects, example, set_effects, tensor_of
 from solvent.pytorch.passes.fused_ops import (
-    Convolution,
+    FusedConvolution,
     FusedOp,
 )
 
@@ -16,7 +16,7 @@ def add_residual_gradients(graph: Graph) -> None:
     """Gives a block's shortcut its input through the first layer, whose dgrad kernel then adds that gradient."""
     usage = Usage(graph)
     for node in list(graph.nodes):
-        if not (isinstance(node.target, Convolution) and node.target.trains_norm):
+        if not (isinstance(node.target, FusedConvolution) and node.target.trains_norm):
             continue
         x = node.args[0]
         assert isinstance(x, Node)

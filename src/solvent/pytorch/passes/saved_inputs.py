@@ -8,7 +8,7 @@ from torch.fx import Graph
 
 from solvent.pytorch.passes.conversions import is_dense, memory_order
 from solvent.pytorch.passes.effects import Usage, example, insert_on
-from solvent.pytorch.passes.fused_ops import Convolution, FusedOp, GroupNorm
+from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedGroupNorm, FusedOp
 from solvent.pytorch.passes.routing import ROUTES
 
 
@@ -21,10 +21,14 @@ def protect_saved_inputs(graph: Graph) -> None:
     usage = Usage(graph)
     for node in list(graph.nodes):
         is_ours = isinstance(node.target, FusedOp) or node.target in ROUTES
-        if not is_ours or isinstance(node.target, Convolution) or not getattr(example(node), "requires_grad", False):
+        if (
+            not is_ours
+            or isinstance(node.target, FusedConvolution)
+            or not getattr(example(node), "requires_grad", False)
+        ):
             continue
         x = node.all_input_nodes[0]
-        wants_contiguous = isinstance(node.target, GroupNorm) or node.target in (F.group_norm, F.instance_norm)
+        wants_contiguous = isinstance(node.target, FusedGroupNorm) or node.target in (F.group_norm, F.instance_norm)
         is_packed = is_dense(example(x)) and not (
             wants_contiguous and list(order := memory_order(example(x))) != sorted(order)
         )
