@@ -18,6 +18,18 @@ from solvent.runtime.tensor_map import Im2colAxis, TensorMap
 
 UNPLANNED = "unplanned"
 """The revision of a solution whose planning fails."""
+_BESIDE_LAUNCHER = ("solvent.runtime.compiler", "solvent.runtime.torch_internals")
+"""The compiler's input counts through a launch's specialization, and PyTorch's internals differ between its builds."""
+
+
+@functools.cache
+def _launcher() -> str:
+    """Hashes the code that loads a kernel, lays out its parameters and TMA descriptors, and starts it."""
+    classes = Launch, TensorMap, Im2colAxis, cuda_driver.Grid  # of which the members count that the functions name
+    functions = Launch.prepare, cuda_driver.load, cuda_driver.is_plain
+    return code_digest((classes, functions), opaque=_BESIDE_LAUNCHER)
+
+
 _STAND_INS: StandIns = {
     Launch: lambda launch: (launch.specialization.digest, launch.parameters(), _launcher()),
     Device: lambda device: device.arch,  # a record is shared by all devices of one identity
@@ -27,8 +39,6 @@ _STAND_INS: StandIns = {
 }
 _SELECTION = ("solvent.core.dispatch",)
 """A plan may select solutions for other problems, which have revisions of their own."""
-_BESIDE_LAUNCHER = ("solvent.runtime.compiler", "solvent.runtime.torch_internals")
-"""The compiler's input counts through a launch's specialization, and PyTorch's internals differ between its builds."""
 
 
 def revision(solution: Solution, device: Device) -> str:
@@ -37,14 +47,6 @@ def revision(solution: Solution, device: Device) -> str:
     Planning code counts only by its effect, so an edit that changes other problems' plans keeps this revision.
     """
     return _revision(solution.problem, solution.solver, solution.config, device)
-
-
-@functools.cache
-def _launcher() -> str:
-    """Hashes the code that loads a kernel, lays out its parameters and TMA descriptors, and starts it."""
-    classes = Launch, TensorMap, Im2colAxis, cuda_driver.Grid  # of which the members count that the functions name
-    functions = Launch.prepare, cuda_driver.load, cuda_driver.is_plain
-    return code_digest((classes, functions), opaque=_BESIDE_LAUNCHER)
 
 
 @functools.lru_cache(8192)
