@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
 import gzip
 import io
@@ -75,8 +74,6 @@ def _open_nameless(path: Path | str) -> io.BufferedReader:
 def _decompressed(stream: Any) -> Any:
     if stream.peek(2).startswith(b"\x1f\x8b"):
         return gzip.open(stream)  # xopen's gzip reader loses the last lines of a file that is cut short
-    if re.match(rb"BZh[^1-9]|BZh$", stream.peek(4)):  # xopen would take this text for bzip2
-        return stream
     try:
         from xopen import xopen
     except ImportError:  # it needs bz2 and lzma, which some Pythons are built without
@@ -85,9 +82,11 @@ def _decompressed(stream: Any) -> Any:
 
 
 def _decoded(stream: Any, head: bytes) -> io.TextIOWrapper:
-    """The codecs drop a byte-order mark. `head` may hold only a part of it, if a compressed member ends there."""
-    is_utf16 = head and any(mark.startswith(head[:2]) for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if is_utf16 else "utf-8-sig"
+    import webencodings
+
+    encoding = webencodings.decode(head[:3], "utf-8")[1].codec_info.name
+    if head.startswith(byte_order_mark := "\ufeff".encode(encoding)):
+        stream.read(len(byte_order_mark))
     return io.TextIOWrapper(stream, encoding, "replace", newline="")
 
 
