@@ -49,8 +49,9 @@ def row(name: str, kind: str) -> str:
     times = [7 * sum(param.nbytes for param in params) / 3e6, microseconds(torch.optim.AdamW(params).step)]
     for optimizer in (torch.optim.AdamW(params, fused=True, capturable=True), solvent.optim.AdamW(params)):
         times += [microseconds(optimizer.step), microseconds(replayed(optimizer.step))]
-    assert optimizer.state  # from now on each step checks that the state has not moved
+    state = optimizer.state  # while this is held, each step checks that no moment has moved
     times.append(microseconds(optimizer.step))
+    del state
     return f"| {name} | {kind} | {len(params)} | " + " | ".join(f"{time:,.0f}" for time in times) + " |"
 
 

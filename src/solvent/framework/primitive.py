@@ -34,8 +34,9 @@ class OpPrimitive(NamedPrimitive[F]):
 
     def baseline(self, problem: F) -> TorchBaseline:
         forward = problem.forward()
+        names = list(forward.input_positions)  # torch.compile cannot trace a cached property
         return TorchBaseline(
-            lambda *inputs: self.in_pytorch(forward, forward.by_name(inputs)),
+            lambda *inputs: self.in_pytorch(forward, dict(zip(names, inputs, strict=True))),
             forward,
             problem.direction == BACKWARD or self.is_training(forward),
         )

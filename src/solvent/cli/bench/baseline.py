@@ -68,7 +68,11 @@ def compiled_seconds(problem: Problem, device: Device) -> float | None:
     invoker = Invoker(problem, device, Plan(lambda inputs, *_: function(*inputs)), allocates_outputs=True)
     with MEASURING, torch.no_grad():
         inputs = random_inputs(problem, device)
-        invoker.unchecked(inputs)
+        try:
+            invoker.unchecked(inputs)
+        except RuntimeError as error:
+            log.warning("torch.compile cannot run '%s': %s", problem, summary(error))
+            return None
         return Stopwatch(inputs, problem.bytes, device).seconds(invoker)
 
 

@@ -40,7 +40,7 @@ class Batch:
         self._addresses = [*map(_ADDRESS, inputs if is_state_shared else params)]
         self._workspaces: dict[Any, Tensor] = {}
         # A change of device, type or layout gives a tensor new memory, but a transposed view keeps its address.
-        self._transposable = [param for param in params if len(set(param.shape)) < param.dim()]
+        self._transposable = [param for param in params if _has_equal_axes(param)]
         self._fit = TensorGuards(*grads, *self._transposable, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
     def step(self, members: Sequence[Member], formula: Formula) -> None:
@@ -141,8 +141,14 @@ def _divided(members: Iterable[Member]) -> list[list[Member]]:
     for alike in kinds.values():
         # Parameters that share memory must be stepped one after the other.
         length = 1 if _share_memory(member.param for member in alike) else MAX_PARAMETERS
-        parts += [alike[start : start + length] for start in range(0, len(alike), length)]
+        ends = range(len(alike), 0, -length)[::-1]  # the first batch is the short one, so the GPU starts sooner
+        parts += [alike[max(0, end - length) : end] for end in ends]
     return parts
+
+
+def _has_equal_axes(param: Tensor) -> bool:
+    sizes = [size for size in param.shape if size > 1]
+    return len(set(sizes)) < len(sizes)
 
 
 def _share_memory(params: Iterable[Tensor]) -> bool:

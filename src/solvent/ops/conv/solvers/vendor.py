@@ -73,14 +73,14 @@ def _may_drop_taps(problem: ConvProblem, device: Device) -> bool:
 
 
 def _reads_too_far(problem: ConvProblem, device: Device) -> bool:
-    """oneDNN sums 16-bit channels in pairs, and in bf16 wgrad a row's pixels.
+    """oneDNN sums 16-bit channels in pairs, and in wgrad a row's pixels.
 
     It fills an odd count with a neighbour or a zero, and infinity times 0 is NaN.
     """
     if problem.dtype.itemsize != 2 or device.is_gpu:
         return False
     if problem.direction == BACKWARD_WEIGHTS:
-        return problem.dtype == torch.bfloat16 and problem.y.shape[-1] % 2 == 1
+        return problem.y.shape[-1] % 2 == 1
     return _summed_channels(problem) % 2 == 1
 
 
