@@ -26,6 +26,4 @@ LINES = [
 @pytest.mark.parametrize("line", LINES)
 def test_torch_compile_can_trace_the_baseline(line, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
-    problem = parse_problem(line)
-    assert baseline.pytorch_seconds(problem, DEVICE) > 0
-    assert baseline.compiled_seconds(problem, DEVICE) > 0
+    assert baseline.compiled_seconds(parse_problem(line), DEVICE) > 0

@@ -34,7 +34,7 @@ class OpPrimitive(NamedPrimitive[F]):
 
     def baseline(self, problem: F) -> TorchBaseline:
         forward = problem.forward()
-        names = list(forward.input_positions)  # torch.compile cannot trace a cached property
+        names = list(forward.input_positions)  # torch.compile cannot trace `by_name`
         return TorchBaseline(
             lambda *inputs: self.in_pytorch(forward, dict(zip(names, inputs, strict=True))),
             forward,

@@ -92,6 +92,8 @@ def _autograd_seconds(problem: Problem, baseline: TorchBaseline, device: Device,
 
     def prepare(inputs: Tensors) -> Callable[[], Tensors]:
         tensors = [t.detach().requires_grad_(baseline.is_training and t.is_floating_point()) for t in inputs[:count]]
+        if compiled:  # torch.compile can read the problem's cached properties only once they have values
+            plain(*tensors)
         if problem == baseline.forward:
             return lambda: function(*tensors)
         results = [result for result in function(*tensors) if result.requires_grad]
