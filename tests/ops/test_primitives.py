@@ -5,11 +5,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import DEVICE, random
+from support.helpers import CPU, DEVICE, random
 from torch.testing import assert_close
 
 import solvent
 from solvent import functional as S
+from solvent.core.measure.verification import Checker
+from solvent.core.registry import parse_problem
 from solvent.errors import UsageError
 
 
@@ -354,3 +356,12 @@ def test_group_norm_in_channels_last_far_from_zero(shape):
     x = (random(*shape, dtype=torch.float32) / 100 + 100).movedim(1, -1).contiguous().movedim(-1, 1)
     with solvent.options(vendor=True):
         assert_close(S.group_norm(x, 8).double(), F.group_norm(x.double(), 8), atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("direction", ["fwd", "bwd"])
+def test_checking_a_huge_window_takes_few_operators(direction):
+    """A first call waits for the reference, and on a GPU each operator is a launch."""
+    problem = parse_problem(f"pool {direction} fp32 x=1x2x600x600 mode=avg output=2")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        Checker(problem, CPU)
+    assert 0 < len(profile.events()) < 2000

@@ -41,17 +41,18 @@ class NormPrimitive(OpPrimitive[NormProblem]):
 
     def in_pytorch(self, problem: NormProblem, given: Given) -> Sequence[Tensor]:
         x, eps = given["x"] + given["residual"] if problem.residual else given["x"], given["eps"]
+        is_channels_first = problem.named_outputs["y"].is_channels_first  # torch.compile cannot trace `problem.y`
         weight, bias = (given[name].to(x.dtype) if name in given else None for name in ("weight", "bias"))
         if problem.rms:
             y = _rms(problem, x, weight, bias, eps)
         elif problem.groups is None:
             y = F.layer_norm(x, x.shape[len(problem.batch_dims) :], weight, bias, eps)
-        elif problem.groups == x.shape[1] and problem.length > 1 and problem.y.is_channels_first:
+        elif problem.groups == x.shape[1] and problem.length > 1 and is_channels_first:
             y = F.instance_norm(x, weight=weight, bias=bias, eps=eps)
         else:
             y = F.group_norm(x, problem.groups, weight, bias, eps)
         y = problem.activation.value(y) if problem.activation else y
-        if not problem.y.is_channels_first and torch.compiler.is_compiling():  # as it would be inside a model
+        if not is_channels_first and torch.compiler.is_compiling():  # as it would be inside a model
             y = y.movedim(1, -1).contiguous().movedim(-1, 1)
         return (y, x) if problem.residual else (y,)
 

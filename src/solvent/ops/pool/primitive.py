@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from solvent.core.primitive import ValidRange
-from solvent.framework.named_primitive import Reference
+from solvent.framework.named_primitive import Reference, sample_limit
 from solvent.framework.named_problem import Given
 from solvent.framework.primitive import OpPrimitive, References
 from solvent.framework.problem import FORWARD
@@ -28,51 +27,65 @@ def _bounds(axis: Axis, device: torch.device) -> tuple[Tensor, Tensor]:
     return start, (start + axis.reach).clamp(max=axis.size + axis.padding)
 
 
-def _taps(problem: PoolProblem, device: torch.device) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For each tap in order, over the flattened windows: its place in the image, if it is inside, and if it counts."""
-    axes = problem.axes
+class _Taps(NamedTuple):
+    """Consecutive taps, as tensors of taps by flattened windows."""
+
+    number: Tensor
+    place: Tensor
+    inside: Tensor
+    counts: Tensor
+    """Whether the tap lies in the image or its padding."""
+
+
+def _taps(problem: PoolProblem, data: Tensor) -> Iterator[_Taps]:
+    """All taps in order, many at a time: a window may have a million, and a first call waits for this."""
+    axes, device = problem.axes, data.device
     bounds = [_bounds(axis, device) for axis in axes]
-    for tap in itertools.product(*(range(axis.taps) for axis in axes)):
-        place, inside, counts = torch.zeros(1, dtype=torch.int64, device=device), True, True
-        for axis, (start, end), step in zip(axes, bounds, tap, strict=True):
-            at = start + step * axis.dilation
-            place = place[..., None] * axis.size + at.clamp(0, axis.size - 1)
-            inside = torch.as_tensor(inside, device=device)[..., None] & (at >= 0) & (at < end.clamp(max=axis.size))  # type: ignore[assignment]
-            counts = torch.as_tensor(counts, device=device)[..., None] & (at < end)  # type: ignore[assignment]
-        yield place.flatten(), torch.as_tensor(inside).flatten(), torch.as_tensor(counts).flatten()
+    length = max(1, sample_limit(data) // (math.prod(data.shape[:2]) * math.prod(problem.y.shape[2:])))
+    for number in torch.arange(problem.taps, device=device).split(length):
+        place = torch.zeros_like(number)[:, None]
+        inside = counts = place == 0
+        rest = problem.taps
+        for axis, (start, end) in zip(axes, bounds, strict=True):
+            rest //= axis.taps
+            at = start + (number // rest % axis.taps * axis.dilation)[:, None, None]
+            place = (place[..., None] * axis.size + at.clamp(0, axis.size - 1)).flatten(1)
+            inside = (inside[..., None] & (at >= 0) & (at < end.clamp(max=axis.size))).flatten(1)
+            counts = (counts[..., None] & (at < end)).flatten(1)
+        yield _Taps(number[:, None], place, inside, counts)
 
 
-def _divisor(problem: PoolProblem, device: torch.device) -> Any:
-    return problem.divisor or sum(tap[2 if problem.count_padding else 1] for tap in _taps(problem, device))
+def _divisor(problem: PoolProblem, data: Tensor) -> Any:
+    counted = (taps.counts if problem.count_padding else taps.inside for taps in _taps(problem, data))
+    return problem.divisor or sum(each.sum(0) for each in counted)
 
 
 def _forward(problem: PoolProblem, x: Tensor) -> References:
     shape, x = (*x.shape[:2], *problem.y.shape[2:]), x.flatten(2)
     total, size, index = x.new_zeros(()), x.new_zeros(()), x.new_zeros(())
     largest = x.new_full((), -math.inf)
-    for number, (place, inside, _) in enumerate(_taps(problem, x.device)):
+    for number, place, inside, _ in _taps(problem, x):
         value = x[..., place]
         if problem.mode == "avg":
-            total, size = total + value * inside, size + value.abs() * inside
+            total, size = total + (value * inside).sum(2), size + (value.abs() * inside).sum(2)
         else:
-            wins = inside & (value > largest)
-            largest, index = (
-                value.where(wins, largest),
-                torch.where(wins, number if problem.indices == "window" else place, index),
-            )
+            value, first = value.where(inside, -math.inf).max(2, keepdim=True)  # of equal values, the first
+            named = (number if problem.indices == "window" else place).expand(*x.shape[:2], *place.shape)
+            wins = value[:, :, 0] > largest
+            largest, index = value[:, :, 0].where(wins, largest), named.gather(2, first)[:, :, 0].where(wins, index)
     if problem.mode == "max":
         return {"y": Reference(largest.view(shape)), "indices": Reference(index.view(shape))}
-    divisor = _divisor(problem, x.device)
+    divisor = _divisor(problem, x)
     return {"y": Reference((total / divisor).view(shape), (size / abs(divisor)).view(shape) * (4 + problem.taps**0.5))}
 
 
 def _backward(problem: PoolProblem, dy: Tensor, indices: Tensor | None) -> References:
-    dy = dy.flatten(2) / (_divisor(problem, dy.device) if problem.mode == "avg" else 1)
+    dy = dy.flatten(2)[:, :, None] / (_divisor(problem, dy) if problem.mode == "avg" else 1)
     both = dy.new_zeros(3, *dy.shape[:2], math.prod(problem.x.shape[2:]))
-    for number, (place, inside, _) in enumerate(_taps(problem, dy.device)):
+    for number, place, inside, _ in _taps(problem, dy):
         if indices is not None:
-            inside = inside & (indices.flatten(2) == (number if problem.indices == "window" else place))
-        both.index_add_(3, place, torch.stack((dy, dy.abs(), torch.ones_like(dy))) * inside)
+            inside = inside & (indices.flatten(2)[:, :, None] == (number if problem.indices == "window" else place))
+        both.index_add_(3, place.flatten(), (torch.stack((dy, dy.abs(), torch.ones_like(dy))) * inside).flatten(3))
     dx, size, terms = both.view(3, *dy.shape[:2], *problem.x.shape[2:])
     return {"dx": Reference(dx, size * (4 + terms.sqrt()))}
 
