@@ -148,7 +148,7 @@ def apply_epilogue(
 
 @jit
 def add_and_activate(acc: tl.tensor, residual: tl.tensor, epilogue: Epilogue, ACTIVATION: ActivationKind) -> tl.tensor:
-    """The second half of the epilogue: activation(total + beta * residual)."""
+    """The second half of the epilogue: activation(acc + beta * residual)."""
     if residual is not None:
         if epilogue.beta is not None:
             acc = acc + residual.to(tl.float32) * tl.cast(epilogue.beta, tl.float32)

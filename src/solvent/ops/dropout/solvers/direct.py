@@ -1,6 +1,7 @@
 """Dropout as one element-wise kernel for both directions: one tile for each program (see `kernels.tile_iterator`).
 
-The mask is not stored. Each element takes its Philox word from the seed and its offset in the result.
+The mask is not stored. Each element takes its Philox word from the seed and its offset in the result. All warps do the
+same work, and the only shared memory is the compiler's, if it converts a tile's layout.
 """
 
 from __future__ import annotations

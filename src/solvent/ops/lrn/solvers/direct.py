@@ -4,6 +4,8 @@ Each element loads its window's taps from global memory, through the cache. The 
 and each term needs a window of its own. For small windows one launch does both; for larger ones an earlier launch
 stores the terms. A program whose squares overflow starts again, with those sums scaled. Powers are applied in parts,
 as the whole may be out of range where the result is not.
+
+All warps do the same work, and the only shared memory is the compiler's, if it converts a tile's layout.
 """
 
 from __future__ import annotations

@@ -7,6 +7,8 @@ With g the gradient at the standardised x, dx = invstd * (g - mean(g) - standard
 | `sum_rows`           | One split of a tile of rows, in a loop                                     |
 | `combine_sums`       | The partial sums of a few groups                                           |
 | `sum_parameters`     | All partial gradients of a few parameters                                  |
+
+All warps do the same work, and the only shared memory is the compiler's, chiefly for sums across warps.
 """
 
 from __future__ import annotations

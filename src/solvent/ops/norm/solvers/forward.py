@@ -5,6 +5,8 @@
 | `measure_rows`    | One split of a tile of rows, in a loop                                    |
 | `combine_moments` | The partial moments of a few groups                                       |
 | `add_residual`    | One element-wise tile                                                     |
+
+All warps do the same work, and the only shared memory is the compiler's, chiefly for a row's moments across warps.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 For the usual small windows, each element of a program's tile (see `tiling`) takes a cell of one stride along each
 axis, whose positions are its phases. All cells meet their windows in the same way, so the tap on each phase is known
 when compiling, and a window is loaded once for the whole cell.
+
+All warps do the same work, and the only shared memory is the compiler's, if it converts a tile's layout.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Pooling's forward kernel. Each element of a program's tile (see `tiling`) loops over the taps of one window."""
+"""Pooling's forward kernel. Each element of a program's tile (see `tiling`) loops over the taps of one window.
+
+All warps do the same work, and the only shared memory is the compiler's, if it converts a tile's layout.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """Reductions on the kernel of `kernels.reduction`, and their gradients as an element-wise kernel.
 
-A program of the gradient takes one tile of dx (see `kernels.tile_iterator`), over which dy is broadcast.
+A program of the gradient takes one tile of dx (see `kernels.tile_iterator`), over which dy is broadcast. All warps do
+the same work, and the only shared memory is the compiler's, if it converts a tile's layout.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 A row that fits a program's registers is read once. A longer one is read twice: first for its online-softmax state,
 the maximum and the sum of exp(x - maximum), then backwards for the result. If rows are split over programs, one launch
 stores their partial states and a second combines them. The backward pass has only a sum for its state.
+
+All warps do the same work, and the only shared memory is the compiler's, chiefly for a row's maximum and sum across
+warps.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Tensor operations and transforms as element-wise kernels: one tile for each program (see `kernels.tile_iterator`)."""
+"""Tensor operations and transforms as element-wise kernels: one tile for each program (see `kernels.tile_iterator`).
+
+All warps do the same work, and the only shared memory is the compiler's, if it converts a tile's layout.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The epilogue of the sm_90 fprop and dgrad kernel: a consumer warpgroup finishes its accumulators, and stores them."""
+"""The epilogue of the sm_90 fprop and dgrad kernel: a consumer warpgroup finishes its accumulators, and stores them.
+
+The epilogue has no buffer of its own in shared memory: `sm90.for_memory` converts each piece to the layout in which it
+is stored, through the compiler's scratch where that takes any.
+"""
 
 from __future__ import annotations
 

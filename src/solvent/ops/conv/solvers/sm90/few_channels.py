@@ -2,7 +2,8 @@
 
 In channels last, the pixels under one row of the filter lie side by side. A view whose "pixels" overlap makes them the
 channels of a layer with a single tap along that axis. Only the padding has to be written out. The kernel that does so
-gives each program a tile of rows by columns of the copy, and all its warps do the same work.
+gives each program a tile of rows by columns of the copy, and all its warps do the same work. Its only shared memory is
+the compiler's, if the loads and the stores need different layouts.
 """
 
 from __future__ import annotations

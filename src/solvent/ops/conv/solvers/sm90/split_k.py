@@ -1,6 +1,7 @@
 """The split-K reduction of sm_90 fprop and dgrad: adds partial sums in a fixed order, and applies the epilogue.
 
-A program takes a block of consecutive output elements, and all its warps do the same work.
+A program takes a block of consecutive output elements, and all its warps do the same work. Each thread sums in its
+registers, so the kernel allocates no shared memory.
 """
 
 from __future__ import annotations
