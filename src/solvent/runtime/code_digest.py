@@ -37,16 +37,11 @@ def code_digest(value: Any, stand_ins: StandIns | None = None, opaque: tuple[str
     return _Traversal(stand_ins or {}, opaque).digest(value)
 
 
-def digest_with_hints(value: Any) -> str:
-    """Like `code_digest`, but an assignment with a type hint differs from one without, as in Triton's cache keys."""
-    return _Traversal({}, (), hints=True).digest(value)
-
-
 class _Traversal:
     """Writes out values, and numbers each function, class and mutable object where it is first met."""
 
-    def __init__(self, stand_ins: StandIns, opaque: tuple[str, ...], hints: bool = False) -> None:
-        self._stand_ins, self._opaque, self._hints = stand_ins, opaque, hints
+    def __init__(self, stand_ins: StandIns, opaque: tuple[str, ...]) -> None:
+        self._stand_ins, self._opaque = stand_ins, opaque
         self._words: list[str] = []
         self._numbered: dict[int, tuple[int, Any]] = {}
         self._attributes = set(_IMPLICIT_METHODS)
@@ -103,7 +98,7 @@ class _Traversal:
     def _add_function(self, function: FunctionType) -> None:
         if not self._is_new(function):
             return
-        code = _parsed(function, self._hints)
+        code = _parsed(function)
         self._words.append(code.digest)
         self._attributes |= code.attributes
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
@@ -209,15 +204,15 @@ class _Code(NamedTuple):
     attributes: frozenset[str]
 
 
-_codes: dict[tuple[int, CodeType, bool], _Code] = {}
+_codes: dict[tuple[int, CodeType], _Code] = {}
 
 
-def _parsed(function: FunctionType, hints: bool) -> _Code:
+def _parsed(function: FunctionType) -> _Code:
     code = function.__code__
-    if (key := (id(function.__globals__), code, hints)) not in _codes:
+    if (key := (id(function.__globals__), code)) not in _codes:
         source = "".join(linecache.getlines(code.co_filename, function.__globals__))
         if definitions := _definitions_by_line(source).get(code.co_firstlineno):
-            _codes[key] = _Normalizer(function, hints).code(definitions)
+            _codes[key] = _Normalizer(function).code(definitions)
         else:  # typed at a prompt, or installed without source
             names = [(function.__globals__, name) for name in (*code.co_names, *code.co_freevars)]
             constants = [each.co_code if isinstance(each, CodeType) else each for each in code.co_consts]
@@ -250,8 +245,7 @@ def _statements(node: ast.AST) -> Iterator[ast.AST]:
 class _Normalizer:
     """Writes a function's syntax tree as words, with numbers in place of the names that carry no meaning."""
 
-    def __init__(self, function: FunctionType, hints: bool) -> None:
-        self._hints = hints
+    def __init__(self, function: FunctionType) -> None:
         self._globals, self._free = function.__globals__, function.__code__.co_freevars
         self._bound = set(_bound_names(function.__code__))
         self._words: list[str] = []
@@ -282,8 +276,8 @@ class _Normalizer:
         elif kind is ast.arg:  # callers may name a parameter, so its name counts
             words.append(f"{node.arg} {self._locals.setdefault(node.arg, len(self._locals))}")
             words.append(str(_is_constexpr(node.annotation)))
-        elif kind is ast.AnnAssign and (self._hints or _is_constexpr(node.annotation)):
-            self._add([_is_constexpr(node.annotation), node.target, node.value])
+        elif kind is ast.AnnAssign and _is_constexpr(node.annotation):
+            self._add([True, node.target, node.value])
         elif kind is ast.AnnAssign:
             if node.value:
                 self._add(ast.Assign([node.target], node.value))

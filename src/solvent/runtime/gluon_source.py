@@ -9,7 +9,7 @@ from triton.compiler import code_generator
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from solvent.runtime import tensor_map
-from solvent.runtime.code_digest import digest_with_hints
+from solvent.runtime.code_digest import code_digest
 from solvent.runtime.language import RELEASE, tl
 
 _parse_type = code_generator.str_to_ty
@@ -25,7 +25,7 @@ def _parse_type_or_map(name: Any, *more: Any) -> Any:
 code_generator.str_to_ty = _parse_type_or_map
 
 
-_kernel_digest = functools.cache(digest_with_hints)
+_kernel_digest = functools.cache(code_digest)
 
 
 class Source(GluonASTSource):  # type: ignore[misc]
