@@ -58,6 +58,7 @@ from solvent.ops.pool.functional import (
     max_pool3d,
 )
 from solvent.ops.reduce.functional import amax, amin, argmax, argmin, max, mean, min, prod, reduce, sum, vector_norm
+from solvent.ops.resample.functional import interpolate
 from solvent.ops.softmax.functional import log_softmax, softmax
 from solvent.ops.tensor_op.functional import add, maximum, minimum, mul, tensor_op, transform
 
@@ -98,6 +99,7 @@ __all__ = [
     "hardswish",
     "hardtanh",
     "instance_norm",
+    "interpolate",
     "layer_norm",
     "leaky_relu",
     "local_response_norm",

@@ -306,7 +306,30 @@ def test_a_mistake_in_batch_norm_or_fold_is_named(command, line, message):
 
 def test_the_suite_parses():
     counts = {name: len(list(bench.cases(name, ["channels_last", "channels_first"]))) for name in bench.suite()}
-    assert list(counts.values()) == [136, 48, 24, 46, 36, 72, 48, 14, 16, 16, 18, 12, 12, 16, 16, 8, 12, 6, 17, 11, 3]
+    assert list(counts.values()) == [
+        136,
+        48,
+        24,
+        46,
+        36,
+        72,
+        48,
+        14,
+        16,
+        16,
+        18,
+        12,
+        12,
+        16,
+        16,
+        8,
+        12,
+        22,
+        6,
+        17,
+        11,
+        3,
+    ]
 
 
 def test_it_works_without_triton():

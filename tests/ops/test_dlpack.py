@@ -29,6 +29,7 @@ CALLS = {
     "rms_norm": lambda x, w, v: S.rms_norm(x, 4, v),
     "instance_norm": lambda x, w, v: S.instance_norm(x, weight=v),
     "local_response_norm": lambda x, w, v: S.local_response_norm(x, 3),
+    "interpolate": lambda x, w, v: S.interpolate(x, scale_factor=2, mode="bilinear"),
     "softmax": lambda x, w, v: S.softmax(x, 1, dtype=torch.float64),
     "max": lambda x, w, v: tuple(S.max(x, 1)),
     "prelu": lambda x, w, v: S.prelu(x, v),

@@ -83,6 +83,11 @@ CASES = {
     "group_norm_activation": lambda x, w, v, m, s: S.group_norm_activation(x, 2, v),
     "instance_norm": lambda x, w, v, m, s: S.instance_norm(x, m, s, v),
     "local_response_norm": lambda x, w, v, m, s: S.local_response_norm(x, 3, 0.5),
+    "interpolate": lambda x, w, v, m, s: (
+        S.interpolate(x, scale_factor=2),
+        S.interpolate(x, (x.shape[2] + 3, 5), mode="bicubic", align_corners=True),
+        S.interpolate(x, scale_factor=0.7, mode="bilinear"),
+    ),
     "softmax log_softmax": lambda x, w, v, m, s: (S.softmax(x, 1), S.log_softmax(x, (2, 3), dtype=torch.float64)),
     "sum mean prod": lambda x, w, v, m, s: (S.sum(x), S.mean(x, (2, 3), True), S.prod(x, 1)),
     "min max amin amax": lambda x, w, v, m, s: (S.min(x, 1).values, S.max(x, 2), S.amin(x), S.amax(x, (0, 3))),

@@ -45,6 +45,7 @@ KERNELS |= {"activate_elements", "activation_gradients", "prelu_gradients", "red
 KERNELS |= {"combine_elements", "choose_gradients", "drop_elements", "add_residual", "measure_rows", "combine_moments"}
 KERNELS |= {"normalize_rows", "sum_rows", "combine_sums", "differentiate_rows", "sum_parameters"}
 KERNELS |= {"fill_column", "adam_coefficients", "adam_update"}
+KERNELS |= {"resample_taps", "resample_gradient"}
 ELEMENT_WISE = {
     "adam_update",
     "activate_elements",
@@ -88,6 +89,8 @@ def test_kernels_compile_and_fit_the_chip(arch):
                 if ":cl" in record["problem"] and record["kernel"] == "differentiate":
                     assert "cp.async" in record["features"], record
             if record["kernel"] in ("winograd_transform", *ELEMENT_WISE):
+                assert record["wide_stores"], record
+            if record["kernel"].startswith("resample") and ":cl" in record["problem"]:
                 assert record["wide_stores"], record
             if " tf32 " in record["problem"] and record["kernel"].startswith("igemm"):
                 assert "tf32" in record["features"], record

@@ -19,6 +19,7 @@ from solvent.ops.lrn.problem import LrnProblem
 from solvent.ops.norm.problem import NormProblem
 from solvent.ops.pool.problem import PoolProblem
 from solvent.ops.reduce.problem import EXTREMES, OPERATIONS, ReduceProblem
+from solvent.ops.resample.problem import TAPS, ResampleProblem
 from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
 from support.adam import adam_problems
@@ -100,6 +101,19 @@ def dropout(draw, direction):
 def lrn(draw, direction):
     x, within = draw(tensors(3, limit=600)), draw(RARELY)
     return LrnProblem(direction, x, draw(st.integers(1, 11 - 2 * len(x.shape) + 2 if within else 9)), within)
+
+
+def resample(draw, direction):
+    mode = draw(st.sampled_from(list(TAPS)))
+    rank = 2 if mode == "cubic" else draw(st.integers(1, 3))
+    lengths = st.tuples(*[st.integers(1, (150, 16, 6)[rank - 1])] * rank)
+    sizes = draw(lengths)
+    x = draw(views((draw(st.integers(1, 2)), draw(st.sampled_from([1, 2, 3, 8, 12])), *sizes), draw(DTYPES)))
+    fields = {"corners": TAPS[mode] > 1 and draw(RARELY), "layout": draw(st.sampled_from([None, None, "last"]))}
+    if draw(RARELY):
+        scales = [st.sampled_from([s for s in (0.3, 0.5, 1.0, 1.1, 1.7, 2.0, 2.5) if s * n >= 1]) for n in sizes]
+        return ResampleProblem(direction, x, mode, scales=draw(st.tuples(*scales)), **fields)
+    return ResampleProblem(direction, x, mode, draw(lengths), **fields)
 
 
 def norm(draw, direction):

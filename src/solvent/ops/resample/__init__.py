@@ -1,0 +1,1 @@
+"""Resampling by nearest, linear and cubic interpolation."""
