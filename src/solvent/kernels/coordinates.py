@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from solvent.runtime.dtypes import DATA_TYPES, acc_dtype
+from solvent.runtime.dtypes import acc_dtype, triton_type
 from solvent.runtime.indexing import FastDivmod, divide, divisor
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer, Multiple
@@ -18,7 +18,7 @@ VECTOR_BYTES = 16
 
 
 def kernel_acc_dtype(dtype: torch.dtype) -> Any:
-    return getattr(tl, DATA_TYPES[acc_dtype(dtype)].triton)
+    return triton_type(acc_dtype(dtype))
 
 
 def divisors(sizes: Sequence[int]) -> tuple[FastDivmod, ...]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+
+from solvent.runtime.language import tl
 
 
 class DataType(NamedTuple):
@@ -51,6 +53,11 @@ def type_name(dtype: torch.dtype) -> str:
 def type_names(dtypes: tuple[torch.dtype, ...] = FLOAT_TYPES) -> str:
     """A list of types for a message."""
     return ", ".join(map(type_name, dtypes))
+
+
+def triton_type(dtype: torch.dtype) -> Any:
+    """The type as a kernel's compile-time argument."""
+    return getattr(tl, DATA_TYPES[dtype].triton)
 
 
 def epsilon(dtype: torch.dtype) -> float:

@@ -32,9 +32,9 @@ class Batch:
 
     def __init__(self, members: Sequence[Member], is_state_shared: bool) -> None:
         params, _, moments, grads = zip(*members, strict=True)
-        self.params, self._device, self._amsgrad = params, params[0].device, len(moments[0]) > len(moment_names(False))
+        self.params, self._device, amsgrad = params, params[0].device, len(moments[0]) > len(moment_names(False))
         specs = tuple(TensorSpec(tuple(param.shape), param.stride(), param.dtype) for param in params)
-        self._problem = AdamProblem(STEP, specs, amsgrad=self._amsgrad, grad_dtype=grads[0].dtype)
+        self._problem = AdamProblem(STEP, specs, amsgrad=amsgrad, grad_dtype=grads[0].dtype)
         inputs = _fixed_inputs(members)
         self._inputs = None if is_state_shared else inputs
         self._addresses = [*map(_ADDRESS, inputs if is_state_shared else params)]
@@ -62,7 +62,7 @@ class Batch:
             addresses = [*map(_ADDRESS, self.params if self._inputs else inputs)]
         except (KeyError, TypeError, RuntimeError):  # the state was cleared, or replaced by what is no plain tensor
             return False
-        if amsgrad != self._amsgrad or addresses != self._addresses:
+        if amsgrad != self._problem.amsgrad or addresses != self._addresses:
             return False
         if stepped:
             self._run(inputs, grads, formula)
@@ -71,7 +71,7 @@ class Batch:
 
     def _look_up(self, state: Mapping[Tensor, Any]) -> RepeatedInputs:
         states, inputs = [*map(state.__getitem__, self.params)], RepeatedInputs(self.params)
-        for name in (STEP, *moment_names(self._amsgrad)):
+        for name in (STEP, *moment_names(self._problem.amsgrad)):
             inputs += map(operator.itemgetter(name), states)
         return inputs
 

@@ -34,16 +34,17 @@ class Formula(NamedTuple):
 
     def update(self, tensors: Mapping[str, Tensor], count: Number, stores_grad: bool) -> None:
         """Changes the parameter and its moments, which `tensors` holds with the gradient under the problem's names."""
+        is_skipped = self.found_inf is not None and self.found_inf != 0  # a tensor, if `found_inf` is one
+        if is_skipped is True:
+            return
         dtype = acc_dtype(tensors["param"].dtype)
         # Autograd may save what it reads, and must not see that overwritten.
         old = {name: tensor.to(dtype, copy=torch.is_grad_enabled()) for name, tensor in tensors.items()}
-        for name, value in self._new_values(old, count).items():
-            if name != "grad" or stores_grad:
-                is_skipped = self.found_inf is not None and self.found_inf != 0
-                if isinstance(is_skipped, Tensor):
-                    tensors[name].copy_(torch.where(is_skipped, old[name], value))
-                elif not is_skipped:
-                    tensors[name].copy_(value)
+        new = self._new_values(old, count)
+        if not stores_grad:
+            del new["grad"]
+        for name, value in new.items():
+            tensors[name].copy_(value if is_skipped is False else torch.where(is_skipped, old[name], value))
 
     def _new_values(self, old: Mapping[str, Tensor], count: Number) -> dict[str, Tensor]:
         lr, beta1, beta2 = (x.double() if isinstance(x, Tensor) else x for x in (self.lr, self.beta1, self.beta2))

@@ -19,7 +19,7 @@ from solvent.framework.kernel_solver import Direct, Launches, View
 from solvent.kernels.tensor_lists import MAX_TENSORS, ROWS_PER_PROGRAM, Table, find_tensor, own_rows
 from solvent.ops.adam.problem import STEP, AdamProblem, moment_names
 from solvent.runtime.device import Device
-from solvent.runtime.dtypes import DATA_TYPES, acc_dtype
+from solvent.runtime.dtypes import acc_dtype, triton_type
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Pointer
 from solvent.runtime.overlap import gdc_launch_dependents, supports_pdl, wait_for_earlier
@@ -235,8 +235,8 @@ def _launch_some(problem: AdamProblem, members: range, config: Block, launches: 
         table.programs,
         (table.firsts, table.sizes, coefficients, (params, grads, *moments)),
         {
-            "DTYPE": getattr(tl, DATA_TYPES[problem.dtype].triton),
-            "GRAD_DTYPE": getattr(tl, DATA_TYPES[problem.grad_dtype or problem.dtype].triton),
+            "DTYPE": triton_type(problem.dtype),
+            "GRAD_DTYPE": triton_type(problem.grad_dtype or problem.dtype),
             "STORES_GRAD": bool(problem.grad_scale),
             "COEFFICIENTS": width,
             "BLOCK": config.elements,

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
 from solvent.core.solver import Config
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Launches
@@ -16,9 +14,7 @@ from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
 from solvent.ops.conv.solvers.sm90.loads import Loads, Reads, by_im2col, by_patches
 from solvent.ops.conv.solvers.sm90.staging import Staged
 from solvent.runtime.device import Device
-from solvent.runtime.dtypes import DATA_TYPES
 from solvent.runtime.indexing import power_of_two_above
-from solvent.runtime.language import tl
 from solvent.runtime.launch import Fixed
 
 IM2COL, PATCH, ROW = "im2col", "patch", "row"
@@ -106,10 +102,6 @@ def _padded(size: int, unit: int) -> int:
 
 def compiled_in(**values: Any) -> dict[str, Fixed]:
     return {name: Fixed(value) for name, value in values.items()}
-
-
-def kernel_type(dtype: torch.dtype) -> Any:
-    return getattr(tl, DATA_TYPES[dtype].triton)
 
 
 def scratch_bytes(warpgroups: int, piece: int, itemsize: int) -> int:

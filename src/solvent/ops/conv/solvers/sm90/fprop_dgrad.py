@@ -29,7 +29,6 @@ from solvent.ops.conv.solvers.sm90.config import (
     Instance,
     Sizes,
     compiled_in,
-    kernel_type,
     scratch_bytes,
 )
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import (
@@ -46,6 +45,7 @@ from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
 from solvent.ops.conv.solvers.sm90.split_k import add_finishing
 from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, is_readable
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import triton_type
 from solvent.runtime.indexing import ceil_div, divisor
 from solvent.runtime.launch import INT32_LIMIT, Fixed, Multiple
 from solvent.runtime.overlap import supports_pdl
@@ -300,7 +300,7 @@ class FpropDgradFit(Fit):
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
         shape = compiled_in(
-            dtype=kernel_type(problem.dtype),
+            dtype=triton_type(problem.dtype),
             rows=instance.m,
             pixels=instance.n,
             width=loads.extents[0],

@@ -22,13 +22,13 @@ from solvent.ops.conv.solvers.sm90.config import (
     Instance,
     Sizes,
     compiled_in,
-    kernel_type,
     scratch_bytes,
 )
 from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
 from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, as_one_row
 from solvent.ops.conv.solvers.sm90.wgrad_kernel import Axis, Shape, Work, sm90_wgrad
 from solvent.runtime.device import Device
+from solvent.runtime.dtypes import triton_type
 from solvent.runtime.indexing import ceil_div, divisor
 from solvent.runtime.launch import Fixed, Multiple
 from solvent.runtime.overlap import supports_pdl
@@ -227,7 +227,7 @@ class WgradFit(Fit):
         )
         overlaps = supports_pdl(self.device)
         shape = compiled_in(
-            dtype=kernel_type(problem.dtype),
+            dtype=triton_type(problem.dtype),
             rows=instance.m,
             lines=instance.lines,
             blocks=self.blocks,
