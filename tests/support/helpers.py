@@ -88,7 +88,9 @@ def run_with_assembly(script, *arguments, **variables):
 
 
 def listed_lines(path):
-    return [line for line in path.read_text().splitlines() if line and not line.startswith("#")]
+    """The lines of a file, and of those in the folder with its name, each of which lists one feature's cases."""
+    files = [path, *sorted(path.with_suffix("").glob("*.txt"))]
+    return [line for file in files for line in file.read_text().splitlines() if line and not line.startswith("#")]
 
 
 def listed_problems(path):
