@@ -39,7 +39,7 @@ def devices(solver):
         if reason := (sm90.why_unavailable if solver.family == "hopper" else Device.why_no_kernels)(KERNEL_DEVICE):
             pytest.skip(reason)
         return [KERNEL_DEVICE]
-    has_kernels = solver.family == "winograd" and not KERNEL_DEVICE.why_no_kernels()
+    has_kernels = solver.family in ("winograd", "unfused") and not KERNEL_DEVICE.why_no_kernels()
     return [CPU, KERNEL_DEVICE] if KERNEL_DEVICE.is_gpu or has_kernels else [CPU]
 
 

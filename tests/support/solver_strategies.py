@@ -27,6 +27,7 @@ from support.strategies import (
     ACTIVATIONS,
     DTYPES,
     batch_norm_problems,
+    changed_sources,
     conv_problems,
     fold_problems,
     results,
@@ -217,6 +218,8 @@ def problems_for(solver, fused=None):
         return batch_norm_problems(solver.direction, solver.family == "wave")
     if primitive != "conv":
         return field_problems(primitive, solver.direction)
+    if solver.family == "unfused":
+        return changed_sources(solver.direction, fused)
     if solver.direction == "stats":
         return statistics_problems(solver.family)
     form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None

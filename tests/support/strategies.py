@@ -1,6 +1,7 @@
 """Hypothesis strategies for views, and for convolution, batch norm and fold: small, but with every geometry."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -8,8 +9,10 @@ from hypothesis import strategies as st
 
 from solvent.activations.spec import NAMES, Activation
 from solvent.core.tensor_spec import TensorSpec, dense_strides, layout_strides
+from solvent.errors import UsageError
 from solvent.ops.batch_norm.problem import BatchNormProblem
 from solvent.ops.conv.problem import BiasProblem, ConvProblem, Norm, StatisticsProblem, transposed_size
+from solvent.ops.conv.prologue import Prologue
 from solvent.ops.fold.problem import FoldProblem, Windows
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
@@ -180,6 +183,35 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
     norm = draw(st.builds(Norm, types | st.none(), types | st.none(), types) | st.none())
     scaled = draw(st.booleans()) or not (residual or name or norm)
     return replace(plain, residual=residual, activation=name and Activation.parse(name), scaled=scaled, norm=norm)
+
+
+@st.composite
+def prologues(draw, source):
+    (samples, channels), types = source.shape[:2], [source.dtype, torch.promote_types(source.dtype, torch.float32)]
+
+    def vector():
+        columns = draw(st.sampled_from([n for n in (channels, channels, 1, 2, 4) if channels % n == 0]))
+        return draw(views((draw(st.sampled_from([1, samples])), columns), draw(st.sampled_from(types))))
+
+    norms = [(), ("scale",), ("mean", "invstd"), ("mean", "invstd", "scale", "shift"), ("mean", "var", "shift")]
+    vectors = {name: vector() for name in draw(st.sampled_from(norms))}
+    name = draw(st.sampled_from(["relu", "silu", *[None] * bool(vectors)]) | st.sampled_from(ACTIVATIONS))
+    return Prologue(**vectors, activation=name and Activation.parse(name))
+
+
+@st.composite
+def changed_sources(draw, direction, fused):
+    """Convolutions with a prologue, a padding mode or both."""
+    if direction == "stats":
+        problem = draw(statistics_problems(None))
+        return replace(problem, conv=replace(problem.conv, padding_mode="replicate"))
+    problem = draw(conv_problems(direction, fused=fused))
+    if direction != "bwd" and draw(st.booleans()):
+        with suppress(UsageError):  # reflection needs a long enough axis
+            problem = replace(problem, padding_mode=draw(st.sampled_from(["reflect", "replicate"])))
+    if problem.features and draw(st.booleans()):
+        return problem
+    return replace(problem, prologue=draw(prologues(problem.inputs[0])))
 
 
 @st.composite

@@ -60,6 +60,11 @@ class Problem(ABC):
         return {}
 
     @property
+    def features(self) -> frozenset[str]:
+        """What the problem asks for that only some solvers know of. All others step aside."""
+        return frozenset()
+
+    @property
     def updated(self) -> tuple[int, ...]:
         """The positions of the inputs that a call changes in place."""
         return ()

@@ -50,6 +50,8 @@ class Solver(ABC, Generic[P]):
     """Whether a sum of zeros is exactly 0. If not, it leads only by the user's own search or switch."""
     allocates_outputs = False
     """Whether the plan returns tensors of its own instead of filling those it is given."""
+    features: frozenset[str] = frozenset()
+    """Those of a problem's `features` that the solver knows of."""
 
     def __init__(self, id: str, direction: str) -> None:
         self.id = id
@@ -68,6 +70,8 @@ class Solver(ABC, Generic[P]):
             return f"solves {self.direction} problems, not {problem.primitive} {problem.direction}"
         if problem.deterministic and not self.deterministic:
             return "is not deterministic"
+        if unknown := problem.features - self.features:
+            return f"takes no {min(unknown)}"
         return self.refusal(problem, device)  # type: ignore[arg-type]
 
     def refusal(self, problem: P, device: Device) -> str | None:

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 import torch
 
 from solvent.activations.reference import activate, steepness
+from solvent.activations.spec import Activation
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv import reference, statistics_checks
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, StatisticsProblem, parse
+from solvent.ops.conv.prologue import VECTORS
 from solvent.runtime.dtypes import acc_dtype
 
 AnyProblem = ConvProblem | BiasProblem | StatisticsProblem
@@ -22,6 +24,8 @@ _INTEGER_SUM = 24  # the deviation aimed at: bf16 holds every integer up to 256
 _MAX_OUTPUTS = 2**23
 _SELECTING = ("relu", "abs", "clamp", "identity")
 """Activations that round nothing and magnify no error."""
+_VECTOR_BOUNDS = dict(zip(VECTORS, [(-0.5, 0.5), (0.5, 1.0), (0.5, 2.0), (-1.0, 1.0), (-0.5, 0.5)], strict=True))
+"""The random values of a prologue's tensors, which leave the source about as large as it was."""
 
 
 class ConvPrimitive(Primitive[AnyProblem]):
@@ -40,28 +44,42 @@ class ConvPrimitive(Primitive[AnyProblem]):
     def is_exact(self, problem: AnyProblem) -> bool:
         if isinstance(problem, StatisticsProblem) or (isinstance(problem, ConvProblem) and problem.norm):
             return False
-        activation = problem.activation if isinstance(problem, ConvProblem) else None
-        if activation and activation.name == "leaky_relu":
-            return abs(math.frexp(activation.alpha)[0]) in (0, 0.5)  # only a power of two rounds nothing
-        return activation is None or activation.name in _SELECTING
+        if isinstance(problem, BiasProblem):
+            return True
+        if (prologue := problem.prologue) and (prologue.var or not _keeps_integers(prologue.activation)):
+            return False
+        return _rounds_nothing(problem.activation)
 
     def fill(
         self, problem: AnyProblem, inputs: Sequence[torch.Tensor], exact: bool, generator: torch.Generator
     ) -> None:
         if isinstance(problem, StatisticsProblem):
             statistics_checks.fill(problem, inputs, _amplitude(problem.conv), generator)
-            return
-        if not exact:
+        elif exact:
+            self._fill_integers(problem, inputs, generator)
+        else:
             for name, tensor in zip(problem.named_inputs, inputs, strict=True):
                 bounds = (0.25, 1.5) if name == "var" else (-_amplitude(problem), _amplitude(problem))
                 fill_uniform(tensor, *bounds, generator)
-            return
+        for name, tensor in zip(problem.named_inputs, inputs, strict=True):
+            if name in VECTORS and exact:
+                tensor.random_(-1, 2, generator=generator)
+            elif name in VECTORS:
+                fill_uniform(tensor, *_VECTOR_BOUNDS[name], generator)
+
+    def _fill_integers(
+        self, problem: _LinearProblem, inputs: Sequence[torch.Tensor], generator: torch.Generator
+    ) -> None:
         factors, addends = sorted(inputs[:2], key=len), inputs[2:]
+        is_shifted = not {"source_mean", "source_shift"}.isdisjoint(problem.named_inputs)
+        if is_shifted:  # the source's zeros do not last, so the other factor must have them all
+            factors = [*inputs[:2]]
         # Elements are -2, -1, 1 or 2, whose mean square is 2.5, or else 0. This is the chance that
         # a product is not 0. A tiny factor, such as an expanded scalar, leaves the zeros to the other.
         chance = _INTEGER_SUM**2 / (_terms(problem) * _repeats(problem)) / 2.5 ** len(factors)
         for left, tensor in zip(range(len(factors), 0, -1), factors, strict=True):
             density = min(1.0, max(chance ** (1 / left), 32 / len(tensor) * (left > 1)))
+            density = 1.0 if is_shifted and left > 1 else density
             chance /= density
             tensor.random_(0, 4, generator=generator).sub_(1.5).mul_(1.25).round_()
             tensor.mul_(torch.empty_like(tensor, dtype=torch.bool).bernoulli_(density, generator=generator))
@@ -87,6 +105,18 @@ class ConvPrimitive(Primitive[AnyProblem]):
                 tolerance = _fused_tolerance(problem, addends, reference.gain(problem, inputs).abs())
                 return [Expected(index, activate(problem.activation, value), *tolerance)]
         return [Expected(index, value, *_tolerance(problem))]
+
+
+def _rounds_nothing(activation: Activation | None) -> bool:
+    if activation and activation.name == "leaky_relu":
+        return abs(math.frexp(activation.alpha)[0]) in (0, 0.5)  # a power of two
+    return activation is None or activation.name in _SELECTING
+
+
+def _keeps_integers(activation: Activation | None) -> bool:
+    """Whether small integers become small multiples of 1/8, whose sums are as exact."""
+    numbers = activation.numbers if activation else ()
+    return _rounds_nothing(activation) and all(abs(number) <= 8 and (8 * number).is_integer() for number in numbers)
 
 
 def _terms(problem: _LinearProblem) -> int:
@@ -125,6 +155,9 @@ def _summing(problem: _LinearProblem) -> tuple[float, float]:
     summing = unit * (16 + 8 * math.sqrt(terms) + min(terms, 2**16) / 4)
     if isinstance(problem, ConvProblem) and problem.tf32:
         summing += 8 * 2**-11  # both factors are first rounded to 11 bits
+    if isinstance(problem, ConvProblem) and problem.prologue:  # its result is rounded, and the reference's is not
+        own = 4 * torch.finfo(dtype).eps + 64 * unit
+        summing += own * steepness(problem.prologue.activation) / _amplitude(problem)
     return typical, summing
 
 

@@ -15,9 +15,13 @@ from solvent.errors import UsageError
 from solvent.framework.named_problem import NamedProblem, Reader, Specs
 from solvent.framework.problem_lines import Line, check_spec, half_batch, window_values
 from solvent.framework.windows import MIN_GEOMETRY, check_windows, output_size
+from solvent.ops.conv.prologue import EPS, READERS, Prologue
 from solvent.runtime.dtypes import acc_dtype, type_name
 
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, STATISTICS = "fwd", "bwd", "wrw", "bias", "stats"
+ZEROS, REFLECT, REPLICATE = "zeros", "reflect", "replicate"
+PROLOGUE, PADDING_MODE = "prologue", "padding mode"
+"""The `features` of a problem."""
 RUNNING = ("running_mean", "running_var")
 _RESULT = {FORWARD: "y", BACKWARD_DATA: "x", BACKWARD_WEIGHTS: "w"}
 """The field that each direction computes."""
@@ -49,11 +53,13 @@ class ConvProblem(NamedProblem):
     and output padding need no fields, and a transposed convolution is a `bwd` problem with a bias.
     `fwd` and `bwd` write activation(alpha * sum + bias + beta * residual), rounded once. A `norm` turns
     z = alpha * sum + bias into scale * (z - mean) / sqrt(var + eps) + shift before the residual is added.
+    A `prologue` first changes the source, which is y in `bwd` and otherwise x.
     """
 
     primitive: ClassVar[str] = "conv"
     directions: ClassVar = tuple(_RESULT)
     math_modes: ClassVar = ("tf32",)
+    choices: ClassVar = {"padding_mode": (ZEROS, REFLECT, REPLICATE)}
     direction: str
     x: TensorSpec
     w: TensorSpec
@@ -70,6 +76,9 @@ class ConvProblem(NamedProblem):
     scaled: bool = False
     """Whether each call gives alpha and beta. Otherwise both are 1."""
     norm: Norm | None = None
+    prologue: Prologue | None = None
+    padding_mode: str = ZEROS
+    """What x holds outside its bounds, in the words of PyTorch's layers."""
 
     def canonicalize(self) -> None:
         _check_ranks(x=self.x, w=self.w, y=self.y)
@@ -77,6 +86,7 @@ class ConvProblem(NamedProblem):
         self._check_channels()
         check_fuses(self.activation)
         self._check_epilogue()
+        self._check_source()
         for spec in (self.w, self.y, self.bias, self.residual):
             if spec and spec.dtype != self.x.dtype:
                 raise UsageError("all tensors of a convolution must have one type")
@@ -103,6 +113,37 @@ class ConvProblem(NamedProblem):
         if self.residual and self.residual.shape != self.outputs[0].shape:
             raise UsageError(f"residual={self.residual} must have the shape of the output {self.outputs[0]}")
 
+    def _check_source(self) -> None:
+        if self.prologue:
+            self.prologue.check(self.y if self.direction == BACKWARD_DATA else self.x)
+        if self.padding_mode != ZEROS and self.direction == BACKWARD_DATA:
+            raise UsageError("a bwd problem is padded with zeros")
+        if self.padding_mode == REFLECT:
+            for size, before, padded in zip(self.x.shape[2:], self.padding, self._padded_sizes, strict=True):
+                if before >= size or padded - before >= 2 * size:
+                    raise UsageError(f"reflected padding must be smaller than x={self.x}")
+
+    @property
+    def _padded_sizes(self) -> list[int]:
+        """The positions that the filter passes over along each axis, padding included."""
+        return [transposed_size(n, r, s, 0, d) for n, (r, s, _, d) in zip(self.y.shape[2:], self.axes, strict=True)]
+
+    @functools.cached_property
+    def features(self) -> frozenset[str]:
+        present = {PROLOGUE: self.prologue, PADDING_MODE: self.padding_mode != ZEROS}
+        return frozenset(name for name, value in present.items() if value)
+
+    @functools.cached_property
+    def unfused(self) -> ConvProblem:
+        """The plain problem that is left once the source is written out, packed, as the GEMM sees it."""
+        (name, source), *_ = self.named_inputs.items()
+        shape, padding = source.shape, self.padding
+        if self.padding_mode != ZEROS:
+            shape, padding = (*shape[:2], *self._padded_sizes), (0,) * self.rank
+        is_last = not (self.x.is_channels_first and self.y.is_channels_first)
+        written: Any = {name: TensorSpec.dense(shape, self.dtype, is_last)}
+        return replace(self, **written, padding=padding, prologue=None, padding_mode=ZEROS)
+
     @property
     def type_word(self) -> str:
         return "tf32" if self.tf32 else type_name(self.x.dtype)
@@ -113,7 +154,9 @@ class ConvProblem(NamedProblem):
             "w": self.w,
             "y": self.y,
             **window_values(self.stride, self.padding, self.dilation),
+            "padding_mode": None if self.padding_mode == ZEROS else self.padding_mode,
             "groups": None if self.groups == 1 else self.groups,
+            **(self.prologue.line_values() if self.prologue else {}),
             "bias": self.bias,
             "residual": self.residual,
             "activation": self.activation,
@@ -134,7 +177,8 @@ class ConvProblem(NamedProblem):
         if self.x.shape[0] < 4 or not self.outputs[0].is_packed:
             return None
         residual = half_batch(self.residual) if self.residual else None
-        return replace(self, x=half_batch(self.x), y=half_batch(self.y), residual=residual)
+        prologue = self.prologue.halved() if self.prologue else None
+        return replace(self, x=half_batch(self.x), y=half_batch(self.y), residual=residual, prologue=prologue)
 
     @property
     def is_fused(self) -> bool:
@@ -165,11 +209,12 @@ class ConvProblem(NamedProblem):
 
     def tensors(self) -> tuple[Specs, Specs]:
         """The inputs and the output. Each tensor has its field's name, also where it holds a gradient."""
+        vectors = self.prologue.vectors if self.prologue else {}
         if self.direction == BACKWARD_WEIGHTS:
-            return {"x": self.x, "y": self.y}, {"w": self.w}
+            return {"x": self.x, "y": self.y, **vectors}, {"w": self.w}
         if self.direction == FORWARD:
-            return {"x": self.x, "w": self.w, **self.terms}, {"y": self.y}
-        return {"y": self.y, "w": self.w, **self.terms}, {"x": self.x}
+            return {"x": self.x, "w": self.w, **self.terms, **vectors}, {"y": self.y}
+        return {"y": self.y, "w": self.w, **self.terms, **vectors}, {"x": self.x}
 
     @property
     def terms(self) -> dict[str, TensorSpec]:
@@ -184,7 +229,11 @@ class ConvProblem(NamedProblem):
     def scalars(self) -> dict[str, float]:
         # Their products with small integers are exact, and no larger than fp16 holds.
         factors = {"alpha": 0.75, "beta": -1.5} if self.scaled else {}
-        return factors | {"eps": 0.25} if self.norm else factors  # a usual eps would vanish in the rounding
+        if self.norm:
+            factors["eps"] = 0.25  # a usual eps would vanish in the rounding
+        if self.prologue and self.prologue.var:
+            factors[EPS] = 0.375
+        return factors
 
     @functools.cached_property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -271,6 +320,14 @@ class StatisticsProblem(NamedProblem):
         return replace(self, conv=half) if (half := self.conv.halved()) else None
 
     @property
+    def features(self) -> frozenset[str]:
+        return self.conv.features
+
+    @property
+    def unfused(self) -> StatisticsProblem:
+        return replace(self, conv=self.conv.unfused)
+
+    @property
     def samples(self) -> int:
         return self.conv.y.numel // self.conv.y.shape[1]
 
@@ -283,7 +340,7 @@ class StatisticsProblem(NamedProblem):
 
     @property
     def scalars(self) -> dict[str, float]:
-        return {"eps": 0.25, "momentum": 0.3} if self.running else {"eps": 0.25}
+        return self.conv.scalars | ({"eps": 0.25, "momentum": 0.3} if self.running else {"eps": 0.25})
 
     @property
     def flops(self) -> int:
@@ -317,6 +374,7 @@ def _check_output(spec: TensorSpec) -> None:
 _LAYER_READERS: dict[str, Reader | None] = {
     "y": Line.tensor,
     "tf32": None,
+    **READERS,
     **dict.fromkeys(MIN_GEOMETRY, Line.__getitem__),
 }
 
@@ -327,6 +385,7 @@ def _completed(line: Line, values: dict[str, Any]) -> dict[str, Any]:
     _check_ranks(x=x, w=w)
     check_spec("w", w)
     geometry = line.windows(len(x.shape) - 2)
+    values["prologue"] = Prologue.taken_from(values)
     if "y" not in values:
         shape = (x.shape[0], w.shape[0], *map(output_size, x.shape[2:], w.shape[2:], *geometry))
         values["y"] = TensorSpec.dense(shape, x.dtype, not x.is_channels_first)

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from solvent.ops.conv.problem import FORWARD, ConvProblem
+from solvent.activations.reference import activate
+from solvent.ops.conv.problem import FORWARD, REFLECT, ZEROS, ConvProblem
 
 Index = Sequence[torch.Tensor]
 _PIECE = 2**24  # elements converted to float64 at a time
@@ -36,7 +37,7 @@ def data(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> 
             else:
                 scaled = position[:, None] + padding - tap * dilation
                 places.append(torch.where(scaled % stride == 0, scaled // stride, -1))
-        values = _read(source, image, places, None).unflatten(2, (groups, -1))
+        values = _read_source(problem, inputs, image, places, None).unflatten(2, (groups, -1))
         pieces.append(torch.bmm(values.permute(2, 0, 1, 3).flatten(2), filters).transpose(0, 1).flatten(1))
     return torch.cat(pieces).view(len(index[0]), *map(len, index[2:]), -1).movedim(-1, 1)
 
@@ -92,7 +93,7 @@ def moments(problem: ConvProblem, inputs: Sequence[torch.Tensor]) -> tuple[torch
 
 def weights(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> torch.Tensor:
     """The result of wgrad. `index[0]` takes equally many channels from each group that it touches."""
-    x, gradient = inputs
+    x, gradient, *_ = inputs
     touched = (index[0] // (problem.w.shape[0] // problem.groups)).unique()
     channels = (touched[:, None] * problem.w.shape[1] + index[1]).flatten()
     taps = _grid(index[2:])
@@ -103,7 +104,7 @@ def weights(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) 
             position[:, None] * stride - padding + tap * dilation
             for position, tap, (_, stride, padding, dilation) in zip(positions, taps, problem.axes, strict=True)
         ]
-        right = _read(x, image, places, channels).unflatten(2, (len(touched), -1))
+        right = _read_source(problem, inputs, image, places, channels).unflatten(2, (len(touched), -1))
         left = _read(gradient, image, [p[:, None] for p in positions], index[0]).view(len(image), len(touched), -1)
         result = result + _split_k_gemm(left.permute(1, 0, 2), right.permute(2, 0, 3, 1).flatten(2))
     return result.view(*map(len, index))
@@ -140,6 +141,38 @@ def _all_pixels(tensor: torch.Tensor, per_piece: int) -> Iterator[list[torch.Ten
     for start, end in itertools.pairwise([*range(0, count, per_piece), count]):
         flat = torch.arange(start, end, device=tensor.device)
         yield [flat // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
+
+
+def _read_source(
+    problem: ConvProblem,
+    inputs: Sequence[torch.Tensor],
+    image: torch.Tensor,
+    places: Index,
+    channels: torch.Tensor | None,
+) -> torch.Tensor:
+    """`_read` of the first input, with its padding mode and its prologue, which is not rounded."""
+    source = inputs[0]
+    ends = [(place, size - 1) for place, size in zip(places, source.shape[2:], strict=True)]
+    if problem.padding_mode == REFLECT:
+        places = [torch.where(place > last, 2 * last - place, place.abs()) for place, last in ends]
+    elif problem.padding_mode != ZEROS:
+        places = [place.clamp(0, last) for place, last in ends]
+    values = _read(source, image, places, channels)
+    if not problem.prologue:
+        return values
+    chosen = torch.arange(source.shape[1], device=source.device) if channels is None else channels
+
+    def vector(name: str, default: float) -> torch.Tensor | float:
+        if not isinstance(at := problem.input_positions.get(name), int):
+            return default
+        rows, columns = inputs[at].shape
+        return inputs[at][image[:, None, None] % rows, chosen * columns // source.shape[1]].double()
+
+    deviation = (vector("source_var", 1) + problem.scalars.get("source_eps", 0)) ** 0.5
+    values = (values - vector("source_mean", 0)) * vector("source_invstd", 1) / deviation
+    values = activate(problem.prologue.activation, values * vector("source_scale", 1) + vector("source_shift", 0))
+    is_inside = _read(source.new_ones(()).expand(source.shape[0], 1, *source.shape[2:]), image, places, None)
+    return values.masked_fill(is_inside == 0, 0)
 
 
 def _read(tensor: torch.Tensor, image: torch.Tensor, places: Index, channels: torch.Tensor | None) -> torch.Tensor:

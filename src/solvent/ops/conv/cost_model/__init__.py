@@ -69,7 +69,9 @@ class ConvCostModel(CostModel[Any]):
         if isinstance(problem, BiasProblem):
             return super().layer(problem)
         epilogue = problem.bias, problem.residual is None, problem.activation, problem.scaled, problem.norm
-        return self.kind(problem), problem.w, problem.stride, problem.padding, problem.dilation, epilogue
+        prologue = problem.prologue and (*problem.prologue.vectors, problem.prologue.activation)
+        windows = problem.stride, problem.padding, problem.dilation, problem.padding_mode
+        return self.kind(problem), problem.w, windows, prologue, epilogue
 
     def timer(self, problem: _Problem, solver: Solver[Any], device: Device) -> Timer:
         if isinstance(problem, StatisticsProblem):

@@ -99,6 +99,11 @@ def _rounds_on_the_way(problem: ConvProblem) -> bool:
     return problem.direction == BACKWARD_DATA and problem.taps > 256 and problem.dtype.itemsize == 2
 
 
+def vendor_allowance(dtype: torch.dtype) -> float:
+    """The vendor may use Winograd or FFT, and rounds again at each step of the epilogue."""
+    return max(8 * torch.finfo(dtype).eps, 2**-40 if dtype == torch.float64 else 2**-13)
+
+
 class VendorConvolution(Solver[ConvProblem]):
     allocates_outputs = True
 
@@ -127,8 +132,7 @@ class VendorConvolution(Solver[ConvProblem]):
         return 0.4 if device.is_gpu and has_passes and problem.groups == 1 else 0.9
 
     def error_allowance(self, problem: ConvProblem) -> float:
-        """The vendor may use Winograd or FFT, and rounds again at each step of the epilogue."""
-        return max(8 * torch.finfo(problem.dtype).eps, 2**-40 if problem.dtype == torch.float64 else 2**-13)
+        return vendor_allowance(problem.dtype)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         direction, out, slack = problem.direction, problem.outputs[0], _slack(problem)

@@ -1,0 +1,68 @@
+"""Writes a convolution's source to the workspace, then runs the solution that is selected for the plain problem."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.problem import Problem
+from solvent.core.solver import Config
+from solvent.framework.kernel_solver import Launches
+from solvent.framework.parts import Delegating, Selections
+from solvent.ops.conv.problem import PADDING_MODE, PROLOGUE, STATISTICS, ConvProblem, StatisticsProblem
+from solvent.ops.conv.solvers.source import add_writing, composed_writing
+from solvent.ops.conv.solvers.vendor import vendor_allowance
+from solvent.runtime.device import Device
+
+_Problem = ConvProblem | StatisticsProblem
+_WRITTEN = "written source"
+
+
+class _Passes(Selections):
+    def __init__(self, problem: _Problem, device: Device) -> None:
+        plain, conv = problem.unfused, problem if isinstance(problem, ConvProblem) else problem.conv
+        super().__init__([plain], device)
+        self._problem, self._spec = problem, plain.inputs[0]
+        self._others = [problem.input_positions[name] for name in (*plain.named_inputs, *plain.scalars)][1:]
+        launches = Launches(problem, device)
+        self._region = launches.scratch(_WRITTEN, self._spec.dtype, self._spec.numel)
+        self._composed = composed_writing(conv, device, self._spec) if device.why_no_kernels() else None
+        if not self._composed:
+            add_writing(launches, conv, _WRITTEN, self._spec)
+        self.writing = launches.plan()
+        self._no_outputs: Any = (None,) * len(problem.outputs)
+
+    def __call__(self, inputs: Tensors, outputs: Tensors, workspace: Tensor) -> Tensors:
+        source = self._region.of(workspace).as_strided(self._spec.shape, self._spec.strides)
+        if self._composed:
+            self._composed(self._problem.by_name(inputs), source)
+        else:
+            self.writing.run(inputs, self._no_outputs, workspace)
+        return self.choices()[0].run([source, *(inputs[at] for at in self._others)])  # type: ignore[list-item]
+
+
+class Unfused(Delegating[_Problem]):
+    features = frozenset({PROLOGUE, PADDING_MODE})
+
+    def refusal(self, problem: _Problem, device: Device) -> str | None:
+        return None if problem.features & self.features else "has no source to write out"
+
+    def preference(self, problem: _Problem, device: Device) -> float:
+        return 0.5
+
+    def parts(self, problem: _Problem) -> Sequence[Problem]:
+        return [problem.unfused] if problem.features & self.features else []
+
+    def error_allowance(self, problem: _Problem) -> float:
+        """The vendor's, which the plain problem may get."""
+        return vendor_allowance(problem.dtype)
+
+    def plan(self, problem: _Problem, device: Device, config: Config) -> Plan:
+        passes = _Passes(problem, device)
+        return Plan(passes, passes.writing.workspace_bytes, passes.writing.launches)
+
+
+SOLVERS = tuple(Unfused(f"conv.unfused.{direction}", direction) for direction in (*ConvProblem.directions, STATISTICS))
