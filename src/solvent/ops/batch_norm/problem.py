@@ -59,7 +59,7 @@ class BatchNormProblem(NamedProblem):
 
     primitive: ClassVar[str] = "batch_norm"
     directions: ClassVar = (FORWARD, INFERENCE, BACKWARD)
-    choices: ClassVar = {"stage": (GATHER, APPLY), "skip": ("dx", "parameters")}
+    choices: ClassVar = {"stage": (GATHER, APPLY), "skip": ("dx", "parameters", "y")}
     direction: str
     x: TensorSpec
     channels_last: bool
@@ -75,7 +75,7 @@ class BatchNormProblem(NamedProblem):
     y: TensorSpec | None = None
     """In `bwd`, the output of a ReLU that had a residual. It stands in for the residual and the bias."""
     skip: str | None = None
-    """What `bwd` need not compute: `dx` or `parameters`."""
+    """What `bwd` need not compute: `dx` or `parameters`. Without `y`, `fwd` gives only the statistics."""
     deterministic: bool = False
     stage: str | None = None
     ranks: int = 1
@@ -103,7 +103,9 @@ class BatchNormProblem(NamedProblem):
         has_vectors = self._given((*_PARAMETERS, "saved"))
         rules = (
             (is_backward != bool(self.dy), "bwd, and only bwd, takes dy"),
-            (not is_backward and (self.y or self.skip), "only bwd takes y or skip"),
+            (not is_backward and (self.y or self.skip not in (None, "y")), "only bwd takes y or skips a gradient"),
+            (self.skip == "y" and not (self.direction == FORWARD and self.saved), "skip=y needs fwd and saved"),
+            (self.skip == "y" and self._given(("scale", "bias", "residual", "activation")), "skip=y applies nothing"),
             (self.direction == INFERENCE and self.saved == bool(self.running), "infer takes either running or saved"),
             (is_backward and self.saved and self.running, "bwd takes running or saved, not both"),
             (self.y and (self.activation != RELU or self.residual), "y needs the activation relu, and no residual"),
@@ -240,6 +242,8 @@ class BatchNormProblem(NamedProblem):
         return specs | self._exchanged(APPLY)
 
     def _outputs(self) -> dict[str, TensorSpec]:
+        if self.skip == "y":
+            return self._saved
         if self.direction != BACKWARD:
             return self._exchanged(GATHER) or {"y": self.result} | (self._saved if self.direction == FORWARD else {})
         if self.stage == APPLY:

@@ -117,7 +117,7 @@ def _forward(problem: BatchNormProblem, passes: _PassLaunches) -> None:
         passes.add(replace(first, kernel=merge_moments), passes.layout.for_ranks(problem.ranks))
         passes.add(second, passes.layout)
     else:
-        passes.add_both(first, second)
+        passes.add_both(first, None if problem.skip else second)
 
 
 def _backward(problem: BatchNormProblem, passes: _PassLaunches) -> None:

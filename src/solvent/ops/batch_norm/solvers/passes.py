@@ -49,6 +49,8 @@ class _NamedTensors:
     def forward(self) -> None:
         given, activation = self._given, self._problem.activation
         centre, low, invstd = self._statistics()
+        if self._problem.skip:
+            return
         gain = invstd * given.get("scale", 1)
         shift = given.get("bias", 0) - low * gain
         gain = 2 * gain

@@ -52,7 +52,7 @@ def _folds(problem: BatchNormProblem) -> int:
 
 class VendorBatchNorm(Vendor[BatchNormProblem]):
     def refusal(self, problem: BatchNormProblem, device: Device) -> str | None:
-        if problem.stage:
+        if problem.stage or problem.skip == "y":
             return "does not run one pass alone"
         if problem.per_activation:
             return "has no per-activation mode"
