@@ -16,6 +16,8 @@ import solvent
 from solvent.framework.fusion_patterns import PATTERNS, Kind, Pattern, Slot, Trait, longest_match
 from solvent.ops.fusion_plan.solvers import parts
 from solvent.pytorch.passes import fusion
+from solvent.pytorch.passes.operators import Prologue
+from solvent.pytorch.passes.patterns import CALLS, PROLOGUES
 
 LAYERS = {
     Kind.CONVOLUTION: lambda m, y: m.conv(y),
@@ -23,6 +25,7 @@ LAYERS = {
     Kind.BATCH_NORM: lambda m, y: m.bn(y),
     Kind.GROUP_NORM: lambda m, y: m.gn(y),
     Kind.LAYER_NORM: lambda m, y: F.layer_norm(y, (6,)),
+    Kind.RMS_NORM: lambda m, y: F.normalize(y, dim=1) * 2.0,
     Kind.RESIDUAL: lambda m, y: y + m.residual,
     Kind.ACTIVATION: lambda m, y: y.relu(),
 }
@@ -36,12 +39,11 @@ PLAN_STEPS = {
 
 
 def kinds_of(pattern):
-    sides = pattern.prologue, [pattern.anchor], pattern.epilogue
-    return [kind for side in sides for kind in dict.fromkeys(slot.kind for slot in side)]
+    return list(dict.fromkeys(slot.kind for slot in (pattern.anchor, *pattern.epilogue)))
 
 
 def model_of(pattern):
-    """A model that fills every slot of the pattern."""
+    """A model that fills every slot of the pattern's epilogue."""
     layers = [LAYERS[kind] for kind in kinds_of(pattern)]
 
     def forward(self, y):
@@ -93,7 +95,7 @@ def test_a_plan_reaches_the_entry(pattern, matches):
     assert_close(results[0] if model.training else results, model(image()))
 
 
-@each_of(PATTERNS)
+@each_of(pattern for pattern in PATTERNS if pattern.required_kinds in CALLS)
 def test_accelerate_reaches_the_entry(pattern, matches):
     ours, theirs = pair(model_of(pattern))
     assert_alike(ours, theirs)
@@ -106,7 +108,7 @@ def test_accelerate_reaches_the_entry(pattern, matches):
 
 
 @pytest.mark.usefixtures("kernels")  # without them, a group norm leaves its activation unfused
-@each_of(PATTERNS)
+@each_of(pattern for pattern in PATTERNS if pattern.required_kinds in CALLS)
 def test_the_backend_reaches_the_entry_or_leaves_it_to_inductor(pattern, matches, graphs):
     torch.compiler.reset()
     theirs = model_of(pattern)
@@ -131,19 +133,40 @@ def test_neither_plans_nor_graphs_fuse_what_the_table_lacks(monkeypatch):
     assert operations(model) == ["conv2d", "batch_norm"]
 
 
-def test_a_prologue_is_matched_and_runs_unfused_until_its_anchor_takes_it(monkeypatch):
-    activation = Slot(Kind.ACTIVATION)
-    pattern = Pattern(name="both sides", prologue=(activation,), anchor=Slot(Kind.CONVOLUTION), epilogue=(activation,))
-    use_table(monkeypatch, pattern)
-    ours, theirs = pair(net(lambda m, x: m.other(m.conv(x.relu().relu()).relu())))
-    assert_alike(ours, theirs)
-    first, second = solvent.report(ours, image()).layers
-    assert (first.name, first.operation, second.operation) == ("conv", "relu + conv2d + relu", "conv2d")
-    assert "input_activation" in first.why
+@pytest.fixture
+def declining_prologue(monkeypatch):
+    """A table in which an activation may join the front of a convolution, whose call then runs it alone."""
+    before, after = Slot(Kind.ACTIVATION, Trait.SHARED), Slot(Kind.ACTIVATION)
+    use_table(monkeypatch, Pattern(name="both", prologue=(before,), anchor=Slot(Kind.CONVOLUTION), epilogue=(after,)))
+    monkeypatch.setitem(PROLOGUES, Kind.ACTIVATION, Prologue(lambda *_: True, lambda *_: None))
 
 
-def test_a_result_that_is_the_next_operators_weight_is_not_fused_with_it(monkeypatch):
-    use_table(monkeypatch, Pattern(name="before", prologue=(Slot(Kind.ACTIVATION),), anchor=Slot(Kind.CONVOLUTION)))
-    ours, theirs = pair(net(lambda m, x: F.conv2d(x, m.conv.weight.relu())))
-    assert operations(ours) == ["conv2d"]
+def _overwrites_what_a_view_shows(m, x):
+    view = (y := x * 2)[:]
+    return m.conv(y.relu_()) * view
+
+
+def _overwrites_the_input_later(m, x):
+    z = m.conv((y := x * 2).relu())
+    return z * y.add_(1)
+
+
+@pytest.mark.usefixtures("declining_prologue")
+@pytest.mark.parametrize(
+    ("forward", "expected"),
+    [
+        (lambda m, x: m.other(m.conv((x * 2).relu().relu()).relu()), ["relu + conv2d + relu", "conv2d"]),
+        (lambda m, x: m.conv((y := x * 2).relu()) * y, ["relu + conv2d"]),
+        (lambda m, x: m.conv((x * 2).relu_()), ["relu + conv2d"]),
+        (lambda m, x: m.conv(y := (x * 2).relu()) * m.other(y), ["relu + conv2d"] * 2),
+        (lambda m, x: m.conv(y := (x * 2).relu()) * y, ["conv2d"]),
+        (lambda m, x: F.conv2d(x, (m.conv.weight * 2).relu()), ["conv2d"]),
+        (_overwrites_what_a_view_shows, ["conv2d"]),
+        (_overwrites_the_input_later, ["conv2d"]),
+    ],
+    ids=["epilogue first", "shared input", "in place", "two anchors", "other user", "weight", "view", "saved input"],
+)
+def test_a_prologue_takes_what_nothing_else_needs(forward, expected):
+    ours, theirs = pair(net(forward))
+    assert operations(ours) == expected
     assert_alike(ours, theirs)

@@ -3,7 +3,7 @@
 Each of the two describes its operators by a `Kind` and by `Trait`s, and asks for the longest pattern at the front of a
 sequence in which each operator's result is the next one's input. It then hands the matched operators to the pattern's
 anchor, whose problem has a field for each of them: `ops/fusion_plan/solvers/parts.py` does that for plans, and
-`pytorch/passes/fused_ops.py` for graphs.
+`pytorch/passes/patterns/` for graphs.
 """
 
 from __future__ import annotations
@@ -23,6 +23,14 @@ class Kind(enum.StrEnum):
     GROUP_NORM = enum.auto()
     """An instance norm is a group norm with a group for each channel."""
     LAYER_NORM = enum.auto()
+    RMS_NORM = enum.auto()
+    AFFINE = enum.auto()
+    """A factor and an offset for each channel."""
+    GATE = enum.auto()
+    """A factor for each sample and channel, as in squeeze-and-excite."""
+    PADDING = enum.auto()
+    UPSAMPLING = enum.auto()
+    CONCATENATION = enum.auto()
 
 
 class Trait(enum.Flag):
@@ -47,6 +55,8 @@ class Trait(enum.Flag):
     """An activation's backward pass cannot use its result, which hides the slope or may be overwritten by then."""
     RESIDUAL_MAY_CHANGE = enum.auto()
     """An activation's backward pass cannot recompute its input, as the residual may be overwritten by then."""
+    SHARED = enum.auto()
+    """An operator feeds several anchors, each of which would repeat it in its prologue."""
 
 
 class Fusable(Protocol):
@@ -83,11 +93,15 @@ class Pattern:
     before_inductor: bool = True
     """False if Inductor gains more by fusing the operators with their other neighbours."""
 
-    def fill(self, operators: Sequence[Fusable]) -> tuple[list[str], bool] | None:
+    @property
+    def required_kinds(self) -> tuple[Kind, ...]:
+        return self.anchor.kind, *(slot.kind for slot in self.epilogue if slot.required)
+
+    def fill(self, operators: Sequence[Fusable], with_prologue: bool = False) -> tuple[list[str], bool] | None:
         """The operators' keys, and whether they fill all required slots. None if the pattern cannot begin with them."""
         slots = iter(
             [
-                *((f"input_{slot.kind}", slot) for slot in self.prologue),
+                *((f"input_{slot.kind}", slot) for slot in self.prologue if with_prologue),
                 (self.anchor.kind.value, self.anchor._replace(required=True)),
                 *((slot.kind.value, slot) for slot in self.epilogue),
             ]
@@ -109,15 +123,29 @@ _BIAS = Slot(Kind.BIAS)
 # A convolution's backward pass has only the result. A norm's recomputes the activation's input from its own inputs.
 _ACTIVATION_FROM_RESULT = Slot(Kind.ACTIVATION, Trait.RESIDUAL_MAY_CHANGE)
 _ACTIVATION_RECOMPUTED = Slot(Kind.ACTIVATION, Trait.NEEDS_INPUT)
+_BEFORE_CONVOLUTION = (
+    Slot(Kind.CONCATENATION, Trait.SHARED),
+    Slot(Kind.BATCH_NORM, Trait.FROZEN | Trait.TRAINING),
+    Slot(Kind.GROUP_NORM),
+    Slot(Kind.RMS_NORM),
+    Slot(Kind.AFFINE),
+    Slot(Kind.ACTIVATION, Trait.NEEDS_INPUT),
+    Slot(Kind.GATE),
+    Slot(Kind.UPSAMPLING, Trait.SHARED),
+    Slot(Kind.CONCATENATION, Trait.SHARED),
+    Slot(Kind.PADDING, Trait.SHARED),
+)
 
 PATTERNS = (
     Pattern(
         name="convolution",
+        prologue=_BEFORE_CONVOLUTION,
         anchor=Slot(Kind.CONVOLUTION, Trait.SCALED),
         epilogue=(_BIAS, Slot(Kind.RESIDUAL, Trait.SCALED | Trait.BROADCAST), _BIAS, _ACTIVATION_FROM_RESULT),
     ),
     Pattern(
         name="convolution and frozen batch norm",
+        prologue=_BEFORE_CONVOLUTION,
         anchor=Slot(Kind.CONVOLUTION, Trait.SCALED),
         epilogue=(
             _BIAS,
@@ -128,6 +156,7 @@ PATTERNS = (
     ),
     Pattern(
         name="convolution and training batch norm",
+        prologue=_BEFORE_CONVOLUTION,
         anchor=Slot(Kind.CONVOLUTION),
         epilogue=(
             _BIAS,
@@ -135,6 +164,25 @@ PATTERNS = (
             Slot(Kind.RESIDUAL),
             _ACTIVATION_RECOMPUTED,
         ),
+        in_plans=False,
+    ),
+    Pattern(
+        name="convolution and group norm",
+        prologue=_BEFORE_CONVOLUTION,
+        anchor=Slot(Kind.CONVOLUTION),
+        epilogue=(
+            _BIAS,
+            Slot(Kind.RESIDUAL, Trait.BROADCAST),
+            Slot(Kind.GROUP_NORM, required=True),
+            _ACTIVATION_RECOMPUTED,
+        ),
+        in_plans=False,
+    ),
+    Pattern(
+        name="convolution and RMS norm",
+        prologue=_BEFORE_CONVOLUTION,
+        anchor=Slot(Kind.CONVOLUTION),
+        epilogue=(_BIAS, Slot(Kind.RMS_NORM, required=True), _ACTIVATION_RECOMPUTED),
         in_plans=False,
     ),
     Pattern(
@@ -149,6 +197,7 @@ PATTERNS = (
         epilogue=(Slot(Kind.RESIDUAL), _ACTIVATION_RECOMPUTED),
     ),
     Pattern(name="group norm", anchor=Slot(Kind.GROUP_NORM), epilogue=(_ACTIVATION_RECOMPUTED,)),
+    Pattern(name="RMS norm", anchor=Slot(Kind.RMS_NORM), epilogue=(_ACTIVATION_RECOMPUTED,)),
     Pattern(name="layer norm", anchor=Slot(Kind.LAYER_NORM), before_inductor=False),
 )
 
@@ -165,9 +214,27 @@ class Match(Generic[F]):
     def anchor(self) -> F:
         return self.operators[self.pattern.anchor.kind]
 
+    @property
+    def first(self) -> F:
+        return next(iter(self.operators.values()))
+
+    @property
+    def last(self) -> F:
+        return next(reversed(self.operators.values()))
+
+    @property
+    def prologue(self) -> dict[str, F]:
+        return {key: operator for key, operator in self.operators.items() if key.startswith("input_")}
+
+    def behind(self, operator: F) -> Match[F] | None:
+        """The match with one more operator at its front, if the prologue has a slot for it."""
+        operators = [operator, *self.operators.values()]
+        found = self.pattern.fill(operators, with_prologue=True)
+        return Match(self.pattern, dict(zip(found[0], operators, strict=True))) if found else None
+
 
 def longest_match(operators: Iterable[F], patterns: Iterable[Pattern]) -> Match[F] | None:
-    """The pattern that takes most operators from the front; the earliest of equals. Reads no further than it must."""
+    """The pattern that takes most operators from its anchor on; the earliest of equals. Reads no more than it must."""
     best, candidates, seen = None, list(patterns), list[F]()
     for operator in operators:
         seen.append(operator)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -110,6 +110,35 @@ def reads(node: Node) -> Storages:
     return frozenset().union(*(effects(each).storages for each in node.all_input_nodes))
 
 
+def can_move_to(nodes: Sequence[Node], user: Node, ignored: Collection[Node] = ()) -> bool:
+    """Whether the nodes may run as late as `user`: nothing in between writes their inputs or reads their writes."""
+    read = frozenset().union(*map(reads, nodes))
+    written = frozenset().union(*(effects(node).writes for node in nodes))
+    between = nodes[-1]
+    while (between := between.next) is not user:
+        found = effects(between)
+        if between not in ignored and (found.is_opaque or found.writes & read or reads(between) & written):
+            return False
+    return True
+
+
+def merge(
+    nodes: Sequence[Node], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+) -> None:
+    """Turns the last of the nodes into one call that does the work of all, and erases the others once unused."""
+    *earlier, last = nodes
+    found = [effects(node) for node in nodes]
+    own = frozenset().union(*(each.storages for each in found))
+    writes = frozenset().union(*(each.writes for each in found)) - own
+    operators = frozenset().union(*(each.operators for each in found))
+    needs_host = any(each.needs_host for each in found)
+    set_effects(last, replace(effects(last), writes=writes, operators=operators, needs_host=needs_host))
+    last.op, last.target, last.args, last.kwargs = "call_function", function, args, kwargs or {}
+    for node in reversed(earlier):
+        if not node.users:
+            node.graph.erase_node(node)
+
+
 def changes_metadata(node: Node) -> bool:
     """Whether the call changes a tensor's sizes, strides or flags in place, which makes earlier fake results stale."""
     found, name = effects(node), name_of(node)
@@ -134,6 +163,11 @@ class Usage:
         start = -math.inf if after is None else self.positions[after]
         for storage in effects(value).storages:
             yield from (node for node in self._writers.get(storage, ()) if self.positions[node] > start)
+
+    def readers(self, value: Node, after: Node) -> Iterator[Node]:
+        """The nodes that take the value or a view of its memory, the graph's output included."""
+        start, storages = self.positions[after], effects(value).storages
+        return (node for node, position in self.positions.items() if position > start and reads(node) & storages)
 
     def is_written(self, value: Node, after: Node | None = None) -> bool:
         return next(self.writers(value, after), None) is not None

@@ -1,4 +1,4 @@
-"""The calls that replace the matched patterns in a graph: one class for each kind of anchor.
+"""The calls that replace the matched patterns in a graph. `patterns/` has a subclass for each pattern.
 
 A call takes the input, and a keyword argument for each matched operator, named by its key in the match. What Solvent
 refuses runs one operator at a time.
@@ -7,21 +7,21 @@ refuses runs one operator at a time.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from solvent import functional
-from solvent.ops.conv.fused.activation import fuse
-from solvent.ops.conv.fused.batch_norm import convolution_batch_norm
-from solvent.pytorch import batch_norms
+from solvent.framework.fusion_patterns import Match, Trait
 from solvent.pytorch.passes.conversions import Layout
+from solvent.pytorch.passes.effects import (
+    Usage,
+    example,
+)
+from solvent.pytorch.passes.operators import Fold, GraphOperator
 from solvent.pytorch.passes.routing import REFUSALS, note_refusal
-from solvent.runtime.torch_internals import no_autocast
 
 Arguments = tuple[Any, ...]
 
@@ -32,10 +32,17 @@ class FusedOp(ABC):
     """The operators' names, as the report shows them."""
     unfused: Mapping[str, Callable[[Tensor, Any], Tensor]]
     """For each operator in order, by its key, the function that runs it alone."""
+    folds: Mapping[str, Fold]
+    """For each operator of the prologue in order, by its key, what hands its work to the anchor."""
     channels_last: bool = False
     """Whether the layout pass has moved the call's images to channels last."""
     layout: Layout | None = None
     """The layout of PyTorch's result, where Solvent's may differ. Ignored once the layout pass has moved the call."""
+
+    @classmethod
+    def fields_for(cls, match: Match[GraphOperator], usage: Usage) -> dict[str, Any]:
+        """The values of a subclass's own fields. The graph still has the calls of every match."""
+        return {}
 
     @property
     def __name__(self) -> str:
@@ -43,13 +50,25 @@ class FusedOp(ABC):
 
     def __call__(self, x: Tensor, **arguments: Any) -> Any:
         try:
-            y = self._fused(x, **arguments)
+            y = self._with_prologue(x, arguments) if self.folds else self._fused(x, **arguments)
         except REFUSALS as error:
             note_refusal(error)
-            y = x
-            for key, function in self.unfused.items():
-                y = function(y, arguments[key])
+            y = self._one_by_one(x, self.unfused, arguments)
         return self.layout(y) if self.layout and not self.channels_last else y
+
+    def _with_prologue(self, x: Tensor, arguments: dict[str, Any]) -> Tensor:
+        """Folds the prologue from the anchor outwards. An operator that declines runs alone, with those before it."""
+        left = list(self.folds)
+        rest = {key: argument for key, argument in arguments.items() if key not in self.folds}
+        while left and (folded := self.folds[left[-1]](x, arguments[left[-1]], rest)) is not None:
+            rest = folded
+            left.pop()
+        return self._fused(self._one_by_one(x, left, arguments), **rest)
+
+    def _one_by_one(self, x: Tensor, keys: Iterable[str], arguments: dict[str, Any]) -> Tensor:
+        for key in keys:
+            x = self.unfused[key](x, arguments[key])
+        return x
 
     @abstractmethod
     def _fused(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -60,89 +79,28 @@ class FusedOp(ABC):
         return self.channels_last and x.dim() == 3
 
 
-def _with_height(tensor: Any) -> Any:
+def with_height(tensor: Any) -> Any:
     return tensor if tensor is None else tensor.unsqueeze(2)
 
 
-def _layer_with_height(layer: Arguments) -> Arguments:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FusedConvolution(FusedOp):
+    """A call whose anchor is a convolution."""
+
+    dtype: torch.dtype
+    """The operands' type, after autocast."""
+    trains_norm: bool
+
+    @classmethod
+    def fields_for(cls, match: Match[GraphOperator], usage: Usage) -> dict[str, Any]:
+        trains_norm = any(Trait.TRAINING in each.traits for each in match.operators.values())
+        return {"dtype": example(match.anchor.node).dtype, "trains_norm": trains_norm}
+
+
+def layer_with_height(layer: Arguments) -> Arguments:
     def extended(sizes: Any, first: int) -> Any:
         return sizes if isinstance(sizes, str) else (first, sizes[0] if isinstance(sizes, list | tuple) else sizes)
 
     weight, bias, stride, padding, dilation, transposed, output_padding, groups = layer
     windows = extended(stride, 1), extended(padding, 0), extended(dilation, 1)
     return weight.unsqueeze(2), bias, *windows, transposed, extended(output_padding, 0), groups
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class FusedConvolution(FusedOp):
-    dtype: torch.dtype
-    """The operands' type, after autocast."""
-    trains_norm: bool
-
-    def _fused(
-        self,
-        x: Tensor,
-        convolution: Arguments,
-        batch_norm: Arguments | None = None,
-        residual: Tensor | None = None,
-        activation: str | None = None,
-        residual_grad: list[Tensor] | None = None,
-    ) -> Tensor:
-        """`residual_grad` may get a view of x, whose gradient the dgrad kernel then adds to its result."""
-        if batch_norm is None:
-            weight, bias, *layer = convolution
-            return fuse((x, weight, bias, residual), tuple(layer), activation, None, None, self.channels_last)
-        if self._is_1d_in_channels_last(x):
-            layer_2d = _layer_with_height(convolution)
-            return self._fused(_with_height(x), layer_2d, batch_norm, _with_height(residual), activation).squeeze(2)
-        mean, var, scale, shift, training, momentum, eps = batch_norm
-        return convolution_batch_norm(
-            x,
-            *convolution,
-            running_mean=mean,
-            running_var=var,
-            scale=scale,
-            shift=shift,
-            training=training,
-            momentum=batch_norms.momentum_of(momentum),
-            eps=eps,
-            activation=activation,
-            residual=residual,
-            residual_grad=residual_grad,
-            channels_last=self.channels_last,
-        )
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class FusedBatchNorm(FusedOp):
-    def _fused(
-        self, x: Tensor, batch_norm: Arguments, residual: Tensor | None = None, activation: str | None = None
-    ) -> Tensor:
-        if self._is_1d_in_channels_last(x):
-            return self._fused(_with_height(x), batch_norm, _with_height(residual), activation).squeeze(2)
-        return batch_norms.normalize(x, batch_norm, activation, residual)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _SampleNorm(FusedOp):
-    """A norm with statistics for each sample, which it accumulates in fp32 whatever the input's type."""
-
-    keeps_type: bool
-    """Whether autocast must not widen the norm: it would not widen PyTorch's, or the only user narrows the result."""
-
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return no_autocast() if self.keeps_type else nullcontext()
-
-
-class FusedGroupNorm(_SampleNorm):
-    def _fused(self, x: Tensor, group_norm: Arguments, activation: str | None = None) -> Tensor:
-        if self._is_1d_in_channels_last(x):
-            return self._fused(_with_height(x), group_norm, activation).squeeze(2)
-        with self._autocast():
-            return functional.group_norm_activation(x, *group_norm, activation=activation)
-
-
-class FusedLayerNorm(_SampleNorm):
-    def _fused(self, x: Tensor, layer_norm: Arguments) -> Tensor:
-        with self._autocast():
-            return functional.layer_norm(x, *layer_norm)

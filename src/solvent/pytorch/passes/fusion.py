@@ -1,84 +1,138 @@
-"""Replaces each match of a fusable pattern by one call, where nothing else in the graph can tell the difference."""
+"""Replaces each match of a fusable pattern by one call, where nothing else in the graph can tell the difference.
+
+Convolutions take their epilogues first, since an epilogue works on values that are in registers already. Their
+prologues then take what is left before them, and the other anchors come last.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch.fx import Graph, Node
 
-from solvent.framework.fusion_patterns import PATTERNS, Kind, Match, Trait, longest_match
-from solvent.pytorch.passes.effects import Usage, effects, example, name_of, set_effects
-from solvent.pytorch.passes.fused_ops import (
-    FusedBatchNorm,
-    FusedConvolution,
-    FusedGroupNorm,
-    FusedLayerNorm,
-    FusedOp,
+from solvent.framework.fusion_patterns import PATTERNS, Kind, Match, Pattern, Trait, longest_match
+from solvent.pytorch.passes.conversions import pytorchs_layout
+from solvent.pytorch.passes.effects import (
+    Usage,
+    can_move_to,
+    effects,
+    example,
+    is_call,
+    is_module_state,
+    merge,
+    name_of,
 )
-from solvent.pytorch.passes.patterns import GraphOperator, operators_from
-from solvent.pytorch.passes.routing import CONVOLUTIONS
+from solvent.pytorch.passes.fused_ops import FusedOp
+from solvent.pytorch.passes.operators import Before, GraphOperator, is_supported
+from solvent.pytorch.passes.patterns import CALLS, PROLOGUES, READERS, SPELLINGS
+
+_Match = Match[GraphOperator]
 
 
 def fuse(graph: Graph, for_inductor: bool) -> None:
-    patterns = [pattern for pattern in PATTERNS if pattern.before_inductor or not for_inductor]
-    usage, taken = Usage(graph), set[Node]()
-    for node in list(graph.nodes):
-        if node not in taken and (match := longest_match(operators_from(node, usage), patterns)):
-            taken.update(each.node for each in match.operators.values())
-            _replace(match, usage)
+    for respell in SPELLINGS:
+        respell(graph, for_inductor)
+    patterns = [
+        each for each in PATTERNS if each.required_kinds in CALLS and (each.before_inductor or not for_inductor)
+    ]
+    matcher = _Matcher(graph)
+    matcher.match_epilogues([each for each in patterns if each.anchor.kind is Kind.CONVOLUTION])
+    matcher.match_prologues()
+    matcher.match_epilogues([each for each in patterns if each.anchor.kind is not Kind.CONVOLUTION])
+    for match, call in [(match, _fused_op(match, matcher.usage)) for match in matcher.matches]:
+        arguments = {key: each.argument for key, each in match.operators.items()}
+        match.last.node.meta["nn_module_stack"] = match.anchor.node.meta.get("nn_module_stack", {})
+        merge([each.node for each in match.operators.values()], call, (match.first.x,), arguments)
 
 
-def _replace(match: Match[GraphOperator], usage: Usage) -> None:
-    """The last node becomes the whole pattern, so that its users need no change."""
-    operators = list(match.operators.values())
-    *earlier, last = nodes = [each.node for each in operators]
-    fused_op = _fused_op(match, usage)
-    own = frozenset().union(*(effects(node).storages for node in nodes))
-    writes = frozenset().union(*(effects(node).writes for node in nodes)) - own
-    dispatched = frozenset().union(*(effects(node).operators for node in nodes))
-    needs_host = any(effects(node).needs_host for node in nodes)
-    set_effects(last, replace(effects(last), writes=writes, operators=dispatched, needs_host=needs_host))
-    last.meta["nn_module_stack"] = match.anchor.node.meta.get("nn_module_stack", {})
-    last.op, last.target = "call_function", fused_op
-    last.args, last.kwargs = (operators[0].x,), {key: each.argument for key, each in match.operators.items()}
-    for node in reversed(earlier):
-        node.graph.erase_node(node)
+class _Matcher:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self.usage = graph, Usage(graph)
+        self.matches: list[_Match] = []
+        self._taken: set[Node] = set()
+
+    def match_epilogues(self, patterns: Sequence[Pattern]) -> None:
+        for node in self._graph.nodes:
+            if match := longest_match(self._operators_from(node), patterns):
+                self._taken.update(each.node for each in match.operators.values())
+                self.matches.append(match)
+
+    def match_prologues(self) -> None:
+        """An operator joins the matches of all its users or of none: otherwise its result would still be stored."""
+        starting_at = {match.first.node: [index] for index, match in enumerate(self.matches)}
+        for node in reversed(self._graph.nodes):
+            if not node.users or not all(user in starting_at for user in node.users):
+                continue
+            if not (found := self._read(node, [])) or found.kind not in PROLOGUES:
+                continue
+            indices = [index for user in node.users for index in starting_at[user]]
+            if len(indices) > 1:
+                found = replace(found, traits=found.traits | Trait.SHARED)
+            longer = {index: match for index in indices if (match := self._with_prologue(found, self.matches[index]))}
+            if len(longer) == len(indices):
+                for index, match in longer.items():
+                    self.matches[index] = match
+                starting_at[node] = indices
+                self._taken.add(node)
+
+    def _with_prologue(self, first: GraphOperator, match: _Match) -> _Match | None:
+        node, usage, operators = first.node, self.usage, list(match.operators.values())
+        if not (longer := match.behind(first)) or not PROLOGUES[first.kind].suits(first, match):
+            return None
+        if match.first.x is not node or any(_is_argument(node, each) for each in operators):
+            return None
+        if not can_move_to([node], match.last.node, [each.node for each in operators]):
+            return None
+        # The fused call writes neither the operator's input nor its result.
+        overwritten = effects(node).writes & effects(node).storages
+        if overwritten & usage.inputs or (overwritten and set(usage.readers(node, after=node)) - {*node.users}):
+            return None
+        if effects(node).writes - overwritten and Trait.SHARED in first.traits:
+            return None
+        # PyTorch saves the operator's result for the backward pass, and the fused call its inputs.
+        saved = (each for each in node.all_input_nodes if not is_module_state(each))
+        if example(match.anchor.node).requires_grad and any(usage.may_change(each, node) for each in saved):
+            return None
+        return longer
+
+    def _read(self, node: Node, before: Before) -> GraphOperator | None:
+        if node in self._taken or not is_call(node) or effects(node).is_opaque or not is_supported(node):
+            return None
+        return next(filter(None, (read(node, before, self.usage) for read in READERS.get(node.target, ()))), None)
+
+    def _operators_from(self, node: Node) -> Iterator[GraphOperator]:
+        """The operators from `node` on that could run as one call, at the last one's place: each has one user."""
+        before: list[GraphOperator] = []
+        while found := self._read(node, before):
+            if before and (found.x is not before[-1].node or _is_argument(found.x, found)):
+                return
+            if before and not can_move_to([each.node for each in before], node):
+                return
+            yield found
+            if len(node.users) != 1:
+                return
+            before.append(found)
+            (node,) = node.users
 
 
-def _fused_op(match: Match[GraphOperator], usage: Usage) -> FusedOp:
-    anchor, operators = match.anchor, list(match.operators.values())
-    fields: dict[str, Any] = {
-        "name": " + ".join(each.name or name_of(each.node) for each in operators),
-        "unfused": {key: each.unfused for key, each in match.operators.items()},
-        "layout": next((each.layout for each in reversed(operators) if each.layout), None),
-    }
-    if anchor.kind is Kind.CONVOLUTION:
-        trains_norm = any(Trait.TRAINING in each.traits for each in operators)
-        return FusedConvolution(**fields, dtype=example(anchor.node).dtype, trains_norm=trains_norm)
-    if anchor.kind is Kind.BATCH_NORM:
-        return FusedBatchNorm(**fields)
-    norm = {Kind.GROUP_NORM: FusedGroupNorm, Kind.LAYER_NORM: FusedLayerNorm}[anchor.kind]
-    return norm(**fields, keeps_type=_keeps_type(anchor, operators[-1].node, usage))
+def _is_argument(value: Node, user: GraphOperator) -> bool:
+    """Whether the value is the operator's weight, or any other argument besides x."""
+    found: list[Node] = []
+    torch.fx.map_arg(user.argument, found.append)
+    return value in found
 
 
-def _keeps_type(norm: GraphOperator, result: Node, usage: Usage) -> bool:
-    """Under autocast a norm runs in fp32. It need not, if one convolution or linear layer narrows its result."""
-    users, dtype = list(_users_behind_permutations(result)), example(norm.x).dtype
-    if example(norm.node).dtype == dtype:
-        return True
-    if len(users) != 1 or not (users[0].target in CONVOLUTIONS or users[0].target is F.linear):
-        return False
-    # PyTorch saves the widened copy, so the input may change before the backward pass.
-    may_change = example(result).requires_grad and usage.may_change(norm.x, norm.node)
-    return example(users[0]).dtype == dtype and not may_change
-
-
-def _users_behind_permutations(node: Node) -> Iterator[Node]:
-    for user in node.users:
-        if name_of(user) == "permute":
-            yield from _users_behind_permutations(user)
-        else:
-            yield user
+def _fused_op(match: _Match, usage: Usage) -> FusedOp:
+    call, operators = CALLS[match.pattern.required_kinds], list(match.operators.values())
+    folds = {key: PROLOGUES[each.kind].fold for key, each in match.prologue.items()}
+    layout = next((each.layout for each in reversed(operators) if each.layout), None)
+    return call(
+        name=" + ".join(each.name or name_of(each.node) for each in operators),
+        unfused={key: each.unfused for key, each in match.operators.items()},
+        folds=folds,
+        # PyTorch's anchor takes its layout from the prologue's result, which the fused call never makes.
+        layout=pytorchs_layout(match.last.node) if folds else layout,
+        **call.fields_for(match, usage),
+    )

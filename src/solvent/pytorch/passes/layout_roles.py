@@ -13,7 +13,8 @@ from torch.fx import Graph, Node
 
 from solvent.pytorch.passes.conversions import is_dense
 from solvent.pytorch.passes.effects import Usage, effects, example, is_call, name_of, shape_of, tensor_of
-from solvent.pytorch.passes.fused_ops import FusedLayerNorm, FusedOp
+from solvent.pytorch.passes.fused_ops import FusedOp
+from solvent.pytorch.passes.patterns.sample_norms import FusedLayerNorm
 from solvent.runtime.dtypes import FLOAT_TYPES
 from solvent.runtime.torch_internals import CAST_OPERATOR, OpOverload, tree_leaves
 

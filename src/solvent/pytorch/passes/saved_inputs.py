@@ -8,7 +8,8 @@ from torch.fx import Graph
 
 from solvent.pytorch.passes.conversions import is_dense, memory_order
 from solvent.pytorch.passes.effects import Usage, example, insert_on
-from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedGroupNorm, FusedOp
+from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedOp
+from solvent.pytorch.passes.patterns.sample_norms import FusedGroupNorm
 from solvent.pytorch.passes.routing import ROUTES
 
 

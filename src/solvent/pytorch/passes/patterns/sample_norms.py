@@ -1,0 +1,96 @@
+"""The norms that have statistics for each sample."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from solvent import functional
+from solvent.framework.fusion_patterns import Kind, Match
+from solvent.pytorch.passes.conversions import pytorchs_layout
+from solvent.pytorch.passes.effects import (
+    Usage,
+    arguments_of,
+    example,
+    name_of,
+)
+from solvent.pytorch.passes.fused_ops import Arguments, FusedOp, with_height
+from solvent.pytorch.passes.operators import Before, GraphOperator, unpacking
+from solvent.pytorch.passes.routing import CONVOLUTIONS
+from solvent.runtime.torch_internals import no_autocast
+
+
+def _group_norm(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
+    given = arguments_of(node)
+    x = given["input"]
+    if node.target is F.instance_norm:
+        if given["running_mean"] is not None or not given["use_input_stats"] or type(example(x).shape[1]) is not int:
+            return None
+        given["num_groups"] = example(x).shape[1]
+    norm = tuple(given[name] for name in ("num_groups", "weight", "bias", "eps"))
+    # On a GPU, PyTorch's group norm drops channels last.
+    return GraphOperator(Kind.GROUP_NORM, node, x, norm, unpacking(F.group_norm), layout=pytorchs_layout(node))
+
+
+def _layer_norm(node: Node, before: Before, usage: Usage) -> GraphOperator:
+    x, *norm = arguments_of(node).values()
+    return GraphOperator(Kind.LAYER_NORM, node, x, tuple(norm), unpacking(F.layer_norm))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _SampleNorm(FusedOp):
+    """A norm with statistics for each sample, which it accumulates in fp32 whatever the input's type."""
+
+    keeps_type: bool
+    """Whether autocast must not widen the norm: it would not widen PyTorch's, or the only user narrows the result."""
+
+    @classmethod
+    def fields_for(cls, match: Match[GraphOperator], usage: Usage) -> dict[str, Any]:
+        return {"keeps_type": _keeps_type(match.anchor, match.last.node, usage)}
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return no_autocast() if self.keeps_type else nullcontext()
+
+
+class FusedGroupNorm(_SampleNorm):
+    def _fused(self, x: Tensor, group_norm: Arguments, activation: str | None = None) -> Tensor:
+        if self._is_1d_in_channels_last(x):
+            return self._fused(with_height(x), group_norm, activation).squeeze(2)
+        with self._autocast():
+            return functional.group_norm_activation(x, *group_norm, activation=activation)
+
+
+class FusedLayerNorm(_SampleNorm):
+    def _fused(self, x: Tensor, layer_norm: Arguments) -> Tensor:
+        with self._autocast():
+            return functional.layer_norm(x, *layer_norm)
+
+
+def _keeps_type(norm: GraphOperator, result: Node, usage: Usage) -> bool:
+    """Under autocast a norm runs in fp32. It need not, if one convolution or linear layer narrows its result."""
+    users, dtype = list(_users_behind_permutations(result)), example(norm.x).dtype
+    if example(norm.node).dtype == dtype:
+        return True
+    if len(users) != 1 or not (users[0].target in CONVOLUTIONS or users[0].target is F.linear):
+        return False
+    # PyTorch saves the widened copy, so the input may change before the backward pass.
+    may_change = example(result).requires_grad and usage.may_change(norm.x, norm.node)
+    return example(users[0]).dtype == dtype and not may_change
+
+
+def _users_behind_permutations(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        if name_of(user) == "permute":
+            yield from _users_behind_permutations(user)
+        else:
+            yield user
+
+
+READERS = {F.group_norm: _group_norm, F.instance_norm: _group_norm, F.layer_norm: _layer_norm}
+CALLS = {(Kind.GROUP_NORM,): FusedGroupNorm, (Kind.LAYER_NORM,): FusedLayerNorm}
