@@ -16,3 +16,9 @@ def graphs(monkeypatch):
         "torch._inductor.compile_fx.compile_fx", lambda *given, **_: aot_autograd(fw_compiler=note)(*given)
     )
     return seen
+
+
+@pytest.fixture
+def own_kernels(monkeypatch):
+    """The graph passes expect Solvent's kernels to lead on any device, in any type."""
+    monkeypatch.setattr("solvent.pytorch.passes.operators.own_kernels_lead", lambda _: True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,13 @@ from solvent.framework.arguments import integer, per_axis
 from solvent.framework.windows import output_size
 from solvent.ops.conv.problem import transposed_size
 from solvent.runtime.torch_internals import conv_memory_format, select_conv_backend
+
+
+class Ends(NamedTuple):
+    """The zeros before and after an axis. It may stand for an axis's padding in a layer that is not transposed."""
+
+    before: int
+    after: int
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,7 @@ def geometry(
     dilation = per_axis(dilation, "dilation", rank, 1, "dilation should be greater than zero")
     output_padding = per_axis(output_padding, "output_padding", rank, 0, "negative output_padding is not supported")
     same = isinstance(padding, str) and padding == "same"
+    padding, excess = _without_ends(padding, rank)
     padding = _padding(padding, taps, stride, dilation, transposed)
     channels = _output_channels(input, weight, bias, groups, transposed)
     if min(taps) < 1:
@@ -87,7 +95,8 @@ def geometry(
         if any(size < 1 for size in spatial) and (min(spatial) < 0 or 0 not in input):
             raise UsageError(f"Output size is too small: padding={padding} leaves {spatial} of an input of {sizes}")
     else:
-        spatial = sizes if same else tuple(map(output_size, sizes, taps, stride, padding, dilation))
+        extended = map(operator.add, sizes, excess)
+        spatial = sizes if same else tuple(map(output_size, extended, taps, stride, padding, dilation))
         if any(size < 1 for size in spatial) and not same:
             raise UsageError(
                 f"Kernel size can't be greater than actual input size: weight has a filter of {taps} with "
@@ -97,6 +106,14 @@ def geometry(
     x, y = (output, input) if transposed else (input, output)
     is_uneven = same and any(d * (r - 1) % 2 for r, d in zip(taps, dilation, strict=True))
     return Geometry(x, weight, y, stride, padding, dilation, groups, bool(transposed), output_padding, is_uneven)
+
+
+def _without_ends(padding: Any, rank: int) -> tuple[Any, Shape]:
+    """The padding with only the `before` of any `Ends`, and how much more each axis has after it."""
+    if not isinstance(padding, tuple) or Ends not in map(type, padding):
+        return padding, (0,) * rank
+    pairs = [each if isinstance(each, Ends) else Ends(each, each) for each in padding]
+    return tuple(each.before for each in pairs), tuple(each.after - each.before for each in pairs)
 
 
 def _padding(padding: Any, taps: Shape, stride: Shape, dilation: Shape, transposed: bool) -> Shape:
@@ -129,8 +146,10 @@ def wants_channels_last(input: torch.Tensor, weight: torch.Tensor, layer: Geomet
     """Whether PyTorch would return channels last. That depends on its back end, so it is asked."""
     if 0 in input.shape or 0 in weight.shape or input.is_meta:
         return False
-    # PyTorch's choice knows nothing of the element that "same" may add on one side.
-    padding = [amount + int(not layer.transposed) for amount in layer.padding]
+    padding = list(layer.padding)
+    if not layer.transposed:  # there may be more padding after an axis, without which PyTorch finds the filter too long
+        lacking = (d * (r - 1) - size for size, r, d in zip(layer.x[2:], layer.w[2:], layer.dilation, strict=True))
+        padding = [max(amount, lack) + 1 for amount, lack in zip(padding, lacking, strict=True)]
     backend = select_conv_backend(
         input, weight, None, layer.stride, padding, layer.dilation, layer.transposed, layer.output_padding, layer.groups
     )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Node
 
+from solvent.core.db import shipped
 from solvent.framework.fusion_patterns import Kind, Match, Trait
 from solvent.pytorch.passes.conversions import Layout
 from solvent.pytorch.passes.effects import (
@@ -16,6 +17,7 @@ from solvent.pytorch.passes.effects import (
     shape_of,
     tensor_of,
 )
+from solvent.runtime.device import describe
 from solvent.runtime.dtypes import FLOAT_TYPES
 
 
@@ -56,6 +58,14 @@ class Prologue(NamedTuple):
 def is_supported(node: Any) -> bool:
     x = tensor_of(node)
     return x is not None and (x.is_cuda or x.is_cpu) and x.dtype in FLOAT_TYPES and 0 not in shape_of(x)
+
+
+def own_kernels_lead(y: Tensor) -> bool:
+    """Whether Solvent's kernels, and not the vendor's, are likely to run the convolution whose result is y.
+
+    They do on GPUs with shipped records, in 16 bits. On the CPU, a graph is captured only if the vendor is off.
+    """
+    return y.is_cpu or (shipped.covers(describe(y.device)) and (y.dtype.itemsize == 2 or not y.requires_grad))
 
 
 def unpacking(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:

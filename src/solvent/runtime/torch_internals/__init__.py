@@ -95,6 +95,7 @@ rms_norm_with_invstd = torch._fused_rms_norm
 prelu_backward = _aten._prelu_kernel_backward.default
 softmax_backward, log_softmax_backward = torch._softmax_backward_data, torch._log_softmax_backward_data
 hardswish_, silu_ = _C._nn.hardswish_, _C._nn.silu_  # `torch.nn.functional` wraps these in Python
+PAD_FUNCTIONS = torch.nn.functional.pad, _C._nn.pad  # Dynamo records the one that the other wraps
 # One launch for a list of tensors. Not all supported releases have `torch.foreach`.
 foreach_add_, foreach_copy_, foreach_mul = torch._foreach_add_, torch._foreach_copy_, torch._foreach_mul
 CAST_OPERATOR = "_to_copy"  # the name of the operator behind `Tensor.to`

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,10 +32,26 @@ from solvent.runtime.precision import DETERMINISTIC_CUDNN, library_precision
 from solvent.runtime.torch_internals import is_any_autocast_enabled, no_autocast, onednn_supports
 
 
-def _slack(problem: ConvProblem) -> list[int]:
-    """How much longer each axis of x is than y needs. PyTorch expects 0 to stride - 1."""
-    sizes = zip(problem.x.shape[2:], problem.y.shape[2:], problem.axes, strict=True)
-    return [size - transposed_size(count, *axis) for size, count, axis in sizes]
+class _Extension(NamedTuple):
+    """The zeros that an axis of x gets before PyTorch sees it, since PyTorch pads both ends alike."""
+
+    before: int
+    after: int
+    slack: int
+    """How much longer the axis then is than y needs. PyTorch expects less than the stride."""
+
+
+def _extensions(problem: ConvProblem) -> list[_Extension]:
+    found = []
+    for size, count, axis in zip(problem.x.shape[2:], problem.y.shape[2:], problem.axes, strict=True):
+        (_, stride, padding, _), slack = axis, size - transposed_size(count, *axis)
+        before = max(0, min(padding, slack - stride + 1))
+        found.append(_Extension(before, max(0, -slack), max(0, slack - before)))
+    return found
+
+
+def _is_extended(problem: ConvProblem) -> bool:
+    return any(each.before or each.after for each in _extensions(problem))
 
 
 def _lacks_kernels(dtype: torch.dtype, device: Device) -> bool:
@@ -108,7 +124,7 @@ class VendorConvolution(Solver[ConvProblem]):
     allocates_outputs = True
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
-        if any(slack >= stride for slack, stride in zip(_slack(problem), problem.stride, strict=True)):
+        if any(each.slack >= stride for each, stride in zip(_extensions(problem), problem.stride, strict=True)):
             return "needs output padding below the stride"
         if _lacks_kernels(problem.dtype, device):
             return "has no 16-bit kernels for this CPU"
@@ -128,20 +144,22 @@ class VendorConvolution(Solver[ConvProblem]):
             return 0.25
         # Our kernels save the vendor's passes over the output, but with groups their half-empty tiles can cost more.
         # The vendor adds a bias in such a pass too, which loses it the lead where our kernels are about as fast.
-        has_passes = problem.is_fused or (problem.bias and shipped.covers(device) and problem.dtype.itemsize == 2)
+        # So does the copy that it needs for uneven padding.
+        is_close = shipped.covers(device) and problem.dtype.itemsize == 2
+        has_passes = problem.is_fused or (is_close and (problem.bias or _is_extended(problem)))
         return 0.4 if device.is_gpu and has_passes and problem.groups == 1 else 0.9
 
     def error_allowance(self, problem: ConvProblem) -> float:
         return vendor_allowance(problem.dtype)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
-        direction, out, slack = problem.direction, problem.outputs[0], _slack(problem)
-        # Uneven "same" padding: x is extended on the right, as PyTorch does it.
-        missing = [max(0, -amount) for amount in slack]
-        extension = [amount for axis in reversed(missing) for amount in (0, axis)] if any(missing) else None
-        geometry = (problem.stride, problem.padding, problem.dilation)
+        direction, out, ends = problem.direction, problem.outputs[0], _extensions(problem)
+        extension = [amount for each in reversed(ends) for amount in each[:2]] if _is_extended(problem) else None
+        inside = [slice(each.before, each.before + size) for each, size in zip(ends, problem.x.shape[2:], strict=True)]
+        padding = [amount - each.before for amount, each in zip(problem.padding, ends, strict=True)]
+        geometry = (problem.stride, padding, problem.dilation)
         plain = (*geometry, False, [0] * problem.rank, problem.groups)
-        transposed = (*geometry, True, [max(0, amount) for amount in slack], problem.groups)
+        transposed = (*geometry, True, [each.slack for each in ends], problem.groups)
         # PyTorch would copy a strided view too, but on the CPU it misreads some as channels last.
         packings = [
             None if spec.is_packed else TensorSpec.dense(spec.shape, spec.dtype, not out.is_channels_first)
@@ -161,7 +179,7 @@ class VendorConvolution(Solver[ConvProblem]):
                 return torch.convolution(extended(first), second, bias, *plain)
             if direction == BACKWARD_DATA and (extension or bias is not None):
                 whole = torch.convolution(first, second, bias, *transposed)
-                return spatial_slice(whole, map(slice, out.shape[2:]))
+                return spatial_slice(whole, inside)
             shaped = first.new_empty_strided(out.shape, out.strides)  # only its shape and layout are read
             if direction == BACKWARD_DATA:
                 return backward(first, shaped, second, None, *plain, (True, False, False))[0]
