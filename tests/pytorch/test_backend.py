@@ -127,3 +127,16 @@ def test_with_default_settings_the_cpu_is_inductors(graphs):
     with solvent.options(vendor=True), torch.no_grad():
         compiled(nn.Conv2d(4, 4, 1))(image(torch.float32).cpu())
     assert "solvent" not in graphs[0]
+
+
+def test_a_tensor_compared_with_a_string_does_not_break_the_graph():
+    """A video VAE's frame cache holds either. Other backends keep PyTorch's behaviour."""
+
+    def decode(x, cache):
+        return x + 1 if cache[0] == "Rep" or cache[1] != "Rep" else x - 1
+
+    x = random(2, 3)
+    assert_close(torch.compile(decode, backend="solvent", fullgraph=True)(x, [x, "Rep"]), x - 1)
+    if torch.__version__ < "2.12":
+        with pytest.raises(torch._dynamo.exc.Unsupported):
+            torch.compile(decode, backend="eager", fullgraph=True)(x, [x, "Rep"])

@@ -209,8 +209,9 @@ def skip_own_frame(function: Callable[..., Any]) -> None:
 
 
 def can_register_backend() -> bool:
-    """Whether something has imported Dynamo's registry of backends."""
-    return hasattr(sys.modules.get("torch._dynamo.backends.registry"), "register_backend")
+    """Whether something has imported Dynamo's registry of backends, and its tracer."""
+    needed = {"backends.registry": "register_backend", "symbolic_convert": "InstructionTranslator"}
+    return all(hasattr(sys.modules.get(f"torch._dynamo.{module}"), name) for module, name in needed.items())
 
 
 def register_backend(compiler: Callable[..., Any], name: str) -> None:
@@ -218,6 +219,30 @@ def register_backend(compiler: Callable[..., Any], name: str) -> None:
     registry = sys.modules["torch._dynamo.backends.registry"]
     if name not in registry._COMPILER_FNS:
         registry.register_backend(compiler, name=name)
+    # A backend is called only after the trace, so this is its one chance. Other backends' traces stay as they are.
+    handlers = string_comparisons(lambda tracer: getattr(tracer.output.compiler_fn, "compiler_fn", None) is compiler)
+    sys.modules["torch._dynamo.symbolic_convert"].compare_op_handlers.update(handlers)
+
+
+def string_comparisons(applies: Callable[[Any], bool]) -> dict[str, Callable[..., Any]]:
+    """Dynamo's handlers of `==` and `!=`, mended for each tracer that `applies` accepts.
+
+    Before 2.13, Dynamo breaks the graph where a tensor is compared with a string, as in the frame cache of video VAEs.
+    """
+    tracing = sys.modules["torch._dynamo.symbolic_convert"]
+
+    def mended(symbol: str) -> Callable[..., Any]:
+        compare = tracing.compare_op_handlers[symbol]
+
+        def handle(tracer: Any, operands: list[Any], named: Any) -> Any:
+            a, b = operands
+            if applies(tracer) and a.is_tensor() and b.is_python_constant() and type(b.as_python_constant()) is str:
+                return tracing.ConstantVariable.create(symbol == "!=")
+            return compare(tracer, operands, named)
+
+        return handle
+
+    return {symbol: mended(symbol) for symbol in ("==", "!=")} if torch.__version__ < "2.13" else {}
 
 
 def no_donated_buffers() -> AbstractContextManager[Any]:

@@ -15,9 +15,9 @@ from unittest import mock
 import torch
 from torch import _meta_registrations
 from torch._dynamo import pgo, symbolic_convert, utils
-from torch._dynamo.variables import ConstantVariable
 
 from solvent.runtime.collector import COLLECTOR_PAUSED
+from solvent.runtime.torch_internals import string_comparisons
 from solvent.runtime.torch_internals.graph_breaks import breaking_where_eager_differs
 
 log = logging.getLogger("solvent")
@@ -54,22 +54,6 @@ def is_our_capture() -> bool:
     return getattr(_compiling, "is_active", False)
 
 
-def _string_comparison(symbol: str) -> Callable[..., Any]:
-    """PyTorch 2.11 breaks the graph where a tensor is compared with a string, as in the frame cache of video VAEs."""
-    compare = symbolic_convert.compare_op_handlers[symbol]
-
-    def handle(tracer: Any, operands: list[Any], named: Any) -> Any:
-        a, b = operands
-        if a.is_tensor() and b.is_python_constant() and type(b.as_python_constant()) is str:
-            return ConstantVariable.create(symbol == "!=")
-        return compare(tracer, operands, named)
-
-    return handle
-
-
-_COMPARISONS = {symbol: _string_comparison(symbol) for symbol in ("==", "!=")}
-
-
 @contextmanager
 def own_state(sizes: Any) -> Iterator[Callable[[], list[Any]]]:
     """Applies Solvent's state of Dynamo, whose lock the caller holds. Yields a function that lists the graph breaks.
@@ -83,7 +67,7 @@ def own_state(sizes: Any) -> Iterator[Callable[[], list[Any]]]:
         stack.callback(gc.collect, 0)  # its cycles hold the model
         stack.enter_context(torch._dynamo.config.patch(_SETTINGS))
         stack.enter_context(mock.patch.object(pgo, "_CODE_STATE", sizes))
-        stack.enter_context(mock.patch.dict(symbolic_convert.compare_op_handlers, _COMPARISONS))
+        stack.enter_context(mock.patch.dict(symbolic_convert.compare_op_handlers, string_comparisons(lambda _: True)))
         # PyTorch 2.11 divides a pool's sizes the same way, but with a branch that needs a graph for each remainder.
         stack.enter_context(mock.patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True))
         stack.enter_context(breaking_where_eager_differs())
