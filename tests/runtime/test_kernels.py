@@ -45,7 +45,7 @@ KERNELS |= {"activate_elements", "activation_gradients", "prelu_gradients", "red
 KERNELS |= {"combine_elements", "choose_gradients", "drop_elements", "add_residual", "measure_rows", "combine_moments"}
 KERNELS |= {"normalize_rows", "sum_rows", "combine_sums", "differentiate_rows", "sum_parameters"}
 KERNELS |= {"fill_column", "adam_coefficients", "adam_update"}
-KERNELS |= {"resample_taps", "resample_gradient"}
+KERNELS |= {"resample_taps", "resample_gradient", "sum_taps"}
 ELEMENT_WISE = {
     "adam_update",
     "activate_elements",

@@ -36,7 +36,18 @@ MAIN_CHIPS = ("sm_90", "gfx942")
 """The chips for which every run compiles every kernel."""
 # Tests of compiled code read the assembly before NVIDIA's assembler sees it.
 QUICK_COMPILING = {"TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
-OP_PRIMITIVES = ("activation", "dropout", "lrn", "norm", "pool", "reduce", "resample", "softmax", "tensor_op")
+OP_PRIMITIVES = (
+    "activation",
+    "dropout",
+    "lrn",
+    "norm",
+    "pool",
+    "reduce",
+    "resample",
+    "softmax",
+    "tap_sum",
+    "tensor_op",
+)
 _ALL = {"fold": ("unfold", "fold"), "conv": ("fwd", "bwd", "wrw")}
 PROBLEM = registry.parse_problem("conv fwd fp32 x=2x3x6x6 w=4x3x3x3")
 

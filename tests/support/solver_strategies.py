@@ -21,6 +21,7 @@ from solvent.ops.pool.problem import PoolProblem
 from solvent.ops.reduce.problem import EXTREMES, OPERATIONS, ReduceProblem
 from solvent.ops.resample.problem import TAPS, ResampleProblem
 from solvent.ops.softmax.problem import SoftmaxProblem
+from solvent.ops.tap_sum.problem import TapSumProblem
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
 from support.adam import adam_problems
 from support.strategies import (
@@ -115,6 +116,14 @@ def resample(draw, direction):
         scales = [st.sampled_from([s for s in (0.3, 0.5, 1.0, 1.1, 1.7, 2.0, 2.5) if s * n >= 1]) for n in sizes]
         return ResampleProblem(direction, x, mode, scales=draw(st.tuples(*scales)), **fields)
     return ResampleProblem(direction, x, mode, draw(lengths), **fields)
+
+
+def tap_sum(draw, direction):
+    rank, channels = draw(st.integers(1, 3)), st.sampled_from([1, 3, 8, 16])
+    taps, factors = (draw(st.tuples(*[st.integers(1, 5 - rank + more)] * rank)) for more in (1, 0))
+    x = draw(views((draw(channels | st.just(72)), draw(channels), *taps), draw(DTYPES)))
+    to = draw(st.sampled_from([None, torch.float16, torch.bfloat16])) if x.dtype == torch.float32 else None
+    return TapSumProblem(direction, x, factors, to, draw(st.booleans()))
 
 
 def norm(draw, direction):

@@ -1,0 +1,36 @@
+"""The differentiable function of tap sums."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from solvent.core.options import Options
+from solvent.core.tensor_spec import Shape, TensorSpec
+from solvent.framework import custom_ops
+from solvent.framework.arguments import check_floats
+from solvent.framework.autocast import autocast_type
+from solvent.framework.autograd import Operation
+from solvent.framework.dispatch import call
+from solvent.framework.problem import FORWARD
+from solvent.ops.tap_sum.problem import TapSumProblem
+
+
+def sum_taps(weight: Tensor, factors: Shape, channels_last: bool) -> Tensor:
+    """The weight of the transposed convolution that equals nearest upsampling by `factors`, then `weight`'s convolution.
+
+    Under autocast, fp32 taps are summed before they are narrowed, so that each is rounded once.
+    """
+    return call(_resolve, (weight,), (factors, channels_last, autocast_type(weight)))  # type: ignore[no-any-return]
+
+
+def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[Callable[..., Any], bool]:
+    (weight,), (factors, channels_last, dtype) = tensors, arguments
+    check_floats({"weight": weight})
+    problem = TapSumProblem(FORWARD, TensorSpec.of(weight), factors, dtype, channels_last)
+    return Operation(problem, {"x": weight}, settings).resolved()
+
+
+custom_ops.define("tap_sum", Operation.replay, TapSumProblem)
