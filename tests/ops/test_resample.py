@@ -49,6 +49,9 @@ def test_results_layouts_and_gradients_are_pytorchs(shape, arguments, view, path
     found, expected = S.interpolate(x, **arguments), F.interpolate(x, **arguments)
     assert_close(found, expected, check_stride=True)
     dy = torch.randn_like(expected)
+    if arguments.get("mode", "nearest") == "nearest":  # on a GPU, PyTorch's gradient may miss the element that was read
+        indices = F.interpolate(torch.arange(x.numel(), device=x.device).view(x.shape).float(), **arguments)
+        expected = x.flatten()[indices.long()]
     assert_close(torch.autograd.grad(found, x, dy), torch.autograd.grad(expected, x, dy), atol=1e-4, rtol=1e-5)
 
 
@@ -80,9 +83,9 @@ def test_an_infinite_gradient_reaches_only_the_element_that_was_read(path):
 @pytest.mark.parametrize(
     ("line", "family"),
     [
-        ("fwd bf16 x=8x21x64x64 mode=linear output=512", "vendor"),
+        ("fwd bf16 x=8x21x64x64 mode=linear output=512", "direct"),
         ("bwd bf16 x=8x21x64x64 mode=linear output=512 deterministic", "direct"),
-        ("bwd fp32 x=8x64x32x32 mode=nearest output=64", "vendor"),
+        ("bwd fp32 x=8x64x32x32 mode=nearest output=64", "direct"),
         ("fwd fp16 x=17x256x512x512:cl mode=nearest output=1024", "direct"),
     ],
 )

@@ -24,7 +24,7 @@ from solvent.framework.dispatch import call
 from solvent.framework.problem import FORWARD
 from solvent.framework.vendor_solver import is_left_to_pytorch, with_strides
 from solvent.ops.pool.functional import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
-from solvent.ops.resample.problem import TAPS, ResampleProblem, scaled_sizes
+from solvent.ops.resample.problem import EXACT_COORDINATES, TAPS, ResampleProblem, scaled_sizes
 from solvent.ops.resample.solvers.vendor import OPERATORS, ignores_scales, rounds_differently
 from solvent.runtime.device import describe
 from solvent.runtime.dtypes import FLOAT_TYPES
@@ -34,6 +34,8 @@ _MODES = {(mode, dims): mode for mode in ("nearest", "nearest-exact", "area") fo
 _MODES |= {("linear", 3): "linear", ("bilinear", 4): "linear", ("trilinear", 5): "linear", ("bicubic", 4): "cubic"}
 """Solvent's mode, by PyTorch's and the input's number of dimensions."""
 _AREA = {3: adaptive_avg_pool1d, 4: adaptive_avg_pool2d, 5: adaptive_avg_pool3d}
+_MAX_REPEATS = 16
+"""From 25 on, fp32 rounds some factors' inverses down, and a result may come from the pixel before."""
 
 
 def interpolate(
@@ -80,6 +82,20 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     # The strides of dimensions of size 1 tell later operators which layout to keep.
     is_ambiguous = not is_traced() and 1 in problem.y.shape
     return with_strides(run, layout_strides(problem.y.shape, is_last)) if is_ambiguous else run, cacheable
+
+
+def repeats_of(
+    sizes: tuple[int, ...], size: Any, scale_factor: Any, mode: str = "nearest", *others: Any
+) -> tuple[int, ...] | None:
+    """How often `interpolate` with these arguments repeats each pixel along each axis, if that is all that it does."""
+    fields = _size_fields(sizes, size, scale_factor, False, False) if TAPS.get(mode) == 1 else {}
+    if not fields or any(scale % 1 for scale in fields.get("scales", ())):
+        return None
+    output = fields.get("output") or scaled_sizes(sizes, fields["scales"])
+    if any(length % old or length >= EXACT_COORDINATES for old, length in zip(sizes, output, strict=True)):
+        return None
+    factors = tuple(int(length // old) for old, length in zip(sizes, output, strict=True))
+    return factors if 1 < max(factors) <= _MAX_REPEATS else None
 
 
 def _size_fields(sizes: tuple[int, ...], size: Any, factor: Any, recomputes: bool, is_area: bool) -> dict[str, Any]:

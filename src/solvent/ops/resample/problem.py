@@ -20,7 +20,7 @@ from solvent.framework.problem_lines import ELEMENT_LIMIT, Line
 
 TAPS = {"nearest": 1, "nearest-exact": 1, "linear": 2, "cubic": 4}
 """For each mode, how many elements along an axis make one result."""
-_EXACT_COORDINATES = 2**21
+EXACT_COORDINATES = 2**21
 """Below this size, an fp32 coordinate is off by less than one position."""
 
 
@@ -38,7 +38,7 @@ class Axis(NamedTuple):
     @property
     def slack(self) -> int:
         """A bound on the positions by which rounding moves a result's index that is worked out from x's."""
-        return 1 + self.output // _EXACT_COORDINATES
+        return 1 + self.output // EXACT_COORDINATES
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,8 @@ class ResampleProblem(OpProblem):
                 step = float(number(size - 1) / number(output - 1)) if output > 1 else 0.0
             else:
                 step = float(number(1 / self.scales[dim - 2]) if self.scales else number(size) / number(output))
-            is_exact = math.frexp(step)[0] == 0.5 and max(size, output) < _EXACT_COORDINATES
-            span = self.taps + (0 if is_exact else (size + 1) / _EXACT_COORDINATES)
+            is_exact = math.frexp(step)[0] == 0.5 and max(size, output) < EXACT_COORDINATES
+            span = self.taps + (0 if is_exact else (size + 1) / EXACT_COORDINATES)
             if size != output or (size > 1 and step != 1):
                 axes.append(Axis(dim, size, output, step, min(output, math.ceil(span / step)) if step else output))
         return tuple(axes)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from solvent import functional
 from solvent.core.calls import CALLS
@@ -20,7 +20,9 @@ from solvent.ops.conv.arguments import geometry, wants_channels_last
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.vendor import wgrad_may_crash
+from solvent.pytorch.passes.effects import arguments_of, example
 from solvent.runtime.device import describe
+from solvent.runtime.torch_internals import no_autocast
 
 REFUSALS = (UsageError, TypeError)
 """The errors by which Solvent refuses a call before it changes anything. PyTorch then runs it, or raises its own."""
@@ -158,7 +160,9 @@ def _with_fallback(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Call
 
 
 def _targets() -> dict[Any, Callable[..., Any]]:
-    found = {getattr(F, name): getattr(functional, name) for name in (*_POOLS, *_NORMS, "fold", "unfold")}
+    found = {
+        getattr(F, name): getattr(functional, name) for name in (*_POOLS, *_NORMS, "fold", "unfold", "interpolate")
+    }
     found[F.instance_norm] = _instance_norm
     for function in (F.group_norm, F.adaptive_avg_pool3d, F.adaptive_max_pool3d):
         found[function] = _contiguous_on_gpu(found[function])
@@ -184,8 +188,27 @@ _BEFORE_INDUCTOR = {*CONVOLUTIONS, F.fold, F.unfold, F.max_pool2d, F.max_pool3d}
 """The functions that the backend routes. Inductor fuses the others with their neighbours, which routing prevents."""
 
 
+def interpolation_of(node: Node, function: Callable[..., Tensor] = ROUTES[F.interpolate]) -> Callable[..., Tensor]:
+    """What runs a call of `interpolate`, with the result's type that the graph expects, which autocast may not give."""
+
+    def interpolate(*args: Any, **kwargs: Any) -> Tensor:
+        with no_autocast():
+            return function(*args, **kwargs)
+
+    return interpolate if example(node).dtype == example(arguments_of(node)["input"]).dtype else function
+
+
+def _beats_inductor(interpolation: Node) -> bool:
+    """Inductor's gradient scatters with atomics. Its forward pass wins only where it is fused with a user."""
+    users = (user for user in interpolation.users if user.op != "output")
+    return example(interpolation).requires_grad or all("convolution" in user.kwargs for user in users)
+
+
 def route(graph: Graph, for_inductor: bool) -> None:
     """Sends the calls that no pattern has taken to Solvent."""
     for node in graph.nodes:
-        if node.target in (_BEFORE_INDUCTOR if for_inductor else ROUTES):
+        if node.target is F.interpolate:
+            is_ours = not for_inductor or _beats_inductor(node)
+            node.target = interpolation_of(node) if is_ours else interpolation_of(node, F.interpolate)
+        elif node.target in (_BEFORE_INDUCTOR if for_inductor else ROUTES):
             node.target = ROUTES[node.target]

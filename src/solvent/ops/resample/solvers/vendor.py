@@ -9,7 +9,7 @@ import torch
 
 from solvent.core.invoker import Tensors
 from solvent.framework.problem import BACKWARD, FORWARD, LONG_SUM
-from solvent.framework.vendor_solver import Vendor
+from solvent.framework.vendor_solver import Vendor, vendor_preference
 from solvent.ops.resample.problem import ResampleProblem
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
@@ -73,8 +73,7 @@ class VendorResample(Vendor[ResampleProblem]):
         return "may round to another element" if rounds_differently(problem, device) else None
 
     def preference(self, problem: ResampleProblem, device: Device) -> float:
-        """Above the kernels' on every device, as those have not been timed."""
-        return 0.8
+        return vendor_preference(device)
 
     def wider_type(self, problem: ResampleProblem, device: Device) -> torch.dtype | None:
         """PyTorch adds gradients in 16 bits, and on the CPU rounds its weights to them."""
