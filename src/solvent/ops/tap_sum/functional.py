@@ -19,7 +19,7 @@ from solvent.ops.tap_sum.problem import TapSumProblem
 
 
 def sum_taps(weight: Tensor, factors: Shape, channels_last: bool) -> Tensor:
-    """The weight of the transposed convolution that equals nearest upsampling by `factors`, then `weight`'s convolution.
+    """The weight of a transposed convolution that equals nearest upsampling and then a convolution with `weight`.
 
     Under autocast, fp32 taps are summed before they are narrowed, so that each is rounded once.
     """
