@@ -72,6 +72,12 @@ class Activation:
         """Whether other primitives fuse it. A power's slope is unbounded, so no check could bound the error."""
         return self.name != "power"
 
+    @property
+    def keeps_zero(self) -> bool:
+        if self.name == "clamp":
+            return self.alpha <= 0 <= self.beta
+        return self.name not in ("power", "sigmoid", "softplus")
+
     def shows_its_slope(self, dtype: torch.dtype) -> bool:
         """Whether the slope at an output of this type is the slope at the input."""
         if self.name == "clamp":  # a bound that rounds inwards would look unclamped

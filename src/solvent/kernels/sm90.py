@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -192,6 +194,71 @@ def transpose(address: Any, squares: Any, row_bytes: int, _semantic: Any = None)
         text += loads + stores
     text += f"add.u32 from, from, {row_bytes**2}; add.u32 to, to, {row_bytes**2}; add.u32 square, square, 2;\n"
     _ptx(text + "bra.uni next;\nend:", [address, squares], _semantic)
+
+
+@_builtin
+def stage_indices(rows: int, columns: int, vector: int, _semantic: Any = None) -> tuple[Any, ...]:
+    """The rows and columns of a tile in shared memory that two warps access, `vector` elements at a time."""
+    layout = gl.BlockedLayout([1, vector], [32 * vector // columns, columns // vector], [2, 1], [1, 0])
+    sizes = enumerate((rows, columns))
+    return tuple(gl.arange(0, size, gl.SliceLayout(1 - dim, layout), _semantic=_semantic) for dim, size in sizes)
+
+
+@_builtin
+def swizzled(offsets: Any, row_bytes: int, _semantic: Any = None) -> Any:
+    """Where TMA puts the bytes at these offsets of a box."""
+    text = f"{{ .reg .b32 mix; shr.u32 mix, $1, 3; and.b32 mix, mix, {row_bytes - 16}; xor.b32 $0, $1, mix; }}"
+    return gl.inline_asm_elementwise(text, "=r,r", [offsets], tl.int32, True, 1, _semantic=_semantic)
+
+
+@_builtin
+def load_shared(addresses: Any, dtype: Any, _semantic: Any = None) -> Any:
+    """Loads 16-bit values, laid out by `stage_indices`. A vector's first address stands for all of it."""
+    vector = addresses.type.layout.size_per_thread[1]
+    words = vector // 2
+    text = f"ld.shared.v{words}.b32 {{{_operands(0, words)}}}, [${words}];"
+    constraints = ",".join(["=r"] * words + ["r"] * vector)
+    return gl.inline_asm_elementwise(text, constraints, [addresses], dtype, False, vector, _semantic=_semantic)
+
+
+@_builtin
+def store_shared(addresses: Any, end: Any, values: Any, _semantic: Any = None) -> None:
+    """The counterpart of `load_shared`. It leaves out the addresses from `end` on."""
+    vector = addresses.type.layout.size_per_thread[1]
+    words = vector // 2
+    text = (
+        f"{{ .reg .pred live; setp.lt.u32 live, ${words}, ${words + vector};\n"
+        f"@live st.shared.v{words}.b32 [${words}], {{{_operands(words + 2 * vector, words)}}}; }}"
+    )
+    constraints, arguments = ",".join(["=r"] * words + ["r"] * (2 * vector + words)), [addresses, end, values]
+    gl.inline_asm_elementwise(text, constraints, arguments, values.dtype, False, vector, _semantic=_semantic)
+
+
+@_builtin
+def rectified(values: Any, slope: float, _semantic: Any = None) -> Any:
+    """ReLU, or leaky ReLU with a slope up to 1, on pairs of 16-bit values.
+
+    One 16-bit number is too coarse for the slope, so it is the sum of two. Both are positive, which keeps infinities.
+    """
+    kind, digits, words = ("f16", 11, "ee") if values.dtype == tl.float16 else ("bf16", 8, "ff")
+    fraction, exponent = math.frexp(slope)
+    high = math.ldexp(math.floor(fraction * 2**digits), exponent - digits)
+    packed = struct.pack(f"<{words}", high, slope - high)
+    first, second = (0x10001 * bits for bits in struct.unpack("<HH" if kind == "f16" else "<2xH2xH", packed))
+    text = "mov.b32 low, 0;"
+    if slope:
+        text = f"mov.b32 factor, {second}; mul.{kind}x2 low, $1, factor;" if second else text
+        text += f" mov.b32 factor, {first}; fma.rn.{kind}x2 low, $1, factor, low;"
+    text = f"{{ .reg .b32 factor, low; {text} max.NaN.{kind}x2 $0, $1, low; }}"
+    return gl.inline_asm_elementwise(text, "=r,r", [values], values.dtype, True, 2, _semantic=_semantic)
+
+
+@_builtin
+def tanh(values: Any, _semantic: Any = None) -> Any:
+    """The special function unit's fp32 tanh, in one instruction. Its error is below the rounding of fp16."""
+    return gl.inline_asm_elementwise(
+        "tanh.approx.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1, _semantic=_semantic
+    )
 
 
 @_builtin

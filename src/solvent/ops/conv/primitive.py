@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -46,15 +47,14 @@ class ConvPrimitive(Primitive[AnyProblem]):
             return False
         if isinstance(problem, BiasProblem):
             return True
-        if (prologue := problem.prologue) and (prologue.var or not _keeps_integers(prologue.activation)):
-            return False
-        return _rounds_nothing(problem.activation)
+        return _has_exact_source(problem) and _rounds_nothing(problem.activation)
 
     def fill(
         self, problem: AnyProblem, inputs: Sequence[torch.Tensor], exact: bool, generator: torch.Generator
     ) -> None:
         if isinstance(problem, StatisticsProblem):
             statistics_checks.fill(problem, inputs, _amplitude(problem.conv), generator)
+            exact = _has_exact_source(problem.conv)
         elif exact:
             self._fill_integers(problem, inputs, generator)
         else:
@@ -90,7 +90,8 @@ class ConvPrimitive(Primitive[AnyProblem]):
         out = problem.outputs[0]
         budget = 2**28 if inputs[0].is_cuda else 2**23  # elements that the reference may gather
         if isinstance(problem, StatisticsProblem):
-            return statistics_checks.expect(problem, inputs, _data_sample(problem.conv, budget, generator))
+            found = statistics_checks.expect(problem, inputs, _data_sample(problem.conv, budget, generator))
+            return found if _has_exact_source(problem.conv) else _with_rounded_source(problem.conv, found)
         if isinstance(problem, BiasProblem):
             index = [sample_positions(out.numel, out.numel, generator)]
             value = reference.bias(inputs[0])
@@ -117,6 +118,21 @@ def _keeps_integers(activation: Activation | None) -> bool:
     """Whether small integers become small multiples of 1/8, whose sums are as exact."""
     numbers = activation.numbers if activation else ()
     return _rounds_nothing(activation) and all(abs(number) <= 8 and (8 * number).is_integer() for number in numbers)
+
+
+def _has_exact_source(problem: ConvProblem) -> bool:
+    prologue = problem.prologue
+    return not prologue or (not prologue.var and _keeps_integers(prologue.activation))
+
+
+def _with_rounded_source(problem: ConvProblem, exact: Sequence[Expected]) -> list[Expected]:
+    """Widens the bounds of y and its statistics, which take y to be exact, for a prologue that rounds."""
+    named = {each.name: each for each in exact}
+    typical, summing = _summing(problem)
+    error = 2 * typical * summing + torch.finfo(problem.dtype).eps * float(named["y"].value.abs().max())
+    invstd = named["invstd"].value
+    slopes = {"invstd": invstd**2, "running_var": 4 / invstd + 2 * error}  # how an error of y reaches each
+    return [replace(each, absolute=each.absolute + error * slopes.get(each.name, 1)) for each in exact]
 
 
 def _terms(problem: _LinearProblem) -> int:

@@ -48,7 +48,7 @@ VECTOR_NAMES = Vectors(*VECTORS, EPS)
 class VectorLayout(NamedTuple):
     sample_stride: int
     column_stride: int
-    run: FastDivmod  # channels that share a column
+    run: FastDivmod | tuple[()]  # channels that share a column, if several do
 
 
 def vector_layouts(problem: ConvProblem) -> Vectors:
@@ -56,7 +56,8 @@ def vector_layouts(problem: ConvProblem) -> Vectors:
         if not spec:
             return Fixed(None)
         (samples, columns), channels = spec.shape, problem.inputs[0].shape[1]
-        return VectorLayout(spec.strides[0] * (samples > 1), spec.strides[1], divisor(channels // columns))
+        run = divisor(channels // columns) if columns < channels else ()
+        return VectorLayout(spec.strides[0] * (samples > 1), spec.strides[1], run)
 
     return Vectors(*map(layout, map(problem.named_inputs.get, VECTOR_NAMES)))
 
@@ -65,8 +66,9 @@ def vector_layouts(problem: ConvProblem) -> Vectors:
 def _vector(
     values: tl.tensor, layout: VectorLayout, sample: tl.tensor, channel: tl.tensor, INDEX_64: tl.constexpr
 ) -> tl.tensor:
-    column, _ = divide(channel, layout.run, INDEX_64)
-    return tl.load(values + sample * layout.sample_stride + column * layout.column_stride)
+    if len(layout.run) > 0:
+        channel, _ = divide(channel, layout.run, INDEX_64)
+    return tl.load(values + sample * layout.sample_stride + channel * layout.column_stride)
 
 
 @jit
@@ -79,8 +81,8 @@ def coefficients(
     INDEX_64: tl.constexpr,
 ) -> tl.tuple:
     """The mean, gain and shift of channels, all of which must exist, for (source - mean) * gain + shift."""
-    mean, gain = tl.zeros_like(channel).to(ACC_DTYPE), (tl.zeros_like(channel) + 1).to(ACC_DTYPE)
-    shift = mean
+    mean = (channel * 0).to(ACC_DTYPE)
+    gain, shift = mean + 1, mean
     if vectors.mean is not None:
         mean = _vector(vectors.mean, layouts.mean, sample, channel, INDEX_64).to(ACC_DTYPE)
     if vectors.invstd is not None:

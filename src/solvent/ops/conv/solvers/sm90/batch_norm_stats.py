@@ -71,6 +71,8 @@ def _add_combining(launches: Launches, problem: StatisticsProblem, fit: FpropDgr
 
 
 class HopperStatistics(Solver[StatisticsProblem]):
+    features = _OWNERS[FORWARD].features
+
     def refusal(self, problem: StatisticsProblem, device: Device) -> str | None:
         if reason := sm90.why_unavailable(device):
             return reason

@@ -8,6 +8,7 @@ from solvent.ops.conv.problem import BACKWARD_DATA
 from solvent.ops.conv.solvers.sm90.config import Fit
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit
 from solvent.ops.conv.solvers.sm90.loads import Loads
+from solvent.ops.conv.solvers.sm90.prologue import in_pairs
 from solvent.ops.conv.solvers.sm90.staging import Staged
 from solvent.ops.conv.solvers.sm90.wgrad import WgradFit
 from solvent.runtime.indexing import ceil_div
@@ -25,6 +26,9 @@ _IM2COL_PIXEL_CYCLES = 0.21
 _STRADDLING_PIXEL_CYCLES = 1.54
 _NCHW_PIXEL_CYCLES = 4.6
 _TRANSPOSED_BYTE_CYCLES = 0.00975
+_REWRITE_CYCLES = 300.0
+_PAIRED_BYTE_CYCLES = 0.04
+_REWRITTEN_BYTE_CYCLES = 0.1
 _ITEM_CYCLES = 695.0
 _STORED_BYTE_CYCLES = 0.0318
 _STORE_CYCLES = 0.172
@@ -57,6 +61,10 @@ def _fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
         weights = instance.m * instance.bytes * _WEIGHT_BYTE_CYCLES * (1 + share * _STRADDLING_SLOWNESS)
     pixels = fit.loads.pixels / reuses
     step = _step(instance.m, instance.n, instance.bytes, weights, pixels, instance.bytes, straddling, fit.loads)
+    if prologue := fit.staged.problem.prologue:
+        size = fit.loads.pixels * instance.bytes
+        rewriting = _REWRITE_CYCLES + size * (_PAIRED_BYTE_CYCLES if in_pairs(prologue) else _REWRITTEN_BYTE_CYCLES)
+        step = _soft_max(step + _CYCLE * size * _TRANSPOSED_BYTE_CYCLES / reuses, _CYCLE * rewriting / reuses)
     main_loop = fit.chunks_per_split * math.prod(layer.mean_taps) * step
     size = instance.m * instance.n * (4 if instance.split_k else layer.itemsize)
     width = layer.store_width[bool(instance.patch_axes)]

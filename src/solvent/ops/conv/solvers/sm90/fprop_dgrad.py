@@ -20,7 +20,7 @@ from solvent.ops.conv.solvers.epilogue import (
     Epilogue,
     epilogue_names,
 )
-from solvent.ops.conv.solvers.sm90 import pipeline
+from solvent.ops.conv.solvers.sm90 import pipeline, prologue
 from solvent.ops.conv.solvers.sm90.config import (
     IM2COL,
     PATCH,
@@ -44,6 +44,7 @@ from solvent.ops.conv.solvers.sm90.fprop_dgrad_kernel import sm90_fprop_dgrad
 from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
 from solvent.ops.conv.solvers.sm90.split_k import add_finishing
 from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, is_readable
+from solvent.ops.conv.solvers.source import VECTOR_NAMES
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import triton_type
 from solvent.runtime.indexing import ceil_div, divisor
@@ -83,11 +84,13 @@ class FpropDgradInstance(Instance):
         loads = self.loads(staged, self.n, layer.reads, layer.batch, taps)
         if isinstance(loads, str):
             return loads
+        if not self.patch_axes and (reason := prologue.why_not_im2col(staged.problem, layer.reads, layer.batch, loads)):
+            return reason
         fit = FpropDgradFit(self, staged, device, layer, loads)
         if self.split_k and fit.splits == 1:
             return "has nothing to split, or no idle SM"
         if not pipeline.fits(
-            device, self.m * self.bytes, 3, loads.pixels * self.bytes, 2 + staged.nchw, fit.scratch_bytes
+            device, self.m * self.bytes, 3, loads.pixels * self.bytes, 2 + fit.rewrites, fit.scratch_bytes
         ):
             return "its loads do not fit in shared memory"
         return fit
@@ -176,6 +179,7 @@ class FpropDgradFit(Fit):
         self, instance: FpropDgradInstance, staged: Staged, device: Device, layer: _LayerGeometry, loads: Loads
     ) -> None:
         self.instance, self.staged, self.device, self.layer, self.loads = instance, staged, device, layer, loads
+        self.rewrites = staged.nchw or bool(staged.problem.prologue)
         self.row_tiles = ceil_div(layer.rows, instance.m)
         self.tiles = self.row_tiles * layer.groups * loads.total
         self.phases = math.prod(map(len, layer.phases))
@@ -283,9 +287,8 @@ class FpropDgradFit(Fit):
             )
         fewest_taps = [min(phase.taps for phase in axis) for axis in layer.phases[: instance.patch_axes]]
         sizes = instance.m * instance.bytes, loads.pixels * instance.bytes
-        memory = pipeline.memory(
-            self.device, *sizes, max(1, math.prod(fewest_taps)), self.scratch_bytes, self.resident_stages
-        )
+        stages = self.resident_stages, 3 if problem.prologue else 2  # one is loaded, one rewritten and one read
+        memory = pipeline.memory(self.device, *sizes, max(1, math.prod(fewest_taps)), self.scratch_bytes, *stages)
         work = Work(
             self.items,
             divisor(self.phases_per_item),
@@ -297,6 +300,7 @@ class FpropDgradFit(Fit):
             self.chunks_per_split,
             self.resident_stages or INT32_LIMIT - 1,
             MomentsLayout(divisor(self.partials), out.shape[1], loads.total - 1) if gathers_moments else Fixed(None),  # type: ignore[arg-type]
+            prologue.arguments(problem, layer.reads, loads, bool(instance.patch_axes)),
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
         shape = compiled_in(
@@ -309,6 +313,7 @@ class FpropDgradFit(Fit):
             patch_axes=instance.patch_axes,
             is_im2col=bool(loads.im2col),
             nchw_boxes=loads.nchw_boxes,
+            rewrites=self.rewrites,
             ping_pong=bool(instance.ping_pong),
             phases=self.phases,
             use_pdl=overlaps,
@@ -320,7 +325,7 @@ class FpropDgradFit(Fit):
         launches.launch(
             sm90_fprop_dgrad,
             min(self.items, self.device.num_sms),
-            (*maps, *results, "moments" if gathers_moments else None),
+            (*maps, VECTOR_NAMES, *results, "moments" if gathers_moments else None),
             {
                 "work": work,
                 "axes": tuple(axes),

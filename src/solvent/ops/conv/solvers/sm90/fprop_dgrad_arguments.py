@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from solvent.activations.kernels import ActivationKind
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.epilogue import (
     Epilogue,
 )
 from solvent.ops.conv.solvers.operands import Pixels
+from solvent.ops.conv.solvers.source import Vectors
 from solvent.runtime.indexing import FastDivmod, divisor
 from solvent.runtime.language import tl
-from solvent.runtime.launch import Integer, Multiple
+from solvent.runtime.launch import Fixed, Integer, Multiple
 
 
 class Phase(NamedTuple):
@@ -43,6 +45,29 @@ class MomentsLayout(NamedTuple):
     last_tile: int  # of pixels
 
 
+class BoxAxis(NamedTuple):
+    extent: FastDivmod  # of a load
+    size: int  # of the source
+
+
+class RewritingForm(NamedTuple):
+    """Constants. They have a tuple of their own, as Triton loses those that lie beside integers in a nested one."""
+
+    has_vectors: Integer
+    in_pairs: Integer
+
+
+class Rewriting(NamedTuple):
+    """How loads of the source get the problem's prologue: see `prologue`."""
+
+    layouts: Vectors
+    channels: int
+    tiles_per_sample: FastDivmod
+    box: tuple[BoxAxis, ...]  # innermost first, and empty if no padding needs clearing
+    activation: ActivationKind
+    form: RewritingForm
+
+
 class Work(NamedTuple):
     """How the work is divided. Programs take items in turn; an item is a tile, with a dgrad phase or a split of K."""
 
@@ -56,6 +81,7 @@ class Work(NamedTuple):
     chunks_per_split: int
     weight_loads: int  # later steps find their weights still in the pipeline's buffers
     moments_layout: MomentsLayout
+    rewriting: Rewriting | Fixed
 
 
 class SampleBias(NamedTuple):
@@ -101,6 +127,7 @@ class Shape(NamedTuple):
     patch_axes: Integer
     is_im2col: Integer  # whether the source's TMA descriptor is in im2col mode
     nchw_boxes: Integer  # square TMA boxes in a load of NCHW, and otherwise 0
+    rewrites: Integer  # whether two warps change each load of the source before the consumers get it
     ping_pong: Integer
     phases: Integer
     use_pdl: Integer
@@ -112,6 +139,7 @@ class Tensors(NamedTuple):
 
     source: tl.tensor  # a TMA descriptor
     weights: tl.tensor  # likewise
+    vectors: Vectors
     out: tl.tensor
     epilogue: Epilogue
     moments: tl.tensor

@@ -7,7 +7,8 @@ strided dgrad is split into phases, as in the portable kernel.
 
 Warp roles. One producer warp loads the source and one the weights. Two consumer warpgroups run WGMMA and the epilogue.
 They cooperate on a tile, each taking half its channels, or play ping-pong on alternate tiles, so that one stores while
-the other multiplies. For an NCHW source, two more warps transpose each load in place.
+the other multiplies. For an NCHW source, two more warps transpose each load in place. With a prologue,
+they apply that instead (see `prologue`).
 
 Shared memory. Triton's scratch for the epilogue comes first. Above it lie the mbarriers, the source's stages and the
 weights' stages (see `pipeline`), in swizzled rows of 32, 64 or 128 bytes.
@@ -17,9 +18,10 @@ from __future__ import annotations
 
 from solvent.kernels import sm90
 from solvent.ops.conv.solvers.epilogue import Epilogue
-from solvent.ops.conv.solvers.sm90 import pipeline
+from solvent.ops.conv.solvers.sm90 import pipeline, prologue
 from solvent.ops.conv.solvers.sm90.epilogue import load_norms, normalized, store_tile
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tensors, Work
+from solvent.ops.conv.solvers.source import Vectors
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import gluon_jit, jit, tl
 from solvent.runtime.overlap import gdc_launch_dependents, wait_for_earlier
@@ -127,17 +129,11 @@ def _weights_producer(
 
 
 @jit
-def _source_producer(
-    tensors: Tensors,
-    work: Work,
-    axes: tl.tuple,
-    output: Output,
-    memory: pipeline.Memory,
-    matrices: pipeline.Matrices,
-    shape: Shape,
+def _each_source_load(
+    tensors: Tensors, work: Work, axes: tl.tuple, memory: pipeline.Memory, shape: Shape, REWRITES: tl.constexpr
 ) -> None:
+    """Starts each load of the source in turn, or with REWRITES applies the prologue to it."""
     base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
-    sm90.prefetch(tensors.source)
     wait_for_earlier(shape.use_pdl)
     for number in range(_item_count(work)):
         item = _item(number, work, axes, shape)
@@ -159,8 +155,15 @@ def _source_producer(
                 else:
                     place += (starts[a] + shift,)
             place += (image,)
-            buffer, loaded = pipeline.producer_acquire(base, memory.b, state, memory.b.load_bytes)
-            if shape.nchw_boxes > 0:
+            if REWRITES:
+                buffer, loaded = pipeline.stage(base, memory.b, state)
+            else:
+                buffer, loaded = pipeline.producer_acquire(base, memory.b, state, memory.b.load_bytes)
+            if REWRITES:
+                load = prologue.Load(buffer, memory.b.load_bytes, loaded, state.phase, channel[0], place)
+                prologue.rewrite(load, item.pixel_tile, tensors.vectors, work.rewriting, shape)
+                pipeline.rewriter_release(loaded)
+            elif shape.nchw_boxes > 0:
                 pipeline.load_nchw(
                     tensors.source, place[0], channel + place[1:], buffer, loaded, shape.nchw_boxes, shape.depth
                 )
@@ -172,7 +175,7 @@ def _source_producer(
 
 
 @jit
-def _transposer(
+def _source_producer(
     tensors: Tensors,
     work: Work,
     axes: tl.tuple,
@@ -181,12 +184,28 @@ def _transposer(
     matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
-    base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
-    for number in range(_item_count(work)):
-        item = _item(number, work, axes, shape)
-        state = pipeline.transpose(
-            base, memory.b, state, (item.last_chunk - item.first_chunk) * item.loads, shape.depth
-        )
+    sm90.prefetch(tensors.source)
+    _each_source_load(tensors, work, axes, memory, shape, False)
+
+
+@jit
+def _rewriter(
+    tensors: Tensors,
+    work: Work,
+    axes: tl.tuple,
+    output: Output,
+    memory: pipeline.Memory,
+    matrices: pipeline.Matrices,
+    shape: Shape,
+) -> None:
+    if shape.nchw_boxes > 0:
+        base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
+        for number in range(_item_count(work)):
+            item = _item(number, work, axes, shape)
+            loads = (item.last_chunk - item.first_chunk) * item.loads
+            state = pipeline.transpose(base, memory.b, state, loads, shape.depth)
+    else:
+        _each_source_load(tensors, work, axes, memory, shape, True)
 
 
 @jit
@@ -225,7 +244,7 @@ def _consumer(
                 )
             tap, used_weights, used_source = _first_tap(shape.patch_axes), 0, 0
             for _step in range(loads * item.reuses):
-                source, source_free = pipeline.consumer_wait(base, memory.b, source_state, shape.nchw_boxes)
+                source, source_free = pipeline.consumer_wait(base, memory.b, source_state, shape.rewrites)
                 weights, weights_free = pipeline.consumer_wait(base, memory.a, weight_state, 0)
                 if shape.nchw_boxes > 0:
                     source += ((axes[0].first + item.shifts[0]) & 7) * matrices.b.row_bytes
@@ -254,6 +273,7 @@ def _consumer(
 def sm90_fprop_dgrad(
     source: tl.tensor,
     weights: tl.tensor,
+    vectors: Vectors,
     out: tl.tensor,
     epilogue: Epilogue,
     moments: tl.tensor,
@@ -265,11 +285,11 @@ def sm90_fprop_dgrad(
     shape: Shape,
 ) -> None:
     gdc_launch_dependents(shape.use_pdl)
-    pipeline.init_barriers(memory, 1 if shape.ping_pong else 2, shape.nchw_boxes)
+    pipeline.init_barriers(memory, 1 if shape.ping_pong else 2, shape.rewrites)
     sm90.specialize(
         _consumer,
         2,
-        (_source_producer, _weights_producer, _transposer),
-        (1, 1, 2) if shape.nchw_boxes > 0 else (1, 1),
-        (Tensors(source, weights, out, epilogue, moments), work, axes, output, memory, matrices, shape),
+        (_source_producer, _weights_producer, _rewriter),
+        (1, 1, 2) if shape.rewrites else (1, 1),
+        (Tensors(source, weights, vectors, out, epilogue, moments), work, axes, output, memory, matrices, shape),
     )

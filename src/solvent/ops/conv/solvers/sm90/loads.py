@@ -26,6 +26,10 @@ class Reads(NamedTuple):
     dilation: int
     farthest_shift: int
 
+    @property
+    def reaches_padding(self) -> bool:
+        return self.first < 0 or self.first + (self.positions - 1) * self.step + self.farthest_shift >= self.size
+
     @classmethod
     def forward(cls, size: int, positions: int, taps: int, stride: int, padding: int, dilation: int) -> Reads:
         return cls(size, -padding, stride if positions > 1 else 1, positions, taps, dilation, (taps - 1) * dilation)

@@ -1,8 +1,9 @@
 """Multi-stage pipelines in shared memory, which a producer warp fills and consumer warpgroups empty.
 
-Each stage has a buffer, a "full" mbarrier that TMA signals, and an "empty" one that the consumers signal. NCHW loads
-are transposed in between, which a third mbarrier tells. The reserved memory starts with these three arrays of barriers,
-2 KiB in all. The buffers of operand b follow, and then those of a, each aligned to 1 KiB.
+Each stage has a buffer, a "full" mbarrier that TMA signals, and an "empty" one that the consumers signal. In between,
+two warps may rewrite a load, to transpose NCHW or to apply a prologue, which a third mbarrier tells. The reserved
+memory starts with these three arrays of barriers, 2 KiB in all. The buffers of operand b follow, and then those of a,
+each aligned to 1 KiB.
 """
 
 from __future__ import annotations
@@ -65,12 +66,14 @@ def fits(device: Device, a_bytes: int, a_stages: int, b_bytes: int, b_stages: in
 
 
 @functools.lru_cache(1024)
-def memory(device: Device, a_bytes: int, b_bytes: int, b_steps: int, scratch_bytes: int, a_stages: int = 0) -> Memory:
+def memory(
+    device: Device, a_bytes: int, b_bytes: int, b_steps: int, scratch_bytes: int, a_stages: int = 0, b_stages: int = 2
+) -> Memory:
     """Divides the memory so that both pipelines get equally far ahead, unless `a_stages` is given.
 
-    A load of b lasts for `b_steps`.
+    A load of b lasts for `b_steps`, and b has at least `b_stages`.
     """
-    sizes, stages, steps = (_stage_bytes(a_bytes), _stage_bytes(b_bytes)), [a_stages or 2, 2], (1, b_steps)
+    sizes, stages, steps = (_stage_bytes(a_bytes), _stage_bytes(b_bytes)), [a_stages or 2, b_stages], (1, b_steps)
     left = _room(device, scratch_bytes) - stages[0] * sizes[0] - stages[1] * sizes[1]
     while growable := [i for i in range(bool(a_stages), 2) if sizes[i] <= left and stages[i] < _MAX_STAGES]:
         shortest = min(growable, key=lambda i: (stages[i] - 1) * steps[i])
@@ -86,12 +89,12 @@ def reserved_bytes(layout: Memory) -> int:
 
 
 @jit
-def init_barriers(layout: Memory, CONSUMERS: tl.constexpr, NCHW_BOXES: tl.constexpr) -> None:
-    """Initializes all mbarriers. CONSUMERS warpgroups read each stage."""
+def init_barriers(layout: Memory, CONSUMERS: tl.constexpr, REWRITES: tl.constexpr) -> None:
+    """Initializes all mbarriers. CONSUMERS warpgroups read each stage, and two warps may rewrite those of b."""
     base, stages = sm90.shared_memory(layout.size), layout.a.stages + layout.b.stages
     sm90.mbarrier_init(base, stages, 1)
     sm90.mbarrier_init(base + _BARRIER_ARRAY_BYTES, stages + 2, 4 * CONSUMERS)
-    if NCHW_BOXES > 0:
+    if REWRITES > 0:
         sm90.mbarrier_init(base + 2 * _BARRIER_ARRAY_BYTES, layout.b.stages, 2)
     sm90.fence_proxy_async()
 
@@ -120,20 +123,33 @@ def skip(pipe: Pipeline, state: State, count: tl.tensor) -> State:
 
 
 @jit
-def producer_acquire(base: tl.tensor, pipe: Pipeline, state: State, load_bytes: tl.tensor) -> tl.tuple:
-    """Waits until the stage is empty. Returns its buffer, and the barrier that loads of `load_bytes` must signal."""
-    loaded = base + pipe.barriers + 8 * state.stage
-    sm90.mbarrier_wait(loaded + _BARRIER_ARRAY_BYTES, state.phase ^ 1)
-    sm90.mbarrier_expect_tx(loaded, load_bytes)
-    return base + pipe.start + state.stage * pipe.stage_bytes, loaded
+def stage(base: tl.tensor, pipe: Pipeline, state: State) -> tl.tuple:
+    """The stage's buffer, and the barrier that its loads signal."""
+    return base + pipe.start + state.stage * pipe.stage_bytes, base + pipe.barriers + 8 * state.stage
 
 
 @jit
-def consumer_wait(base: tl.tensor, pipe: Pipeline, state: State, NCHW_BOXES: tl.constexpr) -> tl.tuple:
-    """Waits until the stage is full. Returns its buffer, and the barrier that releases it."""
-    loaded = base + pipe.barriers + 8 * state.stage
-    sm90.mbarrier_wait(loaded + (2 * _BARRIER_ARRAY_BYTES if NCHW_BOXES > 0 else 0), state.phase)
-    return base + pipe.start + state.stage * pipe.stage_bytes, loaded + _BARRIER_ARRAY_BYTES
+def producer_acquire(base: tl.tensor, pipe: Pipeline, state: State, load_bytes: tl.tensor) -> tl.tuple:
+    """Waits until the stage is empty. Returns its buffer, and the barrier that loads of `load_bytes` must signal."""
+    buffer, loaded = stage(base, pipe, state)
+    sm90.mbarrier_wait(loaded + _BARRIER_ARRAY_BYTES, state.phase ^ 1)
+    sm90.mbarrier_expect_tx(loaded, load_bytes)
+    return buffer, loaded
+
+
+@jit
+def consumer_wait(base: tl.tensor, pipe: Pipeline, state: State, REWRITES: tl.constexpr) -> tl.tuple:
+    """Waits until the stage is ready. Returns its buffer, and the barrier that releases it."""
+    buffer, loaded = stage(base, pipe, state)
+    sm90.mbarrier_wait(loaded + (2 * _BARRIER_ARRAY_BYTES if REWRITES > 0 else 0), state.phase)
+    return buffer, loaded + _BARRIER_ARRAY_BYTES
+
+
+@jit
+def rewriter_release(loaded: tl.tensor) -> None:
+    """Hands a rewritten stage to the consumers. `loaded` is the barrier that TMA has signalled."""
+    sm90.fence_proxy_async()
+    sm90.mbarrier_arrive(loaded + 2 * _BARRIER_ARRAY_BYTES)
 
 
 @jit
@@ -156,9 +172,9 @@ def load_nchw(
 def transpose(base: tl.tensor, pipe: Pipeline, state: State, count: tl.tensor, SIDE: tl.constexpr) -> State:
     """Transposes the next `count` NCHW loads to channels last. It takes two warps."""
     for _ in range(count):
-        buffer, free = consumer_wait(base, pipe, state, 0)
+        buffer, loaded = stage(base, pipe, state)
+        sm90.mbarrier_wait(loaded, state.phase)
         sm90.transpose(buffer, pipe.load_bytes // (2 * SIDE * SIDE), 2 * SIDE)
-        sm90.fence_proxy_async()
-        sm90.mbarrier_arrive(free + _BARRIER_ARRAY_BYTES)
+        rewriter_release(loaded)
         state = advance(pipe, state)
     return state

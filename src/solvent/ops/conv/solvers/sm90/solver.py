@@ -11,13 +11,14 @@ from solvent.core.solver import Config, Solver
 from solvent.errors import NotApplicableError
 from solvent.framework.kernel_solver import Launches
 from solvent.kernels import sm90
-from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, PROLOGUE, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.packing import unpack_output
-from solvent.ops.conv.solvers.sm90 import costs, fprop_dgrad, wgrad
+from solvent.ops.conv.solvers.sm90 import costs, fprop_dgrad, prologue, wgrad
 from solvent.ops.conv.solvers.sm90.config import Fit, Instance, Sizes
 from solvent.ops.conv.solvers.sm90.few_channels import stage_few_channels
-from solvent.ops.conv.solvers.sm90.staging import Staged, stage, stage_nchw
+from solvent.ops.conv.solvers.sm90.staging import Staged, stage_nchw
+from solvent.ops.conv.solvers.sm90.staging import stage as stage_channels_last
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import type_name
 from solvent.runtime.indexing import is_wide
@@ -51,6 +52,8 @@ class HopperSolver(Solver[ConvProblem]):
 
     def __init__(self, id: str, direction: str, instances: Sequence[Instance], stage: Staging) -> None:
         super().__init__(id, direction)
+        if stage is stage_channels_last and direction != BACKWARD_WEIGHTS:
+            self.features = frozenset({PROLOGUE})
         self.instances = {str(instance): instance for instance in instances}
         self._stage = functools.lru_cache(64)(functools.partial(_try_staging, stage))
         self._fit = functools.lru_cache(64)(self._try_fit)
@@ -67,6 +70,8 @@ class HopperSolver(Solver[ConvProblem]):
             return _WIDE
         if isinstance(staged := self._stage(problem, device), str):
             return staged
+        if reason := prologue.why_not_staged(staged):
+            return reason
         likeliest = itertools.chain(self._default_instances(Sizes.of(staged.problem)), self.instances.values())
         if all(isinstance(instance.fit(staged, device), str) for instance in likeliest):
             reasons = dict.fromkeys(str(instance.fit(staged, device)) for instance in self.instances.values())
@@ -128,6 +133,8 @@ class HopperSolver(Solver[ConvProblem]):
         return fit
 
     def _defaults(self, problem: ConvProblem, device: Device) -> list[Instance]:
+        if problem.prologue:  # the usual defaults load by im2col, and so would apply it once for each tap
+            return self._promising(problem, device)[:1]
         staged = self._staged(problem, device)
         return [instance for _, instance in _ranked(self._default_instances(Sizes.of(staged.problem)), staged, device)]
 
@@ -144,6 +151,6 @@ class HopperSolver(Solver[ConvProblem]):
 
 SOLVERS = tuple(
     HopperSolver(f"conv.hopper.{prefix}{direction}", direction, family.INSTANCES, staging)
-    for prefix, staging in (("", stage), ("planar_", stage_nchw), ("thin_", stage_few_channels))
+    for prefix, staging in (("", stage_channels_last), ("planar_", stage_nchw), ("thin_", stage_few_channels))
     for direction, family in ((FORWARD, fprop_dgrad), (BACKWARD_DATA, fprop_dgrad), (BACKWARD_WEIGHTS, wgrad))
 )
