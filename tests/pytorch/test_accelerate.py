@@ -41,7 +41,7 @@ def test_subclasses_padding_modes_and_arguments():
     layers = Standardized(4, 4, 3, padding=1, padding_mode="reflect"), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(2)
     ours, theirs = pair(nn.Sequential(*layers, nn.LazyConv1d(2, 3), nn.SyncBatchNorm(2), nn.ReLU()).to(image()))
     theirs(image()), ours(image()), ours.load_state_dict(theirs.state_dict())
-    assert operations(ours) == ["conv2d", "batch_norm + relu", "conv1d", "synchronized_batch_norm + relu"]
+    assert operations(ours) == ["conv2d + mul", "batch_norm + relu", "conv1d", "synchronized_batch_norm + relu"]
     assert_alike(ours, theirs)
     assert_close(ours[0](image(), gain=3), theirs[0](image(), gain=3))
     assert_close(ours[0](image()[0]), theirs[0](image()[0]))

@@ -26,6 +26,7 @@ LAYERS = {
     Kind.GROUP_NORM: lambda m, y: m.gn(y),
     Kind.LAYER_NORM: lambda m, y: F.layer_norm(y, (6,)),
     Kind.RMS_NORM: lambda m, y: F.normalize(y, dim=1) * 2.0,
+    Kind.SCALE: lambda m, y: y * 0.2,
     Kind.RESIDUAL: lambda m, y: y + m.residual,
     Kind.ACTIVATION: lambda m, y: y.relu(),
 }
@@ -42,9 +43,13 @@ def kinds_of(pattern):
     return list(dict.fromkeys(slot.kind for slot in (pattern.anchor, *pattern.epilogue)))
 
 
-def model_of(pattern):
+def in_a_plan(pattern):
+    return [kind for kind in kinds_of(pattern) if kind is not Kind.SCALE]  # which is an argument of the convolution
+
+
+def model_of(pattern, kinds=None):
     """A model that fills every slot of the pattern's epilogue."""
-    layers = [LAYERS[kind] for kind in kinds_of(pattern)]
+    layers = [LAYERS[kind] for kind in kinds or kinds_of(pattern)]
 
     def forward(self, y):
         for layer in layers:
@@ -58,7 +63,7 @@ def model_of(pattern):
 
 def plan_of(pattern, model):
     plan = solvent.FusionPlan()
-    return plan, [image(), *(tensor for kind in kinds_of(pattern) for tensor in PLAN_STEPS[kind](plan, model)[1:])]
+    return plan, [image(), *(tensor for kind in in_a_plan(pattern) for tensor in PLAN_STEPS[kind](plan, model)[1:])]
 
 
 def each_of(patterns):
@@ -84,13 +89,13 @@ def in_a_graph(pattern):
     return pattern, [kind for kind in kinds_of(pattern) if kind is not Kind.BIAS]
 
 
-@each_of(pattern for pattern in PATTERNS if pattern.in_plans and PLAN_STEPS.keys() >= set(kinds_of(pattern)))
+@each_of(pattern for pattern in PATTERNS if pattern.in_plans and PLAN_STEPS.keys() >= set(in_a_plan(pattern)))
 @torch.no_grad()
 def test_a_plan_reaches_the_entry(pattern, matches):
-    plan, tensors = plan_of(pattern, model := model_of(pattern))
+    plan, tensors = plan_of(pattern, model := model_of(pattern, in_a_plan(pattern)))
     (part,) = plan.explain(*tensors).parts
-    assert len(part.operators) == len(kinds_of(pattern))
-    assert (pattern, kinds_of(pattern)) in matches
+    assert len(part.operators) == len(in_a_plan(pattern))
+    assert (pattern, in_a_plan(pattern)) in matches
     results = plan(*tensors)
     assert_close(results[0] if model.training else results, model(image()))
 

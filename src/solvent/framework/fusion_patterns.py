@@ -17,6 +17,8 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 class Kind(enum.StrEnum):
     CONVOLUTION = enum.auto()
     BIAS = enum.auto()
+    SCALE = enum.auto()
+    """A constant factor."""
     RESIDUAL = enum.auto()
     ACTIVATION = enum.auto()
     BATCH_NORM = enum.auto()
@@ -75,13 +77,15 @@ class Slot(NamedTuple):
     kind: Kind
     accepts: Trait = Trait.NONE
     required: bool = False
+    key: str | None = None
+    """The operator's key in a match, if it is not the kind."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pattern:
     """An anchor, whose primitive runs the pattern, with slots in order before and after it.
 
-    Each side fuses a kind at most once, so two slots of one kind let an operator come in either place.
+    Each side fills a key at most once, so two slots with one key let an operator come in either place.
     """
 
     name: str
@@ -103,7 +107,7 @@ class Pattern:
             [
                 *((f"input_{slot.kind}", slot) for slot in self.prologue if with_prologue),
                 (self.anchor.kind.value, self.anchor._replace(required=True)),
-                *((slot.kind.value, slot) for slot in self.epilogue),
+                *((slot.key or slot.kind.value, slot) for slot in self.epilogue),
             ]
         )
         keys: list[str] = []
@@ -141,7 +145,14 @@ PATTERNS = (
         name="convolution",
         prologue=_BEFORE_CONVOLUTION,
         anchor=Slot(Kind.CONVOLUTION, Trait.SCALED),
-        epilogue=(_BIAS, Slot(Kind.RESIDUAL, Trait.SCALED | Trait.BROADCAST), _BIAS, _ACTIVATION_FROM_RESULT),
+        epilogue=(
+            _BIAS,
+            Slot(Kind.SCALE),
+            Slot(Kind.RESIDUAL, Trait.SCALED | Trait.BROADCAST),
+            _BIAS,
+            Slot(Kind.SCALE, key="sum_scale"),
+            _ACTIVATION_FROM_RESULT,
+        ),
     ),
     Pattern(
         name="convolution and frozen batch norm",

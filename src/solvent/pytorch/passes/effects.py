@@ -164,10 +164,14 @@ class Usage:
         for storage in effects(value).storages:
             yield from (node for node in self._writers.get(storage, ()) if self.positions[node] > start)
 
-    def readers(self, value: Node, after: Node) -> Iterator[Node]:
-        """The nodes that take the value or a view of its memory, the graph's output included."""
-        start, storages = self.positions[after], effects(value).storages
-        return (node for node, position in self.positions.items() if position > start and reads(node) & storages)
+    def may_copy(self, node: Node) -> bool:
+        """Whether a call that works in place may give a new tensor instead: only its own users see what it writes."""
+        overwritten = effects(node).writes & effects(node).storages
+        if not overwritten:
+            return True
+        later = (each for each, position in self.positions.items() if position > self.positions[node])
+        values = {value for each in later for value in each.all_input_nodes if effects(value).storages & overwritten}
+        return not overwritten & self.inputs and all(self.positions[each] >= self.positions[node] for each in values)
 
     def is_written(self, value: Node, after: Node | None = None) -> bool:
         return next(self.writers(value, after), None) is not None

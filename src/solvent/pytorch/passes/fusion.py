@@ -85,11 +85,7 @@ class _Matcher:
             return None
         if not can_move_to([node], match.last.node, [each.node for each in operators]):
             return None
-        # The fused call writes neither the operator's input nor its result.
-        overwritten = effects(node).writes & effects(node).storages
-        if overwritten & usage.inputs or (overwritten and set(usage.readers(node, after=node)) - {*node.users}):
-            return None
-        if effects(node).writes - overwritten and Trait.SHARED in first.traits:
+        if not usage.may_copy(node) or (Trait.SHARED in first.traits and effects(node).writes - effects(node).storages):
             return None
         # PyTorch saves the operator's result for the backward pass, and the fused call its inputs.
         saved = (each for each in node.all_input_nodes if not is_module_state(each))

@@ -35,6 +35,8 @@ class GraphOperator:
     """The operator's name in the report, if it is not that of the call."""
     layout: Layout | None = None
     """The layout of PyTorch's result, where Solvent's may differ."""
+    factors: tuple[float, float] = (1, 1)
+    """The factors of x and of the residual in a sum."""
 
 
 Before = Sequence[GraphOperator]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
-from solvent.framework.fusion_patterns import Kind
+from solvent.framework.fusion_patterns import Kind, Match
 from solvent.ops.conv.fused.activation import fuse
 from solvent.pytorch.passes.effects import (
     Usage,
@@ -35,12 +36,31 @@ def _convolve(function: Callable[..., Tensor], x: Tensor, layer: tuple[Any, ...]
     return function(x, weight, bias, stride, padding, *last)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class ConvolutionActivation(FusedConvolution):
+    factors: tuple[float, float]
+    """Those of the convolution and of the residual in their sum."""
+
+    @classmethod
+    def fields_for(cls, match: Match[GraphOperator], usage: Usage) -> dict[str, Any]:
+        residual = match.operators.get(Kind.RESIDUAL)
+        return super().fields_for(match, usage) | {"factors": residual.factors if residual else (1, 1)}
+
     def _fused(
-        self, x: Tensor, convolution: Arguments, residual: Tensor | None = None, activation: str | None = None
+        self,
+        x: Tensor,
+        convolution: Arguments,
+        scale: float = 1,
+        residual: Tensor | None = None,
+        sum_scale: float = 1,
+        activation: str | None = None,
     ) -> Tensor:
         weight, bias, *layer = convolution
-        return fuse((x, weight, bias, residual), tuple(layer), activation, None, None, self.channels_last)
+        alpha, beta = scale * self.factors[0] * sum_scale, self.factors[1] * sum_scale
+        if alpha != 1 and bias is not None:  # the epilogue's alpha scales only the products
+            bias = bias * alpha
+        factors = (None, None) if alpha == beta == 1 else (alpha, beta)
+        return fuse((x, weight, bias, residual), tuple(layer), activation, *factors, self.channels_last)
 
 
 READERS = dict.fromkeys(CONVOLUTIONS, _convolution)

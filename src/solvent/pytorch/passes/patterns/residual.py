@@ -1,38 +1,73 @@
-"""Additions of a residual."""
+"""Sums with a residual, and constant factors."""
 
 from __future__ import annotations
 
+import functools
 import operator
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from solvent.framework.fusion_patterns import Kind, Trait
 from solvent.pytorch.passes.conversions import pytorchs_layout
-from solvent.pytorch.passes.effects import (
-    Usage,
-    effects,
-    example,
-    strides_of,
-    tensor_of,
-)
+from solvent.pytorch.passes.effects import Usage, effects, example, strides_of, tensor_of
 from solvent.pytorch.passes.operators import Before, GraphOperator
+
+ADDITIONS = operator.add, operator.iadd, torch.add, "add", "add_"
+SUBTRACTIONS = operator.sub, operator.isub, torch.sub, "sub", "sub_"
+MULTIPLICATIONS = operator.mul, operator.imul, torch.mul, "mul", "mul_"
+DIVISIONS = operator.truediv, operator.itruediv, torch.div, "div", "div_"
+_MAX_FACTOR = 2**8
+"""A bias is scaled in its own type, which a larger factor or divisor could take out of fp16's range."""
+
+
+def _is_factor(value: Any) -> bool:
+    return type(value) in (int, float) and 1 / _MAX_FACTOR <= abs(value) <= _MAX_FACTOR
 
 
 def _residual(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
-    if not before or len(node.args) != 2 or node.kwargs or len(node.all_input_nodes) != 2:
+    if not before or len(node.args) != 2 or node.kwargs.keys() - {"alpha"} or [*node.args] != node.all_input_nodes:
         return None
-    x = before[-1].node
+    x, factor = before[-1].node, node.kwargs.get("alpha", 1)
     (residual,) = (each for each in node.all_input_nodes if each is not x)
     y, other, total = example(x), tensor_of(residual), example(node)
-    if other is None or effects(node).writes & effects(residual).storages:
+    if other is None or not _is_factor(factor):
+        return None
+    if effects(node).writes & effects(residual).storages and not usage.may_copy(node):
         return None
     if (other.dtype, other.device) != (y.dtype, y.device) or str(total.shape) != str(y.shape):
         return None
+    factors: Any = (1, -factor if node.target in SUBTRACTIONS else factor)  # type: ignore[operator]
+    factors = factors if node.args[0] is x else factors[::-1]
     traits = Trait.NONE if str(other.shape) == str(y.shape) else Trait.BROADCAST
+    if factors != (1, 1):
+        # A norm's call takes no factors.
+        if any(each.kind not in (Kind.CONVOLUTION, Kind.SCALE) for each in before):
+            return None
+        traits |= Trait.SCALED
     # A sum takes the layout of its first operand.
     layout = pytorchs_layout(node) if strides_of(total) != strides_of(y) else None
-    return GraphOperator(Kind.RESIDUAL, node, x, residual, operator.add, traits, "add", layout)
+    name = "sub" if node.target in SUBTRACTIONS else "add"
+    return GraphOperator(
+        Kind.RESIDUAL, node, x, residual, functools.partial(_sum, *factors), traits, name, layout, factors
+    )
 
 
-READERS = dict.fromkeys((operator.add, operator.iadd, torch.add, "add", "add_"), _residual)
+def _sum(alpha: float, beta: float, x: Tensor, residual: Tensor) -> Tensor:
+    return torch.add(x, residual, alpha=beta) if alpha == 1 else torch.add(residual, x, alpha=alpha)
+
+
+def _scale(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
+    if not before or len(node.args) != 2 or node.kwargs:
+        return None
+    x, divides = before[-1].node, node.target in DIVISIONS
+    factor: Any = node.args[1] if node.args[0] is x or divides else node.args[0]
+    if not _is_factor(factor):
+        return None
+    name, factor = ("div", 1 / factor) if divides else ("mul", factor)
+    return GraphOperator(Kind.SCALE, node, x, factor, operator.mul, name=name)
+
+
+READERS = dict.fromkeys((*ADDITIONS, *SUBTRACTIONS), _residual) | dict.fromkeys((*MULTIPLICATIONS, *DIVISIONS), _scale)

@@ -1,0 +1,60 @@
+"""Constant factors around a residual, and biases for each sample, join a convolution's epilogue."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.small_models import assert_alike, net, operations, pair
+
+
+def _in_place(m, x):
+    y = m.conv(x).mul_(0.1)
+    y += x
+    y /= 2
+    return y
+
+
+def _into_the_residual(m, x):
+    total = x * 2
+    total += m.conv(x) * 0.5
+    return total.view(-1)
+
+
+def _into_a_residual_with_a_view(m, x):
+    view = (total := x * 2)[:]
+    total += m.conv(x)
+    return view * 1
+
+
+def _embedding_after_the_convolution(m, x):
+    y = m.conv(x)
+    return y + F.linear(F.silu(x.mean((2, 3))), m.other.weight.flatten(1))[:, :, None, None]
+
+
+CASES = {
+    "scaled branch": (lambda m, x: x + 0.2 * m.conv(x), "conv2d + mul + add"),
+    "divided sum": (lambda m, x: (x + m.conv(x)) / math.sqrt(2), "conv2d + add + div"),
+    "scaled residual": (lambda m, x: torch.add(m.conv(x), x, alpha=0.5).relu(), "conv2d + add + relu"),
+    "alpha on the branch": (lambda m, x: x.add(m.conv(x), alpha=3), "conv2d + add"),
+    "noise removed": (lambda m, x: x - m.conv(x), "conv2d + sub"),
+    "residual removed": (lambda m, x: torch.sub(m.conv(x), x, alpha=2), "conv2d + sub"),
+    "nested": (lambda m, x: (m.conv(x) * 0.2 + x) * 0.2 + x.sin(), "conv2d + mul + add + mul"),
+    "no residual": (lambda m, x: F.leaky_relu(m.conv(x) / -3 * 2) * 1.5, "conv2d + div + mul + leaky_relu"),
+    "in place": (_in_place, "conv2d + mul + add + div"),
+    "into the residual": (_into_the_residual, "conv2d + mul + add"),
+    "into a residual with a view": (_into_a_residual_with_a_view, "conv2d"),
+    "reciprocal": (lambda m, x: torch.div(2, m.conv(x)), "conv2d"),
+    "rounded division": (lambda m, x: m.conv(x).div(2, rounding_mode="floor"), "conv2d"),
+    "zero": (lambda m, x: m.conv(x) * 0, "conv2d"),
+    "behind a norm": (lambda m, x: x - m.bn(m.conv(x)), "conv2d + batch_norm"),
+    "time embedding": (_embedding_after_the_convolution, "conv2d + add"),
+}
+
+
+@pytest.mark.parametrize(("forward", "expected"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize("training", [False, True])
+def test_the_result_and_gradients_are_pytorchs(forward, expected, training):
+    ours, theirs = pair(net(forward).train(training))
+    assert operations(ours) == [expected]
+    assert_alike(ours, theirs)
