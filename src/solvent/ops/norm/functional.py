@@ -19,7 +19,7 @@ from solvent.framework import custom_ops
 from solvent.framework.arguments import check_floats, has_no_work, integer, real, size
 from solvent.framework.autocast import in_fp32
 from solvent.framework.autograd import ByGradMode, Operation
-from solvent.framework.dispatch import call, dispatch, has_kernels, writes
+from solvent.framework.dispatch import call, dispatch, has_kernels, runner, writes
 from solvent.framework.memory_format import hides_channels_last
 from solvent.framework.named_problem import Given
 from solvent.framework.norm_vendors import runs_in_pytorch
@@ -31,10 +31,11 @@ from solvent.ops.norm.solvers.vendor import with_autograd
 from solvent.ops.tensor_op.functional import add
 from solvent.runtime.device import describe
 from solvent.runtime.dtypes import acc_dtype
+from solvent.runtime.precision import wants_determinism
 from solvent.runtime.torch_internals import is_any_autocast_enabled
 
 Sizes = int | Sequence[int]
-_NAMES = ("x", "residual", "weight", "bias")
+_NAMES = ("x", "residual", "weight", "bias", "mean", "invstd")
 
 
 def layer_norm(
@@ -90,6 +91,42 @@ def group_norm_activation(
     """`activation(group_norm(...))`, in the passes over memory that group norm alone takes."""
     tensors = in_fp32("group_norm", input, None, weight, bias)
     return call(_resolve_group, tensors, (num_groups, activation), real(eps, "eps"))  # type: ignore[no-any-return]
+
+
+def group_statistics(input: Tensor, num_groups: int, eps: float) -> Sequence[Tensor]:
+    """A group norm's mean and invstd, each of the shape [samples, groups]. They are not differentiable."""
+    return call(_resolve_statistics, (input.detach(),), (num_groups,), real(eps, "eps"))  # type: ignore[no-any-return]
+
+
+def apply_group_norm(
+    input: Tensor,
+    statistics: Sequence[Tensor],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    activation: str | None,
+) -> Tensor:
+    """`group_norm_activation`, given the input's `group_statistics`. The gradient is that of the whole norm."""
+    groups = statistics[0].shape[1]
+    mean, invstd = (each.view(*each.shape, *(1,) * (input.dim() - 1)) for each in statistics)
+    tensors = *in_fp32("group_norm", input, None, weight, bias), mean, invstd
+    return call(_resolve_group, tensors, (groups, activation), real(eps, "eps"))  # type: ignore[no-any-return]
+
+
+def channel_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    *,
+    rms: bool,
+    clamped: bool,
+    activation: str | None,
+    channels_last: bool,
+) -> Tensor:
+    """Layer or RMS norm over each pixel's channels, and an activation. `clamped` is that of `NormProblem`."""
+    arguments, tensors = (rms, clamped, activation, channels_last), (input.movedim(1, -1), None, weight, bias)
+    return call(_resolve_channel, tensors, arguments, real(eps, "eps")).movedim(-1, 1)  # type: ignore[no-any-return]
 
 
 def instance_norm(
@@ -153,10 +190,31 @@ def _check_channels(x: Tensor, vectors: Given) -> None:
             )
 
 
+def _resolve_channel(
+    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+) -> tuple[Callable[..., Tensor], bool]:
+    """x has its channels at the end."""
+    (x, _, weight, bias), (rms, clamped, name, channels_last) = tensors, arguments
+    _check_channels(x.movedim(-1, 1), {"weight": weight, "bias": bias})
+    order = None if channels_last else (0, x.dim() - 1, *range(1, x.dim() - 1))
+    activation = None if name is None else Activation.parse(name)
+    return _normalizing(tensors, settings, last=1, rms=rms, clamped=clamped, order=order, activation=activation)
+
+
+def _resolve_statistics(
+    tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
+) -> tuple[Callable[..., Sequence[Tensor]], bool]:
+    (x,), (groups,) = tensors, arguments
+    _check_channels(x, {})
+    problem = NormProblem(FORWARD, TensorSpec.of(x), groups=integer(groups, "num_groups"), statistics_only=True)
+    run, cacheable = runner(replace(problem, deterministic=wants_determinism()), x.device, settings)
+    return lambda *given: [each.flatten(1) for each in run(given)], cacheable
+
+
 def _resolve_group(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:
-    (x, _, weight, bias), (groups, name) = tensors, arguments
+    (x, _, weight, bias, *_), (groups, name) = tensors, arguments
     _check_channels(x, {"weight": weight, "bias": bias})
     groups, activation = integer(groups, "num_groups"), None if name is None else Activation.parse(name)
     if groups < 1 or x.shape[1] % groups:
@@ -202,33 +260,35 @@ def _resolve_instance(
 
 
 def _normalizing(tensors: Sequence[Any], settings: Options, **fields: Any) -> tuple[Callable[..., Any], bool]:
-    """Returns what runs a norm on x, the residual, the weight, the bias and eps, and whether that may be cached."""
-    x, residual, weight, bias = tensors
+    """Returns what runs a norm on the tensors and eps, and whether that may be cached.
+
+    The tensors are x, the residual, the weight and the bias, and then the mean and invstd if those are given.
+    """
+    x, residual, weight, bias, *statistics = tensors
     if has_no_work(x):
         return _without_work, True
     wide = acc_dtype(x.dtype)
     if any(t is not None and t.dtype not in (x.dtype, wide) for t in (weight, bias)):
 
-        def widened(x: Tensor, residual: Any, *parameters: Any) -> list[Any]:
-            return [x, residual, *(t if t is None else t.to(wide) for t in parameters)]
+        def widened(x: Tensor, residual: Any, weight: Any, bias: Any, *others: Any) -> list[Any]:
+            return [x, residual, *(t if t is None else t.to(wide) for t in (weight, bias)), *others]
 
         run, cacheable = _normalizing(widened(*tensors), settings, **fields)
-        return lambda x, residual, weight, bias, eps: run(*widened(x, residual, weight, bias), eps), cacheable
+        return lambda *given: run(*widened(*given)), cacheable
     fields |= {name: t.dtype for name, t in {"weight": weight, "bias": bias}.items() if t is not None}
-    problem = NormProblem(
-        FORWARD, TensorSpec.of(x), residual=None if residual is None else TensorSpec.of(residual), **fields
-    )
+    fields |= {"residual": None if residual is None else TensorSpec.of(residual), "given": bool(statistics)}
+    problem, names = NormProblem(FORWARD, TensorSpec.of(x), **fields), _NAMES[: len(tensors)]
     results = ("y",) if residual is None else ("y", "sum")
 
     def make(given: Given, is_training: bool) -> Any:
         each = replace(problem, saved=is_training)
         if not runs_in_pytorch(each, device, settings):
             return _NormOperation(each, given, settings, results=results)
-        own = ByGradMode(_NAMES, lambda given, _: _NormOperation(each, given, settings, results=results))
+        own = ByGradMode(names, lambda given, _: _NormOperation(each, given, settings, results=results))
         return _InPytorch(with_autograd(each, describe(device), own))
 
     device = x.device
-    return ByGradMode(_NAMES, make), True
+    return ByGradMode(names, make), True
 
 
 @dataclass(frozen=True)

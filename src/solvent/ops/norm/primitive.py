@@ -52,15 +52,20 @@ class NormPrimitive(OpPrimitive[NormProblem]):
         else:
             y = F.group_norm(x, problem.groups, weight, bias, eps)
         y = problem.activation.value(y) if problem.activation else y
-        if not is_channels_first and torch.compiler.is_compiling():  # as it would be inside a model
+        if problem.groups and not is_channels_first and torch.compiler.is_compiling():  # as it would be inside a model
             y = y.movedim(1, -1).contiguous().movedim(-1, 1)
         return (y, x) if problem.residual else (y,)
 
 
 def _rms(problem: NormProblem, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     sizes, specs = problem.logical_shape[len(problem.batch_dims) :], problem.logical_specs
-    y = F.rms_norm(x.view(problem.logical_shape), sizes, None if problem.groups else weight, eps)
-    y = y * weight.view(specs["weight"].shape) if problem.groups and weight is not None else y
+    rows, is_apart = x.view(problem.logical_shape), problem.groups or problem.clamped
+    if problem.clamped:
+        root = problem.length**0.5
+        y = F.normalize(rows.flatten(-len(sizes)), dim=-1, eps=eps * root).view(rows.shape) * root
+    else:
+        y = F.rms_norm(rows, sizes, None if is_apart else weight, eps)
+    y = y * weight.view(specs["weight"].shape) if is_apart and weight is not None else y
     return (y if bias is None else y + bias.view(specs["bias"].shape)).reshape(x.shape)
 
 
@@ -71,7 +76,9 @@ def _forward(problem: NormProblem, given: Given) -> References:
     mean = x.mean(dims, keepdim=True) * (not problem.rms)
     mean += (x - mean).mean(dims, keepdim=True) * (not problem.rms)  # or its error would grow with the length
     variance = (x - mean).square().mean(dims, keepdim=True)
-    invstd = (variance + given["eps"]).rsqrt()
+    invstd = 1 / variance.sqrt().clamp_min(given["eps"]) if problem.clamped else (variance + given["eps"]).rsqrt()
+    if problem.given:
+        mean, invstd = given["mean"], given["invstd"]
     standard = (x - mean) * invstd
     z = standard * weight + given.get("bias", 0.0)
     # Only in fp64 is the reference's own mean no more exact than a solver's.
@@ -95,6 +102,8 @@ def _backward(problem: NormProblem, given: Given) -> References:
     g = dz * weight
     g_error = dz_error * abs(weight) + g.abs() * (8 + summing(problem.length))
     level, tilt = g.mean(dims, keepdim=True) * (not problem.rms), (g * standard).mean(dims, keepdim=True)
+    if problem.clamped:  # invstd does not depend on x in a row that is at the bound
+        tilt *= invstd * given["eps"] < 1 - 8 * torch.finfo(acc_dtype(problem.x.dtype)).eps
     dx = invstd * (g - level - standard * tilt)
     dx_error = invstd * (g_error + g_error.mean(dims, keepdim=True) + size * (g_error * size).mean(dims, keepdim=True))
     residual = given.get("residual", torch.zeros_like(dx))

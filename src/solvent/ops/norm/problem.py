@@ -12,7 +12,7 @@ import torch
 from solvent.activations.spec import Activation, check_fuses
 from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
-from solvent.framework.memory_format import suggests_channels_last
+from solvent.framework.memory_format import in_order, suggests_channels_last
 from solvent.framework.named_problem import Specs
 from solvent.framework.problem import BACKWARD, FORWARD, OpProblem
 from solvent.runtime.dtypes import acc_dtype
@@ -43,6 +43,14 @@ class NormProblem(OpProblem):
     """The forward problem also gives the mean and invstd."""
     frozen: bool = False
     """The backward problem gives no gradients of the weight and the bias."""
+    order: Shape | None = None
+    """With `last`, y's dimensions in memory, outermost first, if y is not contiguous."""
+    clamped: bool = False
+    """In an RMS norm, invstd is 1 / max(root mean square, eps), as in `F.normalize`."""
+    given: bool = False
+    """The forward problem of a group norm takes the mean and invstd as inputs, and only applies them."""
+    statistics_only: bool = False
+    """The forward problem of a group norm gives only the mean and invstd."""
 
     def canonicalize(self) -> None:
         shape, is_forward = self.x.shape, self.direction == FORWARD
@@ -56,15 +64,28 @@ class NormProblem(OpProblem):
             raise UsageError(f"residual={self.residual} needs last= and the shape of x={self.x}")
         if not {self.weight, self.bias} <= {None, self.x.dtype, acc_dtype(self.x.dtype)}:
             raise UsageError("weight and bias must have x's type, or its accumulator's")
+        if (self.order or self.clamped) and self.groups:
+            raise UsageError("order= and clamped need last=")
+        if self.clamped and not self.rms:
+            raise UsageError("clamped needs rms")
+        if (self.given or self.statistics_only) and (not self.groups or self.rms):
+            raise UsageError("given and statistics_only need groups=, without rms")
+        if self.statistics_only and (self.given or self.weight or self.bias or self.activation):
+            raise UsageError("statistics_only applies nothing, so it takes no statistics, weight, bias or activation")
         check_fuses(self.activation)
         self.set(
-            saved=self.saved and is_forward,
+            order=None if self.order == tuple(range(len(shape))) else self.order,
+            given=self.given and is_forward,
+            statistics_only=self.statistics_only and is_forward,
+            saved=self.saved and is_forward and not (self.given or self.statistics_only),
             frozen=self.frozen and not is_forward and bool(self.weight or self.bias),
             contiguous=self.contiguous and bool(self.groups) and suggests_channels_last(self.x),
         )
 
     @property
     def y(self) -> TensorSpec:
+        if self.order:
+            return in_order(self.x.shape, self.order, self.x.dtype)
         is_last = bool(self.groups) and not self.contiguous and suggests_channels_last(self.x)
         return TensorSpec.dense(self.x.shape, self.x.dtype, is_last)
 
@@ -74,9 +95,12 @@ class NormProblem(OpProblem):
         each = [size if dim in self.batch_dims else 1 for dim, size in enumerate(self.logical_shape)]
         invstd = TensorSpec.dense(each, acc_dtype(self.x.dtype))
         statistics = {"mean": None if self.rms else invstd, "invstd": invstd}
+        if self.statistics_only:
+            return {"x": self.x}, statistics
         if self.direction == FORWARD:
             outputs = {"y": self.y, "sum": self.residual and self.y, **(statistics if self.saved else {})}
-            return {"x": self.x, "residual": self.residual, "weight": weight, "bias": bias}, outputs
+            terms = {"residual": self.residual, "weight": weight, "bias": bias, **(statistics if self.given else {})}
+            return {"x": self.x, **terms}, outputs
         inputs = {"x": self.x, "dy": self.gradient, "residual": self.residual, "weight": weight}
         inputs |= {"bias": bias if self.activation else None, **statistics}
         return inputs, {"dx": self.y, **({} if self.frozen else {"dweight": weight, "dbias": bias})}
@@ -111,7 +135,7 @@ class NormProblem(OpProblem):
 
     @property
     def scalars(self) -> dict[str, float]:
-        return {"eps": 1e-3}
+        return {"eps": 0.7 if self.clamped else 1e-3}  # some rows of the test data lie on each side of that bound
 
     @property
     def saved_for_backward(self) -> Mapping[str, str]:

@@ -32,29 +32,13 @@ from solvent.ops.norm.solvers.parameters import (
     by_group,
     group_work,
     members_from,
+    row_constants,
     store_terms,
+    unless_clamped,
 )
 from solvent.runtime.indexing import divide, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import gdc_launch_dependents
-
-
-@jit
-def _constants(
-    weight: tl.tensor,
-    bias: tl.tensor,
-    mean: tl.tensor,
-    invstd: tl.tensor,
-    work: WorkTile,
-    iterator: TileIterator,
-    norm: NormArguments,
-) -> tl.tuple:
-    """Each row's mean and invstd, and the gain and shift that give the activation's input."""
-    group = work.kept if norm.BY_COLUMN else divide(work.kept, norm.members, iterator.INDEX_64)[0]
-    scale = by_group(invstd, group, work.exists, iterator)
-    gain = scale * by_channel(weight, 1.0, work.kept, work.exists, iterator, norm)
-    shift = by_channel(bias, 0.0, work.kept, work.exists, iterator, norm)
-    return by_group(mean, group, work.exists, iterator), scale, gain, shift
 
 
 @jit
@@ -75,7 +59,7 @@ def sum_rows(
     """The program's sums of g and of g * standard. A weight that goes by channel is left out of them."""
     work = program_work(iterator, False)
     gdc_launch_dependents(iterator.USE_PDL)
-    centre, scale, gain, shift = _constants(weight, bias, mean, invstd, work, iterator, norm)
+    centre, scale, gain, shift = row_constants(weight, bias, mean, invstd, work, iterator, norm)
     factor, inverse = gradient_factors(scale)
     centre, scale, gain = centre * factor, scale * inverse, gain * inverse
     first, second = (
@@ -107,6 +91,7 @@ def combine_sums(
     mean: tl.tensor,
     invstd: tl.tensor,
     terms: tl.tensor,
+    eps: tl.tensor,
     iterator: TileIterator,
     views: tl.tuple,
     norm: NormArguments,
@@ -126,7 +111,8 @@ def combine_sums(
         second += factor * tl.load(weighted + split * iterator.kept + source, is_there, 0.0)
     each = 1 / tl.cast(iterator.reduced * norm.members.value, iterator.ACC_DTYPE)
     level = tl.zeros_like(scale) if norm.RMS else tl.sum(first, 0) * each * scale
-    root = signed_root(2 * each * tl.sum(second, 0)) * scale  # of the factor for half distances
+    tilt = unless_clamped(2 * each * tl.sum(second, 0), scale, eps, norm)
+    root = signed_root(tilt) * scale  # of the factor for half distances
     for start in range(0, norm.members.value, iterator.PARTIALS):
         channel, exists = members_from(start, work, iterator, norm)
         gain = scale * by_channel(weight, 1.0, channel, exists, iterator, norm)
@@ -157,6 +143,7 @@ def differentiate_rows(
     dx: tl.tensor,
     dbias: tl.tensor,
     dweight: tl.tensor,
+    eps: tl.tensor,
     iterator: TileIterator,
     views: tl.tuple,
     norm: NormArguments,
@@ -182,7 +169,7 @@ def differentiate_rows(
         if IS_SECOND:  # the tilt is root * |root|
             centre, gain, shift, level, root = load_vectors(terms, 5, work, iterator)
         else:
-            centre, scale, gain, shift = _constants(weight, bias, mean, invstd, work, iterator, norm)
+            centre, scale, gain, shift = row_constants(weight, bias, mean, invstd, work, iterator, norm)
         first, second = tl.zeros_like(weights[0]), tl.zeros_like(weights[0])
         centreds: tl.tuple = ()
         gs: tl.tuple = ()
@@ -206,7 +193,8 @@ def differentiate_rows(
         if not IS_SECOND:
             plain, weighted = tl.sum(first, 0), tl.sum(second, 0)
             each = 1 / tl.cast(iterator.reduced, iterator.ACC_DTYPE)
-            level, tilt = tl.zeros_like(plain) if norm.RMS else plain * each, weighted * each
+            level = tl.zeros_like(plain) if norm.RMS else plain * each
+            tilt = unless_clamped(weighted * each, scale, eps, norm)
             if not norm.BY_COLUMN:
                 store_vector(dbias, plain, work)
                 store_vector(dweight, weighted, work)

@@ -9,7 +9,7 @@ from solvent.core.tensor_spec import Shape
 from solvent.framework.composite_solver import Composition, Results
 from solvent.framework.named_problem import Given
 from solvent.framework.problem import BACKWARD, FORWARD
-from solvent.framework.standardizing import standardized
+from solvent.framework.standardizing import peak_of, shrinking, standardized
 from solvent.ops.norm.problem import NormProblem
 
 
@@ -24,6 +24,21 @@ def _affine(standard: Tensor, given: Given) -> Tensor:
     return z + given["bias"] if "bias" in given else z
 
 
+def _with_saved(problem: NormProblem, x: Tensor, given: Given) -> Tensor:
+    """(x - mean) * invstd for given statistics. Half of x - mean cannot overflow."""
+    invstd: Tensor = given["invstd"]
+    return x * invstd if problem.rms else torch.add(given["mean"] / -2, x, alpha=0.5) * (2 * invstd)
+
+
+def _standardized(problem: NormProblem, x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    if not problem.clamped:
+        return standardized(x, problem.dims, eps, problem.rms)
+    factor = shrinking(peak_of(x.detach(), problem.dims))
+    root = torch.linalg.vector_norm(x * factor, dim=problem.dims, keepdim=True) / problem.length**0.5 / factor
+    root = root.clamp_min(eps)
+    return x / root, torch.zeros_like(root), 1 / root
+
+
 class Composed(Composition[NormProblem]):
     def formula(self, problem: NormProblem, given: Given) -> Results:
         return self._forward(problem, given) if problem.direction == FORWARD else self._backward(problem, given)
@@ -32,23 +47,28 @@ class Composed(Composition[NormProblem]):
         x = given["x"]
         if problem.residual:
             x = (x + given["residual"]).to(problem.x.dtype).to(x.dtype)
-        standard, mean, invstd = standardized(x, problem.dims, given["eps"], problem.rms)
+        if problem.given and not given["is_recorded"]:
+            standard, mean, invstd = _with_saved(problem, x, given), given["mean"], given["invstd"]
+        else:
+            standard, mean, invstd = _standardized(problem, x, given["eps"])
         z = _affine(standard, given)
         return {"y": problem.activation.value(z) if problem.activation else z, "sum": x, "mean": mean, "invstd": invstd}
 
     def _backward(self, problem: NormProblem, given: Given) -> Results:
         x, dz, dims = given["x"], given["dy"], problem.dims
         if given["is_recorded"]:  # the saved statistics depend on x too, which autograd cannot see
-            standard, _, invstd = standardized(x, dims, given["eps"], problem.rms)
-        else:  # half of x - mean cannot overflow
-            invstd = given["invstd"]
-            standard = x * invstd if problem.rms else torch.add(given["mean"] / -2, x, alpha=0.5) * (2 * invstd)
+            standard, _, invstd = _standardized(problem, x, given["eps"])
+        else:
+            standard, invstd = _with_saved(problem, x, given), given["invstd"]
             if not problem.rms:
                 standard = _without_rounding(standard, given["mean"] * invstd, dims)
         if problem.activation:
             dz = problem.activation.gradient(_affine(standard, given), dz)
         g = dz * given["weight"] if problem.weight else dz
-        dx = g.addcmul(standard, (g * standard).mean(dims, keepdim=True), value=-1)
+        tilt = (g * standard).mean(dims, keepdim=True)
+        if problem.clamped:  # invstd does not depend on x in a row that is at the bound
+            tilt = tilt.where(invstd * given["eps"] < 1 - 8 * torch.finfo(invstd.dtype).eps, 0)
+        dx = g.addcmul(standard, tilt, value=-1)
         dx = (dx if problem.rms else dx - g.mean(dims, keepdim=True)) * invstd
         results = {"dx": dx + given["residual"] if problem.residual else dx}
         for name in problem.named_outputs.keys() - {"dx"}:

@@ -25,6 +25,7 @@ from solvent.runtime.launch import Fixed
 _MAX_IN_REGISTERS = {FORWARD: 16384, BACKWARD: 8192}
 _STREAMING = Tile(4, 2)
 _FORWARD_LOOPS = Loop(1, 4, 4, 3), Loop(4, 4, 4, 3), Loop(4, 8, 4, 1)
+_APPLYING = Loop(4, 4, 1, 1), Loop(4, 2, 1, 1), Loop(4, 8, 1, 1)
 _BACKWARD_LOOPS = Loop(1, 4, 8, 3), Loop(4, 4, 2, 3), Loop(4, 2, 4, 3), Loop(4, 1, 6, 3)
 
 
@@ -37,15 +38,14 @@ def _space(problem: NormProblem, *names: str) -> Space:
 def _norm(problem: NormProblem) -> NormArguments:
     members, period = (problem.logical_shape[2], problem.x.shape[1]) if problem.groups else (1, 1)
     groups = problem.x.numel // problem.length
-    return NormArguments(divisor(members), divisor(period), groups, Fixed(not problem.groups), Fixed(problem.rms))
+    flags = not problem.groups, problem.rms, problem.clamped
+    return NormArguments(divisor(members), divisor(period), groups, *map(Fixed, flags))
 
 
 def _whole(problem: NormProblem, space: Space, config: Loop) -> TileShape | None:
-    return (
-        space.whole(config, _MAX_IN_REGISTERS[problem.direction], not problem.groups)
-        if space.reduced == problem.length
-        else None
-    )
+    if space.reduced != problem.length or problem.given or problem.statistics_only:
+        return None
+    return space.whole(config, _MAX_IN_REGISTERS[problem.direction], not problem.groups)
 
 
 def _suits_one_warp(problem: NormProblem, space: Space) -> bool:
@@ -55,6 +55,8 @@ def _suits_one_warp(problem: NormProblem, space: Space) -> bool:
 
 class DirectForward(Direct[NormProblem]):
     def configs(self, problem: NormProblem, device: Device) -> Sequence[Loop]:
+        if problem.given:
+            return _APPLYING
         space = _space(problem, "x", "y")
         if _suits_one_warp(problem, space):
             return default_first(_FORWARD_LOOPS, 0)
@@ -64,8 +66,8 @@ class DirectForward(Direct[NormProblem]):
 
     def launch(self, problem: NormProblem, config: Loop, launches: Launches) -> None:
         space, device, norm = _space(problem, "x", "residual", "y", "sum"), launches.device, _norm(problem)
-        more = {"norm": norm, "activation": kind(problem.activation)}
-        if whole := _whole(problem, space, config):
+        more = {"norm": norm, "activation": kind(problem.activation), "GIVEN": problem.given}
+        if whole := space.streaming(config) if problem.given else _whole(problem, space, config):
             tensors = "x", "residual", "weight", "bias", "", "y", "sum", "mean", "invstd"
             launches.add(normalize_rows, TileGrid(space, device, whole), tensors, ("eps",), **more)
             return
@@ -76,12 +78,15 @@ class DirectForward(Direct[NormProblem]):
             launches.add(add_residual, flat.elements(device, ELEMENT_TILES[0]), tuple(specs))
         first, space = _space(problem, x).looping(device, config), _space(problem, x, "y")
         launches.scratch("partials", space.acc_dtype, 3 * first.splits * space.kept)
-        launches.scratch("terms", space.acc_dtype, 3 * space.kept)
+        if not problem.statistics_only:
+            launches.scratch("terms", space.acc_dtype, 3 * space.kept)
         launches.add(measure_rows, first, (x, "partials"))
         second = first.for_partials(device, norm.groups, first.splits * norm.members.value)
         launches.add(
             combine_moments, second, ("partials", "weight", "bias", "mean", "invstd", "terms"), ("eps",), norm=norm
         )
+        if problem.statistics_only:
+            return
         tensors = x, "", "weight", "bias", "terms", "y", "", "", ""
         launches.add(normalize_rows, TileGrid(space, device, space.streaming(_STREAMING)), tensors, ("eps",), **more)
 
@@ -106,7 +111,7 @@ class DirectBackward(Direct[NormProblem]):
             parameters = "weight", "bias", "mean", "invstd"
             launches.add(sum_rows, first, ("x", "dy", *parameters, "plain", "weighted"), **more)
             second = first.for_partials(device, norm.groups, first.splits * norm.members.value)
-            launches.add(combine_sums, second, ("plain", "weighted", *parameters, "terms"), norm=norm)
+            launches.add(combine_sums, second, ("plain", "weighted", *parameters, "terms"), ("eps",), norm=norm)
 
         tiling = whole or space.streaming(_STREAMING)
         grid = TileGrid(space, device, tiling)
@@ -121,7 +126,7 @@ class DirectBackward(Direct[NormProblem]):
         for name in filter(None, own):
             launches.scratch(name, space.acc_dtype, rows * width)
         tensors = "x", "dy", "residual", "weight", "bias", "mean", "invstd", "terms", "dx", *own
-        launches.add(differentiate_rows, grid, tensors, **more)
+        launches.add(differentiate_rows, grid, tensors, ("eps",), **more)
         if wanted:
             specs = dict.fromkeys(filter(None, partials), TensorSpec.dense((rows, width), space.acc_dtype))
             tiling = TileShape(8, 128, 4, 8) if rows > 64 else TileShape(128, 4, 4, 4)

@@ -14,7 +14,7 @@ from __future__ import annotations
 from solvent.activations.kernels import activate
 from solvent.kernels.channel_io import load_vectors, store_partials, store_vector
 from solvent.kernels.moments import about_zero, combine, measure, measure_tiles, remeasure, squares_of
-from solvent.kernels.scaling import half_distance, has_overflowed, inverse_deviation, is_finite
+from solvent.kernels.scaling import half_distance, has_overflowed, is_finite
 from solvent.kernels.tile_iterator import (
     TensorAccess,
     TileIterator,
@@ -28,8 +28,11 @@ from solvent.ops.norm.solvers.parameters import (
     NormArguments,
     by_channel,
     by_column,
+    clamped,
     group_work,
+    invstd_of,
     members_from,
+    row_constants,
     store_terms,
 )
 from solvent.runtime.language import jit, tl
@@ -69,16 +72,17 @@ def combine_moments(
     group, work = group_work(iterator, norm)
     moments, count = combine(partials, work, iterator, norm.members), iterator.reduced * norm.members.value
     high, low, squares = about_zero(moments, count) if norm.RMS else moments
-    scale = inverse_deviation(squares, count, eps, False)
+    scale = invstd_of(squares, count, eps, norm)
     if mean is not None:
         tl.store(mean + group, high + low, work.exists)
     if invstd is not None:
         tl.store(invstd + group, scale, work.exists)
-    for start in range(0, norm.members.value, iterator.PARTIALS):
-        channel, exists = members_from(start, work, iterator, norm)
-        gain = scale * by_channel(weight, 1.0, channel, exists, iterator, norm)
-        shift = by_channel(bias, 0.0, channel, exists, iterator, norm) - low * gain
-        store_terms(terms, (high, gain, shift), channel, exists, iterator)
+    if terms is not None:
+        for start in range(0, norm.members.value, iterator.PARTIALS):
+            channel, exists = members_from(start, work, iterator, norm)
+            gain = scale * by_channel(weight, 1.0, channel, exists, iterator, norm)
+            shift = by_channel(bias, 0.0, channel, exists, iterator, norm) - low * gain
+            store_terms(terms, (high, gain, shift), channel, exists, iterator)
 
 
 @jit
@@ -107,7 +111,7 @@ def _redo(
         work.split, work.kept, work.exists & ~is_finite(squares) & is_finite(squares_of(moments)), work.first
     )
     centre, low, squares = about_zero(moments, iterator.reduced) if norm.RMS else moments
-    scale = inverse_deviation(squares, iterator.reduced, eps, False)
+    scale = invstd_of(squares, iterator.reduced, eps, norm)
     store_vector(mean, centre + low, work)
     store_vector(invstd, scale, work)
     for start in range(0, iterator.reduced, iterator.REDUCED):
@@ -136,9 +140,13 @@ def normalize_rows(
     views: tl.tuple,
     norm: NormArguments,
     activation: tl.tuple,
+    GIVEN: tl.constexpr,
 ) -> None:
-    """Normalises one step of tiles. Without `terms` that step holds whole rows, whose statistics it takes itself."""
-    IS_SECOND: tl.constexpr = terms is not None
+    """Normalises one step of tiles, by `terms`, or by a `mean` and an `invstd` that are GIVEN.
+
+    With neither, that step holds whole rows, whose statistics it takes itself.
+    """
+    IS_SECOND: tl.constexpr = GIVEN or terms is not None
     work = program_work(iterator, IS_SECOND)
     xs = load_tiles(x, views.x, work.first, work, iterator, IS_SECOND)
     residuals = load_tiles(residual, views.residual, work.first, work, iterator, False)
@@ -153,7 +161,9 @@ def normalize_rows(
             value = (value.to(iterator.ACC_DTYPE) + residuals[u].to(iterator.ACC_DTYPE)).to(value.dtype)
             store_tile(total, views.total, work.first + u * iterator.REDUCED, value, work, iterator, False)
         values += (value.to(iterator.ACC_DTYPE),)
-    if IS_SECOND:
+    if GIVEN:
+        centre, _scale, gain, shift = row_constants(weight, bias, mean, invstd, work, iterator, norm)
+    elif IS_SECOND:
         centre, gain, shift = load_vectors(terms, 3, work, iterator)
     else:
         gain = by_channel(weight, 1.0, work.kept, work.exists, iterator, norm)
@@ -165,9 +175,11 @@ def normalize_rows(
             centre, low, squares = tl.zeros_like(gain), tl.zeros_like(gain), tl.sum(powers, 0)
         else:
             centre, low, squares = measure_tiles(values, iterator)
-        scale = 1 / tl.sqrt(
-            squares / tl.cast(iterator.reduced, iterator.ACC_DTYPE) + tl.full((), eps, iterator.ACC_DTYPE)
-        )
+        variance = squares / tl.cast(iterator.reduced, iterator.ACC_DTYPE)
+        if norm.CLAMPED:
+            scale = clamped(1 / tl.sqrt(variance), eps)
+        else:
+            scale = 1 / tl.sqrt(variance + tl.full((), eps, iterator.ACC_DTYPE))
         gain *= scale
         shift -= low * gain
     for u in tl.static_range(iterator.UNROLL):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from solvent.kernels.scaling import inverse_deviation
 from solvent.kernels.tile_iterator import TileIterator, WorkTile, reduced_indices
 from solvent.runtime.indexing import FastDivmod, divide, program_index
 from solvent.runtime.language import jit, tl
@@ -24,6 +25,30 @@ class NormArguments(NamedTuple):
     """The number of groups in all."""
     BY_COLUMN: Any
     RMS: Any
+    CLAMPED: Any
+
+
+@jit
+def invstd_of(squares: tl.tensor, count: tl.tensor, eps: tl.tensor, norm: NormArguments) -> tl.tensor:
+    """A row's invstd, from its sum of squared deviations, which may be scaled as `kernels.scaling` describes."""
+    invstd = inverse_deviation(squares, count, 0.0 if norm.CLAMPED else eps, False)
+    return clamped(invstd, eps) if norm.CLAMPED else invstd
+
+
+@jit
+def clamped(invstd: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    """The smaller of invstd and 1 / eps. NaN passes through."""
+    bound = 1 / tl.full((), eps, invstd.dtype)
+    return tl.where(invstd > bound, bound, invstd)
+
+
+@jit
+def unless_clamped(tilt: tl.tensor, invstd: tl.tensor, eps: tl.tensor, norm: NormArguments) -> tl.tensor:
+    """The gradient's term that comes through invstd, which is 0 in a row whose invstd is at its bound."""
+    if norm.CLAMPED:
+        margin = tl.full((), 2.0**-49 if invstd.dtype == tl.float64 else 2.0**-20, invstd.dtype)
+        tilt = tl.where(invstd * tl.full((), eps, invstd.dtype) < 1 - margin, tilt, 0)
+    return tilt
 
 
 @jit
@@ -66,6 +91,24 @@ def by_group(vector: tl.tensor, group: tl.tensor, exists: tl.tensor, iterator: T
     if vector is not None:
         values = tl.load(vector + group, exists, 0.0)
     return values
+
+
+@jit
+def row_constants(
+    weight: tl.tensor,
+    bias: tl.tensor,
+    mean: tl.tensor,
+    invstd: tl.tensor,
+    work: WorkTile,
+    iterator: TileIterator,
+    norm: NormArguments,
+) -> tl.tuple:
+    """Each row's mean and invstd, and the gain and shift that give the activation's input."""
+    group = work.kept if norm.BY_COLUMN else divide(work.kept, norm.members, iterator.INDEX_64)[0]
+    scale = by_group(invstd, group, work.exists, iterator)
+    gain = scale * by_channel(weight, 1.0, work.kept, work.exists, iterator, norm)
+    shift = by_channel(bias, 0.0, work.kept, work.exists, iterator, norm)
+    return by_group(mean, group, work.exists, iterator), scale, gain, shift
 
 
 @jit

@@ -31,6 +31,8 @@ _MAX_PIXELS_LAST, _MAX_ROWS = 2**14, 2**15
 
 class VendorNorm(Vendor[NormProblem]):
     def refusal(self, problem: NormProblem, device: Device) -> str | None:
+        if problem.order or problem.clamped or problem.given or problem.statistics_only:
+            return "has no operator for it"
         if problem.rms and (problem.groups or problem.bias or problem.residual or problem.direction == BACKWARD):
             return "has no operator for it"
         rows = problem.logical_specs["x"]
