@@ -52,7 +52,7 @@ class _SampleNorm(FusedOp):
 
     @classmethod
     def fields_for(cls, match: Match[GraphOperator], usage: Usage) -> dict[str, Any]:
-        return {"keeps_type": _keeps_type(match.anchor, match.last.node, usage)}
+        return {"keeps_type": keeps_type(match.anchor, match.last.node, usage)}
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return no_autocast() if self.keeps_type else nullcontext()
@@ -72,7 +72,7 @@ class FusedLayerNorm(_SampleNorm):
             return functional.layer_norm(x, *layer_norm)
 
 
-def _keeps_type(norm: GraphOperator, result: Node, usage: Usage) -> bool:
+def keeps_type(norm: GraphOperator, result: Node, usage: Usage) -> bool:
     """Under autocast a norm runs in fp32. It need not, if one convolution or linear layer narrows its result."""
     users, dtype = list(_users_behind_permutations(result)), example(norm.x).dtype
     if example(norm.node).dtype == dtype:
