@@ -147,4 +147,6 @@ def test_the_backend_fuses_it(spelling, dynamic, graphs):
         assert_close(outcome(ours, x)[:3], outcome(theirs, x)[:3])
     assert len(graphs) == 2  # forward and backward
     assert "solvent.norm" in graphs[0]
-    assert "silu" not in graphs[0]
+    assert "aten.silu" not in graphs[0]
+    ours.root = theirs.root = ours.eps = theirs.eps = 0.7
+    assert_close(ours(x), theirs(x))

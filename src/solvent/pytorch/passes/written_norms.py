@@ -1,7 +1,7 @@
 """Finds layer and RMS norms over each pixel's channels that a model writes as arithmetic, or between permutations.
 
-The search starts at the call that standardises: `F.normalize`, a norm of `torch.nn.functional`, or a product or quotient
-of the data and its deviation. It goes back from there to the image, and then on through the weight and the bias.
+The search starts at the call that standardises: a norm of `torch.nn.functional`, or a product or quotient of
+the data and its deviation. It goes back from there to the image, and then on through the weight and the bias.
 """
 
 from __future__ import annotations
@@ -36,9 +36,7 @@ def _spellings(*names: str) -> set[Any]:
 _ADD, _SUBTRACT = _spellings("add"), _spellings("sub", "subtract")
 _MULTIPLY, _DIVIDE = _spellings("mul", "multiply"), _spellings("truediv", "div", "divide", "true_divide")
 _POWER, _MEAN, _VARIANCE = _spellings("pow"), _spellings("mean"), _spellings("var")
-_EXPONENTS = {
-    each: value for name, value in {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.items() for each in _spellings(name)
-}
+_EXPONENTS = {each: p for name, p in {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.items() for each in _spellings(name)}
 _CASTS = {"to", "type_as", "type", "float", "half", "bfloat16", "double"}
 _PERMUTATIONS = _spellings("permute", "movedim", "moveaxis", "transpose", "swapaxes", "swapdims")
 
@@ -157,16 +155,16 @@ def _standardizing(node: Node) -> WrittenNorm | None:
         dim, eps = given["dim"] % example(node).dim(), _number(given["eps"])
         root = math.sqrt(example(node).shape[dim])
         return WrittenNorm(given["input"], dim, eps / root, True, (node,), True, 1 / root) if eps else None
-    if node.target in (F.layer_norm, F.rms_norm):
-        given = arguments_of(node)
-        x, shape, is_rms = given["input"], given["normalized_shape"], node.target is F.rms_norm
+    if node.target in (F.layer_norm, torch.rms_norm):  # Dynamo traces through `F.rms_norm`
+        is_rms = node.target is torch.rms_norm
+        given = arguments_of(node, F.rms_norm if is_rms else F.layer_norm)
+        x, shape = given["input"], given["normalized_shape"]
         default = torch.finfo(torch.promote_types(example(x).dtype, torch.float32)).eps
         eps = default if given["eps"] is None else _number(given["eps"])
         if eps is None or not isinstance(shape, list | tuple) or len(shape) != 1:
             return None
-        return WrittenNorm(
-            x, example(x).dim() - 1, eps, is_rms, (node,), weight=given["weight"], bias=given.get("bias")
-        )
+        terms = {"weight": given["weight"], "bias": given.get("bias")}
+        return WrittenNorm(x, example(x).dim() - 1, eps, is_rms, (node,), **terms)
     if operands := _operands(node, _DIVIDE):
         return _by_deviation(node, *operands, 0.5)
     if operands := _operands(node, _MULTIPLY):
