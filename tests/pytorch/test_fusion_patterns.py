@@ -37,6 +37,8 @@ PLAN_STEPS = {
     Kind.RESIDUAL: lambda plan, m: (plan.residual(), m.residual),
     Kind.ACTIVATION: lambda plan, m: (plan.activation("relu"),),
 }
+# Squeeze and excite occur only together, so they have a test file of their own.
+IN_GRAPHS = [p for p in PATTERNS if p.required_kinds in CALLS and not {Kind.SQUEEZE, Kind.EXCITE} & {*p.required_kinds}]
 
 
 def kinds_of(pattern):
@@ -100,7 +102,7 @@ def test_a_plan_reaches_the_entry(pattern, matches):
     assert_close(results[0] if model.training else results, model(image()))
 
 
-@each_of(pattern for pattern in PATTERNS if pattern.required_kinds in CALLS)
+@each_of(IN_GRAPHS)
 def test_accelerate_reaches_the_entry(pattern, matches):
     ours, theirs = pair(model_of(pattern))
     assert_alike(ours, theirs)
@@ -113,7 +115,7 @@ def test_accelerate_reaches_the_entry(pattern, matches):
 
 
 @pytest.mark.usefixtures("kernels")  # without them, a group norm leaves its activation unfused
-@each_of(pattern for pattern in PATTERNS if pattern.required_kinds in CALLS)
+@each_of(IN_GRAPHS)
 def test_the_backend_reaches_the_entry_or_leaves_it_to_inductor(pattern, matches, graphs):
     torch.compiler.reset()
     theirs = model_of(pattern)

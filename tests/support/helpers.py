@@ -45,6 +45,7 @@ OP_PRIMITIVES = (
     "reduce",
     "resample",
     "softmax",
+    "squeeze_excite",
     "tap_sum",
     "tensor_op",
 )

@@ -21,6 +21,7 @@ from solvent.ops.pool.problem import PoolProblem
 from solvent.ops.reduce.problem import EXTREMES, OPERATIONS, ReduceProblem
 from solvent.ops.resample.problem import TAPS, ResampleProblem
 from solvent.ops.softmax.problem import SoftmaxProblem
+from solvent.ops.squeeze_excite.problem import SqueezeExciteProblem
 from solvent.ops.tap_sum.problem import TapSumProblem
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
 from support.adam import adam_problems
@@ -103,6 +104,19 @@ def dropout(draw, direction):
 def lrn(draw, direction):
     x, within = draw(tensors(3, limit=600)), draw(RARELY)
     return LrnProblem(direction, x, draw(st.integers(1, 11 - 2 * len(x.shape) + 2 if within else 9)), within)
+
+
+def squeeze_excite(draw, direction):
+    x, fields = draw(tensors(3, limit=600)), {"stage": draw(st.sampled_from(["squeeze", "excite"]))}
+    activations = st.none() | st.sampled_from(["relu", "silu", "hardswish", "gelu"]).map(Activation.parse)
+    if not draw(RARELY):
+        types = st.sampled_from([torch.promote_types(x.dtype, torch.float32), x.dtype, None])
+        fields |= {"normalizes": True, "scale": draw(types), "bias": draw(types), "activation": draw(activations)}
+    if fields["stage"] == "excite" and direction == "fwd":
+        fields |= {"residual": draw(st.none() | views(x.shape, x.dtype)), "output_activation": draw(activations)}
+    elif fields["stage"] == "excite":
+        fields["output_activation"] = draw(st.none() | st.sampled_from(["relu", "leaky_relu"]).map(Activation.parse))
+    return SqueezeExciteProblem(direction, x, **fields)
 
 
 def resample(draw, direction):

@@ -30,6 +30,10 @@ class Kind(enum.StrEnum):
     """A factor and an offset for each channel."""
     GATE = enum.auto()
     """A factor for each sample and channel, as in squeeze-and-excite."""
+    SQUEEZE = enum.auto()
+    """In training, takes each image's mean on the side, and hands the image on to `EXCITE`."""
+    EXCITE = enum.auto()
+    """The `GATE` after a `SQUEEZE`, with which it shares its backward pass."""
     PADDING = enum.auto()
     UPSAMPLING = enum.auto()
     CONCATENATION = enum.auto()
@@ -127,6 +131,7 @@ _BIAS = Slot(Kind.BIAS)
 # A convolution's backward pass has only the result. A norm's recomputes the activation's input from its own inputs.
 _ACTIVATION_FROM_RESULT = Slot(Kind.ACTIVATION, Trait.RESIDUAL_MAY_CHANGE)
 _ACTIVATION_RECOMPUTED = Slot(Kind.ACTIVATION, Trait.NEEDS_INPUT)
+_SQUEEZE = Slot(Kind.SQUEEZE, required=True)
 _BEFORE_CONVOLUTION = (
     Slot(Kind.CONCATENATION, Trait.SHARED),
     Slot(Kind.BATCH_NORM, Trait.FROZEN | Trait.TRAINING),
@@ -206,6 +211,22 @@ PATTERNS = (
         name="training batch norm",
         anchor=Slot(Kind.BATCH_NORM, Trait.TRAINING | Trait.PER_ACTIVATION | Trait.SYNCHRONIZED),
         epilogue=(Slot(Kind.RESIDUAL), _ACTIVATION_RECOMPUTED),
+    ),
+    Pattern(
+        name="convolution, batch norm and squeeze",
+        anchor=Slot(Kind.CONVOLUTION),
+        epilogue=(_BIAS, Slot(Kind.BATCH_NORM, Trait.TRAINING, required=True), _ACTIVATION_RECOMPUTED, _SQUEEZE),
+        in_plans=False,
+    ),
+    Pattern(
+        name="batch norm and squeeze",
+        anchor=Slot(Kind.BATCH_NORM, Trait.TRAINING),
+        epilogue=(_ACTIVATION_RECOMPUTED, _SQUEEZE),
+        in_plans=False,
+    ),
+    Pattern(name="squeeze", anchor=_SQUEEZE, in_plans=False),
+    Pattern(
+        name="excite", anchor=Slot(Kind.EXCITE), epilogue=(Slot(Kind.RESIDUAL), _ACTIVATION_FROM_RESULT), in_plans=False
     ),
     Pattern(name="group norm", anchor=Slot(Kind.GROUP_NORM), epilogue=(_ACTIVATION_RECOMPUTED,)),
     Pattern(name="RMS norm", anchor=Slot(Kind.RMS_NORM), epilogue=(_ACTIVATION_RECOMPUTED,)),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 
@@ -13,7 +14,7 @@ from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.memory_format import packed_like
 from solvent.framework.named_problem import Specs
-from solvent.framework.problem import FORWARD, OpProblem
+from solvent.framework.problem import BACKWARD, FORWARD, OpProblem
 from solvent.runtime.dtypes import acc_dtype
 
 SQUEEZE, EXCITE = "squeeze", "excite"
@@ -109,6 +110,9 @@ class SqueezeExciteProblem(OpProblem):
         x = self.x if self.normalizes else None
         inputs = {"dy": self.gradient, "x": x, "sums": self.sums, "dpooled": self.pooled, **vectors}
         return inputs, {"dx": self.y, "dscale": vectors["scale"], "dbias": vectors["bias"]}
+
+    def backward(self, wanted: Collection[str]) -> Self:
+        return replace(self, direction=BACKWARD, residual=None)
 
     @property
     def batch_dims(self) -> Shape:

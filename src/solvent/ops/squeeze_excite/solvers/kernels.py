@@ -21,7 +21,6 @@ from solvent.kernels.tile_iterator import (
     TileIterator,
     WorkTile,
     kept_offsets,
-    load_tile,
     load_tiles,
     program_work,
     reduced_indices,
@@ -215,10 +214,11 @@ def sum_samples(
     weighted = plain
     block = tl.cast(iterator.kept, tl.int64) * iterator.reduced
     for start in range(0, iterator.reduced, iterator.REDUCED):
-        share = load_tile(dpooled, views.dpooled, start, work, iterator) / tl.cast(pixels, iterator.ACC_DTYPE)
+        share = load_tiles(dpooled, views.dpooled, start, work, iterator, False)[0].to(iterator.ACC_DTYPE)
+        share /= tl.cast(pixels, iterator.ACC_DTYPE)
         tiles: tl.tuple = ()
         for i in tl.static_range(1, 5):
-            tiles += (load_tile(sums + i * block, views.dpooled, start, work, iterator),)
+            tiles += load_tiles(sums + i * block, views.dpooled, start, work, iterator, False)
         plain += tiles[0] + share * tiles[2]
         weighted += tiles[1] + share * tiles[3]
     found = tl.sum(plain, 0), tl.sum(weighted, 0)
