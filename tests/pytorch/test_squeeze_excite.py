@@ -102,7 +102,9 @@ def test_autocast_in_channels_last():
         return y, dx, gradients["bn.weight"], gradients["other.weight"]
 
     exact = step(net(block), None)
-    for ours, theirs, value in zip(*(step(each, torch.bfloat16) for each in pair(net(block).float())), exact):
+    for ours, theirs, value in zip(
+        *(step(each, torch.bfloat16) for each in pair(net(block).float())), exact, strict=True
+    ):
         assert (ours.dtype, ours.stride()) == (theirs.dtype, theirs.stride())
         assert (ours - value).norm() <= 2 * (theirs - value).norm()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from solvent.activations.spec import Activation
-from solvent.runtime.language import jit, tl
+from solvent.runtime.language import is_compiled_for_nvidia, jit, tl
 from solvent.runtime.launch import Fixed
 
 
@@ -25,7 +25,13 @@ def kind(activation: Activation | None) -> ActivationKind:
 
 @jit
 def _sigmoid(z: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-z))
+    """On NVIDIA's chips, a subnormal fp32 result is flushed to 0, which saves 7 of 11 instructions."""
+    if is_compiled_for_nvidia() and z.dtype == tl.float32:
+        TEXT: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+        value = tl.inline_asm_elementwise(TEXT, "=f,f", [z * -1.4426950408889634], tl.float32, True, 1)
+    else:
+        value = 1 / (1 + tl.exp(-z))
+    return value
 
 
 @jit

@@ -71,6 +71,12 @@ def builtin(function: Callable[..., Any]) -> Any:
     return function
 
 
+@builtin
+def is_compiled_for_nvidia(_semantic: Any = None) -> Any:
+    """Tells a kernel whether it may use PTX. The interpreter gives no `_semantic`."""
+    return tl.constexpr(_semantic is not None and _semantic.builder.options.backend_name == "cuda")
+
+
 def hash_in_order() -> None:
     """Hashes all kernels in the order of their definition. Call it before hashing any one of them.
 
