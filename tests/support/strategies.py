@@ -1,10 +1,12 @@
 """Hypothesis strategies for views, and for convolution, batch norm and fold: small, but with every geometry."""
 
+import itertools
 import math
 from contextlib import suppress
 from dataclasses import replace
 
 import torch
+from hypothesis import assume
 from hypothesis import strategies as st
 
 from solvent.activations.spec import NAMES, Activation
@@ -204,8 +206,22 @@ def prologues(draw, source):
 
 
 @st.composite
+def concatenations(draw, problem):
+    """The problem with its x in several parts, each laid out in its own way."""
+    shape = problem.x.shape
+    assume(dims := [dim for dim in range(1, len(shape)) if shape[dim] > 1])
+    dim = draw(st.sampled_from(dims))
+    cuts = sorted(draw(st.sets(st.integers(1, shape[dim] - 1), min_size=1, max_size=3)))
+    sizes = [end - start for start, end in itertools.pairwise([0, *cuts, shape[dim]])]
+    sources = tuple(draw(views((*shape[:dim], size, *shape[dim + 1 :]), problem.dtype)) for size in sizes)
+    return replace(problem, x=TensorSpec.dense(shape, problem.dtype, draw(st.booleans())), sources=sources, cat_dim=dim)
+
+
+@st.composite
 def changed_sources(draw, direction, fused):
-    """Convolutions with a prologue, a padding mode or both."""
+    """Convolutions with a prologue, a padding mode or both, or with several sources."""
+    if direction == "fwd" and draw(st.integers(0, 2)) == 0:
+        return draw(concatenations(draw(conv_problems(direction, fused=fused))))
     if direction == "stats":
         problem = draw(statistics_problems(None))
         return replace(problem, conv=replace(problem.conv, padding_mode="replicate"))

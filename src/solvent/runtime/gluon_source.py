@@ -19,6 +19,8 @@ _GENERIC = "descriptor" if RELEASE >= (3, 9) else 0
 
 def _parse_type_or_map(name: Any, *more: Any) -> Any:
     """Parses a TMA descriptor's type as a generic pointer, because Triton's own descriptors cannot reach inline PTX."""
+    if type(name) is tuple:
+        return tl.tuple_type([_parse_type_or_map(each, *more) for each in name])
     return tl.pointer_type(tl.int8, _GENERIC) if name == tensor_map.TYPE_NAME else _parse_type(name, *more)
 
 
@@ -28,10 +30,17 @@ code_generator.str_to_ty = _parse_type_or_map
 _kernel_digest = functools.cache(code_digest)
 
 
+def _map_paths(types: Any, path: tuple[int, ...] = ()) -> list[tuple[int, ...]]:
+    """Where the TMA descriptors lie among nested tuples of types."""
+    if not isinstance(types, tuple):
+        return [path] * (types == tensor_map.TYPE_NAME)
+    return [found for i, each in enumerate(types) for found in _map_paths(each, (*path, i))]
+
+
 class Source(GluonASTSource):  # type: ignore[misc]
     def __init__(self, kernel: Any, signature: dict[str, Any], constants: Any, attributes: dict[Any, Any]) -> None:
-        maps = [i for i, name in enumerate(signature.values()) if name == tensor_map.TYPE_NAME]
-        super().__init__(kernel, signature, constants, attributes | {(i,): [["tt.nv_tma_desc", 1]] for i in maps})
+        maps = {path: [["tt.nv_tma_desc", 1]] for path in _map_paths(tuple(signature.values()))}
+        super().__init__(kernel, signature, constants, attributes | maps)
 
     def hash(self) -> str:
         """The cache key. Triton's own leaves out builtins, such as the inline PTX of `kernels.sm90`."""

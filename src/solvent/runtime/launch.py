@@ -74,7 +74,7 @@ class Launch:
     """One kernel launch. Call it with one value for each leaf of `pointers`, flat and in order, then the `scalars`.
 
     - `pointers` describes the kernel's first parameters, and may hold (named) tuples. TMA descriptors come first,
-      outside any tuple. A leaf that is None is compiled in as None, and the value given for it is ignored.
+      alone or in a plain tuple. A leaf that is None is compiled in as None, and the value given for it is ignored.
     - `scalars` is the number of `SCALAR` parameters that follow them.
     - `arguments` gives the other parameters by name, and may hold (named) tuples too.
     - `wide` makes every integer 64-bit. `registers` limits the registers of a thread.
@@ -126,7 +126,7 @@ class Launch:
         self.specialization = specialization
         self._wide = wide
         self.reserved_bytes = reserved_bytes
-        self.maps = [pointer for pointer in pointers if isinstance(pointer, TensorMap)]
+        self.maps = [pointer for pointer in leaves(pointers) if isinstance(pointer, TensorMap)]
         self._start: cuda_driver.Start | None = None
 
     def promise_extent(self, extent_bytes: int) -> None:

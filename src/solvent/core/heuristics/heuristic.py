@@ -18,6 +18,7 @@ from solvent.runtime import tensor_map
 from solvent.runtime.cache import BoundedCache
 from solvent.runtime.compiler import Specialization
 from solvent.runtime.device import Device
+from solvent.runtime.launch import leaves
 
 _PRIOR_WEIGHT = 0.05
 _UNMEASURED = 0.1
@@ -148,7 +149,7 @@ def _cheapest(
         if cost(solution, _CALL_SECONDS + _LAUNCH_SECONDS) >= least:  # planning is slow, and no later one can win
             break
         kernels = _kernels(solution, device)
-        maps = sum(kernel.types.count(tensor_map.TYPE_NAME) for kernel in kernels)
+        maps = sum(leaves(kernel.types).count(tensor_map.TYPE_NAME) for kernel in kernels)
         host = _CALL_SECONDS + _LAUNCH_SECONDS * len(kernels) + _MAP_SECONDS * maps if kernels else _LIBRARY_SECONDS
         penalty = _compile_penalty(kernels, layer)
         if (total := cost(solution, host) * penalty) < least and limit.allows(solution):

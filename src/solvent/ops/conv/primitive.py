@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv import reference, statistics_checks
-from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BiasProblem, ConvProblem, StatisticsProblem, parse
+from solvent.ops.conv.problem import BACKWARD_WEIGHTS, SOURCES, BiasProblem, ConvProblem, StatisticsProblem, parse
 from solvent.ops.conv.prologue import VECTORS
 from solvent.runtime.dtypes import acc_dtype
 
@@ -52,6 +53,11 @@ class ConvPrimitive(Primitive[AnyProblem]):
     def fill(
         self, problem: AnyProblem, inputs: Sequence[torch.Tensor], exact: bool, generator: torch.Generator
     ) -> None:
+        if SOURCES in problem.features:
+            plain, _, sources, others = _sources(problem, inputs)
+            for source in sources:
+                self.fill(plain, [source, *others], exact, generator)
+            return
         if isinstance(problem, StatisticsProblem):
             statistics_checks.fill(problem, inputs, _amplitude(problem.conv), generator)
             exact = _has_exact_source(problem.conv)
@@ -87,6 +93,9 @@ class ConvPrimitive(Primitive[AnyProblem]):
             addend.random_(-4, 5, generator=generator)
 
     def expect(self, problem: AnyProblem, inputs: Sequence[torch.Tensor], generator: torch.Generator) -> list[Expected]:
+        if SOURCES in problem.features:
+            plain, dim, sources, others = _sources(problem, inputs)
+            return self.expect(plain, [torch.cat(sources, dim), *others], generator)
         out = problem.outputs[0]
         budget = 2**28 if inputs[0].is_cuda else 2**23  # elements that the reference may gather
         if isinstance(problem, StatisticsProblem):
@@ -106,6 +115,14 @@ class ConvPrimitive(Primitive[AnyProblem]):
                 tolerance = _fused_tolerance(problem, addends, reference.gain(problem, inputs).abs())
                 return [Expected(index, activate(problem.activation, value), *tolerance)]
         return [Expected(index, value, *_tolerance(problem))]
+
+
+def _sources(
+    problem: Any, inputs: Sequence[torch.Tensor]
+) -> tuple[AnyProblem, int, list[torch.Tensor], Sequence[torch.Tensor]]:
+    """The problem on the concatenation, its dimension, the sources and the other inputs."""
+    conv = problem if isinstance(problem, ConvProblem) else problem.conv
+    return problem.unfused, conv.cat_dim, list(inputs[: len(conv.sources)]), inputs[len(conv.sources) :]
 
 
 def _rounds_nothing(activation: Activation | None) -> bool:

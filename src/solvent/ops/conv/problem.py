@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,14 +14,14 @@ from solvent.activations.spec import Activation, check_fuses
 from solvent.core.tensor_spec import FULL_ALIGNMENT, Shape, TensorSpec, dense_strides
 from solvent.errors import UsageError
 from solvent.framework.named_problem import NamedProblem, Reader, Specs
-from solvent.framework.problem_lines import Line, check_spec, half_batch, window_values
+from solvent.framework.problem_lines import Line, TensorList, check_spec, half_batch, window_values
 from solvent.framework.windows import MIN_GEOMETRY, check_windows, output_size
 from solvent.ops.conv.prologue import EPS, READERS, Prologue
 from solvent.runtime.dtypes import acc_dtype, type_name
 
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, STATISTICS = "fwd", "bwd", "wrw", "bias", "stats"
 ZEROS, REFLECT, REPLICATE = "zeros", "reflect", "replicate"
-PROLOGUE, PADDING_MODE = "prologue", "padding mode"
+PROLOGUE, PADDING_MODE, SOURCES = "prologue", "padding mode", "concatenation"
 """The `features` of a problem."""
 RUNNING = ("running_mean", "running_var")
 _RESULT = {FORWARD: "y", BACKWARD_DATA: "x", BACKWARD_WEIGHTS: "w"}
@@ -30,6 +31,13 @@ _RESULT = {FORWARD: "y", BACKWARD_DATA: "x", BACKWARD_WEIGHTS: "w"}
 def transposed_size(size: int, taps: int, stride: int, padding: int, dilation: int) -> int:
     """The least size whose `output_size` is `size`."""
     return (size - 1) * stride - 2 * padding + dilation * (taps - 1) + 1
+
+
+def concatenated_shape(shapes: Sequence[Sequence[int]], dim: int) -> Shape:
+    first, *others = [(*shape[:dim], *shape[dim + 1 :]) for shape in shapes]
+    if any(len(shape) <= dim for shape in shapes) or any(rest != first for rest in others):
+        raise UsageError(f"the sources may differ only in dimension {dim}, but are {list(map(list, shapes))}")
+    return (*first[:dim], sum(shape[dim] for shape in shapes), *first[dim:])
 
 
 class Norm(NamedTuple):
@@ -79,6 +87,9 @@ class ConvProblem(NamedProblem):
     prologue: Prologue | None = None
     padding_mode: str = ZEROS
     """What x holds outside its bounds, in the words of PyTorch's layers."""
+    sources: TensorList = ()
+    """In `fwd`, the tensors that a call gives in place of x, which is their concatenation along `cat_dim`."""
+    cat_dim: int = 1
 
     def canonicalize(self) -> None:
         _check_ranks(x=self.x, w=self.w, y=self.y)
@@ -87,7 +98,8 @@ class ConvProblem(NamedProblem):
         check_fuses(self.activation)
         self._check_epilogue()
         self._check_source()
-        for spec in (self.w, self.y, self.bias, self.residual):
+        self._check_concatenation()
+        for spec in (self.w, self.y, self.bias, self.residual, *self.sources):
             if spec and spec.dtype != self.x.dtype:
                 raise UsageError("all tensors of a convolution must have one type")
         if self.tf32 and self.dtype != torch.float32:
@@ -123,6 +135,16 @@ class ConvProblem(NamedProblem):
                 if before >= size or padded - before >= 2 * size:
                     raise UsageError(f"reflected padding must be smaller than x={self.x}")
 
+    def _check_concatenation(self) -> None:
+        dim, shape = self.cat_dim, self.x.shape
+        if not self.sources and dim == 1:
+            return
+        if self.direction != FORWARD or len(self.sources) < 2 or not 1 <= dim < len(shape):
+            raise UsageError("sources= takes two or more tensors of a fwd problem, and cat_dim= a dimension from 1 on")
+        if concatenated_shape([spec.shape for spec in self.sources], dim) != shape or not self.x.is_packed:
+            raise UsageError(f"x={self.x} must be packed, and the concatenation of the sources")
+        self.set(x=replace(self.x, alignment=FULL_ALIGNMENT))
+
     @property
     def _padded_sizes(self) -> list[int]:
         """The positions that the filter passes over along each axis, padding included."""
@@ -130,12 +152,17 @@ class ConvProblem(NamedProblem):
 
     @functools.cached_property
     def features(self) -> frozenset[str]:
-        present = {PROLOGUE: self.prologue, PADDING_MODE: self.padding_mode != ZEROS}
+        present = {PROLOGUE: self.prologue, PADDING_MODE: self.padding_mode != ZEROS, SOURCES: self.sources}
         return frozenset(name for name, value in present.items() if value)
 
     @functools.cached_property
     def unfused(self) -> ConvProblem:
-        """The plain problem that is left once the source is written out, packed, as the GEMM sees it."""
+        """The plain problem that is left once the source is written out, packed, as the GEMM sees it.
+
+        Several sources are only concatenated, which may leave other features.
+        """
+        if self.sources:
+            return replace(self, sources=(), cat_dim=1)
         (name, source), *_ = self.named_inputs.items()
         shape, padding = source.shape, self.padding
         if self.padding_mode != ZEROS:
@@ -155,6 +182,8 @@ class ConvProblem(NamedProblem):
             "y": self.y,
             **window_values(self.stride, self.padding, self.dilation),
             "padding_mode": None if self.padding_mode == ZEROS else self.padding_mode,
+            "sources": self.sources,
+            "cat_dim": None if self.cat_dim == 1 else self.cat_dim,
             "groups": None if self.groups == 1 else self.groups,
             **(self.prologue.line_values() if self.prologue else {}),
             "bias": self.bias,
@@ -178,7 +207,8 @@ class ConvProblem(NamedProblem):
             return None
         residual = half_batch(self.residual) if self.residual else None
         prologue = self.prologue.halved() if self.prologue else None
-        return replace(self, x=half_batch(self.x), y=half_batch(self.y), residual=residual, prologue=prologue)
+        x, y, sources = half_batch(self.x), half_batch(self.y), tuple(map(half_batch, self.sources))
+        return replace(self, x=x, y=y, residual=residual, prologue=prologue, sources=sources)
 
     @property
     def is_fused(self) -> bool:
@@ -213,7 +243,7 @@ class ConvProblem(NamedProblem):
         if self.direction == BACKWARD_WEIGHTS:
             return {"x": self.x, "y": self.y, **vectors}, {"w": self.w}
         if self.direction == FORWARD:
-            return {"x": self.x, "w": self.w, **self.terms, **vectors}, {"y": self.y}
+            return {"x": self.sources or self.x, "w": self.w, **self.terms, **vectors}, {"y": self.y}
         return {"y": self.y, "w": self.w, **self.terms, **vectors}, {"x": self.x}
 
     @property

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from solvent.framework.memory_format import cat_channels_last
 from solvent.pytorch.passes import layout_costs
 from solvent.pytorch.passes.conversions import (
     GradientLayout,
     Layout,
-    cat_channels_last,
     channels_last_order,
     is_dense,
     pad_channels_last,

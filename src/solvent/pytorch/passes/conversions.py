@@ -135,12 +135,6 @@ class GradientLayout:
         return _apply(x, None, self.layout, CURRENT.get()) if is_differentiating(x) else x
 
 
-def cat_channels_last(tensors: Sequence[Tensor], dim: int) -> Tensor:
-    """`cat` in channels last. PyTorch's falls back to channels first in 1D, and for ambiguous slices."""
-    moved = channels_last_order(tensors[0].dim()).index(dim % tensors[0].dim())
-    return torch.cat([tensor.movedim(1, -1) for tensor in tensors], moved).movedim(-1, 1)
-
-
 def pad_channels_last(x: Tensor, pad: Sequence[int], value: float | None) -> Tensor:
     """Constant padding of spatial dimensions, with the result in channels last."""
     return F.pad(x.movedim(1, -1), (0, 0, *pad), value=value).movedim(-1, 1)

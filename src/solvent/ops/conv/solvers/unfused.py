@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from solvent.core.calls import below_autograd
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.problem import Problem
 from solvent.core.solver import Config
 from solvent.framework.kernel_solver import Launches
+from solvent.framework.memory_format import cat_channels_last
 from solvent.framework.parts import Delegating, Selections
-from solvent.ops.conv.problem import PADDING_MODE, PROLOGUE, STATISTICS, ConvProblem, StatisticsProblem
+from solvent.framework.vendor_solver import as_specified
+from solvent.ops.conv.problem import PADDING_MODE, PROLOGUE, SOURCES, STATISTICS, ConvProblem, StatisticsProblem
 from solvent.ops.conv.solvers.source import add_writing, composed_writing
 from solvent.ops.conv.solvers.vendor import vendor_allowance
 from solvent.runtime.device import Device
@@ -44,8 +48,22 @@ class _Passes(Selections):
         return self.choices()[0].run([source, *(inputs[at] for at in self._others)])  # type: ignore[list-item]
 
 
+class _Concatenation(Selections):
+    """The concatenated tensor is the model's own, which no workspace limit should refuse, so it is allocated."""
+
+    def __init__(self, problem: _Problem, device: Device) -> None:
+        super().__init__([problem.unfused], device)
+        self._conv = problem if isinstance(problem, ConvProblem) else problem.conv
+
+    def __call__(self, inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:
+        conv, count = self._conv, len(self._conv.sources)
+        with below_autograd():
+            x = (torch.cat if conv.x.is_channels_first else cat_channels_last)(list(inputs[:count]), conv.cat_dim)
+            return self.choices()[0].run([as_specified(x, conv.x), *inputs[count:]])
+
+
 class Unfused(Delegating[_Problem]):
-    features = frozenset({PROLOGUE, PADDING_MODE})
+    features = frozenset({PROLOGUE, PADDING_MODE, SOURCES})
 
     def refusal(self, problem: _Problem, device: Device) -> str | None:
         return None if problem.features & self.features else "has no source to write out"
@@ -61,6 +79,8 @@ class Unfused(Delegating[_Problem]):
         return vendor_allowance(problem.dtype)
 
     def plan(self, problem: _Problem, device: Device, config: Config) -> Plan:
+        if SOURCES in problem.features:
+            return Plan(_Concatenation(problem, device))
         passes = _Passes(problem, device)
         return Plan(passes, passes.writing.workspace_bytes, passes.writing.launches)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv.problem import BACKWARD_DATA
 from solvent.ops.conv.solvers.sm90.config import Fit
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit
@@ -91,8 +92,11 @@ def _wgrad_seconds(fit: WgradFit) -> float:
 
 
 def copying_seconds(staged: Staged) -> float:
-    sizes = (copy.span * staged.problem.dtype.itemsize for copy in staged.copies)
-    return sum(_NEXT_LAUNCH_SECONDS + 2 * size * _BYTE_SECONDS for size in sizes)
+    return sum(map(copy_seconds, staged.copies))
+
+
+def copy_seconds(spec: TensorSpec) -> float:
+    return _NEXT_LAUNCH_SECONDS + 2 * spec.span * spec.dtype.itemsize * _BYTE_SECONDS
 
 
 def _straddling(pitch: int, size: int) -> float:

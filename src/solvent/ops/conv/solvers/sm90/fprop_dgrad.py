@@ -20,7 +20,7 @@ from solvent.ops.conv.solvers.epilogue import (
     Epilogue,
     epilogue_names,
 )
-from solvent.ops.conv.solvers.sm90 import pipeline, prologue
+from solvent.ops.conv.solvers.sm90 import pipeline, prologue, sources
 from solvent.ops.conv.solvers.sm90.config import (
     IM2COL,
     PATCH,
@@ -80,6 +80,8 @@ class FpropDgradInstance(Instance):
             return layer
         if layer.groups > 1 and layer.depth * layer.itemsize % self.bytes:
             return "a load would reach into the next group's channels"
+        if reason := sources.why_not_fitting(staged, self):
+            return reason
         taps = [axis.taps if a < self.patch_axes else 1 for a, axis in enumerate(layer.reads)]
         loads = self.loads(staged, self.n, layer.reads, layer.batch, taps)
         if isinstance(loads, str):
@@ -119,7 +121,6 @@ INSTANCES = (
 class _LayerGeometry:
     """What all instances need to know. Axes come innermost first."""
 
-    source: TensorSpec
     batch: int
     groups: int
     depth: int
@@ -171,7 +172,7 @@ def _layer(staged: Staged) -> _LayerGeometry | str:
     if pixels_fastest:
         row = math.gcd(16 // size, out.shape[-1]) if out.strides[-1] == len(phases[0]) == 1 else 1
         widths = operands.pixels_per_load(out) if max(map(len, phases)) == 1 else 1, row if row * size >= 8 else 1
-    return _LayerGeometry(source, *sizes, size, reads, phases, steps, means, pixels_fastest, widths)
+    return _LayerGeometry(*sizes, size, reads, phases, steps, means, pixels_fastest, widths)
 
 
 class FpropDgradFit(Fit):
@@ -296,6 +297,7 @@ class FpropDgradFit(Fit):
             divisor(self.row_tiles),
             divisor(layer.groups),
             layer.depth,
+            sources.starts(self.staged),
             self.chunks,
             self.chunks_per_split,
             self.resident_stages or INT32_LIMIT - 1,
@@ -314,13 +316,14 @@ class FpropDgradFit(Fit):
             is_im2col=bool(loads.im2col),
             nchw_boxes=loads.nchw_boxes,
             rewrites=self.rewrites,
+            cat_coordinate=sources.coordinate(self.staged),
             ping_pong=bool(instance.ping_pong),
             phases=self.phases,
             use_pdl=overlaps,
             gathers_moments=gathers_moments,
         )
-        source_name, _, out_name = operands.operand_names(problem)
-        maps = View(source_name, loads.tensor_map(layer.source, depth)), View("w", weights)
+        _, _, out_name = operands.operand_names(problem)
+        maps = sources.tensor_maps(self.staged, loads, depth), View("w", weights)
         results = ("partials", Epilogue()) if instance.split_k else (out_name, epilogue_names(problem))
         launches.launch(
             sm90_fprop_dgrad,

@@ -77,6 +77,7 @@ class Work(NamedTuple):
     row_tiles: FastDivmod
     groups: FastDivmod
     depth: int  # source channels in a group
+    source_starts: tuple[int, ...]  # see `sources`
     chunks: int  # the K steps that those channels take
     chunks_per_split: int
     weight_loads: int  # later steps find their weights still in the pipeline's buffers
@@ -128,6 +129,7 @@ class Shape(NamedTuple):
     is_im2col: Integer  # whether the source's TMA descriptor is in im2col mode
     nchw_boxes: Integer  # square TMA boxes in a load of NCHW, and otherwise 0
     rewrites: Integer  # whether two warps change each load of the source before the consumers get it
+    cat_coordinate: Integer
     ping_pong: Integer
     phases: Integer
     use_pdl: Integer
@@ -137,8 +139,8 @@ class Shape(NamedTuple):
 class Tensors(NamedTuple):
     """The kernel's per-call parameters."""
 
-    source: tl.tensor  # a TMA descriptor
-    weights: tl.tensor  # likewise
+    sources: tl.tuple  # TMA descriptors: one, or one for each part of a concatenation
+    weights: tl.tensor  # a TMA descriptor
     vectors: Vectors
     out: tl.tensor
     epilogue: Epilogue

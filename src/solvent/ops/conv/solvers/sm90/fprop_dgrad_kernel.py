@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from solvent.kernels import sm90
 from solvent.ops.conv.solvers.epilogue import Epilogue
-from solvent.ops.conv.solvers.sm90 import pipeline, prologue
+from solvent.ops.conv.solvers.sm90 import pipeline, prologue, sources
 from solvent.ops.conv.solvers.sm90.epilogue import load_norms, normalized, store_tile
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tensors, Work
 from solvent.ops.conv.solvers.source import Vectors
@@ -165,10 +165,12 @@ def _each_source_load(
                 pipeline.rewriter_release(loaded)
             elif shape.nchw_boxes > 0:
                 pipeline.load_nchw(
-                    tensors.source, place[0], channel + place[1:], buffer, loaded, shape.nchw_boxes, shape.depth
+                    tensors.sources[0], place[0], channel + place[1:], buffer, loaded, shape.nchw_boxes, shape.depth
                 )
             else:
-                sm90.tma_load(tensors.source, channel + place, shifts, buffer, loaded)
+                sources.load(
+                    tensors.sources, work.source_starts, shape.cat_coordinate, channel + place, shifts, buffer, loaded
+                )
             state = pipeline.advance(memory.b, state)
             tap, wrapped = _next_tap(tap, item.taps, shape.patch_axes)
             chunk += wrapped
@@ -184,7 +186,7 @@ def _source_producer(
     matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
-    sm90.prefetch(tensors.source)
+    sources.prefetch(tensors.sources)
     _each_source_load(tensors, work, axes, memory, shape, False)
 
 
@@ -271,7 +273,7 @@ def _consumer(
 
 @gluon_jit
 def sm90_fprop_dgrad(
-    source: tl.tensor,
+    source_maps: tl.tuple,
     weights: tl.tensor,
     vectors: Vectors,
     out: tl.tensor,
@@ -291,5 +293,5 @@ def sm90_fprop_dgrad(
         2,
         (_source_producer, _weights_producer, _rewriter),
         (1, 1, 2) if shape.rewrites else (1, 1),
-        (Tensors(source, weights, vectors, out, epilogue, moments), work, axes, output, memory, matrices, shape),
+        (Tensors(source_maps, weights, vectors, out, epilogue, moments), work, axes, output, memory, matrices, shape),
     )

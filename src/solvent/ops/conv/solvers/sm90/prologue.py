@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from solvent.activations.kernels import activate, kind
+from solvent.framework.named_problem import list_name
 from solvent.kernels import sm90
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.prologue import Prologue
@@ -50,7 +51,7 @@ def why_not_staged(staged: Staged) -> str | None:
     problem = staged.problem
     if problem.prologue and problem.dtype.itemsize != 2:
         return "has a prologue only for 16-bit types"  # TMA would round to TF32 before the mean is taken off
-    if problem.prologue and operand_names(problem)[0] in staged.launches.substitutes:
+    if problem.prologue and operand_names(problem)[0] in map(list_name, staged.launches.substitutes):
         return "would copy the source, which can apply the prologue as well"
     return None
 

@@ -11,7 +11,7 @@ from solvent.core.solver import Config, Solver
 from solvent.errors import NotApplicableError
 from solvent.framework.kernel_solver import Launches
 from solvent.kernels import sm90
-from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, PROLOGUE, ConvProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, PROLOGUE, SOURCES, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.packing import unpack_output
 from solvent.ops.conv.solvers.sm90 import costs, fprop_dgrad, prologue, wgrad
@@ -53,7 +53,7 @@ class HopperSolver(Solver[ConvProblem]):
     def __init__(self, id: str, direction: str, instances: Sequence[Instance], stage: Staging) -> None:
         super().__init__(id, direction)
         if stage is stage_channels_last and direction != BACKWARD_WEIGHTS:
-            self.features = frozenset({PROLOGUE})
+            self.features = frozenset({PROLOGUE, SOURCES})
         self.instances = {str(instance): instance for instance in instances}
         self._stage = functools.lru_cache(64)(functools.partial(_try_staging, stage))
         self._fit = functools.lru_cache(64)(self._try_fit)
@@ -98,6 +98,8 @@ class HopperSolver(Solver[ConvProblem]):
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         """Above the portable kernels' where a step is full of real channels, and a filter repays any copies."""
+        if problem.sources:
+            return 0.75 if self._beats_concatenating(problem, device) else 0.3
         staged = self._staged(problem, device)
         sizes = Sizes.of(staged.problem)
         has_work = problem.taps > 1 and min(sizes.rows, sizes.depth_bytes) >= 48
@@ -119,6 +121,14 @@ class HopperSolver(Solver[ConvProblem]):
             unpack_output(launches, name, out)
         return launches.plan()
 
+    def _beats_concatenating(self, problem: ConvProblem, device: Device) -> bool:
+        """Whether the copy takes longer than is lost on the instances that the sources rule out."""
+        whole = problem.unfused
+        if self.why_not(whole, device) or (whole.features and self.preference(whole, device) < 0.5):
+            return False
+        own, plain = (self.seconds(each, device, self._promising(each, device)[0]) for each in (problem, whole))
+        return own < plain + costs.copy_seconds(whole.x)
+
     def _staged(self, problem: ConvProblem, device: Device) -> Staged:
         if isinstance(staged := self._stage(problem, device), str):
             raise NotApplicableError(f"{self.id} does not apply to '{problem}': {staged}")
@@ -133,7 +143,8 @@ class HopperSolver(Solver[ConvProblem]):
         return fit
 
     def _defaults(self, problem: ConvProblem, device: Device) -> list[Instance]:
-        if problem.prologue:  # the usual defaults load by im2col, and so would apply it once for each tap
+        # The usual defaults' im2col would apply a prologue once for each tap, and their loads may cross sources.
+        if problem.features:
             return self._promising(problem, device)[:1]
         staged = self._staged(problem, device)
         return [instance for _, instance in _ranked(self._default_instances(Sizes.of(staged.problem)), staged, device)]

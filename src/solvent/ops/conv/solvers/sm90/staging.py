@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Launches
@@ -14,6 +14,9 @@ from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.packing import packed, packed_output, transposed
 from solvent.runtime.device import Device
 from solvent.runtime.tensor_map import ALIGNMENT
+
+MAX_SOURCES = 20
+"""A source's TMA descriptor takes 128 of the 4,096 bytes that a kernel's parameters may have."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,9 @@ class Staged:
     """Where a weight gradient's taps are folded into its channels, how many each tap has."""
     nchw: bool = False
     """Whether the kernel reads NCHW."""
+    sources: dict[str, TensorSpec] = field(default_factory=dict)
+    """By name, the tensors that the kernel reads in place of x, which is their concatenation along `cat_dim`."""
+    cat_dim: int = 1
 
     @functools.cached_property
     def min_bytes(self) -> int:
@@ -104,12 +110,25 @@ def stage(problem: ConvProblem, device: Device) -> Staged | str:
     """Stages the problem in channels last, or says why it cannot be."""
     if reason := _group_refusal(problem):
         return reason
+    if problem.sources:
+        return _stage_sources(problem, device)
     problem, launches = operands.without_stride(problem), Launches(problem, device)
     is_wgrad, source = problem.direction == BACKWARD_WEIGHTS, problem.inputs[0]
     second = gradient_operand(launches, problem.y) if is_wgrad else _weights(launches, problem)
     # The source is copied last, so that L2 still holds some of it.
     first = source if is_readable(source) else copied(launches, operands.operand_names(problem)[0], source)
     return _staged(problem, first, second, launches)
+
+
+def _stage_sources(problem: ConvProblem, device: Device) -> Staged | str:
+    if len(problem.sources) > MAX_SOURCES:
+        return f"reads at most {MAX_SOURCES} sources"
+    launches = Launches(problem, device)
+    w, named = _weights(launches, problem), itertools.islice(problem.named_inputs.items(), len(problem.sources))
+    sources = {name: spec if is_readable(spec) else copied(launches, name, spec) for name, spec in named}
+    x = TensorSpec.dense(problem.x.shape, problem.dtype, channels_last=True)
+    inner = replace(problem.unfused, x=x, w=w)
+    return Staged(inner, launches, copies_in(problem, launches), sources=sources, cat_dim=problem.cat_dim)
 
 
 def stage_nchw(problem: ConvProblem, device: Device) -> Staged | str:
@@ -129,4 +148,6 @@ def stage_nchw(problem: ConvProblem, device: Device) -> Staged | str:
 def as_matrix(staged: Staged) -> TensorSpec | None:
     """The source of a 1x1 layer as one row of pixels, which needs no im2col."""
     problem = staged.problem
+    if staged.cat_dim > 1 or not all(map(as_one_row, staged.sources.values())):
+        return None
     return as_one_row(problem.inputs[0]) if operands.is_pointwise(problem) and not staged.nchw else None
