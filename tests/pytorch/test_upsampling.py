@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import solvent
+from solvent.framework import autograd
 from solvent.ops.conv.arguments import geometry
 from solvent.pytorch.passes.patterns import upsampling
 
@@ -157,10 +158,8 @@ def test_resampling_stays_in_16_bits_unless_fp32_can_be_seen(forward, wide, monk
     exact, problems = net(forward), []
     ours, theirs = pair(copy.deepcopy(exact).float())
     exact.conv.register_forward_pre_hook(lambda _, given: given[0].double())
-    bind = solvent.framework.autograd.bind
-    monkeypatch.setattr(
-        "solvent.framework.autograd.bind", lambda *given: problems.append(str(given[0])) or bind(*given)
-    )
+    bind = autograd.bind
+    monkeypatch.setattr(autograd, "bind", lambda *given: problems.append(str(given[0])) or bind(*given))
     with torch.autocast(DEVICE.torch_device.type, torch.bfloat16):
         found, plain = (outcome(model, image(dtype=torch.float32)) for model in (ours, theirs))
     assert problems

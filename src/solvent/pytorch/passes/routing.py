@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from solvent import functional
 from solvent.core.calls import CALLS
+from solvent.core.db import shipped
 from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT, Options, resolved
 from solvent.errors import UsageError
@@ -160,14 +161,14 @@ def _with_fallback(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Call
 
 
 def _targets() -> dict[Any, Callable[..., Any]]:
-    found = {
-        getattr(F, name): getattr(functional, name) for name in (*_POOLS, *_NORMS, "fold", "unfold", "interpolate")
-    }
+    names = *_POOLS, *_NORMS, "fold", "unfold", "interpolate"
+    found = {getattr(F, name): getattr(functional, name) for name in names}
     found[F.instance_norm] = _instance_norm
     for function in (F.group_norm, F.adaptive_avg_pool3d, F.adaptive_max_pool3d):
         found[function] = _contiguous_on_gpu(found[function])
     for name in ("rms_norm", *(name for name in _POOLS if "1d" in name)):
         found[getattr(F, name)] = _only_contiguous(getattr(functional, name))
+    found[torch.rms_norm] = found[F.rms_norm]  # which Dynamo records for it
     for name in (name for name in _POOLS if "max" in name):
         found[getattr(F, f"{name}_with_indices")] = _with_indices(found[getattr(F, name)], 2 if "ada" in name else 6)
     return found
@@ -200,8 +201,9 @@ def interpolation_of(node: Node, function: Callable[..., Tensor] = ROUTES[F.inte
 
 def _beats_inductor(interpolation: Node) -> bool:
     """Inductor's gradient scatters with atomics. Its forward pass wins only where it is fused with a user."""
-    users = (user for user in interpolation.users if user.op != "output")
-    return example(interpolation).requires_grad or all("convolution" in user.kwargs for user in users)
+    y, users = example(interpolation), (user for user in interpolation.users if user.op != "output")
+    is_timed = y.is_cpu or (y.is_cuda and shipped.covers(describe(y.device)))
+    return is_timed and (y.requires_grad or all("convolution" in user.kwargs for user in users))
 
 
 def route(graph: Graph, for_inductor: bool) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from solvent.core.invoker import Tensors
+from solvent.core.solver import UNTRUSTED
 from solvent.framework.problem import BACKWARD, FORWARD, LONG_SUM
 from solvent.framework.vendor_solver import Vendor, vendor_preference
 from solvent.ops.resample.problem import ResampleProblem
@@ -76,8 +77,9 @@ class VendorResample(Vendor[ResampleProblem]):
         return vendor_preference(device)
 
     def wider_type(self, problem: ResampleProblem, device: Device) -> torch.dtype | None:
-        """PyTorch adds gradients in 16 bits, and on the CPU rounds its weights to them."""
-        is_narrow = problem.direction == BACKWARD or (problem.taps > 1 and not device.is_gpu)
+        """PyTorch adds gradients in 16 bits, except a GPU's nearest ones, and on the CPU rounds its weights to them."""
+        is_backward, has_weights = problem.direction == BACKWARD, problem.taps > 1
+        is_narrow = (is_backward and has_weights) if device.is_gpu else (is_backward or has_weights)
         return torch.float32 if is_narrow and problem.x.dtype.itemsize == 2 else None
 
     def function(self, problem: ResampleProblem, device: Device) -> Callable[..., Tensors]:
@@ -93,6 +95,10 @@ class VendorBackward(VendorResample):
     """On a GPU, PyTorch's linear and cubic gradients add with atomics, in no fixed order."""
 
     deterministic = False
+
+    def preference(self, problem: ResampleProblem, device: Device) -> float:
+        """Atomics that meet at one element are many times slower than a gather, on any GPU."""
+        return UNTRUSTED if device.is_gpu and problem.taps > 1 else super().preference(problem, device)
 
 
 SOLVERS = (VendorResample("resample.vendor.fwd", FORWARD), VendorBackward("resample.vendor.bwd", BACKWARD))

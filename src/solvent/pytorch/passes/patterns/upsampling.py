@@ -7,6 +7,7 @@ of 2 and a 3x3 filter, that has 4 products a result in place of 9.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,20 +64,17 @@ def _join_repeats(graph: Graph, for_inductor: bool) -> None:
         if node.target not in (torch.repeat_interleave, "repeat_interleave"):
             continue
         given = arguments_of(node, lambda input, repeats, dim: None)
-        if (
-            not given
-            or not is_supported(x := given["input"])
-            or not type(given["repeats"]) is type(given["dim"]) is int
-        ):
+        x, repeats, dim = map(given.get, ("input", "repeats", "dim"))
+        if not (isinstance(x, Node) and is_supported(x) and type(repeats) is int and type(dim) is int):
             continue
-        rank = example(x).dim()
-        if not 2 <= given["dim"] % rank < rank <= 5 or given["repeats"] < 2:
+        if not 3 <= (rank := example(x).dim()) <= 5 or dim % rank < 2 or repeats < 2:
             continue
-        factors = tuple(given["repeats"] if dim == given["dim"] % rank else 1 for dim in range(2, rank))
+        factors = [repeats if each == dim % rank else 1 for each in range(2, rank)]
         if x.target is repeat_pixels and len(x.users) == 1 and can_move_to([x], node):
-            merge([x, node], repeat_pixels, (x.args[0], tuple(a * b for a, b in zip(x.args[1], factors, strict=True))))
+            source, earlier = arguments_of(x).values()
+            merge([x, node], repeat_pixels, (source, tuple(map(operator.mul, earlier, factors))))
         else:
-            merge([node], repeat_pixels, (x, factors))
+            merge([node], repeat_pixels, (x, tuple(factors)))
 
 
 def _repeats(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
