@@ -70,6 +70,9 @@ class Model:
             self.memory = np.full((BASE + _int(size)) // 2, np.nan, np.float32)  # an element for every two bytes
         return tl.full((), BASE, tl.int32)
 
+    def scheduling_barrier(self):
+        pass
+
     def mbarrier_init(self, address, count, arrivals):
         new = {_int(address) + 8 * i: Barrier(_int(arrivals)) for i in range(_int(count))}
         assert len(new) <= 128
@@ -119,6 +122,9 @@ class Model:
         self.barriers[_int(barrier)].update(1, _int(size))
 
     def prefetch(self, mapped):
+        pass
+
+    def prefetch_l2(self, pointers, mask):
         pass
 
     def tma_load(self, mapped, corner, shifts, target, barrier):
@@ -199,6 +205,9 @@ class Model:
 
     def like(self, values, other):
         return values
+
+    def thread_numbers(self):
+        return _tensor(np.arange(128, dtype=np.int32), tl.int32)
 
     def indices(self, piece):
         return tuple(_tensor(np.arange(size, dtype=np.int32), tl.int32) for size in piece.handle.data.shape)

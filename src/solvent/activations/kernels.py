@@ -79,11 +79,17 @@ def _power(base: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def _bound(VALUE: tl.constexpr, z: tl.tensor) -> tl.tensor:
+    """A clamp's bound in z's type. `tl.cast` would round it to fp32 first, and Gluon has no `tl.full`."""
+    return tl.full((), VALUE, z.dtype) if z.dtype == tl.float64 else tl.cast(VALUE, z.dtype)
+
+
+@jit
 def activate(z: tl.tensor, KIND: ActivationKind) -> tl.tensor:
     if KIND.NAME == "abs":
         z = tl.abs(z)
     elif KIND.NAME == "clamp":
-        low, high = tl.full((), KIND.ALPHA, z.dtype), tl.full((), KIND.BETA, z.dtype)
+        low, high = _bound(KIND.ALPHA, z), _bound(KIND.BETA, z)
         z = tl.where(z < low, low, tl.where(z > high, high, z))
     elif KIND.NAME == "elu":
         z = tl.where(z > 0, z, KIND.ALPHA * _expm1(z))
@@ -120,7 +126,7 @@ def activation_gradient(z: tl.tensor, g: tl.tensor, KIND: ActivationKind) -> tl.
     if KIND.NAME == "abs":
         g = tl.where(z > 0, g, tl.where(z < 0, -g, 0))
     elif KIND.NAME == "clamp":
-        g = tl.where((z <= tl.full((), KIND.ALPHA, z.dtype)) | (z >= tl.full((), KIND.BETA, z.dtype)), 0, g)
+        g = tl.where((z <= _bound(KIND.ALPHA, z)) | (z >= _bound(KIND.BETA, z)), 0, g)
     elif KIND.NAME == "elu":
         g = tl.where(z > 0, g, g * KIND.ALPHA * tl.exp(z))
     elif KIND.NAME == "gelu":

@@ -13,12 +13,12 @@ from solvent.runtime.language import jit, tl
 @jit
 def small(like: tl.tensor) -> tl.tensor:
     """The factor that scales data down. After it, 2^48 squares of the largest numbers add up without overflow."""
-    return tl.full((), 2.0**-600 if like.dtype == tl.float64 else 2.0**-90, like.dtype)
+    return tl.cast(2.0**-600 if like.dtype == tl.float64 else 2.0**-90, like.dtype)
 
 
 @jit
 def large(like: tl.tensor) -> tl.tensor:
-    return tl.full((), 2.0**600 if like.dtype == tl.float64 else 2.0**90, like.dtype)
+    return tl.cast(2.0**600 if like.dtype == tl.float64 else 2.0**90, like.dtype)
 
 
 @jit
@@ -93,7 +93,7 @@ def half_distance(values: tl.tensor, centre: tl.tensor) -> tl.tensor:
 @jit
 def gradient_factors(invstd: tl.tensor) -> tl.tuple:
     """The factor that keeps the sum of (x - mean) * dy in range for a row, and its inverse."""
-    is_wide = invstd < tl.full((), 2.0**-300 if invstd.dtype == tl.float64 else 2.0**-45, invstd.dtype)
+    is_wide = invstd < tl.cast(2.0**-300 if invstd.dtype == tl.float64 else 2.0**-45, invstd.dtype)
     return tl.where(is_wide, small(invstd), 1), tl.where(is_wide, large(invstd), 1)
 
 

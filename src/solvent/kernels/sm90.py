@@ -106,6 +106,14 @@ def shared_memory(size: Any, _semantic: Any = None) -> Any:
 
 
 @_builtin
+def scheduling_barrier(_semantic: Any = None) -> None:
+    """Ends a basic block by a branch that is never taken, so that the assembler moves no work across this point."""
+    _ptx(
+        ".reg .pred never; again: mov.u32 $0, %nctaid.y; setp.eq.u32 never, $0, 2; @never bra.uni again;", [], _semantic
+    )
+
+
+@_builtin
 def mbarrier_init(address: Any, count: Any, arrivals: int, _semantic: Any = None) -> None:
     """Initializes up to 128 mbarriers of 8 bytes each. A phase of each completes after this many `arrivals`."""
     text = (
@@ -146,6 +154,14 @@ def mbarrier_expect_tx(barrier: Any, size: Any, _semantic: Any = None) -> None:
 def prefetch(tensor_map: Any, _semantic: Any = None) -> None:
     """Fetches a TMA descriptor, which the first load would wait for."""
     _ptx("prefetch.tensormap [$1];", [tensor_map], _semantic)
+
+
+@_builtin
+def prefetch_l2(pointers: Any, mask: Any, _semantic: Any = None) -> None:
+    """Starts to bring the cache line at each pointer into L2."""
+    text = "{ .reg .pred wanted; setp.ne.u32 wanted, $2, 0; @wanted prefetch.global.L2 [$1]; }"
+    arguments = [pointers, mask.to(tl.int32, _semantic=_semantic)]
+    gl.inline_asm_elementwise(text, "=r,l,r", arguments, tl.int32, False, 1, _semantic=_semantic)
 
 
 @_builtin
@@ -361,6 +377,12 @@ def widened(piece: Any, _semantic: Any = None) -> Any:
 def like(values: Any, other: Any, _semantic: Any = None) -> Any:
     """Gives `values` the layout of `other`. The threads must hold them so already."""
     return gl.convert_layout(values, other.type.layout, assert_trivial=True, _semantic=_semantic)
+
+
+@_builtin
+def thread_numbers(_semantic: Any = None) -> Any:
+    """Each thread's number in its warpgroup."""
+    return gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]), _semantic=_semantic)
 
 
 @_builtin

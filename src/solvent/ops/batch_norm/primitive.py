@@ -46,56 +46,82 @@ class BatchNormPrimitive(Primitive[BatchNormProblem]):
     def fill(
         self, problem: BatchNormProblem, inputs: Sequence[Tensor], exact: bool, generator: torch.Generator
     ) -> None:
-        # x lies far from 0, where a variance taken from plain squares fails. dy has a mean, so that its terms show.
-        centre = 8 if problem.x.dtype.itemsize == 2 else 64
-        gradient = min(1.0, 2048 / problem.samples) if problem.scale == torch.float16 else 1.0
-        ranges = {"x": (centre - 1.5, centre + 1.5), "dy": (-gradient / 2, gradient), "scale": (-2, 2)}
-        ranges |= dict.fromkeys(("saved_mean", "running_mean"), (centre - 0.5, centre + 0.5))
-        ranges |= dict.fromkeys(("saved_invstd", "running_var"), (0.5, 2))
-        ranges["saved_count"] = problem.samples, 3 * problem.samples
-        for name, flat in zip(problem.named_inputs, inputs, strict=True):
-            fill_uniform(flat, *ranges.get(name, (-1, 1)), generator)
-            if name == "y":
-                flat.clamp_(min=0)
-            elif name == "x":
-                _vary(problem, flat, generator)
-            elif name == "terms":
-                flat.view(len(TERMS), -1)[0] += centre
-            elif name == "moments":
-                _make_moments(flat.view(problem.ranks, len(MOMENTS), -1), centre)
+        fill_named(problem, dict(zip(problem.named_inputs, inputs, strict=True)), generator)
 
     def expect(self, problem: BatchNormProblem, inputs: Sequence[Tensor], generator: torch.Generator) -> list[Expected]:
-        """The reference for each result. Statistics need all of a channel, so a sample is a few whole channels."""
-        shape, budget = problem.x.shape, 2**24 if inputs[0].is_cuda else 2**21
-        counts = shrink(problem.broadcast_shape, budget // problem.samples)
-        kept = [
-            sample_positions(size, count, generator)
-            for size, count in zip(problem.broadcast_shape, counts, strict=True)
-        ]
-        whole = [
-            torch.arange(shape[d], device=generator.device) if d in problem.sample_dims else kept[d]
-            for d in range(len(shape))
-        ]
-        given = {}
-        for name, tensor in zip(problem.named_inputs, inputs, strict=False):
-            tensor = tensor.view(problem.broadcast_shape) if tensor.dim() == 1 else tensor
-            for dim in (dim for dim, size in enumerate(problem.broadcast_shape) if counts[dim] < size):
-                tensor = tensor.index_select(dim, kept[dim])
-            given[name] = (tensor.view(-1, *counts) if name in _TABLES else tensor).double()
-        backward = _from_terms if problem.stage == APPLY else _backward
-        results = (backward if problem.direction == BACKWARD else _forward)(problem, given)
+        given = dict(zip(problem.named_inputs, inputs, strict=False))
+        if problem.mask:
+            return [*expected(problem, given, {"y": problem.result}, generator), _mask(problem, given, generator)]
+        return expected(problem, given, result_specs(problem), generator)
 
-        def expected(name: str, spec: TensorSpec) -> Expected:
-            (value, error), limits = results[name], torch.finfo(spec.dtype)
-            index = whole if spec.shape == shape else kept
-            if name in _TABLES:
-                rows = torch.arange(len(value), device=generator.device)
-                index, value, error = [rows, kept[1]], value.flatten(1), error.flatten(1)
-            elif len(spec.shape) == 1:
-                index, value, error = kept[1:2], value.flatten(), error.flatten()
-            return Expected(index, value, 1.0, limits.eps / 2, error + limits.smallest_normal * limits.eps, name)
 
-        return [expected(name, spec) for name, spec in result_specs(problem).items()]
+def fill_named(problem: BatchNormProblem, inputs: Mapping[str, Tensor], generator: torch.Generator) -> None:
+    # x lies far from 0, where a variance taken from plain squares fails. dy has a mean, so that its terms show.
+    centre = 8 if problem.x.dtype.itemsize == 2 else 64
+    gradient = min(1.0, 2048 / problem.samples) if problem.scale == torch.float16 else 1.0
+    ranges = {"x": (centre - 1.5, centre + 1.5), "dy": (-gradient / 2, gradient), "scale": (-2, 2)}
+    ranges |= dict.fromkeys(("saved_mean", "running_mean"), (centre - 0.5, centre + 0.5))
+    ranges |= dict.fromkeys(("saved_invstd", "running_var"), (0.5, 2))
+    ranges["saved_count"] = problem.samples, 3 * problem.samples
+    for name, flat in inputs.items():
+        fill_uniform(flat, *ranges.get(name, (-1, 1)), generator)
+        if name == "y":
+            flat.clamp_(min=0)
+        elif name == "x":
+            _vary(problem, flat, generator)
+        elif name == "terms":
+            flat.view(len(TERMS), -1)[0] += centre
+        elif name == "moments":
+            _make_moments(flat.view(problem.ranks, len(MOMENTS), -1), centre)
+
+
+def expected(
+    problem: BatchNormProblem, inputs: Mapping[str, Tensor], specs: Mapping[str, TensorSpec], generator: torch.Generator
+) -> list[Expected]:
+    """The reference for each result. Statistics need all of a channel, so a sample is a few whole channels."""
+    shape, budget = problem.x.shape, 2**24 if inputs["x"].is_cuda else 2**21
+    counts = shrink(problem.broadcast_shape, budget // problem.samples)
+    kept = [
+        sample_positions(size, count, generator) for size, count in zip(problem.broadcast_shape, counts, strict=True)
+    ]
+    whole = [
+        torch.arange(shape[d], device=generator.device) if d in problem.sample_dims else kept[d]
+        for d in range(len(shape))
+    ]
+    given = {}
+    for name, tensor in inputs.items():
+        tensor = tensor.view(problem.broadcast_shape) if tensor.dim() == 1 else tensor
+        for dim in (dim for dim, size in enumerate(problem.broadcast_shape) if counts[dim] < size):
+            tensor = tensor.index_select(dim, kept[dim])
+        given[name] = (tensor.view(-1, *counts) if name in _TABLES else tensor).double()
+    backward = _from_terms if problem.stage == APPLY else _backward
+    results = (backward if problem.direction == BACKWARD else _forward)(problem, given)
+    if "dy" in given:  # for a problem that computes it first
+        results["dy"] = given["dy"], given["dy"] * 0
+
+    def bounded(name: str, spec: TensorSpec) -> Expected:
+        (value, error), limits = results[name], torch.finfo(spec.dtype)
+        index = whole if spec.shape == shape else kept
+        if name in _TABLES:
+            rows = torch.arange(len(value), device=generator.device)
+            index, value, error = [rows, kept[1]], value.flatten(1), error.flatten(1)
+        elif len(spec.shape) == 1:
+            index, value, error = kept[1:2], value.flatten(), error.flatten()
+        return Expected(index, value, 1.0, limits.eps / 2, error + limits.smallest_normal * limits.eps, name)
+
+    return [bounded(name, spec) for name, spec in specs.items()]
+
+
+def _mask(problem: BatchNormProblem, inputs: Mapping[str, Tensor], generator: torch.Generator) -> Expected:
+    """The mask of some images. A bit may have either value where the activation's input is next to 0."""
+    batch, each = problem.x.shape[0], problem.x.numel // problem.x.shape[0]
+    images = sample_positions(batch, max(2, 2**21 // each), generator)
+    given = {n: (t.view(problem.broadcast_shape) if t.dim() == 1 else t[images]).double() for n, t in inputs.items()}
+    found = reference.normalize(problem, given)
+    doubt = _errors(problem, given, found)[1] + torch.finfo(problem.dtype).smallest_normal
+    least, most = (reference.mask_bytes((found.z + sign * doubt).movedim(1, -1).flatten()) for sign in (-1, 1))
+    index = (images[:, None] * (each // 8) + torch.arange(each // 8, device=images.device)).flatten()
+    return Expected([index], least.double(), 1.0, 0.0, (most - least).double(), "mask")
 
 
 def _vary(problem: BatchNormProblem, flat: Tensor, generator: torch.Generator) -> None:

@@ -26,6 +26,8 @@ of range, it is that of the data times `standardizing.SMALL`, with a minus sign.
 TERMS = ("centre", "gain", "shift", "level", "tilt")
 """The rows of `terms`. With c = x - centre, the activation's input is c * gain + shift + residual, and from the
 gradient dz there, dx = (dz - level - c * tilt) * gain. Level and tilt are sums over the ranks."""
+MASKED = frozenset({"mask"})
+"""The `features` of a problem with a mask."""
 _MAX_RANKS = 2**20
 _TENSORS, _PARAMETERS = ("dy", "y", "residual"), ("scale", "bias", "running")
 _LAYOUTS = ("first", "last")
@@ -40,6 +42,7 @@ _WORDS = (
     "ranks",
     "saved",
     "per_activation",
+    "mask",
     "deterministic",
 )
 """The order of a line."""
@@ -80,6 +83,8 @@ class BatchNormProblem(NamedProblem):
     stage: str | None = None
     ranks: int = 1
     """How many ranks' moments `fwd` applies."""
+    mask: bool = False
+    """Whether `infer` also writes a bit for each element of y, in memory order, which is set where ReLU has a slope."""
 
     def canonicalize(self) -> None:
         if not 1 <= self.ranks <= _MAX_RANKS:
@@ -115,6 +120,7 @@ class BatchNormProblem(NamedProblem):
             ),
             (self.stage and (self.is_frozen or self.per_activation), "a stage is for spatial statistics of the batch"),
             (self.stage and self.skip, "a stage takes no skip"),
+            (self.mask and not self.can_mask, "mask needs infer with relu, and channels last in multiples of 8"),
             (self.ranks > 1 and step != (FORWARD, APPLY), "only fwd with stage=apply takes ranks"),
             (
                 step == (FORWARD, GATHER) and (has_vectors or self.activation or self.residual),
@@ -191,6 +197,15 @@ class BatchNormProblem(NamedProblem):
         return self.channels_last or self.samples == self.x.shape[0]
 
     @property
+    def can_mask(self) -> bool:
+        is_packable = self.has_adjacent_channels and not self.per_activation and self.channels % 8 == 0
+        return self.direction == INFERENCE and self.activation == RELU and is_packable
+
+    @property
+    def features(self) -> frozenset[str]:
+        return MASKED if self.mask else frozenset()
+
+    @property
     def is_frozen(self) -> bool:
         """Whether the statistics do not depend on x."""
         return self.direction == INFERENCE or (self.direction == BACKWARD and bool(self.running))
@@ -244,6 +259,8 @@ class BatchNormProblem(NamedProblem):
     def _outputs(self) -> dict[str, TensorSpec]:
         if self.skip == "y":
             return self._saved
+        if self.mask:
+            return {"y": self.result, "mask": mask_of(self.x)}
         if self.direction != BACKWARD:
             return self._exchanged(GATHER) or {"y": self.result} | (self._saved if self.direction == FORWARD else {})
         if self.stage == APPLY:
@@ -264,6 +281,10 @@ class BatchNormProblem(NamedProblem):
     @property
     def flops(self) -> int:
         return self.x.numel * {INFERENCE: 2, FORWARD: 5, BACKWARD: 8}[self.direction]
+
+
+def mask_of(y: TensorSpec) -> TensorSpec:
+    return TensorSpec.dense(((y.numel + 7) // 8,), torch.uint8)
 
 
 def _follows_channels_last(x: TensorSpec) -> bool:

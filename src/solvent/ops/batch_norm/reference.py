@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from solvent.ops.batch_norm.problem import MOMENTS, BatchNormProblem
@@ -42,6 +43,12 @@ def normalize(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> Normali
     standard = (x - mean) * invstd
     z = standard * given.get("scale", 1.0) + given.get("bias", 0.0) + given.get("residual", 0.0)
     return Normalized(samples, mean, var, invstd, standard, z)
+
+
+def mask_bytes(flat: Tensor) -> Tensor:
+    """The mask of a ReLU's output, which is given in memory order."""
+    bits = torch.nn.functional.pad(~(flat <= 0), (0, -len(flat) % 8)).view(-1, 8)
+    return sum((bits[:, i].byte() << i for i in range(1, 8)), bits[:, 0].byte())
 
 
 def running(problem: BatchNormProblem, given: Mapping[str, Tensor], batch: Normalized) -> tuple[Tensor, Tensor]:

@@ -14,12 +14,13 @@ from solvent.activations.spec import Activation
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
-from solvent.ops.conv import reference, statistics_checks
+from solvent.ops.conv import reference, statistics_checks, sums_checks
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, SOURCES, BiasProblem, ConvProblem, StatisticsProblem, parse
 from solvent.ops.conv.prologue import VECTORS
+from solvent.ops.conv.sums_problem import SUMS, SumsProblem
 from solvent.runtime.dtypes import acc_dtype
 
-AnyProblem = ConvProblem | BiasProblem | StatisticsProblem
+AnyProblem = ConvProblem | BiasProblem | StatisticsProblem | SumsProblem
 _LinearProblem = ConvProblem | BiasProblem
 
 _INTEGER_SUM = 24  # the deviation aimed at: bf16 holds every integer up to 256
@@ -41,10 +42,10 @@ class ConvPrimitive(Primitive[AnyProblem]):
     )
 
     def parse(self, words: list[str]) -> AnyProblem:
-        return parse(words)
+        return SumsProblem.parse(words) if words[:1] == [SUMS] else parse(words)
 
     def is_exact(self, problem: AnyProblem) -> bool:
-        if isinstance(problem, StatisticsProblem) or (isinstance(problem, ConvProblem) and problem.norm):
+        if isinstance(problem, StatisticsProblem | SumsProblem) or (isinstance(problem, ConvProblem) and problem.norm):
             return False
         if isinstance(problem, BiasProblem):
             return True
@@ -61,6 +62,9 @@ class ConvPrimitive(Primitive[AnyProblem]):
         if isinstance(problem, StatisticsProblem):
             statistics_checks.fill(problem, inputs, _amplitude(problem.conv), generator)
             exact = _has_exact_source(problem.conv)
+        elif isinstance(problem, SumsProblem):
+            self._fill_integers(problem.conv, inputs[: len(problem.conv.inputs)], generator)
+            sums_checks.fill(problem, inputs, generator)
         elif exact:
             self._fill_integers(problem, inputs, generator)
         else:
@@ -101,6 +105,8 @@ class ConvPrimitive(Primitive[AnyProblem]):
         if isinstance(problem, StatisticsProblem):
             found = statistics_checks.expect(problem, inputs, _data_sample(problem.conv, budget, generator))
             return found if _has_exact_source(problem.conv) else _with_rounded_source(problem.conv, found)
+        if isinstance(problem, SumsProblem):
+            return sums_checks.expect(problem, inputs, generator)
         if isinstance(problem, BiasProblem):
             index = [sample_positions(out.numel, out.numel, generator)]
             value = reference.bias(inputs[0])

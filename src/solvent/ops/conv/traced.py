@@ -13,6 +13,7 @@ from solvent.ops.conv.arguments import Geometry
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.fused_autograd import FusedStep
 from solvent.ops.conv.problem import BACKWARD_DATA, BiasProblem, ConvProblem, StatisticsProblem
+from solvent.ops.conv.sums_problem import SumsProblem
 
 
 def _replay(problem: ConvProblem | BiasProblem, inputs: Sequence[Any], settings: Options) -> Tensors:
@@ -33,4 +34,4 @@ def _replay(problem: ConvProblem | BiasProblem, inputs: Sequence[Any], settings:
     return (z if inner else activated(activation, z),)
 
 
-custom_ops.define("conv", _replay, ConvProblem, BiasProblem, StatisticsProblem, max_updating_outputs=3)
+custom_ops.define("conv", _replay, ConvProblem, BiasProblem, StatisticsProblem, SumsProblem, max_updating_outputs=3)

@@ -22,6 +22,7 @@ from solvent.ops.batch_norm.problem import (
     FORWARD,
     GATHER,
     INFERENCE,
+    MASKED,
     RELU,
     RUNNING,
     SAVED,
@@ -151,11 +152,20 @@ def _backward(problem: BatchNormProblem, passes: _PassLaunches) -> None:
         passes.add(first, passes.layout, gathers=1, applies=1)
 
 
+def add_terms(launches: Launches, problem: BatchNormProblem, partials: str, splits: int, max_splits: int) -> None:
+    """Ends a backward `gather` stage whose partial sums another kernel has gathered, over the whole batch."""
+    passes = _PassLaunches(problem, tilings.streaming(problem), launches)
+    call = _KernelCall(export_terms, (), {}, {"partials": partials, "bias": "shift"})
+    passes.add(call, passes.layout.for_partials_of_others(splits, max_splits))
+
+
 def _needs_sums(problem: BatchNormProblem) -> bool:
     return not problem.only_streams and not (problem.is_frozen and problem.skip == "parameters")
 
 
 class DirectBatchNorm(Direct[BatchNormProblem]):
+    features = MASKED
+
     def configs(self, problem: BatchNormProblem, device: Device) -> list[BatchNormTiling]:
         return tilings.likely(problem, device)
 

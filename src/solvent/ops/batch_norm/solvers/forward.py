@@ -29,9 +29,11 @@ from solvent.kernels.tile_iterator import (
     backwards,
     load_tiles,
     program_work,
+    reduced_indices,
     step_count,
     store_tile,
 )
+from solvent.runtime.indexing import divide, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import gdc_launch_dependents
 
@@ -54,8 +56,23 @@ def terms_of(moments: tl.tuple, samples: tl.tensor, scale_and_bias: tl.tuple, ep
 
 
 @jit
+def _write_mask(mask: tl.tensor, start: tl.tensor, y: tl.tensor, work: WorkTile, iterator: TileIterator) -> None:
+    """Packs a tile's bits. NaN has its bit set, as it lets a gradient through in PyTorch."""
+    BYTES: tl.constexpr = iterator.KEPT // 8
+    bits = tl.where(y <= 0, 0, (1 << (work.kept & 7))[None, :])
+    byte = (
+        divide(program_index(iterator.INDEX_64), iterator.kept_tiles, iterator.INDEX_64)[1] * BYTES
+        + tl.arange(0, BYTES)[None, :]
+    )
+    index, exists = reduced_indices(start, iterator)
+    packed = tl.sum(tl.reshape(bits, (iterator.REDUCED, BYTES, 8)), 2).to(tl.uint8)
+    tl.store(mask + (index * (iterator.kept // 8) + byte), packed, exists & (byte < iterator.kept // 8))
+
+
+@jit
 def _write(
     y: tl.tensor,
+    mask: tl.tensor,
     view: TensorAccess,
     start: tl.tensor,
     xs: tl.tuple,
@@ -72,7 +89,10 @@ def _write(
         z = half_distance(xs[u].to(iterator.ACC_DTYPE), centre) * (2 * gain) + shift
         if ADDS:
             z += residuals[u].to(iterator.ACC_DTYPE)
-        store_tile(y, view, start + u * iterator.REDUCED, activate(z, activation), work, iterator, EVICTS)
+        rounded = activate(z, activation).to(y.dtype.element_ty)
+        store_tile(y, view, start + u * iterator.REDUCED, rounded, work, iterator, EVICTS)
+        if mask is not None:
+            _write_mask(mask, start + u * iterator.REDUCED, rounded, work, iterator)
 
 
 @jit
@@ -124,7 +144,20 @@ def normalize(
                 start = backwards(step, work, iterator)
                 xs = load_tiles(x, views.x, start, work, iterator, True)
                 residuals = load_tiles(residual, views.residual, start, work, iterator, True)
-                _write(y, views.y, start, xs, residuals, found, activation, residual is not None, True, work, iterator)
+                _write(
+                    y,
+                    None,
+                    views.y,
+                    start,
+                    xs,
+                    residuals,
+                    found,
+                    activation,
+                    residual is not None,
+                    True,
+                    work,
+                    iterator,
+                )
 
 
 @jit
@@ -136,6 +169,7 @@ def transform(
     mean: tl.tensor,
     var_or_invstd: tl.tensor,
     y: tl.tensor,
+    mask: tl.tensor,
     terms: tl.tensor,
     eps: tl.tensor,
     iterator: TileIterator,
@@ -153,4 +187,6 @@ def transform(
         found = centre, load_vector(scale, 1.0, work, iterator) * invstd, load_vector(bias, 0.0, work, iterator)
     else:
         found = load_vectors(terms, 3, work, iterator)
-    _write(y, views.y, work.first, xs, residuals, found, activation, residual is not None, IS_SECOND, work, iterator)
+    _write(
+        y, mask, views.y, work.first, xs, residuals, found, activation, residual is not None, IS_SECOND, work, iterator
+    )

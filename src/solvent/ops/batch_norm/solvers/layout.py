@@ -113,6 +113,12 @@ class BatchNormLayout:
             INDEX_64=Fixed(self.wide),
         )
 
+    def for_partials_of_others(self, splits: int, max_splits: int) -> BatchNormLayout:
+        """`for_partials`, for the partial sums that another kernel has gathered."""
+        other = copy.copy(self)
+        other._max_splits, other.iterator = max_splits, self.iterator._replace(splits=splits)
+        return other.for_partials()
+
     def for_partials(self) -> BatchNormLayout:
         """The layout of a launch that only adds up partial sums. The GPU waits for it, so a thread takes just two."""
         narrow = copy.copy(self)

@@ -16,7 +16,16 @@ from solvent.core.tensor_spec import Shape, layout_strides
 from solvent.core.workspace import Workspace
 from solvent.framework.pieces import Piece, crop, piece_bytes, piece_shape, pieces
 from solvent.framework.standardizing import SMALL, inverse_deviation, is_known, peak_of, shrinking
-from solvent.ops.batch_norm.problem import APPLY, BACKWARD, FORWARD, GATHER, INFERENCE, MOMENTS, BatchNormProblem
+from solvent.ops.batch_norm.problem import (
+    APPLY,
+    BACKWARD,
+    FORWARD,
+    GATHER,
+    INFERENCE,
+    MASKED,
+    MOMENTS,
+    BatchNormProblem,
+)
 from solvent.runtime.device import Device
 
 
@@ -40,7 +49,7 @@ class _NamedTensors:
         self._problem, self._lengths, self._buffers = problem, lengths, buffers
         self._type, shape = problem.statistics_type, problem.broadcast_shape
         self._given = {
-            name: item.view(shape) if isinstance(item, Tensor) and item.dim() == 1 else item
+            name: item.view(shape) if isinstance(item, Tensor) and item.dim() == 1 and name != "mask" else item
             for name, item in given.items()
         }
         self._given |= {name: given[name].view(-1, *shape) for name in ("moments", "terms") if name in given}
@@ -60,6 +69,15 @@ class _NamedTensors:
                 given["y"][piece] = activation.value(z) if activation else z
             else:
                 torch.add(centred.mul_(crop(gain, piece)), crop(shift, piece), out=given["y"][piece])
+        if "mask" in given:
+            self._write_mask()
+
+    def _write_mask(self) -> None:
+        mask, rows = self._given["mask"].fill_(255), self._given["y"].movedim(1, -1).view(-1, 8)
+        step = math.prod(self._lengths)
+        for some, values in zip(mask.split(step), rows.split(step), strict=True):
+            for bit in range(8):
+                some.sub_((values[:, bit] <= 0).byte(), alpha=1 << bit)
 
     def export_moments(self) -> None:
         samples, centre, low, variance, factor = self._measured()
@@ -206,6 +224,8 @@ class _NamedTensors:
 
 
 class Passes(Solver[BatchNormProblem]):
+    features = MASKED
+
     def preference(self, problem: BatchNormProblem, device: Device) -> float:
         return 0.2
 

@@ -102,8 +102,11 @@ def export_terms(
 ) -> None:
     """Turns the partial sums of `differentiate` into `terms`. Level and tilt are linear, so ranks can add theirs."""
     work = program_work(iterator, False)
+    gdc_launch_dependents(iterator.USE_PDL)
     mean = tl.load(saved_mean + work.kept, work.exists, 0.0)
-    invstd, samples = load_vector(saved_invstd, 1.0, work, iterator), load_vector(saved_count, 1.0, work, iterator)
+    invstd, samples = load_vector(saved_invstd, 1.0, work, iterator), iterator.reduced
+    if saved_count is not None:
+        samples = load_vector(saved_count, 1.0, work, iterator)
     gain, shift = load_vector(scale, 1.0, work, iterator) * invstd, load_vector(bias, 0.0, work, iterator)
     plain, weighted, _ = add_partials(partials, False, work, iterator)
     centre = mean.to(iterator.ACC_DTYPE)

@@ -21,13 +21,15 @@ from solvent.ops.conv.solvers.igemm.fprop_dgrad import depth_and_columns
 from solvent.ops.conv.solvers.igemm.wgrad import WgradTiling
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import HopperStatistics
 from solvent.ops.conv.solvers.sm90.solver import HopperSolver
+from solvent.ops.conv.solvers.sm90.sums import HopperSums
 from solvent.ops.conv.solvers.tiles import GemmTiling
 from solvent.ops.conv.solvers.transform.fft_planes import Planes, share_inside
 from solvent.ops.conv.solvers.transform.solver import TransformSolver
+from solvent.ops.conv.sums_problem import SumsProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
 
-_Problem = ConvProblem | BiasProblem | StatisticsProblem
+_Problem = ConvProblem | BiasProblem | StatisticsProblem | SumsProblem
 
 # Fitted to measured times, so they are not the chip's own figures.
 _FLOPS_16_BIT, _FLOPS_TF32, _FLOPS_FP32 = 1e15, 1.6e14, 3.6e13
@@ -39,14 +41,14 @@ _REGISTERS, _OTHER_REGISTERS = 65536, 42  # an SM's, and a thread's besides its 
 
 class ConvCostModel(CostModel[Any]):
     def kind(self, problem: _Problem) -> str:
-        if isinstance(problem, StatisticsProblem):
+        if isinstance(problem, StatisticsProblem | SumsProblem):
             return f"{problem.direction} {self.kind(problem.conv)}"
         if isinstance(problem, BiasProblem):
             return super().kind(problem)
         return f"{super().kind(problem)} {problem.tf32} {problem.groups > 1}"
 
     def position(self, problem: _Problem) -> Sequence[float]:
-        if isinstance(problem, StatisticsProblem):
+        if isinstance(problem, StatisticsProblem | SumsProblem):
             return self.position(problem.conv)
         if isinstance(problem, BiasProblem):
             return super().position(problem)
@@ -66,6 +68,8 @@ class ConvCostModel(CostModel[Any]):
     def layer(self, problem: _Problem) -> Hashable:
         if isinstance(problem, StatisticsProblem):
             return problem.direction, problem.running, self.layer(problem.conv)
+        if isinstance(problem, SumsProblem):
+            return tuple(problem.named_inputs), problem.activation, problem.scale, self.layer(problem.conv)
         if isinstance(problem, BiasProblem):
             return super().layer(problem)
         epilogue = problem.bias, problem.residual is None, problem.activation, problem.scaled, problem.norm
@@ -78,6 +82,10 @@ class ConvCostModel(CostModel[Any]):
             if isinstance(solver, HopperStatistics):
                 return lambda config: config.owner.seconds(problem.conv, device, config) + LAUNCH_SECONDS
             return self.timer(problem.conv, solver, device)
+        if isinstance(problem, SumsProblem):
+            if isinstance(solver, HopperSums):
+                return functools.partial(solver.seconds, problem, device)
+            return lambda config: math.inf  # callers form the problem only where Hopper's kernel leads
         if isinstance(problem, BiasProblem):
             return super().timer(problem, solver, device)
         if solver.family == "igemm":

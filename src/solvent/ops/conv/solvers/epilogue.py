@@ -154,11 +154,7 @@ def add_and_activate(acc: tl.tensor, residual: tl.tensor, epilogue: Epilogue, AC
             acc = acc + residual.to(tl.float32) * tl.cast(epilogue.beta, tl.float32)
         else:
             acc = acc + residual.to(tl.float32)
-    if ACTIVATION.NAME == "clamp":  # for the sake of fp64, `activate` makes tensors of the bounds, which Gluon cannot
-        acc = tl.where(acc < ACTIVATION.ALPHA, ACTIVATION.ALPHA, tl.where(acc > ACTIVATION.BETA, ACTIVATION.BETA, acc))
-    else:
-        acc = activate(acc, ACTIVATION)
-    return acc
+    return activate(acc, ACTIVATION)
 
 
 def epilogue_in_place(acc: Tensor, terms: FoldedEpilogue, activation: Activation | None = None) -> Tensor:

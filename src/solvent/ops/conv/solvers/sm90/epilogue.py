@@ -16,7 +16,7 @@ from solvent.runtime.language import jit, tl
 
 
 @jit
-def _pixel_places(column: tl.tensor, item: Item, axes: tl.tuple, output: Output, shape: Shape) -> tl.tuple:
+def pixel_places(column: tl.tensor, item: Item, axes: tl.tuple, output: Output, shape: Shape) -> tl.tuple:
     """The output offsets of a tile's columns, and which of them exist."""
     PIXEL_VECTOR: tl.constexpr = output.vector if output.pixels_fastest else 1
     if shape.patch_axes:
@@ -45,11 +45,11 @@ def _pixel_places(column: tl.tensor, item: Item, axes: tl.tuple, output: Output,
 
 
 @jit
-def _places(
+def places(
     piece: tl.tensor, row: tl.tensor, column: tl.tensor, item: Item, axes: tl.tuple, output: Output, shape: Shape
 ) -> tl.tuple:
     rows, columns = sm90.indices(piece)
-    offsets, exists = _pixel_places(column + columns, item, axes, output, shape)
+    offsets, exists = pixel_places(column + columns, item, axes, output, shape)
     rows += row
     channels = (item.group * output.rows + rows) * output.view.channel_stride
     return channels[:, None] + offsets[None, :], (rows < output.rows)[:, None] & exists[None, :]
@@ -106,10 +106,10 @@ def _store(
     row = tl.multiple_of(row + item.row, 64)
     if epilogue.residual is not None:
         piece = sm90.for_memory(piece, not output.pixels_fastest, output.vector)
-        offsets, mask = _places(piece, row, column, item, axes, output, shape)
+        offsets, mask = places(piece, row, column, item, axes, output, shape)
         if len(output.sample_bias) > 0:
             rows, columns = sm90.indices(piece)
-            pixels = _pixel_places(column + columns, item, axes, output, shape)[0]
+            pixels = pixel_places(column + columns, item, axes, output, shape)[0]
             samples = divide(pixels, output.sample_bias.out_stride, False)[0] * output.sample_bias.stride
             offsets = (item.group * output.rows + row + rows)[:, None] + samples[None, :]
         residual = tl.load(epilogue.residual + offsets, mask, 0.0)
@@ -121,7 +121,7 @@ def _store(
         piece = apply_epilogue(piece, None, bias, residual, epilogue, output.activation)
     rounded = piece.to(out.dtype.element_ty)
     result = sm90.for_memory(rounded, not output.pixels_fastest, output.vector)
-    offsets, mask = _places(result, row, column, item, axes, output, shape)
+    offsets, mask = places(result, row, column, item, axes, output, shape)
     tl.store(out + item.split * output.split_stride + offsets, result, mask)
     return rounded
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from solvent.activations.kernels import kind
+from solvent.activations.spec import Activation
 from solvent.core.solver import stored_as
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Launches, View
@@ -37,6 +38,7 @@ from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import (
     Output,
     Phase,
     Shape,
+    SumsInputs,
     Work,
     sample_bias,
 )
@@ -54,6 +56,8 @@ from solvent.runtime.tensor_map import TensorMap
 
 _MAX_PHASES = 16
 """The most phases along one axis. Each costs the kernel three parameters."""
+_NO_SUMS = SumsInputs()
+SUMS_AHEAD, SUMS_PREFETCH = 2, 128
 
 
 @dataclass(frozen=True)
@@ -264,12 +268,18 @@ class FpropDgradFit(Fit):
         )
         return output, vector, pixel_vector
 
-    def add_gemm(self, launches: Launches, gathers_moments: bool) -> None:
-        """Adds the main kernel. With `gathers_moments`, it writes batch norm's moments to the scratch `moments`."""
+    def add_gemm(
+        self, launches: Launches, gathers_moments: bool, sums: SumsInputs = _NO_SUMS, slope: Activation | None = None
+    ) -> None:
+        """Adds the main kernel. With `gathers_moments`, it writes batch norm's moments to the scratch `moments`.
+
+        With `sums`, it writes there the backward sums of a batch norm whose activation is `slope`.
+        """
         problem, layer, instance, loads = self.staged.problem, self.layer, self.instance, self.loads
         out, depth, overlaps = problem.outputs[0], instance.bytes // layer.itemsize, supports_pdl(self.device)
         weights, weight_matrix, weight_strides = self._weights()
         output, vector, pixel_vector = self._output()
+        output, has_partials = output._replace(activation=kind(slope)) if slope else output, gathers_moments or sums.x
         axes = []
         for a, (reads, stride) in enumerate(zip(layer.reads, weight_strides, strict=False)):
             is_vectorized = a == 0 and pixel_vector > 1 and instance.patch_axes
@@ -301,7 +311,7 @@ class FpropDgradFit(Fit):
             self.chunks,
             self.chunks_per_split,
             self.resident_stages or INT32_LIMIT - 1,
-            MomentsLayout(divisor(self.partials), out.shape[1], loads.total - 1) if gathers_moments else Fixed(None),  # type: ignore[arg-type]
+            MomentsLayout(divisor(self.partials), out.shape[1], loads.total - 1) if has_partials else Fixed(None),  # type: ignore[arg-type]
             prologue.arguments(problem, layer.reads, loads, bool(instance.patch_axes)),
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
@@ -321,6 +331,8 @@ class FpropDgradFit(Fit):
             phases=self.phases,
             use_pdl=overlaps,
             gathers_moments=gathers_moments,
+            sums_ahead=SUMS_AHEAD,
+            sums_prefetch=SUMS_PREFETCH,
         )
         _, _, out_name = operands.operand_names(problem)
         maps = sources.tensor_maps(self.staged, loads, depth), View("w", weights)
@@ -328,7 +340,7 @@ class FpropDgradFit(Fit):
         launches.launch(
             sm90_fprop_dgrad,
             min(self.items, self.device.num_sms),
-            (*maps, VECTOR_NAMES, *results, "moments" if gathers_moments else None),
+            (*maps, VECTOR_NAMES, *results, "moments" if has_partials else None, sums),
             {
                 "work": work,
                 "axes": tuple(axes),

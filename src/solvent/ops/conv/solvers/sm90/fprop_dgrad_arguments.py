@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from solvent.activations.kernels import ActivationKind
 from solvent.ops.conv.problem import ConvProblem
@@ -134,6 +134,20 @@ class Shape(NamedTuple):
     phases: Integer
     use_pdl: Integer
     gathers_moments: Integer
+    sums_ahead: Integer
+    sums_prefetch: Integer
+
+
+class SumsInputs(NamedTuple):
+    """What `sums_epilogue` reads of a batch norm: names in a launch list, and pointers or None in the kernel."""
+
+    x: Any = None
+    y: Any = None
+    mask: Any = None
+    scale: Any = None
+    shift: Any = None
+    mean: Any = None
+    invstd: Any = None
 
 
 class Tensors(NamedTuple):
@@ -145,6 +159,7 @@ class Tensors(NamedTuple):
     out: tl.tensor
     epilogue: Epilogue
     moments: tl.tensor
+    sums: SumsInputs
 
 
 class Item(NamedTuple):

@@ -20,7 +20,8 @@ from solvent.kernels import sm90
 from solvent.ops.conv.solvers.epilogue import Epilogue
 from solvent.ops.conv.solvers.sm90 import pipeline, prologue, sources
 from solvent.ops.conv.solvers.sm90.epilogue import load_norms, normalized, store_tile
-from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, Tensors, Work
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, SumsInputs, Tensors, Work
+from solvent.ops.conv.solvers.sm90.sums_epilogue import prefetch_tile, store_and_gather
 from solvent.ops.conv.solvers.source import Vectors
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import gluon_jit, jit, tl
@@ -240,6 +241,8 @@ def _consumer(
             acc = sm90.zeros(BLOCKS * PIECES, shape.piece)
             if tensors.epilogue.var is not None:  # early, so that the MMAs hide the wait
                 norms = load_norms(acc[0], item, tensors.epilogue, output, FIRST_ROW, BLOCKS)
+            if tensors.sums.x is not None:
+                prefetch_tile(item, tensors, axes, output, shape, FIRST_ROW, BLOCKS)
             if shape.ping_pong:  # otherwise a stage's barrier could be two phases behind, and pass
                 sm90.mbarrier_wait(
                     pipeline.ordering_barrier(base, memory, WARPGROUP), (number // 2 + 1 - WARPGROUP) & 1
@@ -268,7 +271,10 @@ def _consumer(
             sm90.mbarrier_arrive(used_source)
             if tensors.epilogue.var is not None:
                 acc = normalized(acc, norms)
-            store_tile(acc, item, tensors, work.moments_layout, axes, output, shape, FIRST_ROW, BLOCKS)
+            if tensors.sums.x is not None:
+                store_and_gather(acc, item, tensors, work.moments_layout, axes, output, shape, FIRST_ROW, BLOCKS)
+            else:
+                store_tile(acc, item, tensors, work.moments_layout, axes, output, shape, FIRST_ROW, BLOCKS)
 
 
 @gluon_jit
@@ -279,6 +285,7 @@ def sm90_fprop_dgrad(
     out: tl.tensor,
     epilogue: Epilogue,
     moments: tl.tensor,
+    sums: SumsInputs,
     work: Work,
     axes: tl.tuple,
     output: Output,
@@ -293,5 +300,5 @@ def sm90_fprop_dgrad(
         2,
         (_source_producer, _weights_producer, _rewriter),
         (1, 1, 2) if shape.rewrites else (1, 1),
-        (Tensors(source_maps, weights, vectors, out, epilogue, moments), work, axes, output, memory, matrices, shape),
+        (Tensors(source_maps, weights, vectors, out, epilogue, moments, sums), work, axes, output, memory, matrices, shape),
     )

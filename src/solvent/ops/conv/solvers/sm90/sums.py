@@ -1,0 +1,77 @@
+"""The sm_90 dgrad instances, with the backward sums of the batch norm before the layer gathered in their epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
+from solvent.core.invoker import Plan
+from solvent.core.solver import Config, Solver
+from solvent.framework.kernel_solver import Launches
+from solvent.ops.batch_norm.solvers.direct import add_terms
+from solvent.ops.conv.solvers.sm90 import solver as plain
+from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit, FpropDgradInstance
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import SumsInputs
+from solvent.ops.conv.solvers.sm90.sums_epilogue import PARTIAL_VALUES
+from solvent.ops.conv.sums_problem import SUMS, SumsProblem
+from solvent.runtime.device import Device
+
+PLAIN = next(solver for solver in plain.SOLVERS if solver.id == "conv.hopper.bwd")
+
+
+def can_gather(instance: Any) -> bool:
+    return not instance.split_k
+
+
+class HopperSums(Solver[SumsProblem]):
+    def refusal(self, problem: SumsProblem, device: Device) -> str | None:
+        conv = problem.conv
+        if reason := PLAIN.why_not(conv, device):
+            return reason
+        if conv.x.strides[1] != 1 or conv.w.shape[1] % 8:
+            return "needs x in channels last, with a multiple of 8 channels in each group"
+        if conv.residual not in (None, conv.x):
+            return "needs the residual laid out like x"
+        return None if self.configs(problem, device) else "has no instance with split-K"
+
+    def configs(self, problem: SumsProblem, device: Device) -> list[Any]:
+        return list(filter(can_gather, PLAIN.configs(problem.conv, device)))
+
+    def search_space(self, problem: SumsProblem, device: Device) -> list[Any]:
+        return list(filter(can_gather, PLAIN.search_space(problem.conv, device)))
+
+    def all_configs(self, problem: SumsProblem, device: Device) -> dict[str, Config]:
+        return super().all_configs(problem, device) | self.configs_named(problem, device, PLAIN.instances)
+
+    def configs_named(self, problem: SumsProblem, device: Device, names: Iterable[str]) -> dict[str, Config]:
+        return {
+            name: each for name, each in PLAIN.configs_named(problem.conv, device, names).items() if can_gather(each)
+        }
+
+    def why_not_config(self, problem: SumsProblem, device: Device, name: str) -> str | None:
+        return PLAIN.why_not_config(problem.conv, device, name)
+
+    def preference(self, problem: SumsProblem, device: Device) -> float:
+        return 0.75
+
+    def seconds(self, problem: SumsProblem, device: Device, instance: FpropDgradInstance) -> float:
+        more = (problem.bytes - problem.conv.bytes) / BYTES_PER_SECOND
+        return PLAIN.seconds(problem.conv, device, instance) + more + LAUNCH_SECONDS
+
+    def plan(self, problem: SumsProblem, device: Device, config: FpropDgradInstance) -> Plan:
+        fit = PLAIN.fitted(problem.conv, device, config)
+        assert isinstance(fit, FpropDgradFit)
+        launches, partials = Launches(problem, device, after=fit.staged.launches), fit.partials * fit.phases
+        launches.scratch("moments", torch.float32, partials * PARTIAL_VALUES * problem.conv.x.shape[1])
+        y = None if problem.mask else "norm_output"
+        inputs = SumsInputs("norm_input", y, "mask", "scale", "shift", "saved_mean", "saved_invstd")
+        fit.add_gemm(launches, False, inputs, problem.activation)
+        add_terms(launches, problem.norm, "moments", partials, fit.max_partials * fit.phases)
+        return launches.plan()
+
+
+SOLVER = HopperSums("conv.hopper.sums", SUMS)
+SOLVERS = (SOLVER,)

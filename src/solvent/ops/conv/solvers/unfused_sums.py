@@ -1,0 +1,49 @@
+"""Dgrad with batch norm's backward sums on any device: the solutions that are selected for the two, in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from solvent.core.invoker import Plan, Tensors
+from solvent.core.problem import Problem
+from solvent.core.solver import Config
+from solvent.framework.parts import Delegating, Selections
+from solvent.ops.conv.solvers.vendor import vendor_allowance
+from solvent.ops.conv.sums_problem import NORM_TENSORS, SUMS, SumsProblem
+from solvent.runtime.device import Device
+
+
+class _Passes(Selections):
+    def __init__(self, problem: SumsProblem, device: Device) -> None:
+        super().__init__([problem.conv, problem.norm], device)
+        self._problem = problem
+
+    def __call__(self, inputs: Tensors, outputs: Tensors, workspace: Tensor) -> Tensors:
+        (dgrad, gather), norm, named = self.choices(), self._problem.norm, self._problem.by_name(inputs)
+        (dy,) = dgrad.run(inputs[: len(self._problem.conv.inputs)])
+        mean = named["saved_mean"].double()
+        given = {theirs: named.get(name) for name, theirs in NORM_TENSORS.items()}
+        given |= {"dy": dy, "saved_mean": mean, "saved_count": torch.full_like(mean, norm.samples)}
+        terms, dscale, dbias, *dz = gather.run([(given | norm.scalars)[n] for n in (*norm.named_inputs, *norm.scalars)])
+        return dz[0] if dz else dy, terms, dscale, dbias
+
+
+class UnfusedSums(Delegating[SumsProblem]):
+    def preference(self, problem: SumsProblem, device: Device) -> float:
+        return 0.5
+
+    def parts(self, problem: SumsProblem) -> Sequence[Problem]:
+        return [problem.conv, problem.norm]
+
+    def error_allowance(self, problem: SumsProblem) -> float:
+        """The vendor's, which the convolution may get."""
+        return vendor_allowance(problem.dtype)
+
+    def plan(self, problem: SumsProblem, device: Device, config: Config) -> Plan:
+        return Plan(_Passes(problem, device), 0)
+
+
+SOLVERS = (UnfusedSums("conv.unfused.sums", SUMS),)

@@ -1,0 +1,111 @@
+"""Dgrad together with the first backward pass of the batch norm that gave the convolution its input."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import torch
+
+from solvent.activations.spec import Activation
+from solvent.errors import UsageError
+from solvent.framework.named_problem import NamedProblem, Specs
+from solvent.framework.problem_lines import Line
+from solvent.ops.batch_norm.problem import BACKWARD, GATHER, SAVED, BatchNormProblem, mask_of
+from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
+
+SUMS = "sums"
+NORM_TENSORS = {"norm_input": "x", "norm_output": "y", "scale": "scale", "shift": "bias"} | {n: n for n in SAVED}
+"""The norm's inputs, with the names that its own problem has for them."""
+_OWN_WORDS = ("activation", "scale", "shift", "after_residual", "mask")
+
+
+@dataclass(frozen=True)
+class SumsProblem(NamedProblem):
+    """The gradient x of activation(batch_norm(norm_input)), and the sums that the norm's own gradients need.
+
+    The outputs are x, and the `terms`, `dscale` and `dbias` of batch norm's `gather` stage, so that its `apply` stage
+    is all that is left. The norm's large tensors are laid out like x.
+    """
+
+    primitive: ClassVar[str] = "conv"
+    directions: ClassVar = (SUMS,)
+    math_modes: ClassVar = ConvProblem.math_modes
+    conv: ConvProblem
+    activation: Activation | None = None
+    scale: torch.dtype | None = None
+    shift: torch.dtype | None = None
+    after_residual: bool = False
+    """Whether the activation is a ReLU after a residual. Then `norm_output` gives its slope, which x includes."""
+    mask: bool = False
+    """Whether that slope is also given as batch norm's `mask`, which is quicker to read."""
+    direction: str = field(default=SUMS, init=False)
+    deterministic: bool = field(init=False)
+
+    def canonicalize(self) -> None:
+        conv = self.conv
+        if conv.direction != BACKWARD_DATA or conv.features or set(conv.terms) - {"residual"}:
+            raise UsageError("a sums problem is a bwd problem whose epilogue is at most a residual")
+        if conv.activation or conv.scaled or not (conv.x.is_channels_first or conv.x.is_channels_last):
+            raise UsageError("a sums problem is not scaled, and its x is in channels first or last")
+        if self.mask and not self.after_residual:
+            raise UsageError("mask needs after_residual")
+        self.set(deterministic=conv.deterministic)
+        self.tensors()  # the norm's problem checks the other fields
+
+    @functools.cached_property
+    def norm(self) -> BatchNormProblem:
+        """The norm's pass as a problem of its own."""
+        x = self.conv.x
+        return BatchNormProblem(
+            BACKWARD,
+            x,
+            not x.is_channels_first,
+            scale=self.scale,
+            bias=self.shift,
+            saved=True,
+            activation=self.activation,
+            dy=x,
+            y=x if self.after_residual else None,
+            deterministic=self.conv.deterministic,
+            stage=GATHER,
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.conv.dtype
+
+    @property
+    def type_word(self) -> str:
+        return self.conv.type_word
+
+    def line_values(self) -> dict[str, Any]:
+        return self.conv.line_values() | {name: getattr(self, name) for name in _OWN_WORDS}
+
+    @classmethod
+    def from_line(cls, line: Line) -> Self:
+        own, layer = Line(cls.primitive, [SUMS, line.kind], [line.kind]), line
+        own.update({name: layer.pop(name) for name in _OWN_WORDS if name in line})
+        layer.direction, values = BACKWARD_DATA, cls.read(own, conv=None, deterministic=None)
+        del values["direction"]
+        return cls(ConvProblem.from_line(layer), **values)
+
+    def halved(self) -> SumsProblem | None:
+        return replace(self, conv=half) if (half := self.conv.halved()) else None
+
+    def tensors(self) -> tuple[Specs, Specs]:
+        norm = self.norm
+        inputs = {name: norm.named_inputs.get(theirs) for name, theirs in NORM_TENSORS.items()}
+        inputs |= dict.fromkeys(SAVED, norm.parameter(norm.statistics_type))
+        sums = {name: norm.named_outputs[name] for name in ("terms", "dscale", "dbias")}
+        mask = mask_of(self.conv.x) if self.mask else None
+        return {**self.conv.named_inputs, **inputs, "mask": mask}, {"x": self.conv.x, **sums}
+
+    @property
+    def flops(self) -> int:
+        return self.conv.flops
+
+    @property
+    def bytes(self) -> int:
+        return super().bytes - self.mask * self.conv.x.numel * self.dtype.itemsize
