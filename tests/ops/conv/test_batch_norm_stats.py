@@ -17,7 +17,7 @@ from solvent.core.options import Options
 from solvent.core.registry import parse_problem
 from solvent.errors import UsageError
 from solvent.kernels import sm90
-from solvent.ops.conv.fused import batch_norm_stats
+from solvent.ops.conv.fused import batch_norm_stats, selection
 from solvent.ops.conv.fused.batch_norm import convolution_batch_norm
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import counterpart
 from solvent.runtime import language
@@ -170,9 +170,12 @@ def test_new_sizes_share_a_few_kernels(monkeypatch):
     def select(problem, device, settings):
         return SimpleNamespace(chosen=Ranker(problem, device, settings).ranking()[0])
 
-    monkeypatch.setattr(batch_norm_stats, "select", select)
+    monkeypatch.setattr(selection, "select", select)
     lines = (f"conv stats fp16 x=16x256x{size}x{size}:cl w=256x256x3x3:cl" for size in range(16, 64, 4))
-    choices = [batch_norm_stats._choice(parse_problem(line), H100, Options()) for line in lines]
+    choices = [
+        selection.choice_if(batch_norm_stats.pays, batch_norm_stats.plain, parse_problem(line), H100, Options())
+        for line in lines
+    ]
     assert len({choice.chosen.solution.config for choice in choices if choice}) in range(1, 5)
 
 

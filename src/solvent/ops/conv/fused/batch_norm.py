@@ -31,11 +31,13 @@ from solvent.ops.conv.functional import Sizes, convolution
 from solvent.ops.conv.fused.activation import fuse
 from solvent.ops.conv.fused.batch_norm_autograd import Passes, Training
 from solvent.ops.conv.fused.batch_norm_stats import measured
+from solvent.ops.conv.fused.batch_norm_sums import NormLink
 from solvent.ops.conv.problem import FORWARD, Norm
 from solvent.runtime.device import describe
+from solvent.runtime.precision import convolution_modes
 from solvent.runtime.torch_internals import is_any_autocast_enabled
 
-_ARGUMENTS = ("input", "weight", "bias", "residual", "scale", "shift", *batch_norm.RUNNING, *SCALARS, "residual_grad")
+_ARGUMENTS = ("input", "weight", "bias", "residual", "scale", "shift", *batch_norm.RUNNING, *SCALARS, "links")
 _Call = Callable[..., Tensor]
 """A resolved call, which takes the `_ARGUMENTS`."""
 
@@ -61,13 +63,18 @@ def convolution_batch_norm(
     activation: str | None = None,
     residual: Tensor | None = None,
     residual_grad: list[Tensor] | None = None,
+    input_norm: NormLink | None = None,
+    output_norm: NormLink | None = None,
     channels_last: bool = False,
 ) -> Tensor:
     """`activation(batch_norm(convolution(...)) + residual)`. `scale` and `shift` are the norm's weight and bias.
 
     Where nothing is differentiated, a frozen norm is part of the convolution's epilogue. In training, that may
     gather the batch's statistics. The list `residual_grad` may get a view of the input for the input's other users,
-    whose gradient the dgrad kernel then adds. With `channels_last` the result has that layout, whatever the operands'.
+    whose gradient the dgrad kernel then adds. If `input_norm` was the `output_norm` of the call that made the input,
+    that kernel may also gather that norm's backward sums.
+
+    With `channels_last` the result has that layout, whatever the operands'.
     """
     tensors: tuple[Any, ...] = input, weight, bias, residual, scale, shift, running_mean, running_var
     layer = stride, padding, dilation, transposed, output_padding, groups
@@ -81,13 +88,23 @@ def convolution_batch_norm(
         narrows = training and _is_narrowed(weight, x)
         operands = x, weight if narrows else autocast(weight), bias if bias is None else autocast(bias)
         tensors = *operands, residual, scale, shift, running_mean, running_var
-        residual_grad = residual_grad if x is input else None
+        if x is not input:
+            residual_grad = input_norm = None
     try:
         may_fuse = not (is_differentiating(running_mean, running_var) if training else is_differentiating(*tensors))
     except AttributeError:  # what is no tensor is left to the checks
         may_fuse = False
-    arguments = *layer, channels_last, training, activation, may_fuse, narrows
-    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum, residual_grad)  # type: ignore[no-any-return]
+    arguments = (
+        *layer,
+        channels_last,
+        training,
+        activation,
+        may_fuse,
+        narrows,
+        output_norm is not None and torch.is_grad_enabled(),
+    )
+    links = residual_grad, input_norm, output_norm
+    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum, links)  # type: ignore[no-any-return]
 
 
 def _is_narrowed(weight: Any, x: Any) -> bool:
@@ -142,7 +159,7 @@ def _problems(
 
 
 def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[_Call, bool]:
-    *sizes, channels_last, training, name, may_fuse, narrows = frozen(arguments)
+    *sizes, channels_last, training, name, may_fuse, narrows, is_linked = frozen(arguments)
     x, w, bias, *others = tensors
     operands = x, w.to(x.dtype) if narrows else w, bias
 
@@ -157,7 +174,7 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     if not (layer and norm and may_fuse) or (training and layer.geometry.transposed):
         return composed, True
     if training:
-        call, cacheable = _training(layer, [tensor for tensor in operands if tensor is not None], norm)
+        call, cacheable = _training(layer, [tensor for tensor in operands if tensor is not None], norm, is_linked)
         return with_own_input(call, layer), cacheable
     assert norm.running
     epilogue = {"residual": norm.residual, "activation": norm.activation}
@@ -168,14 +185,17 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     return lambda *given: run(inputs(given))[0], cacheable
 
 
-def _training(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[_Call, bool]:
+def _training(
+    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, is_linked: bool
+) -> tuple[_Call, bool]:
     x = operands[0]
-    passes, cacheable = measured(layer, operands, norm) or _separate_passes(layer, operands, norm)
+    passes, cacheable = measured(layer, operands, norm, is_linked) or _separate_passes(layer, operands, norm)
     run = Training(layer, passes, norm).__call__
-    # The dgrad kernels that add a gradient are known to beat the vendor's in 16 bits, where Solvent's kernels lead.
-    if x.dtype.itemsize == 2 and (x.is_cpu or shipped.covers(describe(x.device))):
+    # The dgrad kernels that add a gradient are known to beat the vendor's on tensor cores, where Solvent's lead.
+    is_tf32 = x.dtype == torch.float32 and x.is_cuda and convolution_modes()[0]
+    if (x.dtype.itemsize == 2 or is_tf32) and (x.is_cpu or shipped.covers(describe(x.device))):
         return run, cacheable
-    return lambda *given: run(*given[:-1], None), cacheable
+    return lambda *given: run(*given[:-1], (None, None, None)), cacheable
 
 
 def _separate_passes(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Passes, bool]:

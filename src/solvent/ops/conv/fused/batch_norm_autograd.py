@@ -26,76 +26,92 @@ from solvent.framework.named_problem import Given
 from solvent.ops.batch_norm.autograd import backward_inputs, bind_gradients, gradients, skipped
 from solvent.ops.batch_norm.problem import SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import OPERANDS, ConvLayer
-from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD
+from solvent.ops.conv.fused.batch_norm_sums import LINKED, NormKind, bind_applying, bind_gathering
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD, ConvProblem
 from solvent.runtime.torch_internals import fast_apply, saved_tensor_hooks
 
 Passes = Callable[..., Tensors]
 """Given input, weight, bias, residual, scale, shift, running mean and variance, eps and momentum, it returns the
-convolution's output, the norm's, and the saved mean and invstd."""
+convolution's output, the norm's, the saved mean and invstd, and perhaps the mask of a ReLU."""
 _NORM_TENSORS = ("x", "y", "residual", "scale", "bias", *SAVED)
 """What the node can save for the norm, by the names in the norm's problem. Its `x` is the convolution's output."""
+_UNLINKED = None, (None,) * len(LINKED)
 
 
 class Training:
     """The forward pass. Call it with the arguments of `passes`, whose weight may be wider than the input, and one more.
 
-    If that last one, `residual_grad`, is a list and the input needs a gradient, it gets a view of the input for the
-    input's other users. The dgrad kernel then adds their gradient in its epilogue, which saves autograd a pass.
+    That last one holds `residual_grad`, and the `NormLink`s of the input and of the output. Each may be None. If the
+    first is a list and the input needs a gradient, it gets a view of the input for the input's other users. The dgrad
+    kernel then adds their gradient in its epilogue, which saves autograd a pass.
     """
 
     def __init__(self, layer: ConvLayer, passes: Passes, norm: BatchNormProblem) -> None:
         self.layer, self.passes, self.activation = layer, passes, norm.activation
         needed = (*backward_inputs(norm.activation, norm.named_inputs), *SAVED)
         self.saved_for_norm = picker(_NORM_TENSORS, needed)
-        self.given = ("dy", "residual_grad", "input", "weight", *needed)
+        self.kind: NormKind | None = (
+            None if "residual" in needed else (norm.activation and str(norm.activation), "y" in needed)
+        )
+        """None if the activation's slope needs the residual, which no dgrad kernel reads."""
+        self.needs_shift = "bias" in needed
+        self.given = ("dy", "residual_grad", *(f"linked {name}" for name in LINKED), "input", "weight", *needed)
         """The names of the results' gradients and of the saved tensors."""
         # The forward call's key vouches for the others. A parameter stands for all, which may have been moved since.
         self.keyed = self.given.index("scale" if norm.scale else "weight") + 1
 
     def __call__(self, x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Any:
-        running_mean, running_var, eps, momentum, residual_grad = rest
+        running_mean, running_var, eps, momentum, (residual_grad, *links) = rest
         constants = running_mean, running_var, eps, momentum
         if not is_differentiating(x, w, bias, residual, scale, shift):
-            _, y, _, _ = self.passes(x, w.to(x.dtype), bias, residual, scale, shift, *constants)
+            _, y, *_ = self.passes(x, w.to(x.dtype), bias, residual, scale, shift, *constants)
             return y
         if residual_grad is None or not x.requires_grad:
-            return _apply(x, w, bias, residual, scale, shift, (self, constants, False))
-        y, *residual_grad[:] = _apply(x, w, bias, residual, scale, shift, (self, constants, True))
+            return _apply(x, w, bias, residual, scale, shift, (self, constants, False, links))
+        y, *residual_grad[:] = _apply(x, w, bias, residual, scale, shift, (self, constants, True, links))
         return y
 
     def resolve_backward(
-        self, tensors: Sequence[Any], needs: tuple[bool, ...], settings: Options
+        self, tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
     ) -> tuple[Callable[..., Any], bool]:
         """Binds all passes of the backward call at once, outside autograd.
 
         The call that it returns runs only the norm's pass. That gives the norm's gradients, and a function for the
-        convolution's that holds none of the norm's tensors.
+        convolution's that holds none of the norm's tensors. The `arguments` are which gradients are needed, whether the
+        norm's sums are gathered already, and the kind of the norm before the convolution, if that is linked.
         """
-        given = dict(zip(self.given, tensors, strict=True))
+        (needs, has_sums, input_kind), given = arguments, dict(zip(self.given, tensors, strict=True))
         x, w, z, added = given["input"], given["weight"], given["x"], given["residual_grad"]
-        norm, cacheable = bind_gradients(given, self.activation, _skipped(needs), settings)
+        linked, norm_input = slice(2, 2 + len(LINKED)), self.given.index("x")
+        if has_sums:
+            assert self.kind
+            norm, cacheable = bind_applying(self.kind, given["dy"], z, settings)
+        else:
+            norm, cacheable = bind_gradients(given, self.activation, _skipped(needs), settings)
         # The gradient of z is laid out as z is.
-        problems: list[tuple[str, Tensors, dict[str, Any]]] = [
-            (BACKWARD_DATA, (z, w), {"residual": None if added is None else TensorSpec.of(added)}),
-            (BACKWARD_WEIGHTS, (x, z), {}),
-            (BIAS, (z,), {}),
-        ]
+        residual, gathering = None if added is None else TensorSpec.of(added), None
+        if input_kind and isinstance(conv := self.layer.problem(BACKWARD_DATA, (z, w), residual=residual), ConvProblem):
+            gathering = bind_gathering(conv, input_kind, x, tensors[linked], settings)
         bound = [
-            self.layer.bind(direction, operands, **epilogue) if needed else (None, True)
-            for (direction, operands, epilogue), needed in zip(problems, needs, strict=False)
+            (gathering or self.layer.bind(BACKWARD_DATA, (z, w), residual=residual)) if needs[0] else (None, True),
+            self.layer.bind(BACKWARD_WEIGHTS, (x, z)) if needs[1] else (None, True),
+            self.layer.bind(BIAS, (z,)) if needs[2] else (None, True),
         ]
         dgrad, wgrad, bias_grad = (run for run, _ in bound)
 
-        def convolution(dz: Any, added: Any, x: Tensor, w: Tensor) -> tuple[Any, ...]:
-            return (
-                dgrad((dz, w) if added is None else (dz, w, added))[0] if dgrad else None,
-                wgrad((x, dz))[0] if wgrad else None,
-                bias_grad((dz,))[0] if bias_grad else None,
-            )
+        def convolution(dz: Any, added: Any, x: Tensor, w: Tensor, of_norm: Tensors, link: Any) -> tuple[Any, ...]:
+            # Dgrad comes last, so that L2 holds some of its result for the next node.
+            others = wgrad((x, dz))[0] if wgrad else None, bias_grad((dz,))[0] if bias_grad else None
+            if not dgrad:
+                return None, *others
+            if gathering:
+                return link.leave(dgrad(dz, w, added, x, *of_norm)), *others
+            return dgrad((dz, w) if added is None else (dz, w, added))[0], *others
 
-        def run(dy: Tensor, added: Any, x: Tensor, w: Tensor, *rest: Any) -> tuple[Gradients, Callable[[], Any]]:
-            found = norm(dy, added, x, w, *rest)
-            return found, functools.partial(convolution, found.get("dx"), added, x, w)
+        def run(*items: Any) -> tuple[Gradients, Callable[..., Any]]:
+            (dy, added, *_), (x, w, *_), (eps, sums) = items, items[linked.stop :], items[-2:]
+            found = norm(dy, items[norm_input], eps, *sums) if has_sums else norm(*items[:-1])
+            return found, functools.partial(convolution, found.get("dx"), added, x, w, items[linked])
 
         return run, cacheable and all(may_cache for _, may_cache in bound)
 
@@ -131,13 +147,20 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, call: Any
     ) -> Any:
-        training, (running_mean, running_var, eps, momentum), passes_input = call
+        training, (running_mean, running_var, eps, momentum), passes_input, (input_norm, output_norm) = call
         w = weight.to(x.dtype)
-        z, y, mean, invstd = training.passes(
+        z, y, mean, invstd, *mask = training.passes(
             x, w, bias, residual, scale, shift, running_mean, running_var, eps, momentum
         )
-        ctx.save_for_backward(x, w, *training.saved_for_norm((z, y, residual, scale, shift, mean, invstd)))
-        ctx.state = training, None if w is weight else weight, bias, eps, saved_tensor_hooks() is not None
+        has_hooks, offer = saved_tensor_hooks() is not None, input_norm and input_norm.accept()
+        # A hook would get the norm's tensors twice.
+        input_kind, linked = offer if offer and ctx.needs_input_grad[0] and not has_hooks else _UNLINKED
+        if output_norm and training.kind and not has_hooks:
+            vectors = scale, shift if training.needs_shift else None, mean, invstd
+            output_norm.offer(training.kind, (z, mask[0] if mask else None, *vectors))
+        ctx.save_for_backward(*linked, x, w, *training.saved_for_norm((z, y, residual, scale, shift, mean, invstd)))
+        ctx.state = training, None if w is weight else weight, bias, eps, has_hooks
+        ctx.links = input_norm, input_kind, output_norm
         if not passes_input:
             return y
         ctx.set_materialize_grads(False)
@@ -149,15 +172,19 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
             return residual_grad, *[None] * 6
         (training, weight, bias, eps, has_hooks), needs = ctx.state, ctx.needs_input_grad
         tensors = dy, residual_grad, *ctx.saved_tensors
+        input_norm, input_kind, output_norm = ctx.links
+        sums = output_norm and output_norm.sums_of(dy)
         if has_hooks or is_differentiating(*tensors):
             given = dict(zip(training.given, tensors, strict=True))
             found, of_convolution = training.separately(given, needs, weight, bias, eps)
         else:
-            settings = training.layer.settings
-            found, finish = dispatch(training.resolve_backward, tensors, needs, settings, eps, keyed=training.keyed)
+            settings, arguments = training.layer.settings, (needs, bool(sums), input_kind)
+            found, finish = dispatch(
+                training.resolve_backward, tensors, arguments, settings, eps, sums, keyed=training.keyed
+            )
             del tensors
             ctx.maybe_clear_saved_tensors()  # frees the convolution's output before its input's gradient is allocated
-            of_convolution = finish()
+            of_convolution = finish(input_norm)
         _, _, _, wants_residual, wants_scale, wants_shift, _ = needs
         return (
             *of_convolution,

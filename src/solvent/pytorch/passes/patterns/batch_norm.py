@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
@@ -46,9 +48,9 @@ class ConvolutionBatchNorm(FusedConvolution):
         batch_norm: Arguments,
         residual: Tensor | None = None,
         activation: str | None = None,
-        residual_grad: list[Tensor] | None = None,
+        **links: Any,
     ) -> Tensor:
-        """`residual_grad` may get a view of x, whose gradient the dgrad kernel then adds to its result."""
+        """`links` are the arguments that `residual_grad.py` adds."""
         if self._is_1d_in_channels_last(x):
             layer_2d = layer_with_height(convolution)
             return self._fused(with_height(x), layer_2d, batch_norm, with_height(residual), activation).squeeze(2)
@@ -65,8 +67,8 @@ class ConvolutionBatchNorm(FusedConvolution):
             eps=eps,
             activation=activation,
             residual=residual,
-            residual_grad=residual_grad,
             channels_last=self.channels_last,
+            **links,
         )
 
 

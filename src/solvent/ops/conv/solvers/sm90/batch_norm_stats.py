@@ -8,12 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from solvent.core import registry
-from solvent.core.heuristics.ranking import Ranker
 from solvent.core.invoker import Plan
-from solvent.core.options import Options
 from solvent.core.solver import Config, Solution, Solver
-from solvent.errors import NotApplicableError
 from solvent.framework.kernel_solver import Launches
 from solvent.kernels import sm90
 from solvent.kernels.tiling import Space, TileGrid, TileShape
@@ -84,12 +80,7 @@ class HopperStatistics(Solver[StatisticsProblem]):
 
     def configs(self, problem: StatisticsProblem, device: Device) -> list[StatisticsInstance]:
         """The instance that the plain problem would get, so that its records serve this one too."""
-        others = [(s.id, False) for s in registry.solvers_for(problem.conv) if s not in _OWNERS.values()]
-        try:
-            ranking = Ranker(problem.conv, device, Options(switches=tuple(others))).ranking()
-        except NotApplicableError:  # its solvers are switched off, and this one is not
-            ranking = []
-        ranked = filter(None, (counterpart(ranked.solution) for ranked in ranking))
+        ranked = filter(None, map(counterpart, plain.ranked_among(_OWNERS.values(), problem.conv, device)))
         return [next(itertools.chain(ranked, self._fitting(problem, device, _NAMED.values())))]
 
     def search_space(self, problem: StatisticsProblem, device: Device) -> list[StatisticsInstance]:

@@ -331,7 +331,7 @@ class FpropDgradFit(Fit):
             phases=self.phases,
             use_pdl=overlaps,
             gathers_moments=gathers_moments,
-            sums_ahead=SUMS_AHEAD,
+            sums_ahead=SUMS_AHEAD * 2 // layer.itemsize,
             sums_prefetch=SUMS_PREFETCH,
         )
         _, _, out_name = operands.operand_names(problem)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
+from solvent.core import registry
+from solvent.core.heuristics.ranking import Ranker
 from solvent.core.invoker import Plan
-from solvent.core.solver import Config, Solver
+from solvent.core.options import Options
+from solvent.core.solver import Config, Solution, Solver
 from solvent.errors import NotApplicableError
 from solvent.framework.kernel_solver import Launches
 from solvent.kernels import sm90
@@ -158,6 +161,15 @@ class HopperSolver(Solver[ConvProblem]):
     def _promising(self, problem: ConvProblem, device: Device) -> list[Instance]:
         best = self._listed(problem, device)[:_TUNED]
         return [instance for seconds, instance in best if seconds <= best[0][0] * _MARGIN]
+
+
+def ranked_among(solvers: Collection[HopperSolver], problem: ConvProblem, device: Device) -> list[Solution]:
+    """The problem's solutions in the order of its records and estimates, if only these solvers were on."""
+    others = tuple((solver.id, False) for solver in registry.solvers_for(problem) if solver not in solvers)
+    try:
+        return [ranked.solution for ranked in Ranker(problem, device, Options(switches=others)).ranking()]
+    except NotApplicableError:  # they are switched off
+        return []
 
 
 SOLVERS = tuple(

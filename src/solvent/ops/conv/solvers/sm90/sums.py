@@ -9,9 +9,10 @@ import torch
 
 from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
 from solvent.core.invoker import Plan
-from solvent.core.solver import Config, Solver
+from solvent.core.solver import Config, Solution, Solver
 from solvent.framework.kernel_solver import Launches
 from solvent.ops.batch_norm.solvers.direct import add_terms
+from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.sm90 import solver as plain
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit, FpropDgradInstance
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import SumsInputs
@@ -22,8 +23,15 @@ from solvent.runtime.device import Device
 PLAIN = next(solver for solver in plain.SOLVERS if solver.id == "conv.hopper.bwd")
 
 
-def can_gather(instance: Any) -> bool:
-    return not instance.split_k
+def _has_room(instance: Any, conv: ConvProblem) -> bool:
+    """Whether the instance has whole results, and registers for the epilogue's loads. fp32 results free none."""
+    accumulators = instance.m * instance.n // (128 if instance.ping_pong else 256)
+    return not instance.split_k and (conv.dtype.itemsize == 2 or accumulators <= 128)
+
+
+def can_gather(solution: Solution) -> bool:
+    """Whether a solution of the plain problem runs an instance that can gather the sums."""
+    return solution.solver is PLAIN and _has_room(solution.config, solution.problem)  # type: ignore[arg-type]
 
 
 class HopperSums(Solver[SumsProblem]):
@@ -35,20 +43,25 @@ class HopperSums(Solver[SumsProblem]):
             return "needs x in channels last, with a multiple of 8 channels in each group"
         if conv.residual not in (None, conv.x):
             return "needs the residual laid out like x"
-        return None if self.configs(problem, device) else "has no instance with split-K"
+        return None if self.search_space(problem, device) else "has no instance with registers for the sums"
 
     def configs(self, problem: SumsProblem, device: Device) -> list[Any]:
-        return list(filter(can_gather, PLAIN.configs(problem.conv, device)))
+        """The instance that the plain problem would get, so that its records serve this one too."""
+        ranked = filter(can_gather, plain.ranked_among([PLAIN], problem.conv, device))
+        return [next((solution.config for solution in ranked), None) or self.search_space(problem, device)[0]]
 
     def search_space(self, problem: SumsProblem, device: Device) -> list[Any]:
-        return list(filter(can_gather, PLAIN.search_space(problem.conv, device)))
+        conv = problem.conv
+        return [i for i in (*PLAIN.configs(conv, device), *PLAIN.search_space(conv, device)) if _has_room(i, conv)]
 
     def all_configs(self, problem: SumsProblem, device: Device) -> dict[str, Config]:
         return super().all_configs(problem, device) | self.configs_named(problem, device, PLAIN.instances)
 
     def configs_named(self, problem: SumsProblem, device: Device, names: Iterable[str]) -> dict[str, Config]:
         return {
-            name: each for name, each in PLAIN.configs_named(problem.conv, device, names).items() if can_gather(each)
+            name: each
+            for name, each in PLAIN.configs_named(problem.conv, device, names).items()
+            if _has_room(each, problem.conv)
         }
 
     def why_not_config(self, problem: SumsProblem, device: Device, name: str) -> str | None:
