@@ -49,7 +49,7 @@ def is_slow(solver):
 
 
 def is_affordable(problem, solver):
-    layer = problem.conv if solver.direction == "stats" else problem
+    layer = problem.conv if solver.direction in ("stats", "sums") else problem
     return not is_slow(solver) or layer.groups * layer.taps * math.prod(layer.stride) <= 16
 
 

@@ -34,6 +34,7 @@ from support.strategies import (
     fold_problems,
     results,
     statistics_problems,
+    sums_problems,
     views,
 )
 
@@ -241,6 +242,8 @@ def problems_for(solver, fused=None):
         return batch_norm_problems(solver.direction, solver.family == "wave")
     if primitive != "conv":
         return field_problems(primitive, solver.direction)
+    if solver.direction == "sums":
+        return sums_problems(solver.family)
     if solver.family == "unfused":
         return changed_sources(solver.direction, fused)
     if solver.direction == "stats":

@@ -15,6 +15,7 @@ from solvent.errors import UsageError
 from solvent.ops.batch_norm.problem import BatchNormProblem
 from solvent.ops.conv.problem import BiasProblem, ConvProblem, Norm, StatisticsProblem, transposed_size
 from solvent.ops.conv.prologue import Prologue
+from solvent.ops.conv.sums_problem import SumsProblem
 from solvent.ops.fold.problem import FoldProblem, Windows
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64])
@@ -240,6 +241,22 @@ def statistics_problems(draw, family):
     conv = draw(conv_problems("fwd", fused=False, family=family, staging=staging))
     running = draw(st.sampled_from([torch.promote_types(conv.dtype, torch.float32), None, conv.dtype]))
     return StatisticsProblem(conv, running)
+
+
+@st.composite
+def sums_problems(draw, family):
+    is_hopper = family == "hopper"
+    conv = draw(conv_problems("bwd", family=family, staging="" if is_hopper else None))
+    each = conv.w.shape[1] + -conv.w.shape[1] % 8 * is_hopper
+    shape = conv.x.shape[0], each * conv.groups, *conv.x.shape[2:]
+    x = TensorSpec.dense(shape, conv.dtype, is_hopper or draw(st.booleans()))
+    w = draw(views((conv.w.shape[0], each, *conv.filter), conv.dtype))
+    conv = replace(conv, x=x, w=w, bias=None, residual=draw(st.none() | st.just(x)))
+    types = st.sampled_from([torch.promote_types(conv.dtype, torch.float32), conv.dtype, None])
+    if draw(st.booleans()):
+        return SumsProblem(conv, Activation("relu"), draw(types), after_residual=True, mask=draw(st.booleans()))
+    name = draw(st.sampled_from([None, "relu"]) | st.sampled_from(ACTIVATIONS))
+    return SumsProblem(conv, name and Activation.parse(name), draw(types), name and draw(types))
 
 
 @st.composite

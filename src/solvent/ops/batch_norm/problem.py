@@ -199,7 +199,7 @@ class BatchNormProblem(NamedProblem):
     @property
     def can_mask(self) -> bool:
         is_packable = self.has_adjacent_channels and not self.per_activation and self.channels % 8 == 0
-        return self.direction == INFERENCE and self.activation == RELU and is_packable
+        return self.direction == INFERENCE and self.activation == RELU and bool(is_packable)
 
     @property
     def features(self) -> frozenset[str]:
