@@ -300,5 +300,13 @@ def sm90_fprop_dgrad(
         2,
         (_source_producer, _weights_producer, _rewriter),
         (1, 1, 2) if shape.rewrites else (1, 1),
-        (Tensors(source_maps, weights, vectors, out, epilogue, moments, sums), work, axes, output, memory, matrices, shape),
+        (
+            Tensors(source_maps, weights, vectors, out, epilogue, moments, sums),
+            work,
+            axes,
+            output,
+            memory,
+            matrices,
+            shape,
+        ),
     )
