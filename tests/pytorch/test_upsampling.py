@@ -8,12 +8,15 @@ import torch.nn.functional as F
 from support.helpers import DEVICE, random
 from support.small_models import assert_alike, operations, outcome, pair
 from torch import nn
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import solvent
 from solvent.framework import autograd
 from solvent.ops.conv.arguments import geometry
 from solvent.pytorch.passes.patterns import upsampling
+from solvent.runtime.torch_internals.upsampling_autocast import upsampling_under_autocast
 
 FOLDED = ["interpolate + conv2d"]
 APART = ["interpolate", "conv2d"]
@@ -169,6 +172,31 @@ def test_resampling_stays_in_16_bits_unless_fp32_can_be_seen(forward, wide, monk
         reference = exact(image())
     assert (found[0] - reference).norm() < 1.5 * (plain[0] - reference).norm()
     assert_close(found[2:], plain[2:], atol=0.15, rtol=0.03)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic", "area"])
+def test_a_capture_sees_the_type_that_autocast_gives(mode):
+    def result_type():
+        x = torch.empty(1, 2, 4, 4, dtype=torch.bfloat16, device="cuda")
+        return F.interpolate(x, scale_factor=2, mode=mode).dtype
+
+    torch.set_autocast_enabled("cuda", True)  # the context manager would need a GPU
+    try:
+        with FakeTensorMode():
+            expected = result_type()
+            with enable_python_dispatcher():
+                before = result_type()
+                with upsampling_under_autocast():
+                    assert result_type() == expected
+                assert result_type() == before
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
+def test_a_result_that_is_returned_has_the_type_that_autocast_gives():
+    ours, theirs = pair(net(lambda m, x: (y := m.up(m.lateral(x)), y.to(torch.bfloat16)), torch.float32))
+    with torch.autocast(DEVICE.torch_device.type, torch.bfloat16):
+        assert_close(ours(image(dtype=torch.float32)), theirs(image(dtype=torch.float32)), atol=0.05, rtol=0.02)
 
 
 @pytest.mark.parametrize("grad", [False, True])

@@ -19,6 +19,7 @@ from torch._dynamo import pgo, symbolic_convert, utils
 from solvent.runtime.collector import COLLECTOR_PAUSED
 from solvent.runtime.torch_internals import string_comparisons
 from solvent.runtime.torch_internals.graph_breaks import breaking_where_eager_differs
+from solvent.runtime.torch_internals.upsampling_autocast import upsampling_under_autocast
 
 log = logging.getLogger("solvent")
 
@@ -71,6 +72,7 @@ def own_state(sizes: Any) -> Iterator[Callable[[], list[Any]]]:
         # PyTorch 2.11 divides a pool's sizes the same way, but with a branch that needs a graph for each remainder.
         stack.enter_context(mock.patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True))
         stack.enter_context(breaking_where_eager_differs())
+        stack.enter_context(upsampling_under_autocast())
         stack.enter_context(mock.patch.object(_compiling, "is_active", True, create=True))
         stack.callback(utils.graph_break_reasons.__delitem__, slice(known, None))
         if not log.isEnabledFor(logging.INFO):  # Dynamo's complaints are about a compilation that nobody asked for
