@@ -203,7 +203,7 @@ def prologues(draw, source):
     norms = [(), ("scale",), ("mean", "invstd"), ("mean", "invstd", "scale", "shift"), ("mean", "var", "shift")]
     vectors = {name: vector() for name in draw(st.sampled_from(norms))}
     name = draw(st.sampled_from(["relu", "silu", *[None] * bool(vectors)]) | st.sampled_from(ACTIVATIONS))
-    return Prologue(**vectors, activation=name and Activation.parse(name))
+    return Prologue(**vectors, eps=0.25 if "var" in vectors else None, activation=name and Activation.parse(name))
 
 
 @st.composite

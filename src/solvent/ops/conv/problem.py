@@ -16,7 +16,7 @@ from solvent.errors import UsageError
 from solvent.framework.named_problem import NamedProblem, Reader, Specs
 from solvent.framework.problem_lines import Line, TensorList, check_spec, half_batch, window_values
 from solvent.framework.windows import MIN_GEOMETRY, check_windows, output_size
-from solvent.ops.conv.prologue import EPS, READERS, Prologue
+from solvent.ops.conv.prologue import READERS, Prologue
 from solvent.runtime.dtypes import acc_dtype, type_name
 
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, STATISTICS = "fwd", "bwd", "wrw", "bias", "stats"
@@ -259,11 +259,7 @@ class ConvProblem(NamedProblem):
     def scalars(self) -> dict[str, float]:
         # Their products with small integers are exact, and no larger than fp16 holds.
         factors = {"alpha": 0.75, "beta": -1.5} if self.scaled else {}
-        if self.norm:
-            factors["eps"] = 0.25  # a usual eps would vanish in the rounding
-        if self.prologue and self.prologue.var:
-            factors[EPS] = 0.375
-        return factors
+        return factors | {"eps": 0.25} if self.norm else factors  # a usual eps would vanish in the rounding
 
     @functools.cached_property
     def outputs(self) -> tuple[TensorSpec, ...]:

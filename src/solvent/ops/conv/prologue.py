@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,9 +15,21 @@ from solvent.runtime.dtypes import acc_dtype
 
 VECTORS = ("source_mean", "source_invstd", "source_var", "source_scale", "source_shift")
 """The names of a prologue's tensors among a problem's inputs and in its line."""
-EPS = "source_eps"
-_ACTIVATION = "source_activation"
-READERS = {**dict.fromkeys(VECTORS, Line.tensor), _ACTIVATION: lambda line, name: Activation.parse(line[name])}
+
+
+def _number(line: Line, name: str) -> float:
+    try:
+        return float(line[name])
+    except ValueError:
+        raise UsageError(f"{name} must be a number, not {line[name]!r}") from None
+
+
+READERS = {
+    **dict.fromkeys(VECTORS, Line.tensor),
+    "source_eps": _number,
+    "source_activation": lambda line, name: Activation.parse(line[name]),
+}
+"""The words of a line that spell a prologue's fields."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,7 @@ class Prologue:
     var: TensorSpec | None = None
     scale: TensorSpec | None = None
     shift: TensorSpec | None = None
+    eps: float | None = None
     activation: Activation | None = None
 
     @property
@@ -47,8 +61,10 @@ class Prologue:
         check_fuses(self.activation)
         if not (self.vectors or self.activation):
             raise UsageError("a prologue needs a tensor or an activation")
-        if self.invstd and self.var:
-            raise UsageError("source_invstd= and source_var= exclude each other")
+        if (self.invstd and self.var) or (self.var is None) != (self.eps is None):
+            raise UsageError("source_var= and source_eps= go together, in place of source_invstd=")
+        if self.eps is not None and not 0 <= self.eps < math.inf:
+            raise UsageError(f"source_eps must be finite and not negative, not {self.eps}")
         samples, channels = source.shape[:2]
         for name, spec in self.vectors.items():
             check_spec(name, spec, tuple(dict.fromkeys((source.dtype, acc_dtype(source.dtype)))))
@@ -62,10 +78,10 @@ class Prologue:
         return replace(self, **halves)
 
     def line_values(self) -> Mapping[str, Any]:
-        return {**self.vectors, _ACTIVATION: self.activation}
+        return {**self.vectors, "source_eps": self.eps, "source_activation": self.activation}
 
     @classmethod
     def taken_from(cls, values: dict[str, Any]) -> Prologue | None:
         """The prologue in the values of a line's words, which lose them."""
         parts = [values.pop(name, None) for name in READERS]
-        return cls(*parts) if any(parts) else None
+        return cls(*parts) if parts.count(None) < len(parts) else None

@@ -168,7 +168,7 @@ def _read_source(
         rows, columns = inputs[at].shape
         return inputs[at][image[:, None, None] % rows, chosen * columns // source.shape[1]].double()
 
-    deviation = (vector("source_var", 1) + problem.scalars.get("source_eps", 0)) ** 0.5
+    deviation = (vector("source_var", 1) + (problem.prologue.eps or 0)) ** 0.5
     values = (values - vector("source_mean", 0)) * vector("source_invstd", 1) / deviation
     values = activate(problem.prologue.activation, values * vector("source_scale", 1) + vector("source_shift", 0))
     is_inside = _read(source.new_ones(()).expand(source.shape[0], 1, *source.shape[2:]), image, places, None)

@@ -54,7 +54,7 @@ class FoldedEpilogue(NamedTuple):
 
 def epilogue_names(problem: ConvProblem) -> Epilogue:
     """A kernel's `Epilogue` parameter, for `Launches.launch`."""
-    names: dict[str, Any] = {name: name for name in (*problem.terms, *problem.scalars) if name in Epilogue._fields}
+    names: dict[str, Any] = {name: name for name in (*problem.terms, *problem.scalars)}
     if problem.bias:  # promising no alignment spares compiling a kernel for each
         names["bias"] = View("bias", Pointer(problem.dtype, problem.dtype.itemsize))
     return Epilogue(**names)

@@ -7,7 +7,6 @@ kernels, PyTorch's operators do it a piece at a time.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,34 +14,37 @@ from torch import Tensor
 
 from solvent.activations.kernels import ActivationKind, activate, kind
 from solvent.core.tensor_spec import TensorSpec
-from solvent.framework.kernel_solver import Launches
+from solvent.framework.autocast import activated
+from solvent.framework.kernel_solver import Launches, View
 from solvent.framework.memory_format import memory_order
 from solvent.framework.named_problem import Given
-from solvent.framework.pieces import crop, piece_bytes, piece_shape, pieces
+from solvent.framework.pieces import Piece, crop, piece_bytes, piece_shape, pieces
 from solvent.ops.conv.problem import REFLECT, ZEROS, ConvProblem
-from solvent.ops.conv.prologue import EPS, VECTORS, Prologue
+from solvent.ops.conv.prologue import VECTORS, Prologue
 from solvent.ops.conv.solvers import operands
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype, triton_type
 from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Fixed, Integer, Multiple
+from solvent.runtime.launch import Fixed, Integer, Multiple, Pointer
 from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
 from solvent.runtime.tile_access import load_tile, store_tile
 
 
 class Vectors(NamedTuple):
-    """A prologue's tensors and eps, or how each tensor is laid out. None stands for an absent one."""
+    """A prologue's tensors, or how each is laid out. None stands for an absent one."""
 
     mean: Any = None
     invstd: Any = None
     var: Any = None
     scale: Any = None
     shift: Any = None
-    eps: Any = None
 
 
-VECTOR_NAMES = Vectors(*VECTORS, EPS)
+def vector_names(problem: ConvProblem) -> Vectors:
+    """A kernel's `Vectors` parameter. It promises no alignment, which spares compiling a kernel for each."""
+    specs = zip(VECTORS, map(problem.named_inputs.get, VECTORS), strict=True)
+    return Vectors(*(spec and View(name, Pointer(spec.dtype, spec.dtype.itemsize)) for name, spec in specs))
 
 
 class VectorLayout(NamedTuple):
@@ -59,7 +61,7 @@ def vector_layouts(problem: ConvProblem) -> Vectors:
         run = divisor(channels // columns) if columns < channels else ()
         return VectorLayout(spec.strides[0] * (samples > 1), spec.strides[1], run)
 
-    return Vectors(*map(layout, map(problem.named_inputs.get, VECTOR_NAMES)))
+    return Vectors(*map(layout, map(problem.named_inputs.get, VECTORS)))
 
 
 @jit
@@ -77,6 +79,7 @@ def coefficients(
     layouts: Vectors,
     sample: tl.tensor,
     channel: tl.tensor,
+    EPS: tl.constexpr,
     ACC_DTYPE: tl.constexpr,
     INDEX_64: tl.constexpr,
 ) -> tl.tuple:
@@ -89,7 +92,7 @@ def coefficients(
         gain = _vector(vectors.invstd, layouts.invstd, sample, channel, INDEX_64).to(ACC_DTYPE)
     if vectors.var is not None:
         variance = _vector(vectors.var, layouts.var, sample, channel, INDEX_64).to(ACC_DTYPE)
-        gain = 1 / tl.sqrt((variance + vectors.eps).to(ACC_DTYPE))
+        gain = 1 / tl.sqrt(variance + EPS)
     if vectors.scale is not None:
         gain *= _vector(vectors.scale, layouts.scale, sample, channel, INDEX_64).to(ACC_DTYPE)
     if vectors.shift is not None:
@@ -125,6 +128,7 @@ def write_source(
     channel_tiles: FastDivmod,
     activation: ActivationKind,
     HAS_VECTORS: tl.constexpr,
+    EPS: tl.constexpr,
     REFLECTS: tl.constexpr,
     READS_PIXELS_FASTEST: tl.constexpr,
     WRITES_PIXELS_FASTEST: tl.constexpr,
@@ -153,7 +157,7 @@ def write_source(
     z = z.to(ACC_DTYPE)
     if HAS_VECTORS:
         existing = tl.minimum(channel, channels - 1)[None, :]
-        mean, gain, shift = coefficients(vectors, layouts, sample, existing, ACC_DTYPE, INDEX_64)
+        mean, gain, shift = coefficients(vectors, layouts, sample, existing, EPS, ACC_DTYPE, INDEX_64)
         z = (z - mean) * gain + shift
     z = activate(z, activation).to(out.dtype.element_ty)
     out += sample * writes.sample
@@ -188,7 +192,7 @@ def add_writing(launches: Launches, problem: ConvProblem, name: str, out: Tensor
     launches.launch(
         write_source,
         source.shape[0] * pixel_tiles * channel_tiles,
-        (source_name, name, VECTOR_NAMES),
+        (source_name, name, vector_names(problem)),
         {
             "layouts": vector_layouts(problem),
             "axes": () if in_order else tuple(reversed(axes)),
@@ -200,6 +204,7 @@ def add_writing(launches: Launches, problem: ConvProblem, name: str, out: Tensor
             "channel_tiles": divisor(channel_tiles),
             "activation": kind(prologue.activation),
             "HAS_VECTORS": bool(prologue.vectors),
+            "EPS": prologue.eps,
             "REFLECTS": problem.padding_mode == REFLECT,
             "READS_PIXELS_FASTEST": reads_fastest,
             "WRITES_PIXELS_FASTEST": writes_fastest,
@@ -214,36 +219,35 @@ def add_writing(launches: Launches, problem: ConvProblem, name: str, out: Tensor
     )
 
 
-def composed_writing(problem: ConvProblem, device: Device, out: TensorSpec) -> Callable[[Given, Tensor], None]:
-    """A function that writes the source by PyTorch's operators, from the problem's inputs by name."""
-    (source_name, source), *_ = problem.named_inputs.items()
-    prologue, wide, order = problem.prologue or Prologue(), acc_dtype(problem.dtype), memory_order(out.shape, out)
-    lengths = piece_shape(out.shape, order, piece_bytes(device) // wide.itemsize)
-
-    def vector(given: Given, name: str) -> Tensor:
-        values = given[name].to(wide).repeat_interleave(source.shape[1] // given[name].shape[1], 1)
-        if name == VECTOR_NAMES.var:
-            values = (values + given[EPS]).rsqrt()
-        return values.view(*values.shape, *(1,) * problem.rank)  # type: ignore[no-any-return]
-
-    def read(tensor: Tensor, piece: tuple[slice, ...]) -> Tensor:
-        if problem.padding_mode == ZEROS:
-            return tensor[piece]
+def changed_source(problem: ConvProblem, given: Given, piece: Piece) -> Tensor:
+    """A piece of the written source, before it is rounded, from the inputs by name. Autograd can follow it."""
+    (name, source), *_ = problem.named_inputs.items()
+    prologue, wide, z = problem.prologue or Prologue(), acc_dtype(problem.dtype), given[name]
+    if problem.padding_mode == ZEROS:
+        z = z[piece]
+    else:
         places = []
-        for cut, padded, before, size in zip(piece[2:], out.shape[2:], problem.padding, source.shape[2:], strict=True):
-            place = torch.arange(cut.start, min(cut.stop, padded), device=tensor.device) - before
+        for cut, padded, before, size in zip(
+            piece[2:], problem.unfused.x.shape[2:], problem.padding, source.shape[2:], strict=True
+        ):
+            place = torch.arange(-before, padded - before, device=z.device)[cut]
             if problem.padding_mode == REFLECT:
                 place = size - 1 - (size - 1 - place.abs()).abs()
             places.append(place.clamp(0, size - 1))
-        return tensor[piece[:2]][(..., *torch.meshgrid(*places, indexing="ij"))]
+        z = z[piece[:2]][(..., *torch.meshgrid(*places, indexing="ij"))]
+    z = z.to(wide)
+    for name, spec in prologue.vectors.items():
+        values = given[name].to(wide).repeat_interleave(source.shape[1] // spec.shape[1], 1)
+        values = crop(values.view(*values.shape, *(1,) * problem.rank), piece)
+        if name == "source_var":
+            values = (values + prologue.eps).rsqrt()
+        z = z - values if name == "source_mean" else z + values if name == "source_shift" else z * values
+    return activated(prologue.activation, z)  # type: ignore[no-any-return]
 
-    def write(given: Given, result: Tensor) -> None:
-        steps = {VECTOR_NAMES.mean: torch.sub, VECTOR_NAMES.shift: torch.add}
-        vectors = [(steps.get(name, torch.mul), vector(given, name)) for name in prologue.vectors]
-        for piece in pieces(out.shape, lengths):
-            z = read(given[source_name], piece).to(wide)
-            for step, values in vectors:
-                z = step(z, crop(values, piece))
-            result[piece] = prologue.activation.value(z) if prologue.activation else z
 
-    return write
+def write_in_pieces(problem: ConvProblem, device: Device, given: Given, written: Tensor) -> None:
+    """Writes the source by PyTorch's operators."""
+    spec = problem.unfused.inputs[0]
+    limit = piece_bytes(device) // acc_dtype(problem.dtype).itemsize
+    for piece in pieces(spec.shape, piece_shape(spec.shape, memory_order(spec.shape, spec), limit)):
+        written[piece] = changed_source(problem, given, piece)

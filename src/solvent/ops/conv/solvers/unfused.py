@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from solvent.framework.memory_format import cat_channels_last
 from solvent.framework.parts import Delegating, Selections
 from solvent.framework.vendor_solver import as_specified
 from solvent.ops.conv.problem import PADDING_MODE, PROLOGUE, SOURCES, STATISTICS, ConvProblem, StatisticsProblem
-from solvent.ops.conv.solvers.source import add_writing, composed_writing
+from solvent.ops.conv.solvers.source import add_writing, write_in_pieces
 from solvent.ops.conv.solvers.vendor import vendor_allowance
 from solvent.runtime.device import Device
 
@@ -33,7 +34,7 @@ class _Passes(Selections):
         self._others = [problem.input_positions[name] for name in (*plain.named_inputs, *plain.scalars)][1:]
         launches = Launches(problem, device)
         self._region = launches.scratch(_WRITTEN, self._spec.dtype, self._spec.numel)
-        self._composed = composed_writing(conv, device, self._spec) if device.why_no_kernels() else None
+        self._composed = functools.partial(write_in_pieces, conv, device) if device.why_no_kernels() else None
         if not self._composed:
             add_writing(launches, conv, _WRITTEN, self._spec)
         self.writing = launches.plan()

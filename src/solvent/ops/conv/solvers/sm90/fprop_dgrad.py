@@ -46,7 +46,7 @@ from solvent.ops.conv.solvers.sm90.fprop_dgrad_kernel import sm90_fprop_dgrad
 from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
 from solvent.ops.conv.solvers.sm90.split_k import add_finishing
 from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, is_readable
-from solvent.ops.conv.solvers.source import VECTOR_NAMES
+from solvent.ops.conv.solvers.source import vector_names
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import triton_type
 from solvent.runtime.indexing import ceil_div, divisor
@@ -90,7 +90,7 @@ class FpropDgradInstance(Instance):
         loads = self.loads(staged, self.n, layer.reads, layer.batch, taps)
         if isinstance(loads, str):
             return loads
-        if not self.patch_axes and (reason := prologue.why_not_im2col(staged.problem, layer.reads, layer.batch, loads)):
+        if not self.patch_axes and (reason := prologue.why_not_im2col(staged.problem, layer.reads)):
             return reason
         fit = FpropDgradFit(self, staged, device, layer, loads)
         if self.split_k and fit.splits == 1:
@@ -312,7 +312,7 @@ class FpropDgradFit(Fit):
             self.chunks_per_split,
             self.resident_stages or INT32_LIMIT - 1,
             MomentsLayout(divisor(self.partials), out.shape[1], loads.total - 1) if has_partials else Fixed(None),  # type: ignore[arg-type]
-            prologue.arguments(problem, layer.reads, loads, bool(instance.patch_axes)),
+            prologue.arguments(problem, layer.reads, layer.batch, loads, bool(instance.patch_axes)),
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
         shape = compiled_in(
@@ -340,7 +340,7 @@ class FpropDgradFit(Fit):
         launches.launch(
             sm90_fprop_dgrad,
             min(self.items, self.device.num_sms),
-            (*maps, VECTOR_NAMES, *results, "moments" if has_partials else None, sums),
+            (*maps, vector_names(problem), *results, "moments" if has_partials else None, sums),
             {
                 "work": work,
                 "axes": tuple(axes),

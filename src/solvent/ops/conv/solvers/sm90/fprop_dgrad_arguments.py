@@ -55,6 +55,8 @@ class RewritingForm(NamedTuple):
 
     has_vectors: Integer
     in_pairs: Integer
+    spans_samples: Integer  # whether a load may hold several samples, each with its own coefficients
+    eps: Fixed
 
 
 class Rewriting(NamedTuple):
@@ -62,7 +64,8 @@ class Rewriting(NamedTuple):
 
     layouts: Vectors
     channels: int
-    tiles_per_sample: FastDivmod
+    pixels: int
+    sample_length: FastDivmod  # in tiles, or in pixels if a load spans samples
     box: tuple[BoxAxis, ...]  # innermost first, and empty if no padding needs clearing
     activation: ActivationKind
     form: RewritingForm

@@ -56,29 +56,46 @@ def why_not_staged(staged: Staged) -> str | None:
     return None
 
 
-def why_not_im2col(problem: ConvProblem, reads: Sequence[Reads], batch: int, loads: Loads) -> str | None:
+def why_not_im2col(problem: ConvProblem, reads: Sequence[Reads]) -> str | None:
     """Why im2col loads cannot take the problem's prologue, if it has one."""
-    if not problem.prologue:
-        return None
-    if _changes_zeros(problem.prologue) and any(axis.reaches_padding for axis in reads):
+    if problem.prologue and _changes_zeros(problem.prologue) and any(axis.reaches_padding for axis in reads):
         return "this prologue keeps the padding at zero only in a patch or a row"
-    if problem.prologue.is_per_sample and batch * math.prod(loads.counts) % (problem.x.shape[0] * loads.pixels):
-        return "a tile would hold pixels of several samples"
     return None
 
 
-def arguments(problem: ConvProblem, reads: Sequence[Reads], loads: Loads, is_patch: bool) -> Rewriting | Fixed:
+def arguments(
+    problem: ConvProblem, reads: Sequence[Reads], batch: int, loads: Loads, is_patch: bool
+) -> Rewriting | Fixed:
     if not (prologue := problem.prologue):
         return Fixed(None)
     box = [BoxAxis(divisor(extent), axis.size) for extent, axis in zip(loads.box, reads, strict=False)]
+    pixels, samples = batch * math.prod(axis.positions for axis in reads), problem.x.shape[0]
+    spans_samples = prologue.is_per_sample and not is_patch
     return Rewriting(
         vector_layouts(problem),
         problem.inputs[0].shape[1],
-        divisor(loads.total // problem.x.shape[0] if prologue.is_per_sample else loads.total),
+        pixels,
+        divisor(pixels // samples if spans_samples else loads.total // samples if is_patch else loads.total),
         tuple(box) if is_patch and _changes_zeros(prologue) else (),
         kind(prologue.activation),
-        RewritingForm(Fixed(bool(prologue.vectors)), Fixed(in_pairs(prologue))),
+        RewritingForm(*map(Fixed, (bool(prologue.vectors), in_pairs(prologue), spans_samples, prologue.eps))),
     )
+
+
+@jit
+def _factors(channel: tl.tensor, sample: tl.tensor, vectors: Vectors, rewriting: Rewriting) -> tl.tuple:
+    factors: tl.tuple = ()
+    if rewriting.form.has_vectors:
+        existing = tl.minimum(channel, rewriting.channels - 1)
+        mean, gain, shift = coefficients(
+            vectors, rewriting.layouts, sample, existing, rewriting.form.eps, tl.float32, False
+        )
+        # Channels past the last meet weights of zero, and so must stay finite.
+        gain = tl.where(channel == existing, gain, 0.0)
+        if rewriting.activation.NAME == "silu":
+            gain, shift = gain * 0.5, shift * 0.5
+        factors = (mean[None, :], gain[None, :], shift[None, :])
+    return factors
 
 
 @jit
@@ -90,7 +107,7 @@ def _changed(values: tl.tensor, factors: tl.tuple, rewriting: Rewriting) -> tl.t
         if rewriting.form.has_vectors:
             mean, gain, shift = factors
             z = (z - mean) * gain + shift
-        if rewriting.activation.NAME == "silu":  # `rewrite` has halved the factors
+        if rewriting.activation.NAME == "silu":  # h + h * tanh(h) with h = z / 2, for which the factors are halved
             if not rewriting.form.has_vectors:
                 z *= 0.5
             z += z * sm90.tanh(z)
@@ -102,33 +119,40 @@ def _changed(values: tl.tensor, factors: tl.tuple, rewriting: Rewriting) -> tl.t
 
 @jit
 def rewrite(load: Load, pixel_tile: tl.tensor, vectors: Vectors, rewriting: Rewriting, shape: Shape) -> None:
-    """Waits for the load, and applies the prologue to it."""
+    """Waits for the load, and applies the prologue to it. A step may read past its end, but writes nothing there."""
     VECTOR: tl.constexpr = 4 if rewriting.form.has_vectors else 8  # more coefficients would not fit in the registers
     STEP: tl.constexpr = 4096  # bytes, of which each thread holds 64
-    rows, columns = sm90.stage_indices(STEP // (2 * shape.depth), shape.depth, VECTOR)
-    factors: tl.tuple = ()
-    if rewriting.form.has_vectors:
-        channel = load.channel + columns
-        sample, _ = divide(pixel_tile, rewriting.tiles_per_sample, False)
-        existing = tl.minimum(channel, rewriting.channels - 1)
-        mean, gain, shift = coefficients(vectors, rewriting.layouts, sample, existing, tl.float32, False)
-        # Channels past the last meet weights of zero, and so must stay finite.
-        gain = tl.where(channel == existing, gain, 0.0)
-        if rewriting.activation.NAME == "silu":
-            gain, shift = gain * 0.5, shift * 0.5
-        factors = (mean[None, :], gain[None, :], shift[None, :])
-    first = load.buffer + sm90.swizzled((rows[:, None] * shape.depth + columns[None, :]) * 2, 2 * shape.depth)
+    ROW: tl.constexpr = 2 * shape.depth
+    rows, columns = sm90.stage_indices(STEP // ROW, shape.depth, VECTOR)
+    first = load.buffer + sm90.swizzled(rows[:, None] * ROW + columns[None, :] * 2, ROW)
     end = load.buffer + load.bytes
-    sm90.mbarrier_wait(load.barrier, load.phase)
-    for offset in range(0, load.bytes, STEP):
-        values = sm90.load_shared(first + offset, shape.dtype)  # what lies past the end is another stage's
-        sm90.store_shared(first + offset, end, _changed(values, factors, rewriting))
+    if rewriting.form.spans_samples:
+        sample, before = divide(pixel_tile * shape.pixels, rewriting.sample_length, False)
+        count = tl.minimum(rewriting.pixels - pixel_tile * shape.pixels, shape.pixels)
+        for start in range(-before, count, rewriting.sample_length.value):
+            factors = _factors(load.channel + columns, sample, vectors, rewriting)
+            low, high = tl.maximum(start, 0) * ROW, tl.minimum(start + rewriting.sample_length.value, count) * ROW
+            sm90.mbarrier_wait(load.barrier, load.phase)
+            for offset in range(low & -STEP, high, STEP):
+                values = _changed(sm90.load_shared(first + offset, shape.dtype), factors, rewriting)
+                sm90.store_shared(
+                    tl.where(first + offset < load.buffer + low, end, first + offset), load.buffer + high, values
+                )
+            sample += 1
+    else:
+        factors = _factors(
+            load.channel + columns, divide(pixel_tile, rewriting.sample_length, False)[0], vectors, rewriting
+        )
+        sm90.mbarrier_wait(load.barrier, load.phase)
+        for offset in range(0, load.bytes, STEP):
+            values = _changed(sm90.load_shared(first + offset, shape.dtype), factors, rewriting)
+            sm90.store_shared(first + offset, end, values)
     if len(rewriting.box) > 0:
         place, is_inside = load.place, load.bytes > 0
         for a in tl.static_range(len(rewriting.box)):
             is_inside &= (place[a] >= 0) & (place[a] + rewriting.box[a].extent.value <= rewriting.box[a].size)
         for offset in range(0, tl.where(is_inside, 0, load.bytes), STEP):
-            pixel, addresses = rows + offset // (2 * shape.depth), first + offset
+            pixel, addresses = rows + offset // ROW, first + offset
             inside = pixel >= 0
             for a in tl.static_range(len(rewriting.box)):
                 pixel, position = divide(pixel, rewriting.box[a].extent, False)

@@ -103,6 +103,8 @@ class HopperSolver(Solver[ConvProblem]):
         """Above the portable kernels' where a step is full of real channels, and a filter repays any copies."""
         if problem.sources:
             return 0.75 if self._beats_concatenating(problem, device) else 0.3
+        if problem.prologue:
+            return 0.75 if self.saved_by_prologue(problem, device) > 0 else 0.3
         staged = self._staged(problem, device)
         sizes = Sizes.of(staged.problem)
         has_work = problem.taps > 1 and min(sizes.rows, sizes.depth_bytes) >= 48
@@ -115,6 +117,13 @@ class HopperSolver(Solver[ConvProblem]):
         """A rough time, copies included."""
         copying = costs.copying_seconds(self._staged(problem, device))
         return costs.seconds(self.fitted(problem, device, instance)) + copying
+
+    def saved_by_prologue(self, problem: ConvProblem, device: Device) -> float:
+        """The rough seconds that the best instance saves over writing out the source first."""
+        if self.why_not(problem.unfused, device):
+            return 0
+        (fused, _), (plain, _) = (self._listed(each, device)[0] for each in (problem, problem.unfused))
+        return plain + costs.copy_seconds(problem.inputs[0]) - fused
 
     def plan(self, problem: ConvProblem, device: Device, config: Instance) -> Plan:
         launches = Launches(problem, device, after=self._staged(problem, device).launches)
