@@ -79,6 +79,9 @@ class Model:
         assert self.barriers.keys().isdisjoint(new)
         self.barriers |= new
 
+    def fill_ones(self, address, size, dtype):
+        self.memory[_int(address) // 2 :][: _int(size) // 2] = 1
+
     def fence_proxy_async(self):
         pass
 

@@ -8,10 +8,12 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from solvent.activations.spec import Activation
+from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.memory_format import packed_like
 from solvent.framework.windows import output_size
 from solvent.ops.activation.problem import ActivationProblem
+from solvent.ops.conv.problem import BIAS_GRADIENT
 from solvent.ops.dropout.problem import DropoutProblem
 from solvent.ops.fusion_plan import operators as fusion
 from solvent.ops.fusion_plan.problem import FusionProblem, bind, is_backward, result_of
@@ -229,6 +231,10 @@ def fusion_problems(draw):
     return FusionProblem(x, tuple(node.operator for node in nodes), draw(st.booleans()))
 
 
+def _with_bias_gradient(problem):
+    return replace(problem, bias=TensorSpec.dense(problem.w.shape[:1], problem.dtype))
+
+
 def problems_for(solver, fused=None):
     """Problems of the solver's direction, of which it takes a good share. By default, some convolutions are fused."""
     primitive, _, name = solver.id.split(".")
@@ -244,6 +250,8 @@ def problems_for(solver, fused=None):
         return field_problems(primitive, solver.direction)
     if solver.direction == "sums":
         return sums_problems(solver.family)
+    if name == "wrw_bias":
+        return conv_problems("wrw").map(_with_bias_gradient)
     if solver.family == "unfused":
         return changed_sources(solver.direction, fused)
     if solver.direction == "stats":
@@ -251,4 +259,7 @@ def problems_for(solver, fused=None):
     form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
     staging = name.rpartition("_")[0] if solver.family == "hopper" else None
     family = "planes" if name.startswith("planes") else solver.family
-    return conv_problems(solver.direction, form, fused, family, staging)
+    problems = conv_problems(solver.direction, form, fused, family, staging)
+    if solver.direction == "wrw" and BIAS_GRADIENT in solver.features and family != "grouped":
+        return problems | problems.map(_with_bias_gradient)
+    return problems

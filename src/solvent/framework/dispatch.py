@@ -15,6 +15,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from solvent.core import registry, switches
 from solvent.core.calls import CALLS, frozen, is_lazy, is_traced, materialized
+from solvent.core.db import shipped
 from solvent.core.dispatch.diagnostics import is_watching
 from solvent.core.dispatch.selection import DRY_RUN, select
 from solvent.core.dlpack import all_imported, is_array
@@ -125,6 +126,11 @@ def _check_writable(name: str, tensor: Any) -> None:
 
 def has_kernels(device: torch.device) -> bool:
     return not describe(device).why_no_kernels()
+
+
+def kernels_lead(device: torch.device) -> bool:
+    """Whether kernels run by default: on a GPU with shipped records, or in the interpreter."""
+    return has_kernels(device) and (device.type == "cpu" or shipped.covers(describe(device)))
 
 
 def goes_to_pytorch(problem: Problem, device: torch.device, settings: Options) -> bool:

@@ -125,6 +125,17 @@ def mbarrier_init(address: Any, count: Any, arrivals: int, _semantic: Any = None
 
 
 @_builtin
+def fill_ones(address: Any, size: int, dtype: Any, _semantic: Any = None) -> None:
+    """Fills up to 512 bytes of shared memory with 16-bit ones."""
+    text = (
+        ".reg .b32 thread, at; .reg .pred mine; mov.u32 thread, %tid.x;\n"
+        f"mad.lo.u32 at, thread, 4, $1; setp.lt.u32 mine, thread, {size // 4};\n"
+        f"@mine st.shared.b32 [at], {0x10001 * (0x3C00 if dtype == tl.float16 else 0x3F80)};"
+    )
+    _ptx(text, [address], _semantic)
+
+
+@_builtin
 def fence_proxy_async(_semantic: Any = None) -> None:
     """Makes what this warp has written to shared memory visible to TMA and WGMMA."""
     _ptx("fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;", [], _semantic)

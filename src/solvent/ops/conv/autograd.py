@@ -24,6 +24,7 @@ from solvent.framework.binding import picker
 from solvent.framework.dispatch import Run, dispatch, runner
 from solvent.framework.named_problem import Given
 from solvent.ops.conv.arguments import Geometry, wants_channels_last
+from solvent.ops.conv.bias_gradient import with_bias_gradient
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD, BiasProblem, ConvProblem
 from solvent.runtime.precision import convolution_modes
 from solvent.runtime.torch_internals import detect_fake_mode
@@ -94,13 +95,22 @@ class ConvLayer:
         shape, operands = self.result_shape(direction), [tensor for tensor in operands if tensor is not None]
         if 0 in shape or any(map(has_no_work, operands)):
             return lambda inputs: (inputs[0].new_zeros(shape),), True
-        problem = self.problem(direction, operands, **epilogue)
-        run, cacheable = runner(problem, operands[0].device, self.settings)
+        return self._runner(self.problem(direction, operands, **epilogue), operands[0].device)
+
+    def _runner(self, problem: ConvProblem | BiasProblem, device: torch.device) -> tuple[Run, bool]:
+        run, cacheable = runner(problem, device, self.settings)
+        direction, shape = problem.direction, problem.outputs[0].shape
         # PyTorch tells the memory format by the strides of dimensions of size 1 too, which a problem normalises.
         strides = layout_strides(shape, self.gives_channels_last(direction))
         if is_traced() or problem.outputs[0].strides == strides:
             return run, cacheable
-        return lambda inputs: (run(inputs)[0].as_strided_(shape, strides),), cacheable
+
+        def with_strides(inputs: Tensors) -> Tensors:
+            outputs = run(inputs)
+            outputs[0].as_strided_(shape, strides)
+            return outputs
+
+        return with_strides, cacheable
 
     def run(self, direction: str, *operands: Any) -> Tensor:
         """Computes one direction, differentiably."""
@@ -115,6 +125,8 @@ class ConvLayer:
     ) -> tuple[Callable[..., Gradients], bool]:
         """The `Resolve` of `gradients`, with which one look-up serves up to three problems."""
         (direction, wanted), steps, cacheable = arguments, [], True
+        if direction == FORWARD and {"b", "bias"} <= {*wanted} and (found := self._with_bias(tensors, wanted)):
+            return found
         for name, (adjoint, *operands) in _ADJOINTS[direction].items():
             if name in wanted:
                 pick = picker(("dy", "a", "b"), operands)
@@ -122,6 +134,31 @@ class ConvLayer:
                 steps.append((f"d{name}", step, pick))
                 cacheable &= may_cache
         return lambda *given: {name: step(*pick(given)) for name, step, pick in steps}, cacheable
+
+    def _with_bias(
+        self, tensors: Sequence[Any], wanted: tuple[str, ...]
+    ) -> tuple[Callable[..., Gradients], bool] | None:
+        """Resolves `gradients` so that the wgrad kernel sums the bias gradient too. None where that does not pay."""
+        dy, x, _ = tensors
+        if has_no_work(dy) or has_no_work(x):
+            return None
+        check_has_memory("a gradient", dy)
+        plain = self.problem(BACKWARD_WEIGHTS, (x, dy))
+        assert isinstance(plain, ConvProblem)
+        if not (fused := with_bias_gradient(plain, dy.device, self.settings)):
+            return None
+        others = tuple(name for name in wanted if name not in ("b", "bias"))
+        dgrad, cacheable = self.resolve_gradients(tensors, (FORWARD, others), self.settings)
+        wgrad, may_cache = self._runner(fused, dy.device)
+
+        def run(dy: Tensor, x: Tensor, w: Any) -> Gradients:
+            found = dgrad(dy, x, w)
+            if is_differentiating(dy, x):
+                return {**found, "db": self.run(BACKWARD_WEIGHTS, x, dy), "dbias": self.run(BIAS, dy)}
+            dw, dbias = wgrad((x, dy))
+            return {**found, "db": dw, "dbias": dbias}
+
+        return run, cacheable and may_cache
 
     def _resolve(
         self, operands: Sequence[Any], arguments: tuple[Any, ...], settings: Options

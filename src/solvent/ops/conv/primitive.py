@@ -113,6 +113,9 @@ class ConvPrimitive(Primitive[AnyProblem]):
         elif problem.direction == BACKWARD_WEIGHTS:
             index = _weight_sample(problem, budget, generator)
             value = reference.weights(problem, inputs, index)
+            if problem.bias:
+                of_bias = self.expect(BiasProblem(problem.y), inputs[1:], generator)
+                return [Expected(index, value, *_tolerance(problem), "w"), replace(of_bias[0], name="bias")]
         else:
             index = _data_sample(problem, budget, generator)
             addends = reference.addends(problem, inputs, index)

@@ -22,6 +22,7 @@ from solvent.runtime.dtypes import acc_dtype, type_name
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, STATISTICS = "fwd", "bwd", "wrw", "bias", "stats"
 ZEROS, REFLECT, REPLICATE = "zeros", "reflect", "replicate"
 PROLOGUE, PADDING_MODE, SOURCES = "prologue", "padding mode", "concatenation"
+BIAS_GRADIENT = "bias gradient"
 """The `features` of a problem."""
 RUNNING = ("running_mean", "running_var")
 _RESULT = {FORWARD: "y", BACKWARD_DATA: "x", BACKWARD_WEIGHTS: "w"}
@@ -61,6 +62,7 @@ class ConvProblem(NamedProblem):
     and output padding need no fields, and a transposed convolution is a `bwd` problem with a bias.
     `fwd` and `bwd` write activation(alpha * sum + bias + beta * residual), rounded once. A `norm` turns
     z = alpha * sum + bias into scale * (z - mean) / sqrt(var + eps) + shift before the residual is added.
+    `wrw` with a bias also writes that bias's gradient, as a `BiasProblem` does.
     A `prologue` first changes the source, which is y in `bwd` and otherwise x.
     """
 
@@ -113,8 +115,9 @@ class ConvProblem(NamedProblem):
         if self.y.shape[:2] != (n, k):
             raise UsageError(f"y={self.y} must start with {n}x{k}")
         if self.bias and self.direction == BACKWARD_WEIGHTS:
-            raise UsageError("a wrw problem takes no bias")
-        if self.bias and self.bias.shape != self.outputs[0].shape[1:2]:
+            if self.bias != TensorSpec.dense((k,), self.dtype) or self.features != {BIAS_GRADIENT}:
+                raise UsageError(f"in wrw, bias={self.bias} must be a packed vector of {k}, and the layer a plain one")
+        elif self.bias and self.bias.shape != self.outputs[0].shape[1:2]:
             raise UsageError(f"bias={self.bias} must have {self.outputs[0].shape[1]} elements")
 
     def _check_epilogue(self) -> None:
@@ -153,6 +156,7 @@ class ConvProblem(NamedProblem):
     @functools.cached_property
     def features(self) -> frozenset[str]:
         present = {PROLOGUE: self.prologue, PADDING_MODE: self.padding_mode != ZEROS, SOURCES: self.sources}
+        present[BIAS_GRADIENT] = self.direction == BACKWARD_WEIGHTS and self.bias is not None
         return frozenset(name for name, value in present.items() if value)
 
     @functools.cached_property
@@ -241,7 +245,7 @@ class ConvProblem(NamedProblem):
         """The inputs and the output. Each tensor has its field's name, also where it holds a gradient."""
         vectors = self.prologue.vectors if self.prologue else {}
         if self.direction == BACKWARD_WEIGHTS:
-            return {"x": self.x, "y": self.y, **vectors}, {"w": self.w}
+            return {"x": self.x, "y": self.y, **vectors}, {"w": self.w, "bias": self.bias}
         if self.direction == FORWARD:
             return {"x": self.sources or self.x, "w": self.w, **self.terms, **vectors}, {"y": self.y}
         return {"y": self.y, "w": self.w, **self.terms, **vectors}, {"x": self.x}
@@ -263,7 +267,9 @@ class ConvProblem(NamedProblem):
 
     @functools.cached_property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        """The one output. `tensors` cannot give it, as the shapes of the epilogue's inputs follow from it."""
+        """The outputs. `tensors` cannot give them, as the shapes of the epilogue's inputs follow from the first."""
+        if self.direction == BACKWARD_WEIGHTS and self.bias:
+            return self.w, self.bias
         return (getattr(self, _RESULT[self.direction]),)
 
     @property

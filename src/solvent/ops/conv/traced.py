@@ -12,7 +12,7 @@ from solvent.framework.autocast import activated
 from solvent.ops.conv.arguments import Geometry
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.fused_autograd import FusedStep
-from solvent.ops.conv.problem import BACKWARD_DATA, ZEROS, BiasProblem, ConvProblem, StatisticsProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BIAS_GRADIENT, ZEROS, BiasProblem, ConvProblem, StatisticsProblem
 from solvent.ops.conv.solvers.source import changed_source
 from solvent.ops.conv.sums_problem import SumsProblem
 
@@ -28,6 +28,8 @@ def _replay(problem: ConvProblem | BiasProblem, inputs: Sequence[Any], settings:
     windows = problem.stride, problem.padding, problem.dilation
     geometry = Geometry(*shapes, *windows, problem.groups, problem.direction == BACKWARD_DATA, (0,) * problem.rank)
     layer = ConvLayer(geometry, not problem.outputs[0].is_channels_first, settings)
+    if BIAS_GRADIENT in problem.features:
+        return layer.run(problem.direction, *inputs), *_replay(BiasProblem(problem.y), inputs[1:], settings)
     if not problem.is_fused:
         return (layer.run(problem.direction, *inputs),)
     (a, b), given = inputs[:2], problem.by_name(inputs)

@@ -8,25 +8,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
+from solvent.core.db import shipped
 from solvent.core.invoker import Plan, Tensors
+from solvent.core.problem import Problem
 from solvent.core.solver import Config, Solver
 from solvent.core.workspace import Workspace
 from solvent.framework.kernel_solver import Direct, Launches
-from solvent.ops.conv.problem import BIAS, BiasProblem
+from solvent.framework.parts import Delegating, Selections
+from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BIAS, BIAS_GRADIENT, BiasProblem, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, boxes, chunkings, crop, gemm, largest_box
-from solvent.ops.conv.solvers.common.split_k import add_reduction
+from solvent.ops.conv.solvers.common.split_k import add_bias_reduction
 from solvent.ops.conv.solvers.operands import Pixels, pixel_offsets
 from solvent.ops.conv.solvers.tiles import kernel_refusal
+from solvent.ops.conv.solvers.vendor import vendor_allowance
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Multiple
 from solvent.runtime.precision import library_precision
 from solvent.runtime.tile_access import load_tile
+
+_MIN_LEADING_BYTES = 2**18
 
 
 @jit
@@ -60,7 +67,8 @@ class DirectBias(Direct[BiasProblem]):
         return kernel_refusal(problem.y.dtype, device)
 
     def preference(self, problem: BiasProblem, device: Device) -> float:
-        return 0.5
+        """Above the vendor's where kernels are timed, unless the gradient is so small that launches take the time."""
+        return 0.95 if shipped.covers(device) and problem.bytes >= _MIN_LEADING_BYTES else 0.5
 
     def launch(self, problem: BiasProblem, config: Config, launches: Launches) -> None:
         y, device = problem.y, launches.device
@@ -71,12 +79,12 @@ class DirectBias(Direct[BiasProblem]):
         usual_splits = ceil_div(4 * device.num_sms, channel_tiles)
         pixels_per_split = ceil_div(pixel_count, usual_splits * block_pixels) * block_pixels
         splits = ceil_div(pixel_count, pixels_per_split)
-        partials = launches.scratch("partials", torch.float32, splits * channels)
+        partials = launches.scratch("bias_partials", torch.float32, splits * channels)
         wide = is_wide(y.span, pixel_count, *y.strides)
         launches.launch(
             sum_pixels,
             splits * channel_tiles,
-            ("y", "partials"),
+            ("y", "bias_partials"),
             {
                 "view": operands.pixels(y, operands.vector_along(y, 1, channels)),
                 "pixel_count": pixel_count,
@@ -90,7 +98,7 @@ class DirectBias(Direct[BiasProblem]):
             },
             wide=wide,
         )
-        add_reduction(launches, partials, splits, usual_splits, "bias", problem.outputs[0], [(channels, 1)])
+        add_bias_reduction(launches, partials, splits, usual_splits, problem.outputs[0])
 
 
 class GemmBias(Solver[BiasProblem]):
@@ -129,4 +137,35 @@ class GemmBias(Solver[BiasProblem]):
         return Plan(run, scratch.size)
 
 
-SOLVERS = (DirectBias("conv.direct.bias", BIAS), GemmBias("conv.gemm.bias", BIAS))
+class _BothGradients(Selections):
+    def __call__(self, inputs: Tensors, outputs: Tensors, workspace: None) -> Tensors:
+        weights, bias = self.choices()
+        return *weights.run(inputs), *bias.run(inputs[1:])
+
+
+class UnfusedBias(Delegating[ConvProblem]):
+    """Runs the plain wgrad, and then the bias gradient, each by the solution that is selected for it."""
+
+    features = frozenset({BIAS_GRADIENT})
+
+    def refusal(self, problem: ConvProblem, device: Device) -> str | None:
+        return None if problem.bias else "has no bias gradient to compute"
+
+    def preference(self, problem: ConvProblem, device: Device) -> float:
+        return 0.2
+
+    def parts(self, problem: ConvProblem) -> Sequence[Problem]:
+        return [replace(problem, bias=None), BiasProblem(problem.y, problem.deterministic)] if problem.bias else []
+
+    def error_allowance(self, problem: ConvProblem) -> float:
+        return vendor_allowance(problem.dtype)
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        return Plan(_BothGradients(self.parts(problem), device))
+
+
+SOLVERS = (
+    DirectBias("conv.direct.bias", BIAS),
+    GemmBias("conv.gemm.bias", BIAS),
+    UnfusedBias("conv.unfused.wrw_bias", BACKWARD_WEIGHTS),
+)

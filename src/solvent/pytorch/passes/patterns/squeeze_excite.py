@@ -15,10 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from solvent.core.db import shipped
 from solvent.core.tensor_spec import Shape
 from solvent.errors import UsageError
-from solvent.framework.dispatch import has_kernels
+from solvent.framework.dispatch import kernels_lead
 from solvent.framework.fusion_patterns import Kind, Match
 from solvent.ops.batch_norm.arguments import check, number
 from solvent.ops.batch_norm.statistics import batch_statistics
@@ -42,7 +41,6 @@ from solvent.pytorch.passes.effects import (
 from solvent.pytorch.passes.fused_ops import Arguments, FusedConvolution, FusedOp, with_height
 from solvent.pytorch.passes.operators import Before, GraphOperator, is_supported, unpacking
 from solvent.pytorch.passes.patterns.activation import ACTIVATION_PATTERNS
-from solvent.runtime.device import describe
 
 _PRODUCTS = operator.mul, torch.mul, torch.multiply, "mul", "multiply"
 _RESHAPES = torch.flatten, torch.reshape, "flatten", "reshape", "view"
@@ -133,11 +131,10 @@ def _norm_input(x: Node) -> Node | None:
 
 
 def _is_worth_it(x: Node, for_inductor: bool) -> bool:
-    """Inductor makes as few passes unless there is a norm. The kernels lead only on GPUs where they are timed."""
+    """Inductor makes as few passes unless there is a norm."""
     if not is_supported(x) or not (image := example(x)).requires_grad or _has_one_pixel(image):
         return False
-    leads = has_kernels(image.device) and (image.is_cpu or shipped.covers(describe(image.device)))
-    return leads and not (for_inductor and _norm_input(x) is None)
+    return kernels_lead(image.device) and not (for_inductor and _norm_input(x) is None)
 
 
 def _respell(graph: Graph, for_inductor: bool) -> None:

@@ -89,8 +89,9 @@ def add_reduction(
     out: TensorSpec,
     dims: Sequence[tuple[int, int]],
     operands: Operands | None = None,
+    source: str = "partials",
 ) -> None:
-    """Adds the launch that sums the scratch named `partials` into the output `name`. With `operands` it repairs NaN.
+    """Adds the launch that sums the scratch named `source` into the output `name`. With `operands` it repairs NaN.
 
     `dims` gives the output's dimensions in its memory order, innermost first, each as its size and
     its stride within one partial sum. `usual_splits` shapes the kernel and must not depend on image size.
@@ -109,7 +110,7 @@ def add_reduction(
     launches.launch(
         reduce_split_k,
         ceil_div(out.numel, block),
-        ("partials", name, *(operands.tensors if operands else (None, None))),
+        (source, name, *(operands.tensors if operands else (None, None))),
         {
             "terms": operands.terms if operands else Fixed(None),
             "view": view,
@@ -124,3 +125,8 @@ def add_reduction(
         wide=wide,
         overlaps=is_pdl_worthwhile(device, partials.count * partials.dtype.itemsize),
     )
+
+
+def add_bias_reduction(launches: Launches, partials: Region, splits: int, usual_splits: int, out: TensorSpec) -> None:
+    """Adds the launch that sums the scratch named `bias_partials`, which has a row of channels for each split."""
+    add_reduction(launches, partials, splits, usual_splits, "bias", out, [(out.numel, 1)], source="bias_partials")

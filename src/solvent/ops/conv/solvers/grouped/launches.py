@@ -13,7 +13,7 @@ from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.non_finite import Order, operands_of
 from solvent.ops.conv.solvers.common.packing import packed, packed_output, transposed, unpack_output
-from solvent.ops.conv.solvers.common.split_k import add_reduction, weight_dims
+from solvent.ops.conv.solvers.common.split_k import add_bias_reduction, add_reduction, weight_dims
 from solvent.ops.conv.solvers.epilogue import (
     epilogue_arguments,
     epilogue_names,
@@ -102,6 +102,7 @@ def _add_wgrad(launches: Launches, problem: ConvProblem, config: GroupedConfig, 
     step, w = layout.step, problem.w
     partial_size = layout.partial_size
     partials = launches.scratch("partials", torch.float32, layout.splits * partial_size)
+    sums = launches.scratch("bias_partials", torch.float32, layout.splits * w.shape[0]) if problem.bias else None
     dims, order = weight_dims(w, w.shape[1]), None
     if not step.stack:
         padded_run, padded_taps = step.taps * partial_size // w.numel, problem.taps * partial_size // w.numel
@@ -112,7 +113,7 @@ def _add_wgrad(launches: Launches, problem: ConvProblem, config: GroupedConfig, 
     launches.launch(
         grouped_wgrad,
         layout.programs,
-        ("x", "y", "partials"),
+        ("x", "y", "partials", "bias_partials"),
         _shared_arguments(problem, launches.device, config, layout)
         | {
             "x_view": x_view,
@@ -120,6 +121,7 @@ def _add_wgrad(launches: Launches, problem: ConvProblem, config: GroupedConfig, 
             "splits": layout.splits,
             "items_per_lane": layout.items_per_lane,
             "partial_size": Multiple(partial_size, math.gcd(w.shape[1], 4) if step.stack else 1),
+            "filters": w.shape[0],
             "PIECES": pieces,
             "GRADIENT_PIECES": gradient_pieces,
             "CHUNK": layout.chunk,
@@ -131,6 +133,8 @@ def _add_wgrad(launches: Launches, problem: ConvProblem, config: GroupedConfig, 
         warps=layout.warps,
     )
     add_reduction(launches, partials, layout.splits, layout.usual_splits, "w", w, dims, operands_of(problem, order))
+    if sums:
+        add_bias_reduction(launches, sums, layout.splits, layout.usual_splits, problem.outputs[1])
 
 
 def packs_weights(problem: ConvProblem, layer: GroupedLayer, config: GroupedConfig) -> bool:
@@ -141,7 +145,7 @@ def packs_weights(problem: ConvProblem, layer: GroupedLayer, config: GroupedConf
 
 def add_launches(launches: Launches, problem: ConvProblem, config: GroupedConfig) -> None:
     """Adds the kernel, between any copies that bring its tensors into one layout."""
-    inner, to_copy, ((out_name, out),) = in_one_layout(problem), copied(problem), problem.named_outputs.items()
+    inner, to_copy, ((out_name, out), *_) = in_one_layout(problem), copied(problem), problem.named_outputs.items()
     layer = GroupedLayer.of(inner)
     for name, spec in problem.named_inputs.items():
         if name in to_copy:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from solvent.core.solver import Config
 from solvent.framework.kernel_solver import Direct, Launches
-from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS_GRADIENT, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.grouped import mma_configs, simt_configs
 from solvent.ops.conv.solvers.grouped.config import GroupedConfig, GroupedLayer, MmaConfig, SimtConfig
 from solvent.ops.conv.solvers.grouped.copies import in_one_layout
@@ -44,6 +44,8 @@ def _space(problem: ConvProblem, layer: GroupedLayer, device: Device) -> list[Gr
 
 
 class GroupedSolver(Direct[ConvProblem]):
+    features = frozenset({BIAS_GRADIENT})
+
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         filters, channels = problem.w.shape[0] // problem.groups, problem.w.shape[1]
         if problem.groups == 1:
@@ -52,6 +54,8 @@ class GroupedSolver(Direct[ConvProblem]):
             return "needs one input channel a group"
         if self.family == "grouped" and (channels == 1 or max(channels, filters) > _WIDEST_GROUP):
             return f"needs 2 to {_WIDEST_GROUP} input channels a group, and at most {_WIDEST_GROUP} filters"
+        if BIAS_GRADIENT in problem.features and channels > 1:
+            return "sums a bias gradient only in depthwise layers"
         if any(
             max(taps * dilation, stride, padding) >= _MAX_EXTENT for taps, stride, padding, dilation in problem.axes
         ):

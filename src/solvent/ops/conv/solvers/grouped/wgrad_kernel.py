@@ -3,7 +3,7 @@
 Mapping. A program takes one tap of the outer axes. A lane slides down its segments (see `lanes`) with an accumulator
 for each unrolled tap, and keeps the gradient's rows that the current row of x meets. On tensor cores each tap is an MMA
 with M = a block's filters, N = its channels and K = lanes. The sum over pixels is split-K: programs write fp32 partial
-sums, which `common.split_k` adds up.
+sums, which `common.split_k` adds up. On CUDA cores, one more accumulator may sum the gradient for a bias.
 
 Warps. All do the same work. With a stack of blocks, each warp takes one block.
 
@@ -124,6 +124,7 @@ def grouped_wgrad(
     x: tl.tensor,
     gradient: tl.tensor,
     partials: tl.tensor,
+    bias: tl.tensor,
     iterator: LaneIterator,
     channels: Channels,
     x_view: RowAccess,
@@ -131,6 +132,7 @@ def grouped_wgrad(
     splits: tl.tensor,
     items_per_lane: tl.tensor,
     partial_size: tl.tensor,
+    filters: tl.tensor,
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
     GRADIENT_PIECES: tl.constexpr,
@@ -163,6 +165,7 @@ def grouped_wgrad(
         row, column = across(channels.out_tile, channels, 0), across(channels.source_tile, channels, 1)
         zero = tl.zeros((block + row + column).shape, tl.float32)
     acc = repeated(zero, len(ROW_TABLE), len(COLUMN_TABLE))
+    sums = zero
     for repeat in tl.range(items_per_lane, num_stages=1):
         start, x_column, y_column, positions = locate(item + repeat * splits * TOGETHER, iterator, INDEX_64)
         offset, inside = outer_tap(tap, positions, iterator, x_view, INDEX_64)
@@ -193,6 +196,9 @@ def grouped_wgrad(
                 fetched, prefetched = prefetched, fetched
             x_rows, gradient_row = fetched
             newest = factors(gradient_row, GRADIENT_PIECES, channels)
+            if bias is not None:
+                for i in tl.static_range(len(newest)):
+                    sums += newest[i]
             if USE_MMA:
                 newest = _as_left_factors(newest, block, channels, iterator.lag > 0 and channels.out_tile == 16, TF32)
             window += (newest,)
@@ -216,6 +222,10 @@ def grouped_wgrad(
     else:  # filters by channels by taps, padded to chunks that fill whole sectors
         CHUNKS: tl.constexpr = (TAPS + CHUNK - 1) // CHUNK
         split = item // TOGETHER
+        if bias is not None:
+            place = tl.where((split < splits) & (tap == 0), split * filters + channel, -1)
+            place = tl.max(_by_split(place[:, :, None], TOGETHER, APART), 0)
+            tl.store(bias + place, tl.sum(_by_split(sums[:, :, None], TOGETHER, APART), 0), place >= 0)
         chunk = tl.where(split < splits, split * (partial_size // CHUNK) + (channel * OUTER_TAPS + tap) * CHUNKS, -1)
         chunk = tl.max(_by_split(chunk[:, :, None], TOGETHER, APART), 0)
         partials += chunk * CHUNK + tl.arange(0, CHUNK)[None, None, :]

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from solvent.core.invoker import Plan
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
-from solvent.framework.kernel_solver import Direct, Launches
+from solvent.framework.kernel_solver import Launches
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.packing import packed, transposed
@@ -96,12 +97,12 @@ class PackedFpropDgrad(Solver[ConvProblem]):
         return launches.plan()
 
 
-class PackedWgrad(Direct[ConvProblem]):
+class PackedWgrad(wgrad.ImplicitGemmWgrad):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         useful = _gains(problem, problem.x) or _gains(problem, problem.y)
-        return kernel_refusal(problem.dtype, device) or (None if useful else _NOTHING_TO_PACK)
+        return super().refusal(problem, device) or (None if useful else _NOTHING_TO_PACK)
 
-    def configs(self, problem: ConvProblem, device: Device) -> list[PackedWgradTiling]:
+    def configs(self, problem: ConvProblem, device: Device) -> Sequence[PackedWgradTiling]:
         configs = []
         for which in ("both", "x"):
             inner = self._pack(problem, which, Launches(problem, device))
@@ -111,7 +112,7 @@ class PackedWgrad(Direct[ConvProblem]):
                 configs += [PackedWgradTiling(**vars(t), pack=which) for t in wgrad.tilings(inner, device)]
         return configs
 
-    def search_space(self, problem: ConvProblem, device: Device) -> list[PackedWgradTiling]:
+    def search_space(self, problem: ConvProblem, device: Device) -> Sequence[PackedWgradTiling]:
         inner = self._pack(problem, "both", Launches(problem, device))
         return [PackedWgradTiling(**vars(tiling)) for tiling in wgrad.search_space(inner, device)]
 
@@ -127,7 +128,8 @@ class PackedWgrad(Direct[ConvProblem]):
         x = _operand(launches, problem, "x")
         gradient = _operand(launches, problem, "y") if which == "both" else problem.y
         shape = (gradient.shape[1], x.shape[1] // problem.groups, *problem.filter)
-        return replace(problem, x=x, y=gradient, w=TensorSpec.dense(shape, problem.dtype, True))
+        bias = TensorSpec.dense(shape[:1], problem.dtype) if problem.bias else None
+        return replace(problem, x=x, y=gradient, w=TensorSpec.dense(shape, problem.dtype, True), bias=bias)
 
 
 SOLVERS = (

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
 from solvent.core.solver import stored_as
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Direct, Launches
-from solvent.ops.conv.problem import BACKWARD_WEIGHTS, ConvProblem
+from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BIAS_GRADIENT, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.common.split_k import add_reduction, fewest_splits, weight_dims
+from solvent.ops.conv.solvers.common.split_k import add_bias_reduction, add_reduction, fewest_splits, weight_dims
 from solvent.ops.conv.solvers.igemm.wgrad_kernel import Axis, igemm_wgrad
 from solvent.ops.conv.solvers.tiles import GemmTiling, fit, kernel_refusal, search_tilings, uses_tf32
 from solvent.runtime.device import Device
@@ -129,11 +131,12 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: WgradTiling, out:
     if is_split or out.shape != problem.w.shape or not out.is_channels_last:
         partials = launches.scratch("partials", torch.float32 if is_split else out.dtype, splits * problem.w.numel)
 
+    sums = launches.scratch("bias_partials", torch.float32, splits * rows * groups) if problem.bias else None
     wide = is_wide(operands.max_index(problem), splits * problem.w.numel)
     launches.launch(
         igemm_wgrad,
         tiles * splits,
-        ("x", "y", "partials" if partials else "w"),
+        ("x", "y", "partials" if partials else "w", "bias_partials"),
         {
             "axes": tuple(axes),
             "batch_stride": Multiple(batch_stride, x_vector),
@@ -167,22 +170,28 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: WgradTiling, out:
     )
     if partials:
         add_reduction(launches, partials, splits, usual_splits, "w", out, weight_dims(out, channels))
+    if sums:
+        add_bias_reduction(launches, sums, splits, usual_splits, TensorSpec.dense(out.shape[:1], out.dtype))
 
 
 class ImplicitGemmWgrad(Direct[ConvProblem]):
+    features = frozenset({BIAS_GRADIENT})
+
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
+        if problem.bias and problem.dtype.itemsize != 2:
+            return "sums a bias gradient on tensor cores, and so only in 16 bits"
         return kernel_refusal(problem.dtype, device)
 
-    def configs(self, problem: ConvProblem, device: Device) -> list[WgradTiling]:
+    def configs(self, problem: ConvProblem, device: Device) -> Sequence[WgradTiling]:
         return tilings(problem, device)
 
-    def search_space(self, problem: ConvProblem, device: Device) -> list[WgradTiling]:
+    def search_space(self, problem: ConvProblem, device: Device) -> Sequence[WgradTiling]:
         return search_space(problem, device)
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
         return operands.in_place_preference(problem, is_vectorizable(problem))
 
-    def launch(self, problem: ConvProblem, config: WgradTiling, launches: Launches) -> None:
+    def launch(self, problem: ConvProblem, config: Any, launches: Launches) -> None:
         add_gemm(launches, problem, config, problem.w)
 
 

@@ -1,7 +1,8 @@
 """The portable implicit GEMM kernel for wgrad.
 
 GEMM mapping. M = a group's gradient channels, N = filter taps times its input channels, K = pixels. With split-K, a
-program computes one M x N tile over one range of K, and writes its own fp32 partial sum.
+program computes one M x N tile over one range of K, and writes its own fp32 partial sum. For a bias gradient, one
+more MMA multiplies the gradient by 16 columns of ones.
 
 Warps. All load, multiply and store; Triton divides the tile among them.
 
@@ -36,6 +37,7 @@ def igemm_wgrad(
     x: tl.tensor,
     gradient: tl.tensor,
     out: tl.tensor,
+    bias: tl.tensor,
     axes: tl.tuple,
     batch_stride: tl.tensor,
     channel_stride: tl.tensor,
@@ -84,6 +86,7 @@ def igemm_wgrad(
         shifts += (shift,)
 
     acc = tl.zeros((M, N), tl.float32)
+    sums = tl.zeros((M, 16), tl.float32)
     first = split * steps_per_split
     for step in range(first, tl.minimum(first + steps_per_split, steps)):
         if ACROSS_BATCH:
@@ -115,7 +118,13 @@ def igemm_wgrad(
         left = load_tile(gradient, gradient_rows, gradient_channels, gradient_mask, GRADIENT_PIXELS_FASTEST)
         right = load_tile(x, x_rows, x_columns, mask, X_PIXELS_FASTEST)
         acc = mma(tl.trans(left), right, acc, TF32)
+        if bias is not None:
+            sums = mma(tl.trans(left), tl.full((K, 16), 1, tl.float32).to(left.dtype), sums, False)
 
-    out_rows = ((split * groups.value + group) * row_count + row) * column_count
+    partial_rows = (split * groups.value + group) * row_count + row
+    if bias is not None:
+        lane = tl.arange(0, 16)[None, :]
+        tl.store(bias + (partial_rows[:, None] + lane), sums, row_mask[:, None] & (lane + column_tile == 0))
+    out_rows = partial_rows * column_count
     out_mask = row_mask[:, None] & column_mask[None, :]
     store_tile(out, out_rows, column, acc.to(out.dtype.element_ty), out_mask, False)

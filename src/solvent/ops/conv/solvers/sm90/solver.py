@@ -14,7 +14,15 @@ from solvent.core.solver import Config, Solution, Solver
 from solvent.errors import NotApplicableError
 from solvent.framework.kernel_solver import Launches
 from solvent.kernels import sm90
-from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, PROLOGUE, SOURCES, ConvProblem
+from solvent.ops.conv.problem import (
+    BACKWARD_DATA,
+    BACKWARD_WEIGHTS,
+    BIAS_GRADIENT,
+    FORWARD,
+    PROLOGUE,
+    SOURCES,
+    ConvProblem,
+)
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.packing import unpack_output
 from solvent.ops.conv.solvers.sm90 import costs, fprop_dgrad, prologue, wgrad
@@ -57,6 +65,8 @@ class HopperSolver(Solver[ConvProblem]):
         super().__init__(id, direction)
         if stage is stage_channels_last and direction != BACKWARD_WEIGHTS:
             self.features = frozenset({PROLOGUE, SOURCES})
+        if direction == BACKWARD_WEIGHTS:
+            self.features |= {BIAS_GRADIENT}
         self.instances = {str(instance): instance for instance in instances}
         self._stage = functools.lru_cache(64)(functools.partial(_try_staging, stage))
         self._fit = functools.lru_cache(64)(self._try_fit)
@@ -127,7 +137,7 @@ class HopperSolver(Solver[ConvProblem]):
 
     def plan(self, problem: ConvProblem, device: Device, config: Instance) -> Plan:
         launches = Launches(problem, device, after=self._staged(problem, device).launches)
-        ((name, out),) = problem.named_outputs.items()
+        (name, out), *_ = problem.named_outputs.items()
         self.fitted(problem, device, config).add_launches(launches, out)
         if name in launches.substitutes:
             unpack_output(launches, name, out)

@@ -12,7 +12,7 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Launches, View
 from solvent.kernels import sm90
 from solvent.ops.conv.solvers.common.non_finite import operands_of
-from solvent.ops.conv.solvers.common.split_k import add_reduction, fewest_splits, weight_dims
+from solvent.ops.conv.solvers.common.split_k import add_bias_reduction, add_reduction, fewest_splits, weight_dims
 from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.ops.conv.solvers.sm90.config import (
     IM2COL,
@@ -36,6 +36,8 @@ from solvent.runtime.tensor_map import TensorMap
 
 _MAX_LOADS = 8
 """The most loads in one step of im2col. The producer keeps each one's place in registers."""
+_ONES_BYTES = 256
+"""Eight rows of 32 bytes, which serve every term of K."""
 
 
 @dataclass(frozen=True)
@@ -154,9 +156,19 @@ class WgradFit(Fit):
             splits = ceil_div(self.tiles * fewest, num_sms) * num_sms // self.tiles
         self.steps_per_split = ceil_div(self.loads.total, splits)
         self.splits = ceil_div(self.loads.total, self.steps_per_split)
-        self.scratch_bytes = scratch_bytes(instance.warpgroups, self.piece, 4)
+        self.ones_bytes = _ONES_BYTES if problem.bias else 0
+        self.scratch_bytes = scratch_bytes(instance.warpgroups, self.piece, 4) + self.ones_bytes
 
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
+        if not (bias := self.staged.problem.bias):
+            self._add_weights(launches, out)
+            return
+        shares = self.column_tiles * self.instance.lines
+        partials = launches.scratch("bias_partials", torch.float32, self.splits * shares * bias.numel)
+        self._add_weights(launches, out)
+        add_bias_reduction(launches, partials, self.splits * shares, self.usual_splits * shares, bias)
+
+    def _add_weights(self, launches: Launches, out: TensorSpec) -> None:
         w = self.staged.problem.w
         channels = self.staged.weight_channels or w.shape[1]
         is_split = max(self.splits, self.usual_splits) > 1  # so that a tiny image needs no other kernel
@@ -218,8 +230,10 @@ class WgradFit(Fit):
             Multiple(channels * problem.taps, vector),
             Multiple(problem.w.numel, vector),
             line_rows * instance.bytes,
+            ceil_div(self.steps_per_split, self.column_tiles * instance.lines),
         )
         memory = pipeline.memory(self.device, 2 * instance.m * instance.k, self.x_bytes, 1, self.scratch_bytes)
+        memory = memory._replace(size=memory.size + self.ones_bytes)
         x_strides = loads.group_rows * instance.bytes, block_rows * instance.bytes
         matrices = pipeline.Matrices(
             sm90.Matrix(*map(Fixed, (128, not loads.nchw_boxes, 1024, 0))),
@@ -240,12 +254,13 @@ class WgradFit(Fit):
             nchw_boxes=loads.nchw_boxes,
             vector=vector,
             use_pdl=overlaps,
+            ones_bytes=self.ones_bytes,
         )
         x_map = loads.tensor_map(self.x, self.channels)
         launches.launch(
             sm90_wgrad,
             min(work.items, self.device.num_sms),
-            (View("x", x_map), View("y", self._gradient_map()), destination),
+            (View("x", x_map), View("y", self._gradient_map()), destination, "bias_partials"),
             {"work": work, "axes": axes, "memory": memory, "matrices": matrices, "shape": Shape(**shape)},
             overlaps=overlaps,
             reserved_bytes=pipeline.reserved_bytes(memory),

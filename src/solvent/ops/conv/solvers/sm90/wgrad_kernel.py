@@ -8,8 +8,11 @@ Warp roles. One producer warp loads x and one the gradient. One to three consume
 share a tile by its rows, or take a line each. In NCHW, WGMMA takes the gradient as it is, and two more warps transpose
 x in place.
 
+Bias gradient. One more WGMMA multiplies the gradient by 8 columns of ones. The lines of all column tiles have the same
+gradient, so each takes a share of a split's steps, and writes a partial sum of its own.
+
 Shared memory. Triton's scratch for the stores comes first. Above it lie the mbarriers, the stages of x and those of the
-gradient (see `pipeline`), in swizzled rows of 32, 64 or 128 bytes.
+gradient (see `pipeline`), in swizzled rows of 32, 64 or 128 bytes. The ones come last.
 """
 
 from __future__ import annotations
@@ -53,6 +56,7 @@ class Work(NamedTuple):
     row_stride: Integer  # of the output
     split_stride: Integer
     line_bytes: int
+    bias_steps: int  # each line's share of a split
 
 
 class Shape(NamedTuple):
@@ -71,6 +75,7 @@ class Shape(NamedTuple):
     nchw_boxes: Integer  # square TMA boxes in a load of NCHW, and otherwise 0
     vector: Integer
     use_pdl: Integer
+    ones_bytes: Integer  # 0 without a bias gradient
 
 
 class Tensors(NamedTuple):
@@ -79,6 +84,7 @@ class Tensors(NamedTuple):
     x: tl.tensor  # a TMA descriptor
     gradient: tl.tensor  # likewise
     out: tl.tensor
+    bias: tl.tensor  # the bias gradient's partial sums, or None
 
 
 class Item(NamedTuple):
@@ -240,6 +246,15 @@ def _store(
 
 
 @jit
+def _store_bias(sums: tl.tensor, row: tl.tensor, share: tl.tensor, item: Item, out: tl.tensor, work: Work) -> None:
+    """Stores a column of `sums`, which are all equal, in the partial sum with the number `share`."""
+    rows, columns = sm90.indices(sums)
+    rows += item.row + row
+    out += (share * work.groups.value + item.group) * work.rows
+    tl.store(out + (rows[:, None] + columns[None, :]), sums, (rows < work.rows)[:, None] & (columns == 0)[None, :])
+
+
+@jit
 def _consumer(
     WARPGROUP: tl.constexpr,
     tensors: Tensors,
@@ -262,11 +277,20 @@ def _consumer(
         if shape.nchw_boxes > 0:
             _, taps, _exists = _block(item, 0, 0, work, axes, shape)
             start += ((axes[0].first + taps[0] * axes[0].dilation) & 7) * matrices.b.row_bytes
-        for _step in range(item.first_step, item.last_step):
+        if shape.ones_bytes > 0:
+            sums, share = sm90.zeros(BLOCKS, 8), item.column_tile * shape.lines + LINE
+            first_summed = item.first_step + share * work.bias_steps
+        for step in range(item.first_step, item.last_step):
             gradient, gradient_free = pipeline.consumer_wait(base, memory.a, gradient_state, 0)
             x, x_free = pipeline.consumer_wait(base, memory.b, x_state, shape.nchw_boxes)
             gradient += FIRST_ROW * 2 * shape.pixels
             x += start
+            if shape.ones_bytes > 0:  # noqa: SIM102 (the outer test is made by the compiler)
+                if (step >= first_summed) & (step < first_summed + work.bias_steps):
+                    ones = base + memory.size - shape.ones_bytes
+                    sums = sm90.wgmma(
+                        sums, gradient, matrices.a, ones, (32, True, 0, 0), BLOCKS, shape.pixels, shape.dtype
+                    )
             acc = sm90.wgmma(acc, gradient, matrices.a, x, matrices.b, BLOCKS, shape.pixels, shape.dtype)
             sm90.mbarrier_arrive(used_gradient)
             sm90.mbarrier_arrive(used_x)
@@ -278,6 +302,11 @@ def _consumer(
         acc = sm90.wgmma_wait(acc)
         sm90.mbarrier_arrive(used_gradient)
         sm90.mbarrier_arrive(used_x)
+        if shape.ones_bytes > 0:
+            sums = sm90.wgmma_wait(sums)
+            share += item.split * work.column_tiles.value * shape.lines
+            for block in tl.static_range(BLOCKS):
+                _store_bias(sums[block], tl.cast(FIRST_ROW + 64 * block, tl.int32), share, item, tensors.bias, work)
         for piece in tl.static_range(PIECES):
             for block in tl.static_range(BLOCKS):
                 row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
@@ -299,6 +328,7 @@ def sm90_wgrad(
     x: tl.tensor,
     gradient: tl.tensor,
     out: tl.tensor,
+    bias: tl.tensor,
     work: Work,
     axes: tl.tuple,
     memory: pipeline.Memory,
@@ -306,11 +336,13 @@ def sm90_wgrad(
     shape: Shape,
 ) -> None:
     gdc_launch_dependents(shape.use_pdl)
+    if shape.ones_bytes > 0:
+        sm90.fill_ones(sm90.shared_memory(memory.size) + memory.size - shape.ones_bytes, shape.ones_bytes, shape.dtype)
     pipeline.init_barriers(memory, shape.warpgroups, shape.nchw_boxes)
     sm90.specialize(
         _consumer,
         shape.warpgroups,
         (_x_producer, _gradient_producer, _transposer),
         (1, 1, 2) if shape.nchw_boxes > 0 else (1, 1),
-        (Tensors(x, gradient, out), work, axes, memory, matrices, shape),
+        (Tensors(x, gradient, out, bias), work, axes, memory, matrices, shape),
     )
