@@ -20,6 +20,7 @@ from solvent.runtime.torch_internals.upsampling_autocast import upsampling_under
 
 FOLDED = ["interpolate + conv2d"]
 APART = ["interpolate", "conv2d"]
+ENTRIES = {"accelerate": solvent.accelerate, "backend": lambda m: torch.compile(m, backend="solvent", dynamic=True)}
 
 
 @pytest.fixture
@@ -75,12 +76,14 @@ CASES = {
     "dilation": (resized(scale_factor=2), {"dilation": 2}, APART),
     "groups": (resized(scale_factor=2), {"groups": 2}, APART),
     "wide_padding": (resized(scale_factor=2), {"padding": 3}, APART),
-    "uneven_padding": (resized(scale_factor=2), {"kernel_size": 2, "padding": "same"}, APART),
+    "uneven_padding": (resized(scale_factor=2), {"kernel_size": 2, "padding": "same"}, FOLDED),
+    "pad": (lambda m, x: m.conv(F.pad(m.up(x), (0, 1, 1, 1))), {}, ["interpolate + pad + conv2d"]),
+    "pad_before_only": (lambda m, x: m.conv(F.pad(m.up(x), (1, 0))), {}, ["interpolate + pad + conv2d"]),
     "input_changed_afterwards": (_input_changed_afterwards, {}, APART),
 }
 
 
-@pytest.mark.usefixtures("folds")
+@pytest.mark.usefixtures("folds", "own_kernels")
 @pytest.mark.parametrize(("forward", "layer", "expected"), CASES.values(), ids=list(CASES))
 def test_what_is_folded(forward, layer, expected):
     ours, theirs = pair(net(forward, **layer))
@@ -116,7 +119,7 @@ def test_double_backward():
 
 
 @pytest.mark.usefixtures("folds", "graphs")
-@pytest.mark.parametrize("entry", [solvent.accelerate, torch.compile(backend="solvent", dynamic=True)], ids=["a", "b"])
+@pytest.mark.parametrize("entry", ENTRIES.values(), ids=list(ENTRIES))
 @pytest.mark.parametrize("forward", [CASES["module"][0], resized(size=(6, 10))], ids=["factor", "size"])
 def test_other_sizes_which_may_be_no_multiple(entry, forward):
     torch.compiler.reset()

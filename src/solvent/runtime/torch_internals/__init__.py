@@ -184,6 +184,13 @@ FakeTensorMode = fake_tensor.FakeTensorMode
 no_fake_mode = fake_tensor.unset_fake_temporarily
 detect_fake_mode = _guards.detect_fake_mode
 
+
+def captured_value(node: torch.fx.Node) -> torch.Tensor | None:
+    """The real tensor for which Dynamo has made this input of the graph that it is compiling, if there is one."""
+    value = getattr(node.meta.get("grapharg"), "example", None)
+    return value if type(value) in (torch.Tensor, torch.nn.Parameter) else None
+
+
 # What Dynamo's graphs hold, none of which has a public name.
 
 OpOverload = torch._ops.OpOverload

@@ -37,10 +37,13 @@ from solvent.pytorch.passes.operators import Before, GraphOperator, Prologue, is
 from solvent.pytorch.passes.routing import interpolation_of
 from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
+from solvent.runtime.torch_internals import captured_value, no_fake_mode
 
 _FLOPS_PER_SECOND = 6e14
 _MIN_CHANNELS = 16
 """With fewer, the plain layer has kernels for few channels, which the transposed one lacks."""
+_HEADROOM = 16
+"""The factor by which fp16 weights may still grow after the capture."""
 
 
 def _interpolate(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
@@ -87,25 +90,36 @@ def _repeats(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
     )
 
 
-def _layer(x: Shape, upsampling: Sequence[Any], weight: Shape, layer: Sequence[Any]) -> tuple[Shape, Geometry] | None:
-    """The factors and the convolution's geometry, if the two can be folded. `layer` begins with the stride."""
-    *_, transposed, _, groups = layer
-    if transposed or groups != 1 or not (factors := repeats_of(x[2:], *upsampling)):
+def _transposed(layer: Geometry, factors: Shape) -> tuple[Any, ...] | None:
+    """The transposed layer's arguments from its stride on, if there is one that equals this layer after upsampling."""
+    if layer.transposed or {layer.groups, *layer.stride, *layer.dilation} != {1}:
         return None
-    enlarged = (x[0], weight[1], *(size * factor for size, factor in zip(x[2:], factors, strict=True)))
-    found = geometry(enlarged, weight, None, *layer)
-    is_plain = {*found.stride, *found.dilation} == {1} and not found.is_uneven
-    fits = all(padding < taps for padding, taps in zip(found.padding, weight[2:], strict=True))
-    return (factors, found) if is_plain and fits else None
+    padding = [taps - 1 - before for taps, before in zip(layer.w[2:], layer.padding, strict=True)]
+    sizes = zip(layer.x[2:], layer.y[2:], layer.padding, padding, strict=True)
+    extra = [int(y - (x + before - cut)) for x, y, before, cut in sizes]  # where the layer pads more at the end
+    if min(padding) < 0 or not all(0 <= amount < factor for amount, factor in zip(extra, factors, strict=True)):
+        return None
+    return factors, tuple(padding), 1, True, tuple(extra), 1
 
 
 def _suits(upsampling: GraphOperator, match: Match[GraphOperator]) -> bool:
-    y, (weight, _, *layer) = example(match.anchor.node), match.anchor.argument
-    if match.first is not match.anchor or tensor_of(weight) is None:
+    anchor, (weight, _, *layer) = match.anchor, match.anchor.argument
+    if any(each.kind is not Kind.PADDING for each in match.prologue.values()) or tensor_of(weight) is None:
         return False
     given, layer = concrete(torch.fx.map_arg((upsampling.argument, layer), example))
-    found = _layer(shape_of(example(upsampling.x)), given, shape_of(example(weight)), layer)
-    return found is not None and _pays(*found, y)
+    if not (factors := repeats_of(shape_of(example(upsampling.x))[2:], *given)):
+        return False
+    plain, y = geometry(shape_of(example(anchor.x)), shape_of(example(weight)), None, *layer), example(anchor.node)
+    return bool(_transposed(plain, factors)) and _pays(factors, plain, y) and not _may_overflow(weight, factors, y)
+
+
+def _may_overflow(weight: Node, factors: Shape, y: Tensor) -> bool:
+    """Whether sums of the weight's taps come near the end of fp16's range, by its values at the capture."""
+    if y.dtype != torch.float16 or (values := captured_value(weight)) is None or describe(y.device).is_capturing():
+        return False
+    with no_fake_mode():
+        largest = torch.linalg.vector_norm(values.detach(), math.inf).item()
+    return not largest * math.prod(factors) * _HEADROOM < torch.finfo(y.dtype).max
 
 
 def _pays(factors: Shape, layer: Geometry, y: Tensor) -> bool:
@@ -128,12 +142,13 @@ def saves_time(factors: Shape, layer: Geometry, dtype: torch.dtype) -> bool:
 def _fold(x: Tensor, upsampling: Sequence[Any], rest: dict[str, Any]) -> dict[str, Any] | None:
     """The sizes are read at each call, as a `size` that is a multiple of x's in one call need not be in the next."""
     weight, bias, *layer = rest["convolution"]
-    if not (found := _layer(tuple(x.shape), upsampling, tuple(weight.shape), layer)):
+    if not (factors := repeats_of(tuple(x.shape[2:]), *upsampling)):
         return None
-    factors, plain = found
-    summed = sum_taps(weight, factors, 1 in (x.stride(1), weight.stride(1)))
-    padding = tuple(taps - 1 - amount for taps, amount in zip(plain.w[2:], plain.padding, strict=True))
-    return rest | {"convolution": (summed, bias, factors, padding, 1, True, 0, 1)}
+    enlarged = (x.shape[0], weight.shape[1], *map(operator.mul, x.shape[2:], factors))
+    if not (transposed := _transposed(geometry(enlarged, tuple(weight.shape), None, *layer), factors)):
+        return None
+    summed = sum_taps(weight, factors, channels_last=1 in (x.stride(1), weight.stride(1)))
+    return rest | {"convolution": (summed, bias, *transposed)}
 
 
 SPELLINGS = (_join_repeats,)
