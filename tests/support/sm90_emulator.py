@@ -206,6 +206,9 @@ class Model:
     def widened(self, piece):
         return piece.to(tl.float32)
 
+    def converted(self, values, other):
+        return values
+
     def like(self, values, other):
         return values
 

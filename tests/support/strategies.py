@@ -224,7 +224,7 @@ def changed_sources(draw, direction, fused):
     if direction == "fwd" and draw(st.integers(0, 2)) == 0:
         return draw(concatenations(draw(conv_problems(direction, fused=fused))))
     if direction == "stats":
-        problem = draw(statistics_problems(None))
+        problem = draw(statistics_problems(None).filter(lambda problem: problem.conv.direction == "fwd"))
         return replace(problem, conv=replace(problem.conv, padding_mode="replicate"))
     problem = draw(conv_problems(direction, fused=fused))
     if direction != "bwd" and draw(st.booleans()):
@@ -238,6 +238,12 @@ def changed_sources(draw, direction, fused):
 @st.composite
 def statistics_problems(draw, family):
     staging = draw(st.sampled_from(["", "", "few_channels", "nchw"])) if family == "hopper" else None
+    if draw(st.booleans()):
+        conv = replace(draw(conv_problems(draw(st.sampled_from(["fwd", "bwd"])), family=family)), norm=None)
+        channels = conv.outputs[0].shape[1]
+        return StatisticsProblem(
+            conv, None, draw(st.sampled_from([n for n in (channels, 4, 3, 1) if channels % n == 0]))
+        )
     conv = draw(conv_problems("fwd", fused=False, family=family, staging=staging))
     running = draw(st.sampled_from([torch.promote_types(conv.dtype, torch.float32), None, conv.dtype]))
     return StatisticsProblem(conv, running)

@@ -58,7 +58,7 @@ def over_lanes(count: tl.tensor, total: tl.tensor, pivot: tl.tensor, mean: tl.te
 
 
 @jit
-def _joined(lanes: tl.tuple, high: tl.tensor, low: tl.tensor, more: tl.tensor, added: tl.tensor) -> tl.tuple:
+def joined(lanes: tl.tuple, high: tl.tensor, low: tl.tensor, more: tl.tensor, added: tl.tensor) -> tl.tuple:
     """Each lane's count, pivot, mean and squared deviations, after Chan's update with `added` more elements."""
     count, pivot, mean, squares = lanes
     pivot = tl.where(count[:, None] == 0, high, pivot)
@@ -82,7 +82,7 @@ def _scaled_moments(first: tl.tensor, view: TensorAccess, work: WorkTile, iterat
             work.first + turn // STEP * step_stride(iterator) + turn % STEP, iterator.reduced_axes, iterator.INDEX_64
         )
         values = tl.load(first + offset_of(position, view.reduced_strides, 1, False), turn < total, 0.0)
-        lanes = _joined(
+        lanes = joined(
             lanes, values.to(iterator.ACC_DTYPE)[:, None] * small(zeros), 0, 0, (turn < total).to(iterator.ACC_DTYPE)
         )
     count, pivot, mean, squares = lanes
@@ -187,7 +187,7 @@ def _combined(
         if SCALED:
             high, low, more = high * small(high), low * small(low), scaled_squares(more, small(more))
         added = tl.where(split < iterator.splits, reduced_count(split, iterator), 0).to(iterator.ACC_DTYPE)
-        lanes = _joined(lanes, high, low, plain_squares(more), added)
+        lanes = joined(lanes, high, low, plain_squares(more), added)
     count, pivot, mean, squares = lanes
     return over_lanes(count, tl.cast(iterator.reduced * size, iterator.ACC_DTYPE), pivot, mean, squares)
 

@@ -378,10 +378,18 @@ def for_memory(piece: Any, rows_fastest: bool, vector: int, _semantic: Any = Non
 @_builtin
 def widened(piece: Any, _semantic: Any = None) -> Any:
     """Converts 16-bit values to fp32 from their pairs. Otherwise the compiler rounds them singly, which is slow."""
+    if piece.dtype == tl.float32:
+        return piece
     text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
     if piece.dtype == tl.float16:
         text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
     return gl.inline_asm_elementwise(text, "=r,=r,r", [piece], tl.float32, True, 2, _semantic=_semantic)
+
+
+@_builtin
+def converted(values: Any, other: Any, _semantic: Any = None) -> Any:
+    """Moves `values` between threads, to give them the layout of `other`."""
+    return gl.convert_layout(values, other.type.layout, _semantic=_semantic)
 
 
 @_builtin

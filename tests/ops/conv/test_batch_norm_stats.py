@@ -187,5 +187,5 @@ def test_an_instance_may_be_a_little_slower_than_the_plain_choice():
 
 
 def test_a_line_takes_no_epilogue():
-    with pytest.raises(UsageError, match="unknown field 'activation'"):
+    with pytest.raises(UsageError, match="with at most a bias"):
         parse_problem("conv stats fp16 x=1x1x4 w=1x1x1 activation=relu")

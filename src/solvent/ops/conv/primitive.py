@@ -104,7 +104,8 @@ class ConvPrimitive(Primitive[AnyProblem]):
         budget = 2**28 if inputs[0].is_cuda else 2**23  # elements that the reference may gather
         if isinstance(problem, StatisticsProblem):
             found = statistics_checks.expect(problem, inputs, _data_sample(problem.conv, budget, generator))
-            return found if _has_exact_source(problem.conv) else _with_rounded_source(problem.conv, found)
+            is_exact = _has_exact_source(problem.conv) and _rounds_nothing(problem.conv.activation)
+            return found if is_exact else _with_rounded_source(problem.conv, found)
         if isinstance(problem, SumsProblem):
             return sums_checks.expect(problem, inputs, generator)
         if isinstance(problem, BiasProblem):

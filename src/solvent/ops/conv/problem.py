@@ -310,9 +310,11 @@ class BiasProblem(NamedProblem):
 
 @dataclass(frozen=True)
 class StatisticsProblem(NamedProblem):
-    """A forward convolution, and the statistics that batch norm takes of its rounded y in training.
+    """A convolution, and the statistics that a norm takes of its rounded result.
 
-    The outputs are y, each channel's mean and 1 / sqrt(var + eps). Running statistics are updated in place.
+    The outputs are that result, the mean and 1 / sqrt(var + eps). For batch norm they go by channel, and running
+    statistics are updated in place. With `norm_groups` they go by sample and group, as in group and instance norm. The
+    convolution may then have an epilogue, and may be a `bwd` problem, which a line marks as `transposed`.
     """
 
     primitive: ClassVar[str] = "conv"
@@ -321,12 +323,18 @@ class StatisticsProblem(NamedProblem):
     in_place: ClassVar = RUNNING
     conv: ConvProblem
     running: torch.dtype | None = None
+    norm_groups: int | None = None
     direction: str = field(default=STATISTICS, init=False)
     deterministic: bool = field(init=False)
 
     def canonicalize(self) -> None:
-        if self.conv.direction != FORWARD or self.conv.is_fused:
-            raise UsageError("a stats problem is a forward convolution whose epilogue is at most a bias")
+        if self.norm_groups is None:
+            if self.conv.direction != FORWARD or self.conv.is_fused:
+                raise UsageError("without norm_groups=, a stats problem is a forward convolution with at most a bias")
+        elif self.conv.direction == BACKWARD_WEIGHTS or self.conv.norm or self.running:
+            raise UsageError("norm_groups= needs a convolution or a transposed one, without running statistics")
+        elif self.norm_groups < 1 or self.result.shape[1] % self.norm_groups:
+            raise UsageError(f"norm_groups={self.norm_groups} must divide the channels of {self.result}")
         _check_vector_type("running", self.running, self.dtype)
         self.set(deterministic=self.conv.deterministic)
 
@@ -339,14 +347,16 @@ class StatisticsProblem(NamedProblem):
         return self.conv.type_word
 
     def line_values(self) -> dict[str, Any]:
-        return self.conv.line_values() | {"running": self.running}
+        own = {"running": self.running, "norm_groups": self.norm_groups, "transposed": self.conv.direction != FORWARD}
+        return self.conv.line_values() | own
 
     @classmethod
     def from_line(cls, line: Line) -> Self:
-        epilogue = dict.fromkeys(("residual", "activation", "scaled"))
-        values = ConvProblem.read(line, **_LAYER_READERS, **epilogue, running=Line.data_type)
-        running, values["direction"] = values.pop("running", None), FORWARD
-        return cls(ConvProblem(**_completed(line, values)), running)
+        own = {"running": Line.data_type, "norm_groups": Line.integer, "transposed": Line.flag}
+        values = ConvProblem.read(line, **_LAYER_READERS, **own)
+        running, norm_groups, transposed = (values.pop(name, None) for name in own)
+        values["direction"] = BACKWARD_DATA if transposed else FORWARD
+        return cls(ConvProblem(**_completed(line, values)), running, norm_groups)
 
     def halved(self) -> StatisticsProblem | None:
         return replace(self, conv=half) if (half := self.conv.halved()) else None
@@ -360,15 +370,23 @@ class StatisticsProblem(NamedProblem):
         return replace(self, conv=self.conv.unfused)
 
     @property
+    def result(self) -> TensorSpec:
+        return self.conv.outputs[0]
+
+    @property
+    def statistics_shape(self) -> Shape:
+        return (self.result.shape[0], self.norm_groups) if self.norm_groups else self.result.shape[1:2]
+
+    @property
     def samples(self) -> int:
-        return self.conv.y.numel // self.conv.y.shape[1]
+        """The number of elements that share their statistics."""
+        return self.result.numel // math.prod(self.statistics_shape)
 
     def tensors(self) -> tuple[Specs, Specs]:
-        channels = self.conv.y.shape[1:2]
-        running = TensorSpec.dense(channels, self.running) if self.running else None
-        statistic = TensorSpec.dense(channels, acc_dtype(self.dtype))
+        running = TensorSpec.dense(self.statistics_shape, self.running) if self.running else None
+        statistic = TensorSpec.dense(self.statistics_shape, acc_dtype(self.dtype))
         inputs = {**self.conv.named_inputs, **dict.fromkeys(RUNNING, running)}
-        return inputs, {"y": self.conv.y, "saved_mean": statistic, "saved_invstd": statistic}
+        return inputs, {**self.conv.named_outputs, "saved_mean": statistic, "saved_invstd": statistic}
 
     @property
     def scalars(self) -> dict[str, float]:

@@ -71,24 +71,27 @@ def addends(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) 
 
 
 def rounded(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> torch.Tensor:
-    """The outputs of a problem without an activation, as its type holds them."""
+    """The outputs as the problem's type holds them."""
     first, *others = addends(problem, inputs, index)
-    return sum(others, first).to(problem.dtype).double()
+    return activate(problem.activation, sum(others, first)).to(problem.dtype).double()
 
 
 def moments(problem: ConvProblem, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The mean and variance of each channel of a forward problem's rounded outputs."""
-    images, *others = (torch.arange(size, device=inputs[0].device) for size in problem.y.shape)
-    dims, samples = [0, *range(2, len(problem.y.shape))], problem.y.numel // problem.y.shape[1]
-    counts, sums, squares = [], [], []
-    for some in images.split(max(1, _PIECE // math.prod(problem.y.shape[1:]))):
-        y = rounded(problem, inputs, [some, *others])
-        counts.append(y.numel() // y.shape[1])
-        sums.append(y.sum(dims, keepdim=True))
-        squares.append((y - sums[-1] / counts[-1]).square_().sum(dims, keepdim=True))
-    mean = torch.stack(sums).sum(0) / samples
-    squares += [count * (total / count - mean) ** 2 for count, total in zip(counts, sums, strict=True)]
-    return mean.flatten(), torch.stack(squares).sum(0).flatten() / samples
+    """The mean and variance of the rounded outputs, for each sample and channel."""
+    shape = problem.outputs[0].shape
+    images, channels, rows, *others = (torch.arange(size, device=inputs[0].device) for size in shape)
+    means, variances = [], []
+    for some in images.split(max(1, _PIECE // math.prod(shape[1:]))):
+        counts, sums, squares = [], [], []
+        for band in rows.split(max(1, _PIECE * shape[2] // math.prod(shape[1:]))):
+            y = rounded(problem, inputs, [some, channels, band, *others]).flatten(2)
+            counts.append(y.shape[2])
+            sums.append(y.sum(2))
+            squares.append((y - (sums[-1] / counts[-1])[..., None]).square_().sum(2))
+        means.append(torch.stack(sums).sum(0) / sum(counts))
+        squares += [count * (total / count - means[-1]) ** 2 for count, total in zip(counts, sums, strict=True)]
+        variances.append(torch.stack(squares).sum(0) / sum(counts))
+    return torch.cat(means), torch.cat(variances)
 
 
 def weights(problem: ConvProblem, inputs: Sequence[torch.Tensor], index: Index) -> torch.Tensor:

@@ -67,7 +67,7 @@ class ConvCostModel(CostModel[Any]):
 
     def layer(self, problem: _Problem) -> Hashable:
         if isinstance(problem, StatisticsProblem):
-            return problem.direction, problem.running, self.layer(problem.conv)
+            return problem.direction, problem.running, problem.norm_groups, self.layer(problem.conv)
         if isinstance(problem, SumsProblem):
             return tuple(problem.named_inputs), problem.activation, problem.scale, self.layer(problem.conv)
         if isinstance(problem, BiasProblem):

@@ -96,15 +96,25 @@ def _store(
     item: Item,
     out: tl.tensor,
     epilogue: Epilogue,
+    moments_layout: MomentsLayout,
     axes: tl.tuple,
     output: Output,
     shape: Shape,
 ) -> tl.tensor:
-    """Finishes and stores a piece. Returns the rounded values, in the accumulator layout unless there is a residual."""
+    """Finishes and stores a piece. Returns the rounded values, in the accumulator layout if moments are gathered."""
     bias = None
     residual = None
     row = tl.multiple_of(row + item.row, 64)
-    if epilogue.residual is not None:
+    if epilogue.residual is not None and shape.gathers_moments:
+        if len(output.sample_bias) > 0:  # the tile lies in one sample
+            rows, sample = row + sm90.indices(piece)[0], divide(item.pixel_tile, moments_layout.sample_tiles, False)[0]
+            first = epilogue.residual + (item.group * output.rows + sample * output.sample_bias.stride)
+            residual = tl.load(first + rows, rows < output.rows, 0.0)[:, None]
+        else:
+            in_memory = sm90.for_memory(piece, not output.pixels_fastest, output.vector)  # only its layout is used
+            offsets, mask = _places(in_memory, row, column, item, axes, output, shape)
+            residual = sm90.converted(tl.load(epilogue.residual + offsets, mask, 0.0), piece)
+    elif epilogue.residual is not None:
         piece = sm90.for_memory(piece, not output.pixels_fastest, output.vector)
         offsets, mask = places(piece, row, column, item, axes, output, shape)
         if len(output.sample_bias) > 0:
@@ -147,14 +157,25 @@ def store_tile(
         for block in tl.static_range(BLOCKS):
             row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
             rounded = _store(
-                acc[block * PIECES + piece], row, column, item, tensors.out, tensors.epilogue, axes, output, shape
+                acc[block * PIECES + piece],
+                row,
+                column,
+                item,
+                tensors.out,
+                tensors.epilogue,
+                moments_layout,
+                axes,
+                output,
+                shape,
             )
             if shape.gathers_moments:
                 earlier = found[(piece - 1) * BLOCKS + block] if piece > 0 else ()
                 found += (moments.measured(rounded, earlier, size, shape, piece * shape.piece),)
                 if piece == PIECES // 2:  # by now there are free registers, and the other pieces hide the wait
                     partials += (
-                        moments.load_partial(tensors.moments, rounded, item.row + row, item, moments_layout, output),
+                        moments.load_partial(
+                            tensors.moments, rounded, item.row + row, item, moments_layout, axes, output
+                        ),
                     )
     for block in tl.static_range(len(partials)):
         moments.update_partial(partials[block], found[(PIECES - 1) * BLOCKS + block], size, moments_layout)

@@ -220,6 +220,11 @@ class FpropDgradFit(Fit):
         """The partial results of each channel's moments."""
         return min(self.max_partials, self.loads.total)
 
+    def moments_layout(self, samples: int) -> MomentsLayout:
+        """Where partial results go, if each of so many samples has its own. Then no tile may span two samples."""
+        tiles, channels = self.loads.total // samples, self.staged.problem.outputs[0].shape[1]
+        return MomentsLayout(divisor(min(self.max_partials, tiles)), channels, self.loads.total - 1, divisor(tiles))
+
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
         if self.instance.split_k:
             launches.scratch("partials", torch.float32, self.splits * out.numel)
@@ -269,9 +274,14 @@ class FpropDgradFit(Fit):
         return output, vector, pixel_vector
 
     def add_gemm(
-        self, launches: Launches, gathers_moments: bool, sums: SumsInputs = _NO_SUMS, slope: Activation | None = None
+        self,
+        launches: Launches,
+        gathers_moments: bool,
+        sums: SumsInputs = _NO_SUMS,
+        slope: Activation | None = None,
+        samples: int = 1,
     ) -> None:
-        """Adds the main kernel. With `gathers_moments`, it writes batch norm's moments to the scratch `moments`.
+        """Adds the main kernel. With `gathers_moments`, it writes the moments of `samples` samples to the scratch `moments`.
 
         With `sums`, it writes there the backward sums of a batch norm whose activation is `slope`.
         """
@@ -311,7 +321,7 @@ class FpropDgradFit(Fit):
             self.chunks,
             self.chunks_per_split,
             self.resident_stages or INT32_LIMIT - 1,
-            MomentsLayout(divisor(self.partials), out.shape[1], loads.total - 1) if has_partials else Fixed(None),  # type: ignore[arg-type]
+            self.moments_layout(samples) if has_partials else Fixed(None),  # type: ignore[arg-type]
             prologue.arguments(problem, layer.reads, layer.batch, loads, bool(instance.patch_axes)),
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)

@@ -43,6 +43,7 @@ class MomentsLayout(NamedTuple):
     partials: FastDivmod
     channels: int
     last_tile: int  # of pixels
+    sample_tiles: FastDivmod  # the tiles of pixels that share their statistics: one sample's, or in batch norm all
 
 
 class BoxAxis(NamedTuple):

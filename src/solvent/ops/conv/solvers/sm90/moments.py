@@ -1,20 +1,22 @@
-"""Gathers each channel's moments in the sm_90 fprop kernel, and combines them into batch norm's statistics.
+"""Gathers each channel's moments in the sm_90 fprop and dgrad kernel, and combines them into a norm's statistics.
 
 A consumer warpgroup measures a tile's rounded outputs as distances from the mean of its first piece, and adds the
 result to a partial result in global memory by Chan's update. A partial result is a pivot, the mean's distance from it,
 the sum of squared deviations and a count. Tiles of pixels go round the partial results so that one warpgroup makes all
 updates of each, in a fixed order. That needs no atomics, no zeroing and no registers between tiles.
+
+Each phase of a transposed convolution has its own partial results, and for a group norm so has each sample.
 """
 
 from __future__ import annotations
 
 from solvent.kernels import sm90
 from solvent.kernels.channel_io import load_vector, store_vector
-from solvent.kernels.moments import over_lanes, remeasure, update_running
+from solvent.kernels.moments import joined, over_lanes, remeasure, squares_of, update_running
 from solvent.kernels.scaling import has_overflowed, inverse_deviation
 from solvent.kernels.tile_iterator import TileIterator, program_work
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, MomentsLayout, Output, Shape
-from solvent.runtime.indexing import divide
+from solvent.runtime.indexing import FastDivmod, divide
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import gdc_launch_dependents
 
@@ -27,10 +29,11 @@ def extents(item: Item, axes: tl.tuple, output: Output, shape: Shape) -> tl.tupl
     down = 1
     if shape.patch_axes:
         rest, position = divide(item.pixel_tile, axes[0].length, False)
-        across = tl.minimum(axes[0].out_size - position * shape.width, shape.width)
+        across = tl.minimum(axes[0].out_size // len(axes[0].phases) - position * shape.width, shape.width)
         if shape.patch_axes > 1:
             HEIGHT: tl.constexpr = shape.pixels // shape.width
-            down = tl.minimum(axes[1].out_size - divide(rest, axes[1].length, False)[1] * HEIGHT, HEIGHT)
+            above = divide(rest, axes[1].length, False)[1] * HEIGHT
+            down = tl.minimum(axes[1].out_size // len(axes[1].phases) - above, HEIGHT)
     else:
         across = tl.minimum(output.pixels - item.pixel_tile * shape.pixels, shape.pixels)
     return across, down
@@ -79,11 +82,21 @@ def measured(piece: tl.tensor, earlier: tl.tuple, size: tl.tuple, shape: Shape, 
 
 @jit
 def load_partial(
-    partials: tl.tensor, piece: tl.tensor, row: tl.tensor, item: Item, moments_layout: MomentsLayout, output: Output
+    partials: tl.tensor,
+    piece: tl.tensor,
+    row: tl.tensor,
+    item: Item,
+    moments_layout: MomentsLayout,
+    axes: tl.tuple,
+    output: Output,
 ) -> tl.tuple:
     """Where a block's partial result lies, which of its rows exist, and its values: all 0 on the first visit."""
     rows = row + sm90.indices(piece)[0]
-    visit, partial = divide(moments_layout.last_tile - item.pixel_tile, moments_layout.partials, False)
+    sample, tile = divide(item.pixel_tile, moments_layout.sample_tiles, False)
+    visit, partial = divide(moments_layout.sample_tiles.value - 1 - tile, moments_layout.partials, False)
+    partial += sample * moments_layout.partials.value
+    for a in tl.static_range(len(axes)):
+        partial = partial * len(axes[a].phases) + item.residues[a]
     at, exists = (
         partials + (partial * 4 * moments_layout.channels + item.group * output.rows + rows),
         rows < output.rows,
@@ -136,11 +149,47 @@ def combine_partials(
     squares = tl.load(at + 2 * channels, mask, 0.0)
     counts = tl.load(start + 3 * channels + tl.program_id(0) * iterator.KEPT, partial < count, 0.0)
     moments = over_lanes(counts, tl.cast(iterator.reduced, tl.float32), pivot, mean, squares)
-    _high, _low, deviations = moments
-    if has_overflowed(y, deviations):
+    if has_overflowed(y, squares_of(moments)):
         moments = remeasure(moments, y, views.y, work, iterator)
     high, low, deviations = moments
     store_vector(saved_mean, high + low, work)
     store_vector(saved_invstd, inverse_deviation(deviations, iterator.reduced, eps, True), work)
     if running_mean is not None:
         update_running(running_mean, running_var, old, moments, iterator.reduced, momentum, work)
+
+
+@jit
+def combine_groups(
+    partials: tl.tensor,
+    y: tl.tensor,
+    saved_mean: tl.tensor,
+    saved_invstd: tl.tensor,
+    eps: tl.tensor,
+    count: tl.tensor,
+    groups: FastDivmod,
+    members: FastDivmod,
+    iterator: TileIterator,
+    views: tl.tuple,
+) -> None:
+    """`combine_partials` for a group norm. A row is one sample's group, whose `members` have `count` results each."""
+    work = program_work(iterator, False)
+    gdc_launch_dependents(iterator.USE_PDL)
+    sample, group = divide(work.kept, groups, False)
+    channels = groups.value * members.value
+    rows = sample * count * 4 * channels + group * members.value
+    zeros = tl.zeros((iterator.REDUCED, iterator.KEPT), tl.float32)
+    lanes = tl.zeros((iterator.REDUCED,), tl.float32), zeros, zeros, zeros
+    for start in range(0, count * members.value, iterator.REDUCED):
+        partial, member = divide(start + tl.arange(0, iterator.REDUCED), members, False)
+        first = partials + (partial * 4 * channels + member)
+        at, mask = first[:, None] + rows[None, :], (partial < count)[:, None] & work.exists[None, :]
+        pivot, mean = tl.load(at, mask, 0.0), tl.load(at + channels, mask, 0.0)
+        added = tl.load(first + 3 * channels, partial < count, 0.0)  # the same in every row
+        lanes = joined(lanes, pivot, mean, tl.load(at + 2 * channels, mask, 0.0), added)
+    counts, pivots, means, squares = lanes
+    moments = over_lanes(counts, tl.cast(iterator.reduced, tl.float32), pivots, means, squares)
+    if has_overflowed(y, squares_of(moments)):
+        moments = remeasure(moments, y, views.y, work, iterator)
+    high, low, deviations = moments
+    store_vector(saved_mean, high + low, work)
+    store_vector(saved_invstd, inverse_deviation(deviations, iterator.reduced, eps, False), work)
