@@ -112,7 +112,7 @@ def _store(
             residual = tl.load(first + rows, rows < output.rows, 0.0)[:, None]
         else:
             in_memory = sm90.for_memory(piece, not output.pixels_fastest, output.vector)  # only its layout is used
-            offsets, mask = _places(in_memory, row, column, item, axes, output, shape)
+            offsets, mask = places(in_memory, row, column, item, axes, output, shape)
             residual = sm90.converted(tl.load(epilogue.residual + offsets, mask, 0.0), piece)
     elif epilogue.residual is not None:
         piece = sm90.for_memory(piece, not output.pixels_fastest, output.vector)

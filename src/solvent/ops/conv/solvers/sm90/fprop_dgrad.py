@@ -281,7 +281,7 @@ class FpropDgradFit(Fit):
         slope: Activation | None = None,
         samples: int = 1,
     ) -> None:
-        """Adds the main kernel. With `gathers_moments`, it writes the moments of `samples` samples to the scratch `moments`.
+        """Adds the main kernel. With `gathers_moments`, it writes so many `samples`' moments to the scratch `moments`.
 
         With `sums`, it writes there the backward sums of a batch norm whose activation is `slope`.
         """
