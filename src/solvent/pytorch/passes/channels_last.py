@@ -22,10 +22,12 @@ from solvent.pytorch.passes.conversions import (
     is_dense,
     pad_channels_last,
     pytorchs_layout,
+    stack_like_sources,
 )
 from solvent.pytorch.passes.effects import Usage, arguments_of, effects, example, insert_on, is_call, name_of, tensor_of
 from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedOp
 from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, images_of, pinned_storages, role_of
+from solvent.pytorch.passes.layout_views import Views
 
 _READS_STORAGE = "as_strided", "as_strided_scatter", "storage_offset", "data_ptr", "untyped_storage"
 
@@ -39,7 +41,11 @@ def propagate_channels_last(graph: Graph, for_inductor: bool) -> None:
     roles = {
         n: Role.STRIDE_SENSITIVE if n in markers or effects(n).storages & pinned else role_of(n) for n in graph.nodes
     }
-    if last := layout_costs.in_channels_last(roles, for_inductor):
+    views = Views(roles)
+    if last := layout_costs.in_channels_last(roles, views, for_inductor):
+        for node, origin in views.on_the_way.items():
+            if node.target is torch.stack and origin in last:
+                node.target = stack_like_sources
         _Rewriter(usage, roles, last, for_inductor).rewrite()
     for node in markers:
         node.replace_all_uses_with(node.all_input_nodes[0])

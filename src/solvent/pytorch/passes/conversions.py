@@ -16,6 +16,7 @@ from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides
 from solvent.framework.dispatch import dispatch, runner
+from solvent.framework.memory_format import cat_channels_last
 from solvent.framework.problem import FORWARD
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.pytorch.passes.effects import example, shape_of, strides_of
@@ -133,6 +134,14 @@ class GradientLayout:
 
     def __call__(self, x: Tensor) -> Tensor:
         return _apply(x, None, self.layout, CURRENT.get()) if is_differentiating(x) else x
+
+
+def stack_like_sources(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """`stack`, which keeps the channels innermost if they are so in its first source."""
+    first = tensors[0]
+    if dim % (first.dim() + 1) < 2 or first.stride(1) != 1:
+        return torch.stack(list(tensors), dim)
+    return cat_channels_last([tensor.unsqueeze(dim) for tensor in tensors], dim)
 
 
 def pad_channels_last(x: Tensor, pad: Sequence[int], value: float | None) -> Tensor:

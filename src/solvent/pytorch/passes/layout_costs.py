@@ -13,6 +13,7 @@ from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
 from solvent.pytorch.passes.effects import example, name_of, shape_of, strides_of, tensor_of
 from solvent.pytorch.passes.fused_ops import FusedConvolution
 from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, images_of, is_image
+from solvent.pytorch.passes.layout_views import Views
 from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
 from solvent.runtime.torch_internals import tree_leaves
@@ -61,7 +62,7 @@ def _wants_pytorchs_layout(user: Node, role: Role, value: Node) -> bool:
     return role is Role.STRIDE_SENSITIVE
 
 
-def in_channels_last(roles: Mapping[Node, Role], for_inductor: bool) -> set[Node]:
+def in_channels_last(roles: Mapping[Node, Role], views: Views, for_inductor: bool) -> set[Node]:
     gains = {node: gain for node, role in roles.items() if role is Role.PROPAGATES and (gain := _gain(node))}
     if not gains:
         return set()
@@ -71,11 +72,11 @@ def in_channels_last(roles: Mapping[Node, Role], for_inductor: bool) -> set[Node
     network.add_node(_FIRST)
     network.add_edges_from((node, _LAST, {"capacity": gain}) for node, gain in gains.items())
     for value in filter(is_image, roles):
-        ends: set[Hashable] = {value if roles[value] is Role.PROPAGATES else _FIRST}
+        ends: set[Hashable] = {value if roles[value] is Role.PROPAGATES else views.origins.get(value, _FIRST)}
         for user in value.users:
             if roles[user] is Role.PROPAGATES and value in images_of(user):
                 ends.add(user)
-            elif _wants_pytorchs_layout(user, roles[user], value):
+            elif user not in views.on_the_way and _wants_pytorchs_layout(user, roles[user], value):
                 ends.add(_FIRST)
         # One copy serves all users, so the cost falls due once if the ends are not all on one side.
         cost = _copy_cost(value, _FUSED_COPY if for_inductor else _COPY)
