@@ -29,13 +29,18 @@ def _zero_padding(node: Node, before: Before, usage: Usage) -> GraphOperator | N
         given = arguments_of(node, lambda input, pad, mode="constant", value=None: None)
     if not given or given.get("mode", "constant") != "constant" or given["value"] not in (None, 0):
         return None
-    amounts, length = given["pad"], 2 * (example(node).dim() - 2)
+    amounts = spatial_amounts(node, given["pad"])
+    return GraphOperator(Kind.PADDING, node, given["input"], amounts, F.pad, name="pad") if amounts else None
+
+
+def spatial_amounts(node: Node, amounts: Any) -> tuple[Any, ...] | None:
+    """A padding's amounts for each spatial axis, if it pads no other."""
+    length = 2 * (example(node).dim() - 2)
     if not isinstance(amounts, list | tuple) or any(type(each) is not int or each for each in amounts[length:]):
         return None
     if not all(type(concrete(example(each))) is int for each in amounts):
         return None
-    amounts = (*amounts, *[0] * length)[:length]
-    return GraphOperator(Kind.PADDING, node, given["input"], amounts, F.pad, name="pad")
+    return (*amounts, *[0] * length)[:length]
 
 
 def _suits(padding: GraphOperator, match: Match[GraphOperator]) -> bool:
@@ -47,7 +52,7 @@ def _suits(padding: GraphOperator, match: Match[GraphOperator]) -> bool:
     return 0 not in concrete(example(padding.x).shape) and operators.own_kernels_lead(y)
 
 
-def _fold(x: Tensor, amounts: Sequence[int], rest: dict[str, Any]) -> dict[str, Any] | None:
+def fold(x: Tensor, amounts: Sequence[int], rest: dict[str, Any]) -> dict[str, Any] | None:
     weight, bias, stride, padding, *others = rest["convolution"]
     if any(amount < 0 for amount in amounts):  # they may depend on the size
         return None
@@ -87,4 +92,4 @@ def _crop_first(graph: Graph, for_inductor: bool) -> None:
 
 SPELLINGS = (_crop_first,)
 READERS = dict.fromkeys((*PAD_FUNCTIONS, torch.constant_pad_nd), _zero_padding)
-PROLOGUES = {Kind.PADDING: Prologue(_suits, _fold)}
+PROLOGUES = {Kind.PADDING: Prologue(_suits, fold)}
