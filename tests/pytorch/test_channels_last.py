@@ -1,6 +1,7 @@
 """A channels-first model runs in channels last wherever that cannot be observed."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import solvent
+from solvent.pytorch.passes import conversions
 from solvent.pytorch.report import dry_run_of
 
 LAST = torch.channels_last
@@ -246,3 +248,25 @@ def test_copies_go_only_where_they_pay():
         summary = solvent.report(model, x).summary
     assert (summary.convolutions, summary.fused) == (53, 52)
     assert summary.channels_last >= 45
+
+
+def _frames_as_images(m, x):
+    def in_time(video):
+        return F.conv3d(video, m.other.weight[..., None]).tanh()
+
+    video = in_time(in_time(in_time(x.view(3, 4, 2, 3, 6))))
+    halves = torch.cat([video, video * 2], 1).reshape(3, 2, 4, 2, 3, 6)
+    video = torch.stack((halves[:, 0], halves[:, 1]), 3).reshape(3, 4, 4, 3, 6)
+    images = m.conv(video.permute(0, 2, 1, 3, 4).reshape(12, 4, 3, 6))
+    return in_time(in_time(in_time(images.view(3, 4, 4, 3, 6).permute(0, 2, 1, 3, 4))))
+
+
+@pytest.mark.usefixtures("everywhere")
+def test_a_videos_frames_become_images_without_a_copy(monkeypatch):
+    ours, theirs = pair(net(_frames_as_images))
+    assert layouts(theirs) == [True] * 7
+    assert_same(ours, theirs)
+    copies = mock.Mock(wraps=conversions._copied)
+    monkeypatch.setattr(conversions, "_copied", copies)
+    ours(image())
+    assert copies.call_count == 2  # of the input and of the result
