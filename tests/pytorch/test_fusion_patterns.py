@@ -37,8 +37,9 @@ PLAN_STEPS = {
     Kind.RESIDUAL: lambda plan, m: (plan.residual(), m.residual),
     Kind.ACTIVATION: lambda plan, m: (plan.activation("relu"),),
 }
-# Squeeze and excite occur only together, so they have a test file of their own.
-IN_GRAPHS = [p for p in PATTERNS if p.required_kinds in CALLS and not {Kind.SQUEEZE, Kind.EXCITE} & {*p.required_kinds}]
+# The parts of squeeze-and-excite need one another or a pooled image, so they have a test file of their own.
+_APART = {Kind.SQUEEZE, Kind.EXCITE, Kind.SMALL_LINEAR}
+IN_GRAPHS = [p for p in PATTERNS if p.required_kinds in CALLS and not _APART & {*p.required_kinds}]
 
 
 def kinds_of(pattern):

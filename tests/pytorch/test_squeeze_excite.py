@@ -109,6 +109,48 @@ def test_autocast_in_channels_last():
         assert (ours - value).norm() <= 2 * (theirs - value).norm()
 
 
+def two_layers(m, x):
+    pooled = x.mean((2, 3)).to(torch.bfloat16)
+    hidden = F.silu(F.linear(pooled, m.other.weight.flatten(1)), inplace=True)
+    return F.conv2d(hidden[..., None, None], m.conv.weight[..., :1, :1], m.conv.bias).sigmoid()
+
+
+@pytest.mark.parametrize("backend", [False, True])
+def test_the_layers_of_a_gate(backend, graphs):
+    def results(model):
+        x = image(model.conv.bias.dtype).requires_grad_()
+        with torch.autocast(x.device.type, torch.bfloat16):
+            y, given = model(x), (x, model.other.weight, model.conv.weight, model.conv.bias)
+        found = y, *torch.autograd.grad(y.square().sum(), given, retain_graph=not backend)
+        if backend:
+            return found
+        first = torch.autograd.grad(y.square().sum(), given, create_graph=True)
+        return *found, *torch.autograd.grad(sum(each.square().sum() for each in first), given)
+
+    torch.compiler.reset()
+    ours, theirs = pair(net(two_layers).float())
+    if backend:
+        ours = torch.compile(copy.deepcopy(theirs), backend="solvent", fullgraph=True, dynamic=True)
+    assert_close(results(ours), results(theirs), rtol=2**-5, atol=2**-10)
+    if backend:
+        assert [graph.count("torch.ops.solvent.small_linear.") for graph in graphs] == [2, 2]
+    else:
+        with torch.autocast(DEVICE.torch_device.type, torch.bfloat16):
+            assert operations(ours, image(torch.float32)) == ["linear + silu", "conv2d + sigmoid"]
+
+
+def test_a_gates_weight_may_change_before_the_backward_pass():
+    def gradient(model):
+        x = image(torch.float32).requires_grad_()
+        with torch.autocast(x.device.type, torch.bfloat16):
+            y = model(x)
+        with torch.no_grad():
+            model.conv.weight.zero_()
+        return torch.autograd.grad(y.sum(), x)
+
+    assert_close(*map(gradient, pair(net(two_layers).float())), rtol=2**-5, atol=2**-12)
+
+
 @pytest.mark.parametrize("forward", [block, residual_block])
 def test_the_backend_with_dynamic_sizes(forward, graphs):
     torch.compiler.reset()

@@ -46,6 +46,7 @@ KERNELS |= {"combine_elements", "choose_gradients", "drop_elements", "add_residu
 KERNELS |= {"normalize_rows", "sum_rows", "combine_sums", "differentiate_rows", "sum_parameters"}
 KERNELS |= {"fill_column", "adam_coefficients", "adam_update"}
 KERNELS |= {"resample_taps", "resample_gradient", "sum_taps"}
+KERNELS |= {"small_linear", "small_linear_gradients"}
 KERNELS |= {"squeeze", "excite", "excite_gradients", "sum_samples", "squeeze_gradients"}
 ELEMENT_WISE = {
     "adam_update",

@@ -44,6 +44,7 @@ OP_PRIMITIVES = (
     "pool",
     "reduce",
     "resample",
+    "small_linear",
     "softmax",
     "squeeze_excite",
     "tap_sum",

@@ -22,6 +22,7 @@ from solvent.ops.norm.problem import NormProblem
 from solvent.ops.pool.problem import PoolProblem
 from solvent.ops.reduce.problem import EXTREMES, OPERATIONS, ReduceProblem
 from solvent.ops.resample.problem import TAPS, ResampleProblem
+from solvent.ops.small_linear.problem import SmallLinearProblem
 from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.ops.squeeze_excite.problem import SqueezeExciteProblem
 from solvent.ops.tap_sum.problem import TapSumProblem
@@ -107,6 +108,14 @@ def dropout(draw, direction):
 def lrn(draw, direction):
     x, within = draw(tensors(3, limit=600)), draw(RARELY)
     return LrnProblem(direction, x, draw(st.integers(1, 11 - 2 * len(x.shape) + 2 if within else 9)), within)
+
+
+def small_linear(draw, direction):
+    dtype, sizes = draw(st.sampled_from([torch.float16, torch.bfloat16] * 2 + [torch.float32])), [1, 3, 24, 40, 300]
+    shape = draw(st.sampled_from([1, 5, 70])), draw(st.sampled_from(sizes)), *[1] * draw(st.integers(0, 2))
+    types, name = st.sampled_from([torch.float32, dtype]), draw(st.none() | st.sampled_from(ACTIVATIONS))
+    fields = draw(st.sampled_from(sizes)), draw(types), draw(types | st.none()), name and Activation.parse(name)
+    return SmallLinearProblem(direction, draw(views(shape, dtype)), *fields)
 
 
 def squeeze_excite(draw, direction):

@@ -34,6 +34,8 @@ class Kind(enum.StrEnum):
     """In training, takes each image's mean on the side, and hands the image on to `EXCITE`."""
     EXCITE = enum.auto()
     """The `GATE` after a `SQUEEZE`, with which it shares its backward pass."""
+    SMALL_LINEAR = enum.auto()
+    """A linear layer, or a convolution of one pixel, whose launches would take longer than its work."""
     PADDING = enum.auto()
     UPSAMPLING = enum.auto()
     CONCATENATION = enum.auto()
@@ -224,6 +226,7 @@ PATTERNS = (
         epilogue=(_ACTIVATION_RECOMPUTED, _SQUEEZE),
         in_plans=False,
     ),
+    Pattern(name="small linear", anchor=Slot(Kind.SMALL_LINEAR), epilogue=(_ACTIVATION_RECOMPUTED,), in_plans=False),
     Pattern(name="squeeze", anchor=_SQUEEZE, in_plans=False),
     Pattern(
         name="excite", anchor=Slot(Kind.EXCITE), epilogue=(Slot(Kind.RESIDUAL), _ACTIVATION_FROM_RESULT), in_plans=False

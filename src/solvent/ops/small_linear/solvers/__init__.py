@@ -1,0 +1,1 @@
+"""The small linear layer's solvers."""
