@@ -37,6 +37,8 @@ class Kind(enum.StrEnum):
     SMALL_LINEAR = enum.auto()
     """A linear layer, or a convolution of one pixel, whose launches would take longer than its work."""
     PADDING = enum.auto()
+    EDGE_PADDING = enum.auto()
+    """Padding that reflects or replicates the edges."""
     UPSAMPLING = enum.auto()
     CONCATENATION = enum.auto()
 
@@ -145,6 +147,7 @@ _BEFORE_CONVOLUTION = (
     Slot(Kind.UPSAMPLING, Trait.SHARED),
     Slot(Kind.CONCATENATION, Trait.SHARED),
     Slot(Kind.PADDING, Trait.SHARED),
+    Slot(Kind.EDGE_PADDING),
 )
 
 PATTERNS = (

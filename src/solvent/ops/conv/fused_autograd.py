@@ -12,6 +12,7 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.autograd import Gradients
 from solvent.framework.named_problem import Given
 from solvent.ops.conv.autograd import OPERANDS, ConvLayer, ConvStep
+from solvent.ops.conv.prologue import VECTORS
 from solvent.runtime.dtypes import acc_dtype
 
 _TENSORS = (*OPERANDS, "residual")
@@ -28,13 +29,17 @@ class FusedStep(ConvStep, node="SolventFusedConvolution"):
         activation: Activation | None,
         scaled: bool,
         recompute: Callable[..., Tensor] | None = None,
+        **source: Any,
     ) -> None:
-        """`recompute` is the same call without the activation, for one whose slope cannot be told from its output."""
+        """`recompute` is the same call without the activation, for one whose slope cannot be told from its output.
+
+        `source` has the problem's fields for a prologue, whose vectors then follow the residual.
+        """
         self._activation, self._recompute = activation, recompute
-        given = dict(zip(_TENSORS, tensors, strict=True))
+        given = dict(zip((*_TENSORS, *VECTORS), tensors, strict=False))
         residual = None if given["residual"] is None else TensorSpec.of(given["residual"])
         epilogue = {"residual": residual, "activation": activation, "scaled": scaled}
-        super().__init__(layer, direction, given, ("alpha", "beta"), **epilogue)
+        super().__init__(layer, direction, given, ("alpha", "beta"), **epilogue, **source)
 
     def saved_for_backward(self, wanted: Collection[str]) -> Mapping[str, str]:
         if self._recompute:

@@ -39,7 +39,7 @@ def fuse(graph: Graph, for_inductor: bool) -> None:
     ]
     matcher = _Matcher(graph)
     matcher.match_epilogues([each for each in patterns if each.anchor.kind is Kind.CONVOLUTION])
-    matcher.match_prologues()
+    matcher.match_prologues(for_inductor)
     matcher.match_epilogues([each for each in patterns if each.anchor.kind is not Kind.CONVOLUTION])
     for match, call in [(match, _fused_op(match, matcher.usage)) for match in matcher.matches]:
         arguments = {key: each.argument for key, each in match.operators.items()}
@@ -59,13 +59,15 @@ class _Matcher:
                 self._taken.update(each.node for each in match.operators.values())
                 self.matches.append(match)
 
-    def match_prologues(self) -> None:
+    def match_prologues(self, for_inductor: bool) -> None:
         """An operator joins the matches of all its users or of none: otherwise its result would still be stored."""
         starting_at = {match.first.node: [index] for index, match in enumerate(self.matches)}
         for node in reversed(self._graph.nodes):
             if not node.users or not all(user in starting_at for user in node.users):
                 continue
             if not (found := self._read(node, [])) or found.kind not in PROLOGUES:
+                continue
+            if for_inductor and PROLOGUES[found.kind].is_pointwise and self._is_left_to_inductor(found.x):
                 continue
             indices = [index for user in node.users for index in starting_at[user]]
             if len(indices) > 1:
@@ -76,6 +78,12 @@ class _Matcher:
                     self.matches[index] = match
                 starting_at[node] = indices
                 self._taken.add(node)
+
+    def _is_left_to_inductor(self, node: Node) -> bool:
+        """Whether one of Inductor's element-wise kernels makes the value, for one user."""
+        operators = effects(node).operators
+        is_pointwise = bool(operators) and all(torch.Tag.pointwise in each.tags for each in operators)
+        return is_pointwise and node not in self._taken and len(node.users) == 1
 
     def _with_prologue(self, first: GraphOperator, match: _Match) -> _Match | None:
         node, usage, operators = first.node, self.usage, list(match.operators.values())

@@ -55,6 +55,8 @@ class Prologue(NamedTuple):
     suits: Callable[[GraphOperator, Match[GraphOperator]], bool]
     """Whether the operator should join the front of this match."""
     fold: Fold
+    is_pointwise: bool = False
+    """Whether Inductor would run it for free, in a kernel of its own that makes the input."""
 
 
 def is_supported(node: Any) -> bool:

@@ -21,6 +21,7 @@ from solvent.framework.dispatch import dispatch, in_graph
 from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import ConvLayer, with_own_input
 from solvent.ops.conv.functional import Sizes
+from solvent.ops.conv.fused.prologue import SourceChanges, source_fields, split
 from solvent.ops.conv.fused_autograd import FusedStep
 from solvent.runtime.dtypes import FLOAT_TYPES
 from solvent.runtime.torch_internals import is_any_autocast_enabled
@@ -61,16 +62,19 @@ def fuse(
     alpha: Any = None,
     beta: Any = None,
     channels_last: bool = False,
+    source: SourceChanges | None = None,
 ) -> Tensor:
     """`convolution_activation`, whose result is in channels last on request, whatever its operands are in."""
     if is_dynamo_compiling():
-        return in_graph((fuse,), tensors, layer, activation, alpha, beta, channels_last)  # type: ignore[no-any-return]
+        return in_graph((fuse,), tensors, layer, activation, alpha, beta, channels_last, source)  # type: ignore[no-any-return]
     if has_torch_function(tensors):
-        return handle_torch_function(fuse, tensors, tensors, layer, activation, alpha, beta, channels_last)
+        return handle_torch_function(fuse, tensors, tensors, layer, activation, alpha, beta, channels_last, source)
     if is_any_autocast_enabled():
         input, weight, bias, residual = tensors
         tensors = autocast(input), autocast(weight), autocast(bias), residual
-    arguments = *layer, activation, alpha is not None or beta is not None, channels_last
+    vectors, form = split(source)
+    tensors += vectors
+    arguments = *layer, activation, alpha is not None or beta is not None, channels_last, form
     return dispatch(_resolve, tensors, arguments, CURRENT.get(), _factor(alpha, "alpha"), _factor(beta, "beta"))  # type: ignore[no-any-return]
 
 
@@ -90,21 +94,24 @@ def _check(input: Any, weight: Any, bias: Any, residual: Any) -> None:
 def _resolve(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:
-    """`arguments` are the layer's, the activation, whether the call is scaled, and whether it gives channels last."""
-    (x, w, bias, residual), (*sizes, name, scaled, channels_last) = tensors, frozen(arguments)
-    _check(*tensors)
+    """`arguments` are the layer's, the activation, whether the call is scaled and gives channels last, and a form.
+
+    That form, and any tensors after the residual, are those of `SourceChanges`.
+    """
+    (x, w, bias, residual, *vectors), (*sizes, name, scaled, channels_last, form) = tensors, frozen(arguments)
+    _check(x, w, bias, residual)
     activation = None if name is None else Activation.parse(name)
     shapes = geometry(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
 
-    def again(name: str | None, x: Tensor, w: Tensor, bias: Any, residual: Any, alpha: float, beta: float) -> Tensor:
-        changed = *sizes, name, scaled, channels_last
-        return dispatch(_resolve, (x, w, bias, residual), changed, settings, alpha, beta)  # type: ignore[no-any-return]
+    def again(name: str | None, *given: Any) -> Tensor:
+        changed = *sizes, name, scaled, channels_last, form
+        return dispatch(_resolve, given[:-2], changed, settings, *given[-2:])  # type: ignore[no-any-return]
 
-    def broadcast(x: Tensor, w: Tensor, bias: Any, residual: Tensor, alpha: float, beta: float) -> Tensor:
-        return again(name, x, w, bias, residual.expand(shapes.output), alpha, beta)
+    def broadcast(x: Tensor, w: Tensor, bias: Any, residual: Tensor, *rest: Any) -> Tensor:
+        return again(name, x, w, bias, residual.expand(shapes.output), *rest)
 
-    def unfused(x: Tensor, w: Tensor, bias: Any, residual: Tensor, alpha: float, beta: float) -> Tensor:
-        z = torch.add(again(None, x, w, bias, None, alpha, beta), residual, alpha=beta)
+    def unfused(x: Tensor, w: Tensor, bias: Any, residual: Tensor, *rest: Any) -> Tensor:
+        z = torch.add(again(None, x, w, bias, None, *rest), residual, alpha=rest[-1])
         return activated(activation, z)
 
     recomputes = activation is not None and not activation.shows_its_slope(x.dtype)
@@ -119,5 +126,6 @@ def _resolve(
             return broadcast, True
     layer = ConvLayer.of(x, w, shapes, settings, channels_last)
     recompute = functools.partial(again, None) if recomputes else None
-    call, cacheable = FusedStep(layer, layer.direction, tensors, activation, scaled, recompute).resolved()
+    fields = source_fields(x, vectors, form)
+    call, cacheable = FusedStep(layer, layer.direction, tensors, activation, scaled, recompute, **fields).resolved()
     return with_own_input(call, layer), cacheable

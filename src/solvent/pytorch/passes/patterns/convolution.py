@@ -18,6 +18,7 @@ from solvent.pytorch.passes.effects import (
 )
 from solvent.pytorch.passes.fused_ops import Arguments, FusedConvolution
 from solvent.pytorch.passes.operators import Before, GraphOperator, is_supported
+from solvent.pytorch.passes.pending_source import PendingSource
 from solvent.pytorch.passes.routing import CONVOLUTIONS, ROUTES, convolution_layer
 
 
@@ -54,13 +55,16 @@ class ConvolutionActivation(FusedConvolution):
         residual: Tensor | None = None,
         sum_scale: float = 1,
         activation: str | None = None,
+        source: PendingSource | None = None,
     ) -> Tensor:
         weight, bias, *layer = convolution
         alpha, beta = scale * self.factors[0] * sum_scale, self.factors[1] * sum_scale
         if alpha != 1 and bias is not None:  # the epilogue's alpha scales only the products
             bias = bias * alpha
         factors = (None, None) if alpha == beta == 1 else (alpha, beta)
-        return fuse((x, weight, bias, residual), tuple(layer), activation, *factors, self.channels_last)
+        return fuse(
+            (x, weight, bias, residual), tuple(layer), activation, *factors, self.channels_last, source and source.of(x)
+        )
 
 
 READERS = dict.fromkeys(CONVOLUTIONS, _convolution)
