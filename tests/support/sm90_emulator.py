@@ -154,7 +154,7 @@ class Model:
         values = self.memory[_int(address) // 2 :][: _int(squares) * side**2].reshape(-1, side, side)
         values[:] = values.swapaxes(1, 2).copy()
 
-    def stage_indices(self, rows, columns, vector):
+    def stage_indices(self, rows, columns, vector, lanes):
         return tuple(_tensor(np.arange(_int(size), dtype=np.int32), tl.int32) for size in (rows, columns))
 
     def swizzled(self, offsets, row_bytes):
@@ -163,16 +163,13 @@ class Model:
     def load_shared(self, addresses, dtype):
         return _tensor(self.memory[addresses.handle.data // 2], tl.float32).to(getattr(dtype, "value", dtype))
 
-    def store_shared(self, addresses, end, values):
-        live = addresses.handle.data < _int(end)
+    def store_shared(self, addresses, start, size, values):
+        live = (addresses.handle.data >= _int(start)) & (addresses.handle.data < _int(start) + _int(size))
         self.memory[addresses.handle.data[live] // 2] = values.to(tl.float32).handle.data[live]
 
     def rectified(self, values, slope):
         z, slope = values.to(tl.float32).handle.data, getattr(slope, "value", slope)
         return _tensor(np.maximum(z, z * np.float32(slope) if slope else 0), tl.float32).to(values.dtype)
-
-    def tanh(self, values):
-        return _tensor(np.tanh(values.handle.data), tl.float32)
 
     def zeros(self, pieces, columns):
         return tuple(_tensor(np.zeros((64, _int(columns)), np.float32), tl.float32) for _ in range(_int(pieces)))

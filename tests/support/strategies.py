@@ -179,6 +179,8 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
         (name, source), *_ = plain.named_inputs.items()
         source = TensorSpec.dense(source.shape, dtype, channels_last=True)
         plain = replace(plain, **{name: source}, prologue=draw(prologues(source)))
+        with suppress(UsageError):  # dgrad takes none, and reflection needs a long enough axis
+            plain = replace(plain, padding_mode=draw(st.sampled_from(["zeros", "reflect", "replicate"])))
     if direction == "wrw" or not (draw(st.booleans()) if fused is None else fused):
         return plain
     out = plain.outputs[0]

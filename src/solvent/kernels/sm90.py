@@ -224,9 +224,9 @@ def transpose(address: Any, squares: Any, row_bytes: int, _semantic: Any = None)
 
 
 @_builtin
-def stage_indices(rows: int, columns: int, vector: int, _semantic: Any = None) -> tuple[Any, ...]:
-    """The rows and columns of a tile in shared memory that two warps access, `vector` elements at a time."""
-    layout = gl.BlockedLayout([1, vector], [32 * vector // columns, columns // vector], [2, 1], [1, 0])
+def stage_indices(rows: int, columns: int, vector: int, lanes: int, _semantic: Any = None) -> tuple[Any, ...]:
+    """The rows and columns of a tile in shared memory that two warps access: `lanes` to a row, a `vector` at a time."""
+    layout = gl.BlockedLayout([1, vector], [32 // lanes, lanes], [2, 1], [1, 0])
     sizes = enumerate((rows, columns))
     return tuple(gl.arange(0, size, gl.SliceLayout(1 - dim, layout), _semantic=_semantic) for dim, size in sizes)
 
@@ -249,15 +249,16 @@ def load_shared(addresses: Any, dtype: Any, _semantic: Any = None) -> Any:
 
 
 @_builtin
-def store_shared(addresses: Any, end: Any, values: Any, _semantic: Any = None) -> None:
-    """The counterpart of `load_shared`. It leaves out the addresses from `end` on."""
+def store_shared(addresses: Any, start: Any, size: Any, values: Any, _semantic: Any = None) -> None:
+    """The counterpart of `load_shared`. It writes only within `size` bytes from the address `start`."""
     vector = addresses.type.layout.size_per_thread[1]
     words = vector // 2
     text = (
-        f"{{ .reg .pred live; setp.lt.u32 live, ${words}, ${words + vector};\n"
-        f"@live st.shared.v{words}.b32 [${words}], {{{_operands(words + 2 * vector, words)}}}; }}"
+        f"{{ .reg .b32 offset; .reg .pred live; sub.u32 offset, ${words}, ${words + vector};\n"
+        f"setp.lt.u32 live, offset, ${words + 2 * vector};\n"
+        f"@live st.shared.v{words}.b32 [${words}], {{{_operands(words + 3 * vector, words)}}}; }}"
     )
-    constraints, arguments = ",".join(["=r"] * words + ["r"] * (2 * vector + words)), [addresses, end, values]
+    constraints, arguments = ",".join(["=r"] * words + ["r"] * (3 * vector + words)), [addresses, start, size, values]
     gl.inline_asm_elementwise(text, constraints, arguments, values.dtype, False, vector, _semantic=_semantic)
 
 
@@ -278,14 +279,6 @@ def rectified(values: Any, slope: float, _semantic: Any = None) -> Any:
         text += f" mov.b32 factor, {first}; fma.rn.{kind}x2 low, $1, factor, low;"
     text = f"{{ .reg .b32 factor, low; {text} max.NaN.{kind}x2 $0, $1, low; }}"
     return gl.inline_asm_elementwise(text, "=r,r", [values], values.dtype, True, 2, _semantic=_semantic)
-
-
-@_builtin
-def tanh(values: Any, _semantic: Any = None) -> Any:
-    """The special function unit's fp32 tanh, in one instruction. Its error is below the rounding of fp16."""
-    return gl.inline_asm_elementwise(
-        "tanh.approx.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1, _semantic=_semantic
-    )
 
 
 @_builtin

@@ -20,7 +20,7 @@ from solvent.core.heuristics.candidates import Rules
 from solvent.core.heuristics.ranking import Ranked, Ranker
 from solvent.core.heuristics.record_trials import find_and_remember
 from solvent.core.measure.find import MEASURING
-from solvent.core.options import Options, resolved
+from solvent.core.options import CURRENT, Options, resolved
 from solvent.core.problem import Problem
 from solvent.core.solver import Solution
 from solvent.core.tuning import tune
@@ -48,7 +48,14 @@ def dry_running(dry_run: Any) -> Iterator[None]:
 
 
 def select(problem: Problem, device: Device, settings: Options) -> Choice:
-    settings = resolved(settings)
+    token = CURRENT.set(settings)  # a solver selects for its parts by these, and a backward pass has none current
+    try:
+        return _select(problem, device, resolved(settings))
+    finally:
+        CURRENT.reset(token)
+
+
+def _select(problem: Problem, device: Device, settings: Options) -> Choice:
     if dry_run := DRY_RUN.get():
         return dry_run.select(problem, device, settings)  # type: ignore[no-any-return]
     may_search = settings.find_mode != "fast" or settings.find_enforce != "none"

@@ -159,6 +159,10 @@ class ConvProblem(NamedProblem):
         present[BIAS_GRADIENT] = self.direction == BACKWARD_WEIGHTS and self.bias is not None
         return frozenset(name for name, value in present.items() if value)
 
+    @property
+    def changes_source(self) -> bool:
+        return bool(self.prologue) or self.padding_mode != ZEROS
+
     @functools.cached_property
     def unfused(self) -> ConvProblem:
         """The plain problem that is left once the source is written out, packed, as the GEMM sees it.

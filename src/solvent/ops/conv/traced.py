@@ -12,7 +12,7 @@ from solvent.framework.autocast import activated
 from solvent.ops.conv.arguments import Geometry
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.fused_autograd import FusedStep
-from solvent.ops.conv.problem import BACKWARD_DATA, BIAS_GRADIENT, ZEROS, BiasProblem, ConvProblem, StatisticsProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BIAS_GRADIENT, BiasProblem, ConvProblem, StatisticsProblem
 from solvent.ops.conv.solvers.source import changed_source
 from solvent.ops.conv.sums_problem import SumsProblem
 
@@ -20,7 +20,7 @@ from solvent.ops.conv.sums_problem import SumsProblem
 def _replay(problem: ConvProblem | BiasProblem, inputs: Sequence[Any], settings: Options) -> Tensors:
     if isinstance(problem, BiasProblem):
         return (inputs[0].sum((0, *range(2, inputs[0].dim()))),)
-    if problem.prologue or problem.padding_mode != ZEROS:
+    if problem.changes_source:
         given, (_, *others) = problem.by_name(inputs), (*problem.unfused.named_inputs, *problem.scalars)
         source = changed_source(problem, given, (slice(None),) * (problem.rank + 2)).to(problem.dtype)
         return _replay(problem.unfused, [source, *map(given.get, others)], settings)

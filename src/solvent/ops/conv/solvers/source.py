@@ -100,6 +100,14 @@ def coefficients(
     return mean, gain, shift
 
 
+@jit
+def repeated_position(position: tl.tensor, last: tl.tensor, REFLECTS: tl.constexpr) -> tl.tensor:
+    """The position from 0 to `last` that reflected or replicated padding shows at this one."""
+    if REFLECTS:
+        position = last - tl.abs(last - tl.abs(position))
+    return tl.minimum(tl.maximum(position, 0), last)
+
+
 class _Axis(NamedTuple):
     padded: FastDivmod
     before: int
@@ -147,10 +155,7 @@ def write_source(
     rest, rows = pixel, pixel * reads.pixel
     for a in tl.static_range(len(axes)):
         rest, position = divide(rest, axes[a].padded, INDEX_64)
-        position -= axes[a].before
-        if REFLECTS:
-            position = axes[a].last - tl.abs(axes[a].last - tl.abs(position))
-        rows += tl.minimum(tl.maximum(position, 0), axes[a].last) * axes[a].stride
+        rows += repeated_position(position - axes[a].before, axes[a].last, REFLECTS) * axes[a].stride
     wait_for_earlier(USE_PDL)
     gdc_launch_dependents(USE_PDL)
     z = load_tile(source + sample * reads.sample, rows, channel * reads.channel, live, READS_PIXELS_FASTEST)

@@ -6,6 +6,7 @@ import math
 
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv.problem import BACKWARD_DATA
+from solvent.ops.conv.prologue import Prologue
 from solvent.ops.conv.solvers.sm90.config import Fit
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit
 from solvent.ops.conv.solvers.sm90.loads import Loads
@@ -28,8 +29,9 @@ _STRADDLING_PIXEL_CYCLES = 1.54
 _NCHW_PIXEL_CYCLES = 4.6
 _TRANSPOSED_BYTE_CYCLES = 0.00975
 _REWRITE_CYCLES = 300.0
-_PAIRED_BYTE_CYCLES = 0.04
-_REWRITTEN_BYTE_CYCLES = 0.1
+_REWRITTEN_BYTE_CYCLES = 0.045
+_NORMALIZED_BYTE_CYCLES = 0.04
+_ACTIVATED_BYTE_CYCLES = 0.08
 _ITEM_CYCLES = 695.0
 _STORED_BYTE_CYCLES = 0.0318
 _STORE_CYCLES = 0.172
@@ -62,9 +64,9 @@ def _fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
         weights = instance.m * instance.bytes * _WEIGHT_BYTE_CYCLES * (1 + share * _STRADDLING_SLOWNESS)
     pixels = fit.loads.pixels / reuses
     step = _step(instance.m, instance.n, instance.bytes, weights, pixels, instance.bytes, straddling, fit.loads)
-    if prologue := fit.staged.problem.prologue:
+    if fit.staged.problem.changes_source:
         size = fit.loads.pixels * instance.bytes
-        rewriting = _REWRITE_CYCLES + size * (_PAIRED_BYTE_CYCLES if in_pairs(prologue) else _REWRITTEN_BYTE_CYCLES)
+        rewriting = _REWRITE_CYCLES + size * _rewriting_cycles(fit.staged.problem.prologue)
         step = _soft_max(step + _CYCLE * size * _TRANSPOSED_BYTE_CYCLES / reuses, _CYCLE * rewriting / reuses)
     main_loop = fit.chunks_per_split * math.prod(layer.mean_taps) * step
     size = instance.m * instance.n * (4 if instance.split_k else layer.itemsize)
@@ -77,6 +79,18 @@ def _fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
         busy = each * (main_loop + storing * _COOPERATIVE_STORING)
     summing = _summing(4 * fit.splits * fit.staged.problem.outputs[0].numel) if instance.split_k else 0
     return _launch(busy, fit.staged.min_bytes, _partial_sectors(fit)) + summing
+
+
+def _rewriting_cycles(prologue: Prologue | None) -> float:
+    """The cycles in which the two warps apply a prologue to a byte."""
+    if not prologue:
+        return 0
+    is_cheap = not prologue.activation or in_pairs(prologue)
+    return (
+        _REWRITTEN_BYTE_CYCLES
+        + _NORMALIZED_BYTE_CYCLES * bool(prologue.vectors)
+        + _ACTIVATED_BYTE_CYCLES * (not is_cheap)
+    )
 
 
 def _wgrad_seconds(fit: WgradFit) -> float:

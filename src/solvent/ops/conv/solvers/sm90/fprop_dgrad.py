@@ -90,7 +90,7 @@ class FpropDgradInstance(Instance):
         loads = self.loads(staged, self.n, layer.reads, layer.batch, taps)
         if isinstance(loads, str):
             return loads
-        if not self.patch_axes and (reason := prologue.why_not_im2col(staged.problem, layer.reads)):
+        if reason := prologue.why_not_fitting(staged.problem, layer.reads, loads, self.patch_axes):
             return reason
         fit = FpropDgradFit(self, staged, device, layer, loads)
         if self.split_k and fit.splits == 1:
@@ -184,7 +184,7 @@ class FpropDgradFit(Fit):
         self, instance: FpropDgradInstance, staged: Staged, device: Device, layer: _LayerGeometry, loads: Loads
     ) -> None:
         self.instance, self.staged, self.device, self.layer, self.loads = instance, staged, device, layer, loads
-        self.rewrites = staged.nchw or bool(staged.problem.prologue)
+        self.rewrites = staged.nchw or staged.problem.changes_source
         self.row_tiles = ceil_div(layer.rows, instance.m)
         self.tiles = self.row_tiles * layer.groups * loads.total
         self.phases = math.prod(map(len, layer.phases))
@@ -308,7 +308,7 @@ class FpropDgradFit(Fit):
             )
         fewest_taps = [min(phase.taps for phase in axis) for axis in layer.phases[: instance.patch_axes]]
         sizes = instance.m * instance.bytes, loads.pixels * instance.bytes
-        stages = self.resident_stages, 3 if problem.prologue else 2  # one is loaded, one rewritten and one read
+        stages = self.resident_stages, 3 if problem.changes_source else 2  # one is loaded, one rewritten and one read
         memory = pipeline.memory(self.device, *sizes, max(1, math.prod(fewest_taps)), self.scratch_bytes, *stages)
         work = Work(
             self.items,
@@ -337,6 +337,7 @@ class FpropDgradFit(Fit):
             nchw_boxes=loads.nchw_boxes,
             rewrites=self.rewrites,
             cat_coordinate=sources.coordinate(self.staged),
+            padding_mode=problem.padding_mode,
             ping_pong=bool(instance.ping_pong),
             phases=self.phases,
             use_pdl=overlaps,

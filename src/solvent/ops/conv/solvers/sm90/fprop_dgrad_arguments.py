@@ -54,6 +54,7 @@ class BoxAxis(NamedTuple):
 class RewritingForm(NamedTuple):
     """Constants. They have a tuple of their own, as Triton loses those that lie beside integers in a nested one."""
 
+    has_prologue: Integer
     has_vectors: Integer
     in_pairs: Integer
     spans_samples: Integer  # whether a load may hold several samples, each with its own coefficients
@@ -61,13 +62,13 @@ class RewritingForm(NamedTuple):
 
 
 class Rewriting(NamedTuple):
-    """How loads of the source get the problem's prologue: see `prologue`."""
+    """How loads of the source get the problem's prologue and padding mode: see `prologue`."""
 
     layouts: Vectors
     channels: int
     pixels: int
     sample_length: FastDivmod  # in tiles, or in pixels if a load spans samples
-    box: tuple[BoxAxis, ...]  # innermost first, and empty if no padding needs clearing
+    box: tuple[BoxAxis, ...]  # innermost first, and empty if no padding needs mending
     activation: ActivationKind
     form: RewritingForm
 
@@ -134,6 +135,7 @@ class Shape(NamedTuple):
     nchw_boxes: Integer  # square TMA boxes in a load of NCHW, and otherwise 0
     rewrites: Integer  # whether two warps change each load of the source before the consumers get it
     cat_coordinate: Integer
+    padding_mode: Fixed
     ping_pong: Integer
     phases: Integer
     use_pdl: Integer

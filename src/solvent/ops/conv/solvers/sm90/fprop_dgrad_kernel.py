@@ -7,8 +7,8 @@ strided dgrad is split into phases, as in the portable kernel.
 
 Warp roles. One producer warp loads the source and one the weights. Two consumer warpgroups run WGMMA and the epilogue.
 They cooperate on a tile, each taking half its channels, or play ping-pong on alternate tiles, so that one stores while
-the other multiplies. For an NCHW source, two more warps transpose each load in place. With a prologue,
-they apply that instead (see `prologue`).
+the other multiplies. For an NCHW source, two more warps transpose each load in place. With a prologue or a
+padding mode, they apply that instead (see `prologue`).
 
 Shared memory. Triton's scratch for the epilogue comes first. Above it lie the mbarriers, the source's stages and the
 weights' stages (see `pipeline`), in swizzled rows of 32, 64 or 128 bytes.
@@ -156,6 +156,8 @@ def _each_source_load(
                 else:
                     place += (starts[a] + shift,)
             place += (image,)
+            if shape.padding_mode != "zeros":
+                place = prologue.moved_inside(place, work.rewriting, shape)
             if REWRITES:
                 buffer, loaded = pipeline.stage(base, memory.b, state)
             else:

@@ -27,8 +27,13 @@ class Reads(NamedTuple):
     farthest_shift: int
 
     @property
+    def overhang(self) -> int:
+        """How far the last read lies past the tensor's last position."""
+        return self.first + (self.positions - 1) * self.step + self.farthest_shift - (self.size - 1)
+
+    @property
     def reaches_padding(self) -> bool:
-        return self.first < 0 or self.first + (self.positions - 1) * self.step + self.farthest_shift >= self.size
+        return self.first < 0 or self.overhang > 0
 
     @classmethod
     def forward(cls, size: int, positions: int, taps: int, stride: int, padding: int, dilation: int) -> Reads:

@@ -19,6 +19,7 @@ from solvent.ops.conv.problem import (
     BACKWARD_WEIGHTS,
     BIAS_GRADIENT,
     FORWARD,
+    PADDING_MODE,
     PROLOGUE,
     SOURCES,
     ConvProblem,
@@ -64,7 +65,7 @@ class HopperSolver(Solver[ConvProblem]):
     def __init__(self, id: str, direction: str, instances: Sequence[Instance], stage: Staging) -> None:
         super().__init__(id, direction)
         if stage is stage_channels_last and direction != BACKWARD_WEIGHTS:
-            self.features = frozenset({PROLOGUE, SOURCES})
+            self.features = frozenset({PROLOGUE, PADDING_MODE, SOURCES})
         if direction == BACKWARD_WEIGHTS:
             self.features |= {BIAS_GRADIENT}
         self.instances = {str(instance): instance for instance in instances}
@@ -113,7 +114,7 @@ class HopperSolver(Solver[ConvProblem]):
         """Above the portable kernels' where a step is full of real channels, and a filter repays any copies."""
         if problem.sources:
             return 0.75 if self._beats_concatenating(problem, device) else 0.3
-        if problem.prologue:
+        if problem.changes_source:
             return 0.75 if self.saved_by_prologue(problem, device) > 0 else 0.3
         staged = self._staged(problem, device)
         sizes = Sizes.of(staged.problem)
