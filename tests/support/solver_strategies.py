@@ -40,6 +40,7 @@ from support.strategies import (
     sums_problems,
     views,
 )
+from support.weights import weights_problems
 
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 24, 33, 64, 150, 700, 2100, 20000)
 _FUSED_PLANS = (
@@ -249,6 +250,8 @@ def problems_for(solver, fused=None):
     primitive, _, name = solver.id.split(".")
     if primitive == "chain":
         return fusion_problems()
+    if primitive == "weights":
+        return weights_problems(solver.direction)
     if primitive == "adam":
         return adam_problems(solver.family == "vendor")
     if primitive == "fold":

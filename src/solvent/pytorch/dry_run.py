@@ -22,10 +22,13 @@ from solvent.core.measure.find import summary
 from solvent.core.options import Options
 from solvent.core.problem import Problem
 from solvent.errors import SolventError
+from solvent.ops.weights.autograd import prepare_weights
 from solvent.pytorch.modes import Modes
 from solvent.pytorch.passes.conversions import GradientLayout, Layout
 from solvent.pytorch.passes.effects import effects, is_call
 from solvent.pytorch.passes.fused_ops import FusedOp
+from solvent.pytorch.passes.patterns.folded_norm import gains_and_offsets, scale_bias, scale_filters
+from solvent.pytorch.passes.patterns.frozen_norm import as_frozen_norm
 from solvent.pytorch.passes.routing import ROUTES
 from solvent.runtime.device import Device
 from solvent.runtime.torch_internals import ConvNd, FakeTensorMode, no_autocast, tree_leaves
@@ -170,13 +173,17 @@ def _fake(value: Any) -> Any:
     return fake if value.is_leaf else fake.clone()
 
 
+_FOR_WEIGHTS = prepare_weights, gains_and_offsets, scale_filters, scale_bias, as_frozen_norm
+"""Calls that the passes add on behalf of layers. The report lists only the layers."""
+
+
 class _Visitor(Interpreter):
     def __init__(self, graph: GraphModule, dry_run: DryRun) -> None:
         super().__init__(graph)
         self._dry_run, self.extra_traceback = dry_run, False
 
     def run_node(self, node: Node) -> Any:
-        if not is_call(node) or isinstance(node.target, Layout | GradientLayout):
+        if not is_call(node) or isinstance(node.target, Layout | GradientLayout) or node.target in _FOR_WEIGHTS:
             return super().run_node(node)
         # Dynamo's keys are the modules' ids, followed by a count if one is called again.
         key = next(reversed(node.meta.get("nn_module_stack") or [""])).partition("@")[0]

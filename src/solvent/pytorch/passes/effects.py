@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from solvent.runtime.torch_internals import STATIC_INPUT_KEY, OpOverload, tree_map
+from solvent.core.tensor_spec import TensorSpec
+from solvent.runtime.torch_internals import STATIC_INPUT_KEY, OpOverload, tree_leaves, tree_map
 
 Storages = frozenset[Hashable]
 SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -104,6 +106,31 @@ def insert_on(function: Callable[..., Any], value: Node, before: Node) -> Node:
     new.meta["example_value"] = example(value)
     set_effects(new, Effects(effects(value).storages))
     return new
+
+
+def insert_call(function: Callable[..., Any], args: tuple[Any, ...], result: Any, before: Node) -> Node:
+    """Inserts a call that has no effect besides its new result, for which `result` is the fake one."""
+    with before.graph.inserting_before(before):
+        new = before.graph.call_function(function, args)
+    new.meta["example_value"] = result
+    set_effects(new, Effects(frozenset([new])))
+    return new
+
+
+def insert_item(call: Node, result: Tensor) -> Node:
+    """Adds one more tensor to the results of a call, and returns the node that takes it from them."""
+    item = insert_call(operator.getitem, (call, len(example(call))), result, before=call.next)
+    call.meta["example_value"] += (result,)
+    return item
+
+
+def empty_example(like: Tensor, spec: TensorSpec, requires_grad: bool = False) -> Tensor:
+    """A fake result on the device of another."""
+    return like.new_empty_strided(spec.shape, spec.strides, dtype=spec.dtype).requires_grad_(requires_grad)
+
+
+def requires_grad(node: Any) -> bool:
+    return any(getattr(value, "requires_grad", False) for value in tree_leaves(example(node)))
 
 
 def reads(node: Node) -> Storages:

@@ -15,6 +15,7 @@ from solvent.pytorch.passes.residual_grad import add_residual_gradients
 from solvent.pytorch.passes.routing import route
 from solvent.pytorch.passes.saved_inputs import protect_saved_inputs
 from solvent.pytorch.passes.simplify import simplify
+from solvent.pytorch.passes.weights import group_weights
 from solvent.runtime.torch_internals import FakeTensor, tag_activation_checkpoint, tree_leaves
 
 
@@ -36,6 +37,7 @@ def optimized(captured: GraphModule, *, for_inductor: bool = False, keeps_layout
             add_residual_gradients(graph)
             if not for_inductor:  # AOTAutograd removes in-place changes
                 protect_saved_inputs(graph)
+            group_weights(graph)
         route(graph, for_inductor)
     result = GraphModule(captured, graph)
     for node in graph.find_nodes(op="call_function", target=tag_activation_checkpoint):

@@ -25,7 +25,7 @@ from solvent.pytorch.passes.effects import (
 from solvent.runtime.torch_internals import foreach_add_, log_api_usage
 
 _DROPOUTS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout
-_CASTS = "to", "type_as", "float", "half", "bfloat16", "double", "type", "cuda"
+CASTS = "to", "type_as", "float", "half", "bfloat16", "double", "type", "cuda"
 _SCALINGS = operator.mul, operator.truediv
 
 
@@ -40,8 +40,12 @@ def simplify(graph: Graph) -> None:
     for node in graph.nodes:
         if _is_unit_scaling(node, usage):
             _skip(node)
-    graph.eliminate_dead_code(_is_impure)
+    drop_unused(graph)
     _count_together(graph)
+
+
+def drop_unused(graph: Graph) -> None:
+    graph.eliminate_dead_code(_is_impure)
 
 
 def _returns_its_input(node: Node) -> bool:
@@ -50,7 +54,7 @@ def _returns_its_input(node: Node) -> bool:
     if node.target in _DROPOUTS:  # Dynamo's fake result is a copy, but the real one is not
         given = arguments_of(node)
         return bool(given) and (given["training"] is False or given["p"] == 0)
-    is_cast = node.op == "call_method" and name_of(node) in _CASTS and "memory_format" not in node.kwargs
+    is_cast = node.op == "call_method" and name_of(node) in CASTS and "memory_format" not in node.kwargs
     return is_cast and example(node) is example(node.args[0])
 
 

@@ -98,6 +98,8 @@ hardswish_, silu_ = _C._nn.hardswish_, _C._nn.silu_  # `torch.nn.functional` wra
 PAD_FUNCTIONS = torch.nn.functional.pad, _C._nn.pad  # Dynamo records the one that the other wraps
 # One launch for a list of tensors. Not all supported releases have `torch.foreach`.
 foreach_add_, foreach_copy_, foreach_mul = torch._foreach_add_, torch._foreach_copy_, torch._foreach_mul
+foreach_add, foreach_addcmul, foreach_rsqrt = torch._foreach_add, torch._foreach_addcmul, torch._foreach_rsqrt
+weight_norm = torch._weight_norm  # the function that both of PyTorch's weight norms call
 CAST_OPERATOR = "_to_copy"  # the name of the operator behind `Tensor.to`
 
 # Which library PyTorch would run, and in which layout. Only running the operator would tell that publicly.

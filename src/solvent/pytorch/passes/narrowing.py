@@ -1,0 +1,58 @@
+"""Keeps 16 bits behind a frozen norm whose arithmetic, unlike `batch_norm`, promotes to fp32 under autocast.
+
+The promoted type spreads through activations, sums and pools up to the next convolution, which narrows it again. Those
+calls run in 16 bits, as they would behind PyTorch's own batch norm. Any other user gets the type that it would have.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+
+from solvent.pytorch.passes.effects import Effects, Usage, effects, example, insert_on, requires_grad, set_effects
+from solvent.pytorch.passes.patterns.activation import ACTIVATION_PATTERNS
+from solvent.pytorch.passes.patterns.residual import ADDITIONS
+from solvent.pytorch.passes.routing import CONVOLUTIONS
+from solvent.runtime.torch_internals import CAST_OPERATOR
+
+_KEEPING_TYPES = {*ACTIVATION_PATTERNS, *ADDITIONS, F.max_pool2d, F.avg_pool2d, torch.cat}
+
+
+def narrow(graph: Graph, norms: Mapping[Node, torch.dtype]) -> None:
+    """`norms` has the calls that now give a narrower type than their fake results have, with that type."""
+    if not norms:
+        return
+    usage, types, output = Usage(graph), dict(norms), graph.output_node()
+
+    def narrow_type(value: Node) -> torch.dtype | None:
+        """The type in which a user may take the value, if the wide copy can then be left out of its path."""
+        if value not in types:
+            return getattr(example(value), "dtype", None)
+        is_needed = usage.is_written(value, after=value) or (output in value.users and requires_grad(value))
+        return None if is_needed and len(value.users) > 1 else types[value]
+
+    takes_narrow = set(norms)
+    for node in graph.nodes:
+        if node in norms or types.keys().isdisjoint(inputs := node.all_input_nodes):
+            continue
+        if node.target in CONVOLUTIONS:
+            if [each for each in inputs if each in types] == [*node.args[:1]]:
+                takes_narrow |= {node} if narrow_type(inputs[0]) == example(node).dtype else set()
+        elif node.target in _KEEPING_TYPES and getattr(example(node), "dtype", None) is torch.float32:
+            dtype, *others = {*map(narrow_type, inputs)}
+            if not others and dtype and dtype.itemsize == 2 and "out" not in node.kwargs:
+                types[node] = dtype
+                takes_narrow.add(node)
+    for node, dtype in types.items():
+        if users := [user for user in node.users if user not in takes_narrow or user in norms]:
+            wide = insert_on(torch.Tensor.float, node, before=node.next)
+            wide.op, wide.target = "call_method", "float"
+            cast = getattr(torch.ops.aten, CAST_OPERATOR).default
+            set_effects(wide, Effects(effects(node).storages, operators=frozenset([cast])))
+            node.replace_all_uses_with(wide, users.__contains__)
+        old = example(node)
+        new = old.new_empty_strided(old.shape, old.stride(), dtype=dtype).requires_grad_(old.requires_grad)
+        node.meta["example_value"] = new
