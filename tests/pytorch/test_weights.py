@@ -88,11 +88,16 @@ def test_a_mere_copy_is_made_only_where_nothing_saves_it():
 
 
 def test_double_backward():
+    """PyTorch's own operator takes the norm for a constant here, so the formula is the reference."""
+
     def penalty(model):
         gradients = torch.autograd.grad(model(signal()).square().sum(), [*model.parameters()], create_graph=True)
         return torch.autograd.grad(sum(each.square().sum() for each in gradients), [*model.parameters()])
 
-    assert_close(*map(penalty, pair(vocoder("parametrized"))))
+    ours, theirs = pair(vocoder("parametrized"))
+    for layer in theirs[::2]:
+        layer.parametrizations.weight[0].forward = lambda g, v: g * v / v.norm(dim=(1, 2), keepdim=True)
+    assert_close(penalty(ours), penalty(theirs))
 
 
 class Heads(nn.ModuleList):

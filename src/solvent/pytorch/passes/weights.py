@@ -28,7 +28,6 @@ from solvent.pytorch.passes.effects import (
     insert_item,
     requires_grad,
     strides_of,
-    tensor_of,
 )
 from solvent.pytorch.passes.fused_ops import FusedConvolution
 from solvent.pytorch.passes.patterns.folded_norm import scale_filters
@@ -85,10 +84,11 @@ def _results_reached(graph: Graph) -> dict[Node, frozenset[Node]]:
 
 def _prepare_visible(node: Node, groups: _Groups, key: Hashable) -> None:
     """The hook of `torch.nn.utils.weight_norm` keeps its result in the module, so PyTorch's tensor must exist too."""
-    if len(node.users) > 1 and (member := _member_for(node)).w is not node and not groups.usage.is_written(node):
-        if result := groups.add(member, example(node).dtype, node, key):
-            node.replace_all_uses_with(result)
-            node.graph.erase_node(node)
+    member = _member_for(node)
+    is_visible = len(node.users) > 1 and member.factor and not groups.usage.is_written(node)
+    if is_visible and (result := groups.add(member, example(node).dtype, node, key)):
+        node.replace_all_uses_with(result)
+        node.graph.erase_node(node)
 
 
 def _prepare_operands(node: Any, groups: _Groups, key: Hashable) -> None:
@@ -122,10 +122,9 @@ def _member_for(weight: Node) -> _Member:
         w, g = weight.all_input_nodes
         return _Member(w, g, GAIN)
     if weight.target is weight_norm and (given := arguments_of(weight, lambda v, g, dim=0: None)):
-        v, g = tensor_of(given["v"]), tensor_of(given["g"])
-        if v is not None and g is not None and given["dim"] == 0 and _is_fixed(v) and _is_fixed(g):
-            if (tuple(g.shape), g.dtype) == (vector_shape(v.shape), v.dtype):
-                return _Member(given["v"], given["g"], NORM)
+        v, g = example(given["v"]), example(given["g"])
+        if given["dim"] == 0 and _is_fixed(v) and (tuple(g.shape), g.dtype) == (vector_shape(v.shape), v.dtype):
+            return _Member(given["v"], given["g"], NORM)
     return _Member(weight)
 
 
