@@ -27,7 +27,7 @@ def is_sampled_winograd(problem, solver):
 
 
 def portable_solutions():
-    families = set(KERNEL_FAMILIES) - {"hopper"} - (set() if chip.arch in ("gfx1030", "gfx90a") else {"wave"})
+    families = {*KERNEL_FAMILIES, "unfused"} - {"hopper"} - (set() if chip.arch in ("gfx1030", "gfx90a") else {"wave"})
     for i, problem in enumerate(listed_problems(ROOT / "tests" / "data" / "compile.txt")):
         solvers = [s for s in registry.solvers_for(problem) if s.family in families or is_sampled_winograd(problem, s)]
         for solver in solvers:
