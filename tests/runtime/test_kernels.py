@@ -25,6 +25,7 @@ KERNELS = {
     "igemm_fprop_dgrad",
     "igemm_wgrad",
     "pack",
+    "write_source",
     "reduce_split_k",
     "sum_pixels",
     "winograd_transform",

@@ -33,6 +33,8 @@ SOLVERS = [s for s in registry.solvers("conv") if s.direction in ("fwd", "bwd", 
 
 
 def sums_of(problem, inputs):
+    if count := len(problem.sources):
+        return sums_of(problem.unfused, [torch.cat(inputs[:count], problem.cat_dim), *inputs[count:]])
     index = [torch.arange(size, device=inputs[0].device) for size in problem.outputs[0].shape]
     if problem.direction == "wrw":
         return reference.weights(problem, inputs, index)
@@ -47,7 +49,7 @@ def assert_contained(solution, device):
         image = inputs[place]
         image[(-1,) * image.dim()] = math.inf
         image[(0, 0, *(size // 2 for size in image.shape[2:]))] = math.nan
-        expected, (result,) = sums_of(problem, inputs), invoker(*inputs)
+        expected, (result, *_) = sums_of(problem, inputs), invoker(*inputs)
         if problem.is_fused:  # whose steps may turn an infinity into a number or NaN
             expected, result = activate(problem.activation, expected)[expected.isfinite()], result[expected.isfinite()]
         scale = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
