@@ -5,12 +5,14 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import DEVICE, random
+from support.helpers import DEVICE, KERNEL_DEVICE, random
 from support.small_models import assert_alike, image, net, operations, outcome, pair
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import solvent
 from solvent.core.db import shipped
+from solvent.kernels import sm90
 
 pytestmark = [
     pytest.mark.usefixtures("kernels"),
@@ -107,6 +109,21 @@ def test_autocast_in_channels_last():
     ):
         assert (ours.dtype, ours.stride()) == (theirs.dtype, theirs.stride())
         assert (ours - value).norm() <= 2 * (theirs - value).norm()
+
+
+@pytest.mark.skipif(bool(sm90.why_unavailable(KERNEL_DEVICE)), reason="it needs Hopper's kernels")
+def test_the_convolution_gathers_the_statistics(monkeypatch):
+    monkeypatch.setattr("solvent.ops.conv.fused.statistics_alone.pays", lambda *_: True)
+
+    def step(model):
+        with torch.autocast(DEVICE.torch_device.type, torch.float16):
+            y, _, dx, state, gradients = outcome(model, image(torch.float32))
+        return y, dx, state, gradients["conv.weight"]
+
+    ours, theirs = pair(net(block).float())
+    assert_close(step(ours), step(theirs), rtol=2**-7, atol=2**-7)
+    with torch.autocast(DEVICE.torch_device.type, torch.float16):
+        assert "conv.hopper.stats" in solvent.report(ours, image(torch.float32)).layers[0].runs_on
 
 
 def two_layers(m, x):

@@ -7,6 +7,7 @@ carries the mean to the layers that make the gate, which stay as they are.
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +20,10 @@ from solvent.core.tensor_spec import Shape
 from solvent.errors import UsageError
 from solvent.framework.dispatch import kernels_lead
 from solvent.framework.fusion_patterns import Kind, Match
-from solvent.ops.batch_norm.arguments import check, number
+from solvent.ops.batch_norm.arguments import number
 from solvent.ops.batch_norm.statistics import batch_statistics
 from solvent.ops.conv.fused.activation import fuse
+from solvent.ops.conv.fused.statistics_alone import measured_convolution
 from solvent.ops.squeeze_excite.autograd import Norm, Squeezed, squeeze
 from solvent.pytorch.batch_norms import cumulative_batch_norm, momentum_of
 from solvent.pytorch.passes.conversions import Layout, pytorchs_layout
@@ -41,6 +43,7 @@ from solvent.pytorch.passes.effects import (
 from solvent.pytorch.passes.fused_ops import Arguments, FusedConvolution, FusedOp, with_height
 from solvent.pytorch.passes.operators import Before, GraphOperator, is_supported, unpacking
 from solvent.pytorch.passes.patterns.activation import ACTIVATION_PATTERNS
+from solvent.runtime.dtypes import acc_dtype
 
 _PRODUCTS = operator.mul, torch.mul, torch.multiply, "mul", "multiply"
 _RESHAPES = torch.flatten, torch.reshape, "flatten", "reshape", "view"
@@ -192,25 +195,33 @@ def _read_excite(node: Node, before: Before, usage: Usage) -> GraphOperator:
     return GraphOperator(Kind.EXCITE, node, x, tuple(argument), unpacking(_excite), name="mul", layout=layout)
 
 
-def _squeezed(x: Tensor, found: list[Any], batch_norm: Arguments | None, activation: str | None) -> Tensor:
-    norm = Norm()
-    if batch_norm:
-        running_mean, running_var, scale, bias, _, momentum, eps = batch_norm
-        check({"input": x, "weight": scale, "bias": bias})
-        if any(each is not None and each.dim() != 1 for each in (scale, bias)):
-            raise UsageError("a norm before squeeze-and-excite takes vectors")
-        image = with_height(x) if x.dim() == 3 else x  # the norms know channels last only from two axes on
-        statistics = batch_statistics(image, running_mean, running_var, momentum_of(momentum), eps)
-        norm = Norm(statistics[0], statistics[1], scale, bias, activation, number(eps, "eps"))
-    found.append(squeeze(x, norm))
-    return found[0].alias  # type: ignore[no-any-return]
+def _checked(batch_norm: Arguments, dtype: torch.dtype) -> tuple[float, float]:
+    """The norm's eps and momentum. A refusal must come here, before running statistics have changed."""
+    *vectors, _, momentum, eps = batch_norm
+    if any(each.dim() != 1 or each.dtype not in (dtype, acc_dtype(dtype)) for each in vectors if each is not None):
+        raise UsageError(f"a norm before squeeze-and-excite takes vectors of {dtype} or {acc_dtype(dtype)}")
+    return number(eps, "eps"), number(momentum_of(momentum), "momentum")
+
+
+def _statistics(x: Tensor, batch_norm: Arguments, eps: float, momentum: float) -> Sequence[Tensor]:
+    image = with_height(x) if x.dim() == 3 else x  # the norms know channels last only from two axes on
+    return batch_statistics(image, batch_norm[0], batch_norm[1], momentum, eps)
+
+
+def _squeezed(x: Tensor, found: list[Any], norm: Norm) -> Tensor:
+    found.append(squeezed := squeeze(x, norm))
+    return squeezed.alias
 
 
 class FusedSqueeze(FusedOp):
     def _fused(
         self, x: Tensor, squeeze: list[Any], batch_norm: Arguments | None = None, activation: str | None = None
     ) -> Tensor:
-        return _squeezed(x, squeeze, batch_norm, activation)
+        if batch_norm is None:
+            return _squeezed(x, squeeze, Norm())
+        eps, momentum = _checked(batch_norm, x.dtype)
+        mean, invstd = _statistics(x, batch_norm, eps, momentum)
+        return _squeezed(x, squeeze, Norm(mean, invstd, batch_norm[2], batch_norm[3], activation, eps))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -228,9 +239,12 @@ class ConvolutionSqueeze(FusedConvolution):
         squeeze: list[Any],
         activation: str | None = None,
     ) -> Tensor:
-        weight, bias, *layer = convolution
-        z = fuse((x, weight, bias, None), tuple(layer), None, channels_last=self.channels_last)
-        return _squeezed(z, squeeze, batch_norm, activation)
+        (weight, bias, *layer), (eps, momentum) = convolution, _checked(batch_norm, self.dtype)
+        if not (found := measured_convolution(x, convolution, batch_norm[:2], eps, momentum, self.channels_last)):
+            z = fuse((x, weight, bias, None), tuple(layer), None, channels_last=self.channels_last)
+            found = z, *_statistics(z, batch_norm, eps, momentum)
+        z, mean, invstd = found
+        return _squeezed(z, squeeze, Norm(mean, invstd, batch_norm[2], batch_norm[3], activation, eps))
 
 
 class FusedExcite(FusedOp):
