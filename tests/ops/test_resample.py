@@ -24,6 +24,7 @@ CALLS = [
     ((1, 4, 3, 4, 5), {"scale_factor": (2, 0.6, 1.5), "mode": "trilinear"}),
     ((2, 4, 5, 6), {"scale_factor": 2.3, "mode": "bicubic"}),
     ((2, 4, 7, 6), {"scale_factor": 0.5, "mode": "area"}),
+    ((2, 4, 7), {"size": 3, "mode": "area"}),
     ((2, 4, 7, 6), {"size": 3, "mode": "bilinear", "antialias": True}),
     ((0, 4, 7, 6), {"size": 3}),
 ]
@@ -78,6 +79,11 @@ def test_an_infinite_gradient_reaches_only_the_element_that_was_read(path):
     dy = torch.ones(1, 1, 12, device=x.device)
     dy[..., 5] = torch.inf
     assert torch.autograd.grad(S.interpolate(x, 12), x, dy)[0].flatten().tolist() == [3, 2, torch.inf, 2, 2]
+
+
+def test_nearest_keeps_the_sign_of_zero(path):
+    x = torch.full((1, 2, 2, 2), -0.0, device=KERNEL_DEVICE.torch_device)
+    assert S.interpolate(x, scale_factor=2).signbit().all()
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,8 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     if not fields or (corners is not None and (TAPS.get(mode, 1) == 1 or not isinstance(corners, bool))):
         return in_pytorch, True
     if mode == "area":
+        if x.dim() != 4 and not x.is_contiguous():  # where Solvent's pools give another layout than PyTorch's
+            return in_pytorch, True
         return functools.partial(_AREA[x.dim()], output_size=fields["output"]), True
     is_last = suggest_memory_format(x) != torch.contiguous_format
     layout = "last" if is_last else "first"

@@ -203,7 +203,8 @@ def _beats_inductor(interpolation: Node) -> bool:
     """Inductor's gradient scatters with atomics. Its forward pass wins only where it is fused with a user."""
     y, users = example(interpolation), (user for user in interpolation.users if user.op != "output")
     is_timed = y.is_cpu or (y.is_cuda and shipped.covers(describe(y.device)))
-    return is_timed and (y.requires_grad or all("convolution" in user.kwargs for user in users))
+    is_pool = arguments_of(interpolation)["mode"] == "area"
+    return is_timed and not is_pool and (y.requires_grad or all("convolution" in user.kwargs for user in users))
 
 
 def route(graph: Graph, for_inductor: bool) -> None:

@@ -41,6 +41,9 @@ class Composed(Composition[ResampleProblem]):
         values = given["x" if is_forward else "dy"]
         for axis in problem.axes:
             index, weights = _taps(problem, axis, values.device)
+            if is_forward and problem.taps == 1:
+                values = values.index_select(axis.dim, index.flatten())
+                continue
             if not is_forward:
                 index, weights, reads = _readers(axis, index, weights)
             shape = *index.shape, *[1] * (values.dim() - 1 - axis.dim)

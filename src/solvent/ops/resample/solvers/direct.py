@@ -97,7 +97,7 @@ def _roles(problem: ResampleProblem, axes: Sequence[Axis]) -> tuple[Axis | None,
     """The outer, the sliding and the inner axis of a launch. Only the last dimension can be the inner one."""
     is_last = bool(axes) and axes[-1].dim == len(problem.x.shape) - 1
     has_inner = is_last and (problem.direction == FORWARD or axes[-1].readers <= _MAX_UNROLLED)
-    *_, outer, sliding, inner = None, None, *axes, *[None] * (not has_inner)
+    outer, sliding, inner = [None, None, *axes, *[None] * (not has_inner)][-3:]
     return outer, sliding, inner
 
 
@@ -150,13 +150,19 @@ def _add_pass(
     def span(axis: Axis | None) -> Span:
         if axis is None:
             return Span(*[Fixed(0)] * len(Span._fields))
-        steps = (spec.strides[axis.dim] * (spec.shape[axis.dim] > 1) for spec in (source, target))
+        source_stride, target_stride = (
+            stride_argument(spec.strides[axis.dim] * (spec.shape[axis.dim] > 1), vector, axis is inner)
+            for spec in (source, target)
+        )
+        step_high, step_low = struct.unpack(">ii", struct.pack(">d", axis.step))
         return Span(
             Fixed(1),
             axis.size,
             axis.output,
-            *(stride_argument(stride, vector, axis is inner) for stride in steps),
-            *struct.unpack(">ii", struct.pack(">d", axis.step)),
+            source_stride,
+            target_stride,
+            step_high,
+            step_low,
             axis.slack,
             Fixed(axis.readers if is_gradient and axis is not sliding else unrolled),
         )

@@ -142,11 +142,14 @@ def _gathered(
     """One tile of weighted sums over the terms of two axes. A sum starts with its first term, so -0 stays -0."""
     for i in tl.static_range(len(outer)):
         pointers = base + (offsets + outer[i][0])
-        for j in tl.static_range(len(inner)):
-            term = inner[j][1] * tl.load(pointers + inner[j][0], mask & inner[j][2], 0.0).to(DTYPE)
-            part = term if j == 0 else part + term  # noqa: F821
-        part = tl.where(outer[i][2], part, 0.0)
-        total = outer[i][1] * part if i == 0 else total + outer[i][1] * part  # noqa: F821
+        part = inner[0][1] * tl.load(pointers + inner[0][0], mask & inner[0][2], 0.0).to(DTYPE)
+        for j in tl.static_range(1, len(inner)):
+            part += inner[j][1] * tl.load(pointers + inner[j][0], mask & inner[j][2], 0.0).to(DTYPE)
+        part = outer[i][1] * tl.where(outer[i][2], part, 0.0)
+        if i == 0:
+            total = part
+        else:
+            total += part
     return total
 
 
