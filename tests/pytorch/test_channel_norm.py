@@ -34,6 +34,7 @@ def _by_variance(m, x):
 
 SPELLINGS = {
     "wan": _wan,
+    "after_a_permutation": lambda m, x: _wan(m, x.transpose(2, 3)),
     "unit_length": lambda m, x: F.normalize(x, eps=1.1),
     "timm": lambda m, x: x * torch.rsqrt(torch.mean(x.pow(2), dim=1, keepdim=True) + m.eps) * m.gamma,
     "ltx": lambda m, x: x / torch.sqrt(torch.mean(x**2, dim=1, keepdim=True) + m.eps),

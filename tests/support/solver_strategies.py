@@ -162,6 +162,11 @@ def norm(draw, direction):
         fields["groups"] = draw(st.sampled_from([n for n in (x.shape[1], *range(1, 9)) if x.shape[1] % n == 0]))
     else:
         fields |= {"last": draw(st.integers(1, len(x.shape))), "residual": draw(st.none() | views(x.shape, x.dtype))}
+    if "last" in fields:
+        order = draw(st.none() | st.permutations(range(len(x.shape))).map(tuple))
+        fields |= {"clamped": fields["rms"] and draw(st.booleans()), "order": order}
+    elif not fields["rms"]:
+        fields["given"] = draw(RARELY)
     name = draw(st.sampled_from([None, None, None, "silu", draw(st.sampled_from(ACTIVATIONS))]))
     return NormProblem(direction, x, activation=name and Activation.parse(name), **fields)
 
@@ -264,7 +269,7 @@ def problems_for(solver, fused=None):
         return sums_problems(solver.family)
     if name == "wrw_bias":
         return conv_problems("wrw").map(_with_bias_gradient)
-    if solver.family == "unfused":
+    if solver.family == "unfused" and name != "group_stats":
         return changed_sources(solver.direction, fused)
     if solver.direction == "stats":
         return statistics_problems(solver.family)

@@ -62,7 +62,8 @@ def written_norm(node: Node) -> WrittenNorm | None:
         return None
     if shape_of(example(node))[norm.dim] == 1:
         return None
-    source, order = _uncast(norm.x), _order(_uncast(norm.x))
+    source = _uncast(norm.x)
+    order = None if norm.dim == 1 else _order(source)
     norm = norm._replace(x=source if order is None else _uncast(source.all_input_nodes[0]))
     while longer := _extended(norm):
         norm = longer

@@ -81,6 +81,8 @@ class ConvCostModel(CostModel[Any]):
         if isinstance(problem, StatisticsProblem):
             if isinstance(solver, HopperStatistics):
                 return lambda config: config.owner.seconds(problem.conv, device, config) + LAUNCH_SECONDS
+            if problem.norm_groups:  # callers form the problem only where Hopper's kernel leads
+                return lambda config: math.inf
             return self.timer(problem.conv, solver, device)
         if isinstance(problem, SumsProblem):
             if isinstance(solver, HopperSums):

@@ -18,7 +18,7 @@ from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.fused.batch_norm_autograd import Passes
 from solvent.ops.conv.fused.selection import is_available, loses_at_most, runner_if
 from solvent.ops.conv.problem import FORWARD, ConvProblem, StatisticsProblem
-from solvent.ops.conv.solvers.sm90.batch_norm_stats import SOLVER, StatisticsInstance, counterpart
+from solvent.ops.conv.solvers.sm90.batch_norm_stats import SOLVER, StatisticsInstance, counterpart, why_not_gathering
 from solvent.runtime.device import Device
 
 _MIN_BYTES, _MIN_CHANNELS = 2**20, 16
@@ -42,12 +42,16 @@ def _passes(convolve: Run, normalize: Run, norm: BatchNormProblem) -> Passes:
 
 def pays(problem: StatisticsProblem, device: Device, settings: Options) -> bool:
     """Whether the output is large enough, and a kernel that can measure it is about the plain problem's best."""
-    conv = problem.conv
-    if (size := conv.y.numel * conv.dtype.itemsize) < _MIN_BYTES or conv.y.shape[1] // conv.groups < _MIN_CHANNELS:
+
+    def can_measure(solution: Solution) -> bool:
+        return (config := counterpart(solution)) is not None and not why_not_gathering(problem, device, config)
+
+    conv, y = problem.conv, problem.result
+    if (size := y.numel * conv.dtype.itemsize) < _MIN_BYTES or y.shape[1] // conv.groups < _MIN_CHANNELS:
         return False
     allowed = _MAX_LOST * size / BYTES_PER_SECOND
     return is_available(SOLVER, problem, device, settings) and loses_at_most(
-        allowed, conv, counterpart, device, settings
+        allowed, conv, can_measure, device, settings
     )
 
 

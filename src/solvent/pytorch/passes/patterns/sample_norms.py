@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from solvent import functional
 from solvent.framework.fusion_patterns import Kind, Match
+from solvent.ops.norm.functional import apply_group_norm
 from solvent.pytorch.passes.conversions import pytorchs_layout
 from solvent.pytorch.passes.effects import (
     Usage,
@@ -59,10 +60,16 @@ class _SampleNorm(FusedOp):
 
 
 class FusedGroupNorm(_SampleNorm):
-    def _fused(self, x: Tensor, group_norm: Arguments, activation: str | None = None) -> Tensor:
+    def _fused(
+        self, x: Tensor, group_norm: Arguments, activation: str | None = None, statistics: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """`statistics` has the mean and invstd, if the convolution that made x has gathered them."""
         if self._is_1d_in_channels_last(x):
-            return self._fused(with_height(x), group_norm, activation).squeeze(2)
+            return self._fused(with_height(x), group_norm, activation, statistics).squeeze(2)
         with self._autocast():
+            if statistics:
+                _, weight, bias, eps = group_norm
+                return apply_group_norm(x, statistics, weight, bias, eps, activation)
             return functional.group_norm_activation(x, *group_norm, activation=activation)
 
 

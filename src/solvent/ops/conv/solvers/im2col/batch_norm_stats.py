@@ -1,9 +1,9 @@
-"""A convolution with a norm's statistics on any device: im2col and BLAS, then two passes over the result."""
+"""A convolution with its batch statistics on any device: im2col and BLAS, then two passes over the result."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -13,66 +13,53 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
 from solvent.core.workspace import Workspace
 from solvent.framework.standardizing import inverse_deviation, peak_of, shrinking
-from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, STATISTICS, StatisticsProblem
+from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
 from solvent.ops.conv.solvers.common.chunks import Chunking, boxes, crop, largest_box
 from solvent.ops.conv.solvers.im2col.solver import GemmFpropDgrad
 from solvent.runtime.device import Device
 
-_GEMMS = {direction: GemmFpropDgrad(f"conv.gemm.{direction}", direction) for direction in (FORWARD, BACKWARD_DATA)}
-
-
-def _pooled(problem: StatisticsProblem, values: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
-    """Reduces a value for each sample and channel to one for each statistic."""
-    return reduce(values.view(*problem.statistics_shape, -1), 2) if problem.norm_groups else reduce(values, 0)
-
-
-def _spread(problem: StatisticsProblem, values: Tensor) -> Tensor:
-    """Gives each sample and channel the value of its statistic, in a shape that broadcasts to the result's."""
-    batch, channels, *pixels = problem.result.shape
-    values = values.repeat_interleave(channels // values.shape[-1], -1).expand(batch, channels)
-    return values.view(batch, channels, *(1,) * len(pixels))
+_FPROP = GemmFpropDgrad("conv.gemm.fwd", FORWARD)
 
 
 class GemmStatistics(Solver[StatisticsProblem]):
+    def refusal(self, problem: StatisticsProblem, device: Device) -> str | None:
+        return "takes only batch norm's statistics" if problem.norm_groups else None
+
     def configs(self, problem: StatisticsProblem, device: Device) -> list[Chunking]:
-        return _GEMMS[problem.conv.direction].configs(problem.conv, device)
+        return _FPROP.configs(problem.conv, device)
 
     def preference(self, problem: StatisticsProblem, device: Device) -> float:
         return 0.2
 
     def plan(self, problem: StatisticsProblem, device: Device, config: Chunking) -> Plan:
-        conv, (batch, channels, *pixels) = problem.conv, problem.result.shape
-        convolution = _GEMMS[conv.direction].plan(conv, device, config)
-        operands = [problem.input_positions[name] for name in conv.input_positions]
-        sizes, dims, samples = (batch, *pixels), tuple(range(2, 2 + len(pixels))), problem.samples
+        convolution, (batch, channels, *pixels) = _FPROP.plan(problem.conv, device, config), problem.conv.y.shape
+        sizes, dims, samples = (batch, *pixels), [0, *range(2, 2 + len(pixels))], problem.samples
         box = largest_box(sizes, lambda box: math.prod(box) * channels * 8, config.bytes)
         wide = Workspace().reserve(torch.float64, math.prod(box) * channels)  # the GEMM is done with that memory
 
-        def total(y: Tensor, factor: Tensor, centre: Tensor | None, workspace: Tensor) -> Tensor:
-            """For each statistic, the sum of y * factor, or of its squared distances from a `centre`."""
-            sums, factor = y.new_zeros((batch, channels), dtype=torch.float64), _spread(problem, factor)
-            centre = centre if centre is None else _spread(problem, centre)
-            for each in boxes(sizes, box):
-                part, images = crop(y, each), slice(each[0][0], sum(each[0]))
-                chunk = wide.of(workspace)[: part.numel()].view(part.shape).copy_(part).mul_(factor[images])
-                sums[images] += (chunk if centre is None else chunk.sub_(centre[images]).square_()).sum(dims)
-            return _pooled(problem, sums, torch.sum)
+        def chunks(y: Tensor, workspace: Tensor) -> Iterator[Tensor]:
+            for part in (crop(y, box) for box in boxes(sizes, box)):
+                yield wide.of(workspace)[: part.numel()].view(part.shape).copy_(part)
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Tensor) -> None:
-            convolution.run([inputs[at] for at in operands], outputs[:1], workspace)
+            convolution.run(inputs, outputs[:1], workspace)
             (y, saved_mean, saved_invstd), given = outputs, problem.by_name(inputs)
-            factor = shrinking(_pooled(problem, peak_of(y, dims).reshape(batch, channels).double(), torch.amax))
-            mean = total(y, factor, None, workspace) / samples
-            squares = total(y, factor, mean, workspace)
+            mean, squares = (y.new_zeros((channels, *(1,) * len(pixels)), dtype=torch.float64) for _ in range(2))
+            factor = shrinking(peak_of(y, tuple(dims))[0].double())
+            for chunk in chunks(y, workspace):
+                mean += chunk.mul_(factor).sum(dims).view_as(mean)
+            mean /= samples
+            for chunk in chunks(y, workspace):
+                squares += chunk.mul_(factor).sub_(mean).square_().sum(dims).view_as(mean)
             invstd = inverse_deviation(squares / samples, factor, given["eps"])[1]
-            saved_mean.copy_(mean.div_(factor))
-            saved_invstd.copy_(invstd if problem.norm_groups else invstd.nan_to_num_(math.nan, posinf=0))
+            saved_mean.copy_(mean.div_(factor).flatten())
+            saved_invstd.copy_(invstd.nan_to_num_(math.nan, posinf=0).flatten())
             if problem.updated:
                 momentum = given["momentum"]
                 news = mean * momentum, squares / max(1, samples - 1) * momentum / factor / factor
                 with below_autograd():
                     for at, new in zip(problem.updated, news, strict=True):
-                        inputs[at].copy_(inputs[at].double() * (1 - momentum) + new)
+                        inputs[at].copy_(inputs[at].double() * (1 - momentum) + new.flatten())
 
         return Plan(run, max(convolution.workspace_bytes, wide.count * 8))
 
