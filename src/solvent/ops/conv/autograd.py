@@ -98,7 +98,9 @@ class ConvLayer:
         return self._runner(self.problem(direction, operands, **epilogue), operands[0].device)
 
     def _runner(self, problem: ConvProblem | BiasProblem, device: torch.device) -> tuple[Run, bool]:
-        run, cacheable = runner(problem, device, self.settings)
+        return self.with_pytorchs_strides(problem, *runner(problem, device, self.settings))
+
+    def with_pytorchs_strides(self, problem: ConvProblem | BiasProblem, run: Run, cacheable: bool) -> tuple[Run, bool]:
         direction, shape = problem.direction, problem.outputs[0].shape
         # PyTorch tells the memory format by the strides of dimensions of size 1 too, which a problem normalises.
         strides = layout_strides(shape, self.gives_channels_last(direction))
@@ -173,17 +175,31 @@ class ConvLayer:
 class ConvStep(Differentiable, node="SolventConvolution"):
     """One direction of a layer, bound to the shapes, strides and alignment of its tensors."""
 
+    constants = ("mean", "invstd")
+
     def __init__(
-        self, layer: ConvLayer, direction: str, tensors: Given, scalars: Sequence[str] = (), **epilogue: Any
+        self,
+        layer: ConvLayer,
+        direction: str,
+        tensors: Given,
+        scalars: Sequence[str] = (),
+        measuring: tuple[Run, bool] | None = None,
+        **epilogue: Any,
     ) -> None:
-        """`tensors` has the `OPERANDS`, and then those of a fused problem's `epilogue`."""
+        """`tensors` has the `OPERANDS`, and then those of a fused problem's `epilogue`.
+
+        `measuring` runs in place of the problem's own solution, and gives a norm's statistics as further results.
+        """
+        results = ("y", *self.constants) if measuring else ("y",)
         self.layer, self.direction = layer, direction
         inputs = [name for name, tensor in tensors.items() if tensor is not None]
         super().__init__(
-            *layer.bind(direction, [tensors.get(name) for name in OPERANDS], **epilogue),
+            *(measuring or layer.bind(direction, [tensors.get(name) for name in OPERANDS], **epilogue)),
             names=tuple(tensors),
             scalars=scalars,
             inputs=(*inputs, *scalars) if epilogue.get("scaled") else inputs,
+            outputs=results,
+            results=results,
         )
 
     def saved_for_backward(self, wanted: Collection[str]) -> Mapping[str, str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from solvent.activations.spec import Activation
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.autograd import Gradients
+from solvent.framework.dispatch import Run
 from solvent.framework.named_problem import Given
 from solvent.ops.conv.autograd import OPERANDS, ConvLayer, ConvStep
 from solvent.ops.conv.prologue import VECTORS
@@ -29,17 +30,20 @@ class FusedStep(ConvStep, node="SolventFusedConvolution"):
         activation: Activation | None,
         scaled: bool,
         recompute: Callable[..., Tensor] | None = None,
+        measure: Callable[[Given], tuple[Run, bool] | None] | None = None,
         **source: Any,
     ) -> None:
         """`recompute` is the same call without the activation, for one whose slope cannot be told from its output.
 
-        `source` has the problem's fields for a prologue, whose vectors then follow the residual.
+        `source` has the problem's fields for a prologue, whose vectors then follow the residual. Given the fields, `measure`
+        may return what also gathers a norm's statistics.
         """
         self._activation, self._recompute = activation, recompute
         given = dict(zip((*_TENSORS, *VECTORS), tensors, strict=False))
         residual = None if given["residual"] is None else TensorSpec.of(given["residual"])
         epilogue = {"residual": residual, "activation": activation, "scaled": scaled}
-        super().__init__(layer, direction, given, ("alpha", "beta"), **epilogue, **source)
+        measured = measure(epilogue | source) if measure else None
+        super().__init__(layer, direction, given, ("alpha", "beta"), measured, **epilogue, **source)
 
     def saved_for_backward(self, wanted: Collection[str]) -> Mapping[str, str]:
         if self._recompute:

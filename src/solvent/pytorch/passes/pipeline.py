@@ -11,6 +11,7 @@ from solvent.pytorch.passes.annotation import annotate
 from solvent.pytorch.passes.channels_last import propagate_channels_last
 from solvent.pytorch.passes.effects import changes_metadata, example
 from solvent.pytorch.passes.fusion import fuse
+from solvent.pytorch.passes.group_statistics import share_group_statistics
 from solvent.pytorch.passes.residual_grad import add_residual_gradients
 from solvent.pytorch.passes.routing import route
 from solvent.pytorch.passes.saved_inputs import protect_saved_inputs
@@ -32,6 +33,7 @@ def optimized(captured: GraphModule, *, for_inductor: bool = False, keeps_layout
         if not any(map(changes_metadata, graph.nodes)):
             simplify(graph)
             fuse(graph, for_inductor)
+            share_group_statistics(graph)
             if not keeps_layout:
                 propagate_channels_last(graph, for_inductor)
             add_residual_gradients(graph)

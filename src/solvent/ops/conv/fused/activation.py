@@ -21,6 +21,7 @@ from solvent.framework.dispatch import dispatch, in_graph
 from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import ConvLayer, with_own_input
 from solvent.ops.conv.functional import Sizes
+from solvent.ops.conv.fused.group_norm_stats import GroupNorm, measuring
 from solvent.ops.conv.fused.prologue import SourceChanges, source_fields, split
 from solvent.ops.conv.fused_autograd import FusedStep
 from solvent.runtime.dtypes import FLOAT_TYPES
@@ -52,7 +53,7 @@ def convolution_activation(
         beta: The residual's factor, likewise.
     """
     layer = stride, padding, dilation, transposed, output_padding, groups
-    return fuse((input, weight, bias, residual), layer, activation, alpha, beta)
+    return fuse((input, weight, bias, residual), layer, activation, alpha, beta)  # type: ignore[no-any-return]
 
 
 def fuse(
@@ -63,19 +64,24 @@ def fuse(
     beta: Any = None,
     channels_last: bool = False,
     source: SourceChanges | None = None,
-) -> Tensor:
-    """`convolution_activation`, whose result is in channels last on request, whatever its operands are in."""
+    group_norm: GroupNorm | None = None,
+) -> Any:
+    """`convolution_activation`, whose result is in channels last on request, whatever its operands are in.
+
+    Where it pays to gather the statistics of a `group_norm`, the result is a tuple that ends with the mean and invstd.
+    """
+    others = layer, activation, alpha, beta, channels_last, source, group_norm
     if is_dynamo_compiling():
-        return in_graph((fuse,), tensors, layer, activation, alpha, beta, channels_last, source)  # type: ignore[no-any-return]
+        return in_graph((fuse,), tensors, *others)
     if has_torch_function(tensors):
-        return handle_torch_function(fuse, tensors, tensors, layer, activation, alpha, beta, channels_last, source)
+        return handle_torch_function(fuse, tensors, tensors, *others)
     if is_any_autocast_enabled():
         input, weight, bias, residual = tensors
         tensors = autocast(input), autocast(weight), autocast(bias), residual
     vectors, form = split(source)
     tensors += vectors
-    arguments = *layer, activation, alpha is not None or beta is not None, channels_last, form
-    return dispatch(_resolve, tensors, arguments, CURRENT.get(), _factor(alpha, "alpha"), _factor(beta, "beta"))  # type: ignore[no-any-return]
+    arguments = *layer, activation, alpha is not None or beta is not None, channels_last, form, group_norm
+    return dispatch(_resolve, tensors, arguments, CURRENT.get(), _factor(alpha, "alpha"), _factor(beta, "beta"))
 
 
 def _factor(value: Any, name: str) -> float:
@@ -94,21 +100,21 @@ def _check(input: Any, weight: Any, bias: Any, residual: Any) -> None:
 def _resolve(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:
-    """`arguments` are the layer's, the activation, whether the call is scaled and gives channels last, and a form.
+    """`arguments` are the layer's, the activation, whether it is scaled and gives channels last, a form and a norm.
 
     That form, and any tensors after the residual, are those of `SourceChanges`.
     """
-    (x, w, bias, residual, *vectors), (*sizes, name, scaled, channels_last, form) = tensors, frozen(arguments)
+    (x, w, bias, residual, *vectors), (*sizes, name, scaled, channels_last, form, norm) = tensors, frozen(arguments)
     _check(x, w, bias, residual)
     activation = None if name is None else Activation.parse(name)
     shapes = geometry(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
 
-    def again(name: str | None, *given: Any) -> Tensor:
-        changed = *sizes, name, scaled, channels_last, form
+    def again(name: str | None, *given: Any, norm: GroupNorm | None = None) -> Tensor:
+        changed = *sizes, name, scaled, channels_last, form, norm
         return dispatch(_resolve, given[:-2], changed, settings, *given[-2:])  # type: ignore[no-any-return]
 
     def broadcast(x: Tensor, w: Tensor, bias: Any, residual: Tensor, *rest: Any) -> Tensor:
-        return again(name, x, w, bias, residual.expand(shapes.output), *rest)
+        return again(name, x, w, bias, residual.expand(shapes.output), *rest, norm=norm)
 
     def unfused(x: Tensor, w: Tensor, bias: Any, residual: Tensor, *rest: Any) -> Tensor:
         z = torch.add(again(None, x, w, bias, None, *rest), residual, alpha=rest[-1])
@@ -126,6 +132,7 @@ def _resolve(
             return broadcast, True
     layer = ConvLayer.of(x, w, shapes, settings, channels_last)
     recompute = functools.partial(again, None) if recomputes else None
-    fields = source_fields(x, vectors, form)
+    measure = functools.partial(measuring, layer, (x, w, bias), norm) if norm else None
+    fields = source_fields(x, vectors, form) | {"measure": measure}
     call, cacheable = FusedStep(layer, layer.direction, tensors, activation, scaled, recompute, **fields).resolved()
     return with_own_input(call, layer), cacheable

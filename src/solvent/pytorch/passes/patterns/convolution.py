@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from solvent.framework.fusion_patterns import Kind, Match
 from solvent.ops.conv.fused.activation import fuse
+from solvent.ops.conv.fused.group_norm_stats import GroupNorm
 from solvent.pytorch.passes.effects import (
     Usage,
     example,
@@ -56,15 +57,21 @@ class ConvolutionActivation(FusedConvolution):
         sum_scale: float = 1,
         activation: str | None = None,
         source: PendingSource | None = None,
+        statistics: list[Tensor] | None = None,
+        measured_for: tuple[GroupNorm, list[Tensor]] | None = None,
     ) -> Tensor:
+        """`statistics` may hold those of x. `measured_for` is a norm of the result, and the list for its statistics."""
         weight, bias, *layer = convolution
         alpha, beta = scale * self.factors[0] * sum_scale, self.factors[1] * sum_scale
         if alpha != 1 and bias is not None:  # the epilogue's alpha scales only the products
             bias = bias * alpha
         factors = (None, None) if alpha == beta == 1 else (alpha, beta)
-        return fuse(
-            (x, weight, bias, residual), tuple(layer), activation, *factors, self.channels_last, source and source.of(x)
-        )
+        norm, gathered = measured_for or (None, [])
+        options = self.channels_last, source and source.of(x, statistics), norm
+        y = fuse((x, weight, bias, residual), tuple(layer), activation, *factors, *options)
+        if isinstance(y, tuple):
+            y, *gathered[:] = y
+        return y  # type: ignore[no-any-return]
 
 
 READERS = dict.fromkeys(CONVOLUTIONS, _convolution)
