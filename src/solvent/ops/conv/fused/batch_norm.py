@@ -32,12 +32,16 @@ from solvent.ops.conv.fused.activation import fuse
 from solvent.ops.conv.fused.batch_norm_autograd import Passes, Training
 from solvent.ops.conv.fused.batch_norm_stats import measured
 from solvent.ops.conv.fused.batch_norm_sums import NormLink
+from solvent.ops.conv.fused.prologue import SourceChanges, source_fields, split
 from solvent.ops.conv.problem import FORWARD, Norm
+from solvent.ops.conv.prologue import VECTORS
 from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
 from solvent.runtime.torch_internals import is_any_autocast_enabled
 
 _ARGUMENTS = ("input", "weight", "bias", "residual", "scale", "shift", *batch_norm.RUNNING, *SCALARS, "links")
+_OWN = _ARGUMENTS.index("eps")
+"""The number of a call's tensors, which the vectors of a frozen layer's `SourceChanges` may follow."""
 _Call = Callable[..., Tensor]
 """A resolved call, which takes the `_ARGUMENTS`."""
 
@@ -66,6 +70,7 @@ def convolution_batch_norm(
     input_norm: NormLink | None = None,
     output_norm: NormLink | None = None,
     channels_last: bool = False,
+    source: SourceChanges | None = None,
 ) -> Tensor:
     """`activation(batch_norm(convolution(...)) + residual)`. `scale` and `shift` are the norm's weight and bias.
 
@@ -81,7 +86,7 @@ def convolution_batch_norm(
     are_plain = type(eps) is type(momentum) is float
     # A tracer has a function mode of its own, which need not see the steps.
     if is_dynamo_compiling() or (has_torch_function(tensors) and not is_traced()) or not (are_plain and eps >= 0):
-        return _composed(tensors, layer, channels_last, training, activation, eps, momentum)
+        return _composed(tensors, layer, channels_last, training, activation, eps, momentum, source)
     narrows = False
     if is_any_autocast_enabled():  # in training, a weight's cast is part of the one autograd node
         x = autocast(input)
@@ -94,6 +99,7 @@ def convolution_batch_norm(
         may_fuse = not (is_differentiating(running_mean, running_var) if training else is_differentiating(*tensors))
     except AttributeError:  # what is no tensor is left to the checks
         may_fuse = False
+    vectors, form = split(source)
     arguments = (
         *layer,
         channels_last,
@@ -102,9 +108,10 @@ def convolution_batch_norm(
         may_fuse,
         narrows,
         output_norm is not None and torch.is_grad_enabled(),
+        form,
     )
     links = residual_grad, input_norm, output_norm
-    return dispatch(_resolve, tensors, arguments, CURRENT.get(), eps, momentum, links)  # type: ignore[no-any-return]
+    return dispatch(_resolve, tensors + vectors, arguments, CURRENT.get(), eps, momentum, links)  # type: ignore[no-any-return]
 
 
 def _is_narrowed(weight: Any, x: Any) -> bool:
@@ -122,10 +129,11 @@ def _composed(
     name: Any,
     eps: Any,
     momentum: Any,
+    source: SourceChanges | None,
 ) -> Tensor:
     x, w, bias, residual, scale, shift, mean, var = tensors
-    if channels_last:
-        z = fuse((x, w, bias, None), tuple(layer), None, channels_last=True)
+    if channels_last or source:
+        z = fuse((x, w, bias, None), tuple(layer), None, channels_last=channels_last, source=source)
     else:
         z = convolution(x, w, bias, *layer)
     norm = mean, var, scale, shift, training, momentum, eps
@@ -159,13 +167,14 @@ def _problems(
 
 
 def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[_Call, bool]:
-    *sizes, channels_last, training, name, may_fuse, narrows, is_linked = frozen(arguments)
-    x, w, bias, *others = tensors
+    *sizes, channels_last, training, name, may_fuse, narrows, is_linked, form = frozen(arguments)
+    (x, w, bias, *others), vectors = tensors[:_OWN], tensors[_OWN:]
     operands = x, w.to(x.dtype) if narrows else w, bias
 
     def composed(*given: Any) -> Tensor:
         *tensors, eps, momentum, _ = given
-        return _composed(tensors, sizes, channels_last, training, name, eps, momentum)
+        source = SourceChanges(*tensors[_OWN:], *form) if form else None
+        return _composed(tensors[:_OWN], sizes, channels_last, training, name, eps, momentum, source)
 
     try:
         layer, norm = _problems((*operands, *others), sizes, channels_last, bool(training), name, settings)
@@ -177,11 +186,12 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
         call, cacheable = _training(layer, [tensor for tensor in operands if tensor is not None], norm, is_linked)
         return with_own_input(call, layer), cacheable
     assert norm.running
-    epilogue = {"residual": norm.residual, "activation": norm.activation}
+    epilogue = {"residual": norm.residual, "activation": norm.activation, **source_fields(x, vectors, form)}
     layer = replace(layer, channels_last=norm.channels_last)
     run, cacheable = layer.bind(layer.direction, operands, norm=Norm(norm.scale, norm.bias, norm.running), **epilogue)
-    present = [name for name, tensor in zip(_ARGUMENTS, tensors, strict=False) if tensor is not None]
-    inputs = picker(_ARGUMENTS, (*present, "eps"))
+    names = *_ARGUMENTS[:_OWN], *VECTORS[: len(vectors)], *_ARGUMENTS[_OWN:]
+    present = [name for name, tensor in zip(names, tensors, strict=False) if tensor is not None]
+    inputs = picker(names, (*present, "eps"))
     return lambda *given: run(inputs(given))[0], cacheable
 
 

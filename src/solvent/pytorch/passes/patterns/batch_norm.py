@@ -19,6 +19,7 @@ from solvent.pytorch.passes.effects import (
 )
 from solvent.pytorch.passes.fused_ops import Arguments, FusedConvolution, FusedOp, layer_with_height, with_height
 from solvent.pytorch.passes.operators import Before, GraphOperator, unpacking
+from solvent.pytorch.passes.pending_source import PendingSource
 
 
 def _batch_norm(node: Node, before: Before, usage: Usage) -> GraphOperator:
@@ -48,12 +49,15 @@ class ConvolutionBatchNorm(FusedConvolution):
         batch_norm: Arguments,
         residual: Tensor | None = None,
         activation: str | None = None,
+        source: PendingSource | None = None,
         **links: Any,
     ) -> Tensor:
         """`links` are the arguments that `residual_grad.py` adds."""
         if self._is_1d_in_channels_last(x):
             layer_2d = layer_with_height(convolution)
-            return self._fused(with_height(x), layer_2d, batch_norm, with_height(residual), activation).squeeze(2)
+            return self._fused(with_height(x), layer_2d, batch_norm, with_height(residual), activation, source).squeeze(
+                2
+            )
         mean, var, scale, shift, training, momentum, eps = batch_norm
         return convolution_batch_norm(
             x,
@@ -68,6 +72,7 @@ class ConvolutionBatchNorm(FusedConvolution):
             activation=activation,
             residual=residual,
             channels_last=self.channels_last,
+            source=source and source.of(x),
             **links,
         )
 
