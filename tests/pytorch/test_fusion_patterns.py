@@ -29,6 +29,7 @@ LAYERS = {
     Kind.SCALE: lambda m, y: y * 0.2,
     Kind.RESIDUAL: lambda m, y: y + m.residual,
     Kind.ACTIVATION: lambda m, y: y.relu(),
+    Kind.MAX_POOL: lambda m, y: F.max_pool2d(y, 2),
 }
 PLAN_STEPS = {
     Kind.CONVOLUTION: lambda plan, m: (plan.convolution(padding=1), m.conv.weight),

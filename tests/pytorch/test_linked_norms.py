@@ -1,4 +1,4 @@
-"""A batch norm in training is linked to the convolution that reads it, whose dgrad kernel gathers its sums."""
+"""Batch norms in training share passes with the next convolution, with a shortcut's norm and with a max pool."""
 
 import copy
 import logging
@@ -21,50 +21,87 @@ runs = pytest.mark.skipif(bool(sm90.why_unavailable(KERNEL_DEVICE)), reason="nee
 
 
 @pytest.fixture
-def gathered(kernels, monkeypatch, caplog):
-    """Small layers gather too. Gives a function that lists the sums, and the whole backward norms, that have run."""
+def problems(kernels, monkeypatch, caplog):
+    """Small layers share passes too. Gives a function that lists the problems that have run, by their first words."""
     for module in (batch_norm_stats, batch_norm_sums):
         monkeypatch.setattr(module, "pays", lambda *_: True)
 
-    def problems():
+    def listed(start):
         lines = [record.getMessage() for record in caplog.records if record.name == "solvent.calls"]
-        found = [parse_problem(line.removeprefix("solvent ").partition(" -S ")[0]) for line in lines]
-        passes = [p for p in found if (p.primitive, p.direction) == ("batch_norm", "bwd") and not p.stage]
-        return [p for p in found if p.direction == "sums"], passes
+        lines = [line.removeprefix("solvent ").partition(" -S ")[0] for line in lines]
+        return [parse_problem(line) for line in lines if line.startswith(start)]
 
     with caplog.at_level(logging.INFO), solvent.options(log_calls=True, cuda_graphs=False):
-        yield problems
+        yield listed
 
 
-class Blocks(nn.Module):
-    """A block with a residual, and one whose first layer and shortcut both read that block's output."""
-
-    def __init__(self):
+class Layers(nn.Module):
+    def __init__(self, run):
         super().__init__()
         torch.manual_seed(0)
+        self.run = run
         self.layers = nn.ModuleList(nn.Sequential(nn.Conv2d(16, 16, 1, bias=False), nn.BatchNorm2d(16)) for _ in "abc")
-        for _, norm in self.layers:
-            nn.init.normal_(norm.weight, 1, 0.3)
+        for conv, norm in self.layers:
+            conv.weight.data = conv.weight.data.mul(8).round() / 8  # so that rounding makes no ties in a pool
+            nn.init.normal_(norm.weight)
             nn.init.normal_(norm.bias, 0, 0.3)
+        self.layers[0][1].weight.data[0] = 0
 
-    def forward(self, x, shows=False):
-        a, b, c = self.layers
-        y = F.relu(a(x) + x)
-        out = torch.tanh(c(F.silu(b(y))) + y)
-        return (out, y) if shows else (out,)
+    def forward(self, x):
+        return self.run(*self.layers, x)
 
 
-def gradients(model, dtype, backward, **arguments):
-    x = last(random(2, 16, 3, 5, dtype=torch.float16).to(dtype)).requires_grad_()
-    outputs = model(x, **arguments)
-    loss = (outputs[0] * random(2, 16, 3, 5, dtype=torch.float16)).sum()
-    return backward(loss, [x, *model.parameters()], outputs)
+def blocks(a, b, c, x):
+    """A block with a residual, and one whose first layer and shortcut both read that block's output."""
+    y = F.relu(a(x) + x)
+    return (torch.tanh(c(F.silu(b(y))) + y),)
 
 
-def assert_as_float64(backward, enter=solvent.accelerate, **arguments):
-    model = Blocks().to(KERNEL_DEVICE.torch_device, torch.float16)
-    expected = gradients(copy.deepcopy(model).double(), torch.float64, backward, **arguments)
-    for ours, truth in zip(gradients(enter(model), torch.float16, backward, **arguments), expected, strict=True):
+def blocks_with_inner_result(a, b, c, x):
+    y = F.relu(a(x) + x)
+    return torch.tanh(c(F.silu(b(y))) + y), y
+
+
+def added_after_the_activation(a, b, c, x):
+    y = x + F.silu(a(x))
+    return (y + F.silu(c(b(y).relu())),)
+
+
+def shortcut(a, b, c, x):
+    out = a(x)
+    out += b(x)
+    return (c(out.relu_()).tanh(),)
+
+
+def shortcut_before_silu(a, b, c, x):
+    return (c(F.silu(a(x) + b(x))).tanh(),)
+
+
+def stem(a, b, c, x):
+    y = F.max_pool2d(a(x).relu(), 3, 2, 1)
+    return (torch.tanh(b(y) + c(y)),)
+
+
+def stem_alone(a, b, c, x):
+    return (F.max_pool2d(F.leaky_relu(c(b(a(x)))), 2, ceil_mode=True),)
+
+
+def stem_with_silu(a, b, c, x):
+    return (c(b(F.max_pool2d(F.silu(a(x)), 3, 2, 1)).tanh()),)
+
+
+def gradients(model, dtype, backward):
+    x = last(random(2, 16, 5, 6).mul(8).round().div(8).to(dtype)).requires_grad_()
+    outputs = model(x)
+    loss = (outputs[0] * random(*outputs[0].shape, dtype=torch.float16)).sum()
+    found = backward(loss, [x, *model.parameters()], outputs)
+    return outputs[0], found[0], torch.cat([each.flatten() for each in found[1:]])
+
+
+def assert_as_float64(run, backward, enter=solvent.accelerate):
+    model = Layers(run).to(KERNEL_DEVICE.torch_device, torch.float16)
+    expected = gradients(copy.deepcopy(model).double(), torch.float64, backward)
+    for ours, truth in zip(gradients(enter(model), torch.float16, backward), expected, strict=True):
         assert (ours - truth).norm() <= 5e-3 * truth.norm()
 
 
@@ -87,29 +124,68 @@ def of_inner_result(loss, leaves, outputs):
     return torch.autograd.grad(loss, [outputs[1], *leaves])
 
 
-@runs
-@pytest.mark.parametrize("entry", ["accelerate", "backend"])
-def test_linked_norms_need_no_pass_for_their_sums(entry, gathered, request):
-    if entry == "backend":
-        request.getfixturevalue("graphs")
-    enter = solvent.accelerate if entry == "accelerate" else lambda m: torch.compile(m, backend="solvent", dynamic=True)
-    assert_as_float64(once, enter)
-    sums, passes = gathered()
-    assert [(str(p.activation), p.mask, bool(p.conv.residual)) for p in sums] == [
-        ("silu", False, False),
-        ("relu", True, True),
-    ]
-    assert len(passes) == 1
+@pytest.fixture(params=["accelerate", "backend"])
+def enter(request):
+    if request.param == "accelerate":
+        return solvent.accelerate
+    request.getfixturevalue("graphs")
+    torch.compiler.reset()
+    return lambda model: torch.compile(model, backend="solvent", dynamic=True)
 
 
 @runs
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        (blocks, [("silu", False, False), ("relu", True, True)]),
+        (added_after_the_activation, [("relu", False, False), ("silu", False, True)]),
+    ],
+)
+def test_linked_norms_need_no_pass_for_their_sums(run, expected, enter, problems):
+    assert_as_float64(run, once, enter)
+    assert [(str(p.activation), p.mask, bool(p.conv.residual)) for p in problems("conv sums")] == expected
+    assert [p.stage for p in problems("batch_norm bwd")] == [None, "apply", "apply"]
+
+
+@runs
+def test_a_shortcuts_norm_is_applied_by_the_blocks_last(enter, problems):
+    assert_as_float64(shortcut, once, enter)
+    assert [p.residual_norm for p in problems("batch_norm infer")] == [True, False]
+
+
+@runs
+def test_a_stem_is_pooled_before_its_norm(enter, problems):
+    assert_as_float64(stem, once, enter)
+    assert [bool(p.features) for p in problems("pool")] == [True, True]
+    assert len(problems("conv sums")) == 1
+    assert all(p.x.shape[2:] == (3, 3) for p in problems("batch_norm"))
+
+
+@runs
+@pytest.mark.parametrize(("run", "expected"), [(shortcut_before_silu, []), (stem_with_silu, [False] * 2), (stem_alone, [True] * 2)])
+def test_what_cannot_share_a_pass_takes_its_own(run, expected, problems):
+    assert_as_float64(run, once)
+    assert [bool(p.features) for p in problems("pool")] == expected
+    assert not any(p.residual_norm for p in problems("batch_norm infer"))
+
+
+@runs
+@pytest.mark.parametrize("run", [blocks, shortcut, stem])
 @pytest.mark.parametrize("backward", [in_parts, second_order])
-def test_other_backward_passes(backward, gathered):
-    assert_as_float64(backward)
-    assert gathered()[0]
+def test_other_backward_passes(run, backward, problems):
+    assert_as_float64(run, backward)
+    assert problems("conv sums")
 
 
 @runs
-def test_a_result_that_the_user_sees_gets_its_whole_gradient(gathered):
-    assert_as_float64(of_inner_result, shows=True)
-    assert [p.after_residual for p in gathered()[0]] == [False]
+@pytest.mark.parametrize("run", [shortcut, stem])
+def test_saved_tensors_may_pass_through_hooks(run, problems):
+    with torch.autograd.graph.save_on_cpu():
+        assert_as_float64(run, once)
+    assert not problems("conv sums")
+
+
+@runs
+def test_a_result_that_the_user_sees_gets_its_whole_gradient(problems):
+    assert_as_float64(blocks_with_inner_result, of_inner_result)
+    assert [p.after_residual for p in problems("conv sums")] == [False]

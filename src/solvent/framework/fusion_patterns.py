@@ -36,6 +36,7 @@ class Kind(enum.StrEnum):
     """The `GATE` after a `SQUEEZE`, with which it shares its backward pass."""
     SMALL_LINEAR = enum.auto()
     """A linear layer, or a convolution of one pixel, whose launches would take longer than its work."""
+    MAX_POOL = enum.auto()
     PADDING = enum.auto()
     EDGE_PADDING = enum.auto()
     """Padding that reflects or replicates the edges."""
@@ -184,6 +185,18 @@ PATTERNS = (
             Slot(Kind.BATCH_NORM, Trait.TRAINING, required=True),
             Slot(Kind.RESIDUAL),
             _ACTIVATION_RECOMPUTED,
+        ),
+        in_plans=False,
+    ),
+    Pattern(
+        name="convolution, training batch norm and max pool",
+        prologue=_BEFORE_CONVOLUTION,
+        anchor=Slot(Kind.CONVOLUTION),
+        epilogue=(
+            _BIAS,
+            Slot(Kind.BATCH_NORM, Trait.TRAINING, required=True),
+            _ACTIVATION_RECOMPUTED,
+            Slot(Kind.MAX_POOL, required=True),
         ),
         in_plans=False,
     ),

@@ -21,6 +21,7 @@ from solvent.core.registry import parse_problem
 from solvent.errors import UsageError
 from solvent.functional import batch_norm_activation, convolution
 from solvent.ops.conv.fused.batch_norm import convolution_batch_norm
+from solvent.ops.conv.fused.batch_norm_links import Links
 from solvent.runtime import language
 
 pytestmark = [
@@ -127,7 +128,7 @@ def test_one_node_gives_the_gradients_that_are_asked_for_twice(names, is_offload
         leaves, residual_grad = [given[name].requires_grad_() for name in names], []
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: last(t) if t.dim() == 4 else t, lambda t: t)
         with torch.autocast(DEVICE.torch_device.type, torch.bfloat16), hooks if is_offloaded else nullcontext():
-            y = function(**given) if function is composed else function(**given, residual_grad=residual_grad)
+            y = function(**given) if function is composed else function(**given, links=Links(residual_grad))
         total = y + (residual_grad or [given["input"]])[0]
         upstream = random(*y.shape).to(y)
         return [torch.autograd.grad(total, leaves, dy, retain_graph=True) for dy in (upstream, last(upstream))]

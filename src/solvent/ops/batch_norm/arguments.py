@@ -85,6 +85,11 @@ def problem_of(direction: str, input: Tensor, **fields: Any) -> BatchNormProblem
     )
 
 
+def stage_statistics(mean: Tensor, samples: int) -> dict[str, Tensor]:
+    """The saved mean and count in the form that a `stage` takes, for a batch that no other rank shares."""
+    return {"saved_mean": (wide := mean.double()), "saved_count": torch.ones_like(wide) * samples}
+
+
 def on_plain_copies(
     resolve: Resolve, arguments: tuple[Any, ...], settings: Options, updates: bool
 ) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from solvent.activations.reference import activate, slope, steepness
+from solvent.activations.spec import Activation
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
@@ -171,7 +172,9 @@ def _errors(
         standard += 16 * unit * batch.mean.abs() * batch.invstd
     elif problem.direction == BACKWARD and not problem.is_frozen:  # a saved mean stands for any that rounds to it
         standard += 4 * unit * batch.mean.abs() * batch.invstd
-    return standard, (standard * given.get("scale", 1.0)).abs() + 8 * unit * (batch.z.abs() + 2)
+    return standard, (standard * given.get("scale", 1.0)).abs() + 8 * unit * (
+        batch.z.abs() + 2 + 2 * problem.residual_norm
+    )
 
 
 def _forward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded:
@@ -194,14 +197,14 @@ def _forward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded
 
 
 def _before_activation(
-    problem: BatchNormProblem, given: Mapping[str, Tensor], z: Tensor, z_error: Tensor
+    activation: Activation | None, rounding: float, given: Mapping[str, Tensor], z: Tensor, z_error: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The gradient at the activation's input, and its error."""
     dy = given["dy"]
-    dz = dy * slope(problem.activation, given.get("y", z))
-    dz_error = 16 * _rounding(problem) * steepness(problem.activation) * dy.abs()
-    if problem.activation and not problem.y:  # beside a kink, either slope is right
-        slopes = [slope(problem.activation, z + sign * z_error) for sign in (-1, 1)]
+    dz = dy * slope(activation, given.get("y", z))
+    dz_error = 16 * rounding * steepness(activation) * dy.abs()
+    if activation and "y" not in given:  # beside a kink, either slope is right
+        slopes = [slope(activation, z + sign * z_error) for sign in (-1, 1)]
         dz_error += dy.abs() * (slopes[0] - slopes[1]).abs()
     return dz, dz_error
 
@@ -209,7 +212,7 @@ def _before_activation(
 def _backward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded:
     batch, summing = reference.normalize(problem, given), _summing(problem)
     standard_error, z_error = _errors(problem, given, batch)
-    dz, dz_error = _before_activation(problem, given, batch.z, z_error)
+    dz, dz_error = _before_activation(problem.activation, _rounding(problem), given, batch.z, z_error)
     gain = batch.invstd * given.get("scale", 1.0)
     dx, dscale, dbias = reference.gradients(problem, gain, batch.standard, dz)
 
@@ -235,12 +238,17 @@ def _backward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounde
 
 
 def _from_terms(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded:
-    (centre, gain, shift, level, tilt), unit = given["terms"], 8 * _rounding(problem)
+    return {"dx": from_terms(problem.activation, _rounding(problem), given)}
+
+
+def from_terms(activation: Activation | None, rounding: float, given: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The reference for dx from `terms`, and its error."""
+    (centre, gain, shift, level, tilt), unit = given["terms"], 8 * rounding
     centred = given["x"] - centre
     z = centred * gain + shift + given.get("residual", 0.0)
-    dz, dz_error = _before_activation(problem, given, z, unit * ((centred * gain).abs() + z.abs() + 2))
+    dz, dz_error = _before_activation(activation, rounding, given, z, unit * ((centred * gain).abs() + z.abs() + 2))
     error = dz_error + unit * (dz.abs() + level.abs() + (centred * tilt).abs())
-    return {"dx": ((dz - level - centred * tilt) * gain, error * gain.abs())}
+    return (dz - level - centred * tilt) * gain, error * gain.abs()
 
 
 PRIMITIVE = BatchNormPrimitive()

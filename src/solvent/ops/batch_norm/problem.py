@@ -26,8 +26,8 @@ of range, it is that of the data times `standardizing.SMALL`, with a minus sign.
 TERMS = ("centre", "gain", "shift", "level", "tilt")
 """The rows of `terms`. With c = x - centre, the activation's input is c * gain + shift + residual, and from the
 gradient dz there, dx = (dz - level - c * tilt) * gain. Level and tilt are sums over the ranks."""
-MASKED = frozenset({"mask"})
-"""The `features` of a problem with a mask."""
+RESIDUAL_NORM = tuple(f"residual_{name}" for name in ("scale", "bias", *SAVED))
+FEATURES = frozenset({"mask", "residual_norm"})
 _MAX_RANKS = 2**20
 _TENSORS, _PARAMETERS = ("dy", "y", "residual"), ("scale", "bias", "running")
 _LAYOUTS = ("first", "last")
@@ -43,6 +43,7 @@ _WORDS = (
     "saved",
     "per_activation",
     "mask",
+    "residual_norm",
     "deterministic",
 )
 """The order of a line."""
@@ -85,6 +86,8 @@ class BatchNormProblem(NamedProblem):
     """How many ranks' moments `fwd` applies."""
     mask: bool = False
     """Whether `infer` also writes a bit for each element of y, in memory order, which is set where ReLU has a slope."""
+    residual_norm: bool = False
+    """Whether `infer` first normalises the residual, by a scale, bias and saved statistics like those of x."""
 
     def canonicalize(self) -> None:
         if not 1 <= self.ranks <= _MAX_RANKS:
@@ -121,6 +124,10 @@ class BatchNormProblem(NamedProblem):
             (self.stage and (self.is_frozen or self.per_activation), "a stage is for spatial statistics of the batch"),
             (self.stage and self.skip, "a stage takes no skip"),
             (self.mask and not self.can_mask, "mask needs infer with relu, and channels last in multiples of 8"),
+            (
+                self.residual_norm and not (self.direction == INFERENCE and self.saved and self.residual),
+                "residual_norm needs infer, saved and a residual",
+            ),
             (self.ranks > 1 and step != (FORWARD, APPLY), "only fwd with stage=apply takes ranks"),
             (
                 step == (FORWARD, GATHER) and (has_vectors or self.activation or self.residual),
@@ -203,7 +210,7 @@ class BatchNormProblem(NamedProblem):
 
     @property
     def features(self) -> frozenset[str]:
-        return MASKED if self.mask else frozenset()
+        return frozenset(self._given(tuple(FEATURES)))
 
     @property
     def is_frozen(self) -> bool:
@@ -254,6 +261,8 @@ class BatchNormProblem(NamedProblem):
             specs |= dict.fromkeys(RUNNING, self.parameter(self.running))
         if self.direction != FORWARD:
             specs |= self._saved
+        if self.residual_norm:
+            specs |= {name: specs[own] for name in RESIDUAL_NORM if (own := name.removeprefix("residual_")) in specs}
         return specs | self._exchanged(APPLY)
 
     def _outputs(self) -> dict[str, TensorSpec]:

@@ -41,8 +41,15 @@ def normalize(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> Normali
         var = (x - mean).square().mean(problem.sample_dims, keepdim=True)
     invstd = (var + eps).rsqrt()
     standard = (x - mean) * invstd
-    z = standard * given.get("scale", 1.0) + given.get("bias", 0.0) + given.get("residual", 0.0)
+    z = standard * given.get("scale", 1.0) + given.get("bias", 0.0) + residual(given)
     return Normalized(samples, mean, var, invstd, standard, z)
+
+
+def residual(given: Mapping[str, Tensor]) -> Tensor | float:
+    if "residual_saved_mean" not in given:
+        return given.get("residual", 0.0)
+    standard = (given["residual"] - given["residual_saved_mean"]) * given["residual_saved_invstd"]
+    return standard * given.get("residual_scale", 1.0) + given.get("residual_bias", 0.0)
 
 
 def mask_bytes(flat: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     if hides_channels_last(x) and suggests_channels_last(TensorSpec.of(x)):
         return lambda x: dispatch(_resolve, (x.contiguous(),), arguments, settings), True
     sizes = tuple(x.shape[2:])
-    fields = _adaptive(sizes, *window) if len(window) == 1 else _sliding(rank, *window)
+    fields = _adaptive(sizes, *window) if len(window) == 1 else sliding_window(rank, *window)
     if 0 in fields.get("output", ()):
         return _without_work((*x.shape[:2], *fields["output"]), False, returns_indices), True
     spec = TensorSpec.of(x) if x.numel() else TensorSpec.dense((1, *x.shape[1:]), x.dtype)
@@ -138,7 +138,7 @@ def _by_solvers(x: Tensor, problem: PoolProblem, settings: Options) -> tuple[Cal
     return ByGradMode(("x",), make), True
 
 
-def _sliding(rank: int, *given: Any) -> dict[str, Any]:
+def sliding_window(rank: int, *given: Any) -> dict[str, Any]:
     kernel, stride, padding, dilation, ceil, count_padding, divisor = given
     stride = kernel if stride is None or stride == () or stride == [] else stride
     return {

@@ -10,12 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from solvent.activations.reference import steepness
 from solvent.core.primitive import ValidRange
 from solvent.framework.named_primitive import Reference, sample_limit
 from solvent.framework.named_problem import Given
 from solvent.framework.primitive import OpPrimitive, References
 from solvent.framework.problem import FORWARD
+from solvent.ops.batch_norm.primitive import from_terms
+from solvent.ops.batch_norm.problem import TERMS
 from solvent.ops.pool.problem import Axis, PoolProblem
+from solvent.runtime.dtypes import acc_dtype
 
 
 def _bounds(axis: Axis, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -60,21 +64,23 @@ def _divisor(problem: PoolProblem, data: Tensor) -> Any:
     return problem.divisor or sum(each.sum(0) for each in counted)
 
 
-def _forward(problem: PoolProblem, x: Tensor) -> References:
+def _forward(problem: PoolProblem, x: Tensor, signs: Tensor | None) -> References:
     shape, x = (*x.shape[:2], *problem.y.shape[2:]), x.flatten(2)
     total, size, index = x.new_zeros(()), x.new_zeros(()), x.new_zeros(())
-    largest = x.new_full((), -math.inf)
+    largest = chosen = x.new_full((), -math.inf)
     for number, place, inside, _ in _taps(problem, x):
         value = x[..., place]
         if problem.mode == "avg":
             total, size = total + (value * inside).sum(2), size + (value.abs() * inside).sum(2)
         else:
-            value, first = value.where(inside, -math.inf).max(2, keepdim=True)  # of equal values, the first
+            key = value if signs is None else value * signs.sign().view(1, -1, 1, 1)
+            key, first = key.where(inside, -math.inf).max(2, keepdim=True)  # of equal values, the first
             named = (number if problem.indices == "window" else place).expand(*x.shape[:2], *place.shape)
-            wins = value[:, :, 0] > largest
-            largest, index = value[:, :, 0].where(wins, largest), named.gather(2, first)[:, :, 0].where(wins, index)
+            wins = key[:, :, 0] > largest
+            chosen = value.gather(2, first)[:, :, 0].where(wins, chosen)
+            largest, index = key[:, :, 0].where(wins, largest), named.gather(2, first)[:, :, 0].where(wins, index)
     if problem.mode == "max":
-        return {"y": Reference(largest.view(shape)), "indices": Reference(index.view(shape))}
+        return {"y": Reference(chosen.view(shape)), "indices": Reference(index.view(shape))}
     divisor = _divisor(problem, x)
     return {"y": Reference((total / divisor).view(shape), (size / abs(divisor)).view(shape) * (4 + problem.taps**0.5))}
 
@@ -90,6 +96,14 @@ def _backward(problem: PoolProblem, dy: Tensor, indices: Tensor | None) -> Refer
     return {"dx": Reference(dx, size * (4 + terms.sqrt()))}
 
 
+def _through_norm(problem: PoolProblem, dy: Reference, given: Given) -> References:
+    centre, gain, shift, level, tilt = (given[name] for name in TERMS)
+    terms = torch.stack((centre, gain, shift, level * problem.pooled_share, tilt * problem.pooled_share))
+    unit = torch.finfo(acc_dtype(problem.dtype)).eps
+    dx, error = from_terms(problem.activation, unit, {"dy": dy.value, "x": given["x"], "terms": terms})
+    return {"dx": Reference(dx, error / unit + dy.roundings * gain.abs() * steepness(problem.activation))}
+
+
 class Pool(OpPrimitive[PoolProblem]):
     name = "pool"
     problem_type = PoolProblem
@@ -100,7 +114,7 @@ class Pool(OpPrimitive[PoolProblem]):
 
     def is_exact(self, problem: PoolProblem) -> bool:
         """Whether small integers give exact results. Such data also has the ties that indices must break."""
-        return problem.mode == "max"
+        return problem.mode == "max" and not problem.normalized
 
     def adjust(self, problem: PoolProblem, name: str, flat: Tensor, exact: bool, generator: torch.Generator) -> None:
         """Makes each index name a random tap of its window that lies inside the image."""
@@ -120,8 +134,9 @@ class Pool(OpPrimitive[PoolProblem]):
 
     def reference(self, problem: PoolProblem, given: Given) -> References:
         if problem.direction == FORWARD:
-            return _forward(problem, given["x"])
-        return _backward(problem, given["dy"], given.get("indices"))
+            return _forward(problem, given["x"], given.get("signs"))
+        found = _backward(problem, given["dy"], given.get("indices"))
+        return _through_norm(problem, found["dx"], given) if problem.normalized else found
 
     def valid_range(self, problem: PoolProblem, name: str) -> ValidRange | None:
         count = problem.taps if problem.indices == "window" else math.prod(problem.x.shape[2:])

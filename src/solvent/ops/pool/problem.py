@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 
+from solvent.activations.spec import Activation, check_fuses
 from solvent.core.tensor_spec import Shape, TensorSpec, join
 from solvent.errors import UsageError
 from solvent.framework.memory_format import suggests_channels_last
 from solvent.framework.named_problem import Specs
 from solvent.framework.problem import BACKWARD, FORWARD, LONG_SUM, OpProblem
 from solvent.framework.windows import GEOMETRY_LIMIT, check_windows
+from solvent.ops.batch_norm.problem import TERMS
 from solvent.runtime.dtypes import acc_dtype
 
+AROUND_NORM = frozenset({"batch norm"})
+"""The `features` of a max pool that has changed places with the batch norm before it."""
 MAX_NUMBERED = 128
 """The most taps that an int8 index can number."""
 _MANY_TAPS, _MAX_IMAGES = 2**20, 64
@@ -65,6 +70,11 @@ class PoolProblem(OpProblem):
     count_padding: bool = False
     divisor: int | None = None
     indices: str | None = None
+    signs: torch.dtype | None = None
+    """The type of a vector by whose signs `fwd` multiplies each channel to compare its values."""
+    normalized: bool = False
+    """Whether `bwd` goes on through an `activation` and a batch norm of x, from the norm's terms over the pooled x."""
+    activation: Activation | None = None
 
     def canonicalize(self) -> None:
         rank = len(self.x.shape) - 2
@@ -85,6 +95,13 @@ class PoolProblem(OpProblem):
             raise UsageError("divisor must be not zero, and below 2^31")
         if self.indices == "window" and (self.output or self.taps > MAX_NUMBERED):
             raise UsageError(f"indices=window needs a kernel= of at most {MAX_NUMBERED} elements")
+        if self.features and (
+            self.indices != "window" or (self.normalized if self.direction == FORWARD else self.signs)
+        ):
+            raise UsageError("signs= is for fwd and normalized for bwd, each with indices=window")
+        if self.signs not in (None, self.dtype, acc_dtype(self.dtype)) or (self.activation and not self.normalized):
+            raise UsageError("signs= must be the type of x or of its sums, and activation= needs normalized")
+        check_fuses(self.activation)
         self.set(count_padding=self.count_padding and bool(self.padding) and not self.divisor)
         if self.direction == BACKWARD:
             self.set(
@@ -165,8 +182,32 @@ class PoolProblem(OpProblem):
             replace(self.y, dtype=torch.int8 if self.indices == "window" else torch.int64) if self.indices else None
         )
         if self.direction == FORWARD:
-            return {"x": self.x}, {"y": self.y, "indices": indices}
-        return {"dy": self.gradient, "indices": indices}, {"dx": self.x}
+            signs = TensorSpec.dense(self.x.shape[1:2], self.signs) if self.signs else None
+            return {"x": self.x, "signs": signs}, {"y": self.y, "indices": indices}
+        norm = (
+            {"x": self.x, **dict.fromkeys(TERMS, TensorSpec.dense(self.x.shape[1:2], acc_dtype(self.dtype)))}
+            if self.normalized
+            else {}
+        )
+        return {"dy": self.gradient, "indices": indices, **norm}, {"dx": self.x}
+
+    def logical_spec(self, name: str, spec: TensorSpec) -> TensorSpec:
+        return TensorSpec.dense((1, *spec.shape, *[1] * len(self.axes)), spec.dtype) if len(spec.shape) == 1 else spec
+
+    @property
+    def features(self) -> frozenset[str]:
+        return AROUND_NORM if self.signs or self.normalized else frozenset()
+
+    @property
+    def pooled_share(self) -> float:
+        """The elements of y for each of x, by which the norm's level and tilt are multiplied."""
+        return math.prod(axis.windows / axis.size for axis in self.axes)
+
+    def backward(self, wanted: Collection[str]) -> Self:
+        return replace(self, direction=BACKWARD, signs=None)
+
+    def forward(self) -> Self:
+        return replace(self, direction=FORWARD, dy=None, normalized=False, activation=None)
 
     @property
     def batch_dims(self) -> Shape:

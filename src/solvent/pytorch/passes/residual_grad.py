@@ -1,4 +1,4 @@
-"""Gives the dgrad kernel of a convolution the passes that would follow it: autograd's addition, and a norm's sums."""
+"""Joins the calls of convolutions with batch norms in training, so that they share passes. See `batch_norm_links`."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from solvent.ops.conv.fused.batch_norm_sums import NormLink
+from solvent.ops.conv.fused.batch_norm_links import DeferredNorm, NormLink
 from solvent.pytorch.passes.effects import Effects, Usage, effects, example, set_effects, tensor_of
 from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedOp
+from solvent.pytorch.passes.patterns.residual import ADDITIONS
 
 
 def add_residual_gradients(graph: Graph) -> None:
@@ -18,42 +19,69 @@ def add_residual_gradients(graph: Graph) -> None:
     for node in list(graph.nodes):
         if not _trains_norm(node):
             continue
-        x = node.args[0]
+        x, residual = node.args[0], node.kwargs.get("residual")
         assert isinstance(x, Node)
-        if example(x).requires_grad and not usage.is_written(x, node):
-            _pass_through(x, node)
-            if _trains_norm(x) and [user for user in x.users if user.target is not view_or_input] == [node]:
-                link = _new(NormLink, before=x)
-                x.update_kwarg("output_norm", link)
-                node.update_kwarg("input_norm", link)
+        if isinstance(residual, Node) and _is_shortcut(residual, node):
+            _join(DeferredNorm, (residual, "deferred"), (node, "residual_norm"))
+        # After a prologue, x is not what the convolution reads.
+        if example(x).requires_grad and not _call(node).folds and not usage.is_written(x, node):
+            norm = _norm_behind(x)
+            _pass_through(x, node, is_linked=norm is not None)
+            if norm and [user for user in x.users if user.target is not view_or_input] == [node]:
+                _join(NormLink, (norm, "output_norm"), (node, "input_norm"))
 
 
-def _trains_norm(node: Node) -> bool:
-    """Whether the call is a convolution and a batch norm that record a backward pass together."""
-    target = node.target
-    return (
-        isinstance(target, FusedConvolution) and target.trains_norm and not target.folds and example(node).requires_grad
-    )
+def _call(node: Node) -> FusedConvolution:
+    assert isinstance(node.target, FusedConvolution)
+    return node.target
 
 
-def _new(make: Callable[[], Any], before: Node) -> Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(make)
-    set_effects(node, Effects())
-    return node
+def _trains_norm(node: Any) -> bool:
+    """Whether the call is a convolution and a batch norm that record a backward pass together, in 2D or 3D."""
+    if not (isinstance(node, Node) and isinstance(node.target, FusedConvolution) and node.target.trains_norm):
+        return False
+    return example(node).requires_grad and (example(node).dim() > 3 or not node.target.channels_last)  # type: ignore[no-any-return]
 
 
-def _pass_through(x: Node, node: Node) -> None:
+def _is_shortcut(residual: Node, block: Node) -> bool:
+    """Whether the residual is a batch norm's output that nothing else reads."""
+    if not _trains_norm(residual) or {"residual", "activation", "max_pool"} & residual.kwargs.keys():
+        return False
+    return [*residual.users] == [block] and residual is not block.args[0]
+
+
+def _norm_behind(x: Node) -> Node | None:
+    """The call whose result gets the gradient of x as it is: x itself, or a term of a sum."""
+    if _trains_norm(x):
+        return x
+    if x.target not in ADDITIONS or x.kwargs:
+        return None
+    # The gradient of a sum serves its other term too, so it cannot have the slope that follows a residual.
+    terms = (each for each in x.all_input_nodes if _trains_norm(each) and "residual" not in each.kwargs)
+    return next((each for each in terms if len(each.users) == 1), None)
+
+
+def _join(make: Callable[[], Any], *ends: tuple[Node, str]) -> None:
+    """Gives each call, under its keyword, the same new object."""
+    (first, _), *_ = ends
+    with first.graph.inserting_before(first):
+        shared = first.graph.call_function(make)
+    set_effects(shared, Effects())
+    for node, keyword in ends:
+        node.update_kwarg(keyword, shared)
+
+
+def _pass_through(x: Node, node: Node, is_linked: bool) -> None:
     """Gives a block's shortcuts their input through the first layer, whose dgrad kernel then adds their gradient."""
-    later = [user for user in x.users if isinstance(user.target, FusedOp) and user > node]
+    later = [user for user in x.users if user > node]
+    later = [user for user in later if isinstance(user.target, FusedOp) or (is_linked and user.target in ADDITIONS)]
     if not (later := [user for user in later if _share_backward_pass(node, user)]):
         return
-    views = _new(list, before=node)
+    _join(list, (node, "residual_grad"))
     with node.graph.inserting_after(node):
-        view = node.graph.call_function(view_or_input, (views, x))
+        view = node.graph.call_function(view_or_input, (node.kwargs["residual_grad"], x))
     view.meta["example_value"] = example(x)
     set_effects(view, Effects(effects(x).storages))
-    node.update_kwarg("residual_grad", views)
     for user in later:
         user.replace_input_with(x, view)
 

@@ -69,6 +69,20 @@ def _before_activation(
 
 
 @jit
+def input_gradient(
+    dy: tl.tensor, x: tl.tensor, other: tl.tensor, terms: tl.tuple, activation: tl.tuple, OTHER: tl.constexpr
+) -> tl.tensor:
+    """The second pass's formula. With an OTHER of `dz`, `dy` has the activation's slope applied already."""
+    centre, gain, shift, level, tilt = terms
+    half = half_distance(x, centre)
+    if OTHER == "dz":
+        dz = dy.to(x.dtype)
+    else:
+        dz = _before_activation(dy, half, other, 2 * gain, shift, activation, OTHER)
+    return (half_distance(dz, level) - half * tilt) * (2 * gain)
+
+
+@jit
 def add_partials(partials: tl.tensor, HAS_DRIFT: tl.constexpr, work: WorkTile, iterator: TileIterator) -> tl.tuple:
     """Adds up all programs' sums of dz, of dz * (x - mean), and with HAS_DRIFT of x - mean."""
     plain = tl.zeros((iterator.PARTIALS, iterator.KEPT), iterator.ACC_DTYPE)
@@ -128,15 +142,11 @@ def _write(
     work: WorkTile,
     iterator: TileIterator,
 ) -> None:
-    centre, gain, shift, level, tilt = terms
     dys, xs, others = tiles
     for u in tl.static_range(iterator.UNROLL):
-        half = half_distance(xs[u].to(iterator.ACC_DTYPE), centre)
-        if REREADS:
-            dz = dys[u].to(iterator.ACC_DTYPE)
-        else:
-            dz = _before_activation(dys[u], half, others[u], 2 * gain, shift, activation, OTHER)
-        tile = (half_distance(dz, level) - half * tilt) * (2 * gain)
+        tile = input_gradient(
+            dys[u], xs[u].to(iterator.ACC_DTYPE), others[u], terms, activation, "dz" if REREADS else OTHER
+        )
         store_tile(dx, views.results, start + u * iterator.REDUCED, tile, work, iterator, True)
 
 

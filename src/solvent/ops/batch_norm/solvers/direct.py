@@ -19,10 +19,10 @@ from solvent.framework.kernel_solver import Direct, Launches
 from solvent.ops.batch_norm.problem import (
     APPLY,
     BACKWARD,
+    FEATURES,
     FORWARD,
     GATHER,
     INFERENCE,
-    MASKED,
     RELU,
     RUNNING,
     SAVED,
@@ -164,7 +164,7 @@ def _needs_sums(problem: BatchNormProblem) -> bool:
 
 
 class DirectBatchNorm(Direct[BatchNormProblem]):
-    features = MASKED
+    features = FEATURES
 
     def configs(self, problem: BatchNormProblem, device: Device) -> list[BatchNormTiling]:
         return tilings.likely(problem, device)

@@ -56,6 +56,27 @@ def terms_of(moments: tl.tuple, samples: tl.tensor, scale_and_bias: tl.tuple, ep
 
 
 @jit
+def _given_terms(
+    scale: tl.tensor,
+    bias: tl.tensor,
+    mean: tl.tensor,
+    deviation: tl.tensor,
+    eps: tl.tensor,
+    IS_VARIANCE: tl.constexpr,
+    work: WorkTile,
+    iterator: TileIterator,
+) -> tl.tuple:
+    centre, invstd = given_statistics(mean, deviation, eps, IS_VARIANCE, work, iterator)
+    return centre, load_vector(scale, 1.0, work, iterator) * invstd, load_vector(bias, 0.0, work, iterator)
+
+
+@jit
+def _normalized(x: tl.tensor, terms: tl.tuple, iterator: TileIterator) -> tl.tensor:
+    centre, gain, shift = terms
+    return half_distance(x.to(iterator.ACC_DTYPE), centre) * (2 * gain) + shift
+
+
+@jit
 def _write_mask(mask: tl.tensor, start: tl.tensor, y: tl.tensor, work: WorkTile, iterator: TileIterator) -> None:
     """Packs a tile's bits. NaN has its bit set, as it lets a gradient through in PyTorch."""
     BYTES: tl.constexpr = iterator.KEPT // 8
@@ -84,9 +105,8 @@ def _write(
     work: WorkTile,
     iterator: TileIterator,
 ) -> None:
-    centre, gain, shift = terms
     for u in tl.static_range(iterator.UNROLL):
-        z = half_distance(xs[u].to(iterator.ACC_DTYPE), centre) * (2 * gain) + shift
+        z = _normalized(xs[u], terms, iterator)
         if ADDS:
             z += residuals[u].to(iterator.ACC_DTYPE)
         rounded = activate(z, activation).to(y.dtype.element_ty)
@@ -170,6 +190,10 @@ def transform(
     var_or_invstd: tl.tensor,
     y: tl.tensor,
     mask: tl.tensor,
+    residual_scale: tl.tensor,
+    residual_bias: tl.tensor,
+    residual_saved_mean: tl.tensor,
+    residual_saved_invstd: tl.tensor,
     terms: tl.tensor,
     eps: tl.tensor,
     iterator: TileIterator,
@@ -183,10 +207,17 @@ def transform(
     xs = load_tiles(x, views.x, work.first, work, iterator, IS_SECOND)
     residuals = load_tiles(residual, views.residual, work.first, work, iterator, IS_SECOND)
     if terms is None:
-        centre, invstd = given_statistics(mean, var_or_invstd, eps, IS_VARIANCE, work, iterator)
-        found = centre, load_vector(scale, 1.0, work, iterator) * invstd, load_vector(bias, 0.0, work, iterator)
+        found = _given_terms(scale, bias, mean, var_or_invstd, eps, IS_VARIANCE, work, iterator)
     else:
         found = load_vectors(terms, 3, work, iterator)
+    if residual_saved_mean is not None:
+        own = _given_terms(
+            residual_scale, residual_bias, residual_saved_mean, residual_saved_invstd, eps, False, work, iterator
+        )
+        normalized: tl.tuple = ()
+        for u in tl.static_range(iterator.UNROLL):
+            normalized += (_normalized(residuals[u], own, iterator),)
+        residuals = normalized
     _write(
         y, mask, views.y, work.first, xs, residuals, found, activation, residual is not None, IS_SECOND, work, iterator
     )

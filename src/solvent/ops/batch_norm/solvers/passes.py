@@ -19,10 +19,10 @@ from solvent.framework.standardizing import SMALL, inverse_deviation, is_known, 
 from solvent.ops.batch_norm.problem import (
     APPLY,
     BACKWARD,
+    FEATURES,
     FORWARD,
     GATHER,
     INFERENCE,
-    MASKED,
     MOMENTS,
     BatchNormProblem,
 )
@@ -197,9 +197,20 @@ class _NamedTensors:
         self, centred: Tensor, gain: Tensor, shift: Tensor | None, piece: Piece, out: Tensor
     ) -> Tensor:
         torch.mul(centred, crop(gain, piece), out=out)
-        for term in (shift, self._given.get("residual")):
-            if term is not None:
-                out += crop(term, piece)
+        given = self._given
+        if shift is not None:
+            out += crop(shift, piece)
+        if self._problem.residual_norm:
+            gain = 2 * given["residual_saved_invstd"] * given.get("residual_scale", 1)
+            half = torch.add(
+                crop(given["residual_saved_mean"] * -0.5, piece),
+                given["residual"][piece],
+                alpha=0.5,
+                out=self._buffer(1, out),
+            )
+            out.addcmul_(half, crop(gain, piece)).add_(crop(given.get("residual_bias", gain * 0), piece))
+        elif "residual" in given:
+            out += crop(given["residual"], piece)
         return out
 
     def _before_activation(self, centred: Tensor, gain: Tensor, shift: Tensor | None, piece: Piece) -> Tensor:
@@ -224,7 +235,7 @@ class _NamedTensors:
 
 
 class Passes(Solver[BatchNormProblem]):
-    features = MASKED
+    features = FEATURES
 
     def preference(self, problem: BatchNormProblem, device: Device) -> float:
         return 0.2
@@ -233,7 +244,9 @@ class Passes(Solver[BatchNormProblem]):
         shape, dtype, is_backward = problem.x.shape, problem.statistics_type, problem.direction == BACKWARD
         order = (0, *range(2, len(shape)), 1) if problem.channels_last else range(len(shape))
         lengths, scratch = piece_shape(shape, order, piece_bytes(device) // dtype.itemsize), Workspace()
-        regions = [scratch.reserve(dtype, math.prod(lengths)) for _ in range(1 + is_backward)]
+        regions = [
+            scratch.reserve(dtype, math.prod(lengths)) for _ in range(1 + (is_backward or problem.residual_norm))
+        ]
         names = [*problem.named_inputs, *problem.scalars, *problem.named_outputs]
         alone = {(FORWARD, GATHER): _NamedTensors.export_moments, (BACKWARD, APPLY): _NamedTensors.apply_terms}
         compute = alone.get(

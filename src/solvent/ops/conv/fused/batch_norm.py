@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,9 +29,10 @@ from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import ConvLayer, with_own_input
 from solvent.ops.conv.functional import Sizes, convolution
 from solvent.ops.conv.fused.activation import fuse
-from solvent.ops.conv.fused.batch_norm_autograd import Passes, Training
-from solvent.ops.conv.fused.batch_norm_stats import measured
-from solvent.ops.conv.fused.batch_norm_sums import NormLink
+from solvent.ops.conv.fused.batch_norm_autograd import Training
+from solvent.ops.conv.fused.batch_norm_links import NO_LINKS, Links
+from solvent.ops.conv.fused.batch_norm_pool import pool_of, pooled
+from solvent.ops.conv.fused.batch_norm_stats import applying, measuring
 from solvent.ops.conv.fused.prologue import SourceChanges, source_fields, split
 from solvent.ops.conv.problem import FORWARD, Norm
 from solvent.ops.conv.prologue import VECTORS
@@ -66,26 +67,28 @@ def convolution_batch_norm(
     eps: float = 1e-5,
     activation: str | None = None,
     residual: Tensor | None = None,
-    residual_grad: list[Tensor] | None = None,
-    input_norm: NormLink | None = None,
-    output_norm: NormLink | None = None,
     channels_last: bool = False,
     source: SourceChanges | None = None,
-) -> Tensor:
+    links: Links = NO_LINKS,
+    pooling: tuple[Any, ...] | None = None,
+) -> Tensor | None:
     """`activation(batch_norm(convolution(...)) + residual)`. `scale` and `shift` are the norm's weight and bias.
 
     Where nothing is differentiated, a frozen norm is part of the convolution's epilogue. In training, that may
-    gather the batch's statistics. The list `residual_grad` may get a view of the input for the input's other users,
-    whose gradient the dgrad kernel then adds. If `input_norm` was the `output_norm` of the call that made the input,
-    that kernel may also gather that norm's backward sums.
+    gather the batch's statistics, and `links` may share passes with other calls. With `channels_last` the result has
+    that layout, whatever the operands'.
 
-    With `channels_last` the result has that layout, whatever the operands'.
+    `pooling` has the kernel, stride, padding, dilation and ceiling mode of a max pool that follows. If the call cannot
+    take that in, or a norm that is deferred in its residual, it does nothing and returns None.
     """
     tensors: tuple[Any, ...] = input, weight, bias, residual, scale, shift, running_mean, running_var
     layer = stride, padding, dilation, transposed, output_padding, groups
+    deferred = links.residual_norm.vectors if links.residual_norm else ()
     are_plain = type(eps) is type(momentum) is float
     # A tracer has a function mode of its own, which need not see the steps.
     if is_dynamo_compiling() or (has_torch_function(tensors) and not is_traced()) or not (are_plain and eps >= 0):
+        if deferred or pooling:
+            return None
         return _composed(tensors, layer, channels_last, training, activation, eps, momentum, source)
     narrows = False
     if is_any_autocast_enabled():  # in training, a weight's cast is part of the one autograd node
@@ -94,24 +97,34 @@ def convolution_batch_norm(
         operands = x, weight if narrows else autocast(weight), bias if bias is None else autocast(bias)
         tensors = *operands, residual, scale, shift, running_mean, running_var
         if x is not input:
-            residual_grad = input_norm = None
+            links = links._replace(residual_grad=None, input_norm=None)
     try:
         may_fuse = not (is_differentiating(running_mean, running_var) if training else is_differentiating(*tensors))
     except AttributeError:  # what is no tensor is left to the checks
         may_fuse = False
     vectors, form = split(source)
-    arguments = (
-        *layer,
-        channels_last,
-        training,
-        activation,
-        may_fuse,
-        narrows,
-        output_norm is not None and torch.is_grad_enabled(),
-        form,
-    )
-    links = residual_grad, input_norm, output_norm
+    masks = links.output_norm is not None and torch.is_grad_enabled()
+    extras = masks, links.deferred is not None, deferred and (*map(_type_of, deferred[:2]),), pooling
+    arguments = *layer, channels_last, training, activation, may_fuse, narrows, extras, form
     return dispatch(_resolve, tensors + vectors, arguments, CURRENT.get(), eps, momentum, links)  # type: ignore[no-any-return]
+
+
+class _Extras(NamedTuple):
+    """What a call in training is asked for besides its own passes."""
+
+    masks: bool
+    defers: bool
+    residual_types: tuple[str, ...]
+    """The types of the scale and the shift of a norm that is deferred in the residual."""
+    pooling: tuple[Any, ...] | None
+
+    @property
+    def are_required(self) -> bool:
+        return bool(self.residual_types or self.pooling)
+
+
+def _type_of(vector: Tensor | None) -> str:
+    return str(None if vector is None else vector.dtype)
 
 
 def _is_narrowed(weight: Any, x: Any) -> bool:
@@ -167,7 +180,8 @@ def _problems(
 
 
 def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[_Call, bool]:
-    *sizes, channels_last, training, name, may_fuse, narrows, is_linked, form = frozen(arguments)
+    *sizes, channels_last, training, name, may_fuse, narrows, wanted, form = frozen(arguments)
+    extras = _Extras(*wanted)
     (x, w, bias, *others), vectors = tensors[:_OWN], tensors[_OWN:]
     operands = x, w.to(x.dtype) if narrows else w, bias
 
@@ -176,15 +190,18 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
         source = SourceChanges(*tensors[_OWN:], *form) if form else None
         return _composed(tensors[:_OWN], sizes, channels_last, training, name, eps, momentum, source)
 
+    fallback = _declined if extras.are_required else composed
     try:
         layer, norm = _problems((*operands, *others), sizes, channels_last, bool(training), name, settings)
     except (UsageError, TypeError):  # the two functions have their own words for a mistake, and take more
-        return composed, True
+        return fallback, True
     if not (layer and norm and may_fuse) or (training and layer.geometry.transposed):
-        return composed, True
+        return fallback, True
     if training:
-        call, cacheable = _training(layer, [tensor for tensor in operands if tensor is not None], norm, is_linked)
+        call, cacheable = _training(layer, [tensor for tensor in operands if tensor is not None], norm, extras)
         return with_own_input(call, layer), cacheable
+    if extras.are_required:
+        return _declined, True
     assert norm.running
     epilogue = {"residual": norm.residual, "activation": norm.activation, **source_fields(x, vectors, form)}
     layer = replace(layer, channels_last=norm.channels_last)
@@ -196,26 +213,67 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
 
 
 def _training(
-    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, is_linked: bool
+    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, extras: _Extras
 ) -> tuple[_Call, bool]:
     x = operands[0]
-    passes, cacheable = measured(layer, operands, norm, is_linked) or _separate_passes(layer, operands, norm)
-    run = Training(layer, passes, norm).__call__
+    if not (found := _measured(layer, operands, norm, extras)) and extras.are_required:
+        return _declined, True
+    training, cacheable = found or _separate(layer, operands, norm)
+    run = training.__call__
     # The dgrad kernels that add a gradient are known to beat the vendor's on tensor cores, where Solvent's lead.
     is_tf32 = x.dtype == torch.float32 and x.is_cuda and convolution_modes()[0]
     if (x.dtype.itemsize == 2 or is_tf32) and (x.is_cpu or shipped.covers(describe(x.device))):
         return run, cacheable
-    return lambda *given: run(*given[:-1], (None, None, None)), cacheable
+    return lambda *given: run(
+        *given[:-1], Links(residual_norm=given[-1].residual_norm, deferred=given[-1].deferred)
+    ), cacheable
 
 
-def _separate_passes(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Passes, bool]:
+def _declined(*_: Any) -> Any:
+    return None
+
+
+def _measured(
+    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, extras: _Extras
+) -> tuple[Training, bool] | None:
+    """The convolution with its statistics, and then a pass that only applies them. None if that does not pay."""
+    device, settings = operands[0].device, layer.settings
+    if extras.residual_types and (
+        extras.residual_types != (str(norm.scale), str(norm.bias)) or norm.activation not in (None, batch_norm.RELU)
+    ):
+        return None
+    if not (found := measuring(layer, operands, norm.running)):
+        return None
+    measure, cacheable = found
+    if extras.pooling:
+        if not (pool := pool_of(norm, *extras.pooling)):
+            return None
+        training, may_cache = pooled(layer, measure, norm, pool, device)
+        return training, cacheable and may_cache
+    normalize, may_cache = (
+        (None, True) if extras.defers else applying(norm, device, settings, extras.masks, bool(extras.residual_types))
+    )
+
+    def passes(x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Sequence[Any]:
+        (z, mean, invstd), links = measure(x, w, bias, *rest[:-1]), rest[-1]
+        if not normalize:
+            links.deferred.vectors = scale, shift, mean, invstd
+            return z, z.detach(), mean, invstd, None
+        others = links.residual_norm.vectors if extras.residual_types else ()
+        y, *mask = normalize(z, residual, scale, shift, mean, invstd, *others)
+        return z, y, mean, invstd, mask[0] if mask else None
+
+    return Training(layer, passes, norm), cacheable and may_cache
+
+
+def _separate(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Training, bool]:
     """The plain convolution, and then the norm's own training pass."""
     convolve, cacheable = layer.bind(FORWARD, operands)
     normalize, may_cache = runner(norm, operands[0].device, layer.settings)
     inputs = picker((*TENSORS, *SCALARS), (*norm.named_inputs, *norm.scalars))
 
-    def passes(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> Tensors:
+    def passes(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> Sequence[Any]:
         (z,) = convolve((x, w) if bias is None else (x, w, bias))
-        return z, *normalize(inputs((z, *others)))
+        return z, *normalize(inputs((z, *others))), None
 
-    return passes, cacheable and may_cache
+    return Training(layer, passes, norm), cacheable and may_cache

@@ -23,53 +23,72 @@ from solvent.framework.autograd import Gradients
 from solvent.framework.binding import picker
 from solvent.framework.dispatch import dispatch
 from solvent.framework.named_problem import Given
+from solvent.framework.vendor_solver import copy_as
 from solvent.ops.batch_norm.autograd import backward_inputs, bind_gradients, gradients, skipped
 from solvent.ops.batch_norm.problem import SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import OPERANDS, ConvLayer
-from solvent.ops.conv.fused.batch_norm_sums import LINKED, NormKind, bind_applying, bind_gathering
+from solvent.ops.conv.fused.batch_norm_links import LINKED, NormKind
+from solvent.ops.conv.fused.batch_norm_sums import bind_applying, bind_gathering
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD, ConvProblem
 from solvent.runtime.torch_internals import fast_apply, saved_tensor_hooks
 
-Passes = Callable[..., Tensors]
-"""Given input, weight, bias, residual, scale, shift, running mean and variance, eps and momentum, it returns the
-convolution's output, the norm's, the saved mean and invstd, and perhaps the mask of a ReLU."""
+Passes = Callable[..., Sequence[Any]]
+"""Given input, weight, bias, residual, scale, shift, running mean and variance, eps, momentum and the `Links`, it
+returns the convolution's output, the norm's, the mean and invstd, a ReLU's mask or None, and `Training.more`."""
 _NORM_TENSORS = ("x", "y", "residual", "scale", "bias", *SAVED)
 """What the node can save for the norm, by the names in the norm's problem. Its `x` is the convolution's output."""
 _UNLINKED = None, (None,) * len(LINKED)
 
 
 class Training:
-    """The forward pass. Call it with the arguments of `passes`, whose weight may be wider than the input, and one more.
+    """The forward pass. Call it with the arguments of `passes`, whose weight may be wider than the input."""
 
-    That last one holds `residual_grad`, and the `NormLink`s of the input and of the output. Each may be None. If the
-    first is a list and the input needs a gradient, it gets a view of the input for the input's other users. The dgrad
-    kernel then adds their gradient in its epilogue, which saves autograd a pass.
-    """
+    more: tuple[str, ...] = ()
+    """The names of further results of `passes`, which are saved."""
+    summed = "x"
+    """The tensor over which the norm's backward sums are taken."""
 
     def __init__(self, layer: ConvLayer, passes: Passes, norm: BatchNormProblem) -> None:
         self.layer, self.passes, self.activation = layer, passes, norm.activation
-        needed = (*backward_inputs(norm.activation, norm.named_inputs), *SAVED)
-        self.saved_for_norm = picker(_NORM_TENSORS, needed)
-        self.kind: NormKind | None = (
-            None if "residual" in needed else (norm.activation and str(norm.activation), "y" in needed)
+        needed, names = (
+            (*backward_inputs(norm.activation, norm.named_inputs), *SAVED, *self.more),
+            (*_NORM_TENSORS, "mask", *self.more),
         )
+        self.saved_for_norm = picker(names, needed)
+        self.offered = picker(
+            (*names, "none"), (self.summed, "mask", "scale", "bias" if "bias" in needed else "none", *SAVED)
+        )
+        self.kind: NormKind | None = None
         """None if the activation's slope needs the residual, which no dgrad kernel reads."""
-        self.needs_shift = "bias" in needed
+        if "residual" not in needed:
+            self.kind = str(norm.activation) if norm.activation else None, "y" in needed
         self.given = ("dy", "residual_grad", *(f"linked {name}" for name in LINKED), "input", "weight", *needed)
         """The names of the results' gradients and of the saved tensors."""
         # The forward call's key vouches for the others. A parameter stands for all, which may have been moved since.
         self.keyed = self.given.index("scale" if norm.scale else "weight") + 1
 
     def __call__(self, x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Any:
-        running_mean, running_var, eps, momentum, (residual_grad, *links) = rest
-        constants = running_mean, running_var, eps, momentum
         if not is_differentiating(x, w, bias, residual, scale, shift):
-            _, y, *_ = self.passes(x, w.to(x.dtype), bias, residual, scale, shift, *constants)
-            return y
+            return self.passes(x, w.to(x.dtype), bias, residual, scale, shift, *rest)[1]
+        residual_grad = rest[-1].residual_grad
         if residual_grad is None or not x.requires_grad:
-            return _apply(x, w, bias, residual, scale, shift, (self, constants, False, links))
-        y, *residual_grad[:] = _apply(x, w, bias, residual, scale, shift, (self, constants, True, links))
+            return _apply(x, w, bias, residual, scale, shift, (self, rest, False))
+        y, *residual_grad[:] = _apply(x, w, bias, residual, scale, shift, (self, rest, True))
         return y
+
+    def bind_norm(
+        self, given: Given, needs: Sequence[bool], has_sums: bool, settings: Options
+    ) -> tuple[Callable[..., Gradients], bool]:
+        """What gives the norm's gradients from the values of `given`, eps and any gathered sums."""
+        if has_sums:
+            assert self.kind
+            return bind_applying(self.kind, given, settings)
+        run, cacheable = bind_gradients(given, self.activation, _skipped(needs), settings)
+        return lambda *items: run(*items[:-1]), cacheable
+
+    def at_activation(self, given: Given) -> Tensor:
+        """The gradient of the activation's output, differentiably."""
+        return given["dy"]  # type: ignore[no-any-return]
 
     def resolve_backward(
         self, tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
@@ -82,14 +101,10 @@ class Training:
         """
         (needs, has_sums, input_kind), given = arguments, dict(zip(self.given, tensors, strict=True))
         x, w, z, added = given["input"], given["weight"], given["x"], given["residual_grad"]
-        linked, norm_input = slice(2, 2 + len(LINKED)), self.given.index("x")
-        if has_sums:
-            assert self.kind
-            norm, cacheable = bind_applying(self.kind, given["dy"], z, settings)
-        else:
-            norm, cacheable = bind_gradients(given, self.activation, _skipped(needs), settings)
-        # The gradient of z is laid out as z is.
-        residual, gathering = None if added is None else TensorSpec.of(added), None
+        linked, (norm, cacheable) = slice(2, 2 + len(LINKED)), self.bind_norm(given, needs, has_sums, settings)
+        # The gradient of z is laid out as z is. The fast dgrad kernels add only a gradient in their own layout.
+        residual = None if added is None else TensorSpec.dense(tuple(x.shape), x.dtype, self.layer.channels_last)
+        is_copied, gathering = added is not None and TensorSpec.of(added) != residual, None
         if input_kind and isinstance(conv := self.layer.problem(BACKWARD_DATA, (z, w), residual=residual), ConvProblem):
             gathering = bind_gathering(conv, input_kind, x, tensors[linked], settings)
         bound = [
@@ -104,13 +119,14 @@ class Training:
             others = wgrad((x, dz))[0] if wgrad else None, bias_grad((dz,))[0] if bias_grad else None
             if not dgrad:
                 return None, *others
+            if is_copied:
+                added = copy_as(added, residual)  # type: ignore[arg-type]
             if gathering:
                 return link.leave(dgrad(dz, w, added, x, *of_norm)), *others
             return dgrad((dz, w) if added is None else (dz, w, added))[0], *others
 
         def run(*items: Any) -> tuple[Gradients, Callable[..., Any]]:
-            (dy, added, *_), (x, w, *_), (eps, sums) = items, items[linked.stop :], items[-2:]
-            found = norm(dy, items[norm_input], eps, *sums) if has_sums else norm(*items[:-1])
+            found, added, (x, w, *_) = norm(*items), items[1], items[linked.stop :]
             return found, functools.partial(convolution, found.get("dx"), added, x, w, items[linked])
 
         return run, cacheable and all(may_cache for _, may_cache in bound)
@@ -129,7 +145,10 @@ class Training:
                 w = w + (cast - cast.detach())
             again = layer.run(FORWARD, x, w, bias)
             z = z + (again - again.detach())
-        norm = {name: given[name] for name in ("dy", *_NORM_TENSORS) if name in given} | {"x": z}
+        norm = {name: given[name] for name in _NORM_TENSORS if name in given} | {
+            "x": z,
+            "dy": self.at_activation(given),
+        }
         found = gradients(norm, self.activation, _skipped(needs), layer.settings, eps)
         wanted = tuple(itertools.compress(OPERANDS, needs))
         conv = layer.gradients(FORWARD, wanted, found["dx"].to(x.dtype), x, w) if wanted else {}
@@ -147,20 +166,17 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, call: Any
     ) -> Any:
-        training, (running_mean, running_var, eps, momentum), passes_input, (input_norm, output_norm) = call
-        w = weight.to(x.dtype)
-        z, y, mean, invstd, *mask = training.passes(
-            x, w, bias, residual, scale, shift, running_mean, running_var, eps, momentum
-        )
-        has_hooks, offer = saved_tensor_hooks() is not None, input_norm and input_norm.accept()
+        training, rest, passes_input = call
+        (_, _, eps, _, links), w, has_hooks = rest, weight.to(x.dtype), saved_tensor_hooks() is not None
+        z, y, *others = training.passes(x, w, bias, residual, scale, shift, *rest)
+        results, offer = (z, y, residual, scale, shift, *others, None), links.input_norm and links.input_norm.accept()
         # A hook would get the norm's tensors twice.
         input_kind, linked = offer if offer and ctx.needs_input_grad[0] and not has_hooks else _UNLINKED
-        if output_norm and training.kind and not has_hooks:
-            vectors = scale, shift if training.needs_shift else None, mean, invstd
-            output_norm.offer(training.kind, (z, mask[0] if mask else None, *vectors))
-        ctx.save_for_backward(*linked, x, w, *training.saved_for_norm((z, y, residual, scale, shift, mean, invstd)))
+        if links.output_norm and training.kind and not has_hooks:
+            links.output_norm.offer(training.kind, training.offered(results))
+        ctx.save_for_backward(*linked, x, w, *training.saved_for_norm(results))
         ctx.state = training, None if w is weight else weight, bias, eps, has_hooks
-        ctx.links = input_norm, input_kind, output_norm
+        ctx.links = links.input_norm, input_kind, links.output_norm
         if not passes_input:
             return y
         ctx.set_materialize_grads(False)

@@ -2,42 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from torch import Tensor
+import torch
 
 from solvent.core.cost_model import BYTES_PER_SECOND
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.solver import Solution
 from solvent.framework.binding import picker
-from solvent.framework.dispatch import Run, runner
-from solvent.ops.batch_norm.problem import INFERENCE, SAVED, BatchNormProblem
+from solvent.framework.dispatch import runner
+from solvent.ops.batch_norm.problem import INFERENCE, RESIDUAL_NORM, SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import ConvLayer
-from solvent.ops.conv.fused.batch_norm_autograd import Passes
 from solvent.ops.conv.fused.selection import is_available, loses_at_most, runner_if
-from solvent.ops.conv.problem import FORWARD, ConvProblem, StatisticsProblem
+from solvent.ops.conv.problem import FORWARD, RUNNING, ConvProblem, StatisticsProblem
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import SOLVER, StatisticsInstance, counterpart, why_not_gathering
 from solvent.runtime.device import Device
 
+Measuring = Callable[..., Tensors]
+"""Given x, w, bias, the running statistics, eps and momentum, it returns y, its mean and its invstd."""
 _MIN_BYTES, _MIN_CHANNELS = 2**20, 16
 """The output's size, and a group's channels, below which measuring takes longer than the read that it saves."""
 _MAX_LOST = 0.5
 """How much slower than the plain problem's choice the measuring kernel may be, as a share of the read it saves."""
-
-
-def _passes(convolve: Run, normalize: Run, norm: BatchNormProblem) -> Passes:
-    """`convolve` also gives the statistics, and `normalize` runs `norm`, which only applies them."""
-    inputs = picker(("x", "residual", "scale", "bias", *SAVED, "eps"), (*norm.named_inputs, "eps"))
-
-    def run(x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Tensors:
-        operands, (running_mean, _, eps, _) = (x, w) if bias is None else (x, w, bias), rest
-        z, mean, invstd = convolve((*operands, eps) if running_mean is None else (*operands, *rest))
-        y, *mask = normalize(inputs((z, residual, scale, shift, mean, invstd, eps)))
-        return z, y, mean, invstd, *mask
-
-    return run
 
 
 def pays(problem: StatisticsProblem, device: Device, settings: Options) -> bool:
@@ -62,16 +50,32 @@ def plain(solution: Solution) -> Solution | None:
     return Solution(problem.conv, config.owner, config.owner.instances[config.plain_id])
 
 
-def measured(layer: ConvLayer, operands: Tensors, norm: BatchNormProblem, masks: bool) -> tuple[Passes, bool] | None:
-    """What runs the convolution and the norm's training pass, and whether it may be cached. None if not fused.
-
-    With `masks`, a ReLU after a residual also gives its mask if it can.
-    """
+def measuring(layer: ConvLayer, operands: Tensors, running: torch.dtype | None) -> tuple[Measuring, bool] | None:
+    """What runs the convolution with its statistics, and whether that may be cached. None if it does not pay."""
     conv, device = layer.problem(FORWARD, operands), operands[0].device
     assert isinstance(conv, ConvProblem)
-    if not (found := runner_if(pays, plain, StatisticsProblem(conv, norm.running), device, layer.settings)):
+    problem = StatisticsProblem(conv, running)
+    if not (found := runner_if(pays, plain, problem, device, layer.settings)):
         return None
-    (convolve, cacheable), norm = found, replace(norm, direction=INFERENCE, running=None)
+    (run, cacheable), names = found, ("x", "w", "bias", *RUNNING, "eps", "momentum")
+    inputs = picker(names, (*problem.named_inputs, *problem.scalars))
+    return lambda *given: run(inputs(given)), cacheable
+
+
+def applying(
+    norm: BatchNormProblem,
+    device: torch.device,
+    settings: Options,
+    masks: bool = False,
+    normalizes_residual: bool = False,
+) -> tuple[Callable[..., Tensors], bool]:
+    """What applies a training norm's statistics, and whether that may be cached.
+
+    It takes x, the residual, scale, shift, mean and invstd, and then those four of a residual that it normalises too.
+    With `masks`, a ReLU after a residual also gives its mask if it can.
+    """
+    norm = replace(norm, direction=INFERENCE, running=None, residual_norm=normalizes_residual)
     norm = replace(norm, mask=masks and bool(norm.residual) and norm.can_mask)
-    normalize, may_cache = runner(norm, device, layer.settings)
-    return _passes(convolve, normalize, norm), cacheable and may_cache
+    run, cacheable = runner(norm, device, settings)
+    inputs = picker(("x", "residual", "scale", "bias", *SAVED, *RESIDUAL_NORM), norm.named_inputs)
+    return lambda *given: run((*inputs(given), 0.0)), cacheable  # invstd holds eps already

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.problem import Problem
 from solvent.core.solver import Config
 from solvent.framework.parts import Delegating, Selections
+from solvent.ops.batch_norm.arguments import stage_statistics
 from solvent.ops.conv.solvers.vendor import vendor_allowance
 from solvent.ops.conv.sums_problem import NORM_TENSORS, SUMS, SumsProblem
 from solvent.runtime.device import Device
@@ -24,9 +24,8 @@ class _Passes(Selections):
     def __call__(self, inputs: Tensors, outputs: Tensors, workspace: Tensor) -> Tensors:
         (dgrad, gather), norm, named = self.choices(), self._problem.norm, self._problem.by_name(inputs)
         (dy,) = dgrad.run(inputs[: len(self._problem.conv.inputs)])
-        mean = named["saved_mean"].double()
         given = {theirs: named.get(name) for name, theirs in NORM_TENSORS.items()}
-        given |= {"dy": dy, "saved_mean": mean, "saved_count": torch.full_like(mean, norm.samples)}
+        given |= {"dy": dy, **stage_statistics(named["saved_mean"], norm.samples)}
         terms, dscale, dbias, *dz = gather.run([(given | norm.scalars)[n] for n in (*norm.named_inputs, *norm.scalars)])
         return dz[0] if dz else dy, terms, dscale, dbias
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from solvent.framework.composite_solver import Composition, Results
 from solvent.framework.named_problem import Given
 from solvent.framework.problem import BACKWARD, FORWARD
-from solvent.ops.pool.problem import Axis, PoolProblem
+from solvent.ops.batch_norm.problem import TERMS
+from solvent.ops.pool.problem import AROUND_NORM, Axis, PoolProblem
 
 
 def _spans(axis: Axis, dim: int, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,14 +89,31 @@ def _gathered(problem: PoolProblem, dy: Tensor) -> Tensor:
     return dy
 
 
+def _through_norm(problem: PoolProblem, dy: Tensor, given: Given) -> Tensor:
+    centre, gain, shift, level, tilt = (given[name] for name in TERMS)
+    half = given["x"] * 0.5 - centre * 0.5  # which cannot overflow
+    dz = problem.activation.gradient(half * (2 * gain) + shift, dy) if problem.activation else dy
+    return (dz - (level + half * (2 * tilt)) * problem.pooled_share) * gain  # type: ignore[no-any-return]
+
+
 class Composed(Composition[PoolProblem]):
+    features = AROUND_NORM
+
     def formula(self, problem: PoolProblem, given: Given) -> Results:
         if problem.direction == BACKWARD:
             dy = given["dy"].to(problem.acc_dtype)
+            if problem.normalized:
+                return {"dx": _through_norm(problem, _scattered(problem, dy, given["indices"]), given)}
             if problem.mode == "max":
                 return {"dx": _scattered(problem, dy, given["indices"])}
             return {"dx": _gathered(problem, _averaged(problem, dy))}
         x = given["x"].to(problem.acc_dtype)
+        if problem.signs:
+            indices = _maximum(problem, x * given["signs"].sign())["indices"]
+            return {
+                "y": x.flatten(2).gather(2, _to_image(problem, indices).flatten(2)).view(indices.shape),
+                "indices": indices,
+            }
         if problem.mode == "max":
             return _maximum(problem, x)
         for dim, axis in enumerate(problem.axes, 2):

@@ -13,13 +13,24 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from solvent.activations.kernels import kind
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.problem import BACKWARD
 from solvent.kernels.coordinates import coordinates, divisors
 from solvent.kernels.rounding import rounded_for
 from solvent.kernels.tiling import Tile
-from solvent.ops.pool.problem import Axis, PoolProblem
-from solvent.ops.pool.solvers.tiling import PoolGrid, PoolIterator, bounds, inverse_count, program_positions, tiles
+from solvent.ops.batch_norm.problem import TERMS
+from solvent.ops.batch_norm.solvers.backward import input_gradient
+from solvent.ops.pool.problem import AROUND_NORM, Axis, PoolProblem
+from solvent.ops.pool.solvers.tiling import (
+    PoolGrid,
+    PoolIterator,
+    bounds,
+    inverse_count,
+    load_channels,
+    program_positions,
+    tiles,
+)
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divide, within
 from solvent.runtime.language import jit, tl
@@ -61,6 +72,18 @@ def _window(
 
 
 @jit
+def _load_terms(terms: tl.tuple, channel: tl.tensor, iterator: PoolIterator, spans: tl.tuple) -> tl.tuple:
+    """A batch norm's terms, with level and tilt turned from means over the windows into means over the image."""
+    share = tl.full((), 1, terms[0].dtype.element_ty)
+    for axis in tl.static_range(len(spans)):
+        share = share * spans[axis].windows.value / spans[axis].size.value
+    found: tl.tuple = ()
+    for i in tl.static_range(len(terms)):
+        found += (load_channels(terms[i], channel, iterator) * (share if i >= 3 else 1),)
+    return found
+
+
+@jit
 def _locate(
     origin: tl.tensor, cell: tl.tuple, phase: tl.tuple, exists: tl.tensor, spans: tl.tuple, strides: tl.tuple
 ) -> tl.tuple:
@@ -79,6 +102,8 @@ def unpool_cells(
     dy: tl.tensor,
     indices: tl.tensor,
     dx: tl.tensor,
+    x: tl.tensor,
+    terms: tl.tuple,
     iterator: PoolIterator,
     spans: tl.tuple,
     strides: tl.tuple,
@@ -89,10 +114,17 @@ def unpool_cells(
     BY_WINDOW: tl.constexpr,
     DIVISOR: tl.constexpr,
     COUNTS_PADDING: tl.constexpr,
+    activation: tl.tuple,
 ) -> None:
     """Writes a tile of cells. `shifts` lead from a cell to its windows, and `taps` has their taps by phase, or -1."""
     image, channel, cell, exists = program_positions(iterator)
     origin = image * strides.dx[0] + channel * strides.dx[1]
+    if x is not None:  # early, so that all loads are in flight together
+        norm = _load_terms(terms, channel, iterator, spans)
+        xs: tl.tuple = ()
+        for p in tl.static_range(len(phases)):
+            offsets, inside, _number = _locate(origin, cell, phases[p], exists, spans, strides)
+            xs += (tl.load(x + offsets, inside, 0.0),)
     totals: tl.tuple = ()
     for _ in tl.static_range(len(phases)):
         totals += (tl.zeros(exists.shape, iterator.ACC_DTYPE),)
@@ -117,6 +149,11 @@ def unpool_cells(
                     )
             sums += (total,)
         totals = sums
+    if x is not None:
+        gradients: tl.tuple = ()
+        for p in tl.static_range(len(phases)):
+            gradients += (input_gradient(totals[p], xs[p].to(iterator.ACC_DTYPE), xs[p], norm, activation, ""),)
+        totals = gradients
     for p in tl.static_range(0, len(phases), STORE_WIDTH):
         offsets, inside, _number = _locate(origin, cell, phases[p], exists, spans, strides)
         if STORE_WIDTH > 1:  # one store, or each would fill only a part of every sector
@@ -137,6 +174,8 @@ def unpool_elements(
     dy: tl.tensor,
     indices: tl.tensor,
     dx: tl.tensor,
+    x: tl.tensor,
+    terms: tl.tuple,
     iterator: PoolIterator,
     spans: tl.tuple,
     strides: tl.tuple,
@@ -145,6 +184,7 @@ def unpool_elements(
     BY_WINDOW: tl.constexpr,
     DIVISOR: tl.constexpr,
     COUNTS_PADDING: tl.constexpr,
+    activation: tl.tuple,
 ) -> None:
     """Writes a tile of dx for any windows. An element goes back from the last window that starts at or before it."""
     image, channel, position, exists = program_positions(iterator)
@@ -174,6 +214,9 @@ def unpool_elements(
             dy, indices, image, channel, windows, holds, iterator, spans, strides, DIVISOR, COUNTS_PADDING
         )
         total += g if indices is None else tl.where(index == number, g, 0)
+    if x is not None:
+        own = tl.load(x + target, exists, 0.0).to(iterator.ACC_DTYPE)
+        total = input_gradient(total, own, own, _load_terms(terms, channel, iterator, spans), activation, "")
     tl.store(dx + target, rounded_for(dx, total), exists)
 
 
@@ -189,15 +232,18 @@ def _taps_by_phase(axes: Sequence[Axis]) -> dict[tuple[int, ...], dict[tuple[int
 
 
 class DirectBackward(Direct[PoolProblem]):
+    features = AROUND_NORM
+
     def configs(self, problem: PoolProblem, device: Device) -> Sequence[Tile]:
         return tiles(problem)
 
     def launch(self, problem: PoolProblem, config: Tile, launches: Launches) -> None:
-        axes, device, tensors = problem.axes, launches.device, ("dy", "indices", "dx")
+        axes, device, tensors = problem.axes, launches.device, ("dy", "indices", "dx", "x", TERMS)
         constants = {
             "BY_WINDOW": problem.indices == "window",
             "DIVISOR": problem.divisor or 0,
             "COUNTS_PADDING": problem.count_padding,
+            "activation": kind(problem.activation),
         }
         if problem.output or problem.taps > _MAX_TAPS or math.prod(axis.stride for axis in axes) > _MAX_PHASES:
             counts, grid = [axis.overlaps for axis in axes], PoolGrid(problem, device, config, problem.x.shape[2:])

@@ -14,8 +14,16 @@ from solvent.kernels.coordinates import coordinates, divisors
 from solvent.kernels.rounding import rounded_for
 from solvent.kernels.tiling import Tile
 from solvent.kernels.unrolling import Unrolling
-from solvent.ops.pool.problem import PoolProblem
-from solvent.ops.pool.solvers.tiling import PoolGrid, PoolIterator, bounds, inverse_count, program_positions, tiles
+from solvent.ops.pool.problem import AROUND_NORM, PoolProblem
+from solvent.ops.pool.solvers.tiling import (
+    PoolGrid,
+    PoolIterator,
+    bounds,
+    inverse_count,
+    load_channels,
+    program_positions,
+    tiles,
+)
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, within
 from solvent.runtime.language import jit, tl
@@ -29,6 +37,7 @@ def pool_windows(
     x: tl.tensor,
     y: tl.tensor,
     indices: tl.tensor,
+    signs: tl.tensor,
     iterator: PoolIterator,
     spans: tl.tuple,
     strides: tl.tuple,
@@ -60,6 +69,9 @@ def pool_windows(
             index = index * spans[axis].size.value + start + first * spans[axis].DILATION
     NOTHING: tl.constexpr = float("-inf") if IS_MAX else 0.0
     result = tl.full(exists.shape, NOTHING, iterator.ACC_DTYPE)
+    if signs is not None:
+        scale, largest = load_channels(signs, channel, iterator), result
+        sign = tl.where(scale > 0, 1, tl.where(scale < 0, -1, 0)).to(iterator.ACC_DTYPE)
     for chunk in range(chunks):
         corner = coordinates(chunk, chunk_axes, iterator.INDEX_64)
         for s in tl.static_range(len(steps)):
@@ -73,6 +85,10 @@ def pool_windows(
             value = tl.load(x + offsets, inside, NOTHING).to(iterator.ACC_DTYPE)
             if not IS_MAX:
                 result += value
+            elif signs is not None:
+                takes = inside & ((value * sign > largest) | (value != value))
+                largest = tl.where(takes, value * sign, largest)
+                result, index = tl.where(takes, value, result), tl.where(takes, number, index).to(index.dtype)
             elif indices is None:
                 result = tl.maximum(result, value, tl.PropagateNan.ALL)
             else:
@@ -86,6 +102,8 @@ def pool_windows(
 
 
 class DirectForward(Direct[PoolProblem]):
+    features = AROUND_NORM
+
     def configs(self, problem: PoolProblem, device: Device) -> Sequence[Tile]:
         return tiles(problem)
 
@@ -99,7 +117,7 @@ class DirectForward(Direct[PoolProblem]):
         launches.add(
             pool_windows,
             PoolGrid(problem, launches.device, config, problem.y.shape[2:]),
-            ("x", "y", "indices"),
+            ("x", "y", "indices", "signs"),
             steps=unrolling.steps(),
             groups=tuple(map(Fixed, unrolling.groups)),
             chunks=Fixed(1) if is_single else math.prod(counts),

@@ -22,6 +22,7 @@ from solvent.kernels.coordinates import (
     stride_argument,
 )
 from solvent.kernels.tiling import Tile, default_first
+from solvent.ops.batch_norm.problem import TERMS
 from solvent.ops.pool.problem import PoolProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import FastDivmod, ceil_div, divide, divisor, is_wide, power_of_two_above, program_index
@@ -120,7 +121,7 @@ class PoolGrid:
             )
 
     def arguments(self, tensors: Any) -> dict[str, Any]:
-        specs = self._specs
+        specs = {name: spec for name, spec in self._specs.items() if name not in ("signs", *TERMS)}
         strides = map_leaves(lambda name: self._strides(name, specs[name]) if name in specs else Fixed(None), tensors)
         return {"iterator": self._iterator, "spans": self._spans, "strides": strides}
 
@@ -153,6 +154,12 @@ def program_positions(iterator: PoolIterator) -> tl.tuple:
             position += (outer[axis],)
     wait_for_earlier(iterator.USE_PDL)
     return outer[0], channel, position, (row < iterator.rows) & (lane < iterator.lanes)
+
+
+@jit
+def load_channels(vector: tl.tensor, channel: tl.tensor, iterator: PoolIterator) -> tl.tensor:
+    """A vector's values for the tile's channels. Only lanes can lie beyond the last channel."""
+    return tl.load(vector + channel) if iterator.NCHW else tl.load(vector + channel, channel < iterator.lanes, 0.0)
 
 
 @jit

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from solvent import functional
 from solvent.framework.fusion_patterns import Kind, Trait
 from solvent.ops.conv.fused.batch_norm import convolution_batch_norm
+from solvent.ops.conv.fused.batch_norm_links import Links
 from solvent.pytorch import batch_norms
 from solvent.pytorch.batch_norms import cumulative_batch_norm, synchronized_batch_norm
 from solvent.pytorch.passes.effects import (
     Usage,
     arguments_of,
+    example,
     function_of,
 )
 from solvent.pytorch.passes.fused_ops import Arguments, FusedConvolution, FusedOp, layer_with_height, with_height
@@ -30,6 +34,25 @@ def _batch_norm(node: Node, before: Before, usage: Usage) -> GraphOperator:
     x, *norm = given.values()
     name = "batch_norm" if before else None
     return GraphOperator(Kind.BATCH_NORM, node, x, tuple(norm), unpacking(function_of(node)), traits, name)
+
+
+def _max_pool(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
+    given = arguments_of(node, functional.max_pool2d)
+    if not (before and given) or given.pop("return_indices") or len(node.all_input_nodes) > 1:
+        return None
+    x, *window = given.values()
+    if example(x).dim() != (4 if node.target is F.max_pool2d else 5):
+        return None
+    argument = tuple(tuple(sizes) if isinstance(sizes, list) else sizes for sizes in window)
+    return (
+        GraphOperator(Kind.MAX_POOL, node, x, argument, unpacking(function_of(node)))
+        if example(node).dtype == example(x).dtype
+        else None
+    )
+
+
+def _pool(y: Tensor, window: Arguments) -> Tensor:
+    return (functional.max_pool2d if y.dim() == 4 else functional.max_pool3d)(y, *window)  # type: ignore[no-any-return]
 
 
 class FusedBatchNorm(FusedOp):
@@ -50,16 +73,15 @@ class ConvolutionBatchNorm(FusedConvolution):
         residual: Tensor | None = None,
         activation: str | None = None,
         source: PendingSource | None = None,
+        max_pool: Arguments | None = None,
         **links: Any,
     ) -> Tensor:
-        """`links` are the arguments that `residual_grad.py` adds."""
+        """`links` are the fields of `Links`, which `residual_grad.py` adds."""
         if self._is_1d_in_channels_last(x):
-            layer_2d = layer_with_height(convolution)
-            return self._fused(with_height(x), layer_2d, batch_norm, with_height(residual), activation, source).squeeze(
-                2
-            )
+            others = batch_norm, with_height(residual), activation, source
+            return self._fused(with_height(x), layer_with_height(convolution), *others).squeeze(2)
         mean, var, scale, shift, training, momentum, eps = batch_norm
-        return convolution_batch_norm(
+        y = convolution_batch_norm(
             x,
             *convolution,
             running_mean=mean,
@@ -73,9 +95,28 @@ class ConvolutionBatchNorm(FusedConvolution):
             residual=residual,
             channels_last=self.channels_last,
             source=source and source.of(x),
-            **links,
+            links=Links(**links),
+            pooling=max_pool,
         )
+        if y is not None:
+            return y
+        if max_pool:
+            links.pop("output_norm", None)
+            y = self._fused(x, convolution, batch_norm, None, activation, source, **links)
+            return _pool(y, max_pool)
+        residual = links.pop("residual_norm").applied(residual)
+        return self._fused(x, convolution, batch_norm, residual, activation, source, **links)
+
+    def _one_by_one(self, x: Tensor, keys: Iterable[str], arguments: dict[str, Any]) -> Tensor:
+        if "residual" in keys and (deferred := arguments.get("residual_norm")):
+            arguments = arguments | {"residual": deferred.applied(arguments["residual"])}
+        return super()._one_by_one(x, keys, arguments)
 
 
 READERS = dict.fromkeys((F.batch_norm, cumulative_batch_norm, synchronized_batch_norm), _batch_norm)
-CALLS = {(Kind.BATCH_NORM,): FusedBatchNorm, (Kind.CONVOLUTION, Kind.BATCH_NORM): ConvolutionBatchNorm}
+READERS |= dict.fromkeys((F.max_pool2d, F.max_pool3d), _max_pool)
+CALLS = {
+    (Kind.BATCH_NORM,): FusedBatchNorm,
+    (Kind.CONVOLUTION, Kind.BATCH_NORM): ConvolutionBatchNorm,
+    (Kind.CONVOLUTION, Kind.BATCH_NORM, Kind.MAX_POOL): ConvolutionBatchNorm,
+}

@@ -1,0 +1,106 @@
+"""What the calls of convolutions with batch norms in training hand to each other, so that they can share passes.
+
+Each call stays a node of its own in autograd's graph. A graph pass makes these objects anew for every forward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from solvent.core.invoker import Tensors
+from solvent.core.options import CURRENT, Options
+from solvent.framework.dispatch import dispatch
+from solvent.ops.batch_norm.arguments import problem_of
+from solvent.ops.batch_norm.problem import FORWARD, SAVED
+from solvent.ops.conv.fused.batch_norm_stats import applying
+
+LINKED = ("norm_input", "mask", "scale", "shift", *SAVED)
+"""The tensors of a norm that the next convolution saves too, by their names in a `SumsProblem`."""
+NormKind = tuple[str | None, bool]
+"""A norm's activation, and whether that is a ReLU after a residual."""
+
+
+class NormLink:
+    """Joins a batch norm to the convolution that reads its output, whose dgrad kernel may gather the norm's sums.
+
+    The convolution returns a gradient that the norm can use with or without those sums. So other users of the output,
+    partial backward passes and double backward need no special care. But that gradient may have a ReLU's slope
+    applied, so the output must be hidden from the user.
+    """
+
+    __slots__ = ("_gathered", "_offer")
+
+    def __init__(self) -> None:
+        self._offer: tuple[NormKind, Sequence[Any]] | None = None
+        self._gathered: Tensors | None = None
+
+    def offer(self, kind: NormKind, tensors: Sequence[Any]) -> None:
+        """The norm's forward pass leaves the `LINKED` tensors."""
+        self._offer = kind, tensors
+
+    def accept(self) -> tuple[NormKind, Sequence[Any]] | None:
+        offer, self._offer = self._offer, None
+        return offer
+
+    def leave(self, outputs: Tensors) -> Tensor:
+        """Keeps the outputs of a `SumsProblem`, and returns the gradient. Autograd adds to none that is held here."""
+        self._gathered = outputs
+        return outputs[0]
+
+    def sums_of(self, dy: Tensor) -> Tensors | None:
+        """The terms, dscale and dbias, if the convolution has gathered them and its gradient is the whole of `dy`."""
+        gathered, self._gathered, self._offer = self._gathered, None, None
+        return gathered[1:] if gathered and gathered[0] is dy else None
+
+
+class DeferredNorm:
+    """Joins a shortcut's batch norm to the block's last one, whose pass then applies both.
+
+    If `vectors` is set, the shortcut's call has returned the norm's input in place of its output. The gradient that it
+    gets is still the output's.
+    """
+
+    __slots__ = ("vectors",)
+
+    def __init__(self) -> None:
+        self.vectors: Sequence[Any] = ()
+        """The scale, shift, mean and invstd."""
+
+    def applied(self, returned: Tensor) -> Tensor:
+        """The norm's output, given what its call returned."""
+        return _Normalize.apply(returned, self.vectors) if self.vectors else returned  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, vectors: Sequence[Any]) -> Tensor:
+        return dispatch(_resolve, (x, *vectors), (), CURRENT.get())  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return dy, None
+
+
+def _resolve(tensors: Sequence[Any], _: tuple[Any, ...], settings: Options) -> tuple[Callable[..., Tensor], bool]:
+    x, scale, shift, *_statistics = tensors
+    run, cacheable = applying(problem_of(FORWARD, x, scale=scale, bias=shift, saved=True), x.device, settings)
+    return lambda x, *vectors: run(x, None, *vectors)[0], cacheable
+
+
+class Links(NamedTuple):
+    """How one call is joined to others."""
+
+    residual_grad: list[Tensor] | None = None
+    """May get a view of the input for the input's other users, whose gradient the dgrad kernel then adds."""
+    input_norm: NormLink | None = None
+    output_norm: NormLink | None = None
+    deferred: DeferredNorm | None = None
+    """For a call whose result is only another's residual."""
+    residual_norm: DeferredNorm | None = None
+
+
+NO_LINKS = Links()
