@@ -162,7 +162,9 @@ def test_a_stem_is_pooled_before_its_norm(enter, problems):
 
 
 @runs
-@pytest.mark.parametrize(("run", "expected"), [(shortcut_before_silu, []), (stem_with_silu, [False] * 2), (stem_alone, [True] * 2)])
+@pytest.mark.parametrize(
+    ("run", "expected"), [(shortcut_before_silu, []), (stem_with_silu, [False] * 2), (stem_alone, [True] * 2)]
+)
 def test_what_cannot_share_a_pass_takes_its_own(run, expected, problems):
     assert_as_float64(run, once)
     assert [bool(p.features) for p in problems("pool")] == expected

@@ -71,7 +71,10 @@ class PoolProblem(OpProblem):
     divisor: int | None = None
     indices: str | None = None
     signs: torch.dtype | None = None
-    """The type of a vector by whose signs `fwd` multiplies each channel to compare its values."""
+    """The type of a vector by whose signs `fwd` multiplies each channel to compare its values.
+
+    A window with NaN may then give any value, as the batch norm that follows turns the whole channel into NaN.
+    """
     normalized: bool = False
     """Whether `bwd` goes on through an `activation` and a batch norm of x, from the norm's terms over the pooled x."""
     activation: Activation | None = None

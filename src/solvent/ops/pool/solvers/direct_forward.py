@@ -70,8 +70,9 @@ def pool_windows(
     NOTHING: tl.constexpr = float("-inf") if IS_MAX else 0.0
     result = tl.full(exists.shape, NOTHING, iterator.ACC_DTYPE)
     if signs is not None:
-        scale, largest = load_channels(signs, channel, iterator), result
-        sign = tl.where(scale > 0, 1, tl.where(scale < 0, -1, 0)).to(iterator.ACC_DTYPE)
+        scale = load_channels(signs, channel, iterator).to(iterator.ACC_DTYPE)
+        # Under a scale of 0 all values are equal, so none is larger than the first by the margin.
+        sign, margin = tl.where(scale < 0, -1.0, 1.0), tl.where(scale == 0, 1e38, 0.0)
     for chunk in range(chunks):
         corner = coordinates(chunk, chunk_axes, iterator.INDEX_64)
         for s in tl.static_range(len(steps)):
@@ -82,18 +83,19 @@ def pool_windows(
                 inside &= within(at, ends[axis], iterator.INDEX_64)
                 offsets += at * strides.x[axis + 2]
                 number = number * spans[axis].TAPS + tap if BY_WINDOW else number * spans[axis].size.value + at
-            value = tl.load(x + offsets, inside, NOTHING).to(iterator.ACC_DTYPE)
+            value = tl.load(x + offsets, inside, NOTHING if signs is None else float("nan")).to(iterator.ACC_DTYPE)
             if not IS_MAX:
                 result += value
             elif signs is not None:
-                takes = inside & ((value * sign > largest) | (value != value))
-                largest = tl.where(takes, value * sign, largest)
-                result, index = tl.where(takes, value, result), tl.where(takes, number, index).to(index.dtype)
+                takes = value * sign - margin > result
+                result, index = tl.where(takes, value * sign, result), tl.where(takes, number, index).to(index.dtype)
             elif indices is None:
                 result = tl.maximum(result, value, tl.PropagateNan.ALL)
             else:
                 takes = (value > result) | (value != value)
                 result, index = tl.where(takes, value, result), tl.where(takes, number, index).to(index.dtype)
+    if signs is not None:
+        result *= sign
     if not IS_MAX:
         result *= inverse_count(windows, spans, iterator, DIVISOR, COUNTS_PADDING)
     tl.store(y + target, rounded_for(y, result), exists)
