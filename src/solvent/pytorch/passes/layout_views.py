@@ -19,7 +19,7 @@ from solvent.core.tensor_spec import layout_strides
 from solvent.pytorch.passes.conversions import stack_like_sources
 from solvent.pytorch.passes.effects import concrete, effects, example, function_of, name_of, shape_of, tensor_of
 from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, is_image
-from solvent.runtime.torch_internals import no_fake_mode
+from solvent.runtime.torch_internals import no_fake_mode, tree_leaves
 
 
 class Views:
@@ -56,7 +56,8 @@ class Views:
 
     def _value(self, node: Node) -> Any:
         if (tensor := tensor_of(node)) is None:
-            return concrete(example(node))
+            has_tensors = any(isinstance(each, Tensor) for each in tree_leaves(example(node)))
+            return None if has_tensors else concrete(example(node))
         if self._roles[node] is not Role.PROPAGATES:
             return self._results.get(node)
         return torch.empty_strided(shape := shape_of(tensor), layout_strides(shape, True), device="meta")
