@@ -35,8 +35,8 @@ class FusedStep(ConvStep, node="SolventFusedConvolution"):
     ) -> None:
         """`recompute` is the same call without the activation, for one whose slope cannot be told from its output.
 
-        `source` has the problem's fields for a prologue, whose vectors then follow the residual. Given the fields, `measure`
-        may return what also gathers a norm's statistics.
+        `source` has the problem's fields for a prologue, whose vectors then follow the residual. Given the fields,
+        `measure` may return what also gathers a norm's statistics.
         """
         self._activation, self._recompute = activation, recompute
         given = dict(zip((*_TENSORS, *VECTORS), tensors, strict=False))
