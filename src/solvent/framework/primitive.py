@@ -32,7 +32,7 @@ class OpPrimitive(NamedPrimitive[F]):
         """Whether a forward problem saves something for the backward pass."""
         return False
 
-    def baseline(self, problem: F) -> TorchBaseline:
+    def baseline(self, problem: F) -> TorchBaseline | None:
         forward = problem.forward()
         names = list(forward.input_positions)  # torch.compile cannot trace `by_name`
         return TorchBaseline(

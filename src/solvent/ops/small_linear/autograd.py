@@ -37,8 +37,8 @@ class SmallLinear(Operation, node="SolventSmallLinear"):
 
     def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[Any]) -> Gradients:
         if torch.is_grad_enabled():  # what was saved must depend on the arguments again
-            x, saved = given["x"], dict(given)
-            weight, bias = (each if each is None else each.to(x.dtype) for each in scalars[0])
+            x, saved, (weight, bias) = given["x"], dict(given), scalars[0]
+            weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
             saved["w"] = given["w"].detach() + (weight - weight.detach())
             if "z" in saved:
                 again = F.linear(x.flatten(1), saved["w"].flatten(1), bias).view_as(saved["z"])

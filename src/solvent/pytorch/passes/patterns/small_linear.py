@@ -28,7 +28,8 @@ _POOLINGS = "mean", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_
 
 
 def _layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return ROUTES.get(function := _LAYERS[x.dim()], function)(x, weight, bias)
+    layer: Callable[..., Tensor] = ROUTES.get(_LAYERS[x.dim()]) or _LAYERS[x.dim()]
+    return layer(x, weight, bias)
 
 
 def _is_pooled(node: Node) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -181,6 +181,8 @@ def _rewrite(x: Node, pooling: list[Node], gate: list[Node], product: Node) -> N
     squeezed.args = x, found
     squeezed.meta["nn_module_stack"] = pooling[0].meta.get("nn_module_stack", {})
     merge(pooling, _pooled, (found, pytorchs_layout(pooling[-1]).order))
+    set_effects(squeezed, replace(effects(squeezed), operators=effects(pooling[-1]).operators))
+    set_effects(pooling[-1], Effects(effects(pooling[-1]).storages))
     merge([*gate[1:], product], _excite, (squeezed, gate[0], found))
 
 
