@@ -1,4 +1,4 @@
-"""Squeeze-and-excite in training, under `accelerate` and the backend."""
+"""Squeeze-and-excite, under `accelerate` and the backend."""
 
 import copy
 
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import solvent
 from solvent.core.db import shipped
 from solvent.kernels import sm90
+from solvent.pytorch.cuda_graphs import policy
 
 pytestmark = [
     pytest.mark.usefixtures("kernels"),
@@ -68,6 +69,22 @@ def test_spellings(forward, fused):
     assert [each for each in found if {"mean", "mul"} & {*each.split(" + ")}] == fused
 
 
+@pytest.mark.parametrize("training", [False, True])
+@torch.no_grad()
+def test_without_gradients(training):
+    ours, theirs = pair(net(residual_block).train(training))
+    assert_close((ours(image()), ours.state_dict()), (theirs(image()), theirs.state_dict()))
+    assert operations(ours)[-1] == "mul + add + relu"
+
+
+def test_only_the_gate_is_trained():
+    def gradient(model):
+        model.requires_grad_(False).other.requires_grad_()
+        return torch.autograd.grad(model(image()).square().sum(), model.other.weight)
+
+    assert_close(*map(gradient, pair(net(residual_block))))
+
+
 @pytest.mark.parametrize("forward", [block, residual_block])
 def test_double_backward(forward):
     def penalty_gradients(model):
@@ -90,6 +107,16 @@ def test_a_loss_on_one_stage_alone(used):
         return torch.autograd.grad(model(x)[used].square().sum(), [x, model.bn.weight, model.bn.bias])
 
     assert_close(*map(gradients, pair(net(forward))))
+
+
+def test_replay(replays):
+    """The emulator of CUDA graphs follows only PyTorch's operators."""
+    kernels = dict.fromkeys(("squeeze_excite.direct", "batch_norm.direct", "batch_norm.wave"), DEVICE.is_gpu)
+    ours, theirs = pair(net(lambda m, x: block(m, residual_block(m, x))))
+    with solvent.options(solvers=kernels):
+        for step in range(policy.WARM_CALLS + 3):
+            assert_alike(ours, theirs, random(3, 4, 6, 6, seed=step))
+    assert replays
 
 
 def test_a_checkpoint():

@@ -31,7 +31,7 @@ class Kind(enum.StrEnum):
     GATE = enum.auto()
     """A factor for each sample and channel, as in squeeze-and-excite."""
     SQUEEZE = enum.auto()
-    """In training, takes each image's mean on the side, and hands the image on to `EXCITE`."""
+    """Takes each image's mean on the side, and hands the image on to `EXCITE`."""
     EXCITE = enum.auto()
     """The `GATE` after a `SQUEEZE`, with which it shares its backward pass."""
     SMALL_LINEAR = enum.auto()

@@ -1,4 +1,4 @@
-"""Squeeze-and-excite in training: an image whose only uses are its mean over the pixels, and a product with a gate.
+"""Squeeze-and-excite: an image whose only uses are its mean over the pixels, and a product with a gate.
 
 The two become calls of `_squeeze` and `_excite` in a row, so that the table can fuse each with its neighbours. A list
 carries the mean to the layers that make the gate, which stay as they are.
@@ -43,6 +43,7 @@ from solvent.pytorch.passes.effects import (
 from solvent.pytorch.passes.fused_ops import Arguments, FusedConvolution, FusedOp, with_height
 from solvent.pytorch.passes.operators import Before, GraphOperator, is_supported, unpacking
 from solvent.pytorch.passes.patterns.activation import ACTIVATION_PATTERNS
+from solvent.pytorch.passes.routing import CONVOLUTIONS
 from solvent.runtime.dtypes import acc_dtype
 
 _PRODUCTS = operator.mul, torch.mul, torch.multiply, "mul", "multiply"
@@ -110,7 +111,7 @@ def _gate(product: Node, x: Node) -> list[Node]:
     if calls[0].target in ("expand", "expand_as") and len(calls[0].users) == 1:
         calls.insert(0, calls[0].all_input_nodes[0])
     gate, image = tensor_of(calls[0]), example(x)
-    if gate is None or not (gate.requires_grad and _has_one_pixel(gate)):
+    if gate is None or not _has_one_pixel(gate) or (image.requires_grad and not gate.requires_grad):
         return []
     alike = {(str(each.shape[:2]), each.dim(), each.dtype, each.device) for each in (gate, image, example(product))}
     return calls if len(alike) == 1 and str(example(product).shape) == str(image.shape) else []
@@ -133,18 +134,19 @@ def _norm_input(x: Node) -> Node | None:
     return x.all_input_nodes[0] if is_norm else None
 
 
-def _is_worth_it(x: Node, for_inductor: bool) -> bool:
-    """Inductor makes as few passes unless there is a norm."""
-    if not is_supported(x) or not (image := example(x)).requires_grad or _has_one_pixel(image):
+def _is_worth_it(x: Node, product: Node, for_inductor: bool) -> bool:
+    """Without a norm, Inductor makes as few passes. Without gradients, a convolution can apply the gate as it loads."""
+    if not is_supported(x) or _has_one_pixel(example(x)) or not kernels_lead(example(x).device):
         return False
-    return kernels_lead(image.device) and not (for_inductor and _norm_input(x) is None)
+    is_prologue = not example(product).requires_grad and all(user.target in CONVOLUTIONS for user in product.users)
+    return _norm_input(x) is not None or not (for_inductor or is_prologue)
 
 
 def _respell(graph: Graph, for_inductor: bool) -> None:
     usage = Usage(graph)
     for product in [node for node in graph.nodes if is_call(node) and node.target in _PRODUCTS]:
         for x in product.all_input_nodes:
-            if tensor_of(x) is None or not (gate := _gate(product, x)) or not _is_worth_it(x, for_inductor):
+            if tensor_of(x) is None or not (gate := _gate(product, x)) or not _is_worth_it(x, product, for_inductor):
                 continue
             others = [user for user in x.users if user not in (product, *gate[1:]) and name_of(user) != "size"]
             if len(others) != 1 or not (pooling := _pooling(others[0], x)) or not _depends_on(gate[0], pooling[-1]):
