@@ -25,7 +25,7 @@ LAYERS = {
     Kind.BATCH_NORM: lambda m, y: m.bn(y),
     Kind.GROUP_NORM: lambda m, y: m.gn(y),
     Kind.LAYER_NORM: lambda m, y: F.layer_norm(y, (6,)),
-    Kind.RMS_NORM: lambda m, y: F.normalize(y, dim=1) * 2.0,
+    Kind.CHANNEL_NORM: lambda m, y: F.normalize(y, dim=1) * 2.0,
     Kind.SCALE: lambda m, y: y * 0.2,
     Kind.RESIDUAL: lambda m, y: y + m.residual,
     Kind.ACTIVATION: lambda m, y: y.relu(),

@@ -25,7 +25,8 @@ class Kind(enum.StrEnum):
     GROUP_NORM = enum.auto()
     """An instance norm is a group norm with a group for each channel."""
     LAYER_NORM = enum.auto()
-    RMS_NORM = enum.auto()
+    CHANNEL_NORM = enum.auto()
+    """An RMS norm or a layer norm over each pixel's channels."""
     AFFINE = enum.auto()
     """A factor and an offset for each channel."""
     GATE = enum.auto()
@@ -141,7 +142,7 @@ _BEFORE_CONVOLUTION = (
     Slot(Kind.CONCATENATION, Trait.SHARED),
     Slot(Kind.BATCH_NORM, Trait.FROZEN | Trait.TRAINING),
     Slot(Kind.GROUP_NORM),
-    Slot(Kind.RMS_NORM),
+    Slot(Kind.CHANNEL_NORM),
     Slot(Kind.AFFINE),
     Slot(Kind.ACTIVATION, Trait.NEEDS_INPUT),
     Slot(Kind.GATE),
@@ -201,25 +202,6 @@ PATTERNS = (
         in_plans=False,
     ),
     Pattern(
-        name="convolution and group norm",
-        prologue=_BEFORE_CONVOLUTION,
-        anchor=Slot(Kind.CONVOLUTION),
-        epilogue=(
-            _BIAS,
-            Slot(Kind.RESIDUAL, Trait.BROADCAST),
-            Slot(Kind.GROUP_NORM, required=True),
-            _ACTIVATION_RECOMPUTED,
-        ),
-        in_plans=False,
-    ),
-    Pattern(
-        name="convolution and RMS norm",
-        prologue=_BEFORE_CONVOLUTION,
-        anchor=Slot(Kind.CONVOLUTION),
-        epilogue=(_BIAS, Slot(Kind.RMS_NORM, required=True), _ACTIVATION_RECOMPUTED),
-        in_plans=False,
-    ),
-    Pattern(
         name="frozen batch norm",
         anchor=Slot(Kind.BATCH_NORM, Trait.FROZEN | Trait.PER_ACTIVATION),
         epilogue=(Slot(Kind.RESIDUAL), _ACTIVATION_RECOMPUTED),
@@ -248,7 +230,7 @@ PATTERNS = (
         name="excite", anchor=Slot(Kind.EXCITE), epilogue=(Slot(Kind.RESIDUAL), _ACTIVATION_FROM_RESULT), in_plans=False
     ),
     Pattern(name="group norm", anchor=Slot(Kind.GROUP_NORM), epilogue=(_ACTIVATION_RECOMPUTED,)),
-    Pattern(name="RMS norm", anchor=Slot(Kind.RMS_NORM), epilogue=(_ACTIVATION_RECOMPUTED,)),
+    Pattern(name="channel norm", anchor=Slot(Kind.CHANNEL_NORM), epilogue=(_ACTIVATION_RECOMPUTED,)),
     Pattern(name="layer norm", anchor=Slot(Kind.LAYER_NORM), before_inductor=False),
 )
 

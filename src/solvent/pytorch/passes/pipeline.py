@@ -15,7 +15,7 @@ from solvent.pytorch.passes.group_statistics import share_group_statistics
 from solvent.pytorch.passes.residual_grad import add_residual_gradients
 from solvent.pytorch.passes.routing import route
 from solvent.pytorch.passes.saved_inputs import protect_saved_inputs
-from solvent.pytorch.passes.simplify import simplify
+from solvent.pytorch.passes.simplify import drop_unused, simplify
 from solvent.pytorch.passes.weights import group_weights
 from solvent.runtime.torch_internals import FakeTensor, tag_activation_checkpoint, tree_leaves
 
@@ -33,6 +33,7 @@ def optimized(captured: GraphModule, *, for_inductor: bool = False, keeps_layout
         if not any(map(changes_metadata, graph.nodes)):
             simplify(graph)
             fuse(graph, for_inductor)
+            drop_unused(graph)  # a fused call no longer counts as a write for an activation in place
             share_group_statistics(graph)
             if not keeps_layout:
                 propagate_channels_last(graph, for_inductor)

@@ -61,9 +61,9 @@ def group_weights(graph: Graph) -> None:
             if effects(node).is_opaque:  # it may switch gradients or autocast
                 groups.close()
             elif is_final and _is_moved(node):
-                _prepare_operands(node, groups, reached[node] or node)
+                _prepare_operands(node, groups, reached[node])
             elif not is_final and node.target is weight_norm and len(layers := [*filter(_is_moved, node.users)]) == 1:
-                _prepare_visible(node, groups, reached[layers[0]] or node)
+                _prepare_visible(node, groups, reached[layers[0]])
 
 
 def _is_moved(node: Node) -> bool:

@@ -61,7 +61,7 @@ def _channel_norm(node: Node, before: Before, usage: Usage) -> GraphOperator:
     x, *norm = node.args
     assert isinstance(x, Node)
     unfused, layout = unpacking(channel_norm), pytorchs_layout(node)
-    return GraphOperator(Kind.RMS_NORM, node, x, tuple(norm), unfused, layout=layout)
+    return GraphOperator(Kind.CHANNEL_NORM, node, x, tuple(norm), unfused, layout=layout)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -73,8 +73,8 @@ class FusedChannelNorm(FusedOp):
     def fields_for(cls, match: Match[GraphOperator], usage: Usage) -> dict[str, Any]:
         return {"keeps_type": keeps_type(match.anchor, match.last.node, usage)}
 
-    def _fused(self, x: Tensor, rms_norm: Arguments, activation: str | None = None) -> Tensor:
-        weight, bias, factor, eps, rms, clamped, dtype = rms_norm
+    def _fused(self, x: Tensor, channel_norm: Arguments, activation: str | None = None) -> Tensor:
+        weight, bias, factor, eps, rms, clamped, dtype = channel_norm
         weight, bias = (each if each is None else each.reshape(-1) for each in (weight, bias))
         if abs(factor - 1) > 1e-15:  # Wan's factor cancels that of `F.normalize`, but for a rounding
             wide = acc_dtype(dtype)
@@ -88,4 +88,4 @@ class FusedChannelNorm(FusedOp):
 
 SPELLINGS = (_respell,)
 READERS = {channel_norm: _channel_norm}
-CALLS = {(Kind.RMS_NORM,): FusedChannelNorm}
+CALLS = {(Kind.CHANNEL_NORM,): FusedChannelNorm}
