@@ -1,0 +1,167 @@
+"""What a convolution applies as it loads its input: a norm, an activation, a gate, and padding that is not zeros.
+
+Each fold adds to the call's keyword `source`. All are for inference, as a weight gradient needs the changed input.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from solvent.activations.spec import Activation
+from solvent.core.calls import is_differentiating
+from solvent.core.options import CURRENT, resolved
+from solvent.core.tensor_spec import TensorSpec
+from solvent.errors import UsageError
+from solvent.framework.dispatch import has_kernels
+from solvent.framework.fusion_patterns import Kind, Match, Trait
+from solvent.ops.conv import prologue
+from solvent.ops.conv.arguments import geometry
+from solvent.ops.conv.fused.prologue import SourceChanges, pays
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, REFLECT, REPLICATE, ConvProblem
+from solvent.pytorch.passes.effects import Usage, arguments_of, concrete, example, shape_of
+from solvent.pytorch.passes.operators import Before, GraphOperator, Prologue, is_supported, unpacking
+from solvent.pytorch.passes.patterns import batch_norm, channel_norm, padding, sample_norms
+from solvent.pytorch.passes.patterns.residual import MULTIPLICATIONS
+from solvent.pytorch.passes.pending_source import PendingSource
+from solvent.runtime.device import describe
+from solvent.runtime.torch_internals import PAD_FUNCTIONS, no_dispatch_modes
+
+_Match = Match[GraphOperator]
+_NORM_READERS: dict[Any, Any] = {**batch_norm.READERS, **sample_norms.READERS, **channel_norm.READERS}
+_NORMS = Kind.BATCH_NORM, Kind.GROUP_NORM
+_ORDERS = {(Kind.ACTIVATION,), (Kind.GATE,), *((norm, *rest) for norm in _NORMS for rest in ((), (Kind.ACTIVATION,)))}
+"""What one prologue can compute. A gate follows its activation, and a prologue's scale comes before."""
+_CALLS = (Kind.CONVOLUTION,), (Kind.CONVOLUTION, Kind.BATCH_NORM)
+"""The patterns whose calls take a `source`."""
+
+
+def _with(x: Tensor, rest: dict[str, Any], **changes: Any) -> dict[str, Any] | None:
+    if is_differentiating(x):  # in forward mode, which a graph's guards do not tell
+        return None
+    pending = rest.get("source", PendingSource(SourceChanges()))
+    return rest | {"source": pending._replace(changes=pending.changes._replace(**changes))}
+
+
+def _row(vector: Tensor | None) -> Tensor | None:
+    return vector if vector is None else vector.unsqueeze(0)
+
+
+def _fold_activation(x: Tensor, name: str, rest: dict[str, Any]) -> dict[str, Any] | None:
+    return _with(x, rest, activation=name)
+
+
+def _fold_batch_norm(x: Tensor, norm: Sequence[Any], rest: dict[str, Any]) -> dict[str, Any] | None:
+    mean, var, scale, shift = map(_row, norm[:4])
+    return _with(x, rest, mean=mean, var=var, scale=scale, shift=shift, eps=float(norm[-1]))
+
+
+def _fold_group_norm(x: Tensor, norm: Sequence[Any], rest: dict[str, Any]) -> dict[str, Any] | None:
+    groups, scale, shift, eps = norm
+    folded = _with(x, rest, scale=_row(scale), shift=_row(shift))
+    return folded and folded | {"source": folded["source"]._replace(groups=groups, eps=eps)}
+
+
+def _fold_gate(x: Tensor, gate: Tensor, rest: dict[str, Any]) -> dict[str, Any] | None:
+    return _with(x, rest, scale=gate.flatten(1))
+
+
+def _fold_edges(x: Tensor, pad: Sequence[Any], rest: dict[str, Any]) -> dict[str, Any] | None:
+    amounts, mode = pad
+    folded = padding.fold(x, amounts, rest)
+    return folded and _with(x, folded, padding_mode=mode)
+
+
+def _gate(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
+    """A product of an image and one factor for each of its samples and channels."""
+    if before or len(node.args) != 2 or node.kwargs or not all(map(is_supported, node.args)):
+        return None
+    result = example(node)
+    wanted = torch.Size((*result.shape[:2], *(1,) * (result.dim() - 2)))
+    for x, gate in (node.args, node.args[::-1]):
+        image, factors = example(x), example(gate)
+        is_alike = (image.dtype, image.device) == (factors.dtype, factors.device)
+        if is_alike and str(image.shape) == str(result.shape) != str(factors.shape) == str(wanted):
+            assert isinstance(x, Node)
+            return GraphOperator(Kind.GATE, node, x, gate, operator.mul, name="mul")
+    return None
+
+
+def _edges(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
+    given = arguments_of(node, lambda input, pad, mode="constant", value=None: None)
+    if given.get("mode") not in (REFLECT, REPLICATE) or not (amounts := padding.spatial_amounts(node, given["pad"])):
+        return None
+    argument = amounts, given["mode"]
+    return GraphOperator(Kind.EDGE_PADDING, node, given["input"], argument, unpacking(F.pad), name="pad")
+
+
+def _values(argument: Any) -> Any:
+    """An operator's argument in the call that is being captured."""
+    return concrete(torch.fx.map_arg(argument, example))
+
+
+def _is_inference(operators: Sequence[GraphOperator], match: _Match) -> bool:
+    if any(Trait.TRAINING in each.traits for each in (*operators, *match.operators.values())):
+        return False
+    return match.pattern.required_kinds in _CALLS and not example(match.last.node).requires_grad
+
+
+def _edges_suit(pad: GraphOperator, match: _Match) -> bool:
+    """PyTorch pads in channels first. One pass of ours pads in either layout, and can apply a prologue as well."""
+    _, _, _, own, _, transposed, *_ = _values(match.anchor.argument)
+    is_unpadded = own == "valid" or set(own if isinstance(own, list | tuple) else [own]) == {0}
+    is_extended = min(_values(pad.argument[0])) >= 0
+    is_first = match.first is match.anchor and not transposed
+    return is_first and is_unpadded and is_extended and _is_inference([], match) and has_kernels(example(pad.x).device)
+
+
+def _suits(first: GraphOperator, match: _Match) -> bool:
+    """An activation behind a norm joins only if the norm will too, as the norm's own pass would apply it for free."""
+    joined, read = [first, *match.prologue.values()], _NORM_READERS.get(first.x.target)
+    is_behind_norm = first.kind is Kind.ACTIVATION and read and len(first.x.users) == 1
+    if is_behind_norm and (norm := read(first.x, [], None)) and norm.kind is not Kind.LAYER_NORM:
+        joined.insert(0, norm)
+    pad = joined.pop() if joined[-1].kind in (Kind.PADDING, Kind.EDGE_PADDING) else None
+    if tuple(each.kind for each in joined) not in _ORDERS or not _is_inference(joined, match):
+        return False
+    x = example(joined[0].x)
+    if x.dtype != example(match.anchor.node).dtype:  # autocast would round before the prologue, not after it
+        return False
+    if pad and pad.kind is Kind.EDGE_PADDING:  # the source is written out anyway
+        return True
+    try:
+        problem = _problem(joined, pad, match)
+    except UsageError:
+        return False
+    with no_dispatch_modes():
+        return pays(problem, describe(x.device), resolved(CURRENT.get()))
+
+
+def _problem(joined: Sequence[GraphOperator], pad: GraphOperator | None, match: _Match) -> ConvProblem:
+    """The call's problem, as far as its time depends on it, once the layout pass has moved it to channels last."""
+    x, layer = example(joined[0].x), {"convolution": _values(match.anchor.argument)}
+    weight, _, *sizes = ((pad and padding.fold(x, _values(pad.argument), layer)) or layer)["convolution"]
+    found = geometry(shape_of(x), shape_of(weight), None, *sizes)
+    specs = (TensorSpec.dense(shape, x.dtype, channels_last=True) for shape in (found.x, found.w, found.y))
+    samples = 1 if joined[0].kind is Kind.BATCH_NORM else shape_of(x)[0]
+    scale = None if joined[0].kind is Kind.ACTIVATION else TensorSpec.dense((samples, shape_of(x)[1]), x.dtype)
+    activation = Activation.parse(joined[-1].argument) if joined[-1].kind is Kind.ACTIVATION else None
+    direction, windows = BACKWARD_DATA if found.transposed else FORWARD, (found.stride, found.padding, found.dilation)
+    changes = prologue.Prologue(scale=scale, activation=activation)
+    return ConvProblem(direction, *specs, *windows, found.groups, prologue=changes)  # type: ignore[arg-type,misc]
+
+
+READERS = dict.fromkeys(MULTIPLICATIONS, _gate) | dict.fromkeys(PAD_FUNCTIONS, _edges)
+PROLOGUES = {
+    Kind.ACTIVATION: Prologue(_suits, _fold_activation, is_pointwise=True),
+    Kind.BATCH_NORM: Prologue(_suits, _fold_batch_norm, is_pointwise=True),
+    Kind.GATE: Prologue(_suits, _fold_gate, is_pointwise=True),
+    Kind.GROUP_NORM: Prologue(_suits, _fold_group_norm),
+    Kind.EDGE_PADDING: Prologue(_edges_suit, _fold_edges),
+}

@@ -1,0 +1,150 @@
+"""In inference, a convolution applies the norm, activation, gate or edge padding before it as it loads its input."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.helpers import H100, random
+from support.small_models import assert_alike, image, net, operations, pair
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+
+from solvent.core.options import Options
+from solvent.core.registry import parse_problem
+from solvent.ops.conv.fused.prologue import pays
+from solvent.pytorch.passes import fused_ops
+from solvent.pytorch.passes.patterns import prologue
+from solvent.runtime import device, language
+
+
+@pytest.fixture(autouse=True)
+def everywhere(monkeypatch, kernels):
+    monkeypatch.setattr(prologue, "pays", lambda *_: True)
+
+
+@pytest.fixture
+def strict(monkeypatch):
+    """No call may fall back to its separate operators."""
+    monkeypatch.setattr(fused_ops, "note_refusal", lambda error: pytest.fail(str(error)))
+
+
+def _preactivated(m, x):
+    return x + m.other(F.relu(m.bn2(m.conv(m.relu(m.bn(x))))))
+
+
+def _vocoder(m, x):
+    x, weight = x.flatten(2), m.conv.weight[:, :, 0]
+    return x + F.conv1d(F.leaky_relu(x, 0.1), weight, m.conv.bias, padding=3, dilation=3)
+
+
+def _changed_in_between(m, x):
+    y = F.silu(z := x * 2)
+    z += 1
+    return m.conv(y) * z
+
+
+def _reflected(m, x):
+    return F.conv2d(F.pad(F.instance_norm(x).relu(), (1, 1, 2, 0), "reflect"), m.conv.weight, stride=2)
+
+
+CASES = {
+    "vocoder": (_vocoder, ["leaky_relu:0.1 + conv1d + add"]),
+    "transposed": (
+        lambda m, x: F.conv_transpose2d(x.sigmoid(), m.conv.weight, stride=2),
+        ["sigmoid + conv_transpose2d"],
+    ),
+    "group norm": (
+        lambda m, x: m.conv(F.silu(m.gn(x))) + x[:, :, :1, :1],
+        ["group_norm + silu + conv2d + add"],
+    ),
+    "norm alone": (lambda m, x: m.conv(m.gn(x)).relu(), ["group_norm + conv2d + relu"]),
+    "batch norm": (_preactivated, ["batch_norm + relu + conv2d + batch_norm + relu", "conv2d + add"]),
+    "gate": (lambda m, x: m.bn(m.other(x[:, :, 2:3, :1] * x)), ["mul + conv2d + batch_norm"]),
+    "gated activation": (lambda m, x: m.other(x.relu() * x[:, :, :1, :1]), ["mul + conv2d"]),
+    "zero padding": (lambda m, x: m.conv(F.pad(m.gn(x), (2, 0))), ["group_norm + pad + conv2d"]),
+    "reflected": (_reflected, ["instance_norm + relu + pad + conv2d"]),
+    "replicated": (
+        lambda m, x: F.conv3d(F.pad(x[:, :, None], (1, 1, 1, 1, 2, 0), "replicate"), m.conv.weight[..., None]),
+        ["pad + conv3d"],
+    ),
+    "padded twice": (lambda m, x: m.conv(F.pad(x, (1, 1, 1, 1), "reflect")), ["conv2d"]),
+    "channel norm": (lambda m, x: m.conv(F.silu(F.normalize(x, dim=1))), ["channel_norm + silu", "conv2d"]),
+    "changed in between": (_changed_in_between, ["conv2d"]),
+}
+
+
+def frozen(name):
+    model = net(CASES[name][0])
+    model.bn.running_mean += 0.5
+    model.bn.running_var *= 3
+    return model.eval()
+
+
+@pytest.mark.usefixtures("own_kernels", "strict")
+@pytest.mark.parametrize("name", CASES)
+@torch.no_grad()
+def test_what_joins_the_convolution(name):
+    ours, theirs = pair(frozen(name))
+    assert operations(ours) == CASES[name][1]
+    assert_close(ours(image()), theirs(image()), check_stride=True)
+
+
+@pytest.mark.usefixtures("always", "strict")
+@pytest.mark.parametrize("name", ["vocoder", "group norm", "batch norm", "reflected"])
+@torch.no_grad()
+def test_in_channels_last(name):
+    ours, theirs = pair(frozen(name))
+    assert_close(ours(image()), theirs(image()), check_stride=True)
+
+
+def test_training_stores_the_changed_input():
+    ours, theirs = pair(frozen("group norm"))
+    assert operations(ours) == ["group_norm + silu", "conv2d + add"]
+    assert_alike(ours, theirs)
+
+
+@torch.no_grad()
+def test_forward_mode_sees_the_prologue():
+    ours, theirs = pair(frozen("vocoder"))
+    ours(image())
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(image(), image().flip(0))
+        assert_close(*(forward_ad.unpack_dual(model(x)) for model in (ours, theirs)))
+
+
+@pytest.mark.parametrize("name", ["group norm", "batch norm", "reflected"])
+@torch.no_grad()
+def test_the_backend_with_dynamic_sizes(name, graphs):
+    torch.compiler.reset()
+    theirs = frozen(name)
+    ours = torch.compile(copy.deepcopy(theirs), backend="solvent", fullgraph=True, dynamic=True)
+    for sizes in (3, 4, 7, 9), (2, 4, 8, 11):
+        x = random(*sizes, dtype=torch.float64)
+        assert_close(ours(x), theirs(x))
+    (code,) = graphs
+    assert '"prologue"' in code
+
+
+@torch.no_grad()
+def test_inductor_keeps_an_activation_that_it_applies_for_free(graphs):
+    torch.compiler.reset()
+    torch.compile(net(lambda m, x: m.conv((x + x.flip(0)).relu())), backend="solvent")(image())
+    assert "aten.relu" in graphs[0]
+
+
+@pytest.mark.skipif(bool(language.NO_GLUON), reason=str(language.NO_GLUON))
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        ("x=16x128x32768:cl w=128x128x7:cl padding=3 source_activation=leaky_relu:0.1", True),
+        ("x=1x128x512x512:cl w=128x128x3x3:cl padding=1 source_scale=1x128 source_activation=silu", True),
+        ("x=1x128x512x512:cl w=128x128x3x3:cl padding=1 stride=2 source_scale=1x128", False),
+        ("x=8x256x32x32:cl w=2048x256x1x1 source_activation=gelu", False),
+    ],
+    ids=["row", "patch", "strided", "once for each of many tiles"],
+)
+def test_where_a_prologue_pays(layer, expected):
+    problem = parse_problem(f"conv fwd fp16 {layer}")
+    assert pays(problem, H100, Options()) == expected
+    assert not pays(problem, device.target("sm_80"), Options())
