@@ -57,9 +57,9 @@ RUNNING: ContextVar[tuple[tuple[nn.Module, Replays], ...]] = ContextVar("solvent
 class CapturedGraph:
     def __init__(self, captured: GraphModule) -> None:
         self._captured = captured = GraphModule(captured, copy.deepcopy(captured.graph))
-        for node in captured.graph.find_nodes(op="placeholder"):
-            del node.meta["grapharg"]  # a weak reference, which `torch.utils.swap_tensors` would not accept
         self._graph = _for_eager(optimized(captured))
+        for node in (*captured.graph.nodes, *self._graph.graph.nodes):
+            node.meta.pop("grapharg", None)  # a weak reference, which `torch.utils.swap_tensors` would not accept
         self._signature = signature_of(self._graph.graph)
         self._run = FirstRun(forward := exception_safe(self._graph), forward)
         self._settings: BoundedCache[Options, Options] = BoundedCache(16)
