@@ -148,9 +148,10 @@ def test_linked_norms_need_no_pass_for_their_sums(run, expected, enter, problems
 
 
 @runs
-def test_a_shortcuts_norm_is_applied_by_the_blocks_last(enter, problems):
+def test_a_shortcuts_norm_shares_the_passes_of_the_blocks_last(enter, problems):
     assert_as_float64(shortcut, once, enter)
     assert [p.residual_norm for p in problems("batch_norm infer")] == [True, False]
+    assert [(p.stage, p.residual_norm) for p in problems("batch_norm bwd")] == [(None, False), ("apply", True)]
 
 
 @runs

@@ -262,7 +262,7 @@ def sums_problems(draw, family):
     conv = replace(conv, x=x, w=w, bias=None, residual=draw(st.none() | st.just(x)))
     types = st.sampled_from([torch.promote_types(conv.dtype, torch.float32), conv.dtype, None])
     if draw(st.booleans()):
-        return SumsProblem(conv, Activation("relu"), draw(types), after_residual=True, mask=draw(st.booleans()))
+        return SumsProblem(conv, Activation("relu"), draw(types), None, True, draw(st.booleans()), draw(st.booleans()))
     name = draw(st.sampled_from([None, "relu"]) | st.sampled_from(ACTIVATIONS))
     return SumsProblem(conv, name and Activation.parse(name), draw(types), name and draw(types))
 

@@ -25,13 +25,15 @@ SUMS = solver("conv.hopper.sums")
     [
         ("im2col,m=128,n=128,bytes=128,turns=1", "bf16 x=37x1000x29x29:cl w=64x1000x1x1 residual=37x1000x29x29:cl"),
         ("im2col,m=128,n=128,bytes=128,turns=1", "tf32 x=17x384x29x29:cl w=64x384x1x1 residual=17x384x29x29:cl"),
-        ("im2col,m=256,n=192,bytes=128,turns=0", "fp16 x=90x304x28x28:cl w=64x304x3x3 padding=1"),
+        ("im2col,m=256,n=128,bytes=128,turns=0", "fp16 x=90x304x28x28:cl w=64x304x3x3 padding=1"),
         ("im2col,m=128,n=96,bytes=128,turns=1", "bf16 x=40x256x57x55:cl w=64x256x3x3:cl stride=2 padding=1"),
         ("im2col,m=64,n=128,bytes=128,turns=1", "bf16 x=9x64x57x55:cl w=64x64x1x1:cl stride=2"),
         ("patch,m=64,n=224,bytes=128,turns=1", "bf16 x=23x160x61x53:cl w=128x80x3x3:cl groups=2"),
     ],
 )
-@pytest.mark.parametrize("norm", ["activation=relu after_residual mask", "activation=silu scale=fp32 shift=fp32"])
+@pytest.mark.parametrize(
+    "norm", ["activation=relu after_residual mask shortcut", "activation=silu scale=fp32 shift=fp32"]
+)
 def test_programs_that_take_many_tiles(instance, layer, norm):
     problem = parse_problem(f"conv sums {layer} {norm}")
     assert_right([registry.solution(problem, KERNEL_DEVICE, SUMS.id, f"load={instance},split=0")], KERNEL_DEVICE)

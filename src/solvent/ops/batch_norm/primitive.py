@@ -22,14 +22,13 @@ from solvent.ops.batch_norm.problem import (
     FORWARD,
     GATHER,
     MOMENTS,
+    TABLES,
     TERMS,
     BatchNormProblem,
 )
 
 _Bounded = dict[str, tuple[Tensor, Tensor]]
 """By name, a result and the error that it may have before its last rounding."""
-_TABLES = ("moments", "terms")
-"""The tensors that have a vector of channels in each row."""
 
 
 class BatchNormPrimitive(Primitive[BatchNormProblem]):
@@ -94,7 +93,7 @@ def expected(
         tensor = tensor.view(problem.broadcast_shape) if tensor.dim() == 1 else tensor
         for dim in (dim for dim, size in enumerate(problem.broadcast_shape) if counts[dim] < size):
             tensor = tensor.index_select(dim, kept[dim])
-        given[name] = (tensor.view(-1, *counts) if name in _TABLES else tensor).double()
+        given[name] = (tensor.view(-1, *counts) if name in TABLES else tensor).double()
     backward = _from_terms if problem.stage == APPLY else _backward
     results = (backward if problem.direction == BACKWARD else _forward)(problem, given)
     if "dy" in given:  # for a problem that computes it first
@@ -103,7 +102,7 @@ def expected(
     def bounded(name: str, spec: TensorSpec) -> Expected:
         (value, error), limits = results[name], torch.finfo(spec.dtype)
         index = whole if spec.shape == shape else kept
-        if name in _TABLES:
+        if name in TABLES:
             rows = torch.arange(len(value), device=generator.device)
             index, value, error = [rows, kept[1]], value.flatten(1), error.flatten(1)
         elif len(spec.shape) == 1:
@@ -238,7 +237,11 @@ def _backward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounde
 
 
 def _from_terms(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded:
-    return {"dx": from_terms(problem.activation, _rounding(problem), given)}
+    found = {"dx": from_terms(problem.activation, _rounding(problem), given)}
+    if problem.residual_norm:
+        own = {"dy": given["dy"], "x": given["residual"], "terms": given["residual_terms"]}
+        found["dresidual"] = from_terms(None, _rounding(problem), own)
+    return found
 
 
 def from_terms(activation: Activation | None, rounding: float, given: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:

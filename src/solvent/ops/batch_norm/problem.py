@@ -28,6 +28,8 @@ TERMS = ("centre", "gain", "shift", "level", "tilt")
 gradient dz there, dx = (dz - level - c * tilt) * gain. Level and tilt are sums over the ranks."""
 RESIDUAL_NORM = tuple(f"residual_{name}" for name in ("scale", "bias", *SAVED))
 FEATURES = frozenset({"mask", "residual_norm"})
+TABLES = ("moments", "terms", "residual_terms")
+"""The tensors that have a vector of channels in each row."""
 _MAX_RANKS = 2**20
 _TENSORS, _PARAMETERS = ("dy", "y", "residual"), ("scale", "bias", "running")
 _LAYOUTS = ("first", "last")
@@ -87,7 +89,10 @@ class BatchNormProblem(NamedProblem):
     mask: bool = False
     """Whether `infer` also writes a bit for each element of y, in memory order, which is set where ReLU has a slope."""
     residual_norm: bool = False
-    """Whether `infer` first normalises the residual, by a scale, bias and saved statistics like those of x."""
+    """Whether the residual has a norm of its own, with vectors like those of x.
+
+    `infer` applies it first, and the `apply` stage of `bwd` gives its input's gradient as dresidual.
+    """
 
     def canonicalize(self) -> None:
         if not 1 <= self.ranks <= _MAX_RANKS:
@@ -109,6 +114,9 @@ class BatchNormProblem(NamedProblem):
     def _contradiction(self) -> str | None:
         is_backward, step = self.direction == BACKWARD, (self.direction, self.stage)
         has_vectors = self._given((*_PARAMETERS, "saved"))
+        takes_second_norm = (
+            self.saved if self.direction == INFERENCE else step == (BACKWARD, APPLY) and not self.activation
+        )
         rules = (
             (is_backward != bool(self.dy), "bwd, and only bwd, takes dy"),
             (not is_backward and (self.y or self.skip not in (None, "y")), "only bwd takes y or skips a gradient"),
@@ -118,15 +126,18 @@ class BatchNormProblem(NamedProblem):
             (is_backward and self.saved and self.running, "bwd takes running or saved, not both"),
             (self.y and (self.activation != RELU or self.residual), "y needs the activation relu, and no residual"),
             (
-                is_backward and (self.bias or self.residual) and (self.y or not self.activation),
+                is_backward
+                and (self.bias or self.residual)
+                and (self.y or not self.activation)
+                and not self.residual_norm,
                 "bwd takes a bias or a residual only to compute an activation's input",
             ),
             (self.stage and (self.is_frozen or self.per_activation), "a stage is for spatial statistics of the batch"),
             (self.stage and self.skip, "a stage takes no skip"),
             (self.mask and not self.can_mask, "mask needs infer with relu, and channels last in multiples of 8"),
             (
-                self.residual_norm and not (self.direction == INFERENCE and self.saved and self.residual),
-                "residual_norm needs infer, saved and a residual",
+                self.residual_norm and not (self.residual and takes_second_norm),
+                "residual_norm needs a residual, and infer with saved or bwd with stage=apply and no activation",
             ),
             (self.ranks > 1 and step != (FORWARD, APPLY), "only fwd with stage=apply takes ranks"),
             (
@@ -261,9 +272,10 @@ class BatchNormProblem(NamedProblem):
             specs |= dict.fromkeys(RUNNING, self.parameter(self.running))
         if self.direction != FORWARD:
             specs |= self._saved
+        specs |= self._exchanged(APPLY)
         if self.residual_norm:
-            specs |= {name: specs[own] for name in RESIDUAL_NORM if (own := name.removeprefix("residual_")) in specs}
-        return specs | self._exchanged(APPLY)
+            specs |= {f"residual_{name}": spec for name, spec in specs.items() if name not in ("dy", "x", "residual")}
+        return specs
 
     def _outputs(self) -> dict[str, TensorSpec]:
         if self.skip == "y":
@@ -273,7 +285,7 @@ class BatchNormProblem(NamedProblem):
         if self.direction != BACKWARD:
             return self._exchanged(GATHER) or {"y": self.result} | (self._saved if self.direction == FORWARD else {})
         if self.stage == APPLY:
-            return {"dx": self.result}
+            return dict.fromkeys(("dx", "dresidual")[: 1 + self.residual_norm], self.result)
         specs = self._exchanged(GATHER) or ({} if self.skip == "dx" else {"dx": self.result})
         if self.skip != "parameters":
             specs |= dict.fromkeys(("dscale", "dbias"), self.parameter(self.scale or self.statistics_type))

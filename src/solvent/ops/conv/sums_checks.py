@@ -15,7 +15,7 @@ from solvent.core.primitive import Expected
 from solvent.ops.batch_norm import primitive as batch_norm
 from solvent.ops.batch_norm.reference import mask_bytes
 from solvent.ops.conv import reference
-from solvent.ops.conv.sums_problem import NORM_TENSORS, SumsProblem
+from solvent.ops.conv.sums_problem import SumsProblem, of_norm
 
 _PIECE = 2**24
 
@@ -25,18 +25,20 @@ def fill(problem: SumsProblem, inputs: Sequence[Tensor], generator: torch.Genera
     given = dict(zip(problem.named_inputs, inputs, strict=True))
     for name in given.keys() & {"w", "residual"}:  # or the sums would be too large for fp16
         given[name] /= 16
-    own = {theirs: given[name] for name, theirs in NORM_TENSORS.items() if name in given}
-    batch_norm.fill_named(problem.norm, own, generator)
+    for names in problem.norm_names:
+        batch_norm.fill_named(problem.norm, of_norm(names, given), generator)
     if problem.mask:
         given["mask"].copy_(mask_bytes(given["norm_output"]))
 
 
 def expect(problem: SumsProblem, inputs: Sequence[Tensor], generator: torch.Generator) -> list[Expected]:
     named, shape = problem.by_name(inputs), problem.conv.x.shape
-    given = {theirs: named[name] for name, theirs in NORM_TENSORS.items() if name in named}
     images, *others = (torch.arange(size, device=inputs[0].device) for size in shape)
     operands, parts = inputs[: len(problem.conv.inputs)], images.split(max(1, _PIECE // math.prod(shape[1:])))
-    given["dy"] = torch.cat([reference.rounded(problem.conv, operands, [p, *others]).to(problem.dtype) for p in parts])
-    _, *sums = problem.named_outputs.items()
-    gradient = "dresidual" if problem.after_residual else "dy"
-    return batch_norm.expected(problem.norm, given, {gradient: problem.conv.x, **dict(sums)}, generator)
+    dy = torch.cat([reference.rounded(problem.conv, operands, [p, *others]).to(problem.dtype) for p in parts])
+    found, outputs = list[Expected](), problem.named_outputs
+    for names in problem.norm_names:
+        gradient = {} if found else {"dresidual" if problem.after_residual else "dy": outputs["x"]}
+        given, specs = {"dy": dy, **of_norm(names, named)}, gradient | of_norm(names, outputs)
+        found += batch_norm.expected(problem.norm, given, specs, generator)
+    return found

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 
@@ -15,10 +16,12 @@ from solvent.framework.problem_lines import Line
 from solvent.ops.batch_norm.problem import BACKWARD, GATHER, SAVED, BatchNormProblem, mask_of
 from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
 
+T = TypeVar("T")
 SUMS = "sums"
-NORM_TENSORS = {"norm_input": "x", "norm_output": "y", "scale": "scale", "shift": "bias"} | {n: n for n in SAVED}
-"""The norm's inputs, with the names that its own problem has for them."""
-_OWN_WORDS = ("activation", "scale", "shift", "after_residual", "mask")
+_SUMS = ("terms", "dscale", "dbias")
+_NORM = {"x": "norm_input", "y": "norm_output", "bias": "shift"} | {n: n for n in ("scale", *SAVED, *_SUMS)}
+_SHORTCUT = {"x": "shortcut_input", "y": "norm_output"} | {n: f"shortcut_{n}" for n in ("scale", *SAVED, *_SUMS)}
+_OWN_WORDS = ("activation", "scale", "shift", "after_residual", "mask", "shortcut")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class SumsProblem(NamedProblem):
     """Whether the activation is a ReLU after a residual. Then `norm_output` gives its slope, which x includes."""
     mask: bool = False
     """Whether that slope is also given as batch norm's `mask`, which is quicker to read."""
+    shortcut: bool = False
+    """Whether that residual had a norm too, with vectors of the same types, whose sums are further outputs."""
     direction: str = field(default=SUMS, init=False)
     deterministic: bool = field(init=False)
 
@@ -49,8 +54,8 @@ class SumsProblem(NamedProblem):
             raise UsageError("a sums problem is a bwd problem whose epilogue is at most a residual")
         if conv.activation or conv.scaled or not (conv.x.is_channels_first or conv.x.is_channels_last):
             raise UsageError("a sums problem is not scaled, and its x is in channels first or last")
-        if self.mask and not self.after_residual:
-            raise UsageError("mask needs after_residual")
+        if (self.mask or self.shortcut) and not self.after_residual:
+            raise UsageError("mask and shortcut need after_residual")
         self.set(deterministic=conv.deterministic)
         self.tensors()  # the norm's problem checks the other fields
 
@@ -94,13 +99,18 @@ class SumsProblem(NamedProblem):
     def halved(self) -> SumsProblem | None:
         return replace(self, conv=half) if (half := self.conv.halved()) else None
 
+    @property
+    def norm_names(self) -> list[dict[str, str]]:
+        """For the norm and for any shortcut's, what this problem calls each tensor of `norm`."""
+        return [_NORM, _SHORTCUT][: 1 + self.shortcut]
+
     def tensors(self) -> tuple[Specs, Specs]:
-        norm = self.norm
-        inputs = {name: norm.named_inputs.get(theirs) for name, theirs in NORM_TENSORS.items()}
-        inputs |= dict.fromkeys(SAVED, norm.parameter(norm.statistics_type))
-        sums = {name: norm.named_outputs[name] for name in ("terms", "dscale", "dbias")}
-        mask = mask_of(self.conv.x) if self.mask else None
-        return {**self.conv.named_inputs, **inputs, "mask": mask}, {"x": self.conv.x, **sums}
+        norm, inputs, outputs = self.norm, dict(self.conv.named_inputs), {"x": self.conv.x}
+        specs = norm.named_inputs | dict.fromkeys(SAVED, norm.parameter(norm.statistics_type))
+        for names in self.norm_names:
+            inputs |= {ours: specs[name] for name, ours in names.items() if name in specs}
+            outputs |= {names[name]: norm.named_outputs[name] for name in _SUMS}
+        return inputs | ({"mask": mask_of(self.conv.x)} if self.mask else {}), outputs
 
     @property
     def flops(self) -> int:
@@ -109,3 +119,8 @@ class SumsProblem(NamedProblem):
     @property
     def bytes(self) -> int:
         return super().bytes - self.mask * self.conv.x.numel * self.dtype.itemsize
+
+
+def of_norm(names: Mapping[str, str], values: Mapping[str, T]) -> dict[str, T]:
+    """The values that belong to one of `norm_names`, by the norm's own names."""
+    return {name: values[ours] for name, ours in names.items() if ours in values}

@@ -240,6 +240,7 @@ def propagate(
     dx: tl.tensor,
     dresidual: tl.tensor,
     terms: tl.tensor,
+    residual_terms: tl.tensor,
     iterator: TileIterator,
     views: BackwardTensors,
     activation: tl.tuple,
@@ -251,3 +252,7 @@ def propagate(
     tiles = _load_again(dy, x, other, dresidual, views, work.first, REREADS, work, iterator)
     found = load_vectors(terms, 5, work, iterator)
     _write(dx, views, work.first, tiles, found, activation, OTHER, REREADS, work, iterator)
+    if residual_terms is not None:
+        dys, _xs, others = tiles
+        found = load_vectors(residual_terms, 5, work, iterator)
+        _write(dresidual, views, work.first, (dys, others, others), found, activation, "", False, work, iterator)

@@ -152,10 +152,15 @@ def _backward(problem: BatchNormProblem, passes: _PassLaunches) -> None:
         passes.add(first, passes.layout, gathers=1, applies=1)
 
 
-def add_terms(launches: Launches, problem: BatchNormProblem, partials: str, splits: int, max_splits: int) -> None:
-    """Ends a backward `gather` stage whose partial sums another kernel has gathered, over the whole batch."""
+def add_terms(
+    launches: Launches, problem: BatchNormProblem, names: Mapping[str, str], splits: int, max_splits: int
+) -> None:
+    """Ends a backward `gather` stage whose partial sums another kernel has gathered, over the whole batch.
+
+    `names` says what the launch list calls the `partials` and the stage's vectors.
+    """
     passes = _PassLaunches(problem, tilings.streaming(problem), launches)
-    call = _KernelCall(export_terms, (), {}, {"partials": partials, "bias": "shift"})
+    call = _KernelCall(export_terms, (), {}, names)
     passes.add(call, passes.layout.for_partials_of_others(splits, max_splits))
 
 

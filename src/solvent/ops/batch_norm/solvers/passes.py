@@ -24,6 +24,7 @@ from solvent.ops.batch_norm.problem import (
     GATHER,
     INFERENCE,
     MOMENTS,
+    TABLES,
     BatchNormProblem,
 )
 from solvent.runtime.device import Device
@@ -52,7 +53,7 @@ class _NamedTensors:
             name: item.view(shape) if isinstance(item, Tensor) and item.dim() == 1 and name != "mask" else item
             for name, item in given.items()
         }
-        self._given |= {name: given[name].view(-1, *shape) for name in ("moments", "terms") if name in given}
+        self._given |= {name: given[name].view(-1, *shape) for name in TABLES if name in given}
         self._wide = torch.float32 if given["x"].is_mps else torch.float64
 
     def forward(self) -> None:
@@ -117,7 +118,11 @@ class _NamedTensors:
             self._propagate(centre, gain, given.get("bias"), level, tilt)
 
     def apply_terms(self) -> None:
-        self._propagate(*self._given["terms"])
+        given = self._given
+        self._propagate(*given["terms"])
+        if self._problem.residual_norm:
+            given |= {"x": given["residual"], "dx": given["dresidual"]}
+            self._propagate(*given["residual_terms"])
 
     def _propagate(self, centre: Tensor, gain: Tensor, shift: Tensor | None, level: Tensor, tilt: Tensor) -> None:
         for piece, half in self._centred(centre, 0.5):

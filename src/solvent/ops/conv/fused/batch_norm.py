@@ -29,7 +29,7 @@ from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import ConvLayer, with_own_input
 from solvent.ops.conv.functional import Sizes, convolution
 from solvent.ops.conv.fused.activation import fuse
-from solvent.ops.conv.fused.batch_norm_autograd import Training
+from solvent.ops.conv.fused.batch_norm_autograd import Shortcut, Training, WithShortcut
 from solvent.ops.conv.fused.batch_norm_links import NO_LINKS, Links
 from solvent.ops.conv.fused.batch_norm_pool import pool_of, pooled
 from solvent.ops.conv.fused.batch_norm_stats import applying, measuring
@@ -250,20 +250,25 @@ def _measured(
             return None
         training, may_cache = pooled(layer, measure, norm, pool, device)
         return training, cacheable and may_cache
-    normalize, may_cache = (
-        (None, True) if extras.defers else applying(norm, device, settings, extras.masks, bool(extras.residual_types))
-    )
+    if extras.defers:
+
+        def deferring(x: Tensor, w: Tensor, bias: Any, _: None, scale: Any, shift: Any, *rest: Any) -> Sequence[Any]:
+            z, mean, invstd = measure(x, w, bias, *rest[:-1])
+            rest[-1].deferred.vectors = scale, shift, mean, invstd
+            return z, z.detach(), mean, invstd, None
+
+        return Shortcut(layer, deferring, norm), cacheable
+    normalize, may_cache = applying(norm, device, settings, extras.masks, bool(extras.residual_types))
+    shares_sums = extras.residual_types and extras.masks and norm.activation
 
     def passes(x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Sequence[Any]:
-        (z, mean, invstd), links = measure(x, w, bias, *rest[:-1]), rest[-1]
-        if not normalize:
-            links.deferred.vectors = scale, shift, mean, invstd
-            return z, z.detach(), mean, invstd, None
-        others = links.residual_norm.vectors if extras.residual_types else ()
+        z, mean, invstd = measure(x, w, bias, *rest[:-1])
+        others = rest[-1].residual_norm.vectors if extras.residual_types else ()
         y, *mask = normalize(z, residual, scale, shift, mean, invstd, *others)
-        return z, y, mean, invstd, mask[0] if mask else None
+        more = (residual.detach(), others[0], *others[2:]) if shares_sums else ()
+        return z, y, mean, invstd, mask[0] if mask else None, *more
 
-    return Training(layer, passes, norm), cacheable and may_cache
+    return (WithShortcut if shares_sums else Training)(layer, passes, norm), cacheable and may_cache
 
 
 def _separate(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Training, bool]:

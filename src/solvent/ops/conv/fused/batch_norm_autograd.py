@@ -27,7 +27,7 @@ from solvent.framework.vendor_solver import copy_as
 from solvent.ops.batch_norm.autograd import backward_inputs, bind_gradients, gradients, skipped
 from solvent.ops.batch_norm.problem import SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import OPERANDS, ConvLayer
-from solvent.ops.conv.fused.batch_norm_links import LINKED, NormKind
+from solvent.ops.conv.fused.batch_norm_links import LINKED, SHORTCUT, NormKind
 from solvent.ops.conv.fused.batch_norm_sums import bind_applying, bind_gathering
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD, ConvProblem
 from solvent.runtime.torch_internals import fast_apply, saved_tensor_hooks
@@ -50,14 +50,11 @@ class Training:
 
     def __init__(self, layer: ConvLayer, passes: Passes, norm: BatchNormProblem) -> None:
         self.layer, self.passes, self.activation = layer, passes, norm.activation
-        needed, names = (
-            (*backward_inputs(norm.activation, norm.named_inputs), *SAVED, *self.more),
-            (*_NORM_TENSORS, "mask", *self.more),
-        )
+        names = *_NORM_TENSORS, "mask", *self.more
+        needed = *backward_inputs(norm.activation, norm.named_inputs), *SAVED, *self.more
         self.saved_for_norm = picker(names, needed)
-        self.offered = picker(
-            (*names, "none"), (self.summed, "mask", "scale", "bias" if "bias" in needed else "none", *SAVED)
-        )
+        offered = self.summed, "mask", "scale", "bias" if "bias" in needed else None, *SAVED, *SHORTCUT
+        self.offered = picker((*names, "none"), [name if name in names else "none" for name in offered])  # type: ignore[misc]
         self.kind: NormKind | None = None
         """None if the activation's slope needs the residual, which no dgrad kernel reads."""
         if "residual" not in needed:
@@ -155,6 +152,23 @@ class Training:
         return found, (conv.get("da") if added is None else conv["da"] + added, conv.get("db"), conv.get("dbias"))
 
 
+class WithShortcut(Training):
+    """A block's last norm, which shares both passes of a `DeferredNorm` in its residual."""
+
+    more = SHORTCUT
+
+
+class Shortcut(Training):
+    """A `DeferredNorm`, whose gradients the block's last norm may have computed."""
+
+    def bind_norm(
+        self, given: Given, needs: Sequence[bool], has_sums: bool, settings: Options
+    ) -> tuple[Callable[..., Gradients], bool]:
+        if not has_sums:
+            return super().bind_norm(given, needs, has_sums, settings)
+        return lambda *items: dict(zip(("dx", "dscale", "dbias"), items[-1], strict=True)), True
+
+
 def _skipped(needs: Sequence[bool]) -> str | None:
     """The norm's `skip`, given which of the node's arguments need gradients."""
     input, weight, bias, _, scale, shift, _ = needs
@@ -176,7 +190,7 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
             links.output_norm.offer(training.kind, training.offered(results))
         ctx.save_for_backward(*linked, x, w, *training.saved_for_norm(results))
         ctx.state = training, None if w is weight else weight, bias, eps, has_hooks
-        ctx.links = links.input_norm, input_kind, links.output_norm
+        ctx.links = links.input_norm, input_kind, links.output_norm or links.deferred, links.residual_norm
         if not passes_input:
             return y
         ctx.set_materialize_grads(False)
@@ -188,7 +202,7 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
             return residual_grad, *[None] * 6
         (training, weight, bias, eps, has_hooks), needs = ctx.state, ctx.needs_input_grad
         tensors = dy, residual_grad, *ctx.saved_tensors
-        input_norm, input_kind, output_norm = ctx.links
+        input_norm, input_kind, output_norm, residual_norm = ctx.links
         sums = output_norm and output_norm.sums_of(dy)
         if has_hooks or is_differentiating(*tensors):
             given = dict(zip(training.given, tensors, strict=True))
@@ -198,6 +212,8 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
             found, finish = dispatch(
                 training.resolve_backward, tensors, arguments, settings, eps, sums, keyed=training.keyed
             )
+            if of_shortcut := found.get("shortcut"):
+                residual_norm.leave((dy, *of_shortcut))
             del tensors
             ctx.maybe_clear_saved_tensors()  # frees the convolution's output before its input's gradient is allocated
             of_convolution = finish(input_norm)

@@ -18,7 +18,8 @@ from solvent.ops.batch_norm.arguments import problem_of
 from solvent.ops.batch_norm.problem import FORWARD, SAVED
 from solvent.ops.conv.fused.batch_norm_stats import applying
 
-LINKED = ("norm_input", "mask", "scale", "shift", *SAVED)
+SHORTCUT = tuple(f"shortcut_{name}" for name in ("input", "scale", *SAVED))
+LINKED = ("norm_input", "mask", "scale", "shift", *SAVED, *SHORTCUT)
 """The tensors of a norm that the next convolution saves too, by their names in a `SumsProblem`."""
 NormKind = tuple[str | None, bool]
 """A norm's activation, and whether that is a ReLU after a residual."""
@@ -47,18 +48,21 @@ class NormLink:
         return offer
 
     def leave(self, outputs: Tensors) -> Tensor:
-        """Keeps the outputs of a `SumsProblem`, and returns the gradient. Autograd adds to none that is held here."""
+        """Keeps a gradient and what follows from it, and returns the gradient. Autograd adds to none that is held."""
         self._gathered = outputs
         return outputs[0]
 
     def sums_of(self, dy: Tensor) -> Tensors | None:
-        """The terms, dscale and dbias, if the convolution has gathered them and its gradient is the whole of `dy`."""
+        """What was left with a gradient, if that is the whole of `dy`.
+
+        A convolution leaves the other outputs of its `SumsProblem`. For a `DeferredNorm`, it is dx, dscale and dbias.
+        """
         gathered, self._gathered, self._offer = self._gathered, None, None
         return gathered[1:] if gathered and gathered[0] is dy else None
 
 
-class DeferredNorm:
-    """Joins a shortcut's batch norm to the block's last one, whose pass then applies both.
+class DeferredNorm(NormLink):
+    """Joins a shortcut's batch norm to the block's last one, whose passes then serve both.
 
     If `vectors` is set, the shortcut's call has returned the norm's input in place of its output. The gradient that it
     gets is still the output's.
@@ -67,6 +71,7 @@ class DeferredNorm:
     __slots__ = ("vectors",)
 
     def __init__(self) -> None:
+        super().__init__()
         self.vectors: Sequence[Any] = ()
         """The scale, shift, mean and invstd."""
 

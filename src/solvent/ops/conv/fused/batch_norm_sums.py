@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from solvent.framework.dispatch import runner
 from solvent.framework.named_problem import Given
 from solvent.ops.batch_norm.arguments import problem_of
 from solvent.ops.batch_norm.problem import APPLY, BACKWARD
-from solvent.ops.conv.fused.batch_norm_links import LINKED, NormKind
+from solvent.ops.conv.fused.batch_norm_links import LINKED, SHORTCUT, NormKind
 from solvent.ops.conv.fused.selection import is_available, loses_at_most, runner_if
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.sm90.sums import PLAIN, SOLVER, can_gather
@@ -37,10 +38,10 @@ def pays(problem: SumsProblem, device: Device, settings: Options) -> bool:
     conv = problem.conv
     if (size := conv.x.numel * conv.dtype.itemsize) < _MIN_BYTES or conv.w.shape[1] < _MIN_CHANNELS:
         return False
-    passes = 1 + problem.after_residual + problem.mask
+    passes = 1 + problem.after_residual + problem.mask + problem.shortcut
     allowed = _MAX_LOST * passes * size / BYTES_PER_SECOND
     return is_available(SOLVER, problem, device, settings) and loses_at_most(
-        allowed, conv, can_gather, device, settings
+        allowed, conv, functools.partial(can_gather, problem), device, settings
     )
 
 
@@ -61,7 +62,9 @@ def bind_gathering(
         return None
     types = (None if vector is None else vector.dtype for vector in (scale, shift))
     activation = Activation.parse(name) if name else None
-    problem = SumsProblem(conv, activation, *types, after_residual=after_residual, mask=mask is not None)
+    problem = SumsProblem(
+        conv, activation, *types, after_residual=after_residual, mask=mask is not None, shortcut=linked[-1] is not None
+    )
     if not (found := runner_if(pays, _plain, problem, x.device, settings)):
         return None
     (run, cacheable), inputs = found, picker(("y", "w", "residual", "norm_output", *LINKED), problem.named_inputs)
@@ -69,15 +72,19 @@ def bind_gathering(
 
 
 def bind_applying(kind: NormKind, given: Given, settings: Options) -> tuple[Callable[..., Gradients], bool]:
-    """Like `bind_gradients`, for a call that gets the gathered sums after eps."""
-    (name, after_residual), dy, x = kind, given["dy"], given["x"]
-    activation = Activation.parse(name) if name and not after_residual else None
-    run, cacheable = runner(problem_of(BACKWARD, x, dy=dy, activation=activation, stage=APPLY), x.device, settings)
+    """Like `bind_gradients`, for a call that gets the gathered sums after eps.
 
-    inputs = picker((*given, "eps", "sums"), ("dy", "x", "eps", "sums"))
+    If those of a shortcut's norm are among them, the entry `shortcut` has that norm's dx, dscale and dbias.
+    """
+    (name, after_residual), dy, x = kind, given["dy"], given["x"]
+    activation, other = Activation.parse(name) if name and not after_residual else None, given.get(SHORTCUT[0])
+    fields = {"dy": dy, "activation": activation, "residual": other, "residual_norm": other is not None}
+    run, cacheable = runner(problem_of(BACKWARD, x, stage=APPLY, **fields), x.device, settings)
+    inputs = picker((*given, "eps", "sums"), ("dy", "x", *SHORTCUT[: other is not None], "eps", "sums"))
 
     def gradients(*items: Any) -> Gradients:
-        dy, x, eps, (terms, dscale, dbias) = inputs(items)
-        return {"dx": run((dy, x, terms, eps))[0], "dscale": dscale, "dbias": dbias}
+        *tensors, eps, (terms, dscale, dbias, *of_shortcut) = inputs(items)
+        dx, *more = run((*tensors, terms, *of_shortcut[:1], eps))
+        return {"dx": dx, "dscale": dscale, "dbias": dbias, "shortcut": (*more, *of_shortcut[1:])}  # type: ignore[dict-item]
 
     return gradients, cacheable

@@ -12,7 +12,7 @@ from solvent.core.solver import Config
 from solvent.framework.parts import Delegating, Selections
 from solvent.ops.batch_norm.arguments import stage_statistics
 from solvent.ops.conv.solvers.vendor import vendor_allowance
-from solvent.ops.conv.sums_problem import NORM_TENSORS, SUMS, SumsProblem
+from solvent.ops.conv.sums_problem import SUMS, SumsProblem, of_norm
 from solvent.runtime.device import Device
 
 
@@ -24,10 +24,13 @@ class _Passes(Selections):
     def __call__(self, inputs: Tensors, outputs: Tensors, workspace: Tensor) -> Tensors:
         (dgrad, gather), norm, named = self.choices(), self._problem.norm, self._problem.by_name(inputs)
         (dy,) = dgrad.run(inputs[: len(self._problem.conv.inputs)])
-        given = {theirs: named.get(name) for name, theirs in NORM_TENSORS.items()}
-        given |= {"dy": dy, **stage_statistics(named["saved_mean"], norm.samples)}
-        terms, dscale, dbias, *dz = gather.run([(given | norm.scalars)[n] for n in (*norm.named_inputs, *norm.scalars)])
-        return dz[0] if dz else dy, terms, dscale, dbias
+        sums = list[Tensor]()
+        for names in self._problem.norm_names:
+            given = {"dy": dy, **of_norm(names, named), **norm.scalars}
+            given |= stage_statistics(given["saved_mean"], norm.samples)
+            terms, dscale, dbias, *dz = gather.run([given[name] for name in (*norm.named_inputs, *norm.scalars)])
+            sums += terms, dscale, dbias
+        return dz[0] if dz else dy, *sums
 
 
 class UnfusedSums(Delegating[SumsProblem]):

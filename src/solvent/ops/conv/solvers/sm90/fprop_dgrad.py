@@ -342,7 +342,7 @@ class FpropDgradFit(Fit):
             phases=self.phases,
             use_pdl=overlaps,
             gathers_moments=gathers_moments,
-            sums_ahead=SUMS_AHEAD * 2 // layer.itemsize,
+            sums_ahead=SUMS_AHEAD - (layer.itemsize > 2) - bool(sums.shortcut_x),
             sums_prefetch=SUMS_PREFETCH,
         )
         _, _, out_name = operands.operand_names(problem)

@@ -154,6 +154,10 @@ class SumsInputs(NamedTuple):
     shift: Any = None
     mean: Any = None
     invstd: Any = None
+    shortcut_x: Any = None  # this and the rest belong to a norm in the residual, which has the same dz
+    shortcut_mean: Any = None
+    shortcut_invstd: Any = None
+    shortcut_partials: Any = None
 
 
 class Tensors(NamedTuple):

@@ -11,8 +11,8 @@ from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
 from solvent.core.invoker import Plan
 from solvent.core.solver import Config, Solution, Solver
 from solvent.framework.kernel_solver import Launches
+from solvent.ops.batch_norm.problem import SAVED
 from solvent.ops.batch_norm.solvers.direct import add_terms
-from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.sm90 import solver as plain
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit, FpropDgradInstance
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import SumsInputs
@@ -23,15 +23,15 @@ from solvent.runtime.device import Device
 PLAIN = next(solver for solver in plain.SOLVERS if solver.id == "conv.hopper.bwd")
 
 
-def _has_room(instance: Any, conv: ConvProblem) -> bool:
+def _has_room(instance: Any, problem: SumsProblem) -> bool:
     """Whether the instance has whole results, and registers for the epilogue's loads. fp32 results free none."""
     accumulators = instance.m * instance.n // (128 if instance.ping_pong else 256)
-    return not instance.split_k and (conv.dtype.itemsize == 2 or accumulators <= 128)
+    return not instance.split_k and ((problem.dtype.itemsize == 2 and not problem.shortcut) or accumulators <= 128)
 
 
-def can_gather(solution: Solution) -> bool:
+def can_gather(problem: SumsProblem, solution: Solution) -> bool:
     """Whether a solution of the plain problem runs an instance that can gather the sums."""
-    return solution.solver is PLAIN and _has_room(solution.config, solution.problem)  # type: ignore[arg-type]
+    return solution.solver is PLAIN and _has_room(solution.config, problem)
 
 
 class HopperSums(Solver[SumsProblem]):
@@ -47,12 +47,12 @@ class HopperSums(Solver[SumsProblem]):
 
     def configs(self, problem: SumsProblem, device: Device) -> list[Any]:
         """The instance that the plain problem would get, so that its records serve this one too."""
-        ranked = filter(can_gather, plain.ranked_among([PLAIN], problem.conv, device))
+        ranked = (each for each in plain.ranked_among([PLAIN], problem.conv, device) if can_gather(problem, each))
         return [next((solution.config for solution in ranked), None) or self.search_space(problem, device)[0]]
 
     def search_space(self, problem: SumsProblem, device: Device) -> list[Any]:
         conv = problem.conv
-        return [i for i in (*PLAIN.configs(conv, device), *PLAIN.search_space(conv, device)) if _has_room(i, conv)]
+        return [i for i in (*PLAIN.configs(conv, device), *PLAIN.search_space(conv, device)) if _has_room(i, problem)]
 
     def all_configs(self, problem: SumsProblem, device: Device) -> dict[str, Config]:
         return super().all_configs(problem, device) | self.configs_named(problem, device, PLAIN.instances)
@@ -61,7 +61,7 @@ class HopperSums(Solver[SumsProblem]):
         return {
             name: each
             for name, each in PLAIN.configs_named(problem.conv, device, names).items()
-            if _has_room(each, problem.conv)
+            if _has_room(each, problem)
         }
 
     def why_not_config(self, problem: SumsProblem, device: Device, name: str) -> str | None:
@@ -78,11 +78,14 @@ class HopperSums(Solver[SumsProblem]):
         fit = PLAIN.fitted(problem.conv, device, config)
         assert isinstance(fit, FpropDgradFit)
         launches, partials = Launches(problem, device, after=fit.staged.launches), fit.partials * fit.phases
-        launches.scratch("moments", torch.float32, partials * PARTIAL_VALUES * problem.conv.x.shape[1])
-        y = None if problem.mask else "norm_output"
-        inputs = SumsInputs("norm_input", y, "mask", "scale", "shift", "saved_mean", "saved_invstd")
-        fit.add_gemm(launches, False, inputs, problem.activation)
-        add_terms(launches, problem.norm, "moments", partials, fit.max_partials * fit.phases)
+        scratch = ("moments", "shortcut_partials")
+        for name in scratch[: len(problem.norm_names)]:
+            launches.scratch(name, torch.float32, partials * PARTIAL_VALUES * problem.conv.x.shape[1])
+        own = "norm_input", None if problem.mask else "norm_output", "mask", "scale", "shift", *SAVED
+        shortcut = "shortcut_input", *(f"shortcut_{name}" for name in SAVED), scratch[1]
+        fit.add_gemm(launches, False, SumsInputs(*own, *shortcut * problem.shortcut), problem.activation)
+        for names, name in zip(problem.norm_names, scratch, strict=False):
+            add_terms(launches, problem.norm, names | {"partials": name}, partials, fit.max_partials * fit.phases)
         return launches.plan()
 
 

@@ -1,6 +1,6 @@
 """The epilogue in which the sm_90 dgrad kernel gathers the backward sums of the batch norm before its layer.
 
-It reads up to three tensors of the output's size, so most of such a kernel's time is spent here, waiting for memory.
+It reads up to four tensors of the output's size, so most of such a kernel's time is spent here, waiting for memory.
 They are prefetched to L2 before the tile's GEMM, and loaded a few pieces before they are used. All work is done in the
 layout of those loads, where a thread has 16 bytes of a pixel's channels.
 
@@ -45,6 +45,8 @@ def prefetch_tile(
             sm90.prefetch_l2(tensors.sums.x + at, wanted)
             if tensors.epilogue.residual is not None:
                 sm90.prefetch_l2(tensors.epilogue.residual + at, wanted)
+            if tensors.sums.shortcut_x is not None:
+                sm90.prefetch_l2(tensors.sums.shortcut_x + at, wanted)
             if tensors.sums.y is not None:
                 sm90.prefetch_l2(tensors.sums.y + at, wanted)
             if tensors.sums.mask is not None and line == 0:
@@ -83,22 +85,24 @@ def _load_piece(
     output: Output,
     shape: Shape,
 ) -> tl.tuple:
-    """A piece's offsets and mask, and its values of x, of the residual and of what gives ReLU's slope, if any."""
+    """A piece's offsets and mask, and its values of x, the residual, what gives ReLU's slope and a shortcut's x."""
     offsets, exists = places(like, tl.multiple_of(row, 64), tl.cast(COLUMN, tl.int32), item, axes, output, shape)
     x = tl.load(tensors.sums.x + offsets, exists, 0.0)
-    residual, slope = x, x
+    residual, slope, shortcut = x, x, x  # stand-ins for those that are absent
+    if tensors.sums.shortcut_x is not None:
+        shortcut = tl.load(tensors.sums.shortcut_x + offsets, exists, 0.0)
     if tensors.epilogue.residual is not None:
         residual = tl.load(tensors.epilogue.residual + offsets, exists, 0.0, eviction_policy="evict_first")
     if tensors.sums.y is not None:
         slope = tl.load(tensors.sums.y + offsets, exists, 0.0, eviction_policy="evict_first")
     if tensors.sums.mask is not None:
         slope = tl.load(tensors.sums.mask + (_every(offsets, output.vector) >> 3), _every(exists, output.vector), 0)
-    return offsets, exists, x, residual, slope
+    return offsets, exists, x, residual, slope, shortcut
 
 
 @jit
 def _load_vectors(rows: tl.tensor, item: Item, sums: SumsInputs, output: Output) -> tl.tuple:
-    """The terms of c = x * factor - centre, and of the activation's input c * gain + shift."""
+    """The terms of c = x * factor - centre, and of the activation's input c * gain + shift; then a shortcut's c."""
     channels, exists = item.group * output.rows + rows, rows < output.rows
     invstd = tl.load(sums.invstd + channels, exists, 1.0)
     factor, inverse = gradient_factors(invstd)
@@ -108,14 +112,18 @@ def _load_vectors(rows: tl.tensor, item: Item, sums: SumsInputs, output: Output)
         gain *= tl.load(sums.scale + channels, exists, 0.0).to(tl.float32)
     if sums.shift is not None:
         shift = tl.load(sums.shift + channels, exists, 0.0).to(tl.float32)
-    return factor[:, None], centre[:, None], gain[:, None], shift[:, None]
+    found: tl.tuple = (factor[:, None], centre[:, None], gain[:, None], shift[:, None])
+    if sums.shortcut_x is not None:
+        factor = gradient_factors(tl.load(sums.shortcut_invstd + channels, exists, 1.0))[0]
+        found += (factor[:, None], (tl.load(sums.shortcut_mean + channels, exists, 0.0) * factor)[:, None])
+    return found
 
 
 @jit
 def _finish_piece(piece: tl.tensor, loaded: tl.tuple, vectors: tl.tuple, tensors: Tensors, output: Output) -> tl.tuple:
     """Stores a piece. Returns each thread's sums over its pixels of it."""
-    offsets, exists, x, residual, slope = loaded
-    factor, centre, gain, shift = vectors
+    offsets, exists, x, residual, slope, shortcut = loaded
+    factor, centre, gain, shift = vectors[:4]
     dy, centred = piece.to(tl.float32), x.to(tl.float32) * factor - centre
     if tensors.epilogue.residual is not None:
         dy += residual.to(tl.float32)
@@ -129,30 +137,47 @@ def _finish_piece(piece: tl.tensor, loaded: tl.tuple, vectors: tl.tuple, tensors
         tl.store(tensors.out + offsets, piece if tensors.epilogue.residual is None else dy.to(piece.dtype), exists)
         dz = tl.where(exists, activation_gradient(centred * gain + shift, dy, output.activation), 0.0)
     SHAPE: tl.constexpr = (64, piece.shape[1] // (2 * output.vector), 2 * output.vector)
-    return tl.sum(tl.reshape(dz, SHAPE), 1), tl.sum(tl.reshape(dz * centred, SHAPE), 1)
+    sums: tl.tuple = (tl.sum(tl.reshape(dz, SHAPE), 1), tl.sum(tl.reshape(dz * centred, SHAPE), 1))
+    if tensors.sums.shortcut_x is not None:
+        sums += (tl.sum(tl.reshape(dz * (shortcut.to(tl.float32) * vectors[4] - vectors[5]), SHAPE), 1),)
+    return sums
 
 
 @jit
 def _load_partial(
-    sums: tl.tensor,
-    row: tl.tensor,
-    item: Item,
-    partials: tl.tensor,
-    layout: MomentsLayout,
-    axes: tl.tuple,
-    output: Output,
+    sums: tl.tuple, row: tl.tensor, item: Item, tensors: Tensors, layout: MomentsLayout, axes: tl.tuple, output: Output
 ) -> tl.tuple:
-    """Where a block's partial result lies, which of its rows exist, and its values: 0 on the first visit."""
+    """The offsets of a block's partial result, which of its rows exist, and its values: 0 on the first visit."""
     visit, partial = divide(item.pixel_tile, layout.partials, False)
     for a in tl.static_range(len(axes)):
         partial = partial * len(axes[a].phases) + item.residues[a]
-    rows = row + sm90.indices(sm90.for_memory(sums, False, output.vector))[0]
-    at, exists = partials + (2 * partial * layout.channels + item.group * output.rows + rows), rows < output.rows
-    return (
-        at,
-        exists,
-        (tl.load(at, exists & (visit > 0), 0.0), tl.load(at + layout.channels, exists & (visit > 0), 0.0)),
-    )
+    rows = row + sm90.indices(sm90.for_memory(sums[0], False, output.vector))[0]
+    at, exists = 2 * partial * layout.channels + item.group * output.rows + rows, rows < output.rows
+    values: tl.tuple = ()
+    for kind in tl.static_range(len(sums)):
+        first = tensors.moments if kind < 2 else tensors.sums.shortcut_partials
+        values += (tl.load(first + at + (layout.channels if kind > 0 else 0), exists & (visit > 0), 0.0),)
+    return at, exists, values
+
+
+@jit
+def _update_partial(partial: tl.tuple, sums: tl.tuple, tensors: Tensors, layout: MomentsLayout, output: Output) -> None:
+    at, exists, earlier = partial
+    totals: tl.tuple = ()
+    for kind in tl.static_range(len(sums)):
+        totals += (earlier[kind] + tl.sum(sm90.for_memory(sums[kind], False, output.vector), 1),)
+    for norm in tl.static_range(len(sums) - 1):
+        first = tensors.moments if norm == 0 else tensors.sums.shortcut_partials
+        tl.store(first + at, totals[0], exists)
+        tl.store(first + at + layout.channels, totals[1 + norm], exists)
+
+
+@jit
+def _added(sums: tl.tuple, more: tl.tuple) -> tl.tuple:
+    totals: tl.tuple = ()
+    for kind in tl.static_range(len(sums)):
+        totals += (sums[kind] + more[kind],)
+    return totals
 
 
 @jit
@@ -187,11 +212,8 @@ def store_and_gather(
             piece = sm90.for_memory(rounded[i], True, output.vector) if i > 0 else like
             found = _finish_piece(piece, loaded[i], vectors, tensors, output)
             if i % PIECES == 0:
-                sums, partial = found, _load_partial(found[0], row, item, tensors.moments, layout, axes, output)
+                sums, partial = found, _load_partial(found, row, item, tensors, layout, axes, output)
             else:
-                sums = sums[0] + found[0], sums[1] + found[1]
+                sums = _added(sums, found)
             if i % PIECES == PIECES - 1:
-                at, exists, earlier = partial
-                for kind in tl.static_range(2):
-                    total = earlier[kind] + tl.sum(sm90.for_memory(sums[kind], False, output.vector), 1)
-                    tl.store(at + kind * layout.channels, total, exists)
+                _update_partial(partial, sums, tensors, layout, output)
