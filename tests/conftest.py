@@ -133,7 +133,7 @@ def kernels(monkeypatch):
     """Calls run Triton kernels, in the interpreter if there is no GPU."""
     from support.helpers import KERNEL_DEVICE
 
-    for module in ("ops.conv.fused.selection", "framework.dispatch"):
+    for module in ("ops.conv.selection", "ops.conv.bias_gradient", "framework.dispatch"):
         monkeypatch.setattr(f"solvent.{module}.describe", lambda _: KERNEL_DEVICE)
 
 

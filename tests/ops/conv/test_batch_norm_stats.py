@@ -17,7 +17,8 @@ from solvent.core.options import Options
 from solvent.core.registry import parse_problem
 from solvent.errors import UsageError
 from solvent.kernels import sm90
-from solvent.ops.conv.fused import batch_norm_stats, selection
+from solvent.ops.conv import selection
+from solvent.ops.conv.fused import batch_norm_stats
 from solvent.ops.conv.fused.batch_norm import convolution_batch_norm
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import counterpart
 from solvent.runtime import language

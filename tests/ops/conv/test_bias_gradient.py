@@ -1,5 +1,7 @@
 """A layer's wgrad kernel sums its bias gradient too, where that is faster."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,8 @@ from solvent.core.heuristics.ranking import Ranker
 from solvent.core.options import Options, resolved
 from solvent.core.registry import parse_problem
 from solvent.framework import dispatch
-from solvent.ops.conv.bias_gradient import with_bias_gradient
+from solvent.ops.conv import bias_gradient
+from solvent.ops.conv.fused.batch_norm import convolution_batch_norm
 
 
 @pytest.fixture
@@ -25,7 +28,7 @@ def selected(kernels, monkeypatch):
         return selection.select(problem, *rest)
 
     monkeypatch.setattr(dispatch, "select", select)
-    monkeypatch.setattr(dispatch, "kernels_lead", lambda _: True)
+    monkeypatch.setattr(bias_gradient, "kernels_lead", lambda _: True)
     with solvent.options(solvers={"conv": False, "conv.depthwise": True, "conv.direct": True}):
         yield found
 
@@ -42,6 +45,17 @@ def test_one_problem_gives_both_gradients(selected):
 
     assert_close(gradients(solvent.functional), gradients(F), rtol=1e-4, atol=1e-4)
     assert selected == [("fwd", 1), ("bwd", 1), ("wrw", 2)]
+
+
+def test_a_layer_before_a_batch_norm(selected):
+    def gradients(function):
+        x, w, bias = given = operands()
+        return torch.autograd.grad(function(x, w, bias).relu().sum(), given)
+
+    fused = functools.partial(convolution_batch_norm, groups=8, running_mean=None, running_var=None, training=True)
+    expected = gradients(lambda *given: F.batch_norm(F.conv2d(*given, groups=8), None, None, training=True))
+    assert_close(gradients(fused), expected, rtol=1e-4, atol=1e-4)
+    assert selected.count(("wrw", 2)) == 1
 
 
 def test_both_gradients_can_be_differentiated(selected):
@@ -62,9 +76,10 @@ def test_both_gradients_can_be_differentiated(selected):
     ],
 )
 def test_what_an_h100_does(line, family, monkeypatch):
-    monkeypatch.setattr(dispatch, "describe", lambda _: H100)
+    for module in dispatch, bias_gradient:
+        monkeypatch.setattr(module, "describe", lambda _: H100)
     settings = resolved(Options(switches=(("vendor", True),)))
-    fused = with_bias_gradient(parse_problem(line), torch.device("cuda"), settings)
+    fused = bias_gradient.with_bias_gradient(parse_problem(line), torch.device("cuda"), settings)
     assert (fused and Ranker(fused, H100, settings).ranking()[0].solution.solver.family) == family
 
 

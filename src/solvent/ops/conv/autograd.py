@@ -97,6 +97,15 @@ class ConvLayer:
             return lambda inputs: (inputs[0].new_zeros(shape),), True
         return self._runner(self.problem(direction, operands, **epilogue), operands[0].device)
 
+    def bind_with_bias(self, x: Tensor, dy: Tensor) -> tuple[Run, bool] | None:
+        """Like `bind` for wgrad, with the bias gradient as a second output. None where that does not pay."""
+        if has_no_work(x) or has_no_work(dy):
+            return None
+        plain = self.problem(BACKWARD_WEIGHTS, (x, dy))
+        assert isinstance(plain, ConvProblem)
+        fused = with_bias_gradient(plain, dy.device, self.settings)
+        return self._runner(fused, dy.device) if fused else None
+
     def _runner(self, problem: ConvProblem | BiasProblem, device: torch.device) -> tuple[Run, bool]:
         return self.with_pytorchs_strides(problem, *runner(problem, device, self.settings))
 
@@ -142,16 +151,11 @@ class ConvLayer:
     ) -> tuple[Callable[..., Gradients], bool] | None:
         """Resolves `gradients` so that the wgrad kernel sums the bias gradient too. None where that does not pay."""
         dy, x, _ = tensors
-        if has_no_work(dy) or has_no_work(x):
-            return None
         check_has_memory("a gradient", dy)
-        plain = self.problem(BACKWARD_WEIGHTS, (x, dy))
-        assert isinstance(plain, ConvProblem)
-        if not (fused := with_bias_gradient(plain, dy.device, self.settings)):
+        if not (bound := self.bind_with_bias(x, dy)):
             return None
-        others = tuple(name for name in wanted if name not in ("b", "bias"))
+        (wgrad, may_cache), others = bound, tuple(name for name in wanted if name not in ("b", "bias"))
         dgrad, cacheable = self.resolve_gradients(tensors, (FORWARD, others), self.settings)
-        wgrad, may_cache = self._runner(fused, dy.device)
 
         def run(dy: Tensor, x: Tensor, w: Any) -> Gradients:
             found = dgrad(dy, x, w)

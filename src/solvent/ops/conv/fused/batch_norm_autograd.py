@@ -104,16 +104,18 @@ class Training:
         is_copied, gathering = added is not None and TensorSpec.of(added) != residual, None
         if input_kind and isinstance(conv := self.layer.problem(BACKWARD_DATA, (z, w), residual=residual), ConvProblem):
             gathering = bind_gathering(conv, input_kind, x, tensors[linked], settings)
+        both = self.layer.bind_with_bias(x, z) if needs[1] and needs[2] else None
         bound = [
             (gathering or self.layer.bind(BACKWARD_DATA, (z, w), residual=residual)) if needs[0] else (None, True),
-            self.layer.bind(BACKWARD_WEIGHTS, (x, z)) if needs[1] else (None, True),
-            self.layer.bind(BIAS, (z,)) if needs[2] else (None, True),
+            (both or self.layer.bind(BACKWARD_WEIGHTS, (x, z))) if needs[1] else (None, True),
+            self.layer.bind(BIAS, (z,)) if needs[2] and not both else (None, True),
         ]
         dgrad, wgrad, bias_grad = (run for run, _ in bound)
 
         def convolution(dz: Any, added: Any, x: Tensor, w: Tensor, of_norm: Tensors, link: Any) -> tuple[Any, ...]:
             # Dgrad comes last, so that L2 holds some of its result for the next node.
-            others = wgrad((x, dz))[0] if wgrad else None, bias_grad((dz,))[0] if bias_grad else None
+            dw, *dbias = wgrad((x, dz)) if wgrad else (None,)
+            others = dw, *(dbias or (bias_grad((dz,)) if bias_grad else (None,)))
             if not dgrad:
                 return None, *others
             if is_copied:

@@ -15,8 +15,8 @@ from solvent.framework.binding import picker
 from solvent.framework.dispatch import runner
 from solvent.ops.batch_norm.problem import INFERENCE, RESIDUAL_NORM, SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import ConvLayer
-from solvent.ops.conv.fused.selection import is_available, loses_at_most, runner_if
 from solvent.ops.conv.problem import FORWARD, RUNNING, ConvProblem, StatisticsProblem
+from solvent.ops.conv.selection import is_available, loses_at_most, runner_if
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import SOLVER, StatisticsInstance, counterpart, why_not_gathering
 from solvent.runtime.device import Device
 

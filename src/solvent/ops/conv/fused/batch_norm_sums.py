@@ -21,8 +21,8 @@ from solvent.framework.named_problem import Given
 from solvent.ops.batch_norm.arguments import problem_of
 from solvent.ops.batch_norm.problem import APPLY, BACKWARD
 from solvent.ops.conv.fused.batch_norm_links import LINKED, SHORTCUT, NormKind
-from solvent.ops.conv.fused.selection import is_available, loses_at_most, runner_if
 from solvent.ops.conv.problem import ConvProblem
+from solvent.ops.conv.selection import is_available, loses_at_most, runner_if
 from solvent.ops.conv.solvers.sm90.sums import PLAIN, SOLVER, can_gather
 from solvent.ops.conv.sums_problem import SumsProblem
 from solvent.runtime.device import Device

@@ -14,9 +14,9 @@ from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import NotApplicableError
 from solvent.framework.arguments import check_floats
-from solvent.ops.conv.fused.selection import loses_at_most
 from solvent.ops.conv.problem import ZEROS, ConvProblem
 from solvent.ops.conv.prologue import VECTORS, Prologue
+from solvent.ops.conv.selection import loses_at_most
 from solvent.ops.conv.solvers.sm90.solver import HopperSolver
 from solvent.runtime.device import Device
 

@@ -1,4 +1,4 @@
-"""Selects a solution for a convolution whose epilogue also makes a pass of a norm, where that is faster."""
+"""Selects a solution for a convolution whose kernel also makes a neighbouring pass, where that is faster."""
 
 from __future__ import annotations
 
@@ -57,6 +57,14 @@ def choice_if(pays: Pays[P], plain: Plain, problem: P, device: Device, settings:
     return choice
 
 
+def at_first_sizes(problem: P) -> P | None:
+    """A traced problem with the sizes of the call that is being captured. None if one depends on a tensor's values."""
+    text, symbols = payload.encode_problem(problem)
+    if None in (sizes := [symbol.node.hint for symbol in symbols]):
+        return None
+    return payload.decode_problem(text, sizes, {problem.direction: type(problem)}) if sizes else problem  # type: ignore[return-value]
+
+
 def runner_if(
     pays: Pays[P], plain: Plain, problem: P, device: torch.device, settings: Options
 ) -> tuple[Run, bool] | None:
@@ -64,10 +72,8 @@ def runner_if(
     if not is_traced():
         choice = choice_if(pays, plain, problem, describe(device), settings)
         return (choice.run, choice.cacheable) if choice else None
-    text, symbols = payload.encode_problem(problem)
-    if None in (sizes := [symbol.node.hint for symbol in symbols]):
+    if not (first := at_first_sizes(problem)):
         return None
-    first: Any = payload.decode_problem(text, sizes, {problem.direction: type(problem)}) if sizes else problem
     with no_dispatch_modes():
         is_worth = pays(first, describe(device), resolved(settings))
     return runner(problem, device, settings) if is_worth else None
