@@ -138,6 +138,16 @@ def test_a_pixel_that_is_not_finite_reaches_the_same_results(value):
     assert_close(ours.nan_to_num(9, 9, 9), theirs.nan_to_num(9, 9, 9))
 
 
+@pytest.mark.usefixtures("folds", "graphs")
+@pytest.mark.parametrize("entry", ENTRIES.values(), ids=list(ENTRIES))
+def test_fp16_taps_whose_sum_overflows_are_not_folded(entry):
+    torch.compiler.reset()
+    theirs, x = net(CASES["module"][0], torch.float16), image(dtype=torch.float16) / 1000
+    nn.init.constant_(theirs.conv.weight, 30000)
+    with torch.no_grad():
+        assert_close(entry(copy.deepcopy(theirs))(x), theirs(x), atol=0.5, rtol=2e-3)
+
+
 def _pyramid(m, x):
     top = m.lateral(x[..., :2])
     return m.conv(m.lateral(x) + F.interpolate(top.float(), x.shape[2:]))
