@@ -27,6 +27,12 @@ def _into_a_residual_with_a_view(m, x):
     return view * 1
 
 
+def _mean_of_blocks(m, x):
+    total = x.sin()
+    total += m.conv(x) + x
+    return F.leaky_relu(total / 2, 0.1) * 1.5
+
+
 def _embedding_after_the_convolution(m, x):
     y = m.conv(x)
     return y + F.linear(F.silu(x.mean((2, 3))), m.other.weight.flatten(1))[:, :, None, None]
@@ -41,6 +47,7 @@ CASES = {
     "residual removed": (lambda m, x: torch.sub(m.conv(x), x, alpha=2), "conv2d + sub"),
     "nested": (lambda m, x: (m.conv(x) * 0.2 + x) * 0.2 + x.sin(), "conv2d + mul + add + mul"),
     "no residual": (lambda m, x: F.leaky_relu(m.conv(x) / -3 * 2) * 1.5, "conv2d + div + mul + leaky_relu"),
+    "mean of blocks": (_mean_of_blocks, "conv2d + add + div + leaky_relu:0.1"),
     "in place": (_in_place, "conv2d + mul + add + div"),
     "into the residual": (_into_the_residual, "conv2d + mul + add"),
     "into a residual with a view": (_into_a_residual_with_a_view, "conv2d"),

@@ -53,14 +53,17 @@ class FusedStep(ConvStep, node="SolventFusedConvolution"):
     def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[Any]) -> Gradients:
         (alpha, beta), a, b = scalars, given.get("a"), given.get("b")
         dz = self._times_slope(given["dy"], given, scalars)
+        scaled = _times(dz, alpha)
         if alpha == 1 or (a is None and b is None):
             found = self.layer.gradients(self.direction, wanted, dz, a, b)
         else:  # alpha does not scale the bias
             operands = tuple(name for name in wanted if name != "bias")
-            found = self.layer.gradients(self.direction, operands, dz * alpha, a, b)
+            found = self.layer.gradients(self.direction, operands, scaled, a, b)
             if "bias" in wanted:
                 found = {**found, **self.layer.gradients(self.direction, ("bias",), dz, None, None)}
-        return {**found, "dresidual": _times(dz, beta)} if "residual" in wanted else found
+        if "residual" not in wanted:
+            return found
+        return {**found, "dresidual": scaled if beta == alpha else _times(dz, beta)}
 
     def tangent(self, given: Given, scalars: Sequence[Any]) -> Tensor:
         alpha, beta = scalars

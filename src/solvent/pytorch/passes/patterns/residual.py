@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import functools
 import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from solvent.framework.fusion_patterns import Kind, Trait
 from solvent.pytorch.passes.conversions import pytorchs_layout
-from solvent.pytorch.passes.effects import Usage, effects, example, strides_of, tensor_of
+from solvent.pytorch.passes.effects import (
+    Usage,
+    can_move_to,
+    effects,
+    example,
+    insert_call,
+    merge,
+    set_effects,
+    strides_of,
+    tensor_of,
+)
 from solvent.pytorch.passes.operators import Before, GraphOperator
+from solvent.pytorch.passes.patterns.activation import ACTIVATION_PATTERNS
+from solvent.pytorch.passes.routing import CONVOLUTIONS
 
 ADDITIONS = operator.add, operator.iadd, torch.add, "add", "add_"
 SUBTRACTIONS = operator.sub, operator.isub, torch.sub, "sub", "sub_"
@@ -70,4 +83,34 @@ def _scale(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
     return GraphOperator(Kind.SCALE, node, x, factor, operator.mul, name=name)
 
 
+def _add_residuals_first(graph: Graph, for_inductor: bool) -> None:
+    """Turns `(conv + a) + b` into `conv + (a + b)`, so that the epilogue reaches what follows the sum.
+
+    HiFi-GAN ends each stage that way. Inductor would give all that follows the first sum one kernel in any case.
+    """
+    usage = Usage(graph)
+    for layer in () if for_inductor else [node for node in graph.nodes if node.target in CONVOLUTIONS]:
+        nodes = [layer]
+        while len(nodes) < 4 and len(nodes[-1].users) == 1:
+            nodes += nodes[-1].users
+        if len(nodes) < 4 or not _is_plain_sum(nodes[1], usage) or not _is_plain_sum(nodes[2], usage):
+            continue
+        _, first, second, following = nodes
+        is_scale = following.target in (*MULTIPLICATIONS, *DIVISIONS) and any(map(_is_factor, following.args))
+        if (is_scale or following.target in ACTIVATION_PATTERNS) and can_move_to([first], second):
+            residuals = tuple(each for node in (first, second) for each in node.all_input_nodes if each not in nodes)
+            total = insert_call(operator.add, residuals, example(second), before=second)
+            set_effects(total, replace(effects(total), operators=effects(second).operators))
+            merge([first, second], operator.add, (layer, total))
+
+
+def _is_plain_sum(node: Node, usage: Usage) -> bool:
+    """Whether the call adds two tensors that are like its result."""
+    tensors = [tensor_of(each) for each in (node, *node.args)]
+    if node.target not in ADDITIONS or node.kwargs or len(node.all_input_nodes) != 2 or not usage.may_copy(node):
+        return False
+    return len({each is None or (str(each.shape), strides_of(each), each.dtype) for each in tensors}) == 1
+
+
+SPELLINGS = (_add_residuals_first,)
 READERS = dict.fromkeys((*ADDITIONS, *SUBTRACTIONS), _residual) | dict.fromkeys((*MULTIPLICATIONS, *DIVISIONS), _scale)
