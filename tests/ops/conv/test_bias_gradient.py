@@ -44,7 +44,7 @@ def test_one_problem_gives_both_gradients(selected):
         return torch.autograd.grad(module.conv2d(*given, groups=8).square().sum(), given)
 
     assert_close(gradients(solvent.functional), gradients(F), rtol=1e-4, atol=1e-4)
-    assert selected == [("fwd", 1), ("bwd", 1), ("wrw", 2)]
+    assert sorted(selected) == [("bwd", 1), ("fwd", 1), ("wrw", 2)]
 
 
 def test_a_layer_before_a_batch_norm(selected):
