@@ -146,7 +146,7 @@ def _suits(first: GraphOperator, match: _Match) -> bool:
 def _problem(joined: Sequence[GraphOperator], pad: GraphOperator | None, match: _Match) -> ConvProblem:
     """The call's problem, as far as its time depends on it, once the layout pass has moved it to channels last."""
     x, layer = example(joined[0].x), {"convolution": _values(match.anchor.argument)}
-    weight, _, *sizes = ((pad and padding.fold(x, _values(pad.argument), layer)) or layer)["convolution"]
+    weight, bias, *sizes = ((pad and padding.fold(x, _values(pad.argument), layer)) or layer)["convolution"]
     found = geometry(shape_of(x), shape_of(weight), None, *sizes)
     specs = (TensorSpec.dense(shape, x.dtype, channels_last=True) for shape in (found.x, found.w, found.y))
     samples = 1 if joined[0].kind is Kind.BATCH_NORM else shape_of(x)[0]
@@ -154,7 +154,8 @@ def _problem(joined: Sequence[GraphOperator], pad: GraphOperator | None, match: 
     activation = Activation.parse(joined[-1].argument) if joined[-1].kind is Kind.ACTIVATION else None
     direction, windows = BACKWARD_DATA if found.transposed else FORWARD, (found.stride, found.padding, found.dilation)
     changes = prologue.Prologue(scale=scale, activation=activation)
-    return ConvProblem(direction, *specs, *windows, found.groups, prologue=changes)  # type: ignore[arg-type,misc]
+    bias = None if bias is None else TensorSpec.dense(shape_of(bias), x.dtype)
+    return ConvProblem(direction, *specs, *windows, found.groups, bias, prologue=changes)  # type: ignore[arg-type,misc]
 
 
 READERS = dict.fromkeys(MULTIPLICATIONS, _gate) | dict.fromkeys(PAD_FUNCTIONS, _edges)
