@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from support.helpers import H100, random
 from support.small_models import assert_alike, image, net, operations, pair
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from solvent.core.options import Options
 from solvent.core.registry import parse_problem
-from solvent.ops.conv.fused.prologue import pays
+from solvent.ops.conv.fused.activation import fuse
+from solvent.ops.conv.fused.prologue import SourceChanges, pays
 from solvent.pytorch.passes import fused_ops
 from solvent.pytorch.passes.patterns import prologue
 from solvent.runtime import device, language
@@ -148,3 +150,28 @@ def test_where_a_prologue_pays(layer, expected):
     problem = parse_problem(f"conv fwd fp16 {layer}")
     assert pays(problem, H100, Options()) == expected
     assert not pays(problem, device.target("sm_80"), Options())
+
+
+@pytest.mark.usefixtures("strict")
+@torch.no_grad()
+def test_autocast_rounds_after_the_prologue():
+    """The first norm's input is in fp32, which autocast would round before its mean is taken off."""
+    ours, theirs = pair(net(lambda m, x: m.other(F.silu(m.gn(m.conv(m.gn(x + 1000)))))).float())
+    with torch.autocast(image().device.type, torch.bfloat16):
+        assert operations(ours, image(torch.float32)) == ["group_norm", "conv2d", "group_norm + silu + conv2d"]
+        y = ours(image(torch.float32))
+    assert_close(y.float(), theirs(image(torch.float32)), rtol=0.03, atol=0.03)
+
+
+def test_a_recorded_prologue_can_be_differentiated():
+    def fused(x, weight, scale):
+        source = SourceChanges(scale=scale, activation="silu", padding_mode="reflect")
+        return fuse((x, weight, None, None), (1, 1, 1, False, 0, 1), "relu", source=source)
+
+    def plain(x, weight, scale):
+        return F.conv2d(F.pad(F.silu(x * scale[..., None, None]), (1, 1, 1, 1), "reflect"), weight).relu()
+
+    tensors = image(), random(5, 4, 3, 3, dtype=torch.float64), random(3, 4, dtype=torch.float64)
+    recorded = make_fx(fused, tracing_mode="fake")(*tensors)
+    leaves = [each.requires_grad_() for each in tensors]
+    assert_close(*(torch.autograd.grad(run(*leaves).square().sum(), leaves) for run in (recorded, plain)))
