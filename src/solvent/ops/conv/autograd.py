@@ -6,7 +6,7 @@ are the other two. So one kind of autograd node serves all of them, to any order
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -25,12 +25,22 @@ from solvent.framework.dispatch import Run, dispatch, runner
 from solvent.framework.named_problem import Given
 from solvent.ops.conv.arguments import Geometry, wants_channels_last
 from solvent.ops.conv.bias_gradient import with_bias_gradient
-from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD, BiasProblem, ConvProblem
+from solvent.ops.conv.problem import (
+    BACKWARD_DATA,
+    BACKWARD_WEIGHTS,
+    BIAS,
+    FORWARD,
+    MAX_SOURCES,
+    BiasProblem,
+    ConvProblem,
+)
 from solvent.runtime.precision import convolution_modes
 from solvent.runtime.torch_internals import detect_fake_mode
 
 OPERANDS = ("a", "b", "bias")
 """A direction's tensors, in the order of its problem's inputs."""
+SOURCE_NAMES = ("a", *(f"a{i}" for i in range(1, MAX_SOURCES)))
+"""The tensors whose concatenation is the first operand."""
 _ADJOINTS: dict[str, dict[str, tuple[str, ...]]] = {
     FORWARD: {"a": (BACKWARD_DATA, "dy", "b"), "b": (BACKWARD_WEIGHTS, "a", "dy"), "bias": (BIAS, "dy")},
     BACKWARD_DATA: {"a": (FORWARD, "dy", "b"), "b": (BACKWARD_WEIGHTS, "dy", "a"), "bias": (BIAS, "dy")},
@@ -81,6 +91,8 @@ class ConvLayer:
         a, *others = map(TensorSpec.of, operands)
         if direction == BIAS:
             return BiasProblem(a, deterministic)
+        if "sources" in epilogue:
+            a = TensorSpec.dense(self.geometry.x, a.dtype, self.channels_last)
         b, bias = others[0], others[1] if len(others) > 1 else None
         out = TensorSpec.dense(self.result_shape(direction), a.dtype, self.gives_channels_last(direction))
         tensors = {FORWARD: (a, b, out), BACKWARD_DATA: (out, b, a), BACKWARD_WEIGHTS: (a, out, b)}[direction]
@@ -176,6 +188,12 @@ class ConvLayer:
         return ConvStep(self, direction, dict(zip(OPERANDS, operands, strict=False))).resolved()
 
 
+def input_names(tensors: Iterable[tuple[str, Any]]) -> list[str]:
+    """The names of a call's present tensors, in the order of its problem's inputs. Further sources follow the first."""
+    first, *rest = (name for name, tensor in tensors if tensor is not None)
+    return [first, *sorted(rest, key=lambda name: name not in SOURCE_NAMES)]
+
+
 class ConvStep(Differentiable, node="SolventConvolution"):
     """One direction of a layer, bound to the shapes, strides and alignment of its tensors."""
 
@@ -196,7 +214,7 @@ class ConvStep(Differentiable, node="SolventConvolution"):
         """
         results = ("y", *self.constants) if measuring else ("y",)
         self.layer, self.direction = layer, direction
-        inputs = [name for name, tensor in tensors.items() if tensor is not None]
+        inputs = input_names(tensors.items())
         super().__init__(
             *(measuring or layer.bind(direction, [tensors.get(name) for name in OPERANDS], **epilogue)),
             names=tuple(tensors),

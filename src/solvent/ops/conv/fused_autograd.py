@@ -12,7 +12,7 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.autograd import Gradients
 from solvent.framework.dispatch import Run
 from solvent.framework.named_problem import Given
-from solvent.ops.conv.autograd import OPERANDS, ConvLayer, ConvStep
+from solvent.ops.conv.autograd import OPERANDS, SOURCE_NAMES, ConvLayer, ConvStep
 from solvent.ops.conv.prologue import VECTORS
 from solvent.runtime.dtypes import acc_dtype
 
@@ -39,7 +39,7 @@ class FusedStep(ConvStep, node="SolventFusedConvolution"):
         `measure` may return what also gathers a norm's statistics.
         """
         self._activation, self._recompute = activation, recompute
-        given = dict(zip((*_TENSORS, *VECTORS), tensors, strict=False))
+        given = dict(zip((*_TENSORS, *VECTORS, *SOURCE_NAMES[1:]), tensors, strict=False))
         residual = None if given["residual"] is None else TensorSpec.of(given["residual"])
         epilogue = {"residual": residual, "activation": activation, "scaled": scaled}
         measured = measure(epilogue | source) if measure else None
@@ -55,15 +55,18 @@ class FusedStep(ConvStep, node="SolventFusedConvolution"):
         dz = self._times_slope(given["dy"], given, scalars)
         scaled = _times(dz, alpha)
         if alpha == 1 or (a is None and b is None):
-            found = self.layer.gradients(self.direction, wanted, dz, a, b)
+            found = self._layer_gradients(wanted, dz, given)
         else:  # alpha does not scale the bias
             operands = tuple(name for name in wanted if name != "bias")
-            found = self.layer.gradients(self.direction, operands, scaled, a, b)
+            found = self._layer_gradients(operands, scaled, given)
             if "bias" in wanted:
                 found = {**found, **self.layer.gradients(self.direction, ("bias",), dz, None, None)}
         if "residual" not in wanted:
             return found
         return {**found, "dresidual": scaled if beta == alpha else _times(dz, beta)}
+
+    def _layer_gradients(self, wanted: tuple[str, ...], dz: Tensor, given: Given) -> Gradients:
+        return self.layer.gradients(self.direction, wanted, dz, given.get("a"), given.get("b"))
 
     def tangent(self, given: Given, scalars: Sequence[Any]) -> Tensor:
         alpha, beta = scalars

@@ -24,6 +24,8 @@ ZEROS, REFLECT, REPLICATE = "zeros", "reflect", "replicate"
 PROLOGUE, PADDING_MODE, SOURCES = "prologue", "padding mode", "concatenation"
 BIAS_GRADIENT = "bias gradient"
 """The `features` of a problem."""
+MAX_SOURCES = 20
+"""A source's TMA descriptor takes 128 of the 4,096 bytes that a kernel's parameters may have."""
 RUNNING = ("running_mean", "running_var")
 _RESULT = {FORWARD: "y", BACKWARD_DATA: "x", BACKWARD_WEIGHTS: "w"}
 """The field that each direction computes."""
@@ -142,8 +144,8 @@ class ConvProblem(NamedProblem):
         dim, shape = self.cat_dim, self.x.shape
         if not self.sources and dim == 1:
             return
-        if self.direction != FORWARD or len(self.sources) < 2 or not 1 <= dim < len(shape):
-            raise UsageError("sources= takes two or more tensors of a fwd problem, and cat_dim= a dimension from 1 on")
+        if self.direction != FORWARD or not 2 <= len(self.sources) <= MAX_SOURCES or not 1 <= dim < len(shape):
+            raise UsageError(f"sources= takes 2 to {MAX_SOURCES} tensors in fwd, and cat_dim= a dimension from 1 on")
         if concatenated_shape([spec.shape for spec in self.sources], dim) != shape or not self.x.is_packed:
             raise UsageError(f"x={self.x} must be packed, and the concatenation of the sources")
         self.set(x=replace(self.x, alignment=FULL_ALIGNMENT))

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from solvent.framework.memory_format import cat_channels_last
 from solvent.pytorch.passes import layout_costs
@@ -26,7 +27,15 @@ from solvent.pytorch.passes.conversions import (
 )
 from solvent.pytorch.passes.effects import Usage, arguments_of, effects, example, insert_on, is_call, name_of, tensor_of
 from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedOp
-from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, images_of, pinned_storages, role_of
+from solvent.pytorch.passes.layout_roles import (
+    CONCATENATION,
+    RESHAPES,
+    Role,
+    has_one_layout,
+    images_of,
+    pinned_storages,
+    role_of,
+)
 from solvent.pytorch.passes.layout_views import Views
 
 _READS_STORAGE = "as_strided", "as_strided_scatter", "storage_offset", "data_ptr", "untyped_storage"
@@ -118,9 +127,7 @@ class _Rewriter:
                 layout = _last(image, node.target.dtype if is_operand else None)  # type: ignore[union-attr]
                 converted = self._convert(image, node, True, layout)
                 if isinstance(node.target, FusedOp):  # the image may be the weight too, which keeps its layout
-                    node.args = tuple(converted if each is image else each for each in node.args)
-                    if is_residual:
-                        node.update_kwarg("residual", converted)
+                    _replace_image(node, image, converted)
                 else:
                     node.replace_input_with(image, converted)
         self._changed.add(node)
@@ -168,6 +175,12 @@ class _Rewriter:
         if (value, is_last) not in self._copies:
             self._copies[value, is_last] = insert_on(layout, value, before=user)
         return self._copies[value, is_last]
+
+
+def _replace_image(node: Node, image: Node, converted: Node) -> None:
+    images = {key: node.kwargs[key] for key in ("residual", CONCATENATION) if key in node.kwargs}
+    node.args, images = map_arg((node.args, images), lambda each: converted if each is image else each)
+    node.kwargs = {**node.kwargs, **images}
 
 
 def _keep_channels_last(node: Node) -> None:

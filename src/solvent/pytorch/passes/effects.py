@@ -61,6 +61,11 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple([size if type(size) is int else size.node.hint or 0 for size in tensor.shape])  # type: ignore[attr-defined]
 
 
+def bytes_of(value: Any) -> int:
+    """The size of a tensor, or of a call's several results."""
+    return sum(math.prod(shape_of(tensor)) * tensor.dtype.itemsize for tensor in tree_leaves(value))
+
+
 def strides_of(tensor: Tensor) -> tuple[int, ...]:
     """The strides that the real tensor will have, which `annotation` corrects where the fake tensor's differ."""
     if corrected := vars(tensor).get("solvent_strides"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -10,9 +9,9 @@ import torch
 from torch.fx import Node
 
 from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
-from solvent.pytorch.passes.effects import example, name_of, shape_of, strides_of, tensor_of
+from solvent.pytorch.passes.effects import bytes_of, example, name_of, shape_of, strides_of, tensor_of
 from solvent.pytorch.passes.fused_ops import FusedConvolution
-from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, images_of, is_image
+from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, images_of, is_image, sources_of
 from solvent.pytorch.passes.layout_views import Views
 from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
@@ -31,10 +30,6 @@ def gains_from_channels_last(device: torch.device, dtype: torch.dtype) -> bool:
     return uses_tensor_cores and describe(device).capability >= 80
 
 
-def _bytes(node: Node) -> int:
-    return sum(math.prod(shape_of(tensor)) * tensor.dtype.itemsize for tensor in tree_leaves(example(node)))
-
-
 def _nanoseconds(passes: float, size: int, directions: int) -> int:
     return round(1e9 * directions * (LAUNCH_SECONDS + passes * size / BYTES_PER_SECOND))
 
@@ -43,7 +38,7 @@ def _gain(node: Node) -> int:
     y = example(node)
     if not isinstance(node.target, FusedConvolution) or not gains_from_channels_last(y.device, node.target.dtype):
         return 0
-    sizes = [_bytes(each) for each in (node.all_input_nodes[0], node) if not has_one_layout(example(each))]
+    sizes = [bytes_of(example(each)) for each in (*sources_of(node), node) if not has_one_layout(example(each))]
     return _nanoseconds(_GAIN, sum(sizes), 3 if y.requires_grad else 1) if sizes else 0
 
 
@@ -52,7 +47,7 @@ def _copy_cost(node: Node, passes: float) -> int:
     first = tree_leaves(example(node))[0]
     if has_one_layout(first) or strides_of(first)[1] == 1:
         return 0
-    return _nanoseconds(passes, _bytes(node), 1 + first.requires_grad)
+    return _nanoseconds(passes, bytes_of(example(node)), 1 + first.requires_grad)
 
 
 def _wants_pytorchs_layout(user: Node, role: Role, value: Node) -> bool:

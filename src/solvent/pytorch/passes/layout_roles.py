@@ -6,11 +6,13 @@ import enum
 import math
 import operator
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
+from solvent.framework.fusion_patterns import Kind
 from solvent.pytorch.passes.conversions import is_dense
 from solvent.pytorch.passes.effects import Usage, effects, example, is_call, name_of, shape_of, tensor_of
 from solvent.pytorch.passes.fused_ops import FusedOp
@@ -30,6 +32,7 @@ class Role(enum.Enum):
     """The call must get PyTorch's strides. So must every call that is not known here."""
 
 
+CONCATENATION = f"input_{Kind.CONCATENATION}"
 _POOLS = {f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in (2, 3)}
 _PROPAGATING = {*_POOLS, "cat", "concat", "pad", "interpolate", "contiguous", "batch_norm", "prelu"}
 _CHANNEL_DROPOUTS = F.dropout1d, F.dropout2d, F.dropout3d
@@ -57,10 +60,16 @@ def has_one_layout(tensor: torch.Tensor) -> bool:
     return shape[1] == 1 or math.prod(shape[2:]) == 1
 
 
+def sources_of(node: Node) -> list[Any]:
+    """A fused call's input, and the tensors that it concatenates to that."""
+    concatenation: Any = node.kwargs.get(CONCATENATION, [()])
+    return [*node.args, *concatenation[0]]
+
+
 def images_of(node: Node) -> list[Node]:
     """The inputs whose layout the call propagates. An input of lower rank, which only broadcasts, does not count."""
     if isinstance(node.target, FusedOp):
-        given = [each for each in (*node.args, node.kwargs.get("residual")) if isinstance(each, Node)]
+        given = [each for each in (*sources_of(node), node.kwargs.get("residual")) if isinstance(each, Node)]
     else:
         given = node.all_input_nodes
     rank = tree_leaves(example(node))[0].dim()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,9 +15,15 @@ from solvent.pytorch.passes.fused_ops import with_height
 class PendingSource(NamedTuple):
     """The changes to the call's input. A group norm's statistics are added once that input is known."""
 
-    changes: SourceChanges
+    changes: SourceChanges = SourceChanges()
     groups: int | None = None
     eps: float = 0.0
+
+    def changing(self, **changes: Any) -> PendingSource:
+        return self._replace(changes=self.changes._replace(**changes))
+
+    def with_height(self) -> PendingSource:
+        return self.changing(others=tuple(map(with_height, self.changes.others)))
 
     def of(self, x: Tensor, statistics: Sequence[Tensor] | None = None) -> SourceChanges:
         """`statistics` are those that x's producer has gathered, if any."""

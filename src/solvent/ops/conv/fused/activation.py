@@ -18,11 +18,11 @@ from solvent.errors import UsageError
 from solvent.framework.arguments import check_broadcasts, check_tensors, real
 from solvent.framework.autocast import activated, autocast
 from solvent.framework.dispatch import dispatch, in_graph
-from solvent.ops.conv.arguments import geometry
-from solvent.ops.conv.autograd import ConvLayer, with_own_input
+from solvent.ops.conv.autograd import with_own_input
 from solvent.ops.conv.functional import Sizes
+from solvent.ops.conv.fused.concatenation import ConcatenatedStep
 from solvent.ops.conv.fused.group_norm_stats import GroupNorm, measuring
-from solvent.ops.conv.fused.prologue import SourceChanges, source_fields, split
+from solvent.ops.conv.fused.prologue import SourceChanges, joined, layer_of, source_fields, split
 from solvent.ops.conv.fused_autograd import FusedStep
 from solvent.runtime.dtypes import FLOAT_TYPES
 from solvent.runtime.torch_internals import is_any_autocast_enabled
@@ -107,7 +107,8 @@ def _resolve(
     (x, w, bias, residual, *vectors), (*sizes, name, scaled, channels_last, form, norm) = tensors, frozen(arguments)
     _check(x, w, bias, residual)
     activation = None if name is None else Activation.parse(name)
-    shapes = geometry(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
+    layer = layer_of((x, w, bias), sizes, source := joined(vectors, form), settings, channels_last)
+    shapes = layer.geometry
 
     def again(name: str | None, *given: Any, norm: GroupNorm | None = None) -> Tensor:
         changed = *sizes, name, scaled, channels_last, form, norm
@@ -130,9 +131,9 @@ def _resolve(
             return unfused, True
         if residual.shape != shapes.output:
             return broadcast, True
-    layer = ConvLayer.of(x, w, shapes, settings, channels_last)
     recompute = functools.partial(again, None) if recomputes else None
     measure = functools.partial(measuring, layer, (x, w, bias), norm) if norm else None
-    fields = source_fields(x, vectors, form) | {"measure": measure}
-    call, cacheable = FusedStep(layer, layer.direction, tensors, activation, scaled, recompute, **fields).resolved()
+    fields = source_fields(x, source) | {"measure": measure}
+    step = ConcatenatedStep if "sources" in fields else FusedStep
+    call, cacheable = step(layer, layer.direction, tensors, activation, scaled, recompute, **fields).resolved()
     return with_own_input(call, layer), cacheable

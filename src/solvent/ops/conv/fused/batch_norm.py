@@ -25,15 +25,14 @@ from solvent.framework.dispatch import dispatch, has_kernels, runner
 from solvent.ops.batch_norm import problem as batch_norm
 from solvent.ops.batch_norm.arguments import SCALARS, TENSORS, check, check_running, is_plain, problem_of
 from solvent.ops.batch_norm.functional import batch_norm_activation
-from solvent.ops.conv.arguments import geometry
-from solvent.ops.conv.autograd import ConvLayer, with_own_input
+from solvent.ops.conv.autograd import SOURCE_NAMES, ConvLayer, input_names, with_own_input
 from solvent.ops.conv.functional import Sizes, convolution
 from solvent.ops.conv.fused.activation import fuse
 from solvent.ops.conv.fused.batch_norm_autograd import Shortcut, Training, WithShortcut
 from solvent.ops.conv.fused.batch_norm_links import NO_LINKS, Links
 from solvent.ops.conv.fused.batch_norm_pool import pool_of, pooled
 from solvent.ops.conv.fused.batch_norm_stats import applying, measuring
-from solvent.ops.conv.fused.prologue import SourceChanges, source_fields, split
+from solvent.ops.conv.fused.prologue import SourceChanges, joined, layer_of, source_fields, split
 from solvent.ops.conv.problem import FORWARD, Norm
 from solvent.ops.conv.prologue import VECTORS
 from solvent.runtime.device import describe
@@ -98,11 +97,11 @@ def convolution_batch_norm(
         tensors = *operands, residual, scale, shift, running_mean, running_var
         if x is not input:
             links = links._replace(residual_grad=None, input_norm=None)
+    vectors, form = split(source)
     try:
-        may_fuse = not (is_differentiating(running_mean, running_var) if training else is_differentiating(*tensors))
+        may_fuse = not is_differentiating(*((running_mean, running_var) if training else tensors + vectors))
     except AttributeError:  # what is no tensor is left to the checks
         may_fuse = False
-    vectors, form = split(source)
     masks = links.output_norm is not None and torch.is_grad_enabled()
     extras = masks, links.deferred is not None, deferred and (*map(_type_of, deferred[:2]),), pooling
     arguments = *layer, channels_last, training, activation, may_fuse, narrows, extras, form
@@ -154,15 +153,21 @@ def _composed(
 
 
 def _problems(
-    tensors: Sequence[Any], sizes: Sequence[Any], channels_last: bool, training: bool, name: Any, settings: Options
+    tensors: Sequence[Any],
+    sizes: Sequence[Any],
+    source: SourceChanges | None,
+    channels_last: bool,
+    training: bool,
+    name: Any,
+    settings: Options,
 ) -> tuple[ConvLayer, batch_norm.BatchNormProblem] | tuple[None, None]:
     """The layer and the norm's problem that the two functions would run. None, or an error, if either does more."""
     x, w, bias, residual, scale, shift, mean, var = tensors
     check_floats({"input": x, "weight": w, "bias": bias, "residual": residual}, same_type=True)
     if x.is_meta or not (x.numel() and w.numel() and has_kernels(x.device)):
         return None, None
-    shapes = geometry(tuple(x.shape), tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
-    layer, shape = ConvLayer.of(x, w, shapes, settings, channels_last), shapes.output
+    layer = layer_of((x, w, bias), sizes, source, settings, channels_last)
+    shape = layer.geometry.output
     check({"input": x.new_empty(()).expand(shape), "weight": scale, "bias": shift, "mean": mean, "var": var})
     check_running(mean, var, are_needed=not training)
     z = torch.empty_strided(shape, layout_strides(shape, layer.channels_last), dtype=x.dtype, device="meta")
@@ -183,19 +188,19 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     *sizes, channels_last, training, name, may_fuse, narrows, wanted, form = frozen(arguments)
     extras = _Extras(*wanted)
     (x, w, bias, *others), vectors = tensors[:_OWN], tensors[_OWN:]
-    operands = x, w.to(x.dtype) if narrows else w, bias
+    operands, source = (x, w.to(x.dtype) if narrows else w, bias), joined(vectors, form)
 
     def composed(*given: Any) -> Tensor:
         *tensors, eps, momentum, _ = given
-        source = SourceChanges(*tensors[_OWN:], *form) if form else None
+        source = joined(tensors[_OWN:], form)
         return _composed(tensors[:_OWN], sizes, channels_last, training, name, eps, momentum, source)
 
     fallback = _declined if extras.are_required else composed
     try:
-        layer, norm = _problems((*operands, *others), sizes, channels_last, bool(training), name, settings)
+        layer, norm = _problems((*operands, *others), sizes, source, channels_last, bool(training), name, settings)
     except (UsageError, TypeError):  # the two functions have their own words for a mistake, and take more
         return fallback, True
-    if not (layer and norm and may_fuse) or (training and layer.geometry.transposed):
+    if not (layer and norm and may_fuse) or (training and (layer.geometry.transposed or source)):
         return fallback, True
     if training:
         call, cacheable = _training(layer, [tensor for tensor in operands if tensor is not None], norm, extras)
@@ -203,12 +208,11 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     if extras.are_required:
         return _declined, True
     assert norm.running
-    epilogue = {"residual": norm.residual, "activation": norm.activation, **source_fields(x, vectors, form)}
+    epilogue = {"residual": norm.residual, "activation": norm.activation, **source_fields(x, source)}
     layer = replace(layer, channels_last=norm.channels_last)
     run, cacheable = layer.bind(layer.direction, operands, norm=Norm(norm.scale, norm.bias, norm.running), **epilogue)
-    names = *_ARGUMENTS[:_OWN], *VECTORS[: len(vectors)], *_ARGUMENTS[_OWN:]
-    present = [name for name, tensor in zip(names, tensors, strict=False) if tensor is not None]
-    inputs = picker(names, (*present, "eps"))
+    names = *_ARGUMENTS[:_OWN], *(*VECTORS, *SOURCE_NAMES[1:])[: len(vectors)], *_ARGUMENTS[_OWN:]
+    inputs = picker(names, (*input_names(zip(names, tensors, strict=False)), "eps"))
     return lambda *given: run(inputs(given))[0], cacheable
 
 

@@ -14,15 +14,19 @@ from solvent.core.options import Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import NotApplicableError
 from solvent.framework.arguments import check_floats
-from solvent.ops.conv.problem import ZEROS, ConvProblem
+from solvent.framework.autocast import autocast
+from solvent.ops.conv.arguments import geometry
+from solvent.ops.conv.autograd import SOURCE_NAMES, ConvLayer
+from solvent.ops.conv.problem import ZEROS, ConvProblem, concatenated_shape
 from solvent.ops.conv.prologue import VECTORS, Prologue
 from solvent.ops.conv.selection import loses_at_most
 from solvent.ops.conv.solvers.sm90.solver import HopperSolver
 from solvent.runtime.device import Device
+from solvent.runtime.torch_internals import is_any_autocast_enabled
 
 
 class SourceChanges(NamedTuple):
-    """A `Prologue` with its tensors, and a padding mode. A call that has these must not be differentiated."""
+    """A `Prologue` with its tensors, a padding mode and a concatenation. Only the last can be differentiated."""
 
     mean: Tensor | None = None
     invstd: Tensor | None = None
@@ -32,22 +36,48 @@ class SourceChanges(NamedTuple):
     eps: float | None = None
     activation: str | None = None
     padding_mode: str = ZEROS
+    cat_dim: int = 1
+    others: tuple[Tensor, ...] = ()
+    """The sources that follow the call's input along `cat_dim`."""
 
 
 def split(changes: SourceChanges | None) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The vectors that a call adds to its tensors, and the form that it adds to its plain arguments."""
-    return (changes[: len(VECTORS)], changes[len(VECTORS) :]) if changes else ((), ())
+    """The vectors and sources that a call adds to its tensors, and the form that it adds to its plain arguments."""
+    if not changes:
+        return (), ()
+    others = map(autocast, changes.others) if is_any_autocast_enabled() else changes.others
+    return (*changes[: len(VECTORS)], *others), changes[len(VECTORS) : -1]
 
 
-def source_fields(x: Tensor, vectors: Sequence[Any], form: Sequence[Any]) -> dict[str, Any]:
-    """The problem's fields for the two parts that `split` gives."""
-    if not form:
+def joined(added: Sequence[Any], form: Sequence[Any]) -> SourceChanges | None:
+    """The inverse of `split`."""
+    return SourceChanges._make((*added[: len(VECTORS)], *form, tuple(added[len(VECTORS) :]))) if form else None
+
+
+def layer_of(
+    operands: Sequence[Any], sizes: Sequence[Any], source: SourceChanges | None, settings: Options, channels_last: bool
+) -> ConvLayer:
+    """The layer of a call's input, weight and bias. One that reads several sources is in channels last."""
+    (x, w, bias), shape = operands, tuple(operands[0].shape)
+    if source and source.others:
+        shape, channels_last = concatenated_shape([shape, *(t.shape for t in source.others)], source.cat_dim), True
+    shapes = geometry(shape, tuple(w.shape), None if bias is None else tuple(bias.shape), *sizes)
+    return ConvLayer.of(x, w, shapes, settings, channels_last)
+
+
+def source_fields(x: Tensor, source: SourceChanges | None) -> dict[str, Any]:
+    """The problem's fields for the changes to x."""
+    if not source:
         return {}
+    vectors, name = source[: len(VECTORS)], source.activation
     check_floats({"input": x} | dict(zip(VECTORS, vectors, strict=True)))
-    eps, name, padding_mode = form
     parts: list[Any] = [None if each is None else TensorSpec.of(each) for each in vectors]
-    parts += eps, name and Activation.parse(name)
-    return {"prologue": Prologue(*parts) if any(parts) else None, "padding_mode": padding_mode}
+    parts += source.eps, name and Activation.parse(name)
+    fields = {"prologue": Prologue(*parts) if any(parts) else None, "padding_mode": source.padding_mode}
+    if not source.others:
+        return fields
+    check_floats(dict(zip(SOURCE_NAMES, (x, *source.others), strict=False)), same_type=True)
+    return fields | {"sources": tuple(map(TensorSpec.of, (x, *source.others))), "cat_dim": source.cat_dim}
 
 
 @functools.lru_cache(256)

@@ -78,7 +78,7 @@ class ConvolutionBatchNorm(FusedConvolution):
     ) -> Tensor:
         """`links` are the fields of `Links`, which `residual_grad.py` adds."""
         if self._is_1d_in_channels_last(x):
-            others = batch_norm, with_height(residual), activation, source
+            others = batch_norm, with_height(residual), activation, source and source.with_height()
             return self._fused(with_height(x), layer_with_height(convolution), *others).squeeze(2)
         mean, var, scale, shift, training, momentum, eps = batch_norm
         y = convolution_batch_norm(

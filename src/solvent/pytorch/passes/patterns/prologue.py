@@ -23,7 +23,7 @@ from solvent.framework.dispatch import has_kernels
 from solvent.framework.fusion_patterns import Kind, Match, Trait
 from solvent.ops.conv import prologue
 from solvent.ops.conv.arguments import geometry
-from solvent.ops.conv.fused.prologue import SourceChanges, pays
+from solvent.ops.conv.fused.prologue import pays
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, REFLECT, REPLICATE, ConvProblem
 from solvent.pytorch.passes.effects import Usage, arguments_of, concrete, example, shape_of
 from solvent.pytorch.passes.operators import Before, GraphOperator, Prologue, is_supported, unpacking
@@ -45,8 +45,7 @@ _CALLS = (Kind.CONVOLUTION,), (Kind.CONVOLUTION, Kind.BATCH_NORM)
 def _with(x: Tensor, rest: dict[str, Any], **changes: Any) -> dict[str, Any] | None:
     if is_differentiating(x):  # in forward mode, which a graph's guards do not tell
         return None
-    pending = rest.get("source", PendingSource(SourceChanges()))
-    return rest | {"source": pending._replace(changes=pending.changes._replace(**changes))}
+    return rest | {"source": rest.get("source", PendingSource()).changing(**changes)}
 
 
 def _row(vector: Tensor | None) -> Tensor | None:

@@ -15,9 +15,6 @@ from solvent.ops.conv.solvers.common.packing import packed, packed_output, trans
 from solvent.runtime.device import Device
 from solvent.runtime.tensor_map import ALIGNMENT
 
-MAX_SOURCES = 20
-"""A source's TMA descriptor takes 128 of the 4,096 bytes that a kernel's parameters may have."""
-
 
 @dataclass(frozen=True, eq=False)
 class Staged:
@@ -120,9 +117,7 @@ def stage(problem: ConvProblem, device: Device) -> Staged | str:
     return _staged(problem, first, second, launches)
 
 
-def _stage_sources(problem: ConvProblem, device: Device) -> Staged | str:
-    if len(problem.sources) > MAX_SOURCES:
-        return f"reads at most {MAX_SOURCES} sources"
+def _stage_sources(problem: ConvProblem, device: Device) -> Staged:
     launches = Launches(problem, device)
     w, named = _weights(launches, problem), itertools.islice(problem.named_inputs.items(), len(problem.sources))
     sources = {name: spec if is_readable(spec) else copied(launches, name, spec) for name, spec in named}

@@ -1,0 +1,151 @@
+"""A convolution reads a concatenation from its sources."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.helpers import DEVICE, random
+from support.small_models import image, net, operations, outcome, pair
+from torch import nn
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+
+from solvent.pytorch.passes.patterns import concatenation
+from solvent.pytorch.report import dry_run_of
+
+pytestmark = pytest.mark.usefixtures("own_kernels", "always")
+
+
+@pytest.fixture(autouse=True)
+def _any_size_pays(monkeypatch):
+    monkeypatch.setattr(concatenation, "saves_time", lambda *_: True)
+
+
+def model_of(forward):
+    model = net(forward)
+    model.two, model.three = (nn.Conv2d(4 * n, 4, 3, padding=1).to(model.conv.weight) for n in (2, 3))
+    return model
+
+
+def sources_read(model, x=None):
+    """For each convolution of the forward pass, the number of its sources; 0 for a plain one."""
+    calls = dry_run_of(model, image() if x is None else x).calls
+    layers = [[ranked.solution.problem for ranked in call.chosen] for call in calls if call.is_convolution]
+    return [max(len(getattr(getattr(p, "conv", p), "sources", ())) for p in problems) for problems in layers]
+
+
+def _dense_block(m, x):
+    features = [x * 2]
+    for layer in (m.conv, m.two):
+        features.append(F.leaky_relu(layer(torch.cat(features, 1)), 0.2))
+    return features[0] + 0.2 * m.three(torch.cat(features, 1))
+
+
+def _growing(m, x):
+    x = torch.concat((x * 2, m.conv(x)), dim=-3)
+    return m.three(torch.concatenate([x, m.two(x).relu()], axis=1))
+
+
+def _changed_afterwards(m, x):
+    y = m.two(torch.cat([z := m.conv(x), x * 2], 1))
+    return y * z.add_(1)
+
+
+def _halves(m, x):
+    a, b = m.two(torch.cat([x * 2] * 2, 1)).repeat(1, 2, 1, 1).chunk(2, 1)
+    return m.two(F.pad(torch.cat([m.conv(a), b], 1), (1, 0)))
+
+
+CASES = {
+    "dense block": (_dense_block, [0, 2, 3]),
+    "growing": (_growing, [0, 2, 3]),
+    "slices, twice the same, and padding": (_halves, [2, 0, 2]),
+    "two users": (lambda m, x: m.two(y := torch.cat([m.conv(x), x * 2], 1)) * m.two(y), [0, 2, 2]),
+    "a source without a gradient": (lambda m, x: m.two(torch.cat([x.detach() * 2, m.conv(x)], 1)), [0, 2]),
+    "group norm behind": (lambda m, x: m.gn(m.two(torch.cat([m.conv(x), x * 2], 1))), [0, 2]),
+    "1D": (lambda m, x: F.conv1d(torch.cat([(x * 2).flatten(2)] * 2, 1), m.two.weight[..., 0]), [2]),
+    "another user": (lambda m, x: m.two(y := torch.cat([m.conv(x), x * 2], 1)) * y.sum(), [0, 0]),
+    "odd channels": (lambda m, x: m.conv(torch.cat([x[:, :1] * 2, x[:, 1:] * 3], 1)), [0]),
+    "batches": (lambda m, x: m.conv(torch.cat([x * 2, x * 3])), [0]),
+    "changed afterwards": (_changed_afterwards, [0, 0]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_sources_are_read_in_place(name):
+    forward, expected = CASES[name]
+    ours, theirs = pair(model_of(forward))
+    assert sources_read(ours) == expected
+    found, wanted = outcome(ours), outcome(theirs)
+    assert_close(found, wanted)
+    assert_close((found[0], found[4]), (wanted[0], wanted[4]), check_stride=True)
+
+
+@torch.no_grad()
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("rank", [1, 2])
+def test_with_a_frozen_batch_norm(rank):
+    def forward(m, x):
+        x, weight = (x, m.two.weight) if rank == 2 else (x.flatten(2), m.two.weight[..., 0])
+        y = (F.conv1d, F.conv2d)[rank - 1](torch.cat([x * 2, x * 3], 1), weight, padding=1)
+        return F.silu(F.batch_norm(y, m.bn.running_mean, m.bn.running_var, m.bn.weight, m.bn.bias) + x)
+
+    ours, theirs = pair(model_of(forward))
+    assert operations(ours) == [f"cat + conv{rank}d + batch_norm + add + silu"]
+    assert sources_read(ours) == [2]
+    assert_close(ours(image()), theirs(image()), check_stride=True)
+
+
+@torch.no_grad()
+def test_a_videos_cached_frames():
+    def forward(m, x):
+        cache, results = None, []
+        for frames in x.view(1, 4, 6, 3, 6).split([1, 2, 3], 2):
+            missing = 2 - (0 if cache is None else cache.shape[2])
+            given = frames if cache is None else torch.cat([cache, frames], 2)
+            results.append(F.conv3d(F.pad(given, (0, 0, 1, 1, missing, 0)), m.conv.weight[..., None]))
+            cache = frames[:, :, -2:].clone()
+        return torch.cat(results, 2)
+
+    ours, theirs = pair(net(forward))
+    assert sources_read(ours) == [0, 2, 2]
+    assert_close(ours(image()), theirs(image()), check_stride=True)
+
+
+def test_second_derivatives_and_forward_mode():
+    def run(model):
+        x = image().requires_grad_()
+        first = torch.autograd.grad(model(x).square().sum(), (x, model.three.weight), create_graph=True)
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(image(), image() + 1))).tangent
+        return torch.autograd.grad(sum(g.square().sum() for g in first), (x, model.two.weight)), tangent
+
+    assert_close(*map(run, pair(model_of(_dense_block))))
+
+
+def test_autocast_narrows_each_source():
+    theirs = net(lambda m, x: m.wide(torch.cat([m.first(x), (x * 2).repeat(1, 4, 1, 1)], 1)).float())
+    theirs.first, theirs.wide = nn.Conv2d(4, 16, 1), nn.Conv2d(32, 4, 3)
+    ours, theirs = pair(theirs.to(DEVICE.torch_device, torch.float32))
+    x = image(torch.float32)
+    with torch.autocast(DEVICE.torch_device.type, torch.bfloat16):
+        assert sources_read(ours, x) == [0, 2]
+        assert_close(outcome(ours, x), outcome(theirs, x), atol=0.05, rtol=0.02)
+
+
+def test_training_needs_a_copy_that_outweighs_the_second_weight_gradient(monkeypatch):
+    monkeypatch.undo()
+    assert concatenation.saves_time(2**28, 2**27, 2)
+    assert not concatenation.saves_time(2**20, 2**19, 2)
+
+
+def test_the_backend_with_dynamic_sizes(graphs):
+    torch.compiler.reset()
+    theirs = model_of(_dense_block)
+    ours = torch.compile(copy.deepcopy(theirs), backend="solvent", fullgraph=True, dynamic=True)
+    for sizes in (7, 9), (8, 11):
+        x = random(3, 4, *sizes, dtype=torch.float64)
+        assert_close(outcome(ours, x)[:3], outcome(theirs, x)[:3])
+    forward, _ = graphs
+    assert "aten.cat" not in forward
