@@ -166,7 +166,9 @@ def norm(draw, direction):
         order = draw(st.none() | st.permutations(range(len(x.shape))).map(tuple))
         fields |= {"clamped": fields["rms"] and draw(st.booleans()), "order": order}
     elif not fields["rms"]:
-        fields["given"] = draw(RARELY)
+        fields |= {"given": draw(RARELY), "per_sample": draw(RARELY)}
+    if not fields.get("residual") and draw(RARELY):
+        fields["shortcut"] = draw(views(x.shape, x.dtype))
     name = draw(st.sampled_from([None, None, None, "silu", draw(st.sampled_from(ACTIVATIONS))]))
     return NormProblem(direction, x, activation=name and Activation.parse(name), **fields)
 

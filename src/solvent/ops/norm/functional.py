@@ -35,7 +35,7 @@ from solvent.runtime.precision import wants_determinism
 from solvent.runtime.torch_internals import is_any_autocast_enabled
 
 Sizes = int | Sequence[int]
-_NAMES = ("x", "residual", "weight", "bias", "mean", "invstd")
+_NAMES = ("x", "residual", "weight", "bias", "shortcut", "mean", "invstd")
 
 
 def layer_norm(
@@ -90,7 +90,7 @@ def group_norm_activation(
 ) -> Tensor:
     """`activation(group_norm(...))`, in the passes over memory that group norm alone takes."""
     tensors = in_fp32("group_norm", input, None, weight, bias)
-    return call(_resolve_group, tensors, (num_groups, activation), real(eps, "eps"))  # type: ignore[no-any-return]
+    return call(_resolve_group, tensors, (num_groups, activation, False), real(eps, "eps"))  # type: ignore[no-any-return]
 
 
 def group_statistics(input: Tensor, num_groups: int, eps: float) -> Sequence[Tensor]:
@@ -98,19 +98,27 @@ def group_statistics(input: Tensor, num_groups: int, eps: float) -> Sequence[Ten
     return call(_resolve_statistics, (input.detach(),), (num_groups,), real(eps, "eps"))  # type: ignore[no-any-return]
 
 
-def apply_group_norm(
+def fused_group_norm(
     input: Tensor,
-    statistics: Sequence[Tensor],
+    num_groups: int,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
+    *,
     activation: str | None,
+    statistics: Sequence[Tensor] = (),
+    shortcut: Tensor | None = None,
+    per_sample: bool = False,
 ) -> Tensor:
-    """`group_norm_activation`, given the input's `group_statistics`. The gradient is that of the whole norm."""
-    groups = statistics[0].shape[1]
-    mean, invstd = (each.view(*each.shape, *(1,) * (input.dim() - 1)) for each in statistics)
-    tensors = *in_fp32("group_norm", input, None, weight, bias), mean, invstd
-    return call(_resolve_group, tensors, (groups, activation), real(eps, "eps"))  # type: ignore[no-any-return]
+    """`group_norm_activation` with the further fields of `NormProblem`.
+
+    `statistics` may have the input's `group_statistics`. The gradient is that of the whole norm all the same. With a
+    `shortcut`, the activation's slope must follow from its result.
+    """
+    tensors = in_fp32("group_norm", input, None, weight, bias)
+    if statistics or shortcut is not None:
+        tensors = *tensors, shortcut, *(each.view(*each.shape, *(1,) * (input.dim() - 1)) for each in statistics)
+    return call(_resolve_group, tensors, (num_groups, activation, per_sample), real(eps, "eps"))  # type: ignore[no-any-return]
 
 
 def channel_norm(
@@ -123,9 +131,13 @@ def channel_norm(
     clamped: bool,
     activation: str | None,
     channels_last: bool,
+    shortcut: Tensor | None = None,
 ) -> Tensor:
-    """Layer or RMS norm over each pixel's channels, and an activation. `clamped` is that of `NormProblem`."""
-    arguments, tensors = (rms, clamped, activation, channels_last), (input.movedim(1, -1), None, weight, bias)
+    """Layer or RMS norm over each pixel's channels, and an activation. See `NormProblem` for the other arguments."""
+    tensors: tuple[Any, ...] = input.movedim(1, -1), None, weight, bias
+    if shortcut is not None:
+        tensors += (shortcut.movedim(1, -1),)
+    arguments = rms, clamped, activation, channels_last
     return call(_resolve_channel, tensors, arguments, real(eps, "eps")).movedim(-1, 1)  # type: ignore[no-any-return]
 
 
@@ -194,7 +206,7 @@ def _resolve_channel(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:
     """x has its channels at the end."""
-    (x, _, weight, bias), (rms, clamped, name, channels_last) = tensors, arguments
+    (x, _, weight, bias, *_), (rms, clamped, name, channels_last) = tensors, arguments
     _check_channels(x.movedim(-1, 1), {"weight": weight, "bias": bias})
     order = None if channels_last else (0, x.dim() - 1, *range(1, x.dim() - 1))
     activation = None if name is None else Activation.parse(name)
@@ -214,8 +226,8 @@ def _resolve_statistics(
 def _resolve_group(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:
-    (x, _, weight, bias, *_), (groups, name) = tensors, arguments
-    _check_channels(x, {"weight": weight, "bias": bias})
+    (x, _, weight, bias, *_), (groups, name, per_sample) = tensors, arguments
+    _check_channels(x, {} if per_sample else {"weight": weight, "bias": bias})
     groups, activation = integer(groups, "num_groups"), None if name is None else Activation.parse(name)
     if groups < 1 or x.shape[1] % groups:
         raise UsageError(
@@ -223,11 +235,18 @@ def _resolve_group(
             f"but got input of shape {list(x.shape)} and num_groups={groups}"
         )
 
+    fields = {"groups": groups, "contiguous": hides_channels_last(x), "per_sample": per_sample}
     # Without kernels, fusing saves no pass, and the backward pass would pay for normalising again.
-    if activation and not (activation.can_fuse and has_kernels(x.device)):
-        plain, cacheable = _normalizing(tensors, settings, groups=groups, contiguous=hides_channels_last(x))
-        return lambda *given: dispatch(resolve_activation, (plain(*given),), (name, False), settings), cacheable
-    return _normalizing(tensors, settings, groups=groups, activation=activation, contiguous=hides_channels_last(x))
+    if (activation is None or activation.can_fuse) and has_kernels(x.device):
+        return _normalizing(tensors, settings, activation=activation, **fields)
+    plain, cacheable = _normalizing(tensors[:4], settings, **fields)
+
+    def unfused(*given: Any) -> Any:
+        y = plain(*given[:4], given[-1])
+        y = y + given[4] if isinstance(given[4], Tensor) else y
+        return dispatch(resolve_activation, (y,), (name, False), settings) if activation else y
+
+    return unfused if activation or len(tensors) > 4 else plain, cacheable
 
 
 @writes(lambda: STATISTICS)
@@ -260,11 +279,9 @@ def _resolve_instance(
 
 
 def _normalizing(tensors: Sequence[Any], settings: Options, **fields: Any) -> tuple[Callable[..., Any], bool]:
-    """Returns what runs a norm on the tensors and eps, and whether that may be cached.
-
-    The tensors are x, the residual, the weight and the bias, and then the mean and invstd if those are given.
-    """
-    x, residual, weight, bias, *statistics = tensors
+    """Returns what runs a norm on eps after four or more of the tensors of `_NAMES`, and whether it may be cached."""
+    padded: list[Any] = [*tensors, None, None]
+    x, residual, weight, bias, shortcut, mean = padded[:6]
     if has_no_work(x):
         return _without_work, True
     wide = acc_dtype(x.dtype)
@@ -276,8 +293,10 @@ def _normalizing(tensors: Sequence[Any], settings: Options, **fields: Any) -> tu
         run, cacheable = _normalizing(widened(*tensors), settings, **fields)
         return lambda *given: run(*widened(*given)), cacheable
     fields |= {name: t.dtype for name, t in {"weight": weight, "bias": bias}.items() if t is not None}
-    fields |= {"residual": None if residual is None else TensorSpec.of(residual), "given": bool(statistics)}
-    problem, names = NormProblem(FORWARD, TensorSpec.of(x), **fields), _NAMES[: len(tensors)]
+    fields |= {
+        name: TensorSpec.of(t) for name, t in {"residual": residual, "shortcut": shortcut}.items() if t is not None
+    }
+    problem, names = NormProblem(FORWARD, TensorSpec.of(x), given=mean is not None, **fields), _NAMES[: len(tensors)]
     results = ("y",) if residual is None else ("y", "sum")
 
     def make(given: Given, is_training: bool) -> Any:
@@ -309,6 +328,11 @@ def _without_work(x: Tensor, *others: Any) -> Tensor:
 
 class _NormOperation(Operation):
     def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[float]) -> Mapping[str, Tensor]:
+        assert isinstance(self.problem, NormProblem)
+        if self.problem.shortcut:
+            given, activation = dict(given), self.problem.activation
+            dz = activation.gradient(given.pop("y"), given["dy"]) if activation else given["dy"]
+            return {**super().gradients({**given, "dy": dz}, wanted, scalars), "dshortcut": dz}
         if len(self.results) == 1:
             return super().gradients(given, wanted, scalars)
         if given["dy"] is None:

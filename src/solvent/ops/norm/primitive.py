@@ -43,7 +43,12 @@ class NormPrimitive(OpPrimitive[NormProblem]):
         x, eps = given["x"] + given["residual"] if problem.residual else given["x"], given["eps"]
         is_channels_first = problem.named_outputs["y"].is_channels_first  # torch.compile cannot trace `problem.y`
         weight, bias = (given[name].to(x.dtype) if name in given else None for name in ("weight", "bias"))
-        if problem.rms:
+        if problem.per_sample:
+            y = _rms(problem, x, None, None, eps) if problem.rms else F.group_norm(x, problem.groups or 1, eps=eps)
+            shape = (*x.shape[:2], *(1,) * (x.dim() - 2))
+            y = y if weight is None else y * weight.view(shape)
+            y = y if bias is None else y + bias.view(shape)
+        elif problem.rms:
             y = _rms(problem, x, weight, bias, eps)
         elif problem.groups is None:
             y = F.layer_norm(x, x.shape[len(problem.batch_dims) :], weight, bias, eps)
@@ -51,6 +56,7 @@ class NormPrimitive(OpPrimitive[NormProblem]):
             y = F.instance_norm(x, weight=weight, bias=bias, eps=eps)
         else:
             y = F.group_norm(x, problem.groups, weight, bias, eps)
+        y = y + given["shortcut"] if problem.shortcut else y
         y = problem.activation.value(y) if problem.activation else y
         if problem.groups and not is_channels_first and torch.compiler.is_compiling():  # as it would be inside a model
             y = y.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -59,6 +65,7 @@ class NormPrimitive(OpPrimitive[NormProblem]):
 
 def _rms(problem: NormProblem, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     sizes, specs = problem.logical_shape[len(problem.batch_dims) :], problem.logical_specs
+    y: Tensor
     rows, is_apart = x.view(problem.logical_shape), problem.groups or problem.clamped
     if problem.clamped:
         root = problem.length**0.5
@@ -80,13 +87,13 @@ def _forward(problem: NormProblem, given: Given) -> References:
     if problem.given:
         mean, invstd = given["mean"], given["invstd"]
     standard = (x - mean) * invstd
-    z = standard * weight + given.get("bias", 0.0)
+    affine = standard * weight + given.get("bias", 0.0)
+    z = affine + given.get("shortcut", 0.0)
     # Only in fp64 is the reference's own mean no more exact than a solver's.
     error = sums * (standard.abs() + 1) + 8 * mean.abs() * invstd * (problem.x.dtype == torch.float64)
+    error = (error * weight).abs() + 4 * (torch.maximum(z.abs(), affine.abs()) + 1)
     return {
-        "y": Reference(
-            *with_error(activate, problem.activation, z, (error * weight).abs() + 4 * (z.abs() + 1), unit_of(problem))
-        ),
+        "y": Reference(*with_error(activate, problem.activation, z, error, unit_of(problem))),
         "sum": Reference(x),
         "mean": Reference(mean, sums * variance.sqrt() + 8 * mean.abs()),
         "invstd": Reference(invstd, sums * invstd),

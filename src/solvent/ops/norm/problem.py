@@ -51,6 +51,10 @@ class NormProblem(OpProblem):
     """The forward problem of a group norm takes the mean and invstd as inputs, and only applies them."""
     statistics_only: bool = False
     """The forward problem of a group norm gives only the mean and invstd."""
+    shortcut: TensorSpec | None = None
+    """Added before the activation. The backward problem is then that of the plain norm, given the sum's gradient."""
+    per_sample: bool = False
+    """A group norm's weight and bias have a row for each sample, as when a time embedding modulates it."""
 
     def canonicalize(self) -> None:
         shape, is_forward = self.x.shape, self.direction == FORWARD
@@ -70,11 +74,15 @@ class NormProblem(OpProblem):
             raise UsageError("clamped needs rms")
         if (self.given or self.statistics_only) and (not self.groups or self.rms):
             raise UsageError("given and statistics_only need groups=, without rms")
-        if self.statistics_only and (self.given or self.weight or self.bias or self.activation):
-            raise UsageError("statistics_only applies nothing, so it takes no statistics, weight, bias or activation")
+        if self.statistics_only and (self.given or self.weight or self.bias or self.shortcut or self.activation):
+            raise UsageError("statistics_only applies nothing, so it takes x alone")
+        if self.shortcut and (self.residual or self.shortcut.shape != shape):
+            raise UsageError(f"shortcut={self.shortcut} needs the shape of x={self.x}, and no residual")
         check_fuses(self.activation)
         self.set(
             order=None if self.order == tuple(range(len(shape))) else self.order,
+            shortcut=self.shortcut if is_forward else None,
+            per_sample=self.per_sample and bool(self.groups and (self.weight or self.bias)),
             given=self.given and is_forward,
             statistics_only=self.statistics_only and is_forward,
             saved=self.saved and is_forward and not (self.given or self.statistics_only),
@@ -90,7 +98,7 @@ class NormProblem(OpProblem):
         return TensorSpec.dense(self.x.shape, self.x.dtype, is_last)
 
     def tensors(self) -> tuple[Specs, Specs]:
-        shape = self.x.shape[1:2] if self.groups else self.x.shape[len(self.batch_dims) :]
+        shape = self.x.shape[not self.per_sample : 2] if self.groups else self.x.shape[len(self.batch_dims) :]
         weight, bias = (TensorSpec.dense(shape, dtype) if dtype else None for dtype in (self.weight, self.bias))
         each = [size if dim in self.batch_dims else 1 for dim, size in enumerate(self.logical_shape)]
         invstd = TensorSpec.dense(each, acc_dtype(self.x.dtype))
@@ -100,7 +108,7 @@ class NormProblem(OpProblem):
         if self.direction == FORWARD:
             outputs = {"y": self.y, "sum": self.residual and self.y, **(statistics if self.saved else {})}
             terms = {"residual": self.residual, "weight": weight, "bias": bias, **(statistics if self.given else {})}
-            return {"x": self.x, **terms}, outputs
+            return {"x": self.x, **terms, "shortcut": self.shortcut}, outputs
         inputs = {"x": self.x, "dy": self.gradient, "residual": self.residual, "weight": weight}
         inputs |= {"bias": bias if self.activation else None, **statistics}
         return inputs, {"dx": self.y, **({} if self.frozen else {"dweight": weight, "dbias": bias})}
@@ -108,7 +116,7 @@ class NormProblem(OpProblem):
     def logical_spec(self, name: str, spec: TensorSpec) -> TensorSpec:
         """A tensor's view in which the channels are split into groups and their members."""
         if name in _PARAMETERS:
-            spans = (1, 2) if self.groups else self.dims
+            spans = range(not self.per_sample, 3) if self.groups else self.dims
             return TensorSpec.dense(
                 [size if dim in spans else 1 for dim, size in enumerate(self.logical_shape)], spec.dtype
             )
@@ -140,12 +148,15 @@ class NormProblem(OpProblem):
     @property
     def saved_for_backward(self) -> Mapping[str, str]:
         kept = {name: source for name, source in super().saved_for_backward.items() if name != "residual"}
+        if self.shortcut and self.activation:
+            return kept | {"y": "y"}
         return kept | ({"x": "sum"} if self.residual else {})
 
     def backward(self, wanted: Collection[str]) -> Self:
         is_contiguous = bool(self.groups) and self.y.is_channels_first
         frozen = "weight" not in wanted and "bias" not in wanted
-        return replace(self, direction=BACKWARD, frozen=frozen, contiguous=is_contiguous)
+        activation = None if self.shortcut else self.activation
+        return replace(self, direction=BACKWARD, frozen=frozen, contiguous=is_contiguous, activation=activation)
 
     def forward(self) -> Self:
         return replace(self, direction=FORWARD, dy=None, saved=self.saved or self.direction == BACKWARD)

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from solvent.pytorch.passes.effects import (
-    SYMBOLS,
     arguments_of,
     effects,
     example,
@@ -80,25 +79,27 @@ def written_norm(node: Node) -> WrittenNorm | None:
     return norm if _is_private(norm, source) else None
 
 
-def _operands(node: Any, targets: set[Any]) -> tuple[Any, ...] | None:
+def _operands(node: Any, targets: set[Any]) -> tuple[Any, Any] | None:
     is_so = isinstance(node, Node) and node.target in targets and len(node.args) == 2 and not node.kwargs
-    return node.args if is_so else None
+    return (node.args[0], node.args[1]) if is_so else None
 
 
 def _number(value: Any) -> float | None:
     """A constant's value. A symbolic one becomes a condition of the graph."""
-    return float(value) if isinstance(value := example(value), (int, float, *SYMBOLS)) else None
+    value = example(value)
+    return float(value) if isinstance(value, int | float | torch.SymInt | torch.SymFloat) else None  # type: ignore[arg-type]
 
 
 def _is_cast(node: Any) -> bool:
     if not (isinstance(node, Node) and node.op == "call_method" and node.target in _CASTS):
         return False
-    return is_supported(node) and is_supported(node.args[0]) and example(node).device == example(node.args[0]).device
+    is_float = is_supported(node) and is_supported(node.args[0])
+    return is_float and bool(example(node).device == example(node.args[0]).device)
 
 
 def _holds(wide: Node, narrow: Node) -> bool:
     """Whether the first value's type holds every number of the second's."""
-    return torch.promote_types(example(wide).dtype, example(narrow).dtype) == example(wide).dtype
+    return torch.promote_types(example(wide).dtype, example(narrow).dtype) is example(wide).dtype
 
 
 def _uncast(node: Any) -> Any:
@@ -169,7 +170,7 @@ def _standardizing(node: Node) -> WrittenNorm | None:
     if operands := _operands(node, _DIVIDE):
         return _by_deviation(node, *operands, 0.5)
     if operands := _operands(node, _MULTIPLY):
-        return _by_deviation(node, *operands, -0.5) or _by_deviation(node, *operands[::-1], -0.5)
+        return _by_deviation(node, *operands, -0.5) or _by_deviation(node, operands[1], operands[0], -0.5)
     return None
 
 
@@ -203,7 +204,7 @@ def _is_by_channel(value: Any, norm: WrittenNorm) -> bool:
     result = example(norm.nodes[-1])
     if value in norm.nodes or not is_supported(value) or example(value).device != result.device:
         return False
-    shape = (1,) * (result.dim() - example(value).dim()) + shape_of(example(value))
+    shape: tuple[int, ...] = (1,) * (result.dim() - example(value).dim()) + shape_of(example(value))
     return shape == tuple(size if dim == norm.dim else 1 for dim, size in enumerate(shape_of(result)))
 
 

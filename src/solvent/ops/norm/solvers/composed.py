@@ -52,6 +52,7 @@ class Composed(Composition[NormProblem]):
         else:
             standard, mean, invstd = _standardized(problem, x, given["eps"])
         z = _affine(standard, given)
+        z = z + given["shortcut"] if problem.shortcut else z
         return {"y": problem.activation.value(z) if problem.activation else z, "sum": x, "mean": mean, "invstd": invstd}
 
     def _backward(self, problem: NormProblem, given: Given) -> Results:

@@ -35,8 +35,14 @@ def _space(problem: NormProblem, *names: str) -> Space:
     return Space(problem.x.shape, {name: specs[name] for name in names if name in specs}, dims[:split], dims[split:])
 
 
+def _parameter_count(problem: NormProblem) -> int:
+    if not problem.groups:
+        return problem.length
+    return problem.x.shape[1] * (problem.x.shape[0] if problem.per_sample else 1)
+
+
 def _norm(problem: NormProblem) -> NormArguments:
-    members, period = (problem.logical_shape[2], problem.x.shape[1]) if problem.groups else (1, 1)
+    members, period = (problem.logical_shape[2], _parameter_count(problem)) if problem.groups else (1, 1)
     groups = problem.x.numel // problem.length
     flags = not problem.groups, problem.rms, problem.clamped
     return NormArguments(divisor(members), divisor(period), groups, *map(Fixed, flags))
@@ -65,10 +71,10 @@ class DirectForward(Direct[NormProblem]):
         )
 
     def launch(self, problem: NormProblem, config: Loop, launches: Launches) -> None:
-        space, device, norm = _space(problem, "x", "residual", "y", "sum"), launches.device, _norm(problem)
+        space, device, norm = _space(problem, "x", "residual", "shortcut", "y", "sum"), launches.device, _norm(problem)
         more = {"norm": norm, "activation": kind(problem.activation), "GIVEN": problem.given}
         if whole := space.streaming(config) if problem.given else _whole(problem, space, config):
-            tensors = "x", "residual", "weight", "bias", "", "y", "sum", "mean", "invstd"
+            tensors = "x", "residual", "weight", "bias", "", "shortcut", "y", "sum", "mean", "invstd"
             launches.add(normalize_rows, TileGrid(space, device, whole), tensors, ("eps",), **more)
             return
         x = "sum" if problem.residual else "x"
@@ -76,7 +82,7 @@ class DirectForward(Direct[NormProblem]):
             specs = {name: problem.logical_specs[name] for name in ("x", "residual", "sum")}
             flat = Space.of_elements(problem.logical_shape, specs, range(len(problem.logical_shape)))
             launches.add(add_residual, flat.elements(device, ELEMENT_TILES[0]), tuple(specs))
-        first, space = _space(problem, x).looping(device, config), _space(problem, x, "y")
+        first, space = _space(problem, x).looping(device, config), _space(problem, x, "shortcut", "y")
         launches.scratch("partials", space.acc_dtype, 3 * first.splits * space.kept)
         if not problem.statistics_only:
             launches.scratch("terms", space.acc_dtype, 3 * space.kept)
@@ -87,7 +93,7 @@ class DirectForward(Direct[NormProblem]):
         )
         if problem.statistics_only:
             return
-        tensors = x, "", "weight", "bias", "terms", "y", "", "", ""
+        tensors = x, "", "weight", "bias", "terms", "shortcut", "y", "", "", ""
         launches.add(normalize_rows, TileGrid(space, device, space.streaming(_STREAMING)), tensors, ("eps",), **more)
 
 
@@ -119,7 +125,7 @@ class DirectBackward(Direct[NormProblem]):
             limit = max(1, config.ctas_per_sm * device.num_sms * config.warps // tiling.warps // grid.splits)
             rows = ceil_div(grid.kept_tiles, ceil_div(grid.kept_tiles, limit))
             grid = TileGrid(space, device, tiling, stages=space.stages(device, tiling, config), kept_tiles=rows)
-        width = problem.x.shape[1] if problem.groups else problem.length
+        width = _parameter_count(problem)
         partials = own = [f"{name} partials" * (name in wanted) for name in ("dbias", "dweight")]
         if problem.groups and not whole:  # the first launch has made them
             partials, own = ["plain", "weighted"], ["", ""]

@@ -90,13 +90,14 @@ def _redo(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    shortcut: tl.tensor,
     y: tl.tensor,
     mean: tl.tensor,
     invstd: tl.tensor,
     eps: tl.tensor,
     squares: tl.tensor,
     x_view: TensorAccess,
-    y_view: TensorAccess,
+    views: tl.tuple,
     work: WorkTile,
     iterator: TileIterator,
     norm: NormArguments,
@@ -121,7 +122,9 @@ def _redo(
         else:
             z *= by_channel(weight, 1.0, work.kept, work.exists, iterator, norm)
             z += by_channel(bias, 0.0, work.kept, work.exists, iterator, norm)
-        store_tile(y, y_view, start, activate(z, activation), work, iterator, False)
+        if shortcut is not None:
+            z += load_tile(shortcut, views.shortcut, start, work, iterator)
+        store_tile(y, views.y, start, activate(z, activation), work, iterator, False)
 
 
 @jit
@@ -131,6 +134,7 @@ def normalize_rows(
     weight: tl.tensor,
     bias: tl.tensor,
     terms: tl.tensor,
+    shortcut: tl.tensor,
     y: tl.tensor,
     total: tl.tensor,
     mean: tl.tensor,
@@ -150,6 +154,7 @@ def normalize_rows(
     work = program_work(iterator, IS_SECOND)
     xs = load_tiles(x, views.x, work.first, work, iterator, IS_SECOND)
     residuals = load_tiles(residual, views.residual, work.first, work, iterator, False)
+    shortcuts = load_tiles(shortcut, views.shortcut, work.first, work, iterator, False)
     weights, biases = (
         by_column(weight, 1.0, work.first, iterator, norm),
         by_column(bias, 0.0, work.first, iterator, norm),
@@ -186,6 +191,8 @@ def normalize_rows(
         z = (half_distance(values[u], centre) * (2 * gain) if IS_SECOND else (values[u] - centre) * gain) + shift
         if norm.BY_COLUMN:
             z = z * weights[u] + biases[u]
+        if shortcut is not None:
+            z += shortcuts[u].to(iterator.ACC_DTYPE)
         store_tile(y, views.y, work.first + u * iterator.REDUCED, activate(z, activation), work, iterator, False)
     if not IS_SECOND:
         store_vector(mean, centre + low, work)
@@ -197,13 +204,14 @@ def normalize_rows(
                 source,
                 weight,
                 bias,
+                shortcut,
                 y,
                 mean,
                 invstd,
                 eps,
                 squares,
                 views.x if residual is None else views.total,
-                views.y,
+                views,
                 work,
                 iterator,
                 norm,

@@ -31,9 +31,9 @@ _MAX_PIXELS_LAST, _MAX_ROWS = 2**14, 2**15
 
 class VendorNorm(Vendor[NormProblem]):
     def refusal(self, problem: NormProblem, device: Device) -> str | None:
-        if problem.order or problem.clamped or problem.given or problem.statistics_only:
-            return "has no operator for it"
-        if problem.rms and (problem.groups or problem.bias or problem.residual or problem.direction == BACKWARD):
+        is_split, is_fused = problem.given or problem.statistics_only, problem.shortcut or problem.per_sample
+        is_more = problem.groups or problem.bias or problem.residual or problem.clamped or problem.direction == BACKWARD
+        if is_split or is_fused or problem.order or (problem.rms and is_more):
             return "has no operator for it"
         rows = problem.logical_specs["x"]
         if all(rows.shape[dim] == 1 or not rows.strides[dim] for dim in problem.dims):

@@ -71,9 +71,11 @@ class FusedChannelNorm(FusedOp):
 
     @classmethod
     def fields_for(cls, match: Match[GraphOperator], usage: Usage) -> dict[str, Any]:
-        return {"keeps_type": keeps_type(match.anchor, match.last.node, usage)}
+        return {"keeps_type": keeps_type(match, usage)}
 
-    def _fused(self, x: Tensor, channel_norm: Arguments, activation: str | None = None) -> Tensor:
+    def _fused(
+        self, x: Tensor, channel_norm: Arguments, residual: Tensor | None = None, activation: str | None = None
+    ) -> Tensor:
         weight, bias, factor, eps, rms, clamped, dtype = channel_norm
         weight, bias = (each if each is None else each.reshape(-1) for each in (weight, bias))
         if abs(factor - 1) > 1e-15:  # Wan's factor cancels that of `F.normalize`, but for a rounding
@@ -82,10 +84,18 @@ class FusedChannelNorm(FusedOp):
         is_last = self.channels_last or (self.layout is not None and self.layout.order[-1] == 1)
         x = x if self.keeps_type else x.to(dtype)
         return functional.channel_norm(
-            x, weight, bias, eps, rms=rms, clamped=clamped, activation=activation, channels_last=is_last
+            x,
+            weight,
+            bias,
+            eps,
+            rms=rms,
+            clamped=clamped,
+            activation=activation,
+            channels_last=is_last,
+            shortcut=residual,
         )
 
 
 SPELLINGS = (_respell,)
 READERS = {channel_norm: _channel_norm}
-CALLS = {(Kind.CHANNEL_NORM,): FusedChannelNorm}
+CALLS = {(Kind.CHANNEL_NORM,): FusedChannelNorm, (Kind.CHANNEL_NORM, Kind.RESIDUAL): FusedChannelNorm}

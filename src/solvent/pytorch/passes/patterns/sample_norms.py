@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from solvent import functional
 from solvent.framework.fusion_patterns import Kind, Match
-from solvent.ops.norm.functional import apply_group_norm
+from solvent.ops.norm.functional import fused_group_norm
 from solvent.pytorch.passes.conversions import pytorchs_layout
 from solvent.pytorch.passes.effects import (
     Usage,
@@ -24,6 +24,7 @@ from solvent.pytorch.passes.effects import (
 from solvent.pytorch.passes.fused_ops import Arguments, FusedOp, with_height
 from solvent.pytorch.passes.operators import Before, GraphOperator, unpacking
 from solvent.pytorch.passes.routing import CONVOLUTIONS
+from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.torch_internals import no_autocast
 
 
@@ -53,7 +54,7 @@ class _SampleNorm(FusedOp):
 
     @classmethod
     def fields_for(cls, match: Match[GraphOperator], usage: Usage) -> dict[str, Any]:
-        return {"keeps_type": keeps_type(match.anchor, match.last.node, usage)}
+        return {"keeps_type": keeps_type(match, usage)}
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return no_autocast() if self.keeps_type else nullcontext()
@@ -61,16 +62,26 @@ class _SampleNorm(FusedOp):
 
 class FusedGroupNorm(_SampleNorm):
     def _fused(
-        self, x: Tensor, group_norm: Arguments, activation: str | None = None, statistics: Sequence[Tensor] = ()
+        self,
+        x: Tensor,
+        group_norm: Arguments,
+        modulation: tuple[Tensor, Tensor] | None = None,
+        residual: Tensor | None = None,
+        activation: str | None = None,
+        statistics: Sequence[Tensor] = (),
     ) -> Tensor:
         """`statistics` has the mean and invstd, if the convolution that made x has gathered them."""
         if self._is_1d_in_channels_last(x):
-            return self._fused(with_height(x), group_norm, activation, statistics).squeeze(2)
+            return self._fused(
+                with_height(x), group_norm, modulation, with_height(residual), activation, statistics
+            ).squeeze(2)
+        groups, weight, bias, eps = group_norm
+        if modulation:
+            scale, shift = (each.flatten(1).to(acc_dtype(x.dtype)).expand(x.shape[:2]) for each in modulation)
+            weight, bias = scale if weight is None else scale * weight, shift if bias is None else shift + scale * bias
+        more: dict[str, Any] = {"statistics": statistics, "shortcut": residual, "per_sample": bool(modulation)}
         with self._autocast():
-            if statistics:
-                _, weight, bias, eps = group_norm
-                return apply_group_norm(x, statistics, weight, bias, eps, activation)
-            return functional.group_norm_activation(x, *group_norm, activation=activation)
+            return fused_group_norm(x, groups, weight, bias, eps, activation=activation, **more)
 
 
 class FusedLayerNorm(_SampleNorm):
@@ -79,12 +90,17 @@ class FusedLayerNorm(_SampleNorm):
             return functional.layer_norm(x, *layer_norm)
 
 
-def keeps_type(norm: GraphOperator, result: Node, usage: Usage) -> bool:
+def keeps_type(match: Match[GraphOperator], usage: Usage) -> bool:
     """Under autocast a norm runs in fp32. It need not, if one convolution or linear layer narrows its result."""
+    norm, result = match.anchor, match.last.node
     users, dtype = list(_users_behind_permutations(result)), example(norm.x).dtype
     if example(norm.node).dtype == dtype:
         return True
-    if len(users) != 1 or not (users[0].target in CONVOLUTIONS or users[0].target is F.linear):
+    if (
+        Kind.RESIDUAL in match.operators
+        or len(users) != 1
+        or not (users[0].target in CONVOLUTIONS or users[0].target is F.linear)
+    ):
         return False
     # PyTorch saves the widened copy, so the input may change before the backward pass.
     may_change = example(result).requires_grad and usage.may_change(norm.x, norm.node)
@@ -100,4 +116,8 @@ def _users_behind_permutations(node: Node) -> Iterator[Node]:
 
 
 READERS = {F.group_norm: _group_norm, F.instance_norm: _group_norm, F.layer_norm: _layer_norm}
-CALLS = {(Kind.GROUP_NORM,): FusedGroupNorm, (Kind.LAYER_NORM,): FusedLayerNorm}
+CALLS = {
+    (Kind.GROUP_NORM,): FusedGroupNorm,
+    (Kind.GROUP_NORM, Kind.RESIDUAL): FusedGroupNorm,
+    (Kind.LAYER_NORM,): FusedLayerNorm,
+}
