@@ -87,7 +87,7 @@ def _operands(node: Any, targets: set[Any]) -> tuple[Any, Any] | None:
 def _number(value: Any) -> float | None:
     """A constant's value. A symbolic one becomes a condition of the graph."""
     value = example(value)
-    return float(value) if isinstance(value, int | float | torch.SymInt | torch.SymFloat) else None  # type: ignore[arg-type]
+    return float(value) if isinstance(value, int | float | torch.SymInt | torch.SymFloat) else None
 
 
 def _is_cast(node: Any) -> bool:
