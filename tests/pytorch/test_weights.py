@@ -87,6 +87,16 @@ def test_a_mere_copy_is_made_only_where_nothing_saves_it():
         assert preparations(model, x) == [("fwd", None, 3)]
 
 
+def test_gradients_have_the_strides_of_weights_in_channels_last():
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 3))
+    model = solvent.accelerate(model.to(DEVICE.torch_device, memory_format=torch.channels_last))
+    with torch.autocast(DEVICE.torch_device.type, torch.bfloat16):
+        x = random(2, 8, 5, 5).float()
+        assert preparations(model, x) == [("fwd", None, 4), ("bwd", None, 4)]
+        model(x).sum().backward()
+    assert [each.grad.stride() for each in model.parameters()] == [each.stride() for each in model.parameters()]
+
+
 def test_double_backward():
     """PyTorch's own operator takes the norm for a constant here, so the formula is the reference."""
 

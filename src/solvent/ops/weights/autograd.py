@@ -30,7 +30,7 @@ def prepare_weights(factor: str | None, dtype: torch.dtype, channels_last: Seque
     `tensors` are the packed weights, and then with a `factor` their g. See `WeightsProblem`.
     """
     found = dispatch(_resolve, tensors, (factor, dtype, *channels_last), CURRENT.get())
-    return found if len(channels_last) > 1 else (found,)  # type: ignore[no-any-return]
+    return found if len(channels_last) > 1 else (found,)
 
 
 def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[Callable[..., Any], bool]:
@@ -46,6 +46,7 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
 class _Preparation(Differentiable, node="SolventWeights"):
     def __init__(self, problem: WeightsProblem, tensors: Tensors, settings: Options) -> None:
         self._problem, self._settings = problem, settings
+        self._strides = [tensor.stride() for tensor in tensors]
         names, outputs = tuple(problem.named_inputs), tuple(problem.named_outputs)
         super().__init__(*bind(problem, tensors, settings), names=names, inputs=names, outputs=outputs, results=outputs)
 
@@ -68,7 +69,16 @@ class _Preparation(Differentiable, node="SolventWeights"):
         if is_recorded:
             return lambda *inputs: _differentiably(problem, inputs), True
         run, cacheable = bind(problem, tensors, settings)
-        return lambda *inputs: run(inputs), cacheable
+        # A problem normalises the strides of sizes of 1, but DDP compares those of a gradient with its parameter's.
+        strides = {at: self._strides[i] for at, i in enumerate(members) if self._strides[i] != w[at].strides}
+
+        def with_strides(*inputs: Tensor) -> Tensors:
+            found = list(run(inputs))
+            for at, wanted in strides.items():
+                found[at] = found[at].as_strided(found[at].shape, wanted)
+            return found
+
+        return with_strides, cacheable
 
 
 def _differentiably(problem: WeightsProblem, inputs: Tensors) -> Tensors:

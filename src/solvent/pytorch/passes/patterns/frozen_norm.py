@@ -32,9 +32,9 @@ from solvent.pytorch.passes.effects import (
     strides_of,
     tensor_of,
 )
-from solvent.pytorch.passes.narrowing import narrow
 from solvent.pytorch.passes.operators import is_supported
 from solvent.pytorch.passes.patterns.folded_norm import fold_frozen_norms
+from solvent.pytorch.passes.patterns.narrowing import narrow
 from solvent.pytorch.passes.patterns.residual import ADDITIONS, DIVISIONS, MULTIPLICATIONS, SUBTRACTIONS
 from solvent.pytorch.passes.routing import CONVOLUTIONS
 from solvent.pytorch.passes.simplify import CASTS, drop_unused

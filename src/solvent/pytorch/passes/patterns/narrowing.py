@@ -12,13 +12,22 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from solvent.pytorch.passes.effects import Effects, Usage, effects, example, insert_on, requires_grad, set_effects
+from solvent.pytorch.passes.effects import (
+    Effects,
+    Usage,
+    effects,
+    example,
+    insert_on,
+    requires_grad,
+    set_effects,
+    tensor_of,
+)
 from solvent.pytorch.passes.patterns.activation import ACTIVATION_PATTERNS
 from solvent.pytorch.passes.patterns.residual import ADDITIONS
 from solvent.pytorch.passes.routing import CONVOLUTIONS
-from solvent.runtime.torch_internals import CAST_OPERATOR
+from solvent.runtime.torch_internals import CAST_OPERATOR, PAD_FUNCTIONS
 
-_KEEPING_TYPES = {*ACTIVATION_PATTERNS, *ADDITIONS, F.max_pool2d, F.avg_pool2d, torch.cat}
+_KEEPING_TYPES = {*ACTIVATION_PATTERNS, *ADDITIONS, *PAD_FUNCTIONS, F.max_pool2d, F.avg_pool2d, torch.cat}
 
 
 def narrow(graph: Graph, norms: Mapping[Node, torch.dtype]) -> None:
@@ -30,13 +39,14 @@ def narrow(graph: Graph, norms: Mapping[Node, torch.dtype]) -> None:
     def narrow_type(value: Node) -> torch.dtype | None:
         """The type in which a user may take the value, if the wide copy can then be left out of its path."""
         if value not in types:
-            return getattr(example(value), "dtype", None)
+            return example(value).dtype  # type: ignore[no-any-return]
         is_needed = usage.is_written(value, after=value) or (output in value.users and requires_grad(value))
         return None if is_needed and len(value.users) > 1 else types[value]
 
     takes_narrow = set(norms)
     for node in graph.nodes:
-        if node in norms or types.keys().isdisjoint(inputs := node.all_input_nodes):
+        inputs = [each for each in node.all_input_nodes if tensor_of(each) is not None]
+        if node in norms or types.keys().isdisjoint(inputs):
             continue
         if node.target in CONVOLUTIONS:
             if [each for each in inputs if each in types] == [*node.args[:1]]:
