@@ -60,6 +60,8 @@ CASES = {
         lambda m, x: m.conv(F.silu(m.gn(x))) + x[:, :, :1, :1],
         ["group_norm + silu + conv2d + add"],
     ),
+    "swish": (lambda m, x: m.conv((y := m.gn(x)).sigmoid() * y), ["group_norm + silu + conv2d"]),
+    "no swish": (lambda m, x: m.conv((y := x.sigmoid()) * x) * y, ["conv2d"]),
     "norm alone": (lambda m, x: m.conv(m.gn(x)).relu(), ["group_norm + conv2d + relu"]),
     "batch norm": (_preactivated, ["batch_norm + relu + conv2d + batch_norm + relu", "conv2d + add"]),
     "gate": (lambda m, x: m.bn(m.other(x[:, :, 2:3, :1] * x)), ["mul + conv2d + batch_norm"]),
@@ -129,10 +131,14 @@ def test_the_backend_with_dynamic_sizes(name, graphs):
 
 
 @torch.no_grad()
-def test_inductor_keeps_an_activation_that_it_applies_for_free(graphs):
+def test_inductor_keeps_what_it_applies_for_free(graphs):
+    def forward(m, x):
+        padded = (F.pad(each.relu(), (1, 1, 1, 1), "replicate") for each in (x + x.flip(0), x))
+        return [F.conv2d(each, m.conv.weight) for each in padded]
+
     torch.compiler.reset()
-    torch.compile(net(lambda m, x: m.conv((x + x.flip(0)).relu())), backend="solvent")(image())
-    assert "aten.relu" in graphs[0]
+    torch.compile(net(forward), backend="solvent")(image())
+    assert [graphs[0].count(word) for word in ("aten.relu", '"prologue"', '"padding_mode"')] == [1, 1, 1]
 
 
 @pytest.mark.skipif(bool(language.NO_GLUON), reason=str(language.NO_GLUON))

@@ -154,6 +154,6 @@ def _in_problem_order(problem: Problem) -> Callable[[Sequence[Any]], Sequence[An
 def _with_specs(value: Any, actual: Mapping[int, TensorSpec]) -> Any:
     """A problem, or a field of one, with the specs replaced whose `id` is in `actual`. Equal specs may now differ."""
     if dataclasses.is_dataclass(value) and not isinstance(value, TensorSpec):
-        names = [each.name for each in dataclasses.fields(value) if each.init]  # type: ignore[arg-type]
+        names = [each.name for each in dataclasses.fields(value) if each.init]
         return dataclasses.replace(value, **{name: _with_specs(getattr(value, name), actual) for name in names})  # type: ignore[type-var]
     return tuple(_with_specs(item, actual) for item in value) if type(value) is tuple else actual.get(id(value), value)

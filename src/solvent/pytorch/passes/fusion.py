@@ -81,6 +81,8 @@ class _Matcher:
 
     def _is_left_to_inductor(self, node: Node) -> bool:
         """Whether one of Inductor's element-wise kernels makes the value, for one user."""
+        if (found := self._read(node, [])) and found.kind in PROLOGUES and PROLOGUES[found.kind].is_pointwise:
+            return len(node.users) == 1 and self._is_left_to_inductor(found.x)  # otherwise it may join as well
         operators = effects(node).operators
         is_pointwise = bool(operators) and all(torch.Tag.pointwise in each.tags for each in operators)
         return is_pointwise and node not in self._taken and len(node.users) == 1

@@ -244,10 +244,10 @@ def changed_source(problem: ConvProblem, given: Given, piece: Piece) -> Tensor:
     for name, spec in prologue.vectors.items():
         values = given[name].to(wide).repeat_interleave(source.shape[1] // spec.shape[1], 1)
         values = crop(values.view(*values.shape, *(1,) * problem.rank), piece)
-        if name == "source_var":
+        if name == "source_var" and prologue.eps is not None:
             values = (values + prologue.eps).rsqrt()
         z = z - values if name == "source_mean" else z + values if name == "source_shift" else z * values
-    return activated(prologue.activation, z)  # type: ignore[no-any-return]
+    return activated(prologue.activation, z)
 
 
 def write_in_pieces(problem: ConvProblem, device: Device, given: Given, written: Tensor) -> None:

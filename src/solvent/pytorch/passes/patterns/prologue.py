@@ -26,7 +26,7 @@ from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.fused.prologue import pays
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, REFLECT, REPLICATE, ConvProblem
 from solvent.pytorch.passes.effects import Usage, arguments_of, concrete, example, shape_of
-from solvent.pytorch.passes.operators import Before, GraphOperator, Prologue, is_supported, unpacking
+from solvent.pytorch.passes.operators import Before, GraphOperator, Prologue, Reader, is_supported, unpacking
 from solvent.pytorch.passes.patterns import batch_norm, channel_norm, padding, sample_norms
 from solvent.pytorch.passes.patterns.residual import MULTIPLICATIONS
 from solvent.pytorch.passes.pending_source import PendingSource
@@ -34,7 +34,7 @@ from solvent.runtime.device import describe
 from solvent.runtime.torch_internals import PAD_FUNCTIONS, no_dispatch_modes
 
 _Match = Match[GraphOperator]
-_NORM_READERS: dict[Any, Any] = {**batch_norm.READERS, **sample_norms.READERS, **channel_norm.READERS}
+_NORM_READERS: dict[Any, Reader] = {**batch_norm.READERS, **sample_norms.READERS, **channel_norm.READERS}
 _NORMS = Kind.BATCH_NORM, Kind.GROUP_NORM
 _ORDERS = {(Kind.ACTIVATION,), (Kind.GATE,), *((norm, *rest) for norm in _NORMS for rest in ((), (Kind.ACTIVATION,)))}
 """What one prologue can compute. A gate follows its activation, and a prologue's scale comes before."""
@@ -120,11 +120,17 @@ def _edges_suit(pad: GraphOperator, match: _Match) -> bool:
     return is_first and is_unpadded and is_extended and _is_inference([], match) and has_kernels(example(pad.x).device)
 
 
+def _norm_that_makes(node: Node) -> GraphOperator | None:
+    """The norm at this node, if its own call could take the only user as an epilogue."""
+    read = _NORM_READERS.get(node.target)
+    norm = read(node, [], Usage(node.graph)) if read and len(node.users) == 1 else None
+    return norm if norm and norm.kind is not Kind.LAYER_NORM else None
+
+
 def _suits(first: GraphOperator, match: _Match) -> bool:
     """An activation behind a norm joins only if the norm will too, as the norm's own pass would apply it for free."""
-    joined, read = [first, *match.prologue.values()], _NORM_READERS.get(first.x.target)
-    is_behind_norm = first.kind is Kind.ACTIVATION and read and len(first.x.users) == 1
-    if is_behind_norm and (norm := read(first.x, [], None)) and norm.kind is not Kind.LAYER_NORM:
+    joined = [first, *match.prologue.values()]
+    if first.kind is Kind.ACTIVATION and (norm := _norm_that_makes(first.x)):
         joined.insert(0, norm)
     pad = joined.pop() if joined[-1].kind in (Kind.PADDING, Kind.EDGE_PADDING) else None
     if tuple(each.kind for each in joined) not in _ORDERS or not _is_inference(joined, match):
@@ -147,14 +153,15 @@ def _problem(joined: Sequence[GraphOperator], pad: GraphOperator | None, match: 
     x, layer = example(joined[0].x), {"convolution": _values(match.anchor.argument)}
     weight, bias, *sizes = ((pad and padding.fold(x, _values(pad.argument), layer)) or layer)["convolution"]
     found = geometry(shape_of(x), shape_of(weight), None, *sizes)
-    specs = (TensorSpec.dense(shape, x.dtype, channels_last=True) for shape in (found.x, found.w, found.y))
+    shapes = {"x": found.x, "w": found.w, "y": found.y}
+    fields: dict[str, Any] = {name: TensorSpec.dense(shape, x.dtype, True) for name, shape in shapes.items()}
+    fields |= {name: getattr(found, name) for name in ("stride", "padding", "dilation", "groups")}
     samples = 1 if joined[0].kind is Kind.BATCH_NORM else shape_of(x)[0]
     scale = None if joined[0].kind is Kind.ACTIVATION else TensorSpec.dense((samples, shape_of(x)[1]), x.dtype)
     activation = Activation.parse(joined[-1].argument) if joined[-1].kind is Kind.ACTIVATION else None
-    direction, windows = BACKWARD_DATA if found.transposed else FORWARD, (found.stride, found.padding, found.dilation)
-    changes = prologue.Prologue(scale=scale, activation=activation)
-    bias = None if bias is None else TensorSpec.dense(shape_of(bias), x.dtype)
-    return ConvProblem(direction, *specs, *windows, found.groups, bias, prologue=changes)  # type: ignore[arg-type,misc]
+    fields["bias"] = None if bias is None else TensorSpec.dense(shape_of(bias), x.dtype)
+    direction = BACKWARD_DATA if found.transposed else FORWARD
+    return ConvProblem(direction, **fields, prologue=prologue.Prologue(scale=scale, activation=activation))
 
 
 READERS = dict.fromkeys(MULTIPLICATIONS, _gate) | dict.fromkeys(PAD_FUNCTIONS, _edges)
@@ -163,5 +170,5 @@ PROLOGUES = {
     Kind.BATCH_NORM: Prologue(_suits, _fold_batch_norm, is_pointwise=True),
     Kind.GATE: Prologue(_suits, _fold_gate, is_pointwise=True),
     Kind.GROUP_NORM: Prologue(_suits, _fold_group_norm),
-    Kind.EDGE_PADDING: Prologue(_edges_suit, _fold_edges),
+    Kind.EDGE_PADDING: Prologue(_edges_suit, _fold_edges, is_pointwise=True),
 }

@@ -135,7 +135,7 @@ class Shape(NamedTuple):
     nchw_boxes: Integer  # square TMA boxes in a load of NCHW, and otherwise 0
     rewrites: Integer  # whether two warps change each load of the source before the consumers get it
     cat_coordinate: Integer
-    padding_mode: Fixed
+    padding_mode: Integer
     ping_pong: Integer
     phases: Integer
     use_pdl: Integer
