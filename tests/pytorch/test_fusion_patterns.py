@@ -26,6 +26,7 @@ LAYERS = {
     Kind.GROUP_NORM: lambda m, y: m.gn(y),
     Kind.LAYER_NORM: lambda m, y: F.layer_norm(y, (6,)),
     Kind.CHANNEL_NORM: lambda m, y: F.normalize(y, dim=1) * 2.0,
+    Kind.MODULATION: lambda m, y: y * m.residual[:, :, :1, :1] + m.residual[:, :, 1:2, :1],
     Kind.SCALE: lambda m, y: y * 0.2,
     Kind.RESIDUAL: lambda m, y: y + m.residual,
     Kind.ACTIVATION: lambda m, y: y.relu(),

@@ -29,6 +29,8 @@ class Kind(enum.StrEnum):
     """An RMS norm or a layer norm over each pixel's channels."""
     AFFINE = enum.auto()
     """A factor and an offset for each channel."""
+    MODULATION = enum.auto()
+    """A factor and an offset for each sample and channel."""
     GATE = enum.auto()
     """A factor for each sample and channel, as in squeeze-and-excite."""
     SQUEEZE = enum.auto()
@@ -229,8 +231,19 @@ PATTERNS = (
     Pattern(
         name="excite", anchor=Slot(Kind.EXCITE), epilogue=(Slot(Kind.RESIDUAL), _ACTIVATION_FROM_RESULT), in_plans=False
     ),
-    Pattern(name="group norm", anchor=Slot(Kind.GROUP_NORM), epilogue=(_ACTIVATION_RECOMPUTED,)),
+    Pattern(name="group norm", anchor=Slot(Kind.GROUP_NORM), epilogue=(Slot(Kind.MODULATION), _ACTIVATION_RECOMPUTED)),
+    Pattern(
+        name="group norm and residual",
+        anchor=Slot(Kind.GROUP_NORM),
+        epilogue=(Slot(Kind.MODULATION), Slot(Kind.RESIDUAL, required=True), _ACTIVATION_FROM_RESULT),
+    ),
     Pattern(name="channel norm", anchor=Slot(Kind.CHANNEL_NORM), epilogue=(_ACTIVATION_RECOMPUTED,)),
+    Pattern(
+        name="channel norm and residual",
+        anchor=Slot(Kind.CHANNEL_NORM),
+        epilogue=(Slot(Kind.RESIDUAL, required=True), _ACTIVATION_FROM_RESULT),
+        before_inductor=False,
+    ),
     Pattern(name="layer norm", anchor=Slot(Kind.LAYER_NORM), before_inductor=False),
 )
 
