@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +59,16 @@ class Call:
         return any(name.startswith("conv") for name in self.operation.split(" + "))
 
 
+class _StandIn(Choice):
+    """A choice that builds nothing until real tensors need it. Building may compile, or select a solver's parts."""
+
+    def __init__(self, chosen: Ranked, build: Callable[[], Choice]) -> None:
+        self.chosen, self.cacheable, self._built = chosen, False, functools.cache(build)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._built(), name)
+
+
 class DryRun:
     """Answers in place of `select` inside `dry_running`. On real tensors, solvers without kernels stand in."""
 
@@ -75,12 +86,13 @@ class DryRun:
             ranker = Ranker(problem, device, settings)
             ranking = ranker.ranking()
             plain = [ranked for ranked in ranking if not ranked.solution.specializations(device)]
-            choice = Choice([*plain, *ranking], device, settings, limit=ranker.limit)
-            self._choices[problem, device, settings] = choice
-            choice.chosen, choice.cacheable = ranking[0], False
+            build = functools.partial(Choice, [*plain, *ranking], device, settings, limit=ranker.limit)
+            choice = self._choices[problem, device, settings] = _StandIn(ranking[0], build)
             heuristic.note_use(ranking[0].solution, device)
         self.chosen[problem, device] = choice.chosen
         self._current.chosen.append(choice.chosen)
+        for part in choice.chosen.solution.solver.parts(problem):
+            self.select(part, device, settings)
         return choice
 
     def select_again(self) -> None:
