@@ -72,6 +72,7 @@ CASES = {
         lambda m, x: F.conv3d(F.pad(x[:, :, None], (1, 1, 1, 1, 2, 0), "replicate"), m.conv.weight[..., None]),
         ["pad + conv3d"],
     ),
+    "padded by nothing": (lambda m, x: m.other(F.pad(x.relu(), (0, 0, 0, 0), "replicate")), ["relu + pad + conv2d"]),
     "padded twice": (lambda m, x: m.conv(F.pad(x, (1, 1, 1, 1), "reflect")), ["conv2d"]),
     "channel norm": (lambda m, x: m.conv(F.silu(F.normalize(x, dim=1))), ["channel_norm + silu", "conv2d"]),
     "changed in between": (_changed_in_between, ["conv2d"]),

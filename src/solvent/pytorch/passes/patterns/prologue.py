@@ -73,6 +73,8 @@ def _fold_gate(x: Tensor, gate: Tensor, rest: dict[str, Any]) -> dict[str, Any] 
 
 def _fold_edges(x: Tensor, pad: Sequence[Any], rest: dict[str, Any]) -> dict[str, Any] | None:
     amounts, mode = pad
+    if all(type(amount) is int and not amount for amount in amounts):  # as before a causal 1x1 layer
+        return rest
     folded = padding.fold(x, amounts, rest)
     return folded and _with(x, folded, padding_mode=mode)
 
