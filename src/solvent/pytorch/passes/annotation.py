@@ -179,8 +179,16 @@ def _has_usual_strides(tensor: Tensor) -> bool:
     return strides_of(tensor) in (layout_strides(shape_of(tensor), is_last) for is_last in (False, True))
 
 
+def _is_wrapped_float(node: Node) -> bool:
+    """Whether the node may be a Python float, which Dynamo passes as a tensor if it is dynamic."""
+    x = tensor_of(node)
+    return node.op == "placeholder" and x is not None and x.is_cpu and x.dim() == 0 and x.dtype == torch.float64
+
+
 def _of_call(node: Node, storages: Storages, kinds: dict[Hashable, Any]) -> Effects:
     inputs, is_nested = node.all_input_nodes, node.op == "call_module" or isinstance(node.target, HigherOrderOperator)
+    if node.target == "item" and _is_wrapped_float(inputs[0]):
+        return Effects(needs_host=True)
     # A call that gives no tensor is there for a side effect, which must not happen now.
     is_observable = not is_nested and bool(storages or node.target is operator.setitem)
     if is_observable and (kind := _kind(node)) not in kinds:
