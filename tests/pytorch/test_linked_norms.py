@@ -155,6 +155,12 @@ def test_a_shortcuts_norm_shares_the_passes_of_the_blocks_last(enter, problems):
 
 
 @runs
+def test_a_residual_after_the_activation_is_added_in_the_norms_pass(problems):
+    assert_as_float64(added_after_the_activation, once)
+    assert [p.residual_last for p in problems("batch_norm infer")] == [True, False, True]
+
+
+@runs
 def test_a_stem_is_pooled_before_its_norm(enter, problems):
     assert_as_float64(stem, once, enter)
     assert [bool(p.features) for p in problems("pool")] == [True, True]
@@ -173,7 +179,7 @@ def test_what_cannot_share_a_pass_takes_its_own(run, expected, problems):
 
 
 @runs
-@pytest.mark.parametrize("run", [blocks, shortcut, stem])
+@pytest.mark.parametrize("run", [blocks, added_after_the_activation, shortcut, stem])
 @pytest.mark.parametrize("backward", [in_parts, second_order])
 def test_other_backward_passes(run, backward, problems):
     assert_as_float64(run, backward)

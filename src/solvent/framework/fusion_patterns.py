@@ -192,6 +192,18 @@ PATTERNS = (
         in_plans=False,
     ),
     Pattern(
+        name="convolution, training batch norm, activation and residual",
+        prologue=_BEFORE_CONVOLUTION,
+        anchor=Slot(Kind.CONVOLUTION),
+        epilogue=(
+            _BIAS,
+            Slot(Kind.BATCH_NORM, Trait.TRAINING, required=True),
+            _ACTIVATION_RECOMPUTED._replace(required=True),
+            Slot(Kind.RESIDUAL, required=True),
+        ),
+        in_plans=False,
+    ),
+    Pattern(
         name="convolution, training batch norm and max pool",
         prologue=_BEFORE_CONVOLUTION,
         anchor=Slot(Kind.CONVOLUTION),

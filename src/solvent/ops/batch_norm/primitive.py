@@ -184,6 +184,9 @@ def _forward(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> _Bounded
         "saved_mean": (batch.mean, mean_error),
         "saved_invstd": (batch.invstd, summing * batch.invstd),
     }
+    if problem.residual_last:
+        y, error = results["y"]
+        results["y"] = y + given["residual"], error + 2 * unit * (y.abs() + 1)
     if problem.stage:  # a mean in fp64 keeps its digits at any offset
         none, squares = torch.zeros_like(batch.mean), batch.var * batch.samples
         wide_mean = batch.mean, summing * batch.var.sqrt() + (16 + problem.ranks) * 2**-53 * batch.mean.abs()

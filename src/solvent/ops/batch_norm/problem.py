@@ -27,7 +27,7 @@ TERMS = ("centre", "gain", "shift", "level", "tilt")
 """The rows of `terms`. With c = x - centre, the activation's input is c * gain + shift + residual, and from the
 gradient dz there, dx = (dz - level - c * tilt) * gain. Level and tilt are sums over the ranks."""
 RESIDUAL_NORM = tuple(f"residual_{name}" for name in ("scale", "bias", *SAVED))
-FEATURES = frozenset({"mask", "residual_norm"})
+FEATURES = frozenset({"mask", "residual_norm", "residual_last"})
 TABLES = ("moments", "terms", "residual_terms")
 """The tensors that have a vector of channels in each row."""
 _MAX_RANKS = 2**20
@@ -46,6 +46,7 @@ _WORDS = (
     "per_activation",
     "mask",
     "residual_norm",
+    "residual_last",
     "deterministic",
 )
 """The order of a line."""
@@ -93,6 +94,8 @@ class BatchNormProblem(NamedProblem):
 
     `infer` applies it first, and the `apply` stage of `bwd` gives its input's gradient as dresidual.
     """
+    residual_last: bool = False
+    """Whether `infer` adds the residual after the activation."""
 
     def canonicalize(self) -> None:
         if not 1 <= self.ranks <= _MAX_RANKS:
@@ -138,6 +141,10 @@ class BatchNormProblem(NamedProblem):
             (
                 self.residual_norm and not (self.residual and takes_second_norm),
                 "residual_norm needs a residual, and infer with saved or bwd with stage=apply and no activation",
+            ),
+            (
+                self.residual_last and (self.direction != INFERENCE or not self.residual or self.residual_norm),
+                "residual_last needs infer and a residual without a norm",
             ),
             (self.ranks > 1 and step != (FORWARD, APPLY), "only fwd with stage=apply takes ranks"),
             (
@@ -216,7 +223,9 @@ class BatchNormProblem(NamedProblem):
 
     @property
     def can_mask(self) -> bool:
-        is_packable = self.has_adjacent_channels and not self.per_activation and self.channels % 8 == 0
+        is_packable = (
+            self.has_adjacent_channels and not (self.per_activation or self.residual_last) and self.channels % 8 == 0
+        )
         return self.direction == INFERENCE and self.activation == RELU and bool(is_packable)
 
     @property

@@ -41,7 +41,11 @@ def normalize(problem: BatchNormProblem, given: Mapping[str, Tensor]) -> Normali
         var = (x - mean).square().mean(problem.sample_dims, keepdim=True)
     invstd = (var + eps).rsqrt()
     standard = (x - mean) * invstd
-    z = standard * given.get("scale", 1.0) + given.get("bias", 0.0) + residual(given)
+    z = (
+        standard * given.get("scale", 1.0)
+        + given.get("bias", 0.0)
+        + (0.0 if problem.residual_last else residual(given))
+    )
     return Normalized(samples, mean, var, invstd, standard, z)
 
 

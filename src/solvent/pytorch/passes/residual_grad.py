@@ -11,7 +11,6 @@ from torch.fx import Graph, Node
 from solvent.ops.conv.fused.batch_norm_links import DeferredNorm, NormLink
 from solvent.pytorch.passes.effects import Effects, Usage, effects, example, set_effects, tensor_of
 from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedOp
-from solvent.pytorch.passes.patterns.residual import ADDITIONS
 
 
 def add_residual_gradients(graph: Graph) -> None:
@@ -25,10 +24,9 @@ def add_residual_gradients(graph: Graph) -> None:
             _join(DeferredNorm, (residual, "deferred"), (node, "residual_norm"))
         # After a prologue, x is not what the convolution reads.
         if example(x).requires_grad and not _call(node).folds and not usage.is_written(x, node):
-            norm = _norm_behind(x)
-            _pass_through(x, node, is_linked=norm is not None)
-            if norm and [user for user in x.users if user.target is not view_or_input] == [node]:
-                _join(NormLink, (norm, "output_norm"), (node, "input_norm"))
+            _pass_through(x, node)
+            if _trains_norm(x) and [user for user in x.users if user.target is not view_or_input] == [node]:
+                _join(NormLink, (x, "output_norm"), (node, "input_norm"))
 
 
 def _call(node: Node) -> FusedConvolution:
@@ -50,17 +48,6 @@ def _is_shortcut(residual: Node, block: Node) -> bool:
     return [*residual.users] == [block] and residual is not block.args[0]
 
 
-def _norm_behind(x: Node) -> Node | None:
-    """The call whose result gets the gradient of x as it is: x itself, or a term of a sum."""
-    if _trains_norm(x):
-        return x
-    if x.target not in ADDITIONS or x.kwargs:
-        return None
-    # The gradient of a sum serves its other term too, so it cannot have the slope that follows a residual.
-    terms = (each for each in x.all_input_nodes if _trains_norm(each) and "residual" not in each.kwargs)
-    return next((each for each in terms if len(each.users) == 1), None)
-
-
 def _join(make: Callable[[], Any], *ends: tuple[Node, str]) -> None:
     """Gives each call, under its keyword, the same new object."""
     (first, _), *_ = ends
@@ -71,10 +58,9 @@ def _join(make: Callable[[], Any], *ends: tuple[Node, str]) -> None:
         node.update_kwarg(keyword, shared)
 
 
-def _pass_through(x: Node, node: Node, is_linked: bool) -> None:
+def _pass_through(x: Node, node: Node) -> None:
     """Gives a block's shortcuts their input through the first layer, whose dgrad kernel then adds their gradient."""
-    later = [user for user in x.users if user > node]
-    later = [user for user in later if isinstance(user.target, FusedOp) or (is_linked and user.target in ADDITIONS)]
+    later = [user for user in x.users if isinstance(user.target, FusedOp) and user > node]
     if not (later := [user for user in later if _share_backward_pass(node, user)]):
         return
     _join(list, (node, "residual_grad"))

@@ -102,7 +102,8 @@ class _PassLaunches:
 
 def _forward(problem: BatchNormProblem, passes: _PassLaunches) -> None:
     viewed = ForwardTensors(problem.x, problem.residual, problem.result)
-    constants = {"activation": kind(problem.activation)}
+    residual = "last" if problem.residual_last else "first" if problem.residual else ""
+    constants = {"activation": kind(problem.activation), "RESIDUAL": residual}
     if problem.is_frozen:
         statistics = dict(zip(("mean", "var_or_invstd"), SAVED if problem.saved else RUNNING, strict=True))
         passes.add(
@@ -125,7 +126,9 @@ def _backward(problem: BatchNormProblem, passes: _PassLaunches) -> None:
     if not (problem.saved or problem.running or problem.stage):
         for name in SAVED:
             passes.reserve(name, 1)
-        measuring = _KernelCall(normalize, ForwardTensors(problem.x, None, None), {"activation": kind(None)})
+        measuring = _KernelCall(
+            normalize, ForwardTensors(problem.x, None, None), {"activation": kind(None), "RESIDUAL": ""}
+        )
         passes.add_both(measuring.without("residual", "scale", "bias", "y"), None)
     other = "y" if problem.y else "residual" if problem.residual else ""
     aliases = dict(

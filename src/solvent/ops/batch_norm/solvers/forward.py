@@ -100,16 +100,20 @@ def _write(
     residuals: tl.tuple,
     terms: tl.tuple,
     activation: tl.tuple,
-    ADDS: tl.constexpr,
+    RESIDUAL: tl.constexpr,
     EVICTS: tl.constexpr,
     work: WorkTile,
     iterator: TileIterator,
 ) -> None:
+    """RESIDUAL says whether a residual is added `first` or `last`, around the activation, or not at all."""
     for u in tl.static_range(iterator.UNROLL):
         z = _normalized(xs[u], terms, iterator)
-        if ADDS:
+        if RESIDUAL == "first":
             z += residuals[u].to(iterator.ACC_DTYPE)
-        rounded = activate(z, activation).to(y.dtype.element_ty)
+        z = activate(z, activation)
+        if RESIDUAL == "last":
+            z += residuals[u].to(iterator.ACC_DTYPE)
+        rounded = z.to(y.dtype.element_ty)
         store_tile(y, view, start + u * iterator.REDUCED, rounded, work, iterator, EVICTS)
         if mask is not None:
             _write_mask(mask, start + u * iterator.REDUCED, rounded, work, iterator)
@@ -135,6 +139,7 @@ def normalize(
     gathers: tl.tensor,
     applies: tl.tensor,
     activation: tl.tuple,
+    RESIDUAL: tl.constexpr,
 ) -> None:
     """Makes the first pass if it `gathers`, and the second if it `applies`.
 
@@ -173,7 +178,7 @@ def normalize(
                     residuals,
                     found,
                     activation,
-                    residual is not None,
+                    RESIDUAL,
                     True,
                     work,
                     iterator,
@@ -199,6 +204,7 @@ def transform(
     iterator: TileIterator,
     views: ForwardTensors,
     activation: tl.tuple,
+    RESIDUAL: tl.constexpr,
     IS_VARIANCE: tl.constexpr,
 ) -> None:
     """The second pass alone, one step a program. It takes `terms` from `normalize`, or else given statistics."""
@@ -218,6 +224,4 @@ def transform(
         for u in tl.static_range(iterator.UNROLL):
             normalized += (_normalized(residuals[u], own, iterator),)
         residuals = normalized
-    _write(
-        y, mask, views.y, work.first, xs, residuals, found, activation, residual is not None, IS_SECOND, work, iterator
-    )
+    _write(y, mask, views.y, work.first, xs, residuals, found, activation, RESIDUAL, IS_SECOND, work, iterator)

@@ -67,7 +67,8 @@ class _NamedTensors:
         for piece, centred in self._centred(centre, 0.5):  # half of x - centre cannot overflow
             if activation or "residual" in given:
                 z = self._activation_input(centred, gain, shift, piece, centred)
-                given["y"][piece] = activation.value(z) if activation else z
+                y = activation.value(z) if activation else z
+                given["y"][piece] = y.add_(given["residual"][piece]) if self._problem.residual_last else y
             else:
                 torch.add(centred.mul_(crop(gain, piece)), crop(shift, piece), out=given["y"][piece])
         if "mask" in given:
@@ -214,7 +215,7 @@ class _NamedTensors:
                 out=self._buffer(1, out),
             )
             out.addcmul_(half, crop(gain, piece)).add_(crop(given.get("residual_bias", gain * 0), piece))
-        elif "residual" in given:
+        elif "residual" in given and not self._problem.residual_last:
             out += crop(given["residual"], piece)
         return out
 

@@ -70,6 +70,7 @@ def convolution_batch_norm(
     source: SourceChanges | None = None,
     links: Links = NO_LINKS,
     pooling: tuple[Any, ...] | None = None,
+    residual_last: bool = False,
 ) -> Tensor | None:
     """`activation(batch_norm(convolution(...)) + residual)`. `scale` and `shift` are the norm's weight and bias.
 
@@ -77,8 +78,9 @@ def convolution_batch_norm(
     gather the batch's statistics, and `links` may share passes with other calls. With `channels_last` the result has
     that layout, whatever the operands'.
 
-    `pooling` has the kernel, stride, padding, dilation and ceiling mode of a max pool that follows. If the call cannot
-    take that in, or a norm that is deferred in its residual, it does nothing and returns None.
+    `pooling` has the kernel, stride, padding, dilation and ceiling mode of a max pool that follows, and
+    `residual_last` adds the residual after the activation. If the call cannot take one of those in, or a norm that is
+    deferred in its residual, it does nothing and returns None.
     """
     tensors: tuple[Any, ...] = input, weight, bias, residual, scale, shift, running_mean, running_var
     layer = stride, padding, dilation, transposed, output_padding, groups
@@ -86,7 +88,7 @@ def convolution_batch_norm(
     are_plain = type(eps) is type(momentum) is float
     # A tracer has a function mode of its own, which need not see the steps.
     if is_dynamo_compiling() or (has_torch_function(tensors) and not is_traced()) or not (are_plain and eps >= 0):
-        if deferred or pooling:
+        if deferred or pooling or residual_last:
             return None
         return _composed(tensors, layer, channels_last, training, activation, eps, momentum, source)
     narrows = False
@@ -103,7 +105,7 @@ def convolution_batch_norm(
     except AttributeError:  # what is no tensor is left to the checks
         may_fuse = False
     masks = links.output_norm is not None and torch.is_grad_enabled()
-    extras = masks, links.deferred is not None, deferred and (*map(_type_of, deferred[:2]),), pooling
+    extras = masks, links.deferred is not None, deferred and (*map(_type_of, deferred[:2]),), pooling, residual_last
     arguments = *layer, channels_last, training, activation, may_fuse, narrows, extras, form
     return dispatch(_resolve, tensors + vectors, arguments, CURRENT.get(), eps, momentum, links)  # type: ignore[no-any-return]
 
@@ -116,10 +118,11 @@ class _Extras(NamedTuple):
     residual_types: tuple[str, ...]
     """The types of the scale and the shift of a norm that is deferred in the residual."""
     pooling: tuple[Any, ...] | None
+    residual_last: bool
 
     @property
     def are_required(self) -> bool:
-        return bool(self.residual_types or self.pooling)
+        return bool(self.residual_types or self.pooling or self.residual_last)
 
 
 def _type_of(vector: Tensor | None) -> str:
@@ -242,9 +245,8 @@ def _measured(
 ) -> tuple[Training, bool] | None:
     """The convolution with its statistics, and then a pass that only applies them. None if that does not pay."""
     device, settings = operands[0].device, layer.settings
-    if extras.residual_types and (
-        extras.residual_types != (str(norm.scale), str(norm.bias)) or norm.activation not in (None, batch_norm.RELU)
-    ):
+    can_share = norm.activation in (None, batch_norm.RELU) and not extras.residual_last
+    if extras.residual_types and not (can_share and extras.residual_types == (str(norm.scale), str(norm.bias))):
         return None
     if not (found := measuring(layer, operands, norm.running)):
         return None
@@ -262,7 +264,14 @@ def _measured(
             return z, z.detach(), mean, invstd, None
 
         return Shortcut(layer, deferring, norm), cacheable
-    normalize, may_cache = applying(norm, device, settings, extras.masks, bool(extras.residual_types))
+    normalize, may_cache = applying(
+        norm,
+        device,
+        settings,
+        extras.masks,
+        residual_norm=bool(extras.residual_types),
+        residual_last=extras.residual_last,
+    )
     shares_sums = extras.residual_types and extras.masks and norm.activation
 
     def passes(x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Sequence[Any]:
@@ -272,6 +281,7 @@ def _measured(
         more = (residual.detach(), others[0], *others[2:]) if shares_sums else ()
         return z, y, mean, invstd, mask[0] if mask else None, *more
 
+    norm = replace(norm, residual=None) if extras.residual_last else norm  # its gradient is the result's
     return (WithShortcut if shares_sums else Training)(layer, passes, norm), cacheable and may_cache
 
 

@@ -149,6 +149,8 @@ class Training:
             "dy": self.at_activation(given),
         }
         found = gradients(norm, self.activation, _skipped(needs), layer.settings, eps)
+        if given.keys().isdisjoint(("y", "residual")):  # any residual's gradient is dy itself
+            found = {name: gradient for name, gradient in found.items() if name != "dresidual"}
         wanted = tuple(itertools.compress(OPERANDS, needs))
         conv = layer.gradients(FORWARD, wanted, found["dx"].to(x.dtype), x, w) if wanted else {}
         return found, (conv.get("da") if added is None else conv["da"] + added, conv.get("db"), conv.get("dbias"))

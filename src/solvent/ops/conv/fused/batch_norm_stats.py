@@ -67,14 +67,14 @@ def applying(
     device: torch.device,
     settings: Options,
     masks: bool = False,
-    normalizes_residual: bool = False,
+    **residual: bool,
 ) -> tuple[Callable[..., Tensors], bool]:
     """What applies a training norm's statistics, and whether that may be cached.
 
     It takes x, the residual, scale, shift, mean and invstd, and then those four of a residual that it normalises too.
-    With `masks`, a ReLU after a residual also gives its mask if it can.
+    With `masks`, a ReLU after a residual also gives its mask if it can. `residual` has the problem's fields for it.
     """
-    norm = replace(norm, direction=INFERENCE, running=None, residual_norm=normalizes_residual)
+    norm = replace(norm, direction=INFERENCE, running=None, **residual)
     norm = replace(norm, mask=masks and bool(norm.residual) and norm.can_mask)
     run, cacheable = runner(norm, device, settings)
     inputs = picker(("x", "residual", "scale", "bias", *SAVED, *RESIDUAL_NORM), norm.named_inputs)

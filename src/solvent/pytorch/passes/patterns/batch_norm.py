@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -65,6 +65,8 @@ class FusedBatchNorm(FusedOp):
 
 
 class ConvolutionBatchNorm(FusedConvolution):
+    residual_last: ClassVar[bool] = False
+
     def _fused(
         self,
         x: Tensor,
@@ -97,15 +99,16 @@ class ConvolutionBatchNorm(FusedConvolution):
             source=source and source.of(x),
             links=Links(**links),
             pooling=max_pool,
+            residual_last=self.residual_last and residual is not None,
         )
         if y is not None:
             return y
+        if deferred := links.pop("residual_norm", None):
+            return self._fused(x, convolution, batch_norm, deferred.applied(residual), activation, source, **links)
         if max_pool:
             links.pop("output_norm", None)
-            y = self._fused(x, convolution, batch_norm, None, activation, source, **links)
-            return _pool(y, max_pool)
-        residual = links.pop("residual_norm").applied(residual)
-        return self._fused(x, convolution, batch_norm, residual, activation, source, **links)
+            return _pool(self._fused(x, convolution, batch_norm, None, activation, source, **links), max_pool)
+        return self._fused(x, convolution, batch_norm, None, activation, source, **links) + residual
 
     def _one_by_one(self, x: Tensor, keys: Iterable[str], arguments: dict[str, Any]) -> Tensor:
         if "residual" in keys and (deferred := arguments.get("residual_norm")):
@@ -113,10 +116,15 @@ class ConvolutionBatchNorm(FusedConvolution):
         return super()._one_by_one(x, keys, arguments)
 
 
+class _ResidualAfterActivation(ConvolutionBatchNorm):
+    residual_last = True
+
+
 READERS = dict.fromkeys((F.batch_norm, cumulative_batch_norm, synchronized_batch_norm), _batch_norm)
 READERS |= dict.fromkeys((F.max_pool2d, F.max_pool3d), _max_pool)
 CALLS = {
     (Kind.BATCH_NORM,): FusedBatchNorm,
     (Kind.CONVOLUTION, Kind.BATCH_NORM): ConvolutionBatchNorm,
+    (Kind.CONVOLUTION, Kind.BATCH_NORM, Kind.ACTIVATION, Kind.RESIDUAL): _ResidualAfterActivation,
     (Kind.CONVOLUTION, Kind.BATCH_NORM, Kind.MAX_POOL): ConvolutionBatchNorm,
 }
