@@ -24,7 +24,7 @@ ZEROS, REFLECT, REPLICATE = "zeros", "reflect", "replicate"
 PROLOGUE, PADDING_MODE, SOURCES = "prologue", "padding mode", "concatenation"
 BIAS_GRADIENT = "bias gradient"
 """The `features` of a problem."""
-MAX_SOURCES = 20
+MAX_SOURCES = 25
 """A source's TMA descriptor takes 128 of the 4,096 bytes that a kernel's parameters may have."""
 RUNNING = ("running_mean", "running_var")
 _RESULT = {FORWARD: "y", BACKWARD_DATA: "x", BACKWARD_WEIGHTS: "w"}

@@ -74,7 +74,7 @@ class ConvCostModel(CostModel[Any]):
             return super().layer(problem)
         epilogue = problem.bias, problem.residual is None, problem.activation, problem.scaled, problem.norm
         prologue = problem.prologue and (*problem.prologue.vectors, problem.prologue.activation)
-        windows = problem.stride, problem.padding, problem.dilation, problem.padding_mode, len(problem.sources)
+        windows = problem.stride, problem.padding, problem.dilation, problem.padding_mode, bool(problem.sources)
         return self.kind(problem), problem.w, windows, prologue, epilogue
 
     def timer(self, problem: _Problem, solver: Solver[Any], device: Device) -> Timer:

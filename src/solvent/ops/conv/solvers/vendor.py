@@ -144,9 +144,10 @@ class VendorConvolution(Solver[ConvProblem]):
             return 0.25
         # Our kernels save the vendor's passes over the output, but with groups their half-empty tiles can cost more.
         # The vendor adds a bias in such a pass too, which loses it the lead where our kernels are about as fast.
-        # So does the copy that it needs for uneven padding.
+        # So does the copy that it needs for uneven padding, or of a slice of channels.
         is_close = shipped.covers(device) and problem.dtype.itemsize == 2
-        has_passes = problem.is_fused or (is_close and (problem.bias or _is_extended(problem)))
+        is_copied = _is_extended(problem) or not (problem.x.is_packed and problem.y.is_packed)
+        has_passes = problem.is_fused or (is_close and (problem.bias or is_copied))
         return 0.4 if device.is_gpu and has_passes and problem.groups == 1 else 0.9
 
     def error_allowance(self, problem: ConvProblem) -> float:
