@@ -190,6 +190,9 @@ def pool(draw, direction):
     fields["padding"] = tuple(draw(st.integers(0, taps // 2)) for taps in kernel)
     if is_max:
         fields["dilation"] = each(st.sampled_from([1, 1, 1, 2, 3]))
+        if indices == "window" and draw(st.booleans()):
+            backward = {"normalized": True, "activation": draw(st.sampled_from([None, Activation("relu")]))}
+            fields |= {"signs": x.dtype} if direction == "fwd" else backward
     else:
         fields |= {"count_padding": draw(st.booleans()), "divisor": draw(st.sampled_from([None, None, 3, -2]))}
     try:

@@ -321,4 +321,8 @@ def batch_norm_problems(draw, direction, one_wave):
         else:
             fused = ("activation", "residual") * (direction == "fwd")
             fields |= dict.fromkeys(("scale", "bias", "running", *fused)) | {"saved": False}
-    return BatchNormProblem(direction, draw(views(shape, dtype)), **fields)
+    problem = BatchNormProblem(direction, draw(views(shape, dtype)), **fields)
+    if direction != "infer" or not (problem.residual and draw(st.booleans())):
+        return problem
+    problem = replace(problem, **{"residual_norm" if problem.saved and draw(st.booleans()) else "residual_last": True})
+    return replace(problem, mask=problem.can_mask)

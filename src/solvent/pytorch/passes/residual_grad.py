@@ -38,7 +38,7 @@ def _trains_norm(node: Any) -> bool:
     """Whether the call is a convolution and a batch norm that record a backward pass together, in 2D or 3D."""
     if not (isinstance(node, Node) and isinstance(node.target, FusedConvolution) and node.target.trains_norm):
         return False
-    return example(node).requires_grad and (example(node).dim() > 3 or not node.target.channels_last)  # type: ignore[no-any-return]
+    return example(node).requires_grad and (example(node).dim() > 3 or not node.target.channels_last)
 
 
 def _is_shortcut(residual: Node, block: Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,30 +13,24 @@ from torch.overrides import has_torch_function
 
 from solvent.activations.spec import Activation
 from solvent.core.calls import frozen, is_differentiating, is_traced
-from solvent.core.db import shipped
-from solvent.core.invoker import Tensors
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import layout_strides
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_floats
 from solvent.framework.autocast import autocast, autocast_type
 from solvent.framework.binding import picker
-from solvent.framework.dispatch import dispatch, has_kernels, runner
+from solvent.framework.dispatch import dispatch, has_kernels
 from solvent.ops.batch_norm import problem as batch_norm
-from solvent.ops.batch_norm.arguments import SCALARS, TENSORS, check, check_running, is_plain, problem_of
+from solvent.ops.batch_norm.arguments import SCALARS, check, check_running, is_plain, problem_of
 from solvent.ops.batch_norm.functional import batch_norm_activation
 from solvent.ops.conv.autograd import SOURCE_NAMES, ConvLayer, input_names, with_own_input
 from solvent.ops.conv.functional import Sizes, convolution
 from solvent.ops.conv.fused.activation import fuse
-from solvent.ops.conv.fused.batch_norm_autograd import Shortcut, Training, WithShortcut
 from solvent.ops.conv.fused.batch_norm_links import NO_LINKS, Links
-from solvent.ops.conv.fused.batch_norm_pool import pool_of, pooled
-from solvent.ops.conv.fused.batch_norm_stats import applying, measuring
+from solvent.ops.conv.fused.batch_norm_training import Extras, declined, resolve_training
 from solvent.ops.conv.fused.prologue import SourceChanges, joined, layer_of, source_fields, split
-from solvent.ops.conv.problem import FORWARD, Norm
+from solvent.ops.conv.problem import Norm
 from solvent.ops.conv.prologue import VECTORS
-from solvent.runtime.device import describe
-from solvent.runtime.precision import convolution_modes
 from solvent.runtime.torch_internals import is_any_autocast_enabled
 
 _ARGUMENTS = ("input", "weight", "bias", "residual", "scale", "shift", *batch_norm.RUNNING, *SCALARS, "links")
@@ -110,21 +104,6 @@ def convolution_batch_norm(
     return dispatch(_resolve, tensors + vectors, arguments, CURRENT.get(), eps, momentum, links)  # type: ignore[no-any-return]
 
 
-class _Extras(NamedTuple):
-    """What a call in training is asked for besides its own passes."""
-
-    masks: bool
-    defers: bool
-    residual_types: tuple[str, ...]
-    """The types of the scale and the shift of a norm that is deferred in the residual."""
-    pooling: tuple[Any, ...] | None
-    residual_last: bool
-
-    @property
-    def are_required(self) -> bool:
-        return bool(self.residual_types or self.pooling or self.residual_last)
-
-
 def _type_of(vector: Tensor | None) -> str:
     return str(None if vector is None else vector.dtype)
 
@@ -189,7 +168,7 @@ def _problems(
 
 def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[_Call, bool]:
     *sizes, channels_last, training, name, may_fuse, narrows, wanted, form = frozen(arguments)
-    extras = _Extras(*wanted)
+    extras = Extras(*wanted)
     (x, w, bias, *others), vectors = tensors[:_OWN], tensors[_OWN:]
     operands, source = (x, w.to(x.dtype) if narrows else w, bias), joined(vectors, form)
 
@@ -198,7 +177,7 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
         source = joined(tensors[_OWN:], form)
         return _composed(tensors[:_OWN], sizes, channels_last, training, name, eps, momentum, source)
 
-    fallback = _declined if extras.are_required else composed
+    fallback = declined if extras.are_required else composed
     try:
         layer, norm = _problems((*operands, *others), sizes, source, channels_last, bool(training), name, settings)
     except (UsageError, TypeError):  # the two functions have their own words for a mistake, and take more
@@ -206,10 +185,10 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     if not (layer and norm and may_fuse) or (training and (layer.geometry.transposed or source)):
         return fallback, True
     if training:
-        call, cacheable = _training(layer, [tensor for tensor in operands if tensor is not None], norm, extras)
+        call, cacheable = resolve_training(layer, [tensor for tensor in operands if tensor is not None], norm, extras)
         return with_own_input(call, layer), cacheable
     if extras.are_required:
-        return _declined, True
+        return declined, True
     assert norm.running
     epilogue = {"residual": norm.residual, "activation": norm.activation, **source_fields(x, source)}
     layer = replace(layer, channels_last=norm.channels_last)
@@ -217,82 +196,3 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     names = *_ARGUMENTS[:_OWN], *(*VECTORS, *SOURCE_NAMES[1:])[: len(vectors)], *_ARGUMENTS[_OWN:]
     inputs = picker(names, (*input_names(zip(names, tensors, strict=False)), "eps"))
     return lambda *given: run(inputs(given))[0], cacheable
-
-
-def _training(
-    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, extras: _Extras
-) -> tuple[_Call, bool]:
-    x = operands[0]
-    if not (found := _measured(layer, operands, norm, extras)) and extras.are_required:
-        return _declined, True
-    training, cacheable = found or _separate(layer, operands, norm)
-    run = training.__call__
-    # The dgrad kernels that add a gradient are known to beat the vendor's on tensor cores, where Solvent's lead.
-    is_tf32 = x.dtype == torch.float32 and x.is_cuda and convolution_modes()[0]
-    if (x.dtype.itemsize == 2 or is_tf32) and (x.is_cpu or shipped.covers(describe(x.device))):
-        return run, cacheable
-    return lambda *given: run(
-        *given[:-1], Links(residual_norm=given[-1].residual_norm, deferred=given[-1].deferred)
-    ), cacheable
-
-
-def _declined(*_: Any) -> Any:
-    return None
-
-
-def _measured(
-    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, extras: _Extras
-) -> tuple[Training, bool] | None:
-    """The convolution with its statistics, and then a pass that only applies them. None if that does not pay."""
-    device, settings = operands[0].device, layer.settings
-    can_share = norm.activation in (None, batch_norm.RELU) and not extras.residual_last
-    if extras.residual_types and not (can_share and extras.residual_types == (str(norm.scale), str(norm.bias))):
-        return None
-    if not (found := measuring(layer, operands, norm.running)):
-        return None
-    measure, cacheable = found
-    if extras.pooling:
-        if not (pool := pool_of(norm, *extras.pooling)):
-            return None
-        training, may_cache = pooled(layer, measure, norm, pool, device)
-        return training, cacheable and may_cache
-    if extras.defers:
-
-        def deferring(x: Tensor, w: Tensor, bias: Any, _: None, scale: Any, shift: Any, *rest: Any) -> Sequence[Any]:
-            z, mean, invstd = measure(x, w, bias, *rest[:-1])
-            rest[-1].deferred.vectors = scale, shift, mean, invstd
-            return z, z.detach(), mean, invstd, None
-
-        return Shortcut(layer, deferring, norm), cacheable
-    normalize, may_cache = applying(
-        norm,
-        device,
-        settings,
-        extras.masks,
-        residual_norm=bool(extras.residual_types),
-        residual_last=extras.residual_last,
-    )
-    shares_sums = extras.residual_types and extras.masks and norm.activation
-
-    def passes(x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Sequence[Any]:
-        z, mean, invstd = measure(x, w, bias, *rest[:-1])
-        others = rest[-1].residual_norm.vectors if extras.residual_types else ()
-        y, *mask = normalize(z, residual, scale, shift, mean, invstd, *others)
-        more = (residual.detach(), others[0], *others[2:]) if shares_sums else ()
-        return z, y, mean, invstd, mask[0] if mask else None, *more
-
-    norm = replace(norm, residual=None) if extras.residual_last else norm  # its gradient is the result's
-    return (WithShortcut if shares_sums else Training)(layer, passes, norm), cacheable and may_cache
-
-
-def _separate(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Training, bool]:
-    """The plain convolution, and then the norm's own training pass."""
-    convolve, cacheable = layer.bind(FORWARD, operands)
-    normalize, may_cache = runner(norm, operands[0].device, layer.settings)
-    inputs = picker((*TENSORS, *SCALARS), (*norm.named_inputs, *norm.scalars))
-
-    def passes(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> Sequence[Any]:
-        (z,) = convolve((x, w) if bias is None else (x, w, bias))
-        return z, *normalize(inputs((z, *others))), None
-
-    return Training(layer, passes, norm), cacheable and may_cache

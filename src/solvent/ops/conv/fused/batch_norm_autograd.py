@@ -54,7 +54,7 @@ class Training:
         needed = *backward_inputs(norm.activation, norm.named_inputs), *SAVED, *self.more
         self.saved_for_norm = picker(names, needed)
         offered = self.summed, "mask", "scale", "bias" if "bias" in needed else None, *SAVED, *SHORTCUT
-        self.offered = picker((*names, "none"), [name if name in names else "none" for name in offered])  # type: ignore[misc]
+        self.offered = picker((*names, "none"), [name if name in names else "none" for name in offered])
         self.kind: NormKind | None = None
         """None if the activation's slope needs the residual, which no dgrad kernel reads."""
         if "residual" not in needed:
@@ -105,7 +105,7 @@ class Training:
         if input_kind and isinstance(conv := self.layer.problem(BACKWARD_DATA, (z, w), residual=residual), ConvProblem):
             gathering = bind_gathering(conv, input_kind, x, tensors[linked], settings)
         both = self.layer.bind_with_bias(x, z) if needs[1] and needs[2] else None
-        bound = [
+        bound: list[tuple[Any, bool]] = [
             (gathering or self.layer.bind(BACKWARD_DATA, (z, w), residual=residual)) if needs[0] else (None, True),
             (both or self.layer.bind(BACKWARD_WEIGHTS, (x, z))) if needs[1] else (None, True),
             self.layer.bind(BIAS, (z,)) if needs[2] and not both else (None, True),

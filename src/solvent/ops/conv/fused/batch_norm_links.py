@@ -77,7 +77,7 @@ class DeferredNorm(NormLink):
 
     def applied(self, returned: Tensor) -> Tensor:
         """The norm's output, given what its call returned."""
-        return _Normalize.apply(returned, self.vectors) if self.vectors else returned  # type: ignore[no-any-return, no-untyped-call]
+        return _Normalize.apply(returned, self.vectors) if self.vectors else returned  # type: ignore[no-untyped-call]
 
 
 class _Normalize(torch.autograd.Function):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -67,7 +68,7 @@ def applying(
     device: torch.device,
     settings: Options,
     masks: bool = False,
-    **residual: bool,
+    **residual: Any,
 ) -> tuple[Callable[..., Tensors], bool]:
     """What applies a training norm's statistics, and whether that may be cached.
 

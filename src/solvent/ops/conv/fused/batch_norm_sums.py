@@ -60,11 +60,9 @@ def bind_gathering(
     (x, mask, scale, shift, *_), (name, after_residual) = linked, kind
     if not conv.x == TensorSpec.of(x) == TensorSpec.of(y):
         return None
-    types = (None if vector is None else vector.dtype for vector in (scale, shift))
+    scale, shift = (None if vector is None else vector.dtype for vector in (scale, shift))
     activation = Activation.parse(name) if name else None
-    problem = SumsProblem(
-        conv, activation, *types, after_residual=after_residual, mask=mask is not None, shortcut=linked[-1] is not None
-    )
+    problem = SumsProblem(conv, activation, scale, shift, after_residual, mask is not None, linked[-1] is not None)
     if not (found := runner_if(pays, _plain, problem, x.device, settings)):
         return None
     (run, cacheable), inputs = found, picker(("y", "w", "residual", "norm_output", *LINKED), problem.named_inputs)
@@ -85,6 +83,6 @@ def bind_applying(kind: NormKind, given: Given, settings: Options) -> tuple[Call
     def gradients(*items: Any) -> Gradients:
         *tensors, eps, (terms, dscale, dbias, *of_shortcut) = inputs(items)
         dx, *more = run((*tensors, terms, *of_shortcut[:1], eps))
-        return {"dx": dx, "dscale": dscale, "dbias": dbias, "shortcut": (*more, *of_shortcut[1:])}  # type: ignore[dict-item]
+        return {"dx": dx, "dscale": dscale, "dbias": dbias, "shortcut": (*more, *of_shortcut[1:])}
 
     return gradients, cacheable

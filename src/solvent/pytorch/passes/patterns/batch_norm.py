@@ -22,7 +22,7 @@ from solvent.pytorch.passes.effects import (
     function_of,
 )
 from solvent.pytorch.passes.fused_ops import Arguments, FusedConvolution, FusedOp, layer_with_height, with_height
-from solvent.pytorch.passes.operators import Before, GraphOperator, unpacking
+from solvent.pytorch.passes.operators import Before, GraphOperator, Reader, unpacking
 from solvent.pytorch.passes.pending_source import PendingSource
 
 
@@ -108,6 +108,7 @@ class ConvolutionBatchNorm(FusedConvolution):
         if max_pool:
             links.pop("output_norm", None)
             return _pool(self._fused(x, convolution, batch_norm, None, activation, source, **links), max_pool)
+        assert residual is not None
         return self._fused(x, convolution, batch_norm, None, activation, source, **links) + residual
 
     def _one_by_one(self, x: Tensor, keys: Iterable[str], arguments: dict[str, Any]) -> Tensor:
@@ -120,7 +121,7 @@ class _ResidualAfterActivation(ConvolutionBatchNorm):
     residual_last = True
 
 
-READERS = dict.fromkeys((F.batch_norm, cumulative_batch_norm, synchronized_batch_norm), _batch_norm)
+READERS: dict[Any, Reader] = dict.fromkeys((F.batch_norm, cumulative_batch_norm, synchronized_batch_norm), _batch_norm)
 READERS |= dict.fromkeys((F.max_pool2d, F.max_pool3d), _max_pool)
 CALLS = {
     (Kind.BATCH_NORM,): FusedBatchNorm,

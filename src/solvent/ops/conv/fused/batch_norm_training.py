@@ -1,0 +1,120 @@
+"""Chooses the passes of a convolution and its batch norm in training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from solvent.core.db import shipped
+from solvent.core.invoker import Tensors
+from solvent.framework.binding import picker
+from solvent.framework.dispatch import runner
+from solvent.ops.batch_norm import problem as batch_norm
+from solvent.ops.batch_norm.arguments import SCALARS, TENSORS
+from solvent.ops.conv.autograd import ConvLayer
+from solvent.ops.conv.fused.batch_norm_autograd import Shortcut, Training, WithShortcut
+from solvent.ops.conv.fused.batch_norm_links import Links
+from solvent.ops.conv.fused.batch_norm_pool import pool_of, pooled
+from solvent.ops.conv.fused.batch_norm_stats import applying, measuring
+from solvent.ops.conv.problem import FORWARD
+from solvent.runtime.device import describe
+from solvent.runtime.precision import convolution_modes
+
+
+class Extras(NamedTuple):
+    """What a call in training is asked for besides its own passes."""
+
+    masks: bool
+    defers: bool
+    residual_types: tuple[str, ...]
+    """The types of the scale and the shift of a norm that is deferred in the residual."""
+    pooling: tuple[Any, ...] | None
+    residual_last: bool
+
+    @property
+    def are_required(self) -> bool:
+        return bool(self.residual_types or self.pooling or self.residual_last)
+
+
+def resolve_training(
+    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, extras: Extras
+) -> tuple[Callable[..., Any], bool]:
+    x = operands[0]
+    if not (found := _measured(layer, operands, norm, extras)) and extras.are_required:
+        return declined, True
+    training, cacheable = found or _separate(layer, operands, norm)
+    run = training.__call__
+    # The dgrad kernels that add a gradient are known to beat the vendor's on tensor cores, where Solvent's lead.
+    is_tf32 = x.dtype == torch.float32 and x.is_cuda and convolution_modes()[0]
+    if (x.dtype.itemsize == 2 or is_tf32) and (x.is_cpu or shipped.covers(describe(x.device))):
+        return run, cacheable
+    return lambda *given: run(
+        *given[:-1], Links(residual_norm=given[-1].residual_norm, deferred=given[-1].deferred)
+    ), cacheable
+
+
+def declined(*_: Any) -> Any:
+    """Stands for a call whose `Extras` cannot be part of it."""
+    return None
+
+
+def _measured(
+    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, extras: Extras
+) -> tuple[Training, bool] | None:
+    """The convolution with its statistics, and then a pass that only applies them. None if that does not pay."""
+    device, settings = operands[0].device, layer.settings
+    can_share = norm.activation in (None, batch_norm.RELU) and not extras.residual_last
+    if extras.residual_types and not (can_share and extras.residual_types == (str(norm.scale), str(norm.bias))):
+        return None
+    if not (found := measuring(layer, operands, norm.running)):
+        return None
+    measure, cacheable = found
+    if extras.pooling:
+        if not (pool := pool_of(norm, *extras.pooling)):
+            return None
+        training, may_cache = pooled(layer, measure, norm, pool, device)
+        return training, cacheable and may_cache
+    if extras.defers:
+
+        def deferring(x: Tensor, w: Tensor, bias: Any, _: None, scale: Any, shift: Any, *rest: Any) -> Sequence[Any]:
+            z, mean, invstd = measure(x, w, bias, *rest[:-1])
+            rest[-1].deferred.vectors = scale, shift, mean, invstd
+            return z, z.detach(), mean, invstd, None
+
+        return Shortcut(layer, deferring, norm), cacheable
+    normalize, may_cache = applying(
+        norm,
+        device,
+        settings,
+        extras.masks,
+        residual_norm=bool(extras.residual_types),
+        residual_last=extras.residual_last,
+    )
+    shares_sums = extras.residual_types and extras.masks and norm.activation
+
+    def passes(x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Sequence[Any]:
+        z, mean, invstd = measure(x, w, bias, *rest[:-1])
+        others: Any = rest[-1].residual_norm.vectors if extras.residual_types else ()
+        y, *mask = normalize(z, residual, scale, shift, mean, invstd, *others)
+        more = (residual.detach(), others[0], *others[2:]) if shares_sums else ()
+        return z, y, mean, invstd, mask[0] if mask else None, *more
+
+    norm = replace(norm, residual=None) if extras.residual_last else norm  # its gradient is the result's
+    return (WithShortcut if shares_sums else Training)(layer, passes, norm), cacheable and may_cache
+
+
+def _separate(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Training, bool]:
+    """The plain convolution, and then the norm's own training pass."""
+    convolve, cacheable = layer.bind(FORWARD, operands)
+    normalize, may_cache = runner(norm, operands[0].device, layer.settings)
+    inputs = picker((*TENSORS, *SCALARS), (*norm.named_inputs, *norm.scalars))
+
+    def passes(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> Sequence[Any]:
+        (z,) = convolve((x, w) if bias is None else (x, w, bias))
+        return z, *normalize(inputs((z, *others))), None
+
+    return Training(layer, passes, norm), cacheable and may_cache
