@@ -228,6 +228,7 @@ PATTERNS = (
     ),
     Pattern(
         name="convolution, batch norm and squeeze",
+        prologue=(Slot(Kind.PADDING, Trait.SHARED),),
         anchor=Slot(Kind.CONVOLUTION),
         epilogue=(_BIAS, Slot(Kind.BATCH_NORM, Trait.TRAINING, required=True), _ACTIVATION_RECOMPUTED, _SQUEEZE),
         in_plans=False,

@@ -97,9 +97,11 @@ class _Matcher:
             return None
         if not usage.may_copy(node) or (Trait.SHARED in first.traits and effects(node).writes - effects(node).storages):
             return None
-        # PyTorch saves the operator's result for the backward pass, and the fused call its inputs.
-        saved = (each for each in node.all_input_nodes if not is_module_state(each))
-        if example(match.anchor.node).requires_grad and any(usage.may_change(each, node) for each in saved):
+        # PyTorch saves the operator's result for the backward pass, and the fused call its inputs or their casts.
+        result = example(match.anchor.node)
+        images = (each for each in node.all_input_nodes if getattr(example(each), "dtype", None) == result.dtype)
+        saved = (each for each in images if not is_module_state(each))
+        if result.requires_grad and any(usage.may_change(each, node) for each in saved):
             return None
         return longer
 
