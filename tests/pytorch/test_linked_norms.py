@@ -194,6 +194,21 @@ def test_saved_tensors_may_pass_through_hooks(run, problems):
     assert not problems("conv sums")
 
 
+@pytest.mark.gpu
+@runs
+@pytest.mark.parametrize("run", [blocks, shortcut, stem])
+def test_a_recorded_step_is_right(run, problems, replays):
+    def enter(model):
+        model = solvent.accelerate(model)
+        for _ in range(3):
+            gradients(model, torch.float16, once)
+        return model
+
+    with solvent.options(log_calls=False, cuda_graphs=True):
+        assert_as_float64(run, once, enter)
+    assert replays
+
+
 @runs
 def test_a_result_that_the_user_sees_gets_its_whole_gradient(problems):
     assert_as_float64(blocks_with_inner_result, of_inner_result)

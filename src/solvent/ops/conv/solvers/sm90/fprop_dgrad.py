@@ -57,7 +57,7 @@ from solvent.runtime.tensor_map import TensorMap
 _MAX_PHASES = 16
 """The most phases along one axis. Each costs the kernel three parameters."""
 _NO_SUMS = SumsInputs()
-SUMS_AHEAD, SUMS_PREFETCH = 2, 128
+SUMS_AHEAD, SUMS_PREFETCH, RESIDUAL_PREFETCH = 2, 128, 0
 
 
 @dataclass(frozen=True)
@@ -343,7 +343,7 @@ class FpropDgradFit(Fit):
             use_pdl=overlaps,
             gathers_moments=gathers_moments,
             sums_ahead=SUMS_AHEAD - (layer.itemsize > 2) - bool(sums.shortcut_x),
-            sums_prefetch=SUMS_PREFETCH,
+            sums_prefetch=SUMS_PREFETCH if sums.x else RESIDUAL_PREFETCH,
         )
         _, _, out_name = operands.operand_names(problem)
         maps = sources.tensor_maps(self.staged, loads, depth), View("w", weights)

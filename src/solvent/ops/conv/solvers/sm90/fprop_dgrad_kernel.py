@@ -243,7 +243,7 @@ def _consumer(
             acc = sm90.zeros(BLOCKS * PIECES, shape.piece)
             if tensors.epilogue.var is not None:  # early, so that the MMAs hide the wait
                 norms = load_norms(acc[0], item, tensors.epilogue, output, FIRST_ROW, BLOCKS)
-            if tensors.sums.x is not None:
+            if shape.sums_prefetch > 0:
                 prefetch_tile(item, tensors, axes, output, shape, FIRST_ROW, BLOCKS)
             if shape.ping_pong:  # otherwise a stage's barrier could be two phases behind, and pass
                 sm90.mbarrier_wait(

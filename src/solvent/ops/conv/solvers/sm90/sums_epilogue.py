@@ -42,7 +42,8 @@ def prefetch_tile(
                 pixels + (item.group * output.rows + row),
                 exists & (column < shape.pixels) & (row < output.rows),
             )
-            sm90.prefetch_l2(tensors.sums.x + at, wanted)
+            if tensors.sums.x is not None:
+                sm90.prefetch_l2(tensors.sums.x + at, wanted)
             if tensors.epilogue.residual is not None:
                 sm90.prefetch_l2(tensors.epilogue.residual + at, wanted)
             if tensors.sums.shortcut_x is not None:
