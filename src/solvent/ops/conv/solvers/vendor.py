@@ -60,10 +60,12 @@ def _lacks_kernels(dtype: torch.dtype, device: Device) -> bool:
 
 
 def _may_hang(problem: ConvProblem, device: Device) -> bool:
-    """oneDNN never returns from some 16-bit depthwise layers in channels last, with few channels and wide filters."""
+    """oneDNN never returns from some 16-bit depthwise layers with few channels and wide filters.
+
+    In bf16 that has been seen in channels last, and in fp16 in both layouts.
+    """
     has_few_channels = 1 < problem.groups <= 16 and problem.w.shape[1] == 1 and problem.w.shape[-1] >= 14
-    is_last = not all(spec.is_channels_first for spec in (problem.x, problem.w, problem.y))
-    return has_few_channels and is_last and problem.dtype.itemsize == 2 and not device.is_gpu
+    return has_few_channels and problem.dtype.itemsize == 2 and not device.is_gpu
 
 
 def wgrad_may_crash(problem: ConvProblem, device: Device) -> bool:
