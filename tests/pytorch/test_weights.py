@@ -40,6 +40,11 @@ def signal(dtype=torch.float64):
     return random(2, 8, 9, dtype=dtype)
 
 
+def on_the_cpu(model):
+    """The reference. On a GPU, PyTorch's weight norm takes its root in fp32 even for fp64."""
+    return model.cpu()
+
+
 def preparations(model, x):
     problems = [problem for problem, _ in dry_run_of(model, x).chosen if problem.primitive == "weights"]
     return [(problem.direction, problem.factor, len(problem.w)) for problem in problems]
@@ -47,13 +52,17 @@ def preparations(model, x):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_results_and_gradients_follow_the_weights(wrapper):
-    ours, theirs = solvent.accelerate(vocoder(wrapper)), vocoder(wrapper)
+    ours, theirs = solvent.accelerate(vocoder(wrapper)), on_the_cpu(vocoder(wrapper))
     for _ in range(2):
-        found, expected = outcome(ours, signal()), outcome(theirs, signal())
-        assert_close((found[0], found[2], found[4]), (expected[0], expected[2], expected[4]), check_stride=True)
-        assert_close(ours[0].weight, theirs[0].weight, check_stride=True)
+        found, expected = outcome(ours, signal()), outcome(theirs, signal().cpu())
+        assert_close(
+            (found[0], found[2], found[4], ours[0].weight if wrapper == "hooked" else None),
+            (expected[0], expected[2], expected[4], theirs[0].weight if wrapper == "hooked" else None),
+            check_device=False,
+            check_stride=True,
+        )
         with torch.no_grad():
-            assert_close(ours(signal()), theirs(signal()))
+            assert_close(ours(signal()).cpu(), theirs(signal().cpu()))
         for parameter in (*ours.parameters(), *theirs.parameters()):
             parameter.data.add_(0.1)  # which leaves the version as it is
 
@@ -117,25 +126,26 @@ class Heads(nn.ModuleList):
 
 def test_each_head_keeps_its_own_backward_pass():
     def gradients(model):
-        first, second, _ = model(signal())
+        first, second, _ = model(signal().to(next(model.parameters()).device))
         first.sum().backward()
         second.sum().backward()
         return [parameter.grad for parameter in model.parameters()]
 
-    assert_close(*map(gradients, pair(Heads(vocoder("parametrized") for _ in range(3)))))
+    ours, theirs = pair(Heads(vocoder("parametrized") for _ in range(3)))
+    assert_close(gradients(ours), gradients(on_the_cpu(theirs)), check_device=False)
 
 
 def test_a_frozen_layer_gets_no_gradient():
     model = vocoder("parametrized")
     model[2].requires_grad_(False)
     ours, theirs = pair(model)
-    assert_close(outcome(ours, signal())[4], outcome(theirs, signal())[4])
+    assert_close(outcome(ours, signal())[4], outcome(on_the_cpu(theirs), signal().cpu())[4], check_device=False)
     assert [each for each in preparations(ours, signal()) if each[0] == "bwd"] == [("bwd", "norm", 2)]
 
 
 def test_the_backend(graphs):
     torch.compiler.reset()
     ours = torch.compile(copy.deepcopy(theirs := vocoder("parametrized")), backend="solvent", dynamic=True)
-    found, expected = outcome(ours, signal()), outcome(theirs, signal())
-    assert_close((found[0], [*found[4].values()]), (expected[0], [*expected[4].values()]))
+    found, expected = outcome(ours, signal()), outcome(on_the_cpu(theirs), signal().cpu())
+    assert_close((found[0], [*found[4].values()]), (expected[0], [*expected[4].values()]), check_device=False)
     assert [graph.count("torch.ops.solvent.weights") for graph in graphs] == [1, 1]

@@ -7,21 +7,29 @@ kernel parameters: a table of them, as in `kernels.tensor_lists`, would take mor
 from __future__ import annotations
 
 import itertools
+from dataclasses import dataclass
 from typing import Any
 
+from solvent.core.solver import Config
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Direct, Launches, View
 from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.ops.weights.problem import MAX_GROUP, NORM, WeightsProblem
+from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype, triton_type
 from solvent.runtime.indexing import ceil_div, is_wide, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Pointer
 from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
 
-_BLOCK = 1024
-_PLAIN_ROW = 4 * _BLOCK
+_PER_THREAD = 8
+_PLAIN_ROW = 4096
 """The elements of a program where filters do not matter, as in a mere cast."""
+
+
+@dataclass(frozen=True)
+class Warps(Config):
+    warps: int
 
 
 @jit
@@ -106,12 +114,15 @@ def _row(source: TensorSpec, target: TensorSpec, has_factor: bool) -> tuple[int,
 
 
 class DirectWeights(Direct[WeightsProblem]):
-    def launch(self, problem: WeightsProblem, config: Any, launches: Launches) -> None:
+    def configs(self, problem: WeightsProblem, device: Device) -> list[Warps]:
+        return [Warps(4), Warps(2), Warps(8), Warps(16)]
+
+    def launch(self, problem: WeightsProblem, config: Warps, launches: Launches) -> None:
         for start in range(0, len(problem.w), MAX_GROUP):
-            _launch_some(problem, range(start, min(start + MAX_GROUP, len(problem.w))), launches)
+            _launch_some(problem, range(start, min(start + MAX_GROUP, len(problem.w))), config.warps, launches)
 
 
-def _launch_some(problem: WeightsProblem, members: range, launches: Launches) -> None:
+def _launch_some(problem: WeightsProblem, members: range, warps: int, launches: Launches) -> None:
     specs, device = problem.named_inputs | problem.named_outputs, launches.device
     source, target = ("w", "y") if problem.direction == FORWARD else ("dy", "dw")
     pairs = [(specs[f"{source}[{i}]"], specs[f"{target}[{i}]"]) for i in members]
@@ -141,11 +152,12 @@ def _launch_some(problem: WeightsProblem, members: range, launches: Launches) ->
             "outers": filled(outers),
             "NORMALIZES": problem.factor == NORM,
             "ACC_DTYPE": triton_type(acc_dtype(problem.dtype)),
-            "BLOCK": _BLOCK,
+            "BLOCK": 32 * warps * _PER_THREAD,
             "INDEX_64": wide,
             "USE_PDL": supports_pdl(device),
         },
         wide=wide,
+        warps=warps,
         overlaps=is_pdl_worthwhile(device, sum(sizes) * problem.dtype.itemsize),
     )
 
