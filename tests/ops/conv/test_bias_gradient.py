@@ -83,7 +83,7 @@ def test_what_an_h100_does(line, family, monkeypatch):
     assert (fused and Ranker(fused, H100, settings).ranking()[0].solution.solver.family) == family
 
 
-def test_a_large_bias_gradient_is_not_left_to_pytorch():
+def test_a_bias_gradient_is_not_left_to_pytorch():
     settings = resolved(Options(switches=(("vendor", True),)))
     first, *_ = Ranker(parse_problem("conv bias bf16 y=4x256x100x136:cl"), H100, settings).ranking()
     assert first.solution.solver.id == "conv.direct.bias"

@@ -33,8 +33,6 @@ from solvent.runtime.launch import Multiple
 from solvent.runtime.precision import library_precision
 from solvent.runtime.tile_access import load_tile
 
-_MIN_LEADING_BYTES = 2**18
-
 
 @jit
 def sum_pixels(
@@ -67,8 +65,8 @@ class DirectBias(Direct[BiasProblem]):
         return kernel_refusal(problem.y.dtype, device)
 
     def preference(self, problem: BiasProblem, device: Device) -> float:
-        """Above the vendor's where kernels are timed, unless the gradient is so small that launches take the time."""
-        return 0.95 if shipped.covers(device) and problem.bytes >= _MIN_LEADING_BYTES else 0.5
+        """Above the vendor's on GPUs where kernels are timed: PyTorch's sum takes up to four times as long."""
+        return 0.95 if shipped.covers(device) else 0.5
 
     def launch(self, problem: BiasProblem, config: Config, launches: Launches) -> None:
         y, device = problem.y, launches.device

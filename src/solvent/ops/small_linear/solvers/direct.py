@@ -2,10 +2,10 @@
 
 GEMM mapping. Forward, M = samples, N = filters and K = channels. Backward, the first programs compute dx, with
 M = samples, N = channels and K = filters. The others compute the weight's gradient, with M = filters, N = channels and
-K = samples, and the bias gradient on the way. A program takes one small square tile, so that many SMs share the work.
+K = samples, and the bias gradient on the way. A program takes one small tile, so that many SMs share the work.
 
-Warps. Each takes a slice of K, and their sums are added at the end. Triton allocates the shared memory, for that and
-for the MMA's operands.
+Warps. In a long sum each takes a slice of K, and their sums are added at the end. Otherwise Triton divides the tile
+among them. It also allocates the shared memory, for those sums and for the MMA's operands.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from solvent.activations.kernels import ActivationKind, activate, activation_gradient, kind
 from solvent.core.solver import Config
@@ -27,15 +27,22 @@ from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer, Multiple
 from solvent.runtime.overlap import gdc_launch_dependents, supports_pdl, wait_for_earlier
 
-_SHORT_SUM, _SIDE, _LONG_SUM_SIDE = 128, 32, 16
-"""A sum of more terms than the first gets the smaller tile."""
-
 
 class Matrix(NamedTuple):
     rows: Integer
     columns: Integer
     row_stride: Integer
     column_stride: Integer
+
+
+class Tile(NamedTuple):
+    """A program's share of a GEMM. All is compiled in."""
+
+    ROWS: Integer
+    COLUMNS: Integer
+    STEP: Integer
+    SLICES: Integer
+    """The parts of a step, one for each warp."""
 
 
 @jit
@@ -60,18 +67,32 @@ def _store(
 
 
 @jit
-def _tile(number: tl.tensor, matrix: Matrix, SIDE: tl.constexpr) -> tl.tuple:
-    """The rows and the columns of a matrix's tile, shaped [1, SIDE, 1] and [1, 1, SIDE]."""
-    across = tl.cdiv(matrix.columns, SIDE)
-    rows, columns = number // across * SIDE + tl.arange(0, SIDE), number % across * SIDE + tl.arange(0, SIDE)
-    return rows[None, :, None], columns[None, None, :]
+def _start(number: tl.tensor, matrix: Matrix, tile: Tile) -> tl.tuple:
+    """The rows and the columns of a matrix's tile, shaped to broadcast, and its accumulator."""
+    across = tl.cdiv(matrix.columns, tile.COLUMNS)
+    rows = (number // across * tile.ROWS + tl.arange(0, tile.ROWS))[:, None]
+    columns = (number % across * tile.COLUMNS + tl.arange(0, tile.COLUMNS))[None, :]
+    if tile.SLICES > 1:
+        found = rows[None, :, :], columns[None, :, :], tl.zeros((tile.SLICES, tile.ROWS, tile.COLUMNS), tl.float32)
+    else:
+        found = rows, columns, tl.zeros((tile.ROWS, tile.COLUMNS), tl.float32)
+    return found
 
 
 @jit
-def _terms(start: tl.tensor, STEP: tl.constexpr, WARPS: tl.constexpr) -> tl.tuple:
-    """One step's indices along K, with a slice for each warp: for the left operand, and for the right one."""
-    terms = start + tl.arange(0, WARPS)[:, None] * (STEP // WARPS) + tl.arange(0, STEP // WARPS)[None, :]
-    return terms[:, None, :], terms[:, :, None]
+def _terms(start: tl.tensor, tile: Tile) -> tl.tuple:
+    """One step's indices along K: for the left operand, and for the right one."""
+    terms = start + tl.arange(0, tile.STEP // tile.SLICES)
+    if tile.SLICES > 1:
+        terms = terms[None, :] + tl.arange(0, tile.SLICES)[:, None] * (tile.STEP // tile.SLICES)
+    return tl.expand_dims(terms, -2), tl.expand_dims(terms, -1)
+
+
+@jit
+def _joined(acc: tl.tensor, tile: Tile) -> tl.tensor:
+    if tile.SLICES > 1:
+        acc = tl.sum(acc, 0, keep_dims=True)
+    return acc
 
 
 @jit
@@ -86,24 +107,21 @@ def small_linear(
     w_view: Matrix,
     y_view: Matrix,
     activation: ActivationKind,
-    SIDE: tl.constexpr,
-    STEP: tl.constexpr,
-    WARPS: tl.constexpr,
+    tile: Tile,
     USE_PDL: tl.constexpr,
     INDEX_64: tl.constexpr,
 ) -> None:
     number = program_index(INDEX_64)
-    samples, filters = _tile(number, y_view, SIDE)
-    acc = tl.zeros((WARPS, SIDE, SIDE), tl.float32)
+    samples, filters, acc = _start(number, y_view, tile)
     wait_for_earlier(USE_PDL)
     gdc_launch_dependents(USE_PDL)
     shift = 0.0 if bias is None else tl.load(bias + filters, filters < y_view.columns, 0.0).to(x.dtype.element_ty)
-    for start in range(0, x_view.columns, STEP):
-        across, down = _terms(start, STEP, WARPS)
+    for start in range(0, x_view.columns, tile.STEP):
+        across, down = _terms(start, tile)
         right = _load(weight, w_view, filters, down).to(x.dtype.element_ty)
-        _store(w, w_view, filters, down, right, number < tl.cdiv(y_view.columns, SIDE))
+        _store(w, w_view, filters, down, right, number < tl.cdiv(y_view.columns, tile.COLUMNS))
         acc = tl.dot(_load(x, x_view, samples, across), right, acc)
-    total = tl.sum(acc, 0, keep_dims=True) + shift
+    total = _joined(acc, tile) + shift
     _store(z, y_view, samples, filters, total, True)
     _store(y, y_view, samples, filters, activate(total, activation), True)
 
@@ -140,10 +158,8 @@ def small_linear_gradients(
     dx_view: Matrix,
     dx_tiles: tl.tensor,
     activation: ActivationKind,
-    SIDE: tl.constexpr,
-    STEP: tl.constexpr,
-    WEIGHT_SIDE: tl.constexpr,
-    WARPS: tl.constexpr,
+    tile: Tile,
+    weight_tile: Tile,
     USE_PDL: tl.constexpr,
     INDEX_64: tl.constexpr,
 ) -> None:
@@ -151,26 +167,23 @@ def small_linear_gradients(
     wait_for_earlier(USE_PDL)
     gdc_launch_dependents(USE_PDL)
     if number < dx_tiles:
-        samples, channels = _tile(number, dx_view, SIDE)
-        acc = tl.zeros((WARPS, SIDE, SIDE), tl.float32)
-        for start in range(0, y_view.columns, STEP):
-            across, down = _terms(start, STEP, WARPS)
+        samples, channels, acc = _start(number, dx_view, tile)
+        for start in range(0, y_view.columns, tile.STEP):
+            across, down = _terms(start, tile)
             dz = _before_activation(dy, z, (dy_view, y_view), samples, across, activation)
             acc = tl.dot(dz, _load(w, w_view, down, channels), acc)
-        _store(dx, dx_view, samples, channels, tl.sum(acc, 0, keep_dims=True), True)
+        _store(dx, dx_view, samples, channels, _joined(acc, tile), True)
     else:
-        rows, columns = _tile(number - dx_tiles, w_view, WEIGHT_SIDE)
-        total = tl.zeros((WARPS, WEIGHT_SIDE, WEIGHT_SIDE), tl.float32)
-        sums = total
-        for first in tl.range(0, x_view.rows, 16 * WARPS, num_stages=1):
-            along, below = _terms(first, 16 * WARPS, WARPS)
+        rows, columns, total = _start(number - dx_tiles, w_view, weight_tile)
+        sums, ones = total, tl.full((weight_tile.STEP, weight_tile.COLUMNS), 1, tl.float32).to(x.dtype.element_ty)
+        for first in tl.range(0, x_view.rows, weight_tile.STEP, num_stages=1):
+            along, below = _terms(first, weight_tile)
             left = _before_activation(dy, z, (dy_view, y_view), along, rows, activation)
             total = tl.dot(left, _load(x, x_view, below, columns), total)
-            sums = tl.dot(left, tl.full((WARPS, 16, WEIGHT_SIDE), 1, tl.float32).to(left.dtype), sums)
-        _store(dweight, w_view, rows, columns, tl.sum(total, 0, keep_dims=True), True)
+            sums = tl.dot(left, ones, sums)
+        _store(dweight, w_view, rows, columns, total, True)
         if dbias is not None:
-            bias = tl.sum(sums, 0, keep_dims=True).to(dbias.dtype.element_ty)
-            tl.store(dbias + (rows + columns), bias, (rows < w_view.rows) & (columns == 0))
+            tl.store(dbias + (rows + columns), sums.to(dbias.dtype.element_ty), (rows < w_view.rows) & (columns == 0))
 
 
 @dataclass(frozen=True)
@@ -179,6 +192,14 @@ class LinearTiling(Config):
     """The terms of K in one step of a long sum."""
     warps: int
     stages: int
+
+
+_SHORT_SUM, _SHORT_TILE = 128, Tile(64, 32, 64, 1)
+"""A sum of at most so many terms takes one step of this tile. The weight's gradient always has it."""
+
+
+def _count(tile: Any, rows: int, columns: int) -> int:
+    return ceil_div(rows, tile.ROWS) * ceil_div(columns, tile.COLUMNS)
 
 
 def _matrix(spec: TensorSpec) -> Matrix:
@@ -198,24 +219,24 @@ class DirectSmallLinear(Direct[SmallLinearProblem]):
     def configs(self, problem: SmallLinearProblem, device: Device) -> Sequence[LinearTiling]:
         if not device.is_nvidia:  # there is no prefetching, and less shared memory
             return (LinearTiling(256, 4, 1),)
-        return LinearTiling(256, 4, 3), LinearTiling(512, 4, 3), LinearTiling(512, 8, 3)
+        return LinearTiling(256, 4, 3), LinearTiling(256, 8, 4), LinearTiling(512, 8, 3)
 
     def launch(self, problem: SmallLinearProblem, config: LinearTiling, launches: Launches) -> None:
         (samples, channels), filters, is_forward = problem.x.shape[:2], problem.filters, problem.direction == FORWARD
         terms, columns = (channels, filters) if is_forward else (filters, channels)
-        step, side, warps = config.step, _LONG_SUM_SIDE, config.warps
+        tile, warps = Tile(16, 16, config.step, config.warps), config.warps
         if terms <= _SHORT_SUM:
-            step, side, warps = max(64, power_of_two_above(terms)), _SIDE, 4
-        tiles, overlaps = ceil_div(samples, side) * ceil_div(columns, side), supports_pdl(launches.device)
+            tile, warps = _SHORT_TILE._replace(STEP=max(16, power_of_two_above(terms))), 4
+        tiles, overlaps = _count(tile, samples, columns), supports_pdl(launches.device)
         wide = is_wide(*(reach for spec in problem.inputs + problem.outputs for reach in (spec.span, spec.numel)))
         views = {"x_view": problem.x, "w_view": problem.inputs[1], "y_view": problem.y}
-        constants = {"SIDE": side, "STEP": step, "WARPS": warps, "USE_PDL": overlaps, "INDEX_64": wide}
+        constants = {"tile": Tile._make(map(Fixed, tile)), "USE_PDL": overlaps, "INDEX_64": wide}
         kernel, tensors = small_linear, ["x", "weight", "bias", "y", "z", "w"]
         if not is_forward:
             kernel, tensors = small_linear_gradients, ["x", "w", "z", "dy", "dx", "dweight", "dbias"]
             views |= {"dy_view": problem.gradient, "dx_view": problem.outputs[0]}
-            constants |= {"dx_tiles": tiles, "WEIGHT_SIDE": _SIDE}
-            tiles += ceil_div(filters, _SIDE) * ceil_div(channels, _SIDE)
+            constants |= {"dx_tiles": tiles, "weight_tile": Tile._make(map(Fixed, _SHORT_TILE))}
+            tiles += _count(_SHORT_TILE, filters, channels)
         launches.launch(
             kernel,
             tiles,
@@ -225,7 +246,7 @@ class DirectSmallLinear(Direct[SmallLinearProblem]):
             | {"activation": kind(problem.activation)},
             wide=wide,
             warps=warps,
-            stages=config.stages if terms > step else 1,
+            stages=config.stages if terms > _SHORT_SUM else 1,
             overlaps=overlaps,
         )
 

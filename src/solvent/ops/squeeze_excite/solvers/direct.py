@@ -32,8 +32,10 @@ def _add_summing(launches: Launches, kernel: Any, grid: TileGrid, count: int, **
     launches.scratch("partials", grid.space.acc_dtype, count * grid.splits * rows * (grid.splits > 1))
     launches.add(kernel, grid, _tensors(kernel), **constants)
     if grid.splits > 1:
-        narrow = grid.for_partials(launches.device, rows, grid.splits)
-        launches.add(kernel, narrow, _tensors(kernel, _READ_BY_PIXELS), **constants)
+        lanes = 4 if grid.splits <= 16 else 32 if grid.splits <= 128 else 256
+        joining = TileGrid(grid.space, launches.device, TileShape(512 // lanes, lanes, 1, 4), grid.splits)
+        joining.programs = joining.kept_tiles
+        launches.add(kernel, joining, _tensors(kernel, _READ_BY_PIXELS), **constants)
 
 
 def _add_sum_over_samples(launches: Launches, problem: SqueezeExciteProblem) -> None:
@@ -47,10 +49,10 @@ def _add_sum_over_samples(launches: Launches, problem: SqueezeExciteProblem) -> 
 
 class DirectSqueezeExcite(Direct[SqueezeExciteProblem]):
     def configs(self, problem: SqueezeExciteProblem, device: Device) -> Sequence[Loop]:
-        return Loop(2, 4, 8, 1), Loop(4, 2, 4, 1), Loop(1, 4, 16, 1)
+        return Loop(2, 2, 8, 3), Loop(1, 2, 16, 4), Loop(2, 4, 8, 1)
 
     def search_space(self, problem: SqueezeExciteProblem, device: Device) -> Iterable[Loop]:
-        sizes = itertools.product((1, 2, 4), (2, 4), (1, 3))
+        sizes = itertools.product((1, 2, 4), (1, 2, 4), (3, 5))
         return [Loop(warps, loads, 16 // warps, stages) for warps, loads, stages in sizes]
 
     def launch(self, problem: SqueezeExciteProblem, config: Loop, launches: Launches) -> None:

@@ -66,12 +66,16 @@ def _normalized(x: tl.tensor, terms: tl.tuple, iterator: TileIterator) -> tl.tup
 
 @jit
 def _added_partials(partials: tl.tensor, COUNT: tl.constexpr, work: WorkTile, iterator: TileIterator) -> tl.tuple:
+    totals = load_partials(partials, COUNT, tl.arange(0, iterator.PARTIALS), work, iterator)
+    for start in range(iterator.PARTIALS, iterator.splits, iterator.PARTIALS):
+        tiles = load_partials(partials, COUNT, start + tl.arange(0, iterator.PARTIALS), work, iterator)
+        added: tl.tuple = ()
+        for i in tl.static_range(COUNT):
+            added += (totals[i] + tiles[i],)
+        totals = added
     sums: tl.tuple = ()
     for i in tl.static_range(COUNT):
-        total = tl.zeros((iterator.PARTIALS, iterator.KEPT), iterator.ACC_DTYPE)
-        for start in range(0, iterator.splits, iterator.PARTIALS):
-            total += load_partials(partials, COUNT, start + tl.arange(0, iterator.PARTIALS), work, iterator)[i]
-        sums += (tl.sum(total, 0),)
+        sums += (tl.sum(totals[i], 0),)
     return sums
 
 

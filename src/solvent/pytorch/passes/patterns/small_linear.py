@@ -21,7 +21,7 @@ from solvent.pytorch.passes.fused_ops import Arguments, FusedOp
 from solvent.pytorch.passes.operators import Before, GraphOperator, is_supported, unpacking
 from solvent.pytorch.passes.routing import CONVOLUTIONS, ROUTES, convolution_layer
 
-_MAX_SAMPLES, _MAX_WEIGHTS = 256, 2**19
+_MAX_SAMPLES, _MAX_WEIGHTS, _MAX_PRODUCTS = 256, 2**19, 2**25
 """Beyond these sizes, the larger tiles of cuBLAS gain more than its launches cost."""
 _LAYERS: dict[int, Callable[..., Tensor]] = {2: F.linear, 3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 _POOLINGS = "mean", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "_pooled"
@@ -59,7 +59,8 @@ def _operands(node: Node) -> tuple[Any, ...] | None:
 def _is_worth_it(x: Tensor, weight: Tensor, y: Tensor) -> bool:
     """Without gradients, the plain layer takes few launches too."""
     is_matrix = x.dim() == weight.dim() and all(str(size) == "1" for size in (*x.shape[2:], *weight.shape[2:]))
-    is_small = shape_of(x)[0] <= _MAX_SAMPLES and 0 < math.prod(shape_of(weight)) <= _MAX_WEIGHTS
+    samples, weights = shape_of(x)[0], math.prod(shape_of(weight))
+    is_small = samples <= _MAX_SAMPLES and 0 < weights <= _MAX_WEIGHTS and samples * weights <= _MAX_PRODUCTS
     trains = y.requires_grad and weight.requires_grad and x.dtype == y.dtype and x.dtype.itemsize == 2
     return is_matrix and is_small and trains and weight.dtype in (x.dtype, torch.float32) and kernels_lead(x.device)
 
