@@ -110,6 +110,14 @@ def cache(tmp_path_factory, monkeypatch, request):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def _no_failed_pass(caplog):
+    """`accelerate` runs a model as written if a pass raises, so a test that only compares results would not notice."""
+    yield
+    warnings = [each.getMessage() for each in caplog.get_records("call") if each.levelname == "WARNING"]
+    assert not [each for each in warnings if " runs as written: " in each]
+
+
 @pytest.fixture
 def shipped():
     """Lets the test see the records shipped with Solvent."""
