@@ -125,7 +125,7 @@ FUSION_CASES = {
     "before_convolution": (lambda m, x: m.conv(F.silu(m.bn(x))), ["batch_norm + silu", "conv2d"]),
     "residual_first": (lambda m, x: x + m.bn(m.conv(x)), ["conv2d + batch_norm + add"]),
     "broadcast": (lambda m, x: F.elu(m.bn(x) + x.mean((2, 3), True), 0.5), ["batch_norm"]),
-    "elu": (lambda m, x: F.elu(m.bn(x) + m.conv(x), 0.5), ["conv2d", "batch_norm + add + elu:0.5"]),
+    "elu": (lambda m, x: F.elu(m.bn(x) + m.conv(x).sin(), 0.5), ["conv2d", "batch_norm + add + elu:0.5"]),
     "sample_bias": (lambda m, x: m.conv(x) + x.mean((2, 3), True), ["conv2d + add"]),
     "instance_norm": (lambda m, x: F.leaky_relu(F.instance_norm(x), 0.2), ["instance_norm + leaky_relu:0.2"]),
     "idle_steps": (

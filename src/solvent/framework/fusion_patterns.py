@@ -27,8 +27,6 @@ class Kind(enum.StrEnum):
     LAYER_NORM = enum.auto()
     CHANNEL_NORM = enum.auto()
     """An RMS norm or a layer norm over each pixel's channels."""
-    AFFINE = enum.auto()
-    """A factor and an offset for each channel."""
     MODULATION = enum.auto()
     """A factor and an offset for each sample and channel."""
     GATE = enum.auto()
@@ -144,8 +142,6 @@ _BEFORE_CONVOLUTION = (
     Slot(Kind.CONCATENATION, Trait.SHARED),
     Slot(Kind.BATCH_NORM, Trait.FROZEN | Trait.TRAINING),
     Slot(Kind.GROUP_NORM),
-    Slot(Kind.CHANNEL_NORM),
-    Slot(Kind.AFFINE),
     Slot(Kind.ACTIVATION, Trait.NEEDS_INPUT),
     Slot(Kind.GATE),
     Slot(Kind.UPSAMPLING, Trait.SHARED),

@@ -34,9 +34,7 @@ _Match = Match[GraphOperator]
 def fuse(graph: Graph, for_inductor: bool) -> None:
     for respell in SPELLINGS:
         respell(graph, for_inductor)
-    patterns = [
-        each for each in PATTERNS if each.required_kinds in CALLS and (each.before_inductor or not for_inductor)
-    ]
+    patterns = [each for each in PATTERNS if each.before_inductor or not for_inductor]
     matcher = _Matcher(graph)
     matcher.match_epilogues([each for each in patterns if each.anchor.kind is Kind.CONVOLUTION])
     matcher.match_prologues(for_inductor)
