@@ -57,12 +57,12 @@ class Passes(Config):
 
 class DirectResample(Direct[ResampleProblem]):
     def configs(self, problem: ResampleProblem, device: Device) -> Sequence[Passes]:
-        joint = [Passes(32), Passes(16)]
+        joint = [Passes(64), Passes(32), Passes(16)]
         if _is_plain_sum(problem):
             return joint[:1]
         if problem.direction == FORWARD or len(problem.axes) < 2:
             return joint
-        separable = [Passes(32, True), Passes(16, True)]
+        separable = [Passes(64, True), Passes(32, True)]
         outer, _, inner = _roles(problem, problem.axes)
         readers = [axis.readers for axis in (outer, inner) if axis]
         if math.prod(readers) > _MAX_UNROLLED or (len(problem.axes) == 3 and not inner):
@@ -117,14 +117,15 @@ def _add_pass(
     split = len(merged) - 1 if vector > 1 or inner_axis is None else inner_axis
     row_count, lane_count = math.prod(sizes[:split]), math.prod(sizes[split:])
 
-    terms = math.prod(axis.readers if is_gradient else problem.taps for axis in (outer, inner) if axis)
-    repeats = power_of_two_above(max(1, config.loads // (terms * (4 if vector > 1 else 1))))
-    unrolled = min(repeats, power_of_two_above(ceil_div(sliding.readers, problem.taps))) if sliding else 1
-    unrolled = unrolled if is_gradient else 1
+    reach = {axis: axis.readers if is_gradient else min(problem.taps, axis.size) for axis in (outer, inner) if axis}
+    repeats = power_of_two_above(max(1, config.loads // (math.prod(reach.values()) * (4 if vector > 1 else 1))))
+    unrolled = 1
+    if sliding and is_gradient and (vector > 1 or not inner):
+        unrolled = min(repeats, power_of_two_above(ceil_div(sliding.readers, problem.taps)))
     each = vector if vector > 1 else min(_MAX_ELEMENTS, repeats // unrolled)
-    lanes = min(_LANES, power_of_two_above(lane_count))
-    if vector == 1 and inner and (problem.is_channels_last or problem.x.shape[1] == 1):  # the rows may be few
-        lanes = min(_THREADS * each, power_of_two_above(lane_count))
+    # A batch may be a single sample, so rows that have no other dimension cannot fill a tile.
+    has_few_rows = not any(dim for dims in merged[:split] for dim in dims)
+    lanes = min(_THREADS * each if has_few_rows else _LANES, power_of_two_above(lane_count))
     rows = _THREADS * each // lanes
 
     counts = [ceil_div(row_count, rows), target.shape[outer.dim] if outer else 1, 1, ceil_div(lane_count, lanes)]
@@ -144,7 +145,8 @@ def _add_pass(
         ceil_div(length, counts[2]),
         tuple(Fixed(0) if i == inner_axis else stride for i, stride in enumerate(source_strides)),
         tuple(target_strides),
-        *map(Fixed, (inner_axis or 0, rows, lanes, vector == 1 and ALONG_ROWS, kernel_acc_dtype(source.dtype), wide)),
+        *map(Fixed, (inner_axis or 0, rows, lanes, vector > 1, vector == 1 and ALONG_ROWS)),
+        *map(Fixed, (kernel_acc_dtype(source.dtype), wide)),
     )
 
     def span(axis: Axis | None) -> Span:
@@ -164,7 +166,7 @@ def _add_pass(
             step_high,
             step_low,
             axis.slack,
-            Fixed(axis.readers if is_gradient and axis is not sliding else unrolled),
+            Fixed(reach.get(axis, unrolled)),
         )
 
     is_fp64 = problem.coordinate_dtype == torch.float64

@@ -37,6 +37,8 @@ class Tiling(NamedTuple):
     INNER_AXIS: Integer
     ROWS: Integer
     LANES: Integer
+    VECTORS: Any
+    """Whether the lanes are loaded in vectors."""
     TRANSPOSED: Any
     """Whether the lanes are the tile's first dimension."""
     ACC_DTYPE: Any
@@ -64,7 +66,7 @@ class Span(NamedTuple):
     """The halves of the step's bits in fp64, as a launch's fixed arguments are integers."""
     slack: Integer
     UNROLLED: Integer
-    """The results that a gradient loads at once. Except on the sliding axis, those are all readers of an element."""
+    """The positions of the source that are loaded at once. Except on the sliding axis, those are all that count."""
 
 
 @jit
@@ -79,16 +81,17 @@ def _tile(tiling: Tiling, outer: Span) -> tl.tuple:
         row, lane = rows[None, :], lanes[:, None]
     else:
         row, lane = rows[:, None], lanes[None, :]
-    # Spare rows repeat the last one, so that all of a thread's loads share their predicates.
+    # Spare rows and lanes repeat the last one, as a masked load costs one more instruction. That would split vectors.
     place = coordinates(tl.minimum(row, tiling.rows - 1), tiling.row_axes, tiling.INDEX_64)
-    place += coordinates(lane, tiling.lane_axes, tiling.INDEX_64)
+    loaded = lane if tiling.VECTORS else tl.minimum(lane, tiling.lanes - 1)
+    place += coordinates(loaded, tiling.lane_axes, tiling.INDEX_64)
     source, target = place[0] * tiling.source_strides[0], place[0] * tiling.target_strides[0]
     for axis in tl.static_range(1, len(place)):
         source = source + place[axis] * tiling.source_strides[axis]
         target = target + place[axis] * tiling.target_strides[axis]
     target += position * outer.target_stride
-    loads = lane < tiling.lanes
-    return position, run * tiling.run, place[tiling.INNER_AXIS], source, loads, target, loads & (row < tiling.rows)
+    loads, stores = loaded < tiling.lanes, (lane < tiling.lanes) & (row < tiling.rows)
+    return position, run * tiling.run, place[tiling.INNER_AXIS], source, loads, target, stores
 
 
 @jit
@@ -123,67 +126,6 @@ def _clamped(element: tl.tensor, span: Span) -> tl.tensor:
 
 
 @jit
-def _tap_terms(result: tl.tensor, span: Span, rule: Rule) -> tl.tuple:
-    """The offset, weight and mask of each element that a result reads. An absent axis has one such term."""
-    terms: tl.tuple = ()
-    if not span.EXISTS:
-        terms += ((0, 1.0, True),)
-    else:
-        first, weights = _taps(result, span, rule)
-        for tap in tl.static_range(rule.TAPS):
-            terms += ((_clamped(first + tap, span) * span.source_stride, weights[tap], True),)
-    return terms
-
-
-@jit
-def _gathered(
-    base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, outer: tl.tuple, inner: tl.tuple, DTYPE: tl.constexpr
-) -> tl.tensor:
-    """One tile of weighted sums over the terms of two axes. A sum starts with its first term, so -0 stays -0."""
-    for i in tl.static_range(len(outer)):
-        pointers = base + (offsets + outer[i][0])
-        part = inner[0][1] * tl.load(pointers + inner[0][0], mask & inner[0][2], 0.0).to(DTYPE)
-        for j in tl.static_range(1, len(inner)):
-            part += inner[j][1] * tl.load(pointers + inner[j][0], mask & inner[j][2], 0.0).to(DTYPE)
-        part = outer[i][1] * tl.where(outer[i][2], part, 0.0)
-        if i == 0:
-            total = part
-        else:
-            total += part
-    return total
-
-
-@jit
-def resample_taps(
-    x: tl.tensor, y: tl.tensor, tiling: Tiling, outer: Span, sliding: Span, inner: Span, rule: Rule
-) -> None:
-    """Writes a run of the result's tiles."""
-    position, result, places, source, loads, target, stores = _tile(tiling, outer)
-    outer_terms, inner_terms = _tap_terms(position, outer, rule), _tap_terms(places, inner, rule)
-    if not sliding.EXISTS:
-        total = _gathered(x, source, loads, outer_terms, inner_terms, tiling.ACC_DTYPE)
-        tl.store(y + target, rounded_for(y, total), stores)
-    else:
-        window: tl.tuple = ()
-        for _ in tl.static_range(rule.TAPS):
-            window += (tl.zeros(source.shape, tiling.ACC_DTYPE),)
-        end, following = tl.minimum(result + tiling.run, sliding.output), _taps(result, sliding, rule)[0]
-        while result < end:
-            first, weights = _taps(result, sliding, rule)
-            following = tl.maximum(following, first)
-            while following < first + rule.TAPS:
-                offsets = source + _clamped(following, sliding) * sliding.source_stride
-                values = _gathered(x, offsets, loads, outer_terms, inner_terms, tiling.ACC_DTYPE)
-                window = window[1:] + (values,)  # noqa: RUF005
-                following += 1
-            total = weights[0] * window[0]
-            for tap in tl.static_range(1, rule.TAPS):
-                total += weights[tap] * window[tap]
-            tl.store(y + (target + result * sliding.target_stride), rounded_for(y, total), stores)
-            result += 1
-
-
-@jit
 def _first_reader(element: tl.tensor, span: Span, rule: Rule) -> tl.tensor:
     """The first result whose last tap is not before the element. The forward rule corrects an estimate from below."""
     step = _step(span, rule)
@@ -198,33 +140,95 @@ def _first_reader(element: tl.tensor, span: Span, rule: Rule) -> tl.tensor:
 
 @jit
 def _share(element: tl.tensor, result: tl.tensor, span: Span, rule: Rule) -> tl.tuple:
-    """The element's weight in a result, and whether the result exists and begins no later than the element."""
+    """The element's weight in the result, and whether the result exists and reads it."""
     first, weights = _taps(result, span, rule)
     weight = weights[0]
     if rule.TAPS > 1:  # at an edge, several taps read one element
         weight = tl.zeros(result.shape, rule.DTYPE)
         for tap in tl.static_range(rule.TAPS):
             weight += tl.where(_clamped(first + tap, span) == element, weights[tap], 0.0)
-    return weight, (_clamped(first, span) <= element) & (result < span.output)
+    reads = (_clamped(first, span) <= element) & (element <= _clamped(first + (rule.TAPS - 1), span))
+    return weight, reads & (result < span.output)
 
 
 @jit
-def _reader_terms(element: tl.tensor, span: Span, rule: Rule, CONSECUTIVE: tl.constexpr) -> tl.tuple:
-    """The offset of an element's first reader, and each reader's distance from that, weight and mask.
+def _terms(position: tl.tensor, span: Span, rule: Rule, GRADIENT: tl.constexpr) -> tl.tuple:
+    """The offset of consecutive positions in the source that include all that count, and each one's `_share`.
 
-    CONSECUTIVE readers cost no address arithmetic. Otherwise none lies past the end, so that loads need no mask.
+    At an edge they are moved inwards, so that their loads need no mask. An absent axis has one term.
     """
-    terms: tl.tuple = ()
+    shares: tl.tuple = ()
     if not span.EXISTS:
-        start, terms = 0, ((0, 1.0, True),)
+        start, shares = 0, ((1.0, True),)
+    elif GRADIENT:
+        start = tl.minimum(_first_reader(position, span, rule), span.output - span.UNROLLED)
+        for i in tl.static_range(span.UNROLLED):
+            shares += (_share(position, start + i, span, rule),)
     else:
-        first = _first_reader(element, span, rule)
-        start = first * span.source_stride
-        for reader in tl.static_range(span.UNROLLED):
-            weight, reads = _share(element, first + reader, span, rule)
-            distance = reader if CONSECUTIVE else tl.minimum(reader, span.output - 1 - first)
-            terms += ((distance * span.source_stride, weight, reads),)
-    return start, terms
+        start = tl.minimum(_clamped(_taps(position, span, rule)[0], span), span.size - span.UNROLLED)
+        for i in tl.static_range(span.UNROLLED):
+            shares += (_share(start + i, position, span, rule),)
+    return start * span.source_stride, shares
+
+
+@jit
+def _gathered(
+    pointers: tl.tensor, offset: tl.tensor, loads: tl.tensor, shares: tl.tuple, outer: Span, inner: Span, tiling: Tiling
+) -> tl.tensor:
+    """One tile of weighted sums over the outer and the inner axis.
+
+    A term that does not count is left out, as its weight of 0 would spread infinities.
+    """
+    for i in tl.static_range(len(shares[0])):
+        row = pointers + (offset + i * outer.source_stride)
+        for j in tl.static_range(len(shares[1])):
+            weight, counts = shares[1][j]
+            if tiling.VECTORS:
+                term, counts = tl.load(row + j * inner.source_stride, loads & counts, 0.0), True
+            else:
+                term = tl.load(row + j * inner.source_stride)
+            if j == 0:
+                part = tl.where(counts, weight * term.to(tiling.ACC_DTYPE), 0.0)
+            else:
+                part = tl.where(counts, part + weight * term.to(tiling.ACC_DTYPE), part)
+        weight, counts = shares[0][i]
+        if i == 0:
+            total = tl.where(counts, weight * part, 0.0)
+        else:
+            total = tl.where(counts, total + weight * part, total)
+    return total
+
+
+@jit
+def resample_taps(
+    x: tl.tensor, y: tl.tensor, tiling: Tiling, outer: Span, sliding: Span, inner: Span, rule: Rule
+) -> None:
+    """Writes a run of the result's tiles."""
+    position, result, places, source, loads, target, stores = _tile(tiling, outer)
+    offset, outer_shares = _terms(position, outer, rule, False)
+    inner_offsets, inner_shares = _terms(places, inner, rule, False)
+    sources, targets = x + (source + inner_offsets), y + target
+    if not sliding.EXISTS:
+        total = _gathered(sources, offset, loads, (outer_shares, inner_shares), outer, inner, tiling)
+        tl.store(targets, rounded_for(y, total), stores)
+    else:
+        window: tl.tuple = ()
+        for _ in tl.static_range(rule.TAPS):
+            window += (tl.zeros(source.shape, tiling.ACC_DTYPE),)
+        end, following = tl.minimum(result + tiling.run, sliding.output), _taps(result, sliding, rule)[0]
+        while result < end:
+            first, weights = _taps(result, sliding, rule)
+            following = tl.maximum(following, first)
+            while following < first + rule.TAPS:
+                at = offset + _clamped(following, sliding) * sliding.source_stride
+                values = _gathered(sources, at, loads, (outer_shares, inner_shares), outer, inner, tiling)
+                window = window[1:] + (values,)  # noqa: RUF005
+                following += 1
+            total = weights[0] * window[0]
+            for tap in tl.static_range(1, rule.TAPS):
+                total += weights[tap] * window[tap]
+            tl.store(targets + result * sliding.target_stride, rounded_for(y, total), stores)
+            result += 1
 
 
 @jit
@@ -233,12 +237,12 @@ def resample_gradient(
 ) -> None:
     """Writes a run of the gradient's tiles. The window holds the sums of an element and of those after it."""
     position, start, places, source, loads, target, stores = _tile(tiling, outer)
-    outer_start, outer_terms = _reader_terms(position, outer, rule, False)
-    inner_start, inner_terms = _reader_terms(places, inner, rule, True)
-    source += outer_start + inner_start
+    offset, outer_shares = _terms(position, outer, rule, True)
+    inner_offsets, inner_shares = _terms(places, inner, rule, True)
+    sources, targets = dy + (source + inner_offsets), dx + target
     if not sliding.EXISTS:
-        total = _gathered(dy, source, loads, outer_terms, inner_terms, tiling.ACC_DTYPE)
-        tl.store(dx + target, rounded_for(dx, total), stores)
+        total = _gathered(sources, offset, loads, (outer_shares, inner_shares), outer, inner, tiling)
+        tl.store(targets, rounded_for(dx, total), stores)
     else:
         window: tl.tuple = ()
         for _ in tl.static_range(rule.TAPS):
@@ -250,20 +254,14 @@ def resample_gradient(
                 taken = result * 0
                 for u in tl.static_range(sliding.UNROLLED):
                     is_due = _share(element, result + u, sliding, rule)[1]
-                    offsets = source + tl.minimum(result + u, sliding.output - 1) * sliding.source_stride
-                    values = _gathered(dy, offsets, loads, outer_terms, inner_terms, tiling.ACC_DTYPE)
-                    values = tl.where(is_due, values, 0.0)
+                    at = offset + tl.minimum(result + u, sliding.output - 1) * sliding.source_stride
+                    values = _gathered(sources, at, loads, (outer_shares, inner_shares), outer, inner, tiling)
                     added: tl.tuple = ()
                     for tap in tl.static_range(rule.TAPS):
-                        weight = _share(element + tap, result + u, sliding, rule)[0]
-                        if tap > 1:  # at the first edge there are fewer elements than taps, and 0 spreads infinities
-                            values = tl.where(
-                                _taps(result + u, sliding, rule)[0] + rule.TAPS <= element + tap, 0.0, values
-                            )
-                        added += (window[tap] + weight * values,)
+                        weight, reads = _share(element + tap, result + u, sliding, rule)
+                        added += (tl.where(is_due & reads, window[tap] + weight * values, window[tap]),)
                     window, taken = added, taken + is_due.to(result.dtype)
                 result += taken
-            pointers = dx + (target + element * sliding.target_stride)
-            tl.store(pointers, rounded_for(dx, window[0]), stores & (element >= start))
+            tl.store(targets + element * sliding.target_stride, rounded_for(dx, window[0]), stores & (element >= start))
             window = window[1:] + (tl.zeros(source.shape, tiling.ACC_DTYPE),)  # noqa: RUF005
             element += 1

@@ -41,7 +41,7 @@ from solvent.runtime.torch_internals import captured_value, no_fake_mode
 
 _FLOPS_PER_SECOND = 6e14
 _MIN_CHANNELS = 16
-"""With fewer, the plain layer has kernels for few channels, which the transposed one lacks."""
+"""With fewer input channels, the plain layer has kernels for few channels, which the transposed one lacks."""
 _HEADROOM = 16
 """The factor by which fp16 weights may still grow after the capture."""
 
@@ -136,7 +136,7 @@ def saves_time(factors: Shape, layer: Geometry, dtype: torch.dtype) -> bool:
     products = k * c * pixels * (math.prod(taps) - summed / math.prod(factors))
     elements = math.prod(layer.x) - k * c * summed
     saved = products / _FLOPS_PER_SECOND + elements * dtype.itemsize / BYTES_PER_SECOND
-    return saved > 0 and min(k, c) >= _MIN_CHANNELS
+    return saved > 0 and c >= _MIN_CHANNELS
 
 
 def _fold(x: Tensor, upsampling: Sequence[Any], rest: dict[str, Any]) -> dict[str, Any] | None:
