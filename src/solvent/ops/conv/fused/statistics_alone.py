@@ -41,8 +41,6 @@ def measured_convolution(
 
 
 class _Measuring(ConvStep, node="SolventMeasuredConvolution"):
-    constants = (*RUNNING, *_RESULTS[1:])
-
     def __init__(self, layer: ConvLayer, problem: StatisticsProblem, run: Run, cacheable: bool) -> None:
         self.layer, self.direction = layer, FORWARD
         inputs = "a", "b", *[*problem.named_inputs][2:], *problem.scalars
