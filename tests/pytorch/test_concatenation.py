@@ -1,6 +1,7 @@
 """A convolution reads a concatenation from its sources."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,10 @@ from support.small_models import image, net, operations, outcome, pair
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
+from solvent.framework import cat
+from solvent.ops.conv.fused import batch_norm_sources
 from solvent.pytorch.passes.patterns import concatenation
 from solvent.pytorch.report import dry_run_of
 
@@ -111,6 +115,53 @@ def test_a_videos_cached_frames():
     ours, theirs = pair(net(forward))
     assert sources_read(ours) == [0, 2, 2]
     assert_close(ours(image()), theirs(image()), check_stride=True)
+
+
+def _split_and_join(m, x):
+    a, b = F.silu(m.bn(m.conv(x))).repeat(1, 8, 1, 1).chunk(2, 1)
+    return m.other(F.silu(m.bn2(m.join(torch.cat([a * 2, b], 1)))))
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("mode", ["plain", "frozen weight", "second derivatives", "checkpoint", "backend"])
+def test_with_a_batch_norm_in_training(mode, monkeypatch, graphs):
+    def run(model):
+        x = image(torch.float32).requires_grad_()
+        with torch.autocast(DEVICE.torch_device.type, torch.float16):
+            y = checkpoint(model, x, use_reentrant=False) if mode == "checkpoint" else model(x)
+        leaves = [x, *(p for p in (model.join.weight, model.join.bias, model.bn2.weight) if p.requires_grad)]
+        found = torch.autograd.grad(y.float().square().mean(), leaves, create_graph=mode == "second derivatives")
+        if mode == "second derivatives":
+            found = torch.autograd.grad(found[1].square().sum(), leaves[:2])
+        return y.float(), *found, model.bn2.running_var
+
+    monkeypatch.setattr("solvent.ops.conv.fused.batch_norm_stats.pays", lambda problem, *_: bool(problem.conv.sources))
+    theirs = net(_split_and_join)
+    theirs.join = nn.Conv2d(32, 4, 1)
+    theirs.join.weight.requires_grad_(mode != "frozen weight")
+    ours, theirs = pair(theirs.to(DEVICE.torch_device, torch.float32))
+    if mode == "backend":
+        torch.compiler.reset()
+        ours = torch.compile(copy.deepcopy(theirs), backend="solvent", fullgraph=True)
+    monkeypatch.setattr(batch_norm_sources, "placeholder_for", spy := mock.Mock(wraps=cat.placeholder_for))
+    for found, expected in zip(run(ours), run(theirs), strict=True):
+        assert_close(found, expected, atol=1e-3 + 0.01 * float(expected.detach().abs().max()), rtol=0)
+    assert spy.called == (mode != "checkpoint")
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 5), (1, 4, 1), (2, 2, 3, 4)])
+def test_slices_are_joined_in_wide_units(shape, monkeypatch):
+    def run(split, join):
+        x = random(*shape, 24, dtype=torch.float16).movedim(-1, 1).requires_grad_()
+        a, b = split(x, [8, 16])
+        y = join([b, a * 2, a], 1)
+        return y, *torch.autograd.grad(y, x, y.detach() + 1)
+
+    monkeypatch.setattr(cat, "_MIN_WIDENED_BYTES", 0)
+    found = run(cat.split_channels_last, cat.cat_channels_last)
+    assert found[0].grad_fn.name() == "SolventCatBackward"
+    assert_close(found, run(lambda x, sizes: x.split(sizes, 1), torch.cat), rtol=0, atol=0)
+    assert all(each.movedim(1, -1).is_contiguous() for each in found)
 
 
 def test_second_derivatives_and_forward_mode():

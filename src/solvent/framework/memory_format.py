@@ -59,10 +59,3 @@ def suggests_channels_last(spec: TensorSpec) -> bool:
     """Whether PyTorch takes the tensor for channels last, as it does a slice of one, in four or five dimensions."""
     packed = packed_like(spec)
     return len(spec.shape) in (4, 5) and packed.is_channels_last and not packed.is_channels_first
-
-
-def cat_channels_last(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
-    """`cat` in channels last. PyTorch's falls back to channels first in 1D, and for ambiguous slices."""
-    rank = tensors[0].dim()
-    moved = (0, *range(2, rank), 1).index(dim % rank)
-    return torch.cat([tensor.movedim(1, -1) for tensor in tensors], moved).movedim(-1, 1)

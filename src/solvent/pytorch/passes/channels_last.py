@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from solvent.framework.memory_format import cat_channels_last
+from solvent.framework.cat import cat_channels_last, split_channels_last
 from solvent.pytorch.passes import layout_costs
 from solvent.pytorch.passes.conversions import (
     GradientLayout,
@@ -25,7 +25,17 @@ from solvent.pytorch.passes.conversions import (
     pytorchs_layout,
     stack_like_sources,
 )
-from solvent.pytorch.passes.effects import Usage, arguments_of, effects, example, insert_on, is_call, name_of, tensor_of
+from solvent.pytorch.passes.effects import (
+    Usage,
+    arguments_of,
+    effects,
+    example,
+    insert_on,
+    is_call,
+    name_of,
+    shape_of,
+    tensor_of,
+)
 from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedOp
 from solvent.pytorch.passes.layout_roles import (
     CONCATENATION,
@@ -136,6 +146,9 @@ class _Rewriter:
             # A kernel is fixed to the strides that a trace gives its gradient, and Inductor can make any for free.
             if self._for_inductor and example(node).requires_grad and not self._usage.may_change(node, node):
                 self._adopt(_follow_with(node, GradientLayout(_last(node))), node)
+        elif name_of(node) in ("split", "chunk", "split_with_sizes"):
+            if not self._for_inductor and not self._usage.is_written(node):
+                _join_gradients_in_channels_last(node)
         else:
             _keep_channels_last(node)
 
@@ -183,12 +196,19 @@ def _replace_image(node: Node, image: Node, converted: Node) -> None:
     node.kwargs = {**node.kwargs, **images}
 
 
+def _join_gradients_in_channels_last(split: Node) -> None:
+    x = split.all_input_nodes[0]
+    sizes = [part.shape[1] for part in example(split)]
+    if len(sizes) > 1 and all(type(size) is int for size in sizes) and sum(sizes) == shape_of(example(x))[1]:
+        split.op, split.target, split.args, split.kwargs = "call_function", split_channels_last, (x, sizes), {}
+
+
 def _keep_channels_last(node: Node) -> None:
     """Replaces a call whose result would not be in channels last."""
     name, rank = name_of(node), getattr(tensor_of(node), "ndim", 0)
     if name == "contiguous":
         node.op, node.target, node.args = "call_function", _last(node), node.args[:1]
-    elif name in ("cat", "concat") and (given := arguments_of(node, lambda tensors, dim=0: None)):
+    elif name in ("cat", "concat", "concatenate") and (given := arguments_of(node, lambda tensors, dim=0: None)):
         if all(example(each).dim() == rank for each in given["tensors"]):
             node.target, node.args, node.kwargs = cat_channels_last, tuple(given.values()), {}
     elif name == "pad":

@@ -15,8 +15,8 @@ from solvent.core.calls import is_differentiating, is_traced
 from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import Shape, TensorSpec, dense_strides
+from solvent.framework.cat import cat_channels_last
 from solvent.framework.dispatch import dispatch, runner
-from solvent.framework.memory_format import cat_channels_last
 from solvent.framework.problem import FORWARD
 from solvent.ops.tensor_op.problem import TensorOpProblem
 from solvent.pytorch.passes.effects import example, shape_of, strides_of

@@ -34,7 +34,7 @@ class Role(enum.Enum):
 
 CONCATENATION = f"input_{Kind.CONCATENATION}"
 _POOLS = {f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in (2, 3)}
-_PROPAGATING = {*_POOLS, "cat", "concat", "pad", "interpolate", "contiguous", "batch_norm", "prelu"}
+_PROPAGATING = {*_POOLS, "cat", "concat", "concatenate", "pad", "interpolate", "contiguous", "batch_norm", "prelu"}
 _CHANNEL_DROPOUTS = F.dropout1d, F.dropout2d, F.dropout3d
 """Dropouts that draw one number a channel. Plain dropout draws in the order of memory, so its mask would change."""
 RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten"}

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from solvent.ops.conv.fused.batch_norm_links import DeferredNorm, NormLink
 from solvent.pytorch.passes.effects import Effects, Usage, effects, example, set_effects, tensor_of
 from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedOp
+from solvent.pytorch.passes.layout_roles import sources_of
 
 
 def add_residual_gradients(graph: Graph) -> None:
@@ -45,7 +46,7 @@ def _is_shortcut(residual: Node, block: Node) -> bool:
     """Whether the residual is a batch norm's output that nothing else reads."""
     if not _trains_norm(residual) or {"residual", "activation", "max_pool"} & residual.kwargs.keys():
         return False
-    return [*residual.users] == [block] and residual is not block.args[0]
+    return [*residual.users] == [block] and residual not in sources_of(block)
 
 
 def _join(make: Callable[[], Any], *ends: tuple[Node, str]) -> None:

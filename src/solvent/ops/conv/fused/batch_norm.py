@@ -27,6 +27,7 @@ from solvent.ops.conv.autograd import SOURCE_NAMES, ConvLayer, input_names, with
 from solvent.ops.conv.functional import Sizes, convolution
 from solvent.ops.conv.fused.activation import fuse
 from solvent.ops.conv.fused.batch_norm_links import NO_LINKS, Links
+from solvent.ops.conv.fused.batch_norm_sources import resolve_sources
 from solvent.ops.conv.fused.batch_norm_training import Extras, declined, resolve_training
 from solvent.ops.conv.fused.prologue import SourceChanges, joined, layer_of, source_fields, split
 from solvent.ops.conv.problem import Norm
@@ -182,10 +183,17 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
         layer, norm = _problems((*operands, *others), sizes, source, channels_last, bool(training), name, settings)
     except (UsageError, TypeError):  # the two functions have their own words for a mistake, and take more
         return fallback, True
-    if not (layer and norm and may_fuse) or (training and (layer.geometry.transposed or source)):
+    if not (layer and norm and may_fuse) or (training and layer.geometry.transposed):
         return fallback, True
+    present = [tensor for tensor in operands if tensor is not None]
+    if training and source:
+        fields = source_fields(x, source)
+        return (not extras.are_required and resolve_sources(layer, present, fields, norm, extras.masks)) or (
+            fallback,
+            True,
+        )
     if training:
-        call, cacheable = resolve_training(layer, [tensor for tensor in operands if tensor is not None], norm, extras)
+        call, cacheable = resolve_training(layer, present, norm, extras)
         return with_own_input(call, layer), cacheable
     if extras.are_required:
         return declined, True

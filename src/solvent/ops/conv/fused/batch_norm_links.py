@@ -106,6 +106,8 @@ class Links(NamedTuple):
     deferred: DeferredNorm | None = None
     """For a call whose result is only another's residual."""
     residual_norm: DeferredNorm | None = None
+    sources: Sequence[Tensor] = ()
+    """The tensors of an input that is a concatenation: see `batch_norm_sources`."""
 
 
 NO_LINKS = Links()

@@ -51,14 +51,20 @@ def plain(solution: Solution) -> Solution | None:
     return Solution(problem.conv, config.owner, config.owner.instances[config.plain_id])
 
 
-def measuring(layer: ConvLayer, operands: Tensors, running: torch.dtype | None) -> tuple[Measuring, bool] | None:
-    """What runs the convolution with its statistics, and whether that may be cached. None if it does not pay."""
-    conv, device = layer.problem(FORWARD, operands), operands[0].device
+def measuring(
+    layer: ConvLayer, operands: Tensors, running: torch.dtype | None, **fields: Any
+) -> tuple[Measuring, bool] | None:
+    """What runs the convolution with its statistics, and whether that may be cached. None if it does not pay.
+
+    If the problem's further `fields` have several sources, those take the place of x.
+    """
+    conv, device = layer.problem(FORWARD, operands, **fields), operands[0].device
     assert isinstance(conv, ConvProblem)
     problem = StatisticsProblem(conv, running)
     if not (found := runner_if(pays, plain, problem, device, layer.settings)):
         return None
-    (run, cacheable), names = found, ("x", "w", "bias", *RUNNING, "eps", "momentum")
+    sources = [*conv.named_inputs][: len(conv.sources) or 1]
+    (run, cacheable), names = found, (*sources, "w", "bias", *RUNNING, "eps", "momentum")
     inputs = picker(names, (*problem.named_inputs, *problem.scalars))
     return lambda *given: run(inputs(given)), cacheable
 

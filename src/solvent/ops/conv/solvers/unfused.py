@@ -13,8 +13,8 @@ from solvent.core.calls import below_autograd
 from solvent.core.invoker import Plan, Tensors
 from solvent.core.problem import Problem
 from solvent.core.solver import Config
+from solvent.framework.cat import cat_channels_last
 from solvent.framework.kernel_solver import Launches
-from solvent.framework.memory_format import cat_channels_last
 from solvent.framework.parts import Delegating, Selections
 from solvent.framework.vendor_solver import as_specified
 from solvent.ops.conv.problem import PADDING_MODE, PROLOGUE, SOURCES, STATISTICS, ConvProblem, StatisticsProblem

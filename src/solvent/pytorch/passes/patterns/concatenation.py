@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
-from solvent.framework.fusion_patterns import Kind, Match, Trait
-from solvent.framework.memory_format import cat_channels_last
+from solvent.framework.cat import cat_channels_last
+from solvent.framework.fusion_patterns import Kind, Match
 from solvent.ops.conv.problem import MAX_SOURCES
 from solvent.pytorch.passes import operators
 from solvent.pytorch.passes.conversions import memory_order
@@ -29,7 +29,7 @@ from solvent.pytorch.passes.effects import (
 from solvent.pytorch.passes.operators import Before, GraphOperator, Prologue, is_supported
 from solvent.pytorch.passes.pending_source import PendingSource
 from solvent.pytorch.passes.routing import CONVOLUTIONS
-from solvent.runtime.torch_internals import forward_ad_level
+from solvent.runtime.torch_internals import forward_ad_level, saved_tensor_hooks
 
 _CATS = torch.cat, torch.concat, torch.concatenate
 _BETWEEN = {Kind.BATCH_NORM, Kind.ACTIVATION, Kind.GATE, Kind.PADDING}
@@ -75,8 +75,6 @@ def _suits(cat: GraphOperator, match: Match[GraphOperator]) -> bool:
     # Autocast narrows each source as it would their concatenation.
     if not {each.dtype for each in sources} <= {y.dtype, example(cat.node).dtype} or not operators.own_kernels_lead(y):
         return False
-    if any(Trait.TRAINING in each.traits for each in match.operators.values()):
-        return False
     is_learning = example(weight).requires_grad and y.requires_grad
     if dim != 1:  # a video's frames, of which a patch or a row takes one
         return (dim, y.dim()) == (2, 5) and max(shape_of(example(weight))[3:]) > 1 and not is_learning
@@ -97,6 +95,8 @@ def _fold(x: Tensor, argument: tuple[Sequence[Tensor], int], rest: dict[str, Any
         return rest
     # In channels first the kernel needs a copy anyway. Forward mode, which a graph's guards do not tell, has no rule.
     if x.stride(1) != 1 or forward_ad_level() >= 0:
+        return None
+    if "batch_norm" in rest and saved_tensor_hooks():  # they would copy its node's placeholder, at full size
         return None
     return rest | {"source": rest.get("source", PendingSource()).changing(cat_dim=dim, others=tuple(others))}
 
