@@ -92,7 +92,7 @@ class Model:
             self.memory, self.barriers = None, {}
 
     def _run(self, consumer, count, producers, arguments):
-        parts = [Warps(self, warps, producer, arguments) for warps, producer in producers]
+        parts = [Warps(self, _int(warps), producer, arguments) for warps, producer in producers]
         parts += [Warps(self, 4, consumer, (tl.constexpr(i), *arguments)) for i in range(_int(count))][::-1]
         for part in parts:
             part.start()
@@ -154,7 +154,7 @@ class Model:
         values = self.memory[_int(address) // 2 :][: _int(squares) * side**2].reshape(-1, side, side)
         values[:] = values.swapaxes(1, 2).copy()
 
-    def stage_indices(self, rows, columns, vector, lanes):
+    def stage_indices(self, rows, columns, vector, lanes, warps):
         return tuple(_tensor(np.arange(_int(size), dtype=np.int32), tl.int32) for size in (rows, columns))
 
     def swizzled(self, offsets, row_bytes):

@@ -25,6 +25,7 @@ ROWS = 64
 SWIZZLE_SPAN = 1024
 """The swizzle repeats after this many bytes, so TMA boxes start at multiples of it."""
 _DEPTH_BYTES = 32
+_WARPGROUP_PRODUCER_REGISTERS = 88
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _OPERAND_TYPES = {row.pointer: row.mma for row in DATA_TYPES.values()}
 
@@ -89,9 +90,10 @@ def specialize(
     groups, sizes = _python(count), _python(warps)
     partitions = [(_python(consumer), (tl.constexpr(i), *arguments)) for i in range(groups)]
     partitions += [(producer, tuple(arguments)) for producer in _python(producers)[: len(sizes)]]
-    few = 40 if groups < 3 and sum(sizes) <= 2 else 56
-    many = (512 - few) // max(2, groups) // 8 * 8  # a thread of each warpgroup together have 512 registers
-    registers = [many] * (groups - 1) + [few] * len(sizes)
+    # Registers go to whole warpgroups, and a thread of each together have 512. Producers under four warps share one.
+    few = 40 if groups < 3 and sum(size % 4 for size in sizes) <= 2 else 56
+    many = (512 - few - _WARPGROUP_PRODUCER_REGISTERS * sizes.count(4)) // max(2, groups) // 8 * 8
+    registers = [many] * (groups - 1) + [_WARPGROUP_PRODUCER_REGISTERS if size == 4 else few for size in sizes]
     gl.warp_specialize(partitions, [4] * (groups - 1) + sizes, registers, _semantic=_semantic, _generator=_generator)
 
 
@@ -224,9 +226,11 @@ def transpose(address: Any, squares: Any, row_bytes: int, _semantic: Any = None)
 
 
 @_builtin
-def stage_indices(rows: int, columns: int, vector: int, lanes: int, _semantic: Any = None) -> tuple[Any, ...]:
-    """The rows and columns of a tile in shared memory that two warps access: `lanes` to a row, a `vector` at a time."""
-    layout = gl.BlockedLayout([1, vector], [32 // lanes, lanes], [2, 1], [1, 0])
+def stage_indices(
+    rows: int, columns: int, vector: int, lanes: int, warps: int, _semantic: Any = None
+) -> tuple[Any, ...]:
+    """The rows and columns of a tile in shared memory that `warps` access: `lanes` to a row, a `vector` at a time."""
+    layout = gl.BlockedLayout([1, vector], [32 // lanes, lanes], [warps, 1], [1, 0])
     sizes = enumerate((rows, columns))
     return tuple(gl.arange(0, size, gl.SliceLayout(1 - dim, layout), _semantic=_semantic) for dim, size in sizes)
 

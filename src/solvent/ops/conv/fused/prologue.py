@@ -24,6 +24,9 @@ from solvent.ops.conv.solvers.sm90.solver import HopperSolver
 from solvent.runtime.device import Device
 from solvent.runtime.torch_internals import is_any_autocast_enabled
 
+_MARGIN_SECONDS = 3e-6
+"""A small tensor's pass runs in L2, and a small group norm finds its statistics in that same launch."""
+
 
 class SourceChanges(NamedTuple):
     """A `Prologue` with its tensors, a padding mode and a concatenation. Only the last can be differentiated."""
@@ -84,7 +87,7 @@ def source_fields(x: Tensor, source: SourceChanges | None) -> dict[str, Any]:
 def pays(problem: ConvProblem, device: Device, settings: Options) -> bool:
     """Whether a kernel applies the prologue in less time than a pass takes, and that kernel suits the plain layer."""
     able = (s for s in registry.solvers_for(problem) if isinstance(s, HopperSolver) and not s.why_not(problem, device))
-    if not (solver := next(able, None)) or (saved := solver.saved_by_prologue(problem, device)) <= 0:
+    if not (solver := next(able, None)) or (saved := solver.saved_by_prologue(problem, device) - _MARGIN_SECONDS) <= 0:
         return False
     try:
         return loses_at_most(saved, problem.unfused, lambda solution: solution.solver is solver, device, settings)

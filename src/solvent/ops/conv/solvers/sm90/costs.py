@@ -10,7 +10,7 @@ from solvent.ops.conv.prologue import Prologue
 from solvent.ops.conv.solvers.sm90.config import Fit
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit
 from solvent.ops.conv.solvers.sm90.loads import Loads
-from solvent.ops.conv.solvers.sm90.prologue import in_pairs
+from solvent.ops.conv.solvers.sm90.prologue import WARP_STEP_BYTES, in_pairs
 from solvent.ops.conv.solvers.sm90.staging import Staged
 from solvent.ops.conv.solvers.sm90.wgrad import WgradFit
 from solvent.runtime.indexing import ceil_div
@@ -29,9 +29,9 @@ _STRADDLING_PIXEL_CYCLES = 1.54
 _NCHW_PIXEL_CYCLES = 4.6
 _TRANSPOSED_BYTE_CYCLES = 0.00975
 _REWRITE_CYCLES = 300.0
-_REWRITTEN_BYTE_CYCLES = 0.045
-_NORMALIZED_BYTE_CYCLES = 0.04
-_ACTIVATED_BYTE_CYCLES = 0.08
+_COEFFICIENT_CYCLES = 400.0
+_REWRITE_STEP_CYCLES = {2: (380.0, 520.0, 1330.0), 4: (300.0, 420.0, 900.0)}
+"""By the warps: for a rectifier alone, with a norm or a gate, and for any other activation."""
 _ITEM_CYCLES = 695.0
 _STORED_BYTE_CYCLES = 0.0318
 _STORE_CYCLES = 0.172
@@ -66,7 +66,7 @@ def _fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
     step = _step(instance.m, instance.n, instance.bytes, weights, pixels, instance.bytes, straddling, fit.loads)
     if fit.staged.problem.changes_source:
         size = fit.loads.pixels * instance.bytes
-        rewriting = _REWRITE_CYCLES + size * _rewriting_cycles(fit.staged.problem.prologue)
+        rewriting = _rewriting_cycles(fit.staged.problem.prologue, fit.rewriters, size)
         step = _soft_max(step + _CYCLE * size * _TRANSPOSED_BYTE_CYCLES / reuses, _CYCLE * rewriting / reuses)
     main_loop = fit.chunks_per_split * math.prod(layer.mean_taps) * step
     size = instance.m * instance.n * (4 if instance.split_k else layer.itemsize)
@@ -81,16 +81,14 @@ def _fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
     return _launch(busy, fit.staged.min_bytes, _partial_sectors(fit)) + summing
 
 
-def _rewriting_cycles(prologue: Prologue | None) -> float:
-    """The cycles in which the two warps apply a prologue to a byte."""
+def _rewriting_cycles(prologue: Prologue | None, warps: int, size: int) -> float:
+    """The cycles that the rewriters take for a load of `size` bytes."""
     if not prologue:
-        return 0
+        return _REWRITE_CYCLES
     is_cheap = not prologue.activation or in_pairs(prologue)
-    return (
-        _REWRITTEN_BYTE_CYCLES
-        + _NORMALIZED_BYTE_CYCLES * bool(prologue.vectors)
-        + _ACTIVATED_BYTE_CYCLES * (not is_cheap)
-    )
+    step = _REWRITE_STEP_CYCLES[warps][bool(prologue.vectors) if is_cheap else 2]
+    fixed = _REWRITE_CYCLES + _COEFFICIENT_CYCLES * bool(prologue.vectors)
+    return fixed + step * ceil_div(size, warps * WARP_STEP_BYTES)
 
 
 def _wgrad_seconds(fit: WgradFit) -> float:

@@ -69,6 +69,11 @@ class FpropDgradInstance(Instance):
     split_k: int = field(default=0, metadata=stored_as("split"))
     """1 splits K among the SMs that would have no tile."""
 
+    @property
+    def spares_registers(self) -> bool:
+        """Whether a fourth warpgroup fits. Its launch gives a thread 128 registers, and one WGMMA may take no more."""
+        return self.m * self.n // (128 if self.ping_pong else 256) <= 128 and self.n <= 192
+
     def is_default(self, sizes: Sizes) -> bool:
         """Adds a small tile for small images, except in NCHW, which already has a kernel for each vector width."""
         is_small = (self.load, self.m, self.n, self.bytes) == (IM2COL, 64, 64, 128) and sizes.depth_bytes > 64
@@ -95,9 +100,9 @@ class FpropDgradInstance(Instance):
         fit = FpropDgradFit(self, staged, device, layer, loads)
         if self.split_k and fit.splits == 1:
             return "has nothing to split, or no idle SM"
-        if not pipeline.fits(
-            device, self.m * self.bytes, 3, loads.pixels * self.bytes, 2 + fit.rewrites, fit.scratch_bytes
-        ):
+        # The rewriters' last step may read past the source's stages, into those of the weights.
+        weights = self.m * self.bytes, max(3, fit.rewriters * prologue.WARP_STEP_BYTES // (self.m * self.bytes))
+        if not pipeline.fits(device, *weights, loads.pixels * self.bytes, 2 + bool(fit.rewriters), fit.scratch_bytes):
             return "its loads do not fit in shared memory"
         return fit
 
@@ -184,7 +189,7 @@ class FpropDgradFit(Fit):
         self, instance: FpropDgradInstance, staged: Staged, device: Device, layer: _LayerGeometry, loads: Loads
     ) -> None:
         self.instance, self.staged, self.device, self.layer, self.loads = instance, staged, device, layer, loads
-        self.rewrites = staged.nchw or staged.problem.changes_source
+        self.rewriters = 2 if staged.nchw else prologue.warps(staged.problem, instance.spares_registers)
         self.row_tiles = ceil_div(layer.rows, instance.m)
         self.tiles = self.row_tiles * layer.groups * loads.total
         self.phases = math.prod(map(len, layer.phases))
@@ -335,7 +340,7 @@ class FpropDgradFit(Fit):
             patch_axes=instance.patch_axes,
             is_im2col=bool(loads.im2col),
             nchw_boxes=loads.nchw_boxes,
-            rewrites=self.rewrites,
+            rewriters=self.rewriters,
             cat_coordinate=sources.coordinate(self.staged),
             padding_mode=problem.padding_mode,
             ping_pong=bool(instance.ping_pong),

@@ -133,7 +133,7 @@ class Shape(NamedTuple):
     patch_axes: Integer
     is_im2col: Integer  # whether the source's TMA descriptor is in im2col mode
     nchw_boxes: Integer  # square TMA boxes in a load of NCHW, and otherwise 0
-    rewrites: Integer  # whether two warps change each load of the source before the consumers get it
+    rewriters: Integer  # the warps, if any, that change each load of the source before the consumers get it
     cat_coordinate: Integer
     padding_mode: Integer
     ping_pong: Integer

@@ -8,7 +8,7 @@ strided dgrad is split into phases, as in the portable kernel.
 Warp roles. One producer warp loads the source and one the weights. Two consumer warpgroups run WGMMA and the epilogue.
 They cooperate on a tile, each taking half its channels, or play ping-pong on alternate tiles, so that one stores while
 the other multiplies. For an NCHW source, two more warps transpose each load in place. With a prologue or a
-padding mode, they apply that instead (see `prologue`).
+padding mode, two or four apply that instead (see `prologue`).
 
 Shared memory. Triton's scratch for the epilogue comes first. Above it lie the mbarriers, the source's stages and the
 weights' stages (see `pipeline`), in swizzled rows of 32, 64 or 128 bytes.
@@ -251,7 +251,7 @@ def _consumer(
                 )
             tap, used_weights, used_source = _first_tap(shape.patch_axes), 0, 0
             for _step in range(loads * item.reuses):
-                source, source_free = pipeline.consumer_wait(base, memory.b, source_state, shape.rewrites)
+                source, source_free = pipeline.consumer_wait(base, memory.b, source_state, shape.rewriters)
                 weights, weights_free = pipeline.consumer_wait(base, memory.a, weight_state, 0)
                 if shape.nchw_boxes > 0:
                     source += ((axes[0].first + item.shifts[0]) & 7) * matrices.b.row_bytes
@@ -296,12 +296,12 @@ def sm90_fprop_dgrad(
     shape: Shape,
 ) -> None:
     gdc_launch_dependents(shape.use_pdl)
-    pipeline.init_barriers(memory, 1 if shape.ping_pong else 2, shape.rewrites)
+    pipeline.init_barriers(memory, 1 if shape.ping_pong else 2, shape.rewriters)
     sm90.specialize(
         _consumer,
         2,
         (_source_producer, _weights_producer, _rewriter),
-        (1, 1, 2) if shape.rewrites else (1, 1),
+        (1, 1, shape.rewriters) if shape.rewriters > 0 else (1, 1),
         (
             Tensors(source_maps, weights, vectors, out, epilogue, moments, sums),
             work,

@@ -1,7 +1,7 @@
 """Multi-stage pipelines in shared memory, which a producer warp fills and consumer warpgroups empty.
 
 Each stage has a buffer, a "full" mbarrier that TMA signals, and an "empty" one that the consumers signal. In between,
-two warps may rewrite a load, to transpose NCHW or to apply a prologue, which a third mbarrier tells. The reserved
+more warps may rewrite a load, to transpose NCHW or to apply a prologue, which a third mbarrier tells. The reserved
 memory starts with these three arrays of barriers, 2 KiB in all. The buffers of operand b follow, and then those of a,
 each aligned to 1 KiB.
 """
@@ -89,13 +89,13 @@ def reserved_bytes(layout: Memory) -> int:
 
 
 @jit
-def init_barriers(layout: Memory, CONSUMERS: tl.constexpr, REWRITES: tl.constexpr) -> None:
-    """Initializes all mbarriers. CONSUMERS warpgroups read each stage, and two warps may rewrite those of b."""
+def init_barriers(layout: Memory, CONSUMERS: tl.constexpr, REWRITERS: tl.constexpr) -> None:
+    """Initializes all mbarriers. CONSUMERS warpgroups read each stage, and REWRITERS warps change those of b."""
     base, stages = sm90.shared_memory(layout.size), layout.a.stages + layout.b.stages
     sm90.mbarrier_init(base, stages, 1)
     sm90.mbarrier_init(base + _BARRIER_ARRAY_BYTES, stages + 2, 4 * CONSUMERS)
-    if REWRITES > 0:
-        sm90.mbarrier_init(base + 2 * _BARRIER_ARRAY_BYTES, layout.b.stages, 2)
+    if REWRITERS > 0:
+        sm90.mbarrier_init(base + 2 * _BARRIER_ARRAY_BYTES, layout.b.stages, REWRITERS)
     sm90.fence_proxy_async()
 
 
@@ -138,10 +138,10 @@ def producer_acquire(base: tl.tensor, pipe: Pipeline, state: State, load_bytes: 
 
 
 @jit
-def consumer_wait(base: tl.tensor, pipe: Pipeline, state: State, REWRITES: tl.constexpr) -> tl.tuple:
+def consumer_wait(base: tl.tensor, pipe: Pipeline, state: State, REWRITERS: tl.constexpr) -> tl.tuple:
     """Waits until the stage is ready. Returns its buffer, and the barrier that releases it."""
     buffer, loaded = stage(base, pipe, state)
-    sm90.mbarrier_wait(loaded + (2 * _BARRIER_ARRAY_BYTES if REWRITES > 0 else 0), state.phase)
+    sm90.mbarrier_wait(loaded + (2 * _BARRIER_ARRAY_BYTES if REWRITERS > 0 else 0), state.phase)
     return buffer, loaded + _BARRIER_ARRAY_BYTES
 
 

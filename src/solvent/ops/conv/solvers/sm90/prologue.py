@@ -1,4 +1,4 @@
-"""The prologue of the sm_90 fprop and dgrad kernel: two warps rewrite each load of the source in shared memory.
+"""The prologue of the sm_90 fprop and dgrad kernel: more warps rewrite each load of the source in shared memory.
 
 They work between TMA and the consumers, as the NCHW transposer does. A thread keeps the same few channels, and so their
 coefficients, for all pixels of a load. A patch or a row is rewritten once for all its taps, and im2col once a tap.
@@ -24,8 +24,12 @@ from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
 from solvent.ops.conv.solvers.sm90.staging import Staged
 from solvent.ops.conv.solvers.source import Vectors, coefficients, repeated_position, vector_layouts
 from solvent.runtime.indexing import divide, divisor, within
-from solvent.runtime.language import jit, tl
+from solvent.runtime.language import VERSION, jit, tl
 from solvent.runtime.launch import Fixed
+
+WARP_STEP_BYTES = 2048
+"""What a warp rewrites at a time."""
+_WARP_STEP = tl.constexpr(WARP_STEP_BYTES) if VERSION else 0
 
 
 class Load(NamedTuple):
@@ -35,6 +39,11 @@ class Load(NamedTuple):
     phase: tl.tensor
     channel: tl.tensor  # the first in the source
     place: tl.tuple  # of the first pixel, innermost axis first
+
+
+def warps(problem: ConvProblem, has_room: bool) -> int:
+    """The warps that change the source: for a prologue, a warpgroup if there is room for one."""
+    return 0 if not problem.changes_source else 4 if problem.prologue and has_room else 2
 
 
 def in_pairs(prologue: Prologue) -> bool:
@@ -112,9 +121,9 @@ def _apply(
 ) -> None:
     """Waits for the load, and rewrites its bytes from `low` to `high`. A step may read past its end."""
     VECTOR: tl.constexpr = 4 if rewriting.form.has_vectors else 8  # more coefficients would not fit in the registers
-    STEP: tl.constexpr = 4096  # bytes, of which each thread holds 64
+    STEP: tl.constexpr = _WARP_STEP * shape.rewriters
     ROW: tl.constexpr = 2 * shape.depth
-    rows, columns = sm90.stage_indices(STEP // ROW, shape.depth, VECTOR, shape.depth // VECTOR)
+    rows, columns = sm90.stage_indices(STEP // ROW, shape.depth, VECTOR, shape.depth // VECTOR, shape.rewriters)
     if rewriting.form.has_vectors:
         channel = tl.minimum(load.channel + columns, rewriting.channels - 1)
         mean, gain, shift = coefficients(
@@ -122,10 +131,20 @@ def _apply(
         )
         # Channels past the last meet weights of zero, and so must stay finite.
         gain = tl.where(channel == load.channel + columns, gain, 0.0)
-    first = load.buffer + sm90.swizzled(rows[:, None] * ROW + columns[None, :] * 2, ROW)
+    # The swizzle repeats after 8 rows. Showing the compiler so saves it a register for each access.
+    first = (
+        load.buffer + (rows & -8)[:, None] * ROW + sm90.swizzled((rows & 7)[:, None] * ROW + columns[None, :] * 2, ROW)
+    )
     sm90.mbarrier_wait(load.barrier, load.phase)
+    # A warpgroup has the registers to load a step ahead. Shared memory is slow to answer while WGMMA reads it.
+    if shape.rewriters == 4:
+        ahead = sm90.load_shared(first + (low & -STEP), shape.dtype)
     for offset in range(low & -STEP, high, STEP):
-        values = sm90.load_shared(first + offset, shape.dtype)
+        if shape.rewriters == 4:
+            values = ahead
+            ahead = sm90.load_shared(first + tl.where(offset + STEP < high, offset + STEP, offset), shape.dtype)
+        else:
+            values = sm90.load_shared(first + offset, shape.dtype)
         if rewriting.form.has_vectors or not rewriting.form.in_pairs:
             z = sm90.widened(values)
             if rewriting.form.has_vectors:
@@ -139,9 +158,9 @@ def _apply(
 @jit
 def _mend_padding(load: Load, rewriting: Rewriting, shape: Shape) -> None:
     ROW: tl.constexpr = 2 * shape.depth
-    rows, columns = sm90.stage_indices(64, shape.depth, 8, 1)
+    rows, columns = sm90.stage_indices(32 * shape.rewriters, shape.depth, 8, 1, shape.rewriters)
     tl.debug_barrier()  # other threads have rewritten these pixels
-    for start in range(0, load.bytes // ROW, 64):
+    for start in range(0, load.bytes // ROW, 32 * shape.rewriters):
         pixel = start + rows
         rest, repeated, stride, inside = pixel, pixel * 0, 1, pixel >= 0
         for a in tl.static_range(len(rewriting.box)):
