@@ -89,32 +89,58 @@ def normalized(acc: tl.tuple, norms: tl.tuple) -> tl.tuple:
 
 
 @jit
+def load_residuals(
+    piece: tl.tensor,
+    earlier: tl.tuple,
+    COUNT: tl.constexpr,
+    item: Item,
+    epilogue: Epilogue,
+    axes: tl.tuple,
+    output: Output,
+    shape: Shape,
+    FIRST_ROW: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> tl.tuple:
+    """Extends `earlier` to the residual's first COUNT pieces, in the order and the layout of the stores."""
+    like = sm90.for_memory(piece, not output.pixels_fastest, output.vector)
+    residuals = earlier
+    for i in tl.static_range(len(earlier), COUNT):
+        row = tl.multiple_of(item.row + FIRST_ROW + 64 * (i % BLOCKS), 64)
+        offsets, mask = places(like, row, tl.cast(i // BLOCKS * shape.piece, tl.int32), item, axes, output, shape)
+        residuals += (tl.load(epilogue.residual + offsets, mask, 0.0),)
+    return residuals
+
+
+@jit
+def _load_sample_bias(
+    rows: tl.tensor, item: Item, epilogue: Epilogue, moments_layout: MomentsLayout, output: Output
+) -> tl.tensor:
+    """The `SampleBias` of a tile that lies in one sample, as it does if moments are gathered."""
+    sample = divide(item.pixel_tile, moments_layout.sample_tiles, False)[0]
+    first = epilogue.residual + (item.group * output.rows + sample * output.sample_bias.stride)
+    return tl.load(first + rows, rows < output.rows, 0.0)
+
+
+@jit
 def _store(
     piece: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     item: Item,
     out: tl.tensor,
     epilogue: Epilogue,
-    moments_layout: MomentsLayout,
     axes: tl.tuple,
     output: Output,
     shape: Shape,
 ) -> tl.tensor:
-    """Finishes and stores a piece. Returns the rounded values, in the accumulator layout if moments are gathered."""
-    bias = None
-    residual = None
+    """Finishes and stores a piece, and returns the rounded values.
+
+    It loads a bias or a residual that is not given. Only that of a residual takes the values out of their layout.
+    """
     row = tl.multiple_of(row + item.row, 64)
-    if epilogue.residual is not None and shape.gathers_moments:
-        if len(output.sample_bias) > 0:  # the tile lies in one sample
-            rows, sample = row + sm90.indices(piece)[0], divide(item.pixel_tile, moments_layout.sample_tiles, False)[0]
-            first = epilogue.residual + (item.group * output.rows + sample * output.sample_bias.stride)
-            residual = tl.load(first + rows, rows < output.rows, 0.0)[:, None]
-        else:
-            in_memory = sm90.for_memory(piece, not output.pixels_fastest, output.vector)  # only its layout is used
-            offsets, mask = places(in_memory, row, column, item, axes, output, shape)
-            residual = sm90.converted(tl.load(epilogue.residual + offsets, mask, 0.0), piece)
-    elif epilogue.residual is not None:
+    if epilogue.residual is not None and residual is None:
         piece = sm90.for_memory(piece, not output.pixels_fastest, output.vector)
         offsets, mask = places(piece, row, column, item, axes, output, shape)
         if len(output.sample_bias) > 0:
@@ -126,7 +152,7 @@ def _store(
     if epilogue.var is not None:  # `normalized` has applied alpha and the bias
         piece = add_and_activate(piece, residual, epilogue, output.activation)
     else:
-        if epilogue.bias is not None:
+        if epilogue.bias is not None and bias is None:
             bias = _load_bias(row + sm90.indices(piece)[0], item, epilogue, output)[:, None]
         piece = apply_epilogue(piece, None, bias, residual, epilogue, output.activation)
     rounded = piece.to(out.dtype.element_ty)
@@ -139,6 +165,7 @@ def _store(
 @jit
 def store_tile(
     acc: tl.tuple,
+    residuals: tl.tuple,
     item: Item,
     tensors: Tensors,
     moments_layout: MomentsLayout,
@@ -148,34 +175,49 @@ def store_tile(
     FIRST_ROW: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
+    """`residuals` are the pieces that were loaded before the GEMM. Each store frees the registers for two more."""
     PIECES: tl.constexpr = shape.pixels // shape.piece
+    AHEAD: tl.constexpr = shape.residuals_ahead
+    KEEPS_LAYOUT: tl.constexpr = shape.gathers_moments or AHEAD > 0
+    epilogue = tensors.epilogue
     found: tl.tuple = ()
     partials: tl.tuple = ()
+    biases: tl.tuple = ()
+    sample_biases: tl.tuple = ()
     if shape.gathers_moments:
         size = moments.extents(item, axes, output, shape)
-    for piece in tl.static_range(PIECES):
-        for block in tl.static_range(BLOCKS):
-            row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
-            rounded = _store(
-                acc[block * PIECES + piece],
-                row,
-                column,
+    for block in tl.static_range(BLOCKS if KEEPS_LAYOUT else 0):
+        rows = item.row + FIRST_ROW + 64 * block + sm90.indices(acc[0])[0]
+        if epilogue.bias is not None and epilogue.var is None:
+            biases += (_load_bias(rows, item, epilogue, output)[:, None],)
+        if len(output.sample_bias) > 0:
+            sample_biases += (_load_sample_bias(rows, item, epilogue, moments_layout, output)[:, None],)
+    for i in tl.static_range(len(acc)):
+        piece = acc[i % BLOCKS * PIECES + i // BLOCKS]
+        row, column = tl.cast(FIRST_ROW + 64 * (i % BLOCKS), tl.int32), tl.cast(i // BLOCKS * shape.piece, tl.int32)
+        bias = biases[i % BLOCKS] if len(biases) > 0 else None
+        residual = sample_biases[i % BLOCKS] if len(sample_biases) > 0 else None
+        if KEEPS_LAYOUT and epilogue.residual is not None and len(sample_biases) == 0:
+            residuals = load_residuals(
+                piece,
+                residuals,
+                min(len(acc), AHEAD + 2 * i) if AHEAD > 0 else i + 1,
                 item,
-                tensors.out,
-                tensors.epilogue,
-                moments_layout,
+                epilogue,
                 axes,
                 output,
                 shape,
+                FIRST_ROW,
+                BLOCKS,
             )
-            if shape.gathers_moments:
-                earlier = found[(piece - 1) * BLOCKS + block] if piece > 0 else ()
-                found += (moments.measured(rounded, earlier, size, shape, piece * shape.piece),)
-                if piece == PIECES // 2:  # by now there are free registers, and the other pieces hide the wait
-                    partials += (
-                        moments.load_partial(
-                            tensors.moments, rounded, item.row + row, item, moments_layout, axes, output
-                        ),
-                    )
+            residual = sm90.converted(residuals[i], piece)
+        rounded = _store(piece, bias, residual, row, column, item, tensors.out, epilogue, axes, output, shape)
+        if shape.gathers_moments:
+            earlier = found[i - BLOCKS] if i >= BLOCKS else ()
+            found += (moments.measured(rounded, earlier, size, shape, i // BLOCKS * shape.piece),)
+            if i // BLOCKS == PIECES // 2:  # by now there are free registers, and the other pieces hide the wait
+                partials += (
+                    moments.load_partial(tensors.moments, rounded, item.row + row, item, moments_layout, axes, output),
+                )
     for block in tl.static_range(len(partials)):
         moments.update_partial(partials[block], found[(PIECES - 1) * BLOCKS + block], size, moments_layout)

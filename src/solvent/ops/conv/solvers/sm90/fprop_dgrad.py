@@ -56,6 +56,8 @@ from solvent.runtime.tensor_map import TensorMap
 
 _MAX_PHASES = 16
 """The most phases along one axis. Each costs the kernel three parameters."""
+_TILE_REGISTERS = 200
+"""A consumer thread's registers that can hold accumulators and loaded data. Addresses and counters need the rest."""
 _NO_SUMS = SumsInputs()
 SUMS_AHEAD, SUMS_PREFETCH, RESIDUAL_PREFETCH = 2, 128, 0
 
@@ -225,6 +227,16 @@ class FpropDgradFit(Fit):
         """The partial results of each channel's moments."""
         return min(self.max_partials, self.loads.total)
 
+    def _residuals_ahead(self, gathers_moments: bool) -> int:
+        """The pieces of the residual that fit in registers beside the accumulators, if it is loaded in full vectors."""
+        problem, instance = self.staged.problem, self.instance
+        is_vectorized = self.layer.store_width[bool(instance.patch_axes)] >= 8 and self.layer.itemsize == 2
+        if not (problem.residual and is_vectorized) or sample_bias(problem) or instance.split_k:
+            return 0
+        accumulators = instance.m * instance.n // (128 if instance.ping_pong else 256)
+        free = _TILE_REGISTERS - accumulators - 16 * bool(problem.norm or gathers_moments)
+        return max(0, min(accumulators // 2, free)) // (self.piece // 4)
+
     def moments_layout(self, samples: int) -> MomentsLayout:
         """Where partial results go, if each of so many samples has its own. Then no tile may span two samples."""
         tiles, channels = self.loads.total // samples, self.staged.problem.outputs[0].shape[1]
@@ -347,6 +359,7 @@ class FpropDgradFit(Fit):
             phases=self.phases,
             use_pdl=overlaps,
             gathers_moments=gathers_moments,
+            residuals_ahead=0 if sums.x else self._residuals_ahead(gathers_moments),
             sums_ahead=SUMS_AHEAD - (layer.itemsize > 2) - bool(sums.shortcut_x),
             sums_prefetch=SUMS_PREFETCH if sums.x else RESIDUAL_PREFETCH,
         )

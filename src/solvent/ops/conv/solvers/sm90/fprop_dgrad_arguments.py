@@ -140,6 +140,7 @@ class Shape(NamedTuple):
     phases: Integer
     use_pdl: Integer
     gathers_moments: Integer
+    residuals_ahead: Integer  # pieces of the residual that are loaded before a tile's GEMM
     sums_ahead: Integer
     sums_prefetch: Integer
 

@@ -19,7 +19,7 @@ from __future__ import annotations
 from solvent.kernels import sm90
 from solvent.ops.conv.solvers.epilogue import Epilogue
 from solvent.ops.conv.solvers.sm90 import pipeline, prologue, sources
-from solvent.ops.conv.solvers.sm90.epilogue import load_norms, normalized, store_tile
+from solvent.ops.conv.solvers.sm90.epilogue import load_norms, load_residuals, normalized, store_tile
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, SumsInputs, Tensors, Work
 from solvent.ops.conv.solvers.sm90.sums_epilogue import prefetch_tile, store_and_gather
 from solvent.ops.conv.solvers.source import Vectors
@@ -245,6 +245,11 @@ def _consumer(
                 norms = load_norms(acc[0], item, tensors.epilogue, output, FIRST_ROW, BLOCKS)
             if shape.sums_prefetch > 0:
                 prefetch_tile(item, tensors, axes, output, shape, FIRST_ROW, BLOCKS)
+            residuals: tl.tuple = ()
+            if shape.residuals_ahead > 0:
+                residuals = load_residuals(
+                    acc[0], (), shape.residuals_ahead, item, tensors.epilogue, axes, output, shape, FIRST_ROW, BLOCKS
+                )
             if shape.ping_pong:  # otherwise a stage's barrier could be two phases behind, and pass
                 sm90.mbarrier_wait(
                     pipeline.ordering_barrier(base, memory, WARPGROUP), (number // 2 + 1 - WARPGROUP) & 1
@@ -276,7 +281,7 @@ def _consumer(
             if tensors.sums.x is not None:
                 store_and_gather(acc, item, tensors, work.moments_layout, axes, output, shape, FIRST_ROW, BLOCKS)
             else:
-                store_tile(acc, item, tensors, work.moments_layout, axes, output, shape, FIRST_ROW, BLOCKS)
+                store_tile(acc, residuals, item, tensors, work.moments_layout, axes, output, shape, FIRST_ROW, BLOCKS)
 
 
 @gluon_jit
