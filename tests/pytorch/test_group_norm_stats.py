@@ -26,6 +26,7 @@ OWNER = solver("conv.hopper.stats")
 def small_layers(kernels, monkeypatch):
     """Small layers go to Hopper's kernels, which compute their statistics too."""
     monkeypatch.setattr(batch_norm_stats, "_MIN_BYTES", 0)
+    monkeypatch.setattr(batch_norm_stats, "_MEASURING", 0)
     for name in ("IGEMM_FWD", "IGEMM_PACKED_FWD", "GEMM_FWD", "GEMM_1X1_FWD"):
         monkeypatch.setenv(f"SOLVENT_CONV_{name}", "0")
 

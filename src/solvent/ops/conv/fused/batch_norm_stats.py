@@ -14,6 +14,7 @@ from solvent.core.options import Options
 from solvent.core.solver import Solution
 from solvent.framework.binding import picker
 from solvent.framework.dispatch import runner
+from solvent.kernels import sm90
 from solvent.ops.batch_norm.problem import INFERENCE, RESIDUAL_NORM, SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.problem import FORWARD, RUNNING, ConvProblem, StatisticsProblem
@@ -27,6 +28,8 @@ _MIN_BYTES, _MIN_CHANNELS = 2**20, 16
 """The output's size, and a group's channels, below which measuring takes longer than the read that it saves."""
 _MAX_LOST = 0.5
 """How much slower than the plain problem's choice the measuring kernel may be, as a share of the read it saves."""
+_MEASURING = 0.45
+"""What a group norm's statistics add to the kernel, as a share of that read. A tile's unused channels count too."""
 
 
 def pays(problem: StatisticsProblem, device: Device, settings: Options) -> bool:
@@ -36,9 +39,11 @@ def pays(problem: StatisticsProblem, device: Device, settings: Options) -> bool:
         return (config := counterpart(solution)) is not None and not why_not_gathering(problem, device, config)
 
     conv, y = problem.conv, problem.result
-    if (size := y.numel * conv.dtype.itemsize) < _MIN_BYTES or y.shape[1] // conv.groups < _MIN_CHANNELS:
+    size, channels = y.numel * conv.dtype.itemsize, y.shape[1] // conv.groups
+    share = 1 - _MEASURING * (channels + -channels % sm90.ROWS) / channels if problem.norm_groups else _MAX_LOST
+    if size < _MIN_BYTES or channels < _MIN_CHANNELS or share < 0:
         return False
-    allowed = _MAX_LOST * size / BYTES_PER_SECOND
+    allowed = share * size / BYTES_PER_SECOND
     return is_available(SOLVER, problem, device, settings) and loses_at_most(
         allowed, conv, can_measure, device, settings
     )
