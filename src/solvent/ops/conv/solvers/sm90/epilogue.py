@@ -117,7 +117,7 @@ def _load_sample_bias(
 ) -> tl.tensor:
     """The `SampleBias` of a tile that lies in one sample, as it does if moments are gathered."""
     sample = divide(item.pixel_tile, moments_layout.sample_tiles, False)[0]
-    first = epilogue.residual + (item.group * output.rows + sample * output.sample_bias.stride)
+    first = epilogue.residual + (item.group * output.rows + sample * output.sample_bias.stride)  # type: ignore[union-attr]
     return tl.load(first + rows, rows < output.rows, 0.0)
 
 
