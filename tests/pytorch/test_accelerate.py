@@ -366,6 +366,12 @@ def test_what_pytorch_does_not_save_may_change_before_the_backward_pass(layer):
     assert (run(ours) - expected).norm() < 0.05 * expected.norm()
 
 
+def test_a_report_follows_padding_that_is_given_by_a_tensor():
+    model = net(lambda m, x: m.conv(torch.nn.functional.pad(x, (m.amount, m.amount, 0, 0), "reflect")))
+    model.register_buffer("amount", torch.tensor(2))
+    assert solvent.report(model, image()).summary.convolutions == 1
+
+
 def test_a_report_and_tuning_leave_the_model_as_it_was():
     model = nn.Sequential(nn.Conv2d(4, 2, 1, bias=False), nn.BatchNorm2d(2), nn.Dropout()).to(image(torch.float32))
     before, seed = copy.deepcopy(model.state_dict()), torch.get_rng_state()

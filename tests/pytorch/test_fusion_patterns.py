@@ -17,7 +17,7 @@ from solvent.framework.fusion_patterns import PATTERNS, Kind, Pattern, Slot, Tra
 from solvent.ops.fusion_plan.solvers import parts
 from solvent.pytorch.passes import fusion
 from solvent.pytorch.passes.operators import Prologue
-from solvent.pytorch.passes.patterns import CALLS, PROLOGUES
+from solvent.pytorch.passes.patterns import PROLOGUES
 
 LAYERS = {
     Kind.CONVOLUTION: lambda m, y: m.conv(y),
@@ -41,7 +41,7 @@ PLAN_STEPS = {
 }
 # The parts of squeeze-and-excite need one another or a pooled image, so they have a test file of their own.
 _APART = {Kind.SQUEEZE, Kind.EXCITE, Kind.SMALL_LINEAR}
-IN_GRAPHS = [p for p in PATTERNS if p.required_kinds in CALLS and not _APART & {*p.required_kinds}]
+IN_GRAPHS = [p for p in PATTERNS if not _APART & {*p.required_kinds}]
 
 
 def kinds_of(pattern):

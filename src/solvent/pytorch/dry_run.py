@@ -150,6 +150,8 @@ class DryRun:
 
         from torch.fx.experimental.symbolic_shapes import ShapeEnv  # it lets `item` pass, and is slow to import
 
+        numbers = list(map(_integer_in, inputs))
+
         def run() -> None:
             if gpus := [each.device for each in inputs if isinstance(each, Tensor) and each.is_cuda]:
                 torch.cuda.set_device(gpus[0])
@@ -158,7 +160,7 @@ class DryRun:
                 dry_running(self),
                 FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()),
             ):
-                results = tree_leaves(function(*map(_fake, inputs)))
+                results = tree_leaves(function(*map(_fake, inputs, numbers)))
                 if results := [each for each in results if isinstance(each, Tensor) and each.requires_grad]:
                     _run_backward(results)
 
@@ -177,9 +179,17 @@ def _run_backward(results: list[Tensor]) -> None:
         log.info("the dry run of a backward pass ended early: %s", summary(error))
 
 
-def _fake(value: Any) -> Any:
+def _integer_in(value: Any) -> int | None:
+    """The value of a tensor that may be used as a size, as EnCodec's padding is."""
+    is_size = isinstance(value, Tensor) and value.dtype == torch.int64 and value.dim() == 0 and not value.is_meta
+    return int(value) if is_size else None
+
+
+def _fake(value: Any, number: int | None) -> Any:
     if not isinstance(value, Tensor):
         return value
+    if number is not None:  # a fake tensor that is made of one number knows its value
+        return torch.tensor(number, device=value.device)
     fake = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
     fake.requires_grad_(value.requires_grad)
     return fake if value.is_leaf else fake.clone()
