@@ -234,7 +234,8 @@ class FpropDgradFit(Fit):
         if not (problem.residual and is_vectorized) or sample_bias(problem) or instance.split_k:
             return 0
         accumulators = instance.m * instance.n // (128 if instance.ping_pong else 256)
-        free = _TILE_REGISTERS - accumulators - 16 * bool(problem.norm or gathers_moments)
+        registers = _TILE_REGISTERS - 40 * (self.rewriters == 4)  # a fourth warpgroup takes so many from a consumer
+        free = registers - accumulators - 16 * bool(problem.norm or gathers_moments)
         return max(0, min(accumulators // 2, free)) // (self.piece // 4)
 
     def moments_layout(self, samples: int) -> MomentsLayout:
