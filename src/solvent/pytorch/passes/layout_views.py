@@ -49,7 +49,8 @@ class Views:
             return None
         args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
         with suppress(RuntimeError):  # `view` raises where `reshape` copies
-            result: Tensor = (function_of(node) if is_view else stack_like_sources)(*args, **kwargs)
+            function: Any = function_of(node) if is_view else stack_like_sources
+            result: Tensor = function(*args, **kwargs)
             if not is_view or result.untyped_storage() is given[node.all_input_nodes[0]].untyped_storage():
                 return result
         return None

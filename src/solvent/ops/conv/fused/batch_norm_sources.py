@@ -51,7 +51,7 @@ class _Training(Training):
 
         return run if wants_weight else start, cacheable
 
-    def separately(self, given: Given, *arguments: Any) -> tuple[Gradients, tuple[Any, ...]]:  # type: ignore[override]
+    def separately(self, given: Given, *arguments: Any) -> tuple[Gradients, tuple[Any, ...]]:
         return super().separately({**given, "input": torch.cat([given[name] for name in self.more], 1)}, *arguments)
 
 

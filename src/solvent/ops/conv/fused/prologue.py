@@ -72,10 +72,10 @@ def source_fields(x: Tensor, source: SourceChanges | None) -> dict[str, Any]:
     """The problem's fields for the changes to x."""
     if not source:
         return {}
-    vectors, name = source[: len(VECTORS)], source.activation
+    vectors: Any = source[: len(VECTORS)]
     check_floats({"input": x} | dict(zip(VECTORS, vectors, strict=True)))
     parts: list[Any] = [None if each is None else TensorSpec.of(each) for each in vectors]
-    parts += source.eps, name and Activation.parse(name)
+    parts += source.eps, source.activation and Activation.parse(source.activation)
     fields = {"prologue": Prologue(*parts) if any(parts) else None, "padding_mode": source.padding_mode}
     if not source.others:
         return fields

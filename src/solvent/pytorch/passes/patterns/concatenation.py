@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
+from solvent.core.cost_model import BYTES_PER_SECOND
 from solvent.framework.cat import cat_channels_last
 from solvent.framework.fusion_patterns import Kind, Match
 from solvent.ops.conv.problem import MAX_SOURCES
@@ -36,8 +36,8 @@ _BETWEEN = {Kind.BATCH_NORM, Kind.ACTIVATION, Kind.GATE, Kind.PADDING}
 """What may come before the convolution, which applies it to each load without looking at the whole."""
 _SHORTEST_LOAD = 32
 """The fewest bytes of a pixel's channels that the sm_90 kernel loads at once."""
-_WGRAD_SECONDS = 5 * LAUNCH_SECONDS
-"""The fixed cost of one more weight gradient: its launches, its split-K sum and joining it to the others."""
+_WGRAD_SECONDS = 6e-6
+"""The fixed cost of one more weight gradient on an H100: its launches, its split-K sum and joining it to the others."""
 
 
 def _parts(node: Any) -> tuple[list[Node], int] | None:

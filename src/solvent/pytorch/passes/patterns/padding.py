@@ -82,7 +82,7 @@ def _crop_first(graph: Graph, for_inductor: bool) -> None:
         pairs = [(max(0, -before), max(0, -after)) for before, after in zip(amounts[::2], amounts[1::2], strict=True)]
         if any(sum(pair) >= size for pair, size in zip(pairs, sizes, strict=False)):
             continue
-        index = (..., *(slice(before, -after or None) for before, after in reversed(pairs)))
+        index: Any = (..., *(slice(before, -after or None) for before, after in reversed(pairs)))
         with graph.inserting_before(node):
             view = graph.call_function(operator.getitem, (found.x, index))
         view.meta["example_value"] = example(found.x)[index]
