@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -19,6 +20,7 @@ from solvent.pytorch.passes.effects import (
 )
 from solvent.runtime.device import describe
 from solvent.runtime.dtypes import FLOAT_TYPES
+from solvent.runtime.precision import convolution_modes
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,11 @@ def is_supported(node: Any) -> bool:
 def own_kernels_lead(y: Tensor) -> bool:
     """Whether Solvent's kernels, and not the vendor's, are likely to run the convolution whose result is y.
 
-    They do on GPUs with shipped records, in 16 bits. On the CPU, a graph is captured only if the vendor is off.
+    They do on GPUs with shipped records, in 16 bits and in TF32's forward pass. On the CPU, a graph is captured only if
+    the vendor is off.
     """
-    return y.is_cpu or (shipped.covers(describe(y.device)) and (y.dtype.itemsize == 2 or not y.requires_grad))
+    is_tf32_forward = y.dtype == torch.float32 and convolution_modes()[0] and not y.requires_grad
+    return y.is_cpu or (shipped.covers(describe(y.device)) and (y.dtype.itemsize == 2 or is_tf32_forward))
 
 
 def unpacking(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
