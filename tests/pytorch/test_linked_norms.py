@@ -40,7 +40,7 @@ class Layers(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.run = run
-        self.layers = nn.ModuleList(nn.Sequential(nn.Conv2d(16, 16, 1, bias=False), nn.BatchNorm2d(16)) for _ in "abc")
+        self.layers = nn.ModuleList(nn.Sequential(nn.Conv2d(32, 32, 1, bias=False), nn.BatchNorm2d(32)) for _ in "abc")
         for conv, norm in self.layers:
             conv.weight.data = conv.weight.data.mul(8).round() / 8  # so that rounding makes no ties in a pool
             nn.init.normal_(norm.weight)
@@ -91,7 +91,7 @@ def stem_with_silu(a, b, c, x):
 
 
 def gradients(model, dtype, backward):
-    x = last(random(2, 16, 5, 6).mul(8).round().div(8).to(dtype)).requires_grad_()
+    x = last(random(2, 32, 5, 6).mul(8).round().div(8).to(dtype)).requires_grad_()
     outputs = model(x)
     loss = (outputs[0] * random(*outputs[0].shape, dtype=torch.float16)).sum()
     found = backward(loss, [x, *model.parameters()], outputs)

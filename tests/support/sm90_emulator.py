@@ -49,7 +49,7 @@ class Warps(threading.Thread):
         super().__init__(daemon=True)
         self.model, self.count, self.body = model, count, lambda: function(*arguments)
         self.may_run, self.is_ready, self.is_done = threading.Semaphore(0), lambda: True, False
-        self.error, self.pending_mma = None, None
+        self.error, self.pending_mma, self.copies = None, None, [[]]
 
     def run(self):
         self.may_run.acquire()
@@ -69,9 +69,6 @@ class Model:
         if self.memory is None:
             self.memory = np.full((BASE + _int(size)) // 2, np.nan, np.float32)  # an element for every two bytes
         return tl.full((), BASE, tl.int32)
-
-    def scheduling_barrier(self):
-        pass
 
     def mbarrier_init(self, address, count, arrivals):
         new = {_int(address) + 8 * i: Barrier(_int(arrivals)) for i in range(_int(count))}
@@ -127,9 +124,6 @@ class Model:
     def prefetch(self, mapped):
         pass
 
-    def prefetch_l2(self, pointers, mask):
-        pass
-
     def tma_load(self, mapped, corner, shifts, target, barrier):
         view, tensor = mapped.value
         corner, size, target = [*map(_int, corner)], view.dtype.itemsize, _int(target)
@@ -160,12 +154,39 @@ class Model:
     def swizzled(self, offsets, row_bytes):
         return offsets
 
-    def load_shared(self, addresses, dtype):
+    def load_shared(self, addresses, dtype, vector=0):
         return _tensor(self.memory[addresses.handle.data // 2], tl.float32).to(getattr(dtype, "value", dtype))
 
     def store_shared(self, addresses, start, size, values):
         live = (addresses.handle.data >= _int(start)) & (addresses.handle.data < _int(start) + _int(size))
         self.memory[addresses.handle.data[live] // 2] = values.to(tl.float32).handle.data[live]
+
+    def store_vectors(self, addresses, values, vector):
+        self.memory[addresses.handle.data // 2] = values.handle.data
+
+    def store_transposed(self, address, piece):
+        row, column = np.indices((64, 32))
+        self.memory[_int(address) // 2 + 64 * column + (row ^ column % 8 * 8)] = piece.to(tl.float32).handle.data
+
+    def copy_async(self, addresses, pointers, mask, size):
+        """The copy lands as late as the chip may let it."""
+        itemsize, part = pointers.dtype.element_ty.primitive_bitwidth // 8, threading.current_thread()
+        for i in range(_int(size) // itemsize):
+            places = (addresses.handle.data + i * itemsize) // 2
+            self.memory[places] = np.nan
+            part.copies[-1].append((places, tl.load(pointers + i, mask, 0).to(tl.float32).handle.data))
+
+    def commit_copies(self):
+        threading.current_thread().copies.append([])
+
+    def wait_for_copies(self, pending):
+        groups = threading.current_thread().copies
+        while len(groups) > _int(pending) + 1:
+            for places, values in groups.pop(0):
+                self.memory[places] = values
+
+    def computed_here(self, values, natural):
+        return values
 
     def rectified(self, values, slope):
         z, slope = values.to(tl.float32).handle.data, getattr(slope, "value", slope)

@@ -108,14 +108,6 @@ def shared_memory(size: Any, _semantic: Any = None) -> Any:
 
 
 @_builtin
-def scheduling_barrier(_semantic: Any = None) -> None:
-    """Ends a basic block by a branch that is never taken, so that the assembler moves no work across this point."""
-    _ptx(
-        ".reg .pred never; again: mov.u32 $0, %nctaid.y; setp.eq.u32 never, $0, 2; @never bra.uni again;", [], _semantic
-    )
-
-
-@_builtin
 def mbarrier_init(address: Any, count: Any, arrivals: int, _semantic: Any = None) -> None:
     """Initializes up to 128 mbarriers of 8 bytes each. A phase of each completes after this many `arrivals`."""
     text = (
@@ -167,14 +159,6 @@ def mbarrier_expect_tx(barrier: Any, size: Any, _semantic: Any = None) -> None:
 def prefetch(tensor_map: Any, _semantic: Any = None) -> None:
     """Fetches a TMA descriptor, which the first load would wait for."""
     _ptx("prefetch.tensormap [$1];", [tensor_map], _semantic)
-
-
-@_builtin
-def prefetch_l2(pointers: Any, mask: Any, _semantic: Any = None) -> None:
-    """Starts to bring the cache line at each pointer into L2."""
-    text = "{ .reg .pred wanted; setp.ne.u32 wanted, $2, 0; @wanted prefetch.global.L2 [$1]; }"
-    arguments = [pointers, mask.to(tl.int32, _semantic=_semantic)]
-    gl.inline_asm_elementwise(text, "=r,l,r", arguments, tl.int32, False, 1, _semantic=_semantic)
 
 
 @_builtin
@@ -242,13 +226,22 @@ def swizzled(offsets: Any, row_bytes: int, _semantic: Any = None) -> Any:
     return gl.inline_asm_elementwise(text, "=r,r", [offsets], tl.int32, True, 1, _semantic=_semantic)
 
 
+def _words(dtype: Any, vector: int) -> tuple[str, int, str]:
+    """The type of one access to `vector` elements, the number of its registers, and their constraint."""
+    bits = vector * dtype.primitive_bitwidth
+    return (f"v{bits // 32}.b32", bits // 32, "r") if bits > 32 else (f"b{bits}", 1, "r" if bits == 32 else "h")
+
+
 @_builtin
-def load_shared(addresses: Any, dtype: Any, _semantic: Any = None) -> Any:
-    """Loads 16-bit values, laid out by `stage_indices`. A vector's first address stands for all of it."""
-    vector = addresses.type.layout.size_per_thread[1]
-    words = vector // 2
-    text = f"ld.shared.v{words}.b32 {{{_operands(0, words)}}}, [${words}];"
-    constraints = ",".join(["=r"] * words + ["r"] * vector)
+def load_shared(addresses: Any, dtype: Any, vector: int = 0, _semantic: Any = None) -> Any:
+    """Loads from shared memory, `vector` of a thread's elements at a time, from the address of the first of them.
+
+    By default that is the vector of `stage_indices`.
+    """
+    vector = vector or addresses.type.layout.size_per_thread[1]
+    kind, words, register = _words(dtype, vector)
+    text = f"ld.shared.{kind} {{{_operands(0, words)}}}, [${words}];"
+    constraints = ",".join([f"={register}"] * words + ["r"] * vector)
     return gl.inline_asm_elementwise(text, constraints, [addresses], dtype, False, vector, _semantic=_semantic)
 
 
@@ -264,6 +257,55 @@ def store_shared(addresses: Any, start: Any, size: Any, values: Any, _semantic: 
     )
     constraints, arguments = ",".join(["=r"] * words + ["r"] * (3 * vector + words)), [addresses, start, size, values]
     gl.inline_asm_elementwise(text, constraints, arguments, values.dtype, False, vector, _semantic=_semantic)
+
+
+@_builtin
+def store_vectors(addresses: Any, values: Any, vector: int, _semantic: Any = None) -> None:
+    """The counterpart of `load_shared` for 32-bit values, in any layout."""
+    kind, words, _ = _words(values.dtype, vector)
+    text = f"st.shared.{kind} [${words}], {{{_operands(2 * words, words)}}};"
+    constraints = ",".join(["=r"] * words + ["r"] * 2 * words)
+    gl.inline_asm_elementwise(text, constraints, [addresses, values], values.dtype, False, vector, _semantic=_semantic)
+
+
+@_builtin
+def store_transposed(address: Any, piece: Any, _semantic: Any = None) -> None:
+    """Stores a 16-bit piece of 32 columns from the accumulator layout, each column as a swizzled row of 128 bytes."""
+    text = (
+        "{ .reg .b32 thread, column, vector, bits, at; mov.u32 thread, %tid.x; and.b32 column, thread, 7;\n"
+        "bfe.u32 vector, thread, 3, 1; bfe.u32 bits, thread, 5, 2; mad.lo.u32 vector, bits, 2, vector;\n"
+        "xor.b32 vector, vector, column; bfe.u32 bits, thread, 4, 1; mad.lo.u32 column, bits, 8, column;\n"
+        "mad.lo.u32 at, column, 8, vector; mad.lo.u32 at, at, 16, $16;\n"
+    )
+    for half in range(2):
+        text += (
+            f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [at + {2048 * half}], {{{_operands(8 + 4 * half, 4)}}};\n"
+        )
+    constraints = ",".join(["=r"] * 8 + ["r"] * 24)
+    gl.inline_asm_elementwise(text + "}", constraints, [piece, address], piece.dtype, False, 16, _semantic=_semantic)
+
+
+@_builtin
+def copy_async(addresses: Any, pointers: Any, mask: Any, size: int, _semantic: Any = None) -> None:
+    """Starts to copy `size` bytes from each pointer to shared memory, or zeros where the mask is false."""
+    text = (
+        f"{{ .reg .pred wanted; .reg .b32 size; setp.ne.u32 wanted, $3, 0; selp.b32 size, {size}, 0, wanted;\n"
+        f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$1], [$2], {size}, size; }}"
+    )
+    arguments = [addresses, pointers, mask.to(tl.int32, _semantic=_semantic)]
+    gl.inline_asm_elementwise(text, "=r,r,l,r", arguments, tl.int32, False, 1, _semantic=_semantic)
+
+
+@_builtin
+def commit_copies(_semantic: Any = None) -> None:
+    """Makes a group of the thread's latest `copy_async` calls. It may be empty."""
+    _ptx("cp.async.commit_group;", [], _semantic)
+
+
+@_builtin
+def wait_for_copies(pending: int, _semantic: Any = None) -> None:
+    """Waits for all the thread's groups of copies but the `pending` latest."""
+    _ptx(f"cp.async.wait_group {pending};", [], _semantic)
 
 
 @_builtin
@@ -360,6 +402,22 @@ def wgmma(
 def wgmma_wait(acc: Sequence[Any], _semantic: Any = None) -> Any:
     """Waits for the last WGMMA."""
     return _on_acc(lambda _: "wgmma.wait_group.sync.aligned 0;", acc, [], _semantic)
+
+
+@_builtin
+def computed_here(values: Sequence[Any], natural: Any, _semantic: Any = None) -> Any:
+    """Makes the assembler finish these tensors by now. A loop would change them if `natural` were negative."""
+    each, types = values[0].type.numel // 128, [tensor.dtype for tensor in values]
+    count = len(values) * each * types[0].primitive_bitwidth // 32
+    text = (
+        f'{{ .reg .b32 left; .reg .pred done; mov.b32 left, ${2 * count};\nagain: .pragma "nounroll";\n'
+        "setp.ge.s32 done, left, 0; @done bra.uni end; add.s32 left, left, 1;\n"
+        + "".join(f"not.b32 ${i}, ${i}; " for i in range(count))
+        + "bra.uni again;\nend: }"
+    )
+    constraints = ",".join(["=r"] * count + [str(i) for i in range(count)] + ["r"] * each)
+    arguments = [*values, natural]
+    return tuple(gl.inline_asm_elementwise(text, constraints, arguments, types, False, each, _semantic=_semantic))
 
 
 @_builtin

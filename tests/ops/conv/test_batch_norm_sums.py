@@ -23,7 +23,7 @@ SUMS = solver("conv.hopper.sums")
 @pytest.mark.parametrize(
     ("instance", "layer"),
     [
-        ("im2col,m=128,n=128,bytes=128,turns=1", "bf16 x=37x1000x29x29:cl w=64x1000x1x1 residual=37x1000x29x29:cl"),
+        ("im2col,m=128,n=128,bytes=128,turns=1", "bf16 x=17x992x29x29:cl w=64x992x1x1 residual=17x992x29x29:cl"),
         ("im2col,m=128,n=128,bytes=128,turns=1", "tf32 x=17x384x29x29:cl w=64x384x1x1 residual=17x384x29x29:cl"),
         ("im2col,m=256,n=128,bytes=128,turns=0", "fp16 x=90x304x28x28:cl w=64x304x3x3 padding=1"),
         ("im2col,m=128,n=96,bytes=128,turns=1", "bf16 x=40x256x57x55:cl w=64x256x3x3:cl stride=2 padding=1"),

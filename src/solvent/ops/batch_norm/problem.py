@@ -30,6 +30,8 @@ RESIDUAL_NORM = tuple(f"residual_{name}" for name in ("scale", "bias", *SAVED))
 FEATURES = frozenset({"mask", "residual_norm", "residual_last"})
 TABLES = ("moments", "terms", "residual_terms")
 """The tensors that have a vector of channels in each row."""
+MASK_WORD_BITS = 32
+"""A mask is of use to the sm_90 dgrad kernel only if a pixel's bits are whole words."""
 _MAX_RANKS = 2**20
 _TENSORS, _PARAMETERS = ("dy", "y", "residual"), ("scale", "bias", "running")
 _LAYOUTS = ("first", "last")

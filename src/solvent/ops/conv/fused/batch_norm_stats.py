@@ -15,7 +15,7 @@ from solvent.core.solver import Solution
 from solvent.framework.binding import picker
 from solvent.framework.dispatch import runner
 from solvent.kernels import sm90
-from solvent.ops.batch_norm.problem import INFERENCE, RESIDUAL_NORM, SAVED, BatchNormProblem
+from solvent.ops.batch_norm.problem import INFERENCE, MASK_WORD_BITS, RESIDUAL_NORM, SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.problem import FORWARD, RUNNING, ConvProblem, StatisticsProblem
 from solvent.ops.conv.selection import is_available, loses_at_most, runner_if
@@ -87,7 +87,9 @@ def applying(
     With `masks`, a ReLU after a residual also gives its mask if it can. `residual` has the problem's fields for it.
     """
     norm = replace(norm, direction=INFERENCE, running=None, **residual)
-    norm = replace(norm, mask=masks and bool(norm.residual) and norm.can_mask)
+    norm = replace(
+        norm, mask=masks and bool(norm.residual) and norm.can_mask and bool(norm.channels % MASK_WORD_BITS == 0)
+    )
     run, cacheable = runner(norm, device, settings)
     inputs = picker(("x", "residual", "scale", "bias", *SAVED, *RESIDUAL_NORM), norm.named_inputs)
     return lambda *given: run((*inputs(given), 0.0)), cacheable  # invstd holds eps already

@@ -41,7 +41,7 @@ def pays(problem: SumsProblem, device: Device, settings: Options) -> bool:
     passes = 1 + problem.after_residual + problem.mask + problem.shortcut
     allowed = _MAX_LOST * passes * size / BYTES_PER_SECOND
     return is_available(SOLVER, problem, device, settings) and loses_at_most(
-        allowed, conv, functools.partial(can_gather, problem), device, settings
+        allowed, conv, functools.partial(can_gather, problem, device), device, settings
     )
 
 

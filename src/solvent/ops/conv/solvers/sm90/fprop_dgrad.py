@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -39,6 +40,7 @@ from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import (
     Phase,
     Shape,
     SumsInputs,
+    SumsMemory,
     Work,
     sample_bias,
 )
@@ -58,8 +60,9 @@ _MAX_PHASES = 16
 """The most phases along one axis. Each costs the kernel three parameters."""
 _TILE_REGISTERS = 200
 """A consumer thread's registers that can hold accumulators and loaded data. Addresses and counters need the rest."""
+_ARGUMENT_BYTES = 2048
+"""Triton hands the kernel's arguments to its partitions through shared memory, and needs at most this much."""
 _NO_SUMS = SumsInputs()
-SUMS_AHEAD, SUMS_PREFETCH, RESIDUAL_PREFETCH = 2, 128, 0
 
 
 @dataclass(frozen=True)
@@ -204,7 +207,13 @@ class FpropDgradFit(Fit):
         itemsize = 4 if instance.split_k or staged.problem.residual else layer.itemsize
         # Channels first gains by long rows, but a wide piece of fp32 would take too much from the pipelines.
         self.piece = math.gcd(instance.n, 128 // itemsize if layer.pixels_fastest else 32)
-        self.scratch_bytes = scratch_bytes(2, self.piece, itemsize)
+        self.scratch_bytes, self.sums_memory = scratch_bytes(2, self.piece, itemsize), SumsMemory()
+
+    def with_sums(self, piece: int, memory: SumsMemory) -> FpropDgradFit:
+        """The fit for `sums_epilogue`, which has its own shared memory in place of Triton's scratch."""
+        fit = copy.copy(self)
+        fit.piece, fit.scratch_bytes, fit.sums_memory = piece, _ARGUMENT_BYTES + 2 * memory.size, memory
+        return fit
 
     @property
     def resident_stages(self) -> int:
@@ -328,6 +337,7 @@ class FpropDgradFit(Fit):
         sizes = instance.m * instance.bytes, loads.pixels * instance.bytes
         stages = self.resident_stages, 3 if problem.changes_source else 2  # one is loaded, one rewritten and one read
         memory = pipeline.memory(self.device, *sizes, max(1, math.prod(fewest_taps)), self.scratch_bytes, *stages)
+        memory = memory._replace(size=memory.size + 2 * self.sums_memory.size)
         work = Work(
             self.items,
             divisor(self.phases_per_item),
@@ -361,8 +371,6 @@ class FpropDgradFit(Fit):
             use_pdl=overlaps,
             gathers_moments=gathers_moments,
             residuals_ahead=0 if sums.x else self._residuals_ahead(gathers_moments),
-            sums_ahead=SUMS_AHEAD - (layer.itemsize > 2) - bool(sums.shortcut_x),
-            sums_prefetch=SUMS_PREFETCH if sums.x else RESIDUAL_PREFETCH,
         )
         _, _, out_name = operands.operand_names(problem)
         maps = sources.tensor_maps(self.staged, loads, depth), View("w", weights)
@@ -377,7 +385,7 @@ class FpropDgradFit(Fit):
                 "output": output,
                 "memory": memory,
                 "matrices": pipeline.Matrices(weight_matrix, sm90.Matrix(*source_matrix)),
-                "shape": Shape(**shape),
+                "shape": Shape(**shape, sums=SumsMemory(*map(Fixed, self.sums_memory))),
             },
             overlaps=overlaps,
             reserved_bytes=pipeline.reserved_bytes(memory),

@@ -121,6 +121,15 @@ class Output(NamedTuple):
     activation: tuple[Integer, ...]
 
 
+class SumsMemory(NamedTuple):
+    """The shared memory of a warpgroup's `sums_epilogue`, which lies at the end of the reserved memory."""
+
+    size: Any = 0
+    first_stage: Any = 0
+    stages: Any = 0
+    stage_bytes: Any = 0
+
+
 class Shape(NamedTuple):
     """The constants that are compiled into the kernel."""
 
@@ -141,8 +150,7 @@ class Shape(NamedTuple):
     use_pdl: Integer
     gathers_moments: Integer
     residuals_ahead: Integer  # pieces of the residual that are loaded before a tile's GEMM
-    sums_ahead: Integer
-    sums_prefetch: Integer
+    sums: SumsMemory
 
 
 class SumsInputs(NamedTuple):

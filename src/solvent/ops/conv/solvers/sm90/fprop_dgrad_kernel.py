@@ -21,7 +21,7 @@ from solvent.ops.conv.solvers.epilogue import Epilogue
 from solvent.ops.conv.solvers.sm90 import pipeline, prologue, sources
 from solvent.ops.conv.solvers.sm90.epilogue import load_norms, load_residuals, normalized, store_tile
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, SumsInputs, Tensors, Work
-from solvent.ops.conv.solvers.sm90.sums_epilogue import prefetch_tile, store_and_gather
+from solvent.ops.conv.solvers.sm90.sums_epilogue import finish_tile, start_tile
 from solvent.ops.conv.solvers.source import Vectors
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import gluon_jit, jit, tl
@@ -243,8 +243,20 @@ def _consumer(
             acc = sm90.zeros(BLOCKS * PIECES, shape.piece)
             if tensors.epilogue.var is not None:  # early, so that the MMAs hide the wait
                 norms = load_norms(acc[0], item, tensors.epilogue, output, FIRST_ROW, BLOCKS)
-            if shape.sums_prefetch > 0:
-                prefetch_tile(item, tensors, axes, output, shape, FIRST_ROW, BLOCKS)
+            if tensors.sums.x is not None:
+                started = start_tile(
+                    acc[0],
+                    memory.size,
+                    WARPGROUP,
+                    item,
+                    tensors,
+                    work.moments_layout,
+                    axes,
+                    output,
+                    shape,
+                    FIRST_ROW,
+                    BLOCKS,
+                )
             residuals: tl.tuple = ()
             if shape.residuals_ahead > 0:
                 residuals = load_residuals(
@@ -279,7 +291,19 @@ def _consumer(
             if tensors.epilogue.var is not None:
                 acc = normalized(acc, norms)
             if tensors.sums.x is not None:
-                store_and_gather(acc, item, tensors, work.moments_layout, axes, output, shape, FIRST_ROW, BLOCKS)
+                finish_tile(
+                    acc,
+                    started,
+                    memory.size,
+                    WARPGROUP,
+                    item,
+                    tensors,
+                    work.moments_layout,
+                    axes,
+                    output,
+                    shape,
+                    FIRST_ROW,
+                )
             else:
                 store_tile(acc, residuals, item, tensors, work.moments_layout, axes, output, shape, FIRST_ROW, BLOCKS)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,28 +12,55 @@ import torch
 from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
 from solvent.core.invoker import Plan
 from solvent.core.solver import Config, Solution, Solver
+from solvent.errors import NotApplicableError
 from solvent.framework.kernel_solver import Launches
-from solvent.ops.batch_norm.problem import SAVED
+from solvent.ops.batch_norm.problem import MASK_WORD_BITS, SAVED
 from solvent.ops.batch_norm.solvers.direct import add_terms
+from solvent.ops.conv.solvers.operands import vector_along
+from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.ops.conv.solvers.sm90 import solver as plain
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit, FpropDgradInstance
-from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import SumsInputs
-from solvent.ops.conv.solvers.sm90.sums_epilogue import PARTIAL_VALUES
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import SumsInputs, SumsMemory
+from solvent.ops.conv.solvers.sm90.sums_epilogue import MASK_BYTES, PARTIAL_VALUES, PIECE_BYTES, TERM_BYTES
 from solvent.ops.conv.sums_problem import SUMS, SumsProblem
 from solvent.runtime.device import Device
 
 PLAIN = next(solver for solver in plain.SOLVERS if solver.id == "conv.hopper.bwd")
 
 
-def _has_room(instance: Any, problem: SumsProblem) -> bool:
-    """Whether the instance has whole results, and registers for the epilogue's loads. fp32 results free none."""
-    accumulators = instance.m * instance.n // (128 if instance.ping_pong else 256)
-    return not instance.split_k and ((problem.dtype.itemsize == 2 and not problem.shortcut) or accumulators <= 128)
+MAX_STAGES = 3
 
 
-def can_gather(problem: SumsProblem, solution: Solution) -> bool:
+def _reads_mask(problem: SumsProblem) -> bool:
+    """The mask is copied in words, so it must end with a whole one."""
+    return problem.mask and problem.conv.x.shape[1] % MASK_WORD_BITS == 0
+
+
+@functools.lru_cache(256)
+def _fitted(problem: SumsProblem, device: Device, instance: Any) -> FpropDgradFit | None:
+    """The instance with as many stages for the epilogue as the GEMM's pipelines can spare. None if it has no room."""
+    blocks, has_mask = instance.m // (64 if instance.ping_pong else 128), _reads_mask(problem)
+    if instance.split_k or blocks > 2:
+        return None
+    plain_fit = PLAIN.fitted(problem.conv, device, instance)
+    assert isinstance(plain_fit, FpropDgradFit)
+    tensors = 1 + bool(problem.conv.residual) + (problem.after_residual and not has_mask) + problem.shortcut
+    piece, stage_bytes = PIECE_BYTES // 64 // problem.dtype.itemsize, tensors * PIECE_BYTES + has_mask * MASK_BYTES
+    table, sums = 4 * TERM_BYTES, blocks * (PARTIAL_VALUES + problem.shortcut) * 64 * piece // 2 * 4
+    loads = instance.m * instance.bytes, plain_fit.loads.pixels * instance.bytes
+    ranked = []
+    for stages in range(1, min(MAX_STAGES, blocks * instance.n // piece) + 1):
+        size = table + max(sums, 2 * PIECE_BYTES + stages * stage_bytes)
+        fit = plain_fit.with_sums(piece, SumsMemory(size, table + 2 * PIECE_BYTES, stages, stage_bytes))
+        if pipeline.fits(device, loads[0], 3, loads[1], 2, fit.scratch_bytes):
+            is_deep = pipeline.fits(device, loads[0], 4, loads[1], 2 if instance.patch_axes else 4, fit.scratch_bytes)
+            ranked.append(((stages > 1, bool(fit.resident_stages), is_deep, stages), fit))
+    return max(ranked, key=operator.itemgetter(0))[1] if ranked else None
+
+
+def can_gather(problem: SumsProblem, device: Device, solution: Solution) -> bool:
     """Whether a solution of the plain problem runs an instance that can gather the sums."""
-    return solution.solver is PLAIN and _has_room(solution.config, problem)
+    return solution.solver is PLAIN and _fitted(problem, device, solution.config) is not None
 
 
 class HopperSums(Solver[SumsProblem]):
@@ -39,20 +68,24 @@ class HopperSums(Solver[SumsProblem]):
         conv = problem.conv
         if reason := PLAIN.why_not(conv, device):
             return reason
-        if conv.x.strides[1] != 1 or conv.w.shape[1] % 8:
+        if conv.w.shape[1] % 8 or vector_along(conv.x, 1, conv.w.shape[1]) * conv.dtype.itemsize < 16:
             return "needs x in channels last, with a multiple of 8 channels in each group"
         if conv.residual not in (None, conv.x):
             return "needs the residual laid out like x"
-        return None if self.search_space(problem, device) else "has no instance with registers for the sums"
+        return None if self.search_space(problem, device) else "has no instance with room for the sums"
 
     def configs(self, problem: SumsProblem, device: Device) -> list[Any]:
         """The instance that the plain problem would get, so that its records serve this one too."""
-        ranked = (each for each in plain.ranked_among([PLAIN], problem.conv, device) if can_gather(problem, each))
+        ranked = (
+            each for each in plain.ranked_among([PLAIN], problem.conv, device) if can_gather(problem, device, each)
+        )
         return [next((solution.config for solution in ranked), None) or self.search_space(problem, device)[0]]
 
     def search_space(self, problem: SumsProblem, device: Device) -> list[Any]:
         conv = problem.conv
-        return [i for i in (*PLAIN.configs(conv, device), *PLAIN.search_space(conv, device)) if _has_room(i, problem)]
+        return [
+            i for i in (*PLAIN.configs(conv, device), *PLAIN.search_space(conv, device)) if _fitted(problem, device, i)
+        ]
 
     def all_configs(self, problem: SumsProblem, device: Device) -> dict[str, Config]:
         return super().all_configs(problem, device) | self.configs_named(problem, device, PLAIN.instances)
@@ -61,7 +94,7 @@ class HopperSums(Solver[SumsProblem]):
         return {
             name: each
             for name, each in PLAIN.configs_named(problem.conv, device, names).items()
-            if _has_room(each, problem)
+            if _fitted(problem, device, each)
         }
 
     def why_not_config(self, problem: SumsProblem, device: Device, name: str) -> str | None:
@@ -75,13 +108,14 @@ class HopperSums(Solver[SumsProblem]):
         return PLAIN.seconds(problem.conv, device, instance) + more + LAUNCH_SECONDS
 
     def plan(self, problem: SumsProblem, device: Device, config: FpropDgradInstance) -> Plan:
-        fit = PLAIN.fitted(problem.conv, device, config)
-        assert isinstance(fit, FpropDgradFit)
+        if not (fit := _fitted(problem, device, config)):
+            raise NotApplicableError(f"{self.id} has no room for the sums of '{problem}' in {config}")
         launches, partials = Launches(problem, device, after=fit.staged.launches), fit.partials * fit.phases
         scratch = ("moments", "shortcut_partials")
         for name in scratch[: len(problem.norm_names)]:
             launches.scratch(name, torch.float32, partials * PARTIAL_VALUES * problem.conv.x.shape[1])
-        own = "norm_input", None if problem.mask else "norm_output", "mask", "scale", "shift", *SAVED
+        slopes = (None, "mask") if _reads_mask(problem) else ("norm_output", None)
+        own = "norm_input", *slopes, "scale", "shift", *SAVED
         shortcut = "shortcut_input", *(f"shortcut_{name}" for name in SAVED), scratch[1]
         fit.add_gemm(launches, False, SumsInputs(*own, *shortcut * problem.shortcut), problem.activation)
         for names, name in zip(problem.norm_names, scratch, strict=False):
