@@ -64,7 +64,9 @@ class Span(NamedTuple):
 def tiles(problem: PoolProblem) -> Sequence[Tile]:
     """The configs, the default first. Taller tiles share the work on a position, which pays where averages overlap."""
     overlaps = problem.direction != FORWARD if problem.output else problem.axes[-1].stride == 1
-    return default_first((Tile(4, 1), Tile(4, 2), Tile(2, 1)), 2 if problem.normalized else problem.mode == "avg" and overlaps)
+    return default_first(
+        (Tile(4, 1), Tile(4, 2), Tile(2, 1)), 2 if problem.normalized else problem.mode == "avg" and overlaps
+    )
 
 
 class PoolGrid:

@@ -29,6 +29,7 @@ PLAIN = next(solver for solver in plain.SOLVERS if solver.id == "conv.hopper.bwd
 
 
 MAX_STAGES = 3
+"""The pieces that are copied ahead. So many take the epilogue about as long as a read of memory does."""
 
 
 def _reads_mask(problem: SumsProblem) -> bool:
