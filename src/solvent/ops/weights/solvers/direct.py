@@ -23,6 +23,8 @@ from solvent.runtime.launch import Pointer
 from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
 
 _PER_THREAD = 8
+_LONG_FILTER = 8192
+"""From this length on, fewer and larger programs are faster, as L1 then holds the filters of all that are resident."""
 _PLAIN_ROW = 4096
 """The elements of a program where filters do not matter, as in a mere cast."""
 
@@ -115,7 +117,8 @@ def _row(source: TensorSpec, target: TensorSpec, has_factor: bool) -> tuple[int,
 
 class DirectWeights(Direct[WeightsProblem]):
     def configs(self, problem: WeightsProblem, device: Device) -> list[Warps]:
-        return [Warps(4), Warps(2), Warps(8), Warps(16)]
+        long = sum(spec.numel for spec in problem.w if spec.numel >= _LONG_FILTER * spec.shape[0])
+        return [Warps(16), Warps(4)] if 2 * long > sum(spec.numel for spec in problem.w) else [Warps(4), Warps(16)]
 
     def launch(self, problem: WeightsProblem, config: Warps, launches: Launches) -> None:
         for start in range(0, len(problem.w), MAX_GROUP):
