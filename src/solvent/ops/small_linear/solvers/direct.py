@@ -27,6 +27,8 @@ from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer, Multiple
 from solvent.runtime.overlap import gdc_launch_dependents, supports_pdl, wait_for_earlier
 
+_WARPS = 4
+
 
 class Matrix(NamedTuple):
     rows: Integer
@@ -190,12 +192,13 @@ def small_linear_gradients(
 class LinearTiling(Config):
     step: int
     """The terms of K in one step of a long sum."""
-    warps: int
     stages: int
 
 
-_SHORT_SUM, _SHORT_TILE = 128, Tile(64, 32, 64, 1)
-"""A sum of at most so many terms takes one step of this tile. The weight's gradient always has it."""
+_SHORT_SUM, _SHORT_TILE = 128, Tile(32, 32, 64, 1)
+"""A sum of at most so many terms takes one step of this tile. The weight's gradient always has it.
+
+With 64 rows Triton would use WGMMA, with which two configs have disagreed on an H100 under Triton 3.6."""
 
 
 def _count(tile: Any, rows: int, columns: int) -> int:
@@ -217,16 +220,14 @@ class DirectSmallLinear(Direct[SmallLinearProblem]):
         return super().refusal(problem, device)
 
     def configs(self, problem: SmallLinearProblem, device: Device) -> Sequence[LinearTiling]:
-        if not device.is_nvidia:  # there is no prefetching, and less shared memory
-            return (LinearTiling(256, 4, 1),)
-        return LinearTiling(256, 4, 3), LinearTiling(256, 8, 4), LinearTiling(512, 8, 3)
+        return (LinearTiling(256, 3 if device.is_nvidia else 1),)  # only NVIDIA's chips prefetch
 
     def launch(self, problem: SmallLinearProblem, config: LinearTiling, launches: Launches) -> None:
         (samples, channels), filters, is_forward = problem.x.shape[:2], problem.filters, problem.direction == FORWARD
         terms, columns = (channels, filters) if is_forward else (filters, channels)
-        tile, warps = Tile(16, 16, config.step, config.warps), config.warps
+        tile = Tile(16, 16, config.step, _WARPS)
         if terms <= _SHORT_SUM:
-            tile, warps = _SHORT_TILE._replace(STEP=max(16, power_of_two_above(terms))), 4
+            tile = _SHORT_TILE._replace(STEP=max(16, power_of_two_above(terms)))
         tiles, overlaps = _count(tile, samples, columns), supports_pdl(launches.device)
         wide = is_wide(*(reach for spec in problem.inputs + problem.outputs for reach in (spec.span, spec.numel)))
         views = {"x_view": problem.x, "w_view": problem.inputs[1], "y_view": problem.y}
@@ -245,7 +246,7 @@ class DirectSmallLinear(Direct[SmallLinearProblem]):
             | constants
             | {"activation": kind(problem.activation)},
             wide=wide,
-            warps=warps,
+            warps=_WARPS,
             stages=config.stages if terms > _SHORT_SUM else 1,
             overlaps=overlaps,
         )

@@ -11,13 +11,14 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.kernels.coordinates import promised
-from solvent.kernels.tiling import Loop, Space, TileGrid, TileShape
+from solvent.kernels.tiling import Loop, Space, TileGrid, TileShape, default_first
 from solvent.ops.squeeze_excite.problem import SQUEEZE, SqueezeExciteProblem
 from solvent.ops.squeeze_excite.solvers import kernels
 from solvent.runtime.device import Device
 
 _VIEWED = ("x", "dy", "y", "residual", "dx", "dresidual", "mean")
 _READ_BY_PIXELS = (*_VIEWED, "invstd", "scale", "bias")
+_SMALL_IMAGE = 64
 _SAMPLES_TILE = TileShape(kept=8, reduced=64, unroll=1, warps=4)
 
 
@@ -49,7 +50,9 @@ def _add_sum_over_samples(launches: Launches, problem: SqueezeExciteProblem) -> 
 
 class DirectSqueezeExcite(Direct[SqueezeExciteProblem]):
     def configs(self, problem: SqueezeExciteProblem, device: Device) -> Sequence[Loop]:
-        return Loop(2, 2, 8, 3), Loop(1, 2, 16, 4), Loop(2, 4, 8, 1)
+        """Sums across warps take much of the time in small images, which therefore get one warp a program."""
+        is_small = problem.pixels <= _SMALL_IMAGE and not problem.y.is_channels_first
+        return default_first((Loop(2, 2, 8, 3), Loop(1, 2, 16, 4), Loop(2, 4, 8, 1)), int(is_small))
 
     def search_space(self, problem: SqueezeExciteProblem, device: Device) -> Iterable[Loop]:
         sizes = itertools.product((1, 2, 4), (1, 2, 4), (3, 5))
