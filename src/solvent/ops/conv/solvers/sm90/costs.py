@@ -29,8 +29,9 @@ _STRADDLING_PIXEL_CYCLES = 1.54
 _NCHW_PIXEL_CYCLES = 4.6
 _TRANSPOSED_BYTE_CYCLES = 0.00975
 _REWRITE_CYCLES = 300.0
-_COEFFICIENT_CYCLES = 400.0
-_REWRITE_STEP_CYCLES = {2: (380.0, 520.0, 1330.0), 4: (300.0, 420.0, 900.0)}
+_REWRITTEN_BYTE_CYCLES = 0.02
+_COEFFICIENT_CYCLES = 700.0
+_REWRITE_STEP_CYCLES = {2: (380.0, 480.0, 1300.0), 4: (300.0, 480.0, 950.0)}
 """By the warps: for a rectifier alone, with a norm or a gate, and for any other activation."""
 _ITEM_CYCLES = 695.0
 _STORED_BYTE_CYCLES = 0.0318
@@ -67,7 +68,7 @@ def _fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
     if fit.staged.problem.changes_source:
         size = fit.loads.pixels * instance.bytes
         rewriting = _rewriting_cycles(fit.staged.problem.prologue, fit.rewriters, size)
-        step = _soft_max(step + _CYCLE * size * _TRANSPOSED_BYTE_CYCLES / reuses, _CYCLE * rewriting / reuses)
+        step = _soft_max(step + _CYCLE * size * _REWRITTEN_BYTE_CYCLES / reuses, _CYCLE * rewriting / reuses)
     main_loop = fit.chunks_per_split * math.prod(layer.mean_taps) * step
     size = instance.m * instance.n * (4 if instance.split_k else layer.itemsize)
     width = layer.store_width[bool(instance.patch_axes)]
