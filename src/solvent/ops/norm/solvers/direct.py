@@ -66,6 +66,8 @@ class DirectForward(Direct[NormProblem]):
         space = _space(problem, "x", "y")
         if _suits_one_warp(problem, space):
             return default_first(_FORWARD_LOOPS, 0)
+        if space.is_kept_inner and not problem.groups:  # fewer lanes share a pixel's channels, and its sums
+            return default_first(_FORWARD_LOOPS, 2)
         return default_first(
             _FORWARD_LOOPS, 1 if space.is_kept_inner or _whole(problem, space, _FORWARD_LOOPS[1]) else 2
         )
