@@ -67,8 +67,8 @@ class ConvolutionActivation(FusedConvolution):
             bias = bias * alpha
         factors = (None, None) if alpha == beta == 1 else (alpha, beta)
         norm, gathered = measured_for or (None, [])
-        options: Any = self.channels_last, source and source.of(x, statistics), norm
-        y = fuse((x, weight, bias, residual), tuple(layer), activation, *factors, *options)
+        options: Any = *factors, self.channels_last, source and source.of(x, statistics), norm
+        y = fuse((x, weight, bias, residual), tuple(layer), activation, *options)
         if isinstance(y, tuple):
             y, *gathered[:] = y
         return y  # type: ignore[no-any-return]
