@@ -271,3 +271,15 @@ def test_a_videos_frames_become_images_without_a_copy(monkeypatch):
     monkeypatch.setattr(conversions, "_copied", copies)
     ours(image())
     assert copies.call_count == 2  # of the input and of the result
+
+
+@pytest.mark.usefixtures("everywhere")
+def test_a_detectors_head_stays_in_channels_last():
+    def forward(m, x):
+        logits = F.conv2d(x, m.other.weight.repeat(64, 1, 1, 1))
+        return logits.view(3, -1, 8, 64, 64).permute(0, 3, 4, 1, 2).reshape(3, -1, 8).sigmoid()
+
+    ours, theirs = pair(net(forward))
+    x = random(3, 4, 64, 64)
+    assert layouts(theirs, x) == [True]
+    assert_same(ours, theirs, x)

@@ -1,7 +1,8 @@
 """Follows channels last through views that move the channels and bring them back.
 
 A video model turns its frames into a batch of images by a `permute` and a `reshape`. Neither gives channels last by
-itself, but the two together keep it without a copy.
+itself, but the two together keep it without a copy. A detector's head likewise splits the channels and moves them to
+the end, which is a copy only in channels first.
 """
 
 from __future__ import annotations
@@ -29,15 +30,21 @@ class Views:
         self.origins: dict[Node, Node] = {}
         """For each image that is in channels last whenever an earlier call's result is, that call."""
         self.on_the_way: dict[Node, Node] = {}
-        """The same for the calls that lead to such an image."""
+        """The same for the calls that lead to such an image, or to a tensor that is then contiguous."""
         self._roles, self._results = roles, dict[Node, Tensor]()
         with no_fake_mode():
             for node, role in roles.items():
                 if role is Role.ANY_STRIDES and (result := self._run(node)) is not None:
                     self._results[node] = result
-                    if is_image(node) and not has_one_layout(result) and result.stride(1) == 1:
-                        *way, self.origins[node] = self._way_to(node)
-                        self.on_the_way |= dict.fromkeys(way, self.origins[node])
+                    self._note(node, result)
+
+    def _note(self, node: Node, result: Tensor) -> None:
+        is_last = is_image(node) and not has_one_layout(result) and result.stride(1) == 1
+        if is_last or result.is_contiguous():
+            *way, origin = self._way_to(node)
+            self.on_the_way |= dict.fromkeys(way, origin)
+            if is_last:
+                self.origins[node] = origin
 
     def _run(self, node: Node) -> Tensor | None:
         """The call's result, unless it is a copy in another layout or does not come from images that can move."""
