@@ -168,7 +168,8 @@ def start_tile(
 ) -> tl.tuple:
     """Starts the first copies, and a thread's loads for one channel: the norm's vectors and its partial result."""
     memory = _memory(reserved_bytes, WARPGROUP, shape)
-    like, copies = sm90.for_memory(piece, True, output.vector), ()
+    like = sm90.for_memory(piece, True, output.vector)
+    copies: tl.tuple = ()
     for i in tl.static_range(shape.sums.stages):
         copies += (_copy_piece(like, i, memory, item, tensors, axes, output, shape, FIRST_ROW),)
         sm90.commit_copies()
