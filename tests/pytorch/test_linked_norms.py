@@ -125,7 +125,8 @@ def of_inner_result(loss, leaves, outputs):
 
 
 @pytest.fixture(params=["accelerate", "backend"])
-def enter(request):
+def enter(request, always):
+    """Each way in, with the layout pass at work, whose conversions must not keep the calls apart."""
     if request.param == "accelerate":
         return solvent.accelerate
     request.getfixturevalue("graphs")

@@ -62,6 +62,7 @@ def test_the_check_catches_a_sample_left_out_and_a_missing_slope(fault):
     [
         ("bf16 x=128x1024x14x14:cl w=256x1024x1x1 residual=128x1024x14x14:cl activation=relu after_residual", True),
         ("fp16 x=128x64x56x56:cl w=64x64x3x3:cl padding=1 activation=relu", True),
+        ("fp16 x=64x32x160x160:cl w=64x32x3x3:cl stride=2 padding=1 activation=silu", False),
         ("fp16 x=2x512x7x7:cl w=512x512x3x3:cl padding=1", False),
         ("fp16 x=128x256x56x56 w=64x256x1x1", False),
         ("fp16 x=128x256x56x56:cl w=256x1x3x3:cl groups=256", False),
@@ -69,3 +70,11 @@ def test_the_check_catches_a_sample_left_out_and_a_missing_slope(fault):
 )
 def test_large_layers_in_channels_last_gather(layer, expected):
     assert batch_norm_sums.pays(parse_problem(f"conv sums {layer}"), H100, Options()) == expected
+
+
+@pytest.mark.usefixtures("shipped")
+@pytest.mark.parametrize("layer", ["x=128x512x28x28:cl w=128x512x1x1", "x=128x128x28x28:cl w=128x128x3x3:cl padding=1"])
+def test_short_gemms_get_tiles_that_leave_the_epilogue_registers(layer):
+    (instance,) = SUMS.configs(parse_problem(f"conv sums bf16 {layer} activation=relu"), H100)
+    assert (instance.m, instance.ping_pong) == (128, 1)
+    assert instance.n <= 128

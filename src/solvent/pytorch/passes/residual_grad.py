@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from solvent.ops.conv.fused.batch_norm_links import DeferredNorm, NormLink
+from solvent.pytorch.passes.conversions import GradientLayout
 from solvent.pytorch.passes.effects import Effects, Usage, effects, example, set_effects, tensor_of
 from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedOp
 from solvent.pytorch.passes.layout_roles import sources_of
 
 
 def add_residual_gradients(graph: Graph) -> None:
+    _drop_gradient_layouts(graph)
     usage = Usage(graph)
     for node in list(graph.nodes):
         if not _trains_norm(node):
@@ -28,6 +30,16 @@ def add_residual_gradients(graph: Graph) -> None:
             _pass_through(x, node)
             if _trains_norm(x) and [user for user in x.users if user.target is not view_or_input] == [node]:
                 _join(NormLink, (x, "output_norm"), (node, "input_norm"))
+
+
+def _drop_gradient_layouts(graph: Graph) -> None:
+    """Between two such calls in channels last, a gradient has that layout anyway. A view would keep them apart."""
+    for node in list(graph.nodes):
+        if not (isinstance(node.target, GradientLayout) and _trains_norm(norm := node.all_input_nodes[0])):
+            continue
+        if all(_trains_norm(user) and _call(user).channels_last for user in node.users):
+            node.replace_all_uses_with(norm)
+            graph.erase_node(node)
 
 
 def _call(node: Node) -> FusedConvolution:

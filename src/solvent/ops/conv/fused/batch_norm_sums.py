@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from solvent.activations.spec import Activation
-from solvent.core.cost_model import BYTES_PER_SECOND
+from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.core.solver import Solution
@@ -18,6 +18,7 @@ from solvent.framework.autograd import Gradients
 from solvent.framework.binding import picker
 from solvent.framework.dispatch import runner
 from solvent.framework.named_problem import Given
+from solvent.kernels import sm90
 from solvent.ops.batch_norm.arguments import problem_of
 from solvent.ops.batch_norm.problem import APPLY, BACKWARD
 from solvent.ops.conv.fused.batch_norm_links import LINKED, SHORTCUT, NormKind
@@ -26,23 +27,27 @@ from solvent.ops.conv.selection import is_available, loses_at_most, runner_if
 from solvent.ops.conv.solvers.sm90.sums import PLAIN, SOLVER, can_gather
 from solvent.ops.conv.sums_problem import SumsProblem
 from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div
 
-_MIN_BYTES, _MIN_CHANNELS = 2**20, 32
-"""The gradient's size, and a group's channels, below which gathering takes longer than the pass that it saves."""
-_MAX_LOST = 0.75
-"""How much slower than the plain problem's choice the gathering kernel may be, as a share of the traffic it saves."""
+_MIN_BYTES = 2**20
+"""The gradient's size below which gathering takes longer than the pass that it saves."""
+_POINTWISE_WORK, _FILTER_WORK, _SMOOTH_SLOPE = 0.6, 1.5, 1.45
+"""The epilogue's instructions, in the time of passes over the gradient, as estimated from an H100. A larger filter's
+MMAs compete with them for shared memory. The last is the factor for a slope that needs an exponential."""
+_PIECEWISE_LINEAR = ("relu", "leaky_relu", "clamp")
 
 
 def pays(problem: SumsProblem, device: Device, settings: Options) -> bool:
-    """Whether the gradient is large enough, and a kernel that can gather is about the plain problem's best."""
-    conv = problem.conv
-    if (size := conv.x.numel * conv.dtype.itemsize) < _MIN_BYTES or conv.w.shape[1] < _MIN_CHANNELS:
+    """Whether the pass that gathering saves takes longer than the epilogue and any loss of the plain problem's best."""
+    conv, activation = problem.conv, problem.activation
+    size, channels = conv.x.numel * conv.dtype.itemsize, conv.w.shape[1]
+    work = (_FILTER_WORK if conv.taps > 1 else _POINTWISE_WORK) * ceil_div(channels, sm90.ROWS) * sm90.ROWS / channels
+    work *= _SMOOTH_SLOPE if activation and activation.name not in _PIECEWISE_LINEAR else 1
+    saved = 2 * (1 + problem.after_residual + problem.shortcut) - max(work, (problem.bytes - conv.bytes) / size)
+    margin = saved * size / BYTES_PER_SECOND + LAUNCH_SECONDS
+    if size < _MIN_BYTES or margin < 0 or not is_available(SOLVER, problem, device, settings):
         return False
-    passes = 1 + problem.after_residual + problem.mask + problem.shortcut
-    allowed = _MAX_LOST * passes * size / BYTES_PER_SECOND
-    return is_available(SOLVER, problem, device, settings) and loses_at_most(
-        allowed, conv, functools.partial(can_gather, problem, device), device, settings
-    )
+    return loses_at_most(margin, conv, functools.partial(can_gather, problem, device), device, settings)
 
 
 def _plain(solution: Solution) -> Solution | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -28,8 +29,19 @@ from solvent.runtime.device import Device
 PLAIN = next(solver for solver in plain.SOLVERS if solver.id == "conv.hopper.bwd")
 
 
-MAX_STAGES = 3
+_MAX_STAGES = 3
 """The pieces that are copied ahead. So many take the epilogue about as long as a read of memory does."""
+_MAX_MEMORY_BOUND_TERMS, _MAX_SHORT_TERMS = 1024, 2304
+"""The products in an output up to which a 1x1 layer is fastest with a default instance, and a tile's GEMM is short."""
+
+
+def _suits_a_short_gemm(fit: FpropDgradFit) -> bool:
+    """Whether the epilogue neither spills, nor waits for the MMAs' reads of shared memory, nor keeps the MMAs waiting."""
+    instance = fit.instance
+    if instance.m < min(128, fit.layer.rows):
+        return False
+    accumulators = instance.m * instance.n // (128 if instance.ping_pong else 256)
+    return accumulators <= 128 and bool(instance.ping_pong or fit.items * fit.phases_per_item <= fit.device.num_sms)
 
 
 def _reads_mask(problem: SumsProblem) -> bool:
@@ -50,7 +62,7 @@ def _fitted(problem: SumsProblem, device: Device, instance: Any) -> FpropDgradFi
     table, sums = 4 * TERM_BYTES, blocks * (PARTIAL_VALUES + problem.shortcut) * 64 * piece // 2 * 4
     loads = instance.m * instance.bytes, plain_fit.loads.pixels * instance.bytes
     ranked = []
-    for stages in range(1, min(MAX_STAGES, blocks * instance.n // piece) + 1):
+    for stages in range(1, min(_MAX_STAGES, blocks * instance.n // piece) + 1):
         size = table + max(sums, 2 * PIECE_BYTES + stages * stage_bytes)
         fit = plain_fit.with_sums(piece, SumsMemory(size, table + 2 * PIECE_BYTES, stages, stage_bytes))
         if pipeline.fits(device, loads[0], 3, loads[1], 2, fit.scratch_bytes):
@@ -76,11 +88,16 @@ class HopperSums(Solver[SumsProblem]):
         return None if self.search_space(problem, device) else "has no instance with room for the sums"
 
     def configs(self, problem: SumsProblem, device: Device) -> list[Any]:
-        """The instance that the plain problem would get, so that its records serve this one too."""
-        ranked = (
-            each for each in plain.ranked_among([PLAIN], problem.conv, device) if can_gather(problem, device, each)
-        )
-        return [next((solution.config for solution in ranked), None) or self.search_space(problem, device)[0]]
+        """The plain problem's best instance that suits the epilogue, so that its records serve this problem too."""
+        conv = problem.conv
+        terms = conv.y.shape[1] // conv.groups * conv.taps / math.prod(conv.stride)
+        ranked: list[Any] = [solution.config for solution in plain.ranked_among([PLAIN], conv, device)]
+        if conv.taps == 1 and terms <= _MAX_MEMORY_BOUND_TERMS:  # the first of these is the best default instance
+            ranked = PLAIN.configs(conv, device)[:1] + ranked
+        fits = [
+            fit for each in (*ranked, *self.search_space(problem, device)) if (fit := _fitted(problem, device, each))
+        ]
+        return [max(fits, key=lambda fit: terms > _MAX_SHORT_TERMS or _suits_a_short_gemm(fit)).instance]
 
     def search_space(self, problem: SumsProblem, device: Device) -> list[Any]:
         conv = problem.conv
