@@ -36,7 +36,7 @@ _MAX_MEMORY_BOUND_TERMS, _MAX_SHORT_TERMS = 1024, 2304
 
 
 def _suits_a_short_gemm(fit: FpropDgradFit) -> bool:
-    """Whether the epilogue neither spills, nor waits for the MMAs' reads of shared memory, nor keeps the MMAs waiting."""
+    """Whether the epilogue has its registers and some of shared memory's bandwidth, and keeps no MMA waiting."""
     instance = fit.instance
     if instance.m < min(128, fit.layer.rows):
         return False
