@@ -81,6 +81,14 @@ def test_an_infinite_gradient_reaches_only_the_element_that_was_read(path):
     assert torch.autograd.grad(S.interpolate(x, 12), x, dy)[0].flatten().tolist() == [3, 2, torch.inf, 2, 2]
 
 
+def test_an_infinite_gradient_at_the_edge_reaches_the_elements_that_pytorchs_does(path):
+    x = torch.zeros(1, 1, 6, 6, device=KERNEL_DEVICE.torch_device, requires_grad=True)
+    dy = torch.ones(1, 1, 12, 12, device=x.device)
+    dy[..., 0, 0] = dy[..., -1, -1] = torch.inf
+    found, expected = (torch.autograd.grad(each.interpolate(x, 12, mode="bicubic"), x, dy)[0] for each in (S, F))
+    assert torch.equal(found.isfinite(), expected.isfinite())
+
+
 def test_nearest_keeps_the_sign_of_zero(path):
     x = torch.full((1, 2, 2, 2), -0.0, device=KERNEL_DEVICE.torch_device)
     assert S.interpolate(x, scale_factor=2).signbit().all()

@@ -38,6 +38,8 @@ from solvent.runtime.launch import Fixed
 from solvent.runtime.tile_access import ALONG_ROWS
 
 _THREADS, _LANES, _MAX_ELEMENTS = 128, 64, 8
+_REGISTERS = 128
+"""A thread's limit. With one, ptxas issues a tile's loads together. Without, it waits for each, to save registers."""
 _MAX_UNROLLED = 25
 """The most terms that a gradient's inner and outer axis may have together."""
 _MAX_JOINT_READERS = 10
@@ -119,13 +121,13 @@ def _add_pass(
 
     reach = {axis: axis.readers if is_gradient else min(problem.taps, axis.size) for axis in (outer, inner) if axis}
     repeats = power_of_two_above(max(1, config.loads // (math.prod(reach.values()) * (4 if vector > 1 else 1))))
-    unrolled = 1
-    if sliding and is_gradient and (vector > 1 or not inner):
-        unrolled = min(repeats, power_of_two_above(ceil_div(sliding.readers, problem.taps)))
-    each = vector if vector > 1 else min(_MAX_ELEMENTS, repeats // unrolled)
+    each, unrolled = vector if vector > 1 else min(_MAX_ELEMENTS, repeats), 1
+    if sliding and is_gradient:
+        unrolled = min(repeats * vector // each, power_of_two_above(ceil_div(sliding.readers, problem.taps)))
     # A batch may be a single sample, so rows that have no other dimension cannot fill a tile.
     has_few_rows = not any(dim for dims in merged[:split] for dim in dims)
-    lanes = min(_THREADS * each if has_few_rows else _LANES, power_of_two_above(lane_count))
+    is_ragged = lane_count < 4 * _LANES and 0 < lane_count % _LANES <= _LANES // 2
+    lanes = min(_THREADS * each if has_few_rows else _LANES // (1 + is_ragged), power_of_two_above(lane_count))
     rows = _THREADS * each // lanes
 
     counts = [ceil_div(row_count, rows), target.shape[outer.dim] if outer else 1, 1, ceil_div(lane_count, lanes)]
@@ -145,7 +147,7 @@ def _add_pass(
         ceil_div(length, counts[2]),
         tuple(Fixed(0) if i == inner_axis else stride for i, stride in enumerate(source_strides)),
         tuple(target_strides),
-        *map(Fixed, (inner_axis or 0, rows, lanes, vector > 1, vector == 1 and ALONG_ROWS)),
+        *map(Fixed, (inner_axis or 0, rows, lanes, vector, vector == 1 and ALONG_ROWS)),
         *map(Fixed, (kernel_acc_dtype(source.dtype), wide)),
     )
 
@@ -173,7 +175,9 @@ def _add_pass(
     rule = Rule(Fixed(problem.taps), Fixed(problem.shift), Fixed(tl.float64 if is_fp64 else tl.float32))
     arguments = {"tiling": tiling, "outer": span(outer), "sliding": span(sliding), "inner": span(inner), "rule": rule}
     kernel = resample_gradient if is_gradient else resample_taps
-    launches.launch(kernel, math.prod(counts), tuple(tensors), arguments, wide=wide, warps=_THREADS // 32)
+    launches.launch(
+        kernel, math.prod(counts), tuple(tensors), arguments, wide=wide, warps=_THREADS // 32, registers=_REGISTERS
+    )
 
 
 def _merged(

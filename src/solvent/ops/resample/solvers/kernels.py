@@ -37,8 +37,8 @@ class Tiling(NamedTuple):
     INNER_AXIS: Integer
     ROWS: Integer
     LANES: Integer
-    VECTORS: Any
-    """Whether the lanes are loaded in vectors."""
+    VECTOR: Integer
+    """The lanes in one load."""
     TRANSPOSED: Any
     """Whether the lanes are the tile's first dimension."""
     ACC_DTYPE: Any
@@ -71,27 +71,30 @@ class Span(NamedTuple):
 
 @jit
 def _tile(tiling: Tiling, outer: Span) -> tl.tuple:
-    """The program's positions on the three axes, and its tile's offsets and masks in the source and the target."""
+    """The program's positions on the three axes, its tile's offsets in the source and the target, and its mask."""
     row_tile, position, run, lane_tile = coordinates(
         program_index(tiling.INDEX_64), tiling.program_axes, tiling.INDEX_64
     )
     rows = row_tile * tiling.ROWS + tl.arange(0, tiling.ROWS)
     lanes = lane_tile * tiling.LANES + tl.arange(0, tiling.LANES)
+    # Spare rows and lanes repeat earlier ones, as a masked load costs more instructions.
+    kept_rows = tl.minimum(rows, tiling.rows - 1)
+    kept_lanes = tl.where(lanes < tiling.lanes, lanes, lanes % tiling.VECTOR)
+    if tiling.VECTOR > 1:
+        kept_lanes = tl.max_contiguous(tl.multiple_of(kept_lanes, tiling.VECTOR), tiling.VECTOR)
     if tiling.TRANSPOSED:
-        row, lane = rows[None, :], lanes[:, None]
+        row, lane = kept_rows[None, :], kept_lanes[:, None]
+        exists = (rows < tiling.rows)[None, :] & (lanes < tiling.lanes)[:, None]
     else:
-        row, lane = rows[:, None], lanes[None, :]
-    # Spare rows and lanes repeat the last one, as a masked load costs one more instruction. That would split vectors.
-    place = coordinates(tl.minimum(row, tiling.rows - 1), tiling.row_axes, tiling.INDEX_64)
-    loaded = lane if tiling.VECTORS else tl.minimum(lane, tiling.lanes - 1)
-    place += coordinates(loaded, tiling.lane_axes, tiling.INDEX_64)
+        row, lane = kept_rows[:, None], kept_lanes[None, :]
+        exists = (rows < tiling.rows)[:, None] & (lanes < tiling.lanes)[None, :]
+    place = coordinates(row, tiling.row_axes, tiling.INDEX_64) + coordinates(lane, tiling.lane_axes, tiling.INDEX_64)
     source, target = place[0] * tiling.source_strides[0], place[0] * tiling.target_strides[0]
     for axis in tl.static_range(1, len(place)):
         source = source + place[axis] * tiling.source_strides[axis]
         target = target + place[axis] * tiling.target_strides[axis]
     target += position * outer.target_stride
-    loads, stores = loaded < tiling.lanes, (lane < tiling.lanes) & (row < tiling.rows)
-    return position, run * tiling.run, place[tiling.INNER_AXIS], source, loads, target, stores
+    return position, run * tiling.run, place[tiling.INNER_AXIS], source, target, exists
 
 
 @jit
@@ -173,7 +176,7 @@ def _terms(position: tl.tensor, span: Span, rule: Rule, GRADIENT: tl.constexpr) 
 
 @jit
 def _gathered(
-    pointers: tl.tensor, offset: tl.tensor, loads: tl.tensor, shares: tl.tuple, outer: Span, inner: Span, tiling: Tiling
+    pointers: tl.tensor, offset: tl.tensor, shares: tl.tuple, outer: Span, inner: Span, tiling: Tiling
 ) -> tl.tensor:
     """One tile of weighted sums over the outer and the inner axis.
 
@@ -183,14 +186,11 @@ def _gathered(
         row = pointers + (offset + i * outer.source_stride)
         for j in tl.static_range(len(shares[1])):
             weight, counts = shares[1][j]
-            if tiling.VECTORS:
-                term, counts = tl.load(row + j * inner.source_stride, loads & counts, 0.0), True
-            else:
-                term = tl.load(row + j * inner.source_stride)
+            term = weight * tl.load(row + j * inner.source_stride).to(tiling.ACC_DTYPE)
             if j == 0:
-                part = tl.where(counts, weight * term.to(tiling.ACC_DTYPE), 0.0)
+                part = tl.where(counts, term, 0.0)
             else:
-                part = tl.where(counts, part + weight * term.to(tiling.ACC_DTYPE), part)
+                part = tl.where(counts, part + term, part)
         weight, counts = shares[0][i]
         if i == 0:
             total = tl.where(counts, weight * part, 0.0)
@@ -204,12 +204,12 @@ def resample_taps(
     x: tl.tensor, y: tl.tensor, tiling: Tiling, outer: Span, sliding: Span, inner: Span, rule: Rule
 ) -> None:
     """Writes a run of the result's tiles."""
-    position, result, places, source, loads, target, stores = _tile(tiling, outer)
+    position, result, places, source, target, stores = _tile(tiling, outer)
     offset, outer_shares = _terms(position, outer, rule, False)
     inner_offsets, inner_shares = _terms(places, inner, rule, False)
     sources, targets = x + (source + inner_offsets), y + target
     if not sliding.EXISTS:
-        total = _gathered(sources, offset, loads, (outer_shares, inner_shares), outer, inner, tiling)
+        total = _gathered(sources, offset, (outer_shares, inner_shares), outer, inner, tiling)
         tl.store(targets, rounded_for(y, total), stores)
     else:
         window: tl.tuple = ()
@@ -221,7 +221,7 @@ def resample_taps(
             following = tl.maximum(following, first)
             while following < first + rule.TAPS:
                 at = offset + _clamped(following, sliding) * sliding.source_stride
-                values = _gathered(sources, at, loads, (outer_shares, inner_shares), outer, inner, tiling)
+                values = _gathered(sources, at, (outer_shares, inner_shares), outer, inner, tiling)
                 window = window[1:] + (values,)  # noqa: RUF005
                 following += 1
             total = weights[0] * window[0]
@@ -232,16 +232,22 @@ def resample_taps(
 
 
 @jit
+def _begins_at(element: tl.tensor, result: tl.tensor, span: Span, rule: Rule) -> tl.tensor:
+    """Whether the result exists, and the element is the first that it reads."""
+    return (_clamped(_taps(result, span, rule)[0], span) == element) & (result < span.output)
+
+
+@jit
 def resample_gradient(
     dy: tl.tensor, dx: tl.tensor, tiling: Tiling, outer: Span, sliding: Span, inner: Span, rule: Rule
 ) -> None:
     """Writes a run of the gradient's tiles. The window holds the sums of an element and of those after it."""
-    position, start, places, source, loads, target, stores = _tile(tiling, outer)
+    position, start, places, source, target, stores = _tile(tiling, outer)
     offset, outer_shares = _terms(position, outer, rule, True)
     inner_offsets, inner_shares = _terms(places, inner, rule, True)
     sources, targets = dy + (source + inner_offsets), dx + target
     if not sliding.EXISTS:
-        total = _gathered(sources, offset, loads, (outer_shares, inner_shares), outer, inner, tiling)
+        total = _gathered(sources, offset, (outer_shares, inner_shares), outer, inner, tiling)
         tl.store(targets, rounded_for(dx, total), stores)
     else:
         window: tl.tuple = ()
@@ -250,16 +256,19 @@ def resample_gradient(
         result, end = _first_reader(start, sliding, rule), tl.minimum(start + tiling.run, sliding.size)
         element = start - (rule.TAPS - 1)
         while element < end:
-            while _share(element, result, sliding, rule)[1]:
+            while _begins_at(element, result, sliding, rule):
+                values: tl.tuple = ()
+                for u in tl.static_range(sliding.UNROLLED):
+                    at = offset + tl.minimum(result + u, sliding.output - 1) * sliding.source_stride
+                    values += (_gathered(sources, at, (outer_shares, inner_shares), outer, inner, tiling),)
                 taken = result * 0
                 for u in tl.static_range(sliding.UNROLLED):
-                    is_due = _share(element, result + u, sliding, rule)[1]
-                    at = offset + tl.minimum(result + u, sliding.output - 1) * sliding.source_stride
-                    values = _gathered(sources, at, loads, (outer_shares, inner_shares), outer, inner, tiling)
+                    is_due = _begins_at(element, result + u, sliding, rule)
                     added: tl.tuple = ()
                     for tap in tl.static_range(rule.TAPS):
                         weight, reads = _share(element + tap, result + u, sliding, rule)
-                        added += (tl.where(is_due & reads, window[tap] + weight * values, window[tap]),)
+                        counts = is_due if tap < 2 else is_due & reads  # at an edge, PyTorch too reads two elements
+                        added += (tl.where(counts, window[tap] + weight * values[u], window[tap]),)
                     window, taken = added, taken + is_due.to(result.dtype)
                 result += taken
             tl.store(targets + element * sliding.target_stride, rounded_for(dx, window[0]), stores & (element >= start))
