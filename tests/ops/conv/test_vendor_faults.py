@@ -45,3 +45,12 @@ def train_thin_strided_layers():
 def test_an_accelerated_model_trains_such_layers_by_default():
     result = run_python("-c", "from ops.conv.test_vendor_faults import *; train_thin_strided_layers()")
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("layout", ["", ":cl"])
+def test_the_vendor_refuses_narrow_depthwise_layers_with_wide_filters_on_the_cpu(dtype, layout, monkeypatch):
+    monkeypatch.setattr("solvent.ops.conv.solvers.vendor.onednn_supports", lambda _: True)
+    line = f"conv fwd {dtype} x=1x{{0}}x40x40{layout} w={{0}}x1x17x17 padding=8 groups={{0}}"
+    narrow, wide = (solver("conv.vendor.fwd").why_not(parse_problem(line.format(count)), CPU) for count in (16, 17))
+    assert (narrow, wide) == ("may hang on this CPU", None)
