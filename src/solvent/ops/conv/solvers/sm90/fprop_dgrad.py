@@ -247,10 +247,11 @@ class FpropDgradFit(Fit):
         free = registers - accumulators - 16 * bool(problem.norm or gathers_moments)
         return max(0, min(accumulators // 2, free)) // (self.piece // 4)
 
-    def moments_layout(self, samples: int) -> MomentsLayout:
+    def moments_layout(self, samples: int, members: int = 1) -> MomentsLayout:
         """Where partial results go, if each of so many samples has its own. Then no tile may span two samples."""
         tiles, channels = self.loads.total // samples, self.staged.problem.outputs[0].shape[1]
-        return MomentsLayout(divisor(min(self.max_partials, tiles)), channels, self.loads.total - 1, divisor(tiles))
+        partials = divisor(min(self.max_partials, tiles))
+        return MomentsLayout(partials, channels, self.loads.total - 1, divisor(tiles), divisor(members))
 
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
         if self.instance.split_k:
@@ -307,10 +308,11 @@ class FpropDgradFit(Fit):
         sums: SumsInputs = _NO_SUMS,
         slope: Activation | None = None,
         samples: int = 1,
+        members: int = 1,
     ) -> None:
         """Adds the main kernel. With `gathers_moments`, it writes so many `samples`' moments to the scratch `moments`.
 
-        With `sums`, it writes there the backward sums of a batch norm whose activation is `slope`.
+        With `sums`, it writes there the backward sums of a norm with the activation `slope` and groups of `members`.
         """
         problem, layer, instance, loads = self.staged.problem, self.layer, self.instance, self.loads
         out, depth, overlaps = problem.outputs[0], instance.bytes // layer.itemsize, supports_pdl(self.device)
@@ -349,7 +351,7 @@ class FpropDgradFit(Fit):
             self.chunks,
             self.chunks_per_split,
             self.resident_stages or INT32_LIMIT - 1,
-            self.moments_layout(samples) if has_partials else Fixed(None),  # type: ignore[arg-type]
+            self.moments_layout(samples, members) if has_partials else Fixed(None),  # type: ignore[arg-type]
             prologue.arguments(problem, layer.reads, layer.batch, loads, bool(instance.patch_axes)),
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)

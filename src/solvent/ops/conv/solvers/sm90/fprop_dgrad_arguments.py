@@ -44,6 +44,7 @@ class MomentsLayout(NamedTuple):
     channels: int
     last_tile: int  # of pixels
     sample_tiles: FastDivmod  # the tiles of pixels that share their statistics: one sample's, or in batch norm all
+    members: FastDivmod  # the channels that share them
 
 
 class BoxAxis(NamedTuple):
