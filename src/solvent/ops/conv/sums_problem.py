@@ -1,4 +1,4 @@
-"""Dgrad together with the first backward pass of the batch norm that gave the convolution its input."""
+"""Dgrad together with the first backward pass of the norm that gave the convolution its input."""
 
 from __future__ import annotations
 
@@ -15,13 +15,17 @@ from solvent.framework.named_problem import NamedProblem, Specs
 from solvent.framework.problem_lines import Line
 from solvent.ops.batch_norm.problem import BACKWARD, GATHER, SAVED, BatchNormProblem, mask_of
 from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
+from solvent.ops.norm.problem import SUMS as GROUP_SUMS
+from solvent.ops.norm.problem import NormProblem
 
 T = TypeVar("T")
 SUMS = "sums"
 _SUMS = ("terms", "dscale", "dbias")
 _NORM = {"x": "norm_input", "y": "norm_output", "bias": "shift"} | {n: n for n in ("scale", *SAVED, *_SUMS)}
 _SHORTCUT = {"x": "shortcut_input", "y": "norm_output"} | {n: f"shortcut_{n}" for n in ("scale", *SAVED, *_SUMS)}
-_OWN_WORDS = ("activation", "scale", "shift", "after_residual", "mask", "shortcut")
+_GROUP = {"x": "norm_input", "weight": "scale", "bias": "shift", "mean": "saved_mean", "invstd": "saved_invstd"}
+_GROUP |= {name: name for name in GROUP_SUMS}
+_OWN_WORDS = ("activation", "scale", "shift", "after_residual", "mask", "shortcut", "norm_groups")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class SumsProblem(NamedProblem):
     """Whether that slope is also given as batch norm's `mask`, which is quicker to read."""
     shortcut: bool = False
     """Whether that residual had a norm too, with vectors of the same types, whose sums are further outputs."""
+    norm_groups: int | None = None
+    """Makes it a group norm with so many groups. The outputs after x are then that norm's `SUMS`."""
     direction: str = field(default=SUMS, init=False)
     deterministic: bool = field(init=False)
 
@@ -56,13 +62,19 @@ class SumsProblem(NamedProblem):
             raise UsageError("a sums problem is not scaled, and its x is in channels first or last")
         if (self.mask or self.shortcut) and not self.after_residual:
             raise UsageError("mask and shortcut need after_residual")
+        if self.norm_groups is not None and self.after_residual:
+            raise UsageError("after_residual needs a batch norm")
         self.set(deterministic=conv.deterministic)
         self.tensors()  # the norm's problem checks the other fields
 
     @functools.cached_property
-    def norm(self) -> BatchNormProblem:
+    def norm(self) -> BatchNormProblem | NormProblem:
         """The norm's pass as a problem of its own."""
         x = self.conv.x
+        if self.norm_groups is not None:
+            fields: dict[str, Any] = {"weight": self.scale, "bias": self.shift, "activation": self.activation}
+            fields |= {"dy": x, "deterministic": self.conv.deterministic}
+            return NormProblem(BACKWARD, x, groups=self.norm_groups, statistics_only=True, **fields)
         return BatchNormProblem(
             BACKWARD,
             x,
@@ -102,14 +114,16 @@ class SumsProblem(NamedProblem):
     @property
     def norm_names(self) -> list[dict[str, str]]:
         """For the norm and for any shortcut's, what this problem calls each tensor of `norm`."""
-        return [_NORM, _SHORTCUT][: 1 + self.shortcut]
+        return [_GROUP] if self.norm_groups else [_NORM, _SHORTCUT][: 1 + self.shortcut]
 
     def tensors(self) -> tuple[Specs, Specs]:
         norm, inputs, outputs = self.norm, dict(self.conv.named_inputs), {"x": self.conv.x}
-        specs = norm.named_inputs | dict.fromkeys(SAVED, norm.parameter(norm.statistics_type))
+        specs = dict(norm.named_inputs)
+        if isinstance(norm, BatchNormProblem):
+            specs |= dict.fromkeys(SAVED, norm.parameter(norm.statistics_type))
         for names in self.norm_names:
             inputs |= {ours: specs[name] for name, ours in names.items() if name in specs}
-            outputs |= {names[name]: norm.named_outputs[name] for name in _SUMS}
+            outputs |= {names[name]: spec for name, spec in norm.named_outputs.items() if name in names}
         return inputs | ({"mask": mask_of(self.conv.x)} if self.mask else {}), outputs
 
     @property

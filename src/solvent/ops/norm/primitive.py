@@ -13,7 +13,7 @@ from solvent.framework.named_primitive import Reference, unit_of
 from solvent.framework.named_problem import Given
 from solvent.framework.primitive import OpPrimitive, References, summing, vary
 from solvent.framework.problem import FORWARD
-from solvent.ops.norm.problem import NormProblem
+from solvent.ops.norm.problem import SUMS, NormProblem
 from solvent.runtime.dtypes import acc_dtype
 
 
@@ -106,22 +106,36 @@ def _backward(problem: NormProblem, given: Given) -> References:
     z = standard * weight + given.get("bias", 0.0)
     steepness, error = with_error(slope, problem.activation, z, 8 * (z.abs() + 2), unit_of(problem))
     dz, dz_error, size = dy * steepness, dy.abs() * error, standard.abs()
-    g = dz * weight
-    g_error = dz_error * abs(weight) + g.abs() * (8 + summing(problem.length))
-    level, tilt = g.mean(dims, keepdim=True) * (not problem.rms), (g * standard).mean(dims, keepdim=True)
+    products = dz, dz * standard
+    errors: Sequence[Tensor | float] = dz_error, dz_error * size
+    if problem.given:
+        products, errors = (given["plain"], given["weighted"]), (0.0, 0.0)
+
+    def total(kind: int, name: str) -> Reference:
+        spec = problem.logical_specs[name]
+        shape = [min(a, b) for a, b in zip(spec.shape, dz.shape, strict=True)]
+        error = errors[kind] + products[kind].abs() * (8 + summing(problem.x.numel // spec.numel))
+        return Reference(products[kind].sum_to_size(shape), error.sum_to_size(shape))
+
+    if problem.statistics_only:
+        return {name: total(kind, name) for kind, name in enumerate(SUMS)}
+    g, roundings = dz * weight, 8 + summing(problem.length)
+    g_error = dz_error * abs(weight) + g.abs() * roundings
+    level, tilt = ((each * weight).sum(dims, keepdim=True) / problem.length for each in products)
+    level_error, tilt_error = (
+        ((error + each.abs() * roundings) * abs(weight)).sum(dims, keepdim=True) / problem.length
+        for each, error in zip(products, errors, strict=True)
+    )
+    level *= not problem.rms
     if problem.clamped:  # invstd does not depend on x in a row that is at the bound
         tilt *= invstd * given["eps"] < 1 - 8 * torch.finfo(acc_dtype(problem.x.dtype)).eps
     dx = invstd * (g - level - standard * tilt)
-    dx_error = invstd * (g_error + g_error.mean(dims, keepdim=True) + size * (g_error * size).mean(dims, keepdim=True))
+    dx_error = invstd * (g_error + level_error + size * tilt_error)
     residual = given.get("residual", torch.zeros_like(dx))
-    references = {"dx": Reference(dx + residual, dx_error + residual.abs())}
-    for name, factor in {"dweight": standard, "dbias": torch.ones_like(standard)}.items():
-        if name in problem.logical_specs:
-            spec = problem.logical_specs[name]
-            shape = [min(a, b) for a, b in zip(spec.shape, dz.shape, strict=True)]
-            errors = factor.abs() * (dz_error + dz.abs() * (8 + summing(problem.x.numel // spec.numel)))
-            references[name] = Reference((dz * factor).sum_to_size(shape), errors.sum_to_size(shape))
-    return references
+    references = {
+        name: total(kind, name) for kind, name in enumerate(("dbias", "dweight")) if name in problem.logical_specs
+    }
+    return {"dx": Reference(dx + residual, dx_error + residual.abs()), **references}
 
 
 PRIMITIVE = NormPrimitive()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -17,6 +17,8 @@ from solvent.framework.named_problem import Specs
 from solvent.framework.problem import BACKWARD, FORWARD, OpProblem
 from solvent.runtime.dtypes import acc_dtype
 
+SUMS = ("plain", "weighted")
+"""For each sample and channel, the sums of the gradient before the activation, and of that times the standardised x."""
 _PARAMETERS = ("weight", "bias", "dweight", "dbias")
 
 
@@ -48,9 +50,9 @@ class NormProblem(OpProblem):
     clamped: bool = False
     """In an RMS norm, invstd is 1 / max(root mean square, eps), as in `F.normalize`."""
     given: bool = False
-    """The forward problem of a group norm takes the mean and invstd as inputs, and only applies them."""
+    """A group norm takes the results of its first pass as inputs: the mean and invstd, or backward the `SUMS`."""
     statistics_only: bool = False
-    """The forward problem of a group norm gives only the mean and invstd."""
+    """A group norm gives only those results."""
     shortcut: TensorSpec | None = None
     """Added before the activation. The backward problem is then that of the plain norm, given the sum's gradient."""
     per_sample: bool = False
@@ -74,7 +76,9 @@ class NormProblem(OpProblem):
             raise UsageError("clamped needs rms")
         if (self.given or self.statistics_only) and (not self.groups or self.rms):
             raise UsageError("given and statistics_only need groups=, without rms")
-        if self.statistics_only and (self.given or self.weight or self.bias or self.shortcut or self.activation):
+        if self.given and self.statistics_only:
+            raise UsageError("given and statistics_only exclude each other")
+        if self.statistics_only and is_forward and (self.weight or self.bias or self.shortcut or self.activation):
             raise UsageError("statistics_only applies nothing, so it takes x alone")
         if self.shortcut and (self.residual or self.shortcut.shape != shape):
             raise UsageError(f"shortcut={self.shortcut} needs the shape of x={self.x}, and no residual")
@@ -83,10 +87,8 @@ class NormProblem(OpProblem):
             order=None if self.order == tuple(range(len(shape))) else self.order,
             shortcut=self.shortcut if is_forward else None,
             per_sample=self.per_sample and bool(self.groups and (self.weight or self.bias)),
-            given=self.given and is_forward,
-            statistics_only=self.statistics_only and is_forward,
             saved=self.saved and is_forward and not (self.given or self.statistics_only),
-            frozen=self.frozen and not is_forward and bool(self.weight or self.bias),
+            frozen=self.frozen and not (is_forward or self.statistics_only) and bool(self.weight or self.bias),
             contiguous=self.contiguous and bool(self.groups) and suggests_channels_last(self.x),
         )
 
@@ -103,20 +105,26 @@ class NormProblem(OpProblem):
         each = [size if dim in self.batch_dims else 1 for dim, size in enumerate(self.logical_shape)]
         invstd = TensorSpec.dense(each, acc_dtype(self.x.dtype))
         statistics = {"mean": None if self.rms else invstd, "invstd": invstd}
-        if self.statistics_only:
-            return {"x": self.x}, statistics
         if self.direction == FORWARD:
+            if self.statistics_only:
+                return {"x": self.x}, statistics
             outputs = {"y": self.y, "sum": self.residual and self.y, **(statistics if self.saved else {})}
             terms = {"residual": self.residual, "weight": weight, "bias": bias, **(statistics if self.given else {})}
             return {"x": self.x, **terms, "shortcut": self.shortcut}, outputs
         inputs = {"x": self.x, "dy": self.gradient, "residual": self.residual, "weight": weight}
         inputs |= {"bias": bias if self.activation else None, **statistics}
-        return inputs, {"dx": self.y, **({} if self.frozen else {"dweight": weight, "dbias": bias})}
+        sums = dict.fromkeys(SUMS, TensorSpec.dense(self.x.shape[:2], invstd.dtype))
+        if self.statistics_only:
+            return inputs, {**sums}
+        return inputs | (sums if self.given else {}), {
+            "dx": self.y,
+            **({} if self.frozen else {"dweight": weight, "dbias": bias}),
+        }
 
     def logical_spec(self, name: str, spec: TensorSpec) -> TensorSpec:
         """A tensor's view in which the channels are split into groups and their members."""
-        if name in _PARAMETERS:
-            spans = range(not self.per_sample, 3) if self.groups else self.dims
+        if name in (*_PARAMETERS, *SUMS):
+            spans = range(not (self.per_sample or name in SUMS), 3) if self.groups else self.dims
             return TensorSpec.dense(
                 [size if dim in spans else 1 for dim, size in enumerate(self.logical_shape)], spec.dtype
             )
@@ -156,7 +164,10 @@ class NormProblem(OpProblem):
         is_contiguous = bool(self.groups) and self.y.is_channels_first
         frozen = "weight" not in wanted and "bias" not in wanted
         activation = None if self.shortcut else self.activation
-        return replace(self, direction=BACKWARD, frozen=frozen, contiguous=is_contiguous, activation=activation)
+        changes: dict[str, Any] = {"frozen": frozen, "contiguous": is_contiguous, "activation": activation}
+        return replace(self, direction=BACKWARD, given=False, **changes)
 
     def forward(self) -> Self:
-        return replace(self, direction=FORWARD, dy=None, saved=self.saved or self.direction == BACKWARD)
+        if self.direction == FORWARD:
+            return self
+        return replace(self, direction=FORWARD, dy=None, saved=True, given=False, statistics_only=False)

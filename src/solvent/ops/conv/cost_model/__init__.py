@@ -69,7 +69,8 @@ class ConvCostModel(CostModel[Any]):
         if isinstance(problem, StatisticsProblem):
             return problem.direction, problem.running, problem.norm_groups, self.layer(problem.conv)
         if isinstance(problem, SumsProblem):
-            return tuple(problem.named_inputs), problem.activation, problem.scale, self.layer(problem.conv)
+            norm = problem.activation, problem.scale, problem.norm_groups
+            return tuple(problem.named_inputs), *norm, self.layer(problem.conv)
         if isinstance(problem, BiasProblem):
             return super().layer(problem)
         epilogue = problem.bias, problem.residual is None, problem.activation, problem.scaled, problem.norm

@@ -1,4 +1,4 @@
-"""Dgrad with batch norm's backward sums on any device: the solutions that are selected for the two, in turn."""
+"""Dgrad with a norm's backward sums on any device: the solutions that are selected for the two, in turn."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from solvent.core.problem import Problem
 from solvent.core.solver import Config
 from solvent.framework.parts import Delegating, Selections
 from solvent.ops.batch_norm.arguments import stage_statistics
+from solvent.ops.batch_norm.problem import BatchNormProblem
 from solvent.ops.conv.solvers.vendor import vendor_allowance
 from solvent.ops.conv.sums_problem import SUMS, SumsProblem, of_norm
 from solvent.runtime.device import Device
@@ -27,10 +28,12 @@ class _Passes(Selections):
         sums = list[Tensor]()
         for names in self._problem.norm_names:
             given = {"dy": dy, **of_norm(names, named), **norm.scalars}
-            given |= stage_statistics(given["saved_mean"], norm.samples)
-            terms, dscale, dbias, *dz = gather.run([given[name] for name in (*norm.named_inputs, *norm.scalars)])
-            sums += terms, dscale, dbias
-        return dz[0] if dz else dy, *sums
+            if isinstance(norm, BatchNormProblem):
+                given |= stage_statistics(given["saved_mean"], norm.samples)
+            results = gather.run([given[name] for name in (*norm.named_inputs, *norm.scalars)])
+            found = dict(zip(norm.named_outputs, results, strict=True))
+            sums += (result for name, result in found.items() if name in names)
+        return found.get("dresidual", dy), *sums
 
 
 class UnfusedSums(Delegating[SumsProblem]):

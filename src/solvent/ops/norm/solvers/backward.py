@@ -7,6 +7,7 @@ With g the gradient at the standardised x, dx = invstd * (g - mean(g) - standard
 | `sum_rows`           | One split of a tile of rows, in a loop                                     |
 | `combine_sums`       | The partial sums of a few groups                                           |
 | `sum_parameters`     | All partial gradients of a few parameters                                  |
+| `export_sums`        | All partial sums that a convolution has gathered for a few rows            |
 
 All warps do the same work, and the only shared memory is the compiler's, chiefly for sums across warps.
 """
@@ -36,7 +37,7 @@ from solvent.ops.norm.solvers.parameters import (
     store_terms,
     unless_clamped,
 )
-from solvent.runtime.indexing import divide, program_index
+from solvent.runtime.indexing import FastDivmod, divide, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.overlap import gdc_launch_dependents
 
@@ -212,6 +213,23 @@ def differentiate_rows(
 
 
 @jit
+def _totals(
+    a: tl.tensor, a_view: tl.tuple, b: tl.tensor, b_view: tl.tuple, work: WorkTile, iterator: TileIterator
+) -> tl.tuple:
+    first, second = (
+        tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE),
+        tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE),
+    )
+    for start in range(0, iterator.reduced, step_stride(iterator)):
+        firsts = load_tiles(a, a_view, start, work, iterator, False)
+        seconds = load_tiles(b, b_view, start, work, iterator, False)
+        for u in tl.static_range(iterator.UNROLL):
+            first += firsts[u]
+            second += seconds[u]
+    return tl.sum(first, 0), tl.sum(second, 0)
+
+
+@jit
 def sum_parameters(
     bias_partials: tl.tensor,
     weight_partials: tl.tensor,
@@ -222,15 +240,26 @@ def sum_parameters(
 ) -> None:
     """Adds up the partial gradients of bias and weight, both in one launch, as the GPU would wait for each."""
     work = program_work(iterator, False)
-    first, second = (
-        tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE),
-        tl.zeros((iterator.REDUCED, iterator.KEPT), iterator.ACC_DTYPE),
-    )
-    for start in range(0, iterator.reduced, step_stride(iterator)):
-        biases = load_tiles(bias_partials, views.bias_partials, start, work, iterator, False)
-        weights = load_tiles(weight_partials, views.weight_partials, start, work, iterator, False)
-        for u in tl.static_range(iterator.UNROLL):
-            first += biases[u]
-            second += weights[u]
-    store_vector(dbias, tl.sum(first, 0), work)
-    store_vector(dweight, tl.sum(second, 0), work)
+    first, second = _totals(bias_partials, views.bias_partials, weight_partials, views.weight_partials, work, iterator)
+    store_vector(dbias, first, work)
+    store_vector(dweight, second, work)
+
+
+@jit
+def export_sums(
+    partials: tl.tensor,
+    invstd: tl.tensor,
+    plain: tl.tensor,
+    weighted: tl.tensor,
+    channels: tl.tensor,
+    members: FastDivmod,
+    iterator: TileIterator,
+    views: tl.tuple,
+) -> None:
+    """Adds up a convolution's partial sums of g, and `channels` later those of g * (x - mean), into a group norm's."""
+    work = program_work(iterator, False)
+    gdc_launch_dependents(iterator.USE_PDL)
+    scale = by_group(invstd, divide(work.kept, members, iterator.INDEX_64)[0], work.exists, iterator)
+    first, second = _totals(partials, views.partials, partials + channels, views.partials, work, iterator)
+    store_vector(plain, first, work)
+    store_vector(weighted, second * (scale * gradient_factors(scale)[1]), work)

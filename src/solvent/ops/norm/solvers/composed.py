@@ -65,16 +65,22 @@ class Composed(Composition[NormProblem]):
                 standard = _without_rounding(standard, given["mean"] * invstd, dims)
         if problem.activation:
             dz = problem.activation.gradient(_affine(standard, given), dz)
-        g = dz * given["weight"] if problem.weight else dz
-        tilt = (g * standard).mean(dims, keepdim=True)
+        plain, weighted = dz, dz * standard
+        if problem.given and not given["is_recorded"]:
+            plain, weighted = given["plain"], given["weighted"]
+
+        def mean(values: Tensor) -> Tensor:
+            return (values * given["weight"] if problem.weight else values).sum(dims, keepdim=True) / problem.length
+
+        g, tilt = dz * given["weight"] if problem.weight else dz, mean(weighted)
         if problem.clamped:  # invstd does not depend on x in a row that is at the bound
             tilt = tilt.where(invstd * given["eps"] < 1 - 8 * torch.finfo(invstd.dtype).eps, 0)
         dx = g.addcmul(standard, tilt, value=-1)
-        dx = (dx if problem.rms else dx - g.mean(dims, keepdim=True)) * invstd
+        dx = (dx if problem.rms else dx - mean(plain)) * invstd
         results = {"dx": dx + given["residual"] if problem.residual else dx}
         for name in problem.named_outputs.keys() - {"dx"}:
             shape = list(map(min, problem.logical_specs[name].shape, dz.shape))
-            results[name] = (dz * standard if name == "dweight" else dz).sum_to_size(shape)
+            results[name] = (weighted if name in ("dweight", "weighted") else plain).sum_to_size(shape)
         return results
 
 

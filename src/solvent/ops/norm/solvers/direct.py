@@ -14,7 +14,7 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.problem import BACKWARD, FORWARD
 from solvent.kernels.tiling import ELEMENT_TILES, Loop, Space, Tile, TileGrid, TileShape, default_first
-from solvent.ops.norm.problem import NormProblem
+from solvent.ops.norm.problem import SUMS, NormProblem
 from solvent.ops.norm.solvers.backward import combine_sums, differentiate_rows, sum_parameters, sum_rows
 from solvent.ops.norm.solvers.forward import add_residual, combine_moments, measure_rows, normalize_rows
 from solvent.ops.norm.solvers.parameters import NormArguments
@@ -111,15 +111,22 @@ class DirectBackward(Direct[NormProblem]):
         space, device, norm = _space(problem, "x", "dy", "residual", "dx"), launches.device, _norm(problem)
         more, wanted = {"norm": norm, "activation": kind(problem.activation)}, list(problem.named_outputs)[1:]
         whole, rows = _whole(problem, space, config), space.kept // norm.period.value
+        sums = list(SUMS) if problem.given else [f"{name} partials" for name in SUMS]
         if not whole:
-            first = _space(problem, "x", "dy").looping(device, config)
+            first, parameters = _space(problem, "x", "dy").looping(device, config), ("weight", "bias", "mean", "invstd")
+            if problem.given:
+                first = TileGrid(first.space, device, first.tiling, splits=1)
+            else:
+                for name in sums:
+                    launches.scratch(name, space.acc_dtype, first.splits * space.kept)
+                launches.add(sum_rows, first, ("x", "dy", *parameters, *sums), **more)
+            if problem.statistics_only:
+                _add_totals(launches, sums, SUMS, TensorSpec.dense((first.splits, space.kept), space.acc_dtype))
+                return
             rows *= first.splits
-            for name, count in {"plain": first.splits, "weighted": first.splits, "terms": 5}.items():
-                launches.scratch(name, space.acc_dtype, count * space.kept)
-            parameters = "weight", "bias", "mean", "invstd"
-            launches.add(sum_rows, first, ("x", "dy", *parameters, "plain", "weighted"), **more)
+            launches.scratch("terms", space.acc_dtype, 5 * space.kept)
             second = first.for_partials(device, norm.groups, first.splits * norm.members.value)
-            launches.add(combine_sums, second, ("plain", "weighted", *parameters, "terms"), ("eps",), norm=norm)
+            launches.add(combine_sums, second, (*sums, *parameters, "terms"), ("eps",), norm=norm)
 
         tiling = whole or space.streaming(_STREAMING)
         grid = TileGrid(space, device, tiling)
@@ -130,16 +137,24 @@ class DirectBackward(Direct[NormProblem]):
         width = _parameter_count(problem)
         partials = own = [f"{name} partials" * (name in wanted) for name in ("dbias", "dweight")]
         if problem.groups and not whole:  # the first launch has made them
-            partials, own = ["plain", "weighted"], ["", ""]
+            partials, own = sums, ["", ""]
         for name in filter(None, own):
             launches.scratch(name, space.acc_dtype, rows * width)
         tensors = "x", "dy", "residual", "weight", "bias", "mean", "invstd", "terms", "dx", *own
         launches.add(differentiate_rows, grid, tensors, ("eps",), **more)
         if wanted:
-            specs = dict.fromkeys(filter(None, partials), TensorSpec.dense((rows, width), space.acc_dtype))
-            tiling = TileShape(8, 128, 4, 8) if rows > 64 else TileShape(128, 4, 4, 4)
-            last = TileGrid(Space((rows, width), specs, [1], [0]), device, tiling, splits=1)
-            launches.add(sum_parameters, last, (*partials, "dbias", "dweight"))
+            _add_totals(launches, partials, ("dbias", "dweight"), TensorSpec.dense((rows, width), space.acc_dtype))
+
+
+def totals_grid(device: Device, names: Sequence[str], spec: TensorSpec) -> TileGrid:
+    """The grid of a launch that adds up partial sums along their first dimension."""
+    tiling = TileShape(8, 128, 4, 8) if spec.shape[0] > 64 else TileShape(128, 4, 4, 4)
+    space = Space(spec.shape, dict.fromkeys(filter(None, names), spec), range(1, len(spec.shape)), [0])
+    return TileGrid(space, device, tiling, splits=1)
+
+
+def _add_totals(launches: Launches, partials: Sequence[str], totals: Sequence[str], spec: TensorSpec) -> None:
+    launches.add(sum_parameters, totals_grid(launches.device, partials, spec), (*partials, *totals))
 
 
 SOLVERS = (DirectForward("norm.direct.fwd", FORWARD), DirectBackward("norm.direct.bwd", BACKWARD))

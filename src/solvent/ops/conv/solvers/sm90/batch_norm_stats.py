@@ -73,9 +73,14 @@ def why_not_gathering(problem: StatisticsProblem, device: Device, config: Statis
         return "needs a result whose sizes are multiples of the strides"
     if fit.staged.problem.outputs[0].strides[1] != result.strides[1]:
         return "would measure a copy of the result"
-    if _samples(problem) > 1 and not config.patch_axes and math.prod(result.shape[2:]) // fit.phases % config.n:
-        return "a tile would span two samples"
-    return None
+    return "a tile would span two samples" if spans_samples(fit) else None
+
+
+def spans_samples(fit: FpropDgradFit) -> bool:
+    """Whether a tile may have pixels of two samples. A patch or a row never does."""
+    samples = fit.staged.problem.outputs[0].shape[0]
+    pixels = fit.layer.batch * math.prod(axis.positions for axis in fit.layer.reads) // samples
+    return samples > 1 and not fit.instance.patch_axes and pixels % fit.instance.n != 0
 
 
 def _add_combining_groups(launches: Launches, problem: StatisticsProblem, count: int) -> None:

@@ -1,4 +1,4 @@
-"""The sm_90 dgrad instances, with the backward sums of the batch norm before the layer gathered in their epilogue."""
+"""The sm_90 dgrad instances, with the backward sums of the norm before the layer gathered in their epilogue."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
 from solvent.core.invoker import Plan
 from solvent.core.solver import Config, Solution, Solver
+from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import NotApplicableError
 from solvent.framework.kernel_solver import Launches
 from solvent.ops.batch_norm.problem import MASK_WORD_BITS, SAVED
@@ -20,11 +22,18 @@ from solvent.ops.batch_norm.solvers.direct import add_terms
 from solvent.ops.conv.solvers.operands import vector_along
 from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.ops.conv.solvers.sm90 import solver as plain
+from solvent.ops.conv.solvers.sm90.batch_norm_stats import spans_samples
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit, FpropDgradInstance
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import SumsInputs, SumsMemory
 from solvent.ops.conv.solvers.sm90.sums_epilogue import MASK_BYTES, PARTIAL_VALUES, PIECE_BYTES, TERM_BYTES
 from solvent.ops.conv.sums_problem import SUMS, SumsProblem
+from solvent.ops.norm.problem import SUMS as GROUP_SUMS
+from solvent.ops.norm.problem import NormProblem
+from solvent.ops.norm.solvers.backward import export_sums
+from solvent.ops.norm.solvers.direct import totals_grid
 from solvent.runtime.device import Device
+from solvent.runtime.indexing import divisor
+from solvent.runtime.launch import Multiple
 
 PLAIN = next(solver for solver in plain.SOLVERS if solver.id == "conv.hopper.bwd")
 
@@ -51,12 +60,14 @@ def _reads_mask(problem: SumsProblem) -> bool:
 
 @functools.lru_cache(256)
 def _fitted(problem: SumsProblem, device: Device, instance: Any) -> FpropDgradFit | None:
-    """The instance with as many stages for the epilogue as the GEMM's pipelines can spare. None if it has no room."""
+    """The instance with as many stages for the epilogue as the GEMM's pipelines can spare. None if it cannot gather."""
     blocks, has_mask = instance.m // (64 if instance.ping_pong else 128), _reads_mask(problem)
     if instance.split_k or blocks > 2:
         return None
     plain_fit = PLAIN.fitted(problem.conv, device, instance)
     assert isinstance(plain_fit, FpropDgradFit)
+    if problem.norm_groups and spans_samples(plain_fit):
+        return None
     tensors = 1 + bool(problem.conv.residual) + (problem.after_residual and not has_mask) + problem.shortcut
     piece, stage_bytes = PIECE_BYTES // 64 // problem.dtype.itemsize, tensors * PIECE_BYTES + has_mask * MASK_BYTES
     table, sums = 4 * TERM_BYTES, blocks * (PARTIAL_VALUES + problem.shortcut) * 64 * piece // 2 * 4
@@ -85,7 +96,7 @@ class HopperSums(Solver[SumsProblem]):
             return "needs x in channels last, with a multiple of 8 channels in each group"
         if conv.residual not in (None, conv.x):
             return "needs the residual laid out like x"
-        return None if self.search_space(problem, device) else "has no instance with room for the sums"
+        return None if self.search_space(problem, device) else "has no instance that can gather these sums"
 
     def configs(self, problem: SumsProblem, device: Device) -> list[Any]:
         """The plain problem's best instance that suits the epilogue, so that its records serve this problem too."""
@@ -101,9 +112,9 @@ class HopperSums(Solver[SumsProblem]):
 
     def search_space(self, problem: SumsProblem, device: Device) -> list[Any]:
         conv = problem.conv
-        return [
-            i for i in (*PLAIN.configs(conv, device), *PLAIN.search_space(conv, device)) if _fitted(problem, device, i)
-        ]
+        usual = *PLAIN.configs(conv, device), *PLAIN.search_space(conv, device)
+        found = [each for each in usual if _fitted(problem, device, each)]
+        return found or list(self.configs_named(problem, device, PLAIN.instances).values())[:1]
 
     def all_configs(self, problem: SumsProblem, device: Device) -> dict[str, Config]:
         return super().all_configs(problem, device) | self.configs_named(problem, device, PLAIN.instances)
@@ -127,17 +138,27 @@ class HopperSums(Solver[SumsProblem]):
 
     def plan(self, problem: SumsProblem, device: Device, config: FpropDgradInstance) -> Plan:
         if not (fit := _fitted(problem, device, config)):
-            raise NotApplicableError(f"{self.id} has no room for the sums of '{problem}' in {config}")
-        launches, partials = Launches(problem, device, after=fit.staged.launches), fit.partials * fit.phases
-        scratch = ("moments", "shortcut_partials")
+            raise NotApplicableError(f"{self.id} cannot gather the sums of '{problem}' in {config}")
+        launches, (batch, channels, *_) = Launches(problem, device, after=fit.staged.launches), problem.conv.x.shape
+        samples, members = (batch, channels // problem.norm_groups) if problem.norm_groups else (1, 1)
+        scratch, partials = ("moments", "shortcut_partials"), fit.moments_layout(samples).partials.value * fit.phases
         for name in scratch[: len(problem.norm_names)]:
-            launches.scratch(name, torch.float32, partials * PARTIAL_VALUES * problem.conv.x.shape[1])
+            launches.scratch(name, torch.float32, samples * partials * PARTIAL_VALUES * channels)
         slopes = (None, "mask") if _reads_mask(problem) else ("norm_output", None)
         own = "norm_input", *slopes, "scale", "shift", *SAVED
         shortcut = "shortcut_input", *(f"shortcut_{name}" for name in SAVED), scratch[1]
-        fit.add_gemm(launches, False, SumsInputs(*own, *shortcut * problem.shortcut), problem.activation)
-        for names, name in zip(problem.norm_names, scratch, strict=False):
-            add_terms(launches, problem.norm, names | {"partials": name}, partials, fit.max_partials * fit.phases)
+        inputs = SumsInputs(*own, *shortcut * problem.shortcut)
+        fit.add_gemm(launches, False, inputs, problem.activation, samples=samples, members=members)
+        if isinstance(norm := problem.norm, NormProblem):
+            step = PARTIAL_VALUES * channels
+            spec = replace(
+                TensorSpec.dense((partials, samples, channels), torch.float32), strides=(step, partials * step, 1)
+            )
+            tensors, grid = ("moments", "saved_invstd", *GROUP_SUMS), totals_grid(device, ["moments"], spec)
+            launches.add(export_sums, grid, tensors, channels=Multiple(channels, 8), members=divisor(members))
+        else:
+            for names, name in zip(problem.norm_names, scratch, strict=False):
+                add_terms(launches, norm, names | {"partials": name}, partials, fit.max_partials * fit.phases)
         return launches.plan()
 
 

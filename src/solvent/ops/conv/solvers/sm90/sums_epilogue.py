@@ -1,4 +1,4 @@
-"""The epilogue in which the sm_90 dgrad kernel gathers the backward sums of the batch norm before its layer.
+"""The epilogue in which the sm_90 dgrad kernel gathers the backward sums of the norm before its layer.
 
 It reads up to four tensors of the output's size, and only one warp of each scheduler runs it, so nothing hides a wait.
 Those tensors therefore come by `cp.async`, some pieces ahead, starting before the tile's GEMM. Loads to registers would
@@ -9,7 +9,8 @@ Shared memory, for each warpgroup. A table holds each channel's terms. Two buffe
 layout. Each stage that follows holds a piece of every tensor. At a tile's end, the threads' sums take their place.
 
 A partial result is each channel's sum of dz and of dz * (x - mean). As in `moments`, tiles of pixels go round the
-partial results so that one warpgroup makes all updates of each, in a fixed order. Each dgrad phase has its own.
+partial results so that one warpgroup makes all updates of each, in a fixed order. Each dgrad phase has its own,
+and for a group norm so has each sample.
 """
 
 from __future__ import annotations
@@ -123,9 +124,9 @@ def _copy_piece(
 
 
 @jit
-def _load_vectors(channels: tl.tensor, exists: tl.tensor, sums: SumsInputs) -> tl.tuple:
+def _load_vectors(channels: tl.tensor, groups: tl.tensor, exists: tl.tensor, sums: SumsInputs) -> tl.tuple:
     """The mean, invstd, scale and shift, and a shortcut's mean and invstd. The mean stands in for an absent one."""
-    mean, invstd = tl.load(sums.mean + channels, exists, 0.0), tl.load(sums.invstd + channels, exists, 1.0)
+    mean, invstd = tl.load(sums.mean + groups, exists, 0.0), tl.load(sums.invstd + groups, exists, 1.0)
     scale, shift, shortcut_mean, shortcut_invstd = mean, mean, mean, mean
     if sums.scale is not None:
         scale = tl.load(sums.scale + channels, exists, 0.0)
@@ -175,7 +176,9 @@ def start_tile(
         sm90.commit_copies()
     rows = item.row + FIRST_ROW + sm90.thread_numbers()
     channels, exists = item.group * output.rows + rows, (sm90.thread_numbers() < 64 * BLOCKS) & (rows < output.rows)
-    visit, partial = divide(item.pixel_tile, layout.partials, False)
+    sample, tile = divide(item.pixel_tile, layout.sample_tiles, False)
+    visit, partial = divide(tile, layout.partials, False)
+    partial += sample * layout.partials.value
     for a in tl.static_range(len(axes)):
         partial = partial * len(axes[a].phases) + item.residues[a]
     at, is_written = 2 * partial * layout.channels + channels, exists & (visit > 0)
@@ -183,7 +186,8 @@ def start_tile(
     earlier += (tl.load(tensors.moments + at + layout.channels, is_written, 0.0),)
     if tensors.sums.shortcut_x is not None:
         earlier += (tl.load(tensors.sums.shortcut_partials + at + layout.channels, is_written, 0.0),)
-    return copies, _load_vectors(channels, exists, tensors.sums), (at, exists, earlier)
+    groups = divide(sample * layout.channels + channels, layout.members, False)[0]
+    return copies, _load_vectors(channels, groups, exists, tensors.sums), (at, exists, earlier)
 
 
 @jit
