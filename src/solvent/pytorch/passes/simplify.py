@@ -1,4 +1,8 @@
-"""Drops the calls that do nothing, merges batch counters' updates, and orders in-place calls by the graph's edges."""
+"""Brings a graph into the form that the patterns expect.
+
+Floats that never change become constants, calls that do nothing go, the graph's edges order the in-place calls, and
+batch counters are updated together.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from solvent.pytorch.passes.effects import (
     Effects,
@@ -22,7 +26,7 @@ from solvent.pytorch.passes.effects import (
     strides_of,
     tensor_of,
 )
-from solvent.runtime.torch_internals import foreach_add_, log_api_usage
+from solvent.runtime.torch_internals import foreach_add_, log_api_usage, no_fake_mode
 
 _DROPOUTS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout
 CASTS = "to", "type_as", "float", "half", "bfloat16", "double", "type", "cuda"
@@ -30,6 +34,7 @@ _SCALINGS = operator.mul, operator.truediv
 
 
 def simplify(graph: Graph) -> None:
+    _specialize_floats(graph)
     for node in graph.nodes:
         if _returns_its_input(node):
             _skip(node)
@@ -46,6 +51,21 @@ def simplify(graph: Graph) -> None:
 
 def drop_unused(graph: Graph) -> None:
     graph.eliminate_dead_code(_is_impure)
+
+
+def _specialize_floats(graph: Graph) -> None:
+    """With `dynamic=True` each float is an input of the graph, even a norm's eps. Only those that change need be."""
+    from solvent.runtime.torch_internals.dynamo import is_steady_float  # it imports Dynamo
+
+    for node in graph.nodes:
+        if not is_call(node) or not isinstance(example(node), torch.SymFloat):
+            continue
+        with no_fake_mode():
+            if not all(map(is_steady_float, node.all_input_nodes)):
+                continue
+        values = {node: float(example(node))}  # which adds a guard
+        for user in [user for user in node.users if is_call(user) and not effects(user).is_opaque]:
+            user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda each: values.get(each, each))  # noqa: B023
 
 
 def _returns_its_input(node: Node) -> bool:

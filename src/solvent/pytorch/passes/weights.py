@@ -75,18 +75,27 @@ def _results_reached(graph: Graph) -> dict[Node, frozenset[Node]]:
 
     Weights share a node of autograd's graph only if these are the same, so that each head can have its backward pass.
     """
-    output, reached = graph.output_node(), dict[Node, frozenset[Node]]()
+    reached: dict[Node, frozenset[Node]] = {}
     for node in reversed(graph.nodes):
-        found = (frozenset([node]) if user is output else reached[user] for user in node.users)
+        found = (frozenset([node]) if _is_result_for(user) else reached[user] for user in node.users)
         reached[node] = frozenset().union(*found) if requires_grad(node) else frozenset()
     return reached
+
+
+def _is_result_for(user: Node) -> bool:
+    """Whether the node's inputs leave the graph's edges: they are returned, or written into part of another tensor."""
+    return user.op == "output" or (bool(effects(user).writes) and not user.users)
 
 
 def _prepare_visible(node: Node, groups: _Groups, key: Hashable) -> None:
     """The hook of `torch.nn.utils.weight_norm` keeps its result in the module, so PyTorch's tensor must exist too."""
     member = _member_for(node)
     is_visible = len(node.users) > 1 and member.factor and not groups.usage.is_written(node)
-    if is_visible and (result := groups.add(member, example(node).dtype, node, key)):
+    if (
+        is_visible
+        and strides_of(example(node)) == strides_of(example(member.w))
+        and (result := groups.add(member, example(node).dtype, node, key))
+    ):
         node.replace_all_uses_with(result)
         node.graph.erase_node(node)
 

@@ -19,12 +19,12 @@ from solvent.pytorch.passes.effects import (
     effects,
     example,
     function_of,
-    name_of,
     reads,
     shape_of,
     tensor_of,
 )
 from solvent.pytorch.passes.operators import is_supported
+from solvent.pytorch.passes.simplify import CASTS
 
 
 def _spellings(*names: str) -> set[Any]:
@@ -36,7 +36,6 @@ _ADD, _SUBTRACT = _spellings("add"), _spellings("sub", "subtract")
 _MULTIPLY, _DIVIDE = _spellings("mul", "multiply"), _spellings("truediv", "div", "divide", "true_divide")
 _POWER, _MEAN, _VARIANCE = _spellings("pow"), _spellings("mean"), _spellings("var")
 _EXPONENTS = {each: p for name, p in {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.items() for each in _spellings(name)}
-_CASTS = {"to", "type_as", "type", "float", "half", "bfloat16", "double"}
 _PERMUTATIONS = _spellings("permute", "movedim", "moveaxis", "transpose", "swapaxes", "swapdims")
 
 
@@ -85,13 +84,11 @@ def _operands(node: Any, targets: set[Any]) -> tuple[Any, Any] | None:
 
 
 def _number(value: Any) -> float | None:
-    """A constant's value. A symbolic one becomes a condition of the graph."""
-    value = example(value)
-    return float(value) if isinstance(value, int | float | torch.SymInt | torch.SymFloat) else None
+    return float(value) if isinstance(value, int | float) else None
 
 
 def _is_cast(node: Any) -> bool:
-    if not (isinstance(node, Node) and node.op == "call_method" and node.target in _CASTS):
+    if not (isinstance(node, Node) and node.op == "call_method" and node.target in CASTS):
         return False
     is_float = is_supported(node) and is_supported(node.args[0])
     return is_float and bool(example(node).device == example(node.args[0]).device)
@@ -155,7 +152,7 @@ def _standardizing(node: Node) -> WrittenNorm | None:
         if given["p"] != 2 or given["out"] is not None or type(given["dim"]) is not int:
             return None
         dim, eps = given["dim"] % example(node).dim(), _number(given["eps"])
-        root = math.sqrt(example(node).shape[dim])
+        root = math.sqrt(shape_of(example(node))[dim])
         return WrittenNorm(given["input"], dim, eps / root, True, (node,), True, 1 / root) if eps else None
     if node.target in (F.layer_norm, torch.rms_norm):  # Dynamo traces through `F.rms_norm`
         is_rms = node.target is torch.rms_norm
@@ -245,7 +242,6 @@ def _is_private(norm: WrittenNorm, source: Node) -> bool:
     read = frozenset().union(*map(reads, nodes))
     while between is not nodes[0]:
         between = between.prev
-        # With dynamic sizes, Dynamo reads a module's numbers by `item`.
-        if name_of(between) != "item" and (effects(between).is_opaque or effects(between).writes & read):
+        if effects(between).is_opaque or effects(between).writes & read:
             return False
     return True

@@ -18,7 +18,7 @@ from torch._dynamo.hooks import Hooks
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 FrameResult = types.ConvertFrameReturn  # what a frame callback returns
 SizeHistory = pgo.CodeState  # the sizes that one function has met, from which Dynamo tells which of them vary
@@ -80,6 +80,16 @@ def guard_on(module: ModuleType, attribute: str) -> None:
     """Makes the trace under way depend on the value of a Python module's attribute."""
     source = AttrSource(InstructionTranslator.current_tx().import_source(module.__name__), attribute)
     install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def is_steady_float(placeholder: Node) -> bool:
+    """Whether the input is a Python float that has had one value in all traces of the function being traced."""
+    given = placeholder.meta.get("grapharg")
+    if not (given and given.pass_arg_as_tensor and given.example.is_floating_point()):
+        return False
+    value = pgo.FrameStateSizeEntry.make_scalar(given.example.item())
+    history = pgo.process_automatic_dynamic(InstructionTranslator.current_tx(), given.source.name, value)
+    return history.scalar is not pgo.auto_dynamic
 
 
 def copy_input_sources(old: GraphModule, new: GraphModule) -> None:

@@ -40,12 +40,22 @@ def _respell(graph: Graph, for_inductor: bool) -> None:
     for node in list(graph.nodes):
         if node.users and (norm := written_norm(node)) and _gains(norm, for_inductor):
             x, last = norm.x, norm.nodes[-1]
-            # PyTorch saves the widened copy, so the input may change before the backward pass.
-            is_widened = any(example(each).dtype != example(x).dtype for each in norm.nodes)
-            if is_widened and example(last).requires_grad and not for_inductor and usage.may_change(x, last):
+            if norm.clamped:  # its eps and its factor hold the number of channels, so that needs a guard
+                int(example(x).shape[1])
+            if example(last).requires_grad and not for_inductor and _saves_a_copy(norm) and usage.may_change(x, last):
                 x = insert_on(torch.clone, x, before=last)
             numbers = norm.factor, norm.eps, norm.rms, norm.clamped, example(last).dtype
             merge(norm.nodes, channel_norm, (x, norm.weight, norm.bias, *numbers))
+
+
+def _saves_a_copy(norm: WrittenNorm) -> bool:
+    """Whether PyTorch saves only a widened or centred copy, so that the input may change before the backward pass."""
+    is_widened = any(example(each).dtype != example(norm.x).dtype for each in norm.nodes)
+    return is_widened or not (norm.rms or _calls_layer_norm(norm))
+
+
+def _calls_layer_norm(norm: WrittenNorm) -> bool:
+    return any(each.target is F.layer_norm for each in norm.nodes)
 
 
 def _gains(norm: WrittenNorm, for_inductor: bool) -> bool:
@@ -54,7 +64,7 @@ def _gains(norm: WrittenNorm, for_inductor: bool) -> bool:
     if for_inductor and not has_kernels(example(last).device):
         return False
     is_activated = len(last.users) == 1 and next(iter(last.users)).target in ACTIVATION_PATTERNS
-    return is_activated or not (for_inductor or any(each.target is F.layer_norm for each in norm.nodes))
+    return is_activated or not (for_inductor or _calls_layer_norm(norm))
 
 
 def _channel_norm(node: Node, before: Before, usage: Usage) -> GraphOperator:

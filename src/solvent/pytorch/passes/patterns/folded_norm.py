@@ -1,13 +1,13 @@
 """Folds a frozen batch norm into the convolution before it, where gradients pass through the two.
 
 The norm then costs no pass over the images in either direction, and its input need not be saved. Without gradients it
-stays a norm, which the epilogue applies without touching the weights.
+stays a norm, which the epilogue applies without touching the weights. It also stays one in fp16, whose range need not
+hold the scaled weights or their gradients.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -55,7 +55,7 @@ def fold_frozen_norms(graph: Graph) -> None:
     usage, calls = Usage(graph), dict[Hashable, Node]()
     for node in sorted(graph.find_nodes(op="call_function", target=F.batch_norm)):
         layer, *vectors, training, _, eps = arguments_of(node).values()
-        if training is not False or type(eps) is not float or not _is_foldable(layer, node, vectors):
+        if training is not False or type(eps) is not float or None in vectors or not is_foldable(layer, node, vectors):
             continue
         x, weight, bias, stride, padding, dilation, *_, groups = convolution_layer(False)(*layer.args, **layer.kwargs)
         w = example(weight)
@@ -72,9 +72,9 @@ def fold_frozen_norms(graph: Graph) -> None:
         merge([layer, node], layer.target, (x, weight, bias, stride, padding, dilation, groups))
 
 
-def _is_foldable(layer: Node, norm: Node, vectors: list[Any]) -> bool:
+def is_foldable(layer: Node, norm: Node, vectors: Sequence[Node]) -> bool:
     if layer.target not in CONVOLUTIONS or len(layer.users) != 1 or not requires_grad(norm) or not is_supported(layer):
         return False
-    rank, transposed = CONVOLUTIONS[layer.target]
-    is_plain = not transposed and example(layer).dim() == rank + 2 and type(example(layer).shape[1]) is int
-    return is_plain and None not in vectors and not any(map(requires_grad, vectors)) and can_move_to([layer], norm)
+    (rank, transposed), y = CONVOLUTIONS[layer.target], example(layer)
+    is_plain = not transposed and y.dim() == rank + 2 and type(y.shape[1]) is int and y.dtype != torch.float16
+    return is_plain and not any(map(requires_grad, vectors)) and can_move_to([layer], norm)

@@ -7,6 +7,7 @@ a norm with a variance of 1.
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,8 +34,8 @@ from solvent.pytorch.passes.effects import (
     tensor_of,
 )
 from solvent.pytorch.passes.operators import is_supported
-from solvent.pytorch.passes.patterns.folded_norm import fold_frozen_norms
-from solvent.pytorch.passes.patterns.narrowing import narrow
+from solvent.pytorch.passes.patterns.folded_norm import fold_frozen_norms, is_foldable
+from solvent.pytorch.passes.patterns.narrowing import fits_in, narrow
 from solvent.pytorch.passes.patterns.residual import ADDITIONS, DIVISIONS, MULTIPLICATIONS, SUBTRACTIONS
 from solvent.pytorch.passes.routing import CONVOLUTIONS
 from solvent.pytorch.passes.simplify import CASTS, drop_unused
@@ -100,11 +101,9 @@ def _steps(x: Node, node: Node, usage: Usage) -> Iterator[_Step]:
     while node.target in _OPERATIONS and len(node.args) == len(node.all_input_nodes) == 2 and not node.kwargs:
         operation, (first, second) = _OPERATIONS[node.target], node.all_input_nodes
         vector = second if first is x else first
-        if (first is not x and (operation not in _COMMUTATIVE or effects(node).writes)) or not _is_vector(
-            vector, image
-        ):
+        if first is not x and (operation not in _COMMUTATIVE or effects(node).writes):
             return
-        if not usage.may_copy(node) or (nodes and not can_move_to(nodes, node)):
+        if not _is_vector(vector, image) or not usage.may_copy(node) or (nodes and not can_move_to(nodes, node)):
             return
         yield _Step(node, operation, vector)
         if len(node.users) != 1:
@@ -124,21 +123,22 @@ def _is_vector(node: Node, image: Tensor) -> bool:
 
 def _norm_of(x: Node, steps: list[_Step], usage: Usage, for_inductor: bool) -> tuple[Any, ...] | None:
     """The arguments of `batch_norm` after its input, if the steps are better run as one."""
-    image, last, operations = example(x), steps[-1].node, tuple(step.operation for step in steps)
-    follows_layer = x.target in CONVOLUTIONS and len(x.users) == 1
-    # Unless it is folded into a convolution, a norm saves its input.
-    if strides_of(example(last)) != strides_of(image) or (requires_grad(last) and not follows_layer):
+    image, last, (_, operations, vectors) = example(x), steps[-1].node, zip(*steps, strict=True)
+    promotes = example(last).dtype != image.dtype
+    if strides_of(example(last)) != strides_of(image) or (promotes and not fits_in(last, image.dtype)):
         return None
-    if operations == ("mul", "add") and (found := _running_statistics(image, steps, usage)):
+    # A norm that is not folded into a convolution saves its input and its vectors for the backward pass.
+    saves = requires_grad(last) and not is_foldable(x, last, vectors)
+    if operations == ("mul", "add") and not saves and (found := _running_statistics(image, steps, usage)):
         return found
-    if not follows_layer or {*operations}.isdisjoint(_FACTORS):
+    if x.target not in CONVOLUTIONS or len(x.users) != 1 or {*operations}.isdisjoint(_FACTORS):
         return None
     # A small branch, as a layer scale makes it, would be lost in a residual sum that is not promoted.
-    if example(last).dtype != image.dtype and {*operations} <= {*_FACTORS}:
+    if promotes and {*operations} <= {*_FACTORS}:
         return None
-    vectors = [step.vector for step in steps]
+    # PyTorch saves as much only for a vector's gradient, or in the promoted type. Inductor fuses that arithmetic well.
     trains = requires_grad(last) and any(map(requires_grad, vectors))
-    if trains and for_inductor:  # it fuses the arithmetic and its sums with their neighbours
+    if saves and (for_inductor or not (trains or promotes)):
         return None
     spec = TensorSpec.dense(image.shape[1:2], acc_dtype(image.dtype))
     call = insert_call(as_frozen_norm, (operations, spec.dtype, spec.numel, *vectors), (), before=last)
@@ -157,16 +157,16 @@ def _running_statistics(image: Tensor, steps: list[_Step], usage: Usage) -> tupl
                 dtype = example(vectors[0]).dtype
                 if kinds != {(str(image.shape[1:2]), dtype, image.device)}:
                     return None
-                trains = requires_grad(steps[-1].node) and any(map(requires_grad, vectors))
-                fits = dtype in (image.dtype, acc_dtype(image.dtype))
-                return (*vectors, False, 0.0, found["eps"]) if fits and not trains else None
+                # Pretrained detectors have an eps of 0, which PyTorch 2.11 refuses in `batch_norm`.
+                eps = max(float(found["eps"]), sys.float_info.min)
+                return (*vectors, False, 0.0, eps) if dtype in (image.dtype, acc_dtype(image.dtype)) else None
     return None
 
 
 def _bindings(formula: Any, value: Any, known: dict[str, Any], usage: Usage) -> Iterator[dict[str, Any]]:
     """Each way in which the value is this formula: what its names stand for, in addition to the `known` ones."""
     if formula == "eps":
-        if type(value) is float and value > 0 and known.get(formula, value) == value:
+        if type(value) in (int, float) and value >= 0 and known.get(formula, value) == value:
             yield known | {formula: value}
         return
     while tensor_of(value) is not None and not usage.is_written(value) and _keeps_elements(value):

@@ -22,12 +22,31 @@ from solvent.pytorch.passes.effects import (
     set_effects,
     tensor_of,
 )
-from solvent.pytorch.passes.patterns.activation import ACTIVATION_PATTERNS
 from solvent.pytorch.passes.patterns.residual import ADDITIONS
 from solvent.pytorch.passes.routing import CONVOLUTIONS
 from solvent.runtime.torch_internals import CAST_OPERATOR, PAD_FUNCTIONS
 
-_KEEPING_TYPES = {*ACTIVATION_PATTERNS, *ADDITIONS, *PAD_FUNCTIONS, F.max_pool2d, F.avg_pool2d, torch.cat}
+_SELECTIONS = {F.relu, torch.relu, torch.relu_, "relu", "relu_", F.relu6, F.max_pool2d, *PAD_FUNCTIONS, torch.cat}
+"""Calls whose rounded result is the same if their input is rounded first."""
+_KEEPING_TYPES = {*_SELECTIONS, *ADDITIONS, F.leaky_relu, F.silu, F.gelu, F.hardswish, F.elu, F.avg_pool2d}
+"""Sigmoid and tanh are left out: in 16 bits they reach 1 early, which a loss that takes a logarithm cannot bear."""
+
+
+def fits_in(value: Node, dtype: torch.dtype) -> bool:
+    """Whether the 16-bit type has the range for a promoted value and its gradient, wherever PyTorch's types have.
+
+    bf16 has fp32's range. fp16 will do only for a value that is on its way to being rounded by a convolution anyway.
+    """
+    if dtype != torch.float16:
+        return True
+    if len(value.users) > 1 and requires_grad(value):  # their gradients are summed in fp32
+        return False
+    return all(
+        example(user).dtype == dtype
+        if user.target in CONVOLUTIONS
+        else user.target in _SELECTIONS and fits_in(user, dtype)
+        for user in value.users
+    )
 
 
 def narrow(graph: Graph, norms: Mapping[Node, torch.dtype]) -> None:

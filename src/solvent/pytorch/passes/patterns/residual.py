@@ -20,6 +20,7 @@ from solvent.pytorch.passes.effects import (
     example,
     insert_call,
     merge,
+    requires_grad,
     set_effects,
     strides_of,
     tensor_of,
@@ -38,6 +39,17 @@ _MAX_FACTOR = 2**8
 
 def _is_factor(value: Any) -> bool:
     return type(value) in (int, float) and 1 / _MAX_FACTOR <= abs(value) <= _MAX_FACTOR
+
+
+def _may_scale(before: Before) -> bool:
+    """Whether a convolution's result may take a factor.
+
+    Its bias's gradient would be summed before it is scaled, and that sum can leave fp16's range.
+    """
+    if not before or before[0].kind is not Kind.CONVOLUTION:
+        return False
+    layer, bias = before[0].node, before[0].argument[1]
+    return not (example(layer).dtype == torch.float16 and requires_grad(layer) and requires_grad(bias))
 
 
 def _residual(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
@@ -59,6 +71,8 @@ def _residual(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
         # A norm's call takes no factors.
         if any(each.kind not in (Kind.CONVOLUTION, Kind.SCALE) for each in before):
             return None
+        if abs(factors[0]) != 1 and not _may_scale(before):
+            return None
         traits |= Trait.SCALED
     # A sum takes the layout of its first operand.
     layout = pytorchs_layout(node) if strides_of(total) != strides_of(y) else None
@@ -73,7 +87,7 @@ def _sum(alpha: float, beta: float, x: Tensor, residual: Tensor) -> Tensor:
 
 
 def _scale(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
-    if not before or len(node.args) != 2 or node.kwargs:
+    if not _may_scale(before) or len(node.args) != 2 or node.kwargs:
         return None
     x, divides = before[-1].node, node.target in DIVISIONS
     factor: Any = node.args[1] if node.args[0] is x or divides else node.args[0]
