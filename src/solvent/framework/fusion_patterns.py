@@ -145,7 +145,6 @@ _BEFORE_CONVOLUTION = (
     Slot(Kind.ACTIVATION, Trait.NEEDS_INPUT),
     Slot(Kind.GATE),
     Slot(Kind.UPSAMPLING, Trait.SHARED),
-    Slot(Kind.CONCATENATION, Trait.SHARED),
     Slot(Kind.PADDING, Trait.SHARED),
     Slot(Kind.EDGE_PADDING),
 )

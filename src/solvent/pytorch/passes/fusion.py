@@ -20,7 +20,6 @@ from solvent.pytorch.passes.effects import (
     effects,
     example,
     is_call,
-    is_module_state,
     merge,
     name_of,
 )
@@ -97,8 +96,8 @@ class _Matcher:
             return None
         # PyTorch saves the operator's result for the backward pass, and the fused call its inputs or their casts.
         result = example(match.anchor.node)
-        images = (each for each in node.all_input_nodes if getattr(example(each), "dtype", None) == result.dtype)
-        saved = (each for each in images if not is_module_state(each))
+        images = (each for each in node.all_input_nodes if getattr(example(each), "ndim", None) == result.ndim)
+        saved = (each for each in images if example(each).dtype == result.dtype)
         if result.requires_grad and any(usage.may_change(each, node) for each in saved):
             return None
         return longer

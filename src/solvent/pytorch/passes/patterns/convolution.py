@@ -52,6 +52,7 @@ class ConvolutionActivation(FusedConvolution):
         self,
         x: Tensor,
         convolution: Arguments,
+        weight_scale: float = 1,
         scale: float = 1,
         residual: Tensor | None = None,
         sum_scale: float = 1,
@@ -65,6 +66,7 @@ class ConvolutionActivation(FusedConvolution):
         alpha, beta = scale * self.factors[0] * sum_scale, self.factors[1] * sum_scale
         if alpha != 1 and bias is not None:  # the epilogue's alpha scales only the products
             bias = bias * alpha
+        alpha *= weight_scale
         factors = (None, None) if alpha == beta == 1 else (alpha, beta)
         norm, gathered = measured_for or (None, [])
         options: Any = *factors, self.channels_last, source and source.of(x, statistics), norm
