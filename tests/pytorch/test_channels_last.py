@@ -105,6 +105,7 @@ FORWARDS = {
     "gated": (_gated, [True, False, True]),  # one pixel is in both layouts
     "joined": (lambda m, x: F.avg_pool2d(torch.cat([m.conv(x), x], dim=1), x.size(3) // 2), [True]),
     "half_of_a_vector": (lambda m, x: m.conv(x) * m.bn.weight.repeat(2).chunk(2)[0].view(4, 1, 1), [True]),
+    "stacked_by_axis": (lambda m, x: torch.stack([m.conv(x), x], axis=2), [True]),
     "by_keyword": (lambda m, x: torch.add(m.conv(x), other=x, alpha=2), [True]),
     "pooled": (lambda m, x: F.adaptive_avg_pool2d(m.conv(x), 1), [True]),
     "rows": (lambda m, x: m.conv(x).mean(2).relu(), [True]),

@@ -117,6 +117,25 @@ def test_a_videos_cached_frames():
     assert_close(ours(image()), theirs(image()), check_stride=True)
 
 
+@torch.no_grad()
+def test_a_source_that_is_empty_at_a_later_size():
+    ours, theirs = pair(net(lambda m, x: F.conv3d(torch.cat([x[:, :, 2:], x], 2), m.conv.weight[:, :, None])))
+    for frames in (5, 6, 2):
+        x = random(2, 4, frames, 3, 3, dtype=torch.float64)
+        assert_close(ours(x), theirs(x))
+
+
+def test_a_buffer_that_is_a_source_may_be_overwritten_before_the_backward_pass():
+    def forward(m, x):
+        y = m.two(torch.cat([x * 2, m.state], 1))
+        m.state.copy_(y.detach())
+        return y
+
+    model = model_of(forward)
+    model.register_buffer("state", image().contiguous(memory_format=torch.channels_last))
+    assert_close(*map(outcome, pair(model)))
+
+
 def _split_and_join(m, x):
     a, b = F.silu(m.bn(m.conv(x))).repeat(1, 8, 1, 1).chunk(2, 1)
     return m.other(F.silu(m.bn2(m.join(torch.cat([a * 2, b], 1)))))

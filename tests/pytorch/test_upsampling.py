@@ -140,12 +140,25 @@ def test_a_pixel_that_is_not_finite_reaches_the_same_results(value):
 
 @pytest.mark.usefixtures("folds", "graphs")
 @pytest.mark.parametrize("entry", ENTRIES.values(), ids=list(ENTRIES))
-def test_fp16_taps_whose_sum_overflows_are_not_folded(entry):
+@pytest.mark.parametrize("grad", [False, True])
+def test_fp16_taps_that_grow_after_the_capture_do_not_overflow(entry, grad):
     torch.compiler.reset()
-    theirs, x = net(CASES["module"][0], torch.float16), image(dtype=torch.float16) / 1000
-    nn.init.constant_(theirs.conv.weight, 30000)
-    with torch.no_grad():
-        assert_close(entry(copy.deepcopy(theirs))(x), theirs(x), atol=0.5, rtol=2e-3)
+    theirs, x = net(CASES["module"][0], torch.float16), image(dtype=torch.float16).abs() / 1000
+    ours = entry(copy.deepcopy(theirs))
+    with torch.set_grad_enabled(grad):
+        assert_close(ours(x), theirs(x), atol=1e-4, rtol=2e-3)
+        for model in (ours, theirs):
+            model.conv.weight.data.fill_(65000)
+        assert_close(ours(x), theirs(x), atol=0, rtol=2e-3)
+
+
+@torch.no_grad()
+@pytest.mark.usefixtures("folds")
+@pytest.mark.parametrize(("factor", "expected"), [(1, FOLDED), (1e-4, APART)])
+def test_fp16_taps_are_folded_unless_they_would_lose_digits(factor, expected):
+    model = net(CASES["module"][0], torch.float16)
+    model.conv.weight.mul_(factor)
+    assert operations(solvent.accelerate(model), image(dtype=torch.float16)) == expected
 
 
 def _pyramid(m, x):
@@ -164,6 +177,7 @@ NARROWED = {
     "autocast": (lambda m, x: m.conv(F.interpolate(m.lateral(x), (4, 7), mode="bicubic")), 0),
     "pyramid": (_pyramid, 0),
     "skip_connection": (_skip_connection, 0),
+    "padded_with_a_value": (lambda m, x: m.conv(F.pad(m.up(m.lateral(x).float()), (1, 0), value=0.5)), 1),
     "seen": (lambda m, x: m.conv(y := m.up(m.lateral(x).float()))[:, :4] * y, 1),
 }
 

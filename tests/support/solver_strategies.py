@@ -150,7 +150,7 @@ def tap_sum(draw, direction):
     taps, factors = (draw(st.tuples(*[st.integers(1, 5 - rank + more)] * rank)) for more in (1, 0))
     x = draw(views((draw(channels | st.just(72)), draw(channels), *taps), draw(DTYPES)))
     to = draw(st.sampled_from([None, torch.float16, torch.bfloat16])) if x.dtype == torch.float32 else None
-    return TapSumProblem(direction, x, factors, to, draw(st.booleans()))
+    return TapSumProblem(direction, x, factors, to, draw(st.booleans()), draw(st.sampled_from([1, 4])))
 
 
 def norm(draw, direction):

@@ -18,18 +18,19 @@ from solvent.framework.problem import FORWARD
 from solvent.ops.tap_sum.problem import TapSumProblem
 
 
-def sum_taps(weight: Tensor, factors: Shape, channels_last: bool) -> Tensor:
+def sum_taps(weight: Tensor, factors: Shape, channels_last: bool, divisor: int) -> Tensor:
     """The weight of a transposed convolution that equals nearest upsampling and then a convolution with `weight`.
 
     Under autocast, fp32 taps are summed before they are narrowed, so that each is rounded once.
     """
-    return call(_resolve, (weight,), (factors, channels_last, autocast_type(weight)))  # type: ignore[no-any-return]
+    arguments = factors, autocast_type(weight), channels_last, divisor
+    return call(_resolve, (weight,), arguments)  # type: ignore[no-any-return]
 
 
 def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options) -> tuple[Callable[..., Any], bool]:
-    (weight,), (factors, channels_last, dtype) = tensors, arguments
+    (weight,) = tensors
     check_floats({"weight": weight})
-    problem = TapSumProblem(FORWARD, TensorSpec.of(weight), factors, dtype, channels_last)
+    problem = TapSumProblem(FORWARD, TensorSpec.of(weight), *arguments)
     return Operation(problem, {"x": weight}, settings).resolved()
 
 

@@ -30,7 +30,7 @@ class TapSum(OpPrimitive[TapSumProblem]):
                 j = r[:, None] + t - (taps - 1)
                 matrix = ((j >= 0) & (j < factor)).double()
                 values = (values.movedim(dim, -1) @ (matrix if is_forward else matrix.T)).movedim(-1, dim)
-            return values.transpose(0, 1)
+            return values.transpose(0, 1) / problem.divisor
 
         source = given["x" if is_forward else "dy"]
         roundings = summing(problem.terms - 1) * summed(source.abs())
@@ -40,7 +40,8 @@ class TapSum(OpPrimitive[TapSumProblem]):
         x = given["x"]
         planes = x.flip(tuple(range(2, x.dim()))).transpose(0, 1).reshape(-1, 1, *x.shape[2:])
         spread = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[x.dim() - 3]
-        return (spread(planes, x.new_ones(1, 1, *problem.factors)).view(problem.y.shape).to(problem.y.dtype),)
+        window = x.new_full((1, 1, *problem.factors), 1 / problem.divisor)
+        return (spread(planes, window).view(problem.y.shape).to(problem.y.dtype),)
 
 
 PRIMITIVE = TapSum()

@@ -29,12 +29,16 @@ class TapSumProblem(OpProblem):
     """The type of y and of its gradient, if not x's."""
     last: bool = False
     """Whether y is in channels last."""
+    divisor: int = 1
+    """A power of two by which each sum is divided before it is rounded."""
 
     def canonicalize(self) -> None:
         if not 1 <= len(self.factors) == len(self.x.shape) - 2 <= 3 or min(self.factors) < 1:
             raise UsageError(
                 f"x={self.x} must have 3 to 5 dimensions, and a positive factor for each but the first two"
             )
+        if self.divisor < 1 or self.divisor.bit_count() != 1:
+            raise UsageError(f"divisor={self.divisor} must be a power of two")
         if self.to == self.x.dtype:
             self.set(to=None)
         if self.to and (self.x.dtype != torch.float32 or self.to not in (torch.float16, torch.bfloat16)):

@@ -55,7 +55,7 @@ class Views:
         if any(value is None for value in given.values()):
             return None
         args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
-        with suppress(RuntimeError):  # `view` raises where `reshape` copies
+        with suppress(Exception):  # `view` raises where `reshape` copies, and sizes that depend on data are unknown
             function: Any = function_of(node) if is_view else stack_like_sources
             result: Tensor = function(*args, **kwargs)
             if not is_view or result.untyped_storage() is given[node.all_input_nodes[0]].untyped_storage():

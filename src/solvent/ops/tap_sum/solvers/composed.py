@@ -18,7 +18,7 @@ class Composed(Composition[TapSumProblem]):
             values = F.pad(values, [factor - 1 for factor in reversed(problem.factors) for _ in range(2)])
         for dim, factor in enumerate(problem.factors, 2):
             values = values.unfold(dim, factor, 1).sum(-1).flip(dim)
-        return {"y" if is_forward else "dx": values.transpose(0, 1)}
+        return {"y" if is_forward else "dx": values.transpose(0, 1) / problem.divisor}
 
 
 SOLVERS = (Composed("tap_sum.composed.fwd", FORWARD), Composed("tap_sum.composed.bwd", BACKWARD))

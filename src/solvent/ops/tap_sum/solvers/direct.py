@@ -39,6 +39,7 @@ def sum_taps(
     last_taps: tl.tuple,
     terms: tl.tensor,
     term_axes: tl.tuple,
+    SCALE: tl.constexpr,
     CHANNEL_AXIS: tl.constexpr,
     LOADS_ROWS: tl.constexpr,
     STORES_ROWS: tl.constexpr,
@@ -68,7 +69,7 @@ def sum_taps(
     for axis in tl.static_range(1, len(position)):
         offset += position[axis] * target_strides[axis]
     mask = (row < row_count)[:, None] & (column < column_count)[None, :]
-    store_tile(target, row * row_strides[1], offset, rounded_for(target, total), mask, STORES_ROWS)
+    store_tile(target, row * row_strides[1], offset, rounded_for(target, total * SCALE), mask, STORES_ROWS)
 
 
 class DirectTapSum(Direct[TapSumProblem]):
@@ -97,6 +98,7 @@ class DirectTapSum(Direct[TapSumProblem]):
             "last_taps": tuple(x.shape[dim] - 1 for dim in dims),
             "terms": problem.terms,
             "term_axes": divisors(factors),
+            "SCALE": 1 / problem.divisor,
             "CHANNEL_AXIS": dims.index(1),
             "LOADS_ROWS": row_strides[0] == 1,
             "STORES_ROWS": row_strides[1] == 1,

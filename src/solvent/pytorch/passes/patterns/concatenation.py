@@ -96,6 +96,8 @@ def _fold(x: Tensor, argument: tuple[Sequence[Tensor], int], rest: dict[str, Any
     # In channels first the kernel needs a copy anyway. Forward mode, which a graph's guards do not tell, has no rule.
     if x.stride(1) != 1 or forward_ad_level() >= 0:
         return None
+    if not all(source.numel() for source in (x, *others)):  # a slice of a dynamic size can turn out empty
+        return None
     if "batch_norm" in rest and saved_tensor_hooks():  # they would copy its node's placeholder, at full size
         return None
     return rest | {"source": rest.get("source", PendingSource()).changing(cat_dim=dim, others=tuple(others))}

@@ -23,14 +23,20 @@ from solvent.runtime.torch_internals import PAD_FUNCTIONS
 
 def _zero_padding(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
     """The argument is that of `F.pad`: the amounts before and after each axis, from the last axis on."""
-    if node.target is torch.constant_pad_nd:
-        given = arguments_of(node, lambda input, pad, value=0: None)
-    else:
-        given = arguments_of(node, lambda input, pad, mode="constant", value=None: None)
-    if not given or given.get("mode", "constant") != "constant" or given["value"] not in (None, 0):
+    if not pads_with_zeros(node) or not (amounts := spatial_amounts(node, (given := _arguments(node))["pad"])):
         return None
-    amounts = spatial_amounts(node, given["pad"])
-    return GraphOperator(Kind.PADDING, node, given["input"], amounts, F.pad, name="pad") if amounts else None
+    return GraphOperator(Kind.PADDING, node, given["input"], amounts, F.pad, name="pad")
+
+
+def _arguments(node: Node) -> dict[str, Any]:
+    if node.target is torch.constant_pad_nd:
+        return arguments_of(node, lambda input, pad, value=0: None)
+    return arguments_of(node, lambda input, pad, mode="constant", value=None: None)
+
+
+def pads_with_zeros(node: Node) -> bool:
+    given = _arguments(node)
+    return bool(given) and given.get("mode", "constant") == "constant" and given["value"] in (None, 0)
 
 
 def spatial_amounts(node: Node, amounts: Any) -> tuple[Any, ...] | None:

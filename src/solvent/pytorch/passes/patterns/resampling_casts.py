@@ -21,7 +21,10 @@ from solvent.pytorch.passes.effects import (
     name_of,
     tensor_of,
 )
+from solvent.pytorch.passes.operators import is_supported
+from solvent.pytorch.passes.patterns.padding import pads_with_zeros
 from solvent.pytorch.passes.routing import CONVOLUTIONS
+from solvent.runtime.torch_internals import PAD_FUNCTIONS
 
 _CASTS = "to", "type", "type_as", "float", "half", "bfloat16"
 
@@ -52,7 +55,7 @@ def _narrowed(graph: Graph, usage: Usage) -> dict[Node, torch.dtype]:
         return dtype if len(types) == 1 and (dtype := types.pop()).itemsize == 2 else None
 
     for node in graph.nodes:
-        is_wide = _may_narrow(node) and example(node).dtype == torch.float32 and node.users
+        is_wide = _may_narrow(node) and is_supported(node) and example(node).dtype == torch.float32 and node.users
         if is_wide and not usage.is_written(node) and (dtype := type_for(node)) and dtype.is_floating_point:
             narrow[node] = dtype
     while stays_wide := [
@@ -66,10 +69,10 @@ def _narrowed(graph: Graph, usage: Usage) -> dict[Node, torch.dtype]:
 
 
 def _may_narrow(node: Node) -> bool:
-    if node.target is F.interpolate:  # PyTorch's antialiasing rounds its weights to the input's type
-        return not arguments_of(node)["antialias"]
-    if node.op == "call_function" and name_of(node) == "pad":
-        return arguments_of(node, lambda input, pad, mode="constant", value=None: None).get("mode") == "constant"
+    if node.target is F.interpolate:  # these two may be left to PyTorch, which computes parts in the input's type
+        return not (given := arguments_of(node))["antialias"] and given["mode"] != "area"
+    if node.target in PAD_FUNCTIONS:
+        return pads_with_zeros(node)
     if node.target is operator.add:
         return len(_operands(node)) == 2 and any(each.target is F.interpolate for each in _operands(node))
     return node.target in (torch.cat, torch.concat) and "out" not in node.kwargs

@@ -19,6 +19,7 @@ from torch.fx import Graph, Node
 from solvent.core.cost_model import BYTES_PER_SECOND
 from solvent.core.db import shipped
 from solvent.core.tensor_spec import Shape
+from solvent.framework.autocast import autocast_type
 from solvent.framework.fusion_patterns import Kind, Match
 from solvent.ops.conv.arguments import Geometry, geometry
 from solvent.ops.resample.functional import repeats_of
@@ -36,14 +37,13 @@ from solvent.pytorch.passes.effects import (
 from solvent.pytorch.passes.operators import Before, GraphOperator, Prologue, is_supported, unpacking
 from solvent.pytorch.passes.routing import interpolation_of
 from solvent.runtime.device import describe
+from solvent.runtime.indexing import power_of_two_above
 from solvent.runtime.precision import convolution_modes
 from solvent.runtime.torch_internals import captured_value, no_fake_mode
 
 _FLOPS_PER_SECOND = 6e14
 _MIN_CHANNELS = 16
 """With fewer input channels, the plain layer has kernels for few channels, which the transposed one lacks."""
-_HEADROOM = 16
-"""The factor by which fp16 weights may still grow after the capture."""
 
 
 def _interpolate(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
@@ -110,16 +110,26 @@ def _suits(upsampling: GraphOperator, match: Match[GraphOperator]) -> bool:
     if not (factors := repeats_of(shape_of(example(upsampling.x))[2:], *given)):
         return False
     plain, y = geometry(shape_of(example(anchor.x)), shape_of(example(weight)), None, *layer), example(anchor.node)
-    return bool(_transposed(plain, factors)) and _pays(factors, plain, y) and not _may_overflow(weight, factors, y)
-
-
-def _may_overflow(weight: Node, factors: Shape, y: Tensor) -> bool:
-    """Whether sums of the weight's taps come near the end of fp16's range, by its values at the capture."""
-    if y.dtype != torch.float16 or (values := captured_value(weight)) is None or describe(y.device).is_capturing():
+    if not (_transposed(plain, factors) and _pays(factors, plain, y)):
         return False
-    with no_fake_mode():
-        largest = torch.linalg.vector_norm(values.detach(), math.inf).item()
-    return not largest * math.prod(factors) * _HEADROOM < torch.finfo(y.dtype).max
+    return (divisor := _divisor(factors, y.dtype)) == 1 or _may_divide(weight, divisor, match)
+
+
+def _divisor(factors: Shape, dtype: torch.dtype) -> int:
+    """Sums of fp16 taps are divided so that no weight makes them overflow, and the epilogue multiplies again."""
+    return power_of_two_above(math.prod(factors)) if dtype == torch.float16 else 1
+
+
+def _may_divide(weight: Node, divisor: int, match: Match[GraphOperator]) -> bool:
+    """A gradient would be multiplied, and overflow instead. A batch norm's call has no factor in its epilogue."""
+    y = example(match.anchor.node)
+    if y.requires_grad or match.pattern.required_kinds != (Kind.CONVOLUTION,):
+        return False
+    if (values := captured_value(weight)) is None or describe(y.device).is_capturing():
+        return True
+    with no_fake_mode():  # a weight so small that its quotients are subnormal would lose digits
+        mean = torch.linalg.vector_norm(values.detach(), 1, dtype=torch.float32).item() / values.numel()
+    return not 0 < mean / divisor < torch.finfo(y.dtype).smallest_normal
 
 
 def _pays(factors: Shape, layer: Geometry, y: Tensor) -> bool:
@@ -147,8 +157,9 @@ def _fold(x: Tensor, upsampling: Sequence[Any], rest: dict[str, Any]) -> dict[st
     enlarged = (x.shape[0], weight.shape[1], *map(operator.mul, x.shape[2:], factors))
     if not (transposed := _transposed(geometry(enlarged, tuple(weight.shape), None, *layer), factors)):
         return None
-    summed = sum_taps(weight, factors, channels_last=1 in (x.stride(1), weight.stride(1)))
-    return rest | {"convolution": (summed, bias, *transposed)}
+    divisor = _divisor(factors, autocast_type(weight))
+    summed = sum_taps(weight, factors, 1 in (x.stride(1), weight.stride(1)), divisor)
+    return rest | {"convolution": (summed, bias, *transposed)} | ({"weight_scale": divisor} if divisor > 1 else {})
 
 
 SPELLINGS = (_join_repeats,)
