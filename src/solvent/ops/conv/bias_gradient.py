@@ -33,6 +33,7 @@ def with_bias_gradient(plain: ConvProblem, device: torch.device, settings: Optio
         return None
     with no_dispatch_modes():
         chip, settings = describe(device), resolved(settings)
+        first = first.unfused if first.changes_source else first  # `conv.unfused` leaves the bias to that problem
         # A ranking is slow, so close sizes share one. A deterministic result must not depend on which came first.
         place = first if first.deterministic else tuple(map(round, registry.cost_model("conv").position(first)))
         key = heuristic.layer_key(first, chip), place, settings, environment.state(), database.changes()

@@ -117,8 +117,8 @@ class ConvProblem(NamedProblem):
         if self.y.shape[:2] != (n, k):
             raise UsageError(f"y={self.y} must start with {n}x{k}")
         if self.bias and self.direction == BACKWARD_WEIGHTS:
-            if self.bias != TensorSpec.dense((k,), self.dtype) or self.features != {BIAS_GRADIENT}:
-                raise UsageError(f"in wrw, bias={self.bias} must be a packed vector of {k}, and the layer a plain one")
+            if self.bias != TensorSpec.dense((k,), self.dtype):
+                raise UsageError(f"in wrw, bias={self.bias} must be a packed vector of {k}")
         elif self.bias and self.bias.shape != self.outputs[0].shape[1:2]:
             raise UsageError(f"bias={self.bias} must have {self.outputs[0].shape[1]} elements")
 

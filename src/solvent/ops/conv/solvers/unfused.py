@@ -17,13 +17,22 @@ from solvent.framework.cat import cat_channels_last
 from solvent.framework.kernel_solver import Launches
 from solvent.framework.parts import Delegating, Selections
 from solvent.framework.vendor_solver import as_specified
-from solvent.ops.conv.problem import PADDING_MODE, PROLOGUE, SOURCES, STATISTICS, ConvProblem, StatisticsProblem
+from solvent.ops.conv.problem import (
+    BIAS_GRADIENT,
+    PADDING_MODE,
+    PROLOGUE,
+    SOURCES,
+    STATISTICS,
+    ConvProblem,
+    StatisticsProblem,
+)
 from solvent.ops.conv.solvers.source import add_writing, write_in_pieces
 from solvent.ops.conv.solvers.vendor import vendor_allowance
 from solvent.runtime.device import Device
 
 _Problem = ConvProblem | StatisticsProblem
 _WRITTEN = "written source"
+_WRITTEN_OUT = frozenset({PROLOGUE, PADDING_MODE, SOURCES})
 
 
 class _Passes(Selections):
@@ -64,16 +73,16 @@ class _Concatenation(Selections):
 
 
 class Unfused(Delegating[_Problem]):
-    features = frozenset({PROLOGUE, PADDING_MODE, SOURCES})
+    features = _WRITTEN_OUT | {BIAS_GRADIENT}
 
     def refusal(self, problem: _Problem, device: Device) -> str | None:
-        return None if problem.features & self.features else "has no source to write out"
+        return None if problem.features & _WRITTEN_OUT else "has no source to write out"
 
     def preference(self, problem: _Problem, device: Device) -> float:
         return 0.5
 
     def parts(self, problem: _Problem) -> Sequence[Problem]:
-        return [problem.unfused] if problem.features & self.features else []
+        return [problem.unfused] if problem.features & _WRITTEN_OUT else []
 
     def error_allowance(self, problem: _Problem) -> float:
         """The vendor's, which the plain problem may get."""

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from solvent.activations.kernels import ActivationKind, activate, kind
 from solvent.framework.kernel_solver import View
 from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers import operands
+from solvent.ops.conv.solvers.source import Vectors, coefficients, vector_layouts, vector_names
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Pointer
+from solvent.runtime.launch import Fixed, Pointer
 
 
 class Axis(NamedTuple):
@@ -37,6 +39,14 @@ class Order(NamedTuple):
     padded_run: int
 
 
+class Changes(NamedTuple):
+    """A prologue, which x gets before it is multiplied."""
+
+    layouts: Vectors
+    activation: ActivationKind
+    eps: Fixed
+
+
 class RepairGeometry(NamedTuple):
     """The geometry that `recomputed` needs to find the terms of each element."""
 
@@ -53,8 +63,9 @@ class RepairGeometry(NamedTuple):
 class Operands(NamedTuple):
     """What a launch needs to compute a weight gradient again."""
 
-    tensors: tuple[View, View]
+    tensors: tuple[View, View, Vectors]
     terms: RepairGeometry
+    changes: Changes | Fixed
     reach: int
 
 
@@ -72,9 +83,14 @@ def operands_of(problem: ConvProblem, order: Order | None = None) -> Operands:
         x.strides[:2],
         y.strides[:2],
     )
+    changes: Changes | Fixed = Fixed(None)
+    if prologue := problem.prologue:
+        changes = Changes(vector_layouts(problem), kind(prologue.activation), Fixed(prologue.eps))
     # Promising no alignment spares compiling a kernel for each.
     pointer = Pointer(problem.dtype, problem.dtype.itemsize)
-    return Operands((View("x", pointer), View("y", pointer)), terms, operands.max_index(problem))
+    return Operands(
+        (View("x", pointer), View("y", pointer), vector_names(problem)), terms, changes, operands.max_index(problem)
+    )
 
 
 @jit
@@ -85,7 +101,13 @@ def any_nan(values: tl.tensor) -> tl.tensor:
 
 @jit
 def recomputed(
-    x: tl.tensor, gradient: tl.tensor, offsets: tl.tensor, wanted: tl.tensor, terms: RepairGeometry
+    x: tl.tensor,
+    gradient: tl.tensor,
+    vectors: Vectors,
+    offsets: tl.tensor,
+    wanted: tl.tensor,
+    terms: RepairGeometry,
+    changes: Changes,
 ) -> tl.tensor:
     """Computes the `wanted` elements at these offsets of a partial sum, one program's threads together.
 
@@ -97,7 +119,8 @@ def recomputed(
     filter_, channel = offsets // order.filter_stride, offsets // order.channel_stride % terms.channels
     taps = offsets // order.tap_stride % order.padded_taps
     taps = taps // order.padded_run * order.run + taps % order.padded_run
-    x += (filter_ // terms.filters * terms.channels + channel) * terms.x_strides[1]
+    channel += filter_ // terms.filters * terms.channels
+    x += channel * terms.x_strides[1]
     gradient += filter_ * terms.gradient_strides[1]
     total, first = tl.zeros(offsets.shape, tl.float32), terms.pixels * 0
     while (first < terms.pixels) & (tl.max((wanted & (total == total)).to(tl.int32)) > 0):
@@ -116,7 +139,15 @@ def recomputed(
                 gradient_offsets += rest % axis.positions * axis.gradient_stride
                 rest, tap = rest // axis.positions, tap // axis.taps
             left = tl.load(gradient[None, :] + gradient_offsets, exists, 0.0).to(tl.float32)
-            acc += left * tl.load(x[None, :] + x_offsets, inside, 0.0).to(tl.float32)
+            right = tl.load(x[None, :] + x_offsets, inside, 0.0).to(tl.float32)
+            if changes is not None:
+                existing = tl.where(wanted, channel, 0)[None, :] + 0 * image
+                mean, gain, shift = coefficients(
+                    vectors, changes.layouts, image, existing, changes.eps, tl.float32, False
+                )
+                right = activate((right - mean) * gain + shift, changes.activation).to(x.dtype.element_ty)
+                right = tl.where(inside, right.to(tl.float32), 0.0)
+            acc += left * right
             first += PIXELS
         total += tl.sum(acc, 0)
     return total

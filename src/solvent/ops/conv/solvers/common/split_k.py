@@ -13,8 +13,9 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.core.workspace import Region
 from solvent.framework.kernel_solver import Launches
 from solvent.ops.conv.problem import ConvProblem
-from solvent.ops.conv.solvers.common.non_finite import Operands, RepairGeometry, any_nan, recomputed
+from solvent.ops.conv.solvers.common.non_finite import Changes, Operands, RepairGeometry, any_nan, recomputed
 from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_count, pixel_offsets
+from solvent.ops.conv.solvers.source import Vectors
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Multiple
@@ -32,7 +33,9 @@ def reduce_split_k(
     out: tl.tensor,
     x: tl.tensor,
     gradient: tl.tensor,
+    vectors: Vectors,
     terms: RepairGeometry,
+    changes: Changes,
     view: Pixels,
     count: tl.tensor,
     splits: tl.tensor,
@@ -59,7 +62,8 @@ def reduce_split_k(
             for start in tl.range(0, BLOCK, 32, num_stages=1):
                 few = program_index(INDEX_64) * BLOCK + start + tl.arange(0, 32)
                 stored = tl.load(out + few, few < count, 0.0).to(tl.float32)
-                again = recomputed(x, gradient, pixel_offsets(few, view, 1, INDEX_64), stored != stored, terms)
+                places = pixel_offsets(few, view, 1, INDEX_64)
+                again = recomputed(x, gradient, vectors, places, stored != stored, terms, changes)
                 tl.debug_barrier()
                 tl.store(out + few, again.to(out.dtype.element_ty), stored != stored)
 
@@ -110,9 +114,10 @@ def add_reduction(
     launches.launch(
         reduce_split_k,
         ceil_div(out.numel, block),
-        (source, name, *(operands.tensors if operands else (None, None))),
+        (source, name, *(operands.tensors if operands else (None, None, Vectors()))),
         {
             "terms": operands.terms if operands else Fixed(None),
+            "changes": operands.changes if operands else Fixed(None),
             "view": view,
             "count": Multiple(out.numel, vector),
             "splits": splits,

@@ -10,7 +10,7 @@ from solvent.ops.conv.prologue import Prologue
 from solvent.ops.conv.solvers.sm90.config import Fit
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit
 from solvent.ops.conv.solvers.sm90.loads import Loads
-from solvent.ops.conv.solvers.sm90.prologue import WARP_STEP_BYTES, in_pairs
+from solvent.ops.conv.solvers.sm90.prologue import WARP_STEP_BYTES, in_pairs, mends_padding
 from solvent.ops.conv.solvers.sm90.staging import Staged
 from solvent.ops.conv.solvers.sm90.wgrad import WgradFit
 from solvent.runtime.indexing import ceil_div
@@ -66,9 +66,7 @@ def _fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
     pixels = fit.loads.pixels / reuses
     step = _step(instance.m, instance.n, instance.bytes, weights, pixels, instance.bytes, straddling, fit.loads)
     if fit.staged.problem.changes_source:
-        size = fit.loads.pixels * instance.bytes
-        rewriting = _rewriting_cycles(fit.staged.problem.prologue, fit.rewriters, size)
-        step = _soft_max(step + _CYCLE * size * _REWRITTEN_BYTE_CYCLES / reuses, _CYCLE * rewriting / reuses)
+        step = _with_rewriting(step * reuses, fit, fit.loads.pixels * instance.bytes) / reuses
     main_loop = fit.chunks_per_split * math.prod(layer.mean_taps) * step
     size = instance.m * instance.n * (4 if instance.split_k else layer.itemsize)
     width = layer.store_width[bool(instance.patch_axes)]
@@ -80,6 +78,12 @@ def _fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
         busy = each * (main_loop + storing * _COOPERATIVE_STORING)
     summing = _summing(4 * fit.splits * fit.staged.problem.outputs[0].numel) if instance.split_k else 0
     return _launch(busy, fit.staged.min_bytes, _partial_sectors(fit)) + summing
+
+
+def _with_rewriting(seconds: float, fit: FpropDgradFit | WgradFit, size: int) -> float:
+    """The time of the steps that read a load of `size` bytes, and that take `seconds` if it is not rewritten."""
+    rewriting = _rewriting_cycles(fit.staged.problem.prologue, fit.rewriters, size)
+    return _soft_max(seconds + _CYCLE * size * _REWRITTEN_BYTE_CYCLES, _CYCLE * rewriting)
 
 
 def _rewriting_cycles(prologue: Prologue | None, warps: int, size: int) -> float:
@@ -98,6 +102,9 @@ def _wgrad_seconds(fit: WgradFit) -> float:
     gradient = 2 * min(instance.m, fit.rows) * instance.k * _GRADIENT_BYTE_CYCLES * slowness
     x = fit.x_bytes / instance.bytes, instance.bytes, _straddling(2 * fit.x.shape[1], instance.bytes), fit.loads
     step = _step(rows, columns, 2 * instance.k, gradient, *x)
+    if fit.staged.problem.prologue:
+        parts = fit.x_bytes // (fit.loads.pixels * instance.bytes) if mends_padding(fit.staged.problem) else 1
+        step = parts * _with_rewriting(step / parts, fit, fit.x_bytes // parts)
     storing = _CYCLE * rows * columns * (4 if fit.splits > 1 else 2) * _STORED_WEIGHT_BYTE_CYCLES
     busy = ceil_div(fit.tiles * fit.splits, fit.device.num_sms) * (fit.steps_per_split * step + storing)
     summing = _summing(4 * fit.splits * fit.staged.problem.w.numel) if fit.splits > 1 else 0

@@ -18,10 +18,7 @@ from solvent.framework.kernel_solver import Launches, View
 from solvent.kernels import sm90
 from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.epilogue import (
-    Epilogue,
-    epilogue_names,
-)
+from solvent.ops.conv.solvers.epilogue import Epilogue, epilogue_names
 from solvent.ops.conv.solvers.sm90 import pipeline, prologue, sources
 from solvent.ops.conv.solvers.sm90.config import (
     IM2COL,
@@ -352,7 +349,9 @@ class FpropDgradFit(Fit):
             self.chunks_per_split,
             self.resident_stages or INT32_LIMIT - 1,
             self.moments_layout(samples, members) if has_partials else Fixed(None),  # type: ignore[arg-type]
-            prologue.arguments(problem, layer.reads, layer.batch, loads, bool(instance.patch_axes)),
+            prologue.arguments(
+                problem, layer.reads, layer.batch, loads, bool(instance.patch_axes), depth, self.rewriters
+            ),
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
         shape = compiled_in(

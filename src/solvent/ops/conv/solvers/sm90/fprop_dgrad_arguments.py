@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from solvent.activations.kernels import ActivationKind
 from solvent.ops.conv.problem import ConvProblem
-from solvent.ops.conv.solvers.epilogue import (
-    Epilogue,
-)
+from solvent.ops.conv.solvers.epilogue import Epilogue
 from solvent.ops.conv.solvers.operands import Pixels
+from solvent.ops.conv.solvers.sm90.prologue import Rewriting
 from solvent.ops.conv.solvers.source import Vectors
 from solvent.runtime.indexing import FastDivmod, divisor
 from solvent.runtime.language import tl
@@ -45,33 +43,6 @@ class MomentsLayout(NamedTuple):
     last_tile: int  # of pixels
     sample_tiles: FastDivmod  # the tiles of pixels that share their statistics: one sample's, or in batch norm all
     members: FastDivmod  # the channels that share them
-
-
-class BoxAxis(NamedTuple):
-    extent: FastDivmod  # of a load
-    size: int  # of the source
-
-
-class RewritingForm(NamedTuple):
-    """Constants. They have a tuple of their own, as Triton loses those that lie beside integers in a nested one."""
-
-    has_prologue: Integer
-    has_vectors: Integer
-    in_pairs: Integer
-    spans_samples: Integer  # whether a load may hold several samples, each with its own coefficients
-    eps: Fixed
-
-
-class Rewriting(NamedTuple):
-    """How loads of the source get the problem's prologue and padding mode: see `prologue`."""
-
-    layouts: Vectors
-    channels: int
-    pixels: int
-    sample_length: FastDivmod  # in tiles, or in pixels if a load spans samples
-    box: tuple[BoxAxis, ...]  # innermost first, and empty if no padding needs mending
-    activation: ActivationKind
-    form: RewritingForm
 
 
 class Work(NamedTuple):

@@ -157,14 +157,14 @@ def _each_source_load(
                     place += (starts[a] + shift,)
             place += (image,)
             if shape.padding_mode != "zeros":
-                place = prologue.moved_inside(place, work.rewriting, shape)
+                place = prologue.moved_inside(place, work.rewriting, shape.patch_axes)
             if REWRITES:
                 buffer, loaded = pipeline.stage(base, memory.b, state)
             else:
                 buffer, loaded = pipeline.producer_acquire(base, memory.b, state, memory.b.load_bytes)
             if REWRITES:
                 load = prologue.Load(buffer, memory.b.load_bytes, loaded, state.phase, channel[0], place)
-                prologue.rewrite(load, item.pixel_tile, tensors.vectors, work.rewriting, shape)
+                prologue.rewrite(load, item.pixel_tile, tensors.vectors, work.rewriting)
                 pipeline.rewriter_release(loaded)
             elif shape.nchw_boxes > 0:
                 pipeline.load_nchw(

@@ -1,4 +1,4 @@
-"""The prologue of the sm_90 fprop and dgrad kernel: more warps rewrite each load of the source in shared memory.
+"""The prologue of the sm_90 kernels: more warps rewrite each load of the source in shared memory.
 
 They work between TMA and the consumers, as the NCHW transposer does. A thread keeps the same few channels, and so their
 coefficients, for all pixels of a load. A patch or a row is rewritten once for all its taps, and im2col once a tap.
@@ -13,23 +13,56 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from solvent.activations.kernels import activate, kind
+from solvent.activations.kernels import ActivationKind, activate, kind
 from solvent.framework.named_problem import list_name
 from solvent.kernels import sm90
-from solvent.ops.conv.problem import REFLECT, ZEROS, ConvProblem
+from solvent.ops.conv.problem import BACKWARD_WEIGHTS, REFLECT, ZEROS, ConvProblem
 from solvent.ops.conv.prologue import Prologue
 from solvent.ops.conv.solvers.operands import operand_names
-from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import BoxAxis, Rewriting, RewritingForm, Shape
+from solvent.ops.conv.solvers.sm90.config import compiled_in
 from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
 from solvent.ops.conv.solvers.sm90.staging import Staged
 from solvent.ops.conv.solvers.source import Vectors, coefficients, repeated_position, vector_layouts
-from solvent.runtime.indexing import divide, divisor, within
+from solvent.runtime.dtypes import triton_type
+from solvent.runtime.indexing import FastDivmod, divide, divisor, within
 from solvent.runtime.language import VERSION, jit, tl
-from solvent.runtime.launch import Fixed
+from solvent.runtime.launch import Fixed, Integer
 
 WARP_STEP_BYTES = 2048
 """What a warp rewrites at a time."""
 _WARP_STEP = tl.constexpr(WARP_STEP_BYTES) if VERSION else 0
+
+
+class BoxAxis(NamedTuple):
+    extent: FastDivmod  # of a load
+    size: int  # of the source
+
+
+class RewritingForm(NamedTuple):
+    """Constants. They have a tuple of their own, as Triton loses those that lie beside integers in a nested one."""
+
+    dtype: Integer
+    warps: Integer
+    channels: Integer  # in a load
+    pixels: Integer  # in a load of im2col
+    padding_mode: Integer
+    has_prologue: Integer
+    has_vectors: Integer
+    in_pairs: Integer
+    by_sample: Integer  # whether a load is rewritten a sample at a time, which also spares what lies past the last
+    eps: Fixed
+
+
+class Rewriting(NamedTuple):
+    """How loads of the source get the problem's prologue and padding mode."""
+
+    layouts: Vectors
+    channels: int
+    pixels: int
+    sample_length: FastDivmod  # in loads, or with `by_sample` in pixels
+    box: tuple[BoxAxis, ...]  # innermost first, and empty if no padding needs mending
+    activation: ActivationKind
+    form: RewritingForm
 
 
 class Load(NamedTuple):
@@ -52,7 +85,7 @@ def in_pairs(prologue: Prologue) -> bool:
     return name == "relu" or (name == "leaky_relu" and 2**-10 <= slope <= 1)
 
 
-def _mends_padding(problem: ConvProblem) -> bool:
+def mends_padding(problem: ConvProblem) -> bool:
     """Whether the zeros that TMA pads with need mending. They do after a mere scale too, which may be infinite."""
     prologue = problem.prologue or Prologue()
     changes_zeros = prologue.vectors or (prologue.activation and not prologue.activation.keeps_zero)
@@ -72,7 +105,7 @@ def why_not_staged(staged: Staged) -> str | None:
 
 
 def why_not_fitting(problem: ConvProblem, reads: Sequence[Reads], loads: Loads, patch_axes: int) -> str | None:
-    if not patch_axes and _mends_padding(problem) and any(axis.reaches_padding for axis in reads):
+    if not patch_axes and mends_padding(problem) and any(axis.reaches_padding for axis in reads):
         return "only a patch or a row can have its padding mended"
     if problem.padding_mode != ZEROS:
         times = 2 if problem.padding_mode == REFLECT else 1
@@ -83,47 +116,64 @@ def why_not_fitting(problem: ConvProblem, reads: Sequence[Reads], loads: Loads, 
 
 
 def arguments(
-    problem: ConvProblem, reads: Sequence[Reads], batch: int, loads: Loads, is_patch: bool
+    problem: ConvProblem, reads: Sequence[Reads], batch: int, loads: Loads, is_patch: bool, channels: int, warps: int
 ) -> Rewriting | Fixed:
+    """The kernel's argument, for so many `warps` that rewrite loads of so many `channels`."""
     if not problem.changes_source:
         return Fixed(None)
     prologue = problem.prologue or Prologue()
     box = [BoxAxis(divisor(extent), axis.size) for extent, axis in zip(loads.box, reads, strict=False)]
     pixels, samples = batch * math.prod(axis.positions for axis in reads), problem.x.shape[0]
-    spans_samples = prologue.is_per_sample and not is_patch
-    form = bool(problem.prologue), bool(prologue.vectors), in_pairs(prologue), spans_samples, prologue.eps
+    # wgrad also sums the pixels past the last. Their gradient is zero, so they must stay finite.
+    spares_end = problem.direction == BACKWARD_WEIGHTS and mends_padding(problem)
+    by_sample = not is_patch and (prologue.is_per_sample or spares_end)
+    samples = samples if prologue.is_per_sample else 1
+    form = compiled_in(
+        dtype=triton_type(problem.dtype),
+        warps=warps,
+        channels=channels,
+        pixels=loads.pixels if by_sample else 0,
+        padding_mode=problem.padding_mode,
+        has_prologue=bool(problem.prologue),
+        has_vectors=bool(prologue.vectors),
+        in_pairs=in_pairs(prologue),
+        by_sample=by_sample,
+        eps=prologue.eps,
+    )
     return Rewriting(
         vector_layouts(problem),
         problem.inputs[0].shape[1],
         pixels,
-        divisor(pixels // samples if spans_samples else loads.total // samples if is_patch else loads.total),
-        tuple(box) if is_patch and _mends_padding(problem) else (),
+        divisor((pixels if by_sample else loads.total) // samples),
+        tuple(box) if is_patch and mends_padding(problem) else (),
         kind(prologue.activation),
-        RewritingForm(*map(Fixed, form)),
+        RewritingForm(**form),
     )
 
 
 @jit
-def moved_inside(place: tl.tuple, rewriting: Rewriting, shape: Shape) -> tl.tuple:
+def moved_inside(place: tl.tuple, rewriting: Rewriting, PATCH_AXES: tl.constexpr) -> tl.tuple:
     """Where a load with a padding mode starts: inside the source, on the axes along which it has one pixel."""
     moved: tl.tuple = ()
     for a in tl.static_range(len(place)):
         position = place[a]
-        if a >= shape.patch_axes and a < len(rewriting.box):
-            position = repeated_position(position, rewriting.box[a].size - 1, shape.padding_mode == "reflect")
+        if a >= PATCH_AXES and a < len(rewriting.box):
+            position = repeated_position(position, rewriting.box[a].size - 1, rewriting.form.padding_mode == "reflect")
         moved += (position,)
     return moved
 
 
 @jit
 def _apply(
-    load: Load, low: tl.tensor, high: tl.tensor, sample: tl.tensor, vectors: Vectors, rewriting: Rewriting, shape: Shape
+    load: Load, low: tl.tensor, high: tl.tensor, sample: tl.tensor, vectors: Vectors, rewriting: Rewriting
 ) -> None:
     """Waits for the load, and rewrites its bytes from `low` to `high`. A step may read past its end."""
+    WARPS: tl.constexpr = rewriting.form.warps
+    CHANNELS: tl.constexpr = rewriting.form.channels
     VECTOR: tl.constexpr = 4 if rewriting.form.has_vectors else 8  # more coefficients would not fit in the registers
-    STEP: tl.constexpr = _WARP_STEP * shape.rewriters
-    ROW: tl.constexpr = 2 * shape.depth
-    rows, columns = sm90.stage_indices(STEP // ROW, shape.depth, VECTOR, shape.depth // VECTOR, shape.rewriters)
+    STEP: tl.constexpr = _WARP_STEP * WARPS
+    ROW: tl.constexpr = 2 * CHANNELS
+    rows, columns = sm90.stage_indices(STEP // ROW, CHANNELS, VECTOR, CHANNELS // VECTOR, WARPS)
     if rewriting.form.has_vectors:
         channel = tl.minimum(load.channel + columns, rewriting.channels - 1)
         mean, gain, shift = coefficients(
@@ -137,63 +187,69 @@ def _apply(
     )
     sm90.mbarrier_wait(load.barrier, load.phase)
     # A warpgroup has the registers to load a step ahead. Shared memory is slow to answer while WGMMA reads it.
-    if shape.rewriters == 4:
-        ahead = sm90.load_shared(first + (low & -STEP), shape.dtype)
+    if WARPS == 4:
+        ahead = sm90.load_shared(first + (low & -STEP), rewriting.form.dtype)
     for offset in range(low & -STEP, high, STEP):
-        if shape.rewriters == 4:
+        if WARPS == 4:
             values = ahead
-            ahead = sm90.load_shared(first + tl.where(offset + STEP < high, offset + STEP, offset), shape.dtype)
+            ahead = sm90.load_shared(
+                first + tl.where(offset + STEP < high, offset + STEP, offset), rewriting.form.dtype
+            )
         else:
-            values = sm90.load_shared(first + offset, shape.dtype)
+            values = sm90.load_shared(first + offset, rewriting.form.dtype)
         if rewriting.form.has_vectors or not rewriting.form.in_pairs:
             z = sm90.widened(values)
             if rewriting.form.has_vectors:
                 z = (z - mean[None, :]) * gain[None, :] + shift[None, :]
-            values = (z if rewriting.form.in_pairs else activate(z, rewriting.activation)).to(shape.dtype)
+            values = (z if rewriting.form.in_pairs else activate(z, rewriting.activation)).to(rewriting.form.dtype)
         if rewriting.form.in_pairs:
             values = sm90.rectified(values, rewriting.activation.ALPHA)
         sm90.store_shared(first + offset, load.buffer + low, high - low, values)
 
 
 @jit
-def _mend_padding(load: Load, rewriting: Rewriting, shape: Shape) -> None:
-    ROW: tl.constexpr = 2 * shape.depth
-    rows, columns = sm90.stage_indices(32 * shape.rewriters, shape.depth, 8, 1, shape.rewriters)
+def _mend_padding(load: Load, rewriting: Rewriting) -> None:
+    WARPS: tl.constexpr = rewriting.form.warps
+    CHANNELS: tl.constexpr = rewriting.form.channels
+    ROW: tl.constexpr = 2 * CHANNELS
+    rows, columns = sm90.stage_indices(32 * WARPS, CHANNELS, 8, 1, WARPS)
     tl.debug_barrier()  # other threads have rewritten these pixels
-    for start in range(0, load.bytes // ROW, 32 * shape.rewriters):
+    for start in range(0, load.bytes // ROW, 32 * WARPS):
         pixel = start + rows
         rest, repeated, stride, inside = pixel, pixel * 0, 1, pixel >= 0
         for a in tl.static_range(len(rewriting.box)):
             extent, size = rewriting.box[a].extent, rewriting.box[a].size
             rest, position = divide(rest, extent, False)
             inside &= within(load.place[a] + position, size, False)
-            position = repeated_position(load.place[a] + position, size - 1, shape.padding_mode == "reflect")
+            position = repeated_position(load.place[a] + position, size - 1, rewriting.form.padding_mode == "reflect")
             # No output reads a pixel whose original lies outside the load.
             repeated += tl.minimum(tl.maximum(position - load.place[a], 0), extent.value - 1) * stride
             stride *= extent.value
         offsets = tl.where(inside, load.bytes, pixel * ROW)[:, None] + columns[None, :] * 2
-        if shape.padding_mode == "zeros":
-            values = (offsets * 0).to(shape.dtype)
+        if rewriting.form.padding_mode == "zeros":
+            values = (offsets * 0).to(rewriting.form.dtype)
         else:
             originals = repeated[:, None] * ROW + columns[None, :] * 2
-            values = sm90.load_shared(load.buffer + sm90.swizzled(originals, ROW), shape.dtype)
+            values = sm90.load_shared(load.buffer + sm90.swizzled(originals, ROW), rewriting.form.dtype)
         sm90.store_shared(load.buffer + sm90.swizzled(offsets, ROW), load.buffer, load.bytes, values)
 
 
 @jit
-def rewrite(load: Load, pixel_tile: tl.tensor, vectors: Vectors, rewriting: Rewriting, shape: Shape) -> None:
+def rewrite(load: Load, pixel_tile: tl.tensor, vectors: Vectors, rewriting: Rewriting) -> None:
     """Waits for the load, and changes it as the problem asks."""
-    if rewriting.form.spans_samples:
+    if rewriting.form.by_sample:
         length = rewriting.sample_length.value
-        sample, before = divide(pixel_tile * shape.pixels, rewriting.sample_length, False)
-        count = tl.minimum(rewriting.pixels - pixel_tile * shape.pixels, shape.pixels)
+        sample, before = divide(pixel_tile * rewriting.form.pixels, rewriting.sample_length, False)
+        count = tl.minimum(rewriting.pixels - pixel_tile * rewriting.form.pixels, rewriting.form.pixels)
         for start in range(-before, count, length):
             low, high = tl.maximum(start, 0), tl.minimum(start + length, count)
-            _apply(load, low * 2 * shape.depth, high * 2 * shape.depth, sample, vectors, rewriting, shape)
+            _apply(
+                load, low * 2 * rewriting.form.channels, high * 2 * rewriting.form.channels, sample, vectors, rewriting
+            )
             sample += 1
     elif rewriting.form.has_prologue:
         sample, _ = divide(pixel_tile, rewriting.sample_length, False)
-        _apply(load, load.bytes * 0, load.bytes, sample, vectors, rewriting, shape)
+        _apply(load, load.bytes * 0, load.bytes, sample, vectors, rewriting)
     else:
         sm90.mbarrier_wait(load.barrier, load.phase)
     if len(rewriting.box) > 0:
@@ -201,4 +257,4 @@ def rewrite(load: Load, pixel_tile: tl.tensor, vectors: Vectors, rewriting: Rewr
         for a in tl.static_range(len(rewriting.box)):
             is_inside &= (load.place[a] >= 0) & (load.place[a] + rewriting.box[a].extent.value <= rewriting.box[a].size)
         if not is_inside:
-            _mend_padding(load, rewriting, shape)
+            _mend_padding(load, rewriting)

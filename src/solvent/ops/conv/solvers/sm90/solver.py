@@ -64,8 +64,10 @@ class HopperSolver(Solver[ConvProblem]):
 
     def __init__(self, id: str, direction: str, instances: Sequence[Instance], stage: Staging) -> None:
         super().__init__(id, direction)
-        if stage is stage_channels_last and direction != BACKWARD_WEIGHTS:
-            self.features = frozenset({PROLOGUE, PADDING_MODE, SOURCES})
+        if stage is stage_channels_last:
+            self.features = frozenset(
+                {PROLOGUE} if direction == BACKWARD_WEIGHTS else {PROLOGUE, PADDING_MODE, SOURCES}
+            )
         if direction == BACKWARD_WEIGHTS:
             self.features |= {BIAS_GRADIENT}
         self.instances = {str(instance): instance for instance in instances}

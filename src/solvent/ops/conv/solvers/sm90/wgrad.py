@@ -13,7 +13,7 @@ from solvent.framework.kernel_solver import Launches, View
 from solvent.kernels import sm90
 from solvent.ops.conv.solvers.common.non_finite import operands_of
 from solvent.ops.conv.solvers.common.split_k import add_bias_reduction, add_reduction, fewest_splits, weight_dims
-from solvent.ops.conv.solvers.sm90 import pipeline
+from solvent.ops.conv.solvers.sm90 import pipeline, prologue
 from solvent.ops.conv.solvers.sm90.config import (
     IM2COL,
     PATCH,
@@ -27,6 +27,7 @@ from solvent.ops.conv.solvers.sm90.config import (
 from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
 from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, as_one_row
 from solvent.ops.conv.solvers.sm90.wgrad_kernel import Axis, Shape, Work, sm90_wgrad
+from solvent.ops.conv.solvers.source import vector_names
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import triton_type
 from solvent.runtime.indexing import ceil_div, divisor
@@ -85,6 +86,8 @@ class WgradInstance(Instance):
         loads = self.loads(staged, self.k, reads, x.shape[0], taps)
         if isinstance(loads, str):
             return loads
+        if reason := prologue.why_not_fitting(problem, reads, loads, self.patch_axes):
+            return reason
         fit = WgradFit(self, staged, device, loads, taps, blocks, block_axis, line_axis)
         if self.waves > 1 and fit.splits == 1:
             return "has nothing to split"
@@ -156,6 +159,10 @@ class WgradFit(Fit):
             splits = ceil_div(self.tiles * fewest, num_sms) * num_sms // self.tiles
         self.steps_per_split = ceil_div(self.loads.total, splits)
         self.splits = ceil_div(self.loads.total, self.steps_per_split)
+        # A warpgroup of rewriters needs the registers of a third consumer, or of a large tile.
+        columns = self.blocks * self.channels
+        has_room = instance.warpgroups == 1 or (instance.m * instance.lines == 128 and columns <= 192)
+        self.rewriters = 2 if self.staged.nchw else prologue.warps(problem, has_room)
         self.ones_bytes = _ONES_BYTES if problem.bias else 0
         self.scratch_bytes = scratch_bytes(instance.warpgroups, self.piece, 4) + self.ones_bytes
 
@@ -231,6 +238,9 @@ class WgradFit(Fit):
             Multiple(problem.w.numel, vector),
             line_rows * instance.bytes,
             ceil_div(self.steps_per_split, self.column_tiles * instance.lines),
+            prologue.arguments(
+                problem, reads, self.x.shape[0], loads, bool(instance.patch_axes), self.channels, self.rewriters
+            ),
         )
         memory = pipeline.memory(self.device, 2 * instance.m * instance.k, self.x_bytes, 1, self.scratch_bytes)
         memory = memory._replace(size=memory.size + self.ones_bytes)
@@ -252,6 +262,7 @@ class WgradFit(Fit):
             is_patch=bool(instance.patch_axes),
             is_im2col=bool(loads.im2col),
             nchw_boxes=loads.nchw_boxes,
+            rewriters=self.rewriters,
             vector=vector,
             use_pdl=overlaps,
             ones_bytes=self.ones_bytes,
@@ -260,7 +271,7 @@ class WgradFit(Fit):
         launches.launch(
             sm90_wgrad,
             min(work.items, self.device.num_sms),
-            (View("x", x_map), View("y", self._gradient_map()), destination, "bias_partials"),
+            (View("x", x_map), View("y", self._gradient_map()), vector_names(problem), destination, "bias_partials"),
             {"work": work, "axes": axes, "memory": memory, "matrices": matrices, "shape": Shape(**shape)},
             overlaps=overlaps,
             reserved_bytes=pipeline.reserved_bytes(memory),

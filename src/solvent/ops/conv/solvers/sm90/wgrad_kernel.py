@@ -6,7 +6,7 @@ load. With a patch, the blocks are neighbouring taps, which all read the one pat
 
 Warp roles. One producer warp loads x and one the gradient. One to three consumer warpgroups run WGMMA and store; they
 share a tile by its rows, or take a line each. In NCHW, WGMMA takes the gradient as it is, and two more warps transpose
-x in place.
+x in place. With a prologue, two or four apply that instead (see `prologue`).
 
 Bias gradient. One more WGMMA multiplies the gradient by 8 columns of ones. The lines of all column tiles have the same
 gradient, so each takes a share of a split's steps, and writes a partial sum of its own.
@@ -20,10 +20,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from solvent.kernels import sm90
-from solvent.ops.conv.solvers.sm90 import pipeline
+from solvent.ops.conv.solvers.sm90 import pipeline, prologue
+from solvent.ops.conv.solvers.source import Vectors
 from solvent.runtime.indexing import FastDivmod, divide
 from solvent.runtime.language import gluon_jit, jit, tl
-from solvent.runtime.launch import Integer
+from solvent.runtime.launch import Fixed, Integer
 from solvent.runtime.overlap import gdc_launch_dependents, wait_for_earlier
 
 
@@ -57,6 +58,7 @@ class Work(NamedTuple):
     split_stride: Integer
     line_bytes: int
     bias_steps: int  # each line's share of a split
+    rewriting: prologue.Rewriting | Fixed
 
 
 class Shape(NamedTuple):
@@ -73,6 +75,7 @@ class Shape(NamedTuple):
     is_patch: Integer
     is_im2col: Integer  # whether x's TMA descriptor is in im2col mode
     nchw_boxes: Integer  # square TMA boxes in a load of NCHW, and otherwise 0
+    rewriters: Integer  # the warps, if any, that change each load of x before the consumers get it
     vector: Integer
     use_pdl: Integer
     ones_bytes: Integer  # 0 without a bias gradient
@@ -83,6 +86,7 @@ class Tensors(NamedTuple):
 
     x: tl.tensor  # a TMA descriptor
     gradient: tl.tensor  # likewise
+    vectors: Vectors
     out: tl.tensor
     bias: tl.tensor  # the bias gradient's partial sums, or None
 
@@ -162,17 +166,12 @@ def _gradient_producer(
 
 
 @jit
-def _x_producer(
-    tensors: Tensors,
-    work: Work,
-    axes: tl.tuple,
-    memory: pipeline.Memory,
-    matrices: pipeline.Matrices,
-    shape: Shape,
+def _each_x_load(
+    tensors: Tensors, work: Work, axes: tl.tuple, memory: pipeline.Memory, shape: Shape, REWRITES: tl.constexpr
 ) -> None:
+    """Starts each step's loads of x in turn, or with REWRITES applies the prologue to them."""
     LOADS: tl.constexpr = 1 if shape.is_patch else shape.lines * shape.blocks
     base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
-    sm90.prefetch(tensors.x)
     wait_for_earlier(shape.use_pdl)
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
         item = _item(number, work, shape)
@@ -192,21 +191,47 @@ def _x_producer(
                 image, position = divide(image, axes[a].length, False)
                 place += (axes[a].first + position * axes[a].step + (shifts[0][a] if shape.is_patch else 0),)
             place += (image,)
-            buffer, loaded = pipeline.producer_acquire(base, memory.b, state, memory.b.load_bytes)
-            for load in tl.static_range(LOADS):
-                corner: tl.tuple = (channels[load],)
-                target = buffer + load * shape.pixels * matrices.b.row_bytes
-                if shape.nchw_boxes > 0:
-                    pipeline.load_nchw(
-                        tensors.x, place[0], corner + place[1:], buffer, loaded, shape.nchw_boxes, shape.channels
-                    )
-                else:
-                    sm90.tma_load(tensors.x, corner + place, shifts[load] if shape.is_im2col else (), target, loaded)
+            if REWRITES:
+                _rewrite(base, memory.b, state, step, channels, place, tensors.vectors, work.rewriting)
+            else:
+                buffer, loaded = pipeline.producer_acquire(base, memory.b, state, memory.b.load_bytes)
+                for load in tl.static_range(LOADS):
+                    corner: tl.tuple = (channels[load],)
+                    target = buffer + load * shape.pixels * 2 * shape.channels
+                    if shape.nchw_boxes > 0:
+                        pipeline.load_nchw(
+                            tensors.x, place[0], corner + place[1:], buffer, loaded, shape.nchw_boxes, shape.channels
+                        )
+                    else:
+                        sm90.tma_load(
+                            tensors.x, corner + place, shifts[load] if shape.is_im2col else (), target, loaded
+                        )
             state = pipeline.advance(memory.b, state)
 
 
 @jit
-def _transposer(
+def _rewrite(
+    base: tl.tensor,
+    pipe: pipeline.Pipeline,
+    state: pipeline.State,
+    step: tl.tensor,
+    channels: tl.tuple,
+    place: tl.tuple,
+    vectors: Vectors,
+    rewriting: prologue.Rewriting,
+) -> None:
+    """Rewrites a stage, whose loads start at these `channels`. If all get the same change, they count as one."""
+    PARTS: tl.constexpr = len(channels) if rewriting.form.by_sample else 1
+    buffer, loaded = pipeline.stage(base, pipe, state)
+    size = pipe.load_bytes // PARTS
+    for part in tl.static_range(PARTS):
+        load = prologue.Load(buffer + part * size, size, loaded, state.phase, channels[part], place)
+        prologue.rewrite(load, step, vectors, rewriting)
+    pipeline.rewriter_release(loaded)
+
+
+@jit
+def _x_producer(
     tensors: Tensors,
     work: Work,
     axes: tl.tuple,
@@ -214,10 +239,26 @@ def _transposer(
     matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
-    base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
-    for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
-        item = _item(number, work, shape)
-        state = pipeline.transpose(base, memory.b, state, item.last_step - item.first_step, shape.channels)
+    sm90.prefetch(tensors.x)
+    _each_x_load(tensors, work, axes, memory, shape, False)
+
+
+@jit
+def _rewriter(
+    tensors: Tensors,
+    work: Work,
+    axes: tl.tuple,
+    memory: pipeline.Memory,
+    matrices: pipeline.Matrices,
+    shape: Shape,
+) -> None:
+    if shape.nchw_boxes > 0:
+        base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
+        for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
+            item = _item(number, work, shape)
+            state = pipeline.transpose(base, memory.b, state, item.last_step - item.first_step, shape.channels)
+    else:
+        _each_x_load(tensors, work, axes, memory, shape, True)
 
 
 @jit
@@ -282,7 +323,7 @@ def _consumer(
             first_summed = item.first_step + share * work.bias_steps
         for step in range(item.first_step, item.last_step):
             gradient, gradient_free = pipeline.consumer_wait(base, memory.a, gradient_state, 0)
-            x, x_free = pipeline.consumer_wait(base, memory.b, x_state, shape.nchw_boxes)
+            x, x_free = pipeline.consumer_wait(base, memory.b, x_state, shape.rewriters)
             gradient += FIRST_ROW * 2 * shape.pixels
             x += start
             if shape.ones_bytes > 0:  # noqa: SIM102 (the outer test is made by the compiler)
@@ -327,6 +368,7 @@ def _consumer(
 def sm90_wgrad(
     x: tl.tensor,
     gradient: tl.tensor,
+    vectors: Vectors,
     out: tl.tensor,
     bias: tl.tensor,
     work: Work,
@@ -338,11 +380,11 @@ def sm90_wgrad(
     gdc_launch_dependents(shape.use_pdl)
     if shape.ones_bytes > 0:
         sm90.fill_ones(sm90.shared_memory(memory.size) + memory.size - shape.ones_bytes, shape.ones_bytes, shape.dtype)
-    pipeline.init_barriers(memory, shape.warpgroups, shape.nchw_boxes)
+    pipeline.init_barriers(memory, shape.warpgroups, shape.rewriters)
     sm90.specialize(
         _consumer,
         shape.warpgroups,
-        (_x_producer, _gradient_producer, _transposer),
-        (1, 1, 2) if shape.nchw_boxes > 0 else (1, 1),
-        (Tensors(x, gradient, out, bias), work, axes, memory, matrices, shape),
+        (_x_producer, _gradient_producer, _rewriter),
+        (1, 1, shape.rewriters) if shape.rewriters > 0 else (1, 1),
+        (Tensors(x, gradient, vectors, out, bias), work, axes, memory, matrices, shape),
     )
