@@ -11,6 +11,7 @@ from typing import NamedTuple
 from solvent.activations.kernels import ActivationKind, activate, kind
 from solvent.framework.kernel_solver import View
 from solvent.ops.conv.problem import ConvProblem
+from solvent.ops.conv.prologue import Prologue
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.source import Vectors, coefficients, vector_layouts, vector_names
 from solvent.runtime.language import jit, tl
@@ -42,6 +43,7 @@ class Order(NamedTuple):
 class Changes(NamedTuple):
     """A prologue, which x gets before it is multiplied."""
 
+    exist: Fixed
     layouts: Vectors
     activation: ActivationKind
     eps: Fixed
@@ -65,7 +67,7 @@ class Operands(NamedTuple):
 
     tensors: tuple[View, View, Vectors]
     terms: RepairGeometry
-    changes: Changes | Fixed
+    changes: Changes
     reach: int
 
 
@@ -83,9 +85,9 @@ def operands_of(problem: ConvProblem, order: Order | None = None) -> Operands:
         x.strides[:2],
         y.strides[:2],
     )
-    changes: Changes | Fixed = Fixed(None)
-    if prologue := problem.prologue:
-        changes = Changes(vector_layouts(problem), kind(prologue.activation), Fixed(prologue.eps))
+    prologue = problem.prologue or Prologue()
+    constants = kind(prologue.activation), Fixed(prologue.eps)
+    changes = Changes(Fixed(bool(problem.prologue)), vector_layouts(problem), *constants)
     # Promising no alignment spares compiling a kernel for each.
     pointer = Pointer(problem.dtype, problem.dtype.itemsize)
     return Operands(
@@ -140,7 +142,7 @@ def recomputed(
                 rest, tap = rest // axis.positions, tap // axis.taps
             left = tl.load(gradient[None, :] + gradient_offsets, exists, 0.0).to(tl.float32)
             right = tl.load(x[None, :] + x_offsets, inside, 0.0).to(tl.float32)
-            if changes is not None:
+            if changes.exist:
                 existing = tl.where(wanted, channel, 0)[None, :] + 0 * image
                 mean, gain, shift = coefficients(
                     vectors, changes.layouts, image, existing, changes.eps, tl.float32, False
