@@ -41,6 +41,13 @@ def test_every_fusion_case(name):
     assert_same(*pair(net(FUSION_CASES[name][0])))
 
 
+@pytest.mark.usefixtures("everywhere")
+def test_a_single_sample_that_needs_a_gradient_keeps_its_layout():
+    ours, theirs = pair(net(lambda m, x: (m.conv(x), torch.cat([x.sin(), x.flip(-1)], 1))))
+    x = random(1, 6, 6, 4, dtype=torch.float64).movedim(-1, 1).clone(memory_format=LAST).requires_grad_()
+    assert_close(ours(x), theirs(x), check_stride=True)
+
+
 def _gated(m, x):
     y = m.conv(x)
     return m.conv(y * F.hardsigmoid(m.other(y.mean((2, 3), keepdim=True))))

@@ -83,7 +83,7 @@ class SolventLayout(torch.autograd.Function):
         ctx: Any, x: Tensor, target: tuple[torch.dtype, Shape] | None, gradient_layout: Layout, settings: Options
     ) -> Tensor:
         ctx.gradient_layout, ctx.dtype, ctx.settings = gradient_layout, x.dtype, settings
-        return x.view_as(x) if target is None else _copied(x, *target, settings)
+        return x[...] if target is None else _copied(x, *target, settings)  # `view_as` changes strides of sizes of 1
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
