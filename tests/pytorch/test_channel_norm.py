@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support.helpers import random
 from support.small_models import assert_alike, image, net, operations, outcome, pair
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 
 def _wan(m, x):
@@ -119,13 +120,14 @@ def test_16_bits_are_as_near_to_float64_as_pytorchs_with_the_same_nan():
     assert (found - truth).nan_to_num().norm() <= (expected - truth).nan_to_num().norm()
 
 
-def test_the_input_of_a_widened_norm_may_change_before_the_backward_pass():
+@pytest.mark.parametrize(("spelling", "dtype"), [("wan", torch.bfloat16), ("convnext", torch.float64)])
+def test_the_input_may_change_where_pytorch_saves_a_copy(spelling, dtype):
     gradients = []
-    for model in pair(activated("wan").bfloat16()):
-        y = model(x := image(torch.bfloat16))
+    for model in pair(activated(spelling).to(dtype)):
+        y = model(x := image(dtype))
         x.zero_()
         y.sum().backward()
-        gradients.append(model.gamma.grad)
+        gradients.append((model.gamma.grad, model.gn.weight.grad))
     assert_close(*gradients, rtol=0.02, atol=0.02)
 
 
@@ -151,3 +153,24 @@ def test_the_backend_fuses_it(spelling, dynamic, graphs):
     assert "aten.silu" not in graphs[0]
     ours.root = theirs.root = ours.eps = theirs.eps = 0.7
     assert_close(ours(x), theirs(x))
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(("dim", "compiled"), [(1, 2), (3, 1)])
+@torch.no_grad()
+def test_only_the_channels_of_a_fused_norm_are_fixed(dim, compiled, graphs):
+    torch.compiler.reset()
+    model = net(lambda m, x: F.silu(F.normalize(x, dim=m.dim) * 2))
+    model.dim = dim
+    ours = torch.compile(model, backend="solvent", dynamic=True)
+    for size in (4, 5):
+        x = random(3, size, 9, size + 2, dtype=torch.float64)
+        assert_close(ours(x), model(x))
+    assert len(graphs) == compiled
+
+
+def test_checkpointing_with_dynamic_floats(graphs):
+    torch.compiler.reset()
+    theirs = model_of(lambda m, x: checkpoint(lambda z: m.gn(z) * m.root, x * m.root, use_reentrant=False))
+    ours = torch.compile(copy.deepcopy(theirs), backend="solvent", dynamic=True)
+    assert_close(outcome(ours)[:3], outcome(theirs)[:3])

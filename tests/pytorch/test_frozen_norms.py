@@ -149,3 +149,66 @@ def test_a_promoted_value_that_is_changed_through_a_view_stays_one_tensor():
 
     with torch.autocast(DEVICE.torch_device.type, torch.bfloat16):
         assert not outcome(solvent.accelerate(model_of(forward).float()), image().float())[0].any()
+
+
+def test_an_eps_of_zero_is_the_formula_too():
+    def norm(m, x):
+        scale = m.gain * (m.var + 0.0).rsqrt()
+        return x * scale.view(-1, 1, 1) + (m.shift - m.mean * scale).view(-1, 1, 1)
+
+    ours, theirs = pair(block(norm))
+    assert_alike(ours, theirs)
+    with torch.no_grad():
+        assert_close(ours(image()), theirs(image()))
+        assert not solvent.report(ours, image()).summary.with_pytorch
+
+
+def test_buffers_may_change_behind_a_transposed_convolution():
+    def step(model):
+        loss = model(image()).square().sum()
+        model.var.add_(1)
+        return torch.autograd.grad(loss, model.conv.weight)
+
+    assert_close(*map(step, pair(model_of(lambda m, x: _torchvision(m, F.conv_transpose2d(x, m.conv.weight))))))
+
+
+# A forward pass, the size of its input, and that of the norm's gain.
+EXTREMES = {
+    "tiny scaled weights": (lambda m, x: SPELLINGS["function"](m, m.other(x)), 1e3, 1e-6),
+    "huge scaled weights": (lambda m, x: SPELLINGS["function"](m, m.other(x)), 1e-3, 1e6),
+    "huge result": (lambda m, x: _torchvision(m, m.other(x)).relu(), 1, 1e6),
+    "tiny result": (lambda m, x: _torchvision(m, m.other(x)), 1, 1e-9),
+    "huge terms": (lambda m, x: m.conv(_torchvision(m, m.other(x)) + _torchvision(m, m.other(x * -0.99))), 1, 1e5),
+    "between layers": (lambda m, x: m.conv(_torchvision(m, m.other(x)).relu()), 1e3, 1e-6),
+}
+
+
+@pytest.mark.usefixtures("always")
+@pytest.mark.parametrize(("forward", "size", "gain"), EXTREMES.values(), ids=EXTREMES)
+def test_fp16_has_pytorchs_range(forward, size, gain):
+    def step(model, x):
+        with torch.autocast(DEVICE.torch_device.type, torch.float16):
+            y = model(x)
+        return y, *torch.autograd.grad(y, model.other.weight, torch.full_like(y, min(1, 1 / gain)))
+
+    exact, x = model_of(forward), image() * size
+    exact.gain *= gain
+    exact.shift.zero_(), exact.mean.zero_()
+    ours, theirs = pair(copy.deepcopy(exact).float())
+    for found, expected, truth in zip(step(ours, x.float()), step(theirs, x.float()), step(exact, x), strict=True):
+        assert (found - truth).norm() <= 2 * (expected - truth).norm() < torch.inf
+
+
+@torch.no_grad()
+def test_fp16_still_fuses_between_layers():
+    model = solvent.accelerate(model_of(EXTREMES["between layers"][0]).float())
+    with torch.autocast(DEVICE.torch_device.type, torch.float16):
+        assert operations(model, image().float()) == ["conv2d + batch_norm + relu", "conv2d"]
+
+
+@torch.no_grad()
+def test_a_promoted_sigmoid_does_not_reach_one():
+    model = model_of(lambda m, x: _torchvision(m, m.conv(x * 0)).sigmoid()).float()
+    model.shift.fill_(10)
+    with torch.autocast(DEVICE.torch_device.type, torch.bfloat16):
+        assert solvent.accelerate(model)(image().float()).max() < 1

@@ -5,7 +5,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.small_models import assert_alike, net, operations, pair
+from support.small_models import assert_alike, image, net, operations, pair
+from torch.testing import assert_close
+
+import solvent
 
 
 def _in_place(m, x):
@@ -65,3 +68,21 @@ def test_the_result_and_gradients_are_pytorchs(forward, expected, training):
     ours, theirs = pair(net(forward).train(training))
     assert operations(ours) == [expected]
     assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("forward", [lambda m, x: m.conv(x) / 64, lambda m, x: x.add(m.conv(x), alpha=1 / 64)])
+def test_a_scaled_bias_gradient_stays_in_the_range_of_fp16(forward):
+    ours = solvent.accelerate(net(forward).half())
+    y = ours(image(torch.float16))
+    y.backward(torch.full_like(y, 1024))
+    assert ours.conv.bias.grad.tolist() == [16 * y[:, 0].numel()] * 4
+
+
+def test_with_dynamic_sizes_a_factor_is_a_constant_until_it_changes(graphs):
+    torch.compiler.reset()
+    model = net(lambda m, x: x + m.bn(m.conv(x)).relu() + m.other(x) * m.scale).eval()
+    compiled = torch.compile(model, backend="solvent", dynamic=True)
+    for model.scale in (1.5, 0.5, 0.25, 0.125):
+        with torch.no_grad():
+            assert_close(compiled(image()), model(image()))
+    assert ["aten.mul" in graph for graph in graphs] == [False, True]

@@ -106,6 +106,16 @@ def test_gradients_have_the_strides_of_weights_in_channels_last():
     assert [each.grad.stride() for each in model.parameters()] == [each.stride() for each in model.parameters()]
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_hooked_weight_and_its_result_have_pytorchs_strides(size):
+    def strides(prepare):
+        model = nn.Sequential(*(hooked_weight_norm(nn.Conv2d(8, 8, size)) for _ in range(2)))
+        model = prepare(model.to(DEVICE.torch_device, memory_format=torch.channels_last))
+        return model(random(2, 8, 6, 6).float()).stride(), model[0].weight.stride()
+
+    assert strides(solvent.accelerate) == strides(lambda model: model)
+
+
 def test_double_backward():
     """PyTorch's own operator takes the norm for a constant here, so the formula is the reference."""
 
@@ -124,14 +134,23 @@ class Heads(nn.ModuleList):
         return [head(x) for head in self]
 
 
-def test_each_head_keeps_its_own_backward_pass():
+class WritingHeads(nn.ModuleList):
+    def forward(self, x):
+        results = [x.new_zeros(2, 9, 16) for _ in self]
+        for head, result in zip(self, results, strict=True):
+            result[:, 1:] = head(x)
+        return results
+
+
+@pytest.mark.parametrize("heads", [Heads, WritingHeads])
+def test_each_head_keeps_its_own_backward_pass(heads):
     def gradients(model):
         first, second, _ = model(signal().to(next(model.parameters()).device))
         first.sum().backward()
         second.sum().backward()
         return [parameter.grad for parameter in model.parameters()]
 
-    ours, theirs = pair(Heads(vocoder("parametrized") for _ in range(3)))
+    ours, theirs = pair(heads(vocoder("parametrized") for _ in range(3)))
     assert_close(gradients(ours), gradients(on_the_cpu(theirs)), check_device=False)
 
 

@@ -48,6 +48,7 @@ from solvent.runtime.torch_internals import (
     storage_identity,
     tree_leaves,
     tree_map,
+    weight_norm,
 )
 
 _ANY_ARGUMENT = "any argument"
@@ -152,8 +153,8 @@ def annotate(graph: Graph) -> None:
 def _correct_strides(node: Node) -> None:
     """A fake tensor can have another stride than the real one for a size of 1, by which PyTorch then picks layouts.
 
-    Meta tensors get it right for views, and only real ones for element-wise operators. Whatever is downstream of a
-    difference runs again, on the corrected strides.
+    Meta tensors get it right for views, and only real ones for element-wise operators and weight norm. Whatever is
+    downstream of a difference runs again, on the corrected strides.
     """
     results, operators = tree_leaves(example(node)), effects(node).operators
     if not results or not all(isinstance(each, Tensor) for each in results) or _is_arithmetic(node):
@@ -163,6 +164,10 @@ def _correct_strides(node: Node) -> None:
     device = None
     if operators and all(each.is_view for each in operators) and (corrected or 1 in shape_of(results[0])):
         device = "meta"
+    elif node.target is weight_norm and not all(
+        strides_of(each) == layout_strides(shape_of(each), False) for each in results
+    ):
+        device = "cpu"
     elif not corrected:
         return
     elif all(torch.Tag.pointwise in each.tags for each in operators) and not all(map(_has_usual_strides, corrected)):

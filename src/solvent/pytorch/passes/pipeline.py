@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from solvent.pytorch.passes.annotation import annotate
 from solvent.pytorch.passes.channels_last import propagate_channels_last
@@ -46,7 +46,8 @@ def optimized(captured: GraphModule, *, for_inductor: bool = False, keeps_layout
     for node in graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
         name, inner = node.args[0].target, getattr(captured, node.args[0].target)
         for placeholder, given in zip(inner.graph.find_nodes(op="placeholder"), node.args[1:], strict=True):
-            placeholder.meta["tensor_dict"] = given.meta.get("tensor_dict", {})  # which marks a buffer
+            if isinstance(given, Node):  # Dynamo passes a float that it has specialized as it is
+                placeholder.meta["tensor_dict"] = given.meta.get("tensor_dict", {})  # which marks a buffer
         setattr(result, name, optimized(inner, for_inductor=for_inductor, keeps_layout=keeps_layout))
         getattr(result, name).meta.update(inner.meta)
     return result

@@ -16,7 +16,7 @@ from torch._dynamo import convert_frame, exc, pgo, trace_rules, types
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.source import AttrSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
@@ -89,7 +89,7 @@ def is_steady_float(placeholder: Node) -> bool:
         return False
     value = pgo.FrameStateSizeEntry.make_scalar(given.example.item())
     history = pgo.process_automatic_dynamic(InstructionTranslator.current_tx(), given.source.name, value)
-    return history.scalar is not pgo.auto_dynamic
+    return torch._dynamo.config.automatic_dynamic_shapes and history.scalar is not pgo.auto_dynamic
 
 
 def copy_input_sources(old: GraphModule, new: GraphModule) -> None:
@@ -103,7 +103,14 @@ def copy_input_sources(old: GraphModule, new: GraphModule) -> None:
 
 def inductor(mode: str | None, options: Mapping[str, Any] | None) -> Callable[..., Callable[..., Any]]:
     """The default backend of `torch.compile`, as that builds it from these arguments."""
-    return torch._TorchCompileInductorWrapper(mode, options, None)
+    backend = torch._TorchCompileInductorWrapper(mode, options, None)
+
+    def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        compiled = backend(graph, inputs)
+        TensorifyState.clear()  # or a float that this trace took for a constant would be one in all later traces
+        return compiled
+
+    return compile_graph
 
 
 def add_inductor_fallback(operator: Any) -> None:
