@@ -249,11 +249,15 @@ class Operation(Differentiable, node="SolventOperation"):
         found = by_formula(self.problem, dict(zip((*self.names, *self.scalars), arguments, strict=True)))
         return operator.itemgetter(*self.results)(found)
 
+    def backward_problem(self, given: Given, wanted: tuple[str, ...]) -> OpProblem:
+        return self.problem.backward(wanted)
+
     def _resolve_backward(
         self, tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
     ) -> tuple[Callable[..., Gradients], bool]:
         names, wanted, is_recorded = arguments
-        given, problem = dict(zip(names, tensors, strict=True)), self.problem.backward(wanted)
+        given = dict(zip(names, tensors, strict=True))
+        problem = self.backward_problem(given, wanted)
         # Hooks on saved tensors may have changed their layouts.
         free = [name for name in given if name in (*problem.given_specs, "dy")]
         specs: dict[str, Any] = {name: None if given[name] is None else TensorSpec.of(given[name]) for name in free}

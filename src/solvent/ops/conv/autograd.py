@@ -219,7 +219,7 @@ class ConvStep(Differentiable, node="SolventConvolution"):
             *(measuring or layer.bind(direction, [tensors.get(name) for name in OPERANDS], **epilogue)),
             names=tuple(tensors),
             scalars=scalars,
-            inputs=(*inputs, *scalars) if epilogue.get("scaled") else inputs,
+            inputs=(*inputs, "alpha", "beta") if epilogue.get("scaled") else inputs,
             outputs=results,
             results=results,
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -21,6 +21,8 @@ _TENSORS = (*OPERANDS, "residual")
 
 class FusedStep(ConvStep, node="SolventFusedConvolution"):
     """A layer with its epilogue. Call it with input, weight, bias, residual, alpha and beta."""
+
+    scalar_names: ClassVar[tuple[str, ...]] = ("alpha", "beta")
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class FusedStep(ConvStep, node="SolventFusedConvolution"):
         residual = None if given["residual"] is None else TensorSpec.of(given["residual"])
         epilogue = {"residual": residual, "activation": activation, "scaled": scaled}
         measured = measure(epilogue | source) if measure else None
-        super().__init__(layer, direction, given, ("alpha", "beta"), measured, **epilogue, **source)
+        super().__init__(layer, direction, given, self.scalar_names, measured, **epilogue, **source)
 
     def saved_for_backward(self, wanted: Collection[str]) -> Mapping[str, str]:
         if self._recompute:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,27 +15,22 @@ from solvent.core.dlpack import imported, is_array
 from solvent.core.options import Options, applied
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
-from solvent.framework import custom_ops
 from solvent.framework.arguments import check_floats, has_no_work, integer, real, size
 from solvent.framework.autocast import in_fp32
-from solvent.framework.autograd import ByGradMode, Operation
 from solvent.framework.dispatch import call, dispatch, has_kernels, runner, writes
 from solvent.framework.memory_format import hides_channels_last
 from solvent.framework.named_problem import Given
-from solvent.framework.norm_vendors import runs_in_pytorch
 from solvent.framework.problem import FORWARD
 from solvent.ops.activation.functional import resolve_activation
 from solvent.ops.batch_norm.functional import STATISTICS, batch_norm
+from solvent.ops.norm.autograd import normalizing
 from solvent.ops.norm.problem import NormProblem
-from solvent.ops.norm.solvers.vendor import with_autograd
 from solvent.ops.tensor_op.functional import add
-from solvent.runtime.device import describe
 from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.precision import wants_determinism
 from solvent.runtime.torch_internals import is_any_autocast_enabled
 
 Sizes = int | Sequence[int]
-_NAMES = ("x", "residual", "weight", "bias", "shortcut", "mean", "invstd")
 
 
 def layer_norm(
@@ -90,7 +85,7 @@ def group_norm_activation(
 ) -> Tensor:
     """`activation(group_norm(...))`, in the passes over memory that group norm alone takes."""
     tensors = in_fp32("group_norm", input, None, weight, bias)
-    return call(_resolve_group, tensors, (num_groups, activation, False), real(eps, "eps"))  # type: ignore[no-any-return]
+    return call(_resolve_group, tensors, (num_groups, activation, False, False), real(eps, "eps"))  # type: ignore[no-any-return]
 
 
 def group_statistics(input: Tensor, num_groups: int, eps: float) -> Sequence[Tensor]:
@@ -109,16 +104,19 @@ def fused_group_norm(
     statistics: Sequence[Tensor] = (),
     shortcut: Tensor | None = None,
     per_sample: bool = False,
+    link: Any = None,
 ) -> Tensor:
     """`group_norm_activation` with the further fields of `NormProblem`.
 
     `statistics` may have the input's `group_statistics`. The gradient is that of the whole norm all the same. With a
-    `shortcut`, the activation's slope must follow from its result.
+    `shortcut`, the activation's slope must follow from its result. A `NormLink` joins a norm with neither that nor
+    `per_sample` to the convolution that reads its result.
     """
     tensors = in_fp32("group_norm", input, None, weight, bias)
     if statistics or shortcut is not None:
         tensors = *tensors, shortcut, *(each.view(*each.shape, *(1,) * (input.dim() - 1)) for each in statistics)
-    return call(_resolve_group, tensors, (num_groups, activation, per_sample), real(eps, "eps"))  # type: ignore[no-any-return]
+    arguments, links = (num_groups, activation, per_sample, bool(link)), [link] * bool(link)
+    return call(_resolve_group, tensors, arguments, *links, real(eps, "eps"))  # type: ignore[no-any-return]
 
 
 def channel_norm(
@@ -187,7 +185,7 @@ def _resolve_layer(
             f"Given normalized_shape={shape}, expected input with shape [*, {str(shape)[1:]}, "
             f"but got input of size{list(x.shape)}"
         )
-    return _normalizing(tensors, settings, last=len(shape), rms=rms)
+    return normalizing(tensors, settings, last=len(shape), rms=rms)
 
 
 def _check_channels(x: Tensor, vectors: Given) -> None:
@@ -210,7 +208,7 @@ def _resolve_channel(
     _check_channels(x.movedim(-1, 1), {"weight": weight, "bias": bias})
     order = None if channels_last else (0, x.dim() - 1, *range(1, x.dim() - 1))
     activation = None if name is None else Activation.parse(name)
-    return _normalizing(tensors, settings, last=1, rms=rms, clamped=clamped, order=order, activation=activation)
+    return normalizing(tensors, settings, last=1, rms=rms, clamped=clamped, order=order, activation=activation)
 
 
 def _resolve_statistics(
@@ -226,7 +224,7 @@ def _resolve_statistics(
 def _resolve_group(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:
-    (x, _, weight, bias, *_), (groups, name, per_sample) = tensors, arguments
+    (x, _, weight, bias, *_), (groups, name, per_sample, linked) = tensors, arguments
     _check_channels(x, {} if per_sample else {"weight": weight, "bias": bias})
     groups, activation = integer(groups, "num_groups"), None if name is None else Activation.parse(name)
     if groups < 1 or x.shape[1] % groups:
@@ -235,18 +233,18 @@ def _resolve_group(
             f"but got input of shape {list(x.shape)} and num_groups={groups}"
         )
 
-    fields = {"groups": groups, "contiguous": hides_channels_last(x), "per_sample": per_sample}
+    fields: dict[str, Any] = {"groups": groups, "contiguous": hides_channels_last(x), "per_sample": per_sample}
     # Without kernels, fusing saves no pass, and the backward pass would pay for normalising again.
     if (activation is None or activation.can_fuse) and has_kernels(x.device):
-        return _normalizing(tensors, settings, activation=activation, **fields)
-    plain, cacheable = _normalizing(tensors[:4], settings, **fields)
+        return normalizing(tensors, settings, linked, activation=activation, **fields)
+    plain, cacheable = normalizing(tensors[:4], settings, **fields)
 
     def unfused(*given: Any) -> Any:
         y = plain(*given[:4], given[-1])
         y = y + given[4] if isinstance(given[4], Tensor) else y
         return dispatch(resolve_activation, (y,), (name, False), settings) if activation else y
 
-    return unfused if activation or len(tensors) > 4 else plain, cacheable
+    return unfused if activation or linked or len(tensors) > 4 else plain, cacheable
 
 
 @writes(lambda: STATISTICS)
@@ -260,7 +258,7 @@ def _resolve_instance(
     if (length := math.prod(x.shape[2:])) == 1:
         raise UsageError(f"Expected more than 1 spatial element when training, got input size {x.shape}")
     if mean is None or has_no_work(x):
-        run, cacheable = _normalizing((x, None, weight, bias), settings, groups=x.shape[1], contiguous=True)
+        run, cacheable = normalizing((x, None, weight, bias), settings, groups=x.shape[1], contiguous=True)
         return lambda x, _, weight, bias, mean, var, eps, momentum: run(x, None, weight, bias, eps), cacheable
 
     def tracking(x: Tensor, _: None, weight: Any, bias: Any, mean: Any, var: Any, eps: float, momentum: float) -> Any:
@@ -276,69 +274,3 @@ def _resolve_instance(
         return y.view(x.shape)
 
     return tracking, True
-
-
-def _normalizing(tensors: Sequence[Any], settings: Options, **fields: Any) -> tuple[Callable[..., Any], bool]:
-    """Returns what runs a norm on eps after four or more of the tensors of `_NAMES`, and whether it may be cached."""
-    padded: list[Any] = [*tensors, None, None]
-    x, residual, weight, bias, shortcut, mean = padded[:6]
-    if has_no_work(x):
-        return _without_work, True
-    wide = acc_dtype(x.dtype)
-    if any(t is not None and t.dtype not in (x.dtype, wide) for t in (weight, bias)):
-
-        def widened(x: Tensor, residual: Any, weight: Any, bias: Any, *others: Any) -> list[Any]:
-            return [x, residual, *(t if t is None else t.to(wide) for t in (weight, bias)), *others]
-
-        run, cacheable = _normalizing(widened(*tensors), settings, **fields)
-        return lambda *given: run(*widened(*given)), cacheable
-    fields |= {name: t.dtype for name, t in {"weight": weight, "bias": bias}.items() if t is not None}
-    fields |= {
-        name: TensorSpec.of(t) for name, t in {"residual": residual, "shortcut": shortcut}.items() if t is not None
-    }
-    problem, names = NormProblem(FORWARD, TensorSpec.of(x), given=mean is not None, **fields), _NAMES[: len(tensors)]
-    results = ("y",) if residual is None else ("y", "sum")
-
-    def make(given: Given, is_training: bool) -> Any:
-        each = replace(problem, saved=is_training)
-        if not runs_in_pytorch(each, device, settings):
-            return _NormOperation(each, given, settings, results=results)
-        own = ByGradMode(names, lambda given, _: _NormOperation(each, given, settings, results=results))
-        return _InPytorch(with_autograd(each, describe(device), own))
-
-    device = x.device
-    return ByGradMode(names, make), True
-
-
-@dataclass(frozen=True)
-class _InPytorch:
-    """A call that PyTorch runs and differentiates, with the interface of an `Operation`."""
-
-    run: Callable[..., Any]
-    cacheable: bool = True
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.run(*arguments)
-
-
-def _without_work(x: Tensor, *others: Any) -> Tensor:
-    """The result for an empty input, through which the parameters get gradients of 0."""
-    return x + sum((0 * t.sum() for t in others if isinstance(t, Tensor)), x.new_zeros(())).to(x.dtype)
-
-
-class _NormOperation(Operation):
-    def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[float]) -> Mapping[str, Tensor]:
-        assert isinstance(self.problem, NormProblem)
-        if self.problem.shortcut:
-            given, activation = dict(given), self.problem.activation
-            dz = activation.gradient(given.pop("y"), given["dy"]) if activation else given["dy"]
-            return {**super().gradients({**given, "dy": dz}, wanted, scalars), "dshortcut": dz}
-        if len(self.results) == 1:
-            return super().gradients(given, wanted, scalars)
-        if given["dy"] is None:
-            return {"dx": given["dsum"], "dresidual": given["dsum"]}
-        found = super().gradients({**given, "residual": given.get("dsum")}, wanted, scalars)
-        return {**found, "dresidual": found["dx"]}
-
-
-custom_ops.define("norm", _NormOperation.replay, NormProblem)

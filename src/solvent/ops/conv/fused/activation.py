@@ -20,8 +20,10 @@ from solvent.framework.autocast import activated, autocast
 from solvent.framework.dispatch import dispatch, in_graph
 from solvent.ops.conv.autograd import with_own_input
 from solvent.ops.conv.functional import Sizes
+from solvent.ops.conv.fused.batch_norm_links import NormLink
 from solvent.ops.conv.fused.concatenation import ConcatenatedStep
 from solvent.ops.conv.fused.group_norm_stats import GroupNorm, measuring
+from solvent.ops.conv.fused.linked_input import InputNorm, LinkedStep
 from solvent.ops.conv.fused.prologue import SourceChanges, joined, layer_of, source_fields, split
 from solvent.ops.conv.fused_autograd import FusedStep
 from solvent.runtime.dtypes import FLOAT_TYPES
@@ -65,12 +67,13 @@ def fuse(
     channels_last: bool = False,
     source: SourceChanges | None = None,
     group_norm: GroupNorm | None = None,
+    input_norm: NormLink | None = None,
 ) -> Any:
     """`convolution_activation`, whose result is in channels last on request, whatever its operands are in.
 
     Where it pays to gather the statistics of a `group_norm`, the result is a tuple that ends with the mean and invstd.
     """
-    others = layer, activation, alpha, beta, channels_last, source, group_norm
+    others = layer, activation, alpha, beta, channels_last, source, group_norm, input_norm
     if is_dynamo_compiling():
         return in_graph((fuse,), tensors, *others)
     if has_torch_function(tensors):
@@ -80,8 +83,10 @@ def fuse(
         tensors = autocast(input), autocast(weight), autocast(bias), residual
     vectors, form = split(source)
     tensors += vectors
-    arguments = *layer, activation, alpha is not None or beta is not None, channels_last, form, group_norm
-    return dispatch(_resolve, tensors, arguments, CURRENT.get(), _factor(alpha, "alpha"), _factor(beta, "beta"))
+    offers = [offer] if input_norm and not source and (offer := InputNorm.accept(input_norm)) else []
+    arguments = *layer, activation, alpha is not None or beta is not None, channels_last, form, group_norm, bool(offers)
+    scalars = *offers, _factor(alpha, "alpha"), _factor(beta, "beta")
+    return dispatch(_resolve, tensors, arguments, CURRENT.get(), *scalars)
 
 
 def _factor(value: Any, name: str) -> float:
@@ -102,17 +107,20 @@ def _resolve(
 ) -> tuple[Callable[..., Tensor], bool]:
     """`arguments` are the layer's, the activation, whether it is scaled and gives channels last, a form and a norm.
 
-    That form, and any tensors after the residual, are those of `SourceChanges`.
+    That form, and any tensors after the residual, are those of `SourceChanges`. The last argument says whether an
+    `InputNorm` comes before alpha.
     """
-    (x, w, bias, residual, *vectors), (*sizes, name, scaled, channels_last, form, norm) = tensors, frozen(arguments)
+    x, w, bias, residual, *vectors = tensors
+    *sizes, name, scaled, channels_last, form, norm, linked = frozen(arguments)
     _check(x, w, bias, residual)
     activation = None if name is None else Activation.parse(name)
     layer = layer_of((x, w, bias), sizes, source := joined(vectors, form), settings, channels_last)
     shapes = layer.geometry
 
     def again(name: str | None, *given: Any, norm: GroupNorm | None = None) -> Tensor:
-        changed = *sizes, name, scaled, channels_last, form, norm
-        return dispatch(_resolve, given[:-2], changed, settings, *given[-2:])  # type: ignore[no-any-return]
+        is_linked = isinstance(given[-3], InputNorm)
+        changed, end = (*sizes, name, scaled, channels_last, form, norm, is_linked), -2 - is_linked
+        return dispatch(_resolve, given[:end], changed, settings, *given[end:])  # type: ignore[no-any-return]
 
     def broadcast(x: Tensor, w: Tensor, bias: Any, residual: Tensor, *rest: Any) -> Tensor:
         return again(name, x, w, bias, residual.expand(shapes.output), *rest, norm=norm)
@@ -134,6 +142,6 @@ def _resolve(
     recompute = functools.partial(again, None) if recomputes else None
     measure = functools.partial(measuring, layer, (x, w, bias), norm) if norm else None
     fields = source_fields(x, source) | {"measure": measure}
-    step = ConcatenatedStep if "sources" in fields else FusedStep
+    step = ConcatenatedStep if "sources" in fields else LinkedStep if linked else FusedStep
     call, cacheable = step(layer, layer.direction, tensors, activation, scaled, recompute, **fields).resolved()
     return with_own_input(call, layer), cacheable

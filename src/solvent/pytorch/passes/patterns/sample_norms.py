@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from solvent import functional
 from solvent.framework.fusion_patterns import Kind, Match
+from solvent.ops.conv.fused.batch_norm_links import NormLink
 from solvent.ops.norm.functional import fused_group_norm
 from solvent.pytorch.passes.conversions import pytorchs_layout
 from solvent.pytorch.passes.effects import (
@@ -69,6 +70,7 @@ class FusedGroupNorm(_SampleNorm):
         residual: Tensor | None = None,
         activation: str | None = None,
         statistics: Sequence[Tensor] = (),
+        output_norm: NormLink | None = None,
     ) -> Tensor:
         """`statistics` has the mean and invstd, if the convolution that made x has gathered them."""
         if self._is_1d_in_channels_last(x):
@@ -81,7 +83,7 @@ class FusedGroupNorm(_SampleNorm):
             weight, bias = scale if weight is None else scale * weight, shift if bias is None else shift + scale * bias
         more: dict[str, Any] = {"statistics": statistics, "shortcut": residual, "per_sample": bool(modulation)}
         with self._autocast():
-            return fused_group_norm(x, groups, weight, bias, eps, activation=activation, **more)
+            return fused_group_norm(x, groups, weight, bias, eps, activation=activation, link=output_norm, **more)
 
 
 class FusedLayerNorm(_SampleNorm):
