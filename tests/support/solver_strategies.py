@@ -167,6 +167,7 @@ def norm(draw, direction):
         fields |= {"clamped": fields["rms"] and draw(st.booleans()), "order": order}
     elif not fields["rms"]:
         fields |= {"given": draw(RARELY), "per_sample": draw(RARELY)}
+        fields["statistics_only"] = direction == "bwd" and not fields["given"] and draw(RARELY)
     if not fields.get("residual") and draw(RARELY):
         fields["shortcut"] = draw(views(x.shape, x.dtype))
     name = draw(st.sampled_from([None, None, None, "silu", draw(st.sampled_from(ACTIVATIONS))]))

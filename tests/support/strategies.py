@@ -264,7 +264,8 @@ def sums_problems(draw, family):
     if draw(st.booleans()):
         return SumsProblem(conv, Activation("relu"), draw(types), None, True, draw(st.booleans()), draw(st.booleans()))
     name = draw(st.sampled_from([None, "relu"]) | st.sampled_from(ACTIVATIONS))
-    return SumsProblem(conv, name and Activation.parse(name), draw(types), name and draw(types))
+    groups = draw(st.none() | st.sampled_from([n for n in (1, 2, 3, x.shape[1]) if x.shape[1] % n == 0]))
+    return SumsProblem(conv, name and Activation.parse(name), draw(types), name and draw(types), norm_groups=groups)
 
 
 @st.composite

@@ -39,6 +39,21 @@ def test_programs_that_take_many_tiles(instance, layer, norm):
     assert_right([registry.solution(problem, KERNEL_DEVICE, SUMS.id, f"load={instance},split=0")], KERNEL_DEVICE)
 
 
+@pytest.mark.gpu
+@runs
+@pytest.mark.parametrize(
+    ("instance", "layer"),
+    [
+        ("patch,m=64,n=224,bytes=64,turns=1", "fp16 x=2x32x41x61x53:cl w=32x32x3x3x3:cl padding=1"),
+        ("im2col,m=128,n=128,bytes=128,turns=1", "bf16 x=3x320x128x128:cl w=64x320x3x3:cl padding=1"),
+        ("im2col,m=256,n=128,bytes=128,turns=0", "bf16 x=5x256x63x64:cl w=64x256x3x3:cl stride=2 padding=1"),
+    ],
+)
+def test_a_group_norms_samples_are_kept_apart(instance, layer):
+    problem = parse_problem(f"conv sums {layer} activation=silu scale=fp32 shift=fp32 norm_groups=32")
+    assert_right([registry.solution(problem, KERNEL_DEVICE, SUMS.id, f"load={instance},split=0")], KERNEL_DEVICE)
+
+
 @pytest.mark.parametrize("fault", ["dbias", "dresidual"])
 def test_the_check_catches_a_sample_left_out_and_a_missing_slope(fault):
     problem = parse_problem("conv sums bf16 x=4x8x12x12:cl w=16x8x1x1 activation=relu after_residual")

@@ -19,6 +19,7 @@ from solvent.core.solver import Solution, Solver
 from solvent.errors import NotApplicableError
 from solvent.framework import payload
 from solvent.framework.dispatch import Run, runner
+from solvent.kernels import sm90
 from solvent.ops.conv.problem import ConvProblem
 from solvent.runtime.device import Device, describe
 from solvent.runtime.torch_internals import no_dispatch_modes
@@ -27,6 +28,10 @@ P = TypeVar("P", bound=Problem)
 Pays = Callable[[P, Device, Options], bool]
 Plain = Callable[[Solution], Solution | None]
 """Gives the solution of the plain convolution that runs the same instance, if there is one."""
+
+
+def has_hopper_kernels(device: torch.device) -> bool:
+    return not sm90.why_unavailable(describe(device))
 
 
 def is_available(solver: Solver[P], problem: P, device: Device, settings: Options) -> bool:
