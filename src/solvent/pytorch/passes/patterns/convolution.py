@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from solvent.framework.fusion_patterns import Kind, Match
 from solvent.ops.conv.fused.activation import fuse
+from solvent.ops.conv.fused.batch_norm_links import NormLink
 from solvent.ops.conv.fused.group_norm_stats import GroupNorm
 from solvent.pytorch.passes.effects import (
     Usage,
@@ -60,6 +61,7 @@ class ConvolutionActivation(FusedConvolution):
         source: PendingSource | None = None,
         statistics: list[Tensor] | None = None,
         measured_for: tuple[GroupNorm, list[Tensor]] | None = None,
+        input_norm: NormLink | None = None,
     ) -> Tensor:
         """`statistics` may hold those of x. `measured_for` is a norm of the result, and the list for its statistics."""
         weight, bias, *layer = convolution
@@ -69,7 +71,7 @@ class ConvolutionActivation(FusedConvolution):
         alpha *= weight_scale
         factors = (None, None) if alpha == beta == 1 else (alpha, beta)
         norm, gathered = measured_for or (None, [])
-        options: Any = *factors, self.channels_last, source and source.of(x, statistics), norm
+        options: Any = *factors, self.channels_last, source and source.of(x, statistics), norm, input_norm
         y = fuse((x, weight, bias, residual), tuple(layer), activation, *options)
         if isinstance(y, tuple):
             y, *gathered[:] = y
