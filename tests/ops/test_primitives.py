@@ -114,6 +114,12 @@ def test_group_norm_trains_its_weight_on_an_input_of_either_layout(shape):
     assert_close(*(torch.autograd.grad(each, weight, x) for each in (y, F.group_norm(x, 1, weight))))
 
 
+@pytest.mark.usefixtures("each_path")
+def test_a_subnormal_sigmoid_has_a_finite_logarithm():
+    x = torch.linspace(-88.5, -87, 8, device=DEVICE.torch_device)
+    assert_close(S.sigmoid(x).double().log(), x.double(), rtol=0, atol=1e-4)
+
+
 @each_call
 def test_second_and_forward_derivatives(name):
     tensors = inputs(name)

@@ -45,7 +45,7 @@ class Layers(nn.Module):
             conv.weight.data = conv.weight.data.mul(8).round() / 8  # so that rounding makes no ties in a pool
             nn.init.normal_(norm.weight)
             nn.init.normal_(norm.bias, 0, 0.3)
-        self.layers[0][1].weight.data[0] = 0
+        self.layers[0][1].weight.data[0], self.layers[0][1].bias.data[0] = 0, 0.3  # so that ReLU has a slope there
 
     def forward(self, x):
         return self.run(*self.layers, x)
@@ -75,6 +75,11 @@ def shortcut(a, b, c, x):
 
 def shortcut_before_silu(a, b, c, x):
     return (c(F.silu(a(x) + b(x))).tanh(),)
+
+
+def first_layer_before_shortcut(a, b, c, x):
+    y = a(x)
+    return b(x) * y
 
 
 def stem(a, b, c, x):
@@ -208,6 +213,13 @@ def test_a_recorded_step_is_right(run, problems, replays):
     with solvent.options(log_calls=False, cuda_graphs=True):
         assert_as_float64(run, once, enter)
     assert replays
+
+
+@runs
+def test_a_shortcut_keeps_the_layout_of_a_batch_of_one(problems):
+    model = Layers(first_layer_before_shortcut).to(KERNEL_DEVICE.torch_device, torch.float16)
+    x = last(random(1, 32, 5, 6, dtype=torch.float16)).requires_grad_()
+    assert solvent.accelerate(model)(x).stride() == x.stride()
 
 
 @runs

@@ -45,6 +45,12 @@ def statistics_in_a_copy(m, x):
     return excited(m, F.batch_norm(x, *torch.ones(4, 2).to(x).T, training=True))
 
 
+def unused_product(m, x):
+    factor = gate(m, x.mean((2, 3)))
+    (x * factor).relu_()
+    return factor
+
+
 CASES = {
     "block": (block, ["conv2d + batch_norm + silu + mean", "mul"]),
     "residual": (residual_block, ["conv2d + batch_norm + mean", "mul + add + relu"]),
@@ -56,6 +62,7 @@ CASES = {
     "refused_norm": (statistics_in_a_copy, ["batch_norm + mean", "mul"]),
     "part_of_the_image": (lambda m, x: x * gate(m, F.avg_pool2d(x, 4)), []),
     "mean_of_channels": (lambda m, x: x * gate(m, x[..., :4, :].mean((1, 3))), []),
+    "unused_product": (unused_product, []),
     "third_use": (lambda m, x: excited(m, x) + x, []),
     "foreign_gate": (lambda m, x: x * gate(m, m.bn.weight.expand(3, 4).contiguous()) + x.mean((2, 3), True), []),
 }
@@ -75,6 +82,11 @@ def test_without_gradients(training):
     ours, theirs = pair(net(residual_block).train(training))
     assert_close((ours(image()), ours.state_dict()), (theirs(image()), theirs.state_dict()))
     assert operations(ours)[-1] == "mul + add + relu"
+
+
+def test_the_layout_after_a_norm_of_a_transposed_image():
+    ours, theirs = pair(net(lambda m, x: excited(m, m.bn(x.transpose(2, 3)))))
+    assert_close(ours(image()), theirs(image()), check_stride=True)
 
 
 def test_only_the_gate_is_trained():

@@ -25,12 +25,20 @@ def kind(activation: Activation | None) -> ActivationKind:
 
 @jit
 def _sigmoid(z: tl.tensor) -> tl.tensor:
-    """On NVIDIA's chips, a subnormal fp32 result is flushed to 0, which saves 7 of 11 instructions."""
+    return 1 / (1 + tl.exp(-z))
+
+
+@jit
+def _fast_sigmoid(z: tl.tensor) -> tl.tensor:
+    """The factor in SiLU and GELU. On NVIDIA's chips, flushing a subnormal fp32 result saves 7 of 11 instructions.
+
+    The product is then 0 where it would be under 1e-36. A sigmoid alone is not flushed, as its logarithm may be taken.
+    """
     if is_compiled_for_nvidia() and z.dtype == tl.float32:
         TEXT: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
         value = tl.inline_asm_elementwise(TEXT, "=f,f", [z * -1.4426950408889634], tl.float32, True, 1)
     else:
-        value = 1 / (1 + tl.exp(-z))
+        value = _sigmoid(z)
     return value
 
 
@@ -64,7 +72,7 @@ def _normal_cdf(z: tl.tensor) -> tl.tensor:
 @jit
 def _tanh_cdf(z: tl.tensor) -> tl.tensor:
     """The approximation of the normal CDF in the tanh form of GELU."""
-    return _sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * z * z))
+    return _fast_sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * z * z))
 
 
 @jit
@@ -108,7 +116,7 @@ def activate(z: tl.tensor, KIND: ActivationKind) -> tl.tensor:
     elif KIND.NAME == "sigmoid":
         z = _sigmoid(z)
     elif KIND.NAME == "silu":
-        z = z * _sigmoid(z)
+        z = z * _fast_sigmoid(z)
     elif KIND.NAME == "softplus":
         steep = z * KIND.ALPHA
         small = tl.exp(-tl.abs(steep))
@@ -147,7 +155,7 @@ def activation_gradient(z: tl.tensor, g: tl.tensor, KIND: ActivationKind) -> tl.
         sigmoid = _sigmoid(-tl.abs(z))
         g = g * sigmoid * (1 - sigmoid)
     elif KIND.NAME == "silu":
-        sigmoid = _sigmoid(z)
+        sigmoid = _fast_sigmoid(z)
         g = g * sigmoid * (1 + z * (1 - sigmoid))
     elif KIND.NAME == "softplus":
         g = tl.where(z * KIND.ALPHA > KIND.BETA, g, g * _sigmoid(z * KIND.ALPHA))

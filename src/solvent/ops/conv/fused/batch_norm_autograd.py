@@ -198,7 +198,7 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
         if not passes_input:
             return y
         ctx.set_materialize_grads(False)
-        return y, x
+        return y, x.detach()  # autograd's own view of x would lose the stride by which a batch of 1 shows its layout
 
     @staticmethod
     def backward(ctx: Any, dy: Any, residual_grad: Any = None) -> tuple[Tensor | None, ...]:

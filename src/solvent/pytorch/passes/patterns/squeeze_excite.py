@@ -26,7 +26,7 @@ from solvent.ops.conv.fused.activation import fuse
 from solvent.ops.conv.fused.statistics_alone import measured_convolution
 from solvent.ops.squeeze_excite.autograd import Norm, Squeezed, squeeze
 from solvent.pytorch.batch_norms import cumulative_batch_norm, momentum_of
-from solvent.pytorch.passes.conversions import Layout, pytorchs_layout
+from solvent.pytorch.passes.conversions import Layout, channels_last_order, memory_order, pytorchs_layout
 from solvent.pytorch.passes.effects import (
     Effects,
     Usage,
@@ -134,6 +134,11 @@ def _norm_input(x: Node) -> Node | None:
     return x.all_input_nodes[0] if is_norm else None
 
 
+def _has_usual_layout(image: Tensor) -> bool:
+    order, rank = memory_order(image), image.dim()
+    return order == tuple(range(rank)) or (rank > 3 and order == channels_last_order(rank))
+
+
 def _is_worth_it(x: Node, product: Node, for_inductor: bool) -> bool:
     """Without a norm, Inductor makes as few passes. Without gradients, a convolution can apply the gate as it loads."""
     if not is_supported(x) or _has_one_pixel(example(x)) or not kernels_lead(example(x).device):
@@ -151,7 +156,8 @@ def _respell(graph: Graph, for_inductor: bool) -> None:
             others = [user for user in x.users if user not in (product, *gate[1:]) and name_of(user) != "size"]
             if len(others) != 1 or not (pooling := _pooling(others[0], x)) or not _depends_on(gate[0], pooling[-1]):
                 continue
-            if _can_run_apart(x, product, usage):
+            # An unused product would be dropped, and with it the call that gives the mean.
+            if _depends_on(graph.output_node(), product) and _can_run_apart(x, product, usage):
                 _rewrite(x, pooling, gate, product)
                 usage = Usage(graph)
                 break
@@ -166,6 +172,8 @@ def _can_run_apart(x: Node, product: Node, usage: Usage) -> bool:
             return False
     read = [x]
     if source := _norm_input(x):
+        if not _has_usual_layout(example(source)):  # a fake result would then not have the real one's strides
+            return False
         norm = x if x.all_input_nodes[0] is source else x.all_input_nodes[0]
         read += [source, *(each for name in ("weight", "bias") if (each := arguments_of(norm)[name]))]
     return not any(usage.is_written(each, x) for each in read)
