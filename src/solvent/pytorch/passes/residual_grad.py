@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from solvent.ops.conv.fused.batch_norm_links import DeferredNorm, NormLink
+from solvent.ops.conv.selection import has_hopper_kernels
 from solvent.pytorch.passes.conversions import GradientLayout
 from solvent.pytorch.passes.effects import Effects, Usage, effects, example, set_effects, tensor_of
-from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedOp
+from solvent.pytorch.passes.fused_ops import Arguments, FusedConvolution, FusedOp
 from solvent.pytorch.passes.layout_roles import sources_of
+from solvent.pytorch.passes.patterns.convolution import ConvolutionActivation
+from solvent.pytorch.passes.patterns.sample_norms import FusedGroupNorm
 
 
 def add_residual_gradients(graph: Graph) -> None:
@@ -28,16 +31,46 @@ def add_residual_gradients(graph: Graph) -> None:
         # After a prologue, x is not what the convolution reads.
         if example(x).requires_grad and not _call(node).folds and not usage.is_written(x, node):
             _pass_through(x, node)
-            if _trains_norm(x) and [user for user in x.users if user.target is not view_or_input] == [node]:
-                _join(NormLink, (x, "output_norm"), (node, "input_norm"))
+    for node in list(graph.nodes):
+        if _reads_norm(node, usage):
+            _join(NormLink, (node.all_input_nodes[0], "output_norm"), (node, "input_norm"))
+
+
+def _reads_norm(node: Node, usage: Usage) -> bool:
+    """Whether the call is a convolution and the only user of a norm whose backward sums its dgrad kernel can gather."""
+    if not _can_gather(node) or not _offers_sums(x := node.all_input_nodes[0]) or usage.is_written(x, node):
+        return False
+    readers = [user for user in x.users if user.target is not view_or_input]
+    return readers == [node] and node.kwargs.get("residual") is not x
+
+
+def _can_gather(node: Node) -> bool:
+    if _trains_norm(node):
+        return not _call(node).folds
+    if not isinstance(node.target, ConvolutionActivation) or node.target.folds or "source" in node.kwargs:
+        return False
+    *_, transposed, _, _ = cast(Arguments, node.kwargs["convolution"])
+    return not transposed and _is_worth_linking(node)
+
+
+def _offers_sums(node: Node) -> bool:
+    if isinstance(node.target, FusedGroupNorm):
+        return node.kwargs.keys().isdisjoint(("residual", "modulation")) and _is_worth_linking(node)
+    return _trains_norm(node)
+
+
+def _is_worth_linking(node: Node) -> bool:
+    """Such a link costs the host some time, and only Hopper's kernel gathers sums."""
+    y = example(node)
+    return y.requires_grad and y.dim() > 3 and has_hopper_kernels(y.device)
 
 
 def _drop_gradient_layouts(graph: Graph) -> None:
     """Between two such calls in channels last, a gradient has that layout anyway. A view would keep them apart."""
     for node in list(graph.nodes):
-        if not (isinstance(node.target, GradientLayout) and _trains_norm(norm := node.all_input_nodes[0])):
+        if not (isinstance(node.target, GradientLayout) and _offers_sums(norm := node.all_input_nodes[0])):
             continue
-        if all(_trains_norm(user) and _call(user).channels_last for user in node.users):
+        if all((_trains_norm(user) or _can_gather(user)) and _call(user).channels_last for user in node.users):
             node.replace_all_uses_with(norm)
             graph.erase_node(node)
 

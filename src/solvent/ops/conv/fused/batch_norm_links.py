@@ -26,7 +26,7 @@ NormKind = tuple[str | None, bool]
 
 
 class NormLink:
-    """Joins a batch norm to the convolution that reads its output, whose dgrad kernel may gather the norm's sums.
+    """Joins a batch or group norm to the convolution that reads its output, whose dgrad kernel may gather its sums.
 
     The convolution returns a gradient that the norm can use with or without those sums. So other users of the output,
     partial backward passes and double backward need no special care. But that gradient may have a ReLU's slope

@@ -1,4 +1,4 @@
-"""Lets the dgrad kernel of a convolution gather the backward sums of the batch norm that gave it its input."""
+"""Lets the dgrad kernel of a convolution gather the backward sums of the norm that gave it its input."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def pays(problem: SumsProblem, device: Device, settings: Options) -> bool:
     work = (_FILTER_WORK if conv.taps > 1 else _POINTWISE_WORK) * ceil_div(channels, sm90.ROWS) * sm90.ROWS / channels
     work *= _SMOOTH_SLOPE if activation and activation.name not in _PIECEWISE_LINEAR else 1
     saved = 2 * (1 + problem.after_residual + problem.shortcut) - max(work, (problem.bytes - conv.bytes) / size)
-    margin = saved * size / BYTES_PER_SECOND + LAUNCH_SECONDS
+    margin = saved * size / BYTES_PER_SECOND + (0 if problem.norm_groups else LAUNCH_SECONDS)
     if size < _MIN_BYTES or margin < 0 or not is_available(SOLVER, problem, device, settings):
         return False
     return loses_at_most(margin, conv, functools.partial(can_gather, problem, device), device, settings)
@@ -62,12 +62,15 @@ def bind_gathering(
 
     It takes the convolution's gradient, weight and residual, the norm's output `y`, and the `LINKED` tensors.
     """
-    (x, mask, scale, shift, *_), (name, after_residual) = linked, kind
+    (x, mask, scale, shift, mean, *_), (name, after_residual) = linked, kind
     if not conv.x == TensorSpec.of(x) == TensorSpec.of(y):
         return None
     scale, shift = (None if vector is None else vector.dtype for vector in (scale, shift))
     activation = Activation.parse(name) if name else None
-    problem = SumsProblem(conv, activation, scale, shift, after_residual, mask is not None, linked[-1] is not None)
+    groups = int(mean.shape[1]) if mean.dim() > 1 else None  # only a group norm has a mean for each sample
+    problem = SumsProblem(
+        conv, activation, scale, shift, after_residual, mask is not None, linked[-1] is not None, groups
+    )
     if not (found := runner_if(pays, _plain, problem, x.device, settings)):
         return None
     (run, cacheable), inputs = found, picker(("y", "w", "residual", "norm_output", *LINKED), problem.named_inputs)
