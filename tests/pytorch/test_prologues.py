@@ -1,4 +1,4 @@
-"""In inference, a convolution applies the norm, activation, gate or edge padding before it as it loads its input."""
+"""A convolution applies the norm, activation, gate or edge padding before it as it loads its input."""
 
 import copy
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.helpers import H100, random
-from support.small_models import assert_alike, image, net, operations, pair
+from support.small_models import assert_alike, image, net, operations, outcome, pair
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -103,10 +103,73 @@ def test_in_channels_last(name):
     assert_close(ours(image()), theirs(image()), check_stride=True)
 
 
-def test_training_stores_the_changed_input():
+def test_training_stores_a_norms_result():
     ours, theirs = pair(frozen("group norm"))
     assert operations(ours) == ["group_norm + silu", "conv2d + add"]
     assert_alike(ours, theirs)
+
+
+def _rectified_in_place(m, x):
+    return m.conv(F.pad(F.leaky_relu(x.flip(0), 0.2, inplace=True), (2, 0))).relu()
+
+
+def _changed_afterwards(m, x):
+    y = m.conv((z := x * 2).relu())
+    return y * z.add_(1)
+
+
+TRAINED = {
+    "vocoder": (lambda m, x: _vocoder(m, x.flip(0)), CASES["vocoder"][1]),
+    "in place": (_rectified_in_place, ["leaky_relu:0.2 + pad + conv2d + relu"]),
+    "scaled": (lambda m, x: (m.conv(x.flip(0).relu()) + x) / 2, ["relu + conv2d + add + div"]),
+    "frozen": (
+        lambda m, x: F.conv_transpose2d(x.flip(0).relu(), m.conv.weight.detach()),
+        ["relu + conv_transpose2d"],
+    ),
+    "transposed": (lambda m, x: F.conv_transpose2d(x.flip(0).relu(), m.conv.weight), ["conv_transpose2d"]),
+    "smooth": (lambda m, x: m.conv(F.silu(x.flip(0))), ["conv2d"]),
+    "after a norm's sum": (lambda m, x: m.conv((m.gn(x) + x).relu()), ["group_norm + add + relu", "conv2d"]),
+    "changed afterwards": (_changed_afterwards, ["conv2d"]),
+}
+
+
+@pytest.mark.usefixtures("own_kernels", "strict")
+@pytest.mark.parametrize("name", TRAINED)
+def test_what_joins_in_training(name):
+    ours, theirs = pair(net(TRAINED[name][0]))
+    assert operations(ours) == TRAINED[name][1]
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.usefixtures("always", "strict")
+def test_training_saves_only_the_activations_input():
+    ours, theirs = pair(net(TRAINED["vocoder"][0]))
+    assert_alike(ours, theirs)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        ours(image().requires_grad_())
+    assert [each.numel() for each in saved].count(image().numel()) == 1
+
+
+@pytest.mark.usefixtures("own_kernels", "strict")
+def test_double_backward():
+    def penalty_gradients(model):
+        leaves = image().requires_grad_(), model.conv.weight, model.conv.bias
+        first = torch.autograd.grad(model(leaves[0]).square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
+
+    assert_close(*map(penalty_gradients, pair(net(_rectified_in_place))))
+
+
+def test_the_backend_trains_with_dynamic_sizes(graphs):
+    torch.compiler.reset()
+    theirs = net(TRAINED["vocoder"][0])
+    ours = torch.compile(copy.deepcopy(theirs), backend="solvent", fullgraph=True, dynamic=True)
+    for sizes in (3, 4, 7, 9), (2, 4, 8, 11):
+        x = random(*sizes, dtype=torch.float64)
+        (y, _, dx, _, ours_by_name), (*expected, _, by_name) = outcome(ours, x), outcome(theirs, x)
+        assert_close((y, dx, *ours_by_name.values()), (*expected[::2], *by_name.values()))
+    assert ['"prologue"' in code for code in graphs] == [True, True]
 
 
 @torch.no_grad()
@@ -157,6 +220,15 @@ def test_where_a_prologue_pays(layer, expected):
     problem = parse_problem(f"conv fwd fp16 {layer}")
     assert pays(problem, H100, Options()) == expected
     assert not pays(problem, device.target("sm_80"), Options())
+
+
+@pytest.mark.skipif(bool(language.NO_GLUON), reason=str(language.NO_GLUON))
+@pytest.mark.parametrize(("channels", "expected"), [(128, True), (1024, False)])
+def test_the_weight_gradient_counts_in_training(channels, expected):
+    layer = f"x=16x{channels}x8192:cl w={channels}x{channels}x3:cl padding=1 source_activation=relu"
+    problem = parse_problem(f"conv fwd fp16 {layer}")
+    assert pays(problem, H100, Options())
+    assert pays(problem, H100, Options(), with_wgrad=True) == expected
 
 
 @pytest.mark.usefixtures("strict")

@@ -20,6 +20,7 @@ from solvent.framework.autocast import activated, autocast
 from solvent.framework.dispatch import dispatch, in_graph
 from solvent.ops.conv.autograd import with_own_input
 from solvent.ops.conv.functional import Sizes
+from solvent.ops.conv.fused.activated_input import ActivatedStep
 from solvent.ops.conv.fused.batch_norm_links import NormLink
 from solvent.ops.conv.fused.concatenation import ConcatenatedStep
 from solvent.ops.conv.fused.group_norm_stats import GroupNorm, measuring
@@ -142,6 +143,8 @@ def _resolve(
     recompute = functools.partial(again, None) if recomputes else None
     measure = functools.partial(measuring, layer, (x, w, bias), norm) if norm else None
     fields = source_fields(x, source) | {"measure": measure}
+    if source and source.is_activation:  # PyTorch saves no padded copy of this input
+        return ActivatedStep(layer, layer.direction, tensors, activation, scaled, recompute, **fields).resolved()
     step = ConcatenatedStep if "sources" in fields else LinkedStep if linked else FusedStep
     call, cacheable = step(layer, layer.direction, tensors, activation, scaled, recompute, **fields).resolved()
     return with_own_input(call, layer), cacheable

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,9 +19,10 @@ from solvent.framework.arguments import check_floats
 from solvent.framework.autocast import autocast
 from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import SOURCE_NAMES, ConvLayer
-from solvent.ops.conv.problem import ZEROS, ConvProblem, concatenated_shape
+from solvent.ops.conv.problem import BACKWARD_WEIGHTS, ZEROS, ConvProblem, concatenated_shape
 from solvent.ops.conv.prologue import VECTORS, Prologue
 from solvent.ops.conv.selection import loses_at_most
+from solvent.ops.conv.solvers.sm90.costs import copy_seconds
 from solvent.ops.conv.solvers.sm90.solver import HopperSolver
 from solvent.runtime.device import Device
 from solvent.runtime.torch_internals import is_any_autocast_enabled
@@ -29,7 +32,10 @@ _MARGIN_SECONDS = 3e-6
 
 
 class SourceChanges(NamedTuple):
-    """A `Prologue` with its tensors, a padding mode and a concatenation. Only the last can be differentiated."""
+    """A `Prologue` with its tensors, a padding mode and a concatenation.
+
+    Only an activation alone, or a concatenation alone, can be differentiated.
+    """
 
     mean: Tensor | None = None
     invstd: Tensor | None = None
@@ -42,6 +48,11 @@ class SourceChanges(NamedTuple):
     cat_dim: int = 1
     others: tuple[Tensor, ...] = ()
     """The sources that follow the call's input along `cat_dim`."""
+
+    @property
+    def is_activation(self) -> bool:
+        has_tensors = self.others or any(each is not None for each in self[: len(VECTORS)])
+        return self.activation is not None and self.padding_mode == ZEROS and not has_tensors
 
 
 def split(changes: SourceChanges | None) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -84,12 +95,22 @@ def source_fields(x: Tensor, source: SourceChanges | None) -> dict[str, Any]:
 
 
 @functools.lru_cache(256)
-def pays(problem: ConvProblem, device: Device, settings: Options) -> bool:
-    """Whether a kernel applies the prologue in less time than a pass takes, and that kernel suits the plain layer."""
-    able = (s for s in registry.solvers_for(problem) if isinstance(s, HopperSolver) and not s.why_not(problem, device))
-    if not (solver := next(able, None)) or (saved := solver.saved_by_prologue(problem, device) - _MARGIN_SECONDS) <= 0:
-        return False
+def pays(problem: ConvProblem, device: Device, settings: Options, with_wgrad: bool = False) -> bool:
+    """Whether kernels apply the prologue in less time than one pass takes, and those kernels suit the plain layer."""
+    problems = [problem, replace(problem, direction=BACKWARD_WEIGHTS, bias=None)] if with_wgrad else [problem]
+    solvers = [_hopper_solver(each, device) for each in problems]
+    saved = copy_seconds(problem.inputs[0]) - _MARGIN_SECONDS
+    for each, solver in zip(problems, solvers, strict=True):
+        saved -= solver.prologue_seconds(each, device) if solver else math.inf
     try:
-        return loses_at_most(saved, problem.unfused, lambda solution: solution.solver is solver, device, settings)
+        return saved > 0 and all(
+            loses_at_most(saved / len(problems), each.unfused, lambda found: found.solver in solvers, device, settings)
+            for each in problems
+        )
     except NotApplicableError:  # the separate layers say why
         return False
+
+
+def _hopper_solver(problem: ConvProblem, device: Device) -> HopperSolver | None:
+    hopper = (solver for solver in registry.solvers_for(problem) if isinstance(solver, HopperSolver))
+    return next((solver for solver in hopper if not solver.why_not(problem, device)), None)

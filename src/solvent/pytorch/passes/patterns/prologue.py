@@ -1,6 +1,7 @@
 """What a convolution applies as it loads its input: a norm, an activation, a gate, and padding that is not zeros.
 
-Each fold adds to the call's keyword `source`. All are for inference, as a weight gradient needs the changed input.
+Each fold adds to the call's keyword `source`. Only a rectifier alone joins in training: the weight gradient
+would take longer to apply any of the others again than their pass takes.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from solvent.activations.spec import Activation
-from solvent.core.calls import is_differentiating
 from solvent.core.options import CURRENT, resolved
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
@@ -27,11 +27,11 @@ from solvent.ops.conv.fused.prologue import pays
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, REFLECT, REPLICATE, ConvProblem
 from solvent.pytorch.passes.effects import Usage, arguments_of, concrete, example, shape_of
 from solvent.pytorch.passes.operators import Before, GraphOperator, Prologue, Reader, is_supported, unpacking
-from solvent.pytorch.passes.patterns import batch_norm, channel_norm, padding, sample_norms
-from solvent.pytorch.passes.patterns.residual import MULTIPLICATIONS
+from solvent.pytorch.passes.patterns import batch_norm, channel_norm, concatenation, padding, sample_norms
+from solvent.pytorch.passes.patterns.residual import ADDITIONS, MULTIPLICATIONS
 from solvent.pytorch.passes.pending_source import PendingSource
 from solvent.runtime.device import describe
-from solvent.runtime.torch_internals import PAD_FUNCTIONS, no_dispatch_modes
+from solvent.runtime.torch_internals import PAD_FUNCTIONS, forward_ad_level, no_dispatch_modes
 
 _Match = Match[GraphOperator]
 _NORM_READERS: dict[Any, Reader] = {**batch_norm.READERS, **sample_norms.READERS, **channel_norm.READERS}
@@ -42,8 +42,8 @@ _CALLS = (Kind.CONVOLUTION,), (Kind.CONVOLUTION, Kind.BATCH_NORM)
 """The patterns whose calls take a `source`."""
 
 
-def _with(x: Tensor, rest: dict[str, Any], **changes: Any) -> dict[str, Any] | None:
-    if is_differentiating(x):  # in forward mode, which a graph's guards do not tell
+def _with(rest: dict[str, Any], **changes: Any) -> dict[str, Any] | None:
+    if forward_ad_level() >= 0:  # a graph's guards do not tell forward mode, which has no rule
         return None
     return rest | {"source": rest.get("source", PendingSource()).changing(**changes)}
 
@@ -53,22 +53,22 @@ def _row(vector: Tensor | None) -> Tensor | None:
 
 
 def _fold_activation(x: Tensor, name: str, rest: dict[str, Any]) -> dict[str, Any] | None:
-    return _with(x, rest, activation=name)
+    return _with(rest, activation=name)
 
 
 def _fold_batch_norm(x: Tensor, norm: Sequence[Any], rest: dict[str, Any]) -> dict[str, Any] | None:
     mean, var, scale, shift = map(_row, norm[:4])
-    return _with(x, rest, mean=mean, var=var, scale=scale, shift=shift, eps=float(norm[-1]))
+    return _with(rest, mean=mean, var=var, scale=scale, shift=shift, eps=float(norm[-1]))
 
 
 def _fold_group_norm(x: Tensor, norm: Sequence[Any], rest: dict[str, Any]) -> dict[str, Any] | None:
     groups, scale, shift, eps = norm
-    folded = _with(x, rest, scale=_row(scale), shift=_row(shift))
+    folded = _with(rest, scale=_row(scale), shift=_row(shift))
     return folded and folded | {"source": folded["source"]._replace(groups=groups, eps=eps)}
 
 
 def _fold_gate(x: Tensor, gate: Tensor, rest: dict[str, Any]) -> dict[str, Any] | None:
-    return _with(x, rest, scale=gate.flatten(1))
+    return _with(rest, scale=gate.flatten(1))
 
 
 def _fold_edges(x: Tensor, pad: Sequence[Any], rest: dict[str, Any]) -> dict[str, Any] | None:
@@ -76,7 +76,7 @@ def _fold_edges(x: Tensor, pad: Sequence[Any], rest: dict[str, Any]) -> dict[str
     if all(type(amount) is int and not amount for amount in amounts):  # as before a causal 1x1 layer
         return rest
     folded = padding.fold(x, amounts, rest)
-    return folded and _with(x, folded, padding_mode=mode)
+    return folded and _with(folded, padding_mode=mode)
 
 
 def _gate(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
@@ -113,6 +113,16 @@ def _is_inference(operators: Sequence[GraphOperator], match: _Match) -> bool:
     return match.pattern.required_kinds in _CALLS and not example(match.last.node).requires_grad
 
 
+def _can_train(joined: Sequence[GraphOperator], match: _Match) -> bool:
+    """A transposed layer's wgrad has no prologue. Behind `cat`, the sources would each need their slope."""
+    first, (weight, *_, transposed, _, _) = joined[0], match.anchor.argument
+    if first.kind is not Kind.ACTIVATION or Activation.parse(first.argument).name not in ("relu", "leaky_relu"):
+        return False
+    if first.x.target in concatenation.READERS or (transposed and example(weight).requires_grad):
+        return False
+    return match.pattern.required_kinds == (Kind.CONVOLUTION,)
+
+
 def _edges_suit(pad: GraphOperator, match: _Match) -> bool:
     """PyTorch pads in channels first. One pass of ours pads in either layout, and can apply a prologue as well."""
     _, _, _, own, _, transposed, *_ = _values(match.anchor.argument)
@@ -129,13 +139,22 @@ def _norm_that_makes(node: Node) -> GraphOperator | None:
     return norm if norm and norm.kind is not Kind.LAYER_NORM else None
 
 
+def _is_sum_with_norm(node: Node) -> bool:
+    is_sum = node.target in ADDITIONS and len(node.users) == 1
+    return is_sum and any(map(_norm_that_makes, node.all_input_nodes))
+
+
 def _suits(first: GraphOperator, match: _Match) -> bool:
     """An activation behind a norm joins only if the norm will too, as the norm's own pass would apply it for free."""
     joined = [first, *match.prologue.values()]
+    if first.kind is Kind.ACTIVATION and _is_sum_with_norm(first.x):
+        return False
     if first.kind is Kind.ACTIVATION and (norm := _norm_that_makes(first.x)):
         joined.insert(0, norm)
     pad = joined.pop() if joined[-1].kind in (Kind.PADDING, Kind.EDGE_PADDING) else None
-    if tuple(each.kind for each in joined) not in _ORDERS or not _is_inference(joined, match):
+    if tuple(each.kind for each in joined) not in _ORDERS:
+        return False
+    if (trains := not _is_inference(joined, match)) and not _can_train(joined, match):
         return False
     x = example(joined[0].x)
     if x.dtype != example(match.anchor.node).dtype:  # autocast would round before the prologue, not after it
@@ -146,8 +165,9 @@ def _suits(first: GraphOperator, match: _Match) -> bool:
         problem = _problem(joined, pad, match)
     except UsageError:
         return False
+    with_wgrad = trains and example(match.anchor.argument[0]).requires_grad
     with no_dispatch_modes():
-        return pays(problem, describe(x.device), resolved(CURRENT.get()))
+        return pays(problem, describe(x.device), resolved(CURRENT.get()), with_wgrad)
 
 
 def _problem(joined: Sequence[GraphOperator], pad: GraphOperator | None, match: _Match) -> ConvProblem:

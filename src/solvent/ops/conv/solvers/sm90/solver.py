@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from solvent.core import registry
@@ -117,7 +118,7 @@ class HopperSolver(Solver[ConvProblem]):
         if problem.sources:
             return 0.75 if self._beats_concatenating(problem, device) else 0.3
         if problem.changes_source:
-            return 0.75 if self.saved_by_prologue(problem, device) > 0 else 0.3
+            return 0.75 if self.prologue_seconds(problem, device) < costs.copy_seconds(problem.inputs[0]) else 0.3
         staged = self._staged(problem, device)
         sizes = Sizes.of(staged.problem)
         has_work = problem.taps > 1 and min(sizes.rows, sizes.depth_bytes) >= 48
@@ -131,12 +132,12 @@ class HopperSolver(Solver[ConvProblem]):
         copying = costs.copying_seconds(self._staged(problem, device))
         return costs.seconds(self.fitted(problem, device, instance)) + copying
 
-    def saved_by_prologue(self, problem: ConvProblem, device: Device) -> float:
-        """The rough seconds that the best instance saves over writing out the source first."""
+    def prologue_seconds(self, problem: ConvProblem, device: Device) -> float:
+        """The rough seconds that changing the source adds to the best instance."""
         if self.why_not(problem.unfused, device):
-            return 0
+            return math.inf
         (fused, _), (plain, _) = (self._listed(each, device)[0] for each in (problem, problem.unfused))
-        return plain + costs.copy_seconds(problem.inputs[0]) - fused
+        return fused - plain
 
     def plan(self, problem: ConvProblem, device: Device, config: Instance) -> Plan:
         launches = Launches(problem, device, after=self._staged(problem, device).launches)
