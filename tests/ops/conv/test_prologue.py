@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.helpers import CPU, KERNEL_DEVICE, random, solver
+from torch.nn.grad import conv2d_weight
 from torch.testing import assert_close
 
 import solvent
@@ -23,13 +24,13 @@ each_solver = pytest.mark.parametrize(
 each_type = pytest.mark.parametrize("kind", ["fp16", "bf16"])
 
 
-def run(name, line, *tensors):
-    problem = parse_problem(f"conv fwd {line}")
+def run(name, line, *tensors, direction="fwd"):
+    problem = parse_problem(f"conv {direction} {line}")
     inputs = [
         torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=DEVICE).copy_(tensor)
         for spec, tensor in zip(problem.inputs, tensors, strict=True)
     ]
-    (y,) = solver(f"conv.{name}.fwd").build(problem, KERNEL_DEVICE)(*inputs)
+    (y,) = solver(f"conv.{name}.{direction}").build(problem, KERNEL_DEVICE)(*inputs)
     return y.cpu(), *(each.cpu().double() for each in inputs)
 
 
@@ -62,6 +63,27 @@ def test_a_large_mean_cancels_and_the_padding_stays_zero(name):
     vectors = torch.tensor(3002.0), torch.tensor(997.3), random(1, 24)
     y, x, w, _, _, shift = run(name, line, torch.tensor(3002.0), random(8, 24, 3, 3, seed=1), *vectors)
     assert_close(y, F.conv2d(shift[..., None, None].expand(x.shape), w, padding=1).half())
+
+
+@each_solver
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_large_mean_cancels_in_the_weight_gradient(name, taps):
+    """The 45 pixels leave part of a step empty, where the mean's opposite would overflow."""
+    layer = f"fp16 x=1x24x5x9:cl w=8x24x{taps}x{taps}:cl padding={taps // 2}"
+    line = f"{layer} source_mean=1x1/fp32 source_invstd=1x1/fp32 source_shift=1x24"
+    tensors = torch.tensor(3002.0), random(1, 8, 5, 9), torch.tensor(3002.0), torch.tensor(997.3), random(1, 24)
+    dw, x, dy, _, _, shift = run(name, line, *tensors, direction="wrw")
+    assert_close(dw, conv2d_weight(shift[..., None, None].expand(x.shape), dw.shape, dy, padding=taps // 2).half())
+
+
+@each_solver
+def test_an_infinity_reaches_only_the_taps_that_read_it(name):
+    """A patch also holds the corner for taps that have no gradient there. Those are summed again, with the prologue."""
+    line = "fp16 x=2x16x5x5:cl w=8x16x3x3:cl source_shift=2x16 source_activation=relu"
+    x = random(2, 16, 5, 5).mul(4).round()
+    x[1, 3, 4, 4] = math.inf
+    dw, x, dy, shift = run(name, line, x, torch.ones(2, 8, 3, 3), random(2, 16).mul(4).round(), direction="wrw")
+    assert_close(dw, conv2d_weight((x + shift[..., None, None]).relu(), dw.shape, dy).half())
 
 
 def test_the_plain_part_is_selected_under_the_settings_of_the_whole():

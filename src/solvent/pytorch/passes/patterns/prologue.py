@@ -27,14 +27,14 @@ from solvent.ops.conv.fused.prologue import pays
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, REFLECT, REPLICATE, ConvProblem
 from solvent.pytorch.passes.effects import Usage, arguments_of, concrete, example, shape_of
 from solvent.pytorch.passes.operators import Before, GraphOperator, Prologue, Reader, is_supported, unpacking
-from solvent.pytorch.passes.patterns import batch_norm, channel_norm, concatenation, padding, sample_norms
+from solvent.pytorch.passes.patterns import batch_norm, channel_norm, concatenation, modulation, padding, sample_norms
 from solvent.pytorch.passes.patterns.residual import ADDITIONS, MULTIPLICATIONS
 from solvent.pytorch.passes.pending_source import PendingSource
 from solvent.runtime.device import describe
 from solvent.runtime.torch_internals import PAD_FUNCTIONS, forward_ad_level, no_dispatch_modes
 
 _Match = Match[GraphOperator]
-_NORM_READERS: dict[Any, Reader] = {**batch_norm.READERS, **sample_norms.READERS, **channel_norm.READERS}
+_NORM_READERS: dict[Any, Reader] = batch_norm.READERS | sample_norms.READERS | channel_norm.READERS | modulation.READERS
 _NORMS = Kind.BATCH_NORM, Kind.GROUP_NORM
 _ORDERS = {(Kind.ACTIVATION,), (Kind.GATE,), *((norm, *rest) for norm in _NORMS for rest in ((), (Kind.ACTIVATION,)))}
 """What one prologue can compute. A gate follows its activation, and a prologue's scale comes before."""
