@@ -151,6 +151,16 @@ def test_a_promoted_value_that_is_changed_through_a_view_stays_one_tensor():
         assert not outcome(solvent.accelerate(model_of(forward).float()), image().float())[0].any()
 
 
+def test_a_formula_under_no_grad_gives_its_parameters_no_gradient():
+    def forward(m, x):
+        with torch.no_grad():
+            scale = m.bn.weight * (m.var + 1e-5).rsqrt()
+            shift = m.bn.bias - m.mean * scale
+        return m.conv(x) * scale.view(-1, 1, 1) + shift.view(-1, 1, 1)
+
+    assert_alike(*pair(model_of(forward)))
+
+
 def test_an_eps_of_zero_is_the_formula_too():
     def norm(m, x):
         scale = m.gain * (m.var + 0.0).rsqrt()
@@ -204,6 +214,12 @@ def test_fp16_still_fuses_between_layers():
     model = solvent.accelerate(model_of(EXTREMES["between layers"][0]).float())
     with torch.autocast(DEVICE.torch_device.type, torch.float16):
         assert operations(model, image().float()) == ["conv2d + batch_norm + relu", "conv2d"]
+
+
+@torch.no_grad()
+def test_a_promoted_norm_of_an_exact_input_is_not_rounded():
+    ours, theirs = pair(model_of(_torchvision).float())
+    assert_close(ours(image(torch.bfloat16)), theirs(image(torch.bfloat16)))
 
 
 @torch.no_grad()

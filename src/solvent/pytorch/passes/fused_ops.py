@@ -16,10 +16,7 @@ from torch import Tensor
 
 from solvent.framework.fusion_patterns import Match, Trait
 from solvent.pytorch.passes.conversions import Layout
-from solvent.pytorch.passes.effects import (
-    Usage,
-    example,
-)
+from solvent.pytorch.passes.effects import Usage, example
 from solvent.pytorch.passes.operators import Fold, GraphOperator
 from solvent.pytorch.passes.routing import REFUSALS, note_refusal
 

@@ -38,7 +38,8 @@ def fuse(graph: Graph, for_inductor: bool) -> None:
     matcher.match_epilogues([each for each in patterns if each.anchor.kind is Kind.CONVOLUTION])
     matcher.match_prologues(for_inductor)
     matcher.match_epilogues([each for each in patterns if each.anchor.kind is not Kind.CONVOLUTION])
-    for match, call in [(match, _fused_op(match, matcher.usage)) for match in matcher.matches]:
+    calls = [_fused_op(match, matcher.usage) for match in matcher.matches]  # while the graph has all their operators
+    for match, call in zip(matcher.matches, calls, strict=True):
         arguments = {key: each.argument for key, each in match.operators.items()}
         match.last.node.meta["nn_module_stack"] = match.anchor.node.meta.get("nn_module_stack", {})
         merge([each.node for each in match.operators.values()], call, (match.first.x,), arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,11 +14,7 @@ from torch.fx import Node
 from solvent.core.db import shipped
 from solvent.framework.fusion_patterns import Kind, Match, Trait
 from solvent.pytorch.passes.conversions import Layout
-from solvent.pytorch.passes.effects import (
-    Usage,
-    shape_of,
-    tensor_of,
-)
+from solvent.pytorch.passes.effects import Usage, shape_of, tensor_of
 from solvent.runtime.device import describe
 from solvent.runtime.dtypes import FLOAT_TYPES
 from solvent.runtime.precision import convolution_modes
@@ -59,6 +56,11 @@ class Prologue(NamedTuple):
     fold: Fold
     is_pointwise: bool = False
     """Whether Inductor would run it for free, in a kernel of its own that makes the input."""
+
+
+def spellings(*names: str) -> tuple[Any, ...]:
+    """The methods of these names, and the functions in `torch` and `operator`."""
+    return *names, *(getattr(module, name) for module in (torch, operator) for name in names if hasattr(module, name))
 
 
 def is_supported(node: Any) -> bool:

@@ -7,7 +7,6 @@ the data and its deviation. It goes back from there to the image, and then on th
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,20 +22,14 @@ from solvent.pytorch.passes.effects import (
     shape_of,
     tensor_of,
 )
-from solvent.pytorch.passes.operators import is_supported
+from solvent.pytorch.passes.operators import is_supported, spellings
 from solvent.pytorch.passes.simplify import CASTS
 
-
-def _spellings(*names: str) -> set[Any]:
-    """The methods of these names, and the functions in `torch` and `operator`."""
-    return {*names, *(getattr(module, name) for module in (torch, operator) for name in names if hasattr(module, name))}
-
-
-_ADD, _SUBTRACT = _spellings("add"), _spellings("sub", "subtract")
-_MULTIPLY, _DIVIDE = _spellings("mul", "multiply"), _spellings("truediv", "div", "divide", "true_divide")
-_POWER, _MEAN, _VARIANCE = _spellings("pow"), _spellings("mean"), _spellings("var")
-_EXPONENTS = {each: p for name, p in {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.items() for each in _spellings(name)}
-_PERMUTATIONS = _spellings("permute", "movedim", "moveaxis", "transpose", "swapaxes", "swapdims")
+_ADD, _SUBTRACT = spellings("add"), spellings("sub", "subtract")
+_MULTIPLY, _DIVIDE = spellings("mul", "multiply"), spellings("truediv", "div", "divide", "true_divide")
+_POWER, _MEAN, _VARIANCE = spellings("pow"), spellings("mean"), spellings("var")
+_EXPONENTS = {each: p for name, p in {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.items() for each in spellings(name)}
+_PERMUTATIONS = spellings("permute", "movedim", "moveaxis", "transpose", "swapaxes", "swapdims")
 
 
 class WrittenNorm(NamedTuple):
@@ -78,7 +71,7 @@ def written_norm(node: Node) -> WrittenNorm | None:
     return norm if _is_private(norm, source) else None
 
 
-def _operands(node: Any, targets: set[Any]) -> tuple[Any, Any] | None:
+def _operands(node: Any, targets: tuple[Any, ...]) -> tuple[Any, Any] | None:
     is_so = isinstance(node, Node) and node.target in targets and len(node.args) == 2 and not node.kwargs
     return (node.args[0], node.args[1]) if is_so else None
 
@@ -124,7 +117,7 @@ def _power(node: Any) -> tuple[Any, float | None]:
     return base, exponent if isinstance(exponent, int | float) else None
 
 
-def _reduced(node: Any, targets: set[Any]) -> tuple[Node, int] | None:
+def _reduced(node: Any, targets: tuple[Any, ...]) -> tuple[Node, int] | None:
     """The input and the dimension of a mean, or of a variance without Bessel's correction, that keeps its dimension."""
     if not isinstance(node, Node) or node.target not in targets:
         return None
@@ -212,7 +205,7 @@ def _extended(norm: WrittenNorm) -> WrittenNorm | None:
     last, longer = norm.nodes[-1], norm._replace(nodes=(*norm.nodes, user))
     if _is_cast(user):
         return longer if user.args[0] is last else None
-    if not (operands := _operands(user, _MULTIPLY | _ADD)):
+    if not (operands := _operands(user, _MULTIPLY + _ADD)):
         return None
     other = operands[operands[0] is last]
     if user.target in _ADD and _number(other) == 0:

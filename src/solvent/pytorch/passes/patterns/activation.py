@@ -12,11 +12,7 @@ from torch.fx import Node
 from solvent.activations.spec import Activation
 from solvent.errors import UsageError
 from solvent.framework.fusion_patterns import Kind, Trait
-from solvent.pytorch.passes.effects import (
-    Usage,
-    effects,
-    example,
-)
+from solvent.pytorch.passes.effects import Usage, effects, example
 from solvent.pytorch.passes.operators import Before, GraphOperator
 from solvent.pytorch.passes.routing import CONVOLUTIONS
 

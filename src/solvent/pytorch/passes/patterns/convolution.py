@@ -14,10 +14,7 @@ from solvent.framework.fusion_patterns import Kind, Match
 from solvent.ops.conv.fused.activation import fuse
 from solvent.ops.conv.fused.batch_norm_links import NormLink
 from solvent.ops.conv.fused.group_norm_stats import GroupNorm
-from solvent.pytorch.passes.effects import (
-    Usage,
-    example,
-)
+from solvent.pytorch.passes.effects import Usage, example
 from solvent.pytorch.passes.fused_ops import Arguments, FusedConvolution
 from solvent.pytorch.passes.operators import Before, GraphOperator, is_supported
 from solvent.pytorch.passes.pending_source import PendingSource

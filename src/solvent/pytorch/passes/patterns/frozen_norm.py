@@ -33,9 +33,9 @@ from solvent.pytorch.passes.effects import (
     strides_of,
     tensor_of,
 )
-from solvent.pytorch.passes.operators import is_supported
+from solvent.pytorch.passes.operators import is_supported, spellings
 from solvent.pytorch.passes.patterns.folded_norm import fold_frozen_norms, is_foldable
-from solvent.pytorch.passes.patterns.narrowing import fits_in, narrow
+from solvent.pytorch.passes.patterns.narrowing import may_narrow, narrow
 from solvent.pytorch.passes.patterns.residual import ADDITIONS, DIVISIONS, MULTIPLICATIONS, SUBTRACTIONS
 from solvent.pytorch.passes.routing import CONVOLUTIONS
 from solvent.pytorch.passes.simplify import CASTS, drop_unused
@@ -46,8 +46,8 @@ _OPERATIONS: dict[Any, str] = {
     **dict.fromkeys(SUBTRACTIONS, "sub"),
     **dict.fromkeys(MULTIPLICATIONS, "mul"),
     **dict.fromkeys(DIVISIONS, "truediv"),
-    **dict.fromkeys((torch.rsqrt, "rsqrt"), "rsqrt"),
-    **dict.fromkeys((torch.sqrt, "sqrt"), "sqrt"),
+    **dict.fromkeys(spellings("rsqrt"), "rsqrt"),
+    **dict.fromkeys(spellings("sqrt"), "sqrt"),
 }
 _COMMUTATIVE, _FACTORS = ("add", "mul"), ("mul", "truediv")
 _GAINS = (
@@ -125,7 +125,7 @@ def _norm_of(x: Node, steps: list[_Step], usage: Usage, for_inductor: bool) -> t
     """The arguments of `batch_norm` after its input, if the steps are better run as one."""
     image, last, (_, operations, vectors) = example(x), steps[-1].node, zip(*steps, strict=True)
     promotes = example(last).dtype != image.dtype
-    if strides_of(example(last)) != strides_of(image) or (promotes and not fits_in(last, image.dtype)):
+    if strides_of(example(last)) != strides_of(image) or (promotes and not may_narrow(x, last)):
         return None
     # A norm that is not folded into a convolution saves its input and its vectors for the backward pass.
     saves = requires_grad(last) and not is_foldable(x, last, vectors)
@@ -156,6 +156,8 @@ def _running_statistics(image: Tensor, steps: list[_Step], usage: Usage) -> tupl
                 kinds = {(str(v.shape), v.dtype, v.device) for v in map(example, vectors)}
                 dtype = example(vectors[0]).dtype
                 if kinds != {(str(image.shape[1:2]), dtype, image.device)}:
+                    return None
+                if requires_grad(steps[-1].node) and any(map(requires_grad, vectors)):  # combined under `no_grad`
                     return None
                 # Pretrained detectors have an eps of 0, which PyTorch 2.11 refuses in `batch_norm`.
                 eps = max(float(found["eps"]), sys.float_info.min)

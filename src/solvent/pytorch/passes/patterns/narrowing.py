@@ -32,21 +32,21 @@ _KEEPING_TYPES = {*_SELECTIONS, *ADDITIONS, F.leaky_relu, F.silu, F.gelu, F.hard
 """Sigmoid and tanh are left out: in 16 bits they reach 1 early, which a loss that takes a logarithm cannot bear."""
 
 
-def fits_in(value: Node, dtype: torch.dtype) -> bool:
-    """Whether the 16-bit type has the range for a promoted value and its gradient, wherever PyTorch's types have.
+def may_narrow(x: Node, result: Node) -> bool:
+    """Whether a norm's promoted result may have the type of its input x.
 
-    bf16 has fp32's range. fp16 will do only for a value that is on its way to being rounded by a convolution anyway.
+    bf16 has fp32's range, and behind a convolution one more rounding is as small as that of x.
     """
-    if dtype != torch.float16:
-        return True
+    dtype = example(x).dtype
+    return (dtype == torch.bfloat16 and x.target in CONVOLUTIONS) or _is_rounded_anyway(result, dtype)
+
+
+def _is_rounded_anyway(value: Node, dtype: torch.dtype) -> bool:
+    """Whether the value only goes to convolutions in that type, and so its gradient has that type's range too."""
     if len(value.users) > 1 and requires_grad(value):  # their gradients are summed in fp32
         return False
-    return all(
-        example(user).dtype == dtype
-        if user.target in CONVOLUTIONS
-        else user.target in _SELECTIONS and fits_in(user, dtype)
-        for user in value.users
-    )
+    others = (user for user in value.users if user.target not in CONVOLUTIONS or example(user).dtype != dtype)
+    return all(user.target in _SELECTIONS and _is_rounded_anyway(user, dtype) for user in others)
 
 
 def narrow(graph: Graph, norms: Mapping[Node, torch.dtype]) -> None:

@@ -25,14 +25,14 @@ from solvent.pytorch.passes.effects import (
     strides_of,
     tensor_of,
 )
-from solvent.pytorch.passes.operators import Before, GraphOperator
+from solvent.pytorch.passes.operators import Before, GraphOperator, spellings
 from solvent.pytorch.passes.patterns.activation import ACTIVATION_PATTERNS
 from solvent.pytorch.passes.routing import CONVOLUTIONS
 
-ADDITIONS = operator.add, operator.iadd, torch.add, "add", "add_"
-SUBTRACTIONS = operator.sub, operator.isub, torch.sub, "sub", "sub_"
-MULTIPLICATIONS = operator.mul, operator.imul, torch.mul, "mul", "mul_"
-DIVISIONS = operator.truediv, operator.itruediv, torch.div, "div", "div_"
+ADDITIONS = spellings("add", "add_", "iadd")
+SUBTRACTIONS = spellings("sub", "sub_", "isub")
+MULTIPLICATIONS = spellings("mul", "mul_", "imul")
+DIVISIONS = spellings("truediv", "div", "div_", "itruediv")
 _MAX_FACTOR = 2**8
 """A bias is scaled in its own type, which a larger factor or divisor could take out of fp16's range."""
 
