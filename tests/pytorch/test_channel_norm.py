@@ -10,6 +10,8 @@ from support.small_models import assert_alike, image, net, operations, outcome, 
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from solvent.ops.norm import functional
+
 
 def _wan(m, x):
     wide = x.float() if x.dtype.itemsize == 2 else x
@@ -129,6 +131,16 @@ def test_the_input_may_change_where_pytorch_saves_a_copy(spelling, dtype):
         y.sum().backward()
         gradients.append((model.gamma.grad, model.gn.weight.grad))
     assert_close(*gradients, rtol=0.02, atol=0.02)
+
+
+def test_under_autocast_a_norm_before_padding_stays_in_16_bits(monkeypatch):
+    types, norm = [], functional.channel_norm
+    monkeypatch.setattr(functional, "channel_norm", lambda x, *a, **k: types.append(x.dtype) or norm(x, *a, **k))
+    ours, theirs = pair(model_of(lambda m, x: m.other(F.pad(F.silu(_wan(m, m.conv(x))), (2, 0)))).float())
+    with torch.autocast(image().device.type, torch.bfloat16):
+        found, expected = (model(image(torch.float32)) for model in (ours, theirs))
+    assert set(types) == {torch.bfloat16}
+    assert_close(found, expected, rtol=0.03, atol=0.03)
 
 
 def test_double_backward():

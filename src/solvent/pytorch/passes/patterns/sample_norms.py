@@ -24,6 +24,7 @@ from solvent.pytorch.passes.effects import (
 )
 from solvent.pytorch.passes.fused_ops import Arguments, FusedOp, with_height
 from solvent.pytorch.passes.operators import Before, GraphOperator, unpacking
+from solvent.pytorch.passes.patterns import padding
 from solvent.pytorch.passes.routing import CONVOLUTIONS
 from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.torch_internals import no_autocast
@@ -95,7 +96,7 @@ class FusedLayerNorm(_SampleNorm):
 def keeps_type(match: Match[GraphOperator], usage: Usage) -> bool:
     """Under autocast a norm runs in fp32. It need not, if one convolution or linear layer narrows its result."""
     norm, result = match.anchor, match.last.node
-    users, dtype = list(_users_behind_permutations(result)), example(norm.x).dtype
+    users, dtype = list(_users_behind_copies(result, usage)), example(norm.x).dtype
     if example(norm.node).dtype == dtype:
         return True
     if (
@@ -109,10 +110,13 @@ def keeps_type(match: Match[GraphOperator], usage: Usage) -> bool:
     return example(users[0]).dtype == dtype and not may_change
 
 
-def _users_behind_permutations(node: Node) -> Iterator[Node]:
+def _users_behind_copies(node: Node, usage: Usage) -> Iterator[Node]:
+    """Looks through permutations and zero padding, whose results and gradients are the same if rounded first."""
     for user in node.users:
-        if name_of(user) == "permute":
-            yield from _users_behind_permutations(user)
+        if name_of(user) == "permute" or (
+            user.target in padding.READERS and padding.READERS[user.target](user, [], usage)
+        ):
+            yield from _users_behind_copies(user, usage)
         else:
             yield user
 
