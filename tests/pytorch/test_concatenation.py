@@ -117,6 +117,31 @@ def test_a_videos_cached_frames():
     assert_close(ours(image()), theirs(image()), check_stride=True)
 
 
+@pytest.mark.parametrize(("frames", "expected"), [(3, [2]), (2, [2]), (1, [0])])
+@torch.no_grad()
+def test_a_cache_that_is_copied_from_the_concatenation(frames, expected):
+    def forward(m, x):
+        video = x.view(1, 4, 6, 3, 6)
+        given = torch.cat([video[:, :, :2] * 2, video[:, :, -frames:] * 3], 2)
+        return given[:, :, -2:].clone(), F.conv3d(given, m.conv.weight[..., None])
+
+    ours, theirs = pair(net(forward))
+    assert sources_read(ours) == expected
+    assert_close(ours(image()), theirs(image()), check_stride=True)
+
+
+@torch.no_grad()
+def test_a_cache_that_is_longer_than_the_last_source_at_a_later_size():
+    def forward(m, x):
+        given = torch.cat([x * 2, x * 3], 2)
+        return given[:, :, -3:].clone(), F.conv3d(given, m.conv.weight[:, :, None])
+
+    ours, theirs = pair(net(forward))
+    for frames in (5, 6, 2):
+        x = random(2, 4, frames, 3, 3, dtype=torch.float64)
+        assert_close(ours(x), theirs(x))
+
+
 @torch.no_grad()
 def test_a_source_that_is_empty_at_a_later_size():
     ours, theirs = pair(net(lambda m, x: F.conv3d(torch.cat([x[:, :, 2:], x], 2), m.conv.weight[:, :, None])))

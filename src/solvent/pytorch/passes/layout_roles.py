@@ -39,7 +39,8 @@ _CHANNEL_DROPOUTS = F.dropout1d, F.dropout2d, F.dropout3d
 """Dropouts that draw one number a channel. Plain dropout draws in the order of memory, so its mask would change."""
 RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten"}
 _ANY_STRIDES = {*RESHAPES, "unflatten", "stack", "matmul", "bmm"}
-_FIXED_RESULT = {"linear", "layer_norm", "softmax", "new_empty", "new_zeros", "new_ones", "new_full", "size", "numel"}
+_FIXED_RESULT = {"linear", "layer_norm", "softmax", "repeat", "size", "numel"}
+_FIXED_RESULT |= {"new_empty", "new_zeros", "new_ones", "new_full"}
 _SLICES = {"slice", "split", "split_with_sizes", "expand", "alias", "detach", CAST_OPERATOR, "clone", "copy_"}
 _PERMUTATIONS = {"permute", "transpose", "t", "unsqueeze", "squeeze", "select", "unbind"}
 _ELEMENT_WISE = {"gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "mish", "elu", "silu", "softplus"}

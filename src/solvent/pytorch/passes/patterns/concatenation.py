@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +25,10 @@ from solvent.pytorch.passes.effects import (
     can_move_to,
     effects,
     example,
+    requires_grad,
+    set_effects,
     shape_of,
+    strides_of,
     tensor_of,
 )
 from solvent.pytorch.passes.operators import Before, GraphOperator, Prologue, is_supported
@@ -129,6 +134,29 @@ def _inner_sources(inner: Node, outer: Node, dim: int) -> list[Node]:
     return found[0] if is_alike and is_read_in_place else [inner]
 
 
-SPELLINGS = (_flatten,)
+def _copy_from_last_source(graph: Graph, for_inductor: bool) -> None:
+    """Turns `cat([cache, x], 2)[:, :, -n:].clone()`, a video's next cache, into a copy of x's last frames."""
+    for view in graph.find_nodes(op="call_function", target=operator.getitem):
+        cat, index = view.args
+        if not isinstance(cat, Node) or not (found := _parts(cat)) or len(view.users) != 1:
+            continue
+        ((*_, last), dim), (copy,) = found, view.users
+        if copy.target not in ("clone", torch.clone) or copy.kwargs or not can_move_to([cat], copy):
+            continue
+        if any(map(requires_grad, (cat, last))) or not 0 < _trailing_count(index, dim) <= example(last).shape[dim]:
+            continue
+        frames = example(last)[index]
+        if frames.dtype == example(cat).dtype and strides_of(frames.clone()) == strides_of(example(copy)):
+            view.args, view.meta["example_value"] = (last, index), frames
+            set_effects(view, replace(effects(view), storages=effects(last).storages))
+
+
+def _trailing_count(index: Any, dim: int) -> int:
+    """The n of an index that takes the last n positions along `dim`, and all of the other dimensions. Otherwise 0."""
+    start = getattr(index[-1], "start", None) if isinstance(index, tuple) and index else None
+    return -start if type(start) is int and index == (*[slice(None)] * dim, slice(start, None)) else 0
+
+
+SPELLINGS = _flatten, _copy_from_last_source
 READERS = dict.fromkeys(_CATS, _concatenation)
 PROLOGUES = {Kind.CONCATENATION: Prologue(_suits, _fold)}
