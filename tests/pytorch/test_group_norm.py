@@ -18,7 +18,14 @@ def _adaptive(m, x):
     return F.silu(m.gn(x) * (1 + scale) + shift)
 
 
+def _shift_changed_afterwards(m, x):
+    shift = x.mean((2, 3), True)
+    y = F.silu(F.group_norm(x, 2) * x.amax((2, 3), True) + shift)
+    return y + shift.mul_(2)
+
+
 CASES = {
+    "shift_changed_afterwards": (_shift_changed_afterwards, ["group_norm + modulate + silu"]),
     "residual_block": (_residual_block, ["conv2d", "conv2d", "group_norm", "instance_norm + add + leaky_relu:0.1"]),
     "slope_needs_the_input": (lambda m, x: F.silu(m.gn(x) + x), ["group_norm + add"]),
     "adaptive": (_adaptive, ["group_norm + modulate + silu"]),

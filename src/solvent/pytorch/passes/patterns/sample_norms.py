@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
@@ -81,7 +82,11 @@ class FusedGroupNorm(_SampleNorm):
         groups, weight, bias, eps = group_norm
         if modulation:
             scale, shift = (each.flatten(1).to(acc_dtype(x.dtype)).expand(x.shape[:2]) for each in modulation)
-            weight, bias = scale if weight is None else scale * weight, shift if bias is None else shift + scale * bias
+            if bias is not None:
+                shift = shift + scale * bias
+            elif torch.is_grad_enabled():  # PyTorch does not save the shift, so it may change before the backward pass
+                shift = shift.clone()
+            weight, bias = scale if weight is None else scale * weight, shift
         more: dict[str, Any] = {"statistics": statistics, "shortcut": residual, "per_sample": bool(modulation)}
         with self._autocast():
             return fused_group_norm(x, groups, weight, bias, eps, activation=activation, link=output_norm, **more)
