@@ -55,6 +55,7 @@ class _Node(torch.autograd.Function):
         if plan.save:
             ctx.save_for_backward(*plan.save((*arguments, *outputs) if plan.saves_outputs else arguments))
         ctx.state = call, plan, arguments[call._count :] if call.scalars else ()
+        ctx.set_materialize_grads(False)  # DDP sends None into an unused head, whose gradients must stay None
         if call._needs_marks:
             call._mark(ctx, arguments, outputs)
         return call._results(outputs)
@@ -74,6 +75,7 @@ class _ForwardModeNode(_Node):
     @staticmethod
     def forward(ctx: Any, call: Differentiable, *arguments: Any) -> Any:
         found = _Node.forward(ctx, call, *arguments)
+        ctx.set_materialize_grads(len(call.results) == 1)  # `tangent` then gets zeros for a missing tangent
         values = dict(zip(call.names, arguments, strict=False))
         values |= zip(call.results, found if len(call.results) > 1 else (found,), strict=True)
         saved = call.saved_for_backward([name for name in call.names if name not in call.constants])
@@ -181,7 +183,6 @@ class Differentiable(ABC):
         if len(self.results) > 1:
             results = zip(self.results, self._results(outputs), strict=True)
             ctx.mark_non_differentiable(*[result for name, result in results if name in self.constants])
-            ctx.set_materialize_grads(False)
 
 
 def by_formula(problem: OpProblem, given: Given) -> Mapping[str, Tensor]:
