@@ -2,6 +2,9 @@ import pytest
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
+from solvent.pytorch.passes import fused_ops
+from solvent.pytorch.passes.patterns import concatenation, prologue, upsampling
+
 
 @pytest.fixture
 def graphs(monkeypatch):
@@ -22,3 +25,11 @@ def graphs(monkeypatch):
 def own_kernels(monkeypatch):
     """The graph passes expect Solvent's kernels to lead on any device, in any type."""
     monkeypatch.setattr("solvent.pytorch.passes.operators.own_kernels_lead", lambda _: True)
+
+
+@pytest.fixture
+def every_fusion(always, own_kernels, monkeypatch):
+    """Each fusion pays at any size, and no fused call may fall back to its separate operators."""
+    for module, rule in ((concatenation, "saves_time"), (upsampling, "_pays"), (prologue, "pays")):
+        monkeypatch.setattr(module, rule, lambda *_: True)
+    monkeypatch.setattr(fused_ops, "note_refusal", lambda error: pytest.fail(str(error)))

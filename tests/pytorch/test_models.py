@@ -6,17 +6,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.helpers import DEVICE, ROOT, THOROUGH, random, run_python
-from support.real_models import MODELS, library
+from support.real_models import MODELS, SHALLOW_MODELS, library
 from torch.utils._pytree import tree_leaves
 
 import solvent
 
 WHERE = DEVICE.torch_device
+ALL_MODELS = MODELS | SHALLOW_MODELS
 
 
 def made(name):
     torch.manual_seed(0)
-    model = MODELS[name][0]().to(WHERE)
+    model = ALL_MODELS[name][0]().to(WHERE)
     for module in model.modules():  # random numbers differ between types
         for field in ("p", "drop_prob", "dropout"):
             if isinstance(getattr(module, field, None), float):
@@ -47,7 +48,20 @@ def error_ratios(model, x, narrow, channels_last):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact, theirs = step(copy.deepcopy(model).double(), x.double()), step(copy.deepcopy(model), x, narrow)
         ours = step(solvent.accelerate(model), x, narrow)
-    return {kind: float((ours[kind] - truth).norm() / (theirs[kind] - truth).norm()) for kind, truth in exact.items()}
+    errors = {kind: [(each[kind] - truth).norm() for each in (ours, theirs)] for kind, truth in exact.items()}
+    return {kind: float(found / plain) if found else 0.0 for kind, (found, plain) in errors.items()}
+
+
+def assert_as_near_to_float64(name, narrow, channels_last=False):
+    """On either side, an element that rounds across a ReLU's kink moves the gradients by up to 3%, so they retry."""
+    for seed in range(3):
+        x = random(*ALL_MODELS[name][1], dtype=torch.float32, seed=seed)
+        ratios = error_ratios(made(name), x, narrow, channels_last)
+        print(name, ratios)
+        assert all(ratio <= 2 for kind, ratio in ratios.items() if kind != "gradients"), ratios
+        if ratios["gradients"] <= 2:
+            return
+    pytest.fail(f"the gradients are further from float64 than PyTorch's: {ratios}")
 
 
 @pytest.mark.parametrize(
@@ -57,15 +71,14 @@ def error_ratios(model, x, narrow, channels_last):
 )
 @pytest.mark.parametrize("name", MODELS)
 def test_outputs_gradients_and_statistics(name, narrow, channels_last):
-    """On either side, an element that rounds across a ReLU's kink moves the gradients by up to 3%, so they retry."""
-    for seed in range(3):
-        x = random(*MODELS[name][1], dtype=torch.float32, seed=seed)
-        ratios = error_ratios(made(name), x, narrow, channels_last)
-        print(name, ratios)
-        assert all(ratio <= 2 for kind, ratio in ratios.items() if kind != "gradients"), ratios
-        if ratios["gradients"] <= 2:
-            return
-    pytest.fail(f"the gradients are further from float64 than PyTorch's: {ratios}")
+    assert_as_near_to_float64(name, narrow, channels_last)
+
+
+@pytest.mark.usefixtures("every_fusion")
+@pytest.mark.parametrize("narrow", [None, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("name", SHALLOW_MODELS)
+def test_with_every_fusion(name, narrow):
+    assert_as_near_to_float64(name, narrow)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import solvent
-from solvent.pytorch.passes import fused_ops
-from solvent.pytorch.passes.patterns import concatenation, prologue, upsampling
 
 
 def _assigned(a, b):
@@ -156,14 +154,6 @@ def test_accelerated(seed):
     ours = solvent.accelerate(copy.deepcopy(theirs))
     assert_same_observations(ours, theirs, 4)
     assert not solvent.report(ours, image()).graph_breaks
-
-
-@pytest.fixture
-def every_fusion(always, own_kernels, monkeypatch):
-    """Each fusion pays at any size, and no fused call may fall back to its separate operators."""
-    for module, rule in ((concatenation, "saves_time"), (upsampling, "_pays"), (prologue, "pays")):
-        monkeypatch.setattr(module, rule, lambda *_: True)
-    monkeypatch.setattr(fused_ops, "note_refusal", lambda error: pytest.fail(str(error)))
 
 
 @pytest.mark.usefixtures("every_fusion", "replays")

@@ -36,6 +36,41 @@ def _whisper():
     return library("transformers.models.whisper.modeling_whisper").WhisperEncoder(config)
 
 
+def _detector():
+    """A ResNet with frozen batch norms under a feature pyramid."""
+    norm = library("torchvision.ops").FrozenBatchNorm2d
+    models = library("torchvision.models")
+    body = models.ResNet(models.resnet.BasicBlock, [1] * 4, norm_layer=norm)
+    layers = {"layer1": "0", "layer2": "1"}
+    pyramid = models.detection.backbone_utils.BackboneWithFPN(body, layers, [64, 128], 64)
+    pyramid.fpn.layer_blocks[1].requires_grad_(False)  # only the first level is compared
+    return pyramid
+
+
+def _image_vae(part):
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    sizes = {"block_out_channels": [64, 64], "layers_per_block": 1, "mid_block_add_attention": False}
+    return lambda: getattr(library("diffusers").AutoencoderKL(**blocks, **sizes), part)
+
+
+def _video_vae():
+    sizes = {"base_dim": 32, "dim_mult": [2, 2], "num_res_blocks": 1, "temperal_downsample": [False]}
+    return library("diffusers").AutoencoderKLQwenImage(**sizes).decoder
+
+
+def _nnunet():
+    return library("monai.networks.nets").DynUNet(3, 1, 2, [3] * 3, [1, 2, 2], [2, 2], [32] * 3, res_block=True)
+
+
+def _vocoder():
+    transformers = library("transformers")
+    upsampling = {"upsample_initial_channel": 128, "upsample_rates": [4], "upsample_kernel_sizes": [8]}
+    blocks = {"resblock_kernel_sizes": [3, 3], "resblock_dilation_sizes": [[1], [3]], "initializer_range": 0.1}
+    model = transformers.SpeechT5HifiGan(transformers.SpeechT5HifiGanConfig(**upsampling, **blocks))
+    model.apply_weight_norm()
+    return model
+
+
 IMAGES = 4, 3, 64, 64
 MODELS = {
     "resnet50": (_torchvision("resnet50", num_classes=10), IMAGES),
@@ -47,3 +82,13 @@ MODELS = {
     "whisper": (_whisper, (2, 80, 100)),
 }
 """What makes each model, and the shape of its input."""
+SHALLOW_MODELS = {
+    "detector": (_detector, IMAGES),
+    "densenet": (_torchvision("DenseNet", block_config=[2], num_classes=10), IMAGES),
+    "vae_encoder": (_image_vae("encoder"), (2, 3, 16, 16)),
+    "vae_decoder": (_image_vae("decoder"), (2, 4, 8, 8)),
+    "video_vae": (_video_vae, (1, 16, 2, 8, 8)),
+    "nnunet": (_nnunet, (2, 1, 8, 8, 16)),
+    "vocoder": (_vocoder, (2, 32, 80)),
+}
+"""A few layers of the models that spend their time between convolutions."""
