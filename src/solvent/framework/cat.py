@@ -73,6 +73,7 @@ class SolventCat(torch.autograd.Function):
     def forward(ctx: Any, copies: bool, dim: int, *tensors: Tensor) -> Tensor:
         ctx.dim, ctx.sizes, shape = dim, [tensor.shape[dim] for tensor in tensors], [*tensors[0].shape]
         shape[dim] = sum(ctx.sizes)
+        ctx.set_materialize_grads(False)
         if not copies:
             return tensors[0].new_empty_strided(shape, [0] * len(shape))
         result = tensors[0].new_empty_strided(shape, layout_strides(shape, True))
@@ -80,18 +81,24 @@ class SolventCat(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *gradient.split(ctx.sizes, ctx.dim)
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *([None] * len(ctx.sizes) if gradient is None else gradient.split(ctx.sizes, ctx.dim))
 
 
 class SolventSplit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sizes: Sequence[int]) -> tuple[Tensor, ...]:
+        ctx.sizes = sizes
+        ctx.set_materialize_grads(False)
         return x.split_with_sizes(sizes, 1)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return cat_channels_last(gradients, 1), None
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (like := next((each for each in gradients if each is not None), None)) is None:
+            return None, None
+        shapes = ((like.shape[0], size, *like.shape[2:]) for size in ctx.sizes)
+        parts = [like.new_zeros(shape) if each is None else each for each, shape in zip(gradients, shapes, strict=True)]
+        return cat_channels_last(parts, 1), None
 
 
 _concatenate, _split = fast_apply(SolventCat), fast_apply(SolventSplit)

@@ -83,11 +83,13 @@ class SolventLayout(torch.autograd.Function):
         ctx: Any, x: Tensor, target: tuple[torch.dtype, Shape] | None, gradient_layout: Layout, settings: Options
     ) -> Tensor:
         ctx.gradient_layout, ctx.dtype, ctx.settings = gradient_layout, x.dtype, settings
+        ctx.set_materialize_grads(False)
         return x[...] if target is None else _copied(x, *target, settings)  # `view_as` changes strides of sizes of 1
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.gradient_layout.convert(gradient, ctx.dtype, ctx.settings), None, None, None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        found = None if gradient is None else ctx.gradient_layout.convert(gradient, ctx.dtype, ctx.settings)
+        return found, None, None, None
 
 
 _apply = fast_apply(SolventLayout)
