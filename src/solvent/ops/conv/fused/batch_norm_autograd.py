@@ -195,9 +195,9 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
         ctx.save_for_backward(*linked, x, w, *training.saved_for_norm(results))
         ctx.state = training, None if w is weight else weight, bias, eps, has_hooks
         ctx.links = links.input_norm, input_kind, links.output_norm or links.deferred, links.residual_norm
+        ctx.set_materialize_grads(False)
         if not passes_input:
             return y
-        ctx.set_materialize_grads(False)
         return y, x.detach()  # autograd's own view of x would lose the stride by which a batch of 1 shows its layout
 
     @staticmethod

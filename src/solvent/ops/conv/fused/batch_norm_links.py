@@ -83,6 +83,7 @@ class DeferredNorm(NormLink):
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, vectors: Sequence[Any]) -> Tensor:
+        ctx.set_materialize_grads(False)
         return dispatch(_resolve, (x, *vectors), (), CURRENT.get())  # type: ignore[no-any-return]
 
     @staticmethod
