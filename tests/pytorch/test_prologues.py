@@ -74,6 +74,10 @@ CASES = {
     ),
     "padded by nothing": (lambda m, x: m.other(F.pad(x.relu(), (0, 0, 0, 0), "replicate")), ["relu + pad + conv2d"]),
     "padded twice": (lambda m, x: m.conv(F.pad(x, (1, 1, 1, 1), "reflect")), ["conv2d"]),
+    "zeros, then edges": (
+        lambda m, x: m.other(F.pad(F.pad(x, (1, 1, 1, 1)), (1, 1, 1, 1), "replicate")),
+        ["pad + conv2d"],
+    ),
     "channel norm": (lambda m, x: m.conv(F.silu(F.normalize(x, dim=1))), ["channel_norm + silu", "conv2d"]),
     "modulated norm": (
         lambda m, x: m.conv(F.silu(m.gn(x) * x[:, :, :1, :1] + x[:, :, 1:2, :1])),

@@ -145,8 +145,8 @@ _BEFORE_CONVOLUTION = (
     Slot(Kind.ACTIVATION, Trait.NEEDS_INPUT),
     Slot(Kind.GATE),
     Slot(Kind.UPSAMPLING, Trait.SHARED),
-    Slot(Kind.PADDING, Trait.SHARED),
     Slot(Kind.EDGE_PADDING),
+    Slot(Kind.PADDING, Trait.SHARED),  # last, as edge padding behind it would have to repeat its zeros
 )
 
 PATTERNS = (
