@@ -104,6 +104,13 @@ def test_the_fold_follows_the_weights_in_channels_last():
     assert "tap_sum" in layer.runs_on
 
 
+@pytest.mark.usefixtures("folds")
+def test_a_video_in_channels_last_keeps_that_layout():
+    ours, theirs = pair(net(resized(scale_factor=2), torch.float32, rank=3))
+    x = image(3, torch.float32).contiguous(memory_format=torch.channels_last_3d)
+    assert_close(ours(x), theirs(x), check_stride=True, **CLOSE)
+
+
 CLOSE = {"atol": 2e-2, "rtol": 2e-2} if DEVICE.is_gpu else {"atol": 1e-4, "rtol": 1e-4}
 """A GPU computes fp32 convolutions in TF32."""
 

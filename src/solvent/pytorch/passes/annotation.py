@@ -13,6 +13,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
@@ -164,9 +165,9 @@ def _correct_strides(node: Node) -> None:
     device = None
     if operators and all(each.is_view for each in operators) and (corrected or 1 in shape_of(results[0])):
         device = "meta"
-    elif node.target is weight_norm and not all(
-        strides_of(each) == layout_strides(shape_of(each), False) for each in results
-    ):
+    elif node.target is F.interpolate:  # its decomposition drops channels last: in 3D in 2.11, and for few channels
+        device = "meta"
+    elif node.target is weight_norm and strides_of(results[0]) != layout_strides(shape_of(results[0]), False):
         device = "cpu"
     elif not corrected:
         return
