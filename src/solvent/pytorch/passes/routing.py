@@ -17,6 +17,7 @@ from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT, Options, resolved
 from solvent.errors import UsageError
 from solvent.framework.dispatch import dispatch, goes_to_pytorch, may_go_to_pytorch
+from solvent.framework.fusion_patterns import Kind
 from solvent.ops.conv.arguments import geometry, wants_channels_last
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
@@ -204,7 +205,7 @@ def _beats_inductor(interpolation: Node) -> bool:
     y, users = example(interpolation), (user for user in interpolation.users if user.op != "output")
     is_timed = y.is_cpu or (y.is_cuda and shipped.covers(describe(y.device)))
     is_pool = arguments_of(interpolation)["mode"] == "area"
-    return is_timed and not is_pool and (y.requires_grad or all("convolution" in user.kwargs for user in users))
+    return is_timed and not is_pool and (y.requires_grad or all(Kind.CONVOLUTION in user.kwargs for user in users))
 
 
 def route(graph: Graph, for_inductor: bool) -> None:
