@@ -169,20 +169,7 @@ def normalize(
                 start = backwards(step, work, iterator)
                 xs = load_tiles(x, views.x, start, work, iterator, True)
                 residuals = load_tiles(residual, views.residual, start, work, iterator, True)
-                _write(
-                    y,
-                    None,
-                    views.y,
-                    start,
-                    xs,
-                    residuals,
-                    found,
-                    activation,
-                    RESIDUAL,
-                    True,
-                    work,
-                    iterator,
-                )
+                _write(y, None, views.y, start, xs, residuals, found, activation, RESIDUAL, True, work, iterator)
 
 
 @jit

@@ -100,7 +100,8 @@ def convolution_batch_norm(
     except AttributeError:  # what is no tensor is left to the checks
         may_fuse = False
     masks = links.output_norm is not None and torch.is_grad_enabled()
-    extras = masks, links.deferred is not None, deferred and (*map(_type_of, deferred[:2]),), pooling, residual_last
+    residual_types = tuple(map(_type_of, deferred[:2])) if deferred else ()
+    extras = masks, links.deferred is not None, residual_types, pooling, residual_last
     arguments = *layer, channels_last, training, activation, may_fuse, narrows, extras, form
     return dispatch(_resolve, tensors + vectors, arguments, CURRENT.get(), eps, momentum, links)  # type: ignore[no-any-return]
 
@@ -187,11 +188,9 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
         return fallback, True
     present = [tensor for tensor in operands if tensor is not None]
     if training and source:
-        fields = source_fields(x, source)
-        return (not extras.are_required and resolve_sources(layer, present, fields, norm, extras.masks)) or (
-            fallback,
-            True,
-        )
+        if extras.are_required:
+            return declined, True
+        return resolve_sources(layer, present, source_fields(x, source), norm, extras.masks) or (composed, True)
     if training:
         call, cacheable = resolve_training(layer, present, norm, extras)
         return with_own_input(call, layer), cacheable

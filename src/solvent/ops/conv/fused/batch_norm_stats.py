@@ -87,9 +87,8 @@ def applying(
     With `masks`, a ReLU after a residual also gives its mask if it can. `residual` has the problem's fields for it.
     """
     norm = replace(norm, direction=INFERENCE, running=None, **residual)
-    norm = replace(
-        norm, mask=masks and bool(norm.residual) and norm.can_mask and bool(norm.channels % MASK_WORD_BITS == 0)
-    )
+    if masks and norm.residual and norm.can_mask and norm.channels % MASK_WORD_BITS == 0:
+        norm = replace(norm, mask=True)
     run, cacheable = runner(norm, device, settings)
     inputs = picker(("x", "residual", "scale", "bias", *SAVED, *RESIDUAL_NORM), norm.named_inputs)
     return lambda *given: run((*inputs(given), 0.0)), cacheable  # invstd holds eps already

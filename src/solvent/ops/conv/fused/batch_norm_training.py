@@ -29,7 +29,9 @@ class Extras(NamedTuple):
     """What a call in training is asked for besides its own passes."""
 
     masks: bool
+    """Whether the next convolution may use the mask of a ReLU after a residual."""
     defers: bool
+    """Whether the norm is a `DeferredNorm`."""
     residual_types: tuple[str, ...]
     """The types of the scale and the shift of a norm that is deferred in the residual."""
     pooling: tuple[Any, ...] | None
@@ -52,9 +54,12 @@ def resolve_training(
     is_tf32 = x.dtype == torch.float32 and x.is_cuda and convolution_modes()[0]
     if (x.dtype.itemsize == 2 or is_tf32) and (x.is_cpu or shipped.covers(describe(x.device))):
         return run, cacheable
-    return lambda *given: run(
-        *given[:-1], Links(residual_norm=given[-1].residual_norm, deferred=given[-1].deferred)
-    ), cacheable
+
+    def without_dgrad_links(*given: Any) -> Any:
+        *arguments, links = given
+        return run(*arguments, Links(deferred=links.deferred, residual_norm=links.residual_norm))
+
+    return without_dgrad_links, cacheable
 
 
 def declined(*_: Any) -> Any:
@@ -86,14 +91,8 @@ def _measured(
             return z, z.detach(), mean, invstd, None
 
         return Shortcut(layer, deferring, norm), cacheable
-    normalize, may_cache = applying(
-        norm,
-        device,
-        settings,
-        extras.masks,
-        residual_norm=bool(extras.residual_types),
-        residual_last=extras.residual_last,
-    )
+    fields = {"residual_norm": bool(extras.residual_types), "residual_last": extras.residual_last}
+    normalize, may_cache = applying(norm, device, settings, extras.masks, **fields)
     shares_sums = extras.residual_types and extras.masks and norm.activation
 
     def passes(x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Sequence[Any]:

@@ -15,12 +15,7 @@ from solvent.ops.conv.fused.batch_norm import convolution_batch_norm
 from solvent.ops.conv.fused.batch_norm_links import Links
 from solvent.pytorch import batch_norms
 from solvent.pytorch.batch_norms import cumulative_batch_norm, synchronized_batch_norm
-from solvent.pytorch.passes.effects import (
-    Usage,
-    arguments_of,
-    example,
-    function_of,
-)
+from solvent.pytorch.passes.effects import Usage, arguments_of, example, function_of
 from solvent.pytorch.passes.fused_ops import Arguments, FusedConvolution, FusedOp, layer_with_height, with_height
 from solvent.pytorch.passes.operators import Before, GraphOperator, Reader, unpacking
 from solvent.pytorch.passes.pending_source import PendingSource
@@ -41,14 +36,10 @@ def _max_pool(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
     if not (before and given) or given.pop("return_indices") or len(node.all_input_nodes) > 1:
         return None
     x, *window = given.values()
-    if example(x).dim() != (4 if node.target is F.max_pool2d else 5):
+    if example(x).dim() != (4 if node.target is F.max_pool2d else 5) or example(node).dtype != example(x).dtype:
         return None
     argument = tuple(tuple(sizes) if isinstance(sizes, list) else sizes for sizes in window)
-    return (
-        GraphOperator(Kind.MAX_POOL, node, x, argument, unpacking(function_of(node)))
-        if example(node).dtype == example(x).dtype
-        else None
-    )
+    return GraphOperator(Kind.MAX_POOL, node, x, argument, unpacking(function_of(node)))
 
 
 def _pool(y: Tensor, window: Arguments) -> Tensor:
@@ -103,6 +94,7 @@ class ConvolutionBatchNorm(FusedConvolution):
         )
         if y is not None:
             return y
+        # The call has declined. Each further try leaves one more operator to run apart.
         if deferred := links.pop("residual_norm", None):
             return self._fused(x, convolution, batch_norm, deferred.applied(residual), activation, source, **links)
         if max_pool:
