@@ -162,10 +162,9 @@ def _correct_strides(node: Node) -> None:
         return
     given = tree_leaves([example(each) for each in node.all_input_nodes])
     corrected = [each for each in given if isinstance(each, Tensor) and "solvent_strides" in vars(each)]
-    device = None
-    if operators and all(each.is_view for each in operators) and (corrected or 1 in shape_of(results[0])):
-        device = "meta"
-    elif node.target is F.interpolate:  # its decomposition drops channels last: in 3D in 2.11, and for few channels
+    device, is_view = None, bool(operators) and all(each.is_view for each in operators)
+    # The decomposition of `interpolate` drops channels last for few channels, and in PyTorch 2.11 in 3D.
+    if node.target is F.interpolate or (is_view and (corrected or 1 in shape_of(results[0]))):
         device = "meta"
     elif node.target is weight_norm and strides_of(results[0]) != layout_strides(shape_of(results[0]), False):
         device = "cpu"
