@@ -6,6 +6,7 @@ batch counters are updated together.
 
 from __future__ import annotations
 
+import functools
 import operator
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from solvent.pytorch.passes.effects import (
     Effects,
     Usage,
     arguments_of,
+    concrete,
     effects,
     example,
     is_call,
@@ -58,14 +60,18 @@ def _specialize_floats(graph: Graph) -> None:
     from solvent.runtime.torch_internals.dynamo import is_steady_float  # it imports Dynamo
 
     for node in graph.nodes:
-        if not is_call(node) or not isinstance(example(node), torch.SymFloat):
+        if not is_call(node) or not isinstance(example(node), torch.SymFloat) or concrete(example(node)) is None:
             continue
         with no_fake_mode():
             if not all(map(is_steady_float, node.all_input_nodes)):
                 continue
-        values = {node: float(example(node))}  # which adds a guard
+        constant = functools.partial(_replaced, node, float(example(node)))  # `float` adds a guard
         for user in [user for user in node.users if is_call(user) and not effects(user).is_opaque]:
-            user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda each: values.get(each, each))  # noqa: B023
+            user.args, user.kwargs = map_arg((user.args, user.kwargs), constant)
+
+
+def _replaced(old: Node, new: float, value: Node) -> Node | float:
+    return new if value is old else value
 
 
 def _returns_its_input(node: Node) -> bool:
