@@ -175,12 +175,15 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
     bias = draw(st.none() | views(shapes[direction][1:2], dtype)) if direction != "wrw" else None
     tf32 = dtype == torch.float32 and (family == "hopper" or draw(st.booleans()))
     plain = ConvProblem(direction, *map(spec, shapes), *axes, groups, bias, tf32, deterministic)
-    if fused and staging == "" and draw(st.booleans()):  # these kernels apply a prologue to what they read in place
+    if (
+        (fused or direction == "wrw") and staging == "" and draw(st.booleans())
+    ):  # these kernels apply a prologue to what they read in place
         (name, source), *_ = plain.named_inputs.items()
         source = TensorSpec.dense(source.shape, dtype, channels_last=True)
         plain = replace(plain, **{name: source}, prologue=draw(prologues(source)))
-        with suppress(UsageError):  # dgrad takes none, and reflection needs a long enough axis
-            plain = replace(plain, padding_mode=draw(st.sampled_from(["zeros", "reflect", "replicate"])))
+        if direction == "fwd":
+            with suppress(UsageError):  # reflection needs a long enough axis
+                plain = replace(plain, padding_mode=draw(st.sampled_from(["zeros", "reflect", "replicate"])))
     if direction == "wrw" or not (draw(st.booleans()) if fused is None else fused):
         return plain
     out = plain.outputs[0]

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -16,7 +14,7 @@ from solvent.core.solver import stored_as
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Launches, View
 from solvent.kernels import sm90
-from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
+from solvent.ops.conv.problem import BACKWARD_DATA
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.epilogue import Epilogue, epilogue_names
 from solvent.ops.conv.solvers.sm90 import pipeline, prologue, sources
@@ -34,17 +32,17 @@ from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import (
     Axis,
     MomentsLayout,
     Output,
-    Phase,
     Shape,
     SumsInputs,
     SumsMemory,
     Work,
     sample_bias,
 )
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_geometry import LayerGeometry, geometry_of
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_kernel import sm90_fprop_dgrad
-from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
+from solvent.ops.conv.solvers.sm90.loads import Loads
 from solvent.ops.conv.solvers.sm90.split_k import add_finishing
-from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, is_readable
+from solvent.ops.conv.solvers.sm90.staging import Staged, is_readable
 from solvent.ops.conv.solvers.source import vector_names
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import triton_type
@@ -53,8 +51,6 @@ from solvent.runtime.launch import INT32_LIMIT, Fixed, Multiple
 from solvent.runtime.overlap import supports_pdl
 from solvent.runtime.tensor_map import TensorMap
 
-_MAX_PHASES = 16
-"""The most phases along one axis. Each costs the kernel three parameters."""
 _TILE_REGISTERS = 200
 """A consumer thread's registers that can hold accumulators and loaded data. Addresses and counters need the rest."""
 _ARGUMENT_BYTES = 2048
@@ -86,7 +82,7 @@ class FpropDgradInstance(Instance):
         )
 
     def fit(self, staged: Staged, device: Device) -> Fit | str:
-        layer = _layer(staged)
+        layer = geometry_of(staged)
         if isinstance(layer, str):
             return layer
         if layer.groups > 1 and layer.depth * layer.itemsize % self.bytes:
@@ -128,67 +124,9 @@ INSTANCES = (
 )
 
 
-@dataclass(frozen=True)
-class _LayerGeometry:
-    """What all instances need to know. Axes come innermost first."""
-
-    batch: int
-    groups: int
-    depth: int
-    rows: int
-    itemsize: int
-    reads: Sequence[Reads]
-    phases: Sequence[list[Phase]]
-    """The phases of each axis. Their `weight` counts taps of the axis."""
-    tap_steps: Sequence[int]
-    mean_taps: list[float]
-    pixels_fastest: bool
-    store_width: tuple[int, int]
-    """Elements in one store, after im2col and after a patch."""
-
-
-def _axis(problem: ConvProblem, dim: int) -> tuple[Reads, list[Phase], int]:
-    """How the axis is read, its phases, and the step through the filter as the source position rises."""
-    taps, stride, padding, dilation = problem.axes[dim - 2]
-    size, out_size = problem.inputs[0].shape[dim], problem.outputs[0].shape[dim]
-    if problem.direction != BACKWARD_DATA:
-        return Reads.forward(size, out_size, taps, stride, padding, dilation), [Phase(taps, 0, 0)], 1
-    common = math.gcd(stride, dilation)
-    phases = [Phase(0, 0, 0)] * stride
-    for last in range(taps - 1, max(-1, taps - 1 - stride // common), -1):
-        shift, residue = divmod(last * dilation - padding, stride)
-        phases[residue] = Phase(last // (stride // common) + 1, -shift, last)
-    first, dilation = min(phase.shift for phase in phases if phase.taps), dilation // common
-    phases = [phase._replace(shift=phase.shift - first) if phase.taps else phase for phase in phases]
-    farthest = max(phase.shift + (phase.taps - 1) * dilation for phase in phases)
-    most = max(phase.taps for phase in phases)
-    return Reads(size, first, 1, ceil_div(out_size, stride), most, dilation, farthest), phases, -stride // common
-
-
-@functools.lru_cache(64)
-def _layer(staged: Staged) -> _LayerGeometry | str:
-    problem = staged.problem
-    source, out = problem.inputs[0], problem.outputs[0]
-    if problem.direction == BACKWARD_DATA and max(problem.stride) > _MAX_PHASES:
-        return f"needs strides of at most {_MAX_PHASES}"
-    if problem.residual and problem.residual != out and not sample_bias(problem):
-        return "needs the residual laid out like the output, or one value for each sample and channel"
-    reads, phases, steps = zip(*(_axis(problem, dim) for dim in range(problem.rank + 1, 1, -1)), strict=True)
-    if matrix := as_matrix(staged):
-        source, reads, phases, steps = matrix, (Reads.in_order(matrix.shape[2]),), ([Phase(1, 0, 0)],), (0,)
-    means = [sum(phase.taps for phase in axis) / len(axis) for axis in phases]
-    sizes = source.shape[0], problem.groups, source.shape[1] // problem.groups, out.shape[1] // problem.groups
-    pixels_fastest, size = out.strides[1] != 1 or out.shape[1] == 1, problem.dtype.itemsize
-    widths = (operands.vector_along(out, 1, sizes[-1]),) * 2
-    if pixels_fastest:
-        row = math.gcd(16 // size, out.shape[-1]) if out.strides[-1] == len(phases[0]) == 1 else 1
-        widths = operands.pixels_per_load(out) if max(map(len, phases)) == 1 else 1, row if row * size >= 8 else 1
-    return _LayerGeometry(*sizes, size, reads, phases, steps, means, pixels_fastest, widths)
-
-
 class FpropDgradFit(Fit):
     def __init__(
-        self, instance: FpropDgradInstance, staged: Staged, device: Device, layer: _LayerGeometry, loads: Loads
+        self, instance: FpropDgradInstance, staged: Staged, device: Device, layer: LayerGeometry, loads: Loads
     ) -> None:
         self.instance, self.staged, self.device, self.layer, self.loads = instance, staged, device, layer, loads
         self.rewriters = 2 if staged.nchw else prologue.warps(staged.problem, instance.spares_registers)

@@ -180,7 +180,8 @@ def _apply(
             vectors, rewriting.layouts, sample, channel, rewriting.form.eps, tl.float32, False
         )
         # Channels past the last meet weights of zero, and so must stay finite.
-        gain = tl.where(channel == load.channel + columns, gain, 0.0)
+        exists = channel == load.channel + columns
+        gain, shift = tl.where(exists, gain, 0.0), tl.where(exists, shift, 0.0)
     # The swizzle repeats after 8 rows. Showing the compiler so saves it a register for each access.
     first = (
         load.buffer + (rows & -8)[:, None] * ROW + sm90.swizzled((rows & 7)[:, None] * ROW + columns[None, :] * 2, ROW)

@@ -91,6 +91,8 @@ class WgradInstance(Instance):
         fit = WgradFit(self, staged, device, loads, taps, blocks, block_axis, line_axis)
         if self.waves > 1 and fit.splits == 1:
             return "has nothing to split"
+        if problem.bias and fit.rewriters and fit.accumulators >= 192:  # the assembler would wait for each WGMMA
+            return "has no registers for the bias gradient"
         if not pipeline.fits(device, 2 * self.m * self.k, 3, fit.x_bytes, 3, fit.scratch_bytes):
             return "its loads do not fit in shared memory"
         return fit
@@ -159,8 +161,9 @@ class WgradFit(Fit):
             splits = ceil_div(self.tiles * fewest, num_sms) * num_sms // self.tiles
         self.steps_per_split = ceil_div(self.loads.total, splits)
         self.splits = ceil_div(self.loads.total, self.steps_per_split)
-        # A warpgroup of rewriters needs the registers of a third consumer, or of a large tile.
         columns = self.blocks * self.channels
+        self.accumulators = instance.m * instance.lines * columns // (128 * instance.warpgroups)  # of a thread
+        # A warpgroup of rewriters takes the registers that a third consumer or a large tile needs.
         has_room = instance.warpgroups == 1 or (instance.m * instance.lines == 128 and columns <= 192)
         self.rewriters = 2 if self.staged.nchw else prologue.warps(problem, has_room)
         self.ones_bytes = _ONES_BYTES if problem.bias else 0
