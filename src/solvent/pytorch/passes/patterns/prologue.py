@@ -1,7 +1,7 @@
 """What a convolution applies as it loads its input: a norm, an activation, a gate, and padding that is not zeros.
 
 Each fold adds to the call's keyword `source`. Only a rectifier alone joins in training: the weight gradient
-would take longer to apply any of the others again than their pass takes.
+must apply the prologue again, which for a norm or a smooth activation takes much or all of the time that is saved.
 """
 
 from __future__ import annotations

@@ -29,6 +29,7 @@ _STRADDLING_PIXEL_CYCLES = 1.54
 _NCHW_PIXEL_CYCLES = 4.6
 _TRANSPOSED_BYTE_CYCLES = 0.00975
 _REWRITE_CYCLES = 300.0
+_WGRAD_IM2COL_REWRITE_CYCLES = 300.0
 _REWRITTEN_BYTE_CYCLES = 0.02
 _COEFFICIENT_CYCLES = 700.0
 _REWRITE_STEP_CYCLES = {2: (380.0, 480.0, 1300.0), 4: (300.0, 480.0, 950.0)}
@@ -83,6 +84,8 @@ def _fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
 def _with_rewriting(seconds: float, fit: FpropDgradFit | WgradFit, size: int) -> float:
     """The time of the steps that read a load of `size` bytes, and that take `seconds` if it is not rewritten."""
     rewriting = _rewriting_cycles(fit.staged.problem.prologue, fit.rewriters, size)
+    if isinstance(fit, WgradFit) and fit.loads.im2col:
+        rewriting += _WGRAD_IM2COL_REWRITE_CYCLES
     return _soft_max(seconds + _CYCLE * size * _REWRITTEN_BYTE_CYCLES, _CYCLE * rewriting)
 
 
