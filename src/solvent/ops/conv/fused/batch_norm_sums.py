@@ -34,18 +34,32 @@ _MIN_BYTES = 2**20
 _POINTWISE_WORK, _FILTER_WORK, _SMOOTH_SLOPE = 0.6, 1.5, 1.45
 """The epilogue's instructions, in the time of passes over the gradient, as estimated from an H100. A larger filter's
 MMAs compete with them for shared memory. The last is the factor for a slope that needs an exponential."""
+_GROUP_FILTER_WORK, _GROUP_SECONDS = 0.8, 5e-6
+"""That work before a larger filter, and the cost of one more launch, as measured for group norms on an H100."""
+_EPILOGUE_ALONE = 2.5
+"""The passes that the kernel takes however short its GEMM is, as before a layer with few filters."""
 _PIECEWISE_LINEAR = ("relu", "leaky_relu", "clamp")
 
 
 def pays(problem: SumsProblem, device: Device, settings: Options) -> bool:
     """Whether the pass that gathering saves takes longer than the epilogue and any loss of the plain problem's best."""
-    conv, activation = problem.conv, problem.activation
+    conv, activation, is_group = problem.conv, problem.activation, bool(problem.norm_groups)
     size, channels = conv.x.numel * conv.dtype.itemsize, conv.w.shape[1]
-    work = (_FILTER_WORK if conv.taps > 1 else _POINTWISE_WORK) * ceil_div(channels, sm90.ROWS) * sm90.ROWS / channels
-    work *= _SMOOTH_SLOPE if activation and activation.name not in _PIECEWISE_LINEAR else 1
-    saved = 2 * (1 + problem.after_residual + problem.shortcut) - max(work, (problem.bytes - conv.bytes) / size)
-    margin = saved * size / BYTES_PER_SECOND + (0 if problem.norm_groups else LAUNCH_SECONDS)
-    if size < _MIN_BYTES or margin < 0 or not is_available(SOLVER, problem, device, settings):
+    is_smooth = activation is not None and activation.name not in _PIECEWISE_LINEAR
+    if is_smooth and not (is_group and conv.taps > 1):  # it measured slower in a whole network with batch norm and SiLU
+        return False
+    if size < _MIN_BYTES or not is_available(SOLVER, problem, device, settings):
+        return False
+    one_pass, padding = size / BYTES_PER_SECOND, ceil_div(channels, sm90.ROWS) * sm90.ROWS / channels
+    work = _POINTWISE_WORK if conv.taps == 1 else _GROUP_FILTER_WORK if is_group else _FILTER_WORK
+    gemm = PLAIN.seconds(conv, device, SOLVER.configs(problem, device)[0]) / one_pass
+    added = max(
+        work * padding * (_SMOOTH_SLOPE if is_smooth else 1),
+        _EPILOGUE_ALONE * padding - gemm,
+        (problem.bytes - conv.bytes) / size,
+    )
+    saved = 2 * (1 + problem.after_residual + problem.shortcut) - added
+    if (margin := saved * one_pass + (-_GROUP_SECONDS if is_group else LAUNCH_SECONDS)) < 0:
         return False
     return loses_at_most(margin, conv, functools.partial(can_gather, problem, device), device, settings)
 

@@ -108,6 +108,8 @@ class HopperSums(Solver[SumsProblem]):
         fits = [
             fit for each in (*ranked, *self.search_space(problem, device)) if (fit := _fitted(problem, device, each))
         ]
+        if problem.norm_groups and conv.taps > 1 and fits[0].instance.ping_pong:  # measured faster than a smaller tile
+            return [fits[0].instance]
         return [max(fits, key=lambda fit: terms > _MAX_SHORT_TERMS or _suits_a_short_gemm(fit)).instance]
 
     def search_space(self, problem: SumsProblem, device: Device) -> list[Any]:
