@@ -174,8 +174,8 @@ def test_a_plan_takes_new_tensors_shapes_and_numbers_and_selects_once_for_each_s
 
     check(7, 0)
     check(9, 0, alpha2=2)
-    for module in ("plan", "solvers.composed"):
-        monkeypatch.setattr(f"solvent.ops.fusion_plan.{module}.select", None)
+    for module in ("ops.fusion_plan.plan", "framework.parts"):
+        monkeypatch.setattr(f"solvent.{module}.select", None)
     check(7, 1, beta=0.25)
     check(9, 2, alpha2=-1.5)
 
