@@ -14,6 +14,7 @@ import solvent
 from solvent.core.registry import parse_problem
 from solvent.kernels import sm90
 from solvent.ops.conv.fused import batch_norm_stats, batch_norm_sums
+from solvent.pytorch.cuda_graphs import policy
 from solvent.runtime import language
 
 pytestmark = pytest.mark.skipif(bool(language.NO_GLUON), reason=str(language.NO_GLUON))
@@ -203,16 +204,17 @@ def test_saved_tensors_may_pass_through_hooks(run, problems):
 @pytest.mark.gpu
 @runs
 @pytest.mark.parametrize("run", [blocks, shortcut, stem])
-def test_a_recorded_step_is_right(run, problems, replays):
+def test_a_recorded_step_is_right(run, problems, replays, caplog):
     def enter(model):
         model = solvent.accelerate(model)
-        for _ in range(3):
+        for _ in range(2 * (policy.WARM_CALLS + 1)):  # the first try may wait for a new kernel's check
             gradients(model, torch.float16, once)
+        replays.clear()
         return model
 
     with solvent.options(log_calls=False, cuda_graphs=True):
         assert_as_float64(run, once, enter)
-    assert replays
+    assert replays, [message for message in caplog.messages if "replayed" in message]
 
 
 @runs

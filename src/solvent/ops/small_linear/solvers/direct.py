@@ -198,7 +198,8 @@ class LinearTiling(Config):
 _SHORT_SUM, _SHORT_TILE = 128, Tile(32, 32, 64, 1)
 """A sum of at most so many terms takes one step of this tile. The weight's gradient always has it.
 
-With 64 rows Triton would use WGMMA, with which two configs have disagreed on an H100 under Triton 3.6."""
+With 64 rows Triton would use WGMMA. Triton 3.6 then lets the next step overwrite the registers that the MMA for the
+bias gradient still reads, which makes that gradient wrong on an H100."""
 
 
 def _count(tile: Any, rows: int, columns: int) -> int:
