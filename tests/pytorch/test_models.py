@@ -93,7 +93,7 @@ def test_with_every_fusion(name, narrow):
 def test_their_patterns_are_fused(name, pattern, count):
     with torch.no_grad():
         layers = solvent.report(made(name).eval(), random(1, *MODELS[name][1][1:], dtype=torch.float32)).layers
-    assert [layer.operation for layer in layers].count(pattern) == count
+    assert [layer.operation.removeprefix("cat + ") for layer in layers].count(pattern) == count
     assert not [layer for layer in layers if "PyTorch" in layer.runs_on]
 
 
