@@ -95,6 +95,8 @@ def test_kernels_compile_and_fit_the_chip(arch):
                 assert record["wide_stores"], record
             if record["kernel"].startswith("resample") and ":cl" in record["problem"]:
                 assert record["wide_stores"], record
+            if record["kernel"] == "small_linear_gradients":  # with WGMMA, its bias gradient has a race
+                assert "wgmma" not in record["features"], record
             if " tf32 " in record["problem"] and record["kernel"].startswith("igemm"):
                 assert "tf32" in record["features"], record
         else:
