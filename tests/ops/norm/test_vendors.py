@@ -201,7 +201,7 @@ class Operators(TorchDispatchMode):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", sorted({*NORMS} - {"frozen"}))
 def test_a_gpu_without_kernels_runs_no_more_operators_than_pytorch(name, dtype, monkeypatch):
-    for module in ("framework.dispatch", "ops.batch_norm.functional", "ops.norm.functional", "ops.lrn.functional"):
+    for module in ("framework.dispatch", "ops.batch_norm.functional", "ops.norm.autograd", "ops.lrn.functional"):
         monkeypatch.setattr(f"solvent.{module}.describe", lambda _: OLD_GPU)
     x = random(4, 6, 5, 5, dtype=dtype).cpu()
     x, counts = x.flatten(1) if name in ("layer", "rms") else x, []
