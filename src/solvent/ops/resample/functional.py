@@ -77,13 +77,24 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     layout = "last" if is_last else "first"
     problem = ResampleProblem(FORWARD, TensorSpec.of(x), mode, corners=bool(corners), layout=layout, **fields)
     if ignores_scales(problem) or (not is_traced() and rounds_differently(problem, describe(x.device))):
-        return in_pytorch, True
+        return (functools.partial(_picked_as, in_pytorch) if TAPS[mode] == 1 else in_pytorch), True
     if is_left_to_pytorch(problem, x.device, settings):
         return in_pytorch, True
     run, cacheable = Operation(problem, {"x": x}, settings).resolved()
     # The strides of dimensions of size 1 tell later operators which layout to keep.
     is_ambiguous = not is_traced() and 1 in problem.y.shape
     return with_strides(run, layout_strides(problem.y.shape, is_last)) if is_ambiguous else run, cacheable
+
+
+def _picked_as(nearest: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """PyTorch's nearest resampling, whose gradient goes to the elements that were read. Its own may go to others."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return nearest(x)
+    layout, pixels = suggest_memory_format(x), x.flatten(2)
+    places = torch.arange(pixels.shape[2], dtype=torch.float64, device=x.device).view(x.shape[2:])
+    # The layout and the channels decide which of its kernels PyTorch runs.
+    picked = nearest(places.expand(x[:1].shape).clone(memory_format=layout))[0, 0].long()
+    return pixels[:, :, picked].clone(memory_format=layout)
 
 
 def repeats_of(
