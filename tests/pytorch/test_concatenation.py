@@ -190,7 +190,10 @@ def test_with_a_batch_norm_in_training(mode, monkeypatch, graphs):
     monkeypatch.setattr(batch_norm_sources, "placeholder_for", spy := mock.Mock(wraps=cat.placeholder_for))
     for found, expected in zip(run(ours), run(theirs), strict=True):
         assert_close(found, expected, atol=1e-3 + 0.01 * float(expected.detach().abs().max()), rtol=0)
-    assert spy.called == (mode != "checkpoint")
+    if mode == "checkpoint":  # the dry run that compiles ahead has fake tensors, and none of the checkpoint's hooks
+        assert not any(type(call.args[0][0]) is torch.Tensor for call in spy.call_args_list)
+    else:
+        assert spy.called
 
 
 @pytest.mark.parametrize("shape", [(3, 4, 5), (1, 4, 1), (2, 2, 3, 4)])

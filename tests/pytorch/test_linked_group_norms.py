@@ -41,7 +41,8 @@ def before_an_activation(m, x):
 
 
 def around_a_batch_norm(m, x):
-    return m.b(F.relu(m.batch(m.a(m.group(x))) + 9 * x.sign()))  # rounding changes no sign
+    y = m.b(F.relu(m.batch(m.a(m.group(x))) + 9 * x.sign()))  # rounding changes no sign
+    return (y * x).sum((2, 3))  # a result in channels first could keep the last layer there
 
 
 def used_twice(m, x):

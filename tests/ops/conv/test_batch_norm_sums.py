@@ -64,7 +64,7 @@ def test_the_check_catches_a_sample_left_out_and_a_missing_slope(fault):
     def run(inputs, outputs, workspace):
         dz, terms, dscale, dbias = honest(inputs, outputs, workspace)
         if fault == "dbias":
-            return dz, terms, dscale, dbias - dz[0, :, 0, 0]
+            return dz, terms, dscale, dbias - dz.amax((0, 2, 3))  # one pixel, and not one that ReLU has zeroed
         return last(torch.conv_transpose2d(inputs[0].float(), inputs[1].float()).to(dz)), terms, dscale, dbias
 
     invoker.run = run
