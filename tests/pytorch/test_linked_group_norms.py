@@ -41,8 +41,7 @@ def before_an_activation(m, x):
 
 
 def around_a_batch_norm(m, x):
-    y = m.b(F.relu(m.batch(m.a(m.group(x))) + 9 * x.sign()))  # rounding changes no sign
-    return (y * x).sum((2, 3))  # a result in channels first could keep the last layer there
+    return m.b(F.relu(m.batch(m.a(m.group(x))) + 9 * x.sign()))  # rounding changes no sign
 
 
 def used_twice(m, x):

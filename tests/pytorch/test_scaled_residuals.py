@@ -86,3 +86,14 @@ def test_with_dynamic_sizes_a_factor_is_a_constant_until_it_changes(graphs):
         with torch.no_grad():
             assert_close(compiled(image()), model(image()))
     assert ["aten.mul" in graph for graph in graphs] == [False, True]
+
+
+def test_a_residual_fuses_if_an_equal_size_has_another_expression(graphs):
+    """On a GPU, group norm gives its result the width (h * w) // h, as this view does."""
+    torch.compiler.reset()
+    model = net(lambda m, x: m.bn(m.conv(x.flatten(2).view(*x.shape[:3], -1))) + x).eval()
+    compiled = torch.compile(model, backend="solvent", dynamic=True)
+    with torch.no_grad():
+        for x in (image(), image()[..., :5, :5].contiguous()):
+            assert_close(compiled(x), model(x))
+    assert {"aten.add" in graph for graph in graphs} == {False}

@@ -22,6 +22,7 @@ from solvent.pytorch.passes.effects import (
     merge,
     requires_grad,
     set_effects,
+    shape_of,
     strides_of,
     tensor_of,
 )
@@ -62,11 +63,12 @@ def _residual(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
         return None
     if effects(node).writes & effects(residual).storages and not usage.may_copy(node):
         return None
-    if (other.dtype, other.device) != (y.dtype, y.device) or str(total.shape) != str(y.shape):
+    # Dynamo guards on which sizes broadcast, so today's sizes decide. Equal ones may have different expressions.
+    if (other.dtype, other.device) != (y.dtype, y.device) or shape_of(total) != shape_of(y):
         return None
     factors: Any = (1, -factor if node.target in SUBTRACTIONS else factor)  # type: ignore[operator]
     factors = factors if node.args[0] is x else factors[::-1]
-    traits = Trait.NONE if str(other.shape) == str(y.shape) else Trait.BROADCAST
+    traits = Trait.NONE if shape_of(other) == shape_of(y) else Trait.BROADCAST
     if factors != (1, 1):
         # A norm's call takes no factors.
         if any(each.kind not in (Kind.CONVOLUTION, Kind.SCALE) for each in before):
