@@ -159,11 +159,17 @@ def test_every_shipped_record_is_whole_and_its_winner_is_chosen(caplog, primitiv
     assert not caplog.text
 
 
+def layer_of(line):
+    """The convolution, also of a problem that gathers a norm's sums with it."""
+    problem = parse_problem(line)
+    return getattr(problem, "conv", problem)
+
+
 @needs_triton
 @pytest.mark.usefixtures("shipped")
 def test_a_shipped_layer_is_guessed_well_from_the_other_layers(monkeypatch):
     records = {record.problem: record for record in shipped_records() if " w=" in record.problem}
-    weights = {line: parse_problem(line).w.shape for line in records}
+    weights = {line: layer_of(line).w.shape for line in records}
     shares = []
     for line, record in list(records.items())[::3]:
         others = [other for other in records if weights[other] != weights[line]]
@@ -181,7 +187,7 @@ def test_the_benchmarks_unrecorded_layers_are_in_no_record(name, count):
         return {(problem.w.shape, problem.stride) for problem in problems}
 
     unrecorded = layers(listed_problems(ROOT / "benchmarks" / name))
-    recorded = layers(parse_problem(line) for line in database.shipped_problems(H100.identity, "conv") if " w=" in line)
+    recorded = layers(layer_of(line) for line in database.shipped_problems(H100.identity, "conv") if " w=" in line)
     assert (len(unrecorded), unrecorded & recorded) == (count, set())
 
 

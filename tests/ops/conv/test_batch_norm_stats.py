@@ -11,6 +11,8 @@ from torch.testing import assert_close
 import solvent
 from ops.conv.test_fused_batch_norm import VECTORS, arguments_of, composed, last, problems_of
 from solvent.core import registry
+from solvent.core.db import database
+from solvent.core.heuristics import heuristic
 from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.verification import Checker
 from solvent.core.options import Options
@@ -158,7 +160,10 @@ def test_the_check_catches_wrong_statistics(fault):
         ("fp16 x=128x256x56x56 w=64x256x1x1", False),
     ],
 )
-def test_large_layers_are_measured_by_the_instance_that_they_would_get(layer, expected):
+def test_large_layers_are_measured_by_the_instance_that_they_would_get(layer, expected, monkeypatch):
+    """Unless a layer like it has been timed with its statistics."""
+    lines = tuple(line for line in database.shipped_problems(H100.identity, "conv") if "conv stats" not in line)
+    monkeypatch.setattr(database, "shipped_problems", lambda *_: lines)
     problem = parse_problem(f"conv stats {layer} running=fp32")
     assert batch_norm_stats.pays(problem, H100, Options()) == expected
     if expected:
@@ -169,7 +174,9 @@ def test_large_layers_are_measured_by_the_instance_that_they_would_get(layer, ex
 @pytest.mark.usefixtures("shipped")
 def test_new_sizes_share_a_few_kernels(monkeypatch):
     def select(problem, device, settings):
-        return SimpleNamespace(chosen=Ranker(problem, device, settings).ranking()[0])
+        chosen = Ranker(problem, device, settings).ranking()[0]
+        heuristic.note_use(chosen.solution, device)  # as the real one does
+        return SimpleNamespace(chosen=chosen)
 
     monkeypatch.setattr(selection, "select", select)
     lines = (f"conv stats fp16 x=16x256x{size}x{size}:cl w=256x256x3x3:cl" for size in range(16, 64, 4))
