@@ -7,12 +7,10 @@ import math
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv.problem import BACKWARD_DATA
 from solvent.ops.conv.prologue import Prologue
-from solvent.ops.conv.solvers.sm90.config import Fit
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit
 from solvent.ops.conv.solvers.sm90.loads import Loads
-from solvent.ops.conv.solvers.sm90.prologue import WARP_STEP_BYTES, in_pairs, mends_padding
+from solvent.ops.conv.solvers.sm90.prologue import WARP_STEP_BYTES, in_pairs
 from solvent.ops.conv.solvers.sm90.staging import Staged
-from solvent.ops.conv.solvers.sm90.wgrad import WgradFit
 from solvent.runtime.indexing import ceil_div
 
 _CYCLE = 6e-10
@@ -20,7 +18,6 @@ _WGMMA_CYCLES = 18.0
 _STEP_CYCLES = 21.6
 _MIN_STEP_CYCLES = 234.0
 _WEIGHT_BYTE_CYCLES = 0.016
-_GRADIENT_BYTE_CYCLES = 0.0151
 _STRADDLING_SLOWNESS = 1.61
 _PIXEL_BYTE_CYCLES = 0.0174
 _PIXEL_CYCLES = 0.838
@@ -29,7 +26,6 @@ _STRADDLING_PIXEL_CYCLES = 1.54
 _NCHW_PIXEL_CYCLES = 4.6
 _TRANSPOSED_BYTE_CYCLES = 0.00975
 _REWRITE_CYCLES = 300.0
-_WGRAD_IM2COL_REWRITE_CYCLES = 300.0
 _REWRITTEN_BYTE_CYCLES = 0.02
 _COEFFICIENT_CYCLES = 700.0
 _REWRITE_STEP_CYCLES = {2: (380.0, 480.0, 1300.0), 4: (300.0, 480.0, 950.0)}
@@ -37,7 +33,6 @@ _REWRITE_STEP_CYCLES = {2: (380.0, 480.0, 1300.0), 4: (300.0, 480.0, 950.0)}
 _ITEM_CYCLES = 695.0
 _STORED_BYTE_CYCLES = 0.0318
 _STORE_CYCLES = 0.172
-_STORED_WEIGHT_BYTE_CYCLES = 0.0159
 _COOPERATIVE_STORING = 0.57
 _BYTE_SECONDS = 3.66e-13
 _PARTIAL_SECTOR_SECONDS = 3.16e-11
@@ -47,46 +42,38 @@ _NEXT_LAUNCH_SECONDS = 1.72e-6
 _LINE_BYTES = 128
 
 
-def seconds(fit: Fit) -> float:
+def seconds(fit: FpropDgradFit) -> float:
     """A rough time, by which instances are ranked. It leaves out the copies."""
-    if isinstance(fit, WgradFit):
-        return _wgrad_seconds(fit)
-    assert isinstance(fit, FpropDgradFit)
-    return _fprop_dgrad_seconds(fit)
-
-
-def _fprop_dgrad_seconds(fit: FpropDgradFit) -> float:
     instance, layer = fit.instance, fit.layer
     reuses = max(1.0, math.prod(layer.mean_taps[: instance.patch_axes]))
-    straddling = _straddling(layer.depth * layer.itemsize, instance.bytes)
+    straddling = straddled_share(layer.depth * layer.itemsize, instance.bytes)
     weights = 0.0
     if not fit.resident_stages:
         is_backward = fit.staged.problem.direction == BACKWARD_DATA
-        share = _straddling(layer.rows * layer.itemsize, _LINE_BYTES) if is_backward else straddling
+        share = straddled_share(layer.rows * layer.itemsize, _LINE_BYTES) if is_backward else straddling
         weights = instance.m * instance.bytes * _WEIGHT_BYTE_CYCLES * (1 + share * _STRADDLING_SLOWNESS)
     pixels = fit.loads.pixels / reuses
     step = _step(instance.m, instance.n, instance.bytes, weights, pixels, instance.bytes, straddling, fit.loads)
     if fit.staged.problem.changes_source:
-        step = _with_rewriting(step * reuses, fit, fit.loads.pixels * instance.bytes) / reuses
+        load_bytes = fit.loads.pixels * instance.bytes
+        step = with_rewriting(step * reuses, fit.staged.problem.prologue, fit.rewriters, load_bytes) / reuses
     main_loop = fit.chunks_per_split * math.prod(layer.mean_taps) * step
     size = instance.m * instance.n * (4 if instance.split_k else layer.itemsize)
     width = layer.store_width[bool(instance.patch_axes)]
     storing = _CYCLE * (_ITEM_CYCLES + size * (_STORED_BYTE_CYCLES + _STORE_CYCLES / width))
     each = ceil_div(fit.items, fit.device.num_sms) * fit.phases_per_item
     if instance.ping_pong:
-        busy = main_loop + storing + (each - 1) * _soft_max(main_loop, (main_loop + storing) / 2)
+        busy = main_loop + storing + (each - 1) * soft_max(main_loop, (main_loop + storing) / 2)
     else:
         busy = each * (main_loop + storing * _COOPERATIVE_STORING)
     summing = _summing(4 * fit.splits * fit.staged.problem.outputs[0].numel) if instance.split_k else 0
     return _launch(busy, fit.staged.min_bytes, _partial_sectors(fit)) + summing
 
 
-def _with_rewriting(seconds: float, fit: FpropDgradFit | WgradFit, size: int) -> float:
+def with_rewriting(seconds: float, prologue: Prologue | None, warps: int, size: int, more_cycles: float = 0) -> float:
     """The time of the steps that read a load of `size` bytes, and that take `seconds` if it is not rewritten."""
-    rewriting = _rewriting_cycles(fit.staged.problem.prologue, fit.rewriters, size)
-    if isinstance(fit, WgradFit) and fit.loads.im2col:
-        rewriting += _WGRAD_IM2COL_REWRITE_CYCLES
-    return _soft_max(seconds + _CYCLE * size * _REWRITTEN_BYTE_CYCLES, _CYCLE * rewriting)
+    rewriting = _rewriting_cycles(prologue, warps, size) + more_cycles
+    return soft_max(seconds + _CYCLE * size * _REWRITTEN_BYTE_CYCLES, _CYCLE * rewriting)
 
 
 def _rewriting_cycles(prologue: Prologue | None, warps: int, size: int) -> float:
@@ -99,21 +86,6 @@ def _rewriting_cycles(prologue: Prologue | None, warps: int, size: int) -> float
     return fixed + step * ceil_div(size, warps * WARP_STEP_BYTES)
 
 
-def _wgrad_seconds(fit: WgradFit) -> float:
-    instance, rows, columns = fit.instance, fit.instance.m * fit.instance.lines, fit.blocks * fit.channels
-    slowness = 1 + _straddling(2 * fit.rows, _LINE_BYTES) * _STRADDLING_SLOWNESS
-    gradient = 2 * min(instance.m, fit.rows) * instance.k * _GRADIENT_BYTE_CYCLES * slowness
-    x = fit.x_bytes / instance.bytes, instance.bytes, _straddling(2 * fit.x.shape[1], instance.bytes), fit.loads
-    step = _step(rows, columns, 2 * instance.k, gradient, *x)
-    if fit.staged.problem.prologue:
-        parts = fit.x_bytes // (fit.loads.pixels * instance.bytes) if mends_padding(fit.staged.problem) else 1
-        step = parts * _with_rewriting(step / parts, fit, fit.x_bytes // parts)
-    storing = _CYCLE * rows * columns * (4 if fit.splits > 1 else 2) * _STORED_WEIGHT_BYTE_CYCLES
-    busy = ceil_div(fit.tiles * fit.splits, fit.device.num_sms) * (fit.steps_per_split * step + storing)
-    summing = _summing(4 * fit.splits * fit.staged.problem.w.numel) if fit.splits > 1 else 0
-    return _launch(busy, fit.staged.min_bytes) + summing
-
-
 def copying_seconds(staged: Staged) -> float:
     return sum(map(copy_seconds, staged.copies))
 
@@ -122,7 +94,7 @@ def copy_seconds(spec: TensorSpec) -> float:
     return _NEXT_LAUNCH_SECONDS + 2 * spec.span * spec.dtype.itemsize * _BYTE_SECONDS
 
 
-def _straddling(pitch: int, size: int) -> float:
+def straddled_share(pitch: int, size: int) -> float:
     """The share of loads of `size` bytes, `pitch` apart, that are not aligned to their size."""
     return 1 - math.gcd(pitch, size) / size
 
@@ -138,7 +110,7 @@ def _step(
         pixel += _NCHW_PIXEL_CYCLES
     else:
         pixel += straddling * _STRADDLING_PIXEL_CYCLES
-    return _CYCLE * _soft_max(max(mma_cycles, _MIN_STEP_CYCLES), other + pixels * pixel)
+    return _CYCLE * soft_max(max(mma_cycles, _MIN_STEP_CYCLES), other + pixels * pixel)
 
 
 def _partial_sectors(fit: FpropDgradFit) -> float:
@@ -159,8 +131,8 @@ def _summing(partials_bytes: int) -> float:
 
 
 def _launch(busy: float, min_bytes: int, partial_sectors: float = 0) -> float:
-    return _LAUNCH_SECONDS + _soft_max(busy, min_bytes * _BYTE_SECONDS + partial_sectors * _PARTIAL_SECTOR_SECONDS)
+    return _LAUNCH_SECONDS + soft_max(busy, min_bytes * _BYTE_SECONDS + partial_sectors * _PARTIAL_SECTOR_SECONDS)
 
 
-def _soft_max(a: float, b: float) -> float:
+def soft_max(a: float, b: float) -> float:
     return float((a**6 + b**6) ** (1 / 6))

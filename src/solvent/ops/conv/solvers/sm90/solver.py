@@ -27,7 +27,7 @@ from solvent.ops.conv.problem import (
 )
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.packing import unpack_output
-from solvent.ops.conv.solvers.sm90 import costs, fprop_dgrad, prologue, wgrad
+from solvent.ops.conv.solvers.sm90 import costs, fprop_dgrad, prologue, wgrad, wgrad_costs
 from solvent.ops.conv.solvers.sm90.config import Fit, Instance, Sizes
 from solvent.ops.conv.solvers.sm90.few_channels import stage_few_channels
 from solvent.ops.conv.solvers.sm90.staging import Staged, stage_nchw
@@ -52,11 +52,18 @@ def _try_staging(stage: Staging, problem: ConvProblem, device: Device) -> Staged
     return _WIDE if is_too_large else staged
 
 
+def _seconds(fit: Fit) -> float:
+    if isinstance(fit, wgrad.WgradFit):
+        return wgrad_costs.seconds(fit)
+    assert isinstance(fit, fprop_dgrad.FpropDgradFit)
+    return costs.seconds(fit)
+
+
 def _ranked(instances: Iterable[Instance], staged: Staged, device: Device) -> list[tuple[float, Instance]]:
     """The instances that fit, with their rough seconds, the fastest first."""
     fits = ((instance.fit(staged, device), instance) for instance in instances)
     return sorted(
-        ((costs.seconds(fit), instance) for fit, instance in fits if isinstance(fit, Fit)), key=lambda pair: pair[0]
+        ((_seconds(fit), instance) for fit, instance in fits if isinstance(fit, Fit)), key=lambda pair: pair[0]
     )
 
 
@@ -130,7 +137,7 @@ class HopperSolver(Solver[ConvProblem]):
     def seconds(self, problem: ConvProblem, device: Device, instance: Instance) -> float:
         """A rough time, copies included."""
         copying = costs.copying_seconds(self._staged(problem, device))
-        return costs.seconds(self.fitted(problem, device, instance)) + copying
+        return _seconds(self.fitted(problem, device, instance)) + copying
 
     def prologue_seconds(self, problem: ConvProblem, device: Device) -> float:
         """The rough seconds that changing the source adds to the best instance."""
