@@ -52,21 +52,6 @@ def _try_staging(stage: Staging, problem: ConvProblem, device: Device) -> Staged
     return _WIDE if is_too_large else staged
 
 
-def _seconds(fit: Fit) -> float:
-    if isinstance(fit, wgrad.WgradFit):
-        return wgrad_costs.seconds(fit)
-    assert isinstance(fit, fprop_dgrad.FpropDgradFit)
-    return costs.seconds(fit)
-
-
-def _ranked(instances: Iterable[Instance], staged: Staged, device: Device) -> list[tuple[float, Instance]]:
-    """The instances that fit, with their rough seconds, the fastest first."""
-    fits = ((instance.fit(staged, device), instance) for instance in instances)
-    return sorted(
-        ((_seconds(fit), instance) for fit, instance in fits if isinstance(fit, Fit)), key=lambda pair: pair[0]
-    )
-
-
 class HopperSolver(Solver[ConvProblem]):
     """Runs any instance of a family, on operands as `stage` prepares them."""
 
@@ -85,10 +70,20 @@ class HopperSolver(Solver[ConvProblem]):
         self._candidates = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_candidate(sizes)])
         self._default_instances = functools.lru_cache(256)(lambda sizes: [i for i in instances if i.is_default(sizes)])
 
+    def takes_type(self, problem: ConvProblem) -> bool:
+        return problem.dtype.itemsize == 2 or (problem.tf32 and self.direction != BACKWARD_WEIGHTS)
+
+    def estimate(self, fit: Fit) -> float:
+        """The rough seconds by which instances are ranked. They leave out the copies."""
+        if isinstance(fit, wgrad.WgradFit):
+            return wgrad_costs.seconds(fit)
+        assert isinstance(fit, fprop_dgrad.FpropDgradFit)
+        return costs.seconds(fit)
+
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         if reason := sm90.why_unavailable(device):
             return reason
-        if problem.dtype.itemsize != 2 and (not problem.tf32 or self.direction == BACKWARD_WEIGHTS):
+        if not self.takes_type(problem):
             return f"has no {'tf32' if problem.tf32 else type_name(problem.dtype)} instance"
         if is_wide(operands.max_index(problem)):
             return _WIDE
@@ -137,7 +132,7 @@ class HopperSolver(Solver[ConvProblem]):
     def seconds(self, problem: ConvProblem, device: Device, instance: Instance) -> float:
         """A rough time, copies included."""
         copying = costs.copying_seconds(self._staged(problem, device))
-        return _seconds(self.fitted(problem, device, instance)) + copying
+        return self.estimate(self.fitted(problem, device, instance)) + copying
 
     def prologue_seconds(self, problem: ConvProblem, device: Device) -> float:
         """The rough seconds that changing the source adds to the best instance."""
@@ -180,13 +175,20 @@ class HopperSolver(Solver[ConvProblem]):
         if problem.features:
             return self._promising(problem, device)[:1]
         staged = self._staged(problem, device)
-        return [instance for _, instance in _ranked(self._default_instances(Sizes.of(staged.problem)), staged, device)]
+        defaults = self._default_instances(Sizes.of(staged.problem))
+        return [instance for _, instance in self._ranked(defaults, staged, device)]
+
+    def _ranked(self, instances: Iterable[Instance], staged: Staged, device: Device) -> list[tuple[float, Instance]]:
+        """The instances that fit, with their rough seconds, the fastest first."""
+        fits = ((instance.fit(staged, device), instance) for instance in instances)
+        timed = ((self.estimate(fit), instance) for fit, instance in fits if isinstance(fit, Fit))
+        return sorted(timed, key=lambda pair: pair[0])
 
     def _list(self, problem: ConvProblem, device: Device) -> list[tuple[float, Instance]]:
         """The candidate instances in ranked order, or failing those all."""
         staged = self._staged(problem, device)
-        candidates = _ranked(self._candidates(Sizes.of(staged.problem)), staged, device)
-        return candidates or _ranked(self.instances.values(), staged, device)
+        candidates = self._ranked(self._candidates(Sizes.of(staged.problem)), staged, device)
+        return candidates or self._ranked(self.instances.values(), staged, device)
 
     def _promising(self, problem: ConvProblem, device: Device) -> list[Instance]:
         best = self._listed(problem, device)[:_TUNED]

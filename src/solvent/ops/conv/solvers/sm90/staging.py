@@ -61,8 +61,19 @@ def as_one_row(spec: TensorSpec) -> TensorSpec | None:
     return replace(spec, shape=shape, strides=strides)
 
 
+def as_planes(spec: TensorSpec) -> TensorSpec | None:
+    """Each channel's pixels as one row, if TMA can read them so, and loads of 128 bytes stay mostly within it."""
+    row = as_one_row(replace(spec, shape=(1, *spec.shape[1:])))
+    if not row or -row.shape[2] * spec.dtype.itemsize % 128 > row.shape[2] * spec.dtype.itemsize / 3:
+        return None
+    planes = replace(row, shape=(spec.shape[0], *row.shape[1:]), strides=(spec.strides[0], *row.strides[1:]))
+    return planes if is_readable(planes, 2) else None
+
+
 def gradient_operand(launches: Launches, spec: TensorSpec) -> TensorSpec:
-    """The gradient as wgrad reads it. With im2col, its pixels must form one row."""
+    """The gradient as wgrad reads it. With im2col, its pixels must form one row. TF32 also takes it in NCHW."""
+    if spec.dtype.itemsize == 4 and as_planes(spec):
+        return spec
     return spec if is_readable(spec) and as_one_row(spec) else copied(launches, "y", spec)
 
 
