@@ -158,7 +158,8 @@ class Model:
         return _tensor(self.memory[addresses.handle.data // 2], tl.float32).to(getattr(dtype, "value", dtype))
 
     def store_shared(self, addresses, start, size, values):
-        live = (addresses.handle.data >= _int(start)) & (addresses.handle.data < _int(start) + _int(size))
+        offsets = addresses - start
+        live = ((offsets >= 0) & (offsets < size)).handle.data
         self.memory[addresses.handle.data[live] // 2] = values.to(tl.float32).handle.data[live]
 
     def store_vectors(self, addresses, values, vector):

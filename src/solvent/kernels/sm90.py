@@ -214,7 +214,8 @@ def stage_indices(
     rows: int, columns: int, vector: int, lanes: int, warps: int, _semantic: Any = None
 ) -> tuple[Any, ...]:
     """The rows and columns of a tile in shared memory that `warps` access: `lanes` to a row, a `vector` at a time."""
-    layout = gl.BlockedLayout([1, vector], [32 // lanes, lanes], [warps, 1], [1, 0])
+    across = max(1, lanes // 32)
+    layout = gl.BlockedLayout([1, vector], [32 * across // lanes, lanes // across], [warps // across, across], [1, 0])
     sizes = enumerate((rows, columns))
     return tuple(gl.arange(0, size, gl.SliceLayout(1 - dim, layout), _semantic=_semantic) for dim, size in sizes)
 

@@ -50,6 +50,7 @@ class RewritingForm(NamedTuple):
     has_vectors: Integer
     in_pairs: Integer
     by_sample: Integer  # whether a load is rewritten a sample at a time, which also spares what lies past the last
+    is_per_sample: Integer
     eps: Fixed
 
 
@@ -138,6 +139,7 @@ def arguments(
         has_vectors=bool(prologue.vectors),
         in_pairs=in_pairs(prologue),
         by_sample=by_sample,
+        is_per_sample=by_sample and prologue.is_per_sample,
         eps=prologue.eps,
     )
     return Rewriting(
@@ -164,6 +166,27 @@ def moved_inside(place: tl.tuple, rewriting: Rewriting, PATCH_AXES: tl.constexpr
 
 
 @jit
+def coefficients_of(channels: tl.tensor, sample: tl.tensor, vectors: Vectors, rewriting: Rewriting) -> tl.tuple:
+    """The mean, gain and shift. Channels past the last meet weights of zero, and so must stay finite."""
+    channel = tl.minimum(channels, rewriting.channels - 1)
+    mean, gain, shift = coefficients(vectors, rewriting.layouts, sample, channel, rewriting.form.eps, tl.float32, False)
+    return mean, tl.where(channel == channels, gain, 0.0), tl.where(channel == channels, shift, 0.0)
+
+
+@jit
+def changed(values: tl.tensor, terms: tl.tuple, rewriting: Rewriting) -> tl.tensor:
+    """The prologue of pixels by channels, whose coefficients are `terms`."""
+    if rewriting.form.has_vectors or not rewriting.form.in_pairs:
+        z = sm90.widened(values)
+        if rewriting.form.has_vectors:
+            z = (z - terms[0][None, :]) * terms[1][None, :] + terms[2][None, :]
+        values = (z if rewriting.form.in_pairs else activate(z, rewriting.activation)).to(rewriting.form.dtype)
+    if rewriting.form.in_pairs:
+        values = sm90.rectified(values, rewriting.activation.ALPHA)
+    return values
+
+
+@jit
 def _apply(
     load: Load, low: tl.tensor, high: tl.tensor, sample: tl.tensor, vectors: Vectors, rewriting: Rewriting
 ) -> None:
@@ -174,14 +197,7 @@ def _apply(
     STEP: tl.constexpr = _WARP_STEP * WARPS
     ROW: tl.constexpr = 2 * CHANNELS
     rows, columns = sm90.stage_indices(STEP // ROW, CHANNELS, VECTOR, CHANNELS // VECTOR, WARPS)
-    if rewriting.form.has_vectors:
-        channel = tl.minimum(load.channel + columns, rewriting.channels - 1)
-        mean, gain, shift = coefficients(
-            vectors, rewriting.layouts, sample, channel, rewriting.form.eps, tl.float32, False
-        )
-        # Channels past the last meet weights of zero, and so must stay finite.
-        exists = channel == load.channel + columns
-        gain, shift = tl.where(exists, gain, 0.0), tl.where(exists, shift, 0.0)
+    terms = coefficients_of(load.channel + columns, sample, vectors, rewriting)
     # The swizzle repeats after 8 rows. Showing the compiler so saves it a register for each access.
     first = (
         load.buffer + (rows & -8)[:, None] * ROW + sm90.swizzled((rows & 7)[:, None] * ROW + columns[None, :] * 2, ROW)
@@ -198,14 +214,7 @@ def _apply(
             )
         else:
             values = sm90.load_shared(first + offset, rewriting.form.dtype)
-        if rewriting.form.has_vectors or not rewriting.form.in_pairs:
-            z = sm90.widened(values)
-            if rewriting.form.has_vectors:
-                z = (z - mean[None, :]) * gain[None, :] + shift[None, :]
-            values = (z if rewriting.form.in_pairs else activate(z, rewriting.activation)).to(rewriting.form.dtype)
-        if rewriting.form.in_pairs:
-            values = sm90.rectified(values, rewriting.activation.ALPHA)
-        sm90.store_shared(first + offset, load.buffer + low, high - low, values)
+        sm90.store_shared(first + offset, load.buffer + low, high - low, changed(values, terms, rewriting))
 
 
 @jit
