@@ -13,8 +13,10 @@ from solvent.activations.spec import NAMES, Activation
 from solvent.core.tensor_spec import TensorSpec, dense_strides, layout_strides
 from solvent.errors import UsageError
 from solvent.ops.batch_norm.problem import BatchNormProblem
-from solvent.ops.conv.problem import BiasProblem, ConvProblem, Norm, StatisticsProblem, transposed_size
+from solvent.ops.conv.bias_problem import BiasProblem
+from solvent.ops.conv.problem import ConvProblem, Norm, transposed_size
 from solvent.ops.conv.prologue import Prologue
+from solvent.ops.conv.statistics_problem import StatisticsProblem
 from solvent.ops.conv.sums_problem import SumsProblem
 from solvent.ops.fold.problem import FoldProblem, Windows
 

@@ -12,7 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from solvent.core.calls import CALLS
 from solvent.core.dispatch.selection import dry_running
-from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem, StatisticsProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
+from solvent.ops.conv.statistics_problem import StatisticsProblem
 from solvent.pytorch.accelerate import accelerate, modules_of
 from solvent.pytorch.dry_run import Call, DryRun, GraphBreak
 from solvent.pytorch.snapshot import unchanged

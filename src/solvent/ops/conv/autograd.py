@@ -25,15 +25,8 @@ from solvent.framework.dispatch import Run, dispatch, runner
 from solvent.framework.named_problem import Given
 from solvent.ops.conv.arguments import Geometry, wants_channels_last
 from solvent.ops.conv.bias_gradient import with_bias_gradient
-from solvent.ops.conv.problem import (
-    BACKWARD_DATA,
-    BACKWARD_WEIGHTS,
-    BIAS,
-    FORWARD,
-    MAX_SOURCES,
-    BiasProblem,
-    ConvProblem,
-)
+from solvent.ops.conv.bias_problem import BiasProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD, MAX_SOURCES, ConvProblem
 from solvent.runtime.precision import convolution_modes
 from solvent.runtime.torch_internals import detect_fake_mode
 

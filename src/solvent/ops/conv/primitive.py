@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -14,13 +14,17 @@ from solvent.activations.spec import Activation
 from solvent.core.primitive import Expected, Primitive
 from solvent.core.sampling import fill_uniform, sample_positions, shrink
 from solvent.core.tensor_spec import TensorSpec
+from solvent.errors import UsageError
 from solvent.ops.conv import reference, statistics_checks, sums_checks
-from solvent.ops.conv.problem import BACKWARD_WEIGHTS, SOURCES, BiasProblem, ConvProblem, StatisticsProblem, parse
+from solvent.ops.conv.bias_problem import BiasProblem
+from solvent.ops.conv.problem import BACKWARD_WEIGHTS, FORWARD, SOURCES, ConvProblem
 from solvent.ops.conv.prologue import VECTORS
-from solvent.ops.conv.sums_problem import SUMS, SumsProblem
+from solvent.ops.conv.statistics_problem import StatisticsProblem
+from solvent.ops.conv.sums_problem import SumsProblem
 from solvent.runtime.dtypes import acc_dtype
 
 AnyProblem = ConvProblem | BiasProblem | StatisticsProblem | SumsProblem
+_CLASSES: dict[str, type[AnyProblem]] = {name: each for each in get_args(AnyProblem) for name in each.directions}
 _LinearProblem = ConvProblem | BiasProblem
 
 _INTEGER_SUM = 24  # the deviation aimed at: bf16 holds every integer up to 256
@@ -42,7 +46,9 @@ class ConvPrimitive(Primitive[AnyProblem]):
     )
 
     def parse(self, words: list[str]) -> AnyProblem:
-        return SumsProblem.parse(words) if words[:1] == [SUMS] else parse(words)
+        if words and words[0] not in _CLASSES:
+            raise UsageError(f"the direction must be one of {', '.join(_CLASSES)}, not {words[0]!r}")
+        return _CLASSES[words[0] if words else FORWARD].parse(words)
 
     def is_exact(self, problem: AnyProblem) -> bool:
         if isinstance(problem, StatisticsProblem | SumsProblem) or (isinstance(problem, ConvProblem) and problem.norm):

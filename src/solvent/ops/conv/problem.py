@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -26,7 +26,6 @@ BIAS_GRADIENT = "bias gradient"
 """The `features` of a problem."""
 MAX_SOURCES = 25
 """A source's TMA descriptor takes 128 of the 4,096 bytes that a kernel's parameters may have."""
-RUNNING = ("running_mean", "running_var")
 _RESULT = {FORWARD: "y", BACKWARD_DATA: "x", BACKWARD_WEIGHTS: "w"}
 """The field that each direction computes."""
 
@@ -96,7 +95,7 @@ class ConvProblem(NamedProblem):
     cat_dim: int = 1
 
     def canonicalize(self) -> None:
-        _check_ranks(x=self.x, w=self.w, y=self.y)
+        check_ranks(x=self.x, w=self.w, y=self.y)
         check_windows(self.filter, self.stride, self.padding, self.dilation)
         self._check_channels()
         check_fuses(self.activation)
@@ -126,7 +125,7 @@ class ConvProblem(NamedProblem):
         if self.is_fused and self.direction == BACKWARD_WEIGHTS:
             raise UsageError("a wrw problem takes no residual, norm or activation, and is not scaled")
         for name, dtype in self.norm._asdict().items() if self.norm else ():
-            _check_vector_type(name, dtype, self.dtype)
+            check_vector_type(name, dtype, self.dtype)
         if self.residual and self.residual.shape != self.outputs[0].shape:
             raise UsageError(f"residual={self.residual} must have the shape of the output {self.outputs[0]}")
 
@@ -206,11 +205,11 @@ class ConvProblem(NamedProblem):
 
     @classmethod
     def from_line(cls, line: Line) -> Self:
-        values = cls.read(line, **_LAYER_READERS, **dict.fromkeys(Norm._fields, Line.data_type))
+        values = cls.read(line, **LAYER_READERS, **dict.fromkeys(Norm._fields, Line.data_type))
         scale, shift, running = (values.pop(name, None) for name in Norm._fields)
         if (scale or shift) and not running:
             raise UsageError("scale= and shift= belong to a frozen batch norm, which needs running=")
-        return cls(**_completed(line, values), norm=Norm(scale, shift, running) if running else None)
+        return cls(**completed(line, values), norm=Norm(scale, shift, running) if running else None)
 
     def halved(self) -> ConvProblem | None:
         if self.x.shape[0] < 4 or not self.outputs[0].is_packed:
@@ -290,129 +289,12 @@ class ConvProblem(NamedProblem):
         return super().bytes - int(min(self.x.numel, self.x.span) * (1 - read)) * self.dtype.itemsize
 
 
-@dataclass(frozen=True)
-class BiasProblem(NamedProblem):
-    """The gradient of a convolution's bias: y summed over all but its channels."""
-
-    primitive: ClassVar[str] = "conv"
-    directions: ClassVar = (BIAS,)
-    y: TensorSpec
-    deterministic: bool = False
-    direction: str = BIAS
-
-    def canonicalize(self) -> None:
-        _check_ranks(y=self.y)
-
-    def halved(self) -> BiasProblem | None:
-        return replace(self, y=half_batch(self.y)) if self.y.shape[0] >= 4 else None
-
-    def tensors(self) -> tuple[Specs, Specs]:
-        return {"y": self.y}, {"bias": TensorSpec.dense(self.y.shape[1:2], self.y.dtype)}
-
-    @property
-    def flops(self) -> int:
-        return self.y.numel
-
-
-@dataclass(frozen=True)
-class StatisticsProblem(NamedProblem):
-    """A convolution, and the statistics that a norm takes of its rounded result.
-
-    The outputs are that result, the mean and 1 / sqrt(var + eps). For batch norm they go by channel, and running
-    statistics are updated in place. With `norm_groups` they go by sample and group, as in group and instance norm. The
-    convolution may then have an epilogue, and may be a `bwd` problem, which a line marks as `transposed`.
-    """
-
-    primitive: ClassVar[str] = "conv"
-    directions: ClassVar = (STATISTICS,)
-    math_modes: ClassVar = ConvProblem.math_modes
-    in_place: ClassVar = RUNNING
-    conv: ConvProblem
-    running: torch.dtype | None = None
-    norm_groups: int | None = None
-    direction: str = field(default=STATISTICS, init=False)
-    deterministic: bool = field(init=False)
-
-    def canonicalize(self) -> None:
-        if self.norm_groups is None:
-            if self.conv.direction != FORWARD or self.conv.is_fused:
-                raise UsageError("without norm_groups=, a stats problem is a forward convolution with at most a bias")
-        elif self.conv.direction == BACKWARD_WEIGHTS or self.conv.norm or self.running:
-            raise UsageError("norm_groups= needs a convolution or a transposed one, without running statistics")
-        elif self.norm_groups < 1 or self.result.shape[1] % self.norm_groups:
-            raise UsageError(f"norm_groups={self.norm_groups} must divide the channels of {self.result}")
-        _check_vector_type("running", self.running, self.dtype)
-        self.set(deterministic=self.conv.deterministic)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.conv.dtype
-
-    @property
-    def type_word(self) -> str:
-        return self.conv.type_word
-
-    def line_values(self) -> dict[str, Any]:
-        own = {"running": self.running, "norm_groups": self.norm_groups, "transposed": self.conv.direction != FORWARD}
-        return self.conv.line_values() | own
-
-    @classmethod
-    def from_line(cls, line: Line) -> Self:
-        own = {"running": Line.data_type, "norm_groups": Line.integer, "transposed": Line.flag}
-        values = ConvProblem.read(line, **_LAYER_READERS, **own)
-        running, norm_groups, transposed = (values.pop(name, None) for name in own)
-        values["direction"] = BACKWARD_DATA if transposed else FORWARD
-        return cls(ConvProblem(**_completed(line, values)), running, norm_groups)
-
-    def halved(self) -> StatisticsProblem | None:
-        return replace(self, conv=half) if (half := self.conv.halved()) else None
-
-    @property
-    def features(self) -> frozenset[str]:
-        return self.conv.features
-
-    @property
-    def unfused(self) -> StatisticsProblem:
-        return replace(self, conv=self.conv.unfused)
-
-    @property
-    def result(self) -> TensorSpec:
-        return self.conv.outputs[0]
-
-    @property
-    def statistics_shape(self) -> Shape:
-        return (self.result.shape[0], self.norm_groups) if self.norm_groups else self.result.shape[1:2]
-
-    @property
-    def samples(self) -> int:
-        """The number of elements that share their statistics."""
-        return self.result.numel // math.prod(self.statistics_shape)
-
-    def tensors(self) -> tuple[Specs, Specs]:
-        running = TensorSpec.dense(self.statistics_shape, self.running) if self.running else None
-        statistic = TensorSpec.dense(self.statistics_shape, acc_dtype(self.dtype))
-        inputs = {**self.conv.named_inputs, **dict.fromkeys(RUNNING, running)}
-        return inputs, {**self.conv.named_outputs, "saved_mean": statistic, "saved_invstd": statistic}
-
-    @property
-    def scalars(self) -> dict[str, float]:
-        return self.conv.scalars | ({"eps": 0.25, "momentum": 0.3} if self.running else {"eps": 0.25})
-
-    @property
-    def flops(self) -> int:
-        return self.conv.flops
-
-    @property
-    def bytes(self) -> int:
-        return self.conv.bytes
-
-
-def _check_vector_type(name: str, dtype: torch.dtype | None, data: torch.dtype) -> None:
+def check_vector_type(name: str, dtype: torch.dtype | None, data: torch.dtype) -> None:
     if dtype not in (None, data, acc_dtype(data)):
         raise UsageError(f"{name} has type {dtype}, but must be {data} or {acc_dtype(data)}")
 
 
-def _check_ranks(**specs: TensorSpec) -> None:
+def check_ranks(**specs: TensorSpec) -> None:
     dims = len(next(iter(specs.values())).shape)
     for name, spec in specs.items():
         if len(spec.shape) != dims or not 3 <= dims <= 5:
@@ -427,7 +309,7 @@ def _check_output(spec: TensorSpec) -> None:
         raise UsageError(f"the output {spec} must be aligned and packed: channels first, last, or batch last")
 
 
-_LAYER_READERS: dict[str, Reader | None] = {
+LAYER_READERS: dict[str, Reader | None] = {
     "y": Line.tensor,
     "tf32": None,
     **READERS,
@@ -435,10 +317,10 @@ _LAYER_READERS: dict[str, Reader | None] = {
 }
 
 
-def _completed(line: Line, values: dict[str, Any]) -> dict[str, Any]:
+def completed(line: Line, values: dict[str, Any]) -> dict[str, Any]:
     """Adds the fields that a line may leave out. Without `y=`, y gets its usual size and x's layout."""
     x, w = values["x"], values["w"]
-    _check_ranks(x=x, w=w)
+    check_ranks(x=x, w=w)
     check_spec("w", w)
     geometry = line.windows(len(x.shape) - 2)
     values["prologue"] = Prologue.taken_from(values)
@@ -446,13 +328,3 @@ def _completed(line: Line, values: dict[str, Any]) -> dict[str, Any]:
         shape = (x.shape[0], w.shape[0], *map(output_size, x.shape[2:], w.shape[2:], *geometry))
         values["y"] = TensorSpec.dense(shape, x.dtype, not x.is_channels_first)
     return values | dict(zip(MIN_GEOMETRY, geometry, strict=True)) | {"tf32": line.kind == "tf32"}
-
-
-_CLASSES = {direction: each for each in (ConvProblem, BiasProblem, StatisticsProblem) for direction in each.directions}
-
-
-def parse(words: list[str]) -> ConvProblem | BiasProblem | StatisticsProblem:
-    """Reads the words after `conv`. The direction decides the problem's class."""
-    if words and words[0] not in _CLASSES:
-        raise UsageError(f"the direction must be one of {', '.join(_CLASSES)}, not {words[0]!r}")
-    return _CLASSES[words[0] if words else FORWARD].parse(words)

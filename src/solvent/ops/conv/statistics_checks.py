@@ -15,7 +15,7 @@ from torch import Tensor
 from solvent.core.primitive import Expected
 from solvent.framework.named_primitive import result_specs
 from solvent.ops.conv import reference
-from solvent.ops.conv.problem import RUNNING, StatisticsProblem
+from solvent.ops.conv.statistics_problem import RUNNING, StatisticsProblem
 
 
 def fill(problem: StatisticsProblem, inputs: Sequence[Tensor], amplitude: float, generator: torch.Generator) -> None:

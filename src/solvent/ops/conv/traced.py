@@ -11,9 +11,11 @@ from solvent.framework import custom_ops
 from solvent.framework.autocast import activated
 from solvent.ops.conv.arguments import Geometry
 from solvent.ops.conv.autograd import ConvLayer
+from solvent.ops.conv.bias_problem import BiasProblem
 from solvent.ops.conv.fused_autograd import FusedStep
-from solvent.ops.conv.problem import BACKWARD_DATA, BIAS_GRADIENT, BiasProblem, ConvProblem, StatisticsProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BIAS_GRADIENT, ConvProblem
 from solvent.ops.conv.solvers.source import changed_source
+from solvent.ops.conv.statistics_problem import StatisticsProblem
 from solvent.ops.conv.sums_problem import SumsProblem
 
 

@@ -92,8 +92,7 @@ class Convolution(Operator):
         fields = ["y", "stride", "padding", "dilation", "groups"]
         line.expect(["w"], fields, [cls.word, "tf32", "scaled"])
         words = [f"{name}={line[name]}" for name in ("w", *fields) if name in line]
-        layer = conv.parse([conv.FORWARD, line.kind, f"x={x}", *words])
-        assert isinstance(layer, conv.ConvProblem)
+        layer = conv.ConvProblem.parse([conv.FORWARD, line.kind, f"x={x}", *words])
         geometry = layer.stride, layer.padding, layer.dilation, layer.groups
         return cls(layer.w, layer.y, *geometry, "tf32" in line, "scaled" in line)
 

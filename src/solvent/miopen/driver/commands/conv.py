@@ -13,7 +13,8 @@ from solvent.errors import UsageError
 from solvent.miopen.driver.command import Job, in_each_type, time_line
 from solvent.miopen.driver.flags import ALWAYS_ON, NO_EFFECT, SHARED, Flag, Values, per_axis
 from solvent.ops.conv.arguments import Geometry, geometry
-from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, BiasProblem, ConvProblem
+from solvent.ops.conv.bias_problem import BiasProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, ConvProblem
 
 FLAGS = (
     Flag("F", "forw", "0", "1 forward, 2 backward data, 4 backward weights, or a sum; 0 is all"),

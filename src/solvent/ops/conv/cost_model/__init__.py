@@ -10,9 +10,10 @@ from typing import Any
 from solvent.core.cost_model import BYTES_PER_SECOND, FITTED_SMS, LAUNCH_SECONDS, CostModel, Timer, roofline
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
+from solvent.ops.conv.bias_problem import BiasProblem
 from solvent.ops.conv.cost_model.grouped import GroupedTimer
 from solvent.ops.conv.cost_model.transform import planes_timer, transform_timer
-from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BiasProblem, ConvProblem, StatisticsProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.grouped.config import GroupedLayer
 from solvent.ops.conv.solvers.grouped.copies import in_one_layout
@@ -25,6 +26,7 @@ from solvent.ops.conv.solvers.sm90.sums import HopperSums
 from solvent.ops.conv.solvers.tiles import GemmTiling
 from solvent.ops.conv.solvers.transform.fft_planes import Planes, share_inside
 from solvent.ops.conv.solvers.transform.solver import TransformSolver
+from solvent.ops.conv.statistics_problem import StatisticsProblem
 from solvent.ops.conv.sums_problem import SumsProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div

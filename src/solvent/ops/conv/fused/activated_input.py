@@ -16,8 +16,9 @@ from solvent.core.invoker import Tensors
 from solvent.framework.autograd import Gradients
 from solvent.framework.named_problem import Given
 from solvent.ops.conv.autograd import ConvLayer
+from solvent.ops.conv.bias_problem import BiasProblem
 from solvent.ops.conv.fused_autograd import FusedStep
-from solvent.ops.conv.problem import BACKWARD_WEIGHTS, FORWARD, BiasProblem, ConvProblem
+from solvent.ops.conv.problem import BACKWARD_WEIGHTS, FORWARD, ConvProblem
 from solvent.ops.conv.prologue import Prologue
 
 

@@ -17,9 +17,10 @@ from solvent.framework.dispatch import runner
 from solvent.kernels import sm90
 from solvent.ops.batch_norm.problem import INFERENCE, MASK_WORD_BITS, RESIDUAL_NORM, SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import ConvLayer
-from solvent.ops.conv.problem import FORWARD, RUNNING, ConvProblem, StatisticsProblem
+from solvent.ops.conv.problem import FORWARD, ConvProblem
 from solvent.ops.conv.selection import is_available, loses_at_most, runner_if
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import SOLVER, StatisticsInstance, counterpart, why_not_gathering
+from solvent.ops.conv.statistics_problem import RUNNING, StatisticsProblem
 from solvent.runtime.device import Device
 
 Measuring = Callable[..., Tensors]

@@ -9,8 +9,9 @@ from solvent.framework.arguments import has_no_work
 from solvent.framework.dispatch import Run
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.fused.batch_norm_stats import pays, plain
-from solvent.ops.conv.problem import ConvProblem, StatisticsProblem
+from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.selection import runner_if
+from solvent.ops.conv.statistics_problem import StatisticsProblem
 
 GroupNorm = tuple[int, float]
 """A group norm's number of groups, and its eps."""

@@ -17,8 +17,9 @@ from solvent.ops.batch_norm.arguments import SCALARS, is_plain
 from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import OPERANDS, ConvLayer, ConvStep, with_own_input
 from solvent.ops.conv.fused.batch_norm_stats import pays, plain
-from solvent.ops.conv.problem import FORWARD, RUNNING, ConvProblem, StatisticsProblem
+from solvent.ops.conv.problem import FORWARD, ConvProblem
 from solvent.ops.conv.selection import runner_if
+from solvent.ops.conv.statistics_problem import RUNNING, StatisticsProblem
 
 _RESULTS = "y", "mean", "invstd"
 

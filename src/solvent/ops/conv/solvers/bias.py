@@ -19,7 +19,8 @@ from solvent.core.solver import Config, Solver
 from solvent.core.workspace import Workspace
 from solvent.framework.kernel_solver import Direct, Launches
 from solvent.framework.parts import Delegating, Selections
-from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BIAS, BIAS_GRADIENT, BiasProblem, ConvProblem
+from solvent.ops.conv.bias_problem import BiasProblem
+from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BIAS, BIAS_GRADIENT, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.chunks import Chunking, arrange, boxes, chunkings, crop, gemm, largest_box
 from solvent.ops.conv.solvers.common.split_k import add_bias_reduction

@@ -17,17 +17,10 @@ from solvent.framework.cat import cat_channels_last
 from solvent.framework.kernel_solver import Launches
 from solvent.framework.parts import Delegating, Selections
 from solvent.framework.vendor_solver import as_specified
-from solvent.ops.conv.problem import (
-    BIAS_GRADIENT,
-    PADDING_MODE,
-    PROLOGUE,
-    SOURCES,
-    STATISTICS,
-    ConvProblem,
-    StatisticsProblem,
-)
+from solvent.ops.conv.problem import BIAS_GRADIENT, PADDING_MODE, PROLOGUE, SOURCES, STATISTICS, ConvProblem
 from solvent.ops.conv.solvers.source import add_writing, write_in_pieces
 from solvent.ops.conv.solvers.vendor import vendor_allowance
+from solvent.ops.conv.statistics_problem import StatisticsProblem
 from solvent.runtime.device import Device
 
 _Problem = ConvProblem | StatisticsProblem

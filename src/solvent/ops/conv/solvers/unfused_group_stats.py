@@ -10,8 +10,9 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.problem import Problem
 from solvent.core.solver import Config
 from solvent.framework.parts import Delegating, Selections
-from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
+from solvent.ops.conv.problem import FORWARD, STATISTICS
 from solvent.ops.conv.solvers.vendor import vendor_allowance
+from solvent.ops.conv.statistics_problem import StatisticsProblem
 from solvent.ops.norm.problem import NormProblem
 from solvent.runtime.device import Device
 

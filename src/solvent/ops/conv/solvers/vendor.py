@@ -14,15 +14,8 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import UNTRUSTED, Config, Solver
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.vendor_solver import as_specified, copy_as
-from solvent.ops.conv.problem import (
-    BACKWARD_DATA,
-    BACKWARD_WEIGHTS,
-    BIAS,
-    FORWARD,
-    BiasProblem,
-    ConvProblem,
-    transposed_size,
-)
+from solvent.ops.conv.bias_problem import BiasProblem
+from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD, ConvProblem, transposed_size
 from solvent.ops.conv.solvers.common.chunks import spatial_slice
 from solvent.ops.conv.solvers.epilogue import FoldedEpilogue, epilogue_in_place, picker
 from solvent.runtime.device import Device

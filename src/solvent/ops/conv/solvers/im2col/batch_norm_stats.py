@@ -13,9 +13,10 @@ from solvent.core.invoker import Plan, Tensors
 from solvent.core.solver import Solver
 from solvent.core.workspace import Workspace
 from solvent.framework.standardizing import inverse_deviation, peak_of, shrinking
-from solvent.ops.conv.problem import FORWARD, STATISTICS, StatisticsProblem
+from solvent.ops.conv.problem import FORWARD, STATISTICS
 from solvent.ops.conv.solvers.common.chunks import Chunking, boxes, crop, largest_box
 from solvent.ops.conv.solvers.im2col.solver import GemmFpropDgrad
+from solvent.ops.conv.statistics_problem import StatisticsProblem
 from solvent.runtime.device import Device
 
 _FPROP = GemmFpropDgrad("conv.gemm.fwd", FORWARD)

@@ -14,10 +14,11 @@ from solvent.core.solver import Config, Solution, Solver
 from solvent.framework.kernel_solver import Launches
 from solvent.kernels import sm90
 from solvent.kernels.tiling import Space, TileGrid, TileShape
-from solvent.ops.conv.problem import BACKWARD_WEIGHTS, FORWARD, STATISTICS, StatisticsProblem
+from solvent.ops.conv.problem import BACKWARD_WEIGHTS, FORWARD, STATISTICS
 from solvent.ops.conv.solvers.sm90 import solver as plain
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import INSTANCES, FpropDgradFit, FpropDgradInstance
 from solvent.ops.conv.solvers.sm90.moments import PARTIAL_VALUES, combine_groups, combine_partials
+from solvent.ops.conv.statistics_problem import StatisticsProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import divisor, power_of_two_above
 
