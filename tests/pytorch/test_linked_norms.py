@@ -1,7 +1,6 @@
 """Batch norms in training share passes with the next convolution, with a shortcut's norm and with a max pool."""
 
 import copy
-import logging
 
 import pytest
 import torch
@@ -11,29 +10,12 @@ from support.helpers import KERNEL_DEVICE, random
 from torch import nn
 
 import solvent
-from solvent.core.registry import parse_problem
 from solvent.kernels import sm90
-from solvent.ops.conv.fused import batch_norm_stats, batch_norm_sums
 from solvent.pytorch.cuda_graphs import policy
 from solvent.runtime import language
 
 pytestmark = pytest.mark.skipif(bool(language.NO_GLUON), reason=str(language.NO_GLUON))
 runs = pytest.mark.skipif(bool(sm90.why_unavailable(KERNEL_DEVICE)), reason="needs Hopper, or the interpreter")
-
-
-@pytest.fixture
-def problems(kernels, monkeypatch, caplog):
-    """Small layers share passes too. Gives a function that lists the problems that have run, by their first words."""
-    for module in (batch_norm_stats, batch_norm_sums):
-        monkeypatch.setattr(module, "pays", lambda *_: True)
-
-    def listed(start):
-        lines = [record.getMessage() for record in caplog.records if record.name == "solvent.calls"]
-        lines = [line.removeprefix("solvent ").partition(" -S ")[0] for line in lines]
-        return [parse_problem(line) for line in lines if line.startswith(start)]
-
-    with caplog.at_level(logging.INFO), solvent.options(log_calls=True, cuda_graphs=False):
-        yield listed
 
 
 class Layers(nn.Module):
@@ -128,16 +110,6 @@ def second_order(loss, leaves, _):
 
 def of_inner_result(loss, leaves, outputs):
     return torch.autograd.grad(loss, [outputs[1], *leaves])
-
-
-@pytest.fixture(params=["accelerate", "backend"])
-def enter(request, always):
-    """Each way in, with the layout pass at work, whose conversions must not keep the calls apart."""
-    if request.param == "accelerate":
-        return solvent.accelerate
-    request.getfixturevalue("graphs")
-    torch.compiler.reset()
-    return lambda model: torch.compile(model, backend="solvent", dynamic=True)
 
 
 @runs

@@ -27,11 +27,11 @@ _NAMES = ("x", "residual", "weight", "bias", "shortcut", "mean", "invstd")
 
 
 def normalizing(
-    tensors: Sequence[Any], settings: Options, linked: bool = False, **fields: Any
+    tensors: Sequence[Any], settings: Options, linked: bool = False, defers: bool = False, **fields: Any
 ) -> tuple[Callable[..., Any], bool]:
     """Returns what runs a norm on eps after four or more of the tensors of `_NAMES`, and whether it may be cached.
 
-    If it is `linked`, a `NormLink` comes before eps.
+    If it is `linked`, a `NormLink` comes before eps. If it also `defers`, it returns its input in place of its result.
     """
     padded: list[Any] = [*tensors, None, None]
     x, residual, weight, bias, shortcut, mean = padded[:6]
@@ -43,7 +43,7 @@ def normalizing(
         def widened(x: Tensor, residual: Any, weight: Any, bias: Any, *others: Any) -> list[Any]:
             return [x, residual, *(t if t is None else t.to(wide) for t in (weight, bias)), *others]
 
-        run, cacheable = normalizing(widened(*tensors), settings, linked, **fields)
+        run, cacheable = normalizing(widened(*tensors), settings, linked, defers, **fields)
         return lambda *given: run(*widened(*given)), cacheable
     fields |= {name: t.dtype for name, t in {"weight": weight, "bias": bias}.items() if t is not None}
     fields |= {
@@ -55,7 +55,7 @@ def normalizing(
     def make(given: Given, is_training: bool) -> Any:
         each = replace(problem, saved=is_training)
         if linked:
-            return _LinkedOperation(each, given, settings)
+            return _LinkedOperation(each, given, settings, defers)
         if not runs_in_pytorch(each, device, settings):
             return _NormOperation(each, given, settings, results=results)
         own = ByGradMode(names, lambda given, _: _NormOperation(each, given, settings, results=results))
@@ -99,8 +99,10 @@ class _NormOperation(Operation):
 class _LinkedOperation(Operation):
     """A group norm whose backward sums the next convolution may gather. Its weight and bias go by channel."""
 
-    def __init__(self, problem: NormProblem, tensors: Given, settings: Options) -> None:
+    def __init__(self, problem: NormProblem, tensors: Given, settings: Options, defers: bool) -> None:
         super().__init__(problem, tensors, settings, ("link", "eps"))
+        if defers:
+            self._run = lambda inputs: (inputs[0].detach(), *inputs[-3:-1])  # the mean and invstd come before eps
         self._kind = problem.activation and str(problem.activation), False
         # The convolution's kernel reads these as they are.
         self._offers = all(TensorSpec.of(tensors[name]) == spec for name, spec in problem.named_inputs.items())

@@ -85,7 +85,7 @@ def group_norm_activation(
 ) -> Tensor:
     """`activation(group_norm(...))`, in the passes over memory that group norm alone takes."""
     tensors = in_fp32("group_norm", input, None, weight, bias)
-    return call(_resolve_group, tensors, (num_groups, activation, False, False), real(eps, "eps"))  # type: ignore[no-any-return]
+    return call(_resolve_group, tensors, (num_groups, activation, False, False, False), real(eps, "eps"))  # type: ignore[no-any-return]
 
 
 def group_statistics(input: Tensor, num_groups: int, eps: float) -> Sequence[Tensor]:
@@ -105,17 +105,19 @@ def fused_group_norm(
     shortcut: Tensor | None = None,
     per_sample: bool = False,
     link: Any = None,
+    defers: bool = False,
 ) -> Tensor:
     """`group_norm_activation` with the further fields of `NormProblem`.
 
     `statistics` may have the input's `group_statistics`. The gradient is that of the whole norm all the same. With a
     `shortcut`, the activation's slope must follow from its result. A `NormLink` joins a norm with neither that nor
-    `per_sample` to the convolution that reads its result.
+    `per_sample` to the convolution that reads its result. If it `defers` to that, given its `statistics`, it returns
+    the input in place of the result.
     """
     tensors = in_fp32("group_norm", input, None, weight, bias)
     if statistics or shortcut is not None:
         tensors = *tensors, shortcut, *(each.view(*each.shape, *(1,) * (input.dim() - 1)) for each in statistics)
-    arguments, links = (num_groups, activation, per_sample, bool(link)), [link] * bool(link)
+    arguments, links = (num_groups, activation, per_sample, bool(link), defers), [link] * bool(link)
     return call(_resolve_group, tensors, arguments, *links, real(eps, "eps"))  # type: ignore[no-any-return]
 
 
@@ -224,7 +226,7 @@ def _resolve_statistics(
 def _resolve_group(
     tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
 ) -> tuple[Callable[..., Tensor], bool]:
-    (x, _, weight, bias, *_), (groups, name, per_sample, linked) = tensors, arguments
+    (x, _, weight, bias, *_), (groups, name, per_sample, linked, defers) = tensors, arguments
     _check_channels(x, {} if per_sample else {"weight": weight, "bias": bias})
     groups, activation = integer(groups, "num_groups"), None if name is None else Activation.parse(name)
     if groups < 1 or x.shape[1] % groups:
@@ -236,7 +238,7 @@ def _resolve_group(
     fields: dict[str, Any] = {"groups": groups, "contiguous": hides_channels_last(x), "per_sample": per_sample}
     # Without kernels, fusing saves no pass, and the backward pass would pay for normalising again.
     if (activation is None or activation.can_fuse) and has_kernels(x.device):
-        return normalizing(tensors, settings, linked, activation=activation, **fields)
+        return normalizing(tensors, settings, linked, defers, activation=activation, **fields)
     plain, cacheable = normalizing(tensors[:4], settings, **fields)
 
     def unfused(*given: Any) -> Any:

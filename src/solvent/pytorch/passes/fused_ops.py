@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from solvent.framework.fusion_patterns import Match, Trait
+from solvent.ops.conv.fused.batch_norm_links import DeferredInput
 from solvent.pytorch.passes.conversions import Layout
 from solvent.pytorch.passes.effects import Usage, example
 from solvent.pytorch.passes.operators import Fold, GraphOperator
@@ -92,6 +93,10 @@ class FusedConvolution(FusedOp):
     def fields_for(cls, match: Match[GraphOperator], usage: Usage) -> dict[str, Any]:
         trains_norm = any(Trait.TRAINING in each.traits for each in match.operators.values())
         return {"dtype": example(match.anchor.node).dtype, "trains_norm": trains_norm}
+
+    def _one_by_one(self, x: Tensor, keys: Iterable[str], arguments: dict[str, Any]) -> Tensor:
+        link = arguments.get("input_norm")
+        return super()._one_by_one(link.applied(x) if isinstance(link, DeferredInput) else x, keys, arguments)
 
 
 def layer_with_height(layer: Arguments) -> Arguments:

@@ -8,12 +8,14 @@ from typing import Any, cast
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from solvent.ops.conv.fused.batch_norm_links import DeferredNorm, NormLink
+from solvent.ops.conv.fused.batch_norm_links import DeferredInput, DeferredNorm, NormLink
 from solvent.ops.conv.selection import has_hopper_kernels
 from solvent.pytorch.passes.conversions import GradientLayout
 from solvent.pytorch.passes.effects import Effects, Usage, effects, example, set_effects, tensor_of
 from solvent.pytorch.passes.fused_ops import Arguments, FusedConvolution, FusedOp
 from solvent.pytorch.passes.layout_roles import sources_of
+from solvent.pytorch.passes.patterns import prologue
+from solvent.pytorch.passes.patterns.batch_norm import FusedBatchNorm
 from solvent.pytorch.passes.patterns.convolution import ConvolutionActivation
 from solvent.pytorch.passes.patterns.sample_norms import FusedGroupNorm
 
@@ -32,8 +34,31 @@ def add_residual_gradients(graph: Graph) -> None:
         if example(x).requires_grad and not _call(node).folds and not usage.is_written(x, node):
             _pass_through(x, node)
     for node in list(graph.nodes):
-        if _reads_norm(node, usage):
-            _join(NormLink, (node.all_input_nodes[0], "output_norm"), (node, "input_norm"))
+        if not _reads_norm(node, usage):
+            continue
+        norm = node.all_input_nodes[0]
+        ends = (norm, "output_norm"), (node, "input_norm")
+        if _applies_norm(node, norm, usage):
+            link = _join(DeferredInput, *ends, *[(norm, "deferred")] * _trains_norm(norm))
+            link.args = (norm.kwargs.get("activation"),)
+        elif not isinstance(norm.target, FusedBatchNorm):
+            _join(NormLink, *ends)
+
+
+def _applies_norm(node: Node, norm: Node, usage: Usage) -> bool:
+    """Whether the convolution should apply the norm that it reads as it loads, so that its result is never stored."""
+    call, first, x = _call(node), cast(FusedOp, norm.target), cast(Node, norm.args[0])
+    if len(norm.users) > 1 or {"residual", "max_pool"} & norm.kwargs.keys() or "max_pool" in node.kwargs:
+        return False
+    if not (call.channels_last and first.channels_last and _is_worth_linking(node)):
+        return False
+    if isinstance(first, FusedConvolution):
+        dtype = first.dtype
+    elif usage.is_written(x, norm) or (isinstance(first, FusedGroupNorm) and not first.keeps_type):
+        return False
+    else:
+        dtype = example(x).dtype
+    return dtype == call.dtype and prologue.pays_in_training(norm, node, dtype, isinstance(first, FusedGroupNorm))
 
 
 def _reads_norm(node: Node, usage: Usage) -> bool:
@@ -56,6 +81,9 @@ def _can_gather(node: Node) -> bool:
 def _offers_sums(node: Node) -> bool:
     if isinstance(node.target, FusedGroupNorm):
         return node.kwargs.keys().isdisjoint(("residual", "modulation")) and _is_worth_linking(node)
+    if isinstance(node.target, FusedBatchNorm):  # only as a `DeferredInput`
+        _, _, _, _, training, _, _, *process_group = cast(Arguments, node.kwargs["batch_norm"])
+        return training is True and not process_group and "residual" not in node.kwargs and _is_worth_linking(node)
     return _trains_norm(node)
 
 
@@ -94,14 +122,15 @@ def _is_shortcut(residual: Node, block: Node) -> bool:
     return [*residual.users] == [block] and residual not in sources_of(block)
 
 
-def _join(make: Callable[[], Any], *ends: tuple[Node, str]) -> None:
-    """Gives each call, under its keyword, the same new object."""
+def _join(make: Callable[..., Any], *ends: tuple[Node, str]) -> Node:
+    """Gives each call, under its keyword, the same new object, and returns the node that makes it."""
     (first, _), *_ = ends
     with first.graph.inserting_before(first):
         shared = first.graph.call_function(make)
     set_effects(shared, Effects())
     for node, keyword in ends:
         node.update_kwarg(keyword, shared)
+    return shared
 
 
 def _pass_through(x: Node, node: Node) -> None:

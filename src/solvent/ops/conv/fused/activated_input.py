@@ -23,10 +23,14 @@ from solvent.ops.conv.prologue import Prologue
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _PrologueLayer(ConvLayer):
+class PrologueLayer(ConvLayer):
     """A layer whose wgrad has a prologue. That is not bilinear, so its gradients cannot be differentiated."""
 
     prologue: Prologue
+
+    @classmethod
+    def around(cls, layer: ConvLayer, prologue: Prologue) -> PrologueLayer:
+        return cls(layer.geometry, layer.channels_last, layer.settings, layer.keep_weight_layout, prologue=prologue)
 
     def problem(self, direction: str, operands: Tensors, **epilogue: Any) -> ConvProblem | BiasProblem:
         prologue = self.prologue if direction == BACKWARD_WEIGHTS else None
@@ -39,9 +43,7 @@ class ActivatedStep(FusedStep, node="SolventActivatedConvolution"):
     def __init__(self, layer: ConvLayer, *arguments: Any, **fields: Any) -> None:
         super().__init__(layer, *arguments, **fields)
         self._before = fields["prologue"].activation
-        self._loading = _PrologueLayer(
-            layer.geometry, layer.channels_last, layer.settings, layer.keep_weight_layout, prologue=fields["prologue"]
-        )
+        self._loading = PrologueLayer.around(layer, fields["prologue"])
 
     def saved_for_backward(self, wanted: Collection[str]) -> Mapping[str, str]:
         return {**super().saved_for_backward(wanted), **({"a": "a"} if "a" in wanted else {})}

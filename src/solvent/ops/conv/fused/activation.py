@@ -25,6 +25,7 @@ from solvent.ops.conv.fused.batch_norm_links import NormLink
 from solvent.ops.conv.fused.concatenation import ConcatenatedStep
 from solvent.ops.conv.fused.group_norm_stats import GroupNorm, measuring
 from solvent.ops.conv.fused.linked_input import InputNorm, LinkedStep
+from solvent.ops.conv.fused.normalized_input import LinkedNormalizedStep, NormalizedStep
 from solvent.ops.conv.fused.prologue import SourceChanges, joined, layer_of, source_fields, split
 from solvent.ops.conv.fused_autograd import FusedStep
 from solvent.runtime.dtypes import FLOAT_TYPES
@@ -84,7 +85,7 @@ def fuse(
         tensors = autocast(input), autocast(weight), autocast(bias), residual
     vectors, form = split(source)
     tensors += vectors
-    offers = [offer] if input_norm and not source and (offer := InputNorm.accept(input_norm)) else []
+    offers = [offer] if input_norm and (offer := InputNorm.accept(input_norm)) else []
     arguments = *layer, activation, alpha is not None or beta is not None, channels_last, form, group_norm, bool(offers)
     scalars = *offers, _factor(alpha, "alpha"), _factor(beta, "beta")
     return dispatch(_resolve, tensors, arguments, CURRENT.get(), *scalars)
@@ -145,6 +146,9 @@ def _resolve(
     fields = source_fields(x, source) | {"measure": measure}
     if source and source.is_activation:  # PyTorch saves no padded copy of this input
         return ActivatedStep(layer, layer.direction, tensors, activation, scaled, recompute, **fields).resolved()
-    step = ConcatenatedStep if "sources" in fields else LinkedStep if linked else FusedStep
+    plain, with_link = (
+        (NormalizedStep, LinkedNormalizedStep) if source and source.is_deferred else (FusedStep, LinkedStep)
+    )
+    step = ConcatenatedStep if "sources" in fields else with_link if linked else plain
     call, cacheable = step(layer, layer.direction, tensors, activation, scaled, recompute, **fields).resolved()
     return with_own_input(call, layer), cacheable

@@ -28,7 +28,7 @@ from solvent.ops.conv.functional import Sizes, convolution
 from solvent.ops.conv.fused.activation import fuse
 from solvent.ops.conv.fused.batch_norm_links import NO_LINKS, Links
 from solvent.ops.conv.fused.batch_norm_sources import resolve_sources
-from solvent.ops.conv.fused.batch_norm_training import Extras, declined, resolve_training
+from solvent.ops.conv.fused.batch_norm_training import Extras, resolve_training
 from solvent.ops.conv.fused.prologue import SourceChanges, joined, layer_of, source_fields, split
 from solvent.ops.conv.problem import Norm
 from solvent.ops.conv.prologue import VECTORS
@@ -36,7 +36,7 @@ from solvent.runtime.torch_internals import is_any_autocast_enabled
 
 _ARGUMENTS = ("input", "weight", "bias", "residual", "scale", "shift", *batch_norm.RUNNING, *SCALARS, "links")
 _OWN = _ARGUMENTS.index("eps")
-"""The number of a call's tensors, which the vectors of a frozen layer's `SourceChanges` may follow."""
+"""The number of a call's tensors, which the vectors of `SourceChanges` may follow."""
 _Call = Callable[..., Tensor]
 """A resolved call, which takes the `_ARGUMENTS`."""
 
@@ -117,6 +117,11 @@ def _is_narrowed(weight: Any, x: Any) -> bool:
     return weight.is_leaf and x.dtype.itemsize == 2 and autocast_type(weight) is x.dtype
 
 
+def _declined(*_: Any) -> Any:
+    """Stands for a call whose `Extras` cannot be part of it."""
+    return None
+
+
 def _composed(
     tensors: Sequence[Any],
     layer: Sequence[Any],
@@ -179,7 +184,7 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
         source = joined(tensors[_OWN:], form)
         return _composed(tensors[:_OWN], sizes, channels_last, training, name, eps, momentum, source)
 
-    fallback = declined if extras.are_required else composed
+    fallback = _declined if extras.are_required else composed
     try:
         layer, norm = _problems((*operands, *others), sizes, source, channels_last, bool(training), name, settings)
     except (UsageError, TypeError):  # the two functions have their own words for a mistake, and take more
@@ -187,15 +192,16 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     if not (layer and norm and may_fuse) or (training and layer.geometry.transposed):
         return fallback, True
     present = [tensor for tensor in operands if tensor is not None]
-    if training and source:
+    if training and source and not source.is_deferred:
         if extras.are_required:
-            return declined, True
+            return _declined, True
         return resolve_sources(layer, present, source_fields(x, source), norm, extras.masks) or (composed, True)
     if training:
-        call, cacheable = resolve_training(layer, present, norm, extras)
-        return with_own_input(call, layer), cacheable
+        if not (found := resolve_training(layer, present, norm, extras, source_fields(x, source).get("prologue"))):
+            return fallback, True
+        return with_own_input(found[0], layer), found[1]
     if extras.are_required:
-        return declined, True
+        return _declined, True
     assert norm.running
     epilogue = {"residual": norm.residual, "activation": norm.activation, **source_fields(x, source)}
     layer = replace(layer, channels_last=norm.channels_last)

@@ -29,12 +29,15 @@ from solvent.ops.batch_norm.problem import SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import OPERANDS, ConvLayer
 from solvent.ops.conv.fused.batch_norm_links import LINKED, SHORTCUT, NormKind
 from solvent.ops.conv.fused.batch_norm_sums import bind_applying, bind_gathering
+from solvent.ops.conv.fused.normalized_input import NormalizedLayer
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, BIAS, FORWARD, ConvProblem
+from solvent.ops.conv.prologue import VECTORS, Prologue
 from solvent.runtime.torch_internals import fast_apply, saved_tensor_hooks
 
 Passes = Callable[..., Sequence[Any]]
-"""Given input, weight, bias, residual, scale, shift, running mean and variance, eps, momentum and the `Links`, it
-returns the convolution's output, the norm's, the mean and invstd, a ReLU's mask or None, and `Training.more`."""
+"""Given input, weight, bias, residual, scale, shift, running mean and variance, any prologue's `VECTORS`, eps, momentum
+and the `Links`, it returns the convolution's output, the norm's, the mean and invstd, a ReLU's mask or None, and
+`Training.more`."""
 _NORM_TENSORS = ("x", "y", "residual", "scale", "bias", *SAVED)
 """What the node can save for the norm, by the names in the norm's problem. Its `x` is the convolution's output."""
 _UNLINKED = None, (None,) * len(LINKED)
@@ -48,12 +51,17 @@ class Training:
     summed = "x"
     """The tensor over which the norm's backward sums are taken."""
 
-    def __init__(self, layer: ConvLayer, passes: Passes, norm: BatchNormProblem) -> None:
+    def __init__(
+        self, layer: ConvLayer, passes: Passes, norm: BatchNormProblem, prologue: Prologue | None = None
+    ) -> None:
+        """`prologue` is that of a `DeferredInput`."""
         self.layer, self.passes, self.activation = layer, passes, norm.activation
-        names = *_NORM_TENSORS, "mask", *self.more
-        needed = *backward_inputs(norm.activation, norm.named_inputs), *SAVED, *self.more
+        self._normalized = NormalizedLayer(layer, prologue) if prologue else None
+        self._vectors = tuple(prologue.vectors) if prologue else ()
+        names = *_NORM_TENSORS, "mask", *self.more, *(VECTORS if prologue else ())
+        needed = *backward_inputs(norm.activation, norm.named_inputs), *SAVED, *self.more, *self._vectors
         self.saved_for_norm = picker(names, needed)
-        offered = self.summed, "mask", "scale", "bias" if "bias" in needed else None, *SAVED, *SHORTCUT
+        offered = self.summed, "mask", "scale", "bias" if "bias" in needed else "none", *SAVED, *SHORTCUT
         self.offered = picker((*names, "none"), [name if name in names else "none" for name in offered])
         self.kind: NormKind | None = None
         """None if the activation's slope needs the residual, which no dgrad kernel reads."""
@@ -104,17 +112,21 @@ class Training:
         is_copied, gathering = added is not None and TensorSpec.of(added) != residual, None
         if input_kind and isinstance(conv := self.layer.problem(BACKWARD_DATA, (z, w), residual=residual), ConvProblem):
             gathering = bind_gathering(conv, input_kind, x, tensors[linked], settings)
-        both = self.layer.bind_with_bias(x, z) if needs[1] and needs[2] else None
+        loading = self._normalized.loading if self._normalized else self.layer
+        both = loading.bind_with_bias(x, z) if needs[1] and needs[2] else None
         bound: list[tuple[Any, bool]] = [
             (gathering or self.layer.bind(BACKWARD_DATA, (z, w), residual=residual)) if needs[0] else (None, True),
-            (both or self.layer.bind(BACKWARD_WEIGHTS, (x, z))) if needs[1] else (None, True),
+            (both or loading.bind(BACKWARD_WEIGHTS, (x, z))) if needs[1] else (None, True),
             self.layer.bind(BIAS, (z,)) if needs[2] and not both else (None, True),
         ]
         dgrad, wgrad, bias_grad = (run for run, _ in bound)
+        vectors = slice(len(self.given) - len(self._vectors), len(self.given))
 
-        def convolution(dz: Any, added: Any, x: Tensor, w: Tensor, of_norm: Tensors, link: Any) -> tuple[Any, ...]:
+        def convolution(
+            dz: Any, added: Any, x: Tensor, w: Tensor, of_norm: Tensors, of_x: Tensors, link: Any
+        ) -> tuple[Any, ...]:
             # Dgrad comes last, so that L2 holds some of its result for the next node.
-            dw, *dbias = wgrad((x, dz)) if wgrad else (None,)
+            dw, *dbias = wgrad((x, dz, *of_x)) if wgrad else (None,)
             others = dw, *(dbias or (bias_grad((dz,)) if bias_grad else (None,)))
             if not dgrad:
                 return None, *others
@@ -126,7 +138,7 @@ class Training:
 
         def run(*items: Any) -> tuple[Gradients, Callable[..., Any]]:
             found, added, (x, w, *_) = norm(*items), items[1], items[linked.stop :]
-            return found, functools.partial(convolution, found.get("dx"), added, x, w, items[linked])
+            return found, functools.partial(convolution, found.get("dx"), added, x, w, items[linked], items[vectors])
 
         return run, cacheable and all(may_cache for _, may_cache in bound)
 
@@ -142,7 +154,7 @@ class Training:
             if weight is not None:  # it may have been updated since, so it gives only the gradient's path
                 cast = weight.to(x.dtype)
                 w = w + (cast - cast.detach())
-            again = layer.run(FORWARD, x, w, bias)
+            again = layer.run(FORWARD, self._normalized.stored(x, given) if self._normalized else x, w, bias)
             z = z + (again - again.detach())
         norm = {name: given[name] for name in _NORM_TENSORS if name in given} | {
             "x": z,
@@ -152,7 +164,14 @@ class Training:
         if given.keys().isdisjoint(("y", "residual")):  # any residual's gradient is dy itself
             found = {name: gradient for name, gradient in found.items() if name != "dresidual"}
         wanted = tuple(itertools.compress(OPERANDS, needs))
-        conv = layer.gradients(FORWARD, wanted, found["dx"].to(x.dtype), x, w) if wanted else {}
+        conv: Gradients = {}
+        if wanted:
+            operands = wanted, found["dx"].to(x.dtype), x, w
+            conv = (
+                self._normalized.gradients(*operands, given)
+                if self._normalized
+                else layer.gradients(FORWARD, *operands)
+            )
         return found, (conv.get("da") if added is None else conv["da"] + added, conv.get("db"), conv.get("dbias"))
 
 
@@ -185,9 +204,12 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, call: Any
     ) -> Any:
         training, rest, passes_input = call
-        (_, _, eps, _, links), w, has_hooks = rest, weight.to(x.dtype), saved_tensor_hooks() is not None
+        (_, _, *vectors, eps, _, links), w, has_hooks = rest, weight.to(x.dtype), saved_tensor_hooks() is not None
         z, y, *others = training.passes(x, w, bias, residual, scale, shift, *rest)
-        results, offer = (z, y, residual, scale, shift, *others, None), links.input_norm and links.input_norm.accept()
+        results, offer = (
+            (z, y, residual, scale, shift, *others, *vectors, None),
+            links.input_norm and links.input_norm.accept(),
+        )
         # A hook would get the norm's tensors twice.
         input_kind, linked = offer if offer and ctx.needs_input_grad[0] and not has_hooks else _UNLINKED
         if links.output_norm and training.kind and not has_hooks:

@@ -17,6 +17,8 @@ from solvent.framework.dispatch import dispatch
 from solvent.ops.batch_norm.arguments import problem_of
 from solvent.ops.batch_norm.problem import FORWARD, SAVED
 from solvent.ops.conv.fused.batch_norm_stats import applying
+from solvent.ops.conv.fused.prologue import SourceChanges, source_fields, stored_result
+from solvent.ops.conv.prologue import VECTORS
 
 SHORTCUT = tuple(f"shortcut_{name}" for name in ("input", "scale", *SAVED))
 LINKED = ("norm_input", "mask", "scale", "shift", *SAVED, *SHORTCUT)
@@ -38,6 +40,11 @@ class NormLink:
     def __init__(self) -> None:
         self._offer: tuple[NormKind, Sequence[Any]] | None = None
         self._gathered: Tensors | None = None
+
+    @property
+    def source(self) -> SourceChanges | None:
+        """What the convolution must apply to its input."""
+        return None
 
     def offer(self, kind: NormKind, tensors: Sequence[Any]) -> None:
         """The norm's forward pass leaves the `LINKED` tensors."""
@@ -80,6 +87,35 @@ class DeferredNorm(NormLink):
         return _Normalize.apply(returned, self.vectors) if self.vectors else returned  # type: ignore[no-untyped-call]
 
 
+class DeferredInput(NormLink):
+    """Joins a norm in training, with its activation, to the one convolution that reads it. That applies it as it loads.
+
+    If `vectors` is set, the norm's call has returned its input in place of its result, as for a `DeferredNorm`.
+    """
+
+    __slots__ = ("activation", "vectors")
+
+    def __init__(self, activation: str | None) -> None:
+        super().__init__()
+        self.activation = activation
+        self.vectors: Sequence[Any] = ()
+        """The scale, shift, mean and invstd."""
+
+    @property
+    def source(self) -> SourceChanges | None:
+        if not self.vectors:
+            return None
+        scale, shift, mean, invstd = (v if v is None else v.detach().view(-1, v.shape[-1]) for v in self.vectors)
+        return SourceChanges(mean, invstd, None, scale, shift, activation=self.activation, is_deferred=True)
+
+    def applied(self, returned: Tensor) -> Tensor:
+        """The norm's result, given what its call returned."""
+        if not (source := self.source):
+            return returned
+        vectors = dict(zip(VECTORS, source, strict=False))
+        return stored_result(source_fields(returned, source)["prologue"], returned, vectors)
+
+
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, vectors: Sequence[Any]) -> Tensor:
@@ -104,8 +140,8 @@ class Links(NamedTuple):
     """May get a view of the input for the input's other users, whose gradient the dgrad kernel then adds."""
     input_norm: NormLink | None = None
     output_norm: NormLink | None = None
-    deferred: DeferredNorm | None = None
-    """For a call whose result is only another's residual."""
+    deferred: DeferredNorm | DeferredInput | None = None
+    """For a call whose result is only another's residual, or only another's input."""
     residual_norm: DeferredNorm | None = None
     sources: Sequence[Tensor] = ()
     """The tensors of an input that is a concatenation: see `batch_norm_sources`."""

@@ -18,13 +18,15 @@ from solvent.kernels import sm90
 from solvent.ops.batch_norm.problem import INFERENCE, MASK_WORD_BITS, RESIDUAL_NORM, SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.problem import FORWARD, ConvProblem
+from solvent.ops.conv.prologue import VECTORS
 from solvent.ops.conv.selection import is_available, loses_at_most, runner_if
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import SOLVER, StatisticsInstance, counterpart, why_not_gathering
 from solvent.ops.conv.statistics_problem import RUNNING, StatisticsProblem
 from solvent.runtime.device import Device
 
 Measuring = Callable[..., Tensors]
-"""Given x, w, bias, the running statistics, eps and momentum, it returns y, its mean and its invstd."""
+"""Given x, w, bias, the running statistics, any prologue's `VECTORS`, eps and momentum, it returns y, its mean and
+its invstd."""
 _MIN_BYTES, _MIN_CHANNELS = 2**20, 16
 """The output's size, and a group's channels, below which measuring takes longer than the read that it saves."""
 _MAX_LOST = 0.5
@@ -70,7 +72,10 @@ def measuring(
     if not (found := runner_if(pays, plain, problem, device, layer.settings)):
         return None
     sources = [*conv.named_inputs][: len(conv.sources) or 1]
-    (run, cacheable), names = found, (*sources, "w", "bias", *RUNNING, "eps", "momentum")
+    (run, cacheable), names = (
+        found,
+        (*sources, "w", "bias", *RUNNING, *(VECTORS if conv.prologue else ()), "eps", "momentum"),
+    )
     inputs = picker(names, (*problem.named_inputs, *problem.scalars))
     return lambda *given: run(inputs(given)), cacheable
 

@@ -21,6 +21,7 @@ from solvent.ops.conv.fused.batch_norm_links import Links
 from solvent.ops.conv.fused.batch_norm_pool import pool_of, pooled
 from solvent.ops.conv.fused.batch_norm_stats import applying, measuring
 from solvent.ops.conv.problem import FORWARD
+from solvent.ops.conv.prologue import Prologue
 from solvent.runtime.device import describe
 from solvent.runtime.precision import convolution_modes
 
@@ -29,9 +30,9 @@ class Extras(NamedTuple):
     """What a call in training is asked for besides its own passes."""
 
     masks: bool
-    """Whether the next convolution may use the mask of a ReLU after a residual."""
+    """Whether the norm is linked to the next convolution, which may use the mask of a ReLU after a residual."""
     defers: bool
-    """Whether the norm is a `DeferredNorm`."""
+    """Whether the norm is a `DeferredNorm` or, if it is linked, a `DeferredInput`."""
     residual_types: tuple[str, ...]
     """The types of the scale and the shift of a norm that is deferred in the residual."""
     pooling: tuple[Any, ...] | None
@@ -43,11 +44,12 @@ class Extras(NamedTuple):
 
 
 def resolve_training(
-    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, extras: Extras
-) -> tuple[Callable[..., Any], bool]:
+    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, extras: Extras, prologue: Prologue | None
+) -> tuple[Callable[..., Any], bool] | None:
+    """None if the `extras`, or the `prologue` of a `DeferredInput`, cannot be part of the call."""
     x = operands[0]
-    if not (found := _measured(layer, operands, norm, extras)) and extras.are_required:
-        return declined, True
+    if not (found := _measured(layer, operands, norm, extras, prologue)) and (extras.are_required or prologue):
+        return None
     training, cacheable = found or _separate(layer, operands, norm)
     run = training.__call__
     # The dgrad kernels that add a gradient are known to beat the vendor's on tensor cores, where Solvent's lead.
@@ -62,24 +64,19 @@ def resolve_training(
     return without_dgrad_links, cacheable
 
 
-def declined(*_: Any) -> Any:
-    """Stands for a call whose `Extras` cannot be part of it."""
-    return None
-
-
 def _measured(
-    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, extras: Extras
+    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, extras: Extras, prologue: Prologue | None
 ) -> tuple[Training, bool] | None:
     """The convolution with its statistics, and then a pass that only applies them. None if that does not pay."""
     device, settings = operands[0].device, layer.settings
     can_share = norm.activation in (None, batch_norm.RELU) and not extras.residual_last
     if extras.residual_types and not (can_share and extras.residual_types == (str(norm.scale), str(norm.bias))):
         return None
-    if not (found := measuring(layer, operands, norm.running)):
+    if not (found := measuring(layer, operands, norm.running, prologue=prologue)):
         return None
     measure, cacheable = found
     if extras.pooling:
-        if not (pool := pool_of(norm, *extras.pooling)):
+        if prologue or not (pool := pool_of(norm, *extras.pooling)):
             return None
         training, may_cache = pooled(layer, measure, norm, pool, device)
         return training, cacheable and may_cache
@@ -90,7 +87,7 @@ def _measured(
             rest[-1].deferred.vectors = scale, shift, mean, invstd
             return z, z.detach(), mean, invstd, None
 
-        return Shortcut(layer, deferring, norm), cacheable
+        return (Training if extras.masks else Shortcut)(layer, deferring, norm, prologue), cacheable
     fields = {"residual_norm": bool(extras.residual_types), "residual_last": extras.residual_last}
     normalize, may_cache = applying(norm, device, settings, extras.masks, **fields)
     shares_sums = extras.residual_types and extras.masks and norm.activation
@@ -103,7 +100,7 @@ def _measured(
         return z, y, mean, invstd, mask[0] if mask else None, *more
 
     norm = replace(norm, residual=None) if extras.residual_last else norm  # its gradient is the result's
-    return (WithShortcut if shares_sums else Training)(layer, passes, norm), cacheable and may_cache
+    return (WithShortcut if shares_sums else Training)(layer, passes, norm, prologue), cacheable and may_cache
 
 
 def _separate(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Training, bool]:

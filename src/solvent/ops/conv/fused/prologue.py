@@ -17,6 +17,7 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import NotApplicableError
 from solvent.framework.arguments import check_floats
 from solvent.framework.autocast import autocast
+from solvent.framework.named_problem import Given
 from solvent.ops.conv.arguments import geometry
 from solvent.ops.conv.autograd import SOURCE_NAMES, ConvLayer
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, ZEROS, ConvProblem, concatenated_shape
@@ -24,6 +25,7 @@ from solvent.ops.conv.prologue import VECTORS, Prologue
 from solvent.ops.conv.selection import loses_at_most
 from solvent.ops.conv.solvers.sm90.costs import copy_seconds
 from solvent.ops.conv.solvers.sm90.solver import HopperSolver
+from solvent.ops.conv.solvers.source import with_prologue
 from solvent.runtime.device import Device
 from solvent.runtime.torch_internals import is_any_autocast_enabled
 
@@ -34,7 +36,7 @@ _MARGIN_SECONDS = 3e-6
 class SourceChanges(NamedTuple):
     """A `Prologue` with its tensors, a padding mode and a concatenation.
 
-    Only an activation alone, or a concatenation alone, can be differentiated.
+    Only an activation alone, a concatenation alone, or a deferred norm can be differentiated.
     """
 
     mean: Tensor | None = None
@@ -46,6 +48,8 @@ class SourceChanges(NamedTuple):
     activation: str | None = None
     padding_mode: str = ZEROS
     cat_dim: int = 1
+    is_deferred: bool = False
+    """Whether the input's gradient is to be that of the prologue's result. See `DeferredInput`."""
     others: tuple[Tensor, ...] = ()
     """The sources that follow the call's input along `cat_dim`."""
 
@@ -92,6 +96,12 @@ def source_fields(x: Tensor, source: SourceChanges | None) -> dict[str, Any]:
         return fields
     check_floats(dict(zip(SOURCE_NAMES, (x, *source.others), strict=False)), same_type=True)
     return fields | {"sources": tuple(map(TensorSpec.of, (x, *source.others))), "cat_dim": source.cat_dim}
+
+
+def stored_result(prologue: Prologue, x: Tensor, vectors: Given) -> Tensor:
+    """A deferred norm's result after all, by PyTorch's operators. Its gradient goes to x as it is."""
+    y = with_prologue(prologue, vectors, x.detach(), x.shape[1], (slice(None),) * x.dim()).to(x.dtype)
+    return y + (x - x.detach())
 
 
 @functools.lru_cache(256)

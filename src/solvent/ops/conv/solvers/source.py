@@ -227,7 +227,7 @@ def add_writing(launches: Launches, problem: ConvProblem, name: str, out: Tensor
 def changed_source(problem: ConvProblem, given: Given, piece: Piece) -> Tensor:
     """A piece of the written source, before it is rounded, from the inputs by name. Autograd can follow it."""
     (name, source), *_ = problem.named_inputs.items()
-    prologue, wide, z = problem.prologue or Prologue(), acc_dtype(problem.dtype), given[name]
+    z = given[name]
     if problem.padding_mode == ZEROS:
         z = z[piece]
     else:
@@ -240,10 +240,15 @@ def changed_source(problem: ConvProblem, given: Given, piece: Piece) -> Tensor:
                 place = size - 1 - (size - 1 - place.abs()).abs()
             places.append(place.clamp(0, size - 1))
         z = z[piece[:2]][(..., *torch.meshgrid(*places, indexing="ij"))]
-    z = z.to(wide)
+    return with_prologue(problem.prologue or Prologue(), given, z, source.shape[1], piece)
+
+
+def with_prologue(prologue: Prologue, given: Given, z: Tensor, channels: int, piece: Piece) -> Tensor:
+    """The prologue of z, which is a piece of a source with so many channels."""
+    z = z.to(acc_dtype(z.dtype))
     for name, spec in prologue.vectors.items():
-        values = given[name].to(wide).repeat_interleave(source.shape[1] // spec.shape[1], 1)
-        values = crop(values.view(*values.shape, *(1,) * problem.rank), piece)
+        values = given[name].to(z.dtype).repeat_interleave(channels // spec.shape[1], 1)
+        values = crop(values.view(*values.shape, *(1,) * (z.dim() - 2)), piece)
         if name == "source_var" and prologue.eps is not None:
             values = (values + prologue.eps).rsqrt()
         z = z - values if name == "source_mean" else z + values if name == "source_shift" else z * values

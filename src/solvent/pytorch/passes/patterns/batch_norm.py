@@ -12,7 +12,8 @@ from torch.fx import Node
 from solvent import functional
 from solvent.framework.fusion_patterns import Kind, Trait
 from solvent.ops.conv.fused.batch_norm import convolution_batch_norm
-from solvent.ops.conv.fused.batch_norm_links import Links
+from solvent.ops.conv.fused.batch_norm_links import DeferredInput, Links
+from solvent.ops.conv.fused.deferred_batch_norm import deferred_batch_norm
 from solvent.pytorch import batch_norms
 from solvent.pytorch.batch_norms import cumulative_batch_norm, synchronized_batch_norm
 from solvent.pytorch.passes.effects import Usage, arguments_of, example, function_of
@@ -48,8 +49,17 @@ def _pool(y: Tensor, window: Arguments) -> Tensor:
 
 class FusedBatchNorm(FusedOp):
     def _fused(
-        self, x: Tensor, batch_norm: Arguments, residual: Tensor | None = None, activation: str | None = None
+        self,
+        x: Tensor,
+        batch_norm: Arguments,
+        residual: Tensor | None = None,
+        activation: str | None = None,
+        output_norm: DeferredInput | None = None,
     ) -> Tensor:
+        if output_norm:
+            *vectors, _, momentum, eps = batch_norm
+            if (y := deferred_batch_norm(x, vectors, batch_norms.momentum_of(momentum), eps, output_norm)) is not None:
+                return y  # type: ignore[no-any-return]
         if self._is_1d_in_channels_last(x):
             return self._fused(with_height(x), batch_norm, with_height(residual), activation).squeeze(2)
         return batch_norms.normalize(x, batch_norm, activation, residual)
@@ -74,6 +84,7 @@ class ConvolutionBatchNorm(FusedConvolution):
             others = batch_norm, with_height(residual), activation, source and source.with_height()
             return self._fused(with_height(x), layer_with_height(convolution), *others).squeeze(2)
         mean, var, scale, shift, training, momentum, eps = batch_norm
+        input_norm = links.get("input_norm")
         y = convolution_batch_norm(
             x,
             *convolution,
@@ -87,7 +98,7 @@ class ConvolutionBatchNorm(FusedConvolution):
             activation=activation,
             residual=residual,
             channels_last=self.channels_last,
-            source=source and source.of(x),
+            source=source.of(x) if source else input_norm and input_norm.source,
             links=Links(**links),
             pooling=max_pool,
             residual_last=self.residual_last and residual is not None,

@@ -68,7 +68,8 @@ class ConvolutionActivation(FusedConvolution):
         alpha *= weight_scale
         factors = (None, None) if alpha == beta == 1 else (alpha, beta)
         norm, gathered = measured_for or (None, [])
-        options: Any = *factors, self.channels_last, source and source.of(x, statistics), norm, input_norm
+        changes = source.of(x, statistics) if source else input_norm and input_norm.source
+        options: Any = *factors, self.channels_last, changes, norm, input_norm
         y = fuse((x, weight, bias, residual), tuple(layer), activation, *options)
         if isinstance(y, tuple):
             y, *gathered[:] = y

@@ -1,14 +1,14 @@
 """What a convolution applies as it loads its input: a norm, an activation, a gate, and padding that is not zeros.
 
-Each fold adds to the call's keyword `source`. Only a rectifier alone joins in training: the weight gradient
-must apply the prologue again, which for a norm or a smooth activation takes much or all of the time that is saved.
+Each fold adds to the call's keyword `source`. In training only a rectifier alone joins so. A norm stays a call of its
+own there, which `residual_grad.py` may link to the convolution.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ from torch.fx import Node
 
 from solvent.activations.spec import Activation
 from solvent.core.options import CURRENT, resolved
-from solvent.core.tensor_spec import TensorSpec
+from solvent.core.tensor_spec import Shape, TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.dispatch import has_kernels
 from solvent.framework.fusion_patterns import Kind, Match, Trait
@@ -173,17 +173,39 @@ def _suits(first: GraphOperator, match: _Match) -> bool:
 def _problem(joined: Sequence[GraphOperator], pad: GraphOperator | None, match: _Match) -> ConvProblem:
     """The call's problem, as far as its time depends on it, once the layout pass has moved it to channels last."""
     x, layer = example(joined[0].x), {"convolution": _values(match.anchor.argument)}
-    weight, bias, *sizes = ((pad and padding.fold(x, _values(pad.argument), layer)) or layer)["convolution"]
-    found = geometry(shape_of(x), shape_of(weight), None, *sizes)
+    layer = (pad and padding.fold(x, _values(pad.argument), layer)) or layer
+    samples = {Kind.ACTIVATION: 0, Kind.BATCH_NORM: 1}.get(joined[0].kind, shape_of(x)[0])
+    activation = joined[-1].argument if joined[-1].kind is Kind.ACTIVATION else None
+    return _layer_problem(shape_of(x), x.dtype, layer["convolution"], samples, activation)
+
+
+def _layer_problem(
+    shape: Shape, dtype: torch.dtype, layer: Sequence[Any], samples: int, activation: str | None
+) -> ConvProblem:
+    """The layer in channels last, behind an activation and a factor for so many `samples`, if any."""
+    weight, bias, *sizes = layer
+    found = geometry(shape, shape_of(weight), None, *sizes)
     shapes = {"x": found.x, "w": found.w, "y": found.y}
-    fields: dict[str, Any] = {name: TensorSpec.dense(shape, x.dtype, True) for name, shape in shapes.items()}
+    fields: dict[str, Any] = {name: TensorSpec.dense(each, dtype, True) for name, each in shapes.items()}
     fields |= {name: getattr(found, name) for name in ("stride", "padding", "dilation", "groups")}
-    samples = 1 if joined[0].kind is Kind.BATCH_NORM else shape_of(x)[0]
-    scale = None if joined[0].kind is Kind.ACTIVATION else TensorSpec.dense((samples, shape_of(x)[1]), x.dtype)
-    activation = Activation.parse(joined[-1].argument) if joined[-1].kind is Kind.ACTIVATION else None
-    fields["bias"] = None if bias is None else TensorSpec.dense(shape_of(bias), x.dtype)
-    direction = BACKWARD_DATA if found.transposed else FORWARD
-    return ConvProblem(direction, **fields, prologue=prologue.Prologue(scale=scale, activation=activation))
+    fields["bias"] = None if bias is None else TensorSpec.dense(shape_of(bias), dtype)
+    scale = TensorSpec.dense((samples, shape[1]), dtype) if samples else None
+    fields["prologue"] = prologue.Prologue(scale=scale, activation=Activation.parse(activation) if activation else None)
+    return ConvProblem(BACKWARD_DATA if found.transposed else FORWARD, **fields)
+
+
+def pays_in_training(norm: Node, call: Node, dtype: torch.dtype, is_per_sample: bool) -> bool:
+    """Whether a convolution's fused call should apply the norm before it, with its activation, in both passes."""
+    x, layer = example(norm), _values(call.kwargs["convolution"])
+    samples, activation = shape_of(x)[0] if is_per_sample else 1, cast("str | None", norm.kwargs.get("activation"))
+    try:
+        problem = _layer_problem(shape_of(x), dtype, layer, samples, activation)
+    except UsageError:
+        return False
+    with no_dispatch_modes():
+        return problem.direction == FORWARD and pays(
+            problem, describe(x.device), resolved(CURRENT.get()), layer[0].requires_grad
+        )
 
 
 READERS = dict.fromkeys(MULTIPLICATIONS, _gate) | dict.fromkeys(PAD_FUNCTIONS, _edges)

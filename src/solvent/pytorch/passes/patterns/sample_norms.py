@@ -14,8 +14,8 @@ from torch.fx import Node
 
 from solvent import functional
 from solvent.framework.fusion_patterns import Kind, Match
-from solvent.ops.conv.fused.batch_norm_links import NormLink
-from solvent.ops.norm.functional import fused_group_norm
+from solvent.ops.conv.fused.batch_norm_links import DeferredInput, NormLink
+from solvent.ops.norm.functional import fused_group_norm, group_statistics
 from solvent.pytorch.passes.conversions import pytorchs_layout
 from solvent.pytorch.passes.effects import (
     Usage,
@@ -28,7 +28,7 @@ from solvent.pytorch.passes.operators import Before, GraphOperator, unpacking
 from solvent.pytorch.passes.patterns import padding
 from solvent.pytorch.passes.routing import CONVOLUTIONS
 from solvent.runtime.dtypes import acc_dtype
-from solvent.runtime.torch_internals import no_autocast
+from solvent.runtime.torch_internals import forward_ad_level, no_autocast
 
 
 def _group_norm(node: Node, before: Before, usage: Usage) -> GraphOperator | None:
@@ -87,9 +87,17 @@ class FusedGroupNorm(_SampleNorm):
             elif torch.is_grad_enabled():  # PyTorch does not save the shift, so it may change before the backward pass
                 shift = shift.clone()
             weight, bias = scale if weight is None else scale * weight, shift
+        defers = isinstance(output_norm, DeferredInput) and 0 not in x.shape and forward_ad_level() < 0
+        if defers and not statistics:
+            statistics = group_statistics(x, groups, eps)
         more: dict[str, Any] = {"statistics": statistics, "shortcut": residual, "per_sample": bool(modulation)}
         with self._autocast():
-            return fused_group_norm(x, groups, weight, bias, eps, activation=activation, link=output_norm, **more)
+            y = fused_group_norm(
+                x, groups, weight, bias, eps, activation=activation, link=output_norm, defers=defers, **more
+            )
+        if isinstance(output_norm, DeferredInput) and defers:
+            output_norm.vectors = weight, bias, *statistics
+        return y
 
 
 class FusedLayerNorm(_SampleNorm):
