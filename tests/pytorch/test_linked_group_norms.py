@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import solvent
-from pytorch.test_linked_norms import enter, in_parts, once, problems, pytestmark, runs, second_order  # noqa: F401
+from pytorch.test_linked_norms import in_parts, once, pytestmark, runs, second_order  # noqa: F401
 
 pytestmark = [pytestmark, runs]
 
@@ -76,7 +76,7 @@ def assert_as_float64(run, backward, way_in=solvent.accelerate):
 @pytest.mark.parametrize(
     ("run", "groups"), [(diffusion_block, [4, 4]), (before_an_activation, [32]), (around_a_batch_norm, [None, 4])]
 )
-def test_linked_norms_need_no_pass_for_their_sums(run, groups, enter, problems):  # noqa: F811
+def test_linked_norms_need_no_pass_for_their_sums(run, groups, enter, problems):
     assert_as_float64(run, once, enter)
     assert [p.norm_groups for p in problems("conv sums")] == groups
     assert all(p.given for p in problems("norm bwd"))
@@ -84,12 +84,12 @@ def test_linked_norms_need_no_pass_for_their_sums(run, groups, enter, problems):
 
 
 @pytest.mark.parametrize("run", [used_twice, also_the_residual, checkpointed])
-def test_other_norms_take_their_own_sums(run, problems):  # noqa: F811
+def test_other_norms_take_their_own_sums(run, problems):
     assert_as_float64(run, once)
     assert not problems("conv sums")
 
 
 @pytest.mark.parametrize("backward", [in_parts, second_order])
-def test_other_backward_passes(backward, problems):  # noqa: F811
+def test_other_backward_passes(backward, problems):
     assert_as_float64(diffusion_block, backward)
     assert problems("conv sums")
