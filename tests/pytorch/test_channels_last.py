@@ -157,6 +157,19 @@ def test_what_is_converted(name):
 
 
 @pytest.mark.usefixtures("always")
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_normalized_pixel_leads_to_pytorchs_layout(trains):
+    """In a pooling pyramid, the strides of a single pixel decide the layout of all that follows."""
+
+    def pyramid(m, x):
+        return m.conv(F.interpolate(m.bn(m.other(F.adaptive_avg_pool2d(x, 1))).relu(), (6, 6), mode="bilinear"))
+
+    x = image().contiguous(memory_format=LAST)
+    ours, theirs = pair(net(pyramid).train(trains))
+    assert_close(ours(x), theirs(x), check_stride=True)
+
+
+@pytest.mark.usefixtures("always")
 def test_second_derivatives_and_forward_mode():
     def run(model):
         x = image().requires_grad_()

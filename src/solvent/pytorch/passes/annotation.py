@@ -7,6 +7,7 @@ tensors, under a dispatch mode that sees its operators. Which values share memor
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Hashable
 from contextlib import ExitStack, nullcontext, suppress
@@ -154,8 +155,8 @@ def annotate(graph: Graph) -> None:
 def _correct_strides(node: Node) -> None:
     """A fake tensor can have another stride than the real one for a size of 1, by which PyTorch then picks layouts.
 
-    Meta tensors get it right for views, and only real ones for element-wise operators and weight norm. Whatever is
-    downstream of a difference runs again, on the corrected strides.
+    Meta tensors get it right for views, and only real ones for element-wise operators, weight norm and the CPU's batch
+    norm. Whatever is downstream of a difference runs again, on the corrected strides.
     """
     results, operators = tree_leaves(example(node)), effects(node).operators
     if not results or not all(isinstance(each, Tensor) for each in results) or _is_arithmetic(node):
@@ -166,7 +167,7 @@ def _correct_strides(node: Node) -> None:
     # The decomposition of `interpolate` drops channels last for few channels, and in PyTorch 2.11 in 3D.
     if node.target is F.interpolate or (is_view and (corrected or 1 in shape_of(results[0]))):
         device = "meta"
-    elif node.target is weight_norm and strides_of(results[0]) != layout_strides(shape_of(results[0]), False):
+    elif _may_be_made_contiguous(node, results[0]):
         device = "cpu"
     elif not corrected:
         return
@@ -178,6 +179,15 @@ def _correct_strides(node: Node) -> None:
         for old, new in zip(results, tree_leaves(function_of(node)(*args, **kwargs)), strict=True):
             if new.stride() != strides_of(old):
                 old.solvent_strides = new.stride()
+
+
+def _may_be_made_contiguous(node: Node, result: Tensor) -> bool:
+    """The CPU's batch norm prefers channels first where both layouts are the same in memory, as for a single pixel."""
+    if node.target is not weight_norm and not (node.target is F.batch_norm and result.is_cpu):
+        return False
+    shape = shape_of(result)
+    is_in_doubt = node.target is weight_norm or 1 in (shape[1], math.prod(shape[2:]))
+    return is_in_doubt and strides_of(result) != layout_strides(shape, False)
 
 
 def _has_usual_strides(tensor: Tensor) -> bool:
