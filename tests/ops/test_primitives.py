@@ -153,6 +153,12 @@ def test_autocast_gives_pytorchs_types(name):
         assert CALLS[name][0](S, *tensors).dtype == CALLS[name][0](F, *tensors).dtype
 
 
+def test_a_gradient_penalty_passes_through_an_empty_group_norm():
+    x, weight = random(0, 4, 3, 3, grad=True), random(4, grad=True)
+    (dx,) = torch.autograd.grad(S.group_norm(x, 2, weight).sum(), x, create_graph=True)
+    assert_close(torch.autograd.grad(dx.square().sum(), (x, weight)), (x, torch.zeros_like(weight)))
+
+
 @each_call
 def test_empty_meta_and_inference_tensors(name):
     call, tensors = CALLS[name][0], inputs(name, grad=False)

@@ -78,7 +78,8 @@ class _InPytorch:
 
 def _without_work(x: Tensor, *others: Any) -> Tensor:
     """The result for an empty input, through which the parameters get gradients of 0."""
-    return x + sum((0 * t.sum() for t in others if isinstance(t, Tensor)), x.new_zeros(())).to(x.dtype)
+    y = x + sum((0 * t.sum() for t in others if isinstance(t, Tensor)), x.new_zeros(())).to(x.dtype)
+    return y * y  # not linear, so that the gradients can be differentiated again
 
 
 class _NormOperation(Operation):
