@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import solvent
-from pytorch.test_linked_norms import in_parts, once, pytestmark, runs, second_order  # noqa: F401
+from pytorch.test_linked_norms import in_parts, once, pytestmark, runs, second_order
 
 pytestmark = [pytestmark, runs]
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +29,7 @@ from solvent.pytorch.passes.effects import (
     strides_of,
     tensor_of,
 )
+from solvent.pytorch.passes.operators import is_supported
 from solvent.runtime.torch_internals import foreach_add_, log_api_usage, no_fake_mode
 
 _DROPOUTS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout
@@ -74,14 +76,22 @@ def _replaced(old: Node, new: float, value: Node) -> Node | float:
     return new if value is old else value
 
 
+def is_cast(node: Any) -> bool:
+    """Whether the call casts between floating-point types, on one device."""
+    if not (isinstance(node, Node) and node.op == "call_method" and node.target in CASTS):
+        return False
+    is_float = is_supported(node) and is_supported(node.args[0])
+    return is_float and bool(example(node).device == example(node.args[0]).device)
+
+
 def _returns_its_input(node: Node) -> bool:
     if not is_call(node) or not node.args or tensor_of(node.args[0]) is None:
         return False
     if node.target in _DROPOUTS:  # Dynamo's fake result is a copy, but the real one is not
         given = arguments_of(node)
         return bool(given) and (given["training"] is False or given["p"] == 0)
-    is_cast = node.op == "call_method" and name_of(node) in CASTS and "memory_format" not in node.kwargs
-    return is_cast and example(node) is example(node.args[0])
+    converts = node.op == "call_method" and name_of(node) in CASTS and "memory_format" not in node.kwargs
+    return converts and example(node) is example(node.args[0])
 
 
 def _is_unit_scaling(node: Node, usage: Usage) -> bool:

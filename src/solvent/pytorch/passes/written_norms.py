@@ -23,7 +23,7 @@ from solvent.pytorch.passes.effects import (
     tensor_of,
 )
 from solvent.pytorch.passes.operators import is_supported, spellings
-from solvent.pytorch.passes.simplify import CASTS
+from solvent.pytorch.passes.simplify import is_cast
 
 _ADD, _SUBTRACT = spellings("add"), spellings("sub", "subtract")
 _MULTIPLY, _DIVIDE = spellings("mul", "multiply"), spellings("truediv", "div", "divide", "true_divide")
@@ -80,13 +80,6 @@ def _number(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) else None
 
 
-def _is_cast(node: Any) -> bool:
-    if not (isinstance(node, Node) and node.op == "call_method" and node.target in CASTS):
-        return False
-    is_float = is_supported(node) and is_supported(node.args[0])
-    return is_float and bool(example(node).device == example(node.args[0]).device)
-
-
 def _holds(wide: Node, narrow: Node) -> bool:
     """Whether the first value's type holds every number of the second's."""
     return torch.promote_types(example(wide).dtype, example(narrow).dtype) is example(wide).dtype
@@ -94,7 +87,7 @@ def _holds(wide: Node, narrow: Node) -> bool:
 
 def _uncast(node: Any) -> Any:
     """The value before any casts that widen it."""
-    while _is_cast(node) and _holds(node, node.args[0]):
+    while is_cast(node) and _holds(node, node.args[0]):
         node = node.args[0]
     return node
 
@@ -168,7 +161,7 @@ def _by_deviation(node: Node, data: Any, root: Any, exponent: float) -> WrittenN
     """The norm that combines the data with `root`, if that is (variance + eps) to the power of `exponent`."""
     if tensor_of(data := _uncast(data)) is None:
         return None
-    total, found = _power(root.args[0] if _is_cast(root) and _holds(root, data) else root)
+    total, found = _power(root.args[0] if is_cast(root) and _holds(root, data) else root)
     if found != exponent or not (terms := _operands(total, _ADD)):
         return None
     variance, eps = terms if tensor_of(terms[0]) is not None else terms[::-1]
@@ -203,7 +196,7 @@ def _extended(norm: WrittenNorm) -> WrittenNorm | None:
     if not (user := _only_user(norm)):
         return None
     last, longer = norm.nodes[-1], norm._replace(nodes=(*norm.nodes, user))
-    if _is_cast(user):
+    if is_cast(user):
         return longer if user.args[0] is last else None
     if not (operands := _operands(user, _MULTIPLY + _ADD)):
         return None
@@ -223,7 +216,7 @@ def _calls_behind(node: Node, norm: WrittenNorm) -> set[Node]:
     """The node, and the calls by which it comes from the norm's input."""
     if node in (norm.x, norm.weight, norm.bias) or tensor_of(node) is None:
         return set()
-    inputs = node.all_input_nodes[:1] if _is_cast(node) else node.all_input_nodes
+    inputs = node.all_input_nodes[:1] if is_cast(node) else node.all_input_nodes
     return {node}.union(*(_calls_behind(each, norm) for each in inputs))
 
 

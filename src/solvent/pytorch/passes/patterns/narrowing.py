@@ -12,19 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from solvent.pytorch.passes.effects import (
-    Effects,
-    Usage,
-    effects,
-    example,
-    insert_on,
-    requires_grad,
-    set_effects,
-    tensor_of,
-)
+from solvent.pytorch.passes.effects import Usage, example, requires_grad
+from solvent.pytorch.passes.narrow_types import is_rounded_by, operands, retype, spread
 from solvent.pytorch.passes.patterns.residual import ADDITIONS
 from solvent.pytorch.passes.routing import CONVOLUTIONS
-from solvent.runtime.torch_internals import CAST_OPERATOR, PAD_FUNCTIONS
+from solvent.runtime.torch_internals import PAD_FUNCTIONS
 
 _SELECTIONS = {F.relu, torch.relu, torch.relu_, "relu", "relu_", F.relu6, F.max_pool2d, *PAD_FUNCTIONS, torch.cat}
 """Calls whose rounded result is the same if their input is rounded first."""
@@ -45,7 +37,7 @@ def _is_rounded_anyway(value: Node, dtype: torch.dtype) -> bool:
     """Whether the value only goes to convolutions in that type, and so its gradient has that type's range too."""
     if len(value.users) > 1 and requires_grad(value):  # their gradients are summed in fp32
         return False
-    others = (user for user in value.users if user.target not in CONVOLUTIONS or example(user).dtype != dtype)
+    others = (user for user in value.users if not is_rounded_by(user, value, dtype))
     return all(user.target in _SELECTIONS and _is_rounded_anyway(user, dtype) for user in others)
 
 
@@ -55,33 +47,20 @@ def narrow(graph: Graph, norms: Mapping[Node, torch.dtype]) -> None:
         return
     usage, types, output = Usage(graph), dict(norms), graph.output_node()
 
-    def narrow_type(value: Node) -> torch.dtype | None:
-        """The type in which a user may take the value, if the wide copy can then be left out of its path."""
+    def offered(value: Node, _: Node) -> torch.dtype | None:
+        """A user takes the narrow type only if the wide copy can then be left out of its path."""
         if value not in types:
             return example(value).dtype  # type: ignore[no-any-return]
         is_needed = usage.is_written(value, after=value) or (output in value.users and requires_grad(value))
         return None if is_needed and len(value.users) > 1 else types[value]
 
-    takes_narrow = set(norms)
-    for node in graph.nodes:
-        inputs = [each for each in node.all_input_nodes if tensor_of(each) is not None]
-        if node in norms or types.keys().isdisjoint(inputs):
-            continue
-        if node.target in CONVOLUTIONS:
-            if [each for each in inputs if each in types] == [*node.args[:1]]:
-                takes_narrow |= {node} if narrow_type(inputs[0]) == example(node).dtype else set()
-        elif node.target in _KEEPING_TYPES and getattr(example(node), "dtype", None) is torch.float32:
-            dtype, *others = {*map(narrow_type, inputs)}
-            if not others and dtype and dtype.itemsize == 2 and "out" not in node.kwargs:
-                types[node] = dtype
-                takes_narrow.add(node)
-    for node, dtype in types.items():
-        if users := [user for user in node.users if user not in takes_narrow or user in norms]:
-            wide = insert_on(torch.Tensor.float, node, before=node.next)
-            wide.op, wide.target = "call_method", "float"
-            cast = getattr(torch.ops.aten, CAST_OPERATOR).default
-            set_effects(wide, Effects(effects(node).storages, operators=frozenset([cast])))
-            node.replace_all_uses_with(wide, users.__contains__)
-        old = example(node)
-        new = old.new_empty_strided(old.shape, old.stride(), dtype=dtype).requires_grad_(old.requires_grad)
-        node.meta["example_value"] = new
+    def takes_narrow(value: Node, user: Node) -> bool:
+        return (user in types and user not in norms) or is_rounded_by(user, value, offered(value, user))
+
+    spread(
+        graph,
+        types,
+        lambda node: node.target in _KEEPING_TYPES and not types.keys().isdisjoint(operands(node)),
+        offered,
+    )
+    retype(types, takes_narrow)
