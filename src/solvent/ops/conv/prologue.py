@@ -13,6 +13,7 @@ from solvent.errors import UsageError
 from solvent.framework.problem_lines import Line, check_spec, half_batch
 from solvent.runtime.dtypes import acc_dtype
 
+PIECEWISE_LINEAR = ("relu", "leaky_relu", "clamp")
 VECTORS = ("source_mean", "source_invstd", "source_var", "source_scale", "source_shift")
 """The names of a prologue's tensors among a problem's inputs and in its line."""
 
@@ -56,6 +57,11 @@ class Prologue:
     @property
     def is_per_sample(self) -> bool:
         return any(spec.shape[0] > 1 for spec in self.vectors.values())
+
+    @property
+    def is_piecewise_linear(self) -> bool:
+        """Whether it needs no exponential, which would take longer than all the rest."""
+        return not self.activation or self.activation.name in PIECEWISE_LINEAR
 
     def check(self, source: TensorSpec) -> None:
         check_fuses(self.activation)

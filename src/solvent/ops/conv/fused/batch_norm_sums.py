@@ -23,6 +23,7 @@ from solvent.ops.batch_norm.arguments import problem_of
 from solvent.ops.batch_norm.problem import APPLY, BACKWARD
 from solvent.ops.conv.fused.batch_norm_links import LINKED, SHORTCUT, NormKind
 from solvent.ops.conv.problem import ConvProblem
+from solvent.ops.conv.prologue import PIECEWISE_LINEAR
 from solvent.ops.conv.selection import is_available, loses_at_most, runner_if
 from solvent.ops.conv.solvers.sm90.sums import PLAIN, SOLVER, can_gather
 from solvent.ops.conv.sums_problem import SumsProblem
@@ -38,14 +39,13 @@ _GROUP_FILTER_WORK, _GROUP_SECONDS = 0.8, 5e-6
 """That work before a larger filter, and the cost of one more launch, as measured for group norms on an H100."""
 _EPILOGUE_ALONE = 2.5
 """The passes that the kernel takes however short its GEMM is, as before a layer with few filters."""
-_PIECEWISE_LINEAR = ("relu", "leaky_relu", "clamp")
 
 
 def pays(problem: SumsProblem, device: Device, settings: Options) -> bool:
     """Whether the pass that gathering saves takes longer than the epilogue and any loss of the plain problem's best."""
     conv, activation, is_group = problem.conv, problem.activation, bool(problem.norm_groups)
     size, channels = conv.x.numel * conv.dtype.itemsize, conv.w.shape[1]
-    is_smooth = activation is not None and activation.name not in _PIECEWISE_LINEAR
+    is_smooth = activation is not None and activation.name not in PIECEWISE_LINEAR
     if is_smooth and not (is_group and conv.taps > 1):  # it measured slower in a whole network with batch norm and SiLU
         return False
     if size < _MIN_BYTES or not is_available(SOLVER, problem, device, settings):
