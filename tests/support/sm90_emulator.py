@@ -148,6 +148,10 @@ class Model:
         values = self.memory[_int(address) // 2 :][: _int(squares) * side**2].reshape(-1, side, side)
         values[:] = values.swapaxes(1, 2).copy()
 
+    def transpose_words(self, address, squares):
+        values = self.memory[_int(address) // 2 :: 2][: _int(squares) * 32**2].reshape(-1, 32, 32)
+        values[:] = values.swapaxes(1, 2).copy()
+
     def stage_indices(self, rows, columns, vector, lanes, warps):
         return tuple(_tensor(np.arange(_int(size), dtype=np.int32), tl.int32) for size in (rows, columns))
 
@@ -211,6 +215,22 @@ class Model:
         self.wgmma_wait(acc)
         threading.current_thread().pending_mma = pending_mma
         return acc
+
+    def wgmma_through_registers(self, acc, a_addresses, row_bytes, b_address, blocks):
+        blocks, starts = _int(blocks), a_addresses.handle.data[:, :1]
+        assert (np.diff(starts.reshape(4, 2, 8), axis=1) == 4).all()
+        left = [(starts + 64 * 128 * i + _int(row_bytes) * np.arange(32)) // 2 for i in range(blocks)]
+        right = _places(_int(b_address), (128, False, 1024, 0), 32 * len(acc) // blocks, 32, 4)
+        parts = np.hstack([self.memory[rows] @ self.memory[right].T for rows in left])
+        for piece, part in zip(acc, np.split(parts, len(acc), 1), strict=True):
+            piece.handle.data += part
+        return acc
+
+    def store_row_pairs(self, pointers, piece, mask):
+        addresses, live = (values.handle.data.reshape(4, 2, 8, -1) for values in (pointers, mask))
+        assert (live[:, 0] == live[:, 1]).all()
+        assert ((addresses[:, 0] % 8 == 0) & (addresses[:, 1] == addresses[:, 0] + 4))[live[:, 0]].all()
+        tl.store(pointers, piece, mask)
 
     def wgmma_wait(self, acc):
         part = threading.current_thread()

@@ -210,6 +210,36 @@ def transpose(address: Any, squares: Any, row_bytes: int, _semantic: Any = None)
 
 
 @_builtin
+def transpose_words(address: Any, squares: int, _semantic: Any = None) -> None:
+    """Like `transpose`, for squares of 32 by 32 elements of 32 bits.
+
+    A lane loads four neighbours in a row, which `stmatrix` puts into four rows. Each quad of lanes goes through the
+    rows in another order, so that neither access has a bank conflict.
+    """
+    text = (
+        ".reg .b32 lane, quad, row, mix, from, to, at, start, square, v<32>; .reg .pred done;\n"
+        "mov.u32 lane, %tid.x; bfe.u32 square, lane, 5, 1;\n"
+    )
+    for name, quad_bit, row_bit in (("from", 2, 0), ("to", 0, 3)):
+        text += (
+            f"bfe.u32 quad, lane, {quad_bit}, 3; bfe.u32 row, lane, {row_bit}, 2; mad.lo.u32 row, quad, 4, row;\n"
+            f"and.b32 mix, row, 7; xor.b32 mix, mix, quad; mad.lo.u32 {name}, row, 8, mix;\n"
+            f"shl.b32 {name}, {name}, 4;\n"
+        )
+    text += "mad.lo.u32 start, square, 4096, $1;\n"
+    text += f'next: .pragma "nounroll"; setp.ge.u32 done, square, {squares}; @done bra.uni end;\n'
+    loads = stores = ""
+    for i in range(8):
+        values = ", ".join(f"v{4 * i + part}" for part in range(4))
+        loads += f"xor.b32 at, from, {512 * i + 64 * (i & 1)}; add.u32 at, at, start; "
+        loads += f"ld.shared.v4.b32 {{{values}}}, [at];\n"
+        stores += f"add.u32 at, to, start; xor.b32 at, at, {16 * i}; "
+        stores += f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [at], {{{values}}};\n"
+    text += loads + stores + "add.u32 start, start, 8192; add.u32 square, square, 2;\n"
+    _ptx(text + "bra.uni next;\nend:", [address], _semantic)
+
+
+@_builtin
 def stage_indices(
     rows: int, columns: int, vector: int, lanes: int, warps: int, _semantic: Any = None
 ) -> tuple[Any, ...]:
@@ -397,6 +427,48 @@ def wgmma(
 
     scalars = [a_address, left.group_stride, left.block_stride, b_address, right.group_stride, right.block_stride]
     return _on_acc(text, acc, scalars, _semantic)  # type: ignore[no-any-return]
+
+
+@_builtin
+def wgmma_through_registers(
+    acc: Sequence[Any], a_addresses: Any, row_bytes: int, b_address: Any, blocks: int, _semantic: Any = None
+) -> Any:
+    """Computes acc += a @ b over 32 terms in TF32, where a's K runs across rows of `row_bytes`.
+
+    WGMMA cannot read such an a, so the threads load it. `a_addresses` has the shape of a piece, and holds the address
+    of each row's term `column // 2`. Rows that are 8 apart must be neighbours in memory. b has rows of 128 bytes.
+
+    It waits for the result. With registers still in use at a loop's end, the assembler would wait for every WGMMA.
+    """
+    columns = acc[0].type.shape[1] * len(acc) // blocks
+
+    def text(names: list[str]) -> str:
+        loads = f".reg .b32 low, later, a<{16 * blocks}>; xor.b32 later, {names[0]}, {row_bytes // 2};\n"
+        starts = _descriptor("b", 128, False, names[1], "1024", "0") + "wgmma.fence.sync.aligned;\n"
+        for i, (step, block) in enumerate(itertools.product(range(4), range(blocks))):
+            start, a = 8 * step * row_bytes + 128 * ROWS * block, [f"a{4 * i + part}" for part in range(4)]
+            loads += f"ld.shared.v2.b32 {{{a[0]}, {a[1]}}}, [{names[0]} + {start}]; "
+            loads += f"ld.shared.v2.b32 {{{a[2]}, {a[3]}}}, [later + {start + 4 * row_bytes}];\n"
+            starts += (
+                f"mad.lo.u32 low, b_step, {step}, b_low; mov.b64 b, {{low, b_high}};\n"
+                f"wgmma.mma_async.sync.aligned.m64n{columns}k8.f32.tf32.tf32 "
+                f"{{{_operands(block * columns // 2, columns // 2)}}}, {{{', '.join(a)}}}, b, 1, 1, 1;\n"
+            )
+        return loads + starts + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+
+    return _on_acc(text, acc, [a_addresses, b_address], _semantic)
+
+
+@_builtin
+def store_row_pairs(pointers: Any, piece: Any, mask: Any, _semantic: Any = None) -> None:
+    """Stores an fp32 piece whose rows that are 8 apart are neighbours in memory, and are masked alike."""
+    text = "{ .reg .pred live;\n"
+    for i in range(2):
+        text += f"setp.ne.u32 live, ${12 + i}, 0; @live st.global.v2.b32 [${4 + i}], {{${8 + i}, ${10 + i}}};\n"
+    constraints = ",".join(["=r"] * 4 + ["l"] * 4 + ["r"] * 8)
+    words = piece.to(tl.int32, bitcast=True, _semantic=_semantic)
+    arguments = [pointers, words, mask.to(tl.int32, _semantic=_semantic)]
+    gl.inline_asm_elementwise(text + "}", constraints, arguments, tl.int32, False, 4, _semantic=_semantic)
 
 
 @_builtin
