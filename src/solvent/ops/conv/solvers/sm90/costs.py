@@ -29,7 +29,7 @@ _REWRITE_CYCLES = 300.0
 _REWRITTEN_BYTE_CYCLES = 0.02
 _COEFFICIENT_CYCLES = 700.0
 _REWRITE_STEP_CYCLES = {2: (380.0, 480.0, 1300.0), 4: (300.0, 480.0, 950.0)}
-"""By the warps: for a rectifier alone, with a norm or a gate, and for any other activation."""
+"""By the warps: for a rectifier alone, with a norm, a gate or a clamp, and for any other activation."""
 _ITEM_CYCLES = 695.0
 _STORED_BYTE_CYCLES = 0.0318
 _STORE_CYCLES = 0.172
@@ -80,8 +80,8 @@ def _rewriting_cycles(prologue: Prologue | None, warps: int, size: int) -> float
     """The cycles that the rewriters take for a load of `size` bytes."""
     if not prologue:
         return _REWRITE_CYCLES
-    is_cheap = not prologue.activation or in_pairs(prologue)
-    step = _REWRITE_STEP_CYCLES[warps][bool(prologue.vectors) if is_cheap else 2]
+    is_rectifier = in_pairs(prologue) and not prologue.vectors
+    step = _REWRITE_STEP_CYCLES[warps][0 if is_rectifier else 1 if prologue.is_piecewise_linear else 2]
     fixed = _REWRITE_CYCLES + _COEFFICIENT_CYCLES * bool(prologue.vectors)
     return fixed + step * ceil_div(size, warps * WARP_STEP_BYTES)
 

@@ -204,10 +204,12 @@ def _apply(
     )
     sm90.mbarrier_wait(load.barrier, load.phase)
     # A warpgroup has the registers to load a step ahead. Shared memory is slow to answer while WGMMA reads it.
-    if WARPS == 4:
+    # Beside the loop over samples, a norm's coefficients would make it spill.
+    LOADS_AHEAD: tl.constexpr = WARPS == 4 and not (rewriting.form.by_sample and vectors.mean is not None)
+    if LOADS_AHEAD:
         ahead = sm90.load_shared(first + (low & -STEP), rewriting.form.dtype)
     for offset in range(low & -STEP, high, STEP):
-        if WARPS == 4:
+        if LOADS_AHEAD:
             values = ahead
             ahead = sm90.load_shared(
                 first + tl.where(offset + STEP < high, offset + STEP, offset), rewriting.form.dtype
