@@ -20,7 +20,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from solvent.kernels import sm90
-from solvent.ops.conv.solvers.sm90 import pipeline, prologue
+from solvent.ops.conv.solvers.sm90 import pipeline, prologue, wgrad_prologue
 from solvent.ops.conv.solvers.source import Vectors
 from solvent.runtime.indexing import FastDivmod, divide
 from solvent.runtime.language import gluon_jit, jit, tl
@@ -166,24 +166,30 @@ def _gradient_producer(
 
 
 @jit
+def _loads(item: Item, work: Work, axes: tl.tuple, shape: Shape) -> tl.tuple:
+    """The first channel of each load of x in a step, and its shift along each axis."""
+    channels: tl.tuple = ()
+    shifts: tl.tuple = ()
+    for load in tl.static_range(1 if shape.is_patch else shape.lines * shape.blocks):
+        channel, taps, _ = _block(item, 0, tl.cast(load, tl.int32), work, axes, shape)
+        shift: tl.tuple = ()
+        for a in tl.static_range(len(axes)):
+            shift += (taps[a] * axes[a].dilation,)
+        channels += (item.group * work.channels + channel,)
+        shifts += (shift,)
+    return channels, shifts
+
+
+@jit
 def _each_x_load(
     tensors: Tensors, work: Work, axes: tl.tuple, memory: pipeline.Memory, shape: Shape, REWRITES: tl.constexpr
 ) -> None:
     """Starts each step's loads of x in turn, or with REWRITES applies the prologue to them."""
-    LOADS: tl.constexpr = 1 if shape.is_patch else shape.lines * shape.blocks
     base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
     wait_for_earlier(shape.use_pdl)
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
         item = _item(number, work, shape)
-        channels: tl.tuple = ()
-        shifts: tl.tuple = ()
-        for load in tl.static_range(LOADS):
-            channel, taps, _ = _block(item, 0, tl.cast(load, tl.int32), work, axes, shape)
-            shift: tl.tuple = ()
-            for a in tl.static_range(len(axes)):
-                shift += (taps[a] * axes[a].dilation,)
-            channels += (item.group * work.channels + channel,)
-            shifts += (shift,)
+        channels, shifts = _loads(item, work, axes, shape)
         for step in range(item.first_step, item.last_step):
             image = step * (1 if shape.is_patch else shape.pixels)
             place: tl.tuple = ()
@@ -192,10 +198,13 @@ def _each_x_load(
                 place += (axes[a].first + position * axes[a].step + (shifts[0][a] if shape.is_patch else 0),)
             place += (image,)
             if REWRITES:
-                _rewrite(base, memory.b, state, step, channels, place, tensors.vectors, work.rewriting)
+                buffer, loaded = pipeline.stage(base, memory.b, state)  # all its loads get the same change
+                whole = prologue.Load(buffer, memory.b.load_bytes, loaded, state.phase, channels[0], place)
+                prologue.rewrite(whole, step, tensors.vectors, work.rewriting)
+                pipeline.rewriter_release(loaded)
             else:
                 buffer, loaded = pipeline.producer_acquire(base, memory.b, state, memory.b.load_bytes)
-                for load in tl.static_range(LOADS):
+                for load in tl.static_range(len(channels)):
                     corner: tl.tuple = (channels[load],)
                     target = buffer + load * shape.pixels * 2 * shape.channels
                     if shape.nchw_boxes > 0:
@@ -207,27 +216,6 @@ def _each_x_load(
                             tensors.x, corner + place, shifts[load] if shape.is_im2col else (), target, loaded
                         )
             state = pipeline.advance(memory.b, state)
-
-
-@jit
-def _rewrite(
-    base: tl.tensor,
-    pipe: pipeline.Pipeline,
-    state: pipeline.State,
-    step: tl.tensor,
-    channels: tl.tuple,
-    place: tl.tuple,
-    vectors: Vectors,
-    rewriting: prologue.Rewriting,
-) -> None:
-    """Rewrites a stage, whose loads start at these `channels`. If all get the same change, they count as one."""
-    PARTS: tl.constexpr = len(channels) if rewriting.form.by_sample else 1
-    buffer, loaded = pipeline.stage(base, pipe, state)
-    size = pipe.load_bytes // PARTS
-    for part in tl.static_range(PARTS):
-        load = prologue.Load(buffer + part * size, size, loaded, state.phase, channels[part], place)
-        prologue.rewrite(load, step, vectors, rewriting)
-    pipeline.rewriter_release(loaded)
 
 
 @jit
@@ -257,6 +245,15 @@ def _rewriter(
         for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
             item = _item(number, work, shape)
             state = pipeline.transpose(base, memory.b, state, item.last_step - item.first_step, shape.channels)
+    elif not shape.is_patch and work.rewriting.form.by_sample:  # type: ignore[union-attr]
+        base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
+        wait_for_earlier(shape.use_pdl)
+        for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
+            item = _item(number, work, shape)
+            channels, _ = _loads(item, work, axes, shape)
+            state = wgrad_prologue.rewrite_steps(
+                base, memory.b, state, item.first_step, item.last_step, channels, tensors.vectors, work.rewriting
+            )
     else:
         _each_x_load(tensors, work, axes, memory, shape, True)
 
