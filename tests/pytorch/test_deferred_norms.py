@@ -106,10 +106,11 @@ class Checkpointed(nn.Module):
 
 
 @runs
-def test_a_layer_that_cannot_gather_statistics_still_applies_the_norm(problems, monkeypatch):
-    monkeypatch.setattr(batch_norm_stats, "pays", lambda problem, *_: not problem.conv.prologue)
+def test_layers_that_cannot_gather_statistics_still_defer_and_apply_the_norm(problems, monkeypatch):
+    monkeypatch.setattr(batch_norm_stats, "pays", lambda *_: False)
     assert_as_float64(bottleneck, once)
-    assert sum(with_prologue(problems("conv fwd"))) == 1
+    assert with_prologue(problems("conv fwd")).count(True) == 1
+    assert [p.skip for p in problems("batch_norm fwd")].count("y") == 1
 
 
 @runs

@@ -15,11 +15,12 @@ from solvent.framework.binding import picker
 from solvent.framework.dispatch import runner
 from solvent.ops.batch_norm import problem as batch_norm
 from solvent.ops.batch_norm.arguments import SCALARS, TENSORS
+from solvent.ops.batch_norm.statistics import batch_statistics
 from solvent.ops.conv.autograd import ConvLayer
-from solvent.ops.conv.fused.batch_norm_autograd import Shortcut, Training, WithShortcut
+from solvent.ops.conv.fused.batch_norm_autograd import Passes, Shortcut, Training, WithShortcut
 from solvent.ops.conv.fused.batch_norm_links import Links
 from solvent.ops.conv.fused.batch_norm_pool import pool_of, pooled
-from solvent.ops.conv.fused.batch_norm_stats import applying, measuring
+from solvent.ops.conv.fused.batch_norm_stats import Measuring, applying, measuring
 from solvent.ops.conv.problem import FORWARD
 from solvent.ops.conv.prologue import Prologue
 from solvent.runtime.device import describe
@@ -50,7 +51,7 @@ def resolve_training(
     x = operands[0]
     if not (found := _measured(layer, operands, norm, extras, prologue)) and (extras.are_required or prologue):
         return None
-    training, cacheable = found or _separate(layer, operands, norm)
+    training, cacheable = found or _separate(layer, operands, norm, extras.defers and extras.masks)
     run = training.__call__
     # The dgrad kernels that add a gradient are known to beat the vendor's on tensor cores, where Solvent's lead.
     is_tf32 = x.dtype == torch.float32 and x.is_cuda and convolution_modes()[0]
@@ -81,13 +82,7 @@ def _measured(
         training, may_cache = pooled(layer, measure, norm, pool, device)
         return training, cacheable and may_cache
     if extras.defers:
-
-        def deferring(x: Tensor, w: Tensor, bias: Any, _: None, scale: Any, shift: Any, *rest: Any) -> Sequence[Any]:
-            z, mean, invstd = measure(x, w, bias, *rest[:-1])
-            rest[-1].deferred.vectors = scale, shift, mean, invstd
-            return z, z.detach(), mean, invstd, None
-
-        return (Training if extras.masks else Shortcut)(layer, deferring, norm, prologue), cacheable
+        return (Training if extras.masks else Shortcut)(layer, _deferring(measure), norm, prologue), cacheable
     fields = {"residual_norm": bool(extras.residual_types), "residual_last": extras.residual_last}
     normalize, may_cache = applying(norm, device, settings, extras.masks, **fields)
     shares_sums = extras.residual_types and extras.masks and norm.activation
@@ -103,9 +98,27 @@ def _measured(
     return (WithShortcut if shares_sums else Training)(layer, passes, norm, prologue), cacheable and may_cache
 
 
-def _separate(layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem) -> tuple[Training, bool]:
-    """The plain convolution, and then the norm's own training pass."""
+def _deferring(measure: Measuring) -> Passes:
+    def passes(x: Tensor, w: Tensor, bias: Any, _: None, scale: Any, shift: Any, *rest: Any) -> Sequence[Any]:
+        z, mean, invstd = measure(x, w, bias, *rest[:-1])
+        rest[-1].deferred.vectors = scale, shift, mean, invstd
+        return z, z.detach(), mean, invstd, None
+
+    return passes
+
+
+def _separate(
+    layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, defers: bool
+) -> tuple[Training, bool]:
+    """The plain convolution, and then the norm's own training pass, or if it `defers` only that for its statistics."""
     convolve, cacheable = layer.bind(FORWARD, operands)
+
+    def measure(x: Tensor, w: Tensor, bias: Any, mean: Any, var: Any, eps: float, momentum: float) -> Tensors:
+        (z,) = convolve((x, w) if bias is None else (x, w, bias))
+        return z, *batch_statistics(z, mean, var, momentum, eps)
+
+    if defers:
+        return Training(layer, _deferring(measure), norm), cacheable
     normalize, may_cache = runner(norm, operands[0].device, layer.settings)
     inputs = picker((*TENSORS, *SCALARS), (*norm.named_inputs, *norm.scalars))
 
