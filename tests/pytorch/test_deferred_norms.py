@@ -24,6 +24,7 @@ from pytorch.test_linked_norms import (
 from solvent.errors import UsageError
 from solvent.ops.conv.fused import batch_norm_stats
 from solvent.pytorch.cuda_graphs import policy
+from solvent.pytorch.passes import layout_costs
 from solvent.pytorch.passes.patterns import convolution, prologue
 
 
@@ -70,6 +71,14 @@ def test_the_norms_result_is_never_stored(run, deferred, summed, applied, enter,
     assert len(problems("batch_norm infer")) == applied
     assert all(p.skip == "y" for p in problems("batch_norm fwd"))
     assert all(p.statistics_only for p in problems("norm fwd"))
+
+
+@runs
+def test_in_a_model_that_is_in_channels_last_already(problems, monkeypatch):
+    """No conversion costs anything there, so the layout pass has no other reason to move a norm."""
+    monkeypatch.setattr(layout_costs, "_copy_cost", lambda *_: 0)
+    assert_as_float64(preactivated, once)
+    assert with_prologue(problems("conv wrw")) == [True] * 3
 
 
 @runs

@@ -9,8 +9,9 @@ import torch
 from torch.fx import Node
 
 from solvent.core.cost_model import BYTES_PER_SECOND, LAUNCH_SECONDS
+from solvent.framework.fusion_patterns import Kind
 from solvent.pytorch.passes.effects import bytes_of, example, name_of, shape_of, strides_of, tensor_of
-from solvent.pytorch.passes.fused_ops import FusedConvolution
+from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedOp
 from solvent.pytorch.passes.layout_roles import RESHAPES, Role, has_one_layout, images_of, is_image, sources_of
 from solvent.pytorch.passes.layout_views import Views
 from solvent.runtime.device import describe
@@ -50,6 +51,11 @@ def _copy_cost(node: Node, passes: float) -> int:
     return _nanoseconds(passes, bytes_of(example(node)), 1 + first.requires_grad)
 
 
+def _is_norm_in_channels_last(node: Node) -> bool:
+    is_norm = isinstance(node.target, FusedOp) and not node.kwargs.keys().isdisjoint((Kind.BATCH_NORM, Kind.GROUP_NORM))
+    return is_norm and example(node).requires_grad and len(node.users) == 1 and strides_of(example(node))[1] == 1
+
+
 def _wants_pytorchs_layout(user: Node, role: Role, value: Node) -> bool:
     """A reshape that mixes channels with other dimensions is a copy in channels last."""
     if role is Role.ANY_STRIDES and name_of(user) in RESHAPES and (x := tensor_of(value)) is not None:
@@ -61,6 +67,9 @@ def in_channels_last(roles: Mapping[Node, Role], views: Views, for_inductor: boo
     gains = {node: gain for node, role in roles.items() if role is Role.PROPAGATES and (gain := _gain(node))}
     if not gains:
         return set()
+    # A norm that is in channels last anyway moves with its convolution, as a conversion would keep the two apart.
+    norms = (x for node in gains if _is_norm_in_channels_last(x := node.all_input_nodes[0]))
+    gains = {x: 1 for x in norms if roles[x] is Role.PROPAGATES} | gains
     import networkx  # PyTorch needs it too, but importing it takes a while
 
     network = networkx.DiGraph()
