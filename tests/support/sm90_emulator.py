@@ -50,6 +50,7 @@ class Warps(threading.Thread):
         self.model, self.count, self.body = model, count, lambda: function(*arguments)
         self.may_run, self.is_ready, self.is_done = threading.Semaphore(0), lambda: True, False
         self.error, self.pending_mma, self.copies = None, None, [[]]
+        self.stored_runs = []
 
     def run(self):
         self.may_run.acquire()
@@ -167,11 +168,42 @@ class Model:
         self.memory[addresses.handle.data[live] // 2] = values.to(tl.float32).handle.data[live]
 
     def store_vectors(self, addresses, values, vector):
-        self.memory[addresses.handle.data // 2] = values.handle.data
+        self.memory[addresses.handle.data // 2] = values.to(tl.float32).handle.data
 
     def store_transposed(self, address, piece):
         row, column = np.indices((64, 32))
         self.memory[_int(address) // 2 + 64 * column + (row ^ column % 8 * 8)] = piece.to(tl.float32).handle.data
+
+    def store_pairs(self, addresses, piece, mask, are_neighbours):
+        places, live, size = addresses.handle.data, mask.handle.data, piece.dtype.primitive_bitwidth // 8
+        if _int(are_neighbours):
+            assert (live[:, ::2] == live[:, 1::2]).all()
+            assert ((places[:, ::2] % (2 * size) == 0) & (places[:, 1::2] == places[:, ::2] + size))[live[:, ::2]].all()
+        self.memory[places[live] // 2] = piece.to(tl.float32).handle.data[live]
+
+    def _run_of(self, pointer, size, address):
+        """The pointers of a bulk copy, and its places in shared memory."""
+        assert _int(size) > 0
+        assert _int(pointer) % 16 == _int(size) % 16 == _int(address) % 16 == 0
+        itemsize = pointer.dtype.element_ty.primitive_bitwidth // 8
+        index = np.arange(1 << _int(size).bit_length()) % (_int(size) // itemsize)  # a tensor is a power of two long
+        pointers = pointer.handle.data + (index * itemsize).astype(np.uint64)
+        return _tensor(pointers, pointer.dtype), (_int(address) + index * itemsize) // 2
+
+    def load_run(self, pointer, size, target, barrier):
+        pointers, places = self._run_of(pointer, size, target)
+        self.memory[places] = tl.load(pointers).to(tl.float32).handle.data
+        self.barriers[_int(barrier)].update(0, -_int(size))
+
+    def store_run(self, pointer, size, source):
+        """The store reads its data as late as the chip may let it."""
+        threading.current_thread().stored_runs.append(self._run_of(pointer, size, source))
+
+    def wait_for_stored_runs(self):
+        stores = threading.current_thread().stored_runs
+        while stores:
+            pointers, places = stores.pop()
+            tl.store(pointers, _tensor(self.memory[places], tl.float32).to(pointers.dtype.element_ty))
 
     def copy_async(self, addresses, pointers, mask, size):
         """The copy lands as late as the chip may let it."""

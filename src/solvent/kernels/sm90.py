@@ -292,10 +292,10 @@ def store_shared(addresses: Any, start: Any, size: Any, values: Any, _semantic: 
 
 @_builtin
 def store_vectors(addresses: Any, values: Any, vector: int, _semantic: Any = None) -> None:
-    """The counterpart of `load_shared` for 32-bit values, in any layout."""
+    """The counterpart of `load_shared` for at least 32 bits, in any layout."""
     kind, words, _ = _words(values.dtype, vector)
-    text = f"st.shared.{kind} [${words}], {{{_operands(2 * words, words)}}};"
-    constraints = ",".join(["=r"] * words + ["r"] * 2 * words)
+    text = f"st.shared.{kind} [${words}], {{{_operands(words + vector, words)}}};"
+    constraints = ",".join(["=r"] * words + ["r"] * (vector + words))
     gl.inline_asm_elementwise(text, constraints, [addresses, values], values.dtype, False, vector, _semantic=_semantic)
 
 
@@ -314,6 +314,48 @@ def store_transposed(address: Any, piece: Any, _semantic: Any = None) -> None:
         )
     constraints = ",".join(["=r"] * 8 + ["r"] * 24)
     gl.inline_asm_elementwise(text + "}", constraints, [piece, address], piece.dtype, False, 16, _semantic=_semantic)
+
+
+@_builtin
+def store_pairs(addresses: Any, piece: Any, mask: Any, are_neighbours: bool, _semantic: Any = None) -> None:
+    """Stores a piece from the accumulator layout. If columns 2i and 2i + 1 `are_neighbours`, they take one access."""
+    is_short = piece.dtype.primitive_bitwidth == 16
+    words = 1 if is_short else 2
+    first, second, value, live = f"${words}", f"${words + 1}", words + 2, 2 * words + 2
+    text = f".reg .pred one, two; setp.ne.u32 one, ${live}, 0; setp.ne.u32 two, ${live + 1}, 0;\n"
+    if are_neighbours:
+        text += f"@one st.shared{'' if is_short else '.v2'}.b32 [{first}], {{{_operands(value, words)}}};"
+    elif is_short:
+        text += f".reg .b16 low, high; mov.b32 {{low, high}}, ${value};\n"
+        text += f"@one st.shared.b16 [{first}], low; @two st.shared.b16 [{second}], high;"
+    else:
+        text += f"@one st.shared.b32 [{first}], ${value}; @two st.shared.b32 [{second}], ${value + 1};"
+    constraints = ",".join(["=r"] * words + ["r"] * (words + 4))
+    arguments = [addresses, piece, mask.to(tl.int32, _semantic=_semantic)]
+    gl.inline_asm_elementwise(f"{{ {text} }}", constraints, arguments, piece.dtype, False, 2, _semantic=_semantic)
+
+
+@_builtin
+def load_run(pointer: Any, size: Any, target: Any, barrier: Any, _semantic: Any = None) -> None:
+    """Starts to load `size` contiguous bytes by TMA. The size and both addresses are multiples of 16."""
+    text = "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$3], [$1], $2, [$4];"
+    _ptx(_ONE_LANE + text, [pointer, size, target, barrier], _semantic)
+
+
+@_builtin
+def store_run(pointer: Any, size: Any, source: Any, _semantic: Any = None) -> None:
+    """The counterpart of `load_run`, which the first thread of a warpgroup starts."""
+    text = (
+        ".reg .b32 thread; .reg .pred first; mov.u32 thread, %tid.x; and.b32 thread, thread, 127;\n"
+        "setp.eq.u32 first, thread, 0; @first cp.async.bulk.global.shared::cta.bulk_group [$1], [$3], $2;"
+    )
+    _ptx(text, [pointer, size, source], _semantic)
+
+
+@_builtin
+def wait_for_stored_runs(_semantic: Any = None) -> None:
+    """Waits until the stores that this thread has started have read their shared memory."""
+    _ptx("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;", [], _semantic)
 
 
 @_builtin
