@@ -130,7 +130,7 @@ class Model:
         corner, size, target = [*map(_int, corner)], view.dtype.itemsize, _int(target)
         assert all(stride % tensor_map.ALIGNMENT == 0 for stride in (*view.byte_strides, corner[0] * size))
         assert max(view.box) <= tensor_map.MAX_BOX
-        assert target % (8 * view.row_bytes) == 0
+        assert target % (8 * view.row_bytes if view.is_swizzled else 128) == 0
         if view.im2col:
             places = _im2col_places(view, corner, [*map(_int, shifts)])
         else:
@@ -152,6 +152,10 @@ class Model:
     def transpose_words(self, address, squares):
         values = self.memory[_int(address) // 2 :: 2][: _int(squares) * 32**2].reshape(-1, 32, 32)
         values[:] = values.swapaxes(1, 2).copy()
+
+    def copy_transposed(self, sources, targets):
+        read, written = (each.handle.data.T.reshape(-1, 8, 1) // 2 + np.arange(8) for each in (sources, targets))
+        self.memory[written] = self.memory[read].swapaxes(1, 2)
 
     def stage_indices(self, rows, columns, vector, lanes, warps):
         return tuple(_tensor(np.arange(_int(size), dtype=np.int32), tl.int32) for size in (rows, columns))
@@ -254,6 +258,14 @@ class Model:
         left = [(starts + 64 * 128 * i + _int(row_bytes) * np.arange(32)) // 2 for i in range(blocks)]
         right = _places(_int(b_address), (128, False, 1024, 0), 32 * len(acc) // blocks, 32, 4)
         parts = np.hstack([self.memory[rows] @ self.memory[right].T for rows in left])
+
+    def wgmma_unaligned(self, acc, a_address, a_offsets, first, end, b_address, depth, dtype):
+        terms, columns = np.arange(_int(depth)), acc[0].handle.data.shape[1] * len(acc) // len(a_offsets)
+        assert _int(first) <= 8
+        kept = (terms >= _int(first)) & (terms < _int(end))
+        left = [(_int(a_address) + offsets.handle.data[:, :1]) // 2 + terms for offsets in a_offsets]
+        right = self.memory[_places(_int(b_address), (128, False, 1024, 0), columns, len(terms), 2)]
+        parts = np.hstack([np.where(kept, self.memory[rows], 0) @ right.T for rows in left])
         for piece, part in zip(acc, np.split(parts, len(acc), 1), strict=True):
             piece.handle.data += part
         return acc
@@ -273,6 +285,9 @@ class Model:
 
     def for_memory(self, piece, rows_fastest, vector):
         return piece
+
+    def interleaved(self, even, odd):
+        return _tensor(np.stack([even.handle.data, odd.handle.data], 2).reshape(64, -1), even.dtype)
 
     def widened(self, piece):
         return piece.to(tl.float32)

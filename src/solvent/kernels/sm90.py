@@ -240,6 +240,21 @@ def transpose_words(address: Any, squares: int, _semantic: Any = None) -> None:
 
 
 @_builtin
+def copy_transposed(sources: Any, targets: Any, _semantic: Any = None) -> None:
+    """Copies squares of 8 by 8 16-bit elements within shared memory, and transposes them.
+
+    The addresses come as from `stage_indices` with one lane to a row. Eight lanes give those of one square's rows.
+    """
+    count, loads, stores = sources.type.shape[1], "", ""
+    for i in range(count):
+        values = ", ".join(f"v{4 * i + part}" for part in range(4))
+        loads += f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{{values}}}, [${count + i}];\n"
+        stores += f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [${2 * count + i}], {{{values}}};\n"
+    text, constraints = f"{{ .reg .b32 v<{4 * count}>;\n{loads}{stores}}}", ",".join(["=r"] * count + ["r"] * 2 * count)
+    gl.inline_asm_elementwise(text, constraints, [sources, targets], tl.int32, False, count, _semantic=_semantic)
+
+
+@_builtin
 def stage_indices(
     rows: int, columns: int, vector: int, lanes: int, warps: int, _semantic: Any = None
 ) -> tuple[Any, ...]:
@@ -514,6 +529,60 @@ def store_row_pairs(pointers: Any, piece: Any, mask: Any, _semantic: Any = None)
 
 
 @_builtin
+def wgmma_unaligned(
+    acc: Sequence[Any],
+    a_address: Any,
+    a_offsets: Sequence[Any],
+    first: Any,
+    end: Any,
+    b_address: Any,
+    depth: int,
+    dtype: Any,
+    _semantic: Any = None,
+) -> Any:
+    """Computes acc += a @ b over up to 64 terms of 16 bits, where each row of a may start at any element.
+
+    WGMMA cannot read such an a, so the threads load it. They clear its terms before `first`, which is at most 8, and
+    from `end`. For each block of 64 rows, `a_offsets` has a tensor like a piece, with the offsets of a's first terms.
+    b has swizzled rows of 128 bytes. It waits for the result, as WGMMA reads the registers until then.
+    """
+    blocks, kind = len(a_offsets), _OPERAND_TYPES[dtype.name]
+    columns = acc[0].type.shape[1] * len(acc) // blocks
+
+    def text(names: list[str]) -> str:
+        code = _descriptor("b", 128, False, names[3], "1024", "0")
+        code += (
+            f".reg .b32 low, term, at, bits, next, mask<8>, a<{16 * blocks}>; .reg .pred odd;\n"
+            "mov.u32 term, %tid.x; and.b32 term, term, 3; shl.b32 term, term, 1;\n"
+            f"sub.s32 bits, term, {names[2]}; shl.b32 bits, bits, 4;\n"
+        )
+        for i in range(depth // 8):  # a shift by 32 or more gives 0
+            code += f"add.s32 low, bits, {128 * i + 32}; max.s32 low, low, 0; shr.u32 mask{i}, 0xffffffff, low;\n"
+        code += f"sub.s32 low, {names[1]}, term; shl.b32 low, low, 4; max.s32 low, low, 0;\n"
+        code += "shl.b32 low, 0xffffffff, low; and.b32 mask0, mask0, low;\n"
+        for block in range(blocks):
+            for half in range(2):  # a thread has two rows, and its third element is in the second
+                code += f"add.u32 at, {names[0]}, ${int(names[4 + block][1:]) + 2 * half}; shl.b32 bits, at, 3;\n"
+                code += "and.b32 low, at, 2; setp.ne.u32 odd, low, 0; and.b32 at, at, -4;\n"
+                for i in range(depth // 8):
+                    a = f"a{16 * block + 2 * i + half}"
+                    code += f"ld.shared.b32 {a}, [at + {16 * i}]; mov.b32 next, 0; "
+                    code += f"@odd ld.shared.b32 next, [at + {16 * i + 4}];\n"
+                    code += f"shf.r.wrap.b32 {a}, {a}, next, bits; and.b32 {a}, {a}, mask{i};\n"
+            code += "wgmma.fence.sync.aligned;\n"
+            for step in range(depth // 16):
+                a = ", ".join(f"a{16 * block + 4 * step + part}" for part in range(4))
+                code += (
+                    f"add.u32 low, b_low, {2 * step}; mov.b64 b, {{low, b_high}};\n"
+                    f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} "
+                    f"{{{_operands(block * columns // 2, columns // 2)}}}, {{{a}}}, b, 1, 1, 1, 0;\n"
+                )
+        return code + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+
+    return _on_acc(text, acc, [a_address, first, end, b_address, *a_offsets], _semantic)
+
+
+@_builtin
 def wgmma_wait(acc: Sequence[Any], _semantic: Any = None) -> Any:
     """Waits for the last WGMMA."""
     return _on_acc(lambda _: "wgmma.wait_group.sync.aligned 0;", acc, [], _semantic)
@@ -543,6 +612,13 @@ def for_memory(piece: Any, rows_fastest: bool, vector: int, _semantic: Any = Non
     if rows_fastest:
         sizes, lanes, warps, order = sizes[::-1], lanes[::-1], warps[::-1], order[::-1]
     return gl.convert_layout(piece, gl.BlockedLayout(sizes, lanes, warps, order), _semantic=_semantic)
+
+
+@_builtin
+def interleaved(even: Any, odd: Any, _semantic: Any = None) -> Any:
+    """A piece that takes its columns from these two in turn."""
+    rows, columns = even.type.shape
+    return gl.reshape(gl.join(even, odd, _semantic=_semantic), [rows, 2 * columns], _semantic=_semantic)
 
 
 @_builtin

@@ -135,7 +135,7 @@ def _encode(tensor: TensorMap, place: int, address: int) -> None:
     head = c_void_p(place), DATA_TYPES[tensor.dtype].tma, rank, c_void_p(address)
     sizes = _array("Q", tensor.shape), _array("Q", strides)
     steps = _array("I", [1, *(axis.step for axis in im2col), 1] if im2col else [1] * rank)
-    tail = steps, 0, _MAP_SWIZZLES[tensor.row_bytes], _MAP_FETCHES_128_BYTES, 0
+    tail = steps, 0, _MAP_SWIZZLES[tensor.row_bytes] if tensor.is_swizzled else 0, _MAP_FETCHES_128_BYTES, 0
     if im2col:
         lower = _array("i", [axis.first for axis in im2col])
         upper = _array("i", [axis.overhang(size) for axis, size in zip(im2col, tensor.shape[1:], strict=False)])

@@ -49,6 +49,8 @@ class TensorMap:
     offset: int = 0
     """The byte offset of a region within a byte tensor, such as the workspace."""
     im2col: tuple[Im2colAxis, ...] = ()
+    is_swizzled: bool = True
+    """If not, a box's rows may be any multiple of 16 bytes long."""
 
     @property
     def byte_strides(self) -> list[int]:

@@ -129,10 +129,16 @@ def stage(base: tl.tensor, pipe: Pipeline, state: State) -> tl.tuple:
 
 
 @jit
+def wait_until_empty(loaded: tl.tensor, state: State) -> None:
+    """Waits until the consumers have left the stage whose loads signal `loaded`."""
+    sm90.mbarrier_wait(loaded + _BARRIER_ARRAY_BYTES, state.phase ^ 1)
+
+
+@jit
 def producer_acquire(base: tl.tensor, pipe: Pipeline, state: State, load_bytes: tl.tensor) -> tl.tuple:
     """Waits until the stage is empty. Returns its buffer, and the barrier that loads of `load_bytes` must signal."""
     buffer, loaded = stage(base, pipe, state)
-    sm90.mbarrier_wait(loaded + _BARRIER_ARRAY_BYTES, state.phase ^ 1)
+    wait_until_empty(loaded, state)
     sm90.mbarrier_expect_tx(loaded, load_bytes)
     return buffer, loaded
 
