@@ -77,7 +77,7 @@ def gradient_operand(launches: Launches, spec: TensorSpec) -> TensorSpec:
     return spec if is_readable(spec) and as_one_row(spec) else copied(launches, "y", spec)
 
 
-def _weights(launches: Launches, problem: ConvProblem) -> TensorSpec:
+def readable_weights(launches: Launches, problem: ConvProblem) -> TensorSpec:
     """The weights as the kernel reads them. 32-bit WGMMA needs K innermost; 16-bit types can also be transposed."""
     w, summed = problem.w, int(problem.direction == FORWARD)
     if is_readable(w, summed) or (problem.dtype.itemsize == 2 and is_readable(w, 1 - summed)):
@@ -100,7 +100,7 @@ def copies_in(problem: ConvProblem, launches: Launches) -> list[TensorSpec]:
     ]
 
 
-def _group_refusal(problem: ConvProblem) -> str | None:
+def group_refusal(problem: ConvProblem) -> str | None:
     whole = ALIGNMENT // problem.dtype.itemsize
     is_aligned = math.gcd(whole, problem.w.shape[0] // problem.groups, problem.w.shape[1]) == whole
     return None if problem.groups == 1 or is_aligned else f"needs a multiple of {whole} channels in each group"
@@ -116,13 +116,13 @@ def _staged(problem: ConvProblem, first: TensorSpec, second: TensorSpec, launche
 
 def stage(problem: ConvProblem, device: Device) -> Staged | str:
     """Stages the problem in channels last, or says why it cannot be."""
-    if reason := _group_refusal(problem):
+    if reason := group_refusal(problem):
         return reason
     if problem.sources:
         return _stage_sources(problem, device)
     problem, launches = operands.without_stride(problem), Launches(problem, device)
     is_wgrad, source = problem.direction == BACKWARD_WEIGHTS, problem.inputs[0]
-    second = gradient_operand(launches, problem.y) if is_wgrad else _weights(launches, problem)
+    second = gradient_operand(launches, problem.y) if is_wgrad else readable_weights(launches, problem)
     # The source is copied last, so that L2 still holds some of it.
     first = source if is_readable(source) else copied(launches, operands.operand_names(problem)[0], source)
     return _staged(problem, first, second, launches)
@@ -130,7 +130,7 @@ def stage(problem: ConvProblem, device: Device) -> Staged | str:
 
 def _stage_sources(problem: ConvProblem, device: Device) -> Staged:
     launches = Launches(problem, device)
-    w, named = _weights(launches, problem), itertools.islice(problem.named_inputs.items(), len(problem.sources))
+    w, named = readable_weights(launches, problem), itertools.islice(problem.named_inputs.items(), len(problem.sources))
     sources = {name: spec if is_readable(spec) else copied(launches, name, spec) for name, spec in named}
     x = TensorSpec.dense(problem.x.shape, problem.dtype, channels_last=True)
     inner = replace(problem.unfused, x=x, w=w)
@@ -144,10 +144,10 @@ def stage_nchw(problem: ConvProblem, device: Device) -> Staged | str:
         return "transposes only 16-bit types"
     if not all(spec.shape[-1] > 1 and is_readable(spec, len(spec.shape) - 1) for spec in images):
         return f"needs channels first, in rows that are aligned to {ALIGNMENT} bytes"
-    if reason := _group_refusal(problem):
+    if reason := group_refusal(problem):
         return reason
     launches = Launches(problem, device)
-    second = problem.y if problem.direction == BACKWARD_WEIGHTS else _weights(launches, problem)
+    second = problem.y if problem.direction == BACKWARD_WEIGHTS else readable_weights(launches, problem)
     return replace(_staged(problem, images[0], second, launches), nchw=True)
 
 
