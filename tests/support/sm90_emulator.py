@@ -258,6 +258,9 @@ class Model:
         left = [(starts + 64 * 128 * i + _int(row_bytes) * np.arange(32)) // 2 for i in range(blocks)]
         right = _places(_int(b_address), (128, False, 1024, 0), 32 * len(acc) // blocks, 32, 4)
         parts = np.hstack([self.memory[rows] @ self.memory[right].T for rows in left])
+        for piece, part in zip(acc, np.split(parts, len(acc), 1), strict=True):
+            piece.handle.data += part
+        return acc
 
     def wgmma_unaligned(self, acc, a_address, a_offsets, first, end, b_address, depth, dtype):
         terms, columns = np.arange(_int(depth)), acc[0].handle.data.shape[1] * len(acc) // len(a_offsets)
