@@ -59,6 +59,7 @@ from solvent.ops.pool.functional import (
 )
 from solvent.ops.reduce.functional import amax, amin, argmax, argmin, max, mean, min, prod, reduce, sum, vector_norm
 from solvent.ops.resample.functional import interpolate
+from solvent.ops.rnn.functional import gru, lstm, rnn_relu, rnn_tanh
 from solvent.ops.softmax.functional import log_softmax, softmax
 from solvent.ops.tensor_op.functional import add, maximum, minimum, mul, tensor_op, transform
 
@@ -96,6 +97,7 @@ __all__ = [
     "gelu",
     "group_norm",
     "group_norm_activation",
+    "gru",
     "hardswish",
     "hardtanh",
     "instance_norm",
@@ -104,6 +106,7 @@ __all__ = [
     "leaky_relu",
     "local_response_norm",
     "log_softmax",
+    "lstm",
     "max",
     "max_pool1d",
     "max_pool2d",
@@ -121,6 +124,8 @@ __all__ = [
     "relu",
     "relu6",
     "rms_norm",
+    "rnn_relu",
+    "rnn_tanh",
     "sigmoid",
     "silu",
     "softmax",

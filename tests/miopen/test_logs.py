@@ -230,7 +230,7 @@ def test_other_text_is_a_fault_in_a_list(start, slip):
         (DRIVER + " -n 2" * 1000, "4,096 characters"),
         *((LOGGED[:end], "cut short") for end in (28, 45, 58, 70, 72, 75, 100, -10, -7)),
         (LOGGED[:100] + LOGGED, "cut short"),
-        ("rnnfp16 -n 4 -W 32 -H 32 -l 1", "rnn is not supported"),
+        ("ropefp16 -n 4 -W 32 -H 32", "rope is not supported"),
         (logged("ctc  -a 0 -b 0", "LogCmdCTC"), "ctc is not supported"),
         (logged(f"convint8 {FLAGS}"), "int8 is not supported"),
         (f"{DRIVER} -m trans -g 4 -k 1", "multiply -k by -g"),

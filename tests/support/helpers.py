@@ -31,7 +31,7 @@ DEVICE = describe("cuda") if torch.cuda.is_available() else CPU
 KERNEL_DEVICE = DEVICE if DEVICE.is_gpu else Device(CPU.torch_device, "interpreter", "sm_90", 4, 227 * 1024)
 """Where kernels run. Few SMs keep the interpreter quick, and still lead to split-K."""
 INTERPRETED = not DEVICE.is_gpu
-KERNEL_FAMILIES = ("igemm", "hopper", "direct", "wave", "depthwise", "grouped")
+KERNEL_FAMILIES = ("igemm", "hopper", "direct", "wave", "depthwise", "grouped", "persistent")
 MAIN_CHIPS = ("sm_90", "gfx942")
 """The chips for which every run compiles every kernel."""
 # Tests of compiled code read the assembly before NVIDIA's assembler sees it.

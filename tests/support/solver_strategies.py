@@ -28,6 +28,7 @@ from solvent.ops.squeeze_excite.problem import SqueezeExciteProblem
 from solvent.ops.tap_sum.problem import TapSumProblem
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
 from support.adam import adam_problems
+from support.rnn import rnn_problems
 from support.strategies import (
     ACTIVATIONS,
     DTYPES,
@@ -265,6 +266,8 @@ def problems_for(solver, fused=None):
         return weights_problems(solver.direction)
     if primitive == "adam":
         return adam_problems(solver.family == "vendor")
+    if primitive == "rnn":
+        return rnn_problems(solver.direction, solver.family == "persistent")
     if primitive == "fold":
         return fold_problems(solver.direction)
     if primitive == "batch_norm":

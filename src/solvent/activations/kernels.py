@@ -29,7 +29,7 @@ def _sigmoid(z: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _fast_sigmoid(z: tl.tensor) -> tl.tensor:
+def fast_sigmoid(z: tl.tensor) -> tl.tensor:
     """The factor in SiLU and GELU. On NVIDIA's chips, flushing a subnormal fp32 result saves 7 of 11 instructions.
 
     The product is then 0 where it would be under 1e-36. A sigmoid alone is not flushed, as its logarithm may be taken.
@@ -50,7 +50,7 @@ def _expm1(z: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _tanh(z: tl.tensor) -> tl.tensor:
+def exact_tanh(z: tl.tensor) -> tl.tensor:
     change = _expm1(-2 * tl.abs(z))
     return tl.where(z < 0, change, -change) / (change + 2)
 
@@ -72,7 +72,7 @@ def _normal_cdf(z: tl.tensor) -> tl.tensor:
 @jit
 def _tanh_cdf(z: tl.tensor) -> tl.tensor:
     """The approximation of the normal CDF in the tanh form of GELU."""
-    return _fast_sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * z * z))
+    return fast_sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * z * z))
 
 
 @jit
@@ -116,7 +116,7 @@ def activate(z: tl.tensor, KIND: ActivationKind) -> tl.tensor:
     elif KIND.NAME == "sigmoid":
         z = _sigmoid(z)
     elif KIND.NAME == "silu":
-        z = z * _fast_sigmoid(z)
+        z = z * fast_sigmoid(z)
     elif KIND.NAME == "softplus":
         steep = z * KIND.ALPHA
         small = tl.exp(-tl.abs(steep))
@@ -124,7 +124,7 @@ def activate(z: tl.tensor, KIND: ActivationKind) -> tl.tensor:
         soft = tl.where(steep > 0, steep, 0) + (tl.log(near_one) + (small - (near_one - 1)) / near_one)
         z = tl.where(steep > KIND.BETA, z, soft * (1 / KIND.ALPHA))
     elif KIND.NAME == "tanh":
-        z = KIND.BETA * _tanh(KIND.ALPHA * z)
+        z = KIND.BETA * exact_tanh(KIND.ALPHA * z)
     return z
 
 
@@ -155,11 +155,11 @@ def activation_gradient(z: tl.tensor, g: tl.tensor, KIND: ActivationKind) -> tl.
         sigmoid = _sigmoid(-tl.abs(z))
         g = g * sigmoid * (1 - sigmoid)
     elif KIND.NAME == "silu":
-        sigmoid = _fast_sigmoid(z)
+        sigmoid = fast_sigmoid(z)
         g = g * sigmoid * (1 + z * (1 - sigmoid))
     elif KIND.NAME == "softplus":
         g = tl.where(z * KIND.ALPHA > KIND.BETA, g, g * _sigmoid(z * KIND.ALPHA))
     elif KIND.NAME == "tanh":
-        value = _tanh(KIND.ALPHA * z)
+        value = exact_tanh(KIND.ALPHA * z)
         g = g * (KIND.ALPHA * KIND.BETA) * (1 - value * value)
     return g

@@ -25,13 +25,15 @@ def picker(names: Sequence[str], wanted: Iterable[str]) -> Picker:
     return launch.picker(list(map(names.index, wanted)))
 
 
-def bind(problem: Problem, tensors: Tensors, settings: Options) -> tuple[Run, bool]:
+def bind(problem: Problem, tensors: Sequence[Any], settings: Options) -> tuple[Run, bool]:
     """Like `runner`, for input tensors whose layouts may differ from the problem's.
 
     A problem has only one layout for a parameter or a statistic. Any other is copied, and copied back if it is updated.
+    None stands for a tensor that does not exist yet, and will have the problem's layout.
     """
-    run, cacheable = runner(problem, tensors[0].device, settings)
-    copied = {i: spec for i, spec in enumerate(problem.inputs) if TensorSpec.of(tensors[i]) != spec}
+    given = {i: tensor for i, tensor in enumerate(tensors[: len(problem.inputs)]) if tensor is not None}
+    run, cacheable = runner(problem, next(iter(given.values())).device, settings)
+    copied = {i: problem.inputs[i] for i, tensor in given.items() if TensorSpec.of(tensor) != problem.inputs[i]}
     if not copied:
         return run, cacheable
     written_back = copied.keys() & problem.updated

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import marshal
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -149,12 +149,18 @@ def may_go_to_pytorch(primitive: str, device: torch.device, settings: Options) -
     return not (is_traced() or has_kernels(device)) and allows_whole_calls(primitive, settings)
 
 
+class _WholeCall(NamedTuple):
+    id: str
+
+
 def allows_whole_calls(primitive: str, settings: Options) -> bool:
     """Whether the vendor is on for all of the primitive's passes, and no setting asks to see one."""
     if is_watching(settings := resolved(settings)):
         return False
     vendors = [solver for solver in registry.solvers(primitive) if solver.family == "vendor"]
-    return all(switch.on for switch in switches.deciding(vendors, settings.switches).values())
+    # A primitive whose backward passes need tensors that PyTorch does not give has no vendor solver, only the switch.
+    deciding = switches.deciding(vendors or [_WholeCall(f"{primitive}.vendor.call")], settings.switches)  # type: ignore[list-item]
+    return all(switch.on for switch in deciding.values())
 
 
 def runner(problem: Problem, device: torch.device, settings: Options) -> tuple[Run, bool]:

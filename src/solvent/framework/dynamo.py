@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from solvent.core.options import CURRENT
-from solvent.runtime.precision import convolution_modes
+from solvent.runtime.precision import convolution_modes, recurrent_tf32
 from solvent.runtime.torch_internals import tree_map_only
 
 settings: str
@@ -20,7 +20,7 @@ def __getattr__(name: str) -> str:
     """Computes `settings`. Dynamo cannot guard on a context variable, but can on a module's attribute."""
     if name != "settings":
         raise AttributeError(name)
-    return _text(CURRENT.get(), convolution_modes())
+    return _text(CURRENT.get(), convolution_modes(), recurrent_tf32())
 
 
 @functools.lru_cache(64)

@@ -139,6 +139,11 @@ def wants_determinism() -> bool:
     return bool(are_algorithms_deterministic() or is_cudnn_deterministic())
 
 
+def recurrent_tf32() -> bool:
+    """Whether PyTorch's switches now allow TF32 in recurrent layers."""
+    return bool(fp32_precision("cuda", "rnn") == "tf32")
+
+
 def convolution_modes() -> tuple[bool, bool]:
     """Whether PyTorch's switches now allow TF32 in convolutions, and ask for determinism."""
     return fp32_precision("cuda", "conv") == "tf32", are_algorithms_deterministic() or is_cudnn_deterministic()

@@ -19,14 +19,15 @@ from solvent.miopen.driver.commands import (
     norm,
     pool,
     reduce,
+    rnn,
     softmax,
     tensor_op,
 )
 
-_MODULES = (conv, batch_norm, fold, pool, activation, softmax, lrn, norm, reduce, tensor_op, dropout, fusion, adam)
+_MODULES = (conv, batch_norm, fold, pool, activation, softmax, lrn, norm, reduce, tensor_op, dropout, fusion, adam, rnn)
 BASES: dict[str, Base] = {name: each for module in _MODULES for name, each in module.BASES.items()}
 _LOGGED_NAMES = {"reducefp": "reduce"}
-_ABSENT = "rnn|rnn_seq|ctc|gemm|cat|getitem|rope|kthvalue|glu|softmarginloss|multimarginloss|sum"
+_ABSENT = "ctc|gemm|cat|getitem|rope|kthvalue|glu|softmarginloss|multimarginloss|sum"
 _TYPE = "(?:b?fp(?:8|16)|fp32|fp64|int8?)"
 
 

@@ -30,6 +30,7 @@ _LATE_FLAGS = {
     "groupnorm": "forw",
     "reduce": "DimsToReduce",
     "tensorop": "tensor_op",
+    **dict.fromkeys(("rnn", "rnn_seq"), "forw"),
     "CBAInfer": "in_w",
     **dict.fromkeys(("adam", "adamw", "ampadam", "ampadamw"), "maximize"),
     **dict.fromkeys(("transformersadamw", "transformersampadamw"), "correct_bias"),

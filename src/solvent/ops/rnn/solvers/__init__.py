@@ -1,0 +1,1 @@
+"""The registry imports every module here and reads its `SOLVERS`."""
