@@ -111,8 +111,8 @@ def multiply(
 ) -> tuple[Any, ...]:
     """Adds the products of strips of weights with a row of strips of samples.
 
-    `words` has a vector for each 64 bytes of K, from the `first` on, and `weights` has each strip's words. `acc` has two
-    sums for each strip: lane 4 * r + q has those of row r with the samples 2 * q and 2 * q + 1.
+    `words` has a vector for each 64 bytes of K, from the `first` on, and `weights` has each strip's words. `acc` has
+    two sums for each strip: lane 4 * r + q has those of row r with the samples 2 * q and 2 * q + 1.
 
     An MMA takes two strips and half a vector. A last strip without a partner takes its own other half instead.
     """
