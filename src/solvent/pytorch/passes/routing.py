@@ -34,6 +34,7 @@ CONVOLUTIONS = {
     for rank in _RANKS
     for transposed in (False, True)
 }
+RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 _POOLS = [f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in _RANKS]
 _NORMS = ("batch_norm", "layer_norm", "rms_norm", "group_norm", "instance_norm", "local_response_norm")
 
@@ -164,6 +165,7 @@ def _with_fallback(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Call
 def _targets() -> dict[Any, Callable[..., Any]]:
     names = *_POOLS, *_NORMS, "fold", "unfold", "interpolate"
     found = {getattr(F, name): getattr(functional, name) for name in names}
+    found |= {function: getattr(functional, function.__name__) for function in RECURRENT}
     found[F.instance_norm] = _instance_norm
     for function in (F.group_norm, F.adaptive_avg_pool3d, F.adaptive_max_pool3d):
         found[function] = _contiguous_on_gpu(found[function])
@@ -186,7 +188,7 @@ ROUTES = {
         **{function: _convolution(function, transposed) for function, (_, transposed) in CONVOLUTIONS.items()},
     }.items()
 }
-_BEFORE_INDUCTOR = {*CONVOLUTIONS, F.fold, F.unfold, F.max_pool2d, F.max_pool3d}
+_BEFORE_INDUCTOR = {*CONVOLUTIONS, *RECURRENT, F.fold, F.unfold, F.max_pool2d, F.max_pool3d}
 """The functions that the backend routes. Inductor fuses the others with their neighbours, which routing prevents."""
 
 
