@@ -32,9 +32,14 @@ def stored_as(word: str) -> dict[str, str]:
     return {"stored_as": word}
 
 
+OPTIONAL = {"optional": True}
+"""Metadata for a config field that ids leave out at its default, so that those from before the field stay valid."""
+
+
 @functools.lru_cache(4096)
 def _config_id(config: Config) -> str:
-    words = (f"{each.metadata.get('stored_as', each.name)}={getattr(config, each.name)}" for each in fields(config))
+    shown = (f for f in fields(config) if not f.metadata.get("optional") or getattr(config, f.name) != f.default)
+    words = (f"{each.metadata.get('stored_as', each.name)}={getattr(config, each.name)}" for each in shown)
     return ",".join(words) or "default"
 
 

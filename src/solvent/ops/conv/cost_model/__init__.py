@@ -11,6 +11,7 @@ from solvent.core.cost_model import BYTES_PER_SECOND, FITTED_SMS, LAUNCH_SECONDS
 from solvent.core.solver import Solver
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv.bias_problem import BiasProblem
+from solvent.ops.conv.cost_model import bf16x6
 from solvent.ops.conv.cost_model.grouped import GroupedTimer
 from solvent.ops.conv.cost_model.transform import planes_timer, transform_timer
 from solvent.ops.conv.problem import BACKWARD_DATA, BACKWARD_WEIGHTS, ConvProblem
@@ -18,7 +19,7 @@ from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.grouped.config import GroupedLayer
 from solvent.ops.conv.solvers.grouped.copies import in_one_layout
 from solvent.ops.conv.solvers.grouped.solver import GroupedSolver
-from solvent.ops.conv.solvers.igemm.fprop_dgrad import depth_and_columns
+from solvent.ops.conv.solvers.igemm.fprop_dgrad import depth_and_columns, weight_vectors
 from solvent.ops.conv.solvers.igemm.wgrad import WgradTiling
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import HopperStatistics
 from solvent.ops.conv.solvers.sm90.solver import HopperSolver
@@ -159,6 +160,7 @@ class _Tiles:
             self._copies.append(is_copied * (LAUNCH_SECONDS + (1 + share) * spec.numel * self._size / BYTES_PER_SECOND))
             self._slowness.append(1 if _load_width(problem, spec) * self._size >= 8 else _NARROW_SLOWNESS)
         self._packs = packs
+        self._gathers_weights = not (packs or problem.direction == BACKWARD_WEIGHTS or max(weight_vectors(problem)) > 1)
         self._pixels = operands.pixel_count(problem.x if problem.direction == BACKWARD_DATA else problem.y)
         self._depth, self._columns = depth_and_columns(problem)
         self._taps = problem.taps
@@ -186,6 +188,10 @@ class _Tiles:
         return sum(self._copies[:copied]) + gemm + summing
 
     def _gemm(self, tiling: GemmTiling, programs: int, steps: float, loaded: float, result_size: int) -> float:
+        if tiling.bf16x6:
+            is_narrow = loaded > tiling.m + tiling.n or self._gathers_weights
+            busy = bf16x6.gemm_seconds(tiling, self._device, programs, steps, is_narrow, self._taps)
+            return LAUNCH_SECONDS + math.hypot(busy, self._roofline)
         area, threads, device = tiling.m * tiling.n, 32 * tiling.warps, self._device
         shared = tiling.stages * (tiling.m + tiling.n) * tiling.k * self._size
         resident = max(1, min(device.shared_bytes // shared, _REGISTERS // (area + _OTHER_REGISTERS * threads)))

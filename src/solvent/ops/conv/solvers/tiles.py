@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
 
-from solvent.core.solver import Config
+from solvent.core.solver import OPTIONAL, Config
 from solvent.ops.conv.problem import ConvProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, power_of_two_above
@@ -25,6 +25,8 @@ class GemmTiling(Config):
     k: int
     warps: int
     stages: int
+    bf16x6: int = field(default=0, kw_only=True, metadata=OPTIONAL)
+    """1 multiplies strict fp32 on tensor cores: see `igemm.bf16x6`."""
 
 
 T = TypeVar("T", bound=GemmTiling)

@@ -12,8 +12,9 @@ from solvent.ops.conv.solvers.epilogue import (
     epilogue_arguments,
     epilogue_names,
 )
+from solvent.ops.conv.solvers.igemm.bf16x6 import math_mode, split_tilings
 from solvent.ops.conv.solvers.igemm.fprop_dgrad_kernel import Axis, Weights, igemm_fprop_dgrad
-from solvent.ops.conv.solvers.tiles import GemmTiling, fit, kernel_refusal, search_tilings, uses_tf32
+from solvent.ops.conv.solvers.tiles import GemmTiling, fit, kernel_refusal, search_tilings
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import Fixed, Integer, Multiple
@@ -24,6 +25,7 @@ _SMALL = GemmTiling(64, 64, 64, 4, 4)
 _OTHERS = (GemmTiling(128, 256, 64, 8, 4), GemmTiling(256, 128, 64, 8, 4), GemmTiling(128, 64, 64, 4, 3))
 # Loads of single elements go through registers and are not pipelined, so they need many warps.
 _NARROW = (GemmTiling(128, 128, 32, 8, 2), GemmTiling(64, 64, 32, 4, 2))
+_BF16X6 = (GemmTiling(128, 64, 32, 4, 3), GemmTiling(128, 128, 64, 8, 3), GemmTiling(64, 64, 32, 4, 3))
 
 
 def depth_and_columns(problem: ConvProblem) -> tuple[int, int]:
@@ -72,7 +74,8 @@ def tilings(problem: ConvProblem, device: Device) -> list[GemmTiling]:
             # A channels-first source already has a specialization for each vector width.
             first = tiles < device.num_sms // 2 and not operands.pixels_fastest(problem.inputs[0])
             chosen.insert(0 if first else len(chosen), _SMALL)
-    return fit(chosen, problem, device, 2**30, columns, terms)
+    sizes = 2**30, columns, terms
+    return split_tilings(_BF16X6, problem, device, *sizes) + fit(chosen, problem, device, *sizes)
 
 
 def search_space(problem: ConvProblem, device: Device) -> list[GemmTiling]:
@@ -201,7 +204,7 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: GemmTiling) -> No
             "WEIGHT_DEPTH_FASTEST": (w.strides[0] < w.strides[1]) == backward,
             "RESIDUAL_PIXELS_FASTEST": operands.pixels_fastest(residual or out),
             "OUT_PIXELS_FASTEST": operands.pixels_fastest(out),
-            "TF32": uses_tf32(problem, launches.device),
+            "MATH": math_mode(problem, launches.device, tiling),
             "INDEX_64": wide,
             "M": tiling.m,
             "N": tiling.n,

@@ -5,7 +5,8 @@ GEMM mapping. M = output pixels, N = a group's output channels, K = filter taps 
 pixels of one phase are reached by the same few taps, so each phase is an unstrided convolution with part of the filter,
 and no MMA multiplies an inserted zero.
 
-Warps. All load, multiply and store; Triton divides the tile among them.
+Warps. All load, multiply and store; Triton divides the tile among them. Strict fp32 may be multiplied on tensor
+cores (see `bf16x6`).
 
 Shared memory. Triton allocates it: `stages` buffers of an M x K and a K x N tile, where the loads are vectorized.
 """
@@ -19,8 +20,8 @@ from solvent.ops.conv.solvers.epilogue import (
     apply_epilogue,
     load_norm,
 )
+from solvent.ops.conv.solvers.igemm import bf16x6
 from solvent.ops.conv.solvers.operands import Pixels, add_vectorized, pixel_offsets, vectorized_pixels
-from solvent.ops.conv.solvers.tiles import mma
 from solvent.runtime.indexing import FastDivmod, divide, program_index, within
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Integer
@@ -207,6 +208,59 @@ def _write(
 
 
 @jit
+def _sums(
+    gemm: tl.tuple,
+    axes: tl.tuple,
+    channel_stride: tl.tensor,
+    weights: Weights,
+    depth: tl.tensor,
+    FEW_CHANNELS: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,
+    SOURCE_PIXELS_FASTEST: tl.constexpr,
+    WEIGHT_DEPTH_FASTEST: tl.constexpr,
+    MATH: tl.constexpr,
+    INDEX_64: tl.constexpr,
+    K: tl.constexpr,
+) -> tl.tensor:
+    """The loop over K."""
+    source, rows, row_mask, starts, weight, column, column_mask, taps, counts = gemm
+    # With too few channels to fill a step, one step takes several taps.
+    if FEW_CHANNELS:
+        steps = tl.cdiv(taps * depth, K)
+    else:
+        steps = taps * tl.cdiv(depth, K)
+    acc = tl.zeros((rows.shape[0], column.shape[0]), tl.float32)
+    for step in range(steps):
+        if FEW_CHANNELS:
+            term = step * K + tl.arange(0, K)
+            tap, channel = term // depth, term % depth
+            live = tap < taps
+        else:
+            tap = step % tl.maximum(taps, 1)
+            channel = step // tl.maximum(taps, 1) * K + tl.arange(0, K)
+            if WHOLE_STEPS:
+                live = tl.full((K,), True, tl.int1)
+            else:
+                live = channel < depth
+        source_offsets = channel * channel_stride
+        weight_offsets = channel * weights.depth_stride
+        mask = row_mask[:, None] & live[None, :]
+        for a in tl.static_range(len(axes)):
+            index = tap % counts[a]
+            tap //= counts[a]
+            moved = index * axes[a].source_step
+            source_offsets += moved * axes[a].stride
+            weight_offsets += index * axes[a].tap_step * axes[a].weight_stride
+            if axes[a].checked:
+                mask &= within(starts[a][:, None] + moved, axes[a].size, INDEX_64)
+        patch = load_tile(source, rows, source_offsets, mask, SOURCE_PIXELS_FASTEST)
+        filter_mask = live[:, None] & column_mask[None, :]
+        filters = load_tile(weight, weight_offsets, column * weights.column_stride, filter_mask, WEIGHT_DEPTH_FASTEST)
+        acc = bf16x6.multiply_add(patch, filters, acc, MATH)
+    return acc
+
+
+@jit
 def igemm_fprop_dgrad(
     source: tl.tensor,
     weight: tl.tensor,
@@ -235,7 +289,7 @@ def igemm_fprop_dgrad(
     WEIGHT_DEPTH_FASTEST: tl.constexpr,
     RESIDUAL_PIXELS_FASTEST: tl.constexpr,
     OUT_PIXELS_FASTEST: tl.constexpr,
-    TF32: tl.constexpr,
+    MATH: tl.constexpr,
     INDEX_64: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
@@ -269,39 +323,19 @@ def igemm_fprop_dgrad(
         residues += (residue,)
     rows = add_vectorized(rows, rest * batch_stride, SOURCE_PIXEL_VECTOR)
 
-    # With too few channels to fill a step, one step takes several taps.
-    if FEW_CHANNELS:
-        steps = tl.cdiv(taps * depth, K)
-    else:
-        steps = taps * tl.cdiv(depth, K)
-    acc = tl.zeros((M, N), tl.float32)
-    for step in range(steps):
-        if FEW_CHANNELS:
-            term = step * K + tl.arange(0, K)
-            tap, channel = term // depth, term % depth
-            live = tap < taps
-        else:
-            tap = step % tl.maximum(taps, 1)
-            channel = step // tl.maximum(taps, 1) * K + tl.arange(0, K)
-            if WHOLE_STEPS:
-                live = tl.full((K,), True, tl.int1)
-            else:
-                live = channel < depth
-        source_offsets = channel * channel_stride
-        weight_offsets = channel * weights.depth_stride
-        mask = row_mask[:, None] & live[None, :]
-        for a in tl.static_range(len(axes)):
-            index = tap % counts[a]
-            tap //= counts[a]
-            moved = index * axes[a].source_step
-            source_offsets += moved * axes[a].stride
-            weight_offsets += index * axes[a].tap_step * axes[a].weight_stride
-            if axes[a].checked:
-                mask &= within(starts[a][:, None] + moved, axes[a].size, INDEX_64)
-        patch = load_tile(source, rows, source_offsets, mask, SOURCE_PIXELS_FASTEST)
-        filter_mask = live[:, None] & column_mask[None, :]
-        filters = load_tile(weight, weight_offsets, column * weights.column_stride, filter_mask, WEIGHT_DEPTH_FASTEST)
-        acc = mma(patch, filters, acc, TF32)
+    gemm = source, rows, row_mask, starts, weight, column, column_mask, taps, counts
+    acc = _sums(
+        gemm, axes, channel_stride, weights, depth, FEW_CHANNELS, WHOLE_STEPS, SOURCE_PIXELS_FASTEST,
+        WEIGHT_DEPTH_FASTEST, MATH, INDEX_64, K,
+    )  # fmt: skip
+    if MATH == "bf16x6":
+        acc = bf16x6.unscaled(acc)
+        if bf16x6.needs_repair(acc):
+            again = _sums(
+                gemm, axes, channel_stride, weights, depth, FEW_CHANNELS, WHOLE_STEPS, SOURCE_PIXELS_FASTEST,
+                WEIGHT_DEPTH_FASTEST, "repair", INDEX_64, bf16x6.REPAIR_TERMS,
+            )  # fmt: skip
+            acc = bf16x6.repaired(acc, again)
 
     pieces = _pieces(acc, PIECE)
     for i in tl.static_range(N // PIECE):

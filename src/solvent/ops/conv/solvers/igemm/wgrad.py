@@ -15,8 +15,9 @@ from solvent.framework.kernel_solver import Direct, Launches
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, BIAS_GRADIENT, ConvProblem
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.split_k import add_bias_reduction, add_reduction, fewest_splits, weight_dims
+from solvent.ops.conv.solvers.igemm.bf16x6 import math_mode, split_tilings
 from solvent.ops.conv.solvers.igemm.wgrad_kernel import Axis, igemm_wgrad
-from solvent.ops.conv.solvers.tiles import GemmTiling, fit, kernel_refusal, search_tilings, uses_tf32
+from solvent.ops.conv.solvers.tiles import GemmTiling, fit, kernel_refusal, search_tilings
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import Fixed, Integer, Multiple
@@ -36,6 +37,13 @@ _DEEP = WgradTiling(128, 128, 64, 8, 5, waves=1)
 _FLAT = WgradTiling(64, 128, 64, 4, 4, waves=2)
 _SMALL = WgradTiling(64, 64, 64, 4, 4, waves=2)
 _NARROW = (WgradTiling(128, 128, 32, 8, 2, waves=2), WgradTiling(64, 64, 32, 4, 2, waves=4))
+# Their `waves` are the programs that share an SM.
+_BF16X6 = (
+    WgradTiling(128, 128, 32, 8, 3, waves=1),
+    WgradTiling(128, 64, 32, 4, 3, waves=2),
+    WgradTiling(64, 128, 32, 4, 3, waves=2),
+    WgradTiling(64, 64, 32, 4, 3, waves=3),
+)
 
 
 def is_vectorizable(problem: ConvProblem) -> bool:
@@ -54,7 +62,7 @@ def tilings(problem: ConvProblem, device: Device) -> list[WgradTiling]:
     """Find's tilings. The default does not depend on the image size, except through the width of loads."""
     rows, columns = problem.w.shape[0] // problem.groups, problem.w.shape[1] * problem.taps
     if not is_vectorizable(problem):
-        return fit(_NARROW, problem, device, rows, columns, 2**30)
+        return _bf16x6_tilings(problem, device, "pixels") + fit(_NARROW, problem, device, rows, columns, 2**30)
     if rows <= 64:
         default = _FLAT
     elif problem.taps > 1 or rows * columns >= 2**19:
@@ -66,7 +74,19 @@ def tilings(problem: ConvProblem, device: Device) -> list[WgradTiling]:
     fills_steps = -batch % default.k <= batch // 8
     if fills_steps and not operands.is_pointwise(problem) and not operands.merged_axes(problem.y)[0]:
         chosen = [*(replace(tiling, k_order="images") for tiling in chosen), _SQUARE]
-    return fit(chosen, problem, device, rows, columns, 2**30)
+    return _bf16x6_tilings(problem, device, chosen[0].k_order) + fit(chosen, problem, device, rows, columns, 2**30)
+
+
+def _bf16x6_tilings(problem: ConvProblem, device: Device, k_order: str) -> list[WgradTiling]:
+    """Each with enough waves to leave hardly an SM idle, and then with the fewest."""
+    rows, columns = problem.w.shape[0] // problem.groups, problem.w.shape[1] * problem.taps
+    chosen = []
+    for tiling in split_tilings(_BF16X6, problem, device, rows, columns, 2**30):
+        tiles = ceil_div(rows, tiling.m) * ceil_div(columns, tiling.n) * problem.groups
+        choices = range(tiling.waves, 7 * tiling.waves, tiling.waves)
+        even = next((w for w in choices if w * device.num_sms % tiles <= 0.1 * w * device.num_sms), tiling.waves)
+        chosen += [replace(tiling, waves=waves, k_order=k_order) for waves in dict.fromkeys((even, tiling.waves))]
+    return chosen
 
 
 def search_space(problem: ConvProblem, device: Device) -> list[WgradTiling]:
@@ -158,7 +178,7 @@ def add_gemm(launches: Launches, problem: ConvProblem, tiling: WgradTiling, out:
             "GRADIENT_PIXEL_VECTOR": gradient_pixel_vector,
             "GRADIENT_PIXELS_FASTEST": operands.pixels_fastest(gradient),
             "ACROSS_BATCH": across_batch,
-            "TF32": uses_tf32(problem, device),
+            "MATH": math_mode(problem, device, tiling),
             "INDEX_64": wide,
             "M": tiling.m,
             "N": tiling.n,
