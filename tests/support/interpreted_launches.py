@@ -36,7 +36,7 @@ def interpret(launch, given):
 
 def install():
     prepare, refusal, check_case = Launch.prepare, Grid.refusal, verification.Checker._check_case
-    has_tensor_cores = transform._has_tensor_cores
+    has_tensor_cores, initialize = transform._has_tensor_cores, Launch.__init__
 
     def prepare_to_interpret(launch):
         """`Launch.run` stays as it is, since revisions hash it. The kernel runs where that would pick its tensors."""
@@ -50,6 +50,11 @@ def install():
         launch._tensors = pick_no_tensors
         launch._offsets, launch._scalars, launch._start = (), (), lambda addresses: None
 
+    def launch_for_emulator(launch, kernel, device, *arguments, cluster=1, **options):
+        """The emulator of the sm_90 kernels forms their clusters itself."""
+        is_emulated = is_interpreted(device) and kernel.fn.__name__.startswith("sm90_")
+        initialize(launch, kernel, device, *arguments, cluster=1 if is_emulated else cluster, **options)
+
     def check_once(checker, case, *rest):
         """The interpreter is slow and has no races, so each kind of data takes one run."""
         if is_interpreted(checker._device) and len(checker._cases) > 1 and not case.legal_poison:
@@ -61,6 +66,7 @@ def install():
         return replace(device, arch="") if is_interpreted(device) else device
 
     Launch.prepare, verification.Checker._check_case = prepare_to_interpret, check_once
+    Launch.__init__ = launch_for_emulator
     # The interpreter runs programs one after another, and its device's BLAS calls run on the CPU.
     Grid.refusal = lambda grid, device: refusal(grid, without_arch(device))
     rnn_emulator.install()

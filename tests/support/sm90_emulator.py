@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
-from solvent.kernels import sm90
+from solvent.kernels import sm90, sm90_gather
 from solvent.runtime import tensor_map
 
 BASE = 1024
@@ -29,6 +29,10 @@ def _tensor(data, dtype):
     return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
 
 
+def _spread(mask, like):
+    return np.broadcast_to(mask.handle.data, like.handle.data.shape)
+
+
 @dataclass
 class Barrier:
     count: int
@@ -42,6 +46,14 @@ class Barrier:
         assert self.arrived <= self.count
         if self.arrived == self.count and not self.awaited_bytes:
             self.arrived, self.phase = 0, self.phase ^ 1
+
+
+@dataclass
+class Program:
+    place: tuple
+    memory: np.ndarray
+    barriers: dict
+    parts: list
 
 
 class Warps(threading.Thread):
@@ -65,6 +77,7 @@ class Warps(threading.Thread):
 class Model:
     def __init__(self):
         self.paused, self.memory, self.barriers = threading.Semaphore(0), None, {}
+        self.cluster = []
 
     def shared_memory(self, size):
         if self.memory is None:
@@ -83,24 +96,41 @@ class Model:
     def fence_proxy_async(self):
         pass
 
-    def specialize(self, consumer, count, producers, warps, arguments):
+    def specialize(self, consumer, count, producers, warps, arguments, cluster=1):
+        """The programs of a cluster run together, once its last has come here."""
+        parts = [Warps(self, _int(size), producer, arguments) for size, producer in zip(warps, producers, strict=False)]
+        parts += [Warps(self, 4, consumer, (tl.constexpr(i), *arguments)) for i in range(_int(count))][::-1]
+        self.cluster.append(Program(interpreter_builder.grid_idx, self.memory, self.barriers, parts))
         try:
-            self._run(consumer, count, zip(warps, producers, strict=False), arguments)
+            if len(self.cluster) == _int(cluster):
+                self._run()
         finally:
             self.memory, self.barriers = None, {}
+            self.cluster = self.cluster[: len(self.cluster) % _int(cluster)]
 
-    def _run(self, consumer, count, producers, arguments):
-        parts = [Warps(self, _int(warps), producer, arguments) for warps, producer in producers]
-        parts += [Warps(self, 4, consumer, (tl.constexpr(i), *arguments)) for i in range(_int(count))][::-1]
-        for part in parts:
+    def _run(self):
+        parts = [(program, part) for program in self.cluster for part in program.parts]
+        for _, part in parts:
             part.start()
-        while running := [part for part in parts if not part.is_done]:
-            part = next((part for part in running if part.is_ready()), None)
+        while running := [(program, part) for program, part in parts if not part.is_done]:
+            program, part = next((pair for pair in running if pair[1].is_ready()), (None, None))
             assert part, "the warps wait for each other"
+            interpreter_builder.grid_idx, self.memory, self.barriers = program.place, program.memory, program.barriers
             part.may_run.release()
             self.paused.acquire()
             if part.error:
                 raise part.error
+
+    def cluster_sync(self):
+        pass
+
+    def _reached(self, programs):
+        """This program, or all of its cluster, of which none may have ended."""
+        if _int(programs) == 1:
+            return [self]
+        assert len(self.cluster) == _int(programs)
+        assert not any(all(part.is_done for part in program.parts) for program in self.cluster)
+        return self.cluster
 
     def mbarrier_wait(self, barrier, phase):
         barrier, phase, part = self.barriers[_int(barrier)], _int(phase), threading.current_thread()
@@ -112,10 +142,11 @@ class Model:
         self.paused.release()
         part.may_run.acquire()
 
-    def mbarrier_arrive(self, barrier):
+    def mbarrier_arrive(self, barrier, programs=1):
         if _int(barrier):
             part = threading.current_thread()
-            self.barriers[_int(barrier)].update(part.count)
+            for program in self._reached(programs):
+                program.barriers[_int(barrier)].update(part.count)
             part.is_ready = lambda: True
             self._pause(part)  # the producers refill at once
 
@@ -125,7 +156,7 @@ class Model:
     def prefetch(self, mapped):
         pass
 
-    def tma_load(self, mapped, corner, shifts, target, barrier):
+    def tma_load(self, mapped, corner, shifts, target, barrier, programs=1, policy=None):
         view, tensor = mapped.value
         corner, size, target = [*map(_int, corner)], view.dtype.itemsize, _int(target)
         assert all(stride % tensor_map.ALIGNMENT == 0 for stride in (*view.byte_strides, corner[0] * size))
@@ -141,8 +172,9 @@ class Model:
         offsets = sum(place * stride for place, stride in zip(places, view.strides, strict=True)) * inside
         values = tensor.detach().as_strided((int(offsets.max()) + 1,), (1,))[torch.from_numpy(offsets)].float().numpy()
         values = np.where(inside, values, 0).flatten()
-        self.memory[target // 2 + np.arange(len(values)) * (size // 2)] = values
-        self.barriers[_int(barrier)].update(0, -len(values) * size)
+        for program in self._reached(programs):
+            program.memory[target // 2 + np.arange(len(values)) * (size // 2)] = values
+            program.barriers[_int(barrier)].update(0, -len(values) * size)
 
     def transpose(self, address, squares, row_bytes):
         side = _int(row_bytes) // 2
@@ -226,6 +258,43 @@ class Model:
             for places, values in groups.pop(0):
                 self.memory[places] = values
 
+    def load_vectors(self, addresses, pointers, exists, mask):
+        itemsize, live = pointers.dtype.element_ty.primitive_bitwidth // 8, _spread(mask, addresses)
+        assert not (addresses.handle.data[live] % 16).any()
+        assert not (pointers.handle.data[live] % 16).any()
+        for i in range(16 // itemsize):
+            values = tl.load(pointers + i, mask & exists, 0).to(tl.float32)
+            self.memory[(addresses.handle.data[live] + i * itemsize) // 2] = values.handle.data[live]
+
+    def arrive_when_loaded(self, barrier):
+        self.barriers[_int(barrier)].update(32 * threading.current_thread().count)
+
+    def store_elements(self, addresses, values):
+        self.memory[addresses.handle.data // 2] = values.to(tl.float32).handle.data
+
+    def copy_out(self, pointers, addresses, mask, size):
+        dtype, live = pointers.dtype.element_ty, _spread(mask, addresses)
+        assert not (addresses.handle.data[live] % _int(size)).any()
+        assert not (pointers.handle.data[live] % _int(size)).any()
+        for i, offset in enumerate(range(0, _int(size), dtype.primitive_bitwidth // 8)):
+            values = self.memory[(addresses.handle.data + offset) // 2 * live]
+            tl.store(pointers + i, _tensor(values, tl.float32).to(dtype), mask)
+
+    def gathered_wgmma(self, acc, addresses, masks, offsets, b_address, b, depth, dtype, at_once):
+        depth, size = _int(depth), dtype.value.primitive_bitwidth // 8
+        right = _places(_int(b_address), b, 8 * len(acc) // len(masks), depth, size)
+        terms, left = np.arange(depth), []
+        columns = terms % 8 if size == 2 else terms % 4 * 2 + terms % 8 // 4
+        for first, mask in zip(addresses, masks, strict=True):
+            values = self.memory[(first.handle.data[:, columns] + np.repeat([0, *map(_int, offsets)], 8)) // 2]
+            left.append(np.where(mask.handle.data, values, 0))
+        return self.wgmma_wait(self._start_mma(acc, lambda: [values @ self.memory[right].T for values in left]))
+
+    def store_runs(self, pointers, sizes, addresses):
+        for i in np.flatnonzero(sizes.handle.data > 0):
+            pointer = tl.tensor(TensorHandle(pointers.handle.data[i : i + 1], pointers.dtype), pointers.dtype)
+            self.store_run(pointer, sizes.handle.data[i], addresses.handle.data[i])
+
     def computed_here(self, values, natural):
         return values
 
@@ -236,16 +305,18 @@ class Model:
     def zeros(self, pieces, columns):
         return tuple(_tensor(np.zeros((64, _int(columns)), np.float32), tl.float32) for _ in range(_int(pieces)))
 
-    def wgmma(self, acc, a_address, a, b_address, b, blocks, depth, dtype):
+    def wgmma(self, acc, a_address, a, b_address, b, blocks, depth, dtype, terms=0):
         blocks, depth, size = _int(blocks), _int(depth), dtype.value.primitive_bitwidth // 8
         columns = acc[0].handle.data.shape[1] * len(acc) // blocks
         assert columns <= 256
-        left = [_places(_int(a_address) + i * 64 * depth * size, a, 64, depth, size) for i in range(blocks)]
-        right = _places(_int(b_address), b, columns, depth, size)
+        used = _int(terms) or depth
+        left = [_places(_int(a_address) + i * 64 * depth * size, a, 64, used, size) for i in range(blocks)]
+        right = _places(_int(b_address), b, columns, used, size)
+        return self._start_mma(acc, lambda: [self.memory[rows] @ self.memory[right].T for rows in left])
 
+    def _start_mma(self, acc, products):
         def pending_mma():
-            parts = [self.memory[rows] @ self.memory[right].T for rows in left]
-            for piece, part in zip(acc, np.split(np.hstack(parts), len(acc), 1), strict=True):
+            for piece, part in zip(acc, np.split(np.hstack(products()), len(acc), 1), strict=True):
                 piece.handle.data += part
 
         self.wgmma_wait(acc)
@@ -339,10 +410,11 @@ def _places(address, matrix, count, depth, size):
 def install():
     model = Model()
     for name in (name for name in vars(Model) if not name.startswith("_")):
-        assert getattr(sm90, name).__triton_builtin__
+        module = next(module for module in (sm90, sm90_gather) if hasattr(module, name))
+        assert getattr(module, name).__triton_builtin__
 
         def instruction(*arguments, name=name):
             return getattr(model, name)(*arguments)
 
         instruction.__triton_builtin__ = True
-        setattr(sm90, name, instruction)
+        setattr(module, name, instruction)

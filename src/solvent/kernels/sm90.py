@@ -84,17 +84,41 @@ _ONE_LANE = ".reg .pred one; elect.sync _|one, 0xffffffff;\n"
 
 @language.builtin
 def specialize(
-    consumer: Any, count: Any, producers: Any, warps: Any, arguments: Any, _semantic: Any = None, _generator: Any = None
+    consumer: Any,
+    count: Any,
+    producers: Any,
+    warps: Any,
+    arguments: Any,
+    cluster: Any = 1,
+    _semantic: Any = None,
+    _generator: Any = None,
 ) -> None:
-    """Runs `count` warpgroups in `consumer`, each given its number first, and the first `producers` on `warps` each."""
+    """Runs `count` warpgroups in `consumer`, each given its number first, and the first `producers` on `warps` each.
+
+    In a `cluster` of several programs, each of those functions must start with `cluster_sync`.
+    """
     groups, sizes = _python(count), _python(warps)
     partitions = [(_python(consumer), (tl.constexpr(i), *arguments)) for i in range(groups)]
     partitions += [(producer, tuple(arguments)) for producer in _python(producers)[: len(sizes)]]
     # Registers go to whole warpgroups, and a thread of each together have 512. Producers under four warps share one.
     few = 40 if groups < 3 and sum(size % 4 for size in sizes) <= 2 else 56
     many = (512 - few - _WARPGROUP_PRODUCER_REGISTERS * sizes.count(4)) // max(2, groups) // 8 * 8
+    while _python(cluster) > 1 and sum(sizes) % 4:  # the barrier also counts the warps that fill up a warpgroup
+        partitions, sizes = [*partitions, (_idle, ())], [*sizes, 2 - sum(sizes) % 2]
     registers = [many] * (groups - 1) + [_WARPGROUP_PRODUCER_REGISTERS if size == 4 else few for size in sizes]
     gl.warp_specialize(partitions, [4] * (groups - 1) + sizes, registers, _semantic=_semantic, _generator=_generator)
+
+
+@_builtin
+def cluster_sync(_semantic: Any = None) -> None:
+    """Waits for all warps of the cluster, after which every program's mbarriers are initialized."""
+    text = "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
+    _ptx(text, [], _semantic)
+
+
+@language.jit
+def _idle() -> None:
+    cluster_sync()
 
 
 @_builtin
@@ -143,9 +167,15 @@ def mbarrier_wait(barrier: Any, phase: Any, _semantic: Any = None) -> None:
 
 
 @_builtin
-def mbarrier_arrive(barrier: Any, _semantic: Any = None) -> None:
-    """Arrives once for each warp. A barrier of 0 stands for none."""
+def mbarrier_arrive(barrier: Any, programs: int = 1, _semantic: Any = None) -> None:
+    """Arrives once for each warp; with several `programs`, in each of the cluster. A barrier of 0 stands for none."""
     text = _ONE_LANE + "setp.ne.and.u32 one, $1, 0, one; @one mbarrier.arrive.shared::cta.b64 _, [$1];"
+    if programs > 1:
+        text = (
+            f".reg .b32 lane, at; .reg .pred mine; mov.u32 lane, %laneid; setp.lt.u32 mine, lane, {programs};\n"
+            f"setp.ne.and.u32 mine, $1, 0, mine; and.b32 lane, lane, {programs - 1};\n"
+            "mapa.shared::cluster.u32 at, $1, lane; @mine mbarrier.arrive.shared::cluster.b64 _, [at];"
+        )
     _ptx(text, [barrier], _semantic)
 
 
@@ -163,19 +193,35 @@ def prefetch(tensor_map: Any, _semantic: Any = None) -> None:
 
 @_builtin
 def tma_load(
-    tensor_map: Any, corner: Sequence[Any], shifts: Sequence[Any], target: Any, barrier: Any, _semantic: Any = None
+    tensor_map: Any,
+    corner: Sequence[Any],
+    shifts: Sequence[Any],
+    target: Any,
+    barrier: Any,
+    programs: int = 1,
+    policy: Any = None,
+    _semantic: Any = None,
 ) -> None:
-    """Starts to load a box. Only a descriptor in im2col mode takes `shifts`, the filter offsets of every pixel."""
-    text, mode, extra = _ONE_LANE, "", ""
+    """Starts to load a box. Only a descriptor in im2col mode takes `shifts`, the filter offsets of every pixel.
+
+    With several `programs`, it is a multicast to the same addresses in each of the cluster.
+    """
+    text, mode, multicast, extra = _ONE_LANE, "", "", ""
     if shifts:
         names = [f"shift{axis}" for axis in range(len(shifts))]
         text += "".join(f".reg .b16 {n}; cvt.u16.u32 {n}, ${4 + len(corner) + i};\n" for i, n in enumerate(names))
         mode, extra = ".im2col", f", {{{', '.join(names)}}}"
+    if programs > 1:
+        text += f".reg .b16 all; mov.b16 all, {2**programs - 1};\n"
+        multicast, extra = ".multicast::cluster", extra + ", all"
+    if policy is not None:
+        text += f".reg .b64 policy; mov.b64 policy, {{0, ${4 + len(corner) + len(shifts)}}};\n"
+        multicast, extra = multicast + ".L2::cache_hint", extra + ", policy"
     text += (
-        f"@one cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes "
-        f"[$2], [$1, {{{_operands(4, len(corner))}}}], [$3]{extra};"
+        f"@one cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
+        f"{multicast} [$2], [$1, {{{_operands(4, len(corner))}}}], [$3]{extra};"
     )
-    _ptx(text, [tensor_map, target, barrier, *corner, *shifts], _semantic)
+    _ptx(text, [tensor_map, target, barrier, *corner, *shifts, *[policy] * (policy is not None)], _semantic)
 
 
 @_builtin
@@ -434,14 +480,22 @@ def _on_acc(text: Callable[[list[str]], str], acc: Sequence[Any], scalars: Seque
 
 
 def _descriptor(name: str, row_bytes: int, transposed: bool, address: str, group: str, block: str) -> str:
-    """Makes the two halves of a matrix descriptor, and what 32 more bytes of K add to the lower."""
+    """Makes the two halves of a matrix descriptor, and what 32 more bytes of K add to the lower.
+
+    The address loses its upper bits, which hold the program's rank in a cluster.
+    """
     return (
         f".reg .b32 {name}_low, {name}_high, {name}_step; .reg .b64 {name};\n"
-        f"shr.u32 {name}_low, {address}, 4; mad.lo.u32 {name}_low, {block}, 4096, {name}_low;\n"
+        f"bfe.u32 {name}_low, {address}, 4, 14; mad.lo.u32 {name}_low, {block}, 4096, {name}_low;\n"
         f"shr.u32 {name}_high, {group}, 4; "
         + (f"shl.b32 {name}_step, {name}_high, 1; " if transposed else f"mov.u32 {name}_step, 2; ")
         + f"or.b32 {name}_high, {name}_high, {_SWIZZLE_CODES[row_bytes] << 30};\n"
     )
+
+
+def _wgmma_instruction(columns: int, dtype: Any) -> str:
+    kind, depth = _OPERAND_TYPES[dtype.name], 8 * _DEPTH_BYTES // dtype.primitive_bitwidth
+    return f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind}"
 
 
 @_builtin
@@ -454,25 +508,26 @@ def wgmma(
     blocks: int,
     depth: int,
     dtype: Any,
+    terms: int = 0,
     _semantic: Any = None,
 ) -> tuple[Any, ...]:
     """Starts acc += a @ b over `depth` terms of K, then waits until the WGMMA before it has read its operands.
 
     `a` and `b` are each a `Matrix`. `a` has `blocks` of 64 rows, one after another, and `acc` has its pieces in that
     order. If a's rows are too short for K, it goes on in the 64 after them. Only `wgmma_wait` makes `acc` readable.
+    If `terms` is given, only that many of them are multiplied.
     """
     left, right = Matrix(*a), Matrix(*b)
     size = dtype.primitive_bitwidth // 8
     columns = acc[0].type.shape[1] * len(acc) // blocks
-    kind = _OPERAND_TYPES[dtype.name]
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{_DEPTH_BYTES // size}.f32.{kind}.{kind}"
+    instruction = _wgmma_instruction(columns, dtype)
     flags = "1, 1, 1" + f", {int(left.transposed)}, {int(right.transposed)}" * (size == 2)
 
     def text(names: list[str]) -> str:
         code = _descriptor("a", left.row_bytes, left.transposed, *names[:3])
         code += _descriptor("b", right.row_bytes, right.transposed, *names[3:])
         code += ".reg .b32 low; wgmma.fence.sync.aligned;\n"
-        for step, block in itertools.product(range(depth * size // _DEPTH_BYTES), range(blocks)):
+        for step, block in itertools.product(range((terms or depth) * size // _DEPTH_BYTES), range(blocks)):
             tile, along = (0, step) if left.transposed else divmod(step, left.row_bytes // _DEPTH_BYTES)
             start = ROWS * (block * depth * size + tile * left.row_bytes)
             code += (

@@ -89,11 +89,22 @@ def reserved_bytes(layout: Memory) -> int:
 
 
 @jit
-def init_barriers(layout: Memory, CONSUMERS: tl.constexpr, REWRITERS: tl.constexpr) -> None:
-    """Initializes all mbarriers. CONSUMERS warpgroups read each stage, and REWRITERS warps change those of b."""
-    base, stages = sm90.shared_memory(layout.size), layout.a.stages + layout.b.stages
-    sm90.mbarrier_init(base, stages, 1)
-    sm90.mbarrier_init(base + _BARRIER_ARRAY_BYTES, stages + 2, 4 * CONSUMERS)
+def init_barriers(
+    layout: Memory,
+    CONSUMERS: tl.constexpr,
+    REWRITERS: tl.constexpr,
+    A_PROGRAMS: tl.constexpr = 1,
+    B_PROGRAMS: tl.constexpr = 1,
+) -> None:
+    """Initializes all mbarriers. CONSUMERS warpgroups read each stage, and REWRITERS warps change those of b.
+
+    An operand that is multicast to several programs waits for the consumers of all.
+    """
+    base = sm90.shared_memory(layout.size)
+    sm90.mbarrier_init(base, layout.a.stages + layout.b.stages, 1)
+    sm90.mbarrier_init(base + _BARRIER_ARRAY_BYTES + layout.a.barriers, layout.a.stages, 4 * CONSUMERS * A_PROGRAMS)
+    sm90.mbarrier_init(base + _BARRIER_ARRAY_BYTES + layout.b.barriers, layout.b.stages, 4 * CONSUMERS * B_PROGRAMS)
+    sm90.mbarrier_init(ordering_barrier(base, layout, 0), 2, 4 * CONSUMERS)
     if REWRITERS > 0:
         sm90.mbarrier_init(base + 2 * _BARRIER_ARRAY_BYTES, layout.b.stages, REWRITERS)
     sm90.fence_proxy_async()
@@ -141,6 +152,28 @@ def producer_acquire(base: tl.tensor, pipe: Pipeline, state: State, load_bytes: 
     wait_until_empty(loaded, state)
     sm90.mbarrier_expect_tx(loaded, load_bytes)
     return buffer, loaded
+
+
+@jit
+def is_sender(state: State, PROGRAMS: tl.constexpr) -> tl.tensor:
+    """Whether this program loads the stage, for all PROGRAMS of its cluster that acquire it. They take turns."""
+    return (state.stage + state.phase + tl.program_id(0)) % PROGRAMS == 0
+
+
+@jit
+def producer_tail(base: tl.tensor, pipe: Pipeline, state: State) -> None:
+    """Waits until all stages are empty. After a multicast, a program must not end while others may signal it."""
+    for _ in range(pipe.stages):
+        wait_until_empty(stage(base, pipe, state)[1], state)
+        state = advance(pipe, state)
+
+
+@jit
+def loader_acquire(base: tl.tensor, pipe: Pipeline, state: State) -> tl.tuple:
+    """`producer_acquire` for warps that load by `cp.async`. Their threads signal the rewriters' barrier."""
+    buffer, loaded = stage(base, pipe, state)
+    wait_until_empty(loaded, state)
+    return buffer, loaded + 2 * _BARRIER_ARRAY_BYTES
 
 
 @jit
