@@ -162,7 +162,7 @@ def _recurrent(self, x):
 def test_a_recurrent_layer_runs_after_a_graph():
     model = net(_recurrent)
     model.lstm = nn.LSTM(36, 36).to(image())
-    assert operations(model) == ["conv2d + batch_norm + relu", "batch_norm"]
+    assert operations(model) == ["conv2d + batch_norm + relu", "lstm", "batch_norm"]
     assert_alike(*pair(model))
 
 

@@ -21,6 +21,7 @@ from solvent.core.calls import CALLS
 from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.options import CURRENT
 from solvent.errors import UsageError
+from solvent.pytorch import recurrent
 from solvent.pytorch.batch_norms import needs_our_forward
 from solvent.pytorch.cpu_layers import cpu_forward, depends_on_input
 from solvent.pytorch.passes.routing import cpu_gains_from_graphs
@@ -79,6 +80,8 @@ class Forward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()
+        if isinstance(module, nn.RNNBase):
+            return recurrent.routed(module.forward, args, kwargs)
         if not (_is_on_gpu(module, args) or cpu_gains_from_graphs()):
             own = module.forward
             if routed := cpu_forward(own, args):
@@ -172,6 +175,8 @@ def _gains_nothing(module: nn.Module) -> bool:
     has_own_call = getattr(type(module), CALL_WITH_HOOKS) is not _PLAIN_CALL
     if has_own_call or home.startswith(("torch.nn.parallel", "torch.distributed")):
         return True
+    if isinstance(module, nn.RNNBase):
+        return False
     package, _, name = home.rpartition(".")
     return package == "torch.nn.modules" and name not in _ROUTED_LAYERS and forward is not nn.Sequential.forward
 
@@ -235,7 +240,8 @@ def _has_only_pytorchs_hooks(module: nn.Module) -> bool:
 def accelerate(model: M) -> M:
     """Makes a module, or the modules of a diffusers pipeline, run on Solvent, in place. `restore` undoes that.
 
-    Its convolutions, norms, pooling, fold and unfold go to Solvent, fused with their neighbours where that is safe.
+    Its convolutions, norms, pooling, fold, unfold and recurrent layers go to Solvent, fused with their neighbours where
+    that is safe.
     """
     for module in modules_of(model):
         if not (_gains_nothing(module) or _is_compiled(module) or forward_of(module)):

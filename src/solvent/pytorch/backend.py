@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from solvent.core.options import CURRENT, applied
+from solvent.pytorch import recurrent
 from solvent.pytorch.modes import for_graph
 from solvent.pytorch.passes.routing import cpu_gains_from_graphs
 from solvent.runtime.torch_internals import can_register_backend, register_backend
@@ -59,7 +60,7 @@ class _Registrar:
     def find_spec(self, *_: Any) -> None:
         if can_register_backend():
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-            register_backend(compile_graph, "solvent")
+            register_backend(compile_graph, "solvent", recurrent.routed)
 
 
 def register() -> None:

@@ -223,14 +223,45 @@ def can_register_backend() -> bool:
     return all(hasattr(sys.modules.get(f"torch._dynamo.{module}"), name) for module, name in needed.items())
 
 
-def register_backend(compiler: Callable[..., Any], name: str) -> None:
-    """Names a backend of `torch.compile`, unless the name is taken. The public way is an installed entry point."""
+def register_backend(compiler: Callable[..., Any], name: str, run_recurrent: Callable[..., Any]) -> None:
+    """Names a backend of `torch.compile`, unless the name is taken. The public way is an installed entry point.
+
+    Dynamo shows a backend no recurrent module. Under this one, `run_recurrent` is given their calls and arguments.
+    """
     registry = sys.modules["torch._dynamo.backends.registry"]
     if name not in registry._COMPILER_FNS:
         registry.register_backend(compiler, name=name)
     # A backend is called only after the trace, so this is its one chance. Other backends' traces stay as they are.
     handlers = string_comparisons(lambda tracer: getattr(tracer.output.compiler_fn, "compiler_fn", None) is compiler)
     sys.modules["torch._dynamo.symbolic_convert"].compare_op_handlers.update(handlers)
+    builder = sys.modules["torch._dynamo.variables.builder"].VariableBuilder
+    wrap_module, call = builder.wrap_module, _recurrent_call(compiler, run_recurrent)
+
+    def wrap_and_route(self: Any, module: nn.Module) -> Any:
+        if isinstance(module, nn.RNNBase) and getattr(self.tx.output.compiler_fn, "compiler_fn", None) is compiler:
+            setattr(nn.RNNBase, CALL_OVERRIDE, call)  # on the class, since other instances may reuse this trace
+        return wrap_module(self, module)
+
+    builder.wrap_module = wrap_and_route
+
+
+def _recurrent_call(compiler: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
+    """A module's `__call__` that uses `run` inside a function which `compiler` compiles, and is plain elsewhere."""
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            backend: Any = (callback := set_eval_frame(None))
+            try:
+                while hasattr(backend, "_torchdynamo_orig_backend"):
+                    backend = backend._torchdynamo_orig_backend
+                if getattr(backend, "compiler_fn", None) is compiler:
+                    return run(module._call_impl, args, kwargs)
+            finally:
+                set_eval_frame(callback)
+        return module._call_impl(*args, **kwargs)
+
+    skip_own_frame(call)
+    return call
 
 
 def string_comparisons(applies: Callable[[Any], bool]) -> dict[str, Callable[..., Any]]:

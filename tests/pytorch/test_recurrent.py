@@ -1,0 +1,97 @@
+"""`accelerate` and the backend route PyTorch's recurrent modules."""
+
+import copy
+
+import pytest
+import torch
+from support.helpers import DEVICE
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import solvent
+
+WHERE = DEVICE.torch_device
+
+
+class Scaled(nn.GRU):
+    def forward(self, x):
+        return super().forward(x, torch.ones_like(self.bias_ih_l0[:4]).expand(1, 3, 4))
+
+
+class Tagger(nn.Module):
+    def __init__(self, recurrent, lengths=None):
+        super().__init__()
+        self.recurrent, self.lengths, self.head = recurrent, lengths, nn.LazyLinear(2)
+        self.to(WHERE, torch.float64)(sequences())
+
+    def forward(self, x):
+        if self.lengths:
+            x = pack_padded_sequence(x, self.lengths, enforce_sorted=False)
+        y, _ = self.recurrent(x)
+        return self.head(pad_packed_sequence(y)[0] if self.lengths else y)
+
+
+MODELS = {
+    "lstm": lambda: Tagger(nn.LSTM(6, 4, 2, batch_first=True, proj_size=3)),
+    "unsorted": lambda: Tagger(nn.RNN(6, 4, nonlinearity="relu", bidirectional=True), [2, 5, 3]),
+    "subclass": lambda: Tagger(Scaled(6, 4)),
+}
+
+
+def sequences():
+    return torch.randn(5, 3, 6, device=WHERE, dtype=torch.float64)
+
+
+def layers_on_solvent(y):
+    """The number of Solvent's recurrent layers in y's autograd graph."""
+    seen, pending = set(), [y.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return sum("SolventRecurrentLayer" in node.name() for node in seen)
+
+
+def assert_routed(ours, theirs):
+    x = sequences()
+    found = [(y := model(x), *torch.autograd.grad(y.square().sum(), [*model.parameters()])) for model in (ours, theirs)]
+    torch.testing.assert_close(*found)
+    assert [layers_on_solvent(y) for y, *_ in found] == [theirs.recurrent.num_layers, 0]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_accelerate(name):
+    original = MODELS[name]()
+    model = solvent.accelerate(copy.deepcopy(original))
+    assert_routed(model, original)
+    assert_routed(copy.deepcopy(model), original)
+    assert not layers_on_solvent(solvent.restore(model)(sequences()))
+
+
+@pytest.mark.parametrize("name", ["lstm", "unsorted"])
+def test_the_report_lists_the_layer(name):
+    model = MODELS[name]()
+    layer, *_ = solvent.report(model, sequences()).layers
+    assert layer.runs_on.startswith("rnn.")
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize("name", MODELS)
+def test_the_backend_routes_only_inside_its_own_calls(name):
+    torch.compiler.reset()
+    model = MODELS[name]()
+    for each in (model, copy.deepcopy(model)):
+        assert_routed(torch.compile(each, backend="solvent"), each)
+    assert not layers_on_solvent(torch.compile(model, backend="eager")(sequences()))
+
+
+def test_a_bare_module_and_its_hooks():
+    torch.compiler.reset()
+    module, calls = nn.LSTM(6, 4).to(WHERE, torch.float64), []
+    module.register_forward_hook(lambda *_: calls.append(1))
+    assert layers_on_solvent(torch.compile(module, backend="solvent")(sequences())[0]) == 1
+    assert layers_on_solvent(solvent.accelerate(module)(sequences())[0]) == 1
+    assert len(calls) == 2
+    with pytest.raises(RuntimeError, match=r"input\.size\(-1\) must be equal to input_size"):
+        module(sequences()[..., :5])
