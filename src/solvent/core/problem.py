@@ -79,6 +79,11 @@ class Problem(ABC):
         return None
 
     @property
+    def is_slow_to_check(self) -> bool:
+        """Whether the reference takes long although the tensors are small, so that a check should halve the problem."""
+        return False
+
+    @property
     def bytes(self) -> int:
         """The fewest bytes that any solver must read and write."""
         return self.data_bytes

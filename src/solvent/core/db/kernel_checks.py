@@ -19,6 +19,7 @@ from solvent.core import registry
 from solvent.core.db.database import device_name
 from solvent.core.db.revision import revision
 from solvent.core.measure.find import Outcome, Trial, find, summary
+from solvent.core.problem import Problem
 from solvent.core.solver import Config, Solution, Solver
 from solvent.errors import SolventError
 from solvent.runtime import storage
@@ -138,10 +139,14 @@ def save_result(trial: Trial, device: Device) -> None:
             _unsaved.put(file, result)
 
 
+def _is_cheap(problem: Problem) -> bool:
+    return problem.memory_bytes <= _CHEAP_BYTES and not problem.is_slow_to_check
+
+
 def check(solution: Solution, device: Device, may_shrink: bool = True) -> Trial:
     """Checks the solution's kernels, on a smaller batch if that runs the same ones. It stores nothing."""
     name = _name(solution, device)
-    while may_shrink and name and solution.problem.memory_bytes > _CHEAP_BYTES and (half := solution.problem.halved()):
+    while may_shrink and name and not _is_cheap(solution.problem) and (half := solution.problem.halved()):
         smaller = replace(solution, problem=half)
         if solution.solver.why_not(half, device) or _name(smaller, device) != name:
             break
