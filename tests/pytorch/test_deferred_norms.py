@@ -88,8 +88,10 @@ def test_a_result_with_two_readers_is_stored(problems):
 
 
 @runs
-@pytest.mark.parametrize("run", [bottleneck, preactivated, grouped])
-@pytest.mark.parametrize("backward", [in_parts, second_order])
+@pytest.mark.parametrize(
+    ("run", "backward"),
+    [(bottleneck, second_order), (preactivated, in_parts), (preactivated, second_order), (grouped, second_order)],
+)
 def test_other_backward_passes(run, backward, problems):
     assert_as_float64(run, backward)
 

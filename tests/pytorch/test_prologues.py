@@ -239,6 +239,22 @@ def test_the_weight_gradient_counts_in_training(channels, expected):
     assert pays(problem, H100, Options(), with_wgrad=True) == expected
 
 
+@pytest.mark.skipif(bool(language.NO_GLUON), reason=str(language.NO_GLUON))
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        ("x=128x256x28x28:cl w=128x256x1x1", True),
+        ("x=8x256x28x28:cl w=128x256x1x1", False),
+        ("x=128x256x28x28:cl w=2048x256x1x1", False),
+        ("x=128x256x28x28:cl w=256x256x3x3:cl padding=1", False),
+    ],
+    ids=["1x1", "small", "once for each of many tiles", "3x3"],
+)
+def test_where_a_norm_pays_in_training(layer, expected):
+    problem = parse_problem(f"conv fwd bf16 {layer} source_scale=1x256 source_activation=relu")
+    assert pays(problem, H100, Options(), with_wgrad=True) == expected
+
+
 @pytest.mark.usefixtures("strict")
 @torch.no_grad()
 def test_autocast_rounds_after_the_prologue():

@@ -31,6 +31,8 @@ from solvent.runtime.torch_internals import is_any_autocast_enabled
 
 _MARGIN_SECONDS = 3e-6
 """A small tensor's pass runs in L2, and a small group norm finds its statistics in that same launch."""
+_MIN_TRAINED_BYTES = 2**24
+"""On an H100, a norm in training gained nothing from being fused at 10 MB, and about 12 us at 26 MB."""
 
 
 class SourceChanges(NamedTuple):
@@ -107,6 +109,9 @@ def stored_result(prologue: Prologue, x: Tensor, vectors: Given) -> Tensor:
 @functools.lru_cache(256)
 def pays(problem: ConvProblem, device: Device, settings: Options, with_wgrad: bool = False) -> bool:
     """Whether kernels apply the prologue in less time than one pass takes, and those kernels suit the plain layer."""
+    trains_norm = with_wgrad and problem.prologue and problem.prologue.vectors
+    if trains_norm and problem.x.numel * problem.dtype.itemsize < _MIN_TRAINED_BYTES:
+        return False
     problems = [problem, replace(problem, direction=BACKWARD_WEIGHTS, bias=None)] if with_wgrad else [problem]
     solvers = [_hopper_solver(each, device) for each in problems]
     saved = copy_seconds(problem.inputs[0]) - _MARGIN_SECONDS
