@@ -146,12 +146,20 @@ def _load_width(problem: ConvProblem, spec: TensorSpec) -> int:
     return max(1 if is_shifted else operands.pixels_per_load(spec), operands.vector_along(spec, 1, spec.shape[1]))
 
 
+def _second_factor_has_k_innermost(problem: ConvProblem, packs: bool) -> bool:
+    if problem.direction == BACKWARD_WEIGHTS:
+        return not packs and operands.pixels_fastest(problem.x)
+    return problem.direction != BACKWARD_DATA or (packs and problem.taps > 1)
+
+
 class _Tiles:
     """Implicit GEMM: tiles go to SMs in waves, and a step is bound by its arithmetic or its loads."""
 
     def __init__(self, problem: ConvProblem, device: Device, packs: bool) -> None:
         self._problem, self._device, self._size = problem, device, problem.dtype.itemsize
         self._rate = _rate(problem) / FITTED_SMS
+        if self._size == 4 and not problem.tf32:  # on CUDA cores, such a factor's reads conflict in shared memory
+            self._rate *= 0.4 if _second_factor_has_k_innermost(problem, packs) else 1.13
         self._roofline = problem.bytes / BYTES_PER_SECOND
         self._copies, self._slowness = [], []
         for spec in problem.inputs[: 2 if problem.direction == BACKWARD_WEIGHTS else 1]:

@@ -23,7 +23,7 @@ from solvent.runtime.language import VERSION, is_compiled_for_nvidia, jit, tl
 
 T = TypeVar("T", bound=GemmTiling)
 
-REPAIR_TERMS = tl.constexpr(8) if VERSION else None
+REPAIR_TERMS = tl.constexpr(8) if VERSION else 8
 """The step of K in a repair."""
 _SCALE = tl.constexpr(2.0**16) if VERSION else 2.0**16
 """Lifts the last bit of the smallest fp32 number into bf16's range."""
@@ -36,7 +36,7 @@ def split_tilings(tilings: Iterable[T], problem: ConvProblem, device: Device, m:
     # In a shorter sum, the tensor cores' one truncation outweighs the roundings that it replaces.
     if problem.dtype != torch.float32 or problem.tf32 or device.arch not in _CHIPS or k < 16:
         return []
-    m, n, k = (max(16, power_of_two_above(size)) for size in (m, n, k))
+    m, n, k = map(power_of_two_above, (max(64, m), max(16, n), k))  # WGMMA needs 64 rows
 
     def shrink(tiling: T) -> T:
         tile_m, tile_n = min(tiling.m, m), min(tiling.n, n)
