@@ -5,6 +5,7 @@ operands as late as the chip may, so a stage that is released too early gives a 
 NaN and is not swizzled, so the encoding of descriptors is left to the tests on a GPU.
 """
 
+import functools
 import threading
 from dataclasses import dataclass
 
@@ -96,8 +97,10 @@ class Model:
     def fence_proxy_async(self):
         pass
 
-    def specialize(self, consumer, count, producers, warps, arguments, cluster=1):
+    def specialize(self, consumer, count, producers, warps, arguments, cluster=1, is_lean=False):
         """The programs of a cluster run together, once its last has come here."""
+        if not isinstance(producers, tuple | tl.tuple):
+            producers = [functools.partial(producers, tl.constexpr(i)) for i in range(len(warps))]
         parts = [Warps(self, _int(size), producer, arguments) for size, producer in zip(warps, producers, strict=False)]
         parts += [Warps(self, 4, consumer, (tl.constexpr(i), *arguments)) for i in range(_int(count))][::-1]
         self.cluster.append(Program(interpreter_builder.grid_idx, self.memory, self.barriers, parts))
@@ -198,6 +201,12 @@ class Model:
     def load_shared(self, addresses, dtype, vector=0):
         return _tensor(self.memory[addresses.handle.data // 2], tl.float32).to(getattr(dtype, "value", dtype))
 
+    def load_unaligned(self, addresses, dtype):
+        return self.load_shared(addresses, dtype)
+
+    def prefetch_sectors(self, pointers, mask):
+        pass
+
     def store_shared(self, addresses, start, size, values):
         offsets = addresses - start
         live = ((offsets >= 0) & (offsets < size)).handle.data
@@ -211,7 +220,8 @@ class Model:
         self.memory[_int(address) // 2 + 64 * column + (row ^ column % 8 * 8)] = piece.to(tl.float32).handle.data
 
     def store_pairs(self, addresses, piece, mask, are_neighbours):
-        places, live, size = addresses.handle.data, mask.handle.data, piece.dtype.primitive_bitwidth // 8
+        places, size = addresses.handle.data, piece.dtype.primitive_bitwidth // 8
+        live = np.broadcast_to(mask.handle.data, places.shape)
         if _int(are_neighbours):
             assert (live[:, ::2] == live[:, 1::2]).all()
             assert ((places[:, ::2] % (2 * size) == 0) & (places[:, 1::2] == places[:, ::2] + size))[live[:, ::2]].all()
@@ -341,6 +351,23 @@ class Model:
         right = self.memory[_places(_int(b_address), (128, False, 1024, 0), columns, len(terms), 2)]
         parts = np.hstack([np.where(kept, self.memory[rows], 0) @ right.T for rows in left])
         for piece, part in zip(acc, np.split(parts, len(acc), 1), strict=True):
+            piece.handle.data += part
+        return acc
+
+    def wgmma_of_words(self, acc, addresses, masks, across_rows, b_address, b, blocks, dtype):
+        blocks, size, products = _int(blocks), dtype.value.primitive_bitwidth // 8, []
+        for address, mask in zip(addresses, masks, strict=True):
+            assert not (address.handle.data % 4).any()
+            halves = np.arange(4 // size)
+            kept = mask.handle.data[:, :8, None] >> 16 * halves & 1
+            words = np.where(kept, self.memory[address.handle.data[:, :8, None] // 2 + halves], 0)
+            if _int(across_rows):
+                products.append(words.reshape(4, 2, 8, 8, 2).transpose(0, 4, 2, 1, 3).reshape(64, 16))
+            else:
+                products.append(words[:, [0, 2, 4, 6, 1, 3, 5, 7]].reshape(64, -1))
+        left, columns = [np.hstack(products[i::blocks]) for i in range(blocks)], acc[0].shape[1] * len(acc) // blocks
+        right = self.memory[_places(_int(b_address), b, _int(columns), left[0].shape[1], size)]
+        for piece, part in zip(acc, np.split(np.hstack([rows @ right.T for rows in left]), len(acc), 1), strict=True):
             piece.handle.data += part
         return acc
 

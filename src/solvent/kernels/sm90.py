@@ -90,19 +90,24 @@ def specialize(
     warps: Any,
     arguments: Any,
     cluster: Any = 1,
+    is_lean: Any = False,
     _semantic: Any = None,
     _generator: Any = None,
 ) -> None:
     """Runs `count` warpgroups in `consumer`, each given its number first, and the first `producers` on `warps` each.
 
-    In a `cluster` of several programs, each of those functions must start with `cluster_sync`.
+    If `producers` is one function, it is given its number too. In a `cluster` of several programs, each function must
+    start with `cluster_sync`. With `is_lean`, four producer warps get as few registers as two.
     """
     groups, sizes = _python(count), _python(warps)
     partitions = [(_python(consumer), (tl.constexpr(i), *arguments)) for i in range(groups)]
-    partitions += [(producer, tuple(arguments)) for producer in _python(producers)[: len(sizes)]]
+    if isinstance(_python(producers), list):
+        partitions += [(producer, tuple(arguments)) for producer in _python(producers)[: len(sizes)]]
+    else:
+        partitions += [(_python(producers), (tl.constexpr(i), *arguments)) for i in range(len(sizes))]
     # Registers go to whole warpgroups, and a thread of each together have 512. Producers under four warps share one.
-    few = 40 if groups < 3 and sum(size % 4 for size in sizes) <= 2 else 56
-    many = (512 - few - _WARPGROUP_PRODUCER_REGISTERS * sizes.count(4)) // max(2, groups) // 8 * 8
+    few = 40 if groups < 3 and (_python(is_lean) or sum(size % 4 for size in sizes) <= 2) else 56
+    many = (512 - few * bool(sizes) - _WARPGROUP_PRODUCER_REGISTERS * sizes.count(4)) // max(2, groups) // 8 * 8
     while _python(cluster) > 1 and sum(sizes) % 4:  # the barrier also counts the warps that fill up a warpgroup
         partitions, sizes = [*partitions, (_idle, ())], [*sizes, 2 - sum(sizes) % 2]
     registers = [many] * (groups - 1) + [_WARPGROUP_PRODUCER_REGISTERS if size == 4 else few for size in sizes]
@@ -338,6 +343,27 @@ def load_shared(addresses: Any, dtype: Any, vector: int = 0, _semantic: Any = No
 
 
 @_builtin
+def load_unaligned(addresses: Any, dtype: Any, _semantic: Any = None) -> Any:
+    """Like `load_shared`, for vectors of four 16-bit elements that start anywhere. It reads up to 8 bytes past them."""
+    text = (
+        "{ .reg .b32 at, w<4>; .reg .pred later; and.b32 at, $2, -8;\n"
+        "ld.shared.v2.b32 {w0, w1}, [at]; ld.shared.v2.b32 {w2, w3}, [at + 8];\n"
+        "and.b32 at, $2, 4; setp.ne.u32 later, at, 0; shl.b32 at, $2, 3;\n"
+        "selp.b32 w0, w1, w0, later; selp.b32 w1, w2, w1, later; selp.b32 w2, w3, w2, later;\n"
+        "shf.r.wrap.b32 $0, w0, w1, at; shf.r.wrap.b32 $1, w1, w2, at; }"
+    )
+    return gl.inline_asm_elementwise(text, "=r,=r,r,r,r,r", [addresses], dtype, False, 4, _semantic=_semantic)
+
+
+@_builtin
+def prefetch_sectors(pointers: Any, mask: Any, _semantic: Any = None) -> None:
+    """Where the mask is true, starts to bring the sector at each pointer into L2."""
+    text = "{ .reg .pred live; setp.ne.u32 live, $2, 0; @live prefetch.global.L2 [$1]; }"
+    arguments = [pointers, mask.to(tl.int32, _semantic=_semantic)]
+    gl.inline_asm_elementwise(text, "=r,l,r", arguments, tl.int32, False, 1, _semantic=_semantic)
+
+
+@_builtin
 def store_shared(addresses: Any, start: Any, size: Any, values: Any, _semantic: Any = None) -> None:
     """The counterpart of `load_shared`. It writes only within `size` bytes from the address `start`."""
     vector = addresses.type.layout.size_per_thread[1]
@@ -569,6 +595,50 @@ def wgmma_through_registers(
         return loads + starts + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
 
     return _on_acc(text, acc, [a_addresses, b_address], _semantic)
+
+
+@_builtin
+def wgmma_of_words(
+    acc: Sequence[Any],
+    addresses: Sequence[Any],
+    masks: Sequence[Any],
+    across_rows: bool,
+    b_address: Any,
+    b: Sequence[Any],
+    blocks: int,
+    dtype: Any,
+    _semantic: Any = None,
+) -> Any:
+    """Computes acc += a @ b, where threads load each 32-bit word of a from its own address, and keep its `masks` bits.
+
+    Both have a tensor like a piece for each step of K and, within that, each block of 64 rows. The first 8 columns
+    are a row's words, in the order 0, 4, 1, 5, 2, 6, 3, 7. With `across_rows`, a word holds one term of two rows that
+    are 8 apart: the upper row's addresses give terms 0 to 7, and the lower's 8 to 15. It waits for the result.
+    """
+    right, size, kind = Matrix(*b), dtype.primitive_bitwidth // 8, _OPERAND_TYPES[dtype.name]
+    columns = acc[0].type.shape[1] * len(acc) // blocks
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{_DEPTH_BYTES // size}.f32.{kind}.{kind}"
+    flags = "1, 1, 1" + f", {int(right.transposed)}" * (size == 2)
+
+    def text(names: list[str]) -> str:
+        loads = f".reg .b32 low, word<{4 * len(masks)}>, a<{4 * len(masks)}>;\n"
+        starts = _descriptor("b", right.row_bytes, right.transposed, *names[:3]) + "wgmma.fence.sync.aligned;\n"
+        for i, (address, mask) in enumerate(zip(names[3:], names[3 + len(masks) :], strict=False)):
+            (step, block), words = divmod(i, blocks), [f"word{4 * i + part}" for part in range(4)]
+            for part, word in enumerate(words):
+                loads += f"ld.shared.b32 {word}, [${int(address[1:]) + part}]; "
+                loads += f"and.b32 {word}, {word}, ${int(mask[1:]) + part};\n"
+            a = [words[0], words[2], words[1], words[3]]
+            for part in range(4 * across_rows):
+                a[part] = f"a{4 * i + part}"
+                loads += f"prmt.b32 {a[part]}, {words[part & 2]}, {words[part | 1]}, {(0x5410, 0x7632)[part % 2]};\n"
+            starts += (
+                f"mad.lo.u32 low, b_step, {step}, b_low; mov.b64 b, {{low, b_high}};\n"
+                f"{instruction} {{{_operands(block * columns // 2, columns // 2)}}}, {{{', '.join(a)}}}, b, {flags};\n"
+            )
+        return loads + starts + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+
+    return _on_acc(text, acc, [b_address, right.group_stride, right.block_stride, *addresses, *masks], _semantic)
 
 
 @_builtin

@@ -84,6 +84,16 @@ def memory(
     return Memory(a.start + a.stages * a.stage_bytes, a, b)
 
 
+def after(pipe: Pipeline | None, load_bytes: int, stages: int) -> Pipeline:
+    """The pipeline that follows `pipe`, or the first, for a kernel that lays out its memory itself."""
+    start, barriers = (end(pipe), pipe.barriers + 8 * pipe.stages) if pipe else (_BARRIER_BYTES, 0)
+    return Pipeline(start, barriers, stages, _stage_bytes(load_bytes), load_bytes)
+
+
+def end(pipe: Pipeline) -> int:
+    return pipe.start + pipe.stages * pipe.stage_bytes
+
+
 def reserved_bytes(layout: Memory) -> int:
     return layout.size + sm90.SWIZZLE_SPAN
 
@@ -108,6 +118,22 @@ def init_barriers(
     if REWRITERS > 0:
         sm90.mbarrier_init(base + 2 * _BARRIER_ARRAY_BYTES, layout.b.stages, REWRITERS)
     sm90.fence_proxy_async()
+
+
+@jit
+def init_barriers_of(base: tl.tensor, pipe: Pipeline, FILLERS: tl.constexpr, READERS: tl.constexpr) -> None:
+    """Initializes the mbarriers of one pipeline, whose stages so many warps fill and read."""
+    sm90.mbarrier_init(base + pipe.barriers, pipe.stages, FILLERS)
+    sm90.mbarrier_init(base + pipe.barriers + _BARRIER_ARRAY_BYTES, pipe.stages, READERS)
+    sm90.fence_proxy_async()
+
+
+@jit
+def share(pipe: Pipeline, WHICH: tl.constexpr, COUNT: tl.constexpr) -> Pipeline:
+    """One of COUNT equal parts of the stages, for consumers that each have their own."""
+    stages = pipe.stages // COUNT
+    start, barriers = pipe.start + WHICH * stages * pipe.stage_bytes, pipe.barriers + 8 * WHICH * stages
+    return Pipeline(start, barriers, stages, pipe.stage_bytes, pipe.load_bytes)
 
 
 @jit
