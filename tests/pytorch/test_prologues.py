@@ -250,7 +250,7 @@ def test_the_weight_gradient_counts_in_training(channels, expected):
     ],
     ids=["1x1", "small", "once for each of many tiles", "3x3"],
 )
-def test_where_a_norm_pays_in_training(layer, expected):
+def test_where_a_norm_pays_in_training(layer, expected, shipped):
     problem = parse_problem(f"conv fwd bf16 {layer} source_scale=1x256 source_activation=relu")
     assert pays(problem, H100, Options(), with_wgrad=True) == expected
 
