@@ -97,6 +97,8 @@ def only(monkeypatch, request):
             request.getfixturevalue("kernels")
         for other in set(SOLVER_FAMILIES) - {family}:
             monkeypatch.setenv(f"SOLVENT_RNN_{other.upper()}", "0")
+        if family == "persistent":
+            monkeypatch.setenv("SOLVENT_RNN_DIRECT_WRW", "1")
 
     return choose
 
@@ -203,7 +205,7 @@ def test_any_layout_and_a_second_backward_pass():
     for parameter in module.parameters():
         parameter.data = torch.stack([parameter.data] * 2, -1)[..., 1]
     x = torch.randn(4, 3, 5).to(module.weight_ih_l0).permute(2, 1, 0).requires_grad_()
-    y = run(module, x)[0].mul_(2)
+    y = run(module, x)[0] * 2
     first, second = (torch.autograd.grad(y.sum(), x, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
     torch.testing.assert_close(first, torch.autograd.grad(2 * module(x)[0].sum(), x)[0])
@@ -272,13 +274,13 @@ def test_compiled_for_any_length_and_exported():
         torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("solver", [s for s in registry.solvers("rnn") if s.family in SOLVER_FAMILIES[:2]], ids=str)
+@pytest.mark.parametrize("solver", [s for s in registry.solvers("rnn") if s.family != "composed"], ids=str)
 def test_a_new_length_or_batch_needs_no_new_kernel(solver):
     kernels = set()
     for x in ("1x1x8", "70000x3x8", "16x256x8", "2x70000x8"):
-        problem = registry.parse_problem(f"rnn {solver.direction} bf16 x={x} cell=lstm hidden=256")
+        problem = registry.parse_problem(f"rnn {solver.direction} bf16 x={x} cell=lstm hidden=256 bias")
         kernels.update(Solution(problem, solver, solver.configs(problem, H100)[0]).specializations(H100))
-    assert len(kernels) == 1
+    assert len(kernels) == (1 if solver.direction != "wrw" else 3)
 
 
 @pytest.mark.gpu

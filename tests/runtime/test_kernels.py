@@ -49,7 +49,7 @@ KERNELS |= {"fill_column", "adam_coefficients", "adam_update", "prepare_weights"
 KERNELS |= {"resample_taps", "resample_gradient", "sum_taps"}
 KERNELS |= {"small_linear", "small_linear_gradients"}
 KERNELS |= {"squeeze", "excite", "excite_gradients", "sum_samples", "squeeze_gradients"}
-KERNELS |= {"rnn_step"}
+KERNELS |= {"rnn_step", "rnn_previous_states", "rnn_sum_rows"}
 ELEMENT_WISE = {
     "adam_update",
     "activate_elements",

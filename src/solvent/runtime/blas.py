@@ -1,8 +1,8 @@
-"""Matrix products in the precision that a problem asks for, whatever PyTorch's switches say.
+"""Matrix products that are planned ahead, in the precision that a problem asks for whatever PyTorch's switches say.
 
 PyTorch takes TF32 from a process-wide switch, which by default is off for its GEMMs but on for its recurrent layers.
-So on NVIDIA's GPUs, products in fp32 go straight to the cuBLAS that PyTorch has loaded, where TF32 is an argument.
-That also halves the host's time for a call.
+So on NVIDIA's GPUs, products go straight to the cuBLAS that PyTorch has loaded, where TF32 is an argument. That also
+spares the host PyTorch's views and dispatch.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import ctypes
 import functools
 from collections.abc import Callable
 from ctypes import byref, c_float, c_int, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,68 +23,94 @@ from solvent.runtime.precision import library_precision
 
 # From cublas_api.h and library_types.h.
 _TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
-_COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_32F_FAST_TF32, _GEMM_DEFAULT = 68, 69, 77, -1
+_COMPUTE_32F, _COMPUTE_32F_FAST_TF32, _GEMM_DEFAULT, _DISALLOW_REDUCED_PRECISION_REDUCTION = 68, 77, -1, 16
 _FACTORS = byref(c_float(0)), byref(c_float(1))
 
 
 @functools.cache
-def _cublas_gemm() -> Any:
-    """`cublasGemmEx`, or None if PyTorch's cuBLAS is no shared library of the usual name."""
+def _cublas() -> Any:
+    """None if PyTorch's cuBLAS is no shared library of the usual name."""
     try:
-        gemm = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}").cublasGemmEx
+        library = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}")
     except OSError:
         return None
     matrix = c_void_p, c_int, c_int
-    gemm.argtypes = c_void_p, *[c_int] * 5, c_void_p, *matrix, *matrix, c_void_p, *matrix, c_int, c_int
-    return gemm
+    library.cublasGemmEx.argtypes = c_void_p, *[c_int] * 5, c_void_p, *matrix, *matrix, c_void_p, *matrix, c_int, c_int
+    library.cublasSetMathMode.argtypes = c_void_p, c_int
+    return library
 
 
-def _operand(matrix: Tensor) -> tuple[bool, tuple[int, int, int]]:
-    """Whether the matrix is stored by columns, and its address, type and leading dimension."""
-    (rows, columns), (down, across) = matrix.shape, matrix.stride()
-    is_by_columns = across != 1 and columns != 1
-    leading = max(across, rows) if is_by_columns else max(down, columns)
-    return is_by_columns, (matrix.data_ptr(), _TYPES[matrix.dtype], leading)
+class Matrix(NamedTuple):
+    """Rows within a dense tensor, `pitch` elements apart from its element `offset` on, or their transpose."""
+
+    rows: int
+    columns: int
+    pitch: int
+    offset: int = 0
+    is_transposed: bool = False
+
+    def transposed(self) -> Matrix:
+        return self._replace(is_transposed=not self.is_transposed)
+
+    def part(self, first: int, count: int) -> Matrix:
+        """Some of the rows."""
+        return self._replace(rows=count, offset=self.offset + first * self.pitch)
+
+    def of(self, tensor: Tensor) -> Tensor:
+        rows = tensor.as_strided((self.rows, self.columns), (self.pitch, 1), int(tensor.storage_offset()) + self.offset)
+        return rows.T if self.is_transposed else rows
 
 
 class Gemm:
-    """Stores a @ b in `out`, or adds it. `out` has contiguous rows, and may be in fp32 for 16-bit operands."""
+    """Stores a @ b in `out`, or adds it. `out` is not transposed, and may be in fp32 for 16-bit operands."""
 
-    def __init__(self, device: Device, dtype: torch.dtype, tf32: bool) -> None:
+    def __init__(
+        self,
+        device: Device,
+        dtype: torch.dtype,
+        tf32: bool,
+        a: Matrix,
+        b: Matrix,
+        out: Matrix,
+        accumulate: bool = False,
+    ) -> None:
+        self._matrices, self._accumulate = (a, b, out), accumulate
         self._precision = library_precision("matmul", device, dtype, tf32)
-        self._has_cublas = device.is_gpu and device.capability >= 80
-        self._compute = (
-            _COMPUTE_32F_FAST_TF32 if tf32 else _COMPUTE_32F_PEDANTIC if dtype.itemsize > 2 else _COMPUTE_32F
-        )
-
-    def __call__(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False) -> None:
-        self.bound(a, b, out, accumulate)()
-
-    def bound(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False) -> Callable[[], None]:
-        """Returns what multiplies these tensors on the stream that is current now, as often as it is called."""
-        is_direct = self._has_cublas and out.dtype == torch.float32 and max(*a.shape, b.shape[1]) < INT32_LIMIT
-        if not (is_direct and (gemm := _cublas_gemm())):
-            return functools.partial(self._in_pytorch, a, b, out, accumulate)
+        self._compute = _COMPUTE_32F_FAST_TF32 if tf32 else _COMPUTE_32F
+        fits = dtype in _TYPES and max(size for each in (a, b, out) for size in each[:3]) < INT32_LIMIT
+        self._is_direct = fits and device.is_gpu and device.capability >= 80
         # cuBLAS stores by columns, so it computes the transpose, b.T @ a.T.
-        (turns_a, left), (turns_b, right), (_, result) = map(_operand, (a, b, out))
+        self._shape = b.is_transposed, a.is_transposed, out.columns, out.rows, a.rows if a.is_transposed else a.columns
+
+    def __call__(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        self.bound(a, b, out)()
+
+    def bound(self, *tensors: Tensor) -> Callable[[], None]:
+        """Returns what multiplies these tensors on the current stream, until PyTorch next calls cuBLAS."""
+        if not (self._is_direct and (cublas := _cublas())):
+            return functools.partial(self._in_pytorch, *map(Matrix.of, self._matrices, tensors))
+        a, b, out = [
+            (tensor.data_ptr() + matrix.offset * tensor.itemsize, _TYPES[tensor.dtype], matrix.pitch)
+            for matrix, tensor in zip(self._matrices, tensors, strict=True)
+        ]
         handle = torch.cuda.current_blas_handle()
-        arguments = handle, turns_b, turns_a, b.shape[1], *a.shape, _FACTORS[1], *right, *left, _FACTORS[accumulate]
-        arguments += (*result, self._compute, _GEMM_DEFAULT)
+        cublas.cublasSetMathMode(handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)  # PyTorch sets its own for each call
+        arguments = handle, *self._shape, _FACTORS[1], *b, *a, _FACTORS[self._accumulate], *out, self._compute
 
         def multiply() -> None:
-            if status := gemm(*arguments):
+            if status := cublas.cublasGemmEx(*arguments, _GEMM_DEFAULT):
                 raise SolventError(f"cublasGemmEx failed with status {status}")
 
         return multiply
 
-    def _in_pytorch(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+    def _in_pytorch(self, a: Tensor, b: Tensor, out: Tensor) -> None:
         if a.itemsize == 2 and not a.is_cuda:  # a CPU may round partial sums to 16 bits
             product = torch.mm(a.float(), b.float())
-            out.copy_(product.add_(out) if accumulate else product)
+            out.copy_(product.add_(out) if self._accumulate else product)
             return
         widening: dict[str, Any] = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
         with self._precision:
-            if accumulate:
+            if self._accumulate:
                 torch.addmm(out, a, b, out=out, **widening)
             else:
                 torch.mm(a, b, out=out, **widening)

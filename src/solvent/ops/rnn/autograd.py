@@ -17,16 +17,20 @@ from solvent.framework import custom_ops
 from solvent.framework.autograd import Differentiable, Gradients
 from solvent.framework.binding import bind
 from solvent.framework.dispatch import dispatch
-from solvent.framework.named_problem import Given
+from solvent.framework.named_problem import Given, list_name
 from solvent.ops.rnn import formula
-from solvent.ops.rnn.problem import BACKWARD, FORWARD, WEIGHTS, RnnProblem
+from solvent.ops.rnn.problem import BACKWARD, FORWARD, PARAMETERS, WEIGHTS, RnnProblem
 from solvent.runtime.torch_internals import no_autocast
+
+
+def _has_parameter(names: Collection[str]) -> bool:
+    return any(list_name(name) in PARAMETERS for name in names)
 
 
 class Layer(Differentiable, node="SolventRecurrentLayer"):
     """Takes the forward problem's inputs, and returns all its outputs."""
 
-    constants = ("offsets", "saved", "previous")
+    constants = ("offsets", "saved")
 
     def __init__(self, problem: RnnProblem, tensors: Tensors, settings: Options) -> None:
         self.problem, self.settings = problem, settings
@@ -34,11 +38,11 @@ class Layer(Differentiable, node="SolventRecurrentLayer"):
         super().__init__(*bind(problem, tensors, settings), names=names, inputs=names, outputs=outputs, results=outputs)
 
     def saved_for_backward(self, wanted: Collection[str]) -> Mapping[str, str]:
-        """The initial states and the biases serve only higher derivatives."""
-        return {name: name for name in (*self.names, "saved", "previous")}
+        """The biases and the initial cell state serve only higher derivatives."""
+        return {name: name for name in (*self.names, "saved", *["y"] * _has_parameter(wanted))}
 
     def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[Any]) -> Gradients:
-        given = {name: tensor for name, tensor in given.items() if name not in ("dsaved", "dprevious")}
+        given = {name: tensor for name, tensor in given.items() if name != "dsaved"}
         for name, spec in self.problem.named_outputs.items():
             if name not in self.constants and given[f"d{name}"] is None:
                 given[f"d{name}"] = given["x"].new_zeros(spec.shape)
@@ -66,7 +70,7 @@ class Layer(Differentiable, node="SolventRecurrentLayer"):
         given = dict(zip(names, tensors, strict=True))
         data = replace(self.problem, direction=BACKWARD, constant_input="x" not in wanted)
         passes = [(data, *bind(data, [given[name] for name in data.named_inputs], settings))]
-        if any(name.startswith(("w_", "b_")) for name in wanted):
+        if _has_parameter(wanted):
             weights = replace(self.problem, direction=WEIGHTS)
             passes.append((weights, *bind(weights, list(map(given.get, weights.named_inputs)), settings)))
 

@@ -12,8 +12,8 @@ from solvent.framework.named_problem import Given
 from solvent.ops.rnn.problem import GATES, RnnProblem
 from solvent.runtime.dtypes import acc_dtype
 
-OnStep = Callable[[slice, Tensor, Tensor, Sequence[Tensor]], None]
-"""Is given a step's rows, the hidden state before and after it, and the blocks of `saved`."""
+OnStep = Callable[[slice, Tensor, Sequence[Tensor]], None]
+"""Is given a step's rows, the hidden state after it, and the blocks of `saved`."""
 
 
 def step_rows(problem: RnnProblem, given: Given) -> list[slice]:
@@ -45,7 +45,7 @@ def _cell(name: str, new: list[Tensor], old: list[Tensor], h: Tensor, c: Tensor)
         (new_r, new_z, new_n), (old_r, old_z, old_n) = new, old
         r, z = (new_r + old_r).sigmoid(), (new_z + old_z).sigmoid()
         n = (new_n + r * old_n).tanh()
-        return n + z * (h - n), c, [r, z, n, old_n]
+        return n + z * (h - n), c, [r, z, n, old_n, h]
     h = (new[0] + old[0]).tanh() if name == "tanh" else (new[0] + old[0]).relu()
     return h, c, [h]
 
@@ -72,7 +72,7 @@ def recur(
         after, cell_state, saved = _cell(problem.cell, new_parts, old_parts, before, c[: len(new)])
         if w_hr is not None:
             after, saved = torch.mm(after, w_hr.T), [*saved, after]
-        on_step(rows, before, after, reordered(problem, saved))
+        on_step(rows, after, reordered(problem, saved))
         h, c = _with_first_rows(h, after), _with_first_rows(c, cell_state) if problem.cell == "lstm" else c
     return h, c
 
@@ -84,7 +84,7 @@ def layer(problem: RnnProblem, given: Given) -> dict[str, Tensor]:
     def of_side(side: int) -> tuple[Tensor, ...]:
         w_ih, ys = widened(given, f"w_ih[{side}]"), list[Tensor]()
         gates = x.repeat(1, problem.gate_size // problem.hidden) if w_ih is None else torch.mm(x, w_ih.T)
-        states = recur(problem, given, side, gates, steps, lambda rows, before, after, saved: ys.append(after))
+        states = recur(problem, given, side, gates, steps, lambda rows, after, saved: ys.append(after))
         return torch.cat(ys[::-1] if side else ys), *states
 
     ys, hs, cs = zip(*map(of_side, range(problem.sides)), strict=True)

@@ -56,7 +56,7 @@ class Rnn(NamedPrimitive[RnnProblem]):
         """
         is_weights = problem.direction == WEIGHTS
         terms = problem.rows if is_weights else problem.gate_size + problem.x.shape[-1]
-        operands = _TF32_EPSILON if problem.tf32 else 0 if is_weights else torch.finfo(problem.dtype).eps
+        operands = _TF32_EPSILON if problem.tf32 else torch.finfo(problem.dtype).eps / (4 if is_weights else 1)
         roundings = (2 * operands / unit_of(problem) + 8 + math.sqrt(terms)) * math.sqrt(min(problem.layers, 2))
 
         def bounded(name: str, value: Tensor) -> Reference:

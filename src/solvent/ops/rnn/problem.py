@@ -20,7 +20,7 @@ PARAMETERS = ("w_ih", "w_hh", "b_ih", "b_hh", "w_hr")
 """A side's parameters, in PyTorch's order."""
 MAX_LAYERS = 1024
 _MIOPEN_GATES = {"lstm": ("i", "f", "o", "g"), "gru": ("z", "r", "n")}
-_ALSO_SAVED = {"lstm": ("c",), "gru": ("hn",)}
+_ALSO_SAVED = {"lstm": ("c",), "gru": ("hn", "h")}
 _ROW_MULTIPLE, _CHECKED_STEPS = 32, 64
 
 
@@ -28,9 +28,8 @@ _ROW_MULTIPLE, _CHECKED_STEPS = 32, 64
 class RnnProblem(NamedProblem):
     """x is [steps, batch, input], or a packed sequence's [rows, input]. A row is one sample at one step.
 
-    `fwd` gives y and the final states. It also gives, for each side and row, the hidden state that the row started
-    from (`previous`) and the blocks of `saved`. `bwd` gives the gradients of x and of the initial states, and those of
-    the gates before their activations, from which `wrw` gives the parameters'.
+    `fwd` gives y, the final states, and for each side and row the blocks of `saved`. `bwd` gives the gradients of x and
+    of the initial states, and those of the gates before their activations, from which `wrw` gives the parameters'.
 
     A layer has a side for each direction in time, and each parameter is a list with a tensor for each side. In a stack,
     every layer has these tensors, with its number after their names.
@@ -80,7 +79,7 @@ class RnnProblem(NamedProblem):
                 raise UsageError(complaint)
         self.set(x=self._dense(*x.shape), constant_input=self.constant_input and self.direction == BACKWARD)
         self.set(miopen_order=self.miopen_order and self.cell in _MIOPEN_GATES)
-        check_spec("saved", self._per_row(len(self.saved_blocks) * self.hidden))
+        check_spec("saved", self._per_row(self.saved_size))
 
     @property
     def is_packed(self) -> bool:
@@ -120,9 +119,13 @@ class RnnProblem(NamedProblem):
     def saved_blocks(self) -> tuple[str, ...]:
         """What `saved` holds, in blocks of the hidden size. First come the gates, after their activations.
 
-        `c` is the cell state before the step, `m` the state before its projection, and `hn` the recurrent part of n.
+        Then `c` or `h` is the state before the step, `hn` the recurrent part of n, and `m` h before its projection.
         """
         return *self.gates, *_ALSO_SAVED.get(self.cell, ()), *("m",) * bool(self.projection)
+
+    @property
+    def saved_size(self) -> int:
+        return len(self.saved_blocks) * self.hidden
 
     @property
     def recurrent_gradient(self) -> str:
@@ -181,20 +184,20 @@ class RnnProblem(NamedProblem):
         }
         biases = dict.fromkeys(("b_ih", "b_hh"), self._each_side(gates) if self.bias else ())
         parameters = {name: (weights | biases)[name] for name in PARAMETERS}
-        saved, previous = self._per_row(len(self.saved_blocks) * self.hidden), self._per_row(padded(state))
+        saved = self._per_row(self.saved_size)
         changes = {
             "dgates": self._per_row(padded(gates)),
             "drecurrent": self._per_row(padded(gates)) if is_gru else None,
             "dprojected": self._per_row(padded(state)) if self.projection else None,
         }
         if self.direction == FORWARD:
-            outputs = {"y": y, "h_n": h, "c_n": c, "saved": saved, "previous": previous}
+            outputs = {"y": y, "h_n": h, "c_n": c, "saved": saved}
             return {"x": x, "offsets": offsets, "h_0": h, "c_0": c, **parameters}, outputs
         if self.direction == BACKWARD:
-            kept = {"offsets": offsets, "saved": saved, "previous": previous if is_gru else None}
             outputs = {"dx": None if self.constant_input else x, "dh_0": h, "dc_0": c, **changes}
-            return {"dy": y, "dh_n": h, "dc_n": c, **kept, **weights}, outputs
-        kept = {"x": None if self.skips_input else x, "saved": saved if self.projection else None, "previous": previous}
+            return {"dy": y, "dh_n": h, "dc_n": c, "offsets": offsets, "saved": saved, **weights}, outputs
+        kept = {"x": None if self.skips_input else x, "saved": saved if self.projection else None}
+        kept |= {"offsets": offsets, "y": y, "h_0": h}
         return changes | kept, {f"d{name}": specs for name, specs in parameters.items()}
 
     @property

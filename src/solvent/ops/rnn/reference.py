@@ -41,7 +41,7 @@ def _forward(problem: RnnProblem, given: Given) -> Results:
         inputs = x.repeat(1, problem.gate_size // problem.hidden) if problem.skips_input else x @ given["w_ih"][side].T
         b_ih, b_hh = (given[name][side] if problem.bias else 0 for name in ("b_ih", "b_hh"))
         for rows, samples in _steps(problem, given, descending=bool(side)):
-            h = found["previous"][side, rows, :size] = found["h_n"][side, samples]
+            h = found["h_n"][side, samples].clone()
             new, old = (_blocks(problem.gates, z) for z in (inputs[rows] + b_ih, h @ given["w_hh"][side].T + b_hh))
             saved = {gate: (new[gate] + old[gate]).sigmoid() for gate in problem.gates}
             if problem.cell == "lstm":
@@ -50,7 +50,7 @@ def _forward(problem: RnnProblem, given: Given) -> Results:
                 saved["m"] = saved["o"] * c.tanh()
                 h = saved["m"] @ given["w_hr"][side].T if problem.projection else saved["m"]
             elif problem.cell == "gru":
-                saved |= {"n": (new["n"] + saved["r"] * old["n"]).tanh(), "hn": old["n"]}
+                saved |= {"n": (new["n"] + saved["r"] * old["n"]).tanh(), "hn": old["n"], "h": h}
                 h = (1 - saved["z"]) * saved["n"] + saved["z"] * h
             else:
                 h = saved["h"] = getattr(new["h"] + old["h"], problem.cell)()
@@ -77,7 +77,7 @@ def _backward(problem: RnnProblem, given: Given) -> Results:
                 changes = {"i": dc * g * i * (1 - i), "f": dc * c * f * (1 - f), "g": dc * i * (1 - g**2)}
                 changes["o"] = dh * squashed * o * (1 - o)
             elif problem.cell == "gru":
-                (r, z, n), h = (saved[name] for name in "rzn"), given["previous"][side, rows, : problem.hidden]
+                r, z, n, h = (saved[name] for name in "rznh")
                 dn, bypass = dh * (1 - z) * (1 - n**2), dh * z
                 changes = {"r": dn * saved["hn"] * r * (1 - r), "z": dh * (h - n) * z * (1 - z), "n": dn * r}
                 found["dgates"][side, rows, :size] = _joined(problem.gates, changes | {"n": dn})
@@ -94,8 +94,14 @@ def _backward(problem: RnnProblem, given: Given) -> Results:
 
 def _weight_gradients(problem: RnnProblem, given: Given) -> Results:
     dgates, drecurrent = (given[name][..., : problem.gate_size] for name in ("dgates", problem.recurrent_gradient))
+    y = given["y"].view(problem.rows, problem.sides, -1).transpose(0, 1)
+    previous, h = torch.empty_like(y), given["h_0"].clone()
+    for side in range(problem.sides):
+        for rows, samples in _steps(problem, given, descending=bool(side)):
+            previous[side, rows] = h[side, samples]
+            h[side, samples] = y[side, rows]
     found = {
-        "dw_hh": drecurrent.mT @ given["previous"][..., : problem.state_size],
+        "dw_hh": drecurrent.mT @ previous,
         "db_ih": dgates.sum(1),
         "db_hh": drecurrent.sum(1),
     }

@@ -30,7 +30,6 @@ class Tensors(NamedTuple):
 
     offsets: Any
     saved: Any
-    previous: Any
     y: Any
     first_h: Any
     first_c: Any
@@ -44,9 +43,9 @@ class Tensors(NamedTuple):
     @classmethod
     def names(cls, problem: RnnProblem) -> Tensors:
         if problem.direction == FORWARD:
-            return cls("offsets", "saved", None, "y", "h_0", "c_0", "h_n", "c_n", "state", "previous", None)
+            return cls("offsets", "saved", "y", "h_0", "c_0", "h_n", "c_n", "state", "previous", None)
         states, dgates = ("dh_n", "dc_n", "dh_0", "dc_0", "state"), "dgates" if problem.cell == "gru" else None
-        return cls("offsets", "saved", "previous", "dy", *states, problem.recurrent_gradient, dgates)
+        return cls("offsets", "saved", "dy", *states, problem.recurrent_gradient, dgates)
 
 
 class Sizes(NamedTuple):
@@ -84,16 +83,16 @@ def state_elements(problem: RnnProblem) -> int:
 
 
 @jit
-def span(tensors: Tensors, sizes: Sizes, cell: Cell, side: tl.tensor, index: tl.tensor) -> tl.tuple:
+def span(offsets: tl.tensor, sizes: Sizes, side: tl.tensor, index: tl.tensor, BACKWARD: tl.constexpr) -> tl.tuple:
     """The first row and the number of rows of the step that comes `index`-th. Outside the sequence there are none."""
     is_inside = (index >= 0) & (index < sizes.steps)
-    step = tl.where(side == (1 if cell.BACKWARD else 0), index, sizes.steps - 1 - index)
-    if tensors.offsets is None:
+    step = tl.where(side == (1 if BACKWARD else 0), index, sizes.steps - 1 - index)
+    if offsets is None:
         count = tl.where(is_inside, sizes.batch, 0)
         start = step * count
     else:
-        start = tl.load(tensors.offsets + step, is_inside, 0).to(sizes.rows.dtype)
-        count = tl.load(tensors.offsets + step + 1, is_inside, 0).to(sizes.rows.dtype) - start
+        start = tl.load(offsets + step, is_inside, 0).to(sizes.rows.dtype)
+        count = tl.load(offsets + step + 1, is_inside, 0).to(sizes.rows.dtype) - start
     return side * sizes.rows + start, count
 
 
@@ -162,7 +161,6 @@ class Element(NamedTuple):
     saved: Any
     y: Any
     exchanged: Any
-    previous: Any
     was_active: Any
     is_active: Any
     batch_changes: Any
@@ -187,7 +185,6 @@ def locate(
         row * (cell.BLOCKS * hidden) + unit,
         ((row - side * sizes.rows) * sizes.sides + side) * hidden + unit,
         (after[0] + sample) * pitch(cell.GATES * hidden if cell.BACKWARD else hidden) + unit,
-        row * pitch(hidden) + unit,
         (sample < before[1]) & (unit < hidden),
         (sample < after[1]) & (unit < hidden),
         before[1] != after[1],
@@ -211,7 +208,7 @@ def load(tensors: Tensors, cell: Cell, hidden: tl.tensor, at: Element) -> tl.tup
     states = (_load(tensors.state, at.state, at.was_active),)
     if cell.BACKWARD:
         blocks = load_blocks(tensors.saved, at.saved, hidden, at.is_active, cell.BLOCKS)
-        blocks += (_load(tensors.previous, at.previous, at.is_active), _load(tensors.y, at.y, at.is_active))
+        blocks += (_load(tensors.y, at.y, at.is_active),)
     else:
         blocks = load_blocks(tensors.saved, at.saved, hidden, at.was_active, cell.GATES)
     return states + blocks
@@ -246,7 +243,7 @@ def _forward(
         r, z = sigmoid(new[0] + old[0]), sigmoid(new[1] + old[1])
         n = tanh(new[2] + r * old[2])
         h = n + z * (state - n)
-        saved, state = (r, z, n, old[2]), tl.where(was_active, h, first_h)
+        saved, state = (r, z, n, old[2], state), tl.where(was_active, h, first_h)
     else:
         h = new[0] + old[0]
         if cell.NAME == "tanh":
@@ -263,7 +260,7 @@ def _backward(tensors: Tensors, cell: Cell, loaded: tl.tuple, sums: tl.tuple, wa
     last_h, last_c = sums[0] + state if cell.NAME == "gru" else sums[0], state
     dh = last_h
     if tensors.y is not None:
-        dh = tl.where(was_active, last_h, first_h) + loaded[4 + cell.BLOCKS]
+        dh = tl.where(was_active, last_h, first_h) + loaded[3 + cell.BLOCKS]
     if cell.NAME == "lstm":
         i, f, g, o, c = _reordered(cell, loaded[3:8])
         squashed = tanh(f * c + i * g)

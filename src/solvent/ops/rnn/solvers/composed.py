@@ -20,10 +20,9 @@ from solvent.runtime.precision import library_precision
 
 def _forward(problem: RnnProblem, given: Given, side: int, steps: Sequence[slice]) -> tuple[Tensor, Tensor]:
     y, saved = given["y"].view(problem.rows, problem.sides, -1)[:, side], given["saved"][side]
-    previous = given["previous"][side, :, : problem.state_size]
 
-    def store(rows: slice, before: Tensor, after: Tensor, blocks: Sequence[Tensor]) -> None:
-        previous[rows], y[rows], saved[rows] = before, after, torch.cat(list(blocks), 1)
+    def store(rows: slice, after: Tensor, blocks: Sequence[Tensor]) -> None:
+        y[rows], saved[rows] = after, torch.cat(list(blocks), 1)
 
     return recur(problem, given, side, saved[:, : problem.gate_size], steps, store)
 
@@ -47,7 +46,7 @@ def _backward(problem: RnnProblem, given: Given, side: int, steps: Sequence[slic
             all_dc[:count] = dc * f
             blocks = [dc * g * i * (1 - i), dc * c * f * (1 - f), dc * i * (1 - g * g), dh * squashed * o * (1 - o)]
         elif problem.cell == "gru":
-            (r, z, n, hn), h = saved, given["previous"][side, rows, : problem.hidden]
+            r, z, n, hn, h = saved
             dn = dh * (1 - z) * (1 - n * n)
             blocks = [dn * hn * r * (1 - r), dh * (h - n) * z * (1 - z), dn * r]
             given["dgates"][side, rows, :size] = torch.cat(reordered(problem, [*blocks[:2], dn]), 1)
@@ -75,7 +74,7 @@ class Composed(Recurrence):
                     for name, state in zip(names, of_side(given, side, steps), strict=False):
                         given[name][side] = state
 
-        return Steps(run)
+        return Steps([run])
 
 
 SOLVERS = (Composed("rnn.composed.fwd", FORWARD), Composed("rnn.composed.bwd", BACKWARD))

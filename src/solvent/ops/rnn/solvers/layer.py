@@ -1,4 +1,4 @@
-"""What all solvers of a layer share: the GEMMs over all rows at once, before and after the recurrence."""
+"""What the solvers share: a stack's layers, and the GEMMs over all rows before and after a layer's recurrence."""
 
 from __future__ import annotations
 
@@ -10,40 +10,58 @@ import torch
 
 from solvent.core.calls import below_autograd
 from solvent.core.invoker import Plan, Tensors
-from solvent.core.solver import Config, Solver
+from solvent.core.solver import Solver
 from solvent.framework.kernel_solver import Launches
 from solvent.framework.named_problem import Given
-from solvent.ops.rnn.problem import FORWARD, WEIGHTS, RnnProblem, padded
+from solvent.ops.rnn.problem import FORWARD, RnnProblem, padded
 from solvent.runtime import indexing
-from solvent.runtime.blas import Gemm
+from solvent.runtime.blas import Gemm, Matrix
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.launch import Launch, picker
 
 Work = Callable[[Given, Any], None]
-"""Takes a problem's tensors by name, such as `w_hh[0]`, and the workspace."""
+"""Takes one layer's tensors by name, such as `w_hh[0]`, and the workspace."""
 
 
 class Steps(NamedTuple):
-    """A plan whose `run` takes one layer's tensors by name."""
+    """The plan of one layer."""
 
-    run: Work
+    works: Sequence[Work]
     workspace_bytes: int = 0
     launches: Sequence[Launch] = ()
 
+    @classmethod
+    def of(cls, problem: RnnProblem, launches: Launches) -> Steps:
+        plan, count = launches.plan(), len(problem.inputs)
 
-def listed(problem: RnnProblem, launches: Launches) -> Steps:
-    plan, count = launches.plan(), len(problem.inputs)
+        def work(given: Given, workspace: Any) -> None:
+            tensors = list(given.values())
+            plan.run(tensors[:count], tensors[count:], workspace)
 
-    def run(given: Given, workspace: Any) -> None:
-        tensors = list(given.values())
-        plan.run(tensors[:count], tensors[count:], workspace)
+        return cls([work], plan.workspace_bytes, plan.launches)
 
-    return Steps(run, plan.workspace_bytes, plan.launches)
+    def between(self, before: Sequence[Work], after: Sequence[Work]) -> Steps:
+        return self._replace(works=[*before, *self.works, *after])
 
 
 def is_wide(problem: RnnProblem) -> bool:
-    return indexing.is_wide(*(spec.numel for spec in problem.inputs + problem.outputs))
+    """Whether indices need 64 bits. No tensor of a solver's own has rows that are longer than the padded ones."""
+    return indexing.is_wide(problem.sides * problem.rows * padded(max(problem.state_size, problem.saved_size)))
+
+
+def rows_of(problem: RnnProblem, name: str, side: int = 0, columns: int = 0) -> Matrix:
+    """One of the problem's tensors as a matrix: one side's rows if it has several, or their first `columns`."""
+    spec = problem.named_inputs.get(name) or problem.named_outputs[name]
+    pitch = spec.shape[-1]
+    rows = spec.numel // pitch // (1 if name in ("x", "dx") or "[" in name else problem.sides)
+    return Matrix(rows, columns or pitch, pitch, side * rows * pitch)
+
+
+def product(problem: RnnProblem, device: Device, names: Sequence[str], *matrices: Matrix, adds: bool = False) -> Work:
+    """The GEMM of the first two named tensors, into the third."""
+    gemm, (a, b, out) = Gemm(device, problem.dtype, problem.tf32, matrices[0], matrices[1], matrices[2], adds), names
+    return lambda given, workspace: gemm(given[a], given[b], given[out])
 
 
 class ByLayer(Solver[RnnProblem]):
@@ -57,12 +75,15 @@ class ByLayer(Solver[RnnProblem]):
         places, layers = {name: i for i, name in enumerate(problem.named_inputs | problem.named_outputs)}, []
         for number in problem.layer_order:
             names = [*(layer := problem.each_layer[number]).named_inputs, *layer.named_outputs]
-            layers.append((plans[layer].run, names, picker([places[problem.name_in_stack(n, number)] for n in names])))
+            pick = picker([places[problem.name_in_stack(name, number)] for name in names])
+            layers.append((plans[layer].works, names, pick))
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
             with torch.no_grad(), below_autograd():
-                for work, names, pick in layers:
-                    work(dict(zip(names, pick((*inputs, *outputs)), strict=True)), workspace)
+                for works, names, pick in layers:
+                    given = dict(zip(names, pick((*inputs, *outputs)), strict=True))
+                    for work in works:
+                        work(given, workspace)
 
         launches = [launch for each in plans.values() for launch in each.launches]
         return Plan(run, max(each.workspace_bytes for each in plans.values()), launches)
@@ -78,68 +99,44 @@ class Recurrence(ByLayer):
     def loop(self, problem: RnnProblem, device: Device, config: Any) -> Steps: ...
 
     def plan_layer(self, problem: RnnProblem, device: Device, config: Any) -> Steps:
-        loop, multiply = self.loop(problem, device, config), Gemm(device, problem.dtype, problem.tf32)
-        state, gates, is_forward = problem.state_size, problem.gate_size, problem.direction == FORWARD
-        used = {"previous": state, "dprojected": state, "dgates": gates, "drecurrent": gates}
-        used = {name: size for name, size in used.items() if name in problem.named_outputs and padded(size) > size}
+        loop = self.loop(problem, device, config)
+        if problem.direction == FORWARD:
+            return loop.between(_input_products(problem, device), [])
+        return loop.between(_padding(problem), [] if problem.constant_input else _input_gradient(problem, device))
 
+
+def _padding(problem: RnnProblem) -> list[Work]:
+    def zeroing(name: str, size: int) -> Work:
         def work(given: Given, workspace: Any) -> None:
-            for name, size in used.items():
-                given[name][..., size:].zero_()
-            if is_forward:
-                _project_input(problem, given, multiply)
-            loop.run(given, workspace)
-            if not (is_forward or problem.constant_input):
-                _input_gradient(problem, given, multiply)
+            given[name][..., size:].zero_()
 
-        return loop._replace(run=work)
+        return work
+
+    sizes = {"dprojected": problem.projection, "dgates": problem.gate_size, "drecurrent": problem.gate_size}
+    return [zeroing(name, n) for name, n in sizes.items() if name in problem.named_outputs and padded(n) > n]
 
 
-def _project_input(problem: RnnProblem, given: Given, multiply: Gemm) -> None:
-    x = given["x"].view(problem.rows, -1)
-    for side, gates in enumerate(given["saved"][..., : problem.gate_size]):
-        if problem.skips_input:
-            gates.unflatten(1, (-1, problem.hidden)).copy_(x[:, None])
-        else:
-            multiply(x, given[f"w_ih[{side}]"].T, gates)
+def _input_products(problem: RnnProblem, device: Device) -> list[Work]:
+    def of_side(side: int) -> Work:
+        w_ih, gates = f"w_ih[{side}]", rows_of(problem, "saved", side, problem.gate_size)
+        operands = rows_of(problem, "x"), rows_of(problem, w_ih).transposed()
+        return product(problem, device, ("x", w_ih, "saved"), *operands, gates)
+
+    def repeat(given: Given, workspace: Any) -> None:
+        gates = given["saved"][..., : problem.gate_size].unflatten(2, (-1, problem.hidden))
+        gates.copy_(given["x"].view(problem.rows, 1, -1))
+
+    return [repeat] if problem.skips_input else list(map(of_side, range(problem.sides)))
 
 
-def _input_gradient(problem: RnnProblem, given: Given, multiply: Gemm) -> None:
-    dx, dgates = given["dx"].view(problem.rows, -1), given["dgates"][..., : problem.gate_size]
-    if problem.skips_input:
-        dx.copy_(dgates.unflatten(2, (-1, problem.hidden)).sum((0, 2), dtype=acc_dtype(dx.dtype)))
-        return
-    for side, each in enumerate(dgates):
-        multiply(each, given[f"w_ih[{side}]"], dx, bool(side))
+def _input_gradient(problem: RnnProblem, device: Device) -> list[Work]:
+    def of_side(side: int) -> Work:
+        w_ih, dgates = f"w_ih[{side}]", rows_of(problem, "dgates", side, problem.gate_size)
+        matrices = dgates, rows_of(problem, w_ih), rows_of(problem, "dx")
+        return product(problem, device, ("dgates", w_ih, "dx"), *matrices, adds=bool(side))
 
+    def add_up(given: Given, workspace: Any) -> None:
+        dgates = given["dgates"][..., : problem.gate_size].unflatten(2, (-1, problem.hidden))
+        given["dx"].view(problem.rows, -1).copy_(dgates.sum((0, 2), dtype=acc_dtype(problem.dtype)))
 
-class WeightGradients(ByLayer):
-    def preference(self, problem: RnnProblem, device: Device) -> float:
-        return 0.5
-
-    def plan_layer(self, problem: RnnProblem, device: Device, config: Config) -> Steps:
-        multiply, size = Gemm(device, problem.dtype, problem.tf32), problem.gate_size
-
-        def work(given: Given, workspace: None) -> None:
-            for side in range(problem.sides):
-                dgates = drecurrent = given["dgates"][side, :, :size]
-                if problem.cell == "gru":
-                    drecurrent = given["drecurrent"][side, :, :size]
-                previous = given["previous"][side, :, : problem.state_size]
-                multiply(drecurrent.T, previous, given[f"dw_hh[{side}]"])
-                if not problem.skips_input:
-                    multiply(dgates.T, given["x"].view(problem.rows, -1), given[f"dw_ih[{side}]"])
-                if problem.projection:
-                    dprojected = given["dprojected"][side, :, : problem.projection]
-                    multiply(dprojected.T, given["saved"][side, :, -problem.hidden :], given[f"dw_hr[{side}]"])
-                if problem.bias:
-                    db_ih, db_hh = torch.sum(dgates, 0, out=given[f"db_ih[{side}]"]), given[f"db_hh[{side}]"]
-                    if drecurrent is dgates:
-                        db_hh.copy_(db_ih)
-                    else:
-                        torch.sum(drecurrent, 0, out=db_hh)
-
-        return Steps(work)
-
-
-SOLVERS = (WeightGradients("rnn.gemm.wrw", WEIGHTS),)
+    return [add_up] if problem.skips_input else list(map(of_side, range(problem.sides)))

@@ -90,8 +90,6 @@ def _prefetch(tensors: Tensors, cell: Cell, tile: Tile, at: Element, block: tl.t
     else:
         instructions.prefetch(tensors.saved + (at.saved + shift), is_used & (block < cell.GATES))
         instructions.prefetch(tensors.exchanged + at.exchanged, at.is_active)
-    if tensors.previous is not None:
-        instructions.prefetch(tensors.previous + at.previous, is_used)
 
 
 @jit
@@ -131,13 +129,15 @@ def rnn_persistent(
 
     is_owner = instructions.is_among_first(8 * tile.UNITS) != 0 if 8 * tile.UNITS < 32 * tile.WARPS else True
 
-    before, after = cells.span(tensors, sizes, cell, side, -1), cells.span(tensors, sizes, cell, side, 0)
-    later, latest = cells.span(tensors, sizes, cell, side, 1), cells.span(tensors, sizes, cell, side, 2)
+    before = cells.span(tensors.offsets, sizes, side, -1, cell.BACKWARD)
+    after = cells.span(tensors.offsets, sizes, side, 0, cell.BACKWARD)
+    later = cells.span(tensors.offsets, sizes, side, 1, cell.BACKWARD)
+    latest = cells.span(tensors.offsets, sizes, side, 2, cell.BACKWARD)
     source, buffer = _source(tensors, tile, before, strip_row, k), 0
     first_at = cells.locate(sizes, cell, tile.HIDDEN, side, first_sample + own_sample, unit, before, after)
     words, loaded = _load_piece(source, tile, 0), cells.load(tensors, cell, tile.HIDDEN, first_at)
     for index in range(sizes.steps + 1):
-        following = cells.span(tensors, sizes, cell, side, index + 3)
+        following = cells.span(tensors.offsets, sizes, side, index + 3, cell.BACKWARD)
         for sample in range(first_sample, sizes.batch, stride):
             own = sample + own_sample
             if is_owner:

@@ -6,7 +6,6 @@ a buffer of its own, so only the kernel needs to know the lengths of a packed se
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +16,14 @@ from solvent.framework.named_problem import Given
 from solvent.ops.rnn.problem import BACKWARD, FORWARD, RnnProblem, padded
 from solvent.ops.rnn.solvers import cells
 from solvent.ops.rnn.solvers.cells import Cell, Sizes, Tensors
-from solvent.ops.rnn.solvers.layer import Recurrence, Steps, is_wide
-from solvent.runtime.blas import Gemm
+from solvent.ops.rnn.solvers.layer import Recurrence, Steps, is_wide, rows_of
+from solvent.runtime.blas import Gemm, Matrix
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.indexing import ceil_div
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Launch, leaves, map_leaves
+from solvent.runtime.overlap import supports_pdl, wait_for_earlier
 
 _BLOCK = 256
 
@@ -40,12 +40,15 @@ def rnn_step(
     hidden: tl.tensor,
     cell: Cell,
     BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Applies the cell to the last GEMM's `sums`, and writes the next one's `operand`."""
+    wait_for_earlier(USE_PDL)
     side, index = tl.program_id(0) % sizes.sides, tl.cast(iteration, tl.int32)
     element = tl.program_id(0) // sizes.sides * BLOCK + tl.arange(0, BLOCK)
     sample, unit = element // hidden, element % hidden
-    before, after = cells.span(tensors, sizes, cell, side, index - 1), cells.span(tensors, sizes, cell, side, index)
+    before = cells.span(tensors.offsets, sizes, side, index - 1, cell.BACKWARD)
+    after = cells.span(tensors.offsets, sizes, side, index, cell.BACKWARD)
     at = cells.locate(sizes, cell, hidden, side, sample, unit, before, after)
     row, is_sample = side * sizes.batch + sample, sample < sizes.batch
     SUMS: tl.constexpr = 1 if cell.BACKWARD else cell.GATES
@@ -85,6 +88,25 @@ def _stages(problem: RnnProblem) -> list[_Stage]:
     return [first, _Stage("w_hr", cell, of_lstm, problem.hidden, False)]
 
 
+def _gemm(problem: RnnProblem, device: Device, weight: str, side: int) -> Gemm:
+    """One side's product of `operand` with a weight, into `sums`."""
+    matrix, batch = rows_of(problem, f"{weight}[{side}]"), problem.batch
+    width, depth = matrix[:2] if problem.direction == FORWARD else matrix[1::-1]
+    operand, sums = (
+        Matrix(batch, *sizes).part(side * batch, batch) for sizes in ((depth, padded(depth)), (width, width))
+    )
+    matrix = matrix.transposed() if problem.direction == FORWARD else matrix
+    return Gemm(device, problem.dtype, problem.tf32, operand, matrix, sums)
+
+
+def step_microseconds(problem: RnnProblem) -> float:
+    """The time of a step on an H100, or of its launches on the host if that is longer."""
+    weights, size = problem.gate_size * problem.hidden, problem.dtype.itemsize
+    gemm = 3 + weights * size / 2.7e6 + weights * problem.batch * size / 6e8
+    cell = problem.batch * problem.saved_size * (size + 4) / 2e6
+    return max(3 + problem.sides * (gemm + cell), 6 + 6 * problem.sides)
+
+
 class Stepping(Recurrence):
     def refusal(self, problem: RnnProblem, device: Device) -> str | None:
         return device.why_no_kernels()
@@ -94,7 +116,7 @@ class Stepping(Recurrence):
 
     def loop(self, problem: RnnProblem, device: Device, config: Config) -> Steps:
         workspace, samples, wider = Workspace(), problem.sides * problem.batch, acc_dtype(problem.dtype)
-        widest, gemm = max(problem.gate_size, problem.projection), Gemm(device, problem.dtype, problem.tf32)
+        widest = max(problem.gate_size, problem.projection)
         regions: dict[str, Region] = {
             "sums": workspace.reserve(wider, samples * widest),
             "operand": workspace.reserve(problem.dtype, samples * padded(widest)),
@@ -108,31 +130,30 @@ class Stepping(Recurrence):
             tensors = stage.tensors, *biases, "sums", "operand"
             pointers = map_leaves(lambda name: known[name].pointer if name in known else None, tensors)
             arguments = {"sizes": Sizes.of(problem), "hidden": stage.units, "cell": stage.cell, "BLOCK": _BLOCK}
+            arguments["USE_PDL"] = overlaps = supports_pdl(device)
             programs = problem.sides * ceil_div(problem.batch * stage.units, _BLOCK)
-            launches.append(Launch(rnn_step, device, programs, pointers, arguments, scalars=1, wide=is_wide(problem)))
+            launches.append(
+                Launch(
+                    rnn_step, device, programs, pointers, arguments, scalars=1, wide=is_wide(problem), overlaps=overlaps
+                )
+            )
             names.append(leaves(tensors))
 
-        def products(given: Given, weight: str, memory: torch.Tensor) -> list[Callable[[], None]]:
-            matrices = [given[f"{weight}[{side}]"] for side in range(problem.sides)]
-            matrices = [each.T for each in matrices] if problem.direction == FORWARD else matrices
-            (depth, width), by_side = matrices[0].shape, (problem.sides, problem.batch, -1)
-            operand = regions["operand"].of(memory)[: samples * padded(depth)].view(by_side)[..., :depth]
-            sums = regions["sums"].of(memory)[: samples * width].view(by_side)
-            return list(map(gemm.bound, operand, matrices, sums))
+        gemms = [[_gemm(problem, device, stage.weight, side) for side in range(problem.sides)] for stage in stages]
 
         def run(given: Given, memory: torch.Tensor) -> None:
             named: dict[Any, Any] = {**given, **dict.fromkeys(regions, memory)}
-            bound = [
-                (products(given, stage.weight, memory), launch.run, list(map(named.get, own)))
-                for stage, launch, own in zip(stages, launches, names, strict=True)
-            ]
+            operand, sums, bound = regions["operand"].of(memory), regions["sums"].of(memory), []
+            for stage, own_gemms, launch, own_names in zip(stages, gemms, launches, names, strict=True):
+                products = [g.bound(operand, given[f"{stage.weight}[{i}]"], sums) for i, g in enumerate(own_gemms)]
+                bound.append((products, launch.run, list(map(named.get, own_names))))
             for iteration in range(problem.steps + 1):
-                for number, (multiplications, launch, values) in enumerate(bound):
-                    for multiply in multiplications if iteration or number else ():  # at first there are no rows
+                for number, (products, start, values) in enumerate(bound):
+                    for multiply in products if iteration or number else ():  # at first there are no rows
                         multiply()
-                    launch([*values, iteration])
+                    start([*values, iteration])
 
-        return Steps(run, workspace.size, launches)
+        return Steps([run], workspace.size, launches)
 
 
 SOLVERS = (Stepping("rnn.direct.fwd", FORWARD), Stepping("rnn.direct.bwd", BACKWARD))
