@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import solvent
 from solvent import functional
 from solvent.core import registry
+from solvent.core.heuristics.ranking import Ranker
+from solvent.core.options import Options, resolved
 from solvent.core.solver import Solution
 from solvent.errors import UsageError
 
@@ -314,3 +316,17 @@ def test_graphs_and_streams_repeat_bit_for_bit(only, family):
     graph.replay()
     torch.cuda.synchronize()
     assert all(torch.equal(a, b) for results in found[1:] for a, b in zip(found[0], results, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("line", "family"),
+    [
+        ("fwd bf16 x=128x64x8 hidden=1024", "persistent"),
+        ("bwd tf32 x=128x64x8 hidden=1024", "direct"),
+        ("fwd bf16 x=128x64x8 hidden=4096", "direct"),
+        ("fwd fp32 x=128x4x8 hidden=64", "direct"),
+    ],
+)
+def test_the_choice_on_an_h100(line, family):
+    ranker = Ranker(registry.parse_problem(f"rnn {line} cell=lstm"), H100, resolved(Options()))
+    assert ranker.ranking()[0].solution.solver.family == family

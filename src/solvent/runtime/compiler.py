@@ -198,6 +198,9 @@ def _compile(specialization: Specialization, only_cached: bool) -> Any:
             dict(specialization.constants),
             specialization.attributes,
         )
+        if getattr(specialization.kernel, "has_builtins", False):
+            key = f"{source.hash()}-{_kernel_digest(specialization.kernel.fn)}"
+            source.hash = lambda: key
         if only_cached:
             source.make_ir = _refuse  # Triton asks for that only after a miss
         target = _target(specialization.device)

@@ -57,6 +57,13 @@ def jit(function: Callable[..., Any]) -> Any:
     return kernel
 
 
+def ptx_jit(function: Callable[..., Any]) -> Any:
+    """Decorates a Triton kernel that calls Solvent's own builtins, whose code Triton leaves out of its cache key."""
+    kernel = jit(function)
+    kernel.has_builtins = True
+    return kernel
+
+
 def gluon_jit(function: Callable[..., Any]) -> Any:
     """Decorates a Gluon kernel. Its helpers take `jit`, and are compiled in their caller's language."""
     if NO_GLUON or INTERPRETING:

@@ -11,9 +11,11 @@ from torch import Tensor
 from solvent.framework.named_primitive import NamedPrimitive, Reference, unit_of
 from solvent.framework.named_problem import Given
 from solvent.ops.rnn import reference
-from solvent.ops.rnn.problem import WEIGHTS, RnnProblem
+from solvent.ops.rnn.problem import BACKWARD, FORWARD, WEIGHTS, RnnProblem
 
 _TF32_EPSILON = 2**-10
+_ROUNDINGS = {FORWARD: 3, BACKWARD: 2, WEIGHTS: 0.5}
+"""The error from rounded operands, in epsilons. In `fwd` the input's products are stored, and are larger than y."""
 
 
 def _offsets(problem: RnnProblem) -> Tensor:
@@ -56,8 +58,8 @@ class Rnn(NamedPrimitive[RnnProblem]):
         """
         is_weights = problem.direction == WEIGHTS
         terms = problem.rows if is_weights else problem.gate_size + problem.x.shape[-1]
-        operands = _TF32_EPSILON if problem.tf32 else torch.finfo(problem.dtype).eps / (4 if is_weights else 1)
-        roundings = (2 * operands / unit_of(problem) + 8 + math.sqrt(terms)) * math.sqrt(min(problem.layers, 2))
+        operands = 3 * _TF32_EPSILON if problem.tf32 else _ROUNDINGS[problem.direction] * torch.finfo(problem.dtype).eps
+        roundings = (operands / unit_of(problem) + 8 + math.sqrt(terms)) * math.sqrt(min(problem.layers, 2))
 
         def bounded(name: str, value: Tensor) -> Reference:
             # A small result may be the difference of larger terms.

@@ -4,11 +4,12 @@ GEMM mapping: an iteration multiplies `w_hh` (M x K) by the exchanged rows (K x 
 the hidden state, and in `bwd` they change places. A program owns a few hidden units, and so their part of M and all of
 K. The programs that together own all units of one side are a group. Groups share out the batch in tiles of 8 samples.
 
-Warp roles: all are alike. They divide K, and M too if K is short. Each loads its part of a tile straight from L2 into
-the operand of `mma.sync`. Then they add up their sums, and each thread finishes one unit of one sample.
+Warp roles: all warps divide K, and M too if K is short. Each loads its part of a tile straight from L2 into the operand
+of `mma.sync`. Then the owners, which have a thread for each unit and sample, add up the sums and apply the cell.
 
-There is no barrier between programs. The exchanged rows start as a mark, and a warp loads until no mark is left. That
-is one trip through L2, where a counter takes three. The launch is cooperative, so every writer is running.
+There is no barrier between programs. The exchanged rows start as a sentinel, and a warp loads until none is left. That
+is one trip through L2, where a counter takes three. The launch is cooperative, so every writer is running. A program
+with several tiles loads the next while it finishes the last.
 
 Shared memory: two alternating buffers of fp32 sums, each [warps along K, pairs of samples, M + 4, 2].
 """
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple
 
 from solvent.ops.rnn.solvers import cells, instructions
 from solvent.ops.rnn.solvers.cells import Cell, Element, Sizes, Tensors
-from solvent.runtime.language import jit, tl
+from solvent.runtime.language import jit, ptx_jit, tl
 
 
 class Tile(NamedTuple):
@@ -92,7 +93,7 @@ def _prefetch(tensors: Tensors, cell: Cell, tile: Tile, at: Element, block: tl.t
         instructions.prefetch(tensors.exchanged + at.exchanged, at.is_active)
 
 
-@jit
+@ptx_jit
 def rnn_persistent(
     tensors: Tensors,
     w_hh: tl.tuple,
@@ -104,10 +105,10 @@ def rnn_persistent(
     cell: Cell,
     tile: Tile,
 ) -> None:
-    PARTS: tl.constexpr = (tile.HIDDEN + tile.UNITS - 1) // tile.UNITS
+    GROUP: tl.constexpr = (tile.HIDDEN + tile.UNITS - 1) // tile.UNITS
     BUFFER_BYTES: tl.constexpr = 4 * tile.K_WARPS * tile.PAIR_BYTES
     program, thread = tl.program_id(0), tl.arange(0, 32 * tile.WARPS)
-    first_unit, group, side = program % PARTS * tile.UNITS, program // PARTS % groups, program // PARTS // groups
+    first_unit, group, side = program % GROUP * tile.UNITS, program // GROUP % groups, program // GROUP // groups
     first_sample, stride = (8 * group).to(groups.dtype), 8 * groups
     has_one_tile = first_sample + stride >= sizes.batch
 
@@ -129,6 +130,7 @@ def rnn_persistent(
 
     is_owner = instructions.is_among_first(8 * tile.UNITS) != 0 if 8 * tile.UNITS < 32 * tile.WARPS else True
 
+    # `later` and `latest` are the next iterations' `after`. Their offsets are loaded early, for the prefetch.
     before = cells.span(tensors.offsets, sizes, side, -1, cell.BACKWARD)
     after = cells.span(tensors.offsets, sizes, side, 0, cell.BACKWARD)
     later = cells.span(tensors.offsets, sizes, side, 1, cell.BACKWARD)
@@ -148,9 +150,8 @@ def rnn_persistent(
             is_last = sample + stride >= sizes.batch
             next_sample = tl.where(is_last, first_sample, sample + stride)
             next_before, next_after = _either(is_last, after, before), _either(is_last, later, after)
-            next_at = cells.locate(
-                sizes, cell, tile.HIDDEN, side, next_sample + own_sample, unit, next_before, next_after
-            )
+            next_own = next_sample + own_sample
+            next_at = cells.locate(sizes, cell, tile.HIDDEN, side, next_own, unit, next_before, next_after)
             next_source = _source(tensors, tile, next_before, next_sample + strip_row, k)
 
             acc, piece = (tl.zeros(thread.shape, tl.float32),) * (2 * tile.STRIPS), words
@@ -165,7 +166,7 @@ def rnn_persistent(
                 tl.debug_barrier()
                 if is_owner:
                     _finish(tensors, cell, tile, at, operands, read + buffer, own_b_ih, own_b_hh)
-                tl.debug_barrier()
+                tl.debug_barrier()  # or the other warps' loads would queue up before the owners' stores
                 if is_owner:
                     loaded = cells.load(tensors, cell, tile.HIDDEN, next_at)
                 instructions.pause(pause)
