@@ -16,9 +16,10 @@ from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.common.non_finite import Changes, Operands, RepairGeometry, any_nan, recomputed
 from solvent.ops.conv.solvers.operands import PixelAxis, Pixels, pixel_count, pixel_offsets
 from solvent.ops.conv.solvers.source import Vectors
+from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
-from solvent.runtime.launch import Fixed, Multiple
+from solvent.runtime.launch import Fixed, Integer, Multiple
 from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
 from solvent.runtime.tile_access import load_tile
 
@@ -37,6 +38,7 @@ def reduce_split_k(
     terms: RepairGeometry,
     changes: Changes,
     view: Pixels,
+    terms_view: Pixels,
     count: tl.tensor,
     splits: tl.tensor,
     VECTOR: tl.constexpr,
@@ -62,7 +64,7 @@ def reduce_split_k(
             for start in tl.range(0, BLOCK, 32, num_stages=1):
                 few = program_index(INDEX_64) * BLOCK + start + tl.arange(0, 32)
                 stored = tl.load(out + few, few < count, 0.0).to(tl.float32)
-                places = pixel_offsets(few, view, 1, INDEX_64)
+                places = pixel_offsets(few, terms_view, 1, INDEX_64)
                 again = recomputed(x, gradient, vectors, places, stored != stored, terms, changes)
                 tl.debug_barrier()
                 tl.store(out + few, again.to(out.dtype.element_ty), stored != stored)
@@ -75,6 +77,16 @@ def fewest_splits(problem: ConvProblem) -> int:
     )
 
 
+def split(problem: ConvProblem, device: Device, tiles: int, steps: int, waves: int) -> tuple[int, int, int]:
+    """Splits K among a persistent kernel's SMs. Returns the usual splits, the steps in each, and the splits."""
+    num_sms, fewest = device.num_sms, fewest_splits(problem)
+    splits = usual = max(1, waves * num_sms // tiles)
+    if splits < fewest:  # as many more as fill the last wave
+        splits = ceil_div(tiles * fewest, num_sms) * num_sms // tiles
+    steps_per_split = ceil_div(steps, splits)
+    return usual, steps_per_split, ceil_div(steps, steps_per_split)
+
+
 def weight_dims(out: TensorSpec, channels: int) -> list[tuple[int, int]]:
     """The output's dimensions from the innermost, as size and stride in a (rows, taps, channels) partial sum."""
     taps = math.prod(out.shape[2:])
@@ -82,6 +94,10 @@ def weight_dims(out: TensorSpec, channels: int) -> list[tuple[int, int]]:
     if out.is_channels_last:
         return [within, across, rows]
     return [across, within, rows] if out.is_channels_first else [rows, across, within]
+
+
+def _view(dims: Sequence[tuple[int, int]], split_stride: Integer) -> Pixels:
+    return Pixels(tuple(PixelAxis(divisor(size), stride) for size, stride in dims[:-1]), dims[-1][1], split_stride)
 
 
 def add_reduction(
@@ -94,22 +110,19 @@ def add_reduction(
     dims: Sequence[tuple[int, int]],
     operands: Operands | None = None,
     source: str = "partials",
+    operand_dims: Sequence[tuple[int, int]] = (),
 ) -> None:
     """Adds the launch that sums the scratch named `source` into the output `name`. With `operands` it repairs NaN.
 
     `dims` gives the output's dimensions in its memory order, innermost first, each as its size and
-    its stride within one partial sum. `usual_splits` shapes the kernel and must not depend on image size.
+    its stride within one partial sum. `operand_dims` does so for the order that `operands` describes, if that is
+    another. `usual_splits` shapes the kernel and must not depend on image size.
     """
     device, partial_size = launches.device, partials.count // splits
     vector = math.gcd(4, partial_size, dims[0][0], *(s for _, s in dims[1:])) if dims[0][1] == 1 else 1
-    view = Pixels(
-        tuple(PixelAxis(divisor(size), stride) for size, stride in dims[:-1]),
-        dims[-1][1],
-        Multiple(partial_size, vector),
-    )
-    # A thread has up to eight loads in flight, and a small output still gets a program for each SM.
+    view = _view(dims, Multiple(partial_size, vector))
     rows = min(128, power_of_two_above(usual_splits))
-    block = max(32, min(2048, 4096 // rows, power_of_two_above(ceil_div(out.numel, 2 * device.num_sms))))
+    block = max(32, 2048 // rows)
     wide = is_wide(partials.count + rows * partial_size, operands.reach if operands else 0)
     launches.launch(
         reduce_split_k,
@@ -119,7 +132,8 @@ def add_reduction(
             "terms": operands.terms if operands else Fixed(None),
             "changes": operands.changes if operands else Fixed(None),
             "view": view,
-            "count": Multiple(out.numel, vector),
+            "terms_view": _view(operand_dims or dims, 0) if operands else Fixed(None),
+            "count": Multiple(out.numel, math.gcd(8, out.numel)),
             "splits": splits,
             "VECTOR": vector,
             "INDEX_64": wide,

@@ -27,7 +27,7 @@ from solvent.ops.conv.problem import (
 )
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.packing import unpack_output
-from solvent.ops.conv.solvers.sm90 import costs, fprop_dgrad, prologue, wgrad, wgrad_costs
+from solvent.ops.conv.solvers.sm90 import costs, fprop_dgrad, prologue
 from solvent.ops.conv.solvers.sm90.config import Fit, Instance, Sizes
 from solvent.ops.conv.solvers.sm90.few_channels import stage_few_channels
 from solvent.ops.conv.solvers.sm90.staging import Staged, stage_nchw
@@ -45,11 +45,9 @@ _WIDE = "has no instance with 64-bit indices"
 
 def _try_staging(stage: Staging, problem: ConvProblem, device: Device) -> Staged | str:
     try:
-        staged = stage(problem, device)
+        return stage(problem, device)
     except NotApplicableError as error:  # a copy that no launch can make
         return str(error)
-    is_too_large = isinstance(staged, Staged) and is_wide(staged.launches.workspace.size // problem.dtype.itemsize)
-    return _WIDE if is_too_large else staged
 
 
 class HopperSolver(Solver[ConvProblem]):
@@ -73,10 +71,12 @@ class HopperSolver(Solver[ConvProblem]):
     def takes_type(self, problem: ConvProblem) -> bool:
         return problem.dtype.itemsize == 2 or (problem.tf32 and self.direction != BACKWARD_WEIGHTS)
 
+    def is_too_wide(self, problem: ConvProblem, workspace_elements: int = 0) -> bool:
+        """Whether the problem, or its copies, need wider indices than the kernel has."""
+        return is_wide(operands.max_index(problem), workspace_elements)
+
     def estimate(self, fit: Fit) -> float:
         """The rough seconds by which instances are ranked. They leave out the copies."""
-        if isinstance(fit, wgrad.WgradFit):
-            return wgrad_costs.seconds(fit)
         assert isinstance(fit, fprop_dgrad.FpropDgradFit)
         return costs.seconds(fit)
 
@@ -85,10 +85,12 @@ class HopperSolver(Solver[ConvProblem]):
             return reason
         if not self.takes_type(problem):
             return f"has no {'tf32' if problem.tf32 else type_name(problem.dtype)} instance"
-        if is_wide(operands.max_index(problem)):
+        if self.is_too_wide(problem):
             return _WIDE
         if isinstance(staged := self._stage(problem, device), str):
             return staged
+        if self.is_too_wide(problem, staged.launches.workspace.size // problem.dtype.itemsize):
+            return _WIDE
         if reason := prologue.why_not_staged(staged):
             return reason
         likeliest = itertools.chain(self._default_instances(Sizes.of(staged.problem)), self.instances.values())
@@ -205,7 +207,7 @@ def ranked_among(solvers: Collection[HopperSolver], problem: ConvProblem, device
 
 
 SOLVERS = tuple(
-    HopperSolver(f"conv.hopper.{prefix}{direction}", direction, family.INSTANCES, staging)
+    HopperSolver(f"conv.hopper.{prefix}{direction}", direction, fprop_dgrad.INSTANCES, staging)
     for prefix, staging in (("", stage_channels_last), ("planar_", stage_nchw), ("thin_", stage_few_channels))
-    for direction, family in ((FORWARD, fprop_dgrad), (BACKWARD_DATA, fprop_dgrad), (BACKWARD_WEIGHTS, wgrad))
+    for direction in (FORWARD, BACKWARD_DATA)
 )

@@ -1,23 +1,23 @@
-"""The sm_90 instances for wgrad, and their launches."""
+"""Fits an sm_90 wgrad instance to a problem, and adds its launches."""
 
 from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
+from solvent.core.solver import OPTIONAL
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Launches, View
 from solvent.kernels import sm90
+from solvent.ops.conv.problem import ConvProblem
 from solvent.ops.conv.solvers.common.non_finite import operands_of
-from solvent.ops.conv.solvers.common.split_k import add_bias_reduction, add_reduction, fewest_splits, weight_dims
+from solvent.ops.conv.solvers.common.split_k import add_bias_reduction, add_reduction, fewest_splits, split, weight_dims
 from solvent.ops.conv.solvers.sm90 import pipeline, prologue
 from solvent.ops.conv.solvers.sm90.config import (
-    IM2COL,
-    PATCH,
-    ROW,
     Fit,
     Instance,
     Sizes,
@@ -25,18 +25,18 @@ from solvent.ops.conv.solvers.sm90.config import (
     scratch_bytes,
 )
 from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
-from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, as_one_row
-from solvent.ops.conv.solvers.sm90.wgrad_kernel import Axis, Shape, Work, sm90_wgrad
+from solvent.ops.conv.solvers.sm90.staging import Staged, as_matrix, as_one_row, is_readable
+from solvent.ops.conv.solvers.sm90.wgrad_kernel import sm90_wgrad
+from solvent.ops.conv.solvers.sm90.wgrad_tiles import Axis, Shape, Work
 from solvent.ops.conv.solvers.source import vector_names
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import triton_type
 from solvent.runtime.indexing import ceil_div, divisor
 from solvent.runtime.launch import Fixed, Multiple
 from solvent.runtime.overlap import supports_pdl
-from solvent.runtime.tensor_map import TensorMap
+from solvent.runtime.tensor_map import ALIGNMENT, TensorMap
 
-_MAX_LOADS = 8
-"""The most loads in one step of im2col. The producer keeps each one's place in registers."""
+_MAX_CLUSTER = 8
 _ONES_BYTES = 256
 """Eight rows of 32 bytes, which serve every term of K."""
 
@@ -48,7 +48,11 @@ class WgradInstance(Instance):
     lines: int
     k: int
     waves: int
-    """K is split until there are this many items for each SM."""
+    """K is split until there are this many items for each SM. At 0, no second launch has to sum it."""
+    cluster: int = field(default=0, metadata=OPTIONAL)
+    """1 splits K within a cluster, which also sums it."""
+    swapped: int = field(default=0, metadata=OPTIONAL)
+    """1 takes x's channels as rows and shifts the gradient for each tap, as few filters leave WGMMA's M half empty."""
 
     @property
     def warpgroups(self) -> int:
@@ -59,16 +63,26 @@ class WgradInstance(Instance):
 
     def is_candidate(self, sizes: Sizes) -> bool:
         """Adds narrow blocks, which put more taps into a line. More waves help only where one leaves SMs idle."""
+        if self.swapped:
+            channels = sizes.depth_bytes // 2
+            if sizes.rows / ceil_div(sizes.rows, 64) > 0.9 * channels / ceil_div(channels, 64):
+                return False
+            sizes = sizes._replace(rows=channels, depth_bytes=2 * sizes.rows)
         is_narrow_of_use = self.patch_axes and (self.lines == 3 or sizes.widest_filter * self.bytes > 256)
         if not (
             self.fits_rows(sizes) and (self.fits_depth(sizes) or (is_narrow_of_use and self.bytes < sizes.depth_bytes))
         ):
             return False
         tiles = ceil_div(sizes.rows, self.m) * ceil_div(sizes.depth_bytes * sizes.taps, 2 * self.n * self.lines)
-        return self.waves == 1 or 16 < tiles * sizes.groups < 256
+        return self.waves == 1 or tiles * sizes.groups in (range(17, 256) if self.waves else range(67))
 
     def fit(self, staged: Staged, device: Device) -> Fit | str:
-        problem, (x, reads) = staged.problem, _reads(staged)
+        given = staged.problem
+        if self.swapped:
+            if isinstance(swapped := _swapped(staged), str):
+                return swapped
+            staged = swapped
+        problem, (_, reads) = staged.problem, reads_of(staged)
         if problem.dtype.itemsize != 2:
             return "32-bit WGMMA cannot sum across pixels in channels last"
         blocks, block_axis, line_axis = self.n * 2 // self.bytes, 0, 0
@@ -83,47 +97,57 @@ class WgradInstance(Instance):
             taps[line_axis] *= self.lines
             if self.lines > math.prod(axis.taps for axis in reads[: self.patch_axes]):
                 return "has more lines than taps"
-        loads = self.loads(staged, self.k, reads, x.shape[0], taps)
+        loads = self.fitted_loads(staged, device, taps)
         if isinstance(loads, str):
             return loads
         if reason := prologue.why_not_fitting(problem, reads, loads, self.patch_axes):
             return reason
-        fit = WgradFit(self, staged, device, loads, taps, blocks, block_axis, line_axis)
+        return self.fitted(staged, device, loads, taps, blocks, block_axis, line_axis, given)
+
+    def fitted_loads(self, staged: Staged, device: Device, taps: list[int]) -> Loads | str:
+        """The loads of x for tiles of so many `taps` along each axis, or why there are none."""
+        x, reads = reads_of(staged)
+        if staged.nchw and not all(is_readable(spec, len(spec.shape) - 1) for spec in (x, staged.problem.y)):
+            return f"a row of channels first must be aligned to {ALIGNMENT} bytes"
+        return self.loads(staged, self.k, reads, x.shape[0], taps)
+
+    def fitted(self, *parts: Any) -> Fit | str:
+        """The fit with these fields, or why it cannot run."""
+        fit = WgradFit(self, *parts)
+        problem = fit.staged.problem
+        if self.cluster and (problem.bias or fit.splits < max(2, fewest_splits(problem))):
+            return "a cluster sums no bias gradient, and needs two SMs for each tile and few enough pixels"
         if self.waves > 1 and fit.splits == 1:
             return "has nothing to split"
         if problem.bias and fit.rewriters and fit.accumulators >= 192:  # the assembler would wait for each WGMMA
             return "has no registers for the bias gradient"
-        if not pipeline.fits(device, 2 * self.m * self.k, 3, fit.x_bytes, 3, fit.scratch_bytes):
+        if not pipeline.fits(fit.device, 2 * self.m * self.k, 3, fit.x_bytes, 3, fit.scratch_bytes):
             return "its loads do not fit in shared memory"
         return fit
 
 
-# With three warpgroups a kernel starts on 128 registers, and the assembler refuses WGMMAs that need more.
-_BY_IM2COL = [(m, n, 1) for m in (64, 128, 192, 256) for n in (64, 128, 192, 256) if m < 192 or n < 256]
-_BY_IM2COL += [(64, 128, 2), (64, 192, 2), (64, 256, 2), (128, 192, 2)]
-_BY_PATCH = [(64, 256, 1), (64, 256, 2), (64, 192, 3), (128, 256, 1), (192, 192, 1), (256, 192, 1)]
+@functools.lru_cache(64)
+def _swapped(staged: Staged) -> Staged | str:
+    """The wgrad of the convolution from y to x. Its weights are these, transposed and flipped."""
+    problem = staged.problem
+    padding = tuple((taps - 1) * dilation - padding for taps, _, padding, dilation in problem.axes)
+    sizes = zip(problem.x.shape[2:], problem.y.shape[2:], problem.padding, padding, strict=True)
+    if problem.features or max(problem.stride) > 1 or min(padding) < 0 or any(x + p != y + q for x, y, p, q in sizes):
+        return "swapping needs a stride of 1, even padding that the filter spans, and nothing fused"
+    shape = (problem.x.shape[1], problem.y.shape[1] // problem.groups, *problem.filter)
+    w = TensorSpec.dense(shape, problem.dtype, channels_last=True)
+    return replace(staged, problem=replace(problem, x=problem.y, w=w, y=problem.x, padding=padding))
 
-INSTANCES = (
-    *(
-        WgradInstance(IM2COL, m, n, size, lines, 64, waves)
-        for m, n, lines in _BY_IM2COL
-        for size in (128, 64, 32)
-        for waves in (1, 2)
-        if n * lines * 2 // size <= _MAX_LOADS
-    ),
-    *(
-        WgradInstance(load, m, n, size, lines, k, waves)
-        for load, steps in ((PATCH, (64, 112, 128)), (ROW, (64, 128)))
-        for m, n, lines in _BY_PATCH
-        for k in steps
-        for size in (128, 64, 32)
-        for waves in (1, 2)
-    ),
-)
+
+def _largest_cluster(device: Device, tiles: int) -> int:
+    """The most splits with which all tiles run at once. A cluster lies in one GPC, and few of those lack 16 SMs."""
+    gpcs = (device.num_sms - 12) / 16
+    sizes = (size for size in range(3, _MAX_CLUSTER + 1) if tiles <= gpcs * (16 // size))
+    return max(sizes, default=2 if 2 * tiles <= device.num_sms else 1)
 
 
 @functools.lru_cache(64)
-def _reads(staged: Staged) -> tuple[TensorSpec, list[Reads]]:
+def reads_of(staged: Staged) -> tuple[TensorSpec, list[Reads]]:
     """x as it is read, and how along each axis from the innermost."""
     problem = staged.problem
     if matrix := as_matrix(staged):
@@ -143,10 +167,12 @@ class WgradFit(Fit):
     blocks: int
     block_axis: int
     line_axis: int
+    given: ConvProblem
+    """The problem before any swap of its operands."""
 
     def __post_init__(self) -> None:
         instance, problem = self.instance, self.staged.problem
-        (self.x, self.reads), self.channels = _reads(self.staged), instance.bytes // 2
+        (self.x, self.reads), self.channels = reads_of(self.staged), instance.bytes // 2
         self.piece = math.gcd(32, self.channels)
         self.rows, self.chunks = problem.w.shape[0] // problem.groups, ceil_div(problem.w.shape[1], self.channels)
         self.tap_tiles = [ceil_div(axis.taps, count) for axis, count in zip(self.reads, self.taps, strict=True)]
@@ -155,12 +181,12 @@ class WgradFit(Fit):
         self.column_tiles = ceil_div(self.chunks * math.prod(self.tap_tiles), loads_a_step)
         self.row_tiles = ceil_div(self.rows, instance.m)
         self.tiles = self.column_tiles * self.row_tiles * problem.groups
-        num_sms, fewest = self.device.num_sms, fewest_splits(problem)
-        splits = self.usual_splits = max(1, instance.waves * num_sms // self.tiles)
-        if splits < fewest:  # as many more as fill the last wave
-            splits = ceil_div(self.tiles * fewest, num_sms) * num_sms // self.tiles
-        self.steps_per_split = ceil_div(self.loads.total, splits)
-        self.splits = ceil_div(self.loads.total, self.steps_per_split)
+        splitting = split(problem, self.device, self.tiles, self.loads.total, instance.waves)
+        self.usual_splits, self.steps_per_split, self.splits = splitting
+        if instance.cluster:
+            self.steps_per_split = ceil_div(self.loads.total, _largest_cluster(self.device, self.tiles))
+            self.splits = ceil_div(self.loads.total, self.steps_per_split)
+        self.cluster = self.splits if instance.cluster else 1
         columns = self.blocks * self.channels
         self.accumulators = instance.m * instance.lines * columns // (128 * instance.warpgroups)  # of a thread
         # A warpgroup of rewriters takes the registers that a third consumer or a large tile needs.
@@ -168,6 +194,12 @@ class WgradFit(Fit):
         self.rewriters = 2 if self.staged.nchw else prologue.warps(problem, has_room)
         self.ones_bytes = _ONES_BYTES if problem.bias else 0
         self.scratch_bytes = scratch_bytes(instance.warpgroups, self.piece, 4) + self.ones_bytes
+
+    @property
+    def takes_other_pixels(self) -> bool:
+        """Whether zeros that stand for no gradient meet pixels of x, as in a patch at the edge."""
+        pairs = zip(self.reads, self.loads.extents, strict=True)
+        return bool(self.instance.swapped) or any(axis.positions % extent for axis, extent in pairs)
 
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
         if not (bias := self.staged.problem.bias):
@@ -179,18 +211,15 @@ class WgradFit(Fit):
         add_bias_reduction(launches, partials, self.splits * shares, self.usual_splits * shares, bias)
 
     def _add_weights(self, launches: Launches, out: TensorSpec) -> None:
-        w = self.staged.problem.w
+        w = self.given.w
         channels = self.staged.weight_channels or w.shape[1]
-        is_split = max(self.splits, self.usual_splits) > 1  # so that a tiny image needs no other kernel
-        is_ragged = any(axis.positions % extent for axis, extent in zip(self.reads, self.loads.extents, strict=True))
-        if is_split or is_ragged or channels != out.shape[1] or not out.is_channels_last:
-            partials = launches.scratch("partials", torch.float32 if is_split else out.dtype, self.splits * w.numel)
+        splits = self.splits // self.cluster
+        is_split = max(splits, self.usual_splits) > 1  # so that a tiny image needs no other kernel
+        if is_split or self.takes_other_pixels or channels != out.shape[1] or not out.is_channels_last:
+            partials = launches.scratch("partials", torch.float32 if is_split else out.dtype, splits * w.numel)
             self._add_gemm(launches, "partials", partials.dtype)
-            # A patch at the edge takes pixels that have no gradient.
-            again = operands_of(self.staged.problem) if self.instance.patch_axes else None
-            add_reduction(
-                launches, partials, self.splits, self.usual_splits, "w", out, weight_dims(out, channels), again
-            )
+            again = operands_of(self.given) if self.instance.patch_axes else None
+            add_reduction(launches, partials, splits, self.usual_splits, "w", out, weight_dims(out, channels), again)
         else:
             self._add_gemm(launches, "w", out.dtype)
 
@@ -224,10 +253,12 @@ class WgradFit(Fit):
         if instance.patch_axes:
             block_rows = reads[self.block_axis].dilation * math.prod(loads.box[: self.block_axis])
             line_rows = line_taps * reads[self.line_axis].dilation * math.prod(loads.box[: self.line_axis])
-        channels = problem.w.shape[1]
+        is_swapped, channels = bool(instance.swapped), self.given.w.shape[1]
         vector = math.gcd(channels, 16 // dtype.itemsize)
         work = Work(
             self.tiles * self.splits,
+            divisor(self.cluster),
+            divisor(ceil_div(instance.m * instance.lines // instance.warpgroups, self.cluster)),
             divisor(self.column_tiles),
             divisor(self.row_tiles),
             divisor(problem.groups),
@@ -235,24 +266,17 @@ class WgradFit(Fit):
             self.chunks * math.prod(self.tap_tiles),
             loads.total,
             self.steps_per_split,
-            self.rows,
-            Multiple(channels, vector),
+            Multiple(self.rows, vector) if is_swapped else self.rows,
+            problem.w.shape[1] if is_swapped else Multiple(channels, vector),
             Multiple(channels * problem.taps, vector),
-            Multiple(problem.w.numel, vector),
+            Multiple(0 if instance.cluster else problem.w.numel, vector),
             line_rows * instance.bytes,
+            block_rows * instance.bytes,
             ceil_div(self.steps_per_split, self.column_tiles * instance.lines),
             prologue.arguments(
                 problem, reads, self.x.shape[0], loads, bool(instance.patch_axes), self.channels, self.rewriters
             ),
         )
-        memory = pipeline.memory(self.device, 2 * instance.m * instance.k, self.x_bytes, 1, self.scratch_bytes)
-        memory = memory._replace(size=memory.size + self.ones_bytes)
-        x_strides = loads.group_rows * instance.bytes, block_rows * instance.bytes
-        matrices = pipeline.Matrices(
-            sm90.Matrix(*map(Fixed, (128, not loads.nchw_boxes, 1024, 0))),
-            sm90.Matrix(Fixed(instance.bytes), Fixed(True), *x_strides),
-        )
-        overlaps = supports_pdl(self.device)
         shape = compiled_in(
             dtype=triton_type(problem.dtype),
             rows=instance.m,
@@ -263,19 +287,35 @@ class WgradFit(Fit):
             piece=self.piece,
             warpgroups=instance.warpgroups,
             is_patch=bool(instance.patch_axes),
+            in_cluster=bool(instance.cluster),
+            is_swapped=is_swapped,
             is_im2col=bool(loads.im2col),
             nchw_boxes=loads.nchw_boxes,
             rewriters=self.rewriters,
             vector=vector,
-            use_pdl=overlaps,
+            use_pdl=supports_pdl(self.device),
             ones_bytes=self.ones_bytes,
         )
-        x_map = loads.tensor_map(self.x, self.channels)
+        arguments = {"work": work, "axes": axes, "shape": Shape(**shape)}
+        self.add_kernel(launches, min(work.items, self.device.num_sms), destination, arguments)
+
+    def add_kernel(self, launches: Launches, programs: int, destination: str, arguments: dict[str, Any]) -> None:
+        instance, problem, loads = self.instance, self.staged.problem, self.loads
+        memory = pipeline.memory(self.device, 2 * instance.m * instance.k, self.x_bytes, 1, self.scratch_bytes)
+        memory = memory._replace(size=memory.size + self.ones_bytes)
+        x_strides = loads.group_rows * instance.bytes, arguments["work"].block_bytes
+        matrices = pipeline.Matrices(
+            sm90.Matrix(*map(Fixed, (128, not loads.nchw_boxes, 1024, 0))),
+            sm90.Matrix(Fixed(instance.bytes), Fixed(True), *x_strides),
+        )
+        maps = loads.tensor_map(self.x, self.channels), self._gradient_map()
+        operands = map(View, ("y", "x") if instance.swapped else ("x", "y"), maps)
         launches.launch(
             sm90_wgrad,
-            min(work.items, self.device.num_sms),
-            (View("x", x_map), View("y", self._gradient_map()), vector_names(problem), destination, "bias_partials"),
-            {"work": work, "axes": axes, "memory": memory, "matrices": matrices, "shape": Shape(**shape)},
-            overlaps=overlaps,
+            programs,
+            (*operands, vector_names(problem), destination, "bias_partials"),
+            arguments | {"memory": memory, "matrices": matrices},
+            overlaps=supports_pdl(self.device),
+            cluster=self.cluster,
             reserved_bytes=pipeline.reserved_bytes(memory),
         )

@@ -6,6 +6,7 @@ from solvent.ops.conv.prologue import Prologue
 from solvent.ops.conv.solvers.sm90.costs import soft_max, straddled_share, with_rewriting
 from solvent.ops.conv.solvers.sm90.prologue import WARP_STEP_BYTES, mends_padding
 from solvent.ops.conv.solvers.sm90.wgrad import WgradFit
+from solvent.ops.conv.solvers.sm90.wgrad_planes import PlanesFit
 from solvent.runtime.indexing import ceil_div, power_of_two_above
 
 _CYCLE = 6e-10
@@ -30,8 +31,15 @@ _LAUNCH_SECONDS = 1.93e-6
 _NEXT_LAUNCH_SECONDS = 1.72e-6
 
 
-def seconds(fit: WgradFit) -> float:
+def seconds(fit: WgradFit | PlanesFit) -> float:
     """A rough time, by which instances are ranked. It leaves out the copies."""
+    if isinstance(fit, PlanesFit):
+        columns = fit.instance.n * fit.instance.lines
+        step = _CYCLE * (fit.instance.m + columns) * 3
+        each = fit.steps_per_split * step + _CYCLE * 4 * fit.instance.m * columns * _STORED_BYTE_CYCLES
+        busy = ceil_div(fit.tiles * fit.splits, fit.device.num_sms) * each
+        summing = _NEXT_LAUNCH_SECONDS + 4 * fit.splits * fit.staged.problem.w.numel * _PARTIALS_BYTE_SECONDS
+        return _LAUNCH_SECONDS + soft_max(busy, fit.staged.min_bytes * _BYTE_SECONDS) + summing
     problem, step = fit.staged.problem, _step_seconds(fit)
     if problem.prologue:
         step = _with_prologue(step, fit, problem.prologue)

@@ -20,65 +20,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from solvent.kernels import sm90
-from solvent.ops.conv.solvers.sm90 import pipeline, prologue, wgrad_prologue
+from solvent.ops.conv.solvers.sm90 import pipeline, prologue, wgrad_cluster, wgrad_prologue, wgrad_tiles
+from solvent.ops.conv.solvers.sm90.wgrad_tiles import Item, Shape, Work
 from solvent.ops.conv.solvers.source import Vectors
-from solvent.runtime.indexing import FastDivmod, divide
 from solvent.runtime.language import gluon_jit, jit, tl
-from solvent.runtime.launch import Fixed, Integer
 from solvent.runtime.overlap import gdc_launch_dependents, wait_for_earlier
-
-
-class Axis(NamedTuple):
-    length: FastDivmod  # in steps, or for im2col in pixels
-    extent: int  # of each of them in the gradient
-    first: int  # where the first of them starts in x
-    step: int  # from one to the next there
-    dilation: int
-    taps: int
-    tap_tiles: FastDivmod
-    tile_taps: int  # from one tile to the next
-    line_taps: int  # from one line to the next
-    block_taps: int  # from one block to the next
-
-
-class Work(NamedTuple):
-    """How the work is divided. Programs take items in turn; an item is a tile and a split of K."""
-
-    items: int
-    column_tiles: FastDivmod
-    row_tiles: FastDivmod
-    groups: FastDivmod
-    chunks: FastDivmod  # blocks that one tap's channels take
-    blocks: int
-    steps: int
-    steps_per_split: int
-    rows: int  # of a group
-    channels: Integer  # of a group
-    row_stride: Integer  # of the output
-    split_stride: Integer
-    line_bytes: int
-    bias_steps: int  # each line's share of a split
-    rewriting: prologue.Rewriting | Fixed
-
-
-class Shape(NamedTuple):
-    """The constants that are compiled into the kernel."""
-
-    dtype: Integer
-    rows: Integer
-    lines: Integer
-    blocks: Integer  # in a line
-    channels: Integer  # in a block
-    pixels: Integer  # in a step
-    piece: Integer
-    warpgroups: Integer
-    is_patch: Integer
-    is_im2col: Integer  # whether x's TMA descriptor is in im2col mode
-    nchw_boxes: Integer  # square TMA boxes in a load of NCHW, and otherwise 0
-    rewriters: Integer  # the warps, if any, that change each load of x before the consumers get it
-    vector: Integer
-    use_pdl: Integer
-    ones_bytes: Integer  # 0 without a bias gradient
 
 
 class Tensors(NamedTuple):
@@ -89,43 +35,6 @@ class Tensors(NamedTuple):
     vectors: Vectors
     out: tl.tensor
     bias: tl.tensor  # the bias gradient's partial sums, or None
-
-
-class Item(NamedTuple):
-    column_tile: tl.tensor
-    row: tl.tensor
-    group: tl.tensor
-    split: tl.tensor
-    first_step: tl.tensor
-    last_step: tl.tensor
-
-
-@jit
-def _item(number: tl.tensor, work: Work, shape: Shape) -> Item:
-    number, column_tile = divide(number, work.column_tiles, False)
-    number, row_tile = divide(number, work.row_tiles, False)
-    split, group = divide(number, work.groups, False)
-    first = split * work.steps_per_split
-    last = tl.minimum(first + work.steps_per_split, work.steps)
-    return Item(column_tile, row_tile * shape.rows, group, split, first, last)
-
-
-@jit
-def _block(item: Item, line: tl.tensor, block: tl.tensor, work: Work, axes: tl.tuple, shape: Shape) -> tl.tuple:
-    """A block's first channel, its tap along each axis, and whether it exists."""
-    index = item.column_tile
-    if not shape.is_patch:
-        index = (index * shape.lines + line) * shape.blocks + block
-    exists = index < work.blocks
-    index, chunk = divide(tl.minimum(index, work.blocks - 1), work.chunks, False)
-    taps: tl.tuple = ()
-    for a in tl.static_range(len(axes)):
-        index, tap = divide(index, axes[a].tap_tiles, False)
-        if shape.is_patch:
-            tap = tap * axes[a].tile_taps + line * axes[a].line_taps + block * axes[a].block_taps
-            exists &= tap < axes[a].taps
-        taps += (tap,)
-    return chunk * shape.channels, taps, exists
 
 
 @jit
@@ -141,15 +50,11 @@ def _gradient_producer(
     sm90.prefetch(tensors.gradient)
     wait_for_earlier(shape.use_pdl)
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
-        item = _item(number, work, shape)
+        item = wgrad_tiles.item_of(number, work, shape)
         for step in range(item.first_step, item.last_step):
             place: tl.tuple = ()
             if shape.is_patch:
-                image = step
-                for a in tl.static_range(len(axes)):
-                    image, position = divide(image, axes[a].length, False)
-                    place += (position * axes[a].extent,)
-                place += (image,)
+                place += wgrad_tiles.patch_place(step, axes)
             else:
                 place += (step * shape.pixels,)
             buffer, loaded = pipeline.producer_acquire(base, memory.a, state, memory.a.load_bytes)
@@ -163,21 +68,8 @@ def _gradient_producer(
                     corner: tl.tuple = (channel,)
                     sm90.tma_load(tensors.gradient, corner + place, (), target, loaded)
             state = pipeline.advance(memory.a, state)
-
-
-@jit
-def _loads(item: Item, work: Work, axes: tl.tuple, shape: Shape) -> tl.tuple:
-    """The first channel of each load of x in a step, and its shift along each axis."""
-    channels: tl.tuple = ()
-    shifts: tl.tuple = ()
-    for load in tl.static_range(1 if shape.is_patch else shape.lines * shape.blocks):
-        channel, taps, _ = _block(item, 0, tl.cast(load, tl.int32), work, axes, shape)
-        shift: tl.tuple = ()
-        for a in tl.static_range(len(axes)):
-            shift += (taps[a] * axes[a].dilation,)
-        channels += (item.group * work.channels + channel,)
-        shifts += (shift,)
-    return channels, shifts
+    if shape.in_cluster:
+        sm90.cluster_sync()
 
 
 @jit
@@ -188,15 +80,10 @@ def _each_x_load(
     base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
     wait_for_earlier(shape.use_pdl)
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
-        item = _item(number, work, shape)
-        channels, shifts = _loads(item, work, axes, shape)
+        item = wgrad_tiles.item_of(number, work, shape)
+        channels, shifts = wgrad_tiles.loads(item, work, axes, shape)
         for step in range(item.first_step, item.last_step):
-            image = step * (1 if shape.is_patch else shape.pixels)
-            place: tl.tuple = ()
-            for a in tl.static_range(len(axes)):
-                image, position = divide(image, axes[a].length, False)
-                place += (axes[a].first + position * axes[a].step + (shifts[0][a] if shape.is_patch else 0),)
-            place += (image,)
+            place = wgrad_tiles.x_place(step, shifts[0], axes, shape)
             if REWRITES:
                 buffer, loaded = pipeline.stage(base, memory.b, state)  # all its loads get the same change
                 whole = prologue.Load(buffer, memory.b.load_bytes, loaded, state.phase, channels[0], place)
@@ -229,6 +116,8 @@ def _x_producer(
 ) -> None:
     sm90.prefetch(tensors.x)
     _each_x_load(tensors, work, axes, memory, shape, False)
+    if shape.in_cluster:
+        sm90.cluster_sync()
 
 
 @jit
@@ -243,44 +132,21 @@ def _rewriter(
     if shape.nchw_boxes > 0:
         base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
         for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
-            item = _item(number, work, shape)
+            item = wgrad_tiles.item_of(number, work, shape)
             state = pipeline.transpose(base, memory.b, state, item.last_step - item.first_step, shape.channels)
     elif not shape.is_patch and work.rewriting.form.by_sample:  # type: ignore[union-attr]
         base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
         wait_for_earlier(shape.use_pdl)
         for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
-            item = _item(number, work, shape)
-            channels, _ = _loads(item, work, axes, shape)
+            item = wgrad_tiles.item_of(number, work, shape)
+            channels, _ = wgrad_tiles.loads(item, work, axes, shape)
             state = wgrad_prologue.rewrite_steps(
                 base, memory.b, state, item.first_step, item.last_step, channels, tensors.vectors, work.rewriting
             )
     else:
         _each_x_load(tensors, work, axes, memory, shape, True)
-
-
-@jit
-def _store(
-    piece: tl.tensor,
-    row: tl.tensor,
-    line: tl.tensor,
-    column: tl.tensor,
-    item: Item,
-    out: tl.tensor,
-    work: Work,
-    axes: tl.tuple,
-    shape: Shape,
-) -> None:
-    channel, taps, exists = _block(item, line, column // shape.channels, work, axes, shape)
-    tap = 0
-    for a in tl.static_range(len(axes) - 1, -1, -1):
-        tap = tap * axes[a].taps + taps[a]
-    result = sm90.for_memory(piece.to(out.dtype.element_ty), False, shape.vector)
-    rows, channels = sm90.indices(result)
-    rows += item.row + row
-    channels += tl.multiple_of(channel + column % shape.channels, shape.piece)
-    out += item.split * work.split_stride + tap * work.channels
-    offsets = ((item.group * work.rows + rows) * work.row_stride)[:, None] + channels[None, :]
-    tl.store(out + offsets, result, ((rows < work.rows) & exists)[:, None] & (channels < work.channels)[None, :])
+    if shape.in_cluster:
+        sm90.cluster_sync()
 
 
 @jit
@@ -309,12 +175,12 @@ def _consumer(
     base, gradient_state, x_state = sm90.shared_memory(memory.size), pipeline.initial_state(), pipeline.initial_state()
     wait_for_earlier(shape.use_pdl)
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
-        item = _item(number, work, shape)
+        item = wgrad_tiles.item_of(number, work, shape)
         acc, used_gradient, used_x = sm90.zeros(BLOCKS * PIECES, shape.piece), 0, 0
         start = LINE * work.line_bytes
         if shape.nchw_boxes > 0:
-            _, taps, _exists = _block(item, 0, 0, work, axes, shape)
-            start += ((axes[0].first + taps[0] * axes[0].dilation) & 7) * matrices.b.row_bytes
+            _, shifts = wgrad_tiles.loads(item, work, axes, shape)
+            start += ((axes[0].first + shifts[0][0]) & 7) * matrices.b.row_bytes
         if shape.ones_bytes > 0:
             sums, share = sm90.zeros(BLOCKS, 8), item.column_tile * shape.lines + LINE
             first_summed = item.first_step + share * work.bias_steps
@@ -345,20 +211,18 @@ def _consumer(
             share += item.split * work.column_tiles.value * shape.lines
             for block in tl.static_range(BLOCKS):
                 _store_bias(sums[block], tl.cast(FIRST_ROW + 64 * block, tl.int32), share, item, tensors.bias, work)
-        for piece in tl.static_range(PIECES):
-            for block in tl.static_range(BLOCKS):
-                row, column = tl.cast(FIRST_ROW + 64 * block, tl.int32), tl.cast(piece * shape.piece, tl.int32)
-                _store(
-                    acc[block * PIECES + piece],
-                    row,
-                    tl.cast(LINE, tl.int32),
-                    column,
-                    item,
-                    tensors.out,
-                    work,
-                    axes,
-                    shape,
-                )
+        if shape.in_cluster:
+            wgrad_cluster.sum_and_store(WARPGROUP, FIRST_ROW, acc, item, tensors.out, work, axes, memory, shape)
+        else:
+            for piece in tl.static_range(PIECES):
+                for block in tl.static_range(BLOCKS):
+                    result = acc[block * PIECES + piece].to(tensors.out.dtype.element_ty)
+                    result = sm90.for_memory(result, shape.is_swapped, shape.vector)
+                    rows, _channels = sm90.indices(result)
+                    line, column = tl.cast(LINE, tl.int32), tl.cast(piece * shape.piece, tl.int32)
+                    wgrad_tiles.store(
+                        result, FIRST_ROW + 64 * block + rows, line, column, item, tensors.out, work, axes, shape
+                    )
 
 
 @gluon_jit
@@ -384,4 +248,5 @@ def sm90_wgrad(
         (_x_producer, _gradient_producer, _rewriter),
         (1, 1, shape.rewriters) if shape.rewriters > 0 else (1, 1),
         (Tensors(x, gradient, vectors, out, bias), work, axes, memory, matrices, shape),
+        work.cluster.value if shape.in_cluster else 1,
     )
