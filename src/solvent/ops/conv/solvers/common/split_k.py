@@ -122,7 +122,7 @@ def add_reduction(
     vector = math.gcd(4, partial_size, dims[0][0], *(s for _, s in dims[1:])) if dims[0][1] == 1 else 1
     view = _view(dims, Multiple(partial_size, vector))
     rows = min(128, power_of_two_above(usual_splits))
-    block = max(32, 2048 // rows)
+    block = max(32, min(2048, 4096 // rows))
     wide = is_wide(partials.count + rows * partial_size, operands.reach if operands else 0)
     launches.launch(
         reduce_split_k,
@@ -133,7 +133,7 @@ def add_reduction(
             "changes": operands.changes if operands else Fixed(None),
             "view": view,
             "terms_view": _view(operand_dims or dims, 0) if operands else Fixed(None),
-            "count": Multiple(out.numel, math.gcd(8, out.numel)),
+            "count": Multiple(out.numel, vector if vector > 1 else math.gcd(8, out.numel)),
             "splits": splits,
             "VECTOR": vector,
             "INDEX_64": wide,
