@@ -131,8 +131,8 @@ class Model:
         part.is_ready = lambda: all(each.has_synced for program in self.cluster for each in program.parts)
         self._pause(part)
 
-    def send(self, addresses, programs, values, barrier):
-        ranks = np.broadcast_to(programs.handle.data, values.handle.data.shape)
+    def send_vectors(self, addresses, values, barrier, ranks):
+        ranks = np.broadcast_to(ranks.handle.data, values.handle.data.shape)
         for rank in np.unique(ranks):
             program, chosen = self.cluster[rank], ranks == rank
             assert not all(part.is_done for part in program.parts)

@@ -388,13 +388,13 @@ def store_vectors(addresses: Any, values: Any, vector: int, _semantic: Any = Non
 
 
 @_builtin
-def send(addresses: Any, programs: Any, values: Any, barrier: Any, _semantic: Any = None) -> None:
-    """Stores vectors of four fp32 values in these `programs` of the cluster. Their bytes count on `barrier` there."""
+def send_vectors(addresses: Any, values: Any, barrier: Any, rank: Any, _semantic: Any = None) -> None:
+    """`store_vectors` for four fp32 values, to a program of the cluster. Its barrier counts the bytes, as from TMA."""
     text = (
-        "{ .reg .b32 at, signal; mapa.shared::cluster.u32 at, $4, $8; mapa.shared::cluster.u32 signal, $16, $8;\n"
-        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [at], {{{_operands(12, 4)}}}, [signal]; }}"
+        "{ .reg .b32 at, barrier; mapa.shared::cluster.u32 at, $4, $16; mapa.shared::cluster.u32 barrier, $12, $16;\n"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [at], {$8, $9, $10, $11}, [barrier]; }"
     )
-    constraints, arguments = ",".join(["=r"] * 4 + ["r"] * 16), [addresses, programs, values, barrier]
+    constraints, arguments = ",".join(["=r"] * 4 + ["r"] * 16), [addresses, values, barrier, rank]
     gl.inline_asm_elementwise(text, constraints, arguments, tl.int32, False, 4, _semantic=_semantic)
 
 

@@ -210,7 +210,7 @@ def test_an_id_is_looked_up_among_all_valid_instances(direction, caplog):
         (f"fwd fp16 {LAYER}", "fwd", ["sm90_fprop_dgrad"]),
         (f"bwd fp16 {LAYER}", "bwd", ["sm90_fprop_dgrad"]),
         ("fwd fp16 x=8x64x64x64 w=64x64x3x3:cl y=8x64x62x62", "planar_fwd", ["sm90_fprop_dgrad"]),
-        ("wrw fp16 x=8x64x64x64 w=64x64x3x3 padding=1", "planar_wrw", ["sm90_wgrad", "reduce_split_k"]),
+        ("wrw fp16 x=8x64x64x256 w=64x64x3x3 padding=1", "planar_wrw", ["sm90_wgrad", "reduce_split_k"]),
         ("fwd fp16 x=8x3x224x224:cl w=768x3x16x16:cl stride=16", "thin_fwd", ["sm90_fprop_dgrad"]),
     ],
 )

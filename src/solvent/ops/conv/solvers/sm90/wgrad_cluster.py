@@ -42,7 +42,7 @@ def sum_and_store(
         tile_rows, tile_columns = sm90.indices(piece)
         owner, slot = divide(index // PIECES * 64 + tile_rows, share, False)
         places = (slot * COLUMNS)[:, None] + (index % PIECES * shape.piece + tile_columns)[None, :]
-        sm90.send(buffer + item.split * split_bytes + 4 * places, owner[:, None], piece, received)
+        sm90.send_vectors(buffer + item.split * split_bytes + 4 * places, piece, received, owner[:, None])
     sm90.mbarrier_wait(received, 0)
     rows, columns = sm90.stage_indices(128 // LANES, shape.piece, 4, LANES, 4)
     for first in range(0, owned, 128 // LANES):

@@ -59,7 +59,9 @@ def _gradient_producer(
                 place += (step * shape.pixels,)
             buffer, loaded = pipeline.producer_acquire(base, memory.a, state, memory.a.load_bytes)
             for block in tl.static_range(shape.rows // 64):
-                channel, target = item.group * work.rows + item.row + 64 * block, buffer + block * 128 * shape.pixels
+                # A block past the last repeats it, as TMA takes three times as long to fill one with zeros.
+                channel = item.group * work.rows + tl.minimum(item.row + 64 * block, (work.rows - 1) & -64)
+                target = buffer + block * 128 * shape.pixels
                 if shape.nchw_boxes > 0:
                     for pixel in tl.static_range(0, shape.pixels, 64):
                         square: tl.tuple = (place[0] + pixel, channel)
