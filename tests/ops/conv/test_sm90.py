@@ -143,7 +143,7 @@ def test_another_gluon_gets_a_reason_and_other_solvers(monkeypatch):
     [
         (f"fp32 {LAYER}", "has no fp32 instance"),
         (f"fp64 {LAYER}", "has no fp64 instance"),
-        ("fp16 x=70x64x700x700:cl w=64x64x3x3:cl", "64-bit indices"),
+        ("fp16 x=2200x8x700x700:cl w=8x8x3x3:cl", "64-bit indices"),
         ("fp16 x=8x12x9x9:cl w=12x4x3x3:cl groups=3", "group"),
     ],
 )

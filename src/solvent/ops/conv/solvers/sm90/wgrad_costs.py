@@ -19,7 +19,6 @@ _STEP_CYCLES = 54.2
 _MIN_STEP_CYCLES = 99.1
 _GRADIENT_BYTE_CYCLES = 0.0111
 _STRADDLING_SLOWNESS = 1.98
-_OVERHANG_PIXEL_CYCLES = 2.58
 _PIXEL_BYTE_CYCLES = 0.0142
 _PIXEL_CYCLES = 1.32
 _IM2COL_PIXEL_CYCLES = 0.0107
@@ -117,7 +116,6 @@ def _step_seconds(fit: WgradFit) -> float:
     mma = _MMA_SHARE * wgmmas * max(columns / 2, _WGMMA_CYCLES + columns / 4) + _STEP_CYCLES
     slowness = 1 + straddled_share(2 * fit.rows, 128) * _STRADDLING_SLOWNESS
     gradient = 2 * min(instance.m, fit.rows) * instance.k * _GRADIENT_BYTE_CYCLES * slowness
-    gradient += -fit.rows % instance.m // 64 * instance.k * _OVERHANG_PIXEL_CYCLES
     pixel = instance.bytes * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES + _IM2COL_PIXEL_CYCLES * bool(fit.loads.im2col)
     if fit.loads.nchw_boxes:
         mma += fit.x_bytes * _TRANSPOSED_BYTE_CYCLES
