@@ -64,7 +64,6 @@ class Warps(threading.Thread):
         self.may_run, self.is_ready, self.is_done = threading.Semaphore(0), lambda: True, False
         self.error, self.pending_mma, self.copies = None, None, [[]]
         self.stored_runs = []
-        self.has_synced = False
 
     def run(self):
         self.may_run.acquire()
@@ -98,7 +97,7 @@ class Model:
     def fence_proxy_async(self):
         pass
 
-    def specialize(self, consumer, count, producers, warps, arguments, cluster=1, is_lean=False):
+    def specialize(self, consumer, count, producers, warps, arguments, cluster=1):
         """The programs of a cluster run together, once its last has come here."""
         if not isinstance(producers, tuple | tl.tuple):
             producers = [functools.partial(producers, tl.constexpr(i)) for i in range(len(warps))]
@@ -126,18 +125,7 @@ class Model:
                 raise part.error
 
     def cluster_sync(self):
-        part = threading.current_thread()
-        part.has_synced = True
-        part.is_ready = lambda: all(each.has_synced for program in self.cluster for each in program.parts)
-        self._pause(part)
-
-    def send_vectors(self, addresses, values, barrier, ranks):
-        ranks = np.broadcast_to(ranks.handle.data, values.handle.data.shape)
-        for rank in np.unique(ranks):
-            program, chosen = self.cluster[rank], ranks == rank
-            assert not all(part.is_done for part in program.parts)
-            program.memory[addresses.handle.data[chosen] // 2] = values.handle.data[chosen]
-            program.barriers[_int(barrier)].update(0, -4 * chosen.sum())
+        pass
 
     def _reached(self, programs):
         """This program, or all of its cluster, of which none may have ended."""
@@ -166,8 +154,7 @@ class Model:
             self._pause(part)  # the producers refill at once
 
     def mbarrier_expect_tx(self, barrier, size):
-        count = threading.current_thread().count
-        self.barriers[_int(barrier)].update(count, count * _int(size))
+        self.barriers[_int(barrier)].update(1, _int(size))
 
     def prefetch(self, mapped):
         pass
@@ -213,12 +200,6 @@ class Model:
 
     def load_shared(self, addresses, dtype, vector=0):
         return _tensor(self.memory[addresses.handle.data // 2], tl.float32).to(getattr(dtype, "value", dtype))
-
-    def load_unaligned(self, addresses, dtype):
-        return self.load_shared(addresses, dtype)
-
-    def prefetch_sectors(self, pointers, mask):
-        pass
 
     def store_shared(self, addresses, start, size, values):
         offsets = addresses - start
@@ -367,14 +348,16 @@ class Model:
             piece.handle.data += part
         return acc
 
-    def wgmma_of_words(self, acc, addresses, masks, across_rows, b_address, b, blocks, dtype):
+    def wgmma_of_words(self, acc, addresses, masks, form, b_address, b, blocks, dtype):
         blocks, size, products = _int(blocks), dtype.value.primitive_bitwidth // 8, []
         for address, mask in zip(addresses, masks, strict=True):
             assert not (address.handle.data % 4).any()
+            if form == "pairs":
+                assert (address.handle.data[:, :8].reshape(-1, 2) % 8 == (0, 4)).all()
             halves = np.arange(4 // size)
             kept = mask.handle.data[:, :8, None] >> 16 * halves & 1
             words = np.where(kept, self.memory[address.handle.data[:, :8, None] // 2 + halves], 0)
-            if _int(across_rows):
+            if form == "across_rows":
                 products.append(words.reshape(4, 2, 8, 8, 2).transpose(0, 4, 2, 1, 3).reshape(64, 16))
             else:
                 products.append(words[:, [0, 2, 4, 6, 1, 3, 5, 7]].reshape(64, -1))

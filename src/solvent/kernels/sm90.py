@@ -90,14 +90,13 @@ def specialize(
     warps: Any,
     arguments: Any,
     cluster: Any = 1,
-    is_lean: Any = False,
     _semantic: Any = None,
     _generator: Any = None,
 ) -> None:
     """Runs `count` warpgroups in `consumer`, each given its number first, and the first `producers` on `warps` each.
 
-    If `producers` is one function, it is given its number too. In a `cluster` of several programs, or of a run-time
-    number, each function calls `cluster_sync` once. With `is_lean`, four producer warps get the registers of two.
+    If `producers` is one function, it is given its number too. In a `cluster` of several programs, each function must
+    start with `cluster_sync`.
     """
     groups, sizes = _python(count), _python(warps)
     partitions = [(_python(consumer), (tl.constexpr(i), *arguments)) for i in range(groups)]
@@ -106,10 +105,9 @@ def specialize(
     else:
         partitions += [(_python(producers), (tl.constexpr(i), *arguments)) for i in range(len(sizes))]
     # Registers go to whole warpgroups, and a thread of each together have 512. Producers under four warps share one.
-    few = 40 if groups < 3 and (_python(is_lean) or sum(size % 4 for size in sizes) <= 2) else 56
+    few = 40 if groups < 3 and sum(size % 4 for size in sizes) <= 2 else 56
     many = (512 - few * bool(sizes) - _WARPGROUP_PRODUCER_REGISTERS * sizes.count(4)) // max(2, groups) // 8 * 8
-    is_cluster = isinstance(cluster, tl.tensor) or _python(cluster) > 1
-    while is_cluster and sum(sizes) % 4:  # the barrier also counts the warps that fill up a warpgroup
+    while _python(cluster) > 1 and sum(sizes) % 4:  # the barrier also counts the warps that fill up a warpgroup
         partitions, sizes = [*partitions, (_idle, ())], [*sizes, 2 - sum(sizes) % 2]
     registers = [many] * (groups - 1) + [_WARPGROUP_PRODUCER_REGISTERS if size == 4 else few for size in sizes]
     gl.warp_specialize(partitions, [4] * (groups - 1) + sizes, registers, _semantic=_semantic, _generator=_generator)
@@ -344,27 +342,6 @@ def load_shared(addresses: Any, dtype: Any, vector: int = 0, _semantic: Any = No
 
 
 @_builtin
-def load_unaligned(addresses: Any, dtype: Any, _semantic: Any = None) -> Any:
-    """Like `load_shared`, for vectors of four 16-bit elements that start anywhere. It reads up to 8 bytes past them."""
-    text = (
-        "{ .reg .b32 at, w<4>; .reg .pred later; and.b32 at, $2, -8;\n"
-        "ld.shared.v2.b32 {w0, w1}, [at]; ld.shared.v2.b32 {w2, w3}, [at + 8];\n"
-        "and.b32 at, $2, 4; setp.ne.u32 later, at, 0; shl.b32 at, $2, 3;\n"
-        "selp.b32 w0, w1, w0, later; selp.b32 w1, w2, w1, later; selp.b32 w2, w3, w2, later;\n"
-        "shf.r.wrap.b32 $0, w0, w1, at; shf.r.wrap.b32 $1, w1, w2, at; }"
-    )
-    return gl.inline_asm_elementwise(text, "=r,=r,r,r,r,r", [addresses], dtype, False, 4, _semantic=_semantic)
-
-
-@_builtin
-def prefetch_sectors(pointers: Any, mask: Any, _semantic: Any = None) -> None:
-    """Where the mask is true, starts to bring the sector at each pointer into L2."""
-    text = "{ .reg .pred live; setp.ne.u32 live, $2, 0; @live prefetch.global.L2 [$1]; }"
-    arguments = [pointers, mask.to(tl.int32, _semantic=_semantic)]
-    gl.inline_asm_elementwise(text, "=r,l,r", arguments, tl.int32, False, 1, _semantic=_semantic)
-
-
-@_builtin
 def store_shared(addresses: Any, start: Any, size: Any, values: Any, _semantic: Any = None) -> None:
     """The counterpart of `load_shared`. It writes only within `size` bytes from the address `start`."""
     vector = addresses.type.layout.size_per_thread[1]
@@ -385,17 +362,6 @@ def store_vectors(addresses: Any, values: Any, vector: int, _semantic: Any = Non
     text = f"st.shared.{kind} [${words}], {{{_operands(words + vector, words)}}};"
     constraints = ",".join(["=r"] * words + ["r"] * (vector + words))
     gl.inline_asm_elementwise(text, constraints, [addresses, values], values.dtype, False, vector, _semantic=_semantic)
-
-
-@_builtin
-def send_vectors(addresses: Any, values: Any, barrier: Any, rank: Any, _semantic: Any = None) -> None:
-    """`store_vectors` for four fp32 values, to a program of the cluster. Its barrier counts the bytes, as from TMA."""
-    text = (
-        "{ .reg .b32 at, barrier; mapa.shared::cluster.u32 at, $4, $16; mapa.shared::cluster.u32 barrier, $12, $16;\n"
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [at], {$8, $9, $10, $11}, [barrier]; }"
-    )
-    constraints, arguments = ",".join(["=r"] * 4 + ["r"] * 16), [addresses, values, barrier, rank]
-    gl.inline_asm_elementwise(text, constraints, arguments, tl.int32, False, 4, _semantic=_semantic)
 
 
 @_builtin
@@ -614,7 +580,7 @@ def wgmma_of_words(
     acc: Sequence[Any],
     addresses: Sequence[Any],
     masks: Sequence[Any],
-    across_rows: bool,
+    form: str,
     b_address: Any,
     b: Sequence[Any],
     blocks: int,
@@ -624,8 +590,9 @@ def wgmma_of_words(
     """Computes acc += a @ b, where threads load each 32-bit word of a from its own address, and keep its `masks` bits.
 
     Both have a tensor like a piece for each step of K and, within that, each block of 64 rows. The first 8 columns
-    are a row's words, in the order 0, 4, 1, 5, 2, 6, 3, 7. With `across_rows`, a word holds one term of two rows that
-    are 8 apart: the upper row's addresses give terms 0 to 7, and the lower's 8 to 15. It waits for the result.
+    are a row's words, in the order 0, 4, 1, 5, 2, 6, 3, 7. The `form` is "single"; "pairs", where columns 2i and 2i + 1
+    are neighbours in memory; or "across_rows", where a word holds one term of two rows that are 8 apart: the upper
+    row's addresses give terms 0 to 7, and the lower's 8 to 15. It waits for the result.
     """
     right, size, kind = Matrix(*b), dtype.primitive_bitwidth // 8, _OPERAND_TYPES[dtype.name]
     columns = acc[0].type.shape[1] * len(acc) // blocks
@@ -638,10 +605,13 @@ def wgmma_of_words(
         for i, (address, mask) in enumerate(zip(names[3:], names[3 + len(masks) :], strict=False)):
             (step, block), words = divmod(i, blocks), [f"word{4 * i + part}" for part in range(4)]
             for part, word in enumerate(words):
-                loads += f"ld.shared.b32 {word}, [${int(address[1:]) + part}]; "
+                if form != "pairs":
+                    loads += f"ld.shared.b32 {word}, [${int(address[1:]) + part}]; "
+                elif part % 2 == 0:
+                    loads += f"ld.shared.v2.b32 {{{word}, {words[part + 1]}}}, [${int(address[1:]) + part}]; "
                 loads += f"and.b32 {word}, {word}, ${int(mask[1:]) + part};\n"
             a = [words[0], words[2], words[1], words[3]]
-            for part in range(4 * across_rows):
+            for part in range(4 * (form == "across_rows")):
                 a[part] = f"a{4 * i + part}"
                 loads += f"prmt.b32 {a[part]}, {words[part & 2]}, {words[part | 1]}, {(0x5410, 0x7632)[part % 2]};\n"
             starts += (
@@ -690,7 +660,7 @@ def wgmma_unaligned(
         code = _descriptor("b", 128, False, names[3], "1024", "0")
         code += (
             f".reg .b32 low, term, at, bits, next, mask<8>, a<{16 * blocks}>; .reg .pred odd;\n"
-            "mov.u32 term, %laneid; and.b32 term, term, 3; shl.b32 term, term, 1;\n"
+            "mov.u32 term, %tid.x; and.b32 term, term, 3; shl.b32 term, term, 1;\n"
             f"sub.s32 bits, term, {names[2]}; shl.b32 bits, bits, 4;\n"
         )
         for i in range(depth // 8):  # a shift by 32 or more gives 0
