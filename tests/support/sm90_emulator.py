@@ -64,6 +64,7 @@ class Warps(threading.Thread):
         self.may_run, self.is_ready, self.is_done = threading.Semaphore(0), lambda: True, False
         self.error, self.pending_mma, self.copies = None, None, [[]]
         self.stored_runs = []
+        self.has_synced = False
 
     def run(self):
         self.may_run.acquire()
@@ -125,7 +126,18 @@ class Model:
                 raise part.error
 
     def cluster_sync(self):
-        pass
+        part = threading.current_thread()
+        part.has_synced = True
+        part.is_ready = lambda: all(each.has_synced for program in self.cluster for each in program.parts)
+        self._pause(part)
+
+    def send_vectors(self, addresses, values, barrier, ranks):
+        ranks = np.broadcast_to(ranks.handle.data, values.handle.data.shape)
+        for rank in np.unique(ranks):
+            program, chosen = self.cluster[rank], ranks == rank
+            assert not all(part.is_done for part in program.parts)
+            program.memory[addresses.handle.data[chosen] // 2] = values.handle.data[chosen]
+            program.barriers[_int(barrier)].update(0, -4 * chosen.sum())
 
     def _reached(self, programs):
         """This program, or all of its cluster, of which none may have ended."""
@@ -154,7 +166,8 @@ class Model:
             self._pause(part)  # the producers refill at once
 
     def mbarrier_expect_tx(self, barrier, size):
-        self.barriers[_int(barrier)].update(1, _int(size))
+        count = threading.current_thread().count
+        self.barriers[_int(barrier)].update(count, count * _int(size))
 
     def prefetch(self, mapped):
         pass

@@ -95,8 +95,8 @@ def specialize(
 ) -> None:
     """Runs `count` warpgroups in `consumer`, each given its number first, and the first `producers` on `warps` each.
 
-    If `producers` is one function, it is given its number too. In a `cluster` of several programs, each function must
-    start with `cluster_sync`.
+    If `producers` is one function, it is given its number too. In a `cluster` of several programs, or of a run-time
+    number, each function calls `cluster_sync` once. With `is_lean`, four producer warps get the registers of two.
     """
     groups, sizes = _python(count), _python(warps)
     partitions = [(_python(consumer), (tl.constexpr(i), *arguments)) for i in range(groups)]
@@ -107,7 +107,8 @@ def specialize(
     # Registers go to whole warpgroups, and a thread of each together have 512. Producers under four warps share one.
     few = 40 if groups < 3 and sum(size % 4 for size in sizes) <= 2 else 56
     many = (512 - few * bool(sizes) - _WARPGROUP_PRODUCER_REGISTERS * sizes.count(4)) // max(2, groups) // 8 * 8
-    while _python(cluster) > 1 and sum(sizes) % 4:  # the barrier also counts the warps that fill up a warpgroup
+    is_cluster = isinstance(cluster, tl.tensor) or _python(cluster) > 1
+    while is_cluster and sum(sizes) % 4:  # the barrier also counts the warps that fill up a warpgroup
         partitions, sizes = [*partitions, (_idle, ())], [*sizes, 2 - sum(sizes) % 2]
     registers = [many] * (groups - 1) + [_WARPGROUP_PRODUCER_REGISTERS if size == 4 else few for size in sizes]
     gl.warp_specialize(partitions, [4] * (groups - 1) + sizes, registers, _semantic=_semantic, _generator=_generator)
@@ -362,6 +363,17 @@ def store_vectors(addresses: Any, values: Any, vector: int, _semantic: Any = Non
     text = f"st.shared.{kind} [${words}], {{{_operands(words + vector, words)}}};"
     constraints = ",".join(["=r"] * words + ["r"] * (vector + words))
     gl.inline_asm_elementwise(text, constraints, [addresses, values], values.dtype, False, vector, _semantic=_semantic)
+
+
+@_builtin
+def send_vectors(addresses: Any, values: Any, barrier: Any, rank: Any, _semantic: Any = None) -> None:
+    """`store_vectors` for four fp32 values, to a program of the cluster. Its barrier counts the bytes, as from TMA."""
+    text = (
+        "{ .reg .b32 at, barrier; mapa.shared::cluster.u32 at, $4, $16; mapa.shared::cluster.u32 barrier, $12, $16;\n"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [at], {$8, $9, $10, $11}, [barrier]; }"
+    )
+    constraints, arguments = ",".join(["=r"] * 4 + ["r"] * 16), [addresses, values, barrier, rank]
+    gl.inline_asm_elementwise(text, constraints, arguments, tl.int32, False, 4, _semantic=_semantic)
 
 
 @_builtin
@@ -660,7 +672,7 @@ def wgmma_unaligned(
         code = _descriptor("b", 128, False, names[3], "1024", "0")
         code += (
             f".reg .b32 low, term, at, bits, next, mask<8>, a<{16 * blocks}>; .reg .pred odd;\n"
-            "mov.u32 term, %tid.x; and.b32 term, term, 3; shl.b32 term, term, 1;\n"
+            "mov.u32 term, %laneid; and.b32 term, term, 3; shl.b32 term, term, 1;\n"
             f"sub.s32 bits, term, {names[2]}; shl.b32 bits, bits, 4;\n"
         )
         for i in range(depth // 8):  # a shift by 32 or more gives 0
