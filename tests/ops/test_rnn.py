@@ -216,7 +216,7 @@ def test_any_layout_and_a_second_backward_pass():
 def test_autocast_an_empty_batch_and_keywords():
     module = nn.GRU(3, 4).to(WHERE)
     with torch.autocast(WHERE.type, torch.bfloat16):
-        assert run(module, *inputs_for(module))[0].dtype == torch.bfloat16
+        assert run(module, *inputs_for(module))[0].dtype == (torch.float16 if DEVICE.is_gpu else torch.bfloat16)
     assert run(module, torch.empty(2, 0, 3, device=WHERE))[0].shape == (2, 0, 4)
     x, hx = inputs_for(module)
     rest = {"has_biases": True, "num_layers": 1, "dropout": 0, "train": False, "bidirectional": False}
@@ -232,6 +232,9 @@ def test_the_vendor_serves_a_device_without_kernels():
     assert "Solvent" not in y.grad_fn.name()
     assert "Solvent" in run(module, x)[0].grad_fn.name()
     assert torch.equal(y, module(x)[0].data)
+    module, x = nn.GRU(3, 4), torch.randn(3, 2, 3)
+    with solvent.options(vendor=True), torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(run(module, x.bfloat16()), module(x.bfloat16()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

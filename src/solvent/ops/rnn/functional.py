@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from solvent.core.calls import eager, is_traced
 from solvent.core.dlpack import imported
-from solvent.core.options import Options
+from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_floats, has_no_work, integer, real
@@ -22,7 +22,7 @@ from solvent.ops.rnn.autograd import Layer
 from solvent.ops.rnn.packing import checked_batch, offsets_of
 from solvent.ops.rnn.problem import FORWARD, GATES, PARAMETERS, RnnProblem
 from solvent.runtime.precision import recurrent_tf32, wants_determinism
-from solvent.runtime.torch_internals import is_any_autocast_enabled
+from solvent.runtime.torch_internals import is_any_autocast_enabled, is_cudnn_enabled
 
 Results = tuple[Tensor, ...]
 _SHARED = ("hx", "params", "has_biases", "num_layers", "dropout", "train", "bidirectional")
@@ -76,6 +76,8 @@ class _Stack(NamedTuple):
     batch_first: bool
     packed_batch: int
     tf32: bool
+    mixes_types: bool
+    """Whether autocast is on, and left to PyTorch's function."""
 
 
 def _recurrent(cell: str, given: dict[str, Any]) -> Results:
@@ -88,16 +90,29 @@ def _recurrent(cell: str, given: dict[str, Any]) -> Results:
         raise TypeError(f"params must be a list of tensors, not {type(params).__name__}")
     if not 0 <= (p := real(given["dropout"], "dropout")) <= 1:
         raise UsageError(f"dropout probability has to be between 0 and 1, but got {p}")
-    batch_sizes, batch = given.get("batch_sizes"), 0
+    batch_sizes, batch, mixes_types = given.get("batch_sizes"), 0, False
+    if (is_autocast := is_any_autocast_enabled()) or "data" in given:
+        check_floats({"data" if "data" in given else "input": x})
     if "data" in given:
-        check_floats({"data": x})
         batch = checked_batch(batch_sizes, x)
     tensors = x, batch_sizes, *(hx if cell == "lstm" and hx is not None else (hx, None)), *params
-    if is_any_autocast_enabled():
-        tensors = tuple(map(autocast, tensors))
+    if is_autocast and not (mixes_types := _is_left_to_pytorch(x.device, CURRENT.get())):
+        tensors = tuple(map(_autocast, tensors))
     flags = (bool(given.get(name)) for name in ("bidirectional", "batch_first"))
-    stack = cell, bool(given["has_biases"]), integer(given["num_layers"], "num_layers"), *flags, batch, recurrent_tf32()
-    return call(_resolve, tensors, stack, p if given["train"] else 0.0)  # type: ignore[no-any-return]
+    stack = cell, bool(given["has_biases"]), integer(given["num_layers"], "num_layers"), *flags, batch
+    return call(_resolve, tensors, (*stack, recurrent_tf32(), mixes_types), p if given["train"] else 0.0)  # type: ignore[no-any-return]
+
+
+def _is_left_to_pytorch(device: torch.device, settings: Options) -> bool:
+    return not (is_traced() or kernels_lead(device)) and allows_whole_calls("rnn", settings)
+
+
+def _autocast(tensor: Any) -> Any:
+    """On a GPU, PyTorch runs its recurrent layers in fp16 whichever type autocast has."""
+    is_narrowed = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64
+    if is_narrowed and tensor.is_cuda and is_cudnn_enabled() and torch.is_autocast_enabled("cuda"):
+        return tensor.half()
+    return autocast(tensor)
 
 
 def _parameter_names(stack: _Stack, count: int) -> list[str]:
@@ -119,7 +134,7 @@ def _check_shapes(stack: _Stack, names: Sequence[str], tensors: Sequence[Any]) -
     """Checks a call's tensors against the first `w_hh`, and returns the hidden size and that of the state h."""
     x, _, h, c, *params = tensors
     named = {"h_0" if stack.cell == "lstm" else "hx": h, "c_0": c} | {f"params[{i}]": p for i, p in enumerate(params)}
-    check_floats({"input": x} | named, same_type=True)
+    check_floats({"input": x} | named, same_type=not stack.mixes_types)
     if any(parameter is None for parameter in params) or (stack.cell == "lstm" and (h is None) != (c is None)):
         raise TypeError("params and hx must hold tensors, not None")
     if x.dim() not in (2, 3):
@@ -150,7 +165,7 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     hidden, state = _check_shapes(stack, names, tensors)
     sides, is_batched = 1 + stack.bidirectional, x.dim() == 3 or bool(stack.packed_batch)
     sizes, transposes = (state, hidden)[: 1 + (stack.cell == "lstm")], stack.batch_first and x.dim() == 3
-    is_left = not (is_traced() or kernels_lead(x.device)) and allows_whole_calls("rnn", settings)
+    is_left = _is_left_to_pytorch(x.device, settings)
     layers = _in_pytorch if is_left or any(map(has_no_work, (x, *tensors[4:]))) else _in_solvent
 
     def run(x: Tensor, batch_sizes: Tensor | None, h: Any, c: Any, *rest: Any) -> Results:

@@ -103,7 +103,7 @@ def step_microseconds(problem: RnnProblem) -> float:
     """The time of a step on an H100, or of its launches on the host if that is longer."""
     weights, size = problem.gate_size * problem.hidden, problem.dtype.itemsize
     gemm = 3 + weights * size / 2.7e6 + weights * problem.batch * size / 6e8
-    cell = problem.batch * problem.saved_size * (size + 4) / 2e6
+    cell = problem.batch * problem.saved_size * (size + 4) / (2e6 if problem.direction == FORWARD else 3e6)
     return max(3 + problem.sides * (gemm + cell), 6 + 6 * problem.sides)
 
 
