@@ -25,6 +25,8 @@ from solvent.core import registry
 from solvent.core.solver import Solution
 from solvent.kernels import sm90
 from solvent.ops.conv.solvers.common.chunks import Chunking
+from solvent.ops.conv.solvers.grouped.solver import GroupedSolver
+from solvent.ops.conv.solvers.grouped.toeplitz.solver import ToeplitzSolver
 from solvent.ops.conv.solvers.igemm import packed
 from solvent.runtime import indexing
 from solvent.runtime.device import Device
@@ -34,9 +36,13 @@ pytestmark = pytest.mark.usefixtures("splitting", "large_programs")
 SOLVERS = [solver for name in registry.primitive_names() for solver in registry.solvers(name)]
 
 
+def needs_hopper(solver):
+    return solver.family == "hopper" or isinstance(solver, ToeplitzSolver)
+
+
 def devices(solver):
     if solver.family in KERNEL_FAMILIES:
-        if reason := (sm90.why_unavailable if solver.family == "hopper" else Device.why_no_kernels)(KERNEL_DEVICE):
+        if reason := (sm90.why_unavailable if needs_hopper(solver) else Device.why_no_kernels)(KERNEL_DEVICE):
             pytest.skip(reason)
         return [KERNEL_DEVICE]
     has_kernels = solver.family in ("winograd", "unfused") and not KERNEL_DEVICE.why_no_kernels()
@@ -107,7 +113,7 @@ def force_random_problems(solver, round_, fused):
             # These problems are small, so only a tiny budget cuts them into chunks.
             extra = [Chunking(2)] if isinstance(configs[0], Chunking) and not is_sampled(solver, device) else []
             config = data.draw(st.sampled_from(configs))
-            if solver.family in GROUPED_FAMILIES and data.draw(st.booleans()):  # one segment, through all images
+            if isinstance(solver, GroupedSolver) and data.draw(st.booleans()):  # one segment, through all images
                 config = replace(config, warps_per_sm=0)
             force(problem, solver, device, [config, *extra])
 
@@ -137,7 +143,7 @@ def test_listed_problems_with_every_config(problem, solver):
             force(problem, solver, device, configs)
 
 
-@pytest.mark.parametrize("solver", [s for s in SOLVERS if s.family in set(KERNEL_FAMILIES) - {"hopper"}], ids=str)
+@pytest.mark.parametrize("solver", [s for s in SOLVERS if s.family in KERNEL_FAMILIES and not needs_hopper(s)], ids=str)
 def test_64_bit_indices(solver, monkeypatch):
     """The kernels for tensors past 2^31 elements, forced onto small problems."""
     (device,) = devices(solver)

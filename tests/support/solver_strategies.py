@@ -284,7 +284,7 @@ def problems_for(solver, fused=None):
         return statistics_problems(solver.family)
     form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
     staging = name.rpartition("_")[0] if solver.family == "hopper" else None
-    family = "planes" if name.startswith("planes") else solver.family
+    family = next((kind for kind in ("planes", "toeplitz") if name.startswith(kind)), solver.family)
     problems = conv_problems(solver.direction, form, fused, family, staging)
     if solver.direction == "wrw" and BIAS_GRADIENT in solver.features and family != "grouped":
         return problems | problems.map(_with_bias_gradient)

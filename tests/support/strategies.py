@@ -120,6 +120,14 @@ def _aligned_axis(draw):
 
 
 @st.composite
+def _toeplitz_axis(draw):
+    """As `_axis`, with no stride or dilation, and often with rows that are aligned for wide accesses."""
+    taps, count = draw(st.integers(3, 13)), draw(st.integers(1, 20) | st.sampled_from([4, 6, 12]))
+    padding = draw(st.just(taps // 2) | st.integers(0, taps - 1))
+    return max(1, transposed_size(count, taps, 1, padding, 1)), count, taps, 1, padding, 1
+
+
+@st.composite
 def _plane_axis(draw):
     """As `_axis`, with a large filter and no stride or dilation."""
     taps, count = draw(st.integers(10, 15)), draw(st.integers(1, 24))
@@ -142,6 +150,8 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
         counts, axis = st.sampled_from(choices), _transform_axis(family, rank)
     if family == "planes":
         rank, counts, axis = 2, st.just(1), _plane_axis()
+    if family == "toeplitz":
+        rank, axis = min(rank, 2), _toeplitz_axis()
     *outer, last = (draw(axis) for _ in range(rank))
     groups = 1 if form else draw(st.sampled_from([1, 1, 2, 3]))
     if family == "hopper":
@@ -155,6 +165,9 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
         groups = draw(st.sampled_from([2, 3, 4, 8, 9, 16, 24] if family == "depthwise" else [2, 3, 4, 8]))
         counts = st.sampled_from([1, 1, 1, 2, 3] if family == "depthwise" else [2, 3, 4, 8, 16, 24, 40][: 9 - 2 * rank])
         layout, last = draw(st.sampled_from([None, False, True])), draw(st.just(last) | _aligned_axis())
+    if family == "toeplitz":
+        dtype, layout = draw(st.sampled_from([torch.float16, torch.bfloat16])), draw(st.booleans())
+        groups, counts = draw(st.sampled_from([8, 24, 40] if layout else [2, 5, 9])), st.just(1)
     sizes, counts_out, taps, *axes = zip(*outer, last, strict=True)
     c, k = 1 if family == "depthwise" else draw(counts), draw(counts) * groups
     if staging == "few_channels":
@@ -190,7 +203,9 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
         return plain
     out = plain.outputs[0]
     residual = draw(
-        st.none() | st.just(out) | (st.just(out) if form or family == "hopper" else views(out.shape, dtype))
+        st.none()
+        | st.just(out)
+        | (st.just(out) if form or family in ("hopper", "toeplitz") else views(out.shape, dtype))
     )
     name = draw(st.sampled_from([None, "relu"]) | st.sampled_from(ACTIVATIONS))
     types = st.sampled_from([torch.promote_types(dtype, torch.float32), dtype])

@@ -19,7 +19,6 @@ from support.helpers import (
     listed_problems,
     run_with_assembly,
 )
-from support.strategies import GROUPED_FAMILIES
 
 from solvent.core import registry
 from solvent.core.heuristics.candidates import candidates
@@ -29,6 +28,7 @@ from solvent.core.registry import parse_problem
 from solvent.core.solver import Solution
 from solvent.ops.conv.solvers.grouped import stencil
 from solvent.ops.conv.solvers.grouped.layout import LaneLayout
+from solvent.ops.conv.solvers.grouped.solver import GroupedSolver
 from solvent.runtime import device, language
 
 pytestmark = pytest.mark.skipif(bool(language.UNAVAILABLE), reason=str(language.UNAVAILABLE))
@@ -39,7 +39,7 @@ GEOMETRIES = st.tuples(st.integers(1, 7), st.integers(1, 4), st.integers(0, 9), 
 
 def owner(problem, chip=KERNEL_DEVICE):
     (solver,) = (
-        s for s in registry.solvers_for(problem) if s.family in GROUPED_FAMILIES and not s.why_not(problem, chip)
+        s for s in registry.solvers_for(problem) if isinstance(s, GroupedSolver) and not s.why_not(problem, chip)
     )
     return solver
 

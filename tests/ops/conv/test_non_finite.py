@@ -18,7 +18,6 @@ from support.helpers import (
     listed_solutions,
 )
 from support.solver_strategies import problems_for
-from support.strategies import GROUPED_FAMILIES
 
 import solvent
 from solvent.activations.reference import activate
@@ -27,6 +26,7 @@ from solvent.core.measure.verification import random_inputs
 from solvent.core.solver import Solution
 from solvent.kernels import sm90
 from solvent.ops.conv import reference
+from solvent.ops.conv.solvers.grouped.solver import GroupedSolver
 
 DATA = ROOT / "tests" / "data"
 SOLVERS = [s for s in registry.solvers("conv") if s.direction in ("fwd", "bwd", "wrw") and s.keeps_zeros]
@@ -93,7 +93,7 @@ SHARED_TILES = [
     "problem", [*listed_problems(DATA / "grouped.txt"), *map(registry.parse_problem, SHARED_TILES)], ids=str
 )
 def test_depthwise_and_grouped(problem):
-    (solver,) = (s for s in SOLVERS if s.family in GROUPED_FAMILIES and not s.why_not(problem, KERNEL_DEVICE))
+    (solver,) = (s for s in SOLVERS if isinstance(s, GroupedSolver) and not s.why_not(problem, KERNEL_DEVICE))
     config = replace(solver.configs(problem, KERNEL_DEVICE)[0], warps_per_sm=0)
     assert_contained(Solution(problem, solver, config), KERNEL_DEVICE)
 

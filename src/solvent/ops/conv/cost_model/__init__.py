@@ -19,6 +19,7 @@ from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.grouped.config import GroupedLayer
 from solvent.ops.conv.solvers.grouped.copies import in_one_layout
 from solvent.ops.conv.solvers.grouped.solver import GroupedSolver
+from solvent.ops.conv.solvers.grouped.toeplitz.solver import ToeplitzSolver
 from solvent.ops.conv.solvers.igemm.fprop_dgrad import depth_and_columns, weight_vectors
 from solvent.ops.conv.solvers.igemm.wgrad import WgradTiling
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import HopperStatistics
@@ -96,7 +97,7 @@ class ConvCostModel(CostModel[Any]):
             return super().timer(problem, solver, device)
         if solver.family == "igemm":
             return _Tiles(problem, device, "packed" in solver.id).seconds
-        if isinstance(solver, HopperSolver):
+        if isinstance(solver, HopperSolver | ToeplitzSolver):
             return functools.partial(solver.seconds, problem, device)
         if isinstance(solver, GroupedSolver):
             return GroupedTimer(problem, device)

@@ -1,0 +1,1 @@
+"""Depthwise convolution on tensor cores, as products with Toeplitz matrices."""
