@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from solvent.ops.conv.problem import ConvProblem
-from solvent.ops.conv.solvers.grouped.toeplitz.tiling import Layer, ToeplitzConfig, accesses, image_of, tiling_of
+from solvent.ops.conv.solvers.grouped.toeplitz.tiling import Layer, ToeplitzConfig, accesses, tiling_of
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
 
@@ -44,7 +44,8 @@ def _counts(problem: ConvProblem, device: Device, config: ToeplitzConfig) -> _Te
     is_loaded = not (layer.is_wgrad or tiling.is_resident)
     mmas, loads = matrices * out.blocks, window.pairs * source.blocks + out.blocks + 2 * matrices * is_loaded
     products = config.channels * (grid.steps - grid.idle_steps)
-    columns = min(8 * source.blocks, image_of(problem.x).width) * column_tiles / image_of(problem.y).width
+    across = ceil_div(problem.y.shape[-1], config.columns)
+    columns = min(8 * source.blocks, problem.x.shape[-1]) * across / problem.y.shape[-1]
     requested = problem.y.numel * tiling.bands * (1 + columns * (1 + source.halo / grid.rows))
     return _Terms(
         1,

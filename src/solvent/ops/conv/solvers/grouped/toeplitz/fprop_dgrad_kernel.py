@@ -262,6 +262,8 @@ def toeplitz_fprop_dgrad(
     gdc_launch_dependents(True)
 
     loaded = load_rows(source, source_image, source_planes, grid, source_tile, top + source_planes.halo, thread)
+    if not source_planes.is_late:
+        prefetch_rows(source, source_image, source_planes, grid, source_tile, top + 16 + source_planes.halo, thread)
     if epilogue.residual is not None:
         residual = load_rows(epilogue.residual, residual_image, out_planes, grid, tile, top, thread)
     terms, resident = (), ()
@@ -278,10 +280,12 @@ def toeplitz_fprop_dgrad(
 
     for step in range(grid.steps):
         moved, following = base + 128 * step, top + 16 + source_planes.halo
-        prefetch_rows(source, source_image, source_planes, grid, source_tile, following, thread)
+        if source_planes.is_late:
+            prefetch_rows(source, source_image, source_planes, grid, source_tile, following, thread)
         write_planes(moved, source_planes, loaded, thread)
-        if not source_planes.prefetches:
+        if not source_planes.is_late:
             loaded = load_rows(source, source_image, source_planes, grid, source_tile, following, thread)
+            prefetch_rows(source, source_image, source_planes, grid, source_tile, following + 16, thread)
         if epilogue.residual is not None:
             write_planes(base, out_planes, residual, thread)
             prefetch_rows(epilogue.residual, residual_image, out_planes, grid, tile, top + 16, thread)
@@ -295,7 +299,7 @@ def toeplitz_fprop_dgrad(
                     acc = _term_by_term(table, moved, channel, source_planes, window, thread, BLOCKS, DTYPE)
                 matrices = matrices_address(base, out_planes, channel, thread)
                 _write_outputs(acc, matrices, out_planes, terms[i], epilogue, activation, DTYPE)
-        if source_planes.prefetches:
+        if source_planes.is_late:
             loaded = load_rows(source, source_image, source_planes, grid, source_tile, following, thread)
         if epilogue.residual is not None:
             residual = load_rows(epilogue.residual, residual_image, out_planes, grid, tile, top + 16, thread)

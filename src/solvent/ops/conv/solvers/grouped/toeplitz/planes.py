@@ -1,6 +1,7 @@
 """Moves 16 rows of a tile between an image of either layout and shared memory, where each channel has its own plane.
 
 The images of a batch form one tall image, and neighbours share their padding. A program slides down a segment of it.
+A 1D image is folded: each tile of columns becomes a row.
 
 A plane consists of blocks of 8 columns. A block keeps its even rows one after another, and likewise its odd rows. So
 every second row of 16 makes an 8 x 8 matrix of 128 adjacent bytes, which `ldmatrix` reads without bank conflicts from
@@ -43,6 +44,7 @@ class Planes(NamedTuple):
     block_stride: Integer
     blocks: Integer
     halo: Integer  # rows that stay from the step before
+    fold: Integer  # in 1D, the columns from one row's start to the next one's
     left: Integer  # columns before the output's first
     channels_last: Integer
     size: Integer  # bytes of one access
@@ -52,6 +54,7 @@ class Planes(NamedTuple):
     channel_step: Integer
     channel_accesses: Integer
     prefetches: Integer  # whether `prefetch_rows` does anything
+    is_late: Integer  # whether the next rows are loaded after a step's products, which frees registers during them
 
 
 class Grid(NamedTuple):
@@ -125,14 +128,14 @@ def _shared_place(base: tl.tensor, planes: Planes, thread: tl.tensor) -> tl.tupl
 
 
 @jit
-def _row_offset(image: Image, grid: Grid, tile: Tile, row: tl.tensor) -> tl.tuple:
-    """Where a row of the tall image starts, and whether it exists and belongs to the tile."""
+def _row_start(image: Image, planes: Planes, grid: Grid, tile: Tile, row: tl.tensor) -> tl.tuple:
+    """For a row of the tall image: its offset, the planes' first column in it, and whether it is to be accessed."""
     row = warp.opaque(row)
     is_live = (row >= tile.first_row) & (row < tile.end_row)
     sample, row = divide(row, grid.period, False)
     row -= image.padding
     is_live &= (sample < grid.images) & within(row, image.height, False)
-    return sample * image.image_stride + row * image.row_stride, is_live
+    return sample * image.image_stride + row * image.row_stride, tile.column + row * planes.fold - planes.left, is_live
 
 
 @jit
@@ -141,9 +144,9 @@ def _accesses(
 ) -> tl.tuple:
     """The pointer and mask of each of the thread's accesses to the 16 rows from `top`."""
     row, column, channel = _place(thread, planes)
-    offset, is_live = _row_offset(image, grid, tile, top + row)
+    offset, left, is_live = _row_start(image, planes, grid, tile, top + row)
     channel += tile.channel
-    image_column = column + tile.column - planes.left
+    image_column = left + column
     across = channel * image.channel_stride + image_column * image.column_stride
     pointer += offset + across
     accesses = ()
@@ -179,10 +182,10 @@ def prefetch_rows(
     """
     if planes.prefetches:
         row, column, channel = _place(thread, planes)
-        offset, is_live = _row_offset(image, grid, tile, top + row)
+        offset, left, is_live = _row_start(image, planes, grid, tile, top + row)
         is_live &= (column + channel == 0) & (grid.channels == image.column_stride)
-        first = tl.maximum(tile.column - planes.left, 0)
-        count = tl.minimum(tile.column - planes.left + 8 * planes.blocks, image.width) - first
+        first = tl.maximum(left, 0)
+        count = tl.minimum(left + 8 * planes.blocks, image.width) - first
         offset += first * image.column_stride
         channels = tl.minimum(planes.channel_step, grid.channels - tile.channel)
         warp.prefetch(pointer + (offset + count * tile.channel), tl.where(is_live, 2 * count * channels, 0))

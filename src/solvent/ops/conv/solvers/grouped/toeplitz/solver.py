@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from solvent.core.solver import Config
-from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import NotApplicableError
 from solvent.framework.kernel_solver import Direct, Launches, View
 from solvent.kernels import sm90
@@ -27,7 +26,6 @@ from solvent.ops.conv.solvers.grouped.toeplitz.tiling import (
     ToeplitzConfig,
     fitting_configs,
     image_of,
-    paddings,
     tiling_of,
 )
 from solvent.ops.conv.solvers.grouped.toeplitz.wgrad_kernel import toeplitz_wgrad
@@ -43,8 +41,9 @@ def _fixed(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return map_leaves(Fixed, values)
 
 
-def _image(spec: TensorSpec, padding: int = 0) -> Image:
-    return image_of(spec, padding)._replace(column_stride=Fixed(spec.strides[-1]))
+def _image(problem: ConvProblem, tiling: Tiling, name: str) -> Image:
+    image = tiling.image(problem, name)
+    return image._replace(column_stride=Fixed(image.column_stride))
 
 
 def _options(tiling: Tiling, grid: Grid, device: Device) -> dict[str, Any]:
@@ -59,7 +58,7 @@ def _arguments(tiling: Tiling, grid: Grid) -> dict[str, Any]:
 
 def _add_fprop_dgrad(launches: Launches, problem: ConvProblem, tiling: Tiling) -> None:
     grid, segments = tiling.grid(problem, launches.device)
-    w, out = image_of(problem.w), problem.outputs[0]
+    w = image_of(problem.w)
     weights = Weights(0, w.image_stride, w.row_stride, w.column_stride)
     if problem.direction == BACKWARD_DATA:
         last = (w.height - 1) * w.row_stride + (w.width - 1) * w.column_stride
@@ -72,9 +71,9 @@ def _add_fprop_dgrad(launches: Launches, problem: ConvProblem, tiling: Tiling) -
         _arguments(tiling, grid)
         | epilogue_arguments(problem)
         | {
-            "source_image": _image(problem.inputs[0], paddings(problem)[0]),
-            "out_image": _image(out),
-            "residual_image": _image(problem.residual or out),
+            "source_image": _image(problem, tiling, source_name),
+            "out_image": _image(problem, tiling, out_name),
+            "residual_image": _image(problem, tiling, "residual" if problem.residual else out_name),
             "weights": weights,
             "source_planes": _fixed(tiling.source),
             "out_planes": _fixed(tiling.out),
@@ -98,8 +97,8 @@ def _add_wgrad(launches: Launches, problem: ConvProblem, tiling: Tiling) -> None
         ("x", "y", "partials", "bias_partials"),
         _arguments(tiling, grid)
         | {
-            "x_image": _image(problem.x, paddings(problem)[0]),
-            "gradient_image": _image(problem.y),
+            "x_image": _image(problem, tiling, "x"),
+            "gradient_image": _image(problem, tiling, "y"),
             "bands": divisor(tiling.bands),
             "filter_height": image_of(w).height,
             "x_planes": _fixed(tiling.source),

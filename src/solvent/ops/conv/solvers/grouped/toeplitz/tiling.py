@@ -23,6 +23,7 @@ _MAX_STEPS = 48  # bounds that, and the length of a sum on tensor cores, which r
 _MAX_ACCUMULATORS = {True: 64, False: 80}  # of a thread in wgrad, by whether it is channels last
 _OTHER_REGISTERS, _SM_REGISTERS, _MAX_WARPS, _SYSTEM_BYTES = 28, 65536, 32, 1024
 _SHORTEST_PREFETCH = 1024  # bytes of a row
+_NARROWEST_LATE = 32  # columns
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class ToeplitzConfig(Config):
     """Channels of a program."""
     vector: int
     """Elements of one access: 8 channels in channels last, and 1 to 4 columns in NCHW."""
+    hint: int = 0
 
     @property
     def is_channels_last(self) -> bool:
@@ -47,6 +49,7 @@ class Layer(NamedTuple):
     """All that decides a problem's kernels, with the padding as the tensor under the filter sees it."""
 
     is_wgrad: bool
+    is_folded: bool
     height: int
     width: int
     padding: int  # on the left
@@ -58,7 +61,7 @@ class Layer(NamedTuple):
     def of(cls, problem: ConvProblem) -> Layer:
         is_wgrad, (height, width) = problem.direction == BACKWARD_WEIGHTS, (1, *problem.w.shape[2:])[-2:]
         terms = problem.residual is not None, is_wgrad and problem.bias is not None
-        return cls(is_wgrad, height, width, paddings(problem)[1], widest_vector(problem), *terms)
+        return cls(is_wgrad, problem.rank == 1, height, width, paddings(problem)[1], widest_vector(problem), *terms)
 
 
 def paddings(problem: ConvProblem) -> tuple[int, ...]:
@@ -77,12 +80,12 @@ def widest_vector(problem: ConvProblem) -> int:
     return math.gcd(4, *(operands.vector_along(spec, len(spec.shape) - 1, spec.shape[-1]) for spec in specs))
 
 
-def image_of(spec: TensorSpec, padding: int = 0) -> Image:
+def image_of(spec: TensorSpec) -> Image:
     (height, width), row_stride = (1, *spec.shape[2:])[-2:], spec.strides[2] * (len(spec.shape) == 4)
-    return Image(height, width, padding, spec.strides[0], spec.strides[1], row_stride, spec.strides[-1])
+    return Image(height, width, 0, spec.strides[0], spec.strides[1], row_stride, spec.strides[-1])
 
 
-def _planes(config: ToeplitzConfig, start: int, blocks: int, halo: int, left: int) -> Planes:
+def _planes(layer: Layer, config: ToeplitzConfig, start: int, blocks: int, halo: int, left: int) -> Planes:
     """The strides are chosen by their remainders of 128 bytes, so that a warp's accesses meet in no bank."""
     block_stride = 16 * ((STEP_ROWS + halo) // 2 | 1)
     parity_stride = blocks * block_stride + (64 - blocks * block_stride) % 128
@@ -96,9 +99,9 @@ def _planes(config: ToeplitzConfig, start: int, blocks: int, halo: int, left: in
         column_step, channel_step = lanes * config.vector, row_threads // lanes
     prefetches = is_last and 2 * config.columns * config.channels >= _SHORTEST_PREFETCH
     return Planes(
-        start, channel_stride, 32 * is_last, parity_stride, block_stride, blocks, halo, left, is_last,
-        2 * config.vector, lanes, column_step, ceil_div(8 * blocks, column_step),
-        channel_step, config.channels // channel_step, prefetches,
+        start, channel_stride, 32 * is_last, parity_stride, block_stride, blocks, halo,
+        layer.is_folded * config.columns, left, is_last, 2 * config.vector, lanes, column_step, ceil_div(8 * blocks, column_step),
+        channel_step, config.channels // channel_step, prefetches, prefetches and (config.columns >= _NARROWEST_LATE) != (config.hint == 1),
     )  # fmt: skip
 
 
@@ -127,9 +130,9 @@ class Tiling:
         self.window = Window(height, layer.width, pairs, reach, shift)
 
         weights_bytes = 0 if layer.is_wgrad else 32 * config.channels * pairs * (reach + 1)
-        self.out = _planes(config, weights_bytes, blocks, 0, 0)
+        self.out = _planes(layer, config, weights_bytes, blocks, 0, 0)
         self.source = _planes(
-            config, _end(self.out, config.channels), blocks + reach - 1, height // 2 * 2, layer.padding + shift
+            layer, config, _end(self.out, config.channels), blocks + reach - 1, height // 2 * 2, layer.padding + shift
         )
         self._sums_bytes = layer.is_wgrad * config.warps * 512 * pairs * reach
 
@@ -148,22 +151,26 @@ class Tiling:
         """The programs that share an SM, or 0 if none fits. In channels last, one with more registers beats two."""
         warps, registers = self.config.warps, ceil_div(self._registers, 8) * 8
         by_memory = (device.shared_bytes + _SYSTEM_BYTES) // (self.shared_bytes() + warp.START_BYTES + _SYSTEM_BYTES)
-        most = 1 if self.config.is_channels_last else _MAX_WARPS // warps
+        most = 1 if self.config.is_channels_last else self.config.hint or _MAX_WARPS // warps
         return (registers < 256) * min(most, by_memory, _SM_REGISTERS // (32 * warps * registers))
 
     def register_limit(self, device: Device) -> int:
         return min(255, _SM_REGISTERS // (32 * self.config.warps * self.occupancy(device)) // 8 * 8)
 
+    def image(self, problem: ConvProblem, name: str) -> Image:
+        """The problem's tensor `name`, for the kernel."""
+        source, out = ("y", problem.x) if problem.direction == BACKWARD_DATA else ("x", problem.y)
+        image = image_of(getattr(problem, name))._replace(padding=paddings(problem)[0] * (name == source))
+        return image._replace(height=ceil_div(out.shape[-1], self.out.fold)) if self.out.fold else image
+
     def grid(self, problem: ConvProblem, device: Device) -> tuple[Grid, int]:
         """The grid and its segments. They are as long as they can be while they fill whole waves."""
         config, halo = self.config, self.source.halo
-        source, out = map(
-            image_of, (problem.y, problem.x) if problem.direction == BACKWARD_DATA else (problem.x, problem.y)
-        )
+        source, out = (self.image(problem, name) for name in ("yx" if problem.direction == BACKWARD_DATA else "xy"))
         images, channels = problem.x.shape[:2]
-        period = max(out.height, source.height + paddings(problem)[0])
+        period = max(out.height, source.height + source.padding)
         all_rows = (images - 1) * period + out.height
-        across = ceil_div(channels, config.channels), ceil_div(out.width, config.columns)
+        across = ceil_div(channels, config.channels), 1 if self.out.fold else ceil_div(out.width, config.columns)
         tiles, wave = math.prod(across) * self.bands, device.num_sms * self.occupancy(device)
         fewest = ceil_div(all_rows, STEP_ROWS * _MAX_STEPS - halo)
         first = ceil_div(fewest * tiles, wave)
@@ -184,7 +191,8 @@ def fitting_configs(layer: Layer, device: Device) -> list[ToeplitzConfig]:
     """All configs, also those for less aligned rows, which let one kernel serve every image size."""
     vectors = [8] if layer.vector == 8 else [vector for vector in (4, 2, 1) if vector <= layer.vector]
     configs = [
-        ToeplitzConfig(columns, channels, vector)
+        ToeplitzConfig(columns, channels, vector, hint)
+        for hint in range(8)
         for vector in vectors
         for columns in (32, 16, 8, 24, 40, 48, 56, 64, 128)
         for channels in ((32, 16) if vector == 8 else (4,))

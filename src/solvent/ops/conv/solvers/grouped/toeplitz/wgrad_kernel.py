@@ -32,7 +32,7 @@ from solvent.ops.conv.solvers.grouped.toeplitz.planes import (
 )
 from solvent.runtime.indexing import FastDivmod, divide
 from solvent.runtime.language import gluon_jit, jit, tl
-from solvent.runtime.overlap import wait_for_earlier
+from solvent.runtime.overlap import gdc_launch_dependents, wait_for_earlier
 
 
 @jit
@@ -128,7 +128,7 @@ def toeplitz_wgrad(
         write_planes(moved, x_planes, loaded_x, thread)
         loaded_x = load_rows(x, x_image, x_planes, grid, x_tile, top + lead, thread)
         write_planes(base, gradient_planes, loaded_gradient, thread)
-        if not gradient_planes.prefetches:
+        if not gradient_planes.is_late:
             loaded_gradient = load_rows(gradient, gradient_image, gradient_planes, grid, tile, top, thread)
         prefetch_rows(x, x_image, x_planes, grid, x_tile, top + 16 + lead, thread)
         prefetch_rows(gradient, gradient_image, gradient_planes, grid, tile, top + 16, thread)
@@ -141,10 +141,11 @@ def toeplitz_wgrad(
                 right = matrices_address(base, gradient_planes, channel, thread)
                 updated += (_accumulated(acc[i], left, right, x_planes, gradient_planes, window, DTYPE),)
             acc = updated
-        if gradient_planes.prefetches:
+        if gradient_planes.is_late:
             loaded_gradient = load_rows(gradient, gradient_image, gradient_planes, grid, tile, top, thread)
         warp.barrier()
 
+    gdc_launch_dependents(True)
     sums = base + (thread >> 5) * 2 * window.pairs * ROW_BYTES
     for i in tl.static_range(CHANNELS // WARPS):
         _write_accumulators(acc[i], sums, window, thread)
