@@ -288,7 +288,10 @@ def toeplitz_fprop_dgrad(
             prefetch_rows(source, source_image, source_planes, grid, source_tile, following + 16, thread)
         if epilogue.residual is not None:
             write_planes(base, out_planes, residual, thread)
-            prefetch_rows(epilogue.residual, residual_image, out_planes, grid, tile, top + 16, thread)
+            if out_planes.is_late:
+                prefetch_rows(epilogue.residual, residual_image, out_planes, grid, tile, top + 16, thread)
+            else:
+                residual = load_rows(epilogue.residual, residual_image, out_planes, grid, tile, top + 16, thread)
         warp.barrier()
         if step >= grid.idle_steps:
             for i in tl.static_range(CHANNELS // WARPS):
@@ -301,8 +304,8 @@ def toeplitz_fprop_dgrad(
                 _write_outputs(acc, matrices, out_planes, terms[i], epilogue, activation, DTYPE)
         if source_planes.is_late:
             loaded = load_rows(source, source_image, source_planes, grid, source_tile, following, thread)
-        if epilogue.residual is not None:
-            residual = load_rows(epilogue.residual, residual_image, out_planes, grid, tile, top + 16, thread)
+            if epilogue.residual is not None:
+                residual = load_rows(epilogue.residual, residual_image, out_planes, grid, tile, top + 16, thread)
         warp.barrier()
         if step >= grid.idle_steps:
             store_rows(out, out_image, base, out_planes, grid, tile, top, thread)

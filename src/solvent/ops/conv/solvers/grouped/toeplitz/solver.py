@@ -33,7 +33,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import Fixed, Pointer, map_leaves
 
-_NARROWEST_FILTER, _WIDEST_SMALL_FILTER, _FEWEST_PREFERRED_TAPS = 3, 9, 49
+_NARROWEST_FILTER, _WIDEST_SMALL_FILTER, _FEWEST_PREFERRED_TAPS = 3, 9, 25
 _CONFIGS_IN_FIND, _CONFIGS_IN_TUNING = 2, 4
 
 
@@ -159,8 +159,8 @@ class ToeplitzSolver(Direct[ConvProblem]):
         return {name: fitting[name] for name in names if name in fitting}
 
     def preference(self, problem: ConvProblem, device: Device) -> float:
-        """Just above the direct kernels for 2D filters from 7x7. In 1D it needs a batch, which makes the rows."""
-        if problem.rank == 1 or problem.taps < _FEWEST_PREFERRED_TAPS:
+        """Just above the direct kernels for filters that keep CUDA cores busy for longer than memory."""
+        if problem.taps < _FEWEST_PREFERRED_TAPS:
             return 0.4
         return 0.96 if problem.is_fused else 0.86
 

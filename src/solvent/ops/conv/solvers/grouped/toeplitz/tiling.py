@@ -21,9 +21,9 @@ STEP_ROWS = 16
 _STEP_BYTES = 128  # by which the planes move in a step
 _MAX_STEPS = 48  # bounds that, and the length of a sum on tensor cores, which round towards zero
 _MAX_ACCUMULATORS = {True: 64, False: 80}  # of a thread in wgrad, by whether it is channels last
-_OTHER_REGISTERS, _SM_REGISTERS, _MAX_WARPS, _SYSTEM_BYTES = 28, 65536, 32, 1024
+_OTHER_REGISTERS, _SM_REGISTERS, _SYSTEM_BYTES = 28, 65536, 1024
 _SHORTEST_PREFETCH = 1024  # bytes of a row
-_NARROWEST_LATE = 32  # columns
+_NARROWEST_LATE, _NARROWEST_WITH_FEW_PROGRAMS = 32, 48  # columns; both were measured
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,6 @@ class ToeplitzConfig(Config):
     """Channels of a program."""
     vector: int
     """Elements of one access: 8 channels in channels last, and 1 to 4 columns in NCHW."""
-    hint: int = 0
 
     @property
     def is_channels_last(self) -> bool:
@@ -96,13 +95,28 @@ def _planes(layer: Layer, config: ToeplitzConfig, start: int, blocks: int, halo:
         channel_step, column_step = config.channels, row_threads // lanes
     else:
         lanes = min(row_threads, power_of_two_above(8 * blocks // config.vector))
-        column_step, channel_step = lanes * config.vector, row_threads // lanes
+        channel_step, column_step = row_threads // lanes, lanes * config.vector
     prefetches = is_last and 2 * config.columns * config.channels >= _SHORTEST_PREFETCH
     return Planes(
-        start, channel_stride, 32 * is_last, parity_stride, block_stride, blocks, halo,
-        layer.is_folded * config.columns, left, is_last, 2 * config.vector, lanes, column_step, ceil_div(8 * blocks, column_step),
-        channel_step, config.channels // channel_step, prefetches, prefetches and (config.columns >= _NARROWEST_LATE) != (config.hint == 1),
-    )  # fmt: skip
+        start=start,
+        channel_stride=channel_stride,
+        skew=32 * is_last,
+        parity_stride=parity_stride,
+        block_stride=block_stride,
+        blocks=blocks,
+        halo=halo,
+        fold=layer.is_folded * config.columns,
+        left=left,
+        channels_last=is_last,
+        size=2 * config.vector,
+        lanes=lanes,
+        column_step=column_step,
+        column_accesses=ceil_div(8 * blocks, column_step),
+        channel_step=channel_step,
+        channel_accesses=config.channels // channel_step,
+        prefetches=prefetches,
+        is_late=prefetches and config.columns >= _NARROWEST_LATE,
+    )
 
 
 def _end(planes: Planes, channels: int) -> int:
@@ -139,7 +153,7 @@ class Tiling:
         loads = accesses(self.source) + (layer.is_wgrad or layer.has_residual) * accesses(self.out)
         held = 4 * each * pairs * reach if layer.is_wgrad else 4 * blocks + 4 * reach
         self._registers = _OTHER_REGISTERS + loads * ceil_div(config.vector, 2) + held
-        with_weights = self._registers + 4 * each * pairs * reach
+        with_weights = self._registers + 8 * layer.has_residual + 4 * each * pairs * reach
         self.is_resident = config.is_channels_last and 32 * config.warps * with_weights <= _SM_REGISTERS
         """Whether fprop and dgrad keep the Toeplitz matrices in registers."""
 
@@ -151,7 +165,7 @@ class Tiling:
         """The programs that share an SM, or 0 if none fits. In channels last, one with more registers beats two."""
         warps, registers = self.config.warps, ceil_div(self._registers, 8) * 8
         by_memory = (device.shared_bytes + _SYSTEM_BYTES) // (self.shared_bytes() + warp.START_BYTES + _SYSTEM_BYTES)
-        most = 1 if self.config.is_channels_last else self.config.hint or _MAX_WARPS // warps
+        most = 1 if self.config.is_channels_last else 8 if self.config.columns < _NARROWEST_WITH_FEW_PROGRAMS else 4
         return (registers < 256) * min(most, by_memory, _SM_REGISTERS // (32 * warps * registers))
 
     def register_limit(self, device: Device) -> int:
@@ -191,8 +205,7 @@ def fitting_configs(layer: Layer, device: Device) -> list[ToeplitzConfig]:
     """All configs, also those for less aligned rows, which let one kernel serve every image size."""
     vectors = [8] if layer.vector == 8 else [vector for vector in (4, 2, 1) if vector <= layer.vector]
     configs = [
-        ToeplitzConfig(columns, channels, vector, hint)
-        for hint in range(8)
+        ToeplitzConfig(columns, channels, vector)
         for vector in vectors
         for columns in (32, 16, 8, 24, 40, 48, 56, 64, 128)
         for channels in ((32, 16) if vector == 8 else (4,))
