@@ -361,16 +361,14 @@ class Model:
             piece.handle.data += part
         return acc
 
-    def wgmma_of_words(self, acc, addresses, masks, form, b_address, b, blocks, dtype):
+    def wgmma_of_words(self, acc, addresses, masks, across_rows, b_address, b, blocks, dtype):
         blocks, size, products = _int(blocks), dtype.value.primitive_bitwidth // 8, []
         for address, mask in zip(addresses, masks, strict=True):
             assert not (address.handle.data % 4).any()
-            if form == "pairs":
-                assert (address.handle.data[:, :8].reshape(-1, 2) % 8 == (0, 4)).all()
             halves = np.arange(4 // size)
             kept = mask.handle.data[:, :8, None] >> 16 * halves & 1
             words = np.where(kept, self.memory[address.handle.data[:, :8, None] // 2 + halves], 0)
-            if form == "across_rows":
+            if _int(across_rows):
                 products.append(words.reshape(4, 2, 8, 8, 2).transpose(0, 4, 2, 1, 3).reshape(64, 16))
             else:
                 products.append(words[:, [0, 2, 4, 6, 1, 3, 5, 7]].reshape(64, -1))

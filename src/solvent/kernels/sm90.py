@@ -592,7 +592,7 @@ def wgmma_of_words(
     acc: Sequence[Any],
     addresses: Sequence[Any],
     masks: Sequence[Any],
-    form: str,
+    across_rows: bool,
     b_address: Any,
     b: Sequence[Any],
     blocks: int,
@@ -602,9 +602,8 @@ def wgmma_of_words(
     """Computes acc += a @ b, where threads load each 32-bit word of a from its own address, and keep its `masks` bits.
 
     Both have a tensor like a piece for each step of K and, within that, each block of 64 rows. The first 8 columns
-    are a row's words, in the order 0, 4, 1, 5, 2, 6, 3, 7. The `form` is "single"; "pairs", where columns 2i and 2i + 1
-    are neighbours in memory; or "across_rows", where a word holds one term of two rows that are 8 apart: the upper
-    row's addresses give terms 0 to 7, and the lower's 8 to 15. It waits for the result.
+    are a row's words, in the order 0, 4, 1, 5, 2, 6, 3, 7. With `across_rows`, a word holds one term of two rows that
+    are 8 apart: the upper row's addresses give terms 0 to 7, and the lower's 8 to 15. It waits for the result.
     """
     right, size, kind = Matrix(*b), dtype.primitive_bitwidth // 8, _OPERAND_TYPES[dtype.name]
     columns = acc[0].type.shape[1] * len(acc) // blocks
@@ -617,13 +616,10 @@ def wgmma_of_words(
         for i, (address, mask) in enumerate(zip(names[3:], names[3 + len(masks) :], strict=False)):
             (step, block), words = divmod(i, blocks), [f"word{4 * i + part}" for part in range(4)]
             for part, word in enumerate(words):
-                if form != "pairs":
-                    loads += f"ld.shared.b32 {word}, [${int(address[1:]) + part}]; "
-                elif part % 2 == 0:
-                    loads += f"ld.shared.v2.b32 {{{word}, {words[part + 1]}}}, [${int(address[1:]) + part}]; "
+                loads += f"ld.shared.b32 {word}, [${int(address[1:]) + part}]; "
                 loads += f"and.b32 {word}, {word}, ${int(mask[1:]) + part};\n"
             a = [words[0], words[2], words[1], words[3]]
-            for part in range(4 * (form == "across_rows")):
+            for part in range(4 * across_rows):
                 a[part] = f"a{4 * i + part}"
                 loads += f"prmt.b32 {a[part]}, {words[part & 2]}, {words[part | 1]}, {(0x5410, 0x7632)[part % 2]};\n"
             starts += (
