@@ -98,7 +98,7 @@ class Model:
     def fence_proxy_async(self):
         pass
 
-    def specialize(self, consumer, count, producers, warps, arguments, cluster=1):
+    def specialize(self, consumer, count, producers, warps, arguments, cluster=1, producer_registers=0):
         """The programs of a cluster run together, once its last has come here."""
         if not isinstance(producers, tuple | tl.tuple):
             producers = [functools.partial(producers, tl.constexpr(i)) for i in range(len(warps))]
@@ -452,3 +452,4 @@ def install():
 
         instruction.__triton_builtin__ = True
         setattr(module, name, instruction)
+    return model

@@ -90,6 +90,7 @@ def specialize(
     warps: Any,
     arguments: Any,
     cluster: Any = 1,
+    producer_registers: Any = 0,
     _semantic: Any = None,
     _generator: Any = None,
 ) -> None:
@@ -105,7 +106,7 @@ def specialize(
     else:
         partitions += [(_python(producers), (tl.constexpr(i), *arguments)) for i in range(len(sizes))]
     # Registers go to whole warpgroups, and a thread of each together have 512. Producers under four warps share one.
-    few = 40 if groups < 3 and sum(size % 4 for size in sizes) <= 2 else 56
+    few = _python(producer_registers) or (40 if groups < 3 and sum(size % 4 for size in sizes) <= 2 else 56)
     many = (512 - few * bool(sizes) - _WARPGROUP_PRODUCER_REGISTERS * sizes.count(4)) // max(2, groups) // 8 * 8
     is_cluster = isinstance(cluster, tl.tensor) or _python(cluster) > 1
     while is_cluster and sum(sizes) % 4:  # the barrier also counts the warps that fill up a warpgroup
