@@ -121,6 +121,14 @@ def init_barriers(
 
 
 @jit
+def init_barriers_of(base: tl.tensor, pipe: Pipeline, FILLERS: tl.constexpr, READERS: tl.constexpr) -> None:
+    """Initializes the mbarriers of one pipeline, whose stages so many warps fill and read."""
+    sm90.mbarrier_init(base + pipe.barriers, pipe.stages, FILLERS)
+    sm90.mbarrier_init(base + pipe.barriers + _BARRIER_ARRAY_BYTES, pipe.stages, READERS)
+    sm90.fence_proxy_async()
+
+
+@jit
 def share(pipe: Pipeline, WHICH: tl.constexpr, COUNT: tl.constexpr) -> Pipeline:
     """One of COUNT equal parts of the stages, for consumers that each have their own."""
     stages = pipe.stages // COUNT
