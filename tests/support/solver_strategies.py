@@ -27,6 +27,7 @@ from solvent.ops.softmax.problem import SoftmaxProblem
 from solvent.ops.squeeze_excite.problem import SqueezeExciteProblem
 from solvent.ops.tap_sum.problem import TapSumProblem
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
+from support import few_channel_strategies
 from support.adam import adam_problems
 from support.rnn import rnn_problems
 from support.strategies import (
@@ -284,6 +285,8 @@ def problems_for(solver, fused=None):
         return statistics_problems(solver.family)
     form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
     staging = name.rpartition("_")[0] if solver.family == "hopper" else None
+    if staging in few_channel_strategies.CHANNELS:
+        return few_channel_strategies.few_channel_problems(staging, solver.direction, fused)
     family = next((kind for kind in ("planes", "toeplitz") if name.startswith(kind)), solver.family)
     problems = conv_problems(solver.direction, form, fused, family, staging)
     if solver.direction == "wrw" and BIAS_GRADIENT in solver.features and family != "grouped":

@@ -12,7 +12,10 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from solvent.core.tensor_spec import TensorSpec
+from solvent.framework.kernel_solver import View
 from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
 from solvent.runtime.indexing import FastDivmod, divide, divisor
 from solvent.runtime.language import jit, tl
@@ -97,6 +100,11 @@ def pixels(spec: TensorSpec, vector: int, pixel_vector: int = 1) -> Pixels:
 
 def pointer(spec: TensorSpec, offset: int = 0) -> Pointer:
     return Pointer(spec.dtype, spec.alignment, offset)
+
+
+def unaligned(name: str, dtype: torch.dtype) -> View:
+    """A tensor of which no alignment is promised, which spares compiling a kernel for each."""
+    return View(name, Pointer(dtype, dtype.itemsize))
 
 
 def operand_names(problem: ConvProblem) -> tuple[str, str, str]:

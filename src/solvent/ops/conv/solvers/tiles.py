@@ -103,7 +103,7 @@ def search_tilings(problem: ConvProblem, device: Device, m: int, n: int, k: int,
 
 
 @jit
-def _nearest_tf32(value: tl.tensor) -> tl.tensor:
+def nearest_tf32(value: tl.tensor) -> tl.tensor:
     """Rounds to TF32. Tensor cores would truncate, which shrinks every product."""
     bits = (value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
     return tl.where(value == value, bits.to(tl.float32, bitcast=True), value)
@@ -113,7 +113,7 @@ def _nearest_tf32(value: tl.tensor) -> tl.tensor:
 def mma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
     """Returns acc + a @ b."""
     if TF32:
-        acc = tl.dot(_nearest_tf32(a), _nearest_tf32(b), acc, input_precision="tf32")
+        acc = tl.dot(nearest_tf32(a), nearest_tf32(b), acc, input_precision="tf32")
     else:
         acc = tl.dot(a, b, acc, input_precision="ieee")
     return acc

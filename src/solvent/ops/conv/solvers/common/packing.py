@@ -119,7 +119,7 @@ def _reserve(launches: Launches, name: str, spec: TensorSpec, channels: int) -> 
 def _launch(launches: Launches, name: str, spec: TensorSpec, channels: int, back: bool) -> None:
     device = launches.device
     # A store that fills only part of a 32-byte sector is slow, so long runs of pixels are written at once.
-    block_channels = min(16 if back else 64, power_of_two_above(channels))
+    block_channels = min(16 if back else 32, power_of_two_above(channels))
     block_pixels = min(512, 4096 // block_channels)
     pixel_count, channel_tiles = operands.pixel_count(spec), ceil_div(channels, block_channels)
     pixels_fastest = operands.pixels_fastest(spec)

@@ -1,0 +1,47 @@
+"""The Hopper solvers for layers with few channels on either side."""
+
+import pytest
+from support.helpers import H100, KERNEL_DEVICE, ROOT, listed_solutions
+
+from solvent.core import registry
+from solvent.core.heuristics.candidates import candidates
+from solvent.core.options import Options
+from solvent.kernels import sm90
+from solvent.runtime import language
+
+from .test_non_finite import assert_contained
+
+pytestmark = pytest.mark.skipif(bool(language.NO_GLUON), reason=str(language.NO_GLUON))
+
+LISTED = [] if language.NO_GLUON else listed_solutions(ROOT / "tests/data/instances/few-channels.txt", H100)
+
+
+@pytest.mark.skipif(bool(sm90.why_unavailable(KERNEL_DEVICE)), reason="needs Hopper, or the interpreter")
+@pytest.mark.parametrize("solution", LISTED, ids=str)
+def test_zeros_in_the_weights_spread_no_infinity(solution):
+    assert_contained(solution, KERNEL_DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("fwd fp16 x=128x3x224x224 w=64x3x7x7 stride=2 padding=3", "stem_fwd"),
+        ("wrw bf16 x=128x3x224x224 w=64x3x7x7 stride=2 padding=3", "stem_wrw"),
+        ("bwd fp16 x=512x3x227x227:cl w=64x3x11x11:cl stride=4", "phases_bwd"),
+        ("fwd tf32 x=64x128x56x56:cl w=32x128x3x3:cl padding=1", "strip_fwd"),
+        ("bwd bf16 x=64x3x224x224:cl w=64x3x3x3:cl padding=1", "strip_bwd"),
+    ],
+)
+def test_the_cost_model_chooses_them(line, name):
+    problem, model = registry.parse_problem(f"conv {line}"), registry.cost_model("conv")
+    hopper = [solution for solution in candidates(problem, H100, Options()) if solution.solver.family == "hopper"]
+    best = min(hopper, key=lambda solution: model.timer(problem, solution.solver, H100)(solution.config))
+    assert best.solver.id == f"conv.hopper.{name}"
+
+
+@pytest.mark.parametrize("solution", [s for s in LISTED if not s.problem.sources], ids=str)
+def test_another_batch_needs_no_other_kernel(solution):
+    problem, batch = solution.problem, solution.problem.x.shape[0]
+    larger = registry.parse_problem(str(problem).replace(f" x={batch}x", " x=37x").replace(f" y={batch}x", " y=37x"))
+    other = registry.solution(larger, H100, solution.solver.id, str(solution.config))
+    assert other.specializations(H100) == solution.specializations(H100)
