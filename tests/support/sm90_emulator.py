@@ -34,6 +34,12 @@ def _spread(mask, like):
     return np.broadcast_to(mask.handle.data, like.handle.data.shape)
 
 
+def _are_pairs(addresses, size):
+    """Whether the rows of a piece that are 8 apart are aligned neighbours."""
+    upper, lower = addresses.handle.data.reshape(4, 2, 8, -1).swapaxes(0, 1)
+    return ((upper % (2 * size) == 0) & (lower == upper + size)).all()
+
+
 @dataclass
 class Barrier:
     count: int
@@ -172,7 +178,10 @@ class Model:
     def prefetch(self, mapped):
         pass
 
-    def tma_load(self, mapped, corner, shifts, target, barrier, programs=1, policy=None):
+    def tma_prefetch(self, mapped, corner, shifts):
+        pass
+
+    def tma_load(self, mapped, corner, shifts, target, barrier, programs=1):
         view, tensor = mapped.value
         corner, size, target = [*map(_int, corner)], view.dtype.itemsize, _int(target)
         assert all(stride % tensor_map.ALIGNMENT == 0 for stride in (*view.byte_strides, corner[0] * size))
@@ -286,7 +295,8 @@ class Model:
     def arrive_when_loaded(self, barrier):
         self.barriers[_int(barrier)].update(32 * threading.current_thread().count)
 
-    def store_elements(self, addresses, values):
+    def store_elements(self, addresses, values, in_pairs):
+        assert not _int(in_pairs) or _are_pairs(addresses, values.dtype.primitive_bitwidth // 8)
         self.memory[addresses.handle.data // 2] = values.to(tl.float32).handle.data
 
     def copy_out(self, pointers, addresses, mask, size):
@@ -299,12 +309,13 @@ class Model:
 
     def gathered_wgmma(self, acc, addresses, masks, offsets, b_address, b, depth, dtype, at_once):
         depth, size = _int(depth), dtype.value.primitive_bitwidth // 8
-        right = _places(_int(b_address), b, 8 * len(acc) // len(masks), depth, size)
+        right = _places(_int(b_address), b, 8 * len(acc) // len(addresses), depth, size)
         terms, left = np.arange(depth), []
         columns = terms % 8 if size == 2 else terms % 4 * 2 + terms % 8 // 4
-        for first, mask in zip(addresses, masks, strict=True):
+        for i, first in enumerate(addresses):
+            assert len(masks) or _are_pairs(first, size)
             values = self.memory[(first.handle.data[:, columns] + np.repeat([0, *map(_int, offsets)], 8)) // 2]
-            left.append(np.where(mask.handle.data, values, 0))
+            left.append(np.where(masks[i].handle.data, values, 0) if len(masks) else values)
         return self.wgmma_wait(self._start_mma(acc, lambda: [values @ self.memory[right].T for values in left]))
 
     def store_runs(self, pointers, sizes, addresses):
@@ -322,13 +333,15 @@ class Model:
     def zeros(self, pieces, columns):
         return tuple(_tensor(np.zeros((64, _int(columns)), np.float32), tl.float32) for _ in range(_int(pieces)))
 
-    def wgmma(self, acc, a_address, a, b_address, b, blocks, depth, dtype, terms=0):
+    def wgmma(self, acc, a_address, a, b_address, b, blocks, depth, dtype, skipped=0):
         blocks, depth, size = _int(blocks), _int(depth), dtype.value.primitive_bitwidth // 8
         columns = acc[0].handle.data.shape[1] * len(acc) // blocks
         assert columns <= 256
-        used = _int(terms) or depth
-        left = [_places(_int(a_address) + i * 64 * depth * size, a, 64, used, size) for i in range(blocks)]
-        right = _places(_int(b_address), b, columns, used, size)
+        left = [
+            _places(_int(a_address) + i * 64 * depth * size, a, 64, depth, size)[:, _int(skipped) :]
+            for i in range(blocks)
+        ]
+        right = _places(_int(b_address), b, columns, depth, size)[:, _int(skipped) :]
         return self._start_mma(acc, lambda: [self.memory[rows] @ self.memory[right].T for rows in left])
 
     def _start_mma(self, acc, products):

@@ -97,7 +97,7 @@ def specialize(
     """Runs `count` warpgroups in `consumer`, each given its number first, and the first `producers` on `warps` each.
 
     If `producers` is one function, it is given its number too. In a `cluster` of several programs, or of a run-time
-    number, each function calls `cluster_sync` once. With `is_lean`, four producer warps get the registers of two.
+    number, each function calls `cluster_sync` once.
     """
     groups, sizes = _python(count), _python(warps)
     partitions = [(_python(consumer), (tl.constexpr(i), *arguments)) for i in range(groups)]
@@ -187,7 +187,7 @@ def mbarrier_arrive(barrier: Any, programs: int = 1, _semantic: Any = None) -> N
 
 @_builtin
 def mbarrier_expect_tx(barrier: Any, size: Any, _semantic: Any = None) -> None:
-    """Arrives, and makes the phase also wait for TMA loads of `size` bytes."""
+    """Each warp arrives, and makes the phase also wait for TMA loads of `size` bytes."""
     _ptx(_ONE_LANE + "@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", [barrier, size], _semantic)
 
 
@@ -195,6 +195,13 @@ def mbarrier_expect_tx(barrier: Any, size: Any, _semantic: Any = None) -> None:
 def prefetch(tensor_map: Any, _semantic: Any = None) -> None:
     """Fetches a TMA descriptor, which the first load would wait for."""
     _ptx("prefetch.tensormap [$1];", [tensor_map], _semantic)
+
+
+def _im2col(shifts: Sequence[Any], first: int) -> tuple[str, str, str]:
+    """The code, the mode and the operand for a TMA instruction whose `shifts` are the arguments from `first` on."""
+    names = [f"shift{axis}" for axis in range(len(shifts))]
+    text = "".join(f".reg .b16 {name}; cvt.u16.u32 {name}, ${first + i};\n" for i, name in enumerate(names))
+    return (text, ".im2col", f", {{{', '.join(names)}}}") if shifts else ("", "", "")
 
 
 @_builtin
@@ -205,29 +212,30 @@ def tma_load(
     target: Any,
     barrier: Any,
     programs: int = 1,
-    policy: Any = None,
     _semantic: Any = None,
 ) -> None:
     """Starts to load a box. Only a descriptor in im2col mode takes `shifts`, the filter offsets of every pixel.
 
     With several `programs`, it is a multicast to the same addresses in each of the cluster.
     """
-    text, mode, multicast, extra = _ONE_LANE, "", "", ""
-    if shifts:
-        names = [f"shift{axis}" for axis in range(len(shifts))]
-        text += "".join(f".reg .b16 {n}; cvt.u16.u32 {n}, ${4 + len(corner) + i};\n" for i, n in enumerate(names))
-        mode, extra = ".im2col", f", {{{', '.join(names)}}}"
+    text, mode, extra = _im2col(shifts, 4 + len(corner))
+    multicast = ""
     if programs > 1:
         text += f".reg .b16 all; mov.b16 all, {2**programs - 1};\n"
         multicast, extra = ".multicast::cluster", extra + ", all"
-    if policy is not None:
-        text += f".reg .b64 policy; mov.b64 policy, {{0, ${4 + len(corner) + len(shifts)}}};\n"
-        multicast, extra = multicast + ".L2::cache_hint", extra + ", policy"
     text += (
         f"@one cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
         f"{multicast} [$2], [$1, {{{_operands(4, len(corner))}}}], [$3]{extra};"
     )
-    _ptx(text, [tensor_map, target, barrier, *corner, *shifts, *[policy] * (policy is not None)], _semantic)
+    _ptx(_ONE_LANE + text, [tensor_map, target, barrier, *corner, *shifts], _semantic)
+
+
+@_builtin
+def tma_prefetch(tensor_map: Any, corner: Sequence[Any], shifts: Sequence[Any], _semantic: Any = None) -> None:
+    """Brings a box into L2. That cache is coherent, so an earlier kernel may still be writing the tensor."""
+    text, mode, extra = _im2col(shifts, 2 + len(corner))
+    text += f"@one cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global{mode} [$1, {{{_operands(2, len(corner))}}}]"
+    _ptx(f"{_ONE_LANE}{text}{extra};", [tensor_map, *corner, *shifts], _semantic)
 
 
 @_builtin
@@ -525,14 +533,14 @@ def wgmma(
     blocks: int,
     depth: int,
     dtype: Any,
-    terms: int = 0,
+    skipped: int = 0,
     _semantic: Any = None,
 ) -> tuple[Any, ...]:
     """Starts acc += a @ b over `depth` terms of K, then waits until the WGMMA before it has read its operands.
 
     `a` and `b` are each a `Matrix`. `a` has `blocks` of 64 rows, one after another, and `acc` has its pieces in that
     order. If a's rows are too short for K, it goes on in the 64 after them. Only `wgmma_wait` makes `acc` readable.
-    If `terms` is given, only that many of them are multiplied.
+    The first `skipped` terms are left out.
     """
     left, right = Matrix(*a), Matrix(*b)
     size = dtype.primitive_bitwidth // 8
@@ -544,7 +552,9 @@ def wgmma(
         code = _descriptor("a", left.row_bytes, left.transposed, *names[:3])
         code += _descriptor("b", right.row_bytes, right.transposed, *names[3:])
         code += ".reg .b32 low; wgmma.fence.sync.aligned;\n"
-        for step, block in itertools.product(range((terms or depth) * size // _DEPTH_BYTES), range(blocks)):
+        for step, block in itertools.product(
+            range(skipped * size // _DEPTH_BYTES, depth * size // _DEPTH_BYTES), range(blocks)
+        ):
             tile, along = (0, step) if left.transposed else divmod(step, left.row_bytes // _DEPTH_BYTES)
             start = ROWS * (block * depth * size + tile * left.row_bytes)
             code += (

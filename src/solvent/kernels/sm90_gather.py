@@ -42,10 +42,18 @@ def arrive_when_loaded(barrier: Any, _semantic: Any = None) -> None:
 
 
 @_builtin
-def store_elements(addresses: Any, values: Any, _semantic: Any = None) -> None:
-    """Stores each value at its own address in shared memory."""
-    bits = values.dtype.primitive_bitwidth
-    _each(f"st.shared.b{bits} [$1], $2;", "r,r" if bits == 32 else "r,h", [addresses, values], _semantic)
+def store_elements(addresses: Any, piece: Any, in_pairs: bool, _semantic: Any = None) -> None:
+    """Stores each value of a piece at its own address. `in_pairs`, rows that are 8 apart are aligned neighbours."""
+    bits = piece.dtype.primitive_bitwidth
+    if not in_pairs:
+        _each(f"st.shared.b{bits} [$1], $2;", "r,r" if bits == 32 else "r,h", [addresses, piece], _semantic)
+        return
+    text = "st.shared.v2.b32 [$4], {$8, $10}; st.shared.v2.b32 [$5], {$9, $11};"
+    if bits == 16:
+        text = "{ .reg .b32 pair; prmt.b32 pair, $8, $9, 0x5410; st.shared.b32 [$4], pair;\n"
+        text += "prmt.b32 pair, $8, $9, 0x7632; st.shared.b32 [$5], pair; }"
+    constraints = ",".join(["=r"] * 4 + ["r"] * (4 + bits // 8))
+    gl.inline_asm_elementwise(text, constraints, [addresses, piece], tl.int32, False, 4, _semantic=_semantic)
 
 
 @_builtin
@@ -85,6 +93,7 @@ def gathered_wgmma(
     `addresses` and `masks` have a tensor for each block of 64 rows, laid out like a piece of 8 columns. A row whose
     mask is 0 counts as zero. The columns hold the first 8 terms, and each next 8 lie at one of the `offsets` from them.
     In TF32 they come in the order 0, 4, 1, 5, 2, 6, 3, 7. The operands of `at_once` instructions are read together.
+    Without `masks`, rows that are 8 apart must be aligned neighbours, which one access reads.
     """
     right, blocks, size = Matrix(*b), len(addresses), dtype.primitive_bitwidth // 8
     columns, steps = 8 * len(acc) // blocks, depth * size // _DEPTH_BYTES
@@ -105,8 +114,22 @@ def gathered_wgmma(
             code += f"selp.b32 at, 0x5410, 0x2222, live; prmt.b32 {name}{i}, first, second, at;\n"
         return code
 
+    def paired_fragment(name: str, shifts: Sequence[str], step: int, first_address: int, _: int) -> str:
+        code = ""
+        for i in range(2):
+            if size == 4:
+                code += f"add.u32 at, {shifts[step]}, ${first_address + i}; "
+                code += f"ld.shared.v2.b32 {{{name}{2 * i}, {name}{2 * i + 1}}}, [at];\n"
+                continue
+            for half, register in enumerate(("first", "second")):
+                code += f"add.u32 at, {shifts[2 * step + i]}, ${first_address + half}; ld.shared.b32 {register}, [at]; "
+            code += (
+                f"prmt.b32 {name}{2 * i}, first, second, 0x5410; prmt.b32 {name}{2 * i + 1}, first, second, 0x7632;\n"
+            )
+        return code
+
     def text(names: list[str]) -> str:
-        firsts, shifts = [int(name[1:]) for name in names[3:]], ["0", *names[3 + 2 * blocks :]]
+        firsts, shifts = [int(name[1:]) for name in names[3:]], ["0", *names[3 + blocks + len(masks) :]]
         code = _descriptor("b", right.row_bytes, right.transposed, *names[:3])
         code += ".reg .b32 low, at, first, second; .reg .pred live;\n"
         products = list(itertools.product(range(steps), range(blocks)))
@@ -114,7 +137,9 @@ def gathered_wgmma(
             multiply = "wgmma.fence.sync.aligned;\n"
             for step, block in products[first : first + at_once]:
                 name = f"a{step}_{block}_"
-                code += f".reg .b32 {name}<4>;\n" + fragment(name, shifts, step, firsts[block], firsts[blocks + block])
+                code += f".reg .b32 {name}<4>;\n" + (fragment if masks else paired_fragment)(
+                    name, shifts, step, firsts[block], firsts[blocks * bool(masks) + block]
+                )
                 multiply += (
                     f"mad.lo.u32 low, b_step, {step}, b_low; mov.b64 b, {{low, b_high}};\n"
                     f"{_wgmma_instruction(columns, dtype)} {{{_operands(block * columns // 2, columns // 2)}}}, "

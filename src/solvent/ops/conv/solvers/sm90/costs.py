@@ -58,7 +58,7 @@ def seconds(fit: FpropDgradFit) -> float:
         load_bytes = fit.loads.pixels * instance.bytes
         step = with_rewriting(step * reuses, fit.staged.problem.prologue, fit.rewriters, load_bytes) / reuses
     main_loop = fit.chunks_per_split * math.prod(layer.mean_taps) * step
-    size = instance.m * instance.n * (4 if instance.split_k else layer.itemsize)
+    size = instance.m * instance.n * (4 if fit.has_partials else layer.itemsize)
     width = layer.store_width[bool(instance.patch_axes)]
     storing = _CYCLE * (_ITEM_CYCLES + size * (_STORED_BYTE_CYCLES + _STORE_CYCLES / width))
     each = ceil_div(fit.items, fit.device.num_sms) * fit.phases_per_item
@@ -66,7 +66,7 @@ def seconds(fit: FpropDgradFit) -> float:
         busy = main_loop + storing + (each - 1) * soft_max(main_loop, (main_loop + storing) / 2)
     else:
         busy = each * (main_loop + storing * _COOPERATIVE_STORING)
-    summing = _summing(4 * fit.splits * fit.staged.problem.outputs[0].numel) if instance.split_k else 0
+    summing = _summing(4 * fit.splits * fit.staged.problem.outputs[0].numel) if fit.has_partials else 0
     return _launch(busy, fit.staged.min_bytes, _partial_sectors(fit)) + summing
 
 

@@ -8,11 +8,16 @@ from __future__ import annotations
 
 from solvent.kernels import sm90
 from solvent.ops.conv.solvers.epilogue import Epilogue, add_and_activate, apply_epilogue, load_norm
-from solvent.ops.conv.solvers.operands import add_vectorized, pixel_offsets
-from solvent.ops.conv.solvers.sm90 import moments
+from solvent.ops.conv.solvers.operands import add_vectorized
+from solvent.ops.conv.solvers.sm90 import cluster_sums, moments
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, MomentsLayout, Output, Shape, Tensors
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import jit, tl
+
+
+@jit
+def _index(value: tl.tensor, shape: Shape) -> tl.tensor:
+    return tl.cast(value, tl.int64 if shape.index_64 else tl.int32)
 
 
 @jit
@@ -23,11 +28,13 @@ def pixel_places(column: tl.tensor, item: Item, axes: tl.tuple, output: Output, 
         image = item.pixel_tile
     else:
         image = item.pixel_tile * shape.pixels + column
+    offsets = _index(column * 0, shape)
+    exists = column >= 0 if shape.patch_axes else image < output.pixels
     if shape.patch_axes == 0 and shape.phases == 1:
-        offsets, exists = pixel_offsets(image, output.view, PIXEL_VECTOR, False), image < output.pixels
+        for a in tl.static_range(len(output.view.axes)):
+            image, position = divide(image, output.view.axes[a].length, False)
+            offsets += _index(position, shape) * output.view.axes[a].stride
     else:
-        offsets = column * 0
-        exists = column >= 0 if shape.patch_axes else image < output.pixels
         for a in tl.static_range(len(axes)):
             image, position = divide(image, axes[a].length, False)
             if a == 0 and shape.patch_axes:
@@ -37,11 +44,13 @@ def pixel_places(column: tl.tensor, item: Item, axes: tl.tuple, output: Output, 
             if len(axes[a].phases) > 1:
                 position = position * len(axes[a].phases) + item.residues[a]
             exists &= position < axes[a].out_size
-            offsets += position * axes[a].out_stride
-        offsets = add_vectorized(offsets, image * output.view.batch_stride, PIXEL_VECTOR)
+            offsets += _index(position, shape) * axes[a].out_stride
         if PIXEL_VECTOR > 1:
             exists = tl.max_constancy(exists, PIXEL_VECTOR)
-    return offsets, exists
+    batch_stride = output.view.batch_stride
+    if shape.index_64:
+        batch_stride += _index(output.batch_stride_high, shape) * 2**30
+    return add_vectorized(offsets, image * batch_stride, PIXEL_VECTOR), exists
 
 
 @jit
@@ -51,7 +60,7 @@ def places(
     rows, columns = sm90.indices(piece)
     offsets, exists = pixel_places(column + columns, item, axes, output, shape)
     rows += row
-    channels = (item.group * output.rows + rows) * output.view.channel_stride
+    channels = _index(item.group * output.rows + rows, shape) * output.view.channel_stride
     return channels[:, None] + offsets[None, :], (rows < output.rows)[:, None] & exists[None, :]
 
 
@@ -62,12 +71,12 @@ def _load_bias(rows: tl.tensor, item: Item, epilogue: Epilogue, output: Output) 
 
 @jit
 def load_norms(
-    piece: tl.tensor, item: Item, epilogue: Epilogue, output: Output, FIRST_ROW: tl.constexpr, BLOCKS: tl.constexpr
+    piece: tl.tensor, item: Item, epilogue: Epilogue, output: Output, first_row: tl.tensor, BLOCKS: tl.constexpr
 ) -> tl.tuple:
     """Loads the gain and bias of each block of rows. A thread needs two of each while its values lie as in `piece`."""
     norms: tl.tuple = ()
     for block in tl.static_range(BLOCKS):
-        bias, rows = None, item.row + FIRST_ROW + 64 * block + sm90.indices(piece)[0]
+        bias, rows = None, item.row + first_row + 64 * block + sm90.indices(piece)[0]
         if epilogue.bias is not None:
             bias = _load_bias(rows, item, epilogue, output)
         channel, exists = item.group * output.rows + rows, rows < output.rows
@@ -221,3 +230,26 @@ def store_tile(
                 )
     for block in tl.static_range(len(partials)):
         moments.update_partial(partials[block], found[(PIECES - 1) * BLOCKS + block], size, moments_layout)
+
+
+@jit
+def store_sums(
+    acc: tl.tuple,
+    buffer: tl.tensor,
+    splits: tl.tensor,
+    item: Item,
+    tensors: Tensors,
+    axes: tl.tuple,
+    output: Output,
+    shape: Shape,
+    FIRST_ROW: tl.constexpr,
+) -> None:
+    """Finishes and stores the pieces that this program adds up for its cluster."""
+    PIECES: tl.constexpr = shape.pixels // shape.piece
+    for i in range(item.split, len(acc), splits):
+        piece, row = cluster_sums.summed(acc[0], buffer, i, item.split, splits), FIRST_ROW + i // PIECES * 64
+        if tensors.epilogue.var is not None:
+            piece = normalized((piece,), load_norms(piece, item, tensors.epilogue, output, row, 1))[0]
+        _store(
+            piece, None, None, row, i % PIECES * shape.piece, item, tensors.out, tensors.epilogue, axes, output, shape
+        )

@@ -10,14 +10,13 @@ import torch
 
 from solvent.activations.kernels import kind
 from solvent.activations.spec import Activation
-from solvent.core.solver import stored_as
+from solvent.core.solver import OPTIONAL, stored_as
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Launches, View
 from solvent.kernels import sm90
-from solvent.ops.conv.problem import BACKWARD_DATA
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.epilogue import Epilogue, epilogue_names
-from solvent.ops.conv.solvers.sm90 import pipeline, prologue, sources
+from solvent.ops.conv.solvers.sm90 import cluster_sums, pipeline, prologue, sources
 from solvent.ops.conv.solvers.sm90.config import (
     IM2COL,
     PATCH,
@@ -40,22 +39,23 @@ from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import (
 )
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_geometry import LayerGeometry, geometry_of
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_kernel import sm90_fprop_dgrad
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_weights import weights_of
 from solvent.ops.conv.solvers.sm90.loads import Loads
 from solvent.ops.conv.solvers.sm90.split_k import add_finishing
-from solvent.ops.conv.solvers.sm90.staging import Staged, is_readable
+from solvent.ops.conv.solvers.sm90.staging import Staged
 from solvent.ops.conv.solvers.source import vector_names
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import triton_type
-from solvent.runtime.indexing import ceil_div, divisor
+from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import INT32_LIMIT, Fixed, Multiple
 from solvent.runtime.overlap import supports_pdl
-from solvent.runtime.tensor_map import TensorMap
 
 _TILE_REGISTERS = 200
 """A consumer thread's registers that can hold accumulators and loaded data. Addresses and counters need the rest."""
-_ARGUMENT_BYTES = 2048
+ARGUMENT_BYTES = 2048
 """Triton hands the kernel's arguments to its partitions through shared memory, and needs at most this much."""
 _NO_SUMS = SumsInputs()
+_PREFETCHED = 4
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,19 @@ class FpropDgradInstance(Instance):
     """1 if the two consumer warpgroups take alternate tiles, and 0 if they cooperate on each."""
     split_k: int = field(default=0, metadata=stored_as("split"))
     """1 splits K among the SMs that would have no tile."""
+    multicast: int = field(default=0, metadata=OPTIONAL)
+    """1 if two SMs form a cluster, take the same pixels, and share their loads."""
+    x: int = field(default=0, metadata=OPTIONAL)
 
     @property
     def spares_registers(self) -> bool:
         """Whether a fourth warpgroup fits. Its launch gives a thread 128 registers, and one WGMMA may take no more."""
         return self.m * self.n // (128 if self.ping_pong else 256) <= 128 and self.n <= 192
+
+    @property
+    def sums_in_cluster(self) -> bool:
+        """Whether a cluster adds up the splits. Larger tiles take a second launch, and so can fill every SM."""
+        return bool(self.split_k) and self.m == 64
 
     def is_default(self, sizes: Sizes) -> bool:
         """Adds a small tile for small images, except in NCHW, which already has a kernel for each vector width."""
@@ -78,8 +86,11 @@ class FpropDgradInstance(Instance):
         return (
             (super().is_default(sizes) or (is_small and sizes.writes_channels_last))
             and self.ping_pong == 1
-            and not self.split_k
+            and not (self.split_k or self.multicast or self.x)
         )
+
+    def is_candidate(self, sizes: Sizes) -> bool:
+        return not self.x and super().is_candidate(sizes)
 
     def fit(self, staged: Staged, device: Device) -> Fit | str:
         layer = geometry_of(staged)
@@ -96,6 +107,8 @@ class FpropDgradInstance(Instance):
         if reason := prologue.why_not_fitting(staged.problem, layer.reads, loads, self.patch_axes):
             return reason
         fit = FpropDgradFit(self, staged, device, layer, loads)
+        if self.multicast and (fit.rewriters or fit.row_tiles % 2):
+            return "a multicast needs an even number of tiles of channels, and a source that it reads unchanged"
         if self.split_k and fit.splits == 1:
             return "has nothing to split, or no idle SM"
         # The rewriters' last step may read past the source's stages, into those of the weights.
@@ -110,6 +123,7 @@ _PING_PONG = (
 )
 _COOPERATIVE = ((128, 192), (128, 224), (128, 256), (256, 96), (256, 128), (256, 160), (256, 192))
 _SPLIT_K = ((64, 32, 1), (64, 64, 1), (64, 128, 1), (128, 64, 0), (128, 128, 0), (128, 256, 0))
+_MULTICAST = ((128, 128, 1), (128, 160, 1), (128, 192, 1), (192, 128, 1))
 
 INSTANCES = (
     *(
@@ -121,6 +135,8 @@ INSTANCES = (
         if load == IM2COL or n >= 96
     ),
     *(FpropDgradInstance(IM2COL, m, n, 128, ping_pong, split_k=1) for m, n, ping_pong in _SPLIT_K),
+    *(FpropDgradInstance(IM2COL, m, n, 128, ping_pong, multicast=1) for m, n, ping_pong in _MULTICAST),
+    *(FpropDgradInstance(IM2COL, m, n, 128, 1, x=8) for m, n in _PING_PONG),
 )
 
 
@@ -135,19 +151,49 @@ class FpropDgradFit(Fit):
         self.phases = math.prod(map(len, layer.phases))
         self.chunks = ceil_div(layer.depth * layer.itemsize, instance.bytes)
         wanted = max(1, device.num_sms // (self.tiles * self.phases)) if instance.split_k else 1
+        if instance.sums_in_cluster:
+            wanted = cluster_sums.most_splits(device, self.tiles * self.phases)
+        self.has_partials = bool(instance.split_k) and not instance.sums_in_cluster
         self.chunks_per_split = ceil_div(self.chunks, wanted)
         self.splits = ceil_div(self.chunks, self.chunks_per_split)
         self.phases_per_item = self.phases if self.splits == 1 and self.tiles > 0.7 * device.num_sms else 1
         self.items = self.tiles * self.splits * self.phases // self.phases_per_item
-        itemsize = 4 if instance.split_k or staged.problem.residual else layer.itemsize
+        self.cluster = self.splits if instance.sums_in_cluster else 1 + instance.multicast
+        self.programs = min(self.items, device.num_sms // self.cluster * self.cluster)
+        itemsize = 4 if self.has_partials or staged.problem.residual else layer.itemsize
         # Channels first gains by long rows, but a wide piece of fp32 would take too much from the pipelines.
         self.piece = math.gcd(instance.n, 128 // itemsize if layer.pixels_fastest else 32)
         self.scratch_bytes, self.sums_memory = scratch_bytes(2, self.piece, itemsize), SumsMemory()
+        self.cluster_bytes = 0
+        if instance.sums_in_cluster:
+            self.piece, self.cluster_bytes = (
+                cluster_sums.PIECE,
+                cluster_sums.buffer_bytes(instance.n // cluster_sums.PIECE),
+            )
+            self.scratch_bytes += self.cluster_bytes
+
+    @property
+    def skipped_bytes(self) -> int:
+        """What the last chunk leaves out. That takes a kernel of its own, so it must save a twentieth of the work."""
+        problem, size = self.staged.problem, self.instance.bytes
+        unused = -self.layer.depth * self.layer.itemsize % size // 32 * 32
+        is_plain = not (self.instance.split_k or self.rewriters or self.staged.sources or self.instance.x)
+        return unused if is_plain and problem.taps > 1 and 20 * unused >= self.chunks * size else 0
+
+    @property
+    def prefetched(self) -> int:
+        """The chunks to fetch early. They hold up the first loads, so it takes a layer that waits for memory."""
+        is_bound_by_memory = self.staged.problem.taps == 1 and min(self.layer.rows, self.layer.depth) <= 256
+        return _PREFETCHED if is_bound_by_memory or self.staged.copies else 0
+
+    @property
+    def index_64(self) -> bool:
+        return is_wide(operands.max_index(self.staged.problem))
 
     def with_sums(self, piece: int, memory: SumsMemory) -> FpropDgradFit:
         """The fit for `sums_epilogue`, which has its own shared memory in place of Triton's scratch."""
         fit = copy.copy(self)
-        fit.piece, fit.scratch_bytes, fit.sums_memory = piece, _ARGUMENT_BYTES + 2 * memory.size, memory
+        fit.piece, fit.scratch_bytes, fit.sums_memory = piece, ARGUMENT_BYTES + 2 * memory.size, memory
         return fit
 
     @property
@@ -155,7 +201,7 @@ class FpropDgradFit(Fit):
         """The pipeline stages that keep all weights resident, if all tiles have the same and those fit. Otherwise 0."""
         steps = self.chunks * math.prod(axis.taps for axis in self.layer.reads)
         stages, size = steps * ceil_div(4, steps), self.instance.bytes
-        is_shared = self.row_tiles * self.layer.groups * self.phases * self.splits == 1
+        is_shared = self.phases * self.splits == 1 and self.programs % (self.row_tiles * self.layer.groups) == 0
         source = self.loads.pixels * size, 3 if self.instance.load == PATCH else 4
         fits = pipeline.fits(self.device, self.instance.m * size, stages, *source, self.scratch_bytes)
         return stages if is_shared and fits else 0
@@ -163,7 +209,7 @@ class FpropDgradFit(Fit):
     @property
     def max_partials(self) -> int:
         """The tiles of pixels after which the same warpgroups get the same channels again."""
-        workers = self.device.num_sms * (1 + self.instance.ping_pong)
+        workers = self.device.num_sms // self.cluster * self.cluster * (1 + self.instance.ping_pong)
         return workers // math.gcd(workers, self.row_tiles * self.layer.groups)
 
     @property
@@ -189,45 +235,30 @@ class FpropDgradFit(Fit):
         return MomentsLayout(partials, channels, self.loads.total - 1, divisor(tiles), divisor(members))
 
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
-        if self.instance.split_k:
+        if self.has_partials:
             launches.scratch("partials", torch.float32, self.splits * out.numel)
         self.add_gemm(launches, gathers_moments=False)
-        if self.instance.split_k:
+        if self.has_partials:
             add_finishing(launches, self.staged.problem, self.splits)
-
-    def _weights(self) -> tuple[TensorMap, sm90.Matrix, list[int]]:
-        """The TMA descriptor, the layout in shared memory, and each axis's stride along the descriptor's taps."""
-        problem, layer, instance = self.staged.problem, self.layer, self.instance
-        w, summed = problem.w, int(problem.direction != BACKWARD_DATA)
-        strides = [stride * (size > 1) for size, stride in zip(w.shape[:1:-1], w.strides[:1:-1], strict=True)]
-        unit = math.gcd(*strides) or 1
-        strides = [stride // unit for stride in strides]
-        taps = 1 + sum((size - 1) * stride for size, stride in zip(w.shape[:1:-1], strides, strict=True))
-        depth, is_transposed = instance.bytes // layer.itemsize, not is_readable(w, summed)
-        inner, outer = (layer.depth, 1, depth), (layer.rows, w.strides[1 - summed], instance.m)
-        if is_transposed:
-            inner, outer = (layer.rows, 1, sm90.ROWS), (layer.depth, w.strides[summed], depth)
-        groups = layer.groups, w.shape[0] // layer.groups * w.strides[0], 1
-        sizes, steps, box = zip(inner, (taps, unit, 1), outer, groups, strict=True)
-        tensor = TensorMap(w.dtype, sizes, steps, box)
-        matrix = sm90.Matrix(*map(Fixed, (tensor.row_bytes, is_transposed, 8 * tensor.row_bytes, 0)))
-        return tensor, matrix, strides
 
     def _output(self) -> tuple[Output, int, int]:
         """The kernel's view of the output, and how many channels, and how many pixels, one store can take."""
-        problem, layer, is_split = self.staged.problem, self.layer, self.instance.split_k
+        problem, layer, is_split = self.staged.problem, self.layer, self.has_partials
         out = problem.outputs[0]
         width = min(layer.store_width[bool(self.instance.patch_axes)], 4 if is_split else 8)
         vector, pixel_vector = (1, width) if layer.pixels_fastest else (width, 1)
         view = operands.pixels(out, vector, pixel_vector)
         if self.instance.patch_axes or self.phases > 1:  # the axes have their own strides
             view = view._replace(axes=(), batch_stride=Multiple(out.strides[0], vector))
+        high, low = divmod(view.batch_stride.value, 2**30) if self.index_64 else (Fixed(0), view.batch_stride.value)
+        view = view._replace(batch_stride=Multiple(low, vector))
         pixels = layer.batch * math.prod(axis.positions for axis in layer.reads)
         constants = Fixed(layer.pixels_fastest), Fixed(width)
         output = Output(
             view,
             Multiple(pixels, pixel_vector),
             Multiple(layer.rows, vector),
+            high,
             Multiple(out.numel, width) if is_split else Fixed(0),
             problem.bias.strides[0] if problem.bias else 0,
             () if is_split else sample_bias(problem),
@@ -251,11 +282,11 @@ class FpropDgradFit(Fit):
         """
         problem, layer, instance, loads = self.staged.problem, self.layer, self.instance, self.loads
         out, depth, overlaps = problem.outputs[0], instance.bytes // layer.itemsize, supports_pdl(self.device)
-        weights, weight_matrix, weight_strides = self._weights()
+        weights = weights_of(problem, layer, instance.m, depth)
         output, vector, pixel_vector = self._output()
         output, has_partials = output._replace(activation=kind(slope)) if slope else output, gathers_moments or sums.x
         axes = []
-        for a, (reads, stride) in enumerate(zip(layer.reads, weight_strides, strict=False)):
+        for a, (reads, stride) in enumerate(zip(layer.reads, weights.strides, strict=False)):
             is_vectorized = a == 0 and pixel_vector > 1 and instance.patch_axes
             axes.append(
                 Axis(
@@ -274,7 +305,7 @@ class FpropDgradFit(Fit):
         sizes = instance.m * instance.bytes, loads.pixels * instance.bytes
         stages = self.resident_stages, 3 if problem.changes_source else 2  # one is loaded, one rewritten and one read
         memory = pipeline.memory(self.device, *sizes, max(1, math.prod(fewest_taps)), self.scratch_bytes, *stages)
-        memory = memory._replace(size=memory.size + 2 * self.sums_memory.size)
+        memory = memory._replace(size=memory.size + 2 * self.sums_memory.size + self.cluster_bytes)
         work = Work(
             self.items,
             divisor(self.phases_per_item),
@@ -286,6 +317,9 @@ class FpropDgradFit(Fit):
             self.chunks,
             self.chunks_per_split,
             self.resident_stages or INT32_LIMIT - 1,
+            weights.boxes,
+            divisor(self.splits),
+            self.prefetched,
             self.moments_layout(samples, members) if has_partials else Fixed(None),  # type: ignore[arg-type]
             prologue.arguments(
                 problem, layer.reads, layer.batch, loads, bool(instance.patch_axes), depth, self.rewriters
@@ -307,25 +341,30 @@ class FpropDgradFit(Fit):
             padding_mode=problem.padding_mode,
             ping_pong=bool(instance.ping_pong),
             phases=self.phases,
+            multicast=1 + instance.multicast,
+            cluster_bytes=self.cluster_bytes,
+            index_64=self.index_64,
+            skipped_terms=self.skipped_bytes // layer.itemsize,
             use_pdl=overlaps,
             gathers_moments=gathers_moments,
             residuals_ahead=0 if sums.x else self._residuals_ahead(gathers_moments),
         )
         _, _, out_name = operands.operand_names(problem)
-        maps = sources.tensor_maps(self.staged, loads, depth), View("w", weights)
-        results = ("partials", Epilogue()) if instance.split_k else (out_name, epilogue_names(problem))
+        maps = sources.tensor_maps(self.staged, loads, depth), View("w", weights.tensor_map)
+        results = ("partials", Epilogue()) if self.has_partials else (out_name, epilogue_names(problem))
         launches.launch(
             sm90_fprop_dgrad,
-            min(self.items, self.device.num_sms),
+            self.programs,
             (*maps, vector_names(problem), *results, "moments" if has_partials else None, sums),
             {
                 "work": work,
                 "axes": tuple(axes),
                 "output": output,
                 "memory": memory,
-                "matrices": pipeline.Matrices(weight_matrix, sm90.Matrix(*source_matrix)),
+                "matrices": pipeline.Matrices(weights.matrix, sm90.Matrix(*source_matrix)),
                 "shape": Shape(**shape, sums=SumsMemory(*map(Fixed, self.sums_memory))),
             },
             overlaps=overlaps,
+            cluster=self.cluster,
             reserved_bytes=pipeline.reserved_bytes(memory),
         )

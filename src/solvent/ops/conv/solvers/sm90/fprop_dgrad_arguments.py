@@ -45,6 +45,16 @@ class MomentsLayout(NamedTuple):
     members: FastDivmod  # the channels that share them
 
 
+class WeightBoxes(NamedTuple):
+    """The TMA boxes that fill a stage of the weights."""
+
+    rows: int
+    size: int  # in bytes
+    last_row: int  # where the last tile starts
+    usual_count: int
+    last_count: int
+
+
 class Work(NamedTuple):
     """How the work is divided. Programs take items in turn; an item is a tile, with a dgrad phase or a split of K."""
 
@@ -58,6 +68,9 @@ class Work(NamedTuple):
     chunks: int  # the K steps that those channels take
     chunks_per_split: int
     weight_loads: int  # later steps find their weights still in the pipeline's buffers
+    weight_boxes: WeightBoxes
+    splits: FastDivmod
+    prefetched: int  # chunks of the first item's source
     moments_layout: MomentsLayout
     rewriting: Rewriting | Fixed
 
@@ -85,6 +98,7 @@ class Output(NamedTuple):
     view: Pixels
     pixels: Integer
     rows: Integer  # channels in a group
+    batch_stride_high: Integer  # its bits from 30 up, with 64-bit indices
     split_stride: Integer
     bias_stride: int
     sample_bias: SampleBias | tuple[()]
@@ -119,6 +133,10 @@ class Shape(NamedTuple):
     padding_mode: Integer
     ping_pong: Integer
     phases: Integer
+    multicast: Integer  # the programs of a cluster that get each load of the source
+    cluster_bytes: Integer  # of the buffer for `cluster_sums`, which lies at the end of the reserved memory
+    index_64: Integer
+    skipped_terms: Integer  # at the start of the last chunk, which overlaps the one before
     use_pdl: Integer
     gathers_moments: Integer
     residuals_ahead: Integer  # pieces of the residual that are loaded before a tile's GEMM

@@ -10,6 +10,9 @@ They cooperate on a tile, each taking half its channels, or play ping-pong on al
 the other multiplies. For an NCHW source, two more warps transpose each load in place. With a prologue or a
 padding mode, two or four apply that instead (see `prologue`).
 
+Clusters. With a multicast, two programs take the same pixels and load them in turn. With small tiles, up to eight
+split K (see `cluster_sums`).
+
 Shared memory. Triton's scratch for the epilogue comes first. Above it lie the mbarriers, the source's stages and the
 weights' stages (see `pipeline`), in swizzled rows of 32, 64 or 128 bytes.
 """
@@ -19,114 +22,34 @@ from __future__ import annotations
 from solvent.kernels import sm90
 from solvent.ops.conv.solvers.epilogue import Epilogue
 from solvent.ops.conv.solvers.sm90 import pipeline, prologue, sources
-from solvent.ops.conv.solvers.sm90.epilogue import load_norms, load_residuals, normalized, store_tile
+from solvent.ops.conv.solvers.sm90.cluster_sums import exchange
+from solvent.ops.conv.solvers.sm90.epilogue import load_norms, load_residuals, normalized, store_sums, store_tile
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Item, Output, Shape, SumsInputs, Tensors, Work
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_items import (
+    chunk_start,
+    first_tap,
+    item_count,
+    next_tap,
+    numbered_item,
+    wait_for_start,
+)
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_weights import weights_producer
 from solvent.ops.conv.solvers.sm90.sums_epilogue import finish_tile, start_tile
 from solvent.ops.conv.solvers.source import Vectors
 from solvent.runtime.indexing import divide
 from solvent.runtime.language import gluon_jit, jit, tl
-from solvent.runtime.overlap import gdc_launch_dependents, wait_for_earlier
+from solvent.runtime.overlap import gdc_launch_dependents
 
 
 @jit
-def _item_count(work: Work) -> tl.tensor:
-    return tl.cdiv(work.items - tl.program_id(0), tl.num_programs(0)) * work.phases_per_item.value
-
-
-@jit
-def _item(number: tl.tensor, work: Work, axes: tl.tuple, shape: Shape) -> Item:
-    wave, part = divide(number, work.phases_per_item, False)
-    more, tile = divide(tl.program_id(0) + wave * tl.num_programs(0), work.tiles, False)
-    tile, row_tile = divide(tile, work.row_tiles, False)
-    pixel_tile, group = divide(tile, work.groups, False)
-    if shape.gathers_moments:  # L2 holds the end of the source, and should hold the start of the output for batch norm
-        pixel_tile = work.moments_layout.last_tile - pixel_tile
-    phase, split = (part + more) % shape.phases, (part + more) // shape.phases
-    weight, loads, reuses = 0, 1, 1
-    residues: tl.tuple = ()
-    taps: tl.tuple = ()
-    shifts: tl.tuple = ()
+def _tile_start(item: Item, axes: tl.tuple, shape: Shape) -> tl.tuple:
+    """The image in which a tile starts to read, and the place along each axis."""
+    image = item.pixel_tile * (1 if shape.patch_axes else shape.pixels)
+    starts: tl.tuple = ()
     for a in tl.static_range(len(axes)):
-        residue = phase % len(axes[a].phases)
-        phase //= len(axes[a].phases)
-        count, shift, first = axes[a].phases[0].taps, axes[a].phases[0].shift, axes[a].phases[0].weight
-        for other in tl.static_range(1, len(axes[a].phases)):
-            count = tl.where(residue == other, axes[a].phases[other].taps, count)
-            shift = tl.where(residue == other, axes[a].phases[other].shift, shift)
-            first = tl.where(residue == other, axes[a].phases[other].weight, first)
-        residues += (residue,)
-        taps += (count,)
-        shifts += (shift,)
-        weight += first
-        if a < shape.patch_axes:
-            reuses *= count
-        else:
-            loads *= count
-    first_chunk = split * work.chunks_per_split
-    last_chunk = tl.minimum(first_chunk + work.chunks_per_split, work.chunks)
-    loads = tl.where(reuses == 0, 0, loads)
-    row = row_tile * shape.rows
-    return Item(row, group, pixel_tile, split, first_chunk, last_chunk, residues, taps, shifts, weight, loads, reuses)
-
-
-@jit
-def _first_tap(COUNT: tl.constexpr) -> tl.tuple:
-    tap: tl.tuple = ()
-    for _ in tl.static_range(COUNT):
-        tap += (tl.program_id(0) * 0,)
-    return tap
-
-
-@jit
-def _next_tap(tap: tl.tuple, taps: tl.tuple, FIRST: tl.constexpr) -> tl.tuple:
-    """The next tap, counting through the axes from FIRST on, and 1 if it has wrapped round to the first."""
-    following: tl.tuple = ()
-    carry = 1
-    for a in tl.static_range(len(tap)):
-        index = tap[a]
-        if a >= FIRST:
-            index += carry
-            carry = (index == taps[a]).to(tl.int32)
-            index = tl.where(carry == 1, 0, index)
-        following += (index,)
-    return following, carry
-
-
-@jit
-def _weights_producer(
-    tensors: Tensors,
-    work: Work,
-    axes: tl.tuple,
-    output: Output,
-    memory: pipeline.Memory,
-    matrices: pipeline.Matrices,
-    shape: Shape,
-) -> None:
-    base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
-    loads_left = work.weight_loads
-    sm90.prefetch(tensors.weights)
-    wait_for_earlier(shape.use_pdl)
-    for number in range(_item_count(work)):
-        item = _item(number, work, axes, shape)
-        chunk, tap = item.first_chunk, _first_tap(len(axes))
-        for _step in range((item.last_chunk - item.first_chunk) * item.loads * item.reuses):
-            place = item.weight
-            for a in tl.static_range(len(axes)):
-                place += tap[a] * axes[a].weight_step
-            buffer, loaded = pipeline.producer_acquire(base, memory.a, state, memory.a.load_bytes * (loads_left > 0))
-            if loads_left > 0:
-                loads_left -= 1
-                if matrices.a.transposed:
-                    for block in tl.static_range(shape.rows // 64):
-                        corner = item.row + 64 * block, place, chunk * shape.depth, item.group
-                        sm90.tma_load(tensors.weights, corner, (), buffer + block * 128 * shape.depth, loaded)
-                else:
-                    sm90.tma_load(
-                        tensors.weights, (chunk * shape.depth, place, item.row, item.group), (), buffer, loaded
-                    )
-            state = pipeline.advance(memory.a, state)
-            tap, wrapped = _next_tap(tap, item.taps, 0)
-            chunk += wrapped
+        image, position = divide(image, axes[a].length, False)
+        starts += (axes[a].first + position * axes[a].step,)
+    return image, starts
 
 
 @jit
@@ -135,17 +58,13 @@ def _each_source_load(
 ) -> None:
     """Starts each load of the source in turn, or with REWRITES applies the prologue to it."""
     base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
-    wait_for_earlier(shape.use_pdl)
-    for number in range(_item_count(work)):
-        item = _item(number, work, axes, shape)
-        image = item.pixel_tile * (1 if shape.patch_axes else shape.pixels)
-        starts: tl.tuple = ()
-        for a in tl.static_range(len(axes)):
-            image, position = divide(image, axes[a].length, False)
-            starts += (axes[a].first + position * axes[a].step,)
-        chunk, tap = item.first_chunk, _first_tap(len(axes))
+    wait_for_start(shape)
+    for number in range(item_count(work)):
+        item = numbered_item(number, work, axes, shape)
+        image, starts = _tile_start(item, axes, shape)
+        chunk, tap = item.first_chunk, first_tap(len(axes))
         for _step in range((item.last_chunk - item.first_chunk) * item.loads):
-            channel: tl.tuple = (item.group * work.depth + chunk * shape.depth,)
+            channel: tl.tuple = (item.group * work.depth + chunk_start(chunk, work, shape),)
             place: tl.tuple = ()
             shifts: tl.tuple = ()
             for a in tl.static_range(len(axes)):
@@ -170,13 +89,22 @@ def _each_source_load(
                 pipeline.load_nchw(
                     tensors.sources[0], place[0], channel + place[1:], buffer, loaded, shape.nchw_boxes, shape.depth
                 )
-            else:
+            elif pipeline.is_sender(state, shape.multicast):
                 sources.load(
-                    tensors.sources, work.source_starts, shape.cat_coordinate, channel + place, shifts, buffer, loaded
+                    tensors.sources,
+                    work.source_starts,
+                    shape.cat_coordinate,
+                    channel + place,
+                    shifts,
+                    buffer,
+                    loaded,
+                    shape.multicast,
                 )
             state = pipeline.advance(memory.b, state)
-            tap, wrapped = _next_tap(tap, item.taps, shape.patch_axes)
+            tap, wrapped = next_tap(tap, item.taps, shape.patch_axes)
             chunk += wrapped
+    if shape.multicast > 1:
+        pipeline.producer_tail(base, memory.b, state)
 
 
 @jit
@@ -190,6 +118,13 @@ def _source_producer(
     shape: Shape,
 ) -> None:
     sources.prefetch(tensors.sources)
+    if not shape.patch_axes and len(tensors.sources) == 1:  # DRAM need not idle until the previous kernel has ended
+        item = numbered_item(0, work, axes, shape)
+        image, starts = _tile_start(item, axes, shape)
+        shifts: tl.tuple = item.shifts if shape.is_im2col else ()
+        for chunk in range(item.first_chunk, tl.minimum(item.first_chunk + work.prefetched, item.last_chunk)):
+            channel: tl.tuple = (item.group * work.depth + chunk * shape.depth,)
+            sm90.tma_prefetch(tensors.sources[0], channel + starts + (image,), shifts)
     _each_source_load(tensors, work, axes, memory, shape, False)
 
 
@@ -205,8 +140,8 @@ def _rewriter(
 ) -> None:
     if shape.nchw_boxes > 0:
         base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
-        for number in range(_item_count(work)):
-            item = _item(number, work, axes, shape)
+        for number in range(item_count(work)):
+            item = numbered_item(number, work, axes, shape)
             loads = (item.last_chunk - item.first_chunk) * item.loads
             state = pipeline.transpose(base, memory.b, state, loads, shape.depth)
     else:
@@ -232,16 +167,16 @@ def _consumer(
         pipeline.initial_state(),
         pipeline.initial_state(),
     )
-    wait_for_earlier(shape.use_pdl)
-    for number in range(_item_count(work)):
-        item = _item(number, work, axes, shape)
+    wait_for_start(shape)
+    for number in range(item_count(work)):
+        item = numbered_item(number, work, axes, shape)
         loads = (item.last_chunk - item.first_chunk) * item.loads
         if shape.ping_pong and number % 2 != WARPGROUP:
             weight_state = pipeline.skip(memory.a, weight_state, loads * item.reuses)
             source_state = pipeline.skip(memory.b, source_state, loads)
         else:
             acc = sm90.zeros(BLOCKS * PIECES, shape.piece)
-            if tensors.epilogue.var is not None:  # early, so that the MMAs hide the wait
+            if tensors.epilogue.var is not None and shape.cluster_bytes == 0:  # early, so that the MMAs hide the wait
                 norms = load_norms(acc[0], item, tensors.epilogue, output, FIRST_ROW, BLOCKS)
             if tensors.sums.x is not None:
                 started = start_tile(
@@ -266,29 +201,41 @@ def _consumer(
                 sm90.mbarrier_wait(
                     pipeline.ordering_barrier(base, memory, WARPGROUP), (number // 2 + 1 - WARPGROUP) & 1
                 )
-            tap, used_weights, used_source = _first_tap(shape.patch_axes), 0, 0
-            for _step in range(loads * item.reuses):
-                source, source_free = pipeline.consumer_wait(base, memory.b, source_state, shape.rewriters)
-                weights, weights_free = pipeline.consumer_wait(base, memory.a, weight_state, 0)
-                if shape.nchw_boxes > 0:
-                    source += ((axes[0].first + item.shifts[0]) & 7) * matrices.b.row_bytes
-                for a in tl.static_range(shape.patch_axes):
-                    source += tap[a] * axes[a].tap_bytes
-                weights += FIRST_ROW * matrices.b.row_bytes
-                acc = sm90.wgmma(acc, weights, matrices.a, source, matrices.b, BLOCKS, shape.depth, shape.dtype)
-                sm90.mbarrier_arrive(used_weights)
-                sm90.mbarrier_arrive(used_source)
-                tap, wrapped = _next_tap(tap, item.taps, 0)
-                weight_state = pipeline.advance(memory.a, weight_state)
-                used_weights, used_source = weights_free, source_free * wrapped
-                if wrapped == 1:
-                    source_state = pipeline.advance(memory.b, source_state)
+            tap, used_weights, used_source = first_tap(shape.patch_axes), 0, 0
+            for last in tl.static_range(1 + (shape.skipped_terms > 0)):
+                chunks = 1 if last else item.last_chunk - item.first_chunk - (shape.skipped_terms > 0)
+                for _step in range(chunks * item.loads * item.reuses):
+                    source, source_free = pipeline.consumer_wait(base, memory.b, source_state, shape.rewriters)
+                    weights, weights_free = pipeline.consumer_wait(base, memory.a, weight_state, 0)
+                    if shape.nchw_boxes > 0:
+                        source += ((axes[0].first + item.shifts[0]) & 7) * matrices.b.row_bytes
+                    for a in tl.static_range(shape.patch_axes):
+                        source += tap[a] * axes[a].tap_bytes
+                    weights += FIRST_ROW * matrices.b.row_bytes
+                    acc = sm90.wgmma(
+                        acc,
+                        weights,
+                        matrices.a,
+                        source,
+                        matrices.b,
+                        BLOCKS,
+                        shape.depth,
+                        shape.dtype,
+                        shape.skipped_terms * last,
+                    )
+                    sm90.mbarrier_arrive(used_weights)
+                    sm90.mbarrier_arrive(used_source, shape.multicast)
+                    tap, wrapped = next_tap(tap, item.taps, 0)
+                    weight_state = pipeline.advance(memory.a, weight_state)
+                    used_weights, used_source = weights_free, source_free * wrapped
+                    if wrapped == 1:
+                        source_state = pipeline.advance(memory.b, source_state)
             if shape.ping_pong:
                 sm90.mbarrier_arrive(pipeline.ordering_barrier(base, memory, 1 - WARPGROUP))
             acc = sm90.wgmma_wait(acc)
             sm90.mbarrier_arrive(used_weights)
-            sm90.mbarrier_arrive(used_source)
-            if tensors.epilogue.var is not None:
+            sm90.mbarrier_arrive(used_source, shape.multicast)
+            if tensors.epilogue.var is not None and shape.cluster_bytes == 0:
                 acc = normalized(acc, norms)
             if tensors.sums.x is not None:
                 finish_tile(
@@ -304,6 +251,11 @@ def _consumer(
                     shape,
                     FIRST_ROW,
                 )
+            elif shape.cluster_bytes > 0:
+                buffer = base + memory.size - shape.cluster_bytes
+                # A program has one item, so no warpgroup takes a turn at this barrier.
+                exchange(acc, buffer, pipeline.ordering_barrier(base, memory, 0), item.split, work.splits.value)
+                store_sums(acc, buffer, work.splits.value, item, tensors, axes, output, shape, FIRST_ROW)
             else:
                 store_tile(acc, residuals, item, tensors, work.moments_layout, axes, output, shape, FIRST_ROW, BLOCKS)
 
@@ -325,11 +277,11 @@ def sm90_fprop_dgrad(
     shape: Shape,
 ) -> None:
     gdc_launch_dependents(shape.use_pdl)
-    pipeline.init_barriers(memory, 1 if shape.ping_pong else 2, shape.rewriters)
+    pipeline.init_barriers(memory, 1 if shape.ping_pong else 2, shape.rewriters, shape.multicast)
     sm90.specialize(
         _consumer,
         2,
-        (_source_producer, _weights_producer, _rewriter),
+        (_source_producer, weights_producer, _rewriter),
         (1, 1, shape.rewriters) if shape.rewriters > 0 else (1, 1),
         (
             Tensors(source_maps, weights, vectors, out, epilogue, moments, sums),
@@ -340,4 +292,5 @@ def sm90_fprop_dgrad(
             matrices,
             shape,
         ),
+        work.splits.value if shape.cluster_bytes > 0 else shape.multicast,
     )

@@ -100,21 +100,16 @@ def reserved_bytes(layout: Memory) -> int:
 
 @jit
 def init_barriers(
-    layout: Memory,
-    CONSUMERS: tl.constexpr,
-    REWRITERS: tl.constexpr,
-    A_PROGRAMS: tl.constexpr = 1,
-    B_PROGRAMS: tl.constexpr = 1,
+    layout: Memory, CONSUMERS: tl.constexpr, REWRITERS: tl.constexpr, MULTICAST: tl.constexpr = 1
 ) -> None:
     """Initializes all mbarriers. CONSUMERS warpgroups read each stage, and REWRITERS warps change those of b.
 
-    An operand that is multicast to several programs waits for the consumers of all.
+    If b is MULTICAST to several programs, its stages wait for the consumers of all.
     """
     base = sm90.shared_memory(layout.size)
     sm90.mbarrier_init(base, layout.a.stages + layout.b.stages, 1)
-    sm90.mbarrier_init(base + _BARRIER_ARRAY_BYTES + layout.a.barriers, layout.a.stages, 4 * CONSUMERS * A_PROGRAMS)
-    sm90.mbarrier_init(base + _BARRIER_ARRAY_BYTES + layout.b.barriers, layout.b.stages, 4 * CONSUMERS * B_PROGRAMS)
-    sm90.mbarrier_init(ordering_barrier(base, layout, 0), 2, 4 * CONSUMERS)
+    sm90.mbarrier_init(base + _BARRIER_ARRAY_BYTES, layout.b.stages, 4 * CONSUMERS * MULTICAST)
+    sm90.mbarrier_init(base + _BARRIER_ARRAY_BYTES + layout.a.barriers, layout.a.stages + 2, 4 * CONSUMERS)
     if REWRITERS > 0:
         sm90.mbarrier_init(base + 2 * _BARRIER_ARRAY_BYTES, layout.b.stages, REWRITERS)
     sm90.fence_proxy_async()
@@ -195,18 +190,16 @@ def producer_tail(base: tl.tensor, pipe: Pipeline, state: State) -> None:
 
 
 @jit
-def loader_acquire(base: tl.tensor, pipe: Pipeline, state: State) -> tl.tuple:
-    """`producer_acquire` for warps that load by `cp.async`. Their threads signal the rewriters' barrier."""
-    buffer, loaded = stage(base, pipe, state)
-    wait_until_empty(loaded, state)
-    return buffer, loaded + 2 * _BARRIER_ARRAY_BYTES
+def rewritten_barrier(loaded: tl.tensor) -> tl.tensor:
+    """What the consumers wait for in place of `loaded`, if threads write the stage."""
+    return loaded + 2 * _BARRIER_ARRAY_BYTES
 
 
 @jit
 def consumer_wait(base: tl.tensor, pipe: Pipeline, state: State, REWRITERS: tl.constexpr) -> tl.tuple:
     """Waits until the stage is ready. Returns its buffer, and the barrier that releases it."""
     buffer, loaded = stage(base, pipe, state)
-    sm90.mbarrier_wait(loaded + (2 * _BARRIER_ARRAY_BYTES if REWRITERS > 0 else 0), state.phase)
+    sm90.mbarrier_wait(rewritten_barrier(loaded) if REWRITERS > 0 else loaded, state.phase)
     return buffer, loaded + _BARRIER_ARRAY_BYTES
 
 
@@ -214,7 +207,7 @@ def consumer_wait(base: tl.tensor, pipe: Pipeline, state: State, REWRITERS: tl.c
 def rewriter_release(loaded: tl.tensor) -> None:
     """Hands a rewritten stage to the consumers. `loaded` is the barrier that TMA has signalled."""
     sm90.fence_proxy_async()
-    sm90.mbarrier_arrive(loaded + 2 * _BARRIER_ARRAY_BYTES)
+    sm90.mbarrier_arrive(rewritten_barrier(loaded))
 
 
 @jit

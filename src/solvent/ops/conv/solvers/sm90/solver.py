@@ -34,7 +34,7 @@ from solvent.ops.conv.solvers.sm90.staging import Staged, stage_nchw
 from solvent.ops.conv.solvers.sm90.staging import stage as stage_channels_last
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import type_name
-from solvent.runtime.indexing import is_wide
+from solvent.runtime.indexing import INDEX_64_FROM, is_wide
 
 Staging = Callable[[ConvProblem, Device], Staged | str]
 
@@ -197,6 +197,17 @@ class HopperSolver(Solver[ConvProblem]):
         return [instance for seconds, instance in best if seconds <= best[0][0] * _MARGIN]
 
 
+class WideSolver(HopperSolver):
+    def is_too_wide(self, problem: ConvProblem, workspace_elements: int = 0) -> bool:
+        """TMA computes the operands' addresses, and the output's offsets may have 64 bits. All else has 32."""
+        out, (x, y) = problem.outputs[0], (problem.x, problem.y)
+        pixels = 2 * math.prod(problem.stride) * max(map(operands.pixel_count, (x, y)))
+        slices = (spec.numel // spec.shape[0] // spec.shape[2] for spec in (x, y))
+        others = (spec.span for spec in problem.inputs[1 + len(problem.sources[1:]) :] if spec != out)
+        has_sample_bias = problem.residual not in (None, out) and is_wide(out.span)
+        return has_sample_bias or max(pixels, *slices, *out.strides[1:], *others) >= INDEX_64_FROM
+
+
 def ranked_among(solvers: Collection[HopperSolver], problem: ConvProblem, device: Device) -> list[Solution]:
     """The problem's solutions in the order of its records and estimates, if only these solvers were on."""
     others = tuple((solver.id, False) for solver in registry.solvers_for(problem) if solver not in solvers)
@@ -207,7 +218,11 @@ def ranked_among(solvers: Collection[HopperSolver], problem: ConvProblem, device
 
 
 SOLVERS = tuple(
-    HopperSolver(f"conv.hopper.{prefix}{direction}", direction, fprop_dgrad.INSTANCES, staging)
-    for prefix, staging in (("", stage_channels_last), ("planar_", stage_nchw), ("thin_", stage_few_channels))
+    solver(f"conv.hopper.{prefix}{direction}", direction, fprop_dgrad.INSTANCES, staging)
+    for prefix, solver, staging in (
+        ("", WideSolver, stage_channels_last),
+        ("planar_", WideSolver, stage_nchw),
+        ("thin_", HopperSolver, stage_few_channels),
+    )
     for direction in (FORWARD, BACKWARD_DATA)
 )

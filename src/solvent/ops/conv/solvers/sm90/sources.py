@@ -76,6 +76,7 @@ def load(
     shifts: tl.tuple,
     buffer: tl.tensor,
     loaded: tl.tensor,
+    PROGRAMS: tl.constexpr,
     FIRST: tl.constexpr = 0,
     SKIPPED: tl.constexpr = 0,
 ) -> None:
@@ -89,8 +90,8 @@ def load(
         inside: tl.tuple = ()
         for i in tl.static_range(len(corner)):
             inside += (corner[i] - starts[FIRST - 1] if FIRST > 0 and i == COORDINATE else corner[i],)
-        sm90.tma_load(maps[FIRST], inside, shifts, buffer, loaded)
+        sm90.tma_load(maps[FIRST], inside, shifts, buffer, loaded, PROGRAMS)
     elif corner[COORDINATE] < starts[MIDDLE - 1]:
-        load(maps, starts, COORDINATE, corner, shifts, buffer, loaded, FIRST, len(maps) - MIDDLE)
+        load(maps, starts, COORDINATE, corner, shifts, buffer, loaded, PROGRAMS, FIRST, len(maps) - MIDDLE)
     else:
-        load(maps, starts, COORDINATE, corner, shifts, buffer, loaded, MIDDLE, SKIPPED)
+        load(maps, starts, COORDINATE, corner, shifts, buffer, loaded, PROGRAMS, MIDDLE, SKIPPED)

@@ -15,6 +15,9 @@ from solvent.ops.conv.solvers.common.packing import packed, packed_output, trans
 from solvent.runtime.device import Device
 from solvent.runtime.tensor_map import ALIGNMENT
 
+LINE_BYTES = 128
+_ALIGNED_FROM = 1e10
+
 
 @dataclass(frozen=True, eq=False)
 class Staged:
@@ -46,9 +49,9 @@ def is_readable(spec: TensorSpec, dim: int = 1) -> bool:
     return aligned and spec.alignment == ALIGNMENT and (spec.strides[dim] == 1 or spec.shape[dim] == 1)
 
 
-def copied(launches: Launches, name: str, spec: TensorSpec) -> TensorSpec:
+def copied(launches: Launches, name: str, spec: TensorSpec, alignment: int = ALIGNMENT) -> TensorSpec:
     """Copies to channels last. The added channels are left out of the returned shape, so TMA never reads them."""
-    copy = packed(launches, name, spec, spec.shape[1] + -spec.shape[1] % (ALIGNMENT // spec.dtype.itemsize))
+    copy = packed(launches, name, spec, spec.shape[1] + -spec.shape[1] % (alignment // spec.dtype.itemsize))
     return replace(copy, shape=spec.shape)
 
 
@@ -77,14 +80,36 @@ def gradient_operand(launches: Launches, spec: TensorSpec) -> TensorSpec:
     return spec if is_readable(spec) and as_one_row(spec) else copied(launches, "y", spec)
 
 
+def _repays_aligning(problem: ConvProblem) -> bool:
+    """Whether to copy weights whose rows straddle cache lines, which doubles the requests of every tile's loads."""
+    w, size = problem.w, problem.dtype.itemsize
+    is_straddling = w.strides[1] == 1 and w.shape[1] * size > LINE_BYTES and w.strides[-1] * size % LINE_BYTES > 0
+    return (
+        is_straddling
+        and problem.taps > 1
+        and problem.flops * size > _ALIGNED_FROM
+        and problem.dtype.is_floating_point
+        and "bfloat" in str(problem.dtype)
+    )
+
+
 def readable_weights(launches: Launches, problem: ConvProblem) -> TensorSpec:
     """The weights as the kernel reads them. 32-bit WGMMA needs K innermost; 16-bit types can also be transposed."""
     w, summed = problem.w, int(problem.direction == FORWARD)
-    if is_readable(w, summed) or (problem.dtype.itemsize == 2 and is_readable(w, 1 - summed)):
+    is_in_place = is_readable(w, summed) or (problem.dtype.itemsize == 2 and is_readable(w, 1 - summed))
+    if is_in_place and not _repays_aligning(problem):
         return w
+    inner = w.shape[1 if summed or problem.dtype.itemsize == 2 else 0]
+    alignment = LINE_BYTES if inner * problem.dtype.itemsize > LINE_BYTES else ALIGNMENT
     if summed or problem.dtype.itemsize == 2:
-        return copied(launches, "w", w)
-    return transposed(copied(launches, "w", transposed(w)))
+        return copied(launches, "w", w, alignment)
+    count = w.numel // w.shape[0]
+    if replace(w, shape=(1, *w.shape[1:])).span != count or 0 in w.strides:
+        return transposed(copied(launches, "w", transposed(w), alignment))
+    # A filter without gaps is copied as one row, which makes both the loads and the stores contiguous.
+    rows = replace(w, shape=(1, w.shape[0], count), strides=(0, w.strides[0], 1))
+    pitch = copied(launches, "w", rows, alignment).strides[2]
+    return replace(w, strides=(1, *(stride * pitch for stride in w.strides[1:])), alignment=ALIGNMENT)
 
 
 def with_operands(problem: ConvProblem, first: TensorSpec, second: TensorSpec, **changes: object) -> ConvProblem:

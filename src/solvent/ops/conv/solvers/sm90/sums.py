@@ -19,7 +19,7 @@ from solvent.errors import NotApplicableError
 from solvent.framework.kernel_solver import Launches
 from solvent.ops.batch_norm.problem import MASK_WORD_BITS, SAVED
 from solvent.ops.batch_norm.solvers.direct import add_terms
-from solvent.ops.conv.solvers.operands import vector_along
+from solvent.ops.conv.solvers.operands import max_index, vector_along
 from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.ops.conv.solvers.sm90 import solver as plain
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import spans_samples
@@ -32,7 +32,7 @@ from solvent.ops.norm.problem import NormProblem
 from solvent.ops.norm.solvers.backward import export_sums
 from solvent.ops.norm.solvers.direct import totals_grid
 from solvent.runtime.device import Device
-from solvent.runtime.indexing import divisor
+from solvent.runtime.indexing import divisor, is_wide
 from solvent.runtime.launch import Multiple
 
 PLAIN = next(solver for solver in plain.SOLVERS if solver.id == "conv.hopper.bwd")
@@ -92,6 +92,8 @@ class HopperSums(Solver[SumsProblem]):
         conv = problem.conv
         if reason := PLAIN.why_not(conv, device):
             return reason
+        if is_wide(max_index(conv)):
+            return "has no instance with 64-bit indices"
         if conv.w.shape[1] % 8 or vector_along(conv.x, 1, conv.w.shape[1]) * conv.dtype.itemsize < 16:
             return "needs x in channels last, with a multiple of 8 channels in each group"
         if conv.residual not in (None, conv.x):

@@ -1,0 +1,86 @@
+"""The solvers of the sm_90 instances that gather from NCHW, and their rough times, fitted to an H100."""
+
+from __future__ import annotations
+
+import math
+
+from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
+from solvent.ops.conv.solvers.sm90 import gather
+from solvent.ops.conv.solvers.sm90.config import Fit
+from solvent.ops.conv.solvers.sm90.costs import soft_max
+from solvent.ops.conv.solvers.sm90.solver import HopperSolver
+from solvent.runtime.device import Device
+from solvent.runtime.indexing import ceil_div
+
+_CYCLE = 6e-10
+_STEP_CYCLES = 60.0
+_GATHER_CYCLES = 2.0
+_OPERAND_COLUMN_CYCLES = 0.25
+_PAIR_OF_CONSUMERS_SLOWNESS = 1.05
+_COPIED_BYTE_CYCLES = 0.065
+_RAGGED_BYTE_CYCLES = 0.01
+_BULK_BYTE_CYCLES = 0.02
+_WEIGHT_BYTE_CYCLES = 0.016
+_TWO_STAGES_CYCLES = 200.0
+_TILE_CYCLES = 700.0
+_ROUND_CYCLES = 300.0
+_STAGED_VALUE_CYCLES = 0.04
+_STORED_BYTE_CYCLES = 0.035
+_STORED_IMAGE_BYTE_CYCLES = 0.01
+_RUN_CYCLES = 4.0
+_RAGGED_RUN_CYCLES = 8.0
+_BYTE_SECONDS = 3.5e-13
+_STORED_BYTE_SECONDS = 3e-14
+_PARTIAL_SECTOR_SECONDS = 3e-11
+_LAUNCH_SECONDS = 3e-6
+
+
+class GatherSolver(HopperSolver):
+    def estimate(self, fit: Fit) -> float:
+        assert isinstance(fit, gather.GatherFit)
+        storing, partial_sectors = _storing(fit)
+        tile = fit.chunks * fit.staged.problem.taps * _step_cycles(fit) + storing
+        stored = fit.staged.problem.outputs[0].numel * fit.layer.itemsize
+        moved = max(fit.staged.min_bytes, stored + fit.staged.problem.inputs[0].numel * fit.layer.itemsize)
+        memory = moved * _BYTE_SECONDS + stored * _STORED_BYTE_SECONDS + partial_sectors * _PARTIAL_SECTOR_SECONDS
+        return _LAUNCH_SECONDS + soft_max(_CYCLE * ceil_div(fit.tiles, fit.programs) * tile, memory)
+
+    def preference(self, problem: ConvProblem, device: Device) -> float:
+        """Below the other kernels', as only an estimate can tell where gathering beats a copy."""
+        return 0.3
+
+
+def _step_cycles(fit: gather.GatherFit) -> float:
+    """A step is bound by the tensor cores, by the instructions that read shared memory, or by its loads."""
+    instance, size = fit.instance, fit.layer.itemsize
+    gathers = 64 / size / (1 + fit.in_pairs)
+    product = soft_max(instance.n / 2, instance.n * _OPERAND_COLUMN_CYCLES + gathers * _GATHER_CYCLES)
+    computing = instance.m / 64 * instance.bytes / 32 * product + _STEP_CYCLES
+    rate = _COPIED_BYTE_CYCLES + _RAGGED_BYTE_CYCLES * (fit.source.pitch.value > fit.source.size)
+    source = fit.source_bytes * (_BULK_BYTE_CYCLES if instance.load == gather.IMAGES else rate)
+    weights = 0 if fit.resident_stages else fit.weight_bytes * _WEIGHT_BYTE_CYCLES
+    step = soft_max(
+        computing * (_PAIR_OF_CONSUMERS_SLOWNESS if instance.consumers == 2 else 1),
+        source / fit.staged.problem.taps + weights,
+    )
+    return step + _TWO_STAGES_CYCLES * (not fit.has_room(3, 3)) / fit.staged.problem.taps
+
+
+def _storing(fit: gather.GatherFit) -> tuple[float, float]:
+    """The cycles of a tile's epilogue, and how many sectors all tiles fill only in part."""
+    instance, layer, out = fit.instance, fit.layer, fit.out
+    rows, images = layer.rows / fit.row_tiles, fit.tile_step * layer.batch / fit.pixels
+    size = rows * images * out.size * layer.itemsize
+    cycles = _TILE_CYCLES + ceil_div(instance.n, fit.stored_rows) * _ROUND_CYCLES
+    cycles += instance.m * instance.n * _STAGED_VALUE_CYCLES / (1 + fit.in_pairs)
+    if instance.load == gather.IMAGES:
+        return cycles + size * _STORED_IMAGE_BYTE_CYCLES, 0
+    cycles += size * _STORED_BYTE_CYCLES + rows * (1 + images) * (_RUN_CYCLES + _RAGGED_RUN_CYCLES * fit.is_ragged)
+    pieces = math.log2(32 // math.gcd(32, out.size * layer.itemsize))
+    return cycles, fit.tiles * rows * (images + (fit.rounding == 1)) * pieces
+
+
+SOLVERS = tuple(
+    GatherSolver(f"conv.hopper.gather_{direction}", direction, gather.INSTANCES, gather.stage)
+    for direction in (FORWARD, BACKWARD_DATA)
+)
