@@ -152,14 +152,16 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
         rank, counts, axis = 2, st.just(1), _plane_axis()
     if family == "toeplitz":
         rank, axis = min(rank, 2), _toeplitz_axis()
+    if staging == "gather" and direction == "bwd":  # a stride only for one tap
+        axis = axis.filter(lambda each: each[3] == 1)
     *outer, last = (draw(axis) for _ in range(rank))
     groups = 1 if form else draw(st.sampled_from([1, 1, 2, 3]))
     if family == "hopper":
         dtype = draw(st.sampled_from([torch.float16, torch.bfloat16] * 2 + [torch.float32] * (staging != "nchw")))
         groups = 1 if staging == "few_channels" else groups
         counts = st.sampled_from([16, 32][: 4 - rank] if groups > 1 else [1, 3, 8, 12, 24, 40, 72][: 9 - 2 * rank])
-        last = draw(_staged_axis(staging, direction)) if staging else last
-    layout = None
+        last = draw(_staged_axis(staging, direction)) if staging not in (None, "", "gather") else last
+    layout = False if staging == "gather" else None
     if family in GROUPED_FAMILIES:
         dtype = draw(st.sampled_from([torch.float16, torch.bfloat16, torch.float32]))
         groups = draw(st.sampled_from([2, 3, 4, 8, 9, 16, 24] if family == "depthwise" else [2, 3, 4, 8]))

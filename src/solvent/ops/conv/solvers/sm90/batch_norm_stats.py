@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -83,7 +82,7 @@ def why_not_gathering(problem: StatisticsProblem, device: Device, config: Statis
 def spans_samples(fit: FpropDgradFit) -> bool:
     """Whether a tile may have pixels of two samples. A patch or a row never does."""
     samples = fit.staged.problem.outputs[0].shape[0]
-    pixels = fit.layer.batch * math.prod(axis.positions for axis in fit.layer.reads) // samples
+    pixels = fit.layer.batch * fit.layer.positions // samples
     return samples > 1 and not fit.instance.patch_axes and pixels % fit.instance.n != 0
 
 

@@ -252,7 +252,7 @@ class FpropDgradFit(Fit):
             view = view._replace(axes=(), batch_stride=Multiple(out.strides[0], vector))
         high, low = divmod(view.batch_stride.value, 2**30) if self.index_64 else (Fixed(0), view.batch_stride.value)
         view = view._replace(batch_stride=Multiple(low, vector))
-        pixels = layer.batch * math.prod(axis.positions for axis in layer.reads)
+        pixels = layer.batch * layer.positions
         constants = Fixed(layer.pixels_fastest), Fixed(width)
         output = Output(
             view,
@@ -306,24 +306,23 @@ class FpropDgradFit(Fit):
         stages = self.resident_stages, 3 if problem.changes_source else 2  # one is loaded, one rewritten and one read
         memory = pipeline.memory(self.device, *sizes, max(1, math.prod(fewest_taps)), self.scratch_bytes, *stages)
         memory = memory._replace(size=memory.size + 2 * self.sums_memory.size + self.cluster_bytes)
+        is_patch = bool(instance.patch_axes)
         work = Work(
-            self.items,
-            divisor(self.phases_per_item),
-            divisor(self.tiles),
-            divisor(self.row_tiles),
-            divisor(layer.groups),
-            layer.depth,
-            sources.starts(self.staged),
-            self.chunks,
-            self.chunks_per_split,
-            self.resident_stages or INT32_LIMIT - 1,
-            weights.boxes,
-            divisor(self.splits),
-            self.prefetched,
-            self.moments_layout(samples, members) if has_partials else Fixed(None),  # type: ignore[arg-type]
-            prologue.arguments(
-                problem, layer.reads, layer.batch, loads, bool(instance.patch_axes), depth, self.rewriters
-            ),
+            items=self.items,
+            tiles=divisor(self.tiles),
+            row_tiles=divisor(self.row_tiles),
+            groups=divisor(layer.groups),
+            depth=layer.depth,
+            chunks=self.chunks,
+            chunks_per_split=self.chunks_per_split,
+            weight_loads=self.resident_stages or INT32_LIMIT - 1,
+            weight_boxes=weights.boxes,
+            phases_per_item=divisor(self.phases_per_item),
+            splits=divisor(self.splits),
+            source_starts=sources.starts(self.staged),
+            prefetched=self.prefetched,
+            moments_layout=self.moments_layout(samples, members) if has_partials else Fixed(None),
+            rewriting=prologue.arguments(problem, layer.reads, layer.batch, loads, is_patch, depth, self.rewriters),
         )
         source_matrix = Fixed(instance.bytes), Fixed(False), loads.group_rows * instance.bytes, Fixed(0)
         shape = compiled_in(

@@ -59,20 +59,20 @@ class Work(NamedTuple):
     """How the work is divided. Programs take items in turn; an item is a tile, with a dgrad phase or a split of K."""
 
     items: int
-    phases_per_item: FastDivmod  # phases that a program takes at once, which evens out their unequal work
     tiles: FastDivmod
     row_tiles: FastDivmod
     groups: FastDivmod
     depth: int  # source channels in a group
-    source_starts: tuple[int, ...]  # see `sources`
     chunks: int  # the K steps that those channels take
     chunks_per_split: int
     weight_loads: int  # later steps find their weights still in the pipeline's buffers
     weight_boxes: WeightBoxes
-    splits: FastDivmod
-    prefetched: int  # chunks of the first item's source
-    moments_layout: MomentsLayout
-    rewriting: Rewriting | Fixed
+    phases_per_item: FastDivmod = divisor(1)  # phases that a program takes at once, which evens out their unequal work
+    splits: FastDivmod = divisor(1)
+    source_starts: tuple[int, ...] = ()  # see `sources`
+    prefetched: int = 0  # chunks of the first item's source
+    moments_layout: Any = Fixed(None)  # a `MomentsLayout`
+    rewriting: Rewriting | Fixed = Fixed(None)
 
 
 class SampleBias(NamedTuple):

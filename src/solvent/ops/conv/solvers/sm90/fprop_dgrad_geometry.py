@@ -39,6 +39,11 @@ class LayerGeometry:
     store_width: tuple[int, int]
     """Elements in one store, after im2col and after a patch."""
 
+    @functools.cached_property
+    def positions(self) -> int:
+        """The pixels of an image, in each phase."""
+        return math.prod(axis.positions for axis in self.reads)
+
 
 def _axis(problem: ConvProblem, dim: int) -> tuple[Reads, list[Phase], int]:
     """How the axis is read, its phases, and the step through the filter as the source position rises."""

@@ -4,11 +4,12 @@ GEMM mapping. M = pixels, N = a group's output channels, K = filter taps times a
 WGMMA's A, which threads gather from shared memory into registers. So a tap, a stride or a plane's misalignment only
 changes an address, and one load of the source serves all taps.
 
-Warp roles. Two producer warps load the source by `cp.async`, and one the weights by TMA. Two or three consumer
-warpgroups share a tile's pixels. While one gathers, the others keep the tensor cores busy.
+Warp roles. One producer warp loads the weights by TMA. Two load windows of the source by `cp.async`, or one loads whole
+images by bulk copies. Two or three consumer warpgroups share a tile's pixels. While one gathers, the others keep the
+tensor cores busy.
 
-Shared memory. The mbarriers, the source's stages and the weights' stages come first (see `pipeline`). Two buffers for
-the output follow, which take turns to hold some channels of a tile. Source and output lie in rows (see `gather_rows`).
+Shared memory. The mbarriers, the source's stages and the weights' stages come first (see `pipeline`). A buffer follows,
+from which bulk copies store some channels of a tile at a time. Source and output lie in rows (see `gather_rows`).
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from solvent.ops.conv.solvers.sm90.gather_rows import (
 )
 from solvent.runtime.indexing import FastDivmod, divide, within
 from solvent.runtime.language import gluon_jit, jit, tl
-from solvent.runtime.launch import Integer
+from solvent.runtime.launch import Fixed, Integer
 from solvent.runtime.overlap import gdc_launch_dependents, wait_for_earlier
 
 
@@ -59,9 +60,9 @@ class Layer(NamedTuple):
     rounding: int  # see `store_rows`
     row_offsets: tuple[int, ...]  # of every eighth row in a stage. As arguments, they cost a load no instruction.
     stage_rows: int  # `shape.depth`, which would unroll the loads into a chain that waits for one register
-    is_ragged: int
-    tile_images: int
-    buffer_bytes: int
+    is_ragged: int  # see `store_rows`
+    tile_images: int  # if they are whole
+    buffer_bytes: int  # for the output
     bias_stride: int
 
 
@@ -74,18 +75,18 @@ class Shape(NamedTuple):
     pixels: Integer
     depth: Integer
     consumers: Integer
-    loaders: Integer
+    loaders: Integer  # the warps that load windows, or 0 for whole images
     in_pairs: Integer  # whether a thread's two pixels are neighbours in the source, for one access
     has_gaps: Integer  # whether a stride leaves zeros between the output's pixels
     stored_rows: Integer  # the channels that are stored at a time
-    patch_axes: Integer
-    phases: Integer
-    gathers_moments: Integer
-    multicast: Integer
-    skipped_terms: Integer
-    cluster_bytes: Integer
+    patch_axes: Integer  # the axes whose taps share a load: all
     use_pdl: Integer
     activation: tuple[Integer, ...]
+    phases: Integer = Fixed(1)  # this and the rest are features of `sm90_fprop_dgrad`, whose helpers ask for them
+    multicast: Integer = Fixed(1)
+    gathers_moments: Integer = Fixed(False)
+    skipped_terms: Integer = Fixed(0)
+    cluster_bytes: Integer = Fixed(0)
 
 
 class Tensors(NamedTuple):

@@ -4,6 +4,8 @@ Shared memory has a row for each channel. Each plane (one channel of one image) 
 before it, so its elements lie up to a vector's length further on in the row. To leave room for that, the planes of
 successive images are `pitch` apart. A `position` counts elements so, from the first image on, and a row holds a
 window of positions.
+
+Whole images need none of that. Each is moved in one piece, and lies `pitch` after the one before it.
 """
 
 from __future__ import annotations
@@ -102,7 +104,8 @@ def store_rows(
 ) -> None:
     """Starts to store up to ROWS `channels`, with a thread for each plane.
 
-    Inside a plane, the part's ends move up to a multiple of `rounding` elements of the tensor.
+    Inside a plane, the part's ends move up to a multiple of `rounding` elements of the tensor. If they are not at
+    whole vectors, the part `is_ragged`, and its first and last elements are stored apart.
     """
     SIZE: tl.constexpr = tensor.dtype.element_ty.primitive_bitwidth // 8
     VECTOR: tl.constexpr = 16 // SIZE

@@ -56,8 +56,8 @@ def _step_cycles(fit: gather.GatherFit) -> float:
     gathers = 64 / size / (1 + fit.in_pairs)
     product = soft_max(instance.n / 2, instance.n * _OPERAND_COLUMN_CYCLES + gathers * _GATHER_CYCLES)
     computing = instance.m / 64 * instance.bytes / 32 * product + _STEP_CYCLES
-    rate = _COPIED_BYTE_CYCLES + _RAGGED_BYTE_CYCLES * (fit.source.pitch.value > fit.source.size)
-    source = fit.source_bytes * (_BULK_BYTE_CYCLES if instance.load == gather.IMAGES else rate)
+    rate = _COPIED_BYTE_CYCLES + _RAGGED_BYTE_CYCLES * (fit.layout.source.pitch.value > fit.layout.source.size)
+    source = fit.layout.source_bytes * (_BULK_BYTE_CYCLES if instance.load == gather.IMAGES else rate)
     weights = 0 if fit.resident_stages else fit.weight_bytes * _WEIGHT_BYTE_CYCLES
     step = soft_max(
         computing * (_PAIR_OF_CONSUMERS_SLOWNESS if instance.consumers == 2 else 1),
@@ -68,8 +68,8 @@ def _step_cycles(fit: gather.GatherFit) -> float:
 
 def _storing(fit: gather.GatherFit) -> tuple[float, float]:
     """The cycles of a tile's epilogue, and how many sectors all tiles fill only in part."""
-    instance, layer, out = fit.instance, fit.layer, fit.out
-    rows, images = layer.rows / fit.row_tiles, fit.tile_step * layer.batch / fit.pixels
+    instance, layer, out = fit.instance, fit.layer, fit.layout.out
+    rows, images = layer.rows / fit.row_tiles, fit.layout.tile_step / layer.positions
     size = rows * images * out.size * layer.itemsize
     cycles = _TILE_CYCLES + ceil_div(instance.n, fit.stored_rows) * _ROUND_CYCLES
     cycles += instance.m * instance.n * _STAGED_VALUE_CYCLES / (1 + fit.in_pairs)
@@ -77,7 +77,7 @@ def _storing(fit: gather.GatherFit) -> tuple[float, float]:
         return cycles + size * _STORED_IMAGE_BYTE_CYCLES, 0
     cycles += size * _STORED_BYTE_CYCLES + rows * (1 + images) * (_RUN_CYCLES + _RAGGED_RUN_CYCLES * fit.is_ragged)
     pieces = math.log2(32 // math.gcd(32, out.size * layer.itemsize))
-    return cycles, fit.tiles * rows * (images + (fit.rounding == 1)) * pieces
+    return cycles, fit.tiles * rows * (images + (fit.layout.rounding == 1)) * pieces
 
 
 SOLVERS = tuple(
