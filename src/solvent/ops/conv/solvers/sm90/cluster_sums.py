@@ -13,12 +13,18 @@ from solvent.runtime.language import VERSION, jit, tl
 PIECE, MAX_SPLITS = 8, 8
 _SLOT = 4 * sm90.ROWS * PIECE
 _SLOT_BYTES = tl.constexpr(_SLOT) if VERSION else 0
+_SHORT_STEPS = 10
 _FULL_GPC, _USUAL_GPC = 18, 16
 """SMs in a graphics processing cluster, within which each cluster of programs must lie."""
 
 
-def most_splits(device: Device, tiles: int) -> int:
-    """The largest cluster of which the GPU holds one for each tile."""
+def splits_for(device: Device, tiles: int, steps: float) -> int:
+    """The largest cluster of which the GPU holds one for each tile of so many K `steps`.
+
+    A short sum takes at most half the SMs, so that the next kernel can be set up on the others meanwhile.
+    """
+    if (few := min(MAX_SPLITS, device.num_sms // 2 // tiles)) * _SHORT_STEPS >= steps and few > 1:
+        return few
     gpcs = max(1, device.num_sms // _FULL_GPC)
     fitting = [size for size in range(3, MAX_SPLITS + 1) if gpcs * (min(device.num_sms, _USUAL_GPC) // size) >= tiles]
     return max(fitting, default=2 if 2 * tiles <= device.num_sms else 1)

@@ -5,55 +5,60 @@ from __future__ import annotations
 import math
 
 from solvent.core.tensor_spec import TensorSpec
-from solvent.ops.conv.problem import BACKWARD_DATA
 from solvent.ops.conv.prologue import Prologue
+from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit
-from solvent.ops.conv.solvers.sm90.loads import Loads
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_weights import are_transposed
 from solvent.ops.conv.solvers.sm90.prologue import WARP_STEP_BYTES, in_pairs
-from solvent.ops.conv.solvers.sm90.staging import Staged
+from solvent.ops.conv.solvers.sm90.staging import LINE_BYTES, Staged
 from solvent.runtime.indexing import ceil_div
 
 _CYCLE = 6e-10
-_WGMMA_CYCLES = 18.0
-_STEP_CYCLES = 21.6
-_MIN_STEP_CYCLES = 234.0
-_WEIGHT_BYTE_CYCLES = 0.016
-_STRADDLING_SLOWNESS = 1.61
-_PIXEL_BYTE_CYCLES = 0.0174
-_PIXEL_CYCLES = 0.838
-_IM2COL_PIXEL_CYCLES = 0.21
-_STRADDLING_PIXEL_CYCLES = 1.54
-_NCHW_PIXEL_CYCLES = 4.6
-_TRANSPOSED_BYTE_CYCLES = 0.00975
+_WGMMA_CYCLES = 27.7
+_COLUMN_CYCLES = 0.0592
+_FILLED_BYTE_CYCLES = 0.00734
+_ZEROS_CYCLES = 1.9
+_TRANSPOSED_WEIGHT_BYTE_CYCLES = 0.0154
+_STEP_CYCLES = 28.2
+_MIN_STEP_CYCLES = 226.0
+_WEIGHT_BYTE_CYCLES = 0.0112
+_STRADDLING_SLOWNESS = 1.08
+_PIXEL_BYTE_CYCLES = 0.0238
+_PIXEL_CYCLES = 0.197
+_IM2COL_PIXEL_CYCLES = 0.198
+_STRADDLING_PIXEL_CYCLES = 0.539
+_NCHW_PIXEL_CYCLES = 3.96
+_TRANSPOSED_BYTE_CYCLES = 0.0195
 _REWRITE_CYCLES = 300.0
 _REWRITTEN_BYTE_CYCLES = 0.02
 _COEFFICIENT_CYCLES = 700.0
 _REWRITE_STEP_CYCLES = {2: (380.0, 480.0, 1300.0), 4: (300.0, 480.0, 950.0)}
 """By the warps: for a rectifier alone, with a norm, a gate or a clamp, and for any other activation."""
-_ITEM_CYCLES = 695.0
-_STORED_BYTE_CYCLES = 0.0318
-_STORE_CYCLES = 0.172
-_COOPERATIVE_STORING = 0.57
-_BYTE_SECONDS = 3.66e-13
-_PARTIAL_SECTOR_SECONDS = 3.16e-11
-_PARTIALS_BYTE_SECONDS = 5.16e-13
-_LAUNCH_SECONDS = 1.93e-6
-_NEXT_LAUNCH_SECONDS = 1.72e-6
-_LINE_BYTES = 128
+_ITEM_CYCLES = 174.0
+_STORED_BYTE_CYCLES = 0.0334
+_STORE_CYCLES = 0.0863
+_COOPERATIVE_STORING = 0.759
+_BYTE_SECONDS = 3.36e-13
+_STORED_BYTE_SECONDS = 5.93e-14
+_PARTIAL_SECTOR_SECONDS = 3.07e-11
+_PARTIALS_BYTE_SECONDS = 4.02e-13
+_COPIED_BYTE_SECONDS = 3.32e-13
+_LAUNCH_SECONDS = 2.01e-6
+_NEXT_LAUNCH_SECONDS = 1.85e-6
+_CLUSTER_SECONDS = 1e-6
+_MULTICAST_SECONDS = 2.83e-7
+_CROWDED_SECONDS = 7.87e-7
+_IDLE_SPEEDUP = 0.363
+_LONE_ELEMENT_SECONDS = 5.13e-13
+_MULTICAST_SHARE = 0.899
+_CLUSTER_STORING = 1.27
 
 
 def seconds(fit: FpropDgradFit) -> float:
     """A rough time, by which instances are ranked. It leaves out the copies."""
     instance, layer = fit.instance, fit.layer
     reuses = max(1.0, math.prod(layer.mean_taps[: instance.patch_axes]))
-    straddling = straddled_share(layer.depth * layer.itemsize, instance.bytes)
-    weights = 0.0
-    if not fit.resident_stages:
-        is_backward = fit.staged.problem.direction == BACKWARD_DATA
-        share = straddled_share(layer.rows * layer.itemsize, _LINE_BYTES) if is_backward else straddling
-        weights = instance.m * instance.bytes * _WEIGHT_BYTE_CYCLES * (1 + share * _STRADDLING_SLOWNESS)
-    pixels = fit.loads.pixels / reuses
-    step = _step(instance.m, instance.n, instance.bytes, weights, pixels, instance.bytes, straddling, fit.loads)
+    step = _CYCLE * _step_cycles(fit, fit.loads.pixels / reuses)
     if fit.staged.problem.changes_source:
         load_bytes = fit.loads.pixels * instance.bytes
         step = with_rewriting(step * reuses, fit.staged.problem.prologue, fit.rewriters, load_bytes) / reuses
@@ -61,13 +66,25 @@ def seconds(fit: FpropDgradFit) -> float:
     size = instance.m * instance.n * (4 if fit.has_partials else layer.itemsize)
     width = layer.store_width[bool(instance.patch_axes)]
     storing = _CYCLE * (_ITEM_CYCLES + size * (_STORED_BYTE_CYCLES + _STORE_CYCLES / width))
-    each = ceil_div(fit.items, fit.device.num_sms) * fit.phases_per_item
+    if instance.sums_in_cluster:
+        storing *= _CLUSTER_STORING
+    each = ceil_div(fit.items, fit.programs) * fit.phases_per_item
     if instance.ping_pong:
         busy = main_loop + storing + (each - 1) * soft_max(main_loop, (main_loop + storing) / 2)
     else:
         busy = each * (main_loop + storing * _COOPERATIVE_STORING)
     summing = _summing(4 * fit.splits * fit.staged.problem.outputs[0].numel) if fit.has_partials else 0
-    return _launch(busy, fit.staged.min_bytes, _partial_sectors(fit)) + summing
+    stored = fit.staged.problem.outputs[0].numel * layer.itemsize
+    memory = (
+        fit.staged.min_bytes * _BYTE_SECONDS
+        + stored * _STORED_BYTE_SECONDS
+        + _partial_sectors(fit) * _PARTIAL_SECTOR_SECONDS
+    )
+    launching = _LAUNCH_SECONDS + _CLUSTER_SECONDS * instance.sums_in_cluster + _MULTICAST_SECONDS * instance.multicast
+    if 2 * fit.programs > fit.device.num_sms:  # the next kernel finds no idle SMs to be set up on
+        launching += _CROWDED_SECONDS
+    clock = 1 - _IDLE_SPEEDUP * (1 - fit.programs / fit.device.num_sms)  # idle SMs leave power and L2 to the others
+    return launching + soft_max(busy * clock, memory) + summing
 
 
 def with_rewriting(seconds: float, prologue: Prologue | None, warps: int, size: int, more_cycles: float = 0) -> float:
@@ -91,7 +108,9 @@ def copying_seconds(staged: Staged) -> float:
 
 
 def copy_seconds(spec: TensorSpec) -> float:
-    return _NEXT_LAUNCH_SECONDS + 2 * spec.span * spec.dtype.itemsize * _BYTE_SECONDS
+    is_lone = spec.strides[1] != 1 and operands.pixels_per_load(spec) == 1  # then each load takes one element
+    moving = (spec.span + spec.numel) * spec.dtype.itemsize * _COPIED_BYTE_SECONDS
+    return _NEXT_LAUNCH_SECONDS + moving + is_lone * spec.numel * _LONE_ELEMENT_SECONDS
 
 
 def straddled_share(pitch: int, size: int) -> float:
@@ -99,18 +118,38 @@ def straddled_share(pitch: int, size: int) -> float:
     return 1 - math.gcd(pitch, size) / size
 
 
-def _step(
-    rows: int, columns: int, depth_bytes: int, other: float, pixels: float, size: int, straddling: float, loads: Loads
-) -> float:
-    """The time of a K step that loads `pixels` of `size` bytes. A narrow WGMMA is bound by reading shared memory."""
-    mma_cycles = rows / 64 * depth_bytes / 32 * max(columns / 2, _WGMMA_CYCLES + columns / 4) + _STEP_CYCLES
-    pixel = size * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES + _IM2COL_PIXEL_CYCLES * bool(loads.im2col)
-    if loads.nchw_boxes:
-        mma_cycles += pixels * size * _TRANSPOSED_BYTE_CYCLES
+def _step_cycles(fit: FpropDgradFit, pixels: float) -> float:
+    """A K step is bound by the tensor cores, by shared memory's bandwidth, or by its loads, of so many `pixels`."""
+    instance, layer = fit.instance, fit.layer
+    products = instance.m / 64 * (instance.bytes - fit.skipped_bytes / fit.chunks) / 32
+    rows = 0 if fit.resident_stages else layer.rows / fit.row_tiles
+    mma = max(products * instance.n / 2 + _STEP_CYCLES, _MIN_STEP_CYCLES)
+    shared = (
+        products * (_WGMMA_CYCLES + instance.n * _COLUMN_CYCLES)
+        + (rows + pixels) * instance.bytes * _FILLED_BYTE_CYCLES
+    )
+    pixel = instance.bytes * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES + _IM2COL_PIXEL_CYCLES * bool(fit.loads.im2col)
+    if fit.loads.nchw_boxes:
+        shared += pixels * instance.bytes * _TRANSPOSED_BYTE_CYCLES
         pixel += _NCHW_PIXEL_CYCLES
     else:
-        pixel += straddling * _STRADDLING_PIXEL_CYCLES
-    return _CYCLE * soft_max(max(mma_cycles, _MIN_STEP_CYCLES), other + pixels * pixel)
+        pixel += straddled_share(layer.depth * layer.itemsize, instance.bytes) * _STRADDLING_PIXEL_CYCLES
+    # TMA is slow to fill in zeros, for the channels that the last chunk lacks.
+    zeros = (-layer.depth * layer.itemsize % instance.bytes > fit.skipped_bytes) / fit.chunks * _ZEROS_CYCLES
+    loading = pixels * (pixel * (_MULTICAST_SHARE if instance.multicast else 1) + zeros) + rows * (
+        _row_cycles(fit) + zeros
+    )
+    return soft_max(max(mma, shared), loading)
+
+
+def _row_cycles(fit: FpropDgradFit) -> float:
+    """The cycles to load a step's weights for one output channel."""
+    problem, size = fit.staged.problem, fit.instance.bytes
+    is_transposed = are_transposed(problem)
+    pitch = math.gcd(*(stride for stride in problem.w.strides if stride > 1)) * fit.layer.itemsize
+    straddling = straddled_share(pitch, LINE_BYTES if is_transposed else size)
+    rate = _TRANSPOSED_WEIGHT_BYTE_CYCLES if is_transposed else _WEIGHT_BYTE_CYCLES
+    return size * rate * (1 + straddling * _STRADDLING_SLOWNESS)
 
 
 def _partial_sectors(fit: FpropDgradFit) -> float:
@@ -128,10 +167,6 @@ def _partial_sectors(fit: FpropDgradFit) -> float:
 
 def _summing(partials_bytes: int) -> float:
     return _NEXT_LAUNCH_SECONDS + partials_bytes * _PARTIALS_BYTE_SECONDS
-
-
-def _launch(busy: float, min_bytes: int, partial_sectors: float = 0) -> float:
-    return _LAUNCH_SECONDS + soft_max(busy, min_bytes * _BYTE_SECONDS + partial_sectors * _PARTIAL_SECTOR_SECONDS)
 
 
 def soft_max(a: float, b: float) -> float:

@@ -68,7 +68,6 @@ class FpropDgradInstance(Instance):
     """1 splits K among the SMs that would have no tile."""
     multicast: int = field(default=0, metadata=OPTIONAL)
     """1 if two SMs form a cluster, take the same pixels, and share their loads."""
-    x: int = field(default=0, metadata=OPTIONAL)
 
     @property
     def spares_registers(self) -> bool:
@@ -86,11 +85,12 @@ class FpropDgradInstance(Instance):
         return (
             (super().is_default(sizes) or (is_small and sizes.writes_channels_last))
             and self.ping_pong == 1
-            and not (self.split_k or self.multicast or self.x)
+            and not (self.split_k or self.multicast)
         )
 
     def is_candidate(self, sizes: Sizes) -> bool:
-        return not self.x and super().is_candidate(sizes)
+        """A multicast costs about a microsecond, which only a long sum repays."""
+        return super().is_candidate(sizes) and (not self.multicast or sizes.depth_bytes * sizes.taps >= 2048)
 
     def fit(self, staged: Staged, device: Device) -> Fit | str:
         layer = geometry_of(staged)
@@ -123,7 +123,7 @@ _PING_PONG = (
 )
 _COOPERATIVE = ((128, 192), (128, 224), (128, 256), (256, 96), (256, 128), (256, 160), (256, 192))
 _SPLIT_K = ((64, 32, 1), (64, 64, 1), (64, 128, 1), (128, 64, 0), (128, 128, 0), (128, 256, 0))
-_MULTICAST = ((128, 128, 1), (128, 160, 1), (128, 192, 1), (192, 128, 1))
+_MULTICAST = ((128, 128), (128, 192))
 
 INSTANCES = (
     *(
@@ -135,8 +135,7 @@ INSTANCES = (
         if load == IM2COL or n >= 96
     ),
     *(FpropDgradInstance(IM2COL, m, n, 128, ping_pong, split_k=1) for m, n, ping_pong in _SPLIT_K),
-    *(FpropDgradInstance(IM2COL, m, n, 128, ping_pong, multicast=1) for m, n, ping_pong in _MULTICAST),
-    *(FpropDgradInstance(IM2COL, m, n, 128, 1, x=8) for m, n in _PING_PONG),
+    *(FpropDgradInstance(IM2COL, m, n, 128, 1, multicast=1) for m, n in _MULTICAST),
 )
 
 
@@ -152,7 +151,7 @@ class FpropDgradFit(Fit):
         self.chunks = ceil_div(layer.depth * layer.itemsize, instance.bytes)
         wanted = max(1, device.num_sms // (self.tiles * self.phases)) if instance.split_k else 1
         if instance.sums_in_cluster:
-            wanted = cluster_sums.most_splits(device, self.tiles * self.phases)
+            wanted = cluster_sums.splits_for(device, self.tiles * self.phases, self.chunks * math.prod(layer.mean_taps))
         self.has_partials = bool(instance.split_k) and not instance.sums_in_cluster
         self.chunks_per_split = ceil_div(self.chunks, wanted)
         self.splits = ceil_div(self.chunks, self.chunks_per_split)
@@ -177,7 +176,7 @@ class FpropDgradFit(Fit):
         """What the last chunk leaves out. That takes a kernel of its own, so it must save a twentieth of the work."""
         problem, size = self.staged.problem, self.instance.bytes
         unused = -self.layer.depth * self.layer.itemsize % size // 32 * 32
-        is_plain = not (self.instance.split_k or self.rewriters or self.staged.sources or self.instance.x)
+        is_plain = not (self.instance.split_k or self.rewriters or self.staged.sources)
         return unused if is_plain and problem.taps > 1 and 20 * unused >= self.chunks * size else 0
 
     @property

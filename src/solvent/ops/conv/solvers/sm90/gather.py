@@ -84,7 +84,7 @@ class GatherInstance(Instance):
 
 _TILES = {
     GATHER: (*((192, n) for n in (64, 96, 128, 160, 192)), (128, 256), (256, 128), (384, 64)),
-    IMAGES: ((128, 64), (128, 128), (128, 256), (192, 128), (192, 192), (256, 64), (256, 128), (384, 96)),
+    IMAGES: ((128, 64), (128, 128), (128, 256), (192, 128), (192, 192), (256, 64), (256, 128)),
 }
 INSTANCES = (
     *(GatherInstance(load, m, n, size) for load, tiles in _TILES.items() for m, n in tiles for size in (128, 64)),

@@ -320,7 +320,7 @@ def _consumer(
                     inside &= within(places[block][a] + tap[a] * axes[a].dilation, axes[a].size, False)
                 addresses += (offsets[block] + rows,)
                 if not shape.in_pairs:
-                    masks += (inside.to(tl.int32),)
+                    masks += (tl.cast(inside, tl.int32),)
             acc = sm90_gather.gathered_wgmma(
                 acc,
                 addresses,

@@ -100,7 +100,7 @@ def _rows(
     spacing = 8 * itemsize
     row_bytes = window * itemsize + (spacing - window * itemsize) % (2 * spacing)
     images, channels = spec.shape[0], spec.shape[1] // groups
-    return Planes(images, channels, size, *spec.strides[:2], divisor(pitch), window, row_bytes), before
+    return Planes(images, channels, size, spec.strides[0], spec.strides[1], divisor(pitch), window, row_bytes), before
 
 
 def why_not_whole(problem: ConvProblem, layer: LayerGeometry, pixels: int) -> str | None:
@@ -123,7 +123,7 @@ def as_images(problem: ConvProblem, layer: LayerGeometry, pixels: int, depth: in
 
     def planes(spec: TensorSpec, rows: int) -> Planes:
         size = math.prod(spec.shape[2:])
-        sizes = spec.shape[0], spec.shape[1] // layer.groups, size, *spec.strides[:2]
+        sizes = spec.shape[0], spec.shape[1] // layer.groups, size, spec.strides[0], spec.strides[1]
         return Planes(*sizes, divisor(rows * size), images * size, size * layer.itemsize)
 
     source, out = planes(problem.inputs[0], depth), planes(problem.outputs[0], stored_rows)

@@ -13,26 +13,26 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div
 
 _CYCLE = 6e-10
-_STEP_CYCLES = 60.0
-_GATHER_CYCLES = 2.0
-_OPERAND_COLUMN_CYCLES = 0.25
+_STEP_CYCLES = 51.3
+_GATHER_CYCLES = 1.61
+_OPERAND_COLUMN_CYCLES = 0.267
 _PAIR_OF_CONSUMERS_SLOWNESS = 1.05
-_COPIED_BYTE_CYCLES = 0.065
-_RAGGED_BYTE_CYCLES = 0.01
-_BULK_BYTE_CYCLES = 0.02
-_WEIGHT_BYTE_CYCLES = 0.016
-_TWO_STAGES_CYCLES = 200.0
-_TILE_CYCLES = 700.0
-_ROUND_CYCLES = 300.0
-_STAGED_VALUE_CYCLES = 0.04
-_STORED_BYTE_CYCLES = 0.035
-_STORED_IMAGE_BYTE_CYCLES = 0.01
-_RUN_CYCLES = 4.0
-_RAGGED_RUN_CYCLES = 8.0
-_BYTE_SECONDS = 3.5e-13
-_STORED_BYTE_SECONDS = 3e-14
-_PARTIAL_SECTOR_SECONDS = 3e-11
-_LAUNCH_SECONDS = 3e-6
+_COPIED_BYTE_CYCLES = 0.0445
+_RAGGED_BYTE_CYCLES = 0.00437
+_BULK_BYTE_CYCLES = 0.0309
+_WEIGHT_BYTE_CYCLES = 0.0163
+_TWO_STAGES_CYCLES = 409.0
+_TILE_CYCLES = 107.0
+_ROUND_CYCLES = 506.0
+_STAGED_VALUE_CYCLES = 0.0773
+_STORED_BYTE_CYCLES = 0.046
+_STORED_IMAGE_BYTE_CYCLES = 0.00818
+_RUN_CYCLES = 2.21
+_RAGGED_RUN_CYCLES = 3.02
+_BYTE_SECONDS = 3.9e-13
+_STORED_BYTE_SECONDS = 1.89e-14
+_PARTIAL_SECTOR_SECONDS = 3.22e-11
+_LAUNCH_SECONDS = 2.7e-6
 
 
 class GatherSolver(HopperSolver):
@@ -57,7 +57,8 @@ def _step_cycles(fit: gather.GatherFit) -> float:
     product = soft_max(instance.n / 2, instance.n * _OPERAND_COLUMN_CYCLES + gathers * _GATHER_CYCLES)
     computing = instance.m / 64 * instance.bytes / 32 * product + _STEP_CYCLES
     rate = _COPIED_BYTE_CYCLES + _RAGGED_BYTE_CYCLES * (fit.layout.source.pitch.value > fit.layout.source.size)
-    source = fit.layout.source_bytes * (_BULK_BYTE_CYCLES if instance.load == gather.IMAGES else rate)
+    filled = fit.layer.depth / fit.chunks / fit.depth
+    source = fit.layout.source_bytes * filled * (_BULK_BYTE_CYCLES if instance.load == gather.IMAGES else rate)
     weights = 0 if fit.resident_stages else fit.weight_bytes * _WEIGHT_BYTE_CYCLES
     step = soft_max(
         computing * (_PAIR_OF_CONSUMERS_SLOWNESS if instance.consumers == 2 else 1),

@@ -16,7 +16,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.tensor_map import ALIGNMENT
 
 LINE_BYTES = 128
-_ALIGNED_FROM = 1e10
+_ALIGNED_FROM_FLOPS = 5e10
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,16 +81,11 @@ def gradient_operand(launches: Launches, spec: TensorSpec) -> TensorSpec:
 
 
 def _repays_aligning(problem: ConvProblem) -> bool:
-    """Whether to copy weights whose rows straddle cache lines, which doubles the requests of every tile's loads."""
+    """Whether to copy a large dgrad's weights because their rows straddle cache lines, which slows every tile."""
     w, size = problem.w, problem.dtype.itemsize
-    is_straddling = w.strides[1] == 1 and w.shape[1] * size > LINE_BYTES and w.strides[-1] * size % LINE_BYTES > 0
-    return (
-        is_straddling
-        and problem.taps > 1
-        and problem.flops * size > _ALIGNED_FROM
-        and problem.dtype.is_floating_point
-        and "bfloat" in str(problem.dtype)
-    )
+    is_straddling = w.shape[1] * size > LINE_BYTES and w.shape[1] * size % LINE_BYTES > 0
+    is_large = problem.direction == BACKWARD_DATA and problem.taps > 1 and problem.flops > _ALIGNED_FROM_FLOPS
+    return is_straddling and is_large and size == 2
 
 
 def readable_weights(launches: Launches, problem: ConvProblem) -> TensorSpec:
