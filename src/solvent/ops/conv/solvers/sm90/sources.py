@@ -76,7 +76,7 @@ def load(
     shifts: tl.tuple,
     buffer: tl.tensor,
     loaded: tl.tensor,
-    PROGRAMS: tl.constexpr,
+    PROGRAMS: tl.constexpr = 1,
     FIRST: tl.constexpr = 0,
     SKIPPED: tl.constexpr = 0,
 ) -> None:
