@@ -35,7 +35,7 @@ from solvent.runtime.dtypes import triton_type
 from solvent.runtime.indexing import ceil_div, divisor
 from solvent.runtime.launch import Fixed, Multiple
 from solvent.runtime.overlap import supports_pdl
-from solvent.runtime.tensor_map import TensorMap
+from solvent.runtime.tensor_map import ALIGNMENT, TensorMap
 
 _MAX_CHANNELS, _MAX_WORDS = 8, 512
 _GRADIENT_BYTES = 24 * 1024
@@ -104,6 +104,13 @@ class StemFit(Fit):
     def __init__(self, instance: StemInstance, staged: Staged, device: Device) -> None:
         self.instance, self.staged, self.device = instance, staged, device
         self.problem, self.terms = staged.problem, Terms.of(staged.problem)
+        x = self.problem.x
+        is_dense = x.strides[-1] == x.shape[1] == self.terms.padded and (x.strides[1] == 1 or x.shape[1] == 1)
+        self.may_take_vectors = is_dense and x.alignment == ALIGNMENT
+        full = ALIGNMENT // x.dtype.itemsize
+        are_rows_aligned = math.gcd(full, x.shape[-1] * x.shape[1], x.strides[0], *x.strides[2:-1]) == full
+        self.vector = full if self.may_take_vectors and are_rows_aligned else 1
+        self.x_name = "x" if self.may_take_vectors else unaligned("x", x.dtype)
 
     @property
     def tiling(self) -> Tiling:
@@ -141,6 +148,7 @@ class StemFit(Fit):
             divisor(math.prod(problem.y.shape[2:][-2:]) // line),
             x.strides[0],
             x.strides[1],
+            int(self.vector > 1) if self.may_take_vectors else Fixed(0),
             Multiple(w.shape[0], vector),
             pipeline.end(b),
             terms.filter[2] * slice_bytes,
@@ -153,6 +161,7 @@ class StemFit(Fit):
             channels=x.shape[1],
             padded=terms.padded,
             **dict(zip(("filter_columns", "filter_rows", "filter_slices"), terms.filter, strict=True)),
+            lead=terms.lead,
             row_words=terms.row_words,
             filters=self.instance.n,
             piece=self.piece,
@@ -183,7 +192,7 @@ class StemFprop(StemFit):
         busy = ceil_div(terms.words, 8) * (_GATHER_CYCLES + n / 4) + 1.5 * n * terms.itemsize
         waiting = ceil_div(terms.words, 32) * _WGMMA_WAIT_CYCLES + n // self.piece * _STORE_WAIT_CYCLES
         workers = Workers(self.warpgroups * device.num_sms, self.warpgroups, room, busy, waiting)
-        self.found = best_tiling(terms, self.problem.y.shape, workers, True)
+        self.found = best_tiling(terms, self.problem.y.shape, workers, True, self.vector)
 
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
         problem, w, full = self.problem, self.problem.w, 16 // self.terms.itemsize
@@ -203,7 +212,7 @@ class StemFprop(StemFit):
             kind(problem.activation),
         )
         arguments["matrix"] = sm90.Matrix(*map(Fixed, (128, False, 1024, 0)))
-        tensors = unaligned("x", w.dtype), unaligned("w", w.dtype), "y", epilogue_names(problem)
+        tensors = self.x_name, unaligned("w", w.dtype), "y", epilogue_names(problem)
         self._launch(launches, sm90_stem_fprop, self.tiling.tiles, tensors, arguments)
 
 
@@ -218,7 +227,7 @@ class StemWgrad(StemFit):
         room = self._window_bytes(self.warpgroups * _GRADIENT_BYTES + scratch_bytes(self.warpgroups, self.piece, 4))
         busy, waiting = 4 * blocks * (_WGRAD_GATHER_CYCLES + n / 4) + n, (1 + blocks) * _WGRAD_WAIT_CYCLES
         workers = Workers(self.usual_splits, self.warpgroups, room, busy, waiting)
-        self.found = best_tiling(self.terms, y.shape, workers, not self.planes or y.shape[-1] % 8 == 0)
+        self.found = best_tiling(self.terms, y.shape, workers, not self.planes or y.shape[-1] % 8 == 0, self.vector)
 
     def _gradient_map(self) -> TensorMap:
         y, n, line = self.problem.y, self.instance.n, self.tiling.line_pixels
@@ -239,7 +248,7 @@ class StemWgrad(StemFit):
         arguments, items = self._arguments(stages, 1, 1, **constants), count * self.term_tiles * self.filter_tiles
         arguments["splits"] = Splits(items, count, divisor(self.term_tiles), divisor(self.filter_tiles))
         arguments["matrix"] = sm90.Matrix(*map(Fixed, (gradient.row_bytes, not self.planes, 8 * gradient.row_bytes, 0)))
-        tensors = View("y", gradient), unaligned("x", problem.dtype), "partials"
+        tensors = View("y", gradient), self.x_name, "partials"
         self._launch(launches, sm90_stem_wgrad, ceil_div(items, self.warpgroups), tensors, arguments)
         taps = 2 * terms.row_words * terms.filter[1], 2 * terms.row_words, terms.padded
         dims = zip(out.strides, out.shape, (2 * terms.words, 1, *taps[-problem.rank :]), strict=True)

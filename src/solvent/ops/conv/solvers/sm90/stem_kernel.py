@@ -49,6 +49,7 @@ class Work(NamedTuple):
     plane_lines: FastDivmod
     batch_stride: int  # of x
     channel_stride: int
+    in_vectors: Integer  # whether x is copied 16 bytes at a time
     filters: Integer
     window_start: int  # in shared memory, as the next three
     window_bytes: int
@@ -66,6 +67,7 @@ class Shape(NamedTuple):
     filter_columns: Integer
     filter_rows: Integer
     filter_slices: Integer
+    lead: Integer  # 1 if the terms under a row of the filter start in the middle of a word
     row_words: Integer  # under a row of the filter, with any that fill it up
     filters: Integer  # in a tile
     piece: Integer
@@ -132,30 +134,81 @@ def _put(addresses: tl.tensor, values: tl.tensor, mask: tl.tensor, shape: Shape)
 
 
 @jit
-def _copy_window(x: tl.tensor, window: tl.tensor, tile: Tile, work: Work, shape: Shape) -> None:
-    rows = divide(tile.skipped + tile.pixels - 1, work.columns.positions, False)[0] * work.rows.step + shape.filter_rows
-    width = tl.minimum(work.columns.positions.value, tile.skipped + tile.pixels)
-    length = ((width - 1) * work.columns.step + shape.filter_columns) * shape.padded
+def _rows_of_x(row: tl.tensor, tap: tl.tensor, tile: Tile, work: Work) -> tl.tuple:
+    """The offsets in x of these rows of a window's slice, and which of them are not padding."""
+    row += tile.row * work.rows.step - work.rows.padding
+    slice_ = tile.slice * work.slices.step - work.slices.padding + tap
+    offsets = row * work.rows.x_stride + (slice_ * work.slices.x_stride + tile.image * work.batch_stride)
+    return offsets, within(row, work.rows.size, False) & within(slice_, work.slices.size, False)
+
+
+@jit
+def _copy_elements(
+    x: tl.tensor, window: tl.tensor, rows: tl.tensor, length: tl.tensor, tile: Tile, work: Work, shape: Shape
+) -> None:
     elements, some_rows = sm90.stage_indices(shape.copied_elements, shape.copied_rows, 1, 1, 4)
-    tl.debug_barrier()  # the last window has been read
     for first in range(0, length, shape.copied_elements):
         element = first + elements
         column = tile.column * work.columns.step - work.columns.padding + element // shape.padded
         channel = element % shape.padded
         is_inside = (element < length) & within(column, work.columns.size, False) & (channel < shape.channels)
-        offsets = tile.image * work.batch_stride + column * work.columns.x_stride + channel * work.channel_stride
+        offsets = column * work.columns.x_stride + channel * work.channel_stride
         for tap in range(shape.filter_slices):
-            slice_ = tile.slice * work.slices.step - work.slices.padding + tap
             for first_row in range(0, rows, shape.copied_rows):
                 row = first_row + some_rows
-                place = tile.row * work.rows.step - work.rows.padding + row
-                exists = (row < rows) & within(place, work.rows.size, False) & within(slice_, work.slices.size, False)
-                starts = place * work.rows.x_stride + slice_ * work.slices.x_stride
-                values = tl.load(x + (offsets[:, None] + starts[None, :]), is_inside[:, None] & exists[None, :], 0.0)
+                starts, exists = _rows_of_x(row, tap, tile, work)
+                mask = is_inside[:, None] & (exists & (row < rows))[None, :]
+                values = tl.load(x + (offsets[:, None] + starts[None, :]), mask, 0.0)
                 targets = window + tap * work.slice_bytes + row * work.row_bytes
                 mask = (element < length)[:, None] & (row < rows)[None, :]
                 _put((element * shape.itemsize)[:, None] + targets[None, :], values, mask, shape)
+
+
+@jit
+def _copy_vectors(
+    x: tl.tensor,
+    window: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    tile: Tile,
+    work: Work,
+    shape: Shape,
+) -> None:
+    """Copies the elements from `start` to `end` of aligned rows in channels last. Idle threads repeat the last ones."""
+    VECTOR: tl.constexpr = 16 // shape.itemsize
+    some_rows, elements = sm90.stage_indices(shape.copied_rows, 128 * VECTOR, VECTOR, 32, 4)
+    for first in range(start, end, 128 * VECTOR):
+        vector = tl.minimum(first + elements // VECTOR * VECTOR, end - 1) & -VECTOR
+        element = add_vectorized(vector, elements % VECTOR, VECTOR)
+        is_inside = tl.max_constancy((vector >= 0) & (vector < work.columns.size * shape.channels), VECTOR)
+        for tap in range(shape.filter_slices):
+            for first_row in range(0, rows, shape.copied_rows):
+                row = tl.minimum(first_row + some_rows, rows - 1)
+                starts, exists = _rows_of_x(row, tap, tile, work)
+                offsets = (starts // VECTOR * VECTOR)[:, None] + element[None, :]
+                values = tl.load(x + offsets, exists[:, None] & is_inside[None, :], 0.0)
+                if shape.itemsize == 4:
+                    values = nearest_tf32(values)
+                targets = window + tap * work.slice_bytes + row * work.row_bytes
+                sm90.store_vectors(targets[:, None] + ((element - start) * shape.itemsize)[None, :], values, VECTOR)
+
+
+@jit
+def _copy_window(x: tl.tensor, window: tl.tensor, tile: Tile, work: Work, shape: Shape) -> tl.tensor:
+    """Copies the tile's window, whose elements keep their places within 16 bytes. Returns its first word's offset."""
+    rows = divide(tile.skipped + tile.pixels - 1, work.columns.positions, False)[0] * work.rows.step + shape.filter_rows
+    width = tl.minimum(work.columns.positions.value, tile.skipped + tile.pixels)
+    length = ((width - 1) * work.columns.step + shape.filter_columns) * shape.padded
+    start = (tile.column * work.columns.step - work.columns.padding) * shape.padded
+    before = start & (16 // shape.itemsize - 1)
+    tl.debug_barrier()  # the last window has been read
+    if work.in_vectors:
+        _copy_vectors(x, window, rows, start - before, start + length, tile, work, shape)
+    else:
+        _copy_elements(x, window + before * shape.itemsize, rows, length, tile, work, shape)
     tl.debug_barrier()
+    return before * shape.itemsize & -4
 
 
 @jit
@@ -184,12 +237,13 @@ def _copy_weights(
         WARPGROUP, (ROWS * shape.row_words + 31) // 32 * (shape.filters // 32), shape.warpgroups
     ):
         filter_, term = part % (shape.filters // 32) * 32 + filters, part // (shape.filters // 32) * TERMS + terms
-        row, column, channel = term // ROW_TERMS, term % ROW_TERMS // shape.padded, term % ROW_TERMS % shape.padded
+        row, term = term // ROW_TERMS, term % ROW_TERMS - shape.lead
+        column, channel = term // shape.padded, term % shape.padded
         offsets = (
             row // shape.filter_rows * work.slices.weight_stride + row % shape.filter_rows * work.rows.weight_stride
         )
         offsets += column * work.columns.weight_stride + channel * output.weight_channel_stride
-        exists = (row < ROWS) & (column < shape.filter_columns) & (channel < shape.channels)
+        exists = (row < ROWS) & (term >= 0) & (column < shape.filter_columns) & (channel < shape.channels)
         mask = (filter_ < work.filters)[:, None] & exists[None, :]
         values = tl.load(w + ((filter_ * output.filter_stride)[:, None] + offsets[None, :]), mask, 0.0)
         places = sm90.swizzled(filter_[:, None] * 128 + terms[None, :] * shape.itemsize, 128)
@@ -221,23 +275,24 @@ def _fprop_consumer(
     # A step of K takes two quads of words. Even columns are the first quad's, and odd ones the second's.
     pixels, words = sm90.indices(sm90.zeros(1, shape.piece)[0])
     is_second, words = words % 2 == 1, words % 8 // 2
-    left = shape.filter_columns * shape.padded * shape.itemsize - 4 * (shape.row_words - 4 + words)
+    left = (shape.lead + shape.filter_columns * shape.padded) * shape.itemsize - 4 * (shape.row_words - 4 + words)
     last_mask = tl.where(left >= 4, -1, tl.where(left > 0, 0xFFFF, 0))
+    ends = tl.where(words == 0, -1 - 0xFFFF * shape.lead, -1), last_mask
     for number in range(
         tl.program_id(0) + WARPGROUP * tl.num_programs(0), work.tiles, shape.warpgroups * tl.num_programs(0)
     ):
         tile = _tile(number, work)
-        _copy_window(x, window, tile, work, shape)
+        origin = window + _copy_window(x, window, tile, work, shape)
         sm90.mbarrier_wait(pipeline.ordering_barrier(base, memory, 0), 0)
         for first in range(0, tile.pixels, 64):
-            starts = (window + _pixel_places(first + pixels, tile, work, shape))[:, None] + 4 * words[None, :]
+            starts = (origin + _pixel_places(first + pixels, tile, work, shape))[:, None] + 4 * words[None, :]
             acc = sm90.zeros(PIECES, shape.piece)
             for part in tl.static_range((QUADS + 7) // 8):
                 addresses: tl.tuple = ()
                 masks: tl.tuple = ()
                 for quad in tl.static_range(8 * part, min(QUADS, 8 * part + 8), 2):
-                    one, one_mask = _quad(quad, last_mask, work, shape)
-                    two, two_mask = _quad(quad + 1, last_mask, work, shape)
+                    one, one_mask = _quad(quad, ends, work, shape)
+                    two, two_mask = _quad(quad + 1, ends, work, shape)
                     addresses += (starts + tl.where(is_second, two, one)[None, :],)
                     masks += (tl.where(is_second, two_mask, one_mask)[None, :],)
                 acc = sm90.wgmma_of_words(
@@ -268,14 +323,16 @@ def _fprop_consumer(
 
 
 @jit
-def _quad(QUAD: tl.constexpr, last_mask: tl.tensor, work: Work, shape: Shape) -> tl.tuple:
-    """Where four words of K start in the window, and which of their bits are terms."""
+def _quad(QUAD: tl.constexpr, ends: tl.tuple, work: Work, shape: Shape) -> tl.tuple:
+    """Where four words of K start in the window, and which of their bits are terms. `ends` has a row's masks."""
     ROW_QUADS: tl.constexpr = shape.row_words // 4
     if shape.filter_slices * shape.filter_rows * ROW_QUADS == QUAD:
-        place, mask = 0, last_mask * 0
+        place, mask = 0, ends[1] * 0
     else:
         place = _row_place(QUAD // ROW_QUADS, work, shape) + QUAD % ROW_QUADS * 16
-        mask = last_mask if QUAD % ROW_QUADS == ROW_QUADS - 1 else last_mask | -1
+        mask = ends[1] if QUAD % ROW_QUADS == ROW_QUADS - 1 else ends[1] | -1
+        if QUAD % ROW_QUADS == 0:
+            mask &= ends[0]
     return place, mask
 
 
@@ -338,6 +395,7 @@ def _gradient_producer(
 @jit
 def _add_pixels(
     acc: tl.tuple,
+    origin: tl.tensor,
     starts: tl.tuple,
     first: tl.tensor,
     gradient: tl.tensor,
@@ -366,7 +424,7 @@ def _add_pixels(
                 places, within_row = _pixel_places(pixels, tile, work, shape), 0
                 mask = tl.where(pixels < tile.pixels, -1, 0)
             for block in tl.static_range(shape.blocks):
-                addresses += (starts[block] + within_row + places,)
+                addresses += (starts[block] + (within_row + (origin + places)),)
                 masks += (mask,)
         skipped = part * (32 if shape.pixels_fastest else 16 * matrix.row_bytes)
         acc = sm90.wgmma_of_words(acc, addresses, masks, True, gradient + skipped, matrix, shape.blocks, shape.dtype)
@@ -399,28 +457,30 @@ def _wgrad_consumer(
         starts: tl.tuple = ()
         for block in tl.static_range(shape.blocks):
             word = tl.minimum(first_word + 32 * block + rows // 16 * 8 + rows % 8, WORDS - 1)
-            starts += (
-                (window + _row_place(word // shape.row_words, work, shape) + word % shape.row_words * 4)[:, None],
-            )
+            starts += ((_row_place(word // shape.row_words, work, shape) + word % shape.row_words * 4)[:, None],)
         acc = sm90.zeros(shape.blocks * PIECES, shape.piece)
         for number in range(split, work.tiles, splits.total):
             tile = _tile(number, work)
-            _copy_window(x, window, tile, work, shape)
+            origin = window + _copy_window(x, window, tile, work, shape)
             for first in range(0, tile.pixels, 64):
                 buffer, free = pipeline.consumer_wait(base, pipe, state, 0)
                 if work.columns.positions.value % 8 == 0 and first + 64 <= tile.pixels:
-                    acc = _add_pixels(acc, starts, first, buffer, tile, work, matrix, shape, True)
+                    acc = _add_pixels(acc, origin, starts, first, buffer, tile, work, matrix, shape, True)
                 else:
-                    acc = _add_pixels(acc, starts, first, buffer, tile, work, matrix, shape, False)
+                    acc = _add_pixels(acc, origin, starts, first, buffer, tile, work, matrix, shape, False)
                 sm90.mbarrier_arrive(free)
                 state = pipeline.advance(pipe, state)
         for i in tl.static_range(len(acc)):
             result = sm90.for_memory(acc[i], True, 1)
             row, filter_ = sm90.indices(result)
-            term = 2 * first_word + i // PIECES * 64 + row // 16 * 16 + row % 8 * 2 + row % 16 // 8
+            term = 2 * first_word + i // PIECES * 64 + row // 16 * 16 + row % 8 * 2 + row % 16 // 8 - shape.lead
             filter_ += first_filter + i % PIECES * shape.piece
             offsets = term[:, None] + ((split * work.filters + filter_) * (2 * WORDS))[None, :]
-            tl.store(partials + offsets, result, (term < 2 * WORDS)[:, None] & (filter_ < work.filters)[None, :])
+            tl.store(
+                partials + offsets,
+                result,
+                within(term, 2 * WORDS - shape.lead, False)[:, None] & (filter_ < work.filters)[None, :],
+            )
 
 
 @gluon_jit

@@ -29,15 +29,18 @@ class Terms(NamedTuple):
     steps: tuple[int, ...]
     padded: int  # the channels of a pixel
     itemsize: int
+    lead: int  # 1 if the terms under a row of the filter start in the middle of a word
     row_words: int  # of 32 bits under a row of the filter, with any that fill it up
 
     @classmethod
     def of(cls, problem: ConvProblem) -> Terms:
         filter_, steps = ((*sizes[::-1], 1, 1)[:3] for sizes in (problem.filter, problem.stride))
         channels, itemsize = problem.x.shape[1], problem.dtype.itemsize
-        padded = channels + (channels * steps[0] * itemsize % 4 > 0)  # each output's terms must start at a whole word
+        padded = channels + (channels * steps[0] * itemsize % 4 > 0)  # outputs must lie whole words apart
         unit = 4 if problem.direction == FORWARD else 1
-        return cls(filter_, steps, padded, itemsize, ceil_div(filter_[0] * padded * itemsize, 4 * unit) * unit)
+        lead = problem.padding[-1] * padded * itemsize % 4 // 2
+        row_words = ceil_div((lead + filter_[0] * padded) * itemsize, 4 * unit) * unit
+        return cls(filter_, steps, padded, itemsize, lead, row_words)
 
     @property
     def words(self) -> int:
@@ -66,8 +69,8 @@ class Tiling(NamedTuple):
 
 
 @functools.lru_cache(256)
-def best_tiling(terms: Terms, shape: tuple[int, ...], workers: Workers, takes_rows: bool) -> Tiling | None:
-    """The tiling of an output of this shape that ends first, if any has windows that fit."""
+def best_tiling(terms: Terms, shape: tuple[int, ...], workers: Workers, takes_rows: bool, vector: int) -> Tiling | None:
+    """The tiling of an output of this shape that ends first, if any fits. A load of x takes `vector` elements."""
     width, height = (*shape[:1:-1], 1)[:2]
     pixels, tilings = math.prod(shape) // shape[1], []
     for line in (width * height, width)[: 1 + (takes_rows and width > 64 and height > 1)]:
@@ -77,13 +80,15 @@ def best_tiling(terms: Terms, shape: tuple[int, ...], workers: Workers, takes_ro
             length = ((columns - 1) * terms.steps[0] + terms.filter[0]) * terms.padded
             rows, row_bytes = (
                 (spanned - 1) * terms.steps[1] + terms.filter[1],
-                ceil_div(length * terms.itemsize, 16) * 16,
+                ceil_div(length * terms.itemsize + 14, 16) * 16,
             )
             if rows * row_bytes * terms.filter[2] > workers.window_bytes or size >= line + 128:
                 break
             tiles, blocks = pixels // line * ceil_div(line, size), ceil_div(line, 64) / ceil_div(line, size)
-            busy = rows * length * terms.filter[2] * _COPIED_ELEMENT_CYCLES + blocks * workers.block_cycles
-            copies = ceil_div(length, COPIED_ELEMENTS) * ceil_div(rows, COPIED_ROWS) * terms.filter[2]
+            busy = rows * length * terms.filter[2] * _COPIED_ELEMENT_CYCLES / vector + blocks * workers.block_cycles
+            copies = (
+                ceil_div(length, max(COPIED_ELEMENTS, 128 * vector)) * ceil_div(rows, COPIED_ROWS) * terms.filter[2]
+            )
             waiting = _TILE_WAIT_CYCLES + copies * _COPY_WAIT_CYCLES + blocks * workers.block_wait_cycles
             each = ceil_div(tiles * workers.per_sm, workers.total)
             cycles = soft_max(each * busy, ceil_div(tiles, workers.total) * waiting)
