@@ -365,7 +365,7 @@ class Model:
 
     def wgmma_unaligned(self, acc, a_address, a_offsets, first, end, b_address, depth, dtype):
         terms, columns = np.arange(_int(depth)), acc[0].handle.data.shape[1] * len(acc) // len(a_offsets)
-        assert _int(first) <= 8
+        assert _int(first) <= 16
         kept = (terms >= _int(first)) & (terms < _int(end))
         left = [(_int(a_address) + offsets.handle.data[:, :1]) // 2 + terms for offsets in a_offsets]
         right = self.memory[_places(_int(b_address), (128, False, 1024, 0), columns, len(terms), 2)]

@@ -668,7 +668,7 @@ def wgmma_unaligned(
 ) -> Any:
     """Computes acc += a @ b over up to 64 terms of 16 bits, where each row of a may start at any element.
 
-    WGMMA cannot read such an a, so the threads load it. They clear its terms before `first`, which is at most 8, and
+    WGMMA cannot read such an a, so the threads load it. They clear its terms before `first`, which is at most 16, and
     from `end`. For each block of 64 rows, `a_offsets` has a tensor like a piece, with the offsets of a's first terms.
     b has swizzled rows of 128 bytes. It waits for the result, as WGMMA reads the registers until then.
     """
@@ -684,8 +684,9 @@ def wgmma_unaligned(
         )
         for i in range(depth // 8):  # a shift by 32 or more gives 0
             code += f"add.s32 low, bits, {128 * i + 32}; max.s32 low, low, 0; shr.u32 mask{i}, 0xffffffff, low;\n"
-        code += f"sub.s32 low, {names[1]}, term; shl.b32 low, low, 4; max.s32 low, low, 0;\n"
-        code += "shl.b32 low, 0xffffffff, low; and.b32 mask0, mask0, low;\n"
+        for i in range(2):
+            code += f"sub.s32 low, {names[1]}, term; mad.lo.s32 low, low, 16, {-128 * i}; max.s32 low, low, 0;\n"
+            code += f"shl.b32 low, 0xffffffff, low; and.b32 mask{i}, mask{i}, low;\n"
         for block in range(blocks):
             for half in range(2):  # a thread has two rows, and its third element is in the second
                 code += f"add.u32 at, {names[0]}, ${int(names[4 + block][1:]) + 2 * half}; shl.b32 bits, at, 3;\n"

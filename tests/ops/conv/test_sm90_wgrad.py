@@ -18,7 +18,7 @@ runs = pytest.mark.skipif(bool(sm90.why_unavailable(KERNEL_DEVICE)), reason="nee
 PLANAR = solver("conv.hopper.planar_wrw")
 TILE = "load=im2col,m=64,n=64,bytes=128,lines=1,k=64"
 BAND = "load=band,m=64,n=192,bytes=128,lines=3,k=16,waves=1"
-PLANE = "load=plane,m=64,n=32,bytes=128,lines=2"
+PLANE = "load=plane,m=64,n=64,bytes=128,lines=2"
 
 
 def solution(name, config, layer, chip):
@@ -30,9 +30,10 @@ def kernels(chosen):
 
 
 @runs
-@pytest.mark.parametrize("pixels", [57, 58, 60, 63, 72])
-def test_planes_of_every_alignment(pixels):
-    assert_right([solution("planar_wrw", PLANE, f"x=2x8x{pixels} w=8x8x1", KERNEL_DEVICE)], KERNEL_DEVICE)
+@pytest.mark.parametrize(("pixels", "filters"), [(57, 8), (49, 16), (58, 8), (60, 8), (72, 8), (80, 8)])
+def test_planes_of_every_alignment(pixels, filters):
+    layer = f"x=2x8x{pixels} w={filters}x8x1"
+    assert_right([solution("planar_wrw", PLANE, layer, KERNEL_DEVICE)], KERNEL_DEVICE)
 
 
 @runs

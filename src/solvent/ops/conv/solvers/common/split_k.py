@@ -20,7 +20,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide, power_of_two_above, program_index
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer, Multiple
-from solvent.runtime.overlap import gdc_launch_dependents, is_pdl_worthwhile, supports_pdl, wait_for_earlier
+from solvent.runtime.overlap import gdc_launch_dependents, supports_pdl, wait_for_earlier
 from solvent.runtime.tile_access import load_tile
 
 # Tensor cores round towards zero as they accumulate, so one split should not sum for too long.
@@ -121,8 +121,9 @@ def add_reduction(
     device, partial_size = launches.device, partials.count // splits
     vector = math.gcd(4, partial_size, dims[0][0], *(s for _, s in dims[1:])) if dims[0][1] == 1 else 1
     view = _view(dims, Multiple(partial_size, vector))
-    rows = min(128, power_of_two_above(usual_splits))
-    block = max(32, min(2048, 4096 // rows))
+    # A thread has up to 16 loads in flight. With few warps, the sum across them is short.
+    rows, warps = min(128, power_of_two_above(usual_splits)), 2 if vector == 4 else 4
+    block = max(32, min(2048, 512 * vector * warps // rows))
     wide = is_wide(partials.count + rows * partial_size, operands.reach if operands else 0)
     launches.launch(
         reduce_split_k,
@@ -142,7 +143,8 @@ def add_reduction(
             "BLOCK": block,
         },
         wide=wide,
-        overlaps=is_pdl_worthwhile(device, partials.count * partials.dtype.itemsize),
+        warps=warps,
+        overlaps=supports_pdl(device),
     )
 
 

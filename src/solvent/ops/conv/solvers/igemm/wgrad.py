@@ -26,7 +26,7 @@ from solvent.runtime.launch import Fixed, Integer, Multiple
 @dataclass(frozen=True)
 class WgradTiling(GemmTiling):
     waves: int = 1
-    """K is split until there are this many programs for each SM."""
+    """K is split until there are this many programs for each SM. At 0, no second launch has to sum it."""
     k_order: str = field(default="pixels", metadata=stored_as("walk"))
     """What one step of K takes: neighbouring `pixels`, or one position in many `images`."""
 
@@ -37,6 +37,7 @@ _DEEP = WgradTiling(128, 128, 64, 8, 5, waves=1)
 _FLAT = WgradTiling(64, 128, 64, 4, 4, waves=2)
 _SMALL = WgradTiling(64, 64, 64, 4, 4, waves=2)
 _NARROW = (WgradTiling(128, 128, 32, 8, 2, waves=2), WgradTiling(64, 64, 32, 4, 2, waves=4))
+_UNSPLIT, _MAX_UNSPLIT_PIXELS = WgradTiling(32, 64, 64, 4, 4, waves=0), 1024
 # Their `waves` are the programs that share an SM.
 _BF16X6 = (
     WgradTiling(128, 128, 32, 8, 3, waves=1),
@@ -61,8 +62,12 @@ def is_vectorizable(problem: ConvProblem) -> bool:
 def tilings(problem: ConvProblem, device: Device) -> list[WgradTiling]:
     """Find's tilings. The default does not depend on the image size, except through the width of loads."""
     rows, columns = problem.w.shape[0] // problem.groups, problem.w.shape[1] * problem.taps
+    is_short = problem.dtype.itemsize == 2 and operands.pixel_count(problem.y) <= _MAX_UNSPLIT_PIXELS
+    unsplit = [_UNSPLIT] if is_short and problem.w.is_channels_last else []
     if not is_vectorizable(problem):
-        return _bf16x6_tilings(problem, device, "pixels") + fit(_NARROW, problem, device, rows, columns, 2**30)
+        return _bf16x6_tilings(problem, device, "pixels") + fit(
+            [*_NARROW, *unsplit], problem, device, rows, columns, 2**30
+        )
     if rows <= 64:
         default = _FLAT
     elif problem.taps > 1 or rows * columns >= 2**19:
@@ -74,7 +79,9 @@ def tilings(problem: ConvProblem, device: Device) -> list[WgradTiling]:
     fills_steps = -batch % default.k <= batch // 8
     if fills_steps and not operands.is_pointwise(problem) and not operands.merged_axes(problem.y)[0]:
         chosen = [*(replace(tiling, k_order="images") for tiling in chosen), _SQUARE]
-    return _bf16x6_tilings(problem, device, chosen[0].k_order) + fit(chosen, problem, device, rows, columns, 2**30)
+    return _bf16x6_tilings(problem, device, chosen[0].k_order) + fit(
+        chosen + unsplit, problem, device, rows, columns, 2**30
+    )
 
 
 def _bf16x6_tilings(problem: ConvProblem, device: Device, k_order: str) -> list[WgradTiling]:

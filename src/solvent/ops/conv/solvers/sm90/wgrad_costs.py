@@ -29,8 +29,9 @@ _BAND_CYCLES = 671.0
 _BAND_PIXEL_CYCLES = 1.56
 _MIN_BAND_PIXEL_CYCLES = 2.56
 _PLANE_CYCLES = 215.0
-_PLANE_GRADIENT_ROW_CYCLES = 5.66
+_PLANE_GRADIENT_ROW_CYCLES = 4.5
 _PLANE_ROW_CYCLES = 2.66
+_PERIODIC_ROW_CYCLES = 0.7
 _SHIFTED_ROW_CYCLES = 1.68
 # A prologue
 _IM2COL_REWRITE_CYCLES = 300.0
@@ -86,7 +87,7 @@ def seconds(fit: WgradFit | PlanesFit) -> float:
 
 def _plane_seconds(fit: PlanesFit) -> float:
     """The time of a K step, which TMA bounds."""
-    row = _PLANE_ROW_CYCLES + _SHIFTED_ROW_CYCLES * (fit.period > 1)
+    row = _PLANE_ROW_CYCLES + _PERIODIC_ROW_CYCLES * (fit.period > 1) + _SHIFTED_ROW_CYCLES * (fit.x_alignment == 8)
     return _CYCLE * (
         _PLANE_CYCLES + fit.instance.m * _PLANE_GRADIENT_ROW_CYCLES + fit.instance.lines * fit.instance.n * row
     )

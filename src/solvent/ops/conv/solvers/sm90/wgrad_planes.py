@@ -81,8 +81,17 @@ class PlanesInstance(Instance):
         return why_no_planes(staged.problem) or PlanesFit(self, staged, device)
 
 
-_TILES = [(m, n, 1) for m in (128, 192, 256) for n in (64, 96, 128, 192, 256) if m * n <= 192 * 192]
-_TILES += [(m, n, lines) for m, lines in ((64, 2), (64, 3), (128, 2)) for n in (32, 64, 128)]
+_TILES = [
+    (64, 32, 3),
+    (64, 64, 2),
+    (64, 128, 2),
+    (128, 32, 2),
+    (128, 64, 2),
+    (128, 96, 1),
+    (128, 128, 1),
+    (128, 192, 1),
+]
+_TILES += [(128, 256, 1), (192, 96, 1), (192, 128, 1), (256, 128, 1)]
 
 INSTANCES = tuple(PlanesInstance("plane", m, n, 2 * _STEP, lines) for m, n, lines in _TILES)
 
@@ -95,6 +104,16 @@ def planes_map(spec: TensorSpec, period: int, pixels: int, channels: int, is_swi
     return TensorMap(spec.dtype, shape, strides, (pixels, channels, 1), is_swizzled=is_swizzled)
 
 
+def _period(stride: int, alignment: int) -> int:
+    """After how many planes, `stride` pixels apart, one starts as far from a multiple of `alignment` as the first."""
+    return alignment // math.gcd(alignment, stride)
+
+
+def _alignments(stride: int, channels: int) -> list[int]:
+    """The alignments in pixels whose periods divide the channels, the faster first."""
+    return [alignment for alignment in (16, 8) if channels % _period(stride, alignment) == 0]
+
+
 @dataclass
 class PlanesFit(Fit):
     instance: PlanesInstance
@@ -103,33 +122,46 @@ class PlanesFit(Fit):
 
     def __post_init__(self) -> None:
         instance, problem = self.instance, self.staged.problem
-        self.period = _RESIDUES // math.gcd(_RESIDUES, problem.x.strides[1])
-        self.rows, self.columns = problem.w.shape[0] // problem.groups, problem.w.shape[1] // self.period
-        self.pixels = math.prod(problem.y.shape[2:])
-        self.loaded_pixels = self.pixels + _RESIDUES - _RESIDUES // self.period
-        self.plane_steps = ceil_div(self.loaded_pixels, _STEP)
+        self.rows, channels = problem.w.shape[0] // problem.groups, problem.w.shape[1]
+        self.pixels, (x_stride, gradient_stride) = (
+            math.prod(problem.y.shape[2:]),
+            (problem.x.strides[1], problem.y.strides[1]),
+        )
+        self.gradient_alignment = _alignments(gradient_stride, self.rows)[0]
+        self.boxes = _period(gradient_stride, self.gradient_alignment)
+
+        def sizes(alignment: int) -> tuple[int, int]:
+            """The column tiles, and the steps of a plane."""
+            period = _period(x_stride, alignment)
+            lines = period * ceil_div(channels // period, instance.n)
+            return ceil_div(lines, instance.lines), ceil_div(self.pixels + alignment - alignment // period, _STEP)
+
+        self.x_alignment = min(_alignments(x_stride, channels), key=lambda alignment: math.prod(sizes(alignment)))
+        self.period = _period(x_stride, self.x_alignment)
+        self.columns, (self.column_tiles, self.plane_steps) = channels // self.period, sizes(self.x_alignment)
         self.steps = problem.y.shape[0] * self.plane_steps
-        self.column_tiles = ceil_div(self.period * ceil_div(self.columns, instance.n), instance.lines)
         self.row_tiles = ceil_div(self.rows, instance.m)
         self.tiles = self.column_tiles * self.row_tiles * problem.groups
-        self.usual_splits, self.steps_per_split, self.splits = split(problem, self.device, self.tiles, self.steps, 1)
-        # Room for the shifts, in an odd multiple of 16 bytes, so that eight rows lie in different banks.
-        self.gradient_pixels = _STEP + (8 if instance.lines == 1 else 24)
+        _, self.steps_per_split, self.splits = split(problem, self.device, self.tiles, self.steps, 1)
+        usual_tiles = ceil_div(channels, instance.lines * instance.n) * self.row_tiles * problem.groups
+        self.usual_splits = max(1, self.device.num_sms // usual_tiles)
+        self.padded_columns = self.columns + -self.columns % 4
+        self.gradient_pixels = _STEP + (16 if instance.lines == 1 else 32)  # with room for the shifts
 
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
         """Also unsplit, a second launch puts the columns in order, and repairs what the next plane's pixels spoil."""
-        problem, channels = self.staged.problem, self.period * self.columns
-        partials = launches.scratch("partials", torch.float32, self.splits * out.numel)
+        problem, (filters, channels), row = self.staged.problem, out.shape[:2], self.period * self.padded_columns
+        partials = launches.scratch("partials", torch.float32, self.splits * filters * row)
         self._add_gemm(launches)
-        dims, plain = [(self.period, self.columns), (self.columns, 1), (out.shape[0], channels)], [(out.numel, 1)]
+        dims = [(self.period, self.padded_columns), (self.columns, 1), (filters, row)]
+        plain = [(channels, 1), (filters, channels)]
         if not out.is_channels_last:
-            dims, plain = [dims[2], *dims[:2]], [dims[2], (channels, 1)]
+            dims, plain = [dims[2], *dims[:2]], plain[::-1]
         again = operands_of(problem)
         add_reduction(launches, partials, self.splits, self.usual_splits, "w", out, dims, again, operand_dims=plain)
 
     def _add_gemm(self, launches: Launches) -> None:
         instance, problem, overlaps = self.instance, self.staged.problem, supports_pdl(self.device)
-        vector = math.gcd(4, self.columns)
         work = Work(
             self.tiles * self.splits,
             divisor(1),
@@ -142,9 +174,14 @@ class PlanesFit(Fit):
             self.pixels,
             problem.x.strides[1],
             problem.y.strides[1],
+            self.x_alignment,
+            self.gradient_alignment,
             divisor(self.period),
+            divisor(self.boxes),
+            divisor(instance.m // self.boxes),
             self.rows,
-            Multiple(self.columns, vector),
+            self.columns,
+            Multiple(self.padded_columns, 4),
         )
         load_bytes = 2 * (instance.m * self.gradient_pixels + instance.lines * instance.n * _STEP)
         memory = pipeline.memory(self.device, 0, load_bytes, 1, scratch_bytes(instance.warpgroups, 32, 4), a_stages=1)
@@ -155,11 +192,10 @@ class PlanesFit(Fit):
             columns=instance.n,
             warpgroups=instance.warpgroups,
             gradient_pixels=self.gradient_pixels,
-            vector=vector,
             use_pdl=overlaps,
         )
         x = planes_map(problem.x, self.period, _STEP, instance.n, is_swizzled=True)
-        gradient = planes_map(problem.y, _RESIDUES, self.gradient_pixels, instance.m // _RESIDUES)
+        gradient = planes_map(problem.y, self.boxes, self.gradient_pixels, instance.m // self.boxes)
         launches.launch(
             sm90_wgrad_planes,
             min(work.items, self.device.num_sms),

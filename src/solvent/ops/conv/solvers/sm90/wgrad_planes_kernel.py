@@ -3,10 +3,11 @@
 GEMM mapping. M = a group's gradient channels, N = its channels of x, K = pixels, with split-K. Both operands are
 K-major already, and a step takes 64 pixels of one image.
 
-Alignment. TMA starts a row only at a multiple of 16 bytes, where a plane of 49 or 196 pixels need not start. But planes
-start alike if their channels have the same residue, modulo a period of at most 8. So a line of N takes channels of one
-residue, and its steps start up to 7 pixels before the plane. The gradient comes in longer rows, a box for each residue
-modulo 8. It goes through registers, where each row is shifted to match x, and is cleared outside the plane.
+Alignment. TMA starts a row only at a multiple of 16 bytes, and is faster at one of 32. A plane of 49 or 196 pixels need
+not start there, but planes start alike if their channels have the same residue, modulo a period of at most 16. So a
+line of N takes channels of one residue, and its steps start up to 15 pixels before the plane. The gradient comes in
+longer rows, a box for each residue. It goes through registers, where each row is shifted to match x, and is cleared
+outside the plane.
 
 Warp roles. One producer warp loads. One to three consumer warpgroups run WGMMA and store; they share a tile by its
 rows, or take a line each. The partial sums have their columns in the order of the residues.
@@ -42,9 +43,14 @@ class Work(NamedTuple):
     pixels: int  # of a plane
     x_stride: int  # from one plane to the next
     gradient_stride: int
-    period: FastDivmod
+    x_alignment: int  # of a load, in pixels
+    gradient_alignment: int
+    period: FastDivmod  # of x
+    boxes: FastDivmod  # the period of the gradient
+    box_rows: FastDivmod
     rows: int  # of a group
-    columns: Integer  # of one residue in a group
+    columns: int  # of one residue in a group
+    padded_columns: Integer  # in a partial sum, which is stored in vectors
 
 
 class Shape(NamedTuple):
@@ -56,7 +62,6 @@ class Shape(NamedTuple):
     columns: Integer  # in a line
     warpgroups: Integer
     gradient_pixels: Integer  # in a load
-    vector: Integer
     use_pdl: Integer
 
 
@@ -64,7 +69,7 @@ class Tensors(NamedTuple):
     """The kernel's per-call parameters."""
 
     x: tl.tensor  # a TMA descriptor, whose rows are a period of planes long
-    gradient: tl.tensor  # likewise, with eight planes
+    gradient: tl.tensor  # likewise
     out: tl.tensor
 
 
@@ -72,7 +77,7 @@ class Tensors(NamedTuple):
 def _line(item: Item, LINE: tl.constexpr, work: Work, shape: Shape) -> tl.tuple:
     """A line's residue, its first column among that residue's, and the pixels that it loads before a plane."""
     chunk, residue = divide(item.column_tile * shape.lines + LINE, work.period, False)
-    return residue, chunk * shape.columns, residue * work.x_stride & 7
+    return residue, chunk * shape.columns, residue * work.x_stride & (work.x_alignment - 1)
 
 
 @jit
@@ -92,18 +97,23 @@ def _producer(tensors: Tensors, work: Work, memory: pipeline.Memory, shape: Shap
     wait_for_earlier(shape.use_pdl)
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
         item = item_of(number, work, shape)
-        row, lead = (item.group * work.rows + item.row) >> 3, _gradient_lead(item, work, shape)
+        row, _rest = divide(item.group * work.rows + item.row, work.boxes, False)
+        lead = _gradient_lead(item, work, shape)
         for step in range(item.first_step, item.last_step):
             image, part = divide(step, work.plane_steps, False)
             buffer, loaded = pipeline.producer_acquire(base, memory.b, state, memory.b.load_bytes)
             for line in tl.static_range(shape.lines):
                 residue, column, _ = _line(item, line, work, shape)
-                corner = ((residue * work.x_stride & -8) + 64 * part, item.group * work.columns + column, image)
+                corner = (
+                    (residue * work.x_stride & -work.x_alignment) + 64 * part,
+                    item.group * work.columns + column,
+                    image,
+                )
                 sm90.tma_load(tensors.x, corner, (), buffer + 128 * shape.columns * line, loaded)
             buffer += 128 * shape.columns * shape.lines
-            for box in tl.static_range(8):
-                corner = (((box * work.gradient_stride - lead) & -8) + 64 * part, row, image)
-                target = buffer + box * (shape.rows // 8) * 2 * shape.gradient_pixels
+            for box in range(work.boxes.value):
+                corner = (((box * work.gradient_stride - lead) & -work.gradient_alignment) + 64 * part, row, image)
+                target = buffer + box * work.box_rows.value * 2 * shape.gradient_pixels
                 sm90.tma_load(tensors.gradient, corner, (), target, loaded)
             state = pipeline.advance(memory.b, state)
 
@@ -114,7 +124,6 @@ def _consumer(WARPGROUP: tl.constexpr, tensors: Tensors, work: Work, memory: pip
     PIECES: tl.constexpr = shape.columns // 32
     FIRST_ROW: tl.constexpr = WARPGROUP * BLOCKS * 64 if shape.lines == 1 else 0
     LINE: tl.constexpr = WARPGROUP % shape.lines
-    BOX_ROWS: tl.constexpr = shape.rows // 8
     base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
     wait_for_earlier(shape.use_pdl)
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
@@ -126,7 +135,8 @@ def _consumer(WARPGROUP: tl.constexpr, tensors: Tensors, work: Work, memory: pip
         offsets: tl.tuple = ()
         for block in tl.static_range(BLOCKS):
             row = FIRST_ROW + 64 * block + lanes
-            shift = ((row // BOX_ROWS * work.gradient_stride - gradient_lead) & 7) + gradient_lead - lead
+            start = divide(row, work.box_rows, False)[0] * work.gradient_stride - gradient_lead
+            shift = (start & (work.gradient_alignment - 1)) + gradient_lead - lead
             pixel = (row * shape.gradient_pixels + shift)[:, None] + terms[None, :]
             offsets += (128 * shape.columns * shape.lines + 2 * pixel,)
         for step in range(item.first_step, item.last_step):
@@ -140,17 +150,17 @@ def _consumer(WARPGROUP: tl.constexpr, tensors: Tensors, work: Work, memory: pip
                 acc = sm90.wgmma_unaligned(acc, buffer, offsets, first, end, x, 16, shape.dtype)
             sm90.mbarrier_arrive(free)
             state = pipeline.advance(memory.b, state)
-        out = tensors.out + residue * work.columns
+        out = tensors.out + residue * work.padded_columns
         first_row = (item.split * work.groups.value + item.group) * work.rows
         for block in tl.static_range(BLOCKS):
             for piece in tl.static_range(PIECES):
-                result = sm90.for_memory(acc[block * PIECES + piece].to(out.dtype.element_ty), False, shape.vector)
+                result = sm90.for_memory(acc[block * PIECES + piece], False, 4)
                 rows, columns = sm90.indices(result)
-                rows += FIRST_ROW + 64 * block
-                rows = item.row + rows % BOX_ROWS * 8 + rows // BOX_ROWS
+                box, rows = divide(FIRST_ROW + 64 * block + rows, work.box_rows, False)
+                rows = item.row + rows * work.boxes.value + box
                 columns += column + 32 * piece
-                places = ((first_row + rows) * work.period.value * work.columns)[:, None] + columns[None, :]
-                tl.store(out + places, result, (rows < work.rows)[:, None] & (columns < work.columns)[None, :])
+                places = ((first_row + rows) * work.period.value * work.padded_columns)[:, None] + columns[None, :]
+                tl.store(out + places, result, (rows < work.rows)[:, None] & (columns < work.padded_columns)[None, :])
 
 
 @gluon_jit
