@@ -353,11 +353,11 @@ class Model:
         threading.current_thread().pending_mma = pending_mma
         return acc
 
-    def wgmma_through_registers(self, acc, a_addresses, row_bytes, b_address, blocks):
-        blocks, starts = _int(blocks), a_addresses.handle.data[:, :1]
-        assert (np.diff(starts.reshape(4, 2, 8), axis=1) == 4).all()
-        left = [(starts + 64 * 128 * i + _int(row_bytes) * np.arange(32)) // 2 for i in range(blocks)]
-        right = _places(_int(b_address), (128, False, 1024, 0), 32 * len(acc) // blocks, 32, 4)
+    def wgmma_through_registers(self, acc, a_addresses, term_bytes, is_swizzled, b_address):
+        starts = [addresses.handle.data[:, :1] for addresses in a_addresses]
+        assert not _int(is_swizzled) or (np.diff(np.reshape(starts, (-1, 2, 8)), axis=1) == 4).all()
+        left = [(start + _int(term_bytes) * np.arange(32)) // 2 for start in starts]
+        right = _places(_int(b_address), (128, False, 1024, 0), 32 * len(acc) // len(starts), 32, 4)
         parts = np.hstack([self.memory[rows] @ self.memory[right].T for rows in left])
         for piece, part in zip(acc, np.split(parts, len(acc), 1), strict=True):
             piece.handle.data += part

@@ -570,24 +570,36 @@ def wgmma(
 
 @_builtin
 def wgmma_through_registers(
-    acc: Sequence[Any], a_addresses: Any, row_bytes: int, b_address: Any, blocks: int, _semantic: Any = None
+    acc: Sequence[Any],
+    a_addresses: Sequence[Any],
+    term_bytes: int,
+    is_swizzled: bool,
+    b_address: Any,
+    _semantic: Any = None,
 ) -> Any:
-    """Computes acc += a @ b over 32 terms in TF32, where a's K runs across rows of `row_bytes`.
+    """Computes acc += a @ b over 32 terms in TF32, where a's terms lie `term_bytes` apart. b has rows of 128 bytes.
 
-    WGMMA cannot read such an a, so the threads load it. `a_addresses` has the shape of a piece, and holds the address
-    of each row's term `column // 2`. Rows that are 8 apart must be neighbours in memory. b has rows of 128 bytes.
+    WGMMA cannot read such an a, so the threads load it. For each block of 64 rows, `a_addresses` has a piece with the
+    address of each row's term `column // 2`. If a `is_swizzled`, rows that are 8 apart must be neighbours in memory.
 
     It waits for the result. With registers still in use at a loop's end, the assembler would wait for every WGMMA.
     """
+    blocks = len(a_addresses)
     columns = acc[0].type.shape[1] * len(acc) // blocks
 
     def text(names: list[str]) -> str:
-        loads = f".reg .b32 low, later, a<{16 * blocks}>; xor.b32 later, {names[0]}, {row_bytes // 2};\n"
-        starts = _descriptor("b", 128, False, names[1], "1024", "0") + "wgmma.fence.sync.aligned;\n"
+        loads = f".reg .b32 low, later, a<{16 * blocks}>;\n"
+        starts = _descriptor("b", 128, False, names[-1], "1024", "0") + "wgmma.fence.sync.aligned;\n"
         for i, (step, block) in enumerate(itertools.product(range(4), range(blocks))):
-            start, a = 8 * step * row_bytes + 128 * ROWS * block, [f"a{4 * i + part}" for part in range(4)]
-            loads += f"ld.shared.v2.b32 {{{a[0]}, {a[1]}}}, [{names[0]} + {start}]; "
-            loads += f"ld.shared.v2.b32 {{{a[2]}, {a[3]}}}, [later + {start + 4 * row_bytes}];\n"
+            a, upper = [f"a{4 * i + part}" for part in range(4)], names[block]
+            lower, first, second = f"${int(upper[1:]) + 2}", 8 * step * term_bytes, (8 * step + 4) * term_bytes
+            if is_swizzled:
+                loads += f"ld.shared.v2.b32 {{{a[0]}, {a[1]}}}, [{upper} + {first}]; "
+                loads += f"xor.b32 later, {upper}, {term_bytes // 2}; "
+                loads += f"ld.shared.v2.b32 {{{a[2]}, {a[3]}}}, [later + {second}];\n"
+            else:
+                for name, (offset, row) in zip(a, itertools.product((first, second), (upper, lower)), strict=True):
+                    loads += f"ld.shared.b32 {name}, [{row} + {offset}];\n"
             starts += (
                 f"mad.lo.u32 low, b_step, {step}, b_low; mov.b64 b, {{low, b_high}};\n"
                 f"wgmma.mma_async.sync.aligned.m64n{columns}k8.f32.tf32.tf32 "
@@ -595,7 +607,7 @@ def wgmma_through_registers(
             )
         return loads + starts + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
 
-    return _on_acc(text, acc, [a_addresses, b_address], _semantic)
+    return _on_acc(text, acc, [*a_addresses, b_address], _semantic)
 
 
 @_builtin

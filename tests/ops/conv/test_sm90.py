@@ -150,6 +150,8 @@ def test_another_gluon_gets_a_reason_and_other_solvers(monkeypatch):
 @pytest.mark.parametrize("owner", SOLVERS, ids=str)
 def test_a_refusal_names_its_own_solver(owner, line, reason):
     problem = parse_problem(f"conv {owner.direction} {line}")
+    if "tf32" in owner.id and not owner.takes_type(problem):
+        reason = "has no fp.. instance"
     with pytest.raises(NotApplicableError, match=f"^{owner.id} does not apply.*({reason}|needs channels first)"):
         owner.build(problem, H100)
     assert "hopper" not in families(problem, H100)
