@@ -283,6 +283,9 @@ def problems_for(solver, fused=None):
         return changed_sources(solver.direction, fused)
     if solver.direction == "stats":
         return statistics_problems(solver.family)
+    if name.endswith("tf32_wrw"):
+        staging = {"thin": "few_channels", "planar": "nchw"}.get(name.partition("_")[0])
+        return conv_problems("wrw", family="hopper", staging=staging, dtype=torch.float32)
     form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
     staging = name.rpartition("_")[0] if solver.family == "hopper" else None
     if staging in few_channel_strategies.CHANNELS:

@@ -136,12 +136,12 @@ def _plane_axis(draw):
 
 
 @st.composite
-def conv_problems(draw, direction, form=None, fused=False, family=None, staging=None):
+def conv_problems(draw, direction, form=None, fused=False, family=None, staging=None, dtype=None):
     """Convolutions. `form` narrows the geometry to "pointwise" or "patches", on packed tensors in one group.
 
     A `family` that transforms gets filters and channel counts that it takes, and so does a `staging` of Hopper's.
     """
-    dtype, rank, batch = draw(DTYPES), draw(st.integers(1, 3)), draw(st.integers(1, 3))
+    given, dtype, rank, batch = dtype, draw(DTYPES), draw(st.integers(1, 3)), draw(st.integers(1, 3))
     counts = st.sampled_from([1, 2, 3, 4, 8, 12, 16, 24, 40, 72][: 13 - 2 * rank])
     geometry = form or draw(st.sampled_from(["any", "any", "any", "pointwise", "patches"]))
     axis = _axis(geometry, (24, 8, 3)[rank - 1])
@@ -161,7 +161,7 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
         groups = 1 if staging == "few_channels" else groups
         counts = st.sampled_from([16, 32][: 4 - rank] if groups > 1 else [1, 3, 8, 12, 24, 40, 72][: 9 - 2 * rank])
         last = draw(_staged_axis(staging, direction)) if staging not in (None, "", "gather") else last
-    layout = False if staging == "gather" else None
+    dtype, layout = given or dtype, False if staging == "gather" else None
     if family in GROUPED_FAMILIES:
         dtype = draw(st.sampled_from([torch.float16, torch.bfloat16, torch.float32]))
         groups = draw(st.sampled_from([2, 3, 4, 8, 9, 16, 24] if family == "depthwise" else [2, 3, 4, 8]))
