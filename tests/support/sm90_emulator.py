@@ -309,12 +309,12 @@ class Model:
 
     def gathered_wgmma(self, acc, addresses, masks, offsets, b_address, b, depth, dtype, at_once):
         depth, size = _int(depth), dtype.value.primitive_bitwidth // 8
-        right = _places(_int(b_address), b, 8 * len(acc) // len(addresses), depth, size)
+        right = _places(_int(b_address), b, acc[0].handle.data.shape[1] * len(acc) // len(addresses), depth, size)
         terms, left = np.arange(depth), []
         columns = terms % 8 if size == 2 else terms % 4 * 2 + terms % 8 // 4
         for i, first in enumerate(addresses):
             assert len(masks) or _are_pairs(first, size)
-            values = self.memory[(first.handle.data[:, columns] + np.repeat([0, *map(_int, offsets)], 8)) // 2]
+            values = self.memory[(first.handle.data[:, columns] + np.repeat([0, *map(_int, offsets)], 8)[:depth]) // 2]
             left.append(np.where(masks[i].handle.data, values, 0) if len(masks) else values)
         return self.wgmma_wait(self._start_mma(acc, lambda: [values @ self.memory[right].T for values in left]))
 

@@ -90,13 +90,13 @@ def gathered_wgmma(
 ) -> tuple[Any, ...]:
     """Computes acc += a @ b over `depth` terms of K, and waits for it. Each element of a is read from its own address.
 
-    `addresses` and `masks` have a tensor for each block of 64 rows, laid out like a piece of 8 columns. A row whose
-    mask is 0 counts as zero. The columns hold the first 8 terms, and each next 8 lie at one of the `offsets` from them.
+    `addresses` and `masks` have a tensor for each block of 64 rows, laid out like a piece. A row whose
+    mask is 0 counts as zero. The first 8 columns hold 8 terms, and each next 8 lie at one of the `offsets` from them.
     In TF32 they come in the order 0, 4, 1, 5, 2, 6, 3, 7. The operands of `at_once` instructions are read together.
     Without `masks`, rows that are 8 apart must be aligned neighbours, which one access reads.
     """
     right, blocks, size = Matrix(*b), len(addresses), dtype.primitive_bitwidth // 8
-    columns, steps = 8 * len(acc) // blocks, depth * size // _DEPTH_BYTES
+    columns, steps = acc[0].type.shape[1] * len(acc) // blocks, depth * size // _DEPTH_BYTES
     flags = "1, 1, 1" + f", {int(right.transposed)}" * (size == 2)
 
     def fragment(name: str, shifts: Sequence[str], step: int, first_address: int, first_mask: int) -> str:

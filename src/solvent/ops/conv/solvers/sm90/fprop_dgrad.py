@@ -39,7 +39,7 @@ from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import (
 )
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_geometry import LayerGeometry, geometry_of
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_kernel import sm90_fprop_dgrad
-from solvent.ops.conv.solvers.sm90.fprop_dgrad_weights import weights_of
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_weights import are_transposed, weights_of
 from solvent.ops.conv.solvers.sm90.loads import Loads
 from solvent.ops.conv.solvers.sm90.split_k import add_finishing
 from solvent.ops.conv.solvers.sm90.staging import Staged
@@ -342,6 +342,7 @@ class FpropDgradFit(Fit):
             multicast=1 + instance.multicast,
             cluster_bytes=self.cluster_bytes,
             index_64=self.index_64,
+            gathers_weights=layer.itemsize == 4 and are_transposed(problem),
             skipped_terms=self.skipped_bytes // layer.itemsize,
             use_pdl=overlaps,
             gathers_moments=gathers_moments,

@@ -136,6 +136,7 @@ class Shape(NamedTuple):
     multicast: Integer  # the programs of a cluster that get each load of the source
     cluster_bytes: Integer  # of the buffer for `cluster_sums`, which lies at the end of the reserved memory
     index_64: Integer
+    gathers_weights: Integer  # see `multiply_words`
     skipped_terms: Integer  # at the start of the last chunk, which overlaps the one before
     use_pdl: Integer
     gathers_moments: Integer

@@ -33,7 +33,7 @@ from solvent.ops.conv.solvers.sm90.fprop_dgrad_items import (
     numbered_item,
     wait_for_start,
 )
-from solvent.ops.conv.solvers.sm90.fprop_dgrad_weights import weights_producer
+from solvent.ops.conv.solvers.sm90.fprop_dgrad_weights import multiply_words, weights_producer, word_offsets
 from solvent.ops.conv.solvers.sm90.sums_epilogue import finish_tile, start_tile
 from solvent.ops.conv.solvers.source import Vectors
 from solvent.runtime.indexing import divide
@@ -201,6 +201,8 @@ def _consumer(
                 sm90.mbarrier_wait(
                     pipeline.ordering_barrier(base, memory, WARPGROUP), (number // 2 + 1 - WARPGROUP) & 1
                 )
+            if shape.gathers_weights:
+                words = word_offsets(acc[0], FIRST_ROW, BLOCKS, shape)
             tap, used_weights, used_source = first_tap(shape.patch_axes), 0, 0
             for last in tl.static_range(1 + (shape.skipped_terms > 0)):
                 chunks = 1 if last else item.last_chunk - item.first_chunk - (shape.skipped_terms > 0)
@@ -211,18 +213,21 @@ def _consumer(
                         source += ((axes[0].first + item.shifts[0]) & 7) * matrices.b.row_bytes
                     for a in tl.static_range(shape.patch_axes):
                         source += tap[a] * axes[a].tap_bytes
-                    weights += FIRST_ROW * matrices.b.row_bytes
-                    acc = sm90.wgmma(
-                        acc,
-                        weights,
-                        matrices.a,
-                        source,
-                        matrices.b,
-                        BLOCKS,
-                        shape.depth,
-                        shape.dtype,
-                        shape.skipped_terms * last,
-                    )
+                    if shape.gathers_weights:
+                        acc = multiply_words(acc, weights, words, source, matrices, shape)
+                    else:
+                        weights += FIRST_ROW * matrices.b.row_bytes
+                        acc = sm90.wgmma(
+                            acc,
+                            weights,
+                            matrices.a,
+                            source,
+                            matrices.b,
+                            BLOCKS,
+                            shape.depth,
+                            shape.dtype,
+                            shape.skipped_terms * last,
+                        )
                     sm90.mbarrier_arrive(used_weights)
                     sm90.mbarrier_arrive(used_source, shape.multicast)
                     tap, wrapped = next_tap(tap, item.taps, 0)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from solvent.kernels import sm90
+from solvent.kernels import sm90, sm90_gather
 from solvent.ops.conv.problem import BACKWARD_DATA, ConvProblem
 from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import Output, Shape, Tensors, WeightBoxes, Work
@@ -23,7 +23,7 @@ from solvent.ops.conv.solvers.sm90.fprop_dgrad_items import (
     numbered_item,
     wait_for_start,
 )
-from solvent.ops.conv.solvers.sm90.staging import is_readable
+from solvent.ops.conv.solvers.sm90.staging import LINE_BYTES, is_readable
 from solvent.runtime.indexing import ceil_div
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed
@@ -49,16 +49,17 @@ def weights_of(problem: ConvProblem, layer: LayerGeometry, rows: int, depth: int
     """The loads for tiles of so many `rows` (output channels), and chunks of `depth` source channels."""
     w, summed, is_transposed = problem.w, int(problem.direction != BACKWARD_DATA), are_transposed(problem)
     strides = [stride * (size > 1) for size, stride in zip(w.shape[:1:-1], w.strides[:1:-1], strict=True)]
-    unit = math.gcd(*strides) or 1
-    strides = [stride // unit for stride in strides]
-    taps = 1 + sum((size - 1) * stride for size, stride in zip(w.shape[:1:-1], strides, strict=True))
-    box_rows = layer.rows if layer.rows <= rows else math.gcd(rows, layer.rows + -layer.rows % _FEWEST_ROWS)
-    inner, outer = (layer.depth, 1, depth), (layer.rows, w.strides[1 - summed], box_rows)
-    if is_transposed:
-        box_rows = sm90.ROWS
-        inner, outer = (layer.rows, 1, box_rows), (layer.depth, w.strides[summed], depth)
     groups = layer.groups, w.shape[0] // layer.groups * w.strides[0], 1
-    sizes, steps, box = zip(inner, (taps, unit, 1), outer, groups, strict=True)
+    last_tap = sum((size - 1) * stride for size, stride in zip(w.shape[:1:-1], strides, strict=True))
+    if is_transposed:  # taps and channels form one axis, so that a box past the last channel finds the next tap
+        box_rows = LINE_BYTES // layer.itemsize
+        axes = [(last_tap + layer.rows, 1, box_rows), (layer.depth, w.strides[summed], depth), groups]
+    else:
+        unit = math.gcd(*strides) or 1
+        strides = [stride // unit for stride in strides]
+        box_rows = layer.rows if layer.rows <= rows else math.gcd(rows, layer.rows + -layer.rows % _FEWEST_ROWS)
+        axes = [(layer.depth, 1, depth), (last_tap // unit + 1, unit, 1), (layer.rows, w.strides[1 - summed], box_rows), groups]
+    sizes, steps, box = zip(*axes, strict=True)
     tensor, last_row = TensorMap(w.dtype, sizes, steps, box), (layer.rows - 1) // rows * rows
     matrix = sm90.Matrix(*map(Fixed, (tensor.row_bytes, is_transposed, 8 * tensor.row_bytes, depth * tensor.row_bytes)))
     counts = ceil_div(rows, box_rows), ceil_div(layer.rows - last_row, box_rows)
@@ -88,11 +89,11 @@ def weights_producer(
             for a in tl.static_range(len(axes)):
                 place += tap[a] * axes[a].weight_step
             buffer, loaded = pipeline.producer_acquire(base, memory.a, state, loads * boxes.size)
-            for box in tl.static_range((shape.rows + 63) // 64 if matrices.a.transposed else shape.rows // 32):
+            for box in tl.static_range(shape.rows // 32):
                 if box < loads:
                     row = item.row + box * boxes.rows
                     corner = (
-                        (row, place, channel, item.group)
+                        (place + row, channel, item.group)
                         if matrices.a.transposed
                         else (channel, place, row, item.group)
                     )
@@ -100,3 +101,27 @@ def weights_producer(
             state, loads_left = pipeline.advance(memory.a, state), loads_left - 1
             tap, wrapped = next_tap(tap, item.taps, 0)
             chunk += wrapped
+
+
+@jit
+def word_offsets(piece: tl.tensor, FIRST_ROW: tl.constexpr, BLOCKS: tl.constexpr, shape: Shape) -> tl.tuple:
+    """Where `gathered_wgmma` finds each block's first terms in a stage of transposed TF32 weights."""
+    rows, columns = sm90.indices(piece)
+    rows, terms = rows[:, None], ((columns & 7) // 2 + (columns & 1) * 4)[None, :]
+    first = rows // 32 * (128 * shape.depth) + sm90.swizzled(terms * 128 + rows % 32 * 4, 128)
+    offsets: tl.tuple = ()
+    for block in tl.static_range(BLOCKS):
+        offsets += (first + (FIRST_ROW + 64 * block) * 4 * shape.depth,)
+    return offsets
+
+
+@jit
+def multiply_words(acc: tl.tuple, stage: tl.tensor, offsets: tl.tuple, source: tl.tensor, matrices: pipeline.Matrices, shape: Shape) -> tl.tuple:
+    """Does a step with transposed TF32 weights. WGMMA cannot read those, so they go through registers."""
+    addresses: tl.tuple = ()
+    masks: tl.tuple = ()
+    for block in tl.static_range(len(offsets)):
+        addresses += (stage + offsets[block],)
+        masks += (offsets[block] * 0 + 1,)
+    later = (1024, 2048, 3072)
+    return sm90_gather.gathered_wgmma(acc, addresses, masks, later, source, matrices.b, shape.depth, shape.dtype, 2)
