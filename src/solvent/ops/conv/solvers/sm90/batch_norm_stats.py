@@ -70,7 +70,7 @@ def why_not_gathering(problem: StatisticsProblem, device: Device, config: Statis
     fit = owner.fitted(conv, device, config)
     assert isinstance(fit, FpropDgradFit)
     if not problem.norm_groups:  # such a tile measured up to 28% slower than its neighbours on an H100
-        is_slow = fit.rewriters == 4 and config.m * config.n == 128 * (128 if config.ping_pong else 256)
+        is_slow = fit.rewriters == 4 and config.accumulators == 128
         return "is slow with both statistics and a prologue" if is_slow else None
     if conv.direction != FORWARD and any(size % step for size, step in zip(result.shape[2:], conv.stride, strict=True)):
         return "needs a result whose sizes are multiples of the strides"

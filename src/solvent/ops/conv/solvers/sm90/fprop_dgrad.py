@@ -70,9 +70,18 @@ class FpropDgradInstance(Instance):
     """1 if two SMs form a cluster, take the same pixels, and share their loads."""
 
     @property
+    def consumers(self) -> int:
+        return 3 if self.m == 192 and not self.ping_pong else 2
+
+    @property
+    def accumulators(self) -> int:
+        """Those of one thread."""
+        return self.m * self.n // 128 // (1 if self.ping_pong else self.consumers)
+
+    @property
     def spares_registers(self) -> bool:
         """Whether a fourth warpgroup fits. Its launch gives a thread 128 registers, and one WGMMA may take no more."""
-        return self.m * self.n // (128 if self.ping_pong else 256) <= 128 and self.n <= 192
+        return self.accumulators <= 128 and self.n <= 192 and self.consumers == 2
 
     @property
     def sums_in_cluster(self) -> bool:
@@ -136,6 +145,7 @@ INSTANCES = (
     ),
     *(FpropDgradInstance(IM2COL, m, n, 128, ping_pong, split_k=1) for m, n, ping_pong in _SPLIT_K),
     *(FpropDgradInstance(IM2COL, m, n, 128, 1, multicast=1) for m, n in _MULTICAST),
+    *(FpropDgradInstance(IM2COL, 192, n, 128, 0) for n in (144, 160, 192)),
 )
 
 
@@ -162,7 +172,7 @@ class FpropDgradFit(Fit):
         itemsize = 4 if self.has_partials or staged.problem.residual else layer.itemsize
         # Channels first gains by long rows, but a wide piece of fp32 would take too much from the pipelines.
         self.piece = math.gcd(instance.n, 128 // itemsize if layer.pixels_fastest else 32)
-        self.scratch_bytes, self.sums_memory = scratch_bytes(2, self.piece, itemsize), SumsMemory()
+        self.scratch_bytes, self.sums_memory = scratch_bytes(instance.consumers, self.piece, itemsize), SumsMemory()
         self.cluster_bytes = 0
         if instance.sums_in_cluster:
             self.piece, self.cluster_bytes = (
@@ -222,8 +232,9 @@ class FpropDgradFit(Fit):
         is_vectorized = self.layer.store_width[bool(instance.patch_axes)] >= 8 and self.layer.itemsize == 2
         if not (problem.residual and is_vectorized) or sample_bias(problem) or instance.split_k:
             return 0
-        accumulators = instance.m * instance.n // (128 if instance.ping_pong else 256)
-        registers = _TILE_REGISTERS - 40 * (self.rewriters == 4)  # a fourth warpgroup takes so many from a consumer
+        # A fourth warpgroup takes registers from the consumers.
+        accumulators = instance.accumulators
+        registers = _TILE_REGISTERS - 40 * (self.rewriters == 4) - 80 * (instance.consumers == 3)
         free = registers - accumulators - 16 * bool(problem.norm or gathers_moments)
         return max(0, min(accumulators // 2, free)) // (self.piece // 4)
 
@@ -337,6 +348,7 @@ class FpropDgradFit(Fit):
             rewriters=self.rewriters,
             cat_coordinate=sources.coordinate(self.staged),
             padding_mode=problem.padding_mode,
+            consumers=instance.consumers,
             ping_pong=bool(instance.ping_pong),
             phases=self.phases,
             multicast=1 + instance.multicast,

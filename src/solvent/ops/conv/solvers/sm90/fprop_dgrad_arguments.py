@@ -131,6 +131,7 @@ class Shape(NamedTuple):
     rewriters: Integer  # the warps, if any, that change each load of the source before the consumers get it
     cat_coordinate: Integer
     padding_mode: Integer
+    consumers: Integer
     ping_pong: Integer
     phases: Integer
     multicast: Integer  # the programs of a cluster that get each load of the source

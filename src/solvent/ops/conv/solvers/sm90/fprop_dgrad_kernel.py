@@ -5,10 +5,10 @@ N because only WGMMA's N may be any multiple of 8. The source comes by TMA in im
 a patch with its halo. All taps of the first `patch_axes` axes read that one patch, each starting at another pixel. A
 strided dgrad is split into phases, as in the portable kernel.
 
-Warp roles. One producer warp loads the source and one the weights. Two consumer warpgroups run WGMMA and the epilogue.
-They cooperate on a tile, each taking half its channels, or play ping-pong on alternate tiles, so that one stores while
-the other multiplies. For an NCHW source, two more warps transpose each load in place. With a prologue or a
-padding mode, two or four apply that instead (see `prologue`).
+Warp roles. One producer warp loads the source and one the weights. Two or three consumer warpgroups run WGMMA and the
+epilogue. They cooperate on a tile, each taking a share of its channels, or two play ping-pong on alternate tiles, so
+that one stores while the other multiplies. For an NCHW source, two more warps transpose each load in place. With a
+prologue or a padding mode, two or four apply that instead (see `prologue`).
 
 Clusters. With a multicast, two programs take the same pixels and load them in turn. With small tiles, up to eight
 split K (see `cluster_sums`).
@@ -159,7 +159,7 @@ def _consumer(
     matrices: pipeline.Matrices,
     shape: Shape,
 ) -> None:
-    BLOCKS: tl.constexpr = shape.rows // (64 if shape.ping_pong else 128)
+    BLOCKS: tl.constexpr = shape.rows // (64 if shape.ping_pong else 64 * shape.consumers)
     PIECES: tl.constexpr = shape.pixels // shape.piece
     FIRST_ROW: tl.constexpr = 0 if shape.ping_pong else WARPGROUP * BLOCKS * 64
     base, weight_state, source_state = (
@@ -282,10 +282,10 @@ def sm90_fprop_dgrad(
     shape: Shape,
 ) -> None:
     gdc_launch_dependents(shape.use_pdl)
-    pipeline.init_barriers(memory, 1 if shape.ping_pong else 2, shape.rewriters, shape.multicast)
+    pipeline.init_barriers(memory, 1 if shape.ping_pong else shape.consumers, shape.rewriters, shape.multicast)
     sm90.specialize(
         _consumer,
-        2,
+        shape.consumers,
         (_source_producer, weights_producer, _rewriter),
         (1, 1, shape.rewriters) if shape.rewriters > 0 else (1, 1),
         (

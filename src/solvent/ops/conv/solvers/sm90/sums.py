@@ -49,8 +49,7 @@ def _suits_a_short_gemm(fit: FpropDgradFit) -> bool:
     instance = fit.instance
     if instance.m < min(128, fit.layer.rows):
         return False
-    accumulators = instance.m * instance.n // (128 if instance.ping_pong else 256)
-    return accumulators <= 128 and bool(instance.ping_pong or fit.items * fit.phases_per_item <= fit.device.num_sms)
+    return instance.accumulators <= 128 and bool(instance.ping_pong or fit.items * fit.phases_per_item <= fit.device.num_sms)
 
 
 def _reads_mask(problem: SumsProblem) -> bool:
@@ -62,7 +61,7 @@ def _reads_mask(problem: SumsProblem) -> bool:
 def _fitted(problem: SumsProblem, device: Device, instance: Any) -> FpropDgradFit | None:
     """The instance with as many stages for the epilogue as the GEMM's pipelines can spare. None if it cannot gather."""
     blocks, has_mask = instance.m // (64 if instance.ping_pong else 128), _reads_mask(problem)
-    if instance.split_k or blocks > 2:
+    if instance.split_k or blocks > 2 or instance.consumers > 2:
         return None
     plain_fit = PLAIN.fitted(problem.conv, device, instance)
     assert isinstance(plain_fit, FpropDgradFit)
