@@ -14,44 +14,48 @@ from solvent.ops.conv.solvers.sm90.staging import LINE_BYTES, Staged
 from solvent.runtime.indexing import ceil_div
 
 _CYCLE = 6e-10
-_WGMMA_CYCLES = 27.7
-_COLUMN_CYCLES = 0.0592
-_FILLED_BYTE_CYCLES = 0.00734
-_ZEROS_CYCLES = 1.9
-_TRANSPOSED_WEIGHT_BYTE_CYCLES = 0.0154
-_STEP_CYCLES = 28.2
-_MIN_STEP_CYCLES = 226.0
-_WEIGHT_BYTE_CYCLES = 0.0112
-_STRADDLING_SLOWNESS = 1.08
-_PIXEL_BYTE_CYCLES = 0.0238
-_PIXEL_CYCLES = 0.197
-_IM2COL_PIXEL_CYCLES = 0.198
-_STRADDLING_PIXEL_CYCLES = 0.539
-_NCHW_PIXEL_CYCLES = 3.96
-_TRANSPOSED_BYTE_CYCLES = 0.0195
+_WGMMA_CYCLES = 16.4
+_COLUMN_CYCLES = 0.0251
+_FILLED_BYTE_CYCLES = 0.013
+_ZEROS_CYCLES = 2.09
+_TRANSPOSED_WEIGHT_BYTE_CYCLES = 0.0124
+_STEP_CYCLES = 32.0
+_GATHER_CYCLES = 21.0
+_LONE_GATHER_CYCLES = 264.0
+_SERIAL_SLOWNESS = 0.3
+_SM_BYTE_SECONDS = 1.19e-11
+_MIN_STEP_CYCLES = 263.0
+_WEIGHT_BYTE_CYCLES = 0.00826
+_STRADDLING_SLOWNESS = 1.76
+_PIXEL_BYTE_CYCLES = 0.0239
+_PIXEL_CYCLES = 0.164
+_IM2COL_PIXEL_CYCLES = 0.345
+_STRADDLING_PIXEL_CYCLES = 0.42
+_NCHW_PIXEL_CYCLES = 4.12
+_TRANSPOSED_BYTE_CYCLES = 0.023
 _REWRITE_CYCLES = 300.0
 _REWRITTEN_BYTE_CYCLES = 0.02
 _COEFFICIENT_CYCLES = 700.0
 _REWRITE_STEP_CYCLES = {2: (380.0, 480.0, 1300.0), 4: (300.0, 480.0, 950.0)}
 """By the warps: for a rectifier alone, with a norm, a gate or a clamp, and for any other activation."""
-_ITEM_CYCLES = 174.0
-_STORED_BYTE_CYCLES = 0.0334
-_STORE_CYCLES = 0.0863
-_COOPERATIVE_STORING = 0.759
-_BYTE_SECONDS = 3.36e-13
-_STORED_BYTE_SECONDS = 5.93e-14
-_PARTIAL_SECTOR_SECONDS = 3.07e-11
-_PARTIALS_BYTE_SECONDS = 4.02e-13
-_COPIED_BYTE_SECONDS = 3.32e-13
-_LAUNCH_SECONDS = 2.01e-6
-_NEXT_LAUNCH_SECONDS = 1.85e-6
-_CLUSTER_SECONDS = 1e-6
-_MULTICAST_SECONDS = 2.83e-7
-_CROWDED_SECONDS = 7.87e-7
-_IDLE_SPEEDUP = 0.363
-_LONE_ELEMENT_SECONDS = 5.13e-13
-_MULTICAST_SHARE = 0.899
-_CLUSTER_STORING = 1.27
+_ITEM_CYCLES = 181.0
+_STORED_BYTE_CYCLES = 0.0388
+_STORE_CYCLES = 0.0966
+_COOPERATIVE_STORING = 0.656
+_BYTE_SECONDS = 3.5e-13
+_STORED_BYTE_SECONDS = 2.84e-14
+_PARTIAL_SECTOR_SECONDS = 3.05e-11
+_PARTIALS_BYTE_SECONDS = 3.41e-13
+_COPIED_BYTE_SECONDS = 3.22e-13
+_LAUNCH_SECONDS = 1.98e-6
+_NEXT_LAUNCH_SECONDS = 1.8e-6
+_CLUSTER_SECONDS = 1.54e-7
+_MULTICAST_SECONDS = 3.36e-7
+_CROWDED_SECONDS = 9.11e-7
+_IDLE_SPEEDUP = 0.355
+_LONE_ELEMENT_SECONDS = 2.25e-13
+_MULTICAST_SHARE = 0.306
+_CLUSTER_STORING = 4.17
 
 
 def seconds(fit: FpropDgradFit) -> float:
@@ -80,6 +84,7 @@ def seconds(fit: FpropDgradFit) -> float:
         + stored * _STORED_BYTE_SECONDS
         + _partial_sectors(fit) * _PARTIAL_SECTOR_SECONDS
     )
+    memory = soft_max(memory, fit.staged.min_bytes / fit.programs * _SM_BYTE_SECONDS)
     launching = _LAUNCH_SECONDS + _CLUSTER_SECONDS * instance.sums_in_cluster + _MULTICAST_SECONDS * instance.multicast
     if 2 * fit.programs > fit.device.num_sms:  # the next kernel finds no idle SMs to be set up on
         launching += _CROWDED_SECONDS
@@ -124,6 +129,9 @@ def _step_cycles(fit: FpropDgradFit, pixels: float) -> float:
     products = instance.m / 64 * (instance.bytes - fit.skipped_bytes / fit.chunks) / 32
     rows = 0 if fit.resident_stages else layer.rows / fit.row_tiles
     mma = max(products * instance.n / 2 + _STEP_CYCLES, _MIN_STEP_CYCLES)
+    if fit.gathers_weights:  # it waits for each step, and with few spare registers for each WGMMA
+        mma += _LONE_GATHER_CYCLES if instance.ping_pong else _GATHER_CYCLES
+        mma *= 1 + _SERIAL_SLOWNESS * (instance.accumulators > 128)
     shared = (
         products * (_WGMMA_CYCLES + instance.n * _COLUMN_CYCLES)
         + (rows + pixels) * instance.bytes * _FILLED_BYTE_CYCLES

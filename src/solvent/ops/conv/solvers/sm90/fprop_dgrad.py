@@ -145,7 +145,7 @@ INSTANCES = (
     ),
     *(FpropDgradInstance(IM2COL, m, n, 128, ping_pong, split_k=1) for m, n, ping_pong in _SPLIT_K),
     *(FpropDgradInstance(IM2COL, m, n, 128, 1, multicast=1) for m, n in _MULTICAST),
-    *(FpropDgradInstance(IM2COL, 192, n, 128, 0) for n in (144, 160, 192)),
+    *(FpropDgradInstance(IM2COL, 192, n, 128, 0) for n in (144, 192)),
 )
 
 
@@ -196,6 +196,10 @@ class FpropDgradFit(Fit):
         return _PREFETCHED if is_bound_by_memory or self.staged.copies else 0
 
     @property
+    def gathers_weights(self) -> bool:
+        return self.layer.itemsize == 4 and are_transposed(self.staged.problem)
+
+    @property
     def index_64(self) -> bool:
         return is_wide(operands.max_index(self.staged.problem))
 
@@ -208,7 +212,7 @@ class FpropDgradFit(Fit):
     @property
     def resident_stages(self) -> int:
         """The pipeline stages that keep all weights resident, if all tiles have the same and those fit. Otherwise 0."""
-        steps = self.chunks * math.prod(axis.taps for axis in self.layer.reads)
+        steps = self.chunks * self.layer.taps
         stages, size = steps * ceil_div(4, steps), self.instance.bytes
         is_shared = self.phases * self.splits == 1 and self.programs % (self.row_tiles * self.layer.groups) == 0
         source = self.loads.pixels * size, 3 if self.instance.load == PATCH else 4
@@ -354,7 +358,7 @@ class FpropDgradFit(Fit):
             multicast=1 + instance.multicast,
             cluster_bytes=self.cluster_bytes,
             index_64=self.index_64,
-            gathers_weights=layer.itemsize == 4 and are_transposed(problem),
+            gathers_weights=self.gathers_weights,
             skipped_terms=self.skipped_bytes // layer.itemsize,
             use_pdl=overlaps,
             gathers_moments=gathers_moments,

@@ -40,6 +40,11 @@ class LayerGeometry:
     """Elements in one store, after im2col and after a patch."""
 
     @functools.cached_property
+    def taps(self) -> int:
+        """The most that a pixel reads."""
+        return math.prod(axis.taps for axis in self.reads)
+
+    @functools.cached_property
     def positions(self) -> int:
         """The pixels of an image, in each phase."""
         return math.prod(axis.positions for axis in self.reads)
@@ -63,6 +68,17 @@ def _axis(problem: ConvProblem, dim: int) -> tuple[Reads, list[Phase], int]:
     return Reads(size, first, 1, ceil_div(out_size, stride), most, dilation, farthest), phases, -stride // common
 
 
+def _without_idle_taps(reads: Reads, phases: list[Phase], step: int) -> tuple[Reads, list[Phase], int]:
+    """Leaves out the taps that only ever read the padding's zeros, as for a causal layer's first frame."""
+    first = max(0, ceil_div(-reads.first - (reads.positions - 1) * reads.step, reads.dilation))
+    taps = min(reads.taps, (reads.size - 1 - reads.first) // reads.dilation + 1) - first
+    if len(phases) > 1 or taps <= 0:
+        return reads, phases, step
+    start, farthest = reads.first + first * reads.dilation, (taps - 1) * reads.dilation
+    reads = reads._replace(first=start, taps=taps, farthest_shift=farthest)
+    return reads, [Phase(taps, 0, phases[0].weight + first * step)], step
+
+
 @functools.lru_cache(64)
 def geometry_of(staged: Staged) -> LayerGeometry | str:
     problem = staged.problem
@@ -71,7 +87,10 @@ def geometry_of(staged: Staged) -> LayerGeometry | str:
         return f"needs strides of at most {_MAX_PHASES}"
     if problem.residual and problem.residual != out and not sample_bias(problem):
         return "needs the residual laid out like the output, or one value for each sample and channel"
-    reads, phases, steps = zip(*(_axis(problem, dim) for dim in range(problem.rank + 1, 1, -1)), strict=True)
+    axes = [_axis(problem, dim) for dim in range(problem.rank + 1, 1, -1)]
+    if not problem.changes_source:
+        axes = [_without_idle_taps(*axis) for axis in axes]
+    reads, phases, steps = zip(*axes, strict=True)
     if matrix := as_matrix(staged):
         source, reads, phases, steps = matrix, (Reads.in_order(matrix.shape[2]),), ([Phase(1, 0, 0)],), (0,)
     means = [sum(phase.taps for phase in axis) / len(axis) for axis in phases]

@@ -58,7 +58,12 @@ def weights_of(problem: ConvProblem, layer: LayerGeometry, rows: int, depth: int
         unit = math.gcd(*strides) or 1
         strides = [stride // unit for stride in strides]
         box_rows = layer.rows if layer.rows <= rows else math.gcd(rows, layer.rows + -layer.rows % _FEWEST_ROWS)
-        axes = [(layer.depth, 1, depth), (last_tap // unit + 1, unit, 1), (layer.rows, w.strides[1 - summed], box_rows), groups]
+        axes = [
+            (layer.depth, 1, depth),
+            (last_tap // unit + 1, unit, 1),
+            (layer.rows, w.strides[1 - summed], box_rows),
+            groups,
+        ]
     sizes, steps, box = zip(*axes, strict=True)
     tensor, last_row = TensorMap(w.dtype, sizes, steps, box), (layer.rows - 1) // rows * rows
     matrix = sm90.Matrix(*map(Fixed, (tensor.row_bytes, is_transposed, 8 * tensor.row_bytes, depth * tensor.row_bytes)))
@@ -116,7 +121,9 @@ def word_offsets(piece: tl.tensor, FIRST_ROW: tl.constexpr, BLOCKS: tl.constexpr
 
 
 @jit
-def multiply_words(acc: tl.tuple, stage: tl.tensor, offsets: tl.tuple, source: tl.tensor, matrices: pipeline.Matrices, shape: Shape) -> tl.tuple:
+def multiply_words(
+    acc: tl.tuple, stage: tl.tensor, offsets: tl.tuple, source: tl.tensor, matrices: pipeline.Matrices, shape: Shape
+) -> tl.tuple:
     """Does a step with transposed TF32 weights. WGMMA cannot read those, so they go through registers."""
     addresses: tl.tuple = ()
     masks: tl.tuple = ()

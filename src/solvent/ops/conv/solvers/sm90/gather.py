@@ -51,7 +51,7 @@ def stage(problem: ConvProblem, device: Device) -> Staged | str:
         return reason
     launches = Launches(problem, device)
     inner = staging.with_operands(problem, problem.inputs[0], staging.readable_weights(launches, problem))
-    return Staged(inner, launches, staging.copies_in(inner, launches), nchw=True)
+    return Staged(inner, launches, staging.copies_in(problem, launches), nchw=True)
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class GatherFit(Fit):
     @property
     def resident_stages(self) -> int:
         """The pipeline stages that keep the weights resident, if a program's tiles share them and they fit. Else 0."""
-        steps = self.chunks * self.staged.problem.taps
+        steps = self.chunks * self.layer.taps
         stages = steps * ceil_div(2, steps)
         return stages if self.has_room(stages, 3) and self.programs % (self.row_tiles * self.layer.groups) == 0 else 0
 
@@ -162,7 +162,7 @@ class GatherFit(Fit):
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
         problem, layer, instance, overlaps = self.staged.problem, self.layer, self.instance, supports_pdl(self.device)
         weights = weights_of(problem, layer, instance.n, self.depth)
-        sizes = self.weight_bytes, self.layout.source_bytes, problem.taps, self.scratch_bytes
+        sizes = self.weight_bytes, self.layout.source_bytes, layer.taps, self.scratch_bytes
         memory = pipeline.memory(self.device, *sizes, self.resident_stages)
         memory = memory._replace(size=memory.size + self.layout.out_bytes)
         work = Work(

@@ -240,19 +240,20 @@ def _store_tile(
         position = image * out.pitch.value + offset + shift - part.start
         places += (buffer + columns[None, :] * out.row_bytes + position * shape.itemsize,)
     for done in tl.static_range(0, shape.rows, shape.stored_rows):
+        pieces: tl.tuple = ()
+        for row in tl.static_range(done, min(done + shape.stored_rows, shape.rows), 8):  # first, to overlap their loads
+            for block in tl.static_range(BLOCKS):
+                piece = acc[(block * shape.rows + row) // 8]
+                pieces += (_finished(piece, item.row + row, pixels[block], item, tensors, axes, layer, shape),)
         sm90.wait_for_stored_runs()
         _synchronize(barrier, 0)
         if shape.has_gaps and done == 0:  # later channels take the same places
             clear(buffer, layer.buffer_bytes, 4, WARPGROUP, shape.consumers)
             _synchronize(barrier, 1)
             _synchronize(barrier, 0)
-        for row in tl.static_range(done, min(done + shape.stored_rows, shape.rows), 8):
-            for block in tl.static_range(BLOCKS):
-                piece = acc[(block * shape.rows + row) // 8]
-                values = _finished(piece, item.row + row, pixels[block], item, tensors, axes, layer, shape)
-                sm90_gather.store_elements(
-                    places[block] + (row - done) * out.row_bytes, values, shape.in_pairs and not shape.has_gaps
-                )
+        for i in tl.static_range(len(pieces)):
+            addresses = places[i % BLOCKS] + i // BLOCKS * 8 * out.row_bytes
+            sm90_gather.store_elements(addresses, pieces[i], shape.in_pairs and not shape.has_gaps)
         sm90.fence_proxy_async()
         _synchronize(barrier, 1)
         channels = tl.minimum(out.channels - item.row - done, min(shape.rows - done, shape.stored_rows))

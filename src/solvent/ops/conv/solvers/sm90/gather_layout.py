@@ -62,7 +62,7 @@ def in_windows(problem: ConvProblem, layer: LayerGeometry, pixels: int, depth: i
     """The layout for tiles of any `pixels` that follow each other."""
     source, out, gaps = problem.inputs[0], problem.outputs[0], has_gaps(problem)
     # Where stores take most of the time, tiles overlap by a sector, so that none fills part of one inside a plane.
-    is_bound_by_stores = layer.depth * problem.taps <= 2 * layer.rows and not gaps
+    is_bound_by_stores = layer.depth * layer.taps <= 2 * layer.rows and not gaps
     overlaps = is_bound_by_stores and plane_alignment(out) < SECTOR_BYTES and math.prod(out.shape[2:]) >= 2 * pixels
     overlap = overlaps * SECTOR_BYTES // layer.itemsize
     reads, step = list(zip(layer.reads, plane_strides(source), strict=True)), pixels - overlap

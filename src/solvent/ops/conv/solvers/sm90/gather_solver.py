@@ -25,6 +25,9 @@ _TWO_STAGES_CYCLES = 409.0
 _TILE_CYCLES = 107.0
 _ROUND_CYCLES = 506.0
 _STAGED_VALUE_CYCLES = 0.0773
+_BIAS_CYCLES = 0.04
+_NORM_CYCLES = 0.2
+_RESIDUAL_CYCLES = 0.2
 _STORED_BYTE_CYCLES = 0.046
 _STORED_IMAGE_BYTE_CYCLES = 0.00818
 _RUN_CYCLES = 2.21
@@ -39,7 +42,7 @@ class GatherSolver(HopperSolver):
     def estimate(self, fit: Fit) -> float:
         assert isinstance(fit, gather.GatherFit)
         storing, partial_sectors = _storing(fit)
-        tile = fit.chunks * fit.staged.problem.taps * _step_cycles(fit) + storing
+        tile = fit.chunks * fit.layer.taps * _step_cycles(fit) + storing
         stored = fit.staged.problem.outputs[0].numel * fit.layer.itemsize
         moved = max(fit.staged.min_bytes, stored + fit.staged.problem.inputs[0].numel * fit.layer.itemsize)
         memory = moved * _BYTE_SECONDS + stored * _STORED_BYTE_SECONDS + partial_sectors * _PARTIAL_SECTOR_SECONDS
@@ -62,18 +65,27 @@ def _step_cycles(fit: gather.GatherFit) -> float:
     weights = 0 if fit.resident_stages else fit.weight_bytes * _WEIGHT_BYTE_CYCLES
     step = soft_max(
         computing * (_PAIR_OF_CONSUMERS_SLOWNESS if instance.consumers == 2 else 1),
-        source / fit.staged.problem.taps + weights,
+        source / fit.layer.taps + weights,
     )
-    return step + _TWO_STAGES_CYCLES * (not fit.has_room(3, 3)) / fit.staged.problem.taps
+    return step + _TWO_STAGES_CYCLES * (not fit.has_room(3, 3)) / fit.layer.taps
 
 
 def _storing(fit: gather.GatherFit) -> tuple[float, float]:
     """The cycles of a tile's epilogue, and how many sectors all tiles fill only in part."""
-    instance, layer, out = fit.instance, fit.layer, fit.layout.out
+    instance, layer, out, problem = fit.instance, fit.layer, fit.layout.out, fit.staged.problem
     rows, images = layer.rows / fit.row_tiles, fit.layout.tile_step / layer.positions
     size = rows * images * out.size * layer.itemsize
     cycles = _TILE_CYCLES + ceil_div(instance.n, fit.stored_rows) * _ROUND_CYCLES
     cycles += instance.m * instance.n * _STAGED_VALUE_CYCLES / (1 + fit.in_pairs)
+    cycles += (
+        instance.m
+        * instance.n
+        * (
+            bool(problem.bias) * _BIAS_CYCLES
+            + bool(problem.norm) * _NORM_CYCLES
+            + bool(problem.residual) * _RESIDUAL_CYCLES
+        )
+    )
     if instance.load == gather.IMAGES:
         return cycles + size * _STORED_IMAGE_BYTE_CYCLES, 0
     cycles += size * _STORED_BYTE_CYCLES + rows * (1 + images) * (_RUN_CYCLES + _RAGGED_RUN_CYCLES * fit.is_ragged)

@@ -91,7 +91,9 @@ def _repays_aligning(problem: ConvProblem) -> bool:
 def readable_weights(launches: Launches, problem: ConvProblem, takes_words: bool = False) -> TensorSpec:
     """The weights as the kernel reads them. 32-bit WGMMA needs K innermost; 16-bit types can also be transposed."""
     w, summed = problem.w, int(problem.direction == FORWARD)
-    is_in_place = is_readable(w, summed) or ((problem.dtype.itemsize == 2 or takes_words) and is_readable(w, 1 - summed))
+    is_in_place = is_readable(w, summed) or (
+        (problem.dtype.itemsize == 2 or takes_words) and is_readable(w, 1 - summed)
+    )
     if is_in_place and not _repays_aligning(problem):
         return w
     inner = w.shape[1 if summed or problem.dtype.itemsize == 2 else 0]
@@ -131,7 +133,7 @@ def _staged(problem: ConvProblem, first: TensorSpec, second: TensorSpec, launche
     inner, x = with_operands(problem, first, second), problem.x
     if problem.direction == BACKWARD_DATA and problem.stride[-1] > 1 and not (x.is_channels_last or problem.residual):
         inner = replace(inner, x=packed_output(launches, "x", x))
-    return Staged(inner, launches, copies_in(inner, launches))
+    return Staged(inner, launches, copies_in(problem, launches))
 
 
 def stage(problem: ConvProblem, device: Device) -> Staged | str:
@@ -142,7 +144,9 @@ def stage(problem: ConvProblem, device: Device) -> Staged | str:
         return _stage_sources(problem, device)
     problem, launches = operands.without_stride(problem), Launches(problem, device)
     is_wgrad, source = problem.direction == BACKWARD_WEIGHTS, problem.inputs[0]
-    second = gradient_operand(launches, problem.y) if is_wgrad else readable_weights(launches, problem, problem.taps == 1)
+    second = (
+        gradient_operand(launches, problem.y) if is_wgrad else readable_weights(launches, problem, problem.taps == 1)
+    )
     # The source is copied last, so that L2 still holds some of it.
     first = source if is_readable(source) else copied(launches, operands.operand_names(problem)[0], source)
     return _staged(problem, first, second, launches)

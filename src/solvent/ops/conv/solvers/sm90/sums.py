@@ -49,7 +49,9 @@ def _suits_a_short_gemm(fit: FpropDgradFit) -> bool:
     instance = fit.instance
     if instance.m < min(128, fit.layer.rows):
         return False
-    return instance.accumulators <= 128 and bool(instance.ping_pong or fit.items * fit.phases_per_item <= fit.device.num_sms)
+    return instance.accumulators <= 128 and bool(
+        instance.ping_pong or fit.items * fit.phases_per_item <= fit.device.num_sms
+    )
 
 
 def _reads_mask(problem: SumsProblem) -> bool:
