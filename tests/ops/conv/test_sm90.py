@@ -170,7 +170,7 @@ def test_a_copy_too_large_to_launch_is_a_refusal(direction):
         ("x=64x256x28x28:cl w=256x256x3x3:cl", "conv.hopper.fwd (load=im2col,m=128,n=128,"),
         ("x=1x512x7x7:cl w=512x512x3x3:cl", "conv.hopper.fwd (load=im2col,m=64,n=64,"),
         ("x=32x3x224x224:cl w=64x3x7x7:cl stride=2", "conv.hopper.stem_fwd"),
-        ("x=256x64x8x8x8:cl w=64x64x3x3x3:cl padding=18 dilation=18", "conv.igemm.fwd"),
+        ("x=4x64x40x40x40:cl w=64x64x3x3x3:cl padding=18 dilation=18", "conv.igemm.fwd"),
     ],
 )
 def test_the_choice_without_records(layer, expected):

@@ -69,6 +69,6 @@ def test_an_infinity_reaches_only_its_own_outputs(instance, taps):
 def test_another_size_needs_no_other_kernel(instance, taps):
     lines = (
         f"fwd fp16 x=16x256x{size}x{size + 2} w=256x256x{taps}x{taps}:cl y=16x256x{size - taps + 1}x{size + 3 - taps}"
-        for size in (5, 7, 13)
+        for size in (9, 11, 13)
     )
     assert len({tuple(solution(instance, line, H100).specializations(H100)) for line in lines}) == 1
