@@ -153,6 +153,14 @@ def _second_factor_has_k_innermost(problem: ConvProblem, packs: bool) -> bool:
     return problem.direction != BACKWARD_DATA or (packs and problem.taps > 1)
 
 
+def _slowness(problem: ConvProblem, spec: TensorSpec) -> float:
+    """How much longer the portable kernels take to load the tensor in place than one with aligned channels."""
+    size = _load_width(problem, spec) * spec.dtype.itemsize
+    if size == 8 and not operands.pixels_fastest(spec):  # its pixels also straddle sectors
+        return 1.5 if problem.direction == BACKWARD_WEIGHTS else 3.5
+    return 1 if size >= 8 else _NARROW_SLOWNESS
+
+
 class _Tiles:
     """Implicit GEMM: tiles go to SMs in waves, and a step is bound by its arithmetic or its loads."""
 
@@ -167,7 +175,7 @@ class _Tiles:
             is_copied = packs and operands.vector_along(spec, 1, spec.shape[1]) * self._size < 16
             share = 1 / math.prod(problem.stride) if spec is problem.x and problem.taps == 1 else 1
             self._copies.append(is_copied * (LAUNCH_SECONDS + (1 + share) * spec.numel * self._size / BYTES_PER_SECOND))
-            self._slowness.append(1 if _load_width(problem, spec) * self._size >= 8 else _NARROW_SLOWNESS)
+            self._slowness.append(_slowness(problem, spec))
         self._packs = packs
         self._gathers_weights = not (packs or problem.direction == BACKWARD_WEIGHTS or max(weight_vectors(problem)) > 1)
         self._pixels = operands.pixel_count(problem.x if problem.direction == BACKWARD_DATA else problem.y)
