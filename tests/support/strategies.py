@@ -122,7 +122,10 @@ def _aligned_axis(draw):
 @st.composite
 def _toeplitz_axis(draw):
     """As `_axis`, with no stride or dilation, and often with rows that are aligned for wide accesses."""
-    taps, count = draw(st.integers(3, 13)), draw(st.integers(1, 20) | st.sampled_from([4, 6, 12]))
+    taps, count = (
+        draw(st.sampled_from([11, 7, 13, 4, 12, 5, 1])),
+        draw(st.integers(1, 20) | st.sampled_from([4, 6, 12])),
+    )
     padding = draw(st.just(taps // 2) | st.integers(0, taps - 1))
     return max(1, transposed_size(count, taps, 1, padding, 1)), count, taps, 1, padding, 1
 

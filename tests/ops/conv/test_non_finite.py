@@ -99,6 +99,16 @@ def test_depthwise_and_grouped(problem):
 
 
 @pytest.mark.every_kernel
+@pytest.mark.parametrize("direction", ["fwd", "bwd", "wrw"])
+def test_toeplitz_products(direction):
+    if reason := sm90.why_unavailable(KERNEL_DEVICE):
+        pytest.skip(reason)
+    for solution in listed_solutions(DATA / "toeplitz.txt", KERNEL_DEVICE):
+        if solution.problem.direction == direction:
+            assert_contained(solution, KERNEL_DEVICE)
+
+
+@pytest.mark.every_kernel
 def test_hopper_weight_gradients():
     if reason := sm90.why_unavailable(KERNEL_DEVICE):
         pytest.skip(reason)

@@ -1,12 +1,10 @@
 """Depthwise convolution as a Toeplitz product: its kernels, its refusals and when it is chosen."""
 
 import json
-import math
 import os
 from dataclasses import replace
 
 import pytest
-import torch
 from support.helpers import (
     H100,
     KERNEL_DEVICE,
@@ -21,12 +19,10 @@ from support.helpers import (
 
 from solvent.core.heuristics.ranking import Ranker
 from solvent.core.heuristics.workspace_limit import default_limit
-from solvent.core.measure.verification import random_inputs
 from solvent.core.options import Options, resolved
 from solvent.core.registry import parse_problem
 from solvent.core.solver import Solution
 from solvent.kernels import sm90
-from solvent.ops.conv import reference
 from solvent.runtime import language
 
 pytestmark = pytest.mark.skipif(bool(language.NO_GLUON), reason=str(language.NO_GLUON))
@@ -45,23 +41,6 @@ def owner(problem):
 @pytest.mark.parametrize("solution", LISTED, ids=str)
 def test_listed_configs(solution):
     assert_right([solution], KERNEL_DEVICE)
-
-
-@runs
-@pytest.mark.parametrize("solution", [s for s in LISTED if not s.problem.is_fused and not s.problem.bias], ids=str)
-def test_the_zeros_of_a_toeplitz_matrix_spread_no_infinity(solution):
-    problem = solution.problem
-    inputs = random_inputs(problem, KERNEL_DEVICE)
-    image = inputs[0]
-    for channel, value in enumerate([math.inf, -math.inf, math.nan]):
-        image[(1, channel, *(size * channel // 3 for size in image.shape[2:]))] = value
-    index = [torch.arange(size, device=image.device) for size in problem.outputs[0].shape]
-    is_wgrad = problem.direction == "wrw"
-    expected = reference.weights(problem, inputs, index) if is_wgrad else sum(reference.addends(problem, inputs, index))
-    (result,) = solution.build(KERNEL_DEVICE)(*inputs)
-    assert expected.isinf().any()
-    bound = float(expected.nan_to_num(0, 0, 0).abs().max()) / 64
-    torch.testing.assert_close(result.double(), expected, rtol=0, atol=bound, equal_nan=True)
 
 
 @pytest.mark.gpu
@@ -89,7 +68,7 @@ def test_listed_configs_compile_with_this_triton():
         ("fp16 x=2x8x9x9 w=16x1x7x7 groups=8", "one filter a group"),
         ("fp32 x=2x8x9x9 w=8x1x7x7 groups=8", "fp16 or bf16"),
         ("fp16 x=2x8x9x9 w=8x1x7x7 groups=8 stride=2", "without stride"),
-        ("fp16 x=2x8x9x9 w=8x1x7x1 groups=8", "columns"),
+        ("fp16 x=2x8x9x9:cl w=8x1x2x3 groups=8", "at least 7 taps"),
         ("fp16 x=2x8x9x9 w=8x1x7x7 groups=8 padding=7", "less padding"),
         ("fp16 x=2x12x9x9:cl w=12x1x7x7 groups=12", "16 bytes"),
         ("fp16 x=2x8x99x99:cl w=8x1x91x91 groups=8", "shared memory"),

@@ -259,7 +259,6 @@ def toeplitz_fprop_dgrad(
     source_tile = Tile(tile.channel, tile.column, tile.first_row, tile.end_row + source_planes.halo)
     top = tile.end_row - 16 * grid.steps
     wait_for_earlier(True)
-    gdc_launch_dependents(True)
 
     loaded = load_rows(source, source_image, source_planes, grid, source_tile, top + source_planes.halo, thread)
     if not source_planes.is_late:
@@ -310,3 +309,4 @@ def toeplitz_fprop_dgrad(
         if step >= grid.idle_steps:
             store_rows(out, out_image, base, out_planes, grid, tile, top, thread)
         top += 16
+    gdc_launch_dependents(True)  # any earlier, and waiting programs of the next kernel would crowd out this one's

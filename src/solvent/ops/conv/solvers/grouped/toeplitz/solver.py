@@ -33,7 +33,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.indexing import ceil_div, divisor, is_wide
 from solvent.runtime.launch import Fixed, Pointer, map_leaves
 
-_NARROWEST_FILTER, _WIDEST_SMALL_FILTER, _FEWEST_PREFERRED_TAPS = 3, 9, 25
+_FEWEST_TAPS, _FEWEST_PREFERRED_TAPS, _WIDEST_SMALL_FILTER = 7, 25, 9
 _CONFIGS_IN_FIND, _CONFIGS_IN_TUNING = 2, 4
 
 
@@ -122,8 +122,8 @@ class ToeplitzSolver(Direct[ConvProblem]):
             return "needs fp16 or bf16"
         if problem.rank > 2 or max(*problem.stride, *problem.dilation) > 1:
             return "needs one or two dimensions, without stride or dilation"
-        if problem.w.shape[-1] < _NARROWEST_FILTER:
-            return f"needs a filter with at least {_NARROWEST_FILTER} columns"
+        if problem.taps < _FEWEST_TAPS:
+            return f"needs at least {_FEWEST_TAPS} taps"
         if any(padding >= taps for taps, _, padding, _ in problem.axes):
             return "needs less padding than the filter's size"
         if is_wide(operands.max_index(problem)):
