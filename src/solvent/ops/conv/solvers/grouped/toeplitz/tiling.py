@@ -59,8 +59,9 @@ class Layer(NamedTuple):
     @classmethod
     def of(cls, problem: ConvProblem) -> Layer:
         is_wgrad, (height, width) = problem.direction == BACKWARD_WEIGHTS, (1, *problem.w.shape[2:])[-2:]
+        is_folded = height == image_of(problem.x).height == 1
         terms = problem.residual is not None, is_wgrad and problem.bias is not None
-        return cls(is_wgrad, problem.rank == 1, height, width, paddings(problem)[1], widest_vector(problem), *terms)
+        return cls(is_wgrad, is_folded, height, width, paddings(problem)[1], widest_vector(problem), *terms)
 
 
 def paddings(problem: ConvProblem) -> tuple[int, ...]:
@@ -80,8 +81,8 @@ def widest_vector(problem: ConvProblem) -> int:
 
 
 def image_of(spec: TensorSpec) -> Image:
-    (height, width), row_stride = (1, *spec.shape[2:])[-2:], spec.strides[2] * (len(spec.shape) == 4)
-    return Image(height, width, 0, spec.strides[0], spec.strides[1], row_stride, spec.strides[-1])
+    height, width = (1, *spec.shape[2:])[-2:]
+    return Image(height, width, 0, spec.strides[0], spec.strides[1], spec.strides[-2], spec.strides[-1])
 
 
 def _planes(layer: Layer, config: ToeplitzConfig, start: int, blocks: int, halo: int, left: int) -> Planes:
@@ -175,7 +176,7 @@ class Tiling:
         """The problem's tensor `name`, for the kernel."""
         source, out = ("y", problem.x) if problem.direction == BACKWARD_DATA else ("x", problem.y)
         image = image_of(getattr(problem, name))._replace(padding=paddings(problem)[0] * (name == source))
-        return image._replace(height=ceil_div(out.shape[-1], self.out.fold)) if self.out.fold else image
+        return image._replace(height=ceil_div(out.shape[-1], self.out.fold), row_stride=0) if self.out.fold else image
 
     def grid(self, problem: ConvProblem, device: Device) -> tuple[Grid, int]:
         """The grid and its segments. They are as long as they can be while they fill whole waves."""
