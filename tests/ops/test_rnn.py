@@ -322,14 +322,15 @@ def test_graphs_and_streams_repeat_bit_for_bit(only, family):
 
 
 @pytest.mark.parametrize(
-    ("line", "family"),
+    ("line", "solver"),
     [
-        ("fwd bf16 x=128x64x8 hidden=1024", "persistent"),
-        ("bwd tf32 x=128x64x8 hidden=1024", "direct"),
-        ("fwd bf16 x=128x64x8 hidden=4096", "direct"),
-        ("fwd fp32 x=128x4x8 hidden=64", "direct"),
+        ("fwd bf16 x=128x64x8 hidden=128", "persistent.cluster"),
+        ("fwd bf16 x=128x64x8 hidden=1024", "persistent.fwd"),
+        ("bwd tf32 x=128x64x8 hidden=1024", "direct.bwd"),
+        ("fwd bf16 x=128x64x8 hidden=4096", "direct.fwd"),
+        ("fwd fp32 x=128x4x8 hidden=64", "direct.fwd"),
     ],
 )
-def test_the_choice_on_an_h100(line, family):
+def test_the_choice_on_an_h100(line, solver):
     ranker = Ranker(registry.parse_problem(f"rnn {line} cell=lstm"), H100, resolved(Options()))
-    assert ranker.ranking()[0].solution.solver.family == family
+    assert ranker.ranking()[0].solution.solver.id == f"rnn.{solver}"

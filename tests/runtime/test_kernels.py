@@ -50,6 +50,7 @@ KERNELS |= {"resample_taps", "resample_gradient", "sum_taps"}
 KERNELS |= {"small_linear", "small_linear_gradients"}
 KERNELS |= {"squeeze", "excite", "excite_gradients", "sum_samples", "squeeze_gradients"}
 KERNELS |= {"rnn_step", "rnn_previous_states", "rnn_sum_rows"}
+FROM_SM_90 = {"rnn_persistent", "rnn_cluster"}
 ELEMENT_WISE = {
     "adam_update",
     "activate_elements",
@@ -80,8 +81,8 @@ def test_kernels_compile_and_fit_the_chip(arch):
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines()]
     kernels = {r["kernel"] for r in records}
-    assert ("rnn_persistent" in kernels) == (arch == "sm_90" or (THOROUGH and arch == "sm_100"))
-    assert kernels - {"rnn_persistent"} == KERNELS if THOROUGH or arch in MAIN_CHIPS else "igemm_fprop_dgrad" in kernels
+    assert FROM_SM_90 & kernels == (FROM_SM_90 if arch == "sm_90" or (THOROUGH and arch == "sm_100") else set())
+    assert kernels - FROM_SM_90 == KERNELS if THOROUGH or arch in MAIN_CHIPS else "igemm_fprop_dgrad" in kernels
     assert any(".wave." in r["solver"] for r in records) == (arch in ("gfx1030", "gfx90a"))
     for record in records:
         assert record["shared"] <= device.target(arch).shared_bytes, record

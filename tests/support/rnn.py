@@ -9,17 +9,19 @@ from support.helpers import INTERPRETED
 from support.strategies import DTYPES
 
 _HIDDEN = [1, 2, 7, 8, 20, 33] if INTERPRETED else [1, 2, 7, 8, 33, 64, 100, 200, 257, 650]
+_CLUSTERED = [40] if INTERPRETED else [40, 64, 104, 128, 200, 256]
 
 
 @st.composite
-def rnn_problems(draw, direction, is_persistent):
-    cell, hidden, dtype = draw(st.sampled_from(list(GATES))), draw(st.sampled_from(_HIDDEN)), draw(DTYPES)
+def rnn_problems(draw, solver):
+    is_persistent, sizes = solver.family == "persistent", _CLUSTERED if "cluster" in solver.id else _HIDDEN
+    cell, hidden, dtype = draw(st.sampled_from(list(GATES))), draw(st.sampled_from(sizes)), draw(DTYPES)
     steps = draw(st.integers(1, 3 if INTERPRETED else 40))
     batch = draw(st.integers(1, 10) if INTERPRETED else st.sampled_from([1, 3, 8, 9, 40, 300]))
     skips_input, is_packed = draw(st.integers(0, 4)) == 4, draw(st.booleans())
     rows = [draw(st.integers(steps + batch - 1, steps * batch))] if is_packed else [steps, batch]
     return RnnProblem(
-        direction,
+        solver.direction,
         TensorSpec.dense((*rows, hidden if skips_input else draw(st.sampled_from(_HIDDEN))), dtype),
         cell,
         hidden,

@@ -12,7 +12,8 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import GridExecutor, TensorHandle, interpreter_builder
 
-from solvent.ops.rnn.solvers import instructions
+from solvent.ops.rnn.solvers import cluster_instructions, instructions
+from solvent.ops.rnn.solvers.cluster_kernel import rnn_cluster
 from solvent.ops.rnn.solvers.persistent_kernel import rnn_persistent
 from solvent.runtime.launch import Launch
 from support.helpers import is_interpreted
@@ -22,6 +23,10 @@ TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 def _plain(value):
     return getattr(value, "value", value)
+
+
+def _number(value):
+    return int(value.handle.data.item()) if isinstance(value, tl.tensor) else _plain(value)
 
 
 def _tensor(data, dtype):
@@ -37,10 +42,16 @@ def _unstacked(data, dtype):
 
 
 class Program(threading.Thread):
-    def __init__(self, body, paused):
+    def __init__(self, body, paused, index, programs):
         super().__init__(daemon=True)
         self.body, self.paused, self.may_run = body, paused, threading.Semaphore(0)
+        self.index, self.programs, self.received = index, programs, None
         self.error, self.is_done, self.published, self.shared = None, False, 0, None
+
+    def wait_until(self, condition):
+        while not condition():
+            self.paused.release()
+            self.may_run.acquire()
 
     def run(self):
         self.may_run.acquire()
@@ -54,7 +65,8 @@ class Program(threading.Thread):
 
 def _run_together(body, count):
     paused = threading.Semaphore(0)
-    programs = [Program(body, paused) for _ in range(count)]
+    programs = []
+    programs += [Program(body, paused, index, programs) for index in range(count)]
     interpreter_builder.set_grid_dim(count, 1, 1)
     for program in programs:
         program.start()
@@ -69,14 +81,14 @@ def _run_together(body, count):
         assert progress != [(each.published, each.is_done) for each in programs], "the programs wait for each other"
 
 
-def _launch(*arguments, grid, warmup):
-    kernel = rnn_persistent.rewrite()
+def _launch(function, *arguments, grid, warmup):
+    kernel = function.rewrite()
 
     def all_programs(**named):
         _run_together(functools.partial(kernel, **named), grid[0])
 
     functools.update_wrapper(all_programs, kernel).__signature__ = inspect.signature(kernel)
-    GridExecutor(all_programs, rnn_persistent.arg_names, (1,))(*arguments)
+    GridExecutor(all_programs, function.arg_names, (1,))(*arguments)
 
 
 def _gathered(addresses, live, dtype):
@@ -173,12 +185,46 @@ def load_sum(addresses, count, stride):
     return _tensor(threading.current_thread().shared[places // 4].sum(1), tl.float32)
 
 
+class Cluster:
+    """Barriers count the bytes that have come, and those of their finished phases."""
+
+    def set_up(rows, size, barriers, threads):
+        program = threading.current_thread()
+        program.shared[: _plain(size) // 4] = 0
+        program.received, program.phases = {}, {}
+        program.published += 1
+        program.wait_until(lambda: all(each.received is not None for each in program.programs))
+
+    def receive(barrier, phase, size):
+        program, barrier = threading.current_thread(), _number(barrier)
+        done = program.phases[barrier] = program.phases.get(barrier, 0) + 1
+        assert _number(phase) == (done - 1) % 2
+        program.wait_until(lambda: program.received.get(barrier, 0) >= done * _plain(size))
+        assert program.received[barrier] == done * _plain(size)
+
+    def load_vectors(addresses, vectors):
+        places = addresses.handle.data[:, None, None] // 4 + 16 * np.arange(_plain(vectors))[:, None] + np.arange(4)
+        return _unstacked(threading.current_thread().shared.view(np.int32)[places.reshape(len(places), -1)], tl.int32)
+
+    def send(values, lanes, addresses, barrier, ranks, programs, dtype):
+        program, count, kind = threading.current_thread(), _plain(programs), TYPES[_plain(dtype).name]
+        elements, threads = 16 // kind.itemsize, np.arange(len(lanes.handle.data))
+        vectors = values.handle.data[(threads // 32 * 32 + lanes.handle.data)[:, None] + 2 * np.arange(elements)]
+        words = torch.from_numpy(vectors).to(kind).view(torch.int32).numpy()
+        for rank, other in enumerate(program.programs[program.index // count * count :][:count]):
+            mine = ranks.handle.data == rank % elements if count > elements else ranks.handle.data == rank
+            assert not other.is_done
+            other.shared.view(np.int32)[addresses.handle.data[mine, None] // 4 + np.arange(4)] = words[mine]
+            other.received[_number(barrier)] = other.received.get(_number(barrier), 0) + 16 * mine.sum()
+        program.published += 1
+
+
 def install():
     plan = Launch.__init__
 
     def plan_as_resident(launch, kernel, device, *arguments, **options):
-        if kernel is rnn_persistent and is_interpreted(device):
-            options["cooperative"] = False  # the interpreter refuses that for kernels whose programs it runs in turn
+        if kernel in (rnn_persistent, rnn_cluster) and is_interpreted(device):
+            options |= {"cooperative": False, "cluster": 1}  # which are refused where programs run in turn
         plan(launch, kernel, device, *arguments, **options)
 
     Launch.__init__ = plan_as_resident
@@ -186,4 +232,7 @@ def install():
         if getattr(value, "__triton_builtin__", False):
             globals()[name].__triton_builtin__ = True
             setattr(instructions, name, globals()[name])
-    rnn_persistent.run = _launch
+    for name in ("set_up", "receive", "load_vectors", "send"):
+        setattr(cluster_instructions, name, getattr(Cluster, name))
+    for kernel in (rnn_persistent, rnn_cluster):
+        kernel.run = functools.partial(_launch, kernel)

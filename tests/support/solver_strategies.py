@@ -268,7 +268,7 @@ def problems_for(solver, fused=None):
     if primitive == "adam":
         return adam_problems(solver.family == "vendor")
     if primitive == "rnn":
-        return rnn_problems(solver.direction, solver.family == "persistent")
+        return rnn_problems(solver)
     if primitive == "fold":
         return fold_problems(solver.direction)
     if primitive == "batch_norm":

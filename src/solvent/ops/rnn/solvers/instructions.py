@@ -20,7 +20,7 @@ _SHAPES = {"fp16": "m16n8k16.row.col.f32.f16.f16", "bf16": "m16n8k16.row.col.f32
 _TF32_SHAPE = "m16n8k8.row.col.f32.tf32.tf32"
 
 
-def _ptx(text: str, results: Sequence[Any], arguments: Sequence[Any], semantic: Any, tied: int = 0) -> tuple[Any, ...]:
+def ptx(text: str, results: Sequence[Any], arguments: Sequence[Any], semantic: Any, tied: int = 0) -> tuple[Any, ...]:
     """Runs `text`, whose operands are the results and then the arguments. The first `tied` of both share registers."""
     arguments = [each.to(tl.int64, _semantic=semantic) if each.dtype.is_ptr() else each for each in arguments]
     arguments = [each.to(tl.int32, _semantic=semantic) if each.dtype.is_bool() else each for each in arguments]
@@ -52,13 +52,13 @@ def load_weights(
             text += f"mov.b{8 * size} part{part}, 0; "
             text += f"@live ld.global.b{8 * size} part{part}, [${words} + {at * step * size}];\n"
         text += f"mov.b32 ${word}, {{part0, part1}};\n" if size == 2 else f"cvt.rna.tf32.f32 ${word}, part0;\n"
-    return _ptx(text, [tl.int32] * words, [pointers, first, last], _semantic)
+    return ptx(text, [tl.int32] * words, [pointers, first, last], _semantic)
 
 
 @_builtin
 def load_vectors(pointers: Any, vectors: int, _semantic: Any = None) -> tuple[Any, ...]:
     """Starts to load a thread's vectors of consecutive strips from L2."""
-    return _ptx("".join(_load(i, 4 * vectors) for i in range(vectors)), [tl.int32] * 4 * vectors, [pointers], _semantic)
+    return ptx("".join(_load(i, 4 * vectors) for i in range(vectors)), [tl.int32] * 4 * vectors, [pointers], _semantic)
 
 
 @_builtin
@@ -80,9 +80,7 @@ def await_vectors(words: Sequence[Any], pointers: Any, mask: Any, _semantic: Any
     for i in range(vectors):
         text += is_unwritten(f"most{i}")
         text += f"@missing {_load(i, 2 * len(words))}"
-    return _ptx(
-        text + "bra.uni again;\ndone:", [tl.int32] * len(words), [*words, pointers, mask], _semantic, len(words)
-    )
+    return ptx(text + "bra.uni again;\ndone:", [tl.int32] * len(words), [*words, pointers, mask], _semantic, len(words))
 
 
 @_builtin
@@ -95,14 +93,14 @@ def publish(pointers: Any, values: Any, mask: Any, _semantic: Any = None) -> Non
         text = f".reg .b16 bits; cvt.rn.{kind.replace('fp', 'f')}.f32 bits, $2;\n"
     text += ".reg .pred live; setp.ne.u32 live, $3, 0;\n"
     text += f"@live st.relaxed.gpu.global.b{32 if kind == 'fp32' else 16} [$1], bits;"
-    _ptx(text, [], [pointers, values, mask], _semantic)
+    ptx(text, [], [pointers, values, mask], _semantic)
 
 
 @_builtin
 def prefetch(pointers: Any, mask: Any, _semantic: Any = None) -> None:
     """Brings a sector into L2."""
     text = ".reg .pred live; setp.ne.u32 live, $2, 0; @live prefetch.global.L2 [$1];"
-    _ptx(text, [], [pointers, mask], _semantic)
+    ptx(text, [], [pointers, mask], _semantic)
 
 
 @_builtin
@@ -134,14 +132,14 @@ def multiply(
         c = "{" + ", ".join(sums) + "}"
         text += f"{instruction} {c}, {{{', '.join(f'${i}' for i in a)}}}, {{${b}, ${b + 1}}}, {c};\n"
     text += "".join(f"add.f32 ${i}, ${i}, second{i};\n" for strip in apart for i in (2 * strip, 2 * strip + 1))
-    return _ptx(text, [tl.float32] * len(acc), [*acc, *factors, *words], _semantic, len(acc))
+    return ptx(text, [tl.float32] * len(acc), [*acc, *factors, *words], _semantic, len(acc))
 
 
 @_builtin
 def is_among_first(threads: int, _semantic: Any = None) -> Any:
     """A scalar that is not zero in the program's first warps. A branch on it must hold no barrier."""
     text = f".reg .b32 thread; mov.u32 thread, %tid.x; set.lt.u32.u32 thread, thread, {threads};\n"
-    return _ptx(text + "shfl.sync.idx.b32 $0, thread, 0, 31, 0xffffffff;", [tl.int32], [], _semantic)[0]
+    return ptx(text + "shfl.sync.idx.b32 $0, thread, 0, 31, 0xffffffff;", [tl.int32], [], _semantic)[0]
 
 
 @_builtin
@@ -151,21 +149,21 @@ def pause(cycles: Any, _semantic: Any = None) -> None:
         ".reg .b32 start, now; .reg .pred early; mov.u32 start, %clock;\n"
         "again: mov.u32 now, %clock; sub.u32 now, now, start; setp.lt.u32 early, now, $1; @early bra.uni again;"
     )
-    _ptx(text, [], [cycles.to(tl.int32, _semantic=_semantic)], _semantic)
+    ptx(text, [], [cycles.to(tl.int32, _semantic=_semantic)], _semantic)
 
 
 @_builtin
 def shared_memory(size: int, _semantic: Any = None) -> Any:
     """The address of `size` bytes of static shared memory."""
     text = f".shared .align 16 .b8 sums[{size}]; mov.u32 $0, sums;"
-    return _ptx(text, [tl.int32], [], _semantic)[0]
+    return ptx(text, [tl.int32], [], _semantic)[0]
 
 
 @_builtin
 def store_sums(addresses: Any, acc: Sequence[Any], _semantic: Any = None) -> None:
     """Stores each strip's two sums in shared memory, 64 bytes after those of the strip before."""
     text = "".join(f"st.shared.v2.b32 [$1 + {32 * i}], {{${2 + i}, ${3 + i}}};\n" for i in range(0, len(acc), 2))
-    _ptx(text, [], [addresses, *acc], _semantic)
+    ptx(text, [], [addresses, *acc], _semantic)
 
 
 @_builtin
@@ -176,4 +174,4 @@ def load_sum(addresses: Any, count: int, stride: int, _semantic: Any = None) -> 
     )
     for width in (1 << level for level in range(count.bit_length() - 1)):
         text += "".join(f"add.f32 term{i}, term{i}, term{i + width};\n" for i in range(0, count, 2 * width))
-    return _ptx(text + "mov.b32 $0, term0;", [tl.float32], [addresses], _semantic)[0]
+    return ptx(text + "mov.b32 $0, term0;", [tl.float32], [addresses], _semantic)[0]

@@ -65,6 +65,35 @@ def _load_weights(
 
 
 @jit
+def as_holder(
+    w_hh: tl.tuple, cell: Cell, tile: Tile, side: tl.tensor, first_unit: tl.tensor, thread: tl.tensor, sums: tl.tensor
+) -> tl.tuple:
+    """A thread holds one row of each strip. Returns its weights, its first k, and where its sums go."""
+    k_warp, quarter = thread // 32 % tile.K_WARPS, thread % 4
+    m = thread // 32 // tile.K_WARPS * tile.STRIPS * 8 + thread % 32 // 4
+    SHARE: tl.constexpr = 4 * tile.VECTORS * tile.VECTOR
+    k = tl.minimum(k_warp * SHARE, tile.PITCH - SHARE) + quarter * tile.VECTOR  # no warp reads past the row's end
+    weights = _load_weights(w_hh[0] if side == 0 else w_hh[1], cell, tile, first_unit, m, k, k_warp * SHARE - k)
+    return weights, k, sums + (4 * k_warp + quarter) * tile.PAIR_BYTES + 8 * m
+
+
+@jit
+def as_owner(tile: Tile, first_unit: tl.tensor, thread: tl.tensor, sums: tl.tensor) -> tl.tuple:
+    """A thread shares a pair of samples with its neighbour. Returns its sample, its unit, and where its sums are."""
+    pair, own_unit = thread // (2 * tile.UNITS), thread // 2 % tile.UNITS
+    unit = tl.where(pair < 4, first_unit + own_unit, tile.HIDDEN)
+    return 2 * pair + thread % 2, unit, sums + pair % 4 * tile.PAIR_BYTES + 8 * own_unit + 4 * (thread % 2)
+
+
+@jit
+def load_sums(cell: Cell, tile: Tile, addresses: tl.tensor) -> tl.tuple:
+    sums = ()
+    for gate in tl.static_range(1 if cell.BACKWARD else cell.GATES):
+        sums += (instructions.load_sum(addresses + 8 * gate * tile.UNITS, tile.K_WARPS, 4 * tile.PAIR_BYTES),)
+    return sums
+
+
+@jit
 def _source(tensors: Tensors, tile: Tile, rows: tl.tuple, sample: tl.tensor, k: tl.tensor) -> tl.tuple:
     """Where a thread's vectors of an exchanged row start, and whether there is such a row. If not, it reads another."""
     is_row = sample < rows[1]
@@ -78,19 +107,21 @@ def _load_piece(source: tl.tuple, tile: Tile, FIRST: tl.constexpr) -> tl.tuple:
 
 
 @jit
-def _prefetch(tensors: Tensors, cell: Cell, tile: Tile, at: Element, block: tl.tensor) -> None:
+def prefetch(tensors: Tensors, cell: Cell, tile: Tile, at: Element, unit: tl.tensor) -> None:
     """Brings what an element will use into L2. A load from memory would hold up those of the exchanged rows.
 
-    Eight neighbouring units share a sector, so each takes one `block`.
+    Eight neighbouring units share a sector, so each takes one block.
     """
-    is_used, shift = at.is_active if cell.BACKWARD else at.was_active, block * tile.HIDDEN
+    is_used, block = at.is_active if cell.BACKWARD else at.was_active, unit % 8
+    shift = block * tile.HIDDEN
     if cell.BACKWARD:
         instructions.prefetch(tensors.saved + (at.saved + shift), is_used & (block < cell.BLOCKS))
         instructions.prefetch(tensors.exchanged + (at.exchanged + shift), is_used & (block < cell.GATES))
         instructions.prefetch(tensors.y + at.y, is_used)
     else:
         instructions.prefetch(tensors.saved + (at.saved + shift), is_used & (block < cell.GATES))
-        instructions.prefetch(tensors.exchanged + at.exchanged, at.is_active)
+        if tensors.exchanged is not None:
+            instructions.prefetch(tensors.exchanged + at.exchanged, at.is_active)
 
 
 @ptx_jit
@@ -112,19 +143,9 @@ def rnn_persistent(
     first_sample, stride = (8 * group).to(groups.dtype), 8 * groups
     has_one_tile = first_sample + stride >= sizes.batch
 
-    # As a holder of operands, a thread has one row of each strip.
-    k_warp, strip_row, quarter = thread // 32 % tile.K_WARPS, thread % 32 // 4, thread % 4
-    m = thread // 32 // tile.K_WARPS * tile.STRIPS * 8 + strip_row
-    SHARE: tl.constexpr = 4 * tile.VECTORS * tile.VECTOR
-    k = tl.minimum(k_warp * SHARE, tile.PITCH - SHARE) + quarter * tile.VECTOR  # no warp reads past the row's end
-    weights = _load_weights(w_hh[0] if side == 0 else w_hh[1], cell, tile, first_unit, m, k, k_warp * SHARE - k)
-    shared = instructions.shared_memory(2 * BUFFER_BYTES)
-    written = shared + (4 * k_warp + quarter) * tile.PAIR_BYTES + 8 * m
-
-    # As the owner of an element, it shares a pair of samples with its neighbour.
-    pair, own_unit = thread // (2 * tile.UNITS), thread // 2 % tile.UNITS
-    own_sample, unit = 2 * pair + thread % 2, tl.where(pair < 4, first_unit + own_unit, tile.HIDDEN)
-    read = shared + pair % 4 * tile.PAIR_BYTES + 8 * own_unit + 4 * (thread % 2)
+    shared, strip_row = instructions.shared_memory(2 * BUFFER_BYTES), thread % 32 // 4
+    weights, k, written = as_holder(w_hh, cell, tile, side, first_unit, thread, shared)
+    own_sample, unit, read = as_owner(tile, first_unit, thread, shared)
     own_b_ih = cells.load_bias(b_ih, cell, side, unit, tile.HIDDEN)
     own_b_hh = cells.load_bias(b_hh, cell, side, unit, tile.HIDDEN)
 
@@ -144,7 +165,7 @@ def rnn_persistent(
             own = sample + own_sample
             if is_owner:
                 ahead = cells.locate(sizes, cell, tile.HIDDEN, side, own, unit, later, latest)
-                _prefetch(tensors, cell, tile, ahead, own_unit % 8)
+                prefetch(tensors, cell, tile, ahead, unit)
             at = cells.locate(sizes, cell, tile.HIDDEN, side, own, unit, before, after)
             operands = cells.load_first(tensors, at, tl.float32) + loaded
             is_last = sample + stride >= sizes.batch
@@ -200,10 +221,7 @@ def _finish(
     b_hh: tl.tuple,
 ) -> None:
     """Adds up the warps' sums and applies the cell. Other programs wait for the exchanged row, so that goes first."""
-    sums = ()
-    for gate in tl.static_range(1 if cell.BACKWARD else cell.GATES):
-        sums += (instructions.load_sum(addresses + 8 * gate * tile.UNITS, tile.K_WARPS, 4 * tile.PAIR_BYTES),)
-    exchanged, rest = cells.compute(tensors, cell, at, loaded, sums, b_ih, b_hh)
+    exchanged, rest = cells.compute(tensors, cell, at, loaded, load_sums(cell, tile, addresses), b_ih, b_hh)
     for block in tl.static_range(len(exchanged)):
         instructions.publish(tensors.exchanged + at.exchanged + block * tile.HIDDEN, exchanged[block], at.is_active)
     cells.store(tensors, cell, tile.HIDDEN, at, rest)
