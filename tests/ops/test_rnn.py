@@ -334,3 +334,16 @@ def test_graphs_and_streams_repeat_bit_for_bit(only, family):
 def test_the_choice_on_an_h100(line, solver):
     ranker = Ranker(registry.parse_problem(f"rnn {line} cell=lstm"), H100, resolved(Options()))
     assert ranker.ranking()[0].solution.solver.id == f"rnn.{solver}"
+
+
+@pytest.mark.gpu
+def test_past_2_to_the_31_saved_elements():
+    """The last samples of a large batch get what they get alone."""
+    module = nn.LSTM(8, 128).to(WHERE, torch.bfloat16)
+    x = torch.randn(8, 430_000, 8, device=WHERE, dtype=torch.bfloat16, requires_grad=True)
+    tail = x.detach()[:, -16:].requires_grad_()
+    found = []
+    for each in (x, tail):
+        y = run(module, each)[0][:, -16:]
+        found.append((y, torch.autograd.grad(y.sum(), each)[0][:, -16:]))
+    torch.testing.assert_close(*found, rtol=0, atol=0.02)
