@@ -1,24 +1,46 @@
 """The Hopper solvers for layers with few channels on either side."""
 
 import pytest
-from support.helpers import H100, KERNEL_DEVICE, ROOT, listed_solutions
+from support.helpers import H100, KERNEL_DEVICE, ROOT, assert_right, listed_solutions, solver
 
 from solvent.core import registry
 from solvent.core.heuristics.candidates import candidates
 from solvent.core.options import Options
+from solvent.core.solver import Solution
 from solvent.kernels import sm90
 from solvent.runtime import language
 
 from .test_non_finite import assert_contained
 
 pytestmark = pytest.mark.skipif(bool(language.NO_GLUON), reason=str(language.NO_GLUON))
+runs = pytest.mark.skipif(bool(sm90.why_unavailable(KERNEL_DEVICE)), reason="needs Hopper, or the interpreter")
 
 LISTED = [] if language.NO_GLUON else listed_solutions(ROOT / "tests/data/instances/few-channels.txt", H100)
 
 
-@pytest.mark.skipif(bool(sm90.why_unavailable(KERNEL_DEVICE)), reason="needs Hopper, or the interpreter")
+@runs
 @pytest.mark.parametrize("solution", LISTED, ids=str)
 def test_zeros_in_the_weights_spread_no_infinity(solution):
+    assert_contained(solution, KERNEL_DEVICE)
+
+
+@pytest.mark.gpu
+@runs
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("fwd bf16 x=37x3x131x136:cl w=100x3x7x7 stride=2 padding=3 bias=100 scale=fp32 running=fp32", "stem_fwd"),
+        ("fwd tf32 x=3x1x90001 w=7x1x9 stride=2 padding=4 activation=silu scaled", "stem_fwd"),
+        ("wrw bf16 x=5x3x9x61x1096:cl w=72x3x2x3x5 stride=1x2x2 padding=1", "stem_wrw"),
+        ("fwd bf16 x=43x72x37x35 w=44x72x3x5 padding=1x4 dilation=1x2 scale=fp32 running=fp32", "strip_fwd"),
+        ("bwd fp16 x=3x5x17x45x131:cl w=40x5x3x3x3 padding=1 bias=5 activation=tanh", "strip_bwd"),
+        ("bwd tf32 x=9x3x7x67x101 w=20x3x3x5x7 stride=1x2x3 padding=2 bias=3 scaled", "phases_bwd"),
+    ],
+)
+def test_odd_sizes_of_which_each_program_takes_several_tiles(line, name):
+    problem, owner = registry.parse_problem(f"conv {line}"), solver(f"conv.hopper.{name}")
+    solution = Solution(problem, owner, owner.configs(problem, KERNEL_DEVICE)[0])
+    assert_right([solution], KERNEL_DEVICE)
     assert_contained(solution, KERNEL_DEVICE)
 
 

@@ -115,7 +115,7 @@ def _recomputed(
     batch_stride: tl.tensor,
     depth_stride: tl.tensor,
 ) -> tl.tensor:
-    """The sums of the `wanted` outputs. It stops once all are NaN, so an input that has overflowed costs little."""
+    """The sums of the `wanted` outputs. It stops once all are NaN, as they soon are if the input has overflowed."""
     TERMS: tl.constexpr = 16
     source += _coordinate(index, digits, 0) * batch_stride
     w += _coordinate(index, digits, 1) * weights.channel_stride

@@ -45,9 +45,9 @@ _SPARE_BYTES = 4096
 """For the mbarriers, the alignment, and the words that fill up a window's last row."""
 # Fitted to an H100. Cycles are an SM's.
 _CYCLE, _BYTE_SECONDS = 6e-10, 3.66e-13
-_FPROP_SECONDS, _WGRAD_SECONDS = 2.7e-6, 1e-5
-_GATHER_CYCLES, _WGRAD_GATHER_CYCLES = 30.0, 67.0
-_WGMMA_WAIT_CYCLES, _WGRAD_WAIT_CYCLES, _STORE_WAIT_CYCLES = 280.0, 210.0, 570.0
+_FPROP_SECONDS, _WGRAD_SECONDS = 3.3e-6, 1.2e-5
+_GATHER_CYCLES, _WGRAD_GATHER_CYCLES = 37.0, 52.0
+_WGMMA_WAIT_CYCLES, _WGRAD_WAIT_CYCLES, _STORE_WAIT_CYCLES = 220.0, 200.0, 450.0
 _PARTIAL_SECTOR_SLOWNESS = 1.9
 
 
@@ -209,6 +209,7 @@ class StemFprop(StemFit):
             w.strides[0],
             w.strides[1],
             problem.bias.strides[0] if problem.bias else 0,
+            Fixed(self.terms.padded * self.terms.steps[0] * self.terms.itemsize % 16 == 8),
             kind(problem.activation),
         )
         arguments["matrix"] = sm90.Matrix(*map(Fixed, (128, False, 1024, 0)))

@@ -89,6 +89,7 @@ class Output(NamedTuple):
     filter_stride: int  # of the weights, as the next
     weight_channel_stride: int
     bias_stride: int
+    interleaves: Integer  # whether M's rows i and i + 8 are neighbouring pixels, which can spare bank conflicts
     activation: tuple[Integer, ...]
 
 
@@ -274,6 +275,8 @@ def _fprop_consumer(
     sm90.mbarrier_arrive(pipeline.ordering_barrier(base, memory, 0))
     # A step of K takes two quads of words. Even columns are the first quad's, and odd ones the second's.
     pixels, words = sm90.indices(sm90.zeros(1, shape.piece)[0])
+    if output.interleaves:
+        pixels = pixels // 16 * 16 + pixels % 8 * 2 + pixels % 16 // 8
     is_second, words = words % 2 == 1, words % 8 // 2
     left = (shape.lead + shape.filter_columns * shape.padded) * shape.itemsize - 4 * (shape.row_words - 4 + words)
     last_mask = tl.where(left >= 4, -1, tl.where(left > 0, 0xFFFF, 0))
@@ -313,6 +316,10 @@ def _fprop_consumer(
                 if epilogue.var is not None:
                     gain, bias = load_norm(bias, epilogue, filter_, filter_ < work.filters)
                 result = apply_epilogue(acc[i], gain, bias, None, epilogue, output.activation).to(shape.dtype)
+                if output.interleaves:
+                    result = tl.reshape(
+                        tl.permute(tl.reshape(result, (4, 2, 8, shape.piece)), (0, 2, 1, 3)), (64, shape.piece)
+                    )
                 result = sm90.for_memory(result, shape.pixels_fastest, shape.vector)
                 pixel, channel = sm90.indices(result)
                 pixel, channel = tl.multiple_of(tile.start + first, 64) + pixel, i * shape.piece + channel

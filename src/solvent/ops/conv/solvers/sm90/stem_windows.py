@@ -17,9 +17,9 @@ from solvent.runtime.indexing import ceil_div
 COPIED_ROWS, COPIED_ELEMENTS = 8, 512
 """What a warpgroup loads of a window at once."""
 _TILE_PIXELS = (64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
-_COPIED_ELEMENT_CYCLES = 0.28
-_COPY_WAIT_CYCLES = 1940.0
-_TILE_WAIT_CYCLES = 740.0
+_COPIED_ELEMENT_CYCLES = 0.22
+_COPY_WAIT_CYCLES = 2000.0
+_TILE_WAIT_CYCLES = 900.0
 
 
 class Terms(NamedTuple):
