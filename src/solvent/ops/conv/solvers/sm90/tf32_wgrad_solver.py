@@ -30,21 +30,15 @@ def _with_flat_images(spec: TensorSpec) -> TensorSpec | None:
 def _flattened(problem: ConvProblem) -> ConvProblem:
     """Makes each image of a 1x1 layer one row.
 
-    Where a channel does not fill whole sectors, as many as do make a row together. They count as taps.
+    Rows must be whole sectors. Where a channel is not, several make a row, and count as the taps of a dilated filter.
     """
-    if not (
-        operands.is_pointwise(problem) and (x := _with_flat_images(problem.x)) and (y := _with_flat_images(problem.y))
-    ):
+    x, y = _with_flat_images(problem.x), _with_flat_images(problem.y)
+    if not (operands.is_pointwise(problem) and x and y):
         return problem
     (filters, channels, *_), pixels = problem.w.shape, x.shape[2]
     taps = SECTOR // math.gcd(SECTOR, pixels)
-    if (
-        x.strides[1:] != (pixels, 1)
-        or channels % taps
-        or pixels < SIDE
-        or is_wide(2 * taps * pixels)
-        or not problem.w.is_channels_first
-    ):
+    is_packed = x.strides[1:] == (pixels, 1) and problem.w.is_channels_first
+    if not is_packed or channels % taps or pixels < SIDE or is_wide(2 * taps * pixels):
         taps = 1
     shape, strides = (x.shape[0], x.shape[1] // taps, taps * pixels), (x.strides[0], taps * x.strides[1], x.strides[2])
     x, w = replace(x, shape=shape, strides=strides), TensorSpec.dense((filters, channels // taps, taps), problem.dtype)
