@@ -224,6 +224,7 @@ class Tf32WgradFit(Fit):
             self.blocks,
             self.steps,
             self.splits,
+            self.steps_per_split,
             tuple(map(divisor, operands.lengths)),
             operands.gradient.shape[-1],
             channels,

@@ -6,7 +6,7 @@ wrong order, and in NCHW a tap's shift breaks the alignment.
 GEMM mapping. M = filter taps times a group's channels of x, N = a group's gradient channels, K = pixels, 32 a step,
 with split-K. M comes in blocks, each one tap of some channels. With im2col, each block is a TMA load. A load of a row,
 with its halo, serves all taps along the last axis. The splits take the steps in turn, so that all SMs read the same
-part of memory at a time.
+part of memory at a time. Where the rows of NCHW share cache lines, a split's steps are consecutive instead.
 
 Warp roles. One producer warp loads x and one the gradient; TMA rounds both to TF32. One to three consumer warpgroups
 share a tile by its rows. They load x into registers, from where WGMMA takes it in any order. Two more warps transpose
@@ -64,6 +64,7 @@ class Work(NamedTuple):
     blocks: int
     steps: int
     splits: int
+    steps_per_split: int
     lengths: tuple[FastDivmod, ...]  # of the gradient's axes, the first in steps
     run: int  # the pixels along that first axis
     channels: int  # of a group
@@ -103,6 +104,9 @@ class Item(NamedTuple):
     column: tl.tensor
     group: tl.tensor
     split: tl.tensor
+    first_step: tl.tensor
+    last_step: tl.tensor
+    stride: tl.tensor
 
 
 @jit
@@ -110,7 +114,11 @@ def _item(number: tl.tensor, work: Work, shape: Shape) -> Item:
     number, row_tile = divide(number, work.row_tiles, False)
     number, column_tile = divide(number, work.column_tiles, False)
     split, group = divide(number, work.groups, False)
-    return Item(row_tile * shape.rows, column_tile * shape.columns, group, split)
+    first, last, stride = split, work.steps, work.splits
+    if shape.is_x_nchw and not shape.is_direct:
+        first, stride = split * work.steps_per_split, 1
+        last = tl.minimum(first + work.steps_per_split, work.steps)
+    return Item(row_tile * shape.rows, column_tile * shape.columns, group, split, first, last, stride)
 
 
 @jit
@@ -139,7 +147,7 @@ def _gradient_producer(tensors: Tensors, work: Work, axes: tl.tuple, memory: pip
         channel = item.group * work.filters + item.column
         # TMA is slow to fill in zeros, so columns that are not stored keep what the stage held.
         columns = tl.minimum((work.filters - item.column + _SIDE - 1) & -_SIDE, shape.columns)
-        for step in range(item.split, work.steps, work.splits):
+        for step in range(item.first_step, item.last_step, item.stride):
             image = step
             place: tl.tuple = ()
             for a in tl.static_range(len(work.lengths)):
@@ -173,7 +181,7 @@ def _x_producer(tensors: Tensors, work: Work, axes: tl.tuple, memory: pipeline.M
                 shift += (tap * axes[a].dilation,)
             channels += (item.group * work.channels + chunk * work.block_channels.value,)
             shifts += (shift,)
-        for step in range(item.split, work.steps, work.splits):
+        for step in range(item.first_step, item.last_step, item.stride):
             rest = step
             if not shape.is_row:
                 runs, part = divide(step, work.lengths[0], False)
@@ -203,7 +211,8 @@ def _x_producer(tensors: Tensors, work: Work, axes: tl.tuple, memory: pipeline.M
 def _transposer(tensors: Tensors, work: Work, axes: tl.tuple, memory: pipeline.Memory, shape: Shape) -> None:
     base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
-        for _ in range(_item(number, work, shape).split, work.steps, work.splits):
+        item = _item(number, work, shape)
+        for _ in range(item.first_step, item.last_step, item.stride):
             buffer, loaded = pipeline.stage(base, memory.b, state)
             sm90.mbarrier_wait(loaded, state.phase)
             sm90.transpose_words(buffer, shape.columns // _SIDE)
@@ -277,7 +286,7 @@ def _consumer(
         offsets: tl.tuple = ()
         for part in tl.static_range(PARTS):
             offsets += (_x_offsets(acc[0], FIRST_ROW + 64 * part, item, work, axes[0], shape),)
-        for _ in range(item.split, work.steps, work.splits):
+        for _ in range(item.first_step, item.last_step, item.stride):
             x, x_free = pipeline.consumer_wait(base, memory.a, x_state, 0)
             gradient, gradient_free = pipeline.consumer_wait(base, memory.b, gradient_state, shape.transposers)
             if shape.is_direct:
