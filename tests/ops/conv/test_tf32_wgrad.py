@@ -40,6 +40,19 @@ def test_every_tile(name, instance):
     assert_right([Solution(problem, solver(f"conv.hopper.{name}"), instance)], KERNEL_DEVICE)
 
 
+@pytest.mark.gpu
+@runs
+@pytest.mark.parametrize(("name", "suffix"), [("tf32_wrw", ":cl"), ("planar_tf32_wrw", "")])
+def test_an_input_past_2_to_the_31_elements(name, suffix):
+    layer = f"x=33x64x1024x1024{suffix} w=4x64x3x3{suffix} padding=1"
+    solution, device = default_solution(name, layer, KERNEL_DEVICE), KERNEL_DEVICE.torch_device
+    x, gradient = (torch.empty_strided(s.shape, s.strides, device=device).zero_() for s in solution.problem.inputs)
+    x[-1, :, -3:, -3:] = torch.arange(64 * 9.0, device=device).view(64, 3, 3)
+    gradient[-1, :, -2, -2] = 1
+    (result,) = solution.build(KERNEL_DEVICE)(x, gradient)
+    assert torch.equal(result, x[-1, :, -3:, -3:].expand_as(result))
+
+
 @runs
 @pytest.mark.parametrize("suffix", ["", ":cl"])
 def test_operands_keep_the_range_of_fp32(suffix):

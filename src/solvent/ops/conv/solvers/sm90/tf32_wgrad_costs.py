@@ -10,34 +10,28 @@ from solvent.ops.conv.solvers.sm90.tf32_wgrad_kernel import SIDE
 from solvent.runtime.indexing import ceil_div
 
 _CYCLE = 5.6e-10
-_STEP_CYCLES = 4.39
-_WAITING_CYCLES = 40.2
-_ROW_OF_X_CYCLES = 1.28
-_CONFLICT_CYCLES = 1.28
-_TRANSPOSED_CYCLES = 2.51
-_WRITTEN_CYCLES = 0.0569
-_TRANSPOSER_CYCLES = 4.67
-_CLIPPED_ROW_CYCLES = 7.56
-_BYTE_CYCLES = 0.022
-_ROW_CYCLES = 0.0191
-_IM2COL_ROW_CYCLES = 0.547
-_SPLIT_LINE_CYCLES = 0.0945
-_SPLIT_SECTOR_CYCLES = 0.00626
-_ITEM_CYCLES = 50.9
-_STORED_CYCLES = 0.00203
-_DRIFTING_SHARE = 0.129
-_UNEVEN_SHARE = 0.154
+_WAITING_CYCLES = 31.8
+_ROW_OF_X_CYCLES = 1.32
+_CONFLICT_CYCLES = 1.18
+_TRANSPOSED_CYCLES = 2.57
+_TRANSPOSER_CYCLES = 4.65
+_CLIPPED_ROW_CYCLES = 7.22
+_BYTE_CYCLES = 0.0227
+_IM2COL_ROW_CYCLES = 0.402
+_SPLIT_LINE_CYCLES = 0.607
+_DRIFTING_SHARE = 0.128
+_UNEVEN_SHARE = 0.151
 _BYTE_SECONDS = 3.44e-13
-_PARTIALS_BYTE_SECONDS = 4.8e-13
-_LAUNCH_SECONDS = 5.32e-06
-_NEXT_LAUNCH_SECONDS = 1.36e-06
+_PARTIALS_BYTE_SECONDS = 4.89e-13
+_LAUNCH_SECONDS = 5.42e-06
+_NEXT_LAUNCH_SECONDS = 1.11e-06
 
 
 def seconds(fit: Tf32WgradFit) -> float:
     """A rough time, by which instances are ranked. It leaves out the copies."""
     instance, problem, operands = fit.instance, fit.staged.problem, fit.operands
-    item = fit.steps_per_split * _step_cycles(fit) + _ITEM_CYCLES + instance.m * instance.n * _STORED_CYCLES
-    busy = ceil_div(fit.tiles * fit.splits, fit.device.num_sms) * item * _CYCLE
+    steps = ceil_div(fit.tiles * fit.splits, fit.device.num_sms) * fit.steps_per_split
+    busy = steps * _step_cycles(fit) * _CYCLE
     x = problem.x.numel * _missed_share(fit.column_tiles, fit.filters % instance.n)
     gradient = problem.y.numel * _missed_share(fit.row_tiles, fit.blocks * operands.channels % instance.m)
     memory = (fit.staged.min_bytes + 4 * (x + gradient)) * _BYTE_SECONDS
@@ -54,22 +48,21 @@ def _step_cycles(fit: Tf32WgradFit) -> float:
     """A step is bound by its WGMMAs, shared memory, the transposing warps or its loads."""
     instance, operands, x = fit.instance, fit.operands, fit.operands.x
     m, n, is_nchw = instance.m, instance.n, operands.is_gradient_nchw
-    loads = fit.loads
-    x_rows = loads * operands.stage.load_size / x.row_bytes
-    shared = m * n / 64 + m * (_ROW_OF_X_CYCLES + _CONFLICT_CYCLES * (not x.is_swizzled))
-    shared += n * _TRANSPOSED_CYCLES * (not is_nchw) + (loads * operands.stage.load_size / 128 + n) * _WRITTEN_CYCLES
-    mma = soft_max(m * n / 32 + _STEP_CYCLES, shared)
+    transposed = n * (not is_nchw)
+    shared = (
+        m * n / 64 + m * (_ROW_OF_X_CYCLES + _CONFLICT_CYCLES * (not x.is_swizzled)) + transposed * _TRANSPOSED_CYCLES
+    )
+    mma = soft_max(m * n / 32, shared)
     # While one warpgroup waits for its stage and its registers, the others keep the tensor cores busy.
     mma = soft_max(mma, mma / instance.warpgroups + _WAITING_CYCLES)
     x_row = _row_cycles(x.row_bytes, math.gcd(*x.byte_strides)) + _IM2COL_ROW_CYCLES * bool(x.im2col)
     gradient_row = _row_cycles(4 * SIDE, 4 * math.gcd(*(stride for stride in operands.gradient.strides if stride > 1)))
     if is_nchw and operands.gradient.shape[-1] % SIDE:
         gradient_row += _CLIPPED_ROW_CYCLES / operands.lengths[0]
-    loading = x_rows * x_row + min(n, fit.filters) * gradient_row
-    return soft_max(soft_max(mma, n * _TRANSPOSER_CYCLES * (not is_nchw)), loading)
+    loading = fit.loads * operands.stage.load_size / x.row_bytes * x_row + min(n, fit.filters) * gradient_row
+    return soft_max(soft_max(mma, transposed * _TRANSPOSER_CYCLES), loading)
 
 
 def _row_cycles(size: int, alignment: int) -> float:
-    """The cycles that TMA takes for a row of `size` bytes. Those that split a cache line or a sector take longer."""
-    splitting = straddled_share(alignment, 128) * _SPLIT_LINE_CYCLES
-    return _ROW_CYCLES + splitting + size * (_BYTE_CYCLES + straddled_share(alignment, 32) * _SPLIT_SECTOR_CYCLES)
+    """The cycles that TMA takes for a row of `size` bytes, which are more if it splits a cache line."""
+    return size * _BYTE_CYCLES + straddled_share(alignment, 128) * _SPLIT_LINE_CYCLES
