@@ -32,6 +32,7 @@ from solvent.ops.conv.functional import (
     convolution_backward,
 )
 from solvent.ops.conv.fused.activation import convolution_activation
+from solvent.ops.ctc.functional import ctc_loss, ctc_loss_with_logits
 from solvent.ops.dropout.functional import dropout
 from solvent.ops.fold.functional import fold, unfold
 from solvent.ops.lrn.functional import local_response_norm
@@ -91,6 +92,8 @@ __all__ = [
     "convolution",
     "convolution_activation",
     "convolution_backward",
+    "ctc_loss",
+    "ctc_loss_with_logits",
     "dropout",
     "elu",
     "fold",

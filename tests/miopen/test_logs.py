@@ -231,7 +231,7 @@ def test_other_text_is_a_fault_in_a_list(start, slip):
         *((LOGGED[:end], "cut short") for end in (28, 45, 58, 70, 72, 75, 100, -10, -7)),
         (LOGGED[:100] + LOGGED, "cut short"),
         ("ropefp16 -n 4 -W 32 -H 32", "rope is not supported"),
-        (logged("ctc  -a 0 -b 0", "LogCmdCTC"), "ctc is not supported"),
+        (logged("ctc  -a 0 -b 0", "LogCmdCTC"), "cut short"),
         (logged(f"convint8 {FLAGS}"), "int8 is not supported"),
         (f"{DRIVER} -m trans -g 4 -k 1", "multiply -k by -g"),
         (KEY.replace("FP16", "INT8INT8INT32"), "mixed types (INT8, INT8, INT32)"),

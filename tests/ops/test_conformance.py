@@ -156,7 +156,7 @@ def test_64_bit_indices(solver, monkeypatch):
         assume(not solver.why_not(problem, device))
         config = solver.configs(problem, device)[0]
         assert all(
-            "i32" not in str(launch.specialization.types) for launch in solver.plan(problem, device, config).launches
+            "'i32'" not in str(launch.specialization.types) for launch in solver.plan(problem, device, config).launches
         )
         force(problem, solver, device, [config])
 

@@ -128,6 +128,27 @@ def test_samples_of_batch_norm_and_unfold(op_infos, name, dtype, request):
             torch.testing.assert_close(ours.cpu().double(), theirs, **tolerances)
 
 
+@pytest.mark.parametrize("path", ["kernels", "fp64", "vendor"])
+def test_samples_of_ctc_loss(op_infos, path, request, monkeypatch):
+    dtype, op = PATHS[path][0], op_infos["ctc_loss"]
+    samples = list(op.sample_inputs("cpu", dtype, requires_grad=True))
+    if path == "kernels":
+        request.getfixturevalue("kernels")
+        samples = samples if DEVICE.is_gpu else samples[-1:]  # a second each in the interpreter
+    if path == "vendor":
+        monkeypatch.delenv("SOLVENT_VENDOR")
+    assert samples
+    for sample in samples:
+        actual = results(functional.ctc_loss, sample, DEVICE.torch_device)
+        truths = results(lambda x, *args, **kwargs: op.op(x.double(), *args, **kwargs), sample, "cpu")
+        for ours, truth in zip(actual, truths, strict=True):
+            # PyTorch's own error grows with the frames.
+            own = len(sample.input) * summing_error(truth, dtype if path == "vendor" else torch.float64)
+            torch.testing.assert_close(
+                ours.cpu().double(), truth.double(), rtol=0, atol=summing_error(truth, dtype) + own
+            )
+
+
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("name", OTHERS)
 def test_samples_of_the_other_primitives(op_infos, name, path, request, monkeypatch):

@@ -49,6 +49,7 @@ KERNELS |= {"fill_column", "adam_coefficients", "adam_update", "prepare_weights"
 KERNELS |= {"resample_taps", "resample_gradient", "sum_taps"}
 KERNELS |= {"small_linear", "small_linear_gradients"}
 KERNELS |= {"squeeze", "excite", "excite_gradients", "sum_samples", "squeeze_gradients"}
+KERNELS |= {"ctc_normalizers", "ctc_recur", "ctc_meet", "ctc_reduce", "ctc_gradient"}
 KERNELS |= {"rnn_step", "rnn_previous_states", "rnn_sum_rows"}
 FROM_SM_90 = {"rnn_persistent", "rnn_cluster"}
 ELEMENT_WISE = {

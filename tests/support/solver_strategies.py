@@ -29,6 +29,7 @@ from solvent.ops.tap_sum.problem import TapSumProblem
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
 from support import few_channel_strategies
 from support.adam import adam_problems
+from support.ctc import ctc_problems
 from support.rnn import rnn_problems
 from support.strategies import (
     ACTIVATIONS,
@@ -267,6 +268,8 @@ def problems_for(solver, fused=None):
         return weights_problems(solver.direction)
     if primitive == "adam":
         return adam_problems(solver.family == "vendor")
+    if primitive == "ctc":
+        return ctc_problems(solver.direction)
     if primitive == "rnn":
         return rnn_problems(solver)
     if primitive == "fold":

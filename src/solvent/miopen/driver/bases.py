@@ -12,6 +12,7 @@ from solvent.miopen.driver.commands import (
     adam,
     batch_norm,
     conv,
+    ctc,
     dropout,
     fold,
     fusion,
@@ -24,10 +25,26 @@ from solvent.miopen.driver.commands import (
     tensor_op,
 )
 
-_MODULES = (conv, batch_norm, fold, pool, activation, softmax, lrn, norm, reduce, tensor_op, dropout, fusion, adam, rnn)
+_MODULES = (
+    conv,
+    batch_norm,
+    fold,
+    pool,
+    activation,
+    softmax,
+    lrn,
+    norm,
+    reduce,
+    tensor_op,
+    dropout,
+    fusion,
+    adam,
+    rnn,
+    ctc,
+)
 BASES: dict[str, Base] = {name: each for module in _MODULES for name, each in module.BASES.items()}
 _LOGGED_NAMES = {"reducefp": "reduce"}
-_ABSENT = "ctc|gemm|cat|getitem|rope|kthvalue|glu|softmarginloss|multimarginloss|sum"
+_ABSENT = "gemm|cat|getitem|rope|kthvalue|glu|softmarginloss|multimarginloss|sum"
 _TYPE = "(?:b?fp(?:8|16)|fp32|fp64|int8?)"
 
 

@@ -31,6 +31,7 @@ _LATE_FLAGS = {
     "reduce": "DimsToReduce",
     "tensorop": "tensor_op",
     **dict.fromkeys(("rnn", "rnn_seq"), "forw"),
+    "ctc": "batchsize",
     "CBAInfer": "in_w",
     **dict.fromkeys(("adam", "adamw", "ampadam", "ampadamw"), "maximize"),
     **dict.fromkeys(("transformersadamw", "transformersampadamw"), "correct_bias"),

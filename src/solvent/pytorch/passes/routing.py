@@ -24,7 +24,7 @@ from solvent.ops.conv.problem import BACKWARD_DATA, FORWARD, ConvProblem
 from solvent.ops.conv.solvers.vendor import wgrad_may_crash
 from solvent.pytorch.passes.effects import arguments_of, example
 from solvent.runtime.device import describe
-from solvent.runtime.torch_internals import no_autocast
+from solvent.runtime.torch_internals import TRACED_AS, no_autocast
 
 REFUSALS = (UsageError, TypeError)
 """The errors by which Solvent refuses a call before it changes anything. PyTorch then runs it, or raises its own."""
@@ -190,6 +190,17 @@ ROUTES = {
 }
 _BEFORE_INDUCTOR = {*CONVOLUTIONS, *RECURRENT, F.fold, F.unfold, F.max_pool2d, F.max_pool3d}
 """The functions that the backend routes. Inductor fuses the others with their neighbours, which routing prevents."""
+
+
+def ctc_loss(log_probs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Replaces PyTorch's function while Dynamo traces, since the size of what that saves depends on the lengths."""
+    is_plain = not hasattr(log_probs, "__tensor_flatten__")
+    is_ours = is_plain and (log_probs.is_cuda or (log_probs.is_cpu and cpu_gains_from_graphs()))
+    function: Callable[..., Tensor] = functional.ctc_loss if is_ours else F.ctc_loss
+    return function(log_probs, *args, **kwargs)
+
+
+TRACED_AS[F.ctc_loss] = ctc_loss
 
 
 def interpolation_of(node: Node, function: Callable[..., Tensor] = ROUTES[F.interpolate]) -> Callable[..., Tensor]:

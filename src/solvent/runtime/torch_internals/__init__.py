@@ -94,6 +94,7 @@ traceable_batch_norm = _aten._native_batch_norm_legit  # its schema declares tha
 rms_norm_with_invstd = torch._fused_rms_norm
 prelu_backward = _aten._prelu_kernel_backward.default
 softmax_backward, log_softmax_backward = torch._softmax_backward_data, torch._log_softmax_backward_data
+ctc_loss_with_alphas, ctc_loss_backward = _aten._ctc_loss.default, _aten._ctc_loss_backward.default
 hardswish_, silu_ = _C._nn.hardswish_, _C._nn.silu_  # `torch.nn.functional` wraps these in Python
 PAD_FUNCTIONS = torch.nn.functional.pad, _C._nn.pad  # Dynamo records the one that the other wraps
 # One launch for a list of tensors. Not all supported releases have `torch.foreach`.
@@ -231,14 +232,19 @@ def register_backend(compiler: Callable[..., Any], name: str, run_recurrent: Cal
     registry = sys.modules["torch._dynamo.backends.registry"]
     if name not in registry._COMPILER_FNS:
         registry.register_backend(compiler, name=name)
+
+    def is_ours(tracer: Any) -> bool:
+        return getattr(tracer.output.compiler_fn, "compiler_fn", None) is compiler
+
     # A backend is called only after the trace, so this is its one chance. Other backends' traces stay as they are.
-    handlers = string_comparisons(lambda tracer: getattr(tracer.output.compiler_fn, "compiler_fn", None) is compiler)
-    sys.modules["torch._dynamo.symbolic_convert"].compare_op_handlers.update(handlers)
+    sys.modules["torch._dynamo.symbolic_convert"].compare_op_handlers.update(string_comparisons(is_ours))
+    variable, trace_call = replaced_calls(is_ours)
+    variable.call_function = trace_call
     builder = sys.modules["torch._dynamo.variables.builder"].VariableBuilder
     wrap_module, call = builder.wrap_module, _recurrent_call(compiler, run_recurrent)
 
     def wrap_and_route(self: Any, module: nn.Module) -> Any:
-        if isinstance(module, nn.RNNBase) and getattr(self.tx.output.compiler_fn, "compiler_fn", None) is compiler:
+        if isinstance(module, nn.RNNBase) and is_ours(self.tx):
             setattr(nn.RNNBase, CALL_OVERRIDE, call)  # on the class, since other instances may reuse this trace
         return wrap_module(self, module)
 
@@ -262,6 +268,22 @@ def _recurrent_call(compiler: Callable[..., Any], run: Callable[..., Any]) -> Ca
 
     skip_own_frame(call)
     return call
+
+
+TRACED_AS: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""Functions of PyTorch's at which Dynamo would end its graph, with those that Solvent's graphs call in their place."""
+
+
+def replaced_calls(applies: Callable[[Any], bool]) -> tuple[Any, Callable[..., Any]]:
+    """Dynamo's class of PyTorch's functions, and a `call_function` that follows `TRACED_AS` where `applies` accepts."""
+    variable = sys.modules["torch._dynamo.variables.torch"].TorchInGraphFunctionVariable
+    call_function = variable.call_function
+
+    def trace_call(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        ours = next((ours for theirs, ours in TRACED_AS.items() if self.value is theirs), None)
+        return call_function(variable(ours) if ours and applies(tx) else self, tx, args, kwargs)
+
+    return variable, trace_call
 
 
 def string_comparisons(applies: Callable[[Any], bool]) -> dict[str, Callable[..., Any]]:

@@ -17,7 +17,7 @@ from torch import _meta_registrations
 from torch._dynamo import pgo, symbolic_convert, utils
 
 from solvent.runtime.collector import COLLECTOR_PAUSED
-from solvent.runtime.torch_internals import string_comparisons
+from solvent.runtime.torch_internals import replaced_calls, string_comparisons
 from solvent.runtime.torch_internals.graph_breaks import breaking_where_eager_differs
 from solvent.runtime.torch_internals.upsampling_autocast import upsampling_under_autocast
 
@@ -69,6 +69,8 @@ def own_state(sizes: Any) -> Iterator[Callable[[], list[Any]]]:
         stack.enter_context(torch._dynamo.config.patch(_SETTINGS))
         stack.enter_context(mock.patch.object(pgo, "_CODE_STATE", sizes))
         stack.enter_context(mock.patch.dict(symbolic_convert.compare_op_handlers, string_comparisons(lambda _: True)))
+        variable, trace_call = replaced_calls(lambda _: True)
+        stack.enter_context(mock.patch.object(variable, "call_function", trace_call))
         # PyTorch 2.11 divides a pool's sizes the same way, but with a branch that needs a graph for each remainder.
         stack.enter_context(mock.patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True))
         stack.enter_context(breaking_where_eager_differs())
