@@ -153,7 +153,7 @@ def test_the_check_catches_wrong_statistics(fault):
     ("layer", "expected"),
     [
         ("bf16 x=128x256x14x14:cl w=1024x256x1x1", True),
-        ("fp16 x=128x3x224x224:cl w=64x3x7x7:cl stride=2 padding=3", True),
+        ("fp16 x=128x12x112x112:cl w=64x12x4x4:cl padding=2", True),
         ("fp16 x=128x512x7x7 w=512x512x3x3 padding=1", True),
         ("fp16 x=2x512x7x7:cl w=512x512x3x3:cl padding=1", False),
         ("tf32 x=128x256x14x14:cl w=256x256x3x3:cl padding=1", True),
