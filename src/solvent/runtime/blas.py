@@ -20,6 +20,7 @@ from solvent.errors import SolventError
 from solvent.runtime.device import Device
 from solvent.runtime.launch import INT32_LIMIT
 from solvent.runtime.precision import library_precision
+from solvent.runtime.torch_internals import no_autocast
 
 # From cublas_api.h and library_types.h.
 _TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
@@ -57,8 +58,15 @@ class Matrix(NamedTuple):
         return self._replace(rows=count, offset=self.offset + first * self.pitch)
 
     def of(self, tensor: Tensor) -> Tensor:
-        rows = tensor.as_strided((self.rows, self.columns), (self.pitch, 1), int(tensor.storage_offset()) + self.offset)
+        rows = tensor.detach().as_strided(
+            (self.rows, self.columns), (self.pitch, 1), int(tensor.storage_offset()) + self.offset
+        )
         return rows.T if self.is_transposed else rows
+
+
+def _operand(matrix: Matrix, tensor: Tensor) -> tuple[int, int, int]:
+    dtype = tensor.dtype
+    return tensor.data_ptr() + matrix.offset * dtype.itemsize, _TYPES[dtype], matrix.pitch
 
 
 class Gemm:
@@ -89,10 +97,7 @@ class Gemm:
         """Returns what multiplies these tensors on the current stream, until PyTorch next calls cuBLAS."""
         if not (self._is_direct and (cublas := _cublas())):
             return functools.partial(self._in_pytorch, *map(Matrix.of, self._matrices, tensors))
-        a, b, out = [
-            (tensor.data_ptr() + matrix.offset * tensor.itemsize, _TYPES[tensor.dtype], matrix.pitch)
-            for matrix, tensor in zip(self._matrices, tensors, strict=True)
-        ]
+        a, b, out = map(_operand, self._matrices, tensors)
         handle = torch.cuda.current_blas_handle()
         cublas.cublasSetMathMode(handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)  # PyTorch sets its own for each call
         arguments = handle, *self._shape, _FACTORS[1], *b, *a, _FACTORS[self._accumulate], *out, self._compute
@@ -104,13 +109,12 @@ class Gemm:
         return multiply
 
     def _in_pytorch(self, a: Tensor, b: Tensor, out: Tensor) -> None:
-        if a.itemsize == 2 and not a.is_cuda:  # a CPU may round partial sums to 16 bits
-            product = torch.mm(a.float(), b.float())
-            out.copy_(product.add_(out) if self._accumulate else product)
-            return
         widening: dict[str, Any] = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
-        with self._precision:
-            if self._accumulate:
+        with no_autocast(), self._precision:
+            if a.itemsize == 2 and not a.is_cuda:  # a CPU may round partial sums to 16 bits
+                product = torch.mm(a.float(), b.float())
+                out.copy_(product.add_(out) if self._accumulate else product)
+            elif self._accumulate:
                 torch.addmm(out, a, b, out=out, **widening)
             else:
                 torch.mm(a, b, out=out, **widening)

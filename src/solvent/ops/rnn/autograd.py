@@ -42,7 +42,10 @@ class Layer(Differentiable, node="SolventRecurrentLayer"):
         return {name: name for name in (*self.names, "saved", *["y"] * _has_parameter(wanted))}
 
     def gradients(self, given: Given, wanted: tuple[str, ...], scalars: Sequence[Any]) -> Gradients:
-        given = {name: tensor for name, tensor in given.items() if name != "dsaved"}
+        given = dict(given)
+        del given["dsaved"]
+        if given["dh_n"] is None and given.get("dc_n", False) is None and not self.problem.projection:
+            given["dh_n"] = given["dc_n"] = given["x"].new_zeros(given["c_0"].shape)  # the usual case, in one launch
         for name, spec in self.problem.named_outputs.items():
             if name not in self.constants and given[f"d{name}"] is None:
                 given[f"d{name}"] = given["x"].new_zeros(spec.shape)

@@ -164,16 +164,18 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     names = _parameter_names(stack, len(tensors) - 4)
     hidden, state = _check_shapes(stack, names, tensors)
     sides, is_batched = 1 + stack.bidirectional, x.dim() == 3 or bool(stack.packed_batch)
-    sizes, transposes = (state, hidden)[: 1 + (stack.cell == "lstm")], stack.batch_first and x.dim() == 3
+    count, transposes = 1 + (stack.cell == "lstm"), stack.batch_first and x.dim() == 3
     is_left = _is_left_to_pytorch(x.device, settings)
     layers = _in_pytorch if is_left or any(map(has_no_work, (x, *tensors[4:]))) else _in_solvent
 
     def run(x: Tensor, batch_sizes: Tensor | None, h: Any, c: Any, *rest: Any) -> Results:
-        x, states = x.transpose(0, 1) if transposes else x, [h, c][: len(sizes)]
+        x, states = x.transpose(0, 1) if transposes else x, [h, c][:count]
         if not is_batched:
             x, states = x[:, None], [each if each is None else each[:, None] for each in states]
         if h is None:
-            states = [x.new_zeros(stack.num_layers * sides, stack.packed_batch or x.shape[1], size) for size in sizes]
+            shape = stack.num_layers * sides, stack.packed_batch or x.shape[1]
+            zeros = x.new_zeros(*shape, hidden)
+            states = [x.new_zeros(*shape, state) if "w_hr" in names else zeros, zeros][:count]
         y, *states = layers(stack, x, batch_sizes, states, rest[:-1], rest[-1], settings)
         found = y.transpose(0, 1) if transposes else y, *states
         return found if is_batched else tuple([each.squeeze(1) for each in found])
@@ -195,7 +197,7 @@ def _in_solvent(
     stack: _Stack, x: Tensor, batch_sizes: Any, states: list[Tensor], params: Results, p: float, settings: Options
 ) -> Results:
     sides, count = 1 + stack.bidirectional, len(params) // stack.num_layers
-    by_layer = [each.split(sides) if stack.num_layers > 1 else (each,) for each in states]
+    by_layer = [each.chunk(stack.num_layers) if stack.num_layers > 1 else (each,) for each in states]
     packing, finals = () if batch_sizes is None else (offsets_of(batch_sizes, x),), []
     for layer, initial in enumerate(zip(*by_layer, strict=True)):
         own = params[layer * count : (layer + 1) * count]

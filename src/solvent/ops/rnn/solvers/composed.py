@@ -12,7 +12,7 @@ from solvent.core.solver import Config
 from solvent.framework.named_problem import Given
 from solvent.ops.rnn.formula import recur, reordered, step_rows, widened
 from solvent.ops.rnn.problem import BACKWARD, FORWARD, RnnProblem
-from solvent.ops.rnn.solvers.layer import Recurrence, Steps
+from solvent.ops.rnn.solvers.layer import Recurrence, Steps, in_pytorch
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
 from solvent.runtime.precision import library_precision
@@ -67,6 +67,7 @@ class Composed(Recurrence):
         of_side = functools.partial(_forward if is_forward else _backward, problem)
         names = [name for name in (("h_n", "c_n") if is_forward else ("dh_0", "dc_0")) if name in problem.named_outputs]
 
+        @in_pytorch
         def run(given: Given, workspace: None) -> None:
             steps = step_rows(problem, given)
             with precision:

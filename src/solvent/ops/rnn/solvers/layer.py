@@ -45,6 +45,16 @@ class Steps(NamedTuple):
         return self._replace(works=[*before, *self.works, *after])
 
 
+def in_pytorch(work: Work) -> Work:
+    """Marks a work that gives inputs to PyTorch's operators. The others are spared these contexts' time."""
+
+    def unrecorded(given: Given, workspace: Any) -> None:
+        with torch.no_grad(), below_autograd():
+            work(given, workspace)
+
+    return unrecorded
+
+
 def is_wide(problem: RnnProblem) -> bool:
     """Whether indices need 64 bits. No tensor of a solver's own has rows that are longer than the padded ones."""
     return indexing.is_wide(problem.sides * problem.rows * padded(max(problem.state_size, problem.saved_size)))
@@ -79,11 +89,10 @@ class ByLayer(Solver[RnnProblem]):
             layers.append((plans[layer].works, names, pick))
 
         def run(inputs: Tensors, outputs: Tensors, workspace: Any) -> None:
-            with torch.no_grad(), below_autograd():
-                for works, names, pick in layers:
-                    given = dict(zip(names, pick((*inputs, *outputs)), strict=True))
-                    for work in works:
-                        work(given, workspace)
+            for works, names, pick in layers:
+                given = dict(zip(names, pick((*inputs, *outputs)), strict=True))
+                for work in works:
+                    work(given, workspace)
 
         launches = [launch for each in plans.values() for launch in each.launches]
         return Plan(run, max(each.workspace_bytes for each in plans.values()), launches)
@@ -122,6 +131,7 @@ def _input_products(problem: RnnProblem, device: Device) -> list[Work]:
         operands = rows_of(problem, "x"), rows_of(problem, w_ih).transposed()
         return product(problem, device, ("x", w_ih, "saved"), *operands, gates)
 
+    @in_pytorch
     def repeat(given: Given, workspace: Any) -> None:
         gates = given["saved"][..., : problem.gate_size].unflatten(2, (-1, problem.hidden))
         gates.copy_(given["x"].view(problem.rows, 1, -1))
@@ -135,6 +145,7 @@ def _input_gradient(problem: RnnProblem, device: Device) -> list[Work]:
         matrices = dgates, rows_of(problem, w_ih), rows_of(problem, "dx")
         return product(problem, device, ("dgates", w_ih, "dx"), *matrices, adds=bool(side))
 
+    @in_pytorch
     def add_up(given: Given, workspace: Any) -> None:
         dgates = given["dgates"][..., : problem.gate_size].unflatten(2, (-1, problem.hidden))
         given["dx"].view(problem.rows, -1).copy_(dgates.sum((0, 2), dtype=acc_dtype(problem.dtype)))

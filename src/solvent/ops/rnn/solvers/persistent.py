@@ -70,9 +70,12 @@ class Persistent(Recurrence):
 
         def mark_as_unwritten(given: Given, workspace: Any) -> None:
             """In `fwd` the exchanged rows are the start of the workspace, and their padding is not yet zero."""
+            if tile.PITCH == tile.DEPTH:
+                given.get(names.exchanged, workspace).view(torch.int32).fill_(-1)
+                return
             memory = given.get(names.exchanged, workspace).view(integers)
             exchanged.of(memory).fill_(-1)
-            if layer.is_forward and tile.PITCH > tile.DEPTH:
+            if layer.is_forward:
                 exchanged._replace(columns=tile.PITCH - tile.DEPTH, offset=tile.DEPTH).of(memory).zero_()
 
         return Steps.of(problem, launches).between([mark_as_unwritten], [])

@@ -19,7 +19,7 @@ from solvent.ops.rnn.formula import step_rows
 from solvent.ops.rnn.problem import WEIGHTS, RnnProblem, padded
 from solvent.ops.rnn.solvers import cells
 from solvent.ops.rnn.solvers.cells import Sizes
-from solvent.ops.rnn.solvers.layer import ByLayer, Steps, Work, is_wide, product, rows_of
+from solvent.ops.rnn.solvers.layer import ByLayer, Steps, Work, in_pytorch, is_wide, product, rows_of
 from solvent.runtime.blas import Gemm, Matrix
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import acc_dtype
@@ -171,6 +171,7 @@ class ComposedWeights(ByLayer):
         workspace, sides = Workspace(), range(problem.sides)
         region = workspace.reserve(problem.dtype, problem.sides * problem.rows * problem.state_size)
 
+        @in_pytorch
         def gather_and_sum(given: Given, memory: torch.Tensor) -> None:
             steps, y = step_rows(problem, given), given["y"].view(problem.rows, problem.sides, -1)
             for side, previous in enumerate(region.of(memory).view(problem.sides, problem.rows, -1)):
