@@ -22,7 +22,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from solvent.core.dispatch.selection import DRY_RUN
+from solvent.core.dispatch.selection import DRY_RUN, dry_running
 from solvent.errors import NotApplicableError
 from solvent.pytorch import batch_norms
 from solvent.pytorch.capture.captured import RUNNING, CapturedGraph, Replays
@@ -174,6 +174,7 @@ class _Variant(dynamo.FrameCallback):
             dynamo.COMPILE_LOCK,
             waiting(f"capturing {type(module).__name__}"),
             own_state(self._sizes) as reasons,
+            dry_running(None),  # Dynamo's own fake calls have symbolic sizes, for which nothing can be selected
         ):
             try:
                 self._owner().watch_modules(module)
