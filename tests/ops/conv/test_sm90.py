@@ -96,7 +96,7 @@ def share_of_this_triton():
     lines, count = dict(zip(LISTED, listed_lines(LIST), strict=True)), len(language.TESTED_RELEASES)
     turn = language.TESTED_RELEASES.index(min(language.RELEASE, language.TESTED_RELEASES[-1]))
     chosen, seen = LISTED[turn::count], set()
-    for solution in [*chosen, *sorted(LISTED, key=lambda s: s.config.m * s.config.n)]:
+    for solution in [*chosen, *sorted(LISTED, key=lambda s: s.problem.primitive == "conv" and s.config.m * s.config.n)]:
         kernels = {specialization.kernel for specialization in solution.specializations(H100)}
         if solution in chosen or kernels - seen:
             yield lines[solution]
