@@ -41,8 +41,8 @@ _MAX_CHANNELS, _MAX_WORDS = 8, 512
 _GRADIENT_BYTES = 24 * 1024
 """Of a consumer's stages."""
 _WINDOW_BYTES = 44 * 1024
-_SPARE_BYTES = 4096
-"""For the mbarriers, the alignment, and the words that fill up a window's last row."""
+_SPARE_BYTES = 5120
+"""For the mbarriers, the alignment, the bias and gain, and the words that fill up a window's last row."""
 # Fitted to an H100. Cycles are an SM's.
 _CYCLE, _BYTE_SECONDS = 6e-10, 3.66e-13
 _FPROP_SECONDS, _WGRAD_SECONDS = 3.3e-6, 1.2e-5
@@ -150,7 +150,7 @@ class StemFit(Fit):
             x.strides[1],
             int(self.vector > 1) if self.may_take_vectors else Fixed(0),
             Multiple(w.shape[0], vector),
-            pipeline.end(b),
+            pipeline.end(b) + 1024,
             terms.filter[2] * slice_bytes,
             slice_bytes,
             tiling.row_bytes,

@@ -11,7 +11,7 @@ Warp roles. Each consumer warpgroup takes tiles of its own, so that some multipl
 each has a producer warp that loads the gradient by TMA.
 
 Shared memory. Triton's scratch for the epilogue comes first. Above it lie the mbarriers, all weights or the gradient's
-stages (see `pipeline`) in swizzled rows, and each consumer's window.
+stages (see `pipeline`) in swizzled rows, 1 KiB for fprop's bias and gain, and each consumer's window.
 """
 
 from __future__ import annotations
@@ -252,6 +252,19 @@ def _copy_weights(
 
 
 @jit
+def _copy_bias_and_gain(epilogue: Epilogue, target: tl.tensor, work: Work, output: Output) -> None:
+    """Writes the fp32 biases of 128 filters, and then their gains, as far as the epilogue has them."""
+    filter_, bias = sm90.thread_numbers(), None
+    if epilogue.bias is not None:
+        bias = tl.load(epilogue.bias + filter_ * output.bias_stride, filter_ < work.filters, 0.0).to(tl.float32)
+    if epilogue.var is not None:
+        gain, bias = load_norm(bias, epilogue, filter_, filter_ < work.filters)
+        sm90.store_vectors(target + 512 + 4 * filter_, gain, 1)
+    if bias is not None:
+        sm90.store_vectors(target + 4 * filter_, bias, 1)
+
+
+@jit
 def _fprop_consumer(
     WARPGROUP: tl.constexpr,
     x: tl.tensor,
@@ -270,7 +283,10 @@ def _fprop_consumer(
     base = sm90.shared_memory(memory.size)
     window, weights = base + work.window_start + WARPGROUP * work.window_bytes, base + memory.b.start
     wait_for_earlier(shape.use_pdl)
+    vectors = base + work.window_start - 1024
     _copy_weights(w, weights, work, output, shape, WARPGROUP)
+    if shape.warpgroups == WARPGROUP + 1:
+        _copy_bias_and_gain(epilogue, vectors, work, output)
     sm90.fence_proxy_async()
     sm90.mbarrier_arrive(pipeline.ordering_barrier(base, memory, 0))
     # A step of K takes two quads of words. Even columns are the first quad's, and odd ones the second's.
@@ -309,12 +325,11 @@ def _fprop_consumer(
                     shape.dtype,
                 )
             for i in tl.static_range(PIECES):
-                filter_ = i * shape.piece + sm90.indices(acc[i])[1][None, :]
-                gain, bias = None, None
-                if epilogue.bias is not None:
-                    bias = tl.load(epilogue.bias + filter_ * output.bias_stride, filter_ < work.filters, 0.0)
+                places, gain, bias = vectors + 4 * (i * shape.piece + sm90.indices(acc[i])[1]), None, None
+                if epilogue.bias is not None or epilogue.var is not None:
+                    bias = sm90.load_shared(places, tl.float32, 2)[None, :]
                 if epilogue.var is not None:
-                    gain, bias = load_norm(bias, epilogue, filter_, filter_ < work.filters)
+                    gain = sm90.load_shared(places + 512, tl.float32, 2)[None, :]
                 result = apply_epilogue(acc[i], gain, bias, None, epilogue, output.activation).to(shape.dtype)
                 if output.interleaves:
                     result = tl.reshape(
