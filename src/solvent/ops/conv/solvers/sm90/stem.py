@@ -77,7 +77,9 @@ class StemInstance(Instance):
     """A tile has n filters. In wgrad it has m terms, and in fprop each warpgroup takes 64 of m pixels."""
 
     def is_default(self, sizes: Sizes) -> bool:
-        return False
+        """The least tile that holds the layer, or the largest."""
+        filters, terms = ceil_div(sizes.rows, 32) * 32, ceil_div(sizes.taps * sizes.depth_bytes, 128) * 64
+        return self.n == filters if self in FPROP_INSTANCES else (self.m, self.n) == (min(terms, 192), min(filters, 64))
 
     def is_candidate(self, sizes: Sizes) -> bool:
         return self.n < sizes.rows + 32
