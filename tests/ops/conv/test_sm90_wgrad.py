@@ -1,6 +1,4 @@
-"""Hopper's weight gradients: channels first in place, swapped operands, clusters and very large tensors."""
-
-from dataclasses import replace
+"""Hopper's weight gradients: channels first in place, one launch and very large tensors."""
 
 import pytest
 import torch
@@ -36,18 +34,10 @@ def test_planes_of_every_alignment(pixels, filters):
     assert_right([solution("planar_wrw", PLANE, layer, KERNEL_DEVICE)], KERNEL_DEVICE)
 
 
-@runs
-@pytest.mark.parametrize(("steps", "weights"), [(2, "72x8x1:cl"), (7, "8x8x3")])
-def test_a_cluster_sums_any_number_of_splits(steps, weights):
-    chip = KERNEL_DEVICE if KERNEL_DEVICE.is_gpu else replace(KERNEL_DEVICE, num_sms=44)
-    assert_right([solution("wrw", f"{TILE},waves=0,cluster=1", f"x=1x8x{64 * steps - 3}:cl w={weights}", chip)], chip)
-
-
 @pytest.mark.parametrize(
     ("name", "config", "layer", "expected"),
     [
         ("wrw", f"{TILE},waves=0", "x=1x1024x14x14:cl w=256x1024x1x1", ["sm90_wgrad"]),
-        ("wrw", f"{TILE},waves=0,cluster=1", "x=64x832x7x7:cl w=48x832x1x1", ["sm90_wgrad"]),
         ("planar_wrw", PLANE, "x=64x832x7x7 w=48x832x1x1", ["sm90_wgrad_planes", "reduce_split_k"]),
         ("planar_wrw", BAND, "x=64x64x35x35 w=96x64x3x3 padding=1", ["sm90_wgrad_bands", "reduce_split_k"]),
     ],

@@ -36,7 +36,6 @@ from solvent.runtime.launch import Fixed, Multiple
 from solvent.runtime.overlap import supports_pdl
 from solvent.runtime.tensor_map import ALIGNMENT, TensorMap
 
-_MAX_CLUSTER = 8
 _ONES_BYTES = 256
 """Eight rows of 32 bytes, which serve every term of K."""
 
@@ -48,9 +47,7 @@ class WgradInstance(Instance):
     lines: int
     k: int
     waves: int
-    """K is split until there are this many items for each SM. At 0, no second launch has to sum it."""
-    cluster: int = field(default=0, metadata=OPTIONAL)
-    """1 splits K within a cluster, which also sums it."""
+    """K is split until there are this many items for each SM. At 0 it is not split, which saves a launch."""
     swapped: int = field(default=0, metadata=OPTIONAL)
     """1 takes x's channels as rows and shifts the gradient for each tap, as few filters leave WGMMA's M half empty."""
 
@@ -115,8 +112,8 @@ class WgradInstance(Instance):
         """The fit with these fields, or why it cannot run."""
         fit = WgradFit(self, *parts)
         problem = fit.staged.problem
-        if self.cluster and (problem.bias or fit.splits < max(2, fewest_splits(problem))):
-            return "a cluster sums no bias gradient, and needs two SMs for each tile and few enough pixels"
+        if not self.waves and fewest_splits(problem) > 1:
+            return "one split of so many pixels would lose accuracy"
         if self.waves > 1 and fit.splits == 1:
             return "has nothing to split"
         if problem.bias and fit.rewriters and fit.accumulators >= 192:  # the assembler would wait for each WGMMA
@@ -137,13 +134,6 @@ def _swapped(staged: Staged) -> Staged | str:
     shape = (problem.x.shape[1], problem.y.shape[1] // problem.groups, *problem.filter)
     w = TensorSpec.dense(shape, problem.dtype, channels_last=True)
     return replace(staged, problem=replace(problem, x=problem.y, w=w, y=problem.x, padding=padding))
-
-
-def _largest_cluster(device: Device, tiles: int) -> int:
-    """The most splits with which all tiles run at once. A cluster lies in one GPC, and few of those lack 16 SMs."""
-    gpcs = (device.num_sms - 12) / 16
-    sizes = (size for size in range(3, _MAX_CLUSTER + 1) if tiles <= gpcs * (16 // size))
-    return max(sizes, default=2 if 2 * tiles <= device.num_sms else 1)
 
 
 @functools.lru_cache(64)
@@ -183,10 +173,6 @@ class WgradFit(Fit):
         self.tiles = self.column_tiles * self.row_tiles * problem.groups
         splitting = split(problem, self.device, self.tiles, self.loads.total, instance.waves)
         self.usual_splits, self.steps_per_split, self.splits = splitting
-        if instance.cluster:
-            self.steps_per_split = ceil_div(self.loads.total, _largest_cluster(self.device, self.tiles))
-            self.splits = ceil_div(self.loads.total, self.steps_per_split)
-        self.cluster = self.splits if instance.cluster else 1
         columns = self.blocks * self.channels
         self.accumulators = instance.m * instance.lines * columns // (128 * instance.warpgroups)  # of a thread
         # A warpgroup of rewriters takes the registers that a third consumer or a large tile needs.
@@ -213,13 +199,14 @@ class WgradFit(Fit):
     def _add_weights(self, launches: Launches, out: TensorSpec) -> None:
         w = self.given.w
         channels = self.staged.weight_channels or w.shape[1]
-        splits = self.splits // self.cluster
-        is_split = max(splits, self.usual_splits) > 1  # so that a tiny image needs no other kernel
+        is_split = max(self.splits, self.usual_splits) > 1  # so that a tiny image needs no other kernel
         if is_split or self.takes_other_pixels or channels != out.shape[1] or not out.is_channels_last:
-            partials = launches.scratch("partials", torch.float32 if is_split else out.dtype, splits * w.numel)
+            partials = launches.scratch("partials", torch.float32 if is_split else out.dtype, self.splits * w.numel)
             self._add_gemm(launches, "partials", partials.dtype)
             again = operands_of(self.given) if self.instance.patch_axes else None
-            add_reduction(launches, partials, splits, self.usual_splits, "w", out, weight_dims(out, channels), again)
+            add_reduction(
+                launches, partials, self.splits, self.usual_splits, "w", out, weight_dims(out, channels), again
+            )
         else:
             self._add_gemm(launches, "w", out.dtype)
 
@@ -257,8 +244,6 @@ class WgradFit(Fit):
         vector = math.gcd(channels, 16 // dtype.itemsize)
         work = Work(
             self.tiles * self.splits,
-            divisor(self.cluster),
-            divisor(ceil_div(instance.m * instance.lines // instance.warpgroups, self.cluster)),
             divisor(self.column_tiles),
             divisor(self.row_tiles),
             divisor(problem.groups),
@@ -269,7 +254,7 @@ class WgradFit(Fit):
             Multiple(self.rows, vector) if is_swapped else self.rows,
             problem.w.shape[1] if is_swapped else Multiple(channels, vector),
             Multiple(channels * problem.taps, vector),
-            Multiple(0 if instance.cluster else problem.w.numel, vector),
+            Multiple(problem.w.numel, vector),
             line_rows * instance.bytes,
             block_rows * instance.bytes,
             ceil_div(self.steps_per_split, self.column_tiles * instance.lines),
@@ -287,7 +272,6 @@ class WgradFit(Fit):
             piece=self.piece,
             warpgroups=instance.warpgroups,
             is_patch=bool(instance.patch_axes),
-            in_cluster=bool(instance.cluster),
             is_swapped=is_swapped,
             is_im2col=bool(loads.im2col),
             nchw_boxes=loads.nchw_boxes,
@@ -316,6 +300,5 @@ class WgradFit(Fit):
             (*operands, vector_names(problem), destination, "bias_partials"),
             arguments | {"memory": memory, "matrices": matrices},
             overlaps=supports_pdl(self.device),
-            cluster=self.cluster,
             reserved_bytes=pipeline.reserved_bytes(memory),
         )

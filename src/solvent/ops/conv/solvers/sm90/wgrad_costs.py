@@ -16,88 +16,80 @@ _CYCLE = 6e-10
 _WGMMA_CYCLES = 18.8
 _MMA_SHARE = 0.825
 _STEP_CYCLES = 54.2
-_MIN_STEP_CYCLES = 99.1
 _GRADIENT_BYTE_CYCLES = 0.0111
 _STRADDLING_SLOWNESS = 1.98
 _PIXEL_BYTE_CYCLES = 0.0142
 _PIXEL_CYCLES = 1.32
-_IM2COL_PIXEL_CYCLES = 0.0107
 _STRADDLING_PIXEL_CYCLES = 2.61
 _NCHW_PIXEL_CYCLES = 4.58
 _TRANSPOSED_BYTE_CYCLES = 0.0165
 _BAND_CYCLES = 671.0
 _BAND_PIXEL_CYCLES = 1.56
-_MIN_BAND_PIXEL_CYCLES = 2.56
-_PLANE_CYCLES = 215.0
-_PLANE_GRADIENT_ROW_CYCLES = 4.5
 _PLANE_ROW_CYCLES = 2.66
-_PERIODIC_ROW_CYCLES = 0.7
-_SHIFTED_ROW_CYCLES = 1.68
+_UNALIGNED_ROW_CYCLES = 1.5
+_PLANE_PIXEL_CYCLES = 0.05
+_BOX_CYCLES = 10.0
+_FRAGMENT_CYCLES = 300.0
+_ODD_FRAGMENT_CYCLES = 100.0
+_PLANE_COLUMN_CYCLES = 2.0
 # A prologue
 _IM2COL_REWRITE_CYCLES = 300.0
 _MENDING_CYCLES = 650.0
 _NORM_CYCLES, _NORM_STEP_CYCLES, _SMOOTH_SLOWNESS = 100.0, 320.0, 2.0
 # The end of an item
 _STORED_BYTE_CYCLES = 0.0151
-_SENT_BYTE_CYCLES = 0.0323
 # The whole chip
 _FLOP_SECONDS = 1.05e-15
 _BYTE_SECONDS = 3.65e-13
 _NCHW_BYTE_SECONDS = 4.21e-13
-_CLUSTER_BYTE_SECONDS = 1.18e-13
 _PARTIALS_BYTE_SECONDS = 4.95e-13
 _REORDERED_WEIGHT_SECONDS = 2.01e-12
 _LAUNCH_SECONDS = 2.02e-6
-_CLUSTER_SECONDS = 1.86e-6
 _NEXT_LAUNCH_SECONDS = 2.05e-6
 
 
 def seconds(fit: WgradFit | PlanesFit) -> float:
     """A rough time, by which instances are ranked. It leaves out the copies."""
-    instance, problem = fit.instance, fit.staged.problem
+    problem, items, num_sms = fit.staged.problem, fit.tiles * fit.splits, fit.device.num_sms
     if isinstance(fit, PlanesFit):
-        size, terms, step = instance.m * instance.lines * instance.n, 64.0, _plane_seconds(fit)
-        is_cluster, is_summed, is_reordered = False, True, True
+        columns, terms, step = fit.line_columns, fit.pixels / fit.plane_steps, _plane_seconds(fit)
+        is_summed = is_reordered = True
     else:
-        size, terms = instance.m * instance.lines * fit.blocks * fit.channels, float(fit.instance.k)
+        columns, terms = fit.blocks * fit.channels, fit.instance.k
         if isinstance(fit, BandFit):
             terms = fit.loads.terms / fit.loads.counts[1]
         step = _band_seconds(fit, terms) if isinstance(fit, BandFit) else _step_seconds(fit)
         if problem.prologue:
             step = _with_prologue(step, fit, problem.prologue)
-        is_cluster, is_reordered = fit.cluster > 1, not fit.given.w.is_channels_last
-        is_summed = fit.splits > fit.cluster or fit.usual_splits > 1 or fit.takes_other_pixels or is_reordered
-    itemsize, items = 4 if fit.splits > 1 else 2, fit.tiles * fit.splits
-    ending = _CYCLE * size * itemsize * (_SENT_BYTE_CYCLES if is_cluster else _STORED_BYTE_CYCLES)
-    steps, waves = items * fit.steps_per_split, ceil_div(items, fit.device.num_sms)
+        is_reordered = not fit.given.w.is_channels_last
+        is_summed = max(fit.splits, fit.usual_splits) > 1 or fit.takes_other_pixels or is_reordered
+    size, itemsize = fit.instance.m * fit.instance.lines * columns, 4 if fit.splits > 1 else 2
+    storing = _CYCLE * size * itemsize * _STORED_BYTE_CYCLES
+    busy = ceil_div(items, num_sms) * (fit.steps_per_split * step + storing) - storing
     # Tensor cores on all SMs draw so much power that the clock drops.
-    busy = soft_max(
-        waves * (fit.steps_per_split * step + ending) - ending,
-        2 * steps * size * terms * _FLOP_SECONDS * FITTED_SMS / fit.device.num_sms,
-    )
+    throttled = 2 * items * fit.steps_per_split * size * terms * _FLOP_SECONDS * FITTED_SMS / num_sms
     reading = fit.staged.min_bytes * (_NCHW_BYTE_SECONDS if fit.staged.nchw else _BYTE_SECONDS)
-    if is_cluster:  # the tiles that share loads lie in different GPCs, so each fetches its own from L2
-        reading = soft_max(reading, steps * 2 * terms * (instance.m + instance.n) * _CLUSTER_BYTE_SECONDS)
-    total = _LAUNCH_SECONDS + soft_max(busy, reading) + ending + _CLUSTER_SECONDS * is_cluster
-    if is_summed:
-        weight = itemsize * (1 if is_cluster else fit.splits) * _PARTIALS_BYTE_SECONDS
-        total += _NEXT_LAUNCH_SECONDS + problem.w.numel * (weight + _REORDERED_WEIGHT_SECONDS * is_reordered)
-    return total + _NEXT_LAUNCH_SECONDS * bool(problem.bias)
+    weight = itemsize * fit.splits * _PARTIALS_BYTE_SECONDS + _REORDERED_WEIGHT_SECONDS * is_reordered
+    summing = (_NEXT_LAUNCH_SECONDS + problem.w.numel * weight) * is_summed + _NEXT_LAUNCH_SECONDS * bool(problem.bias)
+    return _LAUNCH_SECONDS + soft_max(soft_max(busy, throttled), reading) + storing + summing
 
 
 def _plane_seconds(fit: PlanesFit) -> float:
-    """The time of a K step, which TMA bounds."""
-    row = _PLANE_ROW_CYCLES + _PERIODIC_ROW_CYCLES * (fit.period > 1) + _SHIFTED_ROW_CYCLES * (fit.x_alignment == 8)
-    return _CYCLE * (
-        _PLANE_CYCLES + fit.instance.m * _PLANE_GRADIENT_ROW_CYCLES + fit.instance.lines * fit.instance.n * row
-    )
+    """The time of a K step: for TMA's rows, or for a warpgroup to load its fragments and then multiply them."""
+    instance = fit.instance
+    row = _PLANE_ROW_CYCLES + _UNALIGNED_ROW_CYCLES * (fit.x_alignment == 8)
+    gradient = fit.loaded_rows * fit.gradient_pixels * _PLANE_PIXEL_CYCLES + fit.boxes * _BOX_CYCLES
+    blocks = instance.m // 64 * instance.lines
+    fragments = blocks / instance.warpgroups * (_FRAGMENT_CYCLES + _ODD_FRAGMENT_CYCLES * (fit.boxes == 16))
+    mma = fragments + blocks * instance.n * _PLANE_COLUMN_CYCLES
+    return _CYCLE * soft_max(gradient + instance.lines * fit.line_columns * row, mma)
 
 
 def _band_seconds(fit: BandFit, terms: float) -> float:
     """The time of a band with so many terms of K. Loading and transposing overlap the WGMMAs only in part."""
     pixels = fit.loads.bands.x.box + fit.loads.bands.gradient.box
     mma = _MMA_SHARE * terms * fit.instance.lines * fit.blocks * 2
-    return _CYCLE * (_BAND_CYCLES + soft_max(mma + pixels * _BAND_PIXEL_CYCLES, pixels * _MIN_BAND_PIXEL_CYCLES))
+    return _CYCLE * (_BAND_CYCLES + mma + pixels * _BAND_PIXEL_CYCLES)
 
 
 def _with_prologue(step: float, fit: WgradFit, prologue: Prologue) -> float:
@@ -117,10 +109,10 @@ def _step_seconds(fit: WgradFit) -> float:
     mma = _MMA_SHARE * wgmmas * max(columns / 2, _WGMMA_CYCLES + columns / 4) + _STEP_CYCLES
     slowness = 1 + straddled_share(2 * fit.rows, 128) * _STRADDLING_SLOWNESS
     gradient = 2 * min(instance.m, fit.rows) * instance.k * _GRADIENT_BYTE_CYCLES * slowness
-    pixel = instance.bytes * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES + _IM2COL_PIXEL_CYCLES * bool(fit.loads.im2col)
+    pixel = instance.bytes * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES
     if fit.loads.nchw_boxes:
         mma += fit.x_bytes * _TRANSPOSED_BYTE_CYCLES
         pixel += _NCHW_PIXEL_CYCLES
     else:
         pixel += straddled_share(2 * fit.x.shape[1], instance.bytes) * _STRADDLING_PIXEL_CYCLES
-    return _CYCLE * soft_max(max(mma, _MIN_STEP_CYCLES), gradient + fit.x_bytes / instance.bytes * pixel)
+    return _CYCLE * soft_max(mma, gradient + fit.x_bytes / instance.bytes * pixel)

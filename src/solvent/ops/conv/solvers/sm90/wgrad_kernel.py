@@ -20,7 +20,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from solvent.kernels import sm90
-from solvent.ops.conv.solvers.sm90 import pipeline, prologue, wgrad_cluster, wgrad_prologue, wgrad_tiles
+from solvent.ops.conv.solvers.sm90 import pipeline, prologue, wgrad_prologue, wgrad_tiles
 from solvent.ops.conv.solvers.sm90.wgrad_tiles import Item, Shape, Work
 from solvent.ops.conv.solvers.source import Vectors
 from solvent.runtime.language import gluon_jit, jit, tl
@@ -70,8 +70,6 @@ def _gradient_producer(
                     corner: tl.tuple = (channel,)
                     sm90.tma_load(tensors.gradient, corner + place, (), target, loaded)
             state = pipeline.advance(memory.a, state)
-    if shape.in_cluster:
-        sm90.cluster_sync()
 
 
 @jit
@@ -118,8 +116,6 @@ def _x_producer(
 ) -> None:
     sm90.prefetch(tensors.x)
     _each_x_load(tensors, work, axes, memory, shape, False)
-    if shape.in_cluster:
-        sm90.cluster_sync()
 
 
 @jit
@@ -147,8 +143,6 @@ def _rewriter(
             )
     else:
         _each_x_load(tensors, work, axes, memory, shape, True)
-    if shape.in_cluster:
-        sm90.cluster_sync()
 
 
 @jit
@@ -213,18 +207,15 @@ def _consumer(
             share += item.split * work.column_tiles.value * shape.lines
             for block in tl.static_range(BLOCKS):
                 _store_bias(sums[block], tl.cast(FIRST_ROW + 64 * block, tl.int32), share, item, tensors.bias, work)
-        if shape.in_cluster:
-            wgrad_cluster.sum_and_store(WARPGROUP, FIRST_ROW, acc, item, tensors.out, work, axes, memory, shape)
-        else:
-            for piece in tl.static_range(PIECES):
-                for block in tl.static_range(BLOCKS):
-                    result = acc[block * PIECES + piece].to(tensors.out.dtype.element_ty)
-                    result = sm90.for_memory(result, shape.is_swapped, shape.vector)
-                    rows, _channels = sm90.indices(result)
-                    line, column = tl.cast(LINE, tl.int32), tl.cast(piece * shape.piece, tl.int32)
-                    wgrad_tiles.store(
-                        result, FIRST_ROW + 64 * block + rows, line, column, item, tensors.out, work, axes, shape
-                    )
+        for piece in tl.static_range(PIECES):
+            for block in tl.static_range(BLOCKS):
+                result = acc[block * PIECES + piece].to(tensors.out.dtype.element_ty)
+                result = sm90.for_memory(result, shape.is_swapped, shape.vector)
+                rows, _channels = sm90.indices(result)
+                line, column = tl.cast(LINE, tl.int32), tl.cast(piece * shape.piece, tl.int32)
+                wgrad_tiles.store(
+                    result, FIRST_ROW + 64 * block + rows, line, column, item, tensors.out, work, axes, shape
+                )
 
 
 @gluon_jit
@@ -250,5 +241,4 @@ def sm90_wgrad(
         (_x_producer, _gradient_producer, _rewriter),
         (1, 1, shape.rewriters) if shape.rewriters > 0 else (1, 1),
         (Tensors(x, gradient, vectors, out, bias), work, axes, memory, matrices, shape),
-        work.cluster.value if shape.in_cluster else 1,
     )

@@ -67,7 +67,7 @@ class PlanesInstance(Instance):
 
     @property
     def warpgroups(self) -> int:
-        return self.lines if self.lines > 1 else {64: 1, 192: 3}.get(self.m, 2)
+        return 3 if self.m == 192 or self.lines == 3 else 2
 
     def is_default(self, sizes: Sizes) -> bool:
         return (self.m, self.n, self.lines) == ((64, 64, 2) if sizes.rows <= 64 else (128, 128, 1))
@@ -81,17 +81,8 @@ class PlanesInstance(Instance):
         return why_no_planes(staged.problem) or PlanesFit(self, staged, device)
 
 
-_TILES = [
-    (64, 32, 3),
-    (64, 64, 2),
-    (64, 128, 2),
-    (128, 32, 2),
-    (128, 64, 2),
-    (128, 96, 1),
-    (128, 128, 1),
-    (128, 192, 1),
-]
-_TILES += [(128, 256, 1), (192, 96, 1), (192, 128, 1), (256, 128, 1)]
+_TILES = [(64, 32, 3), (64, 32, 4), (64, 32, 8), (64, 64, 8), (64, 64, 4), (64, 64, 2), (64, 128, 2), (128, 64, 2)]
+_TILES += [(128, 96, 1), (128, 128, 1), (128, 192, 1), (128, 256, 1), (192, 96, 1), (192, 128, 1), (256, 128, 1)]
 
 INSTANCES = tuple(PlanesInstance("plane", m, n, 2 * _STEP, lines) for m, n, lines in _TILES)
 
@@ -123,10 +114,8 @@ class PlanesFit(Fit):
     def __post_init__(self) -> None:
         instance, problem = self.instance, self.staged.problem
         self.rows, channels = problem.w.shape[0] // problem.groups, problem.w.shape[1]
-        self.pixels, (x_stride, gradient_stride) = (
-            math.prod(problem.y.shape[2:]),
-            (problem.x.strides[1], problem.y.strides[1]),
-        )
+        self.pixels = math.prod(problem.y.shape[2:])
+        x_stride, gradient_stride = problem.x.strides[1], problem.y.strides[1]
         self.gradient_alignment = _alignments(gradient_stride, self.rows)[0]
         self.boxes = _period(gradient_stride, self.gradient_alignment)
 
@@ -146,6 +135,9 @@ class PlanesFit(Fit):
         usual_tiles = ceil_div(channels, instance.lines * instance.n) * self.row_tiles * problem.groups
         self.usual_splits = max(1, self.device.num_sms // usual_tiles)
         self.padded_columns = self.columns + -self.columns % 4
+        # TMA is slow to fill a row with zeros, so the lines share a residue's columns evenly.
+        self.line_columns = 4 * ceil_div(self.columns, 4 * ceil_div(self.columns, instance.n))
+        self.loaded_rows = min(instance.m, self.rows)
         self.gradient_pixels = _STEP + (16 if instance.lines == 1 else 32)  # with room for the shifts
 
     def add_launches(self, launches: Launches, out: TensorSpec) -> None:
@@ -164,7 +156,6 @@ class PlanesFit(Fit):
         instance, problem, overlaps = self.instance, self.staged.problem, supports_pdl(self.device)
         work = Work(
             self.tiles * self.splits,
-            divisor(1),
             divisor(self.column_tiles),
             divisor(self.row_tiles),
             divisor(problem.groups),
@@ -181,10 +172,13 @@ class PlanesFit(Fit):
             divisor(instance.m // self.boxes),
             self.rows,
             self.columns,
+            Multiple(self.line_columns, 4),
             Multiple(self.padded_columns, 4),
         )
-        load_bytes = 2 * (instance.m * self.gradient_pixels + instance.lines * instance.n * _STEP)
-        memory = pipeline.memory(self.device, 0, load_bytes, 1, scratch_bytes(instance.warpgroups, 32, 4), a_stages=1)
+        size = 2 * (instance.m * self.gradient_pixels + instance.lines * instance.n * _STEP)
+        load_bytes = 2 * (self.loaded_rows * self.gradient_pixels + instance.lines * self.line_columns * _STEP)
+        memory = pipeline.memory(self.device, 0, size, 1, scratch_bytes(instance.warpgroups, 32, 4), a_stages=1)
+        memory = memory._replace(b=memory.b._replace(load_bytes=load_bytes))
         shape = compiled_in(
             dtype=triton_type(problem.dtype),
             rows=instance.m,
@@ -194,8 +188,8 @@ class PlanesFit(Fit):
             gradient_pixels=self.gradient_pixels,
             use_pdl=overlaps,
         )
-        x = planes_map(problem.x, self.period, _STEP, instance.n, is_swizzled=True)
-        gradient = planes_map(problem.y, self.boxes, self.gradient_pixels, instance.m // self.boxes)
+        x = planes_map(problem.x, self.period, _STEP, self.line_columns, is_swizzled=True)
+        gradient = planes_map(problem.y, self.boxes, self.gradient_pixels, self.loaded_rows // self.boxes)
         launches.launch(
             sm90_wgrad_planes,
             min(work.items, self.device.num_sms),

@@ -10,7 +10,7 @@ longer rows, a box for each residue. It goes through registers, where each row i
 outside the plane.
 
 Warp roles. One producer warp loads. One to three consumer warpgroups run WGMMA and store; they share a tile by its
-rows, or take a line each. The partial sums have their columns in the order of the residues.
+rows, or by its lines. The partial sums have their columns in the order of the residues.
 
 Shared memory. Triton's scratch for the stores comes first. Above it lie the mbarriers and the stages (see `pipeline`),
 each with the swizzled rows of x and then the plain ones of the gradient.
@@ -33,7 +33,6 @@ class Work(NamedTuple):
     """How the work is divided. Programs take items in turn; an item is a tile and a split of K."""
 
     items: int
-    cluster: FastDivmod
     column_tiles: FastDivmod
     row_tiles: FastDivmod
     groups: FastDivmod
@@ -50,6 +49,7 @@ class Work(NamedTuple):
     box_rows: FastDivmod
     rows: int  # of a group
     columns: int  # of one residue in a group
+    line_columns: Integer  # that a line loads and stores
     padded_columns: Integer  # in a partial sum, which is stored in vectors
 
 
@@ -77,7 +77,7 @@ class Tensors(NamedTuple):
 def _line(item: Item, LINE: tl.constexpr, work: Work, shape: Shape) -> tl.tuple:
     """A line's residue, its first column among that residue's, and the pixels that it loads before a plane."""
     chunk, residue = divide(item.column_tile * shape.lines + LINE, work.period, False)
-    return residue, chunk * shape.columns, residue * work.x_stride & (work.x_alignment - 1)
+    return residue, chunk * work.line_columns, residue * work.x_stride & (work.x_alignment - 1)
 
 
 @jit
@@ -119,48 +119,83 @@ def _producer(tensors: Tensors, work: Work, memory: pipeline.Memory, shape: Shap
 
 
 @jit
+def _gradient_offsets(piece: tl.tensor, FIRST_ROW: tl.constexpr, item: Item, work: Work, shape: Shape) -> tl.tensor:
+    """Where in a stage a block of the gradient has its first terms, for a line that starts at its plane."""
+    rows, terms = sm90.indices(piece)
+    rows, lead = FIRST_ROW + rows, _gradient_lead(item, work, shape)
+    box, _ = divide(rows, work.box_rows, False)
+    shift = ((box * work.gradient_stride - lead) & (work.gradient_alignment - 1)) + lead
+    return 128 * shape.columns * shape.lines + 2 * ((rows * shape.gradient_pixels + shift)[:, None] + terms[None, :])
+
+
+@jit
+def _store(
+    piece: tl.tensor,
+    FIRST_ROW: tl.constexpr,
+    LINE: tl.constexpr,
+    FIRST_COLUMN: tl.constexpr,
+    item: Item,
+    out: tl.tensor,
+    work: Work,
+    shape: Shape,
+) -> None:
+    residue, column, _ = _line(item, LINE, work, shape)
+    result = sm90.for_memory(piece, False, 4)
+    rows, columns = sm90.indices(result)
+    box, rows = divide(FIRST_ROW + rows, work.box_rows, False)
+    rows, columns = item.row + rows * work.boxes.value + box, FIRST_COLUMN + columns
+    exists = (columns < work.line_columns) & (column + columns < work.padded_columns)
+    runs = ((item.split * work.groups.value + item.group) * work.rows + rows) * work.period.value + residue
+    places = (runs * work.padded_columns)[:, None] + (column + columns)[None, :]
+    tl.store(out + places, result, (rows < work.rows)[:, None] & exists[None, :])
+
+
+@jit
 def _consumer(WARPGROUP: tl.constexpr, tensors: Tensors, work: Work, memory: pipeline.Memory, shape: Shape) -> None:
-    BLOCKS: tl.constexpr = shape.rows // 64 * shape.lines // shape.warpgroups
+    LINES: tl.constexpr = shape.lines // shape.warpgroups if shape.lines > 1 else 1
+    BLOCKS: tl.constexpr = shape.rows // 64 if shape.lines > 1 else shape.rows // 64 // shape.warpgroups
     PIECES: tl.constexpr = shape.columns // 32
-    FIRST_ROW: tl.constexpr = WARPGROUP * BLOCKS * 64 if shape.lines == 1 else 0
-    LINE: tl.constexpr = WARPGROUP % shape.lines
+    FIRST_ROW: tl.constexpr = 0 if shape.lines > 1 else WARPGROUP * BLOCKS * 64
+    FIRST_LINE: tl.constexpr = WARPGROUP * LINES if shape.lines > 1 else 0
     base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
     wait_for_earlier(shape.use_pdl)
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
         item = item_of(number, work, shape)
-        residue, column, lead = _line(item, LINE, work, shape)
-        gradient_lead = _gradient_lead(item, work, shape)
-        acc = sm90.zeros(BLOCKS * PIECES, 32)
-        lanes, terms = sm90.indices(acc[0])
+        acc: tl.tuple = ()
+        for _each in tl.static_range(LINES):
+            acc += (sm90.zeros(BLOCKS * PIECES, 32),)
         offsets: tl.tuple = ()
         for block in tl.static_range(BLOCKS):
-            row = FIRST_ROW + 64 * block + lanes
-            start = divide(row, work.box_rows, False)[0] * work.gradient_stride - gradient_lead
-            shift = (start & (work.gradient_alignment - 1)) + gradient_lead - lead
-            pixel = (row * shape.gradient_pixels + shift)[:, None] + terms[None, :]
-            offsets += (128 * shape.columns * shape.lines + 2 * pixel,)
+            offsets += (_gradient_offsets(acc[0][0], FIRST_ROW + 64 * block, item, work, shape),)
         for step in range(item.first_step, item.last_step):
             _, part = divide(step, work.plane_steps, False)
-            first, end = lead - 64 * part, lead + work.pixels - 64 * part
             buffer, free = pipeline.consumer_wait(base, memory.b, state, 0)
-            x = buffer + 128 * shape.columns * LINE
-            if end > 16:
-                acc = sm90.wgmma_unaligned(acc, buffer, offsets, first, end, x, 64, shape.dtype)
-            else:
-                acc = sm90.wgmma_unaligned(acc, buffer, offsets, first, end, x, 16, shape.dtype)
+            added: tl.tuple = ()
+            for line in tl.static_range(LINES):
+                lead, x = (
+                    _line(item, FIRST_LINE + line, work, shape)[2],
+                    buffer + 128 * shape.columns * (FIRST_LINE + line),
+                )
+                gradient, first, end = buffer - 2 * lead, lead - 64 * part, lead + work.pixels - 64 * part
+                if end > 16:
+                    sums = sm90.wgmma_unaligned(acc[line], gradient, offsets, first, end, x, 64, shape.dtype)
+                else:
+                    sums = sm90.wgmma_unaligned(acc[line], gradient, offsets, first, end, x, 16, shape.dtype)
+                added += (sums,)
             sm90.mbarrier_arrive(free)
-            state = pipeline.advance(memory.b, state)
-        out = tensors.out + residue * work.padded_columns
-        first_row = (item.split * work.groups.value + item.group) * work.rows
-        for block in tl.static_range(BLOCKS):
-            for piece in tl.static_range(PIECES):
-                result = sm90.for_memory(acc[block * PIECES + piece], False, 4)
-                rows, columns = sm90.indices(result)
-                box, rows = divide(FIRST_ROW + 64 * block + rows, work.box_rows, False)
-                rows = item.row + rows * work.boxes.value + box
-                columns += column + 32 * piece
-                places = ((first_row + rows) * work.period.value * work.padded_columns)[:, None] + columns[None, :]
-                tl.store(out + places, result, (rows < work.rows)[:, None] & (columns < work.padded_columns)[None, :])
+            acc, state = added, pipeline.advance(memory.b, state)
+        for line in tl.static_range(LINES):
+            for index in tl.static_range(BLOCKS * PIECES):
+                _store(
+                    acc[line][index],
+                    FIRST_ROW + index // PIECES * 64,
+                    FIRST_LINE + line,
+                    index % PIECES * 32,
+                    item,
+                    tensors.out,
+                    work,
+                    shape,
+                )
 
 
 @gluon_jit

@@ -41,12 +41,7 @@ _INSTANCES = (
 )
 _CHANNELS_LAST = (
     *_INSTANCES,
-    *(
-        WgradInstance(IM2COL, m, n, 128, 1, 64, waves=0, cluster=cluster)
-        for m in (64, 128)
-        for n in (64, 128)
-        for cluster in (0, 1)
-    ),
+    *(WgradInstance(IM2COL, m, n, 128, 1, 64, waves=0) for m, n in ((64, 64), (64, 128), (128, 64))),
     *(replace(each, swapped=1) for each in _INSTANCES if each.patch_axes and each.bytes < 128 and each.waves == 1),
 )
 _NCHW = (*(each for each in _INSTANCES if each.load == ROW), *wgrad_bands.INSTANCES, *wgrad_planes.INSTANCES)

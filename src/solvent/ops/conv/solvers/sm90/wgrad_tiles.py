@@ -28,8 +28,6 @@ class Work(NamedTuple):
     """How the work is divided. Programs take items in turn; an item is a tile and a split of K."""
 
     items: int
-    cluster: FastDivmod  # neighbouring items that are splits of one tile
-    owned_rows: FastDivmod  # of a warpgroup, by each of them
     column_tiles: FastDivmod
     row_tiles: FastDivmod
     groups: FastDivmod
@@ -59,7 +57,6 @@ class Shape(NamedTuple):
     piece: Integer
     warpgroups: Integer
     is_patch: Integer
-    in_cluster: Integer  # whether a cluster sums the splits
     is_swapped: Integer  # whether x and the gradient have changed places, which transposes and flips the output
     is_im2col: Integer  # whether x's TMA descriptor is in im2col mode
     nchw_boxes: Integer  # square TMA boxes in a load of NCHW, and otherwise 0
@@ -80,11 +77,9 @@ class Item(NamedTuple):
 
 @jit
 def item_of(number: tl.tensor, work: Work, shape: Shape) -> Item:
-    number, rank = divide(number, work.cluster, False)
     number, column_tile = divide(number, work.column_tiles, False)
     number, row_tile = divide(number, work.row_tiles, False)
     split, group = divide(number, work.groups, False)
-    split += rank
     first = split * work.steps_per_split
     last = tl.minimum(first + work.steps_per_split, work.steps)
     return Item(column_tile, row_tile * shape.rows, group, split, first, last)
