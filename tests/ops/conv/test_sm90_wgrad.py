@@ -1,5 +1,7 @@
 """Hopper's weight gradients: channels first in place, one launch and very large tensors."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support.helpers import H100, KERNEL_DEVICE, assert_right, solver
@@ -32,6 +34,13 @@ def kernels(chosen):
 def test_planes_of_every_alignment(pixels, filters):
     layer = f"x=2x8x{pixels} w={filters}x8x1"
     assert_right([solution("planar_wrw", PLANE, layer, KERNEL_DEVICE)], KERNEL_DEVICE)
+
+
+@runs
+@pytest.mark.parametrize(("config", "weights"), [(PLANE, "8x8x1x1"), (BAND, "8x8x1x3")])
+def test_many_splits_are_summed_in_their_own_order(config, weights):
+    chip = KERNEL_DEVICE if KERNEL_DEVICE.is_gpu else replace(KERNEL_DEVICE, num_sms=132)
+    assert_right([solution("planar_wrw", config, f"x=2x8x3x6 w={weights}", chip)], chip)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,8 @@ from solvent.runtime.tile_access import load_tile
 # Tensor cores round towards zero as they accumulate, so one split should not sum for too long.
 _MAX_SPLIT_PIXELS = 2**16
 _MAX_PARTIALS_BYTES = 64 * 2**20
+_MIN_SCATTERED_SPLITS = 32
+"""With so many partial sums in another order than the output, it is faster to scatter the stores than the loads."""
 
 
 @jit
@@ -39,8 +41,10 @@ def reduce_split_k(
     changes: Changes,
     view: Pixels,
     terms_view: Pixels,
+    out_view: Pixels,
     count: tl.tensor,
     splits: tl.tensor,
+    SCATTERED: tl.constexpr,
     VECTOR: tl.constexpr,
     INDEX_64: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -57,17 +61,19 @@ def reduce_split_k(
         mask = (split < splits)[:, None] & (index < count)[None, :]
         acc += load_tile(partials, split * view.channel_stride, offsets, mask, False).to(tl.float32)
     result = tl.sum(acc, 0)
-    tl.store(out + index, result.to(out.dtype.element_ty), index < count)
+    targets = pixel_offsets(index, out_view, 1, INDEX_64) if SCATTERED else index
+    tl.store(out + targets, result.to(out.dtype.element_ty), index < count)
     if x is not None:  # noqa: SIM102
         if any_nan(result) > 0:
             tl.debug_barrier()  # other threads read what this one has stored
             for start in tl.range(0, BLOCK, 32, num_stages=1):
                 few = program_index(INDEX_64) * BLOCK + start + tl.arange(0, 32)
-                stored = tl.load(out + few, few < count, 0.0).to(tl.float32)
+                pointers = out + (pixel_offsets(few, out_view, 1, INDEX_64) if SCATTERED else few)
+                stored = tl.load(pointers, few < count, 0.0).to(tl.float32)
                 places = pixel_offsets(few, terms_view, 1, INDEX_64)
                 again = recomputed(x, gradient, vectors, places, stored != stored, terms, changes)
                 tl.debug_barrier()
-                tl.store(out + few, again.to(out.dtype.element_ty), stored != stored)
+                tl.store(pointers, again.to(out.dtype.element_ty), stored != stored)
 
 
 def fewest_splits(problem: ConvProblem) -> int:
@@ -111,18 +117,25 @@ def add_reduction(
     operands: Operands | None = None,
     source: str = "partials",
     operand_dims: Sequence[tuple[int, int]] = (),
+    widest: int = 4,
 ) -> None:
     """Adds the launch that sums the scratch named `source` into the output `name`. With `operands` it repairs NaN.
 
-    `dims` gives the output's dimensions in its memory order, innermost first, each as its size and
-    its stride within one partial sum. `operand_dims` does so for the order that `operands` describes, if that is
-    another. `usual_splits` shapes the kernel and must not depend on image size.
+    `dims` gives the output's dimensions in its memory order, innermost first, each as its size and its stride within
+    one partial sum. `operand_dims` gives their strides in the order that `operands` describes, if that is another.
+    `usual_splits` and the `widest` load shape the kernel, and must not depend on image size.
     """
-    device, partial_size = launches.device, partials.count // splits
-    vector = math.gcd(4, partial_size, dims[0][0], *(s for _, s in dims[1:])) if dims[0][1] == 1 else 1
-    view = _view(dims, Multiple(partial_size, vector))
+    device, partial_size, rows = launches.device, partials.count // splits, min(128, power_of_two_above(usual_splits))
+    sizes = [size for size, _ in dims]
+    out_dims = [(size, math.prod(sizes[:dim])) for dim, size in enumerate(sizes)]
+    terms_dims = operand_dims or dims
+    is_scattered = dims[0][1] != 1 and rows >= _MIN_SCATTERED_SPLITS
+    if is_scattered:
+        order = sorted(range(len(dims)), key=lambda dim: dims[dim][1])
+        dims, out_dims, terms_dims = ([each[dim] for dim in order] for each in (dims, out_dims, terms_dims))
+    vector = math.gcd(widest, partial_size, dims[0][0], *(s for _, s in dims[1:])) if dims[0][1] == 1 else 1
     # A thread has up to 16 loads in flight. With few warps, the sum across them is short.
-    rows, warps = min(128, power_of_two_above(usual_splits)), 2 if vector == 4 else 4
+    warps = 2 if vector == 4 else 4
     block = max(32, min(2048, 512 * vector * warps // rows))
     wide = is_wide(partials.count + rows * partial_size, operands.reach if operands else 0)
     launches.launch(
@@ -132,10 +145,12 @@ def add_reduction(
         {
             "terms": operands.terms if operands else Fixed(None),
             "changes": operands.changes if operands else Fixed(None),
-            "view": view,
-            "terms_view": _view(operand_dims or dims, 0) if operands else Fixed(None),
+            "view": _view(dims, Multiple(partial_size, vector)),
+            "terms_view": _view(terms_dims, 0) if operands else Fixed(None),
+            "out_view": _view(out_dims, 0) if is_scattered else Fixed(None),
             "count": Multiple(out.numel, vector if vector > 1 else math.gcd(8, out.numel)),
             "splits": splits,
+            "SCATTERED": is_scattered,
             "VECTOR": vector,
             "INDEX_64": wide,
             "USE_PDL": supports_pdl(device),

@@ -224,7 +224,7 @@ def _consumer(
             sm90.mbarrier_arrive(free)
             state = following
         for block in tl.static_range(shape.blocks):
-            result = sm90.for_memory(_in_order(acc, 8 * block).to(tensors.out.dtype.element_ty), False, shape.vector)
+            result = sm90.for_memory(_in_order(acc, 8 * block), False, 4).to(tensors.out.dtype.element_ty)
             filters, _channels = sm90.indices(result)
             line, column = tl.cast(LINE, tl.int32), tl.cast(64 * block, tl.int32)
             wgrad_tiles.store(

@@ -13,39 +13,39 @@ from solvent.runtime.indexing import ceil_div, power_of_two_above
 
 _CYCLE = 6e-10
 # A step of K
-_WGMMA_CYCLES = 18.8
-_MMA_SHARE = 0.825
-_STEP_CYCLES = 54.2
-_GRADIENT_BYTE_CYCLES = 0.0111
-_STRADDLING_SLOWNESS = 1.98
-_PIXEL_BYTE_CYCLES = 0.0142
-_PIXEL_CYCLES = 1.32
-_STRADDLING_PIXEL_CYCLES = 2.61
-_NCHW_PIXEL_CYCLES = 4.58
-_TRANSPOSED_BYTE_CYCLES = 0.0165
-_BAND_CYCLES = 671.0
-_BAND_PIXEL_CYCLES = 1.56
-_PLANE_ROW_CYCLES = 2.66
-_UNALIGNED_ROW_CYCLES = 1.5
-_PLANE_PIXEL_CYCLES = 0.05
-_BOX_CYCLES = 10.0
-_FRAGMENT_CYCLES = 300.0
-_ODD_FRAGMENT_CYCLES = 100.0
-_PLANE_COLUMN_CYCLES = 2.0
+_WGMMA_CYCLES = 19.4
+_MMA_SHARE = 0.845
+_STEP_CYCLES = 38.2
+_GRADIENT_BYTE_CYCLES = 0.0107
+_STRADDLING_SLOWNESS = 1.99
+_PIXEL_BYTE_CYCLES = 0.0146
+_PIXEL_CYCLES = 1.39
+_STRADDLING_PIXEL_CYCLES = 2.43
+_NCHW_PIXEL_CYCLES = 4.01
+_TRANSPOSED_BYTE_CYCLES = 0.0163
+_BAND_CYCLES = 891.0
+_BAND_PIXEL_CYCLES = 0.417
+_PLANE_ROW_CYCLES = 3.44
+_UNALIGNED_ROW_CYCLES = 1.35
+_PLANE_PIXEL_CYCLES = 0.0447
+_BOX_CYCLES = 15.9
+_FRAGMENT_CYCLES = 498.0
+_ODD_FRAGMENT_CYCLES = 204.0
+_PLANE_COLUMN_CYCLES = 1.04
 # A prologue
 _IM2COL_REWRITE_CYCLES = 300.0
 _MENDING_CYCLES = 650.0
 _NORM_CYCLES, _NORM_STEP_CYCLES, _SMOOTH_SLOWNESS = 100.0, 320.0, 2.0
 # The end of an item
-_STORED_BYTE_CYCLES = 0.0151
+_STORED_BYTE_CYCLES = 0.0142
 # The whole chip
 _FLOP_SECONDS = 1.05e-15
-_BYTE_SECONDS = 3.65e-13
-_NCHW_BYTE_SECONDS = 4.21e-13
-_PARTIALS_BYTE_SECONDS = 4.95e-13
-_REORDERED_WEIGHT_SECONDS = 2.01e-12
-_LAUNCH_SECONDS = 2.02e-6
-_NEXT_LAUNCH_SECONDS = 2.05e-6
+_BYTE_SECONDS = 3.6e-13
+_NCHW_BYTE_SECONDS = 4.33e-13
+_PARTIALS_BYTE_SECONDS = 4.76e-13
+_REORDERED_WEIGHT_SECONDS = 2.22e-12
+_LAUNCH_SECONDS = 1.94e-6
+_NEXT_LAUNCH_SECONDS = 2.25e-6
 
 
 def seconds(fit: WgradFit | PlanesFit) -> float:
@@ -107,7 +107,8 @@ def _step_seconds(fit: WgradFit) -> float:
     instance, columns = fit.instance, fit.blocks * fit.channels
     wgmmas = instance.m * instance.lines / 64 * instance.k / 16
     mma = _MMA_SHARE * wgmmas * max(columns / 2, _WGMMA_CYCLES + columns / 4) + _STEP_CYCLES
-    slowness = 1 + straddled_share(2 * fit.rows, 128) * _STRADDLING_SLOWNESS
+    pitch = 2 * (fit.reads[0].positions if fit.loads.nchw_boxes else fit.rows)
+    slowness = 1 + straddled_share(pitch, 128) * _STRADDLING_SLOWNESS
     gradient = 2 * min(instance.m, fit.rows) * instance.k * _GRADIENT_BYTE_CYCLES * slowness
     pixel = instance.bytes * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES
     if fit.loads.nchw_boxes:

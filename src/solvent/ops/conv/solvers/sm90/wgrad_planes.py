@@ -81,8 +81,8 @@ class PlanesInstance(Instance):
         return why_no_planes(staged.problem) or PlanesFit(self, staged, device)
 
 
-_TILES = [(64, 32, 3), (64, 32, 4), (64, 32, 8), (64, 64, 8), (64, 64, 4), (64, 64, 2), (64, 128, 2), (128, 64, 2)]
-_TILES += [(128, 96, 1), (128, 128, 1), (128, 192, 1), (128, 256, 1), (192, 96, 1), (192, 128, 1), (256, 128, 1)]
+_TILES = [(64, 32, 3), (64, 64, 2), (64, 128, 2), (128, 96, 1), (128, 128, 1), (128, 192, 1), (128, 256, 1)]
+_TILES += [(192, 96, 1), (192, 128, 1), (256, 128, 1)]
 
 INSTANCES = tuple(PlanesInstance("plane", m, n, 2 * _STEP, lines) for m, n, lines in _TILES)
 
@@ -146,11 +146,13 @@ class PlanesFit(Fit):
         partials = launches.scratch("partials", torch.float32, self.splits * filters * row)
         self._add_gemm(launches)
         dims = [(self.period, self.padded_columns), (self.columns, 1), (filters, row)]
-        plain = [(channels, 1), (filters, channels)]
+        plain = [(self.period, 1), (self.columns, self.period), (filters, channels)]
         if not out.is_channels_last:
-            dims, plain = [dims[2], *dims[:2]], plain[::-1]
-        again = operands_of(problem)
-        add_reduction(launches, partials, self.splits, self.usual_splits, "w", out, dims, again, operand_dims=plain)
+            dims, plain = [dims[2], *dims[:2]], [plain[2], *plain[:2]]
+        again, vector = operands_of(problem), math.gcd(4, channels // math.gcd(16, channels))  # for any period
+        add_reduction(
+            launches, partials, self.splits, self.usual_splits, "w", out, dims, again, operand_dims=plain, widest=vector
+        )
 
     def _add_gemm(self, launches: Launches) -> None:
         instance, problem, overlaps = self.instance, self.staged.problem, supports_pdl(self.device)

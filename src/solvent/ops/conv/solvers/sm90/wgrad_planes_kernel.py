@@ -10,7 +10,7 @@ longer rows, a box for each residue. It goes through registers, where each row i
 outside the plane.
 
 Warp roles. One producer warp loads. One to three consumer warpgroups run WGMMA and store; they share a tile by its
-rows, or by its lines. The partial sums have their columns in the order of the residues.
+rows, or take a line each. The partial sums have their columns in the order of the residues.
 
 Shared memory. Triton's scratch for the stores comes first. Above it lie the mbarriers and the stages (see `pipeline`),
 each with the swizzled rows of x and then the plain ones of the gradient.
@@ -152,50 +152,31 @@ def _store(
 
 @jit
 def _consumer(WARPGROUP: tl.constexpr, tensors: Tensors, work: Work, memory: pipeline.Memory, shape: Shape) -> None:
-    LINES: tl.constexpr = shape.lines // shape.warpgroups if shape.lines > 1 else 1
-    BLOCKS: tl.constexpr = shape.rows // 64 if shape.lines > 1 else shape.rows // 64 // shape.warpgroups
+    BLOCKS: tl.constexpr = shape.rows // 64 * shape.lines // shape.warpgroups
     PIECES: tl.constexpr = shape.columns // 32
-    FIRST_ROW: tl.constexpr = 0 if shape.lines > 1 else WARPGROUP * BLOCKS * 64
-    FIRST_LINE: tl.constexpr = WARPGROUP * LINES if shape.lines > 1 else 0
+    FIRST_ROW: tl.constexpr = WARPGROUP * BLOCKS * 64 if shape.lines == 1 else 0
+    LINE: tl.constexpr = WARPGROUP % shape.lines
     base, state = sm90.shared_memory(memory.size), pipeline.initial_state()
     wait_for_earlier(shape.use_pdl)
     for number in range(tl.program_id(0), work.items, tl.num_programs(0)):
         item = item_of(number, work, shape)
-        acc: tl.tuple = ()
-        for _each in tl.static_range(LINES):
-            acc += (sm90.zeros(BLOCKS * PIECES, 32),)
+        acc, lead = sm90.zeros(BLOCKS * PIECES, 32), _line(item, LINE, work, shape)[2]
         offsets: tl.tuple = ()
         for block in tl.static_range(BLOCKS):
-            offsets += (_gradient_offsets(acc[0][0], FIRST_ROW + 64 * block, item, work, shape),)
+            offsets += (_gradient_offsets(acc[0], FIRST_ROW + 64 * block, item, work, shape) - 2 * lead,)
         for step in range(item.first_step, item.last_step):
             _, part = divide(step, work.plane_steps, False)
+            first, end = lead - 64 * part, lead + work.pixels - 64 * part
             buffer, free = pipeline.consumer_wait(base, memory.b, state, 0)
-            added: tl.tuple = ()
-            for line in tl.static_range(LINES):
-                lead, x = (
-                    _line(item, FIRST_LINE + line, work, shape)[2],
-                    buffer + 128 * shape.columns * (FIRST_LINE + line),
-                )
-                gradient, first, end = buffer - 2 * lead, lead - 64 * part, lead + work.pixels - 64 * part
-                if end > 16:
-                    sums = sm90.wgmma_unaligned(acc[line], gradient, offsets, first, end, x, 64, shape.dtype)
-                else:
-                    sums = sm90.wgmma_unaligned(acc[line], gradient, offsets, first, end, x, 16, shape.dtype)
-                added += (sums,)
+            x = buffer + 128 * shape.columns * LINE
+            if end > 16:
+                acc = sm90.wgmma_unaligned(acc, buffer, offsets, first, end, x, 64, shape.dtype)
+            else:
+                acc = sm90.wgmma_unaligned(acc, buffer, offsets, first, end, x, 16, shape.dtype)
             sm90.mbarrier_arrive(free)
-            acc, state = added, pipeline.advance(memory.b, state)
-        for line in tl.static_range(LINES):
-            for index in tl.static_range(BLOCKS * PIECES):
-                _store(
-                    acc[line][index],
-                    FIRST_ROW + index // PIECES * 64,
-                    FIRST_LINE + line,
-                    index % PIECES * 32,
-                    item,
-                    tensors.out,
-                    work,
-                    shape,
-                )
+            state = pipeline.advance(memory.b, state)
+        for i in tl.static_range(BLOCKS * PIECES):
+            _store(acc[i], FIRST_ROW + i // PIECES * 64, LINE, i % PIECES * 32, item, tensors.out, work, shape)
 
 
 @gluon_jit
