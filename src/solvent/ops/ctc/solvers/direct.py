@@ -28,7 +28,7 @@ _GRADIENT_ROWS, _GRADIENT_LABELS, _MIN_SPAN = 16, 32, 1024
 @dataclass(frozen=True)
 class Recurrence(Config):
     lanes: int
-    """The labels that a program takes in one pass."""
+    """The labels of one pass."""
     warps: int
     ahead: int
     """How many frames ahead the scores are read."""
@@ -140,16 +140,11 @@ class DirectCtc(Direct[CtcProblem]):
         passes, steps = problem.width // config.lanes + 1, ceil_div(problem.frames, 2 * config.segments * config.ahead)
         in_turn, side_by_side = (passes, 1) if config.segments == 1 else (1, passes)
         tensors = ["x", "normalizers", "targets", "input_lengths", "target_lengths", "samples", "middles"]
+        given = [*tensors, "edges" if passes > 1 else None, "posteriors", likelihoods]
         for number in range(config.segments + side_by_side - 1):
-            launches.launch(
-                ctc_recur,
-                2 * problem.batch * min(number + 1, side_by_side),
-                [*tensors, "edges" if passes > 1 else None, "posteriors", likelihoods],
-                shared
-                | {"wave": Wave(number, config.segments, steps * config.ahead, _edge_rows(problem, config), in_turn)},
-                wide=shared["INDEX_64"],
-                warps=config.warps,
-            )
+            wave = Wave(number, config.segments, steps * config.ahead, _edge_rows(problem, config), in_turn)
+            programs, arguments = 2 * problem.batch * min(number + 1, side_by_side), shared | {"wave": wave}
+            launches.launch(ctc_recur, programs, given, arguments, wide=shared["INDEX_64"], warps=config.warps)
 
     def _launch_gradient(self, problem: CtcProblem, launches: Launches, shared: dict[str, Any]) -> None:
         """Programs share out a large alphabet if the frames alone would leave the chip idle."""
@@ -158,21 +153,10 @@ class DirectCtc(Direct[CtcProblem]):
         span = _MIN_SPAN * ceil_div(problem.classes, spans * _MIN_SPAN)
         arguments = shared | {"dx_strides": _strides(problem.dx), "span": Multiple(span, _MIN_SPAN)}
         arguments |= {"REDUCTION": problem.reduction, "ROWS": _GRADIENT_ROWS, "COLUMNS": columns}
-        tensors = [
-            "x",
-            "normalizers",
-            "targets",
-            "target_lengths",
-            "samples",
-            "posteriors",
-            "likelihoods",
-            "dloss",
-            "dx",
-        ]
+        arguments |= {"LABELS": _GRADIENT_LABELS}
+        inputs = ["x", "normalizers", "targets", "target_lengths", "samples", "posteriors", "likelihoods", "dloss"]
         programs = tiles * ceil_div(problem.classes, span)
-        launches.launch(
-            ctc_gradient, programs, tensors, arguments | {"LABELS": _GRADIENT_LABELS}, wide=shared["INDEX_64"]
-        )
+        launches.launch(ctc_gradient, programs, [*inputs, "dx"], arguments, wide=shared["INDEX_64"])
 
 
 SOLVERS = tuple(DirectCtc(f"ctc.direct.{each}", each) for each in CtcProblem.directions)
