@@ -10,21 +10,22 @@ from solvent.ops.conv.solvers.sm90.tf32_wgrad_kernel import SIDE
 from solvent.runtime.indexing import ceil_div
 
 _CYCLE = 5.6e-10
-_WAITING_CYCLES = 31.8
-_ROW_OF_X_CYCLES = 1.32
-_CONFLICT_CYCLES = 1.18
-_TRANSPOSED_CYCLES = 2.57
-_TRANSPOSER_CYCLES = 4.65
-_CLIPPED_ROW_CYCLES = 7.22
-_BYTE_CYCLES = 0.0227
-_IM2COL_ROW_CYCLES = 0.402
-_SPLIT_LINE_CYCLES = 0.607
-_DRIFTING_SHARE = 0.128
-_UNEVEN_SHARE = 0.151
+_WAITING_CYCLES = 25.9
+_ROW_OF_X_CYCLES = 1.33
+_CONFLICT_CYCLES = 1.2
+_TRANSPOSED_CYCLES = 2.5
+_TRANSPOSER_CYCLES = 5.01
+_CLIPPED_ROW_CYCLES = 7.44
+_BYTE_CYCLES = 0.0221
+_IM2COL_ROW_CYCLES = 0.559
+_SPLIT_LINE_CYCLES = 0.836
+_STRIDED_SLOWNESS = 0.352
+_DRIFTING_SHARE = 0.145
+_UNEVEN_SHARE = 0.175
 _BYTE_SECONDS = 3.44e-13
-_PARTIALS_BYTE_SECONDS = 4.89e-13
-_LAUNCH_SECONDS = 5.42e-06
-_NEXT_LAUNCH_SECONDS = 1.11e-06
+_PARTIALS_BYTE_SECONDS = 5.73e-13
+_LAUNCH_SECONDS = 4.38e-06
+_NEXT_LAUNCH_SECONDS = 4.68e-07
 
 
 def seconds(fit: Tf32WgradFit) -> float:
@@ -56,6 +57,8 @@ def _step_cycles(fit: Tf32WgradFit) -> float:
     # While one warpgroup waits for its stage and its registers, the others keep the tensor cores busy.
     mma = soft_max(mma, mma / instance.warpgroups + _WAITING_CYCLES)
     x_row = _row_cycles(x.row_bytes, math.gcd(*x.byte_strides)) + _IM2COL_ROW_CYCLES * bool(x.im2col)
+    if fit.staged.nchw and x.box[1] >= 8 and operands.pixel_bytes > 4:
+        x_row *= 1 + _STRIDED_SLOWNESS
     gradient_row = _row_cycles(4 * SIDE, 4 * math.gcd(*(stride for stride in operands.gradient.strides if stride > 1)))
     if is_nchw and operands.gradient.shape[-1] % SIDE:
         gradient_row += _CLIPPED_ROW_CYCLES / operands.lengths[0]
