@@ -25,13 +25,13 @@ from solvent.core.db.records import Entry, Record
 from solvent.core.heuristics.candidates import candidates
 from solvent.core.heuristics.ranking import Ranker
 from solvent.core.measure.find import Outcome
-from solvent.core.measure.verification import random_inputs
+from solvent.core.measure.verification import Checker, random_inputs
 from solvent.core.options import Options
 from solvent.core.registry import parse_problem
 from solvent.core.solver import Solution
 from solvent.errors import NotApplicableError
 from solvent.kernels import sm90
-from solvent.runtime import device, language
+from solvent.runtime import device, indexing, language
 
 pytestmark = pytest.mark.skipif(bool(language.NO_GLUON), reason=str(language.NO_GLUON))
 runs = pytest.mark.skipif(bool(sm90.why_unavailable(KERNEL_DEVICE)), reason="needs Hopper, or the interpreter")
@@ -62,6 +62,7 @@ def test_every_instance(name, instance):
     """No size fills its last tile, and unless the sum is split, each program takes several."""
     x = "1x136x9x9" if "split=1" in instance else "23x136x61x53"
     weights = "72x136x1x3" if "wrw" in name and "load=row" in instance else "72x136x3x3"
+    weights = "200x136x3x3" if "multicast" in instance else weights
     problem = parse_problem(f"conv {name} bf16 x={x}:cl w={weights}:cl padding=1")
     owner = solver(f"conv.hopper.{name}")
     if reason := owner.why_not_config(problem, KERNEL_DEVICE, instance):
@@ -89,6 +90,54 @@ def test_an_infinity_reaches_only_its_own_outputs(name, layer):
     )
     assert not expected.isfinite().all()
     assert torch.equal(result.isfinite().cpu(), expected.isfinite())
+
+
+@runs
+@pytest.mark.parametrize(("chunks", "pixels"), [(2, 128), (3, 32), (8, 32)])
+def test_a_cluster_sums_any_number_of_splits(chunks, pixels):
+    chip = KERNEL_DEVICE if KERNEL_DEVICE.is_gpu else replace(KERNEL_DEVICE, num_sms=18)
+    problem = parse_problem(f"conv fwd fp16 x=1x{64 * chunks - 8}x{pixels - 3}:cl w=40x{64 * chunks - 8}x1")
+    config = f"load=im2col,m=64,n={pixels},bytes=128,turns=1,split=1"
+    solution = registry.solution(problem, chip, "conv.hopper.fwd", config)
+    assert len(solution.specializations(H100)) == 1
+    assert_right([solution], chip)
+
+
+@runs
+@pytest.mark.parametrize(
+    ("load", "line"),
+    [
+        ("im2col", "fwd fp16 x=2x16x5x7 w=24x16x2x1 residual=2x24x4x7"),
+        ("patch", "bwd bf16 x=2x16x9x7:cl w=16x16x4x3:cl stride=2"),
+    ],
+)
+def test_64_bit_offsets(load, line, monkeypatch):
+    """The kernels for outputs past 2^31 elements, forced onto small problems."""
+    monkeypatch.setattr(indexing, "INDEX_64_FROM", 0)
+    problem, config = parse_problem(f"conv {line}"), f"load={load},m=64,n=128,bytes=32,turns=1,split=0"
+    assert_right([registry.solution(problem, KERNEL_DEVICE, f"conv.hopper.{problem.direction}", config)], KERNEL_DEVICE)
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large")
+@runs
+@pytest.mark.parametrize(
+    "line",
+    [
+        "fwd fp16 x=2x16x5800x5800:cl w=64x16x3x3:cl padding=1",
+        "fwd fp16 x=1x64x5800x5800:cl w=16x64x1x1",
+        "fwd bf16 x=9x16x2000x2000 w=64x16x1x1",
+        "bwd fp16 x=9x64x2000x2000:cl w=16x64x2x2:cl stride=2",
+    ],
+)
+def test_tensors_with_more_than_two_billion_elements(line):
+    problem = parse_problem(f"conv {line}")
+    if Checker.memory_bytes(problem) > torch.cuda.mem_get_info()[0]:
+        pytest.skip("the GPU has too little free memory")
+    try:
+        assert_right([registry.solution(problem, KERNEL_DEVICE, f"conv.hopper.{problem.direction}")], KERNEL_DEVICE)
+    finally:
+        torch.cuda.empty_cache()
 
 
 def share_of_this_triton():
