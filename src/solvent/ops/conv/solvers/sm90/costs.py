@@ -1,4 +1,4 @@
-"""Rough times of the sm_90 instances, fitted to an H100. Rates are in cycles of one SM."""
+"""Rough times of the sm_90 fprop and dgrad instances, fitted to an H100. Rates are in cycles of one SM."""
 
 from __future__ import annotations
 
@@ -14,48 +14,46 @@ from solvent.ops.conv.solvers.sm90.staging import LINE_BYTES, Staged
 from solvent.runtime.indexing import ceil_div
 
 _CYCLE = 6e-10
-_WGMMA_CYCLES = 7.2
-_COLUMN_CYCLES = 0.0216
-_FILLED_BYTE_CYCLES = 0.016
-_ZEROS_CYCLES = 2.07
-_TRANSPOSED_WEIGHT_BYTE_CYCLES = 0.0106
-_STEP_CYCLES = 33.9
-_GATHER_CYCLES = 14.2
+_READ_BYTE_CYCLES = 0.00705
+_FILLED_BYTE_CYCLES = 0.00667
+_ZEROS_CYCLES = 2.05
+_TRANSPOSED_WEIGHT_BYTE_CYCLES = 0.0138
+_STEP_CYCLES = 30.6
+_GATHER_CYCLES = 11.9
 _LONE_GATHER_CYCLES = 266.0
 _SERIAL_SLOWNESS = 0.3
-_SM_BYTE_SECONDS = 7.21e-12
-_MIN_STEP_CYCLES = 266.0
-_WEIGHT_BYTE_CYCLES = 0.00669
-_STRADDLING_SLOWNESS = 2.4
-_PIXEL_BYTE_CYCLES = 0.0237
-_PIXEL_CYCLES = 0.147
-_IM2COL_PIXEL_CYCLES = 0.367
-_STRADDLING_PIXEL_CYCLES = 0.477
-_NCHW_PIXEL_CYCLES = 3.99
-_TRANSPOSED_BYTE_CYCLES = 0.0291
+_MIN_STEP_CYCLES = 264.0
+_WEIGHT_BYTE_CYCLES = 0.0096
+_STRADDLING_SLOWNESS = 1.41
+_PIXEL_BYTE_CYCLES = 0.0231
+_PIXEL_CYCLES = 0.169
+_IM2COL_PIXEL_CYCLES = 0.327
+_STRADDLING_PIXEL_CYCLES = 0.545
+_NCHW_PIXEL_CYCLES = 4.02
+_TRANSPOSED_BYTE_CYCLES = 0.0184
 _REWRITE_CYCLES = 300.0
 _REWRITTEN_BYTE_CYCLES = 0.02
 _COEFFICIENT_CYCLES = 700.0
 _REWRITE_STEP_CYCLES = {2: (380.0, 480.0, 1300.0), 4: (300.0, 480.0, 950.0)}
 """By the warps: for a rectifier alone, with a norm, a gate or a clamp, and for any other activation."""
-_ITEM_CYCLES = 170.0
-_STORED_BYTE_CYCLES = 0.0424
-_STORE_CYCLES = 0.0943
-_COOPERATIVE_STORING = 0.658
-_BYTE_SECONDS = 3.53e-13
-_STORED_BYTE_SECONDS = 2.54e-14
-_PARTIAL_SECTOR_SECONDS = 2.96e-11
-_PARTIALS_BYTE_SECONDS = 3.01e-13
+_ITEM_CYCLES = 111.0
+_STORED_BYTE_CYCLES = 0.0392
+_STORE_CYCLES = 0.0894
+_COOPERATIVE_STORING = 0.684
+_BYTE_SECONDS = 3.51e-13
+_STORED_BYTE_SECONDS = 2.75e-14
+_PARTIAL_SECTOR_SECONDS = 2.98e-11
+_PARTIALS_BYTE_SECONDS = 3.15e-13
 _COPIED_BYTE_SECONDS = 3.23e-13
-_LAUNCH_SECONDS = 2e-6
-_NEXT_LAUNCH_SECONDS = 2e-6
-_CLUSTER_SECONDS = 1.3e-7
-_MULTICAST_SECONDS = 2.83e-7
-_CROWDED_SECONDS = 9.03e-7
-_IDLE_SPEEDUP = 0.382
-_LONE_ELEMENT_SECONDS = 1.88e-13
-_MULTICAST_SHARE = 0.886
-_CLUSTER_STORING = 4.14
+_LAUNCH_SECONDS = 2.04e-6
+_NEXT_LAUNCH_SECONDS = 2.02e-6
+_CLUSTER_SECONDS = 2.75e-7
+_MULTICAST_SECONDS = 1.5e-7
+_CROWDED_SECONDS = 9.01e-7
+_IDLE_SPEEDUP = 0.375
+_LONE_ELEMENT_SECONDS = 1.84e-13
+_MULTICAST_SHARE = 0.873
+_CLUSTER_STORING = 4.29
 
 
 def seconds(fit: FpropDgradFit) -> float:
@@ -79,12 +77,8 @@ def seconds(fit: FpropDgradFit) -> float:
         busy = each * (main_loop + storing * _COOPERATIVE_STORING)
     summing = _summing(4 * fit.splits * fit.staged.problem.outputs[0].numel) if fit.has_partials else 0
     stored = fit.staged.problem.outputs[0].numel * layer.itemsize
-    memory = (
-        fit.staged.min_bytes * _BYTE_SECONDS
-        + stored * _STORED_BYTE_SECONDS
-        + _partial_sectors(fit) * _PARTIAL_SECTOR_SECONDS
-    )
-    memory = soft_max(memory, fit.staged.min_bytes / fit.programs * _SM_BYTE_SECONDS)
+    memory = fit.staged.min_bytes * _BYTE_SECONDS + stored * _STORED_BYTE_SECONDS
+    memory += _partial_sectors(fit) * _PARTIAL_SECTOR_SECONDS
     launching = _LAUNCH_SECONDS + _CLUSTER_SECONDS * instance.sums_in_cluster + _MULTICAST_SECONDS * instance.multicast
     if 2 * fit.programs > fit.device.num_sms:  # the next kernel finds no idle SMs to be set up on
         launching += _CROWDED_SECONDS
@@ -132,10 +126,8 @@ def _step_cycles(fit: FpropDgradFit, pixels: float) -> float:
     if fit.gathers_weights:  # it waits for each step, and with few spare registers for each WGMMA
         mma += _LONE_GATHER_CYCLES if instance.ping_pong else _GATHER_CYCLES
         mma *= 1 + _SERIAL_SLOWNESS * (instance.accumulators > 128)
-    shared = (
-        products * (_WGMMA_CYCLES + instance.n * _COLUMN_CYCLES)
-        + (rows + pixels) * instance.bytes * _FILLED_BYTE_CYCLES
-    )
+    read, filled = products * 32 * (64 + instance.n), (rows + pixels) * instance.bytes
+    shared = read * _READ_BYTE_CYCLES + filled * _FILLED_BYTE_CYCLES
     pixel = instance.bytes * _PIXEL_BYTE_CYCLES + _PIXEL_CYCLES + _IM2COL_PIXEL_CYCLES * bool(fit.loads.im2col)
     if fit.loads.nchw_boxes:
         shared += pixels * instance.bytes * _TRANSPOSED_BYTE_CYCLES
@@ -144,10 +136,8 @@ def _step_cycles(fit: FpropDgradFit, pixels: float) -> float:
         pixel += straddled_share(layer.depth * layer.itemsize, instance.bytes) * _STRADDLING_PIXEL_CYCLES
     # TMA is slow to fill in zeros, for the channels that the last chunk lacks.
     zeros = (-layer.depth * layer.itemsize % instance.bytes > fit.skipped_bytes) / fit.chunks * _ZEROS_CYCLES
-    loading = pixels * (pixel * (_MULTICAST_SHARE if instance.multicast else 1) + zeros) + rows * (
-        _row_cycles(fit) + zeros
-    )
-    return soft_max(max(mma, shared), loading)
+    pixel *= _MULTICAST_SHARE if instance.multicast else 1
+    return soft_max(max(mma, shared), pixels * (pixel + zeros) + rows * (_row_cycles(fit) + zeros))
 
 
 def _row_cycles(fit: FpropDgradFit) -> float:

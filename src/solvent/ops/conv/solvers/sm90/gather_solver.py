@@ -63,10 +63,8 @@ def _step_cycles(fit: gather.GatherFit) -> float:
     filled = fit.layer.depth / fit.chunks / fit.depth
     source = fit.layout.source_bytes * filled * (_BULK_BYTE_CYCLES if instance.load == gather.IMAGES else rate)
     weights = 0 if fit.resident_stages else fit.weight_bytes * _WEIGHT_BYTE_CYCLES
-    step = soft_max(
-        computing * (_PAIR_OF_CONSUMERS_SLOWNESS if instance.consumers == 2 else 1),
-        source / fit.layer.taps + weights,
-    )
+    computing *= _PAIR_OF_CONSUMERS_SLOWNESS if instance.consumers == 2 else 1
+    step = soft_max(computing, source / fit.layer.taps + weights)
     return step + _TWO_STAGES_CYCLES * (not fit.has_room(3, 3)) / fit.layer.taps
 
 
@@ -75,17 +73,9 @@ def _storing(fit: gather.GatherFit) -> tuple[float, float]:
     instance, layer, out, problem = fit.instance, fit.layer, fit.layout.out, fit.staged.problem
     rows, images = layer.rows / fit.row_tiles, fit.layout.tile_step / layer.positions
     size = rows * images * out.size * layer.itemsize
-    cycles = _TILE_CYCLES + ceil_div(instance.n, fit.stored_rows) * _ROUND_CYCLES
-    cycles += instance.m * instance.n * _STAGED_VALUE_CYCLES / (1 + fit.in_pairs)
-    cycles += (
-        instance.m
-        * instance.n
-        * (
-            bool(problem.bias) * _BIAS_CYCLES
-            + bool(problem.norm) * _NORM_CYCLES
-            + bool(problem.residual) * _RESIDUAL_CYCLES
-        )
-    )
+    value = _STAGED_VALUE_CYCLES / (1 + fit.in_pairs) + bool(problem.residual) * _RESIDUAL_CYCLES
+    value += bool(problem.bias) * _BIAS_CYCLES + bool(problem.norm) * _NORM_CYCLES
+    cycles = _TILE_CYCLES + ceil_div(instance.n, fit.stored_rows) * _ROUND_CYCLES + instance.m * instance.n * value
     if instance.load == gather.IMAGES:
         return cycles + size * _STORED_IMAGE_BYTE_CYCLES, 0
     cycles += size * _STORED_BYTE_CYCLES + rows * (1 + images) * (_RUN_CYCLES + _RAGGED_RUN_CYCLES * fit.is_ragged)
