@@ -79,7 +79,7 @@ def test_the_check_catches_a_sample_left_out_and_a_missing_slope(fault):
         ("fp16 x=128x64x56x56:cl w=64x64x3x3:cl padding=1 activation=relu", True),
         ("fp16 x=64x32x160x160:cl w=64x32x3x3:cl stride=2 padding=1 activation=silu", False),
         ("bf16 x=8x128x256x256:cl w=128x128x3x3:cl padding=1 activation=silu norm_groups=32", True),
-        ("fp16 x=2x32x128x128x128:cl w=32x32x3x3x3:cl padding=1 activation=leaky_relu norm_groups=32", True),
+        ("fp16 x=2x64x64x64x64:cl w=64x64x3x3x3:cl padding=1 activation=leaky_relu norm_groups=64", True),
         ("bf16 x=8x1280x16x16:cl w=1280x1280x3x3:cl padding=1 activation=silu norm_groups=32", False),
         ("fp16 x=2x32x128x128x128:cl w=3x32x1x1x1 activation=leaky_relu norm_groups=32", False),
         ("fp16 x=64x256x20x20:cl w=256x256x1x1 residual=64x256x20x20:cl activation=silu", False),
