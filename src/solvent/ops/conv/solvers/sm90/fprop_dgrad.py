@@ -42,7 +42,7 @@ from solvent.ops.conv.solvers.sm90.fprop_dgrad_kernel import sm90_fprop_dgrad
 from solvent.ops.conv.solvers.sm90.fprop_dgrad_weights import are_transposed, weights_of
 from solvent.ops.conv.solvers.sm90.loads import Loads
 from solvent.ops.conv.solvers.sm90.split_k import add_finishing
-from solvent.ops.conv.solvers.sm90.staging import Staged
+from solvent.ops.conv.solvers.sm90.staging import Staged, is_bound_by_memory
 from solvent.ops.conv.solvers.source import vector_names
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import triton_type
@@ -192,8 +192,7 @@ class FpropDgradFit(Fit):
     @property
     def prefetched(self) -> int:
         """The chunks to fetch early. They hold up the first loads, so it takes a layer that waits for memory."""
-        is_bound_by_memory = self.staged.problem.taps == 1 and min(self.layer.rows, self.layer.depth) <= 256
-        return _PREFETCHED if is_bound_by_memory or self.staged.copies else 0
+        return _PREFETCHED if is_bound_by_memory(self.staged.problem) or self.staged.copies else 0
 
     @property
     def gathers_weights(self) -> bool:

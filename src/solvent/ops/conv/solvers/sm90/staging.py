@@ -16,6 +16,7 @@ from solvent.runtime.device import Device
 from solvent.runtime.tensor_map import ALIGNMENT
 
 LINE_BYTES = 128
+_FEW_CHANNELS = 256
 _ALIGNED_FROM_FLOPS = 5e10
 
 
@@ -80,6 +81,10 @@ def gradient_operand(launches: Launches, spec: TensorSpec) -> TensorSpec:
     return spec if is_readable(spec) and as_one_row(spec) else copied(launches, "y", spec)
 
 
+def is_bound_by_memory(problem: ConvProblem) -> bool:
+    return problem.taps == 1 and min(problem.w.shape[0] // problem.groups, problem.w.shape[1]) <= _FEW_CHANNELS
+
+
 def _repays_aligning(problem: ConvProblem) -> bool:
     """Whether to copy a large dgrad's weights because their rows straddle cache lines, which slows every tile."""
     w, size = problem.w, problem.dtype.itemsize
@@ -88,12 +93,13 @@ def _repays_aligning(problem: ConvProblem) -> bool:
     return is_straddling and is_large and size == 2
 
 
-def readable_weights(launches: Launches, problem: ConvProblem, takes_words: bool = False) -> TensorSpec:
-    """The weights as the kernel reads them. 32-bit WGMMA needs K innermost; 16-bit types can also be transposed."""
+def readable_weights(launches: Launches, problem: ConvProblem, gathers: bool = False) -> TensorSpec:
+    """The weights as the kernel reads them.
+
+    32-bit WGMMA needs K innermost, unless the kernel `gathers` them into registers. 16-bit types can be transposed.
+    """
     w, summed = problem.w, int(problem.direction == FORWARD)
-    is_in_place = is_readable(w, summed) or (
-        (problem.dtype.itemsize == 2 or takes_words) and is_readable(w, 1 - summed)
-    )
+    is_in_place = is_readable(w, summed) or ((problem.dtype.itemsize == 2 or gathers) and is_readable(w, 1 - summed))
     if is_in_place and not _repays_aligning(problem):
         return w
     inner = w.shape[1 if summed or problem.dtype.itemsize == 2 else 0]
@@ -145,7 +151,9 @@ def stage(problem: ConvProblem, device: Device) -> Staged | str:
     problem, launches = operands.without_stride(problem), Launches(problem, device)
     is_wgrad, source = problem.direction == BACKWARD_WEIGHTS, problem.inputs[0]
     second = (
-        gradient_operand(launches, problem.y) if is_wgrad else readable_weights(launches, problem, problem.taps == 1)
+        gradient_operand(launches, problem.y)
+        if is_wgrad
+        else readable_weights(launches, problem, is_bound_by_memory(problem))
     )
     # The source is copied last, so that L2 still holds some of it.
     first = source if is_readable(source) else copied(launches, operands.operand_names(problem)[0], source)
