@@ -52,12 +52,19 @@ def pytest_configure(config):
     from solvent.runtime import language
 
     if language.INTERPRETING:
-        from support import interpreted_launches, interpreter, interpreter_shortcuts, sm90_emulator, warp_emulator
+        from support import (
+            interpreted_launches,
+            interpreter,
+            interpreter_shortcuts,
+            sm90_attention_emulator,
+            sm90_emulator,
+            warp_emulator,
+        )
 
         interpreter.mend()
         interpreted_launches.install()
         interpreter_shortcuts.install()
-        sm90_emulator.install()
+        sm90_attention_emulator.install(sm90_emulator.install())
         warp_emulator.install()
 
 

@@ -15,6 +15,8 @@ from solvent.ops.activation.functional import (
     softplus,
     tanh,
 )
+from solvent.ops.attention.fp8 import fp8_attention
+from solvent.ops.attention.functional import scaled_dot_product_attention
 from solvent.ops.batch_norm.functional import (
     batch_norm,
     batch_norm_activation,
@@ -97,6 +99,7 @@ __all__ = [
     "dropout",
     "elu",
     "fold",
+    "fp8_attention",
     "gelu",
     "group_norm",
     "group_norm_activation",
@@ -129,6 +132,7 @@ __all__ = [
     "rms_norm",
     "rnn_relu",
     "rnn_tanh",
+    "scaled_dot_product_attention",
     "sigmoid",
     "silu",
     "softmax",

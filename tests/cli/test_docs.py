@@ -62,7 +62,7 @@ def test_the_example_of_fold(tmp_path, monkeypatch):
     assert load(blocks("docs/fold.md", "python")[0], tmp_path, monkeypatch).columns.shape == (2, 128, 64)
 
 
-@pytest.mark.parametrize("page", ["convolution", "batch-norm", "fold"])
+@pytest.mark.parametrize("page", ["convolution", "batch-norm", "fold", "attention"])
 def test_the_example_problem_lines_parse(page):
     line = re.search(r"## Problem lines\s+`(.*?)`", (ROOT / "docs" / f"{page}.md").read_text())[1]
     assert parse_problem(line).primitive[:4] == page[:4]

@@ -142,7 +142,8 @@ def shipped_records(primitive="conv"):
 @needs_triton
 @pytest.mark.usefixtures("shipped")
 @pytest.mark.parametrize(
-    "primitive", sorted({*registry.primitive_names()} - {*OP_PRIMITIVES, "adam", "chain", "ctc", "rnn", "weights"})
+    "primitive",
+    sorted({*registry.primitive_names()} - {*OP_PRIMITIVES, "adam", "attention", "chain", "ctc", "rnn", "weights"}),
 )
 def test_every_shipped_record_is_whole_and_its_winner_is_chosen(caplog, primitive):
     records = shipped_records(primitive)

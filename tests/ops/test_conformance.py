@@ -55,6 +55,8 @@ def is_slow(solver):
 
 
 def is_affordable(problem, solver):
+    if problem.primitive != "conv":
+        return True
     layer = problem.conv if solver.direction in ("stats", "sums") else problem
     return not is_slow(solver) or layer.groups * layer.taps * math.prod(layer.stride) <= 16
 

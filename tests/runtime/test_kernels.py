@@ -50,6 +50,7 @@ KERNELS |= {"resample_taps", "resample_gradient", "sum_taps"}
 KERNELS |= {"small_linear", "small_linear_gradients"}
 KERNELS |= {"squeeze", "excite", "excite_gradients", "sum_samples", "squeeze_gradients"}
 KERNELS |= {"ctc_normalizers", "ctc_recur", "ctc_meet", "ctc_reduce", "ctc_gradient"}
+KERNELS |= {"attention_forward", "row_terms", "score_gradients", "operand_gradients", "mask_gradient"}
 KERNELS |= {"rnn_step", "rnn_previous_states", "rnn_sum_rows"}
 FROM_SM_90 = {"rnn_persistent", "rnn_cluster"}
 ELEMENT_WISE = {

@@ -29,6 +29,7 @@ from solvent.ops.tap_sum.problem import TapSumProblem
 from solvent.ops.tensor_op.problem import BINARY, TensorOpProblem
 from support import few_channel_strategies
 from support.adam import adam_problems
+from support.attention import attention_problems
 from support.ctc import ctc_problems
 from support.rnn import rnn_problems
 from support.strategies import (
@@ -266,6 +267,8 @@ def problems_for(solver, fused=None):
         return fusion_problems()
     if primitive == "weights":
         return weights_problems(solver.direction)
+    if primitive == "attention":
+        return attention_problems(solver.direction, solver.family)
     if primitive == "adam":
         return adam_problems(solver.family == "vendor")
     if primitive == "ctc":

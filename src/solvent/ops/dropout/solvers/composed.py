@@ -13,7 +13,7 @@ from solvent.ops.dropout.problem import DropoutProblem
 _WORD = 2**32 - 1
 
 
-def _words(first: int, count: int, seed: Tensor) -> Tensor:
+def philox_words(first: int, count: int, seed: Tensor) -> Tensor:
     """The Philox words of the offsets from `first` on. Products wrap in 64 bits, which leaves both halves right."""
     counter = torch.arange(first // 4, (first + count + 3) // 4, device=seed.device)
     a, b, c, d = counter & _WORD, counter >> 32, torch.zeros_like(counter), torch.zeros_like(counter)
@@ -32,7 +32,7 @@ class Composed(Composition[DropoutProblem]):
         if keeps is None:  # a piece is contiguous in the result
             strides = problem.y.strides
             first = sum(cut.start * stride for cut, stride in zip(given["piece"], strides, strict=True))
-            words = _words(first, x.numel(), given["seed"].view(1))
+            words = philox_words(first, x.numel(), given["seed"].view(1))
             keeps = words.as_strided(x.shape, strides) >= int(given["p"] * 2**32)
         return {result: x * keeps * given["scale"]}
 

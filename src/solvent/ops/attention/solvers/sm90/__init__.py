@@ -1,0 +1,1 @@
+"""Warp-specialized attention kernels for Hopper."""

@@ -1,0 +1,54 @@
+"""PyTorch's attention. Its backward pass needs tensors that it does not give out, so training calls go to it whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from solvent.core.invoker import Tensors
+from solvent.framework.vendor_solver import Vendor
+from solvent.ops.attention.problem import FORWARD, AttentionProblem
+from solvent.ops.attention.selection import is_faster
+from solvent.runtime.device import Device
+from solvent.runtime.dtypes import epsilon
+from solvent.runtime.torch_internals import no_autocast
+
+
+def in_pytorch(problem: AttentionProblem, *inputs: Any) -> Tensor:
+    given = problem.by_name(inputs)
+    mask, options = given.get("mask"), {"scale": given["scale"], "enable_gqa": bool(problem.group > 1)}
+    if mask is not None and mask.dtype == torch.uint8:
+        mask = mask.view(torch.bool)
+    with no_autocast():
+        return F.scaled_dot_product_attention(given["q"], given["k"], given["v"], mask, 0.0, problem.causal, **options)
+
+
+def why_not_pytorch(problem: AttentionProblem) -> str | None:
+    if problem.dropout:
+        return "drops other probabilities"
+    if problem.mask and (problem.causal or problem.mask.dtype not in (torch.uint8, problem.dtype)):
+        return "takes no mask beside the causal one, or of another type"
+    if any(spec.alignment < 16 for spec in problem.inputs):
+        return "faults on unaligned tensors"
+    return None
+
+
+class VendorForward(Vendor[AttentionProblem]):
+    def refusal(self, problem: AttentionProblem, device: Device) -> str | None:
+        return "gives no statistics" if problem.statistics else why_not_pytorch(problem)
+
+    def preference(self, problem: AttentionProblem, device: Device) -> float:
+        return 0.4 if is_faster(problem, device, False) else 0.95
+
+    def error_allowance(self, problem: AttentionProblem) -> float:
+        return 8 * epsilon(problem.dtype)
+
+    def function(self, problem: AttentionProblem, device: Device) -> Callable[..., Tensors]:
+        return lambda *inputs: (in_pytorch(problem, *inputs),)
+
+
+SOLVERS = (VendorForward("attention.vendor.fwd", FORWARD),)
