@@ -13,39 +13,40 @@ from solvent.runtime.indexing import ceil_div, power_of_two_above
 
 _CYCLE = 6e-10
 # A step of K
-_WGMMA_CYCLES = 19.4
-_MMA_SHARE = 0.845
-_STEP_CYCLES = 38.2
-_GRADIENT_BYTE_CYCLES = 0.0107
-_STRADDLING_SLOWNESS = 1.99
-_PIXEL_BYTE_CYCLES = 0.0146
-_PIXEL_CYCLES = 1.39
-_STRADDLING_PIXEL_CYCLES = 2.43
-_NCHW_PIXEL_CYCLES = 4.01
-_TRANSPOSED_BYTE_CYCLES = 0.0163
-_BAND_CYCLES = 891.0
-_BAND_PIXEL_CYCLES = 0.417
-_PLANE_ROW_CYCLES = 3.44
-_UNALIGNED_ROW_CYCLES = 1.35
-_PLANE_PIXEL_CYCLES = 0.0447
+_WGMMA_CYCLES = 18.7
+_MMA_SHARE = 0.843
+_STEP_CYCLES = 59.9
+_GRADIENT_BYTE_CYCLES = 0.0112
+_STRADDLING_SLOWNESS = 1.98
+_PIXEL_BYTE_CYCLES = 0.0177
+_PIXEL_CYCLES = 1.26
+_STRADDLING_PIXEL_CYCLES = 2.2
+_OVERHANGING_PIXEL_CYCLES = 0.265
+_CONTENTION = 1.18
+_NCHW_PIXEL_CYCLES = 4.32
+_TRANSPOSED_BYTE_CYCLES = 0.0116
+_BAND_CYCLES = 968.0
+_PLANE_ROW_CYCLES = 3.18
+_UNALIGNED_ROW_CYCLES = 1.34
+_PLANE_PIXEL_CYCLES = 0.0504
 _BOX_CYCLES = 15.9
-_FRAGMENT_CYCLES = 498.0
-_ODD_FRAGMENT_CYCLES = 204.0
-_PLANE_COLUMN_CYCLES = 1.04
+_FRAGMENT_CYCLES = 646.0
+_ODD_FRAGMENT_CYCLES = 164.0
+_PLANE_COLUMN_CYCLES = 0.102
 # A prologue
 _IM2COL_REWRITE_CYCLES = 300.0
 _MENDING_CYCLES = 650.0
 _NORM_CYCLES, _NORM_STEP_CYCLES, _SMOOTH_SLOWNESS = 100.0, 320.0, 2.0
 # The end of an item
-_STORED_BYTE_CYCLES = 0.0142
+_STORED_BYTE_CYCLES = 0.0199
 # The whole chip
-_FLOP_SECONDS = 1.05e-15
-_BYTE_SECONDS = 3.6e-13
-_NCHW_BYTE_SECONDS = 4.33e-13
-_PARTIALS_BYTE_SECONDS = 4.76e-13
-_REORDERED_WEIGHT_SECONDS = 2.22e-12
-_LAUNCH_SECONDS = 1.94e-6
-_NEXT_LAUNCH_SECONDS = 2.25e-6
+_FLOP_SECONDS = 1.02e-15
+_BYTE_SECONDS = 3.59e-13
+_NCHW_BYTE_SECONDS = 4.28e-13
+_PARTIALS_BYTE_SECONDS = 4.25e-13
+_REORDERED_WEIGHT_SECONDS = 2.3e-12
+_LAUNCH_SECONDS = 2.15e-6
+_NEXT_LAUNCH_SECONDS = 1.99e-6
 
 
 def seconds(fit: WgradFit | PlanesFit) -> float:
@@ -87,9 +88,8 @@ def _plane_seconds(fit: PlanesFit) -> float:
 
 def _band_seconds(fit: BandFit, terms: float) -> float:
     """The time of a band with so many terms of K. Loading and transposing overlap the WGMMAs only in part."""
-    pixels = fit.loads.bands.x.box + fit.loads.bands.gradient.box
     mma = _MMA_SHARE * terms * fit.instance.lines * fit.blocks * 2
-    return _CYCLE * (_BAND_CYCLES + mma + pixels * _BAND_PIXEL_CYCLES)
+    return _CYCLE * (_BAND_CYCLES + mma)
 
 
 def _with_prologue(step: float, fit: WgradFit, prologue: Prologue) -> float:
@@ -116,4 +116,7 @@ def _step_seconds(fit: WgradFit) -> float:
         pixel += _NCHW_PIXEL_CYCLES
     else:
         pixel += straddled_share(2 * fit.x.shape[1], instance.bytes) * _STRADDLING_PIXEL_CYCLES
-    return _CYCLE * soft_max(mma, gradient + fit.x_bytes / instance.bytes * pixel)
+    overhang = fit.loads.pixels * _OVERHANGING_PIXEL_CYCLES * bool(fit.x.shape[1] % fit.channels)
+    idle = max(0, 1 - fit.tiles * fit.splits / fit.device.num_sms)  # idle SMs leave L2 to the others
+    loading = (gradient + fit.x_bytes / instance.bytes * pixel + overhang) / (1 + idle * _CONTENTION)
+    return _CYCLE * soft_max(mma, loading)
