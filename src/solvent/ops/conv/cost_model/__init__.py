@@ -202,7 +202,7 @@ class _Tiles:
         loaded = tiling.n * slowness[0] + tiling.m * slowness[1]
         summing = LAUNCH_SECONDS + 4 * splits * rows * columns * groups / BYTES_PER_SECOND
         gemm = self._gemm(tiling, tiles * splits, ceil_div(steps, splits), loaded, 4)
-        return sum(self._copies[:copied]) + gemm + summing
+        return sum(self._copies[:copied]) + gemm + summing * bool(tiling.waves)
 
     def _gemm(self, tiling: GemmTiling, programs: int, steps: float, loaded: float, result_size: int) -> float:
         if tiling.bf16x6:
