@@ -161,6 +161,13 @@ def test_blocks_of_rows_of_members_and_of_heads(monkeypatch, tiles):
     assert_right([Solution(problem, each, each.configs(problem, KERNEL_DEVICE)[-1]) for each in solvers], KERNEL_DEVICE)
 
 
+@pytest.mark.parametrize("mask", ["5x6x70x50", "1x6x70x50", "5x1x1x50", "1x1x70x1", "5x6x1x1"])
+def test_a_sampled_reference_covers_the_masks_gradient(monkeypatch, mask):
+    monkeypatch.setattr("solvent.ops.attention.primitive.sample_limit", lambda _: 1)
+    problem = registry.parse_problem(f"attention bwd fp64 q=5x6x70x4 k=5x3x50x4 v=5x3x50x4 mask={mask} mask_gradient")
+    assert_right([registry.solution(problem, DEVICE, "attention.composed.bwd", "default")], DEVICE)
+
+
 def test_higher_derivatives_and_forward_mode():
     q, k, v, mask = (each.requires_grad_() for each in randoms((1, 2, 3, 2), (1, 1, 4, 2), (1, 1, 4, 2), (3, 4)))
     assert torch.autograd.gradcheck(attend, (q, k, v, mask), check_forward_ad=True, fast_mode=True)

@@ -46,19 +46,24 @@ class Attention(NamedPrimitive[AttentionProblem]):
 
     def expect(self, problem: AttentionProblem, inputs: Sequence[Any], generator: torch.Generator) -> list[Expected]:
         batch, heads, queries, keys = extent = _extent(problem)
-        counts, limit = list(extent), sample_limit(inputs[0])
-        if not problem.mask_gradient:  # that sums over everything
-            longest = problem.group * max(queries, keys)
-            counts[:2] = shrink((batch, heads), limit // (longest * max(_LEAST_ROWS, problem.depth)))
-            counts[2:] = [max(_LEAST_ROWS, limit // (longest * counts[0] * counts[1]))] * 2
+        limit, longest = sample_limit(inputs[0]), problem.group * max(queries, keys)
+        counts = shrink((batch, heads), limit // (longest * max(_LEAST_ROWS, problem.depth)))
+        summed = [size == 1 for size in problem.mask.shape] if problem.mask and problem.mask_gradient else [False] * 4
+        counts = [extent[dim] if summed[dim] else counts[dim] for dim in (0, 1)]
+        rows = max(_LEAST_ROWS, limit // (longest * counts[0] * counts[1]))
+        counts += [rows, keys if summed[2] and summed[3] else rows]
         sample = Sample(*map(sample_positions, extent, counts, [generator] * 4))
         found, expected = self._sampled(problem, problem.by_name(inputs), sample), []
         for name, spec in problem.named_outputs.items():
             index = [torch.arange(size, device=inputs[0].device) for size in spec.shape]
+            by_queries = sample.batches, sample.query_heads(problem.group), sample.queries
             if name in ("dk", "dv"):
                 index[:3] = sample.batches, sample.key_heads, sample.keys
-            elif name != "dmask":
-                index[:3] = sample.batches, sample.query_heads(problem.group), sample.queries
+            elif name == "dmask":
+                places = *by_queries, sample.keys if summed[2] else index[3]
+                index = [index[dim] if summed[dim] else places[dim] for dim in range(4)]
+            else:
+                index[:3] = by_queries
             expected.append(self.expected(problem, name, spec, index, found[name]))
         return expected
 

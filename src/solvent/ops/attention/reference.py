@@ -112,13 +112,18 @@ def _factors(block: _Block) -> tuple[Reference, Reference]:
 
 def backward(problem: AttentionProblem, given: Given, sample: Sample) -> dict[str, Reference]:
     block = _Block(problem, given, sample, False)
-    ds, scale = _factors(block)[1], given["scale"]
-    found = {"dq": [each.flatten(1, 2) * scale for each in _tensors(_product(ds, block.k, problem.keys))]}
-    if problem.mask and problem.mask_gradient:
-        roundings = ds.roundings + _summed(ds.value.numel() // problem.mask.numel) * ds.value.abs()
-        found["dmask"] = [each.flatten(1, 2).sum_to_size(problem.mask.shape) for each in (ds.value, roundings)]
+    by_queries, scale = _factors(block)[1], given["scale"]
+    found = {"dq": [each.flatten(1, 2) * scale for each in _tensors(_product(by_queries, block.k, problem.keys))]}
     block = _Block(problem, given, sample, True)
-    p, ds = (Reference(*(each.mT for each in _tensors(factor))) for factor in _factors(block))
+    by_keys = _factors(block)
+    p, ds = (Reference(*(each.mT for each in _tensors(factor))) for factor in by_keys)
+    if problem.mask and problem.mask_gradient:  # the sample has all that it sums over
+        value, error = (
+            each.flatten(1, 2) for each in _tensors(by_keys[1] if problem.mask.shape[2] == 1 else by_queries)
+        )
+        error = error + _summed(math.prod(problem.scores) // problem.mask.numel) * value.abs()
+        shape = list(map(min, problem.mask.shape, value.shape))
+        found["dmask"] = [value.sum_to_size(shape), error.sum_to_size(shape)]
     terms = problem.queries * problem.group
     found["dk"] = [each.sum(2) * scale for each in _tensors(_product(ds, block.q, terms))]
     found["dv"] = [each.sum(2) for each in _tensors(_product(p, block.rows("dy"), terms))]
