@@ -315,7 +315,7 @@ class Model:
         for i, first in enumerate(addresses):
             assert len(masks) or _are_pairs(first, size)
             values = self.memory[(first.handle.data[:, columns] + np.repeat([0, *map(_int, offsets)], 8)[:depth]) // 2]
-            left.append(np.where(masks[i].handle.data, values, 0) if len(masks) else values)
+            left.append(np.where(masks[i].handle.data[:, :1], values, 0) if len(masks) else values)
         return self.wgmma_wait(self._start_mma(acc, lambda: [values @ self.memory[right].T for values in left]))
 
     def store_runs(self, pointers, sizes, addresses):

@@ -36,6 +36,7 @@ def solution(instance, line, chip):
         pytest.param("gather,m=192,n=64,bytes=32", "bwd tf32 x=1x40x50x27 w=8x40x1x1 stride=3x2", id="odd gaps"),
         pytest.param("images,m=256,n=64,bytes=64", "fwd fp16 x=12x40x7x7 w=72x40x1x1 bias=72", id="odd images"),
         pytest.param("images,m=128,n=64,bytes=64", "fwd tf32 x=5x8x6x7 w=8x8x1x1", id="images in pairs"),
+        pytest.param("images,m=128,n=64,bytes=64", "bwd fp16 x=3x8x6x7 w=8x8x1x1 padding=1x2", id="part of each image"),
     ],
 )
 def test_planes_of_any_alignment(instance, line):

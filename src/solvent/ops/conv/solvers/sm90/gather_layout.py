@@ -128,4 +128,4 @@ def as_images(problem: ConvProblem, layer: LayerGeometry, pixels: int, depth: in
 
     source, out = planes(problem.inputs[0], depth), planes(problem.outputs[0], stored_rows)
     sizes = images * depth * source.row_bytes, images * stored_rows * out.row_bytes
-    return Layout(source, out, *sizes, images * layer.positions)
+    return Layout(source, out, *sizes, images * layer.positions, 1, first_read(problem, layer))
