@@ -127,7 +127,8 @@ def _toeplitz_axis(draw):
         draw(st.integers(1, 20) | st.sampled_from([4, 6, 12])),
     )
     padding = draw(st.just(taps // 2) | st.integers(0, taps - 1))
-    return max(1, transposed_size(count, taps, 1, padding, 1)), count, taps, 1, padding, 1
+    after = draw(st.just(padding) | st.integers(0, taps - 1))
+    return max(1, count + taps - 1 - padding - after), count, taps, 1, padding, 1
 
 
 @st.composite

@@ -100,6 +100,7 @@ class Model:
     def prefetch(self, pointer, size):
         self._global(pointer, size, 16)
         assert not (self._each(size) % 16).any()
+        assert (self._each(size) >= 0).all()
 
     def load_global(self, pointer, mask, size):
         addresses, live = self._global(pointer, mask, size)

@@ -43,6 +43,13 @@ def test_listed_configs(solution):
     assert_right([solution], KERNEL_DEVICE)
 
 
+@runs
+@pytest.mark.parametrize(("direction", "above"), [("fwd", 1), ("wrw", 0), ("bwd", 3)])
+def test_uneven_padding_keeps_the_images_of_a_batch_apart(direction, above):
+    problem = parse_problem(f"conv {direction} fp16 x=3x2x5x8 w=2x1x4x3 y=3x2x5x8 padding={above}x1 groups=2")
+    assert_right([Solution(problem, owner(problem), owner(problem).configs(problem, KERNEL_DEVICE)[0])], KERNEL_DEVICE)
+
+
 @pytest.mark.gpu
 @runs
 @pytest.mark.parametrize("direction", ["fwd", "bwd", "wrw"])
@@ -70,6 +77,9 @@ def test_listed_configs_compile_with_this_triton():
         ("fp16 x=2x8x9x9 w=8x1x7x7 groups=8 stride=2", "without stride"),
         ("fp16 x=2x8x9x9:cl w=8x1x2x3 groups=8", "at least 7 taps"),
         ("fp16 x=2x8x9x9 w=8x1x7x7 groups=8 padding=7", "less padding"),
+        ("fp16 x=2x8x9x9:cl w=8x1x7x7 y=2x8x3x40:cl groups=8", "less padding"),
+        ("fp16 x=2x8x1x9 w=8x1x1x7 y=2x8x2x3 groups=8", "less padding"),
+        ("fp16 x=2x8x900x1 w=8x1x769x1 groups=8", "shared memory"),
         ("fp16 x=2x12x9x9:cl w=12x1x7x7 groups=12", "16 bytes"),
         ("fp16 x=2x8x99x99:cl w=8x1x91x91 groups=8", "shared memory"),
         ("fp16 x=64x64x1024x1024 w=64x1x7x7 groups=64", "32-bit"),

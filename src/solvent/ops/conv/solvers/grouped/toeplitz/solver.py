@@ -26,6 +26,7 @@ from solvent.ops.conv.solvers.grouped.toeplitz.tiling import (
     ToeplitzConfig,
     fitting_configs,
     image_of,
+    reaches_source,
     tiling_of,
 )
 from solvent.ops.conv.solvers.grouped.toeplitz.wgrad_kernel import toeplitz_wgrad
@@ -124,8 +125,8 @@ class ToeplitzSolver(Direct[ConvProblem]):
             return "needs one or two dimensions, without stride or dilation"
         if problem.taps < _FEWEST_TAPS:
             return f"needs at least {_FEWEST_TAPS} taps"
-        if any(padding >= taps for taps, _, padding, _ in problem.axes):
-            return "needs less padding than the filter's size"
+        if not reaches_source(problem):
+            return "needs less padding than the filter's size on each side"
         if is_wide(operands.max_index(problem)):
             return "has 32-bit indices"
         if reason := sm90.why_unavailable(device):

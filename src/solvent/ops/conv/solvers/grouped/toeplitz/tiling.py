@@ -70,6 +70,18 @@ def paddings(problem: ConvProblem) -> tuple[int, ...]:
     return (0, *(taps - 1 - padding if is_turned else padding for taps, _, padding, _ in problem.axes))[-2:]
 
 
+def _images(problem: ConvProblem) -> tuple[str, str]:
+    """The names of the source, which lies under the filter, and of the other image."""
+    return ("y", "x") if problem.direction == BACKWARD_DATA else ("x", "y")
+
+
+def reaches_source(problem: ConvProblem) -> bool:
+    """Whether every output has some of the source under its filter, and not padding alone."""
+    source, out = (image_of(getattr(problem, name))[:2] for name in _images(problem))
+    sizes = zip(source, out, image_of(problem.w)[:2], paddings(problem), strict=True)
+    return all(0 <= before < taps and count <= before + size for size, count, taps, before in sizes)
+
+
 def widest_vector(problem: ConvProblem) -> int:
     """8 if all images can be accessed as channels last, up to 4 if as NCHW, and 0 if neither."""
     specs = [spec for spec in (problem.x, problem.y, problem.residual) if spec]
@@ -174,16 +186,18 @@ class Tiling:
 
     def image(self, problem: ConvProblem, name: str) -> Image:
         """The problem's tensor `name`, for the kernel."""
-        source, out = ("y", problem.x) if problem.direction == BACKWARD_DATA else ("x", problem.y)
+        source, out = _images(problem)
         image = image_of(getattr(problem, name))._replace(padding=paddings(problem)[0] * (name == source))
-        return image._replace(height=ceil_div(out.shape[-1], self.out.fold), row_stride=0) if self.out.fold else image
+        width = getattr(problem, out).shape[-1]
+        return image._replace(height=ceil_div(width, self.out.fold), row_stride=0) if self.out.fold else image
 
     def grid(self, problem: ConvProblem, device: Device) -> tuple[Grid, int]:
         """The grid and its segments. They are as long as they can be while they fill whole waves."""
         config, halo = self.config, self.source.halo
-        source, out = (self.image(problem, name) for name in ("yx" if problem.direction == BACKWARD_DATA else "xy"))
+        source, out = (self.image(problem, name) for name in _images(problem))
         images, channels = problem.x.shape[:2]
-        period = max(out.height, source.height + source.padding)
+        below = out.height + image_of(problem.w).height - 1 - source.padding - source.height
+        period = source.height + max(source.padding, below)  # neighbours share their padding, which may be uneven
         all_rows = (images - 1) * period + out.height
         across = ceil_div(channels, config.channels), 1 if self.out.fold else ceil_div(out.width, config.columns)
         tiles, wave = math.prod(across) * self.bands, device.num_sms * self.occupancy(device)
@@ -211,4 +225,5 @@ def fitting_configs(layer: Layer, device: Device) -> list[ToeplitzConfig]:
         for columns in (32, 16, 8, 24, 40, 48, 56, 64, 128)
         for channels in ((32, 16) if vector == 8 else (4,))
     ]
-    return [config for config in configs if tiling_of(layer, config).occupancy(device)]
+    tilings = (tiling_of(layer, config) for config in configs)
+    return [each.config for each in tilings if each.occupancy(device) and each.source.halo < STEP_ROWS * _MAX_STEPS]
