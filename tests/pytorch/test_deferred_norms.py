@@ -55,6 +55,20 @@ def read_twice(a, b, c, x):
     return (b(y).tanh() + c(y),)
 
 
+def shifts_overwritten(a, b, c, x):
+    first, second = a[1].bias.clone(), b[1].bias.clone()
+    y = F.silu(F.batch_norm(a[0](x), None, None, a[1].weight, first, True))
+    first.add_(1)
+    y = F.group_norm(b[0](y), 4, b[1].weight, second)
+    second.add_(1)
+    return (c(y).tanh() * (first + second)[:, None, None],)
+
+
+def also_the_weight(a, b, c, x):
+    y = a(c(x).tanh() + b(x).tanh()).relu()
+    return (F.conv2d(y, y, padding=1),)
+
+
 def with_prologue(found):
     return [bool(getattr(problem, "conv", problem).prologue) for problem in found]
 
@@ -82,8 +96,15 @@ def test_in_a_model_that_is_in_channels_last_already(problems, monkeypatch):
 
 
 @runs
-def test_a_result_with_two_readers_is_stored(problems):
-    assert_as_float64(read_twice, once)
+def test_a_shift_may_be_overwritten_before_the_norm_is_applied(enter, problems):
+    assert_as_float64(shifts_overwritten, once, enter)
+    assert with_prologue(problems("conv wrw")) == [True, True, False]
+
+
+@runs
+@pytest.mark.parametrize("run", [read_twice, also_the_weight])
+def test_a_result_that_is_read_twice_is_stored(run, problems):
+    assert_as_float64(run, once)
     assert not any(with_prologue(problems("conv wrw")))
 
 

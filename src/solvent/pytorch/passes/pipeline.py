@@ -14,7 +14,7 @@ from solvent.pytorch.passes.fusion import fuse
 from solvent.pytorch.passes.group_statistics import share_group_statistics
 from solvent.pytorch.passes.residual_grad import add_residual_gradients
 from solvent.pytorch.passes.routing import route
-from solvent.pytorch.passes.saved_inputs import protect_saved_inputs
+from solvent.pytorch.passes.saved_inputs import protect_norm_vectors, protect_saved_inputs
 from solvent.pytorch.passes.simplify import drop_unused, simplify
 from solvent.pytorch.passes.weights import group_weights
 from solvent.runtime.torch_internals import FakeTensor, tag_activation_checkpoint, tree_leaves
@@ -37,6 +37,7 @@ def optimized(captured: GraphModule, *, for_inductor: bool = False, keeps_layout
             share_group_statistics(graph)
             if not keeps_layout:
                 propagate_channels_last(graph, for_inductor)
+            protect_norm_vectors(graph)
             add_residual_gradients(graph)
             if not for_inductor:  # AOTAutograd removes in-place changes
                 protect_saved_inputs(graph)

@@ -1,4 +1,4 @@
-"""Joins the calls of convolutions with batch norms in training, so that they share passes. See `batch_norm_links`."""
+"""Joins the calls of convolutions and norms in training, so that they share passes. See `batch_norm_links`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from solvent.pytorch.passes.patterns import prologue
 from solvent.pytorch.passes.patterns.batch_norm import FusedBatchNorm
 from solvent.pytorch.passes.patterns.convolution import ConvolutionActivation
 from solvent.pytorch.passes.patterns.sample_norms import FusedGroupNorm
+from solvent.runtime.torch_internals import tree_leaves
 
 
 def add_residual_gradients(graph: Graph) -> None:
@@ -66,13 +67,13 @@ def _reads_norm(node: Node, usage: Usage) -> bool:
     if not _can_gather(node) or not _offers_sums(x := node.all_input_nodes[0]) or usage.is_written(x, node):
         return False
     readers = [user for user in x.users if user.target is not view_or_input]
-    return readers == [node] and node.kwargs.get("residual") is not x
+    return readers == [node] and x not in tree_leaves(node.kwargs)
 
 
 def _can_gather(node: Node) -> bool:
     if _trains_norm(node):
         return not _call(node).folds
-    if not isinstance(node.target, ConvolutionActivation) or node.target.folds or "source" in node.kwargs:
+    if not isinstance(node.target, ConvolutionActivation) or node.target.folds:
         return False
     *_, transposed, _, _ = cast(Arguments, node.kwargs["convolution"])
     return not transposed and _is_worth_linking(node)

@@ -2,15 +2,37 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from solvent.pytorch.passes.conversions import is_dense, memory_order
 from solvent.pytorch.passes.effects import Usage, example, insert_on
-from solvent.pytorch.passes.fused_ops import FusedConvolution, FusedOp
+from solvent.pytorch.passes.fused_ops import Arguments, FusedConvolution, FusedOp
 from solvent.pytorch.passes.patterns.sample_norms import FusedGroupNorm
 from solvent.pytorch.passes.routing import ROUTES
+
+_SCALE_AND_SHIFT = {"batch_norm": (2, 3), "group_norm": (1, 2)}
+"""Their places in a fused call's argument for the norm."""
+
+
+def protect_norm_vectors(graph: Graph) -> None:
+    """Copies a scale or shift that the graph overwrites later.
+
+    PyTorch is done with the shift when the norm returns. Here an activation's backward pass reads it again, and so
+    does a later call that applies the norm.
+    """
+    usage = Usage(graph)
+    for node in list(graph.nodes):
+        if not (isinstance(node.target, FusedOp) and getattr(example(node), "requires_grad", False)):
+            continue
+        for key in _SCALE_AND_SHIFT.keys() & node.kwargs.keys():
+            for place in _SCALE_AND_SHIFT[key]:
+                vector = cast(Arguments, node.kwargs[key])[place]
+                if isinstance(vector, Node) and usage.is_written(vector, node):
+                    node.replace_input_with(vector, insert_on(torch.clone, vector, before=node))
 
 
 def protect_saved_inputs(graph: Graph) -> None:

@@ -99,9 +99,9 @@ def convolution_batch_norm(
         may_fuse = not is_differentiating(*((running_mean, running_var) if training else tensors + vectors))
     except AttributeError:  # what is no tensor is left to the checks
         may_fuse = False
-    masks = links.output_norm is not None and torch.is_grad_enabled()
+    is_linked = links.output_norm is not None and torch.is_grad_enabled()
     residual_types = tuple(map(_type_of, deferred[:2])) if deferred else ()
-    extras = masks, links.deferred is not None, residual_types, pooling, residual_last
+    extras = is_linked, links.deferred is not None, residual_types, pooling, residual_last
     arguments = *layer, channels_last, training, activation, may_fuse, narrows, extras, form
     return dispatch(_resolve, tensors + vectors, arguments, CURRENT.get(), eps, momentum, links)  # type: ignore[no-any-return]
 
@@ -195,7 +195,7 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     if training and source and not source.is_deferred:
         if extras.are_required:
             return _declined, True
-        return resolve_sources(layer, present, source_fields(x, source), norm, extras.masks) or (composed, True)
+        return resolve_sources(layer, present, source_fields(x, source), norm, extras.is_linked) or (composed, True)
     if training:
         if not (found := resolve_training(layer, present, norm, extras, source_fields(x, source).get("prologue"))):
             return fallback, True

@@ -165,13 +165,10 @@ class Training:
             found = {name: gradient for name, gradient in found.items() if name != "dresidual"}
         wanted = tuple(itertools.compress(OPERANDS, needs))
         conv: Gradients = {}
-        if wanted:
-            operands = wanted, found["dx"].to(x.dtype), x, w
-            conv = (
-                self._normalized.gradients(*operands, given)
-                if self._normalized
-                else layer.gradients(FORWARD, *operands)
-            )
+        if wanted and self._normalized:
+            conv = self._normalized.gradients(wanted, found["dx"].to(x.dtype), x, w, given)
+        elif wanted:
+            conv = layer.gradients(FORWARD, wanted, found["dx"].to(x.dtype), x, w)
         return found, (conv.get("da") if added is None else conv["da"] + added, conv.get("db"), conv.get("dbias"))
 
 
@@ -206,10 +203,8 @@ class SolventConvolutionBatchNorm(torch.autograd.Function):
         training, rest, passes_input = call
         (_, _, *vectors, eps, _, links), w, has_hooks = rest, weight.to(x.dtype), saved_tensor_hooks() is not None
         z, y, *others = training.passes(x, w, bias, residual, scale, shift, *rest)
-        results, offer = (
-            (z, y, residual, scale, shift, *others, *vectors, None),
-            links.input_norm and links.input_norm.accept(),
-        )
+        results = z, y, residual, scale, shift, *others, *vectors, None
+        offer = links.input_norm and links.input_norm.accept()
         # A hook would get the norm's tensors twice.
         input_kind, linked = offer if offer and ctx.needs_input_grad[0] and not has_hooks else _UNLINKED
         if links.output_norm and training.kind and not has_hooks:

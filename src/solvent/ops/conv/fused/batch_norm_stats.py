@@ -72,10 +72,8 @@ def measuring(
     if not (found := runner_if(pays, plain, problem, device, layer.settings)):
         return None
     sources = [*conv.named_inputs][: len(conv.sources) or 1]
-    (run, cacheable), names = (
-        found,
-        (*sources, "w", "bias", *RUNNING, *(VECTORS if conv.prologue else ()), "eps", "momentum"),
-    )
+    run, cacheable = found
+    names = *sources, "w", "bias", *RUNNING, *(VECTORS if conv.prologue else ()), "eps", "momentum"
     inputs = picker(names, (*problem.named_inputs, *problem.scalars))
     return lambda *given: run(inputs(given)), cacheable
 

@@ -30,7 +30,7 @@ from solvent.runtime.precision import convolution_modes
 class Extras(NamedTuple):
     """What a call in training is asked for besides its own passes."""
 
-    masks: bool
+    is_linked: bool
     """Whether the norm is linked to the next convolution, which may use the mask of a ReLU after a residual."""
     defers: bool
     """Whether the norm is a `DeferredNorm` or, if it is linked, a `DeferredInput`."""
@@ -51,7 +51,7 @@ def resolve_training(
     x = operands[0]
     if not (found := _measured(layer, operands, norm, extras, prologue)) and (extras.are_required or prologue):
         return None
-    training, cacheable = found or _separate(layer, operands, norm, extras.defers and extras.masks)
+    training, cacheable = found or _separate(layer, operands, norm, extras.defers and extras.is_linked)
     run = training.__call__
     # The dgrad kernels that add a gradient are known to beat the vendor's on tensor cores, where Solvent's lead.
     is_tf32 = x.dtype == torch.float32 and x.is_cuda and convolution_modes()[0]
@@ -82,10 +82,10 @@ def _measured(
         training, may_cache = pooled(layer, measure, norm, pool, device)
         return training, cacheable and may_cache
     if extras.defers:
-        return (Training if extras.masks else Shortcut)(layer, _deferring(measure), norm, prologue), cacheable
+        return (Training if extras.is_linked else Shortcut)(layer, _deferring(measure), norm, prologue), cacheable
     fields = {"residual_norm": bool(extras.residual_types), "residual_last": extras.residual_last}
-    normalize, may_cache = applying(norm, device, settings, extras.masks, **fields)
-    shares_sums = extras.residual_types and extras.masks and norm.activation
+    normalize, may_cache = applying(norm, device, settings, extras.is_linked, **fields)
+    shares_sums = extras.residual_types and extras.is_linked and norm.activation
 
     def passes(x: Tensor, w: Tensor, bias: Any, residual: Any, scale: Any, shift: Any, *rest: Any) -> Sequence[Any]:
         z, mean, invstd = measure(x, w, bias, *rest[:-1])
@@ -111,11 +111,13 @@ def _separate(
     layer: ConvLayer, operands: Tensors, norm: batch_norm.BatchNormProblem, defers: bool
 ) -> tuple[Training, bool]:
     """The plain convolution, and then the norm's own training pass, or if it `defers` only that for its statistics."""
-    convolve, cacheable = layer.bind(FORWARD, operands)
+    run, cacheable = layer.bind(FORWARD, operands)
+
+    def convolve(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        return run((x, w) if bias is None else (x, w, bias))[0]
 
     def measure(x: Tensor, w: Tensor, bias: Any, mean: Any, var: Any, eps: float, momentum: float) -> Tensors:
-        (z,) = convolve((x, w) if bias is None else (x, w, bias))
-        return z, *batch_statistics(z, mean, var, momentum, eps)
+        return (z := convolve(x, w, bias)), *batch_statistics(z, mean, var, momentum, eps)
 
     if defers:
         return Training(layer, _deferring(measure), norm), cacheable
@@ -123,7 +125,6 @@ def _separate(
     inputs = picker((*TENSORS, *SCALARS), (*norm.named_inputs, *norm.scalars))
 
     def passes(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> Sequence[Any]:
-        (z,) = convolve((x, w) if bias is None else (x, w, bias))
-        return z, *normalize(inputs((z, *others))), None
+        return (z := convolve(x, w, bias)), *normalize(inputs((z, *others))), None
 
     return Training(layer, passes, norm), cacheable and may_cache
