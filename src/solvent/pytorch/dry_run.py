@@ -164,6 +164,10 @@ class DryRun:
                 if results := [each for each in results if isinstance(each, Tensor) and each.requires_grad]:
                     _run_backward(results)
 
+        # A CUDA build without a GPU keeps a device guard of the first thread that enters the mode, and crashes once
+        # that thread has ended. So this one goes first.
+        with FakeTensorMode():
+            pass
         with ThreadPoolExecutor(1) as thread:
             thread.submit(contextvars.copy_context().run, run).result()
 
