@@ -51,8 +51,9 @@ def test_a_refusal_names_its_cause(line, message):
 
 
 def test_the_lines_that_scripts_look_for(command):
-    out = command("rnn -m lstm -n 3,2 -k 3 -W 4 -H 5 -l 2 -r 1 -b 1 -t 1 -i 1")
-    timed = re.findall(r"^(.*) RNN time results:\nGPU Kernel Time Elapsed: [\d.]+ ms$", out, re.M)
+    out = command("rnn -m lstm -n 3,2 -k 3 -W 4 -H 5 -l 2 -r 1 -b 1 -t 1 -w 1 -i 1")
+    times = r"GPU Kernel Time Elapsed: [\d.]+ ms\nWall-clock Time Elapsed: [\d.]+ ms"
+    timed = re.findall(rf"^(.*) RNN time results:\n{times}$", out, re.M)
     assert timed == ["Forward", "Backward Data", "Backward Weights"]
     assert re.findall(r"^(.*) Verifies on CPU and GPU$", out, re.M) == [
         *("Forward RNN", "final hidden", "final cell"),

@@ -176,6 +176,20 @@ def test_a_recorded_gradient_counts_a_shared_tensor_once():
     torch.testing.assert_close(*gradients)
 
 
+def test_a_recorded_gradient_of_the_projection_alone():
+    module = nn.LSTM(3, 4, proj_size=2).to(WHERE, torch.float64).requires_grad_(False)
+    x, w_hr = inputs_for(module, steps=1)[0], module.weight_hr_l0.requires_grad_()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(module, x)[0].sum(), w_hr, create_graph=True) for f in (run, in_pytorch))
+    )
+
+
+def test_batched_gradients_are_refused():
+    module = nn.GRU(3, 4).to(WHERE)
+    with pytest.raises(UsageError, match="a gradient has no memory of its own"):
+        torch.autograd.functional.jacobian(lambda x: run(module, x)[0], inputs_for(module)[0], vectorize=True)
+
+
 def test_dropout_follows_the_generator_and_spares_the_last_layer():
     module = nn.GRU(3, 8, 2).to(WHERE)
     x, results = inputs_for(module)[0], []
@@ -279,6 +293,15 @@ def test_compiled_for_any_length_and_exported():
         torch.testing.assert_close(*found)
 
 
+def test_a_packed_call_is_not_exported():
+    class Model(nn.GRU):
+        def forward(self, data, batch_sizes):
+            return run(self, PackedSequence(data, batch_sizes))
+
+    with pytest.raises(UsageError, match="batch_sizes has no values in this trace"):
+        torch.export.export(Model(3, 4), (torch.ones(5, 3), torch.tensor([2, 2, 1])))
+
+
 @pytest.mark.parametrize("solver", [s for s in registry.solvers("rnn") if s.family != "composed"], ids=str)
 def test_a_new_length_or_batch_needs_no_new_kernel(solver):
     kernels = set()
@@ -319,6 +342,14 @@ def test_graphs_and_streams_repeat_bit_for_bit(only, family):
     graph.replay()
     torch.cuda.synchronize()
     assert all(torch.equal(a, b) for results in found[1:] for a, b in zip(found[0], results, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "hidden", "batch"), [(nn.LSTM, 333, 85), (nn.GRU, 75, 1101)])
+def test_odd_sizes_with_several_tiles_in_a_program(only, kind, hidden, batch):
+    only("persistent")
+    module = kind(5, hidden, bidirectional=True).to(WHERE, torch.float16)
+    assert_like_pytorch(module, *inputs_for(module, "packed", 7, batch), 4 * torch.finfo(torch.float16).eps)
 
 
 @pytest.mark.parametrize(

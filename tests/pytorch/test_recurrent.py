@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.helpers import DEVICE
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import solvent
@@ -68,6 +69,29 @@ def test_accelerate(name):
     assert not layers_on_solvent(solvent.restore(model)(sequences()))
 
 
+def test_normalized_and_pruned_weights():
+    def build():
+        torch.manual_seed(0)
+        model = MODELS["lstm"]()
+        parametrizations.weight_norm(model.recurrent, "weight_hh_l0")
+        prune.l1_unstructured(model.recurrent, "weight_ih_l1", 0.5)
+        return model
+
+    ours, theirs = solvent.accelerate(build()), build()
+    for _ in range(2):  # each call computes the weights again
+        assert_routed(ours, theirs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_autocast_gives_cudnns_types_and_layout(dtype):
+    original, x = nn.GRU(6, 72, batch_first=True, device=WHERE), sequences().float()
+    with torch.autocast("cuda", dtype):
+        ours, theirs = solvent.accelerate(copy.deepcopy(original))(x), original(x)
+    assert layers_on_solvent(ours[0]) == 1
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=3e-3, check_stride=True)
+
+
 @pytest.mark.parametrize("name", ["lstm", "unsorted"])
 def test_the_report_lists_the_layer(name):
     model = MODELS[name]()
@@ -84,6 +108,13 @@ def test_the_backend_routes_only_inside_its_own_calls(name):
     for each in (model, copy.deepcopy(model)):
         assert_routed(torch.compile(each, backend="solvent"), each)
     assert not layers_on_solvent(torch.compile(model, backend="eager")(sequences()))
+
+
+@pytest.mark.usefixtures("graphs")
+def test_the_backend_routes_an_accelerated_model():
+    torch.compiler.reset()
+    original = MODELS["lstm"]()
+    assert_routed(torch.compile(solvent.accelerate(copy.deepcopy(original)), backend="solvent"), original)
 
 
 def test_a_bare_module_and_its_hooks():

@@ -136,6 +136,8 @@ def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             return _call_with_hooks(module, *args, **kwargs)
         if is_compiled:
             set_eval_frame(dynamo)
+            if of_class := getattr(type(module), CALL_OVERRIDE):  # by which the backend routes recurrent modules
+                return of_class(module, *args, **kwargs)
         return getattr(module, CALL_WITH_HOOKS)(*args, **kwargs)
     finally:
         set_eval_frame(dynamo)

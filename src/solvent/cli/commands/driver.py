@@ -155,11 +155,14 @@ def _run_jobs(
             for trial in shown:
                 print_json(result_object(trial, ranking[0].source if alone else "find"))
             continue
-        if timed and wall and trials[0].seconds:
-            elapsed = f"{_wall_seconds(trials[0].solution, device, repeats) * 1e3:f} ms"
+        has_wall = timed and wall and trials[0].seconds
+        elapsed = f"{_wall_seconds(trials[0].solution, device, repeats) * 1e3:f} ms" if has_wall else None
+        if elapsed and not job.wall_timing:
             print(f"Wall-clock Time {job.timing_name} Elapsed: {elapsed}, Auxiliary API calls: {searching * 1e3:f} ms")
         if timed:
             _print_time(job, trials[0])
+        if elapsed and job.wall_timing:
+            print(job.wall_timing.format(elapsed=elapsed))
         if arguments.all:
             print_ranking(trials)
         for trial in [trials[0], *(trial for trial in shown[1:] if trial.is_bad)]:

@@ -40,6 +40,8 @@ class Job:
     """The flags' values for the problem's scalars."""
     is_auxiliary: bool = False
     """Whether the job only accompanies the main ones, as a bias gradient does, so that `-S` does not apply to it."""
+    wall_timing: str | None = None
+    """The line for the wall-clock time, where it follows the kernel time. It has the field `{elapsed}`."""
 
     @property
     def as_asked(self) -> Problem:

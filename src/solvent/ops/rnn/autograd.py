@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvent.core.calls import is_differentiating
+from solvent.core.calls import check_has_memory, is_differentiating
 from solvent.core.invoker import Tensors
 from solvent.core.options import Options
 from solvent.errors import UsageError
@@ -62,6 +62,8 @@ class Layer(Differentiable, node="SolventRecurrentLayer"):
         with torch.enable_grad(), no_autocast():
             aliases = {name: given[name].view_as(given[name]) for name in wanted}
             results = formula.layer(self.problem, {**given, **aliases})
+            # After one step, c_n does not depend on `w_hr`.
+            results = {name: result for name, result in results.items() if result.requires_grad}
             upstream = [given[f"d{name}"] for name in results]
             found = torch.autograd.grad(list(results.values()), list(aliases.values()), upstream, create_graph=True)
         return {f"d{name}": gradient for name, gradient in zip(wanted, found, strict=True)}
@@ -70,6 +72,8 @@ class Layer(Differentiable, node="SolventRecurrentLayer"):
         self, tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Options
     ) -> tuple[Callable[..., Gradients], bool]:
         names, wanted = arguments
+        for tensor in tensors:
+            check_has_memory("a gradient", tensor)
         given = dict(zip(names, tensors, strict=True))
         data = replace(self.problem, direction=BACKWARD, constant_input="x" not in wanted)
         passes = [(data, *bind(data, [given[name] for name in data.named_inputs], settings))]

@@ -203,8 +203,10 @@ def _in_solvent(
         own = params[layer * count : (layer + 1) * count]
         by_kind = [own[kind + side * count // sides] for kind in range(count // sides) for side in range(sides)]
         x = dropout(x, p) if layer and p else x.contiguous()
-        x, *others = dispatch(_resolve_layer, (x, *packing, *initial, *by_kind), tuple(stack), settings)
-        finals.append(others[: len(states)])
+        tensors = x, *packing, *initial, *by_kind
+        # The slice drops `saved`, which inference would otherwise hold while the next layer runs.
+        x, *final = dispatch(_resolve_layer, tensors, tuple(stack), settings)[: 1 + len(states)]
+        finals.append(final)
     return x, *(map(torch.cat, zip(*finals, strict=True)) if len(finals) > 1 else finals[0])
 
 

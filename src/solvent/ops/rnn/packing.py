@@ -23,6 +23,8 @@ def checked_batch(batch_sizes: Any, data: Tensor) -> int:
         raise UsageError(f"packed data must have 2 dimensions, got {data.dim()}")
     with no_dispatch_modes():
         sizes: list[int] = batch_sizes.tolist()
+    if not isinstance(sizes[0], int):
+        raise UsageError("batch_sizes has no values in this trace, so a packed call cannot be exported; pad the input")
     if sizes[-1] < 1 or sizes != sorted(sizes, reverse=True):
         raise UsageError("batch_sizes must be positive, and must not grow from one step to the next")
     if sum(sizes) != len(data):

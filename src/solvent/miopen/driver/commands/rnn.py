@@ -83,7 +83,7 @@ def _job(problem: RnnProblem) -> Job:
         return [f"{timing_name} time results:", f"GPU Kernel Time Elapsed: {seconds * 1e3:f} ms"]
 
     passed = "\n".join(f"{result} Verifies on CPU and GPU" for result in results)
-    return Job(problem, timing_name, results[0], timing, passed)
+    return Job(problem, timing_name, results[0], timing, passed, wall_timing="Wall-clock Time Elapsed: {elapsed}")
 
 
 def _jobs(sizes: Callable[[Values], _Sizes], input_flag: str, dtype: torch.dtype, values: Values) -> list[Job]:
