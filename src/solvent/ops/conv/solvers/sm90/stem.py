@@ -20,16 +20,10 @@ from solvent.ops.conv.solvers.sm90 import costs, pipeline
 from solvent.ops.conv.solvers.sm90.config import Fit, Instance, Sizes, compiled_in, scratch_bytes
 from solvent.ops.conv.solvers.sm90.solver import HopperSolver
 from solvent.ops.conv.solvers.sm90.staging import Staged, as_one_row, as_planes, copied, copies_in, is_readable
-from solvent.ops.conv.solvers.sm90.stem_kernel import (
-    Axis,
-    Output,
-    Shape,
-    Splits,
-    Work,
-    sm90_stem_fprop,
-    sm90_stem_wgrad,
-)
-from solvent.ops.conv.solvers.sm90.stem_windows import COPIED_ELEMENTS, COPIED_ROWS, Terms, Tiling, Workers, best_tiling
+from solvent.ops.conv.solvers.sm90.stem_fprop_kernel import Output, sm90_stem_fprop
+from solvent.ops.conv.solvers.sm90.stem_tiling import COPIED_ELEMENTS, COPIED_ROWS, Terms, Tiling, Workers, best_tiling
+from solvent.ops.conv.solvers.sm90.stem_wgrad_kernel import Splits, sm90_stem_wgrad
+from solvent.ops.conv.solvers.sm90.stem_windows import Axis, Shape, Work
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import triton_type
 from solvent.runtime.indexing import ceil_div, divisor
