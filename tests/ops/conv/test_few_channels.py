@@ -33,6 +33,9 @@ def test_zeros_in_the_weights_spread_no_infinity(solution):
         ("fwd tf32 x=3x1x90001 w=7x1x9 stride=2 padding=4 activation=silu scaled", "stem_fwd"),
         ("wrw bf16 x=5x3x9x61x1096:cl w=72x3x2x3x5 stride=1x2x2 padding=1", "stem_wrw"),
         ("fwd bf16 x=43x72x37x35 w=44x72x3x5 padding=1x4 dilation=1x2 scale=fp32 running=fp32", "strip_fwd"),
+        ("fwd fp16 x=23x16x29x55:cl w=16x16x3x3:cl padding=1", "strip_fwd"),  # eight images in a strip
+        ("bwd tf32 x=23x9x29x55:cl w=16x9x2x6:cl y=23x16x29x55:cl padding=0x2", "strip_bwd"),
+        ("fwd fp16 x=9x1x90001 w=33x1x251 stride=5 padding=125", "stem_fwd"),
         ("bwd fp16 x=3x5x17x45x131:cl w=40x5x3x3x3 padding=1 bias=5 activation=tanh", "strip_bwd"),
         ("bwd tf32 x=9x3x7x67x101 w=20x3x3x5x7 stride=1x2x3 padding=2 bias=3 scaled", "phases_bwd"),
     ],

@@ -134,7 +134,7 @@ class ToeplitzSolver(Direct[ConvProblem]):
         layer = Layer.of(problem)
         if not layer.vector:
             return "needs all images in NCHW, or all in channels last with channels in aligned runs of 16 bytes"
-        return None if fitting_configs(layer, device) else "has no tile that fits this filter in shared memory"
+        return None if fitting_configs(layer, device) else "the filter does not fit in registers and shared memory"
 
     def seconds(self, problem: ConvProblem, device: Device, config: ToeplitzConfig) -> float:
         """The cost model's time."""
