@@ -370,7 +370,7 @@ def test_the_choice_on_an_h100(line, solver):
 @pytest.mark.gpu
 def test_past_2_to_the_31_saved_elements():
     """The last samples of a large batch get what they get alone."""
-    module = nn.LSTM(8, 128).to(WHERE, torch.bfloat16)
+    module = nn.LSTM(8, 128).to(WHERE, torch.bfloat16).requires_grad_(False)
     x = torch.randn(8, 430_000, 8, device=WHERE, dtype=torch.bfloat16, requires_grad=True)
     tail = x.detach()[:, -16:].requires_grad_()
     found = []
