@@ -60,8 +60,9 @@ def assert_like_pytorch(tensors, tolerance, **options):
         wide = [each.double() if each.is_floating_point() else each for each in tensors]
         expected = with_gradients(F.scaled_dot_product_attention, wide, **options)
     for ours, theirs in zip(with_gradients(attend, tensors, **options), expected, strict=True):
-        size = max(1.0, float(theirs.abs().max())) if theirs.numel() else 1.0
-        torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=tolerance * size)
+        assert ours.shape == theirs.shape
+        if theirs.numel():
+            assert float((ours - theirs).abs().max()) <= tolerance * max(1.0, float(theirs.abs().max()))
 
 
 def test_pytorchs_samples():
@@ -258,7 +259,7 @@ def test_memory_is_linear_and_a_new_length_needs_no_new_kernel(direction, depth)
     ("problem", "family"),
     [
         (sized("fwd", 8, 1000, 64), "hopper"),
-        (sized("fwd", 8, 1000, 64, "mask=1x1x1x1000"), "vendor"),
+        (sized("fwd", 8, 1000, 64, "mask=1x1x1x1000"), "direct"),
         (sized("fwd", 8, 1000, 64, "dropout"), "direct"),
         (sized("fwd", 8, 20, 64), "vendor"),
         (sized("fwd", 1, 20, 512), "hopper"),
@@ -277,18 +278,14 @@ def test_the_choice_on_an_h100(problem, family):
 @pytest.mark.parametrize("leading", [(70000, 1), (1, 70000)], ids=str)
 def test_more_than_65535_samples_or_heads(only, family, leading):
     only(family)
-    assert_like_pytorch(randoms(*[(*leading, 5, 64)] * 3, dtype=torch.bfloat16), 2**-6)
+    assert_like_pytorch(randoms(*[(*leading, 2, 64)] * 3, dtype=torch.bfloat16), 2**-6)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES[:2])
 def test_tensors_past_2_31_elements(only, family):
     only(family)
-    q, k = (
-        torch.randn(17000, 8, 256, 64, dtype=torch.bfloat16, device=WHERE),
-        torch.randn(17000, 8, 16, 64, device=WHERE),
-    )
-    q.requires_grad_(), (k := k.bfloat16().requires_grad_())
+    q, k = (torch.randn(16400, 8, n, 64, dtype=torch.bfloat16, device=WHERE, requires_grad=True) for n in (256, 16))
     y = attend(q, k, k)
     found = y, *torch.autograd.grad(y, (q, k), q.detach())
     q, k = (each[-2:].detach().clone().requires_grad_() for each in (q, k))

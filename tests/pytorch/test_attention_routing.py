@@ -71,7 +71,7 @@ def problems(monkeypatch, shipped):
     """The problems that Solvent is given. The passes see a Hopper GPU, on which small problems count too."""
     seen, start = [], Attention.__init__
     monkeypatch.setattr("solvent.pytorch.passes.patterns.attention.describe", lambda _: KERNEL_DEVICE)
-    monkeypatch.setattr("solvent.ops.attention.selection._LEAST_SCORES", 0)
+    monkeypatch.setattr("solvent.ops.attention.solvers.selection._LEAST_SCORES", 0)
     monkeypatch.setattr(Attention, "__init__", lambda self, *given: (seen.append(given[0]), start(self, *given))[1])
     torch.manual_seed(0)
     torch.compiler.reset()

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from solvent.core.tensor_spec import TensorSpec, dense_strides
 from solvent.ops.attention.problem import AttentionProblem
+from support.helpers import DEVICE
 from support.strategies import DTYPES, views
 
 
@@ -16,7 +17,7 @@ def _tma_views(draw, shape, dtype):
 
 @st.composite
 def attention_problems(draw, direction, family):
-    is_hopper = family == "hopper"
+    is_hopper = family == "hopper" or (family == "vendor" and DEVICE.is_gpu)  # which takes the same there
     dtype = draw(st.sampled_from([torch.float16, torch.bfloat16]) if is_hopper else DTYPES)
     batch, key_heads, group = (draw(st.integers(1, 2)) for _ in range(3))
     queries, keys = (draw(st.sampled_from([1, 5, 37, 64, 70, 140])) for _ in range(2))

@@ -20,9 +20,9 @@ from solvent.framework.autocast import autocast
 from solvent.framework.dispatch import allows_whole_calls, call, dispatch
 from solvent.ops.attention.autograd import Attention
 from solvent.ops.attention.problem import FORWARD, AttentionProblem
-from solvent.ops.attention.selection import is_faster
+from solvent.ops.attention.solvers.selection import is_faster
 from solvent.ops.attention.solvers.vendor import in_pytorch, why_not_pytorch
-from solvent.runtime.device import describe
+from solvent.runtime.device import Device, describe
 from solvent.runtime.precision import wants_determinism
 from solvent.runtime.torch_internals import is_any_autocast_enabled
 
@@ -191,7 +191,7 @@ class _Call:
 
     def _choose(self, tensors: Sequence[Tensor], is_training: bool) -> Callable[..., Tensor]:
         problem = self._problem
-        if (is_training or is_traced()) and self._is_left_to_pytorch(tensors[0].device, is_training):
+        if (is_training or is_traced()) and self._is_left_to_pytorch(describe(tensors[0].device), is_training):
             chosen = self._chosen[is_training] = functools.partial(in_pytorch, problem)
             return chosen
         node = Attention(replace(problem, statistics=is_training), tensors, self._settings)
@@ -199,7 +199,7 @@ class _Call:
             self._chosen[is_training] = node.__call__
         return node
 
-    def _is_left_to_pytorch(self, device: torch.device, is_training: bool) -> bool:
+    def _is_left_to_pytorch(self, device: Device, is_training: bool) -> bool:
         problem = self._problem
         is_allowed = allows_whole_calls("attention", self._settings) and not problem.deterministic
-        return is_allowed and not why_not_pytorch(problem) and not is_faster(problem, describe(device), is_training)
+        return is_allowed and not why_not_pytorch(problem, device) and not is_faster(problem, device, is_training)

@@ -1,4 +1,4 @@
-"""The base of the portable solvers, and how their kernels address a tensor of batch, heads, positions and features."""
+"""How kernels address a tensor of batch, heads, positions and features, and the base of the portable solvers."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from solvent.runtime import indexing
 from solvent.runtime.device import Device
 from solvent.runtime.language import jit, tl
 from solvent.runtime.launch import Fixed, Integer, Multiple
+from solvent.runtime.tensor_map import ALIGNMENT
 
 _VECTOR = 8
 
@@ -27,6 +28,19 @@ class Strides(NamedTuple):
 class Portable(Direct[AttentionProblem]):
     def refusal(self, problem: AttentionProblem, device: Device) -> str | None:
         return device.why_no_kernels() or ("takes no fp64" if problem.dtype == torch.float64 else None)
+
+
+def why_not_vectors(problem: AttentionProblem) -> str | None:
+    """TMA needs its operands so, and PyTorch's fused kernels too."""
+    for name, spec in problem.named_inputs.items():
+        if len(spec.shape) == 4:
+            strides = [stride for size, stride in zip(spec.shape[:3], spec.strides, strict=False) if size > 1]
+            is_ragged = any(each * spec.dtype.itemsize % ALIGNMENT for each in (spec.shape[3], *strides))
+            if spec.strides[3] != 1 or spec.alignment < ALIGNMENT or is_ragged:
+                return f"needs rows of {name} that are contiguous, and whole aligned vectors of {ALIGNMENT} bytes"
+            if not all(strides):
+                return f"takes no broadcast {name}"
+    return None
 
 
 def needs_64_bits(problem: AttentionProblem, workspace_bytes: int = 0) -> bool:

@@ -14,7 +14,7 @@ from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.attention.functional import scaled_dot_product_attention
 from solvent.ops.attention.problem import FORWARD, AttentionProblem
-from solvent.ops.attention.selection import beats_matmuls, is_faster
+from solvent.ops.attention.solvers.selection import beats_matmuls, is_faster
 from solvent.pytorch.passes.effects import arguments_of, can_move_to, example, merge, shape_of, strides_of
 from solvent.pytorch.passes.operators import is_supported, spellings
 from solvent.pytorch.passes.simplify import is_cast

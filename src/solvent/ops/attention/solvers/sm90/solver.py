@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 import torch
 
 from solvent.core.solver import Config
-from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Direct, Launches, View
 from solvent.kernels import sm90
 from solvent.kernels.sm90_attention import BOX, PIECE
 from solvent.ops.attention.problem import BACKWARD, FORWARD, AttentionProblem
+from solvent.ops.attention.solvers.operands import why_not_vectors
 from solvent.ops.attention.solvers.row_terms import add_row_terms
 from solvent.ops.attention.solvers.sm90.backward import attention_backward_sm90
 from solvent.ops.attention.solvers.sm90.forward import attention_forward_sm90
 from solvent.ops.attention.solvers.sm90.tiles import Layout, Strides, Work
 from solvent.ops.conv.solvers.sm90 import pipeline
-from solvent.runtime import indexing, tensor_map
+from solvent.runtime import indexing
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import triton_type
 from solvent.runtime.indexing import ceil_div, divisor
@@ -110,18 +110,6 @@ def _layout(problem: AttentionProblem, device: Device, tiling: Tiling, by_keys: 
     return Layout(triton_type(problem.dtype), *shape, problem.causal, by_keys, *memory)
 
 
-def _why_no_tma(name: str, spec: TensorSpec) -> str | None:
-    vector = tensor_map.ALIGNMENT // spec.dtype.itemsize
-    strides = [stride for size, stride in zip(spec.shape[:3], spec.strides, strict=False) if size > 1]
-    if (
-        spec.strides[3] != 1
-        or spec.alignment < tensor_map.ALIGNMENT
-        or any(each % vector for each in (spec.shape[3], *strides))
-    ):
-        return f"needs rows of {name} that are contiguous, and whole aligned vectors of 16 bytes"
-    return None if all(strides) else f"takes no broadcast {name}"
-
-
 def why_not_hopper(problem: AttentionProblem, device: Device, max_depth: int = _MAX_DEPTH) -> str | None:
     if reason := sm90.why_unavailable(device):
         return reason
@@ -133,8 +121,7 @@ def why_not_hopper(problem: AttentionProblem, device: Device, max_depth: int = _
         return f"needs a head size up to {max_depth}"
     if any(spec.numel >= indexing.INDEX_64_FROM * spec.shape[0] for spec in problem.outputs):
         return "needs samples of fewer than 2^31 elements"
-    inputs = problem.named_inputs.items()
-    return next(filter(None, (_why_no_tma(name, spec) for name, spec in inputs if len(spec.shape) == 4)), None)
+    return why_not_vectors(problem)
 
 
 class _Hopper(Direct[AttentionProblem]):
