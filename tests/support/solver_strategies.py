@@ -290,7 +290,7 @@ def problems_for(solver, fused=None):
     if solver.direction == "stats":
         return statistics_problems(solver.family)
     if name.endswith("tf32_wrw"):
-        staging = {"thin": "few_channels", "planar": "nchw"}.get(name.partition("_")[0])
+        staging = name.rpartition("_tf32")[0] or None
         return conv_problems("wrw", family="hopper", staging=staging, dtype=torch.float32)
     form = "pointwise" if name.startswith("1x1") else "patches" if name.startswith("patch") else None
     staging = name.rpartition("_")[0] if solver.family == "hopper" else None
@@ -299,5 +299,7 @@ def problems_for(solver, fused=None):
     family = next((kind for kind in ("planes", "toeplitz") if name.startswith(kind)), solver.family)
     problems = conv_problems(solver.direction, form, fused, family, staging)
     if solver.direction == "wrw" and BIAS_GRADIENT in solver.features and family != "grouped":
-        return problems | problems.map(_with_bias_gradient)
+        problems |= problems.map(_with_bias_gradient)
+    if name == "planar_wrw":
+        problems |= st.one_of(conv_problems("wrw", each, False, family, "planes") for each in (None, "pointwise"))
     return problems

@@ -101,12 +101,12 @@ def _transform_axis(draw, family, rank):
 @st.composite
 def _staged_axis(draw, staging, direction):
     """A last axis like `_axis`'s: with neighbouring taps for few channels, and in aligned rows for NCHW."""
-    is_strided = (direction == "bwd") == (staging == "nchw")
+    is_strided = (direction == "bwd") == (staging == "planar")
     stride, padding = draw(st.integers(1, 3 if is_strided else 1)), draw(st.integers(0, 9))
-    taps, dilation = draw(st.integers(stride + 1, 7)), 1 if staging == "few_channels" else draw(st.integers(1, 3))
-    count = draw(st.integers(1, 12) if staging == "few_channels" else st.sampled_from([8, 24, 136]))
+    taps, dilation = draw(st.integers(stride + 1, 7)), 1 if staging == "thin" else draw(st.integers(1, 3))
+    count = draw(st.integers(1, 12) if staging == "thin" else st.sampled_from([8, 24, 136]))
     size = max(1, transposed_size(count, taps, stride, padding, dilation))
-    if staging == "nchw" and direction != "bwd":  # what that adds to x is read as uneven padding
+    if staging == "planar" and direction != "bwd":  # what that adds to x is read as uneven padding
         size = max(8, size - size % 8)
     return size, count, taps, stride, padding, dilation
 
@@ -143,7 +143,8 @@ def _plane_axis(draw):
 def conv_problems(draw, direction, form=None, fused=False, family=None, staging=None, dtype=None):
     """Convolutions. `form` narrows the geometry to "pointwise" or "patches", on packed tensors in one group.
 
-    A `family` that transforms gets filters and channel counts that it takes, and so does a `staging` of Hopper's.
+    A `family` that transforms gets filters and channel counts that it takes, and so does a `staging` of Hopper's:
+    the start of a solver's name, or "planes" for a weight gradient that reads unaligned channels first.
     """
     given, dtype, rank, batch = dtype, draw(DTYPES), draw(st.integers(1, 3)), draw(st.integers(1, 3))
     counts = st.sampled_from([1, 2, 3, 4, 8, 12, 16, 24, 40, 72][: 13 - 2 * rank])
@@ -156,16 +157,17 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
         rank, counts, axis = 2, st.just(1), _plane_axis()
     if family == "toeplitz":
         rank, axis = min(rank, 2), _toeplitz_axis()
-    if staging == "gather" and direction == "bwd":  # a stride only for one tap
+    if staging == "planes" or (staging, direction) == ("gather", "bwd"):  # these take few strides
         axis = axis.filter(lambda each: each[3] == 1)
     *outer, last = (draw(axis) for _ in range(rank))
     groups = 1 if form else draw(st.sampled_from([1, 1, 2, 3]))
     if family == "hopper":
-        dtype = draw(st.sampled_from([torch.float16, torch.bfloat16] * 2 + [torch.float32] * (staging != "nchw")))
-        groups = 1 if staging == "few_channels" else groups
+        dtype = draw(st.sampled_from([torch.float16, torch.bfloat16] * 2 + [torch.float32] * (staging != "planar")))
+        groups = 1 if staging == "thin" else groups
         counts = st.sampled_from([16, 32][: 4 - rank] if groups > 1 else [1, 3, 8, 12, 24, 40, 72][: 9 - 2 * rank])
-        last = draw(_staged_axis(staging, direction)) if staging not in (None, "", "gather") else last
-    dtype, layout = given or dtype, False if staging == "gather" else None
+        counts = st.sampled_from([8, 16, 24, 72][: 5 - rank]) if staging == "planes" else counts
+        last = draw(_staged_axis(staging, direction)) if staging in ("thin", "planar") else last
+    dtype, layout = given or dtype, False if staging in ("gather", "planes") else None
     if family in GROUPED_FAMILIES:
         dtype = draw(st.sampled_from([torch.float16, torch.bfloat16, torch.float32]))
         groups = draw(st.sampled_from([2, 3, 4, 8, 9, 16, 24] if family == "depthwise" else [2, 3, 4, 8]))
@@ -176,7 +178,7 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
         groups, counts = draw(st.sampled_from([8, 24, 40] if layout else [2, 5, 9])), st.just(1)
     sizes, counts_out, taps, *axes = zip(*outer, last, strict=True)
     c, k = 1 if family == "depthwise" else draw(counts), draw(counts) * groups
-    if staging == "few_channels":
+    if staging == "thin":
         few = draw(st.integers(1, 9))
         c, k = (c, few) if direction == "bwd" else (few, k)
     shapes = {"bwd": (batch, c * groups, *sizes), "wrw": (k, c, *taps), "fwd": (batch, k, *counts_out)}
@@ -185,7 +187,7 @@ def conv_problems(draw, direction, form=None, fused=False, family=None, staging=
         return BiasProblem(draw(views(shapes["fwd"], dtype)), deterministic)
 
     def spec(name):
-        if staging == "nchw" and name not in (direction, "wrw"):
+        if staging == "planar" and name not in (direction, "wrw"):
             return TensorSpec.dense(shapes[name], dtype)
         if layout is not None and name != "wrw":
             return TensorSpec.dense(shapes[name], dtype, layout)
@@ -265,7 +267,7 @@ def changed_sources(draw, direction, fused):
 
 @st.composite
 def statistics_problems(draw, family):
-    staging = draw(st.sampled_from(["", "", "few_channels", "nchw"])) if family == "hopper" else None
+    staging = draw(st.sampled_from(["", "", "thin", "planar"])) if family == "hopper" else None
     if draw(st.booleans()):
         conv = replace(draw(conv_problems(draw(st.sampled_from(["fwd", "bwd"])), family=family)), norm=None)
         channels = conv.outputs[0].shape[1]
