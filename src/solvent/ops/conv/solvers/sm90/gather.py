@@ -35,15 +35,9 @@ _STORED_BYTES = {GATHER: 48 * 1024, IMAGES: 64 * 1024}
 """The most of a tile that waits in shared memory to be stored."""
 
 
-def _has_planes(spec: TensorSpec) -> bool:
-    axes = zip(spec.shape[:1:-1], spec.strides[:1:-1], plane_strides(spec), strict=True)
-    is_dense = all(size == 1 or stride == wanted for size, stride, wanted in axes)
-    return is_dense and spec.alignment == ALIGNMENT and math.prod(spec.shape[2:]) > 1
-
-
 def stage(problem: ConvProblem, device: Device) -> Staged | str:
     """Stages the problem, of which only the weights may need a copy, or says why it cannot be."""
-    if not (_has_planes(problem.inputs[0]) and _has_planes(problem.outputs[0])):
+    if not all(map(staging.has_contiguous_planes, (problem.x, problem.y))):
         return f"needs channels first, with contiguous planes, and tensors that are aligned to {ALIGNMENT} bytes"
     if has_gaps(problem) and (problem.taps > 1 or any(problem.padding) or problem.is_fused or problem.bias):
         return "takes a stride only with a filter of one tap, no padding and no epilogue"

@@ -65,13 +65,26 @@ def as_one_row(spec: TensorSpec) -> TensorSpec | None:
     return replace(spec, shape=shape, strides=strides)
 
 
+def with_flat_images(spec: TensorSpec) -> TensorSpec | None:
+    """Each image's pixels as one row, if they are evenly spaced."""
+    row = as_one_row(replace(spec, shape=(1, *spec.shape[1:])))
+    return row and replace(row, shape=(spec.shape[0], *row.shape[1:]), strides=(spec.strides[0], *row.strides[1:]))
+
+
+def has_contiguous_planes(spec: TensorSpec) -> bool:
+    """Whether each channel of an image has several pixels without gaps, in a tensor that starts where TMA can."""
+    pixels = 1
+    for size, stride in zip(spec.shape[:1:-1], spec.strides[:1:-1], strict=True):
+        if size > 1 and stride != pixels:
+            return False
+        pixels *= size
+    return pixels > 1 and spec.alignment == ALIGNMENT
+
+
 def as_planes(spec: TensorSpec) -> TensorSpec | None:
     """Each channel's pixels as one row, if TMA can read them so, and loads of 128 bytes stay mostly within it."""
-    row = as_one_row(replace(spec, shape=(1, *spec.shape[1:])))
-    if not row or -row.shape[2] * spec.dtype.itemsize % 128 > row.shape[2] * spec.dtype.itemsize / 3:
-        return None
-    planes = replace(row, shape=(spec.shape[0], *row.shape[1:]), strides=(spec.strides[0], *row.strides[1:]))
-    return planes if is_readable(planes, 2) else None
+    planes, size = with_flat_images(spec), math.prod(spec.shape[2:]) * spec.dtype.itemsize
+    return planes if planes and -size % LINE_BYTES <= size / 3 and is_readable(planes, 2) else None
 
 
 def gradient_operand(launches: Launches, spec: TensorSpec) -> TensorSpec:

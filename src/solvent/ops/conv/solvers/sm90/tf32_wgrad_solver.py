@@ -14,7 +14,7 @@ from solvent.ops.conv.solvers.sm90 import tf32_wgrad, tf32_wgrad_costs
 from solvent.ops.conv.solvers.sm90.config import Fit, Instance
 from solvent.ops.conv.solvers.sm90.few_channels import stage_few_channels
 from solvent.ops.conv.solvers.sm90.solver import Staging
-from solvent.ops.conv.solvers.sm90.staging import Staged, as_one_row, copied, copies_in, is_readable, stage
+from solvent.ops.conv.solvers.sm90.staging import Staged, copied, copies_in, is_readable, stage, with_flat_images
 from solvent.ops.conv.solvers.sm90.tf32_wgrad_kernel import SECTOR, SIDE
 from solvent.ops.conv.solvers.sm90.wgrad_solver import HopperWgrad, WideWgrad
 from solvent.runtime.device import Device
@@ -22,17 +22,12 @@ from solvent.runtime.indexing import is_wide
 from solvent.runtime.tensor_map import ALIGNMENT
 
 
-def _with_flat_images(spec: TensorSpec) -> TensorSpec | None:
-    row = as_one_row(replace(spec, shape=(1, *spec.shape[1:])))
-    return row and replace(row, shape=(spec.shape[0], *row.shape[1:]), strides=(spec.strides[0], *row.strides[1:]))
-
-
 def _flattened(problem: ConvProblem) -> ConvProblem:
     """Makes each image of a 1x1 layer one row.
 
     Rows must be whole sectors. Where a channel is not, several make a row, and count as the taps of a dilated filter.
     """
-    x, y = _with_flat_images(problem.x), _with_flat_images(problem.y)
+    x, y = with_flat_images(problem.x), with_flat_images(problem.y)
     if not (operands.is_pointwise(problem) and x and y):
         return problem
     (filters, channels, *_), pixels = problem.w.shape, x.shape[2]

@@ -38,6 +38,8 @@ from solvent.runtime.tensor_map import ALIGNMENT, TensorMap
 
 _ONES_BYTES = 256
 """Eight rows of 32 bytes, which serve every term of K."""
+_MOST_UNSPLIT_TILES = 66
+"""With more tiles than half an H100's SMs, one wave does not split K either."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class WgradInstance(Instance):
     def warpgroups(self) -> int:
         return self.lines if self.lines > 1 else {64: 1, 192: 3}.get(self.m, 2)
 
+    @property
+    def fit_type(self) -> type[WgradFit]:
+        return WgradFit
+
     def is_default(self, sizes: Sizes) -> bool:
         return super().is_default(sizes) and (self.lines, self.k, self.waves) == (1, 64, 1)
 
@@ -71,7 +77,8 @@ class WgradInstance(Instance):
         ):
             return False
         tiles = ceil_div(sizes.rows, self.m) * ceil_div(sizes.depth_bytes * sizes.taps, 2 * self.n * self.lines)
-        return self.waves == 1 or tiles * sizes.groups in (range(17, 256) if self.waves else range(67))
+        tiles *= sizes.groups
+        return self.waves == 1 or (16 < tiles < 256 if self.waves else tiles <= _MOST_UNSPLIT_TILES)
 
     def fit(self, staged: Staged, device: Device) -> Fit | str:
         given = staged.problem
@@ -99,7 +106,8 @@ class WgradInstance(Instance):
             return loads
         if reason := prologue.why_not_fitting(problem, reads, loads, self.patch_axes):
             return reason
-        return self.fitted(staged, device, loads, taps, blocks, block_axis, line_axis, given)
+        fit = self.fit_type(self, staged, device, loads, taps, blocks, block_axis, line_axis, given)
+        return fit.refusal() or fit
 
     def fitted_loads(self, staged: Staged, device: Device, taps: list[int]) -> Loads | str:
         """The loads of x for tiles of so many `taps` along each axis, or why there are none."""
@@ -107,20 +115,6 @@ class WgradInstance(Instance):
         if staged.nchw and not all(is_readable(spec, len(spec.shape) - 1) for spec in (x, staged.problem.y)):
             return f"a row of channels first must be aligned to {ALIGNMENT} bytes"
         return self.loads(staged, self.k, reads, x.shape[0], taps)
-
-    def fitted(self, *parts: Any) -> Fit | str:
-        """The fit with these fields, or why it cannot run."""
-        fit = WgradFit(self, *parts)
-        problem = fit.staged.problem
-        if not self.waves and fewest_splits(problem) > 1:
-            return "one split of so many pixels would lose accuracy"
-        if self.waves > 1 and fit.splits == 1:
-            return "has nothing to split"
-        if problem.bias and fit.rewriters and fit.accumulators >= 192:  # the assembler would wait for each WGMMA
-            return "has no registers for the bias gradient"
-        if not pipeline.fits(fit.device, 2 * self.m * self.k, 3, fit.x_bytes, 3, fit.scratch_bytes):
-            return "its loads do not fit in shared memory"
-        return fit
 
 
 @functools.lru_cache(64)
@@ -180,6 +174,18 @@ class WgradFit(Fit):
         self.rewriters = 2 if self.staged.nchw else prologue.warps(problem, has_room)
         self.ones_bytes = _ONES_BYTES if problem.bias else 0
         self.scratch_bytes = scratch_bytes(instance.warpgroups, self.piece, 4) + self.ones_bytes
+
+    def refusal(self) -> str | None:
+        instance, problem = self.instance, self.staged.problem
+        if not instance.waves and fewest_splits(problem) > 1:
+            return "one split of so many pixels would lose accuracy"
+        if instance.waves > 1 and self.splits == 1:
+            return "has nothing to split"
+        if problem.bias and self.rewriters and self.accumulators >= 192:  # the assembler would wait for each WGMMA
+            return "has no registers for the bias gradient"
+        if not pipeline.fits(self.device, 2 * instance.m * instance.k, 3, self.x_bytes, 3, self.scratch_bytes):
+            return "its loads do not fit in shared memory"
+        return None
 
     @property
     def takes_other_pixels(self) -> bool:

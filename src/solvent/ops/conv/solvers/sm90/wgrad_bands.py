@@ -10,7 +10,7 @@ from typing import Any
 from solvent.core.tensor_spec import TensorSpec
 from solvent.framework.kernel_solver import Launches, View
 from solvent.ops.conv.solvers.sm90 import pipeline
-from solvent.ops.conv.solvers.sm90.config import Fit, Sizes, scratch_bytes
+from solvent.ops.conv.solvers.sm90.config import Sizes, scratch_bytes
 from solvent.ops.conv.solvers.sm90.loads import Loads, Reads
 from solvent.ops.conv.solvers.sm90.staging import Staged
 from solvent.ops.conv.solvers.sm90.wgrad import WgradFit, WgradInstance, reads_of
@@ -97,6 +97,10 @@ class BandInstance(WgradInstance):
     def patch_axes(self) -> int:
         return 2
 
+    @property
+    def fit_type(self) -> type[WgradFit]:
+        return BandFit
+
     def is_candidate(self, sizes: Sizes) -> bool:
         return True
 
@@ -106,9 +110,6 @@ class BandInstance(WgradInstance):
             return "a band has no bias gradient"
         return why_no_planes(problem) or _by_bands(problem.x, problem.y, reads, tuple(taps), device, scratch)
 
-    def fitted(self, *parts: Any) -> Fit | str:
-        return BandFit(self, *parts)
-
 
 INSTANCES = tuple(BandInstance("band", 64, n, 128, lines, _DEPTH, 1) for n, lines in ((192, 3), (256, 2)))
 
@@ -116,9 +117,13 @@ INSTANCES = tuple(BandInstance("band", 64, n, 128, lines, _DEPTH, 1) for n, line
 class BandFit(WgradFit):
     loads: BandLoads
 
+    def refusal(self) -> str | None:
+        """None, as the bands were chosen to fit."""
+        return None
+
     @property
     def takes_other_pixels(self) -> bool:
-        """The gaps do."""
+        """The zeros between the gradient's rows always meet pixels of x."""
         return True
 
     def add_kernel(self, launches: Launches, programs: int, destination: str, arguments: dict[str, Any]) -> None:

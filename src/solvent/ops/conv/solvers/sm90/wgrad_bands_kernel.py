@@ -8,8 +8,9 @@ Transposing. Both bands go to channels last, in squares of 8 channels by 8 pixel
 shared memory. That drops what was loaded for alignment, and leaves a gap of zeros after each row of the image. Both
 operands get the same pitch, so a tap is the same shift for all pixels of a band.
 
-Warp roles. One producer warp loads. Two or three consumer warpgroups take a line each. The first also transposes x a
-step ahead, and the last transposes the gradient just in time, so that one of them always has WGMMAs to run.
+Warp roles. One producer warp loads, and two more transpose the gradient. Two or three consumer warpgroups take a line
+each. The first also transposes half of x a step ahead, and the last the other half just in time, so that one of them
+always has WGMMAs to run.
 
 Shared memory. Triton's scratch for the stores comes first. Above it lie the mbarriers and the stages (see `pipeline`).
 Each has x and then the gradient, transposed in swizzled rows and as loaded in plain ones. Dropped pixels go last.
@@ -246,7 +247,7 @@ def sm90_wgrad_bands(
     gdc_launch_dependents(shape.use_pdl)
     _clear_stages(bands.x, sm90.shared_memory(memory.size), memory.b)
     _clear_stages(bands.gradient, sm90.shared_memory(memory.size), memory.b)
-    pipeline.init_barriers(memory, shape.lines, 10)
+    pipeline.init_barriers(memory, shape.lines, 10)  # two warpgroups and two warps transpose each stage
     sm90.specialize(
         _consumer,
         shape.lines,

@@ -15,7 +15,7 @@ from solvent.ops.conv.solvers.common.non_finite import operands_of
 from solvent.ops.conv.solvers.common.split_k import add_reduction, split
 from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.ops.conv.solvers.sm90.config import Fit, Instance, Sizes, compiled_in, scratch_bytes
-from solvent.ops.conv.solvers.sm90.staging import Staged, stage_nchw
+from solvent.ops.conv.solvers.sm90.staging import Staged, has_contiguous_planes, stage_nchw
 from solvent.ops.conv.solvers.sm90.wgrad_planes_kernel import Shape, Work, sm90_wgrad_planes
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import triton_type
@@ -28,22 +28,18 @@ _STEP = 64
 _RESIDUES = 8
 
 
-def has_planes(spec: TensorSpec) -> bool:
-    """Whether each channel's pixels are contiguous, and each image starts where TMA can."""
-    pixels = math.prod(spec.shape[2:])
-    inner = [(size, stride) for size, stride in zip(spec.shape[2:], spec.strides[2:], strict=True) if size > 1]
-    is_contiguous = all(stride == math.prod(size for size, _ in inner[a + 1 :]) for a, (_, stride) in enumerate(inner))
+def _has_planes(spec: TensorSpec) -> bool:
+    """Whether TMA can read the tensor through `planes_map`."""
     image_bytes = spec.strides[0] * spec.dtype.itemsize if spec.shape[0] > 1 else ALIGNMENT
-    is_aligned = spec.alignment == ALIGNMENT and image_bytes > 0 and image_bytes % ALIGNMENT == 0
-    return (
-        is_contiguous and is_aligned and 1 < pixels <= spec.strides[1] and not is_wide(_RESIDUES * 4 * spec.strides[1])
-    )
+    is_aligned = image_bytes > 0 and image_bytes % ALIGNMENT == 0
+    has_stride = math.prod(spec.shape[2:]) <= spec.strides[1] and not is_wide(_RESIDUES * 4 * spec.strides[1])
+    return has_contiguous_planes(spec) and is_aligned and has_stride
 
 
 def why_no_planes(problem: ConvProblem) -> str | None:
     if problem.w.shape[1] % _RESIDUES or problem.w.shape[0] // problem.groups % _RESIDUES:
         return f"needs a multiple of {_RESIDUES} channels in each group"
-    if not (has_planes(problem.x) and has_planes(problem.y)):
+    if not (_has_planes(problem.x) and _has_planes(problem.y)):
         return f"needs channels first, in images that are aligned to {ALIGNMENT} bytes"
     return None
 

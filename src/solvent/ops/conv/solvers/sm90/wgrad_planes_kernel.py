@@ -9,7 +9,7 @@ line of N takes channels of one residue, and its steps start up to 15 pixels bef
 longer rows, a box for each residue. It goes through registers, where each row is shifted to match x, and is cleared
 outside the plane.
 
-Warp roles. One producer warp loads. One to three consumer warpgroups run WGMMA and store; they share a tile by its
+Warp roles. One producer warp loads. Two or three consumer warpgroups run WGMMA and store; they share a tile by its
 rows, or take a line each. The partial sums have their columns in the order of the residues.
 
 Shared memory. Triton's scratch for the stores comes first. Above it lie the mbarriers and the stages (see `pipeline`),
