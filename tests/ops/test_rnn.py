@@ -6,6 +6,7 @@ import hypothesis
 import pytest
 import torch
 from support.helpers import DEVICE, H100
+from support.rnn import layers_on_solvent
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -230,7 +231,7 @@ def test_any_layout_and_a_second_backward_pass():
 def test_autocast_an_empty_batch_and_keywords():
     module = nn.GRU(3, 4).to(WHERE)
     with torch.autocast(WHERE.type, torch.bfloat16):
-        assert run(module, *inputs_for(module))[0].dtype == (torch.float16 if DEVICE.is_gpu else torch.bfloat16)
+        assert run(module, *inputs_for(module))[0].dtype == (torch.float16 if DEVICE.is_gpu else torch.float32)
     assert run(module, torch.empty(2, 0, 3, device=WHERE))[0].shape == (2, 0, 4)
     x, hx = inputs_for(module)
     rest = {"has_biases": True, "num_layers": 1, "dropout": 0, "train": False, "bidirectional": False}
@@ -249,6 +250,44 @@ def test_the_vendor_serves_a_device_without_kernels():
     module, x = nn.GRU(3, 4), torch.randn(3, 2, 3)
     with solvent.options(vendor=True), torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(run(module, x.bfloat16()), module(x.bfloat16()), rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(
+    ("name", "dtype", "mode", "is_ours"),
+    [
+        ("gru", torch.float16, None, True),
+        ("gru", torch.float32, "tf32", True),
+        ("gru", torch.float32, "autocast", True),
+        ("gru", torch.float32, None, False),
+        ("gru", torch.float64, "tf32", False),
+        ("projected", torch.float16, None, False),
+        ("projected", torch.float32, "autocast", False),
+    ],
+    ids=str,
+)
+def test_the_vendor_keeps_what_is_not_known_to_win(name, dtype, mode, is_ours):
+    module = MODULES[name]().to(WHERE, dtype)
+    x, hx = inputs_for(module, steps=1, batch=1)
+    with (
+        solvent.options(vendor=True),
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=mode == "tf32"),
+        torch.autocast(WHERE.type, torch.float16, enabled=mode == "autocast"),
+    ):
+        found = run(module, x, hx)
+        assert bool(layers_on_solvent(found[0])) == is_ours
+        if not is_ours:
+            torch.testing.assert_close(found, in_pytorch(module, x, hx), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("form", ["padded", "packed"])
+@pytest.mark.parametrize("name", ["lstm", "projected", "gru", "tanh"])
+def test_autocast_on_the_cpu_gives_pytorchs_types(name, form):
+    module = MODULES[name]()
+    x, hx = inputs_for(module, form)
+    for inputs in [(x, hx), (x, None), (x.to(torch.bfloat16), None)]:
+        with torch.autocast("cpu", torch.bfloat16):
+            torch.testing.assert_close(run(module, *inputs), in_pytorch(module, *inputs), rtol=0.03, atol=0.03)
 
 
 @pytest.mark.parametrize(

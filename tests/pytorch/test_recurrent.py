@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from support.helpers import DEVICE
+from support.rnn import layers_on_solvent
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -41,16 +42,6 @@ MODELS = {
 
 def sequences():
     return torch.randn(5, 3, 6, device=WHERE, dtype=torch.float64)
-
-
-def layers_on_solvent(y):
-    """The number of Solvent's recurrent layers in y's autograd graph."""
-    seen, pending = set(), [y.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return sum("SolventRecurrentLayer" in node.name() for node in seen)
 
 
 def assert_routed(ours, theirs):
@@ -115,6 +106,29 @@ def test_the_backend_routes_an_accelerated_model():
     torch.compiler.reset()
     original = MODELS["lstm"]()
     assert_routed(torch.compile(solvent.accelerate(copy.deepcopy(original)), backend="solvent"), original)
+
+
+@pytest.mark.usefixtures("kernels", "graphs")
+@pytest.mark.parametrize("name", ["lstm", "unsorted"])
+def test_the_vendor_keeps_fp64_on_every_route(name):
+    torch.compiler.reset()
+    model, x = MODELS[name]().recurrent, sequences()
+    with solvent.options(vendor=True):
+        assert solvent.report(model, x).layers[0].runs_on == "PyTorch"
+        for routed in (torch.compile(model, backend="solvent"), solvent.accelerate(copy.deepcopy(model))):
+            y = routed(x)[0]
+            assert not layers_on_solvent(y)
+            assert torch.equal(y, model(x)[0])
+
+
+def test_a_bare_modules_compile_method_stays_with_pytorch():
+    """Dynamo compiles no frame of such a call, so no backend learns of it."""
+    torch.compiler.reset()
+    module, x = nn.LSTM(6, 4).to(WHERE, torch.float64), sequences()
+    expected = module(x)[0]
+    module.compile(backend="solvent")
+    assert not layers_on_solvent(y := module(x)[0])
+    assert torch.equal(y, expected)
 
 
 def test_a_bare_module_and_its_hooks():

@@ -1,4 +1,4 @@
-"""Random problems of recurrent layers."""
+"""Random problems of recurrent layers, and a count of the layers that ran on Solvent."""
 
 import torch
 from hypothesis import strategies as st
@@ -36,3 +36,13 @@ def rnn_problems(draw, solver):
         constant_input=draw(st.booleans()),
         tf32=dtype == torch.float32 and (is_persistent or draw(st.booleans())),
     )
+
+
+def layers_on_solvent(y):
+    """The number of Solvent's recurrent layers in y's autograd graph."""
+    seen, pending = set(), [y.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return sum("SolventRecurrentLayer" in node.name() for node in seen)

@@ -10,19 +10,20 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from solvent.core.calls import eager, is_traced
+from solvent.core.dispatch.selection import DRY_RUN
 from solvent.core.dlpack import imported
 from solvent.core.options import CURRENT, Options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.framework.arguments import check_floats, has_no_work, integer, real
-from solvent.framework.autocast import autocast
+from solvent.framework.autocast import autocast, autocast_type
 from solvent.framework.dispatch import allows_whole_calls, call, dispatch, in_graph, kernels_lead
 from solvent.ops.dropout.functional import dropout
 from solvent.ops.rnn.autograd import Layer
 from solvent.ops.rnn.packing import checked_batch, offsets_of
 from solvent.ops.rnn.problem import FORWARD, GATES, PARAMETERS, RnnProblem
 from solvent.runtime.precision import recurrent_tf32, wants_determinism
-from solvent.runtime.torch_internals import is_any_autocast_enabled, is_cudnn_enabled
+from solvent.runtime.torch_internals import is_any_autocast_enabled, is_cudnn_enabled, is_mkldnn_enabled
 
 Results = tuple[Tensor, ...]
 _SHARED = ("hx", "params", "has_biases", "num_layers", "dropout", "train", "bidirectional")
@@ -76,7 +77,7 @@ class _Stack(NamedTuple):
     batch_first: bool
     packed_batch: int
     tf32: bool
-    mixes_types: bool
+    mixes_types: bool = False
     """Whether autocast is on, and left to PyTorch's function."""
 
 
@@ -90,29 +91,57 @@ def _recurrent(cell: str, given: dict[str, Any]) -> Results:
         raise TypeError(f"params must be a list of tensors, not {type(params).__name__}")
     if not 0 <= (p := real(given["dropout"], "dropout")) <= 1:
         raise UsageError(f"dropout probability has to be between 0 and 1, but got {p}")
-    batch_sizes, batch, mixes_types = given.get("batch_sizes"), 0, False
+    batch_sizes, batch = given.get("batch_sizes"), 0
     if (is_autocast := is_any_autocast_enabled()) or "data" in given:
         check_floats({"data" if "data" in given else "input": x})
     if "data" in given:
         batch = checked_batch(batch_sizes, x)
     tensors = x, batch_sizes, *(hx if cell == "lstm" and hx is not None else (hx, None)), *params
-    if is_autocast and not (mixes_types := _is_left_to_pytorch(x.device, CURRENT.get())):
-        tensors = tuple(map(_autocast, tensors))
     flags = (bool(given.get(name)) for name in ("bidirectional", "batch_first"))
     stack = cell, bool(given["has_biases"]), integer(given["num_layers"], "num_layers"), *flags, batch
-    return call(_resolve, tensors, (*stack, recurrent_tf32(), mixes_types), p if given["train"] else 0.0)  # type: ignore[no-any-return]
+    run = _under_autocast if is_autocast else _call
+    return run(tensors, (*stack, recurrent_tf32()), p if given["train"] else 0.0)
 
 
-def _is_left_to_pytorch(device: torch.device, settings: Options) -> bool:
-    return not (is_traced() or kernels_lead(device)) and allows_whole_calls("rnn", settings)
+def _call(tensors: Sequence[Any], arguments: tuple[Any, ...], p: float) -> Results:
+    return call(_resolve, tensors, arguments, p)  # type: ignore[no-any-return]
 
 
-def _autocast(tensor: Any) -> Any:
+def _under_autocast(tensors: Sequence[Any], arguments: tuple[Any, ...], p: float) -> Results:
+    stack, (x, _, h, c, *params) = _Stack(*arguments), tensors
+    projects = "w_hr" in _parameter_names(stack, len(params))
+    if not is_traced() and _is_left_to_pytorch(stack, x.device, _autocast_type(x), projects, CURRENT.get()):
+        return _call(tensors, tuple(stack._replace(mixes_types=True)), p)  # a cast would undo cuDNN's flat weights
+    cast = [each.to(_autocast_type(each)) if isinstance(each, Tensor) else autocast(each) for each in tensors]
+    results = _call(cast, arguments, p)
+    in_onednn = stack.cell == "lstm" and is_mkldnn_enabled() and not (projects or stack.packed_batch)
+    if not x.is_cpu or in_onednn or stack.cell not in ("lstm", "gru"):
+        return results
+    # There PyTorch narrows only the GEMMs, so whatever follows from the carried state without one keeps its type.
+    carried = c if stack.cell == "lstm" else h
+    dtype = torch.promote_types(results[0].dtype, (x if carried is None else imported(carried)).dtype)
+    return *results[: 2 * projects], *[each.to(dtype) for each in results[2 * projects :]]
+
+
+def _autocast_type(tensor: Tensor) -> torch.dtype:
     """On a GPU, PyTorch runs its recurrent layers in fp16 whichever type autocast has."""
-    is_narrowed = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64
+    is_narrowed = tensor.is_floating_point() and tensor.dtype != torch.float64
     if is_narrowed and tensor.is_cuda and is_cudnn_enabled() and torch.is_autocast_enabled("cuda"):
-        return tensor.half()
-    return autocast(tensor)
+        return torch.float16
+    return autocast_type(tensor)
+
+
+def _is_left_to_pytorch(
+    stack: _Stack, device: torch.device, dtype: torch.dtype, projects: bool, settings: Options
+) -> bool:
+    """Solvent is known to win only on tensor cores, without a projection, and on a GPU with shipped records.
+
+    A recorded graph keeps Solvent's operator, since PyTorch's would be unrolled there for one length.
+    """
+    on_tensor_cores = dtype.itemsize == 2 or (dtype == torch.float32 and stack.tf32)
+    if (on_tensor_cores and not projects and kernels_lead(device)) or (is_traced() and not DRY_RUN.get()):
+        return False
+    return allows_whole_calls("rnn", settings)
 
 
 def _parameter_names(stack: _Stack, count: int) -> list[str]:
@@ -165,8 +194,10 @@ def _resolve(tensors: Sequence[Any], arguments: tuple[Any, ...], settings: Optio
     hidden, state = _check_shapes(stack, names, tensors)
     sides, is_batched = 1 + stack.bidirectional, x.dim() == 3 or bool(stack.packed_batch)
     count, transposes = 1 + (stack.cell == "lstm"), stack.batch_first and x.dim() == 3
-    is_left = _is_left_to_pytorch(x.device, settings)
-    layers = _in_pytorch if is_left or any(map(has_no_work, (x, *tensors[4:]))) else _in_solvent
+    if stack.mixes_types or _is_left_to_pytorch(stack, x.device, x.dtype, "w_hr" in names, settings):
+        layers = _in_dry_run if is_traced() else _in_pytorch
+    else:
+        layers = _in_pytorch if any(map(has_no_work, (x, *tensors[4:]))) else _in_solvent
 
     def run(x: Tensor, batch_sizes: Tensor | None, h: Any, c: Any, *rest: Any) -> Results:
         x, states = x.transpose(0, 1) if transposes else x, [h, c][:count]
@@ -191,6 +222,17 @@ def _in_pytorch(
     shared = hx, params, stack.has_biases, stack.num_layers, p, bool(p) or torch.is_grad_enabled(), stack.bidirectional
     arguments = (x, *shared, False) if batch_sizes is None else (x, batch_sizes, *shared)
     return _IN_PYTORCH[stack.cell](*arguments)  # type: ignore[no-any-return]
+
+
+def _in_dry_run(
+    stack: _Stack, x: Tensor, batch_sizes: Any, states: list[Tensor], params: Results, p: float, settings: Options
+) -> Results:
+    """Gives the shapes and the dependence of `_in_pytorch`, which on fake tensors would go through every step."""
+    if dry_run := DRY_RUN.get():
+        dry_run.note_refusal("Solvent is not known to be quicker for this recurrent layer")
+    total = torch.stack([each.sum() for each in (x, *states, *params)]).sum()
+    y = x.new_empty(*x.shape[:-1], (1 + stack.bidirectional) * states[0].shape[2])
+    return tuple([each + total for each in (y, *states)])
 
 
 def _in_solvent(
