@@ -17,7 +17,7 @@ def _as_float(handle):
 
 
 def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
-    """The interpreter runs no PTX. These instructions are all that kernels use outside `kernels.sm90`."""
+    """The interpreter runs no PTX. These instructions are all that kernels use without an emulator."""
     instructions = {"lg2.approx.f32": tl.log2, "mov.b32": lambda value: value}
     return instructions[asm.split()[0]](*args)
 

@@ -1,4 +1,4 @@
-"""Stands in for `kernels.sm90`'s instructions in Triton's interpreter.
+"""Stands in for the instructions of `kernels.sm90` and the modules beside it in Triton's interpreter.
 
 Warps are threads that run one at a time, each until it must wait. A TMA load lands at once, and a WGMMA reads its
 operands as late as the chip may, so a stage that is released too early gives a wrong result. Shared memory starts as
@@ -14,7 +14,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
-from solvent.kernels import sm90, sm90_gather
+from solvent.kernels import sm90, sm90_gather, sm90_registers, sm90_shared, sm90_wgmma
 from solvent.runtime import tensor_map
 
 BASE = 1024
@@ -455,9 +455,10 @@ def _places(address, matrix, count, depth, size):
 
 
 def install():
+    modules = sm90, sm90_gather, sm90_registers, sm90_shared, sm90_wgmma
     model = Model()
     for name in (name for name in vars(Model) if not name.startswith("_")):
-        module = next(module for module in (sm90, sm90_gather) if hasattr(module, name))
+        module = next(module for module in modules if hasattr(module, name))
         assert getattr(module, name).__triton_builtin__
 
         def instruction(*arguments, name=name):

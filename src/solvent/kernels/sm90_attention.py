@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from solvent.kernels.sm90 import _OPERAND_TYPES, _builtin, _descriptor, _on_acc, _operands, _wgmma_instruction
+from solvent.kernels.ptx import builtin, numbered
+from solvent.kernels.sm90_wgmma import OPERAND_TYPES, matrix_descriptor, on_acc, wgmma_instruction
 from solvent.runtime.language import gl, tl
 
 PIECE = 16
@@ -19,7 +20,7 @@ _EACH = 8
 """A thread's elements of a piece."""
 
 
-@_builtin
+@builtin
 def start_scores(
     acc: Sequence[Any],
     a_address: Any,
@@ -37,20 +38,22 @@ def start_scores(
     columns, count = PIECE * len(acc), _EACH * len(acc)
 
     def text(names: list[str]) -> str:
-        code = _descriptor("a", 128, False, names[0], "1024", "0") + _descriptor("b", 128, False, names[1], "1024", "0")
+        code = matrix_descriptor("a", 128, False, names[0], "1024", "0") + matrix_descriptor(
+            "b", 128, False, names[1], "1024", "0"
+        )
         code += ".reg .b32 low; wgmma.fence.sync.aligned;\n"
         for step in range(depth // PIECE):
             box, along = divmod(step, BOX // PIECE)
             code += (
                 f"add.u32 low, a_low, {8 * a_rows * box + 2 * along}; mov.b64 a, {{low, a_high}}; "
                 f"add.u32 low, b_low, {8 * columns * box + 2 * along}; mov.b64 b, {{low, b_high}};\n"
-                f"{_wgmma_instruction(columns, dtype)} {{{_operands(0, count)}}}, a, b, {int(adds or step > 0)}, "
+                f"{wgmma_instruction(columns, dtype)} {{{numbered(0, count)}}}, a, b, {int(adds or step > 0)}, "
                 "1, 1, 0, 0;\n"
             )
         return code + "wgmma.commit_group.sync.aligned;"
 
     if adds:
-        return _on_acc(text, acc, [a_address, b_address], _semantic)
+        return on_acc(text, acc, [a_address, b_address], _semantic)
     code = "{\n" + text([f"${count}", f"${count + _EACH}"]) + "\n}"
     constraints = ",".join(["=f"] * count + ["r"] * 2 * _EACH)
     addresses = [_semantic.broadcast_impl_value(_semantic.to_tensor(a_address), acc[0])[0], b_address]
@@ -58,16 +61,16 @@ def start_scores(
     return tuple(gl.inline_asm_elementwise(code, constraints, addresses, types, False, _EACH, _semantic=_semantic))
 
 
-@_builtin
+@builtin
 def start_weighted_sum(acc: Sequence[Any], a: Sequence[Any], b_address: Any, _semantic: Any = None) -> Any:
     """Starts acc += a @ b, where a is `rounded` pieces, and b's boxes have a row for each of a's columns."""
-    count, instruction = _EACH * len(acc), _wgmma_instruction(PIECE * len(acc), a[0].dtype)
-    code = _descriptor("b", 128, True, f"${2 * count + 4 * len(a)}", "1024", str(128 * PIECE * len(a)))
+    count, instruction = _EACH * len(acc), wgmma_instruction(PIECE * len(acc), a[0].dtype)
+    code = matrix_descriptor("b", 128, True, f"${2 * count + 4 * len(a)}", "1024", str(128 * PIECE * len(a)))
     code += ".reg .b32 low; wgmma.fence.sync.aligned;\n"
     for step in range(len(a)):
         code += (
             f"mad.lo.u32 low, b_step, {step}, b_low; mov.b64 b, {{low, b_high}};\n"
-            f"{instruction} {{{_operands(0, count)}}}, {{{_operands(2 * count + 4 * step, 4)}}}, b, 1, 1, 1, 1;\n"
+            f"{instruction} {{{numbered(0, count)}}}, {{{numbered(2 * count + 4 * step, 4)}}}, b, 1, 1, 1, 1;\n"
         )
     code = "{\n" + code + "wgmma.commit_group.sync.aligned;\n}"
     constraints = ",".join(["=f"] * count + [str(i) for i in range(count)] + ["r"] * (4 * len(a) + _EACH))
@@ -75,13 +78,13 @@ def start_weighted_sum(acc: Sequence[Any], a: Sequence[Any], b_address: Any, _se
     return tuple(gl.inline_asm_elementwise(code, constraints, arguments, types, False, _EACH, _semantic=_semantic))
 
 
-@_builtin
+@builtin
 def finished(pieces: Sequence[Any], pending: int, _semantic: Any = None) -> Any:
     """Waits for all products but the `pending` latest. Only the pieces that it returns are readable."""
-    return _on_acc(lambda _: f"wgmma.wait_group.sync.aligned {pending};", pieces, [], _semantic)
+    return on_acc(lambda _: f"wgmma.wait_group.sync.aligned {pending};", pieces, [], _semantic)
 
 
-@_builtin
+@builtin
 def hidden(pieces: Sequence[Any], gaps: Any, are_before: bool, _semantic: Any = None) -> Any:
     """Sets the scores before each row's limit, or those from it on, to minus infinity.
 
@@ -95,19 +98,19 @@ def hidden(pieces: Sequence[Any], gaps: Any, are_before: bool, _semantic: Any = 
             code += f"setp.{'gt' if are_before else 'le'}.s32 hide, {gap}, {offset}; @hide mov.b32 ${i}, 0xff800000;\n"
         return code
 
-    return _on_acc(text, pieces, [gaps], _semantic)
+    return on_acc(text, pieces, [gaps], _semantic)
 
 
-@_builtin
+@builtin
 def rounded(pieces: Sequence[Any], dtype: Any, _semantic: Any = None) -> Any:
     """Rounds pieces to 16 bits, at this place in the program, which frees half of their registers."""
-    text = f"cvt.rn.{_OPERAND_TYPES[dtype.name]}x2.f32 $0, $2, $1;"
+    text = f"cvt.rn.{OPERAND_TYPES[dtype.name]}x2.f32 $0, $2, $1;"
     return tuple(
         gl.inline_asm_elementwise(text, "=r,f,f", [piece], dtype, False, 2, _semantic=_semantic) for piece in pieces
     )
 
 
-@_builtin
+@builtin
 def store_rows(pointers: Any, pieces: Sequence[Any], widths: Any, _semantic: Any = None) -> None:
     """Stores `rounded` pieces. `pointers` are those of the first, and `widths` how many columns its rows have.
 

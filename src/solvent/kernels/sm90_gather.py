@@ -6,16 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from solvent.kernels.sm90 import (
-    _DEPTH_BYTES,
-    Matrix,
-    _builtin,
-    _descriptor,
-    _on_acc,
-    _operands,
-    _ptx,
-    _wgmma_instruction,
-)
+from solvent.kernels.ptx import builtin, numbered, run_ptx
+from solvent.kernels.sm90_wgmma import DEPTH_BYTES, Matrix, matrix_descriptor, on_acc, wgmma_instruction
 from solvent.runtime.language import gl, tl
 
 
@@ -24,7 +16,7 @@ def _each(text: str, constraints: str, arguments: Sequence[Any], semantic: Any) 
     gl.inline_asm_elementwise(f"{{ {text} }}", f"=r,{constraints}", arguments, tl.int32, False, 1, _semantic=semantic)
 
 
-@_builtin
+@builtin
 def load_vectors(addresses: Any, pointers: Any, exists: Any, mask: Any, _semantic: Any = None) -> None:
     """Where the mask is true, starts to fill 16 bytes of shared memory: from the pointer if it `exists`, else zeros."""
     text = (
@@ -35,13 +27,13 @@ def load_vectors(addresses: Any, pointers: Any, exists: Any, mask: Any, _semanti
     _each(text, "r,l,r,r", [addresses, pointers, *flags], _semantic)
 
 
-@_builtin
+@builtin
 def arrive_when_loaded(barrier: Any, _semantic: Any = None) -> None:
     """Each thread arrives once its `load_vectors` have landed."""
-    _ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", [barrier], _semantic)
+    run_ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", [barrier], _semantic)
 
 
-@_builtin
+@builtin
 def store_elements(addresses: Any, piece: Any, in_pairs: bool, _semantic: Any = None) -> None:
     """Stores each value of a piece at its own address. `in_pairs`, rows that are 8 apart are aligned neighbours."""
     bits = piece.dtype.primitive_bitwidth
@@ -56,7 +48,7 @@ def store_elements(addresses: Any, piece: Any, in_pairs: bool, _semantic: Any = 
     gl.inline_asm_elementwise(text, constraints, [addresses, piece], tl.int32, False, 4, _semantic=_semantic)
 
 
-@_builtin
+@builtin
 def copy_out(pointers: Any, addresses: Any, mask: Any, size: int, _semantic: Any = None) -> None:
     """Where the mask is true, copies 2, 4 or 8 bytes from shared memory to each pointer."""
     text = (
@@ -68,14 +60,14 @@ def copy_out(pointers: Any, addresses: Any, mask: Any, size: int, _semantic: Any
     _each(text, "l,r,r", [pointers, addresses, mask.to(tl.int32, _semantic=_semantic)], _semantic)
 
 
-@_builtin
+@builtin
 def store_runs(pointers: Any, sizes: Any, addresses: Any, _semantic: Any = None) -> None:
     """`sm90.store_run` for each element whose size is positive."""
     text = ".reg .pred live; setp.gt.s32 live, $2, 0; @live cp.async.bulk.global.shared::cta.bulk_group [$1], [$3], $2;"
     _each(text, "l,r,r", [pointers, sizes, addresses], _semantic)
 
 
-@_builtin
+@builtin
 def gathered_wgmma(
     acc: Sequence[Any],
     addresses: Sequence[Any],
@@ -96,7 +88,7 @@ def gathered_wgmma(
     Without `masks`, rows that are 8 apart must be aligned neighbours, which one access reads.
     """
     right, blocks, size = Matrix(*b), len(addresses), dtype.primitive_bitwidth // 8
-    columns, steps = acc[0].type.shape[1] * len(acc) // blocks, depth * size // _DEPTH_BYTES
+    columns, steps = acc[0].type.shape[1] * len(acc) // blocks, depth * size // DEPTH_BYTES
     flags = "1, 1, 1" + f", {int(right.transposed)}" * (size == 2)
 
     def fragment(name: str, shifts: Sequence[str], step: int, first_address: int, first_mask: int) -> str:
@@ -130,7 +122,7 @@ def gathered_wgmma(
 
     def text(names: list[str]) -> str:
         firsts, shifts = [int(name[1:]) for name in names[3:]], ["0", *names[3 + blocks + len(masks) :]]
-        code = _descriptor("b", right.row_bytes, right.transposed, *names[:3])
+        code = matrix_descriptor("b", right.row_bytes, right.transposed, *names[:3])
         code += ".reg .b32 low, at, first, second; .reg .pred live;\n"
         products = list(itertools.product(range(steps), range(blocks)))
         for first in range(0, len(products), at_once):
@@ -142,11 +134,11 @@ def gathered_wgmma(
                 )
                 multiply += (
                     f"mad.lo.u32 low, b_step, {step}, b_low; mov.b64 b, {{low, b_high}};\n"
-                    f"{_wgmma_instruction(columns, dtype)} {{{_operands(block * columns // 2, columns // 2)}}}, "
+                    f"{wgmma_instruction(columns, dtype)} {{{numbered(block * columns // 2, columns // 2)}}}, "
                     f"{{{', '.join(f'{name}{i}' for i in range(4))}}}, b, {flags};\n"
                 )
             code += multiply
         return code + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
 
     operands = [b_address, right.group_stride, right.block_stride, *addresses, *masks, *offsets]
-    return _on_acc(text, acc, operands, _semantic)  # type: ignore[no-any-return]
+    return on_acc(text, acc, operands, _semantic)  # type: ignore[no-any-return]

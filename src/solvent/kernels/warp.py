@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from solvent.kernels.sm90 import _builtin, _operands
+from solvent.kernels.ptx import builtin, numbered
 from solvent.runtime.language import gl, tl
 
 START_BYTES = 128
@@ -33,14 +33,14 @@ def _ptx(text: str, results: str, arguments: Sequence[Any], semantic: Any, when:
 def _access(size: int, first: int) -> tuple[str, int, str]:
     """For `size` bytes: the access's type, the number of its registers, and their list from the operand `first`."""
     count = max(1, size // 4)
-    return f"v{count}.b32" if count > 1 else f"u{8 * size}", count, f"{{{_operands(first, count)}}}"
+    return f"v{count}.b32" if count > 1 else f"u{8 * size}", count, f"{{{numbered(first, count)}}}"
 
 
 def _kind(dtype: Any) -> str:
     return "f16" if dtype == tl.float16 else "bf16"
 
 
-@_builtin
+@builtin
 def start(warps: int, _semantic: Any = None) -> tuple[Any, ...]:
     """The thread's number, and the address of the shared memory that the launch reserves, less `START_BYTES`."""
     # Triton declares shared memory only in a kernel that uses some.
@@ -52,26 +52,26 @@ def start(warps: int, _semantic: Any = None) -> tuple[Any, ...]:
     return thread.__and__(32 * warps - 1, _semantic=_semantic), address  # the mask tells the compiler its range
 
 
-@_builtin
+@builtin
 def barrier(_semantic: Any = None) -> None:
     """Waits for all the program's threads."""
     _ptx("bar.sync 0;", "r", [], _semantic)
 
 
-@_builtin
+@builtin
 def opaque(value: Any, _semantic: Any = None) -> Any:
     """The integer itself. The compiler then keeps no register in a loop for each value that follows from it."""
     return _ptx("mov.b32 $0, $1;", "r", [value], _semantic)[0]
 
 
-@_builtin
+@builtin
 def any_lane(condition: Any, _semantic: Any = None) -> Any:
     """1 if the condition holds in any thread of the warp, and otherwise 0."""
     text = "vote.sync.any.pred wanted, wanted, 0xffffffff; selp.b32 $0, 1, 0, wanted;"
     return _ptx(text, "r", [], _semantic, condition)[0]
 
 
-@_builtin
+@builtin
 def load_global(pointer: Any, mask: Any, size: int, _semantic: Any = None) -> tuple[Any, ...]:
     """The registers that hold 2 to 16 bytes from the pointer, or zeros where the mask is false.
 
@@ -83,19 +83,19 @@ def load_global(pointer: Any, mask: Any, size: int, _semantic: Any = None) -> tu
     return _ptx(text, "r" * count, [pointer], _semantic, mask)
 
 
-@_builtin
+@builtin
 def prefetch(pointer: Any, size: Any, _semantic: Any = None) -> None:
     """Starts to bring `size` bytes, a multiple of 16 or none, into L2."""
     _ptx("@wanted cp.async.bulk.prefetch.L2.global [$1], $2;", "r", [pointer, size], _semantic, size)
 
 
-@_builtin
+@builtin
 def store_global(pointer: Any, values: Sequence[Any], mask: Any, size: int, _semantic: Any = None) -> None:
     kind, _, registers = _access(size, 2)
     _ptx(f"@wanted st.global.{kind} [$1], {registers};", "r", [pointer, *values], _semantic, mask)
 
 
-@_builtin
+@builtin
 def load_shared(address: Any, size: int, dtype: Any, _semantic: Any = None) -> tuple[Any, ...]:
     """The registers, of int32 or fp32, that hold 2 to 16 bytes."""
     kind, count, registers = _access(size, 0)
@@ -103,32 +103,32 @@ def load_shared(address: Any, size: int, dtype: Any, _semantic: Any = None) -> t
     return _ptx(f"ld.shared.{kind} {registers}, [${count}];", results, [address], _semantic)
 
 
-@_builtin
+@builtin
 def store_shared(address: Any, values: Sequence[Any], mask: Any, size: int, _semantic: Any = None) -> None:
     kind, _, registers = _access(size, 2)
     _ptx(f"@wanted st.shared.{kind} [$1], {registers};", "r", [address, *values], _semantic, mask)
 
 
-@_builtin
+@builtin
 def ldmatrix(address: Any, count: int, transposed: bool, _semantic: Any = None) -> tuple[Any, ...]:
     """Loads `count` matrices of 8 x 8 16-bit values. Lane 8 i + j gives the address of matrix i's row j.
 
     Lane 4 g + t gets the elements 2 t and 2 t + 1 of each matrix's row g, or if `transposed`, of its column g.
     """
     shape = f"m8n8.x{count}{'.trans' * transposed}"
-    text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {{{_operands(0, count)}}}, [${count}];"
+    text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {{{numbered(0, count)}}}, [${count}];"
     return _ptx(text, "r" * count, [address], _semantic)
 
 
-@_builtin
+@builtin
 def stmatrix(address: Any, values: Sequence[Any], mask: Any, _semantic: Any = None) -> None:
     """The counterpart of a transposed `ldmatrix`. A warp's lanes must agree on the mask."""
     count = len(values)
-    text = f"@wanted stmatrix.sync.aligned.m8n8.x{count}.trans.shared.b16 [$1], {{{_operands(2, count)}}};"
+    text = f"@wanted stmatrix.sync.aligned.m8n8.x{count}.trans.shared.b16 [$1], {{{numbered(2, count)}}};"
     _ptx(text, "r", [address, *values], _semantic, mask)
 
 
-@_builtin
+@builtin
 def mma(acc: Sequence[Any], a: Sequence[Any], b: Sequence[Any], dtype: Any, _semantic: Any = None) -> tuple[Any, ...]:
     """acc + a @ b, for a of 16 x 16 and b of 16 x 8, in matrices of 8 x 8 as `ldmatrix` gives them.
 
@@ -136,18 +136,18 @@ def mma(acc: Sequence[Any], a: Sequence[Any], b: Sequence[Any], dtype: Any, _sem
     row g, and then those of row g + 8.
     """
     kind = _kind(dtype)
-    operands = ", ".join(f"{{{_operands(first, count)}}}" for first, count in ((0, 4), (8, 4), (12, 2), (4, 4)))
+    operands = ", ".join(f"{{{numbered(first, count)}}}" for first, count in ((0, 4), (8, 4), (12, 2), (4, 4)))
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
     return _ptx(text, "ffff", [*acc, *a, *b], _semantic)
 
 
-@_builtin
+@builtin
 def narrowed(low: Any, high: Any, dtype: Any, _semantic: Any = None) -> Any:
     """Rounds two fp32 values into one register."""
     return _ptx(f"cvt.rn.{_kind(dtype)}x2.f32 $0, $2, $1;", "r", [low, high], _semantic)[0]
 
 
-@_builtin
+@builtin
 def widened(pair: Any, dtype: Any, _semantic: Any = None) -> tuple[Any, ...]:
     """A register's two 16-bit values in fp32."""
     kind = _kind(dtype)
@@ -155,7 +155,7 @@ def widened(pair: Any, dtype: Any, _semantic: Any = None) -> tuple[Any, ...]:
     return _ptx(text, "ff", [pair], _semantic)
 
 
-@_builtin
+@builtin
 def zipped(first: Any, second: Any, _semantic: Any = None) -> tuple[Any, ...]:
     """A register with the low halves of the two, and one with their high halves."""
     text = ".reg .b32 low; prmt.b32 low, $2, $3, 0x5410; prmt.b32 $1, $2, $3, 0x7632; mov.b32 $0, low;"

@@ -14,7 +14,7 @@ from solvent.core.options import Options
 from solvent.core.solver import Solution
 from solvent.framework.binding import picker
 from solvent.framework.dispatch import runner
-from solvent.kernels import sm90
+from solvent.kernels import sm90_wgmma
 from solvent.ops.batch_norm.problem import INFERENCE, MASK_WORD_BITS, RESIDUAL_NORM, SAVED, BatchNormProblem
 from solvent.ops.conv.autograd import ConvLayer
 from solvent.ops.conv.problem import FORWARD, ConvProblem
@@ -43,7 +43,7 @@ def pays(problem: StatisticsProblem, device: Device, settings: Options) -> bool:
 
     conv, y = problem.conv, problem.result
     size, channels = y.numel * conv.dtype.itemsize, y.shape[1] // conv.groups
-    share = 1 - _MEASURING * (channels + -channels % sm90.ROWS) / channels if problem.norm_groups else _MAX_LOST
+    share = 1 - _MEASURING * (channels + -channels % sm90_wgmma.ROWS) / channels if problem.norm_groups else _MAX_LOST
     if size < _MIN_BYTES or channels < _MIN_CHANNELS or share < 0:
         return False
     allowed = share * size / BYTES_PER_SECOND

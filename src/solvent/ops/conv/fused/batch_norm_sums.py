@@ -18,7 +18,7 @@ from solvent.framework.autograd import Gradients
 from solvent.framework.binding import picker
 from solvent.framework.dispatch import runner
 from solvent.framework.named_problem import Given
-from solvent.kernels import sm90
+from solvent.kernels import sm90_wgmma
 from solvent.ops.batch_norm.arguments import problem_of
 from solvent.ops.batch_norm.problem import APPLY, BACKWARD
 from solvent.ops.conv.fused.batch_norm_links import LINKED, SHORTCUT, NormKind
@@ -50,7 +50,7 @@ def pays(problem: SumsProblem, device: Device, settings: Options) -> bool:
         return False
     if size < _MIN_BYTES or not is_available(SOLVER, problem, device, settings):
         return False
-    one_pass, padding = size / BYTES_PER_SECOND, ceil_div(channels, sm90.ROWS) * sm90.ROWS / channels
+    one_pass, padding = size / BYTES_PER_SECOND, ceil_div(channels, sm90_wgmma.ROWS) * sm90_wgmma.ROWS / channels
     work = _POINTWISE_WORK if conv.taps == 1 else _GROUP_FILTER_WORK if is_group else _FILTER_WORK
     gemm = PLAIN.seconds(conv, device, SOLVER.configs(problem, device)[0]) / one_pass
     added = max(

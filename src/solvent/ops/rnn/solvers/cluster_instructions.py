@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from solvent.kernels.sm90 import _builtin
+from solvent.kernels.ptx import builtin
 from solvent.ops.rnn.solvers.instructions import STRIP_BYTES, ptx
 from solvent.runtime.language import tl
 
 
-@_builtin
+@builtin
 def set_up(rows: Any, size: int, barriers: Any, threads: int, _semantic: Any = None) -> None:
     """Zeroes `size` bytes of rows, initializes two mbarriers, and waits until the whole cluster has done so."""
     text = (
@@ -22,7 +22,7 @@ def set_up(rows: Any, size: int, barriers: Any, threads: int, _semantic: Any = N
     ptx(text, [], [rows, barriers], _semantic)
 
 
-@_builtin
+@builtin
 def receive(barrier: Any, phase: Any, size: int, _semantic: Any = None) -> None:
     """Waits until `size` bytes have been sent to this program."""
     text = (
@@ -33,7 +33,7 @@ def receive(barrier: Any, phase: Any, size: int, _semantic: Any = None) -> None:
     ptx(text, [], [barrier, phase.to(tl.int32, _semantic=_semantic)], _semantic)
 
 
-@_builtin
+@builtin
 def load_vectors(addresses: Any, vectors: int, _semantic: Any = None) -> tuple[Any, ...]:
     """A thread's vectors of consecutive strips, from shared memory."""
     words = [", ".join(f"${4 * i + j}" for j in range(4)) for i in range(vectors)]
@@ -41,7 +41,7 @@ def load_vectors(addresses: Any, vectors: int, _semantic: Any = None) -> tuple[A
     return ptx(text, [tl.int32] * 4 * vectors, [addresses], _semantic)
 
 
-@_builtin
+@builtin
 def send(
     values: Any, lanes: Any, addresses: Any, barrier: Any, ranks: Any, programs: int, dtype: Any, _semantic: Any = None
 ) -> None:

@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from solvent.kernels.sm90 import _builtin
+from solvent.kernels.ptx import builtin
 from solvent.runtime.language import tl
 
 STRIP_ROWS, STRIP_BYTES = 8, 64
@@ -35,7 +35,7 @@ def _load(vector: int, address: int) -> str:
     return f"ld.relaxed.gpu.global.v4.b32 {{{words}}}, [${address} + {STRIP_BYTES * vector}];\n"
 
 
-@_builtin
+@builtin
 def load_weights(
     pointers: Any, first: Any, last: Any, vectors: int, step: int, _semantic: Any = None
 ) -> tuple[Any, ...]:
@@ -55,13 +55,13 @@ def load_weights(
     return ptx(text, [tl.int32] * words, [pointers, first, last], _semantic)
 
 
-@_builtin
+@builtin
 def load_vectors(pointers: Any, vectors: int, _semantic: Any = None) -> tuple[Any, ...]:
     """Starts to load a thread's vectors of consecutive strips from L2."""
     return ptx("".join(_load(i, 4 * vectors) for i in range(vectors)), [tl.int32] * 4 * vectors, [pointers], _semantic)
 
 
-@_builtin
+@builtin
 def await_vectors(words: Sequence[Any], pointers: Any, mask: Any, _semantic: Any = None) -> tuple[Any, ...]:
     """Loads those vectors of `load_vectors` again that have an unwritten element, until the warp has none in `mask`."""
     vectors, is_16_bit = len(words) // 4, pointers.dtype.element_ty.primitive_bitwidth == 16
@@ -83,7 +83,7 @@ def await_vectors(words: Sequence[Any], pointers: Any, mask: Any, _semantic: Any
     return ptx(text + "bra.uni again;\ndone:", [tl.int32] * len(words), [*words, pointers, mask], _semantic, len(words))
 
 
-@_builtin
+@builtin
 def publish(pointers: Any, values: Any, mask: Any, _semantic: Any = None) -> None:
     """Rounds fp32 values, and stores them for other SMs. Rounding turns the sentinel into another NaN."""
     kind = pointers.dtype.element_ty.name
@@ -96,14 +96,14 @@ def publish(pointers: Any, values: Any, mask: Any, _semantic: Any = None) -> Non
     ptx(text, [], [pointers, values, mask], _semantic)
 
 
-@_builtin
+@builtin
 def prefetch(pointers: Any, mask: Any, _semantic: Any = None) -> None:
     """Brings a sector into L2."""
     text = ".reg .pred live; setp.ne.u32 live, $2, 0; @live prefetch.global.L2 [$1];"
     ptx(text, [], [pointers, mask], _semantic)
 
 
-@_builtin
+@builtin
 def multiply(
     acc: Sequence[Any], weights: Sequence[Any], first: int, words: Sequence[Any], dtype: Any, _semantic: Any = None
 ) -> tuple[Any, ...]:
@@ -135,14 +135,14 @@ def multiply(
     return ptx(text, [tl.float32] * len(acc), [*acc, *factors, *words], _semantic, len(acc))
 
 
-@_builtin
+@builtin
 def is_among_first(threads: int, _semantic: Any = None) -> Any:
     """A scalar that is not zero in the program's first warps. A branch on it must hold no barrier."""
     text = f".reg .b32 thread; mov.u32 thread, %tid.x; set.lt.u32.u32 thread, thread, {threads};\n"
     return ptx(text + "shfl.sync.idx.b32 $0, thread, 0, 31, 0xffffffff;", [tl.int32], [], _semantic)[0]
 
 
-@_builtin
+@builtin
 def pause(cycles: Any, _semantic: Any = None) -> None:
     """Spins, as `nanosleep` is far coarser."""
     text = (
@@ -152,21 +152,21 @@ def pause(cycles: Any, _semantic: Any = None) -> None:
     ptx(text, [], [cycles.to(tl.int32, _semantic=_semantic)], _semantic)
 
 
-@_builtin
+@builtin
 def shared_memory(size: int, _semantic: Any = None) -> Any:
     """The address of `size` bytes of static shared memory."""
     text = f".shared .align 16 .b8 sums[{size}]; mov.u32 $0, sums;"
     return ptx(text, [tl.int32], [], _semantic)[0]
 
 
-@_builtin
+@builtin
 def store_sums(addresses: Any, acc: Sequence[Any], _semantic: Any = None) -> None:
     """Stores each strip's two sums in shared memory, 64 bytes after those of the strip before."""
     text = "".join(f"st.shared.v2.b32 [$1 + {32 * i}], {{${2 + i}, ${3 + i}}};\n" for i in range(0, len(acc), 2))
     ptx(text, [], [addresses, *acc], _semantic)
 
 
-@_builtin
+@builtin
 def load_sum(addresses: Any, count: int, stride: int, _semantic: Any = None) -> Any:
     """Adds up a power of two of fp32 numbers in shared memory, `stride` bytes apart, in a fixed order."""
     text = f".reg .f32 term<{count}>;\n" + "".join(

@@ -11,7 +11,7 @@ describes them.
 
 from __future__ import annotations
 
-from solvent.kernels import sm90, sm90_attention
+from solvent.kernels import sm90, sm90_attention, sm90_registers, sm90_shared, sm90_wgmma
 from solvent.ops.attention.solvers.sm90 import tiles
 from solvent.ops.attention.solvers.sm90.tiles import Layout, Work
 from solvent.ops.conv.solvers.sm90 import pipeline
@@ -21,8 +21,8 @@ from solvent.runtime.language import gluon_jit, jit, tl
 @jit
 def _column_terms(address: tl.tensor, piece: tl.tensor) -> tl.tensor:
     """Loads one term for each column of a piece. Those of two neighbours lie together."""
-    columns = sm90.indices(piece)[1]
-    return sm90.load_shared(address + (columns // 2 * 16 + columns % 2 * 4), tl.float32, 2)[None, :]
+    columns = sm90_registers.indices(piece)[1]
+    return sm90_shared.load_shared(address + (columns // 2 * 16 + columns % 2 * 4), tl.float32, 2)[None, :]
 
 
 @jit
@@ -42,10 +42,10 @@ def _consumer(
     for wave in range(tiles.tile_count(work)):
         tile = tiles.tile_of(wave, work, layout)
         row = tile.row + 64 * GROUP
-        acc = sm90.zeros(layout.depth // 16, 16)
-        dv = sm90.zeros(layout.value_depth // 16, 16)
+        acc = sm90_wgmma.zeros(layout.depth // 16, 16)
+        dv = sm90_wgmma.zeros(layout.value_depth // 16, 16)
         if not layout.by_keys:
-            rows = row + sm90.indices(acc[0])[0]
+            rows = row + sm90_registers.indices(acc[0])[0]
             index = (tile.batch * work.heads.value + tile.head).to(tl.int64)
             at = terms + 2 * index * work.padded_queries + (rows // 2 * 4 + rows % 2)
             row_lse, row_delta = tl.load(at, rows < work.rows, 0.0), tl.load(at + 2, rows < work.rows, 0.0)
@@ -54,7 +54,7 @@ def _consumer(
 
         for _member in range(work.group.value if layout.by_keys else 1):
             for step in range(tile.steps):
-                shape = sm90.zeros(layout.columns // 16, 16)
+                shape = sm90_wgmma.zeros(layout.columns // 16, 16)
                 b, b_read = pipeline.consumer_wait(base, layout.first, first, 0)
                 scores = sm90_attention.start_scores(shape, a, layout.rows, b, layout.depth, layout.dtype)
                 c, c_read = pipeline.consumer_wait(base, layout.second, second, 0)
@@ -69,7 +69,7 @@ def _consumer(
                 for i in tl.static_range(len(scores)):
                     lse = _column_terms(column_terms + 128 * i, shape[i]) if layout.by_keys else row_lse[:, None]
                     p += (tl.exp2(scores[i] * factor - lse),)
-                p = sm90.computed_here(p, step)  # or the assembler would wait for dp first
+                p = sm90_registers.computed_here(p, step)  # or the assembler would wait for dp first
                 dp = sm90_attention.finished(dp, 0)
                 if not layout.by_keys:
                     sm90.mbarrier_arrive(c_read)

@@ -10,7 +10,7 @@ Shared memory: the mbarriers, and then the stages of q, k and v. `tiles` describ
 
 from __future__ import annotations
 
-from solvent.kernels import sm90, sm90_attention
+from solvent.kernels import sm90, sm90_attention, sm90_registers, sm90_wgmma
 from solvent.ops.attention.solvers.sm90 import tiles
 from solvent.ops.attention.solvers.sm90.tiles import Layout, Strides, Work
 from solvent.ops.conv.solvers.sm90 import pipeline
@@ -39,7 +39,7 @@ def _start_scores(base: tl.tensor, q: tl.tensor, keys: pipeline.State, layout: L
     """Returns the scores in flight, the barrier that releases their last stage, and the pipeline's next state."""
     k, read = pipeline.consumer_wait(base, layout.first, keys, 0)
     scores = sm90_attention.start_scores(
-        sm90.zeros(layout.columns // 16, 16), q, layout.rows, k, layout.depth // layout.slices, layout.dtype
+        sm90_wgmma.zeros(layout.columns // 16, 16), q, layout.rows, k, layout.depth // layout.slices, layout.dtype
     )
     keys = pipeline.advance(layout.first, keys)
     for i in tl.static_range(1, layout.slices):
@@ -104,7 +104,7 @@ def _consumer(
         peak = tl.maximum(_largest(scores) * factor, -3.4028234e38)  # finite, so that hidden scores get 0 and not NaN
         weights, total = _exponentials(scores, factor, peak)
         earlier = sm90_attention.rounded(weights, layout.dtype)
-        acc = sm90.zeros(layout.value_depth // 16, 16)
+        acc = sm90_wgmma.zeros(layout.value_depth // 16, 16)
 
         for step in range(1, tile.steps):
             turn = _take_turn(base, turn, GROUP, layout)
@@ -119,7 +119,7 @@ def _consumer(
             weights, more = _exponentials(scores, factor, new_peak)
             decay = tl.exp2(peak - new_peak)
             peak, total = new_peak, total * decay + more
-            weights = sm90.computed_here(weights, step)  # or the assembler would wait for the sum first
+            weights = sm90_registers.computed_here(weights, step)  # or the assembler would wait for the sum first
             acc = sm90_attention.finished(acc, 0)
             sm90.mbarrier_arrive(v_read)
             earlier = sm90_attention.rounded(weights, layout.dtype)
@@ -134,11 +134,15 @@ def _consumer(
         values = pipeline.advance(layout.second, values)
         tiles.store(y, strides, tiles.scaled(acc, z_inv[:, None]), tile, row, work)
         if len(statistics) > 0:
-            rows = row + sm90.indices(acc[0])[0]
+            rows = row + sm90_registers.indices(acc[0])[0]
             at = (tile.batch * work.heads.value + tile.head).to(tl.int64) * work.rows + rows
             exists = (rows < work.rows) & (tile.feature == 0)
-            tl.store(statistics[0] + at, sm90.like(tl.where(total == 0, 0.0, peak * 0.6931471805599453), at), exists)
-            tl.store(statistics[1] + at, sm90.like(z_inv, at), exists)
+            tl.store(
+                statistics[0] + at,
+                sm90_registers.like(tl.where(total == 0, 0.0, peak * 0.6931471805599453), at),
+                exists,
+            )
+            tl.store(statistics[1] + at, sm90_registers.like(z_inv, at), exists)
 
 
 @jit

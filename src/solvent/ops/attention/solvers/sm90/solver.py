@@ -10,7 +10,7 @@ import torch
 
 from solvent.core.solver import Config
 from solvent.framework.kernel_solver import Direct, Launches, View
-from solvent.kernels import sm90
+from solvent.kernels import sm90, sm90_wgmma
 from solvent.kernels.sm90_attention import BOX, PIECE
 from solvent.ops.attention.problem import BACKWARD, FORWARD, AttentionProblem
 from solvent.ops.attention.solvers.operands import why_not_vectors
@@ -71,7 +71,7 @@ def _by_depth(table: Mapping[int, _T], problem: AttentionProblem) -> _T:
 
 def _relative_time(problem: AttentionProblem, device: Device, tiling: Tiling) -> float:
     """Fitted on an H100: a step costs 16 columns more than it has, and a tile 200. Three warpgroups overlap best."""
-    rows = sm90.ROWS * tiling.warpgroups
+    rows = sm90_wgmma.ROWS * tiling.warpgroups
     waves = ceil_div(problem.batch * problem.heads * ceil_div(problem.queries, rows), device.num_sms)
     steps: float = ceil_div(problem.keys, tiling.columns)
     if problem.causal:
@@ -84,7 +84,7 @@ def _round_up(value: int, step: int) -> int:
 
 
 def _layout(problem: AttentionProblem, device: Device, tiling: Tiling, by_keys: bool = False) -> Layout:
-    rows, columns = sm90.ROWS * tiling.warpgroups, tiling.columns
+    rows, columns = sm90_wgmma.ROWS * tiling.warpgroups, tiling.columns
     # A wide q leaves room for one step of k. Loading that in halves still overlaps it with the products.
     slices = ceil_div(problem.depth, _MAX_WIDTH)
     depth = _round_up(problem.depth, PIECE if slices == 1 else BOX * slices)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from solvent.kernels import sm90, sm90_attention
+from solvent.kernels import sm90, sm90_attention, sm90_registers
 from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.ops.conv.solvers.sm90.pipeline import Pipeline
 from solvent.runtime.indexing import FastDivmod, divide
@@ -176,7 +176,7 @@ def masked(scores: tl.tuple, row: tl.tensor, column: tl.tensor, work: Work, layo
 
     Queries past the end need no mask: TMA gives them zeros, so they add nothing to the gradient of a key.
     """
-    rows, columns = sm90.indices(scores[0])
+    rows, columns = sm90_registers.indices(scores[0])
     if not layout.by_keys:
         if column + layout.columns > (tl.minimum(work.columns, row + 1) if layout.causal else work.columns):
             ends = tl.minimum(rows + (row + 1), work.columns) if layout.causal else rows * 0 + work.columns
@@ -198,7 +198,7 @@ def scaled(pieces: tl.tuple, factor: tl.tensor) -> tl.tuple:
 def store(result: tl.tensor, strides: Strides, acc: tl.tuple, tile: Tile, row: tl.tensor, work: Work) -> None:
     """Stores a warpgroup's 64 rows, straight from its registers."""
     start = tile.batch.to(tl.int64) * strides.batch + tile.head.to(tl.int64) * strides.head
-    rows, columns = sm90.indices(acc[0])
+    rows, columns = sm90_registers.indices(acc[0])
     pointers = (result + start + tile.feature + (row + rows).to(tl.int64) * strides.row)[:, None] + columns[None, :]
     widths = tl.where(row + rows < work.rows, strides.width - tile.feature, 0)[:, None]
     sm90_attention.store_rows(pointers, sm90_attention.rounded(acc, result.dtype.element_ty), widths)

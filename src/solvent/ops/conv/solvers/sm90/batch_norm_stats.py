@@ -15,8 +15,8 @@ from solvent.kernels import sm90
 from solvent.kernels.tiling import Space, TileGrid, TileShape
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, FORWARD, STATISTICS
 from solvent.ops.conv.solvers.sm90 import solver as plain
-from solvent.ops.conv.solvers.sm90.fprop_dgrad import INSTANCES, FpropDgradFit, FpropDgradInstance
-from solvent.ops.conv.solvers.sm90.moments import PARTIAL_VALUES, combine_groups, combine_partials
+from solvent.ops.conv.solvers.sm90.fprop_dgrad.instances import INSTANCES, FpropDgradFit, FpropDgradInstance
+from solvent.ops.conv.solvers.sm90.fprop_dgrad.moments import PARTIAL_VALUES, combine_groups, combine_partials
 from solvent.ops.conv.statistics_problem import StatisticsProblem
 from solvent.runtime.device import Device
 from solvent.runtime.indexing import divisor, power_of_two_above

@@ -7,8 +7,8 @@ import math
 from solvent.core.tensor_spec import TensorSpec
 from solvent.ops.conv.prologue import Prologue
 from solvent.ops.conv.solvers import operands
-from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit
-from solvent.ops.conv.solvers.sm90.fprop_dgrad_weights import are_transposed
+from solvent.ops.conv.solvers.sm90.fprop_dgrad.instances import FpropDgradFit
+from solvent.ops.conv.solvers.sm90.fprop_dgrad.weights import are_transposed
 from solvent.ops.conv.solvers.sm90.prologue import WARP_STEP_BYTES, in_pairs
 from solvent.ops.conv.solvers.sm90.staging import LINE_BYTES, Staged
 from solvent.runtime.indexing import ceil_div

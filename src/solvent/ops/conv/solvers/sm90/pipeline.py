@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from solvent.kernels import sm90
+from solvent.kernels import sm90, sm90_shared, sm90_wgmma
 from solvent.runtime.device import Device
 from solvent.runtime.language import VERSION, jit, tl
 
@@ -41,8 +41,8 @@ class Memory(NamedTuple):
 class Matrices(NamedTuple):
     """How the two operands lie in their buffers."""
 
-    a: sm90.Matrix
-    b: sm90.Matrix
+    a: sm90_wgmma.Matrix
+    b: sm90_wgmma.Matrix
 
 
 class State(NamedTuple):
@@ -232,7 +232,7 @@ def transpose(base: tl.tensor, pipe: Pipeline, state: State, count: tl.tensor, S
     for _ in range(count):
         buffer, loaded = stage(base, pipe, state)
         sm90.mbarrier_wait(loaded, state.phase)
-        sm90.transpose(buffer, pipe.load_bytes // (2 * SIDE * SIDE), 2 * SIDE)
+        sm90_shared.transpose(buffer, pipe.load_bytes // (2 * SIDE * SIDE), 2 * SIDE)
         rewriter_release(loaded)
         state = advance(pipe, state)
     return state

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from solvent.activations.kernels import ActivationKind, activate, kind
 from solvent.framework.named_problem import list_name
-from solvent.kernels import sm90
+from solvent.kernels import sm90, sm90_registers, sm90_shared
 from solvent.ops.conv.problem import BACKWARD_WEIGHTS, REFLECT, ZEROS, ConvProblem
 from solvent.ops.conv.prologue import Prologue
 from solvent.ops.conv.solvers.operands import operand_names
@@ -177,12 +177,12 @@ def coefficients_of(channels: tl.tensor, sample: tl.tensor, vectors: Vectors, re
 def changed(values: tl.tensor, terms: tl.tuple, rewriting: Rewriting) -> tl.tensor:
     """The prologue of pixels by channels, whose coefficients are `terms`."""
     if rewriting.form.has_vectors or not rewriting.form.in_pairs:
-        z = sm90.widened(values)
+        z = sm90_registers.widened(values)
         if rewriting.form.has_vectors:
             z = (z - terms[0][None, :]) * terms[1][None, :] + terms[2][None, :]
         values = (z if rewriting.form.in_pairs else activate(z, rewriting.activation)).to(rewriting.form.dtype)
     if rewriting.form.in_pairs:
-        values = sm90.rectified(values, rewriting.activation.ALPHA)
+        values = sm90_registers.rectified(values, rewriting.activation.ALPHA)
     return values
 
 
@@ -196,27 +196,29 @@ def _apply(
     VECTOR: tl.constexpr = 4 if rewriting.form.has_vectors else 8  # more coefficients would not fit in the registers
     STEP: tl.constexpr = _WARP_STEP * WARPS
     ROW: tl.constexpr = 2 * CHANNELS
-    rows, columns = sm90.stage_indices(STEP // ROW, CHANNELS, VECTOR, CHANNELS // VECTOR, WARPS)
+    rows, columns = sm90_shared.stage_indices(STEP // ROW, CHANNELS, VECTOR, CHANNELS // VECTOR, WARPS)
     terms = coefficients_of(load.channel + columns, sample, vectors, rewriting)
     # The swizzle repeats after 8 rows. Showing the compiler so saves it a register for each access.
     first = (
-        load.buffer + (rows & -8)[:, None] * ROW + sm90.swizzled((rows & 7)[:, None] * ROW + columns[None, :] * 2, ROW)
+        load.buffer
+        + (rows & -8)[:, None] * ROW
+        + sm90_shared.swizzled((rows & 7)[:, None] * ROW + columns[None, :] * 2, ROW)
     )
     sm90.mbarrier_wait(load.barrier, load.phase)
     # A warpgroup has the registers to load a step ahead. Shared memory is slow to answer while WGMMA reads it.
     # Beside the loop over samples, a norm's coefficients would make it spill.
     LOADS_AHEAD: tl.constexpr = WARPS == 4 and not (rewriting.form.by_sample and vectors.mean is not None)
     if LOADS_AHEAD:
-        ahead = sm90.load_shared(first + (low & -STEP), rewriting.form.dtype)
+        ahead = sm90_shared.load_shared(first + (low & -STEP), rewriting.form.dtype)
     for offset in range(low & -STEP, high, STEP):
         if LOADS_AHEAD:
             values = ahead
-            ahead = sm90.load_shared(
+            ahead = sm90_shared.load_shared(
                 first + tl.where(offset + STEP < high, offset + STEP, offset), rewriting.form.dtype
             )
         else:
-            values = sm90.load_shared(first + offset, rewriting.form.dtype)
-        sm90.store_shared(first + offset, load.buffer + low, high - low, changed(values, terms, rewriting))
+            values = sm90_shared.load_shared(first + offset, rewriting.form.dtype)
+        sm90_shared.store_shared(first + offset, load.buffer + low, high - low, changed(values, terms, rewriting))
 
 
 @jit
@@ -224,7 +226,7 @@ def _mend_padding(load: Load, rewriting: Rewriting) -> None:
     WARPS: tl.constexpr = rewriting.form.warps
     CHANNELS: tl.constexpr = rewriting.form.channels
     ROW: tl.constexpr = 2 * CHANNELS
-    rows, columns = sm90.stage_indices(32 * WARPS, CHANNELS, 8, 1, WARPS)
+    rows, columns = sm90_shared.stage_indices(32 * WARPS, CHANNELS, 8, 1, WARPS)
     tl.debug_barrier()  # other threads have rewritten these pixels
     for start in range(0, load.bytes // ROW, 32 * WARPS):
         pixel = start + rows
@@ -242,8 +244,8 @@ def _mend_padding(load: Load, rewriting: Rewriting) -> None:
             values = (offsets * 0).to(rewriting.form.dtype)
         else:
             originals = repeated[:, None] * ROW + columns[None, :] * 2
-            values = sm90.load_shared(load.buffer + sm90.swizzled(originals, ROW), rewriting.form.dtype)
-        sm90.store_shared(load.buffer + sm90.swizzled(offsets, ROW), load.buffer, load.bytes, values)
+            values = sm90_shared.load_shared(load.buffer + sm90_shared.swizzled(originals, ROW), rewriting.form.dtype)
+        sm90_shared.store_shared(load.buffer + sm90_shared.swizzled(offsets, ROW), load.buffer, load.bytes, values)
 
 
 @jit

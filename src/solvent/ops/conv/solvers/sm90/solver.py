@@ -27,11 +27,12 @@ from solvent.ops.conv.problem import (
 )
 from solvent.ops.conv.solvers import operands
 from solvent.ops.conv.solvers.common.packing import unpack_output
-from solvent.ops.conv.solvers.sm90 import costs, fprop_dgrad, prologue
+from solvent.ops.conv.solvers.sm90 import costs, prologue
 from solvent.ops.conv.solvers.sm90.config import Fit, Instance, Sizes
-from solvent.ops.conv.solvers.sm90.few_channels import stage_few_channels
+from solvent.ops.conv.solvers.sm90.fprop_dgrad import instances as fprop_dgrad
 from solvent.ops.conv.solvers.sm90.staging import Staged, stage_nchw
 from solvent.ops.conv.solvers.sm90.staging import stage as stage_channels_last
+from solvent.ops.conv.solvers.sm90.thin import stage_few_channels
 from solvent.runtime.device import Device
 from solvent.runtime.dtypes import type_name
 from solvent.runtime.indexing import INDEX_64_FROM, is_wide

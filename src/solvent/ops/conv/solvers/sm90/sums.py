@@ -23,9 +23,9 @@ from solvent.ops.conv.solvers.operands import max_index, vector_along
 from solvent.ops.conv.solvers.sm90 import pipeline
 from solvent.ops.conv.solvers.sm90 import solver as plain
 from solvent.ops.conv.solvers.sm90.batch_norm_stats import spans_samples
-from solvent.ops.conv.solvers.sm90.fprop_dgrad import FpropDgradFit, FpropDgradInstance
-from solvent.ops.conv.solvers.sm90.fprop_dgrad_arguments import SumsInputs, SumsMemory
-from solvent.ops.conv.solvers.sm90.sums_epilogue import MASK_BYTES, PARTIAL_VALUES, PIECE_BYTES, TERM_BYTES
+from solvent.ops.conv.solvers.sm90.fprop_dgrad.arguments import SumsInputs, SumsMemory
+from solvent.ops.conv.solvers.sm90.fprop_dgrad.instances import FpropDgradFit, FpropDgradInstance
+from solvent.ops.conv.solvers.sm90.fprop_dgrad.sums_epilogue import MASK_BYTES, PARTIAL_VALUES, PIECE_BYTES, TERM_BYTES
 from solvent.ops.conv.sums_problem import SUMS, SumsProblem
 from solvent.ops.norm.problem import SUMS as GROUP_SUMS
 from solvent.ops.norm.problem import NormProblem

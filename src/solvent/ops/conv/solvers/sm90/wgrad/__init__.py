@@ -1,0 +1,1 @@
+"""The sm_90 kernels for wgrad in 16 bits, with their instances and solvers."""
