@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -59,12 +60,13 @@ def _scaled(found: Record, origin: Device, device: Device) -> Record:
 
 
 def modelled(found: Record, device: Device) -> dict[tuple[str, str], float]:
-    """By solver and config, the cost model's seconds for each entry that applies to the device."""
+    """By solver and config, the cost model's seconds for each entry that applies to the device and has an estimate."""
     problem, seconds = registry.parse_problem(found.problem), {}
     for solver in registry.solvers_for(problem):
         names = [entry.config for entry in found.entries if entry.solver == solver.id]
         if names and not solver.why_not(problem, device):
             timer = registry.cost_model(problem.primitive).timer(problem, solver, device)
             for name, config in solver.configs_named(problem, device, names).items():
-                seconds[solver.id, name] = timer(config)
+                if math.isfinite(estimate := timer(config)):
+                    seconds[solver.id, name] = estimate
     return seconds
