@@ -125,6 +125,30 @@ def test_a_demoted_vendor_is_not_the_next_best():
 
 @needs_triton
 @pytest.mark.usefixtures("shipped")
+@pytest.mark.parametrize(
+    ("line", "is_vendors"),
+    [
+        ("conv fwd tf32 x=96x128x28x28:cl w=128x128x3x3:cl padding=1", False),
+        ("conv wrw tf32 x=96x128x28x28:cl w=128x128x3x3:cl padding=1", False),
+        ("conv fwd fp32 x=12x64x56x56 w=64x64x9x9 padding=4", True),
+    ],
+)
+def test_on_hopper_the_vendor_gets_a_problem_only_if_it_won_nearby(line, is_vendors):
+    best = Ranker(parse_problem(line), H100, Options(switches=(("vendor", True),))).ranking()[0]
+    assert (best.source, best.solution.solver.family == "vendor") == ("heuristic", is_vendors)
+
+
+@needs_triton
+@pytest.mark.usefixtures("shipped")
+def test_a_neighbour_may_have_timed_a_solver_that_has_no_estimate():
+    record = next(
+        record for record in shipped_records() if any(entry.solver == "conv.unfused.sums" for entry in record.entries)
+    )
+    assert Ranker(parse_problem(record.problem).halved(), H100, CURRENT.get()).ranking()[0].estimate
+
+
+@needs_triton
+@pytest.mark.usefixtures("shipped")
 def test_tuning_starts_with_what_runs_today():
     problems = [parse_problem(record.problem) for record in shipped_records()[::40]]
     for problem in [*problems, *filter(None, (problem.halved() for problem in problems))]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from solvent.core import registry
+from solvent.core.db import shipped
 from solvent.core.heuristics import neighbours
 from solvent.core.heuristics.neighbours import Neighbour
 from solvent.core.heuristics.workspace_limit import WorkspaceLimit
@@ -20,8 +21,8 @@ from solvent.runtime.compiler import Specialization
 from solvent.runtime.device import Device
 from solvent.runtime.launch import leaves
 
-_PRIOR_WEIGHT = 0.05
-_UNMEASURED = 0.1
+_PRIOR_WEIGHT = 0.2
+_UNMEASURED = 0.03
 """Added to the logarithm of a time that rests only on other configs, or other solvers."""
 _VENDOR_MARGIN, _DECIDING_NEIGHBOURS, _DECIDING_DISTANCE = 1.2, 2, 3.5
 _MORE_KERNELS = 3
@@ -68,10 +69,10 @@ def guesses(
     order = sorted(defaults, key=place)
     own = sorted((s for s in seconds if s.solver.family != "vendor"), key=seconds.__getitem__)
     best, penalty = _cheapest(own, seconds, device, limit, 0 if is_replayed else _EAGER_SHARE)
-    stays = preferred not in seconds or (
-        preferred.solver.family == "vendor"
-        and not (best and _has_lost(preferred, near) and seconds[best] * penalty * _VENDOR_MARGIN < seconds[preferred])
-    )
+    if preferred.solver.family == "vendor" and best:
+        stays = _vendor_stays(preferred, seconds.get(preferred), seconds[best] * penalty, near, device)
+    else:
+        stays = preferred not in seconds
     first = [preferred, best] if stays or not best else [best]
     return {solution: seconds.get(solution) for solution in (*filter(None, first), *order)}
 
@@ -99,10 +100,18 @@ def forget() -> None:
     neighbours.forget()
 
 
-def _has_lost(vendor: Solution, near: Sequence[Neighbour]) -> bool:
-    """Whether the vendor lost on the nearest problems. Its speed jumps between shapes, so no estimate is enough."""
+def _vendor_stays(
+    vendor: Solution, seconds: float | None, own_seconds: float, near: Sequence[Neighbour], device: Device
+) -> bool:
+    """Whether the vendor keeps a problem. Its speed jumps between shapes, so no estimate alone decides.
+
+    Where the kernels lead on most shipped problems, it must have won on the nearest one. Elsewhere it must have lost.
+    """
     winners = [n.winner for n in near if vendor.solver.id in n.errors and n.distance <= _DECIDING_DISTANCE]
-    return bool(winners) and vendor.solver.id not in winners[:_DECIDING_NEIGHBOURS]
+    if shipped.covers(device):
+        return winners[:1] == [vendor.solver.id] and seconds is not None and seconds < own_seconds
+    has_lost = bool(winners) and vendor.solver.id not in winners[:_DECIDING_NEIGHBOURS]
+    return not (has_lost and seconds and own_seconds * _VENDOR_MARGIN < seconds)
 
 
 def _estimates(solutions: Iterable[Solution], near: Sequence[Neighbour], device: Device) -> dict[Solution, float]:
