@@ -71,8 +71,8 @@ def guesses(
     best, penalty = _cheapest(own, seconds, device, limit, 0 if is_replayed else _EAGER_SHARE)
     if preferred.solver.family == "vendor" and best:
         stays = _vendor_stays(preferred, seconds.get(preferred), seconds[best] * penalty, near, device)
-    else:
-        stays = preferred not in seconds
+    else:  # the shipped records omit a family only where it had no chance
+        stays = preferred not in seconds and not shipped.covers(device)
     first = [preferred, best] if stays or not best else [best]
     return {solution: seconds.get(solution) for solution in (*filter(None, first), *order)}
 

@@ -24,6 +24,8 @@ from solvent.runtime.device import Device
 
 log = logging.getLogger("solvent")
 
+_CLEAR_LEAD = 1.3
+
 
 @dataclass(frozen=True)
 class Ranked:
@@ -50,6 +52,11 @@ class Ranked:
     @property
     def expected_seconds(self) -> float | None:
         return self.seconds or self.estimate
+
+
+def _may_beat(guess: Ranked, winner: Ranked) -> bool:
+    """Whether a solver that a shipped record omits is likely to be clearly faster than its winner."""
+    return not (guess.estimate and winner.seconds) or guess.estimate * _CLEAR_LEAD < winner.seconds
 
 
 class Ranker:
@@ -117,6 +124,8 @@ class Ranker:
             timed = [self.describe(solution, source, entries[solution].seconds) for solution in winners[source]]
             # A record made with the favourite switched off does not say that anything beats it.
             unbeaten = order[:1] if order and order[0].solution.solver not in {s.solver for s in entries} else []
+            if source == "system-db" and timed:
+                unbeaten = [ranked for ranked in unbeaten if _may_beat(ranked, timed[0])]
             order = [*unbeaten, *timed, *order]
         unique: dict[Solution, Ranked] = {}
         for ranked in order:
