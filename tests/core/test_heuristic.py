@@ -195,11 +195,12 @@ def layer_of(line):
 def test_a_shipped_layer_is_guessed_well_from_the_other_layers(monkeypatch):
     records = {record.problem: record for record in shipped_records() if " w=" in record.problem}
     weights = {line: layer_of(line).w.shape for line in records}
+    replayed = CURRENT.get()._replace(cuda_graphs=True)  # the records hold GPU time, and none of the host's
     shares = []
     for line, record in list(records.items())[::3]:
         others = [other for other in records if weights[other] != weights[line]]
         monkeypatch.setattr(database, "shipped_problems", lambda *_, others=others: others)
-        guess = next(iter(Ranker(parse_problem(line), H100, CURRENT.get()).guesses))
+        guess = next(iter(Ranker(parse_problem(line), H100, replayed).guesses))
         times = {(e.solver, e.config): e.seconds for e in record.entries if e.seconds and ".vendor." not in e.solver}
         shares.append(min(times.values()) / times.get((guess.solver.id, str(guess.config)), 4 * min(times.values())))
     assert statistics.geometric_mean(shares) >= 0.85
