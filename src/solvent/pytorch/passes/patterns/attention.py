@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from solvent.core.calls import is_differentiating
+from solvent.core.options import options
 from solvent.core.tensor_spec import TensorSpec
 from solvent.errors import UsageError
 from solvent.ops.attention.functional import scaled_dot_product_attention
 from solvent.ops.attention.problem import FORWARD, AttentionProblem
 from solvent.ops.attention.solvers.selection import beats_matmuls, is_faster
-from solvent.pytorch.passes.effects import arguments_of, can_move_to, example, merge, shape_of, strides_of
+from solvent.pytorch.passes.effects import (
+    Usage,
+    arguments_of,
+    can_move_to,
+    effects,
+    example,
+    insert_on,
+    merge,
+    shape_of,
+    strides_of,
+)
 from solvent.pytorch.passes.operators import is_supported, spellings
 from solvent.pytorch.passes.simplify import is_cast
 from solvent.runtime.device import Device, describe
@@ -60,11 +74,16 @@ def _route(graph: Graph, for_inductor: bool) -> None:
             node.target = _laid_out_like(node, scaled_dot_product_attention)
 
 
-def written_attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, is_transposed: bool) -> Tensor:
+def written_attention(
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, is_transposed: bool, copies_result: bool
+) -> Tensor:
     """softmax(scale * q @ keys) @ values, or with `is_transposed` values @ softmax(scale * q @ keys).mT."""
     operands = q, keys.mT, values.mT if is_transposed else values
     q, k, v = (each if each.stride(-1) == 1 else each.contiguous() for each in operands)
-    y = scaled_dot_product_attention(q, k, v, scale=scale)
+    # The products have a second derivative and repeat bit for bit. PyTorch's fused backward passes do neither.
+    with options(solvers={"attention.vendor": False}) if is_differentiating(q, k, v) else nullcontext():
+        y = scaled_dot_product_attention(q, k, v, scale=scale)
+    y = y.clone() if copies_result else y
     return y.mT if is_transposed else y
 
 
@@ -75,7 +94,7 @@ def _is_product(node: Any) -> bool:
 def _is_neutral(node: Node) -> bool:
     """Whether the call changes at most the precision."""
     if node.target is F.dropout:
-        return (given := arguments_of(node))["training"] is False or given["p"] == 0
+        return bool(node.args) and ((given := arguments_of(node))["training"] is False or given["p"] == 0)
     return is_cast(node) and is_supported(node)
 
 
@@ -83,7 +102,7 @@ def _swaps_last_two(node: Node) -> bool:
     rank = example(node).dim()
     dims: Any = node.args[1:]
     dims = dims[0] if len(dims) == 1 and isinstance(dims[0], tuple | list) else dims
-    if node.kwargs or not all(type(dim) is int for dim in dims):
+    if rank < 2 or node.kwargs or not all(type(dim) is int for dim in dims):
         return False
     order = [dim % rank for dim in dims]
     if node.target in spellings("transpose"):
@@ -143,7 +162,23 @@ def _respell(graph: Graph, for_inductor: bool) -> None:
             *batch, rows, columns = (1, *shape_of(tensor))[-4:]
             specs.append(TensorSpec.dense((*batch, *((columns, rows) if is_swapped else (rows, columns))), y.dtype))
         if _holds(beats_matmuls, last, specs) and all(can_move_to([each], last, chain) for each in earlier):
-            merge(chain, _laid_out_like(last, written_attention), (*operands, scale, is_transposed))
+            _rewrite(chain, operands, scale, is_transposed, for_inductor)
+
+
+def _rewrite(chain: list[Node], operands: Sequence[Any], scale: float, is_transposed: bool, for_inductor: bool) -> None:
+    """The call saves its operands and its result, so it gets copies of those that may change before the backward pass.
+
+    A product does not save its result, and often saves a copy of an operand.
+    """
+    last, copies_result = chain[-1], False
+    if example(last).requires_grad:
+        usage = Usage(last.graph)
+        if for_inductor and effects(last).storages & usage.outputs:  # it would drop the copy
+            return
+        if not for_inductor:
+            copies_result = usage.may_change(last, last)
+            operands = [insert_on(torch.clone, x, before=last) if usage.may_change(x, last) else x for x in operands]
+    merge(chain, _laid_out_like(last, written_attention), (*operands, scale, is_transposed, copies_result))
 
 
 SPELLINGS = (_route, _respell)
