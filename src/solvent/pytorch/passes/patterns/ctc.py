@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from solvent import functional
-from solvent.framework import dynamo
 from solvent.ops.ctc.functional import keeps_gradient, loss_of
 from solvent.pytorch.passes.effects import Usage, arguments_of, can_move_to, example, merge
 from solvent.pytorch.passes.operators import is_supported, spellings
@@ -32,6 +31,8 @@ _log_softmax_ctc_loss.__name__ = "log_softmax + ctc_loss"
 
 def _arguments(node: Node) -> list[Any]:
     """All seven arguments of a call of PyTorch's `ctc_loss` or of Solvent's. Empty for any other call."""
+    from solvent.framework import dynamo  # which imports Dynamo, while this module is imported with Solvent
+
     if node.target is ctc_loss:
         return list(arguments_of(node, functional.ctc_loss).values())
     is_ours = node.target is dynamo.enter and node.args[0] == ((loss_of.__module__, loss_of.__name__),)
