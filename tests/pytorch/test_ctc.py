@@ -108,6 +108,43 @@ def test_the_caller_may_change_the_logits_before_the_backward_pass(classes):
     assert operations(Loss(), x) == [FUSED]
 
 
+def test_the_model_may_change_its_lengths_before_the_backward_pass(monkeypatch):
+    if not DEVICE.is_gpu:  # so that the lengths stay tensors, as on a GPU
+        monkeypatch.setattr("solvent.ops.ctc.arguments.is_traced", lambda: True)
+
+    def loss(log_probs, targets, frames, lengths):
+        result = F.ctc_loss(log_probs, targets, frames := frames.clone(), lengths)
+        frames -= 1
+        return result
+
+    original = Recognizer(lambda x: x.repeat(1, 1, 120).log_softmax(2).transpose(0, 1), loss)
+    assert_same(solvent.accelerate(copy.deepcopy(original)), original, features(), *torch.tensor(LENGTHS, device=WHERE))
+
+
+def as_in_transformers(logits, labels, frames, _):
+    is_label = labels > 0
+    targets, lengths = labels.masked_select(is_label), is_label.sum(-1)
+    log_probs = F.log_softmax(logits, dim=-1, dtype=torch.float32).transpose(0, 1)
+    with torch.backends.cudnn.flags(enabled=False):
+        return F.ctc_loss(log_probs, targets, frames, lengths, reduction="sum")
+
+
+def test_cudnn_flags_around_the_loss(enter):
+    original = Recognizer(nn.Identity(), as_in_transformers).float()
+    model, arguments = enter(copy.deepcopy(original)), (features().float(), *torch.tensor(LENGTHS, device=WHERE))
+    assert_same(model, original, *arguments)
+    assert model(*arguments).grad_fn.name() in ("SolventCtcLossBackward", "CompiledFunctionBackward")
+
+
+def test_cudnn_flags_around_more_than_the_loss_still_apply():
+    def loss(logits, *arguments):
+        with torch.backends.cudnn.flags(enabled=False):
+            return F.ctc_loss(logits.log_softmax(2).transpose(0, 1), *arguments) + torch.backends.cudnn.enabled
+
+    original = Recognizer(nn.Identity(), loss)
+    assert_same(solvent.accelerate(copy.deepcopy(original)), original, features(), *LENGTHS)
+
+
 def test_16_bit_logits_are_read_as_they_are():
     original = Recognizer(lambda x: x.float().log_softmax(2).transpose(0, 1)).bfloat16()
     model, x = solvent.accelerate(copy.deepcopy(original)), features().bfloat16()

@@ -87,6 +87,10 @@ def loss_of(
             check_labels(targets, target_lengths, classes)
     fp32_loss = fp32_loss or (is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type))
     direction = BOTH if keeps_gradient(classes) and is_differentiating(x) else FORWARD
+    if direction == FORWARD and is_differentiating(x):  # PyTorch saves copies too, so a model may change its lengths
+        input_lengths, target_lengths = (
+            each.clone() if isinstance(each, Tensor) else each for each in (input_lengths, target_lengths)
+        )
     tensors = x, sent(targets, x), *sent_lengths(input_lengths, target_lengths, x)
     found = call(_resolve, tensors, (direction, longest, blank, reduction, logits, bool(zero_infinity), fp32_loss))
     loss: Tensor = found[0] if type(found) is tuple else found

@@ -280,6 +280,10 @@ def replaced_calls(applies: Callable[[Any], bool]) -> tuple[Any, Callable[..., A
     call_function = variable.call_function
 
     def trace_call(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        from solvent.runtime.torch_internals.cudnn_flags import flags_around_loss  # Dynamo is whole only by now
+
+        if applies(tx) and (block := flags_around_loss(self.value, tx)) is not None:
+            return block
         ours = next((ours for theirs, ours in TRACED_AS.items() if self.value is theirs), None)
         return call_function(variable(ours) if ours and applies(tx) else self, tx, args, kwargs)
 
