@@ -172,8 +172,9 @@ def shipped_records(primitive="conv"):
 def test_every_shipped_record_is_whole_and_its_winner_is_chosen(caplog, primitive):
     records = shipped_records(primitive)
     assert len(records) > 40
-    everything = Options(switches=(("vendor", True), ("conv.winograd", True), ("conv.fft", True)))
     for record in records:
+        transforms = [name for name in ("conv.winograd", "conv.fft") if name in record.line()]
+        everything = Options(switches=tuple((name, True) for name in ("vendor", *transforms)))
         ranker = Ranker(parse_problem(record.problem), H100, everything)
         best = ranker.ranking()[0]
         # Its speed alone must not bring back a vendor that has stepped back, as from unchecked statistics.

@@ -166,8 +166,38 @@ def operators_in(graph):
     return [node.target.name() for node in graph.nodes if getattr(node.target, "namespace", None) == "solvent"]
 
 
+def recurrent(function, gates, states=1):
+    def run(x):
+        h, weights = x[:1].cos(), [x[0, :1].sin().T.expand(4, 4).repeat(gates, 1) / k for k in (2, 3)]
+        return function(x, [h, -h] if states == 2 else h, weights, False, 1, 0.0, False, False, False)
+
+    return run
+
+
+def aligned(function):
+    return lambda x: function(x, torch.tensor([[1, 2], [3, 3]]), torch.tensor([5, 4]), torch.tensor([2, 2]))
+
+
+SEQUENCE_CASES = {
+    "lstm": recurrent(S.lstm, 4, 2),
+    "gru": recurrent(S.gru, 3),
+    "rnn_tanh": recurrent(S.rnn_tanh, 1),
+    "rnn_relu": recurrent(S.rnn_relu, 1),
+    "ctc_loss": aligned(lambda x, *rest: S.ctc_loss(x.log_softmax(2), *rest)),
+    "ctc_loss_with_logits": aligned(S.ctc_loss_with_logits),
+    "scaled_dot_product_attention": lambda x: S.scaled_dot_product_attention(x, x.sin(), x.cos()),
+    "fp8_attention": lambda x: [each.float() for each in S.fp8_attention(*[x[None].to(torch.float8_e4m3fn)] * 3)],
+}
+
+
 def test_the_cases_cover_every_function():
-    assert {word for name in CASES for word in name.split()} >= set(S.__all__)
+    assert {word for name in CASES | SEQUENCE_CASES for word in name.split()} >= set(S.__all__)
+
+
+@pytest.mark.parametrize("name", SEQUENCE_CASES)
+def test_a_function_of_sequences_is_one_graph(name):
+    x, function = random(5, 2, 4, dtype=torch.float32), SEQUENCE_CASES[name]
+    assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x), function(x))
 
 
 @pytest.mark.sampled(19)

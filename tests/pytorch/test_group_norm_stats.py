@@ -147,7 +147,9 @@ def test_programs_that_take_many_tiles(instance, layer):
     [
         ("bf16 x=1x128x1024x1024:cl w=128x128x3x3:cl padding=1 residual=1x128x1024x1024:cl", True),
         ("bf16 x=1x256x1024x1024:cl w=256x256x4x4:cl stride=2 padding=1 transposed", True),
-        ("fp16 x=2x32x128x128x128:cl w=32x32x3x3x3:cl padding=1", True),
+        ("fp16 x=2x64x64x64x64:cl w=64x64x3x3x3:cl padding=1", True),
+        # The kernel for few filters gathers no statistics, and gains more than they would save.
+        ("fp16 x=2x32x128x128x128:cl w=32x32x3x3x3:cl padding=1", False),
         ("fp16 x=64x256x7x7:cl w=1024x256x1x1", False),
     ],
 )

@@ -53,6 +53,7 @@ KERNELS |= {"ctc_normalizers", "ctc_recur", "ctc_meet", "ctc_reduce", "ctc_gradi
 KERNELS |= {"attention_forward", "row_terms", "score_gradients", "operand_gradients", "mask_gradient"}
 KERNELS |= {"rnn_step", "rnn_previous_states", "rnn_sum_rows"}
 FROM_SM_90 = {"rnn_persistent", "rnn_cluster"}
+TOEPLITZ = {"toeplitz_fprop_dgrad", "toeplitz_wgrad"}
 ELEMENT_WISE = {
     "adam_update",
     "activate_elements",
@@ -84,7 +85,10 @@ def test_kernels_compile_and_fit_the_chip(arch):
     records = [json.loads(line) for line in result.stdout.splitlines()]
     kernels = {r["kernel"] for r in records}
     assert FROM_SM_90 & kernels == (FROM_SM_90 if arch == "sm_90" or (THOROUGH and arch == "sm_100") else set())
-    assert kernels - FROM_SM_90 == KERNELS if THOROUGH or arch in MAIN_CHIPS else "igemm_fprop_dgrad" in kernels
+    assert "igemm_fprop_dgrad" in kernels
+    assert (kernels >= TOEPLITZ) == (arch == "sm_90")
+    if THOROUGH or arch in MAIN_CHIPS:
+        assert kernels - FROM_SM_90 - TOEPLITZ == KERNELS
     assert any(".wave." in r["solver"] for r in records) == (arch in ("gfx1030", "gfx90a"))
     for record in records:
         assert record["shared"] <= device.target(arch).shared_bytes, record

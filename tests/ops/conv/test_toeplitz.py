@@ -116,7 +116,7 @@ def test_the_default_serves_every_size_within_the_workspace_limit(direction, lay
         ("x=96x160x24x24:cl w=160x1x7x7 padding=3 groups=160", True),
         ("x=16x192x40x40 w=192x1x21x21 padding=10 groups=192", True),
         ("x=1x256x30000 w=256x1x41 padding=20 groups=256", True),
-        ("x=64x1000x9x9:cl w=1000x1x3x3 padding=1 groups=1000", False),
+        ("x=96x144x64x64:cl w=144x1x3x3 padding=1 groups=144", False),
     ],
 )
 def test_the_choice_on_an_h100(direction, layer, is_chosen, shipped):

@@ -98,7 +98,7 @@ class Ranker:
 
     def _space(self) -> list[Solution]:
         """What tuning tries, and what is compiled already though its solver does not put it forward for this size."""
-        space = self._rules.offered(whole_space=True)
+        space = [s for s in self._rules.offered(whole_space=True) if not self._needs_opt_in(s)]
         offered, solvers = set(space), {solution.solver for solution in space}
         return space + [
             s
