@@ -67,7 +67,7 @@ def materialized(tensor: Any) -> Any:
 
 
 def check_has_memory(name: str, tensor: torch.Tensor) -> None:
-    if is_traced():
+    if torch.compiler.is_dynamo_compiling() or is_traced():
         return
     try:
         usable = tensor.is_meta or tensor.data_ptr() or not tensor.numel() or is_lazy(tensor)

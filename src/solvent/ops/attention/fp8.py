@@ -62,13 +62,8 @@ def fp8_attention(
         return Fp8Attention(output, z_inv.amax(), torch.linalg.vector_norm(y, torch.inf), peak, z_inv)
 
 
-def _check_tensors(tensors: dict[str, Any], same_type: bool = False) -> None:
-    if not torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace the check that a tensor has memory
-        check_tensors(tensors, same_type)
-
-
 def _check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:
-    _check_tensors({"query": query, "key": key, "value": value}, same_type=True)
+    check_tensors({"query": query, "key": key, "value": value}, same_type=True)
     if query.dtype not in _TYPES:
         raise UsageError(f"query has type {query.dtype}, but must be one of {type_names(_TYPES)}")
     if any(each.dim() != 4 or not each.numel() for each in (query, key, value)):
@@ -78,7 +73,7 @@ def _check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:
 def _checked(name: str, scale: Any, query: Tensor) -> Scale:
     if not isinstance(scale, Tensor):
         return real(scale, name)
-    _check_tensors({"query": query, name: scale})
+    check_tensors({"query": query, name: scale})
     if scale.numel() != 1:
         raise UsageError(f"{name} must have one element, not {scale.numel()}")
     return scale.float().reshape(())
