@@ -198,7 +198,8 @@ def _compile(specialization: Specialization, only_cached: bool) -> Any:
             dict(specialization.constants),
             specialization.attributes,
         )
-        if getattr(specialization.kernel, "has_builtins", False):
+        # Triton's cache key leaves out Solvent's builtins, such as the inline PTX of `kernels.sm90`.
+        if specialization.kernel.is_gluon() or getattr(specialization.kernel, "has_builtins", False):
             key = f"{source.hash()}-{_kernel_digest(specialization.kernel.fn)}"
             source.hash = lambda: key
         if only_cached:

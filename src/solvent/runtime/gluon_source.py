@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from triton.compiler import code_generator
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from solvent.runtime import tensor_map
-from solvent.runtime.code_digest import code_digest
 from solvent.runtime.language import RELEASE, tl
 
 _parse_type = code_generator.str_to_ty
@@ -27,9 +25,6 @@ def _parse_type_or_map(name: Any, *more: Any) -> Any:
 code_generator.str_to_ty = _parse_type_or_map
 
 
-_kernel_digest = functools.cache(code_digest)
-
-
 def _map_paths(types: Any, path: tuple[int, ...] = ()) -> list[tuple[int, ...]]:
     """Where the TMA descriptors lie among nested tuples of types."""
     if not isinstance(types, tuple):
@@ -41,7 +36,3 @@ class Source(GluonASTSource):  # type: ignore[misc]
     def __init__(self, kernel: Any, signature: dict[str, Any], constants: Any, attributes: dict[Any, Any]) -> None:
         maps = {path: [["tt.nv_tma_desc", 1]] for path in _map_paths(tuple(signature.values()))}
         super().__init__(kernel, signature, constants, attributes | maps)
-
-    def hash(self) -> str:
-        """The cache key. Triton's own leaves out builtins, such as the inline PTX of `kernels.sm90`."""
-        return f"{super().hash()}-{_kernel_digest(self.fn.fn)}"
